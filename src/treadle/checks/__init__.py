@@ -1,0 +1,1 @@
+"""Checks of a recipe that come before a run."""

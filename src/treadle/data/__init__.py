@@ -1,0 +1,1 @@
+"""Files to rows to conversations to samples to packs."""

@@ -1,0 +1,41 @@
+"""The unit that every source yields and every objective scores."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+IGNORE = -100
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Sample:
+    """One unpadded sequence. Position t is scored on `targets[t]`, so no later cut or join can shift a label."""
+
+    tokens: NDArray[np.int32]  # [length]
+    targets: NDArray[np.int32]  # [length], IGNORE where nothing is scored
+    weights: NDArray[np.float32]  # [length], 0 exactly where nothing is scored
+
+    @classmethod
+    def from_labels(cls, tokens: ArrayLike, weights: ArrayLike, labels: ArrayLike | None = None) -> Self:
+        """From unshifted values: `weights[t]` scales the loss of predicting `labels[t]` (by default, token t)."""
+        ids = np.asarray(tokens, dtype=np.int32)
+        targets, scales = np.full(len(ids), IGNORE, dtype=np.int32), np.zeros(len(ids), dtype=np.float32)
+        targets[:-1] = (ids if labels is None else np.asarray(labels))[1:]
+        scales[:-1] = np.asarray(weights)[1:]
+        scales[targets == IGNORE] = 0
+        targets[scales == 0] = IGNORE
+        return cls(ids, targets, scales)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def trained(self) -> int:
+        return int(np.count_nonzero(self.weights))
+
+    @property
+    def labels(self) -> list[int]:
+        """Unshifted, as transformers takes them."""
+        return [IGNORE, *self.targets[:-1].tolist()]

@@ -1,0 +1,29 @@
+"""The ways in which a command ends early, each with its exit status."""
+
+import signal
+
+
+class TreadleError(Exception):
+    """A failure whose message says all there is to say, so no traceback is shown."""
+
+    status = 1
+
+
+class InputError(TreadleError):
+    """A bad recipe or bad data. The message names the key, or the file and row."""
+
+    status = 2
+
+
+class Stopped(TreadleError):
+    """A signal ended the run."""
+
+    def __init__(self, number: int, detail: str = "") -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}. {detail}".strip())
+        self.status = 128 + number
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

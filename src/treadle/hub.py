@@ -1,0 +1,57 @@
+"""From a model's name to a folder on this machine, and the small files in it."""
+
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
+from transformers import AutoConfig, GenerationConfig
+
+from treadle.errors import InputError, first_line
+from treadle.recipe.settings import ModelSettings
+
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+
+
+def fetch(model: ModelSettings, *, weights: bool) -> Path:
+    """The model's folder, downloaded if need be. Weights are safetensors only: other formats are pickles."""
+    folder = Path(model.name)
+    if not folder.is_dir():
+        if folder.is_absolute():
+            raise InputError(f"model.name: there is no folder {folder}")
+        try:
+            with disable_progress_bars():
+                folder = _download(model, SMALL_FILES)
+            if weights:
+                indexed = (folder / "model.safetensors.index.json").exists()
+                folder = _download(model, ["model*.safetensors" if indexed else "*model.safetensors"])
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"model.name: {model.name} is not a folder, and the hub did not give it: {first_line(error)}"
+            ) from None
+    return folder
+
+
+def _download(model: ModelSettings, patterns: list[str]) -> Path:
+    return Path(snapshot_download(model.name, revision=model.revision, allow_patterns=patterns, ignore_patterns="*/*"))
+
+
+def read_config(folder: Path, trust_remote_code: bool) -> Any:
+    if not (folder / "config.json").is_file():
+        adapter = (folder / "adapter_config.json").is_file()
+        advice = "; it is an adapter, so merge it first with `treadle export --merge`" if adapter else ""
+        raise InputError(f"model.name: {folder} has no config.json{advice}")
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"model.name: {folder} needs its own Python code. Read it, then set model.trust_remote_code: true"
+            ) from None
+        raise InputError(f"model.name: {first_line(error)}") from None
+
+
+def read_generation_config(folder: Path, config: Any) -> Any:
+    if (folder / "generation_config.json").is_file():
+        return GenerationConfig.from_pretrained(folder)
+    return GenerationConfig.from_model_config(config)

@@ -1,0 +1,1 @@
+"""Stock transformers models: loading, attention, the head, adapters and export."""

@@ -1,0 +1,1 @@
+"""Devices, launch, the mesh, and one file for each kind of parallelism."""

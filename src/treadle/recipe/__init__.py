@@ -1,0 +1,1 @@
+"""Typed settings, YAML and overrides. Nothing here imports torch."""

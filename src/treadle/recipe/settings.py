@@ -1,0 +1,339 @@
+"""Every key of a recipe, with its type, default and meaning. `docs/recipe.md` is generated from this file."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number, not {str(value).lower()}")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
+Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
+BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_boolean)]
+Name = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+ExportDtype = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+class Section(BaseModel):
+    # Validators are built on first use, once for the whole recipe, which keeps start-up short.
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+class ModelSettings(Section):
+    name: Name
+    """A hub name or a folder."""
+    revision: Name | None = None
+    """A branch, tag or commit on the hub."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+
+
+class LoraSettings(Section):
+    rank: Count = 16
+    """The rank of each adapter."""
+    alpha: Positive = 32
+    """The adapter's output is scaled by `alpha / rank`."""
+    dropout: BelowOne = 0
+    """Dropout on the adapter's input."""
+    targets: Annotated[tuple[Name, ...], BeforeValidator(_listed), Field(min_length=1)] = ("all-linear",)
+    """`all-linear`, or the endings of module names, such as `[q_proj, v_proj]`."""
+
+
+class Columns(Section):
+    system: Name | None = None
+    """The column with the system message."""
+    user: Name | None = None
+    """The column with the user's turn. Needs `assistant`."""
+    assistant: Name | None = None
+    """The column with the answer. Needs `user`."""
+    prompt: Name | None = None
+    """The column to read as `prompt`. Needs `completion`."""
+    completion: Name | None = None
+    """The column to read as `completion`. Needs `prompt`."""
+    messages: Name | None = None
+    """The column to read as `messages`."""
+    text: Name | None = None
+    """The column to read as `text`."""
+
+    @model_validator(mode="after")
+    def _one_format(self) -> Self:
+        given = self.model_dump(exclude_none=True)
+        formats = [{"user", "assistant"}, {"system", "user", "assistant"}, {"prompt", "completion"}]
+        if set(given) not in [*formats, {"messages"}, {"system", "messages"}, {"text"}]:
+            raise ValueError(
+                f"names {', '.join(given) or 'nothing'}; give user and assistant, or messages (either may have "
+                "system), or prompt and completion, or text"
+            )
+        if len(set(given.values())) < len(given):
+            raise ValueError("names the same column twice")
+        return self
+
+
+class DataFile(Section):
+    path: Name
+    """A JSON or JSONL file, a folder of them, or a glob."""
+    columns: Columns | None = None
+    """Replaces `data.columns` for this path."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | Path) else value
+
+
+DataFiles = Annotated[tuple[DataFile, ...], BeforeValidator(_listed), Field(min_length=1)]
+
+
+class DataSettings(Section):
+    train: DataFiles
+    """A file, folder or glob; or a list of these, or of `{path, columns}`."""
+    eval: DataFiles | None = None
+    """Held-out rows, given in the same way."""
+    columns: Columns | None = None
+    """Which column holds what, where the format cannot be detected."""
+    max_length: Annotated[Count, Field(ge=2)] | Auto = "auto"
+    """The most tokens in a sample. `auto` is 4,096, or the model's own limit if that is lower."""
+    overlong: Literal["truncate", "drop"] = "truncate"
+    """What becomes of a longer row. Plain text is always cut into pieces."""
+    bad_rows: Literal["error", "drop"] = "error"
+    """Stop at a row that cannot be read or rendered, or drop and count it."""
+    shuffle: bool = True
+    """A new order in each epoch, fixed by `train.seed`."""
+    chat_template: Name | None = None
+    """`chatml` or a Jinja file, in place of the model's own template."""
+    template_args: dict[str, bool | int | float | str] = {}
+    """Variables for the template, such as `{enable_thinking: false}`."""
+    stop_tokens: Annotated[tuple[Name, ...], BeforeValidator(_listed)] = ()
+    """Tokens that end an answer, beyond those that the model names."""
+
+
+class ObjectiveSettings(Section):
+    name: Literal["sft"] = "sft"
+    """`sft` is cross-entropy on the supervised tokens."""
+
+
+class MoeSettings(Section):
+    balance_loss: NonNegative | Auto = "auto"
+    """The weight of the router's balance loss. `auto` is the model's `router_aux_loss_coef`, or 0 if it has none."""
+    counts: Literal["previous", "exact"] = "previous"
+    """Take expert counts from the previous step, or from an extra forward pass (equal to transformers' loss)."""
+    bias_rate: NonNegative = 0
+    """How far each step moves a DeepSeek-style router's bias; 0.001 is usual. 0 keeps it frozen."""
+
+
+class OptimizerSettings(Section):
+    name: Literal["adamw"] = "adamw"
+    """Fused AdamW on fp32 weights."""
+    lr: NonNegative = 2e-5
+    """The peak learning rate. LoRA usually wants about ten times the default."""
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = "constant"
+    """What follows the warm-up. `wsd` holds the rate, then decays it linearly."""
+    warmup: NonNegative = 0
+    """A number of steps or, below 1, a share of the run."""
+    decay: Positive | None = None
+    """The length of `wsd`'s decay, given like `warmup`. A tenth of the run if absent."""
+    min_lr: NonNegative = 0
+    """The rate at which a decay ends."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    """The decay rates of the two moments."""
+    eps: Positive = 1e-8
+    """Added to the root of the second moment."""
+    weight_decay: NonNegative = 0
+    """Decoupled decay of matrices. Biases and norm weights have none."""
+    clip: NonNegative | None = 1.0
+    """The largest gradient norm. 0 or null turns clipping off."""
+
+    @field_validator("warmup", "decay")
+    @classmethod
+    def _steps_or_share(cls, value: float | None) -> float | None:
+        if value is not None and value > 1 and value % 1:
+            raise ValueError("should be a whole number of steps, or a share below 1")
+        return value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.decay is not None and self.schedule != "wsd":
+            raise ValueError(f"optimizer.decay has no effect with optimizer.schedule: {self.schedule}; use wsd")
+        if self.min_lr and self.schedule == "constant":
+            raise ValueError("optimizer.min_lr has no effect with optimizer.schedule: constant")
+        if self.min_lr > self.lr:
+            raise ValueError("optimizer.min_lr is above optimizer.lr")
+        return self
+
+
+def _one_of(section: str, value: Any, usual: str, default: int, other: str) -> Any:
+    """Two keys that say the same thing: refuse both, and fill in the usual one if there is neither."""
+    if not isinstance(value, Mapping):
+        return value
+    if value.get(other) is None:
+        return {**value, usual: default} if value.get(usual) is None else value
+    if value.get(usual) is not None:
+        raise ValueError(f"{section}.{usual} and {section}.{other} contradict each other; remove one or set it to null")
+    return {**value, usual: None}
+
+
+class BatchSettings(Section):
+    rows: Count | None = 16
+    """Samples in one optimizer step, over all ranks."""
+    tokens: Count | None = None
+    """In place of `rows`: a step takes as many samples as fit in this many tokens."""
+    micro_tokens: Count | Auto = "auto"
+    """The most tokens in one forward pass. A longer sample goes alone. It changes only speed and memory."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_size(cls, value: Any) -> Any:
+        return _one_of("batch", value, "rows", 16, "tokens")
+
+
+class TrainSettings(Section):
+    epochs: Positive | None = 1
+    """Passes over the data."""
+    steps: Count | None = None
+    """In place of `epochs`: optimizer steps."""
+    seed: Natural = 0
+    """Fixes the order of the data, the adapters' first values and dropout."""
+    eval_every: Count | None = None
+    """Steps between held-out losses. There is always one at the last step."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """The compute dtype. `auto` is bf16 where the hardware has it. Trained weights are always fp32."""
+    device: Literal["auto", "cpu", "cuda", "npu", "mps"] = "auto"
+    """`auto` takes the first of CUDA, Ascend and CPU that is there."""
+    recompute: Literal["auto", "none", "selective", "full"] = "auto"
+    """Recompute activations in the backward pass. `selective` keeps the matrix products."""
+    deterministic: bool = False
+    """Use only kernels that give the same bits in every run."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_length(cls, value: Any) -> Any:
+        return _one_of("train", value, "epochs", 1, "steps")
+
+
+class ParallelSettings(Section):
+    processes: Count | Auto = "auto"
+    """replicate x shard x tensor x sequence x pipeline. `auto` is one for each accelerator, or what the sizes need."""
+    replicate: Count = 1
+    """Copies of the model, each with its own samples."""
+    shard: Count | Auto = "auto"
+    """FSDP2: ranks that split the weights and the samples. `auto` takes the ranks that are left."""
+    tensor: Count = 1
+    """Ranks that split each layer's heads and hidden units."""
+    sequence: Count = 1
+    """Ulysses: ranks that split each pack's tokens. They shard the weights too."""
+    expert: Count = 1
+    """Ranks that split the experts. It regroups the replicate x shard x sequence ranks."""
+    pipeline: Count = 1
+    """Stages that split the layers."""
+    reduce_dtype: Literal["fp32", "bf16"] = "fp32"
+    """The dtype in which ranks add up gradients."""
+    reshard_after_forward: bool | Auto = "auto"
+    """Free each layer's gathered weights after use. `auto` keeps them through a step where memory allows."""
+    reduce_every: Literal["auto", "step", "pack"] = "auto"
+    """When ranks add up gradients. `auto` is once a step where memory allows."""
+    offload: bool = False
+    """Keep weights, gradients and optimizer state in the host's memory."""
+    timeout: Positive = 1800
+    """Seconds that a rank waits for the others."""
+
+    @property
+    def fixed(self) -> int:
+        """The product of the sizes that were given."""
+        shard = 1 if self.shard == "auto" else self.shard
+        return math.prod([self.replicate, shard, self.tensor, self.sequence, self.pipeline])
+
+    def shard_for(self, processes: int) -> int:
+        """The shard size at this rank count, or a ValueError if the sizes do not multiply to it."""
+        if processes % self.fixed or (self.shard != "auto" and processes != self.fixed):
+            raise ValueError(
+                f"parallel.processes is {processes}, but replicate x shard x tensor x sequence x pipeline is "
+                f"{self.replicate} x {self.shard} x {self.tensor} x {self.sequence} x {self.pipeline}"
+            )
+        ranks = processes // (self.tensor * self.pipeline)
+        if ranks % self.expert:
+            raise ValueError(f"parallel.expert is {self.expert}, but must divide replicate x shard x sequence, {ranks}")
+        return ranks // (self.replicate * self.sequence)
+
+    @model_validator(mode="after")
+    def _sizes_multiply(self) -> Self:
+        if self.processes != "auto":
+            self.shard_for(self.processes)
+        elif self.shard != "auto":
+            self.shard_for(self.fixed)
+        return self
+
+
+class KernelSettings(Section):
+    attention: Literal["auto", "varlen", "sdpa", "reference", "stock"] = "auto"
+    """`varlen` is torch's flash kernel for packs; `stock` is the model's own attention, one sample at a time."""
+    rms_norm: Literal["auto", "fused", "reference"] = "auto"
+    """`fused` keeps only its input for the backward pass."""
+    swiglu: Literal["auto", "fused", "reference"] = "auto"
+    """`fused` keeps only its two inputs for the backward pass."""
+    rope: Literal["auto", "reference"] = "auto"
+    """The model's own rotation."""
+    head: Literal["auto", "chunked", "reference"] = "auto"
+    """`chunked` forms logits a few targets at a time; `reference` takes the model's own full logits."""
+    experts: Literal["auto", "grouped", "reference"] = "auto"
+    """`grouped` runs all experts in one product; `reference` loops over them."""
+
+
+class OutputSettings(Section):
+    dir: Name = "runs/default"
+    """The run folder."""
+    save_every: Count | None = 500
+    """Steps between checkpoints. There is always one at the last step."""
+    keep: Count | None = 2
+    """How many checkpoints stay; null keeps all."""
+    dtype: ExportDtype = "auto"
+    """The export's dtype. `auto` is the source model's, and fp32 for an adapter."""
+    export_every_save: bool = False
+    """Also export each checkpoint, to `exports/step-N`."""
+
+
+class Recipe(Section):
+    """All the settings of a run."""
+
+    version: Literal[1] = 1
+    model: ModelSettings
+    lora: LoraSettings | None = None
+    data: DataSettings
+    objective: ObjectiveSettings = Field(default_factory=ObjectiveSettings)
+    moe: MoeSettings = Field(default_factory=MoeSettings)
+    optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
+    batch: BatchSettings = Field(default_factory=BatchSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    parallel: ParallelSettings = Field(default_factory=ParallelSettings)
+    kernels: KernelSettings = Field(default_factory=KernelSettings)
+    output: OutputSettings = Field(default_factory=OutputSettings)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.train.eval_every and not self.data.eval:
+            raise ValueError("train.eval_every needs data.eval")
+        if self.lora and self.moe.bias_rate:
+            raise ValueError("moe.bias_rate cannot be used with lora: an adapter cannot hold the router's bias")
+        if self.kernels.attention == "stock" and self.parallel.sequence > 1:
+            raise ValueError("parallel.sequence cannot be used with kernels.attention: stock")
+        return self
