@@ -1,0 +1,184 @@
+"""A model's tokenizer, template and limits, and the step from text with spans to tokens with weights."""
+
+import inspect
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import AutoTokenizer
+
+from treadle import hub
+from treadle.data.rows import BadRow
+from treadle.data.spans import Passage, Span
+from treadle.data.template import CHATML, Template, any_of
+from treadle.errors import InputError, first_line
+from treadle.recipe.settings import DataSettings, ModelSettings
+
+USUAL_LENGTH = 4096
+LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+# A config with one of these computes its positions; any other is taken to look them up in a table.
+COMPUTED_POSITION_KEYS = ("rope_parameters", "rope_theta", "rotary_dim", "rotary_pct", "alibi")
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    ids: list[int]
+    weights: NDArray[np.float32]  # [length], unshifted
+    merged: bool  # a token lies across the start of a span
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Any
+    template: Template | str  # or why there is none, which matters only once a row needs it
+    stop_ids: list[int]
+    start_ids: list[int]  # what the tokenizer puts before raw text
+    special: re.Pattern[str]  # finds special tokens in text
+    max_length: int
+    vocabulary: int
+    positions: int | None  # the longest sequence that the model was made for
+    position_table: bool  # a longer one would not even run
+
+    @classmethod
+    def load(cls, model: ModelSettings, data: DataSettings) -> Self:
+        folder = hub.fetch(model, weights=False)
+        whole = hub.read_config(folder, model.trust_remote_code)
+        config = whole.get_text_config()
+        tokenizer = _tokenizer(folder, model.trust_remote_code)
+        start_ids = _start_ids(tokenizer)
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+
+        named = hub.read_generation_config(folder, whole).eos_token_id
+        stop_ids = [tokenizer.eos_token_id, *(named if isinstance(named, list | tuple) else [named])]
+        stop_ids = [i for i in stop_ids if i is not None and i >= 0 and tokenizer.decode([i])]
+        stop_ids += [_token_id(tokenizer, token, "data.stop_tokens") for token in data.stop_tokens]
+        if data.chat_template == "chatml":
+            advice = "; treadle adds no tokens, so give a Jinja file that ends each answer with {{ eos_token }}"
+            for token in ("<|im_start|>", "<|im_end|>"):
+                end = _token_id(tokenizer, token, "data.chat_template: chatml", advice)
+            stop_ids.append(end)
+            tokenizer.chat_template = tokenizer.decode(start_ids) + CHATML
+        elif data.chat_template:
+            tokenizer.chat_template = _read_template(Path(data.chat_template))
+
+        # Whitespace may stop generation, but it also stands between turns, so it cannot tell where an answer ends.
+        stops = [text for i in stop_ids if (text := tokenizer.decode([i]).strip())]
+        template = _probe(tokenizer, data, stops, special)
+        if isinstance(template, Template):
+            stop_ids += tokenizer.convert_tokens_to_ids([stop for stop in template.stops if stop not in stops])
+
+        limits = (getattr(config, key, None) for key in LENGTH_KEYS)
+        positions = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+        return cls(
+            tokenizer=tokenizer,
+            template=template,
+            stop_ids=list(dict.fromkeys(stop_ids)),
+            start_ids=start_ids,
+            special=any_of(special),
+            max_length=min(USUAL_LENGTH, positions or USUAL_LENGTH) if data.max_length == "auto" else data.max_length,
+            vocabulary=getattr(config, "vocab_size", None) or len(tokenizer),
+            positions=positions,
+            position_table=not any(getattr(config, key, None) for key in COMPUTED_POSITION_KEYS),
+        )
+
+    def encode(self, passages: Sequence[Passage]) -> Iterator[Encoded]:
+        """Tokenise each text once, whole. A token is supervised if any of its characters is."""
+        if not passages:
+            return
+        fast = self.tokenizer.is_fast
+        batch = self.tokenizer(
+            [passage.text for passage in passages],
+            add_special_tokens=False,
+            return_attention_mask=False,
+            return_offsets_mapping=fast,
+            verbose=False,
+        )
+        for index, (passage, ids) in enumerate(zip(passages, batch["input_ids"], strict=True)):
+            weights, merged = np.zeros(len(ids), dtype=np.float32), False
+            for span in passage.spans:
+                if fast:
+                    first, end, across = _by_offsets(batch["offset_mapping"][index], span)
+                else:
+                    first, across = self._shared(ids, passage.text[: span.start])
+                    end = sum(self._shared(ids, passage.text[: span.end]))
+                weights[first:end] = span.weight
+                merged |= across
+            yield Encoded(ids, weights, merged)
+
+    def enclose(self, raw: Encoded) -> Encoded:
+        """Give text that no template wrote the tokenizer's own start, and a supervised EOS, each only once."""
+        if not self.stop_ids:
+            raise InputError("the model names no EOS token to end raw text with; name one in data.stop_tokens")
+        start = [] if raw.ids[: len(self.start_ids)] == self.start_ids else self.start_ids
+        end = [] if raw.ids[-1:] == self.stop_ids[:1] and raw.weights[-1] else self.stop_ids[:1]
+        weights = np.concatenate([np.zeros(len(start)), raw.weights, np.ones(len(end))], dtype=np.float32)
+        return Encoded([*start, *raw.ids, *end], weights, raw.merged)
+
+    def _shared(self, ids: list[int], prefix: str) -> tuple[int, bool]:
+        """Without offsets: how many tokens the text shares with a prefix of it, and whether the prefix has more."""
+        own = self.tokenizer.encode(prefix, add_special_tokens=False, verbose=False)
+        count = next((i for i, (a, b) in enumerate(zip(ids, own, strict=False)) if a != b), min(len(ids), len(own)))
+        return count, count < len(own)
+
+
+def _by_offsets(offsets: list[tuple[int, int]], span: Span) -> tuple[int, int, bool]:
+    first = bisect_right(offsets, span.start, key=itemgetter(1))
+    end = bisect_left(offsets, span.end, key=itemgetter(0))
+    # Judged by where the token before ends, since some tokenizers leave a leading space out of a token's offsets.
+    return first, end, first < end and (offsets[first - 1][1] if first else 0) < span.start
+
+
+def _tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"model.name: the tokenizer in {folder} needs its own Python code. Read it, then set "
+                "model.trust_remote_code: true"
+            ) from None
+        raise InputError(f"model.name: cannot load a tokenizer from {folder}: {first_line(error)}") from None
+    # Given only a config, transformers makes a tokenizer of nothing but special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise InputError(f"model.name: {folder} has no tokenizer files")
+    return tokenizer
+
+
+def _start_ids(tokenizer: Any) -> list[int]:
+    bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    return list(whole[: whole.index(bare[0])]) if bare and bare[0] in whole else []
+
+
+def _token_id(tokenizer: Any, token: str, key: str, advice: str = "") -> int:
+    ids = tokenizer.encode(token, add_special_tokens=False)
+    if len(ids) != 1 or tokenizer.decode(ids).strip() != token.strip():
+        raise InputError(f"{key}: {token!r} is not one token of this model{advice}")
+    return int(ids[0])
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", "not UTF-8 text")
+        raise InputError(f"data.chat_template: {path}: {reason}; give chatml or a Jinja file") from None
+
+
+def _probe(tokenizer: Any, data: DataSettings, stops: list[str], special: list[str]) -> Template | str:
+    for name in data.template_args:
+        if name == "messages" or name in inspect.signature(tokenizer.apply_chat_template).parameters:
+            raise InputError(f"data.template_args: {name} is not a template's variable, and cannot be set")
+    try:
+        if not tokenizer.chat_template:
+            raise BadRow("the file is empty" if data.chat_template else "the model has no chat template")
+        return Template.probe(tokenizer, data.template_args, stops, special)
+    except BadRow as problem:
+        if data.chat_template:
+            raise InputError(f"data.chat_template: {data.chat_template}: {problem}") from None
+        return f"{problem}; set data.chat_template to chatml or a Jinja file"

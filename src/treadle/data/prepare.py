@@ -1,0 +1,234 @@
+"""From files to samples, with an account of every row: rows read = rows kept + rows dropped."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice, pairwise
+
+from treadle.data.conversation import Conversation
+from treadle.data.encode import Encoded, Encoder
+from treadle.data.files import find_files
+from treadle.data.formats import Completion, Document, Layout, Record, detect
+from treadle.data.pretokenised import Tokens
+from treadle.data.rows import SURROGATE, BadRow, Row, brief, printable, read_rows
+from treadle.data.sample import Sample
+from treadle.data.spans import Passage, Span, find_passages
+from treadle.errors import InputError
+from treadle.recipe.settings import DataFile, DataSettings
+
+DETECTION_ROWS = 100
+BATCH_ROWS = 512
+EXAMPLES = 3
+
+UNREADABLE, MALFORMED, REFUSED, UNKNOWN_ID = "unreadable", "malformed", "refused by the template", "unknown token id"
+BAD = (UNREADABLE, MALFORMED, REFUSED, UNKNOWN_ID)  # these stop the run unless data.bad_rows is drop
+
+UNTEMPLATED = "prompt without the chat template"
+TOOLS_UNSHOWN = "tools that the template does not show"
+SPECIAL_TEXT = "special token in a message's text"
+BEYOND_CONTEXT = "longer than the model's context"
+WARNINGS = {
+    UNTEMPLATED: "string prompts are trained as raw text, though this is a chat model; to make each row a chat, set "
+    "data.columns: {user: prompt, assistant: completion}",
+    TOOLS_UNSHOWN: "the chat template does not print the rows' tools, so the model will not see their definitions",
+    SPECIAL_TEXT: "some messages spell out a special token, which becomes that token and not plain text",
+    BEYOND_CONTEXT: "data.max_length lets samples be longer than the model was made for",
+}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    key: str
+    samples: list[Sample]
+    origins: list[str]  # the file and row of each sample
+    read: int
+    kept: int
+    dropped: dict[str, int]  # rows, by reason
+    notes: dict[str, int]  # kept rows to which something happened
+    digests: dict[str, str]
+    formats: dict[str, str]
+    examples: dict[str, list[str]]  # the first dropped rows, by reason
+    warnings: list[str]
+
+    def summary(self) -> list[str]:
+        tokens, trained = sum(map(len, self.samples)), sum(sample.trained for sample in self.samples)
+        lines = [
+            f"{self.key}: {self.read:,} rows read, {self.kept:,} kept, {self.read - self.kept:,} dropped; "
+            f"{len(self.samples):,} samples, {tokens:,} tokens, {trained:,} supervised",
+            *(f"  {path}: {layout}" for path, layout in self.formats.items()),
+        ]
+        for reason, count in self.dropped.items():
+            lines += [f"  dropped, {reason}: {count:,}", *(f"    {example}" for example in self.examples[reason])]
+        lines += [f"  kept, {note}: {count:,}" for note, count in self.notes.items()]
+        return [printable(line) for line in lines + [f"  warning: {warning}" for warning in self.warnings]]
+
+
+@dataclass(slots=True)
+class _Work:
+    """One row on its way. It ends with samples, or with a reason to drop it."""
+
+    where: str
+    record: Record | None = None
+    passages: list[Passage] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    notes: dict[str, bool] = field(default_factory=dict)
+    reason: str = ""
+    detail: str = ""
+
+
+def prepare(files: tuple[DataFile, ...], data: DataSettings, encoder: Encoder, key: str) -> Prepared:
+    samples: list[Sample] = []
+    origins: list[str] = []
+    examples: dict[str, list[str]] = {}
+    digests, formats, read, dropped, notes = {}, {}, 0, Counter[str](), Counter[str]()
+    for file, path in [(entry, found) for entry in files for found in find_files(entry.path, key)]:
+        name = str(path)
+        try:
+            raw = path.read_bytes()
+        except OSError as error:
+            raise InputError(f"{key}: {name}: {error.strerror}") from None
+        digests[name] = hashlib.sha256(raw).hexdigest()
+        layout, rows = _detected(read_rows(raw, name), file, data, name)
+        formats[name] = str(layout or "no readable rows")
+        while batch := [_render(f"{name}, row {n}", row, layout, encoder) for n, row in islice(rows, BATCH_ROWS)]:
+            for work in _tokenised(batch, data, encoder):
+                read += 1
+                if not work.reason:
+                    samples += work.samples
+                    origins += [work.where] * len(work.samples)
+                    notes.update(note for note, applies in work.notes.items() if applies)
+                    continue
+                if work.reason in BAD and data.bad_rows == "error":
+                    raise InputError(f"{work.where}: {work.detail} (data.bad_rows: drop skips such rows)")
+                dropped[work.reason] += 1
+                if dropped[work.reason] <= EXAMPLES:
+                    examples.setdefault(work.reason, []).append(f"{work.where}: {work.detail}")
+
+    warnings = [WARNINGS[note] for note in notes if note in WARNINGS]
+    for variable in data.template_args:
+        if variable not in str(encoder.tokenizer.chat_template):
+            warnings.append(f"the chat template never reads data.template_args.{variable}")
+    kept = read - dropped.total()
+    prepared = Prepared(
+        key, samples, origins, read, kept, dict(dropped), dict(notes), digests, formats, examples, warnings
+    )
+    if not samples:
+        raise InputError("\n".join([f"{key}: no sample remains of {read:,} rows", *prepared.summary()[1:]]))
+    return prepared
+
+
+def _detected(
+    rows: Iterator[tuple[int, Row | BadRow]], file: DataFile, data: DataSettings, name: str
+) -> tuple[Layout | None, Iterator[tuple[int, Row | BadRow]]]:
+    """The file's layout, and all its rows again."""
+    seen, readable = [], {}
+    for number, row in rows:
+        seen.append((number, row))
+        if isinstance(row, dict):
+            readable[number] = row
+        if len(readable) == DETECTION_ROWS or (data.bad_rows == "error" and not readable):
+            break
+    where = f"{name}, row {min(readable, default=1)}"
+    layout = detect(list(readable.values()), file.columns or data.columns, where) if readable else None
+    return layout, chain(seen, rows if layout else ())
+
+
+def _render(where: str, row: Row | BadRow, layout: Layout | None, encoder: Encoder) -> _Work:
+    """A row as text with spans."""
+    work, stage = _Work(where), UNREADABLE
+    try:
+        if isinstance(row, BadRow) or layout is None:
+            raise BadRow(row)
+        stage = MALFORMED
+        match record := layout.read(row):
+            case Conversation(messages, tools):
+                if isinstance(encoder.template, str):
+                    raise InputError(f"{where}: this is a conversation, but {encoder.template}")
+                stage = REFUSED
+                work.passages = find_passages(record, encoder.template)
+                shown = "".join(passage.text for passage in work.passages[:1])
+                work.notes = {
+                    "extra sequence": len(work.passages) > 1,
+                    "empty answer": any(m.weight and not (m.content.strip() or m.calls) for m in messages),
+                    TOOLS_UNSHOWN: any(_unshown(tool["function"], shown) for tool in tools),
+                    SPECIAL_TEXT: any(encoder.special.search(message.content) for message in messages),
+                }
+            case Completion(prompt, completion):
+                work.passages = [Passage(prompt + completion, (Span(len(prompt), len(prompt + completion)),))]
+                work.notes = {
+                    "empty answer": not completion.strip(),
+                    UNTEMPLATED: not isinstance(encoder.template, str) and not encoder.special.search(prompt),
+                }
+            case Document(text) if text.strip():
+                work.passages = [Passage(text, (Span(0, len(text)),))]
+            case Tokens(samples):
+                work.samples, work.notes = list(samples), {"unpacked": len(samples) > 1}
+        stage = MALFORMED
+        for passage in work.passages:
+            if not passage.text.isascii() and (half := SURROGATE.search(passage.text)):
+                raise BadRow(f"holds {brief(half[0])}, a lone surrogate: half of a character, which is not text")
+        work.record = record
+    except BadRow as problem:
+        return _Work(where, reason=stage, detail=str(problem))
+    return work
+
+
+def _unshown(function: Row, text: str) -> bool:
+    # The name alone proves nothing, since a call prints it too.
+    words = [function["name"], *filter(str.isalnum, str(function.get("description") or "").split())]
+    return not all(word in text for word in words if word.isascii())
+
+
+def _tokenised(batch: list[_Work], data: DataSettings, encoder: Encoder) -> Iterable[_Work]:
+    encodings = encoder.encode([passage for work in batch for passage in work.passages])
+    for work in batch:
+        for encoded in islice(encodings, len(work.passages)):
+            whole = encoded if isinstance(work.record, Conversation) else encoder.enclose(encoded)
+            if encoded.merged:
+                work.notes["token merged across the boundary"] = True
+            cuts = _cuts(whole, encoder.max_length) if isinstance(work.record, Document) else [0, len(whole.ids)]
+            work.notes["split"] = len(cuts) > 2
+            work.samples += [Sample.from_labels(whole.ids[a:b], whole.weights[a:b]) for a, b in pairwise(cuts)]
+        if not work.reason:
+            work.reason, work.detail = _fit(work, data, encoder)
+        yield work
+
+
+def _cuts(document: Encoded, limit: int) -> list[int]:
+    cuts = [*range(0, len(document.ids), limit), len(document.ids)]
+    if len(cuts) > 2 and cuts[-1] - cuts[-2] == 1:
+        cuts[-2] -= 1  # alone in a piece, the EOS would not be predicted
+    return cuts
+
+
+def _fit(work: _Work, data: DataSettings, encoder: Encoder) -> tuple[str, str]:
+    """Fit a row's samples to the model and the length limit. Returns the reason and detail if the row must go."""
+    limit = encoder.max_length
+    if not (samples := [sample for sample in work.samples if sample.trained]):
+        return "no supervised token", "nothing in it is supervised"
+    if (top := max(max(sample.tokens.max(), sample.targets.max()) for sample in samples)) >= encoder.vocabulary:
+        return UNKNOWN_ID, f"the token id {top} is outside the model's vocabulary of {encoder.vocabulary:,}"
+    if (longest := max(map(len, samples))) > limit:
+        detail = f"{longest:,} tokens, and data.max_length is {limit:,}"
+        if data.overlong == "drop":
+            return "too long", detail
+        cut = [_truncated(sample, limit) for sample in samples]
+        if not (samples := [sample for sample in cut if sample.trained]):
+            return "no supervised token after truncation", detail
+        work.notes["truncated"] = True
+    if encoder.positions and (longest := max(map(len, samples))) > encoder.positions:
+        if encoder.position_table:
+            raise InputError(
+                f"{work.where}: {longest:,} tokens, but the model has only {encoder.positions:,} positions; "
+                f"set data.max_length to {encoder.positions} or less"
+            )
+        work.notes[BEYOND_CONTEXT] = True
+    work.samples = samples
+    return "", ""
+
+
+def _truncated(sample: Sample, limit: int) -> Sample:
+    return Sample.from_labels(
+        sample.tokens[:limit].copy(), [0, *sample.weights[:-1][: limit - 1]], sample.labels[:limit]
+    )
