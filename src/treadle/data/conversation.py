@@ -105,6 +105,7 @@ def _first(item: dict[str, Any], *keys: str) -> Any:
 def _message(item: Any, number: int, unanswered: list[Call]) -> Message:
     if not isinstance(item, dict):
         raise BadRow(f"should be an object with role and content, not {brief(item)}")
+    item = {key.strip().lower(): value for key, value in item.items()}  # or a `Weight: 0` would be passed over
     spelling = text_of(_first(item, "role", "from"), "role")
     if (role := ROLES.get(spelling.strip().lower())) is None:
         raise BadRow(f"unknown role {brief(spelling)}; use system, user, assistant or tool")

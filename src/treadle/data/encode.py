@@ -52,26 +52,28 @@ class Encoder:
         config = whole.get_text_config()
         tokenizer = _tokenizer(folder, model.trust_remote_code)
         start_ids = _start_ids(tokenizer)
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        added = tokenizer.added_tokens_decoder
+        special = [token.content for token in added.values() if token.special]
 
         named = hub.read_generation_config(folder, whole).eos_token_id
         stop_ids = [tokenizer.eos_token_id, *(named if isinstance(named, list | tuple) else [named])]
         stop_ids = [i for i in stop_ids if i is not None and i >= 0 and tokenizer.decode([i])]
+        # Ordinary text may stop generation, but it also stands between turns, so it cannot tell where an answer ends.
+        stops = [tokenizer.decode([i]).strip() for i in stop_ids if i in added]
+        stops += filter(str.strip, data.stop_tokens)
         stop_ids += [_token_id(tokenizer, token, "data.stop_tokens") for token in data.stop_tokens]
         if data.chat_template == "chatml":
             advice = "; treadle adds no tokens, so give a Jinja file that ends each answer with {{ eos_token }}"
             for token in ("<|im_start|>", "<|im_end|>"):
-                end = _token_id(tokenizer, token, "data.chat_template: chatml", advice)
-            stop_ids.append(end)
+                _token_id(tokenizer, token, "data.chat_template: chatml", advice)
+            stops.append("<|im_end|>")
             tokenizer.chat_template = tokenizer.decode(start_ids) + CHATML
         elif data.chat_template:
             tokenizer.chat_template = _read_template(Path(data.chat_template))
 
-        # Whitespace may stop generation, but it also stands between turns, so it cannot tell where an answer ends.
-        stops = [text for i in stop_ids if (text := tokenizer.decode([i]).strip())]
-        template = _probe(tokenizer, data, stops, special)
+        template = _probe(tokenizer, data, [stop for stop in stops if stop], special)
         if isinstance(template, Template):
-            stop_ids += tokenizer.convert_tokens_to_ids([stop for stop in template.stops if stop not in stops])
+            stop_ids += [tokenizer.encode(stop, add_special_tokens=False)[-1] for stop in template.stops]
 
         limits = (getattr(config, key, None) for key in LENGTH_KEYS)
         positions = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)

@@ -137,20 +137,23 @@ class Layout:
 
 def detect(rows: list[Row], columns: Columns | None, where: str) -> Layout:
     """The layout that most of a file's first rows have. `where` names the file and the first of them."""
-    rows = [_renamed(row, {}) for row in rows]
     present = list(dict.fromkeys(key for row in rows for key in row))
+    rows = [_renamed(row, {}) for row in rows]
     mapping = columns.model_dump(exclude_none=True) if columns else {}
     have = f"Its columns are: {_listed(present) or 'none'}."
-    # A system column may well be null in all the first rows.
-    if missing := [column for name, column in mapping.items() if column not in present and name != "system"]:
+    if missing := [column for column in mapping.values() if column not in present]:
         raise InputError(f"{where}: data.columns names {_listed(missing)}, which the file lacks. {have}")
     shapes = Counter(filter(None, (shape(_renamed(row, mapping)) for row in rows)))
     name = "user/assistant" if "user" in mapping else next((name for name, _ in shapes.most_common(1)), "")
     if name not in FORMATS:
         problem = f"the rows hold {REFUSED[name]}" if name else "the rows' format is not known"
         raise InputError(f"{where}: {problem}. {have} {'' if name in ('KTO', 'segments') else _advice(rows)}".strip())
-    used = {*mapping.values(), "tools"} if mapping else {*FORMATS[name].needs, *FORMATS[name].also}
-    return Layout(name, mapping, tuple(key for key in present if key not in used))
+    known = {*FORMATS[name].needs, *FORMATS[name].also}
+    used = {*mapping.values(), *known & {"tools"}} if mapping else known
+    unused = tuple(key for key in present if key not in used and any(key in row for row in rows))
+    if alike := next((key for key in unused if key.strip().lower() in used), None):
+        raise InputError(f"{where}: the column {brief(alike)} would not be read; name it {alike.strip().lower()}")
+    return Layout(name, mapping, unused)
 
 
 def _renamed(row: Row, mapping: dict[str, str]) -> Row:

@@ -1,8 +1,9 @@
 """From files to samples, with an account of every row: rows read = rows kept + rows dropped."""
 
 import hashlib
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice, pairwise
 
@@ -107,7 +108,7 @@ def prepare(files: tuple[DataFile, ...], data: DataSettings, encoder: Encoder, k
 
     warnings = [WARNINGS[note] for note in notes if note in WARNINGS]
     for variable in data.template_args:
-        if variable not in str(encoder.tokenizer.chat_template):
+        if not re.search(rf"\b{re.escape(variable)}\b", str(encoder.tokenizer.chat_template)):
             warnings.append(f"the chat template never reads data.template_args.{variable}")
     kept = read - dropped.total()
     prepared = Prepared(
@@ -180,7 +181,7 @@ def _unshown(function: Row, text: str) -> bool:
     return not all(word in text for word in words if word.isascii())
 
 
-def _tokenised(batch: list[_Work], data: DataSettings, encoder: Encoder) -> Iterable[_Work]:
+def _tokenised(batch: list[_Work], data: DataSettings, encoder: Encoder) -> Iterator[_Work]:
     encodings = encoder.encode([passage for work in batch for passage in work.passages])
     for work in batch:
         for encoded in islice(encodings, len(work.passages)):

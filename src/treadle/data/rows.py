@@ -134,13 +134,16 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 def _checked(value: Any) -> Any:
     """The value, unless it repeats a key or nests too deeply for the code that walks it later."""
-    level = [value]
+    level: list[Any] = [value]
     for _ in range(MAX_DEPTH + 1):
-        if not (level := [item for item in level if isinstance(item, dict | list | BadRow)]):
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, BadRow):
+                raise item
+            if isinstance(item, (dict, list)):
+                below += item.values() if isinstance(item, dict) else item
+        if not (level := below):
             return value
-        if problem := next((item for item in level if isinstance(item, BadRow)), None):
-            raise problem
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
     raise BadRow(f"nested more than {MAX_DEPTH} levels deep")
 
 
@@ -149,5 +152,6 @@ def _explain(error: Exception, lines: bool) -> str:
         return f"nested more than {MAX_DEPTH} levels deep"
     if isinstance(error, json.JSONDecodeError):
         line = f"line {error.lineno}, " if lines else ""
-        return f"not valid JSON: {error.msg.removesuffix(' at')} at {line}column {error.colno}"
+        near = printable(error.doc[max(error.pos - 15, 0) : error.pos + 15])
+        return f"not valid JSON: {error.msg.removesuffix(' at')} at {line}column {error.colno}, near `{near}`"
     return "holds a number with too many digits"

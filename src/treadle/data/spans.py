@@ -5,7 +5,6 @@ conversation is rendered once more with markers around all that the assistant di
 between markers: it starts where the generation prompt ends, and ends with a stop token.
 """
 
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -65,7 +64,8 @@ def _passage(conversation: Conversation, turns: list[int], template: Template) -
             continue
         last = index == len(messages) - 1
         low = places.get((index - 1, "z"), 0)
-        high = min((place for (i, _), place in places.items() if i != index - 1 and place > low), default=len(text))
+        # The nearest marker, which need not be the next message's: Mistral moves the system text to the last turn.
+        high = min((at for (i, _), at in places.items() if at > low or (at == low and i > index)), default=len(text))
         if marked.messages[index] is not message:  # another answer follows, and shares its gap
             postponed += [index] * (index in turns)
         elif index not in turns:
@@ -76,8 +76,10 @@ def _passage(conversation: Conversation, turns: list[int], template: Template) -
         elif (index - 1, "z") not in places:
             raise BadRow(f"message {index + 1} is an answer with no text before it; add some, or give it weight 0")
         else:
-            prompt = template.render(marked, upto=index).rpartition(f"{stem}{index - 1}z")[2]
-            start = low + _start(text[low:high], prompt, message)
+            _, marker, prompt = template.render(marked, upto=index).rpartition(f"{stem}{index - 1}z")
+            if not marker:
+                raise BadRow(f"the chat template leaves message {index} out of the prompt for the next")
+            start = low + _start(text[low:high], prompt, message, template.stops)
             end = _end(text, start, high, template.stops)
             if end is None and last and (stop := template.after_call if message.calls else template.after_answer):
                 text += stop  # the template would write it only as the next message's header
@@ -117,14 +119,22 @@ def _places(marked: str, text: str, stem: str) -> dict[tuple[int, str], int]:
     return places
 
 
-def _start(gap: str, prompt: str, message: Message) -> int:
-    start = len(os.path.commonprefix([gap, prompt]))  # noqa: RUF071 (characters are meant, not path parts)
-    if start < len(prompt) and (opening := (message.reasoning or message.content).strip()):
-        # The answer may begin like the rest of the prompt by chance: <table> against <think>.
-        found = gap.find(opening, max(start - len(opening), 0))
-        if 0 <= found < start:
-            return found
-    return start
+def _start(gap: str, prompt: str, message: Message, stops: tuple[str, ...]) -> int:
+    """Where the gap stops following the generation prompt."""
+    if gap.startswith(prompt):
+        return len(prompt)
+    # The turn before may close with one stop in last place and another elsewhere, so compare what follows them.
+    ours, theirs = any_of(stops).search(gap), any_of(stops).search(prompt)
+    if ours and theirs and not _missing(gap[ours.end() :], message) and _end(gap, ours.end(), len(gap), stops):
+        rest = gap[ours.end() :].lstrip()
+        return len(gap) - len(rest) + _start(rest, prompt[theirs.end() :].lstrip(), message, stops)
+    start = next((i for i, (a, b) in enumerate(zip(gap, prompt, strict=False)) if a != b), len(gap))
+    # The two may agree a little further by chance, as <think> does with <tool_call> or an answer's first letters.
+    opening = (message.reasoning or message.content).strip()
+    if opening and 0 <= (found := gap.find(opening, max(start - len(opening), 0))) < start:
+        return found
+    tag = re.search(r"<[^<>\s]*\Z", gap[:start])
+    return tag.start() if tag else start
 
 
 def _end(text: str, start: int, high: int, stops: tuple[str, ...]) -> int | None:
