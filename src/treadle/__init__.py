@@ -1,5 +1,31 @@
 """Post-train open language models. The names in `__all__` are the whole public API."""
 
-from treadle.errors import InputError, Stopped, TreadleError
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["InputError", "Stopped", "TreadleError"]
+if TYPE_CHECKING:
+    from treadle.api import Result, export, generate, train, verify
+    from treadle.errors import InputError, Stopped, TreadleError
+    from treadle.recipe.load import load_recipe
+    from treadle.recipe.settings import Recipe
+
+__all__ = [
+    "InputError",
+    "Recipe",
+    "Result",
+    "Stopped",
+    "TreadleError",
+    "export",
+    "generate",
+    "load_recipe",
+    "train",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on first use, so that `treadle --help` is quick."""
+    if name not in __all__:
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+    homes = map(importlib.import_module, ("treadle.errors", "treadle.api"))
+    return next(getattr(home, name) for home in homes if hasattr(home, name))

@@ -15,12 +15,12 @@ class InputError(TreadleError):
     status = 2
 
 
-class Stopped(TreadleError):
-    """A signal ended the run."""
+class Stopped(KeyboardInterrupt):
+    """A signal ended the run. Like any Ctrl-C, it passes through `except Exception`."""
 
     def __init__(self, number: int, detail: str = "") -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}. {detail}".strip())
-        self.status = 128 + number
+        self.status, self.detail = 128 + number, detail
 
 
 def first_line(error: BaseException) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from treadle.errors import InputError, first_line
 from treadle.recipe.settings import ModelSettings
@@ -22,9 +22,10 @@ def fetch(model: ModelSettings, *, weights: bool) -> Path:
         try:
             with disable_progress_bars():
                 folder = _download(model, SMALL_FILES)
-            if weights:
-                indexed = (folder / "model.safetensors.index.json").exists()
-                folder = _download(model, ["model*.safetensors" if indexed else "*model.safetensors"])
+            if weights and not (folder / "model.safetensors").exists():
+                # By the commit, in case the branch has moved since the line above.
+                pinned = model.model_copy(update={"revision": folder.name})
+                folder = _download(pinned, ["model*.safetensors", "adapter_model.safetensors"])
         except (OSError, ValueError) as error:
             raise InputError(
                 f"model.name: {model.name} is not a folder, and the hub did not give it: {first_line(error)}"
@@ -55,3 +56,19 @@ def read_generation_config(folder: Path, config: Any) -> Any:
     if (folder / "generation_config.json").is_file():
         return GenerationConfig.from_pretrained(folder)
     return GenerationConfig.from_model_config(config)
+
+
+def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"model.name: the tokenizer in {folder} needs its own Python code. Read it, then set "
+                "model.trust_remote_code: true"
+            ) from None
+        raise InputError(f"model.name: cannot load a tokenizer from {folder}: {first_line(error)}") from None
+    # Given only a config, transformers makes a tokenizer of nothing but special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise InputError(f"model.name: {folder} has no tokenizer files")
+    return tokenizer

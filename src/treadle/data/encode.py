@@ -11,13 +11,12 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers import AutoTokenizer
 
 from treadle import hub
 from treadle.data.rows import BadRow
 from treadle.data.spans import Passage, Span
 from treadle.data.template import CHATML, Template, any_of
-from treadle.errors import InputError, first_line
+from treadle.errors import InputError
 from treadle.recipe.settings import DataSettings, ModelSettings
 
 USUAL_LENGTH = 4096
@@ -50,7 +49,7 @@ class Encoder:
         folder = hub.fetch(model, weights=False)
         whole = hub.read_config(folder, model.trust_remote_code)
         config = whole.get_text_config()
-        tokenizer = _tokenizer(folder, model.trust_remote_code)
+        tokenizer = hub.read_tokenizer(folder, model.trust_remote_code)
         start_ids = _start_ids(tokenizer)
         added = tokenizer.added_tokens_decoder
         special = [token.content for token in added.values() if token.special]
@@ -134,22 +133,6 @@ def _by_offsets(offsets: list[tuple[int, int]], span: Span) -> tuple[int, int, b
     end = bisect_left(offsets, span.end, key=itemgetter(0))
     # Judged by where the token before ends, since some tokenizers leave a leading space out of a token's offsets.
     return first, end, first < end and (offsets[first - 1][1] if first else 0) < span.start
-
-
-def _tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:  # the tokenizers library raises plain Exception
-        if "trust_remote_code" in str(error):
-            raise InputError(
-                f"model.name: the tokenizer in {folder} needs its own Python code. Read it, then set "
-                "model.trust_remote_code: true"
-            ) from None
-        raise InputError(f"model.name: cannot load a tokenizer from {folder}: {first_line(error)}") from None
-    # Given only a config, transformers makes a tokenizer of nothing but special tokens.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise InputError(f"model.name: {folder} has no tokenizer files")
-    return tokenizer
 
 
 def _start_ids(tokenizer: Any) -> list[int]:

@@ -263,6 +263,11 @@ class ParallelSettings(Section):
         shard = 1 if self.shard == "auto" else self.shard
         return math.prod([self.replicate, shard, self.tensor, self.sequence, self.pipeline])
 
+    @property
+    def fewest(self) -> int:
+        """The fewest processes that these sizes allow."""
+        return math.lcm(self.fixed, self.expert * self.tensor * self.pipeline)
+
     def shard_for(self, processes: int) -> int:
         """The shard size at this rank count, or a ValueError if the sizes do not multiply to it."""
         if processes % self.fixed or (self.shard != "auto" and processes != self.fixed):

@@ -1,0 +1,74 @@
+"""The Python API. Each function does what the command of its name does, and imports torch only when called."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle.data.files import check_files
+from treadle.recipe.load import RecipeLike, load_recipe
+from treadle.recipe.settings import ExportDtype, Recipe
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    model: Path
+    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
+
+
+def checked(recipe: RecipeLike, overrides: Iterable[str]) -> Recipe:
+    """All the checks that need no heavy import."""
+    loaded = load_recipe(recipe, overrides)
+    check_files(loaded.data.train, "data.train")
+    check_files(loaded.data.eval or (), "data.eval")
+    return loaded
+
+
+def train(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Result:
+    """Train, or resume. `recipe` is a `Recipe`, a mapping or the path of a YAML file; overrides are `key=value`."""
+    loaded = checked(recipe, overrides)
+    from treadle.training.folder import RunFolder
+    from treadle.training.start import start
+
+    start(loaded)
+    folder = RunFolder.of(loaded)
+    return Result(folder.path, folder.model, folder.metrics())
+
+
+def export(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    merge: bool = False,
+    dtype: ExportDtype | None = None,
+) -> Path:
+    """Write a run's checkpoint, by default its latest, as a transformers or PEFT folder."""
+    from treadle.training.export import export_run
+
+    return export_run(Path(run), Path(out), step, merge, dtype)
+
+
+def generate(
+    model: str | os.PathLike[str],
+    prompt: str,
+    *,
+    system: str | None = None,
+    max_tokens: int = 256,
+    temperature: float = 0.0,
+    trust_remote_code: bool = False,
+) -> str:
+    """One answer from a run folder, an export or a hub name."""
+    from treadle.sampling.chat import Chat
+
+    return Chat(os.fspath(model), trust_remote_code, system=system).answer(prompt, max_tokens, temperature)
+
+
+def verify(recipe: RecipeLike, overrides: Iterable[str] = ()) -> list[dict[str, str]]:
+    """Check the invariants on a recipe. Each check has a `name`, a `status` (pass, fail or skipped) and a `detail`."""
+    loaded = checked(recipe, overrides)
+    from treadle.checks.verify import run_checks
+
+    return [vars(check) for check in run_checks(loaded)]

@@ -1,0 +1,172 @@
+"""A recipe in small: the user's architecture, data and layout, at a size that a laptop trains in seconds."""
+
+import dataclasses
+import json
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from treadle import hub
+from treadle.data.encode import Encoder
+from treadle.data.sample import IGNORE, Sample
+from treadle.errors import InputError
+from treadle.models.probe import probe
+from treadle.models.stock import Model, layers_of, skeleton
+from treadle.parallel import devices
+from treadle.parallel.fit import check_fit
+from treadle.parallel.mesh import Sizes
+from treadle.recipe.settings import Recipe
+
+MOST_WEIGHTS = 300_000_000  # summed over the ranks
+MOST_RANKS = 8
+MOST_TOKENS = 128  # in a sample
+
+# Upper limits for a shrunk model. Counts of heads and experts stay, since layouts depend on them.
+WIDTHS = {
+    **dict.fromkeys(
+        ["intermediate_size", "shared_expert_intermediate_size", "intermediate_size_mlp", "ffn_dim", "n_inner"], 128
+    ),
+    **dict.fromkeys(["moe_intermediate_size", "q_lora_rank", "kv_lora_rank"], 32),
+    "sliding_window": 16,  # so that short samples meet it
+}
+
+
+@dataclass(frozen=True)
+class Miniature:
+    recipe: Recipe  # two fp32 steps in one process, each in one pack
+    steps: list[list[dict[str, list[int]]]]  # the rows of each, as `input_ids` and `labels`
+    sizes: Sizes  # the layout to try
+    layout_device: str
+    notes: list[str]  # how it differs from the user's recipe
+
+    @classmethod
+    def of(cls, recipe: Recipe, encoder: Encoder, samples: list[Sample], folder: Path) -> Self:
+        trust, notes = recipe.model.trust_remote_code, []
+        try:
+            kind = devices.kind_of(recipe.train.device)
+        except InputError:
+            kind = "cpu"
+            notes.append(f"on the CPU, as there is no {recipe.train.device} device here")
+        settings = recipe.parallel
+        spare = devices.count(kind) if settings.shard == "auto" else 1
+        processes = max(spare, settings.fewest) if settings.processes == "auto" else settings.processes
+        config = hub.read_config(hub.fetch(recipe.model, weights=False), trust)
+        model, wanted = skeleton(config, trust), Sizes.of(settings, processes)
+
+        sizes = _fewer_ranks(wanted)
+        if sizes != wanted:
+            notes.append(f"the layout is cut down from {wanted} to {sizes}")
+        weights = sum(weight.numel() for weight in model.parameters())
+        small = _shrunk(model, sizes) if weights * sizes.processes > MOST_WEIGHTS else None
+        traits = probe(small or config, trust, max(map(len, samples)), torch.device("cpu"))
+        check_fit(model, traits, wanted)
+        if small:
+            count = _write_random(small, trust, folder / "model")
+            notes.append(f"the model is shrunk from {weights:,} weights to {count:,} random ones")
+        else:
+            _link(hub.fetch(recipe.model, weights=True), folder / "model")
+        _without_dropout(folder / "model" / "config.json")
+        encoder.tokenizer.save_pretrained(folder / "model")
+
+        size = max(3, sizes.replicate * sizes.shard + 1)  # so that ranks get unequal shares
+        rows = [_row(samples[index % len(samples)], index) for index in range(2 * size)]
+        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        given = recipe.model_dump(mode="json")
+        if recipe.kernels.attention == "varlen":
+            given["kernels"]["attention"] = "auto"
+            notes.append("without the varlen kernel, which has no fp32")
+        small_recipe = {
+            **given,
+            "model": {"name": str(folder / "model"), "trust_remote_code": trust},
+            "lora": recipe.lora and {**given["lora"], "dropout": 0},
+            "data": {"train": str(folder / "rows.jsonl"), "shuffle": False},
+            # Near a zero gradient, Adam with its usual eps turns rounding into whole steps.
+            "optimizer": {**given["optimizer"], "lr": 1e-3, "eps": 1e-2, "betas": (0.5, 0.9), **_CONSTANT},
+            "batch": {"rows": size, "micro_tokens": size * MOST_TOKENS},
+            "train": {"steps": 2, "precision": "fp32", "device": kind, "recompute": recipe.train.recompute},
+            "parallel": {"processes": 1},
+            "output": {"save_every": 1, "dtype": "fp32"},
+        }
+        enough = kind == "cpu" or devices.count(kind) >= sizes.processes
+        return cls(
+            Recipe.model_validate(small_recipe), [rows[:size], rows[size:]], sizes, kind if enough else "cpu", notes
+        )
+
+
+_CONSTANT = {"schedule": "constant", "warmup": 0, "decay": None, "min_lr": 0}
+
+
+def _row(sample: Sample, index: int) -> dict[str, list[int]]:
+    """A stretch that has targets. The lengths differ, or a mean taken in the wrong place would not show."""
+    labels, length = sample.labels, MOST_TOKENS - 7 * (index % 8)
+    first = next(place for place, label in enumerate(labels) if label != IGNORE)
+    start = max(0, min(first - MOST_TOKENS // 3, len(sample) - length))
+    return {"input_ids": sample.tokens[start : start + length].tolist(), "labels": labels[start : start + length]}
+
+
+def _fewer_ranks(sizes: Sizes) -> Sizes:
+    """Every kind of parallelism at its smallest size; then, if need be, without replicas and plain shards."""
+    if sizes.processes <= MOST_RANKS:
+        return sizes
+    least = {name: next((d for d in range(2, size + 1) if size % d == 0), 1) for name, size in vars(sizes).items()}
+    sizes = Sizes(**least | {name: min(2, least[name]) for name in ("replicate", "shard", "pipeline")})
+    for name in ("replicate", "shard"):
+        sizes = dataclasses.replace(sizes, **{name: 1}) if sizes.processes > MOST_RANKS else sizes
+    short = sizes.expert // math.gcd(sizes.expert, sizes.replicate * sizes.weight_shards)
+    return dataclasses.replace(sizes, shard=sizes.shard * short)
+
+
+def _shrunk(model: Model, sizes: Sizes) -> Any:
+    config = type(model.config).from_dict(model.config.to_dict())
+    text, layers = config.get_text_config(), layers_of(model)
+    types = getattr(text, "layer_types", None) or [None] * len(layers)
+    kinds = [
+        (kind, *(name for name, _ in layer.named_parameters())) for kind, layer in zip(types, layers, strict=False)
+    ]
+    depth = min(len(layers), max(2, sizes.pipeline, 1 + max(map(kinds.index, kinds))))  # one layer of each kind
+    for name, value in vars(text).items():
+        if name in WIDTHS and isinstance(value, int):
+            vars(text)[name] = min(value, WIDTHS[name] * (1 if name == "sliding_window" else sizes.tensor))
+        elif isinstance(value, list) and len(value) == len(layers) and "token" not in name:
+            vars(text)[name] = value[:depth]
+    text.num_hidden_layers = depth
+    if heads := getattr(text, "num_attention_heads", None):
+        text.hidden_size = min(text.hidden_size, 8 * heads)
+        for name, value in (getattr(text, "rope_parameters", None) or {}).items():
+            if name.endswith("_factor") and isinstance(value, list) and not vars(text).get("head_dim"):
+                text.rope_parameters[name] = value[
+                    : len(value) * text.hidden_size // model.config.get_text_config().hidden_size
+                ]
+    return config
+
+
+def _write_random(config: Any, trust_remote_code: bool, folder: Path) -> int:
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    model.save_pretrained(folder)
+    return int(model.num_parameters())
+
+
+def _link(source: Path, folder: Path) -> None:
+    folder.mkdir()
+    for file in source.iterdir():
+        if file.suffix == ".safetensors":
+            (folder / file.name).symlink_to(file.resolve())
+        elif file.suffix in (".json", ".py"):
+            shutil.copyfile(file, folder / file.name)
+
+
+def _without_dropout(path: Path) -> None:
+    def zeroed(config: dict[str, Any]) -> dict[str, Any]:
+        random = ("dropout", "pdrop", "layerdrop", "jitter_noise", "dropout_prob", "dropout_rate")
+        return {
+            key: 0.0 if key.endswith(random) and isinstance(value, float) else value for key, value in config.items()
+        }
+
+    path.write_text(json.dumps(json.loads(path.read_bytes(), object_hook=zeroed)))

@@ -1,0 +1,31 @@
+"""The command line: one thin file for each command, and heavy imports only inside them."""
+
+import os
+import sys
+
+import typer
+
+from treadle.cli import export, generate, preview, train, verify
+from treadle.errors import Stopped, TreadleError
+from treadle.signals import on_signals, stop_now
+
+app = typer.Typer(
+    help="Post-train open language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (train.train, preview.preview, verify.verify, generate.generate, export.export):
+    app.command()(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        with on_signals(stop_now):
+            app(arguments, prog_name="treadle")
+    except (TreadleError, Stopped) as error:
+        # Under torchrun or Slurm, every rank meets the same bad input or signal. Each machine says so once.
+        if error.status == 1 or os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
+            print(f"treadle: {error}", file=sys.stderr)
+        sys.exit(error.status)

@@ -1,0 +1,22 @@
+"""`treadle export`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.", show_default=False)],
+    step: Annotated[int | None, typer.Option(metavar="N", help="The checkpoint, if not the latest.")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Merge the adapter into the model's weights.")] = False,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="D", help="auto, fp32, bf16 or fp16, if not output.dtype.")
+    ] = None,
+) -> None:
+    """Write a checkpoint as a transformers or PEFT folder."""
+    from treadle import api
+
+    kind: Any = dtype
+    print(f"The model is in {api.export(run, out, step=step, merge=merge, dtype=kind)}")

@@ -1,0 +1,29 @@
+"""`treadle verify`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from treadle.cli.arguments import Overrides, RecipeFile
+
+
+def verify(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the checks as JSON.")] = False,
+) -> None:
+    """Check that a recipe trains right: against stock transformers, in its layout, and through a resume."""
+    from treadle.api import checked
+
+    settings = checked(recipe, overrides or ())
+    from treadle.checks.verify import run_checks
+
+    checks = []
+    for check in run_checks(settings):
+        checks.append(check)
+        typer.echo(f"{check.status:<8}{check.name:<12}{check.detail}", err=as_json)
+    if as_json:
+        print(json.dumps({"checks": [vars(check) for check in checks]}))
+    if any(check.status == "fail" for check in checks):
+        raise typer.Exit(1)

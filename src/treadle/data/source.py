@@ -1,0 +1,79 @@
+"""Sources cut samples into optimizer steps. Nothing here depends on the hardware."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from treadle.data.sample import Sample
+from treadle.recipe.settings import Recipe
+
+Position = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Step:
+    """All the samples of one optimizer step, on all ranks."""
+
+    samples: Sequence[Sample]
+    position: Position  # where the source stands once this step is trained, however far it has been read ahead
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.samples))
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(sample.trained for sample in self.samples)
+
+
+class Source(Protocol):
+    @property
+    def total(self) -> int:
+        """The number of steps in the run."""
+
+    def steps(self, position: Position | None) -> Iterator[Step]:
+        """The steps that follow a saved position, without end."""
+
+
+class DataSource:
+    """Epoch after epoch of a data set. A step never spans two, so an epoch's last step may be short."""
+
+    def __init__(self, samples: Sequence[Sample], recipe: Recipe) -> None:
+        self.samples, self.recipe = samples, recipe
+        self.total = recipe.train.steps or self._steps_in(recipe.train.epochs or 1)
+
+    def steps(self, position: Position | None) -> Iterator[Step]:
+        first, done = (position["epoch"], position["sample"]) if position else (0, 0)
+        for epoch in itertools.count(first):
+            order = self._order(epoch)
+            for end in self._ends(order):
+                if end > done:
+                    yield Step([self.samples[i] for i in order[done:end]], {"epoch": epoch, "sample": end})
+                    done = end
+            done = 0
+
+    def _order(self, epoch: int) -> list[int]:
+        if not self.recipe.data.shuffle:
+            return list(range(len(self.samples)))
+        # numpy promises a stable stream for its bit generators, but not for its shuffles.
+        keys = np.random.PCG64([self.recipe.train.seed, epoch]).random_raw(len(self.samples))
+        return np.argsort(keys, kind="stable").tolist()
+
+    def _ends(self, order: list[int]) -> list[int]:
+        batch, ends, held = self.recipe.batch, [], 0
+        for place, index in enumerate(order):
+            size = len(self.samples[index]) if batch.tokens else 1
+            if held and held + size > (batch.tokens or batch.rows or 1):
+                ends.append(place)
+                held = 0
+            held += size
+        return [*ends, len(order)]
+
+    def _steps_in(self, epochs: float) -> int:
+        shares = [min(1, epochs - epoch) for epoch in range(math.ceil(epochs))]
+        counts = [round(share * len(self._ends(self._order(epoch))), 6) for epoch, share in enumerate(shares)]
+        return max(1, sum(map(math.ceil, counts)))

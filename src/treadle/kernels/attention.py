@@ -1,0 +1,130 @@
+"""Attention within each segment of a pack. Queries, keys, values and results are [tokens, heads, size]."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Who sees whom: a token sees the earlier tokens of its own segment."""
+
+    lengths: tuple[int, ...]
+    bounds: Tensor  # [segments + 1], int32, on the device
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One layer's way of scoring keys."""
+
+    scale: float
+    window: int | None = None  # a token sees this many, itself included
+    cap: float | None = None  # scores become cap * tanh(score / cap)
+    sinks: Tensor | None = None  # [heads], one more score that takes a share of the softmax and has no value
+    dropout: float = 0.0
+
+
+Attend = Callable[[Tensor, Tensor, Tensor, Layout, Rule], Tensor]
+
+
+def reference(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+    key, value = _for_each_head(key, query), _for_each_head(value, query)
+    results = []
+    for q, k, v in _segments(layout, query, key, value):
+        scores = (q @ k.mT).float() * rule.scale
+        if rule.cap:
+            scores = rule.cap * torch.tanh(scores / rule.cap)
+        scores = scores.masked_fill(~_visible(q, rule.window), -torch.inf)
+        if rule.sinks is not None:
+            scores = torch.cat([scores, rule.sinks.float().view(-1, 1, 1).expand(*scores.shape[:-1], 1)], dim=-1)
+        shares = F.dropout(scores.softmax(-1)[..., : k.shape[2]], rule.dropout)
+        results.append(shares.to(v.dtype) @ v)
+    return _joined(results)
+
+
+def sdpa(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+    dtype, on_cpu = value.dtype, query.device.type == "cpu"
+    if on_cpu:  # there the fp32 kernel is the faster one
+        query, key, value = query.float(), key.float(), value.float()
+    else:  # there grouped heads can rule out the memory-efficient kernel
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
+    results = []
+    with torch.autocast(query.device.type, enabled=False):
+        for q, k, v in _segments(layout, query, key, value):
+            mask = _visible(q, rule.window) if rule.window and rule.window < q.shape[2] else None
+            results.append(
+                F.scaled_dot_product_attention(
+                    q, k, v, mask, rule.dropout, is_causal=mask is None, scale=rule.scale, enable_gqa=on_cpu
+                )
+            )
+    return _joined(results).to(dtype)
+
+
+def varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    options: dict = {"scale": rule.scale, "window_size": (rule.window - 1 if rule.window else -1, 0)}
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        options["enable_gqa"] = True
+    else:
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
+    size, longest = value.shape[-1], max(layout.lengths)
+    if size < query.shape[-1]:  # latent attention; the kernel wants equal sizes
+        value = F.pad(value, (0, query.shape[-1] - size))
+    result = varlen_attn(query, key, value, layout.bounds, layout.bounds, longest, longest, **options)
+    assert isinstance(result, Tensor)
+    return result if result.shape[-1] == size else result[..., :size]
+
+
+ENTRIES: dict[str, Attend] = {"varlen": varlen, "sdpa": sdpa, "reference": reference}
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a layer was seen to ask for."""
+
+    rule: Rule
+    heads: int
+    key_size: int
+    value_size: int
+
+
+def obstacles(calls: list[Call], device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
+    special = None
+    if any(call.rule.cap or call.rule.sinks is not None for call in calls):
+        special = "the model caps its attention scores or has attention sinks"
+    flash = special
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        flash = "it needs CUDA and bf16"
+    elif torch.cuda.get_device_capability(device) < (8, 0):
+        flash = "it needs an Ampere GPU or later"
+    elif any(call.rule.dropout for call in calls):
+        flash = "the model has attention dropout"
+    elif any(call.key_size % 8 or not call.value_size <= call.key_size <= 256 for call in calls):
+        flash = "it needs a head size that is a multiple of 8, up to 256"
+    return {"varlen": flash, "sdpa": special, "reference": None}
+
+
+def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    times = query.shape[1] // shared.shape[1]
+    return shared if times == 1 else shared[:, :, None].expand(-1, -1, times, -1).flatten(1, 2)
+
+
+def _segments(layout: Layout, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Each as [1, heads, length, size]. One split has a cheap backward pass, where a slice for each has not."""
+    for pieces in zip(*(tensor.split(list(layout.lengths)) for tensor in tensors), strict=True):
+        yield tuple(piece.unsqueeze(0).transpose(1, 2) for piece in pieces)
+
+
+def _joined(results: list[Tensor]) -> Tensor:
+    return torch.cat([result.transpose(1, 2).squeeze(0) for result in results])
+
+
+def _visible(query: Tensor, window: int | None) -> Tensor:
+    length = query.shape[2]
+    mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril()
+    return mask.triu(1 - window) if window else mask

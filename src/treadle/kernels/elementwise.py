@@ -1,0 +1,48 @@
+"""RMSNorm and SwiGLU that keep only their inputs for the backward pass."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if x.device.type != "cuda":
+        return _RmsNorm.apply(x, weight, eps)
+    with torch.autocast("cuda", enabled=False):  # torch's kernel is fused only when the two dtypes agree
+        return F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return _SwiGlu.apply(gate, up)
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = x.float()
+        inverse = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+        ctx.save_for_backward(x, weight, inverse)
+        return (wide * inverse).mul_(weight).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, inverse = ctx.saved_tensors
+        unit, scale = x * inverse, weight.float()
+        product = grad * unit
+        grad_weight = product.reshape(-1, len(weight)).sum(0) if ctx.needs_input_grad[1] else None
+        along = (product @ scale).unsqueeze(-1)
+        return (grad * scale).addcmul_(unit, along, value=-1 / len(weight)).mul_(inverse), grad_weight, None
+
+
+class _SwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)

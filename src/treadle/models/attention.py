@@ -1,0 +1,74 @@
+"""Packed attention for stock models, through transformers' own attention and mask interfaces.
+
+A model asks for one mask for each kind of layer and hands it to that layer's attention. Our "mask" is the pack's
+layout with that kind's window, so each layer keeps its own rule, also when it is recomputed.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from treadle.kernels.attention import Attend, Layout, Rule
+
+PACKED = "treadle"
+
+
+class Unpackable(Exception):
+    """The model asks for attention that a layout cannot express."""
+
+
+@dataclass(frozen=True)
+class _Mask:
+    layout: Layout
+    attend: Attend
+    window: int | None = None
+
+
+_current: ContextVar[_Mask] = ContextVar("mask")
+
+
+@contextmanager
+def attending(layout: Layout, attend: Attend) -> Iterator[None]:
+    token = _current.set(_Mask(layout, attend))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def _mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Mask:
+    if use_vmap or (local_size and local_size == getattr(config, "attention_chunk_size", None)):
+        raise Unpackable("its attention masks are neither causal nor sliding")
+    return dataclasses.replace(_current.get(), window=local_size)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,  # [1, heads, tokens, size]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    # A tensor such as a position bias, or the keys that an indexer picked, would be ignored without a word.
+    extra = [name for name, option in options.items() if isinstance(option, Tensor) and "position_ids" not in name]
+    if extra or not isinstance(attention_mask, _Mask):
+        raise Unpackable(f"its attention takes its own {extra[0] if extra else 'mask'}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    rule = Rule(scale, attention_mask.window, softcap, s_aux, dropout)
+    q, k, v = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    return attention_mask.attend(q, k, v, attention_mask.layout, rule).contiguous().unsqueeze(0), None
+
+
+AttentionInterface.register(PACKED, _attention)
+AttentionMaskInterface.register(PACKED, _mask)

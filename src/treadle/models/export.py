@@ -1,0 +1,124 @@
+"""Writing trained tensors as a transformers or PEFT folder, with one tensor in memory at a time."""
+
+import functools
+import json
+import math
+import shutil
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from treadle import hub
+from treadle.errors import TreadleError
+from treadle.models import lora
+from treadle.models.stock import stored_names, tensors_of
+from treadle.models.storage import Entry, Piece, Shape, extent, read_into, read_whole, write_file
+from treadle.models.weights import SourceModel
+from treadle.recipe.settings import LoraSettings, ModelSettings
+
+DTYPES = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+INDEX = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What a run changed: whole weights, or adapters."""
+
+    source: SourceModel
+    tensors: dict[str, list[Piece]]
+    adapter: LoraSettings | None
+
+    def write_adapter(self, out: Path, base: ModelSettings, dtype: torch.dtype | None) -> None:
+        assert self.adapter is not None
+        config = lora.peft_config(
+            self.source.skeleton(), self.adapter, base_model_name_or_path=base.name, revision=base.revision
+        )
+        config.inference_mode = True
+        config.save_pretrained(out)
+        kind = dtype or torch.float32
+        keys = {f"base_model.model.{name}": pieces for name, pieces in self.tensors.items()}
+        shapes = {key: (extent(pieces), kind) for key, pieces in keys.items()}
+        write_file(out / "adapter_model.safetensors", shapes, lambda key: _cast(key, read_whole(keys[key]), kind), {})
+
+    def write_model(self, out: Path, dtype: torch.dtype | None) -> None:
+        """The source's files, names and ties, with adapters merged. Tensors that were not trained are copied."""
+        for pattern in hub.SMALL_FILES:
+            for file in self.source.folder.glob(pattern):
+                if file.name != INDEX and not (out / file.name).exists() and not file.name.startswith("chat_template"):
+                    shutil.copyfile(file, out / file.name)
+        if self.source.pieces is None:
+            self._write_through_transformers(out, dtype)
+            return
+        homes = {piece.entry: (name, piece) for name, pieces in self.source.pieces.items() for piece in pieces}
+
+        def kind(entry: Entry) -> torch.dtype:
+            return dtype if dtype and entry.dtype.is_floating_point else entry.dtype
+
+        def produce(entries: dict[str, Entry], key: str) -> Tensor:
+            entry = entries[key]
+            if entry not in homes:
+                return entry.read().to(kind(entry))
+            name, piece = homes[entry]
+            return _cast(key, self._value(name, piece.offset, piece.size, entry.read).view(entry.shape), kind(entry))
+
+        files: dict[str, dict[str, Entry]] = defaultdict(dict)
+        for entry in self.source.entries:
+            files[entry.file.name][entry.key] = entry
+        for name, entries in files.items():
+            shapes = {key: (entry.shape, kind(entry)) for key, entry in entries.items()}
+            write_file(out / name, shapes, functools.partial(produce, entries), {})
+        if list(files) != ["model.safetensors"]:
+            size = sum(math.prod(entry.shape) * kind(entry).itemsize for entry in self.source.entries)
+            where = {entry.key: entry.file.name for entry in self.source.entries}
+            (out / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": where}, indent=2))
+        self._correct_config(out / "config.json", dtype)
+
+    def _value(self, name: str, offset: Shape, size: Shape, original: Callable[[], Tensor]) -> Tensor:
+        if name in self.tensors:
+            value = torch.empty(size, dtype=self.tensors[name][0].entry.dtype)
+            read_into(value, offset, self.tensors[name])
+            return value
+        module = name.removesuffix(".weight")
+        if self.adapter is None or module + lora.A not in self.tensors:
+            return original()
+        change = read_whole(self.tensors[module + lora.B]) @ read_whole(self.tensors[module + lora.A])
+        change *= self.adapter.alpha / self.adapter.rank
+        return original().float() + (change.T if module in self._transposed else change)
+
+    @functools.cached_property
+    def _transposed(self) -> set[str]:
+        return {name for name, module in self.source.skeleton().named_modules() if isinstance(module, Conv1D)}
+
+    @torch.no_grad()
+    def _write_through_transformers(self, out: Path, dtype: torch.dtype | None) -> None:
+        model = self.source.load_whole(dtype or "auto")
+        names = stored_names(model)
+        for path, tensor in tensors_of(model):
+            if names[path] == path:
+                tensor.copy_(
+                    _cast(path, self._value(path, (0,) * tensor.ndim, tensor.shape, tensor.detach), tensor.dtype)
+                )
+        model.generation_config = hub.read_generation_config(out, model.config)
+        model.save_pretrained(out)
+
+    def _correct_config(self, path: Path, dtype: torch.dtype | None) -> None:
+        config = json.loads(path.read_bytes())
+        for part in (config, config.get("text_config") or {}):
+            if dtype:
+                part.pop("torch_dtype", None)
+                part["dtype"] = str(dtype).removeprefix("torch.")
+            if part.get("tie_word_embeddings"):
+                part["tie_word_embeddings"] = self.source.config.tie_word_embeddings
+        path.write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    cast = tensor.to(dtype)
+    if cast.dtype == torch.float16 and cast.isinf().any() and not tensor.isinf().any():
+        raise TreadleError(f"{name} does not fit in fp16; export in bf16 or fp32")
+    return cast

@@ -1,0 +1,75 @@
+"""LoRA: PEFT's layers, with first values that do not depend on how the model is split."""
+
+import difflib
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from treadle.errors import InputError
+from treadle.models.moe import experts_of
+from treadle.models.stock import Model, layers_of
+from treadle.models.storage import Shape
+from treadle.recipe.settings import LoraSettings
+
+A, B = ".lora_A.weight", ".lora_B.weight"
+
+
+def peft_config(model: Model, settings: LoraSettings, **more: Any) -> Any:
+    from peft import LoraConfig  # a second or two, so only when it is needed
+
+    modules = _targets(model, settings)
+    return LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha,
+        lora_dropout=settings.dropout,
+        # As one pattern: for a mixture of experts, PEFT would read a list of names as meaning the stacked experts.
+        target_modules="|".join(name.replace(".", r"\.") for name in modules),
+        fan_in_fan_out=all(isinstance(module, Conv1D) for module in modules.values()),
+        task_type="CAUSAL_LM",
+        **more,
+    )
+
+
+def add_adapters(model: Model, settings: LoraSettings) -> str:
+    """Freeze the model and adapt its targets. Returns a line that says what was adapted."""
+    from peft import inject_adapter_in_model
+
+    names = list(_targets(model, settings))
+    inject_adapter_in_model(peft_config(model, settings), model, low_cpu_mem_usage=True)
+    kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+    frozen = "; routers and stacked experts stay frozen" if experts_of(model) else ""
+    return f"rank {settings.rank} on {len(names)} layers ({kinds}){frozen}"
+
+
+def first_value(name: str, shape: Shape, seed: int) -> Tensor:
+    """PEFT's distribution: A uniform within 1 / sqrt(inputs), and B zero."""
+    if name.endswith(B):
+        return torch.zeros(shape)
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    return (2 * torch.rand(shape, generator=generator) - 1) * shape[1] ** -0.5
+
+
+def _targets(model: Model, settings: LoraSettings) -> dict[str, nn.Module]:
+    inside = set(layers_of(model).modules())
+    blocks = {name.rpartition(".")[0] for name in experts_of(model)}
+    routers = tuple(f"{block}.{router}." for block in blocks for router in ("gate", "router"))
+    linear = {
+        name: module
+        for name, module in model.named_modules()
+        if type(module) in (nn.Linear, Conv1D) and module in inside and not f"{name}.".startswith(routers)
+    }
+    chosen: set[str] = set()
+    for target in settings.targets:
+        matches = {name for name in linear if target == "all-linear" or f".{name}".endswith(f".{target}")}
+        if not matches:
+            kinds = sorted({name.rpartition(".")[2] for name in linear})
+            close = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(target, kinds, 1))
+            raise InputError(
+                f"lora.targets: {target} matches no linear layer in the model's blocks, which have {', '.join(kinds)}."
+                f"{close} Embeddings, the output head, routers and stacked experts cannot be adapted."
+            )
+        chosen |= matches
+    return {name: module for name, module in linear.items() if name in chosen}

@@ -1,0 +1,79 @@
+"""A stock model, run on a pack up to the head."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.data.pack import Pack
+from treadle.kernels.attention import Attend, Layout
+from treadle.kernels.head import ChunkedHead, Head, ReferenceHead, Squash
+from treadle.models.attention import PACKED, attending
+from treadle.models.stock import Model
+
+# A pack's share of the step's loss. A pipeline stage before the last has no head.
+Score = Callable[[Pack, Head | None], Tensor]
+
+
+@contextmanager
+def intercepting(module: nn.Module, answer: Tensor) -> Iterator[list[Tensor]]:
+    """Collect the module's inputs and give this answer, in place of running it."""
+    inputs: list[Tensor] = []
+
+    def forward(hidden: Tensor) -> Tensor:
+        inputs.append(hidden)
+        return answer
+
+    vars(module)["forward"] = forward
+    try:
+        yield inputs
+    finally:
+        del vars(module)["forward"]
+
+
+def run_stock(model: Model, pack: Pack, attend: Attend | None) -> Any:
+    """The model's own forward pass. Without `attend` it uses its own attention, and the pack must be one sample."""
+    tokens = pack.tokens[None]
+    if attend is None:
+        return model(input_ids=tokens, use_cache=False)
+    with attending(Layout(pack.lengths, pack.bounds), attend):
+        # Given a padding mask, transformers does not search the positions for boundaries, which waits for the device.
+        everything = torch.ones_like(tokens, dtype=torch.bool)
+        return model(input_ids=tokens, position_ids=pack.positions[None], attention_mask=everything, use_cache=False)
+
+
+class Network(nn.Module):
+    """The loss is computed inside `forward`, because only there does FSDP hold the head's weight whole."""
+
+    def __init__(self, model: Model, attend: Attend | None, squash: Squash | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.attend, self.squash, self.dtype = model, attend, squash, dtype
+        # Activations in transit between pipeline stages: `incoming` on all but the first, `outgoing` but the last.
+        self.incoming: Tensor | None = None
+        self.outgoing: Tensor | None = None
+        self.has_head = True
+        if attend is not None:
+            model.set_attn_implementation(PACKED)
+        if dtype != torch.float32:  # autocast alone would leave the residual stream in fp32
+            model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.to(dtype))
+
+    def forward(self, pack: Pack, score: Score, incoming: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The pack's share of the loss, and the activations for the next stage if there is one."""
+        self.incoming = incoming
+        with torch.autocast(pack.tokens.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            head = self._head(pack)
+        outgoing, self.incoming, self.outgoing = self.outgoing, None, None
+        return score(pack, head), outgoing
+
+    def _head(self, pack: Pack) -> Head | None:
+        if self.has_head and self.squash is None:
+            return ReferenceHead(run_stock(self.model, pack, self.attend).logits[0, pack.scored], pack.targets)
+        linear = self.model.get_output_embeddings()
+        with intercepting(linear, pack.weights.new_zeros(1, 1, linear.out_features)) as inputs:
+            run_stock(self.model, pack, self.attend)
+        if not self.has_head or self.squash is None:
+            return None
+        hidden = inputs[0].squeeze(0).index_select(0, pack.scored).to(self.dtype)
+        return ChunkedHead(hidden, pack.targets, linear.weight, linear.bias, self.squash)

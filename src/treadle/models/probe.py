@@ -1,0 +1,108 @@
+"""What an architecture allows, found by running it on random weights rather than from a list of families.
+
+Tensors of one shape share their memory, so even the largest model is probed in about the room of one layer.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from treadle.data.pack import Pack
+from treadle.data.sample import Sample
+from treadle.errors import first_line
+from treadle.kernels.attention import Attend, Call, Layout, Rule, reference
+from treadle.kernels.head import Squash
+from treadle.models.attention import PACKED, Unpackable
+from treadle.models.network import intercepting, run_stock
+from treadle.models.stock import Model, replace_parameters, skeleton
+
+
+@dataclass(frozen=True)
+class Traits:
+    calls: list[Call]  # what its layers ask of attention
+    unpackable: str | None  # why samples cannot share a forward pass
+    squash: Squash | None  # None if the head is more than a linear layer, a scale and a cap
+
+
+def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.device) -> Traits:
+    """`longest` is the length of the longest sample."""
+    model = _with_random_weights(skeleton(config, trust_remote_code), device).eval()
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    first, second = (Sample.from_labels((np.arange(n) * n + 11) % vocabulary, np.ones(n)) for n in (5, 7))
+    alone, packed = Pack.of([second]).to(device), Pack.of([first, second]).to(device)
+    calls: list[Call] = []
+
+    def recording(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+        calls.append(Call(rule, query.shape[1], key.shape[-1], value.shape[-1]))
+        return reference(query, key, value, layout, rule)
+
+    with torch.no_grad():
+        squash = _squash(model, alone)
+        unpackable = _length_dependence(config.get_text_config(), longest) or _leak(model, alone, packed, recording)
+    return Traits(calls, unpackable, squash)
+
+
+def _with_random_weights(model: Model, device: torch.device) -> Model:
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(100_003, generator=generator).to(device)  # a prime, so that rows do not repeat
+
+    @functools.cache
+    def values(shape: torch.Size, bias: bool) -> Tensor:
+        if len(shape) < 2:
+            return torch.full(shape, 0.0 if bias else 1.0, device=device)
+        count = shape[-2] * shape[-1]
+        return (noise * shape[-1] ** -0.5).repeat(count // len(noise) + 1)[:count].view(shape[-2:]).expand(shape)
+
+    replace_parameters(model, {p: values(p.shape, name.endswith("bias")) for name, p in model.named_parameters()})
+    model.set_experts_implementation("eager")
+    return model.to(device)
+
+
+def _leak(model: Model, alone: Pack, packed: Pack, attend: Attend) -> str | None:
+    """Does a sample that follows another get the logits that it has alone, under the model's own attention?"""
+    if not model._can_set_attn_implementation():
+        return "it has its own attention code"
+    expected = run_stock(model, alone, None).logits[0]
+    try:
+        model.set_attn_implementation(PACKED)
+        found = run_stock(model, packed, attend).logits[0, -len(expected) :]
+        run_stock(model.train(), packed, attend)  # shows whether it asks for dropout
+    except Unpackable as reason:
+        return str(reason)
+    except Exception as error:  # whatever a model does with a mask that is no tensor
+        return f"it fails on a pack ({first_line(error)})"
+    if not ((found - expected).norm(dim=-1) <= 1e-3 * expected.norm(dim=-1)).all():
+        return "a sample's result depends on the one before it"
+    return None
+
+
+def _length_dependence(config: Any, longest: int) -> str | None:
+    """Some rotary tables change with the longest sample in the forward pass, past a limit too far off to probe."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for table in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        kind = table.get("rope_type")
+        if kind in ("dynamic", "longrope"):
+            limit = table["original_max_position_embeddings"] if kind == "longrope" else config.max_position_embeddings
+            if longest > limit:
+                return f"its rotary table changes for samples over {limit} tokens"
+    return None
+
+
+def _squash(model: Model, pack: Pack) -> Squash | None:
+    """Answer for the output layer with known logits, and see what the model makes of them."""
+    linear = model.get_output_embeddings()
+    if type(linear) is not nn.Linear:
+        return None
+    known = torch.linspace(-60, 60, linear.out_features, device=pack.tokens.device)
+    known[:2] = torch.tensor([2.0**-10, 2.0**30])  # where a cap does nothing, and where it is all there is
+    with intercepting(linear, known.clone().view(1, 1, -1)) as inputs:
+        logits = run_stock(model, pack, None).logits.flatten()
+    if [hidden.shape[:-1] for hidden in inputs] != [(1, len(pack.tokens))] or logits.shape != known.shape:
+        return None
+    scale, top = logits[0].item() * 2**10, logits[1].item()
+    squash = Squash(scale, top if top < scale * 2**29 else None)
+    return squash if torch.allclose(squash(known), logits, rtol=1e-5, atol=1e-5) else None

@@ -1,0 +1,62 @@
+"""Building a stock transformers model without its weights, and finding its parts."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoModelForCausalLM
+
+from treadle.errors import InputError, first_line
+
+Model = Any  # a transformers PreTrainedModel
+
+
+def skeleton(config: Any, trust_remote_code: bool) -> Model:
+    """Parameters on the meta device, but real buffers: checkpoints do not store the rotary tables."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    if getattr(config, "quantization_config", None):
+        raise InputError("model.name: its weights are quantised; name the unquantised model")
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        try:
+            model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
+            )
+        except ValueError as error:
+            raise InputError(f"model.name: not usable as a causal language model: {first_line(error)}") from None
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # transformers' SDPA path has no cap
+    return model
+
+
+def layers_of(model: Model) -> nn.ModuleList:
+    """The decoder's blocks: the list of modules that holds the most weights."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()), default=nn.ModuleList())
+
+
+def tensors_of(model: Model) -> Iterator[tuple[str, torch.Tensor]]:
+    """Parameters and stored buffers. A tied weight comes once for each of its names."""
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, torch.Tensor):
+            yield name, tensor
+
+
+def stored_names(model: Model) -> dict[str, str]:
+    """The name under which each tensor is stored: without PEFT's wrappers, and one for all names of a tied weight."""
+    first: dict[int, str] = {}
+    return {
+        path: first.setdefault(id(tensor), path.replace(".base_layer.", ".").replace(".default.", "."))
+        for path, tensor in tensors_of(model)
+    }
+
+
+def replace_parameters(model: Model, new: dict[nn.Parameter, torch.Tensor]) -> None:
+    """Swaps in place, so that ties, and FSDP's references, hold."""
+    for parameter, tensor in new.items():
+        torch.utils.swap_tensors(parameter, nn.Parameter(tensor, parameter.requires_grad))

@@ -1,0 +1,134 @@
+"""Tensors that lie in safetensors files as rectangular pieces.
+
+One idea serves a source model (a stack of experts is stored expert by expert) and a checkpoint (each rank stores its
+shard). Distributed Checkpoint plans which pieces a reader needs; its own storage is not used, because it unpickles.
+"""
+
+import json
+import math
+import os
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from treadle.errors import InputError, first_line
+
+Shape = tuple[int, ...]
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor in one file."""
+
+    file: Path
+    key: str
+    shape: Shape
+    dtype: torch.dtype
+
+    def read(self, region: tuple[slice, ...] = ()) -> Tensor:
+        # Opened anew each time: the pages of a mapped file count as this process's memory until it is closed.
+        with safe_open(self.file, "pt") as file:
+            return file.get_slice(self.key)[region] if region else file.get_tensor(self.key)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """An entry's place in a whole tensor, which may have more leading dimensions than the entry."""
+
+    entry: Entry
+    offset: Shape
+
+    @property
+    def size(self) -> Shape:
+        return (1,) * (len(self.offset) - len(self.entry.shape)) + self.entry.shape
+
+
+def region(offset: Shape, size: Shape) -> tuple[slice, ...]:
+    return tuple(slice(start, start + length) for start, length in zip(offset, size, strict=True))
+
+
+def extent(pieces: list[Piece]) -> Shape:
+    """The shape of the whole."""
+    return tuple(max(p.offset[dim] + p.size[dim] for p in pieces) for dim in range(len(pieces[0].offset)))
+
+
+@torch.no_grad()
+def read_into(target: Tensor, offset: Shape, pieces: list[Piece]) -> None:
+    """Fill `target`, which starts at `offset` in the whole tensor, reading only what it overlaps."""
+    if not target.numel():
+        return
+    by_offset = {piece.offset: piece for piece in pieces}
+    chunks = [ChunkStorageMetadata(torch.Size(piece.offset), torch.Size(piece.size)) for piece in by_offset.values()]
+    stored = TensorStorageMetadata(TensorProperties(), torch.Size(extent(pieces)), chunks)
+    filled = 0
+    for item in create_read_items_for_chunk_list("", stored, [ChunkStorageMetadata(torch.Size(offset), target.shape)]):
+        piece = by_offset[tuple(item.storage_index.offset or ())]
+        wanted = region(item.storage_offsets, item.lengths)[len(piece.offset) - len(piece.entry.shape) :]
+        target[region(item.dest_offsets, item.lengths)] = piece.entry.read(wanted)
+        filled += math.prod(item.lengths)
+    if filled != target.numel():
+        raise InputError(f"{pieces[0].entry.file.parent}: part of {pieces[0].entry.key} is missing")
+
+
+def read_whole(pieces: list[Piece]) -> Tensor:
+    whole = torch.empty(extent(pieces), dtype=pieces[0].entry.dtype)
+    read_into(whole, (0,) * whole.ndim, pieces)
+    return whole
+
+
+def read_header(path: Path) -> tuple[list[Entry], dict[str, str]]:
+    try:
+        with safe_open(path, "pt") as file:
+            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
+            entries = [Entry(path, key, tuple(s.get_shape()), DTYPES[s.get_dtype()]) for key, s in slices.items()]
+            return entries, file.metadata() or {}
+    except (OSError, SafetensorError, KeyError) as error:
+        raise InputError(f"{path}: not a readable safetensors file ({first_line(error)})") from None
+
+
+def write_file(
+    path: Path,
+    shapes: Mapping[str, tuple[Shape, torch.dtype]],
+    produce: Callable[[str], Tensor],
+    metadata: Mapping[str, str],
+) -> None:
+    """Write safetensors with one tensor in memory at a time; the library's own writer wants them all at once."""
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    order = sorted(shapes, key=lambda key: -shapes[key][1].itemsize)  # widest first keeps every tensor aligned
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    end = 0
+    for key in order:
+        shape, dtype = shapes[key]
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[key] = {"dtype": names[dtype], "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for key in order:
+            tensor = produce(key).detach()
+            assert (tensor.shape, tensor.dtype) == shapes[key], key
+            file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        file.flush()
+        os.fsync(file.fileno())

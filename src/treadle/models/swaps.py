@@ -1,0 +1,140 @@
+"""Filling the kernel slots of one model instance. A module is swapped only if it is seen to compute the same thing."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from treadle.kernels import attention
+from treadle.kernels.elementwise import rms_norm, swiglu
+from treadle.kernels.slots import Kernels, choose
+from treadle.models.moe import experts_of
+from treadle.models.probe import Traits
+from treadle.models.stock import Model, layers_of
+from treadle.recipe.settings import KernelSettings
+
+Forward = Callable[..., Any]
+
+
+def wrap_forward(module: nn.Module, wrapper: Forward) -> None:
+    """Call `wrapper(forward, ...)` in place of `forward(...)`. Unlike a wrapping module, this changes no names."""
+    vars(module)["forward"] = functools.partial(wrapper, module.forward)
+
+
+def fill_slots(
+    model: Model, traits: Traits, wanted: KernelSettings, device: torch.device, dtype: torch.dtype
+) -> Kernels:
+    def swap(slot: str, match: Callable[[nn.Module], Forward | None]) -> str:
+        found = {module: forward for module in model.modules() if (forward := match(module))}
+        obstacle = None if found else "the model has no such layer"
+        entry = choose(slot, getattr(wanted, slot), {"fused": obstacle, "reference": None})
+        for module, forward in found.items() if entry == "fused" else ():
+            vars(module)["forward"] = forward
+        return entry
+
+    packed = attention.obstacles(traits.calls, device, dtype)
+    if traits.unpackable:
+        packed = dict.fromkeys(packed, f"the model cannot be packed: {traits.unpackable}")
+    unusual = None if traits.squash else "the model's head is more than a linear layer, a scale and a cap"
+    return Kernels(
+        attention=choose("attention", wanted.attention, {**packed, "stock": None}),
+        rms_norm=swap("rms_norm", _fused_norm),
+        swiglu=swap("swiglu", _fused_mlp),
+        rope=choose("rope", wanted.rope, {"reference": None}),
+        head=choose("head", wanted.head, {"chunked": unusual, "reference": None}),
+        experts=_fill_experts(model, wanted.experts, device, dtype),
+    )
+
+
+def recompute_layers(model: Model, mode: str) -> None:
+    if mode == "none":
+        return
+    options: dict[str, Any] = {"use_reentrant": False}
+    if mode == "selective":
+        products = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._grouped_mm.default]
+        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, products)
+
+    def recomputing(forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(functools.partial(forward, **kwargs), *args, **options)
+
+    for layer in layers_of(model):
+        wrap_forward(layer, recomputing)
+
+
+def _twin(module: nn.Module, **attributes: Any) -> Any:
+    """The same class and settings, with some weights or children replaced."""
+    twin = copy.copy(module)
+    vars(twin).pop("forward", None)
+    vars(twin).update(attributes)
+    return twin
+
+
+def _trial(width: int) -> Tensor:
+    # Rows of very different sizes, so that a misplaced epsilon or a clamp shows.
+    return torch.linspace(-1, 2, width) * torch.tensor([1e-3, 1, 50]).view(1, 3, 1)
+
+
+def _agrees(twin: Any, x: Tensor, expected: Tensor) -> bool:
+    try:
+        return torch.allclose(twin.forward(x), expected, rtol=1e-5, atol=1e-6)
+    except (TypeError, RuntimeError, ValueError, AssertionError):  # it takes other arguments or shapes
+        return False
+
+
+def _takes_one_input(module: nn.Module) -> bool:
+    code = getattr(type(module).forward, "__code__", None)
+    return code is not None and code.co_argcount == 2
+
+
+def _fused_norm(module: Any) -> Forward | None:
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    shapes = {name: weight.shape for name, weight in module.named_parameters()} if eps else {}
+    if list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or not _takes_one_input(module):
+        return None
+    assert eps is not None
+    x, weight = _trial(len(module.weight)), torch.linspace(0.5, 1.5, len(module.weight))
+    if _agrees(_twin(module, weight=weight), x, rms_norm(x, weight, eps)):
+        return lambda hidden_states: rms_norm(hidden_states, module.weight, eps)
+    if _agrees(_twin(module, weight=weight), x, rms_norm(x, 1 + weight, eps)):  # Gemma's
+        return lambda hidden_states: rms_norm(hidden_states, 1 + module.weight.float(), eps)
+    return None
+
+
+def _fused_mlp(module: Any) -> Forward | None:
+    projections = {"gate_proj": torch.neg, "up_proj": torch.exp2, "down_proj": torch.asinh}
+    if {name for name, _ in module.named_children()} != {*projections, "act_fn"} or not _takes_one_input(module):
+        return None
+    x = _trial(8) / 4
+    if not _agrees(_twin(module, training=True, **projections), x, swiglu(-x, x.exp2()).asinh()):
+        return None
+    return lambda hidden_states: module.down_proj(
+        swiglu(module.gate_proj(hidden_states), module.up_proj(hidden_states))
+    )
+
+
+def _fill_experts(model: Model, wanted: str, device: torch.device, dtype: torch.dtype) -> str:
+    stacks = experts_of(model).values()
+    obstacle = None
+    if not stacks:
+        obstacle = "the model has no stacked experts"
+    elif device.type not in ("cpu", "cuda"):
+        obstacle = "it needs a CPU or CUDA"
+    elif any(size % 8 for stack in stacks for p in stack.parameters() if p.ndim == 3 for size in p.shape[1:]):
+        obstacle = "it needs expert sizes that are multiples of 8"
+    entry = choose("experts", wanted, {"grouped": obstacle, "reference": None})
+    if stacks:
+        model.set_experts_implementation("grouped_mm" if entry == "grouped" else "eager")
+
+    def lowered(stack: nn.Module, hidden: Tensor, *routing: Any, **named: Any) -> Tensor:
+        weights = {name: weight.to(dtype) for name, weight in stack.named_parameters(recurse=False)}
+        return _twin(stack, **weights).forward(hidden.to(dtype), *routing, **named)
+
+    for stack in stacks if dtype != torch.float32 else ():  # autocast does not reach grouped products
+        vars(stack)["forward"] = functools.partial(lowered, stack)
+    return entry

@@ -1,0 +1,159 @@
+"""The source model's files, and where each of their tensors belongs in the model in memory.
+
+The mapping comes from transformers' own conversion rules, and serves both ways: to load slices and to export.
+"""
+
+import hashlib
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+from transformers import core_model_loading as rules
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from treadle import hub
+from treadle.errors import InputError
+from treadle.models.stock import Model, skeleton, stored_names, tensors_of
+from treadle.models.storage import Entry, Piece, Shape, extent, read_header, read_into, region
+from treadle.recipe.settings import ModelSettings
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    folder: Path
+    config: Any
+    trust_remote_code: bool
+    entries: list[Entry]
+    # By stored name. None if transformers must rearrange the tensors, which it does with the whole model in memory.
+    pieces: dict[str, list[Piece]] | None
+
+    @classmethod
+    def open(cls, settings: ModelSettings) -> Self:
+        config = hub.read_config(hub.fetch(settings, weights=False), settings.trust_remote_code)
+        model = skeleton(config, settings.trust_remote_code)
+        folder = hub.fetch(settings, weights=True)
+        entries = [entry for path in _weight_files(folder) for entry in read_header(path)[0]]
+        placed = _place(model, entries)
+        if placed is None:
+            return cls(folder, config, settings.trust_remote_code, entries, None)
+        if _stored_untied(model, placed):
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+            model = skeleton(config, settings.trust_remote_code)
+        pieces: dict[str, list[Piece]] = defaultdict(list)
+        for path, name in stored_names(model).items():
+            pieces[name] += placed.get(path, [])
+        for name, weight in model.named_parameters():
+            if not pieces[name]:
+                raise InputError(f"model.name: {folder} has no tensor for {name}")
+            if extent(pieces[name]) != weight.shape:
+                raise InputError(
+                    f"model.name: {name} is {extent(pieces[name])}, but its config says {(*weight.shape,)}"
+                )
+        return cls(folder, config, settings.trust_remote_code, entries, {n: p for n, p in pieces.items() if p})
+
+    def skeleton(self) -> Model:
+        return skeleton(self.config, self.trust_remote_code)
+
+    def load_whole(self, dtype: torch.dtype | str = "auto") -> Model:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            self.folder,
+            dtype=dtype,
+            trust_remote_code=self.trust_remote_code,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+        if report["missing_keys"]:
+            raise InputError(f"model.name: {self.folder} has no tensor for {min(report['missing_keys'])}")
+        return model
+
+    @torch.no_grad()
+    def fill(self, targets: list[tuple[str, Tensor, Shape]]) -> None:
+        """Each target is a stored name, a tensor and its offset. A buffer that the files lack stays as built."""
+        whole = dict(tensors_of(self.load_whole(torch.float32))) if self.pieces is None else {}
+        for name, tensor, offset in targets:
+            if self.pieces is None:
+                tensor.copy_(whole[name][region(offset, tensor.shape)])
+            elif name in self.pieces:
+                read_into(tensor, offset, self.pieces[name])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells one model from another without reading it all: its config, and the first rows of some tensors."""
+        config = json.loads((self.folder / "config.json").read_bytes())
+        config.pop("transformers_version", None)
+        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+        entries = sorted(self.entries, key=lambda entry: entry.key)
+        for entry in entries[:: 1 + len(entries) // 512]:
+            first = entry.read((slice(0, 1),) * (len(entry.shape) - 1))
+            digest.update(entry.key.encode() + first.flatten().view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").is_file():
+        return [folder / "model.safetensors"]
+    if not index.is_file():
+        raise InputError(
+            f"model.name: {folder} has no model.safetensors. Other formats are pickles, which can run code; "
+            "if you trust this one, load it with transformers and save it again"
+        )
+    try:
+        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"model.name: {index} has no readable weight_map") from None
+
+
+def _place(model: Model, entries: list[Entry]) -> dict[str, list[Piece]] | None:
+    transforms = get_model_conversion_mapping(model)
+    renamings = [rule for rule in transforms if isinstance(rule, rules.WeightRenaming)]
+    converters = [rule for rule in transforms if isinstance(rule, rules.WeightConverter)]
+    held = dict(tensors_of(model))
+    placed: dict[str, list[Piece]] = {}
+    parts: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+    for entry in sorted(entries, key=lambda entry: rules.dot_natural_key(entry.key)):
+        path, pattern = rules.rename_source_key(entry.key, renamings, converters, model.base_model_prefix, held)
+        if path not in held and entry.key in held:
+            path, pattern = entry.key, None
+        if path in held and pattern is None:
+            placed[path] = [Piece(entry, (0,) * len(entry.shape))]
+        elif path in held:
+            parts[path][pattern].append(entry)
+    for path, groups in parts.items():
+        converter = next(rule for rule in converters if set(groups) <= set(rule.source_patterns))
+        kinds = [type(operation).__name__ for operation in converter.operations]
+        if kinds not in (["MergeModulelist"], ["MergeModulelist", "Concatenate"]) or converter.operations[0].dim:
+            return None
+        placed[path] = _stacked(
+            [groups[p] for p in converter.source_patterns if p in groups], converter.operations[-1].dim
+        )
+    return placed
+
+
+def _stacked(groups: list[list[Entry]], dim: int) -> list[Piece]:
+    """Each group is stacked along a new first dimension, and the groups lie side by side along `dim`."""
+    pieces, start = [], 0
+    for group in groups:
+        for index, entry in enumerate(group):
+            offset = [index] + [0] * len(entry.shape)
+            offset[dim] += start
+            pieces.append(Piece(entry, tuple(offset)))
+        start += pieces[-1].size[dim]
+    return pieces
+
+
+def _stored_untied(model: Model, placed: dict[str, list[Piece]]) -> bool:
+    """A config may say "tied" over two different matrices. Like transformers, believe the matrices."""
+    pairs = [(path, name) for path, name in stored_names(model).items() if path != name]
+    rows = (slice(0, 1024),)
+    return any(
+        not torch.equal(placed[path][0].entry.read(rows), placed[name][0].entry.read(rows))
+        for path, name in pairs
+        if path in placed and name in placed
+    )

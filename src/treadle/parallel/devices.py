@@ -1,0 +1,144 @@
+"""All that treadle knows about kinds of device."""
+
+import contextlib
+import ctypes
+import importlib
+import importlib.util
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+from treadle.errors import InputError
+
+BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+
+
+def kind_of(wanted: str) -> str:
+    if wanted == "auto":
+        return next(kind for kind in ("cuda", "npu", "cpu") if _present(kind))
+    if not _present(wanted):
+        advice = "; install Ascend's plug-in with `pip install torch-npu`" if wanted == "npu" else ""
+        raise InputError(f"train.device: torch finds no {wanted} device on this machine{advice}")
+    return wanted
+
+
+def _present(kind: str) -> bool:
+    if kind == "npu":
+        if not importlib.util.find_spec("torch_npu"):
+            return False
+        importlib.import_module("torch_npu")  # adds torch.npu
+    return bool(getattr(torch, kind).is_available())
+
+
+def count(kind: str) -> int:
+    if kind == "npu":
+        return count_npus()
+    return torch.cuda.device_count() if kind == "cuda" else 1
+
+
+def count_npus() -> int:
+    if (visible := os.environ.get("ASCEND_RT_VISIBLE_DEVICES")) and visible.strip(", "):
+        return len([device for device in visible.split(",") if device.strip()])
+    if hasattr(torch, "npu") and (found := torch.npu.device_count()):
+        return int(found)
+    try:
+        table = subprocess.run(["npu-smi", "info"], capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        table = ""
+    # Ids have gaps, and a card with two chips repeats its id, but each chip has one row with a PCI address.
+    if chips := re.findall(r"(?im)^\s*\|[^|\n]*\|\s*[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-9a-f]\s*\|", table):
+        return len(chips)
+    raise InputError("parallel.processes: neither torch nor `npu-smi info` tells how many NPUs there are; set it")
+
+
+def claim(kind: str, local_rank: int) -> torch.device:
+    if kind in ("cpu", "mps"):
+        return torch.device(kind)
+    module = torch.get_device_module(kind)
+    # Slurm may show each task only its own device.
+    device = torch.device(kind, local_rank if module.device_count() > 1 else 0)
+    module.set_device(device)
+    return device
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision != "auto":
+        return torch.bfloat16 if precision == "bf16" else torch.float32
+    if device.type == "cpu":  # without these instructions bf16 is emulated, several times slower than fp32
+        native = torch.cpu._is_avx512_bf16_supported()
+    else:
+        native = (
+            torch.cuda.is_bf16_supported(including_emulation=False) if device.type == "cuda" else device.type == "npu"
+        )
+    return torch.bfloat16 if native else torch.float32
+
+
+def describe(device: torch.device) -> str:
+    if device.type in ("cuda", "npu"):
+        return str(torch.get_device_module(device).get_device_name(device))
+    name = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, IndexError):
+        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else name
+
+
+def memory(device: torch.device, sharers: int) -> int:
+    """The bytes that one rank may plan with. From the total, not what is free now, so that runs repeat."""
+    if device.type in ("cuda", "npu"):
+        return int(0.88 * torch.get_device_module(device).get_device_properties(device).total_memory)
+    total = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return int(0.7 * total / sharers)
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    if device.type in ("cuda", "npu"):
+        return float(torch.get_device_module(device).max_memory_allocated(device) / 2**20)
+    with contextlib.suppress(OSError, IndexError):  # unlike getrusage, this does not inherit the parent's peak
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**10
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+@contextlib.contextmanager
+def working_on(device: torch.device, deterministic: bool) -> Iterator[None]:
+    """The process's settings for a run. The caller's random state is put back afterwards."""
+    indices = [] if device.index is None else [device.index]
+    if indices:
+        torch.get_device_module(device).reset_peak_memory_stats(device)
+    else:
+        _keep_freed_memory()
+    with torch.random.fork_rng(indices, device_type=device.type if indices else "cuda"), _deterministic(deterministic):
+        yield
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives each large tensor fresh pages and returns them when it is freed, a page fault for every 4 KiB."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+@contextlib.contextmanager
+def _deterministic(wanted: bool) -> Iterator[None]:
+    if not wanted or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault("HCCL_DETERMINISTIC", "true")
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)

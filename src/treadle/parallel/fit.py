@@ -1,0 +1,44 @@
+"""Refusing a layout that does not fit the model, before any weight is read."""
+
+from collections.abc import Callable, Iterable
+
+from treadle.errors import InputError
+from treadle.models.moe import experts_of
+from treadle.models.probe import Traits
+from treadle.models.stock import Model, layers_of
+from treadle.parallel import pipeline, tensor
+from treadle.parallel.mesh import Sizes
+
+
+def check_fit(model: Model, traits: Traits, sizes: Sizes) -> None:
+    def require(key: str, fits: Callable[[int], bool], reason: str) -> None:
+        if not fits(size := getattr(sizes, key)):
+            others = ", ".join(str(other) for other in range(1, 65) if other == 1 or fits(other))
+            raise InputError(f"parallel.{key}: {size} does not fit this model: {reason}. These do: {others}")
+
+    def divides(counts: Iterable[int]) -> Callable[[int], bool]:
+        return lambda size: bool(counts) and all(count % size == 0 for count in counts)
+
+    experts = {stack.num_experts for stack in experts_of(model).values()}
+    if sizes.tensor > 1:
+        widths = tensor.must_divide(model)
+        widths |= {"experts": min(experts)} if widths and experts else {}
+        uneven = [f"its {name} ({width})" for name, width in widths.items() if width % sizes.tensor]
+        reason = f"it must divide {', '.join(uneven)}" if widths else "it has no tensor-parallel plan"
+        require("tensor", divides(widths.values()), reason)
+    if sizes.expert > 1:
+        held = {count // sizes.tensor for count in experts}
+        reason = f"it must divide its {min(held)} experts{_each(sizes)}" if held else "it has no stacked experts"
+        require("expert", divides(held), reason)
+    if sizes.sequence > 1:
+        require("sequence", lambda _: not traits.unpackable, f"its samples cannot be split, since {traits.unpackable}")
+        heads = {call.heads // (sizes.tensor if tensor.splits_heads(model) else 1) for call in traits.calls}
+        require("sequence", divides(heads), f"it must divide its {min(heads, default=0)} attention heads{_each(sizes)}")
+    if sizes.pipeline > 1:
+        require("pipeline", lambda _: pipeline.splittable(model), "it is not just an embedding, layers and a norm")
+        count = len(layers_of(model))
+        require("pipeline", lambda size: size <= count, f"it has {count} layers")
+
+
+def _each(sizes: Sizes) -> str:
+    return " on each tensor-parallel rank" if sizes.tensor > 1 else ""

@@ -1,0 +1,62 @@
+"""Replicas, FSDP2 and HSDP are one thing: `fully_shard` on a mesh of (replicate, shard)."""
+
+import functools
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from treadle.models.moe import experts_of
+from treadle.models.network import Network
+from treadle.models.stock import layers_of
+from treadle.parallel.mesh import Mesh
+from treadle.recipe.settings import ParallelSettings
+
+
+@dataclass(frozen=True)
+class Thrift:
+    """Memory saved at the price of communication."""
+
+    reshard: bool  # free a layer's whole weights after each use, rather than at the end of the step
+    reduce_each_pack: bool  # keep only a shard of the gradients, rather than whole ones until the end of the step
+
+
+class Sharding:
+    """Where the mesh gives FSDP no work, it has no units and does nothing."""
+
+    def __init__(self, network: Network, mesh: Mesh, settings: ParallelSettings, thrift: Thrift) -> None:
+        self.network, self.thrift = network, thrift
+        if mesh.dense is not None:
+            reduce_dtype = torch.bfloat16 if settings.reduce_dtype == "bf16" else torch.float32
+            apply = functools.partial(
+                fully_shard,
+                mp_policy=MixedPrecisionPolicy(network.dtype, reduce_dtype, cast_forward_inputs=False),
+                offload_policy=CPUOffloadPolicy(mesh.device.type != "cpu") if settings.offload else OffloadPolicy(),
+            )
+            for stack in experts_of(network).values() if mesh.expert.size > 1 else ():
+                apply(stack, mesh=mesh.sparse, reshard_after_forward=thrift.reshard)
+            for layer in layers_of(network.model):
+                if next(layer.parameters(), None) is not None:
+                    apply(layer, mesh=mesh.dense, reshard_after_forward=thrift.reshard)
+            apply(network, mesh=mesh.dense, reshard_after_forward=False)  # the backward pass starts with its weights
+            # About views that are later changed in place, which ours are not.
+            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+        self.units = [module for module in network.modules() if isinstance(module, FSDPModule)]
+        for unit in self.units:  # the loss is already divided by the whole step's count, so gradients just add up
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+
+    def before_backward(self, last: bool) -> None:
+        root: nn.Module = self.network
+        if isinstance(root, FSDPModule):
+            root.set_is_last_backward(last)
+            root.set_reshard_after_backward(last or self.thrift.reshard)
+            root.set_requires_gradient_sync(last or self.thrift.reduce_each_pack)
+            root.set_requires_all_reduce(last)  # replicas meet once a step in any case, which costs no memory
+
+    def release(self) -> None:
+        """Drop the gathered weights, which the next update would leave stale."""
+        for unit in self.units:
+            unit.reshard()

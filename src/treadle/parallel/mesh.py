@@ -1,0 +1,154 @@
+"""The ranks of a run, as a grid: pipeline x replicate x shard x sequence x tensor, the last changing fastest."""
+
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from treadle.errors import InputError, TreadleError
+from treadle.parallel.cluster import PATIENCE
+from treadle.recipe.settings import ParallelSettings
+
+T = TypeVar("T")
+
+# Making a group is a collective and holds sockets, so runs in one process share theirs.
+_groups: weakref.WeakKeyDictionary[ProcessGroup, dict[Any, ProcessGroup]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Sizes:
+    replicate: int = 1
+    shard: int = 1
+    tensor: int = 1
+    sequence: int = 1
+    expert: int = 1
+    pipeline: int = 1
+
+    @classmethod
+    def of(cls, settings: ParallelSettings, processes: int) -> "Sizes":
+        if settings.processes not in ("auto", processes):
+            raise InputError(f"parallel.processes is {settings.processes}, but the launcher started {processes}")
+        try:
+            shard = settings.shard_for(processes)
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        return cls(settings.replicate, shard, settings.tensor, settings.sequence, settings.expert, settings.pipeline)
+
+    @property
+    def processes(self) -> int:
+        return self.replicate * self.shard * self.tensor * self.sequence * self.pipeline
+
+    @property
+    def weight_shards(self) -> int:
+        """Ranks that split a pack's tokens need the same weights, so they shard them too."""
+        return self.shard * self.sequence
+
+    @property
+    def expert_shards(self) -> int:
+        """What is left of `weight_shards` for each expert, once the experts are dealt out."""
+        return self.weight_shards // math.gcd(self.weight_shards, self.expert)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {size}" for name, size in vars(self).items() if size > 1) or "one process"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """This rank and those that differ from it in one coordinate."""
+
+    ranks: tuple[int, ...]
+    index: int
+    group: ProcessGroup | None  # None if this rank is alone
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+
+class Mesh:
+    """With one process it has no groups, and its collectives do nothing."""
+
+    def __init__(self, settings: ParallelSettings, device: torch.device) -> None:
+        self.device, self.timeout = device, timedelta(seconds=settings.timeout)
+        self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.sizes = sizes = Sizes.of(settings, self.world)
+
+        def grid(*middle: int) -> Tensor:
+            return torch.arange(self.world).view(sizes.pipeline, *middle, sizes.tensor)
+
+        # Small Python values travel between the hosts, without a wait for the device or a short time limit.
+        self._hosts = _group((tuple(range(self.world)),), PATIENCE, "gloo") if self.world > 1 else None
+        samples, experts = grid(-1, sizes.sequence), grid(-1, sizes.expert_shards, sizes.expert)
+        self.pipeline = self._axis(samples, 0)
+        self.data = self._axis(samples, 1)
+        self.sequence = self._axis(samples, 2)
+        self.tensor = self._axis(samples, 3)
+        self.expert = self._axis(experts, 3)
+        self.ends = self._axis(samples[sorted({0, sizes.pipeline - 1})], 0)  # the two stages that hold a tied weight
+        # FSDP's meshes of (replicate, shard), for experts and for the other weights. None where it has no work.
+        self.dense = self.sparse = None
+        if self.data.size * self.sequence.size > 1 or settings.offload:
+            self.dense = self._fsdp(grid(sizes.replicate, sizes.weight_shards))
+            self.sparse = self._fsdp(experts)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Over all ranks, in place."""
+        if self.world > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [value] * self.world
+        if self.world > 1:
+            dist.all_gather_object(values, value, group=self._hosts)
+        return values
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Run `work` on every rank. If it fails on one, it fails on all, and none is left waiting."""
+        try:
+            result = work()
+        except TreadleError as error:
+            self.gather((error.status, str(error)))
+            raise
+        for status, message in self.gather((0, "")):
+            if status:
+                raise (InputError if status == InputError.status else TreadleError)(message)
+        return result
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0, and give every rank its result."""
+        result: Any = self.together(work if self.rank == 0 else lambda: None)
+        return self.gather(result)[0]
+
+    def _axis(self, grid: Tensor, dim: int, always: bool = False) -> Axis:
+        rows = tuple(tuple(row) for row in grid.movedim(dim, -1).reshape(-1, grid.shape[dim]).tolist())
+        mine = next((row for row in rows if self.rank in row), (self.rank,))
+        if len(rows[0]) == 1 and not always:
+            return Axis(mine, 0, None)
+        return Axis(mine, mine.index(self.rank), _group(rows, self.timeout, None))
+
+    def _fsdp(self, grid: Tensor) -> DeviceMesh:
+        """Dimensions 1 and 2 of the grid are replicas and shards."""
+        stage, _, _, *rest = (grid == self.rank).nonzero()[0].tolist()
+        ranks = grid[(stage, slice(None), slice(None), *rest)]
+        groups: list[Any] = [self._axis(grid, dim, always=True).group for dim in (1, 2)]
+        if len(ranks) == 1:
+            return DeviceMesh.from_group(groups[1], self.device.type, mesh_dim_names=("shard",))
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("replicate", "shard"))
+
+
+def _group(rows: tuple[tuple[int, ...], ...], timeout: timedelta, backend: str | None) -> ProcessGroup:
+    """Make a group of each row, and return this rank's."""
+    assert dist.group.WORLD is not None
+    known, key = _groups.setdefault(dist.group.WORLD, {}), (rows, timeout, backend)
+    if key not in known:
+        known[key], _ = dist.new_subgroups_by_enumeration(list(map(list, rows)), timeout, backend)
+    return known[key]

@@ -1,0 +1,129 @@
+"""A network laid out on a mesh, from the outside. With one process, each step here does nothing."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from treadle.data.pack import Pack
+from treadle.models import lora
+from treadle.models.moe import Routing
+from treadle.models.network import Network, Score
+from treadle.models.stock import replace_parameters, stored_names, tensors_of
+from treadle.models.storage import region
+from treadle.models.swaps import recompute_layers
+from treadle.models.weights import SourceModel
+from treadle.parallel.expert import split_experts
+from treadle.parallel.fsdp import Sharding, Thrift
+from treadle.parallel.mesh import Mesh
+from treadle.parallel.pipeline import keep_stage, run_packs
+from treadle.parallel.sequence import across_ranks
+from treadle.parallel.shard import Cut, Shard
+from treadle.parallel.tensor import split_layers
+from treadle.recipe.settings import ParallelSettings
+
+
+class ParallelModel:
+    def __init__(
+        self, network: Network, routing: Routing, mesh: Mesh, settings: ParallelSettings, thrift: Thrift, recompute: str
+    ) -> None:
+        """The network arrives on the meta device, and only this rank's shards are ever given memory."""
+        self.network, self.routing, self.mesh = network, routing, mesh
+        model = network.model
+        names = stored_names(model)
+        tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+        ends = {
+            names[path] for path, tensor in tensors_of(model) if tied and tensor is model.get_input_embeddings().weight
+        }
+
+        cuts: dict[str, Cut] = {}
+        partial: set[str] = set()
+        if mesh.tensor.size > 1:
+            cuts, partial = split_layers(model, mesh.tensor)
+        if mesh.tensor.size * mesh.expert.size > 1:
+            cuts |= split_experts(model, mesh.expert, mesh.tensor)
+        if mesh.sequence.size > 1 and network.attend:
+            network.attend = across_ranks(network.attend, mesh.sequence)
+        recompute_layers(model, recompute)
+        if mesh.pipeline.size > 1:
+            keep_stage(network, mesh.pipeline)
+        self.sharding = Sharding(network, mesh, settings, thrift)
+
+        home = torch.device("cpu") if settings.offload else mesh.device
+        replace_parameters(model, {weight: torch.empty_like(weight, device=home) for weight in model.parameters()})
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(mesh.device))
+        shards = {
+            names[path]: self._shard(names[path], tensor, cuts.get(path), path in partial, names[path] in ends)
+            for path, tensor in tensors_of(model)
+        }
+        self.shards = list(shards.values())
+
+    def _shard(self, name: str, tensor: Tensor, cut: Cut | None, partial: bool, tied: bool) -> Shard:
+        mesh, offset = self.mesh, [0] * tensor.ndim
+        if isinstance(tensor, DTensor):
+            offset = list(tensor.__create_chunk_list__()[0].offsets)
+            first = tensor.device_mesh.ndim == 1 or tensor.device_mesh.get_local_rank("replicate") == 0
+        else:
+            first = mesh.data.index == mesh.sequence.index == 0
+        if cut:
+            offset[cut.dim] += cut.start
+        owner = first and (cut is not None or mesh.tensor.index == 0) and not (tied and mesh.ends.index)
+        across = mesh.tensor if partial else mesh.ends if tied and mesh.ends.size > 1 else None
+        return Shard(name, tensor, cut.whole if cut else tuple(tensor.shape), tuple(offset), owner, across)
+
+    @torch.no_grad()
+    def load(self, source: SourceModel, seed: int, skip: Callable[[Shard], bool]) -> None:
+        wanted = [shard for shard in self.shards if not skip(shard)]
+        adapters = [shard for shard in wanted if shard.name.endswith((lora.A, lora.B))]
+        for shard in adapters:
+            shard.local.copy_(lora.first_value(shard.name, shard.whole, seed)[region(shard.offset, shard.local.shape)])
+        if stock := [(shard.name, shard.local, shard.offset) for shard in wanted if shard not in adapters]:
+            source.fill(stock)
+
+    def run(self, packs: Sequence[Pack], score: Score, *, backward: bool) -> None:
+        """Score each pack. With `backward`, the shards then hold the gradient of the sum over all ranks' packs."""
+        network, device = self.network, self.mesh.device
+
+        def forward(pack: Pack, incoming: Tensor | None) -> tuple[Tensor, Tensor | None]:
+            with self.routing.recording(pack.real):
+                return network(pack.to(device), score, incoming)
+
+        def blank(pack: Pack) -> Tensor:
+            width = network.model.config.get_text_config().hidden_size
+            return torch.empty(1, len(pack.tokens), width, dtype=network.dtype, device=device)
+
+        self.routing.counts.zero_()
+        with torch.set_grad_enabled(backward):
+            run_packs(packs, forward, self.sharding.before_backward if backward else None, self.mesh.pipeline, blank)
+        self.sharding.release()
+        if backward:
+            self._complete_gradients()
+
+    def expert_counts(self) -> Tensor:
+        """[layers, experts]: how often the last `run` picked each expert, on all ranks."""
+        counts = self.routing.counts * (self.mesh.tensor.index == 0)
+        return self.mesh.sum(counts) if counts.numel() else counts
+
+    def squared_norm(self) -> Tensor:
+        """This rank's addend of the squared gradient norm. Each element counts on one rank."""
+        grads = [grad for shard in self.shards if shard.owner and (grad := shard.grad) is not None and grad.numel()]
+        if not grads:
+            return torch.zeros((), device=self.mesh.device)
+        if grads[0].device.type == "cpu":  # there one fp32 sum over millions of squares is off in the fourth digit
+            norms = torch.stack([torch.linalg.vector_norm(torch.linalg.vector_norm(g, dim=-1).double()) for g in grads])
+        else:
+            norms = torch.stack(torch._foreach_norm(grads))
+        return norms.square().sum().float().to(self.mesh.device)
+
+    def _complete_gradients(self) -> None:
+        for axis in (self.mesh.tensor, self.mesh.ends):
+            grads = [grad for shard in self.shards if shard.partial is axis and (grad := shard.grad) is not None]
+            if grads:
+                flat = torch.cat([grad.flatten() for grad in grads]).to(self.mesh.device)
+                dist.all_reduce(flat, group=axis.group)
+                for grad, total in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
+                    grad.copy_(total.view_as(grad))

@@ -1,0 +1,172 @@
+"""Checkpoints: one safetensors file for each rank, and `state.json`. `docs/runs.md` gives the format."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from treadle.data.source import Position
+from treadle.errors import InputError, TreadleError, first_line
+from treadle.models.storage import Piece, read_header, read_into, write_file
+from treadle.parallel.mesh import Mesh
+from treadle.parallel.shard import Shard
+
+FORMAT = 1
+MODEL = "model/"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a run was given, as digests."""
+
+    recipe: dict[str, Any]
+    total: int  # steps
+    model: str
+    files: list[tuple[str, str]]  # each training file's path and digest
+    tokens: str
+
+
+@dataclass(frozen=True)
+class State:
+    step: int
+    updates: int  # steps that were not skipped
+    position: Position
+    expert_shares: list[float]
+    inputs: Inputs
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: State
+    tensors: dict[str, list[Piece]]
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        try:
+            saved = json.loads((folder / "state.json").read_bytes())
+            if (version := saved.pop("format")) != FORMAT:
+                raise InputError(f"{folder} has format {version}, and this treadle reads {FORMAT}; upgrade treadle")
+            tensors = defaultdict(list)
+            for rank in range(saved.pop("ranks")):
+                entries, metadata = read_header(folder / _file(rank))
+                offsets = json.loads(metadata["offsets"])
+                for entry in entries:
+                    tensors[entry.key].append(Piece(entry, tuple(offsets[entry.key])))
+            return cls(folder, State(**{**saved, "inputs": Inputs(**saved["inputs"])}), dict(tensors))
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{folder} is damaged ({first_line(error)}); move it away to use the one before") from None
+
+    @property
+    def model_tensors(self) -> dict[str, list[Piece]]:
+        return {name.removeprefix(MODEL): pieces for name, pieces in self.tensors.items() if name.startswith(MODEL)}
+
+    def restore(self, shards: Sequence[Shard]) -> None:
+        for shard in shards:
+            if shard.name not in self.tensors:
+                raise InputError(f"{self.folder} has no tensor {shard.name}")
+            read_into(shard.local, shard.offset, self.tensors[shard.name])
+
+
+def saved_steps(checkpoints: Path) -> dict[int, Path]:
+    found = {int(match[1]): path for path in checkpoints.glob("*") if (match := re.fullmatch(r"step-(\d+)", path.name))}
+    return dict(sorted(found.items()))
+
+
+def _file(rank: int) -> str:
+    return f"rank-{rank}.safetensors"
+
+
+def flush(path: Path) -> None:
+    """Make a file, or a folder's list of names, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Saver:
+    """Writes in a thread while the next step runs. The folder gets its name when every rank's file is whole."""
+
+    def __init__(self, checkpoints: Path, mesh: Mesh, keep: int | None) -> None:
+        self.checkpoints, self.mesh, self.keep = checkpoints, mesh, keep
+        self.step: int | None = None  # the one being written
+        self.borrows = False  # whether the thread reads the live tensors, so that they must not change yet
+        self._writing: Future[None] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._writing is not None and not self._writing.done()
+
+    def start(self, state: State, shards: Sequence[Shard]) -> None:
+        assert self.step is None
+        mine = [shard for shard in shards if shard.owner and shard.local.numel()]
+        # From an accelerator this is a copy. On the host it is none, which would double the run's memory.
+        tensors = {shard.name: shard.local.detach().cpu() for shard in mine}
+        self.step, self.borrows = state.step, any(shard.local.is_cpu for shard in shards)
+        thread = ThreadPoolExecutor(1)
+        self._writing = thread.submit(self._write, state, tensors, {shard.name: shard.offset for shard in mine})
+        thread.shutdown(wait=False)
+
+    def finish(self) -> int | None:
+        """Wait for the checkpoint being written, if any, then delete old ones. All ranks call it. Returns its step."""
+        step, writing, self.step, self._writing = self.step, self._writing, None, None
+        if step is None or writing is None:
+            return None
+
+        def wait() -> None:
+            try:
+                writing.result()
+            except OSError as error:
+                raise TreadleError(
+                    f"Step {step} could not be saved: {error}. Earlier checkpoints are intact."
+                ) from None
+
+        def tidy() -> None:
+            self._publish(step)  # on a network disk, the last rank to finish may not have seen the others' files
+            if step not in (steps := saved_steps(self.checkpoints)):
+                raise TreadleError(f"output.dir: {self.checkpoints.parent} must be on a disk that all machines share")
+            for old in list(steps.values())[: -self.keep] if self.keep else ():
+                shutil.rmtree(old.rename(old.with_suffix(".partial")))
+
+        self.mesh.together(wait)
+        self.mesh.first(tidy)
+        return step
+
+    def _write(self, state: State, tensors: dict[str, Tensor], offsets: dict[str, tuple[int, ...]]) -> None:
+        for name, tensor in tensors.items():
+            if name.startswith(MODEL) and not _finite(tensor):
+                raise TreadleError(f"{name.removeprefix(MODEL)} is not finite, so step {state.step} was not saved")
+        folder = self.checkpoints / f"step-{state.step}.partial"
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.mesh.rank == 0:
+            text = json.dumps({"format": FORMAT, "ranks": self.mesh.world, **asdict(state)}, indent=2)
+            (folder / "state.json").write_text(text + "\n")
+            flush(folder / "state.json")
+        file = folder / _file(self.mesh.rank)
+        shapes = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+        write_file(file.with_suffix(".tmp"), shapes, tensors.pop, {"offsets": json.dumps(offsets)})
+        file.with_suffix(".tmp").rename(file)
+        self._publish(state.step)
+
+    def _publish(self, step: int) -> None:
+        folder = self.checkpoints / f"step-{step}.partial"
+        with contextlib.suppress(FileNotFoundError):  # another rank was quicker
+            if all((folder / _file(rank)).exists() for rank in range(self.mesh.world)):
+                flush(folder)
+                folder.rename(folder.with_suffix(""))
+                flush(self.checkpoints)
+
+
+def _finite(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() or all(extreme.isfinite() for extreme in tensor.aminmax())

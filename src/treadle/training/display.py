@@ -1,0 +1,65 @@
+"""What the user sees of a run: a live line on a terminal, and plain lines elsewhere."""
+
+import os
+import statistics
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from treadle.data.rows import printable
+from treadle.training.folder import Metrics
+
+
+class Display:
+    def __init__(self, speaks: bool) -> None:
+        self.speaks = speaks  # on rank 0 alone
+        self.facts: list[tuple[str, str]] = []  # for the report
+        self._bar: Progress | None = None
+        self._seconds: deque[float] = deque(maxlen=20)
+
+    def say(self, text: str) -> None:
+        if self.speaks:
+            print(printable(text), flush=True)
+
+    def interject(self, text: str) -> None:
+        """From a signal handler, which may have interrupted a `print`."""
+        if self.speaks:
+            with suppress(OSError):
+                os.write(2, f"\n{text}\n".encode())
+
+    def fact(self, topic: str, text: str) -> None:
+        self.say(f"{'' if self.facts and self.facts[-1][0] == topic else topic:<10}{text}")
+        self.facts.append((topic, text))
+
+    @contextmanager
+    def live(self, done: int, total: int) -> Iterator[None]:
+        if not (self.speaks and sys.stdout.isatty()):
+            yield
+            return
+        with Progress(
+            BarColumn(bar_width=16), TextColumn("{task.description}", markup=False), refresh_per_second=2
+        ) as bar:
+            bar.add_task(f"step {done}/{total}", total=total, completed=done)
+            self._bar = bar
+            try:
+                yield
+            finally:
+                self._bar = None
+
+    def step(self, row: Metrics, total: int) -> None:
+        self._seconds.append(row["seconds"])
+        left = timedelta(seconds=round(statistics.median(self._seconds) * (total - row["step"])))
+        rate = row["tokens"] / row["seconds"]
+        line = f"step {row['step']}/{total}  loss {row['loss']:.4f}  {rate:,.0f} tokens/s  {left} left"
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=row["step"], description=line)
+        else:
+            self.say(line)
+        if row.get("skipped"):
+            self.say(f"step {row['step']} was skipped: its loss or gradient is not finite")
+        if "eval/loss" in row:
+            self.say(f"step {row['step']}/{total}  held-out loss {row['eval/loss']:.4f}")

@@ -1,0 +1,111 @@
+"""The run folder. Only rank 0 changes it, apart from each rank's part of a checkpoint."""
+
+import errno
+import fcntl
+import json
+import math
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from treadle.errors import InputError
+from treadle.recipe.settings import Recipe
+from treadle.training.checkpoint import Checkpoint, flush, saved_steps
+
+HEADER = "# Written by treadle: every setting of this run.\n"
+OURS = ("recipe.yaml", "metrics.jsonl", "checkpoints", "tokenizer", "model", "exports", "report.html")
+
+Metrics = dict[str, Any]
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Readers see the old text or the new, never half."""
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+    flush(partial)
+    partial.replace(path)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "RunFolder":
+        return cls(Path(recipe.output.dir).absolute())
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def tokenizer(self) -> Path:
+        """With the template and stop tokens used in training, for exports."""
+        return self.path / "tokenizer"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self._refuse_strangers()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = (self.path / ".lock").open("w")
+        except OSError as error:
+            raise InputError(f"output.dir: cannot write to {self.path}: {error.strerror}") from None
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:  # some network disks have no locks at all
+                if error.errno in (errno.EAGAIN, errno.EACCES):
+                    raise InputError(f"output.dir: another run is using {self.path}") from None
+            yield
+
+    def _refuse_strangers(self) -> None:
+        recipe = self.path / "recipe.yaml"
+        if recipe.is_file() and recipe.read_bytes().startswith(HEADER.encode()):
+            if self.model.exists() and not saved_steps(self.checkpoints):
+                raise InputError(f"output.dir: {self.path} has a model but no checkpoint to go on from; choose another")
+        elif taken := [name for name in OURS if (self.path / name).exists()]:
+            raise InputError(f"output.dir: {self.path} has a {taken[0]} that is not from a run; choose another")
+
+    def open(self, step: int | None = None) -> Checkpoint | None:
+        """The latest checkpoint, unless a step is named."""
+        steps = saved_steps(self.checkpoints)
+        if step is not None and step not in steps:
+            raise InputError(
+                f"{self.path} has no checkpoint of step {step}; it has {', '.join(map(str, steps)) or 'none'}"
+            )
+        return Checkpoint.open(steps[max(steps) if step is None else step]) if steps else None
+
+    def begin(self, recipe: Recipe, step: int) -> list[str]:
+        """Go back to the end of `step`. Returns the names of the unfinished checkpoints that were removed."""
+        settings = recipe.model_dump(mode="json")
+        replace_text(self.path / "recipe.yaml", HEADER + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+        kept = [row for row in self.metrics() if row["step"] <= step]
+        replace_text(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in kept))
+        unfinished = sorted(self.checkpoints.glob("step-*.partial"))
+        for folder in unfinished:
+            shutil.rmtree(folder)
+        return [folder.name for folder in unfinished]
+
+    def metrics(self) -> list[Metrics]:
+        path, rows = self.path / "metrics.jsonl", []
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            try:
+                rows.append(json.loads(line))
+            except ValueError:  # cut short by a crash
+                continue
+        return rows
+
+    def log(self, row: Metrics) -> None:
+        valid = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+        with (self.path / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps(valid) + "\n")

@@ -1,0 +1,135 @@
+"""The one training loop."""
+
+import itertools
+import math
+import signal
+import time
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+from treadle.data.pack import Pack
+from treadle.data.source import Step
+from treadle.errors import Stopped, TreadleError
+from treadle.optim.schedule import learning_rate
+from treadle.parallel import devices
+from treadle.signals import on_signals
+from treadle.training.folder import Metrics
+from treadle.training.run import Run
+
+T = TypeVar("T")
+
+MOST_SKIPS = 3  # in a row: one bad batch is survived, but a run that has diverged ends
+
+
+def train_steps(run: Run) -> None:
+    recipe, learner, total = run.recipe, run.learner, run.source.total
+    steps = itertools.islice(run.source.steps(run.position), total - run.done)
+    stop, skips, ended = _StopRequest(run), 0, time.perf_counter()
+
+    with on_signals(stop.take), run.display.live(run.done, total):
+        for number, (step, packs) in enumerate(_ahead((s, learner.packer(s.samples)) for s in steps), run.done + 1):
+            row = _train_step(run, number, step, packs, stop)
+            row["seconds"], ended = time.perf_counter() - ended, time.perf_counter()
+            skips = skips + 1 if row.get("skipped") else 0
+            if run.held_out and _due(number, recipe.train.eval_every, total):
+                row["eval/loss"] = _held_out_loss(run)
+            run.log(row)
+
+            if skips == min(MOST_SKIPS, total):
+                run.finish_saving()
+                raise TreadleError(
+                    f"The loss or gradient was not finite in the last {skips} steps, so they were skipped. "
+                    "Try a lower optimizer.lr, or train.precision: fp32."
+                )
+            if stop.agreed or _due(number, recipe.output.save_every, total):
+                run.save(number, step.position)
+            if stop.agreed:
+                run.finish_saving()
+                raise Stopped(stop.agreed, f"Step {number} is saved; the same command goes on from there.")
+        run.finish_saving()
+
+
+def _train_step(run: Run, number: int, step: Step, packs: list[Pack], stop: "_StopRequest") -> Metrics:
+    learner, mesh, balance = run.learner, run.mesh, run.learner.balance
+    # Seeded afresh, so that there is no random state to save. Tensor-parallel ranks must drop the same activations.
+    seed = zlib.crc32(f"{run.recipe.train.seed} {number} {mesh.rank // mesh.tensor.size}".encode())
+    if balance.needs_counts_first:
+        torch.manual_seed(seed)
+        balance.observe(learner.count_experts(packs), step.samples)
+    torch.manual_seed(seed)
+    terms = learner.score(packs, step.samples, train=True)
+
+    # All that the ranks must agree on travels together, and is the step's one wait for the device.
+    flags = torch.tensor(
+        [run.saver.busy, stop.asked == signal.SIGINT, stop.asked == signal.SIGTERM], device=mesh.device
+    )
+    numbers = torch.cat([flags.float(), torch.stack([learner.model.squared_norm(), *terms.values()])])
+    saving, interrupted, terminated, squared_norm, *losses = mesh.sum(numbers).tolist()
+    stop.agreed = signal.SIGINT if interrupted else signal.SIGTERM if terminated else None
+    grad_norm, lr = math.sqrt(squared_norm), learning_rate(run.recipe.optimizer, number, run.source.total)
+    finite = math.isfinite(grad_norm + sum(losses))
+    counts = learner.model.expert_counts()
+
+    if run.saver.borrows or not saving:
+        run.finish_saving()
+    if finite:
+        learner.optimizer.step(lr, grad_norm)
+        balance.observe(counts, step.samples)
+        balance.move_bias(counts)
+    learner.optimizer.clear_gradients()
+
+    return {
+        "step": number,
+        "loss": sum(losses),
+        "grad_norm": grad_norm,
+        "lr": lr,
+        "tokens": step.tokens,
+        "trained_tokens": step.trained_tokens,
+        "seconds": None,
+        "peak_memory_mb": round(max(mesh.gather(devices.peak_memory_mb(mesh.device))), 1),
+        **({f"loss/{name}": loss for name, loss in zip(terms, losses, strict=True)} if len(terms) > 1 else {}),
+        **balance.metrics(counts),
+        **({} if finite else {"skipped": True}),
+    }
+
+
+def _held_out_loss(run: Run) -> float:
+    """Over all held-out tokens at once, as if they were one step."""
+    samples, packer = run.held_out, run.learner.packer
+    packs = [pack for start in range(0, len(samples), 1024) for pack in packer(samples[start : start + 1024])]
+    terms = run.learner.score(packs, samples, train=False)
+    return run.mesh.sum(torch.stack(list(terms.values())).sum()).item()
+
+
+def _due(number: int, every: int | None, total: int) -> bool:
+    return number == total or (every is not None and number % every == 0)
+
+
+def _ahead(items: Iterator[T]) -> Iterator[T]:
+    """Prepare the next item while this one is used."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
+
+
+class _StopRequest:
+    """A signal may reach one rank or all. They act on it together, at the end of a step."""
+
+    def __init__(self, run: Run) -> None:
+        self.display = run.display
+        self.asked: int | None = None
+        self.agreed: int | None = None
+        self._since = 0.0
+
+    def take(self, number: int) -> None:
+        if self.asked is None:
+            self.asked, self._since = number, time.monotonic()
+            self.display.interject("Saving after this step. Press Ctrl-C again to stop at once.")
+        elif number == signal.SIGINT and time.monotonic() > self._since + 0.2:  # torchrun passes on a second copy
+            raise Stopped(number, "The steps since the last checkpoint are not saved.")

@@ -1,0 +1,92 @@
+"""One rank's run from start to end: what comes before and after the loop."""
+
+from contextlib import ExitStack
+
+import torch
+
+from treadle.errors import TreadleError
+from treadle.parallel import devices
+from treadle.parallel.cluster import Place, find_place, joined
+from treadle.parallel.launch import serve
+from treadle.parallel.mesh import Mesh
+from treadle.recipe.settings import Recipe
+from treadle.training.checkpoint import Checkpoint, Saver
+from treadle.training.display import Display
+from treadle.training.folder import RunFolder
+from treadle.training.learner import Learner
+from treadle.training.loop import train_steps
+from treadle.training.materials import Materials
+from treadle.training.resume import check_resumable
+from treadle.training.run import Run
+
+
+def run_rank(recipe: Recipe, place: Place, device: torch.device) -> None:
+    materials, folder = Materials.read(recipe), RunFolder.of(recipe)
+    with ExitStack() as stack:
+        stack.enter_context(devices.working_on(device, recipe.train.deterministic))
+        stack.enter_context(joined(place, devices.BACKENDS.get(device.type), recipe.parallel))
+        mesh = Mesh(recipe.parallel, device)
+        display = Display(speaks=mesh.rank == 0)
+        mesh.first(lambda: stack.enter_context(folder.locked()))
+        checkpoint = mesh.together(folder.open)
+        if checkpoint:
+            check_resumable(checkpoint, materials.inputs)
+
+        finished = checkpoint is not None and checkpoint.state.step == materials.source.total
+        if not finished:
+            try:
+                train_steps(_assemble(recipe, materials, mesh, folder, checkpoint, display, place))
+            except torch.OutOfMemoryError as error:
+                raise TreadleError(
+                    f"{str(error).partition('. GPU')[0]}. Lower batch.micro_tokens or data.max_length, set "
+                    "train.recompute: full or parallel.offload: true, use lora, or shard over more devices."
+                ) from None
+        mesh.first(lambda: materials.export(recipe, folder, None))
+        state = (
+            f"This run is already finished, at step {materials.source.total}: nothing to do." if finished else "Done."
+        )
+        display.say(f"{state} The model is in {folder.model}")
+
+
+def _assemble(
+    recipe: Recipe,
+    materials: Materials,
+    mesh: Mesh,
+    folder: RunFolder,
+    checkpoint: Checkpoint | None,
+    display: Display,
+    place: Place,
+) -> Run:
+    for topic, prepared in (("data", materials.train), ("held out", materials.held_out)):
+        for line in prepared.summary() if prepared else ():
+            display.fact(topic, line)
+    memory = devices.memory(mesh.device, place.local_world)
+    learner = Learner.build(recipe, materials.model, mesh, materials.longest, memory, display)
+    mesh.together(lambda: learner.load(materials.model, checkpoint, recipe.train.seed))
+
+    done, position = (checkpoint.state.step, checkpoint.state.position) if checkpoint else (0, None)
+    for name in mesh.first(lambda: folder.begin(recipe, done)):
+        display.say(f"Removed {name}, a checkpoint that was not finished.")
+    mesh.first(lambda: materials.save_tokenizer(folder))
+    if checkpoint:
+        display.say(f"Resuming from {checkpoint.folder}")
+    return Run(
+        recipe,
+        materials,
+        mesh,
+        learner,
+        folder,
+        display,
+        Saver(folder.checkpoints, mesh, recipe.output.keep),
+        done,
+        position,
+    )
+
+
+def _serve(job: str) -> None:
+    recipe, place = Recipe.model_validate_json(job), find_place()
+    run_rank(recipe, place, devices.claim(devices.kind_of(recipe.train.device), place.local_rank))
+
+
+if __name__ == "__main__":
+    serve(_serve)

@@ -1,0 +1,71 @@
+"""Whether a checkpoint can go on under a recipe: only if the steps so far would have been the same."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from treadle.data.sample import Sample
+from treadle.errors import InputError
+from treadle.optim.schedule import learning_rate
+from treadle.recipe.settings import Recipe
+from treadle.training.checkpoint import Checkpoint, Inputs
+
+# Hardware and logging. The length of the run is checked by its effect on the rate, and paths by their contents.
+FREE = (
+    *("parallel", "kernels", "output", "batch.micro_tokens", "data.eval", "train.eval_every"),
+    *("train.precision", "train.device", "train.recompute", "train.deterministic"),
+    *("train.steps", "train.epochs", "model", "data.train.path", "data.chat_template"),
+)
+
+
+def digest(samples: Sequence[Sample]) -> str:
+    total = hashlib.sha256()
+    for sample in samples:
+        total.update(
+            len(sample).to_bytes(8) + sample.tokens.tobytes() + sample.targets.tobytes() + sample.weights.tobytes()
+        )
+    return total.hexdigest()
+
+
+def check_resumable(checkpoint: Checkpoint, now: Inputs) -> None:
+    if change := next(_changes(checkpoint.state.inputs, now, checkpoint.state.step), None):
+        raise InputError(
+            f"{change}, so {checkpoint.folder} cannot be resumed. Undo the change, or choose another output.dir."
+        )
+
+
+def _changes(then: Inputs, now: Inputs, step: int) -> Iterator[str]:
+    # Through today's types, so that a key added since has its default.
+    old, new = Recipe.model_validate(then.recipe), Recipe.model_validate(now.recipe)
+    if changed := list(_differences("", old.model_dump(mode="json"), new.model_dump(mode="json"))):
+        yield ", and ".join(changed)
+    if then.model != now.model:
+        yield f"model.name: {new.model.name} has other weights or another config than {old.model.name} had"
+    for (_, before), (path, after) in zip(then.files, now.files, strict=False):
+        if before != after:
+            yield f"data.train: {path} differs from the file that was trained on"
+    if len(then.files) != len(now.files):
+        yield f"data.train has {len(now.files)} files where it had {len(then.files)}"
+    if then.tokens != now.tokens:
+        yield "The rows give other tokens now: data.chat_template, or the model's template or tokenizer, has changed"
+    key = "train.steps" if new.train.steps else "train.epochs"
+    if now.total < step:
+        yield f"{key} ends the run at step {now.total}, which is already past"
+    rate = learning_rate
+    if any(
+        rate(old.optimizer, done, then.total) != rate(new.optimizer, done, now.total) for done in range(1, step + 1)
+    ):
+        yield f"{key} changes the length from {then.total} to {now.total} steps, and with it the rates already used"
+
+
+def _differences(key: str, old: Any, new: Any) -> Iterator[str]:
+    if key in FREE or old == new:
+        return
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from _differences(f"{key}.{name}".lstrip("."), old.get(name), new.get(name))
+    elif key == "data.train" and len(old) == len(new):
+        for pair in zip(old, new, strict=True):
+            yield from _differences(key, *pair)
+    else:
+        yield f"{key} was {old} and is now {new}"

@@ -1,0 +1,63 @@
+"""A run in progress, and what it writes as it goes."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from treadle.data.sample import Sample
+from treadle.data.source import Position, Source
+from treadle.parallel.mesh import Mesh
+from treadle.recipe.settings import Recipe
+from treadle.training.checkpoint import Saver, State
+from treadle.training.display import Display
+from treadle.training.folder import Metrics, RunFolder
+from treadle.training.learner import Learner
+from treadle.training.materials import Materials
+from treadle.training.report import write_report
+
+REPORT_EVERY = 60  # seconds
+
+
+@dataclass
+class Run:
+    """What the loop works with."""
+
+    recipe: Recipe
+    materials: Materials
+    mesh: Mesh
+    learner: Learner
+    folder: RunFolder
+    display: Display
+    saver: Saver
+    done: int  # steps, when this process began
+    position: Position | None
+    _reported: float = field(default=float("-inf"), init=False)
+
+    @property
+    def source(self) -> Source:
+        return self.materials.source
+
+    @property
+    def held_out(self) -> Sequence[Sample]:
+        return self.materials.held_out.samples if self.materials.held_out else ()
+
+    def log(self, row: Metrics) -> None:
+        if self.mesh.rank == 0:
+            self.folder.log(row)
+            self.display.step(row, self.source.total)
+            if time.monotonic() > self._reported + REPORT_EVERY or row["step"] == self.source.total:
+                self.report()
+
+    def report(self) -> None:
+        write_report(self.folder, self.display.facts, self.materials.excerpts())
+        self._reported = time.monotonic()
+
+    def save(self, step: int, position: Position) -> None:
+        self.finish_saving()
+        shares = self.learner.balance.shares.tolist()
+        state = State(step, self.learner.optimizer.updates, position, shares, self.materials.inputs)
+        self.saver.start(state, self.learner.state())
+
+    def finish_saving(self) -> None:
+        if (saved := self.saver.finish()) and self.recipe.output.export_every_save:
+            self.mesh.first(lambda: self.materials.export(self.recipe, self.folder, saved))

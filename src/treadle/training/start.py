@@ -1,0 +1,36 @@
+"""Starting a run: as a rank that something else started, as the only one, or as the launcher of several."""
+
+import torch.distributed as dist
+
+from treadle.errors import InputError
+from treadle.parallel import devices
+from treadle.parallel.cluster import Place, find_place
+from treadle.parallel.launch import launch
+from treadle.parallel.mesh import Sizes
+from treadle.recipe.settings import ParallelSettings, Recipe
+
+
+def start(recipe: Recipe) -> None:
+    kind, place = devices.kind_of(recipe.train.device), find_place()
+    if dist.is_initialized():
+        place = Place(dist.get_rank(), dist.get_world_size(), place.local_rank, place.local_world)
+    elif place.address is None and (processes := count_processes(recipe.parallel, kind)) > 1:
+        launch("treadle.training.rank", recipe.model_dump_json(), processes)
+        return
+    Sizes.of(recipe.parallel, place.world)
+    from treadle.training.rank import run_rank  # only now: a launcher has no need of transformers
+
+    run_rank(recipe, place, devices.claim(kind, place.local_rank))
+
+
+def count_processes(settings: ParallelSettings, kind: str) -> int:
+    if settings.processes != "auto":
+        processes = settings.processes
+    elif settings.shard == "auto" and kind in ("cuda", "npu"):
+        processes = max(devices.count(kind), settings.fewest)
+    else:
+        processes = settings.fewest
+    if kind != "cpu" and processes > 1 and processes > (found := devices.count(kind)):
+        raise InputError(f"parallel.processes: the layout needs {processes} {kind} devices, and there are {found}")
+    Sizes.of(settings, processes)
+    return processes

@@ -1,0 +1,100 @@
+"""Tiny random models with a byte-level tokenizer, and rows for them. Nothing here needs the network."""
+
+import json
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+VOCABULARY = 259  # odd, so that it never shards evenly
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+}
+MOE = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True, "num_hidden_layers": 4, "attention_bias": True, "mlp_bias": True},
+    "qwen2": {},
+    "qwen3": {"head_dim": 16, "num_hidden_layers": 4},
+    "qwen3_moe": {**MOE, "head_dim": 16, "num_experts": 8, "router_aux_loss_coef": 0.1, "num_hidden_layers": 4},
+    "deepseek_v3": {
+        **MOE,
+        **{"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "num_hidden_layers": 3},
+        **{"q_lora_rank": 24, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16},
+        "num_key_value_heads": 4,
+    },
+    "mistral": {"sliding_window": 4},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma2": {
+        **{"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 4},
+        **{"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    },
+    "gemma3_text": {"head_dim": 16, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.3, "embedding_multiplier": 2.0},
+    "cohere": {"logit_scale": 0.25},
+    "phi3": {},
+    "phi": {},  # a head with a bias
+    "gpt_oss": {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},
+    "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "gpt_neox": {},
+    "bloom": {},  # its own attention code
+    "lfm2": {"layer_types": ["conv", "full_attention"]},  # a convolution over neighbouring tokens
+}
+
+
+def tokenizer():
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(special + alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(special)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|im_end|>", chat_template=CHATML
+    )
+
+
+def build(family, **changes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **COMMON | FAMILIES.get(family, {}) | changes)
+    )
+    with torch.no_grad():  # ones and zeros would hide a weight that is ignored or misplaced
+        for tensor in model.state_dict().values():
+            if tensor.ndim == 1 and tensor.is_floating_point():
+                tensor += 0.05 * torch.randn_like(tensor)
+    return model
+
+
+def save(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def token_rows(count, seed=0):
+    """Of uneven length, with uneven numbers of targets."""
+    draw, rows = random.Random(seed), []
+    for _ in range(count):
+        ids = [draw.randrange(3, VOCABULARY) for _ in range(draw.randint(5, 30))]
+        prompt = draw.randint(1, len(ids) - 1)
+        rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+    return rows
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
