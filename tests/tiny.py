@@ -54,6 +54,9 @@ FAMILIES = {
     "bloom": {},  # its own attention code
     "lfm2": {"layer_types": ["conv", "full_attention"]},  # a convolution over neighbouring tokens
 }
+# Rounding flips a near tie between experts, and that moves the loss of a few dozen tokens by percents, in stock
+# transformers too. A model that picks every expert shows the rounding alone.
+EVERY_EXPERT = {"qwen3_moe": {"num_experts_per_tok": 8}, "deepseek_v3": {"num_experts_per_tok": 8, "topk_group": 2}}
 
 
 def tokenizer():

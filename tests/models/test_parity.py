@@ -61,10 +61,11 @@ def test_lora_trains_like_stock_peft(family, recompute, make_recipe, tiny_model,
 
 @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "qwen3_moe", "deepseek_v3"])
-def test_bf16_compute_is_close_to_fp32(family, lora, make_recipe):
+def test_bf16_compute_is_close_to_fp32(family, lora, make_recipe, tiny_model):
+    model = tiny_model(family, **tiny.EVERY_EXPERT.get(family, {}))
     more = {"lora": lora} if lora else {}
     low, high = (
-        treadle.train(make_recipe(family, train={"steps": 1, "precision": precision}, **more)).metrics[0]
+        treadle.train(make_recipe(model, train={"steps": 1, "precision": precision}, **more)).metrics[0]
         for precision in ("bf16", "fp32")
     )
     assert low["loss"] != high["loss"]

@@ -132,12 +132,13 @@ def test_idle_experts_and_idle_ranks(experts, make_recipe, tmp_path):
 @pytest.mark.parametrize(
     "layout", [{"shard": 2, "expert": 2, "pipeline": 2, "reduce_dtype": "bf16"}, {"tensor": 2, "sequence": 2}], ids=str
 )
-def test_bf16_compute_is_close_to_fp32(layout, lora, make_recipe):
+def test_bf16_compute_is_close_to_fp32(layout, lora, make_recipe, tiny_model):
+    model = tiny_model("deepseek_v3", **tiny.EVERY_EXPERT["deepseek_v3"])
     recipe = make_recipe(
-        "deepseek_v3", parallel=layout, train={"precision": "bf16", "steps": 2}, batch={"micro_tokens": 32}, **lora
+        model, parallel=layout, train={"precision": "bf16", "steps": 2}, batch={"micro_tokens": 32}, **lora
     )
     ranks.train(count(layout), recipe)
-    high = treadle.train(make_recipe("deepseek_v3", train={"steps": 2}, **lora)).metrics
+    high = treadle.train(make_recipe(model, train={"steps": 2}, **lora)).metrics
     for low, expected in zip(plain.metrics(recipe["output"]["dir"]), high, strict=True):
         assert low["loss"] == pytest.approx(expected["loss"], rel=0.01)
         assert low["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.03)

@@ -21,12 +21,15 @@ def peft_config(model: Model, settings: LoraSettings, **more: Any) -> Any:
     from peft import LoraConfig  # a second or two, so only when it is needed
 
     modules = _targets(model, settings)
+    kinds = {name.rpartition(".")[2] for name in modules}
+    # Whole names where short ones would say more. Beside stacked experts, PEFT takes `up_proj` to mean those too.
+    namesakes = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in kinds]
+    short = len(namesakes) == len(modules) and not experts_of(model)
     return LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,
         lora_dropout=settings.dropout,
-        # As one pattern: for a mixture of experts, PEFT would read a list of names as meaning the stacked experts.
-        target_modules="|".join(name.replace(".", r"\.") for name in modules),
+        target_modules=sorted(kinds if short else modules),
         fan_in_fan_out=all(isinstance(module, Conv1D) for module in modules.values()),
         task_type="CAUSAL_LM",
         **more,
@@ -39,6 +42,9 @@ def add_adapters(model: Model, settings: LoraSettings) -> str:
 
     names = list(_targets(model, settings))
     inject_adapter_in_model(peft_config(model, settings), model, low_cpu_mem_usage=True)
+    expected = {f"{name}.lora_{half}.default.weight" for name in names for half in "AB"}
+    if odd := expected ^ {name for name, weight in model.named_parameters() if weight.requires_grad}:
+        raise InputError(f"lora.targets: this PEFT reads them differently (at {min(odd)}); upgrade it or name others")
     kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
     frozen = "; routers and stacked experts stay frozen" if experts_of(model) else ""
     return f"rank {settings.rank} on {len(names)} layers ({kinds}){frozen}"

@@ -1,6 +1,5 @@
 """Filling the kernel slots of one model instance. A module is swapped only if it is seen to compute the same thing."""
 
-import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -69,9 +68,9 @@ def recompute_layers(model: Model, mode: str) -> None:
 
 def _twin(module: nn.Module, **attributes: Any) -> Any:
     """The same class and settings, with some weights or children replaced."""
-    twin = copy.copy(module)
+    twin = object.__new__(type(module))  # FSDP's classes cannot be copied in the usual way
+    vars(twin).update(vars(module) | attributes)
     vars(twin).pop("forward", None)
-    vars(twin).update(attributes)
     return twin
 
 
@@ -119,7 +118,7 @@ def _fused_mlp(module: Any) -> Forward | None:
 
 
 def _fill_experts(model: Model, wanted: str, device: torch.device, dtype: torch.dtype) -> str:
-    stacks = experts_of(model).values()
+    stacks = set(experts_of(model).values())
     obstacle = None
     if not stacks:
         obstacle = "the model has no stacked experts"
@@ -135,6 +134,13 @@ def _fill_experts(model: Model, wanted: str, device: torch.device, dtype: torch.
         weights = {name: weight.to(dtype) for name, weight in stack.named_parameters(recurse=False)}
         return _twin(stack, **weights).forward(hidden.to(dtype), *routing, **named)
 
-    for stack in stacks if dtype != torch.float32 else ():  # autocast does not reach grouped products
-        vars(stack)["forward"] = functools.partial(lowered, stack)
+    def in_own_dtype(router: Any, forward: Forward, hidden: Tensor) -> Any:
+        with torch.autocast(device.type, enabled=False):
+            return forward(hidden.to(router.weight.dtype))
+
+    for module in model.modules() if dtype != torch.float32 else ():
+        if module in stacks:  # autocast does not reach grouped products
+            vars(module)["forward"] = functools.partial(lowered, module)
+        elif hasattr(module, "e_score_correction_bias") and hasattr(module, "weight") and _takes_one_input(module):
+            wrap_forward(module, functools.partial(in_own_dtype, module))  # DeepSeek scores in fp32
     return entry

@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Every GPU test and benchmark, from a checkout. It needs one CUDA device and no network.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+export PYTHONPATH="$PWD/src${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
+python -m pytest -q tests/gpu --tb=short --show-capture=no
+tests=$?
+python benchmarks/gpu.py && exit $tests

@@ -1,0 +1,72 @@
+"""TRL's side of the reference job. Prints one JSON line."""
+
+import argparse
+import json
+import tempfile
+import time
+
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import SFTConfig, SFTTrainer
+
+from job import LR, ROWS, peak_memory_mb
+
+
+class Clock(TrainerCallback):
+    def __init__(self):
+        self.ends = []
+
+    def on_step_end(self, *args, **kwargs):
+        self.ends.append(time.time())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("data")
+    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--micro-batch", type=int, required=True)
+    parser.add_argument("--precision", choices=["fp32", "bf16"], required=True)
+    args = parser.parse_args()
+
+    with open(args.data, encoding="utf-8") as file:  # noqa: PTH123
+        rows = [json.loads(line) for line in file]
+    pairs = [
+        {
+            "prompt": [{"role": "user", "content": row["question"]}],
+            "completion": [{"role": "assistant", "content": row["answer"]}],
+        }
+        for row in rows
+    ]
+    clock = Clock()
+    with tempfile.TemporaryDirectory() as out:
+        config = SFTConfig(
+            output_dir=out,
+            use_cpu=True,
+            bf16=args.precision == "bf16",
+            max_steps=args.steps,
+            learning_rate=LR,
+            lr_scheduler_type="constant",
+            per_device_train_batch_size=args.micro_batch,
+            gradient_accumulation_steps=ROWS // args.micro_batch,
+            gradient_checkpointing=False,
+            train_sampling_strategy="sequential",
+            logging_steps=1,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        trainer = SFTTrainer(args.model, args=config, train_dataset=Dataset.from_list(pairs), callbacks=[clock])
+        trainer.train()
+    lengths = [len(ids) for ids in trainer.train_dataset["input_ids"]]
+    result = {
+        "ends": clock.ends,
+        "tokens": [sum(lengths[step * ROWS : (step + 1) * ROWS]) for step in range(args.steps)],
+        "losses": [float(entry["loss"]) for entry in trainer.state.log_history if "loss" in entry],
+        "peak_mb": peak_memory_mb(),
+    }
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

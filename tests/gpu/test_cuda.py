@@ -1,0 +1,113 @@
+"""The CUDA path against the same oracle as the CPU's."""
+
+import pytest
+import torch
+
+import plain
+import tiny
+import treadle
+from treadle.kernels import attention
+
+pytestmark = pytest.mark.gpu
+
+BALANCED = ("qwen3_moe", "mixtral", "gpt_oss")
+FP32, BF16 = {"device": "cuda"}, {"device": "cuda", "precision": "auto"}
+ALONE = {"processes": 1}
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_fp32_equals_stock_transformers_on_the_cpu(family, make_recipe, tiny_model, steps):
+    result = treadle.train(make_recipe(family, train=FP32, parallel=ALONE, moe={"counts": "exact"}))
+    expected = plain.train(plain.load(tiny_model(family)), steps, balance=family in BALANCED)
+    plain.assert_same(plain.history(result.folder), expected)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"lora": {"rank": 4}}, {"train": {"recompute": "selective"}}, {"parallel": {"offload": True}}],
+    ids=str,
+)
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text", "gpt2", "qwen3_moe", "deepseek_v3"])
+def test_bf16_with_the_flash_kernel_is_close_to_fp32(family, more, make_recipe, tiny_model, capsys):
+    model = tiny_model(family, **tiny.EVERY_EXPERT.get(family, {}))
+
+    def first_step(train):
+        sections = {**more, "train": more.get("train", {}) | train | {"steps": 1}}
+        sections["parallel"] = more.get("parallel", {}) | ALONE
+        return treadle.train(make_recipe(model, tiny.token_rows(40), batch={"rows": 40}, **sections)).metrics[0]
+
+    low = first_step(BF16)
+    printed = capsys.readouterr().out
+    assert "attention varlen" in printed
+    assert "bfloat16 compute" in printed
+    high = first_step({"device": "cpu"})
+    assert low["loss"] == pytest.approx(high["loss"], rel=0.01)
+    assert low["grad_norm"] == pytest.approx(high["grad_norm"], rel=0.03)
+
+
+@pytest.mark.parametrize(("window", "value_size"), [(None, 64), (5, 64), (None, 32)])
+def test_varlen_equals_the_reference_and_keeps_samples_apart(window, value_size):
+    torch.manual_seed(0)
+    layout = attention.Layout((130, 1, 69), torch.tensor([0, 130, 131, 200], dtype=torch.int32, device="cuda"))
+    rule = attention.Rule(0.2, window)
+    low = [torch.randn(200, *shape, device="cuda").bfloat16() for shape in ((8, 64), (2, 64), (2, value_size))]
+    outer = torch.randn(200, 8, value_size, device="cuda")
+
+    def results(attend, inputs):
+        inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+        output = attend(*inputs, layout, rule).float()
+        return dict(enumerate([output, *(grad.float() for grad in torch.autograd.grad(output, inputs, outer))]))
+
+    found = results(attention.varlen, low)
+    plain.assert_close(found, results(attention.reference, [tensor.float() for tensor in low]), 0.01)
+    for tensor in low:
+        tensor[:130] += 1
+    assert torch.equal(results(attention.varlen, low)[0][130:], found[0][130:])
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_deterministic_run_resumes_bit_for_bit(family, offload, make_recipe):
+    rows = [{"input_ids": [3 + (i * n) % 250 for i in range(400)]} for n in range(1, 21)]
+    sections = {"lora": {"rank": 4, "dropout": 0.1}} if offload else {}
+
+    def recipe(steps):
+        train = BF16 | {"steps": steps, "deterministic": True}
+        return make_recipe(family, rows, train=train, parallel=ALONE | {"offload": offload}, **sections)
+
+    unbroken, broken = recipe(4), recipe(2)
+    treadle.train(broken)
+    plain.assert_identical(treadle.train(broken | {"train": unbroken["train"]}).folder, treadle.train(unbroken).folder)
+
+
+def test_offload_in_fp32_equals_the_plain_loop(make_recipe, tiny_model, steps):
+    recipe = make_recipe(train=FP32, parallel=ALONE | {"offload": True}, batch={"micro_tokens": 40})
+    plain.assert_same(plain.history(treadle.train(recipe).folder), plain.train(plain.load(tiny_model()), steps))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_idle_experts_get_a_zero_gradient(precision, make_recipe, tmp_path):
+    model = tiny.build("deepseek_v3")
+    model.model.layers[1].mlp.gate.e_score_correction_bias[:2] = 10
+    recipe = make_recipe(tiny.save(model, tmp_path / "m"), train=FP32 | {"precision": precision}, parallel=ALONE)
+    grad = plain.history(treadle.train(recipe).folder).grads[2]["model.layers.1.mlp.experts.gate_up_proj"]
+    assert [bool(expert.any()) for expert in grad] == [True, True] + [False] * 6
+
+
+def test_verify_and_generate(make_recipe):
+    recipe = make_recipe(train=BF16, parallel=ALONE, lora={"rank": 4})
+    assert [check for check in treadle.verify(recipe) if check["status"] == "fail"] == []
+    assert 0 < len(treadle.generate(treadle.train(recipe).folder, "hello", max_tokens=8)) <= 8
+
+
+def test_running_out_of_memory_names_what_to_change(make_recipe):
+    recipe = make_recipe(
+        rows=[{"input_ids": [5] * 500}] * 400, batch={"rows": 400, "micro_tokens": 200_000}, train=FP32, parallel=ALONE
+    )
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**29 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        with pytest.raises(treadle.TreadleError, match=r"out of memory.*batch\.micro_tokens"):
+            treadle.train(recipe)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
