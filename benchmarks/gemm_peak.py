@@ -6,6 +6,7 @@ import time
 import torch
 
 from treadle.parallel import devices
+from treadle.parallel.heap import tuned_heap
 
 
 def peak(dtype):
@@ -22,5 +23,5 @@ def peak(dtype):
 if __name__ == "__main__":
     cpu = torch.device("cpu")
     dtype = devices.compute_dtype("auto", cpu)
-    with devices.working_on(cpu, deterministic=False):
+    with tuned_heap(2**30):
         print(json.dumps({"processor": devices.describe(cpu), "bf16": dtype == torch.bfloat16, "flops": peak(dtype)}))

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import runpy
 import tempfile
 import traceback
 from collections import defaultdict
@@ -89,3 +90,8 @@ def train(count, recipe):
         if isinstance(result, Exception):
             raise result
     return results
+
+
+def call(path, name, *arguments):
+    """A function of a test file, which a rank cannot import by name."""
+    return runpy.run_path(path)[name](*arguments)

@@ -89,10 +89,7 @@ class _CrossEntropy(torch.autograd.Function):
         low, squash = weight.to(hidden.dtype), head.squash
         loss = scales.new_zeros(())
         grad_hidden = torch.empty_like(hidden)
-        grad_weight, grad_bias = (
-            torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and needed else None
-            for tensor, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
-        )
+        grad_weight, grad_bias = None, scales.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
         for rows in head.chunks():
             targets, scale = head.targets[rows, None], scales[rows, None]
             logits = head.logits(rows, low)
@@ -104,10 +101,11 @@ class _CrossEntropy(torch.autograd.Function):
             grad = (grad if slope is None else grad.mul_(slope)).to(hidden.dtype)
             scale = scale * squash.scale  # applied to the narrow side of each product
             grad_hidden[rows] = (grad @ low) * scale
-            if grad_weight is not None:
-                _add_product(grad_weight, grad.T, (hidden[rows] * scale).to(hidden.dtype))
+            if ctx.needs_input_grad[1]:
+                grad_weight = _add_product(grad_weight, grad.T, (hidden[rows] * scale).to(hidden.dtype))
             if grad_bias is not None:
                 grad_bias += (grad * scale).sum(0)
+            del logits, log_probs, grad, slope  # before the next chunk's are made
         ctx.grads = [grad_hidden, grad_weight, grad_bias]
         return loss
 
@@ -117,8 +115,7 @@ class _CrossEntropy(torch.autograd.Function):
         return (*(None if grad is None else grad.mul_(outer) for grad in grads), None, None)
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        total += left @ right
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    if total is None:
+        return (left @ right).float()
+    return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)

@@ -1,7 +1,6 @@
 """All that treadle knows about kinds of device."""
 
 import contextlib
-import ctypes
 import importlib
 import importlib.util
 import os
@@ -23,6 +22,8 @@ BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 def kind_of(wanted: str) -> str:
     if wanted == "auto":
         return next(kind for kind in ("cuda", "npu", "cpu") if _present(kind))
+    if wanted not in (*BACKENDS, "mps"):
+        raise InputError(f"The device {wanted} is not one of auto, {', '.join(BACKENDS)} or mps")
     if not _present(wanted):
         advice = "; install Ascend's plug-in with `pip install torch-npu`" if wanted == "npu" else ""
         raise InputError(f"train.device: torch finds no {wanted} device on this machine{advice}")
@@ -115,19 +116,8 @@ def working_on(device: torch.device, deterministic: bool) -> Iterator[None]:
     indices = [] if device.index is None else [device.index]
     if indices:
         torch.get_device_module(device).reset_peak_memory_stats(device)
-    else:
-        _keep_freed_memory()
     with torch.random.fork_rng(indices, device_type=device.type if indices else "cuda"), _deterministic(deterministic):
         yield
-
-
-def _keep_freed_memory() -> None:
-    """glibc gives each large tensor fresh pages and returns them when it is freed, a page fault for every 4 KiB."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 @contextlib.contextmanager

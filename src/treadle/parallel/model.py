@@ -49,6 +49,9 @@ class ParallelModel:
         recompute_layers(model, recompute)
         if mesh.pipeline.size > 1:
             keep_stage(network, mesh.pipeline)
+        elif ends and mesh.device.type == "cpu":
+            # Its few rows are then added into the head's gradient, in place of a second matrix that is mostly zeros.
+            model.get_input_embeddings().sparse = True
         self.sharding = Sharding(network, mesh, settings, thrift)
 
         home = torch.device("cpu") if settings.offload else mesh.device

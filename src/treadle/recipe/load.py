@@ -12,7 +12,7 @@ from typing import Any, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from treadle.errors import InputError
+from treadle.errors import InputError, first_line
 from treadle.recipe.settings import Recipe
 
 RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
@@ -53,6 +53,8 @@ def load_recipe(source: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise InputError(f"{override!r} is not an override: write key=value, such as optimizer.lr=1e-4")
+        if not text.strip():  # often a shell variable that was not set
+            raise InputError(f"{key} has no value; write {key}=null to remove the setting")
         if key in seen:
             raise InputError(f"{key} is given twice on the command line")
         seen.add(key)
@@ -82,10 +84,13 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                if key.value == "lora" and value.value == "":  # as null, it would quietly mean full tuning
+                    problem = "lora: is empty; write `lora: {}` for the default adapter, or remove the line"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -106,8 +111,8 @@ def _parse(text: str, where: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{where}{line}: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"{where}: not valid YAML ({error})") from None
+    except (yaml.YAMLError, RecursionError, ValueError, LookupError, TypeError) as error:  # the last from `!!tags`
+        raise InputError(f"{where}: not valid YAML ({first_line(error)})") from None
     waiting, count = [tree], 0
     while waiting:
         if (count := count + 1) > MAX_VALUES:

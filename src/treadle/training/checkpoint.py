@@ -54,17 +54,17 @@ class Checkpoint:
     def open(cls, folder: Path) -> Self:
         try:
             saved = json.loads((folder / "state.json").read_bytes())
-            if (version := saved.pop("format")) != FORMAT:
-                raise InputError(f"{folder} has format {version}, and this treadle reads {FORMAT}; upgrade treadle")
-            tensors = defaultdict(list)
-            for rank in range(saved.pop("ranks")):
-                entries, metadata = read_header(folder / _file(rank))
-                offsets = json.loads(metadata["offsets"])
-                for entry in entries:
-                    tensors[entry.key].append(Piece(entry, tuple(offsets[entry.key])))
-            return cls(folder, State(**{**saved, "inputs": Inputs(**saved["inputs"])}), dict(tensors))
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            if (version := saved.pop("format")) == FORMAT:
+                tensors = defaultdict(list)
+                for rank in range(saved.pop("ranks")):
+                    entries, metadata = read_header(folder / _file(rank))
+                    offsets = json.loads(metadata["offsets"])
+                    for entry in entries:
+                        tensors[entry.key].append(Piece(entry, tuple(offsets[entry.key])))
+                return cls(folder, State(**{**saved, "inputs": Inputs(**saved["inputs"])}), dict(tensors))
+        except (InputError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{folder} is damaged ({first_line(error)}); move it away to use the one before") from None
+        raise InputError(f"{folder} has format {version}, and this treadle reads {FORMAT}; upgrade treadle")
 
     @property
     def model_tensors(self) -> dict[str, list[Piece]]:

@@ -1,5 +1,6 @@
 """One rank's run from start to end: what comes before and after the loop."""
 
+import gc
 from contextlib import ExitStack
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from treadle.errors import TreadleError
 from treadle.parallel import devices
 from treadle.parallel.cluster import Place, find_place, joined
+from treadle.parallel.heap import tuned_heap
 from treadle.parallel.launch import serve
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
@@ -34,8 +36,11 @@ def run_rank(recipe: Recipe, place: Place, device: torch.device) -> None:
 
         finished = checkpoint is not None and checkpoint.state.step == materials.source.total
         if not finished:
+            memory = devices.memory(device, place.local_world)
             try:
-                train_steps(_assemble(recipe, materials, mesh, folder, checkpoint, display, place))
+                with tuned_heap(memory if device.type == "cpu" else 0):
+                    train_steps(_assemble(recipe, materials, mesh, folder, checkpoint, display, memory))
+                    gc.collect()  # a model's hooks are cycles, and the export should not come on top of its memory
             except torch.OutOfMemoryError as error:
                 raise TreadleError(
                     f"{str(error).partition('. GPU')[0]}. Lower batch.micro_tokens or data.max_length, set "
@@ -55,12 +60,11 @@ def _assemble(
     folder: RunFolder,
     checkpoint: Checkpoint | None,
     display: Display,
-    place: Place,
+    memory: int,
 ) -> Run:
     for topic, prepared in (("data", materials.train), ("held out", materials.held_out)):
         for line in prepared.summary() if prepared else ():
             display.fact(topic, line)
-    memory = devices.memory(mesh.device, place.local_world)
     learner = Learner.build(recipe, materials.model, mesh, materials.longest, memory, display)
     mesh.together(lambda: learner.load(materials.model, checkpoint, recipe.train.seed))
 

@@ -30,7 +30,8 @@ def count_processes(settings: ParallelSettings, kind: str) -> int:
         processes = max(devices.count(kind), settings.fewest)
     else:
         processes = settings.fewest
-    if kind != "cpu" and processes > 1 and processes > (found := devices.count(kind)):
+    # On Ascend a given number is trusted, because counting can fail there.
+    if kind in ("cuda", "mps") and processes > (found := devices.count(kind)):
         raise InputError(f"parallel.processes: the layout needs {processes} {kind} devices, and there are {found}")
     Sizes.of(settings, processes)
     return processes

@@ -1,0 +1,35 @@
+"""Tuning glibc's allocator, which is where a CPU's tensors live."""
+
+import ctypes
+import mmap
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# mallopt's option: its value during training, and glibc's default.
+OPTIONS = {
+    -4: (0, 65536),  # M_MMAP_MAX: no fresh pages for each large tensor, which cost a fault for every 4 KiB
+    -1: (-1, 128 << 10),  # M_TRIM_THRESHOLD: keep what is freed
+    1: (0, 128),  # M_MXFAST: the scraps left by aligning must merge again, or they wedge the heap apart
+}
+
+
+@contextmanager
+def tuned_heap(expected: int) -> Iterator[None]:
+    """Reuse freed memory, and ask for huge pages under the next `expected` bytes. All is given back at the end."""
+    if not expected or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    for option, (value, _) in OPTIONS.items():
+        libc.mallopt(option, value)
+    if start := libc.malloc(ctypes.c_size_t(expected)):  # never touched here, so it takes no memory
+        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(expected), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
+    try:
+        yield
+    finally:
+        for option, (_, default) in OPTIONS.items():
+            libc.mallopt(option, default)
+        libc.malloc_trim(0)

@@ -1,0 +1,133 @@
+"""`treadle verify` passes on sound code, and catches each fault that is planted in it."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+import tiny
+import treadle
+from treadle.checks import miniature
+from treadle.cli import main
+from treadle.kernels import attention
+from treadle.models.export import Trained
+from treadle.objectives.sft import Sft
+from treadle.optim.adamw import AdamW
+from treadle.parallel.mesh import Sizes
+from treadle.training.checkpoint import Checkpoint
+
+
+def statuses(checks):
+    return {check["name"]: check["status"] for check in checks}
+
+
+def failures(checks):
+    return {check["name"]: check["detail"] for check in checks if check["status"] == "fail"}
+
+
+@pytest.mark.parametrize(
+    ("family", "sections"),
+    [
+        ("llama", {"lora": {"rank": 4, "dropout": 0.5}}),
+        ("qwen3_moe", {}),
+        ("qwen3_moe", {"moe": {"counts": "exact"}, "lora": {}}),
+        ("deepseek_v3", {"moe": {"bias_rate": 0.01}}),
+        ("lfm2", {}),
+    ],
+    ids=str,
+)
+def test_sound_code_passes(family, sections, make_recipe):
+    checks = treadle.verify(make_recipe(family, train={"precision": "bf16"}, **sections))
+    assert failures(checks) == {}
+    skipped = {name for name, status in statuses(checks).items() if status == "skipped"}
+    assert skipped == {"parallel", "sampler"} | (set() if "lora" in sections else {"merge"})
+
+
+def test_a_large_model_is_shrunk_without_its_weights_and_tried_in_its_layout(make_recipe, tmp_path):
+    config = AutoConfig.for_model("qwen3_moe", vocab_size=tiny.VOCABULARY, num_hidden_layers=48, attention_dropout=0.1)
+    config.save_pretrained(tmp_path / "30b")
+    tiny.tokenizer().save_pretrained(tmp_path / "30b")
+    recipe = make_recipe(tmp_path / "30b", parallel={"shard": 64, "expert": 8})
+    checks = treadle.verify(recipe)
+    assert failures(checks) == {}
+    details = {check["name"]: check["detail"] for check in checks}
+    assert "shrunk from 29," in details["parity"]
+    assert "cut down from shard 64, expert 8 to shard 2, expert 2" in details["parallel"]
+    with pytest.raises(treadle.InputError, match=r"parallel\.tensor: 8 does not fit"):
+        treadle.verify(recipe, ["parallel.tensor=8"])
+
+
+def test_a_cut_down_layout_keeps_every_kind_that_it_can():
+    sizes = Sizes(replicate=4, shard=8, tensor=4, expert=16, pipeline=3)
+    assert miniature._fewer_ranks(sizes) == Sizes(shard=2, tensor=2, expert=2, pipeline=2)
+
+
+def leak(patch):
+    def one_segment(query, key, value, layout, rule):
+        return attention.sdpa(query, key, value, attention.Layout((len(query),), layout.bounds), rule)
+
+    patch.setitem(attention.ENTRIES, "sdpa", one_segment)
+
+
+def mean_of_each_pack(patch):
+    patch.setattr(Sft, "divisors", lambda self, samples: {"cross_entropy": 1})
+    patch.setattr(Sft, "terms", lambda self, pack, head: {"cross_entropy": -head.log_probs().mean()})
+
+
+def lost_moment(kind):
+    def plant(patch):
+        restore = Checkpoint.restore
+        patch.setattr(
+            Checkpoint, "restore", lambda self, shards: restore(self, [s for s in shards if kind not in s.name])
+        )
+
+    return plant
+
+
+def lost_step_count(patch):
+    patch.setattr(
+        AdamW, "updates", property(lambda self: vars(self).get("n", 0), _count_only_upwards_by_steps), raising=False
+    )
+
+
+def _count_only_upwards_by_steps(optimizer, value):
+    stepping = any(shard.grad is not None for shard in optimizer.shards)
+    vars(optimizer)["n"] = value if stepping else 0
+
+
+def unmerged(patch):
+    patch.setattr(Trained, "_value", lambda self, name, offset, size, original: original())
+
+
+def rounded_export(patch):
+    patch.setattr("treadle.models.export._cast", lambda name, tensor, dtype: tensor.bfloat16().to(dtype))
+
+
+def wrong_norm_gradient(patch):
+    def norm(x, weight, eps):
+        return x * torch.rsqrt(x.detach().square().mean(-1, keepdim=True) + eps) * weight
+
+    patch.setattr("treadle.models.swaps.rms_norm", norm)
+
+
+@pytest.mark.parametrize(
+    ("plant", "caught_by"),
+    [
+        (leak, {"packing", "parity", "layout"}),
+        (mean_of_each_pack, {"layout"}),
+        (lost_moment("exp_avg/"), {"resume"}),
+        (lost_moment("exp_avg_sq/"), {"resume"}),
+        (lost_step_count, {"resume"}),
+        (unmerged, {"merge"}),
+        (rounded_export, {"export", "parity", "merge"}),
+        (wrong_norm_gradient, {"parity"}),
+    ],
+)
+def test_a_planted_fault_is_caught(plant, caught_by, make_recipe, monkeypatch, tmp_path, capsys):
+    (tmp_path / "recipe.yaml").write_text(json.dumps(make_recipe(lora={"rank": 4})))
+    plant(monkeypatch)
+    with pytest.raises(SystemExit) as end:
+        main(["verify", str(tmp_path / "recipe.yaml"), "--json"])
+    assert end.value.code == 1
+    assert set(failures(json.loads(capsys.readouterr().out)["checks"])) == caught_by

@@ -1,0 +1,84 @@
+"""Each entry against its formula, and the memory that it is there to save."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from treadle.kernels import attention, head
+from treadle.kernels.elementwise import rms_norm, swiglu
+
+
+def assert_same_function(ours, theirs, *shapes):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    found, expected = ours(*inputs), theirs(*inputs)
+    outer = torch.randn_like(expected)
+    torch.testing.assert_close(
+        [found, *torch.autograd.grad(found, inputs, outer)],
+        [expected, *torch.autograd.grad(expected, inputs, outer)],
+        rtol=1e-4,
+        atol=1e-4,
+    )
+
+
+def test_rms_norm_and_swiglu():
+    assert_same_function(lambda x, w: rms_norm(x, w, 0.1), lambda x, w: F.rms_norm(x, (8,), w, 0.1), (2, 5, 3, 8), (8,))
+    assert_same_function(swiglu, lambda gate, up: F.silu(gate) * up, (5, 8), (5, 8))
+
+
+@pytest.mark.parametrize("squash", [head.Squash(), head.Squash(0.5), head.Squash(2.0, 3.0)])
+@pytest.mark.parametrize("count", [0, 1, 300])
+def test_the_chunked_head(squash, count, monkeypatch):
+    monkeypatch.setattr(head, "chunk_logits", lambda device: 1)
+    targets, weights = torch.arange(count) % 11, torch.linspace(0.5, 2, count)
+
+    def losses(hidden, weight, bias):
+        z = F.linear(hidden, weight, bias) * squash.scale
+        return F.cross_entropy(squash.cap * (z / squash.cap).tanh() if squash.cap else z, targets, reduction="none")
+
+    def chunked(hidden, weight, bias):
+        return head.ChunkedHead(hidden, targets, weight, bias, squash)
+
+    shapes = (count, 6), (11, 6), (11,)
+    assert_same_function(lambda *x: -chunked(*x).log_probs(), losses, *shapes)
+    assert_same_function(lambda *x: chunked(*x).cross_entropy(weights), lambda *x: losses(*x) @ weights, *shapes)
+
+
+@pytest.mark.parametrize("method", ["log_probs", "cross_entropy"])
+def test_full_logits_never_exist(method, monkeypatch):
+    monkeypatch.setattr(head, "chunk_logits", lambda device: 128 * 500)
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            sizes.append(result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    hidden, weight = (torch.randn(rows, 4, requires_grad=True) for rows in (1024, 500))
+    chunked = head.ChunkedHead(hidden, torch.zeros(1024, dtype=torch.long), weight, None, head.Squash())
+    with Watch():
+        (chunked.log_probs().sum() if method == "log_probs" else chunked.cross_entropy(torch.ones(1024))).backward()
+    assert max(sizes) == 128 * 500
+
+
+@pytest.mark.parametrize("entry", ["sdpa", "reference"])
+@pytest.mark.parametrize("window", [None, 4])
+def test_attention_stays_inside_each_sample_and_window(entry, window):
+    layout = attention.Layout((12, 1, 6), torch.tensor([0, 12, 13, 19]))
+    sample, place = torch.tensor([0] * 12 + [1] + [2] * 6), torch.arange(19)
+    behind = place[:, None] - place
+    mask = (sample[:, None] == sample) & (behind >= 0) & (behind < (window or 99))
+
+    def dense(*inputs):
+        q, k, v = (tensor.transpose(0, 1) for tensor in inputs)
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True).transpose(0, 1)
+
+    def packed(*inputs):
+        return attention.ENTRIES[entry](*inputs, layout, attention.Rule(0.3, window))
+
+    assert_same_function(packed, dense, (19, 4, 8), (19, 2, 8), (19, 2, 6))
+    first = [torch.randn(19, 2, 8) for _ in range(3)]
+    second = [torch.cat([torch.randn(12, 2, 8), tensor[12:]]) for tensor in first]
+    assert torch.equal(packed(*first)[12:], packed(*second)[12:])

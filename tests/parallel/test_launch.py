@@ -1,0 +1,213 @@
+"""The real command, in real processes: its own launcher, torchrun and Slurm's variables."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import plain
+import ranks
+import treadle
+from treadle.parallel import devices
+from treadle.parallel.cluster import first_host, on_loopback
+from treadle.recipe.settings import ParallelSettings
+from treadle.training.start import count_processes
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    started = []
+
+    def spawn(recipe, *launcher, env=()):
+        path = tmp_path / f"recipe-{len(started)}.yaml"
+        path.write_text(json.dumps(recipe))
+        command = [sys.executable, *launcher, "-m", "treadle", "train", str(path)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(psutil.Popen(command, env={**os.environ, **dict(env)}, **pipes))
+        return started[-1]
+
+    yield spawn
+    for process in started:
+        for each in [*process.children(recursive=True), process] if process.poll() is None else ():
+            each.kill()
+
+
+def once_training(process):
+    """Returns its ranks."""
+    for line in process.stdout:
+        if line.startswith("step 2/"):
+            return process.children()
+    pytest.fail(process.stderr.read())
+
+
+def assert_gone(processes):
+    deadline = time.monotonic() + 30
+    while any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def endless(make_recipe):
+    return make_recipe(parallel={"shard": 2}, train={"steps": 10**6}, output={"save_every": None})
+
+
+def test_the_command_starts_its_ranks_on_loopback_and_sigterm_saves(spawn, make_recipe):
+    process = spawn(recipe := endless(make_recipe))
+    children = once_training(process)
+    addresses = {link.laddr.ip for each in (process, *children) for link in each.net_connections()}
+    assert (len(children), addresses) == (2, {"127.0.0.1"})
+    process.terminate()
+    _, errors = process.communicate(timeout=30)
+    assert process.returncode == 128 + signal.SIGTERM
+    assert errors.count("is saved") == 1
+    assert_gone(children)
+
+    run = recipe["output"]["dir"]
+    steps = len(plain.metrics(run))
+    assert [path.name for path in Path(run, "checkpoints").iterdir()] == [f"step-{steps}"]
+    resumed = treadle.train(recipe, ["parallel.shard=1", f"train.steps={steps + 1}"]).metrics
+    expected = treadle.train(make_recipe(train={"steps": steps + 1})).metrics
+    assert [row["loss"] for row in resumed] == pytest.approx([row["loss"] for row in expected], rel=1e-5)
+
+
+def test_a_killed_rank_ends_the_others_and_is_named(spawn, make_recipe):
+    process = spawn(endless(make_recipe))
+    children = once_training(process)
+    next(child for child in children if child.environ()["RANK"] == "1").kill()
+    _, errors = process.communicate(timeout=30)
+    assert process.returncode == 1
+    assert errors.strip() == "treadle: Rank 1 was killed by SIGKILL. Running out of memory is a common cause."
+    assert_gone(children)
+
+
+def test_ranks_do_not_outlive_a_killed_launcher(spawn, make_recipe):
+    process = spawn(endless(make_recipe))
+    children = once_training(process)
+    process.kill()
+    assert len(children) == 2
+    assert_gone(children)
+
+
+def test_an_error_on_one_rank_is_printed_once(spawn, make_recipe):
+    process = spawn(recipe := endless(make_recipe))
+    children = once_training(process)
+    log = Path(recipe["output"]["dir"], "metrics.jsonl")  # which only rank 0 writes
+    (broken := log.with_name("broken")).symlink_to(log.parent)
+    broken.replace(log)
+    _, errors = process.communicate(timeout=30)
+    assert (process.returncode, errors.count("Traceback"), errors.count("IsADirectoryError")) == (1, 1, 1)
+    assert errors.startswith("treadle: Rank 0 failed:")
+    assert_gone(children)
+
+
+def test_bad_input_that_the_ranks_find_is_one_message_with_status_2(spawn, make_recipe):
+    process = spawn(make_recipe(rows=[{"input_ids": [5, 999]}], parallel={"processes": 2}))
+    _, errors = process.communicate(timeout=120)
+    assert (process.returncode, len(errors.strip().splitlines())) == (2, 1)
+    assert "row 1" in errors
+
+
+def assert_single_process_run(processes, recipe, make_recipe):
+    outputs = [process.communicate(timeout=180) for process in processes]
+    assert [process.returncode for process in processes] == [0] * len(processes), outputs
+    assert sum(out.count("step 3/3") for out, _ in outputs) == 1
+    plain.assert_same(plain.history(recipe["output"]["dir"]), plain.history(treadle.train(make_recipe()).folder))
+
+
+def test_two_torchrun_agents_give_the_single_process_run(spawn, make_recipe):
+    recipe, port = make_recipe(parallel={"replicate": 2, "shard": 2}), free_port()
+    torchrun = f"-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    agents = [spawn(recipe, *torchrun.split(), "--node-rank", str(node), env=on_loopback()) for node in range(2)]
+    assert_single_process_run(agents, recipe, make_recipe)
+
+
+def test_two_slurm_tasks_give_the_single_process_run(spawn, make_recipe):
+    recipe = make_recipe()
+    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}
+    step |= {"SLURM_LOCALID": "0", "MASTER_PORT": free_port(), **on_loopback()}
+    assert_single_process_run(
+        [spawn(recipe, env=step | {"SLURM_PROCID": str(n)}) for n in range(2)], recipe, make_recipe
+    )
+
+
+def train_after_slow_preparation(recipe):
+    from treadle.training.materials import Materials
+
+    read = Materials.read
+    Materials.read = lambda recipe: time.sleep(7 * int(os.environ["RANK"])) or read(recipe)
+    return len(treadle.train(recipe).metrics)
+
+
+def test_slow_preparation_does_not_count_against_the_time_limit(make_recipe):
+    recipe = make_recipe(parallel={"timeout": 5})
+    assert ranks.run(2, ranks.call, __file__, "train_after_slow_preparation", recipe) == [3, 3]
+
+
+@pytest.mark.parametrize(("nodes", "host"), [("a", "a"), ("gpu[03-05,07],b", "gpu03"), ("r[1-2]n[4,6],x[1]", "r1n4")])
+def test_the_first_host_of_a_slurm_list(nodes, host):
+    assert first_host(nodes) == host
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "processes"),
+    [
+        ("cpu", {}, 1),
+        ("cpu", {"shard": 2, "tensor": 2}, 4),
+        ("cpu", {"expert": 4, "sequence": 2}, 4),
+        ("cuda", {}, 8),
+        ("cuda", {"tensor": 2}, 8),
+        ("cuda", {"shard": 2}, 2),
+        ("cuda", {"processes": 1}, 1),
+    ],
+)
+def test_how_many_processes_start(kind, sizes, processes, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
+    assert count_processes(ParallelSettings(**sizes), kind) == processes
+
+
+@pytest.mark.parametrize(("sizes", "message"), [({"shard": 16}, "needs 16 cuda devices"), ({"tensor": 3}, "is 8, but")])
+def test_sizes_that_do_not_suit_the_devices_are_refused(sizes, message, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
+    with pytest.raises(treadle.InputError, match=message):
+        count_processes(ParallelSettings(**sizes), "cuda")
+
+
+NPU_TABLE = """
+| npu-smi 24.1.0              Version: 24.1.0                                         |
+| NPU   Name     | Health        | Power(W)    Temp(C)           Hugepages-Usage(page)|
+| Chip           | Bus-Id        | AICore(%)   Memory-Usage(MB)  HBM-Usage(MB)        |
+| 2     910B3    | OK            | 91.4        39                0    / 0             |
+| 0              | 0000:81:00.0  | 0           0    / 0          3301 / 65536         |
+| 5     910B3    | OK            | 94.0        41                0    / 0             |
+| 0              | 0000:42:00.0  | 12          0    / 0          20480/ 65536         |
+| NPU     Chip   | Process id    | Process name             | Process memory(MB)      |
+| No running processes found in NPU 2                                                 |
+| 5       0      | 48213         | python                   | 17150                   |
+"""
+
+
+def test_counting_ascend_devices(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("ASCEND_RT_VISIBLE_DEVICES", raising=False)
+    (tool := tmp_path / "npu-smi").write_text("#!/bin/sh\necho no devices")
+    tool.chmod(0o755)
+    with pytest.raises(treadle.InputError, match="how many NPUs"):
+        devices.count("npu")
+    assert count_processes(ParallelSettings(processes=4), "npu") == 4
+    tool.write_text(f"#!/bin/sh\necho '{NPU_TABLE}'")
+    assert devices.count("npu") == 2
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "1,4,6")
+    assert devices.count("npu") == 3

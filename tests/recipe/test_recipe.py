@@ -1,0 +1,150 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from treadle import InputError, Recipe, load_recipe
+
+BASE = "model: {name: owner/model}\ndata: {train: rows.jsonl}\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text="", *overrides, encoding="utf-8"):
+        (tmp_path / "recipe.yaml").write_text(BASE + text, encoding=encoding)
+        return load_recipe(tmp_path / "recipe.yaml", overrides)
+
+    return load
+
+
+def test_numbers_are_read_by_their_declared_type(load):
+    assert load("optimizer: {lr: 1e-5}").optimizer.lr == 1e-5
+    assert load("", "optimizer.lr=1e-5").optimizer.lr == 1e-5
+    assert load("train: {steps: 010}").train.steps == 10  # not octal
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("learning_rte: 1", "learning_rte: unknown key; did you mean optimizer.lr?"),
+        ("optimizer: {learning_rte: 1}", "optimizer.learning_rte: unknown key; did you mean optimizer.lr?"),
+        ("optimiser: {lr: 1}", "optimiser: unknown key; did you mean optimizer?"),
+        ("optimizer: {shedule: cosine}", "did you mean optimizer.schedule?"),
+        ("train: {lr: 1}", "train.lr: unknown key; did you mean optimizer.lr?"),
+        (
+            "optimizer: {warmup: 5, warmup_ratio: 0.1}",
+            "optimizer.warmup_ratio: unknown key; did you mean optimizer.warmup?",
+        ),
+        ("optimizer.lr: 1", "write it nested"),
+        ("optimizer:\n  lr: 1\n  lr: 2", "line 5: lr is given twice"),
+        ("data: {train: other.jsonl}", "line 3: data is given twice"),
+        ("train: {steps: 5, epochs: 2}", "train.epochs and train.steps contradict each other"),
+        ("batch: {rows: 5, tokens: 200}", "batch.rows and batch.tokens contradict each other"),
+        ("optimizer: {decay: 5}", "optimizer.decay has no effect"),
+        ("optimizer: {schedule: cosine, lr: 1e-5, min_lr: 1e-4}", "optimizer.min_lr is above optimizer.lr"),
+        ("optimizer: {warmup: 2.5}", "optimizer.warmup: should be a whole number"),
+        ("optimizer: {lr: .nan}", "optimizer.lr: should be a finite number"),
+        ("optimizer: {lr: -1}", "optimizer.lr: should be greater than or equal to 0"),
+        (
+            "optimizer: {schedule: cos}",
+            "optimizer.schedule: should be 'constant', 'linear', 'cosine' or 'wsd', not 'cos'",
+        ),
+        ("train: {steps: yes}", "train.steps: should be a number, not true"),
+        ("train: {steps: 1:30}", "train.steps: should be a valid integer"),
+        ("train: {eval_every: 5}", "train.eval_every needs data.eval"),
+        ("lora:", "lora: is empty"),
+        ("lora: {}\nmoe: {bias_rate: 0.1}", "moe.bias_rate cannot be used with lora"),
+        ("parallel: {processes: 6, tensor: 4}", "parallel.processes is 6"),
+        ("parallel: {shard: 2, expert: 4}", "parallel.expert is 4"),
+        ("version: 2", "version: should be 1"),
+        ("train: [", "recipe.yaml, line"),
+        ("train: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
+        ("train: &a [*a]", "aliases expand"),
+    ],
+)
+def test_a_bad_recipe_is_refused_by_name(load, text, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["optimizer.lr"], "write key=value"),
+        (["optimizer.lr=1", "optimizer.lr=2"], "optimizer.lr is given twice"),
+        (["optimizer.lrr=1"], "did you mean optimizer.lr?"),
+        (["model.name.x=1"], "model.name has no keys inside it"),
+        (["optimizer.clip="], "optimizer.clip has no value"),
+        (["data.columns={user: q}"], "data.columns: names user"),
+        (["data.train=[{path: a, colums: {}}]"], "did you mean data.train.columns?"),
+        (["model={}"], "model.name: is required"),
+    ],
+)
+def test_a_bad_override_is_refused_by_name(load, overrides, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load("", *overrides)
+
+
+def test_paths_start_from_the_recipe_and_those_of_overrides_from_here(load, tmp_path, monkeypatch):
+    (here := tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(here)
+    recipe = load("output: {dir: out}", "data.eval=[held.jsonl]")
+    assert recipe.model.name == "owner/model"
+    assert (recipe.data.train[0].path, recipe.output.dir) == (str(tmp_path / "rows.jsonl"), str(tmp_path / "out"))
+    assert recipe.data.eval[0].path == str(here / "held.jsonl")
+    (tmp_path / "owner/model").mkdir(parents=True)
+    assert load().model.name == str(tmp_path / "owner/model")
+
+
+def test_null_removes_a_setting(load):
+    recipe = load("lora: {rank: 2}\ntrain: {steps: 5}", "lora=null", "train.steps=null", "train.epochs=2")
+    assert (recipe.lora, recipe.train.steps, recipe.train.epochs) == (None, None, 2)
+
+
+def test_a_recipe_object_takes_overrides(load):
+    recipe = load_recipe(load("lora: {}\nbatch: {tokens: 64}"), ["train.steps=3"])
+    assert (recipe.lora.rank, recipe.batch.rows, recipe.batch.tokens, recipe.train.steps) == (16, None, 64, 3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(load, encoding):
+    assert load("train:\r\n  seed: 7 # é\r\n", encoding=encoding) == load("train: {seed: 7}")
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(
+    st.lists(
+        st.sampled_from([*"{}[]:,-&*!?# \n\t'01", "train", "steps", "lora", "<<", "null", "!!int ", "!!bool ", "\0"])
+    )
+)
+def test_any_text_gives_a_recipe_or_a_clear_error(tmp_path_factory, parts):
+    (path := tmp_path_factory.getbasetemp() / "any.yaml").write_text(BASE + "".join(parts))
+    try:
+        assert isinstance(load_recipe(path), Recipe)
+    except InputError as error:
+        assert str(error).strip()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [(["--help"], 0), (["train", "recipe.yaml", "optimizer.lrr=1"], 2), (["train", "recipe.yaml"], 2)],
+    ids=["help", "misspelt key", "missing data"],
+)
+def test_help_and_refusals_import_nothing_heavy(arguments, status, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(BASE)
+    command = [sys.executable, "-X", "importtime", "-m", "treadle", *arguments]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    imported = set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE))
+    assert done.returncode == status
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "numpy", "huggingface_hub"}
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("path", sorted((Path(__file__).parents[2] / "examples").rglob("*.yaml")), ids=lambda p: p.name)
+def test_the_examples_are_valid(path):
+    assert load_recipe(path).output.dir != Recipe.model_fields["output"].default_factory().dir

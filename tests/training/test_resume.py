@@ -1,0 +1,265 @@
+"""Invariant 3 for resuming, and what happens to a run folder when things go wrong."""
+
+import errno
+import json
+import math
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import plain
+import ranks
+import tiny
+import treadle
+from treadle.objectives.sft import Sft
+from treadle.training import checkpoint
+from treadle.training.folder import RunFolder
+
+
+def names(run):
+    return sorted(path.name for path in Path(run, "checkpoints").iterdir())
+
+
+def folder_of(recipe):
+    return Path(recipe["output"]["dir"])
+
+
+def at_call(monkeypatch, numbers, action):
+    """With one pack a step, the objective's n-th call is step n."""
+    calls, terms = [], Sft.terms
+
+    def hooked(self, pack, head):
+        calls.append(None)
+        sums = terms(self, pack, head)
+        return {name: action(value) for name, value in sums.items()} if len(calls) in numbers else sums
+
+    monkeypatch.setattr(Sft, "terms", hooked)
+
+
+@pytest.mark.parametrize(("family", "more"), [("qwen3_moe", {}), ("llama", {"lora": {"rank": 2, "dropout": 0.2}})])
+def test_resuming_from_every_step_of_three_epochs_gives_the_same_bits(family, more, make_recipe, tmp_path):
+    recipe = make_recipe(
+        family,
+        tiny.token_rows(10),
+        data={"shuffle": True},
+        batch={"rows": 4},
+        optimizer={"schedule": "cosine", "warmup": 2},
+        train={"steps": None, "epochs": 3},
+        **more,
+    )
+    unbroken = treadle.train(recipe).folder
+    for step in range(1, 9):
+        later = shutil.ignore_patterns("model", *(f"step-{n}" for n in range(step + 1, 10)))
+        copy = shutil.copytree(unbroken, tmp_path / f"from-{step}", ignore=later)
+        plain.assert_identical(treadle.train(recipe, [f"output.dir={copy}"]).folder, unbroken)
+
+
+def test_a_weight_that_never_gets_a_gradient_resumes(make_recipe, tiny_model):
+    model = tiny_model("gpt2", add_cross_attention=True)
+    broken, unbroken = make_recipe(model, train={"steps": 2}), treadle.train(make_recipe(model)).folder
+    treadle.train(broken)
+    plain.assert_identical(treadle.train(broken, ["train.steps=3"]).folder, unbroken)
+    assert not plain.saved(unbroken, 3)["exp_avg/transformer.h.0.crossattention.q_attn.weight"].any()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_stops(number, make_recipe, monkeypatch):
+    unbroken, recipe = treadle.train(make_recipe()).folder, make_recipe(output={"save_every": None})
+    at_call(monkeypatch, [2], lambda loss: signal.raise_signal(number) or loss)
+    with pytest.raises(treadle.Stopped, match="Step 2 is saved") as stop:
+        treadle.train(recipe)
+    assert (stop.value.status, names(folder_of(recipe))) == (128 + number, ["step-2"])
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    plain.assert_identical(treadle.train(recipe).folder, unbroken)
+
+
+def test_a_finished_run_does_nothing_and_says_so(make_recipe, capsys):
+    run = treadle.train(recipe := make_recipe()).folder
+
+    def files():
+        return {path: path.stat().st_mtime_ns for path in run.rglob("*") if path.is_file() and path.name != ".lock"}
+
+    before = files()
+    treadle.train(recipe)
+    assert "already finished" in capsys.readouterr().out
+    assert files() == before
+    shutil.rmtree(run / "model")  # as after a crash between the last save and the export
+    assert (treadle.train(recipe).model / "model.safetensors").exists()
+
+
+def test_the_saved_recipe_has_every_setting_and_resumes_the_run(make_recipe):
+    run = treadle.train(make_recipe(train={"steps": 2})).folder
+    saved = yaml.safe_load((run / "recipe.yaml").read_text())
+    assert (saved["version"], saved["optimizer"]["schedule"], saved["batch"]["micro_tokens"]) == (1, "constant", "auto")
+    plain.assert_identical(
+        treadle.train(run / "recipe.yaml", ["train.steps=3"]).folder, treadle.train(make_recipe()).folder
+    )
+    assert torch.equal(plain.load(run / "model").model.norm.weight, plain.saved(run, 3)["model/model.norm.weight"])
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optimizer.lr=0.5", "optimizer.lr was 0.01 and is now 0.5"),
+        ("batch.rows=4", "batch.rows was 5 and is now 4"),
+        ("train.seed=1", "train.seed was 0"),
+        ("data.max_length=8", "data.max_length was auto"),
+        ("lora={}", "lora was None"),
+        ("train.steps=5", "train.steps changes the length from 3 to 5 steps"),
+        ("train.steps=2", "train.steps ends the run at step 2"),
+    ],
+)
+def test_a_change_to_the_maths_is_refused_by_name(override, message, make_recipe):
+    run = treadle.train(recipe := make_recipe(optimizer={"schedule": "linear"})).folder
+    before = (run / "recipe.yaml").read_text()
+    with pytest.raises(treadle.InputError, match=message):
+        treadle.train(recipe, [override])
+    assert (run / "recipe.yaml").read_text() == before
+
+
+def test_data_model_and_template_are_known_by_their_contents(make_recipe, tmp_path):
+    rows = [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": text}]} for text in "bcd"]
+    treadle.train(recipe := make_recipe(rows=rows))
+    data, model = shutil.copy(recipe["data"]["train"], tmp_path / "moved.jsonl"), tmp_path / "moved"
+    shutil.copytree(recipe["model"]["name"], model)
+    moved = [f"data.train={data}", f"model.name={model}"]
+    free = ["train.steps=4", "batch.micro_tokens=8", "output.keep=1", "train.recompute=full", f"data.eval={data}"]
+    assert [row["step"] for row in treadle.train(recipe, moved + free).metrics] == [1, 2, 3, 4]
+
+    def refused(message):
+        with pytest.raises(treadle.InputError, match=message):
+            treadle.train(recipe, [*moved, "train.steps=5"])
+
+    (model / "chat_template.jinja").write_text("Hello. " + tiny.CHATML)
+    refused("the model's template or tokenizer")
+    tiny.write_rows(data, rows[::-1])
+    refused(r"data\.train: .*moved\.jsonl differs")
+    tiny.save(tiny.build("llama", initializer_range=0.2), model)
+    refused(r"model\.name: .* has other weights")
+
+
+def test_a_failed_save_loses_nothing(make_recipe, monkeypatch, capsys):
+    unbroken, recipe, write = (
+        treadle.train(make_recipe()).folder,
+        make_recipe(output={"keep": 1}),
+        checkpoint.write_file,
+    )
+
+    def full_disk(path, *arguments):
+        if "step-2" in str(path):
+            path.write_bytes(b"half")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, *arguments)
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(treadle.TreadleError, match=r"Step 2 could not be saved.*No space"),
+    ):
+        patch.setattr(checkpoint, "write_file", full_disk)
+        treadle.train(recipe)
+    assert names(folder_of(recipe)) == ["step-1", "step-2.partial"]
+    with (folder_of(recipe) / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "lo')
+    plain.assert_identical(treadle.train(recipe).folder, unbroken)
+    assert "Removed step-2.partial" in capsys.readouterr().out
+    assert names(folder_of(recipe)) == ["step-3"]
+
+
+def test_a_slow_save_holds_the_weights_of_its_own_step(make_recipe, monkeypatch):
+    """It is written while the next step runs, from the live tensors."""
+    import threading
+
+    expected, write, next_step = treadle.train(make_recipe()).folder, checkpoint.write_file, threading.Event()
+    at_call(monkeypatch, [2], lambda loss: next_step.set() or loss)
+
+    def slow(*arguments):
+        assert next_step.wait(30), "training waited for the save"
+        threading.Event().wait(0.3)
+        write(*arguments)
+
+    monkeypatch.setattr(checkpoint, "write_file", slow)
+    torch.testing.assert_close(
+        plain.saved(treadle.train(make_recipe()).folder, 1), plain.saved(expected, 1), rtol=0, atol=0
+    )
+
+
+def test_a_checkpoint_is_only_safetensors_and_json_and_damage_is_named(make_recipe):
+    run = treadle.train(recipe := make_recipe()).folder
+    folder = run / "checkpoints/step-3"
+    assert sorted(path.name for path in folder.iterdir()) == ["rank-0.safetensors", "state.json"]
+    state = json.loads((folder / "state.json").read_text())
+    (folder / "state.json").write_text(json.dumps(state | {"format": 2}))
+    with pytest.raises(treadle.InputError, match="has format 2, and this treadle reads 1"):
+        treadle.train(recipe)
+    (folder / "state.json").write_text(json.dumps(state))
+    (folder / "rank-0.safetensors").write_bytes((folder / "rank-0.safetensors").read_bytes()[:-9])
+    with pytest.raises(treadle.InputError, match="step-3 is damaged"):
+        treadle.train(recipe)
+
+
+def poison(loss):
+    """A finite loss with a gradient that is not."""
+    loss.register_hook(lambda grad: grad * math.nan)
+    return loss
+
+
+def test_a_step_that_is_not_finite_is_skipped(make_recipe, monkeypatch, tiny_model, steps, capsys):
+    at_call(monkeypatch, [2], poison)
+    result = treadle.train(make_recipe())
+    assert [(row.get("skipped"), row["grad_norm"] is None) for row in result.metrics][:2] == [
+        (None, False),
+        (True, True),
+    ]
+    assert "step 2 was skipped" in capsys.readouterr().out
+    expected = plain.train(plain.load(tiny_model()), [steps[0], steps[2]])
+    plain.assert_close(plain.saved(result.folder, 3, "model/"), expected.weights, 1e-5)
+
+
+def test_a_run_that_stays_not_finite_ends_without_a_model(make_recipe, monkeypatch):
+    at_call(monkeypatch, range(2, 9), poison)
+    with pytest.raises(treadle.TreadleError, match="not finite in the last 3 steps"):
+        treadle.train(recipe := make_recipe(train={"steps": 8}))
+    assert not (folder_of(recipe) / "model").exists()
+    assert all(tensor.isfinite().all() for tensor in plain.saved(folder_of(recipe), 3).values())
+
+
+def test_weights_that_overflow_are_not_saved(make_recipe):
+    with pytest.raises(treadle.TreadleError, match="is not finite, so step 1 was not saved"):
+        treadle.train(recipe := make_recipe(optimizer={"lr": 1e30, "weight_decay": 1e30}, train={"steps": 1}))
+    assert not (folder_of(recipe) / "checkpoints/step-1").exists()
+
+
+def train_with_a_fault_on_rank_1(recipe, fault):
+    import os
+
+    if os.environ["RANK"] == "1" and fault == "nan":
+        at_call(pytest.MonkeyPatch(), [2], poison)
+    elif os.environ["RANK"] == "1":
+        checkpoint.write_file = lambda path, *_: Path("/dev/full").write_text("x")
+    return treadle.train(recipe).metrics
+
+
+def test_faults_on_one_rank_reach_all(make_recipe):
+    for metrics in ranks.run(2, ranks.call, __file__, "train_with_a_fault_on_rank_1", recipe := make_recipe(), "nan"):
+        assert [row.get("skipped") for row in metrics] == [None, True, None]
+    torch.testing.assert_close(*(plain.saved(folder_of(recipe), step) for step in (1, 2)), rtol=0, atol=0)
+    for error in ranks.run(2, ranks.call, __file__, "train_with_a_fault_on_rank_1", recipe := make_recipe(), "disk"):
+        assert "Step 1 could not be saved" in str(error)
+    assert names(folder_of(recipe)) == ["step-1.partial"]
+
+
+def test_a_folder_that_is_not_this_runs_is_left_alone(make_recipe, tmp_path):
+    recipe = make_recipe()
+    (tmp_path / "recipe.yaml").write_text(text := yaml.safe_dump(recipe))
+    with pytest.raises(treadle.InputError, match=r"output\.dir: .* has a recipe\.yaml that is not from a run"):
+        treadle.train(tmp_path / "recipe.yaml", [f"output.dir={tmp_path}"])
+    assert (tmp_path / "recipe.yaml").read_text() == text
+    with RunFolder(folder_of(recipe)).locked(), pytest.raises(treadle.InputError, match="another run is using"):
+        treadle.train(recipe)
+    shutil.rmtree(treadle.train(recipe).folder / "checkpoints")
+    with pytest.raises(treadle.InputError, match="has a model but no checkpoint"):
+        treadle.train(recipe)
