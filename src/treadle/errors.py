@@ -15,7 +15,7 @@ class InputError(TreadleError):
     status = 2
 
 
-class Stopped(KeyboardInterrupt):
+class Stopped(BaseException):
     """A signal ended the run. Like any Ctrl-C, it passes through `except Exception`."""
 
     def __init__(self, number: int, detail: str = "") -> None:

@@ -1,6 +1,7 @@
 """`treadle verify` passes on sound code, and catches each fault that is planted in it."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -45,14 +46,16 @@ def test_sound_code_passes(family, sections, make_recipe):
 
 
 def test_a_large_model_is_shrunk_without_its_weights_and_tried_in_its_layout(make_recipe, tmp_path):
-    config = AutoConfig.for_model("qwen3_moe", vocab_size=tiny.VOCABULARY, num_hidden_layers=48, attention_dropout=0.1)
+    config = AutoConfig.for_model(
+        "qwen3_moe", vocab_size=tiny.VOCABULARY, num_hidden_layers=384, num_experts=16, attention_dropout=0.1
+    )
     config.save_pretrained(tmp_path / "30b")
     tiny.tokenizer().save_pretrained(tmp_path / "30b")
     recipe = make_recipe(tmp_path / "30b", parallel={"shard": 64, "expert": 8})
     checks = treadle.verify(recipe)
     assert failures(checks) == {}
     details = {check["name"]: check["detail"] for check in checks}
-    assert "shrunk from 29," in details["parity"]
+    assert re.search(r"shrunk from 3\d(,\d{3}){3} weights", details["parity"])
     assert "cut down from shard 64, expert 8 to shard 2, expert 2" in details["parallel"]
     with pytest.raises(treadle.InputError, match=r"parallel\.tensor: 8 does not fit"):
         treadle.verify(recipe, ["parallel.tensor=8"])

@@ -44,7 +44,7 @@ def recipe_file(make_recipe, tmp_path):
 
 @pytest.mark.parametrize("lora", [{}, {"lora": {"rank": 16}}], ids=["full", "lora"])
 def test_train_export_and_generate(lora, command, recipe_file, tmp_path, monkeypatch):
-    path, run = recipe_file(rows=CHATS, **lora)
+    path, run = recipe_file(model="qwen2", rows=CHATS, **lora)
     status, out, _ = command("train", path, "train.steps=40", "output.save_every=20")
     assert status == 0
     assert len(re.findall(r"^step \d+/40  loss [\d.]+  [\d,]+ tokens/s  \d:\d\d:\d\d left$", out, re.MULTILINE)) == 40
@@ -100,7 +100,7 @@ def test_a_terminal_gets_one_live_line(recipe_file):
     with subprocess.Popen(command, stdout=theirs, env={**os.environ, "TERM": "xterm"}) as process:
         os.close(theirs)
         shown = b""
-        with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError, match="Input/output"):
+        with os.fdopen(ours, "rb", buffering=0) as terminal, pytest.raises(OSError, match="Input/output"):
             while True:
                 shown += terminal.read(4096)
     assert process.returncode == 0

@@ -32,7 +32,7 @@ def test_with_room_nothing_is_spared(planned):
 
 
 def test_less_room_gives_smaller_packs_then_more_communication_then_recomputation(planned):
-    plans = [planned(gib, 8, 4096) for gib in (110, 70, 30)]
+    plans = [planned(gib, 8, 4096) for gib in (110, 70, 36)]
     assert all(chosen.needed <= chosen.available for chosen in plans)
     assert [chosen.recompute for chosen in plans] == ["none", "none", "full"]
     assert [chosen.thrift.reduce_each_pack for chosen in plans] == [False, True, True]

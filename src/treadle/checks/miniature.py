@@ -41,6 +41,7 @@ class Miniature:
     recipe: Recipe  # two fp32 steps in one process, each in one pack
     steps: list[list[dict[str, list[int]]]]  # the rows of each, as `input_ids` and `labels`
     sizes: Sizes  # the layout to try
+    wanted: Sizes  # the recipe's own
     layout_device: str
     notes: list[str]  # how it differs from the user's recipe
 
@@ -59,8 +60,6 @@ class Miniature:
         model, wanted = skeleton(config, trust), Sizes.of(settings, processes)
 
         sizes = _fewer_ranks(wanted)
-        if sizes != wanted:
-            notes.append(f"the layout is cut down from {wanted} to {sizes}")
         weights = sum(weight.numel() for weight in model.parameters())
         small = _shrunk(model, sizes) if weights * sizes.processes > MOST_WEIGHTS else None
         traits = probe(small or config, trust, max(map(len, samples)), torch.device("cpu"))
@@ -70,7 +69,7 @@ class Miniature:
             notes.append(f"the model is shrunk from {weights:,} weights to {count:,} random ones")
         else:
             _link(hub.fetch(recipe.model, weights=True), folder / "model")
-        _without_dropout(folder / "model" / "config.json")
+        without_dropout(folder / "model" / "config.json")
         encoder.tokenizer.save_pretrained(folder / "model")
 
         size = max(3, sizes.replicate * sizes.shard + 1)  # so that ranks get unequal shares
@@ -94,7 +93,12 @@ class Miniature:
         }
         enough = kind == "cpu" or devices.count(kind) >= sizes.processes
         return cls(
-            Recipe.model_validate(small_recipe), [rows[:size], rows[size:]], sizes, kind if enough else "cpu", notes
+            Recipe.model_validate(small_recipe),
+            [rows[:size], rows[size:]],
+            sizes,
+            wanted,
+            kind if enough else "cpu",
+            notes,
         )
 
 
@@ -162,7 +166,7 @@ def _link(source: Path, folder: Path) -> None:
             shutil.copyfile(file, folder / file.name)
 
 
-def _without_dropout(path: Path) -> None:
+def without_dropout(path: Path) -> None:
     def zeroed(config: dict[str, Any]) -> dict[str, Any]:
         random = ("dropout", "pdrop", "layerdrop", "jitter_noise", "dropout_prob", "dropout_rate")
         return {

@@ -61,6 +61,7 @@ def run_checks(recipe: Recipe) -> Iterator[Check]:
         yield trial.same_run("layout", "a pack for each sample against one for all", base, batch={"micro_tokens": 1})
 
         resume_from, how = base, "resumed from step 1"
+        cut = "" if small.sizes == small.wanted else f"cut down from {small.wanted} to "
         if small.sizes.processes > 1 or recipe.parallel.offload:
             layout = {**recipe.parallel.model_dump(), **vars(small.sizes), "processes": small.sizes.processes}
             layout["reduce_dtype"] = "fp32"
@@ -70,7 +71,7 @@ def run_checks(recipe: Recipe) -> Iterator[Check]:
                 "batch": {"micro_tokens": MOST_TOKENS},
             }
             yield trial.same_run(
-                "parallel", f"{small.sizes} on {small.layout_device} against one process", base, **changes
+                "parallel", f"{cut}{small.sizes} on {small.layout_device} against one process", base, **changes
             )
             if (ranks := RunFolder(Path(name) / "parallel")).open():
                 resume_from, how = ranks, "saved by those ranks at step 1 and resumed in one process"

@@ -67,6 +67,8 @@ class Learner:
         display.fact("model", f"{recipe.model.name} ({type(model).__name__}), training {trained:,} weights")
         if adapters:
             display.fact("lora", adapters)
+            if recipe.data.chat_template or recipe.data.stop_tokens:
+                display.fact("lora", "warning: embeddings stay frozen, so untrained special tokens stay untrained")
         display.fact("device", f"{devices.describe(device)}; {str(dtype).removeprefix('torch.')} compute; {mesh.sizes}")
         display.fact("kernels", ", ".join(f"{slot} {entry}" for slot, entry in vars(kernels).items()))
         if traits.unpackable:
