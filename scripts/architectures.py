@@ -19,6 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import treadle
 from treadle.checks.miniature import without_dropout
+from treadle.models.stock import skeleton
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import plain
@@ -52,6 +53,8 @@ def stock_step(kind, folder):
     tiny.save(transformers.AutoModelForCausalLM.from_config(config), folder)
     without_dropout(folder / "config.json")
     model, loss = plain.load(folder), 0
+    for name, weight in skeleton(model.config, False).named_parameters():  # loading thaws fixed sinusoidal tables
+        model.get_parameter(name).requires_grad_(weight.requires_grad)
     for row in ROWS:
         logits = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1]
         loss += F.cross_entropy(logits, torch.tensor(row["labels"][1:]), reduction="sum")
@@ -79,7 +82,10 @@ def outcome(kind, folder):
         found = plain.history(result.folder)
         assert abs(found.losses[0] / loss - 1) <= 1e-5, "loss"
         plain.assert_close(found.grads[0], grads, 1e-4)
-        plain.assert_close(plain.load(result.model).state_dict(), found.weights, 0)
+        exported = plain.load(result.model).state_dict()
+        for weights in (exported, found.weights) if kind == "youtu" else ():  # its class zeroes this row on loading
+            weights["model.embed_tokens.weight"][SMALL["pad_token_id"]] = 0
+        plain.assert_close(exported, found.weights, 0)
     except treadle.InputError as error:
         return "refused", str(error)
     except Exception as error:

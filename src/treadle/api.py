@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.data.files import check_files
+from treadle.parallel.cluster import find_place
 from treadle.recipe.load import RecipeLike, load_recipe
 from treadle.recipe.settings import ExportDtype, Recipe
 
@@ -21,8 +22,9 @@ class Result:
 def checked(recipe: RecipeLike, overrides: Iterable[str]) -> Recipe:
     """All the checks that need no heavy import."""
     loaded = load_recipe(recipe, overrides)
-    check_files(loaded.data.train, "data.train")
-    check_files(loaded.data.eval or (), "data.eval")
+    if find_place().world == 1:  # ranks look once they have met, or the others would wait for one that has left
+        check_files(loaded.data.train, "data.train")
+        check_files(loaded.data.eval or (), "data.eval")
     return loaded
 
 
@@ -44,11 +46,16 @@ def export(
     step: int | None = None,
     merge: bool = False,
     dtype: ExportDtype | None = None,
+    model: str | os.PathLike[str] | None = None,
 ) -> Path:
-    """Write a run's checkpoint, by default its latest, as a transformers or PEFT folder."""
+    """Write a run's checkpoint, by default its latest, as a transformers or PEFT folder.
+
+    `model` is where the run's source model is now, if it has moved.
+    """
     from treadle.training.export import export_run
 
-    return export_run(Path(run), Path(out), step, merge, dtype)
+    source = None if model is None else str(Path(model).absolute()) if Path(model).is_dir() else os.fspath(model)
+    return export_run(Path(run), Path(out), step, merge, dtype, source)
 
 
 def generate(

@@ -15,6 +15,10 @@ class InputError(TreadleError):
     status = 2
 
 
+class RankError(TreadleError):
+    """A failure of one rank, of which the others know nothing."""
+
+
 class Stopped(BaseException):
     """A signal ended the run. Like any Ctrl-C, it passes through `except Exception`."""
 

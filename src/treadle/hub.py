@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from treadle.errors import InputError, first_line
 from treadle.recipe.settings import ModelSettings
 
+TEMPLATE_ARGS = "template_args.json"  # in an export: the variables that its template had in training
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 
 

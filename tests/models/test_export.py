@@ -83,13 +83,42 @@ def test_the_merged_model_is_the_adapter_model(family, make_recipe, tiny_model, 
 
 @pytest.mark.parametrize("lora", [{}, {"lora": {"rank": 2}}], ids=["full", "lora"])
 def test_a_model_that_transformers_must_rearrange_trains_and_exports_alike(lora, make_recipe, tmp_path, monkeypatch):
+    source, place = tiny.save(tiny.build("qwen3_moe"), tmp_path / "source"), weights._place
+    rewrite(source, lambda tensors: tensors | {"mtp.0.weight": torch.randn(3, 2)})
+
     def exported(name):
-        run = treadle.train(make_recipe("qwen3_moe", **lora)).folder
+        run = treadle.train(make_recipe(source, **lora)).folder
         return stored(treadle.export(run, tmp_path / name, merge=True))
 
     sliced = exported("sliced")
-    monkeypatch.setattr(weights, "_place", lambda model, entries: None)
+    monkeypatch.setattr(weights, "_place", lambda model, entries: (None, place(model, entries)[1]))
     torch.testing.assert_close(exported("whole"), sliced, rtol=0, atol=0)
+    assert torch.equal(*(plain.load(tmp_path / name)(TOKENS).logits for name in ("whole", "sliced")))
+
+
+def test_a_run_is_exported_after_its_source_has_moved_and_keeps_the_routers_bias_wide(make_recipe, tmp_path):
+    source = tiny.save(tiny.build("deepseek_v3"), tmp_path / "source")
+    run = treadle.train(make_recipe(source)).folder
+    moved = source.rename(tmp_path / "moved")
+    with pytest.raises(treadle.InputError, match="name it with --model"):
+        treadle.export(run, tmp_path / "out")
+    tensors = stored(treadle.export(run, tmp_path / "out", dtype="bf16", model=moved))
+    assert {key.rpartition(".")[2] for key, t in tensors.items() if t.dtype != torch.bfloat16} == {
+        "e_score_correction_bias"
+    }
+
+
+def test_generate_prompts_as_training_did_and_names_a_refusal(make_recipe, tmp_path):
+    (template := tmp_path / "own.jinja").write_text(
+        "{% if messages[0].role == 'system' or mood != 'calm' %}{{ raise_exception('not like that') }}{% endif %}"
+        + tiny.CHATML
+    )
+    rows = [{"messages": [{"role": "user", "content": "ping"}, {"role": "assistant", "content": "pong"}]}]
+    data = {"chat_template": str(template), "template_args": {"mood": "calm"}}
+    model = treadle.train(make_recipe(rows=rows, data=data, train={"steps": 30})).model
+    assert treadle.generate(model, "ping") == "pong"
+    with pytest.raises(treadle.InputError, match="not like that"):
+        treadle.generate(model, "ping", system="Be brief.")
 
 
 def test_a_base_model_leaves_with_the_template_and_stop_token_of_its_training(make_recipe, tmp_path):

@@ -144,6 +144,7 @@ def test_rotary_tables_that_depend_on_length_keep_samples_apart(make_recipe, tmp
         ("gemma2", {"kernels": {"swiglu": "fused"}}, "kernels.swiglu: fused cannot run here"),
         ("llama", {"lora": {"targets": ["q_proj", "v_prj"]}}, "lora.targets: v_prj.*Did you mean v_proj"),
         ("llama", {"lora": {"targets": ["lm_head"]}}, "lora.targets: lm_head.*output head"),
+        ("gpt_oss", {"train": {"recompute": "selective"}}, "train.recompute: this model changes its products"),
         ("llama", {"moe": {"balance_loss": 0.1}}, "moe.balance_loss"),
         ("qwen3_moe", {"moe": {"bias_rate": 0.1}}, "moe.bias_rate"),
     ],
@@ -151,3 +152,13 @@ def test_rotary_tables_that_depend_on_length_keep_samples_apart(make_recipe, tmp
 def test_what_the_model_cannot_do_is_refused_by_name(family, sections, message, make_recipe):
     with pytest.raises(treadle.InputError, match=message):
         treadle.train(make_recipe(family, **sections))
+
+
+def test_a_model_that_clamps_a_product_in_place_is_never_recomputed_selectively(
+    make_recipe, tiny_model, steps, monkeypatch
+):
+    model = tiny_model("olmo", clip_qkv=0.5)
+    with pytest.raises(treadle.InputError, match="in place"):
+        treadle.train(make_recipe(model, train={"recompute": "selective"}))
+    monkeypatch.setattr("treadle.parallel.devices.memory", lambda device, sharers: 1)
+    plain.assert_same(plain.history(treadle.train(make_recipe(model)).folder), plain.train(plain.load(model), steps))

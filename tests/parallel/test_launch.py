@@ -143,6 +143,25 @@ def test_two_slurm_tasks_give_the_single_process_run(spawn, make_recipe):
     )
 
 
+def train_without_the_file_on_rank_1(recipe):
+    return treadle.train(recipe, ["data.train=absent.jsonl"] * int(os.environ["RANK"]))
+
+
+def test_bad_input_on_one_machine_reaches_the_others(make_recipe):
+    errors = ranks.run(2, ranks.call, __file__, "train_without_the_file_on_rank_1", make_recipe())
+    assert [(type(error), "absent.jsonl" in str(error)) for error in errors] == [(treadle.InputError, True)] * 2
+
+
+def test_ctrl_c_saves_even_if_it_also_ends_the_reader_of_the_output(spawn, make_recipe):
+    process = spawn(recipe := endless(make_recipe) | {"parallel": {}})
+    once_training(process)
+    process.stdout.close()
+    process.send_signal(signal.SIGINT)
+    assert process.wait(timeout=30) == 128 + signal.SIGINT
+    run = recipe["output"]["dir"]
+    assert Path(run, f"checkpoints/step-{len(plain.metrics(run))}").is_dir()
+
+
 def train_after_slow_preparation(recipe):
     from treadle.training.materials import Materials
 
@@ -179,10 +198,11 @@ def test_how_many_processes_start(kind, sizes, processes, monkeypatch):
 
 
 @pytest.mark.parametrize(("sizes", "message"), [({"shard": 16}, "needs 16 cuda devices"), ({"tensor": 3}, "is 8, but")])
-def test_sizes_that_do_not_suit_the_devices_are_refused(sizes, message, monkeypatch):
+def test_sizes_that_do_not_suit_the_devices_are_refused(sizes, message, monkeypatch, make_recipe):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     with pytest.raises(treadle.InputError, match=message):
-        count_processes(ParallelSettings(**sizes), "cuda")
+        treadle.train(make_recipe(parallel=sizes, train={"device": "cuda"}))
 
 
 NPU_TABLE = """

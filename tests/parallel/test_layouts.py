@@ -9,6 +9,9 @@ import plain
 import ranks
 import tiny
 import treadle
+from treadle.models.probe import Traits
+from treadle.parallel.fit import check_fit
+from treadle.parallel.mesh import Sizes
 
 # Step 2 has a sample with targets only at its end, so slices hold none. Step 3 is one row, so most ranks have none.
 ROWS = [
@@ -27,6 +30,7 @@ LAYOUTS = [
     ("qwen3_moe", {"shard": 2, "expert": 2}),
     ("deepseek_v3", {"shard": 4, "expert": 4}),
     ("qwen3_moe", {"replicate": 2, "expert": 2}),
+    ("mixtral", {"shard": 8, "expert": 2}),  # more ranks than experts
     ("lfm2", {"shard": 2}),
     ("llama", {"shard": 2, "tensor": 2, "pipeline": 2}),
     ("qwen3", {"replicate": 2, "tensor": 2, "sequence": 2}),
@@ -91,7 +95,7 @@ def test_full_tuning(family, layout, make_recipe, tiny_model, tmp_path):
     work = [sum(shape[1] for shape in shapes[layer]) for shapes in seen]
     once = tokens * config.num_hidden_layers * size["tensor"]
     assert once <= sum(work) < 1.4 * once  # the rest is padding, and packs that only fill in
-    assert max(work) < 0.8 * once or len(seen) == 1
+    assert max(work) < 0.8 * once
 
 
 @pytest.mark.parametrize(("family", "layout"), LORA_LAYOUTS, ids=str)
@@ -192,6 +196,22 @@ def test_ranks_draw_their_own_dropout(make_recipe, tiny_model):
 def test_a_layout_that_does_not_fit_is_refused_with_those_that_do(family, layout, message, make_recipe):
     with pytest.raises(treadle.InputError, match=message):
         ranks.train(count(layout), make_recipe(family, parallel=layout))
+
+
+def test_models_that_a_layout_would_get_wrong_are_refused():
+    def check(model, **sizes):
+        check_fit(model, Traits([], None, None, edits_products=False, plain_layers=False), Sizes(**sizes))
+
+    model = tiny.build("llama")
+    with pytest.raises(treadle.InputError, match="not just an embedding, layers and a norm"):
+        check(model, pipeline=2)
+    model.model.layers[0].mlp.experts = torch.nn.ModuleList([torch.nn.Linear(1, 1)])
+    with pytest.raises(treadle.InputError, match="experts are separate modules"):
+        check(model, replicate=2)
+    model = tiny.build("gpt_oss")
+    model.config.base_model_tp_plan = {"layers.*.self_attn.o_proj": "rowwise", "layers.*.self_attn.sinks": "colwise"}
+    with pytest.raises(treadle.InputError, match="no tensor-parallel plan"):
+        check(model, tensor=2)
 
 
 def test_one_process_is_the_plain_loop_on_these_rows(make_recipe, tiny_model):

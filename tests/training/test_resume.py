@@ -222,9 +222,10 @@ def test_a_step_that_is_not_finite_is_skipped(make_recipe, monkeypatch, tiny_mod
 def test_a_run_that_stays_not_finite_ends_without_a_model(make_recipe, monkeypatch):
     at_call(monkeypatch, range(2, 9), poison)
     with pytest.raises(treadle.TreadleError, match="not finite in the last 3 steps"):
-        treadle.train(recipe := make_recipe(train={"steps": 8}))
+        treadle.train(recipe := make_recipe(train={"steps": 8}, output={"save_every": None}))
     assert not (folder_of(recipe) / "model").exists()
-    assert all(tensor.isfinite().all() for tensor in plain.saved(folder_of(recipe), 3).values())
+    assert all(tensor.isfinite().all() for tensor in plain.saved(folder_of(recipe), 4).values())
+    assert names(folder_of(recipe)) == ["step-4"]
 
 
 def test_weights_that_overflow_are_not_saved(make_recipe):

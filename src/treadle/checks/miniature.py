@@ -21,6 +21,7 @@ from treadle.parallel import devices
 from treadle.parallel.fit import check_fit
 from treadle.parallel.mesh import Sizes
 from treadle.recipe.settings import Recipe
+from treadle.training.start import count_processes
 
 MOST_WEIGHTS = 300_000_000  # summed over the ranks
 MOST_RANKS = 8
@@ -43,6 +44,7 @@ class Miniature:
     sizes: Sizes  # the layout to try
     wanted: Sizes  # the recipe's own
     layout_device: str
+    selective: bool  # whether the model allows selective recomputation
     notes: list[str]  # how it differs from the user's recipe
 
     @classmethod
@@ -53,11 +55,8 @@ class Miniature:
         except InputError:
             kind = "cpu"
             notes.append(f"on the CPU, as there is no {recipe.train.device} device here")
-        settings = recipe.parallel
-        spare = devices.count(kind) if settings.shard == "auto" else 1
-        processes = max(spare, settings.fewest) if settings.processes == "auto" else settings.processes
         config = hub.read_config(hub.fetch(recipe.model, weights=False), trust)
-        model, wanted = skeleton(config, trust), Sizes.of(settings, processes)
+        model, wanted = skeleton(config, trust), Sizes.of(recipe.parallel, count_processes(recipe.parallel, kind))
 
         sizes = _fewer_ranks(wanted)
         weights = sum(weight.numel() for weight in model.parameters())
@@ -98,6 +97,7 @@ class Miniature:
             sizes,
             wanted,
             kind if enough else "cpu",
+            not traits.edits_products,
             notes,
         )
 

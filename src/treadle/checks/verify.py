@@ -58,16 +58,22 @@ def run_checks(recipe: Recipe) -> Iterator[Check]:
         packing, balance = trial.packing()
         yield packing
         yield from trial.against_stock(base, balance)
-        yield trial.same_run("layout", "a pack for each sample against one for all", base, batch={"micro_tokens": 1})
+        # On the real model `auto` may choose settings that save memory, which it never would on this one.
+        auto = recipe.train.recompute == "auto"
+        recompute = {"recompute": "selective" if small.selective else "full"} if auto else {}
+        what = "a pack for each sample against one for all"
+        yield trial.same_run("layout", what, base, batch={"micro_tokens": 1}, train=recompute)
 
         resume_from, how = base, "resumed from step 1"
         cut = "" if small.sizes == small.wanted else f"cut down from {small.wanted} to "
         if small.sizes.processes > 1 or recipe.parallel.offload:
             layout = {**recipe.parallel.model_dump(), **vars(small.sizes), "processes": small.sizes.processes}
             layout["reduce_dtype"] = "fp32"
+            lean = {"reshard_after_forward": True, "reduce_every": "pack"}
+            layout |= {key: value for key, value in lean.items() if layout[key] == "auto"}
             changes = {
                 "parallel": layout,
-                "train": {"device": small.layout_device},
+                "train": {"device": small.layout_device} | ({"recompute": "full"} if auto else {}),
                 "batch": {"micro_tokens": MOST_TOKENS},
             }
             yield trial.same_run(

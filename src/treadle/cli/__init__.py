@@ -6,7 +6,7 @@ import sys
 import typer
 
 from treadle.cli import export, generate, preview, train, verify
-from treadle.errors import Stopped, TreadleError
+from treadle.errors import RankError, Stopped, TreadleError
 from treadle.signals import on_signals, stop_now
 
 app = typer.Typer(
@@ -25,7 +25,7 @@ def main(arguments: list[str] | None = None) -> None:
         with on_signals(stop_now):
             app(arguments, prog_name="treadle")
     except (TreadleError, Stopped) as error:
-        # Under torchrun or Slurm, every rank meets the same bad input or signal. Each machine says so once.
-        if error.status == 1 or os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
+        # Under torchrun or Slurm, every rank meets the same error. Each machine says so once.
+        if isinstance(error, RankError) or os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
             print(f"treadle: {error}", file=sys.stderr)
         sys.exit(error.status)

@@ -14,9 +14,10 @@ def export(
     dtype: Annotated[
         str | None, typer.Option(metavar="D", help="auto, fp32, bf16 or fp16, if not output.dtype.")
     ] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="The run's source model, if it has moved.")] = None,
 ) -> None:
     """Write a checkpoint as a transformers or PEFT folder."""
     from treadle import api
 
     kind: Any = dtype
-    print(f"The model is in {api.export(run, out, step=step, merge=merge, dtype=kind)}")
+    print(f"The model is in {api.export(run, out, step=step, merge=merge, dtype=kind, model=model)}")

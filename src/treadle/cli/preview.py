@@ -26,13 +26,10 @@ def preview(
     """Show the supervised tokens and the row counts, without loading weights."""
     import json
 
-    from treadle.data.files import check_files
-    from treadle.recipe.load import load_recipe
+    from treadle.api import checked
 
-    settings = load_recipe(recipe, overrides or ())
+    settings = checked(recipe, overrides or ())
     data = settings.data
-    check_files(data.train, "data.train")
-    check_files(data.eval or (), "data.eval")
 
     from treadle.data.encode import Encoder
     from treadle.data.prepare import prepare

@@ -32,7 +32,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Layout, Rule], Tensor]
 
 
 def reference(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
-    key, value = _for_each_head(key, query), _for_each_head(value, query)
+    key, value = repeated(key, query.shape[1]), repeated(value, query.shape[1])
     results = []
     for q, k, v in _segments(layout, query, key, value):
         scores = (q @ k.mT).float() * rule.scale
@@ -51,7 +51,7 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) 
     if on_cpu:  # there the fp32 kernel is the faster one
         query, key, value = query.float(), key.float(), value.float()
     else:  # there grouped heads can rule out the memory-efficient kernel
-        key, value = _for_each_head(key, query), _for_each_head(value, query)
+        key, value = repeated(key, query.shape[1]), repeated(value, query.shape[1])
     results = []
     with torch.autocast(query.device.type, enabled=False):
         for q, k, v in _segments(layout, query, key, value):
@@ -71,7 +71,7 @@ def varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:
         options["enable_gqa"] = True
     else:
-        key, value = _for_each_head(key, query), _for_each_head(value, query)
+        key, value = repeated(key, query.shape[1]), repeated(value, query.shape[1])
     size, longest = value.shape[-1], max(layout.lengths)
     if size < query.shape[-1]:  # latent attention; the kernel wants equal sizes
         value = F.pad(value, (0, query.shape[-1] - size))
@@ -109,8 +109,9 @@ def obstacles(calls: list[Call], device: torch.device, dtype: torch.dtype) -> di
     return {"varlen": flash, "sdpa": special, "reference": None}
 
 
-def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
-    times = query.shape[1] // shared.shape[1]
+def repeated(shared: Tensor, heads: int) -> Tensor:
+    """Each key or value head as often as it takes to make `heads`, next to its copies."""
+    times = heads // shared.shape[1]
     return shared if times == 1 else shared[:, :, None].expand(-1, -1, times, -1).flatten(1, 2)
 
 

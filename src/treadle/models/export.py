@@ -16,8 +16,8 @@ from transformers.pytorch_utils import Conv1D
 from treadle import hub
 from treadle.errors import TreadleError
 from treadle.models import lora
-from treadle.models.stock import stored_names, tensors_of
-from treadle.models.storage import Entry, Piece, Shape, extent, read_into, read_whole, write_file
+from treadle.models.stock import Model, stored_names, tensors_of
+from treadle.models.storage import Entry, Piece, Shape, extent, read_header, read_into, read_whole, write_file
 from treadle.models.weights import SourceModel
 from treadle.recipe.settings import LoraSettings, ModelSettings
 
@@ -36,7 +36,7 @@ class Trained:
     def write_adapter(self, out: Path, base: ModelSettings, dtype: torch.dtype | None) -> None:
         assert self.adapter is not None
         config = lora.peft_config(
-            self.source.skeleton(), self.adapter, base_model_name_or_path=base.name, revision=base.revision
+            self._skeleton, self.adapter, base_model_name_or_path=base.name, revision=base.revision
         )
         config.inference_mode = True
         config.save_pretrained(out)
@@ -56,8 +56,14 @@ class Trained:
             return
         homes = {piece.entry: (name, piece) for name, pieces in self.source.pieces.items() for piece in pieces}
 
+        buffers = dict(self._skeleton.named_buffers())
+
         def kind(entry: Entry) -> torch.dtype:
-            return dtype if dtype and entry.dtype.is_floating_point else entry.dtype
+            if not dtype or not entry.dtype.is_floating_point:
+                return entry.dtype
+            # A buffer is never narrowed: in 16 bits, DeepSeek's router bias would pick other experts.
+            buffer = entry in homes and homes[entry][0] in buffers
+            return torch.promote_types(dtype, entry.dtype) if buffer else dtype
 
         def produce(entries: dict[str, Entry], key: str) -> Tensor:
             entry = entries[key]
@@ -72,10 +78,7 @@ class Trained:
         for name, entries in files.items():
             shapes = {key: (entry.shape, kind(entry)) for key, entry in entries.items()}
             write_file(out / name, shapes, functools.partial(produce, entries), {})
-        if list(files) != ["model.safetensors"]:
-            size = sum(math.prod(entry.shape) * kind(entry).itemsize for entry in self.source.entries)
-            where = {entry.key: entry.file.name for entry in self.source.entries}
-            (out / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": where}, indent=2))
+        _write_index(out)
         self._correct_config(out / "config.json", dtype)
 
     def _value(self, name: str, offset: Shape, size: Shape, original: Callable[[], Tensor]) -> Tensor:
@@ -88,11 +91,11 @@ class Trained:
             return original()
         change = read_whole(self.tensors[module + lora.B]) @ read_whole(self.tensors[module + lora.A])
         change *= self.adapter.alpha / self.adapter.rank
-        return original().float() + (change.T if module in self._transposed else change)
+        return original().float() + (change.T if isinstance(self._skeleton.get_submodule(module), Conv1D) else change)
 
     @functools.cached_property
-    def _transposed(self) -> set[str]:
-        return {name for name, module in self.source.skeleton().named_modules() if isinstance(module, Conv1D)}
+    def _skeleton(self) -> Model:
+        return self.source.skeleton()
 
     @torch.no_grad()
     def _write_through_transformers(self, out: Path, dtype: torch.dtype | None) -> None:
@@ -105,6 +108,12 @@ class Trained:
                 )
         model.generation_config = hub.read_generation_config(out, model.config)
         model.save_pretrained(out)
+        if spare := {entry.key: entry for entry in self.source.spare}:
+            if (out / "model.safetensors").exists():
+                (out / "model.safetensors").rename(out / "model-trained.safetensors")
+            shapes = {key: (entry.shape, entry.dtype) for key, entry in spare.items()}
+            write_file(out / "model-spare.safetensors", shapes, lambda key: spare[key].read(), {})
+            _write_index(out)
 
     def _correct_config(self, path: Path, dtype: torch.dtype | None) -> None:
         config = json.loads(path.read_bytes())
@@ -115,6 +124,14 @@ class Trained:
             if part.get("tie_word_embeddings"):
                 part["tie_word_embeddings"] = self.source.config.tie_word_embeddings
         path.write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _write_index(out: Path) -> None:
+    if not (out / "model.safetensors").exists():
+        entries = [entry for path in sorted(out.glob("*.safetensors")) for entry in read_header(path)[0]]
+        size = sum(math.prod(entry.shape) * entry.dtype.itemsize for entry in entries)
+        where = {entry.key: entry.file.name for entry in entries}
+        (out / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": where}, indent=2))
 
 
 def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

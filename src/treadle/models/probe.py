@@ -4,6 +4,7 @@ Tensors of one shape share their memory, so even the largest model is probed in 
 """
 
 import functools
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +18,9 @@ from treadle.errors import first_line
 from treadle.kernels.attention import Attend, Call, Layout, Rule, reference
 from treadle.kernels.head import Squash
 from treadle.models.attention import PACKED, Unpackable
+from treadle.models.moe import experts_of
 from treadle.models.network import intercepting, run_stock
-from treadle.models.stock import Model, replace_parameters, skeleton
+from treadle.models.stock import Model, layers_of, replace_parameters, skeleton
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Traits:
     calls: list[Call]  # what its layers ask of attention
     unpackable: str | None  # why samples cannot share a forward pass
     squash: Squash | None  # None if the head is more than a linear layer, a scale and a cap
+    edits_products: bool  # it changes a matrix product in place, so that one cannot be kept for recomputation
+    plain_layers: bool  # each layer gives the next just one tensor
 
 
 def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.device) -> Traits:
@@ -41,9 +45,10 @@ def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.devi
         return reference(query, key, value, layout, rule)
 
     with torch.no_grad():
+        edits_products, plain_layers = _habits(model, alone)
         squash = _squash(model, alone)
         unpackable = _length_dependence(config.get_text_config(), longest) or _leak(model, alone, packed, recording)
-    return Traits(calls, unpackable, squash)
+    return Traits(calls, unpackable, squash, edits_products, plain_layers)
 
 
 def _with_random_weights(model: Model, device: torch.device) -> Model:
@@ -60,6 +65,19 @@ def _with_random_weights(model: Model, device: torch.device) -> Model:
     replace_parameters(model, {p: values(p.shape, name.endswith("bias")) for name, p in model.named_parameters()})
     model.set_experts_implementation("eager")
     return model.to(device)
+
+
+def _habits(model: Model, pack: Pack) -> tuple[bool, bool]:
+    products: list[tuple[Tensor, int]] = []
+    results: list[Any] = []
+    with ExitStack() as hooks:
+        for layer in layers_of(model):
+            hooks.enter_context(layer.register_forward_hook(lambda _, inputs, result: results.append(result)))
+            for linear in (module for module in layer.modules() if type(module) is nn.Linear):
+                hooks.enter_context(linear.register_forward_hook(lambda _, inputs, y: products.append((y, y._version))))
+        run_stock(model, pack, None)
+    biased = any(stack.has_bias for stack in experts_of(model).values())  # added to the grouped product in place
+    return biased or any(y._version != made for y, made in products), all(map(torch.is_tensor, results))
 
 
 def _leak(model: Model, alone: Pack, packed: Pack, attend: Attend) -> str | None:

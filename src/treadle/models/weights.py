@@ -30,6 +30,7 @@ class SourceModel:
     config: Any
     trust_remote_code: bool
     entries: list[Entry]
+    spare: list[Entry]  # those that the model's class does not hold
     # By stored name. None if transformers must rearrange the tensors, which it does with the whole model in memory.
     pieces: dict[str, list[Piece]] | None
 
@@ -39,9 +40,9 @@ class SourceModel:
         model = skeleton(config, settings.trust_remote_code)
         folder = hub.fetch(settings, weights=True)
         entries = [entry for path in _weight_files(folder) for entry in read_header(path)[0]]
-        placed = _place(model, entries)
+        placed, spare = _place(model, entries)
         if placed is None:
-            return cls(folder, config, settings.trust_remote_code, entries, None)
+            return cls(folder, config, settings.trust_remote_code, entries, spare, None)
         if _stored_untied(model, placed):
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
             model = skeleton(config, settings.trust_remote_code)
@@ -55,7 +56,7 @@ class SourceModel:
                 raise InputError(
                     f"model.name: {name} is {extent(pieces[name])}, but its config says {(*weight.shape,)}"
                 )
-        return cls(folder, config, settings.trust_remote_code, entries, {n: p for n, p in pieces.items() if p})
+        return cls(folder, config, settings.trust_remote_code, entries, spare, {n: p for n, p in pieces.items() if p})
 
     def skeleton(self) -> Model:
         return skeleton(self.config, self.trust_remote_code)
@@ -110,12 +111,13 @@ def _weight_files(folder: Path) -> list[Path]:
         raise InputError(f"model.name: {index} has no readable weight_map") from None
 
 
-def _place(model: Model, entries: list[Entry]) -> dict[str, list[Piece]] | None:
+def _place(model: Model, entries: list[Entry]) -> tuple[dict[str, list[Piece]] | None, list[Entry]]:
     transforms = get_model_conversion_mapping(model)
     renamings = [rule for rule in transforms if isinstance(rule, rules.WeightRenaming)]
     converters = [rule for rule in transforms if isinstance(rule, rules.WeightConverter)]
     held = dict(tensors_of(model))
     placed: dict[str, list[Piece]] = {}
+    spare = []
     parts: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
     for entry in sorted(entries, key=lambda entry: rules.dot_natural_key(entry.key)):
         path, pattern = rules.rename_source_key(entry.key, renamings, converters, model.base_model_prefix, held)
@@ -125,15 +127,17 @@ def _place(model: Model, entries: list[Entry]) -> dict[str, list[Piece]] | None:
             placed[path] = [Piece(entry, (0,) * len(entry.shape))]
         elif path in held:
             parts[path][pattern].append(entry)
+        else:
+            spare.append(entry)
     for path, groups in parts.items():
         converter = next(rule for rule in converters if set(groups) <= set(rule.source_patterns))
         kinds = [type(operation).__name__ for operation in converter.operations]
         if kinds not in (["MergeModulelist"], ["MergeModulelist", "Concatenate"]) or converter.operations[0].dim:
-            return None
+            return None, spare
         placed[path] = _stacked(
             [groups[p] for p in converter.source_patterns if p in groups], converter.operations[-1].dim
         )
-    return placed
+    return placed, spare
 
 
 def _stacked(groups: list[list[Entry]], dim: int) -> list[Piece]:

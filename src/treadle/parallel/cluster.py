@@ -13,8 +13,7 @@ from treadle.errors import InputError
 from treadle.recipe.settings import ParallelSettings
 
 STORE = "TREADLE_STORE"  # set by our own launcher: a file through which its ranks meet, so no port is opened for it
-# For waits whose length depends on the data or the model: another rank tokenising, loading or exporting.
-PATIENCE = timedelta(days=1)
+START = timedelta(minutes=30)  # for the last rank to start
 
 _runs = itertools.count()
 
@@ -68,11 +67,11 @@ def joined(place: Place, backend: str | None, settings: ParallelSettings) -> Ite
         os.environ.update(on_loopback())
     store: dist.Store = dist.HashStore()
     if place.world > 1 and place.address:
-        store = next(dist.rendezvous(place.address, place.rank, place.world, timeout=PATIENCE))[0]
+        store = next(dist.rendezvous(place.address, place.rank, place.world, timeout=START))[0]
         # torchrun's store outlives a run, and a restart.
         store = dist.PrefixStore(f"treadle/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_runs)}", store)
         store.set(f"ready/{place.rank}", "")
-        store.wait([f"ready/{rank}" for rank in range(place.world)], PATIENCE)
+        store.wait([f"ready/{rank}" for rank in range(place.world)], START)
     timeout = timedelta(seconds=settings.timeout)
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world, timeout=timeout)
     try:

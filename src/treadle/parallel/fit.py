@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
+from torch import nn
+
 from treadle.errors import InputError
 from treadle.models.moe import experts_of
 from treadle.models.probe import Traits
@@ -20,6 +22,10 @@ def check_fit(model: Model, traits: Traits, sizes: Sizes) -> None:
         return lambda size: bool(counts) and all(count % size == 0 for count in counts)
 
     experts = {stack.num_experts for stack in experts_of(model).values()}
+    # FSDP adds up the gradients that exist, in order, so ranks with different idle experts would mix theirs up.
+    if any(isinstance(part, nn.ModuleList) and "expert" in name for name, part in layers_of(model).named_modules()):
+        for key in ("replicate", "shard", "sequence"):
+            require(key, lambda size: size == 1, "its experts are separate modules, and not one stack")
     if sizes.tensor > 1:
         widths = tensor.must_divide(model)
         widths |= {"experts": min(experts)} if widths and experts else {}
@@ -35,7 +41,11 @@ def check_fit(model: Model, traits: Traits, sizes: Sizes) -> None:
         heads = {call.heads // (sizes.tensor if tensor.splits_heads(model) else 1) for call in traits.calls}
         require("sequence", divides(heads), f"it must divide its {min(heads, default=0)} attention heads{_each(sizes)}")
     if sizes.pipeline > 1:
-        require("pipeline", lambda _: pipeline.splittable(model), "it is not just an embedding, layers and a norm")
+        require(
+            "pipeline",
+            lambda _: traits.plain_layers and pipeline.splittable(model),
+            "it is not just an embedding, layers and a norm",
+        )
         count = len(layers_of(model))
         require("pipeline", lambda size: size <= count, f"it has {count} layers")
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import Shard
 
 from treadle.models.moe import experts_of
 from treadle.models.network import Network
@@ -23,6 +25,11 @@ class Thrift:
     reduce_each_pack: bool  # keep only a shard of the gradients, rather than whole ones until the end of the step
 
 
+def _placement(ranks: int, weight: nn.Parameter) -> Shard:
+    """A stack of fewer experts than ranks is split within each expert, or some ranks would hold it all."""
+    return Shard(1 if weight.ndim == 3 and weight.shape[0] % ranks and not weight.shape[1] % ranks else 0)
+
+
 class Sharding:
     """Where the mesh gives FSDP no work, it has no units and does nothing."""
 
@@ -35,12 +42,18 @@ class Sharding:
                 mp_policy=MixedPrecisionPolicy(network.dtype, reduce_dtype, cast_forward_inputs=False),
                 offload_policy=CPUOffloadPolicy(mesh.device.type != "cpu") if settings.offload else OffloadPolicy(),
             )
+
+            def split(module: nn.Module, over: DeviceMesh | None, reshard: bool) -> None:
+                assert over is not None
+                placement = functools.partial(_placement, over.size(over.ndim - 1))
+                apply(module, mesh=over, reshard_after_forward=reshard, shard_placement_fn=placement)
+
             for stack in experts_of(network).values() if mesh.expert.size > 1 else ():
-                apply(stack, mesh=mesh.sparse, reshard_after_forward=thrift.reshard)
+                split(stack, mesh.sparse, thrift.reshard)
             for layer in layers_of(network.model):
                 if next(layer.parameters(), None) is not None:
-                    apply(layer, mesh=mesh.dense, reshard_after_forward=thrift.reshard)
-            apply(network, mesh=mesh.dense, reshard_after_forward=False)  # the backward pass starts with its weights
+                    split(layer, mesh.dense, thrift.reshard)
+            split(network, mesh.dense, False)  # the backward pass starts with its weights
             # About views that are later changed in place, which ours are not.
             warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         self.units = [module for module in network.modules() if isinstance(module, FSDPModule)]

@@ -14,10 +14,12 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from treadle.errors import InputError, TreadleError
-from treadle.parallel.cluster import PATIENCE
 from treadle.recipe.settings import ParallelSettings
 
 T = TypeVar("T")
+
+# For waits whose length depends on the data or the model: another rank tokenising, loading or exporting.
+PATIENCE = timedelta(days=1)
 
 # Making a group is a collective and holds sockets, so runs in one process share theirs.
 _groups: weakref.WeakKeyDictionary[ProcessGroup, dict[Any, ProcessGroup]] = weakref.WeakKeyDictionary()
@@ -93,6 +95,8 @@ class Mesh:
         self.tensor = self._axis(samples, 3)
         self.expert = self._axis(experts, 3)
         self.ends = self._axis(samples[sorted({0, sizes.pipeline - 1})], 0)  # the two stages that hold a tied weight
+        if self.pipeline.group:  # NCCL wants every member in a group's first call, which a send would not have
+            dist.all_reduce(torch.zeros(1, device=device), group=self.pipeline.group)
         # FSDP's meshes of (replicate, shard), for experts and for the other weights. None where it has no work.
         self.dense = self.sparse = None
         if self.data.size * self.sequence.size > 1 or settings.offload:

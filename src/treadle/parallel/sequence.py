@@ -5,7 +5,7 @@ import math
 
 from torch import Tensor
 
-from treadle.kernels.attention import Attend, Layout, Rule
+from treadle.kernels.attention import Attend, Layout, Rule, repeated
 from treadle.parallel.collectives import exchange
 from treadle.parallel.mesh import Axis
 
@@ -13,8 +13,7 @@ from treadle.parallel.mesh import Axis
 def across_ranks(attend: Attend, axis: Axis) -> Attend:
     def by_heads(x: Tensor) -> Tensor:  # [tokens / ranks, heads, size] -> [tokens, heads / ranks, size]
         # Key-value heads are repeated until they go round. Each copy still lies with the queries that use it.
-        if (times := axis.size // math.gcd(axis.size, x.shape[1])) > 1:
-            x = x[:, :, None].expand(-1, -1, times, -1).flatten(1, 2)
+        x = repeated(x, math.lcm(axis.size, x.shape[1]))
         return exchange(x.unflatten(1, (axis.size, -1)).transpose(0, 1), axis).flatten(0, 1)
 
     def ulysses(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.models.stock import Model
+from treadle.models.stock import Model, layers_of
 from treadle.models.swaps import wrap_forward
 from treadle.parallel.collectives import fan_in, fan_out
 from treadle.parallel.mesh import Axis
@@ -36,6 +36,9 @@ def planned(model: Model) -> dict[str, str]:
         for pattern, style in patterns.items()
         if style in STYLES and re.fullmatch(pattern, name)
     }
+    bare = (name for name, _ in layers_of(model).named_parameters(prefix="layers"))
+    if any(style in STYLES and re.fullmatch(pattern, name) for name in bare for pattern, style in patterns.items()):
+        return {}  # it also splits a weight that is no linear layer's, such as attention sinks
     blocks = {_block(name) for name, style in styles.items() if STYLES[style]}
     if any(block.rpartition(".")[2].isdigit() for block in blocks):  # a whole layer has a residual, which is no addend
         return {}

@@ -247,7 +247,7 @@ class ParallelSettings(Section):
     pipeline: Count = 1
     """Stages that split the layers."""
     reduce_dtype: Literal["fp32", "bf16"] = "fp32"
-    """The dtype in which ranks add up gradients."""
+    """The dtype in which FSDP adds up gradients: over ranks, and over the packs that it reduces together."""
     reshard_after_forward: bool | Auto = "auto"
     """Free each layer's gathered weights after use. `auto` keeps them through a step where memory allows."""
     reduce_every: Literal["auto", "step", "pack"] = "auto"

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from transformers import GenerationConfig, TextStreamer
 
 from treadle import hub
-from treadle.errors import InputError
+from treadle.errors import InputError, first_line
 from treadle.models.weights import SourceModel
 from treadle.parallel import devices
 from treadle.recipe.settings import ModelSettings
@@ -43,6 +44,8 @@ class Chat:
         named = hub.read_generation_config(home, self.model.config).eos_token_id
         stops = [self.tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
         self.stop_ids = [stop for stop in stops if stop is not None]
+        given = home / hub.TEMPLATE_ARGS
+        self.template_args = json.loads(given.read_bytes()) if given.is_file() else {}
         self.raw = raw or not self.tokenizer.chat_template
         if self.raw and system:
             raise InputError("A system message needs a chat template, and none is in use")
@@ -53,11 +56,7 @@ class Chat:
     ) -> str:
         """`show` gets the answer piece by piece, as it is made."""
         messages = [*self.messages, {"role": "user", "content": prompt}]
-        text = (
-            prompt
-            if self.raw
-            else self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        )
+        text = prompt if self.raw else self._rendered(messages)
         ids = self.tokenizer(text, add_special_tokens=self.raw, return_tensors="pt").input_ids.to(self.device)
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         room = limit - ids.shape[1] if limit else max_tokens
@@ -83,6 +82,13 @@ class Chat:
         reply = str(self.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True))
         self.messages = [*messages, {"role": "assistant", "content": reply}]
         return reply
+
+    def _rendered(self, messages: list[dict[str, str]]) -> str:
+        try:
+            options = {"add_generation_prompt": True, "tokenize": False, **self.template_args}
+            return str(self.tokenizer.apply_chat_template(messages, **options))
+        except TemplateError as error:
+            raise InputError(f"The model's chat template refuses this conversation: {first_line(error)}") from None
 
 
 def _find(model: ModelSettings) -> Path:

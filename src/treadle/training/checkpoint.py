@@ -31,6 +31,7 @@ class Inputs:
     recipe: dict[str, Any]
     total: int  # steps
     model: str
+    commit: str | None  # of a model from the hub
     files: list[tuple[str, str]]  # each training file's path and digest
     tokens: str
 
@@ -98,10 +99,10 @@ def flush(path: Path) -> None:
 class Saver:
     """Writes in a thread while the next step runs. The folder gets its name when every rank's file is whole."""
 
-    def __init__(self, checkpoints: Path, mesh: Mesh, keep: int | None) -> None:
+    def __init__(self, checkpoints: Path, mesh: Mesh, keep: int | None, offload: bool) -> None:
         self.checkpoints, self.mesh, self.keep = checkpoints, mesh, keep
         self.step: int | None = None  # the one being written
-        self.borrows = False  # whether the thread reads the live tensors, so that they must not change yet
+        self.borrows = offload or mesh.device.type == "cpu"  # it reads the live tensors, which must not change yet
         self._writing: Future[None] | None = None
 
     @property
@@ -113,7 +114,7 @@ class Saver:
         mine = [shard for shard in shards if shard.owner and shard.local.numel()]
         # From an accelerator this is a copy. On the host it is none, which would double the run's memory.
         tensors = {shard.name: shard.local.detach().cpu() for shard in mine}
-        self.step, self.borrows = state.step, any(shard.local.is_cpu for shard in shards)
+        self.step = state.step
         thread = ThreadPoolExecutor(1)
         self._writing = thread.submit(self._write, state, tensors, {shard.name: shard.offset for shard in mine})
         thread.shutdown(wait=False)

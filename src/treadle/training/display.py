@@ -23,7 +23,10 @@ class Display:
 
     def say(self, text: str) -> None:
         if self.speaks:
-            print(printable(text), flush=True)
+            try:
+                print(printable(text), flush=True)
+            except BrokenPipeError:  # Ctrl-C ends `tee` too, and the run has yet to be saved
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     def interject(self, text: str) -> None:
         """From a signal handler, which may have interrupted a `print`."""

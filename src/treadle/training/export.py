@@ -14,7 +14,9 @@ from treadle.training.folder import RunFolder
 STAMP = "treadle.json"
 
 
-def export_run(run: Path, out: Path, step: int | None, merge: bool, dtype: str | None) -> Path:
+def export_run(
+    run: Path, out: Path, step: int | None, merge: bool, dtype: str | None, model: str | None = None
+) -> Path:
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"dtype: {dtype} is not one of {', '.join(DTYPES)}")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -23,9 +25,15 @@ def export_run(run: Path, out: Path, step: int | None, merge: bool, dtype: str |
     if (checkpoint := folder.open(step)) is None:
         raise InputError(f"{run} is not a run folder with a checkpoint")
     recipe = Recipe.model_validate(checkpoint.state.inputs.recipe)
-    source = SourceModel.open(recipe.model)
-    if source.fingerprint != checkpoint.state.inputs.model:
-        raise InputError(f"model.name: {recipe.model.name} is no longer the model that this run started from")
+    where = {"name": model, "revision": None} if model else {"revision": checkpoint.state.inputs.commit}
+    settings = recipe.model.model_copy(update=where)
+    try:
+        source = SourceModel.open(settings)
+        if source.fingerprint != checkpoint.state.inputs.model:
+            raise InputError(f"model.name: {settings.name} is no longer the model that this run started from")
+    except InputError as error:
+        raise InputError(f"{error}. If the source model has moved, name it with --model") from None
+    recipe = recipe.model_copy(update={"model": settings}) if model else recipe
     write_export(folder, checkpoint, source, recipe, out.resolve(), merge=merge, dtype=dtype or recipe.output.dtype)
     return out
 

@@ -61,7 +61,7 @@ class Learner:
         frozen = [weight for weight in model.parameters() if not weight.requires_grad and weight.ndim > 1]
         replace_parameters(model, {weight: weight.to(dtype) for weight in frozen if dtype != weight.dtype})
         estimate = Estimate(model, kernels, mesh.sizes, device, dtype, recipe.parallel.offload)
-        chosen = plan(recipe, estimate, longest, min(mesh.gather(memory)))
+        chosen = plan(recipe, estimate, longest, min(mesh.gather(memory)), not traits.edits_products)
 
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         display.fact("model", f"{recipe.model.name} ({type(model).__name__}), training {trained:,} weights")

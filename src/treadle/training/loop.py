@@ -39,17 +39,21 @@ def train_steps(run: Run) -> None:
                 row["eval/loss"] = _held_out_loss(run)
             run.log(row)
 
-            if skips == min(MOST_SKIPS, total):
-                run.finish_saving()
-                raise TreadleError(
-                    f"The loss or gradient was not finite in the last {skips} steps, so they were skipped. "
-                    "Try a lower optimizer.lr, or train.precision: fp32."
-                )
-            if stop.agreed or _due(number, recipe.output.save_every, total):
+            diverged = skips == min(MOST_SKIPS, total)
+            if diverged:  # keep the good weights, if there are any, but never as a finished run
+                saves = learner.optimizer.updates > 0 and number < total
+            else:
+                saves = bool(stop.agreed) or _due(number, recipe.output.save_every, total)
+            if saves:
                 run.save(number, step.position)
-            if stop.agreed:
+            if diverged or stop.agreed:
                 run.finish_saving()
-                raise Stopped(stop.agreed, f"Step {number} is saved; the same command goes on from there.")
+                if stop.agreed and not diverged:
+                    raise Stopped(stop.agreed, f"Step {number} is saved; the same command goes on from there.")
+                raise TreadleError(
+                    f"The loss or gradient was not finite in the last {skips} steps, so they were skipped. Try "
+                    "train.precision: fp32, or a lower optimizer.lr in a new output.dir."
+                )
         run.finish_saving()
 
 

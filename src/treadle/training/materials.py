@@ -2,7 +2,9 @@
 
 import copy
 import itertools
+import json
 from dataclasses import dataclass
+from pathlib import Path
 
 from treadle import hub
 from treadle.data.encode import Encoder
@@ -20,7 +22,7 @@ from treadle.training.resume import digest
 
 @dataclass(frozen=True)
 class Materials:
-    """All that is read before the ranks meet, so that none waits for it inside a collective."""
+    """All that is read before the model is built. Each rank reads it for itself."""
 
     model: SourceModel
     encoder: Encoder
@@ -37,7 +39,10 @@ class Materials:
         held_out = prepare(data.eval, data, encoder, "data.eval") if data.eval else None
         model, source = SourceModel.open(recipe.model), DataSource(train.samples, recipe)
         files = list(train.digests.items())
-        inputs = Inputs(recipe.model_dump(mode="json"), source.total, model.fingerprint, files, digest(train.samples))
+        commit = None if Path(recipe.model.name).is_dir() else model.folder.name
+        inputs = Inputs(
+            recipe.model_dump(mode="json"), source.total, model.fingerprint, commit, files, digest(train.samples)
+        )
         return cls(model, encoder, train, held_out, source, inputs)
 
     @property
@@ -59,6 +64,9 @@ class Materials:
         generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
         generation._from_model_config = False  # or transformers would go back to the config's stop token
         generation.to_json_file(folder.tokenizer / "generation_config.json")
+        (folder.tokenizer / hub.TEMPLATE_ARGS).write_text(
+            json.dumps(self.inputs.recipe["data"]["template_args"]) + "\n"
+        )
 
     def export(self, recipe: Recipe, folder: RunFolder, step: int | None) -> None:
         """A step's checkpoint to `exports/`, or else the latest to `model/`."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from treadle.errors import InputError
 from treadle.kernels.head import chunk_logits
 from treadle.kernels.slots import Kernels
 from treadle.models.moe import experts_of
@@ -85,15 +86,17 @@ class Estimate:
         return total + 12 * (min(logits, chunk_logits(self.device)) if self.kernels.head == "chunked" else logits)
 
 
-def plan(recipe: Recipe, estimate: Estimate, longest: int, available: float) -> Plan:
+def plan(recipe: Recipe, estimate: Estimate, longest: int, available: float, selective: bool = True) -> Plan:
     """The fastest settings that fit, or else the leanest. A pack must hold the longest sample in any case."""
+    if recipe.train.recompute == "selective" and not selective:
+        raise InputError("train.recompute: this model changes its products in place, so use full in place of selective")
     enough = ENOUGH.get((estimate.device.type, estimate.dtype), ENOUGH_ELSEWHERE) * estimate.sizes.sequence
 
     def choices(given: Any, fastest_first: list[Any]) -> list[Any]:
         return fastest_first if given == "auto" else [given]
 
     options = itertools.product(
-        choices(recipe.train.recompute, ["none", "selective", "full"]),
+        choices(recipe.train.recompute, ["none", "selective", "full"] if selective else ["none", "full"]),
         choices(recipe.parallel.reduce_every, ["step", "pack"]),
         choices(recipe.parallel.reshard_after_forward, [False, True]),
         choices(recipe.batch.micro_tokens, [enough >> halvings for halvings in range(4)]),

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import torch
 
-from treadle.errors import TreadleError
+from treadle.errors import RankError
 from treadle.parallel import devices
 from treadle.parallel.cluster import Place, find_place, joined
 from treadle.parallel.heap import tuned_heap
@@ -23,12 +23,13 @@ from treadle.training.run import Run
 
 
 def run_rank(recipe: Recipe, place: Place, device: torch.device) -> None:
-    materials, folder = Materials.read(recipe), RunFolder.of(recipe)
+    folder = RunFolder.of(recipe)
     with ExitStack() as stack:
         stack.enter_context(devices.working_on(device, recipe.train.deterministic))
         stack.enter_context(joined(place, devices.BACKENDS.get(device.type), recipe.parallel))
         mesh = Mesh(recipe.parallel, device)
         display = Display(speaks=mesh.rank == 0)
+        materials = mesh.together(lambda: Materials.read(recipe))
         mesh.first(lambda: stack.enter_context(folder.locked()))
         checkpoint = mesh.together(folder.open)
         if checkpoint:
@@ -42,7 +43,7 @@ def run_rank(recipe: Recipe, place: Place, device: torch.device) -> None:
                     train_steps(_assemble(recipe, materials, mesh, folder, checkpoint, display, memory))
                     gc.collect()  # a model's hooks are cycles, and the export should not come on top of its memory
             except torch.OutOfMemoryError as error:
-                raise TreadleError(
+                raise RankError(
                     f"{str(error).partition('. GPU')[0]}. Lower batch.micro_tokens or data.max_length, set "
                     "train.recompute: full or parallel.offload: true, use lora, or shard over more devices."
                 ) from None
@@ -81,7 +82,7 @@ def _assemble(
         learner,
         folder,
         display,
-        Saver(folder.checkpoints, mesh, recipe.output.keep),
+        Saver(folder.checkpoints, mesh, recipe.output.keep, recipe.parallel.offload),
         done,
         position,
     )

@@ -15,6 +15,10 @@ def start(recipe: Recipe) -> None:
     if dist.is_initialized():
         place = Place(dist.get_rank(), dist.get_world_size(), place.local_rank, place.local_world)
     elif place.address is None and (processes := count_processes(recipe.parallel, kind)) > 1:
+        Sizes.of(recipe.parallel, processes)
+        # On Ascend a given number is trusted, because counting can fail there.
+        if kind in ("cuda", "mps") and processes > (found := devices.count(kind)):
+            raise InputError(f"parallel.processes: the layout needs {processes} {kind} devices, and there are {found}")
         launch("treadle.training.rank", recipe.model_dump_json(), processes)
         return
     Sizes.of(recipe.parallel, place.world)
@@ -25,13 +29,6 @@ def start(recipe: Recipe) -> None:
 
 def count_processes(settings: ParallelSettings, kind: str) -> int:
     if settings.processes != "auto":
-        processes = settings.processes
-    elif settings.shard == "auto" and kind in ("cuda", "npu"):
-        processes = max(devices.count(kind), settings.fewest)
-    else:
-        processes = settings.fewest
-    # On Ascend a given number is trusted, because counting can fail there.
-    if kind in ("cuda", "mps") and processes > (found := devices.count(kind)):
-        raise InputError(f"parallel.processes: the layout needs {processes} {kind} devices, and there are {found}")
-    Sizes.of(settings, processes)
-    return processes
+        return settings.processes
+    every_device = settings.shard == "auto" and kind in ("cuda", "npu")
+    return max(devices.count(kind) if every_device else 1, settings.fewest)
