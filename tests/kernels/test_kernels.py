@@ -82,3 +82,17 @@ def test_attention_stays_inside_each_sample_and_window(entry, window):
     first = [torch.randn(19, 2, 8) for _ in range(3)]
     second = [torch.cat([torch.randn(12, 2, 8), tensor[12:]]) for tensor in first]
     assert torch.equal(packed(*first)[12:], packed(*second)[12:])
+
+
+def test_an_entry_is_tried_before_it_is_trusted():
+    def tried(entry):
+        return attention.disagreement(
+            entry, attention.Call(attention.Rule(1, 99), 4, 16, 8), torch.device("cpu"), torch.bfloat16
+        )
+
+    assert tried(attention.sdpa) is None
+    assert "differs" in tried(
+        lambda q, k, v, layout, rule: attention.sdpa(q, k, v, layout, attention.Rule(rule.scale, 6))
+    )
+    assert "differs" in tried(lambda q, k, v, *rest: attention.sdpa(q, 0.5 * (k + k.detach()), v, *rest))
+    assert "fails a trial" in tried(attention.varlen)  # it has no CPU kernel

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.errors import first_line
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -106,7 +108,31 @@ def obstacles(calls: list[Call], device: torch.device, dtype: torch.dtype) -> di
         flash = "the model has attention dropout"
     elif any(call.key_size % 8 or not call.value_size <= call.key_size <= 256 for call in calls):
         flash = "it needs a head size that is a multiple of 8, up to 256"
+    if not flash:
+        kinds = {(call.rule.window is None, call.key_size, call.value_size): call for call in calls}
+        flash = next(filter(None, (disagreement(varlen, call, device, dtype) for call in kinds.values())), None)
     return {"varlen": flash, "sdpa": special, "reference": None}
+
+
+def disagreement(attend: Attend, call: Call, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Try an entry against the reference, forward and backward. torch's varlen kernel changes with each release."""
+    layout = Layout((37, 1, 18), torch.tensor([0, 37, 38, 56], dtype=torch.int32, device=device))
+    rule, generator = Rule(0.5 * call.key_size**-0.5, call.rule.window and 5), torch.Generator().manual_seed(0)
+    shapes = (4, call.key_size), (2, call.key_size), (2, call.value_size), (4, call.value_size)
+    *inputs, outer = (torch.randn(56, *shape, generator=generator).to(device, dtype) for shape in shapes)
+
+    @torch.enable_grad()
+    def results(entry: Attend, kind: torch.dtype) -> list[Tensor]:
+        query, key, value = leaves = [tensor.detach().to(kind).requires_grad_() for tensor in inputs]
+        result = entry(query, key, value, layout, rule)
+        return [result, *torch.autograd.grad(result, leaves, outer.to(kind))]
+
+    try:
+        pairs = zip(results(attend, dtype), results(reference, torch.float32), strict=True)
+        agrees = all((found - expected).norm() <= 0.02 * expected.norm() for found, expected in pairs)
+    except (RuntimeError, TypeError, ValueError, ImportError) as error:
+        return f"it fails a trial: {first_line(error)}"
+    return None if agrees else "it differs from the reference in a trial"
 
 
 def repeated(shared: Tensor, heads: int) -> Tensor:

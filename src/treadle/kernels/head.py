@@ -94,7 +94,7 @@ class _CrossEntropy(torch.autograd.Function):
             targets, scale = head.targets[rows, None], scales[rows, None]
             logits = head.logits(rows, low)
             slope = 1 - (logits / squash.cap).square() if squash.cap else None
-            log_probs = torch.log_softmax(logits, -1, out=logits)
+            log_probs = torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None)
             picked = log_probs.gather(1, targets)
             loss -= (scale * picked).sum()
             grad = log_probs.exp_().scatter_(1, targets, picked.expm1())  # softmax minus the one-hot target

@@ -7,7 +7,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 
@@ -39,21 +39,13 @@ def train_steps(run: Run) -> None:
                 row["eval/loss"] = _held_out_loss(run)
             run.log(row)
 
-            diverged = skips == min(MOST_SKIPS, total)
-            if diverged:  # keep the good weights, if there are any, but never as a finished run
-                saves = learner.optimizer.updates > 0 and number < total
-            else:
-                saves = bool(stop.agreed) or _due(number, recipe.output.save_every, total)
-            if saves:
+            if skips == min(MOST_SKIPS, total):
+                _give_up(run, number, step, skips)
+            if stop.agreed or _due(number, recipe.output.save_every, total):
                 run.save(number, step.position)
-            if diverged or stop.agreed:
+            if stop.agreed:
                 run.finish_saving()
-                if stop.agreed and not diverged:
-                    raise Stopped(stop.agreed, f"Step {number} is saved; the same command goes on from there.")
-                raise TreadleError(
-                    f"The loss or gradient was not finite in the last {skips} steps, so they were skipped. Try "
-                    "train.precision: fp32, or a lower optimizer.lr in a new output.dir."
-                )
+                raise Stopped(stop.agreed, f"Step {number} is saved; the same command goes on from there.")
         run.finish_saving()
 
 
@@ -107,6 +99,16 @@ def _held_out_loss(run: Run) -> float:
     packs = [pack for start in range(0, len(samples), 1024) for pack in packer(samples[start : start + 1024])]
     terms = run.learner.score(packs, samples, train=False)
     return run.mesh.sum(torch.stack(list(terms.values())).sum()).item()
+
+
+def _give_up(run: Run, number: int, step: Step, skips: int) -> NoReturn:
+    if run.learner.optimizer.updates and number < run.source.total:  # keep good weights, but not as a finished run
+        run.save(number, step.position)
+    run.finish_saving()
+    raise TreadleError(
+        f"The loss or gradient was not finite in the last {skips} steps, so they were skipped. Try "
+        "train.precision: fp32, or a lower optimizer.lr in a new output.dir."
+    )
 
 
 def _due(number: int, every: int | None, total: int) -> bool:

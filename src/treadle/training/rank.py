@@ -48,9 +48,7 @@ def run_rank(recipe: Recipe, place: Place, device: torch.device) -> None:
                     "train.recompute: full or parallel.offload: true, use lora, or shard over more devices."
                 ) from None
         mesh.first(lambda: materials.export(recipe, folder, None))
-        state = (
-            f"This run is already finished, at step {materials.source.total}: nothing to do." if finished else "Done."
-        )
+        state = "This run is already finished: nothing to do." if finished else "Done."
         display.say(f"{state} The model is in {folder.model}")
 
 
@@ -75,17 +73,8 @@ def _assemble(
     mesh.first(lambda: materials.save_tokenizer(folder))
     if checkpoint:
         display.say(f"Resuming from {checkpoint.folder}")
-    return Run(
-        recipe,
-        materials,
-        mesh,
-        learner,
-        folder,
-        display,
-        Saver(folder.checkpoints, mesh, recipe.output.keep, recipe.parallel.offload),
-        done,
-        position,
-    )
+    saver = Saver(folder.checkpoints, mesh, recipe.output.keep, recipe.parallel.offload)
+    return Run(recipe, materials, mesh, learner, folder, display, saver, done, position)
 
 
 def _serve(job: str) -> None:
