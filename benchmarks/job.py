@@ -2,14 +2,11 @@
 
 import itertools
 import json
-import os
-import re
-import statistics
-import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
+
+from turns import Runner
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = 16
@@ -26,11 +23,7 @@ class Timing:
 
     @property
     def rate(self):
-        return statistics.median(t / s for t, s in list(zip(self.tokens, self.seconds, strict=True))[WARM_UP:])
-
-
-def peak_memory_mb():
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+        return sum(self.tokens[WARM_UP:]) / sum(self.seconds[WARM_UP:])
 
 
 def write_job(folder, model, data, steps):
@@ -48,17 +41,10 @@ def write_job(folder, model, data, steps):
     return folder / "rows.jsonl", folder / "job.yaml"
 
 
-def run_treadle(recipe, out, *overrides, env=None):
-    """Through the command line. Peak memory is the largest process's, over the whole run with its save and export."""
-    command = [sys.executable, "-m", "treadle", "train", str(recipe), f"output.dir={out}", *overrides]
-    start, first = time.time(), None
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env={**os.environ, **(env or {})}) as process:
-        for line in process.stdout:
-            first = first or (line.startswith("step 1/") and time.time() - start)
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{' '.join(command)} failed")
+def treadle_runner(recipe, out, *overrides, env=None):
+    return Runner([sys.executable, "-m", "treadle", "train", recipe, f"output.dir={out}", *overrides], env or {})
+
+
+def treadle_timing(runner, out):
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    seconds = [first, *(row["seconds"] for row in rows[1:])]
-    timing = Timing([r["tokens"] for r in rows], seconds, [r["loss"] for r in rows], usage.ru_maxrss / 1024)
-    return timing, rows
+    return Timing([r["tokens"] for r in rows], runner.seconds, [r["loss"] for r in rows], runner.peak_mb), rows

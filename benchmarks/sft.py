@@ -7,10 +7,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from job import MODEL, WARM_UP, Timing, run_treadle, write_job
+from job import MODEL, WARM_UP, Timing, treadle_runner, treadle_timing, write_job
+from turns import Runner, race
 
 # Run apart, so that this process stays small: a child's peak memory starts from its parent's.
 SIZES = """
@@ -30,12 +30,14 @@ def result_of(*arguments):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def run_trl(model, rows, steps, micro_batch, precision):
-    start = time.time()
+def trl_runner(model, rows, steps, micro_batch, precision):
     options = ["--steps", steps, "--micro-batch", micro_batch, "--precision", precision]
-    found = result_of(Path(__file__).with_name("trl_sft.py"), model, rows, *options)
-    seconds = [end - begin for begin, end in itertools.pairwise([start, *found["ends"]])]
-    return Timing(found["tokens"], seconds, found["losses"], found["peak_mb"])
+    return Runner([sys.executable, Path(__file__).with_name("trl_sft.py"), model, rows, *options])
+
+
+def trl_timing(runner):
+    found = json.loads(runner.output.splitlines()[-1])
+    return Timing(found["tokens"], runner.seconds, found["losses"], runner.peak_mb)
 
 
 def main():
@@ -43,8 +45,8 @@ def main():
     parser.add_argument("data", help="GSM8K's train.jsonl")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2, 4], help="TRL's settings to try")
-    parser.add_argument("--precisions", nargs="+", help="TRL's; by default fp32, and bf16 if the processor has it")
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2], help="TRL's settings to try")
+    parser.add_argument("--precisions", nargs="+", help="TRL's, of fp32 and bf16; by default treadle's")
     args = parser.parse_args()
 
     machine, sizes = result_of(Path(__file__).with_name("gemm_peak.py")), result_of("-c", SIZES, args.model)
@@ -53,7 +55,11 @@ def main():
     print(f"{'':32}{'tokens/s':>9}{'peak MB':>9}{'first step':>12}{'of peak':>9}  losses")
     with tempfile.TemporaryDirectory() as name:
         rows, recipe = write_job(Path(name), args.model, args.data, args.steps)
-        ours, metrics = run_treadle(recipe, Path(name) / "run")
+        settings = list(itertools.product(args.micro_batches, args.precisions or [dtype]))
+        runners = [treadle_runner(recipe, Path(name) / "run")]
+        runners += [trl_runner(args.model, rows, args.steps, *setting) for setting in settings]
+        race(runners, args.steps)
+        ours, metrics = treadle_timing(runners[0], Path(name) / "run")
         # The job needs 6 operations a weight, for each token in the body and each target in the head.
         share = statistics.mean(row["trained_tokens"] / row["tokens"] for row in metrics[WARM_UP:])
         needed = 6 * (sizes["body"] + share * sizes["head"])
@@ -64,13 +70,14 @@ def main():
             print(f"{label:32}{figures}{timing.rate * needed / machine['flops']:9.0%}  {losses}", flush=True)
 
         show(f"treadle, {dtype}", ours)
-        rivals = []
-        for precision, size in itertools.product(args.precisions or sorted({dtype, "fp32"}), args.micro_batches):
-            rivals.append(run_trl(args.model, rows, args.steps, size, precision))
-            assert rivals[-1].tokens == ours.tokens, "the two sides trained on different tokens"
-            show(f"TRL, {precision}, micro-batch {size}", rivals[-1])
+        rivals = [trl_timing(runner) for runner in runners[1:]]
+        for (size, precision), rival in zip(settings, rivals, strict=True):
+            assert rival.tokens == ours.tokens, "the two sides trained on different tokens"
+            show(f"TRL, {precision}, micro-batch {size}", rival)
     best = max(rivals, key=lambda timing: timing.rate)
     speed, memory = ours.rate / best.rate, ours.peak_mb / best.peak_mb
+    by_step = " ".join(f"{theirs / mine:.2f}" for mine, theirs in zip(ours.seconds, best.seconds, strict=True))
+    print(f"TRL's best time over treadle's, step by step: {by_step}")
     print(f"Against TRL's best: {speed:.2f} times the speed, {memory:.0%} of the memory")
 
 

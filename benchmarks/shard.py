@@ -8,7 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from job import MODEL, run_treadle, write_job
+from job import MODEL, treadle_runner, treadle_timing, write_job
+from turns import race
 
 # A rank that notes how far its resident memory rises above that of the bare imports, in each phase of a short run.
 WATCHED = """
@@ -66,10 +67,11 @@ def main():
         folder = Path(name)
         _, recipe = write_job(folder, args.model, args.data, args.steps)
         if args.only != "memory":
-            rates = []
-            for ranks in (1, 2):
-                overrides, env = [f"parallel.shard={ranks}"], {"OMP_NUM_THREADS": "1"}
-                timing, _ = run_treadle(recipe, folder / f"speed-{ranks}", *overrides, env=env)
+            rates, env = [], {"OMP_NUM_THREADS": "1"}
+            runners = {n: treadle_runner(recipe, folder / f"speed-{n}", f"parallel.shard={n}", env=env) for n in (1, 2)}
+            race(list(runners.values()), args.steps)
+            for ranks, runner in runners.items():
+                timing, _ = treadle_timing(runner, folder / f"speed-{ranks}")
                 rates.append(timing.rate)
                 losses = " ".join(f"{loss:.6f}" for loss in timing.losses)
                 print(

@@ -1,23 +1,19 @@
-"""TRL's side of the reference job. Prints one JSON line."""
+"""TRL's side of the reference job. Prints a line for each step, and then one of JSON."""
 
 import argparse
 import json
 import tempfile
-import time
 
-from datasets import Dataset
-from transformers import TrainerCallback
+import datasets
+from transformers import TrainerCallback, logging
 from trl import SFTConfig, SFTTrainer
 
-from job import LR, ROWS, peak_memory_mb
+from job import LR, ROWS
 
 
 class Clock(TrainerCallback):
-    def __init__(self):
-        self.ends = []
-
-    def on_step_end(self, *args, **kwargs):
-        self.ends.append(time.time())
+    def on_step_end(self, args, state, control, **kwargs):
+        print(f"step {state.global_step}", flush=True)
 
 
 def main():
@@ -28,6 +24,8 @@ def main():
     parser.add_argument("--micro-batch", type=int, required=True)
     parser.add_argument("--precision", choices=["fp32", "bf16"], required=True)
     args = parser.parse_args()
+    datasets.disable_progress_bars()
+    logging.disable_progress_bar()
 
     with open(args.data, encoding="utf-8") as file:  # noqa: PTH123
         rows = [json.loads(line) for line in file]
@@ -38,7 +36,6 @@ def main():
         }
         for row in rows
     ]
-    clock = Clock()
     with tempfile.TemporaryDirectory() as out:
         config = SFTConfig(
             output_dir=out,
@@ -56,14 +53,14 @@ def main():
             report_to=[],
             disable_tqdm=True,
         )
-        trainer = SFTTrainer(args.model, args=config, train_dataset=Dataset.from_list(pairs), callbacks=[clock])
+        trainer = SFTTrainer(
+            args.model, args=config, train_dataset=datasets.Dataset.from_list(pairs), callbacks=[Clock()]
+        )
         trainer.train()
     lengths = [len(ids) for ids in trainer.train_dataset["input_ids"]]
     result = {
-        "ends": clock.ends,
         "tokens": [sum(lengths[step * ROWS : (step + 1) * ROWS]) for step in range(args.steps)],
         "losses": [float(entry["loss"]) for entry in trainer.state.log_history if "loss" in entry],
-        "peak_mb": peak_memory_mb(),
     }
     print(json.dumps(result))
 

@@ -45,14 +45,15 @@ def padded(rows):
     }
 
 
-def train(model, steps, balance=False, schedule=None):
+def train(model, steps, balance=False, schedule=None, optimizer=None):
     """Each step is one padded batch, scored by the model's own loss."""
     weights = {name.replace(".default.", "."): w for name, w in model.named_parameters() if w.requires_grad}
+    spared = {w for name, w in weights.items() if w.ndim < 2 or name.endswith("bias")}
     groups = [
-        {"params": [w for w in weights.values() if w.ndim > 1], "weight_decay": ADAM["weight_decay"]},
-        {"params": [w for w in weights.values() if w.ndim < 2], "weight_decay": 0},
+        {"params": [w for w in weights.values() if w not in spared], "weight_decay": ADAM["weight_decay"]},
+        {"params": [w for w in weights.values() if w in spared], "weight_decay": 0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=ADAM["lr"], betas=tuple(ADAM["betas"]), eps=ADAM["eps"])
+    optimizer = optimizer or torch.optim.AdamW(groups, lr=ADAM["lr"], betas=tuple(ADAM["betas"]), eps=ADAM["eps"])
     scheduler, history = schedule and schedule(optimizer), History()
     for rows in steps:
         loss = model(**padded(rows), use_cache=False, **({"output_router_logits": True} if balance else {})).loss
@@ -97,14 +98,16 @@ def metrics(run):
 
 
 def history(run):
-    """Of a run that kept every step. A step's gradient is what it added to Adam's first moment, unclipped."""
+    """Of a run that kept every step. A step's gradient is what it added to the momentum, unclipped."""
     rows, result, before, beta = metrics(run), History(), {}, ADAM["betas"][0]
     for row in rows:
-        after, scale = saved(run, row["step"], "exp_avg/"), max(1, (row["grad_norm"] + 1e-6) / ADAM["clip"])
-        result.grads.append({n: (m - beta * before.get(n, 0)) / (1 - beta) * scale for n, m in after.items()})
+        adam, muon = (saved(run, row["step"], prefix) for prefix in ("exp_avg/", "momentum_buffer/"))
+        added = {n: (m - beta * before.get(n, 0)) / (1 - beta) for n, m in adam.items()}
+        added |= {n: m - 0.95 * before.get(n, 0) for n, m in muon.items()}
+        result.grads.append({n: g * max(1, (row["grad_norm"] + 1e-6) / ADAM["clip"]) for n, g in added.items()})
         result.losses.append(row["loss"])
         result.norms.append(row["grad_norm"])
-        before = after
+        before = adam | muon
     result.weights = saved(run, rows[-1]["step"], "model/")
     return result
 

@@ -25,7 +25,7 @@ CONTEXT.set_forkserver_preload(
 )
 
 
-def run(count, work, *arguments):
+def run(count, work, *arguments, timeout=120):
     """Call `work(*arguments)` as each of `count` ranks. Returns their results, or the TreadleErrors they raised."""
     with tempfile.TemporaryDirectory() as folder:
         pipes = [CONTEXT.Pipe(duplex=False) for _ in range(count)]
@@ -39,7 +39,7 @@ def run(count, work, *arguments):
                 pipe.close()
             waiting, results = {pipe: rank for rank, (pipe, _) in enumerate(pipes)}, {}
             while waiting:
-                ready = wait(list(waiting), timeout=120)
+                ready = wait(list(waiting), timeout=timeout)
                 assert ready, f"ranks {list(waiting.values())} hang"
                 for pipe in ready:
                     failure, results[waiting.pop(pipe)] = pipe.recv()

@@ -11,10 +11,11 @@ import tiny
 import treadle
 from treadle.checks import miniature
 from treadle.cli import main
-from treadle.kernels import attention
+from treadle.kernels import attention, max_logits
 from treadle.models.export import Trained
 from treadle.objectives.sft import Sft
-from treadle.optim.adamw import AdamW
+from treadle.optim.muon.step import Stepper
+from treadle.optim.optimizer import Optimizer
 from treadle.parallel.mesh import Sizes
 from treadle.training.checkpoint import Checkpoint
 
@@ -90,7 +91,7 @@ def lost_moment(kind):
 
 def lost_step_count(patch):
     patch.setattr(
-        AdamW, "updates", property(lambda self: vars(self).get("n", 0), _count_only_upwards_by_steps), raising=False
+        Optimizer, "updates", property(lambda self: vars(self).get("n", 0), _count_only_upwards_by_steps), raising=False
     )
 
 
@@ -134,3 +135,31 @@ def test_a_planted_fault_is_caught(plant, caught_by, make_recipe, monkeypatch, t
         main(["verify", str(tmp_path / "recipe.yaml"), "--json"])
     assert end.value.code == 1
     assert set(failures(json.loads(capsys.readouterr().out)["checks"])) == caught_by
+
+
+def applied_twice(patch):
+    apply = Stepper._apply
+    patch.setattr(Stepper, "_apply", lambda self, updates, held: apply(self, [*updates, *updates], held))
+
+
+def keys_from_the_future(patch):
+    def unmasked(query, key, layout, rule):
+        return rule.scale * torch.einsum("qhd,khd->hqk", query, attention.repeated(key, query.shape[1])).amax((1, 2))
+
+    patch.setitem(max_logits.ENTRIES, "reference", unmasked)
+
+
+@pytest.mark.parametrize(
+    ("plant", "caught_by"),
+    [
+        (lambda patch: None, set()),
+        (applied_twice, {"muon"}),
+        (keys_from_the_future, {"qk_clip", "layout"}),
+        (lost_moment("momentum_buffer/"), {"resume"}),
+    ],
+)
+def test_muon_and_qk_clip_are_checked(plant, caught_by, make_recipe, monkeypatch):
+    plant(monkeypatch)
+    checks = treadle.verify(make_recipe("gpt_oss", optimizer={"name": "muon", "qk_clip": True}))
+    assert set(failures(checks)) == caught_by
+    assert re.match("[1-7] of 8 heads clipped", {check["name"]: check["detail"] for check in checks}["qk_clip"])

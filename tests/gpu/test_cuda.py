@@ -1,9 +1,12 @@
 """The CUDA path against the same oracle as the CPU's."""
 
+import re
+
 import pytest
 import torch
 
 import plain
+import plain_muon
 import tiny
 import treadle
 from treadle.kernels import attention
@@ -29,6 +32,8 @@ def test_fp32_equals_stock_transformers_on_the_cpu(family, make_recipe, tiny_mod
 )
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text", "gpt2", "qwen3_moe", "deepseek_v3"])
 def test_bf16_with_the_flash_kernel_is_close_to_fp32(family, more, make_recipe, tiny_model, capsys):
+    if family == "deepseek_v3" and "lora" in more:
+        pytest.importorskip("peft", "0.22", "an older PEFT takes its dense MLPs for stacked experts")
     model = tiny_model(family, **tiny.EVERY_EXPERT.get(family, {}))
 
     def first_step(train):
@@ -111,3 +116,32 @@ def test_running_out_of_memory_names_what_to_change(make_recipe):
             treadle.train(recipe)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_muon_and_qk_clip_in_fp32_equal_the_plain_loop(offload, make_recipe, tiny_model, steps):
+    optimizer = {"name": "muon", "qk_clip": 2.5}
+    result = treadle.train(make_recipe(train=FP32, parallel=ALONE | {"offload": offload}, optimizer=optimizer))
+    oracle = plain_muon.Muon(stock := plain.load(tiny_model()), 2.5)
+    plain.assert_same(plain.history(result.folder), plain.train(stock, steps, optimizer=oracle))
+    assert result.metrics[0]["qk/clipped_heads"] > 0
+
+
+@pytest.mark.parametrize("family", ["mistral", "deepseek_v3"])
+def test_muon_and_qk_clip_in_bf16_use_triton_and_stay_close(family, make_recipe, tiny_model, capsys):
+    model = tiny_model(family, **tiny.EVERY_EXPERT.get(family, {}))
+    sections = {"parallel": ALONE, "optimizer": {"name": "muon", "qk_clip": 2.5, "lr": 1e-3}}
+    low = treadle.train(make_recipe(model, train=BF16 | {"recompute": "selective"}, **sections)).metrics
+    assert {"symmetric triton", "max_logits triton"} <= set(re.findall(r"\w+ triton", capsys.readouterr().out))
+    for ours, theirs in zip(low, treadle.train(make_recipe(model, **sections)).metrics, strict=True):
+        assert ours["loss"] == pytest.approx(theirs["loss"], rel=0.01)
+        assert ours["qk/mean_max_logit"] == pytest.approx(theirs["qk/mean_max_logit"], rel=0.01)
+
+
+@pytest.mark.parametrize("shape", [(2048, 2048), (6144, 2048), (4, 100, 300)])
+def test_muons_update_in_bf16(shape):
+    weight = torch.nn.Parameter(torch.zeros(shape, device="cuda"))
+    weight.grad = torch.randn(shape, device="cuda")
+    treadle.Muon([weight], lr=1).step()
+    expected = torch.stack([plain_muon.orth(grad) for grad in weight.grad.view(-1, *shape[-2:])]).view(shape)
+    plain.assert_close({"": -weight.detach() / (0.2 * max(shape) ** 0.5)}, {"": expected}, 0.03)

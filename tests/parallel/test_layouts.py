@@ -119,6 +119,12 @@ def test_memory_settings_with_exact_expert_counts(layout, recompute, make_recipe
     both(make_recipe, "qwen3_moe", layout, tmp_path, train={"recompute": recompute}, moe={"counts": "exact"})
 
 
+@pytest.mark.parametrize("reshard", [False, True])
+def test_selective_recomputation_goes_on_past_split_experts(reshard, make_recipe, tmp_path):
+    layout = {"shard": 2, "expert": 2, "reshard_after_forward": reshard}
+    both(make_recipe, "deepseek_v3", layout, tmp_path, train={"recompute": "selective"})  # its shared expert comes last
+
+
 @pytest.mark.parametrize("experts", ["grouped", "reference"])
 def test_idle_experts_and_idle_ranks(experts, make_recipe, tmp_path):
     model = tiny.build("deepseek_v3")

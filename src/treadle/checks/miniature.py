@@ -17,6 +17,7 @@ from treadle.data.sample import IGNORE, Sample
 from treadle.errors import InputError
 from treadle.models.probe import probe
 from treadle.models.stock import Model, layers_of, skeleton
+from treadle.optim.muon.iteration import SCHEDULES
 from treadle.parallel import devices
 from treadle.parallel.fit import check_fit
 from treadle.parallel.mesh import Sizes
@@ -78,6 +79,11 @@ class Miniature:
         if recipe.kernels.attention == "varlen":
             given["kernels"]["attention"] = "auto"
             notes.append("without the varlen kernel, which has no fp32")
+        given["kernels"] |= {slot: "auto" for slot, entry in given["kernels"].items() if entry == "triton"}
+        if muon := given["optimizer"]["muon"]:
+            # Five rounds magnify the rounding in a gradient's smallest singular values 500 times.
+            rounds = muon["coefficients"]
+            muon |= {"dtype": "fp32", "coefficients": (SCHEDULES[rounds][0] if isinstance(rounds, str) else rounds)[:3]}
         small_recipe = {
             **given,
             "model": {"name": str(folder / "model"), "trust_remote_code": trust},

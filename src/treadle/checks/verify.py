@@ -7,14 +7,14 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from treadle.checks import oracle
+from treadle.checks import muon, oracle
 from treadle.checks.miniature import MOST_TOKENS, Miniature
 from treadle.checks.oracle import Outcome
 from treadle.data.encode import Encoder
@@ -53,11 +53,11 @@ def run_checks(recipe: Recipe) -> Iterator[Check]:
     with tempfile.TemporaryDirectory(prefix="treadle-verify-") as name:
         small = Miniature.of(recipe, encoder, data.samples, Path(name))
         trial = _Trial(small, Path(name))
+        if recipe.optimizer.qk_clip:
+            trial = trial.clipping_some_heads()
         base = trial.train("base")
         yield _visibility(data, small, base)
-        packing, balance = trial.packing()
-        yield packing
-        yield from trial.against_stock(base, balance)
+        yield from trial.against_formulas(base)
         # On the real model `auto` may choose settings that save memory, which it never would on this one.
         auto = recipe.train.recompute == "auto"
         recompute = {"recompute": "selective" if small.selective else "full"} if auto else {}
@@ -125,20 +125,29 @@ class _Trial:
         found, expected = (
             {n: w - before[n] for n, w in _tensors(folder.open(2), "model/").items()} for folder in (run, base)
         )
-        # An update is a difference of fp32 weights, so its last digits are those weights' rounding.
-        rounding = {
-            name: weight.float().norm().item() * torch.finfo().eps / GRADIENT for name, weight in before.items()
-        }
+        rounding = {name: _rounding(weight) for name, weight in before.items()}
         differences["update"] = _worst(found, expected, rounding)[0], GRADIENT
         return _judged(name, what, differences)
 
-    def packing(self) -> tuple[Check, float]:
-        """Also returns the weight of the router's balance loss."""
+    def clipping_some_heads(self) -> "_Trial":
+        """The same trial with QK-clip's threshold at the mean of the heads' maxima, where it has work to do."""
+        recipe, mean = self.small.recipe, self.train("pilot", train={"steps": 1}).metrics()[0]["qk/mean_max_logit"]
+        optimizer = recipe.optimizer.model_copy(update={"qk_clip": max(mean or 0, 1e-3)})
+        return replace(self, small=replace(self.small, recipe=recipe.model_copy(update={"optimizer": optimizer})))
+
+    def against_formulas(self, run: RunFolder) -> Iterator[Check]:
         recipe = self.small.recipe
         materials, device = Materials.read(recipe), devices.claim(recipe.train.device, 0)
         mesh, memory = Mesh(recipe.parallel, device), devices.memory(device, 1)
         learner = Learner.build(recipe, materials.model, mesh, materials.longest, memory, Display(speaks=False))
         learner.load(materials.model, None, 0)
+        checks = [self._packing(learner, materials), *([self._muon(learner, run)] if learner.optimizer.muon else ())]
+        balance = learner.balance.weight
+        del learner  # before the stock model is loaded
+        yield from checks
+        yield from self._against_stock(run, balance)
+
+    def _packing(self, learner: Learner, materials: Materials) -> Check:
         found: list[Tensor] = []
 
         def keep(pack: Pack, head: Head | None) -> Tensor:
@@ -152,9 +161,31 @@ class _Trial:
         packed, alone = torch.cat(found[: len(packs)]), torch.cat(found[len(packs) :])
         difference = {"log-probabilities": (((packed - alone).norm() / alone.norm()).item(), LOSS)}
         what = f"{len(samples)} samples in {len(packs)} packs against each alone"
-        return _judged("packing", what.replace(" 1 packs", " one pack"), difference), learner.balance.weight
+        return _judged("packing", what.replace(" 1 packs", " one pack"), difference)
 
-    def against_stock(self, run: RunFolder, balance: float) -> Iterator[Check]:
+    def _muon(self, learner: Learner, run: RunFolder) -> Check:
+        """Step 2 of one weight of each shape, from the saved momentum. QK-clip's weights have more done to them."""
+        stepper, settings = learner.optimizer.muon, self.small.recipe.optimizer
+        assert stepper and settings.muon
+        layers = learner.clipping.clip.layers if learner.clipping else []
+        clipped = {f"{scaling.projection}.weight" for layer in layers for scaling in layer.scalings}
+        kinds = {(m.shape, m.blocks): m for m in stepper.matrices.values() if m.name not in clipped}
+        found, expected, rounding, decay = {}, {}, {}, settings.muon.momentum
+        for matrix in kinds.values():
+            (old, new), (before, after) = (
+                [_tensor(run.open(step), f"{kind}/{matrix.name}").double() for step in (1, 2)]
+                for kind in ("model", "momentum_buffer")
+            )
+            direction = after - decay * before + decay * after if settings.muon.nesterov else after
+            found[matrix.name] = (1 - settings.lr * settings.weight_decay) * old - new
+            expected[matrix.name] = settings.lr * muon.update(direction, matrix.blocks, stepper.iteration.rounds)
+            rounding[matrix.name] = _rounding(old)
+        if not kinds:
+            return Check("muon", "skipped", "QK-clip scales every weight that gets Muon")
+        what = f"{len(kinds)} kinds of weight against the formula on their singular values, for three rounds"
+        return _judged("muon", what, {"update": (_worst(found, expected, rounding)[0], GRADIENT)})
+
+    def _against_stock(self, run: RunFolder, balance: float) -> Iterator[Check]:
         """Step 2, from the export of step 1: by then both halves of an adapter have gradients."""
         recipe, (first, second) = self.small.recipe, self.small.steps
         base, trust = Path(recipe.model.name), recipe.model.trust_remote_code
@@ -165,6 +196,17 @@ class _Trial:
             shares = oracle.expert_shares(*counted)
         differences = _compare(self._outcome(run), oracle.step(model, second, balance, shares))
         yield _judged("parity", "; ".join([*self.small.notes, "against stock transformers"]), differences)
+        if threshold := recipe.optimizer.qk_clip:
+            peaks, row = muon.max_logits(model, second), run.metrics()[1]
+            pairs = {"largest logit": ("max_logit", peaks.max()), "mean": ("mean_max_logit", peaks.mean())}
+            differences = {
+                label: (abs((row[f"qk/{key}"] or 0) / value.item() - 1), GRADIENT)
+                for label, (key, value) in pairs.items()
+            }
+            what = (
+                f"{row['qk/clipped_heads']} of {len(peaks)} heads clipped at {threshold:.3g}; against stock attention"
+            )
+            yield _judged("qk_clip", what, differences)
 
         saved, loaded = _tensors(run.open(1), "model/"), oracle.trained_weights(model)
         worst, _ = _worst({name: saved[name] for name in loaded if name in saved}, loaded)
@@ -179,12 +221,16 @@ class _Trial:
             yield Check("merge", "skipped", "the recipe has no lora")
 
     def _outcome(self, run: RunFolder) -> Outcome:
-        """Step 2 of a run. Its gradient is what that step added to Adam's first moment, with the clipping undone."""
+        """Step 2 of a run. Its gradient is what that step added to the momentum, with the clipping undone."""
         settings, row = self.small.recipe.optimizer, run.metrics()[1]
-        before, after = (_tensors(run.open(step), "exp_avg/") for step in (1, 2))
-        beta, norm = settings.betas[0], row["grad_norm"] or float("nan")
-        scale = max(1, (norm + 1e-6) / settings.clip if settings.clip else 1) / (1 - beta)
-        grads = {name: moment.sub_(before[name], alpha=beta).mul_(scale) for name, moment in after.items()}
+        norm = row["grad_norm"] or float("nan")
+        grads: dict[str, Tensor] = {}
+        scale = max(1, (norm + 1e-6) / settings.clip if settings.clip else 1)
+        moments = [("exp_avg/", settings.betas[0], 1 - settings.betas[0])]
+        moments += [("momentum_buffer/", settings.muon.momentum, 1)] if settings.muon else []
+        for prefix, kept, added in moments:
+            before, after = (_tensors(run.open(step), prefix) for step in (1, 2))
+            grads |= {name: moment.sub_(before[name], alpha=kept).mul_(scale / added) for name, moment in after.items()}
         return Outcome(float("nan") if row["loss"] is None else row["loss"], norm, grads)
 
 
@@ -192,6 +238,16 @@ def _tensors(checkpoint: Checkpoint | None, prefix: str) -> dict[str, Tensor]:
     assert checkpoint is not None
     tensors = checkpoint.tensors.items()
     return {name.removeprefix(prefix): read_whole(pieces) for name, pieces in tensors if name.startswith(prefix)}
+
+
+def _tensor(checkpoint: Checkpoint | None, name: str) -> Tensor:
+    assert checkpoint is not None
+    return read_whole(checkpoint.tensors[name])
+
+
+def _rounding(weight: Tensor) -> float:
+    """An update is a difference of fp32 weights, so one smaller than this ends in those weights' rounding."""
+    return weight.float().norm().item() * torch.finfo().eps / GRADIENT
 
 
 def _compare(found: Outcome, expected: Outcome) -> Differences:

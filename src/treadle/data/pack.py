@@ -22,6 +22,7 @@ class Pack:
     positions: Tensor  # [length], from 0 in each sample
     real: int  # the tokens from here on are padding
     lengths: tuple[int, ...]  # of the segments of the whole pack; padding is a segment of its own
+    padded: bool  # the last segment is padding
     bounds: Tensor  # [segments + 1], where they start and end
     scored: Tensor  # [targets], the places that have a target
     targets: Tensor  # [targets]
@@ -47,6 +48,7 @@ class Pack:
             positions=joined([np.arange(length) for length in lengths]),
             real=min(size, max(0, real - mine.start)),
             lengths=lengths,
+            padded=padding > 0,
             bounds=torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32),
             scored=scored,
             targets=joined([sample.targets for sample in samples]).long()[scored],
@@ -78,7 +80,9 @@ class Packer:
         count = max(1, needed, min(self.at_least, most))  # the same on every rank, since each pack has collectives
         while not all(self._fits(group) for share in shares for group in _spread(share, count)):
             count += 1
-        return [Pack.of(group, self.part, self.parts) for group in _spread(shares[self.rank], count)]
+        # Longest first: the later packs' activations then fit the holes that its own leave among the gradients.
+        groups = sorted(_spread(shares[self.rank], count), key=lambda group: -sum(map(len, group)))
+        return [Pack.of(group, self.part, self.parts) for group in groups]
 
     def _fits(self, group: list[Sample]) -> bool:
         return len(group) < 2 or sum(map(len, group)) <= self.capacity

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,11 @@ class Layout:
 
     lengths: tuple[int, ...]
     bounds: Tensor  # [segments + 1], int32, on the device
+    padded: bool = False  # the last segment is padding
+
+    @property
+    def samples(self) -> tuple[int, ...]:
+        return self.lengths[:-1] if self.padded else self.lengths
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Rule:
     cap: float | None = None  # scores become cap * tanh(score / cap)
     sinks: Tensor | None = None  # [heads], one more score that takes a share of the softmax and has no value
     dropout: float = 0.0
+    caller: Any = None  # the attention module
 
 
 Attend = Callable[[Tensor, Tensor, Tensor, Layout, Rule], Tensor]

@@ -1,6 +1,8 @@
 """The head: from hidden states to what an objective needs, at the targets only."""
 
+import contextlib
 import math
+import mmap
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -116,6 +118,15 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    if total is None:
+    if total is None and not left.is_cpu:
         return (left @ right).float()
+    total = _mapped_zeros(len(left), right.shape[1]) if total is None else total
     return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
+
+
+def _mapped_zeros(rows: int, columns: int) -> Tensor:
+    """In pages of its own. The heap seldom has so large a hole among the activations, and would grow by one again."""
+    pages = mmap.mmap(-1, 4 * rows * columns, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.float32).view(rows, columns).detach()

@@ -65,7 +65,7 @@ def _attention(
     if extra or not isinstance(attention_mask, _Mask):
         raise Unpackable(f"its attention takes its own {extra[0] if extra else 'mask'}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    rule = Rule(scale, attention_mask.window, softcap, s_aux, dropout)
+    rule = Rule(scale, attention_mask.window, softcap, s_aux, dropout, module)
     q, k, v = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     return attention_mask.attend(q, k, v, attention_mask.layout, rule).contiguous().unsqueeze(0), None
 

@@ -44,7 +44,9 @@ def add_adapters(model: Model, settings: LoraSettings) -> str:
     inject_adapter_in_model(peft_config(model, settings), model, low_cpu_mem_usage=True)
     expected = {f"{name}.lora_{half}.default.weight" for name in names for half in "AB"}
     if odd := expected ^ {name for name, weight in model.named_parameters() if weight.requires_grad}:
-        raise InputError(f"lora.targets: this PEFT reads them differently (at {min(odd)}); upgrade it or name others")
+        raise InputError(
+            f"lora.targets: this PEFT misreads them (at {min(odd)}); install 0.22 or later, or name others"
+        )
     kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
     frozen = "; routers and stacked experts stay frozen" if experts_of(model) else ""
     return f"rank {settings.rank} on {len(names)} layers ({kinds}){frozen}"

@@ -38,7 +38,7 @@ def run_stock(model: Model, pack: Pack, attend: Attend | None) -> Any:
     tokens = pack.tokens[None]
     if attend is None:
         return model(input_ids=tokens, use_cache=False)
-    with attending(Layout(pack.lengths, pack.bounds), attend):
+    with attending(Layout(pack.lengths, pack.bounds, pack.padded), attend):
         # Given a padding mask, transformers does not search the positions for boundaries, which waits for the device.
         everything = torch.ones_like(tokens, dtype=torch.bool)
         return model(input_ids=tokens, position_ids=pack.positions[None], attention_mask=everything, use_cache=False)

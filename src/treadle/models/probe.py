@@ -5,7 +5,7 @@ Tensors of one shape share their memory, so even the largest model is probed in 
 
 import functools
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -34,14 +34,14 @@ class Traits:
 
 def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.device) -> Traits:
     """`longest` is the length of the longest sample."""
-    model = _with_random_weights(skeleton(config, trust_remote_code), device).eval()
+    model = with_random_weights(skeleton(config, trust_remote_code), device).eval()
     vocabulary = model.get_input_embeddings().weight.shape[0]
     first, second = (Sample.from_labels((np.arange(n) * n + 11) % vocabulary, np.ones(n)) for n in (5, 7))
     alone, packed = Pack.of([second]).to(device), Pack.of([first, second]).to(device)
     calls: list[Call] = []
 
     def recording(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
-        calls.append(Call(rule, query.shape[1], key.shape[-1], value.shape[-1]))
+        calls.append(Call(replace(rule, caller=None), query.shape[1], key.shape[-1], value.shape[-1]))
         return reference(query, key, value, layout, rule)
 
     with torch.no_grad():
@@ -51,7 +51,7 @@ def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.devi
     return Traits(calls, unpackable, squash, edits_products, plain_layers)
 
 
-def _with_random_weights(model: Model, device: torch.device) -> Model:
+def with_random_weights(model: Model, device: torch.device) -> Model:
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(100_003, generator=generator).to(device)  # a prime, so that rows do not repeat
 

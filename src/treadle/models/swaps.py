@@ -66,6 +66,24 @@ def recompute_layers(model: Model, mode: str) -> None:
         wrap_forward(layer, recomputing)
 
 
+def add_rows_in_place(embedding: Any) -> None:
+    """For a tied embedding: its few rows go straight into the head's gradient, where autograd would copy the whole."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        weight = embedding.weight
+
+        def add(table: Tensor) -> None:
+            assert table.grad is not None
+            weight.grad = table.grad.to_dense() if weight.grad is None else weight.grad.add_(table.grad)
+
+        table = weight.detach().requires_grad_()
+        table.register_post_accumulate_grad_hook(add)
+        return _twin(embedding, weight=table, sparse=True).forward(*args, **kwargs)
+
+    if embedding.weight.requires_grad:
+        vars(embedding)["forward"] = forward
+
+
 def _twin(module: nn.Module, **attributes: Any) -> Any:
     """The same class and settings, with some weights or children replaced."""
     twin = object.__new__(type(module))  # FSDP's classes cannot be copied in the usual way

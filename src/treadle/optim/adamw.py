@@ -1,64 +1,52 @@
-"""AdamW. It works element by element, so each rank updates its own shards and needs no other."""
-
-from collections.abc import Sequence
+"""AdamW. It works element by element, so each rank updates its own pieces and needs no other."""
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from treadle.parallel.shard import Shard
-from treadle.recipe.settings import OptimizerSettings
+
+def decays(name: str, ndim: int) -> bool:
+    """Biases and norm weights do not, also where a stack of experts or of heads gives them two dimensions."""
+    *parents, leaf = name.lower().split(".")
+    return ndim > 1 and not leaf.endswith("bias") and "norm" not in "".join(parents[-1:])
 
 
-class AdamW:
-    def __init__(self, shards: Sequence[Shard], settings: OptimizerSettings) -> None:
-        self.shards, self.settings = [shard for shard in shards if shard.tensor.requires_grad], settings
-        self.updates = 0
-        self.moments = {
-            kind: {shard.name: torch.zeros_like(shard.local) for shard in self.shards}
-            for kind in ("exp_avg", "exp_avg_sq")
-        }
+def adamw_step(
+    weights: list[Tensor],
+    grads: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    counts: list[Tensor],
+    *,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+) -> None:
+    """All on one device. It advances the `counts` of steps."""
+    adamw(
+        weights,
+        grads,
+        exp_avgs,
+        exp_avg_sqs,
+        [],
+        counts,
+        fused=is_fused(weights[0]) or None,
+        amsgrad=False,
+        beta1=betas[0],
+        beta2=betas[1],
+        lr=lr,
+        weight_decay=weight_decay,
+        eps=eps,
+        maximize=False,
+    )
 
-    def state(self) -> list[Shard]:
-        """The moments, each placed like its weight."""
-        return [
-            s.holding(f"{kind}/{s.name}", values[s.name]) for kind, values in self.moments.items() for s in self.shards
-        ]
 
-    @torch.no_grad()
-    def step(self, lr: float, grad_norm: float) -> None:
-        clip = self.settings.clip
-        for matrices in (True, False):
-            found = [
-                (s, g) for s in self.shards if (g := s.grad) is not None and g.numel() and (g.ndim > 1) == matrices
-            ]
-            if not found:
-                continue
-            shards, grads = [shard for shard, _ in found], [grad for _, grad in found]
-            if clip and grad_norm + 1e-6 > clip:
-                torch._foreach_mul_(grads, clip / (grad_norm + 1e-6))
-            fused = grads[0].device.type in ("cpu", "cuda", "mps")
-            counts: list[Tensor] = list(
-                torch.full((len(grads),), float(self.updates), device=grads[0].device if fused else "cpu")
-            )
-            adamw(
-                [shard.local for shard in shards],
-                grads,
-                [self.moments["exp_avg"][shard.name] for shard in shards],
-                [self.moments["exp_avg_sq"][shard.name] for shard in shards],
-                [],
-                counts,
-                fused=fused or None,
-                amsgrad=False,
-                beta1=self.settings.betas[0],
-                beta2=self.settings.betas[1],
-                lr=lr,
-                weight_decay=self.settings.weight_decay if matrices else 0.0,
-                eps=self.settings.eps,
-                maximize=False,
-            )
-        self.updates += 1
+def new_counts(weight: Tensor, count: float, number: int) -> list[Tensor]:
+    """Where `adamw_step` wants them: the fused kernel reads them on the device, and the others on the host."""
+    device = weight.device if is_fused(weight) else "cpu"
+    return list(torch.full((number,), float(count), dtype=torch.float32, device=device))
 
-    def clear_gradients(self) -> None:
-        for shard in self.shards:
-            shard.tensor.grad = None
+
+def is_fused(weight: Tensor) -> bool:
+    return weight.device.type in ("cpu", "cuda", "mps")

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard
+from torch.utils._python_dispatch import _disable_current_modes
 
 from treadle.models.moe import experts_of
 from treadle.models.network import Network
@@ -28,6 +30,18 @@ class Thrift:
 def _placement(ranks: int, weight: nn.Parameter) -> Shard:
     """A stack of fewer experts than ranks is split within each expert, or some ranks would hold it all."""
     return Shard(1 if weight.ndim == 3 and weight.shape[0] % ranks and not weight.shape[1] % ranks else 0)
+
+
+def _hide_hooks(unit: nn.Module) -> None:
+    """Selective recomputation wants a layer to repeat its operations, and the hooks of a unit inside it do not."""
+    hidden = ExitStack()
+
+    def hide(*_: object) -> None:
+        hidden.enter_context(_disable_current_modes())
+
+    for register in (unit.register_forward_pre_hook, unit.register_forward_hook):
+        register(hide, prepend=True)
+        register(lambda *_: hidden.close())
 
 
 class Sharding:
@@ -50,6 +64,7 @@ class Sharding:
 
             for stack in experts_of(network).values() if mesh.expert.size > 1 else ():
                 split(stack, mesh.sparse, thrift.reshard)
+                _hide_hooks(stack)
             for layer in layers_of(network.model):
                 if next(layer.parameters(), None) is not None:
                     split(layer, mesh.dense, thrift.reshard)

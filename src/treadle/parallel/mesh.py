@@ -103,6 +103,10 @@ class Mesh:
             self.dense = self._fsdp(grid(sizes.replicate, sizes.weight_shards))
             self.sparse = self._fsdp(experts)
 
+    def stage(self) -> Axis:
+        """The ranks of this pipeline stage. All ranks call it."""
+        return self._axis(torch.arange(self.world).view(self.sizes.pipeline, -1), 1)
+
     def sum(self, tensor: Tensor) -> Tensor:
         """Over all ranks, in place."""
         if self.world > 1:

@@ -13,7 +13,7 @@ from treadle.models.moe import Routing
 from treadle.models.network import Network, Score
 from treadle.models.stock import replace_parameters, stored_names, tensors_of
 from treadle.models.storage import region
-from treadle.models.swaps import recompute_layers
+from treadle.models.swaps import add_rows_in_place, recompute_layers
 from treadle.models.weights import SourceModel
 from treadle.parallel.expert import split_experts
 from treadle.parallel.fsdp import Sharding, Thrift
@@ -50,8 +50,7 @@ class ParallelModel:
         if mesh.pipeline.size > 1:
             keep_stage(network, mesh.pipeline)
         elif ends and mesh.device.type == "cpu":
-            # Its few rows are then added into the head's gradient, in place of a second matrix that is mostly zeros.
-            model.get_input_embeddings().sparse = True
+            add_rows_in_place(model.get_input_embeddings())
         self.sharding = Sharding(network, mesh, settings, thrift)
 
         home = torch.device("cpu") if settings.offload else mesh.device

@@ -45,6 +45,10 @@ class Shard:
     def grad(self) -> Tensor | None:
         return None if self.tensor.grad is None else _local(self.tensor.grad)
 
+    @property
+    def box(self) -> tuple[range, ...]:
+        return tuple(range(start, start + size) for start, size in zip(self.offset, self.local.shape, strict=True))
+
     def holding(self, name: str, local: Tensor) -> Self:
         """Another tensor that is placed like this one."""
         return dataclasses.replace(self, name=name, tensor=local)

@@ -30,6 +30,9 @@ NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
 BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_boolean)]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+Round = tuple[Number, Number, Number]
 ExportDtype = Literal["auto", "fp32", "bf16", "fp16"]
 
 
@@ -124,7 +127,7 @@ class DataSettings(Section):
     """`chatml` or a Jinja file, in place of the model's own template."""
     template_args: dict[str, bool | int | float | str] = {}
     """Variables for the template, such as `{enable_thinking: false}`."""
-    stop_tokens: Annotated[tuple[Name, ...], BeforeValidator(_listed)] = ()
+    stop_tokens: Names = ()
     """Tokens that end an answer, beyond those that the model names."""
 
 
@@ -142,9 +145,34 @@ class MoeSettings(Section):
     """How far each step moves a DeepSeek-style router's bias; 0.001 is usual. 0 keeps it frozen."""
 
 
+class MuonSettings(Section):
+    momentum: BelowOne = 0.95
+    """The decay rate of the sum of gradients."""
+    nesterov: bool = True
+    """Add the gradient once more before orthogonalising."""
+    coefficients: Literal["tuned", "polar", "classic"] | Annotated[tuple[Round, ...], Field(min_length=1)] = "tuned"
+    """The iteration's schedule: `tuned`, `polar`, `classic`, or a list with `[a, b, c]` for each round."""
+    include: Names = ()
+    """More weights for Muon: `routers`, `convolutions`, `lora`, or parts of names such as `layers.*.mlp`."""
+    exclude: Names = ()
+    """Weights for AdamW in place of Muon, given in the same way. `projections` and `experts` are kinds too."""
+    split_fused: bool = True
+    """Treat each part of a fused projection as a matrix of its own."""
+    dtype: Literal["auto", "fp32", "bf16"] = "auto"
+    """The iteration's working dtype. `auto` is the compute dtype, and so bf16 only where the hardware has it."""
+    gram: bool = True
+    """Iterate on the small Gram matrix of a wide weight, which takes less arithmetic."""
+    chunk_size: Count | None = None
+    """Matrices in one exchange between ranks. Four for each rank if absent."""
+    warmup_step: Count = 2
+    """Chunks gathered ahead of the one being worked on."""
+    share_replicas: bool = True
+    """Replicas split the work and send each other the updates, rather than each doing all of it."""
+
+
 class OptimizerSettings(Section):
-    name: Literal["adamw"] = "adamw"
-    """Fused AdamW on fp32 weights."""
+    name: Literal["adamw", "muon"] = "adamw"
+    """With `muon`, AdamW still takes the embeddings, the head and all vectors."""
     lr: NonNegative = 2e-5
     """The peak learning rate. LoRA usually wants about ten times the default."""
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "constant"
@@ -156,13 +184,28 @@ class OptimizerSettings(Section):
     min_lr: NonNegative = 0
     """The rate at which a decay ends."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
-    """The decay rates of the two moments."""
+    """The decay rates of AdamW's two moments. With `muon` the default is `[0.9, 0.95]`."""
     eps: Positive = 1e-8
     """Added to the root of the second moment."""
     weight_decay: NonNegative = 0
-    """Decoupled decay of matrices. Biases and norm weights have none."""
+    """Decoupled decay of matrices. Biases and norm weights have none. With `muon` the default is 0.1."""
     clip: NonNegative | None = 1.0
     """The largest gradient norm. 0 or null turns clipping off."""
+    qk_clip: Positive | None = None
+    """After each step, shrink the heads whose largest attention logit was above this. `true` is 100."""
+    muon: MuonSettings | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        if isinstance(value.get("qk_clip"), bool):
+            value = {**value, "qk_clip": 100 if value["qk_clip"] else None}
+        if value.get("name") != "muon":
+            return value
+        muon = {} if value.get("muon") is None else value["muon"]
+        return {"betas": (0.9, 0.95), "weight_decay": 0.1, **value, "muon": muon}
 
     @field_validator("warmup", "decay")
     @classmethod
@@ -177,6 +220,8 @@ class OptimizerSettings(Section):
             raise ValueError(f"optimizer.decay has no effect with optimizer.schedule: {self.schedule}; use wsd")
         if self.min_lr and self.schedule == "constant":
             raise ValueError("optimizer.min_lr has no effect with optimizer.schedule: constant")
+        if self.muon and self.name != "muon":
+            raise ValueError(f"optimizer.muon has no effect with optimizer.name: {self.name}")
         if self.min_lr > self.lr:
             raise ValueError("optimizer.min_lr is above optimizer.lr")
         return self
@@ -302,6 +347,10 @@ class KernelSettings(Section):
     """`chunked` forms logits a few targets at a time; `reference` takes the model's own full logits."""
     experts: Literal["auto", "grouped", "reference"] = "auto"
     """`grouped` runs all experts in one product; `reference` loops over them."""
+    symmetric: Literal["auto", "triton", "strips", "reference"] = "auto"
+    """Muon's products. `triton` and, on a CPU, `strips` compute little more than one triangle of each."""
+    max_logits: Literal["auto", "triton", "reference"] = "auto"
+    """QK-clip's maxima. `triton` never stores the logits."""
 
 
 class OutputSettings(Section):
@@ -341,4 +390,10 @@ class Recipe(Section):
             raise ValueError("moe.bias_rate cannot be used with lora: an adapter cannot hold the router's bias")
         if self.kernels.attention == "stock" and self.parallel.sequence > 1:
             raise ValueError("parallel.sequence cannot be used with kernels.attention: stock")
+        if self.optimizer.qk_clip and self.kernels.attention == "stock":
+            raise ValueError("optimizer.qk_clip cannot be used with kernels.attention: stock")
+        if self.optimizer.qk_clip and self.lora:
+            raise ValueError("optimizer.qk_clip cannot be used with lora: scaling an adapter does not scale the head")
+        if self.lora and self.optimizer.muon and not self.optimizer.muon.include:
+            raise ValueError("With lora nothing would get Muon; use AdamW, or set optimizer.muon.include: lora")
         return self

@@ -43,6 +43,7 @@ class State:
     position: Position
     expert_shares: list[float]
     inputs: Inputs
+    roles: dict[str, str]  # with Muon: each weight's optimizer and blocks
 
 
 @dataclass(frozen=True)

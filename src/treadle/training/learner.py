@@ -9,6 +9,7 @@ from torch import Tensor
 
 from treadle.data.pack import Pack, Packer
 from treadle.data.sample import Sample
+from treadle.errors import InputError
 from treadle.kernels import attention
 from treadle.kernels.head import Head
 from treadle.models.lora import add_adapters
@@ -21,7 +22,7 @@ from treadle.models.weights import SourceModel
 from treadle.objectives.balance import Balance
 from treadle.objectives.objective import Objective
 from treadle.objectives.sft import Sft
-from treadle.optim.adamw import AdamW
+from treadle.optim.optimizer import MuonSplit, Optimizer
 from treadle.parallel import devices
 from treadle.parallel.fit import check_fit
 from treadle.parallel.mesh import Mesh
@@ -29,7 +30,9 @@ from treadle.parallel.model import ParallelModel
 from treadle.parallel.shard import Shard
 from treadle.recipe.settings import Recipe
 from treadle.training.checkpoint import MODEL, Checkpoint
+from treadle.training.clipping import Clipping
 from treadle.training.display import Display
+from treadle.training.folder import Metrics
 from treadle.training.memory import Estimate, plan
 
 OBJECTIVES: dict[str, type[Objective]] = {"sft": Sft}
@@ -41,7 +44,8 @@ class Learner:
     packer: Packer
     objective: Objective
     balance: Balance
-    optimizer: AdamW
+    optimizer: Optimizer
+    clipping: Clipping | None
     adapters_only: bool
 
     @classmethod
@@ -60,7 +64,11 @@ class Learner:
         adapters = add_adapters(model, recipe.lora) if recipe.lora else None
         frozen = [weight for weight in model.parameters() if not weight.requires_grad and weight.ndim > 1]
         replace_parameters(model, {weight: weight.to(dtype) for weight in frozen if dtype != weight.dtype})
-        estimate = Estimate(model, kernels, mesh.sizes, device, dtype, recipe.parallel.offload)
+        muon = MuonSplit.of(model, recipe, mesh, dtype)
+        clipping = Clipping(model, source, traits, recipe, mesh, dtype) if recipe.optimizer.qk_clip else None
+        estimate = Estimate(
+            model, kernels, mesh.sizes, device, dtype, recipe.parallel.offload, muon.blocks if muon else ()
+        )
         chosen = plan(recipe, estimate, longest, min(mesh.gather(memory)), not traits.edits_products)
 
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
@@ -77,9 +85,12 @@ class Learner:
         if source.pieces is None and mesh.world > 1:
             display.fact("memory", "transformers must rearrange this model's tensors, so each rank reads it whole")
         display.fact("loss", f"{recipe.objective.name}" + (f" + {balance}" if balance.weight else ""))
+        for line in [*(muon.describe() if muon else ()), *([clipping.describe()] if clipping else ())]:
+            display.fact("optimizer", line)
 
         squash = traits.squash if kernels.head == "chunked" else None
-        network = Network(model, attention.ENTRIES.get(kernels.attention), squash, dtype)
+        attend = attention.ENTRIES.get(kernels.attention)
+        network = Network(model, clipping.watching(attend) if clipping and attend else attend, squash, dtype)
         parallel = ParallelModel(network, routing, mesh, recipe.parallel, chosen.thrift, chosen.recompute)
         packer = Packer(
             capacity=1 if kernels.attention == "stock" else chosen.micro_tokens,
@@ -89,12 +100,16 @@ class Learner:
             parts=mesh.sequence.size,
             at_least=4 * (mesh.pipeline.size - 1),  # leaves each stage idle for at most a fifth of the step
         )
-        optimizer = AdamW(parallel.shards, recipe.optimizer)
-        return cls(parallel, packer, OBJECTIVES[recipe.objective.name](), balance, optimizer, bool(recipe.lora))
+        optimizer = Optimizer(parallel.shards, recipe.optimizer, muon, mesh)
+        objective = OBJECTIVES[recipe.objective.name]()
+        return cls(parallel, packer, objective, balance, optimizer, clipping, bool(recipe.lora))
 
     def load(self, source: SourceModel, checkpoint: Checkpoint | None, seed: int) -> None:
         self.model.load(source, seed, skip=lambda shard: checkpoint is not None and self._changes(shard))
         if checkpoint:
+            for name, role in self.optimizer.roles.items():
+                if (saved := checkpoint.state.roles.get(name)) != role:
+                    raise InputError(f"optimizer.muon: {checkpoint.folder} has ({saved}) for {name}, and not ({role})")
             checkpoint.restore(self.state())
             self.optimizer.updates = checkpoint.state.updates
             self.balance.shares.copy_(torch.tensor(checkpoint.state.expert_shares))
@@ -127,6 +142,14 @@ class Learner:
         self.model.run(packs, score, backward=train)
         # Tensor-parallel ranks all find the same loss.
         return {name: torch.stack(values).sum() * (mesh.tensor.index == 0) for name, values in parts.items()}
+
+    def update(self, lr: float, grad_norm: float, finite: bool) -> Metrics:
+        """Use up the gradients. If they are not finite, the weights stay as they are."""
+        peaks = self.clipping.collect() if self.clipping else None
+        if finite:
+            self.optimizer.step(lr, grad_norm)
+        self.optimizer.clear_gradients()
+        return self.clipping.apply(peaks, self.model.shards, finite) if self.clipping and peaks is not None else {}
 
     def count_experts(self, packs: Sequence[Pack]) -> Tensor:
         self.model.network.train()

@@ -72,11 +72,10 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack], stop: "_St
 
     if run.saver.borrows or not saving:
         run.finish_saving()
+    of_update = learner.update(lr, grad_norm, finite)
     if finite:
-        learner.optimizer.step(lr, grad_norm)
         balance.observe(counts, step.samples)
         balance.move_bias(counts)
-    learner.optimizer.clear_gradients()
 
     return {
         "step": number,
@@ -89,6 +88,7 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack], stop: "_St
         "peak_memory_mb": round(max(mesh.gather(devices.peak_memory_mb(mesh.device))), 1),
         **({f"loss/{name}": loss for name, loss in zip(terms, losses, strict=True)} if len(terms) > 1 else {}),
         **balance.metrics(counts),
+        **of_update,
         **({} if finite else {"skipped": True}),
     }
 

@@ -1,6 +1,7 @@
 """A rough estimate of one rank's memory, and the `auto` settings that follow from it."""
 
 import itertools
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,7 @@ class Estimate:
     device: torch.device
     dtype: torch.dtype
     offload: bool
+    muon: Collection[str] = ()  # these weights have one moment, and the others two
 
     def weights(self, thrift: Thrift) -> float:
         """Weights, gradients and moments, with the whole copies that a step makes of them."""
@@ -54,11 +56,12 @@ class Estimate:
         inside = set(layers.parameters())
         experts = {weight for stack in experts_of(self.model).values() for weight in stack.parameters()}
         total = 0.0
-        for weight in self.model.parameters():
+        for name, weight in self.model.named_parameters():
             count = weight.numel() / (sizes.pipeline * sizes.tensor if weight in inside else 1)
             count /= sizes.expert if weight in experts else 1
             shards = sizes.expert_shards if weight in experts else sizes.weight_shards
-            total += 0 if self.offload else count * (16 if weight.requires_grad else low) / shards
+            trained = 12 if name in self.muon else 16
+            total += 0 if self.offload else count * (trained if weight.requires_grad else low) / shards
             in_use = min(1, 2 * sizes.pipeline / len(layers)) if weight in inside else 1
             if shards * sizes.replicate > 1 or self.offload:
                 total += count * low * (in_use if thrift.reshard else 1)

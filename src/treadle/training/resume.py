@@ -15,6 +15,7 @@ FREE = (
     *("parallel", "kernels", "output", "batch.micro_tokens", "data.eval", "train.eval_every"),
     *("train.precision", "train.device", "train.recompute", "train.deterministic"),
     *("train.steps", "train.epochs", "model", "data.train.path", "data.chat_template"),
+    *(f"optimizer.muon.{key}" for key in ("dtype", "gram", "chunk_size", "warmup_step", "share_replicas")),
 )
 
 

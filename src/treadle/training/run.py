@@ -55,7 +55,8 @@ class Run:
     def save(self, step: int, position: Position) -> None:
         self.finish_saving()
         shares = self.learner.balance.shares.tolist()
-        state = State(step, self.learner.optimizer.updates, position, shares, self.materials.inputs)
+        optimizer = self.learner.optimizer
+        state = State(step, optimizer.updates, position, shares, self.materials.inputs, optimizer.roles)
         self.saver.start(state, self.learner.state())
 
     def finish_saving(self) -> None:

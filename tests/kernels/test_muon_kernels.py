@@ -1,0 +1,105 @@
+"""Every entry of the symmetric and max_logits slots. Triton's run on a GPU, or else in its interpreter."""
+
+import importlib
+import importlib.util
+import itertools
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from treadle.kernels import max_logits, symmetric
+from treadle.kernels.attention import Layout, Rule
+
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+
+def check_symmetric(product, device, dtype):
+    torch.manual_seed(0)
+    for size, inner in ((7, 3), (130, 70), (300, 64), (512, 33)):  # one to four tiles a side
+        x = torch.randn(2, size, inner, device=device).to(dtype) / inner**0.5
+        square = (x.double() @ x.double().mT).to(dtype)
+        wide, limit = square.double(), max(torch.finfo(dtype).eps, 1e-6)
+        for found, expected in (
+            (product(x, x.mT), wide),
+            (product(square, square, square, -3, 0.5), wide @ wide / 2 - 3 * wide),
+        ):
+            assert found.dtype == dtype
+            assert (found - expected).norm() <= limit * expected.norm()
+
+
+def check_max_logits(entry, device, dtype):
+    torch.manual_seed(0)
+    for lengths, window, size in itertools.product([(150, 1, 60, 9), (2, 1, 3, 2), (5,)], [None, 2], [16, 24]):
+        bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+        query, key = (torch.randn(sum(lengths), heads, size, device=device).to(dtype) for heads in (4, 2))
+        query[:, 0], key[:, 0] = -query[:, 0].abs(), key[:, 0].abs()  # a head whose logits are all negative
+        query[bounds[-2] :] *= 100  # the padding
+        segment = torch.repeat_interleave(torch.tensor(lengths, device=device))
+        distance = torch.arange(len(query), device=device)[:, None] - torch.arange(len(query), device=device)
+        seen = (
+            (segment[:, None] == segment)
+            & (segment < len(lengths) - 1)
+            & (distance >= 0)
+            & (distance < (window or 999))
+        )
+        logits = 0.3 * torch.einsum("qhd,khd->hqk", query.float(), key.float().repeat_interleave(2, 1))
+        found = entry(query, key, Layout(lengths, bounds, padded=True), Rule(0.3, window))
+        torch.testing.assert_close(found, logits.masked_fill(~seen, -torch.inf).amax((1, 2)))
+
+
+def check_triton(device, dtype):
+    check_symmetric(importlib.import_module("treadle.kernels.triton.symmetric").product, device, dtype)
+    check_max_logits(max_logits.tiles, device, dtype)
+
+
+def compile_ahead():
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    for name, pointers, constants in [
+        ("symmetric", ["*bf16"] * 4, {"ADDS": True, "TILE": 128, "DEPTH": 64}),
+        ("max_logits", ["*bf16", "*bf16", "*i32", "*fp32"], {"SIZE": 96, "PADDED": 128, "QUERIES": 128, "KEYS": 64}),
+    ]:
+        kernel = importlib.import_module(f"treadle.kernels.triton.{name}").kernel
+        signature = {arg: "fp32" if arg in ("alpha", "beta") else "i32" for arg in kernel.arg_names}
+        signature |= dict(zip(kernel.arg_names[:4], pointers, strict=True)) | dict.fromkeys(constants, "constexpr")
+        for capability in (80, 90, 100):
+            source = triton.compiler.ASTSource(kernel, signature, constants)
+            assert triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm["cubin"]
+
+
+def apart(code, **env):
+    """In another process, since Triton settles on import whether it interprets."""
+    program = f"import runpy; globals().update(runpy.run_path({__file__!r})); {code}"
+    done = subprocess.run([sys.executable, "-c", program], env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("entry", ["strips", "reference"])
+def test_symmetric_products(entry):
+    check_symmetric(symmetric.ENTRIES[entry], "cpu", torch.float32)
+
+
+@pytest.mark.parametrize("logits", [max_logits.LOGITS, 4000])
+def test_max_logits(logits, monkeypatch):
+    monkeypatch.setattr(max_logits, "LOGITS", logits)
+    check_max_logits(max_logits.reference, "cpu", torch.float32)
+
+
+@needs_triton
+def test_tritons_in_the_interpreter():
+    apart("check_triton('cpu', torch.float16)", TRITON_INTERPRET="1")  # it has no bf16 product
+
+
+@needs_triton
+def test_tritons_compile_for_three_generations_of_gpu(tmp_path):
+    apart("compile_ahead()", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_tritons_on_a_gpu(dtype):
+    check_triton("cuda", dtype)
