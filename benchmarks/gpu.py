@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,9 +18,14 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 import treadle
 from job import LR, WARM_UP
+from treadle.training.run import Run
 
 SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
+
+
+class Timed(Exception):
+    """Ends a run at its last step, since its checkpoint of 15 GB takes longer than its steps."""
 
 
 def write_model(folder):
@@ -97,7 +103,9 @@ def main():
                     "parallel": {"processes": 1},
                     "output": {"dir": out},
                 }
-                metrics = treadle.train(recipe).metrics
+                with mock.patch.object(Run, "save", side_effect=Timed), contextlib.suppress(Timed):
+                    treadle.train(recipe)
+                metrics = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
             rate = statistics.median(row["tokens"] / row["seconds"] for row in metrics[WARM_UP:])
             ours = show("treadle", rate, metrics[-1]["peak_memory_mb"], metrics[-1]["loss"])
             steps = [rows[start : start + count] for start in range(0, len(rows), count)]
