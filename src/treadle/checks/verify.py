@@ -197,16 +197,14 @@ class _Trial:
         differences = _compare(self._outcome(run), oracle.step(model, second, balance, shares))
         yield _judged("parity", "; ".join([*self.small.notes, "against stock transformers"]), differences)
         if threshold := recipe.optimizer.qk_clip:
-            peaks, row = muon.max_logits(model, second), run.metrics()[1]
+            peaks, (earlier, row) = muon.max_logits(model, second), run.metrics()
             pairs = {"largest logit": ("max_logit", peaks.max()), "mean": ("mean_max_logit", peaks.mean())}
             differences = {
                 label: (abs((row[f"qk/{key}"] or 0) / value.item() - 1), GRADIENT)
                 for label, (key, value) in pairs.items()
             }
-            what = (
-                f"{row['qk/clipped_heads']} of {len(peaks)} heads clipped at {threshold:.3g}; against stock attention"
-            )
-            yield _judged("qk_clip", what, differences)
+            what = f"{earlier['qk/clipped_heads']} of {len(peaks)} heads clipped at {threshold:.3g} in step 1"
+            yield _judged("qk_clip", f"{what}; step 2 against stock attention", differences)
 
         saved, loaded = _tensors(run.open(1), "model/"), oracle.trained_weights(model)
         worst, _ = _worst({name: saved[name] for name in loaded if name in saved}, loaded)
