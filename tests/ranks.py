@@ -6,27 +6,24 @@ import runpy
 import tempfile
 import traceback
 from collections import defaultdict
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from pathlib import Path
+from unittest import mock
 
 import torch
 
 import treadle
 
-FAMILIES = ("llama", "qwen3", "qwen3_moe", "deepseek_v3", "phi3")
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        "ranks",
-        "peft",
-        "treadle.api",
-        "treadle.training.rank",
-        *(f"transformers.models.{f}.modeling_{f}" for f in FAMILIES),
-    ]
-)
+CONTEXT.set_forkserver_preload(["ranks", "warm", "pytest"])
 
 
 def run(count, work, *arguments, timeout=120):
     """Call `work(*arguments)` as each of `count` ranks. Returns their results, or the TreadleErrors they raised."""
+    paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):  # the server is not given sys.path
+        forkserver.ensure_running()
     with tempfile.TemporaryDirectory() as folder:
         pipes = [CONTEXT.Pipe(duplex=False) for _ in range(count)]
         processes = [

@@ -249,6 +249,12 @@ def test_it_needs_neither_transformers_nor_recipes():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
+def test_heads_up_to_the_threshold_are_left_exactly_alone():
+    model = tiny.build("qwen2", num_key_value_heads=4)
+    for threshold in range(1, 200):  # 49 * (1 / 49) is less than 1
+        assert (QKClip(model, threshold).gammas(torch.tensor([[0.5] * 4, [threshold] * 4])) == 1).all()
+
+
 def test_the_clips_factors():
     clip = QKClip(tiny.build("qwen2", num_key_value_heads=4), 100)
     gammas = clip.gammas(torch.tensor([[50, 100, 200, 400], [torch.nan, torch.inf, -torch.inf, -400]]))

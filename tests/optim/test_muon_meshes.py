@@ -4,6 +4,7 @@ One set of ranks runs every case, and each case is then reported as a test.
 """
 
 import copy
+import functools
 import itertools
 import traceback
 
@@ -33,9 +34,11 @@ MESHES = [(8, 1, 1), (1, 8, 1), (2, 4, 1), (1, 1, 8), (1, 4, 2), (2, 2, 2)]  # r
 SMALL = {"hidden_size": 48, "intermediate_size": 18, "num_key_value_heads": 4}
 THRESHOLD = 100
 
+mesh_of = functools.cache(functools.partial(init_device_mesh, "cpu"))
+
 
 def sharded(whole, sizes, stages=1):
-    mesh = init_device_mesh("cpu", (stages, *sizes), mesh_dim_names=("stage", "replicate", "shard", "tensor"))
+    mesh = mesh_of((stages, *sizes), mesh_dim_names=("stage", "replicate", "shard", "tensor"))
     model = copy.deepcopy(whole)
     for layer in model.model.layers:
         for name, module in list(layer.named_modules()) if sizes[2] > 1 else ():
@@ -106,7 +109,7 @@ def dense(sizes, family="llama", stages=1, **options):
 
 
 def experts(family, shape, placements):
-    whole, mesh = tiny.build(family), init_device_mesh("cpu", shape)
+    whole, mesh = tiny.build(family), mesh_of(shape)
     model = copy.deepcopy(whole)
     for module, (name, weight) in [(m, p) for m in model.modules() for p in m.named_parameters(recurse=False)]:
         if weight.ndim == 3:
@@ -123,7 +126,7 @@ def experts(family, shape, placements):
 def fewer_matrices_than_ranks():
     torch.manual_seed(0)
     whole = nn.Sequential(nn.Linear(7, 18), nn.Linear(18, 3))
-    Pair(whole, fully_shard(copy.deepcopy(whole), mesh=init_device_mesh("cpu", (8,)))).run()
+    Pair(whole, fully_shard(copy.deepcopy(whole), mesh=mesh_of((8,)))).run()
 
 
 def state_of(model, optimizer):
@@ -162,7 +165,7 @@ def work_is_shared(sizes, share_replicas, times):
 
 
 def partial_is_refused():
-    weight = DTensor.from_local(torch.ones(4, 4), init_device_mesh("cpu", (8,)), [Partial()])
+    weight = DTensor.from_local(torch.ones(4, 4), mesh_of((8,)), [Partial()])
     with pytest.raises(ValueError, match="Partial"):
         treadle.Muon([nn.Parameter(weight)])
 

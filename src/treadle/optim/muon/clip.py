@@ -54,8 +54,8 @@ class QKClip:
         if tuple(max_logits.shape) != self.shape:
             raise ValueError(f"max_logits should be [layers, heads], {self.shape}, not {tuple(max_logits.shape)}")
         peaks = max_logits.detach().cpu().double().nan_to_num(0, 0, 0)
-        clipped = torch.tensor([bool(layer.scalings) for layer in self.layers])[:, None]
-        return torch.where(clipped, self.threshold / peaks.clamp(min=self.threshold), 1)
+        scalable = torch.tensor([bool(layer.scalings) for layer in self.layers])[:, None]
+        return torch.where(scalable & (peaks > self.threshold), self.threshold / peaks, 1)
 
     @torch.no_grad()
     def apply(self, max_logits: Tensor, pieces: Mapping[str, tuple[Tensor, Box]]) -> int:

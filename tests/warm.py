@@ -1,0 +1,23 @@
+"""What each rank would otherwise do for itself. The server that forks them imports this."""
+
+import gc
+import importlib
+
+import torch
+from transformers import LlamaConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from treadle.models.stock import skeleton
+
+FAMILIES = ("qwen3", "qwen3_moe", "deepseek_v3", "phi3", "gpt_oss")
+
+torch.set_num_threads(1)  # a pool of threads does not survive a fork
+for name in (
+    "peft",
+    "treadle.api",
+    "treadle.training.rank",
+    *(f"transformers.models.{f}.modeling_{f}" for f in FAMILIES),
+):
+    importlib.import_module(name)
+get_model_conversion_mapping(skeleton(LlamaConfig(num_hidden_layers=1), False))  # it compiles a thousand patterns
+gc.freeze()
