@@ -132,10 +132,10 @@ def measured(step, device):
 def measure(args, model, options, device):
     dtype, layers = options["dtype"], len(model.layers)
     steps = {"treadle": (treadle.Muon(model, **options).step, 1)}
-    if WORLD > 1:  # with treadle's own iteration, so that only the sharing of work is compared
+    if WORLD > 1 and not args.skip_rivals:  # with treadle's own iteration, so that only the sharing of work is compared
         iteration = Iteration.of("tuned", dtype, device)
         steps["all-gather"] = baseline(model, dtype, lambda x: iteration(x.contiguous()[None])[0]), 1
-    else:
+    elif not args.skip_rivals:
         steps["treadle, whole products"] = treadle.Muon(model, **options, kernel="reference").step, 1
         steps["plain iteration"] = baseline(model, dtype, plain_orth), 1
         # It has only bf16, which takes many minutes on a processor without the instructions.
@@ -174,6 +174,7 @@ def main():
     parser.add_argument("--measure-perf", action="store_true", help="time the step and its rivals")
     parser.add_argument("--do-profile", action="store_true", help="also write a trace")
     parser.add_argument("--skip-verify", action="store_true", help="leave out the sequential step, to save memory")
+    parser.add_argument("--skip-rivals", action="store_true", help="time only treadle")
     args = parser.parse_args()
     if args.do_profile and not args.measure_perf:
         parser.error("--do-profile needs --measure-perf")

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, GenerationConfig
 import plain
 import tiny
 import treadle
-from treadle.models import weights
+from treadle.models import storage, weights
 
 TOKENS = torch.arange(3, 40)[None]
 
@@ -79,6 +79,30 @@ def test_the_merged_model_is_the_adapter_model(family, make_recipe, tiny_model, 
     logits = adapted(TOKENS).logits
     assert (plain.load(merged)(TOKENS).logits - logits).norm() < 1e-5 * logits.norm()
     assert (plain.load(tiny_model(family))(TOKENS).logits - logits).norm() > 1e-2 * logits.norm()
+
+
+@pytest.mark.parametrize(("family", "lora"), [("qwen3_moe", None), ("gpt_oss", None), ("gpt2", {}), ("llama", {})])
+def test_an_export_reads_a_band_of_rows_at_a_time(family, lora, make_recipe, tmp_path, monkeypatch):
+    run = treadle.train(make_recipe(family) | {"lora": lora}).folder
+    whole = treadle.export(run, tmp_path / "whole", merge=True)
+    sizes, read = [], storage.Entry.read
+
+    def counted(entry, *region):
+        tensor = read(entry, *region)
+        sizes.extend([tensor.numel()] if tensor.ndim < 3 or len(tensor) > 1 else [])
+        return tensor
+
+    monkeypatch.setattr(storage, "BAND", 50)
+    monkeypatch.setattr(
+        storage.Entry, "read", lambda entry, *region: (read if "lora" in entry.key else counted)(entry, *region)
+    )
+    torch.testing.assert_close(
+        stored(treadle.export(run, tmp_path / "bands", merge=True)),
+        stored(whole),
+        rtol=0,
+        atol=0 if lora is None else 1e-7,
+    )
+    assert max(sizes) <= max(tensor.shape[-1] for tensor in stored(whole).values())  # one row
 
 
 @pytest.mark.parametrize("lora", [{}, {"lora": {"rank": 2}}], ids=["full", "lora"])

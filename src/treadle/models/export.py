@@ -1,11 +1,12 @@
-"""Writing trained tensors as a transformers or PEFT folder, with one tensor in memory at a time."""
+"""Writing trained tensors as a transformers or PEFT folder, with a few rows of one tensor in memory at a time."""
 
 import functools
 import json
 import math
+import operator
 import shutil
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +18,18 @@ from treadle import hub
 from treadle.errors import TreadleError
 from treadle.models import lora
 from treadle.models.stock import Model, stored_names, tensors_of
-from treadle.models.storage import Entry, Piece, Shape, extent, read_header, read_into, read_whole, write_file
+from treadle.models.storage import (
+    Entry,
+    Piece,
+    Shape,
+    bands,
+    extent,
+    read_header,
+    read_into,
+    read_whole,
+    region,
+    write_file,
+)
 from treadle.models.weights import SourceModel
 from treadle.recipe.settings import LoraSettings, ModelSettings
 
@@ -43,7 +55,7 @@ class Trained:
         kind = dtype or torch.float32
         keys = {f"base_model.model.{name}": pieces for name, pieces in self.tensors.items()}
         shapes = {key: (extent(pieces), kind) for key, pieces in keys.items()}
-        write_file(out / "adapter_model.safetensors", shapes, lambda key: _cast(key, read_whole(keys[key]), kind), {})
+        write_file(out / "adapter_model.safetensors", shapes, lambda key: [_cast(key, read_whole(keys[key]), kind)], {})
 
     def write_model(self, out: Path, dtype: torch.dtype | None) -> None:
         """The source's files, names and ties, with adapters merged. Tensors that were not trained are copied."""
@@ -65,12 +77,18 @@ class Trained:
             buffer = entry in homes and homes[entry][0] in buffers
             return torch.promote_types(dtype, entry.dtype) if buffer else dtype
 
-        def produce(entries: dict[str, Entry], key: str) -> Tensor:
+        def produce(entries: dict[str, Entry], key: str) -> Iterator[Tensor]:
             entry = entries[key]
-            if entry not in homes:
-                return entry.read().to(kind(entry))
-            name, piece = homes[entry]
-            return _cast(key, self._value(name, piece.offset, piece.size, entry.read).view(entry.shape), kind(entry))
+            for band in bands(entry.shape):
+                original = functools.partial(entry.read, band)
+                if entry not in homes:
+                    yield original().to(kind(entry))
+                    continue
+                name, piece = homes[entry]
+                stacked, shape = len(piece.offset) - len(band), tuple(span.stop - span.start for span in band)
+                starts = [0] * stacked + [span.start for span in band]
+                offset = tuple(map(operator.add, piece.offset, starts))
+                yield _cast(key, self._value(name, offset, (1,) * stacked + shape, original).view(shape), kind(entry))
 
         files: dict[str, dict[str, Entry]] = defaultdict(dict)
         for entry in self.source.entries:
@@ -89,9 +107,11 @@ class Trained:
         module = name.removesuffix(".weight")
         if self.adapter is None or module + lora.A not in self.tensors:
             return original()
-        change = read_whole(self.tensors[module + lora.B]) @ read_whole(self.tensors[module + lora.A])
-        change *= self.adapter.alpha / self.adapter.rank
-        return original().float() + (change.T if isinstance(self._skeleton.get_submodule(module), Conv1D) else change)
+        left, right = read_whole(self.tensors[module + lora.B]), read_whole(self.tensors[module + lora.A])
+        if isinstance(self._skeleton.get_submodule(module), Conv1D):
+            left, right = right.T, left.T
+        rows, columns = region(offset, size)
+        return original().float() + (left[rows] @ right[:, columns]).mul_(self.adapter.alpha / self.adapter.rank)
 
     @functools.cached_property
     def _skeleton(self) -> Model:
@@ -112,7 +132,7 @@ class Trained:
             if (out / "model.safetensors").exists():
                 (out / "model.safetensors").rename(out / "model-trained.safetensors")
             shapes = {key: (entry.shape, entry.dtype) for key, entry in spare.items()}
-            write_file(out / "model-spare.safetensors", shapes, lambda key: spare[key].read(), {})
+            write_file(out / "model-spare.safetensors", shapes, lambda key: [spare[key].read()], {})
             _write_index(out)
 
     def _correct_config(self, path: Path, dtype: torch.dtype | None) -> None:

@@ -8,7 +8,7 @@ import json
 import math
 import os
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from treadle.errors import InputError, first_line
 
 Shape = tuple[int, ...]
+
+BAND = 2**21
 
 DTYPES = {
     "F64": torch.float64,
@@ -91,6 +93,15 @@ def read_into(target: Tensor, offset: Shape, pieces: list[Piece]) -> None:
         raise InputError(f"{pieces[0].entry.file.parent}: part of {pieces[0].entry.key} is missing")
 
 
+def bands(shape: Shape) -> list[tuple[slice, ...]]:
+    """Regions that cut a tensor into runs of whole rows, none much larger than `BAND` elements."""
+    if math.prod(shape) <= BAND:
+        return [region((0,) * len(shape), shape)]
+    rows = max(1, BAND // math.prod(shape[1:]))
+    rest = region((0,) * len(shape[1:]), shape[1:])
+    return [(slice(start, min(start + rows, shape[0])), *rest) for start in range(0, shape[0], rows)]
+
+
 def read_whole(pieces: list[Piece]) -> Tensor:
     whole = torch.empty(extent(pieces), dtype=pieces[0].entry.dtype)
     read_into(whole, (0,) * whole.ndim, pieces)
@@ -110,10 +121,10 @@ def read_header(path: Path) -> tuple[list[Entry], dict[str, str]]:
 def write_file(
     path: Path,
     shapes: Mapping[str, tuple[Shape, torch.dtype]],
-    produce: Callable[[str], Tensor],
+    produce: Callable[[str], Iterable[Tensor]],
     metadata: Mapping[str, str],
 ) -> None:
-    """Write safetensors with one tensor in memory at a time; the library's own writer wants them all at once."""
+    """Write safetensors from each tensor's bands of rows in turn; the library's own writer wants all at once."""
     names = {dtype: name for name, dtype in DTYPES.items()}
     order = sorted(shapes, key=lambda key: -shapes[key][1].itemsize)  # widest first keeps every tensor aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
@@ -127,8 +138,11 @@ def write_file(
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for key in order:
-            tensor = produce(key).detach()
-            assert (tensor.shape, tensor.dtype) == shapes[key], key
-            file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            (shape, dtype), written = shapes[key], 0
+            for band in produce(key):
+                assert (band.shape[1:], band.dtype) == (shape[1:], dtype), key
+                file.write(band.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+                written += band.numel()
+            assert written == math.prod(shape), key
         file.flush()
         os.fsync(file.fileno())

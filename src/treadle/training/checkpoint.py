@@ -157,7 +157,7 @@ class Saver:
             flush(folder / "state.json")
         file = folder / _file(self.mesh.rank)
         shapes = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
-        write_file(file.with_suffix(".tmp"), shapes, tensors.pop, {"offsets": json.dumps(offsets)})
+        write_file(file.with_suffix(".tmp"), shapes, lambda name: [tensors.pop(name)], {"offsets": json.dumps(offsets)})
         file.with_suffix(".tmp").rename(file)
         self._publish(state.step)
 
