@@ -39,8 +39,10 @@ def run_rank(recipe: Recipe, place: Place, device: torch.device) -> None:
         if not finished:
             memory = devices.memory(device, place.local_world)
             try:
-                with tuned_heap(memory if device.type == "cpu" else 0):
-                    train_steps(_assemble(recipe, materials, mesh, folder, checkpoint, display, memory))
+                run = _assemble(recipe, materials, mesh, folder, checkpoint, display, memory)
+                with tuned_heap(memory if device.type == "cpu" else 0):  # not before: loading would keep its scraps
+                    train_steps(run)
+                    del run
                     gc.collect()  # a model's hooks are cycles, and the export should not come on top of its memory
             except torch.OutOfMemoryError as error:
                 raise RankError(
