@@ -40,7 +40,9 @@ def run_rank(recipe: Recipe, place: Place, device: torch.device) -> None:
             memory = devices.memory(device, place.local_world)
             try:
                 run = _assemble(recipe, materials, mesh, folder, checkpoint, display, memory)
-                with tuned_heap(memory if device.type == "cpu" else 0):  # not before: loading would keep its scraps
+                # It buys speed with memory, so not while loading, and not where FSDP was told to save memory.
+                roomy = device.type == "cpu" and not run.learner.model.sharding.thrift.reshard
+                with tuned_heap(memory if roomy else 0):
                     train_steps(run)
                     del run
                     gc.collect()  # a model's hooks are cycles, and the export should not come on top of its memory
