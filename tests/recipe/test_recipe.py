@@ -40,6 +40,7 @@ def test_numbers_are_read_by_their_declared_type(load):
             "optimizer.warmup_ratio: unknown key; did you mean optimizer.warmup?",
         ),
         ("optimizer.lr: 1", "write it nested"),
+        ("optimizer:\u00a0\n  lr: 1", "line 3 has U+00A0, not a plain space"),
         ("optimizer:\n  lr: 1\n  lr: 2", "line 5: lr is given twice"),
         ("data: {train: other.jsonl}", "line 3: data is given twice"),
         ("train: {steps: 5, epochs: 2}", "train.epochs and train.steps contradict each other"),

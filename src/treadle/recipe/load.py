@@ -110,7 +110,9 @@ def _parse(text: str, where: str) -> Any:
         tree = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{where}{line}: {error.problem}") from None
+        odd = re.search(r"[^\S \t\r\n]", text)  # from a web page; YAML stumbles only some lines later
+        hint = f"; line {len(text[: odd.end()].splitlines())} has U+{ord(odd[0]):04X}, not a plain space" if odd else ""
+        raise InputError(f"{where}{line}: {error.problem}{hint}") from None
     except (yaml.YAMLError, RecursionError, ValueError, LookupError, TypeError) as error:  # the last from `!!tags`
         raise InputError(f"{where}: not valid YAML ({first_line(error)})") from None
     waiting, count = [tree], 0
