@@ -107,6 +107,13 @@ def test_a_terminal_gets_one_live_line(recipe_file):
     assert re.search(rb"\r\x1b\[2K[^\n]*step 3/3  loss [\d.]+  [\d,]+ tokens/s  0:00:00 left", shown)
 
 
+def test_a_log_gets_no_progress_bars(tiny_model):
+    command = [sys.executable, "-m", "treadle", "generate", tiny_model(), "--prompt", "hi"]
+    clean = {key: value for key, value in os.environ.items() if key != "TQDM_DISABLE"}
+    done = subprocess.run([*command, "--max-tokens", "2"], env=clean, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_the_docs_list_every_key_and_every_public_name():
     assert runpy.run_path(ROOT / "scripts/recipe_docs.py")["table"]() in (ROOT / "docs/recipe.md").read_text()
     page = (ROOT / "docs/commands.md").read_text()

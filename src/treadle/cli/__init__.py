@@ -21,6 +21,8 @@ for command in (train.train, preview.preview, verify.verify, generate.generate, 
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("TQDM_DISABLE", "1")  # transformers draws its bars into a log too
     try:
         with on_signals(stop_now):
             app(arguments, prog_name="treadle")
