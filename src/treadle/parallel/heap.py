@@ -16,20 +16,23 @@ OPTIONS = {
 
 @contextmanager
 def tuned_heap(expected: int) -> Iterator[None]:
-    """Reuse freed memory, and ask for huge pages under the next `expected` bytes. All is given back at the end."""
-    if not expected or platform.libc_ver()[0] != "glibc":
+    """Reuse freed memory, and ask for huge pages under the next `expected` bytes; with 0, do neither.
+
+    Either way, what is free at the end goes back to the system.
+    """
+    if platform.libc_ver()[0] != "glibc":
         yield
         return
-    libc = ctypes.CDLL(None)
+    libc, options = ctypes.CDLL(None), OPTIONS if expected else {}
     libc.malloc.restype = ctypes.c_void_p
-    for option, (value, _) in OPTIONS.items():
+    for option, (value, _) in options.items():
         libc.mallopt(option, value)
-    if start := libc.malloc(ctypes.c_size_t(expected)):  # never touched here, so it takes no memory
+    if expected and (start := libc.malloc(ctypes.c_size_t(expected))):  # never touched, so it takes no memory
         libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(expected), mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(start))
     try:
         yield
     finally:
-        for option, (_, default) in OPTIONS.items():
+        for option, (_, default) in options.items():
             libc.mallopt(option, default)
         libc.malloc_trim(0)
