@@ -46,7 +46,7 @@ class ReferenceHead:
 
 def chunk_logits(device: torch.device) -> int:
     """How many logits exist at a time: enough rows for an efficient product, and no more."""
-    return 1 << (23 if device.type == "cpu" else 28)
+    return 1 << (24 if device.type == "cpu" else 28)
 
 
 @dataclass(frozen=True)
