@@ -64,7 +64,7 @@ class Clipping:
 
         return watched
 
-    def collect(self) -> Tensor:
+    def _collect(self) -> Tensor:
         """The step's maxima over all ranks, [layers, heads]. The next step starts afresh."""
         peaks = self.peaks.nan_to_num(torch.inf, torch.inf, -torch.inf)  # what MAX makes of NaN is not defined
         self.peaks.fill_(-torch.inf)
@@ -72,7 +72,8 @@ class Clipping:
             dist.all_reduce(peaks, dist.ReduceOp.MAX)
         return peaks.cpu()
 
-    def apply(self, peaks: Tensor, shards: Sequence[Shard], updated: bool) -> Metrics:
+    def apply(self, shards: Sequence[Shard], updated: bool) -> Metrics:
+        peaks = self._collect()
         clipped = self.clip.apply(peaks, {shard.name: (shard.local, shard.box) for shard in shards}) if updated else 0
         mean = peaks[peaks > -torch.inf].mean().item()
         return {"qk/max_logit": peaks.max().item(), "qk/mean_max_logit": mean, "qk/clipped_heads": clipped}

@@ -145,11 +145,10 @@ class Learner:
 
     def update(self, lr: float, grad_norm: float, finite: bool) -> Metrics:
         """Use up the gradients. If they are not finite, the weights stay as they are."""
-        peaks = self.clipping.collect() if self.clipping else None
         if finite:
             self.optimizer.step(lr, grad_norm)
         self.optimizer.clear_gradients()
-        return self.clipping.apply(peaks, self.model.shards, finite) if self.clipping and peaks is not None else {}
+        return self.clipping.apply(self.model.shards, finite) if self.clipping else {}
 
     def count_experts(self, packs: Sequence[Pack]) -> Tensor:
         self.model.network.train()

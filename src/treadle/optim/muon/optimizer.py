@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from treadle.kernels import symmetric
 from treadle.optim.adamw import adamw_step, decays, is_fused, new_counts
 from treadle.optim.muon import roles
 from treadle.optim.muon.blocks import Blocks
@@ -59,7 +60,7 @@ class Muon(torch.optim.Optimizer):
             coefficients=len(coefficients) > 0,
             dtype=dtype in (None, torch.bfloat16, torch.float32, torch.float64),
             qk_clip=qk_clip is None or (qk_clip > 0 and qk_clip is not True),
-            kernel=kernel in ("auto", "triton", "strips", "reference"),
+            kernel=kernel in ("auto", *symmetric.ENTRIES),
             chunk_size=chunk_size is None or chunk_size >= 1,
             warmup_step=warmup_step >= 1,
         )
