@@ -82,6 +82,14 @@ def test_adapters_can_get_muon(make_recipe):
     assert {name.partition("/")[0] for name in plain.pieces(alone.folder, 3)} == {"model", "momentum_buffer"}
 
 
+def test_adapters_under_muon_resume_on_another_layout(make_recipe):
+    sections = {"lora": {"rank": 3}, "optimizer": MUON | {"muon": {"include": "lora"}}}
+    moved, unbroken = make_recipe(**sections), treadle.train(make_recipe(**sections))
+    ranks.train(4, moved | {"parallel": {"shard": 2, "tensor": 2}, "train": moved["train"] | {"steps": 2}})
+    ranks.train(2, moved | {"parallel": {"shard": 2}})
+    plain.assert_same(plain.history(moved["output"]["dir"]), plain.history(unbroken.folder))
+
+
 def test_it_resumes_bit_for_bit_and_on_other_layouts(make_recipe):
     unbroken, same, moved = (
         make_recipe("mixtral", optimizer=MUON | {"qk_clip": 2}, train={"steps": steps}) for steps in (3, 1, 1)
