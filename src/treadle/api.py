@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.data.files import check_files
+from treadle.imports import check_exists
 from treadle.parallel.cluster import find_place
 from treadle.recipe.load import RecipeLike, load_recipe
 from treadle.recipe.settings import ExportDtype, Recipe
@@ -25,6 +26,8 @@ def checked(recipe: RecipeLike, overrides: Iterable[str]) -> Recipe:
     if find_place().world == 1:  # ranks look once they have met, or the others would wait for one that has left
         check_files(loaded.data.train, "data.train")
         check_files(loaded.data.eval or (), "data.eval")
+        for key, path in loaded.objective.code:
+            check_exists(path, f"objective.{key}")
     return loaded
 
 

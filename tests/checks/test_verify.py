@@ -69,14 +69,14 @@ def test_a_cut_down_layout_keeps_every_kind_that_it_can():
 
 def leak(patch):
     def one_segment(query, key, value, layout, rule):
-        return attention.sdpa(query, key, value, attention.Layout((len(query),), layout.bounds), rule)
+        return attention.sdpa(query, key, value, attention.Layout.of([len(query)]), rule)
 
     patch.setitem(attention.ENTRIES, "sdpa", one_segment)
 
 
 def mean_of_each_pack(patch):
     patch.setattr(Sft, "divisors", lambda self, samples: {"cross_entropy": 1})
-    patch.setattr(Sft, "terms", lambda self, pack, head: {"cross_entropy": -head.log_probs().mean()})
+    patch.setattr(Sft, "terms", lambda self, pack, head: {"cross_entropy": -head.scores().log_probs.mean()})
 
 
 def lost_moment(kind):

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -55,11 +56,41 @@ def test_packs_hold_each_target_once_and_every_rank_has_as_many(lengths, capacit
     shares = [Packer(capacity, rank, ranks, part, parts)(step) for rank in range(ranks) for part in range(parts)]
     packs = list(itertools.chain(*shares))
     assert len({len(share) for share in shares}) == 1
-    assert sum(pack.real for pack in packs) == sum(lengths)
+    assert sum(pack.copies.sum() for pack in packs) == sum(lengths)
     found = sorted((int(p.targets[i]), int(p.positions[at])) for p in packs for i, at in enumerate(p.scored))
     assert found == [(number, place) for number, length in enumerate(lengths, 1) for place in range(length - 1)]
     for pack in packs:
-        assert sum(pack.lengths) == parts * len(pack.tokens) < max(capacity, *lengths) + parts
-        assert pack.real in (0, len(pack.tokens)) or parts > 1
-    loads = [sum(pack.real for share in shares[rank * parts :][:parts] for pack in share) for rank in range(ranks)]
+        assert sum(pack.layout.lengths) == parts * len(pack.tokens) < max(capacity, *lengths) + parts
+        assert pack.copies.sum() in (0, len(pack.tokens)) or parts > 1
+    loads = [
+        sum(pack.copies.sum() for share in shares[rank * parts :][:parts] for pack in share) for rank in range(ranks)
+    ]
     assert max(loads) - min(loads) <= max(lengths)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 30), st.lists(st.integers(1, 20), min_size=1, max_size=6)), min_size=1, max_size=4
+    ),
+    st.integers(1, 200),
+    st.integers(1, 4),
+)
+def test_a_shared_prefix_stands_for_each_of_its_samples(groups, capacity, ranks):
+    step = [
+        replace(Sample.from_labels([group] * prompt + [50 + i] * own, [0] * prompt + [1] * own), prefix=prompt - 1)
+        for group, (prompt, owns) in enumerate(groups)
+        for i, own in enumerate(owns)
+    ]
+    shares = [Packer(capacity, rank, ranks, share=True)(step) for rank in range(ranks)]
+    packs = list(itertools.chain(*shares))
+    assert sorted(id(sample) for pack in packs for sample in pack.samples) == sorted(map(id, step))
+    assert sum(pack.copies.sum() for pack in packs) == sum(map(len, step))
+    assert sum(any(pack.samples for pack in share) for share in shares) >= min(ranks, len(groups))
+    for pack in (pack for pack in packs if pack.samples):
+        assert len(pack.tokens) <= capacity or len(pack.samples) == 1
+        seen = [path.tolist() for path in pack.layout.along_paths(pack.tokens).split(pack.layout.key_lengths)]
+        assert all(sample.tokens.tolist() in seen for sample in pack.samples)
+        assert pack.sums(pack.weights).tolist() == [sample.trained for sample in pack.samples]
+    if capacity == 200 and ranks == 1:
+        assert sum(len(pack.tokens) for pack in packs) == sum(p - 1 + sum(owns) + len(owns) for p, owns in groups)

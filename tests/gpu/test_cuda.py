@@ -50,10 +50,11 @@ def test_bf16_with_the_flash_kernel_is_close_to_fp32(family, more, make_recipe, 
     assert low["grad_norm"] == pytest.approx(high["grad_norm"], rel=0.03)
 
 
+@pytest.mark.parametrize("parents", [(), (None, None, 1)])
 @pytest.mark.parametrize(("window", "value_size"), [(None, 64), (5, 64), (None, 32)])
-def test_varlen_equals_the_reference_and_keeps_samples_apart(window, value_size):
+def test_varlen_equals_the_reference_and_keeps_samples_apart(window, value_size, parents):
     torch.manual_seed(0)
-    layout = attention.Layout((130, 1, 69), torch.tensor([0, 130, 131, 200], dtype=torch.int32, device="cuda"))
+    layout = attention.Layout.of((130, 1, 69), parents).to(torch.device("cuda"))
     rule = attention.Rule(0.2, window)
     low = [torch.randn(200, *shape, device="cuda").bfloat16() for shape in ((8, 64), (2, 64), (2, value_size))]
     outer = torch.randn(200, 8, value_size, device="cuda")

@@ -33,19 +33,40 @@ def test_the_chunked_head(squash, count, monkeypatch):
     monkeypatch.setattr(head, "chunk_logits", lambda device: 1)
     targets, weights = torch.arange(count) % 11, torch.linspace(0.5, 2, count)
 
-    def losses(hidden, weight, bias):
+    def logits(hidden, weight, bias):
         z = F.linear(hidden, weight, bias) * squash.scale
-        return F.cross_entropy(squash.cap * (z / squash.cap).tanh() if squash.cap else z, targets, reduction="none")
+        return squash.cap * (z / squash.cap).tanh() if squash.cap else z
+
+    def losses(*inputs):
+        return F.cross_entropy(logits(*inputs), targets, reduction="none")
+
+    def tempered(*inputs):
+        log_probs = (logits(*inputs) / 0.7).log_softmax(-1)
+        return torch.stack([log_probs[torch.arange(count), targets], -(log_probs.exp() * log_probs).sum(-1)])
+
+    def stacked(scores):
+        return torch.stack([scores.log_probs, scores.entropy])
 
     def chunked(hidden, weight, bias):
         return head.ChunkedHead(hidden, targets, weight, bias, squash)
 
     shapes = (count, 6), (11, 6), (11,)
-    assert_same_function(lambda *x: -chunked(*x).log_probs(), losses, *shapes)
+    assert_same_function(lambda *x: -chunked(*x).scores().log_probs, losses, *shapes)
     assert_same_function(lambda *x: chunked(*x).cross_entropy(weights), lambda *x: losses(*x) @ weights, *shapes)
+    assert_same_function(lambda *x: stacked(chunked(*x).scores(0.7)), tempered, *shapes)
+    assert_same_function(lambda *x: stacked(head.ReferenceHead(logits(*x), targets).scores(0.7)), tempered, *shapes)
 
 
-@pytest.mark.parametrize("method", ["log_probs", "cross_entropy"])
+def test_entropy_survives_an_impossible_token():
+    bias = torch.tensor([0, 4, -torch.inf], requires_grad=True)
+    chunked = head.ChunkedHead(torch.zeros(1, 2), torch.tensor([1]), torch.ones(3, 2), bias, head.Squash())
+    for entry in (chunked, head.ReferenceHead(bias[None], torch.tensor([1]))):
+        entropy = entry.scores().entropy
+        assert entropy.item() == pytest.approx(0.090095, abs=1e-6)
+        assert torch.autograd.grad(entropy, bias)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("method", ["scores", "cross_entropy"])
 def test_full_logits_never_exist(method, monkeypatch):
     monkeypatch.setattr(head, "chunk_logits", lambda device: 128 * 500)
     sizes = []
@@ -59,14 +80,15 @@ def test_full_logits_never_exist(method, monkeypatch):
     hidden, weight = (torch.randn(rows, 4, requires_grad=True) for rows in (1024, 500))
     chunked = head.ChunkedHead(hidden, torch.zeros(1024, dtype=torch.long), weight, None, head.Squash())
     with Watch():
-        (chunked.log_probs().sum() if method == "log_probs" else chunked.cross_entropy(torch.ones(1024))).backward()
+        loss = chunked.scores().log_probs.sum() if method == "scores" else chunked.cross_entropy(torch.ones(1024))
+        loss.backward()
     assert max(sizes) == 128 * 500
 
 
 @pytest.mark.parametrize("entry", ["sdpa", "reference"])
 @pytest.mark.parametrize("window", [None, 4])
 def test_attention_stays_inside_each_sample_and_window(entry, window):
-    layout = attention.Layout((12, 1, 6), torch.tensor([0, 12, 13, 19]))
+    layout = attention.Layout.of((12, 1, 6))
     sample, place = torch.tensor([0] * 12 + [1] + [2] * 6), torch.arange(19)
     behind = place[:, None] - place
     mask = (sample[:, None] == sample) & (behind >= 0) & (behind < (window or 99))
@@ -82,6 +104,28 @@ def test_attention_stays_inside_each_sample_and_window(entry, window):
     first = [torch.randn(19, 2, 8) for _ in range(3)]
     second = [torch.cat([torch.randn(12, 2, 8), tensor[12:]]) for tensor in first]
     assert torch.equal(packed(*first)[12:], packed(*second)[12:])
+
+
+@pytest.mark.parametrize("entry", ["sdpa", "reference"])
+@pytest.mark.parametrize("window", [None, 4])
+def test_a_segment_sees_its_ancestors_and_windows_go_by_position(entry, window):
+    layout = attention.Layout.of((3, 2, 4, 1, 2), (None, 0, 0, 2, None))
+    segment, position = (
+        torch.tensor([0, 0, 0, 1, 1, 2, 2, 2, 2, 3, 4, 4]),
+        torch.tensor([0, 1, 2, 3, 4, 3, 4, 5, 6, 7, 0, 1]),
+    )
+    related = torch.tensor([[1, 0, 0, 0, 0], [1, 1, 0, 0, 0], [1, 0, 1, 0, 0], [1, 0, 1, 1, 0], [0, 0, 0, 0, 1]]).bool()
+    behind = position[:, None] - position
+    mask = related[segment][:, segment] & (behind >= 0) & (behind < (window or 99))
+
+    def dense(*inputs):
+        q, k, v = (tensor.transpose(0, 1) for tensor in inputs)
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True).transpose(0, 1)
+
+    def packed(*inputs):
+        return attention.ENTRIES[entry](*inputs, layout, attention.Rule(0.3, window))
+
+    assert_same_function(packed, dense, (12, 4, 8), (12, 2, 8), (12, 2, 6))
 
 
 def test_an_entry_is_tried_before_it_is_trusted():

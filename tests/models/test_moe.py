@@ -25,7 +25,7 @@ def test_the_balance_loss_of_two_halves_adds_up_to_that_of_the_whole():
     balance.observe(torch.tensor([[3, 2, 2, 1]]), halves)
     for half, rows in zip(halves, logits.chunk(2), strict=True):
         balance.routing.logits = [rows]
-        total += balance.terms(Pack.of([half]))["balance"] / balance.divisors(halves)["balance"]
+        total += balance.terms(Pack.of([[half]]))["balance"] / balance.divisors(halves)["balance"]
     assert total.item() == pytest.approx(2.292156, abs=1e-6)
 
 

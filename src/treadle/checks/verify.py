@@ -152,12 +152,12 @@ class _Trial:
 
         def keep(pack: Pack, head: Head | None) -> Tensor:
             assert head is not None
-            found.append(head.log_probs().cpu())
+            found.append(head.scores().log_probs.cpu())
             return found[-1].sum()
 
         samples = sorted(materials.train.samples[: len(self.small.steps[0])], key=len, reverse=True)
-        packs = learner.packer(samples)
-        learner.model.run([*packs, *(Pack.of([sample]) for sample in samples)], keep, backward=False)
+        packs = learner.pack(samples)
+        learner.model.run([*packs, *(Pack.of([[sample]]) for sample in samples)], keep, backward=False)
         packed, alone = torch.cat(found[: len(packs)]), torch.cat(found[len(packs) :])
         difference = {"log-probabilities": (((packed - alone).norm() / alone.norm()).item(), LOSS)}
         what = f"{len(samples)} samples in {len(packs)} packs against each alone"

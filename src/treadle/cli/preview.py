@@ -29,22 +29,21 @@ def preview(
     from treadle.api import checked
 
     settings = checked(recipe, overrides or ())
-    data = settings.data
-
-    from treadle.data.encode import Encoder
-    from treadle.data.prepare import prepare
     from treadle.data.rows import printable
+    from treadle.training.data import read_data
 
-    encoder = Encoder.load(settings.model, data)
-    train = prepare(data.train, data, encoder, "data.train")
-    held_out = prepare(data.eval, data, encoder, "data.eval") if data.eval else None
+    encoder, train, held_out = read_data(settings)
     if as_json:
         samples = [{"input_ids": sample.tokens.tolist(), "labels": sample.labels} for sample in train.samples[:rows]]
         typer.echo(
             json.dumps(_counts(train) | {"samples": samples} | ({"eval": _counts(held_out)} if held_out else {}))
         )
     else:
-        typer.echo("Supervised tokens are between [[ and ]].\n")
+        typer.echo(
+            "What the model samples after these prompts is trained.\n"
+            if train.prompts
+            else "Supervised tokens are between [[ and ]].\n"
+        )
         for sample, origin in zip(train.samples[: SHOWN if rows is None else rows], train.origins, strict=False):
             typer.secho(f"{printable(origin)}: {len(sample):,} tokens, {sample.trained:,} supervised", bold=True)
             typer.echo("".join(_marked(sample, encoder.tokenizer)) + "\n")

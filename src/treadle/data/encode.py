@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import hub
-from treadle.data.rows import BadRow
+from treadle.data.conversation import Conversation
+from treadle.data.rows import BadRow, check_text
 from treadle.data.spans import Passage, Span
 from treadle.data.template import CHATML, Template, any_of
 from treadle.errors import InputError
@@ -111,6 +112,18 @@ class Encoder:
                 weights[first:end] = span.weight
                 merged |= across
             yield Encoded(ids, weights, merged)
+
+    def prompt_ids(self, asked: str | Conversation) -> list[int]:
+        """All that comes before an answer."""
+        if isinstance(asked, str):
+            text, start = asked, self.start_ids
+        elif isinstance(self.template, str):
+            raise BadRow(f"this is a conversation, but {self.template}")
+        else:
+            text, start = self.template.render(asked, len(asked.messages)), []
+        check_text(text)
+        ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return ids if ids[: len(start)] == start else [*start, *ids]
 
     def enclose(self, raw: Encoded) -> Encoded:
         """Give text that no template wrote the tokenizer's own start, and a supervised EOS, each only once."""

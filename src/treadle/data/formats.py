@@ -33,7 +33,7 @@ ANSWERS = ("output", "answer", "response", "solution", "completion", "assistant"
 CHATS = ("messages", "conversations", "conversation", "chosen", "chosen_messages")
 
 
-def _conversation(row: Row, messages: list[Message]) -> Conversation:
+def conversation_of(row: Row, messages: list[Message]) -> Conversation:
     if media := next((key for key in MEDIA if row.get(key)), None):
         raise BadRow(f"has media in the column {media}, and only text is supported")
     if text_of(row.get("system", ""), "system") and messages[0].role not in ("system", "developer"):
@@ -42,21 +42,21 @@ def _conversation(row: Row, messages: list[Message]) -> Conversation:
 
 
 def _messages(row: Row) -> Record:
-    return _conversation(row, read_messages(row["messages"], "messages"))
+    return conversation_of(row, read_messages(row["messages"], "messages"))
 
 
 def _exchange(row: Row) -> Record:
     # A whole number has only one spelling, which is not so for 1.50 or true.
     user, reply = (str(row[k]) if type(row[k]) is int else text_of(row[k], k) for k in ("user", "assistant"))
     content, reasoning = answer(reply)
-    return _conversation(row, [Message("user", user), Message("assistant", content, 1, reasoning)])
+    return conversation_of(row, [Message("user", user), Message("assistant", content, 1, reasoning)])
 
 
 def _completion_messages(row: Row) -> Record:
     prompt = [replace(message, weight=0) for message in read_messages(row["prompt"], "prompt")]
     if not isinstance(row["completion"], list):
         raise BadRow("prompt is a list of messages, so completion should be one too")
-    return _conversation(row, prompt + read_messages(row["completion"], "completion"))
+    return conversation_of(row, prompt + read_messages(row["completion"], "completion"))
 
 
 def _completion_text(row: Row) -> Record:
@@ -122,7 +122,7 @@ class Layout:
     unused: tuple[str, ...]
 
     def read(self, row: Row) -> Record:
-        row = _renamed(row, self.mapping)
+        row = renamed(row, self.mapping)
         if not self.mapping and (found := shape(row)) not in (self.format, None):
             raise BadRow(f"has the format {found}, but the file's is {self.format}; give each format its own file")
         for name in FORMATS[self.format].needs:
@@ -131,19 +131,15 @@ class Layout:
         return FORMATS[self.format].read(row)
 
     def __str__(self) -> str:
-        mapping = f" from columns {_spell(self.mapping)}" if self.mapping else ""
-        return self.format + mapping + (f" (not used: {_listed(self.unused)})" if self.unused else "")
+        mapping = f" from columns {spell(self.mapping)}" if self.mapping else ""
+        return self.format + mapping + (f" (not used: {listed(self.unused)})" if self.unused else "")
 
 
 def detect(rows: list[Row], columns: Columns | None, where: str) -> Layout:
     """The layout that most of a file's first rows have. `where` names the file and the first of them."""
-    present = list(dict.fromkeys(key for row in rows for key in row))
-    rows = [_renamed(row, {}) for row in rows]
-    mapping = columns.model_dump(exclude_none=True) if columns else {}
-    have = f"Its columns are: {_listed(present) or 'none'}."
-    if missing := [column for column in mapping.values() if column not in present]:
-        raise InputError(f"{where}: data.columns names {_listed(missing)}, which the file lacks. {have}")
-    shapes = Counter(filter(None, (shape(_renamed(row, mapping)) for row in rows)))
+    present, mapping = check_columns(rows, columns, where)
+    rows, have = [renamed(row, {}) for row in rows], f"Its columns are: {listed(present) or 'none'}."
+    shapes = Counter(filter(None, (shape(renamed(row, mapping)) for row in rows)))
     name = "user/assistant" if "user" in mapping else next((name for name, _ in shapes.most_common(1)), "")
     if name not in FORMATS:
         problem = f"the rows hold {REFUSED[name]}" if name else "the rows' format is not known"
@@ -156,7 +152,19 @@ def detect(rows: list[Row], columns: Columns | None, where: str) -> Layout:
     return Layout(name, mapping, unused)
 
 
-def _renamed(row: Row, mapping: dict[str, str]) -> Row:
+def check_columns(rows: list[Row], columns: Columns | None, where: str) -> tuple[list[str], dict[str, str]]:
+    """The columns that the rows have, and the recipe's mapping of our names to them."""
+    present = list(dict.fromkeys(key for row in rows for key in row))
+    mapping = columns.model_dump(exclude_none=True) if columns else {}
+    if missing := [column for column in mapping.values() if column not in present]:
+        raise InputError(
+            f"{where}: data.columns names {listed(missing)}, which the file lacks. "
+            f"Its columns are: {listed(present) or 'none'}."
+        )
+    return present, mapping
+
+
+def renamed(row: Row, mapping: dict[str, str]) -> Row:
     """The columns that count, under our names. Null is the same as absent."""
     if mapping:
         beside = ("tools", *MEDIA) if "messages" in mapping else ("tools",)
@@ -190,15 +198,15 @@ def _advice(rows: list[Row]) -> str:
         {"text": find(("text", "content", "content_split", "document"), str)},
     ]
     if mapping := next((option for option in options if all(option.values())), None):
-        return f"To train on them, set data.columns: {_spell(mapping)}"
+        return f"To train on them, set data.columns: {spell(mapping)}"
     return "Give messages, prompt and completion, text or input_ids, or set data.columns: {user: A, assistant: B}"
 
 
-def _spell(mapping: dict[str, str]) -> str:
+def spell(mapping: dict[str, str]) -> str:
     pairs = (f"{name}: {column if column.isidentifier() else json.dumps(column)}" for name, column in mapping.items())
     return "{" + ", ".join(pairs) + "}"
 
 
-def _listed(columns: list[str] | tuple[str, ...]) -> str:
+def listed(columns: list[str] | tuple[str, ...]) -> str:
     names = [printable(name) if name.isidentifier() and len(name) < 60 else brief(name) for name in columns[:20]]
     return ", ".join(names) + (", ..." if len(columns) > 20 else "")

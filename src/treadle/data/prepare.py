@@ -12,7 +12,8 @@ from treadle.data.encode import Encoded, Encoder
 from treadle.data.files import find_files
 from treadle.data.formats import Completion, Document, Layout, Record, detect
 from treadle.data.pretokenised import Tokens
-from treadle.data.rows import SURROGATE, BadRow, Row, brief, printable, read_rows
+from treadle.data.prompts import Asking, Prompt, PromptLayout
+from treadle.data.rows import BadRow, Row, check_text, printable, read_rows
 from treadle.data.sample import Sample
 from treadle.data.spans import Passage, Span, find_passages
 from treadle.errors import InputError
@@ -26,10 +27,13 @@ UNREADABLE, MALFORMED, REFUSED, UNKNOWN_ID = "unreadable", "malformed", "refused
 BAD = (UNREADABLE, MALFORMED, REFUSED, UNKNOWN_ID)  # these stop the run unless data.bad_rows is drop
 
 UNTEMPLATED = "prompt without the chat template"
+RAW_PROMPT = "asked without the chat template"
 TOOLS_UNSHOWN = "tools that the template does not show"
 SPECIAL_TEXT = "special token in a message's text"
 BEYOND_CONTEXT = "longer than the model's context"
 WARNINGS = {
+    RAW_PROMPT: "string prompts are continued as raw text, though this is a chat model; to ask each as the user's "
+    "turn, set data.columns: {user: prompt}",
     UNTEMPLATED: "string prompts are trained as raw text, though this is a chat model; to make each row a chat, set "
     "data.columns: {user: prompt, assistant: completion}",
     TOOLS_UNSHOWN: "the chat template does not print the rows' tools, so the model will not see their definitions",
@@ -51,12 +55,14 @@ class Prepared:
     formats: dict[str, str]
     examples: dict[str, list[str]]  # the first dropped rows, by reason
     warnings: list[str]
+    prompts: list[Prompt]  # where the rows are only asked: one for each sample
 
     def summary(self) -> list[str]:
         tokens, trained = sum(map(len, self.samples)), sum(sample.trained for sample in self.samples)
+        held = f"prompts, {tokens:,} tokens" if self.prompts else f"samples, {tokens:,} tokens, {trained:,} supervised"
         lines = [
             f"{self.key}: {self.read:,} rows read, {self.kept:,} kept, {self.read - self.kept:,} dropped; "
-            f"{len(self.samples):,} samples, {tokens:,} tokens, {trained:,} supervised",
+            f"{len(self.samples):,} {held}",
             *(f"  {path}: {layout}" for path, layout in self.formats.items()),
         ]
         for reason, count in self.dropped.items():
@@ -70,7 +76,7 @@ class _Work:
     """One row on its way. It ends with samples, or with a reason to drop it."""
 
     where: str
-    record: Record | None = None
+    record: Record | Prompt | None = None
     passages: list[Passage] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     notes: dict[str, bool] = field(default_factory=dict)
@@ -78,8 +84,12 @@ class _Work:
     detail: str = ""
 
 
-def prepare(files: tuple[DataFile, ...], data: DataSettings, encoder: Encoder, key: str) -> Prepared:
+def prepare(
+    files: tuple[DataFile, ...], data: DataSettings, encoder: Encoder, key: str, asking: Asking | None = None
+) -> Prepared:
+    """With `asking`, each row gives a prompt, and its sample has no targets."""
     samples: list[Sample] = []
+    prompts: list[Prompt] = []
     origins: list[str] = []
     examples: dict[str, list[str]] = {}
     digests, formats, read, dropped, notes = {}, {}, 0, Counter[str](), Counter[str]()
@@ -90,13 +100,14 @@ def prepare(files: tuple[DataFile, ...], data: DataSettings, encoder: Encoder, k
         except OSError as error:
             raise InputError(f"{key}: {name}: {error.strerror}") from None
         digests[name] = hashlib.sha256(raw).hexdigest()
-        layout, rows = _detected(read_rows(raw, name), file, data, name)
+        layout, rows = _detected(read_rows(raw, name), file, data, name, asking)
         formats[name] = str(layout or "no readable rows")
         while batch := [_render(f"{name}, row {n}", row, layout, encoder) for n, row in islice(rows, BATCH_ROWS)]:
-            for work in _tokenised(batch, data, encoder):
+            for work in _tokenised(batch, data, encoder, asking):
                 read += 1
                 if not work.reason:
                     samples += work.samples
+                    prompts += [work.record] if isinstance(work.record, Prompt) else []
                     origins += [work.where] * len(work.samples)
                     notes.update(note for note, applies in work.notes.items() if applies)
                     continue
@@ -112,7 +123,7 @@ def prepare(files: tuple[DataFile, ...], data: DataSettings, encoder: Encoder, k
             warnings.append(f"the chat template never reads data.template_args.{variable}")
     kept = read - dropped.total()
     prepared = Prepared(
-        key, samples, origins, read, kept, dict(dropped), dict(notes), digests, formats, examples, warnings
+        key, samples, origins, read, kept, dict(dropped), dict(notes), digests, formats, examples, warnings, prompts
     )
     if not samples:
         raise InputError("\n".join([f"{key}: no sample remains of {read:,} rows", *prepared.summary()[1:]]))
@@ -120,8 +131,8 @@ def prepare(files: tuple[DataFile, ...], data: DataSettings, encoder: Encoder, k
 
 
 def _detected(
-    rows: Iterator[tuple[int, Row | BadRow]], file: DataFile, data: DataSettings, name: str
-) -> tuple[Layout | None, Iterator[tuple[int, Row | BadRow]]]:
+    rows: Iterator[tuple[int, Row | BadRow]], file: DataFile, data: DataSettings, name: str, asking: Asking | None
+) -> tuple[Layout | PromptLayout | None, Iterator[tuple[int, Row | BadRow]]]:
     """The file's layout, and all its rows again."""
     seen, readable = [], {}
     for number, row in rows:
@@ -131,11 +142,13 @@ def _detected(
         if len(readable) == DETECTION_ROWS or (data.bad_rows == "error" and not readable):
             break
     where = f"{name}, row {min(readable, default=1)}"
-    layout = detect(list(readable.values()), file.columns or data.columns, where) if readable else None
-    return layout, chain(seen, rows if layout else ())
+    if not readable:
+        return None, iter(seen)
+    given = list(readable.values()), file.columns or data.columns, where
+    return PromptLayout.detect(*given, asking) if asking else detect(*given), chain(seen, rows)
 
 
-def _render(where: str, row: Row | BadRow, layout: Layout | None, encoder: Encoder) -> _Work:
+def _render(where: str, row: Row | BadRow, layout: Layout | PromptLayout | None, encoder: Encoder) -> _Work:
     """A row as text with spans."""
     work, stage = _Work(where), UNREADABLE
     try:
@@ -163,12 +176,21 @@ def _render(where: str, row: Row | BadRow, layout: Layout | None, encoder: Encod
                 }
             case Document(text) if text.strip():
                 work.passages = [Passage(text, (Span(0, len(text)),))]
+            case Prompt(asked):
+                stage = REFUSED
+                ids = encoder.prompt_ids(asked)
+                work.samples = [Sample.from_labels(ids, [0] * len(ids))] if ids else []
+                if isinstance(asked, str):
+                    work.notes = {
+                        RAW_PROMPT: not isinstance(encoder.template, str) and not encoder.special.search(asked)
+                    }
+                elif asked.tools:
+                    work.notes = {TOOLS_UNSHOWN: _unshown(asked.tools[0]["function"], encoder.tokenizer.decode(ids))}
             case Tokens(samples):
                 work.samples, work.notes = list(samples), {"unpacked": len(samples) > 1}
         stage = MALFORMED
         for passage in work.passages:
-            if not passage.text.isascii() and (half := SURROGATE.search(passage.text)):
-                raise BadRow(f"holds {brief(half[0])}, a lone surrogate: half of a character, which is not text")
+            check_text(passage.text)
         work.record = record
     except BadRow as problem:
         return _Work(where, reason=stage, detail=str(problem))
@@ -181,7 +203,7 @@ def _unshown(function: Row, text: str) -> bool:
     return not all(word in text for word in words if word.isascii())
 
 
-def _tokenised(batch: list[_Work], data: DataSettings, encoder: Encoder) -> Iterator[_Work]:
+def _tokenised(batch: list[_Work], data: DataSettings, encoder: Encoder, asking: Asking | None) -> Iterator[_Work]:
     encodings = encoder.encode([passage for work in batch for passage in work.passages])
     for work in batch:
         for encoded in islice(encodings, len(work.passages)):
@@ -192,7 +214,7 @@ def _tokenised(batch: list[_Work], data: DataSettings, encoder: Encoder) -> Iter
             work.notes["split"] = len(cuts) > 2
             work.samples += [Sample.from_labels(whole.ids[a:b], whole.weights[a:b]) for a, b in pairwise(cuts)]
         if not work.reason:
-            work.reason, work.detail = _fit(work, data, encoder)
+            work.reason, work.detail = _fit_prompt(work, encoder, asking) if asking else _fit(work, data, encoder)
         yield work
 
 
@@ -226,6 +248,19 @@ def _fit(work: _Work, data: DataSettings, encoder: Encoder) -> tuple[str, str]:
             )
         work.notes[BEYOND_CONTEXT] = True
     work.samples = samples
+    return "", ""
+
+
+def _fit_prompt(work: _Work, encoder: Encoder, asking: Asking) -> tuple[str, str]:
+    """A prompt is never cut."""
+    if not work.samples:
+        return "empty prompt", "it has no tokens"
+    tokens, limit = work.samples[0].tokens, min(encoder.max_length, encoder.positions or encoder.max_length)
+    if tokens.max() >= encoder.vocabulary:
+        return UNKNOWN_ID, f"the token id {tokens.max()} is outside the model's vocabulary of {encoder.vocabulary:,}"
+    if len(tokens) + asking.room > limit:
+        lengths = f"{len(tokens):,} tokens and objective.max_completion_length of {asking.room:,}"
+        return "too long", f"{lengths}, but data.max_length and the model allow {limit:,}"
     return "", ""
 
 

@@ -40,6 +40,11 @@ def brief(value: Any) -> str:
     return printable(text if len(text) <= 60 else text[:57] + "...")
 
 
+def check_text(text: str) -> None:
+    if not text.isascii() and (half := SURROGATE.search(text)):
+        raise BadRow(f"holds {brief(half[0])}, a lone surrogate: half of a character, which is not text")
+
+
 def printable(text: str) -> str:
     """Control characters as escapes, so that data cannot drive the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,6 +1,7 @@
 """The unit that every source yields and every objective scores."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -16,6 +17,9 @@ class Sample:
     tokens: NDArray[np.int32]  # [length]
     targets: NDArray[np.int32]  # [length], IGNORE where nothing is scored
     weights: NDArray[np.float32]  # [length], 0 exactly where nothing is scored
+    prefix: int = 0  # leading tokens, without targets, that other samples of its step may begin with too
+    # For the objective: each has one number for each target, or one for the sample.
+    values: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
 
     @classmethod
     def from_labels(cls, tokens: ArrayLike, weights: ArrayLike, labels: ArrayLike | None = None) -> Self:

@@ -2,16 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 
 from treadle.data.sample import Sample
 from treadle.recipe.settings import Recipe
 
-Position = dict[str, int]
+Position = dict[str, Any]  # JSON
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,10 @@ class Step:
     """All the samples of one optimizer step, on all ranks."""
 
     samples: Sequence[Sample]
-    position: Position  # where the source stands once this step is trained, however far it has been read ahead
+    # Where the source stands once this step is trained, however far it has been read ahead. None if it cannot be saved.
+    position: Position | None
+    metrics: Mapping[str, float] = field(default_factory=dict)  # the source's own
+    completions: Sequence[Mapping[str, Any]] = ()  # for the run folder
 
     @property
     def tokens(self) -> int:
@@ -35,12 +38,25 @@ class Source(Protocol):
     def total(self) -> int:
         """The number of steps in the run."""
 
+    @property
+    def independent(self) -> bool:
+        """Whether a step can be made, in another thread, before the last one is trained."""
+
     def steps(self, position: Position | None) -> Iterator[Step]:
         """The steps that follow a saved position, without end."""
 
 
+def order_of(recipe: Recipe, count: int, epoch: int) -> list[int]:
+    if not recipe.data.shuffle:
+        return list(range(count))
+    # numpy promises a stable stream for its bit generators, but not for its shuffles.
+    return np.argsort(np.random.PCG64([recipe.train.seed, epoch]).random_raw(count), kind="stable").tolist()
+
+
 class DataSource:
     """Epoch after epoch of a data set. A step never spans two, so an epoch's last step may be short."""
+
+    independent = True
 
     def __init__(self, samples: Sequence[Sample], recipe: Recipe) -> None:
         self.samples, self.recipe = samples, recipe
@@ -57,11 +73,7 @@ class DataSource:
             done = 0
 
     def _order(self, epoch: int) -> list[int]:
-        if not self.recipe.data.shuffle:
-            return list(range(len(self.samples)))
-        # numpy promises a stable stream for its bit generators, but not for its shuffles.
-        keys = np.random.PCG64([self.recipe.train.seed, epoch]).random_raw(len(self.samples))
-        return np.argsort(keys, kind="stable").tolist()
+        return order_of(self.recipe, len(self.samples), epoch)
 
     def _ends(self, order: list[int]) -> list[int]:
         batch, ends, held = self.recipe.batch, [], 0

@@ -1,8 +1,8 @@
-"""Attention within each segment of a pack. Queries, keys, values and results are [tokens, heads, size]."""
+"""Attention under a pack's layout. Queries, keys, values and results are [tokens, heads, size]."""
 
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,19 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.errors import first_line
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Who sees whom: a token sees the earlier tokens of its own segment."""
-
-    lengths: tuple[int, ...]
-    bounds: Tensor  # [segments + 1], int32, on the device
-    padded: bool = False  # the last segment is padding
-
-    @property
-    def samples(self) -> tuple[int, ...]:
-        return self.lengths[:-1] if self.padded else self.lengths
+from treadle.kernels.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -42,17 +30,22 @@ Attend = Callable[[Tensor, Tensor, Tensor, Layout, Rule], Tensor]
 
 def reference(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
     key, value = repeated(key, query.shape[1]), repeated(value, query.shape[1])
-    results = []
-    for q, k, v in _segments(layout, query, key, value):
-        scores = (q @ k.mT).float() * rule.scale
-        if rule.cap:
-            scores = rule.cap * torch.tanh(scores / rule.cap)
-        scores = scores.masked_fill(~_visible(q, rule.window), -torch.inf)
-        if rule.sinks is not None:
-            scores = torch.cat([scores, rule.sinks.float().view(-1, 1, 1).expand(*scores.shape[:-1], 1)], dim=-1)
-        shares = F.dropout(scores.softmax(-1)[..., : k.shape[2]], rule.dropout)
-        results.append(shares.to(v.dtype) @ v)
-    return _joined(results)
+    rule = rule if rule.sinks is None else replace(rule, sinks=rule.sinks[:, None])
+    segments = _segments(layout, query, key, value)
+    return _joined(
+        [explicit(q, k, v, visible(q.shape[2], k.shape[2], rule.window, q.device), rule) for q, k, v in segments]
+    )
+
+
+def explicit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: Rule) -> Tensor:
+    """The formula, on [batch, heads, length, size]. Here the sinks are [heads, 1 or queries]."""
+    scores = (q @ k.mT).float() * rule.scale
+    if rule.cap:
+        scores = rule.cap * torch.tanh(scores / rule.cap)
+    scores = scores.masked_fill(~mask, -torch.inf)
+    if rule.sinks is not None:
+        scores = torch.cat([scores, rule.sinks.float()[..., None].expand(*scores.shape[:-1], 1)], dim=-1)
+    return F.dropout(scores.softmax(-1)[..., : k.shape[2]], rule.dropout).to(v.dtype) @ v
 
 
 def sdpa(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
@@ -64,10 +57,12 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) 
     results = []
     with torch.autocast(query.device.type, enabled=False):
         for q, k, v in _segments(layout, query, key, value):
-            mask = _visible(q, rule.window) if rule.window and rule.window < q.shape[2] else None
+            # With more keys than queries, is_causal would align their starts, and not their ends.
+            plain = q.shape[2] == k.shape[2] <= (rule.window or k.shape[2])
+            mask = None if plain else visible(q.shape[2], k.shape[2], rule.window, q.device)
             results.append(
                 F.scaled_dot_product_attention(
-                    q, k, v, mask, rule.dropout, is_causal=mask is None, scale=rule.scale, enable_gqa=on_cpu
+                    q, k, v, mask, rule.dropout, is_causal=plain, scale=rule.scale, enable_gqa=on_cpu
                 )
             )
     return _joined(results).to(dtype)
@@ -81,10 +76,11 @@ def varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule
         options["enable_gqa"] = True
     else:
         key, value = repeated(key, query.shape[1]), repeated(value, query.shape[1])
-    size, longest = value.shape[-1], max(layout.lengths)
+    key, value, size = layout.along_paths(key), layout.along_paths(value), value.shape[-1]
     if size < query.shape[-1]:  # latent attention; the kernel wants equal sizes
         value = F.pad(value, (0, query.shape[-1] - size))
-    result = varlen_attn(query, key, value, layout.bounds, layout.bounds, longest, longest, **options)
+    longest = max(layout.lengths), max(layout.key_lengths)
+    result = varlen_attn(query, key, value, layout.bounds, layout.key_bounds, *longest, **options)
     assert isinstance(result, Tensor)
     return result if result.shape[-1] == size else result[..., :size]
 
@@ -100,6 +96,7 @@ class Call:
     heads: int
     key_size: int
     value_size: int
+    key_heads: int = 1
 
 
 def obstacles(calls: list[Call], device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
@@ -115,15 +112,26 @@ def obstacles(calls: list[Call], device: torch.device, dtype: torch.dtype) -> di
         flash = "the model has attention dropout"
     elif any(call.key_size % 8 or not call.value_size <= call.key_size <= 256 for call in calls):
         flash = "it needs a head size that is a multiple of 8, up to 256"
-    if not flash:
-        kinds = {(call.rule.window is None, call.key_size, call.value_size): call for call in calls}
-        flash = next(filter(None, (disagreement(varlen, call, device, dtype) for call in kinds.values())), None)
-    return {"varlen": flash, "sdpa": special, "reference": None}
+    return {"varlen": flash or _trial(calls, device, dtype, forest=False), "sdpa": special, "reference": None}
 
 
-def disagreement(attend: Attend, call: Call, device: torch.device, dtype: torch.dtype) -> str | None:
+def forest_obstacle(entry: str, calls: list[Call], device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why segments cannot have parents with this entry, if they cannot."""
+    if entry not in ENTRIES:
+        return "samples go through the model one at a time"
+    return _trial(calls, device, dtype, forest=True) if entry == "varlen" else None
+
+
+def _trial(calls: list[Call], device: torch.device, dtype: torch.dtype, forest: bool) -> str | None:
+    kinds = {(call.rule.window is None, call.key_size, call.value_size): call for call in calls}
+    return next(filter(None, (disagreement(varlen, call, device, dtype, forest) for call in kinds.values())), None)
+
+
+def disagreement(
+    attend: Attend, call: Call, device: torch.device, dtype: torch.dtype, forest: bool = False
+) -> str | None:
     """Try an entry against the reference, forward and backward. torch's varlen kernel changes with each release."""
-    layout = Layout((37, 1, 18), torch.tensor([0, 37, 38, 56], dtype=torch.int32, device=device))
+    layout = Layout.of((37, 1, 18), (None, 0, 0) if forest else ()).to(device)
     rule, generator = Rule(0.5 * call.key_size**-0.5, call.rule.window and 5), torch.Generator().manual_seed(0)
     shapes = (4, call.key_size), (2, call.key_size), (2, call.value_size), (4, call.value_size)
     *inputs, outer = (torch.randn(56, *shape, generator=generator).to(device, dtype) for shape in shapes)
@@ -148,17 +156,18 @@ def repeated(shared: Tensor, heads: int) -> Tensor:
     return shared if times == 1 else shared[:, :, None].expand(-1, -1, times, -1).flatten(1, 2)
 
 
-def _segments(layout: Layout, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+    """[queries, keys], where the queries are the last of the keys."""
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    return mask.triu(keys - queries + 1 - window) if window else mask
+
+
+def _segments(layout: Layout, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Each as [1, heads, length, size]. One split has a cheap backward pass, where a slice for each has not."""
-    for pieces in zip(*(tensor.split(list(layout.lengths)) for tensor in tensors), strict=True):
+    seen = (layout.along_paths(tensor).split(list(layout.key_lengths)) for tensor in (key, value))
+    for pieces in zip(query.split(list(layout.lengths)), *seen, strict=True):
         yield tuple(piece.unsqueeze(0).transpose(1, 2) for piece in pieces)
 
 
 def _joined(results: list[Tensor]) -> Tensor:
     return torch.cat([result.transpose(1, 2).squeeze(0) for result in results])
-
-
-def _visible(query: Tensor, window: int | None) -> Tensor:
-    length = query.shape[2]
-    mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril()
-    return mask.triu(1 - window) if window else mask

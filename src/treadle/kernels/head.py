@@ -3,18 +3,27 @@
 import contextlib
 import math
 import mmap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+
+FLOOR = -1e30  # for a log-probability of -inf, whose product with its probability would be NaN
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Each is [targets], fp32 and differentiable."""
+
+    log_probs: Tensor
+    entropy: Tensor
 
 
 class Head(Protocol):
-    def log_probs(self) -> Tensor:
-        """[targets], fp32 and differentiable."""
+    def scores(self, temperature: float = 1.0) -> Scores:
+        """Under the softmax of `logits / temperature`."""
 
     def cross_entropy(self, weights: Tensor) -> Tensor:
         """`-(weights * log_probs).sum()`, which can be had for less."""
@@ -37,11 +46,13 @@ class ReferenceHead:
     logits: Tensor  # [targets, vocabulary]
     targets: Tensor
 
-    def log_probs(self) -> Tensor:
-        return self.logits.float().log_softmax(-1).gather(1, self.targets[:, None]).squeeze(1)
+    def scores(self, temperature: float = 1.0) -> Scores:
+        log_probs = (self.logits.float() / temperature).log_softmax(-1)
+        entropy = -(log_probs.exp() * log_probs.clamp(min=FLOOR)).sum(-1)
+        return Scores(log_probs.gather(1, self.targets[:, None]).squeeze(1), entropy)
 
     def cross_entropy(self, weights: Tensor) -> Tensor:
-        return -(weights * self.log_probs()).sum()
+        return (weights * F.cross_entropy(self.logits.float(), self.targets, reduction="none")).sum()
 
 
 def chunk_logits(device: torch.device) -> int:
@@ -57,16 +68,13 @@ class ChunkedHead:
     bias: Tensor | None
     squash: Squash
 
-    def log_probs(self) -> Tensor:
-        def scored(rows: slice) -> Tensor:
-            return ReferenceHead(self.logits(rows, weight), self.targets[rows]).log_probs()
-
-        weight = self.weight.to(self.hidden.dtype)
-        return torch.cat([checkpoint(scored, rows, use_reentrant=False) for rows in self.chunks()])
+    def scores(self, temperature: float = 1.0) -> Scores:
+        squash = Squash(self.squash.scale / temperature, self.squash.cap and self.squash.cap / temperature)
+        return Scores(*_Scores.apply(self.hidden, self.weight, self.bias, replace(self, squash=squash)))
 
     def cross_entropy(self, weights: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
-            return -(weights * self.log_probs()).sum()
+            return -(weights * self.scores().log_probs).sum()
         return _CrossEntropy.apply(self.hidden, self.weight, self.bias, self, weights)
 
     def chunks(self) -> list[slice]:
@@ -76,9 +84,64 @@ class ChunkedHead:
         size = math.ceil(count / math.ceil(count / most)) if count else 1
         return [slice(start, start + size) for start in range(0, max(count, 1), size)]
 
-    def logits(self, rows: slice, weight: Tensor) -> Tensor:
+    def log_softmax(self, rows: slice, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        """[rows, vocabulary], and the slope of the cap if there is one. Not for autograd."""
         bias = None if self.bias is None else self.bias.to(weight.dtype)
-        return self.squash(F.linear(self.hidden[rows], weight, bias).float())
+        logits = self.squash(F.linear(self.hidden[rows], weight, bias).float())
+        slope = 1 - (logits / self.squash.cap).square() if self.squash.cap else None
+        return torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None), slope
+
+
+class _Gradients:
+    """Those of the hidden states, the weight and the bias, built up from the logits' a chunk at a time."""
+
+    def __init__(self, head: ChunkedHead, needed: tuple[bool, ...]) -> None:
+        self.head, self.low, self.trains_weight = head, head.weight.to(head.hidden.dtype), needed[1]
+        self.hidden = torch.empty_like(head.hidden)
+        self.weight: Tensor | None = None
+        self.bias = self.hidden.new_zeros(len(self.low), dtype=torch.float32) if needed[2] else None
+
+    def add(self, rows: slice, grad: Tensor, slope: Tensor | None, scale: Tensor | float) -> None:
+        """The squashed logits' gradient is `scale * grad`. The scale is applied to the narrow side of each product."""
+        hidden, scale = self.head.hidden[rows], scale * self.head.squash.scale
+        grad = (grad if slope is None else grad.mul_(slope)).to(hidden.dtype)
+        self.hidden[rows] = (grad @ self.low) * scale
+        if self.trains_weight:
+            self.weight = _add_product(self.weight, grad.T, (hidden * scale).to(hidden.dtype))
+        if self.bias is not None:
+            self.bias += (grad * scale).sum(0)
+
+
+class _Scores(torch.autograd.Function):
+    """The backward pass forms the logits again, but for the last chunk's, which are still at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: ChunkedHead) -> tuple[Tensor, ...]:
+        low = weight.to(hidden.dtype)
+        picked, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        for rows in head.chunks():
+            ctx.last = log_probs = None  # before the next chunk's are made
+            ctx.last = log_probs, _ = head.log_softmax(rows, low)
+            picked[rows] = log_probs.gather(1, head.targets[rows, None]).squeeze(1)
+            entropy[rows] = -log_probs.exp().mul_(log_probs.clamp_(min=FLOOR)).sum(-1)
+        ctx.head = head
+        ctx.save_for_backward(entropy)
+        ctx.set_materialize_grads(False)
+        return picked, entropy
+
+    @staticmethod
+    def backward(ctx: Any, of_picked: Tensor | None, of_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        head, (entropy,) = ctx.head, ctx.saved_tensors
+        grads = _Gradients(head, ctx.needs_input_grad)
+        of_picked = torch.zeros_like(entropy) if of_picked is None else of_picked
+        for rows in reversed(head.chunks()):
+            (log_probs, slope), ctx.last = ctx.last or head.log_softmax(rows, grads.low), None
+            factor = outer = of_picked[rows, None]
+            if of_entropy is not None:
+                factor = (log_probs.clamp_(min=FLOOR) + entropy[rows, None]).mul_(of_entropy[rows, None]).add_(outer)
+            grads.add(rows, log_probs.exp_().mul_(factor).scatter_add_(1, head.targets[rows, None], -outer), slope, -1)
+            del log_probs, slope, factor
+        return grads.hidden, grads.weight, grads.bias, None
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -88,27 +151,17 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: ChunkedHead, scales: Tensor
     ) -> Tensor:
-        low, squash = weight.to(hidden.dtype), head.squash
-        loss = scales.new_zeros(())
-        grad_hidden = torch.empty_like(hidden)
-        grad_weight, grad_bias = None, scales.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
+        loss, grads = scales.new_zeros(()), _Gradients(head, ctx.needs_input_grad)
         for rows in head.chunks():
             targets, scale = head.targets[rows, None], scales[rows, None]
-            logits = head.logits(rows, low)
-            slope = 1 - (logits / squash.cap).square() if squash.cap else None
-            log_probs = torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None)
+            log_probs, slope = head.log_softmax(rows, grads.low)
             picked = log_probs.gather(1, targets)
             loss -= (scale * picked).sum()
-            grad = log_probs.exp_().scatter_(1, targets, picked.expm1())  # softmax minus the one-hot target
-            grad = (grad if slope is None else grad.mul_(slope)).to(hidden.dtype)
-            scale = scale * squash.scale  # applied to the narrow side of each product
-            grad_hidden[rows] = (grad @ low) * scale
-            if ctx.needs_input_grad[1]:
-                grad_weight = _add_product(grad_weight, grad.T, (hidden[rows] * scale).to(hidden.dtype))
-            if grad_bias is not None:
-                grad_bias += (grad * scale).sum(0)
-            del logits, log_probs, grad, slope  # before the next chunk's are made
-        ctx.grads = [grad_hidden, grad_weight, grad_bias]
+            grads.add(
+                rows, log_probs.exp_().scatter_(1, targets, picked.expm1()), slope, scale
+            )  # softmax minus one-hot
+            del log_probs, slope  # before the next chunk's are made
+        ctx.grads = [grads.hidden, grads.weight, grads.bias]
         return loss
 
     @staticmethod

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from treadle.kernels import triton
-from treadle.kernels.attention import Layout, Rule, repeated
+from treadle.kernels.attention import Rule, repeated
+from treadle.kernels.layout import Layout
 from treadle.kernels.slots import choose
 
 MaxLogits = Callable[[Tensor, Tensor, Layout, Rule], Tensor]
@@ -18,17 +19,20 @@ LOGITS = 2**24  # the most that exist at once
 
 
 def reference(query: Tensor, key: Tensor, layout: Layout, rule: Rule) -> Tensor:
-    heads, tokens = query.shape[1], sum(layout.samples)
+    heads = query.shape[1]
     best = query.new_full((heads,), -torch.inf, dtype=torch.float32)
-    queries, keys = (repeated(x[:tokens], heads).transpose(0, 1).float().split(layout.samples, 1) for x in (query, key))
-    for q, k in zip(queries, keys, strict=True) if tokens else ():
-        length = q.shape[1]
+    queries = query.transpose(0, 1).float().split(layout.lengths, 1)
+    keys = repeated(layout.along_paths(key), heads).transpose(0, 1).float().split(layout.key_lengths, 1)
+    for q, k in zip(queries[: len(queries) - layout.padded], keys, strict=False):
+        length, above = k.shape[1], k.shape[1] - q.shape[1]
         window, places = rule.window or length, torch.arange(length, device=q.device)
-        for start in range(0, length, step := max(1, LOGITS // (heads * length))):
-            rows, columns = slice(start, start + step), slice(max(0, start + 1 - window), start + step)
-            distance = places[rows, None] - places[columns]
-            logits = (q[:, rows] @ k[:, columns].mT).masked_fill_((distance < 0) | (distance >= window), -torch.inf)
-            best = torch.maximum(best, logits.amax((1, 2)))
+        for start in range(above, length, step := max(1, LOGITS // (heads * length))):
+            columns = slice(max(0, start + 1 - window), start + step)
+            distance = places[start : start + step, None] - places[columns]
+            logits = q[:, start - above :][:, :step] @ k[:, columns].mT
+            best = torch.maximum(
+                best, logits.masked_fill_((distance < 0) | (distance >= window), -torch.inf).amax((1, 2))
+            )
     return best * rule.scale
 
 

@@ -14,7 +14,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from treadle.kernels.attention import Attend, Layout, Rule
+from treadle.kernels.attention import Attend, Rule
+from treadle.kernels.layout import Layout
 
 PACKED = "treadle"
 

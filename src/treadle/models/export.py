@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
 from treadle import hub
 from treadle.errors import TreadleError
@@ -27,7 +26,6 @@ from treadle.models.storage import (
     read_header,
     read_into,
     read_whole,
-    region,
     write_file,
 )
 from treadle.models.weights import SourceModel
@@ -53,7 +51,7 @@ class Trained:
         config.inference_mode = True
         config.save_pretrained(out)
         kind = dtype or torch.float32
-        keys = {f"base_model.model.{name}": pieces for name, pieces in self.tensors.items()}
+        keys = {lora.PEFT + name: pieces for name, pieces in self.tensors.items()}
         shapes = {key: (extent(pieces), kind) for key, pieces in keys.items()}
         write_file(out / "adapter_model.safetensors", shapes, lambda key: [_cast(key, read_whole(keys[key]), kind)], {})
 
@@ -104,14 +102,11 @@ class Trained:
             value = torch.empty(size, dtype=self.tensors[name][0].entry.dtype)
             read_into(value, offset, self.tensors[name])
             return value
-        module = name.removesuffix(".weight")
-        if self.adapter is None or module + lora.A not in self.tensors:
+        if self.adapter is None:
             return original()
-        left, right = read_whole(self.tensors[module + lora.B]), read_whole(self.tensors[module + lora.A])
-        if isinstance(self._skeleton.get_submodule(module), Conv1D):
-            left, right = right.T, left.T
-        rows, columns = region(offset, size)
-        return original().float() + (left[rows] @ right[:, columns]).mul_(self.adapter.alpha / self.adapter.rank)
+        module = name.removesuffix(".weight") + "."
+        adapters = {key: read_whole(pieces) for key, pieces in self.tensors.items() if key.startswith(module)}
+        return lora.merged(original(), name, adapters, self._skeleton, self.adapter, offset)
 
     @functools.cached_property
     def _skeleton(self) -> Model:
@@ -137,6 +132,7 @@ class Trained:
 
     def _correct_config(self, path: Path, dtype: torch.dtype | None) -> None:
         config = json.loads(path.read_bytes())
+        config.pop("quantization_config", None)  # fp8 weights have been widened
         for part in (config, config.get("text_config") or {}):
             if dtype:
                 part.pop("torch_dtype", None)

@@ -2,6 +2,8 @@
 
 import difflib
 import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,10 +13,11 @@ from transformers.pytorch_utils import Conv1D
 from treadle.errors import InputError
 from treadle.models.moe import experts_of
 from treadle.models.stock import Model, layers_of
-from treadle.models.storage import Shape
+from treadle.models.storage import Shape, region
 from treadle.recipe.settings import LoraSettings
 
 A, B = ".lora_A.weight", ".lora_B.weight"
+PEFT = "base_model.model."  # before each name in an adapter's file
 
 
 def peft_config(model: Model, settings: LoraSettings, **more: Any) -> Any:
@@ -50,6 +53,38 @@ def add_adapters(model: Model, settings: LoraSettings) -> str:
     kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
     frozen = "; routers and stacked experts stay frozen" if experts_of(model) else ""
     return f"rank {settings.rank} on {len(names)} layers ({kinds}){frozen}"
+
+
+@contextmanager
+def adapters_off(model: Model) -> Iterator[None]:
+    """PEFT's own switch also freezes the adapters, which FSDP must not see."""
+    layers = [module for module in model.modules() if hasattr(module, "lora_A")]
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
+
+
+def merged(
+    base: Tensor,
+    name: str,
+    adapters: Mapping[str, Tensor],
+    model: Model,
+    settings: LoraSettings,
+    offset: Shape = (0, 0),
+) -> Tensor:
+    """A weight, or its piece from `offset` on, with its adapter added in fp32 if it has one."""
+    module = name.removesuffix(".weight")
+    if module + A not in adapters:
+        return base
+    left, right = adapters[module + B].float(), adapters[module + A].float()
+    if isinstance(model.get_submodule(module), Conv1D):
+        left, right = right.T, left.T
+    rows, columns = region(offset, base.shape)
+    return base.float() + (left[rows] @ right[:, columns]).mul_(settings.alpha / settings.rank)
 
 
 def first_value(name: str, shape: Shape, seed: int) -> Tensor:

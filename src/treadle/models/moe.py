@@ -27,7 +27,7 @@ class Routing:
         self.logits: list[Tensor] = []  # of the current pack, [tokens, experts] for each layer
         self.routers: dict[int, nn.Module] = {}
         self.biased: dict[int, Any] = {}  # DeepSeek-style routers
-        self._real: int | None = None
+        self._copies: Tensor | None = None
         for layer, (name, stack) in enumerate(stacks.items()):
             block = model.get_submodule(name.rpartition(".")[0])
             stack.register_forward_pre_hook(functools.partial(self._count, layer), with_kwargs=True)
@@ -39,22 +39,22 @@ class Routing:
                     self.biased[layer] = router
 
     @contextmanager
-    def recording(self, real: int) -> Iterator[None]:
-        """Around one forward pass, so that recomputation is not counted. Tokens past `real` are padding."""
-        self._real = real
+    def recording(self, copies: Tensor) -> Iterator[None]:
+        """Around one forward pass, so that recomputation is not counted. Each token counts `copies` times."""
+        self._copies = copies
         try:
             yield
         finally:
-            self._real, self.logits = None, []
+            self._copies, self.logits = None, []
 
     def _count(self, layer: int, stack: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._real is not None:
-            picked = [*args, *kwargs.values()][1][: self._real].flatten().long()
+        if self._copies is not None:
+            picked = [*args, *kwargs.values()][1].long()  # [tokens, picks]
             real = picked < self.experts  # a higher index stands for no expert
-            self.counts[layer].index_add_(0, picked * real, real.long())
+            self.counts[layer].index_add_(0, (picked * real).flatten(), (real * self._copies[:, None]).flatten())
 
     def _keep(self, router: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if self._real is not None:
+        if self._copies is not None:
             outputs = output if isinstance(output, tuple) else (output,)
             logits = [
                 t for t in outputs if torch.is_tensor(t) and t.is_floating_point() and t.shape[-1] == self.experts

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from treadle.data.pack import Pack
-from treadle.kernels.attention import Attend, Layout
+from treadle.kernels.attention import Attend
 from treadle.kernels.head import ChunkedHead, Head, ReferenceHead, Squash
+from treadle.kernels.layout import Layout
 from treadle.models.attention import PACKED, attending
 from treadle.models.stock import Model
 
@@ -35,13 +36,24 @@ def intercepting(module: nn.Module, answer: Tensor) -> Iterator[list[Tensor]]:
 
 def run_stock(model: Model, pack: Pack, attend: Attend | None) -> Any:
     """The model's own forward pass. Without `attend` it uses its own attention, and the pack must be one sample."""
-    tokens = pack.tokens[None]
     if attend is None:
-        return model(input_ids=tokens, use_cache=False)
-    with attending(Layout(pack.lengths, pack.bounds, pack.padded), attend):
+        return model(input_ids=pack.tokens[None], use_cache=False)
+    return run_flat(model, pack.tokens, pack.positions, pack.layout, attend)
+
+
+def run_flat(model: Model, tokens: Tensor, positions: Tensor, layout: Layout, attend: Attend, **more: Any) -> Any:
+    with attending(layout, attend):
         # Given a padding mask, transformers does not search the positions for boundaries, which waits for the device.
-        everything = torch.ones_like(tokens, dtype=torch.bool)
-        return model(input_ids=tokens, position_ids=pack.positions[None], attention_mask=everything, use_cache=False)
+        everything = torch.ones_like(tokens, dtype=torch.bool)[None]
+        return model(
+            input_ids=tokens[None], position_ids=positions[None], attention_mask=everything, use_cache=False, **more
+        )
+
+
+def lower_stream(model: Model, dtype: torch.dtype) -> None:
+    """Autocast alone would leave the residual stream in fp32."""
+    if dtype != torch.float32:
+        model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.to(dtype))
 
 
 class Network(nn.Module):
@@ -56,8 +68,7 @@ class Network(nn.Module):
         self.has_head = True
         if attend is not None:
             model.set_attn_implementation(PACKED)
-        if dtype != torch.float32:  # autocast alone would leave the residual stream in fp32
-            model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.to(dtype))
+        lower_stream(model, dtype)
 
     def forward(self, pack: Pack, score: Score, incoming: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The pack's share of the loss, and the activations for the next stage if there is one."""

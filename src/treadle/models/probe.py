@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from treadle.data.pack import Pack
 from treadle.data.sample import Sample
 from treadle.errors import first_line
-from treadle.kernels.attention import Attend, Call, Layout, Rule, reference
+from treadle.kernels.attention import Call, Rule, reference
 from treadle.kernels.head import Squash
+from treadle.kernels.layout import Layout
 from treadle.models.attention import PACKED, Unpackable
 from treadle.models.moe import experts_of
 from treadle.models.network import intercepting, run_stock
@@ -31,23 +32,23 @@ class Traits:
     edits_products: bool  # it changes a matrix product in place, so that one cannot be kept for recomputation
     plain_layers: bool  # each layer gives the next just one tensor
 
+    @property
+    def cached_numbers(self) -> int:
+        """What a key-value cache holds for each token."""
+        return sum(call.key_heads * (call.key_size + call.value_size) for call in self.calls)
+
 
 def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.device) -> Traits:
     """`longest` is the length of the longest sample."""
     model = with_random_weights(skeleton(config, trust_remote_code), device).eval()
     vocabulary = model.get_input_embeddings().weight.shape[0]
     first, second = (Sample.from_labels((np.arange(n) * n + 11) % vocabulary, np.ones(n)) for n in (5, 7))
-    alone, packed = Pack.of([second]).to(device), Pack.of([first, second]).to(device)
+    alone, packed = Pack.of([[second]]).to(device), Pack.of([[first], [second]]).to(device)
     calls: list[Call] = []
-
-    def recording(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
-        calls.append(Call(replace(rule, caller=None), query.shape[1], key.shape[-1], value.shape[-1]))
-        return reference(query, key, value, layout, rule)
-
     with torch.no_grad():
         edits_products, plain_layers = _habits(model, alone)
         squash = _squash(model, alone)
-        unpackable = _length_dependence(config.get_text_config(), longest) or _leak(model, alone, packed, recording)
+        unpackable = _length_dependence(config.get_text_config(), longest) or _leak(model, alone, packed, calls)
     return Traits(calls, unpackable, squash, edits_products, plain_layers)
 
 
@@ -80,14 +81,20 @@ def _habits(model: Model, pack: Pack) -> tuple[bool, bool]:
     return biased or any(y._version != made for y, made in products), all(map(torch.is_tensor, results))
 
 
-def _leak(model: Model, alone: Pack, packed: Pack, attend: Attend) -> str | None:
+def _leak(model: Model, alone: Pack, packed: Pack, calls: list[Call]) -> str | None:
     """Does a sample that follows another get the logits that it has alone, under the model's own attention?"""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+        calls.append(Call(replace(rule, caller=None), query.shape[1], key.shape[-1], value.shape[-1], key.shape[1]))
+        return reference(query, key, value, layout, rule)
+
     if not model._can_set_attn_implementation():
         return "it has its own attention code"
     expected = run_stock(model, alone, None).logits[0]
     try:
         model.set_attn_implementation(PACKED)
         found = run_stock(model, packed, attend).logits[0, -len(expected) :]
+        calls.clear()
         run_stock(model.train(), packed, attend)  # shows whether it asks for dropout
     except Unpackable as reason:
         return str(reason)

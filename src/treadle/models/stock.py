@@ -1,7 +1,7 @@
 """Building a stock transformers model without its weights, and finding its parts."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,18 +20,27 @@ def skeleton(config: Any, trust_remote_code: bool) -> Model:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    if getattr(config, "quantization_config", None):
-        raise InputError("model.name: its weights are quantised; name the unquantised model")
+    config = copy.deepcopy(config)
+    if fp8_block(config):
+        del config.quantization_config  # its weights are widened as they are read
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         try:
-            model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
-            )
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
         except ValueError as error:
             raise InputError(f"model.name: not usable as a causal language model: {first_line(error)}") from None
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # transformers' SDPA path has no cap
     return model
+
+
+def fp8_block(config: Any) -> tuple[int, ...] | None:
+    """The size of the blocks that share a scale, if the weights are stored in fp8. No other quantisation is read."""
+    if not (given := getattr(config, "quantization_config", None)):
+        return None
+    given = given if isinstance(given, dict) else given.to_dict()
+    if given.get("quant_method") != "fp8" or not given.get("weight_block_size"):
+        raise InputError("model.name: its weights are quantised, and not as fp8 in blocks; name the unquantised model")
+    return tuple(given["weight_block_size"])
 
 
 def layers_of(model: Model) -> nn.ModuleList:
@@ -54,6 +63,25 @@ def stored_names(model: Model) -> dict[str, str]:
         path: first.setdefault(id(tensor), path.replace(".base_layer.", ".").replace(".default.", "."))
         for path, tensor in tensors_of(model)
     }
+
+
+def lower_frozen(model: Model, dtype: torch.dtype) -> None:
+    """Matrices that are not trained are held in the compute dtype."""
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad and weight.ndim > 1]
+    replace_parameters(model, {weight: weight.to(dtype) for weight in frozen if dtype != weight.dtype})
+
+
+def allocate(
+    model: Model, device: torch.device, home: torch.device, given: Mapping[torch.Tensor, torch.Tensor] | None = None
+) -> None:
+    """Give a skeleton's weights memory on `home`, unless it is `given`, and move its buffers to `device`."""
+    given = given or {}
+    replace_parameters(
+        model, {w: given[w] if w in given else torch.empty_like(w, device=home) for w in model.parameters()}
+    )
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
 
 
 def replace_parameters(model: Model, new: dict[nn.Parameter, torch.Tensor]) -> None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
@@ -47,11 +48,31 @@ class Entry:
     key: str
     shape: Shape
     dtype: torch.dtype
+    scales: "Entry | None" = None  # it is stored in fp8, with one of these for each `block` of it
+    block: Shape = ()
 
     def read(self, region: tuple[slice, ...] = ()) -> Tensor:
         # Opened anew each time: the pages of a mapped file count as this process's memory until it is closed.
         with safe_open(self.file, "pt") as file:
-            return file.get_slice(self.key)[region] if region else file.get_tensor(self.key)
+            values = file.get_slice(self.key)[region] if region else file.get_tensor(self.key)
+        return values.float() * self._spread(self.scales.read().float(), region) if self.scales else values
+
+    def stored(self, values: Tensor) -> dict[str, Tensor]:
+        """The tensors of a file that holds these values in this entry's place."""
+        if not self.scales:
+            return {self.key: values}
+        (rows, columns), kind, values = self.block, torch.float8_e4m3fn, values.float().cpu()
+        padded = F.pad(values.abs(), (0, -self.shape[-1] % columns, 0, -self.shape[-2] % rows))
+        largest = padded.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows)).amax((-1, -3))
+        scales = largest.clamp(min=1e-12) / torch.finfo(kind).max
+        return {self.key: (values / self._spread(scales, ())).to(kind), self.scales.key: scales}
+
+    def _spread(self, scales: Tensor, region: tuple[slice, ...]) -> Tensor:
+        """One for each element of the region."""
+        sizes = (1,) * (len(self.shape) - len(self.block)) + self.block
+        for dim, size in enumerate(sizes):
+            scales = scales.index_select(dim, torch.arange(self.shape[dim])[region[dim : dim + 1]] // size)
+        return scales
 
 
 @dataclass(frozen=True)

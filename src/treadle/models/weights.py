@@ -6,20 +6,20 @@ The mapping comes from transformers' own conversion rules, and serves both ways:
 import hashlib
 import json
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 from transformers import core_model_loading as rules
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from treadle import hub
 from treadle.errors import InputError
-from treadle.models.stock import Model, skeleton, stored_names, tensors_of
+from treadle.models.stock import Model, fp8_block, skeleton, stored_names, tensors_of
 from treadle.models.storage import Entry, Piece, Shape, extent, read_header, read_into, region
 from treadle.recipe.settings import ModelSettings
 
@@ -40,6 +40,7 @@ class SourceModel:
         model = skeleton(config, settings.trust_remote_code)
         folder = hub.fetch(settings, weights=True)
         entries = [entry for path in _weight_files(folder) for entry in read_header(path)[0]]
+        entries = _with_scales(entries, block) if (block := fp8_block(config)) else entries
         placed, spare = _place(model, entries)
         if placed is None:
             return cls(folder, config, settings.trust_remote_code, entries, spare, None)
@@ -68,6 +69,7 @@ class SourceModel:
             trust_remote_code=self.trust_remote_code,
             use_safetensors=True,
             output_loading_info=True,
+            **({"quantization_config": FineGrainedFP8Config(dequantize=True)} if fp8_block(self.config) else {}),
         )
         if report["missing_keys"]:
             raise InputError(f"model.name: {self.folder} has no tensor for {min(report['missing_keys'])}")
@@ -76,7 +78,7 @@ class SourceModel:
     @torch.no_grad()
     def fill(self, targets: list[tuple[str, Tensor, Shape]]) -> None:
         """Each target is a stored name, a tensor and its offset. A buffer that the files lack stays as built."""
-        whole = dict(tensors_of(self.load_whole(torch.float32))) if self.pieces is None else {}
+        whole = dict(tensors_of(self.load_whole(torch.float32))) if self.pieces is None and targets else {}
         for name, tensor, offset in targets:
             if self.pieces is None:
                 tensor.copy_(whole[name][region(offset, tensor.shape)])
@@ -109,6 +111,18 @@ def _weight_files(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"model.name: {index} has no readable weight_map") from None
+
+
+def _with_scales(entries: list[Entry], block: Shape) -> list[Entry]:
+    """An fp8 tensor and its scales become one entry, which is exported in bf16."""
+    scales = {entry.key.removesuffix("_scale_inv"): entry for entry in entries if entry.key.endswith("_scale_inv")}
+    if bare := next((e for e in entries if e.dtype == torch.float8_e4m3fn and e.key not in scales), None):
+        raise InputError(f"model.name: {bare.key} is in fp8, and has no {bare.key}_scale_inv")
+    return [
+        replace(entry, dtype=torch.bfloat16, scales=scales[entry.key], block=block) if entry.key in scales else entry
+        for entry in entries
+        if not entry.key.endswith("_scale_inv")
+    ]
 
 
 def _place(model: Model, entries: list[Entry]) -> tuple[dict[str, list[Piece]] | None, list[Entry]]:

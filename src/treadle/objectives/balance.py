@@ -19,11 +19,11 @@ from treadle.recipe.settings import MoeSettings
 
 
 class Balance:
-    def __init__(self, routing: Routing, settings: MoeSettings, config: Any) -> None:
+    def __init__(self, routing: Routing, settings: MoeSettings, config: Any, by_default: bool = True) -> None:
         self.routing, self.settings = routing, settings
         usable = routing.layers and len(routing.routers) == routing.layers
         if settings.balance_loss == "auto":
-            self.weight = float(getattr(config, "router_aux_loss_coef", 0) or 0) if usable else 0.0
+            self.weight = float(getattr(config, "router_aux_loss_coef", 0) or 0) if usable and by_default else 0.0
             self.origin = "the model's router_aux_loss_coef"
         else:
             self.weight, self.origin = settings.balance_loss, "moe.balance_loss"
@@ -41,14 +41,18 @@ class Balance:
     def needs_counts_first(self) -> bool:
         return bool(self.weight) and self.settings.counts == "exact"
 
+    @property
+    def counts_every_token(self) -> bool:
+        return bool(self.weight or self.settings.bias_rate)
+
     def divisors(self, samples: Sequence[Sample]) -> dict[str, float]:
         return {"balance": self._rows(samples)} if self.weight else {}
 
     def terms(self, pack: Pack) -> dict[str, Tensor]:
         if not self.weight or not self.routing.logits:
             return {}
-        rows = [logits.flatten(0, -2)[: pack.real] for logits in self.routing.logits]
-        probability = torch.stack([logits.float().softmax(-1).sum(0) for logits in rows]).sum(0)
+        rows = [logits.flatten(0, -2).float().softmax(-1) * pack.copies[:, None] for logits in self.routing.logits]
+        probability = torch.stack([layer.sum(0) for layer in rows]).sum(0)
         return {"balance": self.weight * self.routing.experts * (self.shares * probability).sum()}
 
     def observe(self, counts: Tensor, samples: Sequence[Sample]) -> None:

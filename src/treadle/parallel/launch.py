@@ -7,13 +7,13 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from treadle.background import end_with_parent
 from treadle.errors import InputError, Stopped, TreadleError
 from treadle.parallel.cluster import STORE
 from treadle.signals import on_signals, stop_now
@@ -85,12 +85,7 @@ def _cause(folder: Path, statuses: list[int | None]) -> TreadleError | Stopped:
 def serve(work: Callable[[str], object]) -> NoReturn:
     """One rank's side of `launch`."""
     folder, rank = Path(os.environ[STORE]).parent, os.environ["RANK"]
-
-    def end_with_launcher() -> None:
-        os.read(0, 1)  # returns when the pipe closes, also if the launcher is killed
-        os._exit(1)
-
-    threading.Thread(target=end_with_launcher, daemon=True).start()
+    end_with_parent()
     status = 0
     try:
         with on_signals(stop_now):

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from treadle.data.pack import Pack
+from treadle.kernels.head import Head
 from treadle.models import lora
 from treadle.models.moe import Routing
 from treadle.models.network import Network, Score
-from treadle.models.stock import replace_parameters, stored_names, tensors_of
+from treadle.models.stock import allocate, stored_names, tensors_of
 from treadle.models.storage import region
 from treadle.models.swaps import add_rows_in_place, recompute_layers
 from treadle.models.weights import SourceModel
@@ -19,7 +20,7 @@ from treadle.parallel.expert import split_experts
 from treadle.parallel.fsdp import Sharding, Thrift
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.pipeline import keep_stage, run_packs
-from treadle.parallel.sequence import across_ranks
+from treadle.parallel.sequence import WholeHead, across_ranks
 from treadle.parallel.shard import Cut, Shard
 from treadle.parallel.tensor import split_layers
 from treadle.recipe.settings import ParallelSettings
@@ -53,11 +54,7 @@ class ParallelModel:
             add_rows_in_place(model.get_input_embeddings())
         self.sharding = Sharding(network, mesh, settings, thrift)
 
-        home = torch.device("cpu") if settings.offload else mesh.device
-        replace_parameters(model, {weight: torch.empty_like(weight, device=home) for weight in model.parameters()})
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(mesh.device))
+        allocate(model, mesh.device, torch.device("cpu") if settings.offload else mesh.device)
         shards = {
             names[path]: self._shard(names[path], tensor, cuts.get(path), path in partial, names[path] in ends)
             for path, tensor in tensors_of(model)
@@ -88,11 +85,15 @@ class ParallelModel:
 
     def run(self, packs: Sequence[Pack], score: Score, *, backward: bool) -> None:
         """Score each pack. With `backward`, the shards then hold the gradient of the sum over all ranks' packs."""
-        network, device = self.network, self.mesh.device
+        network, device, slices = self.network, self.mesh.device, self.mesh.sequence
+
+        def whole(pack: Pack, head: Head | None) -> Tensor:
+            return score(pack, WholeHead(head, pack, slices) if head and slices.size > 1 else head)
 
         def forward(pack: Pack, incoming: Tensor | None) -> tuple[Tensor, Tensor | None]:
-            with self.routing.recording(pack.real):
-                return network(pack.to(device), score, incoming)
+            pack = pack.to(device)
+            with self.routing.recording(pack.copies):
+                return network(pack, whole, incoming)
 
         def blank(pack: Pack) -> Tensor:
             width = network.model.config.get_text_config().hidden_size

@@ -3,10 +3,15 @@
 import dataclasses
 import math
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.kernels.attention import Attend, Layout, Rule, repeated
-from treadle.parallel.collectives import exchange
+from treadle.data.pack import Pack
+from treadle.kernels.attention import Attend, Rule, repeated
+from treadle.kernels.head import Head, Scores
+from treadle.kernels.layout import Layout
+from treadle.parallel.collectives import exchange, fan_in
 from treadle.parallel.mesh import Axis
 
 
@@ -23,3 +28,19 @@ def across_ranks(attend: Attend, axis: Axis) -> Attend:
         return exchange(result.unflatten(0, (axis.size, -1)), axis).transpose(0, 1).flatten(1, 2)
 
     return ulysses
+
+
+@dataclasses.dataclass(frozen=True)
+class WholeHead:
+    """The head of a whole pack, from each rank's head of its slice. So an objective need not know of slices."""
+
+    head: Head
+    pack: Pack
+    axis: Axis
+
+    def scores(self, temperature: float = 1.0) -> Scores:
+        own, mine = torch.stack(list(vars(self.head.scores(temperature)).values())), self.pack.mine
+        return Scores(*fan_in(F.pad(own, (mine.start, len(self.pack.weights) - mine.stop)), self.axis))
+
+    def cross_entropy(self, weights: Tensor) -> Tensor:
+        return fan_in(self.head.cross_entropy(weights[self.pack.mine]), self.axis)

@@ -42,7 +42,7 @@ SYNONYMS = {
 def load_recipe(source: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
     """Read and check a recipe. Its paths start from its folder, and all others from the working directory."""
     if isinstance(source, Recipe):
-        tree, base = source.model_dump(mode="json", exclude_defaults=True), Path.cwd()
+        tree, base = _given(source), Path.cwd()
     elif isinstance(source, Mapping):
         tree, base = copy.deepcopy(dict(source)), Path.cwd()
     else:
@@ -69,14 +69,23 @@ def keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[
     """Every dotted key with its pydantic field, sections included."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
-        if inner := section_of(field.annotation):
+        for inner in sections_of(field.annotation):
             yield from keys(inner, f"{prefix}{name}.")
 
 
-def section_of(annotation: Any) -> type[BaseModel] | None:
+def sections_of(annotation: Any) -> list[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    return next(filter(None, map(section_of, get_args(annotation))), None)
+        return [annotation]
+    return [section for part in get_args(annotation) for section in sections_of(part)]
+
+
+def _given(recipe: Recipe) -> dict[str, Any]:
+    """The keys that were set, so that an override can still change the defaults of the others."""
+    tree = recipe.model_dump(mode="json", exclude_defaults=True)
+    # These have a default that depends on other keys, so their usual one may have been chosen on purpose.
+    for name in {"lr", "betas", "weight_decay"} & recipe.optimizer.model_fields_set:
+        tree.setdefault("optimizer", {})[name] = getattr(recipe.optimizer, name)
+    return tree
 
 
 class _Loader(yaml.SafeLoader):
@@ -169,7 +178,17 @@ def _anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
         local = isinstance(value, Path) or str(value).startswith((".", "~", "/")) or os.path.isdir(base / str(value))  # noqa: PTH112
         return path(value) if local else value
 
+    def code(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [code(item) for item in value]
+        if isinstance(value, dict) and "function" in value:
+            return {**value, "function": code(value["function"])}
+        file, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
+        return f"{path(file)}:{name}" if file.endswith(".py") else value
+
     rules = {
+        **{("objective", key): code for key in ("rewards", "tools", "environment_factory")},
+        ("sampler", "weights_dir"): path,
         ("model", "name"): model,
         ("data", "train"): path,
         ("data", "eval"): path,
@@ -199,20 +218,27 @@ def _explain(error: ValidationError) -> str:
     known = [key for key, _ in keys()]
     unknown, reasons, values = [], dict[str, list[str]](), {}
     for problem in error.errors():
-        key = ""
-        for part in problem["loc"]:  # it also holds list positions and the names of union members
+        key, loc = "", problem["loc"]
+        objective = loc[1] if loc[:1] == ("objective",) and len(loc) > 1 else None
+        loc = (loc[0], *loc[2:]) if objective else loc
+        for part in loc:  # it also holds list positions and the names of union members
             if (longer := f"{key}.{part}".lstrip(".")) in known:
                 key = longer
         message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
         if problem["type"] in ("extra_forbidden", "invalid_key"):
-            *parents, name = problem["loc"]
+            *parents, name = loc
             key = ".".join([*(part for part in parents if isinstance(part, str)), str(name)])
             advice = f"write it nested, not as {name!r}" if key in known else f"did you mean {_nearest(key, known)}?"
+            if objective and key in known:
+                advice = f"objective.name: {objective} does not have it"
             unknown.append(f"{key}: unknown key; {advice}")
             continue
+        if problem["type"] == "union_tag_invalid":
+            key, message = "objective.name", f"should be one of {problem['ctx']['expected_tags']}"
+            problem["input"] = problem["ctx"]["tag"]
         if problem["type"] == "missing" and not isinstance(problem["loc"][-1], int):
             key, message = {"model": "model.name", "data": "data.train"}.get(key, key), "is required"
-        elif problem["type"] == "model_type":
+        elif problem["type"] in ("model_type", "model_attributes_type"):
             inside = [k.rpartition(".")[2] for k in known if k.rpartition(".")[0] == key]
             message = f"should be a mapping with keys such as {', '.join(inside[:3])}"
         elif problem["type"] == "too_short" and any(k == key or k.startswith(f"{key}.") for k in reasons):

@@ -5,42 +5,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"should be a number, not {str(value).lower()}")
-    return value
-
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _text(value: Any) -> Any:
-    return str(value) if isinstance(value, Path) else value
-
-
-Auto = Literal["auto"]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
-Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
-NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
-Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
-BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_boolean)]
-Name = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
-Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
-Number = Annotated[float, BeforeValidator(_not_boolean)]
-Round = tuple[Number, Number, Number]
-ExportDtype = Literal["auto", "fp32", "bf16", "fp16"]
-
-
-class Section(BaseModel):
-    # Validators are built on first use, once for the whole recipe, which keeps start-up short.
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
-    )
+from treadle.recipe.objectives import ObjectiveSettings, SftSettings
+from treadle.recipe.rl import GrpoSettings, SamplerSettings
+from treadle.recipe.values import (
+    Auto,
+    BelowOne,
+    Count,
+    ExportDtype,
+    Name,
+    Names,
+    Natural,
+    NonNegative,
+    Positive,
+    Round,
+    Section,
+    listed,
+)
 
 
 class ModelSettings(Section):
@@ -59,19 +41,22 @@ class LoraSettings(Section):
     """The adapter's output is scaled by `alpha / rank`."""
     dropout: BelowOne = 0
     """Dropout on the adapter's input."""
-    targets: Annotated[tuple[Name, ...], BeforeValidator(_listed), Field(min_length=1)] = ("all-linear",)
+    targets: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1)] = ("all-linear",)
     """`all-linear`, or the endings of module names, such as `[q_proj, v_proj]`."""
+
+
+PROMPTS = [{"user"}, {"system", "user"}, {"prompt"}]  # columns that give no answer
 
 
 class Columns(Section):
     system: Name | None = None
     """The column with the system message."""
     user: Name | None = None
-    """The column with the user's turn. Needs `assistant`."""
+    """The column with the user's turn. Needs `assistant`, except with `grpo`."""
     assistant: Name | None = None
     """The column with the answer. Needs `user`."""
     prompt: Name | None = None
-    """The column to read as `prompt`. Needs `completion`."""
+    """The column to read as `prompt`. Needs `completion`, except with `grpo`."""
     completion: Name | None = None
     """The column to read as `completion`. Needs `prompt`."""
     messages: Name | None = None
@@ -83,7 +68,7 @@ class Columns(Section):
     def _one_format(self) -> Self:
         given = self.model_dump(exclude_none=True)
         formats = [{"user", "assistant"}, {"system", "user", "assistant"}, {"prompt", "completion"}]
-        if set(given) not in [*formats, {"messages"}, {"system", "messages"}, {"text"}]:
+        if set(given) not in [*formats, *PROMPTS, {"messages"}, {"system", "messages"}, {"text"}]:
             raise ValueError(
                 f"names {', '.join(given) or 'nothing'}; give user and assistant, or messages (either may have "
                 "system), or prompt and completion, or text"
@@ -105,7 +90,7 @@ class DataFile(Section):
         return {"path": value} if isinstance(value, str | Path) else value
 
 
-DataFiles = Annotated[tuple[DataFile, ...], BeforeValidator(_listed), Field(min_length=1)]
+DataFiles = Annotated[tuple[DataFile, ...], BeforeValidator(listed), Field(min_length=1)]
 
 
 class DataSettings(Section):
@@ -131,14 +116,9 @@ class DataSettings(Section):
     """Tokens that end an answer, beyond those that the model names."""
 
 
-class ObjectiveSettings(Section):
-    name: Literal["sft"] = "sft"
-    """`sft` is cross-entropy on the supervised tokens."""
-
-
 class MoeSettings(Section):
     balance_loss: NonNegative | Auto = "auto"
-    """The weight of the router's balance loss. `auto` is the model's `router_aux_loss_coef`, or 0 if it has none."""
+    """The weight of the router's balance loss. `auto` is the model's `router_aux_loss_coef`, or 0 with `grpo`."""
     counts: Literal["previous", "exact"] = "previous"
     """Take expert counts from the previous step, or from an extra forward pass (equal to transformers' loss)."""
     bias_rate: NonNegative = 0
@@ -174,7 +154,7 @@ class OptimizerSettings(Section):
     name: Literal["adamw", "muon"] = "adamw"
     """With `muon`, AdamW still takes the embeddings, the head and all vectors."""
     lr: NonNegative = 2e-5
-    """The peak learning rate. LoRA usually wants about ten times the default."""
+    """The peak learning rate. LoRA usually wants about ten times the default. With `grpo` the default is 1e-6."""
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "constant"
     """What follows the warm-up. `wsd` holds the rate, then decays it linearly."""
     warmup: NonNegative = 0
@@ -240,7 +220,7 @@ def _one_of(section: str, value: Any, usual: str, default: int, other: str) -> A
 
 class BatchSettings(Section):
     rows: Count | None = 16
-    """Samples in one optimizer step, over all ranks."""
+    """Samples in one optimizer step, over all ranks. With `grpo`, prompts."""
     tokens: Count | None = None
     """In place of `rows`: a step takes as many samples as fit in this many tokens."""
     micro_tokens: Count | Auto = "auto"
@@ -373,7 +353,8 @@ class Recipe(Section):
     model: ModelSettings
     lora: LoraSettings | None = None
     data: DataSettings
-    objective: ObjectiveSettings = Field(default_factory=ObjectiveSettings)
+    objective: ObjectiveSettings = Field(default_factory=SftSettings)
+    sampler: SamplerSettings = Field(default_factory=SamplerSettings)
     moe: MoeSettings = Field(default_factory=MoeSettings)
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     batch: BatchSettings = Field(default_factory=BatchSettings)
@@ -381,6 +362,36 @@ class Recipe(Section):
     parallel: ParallelSettings = Field(default_factory=ParallelSettings)
     kernels: KernelSettings = Field(default_factory=KernelSettings)
     output: OutputSettings = Field(default_factory=OutputSettings)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rate_of_objective(cls, value: Any) -> Any:
+        objective = value.get("objective") if isinstance(value, Mapping) else None
+        name = objective.get("name") if isinstance(objective, Mapping) else getattr(objective, "name", None)
+        if name == "grpo" and isinstance(optimizer := value.get("optimizer", {}), Mapping):
+            return {**value, "optimizer": {"lr": 1e-6, **optimizer}}
+        return value
+
+    @model_validator(mode="after")
+    def _fits_objective(self) -> Self:
+        if not isinstance(self.objective, GrpoSettings):
+            files = [*self.data.train, *(self.data.eval or ())]
+            for columns in filter(None, [self.data.columns, *(file.columns for file in files)]):
+                if set(given := columns.model_dump(exclude_none=True)) in PROMPTS:
+                    missing = "completion" if "prompt" in given else "assistant"
+                    raise ValueError(
+                        f"data.columns: names {', '.join(given)}; {self.objective.name} needs {missing} too"
+                    )
+            if self.sampler != SamplerSettings():
+                raise ValueError(f"sampler has no effect with objective.name: {self.objective.name}")
+            return self
+        if self.batch.tokens:
+            raise ValueError("batch.tokens cannot be used with grpo, whose lengths are not known; use batch.rows")
+        if self.lora and self.lora.dropout:
+            raise ValueError("lora.dropout cannot be used with grpo: the sampler and the trainer would disagree")
+        if (self.train.steps or 0) % self.objective.num_iterations:
+            raise ValueError("train.steps must be a multiple of objective.num_iterations")
+        return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

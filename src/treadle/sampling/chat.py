@@ -1,19 +1,27 @@
-"""A conversation with a trained model, through transformers' own `generate`."""
+"""A conversation with a trained model, through the built-in sampler."""
 
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from jinja2 import TemplateError
-from transformers import GenerationConfig, TextStreamer
+from transformers import TextStreamer
 
 from treadle import hub
 from treadle.errors import InputError, first_line
+from treadle.models.probe import probe
+from treadle.models.swaps import fill_slots
 from treadle.models.weights import SourceModel
 from treadle.parallel import devices
-from treadle.recipe.settings import ModelSettings
+from treadle.recipe.rl import SamplingSettings
+from treadle.recipe.settings import KernelSettings, ModelSettings
+from treadle.sampling.decoder import decoder_of
+from treadle.sampling.draw import GREEDY
+from treadle.sampling.engine import Engine
+from treadle.sampling.sampler import Request
 
 
 class Chat:
@@ -30,13 +38,20 @@ class Chat:
             base = base.model_copy(
                 update={"name": config["base_model_name_or_path"], "revision": config.get("revision")}
             )
-        self.model = SourceModel.open(base).load_whole(devices.compute_dtype("auto", self.device))
+        source, self.dtype = SourceModel.open(base), devices.compute_dtype("auto", self.device)
+        self.limit = getattr(source.config.get_text_config(), "max_position_embeddings", None)
+        traits = probe(source.config, trust_remote_code, self.limit or 1, self.device)
+        self.model = source.load_whole(self.dtype)
+        self.attention = fill_slots(self.model, traits, KernelSettings(), self.device, self.dtype).attention
         if adapter.is_file():
             from peft import PeftModel
 
             if not (folder / "adapter_model.safetensors").is_file():
                 raise InputError(f"{folder} has no adapter_model.safetensors; other formats are pickles")
-            self.model = PeftModel.from_pretrained(self.model, str(folder))
+            adapted = PeftModel.from_pretrained(self.model, str(folder))
+            if adapted.active_peft_config.is_prompt_learning:
+                raise InputError(f"{folder} is a learned prompt, and only adapters of layers are supported")
+            self.model = adapted.get_base_model()
         self.model.to(self.device).eval()
         own = (folder / "tokenizer_config.json").is_file()
         home = folder if own else hub.fetch(base, weights=False)
@@ -57,29 +72,22 @@ class Chat:
         """`show` gets the answer piece by piece, as it is made."""
         messages = [*self.messages, {"role": "user", "content": prompt}]
         text = prompt if self.raw else self._rendered(messages)
-        ids = self.tokenizer(text, add_special_tokens=self.raw, return_tensors="pt").input_ids.to(self.device)
-        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        room = limit - ids.shape[1] if limit else max_tokens
-        if not ids.numel() or room < 1:
-            raise InputError(f"The prompt has {ids.shape[1]:,} tokens; this model takes from 1 to {limit:,}")
-        sampling = (
-            {"do_sample": True, "temperature": temperature, "top_k": 0, "top_p": 1.0}
-            if temperature
-            else {"do_sample": False}
-        )
-        settings = GenerationConfig(
-            max_new_tokens=min(max_tokens, room),
-            eos_token_id=self.stop_ids or None,
-            pad_token_id=self.stop_ids[0] if self.stop_ids else None,
-            **sampling,
-        )
-        output = self.model.generate(
-            input_ids=ids,
-            attention_mask=torch.ones_like(ids),
-            generation_config=settings,
-            streamer=_Streamer(self.tokenizer, show) if show else None,
-        )
-        reply = str(self.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True))
+        ids = self.tokenizer.encode(text, add_special_tokens=self.raw)
+        room = min(max_tokens, self.limit - len(ids)) if self.limit else max_tokens
+        if not ids or room < 1:
+            raise InputError(
+                f"The prompt has {len(ids):,} tokens; this model takes from 1 to {self.limit or math.inf:,}"
+            )
+        decoder = decoder_of(self.model, self.attention, self.dtype, 1, len(ids) + room)
+        engine = Engine(decoder, 1, SamplingSettings(temperature=temperature) if temperature else GREEDY, self.stop_ids)
+        (completion,) = engine.add(Request(ids, room, seed=int(torch.randint(2**62, ()))))
+        streamer, shown = _Streamer(self.tokenizer, show or len), 0
+        while engine.busy:
+            engine.step()
+            streamer.put(torch.tensor(completion.tokens[shown:]))
+            shown = len(completion.tokens)
+        streamer.end()
+        reply = str(self.tokenizer.decode(completion.tokens, skip_special_tokens=True))
         self.messages = [*messages, {"role": "assistant", "content": reply}]
         return reply
 
@@ -105,8 +113,8 @@ def _find(model: ModelSettings) -> Path:
 
 
 class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: Any, show: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    def __init__(self, tokenizer: Any, show: Callable[[str], object]) -> None:
+        super().__init__(tokenizer, skip_special_tokens=True)
         self.show = show
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:

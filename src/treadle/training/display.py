@@ -13,6 +13,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 from treadle.data.rows import printable
 from treadle.training.folder import Metrics
 
+GAP = "sampling/sampling_logp_difference/mean"
+
 
 class Display:
     def __init__(self, speaks: bool) -> None:
@@ -20,6 +22,7 @@ class Display:
         self.facts: list[tuple[str, str]] = []  # for the report
         self._bar: Progress | None = None
         self._seconds: deque[float] = deque(maxlen=20)
+        self._warned = False
 
     def say(self, text: str) -> None:
         if self.speaks:
@@ -27,6 +30,10 @@ class Display:
                 print(printable(text), flush=True)
             except BrokenPipeError:  # Ctrl-C ends `tee` too, and the run has yet to be saved
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    def tell(self, lines: str) -> None:
+        for line in lines.splitlines():
+            self.say(line)
 
     def interject(self, text: str) -> None:
         """From a signal handler, which may have interrupted a `print`."""
@@ -57,12 +64,21 @@ class Display:
         self._seconds.append(row["seconds"])
         left = timedelta(seconds=round(statistics.median(self._seconds) * (total - row["step"])))
         rate = row["tokens"] / row["seconds"]
-        line = f"step {row['step']}/{total}  loss {row['loss']:.4f}  {rate:,.0f} tokens/s  {left} left"
+        reward = f"  reward {row['reward']:.3f}" if "reward" in row else ""
+        line = f"step {row['step']}/{total}  loss {row['loss']:.4f}{reward}  {rate:,.0f} tokens/s  {left} left"
+        if "eval/initial_reward" in row:
+            self.say(f"before training  held-out reward {row['eval/initial_reward']:.4f}")
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=row["step"], description=line)
         else:
             self.say(line)
         if row.get("skipped"):
             self.say(f"step {row['step']} was skipped: its loss or gradient is not finite")
-        if "eval/loss" in row:
-            self.say(f"step {row['step']}/{total}  held-out loss {row['eval/loss']:.4f}")
+        if held_out := [f"{name} {row[f'eval/{name}']:.4f}" for name in ("loss", "reward") if f"eval/{name}" in row]:
+            self.say(f"step {row['step']}/{total}  held-out {', '.join(held_out)}")
+        if row.get("pipeline/lag_max") == 0 and row.get(GAP, 0) > 0.1 and not self._warned:
+            self._warned = True
+            self.say(
+                f"warning: on the same weights, the sampler's log-probabilities differ from the trainer's by "
+                f"{row[GAP]:.2f} on average. Does it serve this model, in the same precision?"
+            )

@@ -5,8 +5,8 @@ import fcntl
 import json
 import math
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,8 @@ from treadle.recipe.settings import Recipe
 from treadle.training.checkpoint import Checkpoint, flush, saved_steps
 
 HEADER = "# Written by treadle: every setting of this run.\n"
-OURS = ("recipe.yaml", "metrics.jsonl", "checkpoints", "tokenizer", "model", "exports", "report.html")
+METRICS, COMPLETIONS = "metrics.jsonl", "completions.jsonl"
+OURS = ("recipe.yaml", METRICS, COMPLETIONS, "checkpoints", "tokenizer", "model", "exports", "report.html")
 
 Metrics = dict[str, Any]
 
@@ -89,23 +90,38 @@ class RunFolder:
         """Go back to the end of `step`. Returns the names of the unfinished checkpoints that were removed."""
         settings = recipe.model_dump(mode="json")
         replace_text(self.path / "recipe.yaml", HEADER + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
-        kept = [row for row in self.metrics() if row["step"] <= step]
-        replace_text(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in kept))
+        for name in (METRICS, COMPLETIONS) if (self.path / COMPLETIONS).exists() else (METRICS,):
+            replace_text(
+                self.path / name, "".join(json.dumps(row) + "\n" for row in self.read(name) if row["step"] <= step)
+            )
         unfinished = sorted(self.checkpoints.glob("step-*.partial"))
         for folder in unfinished:
             shutil.rmtree(folder)
         return [folder.name for folder in unfinished]
 
     def metrics(self) -> list[Metrics]:
-        path, rows = self.path / "metrics.jsonl", []
-        for line in path.read_bytes().splitlines() if path.exists() else ():
-            try:
-                rows.append(json.loads(line))
-            except ValueError:  # cut short by a crash
-                continue
-        return rows
+        return self.read(METRICS)
 
-    def log(self, row: Metrics) -> None:
-        valid = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
-        with (self.path / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps(valid) + "\n")
+    def read(self, name: str, last_bytes: int = 0) -> list[dict[str, Any]]:
+        """A log's rows, or only those at its end. One that a crash cut short is left out."""
+        rows = []
+        with suppress(FileNotFoundError), (self.path / name).open("rb") as file:
+            file.seek(max(0, file.seek(0, 2) - last_bytes) if last_bytes else 0)
+            for line in file:
+                with suppress(ValueError):
+                    rows.append(json.loads(line))
+        return [row for row in rows if isinstance(row, dict)]
+
+    def append(self, name: str, rows: Sequence[dict[str, Any]]) -> None:
+        if rows:
+            with (self.path / name).open("a") as file:
+                file.writelines(json.dumps(_finite(row)) + "\n" for row in rows)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -14,6 +14,7 @@ import torch
 from treadle.data.pack import Pack
 from treadle.data.source import Step
 from treadle.errors import Stopped, TreadleError
+from treadle.objectives.tally import metrics_of
 from treadle.optim.schedule import learning_rate
 from treadle.parallel import devices
 from treadle.signals import on_signals
@@ -28,24 +29,27 @@ MOST_SKIPS = 3  # in a row: one bad batch is survived, but a run that has diverg
 def train_steps(run: Run) -> None:
     recipe, learner, total = run.recipe, run.learner, run.source.total
     steps = itertools.islice(run.source.steps(run.position), total - run.done)
-    stop, skips, ended = _StopRequest(run), 0, time.perf_counter()
+    packed = ((step, learner.pack(step.samples)) for step in steps)
+    stop, skips, ended, owed = _StopRequest(run), 0, time.perf_counter(), False
 
     with on_signals(stop.take), run.display.live(run.done, total):
-        for number, (step, packs) in enumerate(_ahead((s, learner.packer(s.samples)) for s in steps), run.done + 1):
+        for number, (step, packs) in enumerate(_ahead(packed) if run.source.independent else packed, run.done + 1):
             row = _train_step(run, number, step, packs, stop)
             row["seconds"], ended = time.perf_counter() - ended, time.perf_counter()
             skips = skips + 1 if row.get("skipped") else 0
-            if run.held_out and _due(number, recipe.train.eval_every, total):
-                row["eval/loss"] = _held_out_loss(run)
-            run.log(row)
+            if recipe.data.eval and _due(number, recipe.train.eval_every, total):
+                row |= run.evaluate(number)
+            run.log(row, step.completions)
 
             if skips == min(MOST_SKIPS, total):
                 _give_up(run, number, step, skips)
-            if stop.agreed or _due(number, recipe.output.save_every, total):
+            owed = owed or _due(number, recipe.output.save_every, total)
+            if step.position is not None and (owed or stop.agreed):
+                owed = False
                 run.save(number, step.position)
-            if stop.agreed:
-                run.finish_saving()
-                raise Stopped(stop.agreed, f"Step {number} is saved; the same command goes on from there.")
+                if stop.agreed:
+                    run.finish_saving()
+                    raise Stopped(stop.agreed, f"Step {number} is saved; the same command goes on from there.")
         run.finish_saving()
 
 
@@ -57,7 +61,7 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack], stop: "_St
         torch.manual_seed(seed)
         balance.observe(learner.count_experts(packs), step.samples)
     torch.manual_seed(seed)
-    terms = learner.score(packs, step.samples, train=True)
+    terms, tally = learner.score(packs, step.samples, train=True)
 
     # All that the ranks must agree on travels together, and is the step's one wait for the device.
     flags = torch.tensor(
@@ -77,6 +81,7 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack], stop: "_St
         balance.observe(counts, step.samples)
         balance.move_bias(counts)
 
+    memories, tallies = zip(*mesh.gather((devices.peak_memory_mb(mesh.device), tally.totals())), strict=True)
     return {
         "step": number,
         "loss": sum(losses),
@@ -85,24 +90,20 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack], stop: "_St
         "tokens": step.tokens,
         "trained_tokens": step.trained_tokens,
         "seconds": None,
-        "peak_memory_mb": round(max(mesh.gather(devices.peak_memory_mb(mesh.device))), 1),
+        "peak_memory_mb": round(max(memories), 1),
         **({f"loss/{name}": loss for name, loss in zip(terms, losses, strict=True)} if len(terms) > 1 else {}),
+        **step.metrics,
+        **({"pipeline/skipped": sum(map(learner.skips, step.samples))} if step.metrics else {}),
+        **metrics_of(tallies),
         **balance.metrics(counts),
         **of_update,
         **({} if finite else {"skipped": True}),
     }
 
 
-def _held_out_loss(run: Run) -> float:
-    """Over all held-out tokens at once, as if they were one step."""
-    samples, packer = run.held_out, run.learner.packer
-    packs = [pack for start in range(0, len(samples), 1024) for pack in packer(samples[start : start + 1024])]
-    terms = run.learner.score(packs, samples, train=False)
-    return run.mesh.sum(torch.stack(list(terms.values())).sum()).item()
-
-
 def _give_up(run: Run, number: int, step: Step, skips: int) -> NoReturn:
-    if run.learner.optimizer.updates and number < run.source.total:  # keep good weights, but not as a finished run
+    # Keep good weights, but not as a finished run.
+    if run.learner.optimizer.updates and number < run.source.total and step.position is not None:
         run.save(number, step.position)
     run.finish_saving()
     raise TreadleError(

@@ -8,12 +8,15 @@ from pathlib import Path
 
 from treadle import hub
 from treadle.data.encode import Encoder
-from treadle.data.prepare import Prepared, prepare
+from treadle.data.prepare import Prepared
 from treadle.data.sample import IGNORE, Sample
-from treadle.data.source import DataSource, Source
+from treadle.data.source import DataSource
 from treadle.models.weights import SourceModel
+from treadle.recipe.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
+from treadle.rl.tickets import count_steps
 from treadle.training.checkpoint import Inputs
+from treadle.training.data import read_data
 from treadle.training.export import is_current, write_export
 from treadle.training.folder import RunFolder
 from treadle.training.report import Excerpt
@@ -28,26 +31,31 @@ class Materials:
     encoder: Encoder
     train: Prepared
     held_out: Prepared | None
-    source: Source
+    longest: int  # tokens in a sample
     inputs: Inputs
 
     @classmethod
     def read(cls, recipe: Recipe) -> "Materials":
-        data = recipe.data
-        encoder = Encoder.load(recipe.model, data)
-        train = prepare(data.train, data, encoder, "data.train")
-        held_out = prepare(data.eval, data, encoder, "data.eval") if data.eval else None
-        model, source = SourceModel.open(recipe.model), DataSource(train.samples, recipe)
+        (encoder, train, held_out), settings = read_data(recipe), recipe.objective
+        model, longest = (
+            SourceModel.open(recipe.model),
+            max(map(len, train.samples + (held_out.samples if held_out else []))),
+        )
+        if isinstance(settings, GrpoSettings):
+            total, longest = count_steps(recipe, settings, len(train.samples)), longest + settings.max_completion_length
+            if settings.environment_factory:  # it may add to a prompt
+                longest = min(encoder.max_length, encoder.positions or encoder.max_length)
+        else:
+            total = DataSource(train.samples, recipe).total
         files = list(train.digests.items())
         commit = None if Path(recipe.model.name).is_dir() else model.folder.name
-        inputs = Inputs(
-            recipe.model_dump(mode="json"), source.total, model.fingerprint, commit, files, digest(train.samples)
-        )
-        return cls(model, encoder, train, held_out, source, inputs)
+        inputs = Inputs(recipe.model_dump(mode="json"), total, model.fingerprint, commit, files, digest(train.samples))
+        return cls(model, encoder, train, held_out, longest, inputs)
 
     @property
-    def longest(self) -> int:
-        return max(map(len, self.train.samples + (self.held_out.samples if self.held_out else [])))
+    def total(self) -> int:
+        """The number of steps in the run."""
+        return self.inputs.total
 
     def excerpts(self) -> list[Excerpt]:
         def excerpt(sample: Sample) -> Excerpt:

@@ -48,6 +48,7 @@ class Estimate:
     dtype: torch.dtype
     offload: bool
     muon: Collection[str] = ()  # these weights have one moment, and the others two
+    copies: float = 0  # of the whole model in the compute dtype, for a reference or a sampler
 
     def weights(self, thrift: Thrift) -> float:
         """Weights, gradients and moments, with the whole copies that a step makes of them."""
@@ -55,7 +56,7 @@ class Estimate:
         layers = layers_of(self.model)
         inside = set(layers.parameters())
         experts = {weight for stack in experts_of(self.model).values() for weight in stack.parameters()}
-        total = 0.0
+        total = self.copies * low * sum(weight.numel() for weight in self.model.parameters())
         for name, weight in self.model.named_parameters():
             count = weight.numel() / (sizes.pipeline * sizes.tensor if weight in inside else 1)
             count /= sizes.expert if weight in experts else 1
@@ -89,11 +90,18 @@ class Estimate:
         return total + 12 * (min(logits, chunk_logits(self.device)) if self.kernels.head == "chunked" else logits)
 
 
-def plan(recipe: Recipe, estimate: Estimate, longest: int, available: float, selective: bool = True) -> Plan:
-    """The fastest settings that fit, or else the leanest. A pack must hold the longest sample in any case."""
+def plan(
+    recipe: Recipe, estimate: Estimate, longest: int, available: float, selective: bool = True, family: int = 1
+) -> Plan:
+    """The fastest settings that fit, or else the leanest. A pack must hold the longest sample in any case.
+
+    It is made larger to hold a `family` of samples, which can then share their prefix.
+    """
     if recipe.train.recompute == "selective" and not selective:
         raise InputError("train.recompute: this model changes its products in place, so use full in place of selective")
     enough = ENOUGH.get((estimate.device.type, estimate.dtype), ENOUGH_ELSEWHERE) * estimate.sizes.sequence
+
+    roomy = [size for size in (8 * enough, 4 * enough, 2 * enough) if family > 1 and size < 2 * family * longest]
 
     def choices(given: Any, fastest_first: list[Any]) -> list[Any]:
         return fastest_first if given == "auto" else [given]
@@ -102,7 +110,7 @@ def plan(recipe: Recipe, estimate: Estimate, longest: int, available: float, sel
         choices(recipe.train.recompute, ["none", "selective", "full"] if selective else ["none", "full"]),
         choices(recipe.parallel.reduce_every, ["step", "pack"]),
         choices(recipe.parallel.reshard_after_forward, [False, True]),
-        choices(recipe.batch.micro_tokens, [enough >> halvings for halvings in range(4)]),
+        choices(recipe.batch.micro_tokens, roomy + [enough >> halvings for halvings in range(4)]),
     )
     for recompute, reduce_every, reshard, tokens in options:
         thrift = Thrift(reshard, reduce_each_pack=reduce_every == "pack")

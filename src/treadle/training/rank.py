@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import torch
 
+from treadle.data.source import DataSource, Source
 from treadle.errors import RankError
 from treadle.parallel import devices
 from treadle.parallel.cluster import Place, find_place, joined
@@ -18,6 +19,7 @@ from treadle.training.folder import RunFolder
 from treadle.training.learner import Learner
 from treadle.training.loop import train_steps
 from treadle.training.materials import Materials
+from treadle.training.reinforcing import open_source
 from treadle.training.resume import check_resumable
 from treadle.training.run import Run
 
@@ -35,15 +37,17 @@ def run_rank(recipe: Recipe, place: Place, device: torch.device) -> None:
         if checkpoint:
             check_resumable(checkpoint, materials.inputs)
 
-        finished = checkpoint is not None and checkpoint.state.step == materials.source.total
+        finished = checkpoint is not None and checkpoint.state.step == materials.total
         if not finished:
             memory = devices.memory(device, place.local_world)
             try:
-                run = _assemble(recipe, materials, mesh, folder, checkpoint, display, memory)
+                helpers = stack.enter_context(ExitStack())  # a sampler, and the rewards' processes
+                run = _assemble(recipe, materials, mesh, folder, checkpoint, display, memory, helpers)
                 # It buys speed with memory, so not while loading, and not where FSDP was told to save memory.
                 roomy = device.type == "cpu" and not run.learner.model.sharding.thrift.reshard
                 with tuned_heap(memory if roomy else 0):
                     train_steps(run)
+                    helpers.close()
                     del run
                     gc.collect()  # a model's hooks are cycles, and the export should not come on top of its memory
             except torch.OutOfMemoryError as error:
@@ -64,12 +68,24 @@ def _assemble(
     checkpoint: Checkpoint | None,
     display: Display,
     memory: int,
+    helpers: ExitStack,
 ) -> Run:
     for topic, prepared in (("data", materials.train), ("held out", materials.held_out)):
         for line in prepared.summary() if prepared else ():
             display.fact(topic, line)
     learner = Learner.build(recipe, materials.model, mesh, materials.longest, memory, display)
+    sampling = open_source(recipe, materials, learner, display, memory, helpers) if materials.train.prompts else None
     mesh.together(lambda: learner.load(materials.model, checkpoint, recipe.train.seed))
+    source: Source
+    if sampling:
+        source = sampled = sampling()
+        evaluate = sampled.evaluate
+    else:
+        source, held_out = (
+            DataSource(materials.train.samples, recipe),
+            materials.held_out.samples if materials.held_out else [],
+        )
+        evaluate = lambda done: learner.evaluate(held_out)  # noqa: E731
 
     done, position = (checkpoint.state.step, checkpoint.state.position) if checkpoint else (0, None)
     for name in mesh.first(lambda: folder.begin(recipe, done)):
@@ -78,7 +94,7 @@ def _assemble(
     if checkpoint:
         display.say(f"Resuming from {checkpoint.folder}")
     saver = Saver(folder.checkpoints, mesh, recipe.output.keep, recipe.parallel.offload)
-    return Run(recipe, materials, mesh, learner, folder, display, saver, done, position)
+    return Run(recipe, materials, mesh, learner, source, evaluate, folder, display, saver, done, position)
 
 
 def _serve(job: str) -> None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from html import escape
+from typing import Any
 
-from treadle.training.folder import Metrics, RunFolder, replace_text
+from treadle.training.folder import COMPLETIONS, Metrics, RunFolder, replace_text
 
 Excerpt = list[tuple[str, bool]]  # stretches of a sample's text, and whether each is supervised
 
@@ -24,7 +25,7 @@ def write_report(folder: RunFolder, facts: Sequence[tuple[str, str]], excerpts: 
     page = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><style>{STYLE}</style>',
         f"<h1>{title}</h1>",
-        *(_curve(name, rows) for name in sorted(names, key=lambda name: "loss" not in name)),
+        *(_curve(name, rows) for name in sorted(names, key=lambda name: not name.endswith(("loss", "reward")))),
         "<h2>Set-up</h2><table>",
         *(f"<tr><th>{escape(topic)}<td>{escape(text)}" for topic, text in facts),
         "</table><h2>Samples</h2><p>The <mark>marked</mark> text is learned.",
@@ -32,9 +33,23 @@ def write_report(folder: RunFolder, facts: Sequence[tuple[str, str]], excerpts: 
             "<pre>" + "".join(f"<mark>{escape(t)}</mark>" if on else escape(t) for t, on in e) + "</pre>"
             for e in excerpts
         ),
+        *_completions(folder),
         f"<h2>Recipe</h2><pre>{escape((folder.path / 'recipe.yaml').read_text(encoding='utf-8'))}</pre></html>",
     ]
     replace_text(folder.path / "report.html", "\n".join(page))
+
+
+def _completions(folder: RunFolder) -> list[str]:
+    """The latest group."""
+
+    def shown(text: Any) -> str:
+        turns = [text] if isinstance(text, str) else [" ".join(map(str, message.values())) for message in text]
+        return "<pre>" + escape("\n".join(turns)) + "</pre>"
+
+    rows = folder.read(COMPLETIONS, last_bytes=1 << 20)
+    group = [row for row in rows if row["ticket"] == rows[-1]["ticket"]]
+    start = [f"<h2>Completions at step {row['step']}</h2>{shown(row['prompt'])}" for row in group[:1]]
+    return start + [f"<p>Reward {row['reward']}{shown(row['completion'])}" for row in group]
 
 
 def _curve(name: str, rows: list[Metrics]) -> str:

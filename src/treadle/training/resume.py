@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from treadle.data.sample import Sample
@@ -16,6 +17,8 @@ FREE = (
     *("train.precision", "train.device", "train.recompute", "train.deterministic"),
     *("train.steps", "train.epochs", "model", "data.train.path", "data.chat_template"),
     *(f"optimizer.muon.{key}" for key in ("dtype", "gram", "chunk_size", "warmup_step", "share_replicas")),
+    *("sampler", "objective.num_generations_eval", "objective.log_groups", "objective.reward_num_workers"),
+    *(f"objective.{key}" for key in ("reward_timeout", "tool_timeout", "shared_prompt", "skip_zero_advantage")),
 )
 
 
@@ -65,8 +68,8 @@ def _differences(key: str, old: Any, new: Any) -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
             yield from _differences(f"{key}.{name}".lstrip("."), old.get(name), new.get(name))
-    elif key == "data.train" and len(old) == len(new):
+    elif key in ("data.train", "objective.rewards", "objective.tools") and len(old) == len(new):
         for pair in zip(old, new, strict=True):
             yield from _differences(key, *pair)
-    else:
+    elif not (".py:" in str(old) and Path(old).name == Path(str(new)).name):  # the user's code may move, and change
         yield f"{key} was {old} and is now {new}"

@@ -1,16 +1,16 @@
 """A run in progress, and what it writes as it goes."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from treadle.data.sample import Sample
 from treadle.data.source import Position, Source
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
 from treadle.training.checkpoint import Saver, State
 from treadle.training.display import Display
-from treadle.training.folder import Metrics, RunFolder
+from treadle.training.folder import COMPLETIONS, METRICS, Metrics, RunFolder
 from treadle.training.learner import Learner
 from treadle.training.materials import Materials
 from treadle.training.report import write_report
@@ -26,6 +26,8 @@ class Run:
     materials: Materials
     mesh: Mesh
     learner: Learner
+    source: Source
+    evaluate: Callable[[int], Metrics]  # the held-out rows, after this many steps
     folder: RunFolder
     display: Display
     saver: Saver
@@ -33,17 +35,10 @@ class Run:
     position: Position | None
     _reported: float = field(default=float("-inf"), init=False)
 
-    @property
-    def source(self) -> Source:
-        return self.materials.source
-
-    @property
-    def held_out(self) -> Sequence[Sample]:
-        return self.materials.held_out.samples if self.materials.held_out else ()
-
-    def log(self, row: Metrics) -> None:
+    def log(self, row: Metrics, completions: Sequence[Mapping[str, Any]]) -> None:
         if self.mesh.rank == 0:
-            self.folder.log(row)
+            self.folder.append(COMPLETIONS, [{"step": row["step"], **completion} for completion in completions])
+            self.folder.append(METRICS, [row])
             self.display.step(row, self.source.total)
             if time.monotonic() > self._reported + REPORT_EVERY or row["step"] == self.source.total:
                 self.report()

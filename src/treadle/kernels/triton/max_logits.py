@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.kernels.attention import Layout, Rule
+from treadle.kernels.attention import Rule
+from treadle.kernels.layout import Layout
 
 QUERIES, KEYS = 128, 64
 
@@ -14,7 +15,7 @@ QUERIES, KEYS = 128, 64
 def kernel(
     query: tl.tensor,
     key: tl.tensor,
-    firsts: tl.tensor,
+    spans: tl.tensor,
     out: tl.tensor,
     tokens: int,
     heads: int,
@@ -26,29 +27,32 @@ def kernel(
 ) -> None:
     tile, head = tl.program_id(0), tl.program_id(1)
     rows, dims = tile * QUERIES + tl.arange(0, QUERIES), tl.arange(0, PADDED)
-    first = tl.load(firsts + rows, mask=rows < tokens, other=tokens)  # the first key that each query sees
+    first = tl.load(spans + 2 * rows, mask=rows < tokens, other=2**31 - 1)  # of the keys that each query sees
+    last = tl.load(spans + 2 * rows + 1, mask=rows < tokens, other=-1)
     places = (rows[:, None].to(tl.int64) * heads + head) * SIZE + dims[None, :]
     q = tl.load(query + places, mask=(rows[:, None] < tokens) & (dims[None, :] < SIZE), other=0.0)
-    best, end = tl.full((QUERIES,), float("-inf"), tl.float32), tl.minimum(tokens, (tile + 1) * QUERIES)
+    best, end = tl.full((QUERIES,), float("-inf"), tl.float32), tl.max(last) + 1
     for start in range(tl.min(first), end, KEYS):
         columns = start + tl.arange(0, KEYS)
         keys = key + (columns[None, :].to(tl.int64) * key_heads + head // (heads // key_heads)) * SIZE + dims[:, None]
         k = tl.load(keys, mask=(columns[None, :] < end) & (dims[:, None] < SIZE), other=0.0)
-        seen = (first[:, None] <= columns[None, :]) & (columns[None, :] <= rows[:, None]) & (rows[:, None] < tokens)
+        seen = (first[:, None] <= columns[None, :]) & (columns[None, :] <= last[:, None])
         best = tl.maximum(best, tl.max(tl.where(seen, tl.dot(q, k), float("-inf")), 1))
     tl.store(out + tile * heads + head, tl.max(best))
 
 
 def max_logits(query: Tensor, key: Tensor, layout: Layout, rule: Rule) -> Tensor:
-    tokens, (_, heads, size) = sum(layout.samples), query.shape
+    tokens, (_, heads, size) = sum(layout.lengths[: len(layout.lengths) - layout.padded]), query.shape
     if not tokens:
         return query.new_full((heads,), -torch.inf, dtype=torch.float32)
     places = torch.arange(tokens, dtype=torch.int32, device=query.device)
-    firsts = layout.bounds[torch.searchsorted(layout.bounds, places, right=True) - 1]
+    ends = torch.searchsorted(layout.bounds, places, right=True)
+    firsts, lasts = layout.key_bounds[ends - 1], places - layout.bounds[ends] + layout.key_bounds[ends]
     if rule.window:
-        firsts = torch.maximum(firsts, places - (rule.window - 1))
+        firsts = torch.maximum(firsts, lasts - (rule.window - 1))
     out = query.new_empty(triton.cdiv(tokens, QUERIES), heads, dtype=torch.float32)
     sizes = tokens, heads, key.shape[1], size, max(16, triton.next_power_of_2(size))
+    tensors = query.contiguous(), layout.along_paths(key).contiguous(), torch.stack([firsts, lasts], 1)
     with torch.cuda.device_of(query):
-        kernel[tuple(out.shape)](query.contiguous(), key.contiguous(), firsts, out, *sizes, QUERIES, KEYS, num_stages=2)
+        kernel[tuple(out.shape)](*tensors, out, *sizes, QUERIES, KEYS, num_stages=2)
     return out.amax(0) * rule.scale

@@ -1,0 +1,81 @@
+"""Threads and helper processes that never keep treadle from ending, and never outlive it."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def in_thread(work: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+    """Unlike an executor's, the thread is not waited for at exit."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+class Child:
+    """`python -m module`, which calls `parent`. Unlike multiprocessing, it does not run the caller's script again."""
+
+    def __init__(self, module: str, env: Mapping[str, str] | None = None) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                env={**os.environ, **(env or {})},
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # the terminal's Ctrl-C is for the trainer, which has a step to finish
+            )
+        self.connection = Connection(ours.detach())
+
+    def kill(self) -> str:
+        """With all that it has started. Returns how it ended."""
+        if self.process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        status = self.process.wait()
+        assert self.process.stdin
+        self.process.stdin.close()
+        return f"signal {-status}" if status < 0 else f"status {status}"
+
+
+def parent() -> Connection:
+    """A child's end of the connection."""
+    end_with_parent()
+    # Slurm signals every process of a job, and the trainer still needs this one to finish its step.
+    signal.signal(signal.SIGTERM, lambda number, frame: None)
+    return Connection(int(sys.argv[1]))
+
+
+def end_with_parent() -> None:
+    """Standard input is a pipe that closes when the parent ends, also if it is killed."""
+    pipe = os.dup(0)
+    with open(os.devnull) as nothing:  # noqa: PTH123
+        os.dup2(nothing.fileno(), 0)
+
+    def watch() -> None:
+        os.read(pipe, 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    with contextlib.suppress(OSError):  # SIGIO ends even a process whose main thread never lets another run
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)

@@ -1,0 +1,55 @@
+"""The user's own code, named in a recipe as `file.py:name` or `package.module:name`."""
+
+import functools
+import importlib
+import sys
+import traceback
+import zlib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from treadle.errors import InputError, first_line
+
+
+def check_exists(path: str, key: str) -> None:
+    if (file := path.rpartition(":")[0]).endswith(".py") and not Path(file).is_file():
+        raise InputError(f"{key}: there is no file {file}")
+
+
+def import_callable(path: str, key: str) -> Any:
+    check_exists(path, key)
+    where, _, name = path.rpartition(":")
+    try:
+        module = _run_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == where]
+        at = f", line {lines[-1]}" if lines else ""
+        raise InputError(
+            f"{key}: {where}{at} cannot be imported: {type(error).__name__}: {first_line(error)}"
+        ) from None
+    try:
+        found = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        own = [n for n, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise InputError(f"{key}: {where} has no {name}; it has {', '.join(own) or 'no function'}") from None
+    if not callable(found):
+        raise InputError(f"{key}: {name} in {where} is not a function")
+    return found
+
+
+def _run_file(file: Path) -> ModuleType:
+    """Once for each text that it has had. It can import its neighbours, but they hide no installed package."""
+    text = file.read_bytes()
+    name = f"treadle_user_{zlib.crc32(bytes(file) + text):x}"
+    if name not in sys.modules:
+        if str(file.parent) not in sys.path:
+            sys.path.append(str(file.parent))
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(file)
+        try:
+            exec(compile(text, file, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

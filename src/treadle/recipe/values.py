@@ -1,0 +1,41 @@
+"""The kinds of value that a recipe's keys take."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number, not {str(value).lower()}")
+    return value
+
+
+def listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
+Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
+BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_boolean)]
+Name = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(listed)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+Round = tuple[Number, Number, Number]
+ExportDtype = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+class Section(BaseModel):
+    # Validators are built on first use, once for the whole recipe, which keeps start-up short.
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )

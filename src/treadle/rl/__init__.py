@@ -1,0 +1,1 @@
+"""Reinforcement learning as a source of steps: prompts -> sampler -> rewards -> advantages."""

@@ -1,0 +1,114 @@
+"""Loading and calling reward functions. Run as a module, it is a worker process; so it imports nothing heavy."""
+
+import contextlib
+import functools
+import importlib.util
+import inspect
+import math
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle.background import parent
+from treadle.errors import InputError
+from treadle.imports import import_callable
+from treadle.rl.shipped import SHIPPED
+
+KEY = "objective.rewards"
+ALWAYS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+
+@dataclass
+class Verdict:
+    """What one call of some of the rewards gave."""
+
+    values: dict[int, list[float]] = field(default_factory=dict)  # by function; NaN is "not applicable"
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+    error: str | None = None
+
+    def arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            **given,
+            "log_metric": lambda name, value: self.metrics.append((str(name), float(value))),
+            "log_extra": lambda column, values: self.extras.update({str(column): list(map(_plain, values))}),
+        }
+
+    def take(self, index: int, name: str, result: Any, count: int) -> None:
+        """A wrong shape is a mistake in the function, and not an accident with one completion."""
+        try:
+            if isinstance(result, str | Mapping):
+                raise TypeError
+            values = [math.nan if value is None else float(value.__float__()) for value in result]
+        except (TypeError, ValueError, AttributeError, RuntimeError):
+            raise InputError(f"{KEY}: {name} must return a list of numbers or None, not {result!r:.80}") from None
+        if len(values) != count:
+            raise InputError(f"{KEY}: {name} returned {len(values)} rewards for {count} completions")
+        if any(map(math.isinf, values)):
+            raise ValueError(f"{name} returned an infinite reward")
+        self.values[index] = values
+
+    def fail(self, name: str) -> None:
+        self.error = self.error or f"The reward {name} failed:\n{traceback.format_exc().rstrip()}"
+
+
+def _plain(value: Any) -> Any:
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def load(path: str, args: Mapping[str, Any], columns: list[str]) -> Callable[..., Any]:
+    """It is checked against the arguments that it will get."""
+    if path == "math" and not importlib.util.find_spec("math_verify"):
+        raise InputError(f"{KEY}: math needs math-verify; install it with `pip install math-verify`")
+    function = SHIPPED.get(path) or import_callable(path, KEY)
+    try:
+        with contextlib.suppress(ValueError):  # not everything has a signature
+            signature = inspect.signature(function)
+            signature.bind(**{**dict.fromkeys([*ALWAYS, *columns]), **args})
+            if path in SHIPPED and (odd := set(args) - set(signature.parameters)):
+                raise InputError(f"{KEY}: {path} has no argument {min(odd)}")
+    except TypeError as error:
+        advice = (
+            "add **kwargs" if "unexpected" in str(error) else f"the rows' columns are: {', '.join(columns) or 'none'}"
+        )
+        raise InputError(f"{KEY}: {name_of(path)} cannot be called: {error}; {advice}") from None
+    return function
+
+
+def name_of(path: str) -> str:
+    return path.rpartition(":")[2]
+
+
+def is_async(function: Any) -> bool:
+    function = function.func if isinstance(function, functools.partial) else function
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def _serve() -> None:
+    connection = parent()
+    sys.path[:], rewards, columns = connection.recv()
+    try:
+        functions = {index: load(path, args, columns) for index, (path, args) in rewards.items()}
+        connection.send([index for index, function in functions.items() if not is_async(function)])
+        while True:
+            given, verdict = connection.recv(), Verdict()
+            for index, function in functions.items():
+                (path, args), count = rewards[index], len(given["prompts"])
+                try:
+                    if not is_async(function):
+                        verdict.take(index, name_of(path), function(**verdict.arguments(given) | args), count)
+                except InputError:
+                    raise
+                except Exception:
+                    verdict.fail(name_of(path))
+                    break
+            connection.send(vars(verdict))
+    except InputError as error:
+        connection.send(error)
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError, ConnectionError):
+        _serve()

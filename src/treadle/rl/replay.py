@@ -1,0 +1,58 @@
+"""Groups that had signal, kept to stand in for those that have none."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.data.sample import Sample
+from treadle.objectives.grpo import ADVANTAGE, SAMPLED
+from treadle.recipe.rl import GrpoSettings
+from treadle.rl.advantages import Array, std
+from treadle.rl.episodes import seed_of
+
+Rollout = dict[str, Any]  # an episode as the loss needs it, and as a checkpoint stores it: plain JSON
+
+
+def sample_of(rollout: Rollout) -> Sample:
+    context, sampled = rollout["context"], rollout["trained"]
+    plain = Sample.from_labels([*context, *rollout["tokens"]], [0] * len(context) + sampled)
+    values = {ADVANTAGE: [rollout["advantage"]], SAMPLED: rollout["log_probs"][: plain.trained]}
+    # The prompt's last token has a target, so it is not shared. The completion's has none, but is counted.
+    return Sample(
+        plain.tokens,
+        plain.targets,
+        plain.weights,
+        len(context) - 1,
+        {n: np.array(v, np.float32) for n, v in values.items()},
+    )
+
+
+def score_of(advantages: Sequence[float], rewards: Array) -> float:
+    """`rewards` is [completions, functions]."""
+    return float(np.abs(advantages).sum() * std(rewards, 0).sum())
+
+
+class Replay:
+    def __init__(self, settings: GrpoSettings, seed: int, entries: Sequence[dict[str, Any]] = ()) -> None:
+        self.settings, self.seed, self.entries = settings, seed, list(entries)
+
+    def mix(self, groups: list[list[Rollout]], rewards: Array, version: int) -> list[list[Rollout]]:
+        """The batch to train on. Its draws follow from the seed and the version, so there is no random state."""
+        self.entries = [entry for entry in self.entries if version - entry["version"] <= self.settings.replay_max_age]
+        advantages = [[rollout["advantage"] for rollout in group] for group in groups]
+        for group, found, given in zip(groups, advantages, rewards, strict=True):
+            if any(found) and self.settings.replay_buffer_size:
+                self.entries.append({"score": score_of(found, given), "version": version, "rollouts": group})
+                if len(self.entries) > self.settings.replay_buffer_size:  # of equals, the newcomer goes
+                    del self.entries[min(reversed(range(len(self.entries))), key=lambda i: self.entries[i]["score"])]
+        if not self.entries:
+            return groups
+        odds = np.array([max(entry["score"], 1e-8) for entry in self.entries])
+        drawn = np.random.default_rng(seed_of(self.seed, "replay", version)).choice(
+            len(odds), len(groups), p=odds / odds.sum()
+        )
+        return [
+            group if any(found) else self.entries[index]["rollouts"]
+            for group, found, index in zip(groups, advantages, drawn, strict=True)
+        ]

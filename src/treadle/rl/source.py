@@ -1,0 +1,96 @@
+"""The source that the loop sees, on every rank. Whatever needs all ranks happens here, on the main thread."""
+
+import dataclasses
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from treadle.data.prepare import Prepared
+from treadle.data.source import Position, Step
+from treadle.errors import TreadleError
+from treadle.parallel.mesh import Mesh
+from treadle.recipe.rl import GrpoSettings
+from treadle.recipe.settings import Recipe
+from treadle.rl import metrics
+from treadle.rl.batches import Batches, ticket
+from treadle.rl.producer import Producer
+from treadle.rl.weights import Gatherer
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class RlSource:
+    recipe: Recipe
+    settings: GrpoSettings
+    total: int
+    train: Prepared
+    held_out: Prepared | None
+    mesh: Mesh
+    weights: Gatherer
+    producer: Producer | None  # on rank 0
+    say: Callable[[str], None]
+    independent: bool = False
+    _sent: int | None = None  # the step whose weights the sampler has
+
+    def steps(self, position: Position | None) -> Iterator[Step]:
+        settings, first = self.settings, position["version"] if position else 0
+        batches: Any = self.producer and Batches(self.recipe, settings, self.producer, self.train, position, self.say)
+        initial = self.evaluate(0) if self.held_out and not first else {}
+        for version in itertools.count(first):
+            done = version * settings.num_iterations
+            if version == first or version % settings.sync_interval == 0:
+                self._send(done)
+            if self.producer:
+                self.producer.step = done
+            held = max(first, version - version % settings.sync_interval)
+            step = self._wait(lambda: batches.issue(held) or batches.take(), done)  # noqa: B023 (called at once)
+            more, initial = {"eval/initial_reward": initial["eval/reward"]} if initial else {}, {}
+            steps = [dataclasses.replace(step, metrics={**step.metrics, **more})]
+            steps += [Step(step.samples, step.position)] * (settings.num_iterations - 1)
+            # A run can be resumed only between batches.
+            yield from (dataclasses.replace(early, position=None) for early in steps[:-1])
+            yield steps[-1]
+
+    def evaluate(self, done: int) -> dict[str, float]:
+        """The held-out prompts' rewards. Their seeds are the same each time."""
+        assert self.held_out
+        self._send(done)
+        data, count, producer, futures = self.held_out, self.settings.num_generations_eval, self.producer, list[Any]()
+
+        def scored() -> dict[str, float] | None:
+            assert producer
+            if not futures:
+                futures.extend(
+                    producer.issue([ticket(data, f"eval {row}", row, count) for row in range(len(data.samples))])
+                )
+            groups = producer.collect(futures)
+            return metrics.describe(groups, producer) if groups else None
+
+        return {f"eval/{name}": value for name, value in self._wait(scored, done).items()}
+
+    def _wait(self, work: Callable[[], T | None], done: int) -> T:
+        while (result := self.mesh.first(work)) is None:
+            self._sent = None
+            self._send(done)
+        return result
+
+    def _send(self, done: int) -> None:
+        """Give the sampler the weights that the trainer has after `done` steps."""
+
+        def send() -> bool:
+            chunks, began = self.weights.chunks(), time.monotonic()
+            try:
+                arrived = not self.producer or self.producer.load(chunks, done // self.settings.num_iterations)
+            except TreadleError:
+                deque(chunks, 0)
+                raise
+            deque(chunks, 0)  # after a broken transfer too, since the other ranks are still sending
+            if self.producer:
+                self.producer.spent["sync"] += time.monotonic() - began
+            return arrived
+
+        while self._sent != done:
+            self._sent = done if all(self.mesh.gather(self.mesh.together(send))) else None

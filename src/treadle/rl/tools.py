@@ -1,0 +1,84 @@
+"""The user's tools and environment."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from treadle.background import in_thread
+from treadle.data.prompts import Asking
+from treadle.errors import InputError, first_line
+from treadle.imports import import_callable
+from treadle.recipe.rl import GrpoSettings
+from treadle.rl.functions import is_async
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    functions: dict[str, Function]
+    factory: Function | None
+    methods: tuple[str, ...]  # the environment's tools
+    reward: str | None  # the name of the environment's own reward, if it has one
+    asking: Asking
+
+    @classmethod
+    def load(cls, settings: GrpoSettings) -> Self:
+        tools = [import_callable(path, "objective.tools") for path in settings.tools]
+        factory, methods, reward, key = None, [], None, "objective.environment_factory"
+        if settings.environment_factory:
+            factory = import_callable(settings.environment_factory, key)
+            try:
+                trial = factory()
+            except Exception as error:
+                raise InputError(f"{key}: calling it raises {type(error).__name__}: {first_line(error)}") from None
+            names = [name for name, _ in inspect.getmembers(type(trial), inspect.isfunction)]  # runs no property
+            if "reset" not in names:
+                raise InputError(f"{key}: {type(trial).__name__} has no method reset")
+            if "get_reward" not in names and not settings.rewards:
+                raise InputError(f"objective.rewards is required, since {type(trial).__name__} has no get_reward")
+            methods = [getattr(trial, name) for name in names if name not in ("reset", "get_reward") and name[0] != "_"]
+            reward = type(trial).__name__ if "get_reward" in names else None
+        schemas = tuple(map(_schema, [*tools, *methods]))
+        names = [schema["function"]["name"] for schema in schemas]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise InputError(f"objective.tools: two tools are named {twice}")
+        asking = Asking(settings.max_completion_length, schemas)
+        return cls(dict(zip(names, tools, strict=False)), factory, tuple(names[len(tools) :]), reward, asking)
+
+    def of(self, environment: Any) -> dict[str, Function]:
+        return self.functions | {name: getattr(environment, name) for name in self.methods}
+
+
+async def call(function: Function, arguments: dict[str, Any], timeout: float) -> Any:
+    """A plain function gets a thread, which is left to itself if it takes too long."""
+
+    async def run() -> Any:
+        try:
+            return await (
+                function(**arguments) if is_async(function) else asyncio.wrap_future(in_thread(function, **arguments))
+            )
+        except SystemExit as error:  # it would end the event loop
+            raise RuntimeError(f"it called exit({error.code!r})") from error
+
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            return await run()
+    except TimeoutError:
+        if limit.expired():
+            raise TimeoutError(f"no result after {timeout:g} seconds") from None
+        raise
+
+
+def _schema(tool: Function) -> dict[str, Any]:
+    from transformers.utils import get_json_schema
+
+    try:
+        return dict(get_json_schema(tool))
+    except Exception as error:  # it has several kinds of its own
+        raise InputError(
+            f"objective.tools: {getattr(tool, '__name__', tool)} needs type hints, and a docstring whose Args: "
+            f"describes each argument ({first_line(error)})"
+        ) from None

@@ -1,0 +1,81 @@
+"""The built-in sampler: the engine, on its own copy of the policy in the compute dtype."""
+
+import queue
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from treadle.models.lora import A, B, add_adapters
+from treadle.models.network import lower_stream
+from treadle.models.probe import Traits
+from treadle.models.stock import allocate, lower_frozen, stored_names, tensors_of
+from treadle.models.swaps import fill_slots
+from treadle.models.weights import SourceModel
+from treadle.recipe.rl import SamplingSettings
+from treadle.recipe.settings import Recipe
+from treadle.sampling.decoder import decoder_of
+from treadle.sampling.engine import Engine
+from treadle.sampling.sampler import Completion, Request
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a sampler is set up for."""
+
+    recipe: Recipe
+    settings: SamplingSettings
+    stops: list[int]
+    slots: int
+    length: int  # of a prompt with its completion
+    dtype: torch.dtype
+
+
+class Builtin:
+    """It works only when it is lent the main thread, so it never competes with the trainer for their device."""
+
+    def __init__(
+        self, order: Order, source: SourceModel, traits: Traits, device: torch.device, frozen: Mapping[str, Tensor]
+    ) -> None:
+        """`frozen` has the trainer's own whole tensors that never change. They are used as they are."""
+        model, lora = source.skeleton(), order.recipe.lora
+        kernels = fill_slots(model, traits, order.recipe.kernels, device, order.dtype)
+        if lora:
+            add_adapters(model, lora)
+        lower_frozen(model.requires_grad_(False), order.dtype)
+        lower_stream(model, order.dtype)
+        names = stored_names(model)
+        allocate(
+            model, device, device, {t: frozen[names[path]] for path, t in tensors_of(model) if names[path] in frozen}
+        )
+        self.tensors = {names[path]: tensor for path, tensor in tensors_of(model)}
+        unsent = [name for name in self.tensors if lora and name not in frozen and not name.endswith((A, B))]
+        source.fill([(name, self.tensors[name], (0,) * self.tensors[name].ndim) for name in unsent])
+        decoder = decoder_of(model, kernels.attention, order.dtype, order.slots, order.length)
+        self.engine = Engine(decoder, order.slots, order.settings, order.stops)
+        self._inbox: queue.SimpleQueue[tuple[Request, Future[list[Completion]]]] = queue.SimpleQueue()
+
+    def submit(self, request: Request) -> Future[list[Completion]]:
+        future: Future[list[Completion]] = Future()
+        future.set_running_or_notify_cancel()
+        self._inbox.put((request, future))
+        return future
+
+    def work(self) -> bool:
+        while not self._inbox.empty():
+            request, future = self._inbox.get()
+            self.engine.add(request, future.set_result)
+        if busy := self.engine.busy:
+            self.engine.step()
+        return busy
+
+    @torch.no_grad()
+    def load(self, chunks: Iterable[Mapping[str, Tensor]], version: int) -> None:
+        for chunk in chunks:
+            torch._foreach_copy_([self.tensors[name] for name in chunk], list(chunk.values()))
+        self.engine.forget_prompts()
+
+    def close(self) -> None:
+        del self.engine, self.tensors

@@ -1,0 +1,57 @@
+"""The policy's weights as files for another engine: named and stored as the source model's are."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from treadle.models import lora
+from treadle.models.stock import stored_names
+from treadle.models.storage import region
+from treadle.models.weights import SourceModel
+from treadle.recipe.settings import Recipe
+from treadle.sampling.sampler import chunked
+
+Chunks = Iterable[Mapping[str, Tensor]]
+
+
+def write_adapter(folder: Path, chunks: Chunks, source: SourceModel, recipe: Recipe) -> None:
+    assert recipe.lora
+    lora.peft_config(source.skeleton(), recipe.lora).save_pretrained(folder)
+    tensors = {lora.PEFT + name: tensor.contiguous() for chunk in chunks for name, tensor in chunk.items()}
+    save_file(tensors, folder / "adapter_model.safetensors")
+
+
+def write_weights(folder: Path, chunks: Chunks, source: SourceModel, recipe: Recipe) -> None:
+    """A file for each chunk. Adapters are merged in a temporary: merging and unmerging would erode a 16-bit base."""
+    sized = (((key, tensor), tensor.nbytes) for key, tensor in _as_stored(chunks, source, recipe))
+    for number, chunk in enumerate(chunked(sized, recipe.sampler.chunk_mb * 2**20)):
+        save_file(
+            {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in chunk},
+            folder / f"model-{number}.safetensors",
+        )
+
+
+def _as_stored(chunks: Chunks, source: SourceModel, recipe: Recipe) -> Iterator[tuple[str, Tensor]]:
+    model, pieces = source.skeleton(), source.pieces or {}
+    if recipe.lora:
+        adapters = {name: tensor.cpu() for chunk in chunks for name, tensor in chunk.items()}
+        values = (
+            (name, piece.entry, lora.merged(piece.entry.read(), name, adapters, model, recipe.lora))
+            for name in pieces
+            for piece in pieces[name]
+        )
+    else:
+        values = (
+            (name, piece.entry, whole[region(piece.offset, piece.size)].reshape(piece.entry.shape))
+            for chunk in chunks
+            for name, whole in chunk.items()
+            for piece in pieces.get(name, ())
+        )
+    # Without its own copy of a tied head, vLLM on a CPU keeps the old one and reports success.
+    ties = {name: path for path, name in stored_names(model).items() if path != name and len(pieces[name]) == 1}
+    for name, entry, value in values:
+        yield from entry.stored(value).items()
+        if name in ties:
+            yield ties[name], value

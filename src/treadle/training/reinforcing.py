@@ -1,0 +1,94 @@
+"""Assembling the source of a run that samples its own data."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
+
+from treadle.parallel.mesh import Mesh
+from treadle.recipe.rl import GrpoSettings, SamplingSettings
+from treadle.recipe.settings import Recipe
+from treadle.rl.episodes import Player
+from treadle.rl.producer import Producer
+from treadle.rl.rewards import Rewards
+from treadle.rl.source import RlSource
+from treadle.rl.tools import Toolbox
+from treadle.rl.weights import Gatherer
+from treadle.sampling.builtin import Builtin, Order
+from treadle.sampling.process import Process
+from treadle.sampling.sampler import Sampler
+from treadle.sampling.vllm import Vllm
+from treadle.training.display import Display
+from treadle.training.folder import RunFolder
+from treadle.training.learner import Learner
+from treadle.training.materials import Materials
+
+
+def start_rewards(settings: GrpoSettings, materials: Materials, stack: ExitStack) -> tuple[Player, Rewards]:
+    toolbox = Toolbox.load(settings)
+    player = Player(settings, materials.encoder, toolbox, materials.longest)
+    prompts = [prompt for data in (materials.train, materials.held_out) if data for prompt in data.prompts]
+    columns = list(dict.fromkeys(name for prompt in prompts for name in prompt.row))
+    return player, stack.enter_context(closing(Rewards(settings, columns, toolbox.reward)))
+
+
+def open_source(
+    recipe: Recipe, materials: Materials, learner: Learner, display: Display, memory: int, stack: ExitStack
+) -> Callable[[], RlSource]:
+    """All that can be refused is tried now. The result finishes the work, once the learner has its weights."""
+    settings, mesh, started = recipe.objective, learner.model.mesh, list[Any]()
+    assert isinstance(settings, GrpoSettings)
+    order = _order(recipe, settings, materials, learner, memory)
+
+    def start() -> None:
+        player, rewards = start_rewards(settings, materials, stack)
+        remote = _remote(order, materials, mesh)
+        started.extend([player, rewards, remote and stack.enter_context(closing(remote))])
+        terms = (f"{weight:g} x {name}" for name, weight in zip(rewards.names, rewards.weights, strict=True))
+        display.fact("reward", " + ".join(terms))
+
+    def produce() -> Producer:
+        player, rewards, remote = started
+        kept = learner.frozen_wholes() if not remote else {}
+        sampler = remote or stack.enter_context(
+            closing(Builtin(order, materials.model, learner.traits, mesh.device, kept))
+        )
+        producer = Producer(sampler, player, rewards, recipe.train.seed, materials.total, display.tell)
+        return stack.enter_context(closing(producer))
+
+    def finish() -> RlSource:
+        producer = mesh.together(lambda: produce() if mesh.rank == 0 else None)
+        weights = Gatherer(learner.changing, mesh, order.dtype, recipe.sampler.chunk_mb * 2**20)
+        return RlSource(
+            recipe,
+            settings,
+            materials.total,
+            materials.train,
+            materials.held_out,
+            mesh,
+            weights,
+            producer,
+            display.tell,
+        )
+
+    mesh.first(start)
+    where = recipe.sampler.url or f"{order.slots} completions at once, of up to {order.length:,} tokens with the prompt"
+    display.fact("sampler", f"{recipe.sampler.backend}: {where}; staleness up to {settings.max_staleness}")
+    if settings.filters:
+        display.fact("sampler", f"warning: the bias of {' and '.join(settings.filters)} is not corrected")
+    return finish
+
+
+def _order(recipe: Recipe, settings: GrpoSettings, materials: Materials, learner: Learner, memory: int) -> Order:
+    dtype, slots = learner.model.network.dtype, recipe.sampler.rows
+    if slots == "auto":  # the cache may take a fifth of the device
+        fitting = int(0.2 * memory / max(1, learner.traits.cached_numbers * dtype.itemsize * materials.longest))
+        slots = max(1, min((recipe.batch.rows or 1) * settings.num_generations, fitting))
+    sampling = SamplingSettings(**settings.model_dump(include=set(SamplingSettings.model_fields)))
+    return Order(recipe, sampling, materials.encoder.stop_ids, slots, materials.longest, dtype)
+
+
+def _remote(order: Order, materials: Materials, mesh: Mesh) -> Sampler | None:
+    settings = order.recipe.sampler
+    if settings.backend == "vllm":
+        return Vllm(order, materials.model, RunFolder.of(order.recipe).path)
+    return Process(order, settings.device or str(mesh.device)) if settings.backend == "process" else None
