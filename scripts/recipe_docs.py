@@ -4,7 +4,7 @@ import json
 from typing import Literal, get_args, get_origin
 
 from treadle import Recipe
-from treadle.recipe.load import keys
+from treadle.recipe.load import keys, sections_of
 
 
 def words(annotation):
@@ -14,9 +14,24 @@ def words(annotation):
 
 
 def table():
+    """The common keys, and then each objective's."""
+    common = [
+        pair for pair in keys(Recipe) if not pair[0].startswith(("data.eval.", "data.train.columns.", "objective."))
+    ]
+    parts = [rows(common)]
+    for section in sections_of(Recipe.model_fields["objective"].annotation):
+        name, own = (
+            section.model_fields["name"],
+            [pair for pair in keys(section, "objective.") if pair[0] != "objective.name"],
+        )
+        parts += [f"### {', '.join(words(name.annotation))}\n\n{name.description}", *([rows(own)] if own else [])]
+    return "\n\n".join(parts)
+
+
+def rows(fields):
     lines = ["| Key | Default | Meaning |", "|---|---|---|"]
-    for key, field in keys(Recipe):
-        if field.description and not key.startswith(("data.eval.", "data.train.columns.")):
+    for key, field in fields:
+        if field.description:
             default = "required" if field.is_required() else f"`{json.dumps(field.default).replace(chr(34), '')}`"
             choices = words(field.annotation)
             meaning = field.description + (f" One of {', '.join(choices)}." if len(choices) > 1 else "")

@@ -1,5 +1,6 @@
 import functools
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ import transformers
 
 import plain
 import tiny
+
+USER_CODE = Path(__file__).with_name("user_code.py")
 
 transformers.logging.disable_progress_bar()
 
@@ -47,6 +50,26 @@ def make_recipe(tiny_model, tmp_path):
             "output": {"dir": str(tmp_path / f"run-{number}"), "save_every": 1, "keep": None},
         }
         return recipe | {name: recipe.get(name, {}) | values for name, values in sections.items()}
+
+    return make
+
+
+@pytest.fixture
+def make_rl(make_recipe):
+    """Three synchronous steps of two prompts with three completions each. Rewards are named as in `user_code.py`."""
+
+    def make(model="llama", rewards=("checksum",), rows=None, objective=None, **sections):
+        rows = rows or [{"prompt": f"Question {number}{'?' * (number % 5)}", "number": number} for number in range(9)]
+        named = [f"{USER_CODE}:{reward}" if isinstance(reward, str) else reward for reward in rewards]
+        settings = {
+            "name": "grpo",
+            "rewards": named,
+            "num_generations": 3,
+            "max_completion_length": 6,
+            "max_staleness": 0,
+        }
+        sections["batch"] = {"rows": 2, **sections.get("batch", {})}
+        return make_recipe(model, rows, objective=settings | {"log_groups": 99} | (objective or {}), **sections)
 
     return make
 

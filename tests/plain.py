@@ -19,6 +19,7 @@ class History:
     norms: list = field(default_factory=list)
     grads: list = field(default_factory=list)  # before clipping, by name
     weights: dict = field(default_factory=dict)
+    moments: dict = field(default_factory=dict)
 
 
 def load(folder, **options):
@@ -45,27 +46,38 @@ def padded(rows):
     }
 
 
-def train(model, steps, balance=False, schedule=None, optimizer=None):
-    """Each step is one padded batch, scored by the model's own loss."""
+def optimizer_for(model, lr=ADAM["lr"]):
     weights = {name.replace(".default.", "."): w for name, w in model.named_parameters() if w.requires_grad}
     spared = {w for name, w in weights.items() if w.ndim < 2 or name.endswith("bias")}
     groups = [
         {"params": [w for w in weights.values() if w not in spared], "weight_decay": ADAM["weight_decay"]},
         {"params": [w for w in weights.values() if w in spared], "weight_decay": 0},
     ]
-    optimizer = optimizer or torch.optim.AdamW(groups, lr=ADAM["lr"], betas=tuple(ADAM["betas"]), eps=ADAM["eps"])
+    return weights, torch.optim.AdamW(groups, lr=lr, betas=tuple(ADAM["betas"]), eps=ADAM["eps"])
+
+
+def update(loss, weights, optimizer, history):
+    loss.backward()
+    history.losses.append(loss.item())
+    history.grads.append({name: w.grad.clone() for name, w in weights.items() if w.grad is not None})
+    history.norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), ADAM["clip"]).item())
+    optimizer.step()
+    optimizer.zero_grad()
+    history.weights = {name: weight.detach() for name, weight in weights.items()}
+    states = getattr(optimizer, "state", {})
+    history.moments = {name: states[w]["exp_avg"] for name, w in weights.items() if "exp_avg" in states.get(w, ())}
+
+
+def train(model, steps, balance=False, schedule=None, optimizer=None):
+    """Each step is one padded batch, scored by the model's own loss."""
+    weights, adam = optimizer_for(model)
+    optimizer = optimizer or adam
     scheduler, history = schedule and schedule(optimizer), History()
     for rows in steps:
         loss = model(**padded(rows), use_cache=False, **({"output_router_logits": True} if balance else {})).loss
-        loss.backward()
-        history.losses.append(loss.item())
-        history.grads.append({name: w.grad.clone() for name, w in weights.items() if w.grad is not None})
-        history.norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), ADAM["clip"]).item())
-        optimizer.step()
-        optimizer.zero_grad()
+        update(loss, weights, optimizer, history)
         if scheduler:
             scheduler.step()
-    history.weights = {name: weight.detach() for name, weight in weights.items()}
     return history
 
 
@@ -130,6 +142,9 @@ def assert_same(found, expected):
 
 def assert_identical(run, other):
     """Bit for bit: the metrics that do not measure the machine, and the last checkpoint."""
-    ours, theirs = ([{**row, "seconds": 0, "peak_memory_mb": 0} for row in metrics(r)] for r in (run, other))
+    machine = ("seconds", "peak_memory_mb", "time/")
+    ours, theirs = (
+        [{k: v for k, v in row.items() if not k.startswith(machine)} for row in metrics(r)] for r in (run, other)
+    )
     assert ours == theirs
     torch.testing.assert_close(saved(run, len(ours)), saved(other, len(ours)), rtol=0, atol=0)

@@ -12,11 +12,14 @@ import treadle
 from treadle.checks import miniature
 from treadle.cli import main
 from treadle.kernels import attention, max_logits
+from treadle.kernels.layout import Layout
 from treadle.models.export import Trained
 from treadle.objectives.sft import Sft
 from treadle.optim.muon.step import Stepper
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.mesh import Sizes
+from treadle.sampling.builtin import Builtin
+from treadle.sampling.engine import Engine
 from treadle.training.checkpoint import Checkpoint
 
 
@@ -135,6 +138,37 @@ def test_a_planted_fault_is_caught(plant, caught_by, make_recipe, monkeypatch, t
         main(["verify", str(tmp_path / "recipe.yaml"), "--json"])
     assert end.value.code == 1
     assert set(failures(json.loads(capsys.readouterr().out)["checks"])) == caught_by
+
+
+def stale_sampler(patch):
+    load = Builtin.load
+    patch.setattr(
+        Builtin,
+        "load",
+        lambda self, chunks, version: None if version == 1 and self.engine.used else load(self, chunks, version),
+    )
+    patch.setattr(Engine, "used", property(lambda self: bool(self.decoder.cache)), raising=False)
+
+
+def siblings_see_each_other(patch):
+    of = Layout.of
+    chained = lambda parents: [parent if parent is None else index - 1 for index, parent in enumerate(parents)]  # noqa: E731
+    patch.setattr(Layout, "of", lambda lengths, parents=(), padded=False: of(lengths, chained(parents), padded))
+
+
+@pytest.mark.parametrize(
+    ("plant", "caught_by"),
+    [
+        (lambda patch: None, set()),
+        (stale_sampler, {"sampler", "rl resume"}),
+        (siblings_see_each_other, {"sampler", "sharing"}),
+    ],
+)
+def test_a_recipe_that_samples_is_checked(plant, caught_by, make_rl, monkeypatch):
+    plant(monkeypatch)
+    checks = treadle.verify(make_rl(objective={"beta": 0.1, "temperature": 0.8}))
+    assert set(failures(checks)) == caught_by
+    assert statuses(checks)["rewards"] == statuses(checks)["parity"] == "pass"
 
 
 def applied_twice(patch):

@@ -89,6 +89,8 @@ class Miniature:
             "model": {"name": str(folder / "model"), "trust_remote_code": trust},
             "lora": recipe.lora and {**given["lora"], "dropout": 0},
             "data": {"train": str(folder / "rows.jsonl"), "shuffle": False},
+            "objective": {"name": "sft"},
+            "sampler": {},
             # Near a zero gradient, Adam with its usual eps turns rounding into whole steps.
             "optimizer": {**given["optimizer"], "lr": 1e-3, "eps": 1e-2, "betas": (0.5, 0.9), **_CONSTANT},
             "batch": {"rows": size, "micro_tokens": size * MOST_TOKENS},

@@ -1,58 +1,29 @@
 """The invariants, measured on a miniature of the user's recipe through the same code that trains it."""
 
-import contextlib
-import io
-import os
-import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor
-
-from treadle.checks import muon, oracle
 from treadle.checks.miniature import MOST_TOKENS, Miniature
-from treadle.checks.oracle import Outcome
-from treadle.data.encode import Encoder
-from treadle.data.pack import Pack
-from treadle.data.prepare import Prepared, prepare
-from treadle.data.sample import IGNORE
-from treadle.errors import InputError, TreadleError
-from treadle.kernels.head import Head
-from treadle.models.storage import read_whole
-from treadle.parallel import devices
-from treadle.parallel.mesh import Mesh
+from treadle.checks.sampling import check_rewards, check_sampling
+from treadle.checks.trial import Check, Trial
+from treadle.data.prepare import Prepared
+from treadle.data.sample import IGNORE, Sample
+from treadle.recipe.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
-from treadle.training.checkpoint import Checkpoint
-from treadle.training.display import Display
-from treadle.training.export import export_run
+from treadle.training.data import read_data
 from treadle.training.folder import RunFolder
-from treadle.training.learner import Learner
-from treadle.training.materials import Materials
-from treadle.training.start import start
-
-LOSS, GRADIENT = 1e-5, 1e-4  # the largest relative differences that count as equal in fp32
-
-Differences = dict[str, tuple[float, float]]  # what was compared: the difference and its limit
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: str  # pass, fail or skipped
-    detail: str
 
 
 def run_checks(recipe: Recipe) -> Iterator[Check]:
-    encoder = Encoder.load(recipe.model, recipe.data)
-    data = prepare(recipe.data.train, recipe.data, encoder, "data.train")
+    (encoder, data, _), objective = read_data(recipe), recipe.objective
+    samples = data.samples
+    if isinstance(objective, GrpoSettings):  # the model and the layout are checked by learning the prompts themselves
+        yield check_rewards(objective, encoder, data)
+        samples = [Sample.from_labels([*s.tokens, *s.tokens], [1] * 2 * len(s)) for s in samples[:64]]
     with tempfile.TemporaryDirectory(prefix="treadle-verify-") as name:
-        small = Miniature.of(recipe, encoder, data.samples, Path(name))
-        trial = _Trial(small, Path(name))
+        small = Miniature.of(recipe, encoder, samples, Path(name))
+        trial = Trial(small, Path(name))
         if recipe.optimizer.qk_clip:
             trial = trial.clipping_some_heads()
         base = trial.train("base")
@@ -64,7 +35,7 @@ def run_checks(recipe: Recipe) -> Iterator[Check]:
         what = "a pack for each sample against one for all"
         yield trial.same_run("layout", what, base, batch={"micro_tokens": 1}, train=recompute)
 
-        resume_from, how = base, "resumed from step 1"
+        resume_from, how, changes = base, "resumed from step 1", None
         cut = "" if small.sizes == small.wanted else f"cut down from {small.wanted} to "
         if small.sizes.processes > 1 or recipe.parallel.offload:
             layout = {**recipe.parallel.model_dump(), **vars(small.sizes), "processes": small.sizes.processes}
@@ -83,11 +54,11 @@ def run_checks(recipe: Recipe) -> Iterator[Check]:
                 resume_from, how = ranks, "saved by those ranks at step 1 and resumed in one process"
         else:
             yield Check("parallel", "skipped", "the recipe has one process")
-        shutil.copytree(
-            resume_from.path, Path(name) / "resume", ignore=shutil.ignore_patterns("step-2", "model", "exports")
-        )
-        yield trial.same_run("resume", f"{how}, against the unbroken run", base)
-    yield Check("sampler", "skipped", f"{recipe.objective.name} has no sampler")
+        yield trial.resumed("resume", how, resume_from, base)
+        if isinstance(objective, GrpoSettings):
+            yield from check_sampling(recipe, trial, encoder, data, changes)
+        else:
+            yield Check("sampler", "skipped", f"{objective.name} has no sampler")
 
 
 def _visibility(data: Prepared, small: Miniature, run: RunFolder) -> Check:
@@ -98,198 +69,3 @@ def _visibility(data: Prepared, small: Miniature, run: RunFolder) -> Check:
         f"{data.read:,} rows read, {data.kept:,} kept; the trial shows {sum(shown)} targets and trains {sum(trained)}"
     )
     return Check("visibility", "pass" if whole else "fail", counts)
-
-
-@dataclass(frozen=True)
-class _Trial:
-    small: Miniature
-    folder: Path
-
-    def train(self, name: str, **changes: dict[str, Any]) -> RunFolder:
-        settings = self.small.recipe.model_dump()
-        for section, values in {**changes, "output": {"dir": str(self.folder / name)}}.items():
-            settings[section] |= values
-        with _silence():
-            start(Recipe.model_validate(settings))
-        return RunFolder(self.folder / name)
-
-    def same_run(self, name: str, what: str, base: RunFolder, **changes: dict[str, Any]) -> Check:
-        try:
-            run = self.train(name, **changes)
-        except TreadleError as error:
-            if isinstance(error, InputError) and name != "resume":
-                raise
-            return Check(name, "fail", f"{what}: {error}")
-        differences = _compare(self._outcome(run), self._outcome(base))
-        before = _tensors(base.open(1), "model/")
-        found, expected = (
-            {n: w - before[n] for n, w in _tensors(folder.open(2), "model/").items()} for folder in (run, base)
-        )
-        rounding = {name: _rounding(weight) for name, weight in before.items()}
-        differences["update"] = _worst(found, expected, rounding)[0], GRADIENT
-        return _judged(name, what, differences)
-
-    def clipping_some_heads(self) -> "_Trial":
-        """The same trial with QK-clip's threshold at the mean of the heads' maxima, where it has work to do."""
-        recipe, mean = self.small.recipe, self.train("pilot", train={"steps": 1}).metrics()[0]["qk/mean_max_logit"]
-        optimizer = recipe.optimizer.model_copy(update={"qk_clip": max(mean or 0, 1e-3)})
-        return replace(self, small=replace(self.small, recipe=recipe.model_copy(update={"optimizer": optimizer})))
-
-    def against_formulas(self, run: RunFolder) -> Iterator[Check]:
-        recipe = self.small.recipe
-        materials, device = Materials.read(recipe), devices.claim(recipe.train.device, 0)
-        mesh, memory = Mesh(recipe.parallel, device), devices.memory(device, 1)
-        learner = Learner.build(recipe, materials.model, mesh, materials.longest, memory, Display(speaks=False))
-        learner.load(materials.model, None, 0)
-        checks = [self._packing(learner, materials), *([self._muon(learner, run)] if learner.optimizer.muon else ())]
-        balance = learner.balance.weight
-        del learner  # before the stock model is loaded
-        yield from checks
-        yield from self._against_stock(run, balance)
-
-    def _packing(self, learner: Learner, materials: Materials) -> Check:
-        found: list[Tensor] = []
-
-        def keep(pack: Pack, head: Head | None) -> Tensor:
-            assert head is not None
-            found.append(head.scores().log_probs.cpu())
-            return found[-1].sum()
-
-        samples = sorted(materials.train.samples[: len(self.small.steps[0])], key=len, reverse=True)
-        packs = learner.pack(samples)
-        learner.model.run([*packs, *(Pack.of([[sample]]) for sample in samples)], keep, backward=False)
-        packed, alone = torch.cat(found[: len(packs)]), torch.cat(found[len(packs) :])
-        difference = {"log-probabilities": (((packed - alone).norm() / alone.norm()).item(), LOSS)}
-        what = f"{len(samples)} samples in {len(packs)} packs against each alone"
-        return _judged("packing", what.replace(" 1 packs", " one pack"), difference)
-
-    def _muon(self, learner: Learner, run: RunFolder) -> Check:
-        """Step 2 of one weight of each shape, from the saved momentum. QK-clip's weights have more done to them."""
-        stepper, settings = learner.optimizer.muon, self.small.recipe.optimizer
-        assert stepper and settings.muon
-        layers = learner.clipping.clip.layers if learner.clipping else []
-        clipped = {f"{scaling.projection}.weight" for layer in layers for scaling in layer.scalings}
-        kinds = {(m.shape, m.blocks): m for m in stepper.matrices.values() if m.name not in clipped}
-        found, expected, rounding, decay = {}, {}, {}, settings.muon.momentum
-        for matrix in kinds.values():
-            (old, new), (before, after) = (
-                [_tensor(run.open(step), f"{kind}/{matrix.name}").double() for step in (1, 2)]
-                for kind in ("model", "momentum_buffer")
-            )
-            direction = after - decay * before + decay * after if settings.muon.nesterov else after
-            found[matrix.name] = (1 - settings.lr * settings.weight_decay) * old - new
-            expected[matrix.name] = settings.lr * muon.update(direction, matrix.blocks, stepper.iteration.rounds)
-            rounding[matrix.name] = _rounding(old)
-        if not kinds:
-            return Check("muon", "skipped", "QK-clip scales every weight that gets Muon")
-        what = f"{len(kinds)} kinds of weight against the formula on their singular values, for three rounds"
-        return _judged("muon", what, {"update": (_worst(found, expected, rounding)[0], GRADIENT)})
-
-    def _against_stock(self, run: RunFolder, balance: float) -> Iterator[Check]:
-        """Step 2, from the export of step 1: by then both halves of an adapter have gradients."""
-        recipe, (first, second) = self.small.recipe, self.small.steps
-        base, trust = Path(recipe.model.name), recipe.model.trust_remote_code
-        model = oracle.load(export_run(run.path, self.folder / "export", 1, False, "fp32"), base, trust)
-        shares = None
-        if balance:
-            counted = (model, second) if recipe.moe.counts == "exact" else (oracle.load(base, base, trust), first)
-            shares = oracle.expert_shares(*counted)
-        differences = _compare(self._outcome(run), oracle.step(model, second, balance, shares))
-        yield _judged("parity", "; ".join([*self.small.notes, "against stock transformers"]), differences)
-        if threshold := recipe.optimizer.qk_clip:
-            peaks, (earlier, row) = muon.max_logits(model, second), run.metrics()
-            pairs = {"largest logit": ("max_logit", peaks.max()), "mean": ("mean_max_logit", peaks.mean())}
-            differences = {
-                label: (abs((row[f"qk/{key}"] or 0) / value.item() - 1), GRADIENT)
-                for label, (key, value) in pairs.items()
-            }
-            what = f"{earlier['qk/clipped_heads']} of {len(peaks)} heads clipped at {threshold:.3g} in step 1"
-            yield _judged("qk_clip", f"{what}; step 2 against stock attention", differences)
-
-        saved, loaded = _tensors(run.open(1), "model/"), oracle.trained_weights(model)
-        worst, _ = _worst({name: saved[name] for name in loaded if name in saved}, loaded)
-        yield _judged(
-            "export", f"{len(loaded)} tensors as stock code loads them, against the checkpoint", {"weights": (worst, 0)}
-        )
-        if recipe.lora:
-            merged = oracle.load(export_run(run.path, self.folder / "merged", 1, True, "fp32"), base, trust)
-            worst, _ = _worst({"": oracle.logits(merged, second[0])}, {"": oracle.logits(model, second[0])})
-            yield _judged("merge", "the merged model against the adapter model", {"logits": (worst, LOSS)})
-        else:
-            yield Check("merge", "skipped", "the recipe has no lora")
-
-    def _outcome(self, run: RunFolder) -> Outcome:
-        """Step 2 of a run. Its gradient is what that step added to the momentum, with the clipping undone."""
-        settings, row = self.small.recipe.optimizer, run.metrics()[1]
-        norm = row["grad_norm"] or float("nan")
-        grads: dict[str, Tensor] = {}
-        scale = max(1, (norm + 1e-6) / settings.clip if settings.clip else 1)
-        moments = [("exp_avg/", settings.betas[0], 1 - settings.betas[0])]
-        moments += [("momentum_buffer/", settings.muon.momentum, 1)] if settings.muon else []
-        for prefix, kept, added in moments:
-            before, after = (_tensors(run.open(step), prefix) for step in (1, 2))
-            grads |= {name: moment.sub_(before[name], alpha=kept).mul_(scale / added) for name, moment in after.items()}
-        return Outcome(float("nan") if row["loss"] is None else row["loss"], norm, grads)
-
-
-def _tensors(checkpoint: Checkpoint | None, prefix: str) -> dict[str, Tensor]:
-    assert checkpoint is not None
-    tensors = checkpoint.tensors.items()
-    return {name.removeprefix(prefix): read_whole(pieces) for name, pieces in tensors if name.startswith(prefix)}
-
-
-def _tensor(checkpoint: Checkpoint | None, name: str) -> Tensor:
-    assert checkpoint is not None
-    return read_whole(checkpoint.tensors[name])
-
-
-def _rounding(weight: Tensor) -> float:
-    """An update is a difference of fp32 weights, so one smaller than this ends in those weights' rounding."""
-    return weight.float().norm().item() * torch.finfo().eps / GRADIENT
-
-
-def _compare(found: Outcome, expected: Outcome) -> Differences:
-    worst, name = _worst(found.grads, expected.grads)
-    return {
-        "loss": (abs(found.loss / expected.loss - 1), LOSS),
-        "gradient norm": (abs(found.grad_norm / expected.grad_norm - 1), GRADIENT),
-        "worst gradient" + ("" if worst <= GRADIENT else f" ({name})"): (worst, GRADIENT),
-    }
-
-
-def _worst(
-    found: dict[str, Tensor], expected: dict[str, Tensor], floors: dict[str, float] | None = None
-) -> tuple[float, str]:
-    """The largest relative difference of a tensor. One that is zero but for rounding is measured against the rest."""
-    norms = {name: tensor.detach().float().norm().item() for name, tensor in expected.items()}
-    floor = 1e-3 * max(norms.values()) or 1.0
-    differences = []
-    for name in found.keys() | expected.keys():
-        gap = (found.get(name, torch.zeros(())) - expected.get(name, torch.zeros(()))).detach().float().norm()
-        scale = max(norms.get(name, 0), floor, (floors or {}).get(name, 0))
-        differences.append(((gap / scale).nan_to_num(float("inf")).item(), name))
-    return max(differences)
-
-
-def _judged(name: str, what: str, differences: Differences) -> Check:
-    figures = [
-        f"{key} {value:.1e}" + ("" if value <= limit else f" (over {limit:g})")
-        for key, (value, limit) in differences.items()
-    ]
-    passed = all(value <= limit for value, limit in differences.values())
-    return Check(name, "pass" if passed else "fail", f"{what}: {', '.join(figures)}")
-
-
-@contextlib.contextmanager
-def _silence() -> Iterator[None]:
-    """The trial runs' progress, from this process and from the ranks that it starts."""
-    sys.stdout.flush()
-    kept, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nowhere, 1)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        os.dup2(kept, 1)
-        os.close(kept)
-        os.close(nowhere)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.background import Child, in_thread
+from treadle.data.prompts import Prompt
 from treadle.errors import InputError
 from treadle.recipe.rl import SHIPPED_REWARDS, GrpoSettings
 from treadle.rl.episodes import Episode
@@ -75,9 +76,10 @@ class _Worker:
 
 
 class Rewards:
-    def __init__(self, settings: GrpoSettings, columns: Sequence[str], environment: str | None) -> None:
+    def __init__(self, settings: GrpoSettings, prompts: Sequence[Prompt], environment: str | None) -> None:
         """`environment` names the reward that episodes bring with them, if they do."""
         self.settings, self.environment = settings, environment
+        columns = dict.fromkeys(name for prompt in prompts for name in prompt.row)
         self.columns = [name for name in columns if name not in ("prompt", *ALWAYS)]
         names = [name_of(reward.function) for reward in settings.rewards] + ([environment] if environment else [])
         self.names = [name if Counter(names)[name] == 1 else f"{name}_{i + 1}" for i, name in enumerate(names)]

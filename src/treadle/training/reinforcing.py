@@ -27,8 +27,7 @@ def start_rewards(settings: GrpoSettings, materials: Materials, stack: ExitStack
     toolbox = Toolbox.load(settings)
     player = Player(settings, materials.encoder, toolbox, materials.longest)
     prompts = [prompt for data in (materials.train, materials.held_out) if data for prompt in data.prompts]
-    columns = list(dict.fromkeys(name for prompt in prompts for name in prompt.row))
-    return player, stack.enter_context(closing(Rewards(settings, columns, toolbox.reward)))
+    return player, stack.enter_context(closing(Rewards(settings, prompts, toolbox.reward)))
 
 
 def open_source(

@@ -1,0 +1,245 @@
+"""Runs of a miniature, and how they are compared."""
+
+import contextlib
+import io
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.checks import muon, oracle
+from treadle.checks.miniature import Miniature
+from treadle.checks.oracle import Outcome
+from treadle.data.pack import Pack
+from treadle.errors import InputError, TreadleError
+from treadle.kernels.head import Head
+from treadle.models.storage import read_whole
+from treadle.parallel import devices
+from treadle.parallel.mesh import Mesh
+from treadle.recipe.settings import Recipe
+from treadle.training.checkpoint import Checkpoint
+from treadle.training.display import Display
+from treadle.training.export import export_run
+from treadle.training.folder import RunFolder
+from treadle.training.learner import Learner
+from treadle.training.materials import Materials
+from treadle.training.start import start
+
+LOSS, GRADIENT = 1e-5, 1e-4  # the largest relative differences that count as equal in fp32
+
+Differences = dict[str, tuple[float, float]]  # what was compared: the difference and its limit
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: str  # pass, fail or skipped
+    detail: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    small: Miniature
+    folder: Path
+    compares_loss: bool = True
+
+    def train(self, name: str, **changes: dict[str, Any]) -> RunFolder:
+        settings = self.small.recipe.model_dump()
+        for section, values in {**changes, "output": {"dir": str(self.folder / name)}}.items():
+            settings[section] |= values
+        with _silence():
+            start(Recipe.model_validate(settings))
+        return RunFolder(self.folder / name)
+
+    def same_run(self, name: str, what: str, base: RunFolder, **changes: dict[str, Any]) -> Check:
+        try:
+            run = self.train(name, **changes)
+        except TreadleError as error:
+            if isinstance(error, InputError) and not name.endswith("resume"):
+                raise
+            return Check(name, "fail", f"{what}: {error}")
+        differences = _compare(self._outcome(run), self._outcome(base))
+        if not self.compares_loss:
+            del differences["loss"]
+        before = _tensors(base.open(1), "model/")
+        found, expected = (
+            {n: w - before[n] for n, w in _tensors(folder.open(2), "model/").items()} for folder in (run, base)
+        )
+        rounding = {name: _rounding(weight) for name, weight in before.items()}
+        differences["update"] = _worst(found, expected, rounding)[0], GRADIENT
+        return judged(name, what, differences)
+
+    def resumed(self, name: str, how: str, saved: RunFolder, base: RunFolder) -> Check:
+        shutil.copytree(saved.path, self.folder / name, ignore=shutil.ignore_patterns("step-2", "model", "exports"))
+        return self.same_run(name, f"{how}, against the unbroken run", base)
+
+    def clipping_some_heads(self) -> "Trial":
+        """The same trial with QK-clip's threshold at the mean of the heads' maxima, where it has work to do."""
+        recipe, mean = self.small.recipe, self.train("pilot", train={"steps": 1}).metrics()[0]["qk/mean_max_logit"]
+        optimizer = recipe.optimizer.model_copy(update={"qk_clip": max(mean or 0, 1e-3)})
+        return replace(self, small=replace(self.small, recipe=recipe.model_copy(update={"optimizer": optimizer})))
+
+    def against_formulas(self, run: RunFolder) -> Iterator[Check]:
+        recipe = self.small.recipe
+        materials, device = Materials.read(recipe), devices.claim(recipe.train.device, 0)
+        mesh, memory = Mesh(recipe.parallel, device), devices.memory(device, 1)
+        learner = Learner.build(recipe, materials.model, mesh, materials.longest, memory, Display(speaks=False))
+        learner.load(materials.model, None, 0)
+        checks = [self._packing(learner, materials), *([self._muon(learner, run)] if learner.optimizer.muon else ())]
+        balance = learner.balance.weight
+        del learner  # before the stock model is loaded
+        yield from checks
+        yield from self._against_stock(run, balance)
+
+    def _packing(self, learner: Learner, materials: Materials) -> Check:
+        found: list[Tensor] = []
+
+        def keep(pack: Pack, head: Head | None) -> Tensor:
+            assert head is not None
+            found.append(head.scores().log_probs.cpu())
+            return found[-1].sum()
+
+        samples = sorted(materials.train.samples[: len(self.small.steps[0])], key=len, reverse=True)
+        packs = learner.pack(samples)
+        learner.model.run([*packs, *(Pack.of([[sample]]) for sample in samples)], keep, backward=False)
+        packed, alone = torch.cat(found[: len(packs)]), torch.cat(found[len(packs) :])
+        difference = {"log-probabilities": (((packed - alone).norm() / alone.norm()).item(), LOSS)}
+        what = f"{len(samples)} samples in {len(packs)} packs against each alone"
+        return judged("packing", what.replace(" 1 packs", " one pack"), difference)
+
+    def _muon(self, learner: Learner, run: RunFolder) -> Check:
+        """Step 2 of one weight of each shape, from the saved momentum. QK-clip's weights have more done to them."""
+        stepper, settings = learner.optimizer.muon, self.small.recipe.optimizer
+        assert stepper and settings.muon
+        layers = learner.clipping.clip.layers if learner.clipping else []
+        clipped = {f"{scaling.projection}.weight" for layer in layers for scaling in layer.scalings}
+        kinds = {(m.shape, m.blocks): m for m in stepper.matrices.values() if m.name not in clipped}
+        found, expected, rounding, decay = {}, {}, {}, settings.muon.momentum
+        for matrix in kinds.values():
+            (old, new), (before, after) = (
+                [_tensor(run.open(step), f"{kind}/{matrix.name}").double() for step in (1, 2)]
+                for kind in ("model", "momentum_buffer")
+            )
+            direction = after - decay * before + decay * after if settings.muon.nesterov else after
+            found[matrix.name] = (1 - settings.lr * settings.weight_decay) * old - new
+            expected[matrix.name] = settings.lr * muon.update(direction, matrix.blocks, stepper.iteration.rounds)
+            rounding[matrix.name] = _rounding(old)
+        if not kinds:
+            return Check("muon", "skipped", "QK-clip scales every weight that gets Muon")
+        what = f"{len(kinds)} kinds of weight against the formula on their singular values, for three rounds"
+        return judged("muon", what, {"update": (_worst(found, expected, rounding)[0], GRADIENT)})
+
+    def _against_stock(self, run: RunFolder, balance: float) -> Iterator[Check]:
+        """Step 2, from the export of step 1: by then both halves of an adapter have gradients."""
+        recipe, (first, second) = self.small.recipe, self.small.steps
+        base, trust = Path(recipe.model.name), recipe.model.trust_remote_code
+        model = oracle.load(export_run(run.path, self.folder / "export", 1, False, "fp32"), base, trust)
+        shares = None
+        if balance:
+            counted = (model, second) if recipe.moe.counts == "exact" else (oracle.load(base, base, trust), first)
+            shares = oracle.expert_shares(*counted)
+        differences = _compare(self._outcome(run), oracle.step(model, second, balance, shares))
+        yield judged("parity", "; ".join([*self.small.notes, "against stock transformers"]), differences)
+        if threshold := recipe.optimizer.qk_clip:
+            peaks, (earlier, row) = muon.max_logits(model, second), run.metrics()
+            pairs = {"largest logit": ("max_logit", peaks.max()), "mean": ("mean_max_logit", peaks.mean())}
+            differences = {
+                label: (abs((row[f"qk/{key}"] or 0) / value.item() - 1), GRADIENT)
+                for label, (key, value) in pairs.items()
+            }
+            what = f"{earlier['qk/clipped_heads']} of {len(peaks)} heads clipped at {threshold:.3g} in step 1"
+            yield judged("qk_clip", f"{what}; step 2 against stock attention", differences)
+
+        saved, loaded = _tensors(run.open(1), "model/"), oracle.trained_weights(model)
+        worst, _ = _worst({name: saved[name] for name in loaded if name in saved}, loaded)
+        yield judged(
+            "export", f"{len(loaded)} tensors as stock code loads them, against the checkpoint", {"weights": (worst, 0)}
+        )
+        if recipe.lora:
+            merged = oracle.load(export_run(run.path, self.folder / "merged", 1, True, "fp32"), base, trust)
+            worst, _ = _worst({"": oracle.logits(merged, second[0])}, {"": oracle.logits(model, second[0])})
+            yield judged("merge", "the merged model against the adapter model", {"logits": (worst, LOSS)})
+        else:
+            yield Check("merge", "skipped", "the recipe has no lora")
+
+    def _outcome(self, run: RunFolder) -> Outcome:
+        """Step 2 of a run. Its gradient is what that step added to the momentum, with the clipping undone."""
+        settings, row = self.small.recipe.optimizer, run.metrics()[1]
+        norm = row["grad_norm"] or float("nan")
+        grads: dict[str, Tensor] = {}
+        scale = max(1, (norm + 1e-6) / settings.clip if settings.clip else 1)
+        moments = [("exp_avg/", settings.betas[0], 1 - settings.betas[0])]
+        moments += [("momentum_buffer/", settings.muon.momentum, 1)] if settings.muon else []
+        for prefix, kept, added in moments:
+            before, after = (_tensors(run.open(step), prefix) for step in (1, 2))
+            grads |= {name: moment.sub_(before[name], alpha=kept).mul_(scale / added) for name, moment in after.items()}
+        return Outcome(float("nan") if row["loss"] is None else row["loss"], norm, grads)
+
+
+def _tensors(checkpoint: Checkpoint | None, prefix: str) -> dict[str, Tensor]:
+    assert checkpoint is not None
+    tensors = checkpoint.tensors.items()
+    return {name.removeprefix(prefix): read_whole(pieces) for name, pieces in tensors if name.startswith(prefix)}
+
+
+def _tensor(checkpoint: Checkpoint | None, name: str) -> Tensor:
+    assert checkpoint is not None
+    return read_whole(checkpoint.tensors[name])
+
+
+def _rounding(weight: Tensor) -> float:
+    """An update is a difference of fp32 weights, so one smaller than this ends in those weights' rounding."""
+    return weight.float().norm().item() * torch.finfo().eps / GRADIENT
+
+
+def _compare(found: Outcome, expected: Outcome) -> Differences:
+    worst, name = _worst(found.grads, expected.grads)
+    return {
+        "loss": (abs(found.loss - expected.loss) / (abs(expected.loss) or 1), LOSS),
+        "gradient norm": (abs(found.grad_norm / expected.grad_norm - 1), GRADIENT),
+        "worst gradient" + ("" if worst <= GRADIENT else f" ({name})"): (worst, GRADIENT),
+    }
+
+
+def _worst(
+    found: dict[str, Tensor], expected: dict[str, Tensor], floors: dict[str, float] | None = None
+) -> tuple[float, str]:
+    """The largest relative difference of a tensor. One that is zero but for rounding is measured against the rest."""
+    norms = {name: tensor.detach().float().norm().item() for name, tensor in expected.items()}
+    floor = 1e-3 * max(norms.values()) or 1.0
+    differences = []
+    for name in found.keys() | expected.keys():
+        gap = (found.get(name, torch.zeros(())) - expected.get(name, torch.zeros(()))).detach().float().norm()
+        scale = max(norms.get(name, 0), floor, (floors or {}).get(name, 0))
+        differences.append(((gap / scale).nan_to_num(float("inf")).item(), name))
+    return max(differences)
+
+
+def judged(name: str, what: str, differences: Differences) -> Check:
+    figures = [
+        f"{key} {value:.1e}" + ("" if value <= limit else f" (over {limit:g})")
+        for key, (value, limit) in differences.items()
+    ]
+    passed = all(value <= limit for value, limit in differences.values())
+    return Check(name, "pass" if passed else "fail", f"{what}: {', '.join(figures)}")
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    """The trial runs' progress, from this process and from the ranks that it starts."""
+    sys.stdout.flush()
+    kept, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+        os.close(nowhere)

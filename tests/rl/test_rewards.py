@@ -1,0 +1,159 @@
+"""Reward functions: TRL's conventions, the shipped ones, and each way in which one can fail."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import ranks
+import treadle
+import user_code
+from treadle.rl import shipped
+
+
+def logged(run):
+    return [json.loads(line) for line in Path(run, "completions.jsonl").read_text().splitlines()]
+
+
+def with_args(name, **args):
+    return {"function": f"{user_code.__file__}:{name}", "args": args}
+
+
+def test_trls_conventions(make_rl):
+    objective = {"reward_weights": [1, 4], "reward_num_workers": 2, "reward_timeout": 10}
+    result = treadle.train(make_rl(rewards=["conventions", "meets_another"], objective=objective))
+    rows = logged(result.folder)
+    assert [row["reward"] for row in rows[:3]] == [3, 2, 0]
+    assert rows[1]["rewards"] == {"conventions": None, "meets_another": 0.5}
+    assert [row["logged/progress"] for row in result.metrics] == pytest.approx([0, 1 / 3, 2 / 3])
+    assert [(row["rewards/conventions/mean"], row["trained_tokens"]) for row in result.metrics[:1]] == [(0.5, 36)]
+    pids = {row["extra"]["pid"] for row in rows}
+    assert (len(pids - {os.getpid()}), any(map(psutil.pid_exists, pids))) == (2, False)
+
+
+def test_trls_own_rewards_run_unchanged(make_rl):
+    rows = [{"prompt": [{"role": "user", "content": "1 + 1?"}], "solution": r"$\frac{4}{2}$", "answer": 2}] * 2
+    rewards = [{"function": f"trl.rewards:{name}"} for name in ("accuracy_reward", "think_format_reward")]
+    rewards += [{"function": "math"}, {"function": "length", "args": {"limit": 12}}]
+    (row,) = treadle.train(make_rl(rewards=rewards, rows=rows, train={"steps": 1})).metrics
+    names = ("accuracy_reward", "think_format_reward", "math", "length")
+    assert [row[f"rewards/{name}/mean"] for name in names] == [0, 0, 0, -0.5]
+    assert row["pipeline/unscored"] == 0
+
+
+def test_the_shipped_rewards():
+    said = [r"So it is \boxed{\frac{1}{2}}.", "<think>It is 18.</think>It is 17.", "1,000 in all", "3"]
+    assert shipped.math(said, answer=["0.5", "9 * 2\n#### 18", 1000, None]) == [1, 0, 1, None]
+    chats = [[{"role": "assistant", "content": text}] for text in (" Flax\n", "flax", "<think>a</think> 7")]
+    assert shipped.exact_match(chats, answer=["Flax", "Flax", [6, 7]]) == [1, 0, 1]
+    assert shipped.exact_match(chats, "gold", ignore_case=True, gold=["FLAX", "Flax", None]) == [1, 1, None]
+    assert (shipped.format(chats), shipped.format(chats, pattern="[a-z]+")) == ([0, 0, 1], [0, 1, 0])
+    assert shipped.length([[0] * n for n in (3, 7, 8, 20)], limit=10, margin=4) == pytest.approx([0, -0.25, -0.5, -1])
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"), [("raises", "ZeroDivisionError"), ("dies", "status 3"), ("hangs", "no result")]
+)
+def test_one_bad_completion_is_unscored_as_a_whole(how, cause, make_rl, tmp_path, capsys):
+    rewards = ["checksum", with_args("flawed", how=how, pids=str(tmp_path / "pid"))]
+    result = treadle.train(make_rl(rewards=rewards, objective={"reward_timeout": 1}, train={"steps": 2}))
+    assert [row["pipeline/unscored"] for row in result.metrics] == [1, 0]
+    (lost,) = [row for row in logged(result.folder) if row["reward"] is None]
+    assert (lost["rewards"], lost["advantage"]) == ({"checksum": None, "flawed": None}, 0)
+    assert capsys.readouterr().out.count(cause) == 1
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+
+
+def test_a_reward_that_always_fails_stops_every_rank_with_its_error(make_rl):
+    errors = ranks.run(2, treadle.train, make_rl(rewards=["broken"], train={"steps": 9}))
+    assert (errors[0].status, str(errors[0])) == (1, str(errors[1]))
+    assert "3 batches in a row" in str(errors[0])
+    assert "KeyError: 'no such thing'" in str(errors[0])
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        ("short", "short returned 1 rewards for 3 completions"),
+        ("scalar", "scalar must return a list of numbers or None, not 1.0"),
+        ("words", "words must return a list of numbers"),
+        ("chekcsum", "has no chekcsum; it has checksum,"),
+        ("strict", r"strict cannot be called: .*add \*\*kwargs"),
+        ("needs_solution", "missing a required argument: 'solution'; the rows' columns are: number"),
+        ({"function": "nowhere.py:f"}, "there is no file .*nowhere.py"),
+        ({"function": "no_such_package:f"}, "cannot be imported: ModuleNotFoundError"),
+        ({"function": "exact_match"}, "the rows have no column answer"),
+        ({"function": "format", "args": {"patern": "a"}}, "format has no argument patern"),
+        ({"function": "maths"}, "one of math,"),
+    ],
+)
+def test_a_faulty_reward_is_reported_before_the_first_step(reward, message, make_rl):
+    recipe = make_rl(rewards=[reward])
+    with pytest.raises(treadle.InputError, match=rf"^objective\.rewards.*{message}"):
+        treadle.train(recipe)
+    assert not list(Path(recipe["output"]["dir"]).glob("checkpoints/*"))
+
+
+def test_an_error_on_import_names_its_line(make_rl, tmp_path):
+    (tmp_path / "mine.py").write_text("import re\nre.nothing\n")
+    with pytest.raises(treadle.InputError, match=r"mine\.py, line 2 cannot be imported: AttributeError"):
+        treadle.train(make_rl(rewards=[{"function": f"{tmp_path}/mine.py:f"}]))
+
+
+def test_a_stuck_worker_ends_with_a_killed_trainer(make_rl, tmp_path):
+    recipe = make_rl(rewards=[with_args("flawed", how="hangs", pids=str(pid := tmp_path / "pid"))])
+    (tmp_path / "job.yaml").write_text(json.dumps(recipe))
+    with subprocess.Popen([sys.executable, "-m", "treadle", "train", tmp_path / "job.yaml"]) as trainer:
+        while trainer.poll() is None and not (pid.exists() and pid.read_text()):
+            time.sleep(0.1)
+        worker = psutil.Process(int(pid.read_text()))
+        time.sleep(0.2)
+        trainer.kill()
+    deadline = time.monotonic() + 10
+    while worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE:
+        assert time.monotonic() < deadline or worker.kill()
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["objective.temperature=0"], r"objective\.temperature: should be greater than 0"),
+        (["objective.sync_interval=2"], "would wait for ever"),
+        (["objective.loss_type=vespo", "objective.correction=sequence_mask"], "must be a token one with vespo"),
+        (["objective.loss_type=sapo", "objective.epsilon=0.1"], r"objective\.epsilon has no effect"),
+        (["objective.reward_weights=[1, 2]"], "one number for each of the 1 rewards"),
+        (
+            ["objective.num_generation=4"],
+            r"objective\.num_generation: unknown key; did you mean objective\.num_generations",
+        ),
+        (["objective.name=sft"], r"objective\.rewards: unknown key; objective\.name: sft does not have it"),
+        (["objective.name=ppo"], r"objective\.name: should be one of 'sft', 'grpo'.*, not 'ppo'"),
+        (["objective.rewards=[]"], r"objective\.rewards is required"),
+        (["objective.num_iterations=2"], r"train\.steps must be a multiple"),
+        (["batch.rows=null", "batch.tokens=100"], r"batch\.tokens cannot be used with grpo"),
+        (["lora.dropout=0.1"], r"lora\.dropout cannot be used with grpo"),
+        (["sampler.backend=vllm"], r"sampler\.url"),
+        (["sampler.url=file:///x"], r"sampler\.url"),
+        (["objective.max_completion_length=510"], r"(?s)no sample remains.*too long.*max_completion_length of 510"),
+        (["data.columns={user: question}"], "names question, which the file lacks"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(overrides, message, make_rl):
+    with pytest.raises(treadle.InputError, match=message):
+        treadle.train(make_rl(), overrides)
+
+
+def test_the_default_rate_is_lower_and_code_is_found_from_the_recipes_folder(tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        "model: {name: m}\ndata: {train: d}\nobjective: {name: grpo, rewards: [r.py:f, a.b:c]}"
+    )
+    recipe = treadle.load_recipe(tmp_path / "job.yaml")
+    assert [reward.function for reward in recipe.objective.rewards] == [f"{tmp_path}/r.py:f", "a.b:c"]
+    assert recipe.optimizer.lr == 1e-6
+    assert treadle.load_recipe(treadle.load_recipe(recipe, ["optimizer.lr=2e-5"])).optimizer.lr == 2e-5

@@ -1,0 +1,182 @@
+"""The vLLM client against a stand-in. `scripts/test-vllm.sh` tries a real server."""
+
+import json
+import shutil
+import socket
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import plain
+import plain_grpo
+import ranks
+import treadle
+from standin import Standin
+from treadle.rl import producer
+
+GAP = "sampling/sampling_logp_difference/max"
+SAMPLE, RELOAD = "/v1/completions", "/collective_rpc"
+
+
+@pytest.fixture(autouse=True)
+def no_back_off(monkeypatch):
+    monkeypatch.setattr(producer, "BACK_OFF", 0.01)
+
+
+@pytest.fixture
+def server(tiny_model):
+    with Standin(tiny_model()) as standin:
+        yield standin
+
+
+def failing(server, route, *faults):
+    """The calls of a route meet these faults in turn. A function is called, and gives the fault."""
+    waiting = list(faults)
+
+    def fault(called, body):
+        found = waiting.pop(0) if called == route and waiting else None
+        return found() if callable(found) else found
+
+    server.faults = fault
+
+
+@pytest.mark.parametrize("mode", ["full", "adapter", "merged"])
+def test_the_server_follows_the_trainer(mode, server, make_rl):
+    sampler = {"url": server.url + "/v1", "chunk_mb": 0.1, "adapters": mode != "merged"}
+    recipe = make_rl(
+        objective={"temperature": 0.8}, sampler=sampler, **({} if mode == "full" else {"lora": {"rank": 4}})
+    )
+    result = treadle.train(recipe)
+    assert max(row[GAP] for row in result.metrics) < 1e-4
+    names = [name for part in server.sent for name in part]
+    if mode == "adapter":
+        assert (server.count(RELOAD), all("lora_" in name for name in names), list(server.models)) == (
+            0,
+            True,
+            ["policy"],
+        )
+    else:
+        assert ("lm_head.weight" in names, len(server.sent) > 4, server.count(RELOAD)) == (True, True, 3)
+        assert all(sum(tensor.nbytes for tensor in part.values()) <= 0.1 * 2**20 for part in server.sent)
+    assert not list(result.folder.glob(".treadle-*"))
+
+
+def test_experts_go_under_their_stored_names(make_rl, tiny_model):
+    with Standin(script=plain_grpo.script) as server:
+        treadle.train(make_rl("qwen3_moe", sampler={"url": server.url}, train={"steps": 1}))
+    sent = {name: tensor for part in server.sent for name, tensor in part.items()}
+    torch.testing.assert_close(sent, load_file(tiny_model("qwen3_moe") / "model.safetensors"), rtol=0, atol=0)
+
+
+def test_failed_requests_are_tried_again_with_other_seeds(server, make_rl):
+    failing(server, SAMPLE, 500, "cut", "garbage")
+    rows = treadle.train(make_rl(sampler={"url": server.url}, batch={"rows": 1})).metrics
+    assert [(row["pipeline/retries"], row["pipeline/restarts"]) for row in rows] == [(3, 0), (0, 0), (0, 0)]
+    assert len({body["seed"] for route, body in server.calls if route == SAMPLE}) == 6
+
+
+@pytest.mark.parametrize("sections", [{}, {"lora": {"rank": 4}}], ids=["full", "lora"])
+@pytest.mark.parametrize("fault", ["drop", "hang"])
+def test_a_server_that_restarts_gets_the_weights_again(fault, sections, server, make_rl):
+    failing(server, SAMPLE, None, lambda: server.restart() or fault)
+    rows = treadle.train(make_rl(sampler={"url": server.url, "timeout": 2}, batch={"rows": 1}, **sections)).metrics
+    assert [row["pipeline/restarts"] for row in rows] == [0, 1, 0]
+    assert max(row[GAP] for row in rows) < 1e-4
+
+
+def test_after_a_broken_transfer_the_server_stays_paused_until_a_whole_one(server, make_rl):
+    failing(server, RELOAD, None, lambda: setattr(server, "mixed", True) or 500)
+    recipe = make_rl(sampler={"url": server.url, "chunk_mb": 0.1})
+    ranks.train(2, recipe)
+    routes = [route.strip("/")[:5] for route, _ in server.calls if route.startswith(("/pause", "/resume", RELOAD))]
+    assert routes[3:8] == ["pause", "colle", "pause", "colle", "resum"]
+    assert max(row[GAP] for row in plain.metrics(recipe["output"]["dir"])) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(500, "failed 4 times.*answered 500"), ("drop", "lost 4 times"), ("hang", "lost 4 times.*silent")],
+)
+def test_a_hopeless_server_ends_the_run_on_every_rank(fault, message, server, make_rl, monkeypatch):
+    failing(server, SAMPLE, *[fault] * 99)
+    recipe = make_rl(sampler={"url": server.url, "timeout": 0.5 if fault == "hang" else 30}, batch={"rows": 1})
+    with pytest.raises(treadle.TreadleError, match=message) as error:
+        treadle.train(recipe)
+    assert error.value.status == 1
+    if fault == "drop":
+        assert [str(found) for found in ranks.run(2, treadle.train, recipe)] == [str(error.value)] * 2
+
+
+def test_unusable_log_probabilities_are_counted_and_still_trained(make_rl):
+    def script(prompt, seed, most):
+        return [7 + seed % 50, 8, 9, 2], [None, -9999.0, -5.0, -5.0]
+
+    with Standin(script=script) as server:
+        (row,) = treadle.train(make_rl(sampler={"url": server.url}, train={"steps": 1})).metrics
+    assert (row["pipeline/nan_logprobs"], row["trained_tokens"], row["grad_norm"] > 0, row[GAP] < 5) == (
+        12,
+        24,
+        True,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("served", "objective", "message"),
+    [
+        ({"processed": False}, {"temperature": 0.7}, "--logprobs-mode processed_logprobs"),
+        ({"processed": True}, {"top_p": 0.9}, r"objective\.top_p: .*raw_logprobs"),
+        ({"context": 12}, {}, "--max-model-len 20"),
+    ],
+)
+def test_a_server_that_would_mislead_is_refused(served, objective, message, make_rl):
+    with Standin(script=plain_grpo.script, **served) as server, pytest.raises(treadle.InputError, match=message):
+        treadle.train(make_rl(objective=objective, sampler={"url": server.url}))
+
+
+def test_a_missing_server_or_route_is_named(server, make_rl):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        with pytest.raises(treadle.InputError, match=r"sampler\.url: no usable vLLM server"):
+            treadle.train(make_rl(sampler={"url": f"http://127.0.0.1:{unheard.getsockname()[1]}"}))
+    failing(server, "/pause?mode=keep", 404)
+    with pytest.raises(treadle.InputError, match="VLLM_SERVER_DEV_MODE=1"):
+        treadle.train(make_rl(sampler={"url": server.url}))
+
+
+def widened(tensors, name):
+    scales = tensors[name + "_scale_inv"].repeat_interleave(32, 0).repeat_interleave(40, 1)
+    return tensors[name].float() * scales[: tensors[name].shape[0], : tensors[name].shape[1]]
+
+
+def test_an_fp8_base_is_scaled_before_anything_is_added_to_it(make_rl, tiny_model, tmp_path):
+    """Its blocks do not divide the matrices."""
+    low, wide = (shutil.copytree(tiny_model("qwen2"), tmp_path / name) for name in ("low", "wide"))
+    tensors = load_file(low / "model.safetensors")
+    names = [name for name in tensors if name.endswith("proj.weight")]
+    for name in names:
+        blocks = -(-tensors[name].shape[0] // 32), -(-tensors[name].shape[1] // 40)
+        tensors[name + "_scale_inv"] = torch.linspace(0.005, 0.02, blocks[0] * blocks[1]).view(blocks)
+        tensors[name] = (100 * tensors[name]).to(torch.float8_e4m3fn)
+    save_file(tensors, low / "model.safetensors")
+    save_file(
+        {n: widened(tensors, n) if n in names else t for n, t in tensors.items() if "_inv" not in n},
+        wide / "model.safetensors",
+    )
+    quantised = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 40]}}
+    (low / "config.json").write_text(json.dumps(json.loads((low / "config.json").read_text()) | quantised))
+
+    found = []
+    for folder in (low, wide):
+        with Standin(script=plain_grpo.script) as server:
+            result = treadle.train(make_rl(folder, sampler={"url": server.url, "adapters": False}, lora={"rank": 4}))
+        merged = plain.load(treadle.export(result.folder, folder / "merged", merge=True, dtype="fp32")).state_dict()
+        found.append((result.metrics[-1]["grad_norm"], merged, {n: t for part in server.sent for n, t in part.items()}))
+    (norm, merged, sent), (expected_norm, expected_merged, expected_sent) = found
+    assert norm == expected_norm
+    torch.testing.assert_close(merged, expected_merged)
+    assert sent[names[0]].dtype == torch.float8_e4m3fn  # as a server that has loaded this model expects it
+    plain.assert_close(
+        {name: widened(sent, name) for name in names}, {name: expected_sent[name] for name in names}, 2**-4
+    )
