@@ -44,9 +44,8 @@ def against_trl(folder, args):
 
     def show(label, runner, rows):
         rate = PROMPTS * GROUP * sum(row["completions/mean_length"] for row in rows[1:]) / sum(runner.seconds[1:])
-        print(
-            f"{label:24}{rate:7.1f} completion tokens/s, {statistics.mean(runner.seconds[1:]):6.1f} s a step, {runner.peak_mb:6.0f} MB"
-        )
+        seconds = statistics.mean(runner.seconds[1:])
+        print(f"{label:24}{rate:7.1f} completion tokens/s, {seconds:6.1f} s a step, {runner.peak_mb:6.0f} MB")
         return rate
 
     rate = show("treadle", ours, treadle_timing(ours, folder / "run")[1])
