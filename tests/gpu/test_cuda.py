@@ -50,6 +50,14 @@ def test_bf16_with_the_flash_kernel_is_close_to_fp32(family, more, make_recipe, 
     assert low["grad_norm"] == pytest.approx(high["grad_norm"], rel=0.03)
 
 
+@pytest.mark.parametrize("sampler", [{}, {"device": "cuda:0"}], ids=["builtin", "process"])
+@pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-4), ("bf16", 0.1)])
+def test_the_sampler_agrees_with_the_trainer(precision, limit, sampler, make_rl, capsys):
+    recipe = make_rl(objective={"beta": 0.1}, train={"device": "cuda", "precision": precision}, sampler=sampler)
+    assert max(row["sampling/sampling_logp_difference/mean"] for row in treadle.train(recipe).metrics) < limit
+    assert "its own prompt" not in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("parents", [(), (None, None, 1)])
 @pytest.mark.parametrize(("window", "value_size"), [(None, 64), (5, 64), (None, 32)])
 def test_varlen_equals_the_reference_and_keeps_samples_apart(window, value_size, parents):

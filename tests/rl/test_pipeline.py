@@ -10,6 +10,7 @@ import pytest
 
 import plain
 import ranks
+import tiny
 import treadle
 from treadle.recipe.rl import GrpoSettings
 from treadle.rl import producer
@@ -95,6 +96,13 @@ def test_lag_is_bounded_and_a_resume_loses_and_repeats_no_prompt(staleness, inte
     state = json.loads((result.folder / "checkpoints/step-3/state.json").read_text())
     assert len(state["position"]["pending"]) == (staleness if interval == 1 else 1)
     assert asked(resumed(recipe, 3)) == asked(result.folder)
+
+
+@pytest.mark.parametrize(("family", "sections"), [("llama", {}), ("gemma2", LORA), ("qwen3_moe", {})])
+def test_in_bf16_they_agree_to_its_rounding(family, sections, make_rl, tiny_model):
+    model = tiny_model(family, **tiny.EVERY_EXPERT.get(family, {}))
+    rows = treadle.train(make_rl(model, train={"precision": "bf16"}, **sections)).metrics
+    assert max(row[GAP] for row in rows) < 0.1
 
 
 def test_skipping_changes_nothing_and_an_empty_step_still_steps(make_rl):
