@@ -31,6 +31,12 @@ def tiny_model(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def llada2(tmp_path_factory):
+    """A tiny LLaDA2 folder, with a tensor for each expert."""
+    return tiny.save_llada2(tmp_path_factory.mktemp("llada2"))
+
+
 @pytest.fixture
 def make_recipe(tiny_model, tmp_path):
     """Three fp32 steps of five rows in file order, each saved, in a new run folder. Sections are merged in."""

@@ -4,6 +4,7 @@ import json
 import random
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -85,6 +86,46 @@ def build(family, **changes):
 def save(model, folder, **options):
     model.save_pretrained(folder, **options)
     tokenizer().save_pretrained(folder)
+    return folder
+
+
+LLADA2 = {
+    **{"model_type": "llada2_moe", "architectures": ["LLaDA2MoeModelLM"], "auto_map": {"AutoConfig": "remote.Config"}},
+    **{"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16},
+    **{"intermediate_size": 96, "moe_intermediate_size": 24, "vocab_size": 264, "max_position_embeddings": 1024},
+    **{"num_experts": 12, "num_shared_experts": 1, "num_experts_per_tok": 2, "n_group": 4, "topk_group": 2},
+    **{"routed_scaling_factor": 2.5, "norm_topk_prob": True, "first_k_dense_replace": 1, "rms_norm_eps": 1e-6},
+    **{"rope_theta": 600000, "partial_rotary_factor": 0.5, "rotary_dim": 8, "rope_scaling": None, "use_qk_norm": False},
+    **{"score_function": "sigmoid", "router_dtype": "fp32", "use_qkv_bias": False, "hidden_act": "silu"},
+    **{"pad_token_id": 2, "tie_word_embeddings": False, "torch_dtype": "bfloat16"},
+}
+
+
+def save_llada2(folder):
+    """Written out by LLaDA2's own names. Its code must never run."""
+    shapes = {"model.word_embeddings.weight": (264, 64), "model.norm.weight": (64,), "lm_head.weight": (264, 64)}
+    for layer, mlps in enumerate(
+        [{"mlp": 96}, {f"mlp.{e}": 24 for e in ["shared_experts", *(f"experts.{e}" for e in range(12))]}]
+    ):
+        own = {"input_layernorm": (64,), "post_attention_layernorm": (64,), "attention.dense": (64, 64)}
+        own |= {
+            "attention.query_key_value": (128, 64),
+            "attention.query_layernorm": (16,),
+            "attention.key_layernorm": (16,),
+        }
+        for mlp, width in mlps.items():
+            own |= {f"{mlp}.gate_proj": (width, 64), f"{mlp}.up_proj": (width, 64), f"{mlp}.down_proj": (64, width)}
+        shapes |= {f"model.layers.{layer}.{name}.weight": shape for name, shape in own.items()}
+    shapes["model.layers.1.mlp.gate.weight"] = (12, 64)
+    torch.manual_seed(0)
+    tensors = {name: (0.1 * torch.randn(shape) + (len(shape) == 1)).bfloat16() for name, shape in shapes.items()}
+    tensors["model.layers.1.mlp.gate.expert_bias"] = 0.05 * torch.randn(12)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(LLADA2))
+    (folder / "remote.py").write_text("raise SystemExit('the code that came with the model has run')\n")
+    words = tokenizer()
+    words.add_tokens(["<|mask|>"], special_tokens=True)
+    words.save_pretrained(folder)
     return folder
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from treadle.data.files import check_files
 from treadle.imports import check_exists
@@ -50,15 +50,17 @@ def export(
     merge: bool = False,
     dtype: ExportDtype | None = None,
     model: str | os.PathLike[str] | None = None,
+    experts: Literal["per-expert", "merged"] | None = None,
 ) -> Path:
     """Write a run's checkpoint, by default its latest, as a transformers or PEFT folder.
 
-    `model` is where the run's source model is now, if it has moved.
+    `model` is where the run's source model is now, if it has moved. `experts` is the layout of a LLaDA2 model's; to
+    convert one, give its folder as `run`.
     """
     from treadle.training.export import export_run
 
     source = None if model is None else str(Path(model).absolute()) if Path(model).is_dir() else os.fspath(model)
-    return export_run(Path(run), Path(out), step, merge, dtype, source)
+    return export_run(Path(run), Path(out), step, merge, dtype, source, experts)
 
 
 def generate(
@@ -69,11 +71,16 @@ def generate(
     max_tokens: int = 256,
     temperature: float = 0.0,
     trust_remote_code: bool = False,
+    threshold: float | None = None,
 ) -> str:
-    """One answer from a run folder, an export or a hub name."""
-    from treadle.sampling.chat import Chat
+    """One answer from a run folder, an export or a hub name. `threshold` is a diffusion model's."""
+    from treadle.sampling.chat import Chat, Wishes
 
-    return Chat(os.fspath(model), trust_remote_code, system=system).answer(prompt, max_tokens, temperature)
+    return (
+        Chat(os.fspath(model), trust_remote_code, system=system)
+        .answer(prompt, Wishes(max_tokens, temperature, threshold=threshold))
+        .text
+    )
 
 
 def verify(recipe: RecipeLike, overrides: Iterable[str] = ()) -> list[dict[str, str]]:

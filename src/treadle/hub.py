@@ -1,5 +1,6 @@
 """From a model's name to a folder on this machine, and the small files in it."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,10 +8,12 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from treadle import llada2
 from treadle.errors import InputError, first_line
 from treadle.recipe.settings import ModelSettings
 
 TEMPLATE_ARGS = "template_args.json"  # in an export: the variables that its template had in training
+DIFFUSION = "diffusion.json"
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 
 
@@ -43,14 +46,37 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
         adapter = (folder / "adapter_config.json").is_file()
         advice = "; it is an adapter, so merge it first with `treadle export --merge`" if adapter else ""
         raise InputError(f"model.name: {folder} has no config.json{advice}")
+    if config := _llada2(folder):
+        return config
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"model.name: {folder} needs its own Python code. Read it, then set model.trust_remote_code: true"
             ) from None
         raise InputError(f"model.name: {first_line(error)}") from None
+    vars(config).pop("from_llada2", None)  # a translated config that stock code has saved
+    return config
+
+
+def _llada2(folder: Path) -> Any:
+    given = _read_object(folder / "config.json") if (folder / "config.json").is_file() else {}
+    return llada2.translate(given, folder / "config.json") if given.get("model_type") in llada2.TYPES.values() else None
+
+
+def _read_object(file: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(file.read_bytes())}
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"model.name: {file} is not a JSON object ({first_line(error)})") from None
+
+
+def read_diffusion(folder: Path) -> dict[str, Any] | None:
+    """How a diffusion model was trained. None for any other."""
+    if (folder / DIFFUSION).is_file():
+        return _read_object(folder / DIFFUSION)
+    return {"block_size": 32, "shift": False} if _llada2(folder) else None
 
 
 def read_generation_config(folder: Path, config: Any) -> Any:
@@ -60,8 +86,9 @@ def read_generation_config(folder: Path, config: Any) -> Any:
 
 
 def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    known = {"config": config} if (config := _llada2(folder)) else {}
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **known)
     except Exception as error:  # the tokenizers library raises plain Exception
         if "trust_remote_code" in str(error):
             raise InputError(

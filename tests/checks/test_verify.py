@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import tiny
 import treadle
 from treadle.checks import miniature
 from treadle.cli import main
+from treadle.data.noise import Noise
 from treadle.kernels import attention, max_logits
 from treadle.kernels.layout import Layout
 from treadle.models.export import Trained
@@ -153,7 +155,7 @@ def stale_sampler(patch):
 def siblings_see_each_other(patch):
     of = Layout.of
     chained = lambda parents: [parent if parent is None else index - 1 for index, parent in enumerate(parents)]  # noqa: E731
-    patch.setattr(Layout, "of", lambda lengths, parents=(), padded=False: of(lengths, chained(parents), padded))
+    patch.setattr(Layout, "of", lambda lengths, parents=(), *more: of(lengths, chained(parents), *more))
 
 
 @pytest.mark.parametrize(
@@ -169,6 +171,45 @@ def test_a_recipe_that_samples_is_checked(plant, caught_by, make_rl, monkeypatch
     checks = treadle.verify(make_rl(objective={"beta": 0.1, "temperature": 0.8}))
     assert set(failures(checks)) == caught_by
     assert statuses(checks)["rewards"] == statuses(checks)["parity"] == "pass"
+
+
+def noisy_copy_sees_its_clean_block(patch):
+    laid_out = Noise.laid_out
+    patch.setattr(Noise, "laid_out", lambda self, draw: replace(s := laid_out(self, draw), blocks=s.blocks // 2 * 2))
+
+
+@pytest.mark.parametrize(
+    ("model", "sections", "plant", "caught_by"),
+    [
+        ("llada2", {}, lambda patch: None, set()),
+        ("llama", {"lora": {"rank": 4}}, lambda patch: None, set()),
+        ("llama", {}, noisy_copy_sees_its_clean_block, {"parity"}),
+    ],
+)
+def test_diffusion_is_checked(model, sections, plant, caught_by, make_recipe, llada2, monkeypatch):
+    plant(monkeypatch)
+    objective = {"name": "diffusion", "block_size": 4, "shift": model == "llama", "confidence_loss": 2}
+    checks = treadle.verify(make_recipe(llada2 if model == "llada2" else model, objective=objective, **sections))
+    assert set(failures(checks)) == caught_by
+
+
+def test_compare_names_the_weights_that_differ_or_have_no_gradient(make_recipe, llada2, tmp_path, capsys, monkeypatch):
+    (path := tmp_path / "job.yaml").write_text(json.dumps(make_recipe(llada2, objective={"name": "diffusion"})))
+
+    def compare(*options):
+        with pytest.raises(SystemExit) as end:
+            main(["compare", str(path), *options])
+        return end.value.code, capsys.readouterr().out
+
+    status, out = compare("--device", "cpu")
+    assert (status, out.count("pass"), "all 26 weights" in out) == (0, 2, True)
+    monkeypatch.setattr("treadle.models.swaps.swiglu", lambda gate, up: torch.nn.functional.silu(gate.detach()) * up)
+    status, out = compare("--device", "cpu")
+    assert (status, out.startswith("pass    loss")) == (1, True)
+    assert "model.layers.0.mlp.gate_proj.weight has none on cpu" in out
+    assert re.search(r"fail .*model\.layers\.0\.self_attn\.q_proj\.weight: difference", out)
+    assert "lm_head" not in out
+    assert compare("--device", "npu")[0] == 2
 
 
 def applied_twice(patch):

@@ -9,6 +9,7 @@ import plain
 import plain_muon
 import tiny
 import treadle
+from treadle.checks.compare import compare_devices
 from treadle.kernels import attention
 
 pytestmark = pytest.mark.gpu
@@ -56,6 +57,13 @@ def test_the_sampler_agrees_with_the_trainer(precision, limit, sampler, make_rl,
     recipe = make_rl(objective={"beta": 0.1}, train={"device": "cuda", "precision": precision}, sampler=sampler)
     assert max(row["sampling/sampling_logp_difference/mean"] for row in treadle.train(recipe).metrics) < limit
     assert "its own prompt" not in capsys.readouterr().out
+
+
+def test_diffusion_is_as_on_the_cpu(make_recipe, llada2):
+    recipe = make_recipe(llada2, objective={"name": "diffusion", "block_size": 4, "confidence_loss": 2})
+    assert {check.status for check in compare_devices(treadle.load_recipe(recipe), "cuda", "fp32")} == {"pass"}
+    result = treadle.train(recipe, ["train.device=cuda", "train.precision=bf16"])
+    assert isinstance(treadle.generate(result.folder, "Hi", max_tokens=9), str)
 
 
 @pytest.mark.parametrize("parents", [(), (None, None, 1)])

@@ -12,16 +12,18 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from treadle import hub
-from treadle.data.encode import Encoder
 from treadle.data.sample import IGNORE, Sample
 from treadle.errors import InputError
+from treadle.llada2 import is_llada2
 from treadle.models.probe import probe
 from treadle.models.stock import Model, layers_of, skeleton
+from treadle.models.weights import SourceModel
 from treadle.optim.muon.iteration import SCHEDULES
 from treadle.parallel import devices
 from treadle.parallel.fit import check_fit
 from treadle.parallel.mesh import Sizes
 from treadle.recipe.settings import Recipe
+from treadle.training.data import Data
 from treadle.training.start import count_processes
 
 MOST_WEIGHTS = 300_000_000  # summed over the ranks
@@ -49,8 +51,10 @@ class Miniature:
     notes: list[str]  # how it differs from the user's recipe
 
     @classmethod
-    def of(cls, recipe: Recipe, encoder: Encoder, samples: list[Sample], folder: Path) -> Self:
-        trust, notes = recipe.model.trust_remote_code, []
+    def of(cls, recipe: Recipe, data: Data, folder: Path) -> Self:
+        trust, notes, samples = recipe.model.trust_remote_code, [], data.train.samples
+        if data.train.prompts:  # the model and the layout are checked by learning the prompts themselves
+            samples = [Sample.from_labels([*s.tokens, *s.tokens], [1] * 2 * len(s)) for s in samples[:64]]
         try:
             kind = devices.kind_of(recipe.train.device)
         except InputError:
@@ -61,16 +65,18 @@ class Miniature:
 
         sizes = _fewer_ranks(wanted)
         weights = sum(weight.numel() for weight in model.parameters())
-        small = _shrunk(model, sizes) if weights * sizes.processes > MOST_WEIGHTS else None
+        small = _shrunk(model, sizes, windows=not data.noise) if weights * sizes.processes > MOST_WEIGHTS else None
         traits = probe(small or config, trust, max(map(len, samples)), torch.device("cpu"))
         check_fit(model, traits, wanted)
         if small:
             count = _write_random(small, trust, folder / "model")
             notes.append(f"the model is shrunk from {weights:,} weights to {count:,} random ones")
+        elif is_llada2(config):  # under the stock class's own names, which stock code can load
+            SourceModel.open(recipe.model).load_whole(torch.float32).save_pretrained(folder / "model")
         else:
             _link(hub.fetch(recipe.model, weights=True), folder / "model")
         without_dropout(folder / "model" / "config.json")
-        encoder.tokenizer.save_pretrained(folder / "model")
+        data.encoder.tokenizer.save_pretrained(folder / "model")
 
         size = max(3, sizes.replicate * sizes.shard + 1)  # so that ranks get unequal shares
         rows = [_row(samples[index % len(samples)], index) for index in range(2 * size)]
@@ -84,16 +90,22 @@ class Miniature:
             # Five rounds magnify the rounding in a gradient's smallest singular values 500 times.
             rounds = muon["coefficients"]
             muon |= {"dtype": "fp32", "coefficients": (SCHEDULES[rounds][0] if isinstance(rounds, str) else rounds)[:3]}
+        objective, lengths = {"name": "sft"}, {}
+        if data.noise:
+            objective, block = given["objective"], min(data.noise.settings.block_size or 1, MOST_TOKENS // 4)
+            objective["block_size"] = objective["block_size"] and block
+            lengths = {"max_length": min(data.noise.max_length, MOST_TOKENS + block) // block * block}
+            given["moe"]["balance_loss"] = 0  # the oracle would count the tokens that are trimmed
         small_recipe = {
             **given,
             "model": {"name": str(folder / "model"), "trust_remote_code": trust},
             "lora": recipe.lora and {**given["lora"], "dropout": 0},
-            "data": {"train": str(folder / "rows.jsonl"), "shuffle": False},
-            "objective": {"name": "sft"},
+            "data": {"train": str(folder / "rows.jsonl"), "shuffle": False, **lengths},
+            "objective": objective,
             "sampler": {},
             # Near a zero gradient, Adam with its usual eps turns rounding into whole steps.
             "optimizer": {**given["optimizer"], "lr": 1e-3, "eps": 1e-2, "betas": (0.5, 0.9), **_CONSTANT},
-            "batch": {"rows": size, "micro_tokens": size * MOST_TOKENS},
+            "batch": {"rows": size, "micro_tokens": size * MOST_TOKENS * (6 if data.noise else 1)},
             "train": {"steps": 2, "precision": "fp32", "device": kind, "recompute": recipe.train.recompute},
             "parallel": {"processes": 1},
             "output": {"save_every": 1, "dtype": "fp32"},
@@ -133,7 +145,7 @@ def _fewer_ranks(sizes: Sizes) -> Sizes:
     return dataclasses.replace(sizes, shard=sizes.shard * short)
 
 
-def _shrunk(model: Model, sizes: Sizes) -> Any:
+def _shrunk(model: Model, sizes: Sizes, windows: bool) -> Any:
     config = type(model.config).from_dict(model.config.to_dict())
     text, layers = config.get_text_config(), layers_of(model)
     types = getattr(text, "layer_types", None) or [None] * len(layers)
@@ -142,7 +154,7 @@ def _shrunk(model: Model, sizes: Sizes) -> Any:
     ]
     depth = min(len(layers), max(2, sizes.pipeline, 1 + max(map(kinds.index, kinds))))  # one layer of each kind
     for name, value in vars(text).items():
-        if name in WIDTHS and isinstance(value, int):
+        if name in WIDTHS and isinstance(value, int) and (windows or name != "sliding_window"):
             vars(text)[name] = min(value, WIDTHS[name] * (1 if name == "sliding_window" else sizes.tensor))
         elif isinstance(value, list) and len(value) == len(layers) and "token" not in name:
             vars(text)[name] = value[:depth]

@@ -1,5 +1,6 @@
 """A step as stock transformers and PEFT compute it: eager attention, full logits, and each sample by itself."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModelForCausalLM
+
+from treadle.data.noise import Draw
+from treadle.hub import DIFFUSION
+from treadle.recipe.objectives import DiffusionSettings
 
 Rows = list[dict[str, list[int]]]
 
@@ -31,12 +36,18 @@ def load(folder: Path, base: Path, trust_remote_code: bool) -> Any:
     if adapter:
         from peft import PeftModel
 
+        if (folder / DIFFUSION).exists() and (rows := _mask_token(folder) + 1) > len(
+            model.get_input_embeddings().weight
+        ):
+            model.resize_token_embeddings(rows, mean_resizing=False)
+            if (bias := model.get_output_embeddings().bias) is not None:
+                bias.data[-1] = bias.data[:-1].mean()
         model = PeftModel.from_pretrained(model, str(folder), is_trainable=True).get_base_model()
     return model.eval()
 
 
 def trained_weights(model: Any) -> dict[str, Tensor]:
-    return {name.replace(".default.", "."): weight for name, weight in model.named_parameters() if weight.requires_grad}
+    return {name.replace(".default", ""): weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 @torch.no_grad()
@@ -65,5 +76,44 @@ def step(model: Any, rows: Rows, balance: float, shares: Tensor | None) -> Outco
             loss = loss + balance * len(shares) * (probabilities * shares).sum() / (tokens * len(probabilities))
         loss.backward()
         total += loss.item()
+    return _outcome(model, total)
+
+
+def diffusion_step(model: Any, draws: list[Draw], settings: DiffusionSettings, export: Path) -> Outcome:
+    """Each sample as a whole noisy copy and a whole clean one, under a dense mask."""
+    counts = {
+        "sample": sum(bool(draw.masked.any()) for draw in draws),
+        "token": sum(int(draw.masked.sum()) for draw in draws),
+        "elbo": sum(len(draw.tokens) - draw.start for draw in draws),
+    }
+    total = 0.0
+    for draw in (draw for draw in draws if draw.masked.any()):
+        clean, masked, length = torch.tensor(draw.tokens).long(), torch.tensor(draw.masked), len(draw.tokens)
+        size, positions = settings.block_size or length, torch.arange(length).repeat(2)
+        block, is_clean = positions // size, torch.arange(2 * length) >= length
+        seen = (is_clean & (block < block[:, None])) | ((is_clean == is_clean[:, None]) & (block == block[:, None]))
+        logits = model(
+            input_ids=torch.cat([clean.masked_fill(masked, _mask_token(export)), clean])[None],
+            position_ids=positions[None],
+            attention_mask=torch.zeros(seen.shape).masked_fill(~seen, -torch.inf)[None, None],
+            use_cache=False,
+        ).logits[0]
+        places = masked.nonzero().squeeze(1)
+        logits = logits[places - 1 + length * (places % size == 0) if settings.shift else places]
+        share = {"sample": len(places), "token": 1, "elbo": draw.rate}[settings.normalisation]
+        loss = F.cross_entropy(logits, clean[masked], reduction="sum") / share / counts[settings.normalisation]
+        if settings.confidence_loss and len(right := logits[logits.argmax(-1) == clean[masked]]):
+            entropy = torch.distributions.Categorical(logits=right / settings.confidence_temperature).entropy()
+            loss = loss + settings.confidence_loss * entropy.mean() / counts["sample"]
+        loss.backward()
+        total += loss.item()
+    return _outcome(model, total)
+
+
+def _mask_token(export: Path) -> int:
+    return int(json.loads((export / DIFFUSION).read_bytes())["mask_token_id"])
+
+
+def _outcome(model: Any, total: float) -> Outcome:
     grads = {name: weight.grad for name, weight in trained_weights(model).items() if weight.grad is not None}
     return Outcome(total, sum(grad.double().square().sum().item() for grad in grads.values()) ** 0.5, grads)

@@ -16,14 +16,17 @@ from torch import Tensor
 from treadle.checks import muon, oracle
 from treadle.checks.miniature import Miniature
 from treadle.checks.oracle import Outcome
+from treadle.data.noise import Draw
 from treadle.data.pack import Pack
 from treadle.errors import InputError, TreadleError
 from treadle.kernels.head import Head
 from treadle.models.storage import read_whole
 from treadle.parallel import devices
 from treadle.parallel.mesh import Mesh
+from treadle.recipe.objectives import DiffusionSettings
 from treadle.recipe.settings import Recipe
 from treadle.training.checkpoint import Checkpoint
+from treadle.training.data import Data
 from treadle.training.display import Display
 from treadle.training.export import export_run
 from treadle.training.folder import RunFolder
@@ -79,6 +82,13 @@ class Trial:
         shutil.copytree(saved.path, self.folder / name, ignore=shutil.ignore_patterns("step-2", "model", "exports"))
         return self.same_run(name, f"{how}, against the unbroken run", base)
 
+    def draws(self, step: int) -> list[Draw]:
+        """The noise of a step, counted from 0."""
+        data, size = Data.read(self.small.recipe), len(self.small.steps[0])
+        assert data.noise
+        rows = list(enumerate(data.train.samples))[step * size :][:size]
+        return [draw for index, sample in rows for draw in data.noise.draws(sample, 0, index)]
+
     def clipping_some_heads(self) -> "Trial":
         """The same trial with QK-clip's threshold at the mean of the heads' maxima, where it has work to do."""
         recipe, mean = self.small.recipe, self.train("pilot", train={"steps": 1}).metrics()[0]["qk/mean_max_logit"]
@@ -105,7 +115,8 @@ class Trial:
             found.append(head.scores().log_probs.cpu())
             return found[-1].sum()
 
-        samples = sorted(materials.train.samples[: len(self.small.steps[0])], key=len, reverse=True)
+        first = next(materials.data.source(self.small.recipe).steps(None))
+        samples = sorted(filter(lambda sample: sample.trained, first.samples), key=len, reverse=True)
         packs = learner.pack(samples)
         learner.model.run([*packs, *(Pack.of([[sample]]) for sample in samples)], keep, backward=False)
         packed, alone = torch.cat(found[: len(packs)]), torch.cat(found[len(packs) :])
@@ -144,7 +155,11 @@ class Trial:
         if balance:
             counted = (model, second) if recipe.moe.counts == "exact" else (oracle.load(base, base, trust), first)
             shares = oracle.expert_shares(*counted)
-        differences = _compare(self._outcome(run), oracle.step(model, second, balance, shares))
+        if isinstance(recipe.objective, DiffusionSettings):
+            expected = oracle.diffusion_step(model, self.draws(1), recipe.objective, run.tokenizer)
+        else:
+            expected = oracle.step(model, second, balance, shares)
+        differences = _compare(self._outcome(run), expected)
         yield judged("parity", "; ".join([*self.small.notes, "against stock transformers"]), differences)
         if threshold := recipe.optimizer.qk_clip:
             peaks, (earlier, row) = muon.max_logits(model, second), run.metrics()
@@ -210,15 +225,21 @@ def _compare(found: Outcome, expected: Outcome) -> Differences:
 def _worst(
     found: dict[str, Tensor], expected: dict[str, Tensor], floors: dict[str, float] | None = None
 ) -> tuple[float, str]:
-    """The largest relative difference of a tensor. One that is zero but for rounding is measured against the rest."""
+    return max((difference, name) for name, difference in differences_of(found, expected, floors).items())
+
+
+def differences_of(
+    found: dict[str, Tensor], expected: dict[str, Tensor], floors: dict[str, float] | None = None
+) -> dict[str, float]:
+    """Each tensor's relative difference. One that is zero but for rounding is measured against the rest."""
     norms = {name: tensor.detach().float().norm().item() for name, tensor in expected.items()}
     floor = 1e-3 * max(norms.values()) or 1.0
-    differences = []
+    differences = {}
     for name in found.keys() | expected.keys():
         gap = (found.get(name, torch.zeros(())) - expected.get(name, torch.zeros(()))).detach().float().norm()
         scale = max(norms.get(name, 0), floor, (floors or {}).get(name, 0))
-        differences.append(((gap / scale).nan_to_num(float("inf")).item(), name))
-    return max(differences)
+        differences[name] = (gap / scale).nan_to_num(float("inf")).item()
+    return differences
 
 
 def judged(name: str, what: str, differences: Differences) -> Check:

@@ -8,26 +8,24 @@ from treadle.checks.miniature import MOST_TOKENS, Miniature
 from treadle.checks.sampling import check_rewards, check_sampling
 from treadle.checks.trial import Check, Trial
 from treadle.data.prepare import Prepared
-from treadle.data.sample import IGNORE, Sample
+from treadle.data.sample import IGNORE
 from treadle.recipe.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
-from treadle.training.data import read_data
+from treadle.training.data import Data
 from treadle.training.folder import RunFolder
 
 
 def run_checks(recipe: Recipe) -> Iterator[Check]:
-    (encoder, data, _), objective = read_data(recipe), recipe.objective
-    samples = data.samples
-    if isinstance(objective, GrpoSettings):  # the model and the layout are checked by learning the prompts themselves
-        yield check_rewards(objective, encoder, data)
-        samples = [Sample.from_labels([*s.tokens, *s.tokens], [1] * 2 * len(s)) for s in samples[:64]]
+    data, objective = Data.read(recipe), recipe.objective
+    if isinstance(objective, GrpoSettings):
+        yield check_rewards(objective, data.encoder, data.train)
     with tempfile.TemporaryDirectory(prefix="treadle-verify-") as name:
-        small = Miniature.of(recipe, encoder, samples, Path(name))
+        small = Miniature.of(recipe, data, Path(name))
         trial = Trial(small, Path(name))
         if recipe.optimizer.qk_clip:
             trial = trial.clipping_some_heads()
         base = trial.train("base")
-        yield _visibility(data, small, base)
+        yield _visibility(data.train, trial, base)
         yield from trial.against_formulas(base)
         # On the real model `auto` may choose settings that save memory, which it never would on this one.
         auto = recipe.train.recompute == "auto"
@@ -56,13 +54,15 @@ def run_checks(recipe: Recipe) -> Iterator[Check]:
             yield Check("parallel", "skipped", "the recipe has one process")
         yield trial.resumed("resume", how, resume_from, base)
         if isinstance(objective, GrpoSettings):
-            yield from check_sampling(recipe, trial, encoder, data, changes)
+            yield from check_sampling(recipe, trial, data.encoder, data.train, changes)
         else:
             yield Check("sampler", "skipped", f"{objective.name} has no sampler")
 
 
-def _visibility(data: Prepared, small: Miniature, run: RunFolder) -> Check:
-    shown = [sum(label != IGNORE for row in rows for label in row["labels"][1:]) for rows in small.steps]
+def _visibility(data: Prepared, trial: Trial, run: RunFolder) -> Check:
+    shown = [sum(label != IGNORE for row in rows for label in row["labels"][1:]) for rows in trial.small.steps]
+    if trial.small.recipe.objective.name == "diffusion":
+        shown = [sum(int(draw.masked.sum()) for draw in trial.draws(step)) for step in range(2)]
     trained = [row["trained_tokens"] for row in run.metrics()]
     whole = data.read == data.kept + sum(data.dropped.values()) and shown == trained
     counts = (

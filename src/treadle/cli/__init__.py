@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from treadle.cli import export, generate, preview, train, verify
+from treadle.cli import compare, export, generate, preview, train, verify
 from treadle.errors import RankError, Stopped, TreadleError
 from treadle.signals import on_signals, stop_now
 
@@ -16,7 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (train.train, preview.preview, verify.verify, generate.generate, export.export):
+for command in (train.train, preview.preview, verify.verify, compare.compare, generate.generate, export.export):
     app.command()(command)
 
 

@@ -10,3 +10,4 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Dotted keys with YAML values.", show_default=False),
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the checks as JSON.")]

@@ -11,6 +11,7 @@ from treadle.cli.arguments import Overrides, RecipeFile
 if TYPE_CHECKING:
     from treadle.data.prepare import Prepared
     from treadle.data.sample import Sample
+    from treadle.training.data import Data
 
 SHOWN = 3
 
@@ -30,11 +31,14 @@ def preview(
 
     settings = checked(recipe, overrides or ())
     from treadle.data.rows import printable
-    from treadle.training.data import read_data
+    from treadle.training.data import Data
 
-    encoder, train, held_out = read_data(settings)
+    data = Data.read(settings)
+    encoder, train, held_out = data.encoder, data.train, data.held_out
     if as_json:
         samples = [{"input_ids": sample.tokens.tolist(), "labels": sample.labels} for sample in train.samples[:rows]]
+        for index, shown in enumerate(samples if data.noise else ()):
+            shown["noisy_ids"] = _noised(data, index)
         typer.echo(
             json.dumps(_counts(train) | {"samples": samples} | ({"eval": _counts(held_out)} if held_out else {}))
         )
@@ -44,11 +48,31 @@ def preview(
             if train.prompts
             else "Supervised tokens are between [[ and ]].\n"
         )
-        for sample, origin in zip(train.samples[: SHOWN if rows is None else rows], train.origins, strict=False):
+        for index, sample in enumerate(train.samples[: SHOWN if rows is None else rows]):
+            origin = train.origins[index]
             typer.secho(f"{printable(origin)}: {len(sample):,} tokens, {sample.trained:,} supervised", bold=True)
             typer.echo("".join(_marked(sample, encoder.tokenizer)) + "\n")
+            if data.noise:
+                response = _noised(data, index)[-sample.trained :]
+                typer.secho("Its response in the first epoch's noisy copy, whose masks are the targets:", bold=True)
+                typer.echo(_plain(encoder.tokenizer.decode(response)) + "\n")
     for line in train.summary() + (held_out.summary() if held_out else []):
         typer.echo(line, err=as_json)
+
+
+def _noised(data: "Data", index: int) -> list[int]:
+    assert data.noise
+    draw = data.noise.draws(data.train.samples[index], 0, index)[0]
+    return [data.noise.mask if masked else int(token) for token, masked in zip(draw.tokens, draw.masked, strict=True)]
+
+
+def _plain(text: str) -> str:
+    import sys
+
+    from treadle.data.rows import printable
+
+    encoding = sys.stdout.encoding or "utf-8"
+    return "\n".join(map(printable, text.split("\n"))).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _counts(prepared: "Prepared") -> dict[str, Any]:
@@ -58,18 +82,13 @@ def _counts(prepared: "Prepared") -> dict[str, Any]:
 def _marked(sample: "Sample", tokenizer: Any) -> Iterator[str]:
     """The sample's text, in runs of equal weight."""
     import os
-    import sys
 
-    from treadle.data.rows import printable
-
-    encoding = sys.stdout.encoding or "utf-8"
     ids, end, before = sample.tokens.tolist(), 0, ""
     for weight, run in groupby([0.0, *sample.weights[:-1].tolist()]):
         end += len(list(run))
         # Decoded from the start, because many tokenizers drop the space before a first token.
         upto = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
-        text, before = upto[len(before) :], upto
-        text = "\n".join(map(printable, text.split("\n"))).encode(encoding, "backslashreplace").decode(encoding)
+        text, before = _plain(upto[len(before) :]), upto
         if weight:
             text = f"[[{text}]]" + ("" if weight == 1 else f"(weight {weight:g})")
         yield typer.style(text, fg="green") if weight and not os.environ.get("NO_COLOR") else text

@@ -1,17 +1,18 @@
 """`treadle verify`."""
 
 import json
-from typing import Annotated
+from collections.abc import Iterable
+from typing import Any
 
 import typer
 
-from treadle.cli.arguments import Overrides, RecipeFile
+from treadle.cli.arguments import AsJson, Overrides, RecipeFile
 
 
 def verify(
     recipe: RecipeFile,
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the checks as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Check that a recipe trains right: against stock transformers, in its layout, and through a resume."""
     from treadle.api import checked
@@ -19,8 +20,12 @@ def verify(
     settings = checked(recipe, overrides or ())
     from treadle.checks.verify import run_checks
 
+    report(run_checks(settings), as_json)
+
+
+def report(coming: Iterable[Any], as_json: bool) -> None:
     checks = []
-    for check in run_checks(settings):
+    for check in coming:
         checks.append(check)
         typer.echo(f"{check.status:<8}{check.name:<12}{check.detail}", err=as_json)
     if as_json:

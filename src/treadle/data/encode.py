@@ -4,13 +4,14 @@ import inspect
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from transformers import AddedToken
 
 from treadle import hub
 from treadle.data.conversation import Conversation
@@ -44,6 +45,8 @@ class Encoder:
     vocabulary: int
     positions: int | None  # the longest sequence that the model was made for
     position_table: bool  # a longer one would not even run
+    mask: int | None = None  # diffusion's token, which no text may hold
+    new_tokens: tuple[int, ...] = ()  # those that the model has never seen
 
     @classmethod
     def load(cls, model: ModelSettings, data: DataSettings) -> Self:
@@ -88,6 +91,16 @@ class Encoder:
             positions=positions,
             position_table=not any(getattr(config, key, None) for key in COMPUTED_POSITION_KEYS),
         )
+
+    def with_mask(self, token: str) -> Self:
+        known = token in self.tokenizer.get_vocab()
+        if not known:
+            self.tokenizer.add_tokens([AddedToken(token, special=True, normalized=False)], special_tokens=True)
+        mask = self.tokenizer.convert_tokens_to_ids(token)
+        if mask in self.stop_ids:
+            raise InputError(f"objective.mask_token: {token} is a stop token")
+        new = () if known and mask < self.vocabulary else (mask,)
+        return replace(self, mask=mask, new_tokens=new, vocabulary=max(self.vocabulary, mask + 1))
 
     def encode(self, passages: Sequence[Passage]) -> Iterator[Encoded]:
         """Tokenise each text once, whole. A token is supervised if any of its characters is."""

@@ -17,6 +17,7 @@ from treadle.data.sample import Sample
 from treadle.kernels.layout import Layout
 
 Bundle = Sequence[Sample]  # samples with the same prefix, which is computed once; or one sample
+TILE = 256  # tokens in a segment of blocks
 
 
 @dataclass(frozen=True)
@@ -40,21 +41,26 @@ class Pack:
     @classmethod
     def of(cls, bundles: Sequence[Bundle], part: int = 0, parts: int = 1) -> Self:
         """Slice `part` of `parts` equal ones. No samples give a pack of padding, which changes nothing."""
-        segments: list[tuple[Sample, slice, int | None, int]] = []  # a stretch of a sample, its parent and its copies
+        segments: list[_Segment] = []
         for bundle in bundles:
-            start, parent = (bundle[0].prefix, len(segments)) if len(bundle) > 1 else (0, None)
-            segments += [(bundle[0], slice(0, start), None, len(bundle))] if start else []
-            segments += [(sample, slice(start, len(sample)), parent, 1) for sample in bundle]
+            segments += (
+                _branches(bundle, len(segments)) if bundle[0].blocks is None else _tiles(bundle[0], len(segments))
+            )
         real = sum(map(_cost, bundles))
         size = max(1, math.ceil(real / parts))
         if padding := size * parts - real:
-            segments.append((Sample.from_labels(np.zeros(padding), np.zeros(padding)), slice(0, padding), None, 0))
+            segments.append(_Segment(Sample.from_labels(np.zeros(padding), np.zeros(padding)), 0, padding, copies=0))
 
-        def joined(arrays: list[np.ndarray]) -> Tensor:
-            return torch.from_numpy(np.concatenate(arrays))
+        def joined(name: str) -> Tensor:
+            """Positions count up unless given. So do the blocks of padding, which then see little but themselves."""
+            given = ((s, getattr(s.sample, name)) for s in segments)
+            return torch.from_numpy(
+                np.concatenate([(np.arange(s.end) if a is None else a)[s.start : s.end] for s, a in given])
+            )
 
-        samples, lengths = tuple(itertools.chain(*bundles)), [span.stop - span.start for _, span, _, _ in segments]
-        weights = joined([sample.weights[span] for sample, span, _, _ in segments])
+        samples, lengths = tuple(itertools.chain(*bundles)), [segment.end - segment.start for segment in segments]
+        blocks = joined("blocks") if samples and samples[0].blocks is not None else None
+        weights = joined("weights")
         scored, here = weights.nonzero().squeeze(1), slice(part * size, (part + 1) * size)
         mine = slice(*torch.searchsorted(scored, torch.tensor([here.start, here.stop])).tolist())
         names = samples[0].values if samples else ()
@@ -62,13 +68,13 @@ class Pack:
             samples=samples,
             weights=weights[scored],
             owners=torch.repeat_interleave(torch.tensor([sample.trained for sample in samples], dtype=torch.int64)),
-            values={name: joined([sample.values[name] for sample in samples]) for name in names},
-            layout=Layout.of(lengths, [parent for _, _, parent, _ in segments], padding > 0),
-            tokens=joined([sample.tokens[span] for sample, span, _, _ in segments])[here].long(),
-            positions=joined([np.arange(span.start, span.stop) for _, span, _, _ in segments])[here],
-            copies=torch.from_numpy(np.repeat([copies for *_, copies in segments], lengths))[here],
+            values={name: torch.from_numpy(np.concatenate([s.values[name] for s in samples])) for name in names},
+            layout=Layout.of(lengths, [segment.parent for segment in segments], padding > 0, blocks),
+            tokens=joined("tokens")[here].long(),
+            positions=joined("positions")[here],
+            copies=torch.from_numpy(np.repeat([segment.copies for segment in segments], lengths))[here],
             scored=scored[mine] - here.start,
-            targets=joined([sample.targets[span] for sample, span, _, _ in segments])[scored[mine]].long(),
+            targets=joined("targets")[scored[mine]].long(),
             mine=mine,
         )
 
@@ -76,12 +82,46 @@ class Pack:
         """[targets] -> [samples]"""
         return values.new_zeros(len(self.samples)).index_add(0, self.owners, values)
 
-    def to(self, device: torch.device) -> Self:
+    def to(self, device: torch.device, layout: Layout | None = None) -> Self:
+        """`layout` is its own, if that is there already."""
         moved: dict[str, Any] = {
             name: value.to(device, non_blocking=True) for name, value in vars(self).items() if torch.is_tensor(value)
         }
         values = {name: value.to(device, non_blocking=True) for name, value in self.values.items()}
-        return dataclasses.replace(self, layout=self.layout.to(device), values=values, **moved)
+        return dataclasses.replace(self, layout=layout or self.layout.to(device), values=values, **moved)
+
+
+@dataclass(frozen=True)
+class _Segment:
+    sample: Sample
+    start: int
+    end: int
+    parent: int | None = None
+    copies: int = 1
+
+
+def _branches(bundle: Bundle, number: int) -> list[_Segment]:
+    """`number` is that of the first segment in the pack."""
+    if len(bundle) == 1:
+        return [_Segment(bundle[0], 0, len(bundle[0]))]
+    prefix = _Segment(bundle[0], 0, bundle[0].prefix, copies=len(bundle))
+    return [prefix, *(_Segment(sample, prefix.end, len(sample), number) for sample in bundle)]
+
+
+def _tiles(sample: Sample, number: int) -> list[_Segment]:
+    """The clean copy as a chain, and each stretch of the noisy copy as a child of the last clean tile that it needs."""
+    assert sample.blocks is not None
+    if len(sample) <= 2 * TILE:
+        return [_Segment(sample, 0, len(sample))]
+    noisy, block = sample.blocks % 2, sample.blocks // 2
+    tile = block // max(1, TILE // int(np.sum(sample.blocks == sample.blocks[-1])))
+    starts = [0, *(np.flatnonzero(np.diff(2 * tile + noisy)) + 1).tolist(), len(sample)]
+    clean = len(np.unique(tile[noisy == 0]))
+    parents = [min(int(tile[start] + noisy[start]), clean) - 1 for start in starts[:-1]]
+    return [
+        _Segment(sample, start, end, None if parent < 0 else number + parent)
+        for (start, end), parent in zip(itertools.pairwise(starts), parents, strict=True)
+    ]
 
 
 @dataclass(frozen=True)

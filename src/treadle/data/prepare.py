@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice, pairwise
 
 from treadle.data.conversation import Conversation
@@ -24,7 +24,8 @@ BATCH_ROWS = 512
 EXAMPLES = 3
 
 UNREADABLE, MALFORMED, REFUSED, UNKNOWN_ID = "unreadable", "malformed", "refused by the template", "unknown token id"
-BAD = (UNREADABLE, MALFORMED, REFUSED, UNKNOWN_ID)  # these stop the run unless data.bad_rows is drop
+MASKED = "mask token in the text"
+BAD = (UNREADABLE, MALFORMED, REFUSED, UNKNOWN_ID, MASKED)  # these stop the run unless data.bad_rows is drop
 
 UNTEMPLATED = "prompt without the chat template"
 RAW_PROMPT = "asked without the chat template"
@@ -160,7 +161,9 @@ def _render(where: str, row: Row | BadRow, layout: Layout | PromptLayout | None,
                 if isinstance(encoder.template, str):
                     raise InputError(f"{where}: this is a conversation, but {encoder.template}")
                 stage = REFUSED
-                work.passages = find_passages(record, encoder.template)
+                work.passages = find_passages(
+                    record if encoder.mask is None else _last_answer(record), encoder.template
+                )
                 shown = "".join(passage.text for passage in work.passages[:1])
                 work.notes = {
                     "extra sequence": len(work.passages) > 1,
@@ -195,6 +198,13 @@ def _render(where: str, row: Row | BadRow, layout: Layout | PromptLayout | None,
     except BadRow as problem:
         return _Work(where, reason=stage, detail=str(problem))
     return work
+
+
+def _last_answer(conversation: Conversation) -> Conversation:
+    """Diffusion has one prompt and one response."""
+    last = max((index for index, message in enumerate(conversation.messages) if message.weight), default=0)
+    *earlier, answer = conversation.messages[: last + 1]
+    return replace(conversation, messages=(*(replace(message, weight=0) for message in earlier), answer))
 
 
 def _unshown(function: Row, text: str) -> bool:
@@ -232,6 +242,8 @@ def _fit(work: _Work, data: DataSettings, encoder: Encoder) -> tuple[str, str]:
         return "no supervised token", "nothing in it is supervised"
     if (top := max(max(sample.tokens.max(), sample.targets.max()) for sample in samples)) >= encoder.vocabulary:
         return UNKNOWN_ID, f"the token id {top} is outside the model's vocabulary of {encoder.vocabulary:,}"
+    if encoder.mask is not None and any(encoder.mask in sample.tokens for sample in samples):
+        return MASKED, f"it holds {encoder.tokenizer.decode([encoder.mask])}, which is objective.mask_token"
     if (longest := max(map(len, samples))) > limit:
         detail = f"{longest:,} tokens, and data.max_length is {limit:,}"
         if data.overlong == "drop":

@@ -52,7 +52,7 @@ def printable(text: str) -> str:
 
 def read_rows(raw: bytes, name: str) -> Iterator[tuple[int, Row | BadRow]]:
     """Each row with its number: the line in JSONL, the place in an array. A file beyond mending raises."""
-    text = _decode(raw, name)
+    text = decode(raw, name)
     start = _skip(text, 0)
     if text.startswith("[", start):
         return _array(text, start + 1, name)
@@ -69,7 +69,7 @@ def parse_json(text: str) -> Any:
         raise BadRow(_explain(error, lines=False)) from None
 
 
-def _decode(raw: bytes, name: str) -> str:
+def decode(raw: bytes, name: str) -> str:
     for magic, container in OTHER_CONTAINERS.items():
         if raw.startswith(magic):
             raise InputError(f"{name}: this is a {container} file, and only JSON and JSONL are read")

@@ -20,6 +20,8 @@ class Sample:
     prefix: int = 0  # leading tokens, without targets, that other samples of its step may begin with too
     # For the objective: each has one number for each target, or one for the sample.
     values: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
+    positions: NDArray[np.int64] | None = None  # [length], if they are not 0, 1, 2, ...
+    blocks: NDArray[np.int64] | None = None  # [length], if attention goes by blocks: see `Layout`
 
     @classmethod
     def from_labels(cls, tokens: ArrayLike, weights: ArrayLike, labels: ArrayLike | None = None) -> Self:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -12,6 +12,7 @@ from treadle.data.sample import Sample
 from treadle.recipe.settings import Recipe
 
 Position = dict[str, Any]  # JSON
+Vary = Callable[[Sample, int, int], list[Sample]]  # what a row becomes, given the epoch and the row's number
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,9 @@ class DataSource:
 
     independent = True
 
-    def __init__(self, samples: Sequence[Sample], recipe: Recipe) -> None:
+    def __init__(self, samples: Sequence[Sample], recipe: Recipe, vary: Vary | None = None) -> None:
         self.samples, self.recipe = samples, recipe
+        self.vary: Vary = vary or (lambda sample, epoch, index: [sample])
         self.total = recipe.train.steps or self._steps_in(recipe.train.epochs or 1)
 
     def steps(self, position: Position | None) -> Iterator[Step]:
@@ -68,7 +70,8 @@ class DataSource:
             order = self._order(epoch)
             for end in self._ends(order):
                 if end > done:
-                    yield Step([self.samples[i] for i in order[done:end]], {"epoch": epoch, "sample": end})
+                    samples = [sample for i in order[done:end] for sample in self.vary(self.samples[i], epoch, i)]
+                    yield Step(samples, {"epoch": epoch, "sample": end})
                     done = end
             done = 0
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -30,21 +30,24 @@ Attend = Callable[[Tensor, Tensor, Tensor, Layout, Rule], Tensor]
 
 def reference(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
     key, value = repeated(key, query.shape[1]), repeated(value, query.shape[1])
-    rule = rule if rule.sinks is None else replace(rule, sinks=rule.sinks[:, None])
-    segments = _segments(layout, query, key, value)
-    return _joined(
-        [explicit(q, k, v, visible(q.shape[2], k.shape[2], rule.window, q.device), rule) for q, k, v in segments]
-    )
+    results = []
+    for index, (q, k, v) in enumerate(_segments(layout, query, key, value)):
+        if layout.blocks is None:
+            mask = visible(q.shape[2], k.shape[2], rule.window, q.device)
+        else:
+            mask = layout.block_masks(torch.float32)[index] == 0
+        results.append(explicit(q, k, v, mask, rule, sinks=(-1, 1)))
+    return _joined(results)
 
 
-def explicit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: Rule) -> Tensor:
-    """The formula, on [batch, heads, length, size]. Here the sinks are [heads, 1 or queries]."""
+def explicit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: Rule, sinks: tuple[int, int]) -> Tensor:
+    """The formula, on [batch, heads, length, size]. `sinks` is their shape along the two middle dimensions."""
     scores = (q @ k.mT).float() * rule.scale
     if rule.cap:
         scores = rule.cap * torch.tanh(scores / rule.cap)
     scores = scores.masked_fill(~mask, -torch.inf)
     if rule.sinks is not None:
-        scores = torch.cat([scores, rule.sinks.float()[..., None].expand(*scores.shape[:-1], 1)], dim=-1)
+        scores = torch.cat([scores, rule.sinks.float().view(*sinks, 1).expand(*scores.shape[:-1], 1)], dim=-1)
     return F.dropout(scores.softmax(-1)[..., : k.shape[2]], rule.dropout).to(v.dtype) @ v
 
 
@@ -56,13 +59,14 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) 
         key, value = repeated(key, query.shape[1]), repeated(value, query.shape[1])
     results = []
     with torch.autocast(query.device.type, enabled=False):
-        for q, k, v in _segments(layout, query, key, value):
+        for index, (q, k, v) in enumerate(_segments(layout, query, key, value)):
+            mask = None if layout.blocks is None else layout.block_masks(q.dtype)[index]
             # With more keys than queries, is_causal would align their starts, and not their ends.
-            plain = q.shape[2] == k.shape[2] <= (rule.window or k.shape[2])
-            mask = None if plain else visible(q.shape[2], k.shape[2], rule.window, q.device)
+            if mask is None and not q.shape[2] == k.shape[2] <= (rule.window or k.shape[2]):
+                mask = visible(q.shape[2], k.shape[2], rule.window, q.device)
             results.append(
                 F.scaled_dot_product_attention(
-                    q, k, v, mask, rule.dropout, is_causal=plain, scale=rule.scale, enable_gqa=on_cpu
+                    q, k, v, mask, rule.dropout, is_causal=mask is None, scale=rule.scale, enable_gqa=on_cpu
                 )
             )
     return _joined(results).to(dtype)
@@ -99,12 +103,16 @@ class Call:
     key_heads: int = 1
 
 
-def obstacles(calls: list[Call], device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
+def obstacles(
+    calls: list[Call], device: torch.device, dtype: torch.dtype, blocks: bool = False
+) -> dict[str, str | None]:
     special = None
     if any(call.rule.cap or call.rule.sinks is not None for call in calls):
         special = "the model caps its attention scores or has attention sinks"
     flash = special
-    if device.type != "cuda" or dtype != torch.bfloat16:
+    if blocks:
+        flash = "it cannot attend by blocks"
+    elif device.type != "cuda" or dtype != torch.bfloat16:
         flash = "it needs CUDA and bf16"
     elif torch.cuda.get_device_capability(device) < (8, 0):
         flash = "it needs an Ampere GPU or later"

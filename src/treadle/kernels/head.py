@@ -15,10 +15,11 @@ FLOOR = -1e30  # for a log-probability of -inf, whose product with its probabili
 
 @dataclass(frozen=True)
 class Scores:
-    """Each is [targets], fp32 and differentiable."""
+    """Each is [targets], in fp32."""
 
     log_probs: Tensor
     entropy: Tensor
+    correct: Tensor  # 1 where the target is the likeliest token, and else 0
 
 
 class Head(Protocol):
@@ -49,7 +50,11 @@ class ReferenceHead:
     def scores(self, temperature: float = 1.0) -> Scores:
         log_probs = (self.logits.float() / temperature).log_softmax(-1)
         entropy = -(log_probs.exp() * log_probs.clamp(min=FLOOR)).sum(-1)
-        return Scores(log_probs.gather(1, self.targets[:, None]).squeeze(1), entropy)
+        return Scores(
+            log_probs.gather(1, self.targets[:, None]).squeeze(1),
+            entropy,
+            (log_probs.argmax(-1) == self.targets).float(),
+        )
 
     def cross_entropy(self, weights: Tensor) -> Tensor:
         return (weights * F.cross_entropy(self.logits.float(), self.targets, reduction="none")).sum()
@@ -118,19 +123,21 @@ class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: ChunkedHead) -> tuple[Tensor, ...]:
         low = weight.to(hidden.dtype)
-        picked, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        picked, entropy, correct = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
         for rows in head.chunks():
             ctx.last = log_probs = None  # before the next chunk's are made
             ctx.last = log_probs, _ = head.log_softmax(rows, low)
             picked[rows] = log_probs.gather(1, head.targets[rows, None]).squeeze(1)
+            correct[rows] = log_probs.argmax(-1) == head.targets[rows]
             entropy[rows] = -log_probs.exp().mul_(log_probs.clamp_(min=FLOOR)).sum(-1)
         ctx.head = head
         ctx.save_for_backward(entropy)
         ctx.set_materialize_grads(False)
-        return picked, entropy
+        ctx.mark_non_differentiable(correct)
+        return picked, entropy, correct
 
     @staticmethod
-    def backward(ctx: Any, of_picked: Tensor | None, of_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, of_picked: Tensor | None, of_entropy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         head, (entropy,) = ctx.head, ctx.saved_tensors
         grads = _Gradients(head, ctx.needs_input_grad)
         of_picked = torch.zeros_like(entropy) if of_picked is None else of_picked

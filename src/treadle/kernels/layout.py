@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +16,10 @@ class Layout:
 
     Kernels need not know of ancestors. Each segment is given the keys of its whole path, laid end to end, and its
     queries are the last of them.
+
+    Diffusion attends by blocks, both ways. A token's label is twice its block's number, plus 1 in the noisy copy. Among
+    the keys of its path it sees those of its own label, and the earlier clean blocks. A segment then holds several
+    blocks: one for each would repeat the keys of a long sample too often.
     """
 
     lengths: tuple[int, ...]
@@ -24,28 +28,56 @@ class Layout:
     key_bounds: Tensor
     paths: Tensor | None  # [sum(key_lengths)], the place of each of those keys. None if all segments are roots
     padded: bool  # the last segment is padding
+    blocks: Tensor | None = None  # [tokens], those labels
+    _masks: dict[torch.dtype, list[Tensor]] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, lengths: Sequence[int], parents: Sequence[int | None] = (), padded: bool = False) -> Self:
+    def of(
+        cls,
+        lengths: Sequence[int],
+        parents: Sequence[int | None] = (),
+        padded: bool = False,
+        blocks: Tensor | None = None,
+    ) -> Self:
         """A parent comes before its children."""
         bounds = _bounds(lengths)
         if all(parent is None for parent in parents):
-            return cls(tuple(lengths), bounds, tuple(lengths), bounds, None, padded)
+            return cls(tuple(lengths), bounds, tuple(lengths), bounds, None, padded, blocks)
         paths: list[Tensor] = []
         for own, parent in zip(torch.arange(sum(lengths)).split(list(lengths)), parents, strict=True):
             paths.append(own if parent is None else torch.cat([paths[parent], own]))
         key_lengths = tuple(map(len, paths))
-        return cls(tuple(lengths), bounds, key_lengths, _bounds(key_lengths), torch.cat(paths), padded)
+        return cls(tuple(lengths), bounds, key_lengths, _bounds(key_lengths), torch.cat(paths), padded, blocks)
 
     def along_paths(self, keys: Tensor) -> Tensor:
         return keys if self.paths is None else keys.index_select(0, self.paths)
 
+    def block_masks(self, dtype: torch.dtype) -> list[Tensor]:
+        """Additive, [queries, keys] for each segment. They are built on the device, once for all layers."""
+        assert self.blocks is not None
+        if dtype not in self._masks:
+            pairs = zip(
+                self.blocks[:, None].split(self.lengths),
+                self.along_paths(self.blocks).split(self.key_lengths),
+                strict=True,
+            )
+            seen = ((k == q) | ((k % 2 == 0) & (k // 2 < q // 2)) for q, k in pairs)
+            self._masks[dtype] = [torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf) for mask in seen]
+        return self._masks[dtype]
+
+    def same_as(self, other: "Layout") -> bool:
+        """Both on the host."""
+        pairs = (self.paths, other.paths), (self.blocks, other.blocks)
+        alike = (self.lengths, self.padded) == (other.lengths, other.padded)
+        return alike and all(a is b if a is None or b is None else torch.equal(a, b) for a, b in pairs)
+
     def to(self, device: torch.device) -> Self:
-        bounds = self.bounds.to(device, non_blocking=True)
+        moved: dict[str, Any] = {
+            name: value.to(device, non_blocking=True) for name, value in vars(self).items() if torch.is_tensor(value)
+        }
         if self.paths is None:
-            return dataclasses.replace(self, bounds=bounds, key_bounds=bounds)
-        key_bounds, paths = (tensor.to(device, non_blocking=True) for tensor in (self.key_bounds, self.paths))
-        return dataclasses.replace(self, bounds=bounds, key_bounds=key_bounds, paths=paths)
+            moved["key_bounds"] = moved["bounds"]
+        return dataclasses.replace(self, _masks={}, **moved)
 
 
 def _bounds(lengths: Sequence[int]) -> Tensor:

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from treadle import hub
 from treadle.errors import TreadleError
-from treadle.models import lora
+from treadle.llada2 import TYPES, is_llada2
+from treadle.models import llada2, lora
 from treadle.models.stock import Model, stored_names, tensors_of
 from treadle.models.storage import (
     Entry,
@@ -28,6 +29,7 @@ from treadle.models.storage import (
     read_whole,
     write_file,
 )
+from treadle.models.tokens import ROWS
 from treadle.models.weights import SourceModel
 from treadle.recipe.settings import LoraSettings, ModelSettings
 
@@ -45,8 +47,13 @@ class Trained:
 
     def write_adapter(self, out: Path, base: ModelSettings, dtype: torch.dtype | None) -> None:
         assert self.adapter is not None
+        rows = {name.removesuffix(ROWS): list(self.source.new_tokens) for name in self.tensors if name.endswith(ROWS)}
         config = lora.peft_config(
-            self._skeleton, self.adapter, base_model_name_or_path=base.name, revision=base.revision
+            self._skeleton,
+            self.adapter,
+            base_model_name_or_path=base.name,
+            revision=base.revision,
+            trainable_token_indices=rows or None,
         )
         config.inference_mode = True
         config.save_pretrained(out)
@@ -55,8 +62,11 @@ class Trained:
         shapes = {key: (extent(pieces), kind) for key, pieces in keys.items()}
         write_file(out / "adapter_model.safetensors", shapes, lambda key: [_cast(key, read_whole(keys[key]), kind)], {})
 
-    def write_model(self, out: Path, dtype: torch.dtype | None) -> None:
-        """The source's files, names and ties, with adapters merged. Tensors that were not trained are copied."""
+    def write_model(self, out: Path, dtype: torch.dtype | None, experts: str | None = None) -> None:
+        """The source's files, names and ties, with adapters merged. Tensors that were not trained are copied.
+
+        `experts` is the layout of a LLaDA2 model's.
+        """
         for pattern in hub.SMALL_FILES:
             for file in self.source.folder.glob(pattern):
                 if file.name != INDEX and not (out / file.name).exists() and not file.name.startswith("chat_template"):
@@ -64,8 +74,11 @@ class Trained:
         if self.source.pieces is None:
             self._write_through_transformers(out, dtype)
             return
-        homes = {piece.entry: (name, piece) for name, pieces in self.source.pieces.items() for piece in pieces}
-
+        stored = places = self.source.pieces
+        if is_llada2(self.source.config):
+            places = llada2.arranged(self._skeleton, stored, merged=experts == "merged")
+        homes = {piece.entry: (name, piece) for name, pieces in places.items() for piece in pieces}
+        readable = {piece.entry for pieces in stored.values() for piece in pieces}
         buffers = dict(self._skeleton.named_buffers())
 
         def kind(entry: Entry) -> torch.dtype:
@@ -75,37 +88,43 @@ class Trained:
             buffer = entry in homes and homes[entry][0] in buffers
             return torch.promote_types(dtype, entry.dtype) if buffer else dtype
 
-        def produce(entries: dict[str, Entry], key: str) -> Iterator[Tensor]:
-            entry = entries[key]
-            for band in bands(entry.shape):
-                original = functools.partial(entry.read, band)
-                if entry not in homes:
-                    yield original().to(kind(entry))
-                    continue
-                name, piece = homes[entry]
-                stacked, shape = len(piece.offset) - len(band), tuple(span.stop - span.start for span in band)
-                starts = [0] * stacked + [span.start for span in band]
-                offset = tuple(map(operator.add, piece.offset, starts))
-                yield _cast(key, self._value(name, offset, (1,) * stacked + shape, original).view(shape), kind(entry))
+        def values(entry: Entry, band: tuple[slice, ...]) -> Tensor:
+            if entry not in homes:
+                return entry.read(band).to(kind(entry))
+            name, piece = homes[entry]
+            stacked, shape = len(piece.offset) - len(band), tuple(span.stop - span.start for span in band)
+            offset = tuple(map(operator.add, piece.offset, [0] * stacked + [span.start for span in band]))
+            size = (1,) * stacked + shape
+            original = (
+                functools.partial(entry.read, band) if entry in readable else lambda: _read(stored[name], offset, size)
+            )
+            return _cast(entry.key, self._value(name, offset, size, original).view(shape), kind(entry))
 
-        files: dict[str, dict[str, Entry]] = defaultdict(dict)
-        for entry in self.source.entries:
-            files[entry.file.name][entry.key] = entry
-        for name, entries in files.items():
-            shapes = {key: (entry.shape, kind(entry)) for key, entry in entries.items()}
-            write_file(out / name, shapes, functools.partial(produce, entries), {})
+        def produce(tensors: dict[str, list[Entry]], key: str) -> Iterator[Tensor]:
+            return (values(part, band) for part in tensors[key] for band in bands(part.shape))
+
+        files: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+        for entry in sorted([*homes, *self.source.spare], key=lambda entry: (entry.key, entry.start or 0)):
+            files[entry.file.name][entry.key].append(entry)
+        for name, tensors in files.items():
+            shapes = {key: (_joined_shape(parts), kind(parts[0])) for key, parts in tensors.items()}
+            write_file(out / name, shapes, functools.partial(produce, tensors), {})
         _write_index(out)
-        self._correct_config(out / "config.json", dtype)
+        self._correct_config(out / "config.json", dtype, experts)
 
     def _value(self, name: str, offset: Shape, size: Shape, original: Callable[[], Tensor]) -> Tensor:
         if name in self.tensors:
-            value = torch.empty(size, dtype=self.tensors[name][0].entry.dtype)
-            read_into(value, offset, self.tensors[name])
-            return value
+            return _read(self.tensors[name], offset, size)
         if self.adapter is None:
             return original()
         module = name.removesuffix(".weight") + "."
         adapters = {key: read_whole(pieces) for key, pieces in self.tensors.items() if key.startswith(module)}
+        if (rows := adapters.get(module[:-1] + ROWS)) is not None:
+            value = original().float()
+            for token, row in zip(self.source.new_tokens, rows, strict=True):
+                if offset[0] <= token < offset[0] + size[0]:
+                    value[token - offset[0]] = row
+            return value
         return lora.merged(original(), name, adapters, self._skeleton, self.adapter, offset)
 
     @functools.cached_property
@@ -130,8 +149,12 @@ class Trained:
             write_file(out / "model-spare.safetensors", shapes, lambda key: [spare[key].read()], {})
             _write_index(out)
 
-    def _correct_config(self, path: Path, dtype: torch.dtype | None) -> None:
+    def _correct_config(self, path: Path, dtype: torch.dtype | None, experts: str | None) -> None:
         config = json.loads(path.read_bytes())
+        if is_llada2(self.source.config):
+            config["model_type"] = TYPES[experts or "per-expert"]
+        if self.source.new_tokens:
+            (config.get("text_config") or config)["vocab_size"] = self.source.config.get_text_config().vocab_size
         config.pop("quantization_config", None)  # fp8 weights have been widened
         for part in (config, config.get("text_config") or {}):
             if dtype:
@@ -140,6 +163,16 @@ class Trained:
             if part.get("tie_word_embeddings"):
                 part["tie_word_embeddings"] = self.source.config.tie_word_embeddings
         path.write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _read(pieces: list[Piece], offset: Shape, size: Shape) -> Tensor:
+    value = torch.empty(size, dtype=pieces[0].entry.dtype)
+    read_into(value, offset, pieces)
+    return value
+
+
+def _joined_shape(parts: list[Entry]) -> Shape:
+    return (sum(part.shape[0] for part in parts), *parts[0].shape[1:]) if parts[0].shape else ()
 
 
 def _write_index(out: Path) -> None:

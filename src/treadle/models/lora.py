@@ -2,7 +2,7 @@
 
 import difflib
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from treadle.errors import InputError
 from treadle.models.moe import experts_of
 from treadle.models.stock import Model, layers_of
 from treadle.models.storage import Shape, region
+from treadle.models.tokens import train_rows
 from treadle.recipe.settings import LoraSettings
 
 A, B = ".lora_A.weight", ".lora_B.weight"
@@ -39,7 +40,7 @@ def peft_config(model: Model, settings: LoraSettings, **more: Any) -> Any:
     )
 
 
-def add_adapters(model: Model, settings: LoraSettings) -> str:
+def add_adapters(model: Model, settings: LoraSettings, new_tokens: Sequence[int] = ()) -> str:
     """Freeze the model and adapt its targets. Returns a line that says what was adapted."""
     from peft import inject_adapter_in_model
 
@@ -52,7 +53,10 @@ def add_adapters(model: Model, settings: LoraSettings) -> str:
         )
     kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
     frozen = "; routers and stacked experts stay frozen" if experts_of(model) else ""
-    return f"rank {settings.rank} on {len(names)} layers ({kinds}){frozen}"
+    if new_tokens:
+        train_rows(model, new_tokens)
+    rows = ", and the rows of the new tokens" if new_tokens else ""
+    return f"rank {settings.rank} on {len(names)} layers ({kinds}){rows}{frozen}"
 
 
 @contextmanager

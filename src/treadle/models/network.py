@@ -1,5 +1,6 @@
 """A stock model, run on a pack up to the head."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from treadle.kernels.head import ChunkedHead, Head, ReferenceHead, Squash
 from treadle.kernels.layout import Layout
 from treadle.models.attention import PACKED, attending
 from treadle.models.stock import Model
+from treadle.models.tokens import weight_of
 
 # A pack's share of the step's loss. A pipeline stage before the last has no head.
 Score = Callable[[Pack, Head | None], Tensor]
@@ -27,11 +29,13 @@ def intercepting(module: nn.Module, answer: Tensor) -> Iterator[list[Tensor]]:
         inputs.append(hidden)
         return answer
 
+    own = {name: value for name, value in vars(module).items() if name == "forward"}
     vars(module)["forward"] = forward
     try:
         yield inputs
     finally:
         del vars(module)["forward"]
+        vars(module).update(own)
 
 
 def run_stock(model: Model, pack: Pack, attend: Attend | None) -> Any:
@@ -48,6 +52,14 @@ def run_flat(model: Model, tokens: Tensor, positions: Tensor, layout: Layout, at
         return model(
             input_ids=tokens[None], position_ids=positions[None], attention_mask=everything, use_cache=False, **more
         )
+
+
+def logits_at(
+    model: Model, tokens: Tensor, positions: Tensor, layout: Layout, attend: Attend, places: Tensor
+) -> Tensor:
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        return run_flat(model, tokens, positions, layout, attend, logits_to_keep=places).logits[0]
+    return run_flat(model, tokens, positions, layout, attend).logits[0, places]
 
 
 def lower_stream(model: Model, dtype: torch.dtype) -> None:
@@ -87,4 +99,4 @@ class Network(nn.Module):
         if not self.has_head or self.squash is None:
             return None
         hidden = inputs[0].squeeze(0).index_select(0, pack.scored).to(self.dtype)
-        return ChunkedHead(hidden, pack.targets, linear.weight, linear.bias, self.squash)
+        return ChunkedHead(hidden, pack.targets, weight_of(linear), linear.bias, self.squash)

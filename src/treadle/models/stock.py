@@ -65,6 +65,14 @@ def stored_names(model: Model) -> dict[str, str]:
     }
 
 
+def twin(module: nn.Module, **attributes: Any) -> Any:
+    """The same class and settings, with some weights or children replaced."""
+    other = object.__new__(type(module))  # FSDP's classes cannot be copied in the usual way
+    vars(other).update(vars(module) | attributes)
+    vars(other).pop("forward", None)
+    return other
+
+
 def lower_frozen(model: Model, dtype: torch.dtype) -> None:
     """Matrices that are not trained are held in the compute dtype."""
     frozen = [weight for weight in model.parameters() if not weight.requires_grad and weight.ndim > 1]

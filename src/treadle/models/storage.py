@@ -42,7 +42,7 @@ DTYPES = {
 
 @dataclass(frozen=True)
 class Entry:
-    """One tensor in one file."""
+    """One tensor in one file, or a run of its rows."""
 
     file: Path
     key: str
@@ -50,8 +50,12 @@ class Entry:
     dtype: torch.dtype
     scales: "Entry | None" = None  # it is stored in fp8, with one of these for each `block` of it
     block: Shape = ()
+    start: int | None = None  # it is only some rows of the stored tensor, from this one on
 
     def read(self, region: tuple[slice, ...] = ()) -> Tensor:
+        if self.start is not None:
+            first, end, _ = (region[0] if region else slice(None)).indices(self.shape[0])
+            region = (slice(self.start + first, self.start + end), *region[1:])
         # Opened anew each time: the pages of a mapped file count as this process's memory until it is closed.
         with safe_open(self.file, "pt") as file:
             values = file.get_slice(self.key)[region] if region else file.get_tensor(self.key)

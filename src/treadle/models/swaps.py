@@ -13,7 +13,7 @@ from treadle.kernels.elementwise import rms_norm, swiglu
 from treadle.kernels.slots import Kernels, choose
 from treadle.models.moe import experts_of
 from treadle.models.probe import Traits
-from treadle.models.stock import Model, layers_of
+from treadle.models.stock import Model, layers_of, twin
 from treadle.recipe.settings import KernelSettings
 
 Forward = Callable[..., Any]
@@ -25,7 +25,7 @@ def wrap_forward(module: nn.Module, wrapper: Forward) -> None:
 
 
 def fill_slots(
-    model: Model, traits: Traits, wanted: KernelSettings, device: torch.device, dtype: torch.dtype
+    model: Model, traits: Traits, wanted: KernelSettings, device: torch.device, dtype: torch.dtype, blocks: bool = False
 ) -> Kernels:
     def swap(slot: str, match: Callable[[nn.Module], Forward | None]) -> str:
         found = {module: forward for module in model.modules() if (forward := match(module))}
@@ -35,7 +35,7 @@ def fill_slots(
             vars(module)["forward"] = forward
         return entry
 
-    packed = attention.obstacles(traits.calls, device, dtype)
+    packed = attention.obstacles(traits.calls, device, dtype, blocks)
     if traits.unpackable:
         packed = dict.fromkeys(packed, f"the model cannot be packed: {traits.unpackable}")
     unusual = None if traits.squash else "the model's head is more than a linear layer, a scale and a cap"
@@ -78,18 +78,10 @@ def add_rows_in_place(embedding: Any) -> None:
 
         table = weight.detach().requires_grad_()
         table.register_post_accumulate_grad_hook(add)
-        return _twin(embedding, weight=table, sparse=True).forward(*args, **kwargs)
+        return twin(embedding, weight=table, sparse=True).forward(*args, **kwargs)
 
     if embedding.weight.requires_grad:
         vars(embedding)["forward"] = forward
-
-
-def _twin(module: nn.Module, **attributes: Any) -> Any:
-    """The same class and settings, with some weights or children replaced."""
-    twin = object.__new__(type(module))  # FSDP's classes cannot be copied in the usual way
-    vars(twin).update(vars(module) | attributes)
-    vars(twin).pop("forward", None)
-    return twin
 
 
 def _trial(width: int) -> Tensor:
@@ -97,9 +89,9 @@ def _trial(width: int) -> Tensor:
     return torch.linspace(-1, 2, width) * torch.tensor([1e-3, 1, 50]).view(1, 3, 1)
 
 
-def _agrees(twin: Any, x: Tensor, expected: Tensor) -> bool:
+def _agrees(module: Any, x: Tensor, expected: Tensor) -> bool:
     try:
-        return torch.allclose(twin.forward(x), expected, rtol=1e-5, atol=1e-6)
+        return torch.allclose(module.forward(x), expected, rtol=1e-5, atol=1e-6)
     except (TypeError, RuntimeError, ValueError, AssertionError):  # it takes other arguments or shapes
         return False
 
@@ -116,9 +108,9 @@ def _fused_norm(module: Any) -> Forward | None:
         return None
     assert eps is not None
     x, weight = _trial(len(module.weight)), torch.linspace(0.5, 1.5, len(module.weight))
-    if _agrees(_twin(module, weight=weight), x, rms_norm(x, weight, eps)):
+    if _agrees(twin(module, weight=weight), x, rms_norm(x, weight, eps)):
         return lambda hidden_states: rms_norm(hidden_states, module.weight, eps)
-    if _agrees(_twin(module, weight=weight), x, rms_norm(x, 1 + weight, eps)):  # Gemma's
+    if _agrees(twin(module, weight=weight), x, rms_norm(x, 1 + weight, eps)):  # Gemma's
         return lambda hidden_states: rms_norm(hidden_states, 1 + module.weight.float(), eps)
     return None
 
@@ -128,7 +120,7 @@ def _fused_mlp(module: Any) -> Forward | None:
     if {name for name, _ in module.named_children()} != {*projections, "act_fn"} or not _takes_one_input(module):
         return None
     x = _trial(8) / 4
-    if not _agrees(_twin(module, training=True, **projections), x, swiglu(-x, x.exp2()).asinh()):
+    if not _agrees(twin(module, training=True, **projections), x, swiglu(-x, x.exp2()).asinh()):
         return None
     return lambda hidden_states: module.down_proj(
         swiglu(module.gate_proj(hidden_states), module.up_proj(hidden_states))
@@ -150,7 +142,7 @@ def _fill_experts(model: Model, wanted: str, device: torch.device, dtype: torch.
 
     def lowered(stack: nn.Module, hidden: Tensor, *routing: Any, **named: Any) -> Tensor:
         weights = {name: weight.to(dtype) for name, weight in stack.named_parameters(recurse=False)}
-        return _twin(stack, **weights).forward(hidden.to(dtype), *routing, **named)
+        return twin(stack, **weights).forward(hidden.to(dtype), *routing, **named)
 
     def in_own_dtype(router: Any, forward: Forward, hidden: Tensor) -> Any:
         with torch.autocast(device.type, enabled=False):

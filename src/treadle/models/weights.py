@@ -3,9 +3,11 @@
 The mapping comes from transformers' own conversion rules, and serves both ways: to load slices and to export.
 """
 
+import copy
 import hashlib
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,8 +21,11 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from treadle import hub
 from treadle.errors import InputError
-from treadle.models.stock import Model, fp8_block, skeleton, stored_names, tensors_of
+from treadle.llada2 import is_llada2
+from treadle.models import llada2
+from treadle.models.stock import Model, allocate, fp8_block, lower_frozen, skeleton, stored_names, tensors_of
 from treadle.models.storage import Entry, Piece, Shape, extent, read_header, read_into, region
+from treadle.models.tokens import ends_of, with_new_rows
 from treadle.recipe.settings import ModelSettings
 
 
@@ -33,6 +38,7 @@ class SourceModel:
     spare: list[Entry]  # those that the model's class does not hold
     # By stored name. None if transformers must rearrange the tensors, which it does with the whole model in memory.
     pieces: dict[str, list[Piece]] | None
+    new_tokens: tuple[int, ...] = ()
 
     @classmethod
     def open(cls, settings: ModelSettings) -> Self:
@@ -41,7 +47,7 @@ class SourceModel:
         folder = hub.fetch(settings, weights=True)
         entries = [entry for path in _weight_files(folder) for entry in read_header(path)[0]]
         entries = _with_scales(entries, block) if (block := fp8_block(config)) else entries
-        placed, spare = _place(model, entries)
+        placed, spare = (llada2.place(model, entries, folder), []) if is_llada2(config) else _place(model, entries)
         if placed is None:
             return cls(folder, config, settings.trust_remote_code, entries, spare, None)
         if _stored_untied(model, placed):
@@ -62,7 +68,33 @@ class SourceModel:
     def skeleton(self) -> Model:
         return skeleton(self.config, self.trust_remote_code)
 
+    def with_tokens(self, tokens: Sequence[int]) -> Self:
+        """The model with rows for these new tokens. It grows only if they lie outside it."""
+        if not tokens:
+            return self
+        if self.pieces is None:
+            raise InputError("model.name: treadle cannot add a token to a model whose tensors transformers rearranges")
+        config, ends = copy.deepcopy(self.config), ends_of(self.skeleton())
+        size = config.get_text_config().vocab_size = max(config.get_text_config().vocab_size, max(tokens) + 1)
+        pieces = {
+            name: [part for piece in stored for part in with_new_rows(piece.entry, tokens, size)]
+            for name, stored in self.pieces.items()
+            if name.rpartition(".")[0] in ends
+        }
+        return replace(self, config=config, pieces=self.pieces | pieces, new_tokens=tuple(tokens))
+
+    def new_rows(self, module: str) -> Tensor:
+        """The new tokens' first values in the embedding or the head."""
+        rows = {piece.offset[0]: piece for piece in (self.pieces or {})[f"{module}.weight"]}
+        return torch.cat([rows[token].entry.read() for token in self.new_tokens])
+
     def load_whole(self, dtype: torch.dtype | str = "auto") -> Model:
+        if isinstance(dtype, torch.dtype) and (is_llada2(self.config) or self.new_tokens):  # transformers cannot
+            model, cpu = self.skeleton().requires_grad_(False), torch.device("cpu")
+            lower_frozen(model, dtype)
+            allocate(model, cpu, cpu)
+            self.fill([(name, tensor, (0,) * tensor.ndim) for name, tensor in tensors_of(model)])
+            return model
         model, report = AutoModelForCausalLM.from_pretrained(
             self.folder,
             dtype=dtype,

@@ -23,6 +23,8 @@ class Needs:
     reference: bool = False  # the frozen starting model
     dropout: bool = True
     balance: bool = True  # a mixture's balance loss, unless the recipe says otherwise
+    blocks: bool = False  # attention by blocks, both ways
+    every_gradient: bool = False  # a trained weight that gets none is an error
     family: int = 1  # samples that share a prefix
 
 

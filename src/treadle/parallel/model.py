@@ -8,13 +8,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from treadle.data.pack import Pack
+from treadle.errors import RankError
 from treadle.kernels.head import Head
+from treadle.kernels.layout import Layout
 from treadle.models import lora
 from treadle.models.moe import Routing
 from treadle.models.network import Network, Score
 from treadle.models.stock import allocate, stored_names, tensors_of
 from treadle.models.storage import region
 from treadle.models.swaps import add_rows_in_place, recompute_layers
+from treadle.models.tokens import ROWS
 from treadle.models.weights import SourceModel
 from treadle.parallel.expert import split_experts
 from treadle.parallel.fsdp import Sharding, Thrift
@@ -32,12 +35,11 @@ class ParallelModel:
     ) -> None:
         """The network arrives on the meta device, and only this rank's shards are ever given memory."""
         self.network, self.routing, self.mesh = network, routing, mesh
+        self._layouts: tuple[Layout, ...] = ()  # the last pack's, on the host and on the device
         model = network.model
         names = stored_names(model)
-        tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
-        ends = {
-            names[path] for path, tensor in tensors_of(model) if tied and tensor is model.get_input_embeddings().weight
-        }
+        tied = set(model.get_input_embeddings().parameters()) & set(model.get_output_embeddings().parameters())
+        ends = {names[path] for path, tensor in tensors_of(model) if tensor in tied}
 
         cuts: dict[str, Cut] = {}
         partial: set[str] = set()
@@ -80,7 +82,9 @@ class ParallelModel:
         adapters = [shard for shard in wanted if shard.name.endswith((lora.A, lora.B))]
         for shard in adapters:
             shard.local.copy_(lora.first_value(shard.name, shard.whole, seed)[region(shard.offset, shard.local.shape)])
-        if stock := [(shard.name, shard.local, shard.offset) for shard in wanted if shard not in adapters]:
+        for shard in (rows := [shard for shard in wanted if shard.name.endswith(ROWS)]):
+            shard.local.copy_(source.new_rows(shard.name.removesuffix(ROWS))[region(shard.offset, shard.local.shape)])
+        if stock := [(shard.name, shard.local, shard.offset) for shard in wanted if shard not in adapters + rows]:
             source.fill(stock)
 
     def run(self, packs: Sequence[Pack], score: Score, *, backward: bool) -> None:
@@ -91,7 +95,9 @@ class ParallelModel:
             return score(pack, WholeHead(head, pack, slices) if head and slices.size > 1 else head)
 
         def forward(pack: Pack, incoming: Tensor | None) -> tuple[Tensor, Tensor | None]:
-            pack = pack.to(device)
+            if not self._layouts or not self._layouts[0].same_as(pack.layout):  # or its masks serve again
+                self._layouts = pack.layout, pack.layout.to(device)
+            pack = pack.to(device, self._layouts[1])
             with self.routing.recording(pack.copies):
                 return network(pack, whole, incoming)
 
@@ -121,6 +127,13 @@ class ParallelModel:
         else:
             norms = torch.stack(torch._foreach_norm(grads))
         return norms.square().sum().float().to(self.mesh.device)
+
+    def require_gradients(self) -> None:
+        if names := [shard.name for shard in self.shards if shard.tensor.requires_grad and shard.grad is None]:
+            raise RankError(
+                f"{names[0]} got no gradient ({len(names)} weights in all). Either something has frozen it, or "
+                "the loss does not depend on it."
+            )
 
     def _complete_gradients(self) -> None:
         for axis in (self.mesh.tensor, self.mesh.ends):

@@ -5,7 +5,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
-from treadle.recipe.values import Auto, Count, Name, Natural, NonNegative, Number, Positive, Section, Share, listed
+from treadle.recipe.values import (
+    Auto,
+    Count,
+    Name,
+    Natural,
+    NonNegative,
+    Number,
+    ObjectiveSection,
+    Positive,
+    Section,
+    Share,
+    listed,
+)
 
 SHIPPED_REWARDS = ("math", "exact_match", "format", "length")
 CLIPPED = ("dapo", "bnpo", "grpo", "dr_grpo", "luspo")
@@ -70,7 +82,7 @@ class SamplingSettings(Section):
         return [name for name in fields if name != "temperature" and getattr(self, name) != fields[name].default]
 
 
-class GrpoSettings(SamplingSettings):
+class GrpoSettings(SamplingSettings, ObjectiveSection):
     name: Literal["grpo"]
     """Reinforcement learning on groups of sampled completions. See [rl.md](rl.md)."""
     rewards: Annotated[tuple[Reward, ...], BeforeValidator(listed)] = ()
@@ -165,7 +177,6 @@ class GrpoSettings(SamplingSettings):
 
     @property
     def code(self) -> list[tuple[str, str]]:
-        """The user's own, each with its key."""
         factory = [("environment_factory", self.environment_factory)] if self.environment_factory else []
         return [*(("rewards", r.function) for r in self.rewards), *(("tools", tool) for tool in self.tools), *factory]
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from treadle.recipe.objectives import ObjectiveSettings, SftSettings
+from treadle.recipe.objectives import DiffusionSettings, ObjectiveSettings, SftSettings
 from treadle.recipe.rl import GrpoSettings, SamplerSettings
 from treadle.recipe.values import (
     Auto,
@@ -118,7 +118,7 @@ class DataSettings(Section):
 
 class MoeSettings(Section):
     balance_loss: NonNegative | Auto = "auto"
-    """The weight of the router's balance loss. `auto` is the model's `router_aux_loss_coef`, or 0 with `grpo`."""
+    """The weight of the router's balance loss. `auto` is the model's `router_aux_loss_coef` for `sft`, or else 0."""
     counts: Literal["previous", "exact"] = "previous"
     """Take expert counts from the previous step, or from an extra forward pass (equal to transformers' loss)."""
     bias_rate: NonNegative = 0
@@ -373,7 +373,19 @@ class Recipe(Section):
         return value
 
     @model_validator(mode="after")
-    def _fits_objective(self) -> Self:
+    def _fits_diffusion(self) -> Self:
+        if not isinstance(self.objective, DiffusionSettings):
+            return self
+        if self.data.max_length != "auto" and self.data.max_length % (self.objective.block_size or 1):
+            raise ValueError("data.max_length must be a multiple of objective.block_size")
+        if self.kernels.attention in ("varlen", "stock"):
+            raise ValueError(f"kernels.attention: {self.kernels.attention} cannot express diffusion's mask")
+        if self.optimizer.qk_clip:
+            raise ValueError("optimizer.qk_clip cannot be used with diffusion: it sees only causal logits")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_sampling(self) -> Self:
         if not isinstance(self.objective, GrpoSettings):
             files = [*self.data.train, *(self.data.eval or ())]
             for columns in filter(None, [self.data.columns, *(file.columns for file in files)]):

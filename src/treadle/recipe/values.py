@@ -39,3 +39,10 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
+
+
+class ObjectiveSection(Section):
+    @property
+    def code(self) -> list[tuple[str, str]]:
+        """The user's own that it names, each with its key."""
+        return []

@@ -1,14 +1,14 @@
 """A conversation with a trained model, through the built-in sampler."""
 
+import itertools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from jinja2 import TemplateError
-from transformers import TextStreamer
 
 from treadle import hub
 from treadle.errors import InputError, first_line
@@ -18,10 +18,34 @@ from treadle.models.weights import SourceModel
 from treadle.parallel import devices
 from treadle.recipe.rl import SamplingSettings
 from treadle.recipe.settings import KernelSettings, ModelSettings
+from treadle.sampling.blocks import BlockDecoder, Blocks, Row
 from treadle.sampling.decoder import decoder_of
-from treadle.sampling.draw import GREEDY
 from treadle.sampling.engine import Engine
 from treadle.sampling.sampler import Request
+
+ROWS = 32  # prompts that are answered at once
+
+
+@dataclass(frozen=True)
+class Wishes:
+    max_tokens: int = 256
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    # For a diffusion model.
+    threshold: float | None = None
+    steps: int | None = None
+
+    @property
+    def sampling(self) -> SamplingSettings:
+        return SamplingSettings.model_construct(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p)
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: int  # with the stop token
+    passes: int  # of the model
 
 
 class Chat:
@@ -39,10 +63,18 @@ class Chat:
                 update={"name": config["base_model_name_or_path"], "revision": config.get("revision")}
             )
         source, self.dtype = SourceModel.open(base), devices.compute_dtype("auto", self.device)
+        own = hub.read_diffusion(folder)
+        self.diffusion = hub.read_diffusion(source.folder) if own is None else own
+        if adapter.is_file() and self.diffusion:
+            source = source.with_tokens(self.diffusion.get("new_tokens", ()))
         self.limit = getattr(source.config.get_text_config(), "max_position_embeddings", None)
         traits = probe(source.config, trust_remote_code, self.limit or 1, self.device)
         self.model = source.load_whole(self.dtype)
         self.attention = fill_slots(self.model, traits, KernelSettings(), self.device, self.dtype).attention
+        if self.diffusion:
+            windows = (call.rule.window for call in traits.calls)
+            whole = None if self.diffusion.get("block_size") else self.diffusion.get("max_length")
+            self.limit = min(filter(None, [self.limit, whole, *windows]), default=None)
         if adapter.is_file():
             from peft import PeftModel
 
@@ -53,8 +85,7 @@ class Chat:
                 raise InputError(f"{folder} is a learned prompt, and only adapters of layers are supported")
             self.model = adapted.get_base_model()
         self.model.to(self.device).eval()
-        own = (folder / "tokenizer_config.json").is_file()
-        home = folder if own else hub.fetch(base, weights=False)
+        home = folder if (folder / "tokenizer_config.json").is_file() else hub.fetch(base, weights=False)
         self.tokenizer = hub.read_tokenizer(home, trust_remote_code)
         named = hub.read_generation_config(home, self.model.config).eos_token_id
         stops = [self.tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
@@ -66,30 +97,70 @@ class Chat:
             raise InputError("A system message needs a chat template, and none is in use")
         self.messages = [{"role": "system", "content": system}] if system else []
 
-    def answer(
-        self, prompt: str, max_tokens: int, temperature: float, show: Callable[[str], None] | None = None
-    ) -> str:
-        """`show` gets the answer piece by piece, as it is made."""
-        messages = [*self.messages, {"role": "user", "content": prompt}]
-        text = prompt if self.raw else self._rendered(messages)
-        ids = self.tokenizer.encode(text, add_special_tokens=self.raw)
-        room = min(max_tokens, self.limit - len(ids)) if self.limit else max_tokens
-        if not ids or room < 1:
+    def answer(self, prompt: str, wishes: Wishes, show: Callable[[str], object] | None = None) -> Answer:
+        """The conversation goes on. `show` gets the text so far, again and again; a diffusion model's has its masks."""
+        (answer,) = self._answers([prompt], wishes, show)
+        self.messages += [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer.text}]
+        return answer
+
+    def answer_each(self, prompts: Sequence[str], wishes: Wishes) -> Iterator[Answer]:
+        for start in range(0, len(prompts), ROWS):
+            yield from self._answers(prompts[start : start + ROWS], wishes, None)
+
+    def _answers(self, prompts: Sequence[str], wishes: Wishes, show: Callable[[str], object] | None) -> list[Answer]:
+        asked, seed = list(map(self._encoded, prompts)), int(torch.randint(2**62, ()))
+        limits = [min(wishes.max_tokens, (self.limit or 2**62) - len(ids)) for ids in asked]
+        if self.diffusion:
+            return self._by_blocks(asked, limits, seed, wishes, show)
+        if wishes.threshold is not None or wishes.steps:
+            raise InputError("A threshold and a number of steps are for diffusion models, and this is none")
+        length = max(len(ids) + limit for ids, limit in zip(asked, limits, strict=True))
+        decoder = decoder_of(self.model, self.attention, self.dtype, len(asked), length)
+        engine = Engine(decoder, len(asked), wishes.sampling, self.stop_ids)
+        found = [
+            engine.add(Request(*pair, seed + index))[0] for index, pair in enumerate(zip(asked, limits, strict=True))
+        ]
+        while engine.busy:
+            engine.step()
+            if show:
+                show(self._text(found[0].tokens))
+        return [Answer(self._text(one.tokens), len(one.tokens), len(one.tokens)) for one in found]
+
+    def _by_blocks(
+        self, asked: list[list[int]], limits: list[int], seed: int, wishes: Wishes, show: Callable[[str], object] | None
+    ) -> list[Answer]:
+        settings = self.diffusion or {}
+        mask = self.tokenizer.get_vocab().get(settings.get("mask_token", "<|mask|>"))
+        size, shift = settings.get("block_size"), settings.get("shift")
+        if mask is None or not isinstance(size, int | None) or (size or 1) < 1 or not isinstance(shift, bool):
+            raise InputError(f"{hub.DIFFUSION} must give a block_size, shift, and a mask_token that the tokenizer has")
+        if size and (wishes.steps or 1) > size:
+            raise InputError(f"The number of steps must not exceed the block size, {size}")
+
+        def watch(rows: list[Row]) -> None:
+            tokens = itertools.takewhile(lambda token: token not in self.stop_ids, rows[0].tokens[rows[0].prompt :])
+            runs = ((masked, list(run)) for masked, run in itertools.groupby(tokens, lambda token: token == mask))
+            if show:
+                show("".join("\N{LIGHT SHADE}" * len(run) if masked else self._text(run) for masked, run in runs))
+
+        threshold = BlockDecoder.threshold if wishes.threshold is None else wishes.threshold
+        decoder = BlockDecoder(
+            self.model, self.dtype, Blocks(mask, size, shift), self.stop_ids, wishes.sampling, threshold, wishes.steps
+        )
+        rows = decoder.decode(asked, limits, seed, watch)
+        return [Answer(self._text(row.answer or []), len(row.answer or []) + row.stopped, row.passes) for row in rows]
+
+    def _encoded(self, prompt: str) -> list[int]:
+        text = prompt if self.raw else self._rendered([*self.messages, {"role": "user", "content": prompt}])
+        ids = self.tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=self.raw)
+        if not 0 < len(ids) < (self.limit or math.inf):
             raise InputError(
                 f"The prompt has {len(ids):,} tokens; this model takes from 1 to {self.limit or math.inf:,}"
             )
-        decoder = decoder_of(self.model, self.attention, self.dtype, 1, len(ids) + room)
-        engine = Engine(decoder, 1, SamplingSettings(temperature=temperature) if temperature else GREEDY, self.stop_ids)
-        (completion,) = engine.add(Request(ids, room, seed=int(torch.randint(2**62, ()))))
-        streamer, shown = _Streamer(self.tokenizer, show or len), 0
-        while engine.busy:
-            engine.step()
-            streamer.put(torch.tensor(completion.tokens[shown:]))
-            shown = len(completion.tokens)
-        streamer.end()
-        reply = str(self.tokenizer.decode(completion.tokens, skip_special_tokens=True))
-        self.messages = [*messages, {"role": "assistant", "content": reply}]
-        return reply
+        return list(ids)
+
+    def _text(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
 
     def _rendered(self, messages: list[dict[str, str]]) -> str:
         try:
@@ -110,12 +181,3 @@ def _find(model: ModelSettings) -> Path:
             )
         return folder / "model"
     return folder
-
-
-class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: Any, show: Callable[[str], object]) -> None:
-        super().__init__(tokenizer, skip_special_tokens=True)
-        self.show = show
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self.show(text)

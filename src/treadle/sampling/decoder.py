@@ -1,9 +1,7 @@
 """A stock model with a key-value cache of numbered slots, one for each completion in progress."""
 
 import copy
-import dataclasses
 import functools
-import inspect
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +15,7 @@ from treadle.kernels import attention
 from treadle.kernels.attention import Attend, Rule
 from treadle.kernels.layout import Layout
 from treadle.models.attention import PACKED
-from treadle.models.network import run_flat
+from treadle.models.network import logits_at, run_flat
 from treadle.models.stock import Model
 
 
@@ -42,7 +40,7 @@ def decoder_of(model: Model, entry: str, dtype: torch.dtype, slots: int, length:
 
 
 @contextmanager
-def _running(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+def running(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     with torch.inference_mode(), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         yield
 
@@ -53,8 +51,7 @@ class SlotDecoder:
     def __init__(self, model: Model, attend: Attend, dtype: torch.dtype, slots: int, length: int) -> None:
         self.model, self.attend, self.slots, self.length = model, attend, slots, length
         self.device = model.get_input_embeddings().weight.device
-        self.running = functools.partial(_running, self.device, dtype)
-        self.picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self.running = functools.partial(running, self.device, dtype)
         # Keys and values in turn, for each call of attention: [slots, heads, length, size]. The first prompt shows how
         # many there are.
         self.cache: list[Tensor] = []
@@ -71,11 +68,9 @@ class SlotDecoder:
             tokens = torch.tensor(list(itertools.chain(*prompts)), device=self.device)
             positions = torch.cat([torch.arange(length) for length in lengths]).to(self.device)
             layout = Layout.of(lengths).to(self.device)
-            ends = layout.bounds[1:].long() - 1
-            more = {"logits_to_keep": ends} if self.picks_logits else {}
-            logits = run_flat(self.model, tokens, positions, layout, keeping, **more).logits[0]
+            logits = logits_at(self.model, tokens, positions, layout, keeping, layout.bounds[1:].long() - 1)
             self.cache = self.cache or [x.new_zeros(self.slots, len(x), self.length, x.shape[2]) for x, *_ in kept]
-            return logits if self.picks_logits else logits[ends], list(zip(*kept, strict=True))
+            return logits, list(zip(*kept, strict=True))
 
     @torch.inference_mode()
     def place(self, slot: int, state: Any) -> None:
@@ -101,10 +96,7 @@ class SlotDecoder:
             keys[slots, :, places], values[slots, :, places] = key, value
             query = query.unflatten(1, (key.shape[1], -1))  # heads that share keys take the place of a sequence
             if rule.cap or rule.sinks is not None:
-                sinks = None if rule.sinks is None else rule.sinks.view(key.shape[1], -1)
-                found = attention.explicit(
-                    query, keys, values, visible(rule.window), dataclasses.replace(rule, sinks=sinks)
-                )
+                found = attention.explicit(query, keys, values, visible(rule.window), rule, (key.shape[1], -1))
             else:
                 found = F.scaled_dot_product_attention(query, keys, values, visible(rule.window), scale=rule.scale)
             return found.flatten(1, 2)
@@ -142,7 +134,7 @@ class StockDecoder:
 
     def _run(self, tokens: Sequence[int], cache: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
         """A model takes its cache under the name by which it returns it. Without one, it reads all the tokens again."""
-        with _running(self.device, self.dtype):
+        with running(self.device, self.dtype):
             output = self.model(input_ids=torch.tensor([tokens], device=self.device), use_cache=True, **cache)
             names = ("cache", "past_key_values", "cache_params", "state")
             return output.logits[0, -1].clone(), {name: output[name] for name in output if name in names}

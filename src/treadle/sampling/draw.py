@@ -10,8 +10,6 @@ from torch import Tensor
 
 from treadle.recipe.rl import SamplingSettings
 
-GREEDY = SamplingSettings.model_construct(temperature=0.0)
-
 
 def draw(
     logits: Tensor,
@@ -19,7 +17,10 @@ def draw(
     streams: Sequence[np.random.Generator],
     seen: Sequence[Sequence[int]] = (),
 ) -> tuple[Tensor, Tensor]:
-    """Each row's token, and its log-probability before any filter. Only a penalty reads `seen`, the tokens so far."""
+    """Each row's token, and its log-probability before any filter. Temperature 0 takes the likeliest.
+
+    Only a penalty reads `seen`, the tokens so far.
+    """
     logits = logits.float()
     log_probs = (logits if settings.temperature in (0, 1) else logits / settings.temperature).log_softmax(-1)
     if settings.temperature:
@@ -27,6 +28,16 @@ def draw(
     else:
         tokens = logits.argmax(-1)
     return tokens, log_probs.gather(1, tokens[:, None]).squeeze(1)
+
+
+def candidates(
+    logits: Tensor, settings: SamplingSettings, stream: np.random.Generator, never: int
+) -> tuple[list[int], list[float]]:
+    """For diffusion: each row's token, and its probability in the distribution that it was drawn from."""
+    logits = logits.float().index_fill(1, torch.tensor([never], device=logits.device), -torch.inf)
+    shares = _filtered(logits, settings, [[]] * len(logits)) if settings.temperature else logits.softmax(-1)
+    tokens = _race(shares, [stream] * len(logits)) if settings.temperature else logits.argmax(-1)
+    return tokens.tolist(), (shares.gather(1, tokens[:, None]).squeeze(1) / shares.sum(-1)).tolist()
 
 
 def _filtered(logits: Tensor, settings: SamplingSettings, seen: Sequence[Sequence[int]]) -> Tensor:

@@ -34,6 +34,7 @@ class Inputs:
     commit: str | None  # of a model from the hub
     files: list[tuple[str, str]]  # each training file's path and digest
     tokens: str
+    new_tokens: Sequence[int] = ()  # added to the model
 
 
 @dataclass(frozen=True)

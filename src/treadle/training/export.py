@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from treadle.errors import InputError, TreadleError
+from treadle.llada2 import TYPES, is_llada2
 from treadle.models.export import DTYPES, Trained
 from treadle.models.weights import SourceModel
-from treadle.recipe.settings import Recipe
+from treadle.recipe.settings import ModelSettings, Recipe
 from treadle.training.checkpoint import Checkpoint, flush
 from treadle.training.folder import RunFolder
 
@@ -15,13 +18,29 @@ STAMP = "treadle.json"
 
 
 def export_run(
-    run: Path, out: Path, step: int | None, merge: bool, dtype: str | None, model: str | None = None
+    run: Path,
+    out: Path,
+    step: int | None,
+    merge: bool,
+    dtype: str | None,
+    model: str | None = None,
+    experts: str | None = None,
 ) -> Path:
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"dtype: {dtype} is not one of {', '.join(DTYPES)}")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder; choose another")
+    if experts is not None and experts not in TYPES:
+        raise InputError(f"experts: {experts} is not one of {', '.join(TYPES)}")
     folder = RunFolder(run)
+    if (run / "config.json").is_file() and not folder.checkpoints.exists() and step is None:
+        source = _check_experts(SourceModel.open(ModelSettings(name=str(run.resolve()))), experts)
+        with _replacing(out.resolve(), run) as partial:
+            partial.mkdir(parents=True)
+            for template in run.glob("chat_template*"):
+                shutil.copyfile(template, partial / template.name)
+            Trained(source, {}, None).write_model(partial, DTYPES[dtype or "auto"], experts)
+        return out
     if (checkpoint := folder.open(step)) is None:
         raise InputError(f"{run} is not a run folder with a checkpoint")
     recipe = Recipe.model_validate(checkpoint.state.inputs.recipe)
@@ -34,8 +53,20 @@ def export_run(
     except InputError as error:
         raise InputError(f"{error}. If the source model has moved, name it with --model") from None
     recipe = recipe.model_copy(update={"model": settings}) if model else recipe
-    write_export(folder, checkpoint, source, recipe, out.resolve(), merge=merge, dtype=dtype or recipe.output.dtype)
+    if experts and recipe.lora and not merge:
+        raise InputError("experts: an adapter has no experts; merge it")
+    source, dtype = (
+        _check_experts(source, experts).with_tokens(checkpoint.state.inputs.new_tokens),
+        dtype or recipe.output.dtype,
+    )
+    write_export(folder, checkpoint, source, recipe, out.resolve(), merge=merge, dtype=dtype, experts=experts)
     return out
+
+
+def _check_experts(source: SourceModel, experts: str | None) -> SourceModel:
+    if experts and not is_llada2(source.config):
+        raise InputError("experts: only LLaDA2 models have two layouts")
+    return source
 
 
 def is_current(out: Path, step: int, dtype: str) -> bool:
@@ -54,26 +85,33 @@ def write_export(
     *,
     merge: bool,
     dtype: str,
+    experts: str | None = None,
 ) -> None:
-    """An earlier export at `out` stays until the new one is whole."""
-    partial, old = (out.with_name(f".{out.name}.{suffix}") for suffix in ("partial", "old"))
     trained = Trained(source, checkpoint.model_tensors, recipe.lora)
-    try:
-        for leftover in (partial, old):
-            shutil.rmtree(leftover, ignore_errors=True)
+    with _replacing(out, checkpoint.folder) as partial:
         shutil.copytree(folder.tokenizer, partial)
         if recipe.lora and not merge:
             trained.write_adapter(partial, recipe.model, DTYPES[dtype])
         else:
-            trained.write_model(partial, DTYPES[dtype])
+            trained.write_model(partial, DTYPES[dtype], experts)
         (partial / STAMP).write_text(json.dumps({"step": checkpoint.state.step, "dtype": dtype}) + "\n")
+
+
+@contextmanager
+def _replacing(out: Path, origin: Path) -> Iterator[Path]:
+    """A folder to make and fill. An earlier export at `out` stays until the new one is whole."""
+    partial, old = (out.with_name(f".{out.name}.{suffix}") for suffix in ("partial", "old"))
+    try:
+        for leftover in (partial, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+        yield partial
         for path in partial.iterdir():
             flush(path)
         if out.exists():
             out.rename(old)
         partial.rename(out)
     except OSError as error:
-        raise TreadleError(f"{out} could not be written: {error}. {checkpoint.folder} is intact.") from None
+        raise TreadleError(f"{out} could not be written: {error}. {origin} is intact.") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     shutil.rmtree(old, ignore_errors=True)

@@ -21,6 +21,7 @@ from treadle.models.stock import lower_frozen
 from treadle.models.swaps import fill_slots
 from treadle.models.weights import SourceModel
 from treadle.objectives.balance import Balance
+from treadle.objectives.diffusion import Diffusion
 from treadle.objectives.grpo import Grpo
 from treadle.objectives.objective import Objective
 from treadle.objectives.sft import Sft
@@ -38,7 +39,11 @@ from treadle.training.display import Display
 from treadle.training.folder import Metrics
 from treadle.training.memory import Estimate, plan
 
-OBJECTIVES: dict[str, Callable[[Any], Objective]] = {"sft": lambda settings: Sft(), "grpo": Grpo}
+OBJECTIVES: dict[str, Callable[[Any], Objective]] = {
+    "sft": lambda settings: Sft(),
+    "grpo": Grpo,
+    "diffusion": Diffusion,
+}
 
 
 @dataclass(frozen=True)
@@ -63,11 +68,13 @@ class Learner:
         model = source.skeleton()
         traits = probe(source.config, source.trust_remote_code, longest, device)
         check_fit(model, traits, mesh.sizes)
-        kernels = fill_slots(model, traits, recipe.kernels, device, dtype)
-        routing = Routing(model, device)
         objective = OBJECTIVES[recipe.objective.name](recipe.objective)
+        if objective.needs.blocks:
+            _check_blocks(traits, longest)
+        kernels = fill_slots(model, traits, recipe.kernels, device, dtype, objective.needs.blocks)
+        routing = Routing(model, device)
         balance = Balance(routing, recipe.moe, model.config.get_text_config(), objective.needs.balance)
-        adapters = add_adapters(model, recipe.lora) if recipe.lora else None
+        adapters = add_adapters(model, recipe.lora, source.new_tokens) if recipe.lora else None
         lower_frozen(model, dtype)
         muon = MuonSplit.of(model, recipe, mesh, dtype)
         clipping = Clipping(model, source, traits, recipe, mesh, dtype) if recipe.optimizer.qk_clip else None
@@ -86,6 +93,8 @@ class Learner:
 
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         display.fact("model", f"{recipe.model.name} ({type(model).__name__}), training {trained:,} weights")
+        if source.new_tokens:
+            display.fact("model", f"token {source.new_tokens[0]:,} is new, and starts as the mean of the others")
         if adapters:
             display.fact("lora", adapters)
             if recipe.data.chat_template or recipe.data.stop_tokens:
@@ -214,6 +223,8 @@ class Learner:
 
     def update(self, lr: float, grad_norm: float, finite: bool) -> Metrics:
         """Use up the gradients. If they are not finite, the weights stay as they are."""
+        if self.objective.needs.every_gradient:
+            self.model.require_gradients()
         if finite:
             self.optimizer.step(lr, grad_norm)
         self.optimizer.clear_gradients()
@@ -223,6 +234,13 @@ class Learner:
         self.model.network.train(self.objective.needs.dropout)
         self.model.run(packs, lambda pack, head: pack.weights.new_zeros(()), backward=False)
         return self.model.expert_counts()
+
+
+def _check_blocks(traits: Traits, longest: int) -> None:
+    if traits.unpackable:
+        raise InputError(f"objective.name: diffusion needs a model that can be packed, and {traits.unpackable}")
+    if (window := min((call.rule.window for call in traits.calls if call.rule.window), default=longest)) < longest / 2:
+        raise InputError(f"data.max_length: with diffusion it must not exceed the model's sliding window, {window:,}")
 
 
 def _samples_here(recipe: Recipe, mesh: Mesh) -> bool:

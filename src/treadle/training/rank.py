@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import torch
 
-from treadle.data.source import DataSource, Source
+from treadle.data.source import Source
 from treadle.errors import RankError
 from treadle.parallel import devices
 from treadle.parallel.cluster import Place, find_place, joined
@@ -70,21 +70,20 @@ def _assemble(
     memory: int,
     helpers: ExitStack,
 ) -> Run:
-    for topic, prepared in (("data", materials.train), ("held out", materials.held_out)):
+    for topic, prepared in (("data", materials.data.train), ("held out", materials.data.held_out)):
         for line in prepared.summary() if prepared else ():
             display.fact(topic, line)
     learner = Learner.build(recipe, materials.model, mesh, materials.longest, memory, display)
-    sampling = open_source(recipe, materials, learner, display, memory, helpers) if materials.train.prompts else None
+    sampling = (
+        open_source(recipe, materials, learner, display, memory, helpers) if materials.data.train.prompts else None
+    )
     mesh.together(lambda: learner.load(materials.model, checkpoint, recipe.train.seed))
     source: Source
     if sampling:
         source = sampled = sampling()
         evaluate = sampled.evaluate
     else:
-        source, held_out = (
-            DataSource(materials.train.samples, recipe),
-            materials.held_out.samples if materials.held_out else [],
-        )
+        source, held_out = materials.data.source(recipe), materials.data.held_out_samples()
         evaluate = lambda done: learner.evaluate(held_out)  # noqa: E731
 
     done, position = (checkpoint.state.step, checkpoint.state.position) if checkpoint else (0, None)

@@ -25,8 +25,8 @@ from treadle.training.materials import Materials
 
 def start_rewards(settings: GrpoSettings, materials: Materials, stack: ExitStack) -> tuple[Player, Rewards]:
     toolbox = Toolbox.load(settings)
-    player = Player(settings, materials.encoder, toolbox, materials.longest)
-    prompts = [prompt for data in (materials.train, materials.held_out) if data for prompt in data.prompts]
+    player = Player(settings, materials.data.encoder, toolbox, materials.longest)
+    prompts = [prompt for data in (materials.data.train, materials.data.held_out) if data for prompt in data.prompts]
     return player, stack.enter_context(closing(Rewards(settings, prompts, toolbox.reward)))
 
 
@@ -61,8 +61,8 @@ def open_source(
             recipe,
             settings,
             materials.total,
-            materials.train,
-            materials.held_out,
+            materials.data.train,
+            materials.data.held_out,
             mesh,
             weights,
             producer,
@@ -83,7 +83,7 @@ def _order(recipe: Recipe, settings: GrpoSettings, materials: Materials, learner
         fitting = int(0.2 * memory / max(1, learner.traits.cached_numbers * dtype.itemsize * materials.longest))
         slots = max(1, min((recipe.batch.rows or 1) * settings.num_generations, fitting))
     sampling = SamplingSettings(**settings.model_dump(include=set(SamplingSettings.model_fields)))
-    return Order(recipe, sampling, materials.encoder.stop_ids, slots, materials.longest, dtype)
+    return Order(recipe, sampling, materials.data.encoder.stop_ids, slots, materials.longest, dtype)
 
 
 def _remote(order: Order, materials: Materials, mesh: Mesh) -> Sampler | None:

@@ -1,0 +1,69 @@
+"""New tokens: their rows of the embedding and the head start as the mean, and are trained also under LoRA."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.models.stock import Model, twin
+from treadle.models.storage import Entry, Piece, bands
+
+ROWS = ".token_adapter.trainable_tokens_delta"  # PEFT's name. It holds the rows themselves
+
+
+@dataclass(frozen=True)
+class _MeanRow(Entry):
+    rows: int = 0  # of the stored tensor
+
+    def read(self, region: tuple[slice, ...] = ()) -> Tensor:
+        return _mean(Entry(self.file, self.key, (self.rows, *self.shape[1:]), self.dtype))[region]
+
+
+@functools.lru_cache(4)
+def _mean(entry: Entry) -> Tensor:
+    total = torch.stack([entry.read(band).double().sum(0, keepdim=True) for band in bands(entry.shape)]).sum(0)
+    return (total / entry.shape[0]).float()
+
+
+def with_new_rows(entry: Entry, tokens: Sequence[int], size: int) -> list[Piece]:
+    """A stored tensor, grown to `size` rows if need be, in which these tokens' rows are the mean of the stored ones."""
+    stored = entry.shape[0]
+    new = {*tokens, *range(stored, size)}
+    starts = sorted({0, *new, *(row + 1 for row in new)} - {max(size, stored)})
+    pieces = []
+    for start, end in zip(starts, [*starts[1:], max(size, stored)], strict=True):
+        part = replace(entry, shape=(end - start, *entry.shape[1:]), start=start)
+        if start in new:
+            part = _MeanRow(part.file, part.key, part.shape, part.dtype, start=start, rows=stored)
+        pieces.append(Piece(part, (start, *(0 for _ in entry.shape[1:]))))
+    return pieces
+
+
+def ends_of(model: Model) -> dict[str, Any]:
+    """The embedding and the head, by name."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    return {name: module for end in ends for name, module in model.named_modules() if module is end}
+
+
+def train_rows(model: Model, tokens: Sequence[int]) -> None:
+    """Give the frozen embedding and head trainable rows for these tokens. Tied weights share them."""
+    shared: dict[Tensor, nn.Parameter] = {}
+    for module in ends_of(model).values():
+        module.token_adapter = nn.Module()
+        rows = nn.Parameter(torch.empty(len(tokens), module.weight.shape[1], device="meta"))
+        module.token_adapter.trainable_tokens_delta = shared.setdefault(module.weight, rows)
+        module.token_adapter.register_buffer("tokens", torch.tensor(tokens), persistent=False)
+        vars(module)["forward"] = functools.partial(_forward, module)
+
+
+def weight_of(module: Any) -> Tensor:
+    if (adapter := getattr(module, "token_adapter", None)) is None:
+        return module.weight
+    return module.weight.index_copy(0, adapter.tokens, adapter.trainable_tokens_delta.to(module.weight.dtype))
+
+
+def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return twin(module, weight=weight_of(module)).forward(*args, **kwargs)
