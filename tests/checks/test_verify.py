@@ -190,7 +190,7 @@ def test_diffusion_is_checked(model, sections, plant, caught_by, make_recipe, ll
     plant(monkeypatch)
     objective = {"name": "diffusion", "block_size": 4, "shift": model == "llama", "confidence_loss": 2}
     checks = treadle.verify(make_recipe(llada2 if model == "llada2" else model, objective=objective, **sections))
-    assert set(failures(checks)) == caught_by
+    assert set(failures(checks)) == caught_by, failures(checks)
 
 
 def test_compare_names_the_weights_that_differ_or_have_no_gradient(make_recipe, llada2, tmp_path, capsys, monkeypatch):
@@ -202,7 +202,7 @@ def test_compare_names_the_weights_that_differ_or_have_no_gradient(make_recipe, 
         return end.value.code, capsys.readouterr().out
 
     status, out = compare("--device", "cpu")
-    assert (status, out.count("pass"), "all 26 weights" in out) == (0, 2, True)
+    assert (status, out.count("pass"), "all 28 weights" in out) == (0, 2, True)
     monkeypatch.setattr("treadle.models.swaps.swiglu", lambda gate, up: torch.nn.functional.silu(gate.detach()) * up)
     status, out = compare("--device", "cpu")
     assert (status, out.startswith("pass    loss")) == (1, True)

@@ -216,8 +216,12 @@ def test_idle_experts_get_a_zero_gradient_and_a_step_without_targets_runs(expert
 def test_masks_are_built_once_for_all_layers_and_serve_an_unchanged_layout(make_recipe, monkeypatch):
     masks, block_masks = [], Layout.block_masks
     monkeypatch.setattr(Layout, "block_masks", lambda self, dtype: masks.append(block_masks(self, dtype)) or masks[-1])
-    treadle.train(make_recipe(rows=rows()[:1] * 10 + rows()[:5], objective={"name": "diffusion", "noise_low": 0.8}))
-    assert [sum(found is first for found in masks) for first in (masks[0], masks[-1])] == [8, 4]
+    treadle.train(
+        make_recipe(
+            rows=rows()[:1] * 10 + rows()[:5], objective={"name": "diffusion", "block_size": 4, "noise_low": 0.8}
+        )
+    )
+    assert [sum(found is first for found in masks) for first in (masks[0], masks[-1])] == [2 * 5 * 4, 5 * 4]
 
 
 def test_a_weight_without_a_gradient_is_named(diffuse, monkeypatch):

@@ -71,12 +71,30 @@ def test_prompts_are_read_once_slots_stay_full_and_the_cache_stays_put(tiny_mode
         return decode(tokens, positions)
 
     read = []
-    engine.decoder.prefill, engine.decoder.decode = lambda prompts: read.extend(prompts) or prefill(prompts), decoding
+    engine.decoder.prefill, engine.decoder.decode = (
+        lambda prompts, pasts: read.extend(prompts) or prefill(prompts, pasts),
+        decoding,
+    )
     completions = [completion for group in sample(engine) for completion in group]
     assert read == [request.prompt for request in REQUESTS]
     assert {rows for rows, waiting in passes if waiting} == {4}
     assert sum(rows for rows, _ in passes) == sum(len(completion.tokens) - 1 for completion in completions)
     assert len(caches) == 1
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "deepseek_v3", "lfm2"])
+@torch.no_grad()
+def test_a_later_turn_reads_only_what_is_new(family, tiny_model):
+    engine, stock, read = engine_of(tiny_model(family), 4), plain.load(tiny_model(family)), []
+    (group,) = sample(engine, [Request([50, 51, 52], 12, 7, 4, goes_on=True)])
+    starts = [[50, 51, 52, *one.tokens] for one in group if len(one.tokens) > 1 and not one.truncated]
+    requests = [Request([*start, 60, 61], 5, 0, known=len(start)) for start in starts] + [Request([70, 71], 5, 0)]
+    engine.decoder.model.get_input_embeddings().register_forward_hook(lambda _, x, y: read.append(y.shape[1]))
+    for request, (completion,) in zip(requests, sample(engine, requests[:4]), strict=False):
+        expected = plain_grpo.log_probs(stock, request.prompt, completion.tokens, 0.8)
+        assert completion.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert starts
+    assert family == "lfm2" or read[0] == sum(3 if request.known else 2 for request in requests[:4])
 
 
 def test_no_completion_starts_from_a_prompt_read_with_older_weights(tiny_model):

@@ -18,6 +18,8 @@ from treadle.recipe.settings import KernelSettings
 
 Forward = Callable[..., Any]
 
+FEW_ROWS = 128
+
 
 def wrap_forward(module: nn.Module, wrapper: Forward) -> None:
     """Call `wrapper(forward, ...)` in place of `forward(...)`. Unlike a wrapping module, this changes no names."""
@@ -64,6 +66,24 @@ def recompute_layers(model: Model, mode: str) -> None:
 
     for layer in layers_of(model):
         wrap_forward(layer, recomputing)
+
+
+def turn_products(model: Model) -> None:
+    """For decoding on a CPU. With few rows, `W x` is up to twice as fast as `x W`, for which MKL first repacks W."""
+
+    def forward(linear: nn.Linear, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        if len(rows) > FEW_ROWS:
+            return nn.Linear.forward(linear, x)
+        product = (
+            linear.weight @ rows.T if linear.bias is None else torch.addmm(linear.bias[:, None], linear.weight, rows.T)
+        )
+        return product.T.contiguous().view(*x.shape[:-1], len(product))
+
+    for module in model.modules():
+        plain = type(module) is nn.Linear and "forward" not in vars(module)
+        if plain and module.weight.is_cpu and module.weight.dtype == torch.float32:
+            vars(module)["forward"] = functools.partial(forward, module)
 
 
 def add_rows_in_place(embedding: Any) -> None:

@@ -22,7 +22,6 @@ class _MeanRow(Entry):
         return _mean(Entry(self.file, self.key, (self.rows, *self.shape[1:]), self.dtype))[region]
 
 
-@functools.lru_cache(4)
 def _mean(entry: Entry) -> Tensor:
     total = torch.stack([entry.read(band).double().sum(0, keepdim=True) for band in bands(entry.shape)]).sum(0)
     return (total / entry.shape[0]).float()

@@ -64,7 +64,9 @@ class Player:
         ready, turns = [episode for episode in episodes if not episode.error], []
         for shared, run in itertools.groupby(enumerate(ready), key=lambda pair: pair[1].context):
             indices = [index for index, _ in run]
-            request = Request(shared, self.settings.max_completion_length, seed + indices[0], len(indices))
+            request = Request(
+                shared, self.settings.max_completion_length, seed + indices[0], len(indices), bool(self.dialect)
+            )
             turns.append(submit(request))
         firsts = itertools.chain(*await asyncio.gather(*turns))
         rest = [
@@ -113,12 +115,15 @@ class Player:
                 break
             if (room := limit - len(episode.tokens) - len(tokens)) < 1:
                 break
+            known = len(episode.context) + len(episode.tokens)
             episode.tokens += tokens
             episode.sampled += [False] * len(tokens)
             episode.messages += [
                 {"role": "tool", "name": c.name, "content": r} for c, r in zip(calls, results, strict=True)
             ]
-            (turn,) = await submit(Request([*episode.context, *episode.tokens], room, seed_of(seed, rounds)))
+            (turn,) = await submit(
+                Request([*episode.context, *episode.tokens], room, seed_of(seed, rounds), 1, True, known)
+            )
         if self.toolbox.reward:
             try:
                 reward = await call(episode.environment.get_reward, {}, self.settings.reward_timeout)

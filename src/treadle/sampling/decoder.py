@@ -1,8 +1,8 @@
 """A stock model with a key-value cache of numbered slots, one for each completion in progress."""
 
 import copy
+import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -17,11 +17,15 @@ from treadle.kernels.layout import Layout
 from treadle.models.attention import PACKED
 from treadle.models.network import logits_at, run_flat
 from treadle.models.stock import Model
+from treadle.models.swaps import turn_products
 
 
 class Decoder(Protocol):
-    def prefill(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, list[Any]]:
-        """The logits that follow each prompt, and its state."""
+    def prefill(self, prompts: Sequence[Sequence[int]], pasts: Sequence[Any]) -> tuple[Tensor, list[Any]]:
+        """The logits that follow each prompt, and its state. A past, unless None, is the state of its start."""
+
+    def state(self, slot: int, length: int) -> Any:
+        """A copy, to serve as a past. None if that cannot be."""
 
     def place(self, slot: int, state: Any) -> None:
         """Start a slot from a prompt's state, which can be used again."""
@@ -34,6 +38,7 @@ class Decoder(Protocol):
 
 def decoder_of(model: Model, entry: str, dtype: torch.dtype, slots: int, length: int) -> Decoder:
     """`entry` is that of the attention slot."""
+    turn_products(model)
     if entry in attention.ENTRIES:
         return SlotDecoder(model.eval(), attention.ENTRIES[entry], dtype, slots, length)
     return StockDecoder(model.eval(), dtype)
@@ -57,24 +62,38 @@ class SlotDecoder:
         self.cache: list[Tensor] = []
         model.set_attn_implementation(PACKED)
 
-    def prefill(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, list[Any]]:
-        lengths, kept = list(map(len, prompts)), list[tuple[Tensor, ...]]()
+    def prefill(self, prompts: Sequence[Sequence[int]], pasts: Sequence[Any]) -> tuple[Tensor, list[Any]]:
+        spans = [
+            range(past[0].shape[1] if past else 0, len(prompt)) for prompt, past in zip(prompts, pasts, strict=True)
+        ]
+        lengths, kept = list(map(len, spans)), list[list[Tensor]]()
+        own, whole = Layout.of(lengths).to(self.device), Layout.of(list(map(len, prompts))).to(self.device)
 
         def keeping(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
-            kept.extend(tensor.transpose(0, 1).split(lengths, 1) for tensor in (key, value))
-            return self.attend(query, key, value, layout, rule)
+            for tensor in (key, value):
+                parts = zip(pasts, tensor.transpose(0, 1).split(lengths, 1), strict=True)
+                kept.append([torch.cat([past[len(kept)], new], 1) if past else new for past, new in parts])
+            if not any(pasts):
+                return self.attend(query, key, value, layout, rule)
+            key, value = (torch.cat(parts, 1).transpose(0, 1) for parts in kept[-2:])
+            longer = dataclasses.replace(layout, key_lengths=whole.lengths, key_bounds=whole.bounds)
+            # The flash kernel has been tried only on as many keys as queries.
+            return (attention.sdpa if self.attend is attention.varlen else self.attend)(query, key, value, longer, rule)
 
         with self.running():
-            tokens = torch.tensor(list(itertools.chain(*prompts)), device=self.device)
-            positions = torch.cat([torch.arange(length) for length in lengths]).to(self.device)
-            layout = Layout.of(lengths).to(self.device)
-            logits = logits_at(self.model, tokens, positions, layout, keeping, layout.bounds[1:].long() - 1)
+            pairs = [(prompt[place], place) for prompt, span in zip(prompts, spans, strict=True) for place in span]
+            tokens, positions = torch.tensor(pairs, device=self.device).T
+            logits = logits_at(self.model, tokens, positions, own, keeping, own.bounds[1:].long() - 1)
             self.cache = self.cache or [x.new_zeros(self.slots, len(x), self.length, x.shape[2]) for x, *_ in kept]
             return logits, list(zip(*kept, strict=True))
 
     @torch.inference_mode()
     def place(self, slot: int, state: Any) -> None:
         torch._foreach_copy_([store[slot, :, : state[0].shape[1]] for store in self.cache], list(state))
+
+    @torch.inference_mode()
+    def state(self, slot: int, length: int) -> Any:
+        return [store[slot, :, :length].clone() for store in self.cache]
 
     def move(self, source: int, target: int, length: int) -> None:
         self.place(target, [store[source, :, :length] for store in self.cache])
@@ -112,13 +131,16 @@ class StockDecoder:
         self.model, self.dtype, self.device = model, dtype, model.get_input_embeddings().weight.device
         self.states: dict[int, tuple[list[int], dict[str, Any]]] = {}
 
-    def prefill(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, list[Any]]:
+    def prefill(self, prompts: Sequence[Sequence[int]], pasts: Sequence[Any]) -> tuple[Tensor, list[Any]]:
         logits, caches = zip(*(self._run(prompt, {}) for prompt in prompts), strict=True)
         return torch.stack(logits), list(zip(map(list, prompts), caches, strict=True))
 
     @torch.inference_mode()
     def place(self, slot: int, state: Any) -> None:
         self.states[slot] = copy.deepcopy(state)
+
+    def state(self, slot: int, length: int) -> Any:
+        return None
 
     def move(self, source: int, target: int, length: int) -> None:
         self.states[target] = self.states.pop(source)

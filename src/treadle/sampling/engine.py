@@ -44,6 +44,7 @@ class Engine:
         self.decoder, self.slots, self.settings, self.stops = decoder, slots, settings, frozenset(stops)
         self._waiting: deque[_Row] = deque()
         self._running: dict[int, _Row] = {}  # by slot
+        self._pasts: dict[tuple[int, ...], Any] = {}  # of episodes that wait for their tools, the latest last
 
     @property
     def busy(self) -> bool:
@@ -57,6 +58,7 @@ class Engine:
 
     def forget_prompts(self) -> None:
         """After a change of weights, no new completion starts from the old ones."""
+        self._pasts.clear()
         for row in self._waiting:
             row.job.prefilled = None
 
@@ -72,6 +74,15 @@ class Engine:
         if rows := [self._running[slot] for slot in range(count)]:
             logits = self.decoder.decode([row.completion.tokens[-1] for row in rows], [row.cached for row in rows])
             self._running = {slot: rows[slot] for slot, going in enumerate(self._extend(rows, logits)) if going}
+            for slot, row in enumerate(rows):
+                if slot not in self._running and row.job.request.goes_on and not row.completion.truncated:
+                    self._keep(slot, row)
+
+    def _keep(self, slot: int, row: _Row) -> None:
+        """So that an episode's next turn need not read it all again. They take at most as much room as the cache."""
+        self._pasts[(*row.job.request.prompt, *row.completion.tokens)] = self.decoder.state(slot, row.cached)
+        if len(self._pasts) > self.slots:
+            del self._pasts[next(iter(self._pasts))]
 
     def _free(self) -> list[int]:
         return [slot for slot in range(self.slots) if slot not in self._running]
@@ -79,7 +90,9 @@ class Engine:
     def _admit(self, rows: list[_Row]) -> None:
         fresh = {id(row.job): row.job for row in rows if row.job.prefilled is None}.values()
         for jobs in chunked(((job, len(job.request.prompt)) for job in fresh), PREFILL_TOKENS):
-            for job, *prefilled in zip(jobs, *self.decoder.prefill([job.request.prompt for job in jobs]), strict=True):
+            prompts = [job.request.prompt for job in jobs]
+            pasts = [self._pasts.get(tuple(job.request.prompt[: job.request.known])) for job in jobs]
+            for job, *prefilled in zip(jobs, *self.decoder.prefill(prompts, pasts), strict=True):
                 job.prefilled = tuple(prefilled)
         starts = [row.job.prefilled for row in rows if row.job.prefilled]
         going = self._extend(rows, torch.stack([logits for logits, _ in starts]))

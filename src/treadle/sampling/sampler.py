@@ -17,6 +17,9 @@ class Request:
     max_tokens: int
     seed: int  # completion i is drawn with seed + i
     count: int = 1
+    # Hints for a turn of an episode.
+    goes_on: bool = False  # a later prompt may start with this one and a completion of it
+    known: int = 0  # this prompt's first tokens are such a start
 
 
 @dataclass
