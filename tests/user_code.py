@@ -2,6 +2,8 @@
 
 import asyncio
 import ctypes
+import importlib
+import multiprocessing
 import os
 import signal
 import threading
@@ -58,6 +60,21 @@ def flawed(completion_ids, number, how, pids=None, **kwargs):
     return scores
 
 
+def runs_code(number, **kwargs):
+    helper = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+    helper.start()
+    time.sleep(0.05)
+    helper.terminate()
+    helper.join()
+    return importlib.import_module("numpy").array(number).squeeze()
+
+
+def sized(prompts, completions, size, **kwargs):
+    assert [len(prompt[-1]["content"]) for prompt in prompts] == size
+    assert all(turns[0]["role"] == "assistant" for turns in completions)
+    return size
+
+
 def broken(completions, **kwargs):
     raise KeyError("no such thing")
 
@@ -111,8 +128,8 @@ class Counter:
     def __init__(self):
         self.lock = threading.Lock()  # so that it cannot be pickled
 
-    def reset(self, start, **row):
-        self.value = start
+    def reset(self, starts, **row):
+        self.value = start = starts.pop()  # each episode has its own copy
         return f" Start at {start}."
 
     def add(self, a: int, b: int) -> int:

@@ -9,7 +9,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from treadle.models.stock import skeleton
 
-FAMILIES = ("qwen3", "qwen3_moe", "deepseek_v3", "phi3", "gpt_oss")
+FAMILIES = ("qwen2", "phi", "glm4_moe", "qwen3", "qwen3_moe", "deepseek_v3", "phi3", "gpt_oss")
 
 torch.set_num_threads(1)  # a pool of threads does not survive a fork
 for name in (

@@ -4,19 +4,25 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from treadle.api import Result, export, generate, train, verify
+    from treadle.api import Result, evaluate, export, generate, train, verify
     from treadle.errors import InputError, Stopped, TreadleError
+    from treadle.objectives.objective import Needs, Objective
+    from treadle.objectives.tally import Measure
     from treadle.optim.muon.optimizer import Muon
     from treadle.recipe.load import load_recipe
     from treadle.recipe.settings import Recipe
 
 __all__ = [
     "InputError",
+    "Measure",
     "Muon",
+    "Needs",
+    "Objective",
     "Recipe",
     "Result",
     "Stopped",
     "TreadleError",
+    "evaluate",
     "export",
     "generate",
     "load_recipe",
@@ -29,6 +35,7 @@ def __getattr__(name: str) -> Any:
     """Imported on first use, so that `treadle --help` is quick."""
     if name not in __all__:
         raise AttributeError(f"module 'treadle' has no attribute {name!r}")
-    places = ["treadle.optim.muon.optimizer"] if name == "Muon" else ["treadle.errors", "treadle.api"]
+    heavy = {"Muon": "optim.muon.optimizer", **dict.fromkeys(["Measure", "Needs", "Objective"], "objectives.objective")}
+    places = [f"treadle.{heavy[name]}"] if name in heavy else ["treadle.errors", "treadle.api"]
     homes = map(importlib.import_module, places)
     return next(getattr(home, name) for home in homes if hasattr(home, name))

@@ -1,5 +1,6 @@
 """The Python API. Each function does what the command of its name does, and imports torch only when called."""
 
+import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from treadle.data.files import check_files
+from treadle.errors import InputError
 from treadle.imports import check_exists
 from treadle.parallel.cluster import find_place
 from treadle.recipe.load import RecipeLike, load_recipe
@@ -40,6 +42,20 @@ def train(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Result:
     start(loaded)
     folder = RunFolder.of(loaded)
     return Result(folder.path, folder.model, folder.metrics())
+
+
+def evaluate(
+    recipe: RecipeLike, overrides: Iterable[str] = (), *, step: int | None = None, quiet: bool = False
+) -> dict[str, Any]:
+    """The held-out metrics of a run's result, or of its checkpoint `step`. Step 0 is the model before training."""
+    loaded = checked(recipe, overrides)
+    if not loaded.data.eval:
+        raise InputError("data.eval is required for an evaluation")
+    from treadle.training.folder import EVALUATION, RunFolder
+    from treadle.training.start import start
+
+    start(loaded, evaluating=True, step=step, quiet=quiet)
+    return dict(json.loads((RunFolder.of(loaded).path / EVALUATION).read_bytes()))
 
 
 def export(

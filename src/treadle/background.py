@@ -62,6 +62,7 @@ def parent() -> Connection:
     end_with_parent()
     # Slurm signals every process of a job, and the trainer still needs this one to finish its step.
     signal.signal(signal.SIGTERM, lambda number, frame: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))  # a reward's own helpers
     return Connection(int(sys.argv[1]))
 
 

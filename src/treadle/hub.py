@@ -1,6 +1,10 @@
 """From a model's name to a folder on this machine, and the small files in it."""
 
+import fcntl
+import hashlib
 import json
+import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +18,14 @@ from treadle.recipe.settings import ModelSettings
 
 TEMPLATE_ARGS = "template_args.json"  # in an export: the variables that its template had in training
 DIFFUSION = "diffusion.json"
+QUANTISED = "base_quantization.json"  # in an adapter that was trained on a quantised model
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 
 
 def fetch(model: ModelSettings, *, weights: bool) -> Path:
     """The model's folder, downloaded if need be. Weights are safetensors only: other formats are pickles."""
+    if weights and model.init_seed is not None:
+        return _random(fetch(model, weights=False), model)
     folder = Path(model.name)
     if not folder.is_dir():
         if folder.is_absolute():
@@ -34,6 +41,33 @@ def fetch(model: ModelSettings, *, weights: bool) -> Path:
             raise InputError(
                 f"model.name: {model.name} is not a folder, and the hub did not give it: {first_line(error)}"
             ) from None
+    return folder
+
+
+def _random(small: Path, model: ModelSettings) -> Path:
+    """The model with random weights, as a folder in the user's cache. All else then treats it as any other."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    config = read_config(small, model.trust_remote_code)
+    if llada2.is_llada2(config) or getattr(config, "quantization_config", None):
+        raise InputError("model.init_seed: give the config of a plain transformers model")
+    digest = hashlib.sha256(f"{model.init_seed} ".encode() + (small / "config.json").read_bytes()).hexdigest()[:16]
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "treadle", f"random-{digest}")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_suffix(".lock").open("w") as lock, torch.random.fork_rng([]):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not folder.is_dir():
+                torch.default_generator.manual_seed(model.init_seed or 0)
+                made = AutoModelForCausalLM.from_config(
+                    config, dtype=torch.float32, trust_remote_code=model.trust_remote_code
+                )
+                shutil.rmtree(partial := folder.with_suffix(".partial"), ignore_errors=True)
+                made.save_pretrained(partial)
+                partial.rename(folder)
+    except (OSError, ValueError) as error:
+        raise InputError(f"model.init_seed: cannot make the model in {folder}: {first_line(error)}") from None
     return folder
 
 

@@ -16,6 +16,7 @@ from treadle.data.noise import Noise
 from treadle.kernels import attention, max_logits
 from treadle.kernels.layout import Layout
 from treadle.models.export import Trained
+from treadle.objectives.preference import Pairs
 from treadle.objectives.sft import Sft
 from treadle.optim.muon.step import Stepper
 from treadle.optim.optimizer import Optimizer
@@ -162,8 +163,8 @@ def siblings_see_each_other(patch):
     ("plant", "caught_by"),
     [
         (lambda patch: None, set()),
-        (stale_sampler, {"sampler", "rl resume"}),
-        (siblings_see_each_other, {"sampler", "sharing"}),
+        (stale_sampler, {"sampler", "own resume"}),
+        (siblings_see_each_other, {"sampler", "own packs"}),
     ],
 )
 def test_a_recipe_that_samples_is_checked(plant, caught_by, make_rl, monkeypatch):
@@ -171,6 +172,33 @@ def test_a_recipe_that_samples_is_checked(plant, caught_by, make_rl, monkeypatch
     checks = treadle.verify(make_rl(objective={"beta": 0.1, "temperature": 0.8}))
     assert set(failures(checks)) == caught_by
     assert statuses(checks)["rewards"] == statuses(checks)["parity"] == "pass"
+
+
+def pairs_of_each_pack(patch):
+    terms = Pairs.terms
+    patch.setattr(
+        Pairs,
+        "terms",
+        lambda self, pack, head: {"preference": terms(self, pack, head)["preference"] / len(pack.samples)},
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "plant", "caught_by"),
+    [
+        ("dpo", lambda patch: None, set()),
+        ("dpo", pairs_of_each_pack, {"own packs"}),
+        ("distill", lambda patch: None, set()),
+    ],
+)
+def test_the_recipes_own_objective_is_checked(name, plant, caught_by, make_recipe, tiny_model, monkeypatch, tmp_path):
+    plant(monkeypatch)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    rows = [{"prompt": "Wool or flax?", "chosen": " Wool.", "rejected": " Flax, I think."}] if name == "dpo" else None
+    objective = {"name": name} | ({} if rows else {"teacher": str(tiny_model())})
+    lora = {"rank": 4, "modules_to_save": ["norm"], **({"quantize": "nf4"} if rows else {"dora": True})}
+    checks = treadle.verify(make_recipe("qwen2", rows, objective=objective, lora=lora, optimizer={"bits": 8}))
+    assert (set(failures(checks)), statuses(checks)["own resume"]) == (caught_by, "pass"), failures(checks)
 
 
 def noisy_copy_sees_its_clean_block(patch):

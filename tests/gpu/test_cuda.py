@@ -59,6 +59,15 @@ def test_the_sampler_agrees_with_the_trainer(precision, limit, sampler, make_rl,
     assert "its own prompt" not in capsys.readouterr().out
 
 
+def test_qlora_and_8_bit_moments_with_a_reference(make_recipe):
+    pytest.importorskip("bitsandbytes")
+    sections = {"objective": {"name": "asft"}, "lora": {"quantize": "nf4"}, "optimizer": {"bits": 8}}
+    found, expected = (
+        treadle.train(make_recipe(train={"device": kind}, **sections)).metrics for kind in ("cuda", "cpu")
+    )
+    assert [row["grad_norm"] for row in found] == pytest.approx([row["grad_norm"] for row in expected], rel=0.03)
+
+
 def test_diffusion_is_as_on_the_cpu(make_recipe, llada2):
     recipe = make_recipe(llada2, objective={"name": "diffusion", "block_size": 4, "confidence_loss": 2})
     assert {check.status for check in compare_devices(treadle.load_recipe(recipe), "cuda", "fp32")} == {"pass"}

@@ -271,12 +271,23 @@ def test_preview_shows_the_noise_that_is_trained_and_only_the_last_answer(make_r
         ("llama", ["objective.mask_token=<|im_end|>"], "is a stop token"),
         ("llama", ["objective.mask_token='%'"], r"row \d+: it holds %, which is objective\.mask_token"),
         ("mistral", [], "sliding window, 4"),
+        ("mistral", ["objective.block_size=null", "data.max_length=8"], "sliding window, 4"),
         ("lfm2", [], "needs a model that can be packed"),
     ],
 )
 def test_what_cannot_work_is_refused(family, overrides, message, diffuse):
     with pytest.raises(treadle.InputError, match=message):
         treadle.train(diffuse(family, CONFIDENT), overrides)
+
+
+def test_only_the_positions_of_one_copy_count_against_a_models_limit(diffuse, tiny_model):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    folder = tiny.save(
+        tiny.build("qwen2", max_position_embeddings=40, rope_parameters=rope), tiny_model("qwen2").with_name("dynamic")
+    )
+    assert treadle.train(diffuse(folder, CONFIDENT, train={"steps": 1})).metrics[0]["grad_norm"] > 0
+    run = treadle.train(diffuse(tiny_model("gpt2", max_position_embeddings=60), {"block_size": 8}, optimizer={"lr": 0}))
+    assert 0 < len(treadle.generate(run.folder, "Hi", threshold=0)) <= 56
 
 
 def test_an_export_is_trained_on_only_as_it_was_made(diffuse):

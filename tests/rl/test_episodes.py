@@ -15,7 +15,7 @@ from treadle.rl import batches
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 TOKENIZER = tiny.tokenizer()
-ROWS = [{"prompt": [{"role": "user", "content": "Go."}], "start": 10}]
+ROWS = [{"prompt": [{"role": "user", "content": "Go."}], "starts": [10]}]
 
 
 def ids(text):
@@ -83,7 +83,13 @@ def test_an_episode_only_grows_and_only_sampled_tokens_are_trained(play):
 
 
 def test_failures_go_back_to_the_model(play):
-    calls = [hermes("add", a=1), hermes("nope"), hermes("wait", seconds=0), hermes("wait", seconds=60), hermes("stall")]
+    calls = [
+        hermes("add", a=1),
+        hermes("nope\ud83d"),
+        hermes("wait", seconds=0),
+        hermes("wait", seconds=60),
+        hermes("stall"),
+    ]
     logged, _, row = play(["\n".join(calls), "<tool_call>{broken"], tools=("add", "wait", "stall"), tool_timeout=0.5)
     results = [message["content"] for message in logged["completion"][1:-1]]
     assert [result.partition(":")[0] for result in results] == [

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -37,9 +38,11 @@ def test_trls_conventions(make_rl):
 
 
 def test_trls_own_rewards_run_unchanged(make_rl):
-    rows = [{"prompt": [{"role": "user", "content": "1 + 1?"}], "solution": r"$\frac{4}{2}$", "answer": 2}] * 2
+    rows = [
+        {"prompt": [{"role": "user", "content": "1 + 1?"}], "solution": r"$\frac{4}{2}$", "gold": 2, "margin": "x"}
+    ] * 2
     rewards = [{"function": f"trl.rewards:{name}"} for name in ("accuracy_reward", "think_format_reward")]
-    rewards += [{"function": "math"}, {"function": "length", "args": {"limit": 12}}]
+    rewards += [{"function": "math", "args": {"column": "gold"}}, {"function": "length", "args": {"limit": 12}}]
     (row,) = treadle.train(make_rl(rewards=rewards, rows=rows, train={"steps": 1})).metrics
     names = ("accuracy_reward", "think_format_reward", "math", "length")
     assert [row[f"rewards/{name}/mean"] for name in names] == [0, 0, 0, -0.5]
@@ -48,10 +51,10 @@ def test_trls_own_rewards_run_unchanged(make_rl):
 
 def test_the_shipped_rewards():
     said = [r"So it is \boxed{\frac{1}{2}}.", "<think>It is 18.</think>It is 17.", "1,000 in all", "3"]
-    assert shipped.math(said, answer=["0.5", "9 * 2\n#### 18", 1000, None]) == [1, 0, 1, None]
+    assert shipped.math(said, ["0.5", "9 * 2\n#### 18", 1000, None]) == [1, 0, 1, None]
     chats = [[{"role": "assistant", "content": text}] for text in (" Flax\n", "flax", "<think>a</think> 7")]
-    assert shipped.exact_match(chats, answer=["Flax", "Flax", [6, 7]]) == [1, 0, 1]
-    assert shipped.exact_match(chats, "gold", ignore_case=True, gold=["FLAX", "Flax", None]) == [1, 1, None]
+    assert shipped.exact_match(chats, ["Flax", "Flax", [6, 7]]) == [1, 0, 1]
+    assert shipped.exact_match(chats, ["FLAX", "Flax", None], ignore_case=True) == [1, 1, None]
     assert (shipped.format(chats), shipped.format(chats, pattern="[a-z]+")) == ([0, 0, 1], [0, 1, 0])
     assert shipped.length([[0] * n for n in (3, 7, 8, 20)], limit=10, margin=4) == pytest.approx([0, -0.25, -0.5, -1])
 
@@ -89,6 +92,8 @@ def test_a_reward_that_always_fails_stops_every_rank_with_its_error(make_rl):
         ({"function": "no_such_package:f"}, "cannot be imported: ModuleNotFoundError"),
         ({"function": "exact_match"}, "the rows have no column answer"),
         ({"function": "format", "args": {"patern": "a"}}, "format has no argument patern"),
+        ({"function": "format", "args": {"pattern": "("}}, "format fails with these args"),
+        ({"function": "length"}, "length fails with these args.*limit"),
         ({"function": "maths"}, "one of math,"),
     ],
 )
@@ -97,6 +102,26 @@ def test_a_faulty_reward_is_reported_before_the_first_step(reward, message, make
     with pytest.raises(treadle.InputError, match=rf"^objective\.rewards.*{message}"):
         treadle.train(recipe)
     assert not list(Path(recipe["output"]["dir"]).glob("checkpoints/*"))
+
+
+def test_a_reward_can_end_its_own_helpers_and_squeeze_its_result(make_rl, monkeypatch):
+    monkeypatch.setattr("treadle.rl.source.AT_ONCE", 4)
+    recipe = make_rl(rewards=["runs_code"], objective={"reward_timeout": 5}, train={"steps": 1})
+    recipe["data"]["eval"] = recipe["data"]["train"]
+    (row,) = treadle.train(recipe).metrics
+    assert (row["pipeline/unscored"], row["eval/pipeline/unscored"], row["eval/reward"]) == (0, 0, 4)
+
+
+def test_a_resume_names_what_has_changed_but_code_may_move(make_rl, tmp_path):
+    recipe = make_rl(train={"steps": 1})
+    treadle.train(recipe)
+    moved = shutil.copy(user_code.__file__, tmp_path)
+    assert len(treadle.train(recipe, [f"objective.rewards={moved}:checksum", "train.steps=2"]).metrics) == 2
+    for rewards in (f"[{moved}:checksum, format]", f"{moved}:some_flat"):
+        with pytest.raises(treadle.InputError, match=r"^objective\.rewards(\.function)? was"):
+            treadle.train(recipe, [f"objective.rewards={rewards}"])
+    with pytest.raises(treadle.InputError, match=r"objective\.name was grpo and is now sft"):
+        treadle.train(recipe, ["objective={}", "data.columns={text: prompt}"])
 
 
 def test_an_error_on_import_names_its_line(make_rl, tmp_path):

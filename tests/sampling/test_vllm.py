@@ -108,6 +108,12 @@ def test_a_hopeless_server_ends_the_run_on_every_rank(fault, message, server, ma
         assert [str(found) for found in ranks.run(2, treadle.train, recipe)] == [str(error.value)] * 2
 
 
+def test_a_server_that_ignores_the_new_weights_is_warned_of(server, make_rl, capsys):
+    server.models["policy"].load_state_dict = lambda *arguments, **options: None
+    treadle.train(make_rl(objective={"max_staleness": 1}, sampler={"url": server.url}, train={"steps": 9}))
+    assert capsys.readouterr().out.count("take the new weights?") == 1
+
+
 def test_unusable_log_probabilities_are_counted_and_still_trained(make_rl):
     def script(prompt, seed, most):
         return [7 + seed % 50, 8, 9, 2], [None, -9999.0, -5.0, -5.0]

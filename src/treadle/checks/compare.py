@@ -64,8 +64,8 @@ def _step(recipe: Recipe, kind: str, precision: str, kernels: dict[str, str]) ->
     settings["kernels"], settings["optimizer"] = kernels, {}
     materials, device = Materials.read(recipe := Recipe.model_validate(settings)), devices.claim(kind, 0)
     mesh, memory = Mesh(recipe.parallel, device), devices.memory(device, 1)
-    learner = Learner.build(recipe, materials.model, mesh, materials.longest, memory, Display(speaks=False))
-    learner.load(materials.model, None, 0)
+    learner = Learner.build(recipe, materials, mesh, memory, Display(speaks=False))
+    learner.load(recipe, materials, None)
     trained = [shard for shard in learner.model.shards if shard.tensor.requires_grad]
     for shard in trained:
         if not shard.local.any():  # half of an adapter, which would leave the other half without a gradient

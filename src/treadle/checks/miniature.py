@@ -53,7 +53,7 @@ class Miniature:
     @classmethod
     def of(cls, recipe: Recipe, data: Data, folder: Path) -> Self:
         trust, notes, samples = recipe.model.trust_remote_code, [], data.train.samples
-        if data.train.prompts:  # the model and the layout are checked by learning the prompts themselves
+        if recipe.objective.sampling:  # the model and the layout are checked by learning the prompts themselves
             samples = [Sample.from_labels([*s.tokens, *s.tokens], [1] * 2 * len(s)) for s in samples[:64]]
         try:
             kind = devices.kind_of(recipe.train.device)
@@ -99,12 +99,18 @@ class Miniature:
         small_recipe = {
             **given,
             "model": {"name": str(folder / "model"), "trust_remote_code": trust},
-            "lora": recipe.lora and {**given["lora"], "dropout": 0},
-            "data": {"train": str(folder / "rows.jsonl"), "shuffle": False, **lengths},
+            "lora": recipe.lora and {**given["lora"], "dropout": 0, "quantize": None, "init": None},
+            "data": {
+                "train": str(folder / "rows.jsonl"),
+                "shuffle": False,
+                "add_tokens": recipe.data.add_tokens,
+                **lengths,
+            },
             "objective": objective,
             "sampler": {},
+            "eval": {},
             # Near a zero gradient, Adam with its usual eps turns rounding into whole steps.
-            "optimizer": {**given["optimizer"], "lr": 1e-3, "eps": 1e-2, "betas": (0.5, 0.9), **_CONSTANT},
+            "optimizer": {**given["optimizer"], "lr": 1e-3, "eps": 1e-2, "bits": 32, "betas": (0.5, 0.9), **_CONSTANT},
             "batch": {"rows": size, "micro_tokens": size * MOST_TOKENS * (6 if data.noise else 1)},
             "train": {"steps": 2, "precision": "fp32", "device": kind, "recompute": recipe.train.recompute},
             "parallel": {"processes": 1},

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from treadle.data.noise import Draw
 from treadle.hub import DIFFUSION
@@ -36,18 +36,21 @@ def load(folder: Path, base: Path, trust_remote_code: bool) -> Any:
     if adapter:
         from peft import PeftModel
 
-        if (folder / DIFFUSION).exists() and (rows := _mask_token(folder) + 1) > len(
-            model.get_input_embeddings().weight
-        ):
+        known = len(model.get_input_embeddings().weight)
+        if (rows := len(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code))) > known:
             model.resize_token_embeddings(rows, mean_resizing=False)
             if (bias := model.get_output_embeddings().bias) is not None:
-                bias.data[-1] = bias.data[:-1].mean()
+                bias.data[known:] = bias.data[:known].mean()
         model = PeftModel.from_pretrained(model, str(folder), is_trainable=True).get_base_model()
     return model.eval()
 
 
 def trained_weights(model: Any) -> dict[str, Tensor]:
-    return {name.replace(".default", ""): weight for name, weight in model.named_parameters() if weight.requires_grad}
+    return {
+        name.replace(".default", "").replace(".modules_to_save", ""): weight
+        for name, weight in model.named_parameters()
+        if weight.requires_grad
+    }
 
 
 @torch.no_grad()

@@ -99,8 +99,8 @@ class Trial:
         recipe = self.small.recipe
         materials, device = Materials.read(recipe), devices.claim(recipe.train.device, 0)
         mesh, memory = Mesh(recipe.parallel, device), devices.memory(device, 1)
-        learner = Learner.build(recipe, materials.model, mesh, materials.longest, memory, Display(speaks=False))
-        learner.load(materials.model, None, 0)
+        learner = Learner.build(recipe, materials, mesh, memory, Display(speaks=False))
+        learner.load(recipe, materials, None)
         checks = [self._packing(learner, materials), *([self._muon(learner, run)] if learner.optimizer.muon else ())]
         balance = learner.balance.weight
         del learner  # before the stock model is loaded

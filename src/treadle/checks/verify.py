@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from treadle.checks.miniature import MOST_TOKENS, Miniature
-from treadle.checks.sampling import check_rewards, check_sampling
+from treadle.checks.objective import check_objective, check_rewards
 from treadle.checks.trial import Check, Trial
 from treadle.data.prepare import Prepared
 from treadle.data.sample import IGNORE
@@ -53,9 +53,9 @@ def run_checks(recipe: Recipe) -> Iterator[Check]:
         else:
             yield Check("parallel", "skipped", "the recipe has one process")
         yield trial.resumed("resume", how, resume_from, base)
-        if isinstance(objective, GrpoSettings):
-            yield from check_sampling(recipe, trial, data.encoder, data.train, changes)
-        else:
+        if objective != small.recipe.objective and objective.name != "diffusion":
+            yield from check_objective(recipe, trial, data, changes)
+        if not objective.sampling:
             yield Check("sampler", "skipped", f"{objective.name} has no sampler")
 
 

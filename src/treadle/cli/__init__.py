@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from treadle.cli import compare, export, generate, preview, train, verify
+from treadle.cli import compare, evaluate, export, generate, preview, train, verify
 from treadle.errors import RankError, Stopped, TreadleError
 from treadle.signals import on_signals, stop_now
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 for command in (train.train, preview.preview, verify.verify, compare.compare, generate.generate, export.export):
     app.command()(command)
+app.command("eval")(evaluate.evaluate)
 
 
 def main(arguments: list[str] | None = None) -> None:

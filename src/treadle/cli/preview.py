@@ -45,7 +45,7 @@ def preview(
     else:
         typer.echo(
             "What the model samples after these prompts is trained.\n"
-            if train.prompts
+            if settings.objective.sampling
             else "Supervised tokens are between [[ and ]].\n"
         )
         for index, sample in enumerate(train.samples[: SHOWN if rows is None else rows]):

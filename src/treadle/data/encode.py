@@ -22,6 +22,7 @@ from treadle.errors import InputError
 from treadle.recipe.settings import DataSettings, ModelSettings
 
 USUAL_LENGTH = 4096
+SPECIAL = re.compile(r"<\|.*\|>")
 LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 # A config with one of these computes its positions; any other is taken to look them up in a table.
 COMPUTED_POSITION_KEYS = ("rope_parameters", "rope_theta", "rotary_dim", "rotary_pct", "alibi")
@@ -54,7 +55,12 @@ class Encoder:
         whole = hub.read_config(folder, model.trust_remote_code)
         config = whole.get_text_config()
         tokenizer = hub.read_tokenizer(folder, model.trust_remote_code)
-        start_ids = _start_ids(tokenizer)
+        start_ids, vocabulary = _start_ids(tokenizer), getattr(config, "vocab_size", None) or len(tokenizer)
+        new = [
+            token
+            for text in data.add_tokens
+            for token in _add(tokenizer, text, bool(SPECIAL.fullmatch(text)), vocabulary)
+        ]
         added = tokenizer.added_tokens_decoder
         special = [token.content for token in added.values() if token.special]
 
@@ -66,7 +72,7 @@ class Encoder:
         stops += filter(str.strip, data.stop_tokens)
         stop_ids += [_token_id(tokenizer, token, "data.stop_tokens") for token in data.stop_tokens]
         if data.chat_template == "chatml":
-            advice = "; treadle adds no tokens, so give a Jinja file that ends each answer with {{ eos_token }}"
+            advice = "; add it in data.add_tokens, or give a Jinja file that ends each answer with {{ eos_token }}"
             for token in ("<|im_start|>", "<|im_end|>"):
                 _token_id(tokenizer, token, "data.chat_template: chatml", advice)
             stops.append("<|im_end|>")
@@ -87,20 +93,17 @@ class Encoder:
             start_ids=start_ids,
             special=any_of(special),
             max_length=min(USUAL_LENGTH, positions or USUAL_LENGTH) if data.max_length == "auto" else data.max_length,
-            vocabulary=getattr(config, "vocab_size", None) or len(tokenizer),
+            vocabulary=max([vocabulary, *(token + 1 for token in new)]),
             positions=positions,
             position_table=not any(getattr(config, key, None) for key in COMPUTED_POSITION_KEYS),
+            new_tokens=tuple(dict.fromkeys(new)),
         )
 
     def with_mask(self, token: str) -> Self:
-        known = token in self.tokenizer.get_vocab()
-        if not known:
-            self.tokenizer.add_tokens([AddedToken(token, special=True, normalized=False)], special_tokens=True)
-        mask = self.tokenizer.convert_tokens_to_ids(token)
+        new, mask = _add(self.tokenizer, token, True, self.vocabulary), self.tokenizer.convert_tokens_to_ids(token)
         if mask in self.stop_ids:
             raise InputError(f"objective.mask_token: {token} is a stop token")
-        new = () if known and mask < self.vocabulary else (mask,)
-        return replace(self, mask=mask, new_tokens=new, vocabulary=max(self.vocabulary, mask + 1))
+        return replace(self, mask=mask, new_tokens=(*self.new_tokens, *new), vocabulary=max(self.vocabulary, mask + 1))
 
     def encode(self, passages: Sequence[Passage]) -> Iterator[Encoded]:
         """Tokenise each text once, whole. A token is supervised if any of its characters is."""
@@ -159,6 +162,14 @@ def _by_offsets(offsets: list[tuple[int, int]], span: Span) -> tuple[int, int, b
     end = bisect_left(offsets, span.end, key=itemgetter(0))
     # Judged by where the token before ends, since some tokenizers leave a leading space out of a token's offsets.
     return first, end, first < end and (offsets[first - 1][1] if first else 0) < span.start
+
+
+def _add(tokenizer: Any, token: str, special: bool, vocabulary: int) -> list[int]:
+    """Its id, if the model has never seen it."""
+    if (known := tokenizer.get_vocab().get(token)) is not None:
+        return [known] if known >= vocabulary else []
+    tokenizer.add_tokens([AddedToken(token, special=special, normalized=False)], special_tokens=special)
+    return [tokenizer.convert_tokens_to_ids(token)]
 
 
 def _start_ids(tokenizer: Any) -> list[int]:

@@ -81,9 +81,9 @@ FORMATS = {
 
 # Shapes that we know and do not read. They are named, so that a stray `text` or `prompt` beside them is not trained on.
 REFUSED = {
-    "preference": "preference pairs, and supervised tuning takes one answer",
+    "preference": "preference pairs, which are for objective.name: dpo; supervised tuning takes one answer",
     "KTO": "answers labelled good or bad, and supervised tuning would learn the bad ones too; keep only the good "
-    "rows and remove the label",
+    "rows and remove the label, or use objective.name: kto",
     "two chats": "more than one conversation each",
     "ShareGPT": "ShareGPT's layout, which is read only through a mapping",
     "Alpaca": "Alpaca's layout, which is read only through a mapping (that leaves out input and history, so join "

@@ -30,13 +30,12 @@ class Noise:
 
     def filled(self, sample: Sample) -> Sample:
         """The last supervised stretch and all after it is the response. EOS fills it up, which teaches stopping."""
-        last = np.flatnonzero(sample.weights)[-1]
-        start = int(np.flatnonzero(np.append(0, sample.weights[:last]) == 0)[-1]) + 1
+        start = sample.response.start
         length, size = self.max_length, self.settings.block_size
         if size and self.settings.fill == "block":
             length = min(length, size * (len(sample) // size + 1))
         tokens = np.append(sample.tokens, [self.eos] * (length - len(sample)))
-        return Sample.from_labels(tokens, sample.weights[last] * (np.arange(length) >= start))
+        return Sample.from_labels(tokens, sample.weights[start - 1] * (np.arange(length) >= start))
 
     def draws(self, filled: Sample, epoch: int | None, index: int) -> list[Draw]:
         """They follow from the seed, the epoch and the row alone. Held-out rows have no epoch."""

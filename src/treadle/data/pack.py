@@ -16,7 +16,7 @@ from torch import Tensor
 from treadle.data.sample import Sample
 from treadle.kernels.layout import Layout
 
-Bundle = Sequence[Sample]  # samples with the same prefix, which is computed once; or one sample
+Bundle = Sequence[Sample]  # samples that go into one pack, and have the same prefix
 TILE = 256  # tokens in a segment of blocks
 
 
@@ -37,19 +37,27 @@ class Pack:
     scored: Tensor  # the places that have a target
     targets: Tensor
     mine: slice  # where these lie among all the pack's targets
+    rows: int = 1  # for a model that cannot be packed: its samples are padded to one length, and go as a batch
 
     @classmethod
-    def of(cls, bundles: Sequence[Bundle], part: int = 0, parts: int = 1) -> Self:
+    def of(
+        cls, bundles: Sequence[Bundle], part: int = 0, parts: int = 1, *, share: bool = True, batch: bool = False
+    ) -> Self:
         """Slice `part` of `parts` equal ones. No samples give a pack of padding, which changes nothing."""
         segments: list[_Segment] = []
         for bundle in bundles:
             segments += (
-                _branches(bundle, len(segments)) if bundle[0].blocks is None else _tiles(bundle[0], len(segments))
+                _branches(bundle, len(segments), share)
+                if bundle[0].blocks is None
+                else _tiles(bundle[0], len(segments))
             )
-        real = sum(map(_cost, bundles))
+        if (rows := len(segments) if batch and segments else 1) > 1:
+            longest = max(segment.end for segment in segments)
+            segments = [part for segment in segments for part in (segment, _padding(longest - segment.end))]
+        real = sum(segment.end - segment.start for segment in segments)
         size = max(1, math.ceil(real / parts))
         if padding := size * parts - real:
-            segments.append(_Segment(Sample.from_labels(np.zeros(padding), np.zeros(padding)), 0, padding, copies=0))
+            segments.append(_padding(padding))
 
         def joined(name: str) -> Tensor:
             """Positions count up unless given. So do the blocks of padding, which then see little but themselves."""
@@ -76,6 +84,7 @@ class Pack:
             scored=scored[mine] - here.start,
             targets=joined("targets")[scored[mine]].long(),
             mine=mine,
+            rows=rows,
         )
 
     def sums(self, values: Tensor) -> Tensor:
@@ -100,10 +109,14 @@ class _Segment:
     copies: int = 1
 
 
-def _branches(bundle: Bundle, number: int) -> list[_Segment]:
+def _padding(length: int) -> _Segment:
+    return _Segment(Sample.from_labels(np.zeros(length), np.zeros(length)), 0, length, copies=0)
+
+
+def _branches(bundle: Bundle, number: int, share: bool) -> list[_Segment]:
     """`number` is that of the first segment in the pack."""
-    if len(bundle) == 1:
-        return [_Segment(bundle[0], 0, len(bundle[0]))]
+    if len(bundle) == 1 or not share or not bundle[0].prefix:
+        return [_Segment(sample, 0, len(sample)) for sample in bundle]
     prefix = _Segment(bundle[0], 0, bundle[0].prefix, copies=len(bundle))
     return [prefix, *(_Segment(sample, prefix.end, len(sample), number) for sample in bundle)]
 
@@ -135,46 +148,54 @@ class Packer:
     parts: int = 1
     at_least: int = 1  # packs, as far as the samples go round: a pipeline needs several to stay busy
     share: bool = False  # compute the samples' common prefixes once
+    together: int = 1  # neighbours that stay in one pack, in their order: 2 for pairs
+    batch: bool = False  # the model cannot be packed
 
     def __call__(self, samples: Sequence[Sample]) -> list[Pack]:
-        shares = _spread(self._bundles(samples), self.ranks)
+        shares = self._spread(self._bundles(samples), self.ranks)
         most = max(map(len, shares))
-        needed = max(math.ceil(sum(min(_cost(b), self.capacity) for b in share) / self.capacity) for share in shares)
+        needed = max(
+            math.ceil(sum(min(self._cost(b), self.capacity) for b in share) / self.capacity) for share in shares
+        )
         count = max(1, needed, min(self.at_least, most))  # the same on every rank, since each pack has collectives
-        while not all(self._fits(group) for share in shares for group in _spread(share, count)):
+        while not all(self._fits(group) for share in shares for group in self._spread(share, count)):
             count += 1
         # Longest first: the later packs' activations then fit the holes that its own leave among the gradients.
-        groups = sorted(_spread(shares[self.rank], count), key=lambda group: -sum(map(_cost, group)))
-        return [Pack.of(group, self.part, self.parts) for group in groups]
+        groups = sorted(self._spread(shares[self.rank], count), key=lambda group: -sum(map(self._cost, group)))
+        return [Pack.of(group, self.part, self.parts, share=self.share, batch=self.batch) for group in groups]
+
+    def in_parts(self, samples: Sequence[Sample]) -> list[Pack]:
+        """For more samples than a step has, since the search for the fewest packs grows faster than they do."""
+        return [pack for start in range(0, max(1, len(samples)), 1024) for pack in self(samples[start : start + 1024])]
 
     def _bundles(self, samples: Sequence[Sample]) -> list[Bundle]:
         """A family that is too large for a pack, or for one rank's share, is split. Each part repeats the prefix."""
+        if self.together > 1:
+            return [samples[start : start + self.together] for start in range(0, len(samples), self.together)]
         families: dict[object, list[Sample]] = defaultdict(list)
         for index, sample in enumerate(samples):
             families[sample.tokens[: sample.prefix].tobytes() if self.share and sample.prefix else index].append(sample)
         wanted, bundles = self.ranks * max(1, self.at_least), list[Bundle]()
         for family in families.values():
             for count in range(min(len(family), math.ceil(wanted / len(families))), len(family) + 1):
-                split = [[sample for (sample,) in group] for group in _spread([[s] for s in family], count)]
-                if all(len(bundle) < 2 or _cost(bundle) <= self.capacity for bundle in split):
+                split = [[sample for (sample,) in group] for group in self._spread([[s] for s in family], count)]
+                if all(len(bundle) < 2 or self._cost(bundle) <= self.capacity for bundle in split):
                     break
             bundles += split
         return bundles
 
     def _fits(self, group: list[Bundle]) -> bool:
-        return len(group) < 2 or sum(map(_cost, group)) <= self.capacity
+        return len(group) < 2 or sum(map(self._cost, group)) <= self.capacity
 
+    def _cost(self, bundle: Bundle) -> int:
+        return sum(map(len, bundle)) - (len(bundle) - 1) * bundle[0].prefix * self.share
 
-def _cost(bundle: Bundle) -> int:
-    return sum(map(len, bundle)) - (len(bundle) - 1) * bundle[0].prefix
-
-
-def _spread(bundles: Sequence[Bundle], count: int) -> list[list[Bundle]]:
-    """Longest first, each into the lightest group."""
-    groups: list[list[Bundle]] = [[] for _ in range(count)]
-    loads = [(0, index) for index in range(count)]
-    for bundle in sorted(bundles, key=_cost, reverse=True):
-        load, index = loads[0]
-        groups[index].append(bundle)
-        heapq.heapreplace(loads, (load + _cost(bundle), index))
-    return groups
+    def _spread(self, bundles: Sequence[Bundle], count: int) -> list[list[Bundle]]:
+        """Longest first, each into the lightest group."""
+        groups: list[list[Bundle]] = [[] for _ in range(count)]
+        loads = [(0, index) for index in range(count)]
+        for bundle in sorted(bundles, key=self._cost, reverse=True):
+            load, index = loads[0]
+            groups[index].append(bundle)
+            heapq.heapreplace(loads, (load + self._cost(bundle), index))
+        return groups

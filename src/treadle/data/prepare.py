@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, pairwise
+from pathlib import Path
 
 from treadle.data.conversation import Conversation
 from treadle.data.encode import Encoded, Encoder
 from treadle.data.files import find_files
 from treadle.data.formats import Completion, Document, Layout, Record, detect
+from treadle.data.judged import Judged, JudgedLayout
 from treadle.data.pretokenised import Tokens
 from treadle.data.prompts import Asking, Prompt, PromptLayout
 from treadle.data.rows import BadRow, Row, check_text, printable, read_rows
@@ -18,6 +20,8 @@ from treadle.data.sample import Sample
 from treadle.data.spans import Passage, Span, find_passages
 from treadle.errors import InputError
 from treadle.recipe.settings import DataFile, DataSettings
+
+AnyLayout = Layout | PromptLayout | JudgedLayout
 
 DETECTION_ROWS = 100
 BATCH_ROWS = 512
@@ -56,11 +60,16 @@ class Prepared:
     formats: dict[str, str]
     examples: dict[str, list[str]]  # the first dropped rows, by reason
     warnings: list[str]
-    prompts: list[Prompt]  # where the rows are only asked: one for each sample
+    prompts: list[Prompt]  # one for each sample, if they were asked for
+    sets: dict[str, slice]  # the samples of each path in the recipe, by a short name
 
     def summary(self) -> list[str]:
         tokens, trained = sum(map(len, self.samples)), sum(sample.trained for sample in self.samples)
-        held = f"prompts, {tokens:,} tokens" if self.prompts else f"samples, {tokens:,} tokens, {trained:,} supervised"
+        held = (
+            f"prompts, {tokens:,} tokens"
+            if self.samples and not trained
+            else f"samples, {tokens:,} tokens, {trained:,} supervised"
+        )
         lines = [
             f"{self.key}: {self.read:,} rows read, {self.kept:,} kept, {self.read - self.kept:,} dropped; "
             f"{len(self.samples):,} {held}",
@@ -77,25 +86,36 @@ class _Work:
     """One row on its way. It ends with samples, or with a reason to drop it."""
 
     where: str
-    record: Record | Prompt | None = None
+    row: Row = field(default_factory=dict)
+    record: Record | Prompt | Judged | None = None
     passages: list[Passage] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     notes: dict[str, bool] = field(default_factory=dict)
     reason: str = ""
     detail: str = ""
 
+    @property
+    def first(self) -> Record | Prompt | None:
+        return self.record.answers[0] if isinstance(self.record, Judged) else self.record
+
 
 def prepare(
-    files: tuple[DataFile, ...], data: DataSettings, encoder: Encoder, key: str, asking: Asking | None = None
+    files: tuple[DataFile, ...],
+    data: DataSettings,
+    encoder: Encoder,
+    key: str,
+    asking: Asking = Asking(),  # noqa: B008
 ) -> Prepared:
-    """With `asking`, each row gives a prompt, and its sample has no targets."""
+    """A prompt's sample has no targets. A pair gives two samples, the chosen one first."""
+    sets: dict[str, slice] = {}
     samples: list[Sample] = []
     prompts: list[Prompt] = []
     origins: list[str] = []
     examples: dict[str, list[str]] = {}
     digests, formats, read, dropped, notes = {}, {}, 0, Counter[str](), Counter[str]()
     for file, path in [(entry, found) for entry in files for found in find_files(entry.path, key)]:
-        name = str(path)
+        name, short = str(path), _short(file, files)
+        start = sets[short].start if short in sets else len(samples)
         try:
             raw = path.read_bytes()
         except OSError as error:
@@ -108,7 +128,10 @@ def prepare(
                 read += 1
                 if not work.reason:
                     samples += work.samples
-                    prompts += [work.record] if isinstance(work.record, Prompt) else []
+                    if isinstance(work.record, Prompt):
+                        prompts.append(work.record)
+                    elif asking.keep:
+                        prompts += [Prompt.before(work.first, work.row)] * len(work.samples)
                     origins += [work.where] * len(work.samples)
                     notes.update(note for note, applies in work.notes.items() if applies)
                     continue
@@ -117,6 +140,7 @@ def prepare(
                 dropped[work.reason] += 1
                 if dropped[work.reason] <= EXAMPLES:
                     examples.setdefault(work.reason, []).append(f"{work.where}: {work.detail}")
+        sets[short] = slice(start, len(samples))
 
     warnings = [WARNINGS[note] for note in notes if note in WARNINGS]
     for variable in data.template_args:
@@ -124,16 +148,33 @@ def prepare(
             warnings.append(f"the chat template never reads data.template_args.{variable}")
     kept = read - dropped.total()
     prepared = Prepared(
-        key, samples, origins, read, kept, dict(dropped), dict(notes), digests, formats, examples, warnings, prompts
+        key,
+        samples,
+        origins,
+        read,
+        kept,
+        dict(dropped),
+        dict(notes),
+        digests,
+        formats,
+        examples,
+        warnings,
+        prompts,
+        sets,
     )
     if not samples:
         raise InputError("\n".join([f"{key}: no sample remains of {read:,} rows", *prepared.summary()[1:]]))
     return prepared
 
 
+def _short(file: DataFile, files: tuple[DataFile, ...]) -> str:
+    stem, place = Path(file.path).stem, next(place for place, other in enumerate(files, 1) if other is file)
+    return stem if [Path(other.path).stem for other in files].count(stem) == 1 else f"{stem}-{place}"
+
+
 def _detected(
-    rows: Iterator[tuple[int, Row | BadRow]], file: DataFile, data: DataSettings, name: str, asking: Asking | None
-) -> tuple[Layout | PromptLayout | None, Iterator[tuple[int, Row | BadRow]]]:
+    rows: Iterator[tuple[int, Row | BadRow]], file: DataFile, data: DataSettings, name: str, asking: Asking
+) -> tuple[AnyLayout | None, Iterator[tuple[int, Row | BadRow]]]:
     """The file's layout, and all its rows again."""
     seen, readable = [], {}
     for number, row in rows:
@@ -146,58 +187,65 @@ def _detected(
     if not readable:
         return None, iter(seen)
     given = list(readable.values()), file.columns or data.columns, where
-    return PromptLayout.detect(*given, asking) if asking else detect(*given), chain(seen, rows)
+    if asking.rows in ("pairs", "labelled"):
+        return JudgedLayout.detect(*given, asking.rows == "pairs"), chain(seen, rows)
+    return PromptLayout.detect(*given, asking) if asking.rows == "prompts" else detect(*given), chain(seen, rows)
 
 
-def _render(where: str, row: Row | BadRow, layout: Layout | PromptLayout | None, encoder: Encoder) -> _Work:
+def _render(where: str, row: Row | BadRow, layout: AnyLayout | None, encoder: Encoder) -> _Work:
     """A row as text with spans."""
     work, stage = _Work(where), UNREADABLE
     try:
         if isinstance(row, BadRow) or layout is None:
             raise BadRow(row)
         stage = MALFORMED
-        match record := layout.read(row):
-            case Conversation(messages, tools):
-                if isinstance(encoder.template, str):
-                    raise InputError(f"{where}: this is a conversation, but {encoder.template}")
-                stage = REFUSED
-                work.passages = find_passages(
-                    record if encoder.mask is None else _last_answer(record), encoder.template
-                )
-                shown = "".join(passage.text for passage in work.passages[:1])
-                work.notes = {
-                    "extra sequence": len(work.passages) > 1,
-                    "empty answer": any(m.weight and not (m.content.strip() or m.calls) for m in messages),
-                    TOOLS_UNSHOWN: any(_unshown(tool["function"], shown) for tool in tools),
-                    SPECIAL_TEXT: any(encoder.special.search(message.content) for message in messages),
-                }
-            case Completion(prompt, completion):
-                work.passages = [Passage(prompt + completion, (Span(len(prompt), len(prompt + completion)),))]
-                work.notes = {
-                    "empty answer": not completion.strip(),
-                    UNTEMPLATED: not isinstance(encoder.template, str) and not encoder.special.search(prompt),
-                }
-            case Document(text) if text.strip():
-                work.passages = [Passage(text, (Span(0, len(text)),))]
-            case Prompt(asked):
-                stage = REFUSED
-                ids = encoder.prompt_ids(asked)
-                work.samples = [Sample.from_labels(ids, [0] * len(ids))] if ids else []
-                if isinstance(asked, str):
-                    work.notes = {
-                        RAW_PROMPT: not isinstance(encoder.template, str) and not encoder.special.search(asked)
-                    }
-                elif asked.tools:
-                    work.notes = {TOOLS_UNSHOWN: _unshown(asked.tools[0]["function"], encoder.tokenizer.decode(ids))}
-            case Tokens(samples):
-                work.samples, work.notes = list(samples), {"unpacked": len(samples) > 1}
+        work.row, work.record = row, layout.read(row)
+        stage = REFUSED
+        for record in (records := work.record.answers if isinstance(work.record, Judged) else [work.record]):
+            _add(work, record, encoder)
+        if isinstance(work.record, Judged) and len(work.passages) != len(records):
+            raise BadRow("an answer has no supervised turn, or the chat template cannot show all its turns at once")
         stage = MALFORMED
         for passage in work.passages:
             check_text(passage.text)
-        work.record = record
     except BadRow as problem:
         return _Work(where, reason=stage, detail=str(problem))
     return work
+
+
+def _add(work: _Work, record: Record | Prompt, encoder: Encoder) -> None:
+    notes, chat_model = {}, not isinstance(encoder.template, str)
+    match record:
+        case Conversation(messages, tools):
+            if isinstance(encoder.template, str):
+                raise InputError(f"{work.where}: this is a conversation, but {encoder.template}")
+            passages = find_passages(record if encoder.mask is None else _last_answer(record), encoder.template)
+            shown = "".join(passage.text for passage in passages[:1])
+            work.passages += passages
+            notes = {
+                "extra sequence": len(passages) > 1,
+                "empty answer": any(m.weight and not (m.content.strip() or m.calls) for m in messages),
+                TOOLS_UNSHOWN: any(_unshown(tool["function"], shown) for tool in tools),
+                SPECIAL_TEXT: any(encoder.special.search(message.content) for message in messages),
+            }
+        case Completion(prompt, completion):
+            work.passages.append(Passage(prompt + completion, (Span(len(prompt), len(prompt + completion)),)))
+            notes = {
+                "empty answer": not completion.strip(),
+                UNTEMPLATED: chat_model and not encoder.special.search(prompt),
+            }
+        case Document(text) if text.strip():
+            work.passages.append(Passage(text, (Span(0, len(text)),)))
+        case Prompt(asked):
+            ids = encoder.prompt_ids(asked)
+            work.samples = [Sample.from_labels(ids, [0] * len(ids))] if ids else []
+            if isinstance(asked, str):
+                notes = {RAW_PROMPT: chat_model and not encoder.special.search(asked)}
+            elif asked.tools:
+                notes = {TOOLS_UNSHOWN: _unshown(asked.tools[0]["function"], encoder.tokenizer.decode(ids))}
+        case Tokens(samples):
+            work.samples, notes = list(samples), {"unpacked": len(samples) > 1}
+    work.notes |= {note: True for note, applies in notes.items() if applies}
 
 
 def _last_answer(conversation: Conversation) -> Conversation:
@@ -213,18 +261,20 @@ def _unshown(function: Row, text: str) -> bool:
     return not all(word in text for word in words if word.isascii())
 
 
-def _tokenised(batch: list[_Work], data: DataSettings, encoder: Encoder, asking: Asking | None) -> Iterator[_Work]:
+def _tokenised(batch: list[_Work], data: DataSettings, encoder: Encoder, asking: Asking) -> Iterator[_Work]:
     encodings = encoder.encode([passage for work in batch for passage in work.passages])
     for work in batch:
         for encoded in islice(encodings, len(work.passages)):
-            whole = encoded if isinstance(work.record, Conversation) else encoder.enclose(encoded)
+            whole = encoded if isinstance(work.first, Conversation) else encoder.enclose(encoded)
             if encoded.merged:
                 work.notes["token merged across the boundary"] = True
             cuts = _cuts(whole, encoder.max_length) if isinstance(work.record, Document) else [0, len(whole.ids)]
             work.notes["split"] = len(cuts) > 2
             work.samples += [Sample.from_labels(whole.ids[a:b], whole.weights[a:b]) for a, b in pairwise(cuts)]
         if not work.reason:
-            work.reason, work.detail = _fit_prompt(work, encoder, asking) if asking else _fit(work, data, encoder)
+            work.reason, work.detail = (
+                _fit_prompt(work, encoder, asking) if asking.rows == "prompts" else _fit(work, data, encoder)
+            )
         yield work
 
 
@@ -259,7 +309,9 @@ def _fit(work: _Work, data: DataSettings, encoder: Encoder) -> tuple[str, str]:
                 f"set data.max_length to {encoder.positions} or less"
             )
         work.notes[BEYOND_CONTEXT] = True
-    work.samples = samples
+    if isinstance(work.record, Judged) and len(samples) < len(work.record.answers):
+        return "no supervised token after truncation", "nothing is left of one of its answers"
+    work.samples = work.record.marked(samples) if isinstance(work.record, Judged) else samples
     return "", ""
 
 

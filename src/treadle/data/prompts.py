@@ -8,14 +8,17 @@ from treadle.data.formats import QUESTIONS, check_columns, conversation_of, list
 from treadle.data.rows import BadRow, Row, brief
 from treadle.errors import InputError
 from treadle.recipe.settings import Columns
+from treadle.recipe.values import Rows
 
 
 @dataclass(frozen=True)
 class Asking:
-    """What is added to each prompt."""
+    """What is wanted of the rows."""
 
-    room: int  # tokens, for the completion
+    rows: Rows = "answers"
+    room: int = 0  # tokens after a prompt, for its completion
     tools: tuple[dict[str, Any], ...] = ()
+    keep: bool = False  # the prompts and columns of rows that have answers too
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +26,14 @@ class Prompt:
     asked: str | Conversation
     shown: Any  # the same as rewards get it: text, or a list of messages
     row: Row
+
+    @classmethod
+    def before(cls, record: object, row: Row) -> "Prompt":
+        """What comes before a row's last answer."""
+        if not isinstance(record, Conversation):
+            return cls(text := getattr(record, "prompt", ""), text, row)
+        asked = record.messages[: max(index for index, message in enumerate(record.messages) if message.weight)]
+        return cls(replace(record, messages=asked), [{"role": m.role, "content": m.content} for m in asked], row)
 
     def extended(self, text: str) -> "Prompt":
         """With more text at its end."""

@@ -40,6 +40,11 @@ def brief(value: Any) -> str:
     return printable(text if len(text) <= 60 else text[:57] + "...")
 
 
+def mended(text: str) -> str:
+    """Without halves of characters, which cannot be tokenised."""
+    return SURROGATE.sub("?", text)
+
+
 def check_text(text: str) -> None:
     if not text.isascii() and (half := SURROGATE.search(text)):
         raise BadRow(f"holds {brief(half[0])}, a lone surrogate: half of a character, which is not text")

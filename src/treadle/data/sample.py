@@ -42,6 +42,12 @@ class Sample:
         return int(np.count_nonzero(self.weights))
 
     @property
+    def response(self) -> slice:
+        """The tokens of the last supervised stretch."""
+        last = int(np.flatnonzero(self.weights)[-1])
+        return slice(int(np.flatnonzero(np.append(0, self.weights[:last]) == 0)[-1]) + 1, last + 2)
+
+    @property
     def labels(self) -> list[int]:
         """Unshifted, as transformers takes them."""
         return [IGNORE, *self.targets[:-1].tolist()]

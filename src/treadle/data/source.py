@@ -60,7 +60,8 @@ class DataSource:
     independent = True
 
     def __init__(self, samples: Sequence[Sample], recipe: Recipe, vary: Vary | None = None) -> None:
-        self.samples, self.recipe = samples, recipe
+        self.recipe, width = recipe, 2 if recipe.objective.reads == "pairs" else 1
+        self.rows = [samples[start : start + width] for start in range(0, len(samples), width)]
         self.vary: Vary = vary or (lambda sample, epoch, index: [sample])
         self.total = recipe.train.steps or self._steps_in(recipe.train.epochs or 1)
 
@@ -70,18 +71,24 @@ class DataSource:
             order = self._order(epoch)
             for end in self._ends(order):
                 if end > done:
-                    samples = [sample for i in order[done:end] for sample in self.vary(self.samples[i], epoch, i)]
+                    samples = [
+                        sample for i in order[done:end] for one in self.rows[i] for sample in self.vary(one, epoch, i)
+                    ]
                     yield Step(samples, {"epoch": epoch, "sample": end})
                     done = end
             done = 0
 
+    def all_samples(self) -> list[Sequence[Sample]]:
+        """Those of each step of the run."""
+        return [step.samples for step in itertools.islice(self.steps(None), self.total)]
+
     def _order(self, epoch: int) -> list[int]:
-        return order_of(self.recipe, len(self.samples), epoch)
+        return order_of(self.recipe, len(self.rows), epoch)
 
     def _ends(self, order: list[int]) -> list[int]:
         batch, ends, held = self.recipe.batch, [], 0
         for place, index in enumerate(order):
-            size = len(self.samples[index]) if batch.tokens else 1
+            size = sum(map(len, self.rows[index])) if batch.tokens else 1
             if held and held + size > (batch.tokens or batch.rows or 1):
                 ends.append(place)
                 held = 0

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+PIECES = 4  # autograd holds several copies of a chunk, so its chunks are smaller by this much
 FLOOR = -1e30  # for a log-probability of -inf, whose product with its probability would be NaN
 
 
@@ -22,12 +24,25 @@ class Scores:
     correct: Tensor  # 1 where the target is the likeliest token, and else 0
 
 
+# From some tokens' logits, their targets and a frozen model's logits, to each term for each token.
+TokenLoss = Callable[[Tensor, Tensor, Tensor | None], dict[str, Tensor]]
+
+
 class Head(Protocol):
     def scores(self, temperature: float = 1.0) -> Scores:
         """Under the softmax of `logits / temperature`."""
 
     def cross_entropy(self, weights: Tensor) -> Tensor:
         """`-(weights * log_probs).sum()`, which can be had for less."""
+
+    def sums(self, loss: TokenLoss, weights: Tensor, frozen: "Head | None" = None) -> dict[str, Tensor]:
+        """The weighted sum of each of a loss's terms. Their gradients are found together, so scale them all alike."""
+
+    def logits(self, rows: slice) -> Tensor:
+        """Of some of this rank's targets, in fp32."""
+
+    def kept(self, like: "Head | None") -> "Head":
+        """A copy without gradients that outlives the forward pass. It shares its weight with an earlier one."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +59,11 @@ class Squash:
 
 @dataclass(frozen=True)
 class ReferenceHead:
-    logits: Tensor  # [targets, vocabulary]
+    whole: Tensor  # the logits, [targets, vocabulary]
     targets: Tensor
 
     def scores(self, temperature: float = 1.0) -> Scores:
-        log_probs = (self.logits.float() / temperature).log_softmax(-1)
+        log_probs = (self.whole.float() / temperature).log_softmax(-1)
         entropy = -(log_probs.exp() * log_probs.clamp(min=FLOOR)).sum(-1)
         return Scores(
             log_probs.gather(1, self.targets[:, None]).squeeze(1),
@@ -57,7 +72,17 @@ class ReferenceHead:
         )
 
     def cross_entropy(self, weights: Tensor) -> Tensor:
-        return (weights * F.cross_entropy(self.logits.float(), self.targets, reduction="none")).sum()
+        return (weights * F.cross_entropy(self.whole.float(), self.targets, reduction="none")).sum()
+
+    def sums(self, loss: TokenLoss, weights: Tensor, frozen: Head | None = None) -> dict[str, Tensor]:
+        terms = loss(self.whole.float(), self.targets, frozen.logits(slice(None)) if frozen else None)
+        return {name: (weights * term).sum() for name, term in terms.items()}
+
+    def logits(self, rows: slice) -> Tensor:
+        return self.whole[rows].float()
+
+    def kept(self, like: Head | None) -> Head:
+        return replace(self, whole=self.whole.detach())
 
 
 def chunk_logits(device: torch.device) -> int:
@@ -82,18 +107,53 @@ class ChunkedHead:
             return -(weights * self.scores().log_probs).sum()
         return _CrossEntropy.apply(self.hidden, self.weight, self.bias, self, weights)
 
-    def chunks(self) -> list[slice]:
+    def sums(self, loss: TokenLoss, weights: Tensor, frozen: Head | None = None) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+
+        def weighted(rows: slice, logits: Tensor) -> Tensor:
+            terms = loss(logits, self.targets[rows], frozen.logits(rows) if frozen else None)
+            sums = {name: (weights[rows] * term).sum() for name, term in terms.items()}
+            found.update({name: value.detach() + found.get(name, 0) for name, value in sums.items()})
+            return torch.stack(list(sums.values())).sum()
+
+        if not torch.is_grad_enabled():
+            low = replace(self, weight=self.weight.to(self.hidden.dtype))
+            for rows in self.chunks(PIECES):
+                weighted(rows, low.logits(rows))
+            return found
+        total, first = _Sum.apply(self.hidden, self.weight, self.bias, self, weighted), next(iter(found))
+        return found | {first: found[first] + (total - total.detach())}
+
+    def logits(self, rows: slice, weight: Tensor | None = None) -> Tensor:
+        weight = self.weight.to(self.hidden.dtype) if weight is None else weight
+        return self.squash(
+            F.linear(self.hidden[rows], weight, None if self.bias is None else self.bias.to(weight.dtype)).float()
+        )
+
+    def kept(self, like: Head | None) -> Head:
+        if isinstance(like, ChunkedHead):
+            return replace(like, hidden=self.hidden.detach(), targets=self.targets)
+        # Copies, since FSDP frees what it has gathered.
+        weight, bias = (
+            self.weight.detach().to(self.hidden.dtype, copy=True),
+            None if self.bias is None else self.bias.detach().clone(),
+        )
+        return ChunkedHead(self.hidden.detach(), self.targets, weight, bias, self.squash)
+
+    def slope(self, logits: Tensor) -> Tensor | None:
+        return 1 - (logits / self.squash.cap).square() if self.squash.cap else None
+
+    def chunks(self, pieces: int = 1) -> list[slice]:
         """Of even size, and one even without targets: every rank must give the weight a gradient."""
         count = len(self.targets)
-        most = max(128, chunk_logits(self.hidden.device) // len(self.weight))
+        most = max(128, chunk_logits(self.hidden.device) // len(self.weight) // pieces)
         size = math.ceil(count / math.ceil(count / most)) if count else 1
         return [slice(start, start + size) for start in range(0, max(count, 1), size)]
 
     def log_softmax(self, rows: slice, weight: Tensor) -> tuple[Tensor, Tensor | None]:
         """[rows, vocabulary], and the slope of the cap if there is one. Not for autograd."""
-        bias = None if self.bias is None else self.bias.to(weight.dtype)
-        logits = self.squash(F.linear(self.hidden[rows], weight, bias).float())
-        slope = 1 - (logits / self.squash.cap).square() if self.squash.cap else None
+        logits = self.logits(rows, weight)
+        slope = self.slope(logits)
         return torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None), slope
 
 
@@ -175,6 +235,25 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None  # scaled in place, so a second backward pass must fail
         return (*(None if grad is None else grad.mul_(outer) for grad in grads), None, None)
+
+
+class _Sum(_CrossEntropy):
+    """The same for any sum over tokens, whose gradient in a chunk's logits autograd finds."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: ChunkedHead, weighted: Any
+    ) -> Tensor:
+        total, grads = hidden.new_zeros((), dtype=torch.float32), _Gradients(head, ctx.needs_input_grad)
+        for rows in head.chunks(PIECES):
+            logits = head.logits(rows, grads.low).requires_grad_()
+            with torch.enable_grad():
+                (grad,) = torch.autograd.grad(loss := weighted(rows, logits), logits)
+            total += loss
+            grads.add(rows, grad, head.slope(logits), 1)
+            del logits, grad, loss
+        ctx.grads = [grads.hidden, grads.weight, grads.bias]
+        return total
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:

@@ -48,17 +48,23 @@ class Trained:
     def write_adapter(self, out: Path, base: ModelSettings, dtype: torch.dtype | None) -> None:
         assert self.adapter is not None
         rows = {name.removesuffix(ROWS): list(self.source.new_tokens) for name in self.tensors if name.endswith(ROWS)}
+        whole = {path: name for path, name in stored_names(self._skeleton).items() if name in self.tensors}
+        more = {
+            "trainable_token_indices": rows or None,
+            "modules_to_save": sorted({path.rpartition(".")[0] for path in whole}) or None,
+        }
+        tied = {"ensure_weight_tying": True} if any(path != name for path, name in whole.items()) else {}
         config = lora.peft_config(
-            self._skeleton,
-            self.adapter,
-            base_model_name_or_path=base.name,
-            revision=base.revision,
-            trainable_token_indices=rows or None,
+            self._skeleton, self.adapter, base_model_name_or_path=base.name, revision=base.revision, **more, **tied
         )
+        if self.adapter.quantize:
+            (out / hub.QUANTISED).write_text(json.dumps({"quantize": self.adapter.quantize}) + "\n")
         config.inference_mode = True
         config.save_pretrained(out)
         kind = dtype or torch.float32
-        keys = {lora.PEFT + name: pieces for name, pieces in self.tensors.items()}
+        keys = {
+            lora.key_of(path): self.tensors[name] for path, name in {**{n: n for n in self.tensors}, **whole}.items()
+        }
         shapes = {key: (extent(pieces), kind) for key, pieces in keys.items()}
         write_file(out / "adapter_model.safetensors", shapes, lambda key: [_cast(key, read_whole(keys[key]), kind)], {})
 
@@ -119,13 +125,7 @@ class Trained:
             return original()
         module = name.removesuffix(".weight") + "."
         adapters = {key: read_whole(pieces) for key, pieces in self.tensors.items() if key.startswith(module)}
-        if (rows := adapters.get(module[:-1] + ROWS)) is not None:
-            value = original().float()
-            for token, row in zip(self.source.new_tokens, rows, strict=True):
-                if offset[0] <= token < offset[0] + size[0]:
-                    value[token - offset[0]] = row
-            return value
-        return lora.merged(original(), name, adapters, self._skeleton, self.adapter, offset)
+        return lora.merged(original(), name, adapters, self.source, self._skeleton, self.adapter, offset)
 
     @functools.cached_property
     def _skeleton(self) -> Model:

@@ -41,7 +41,7 @@ def intercepting(module: nn.Module, answer: Tensor) -> Iterator[list[Tensor]]:
 def run_stock(model: Model, pack: Pack, attend: Attend | None) -> Any:
     """The model's own forward pass. Without `attend` it uses its own attention, and the pack must be one sample."""
     if attend is None:
-        return model(input_ids=pack.tokens[None], use_cache=False)
+        return model(input_ids=pack.tokens.view(pack.rows, -1), use_cache=False)
     return run_flat(model, pack.tokens, pack.positions, pack.layout, attend)
 
 
@@ -92,11 +92,13 @@ class Network(nn.Module):
 
     def _head(self, pack: Pack) -> Head | None:
         if self.has_head and self.squash is None:
-            return ReferenceHead(run_stock(self.model, pack, self.attend).logits[0, pack.scored], pack.targets)
+            return ReferenceHead(
+                run_stock(self.model, pack, self.attend).logits.flatten(0, 1)[pack.scored], pack.targets
+            )
         linear = self.model.get_output_embeddings()
         with intercepting(linear, pack.weights.new_zeros(1, 1, linear.out_features)) as inputs:
             run_stock(self.model, pack, self.attend)
         if not self.has_head or self.squash is None:
             return None
-        hidden = inputs[0].squeeze(0).index_select(0, pack.scored).to(self.dtype)
+        hidden = inputs[0].flatten(0, 1).index_select(0, pack.scored).to(self.dtype)
         return ChunkedHead(hidden, pack.targets, weight_of(linear), linear.bias, self.squash)

@@ -32,10 +32,10 @@ class Traits:
     edits_products: bool  # it changes a matrix product in place, so that one cannot be kept for recomputation
     plain_layers: bool  # each layer gives the next just one tensor
 
-    @property
-    def cached_numbers(self) -> int:
-        """What a key-value cache holds for each token."""
-        return sum(call.key_heads * (call.key_size + call.value_size) for call in self.calls)
+    def slots_in(self, memory: float, length: int, dtype: torch.dtype) -> int:
+        """How many sequences' keys and values fit in a fifth of a device."""
+        numbers = sum(call.key_heads * (call.key_size + call.value_size) for call in self.calls)
+        return max(1, int(0.2 * memory / max(1, numbers * dtype.itemsize * length)))
 
 
 def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.device) -> Traits:

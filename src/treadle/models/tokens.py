@@ -50,7 +50,7 @@ def ends_of(model: Model) -> dict[str, Any]:
 def train_rows(model: Model, tokens: Sequence[int]) -> None:
     """Give the frozen embedding and head trainable rows for these tokens. Tied weights share them."""
     shared: dict[Tensor, nn.Parameter] = {}
-    for module in ends_of(model).values():
+    for module in (module for module in ends_of(model).values() if not module.weight.requires_grad):
         module.token_adapter = nn.Module()
         rows = nn.Parameter(torch.empty(len(tokens), module.weight.shape[1], device="meta"))
         module.token_adapter.trainable_tokens_delta = shared.setdefault(module.weight, rows)
@@ -59,7 +59,7 @@ def train_rows(model: Model, tokens: Sequence[int]) -> None:
 
 
 def weight_of(module: Any) -> Tensor:
-    if (adapter := getattr(module, "token_adapter", None)) is None:
+    if (adapter := getattr(module, "token_adapter", None)) is None or getattr(module, "_disable_adapters", False):
         return module.weight
     return module.weight.index_copy(0, adapter.tokens, adapter.trainable_tokens_delta.to(module.weight.dtype))
 

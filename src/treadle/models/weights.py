@@ -6,6 +6,7 @@ The mapping comes from transformers' own conversion rules, and serves both ways:
 import copy
 import hashlib
 import json
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from treadle import hub
 from treadle.errors import InputError
 from treadle.llada2 import is_llada2
-from treadle.models import llada2
+from treadle.models import llada2, nf4
 from treadle.models.stock import Model, allocate, fp8_block, lower_frozen, skeleton, stored_names, tensors_of
 from treadle.models.storage import Entry, Piece, Shape, extent, read_header, read_into, region
 from treadle.models.tokens import ends_of, with_new_rows
@@ -39,6 +40,7 @@ class SourceModel:
     # By stored name. None if transformers must rearrange the tensors, which it does with the whole model in memory.
     pieces: dict[str, list[Piece]] | None
     new_tokens: tuple[int, ...] = ()
+    nf4: frozenset[str] = frozenset()  # the weights that the model in memory holds in 4 bits
 
     @classmethod
     def open(cls, settings: ModelSettings) -> Self:
@@ -65,10 +67,23 @@ class SourceModel:
                 )
         return cls(folder, config, settings.trust_remote_code, entries, spare, {n: p for n, p in pieces.items() if p})
 
+    @property
+    def size(self) -> int:
+        """The number of its weights."""
+        return sum(math.prod(entry.shape) for entry in self.entries)
+
     def skeleton(self) -> Model:
         return skeleton(self.config, self.trust_remote_code)
 
-    def with_tokens(self, tokens: Sequence[int]) -> Self:
+    def prepared(self, tokens: Sequence[int], quantised: bool) -> Self:
+        """As a run uses it."""
+        return replace(self._with_tokens(tokens), nf4=nf4.names_in(self.skeleton()) if quantised else frozenset())
+
+    def as_seen(self, name: str, rows: Tensor) -> Tensor:
+        """Whole rows of a weight, as the model in memory computes with them."""
+        return nf4.unpack(nf4.pack(rows, torch.float32)) if name in self.nf4 else rows
+
+    def _with_tokens(self, tokens: Sequence[int]) -> Self:
         """The model with rows for these new tokens. It grows only if they lie outside it."""
         if not tokens:
             return self
@@ -111,11 +126,21 @@ class SourceModel:
     def fill(self, targets: list[tuple[str, Tensor, Shape]]) -> None:
         """Each target is a stored name, a tensor and its offset. A buffer that the files lack stays as built."""
         whole = dict(tensors_of(self.load_whole(torch.float32))) if self.pieces is None and targets else {}
-        for name, tensor, offset in targets:
+
+        def read(name: str, tensor: Tensor, offset: Shape) -> Tensor:
             if self.pieces is None:
                 tensor.copy_(whole[name][region(offset, tensor.shape)])
             elif name in self.pieces:
                 read_into(tensor, offset, self.pieces[name])
+            return tensor
+
+        for name, tensor, offset in targets:
+            if name not in self.nf4:
+                read(name, tensor, offset)
+            elif tensor.numel():
+                start, width = (nf4.columns(size, tensor.dtype) for size in (offset[1], tensor.shape[1]))
+                wide = read(name, tensor.new_empty(len(tensor), width, dtype=torch.float32), (offset[0], start))
+                tensor.copy_(nf4.pack(wide, tensor.dtype))
 
     @cached_property
     def fingerprint(self) -> str:

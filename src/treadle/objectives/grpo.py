@@ -14,7 +14,7 @@ from treadle.data.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels.head import Head
 from treadle.objectives.objective import Needs, Objective, Scorer
-from treadle.objectives.tally import Measure
+from treadle.objectives.tally import Kind, Measure
 from treadle.recipe.rl import CLIPPED, GrpoSettings
 
 ADVANTAGE, SAMPLED = "advantage", "sampled"  # a sample's values
@@ -44,14 +44,14 @@ class Grpo(Objective):
         idle = self.settings.skip_zero_advantage and not self.settings.beta and not sample.values[ADVANTAGE].any()
         return idle or not sample.trained
 
-    def prepare(self, samples: Sequence[Sample], packs: Sequence[Pack], score: Scorer) -> None:
+    def prepare(self, samples: Sequence[Sample], packs: Sequence[Pack], scorer: Scorer) -> None:
         def keep(pack: Pack, head: Head) -> None:
             self._reference[pack.samples] = head.scores(self.settings.temperature).log_probs
 
         if samples is not self._batch:
             self._batch, self._old, self._reference = samples, {}, {}
             if self.settings.beta:
-                score(packs, keep, reference=True)
+                scorer.visit(packs, keep, reference=True)
 
     def terms(self, pack: Pack, head: Head) -> dict[str, Tensor | Measure]:
         scores = head.scores(self.settings.temperature)
@@ -69,6 +69,7 @@ def losses(
     known, lengths = ~sampled.isnan(), pack.sums(torch.ones_like(old))[pack.owners]
     gap = (old - sampled).where(known, 0)  # never by a product, since NaN * 0 is NaN
     weight, modified = _correction(settings, pack, gap)
+    measured = gaps(old, sampled)
     if settings.old == "sampler":
         old = sampled.where(known, lp.detach())
     change = lp - old
@@ -89,13 +90,17 @@ def losses(
         shares = {"low": low, "high": high, "region": low | high}
         terms |= {f"clip_ratio/{name}_mean": Measure(clipped) for name, clipped in shares.items()}
     return terms | {
-        "sampling/sampling_logp_difference/mean": Measure(gap.abs(), "mean", known),
-        "sampling/sampling_logp_difference/max": Measure(gap.abs(), "max", known),
+        **measured,
         "sampling/importance_sampling_ratio/min": Measure(weight, "min", known),
         "sampling/importance_sampling_ratio/mean": Measure(weight, "mean", known),
         "sampling/importance_sampling_ratio/max": Measure(weight, "max", known),
         "sampling/frac_modified_importance_sampling_ratio": Measure(modified, "mean", known),
     }
+
+
+def gaps(trainer: Tensor, sampled: Tensor) -> dict[str, Measure]:
+    gap, kinds = (trainer - sampled).abs(), list[Kind](["mean", "max"])
+    return {f"sampling/sampling_logp_difference/{kind}": Measure(gap, kind, ~sampled.isnan()) for kind in kinds}
 
 
 def _correction(settings: GrpoSettings, pack: Pack, gap: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,21 +1,47 @@
-"""Supervised tuning."""
+"""Supervised tuning, and its relatives DFT and ASFT."""
 
 from collections.abc import Sequence
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.data.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels.head import Head
-from treadle.objectives.objective import Objective
+from treadle.objectives.distill import divergence
+from treadle.objectives.objective import Needs, Objective
 from treadle.objectives.tally import Measure
+from treadle.recipe.objectives import AsftSettings, SftSettings
 
 
 class Sft(Objective):
-    """Cross-entropy per supervised token. Weights scale tokens, and leave the count as it is."""
+    """Each term is per supervised token. Weights scale tokens, and leave the count as it is."""
+
+    def __init__(self, settings: SftSettings | AsftSettings) -> None:
+        self.settings, self.alpha = settings, settings.alpha if isinstance(settings, AsftSettings) else 0
+        self.needs = Needs(reference=self.alpha > 0)
+        self.main = "cross_entropy" if settings.name == "sft" else "dft"
+        self.more = {name: weight for name, weight in (("kl", self.alpha), ("z_loss", settings.z_loss)) if weight}
+
+    def __str__(self) -> str:
+        return " + ".join(
+            [self.settings.name.replace("asft", "dft"), *(f"{w:g} x {name}" for name, w in self.more.items())]
+        )
 
     def divisors(self, samples: Sequence[Sample]) -> dict[str, float]:
-        return {"cross_entropy": sum(sample.trained for sample in samples)}
+        return dict.fromkeys([self.main, *self.more], sum(sample.trained for sample in samples))
 
     def terms(self, pack: Pack, head: Head) -> dict[str, Tensor | Measure]:
-        return {"cross_entropy": head.cross_entropy(pack.weights)}
+        if self.main == "cross_entropy" and not self.more:
+            return {self.main: head.cross_entropy(pack.weights)}
+        return {**head.sums(self._of_tokens, pack.weights, self.reference(pack) if self.alpha else None)}
+
+    def _of_tokens(self, logits: Tensor, targets: Tensor, frozen: Tensor | None) -> dict[str, Tensor]:
+        log_probs = logits.log_softmax(-1)
+        loss = F.nll_loss(log_probs, targets, reduction="none")
+        terms = {self.main: loss if self.main == "cross_entropy" else loss * (-loss).exp().detach()}
+        if frozen is not None:
+            terms["kl"] = self.alpha * divergence(frozen.log_softmax(-1), log_probs)
+        if self.settings.z_loss:
+            terms["z_loss"] = self.settings.z_loss * logits.logsumexp(-1).square()
+        return terms

@@ -1,5 +1,6 @@
 """A run's optimizer, on this rank's shards: Muon for the weights that have that role, and AdamW for the rest."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -8,6 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from treadle.errors import InputError
+from treadle.extras import require
+from treadle.models.lora import B
+from treadle.optim import eight_bit
 from treadle.optim.adamw import adamw_step, decays, new_counts
 from treadle.optim.muon import roles
 from treadle.optim.muon.blocks import Blocks
@@ -67,8 +71,17 @@ class MuonSplit:
 
 class Optimizer:
     def __init__(
-        self, shards: Sequence[Shard], settings: OptimizerSettings, split: MuonSplit | None, mesh: Mesh
+        self,
+        shards: Sequence[Shard],
+        settings: OptimizerSettings,
+        split: MuonSplit | None,
+        mesh: Mesh,
+        ratio: float = 1,
     ) -> None:
+        """`ratio` multiplies the rate of the adapters' B matrices."""
+        self.ratio, self.narrow = ratio, dict[str, dict[str, eight_bit.Moment]]()
+        if settings.bits == 8:
+            require("bitsandbytes", "optimizer.bits: 8")
         self.shards, self.settings = [shard for shard in shards if shard.tensor.requires_grad], settings
         self.updates = 0
         self.roles = {name: str(role) for name, role in split.roles.items()} if split else {}
@@ -76,12 +89,20 @@ class Optimizer:
         self.moments: dict[str, dict[str, Tensor]] = {"momentum_buffer": {}, "exp_avg": {}, "exp_avg_sq": {}}
         for shard in self.shards:
             orthogonal = self.muon and shard.name in self.muon.matrices
+            if not orthogonal and settings.bits == 8 and eight_bit.fits(shard):
+                self.narrow[shard.name] = {
+                    kind: eight_bit.Moment(shard.local, kind == "exp_avg") for kind in ("exp_avg", "exp_avg_sq")
+                }
+                continue
             for kind in ("momentum_buffer",) if orthogonal else ("exp_avg", "exp_avg_sq"):
                 self.moments[kind][shard.name] = torch.zeros_like(shard.local)
 
     def state(self) -> list[Shard]:
         """The moments, each placed like its weight."""
-        return [
+        narrow = [
+            part for s in self.shards for kind, m in self.narrow.get(s.name, {}).items() for part in m.shards(kind, s)
+        ]
+        return narrow + [
             shard.holding(f"{kind}/{shard.name}", values[shard.name])
             for kind, values in self.moments.items()
             for shard in self.shards
@@ -94,31 +115,47 @@ class Optimizer:
         clip, filled = self.settings.clip, {shard: grad for shard, grad in grads.items() if grad.numel()}
         if clip and grad_norm + 1e-6 > clip and filled:
             torch._foreach_mul_(list(filled.values()), clip / (grad_norm + 1e-6))
-        self._adamw({shard: grad for shard, grad in filled.items() if shard.name in self.moments["exp_avg"]}, lr)
+        self._adamw(
+            {shard: grad for shard, grad in filled.items() if shard.name in self.moments["exp_avg"]}, lr, self.moments
+        )
+        for shard in (shard for shard in filled if shard.name in self.narrow):  # only one weight's are wide at a time
+            wide = {kind: {shard.name: moment.read()} for kind, moment in self.narrow[shard.name].items()}
+            self._adamw({shard: filled[shard]}, lr, wide)
+            for kind, moment in self.narrow[shard.name].items():
+                moment.write(wide[kind][shard.name])
         if self.muon and (muon := self.settings.muon):
             buffers, common = (
                 self.moments["momentum_buffer"],
                 (self.settings.weight_decay, muon.momentum, muon.nesterov),
             )
             self.muon.step(
-                {s.name: Held(s.local, g, buffers[s.name], lr, *common) for s, g in grads.items() if s.name in buffers}
+                {
+                    s.name: Held(s.local, g, buffers[s.name], lr * self._times(s), *common)
+                    for s, g in grads.items()
+                    if s.name in buffers
+                }
             )
         self.updates += 1
 
-    def _adamw(self, grads: Mapping[Shard, Tensor], lr: float) -> None:
-        for decayed in (True, False):
-            if shards := [shard for shard in grads if decays(shard.name, len(shard.whole)) == decayed]:
-                adamw_step(
-                    [shard.local for shard in shards],
-                    [grads[shard] for shard in shards],
-                    [self.moments["exp_avg"][shard.name] for shard in shards],
-                    [self.moments["exp_avg_sq"][shard.name] for shard in shards],
-                    new_counts(shards[0].local, self.updates, len(shards)),
-                    lr=lr,
-                    betas=self.settings.betas,
-                    eps=self.settings.eps,
-                    weight_decay=self.settings.weight_decay if decayed else 0.0,
-                )
+    def _times(self, shard: Shard) -> float:
+        return self.ratio if shard.name.endswith(B) else 1
+
+    def _adamw(self, grads: Mapping[Shard, Tensor], lr: float, moments: Mapping[str, Mapping[str, Tensor]]) -> None:
+        groups = defaultdict(list)
+        for shard in grads:
+            groups[decays(shard.name, len(shard.whole)), self._times(shard)].append(shard)
+        for (decayed, times), shards in groups.items():
+            adamw_step(
+                [shard.local for shard in shards],
+                [grads[shard] for shard in shards],
+                [moments["exp_avg"][shard.name] for shard in shards],
+                [moments["exp_avg_sq"][shard.name] for shard in shards],
+                new_counts(shards[0].local, self.updates, len(shards)),
+                lr=lr * times,
+                betas=self.settings.betas,
+                eps=self.settings.eps,
+                weight_decay=self.settings.weight_decay if decayed else 0.0,
+            )
 
     def clear_gradients(self) -> None:
         for shard in self.shards:

@@ -11,13 +11,11 @@ from treadle.data.pack import Pack
 from treadle.errors import RankError
 from treadle.kernels.head import Head
 from treadle.kernels.layout import Layout
-from treadle.models import lora
 from treadle.models.moe import Routing
 from treadle.models.network import Network, Score
 from treadle.models.stock import allocate, stored_names, tensors_of
 from treadle.models.storage import region
 from treadle.models.swaps import add_rows_in_place, recompute_layers
-from treadle.models.tokens import ROWS
 from treadle.models.weights import SourceModel
 from treadle.parallel.expert import split_experts
 from treadle.parallel.fsdp import Sharding, Thrift
@@ -77,15 +75,15 @@ class ParallelModel:
         return Shard(name, tensor, cut.whole if cut else tuple(tensor.shape), tuple(offset), owner, across)
 
     @torch.no_grad()
-    def load(self, source: SourceModel, seed: int, skip: Callable[[Shard], bool]) -> None:
-        wanted = [shard for shard in self.shards if not skip(shard)]
-        adapters = [shard for shard in wanted if shard.name.endswith((lora.A, lora.B))]
-        for shard in adapters:
-            shard.local.copy_(lora.first_value(shard.name, shard.whole, seed)[region(shard.offset, shard.local.shape)])
-        for shard in (rows := [shard for shard in wanted if shard.name.endswith(ROWS)]):
-            shard.local.copy_(source.new_rows(shard.name.removesuffix(ROWS))[region(shard.offset, shard.local.shape)])
-        if stock := [(shard.name, shard.local, shard.offset) for shard in wanted if shard not in adapters + rows]:
-            source.fill(stock)
+    def load(self, source: SourceModel, given: Callable[[Shard], Tensor | None], skip: Callable[[Shard], bool]) -> None:
+        """`given` has the whole first value of a tensor that does not come from the source."""
+        stock = []
+        for shard in (shard for shard in self.shards if not skip(shard)):
+            if (whole := given(shard)) is None:
+                stock.append((shard.name, shard.local, shard.offset))
+            else:
+                shard.local.copy_(whole[region(shard.offset, shard.local.shape)])
+        source.fill(stock)
 
     def run(self, packs: Sequence[Pack], score: Score, *, backward: bool) -> None:
         """Score each pack. With `backward`, the shards then hold the gradient of the sum over all ranks' packs."""
@@ -103,7 +101,7 @@ class ParallelModel:
 
         def blank(pack: Pack) -> Tensor:
             width = network.model.config.get_text_config().hidden_size
-            return torch.empty(1, len(pack.tokens), width, dtype=network.dtype, device=device)
+            return torch.empty(pack.rows, len(pack.tokens) // pack.rows, width, dtype=network.dtype, device=device)
 
         self.routing.counts.zero_()
         with torch.set_grad_enabled(backward):

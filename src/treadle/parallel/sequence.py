@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treadle.data.pack import Pack
 from treadle.kernels.attention import Attend, Rule, repeated
-from treadle.kernels.head import Head, Scores
+from treadle.kernels.head import Head, Scores, TokenLoss
 from treadle.kernels.layout import Layout
 from treadle.parallel.collectives import exchange, fan_in
 from treadle.parallel.mesh import Axis
@@ -44,3 +44,13 @@ class WholeHead:
 
     def cross_entropy(self, weights: Tensor) -> Tensor:
         return fan_in(self.head.cross_entropy(weights[self.pack.mine]), self.axis)
+
+    def sums(self, loss: TokenLoss, weights: Tensor, frozen: Head | None = None) -> dict[str, Tensor]:
+        own = self.head.sums(loss, weights[self.pack.mine], frozen)
+        return dict(zip(own, fan_in(torch.stack(list(own.values())), self.axis), strict=True))
+
+    def logits(self, rows: slice) -> Tensor:
+        return self.head.logits(rows)
+
+    def kept(self, like: Head | None) -> Head:
+        return dataclasses.replace(self, head=self.head.kept(like.head if isinstance(like, WholeHead) else None))

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.models.stock import Model, layers_of
+from treadle.models.stock import Model, layers_of, twin
 from treadle.models.swaps import wrap_forward
 from treadle.parallel.collectives import fan_in, fan_out
 from treadle.parallel.mesh import Axis
@@ -98,7 +98,7 @@ def _as_addend(axis: Axis, forward: Callable[..., Any], *args: Any, **kwargs: An
 
 
 def _with_share_of_bias(linear: nn.Linear, axis: Axis, x: Tensor) -> Tensor:
-    return F.linear(x, linear.weight, linear.bias / axis.size)
+    return twin(linear, bias=linear.bias / axis.size).forward(x)
 
 
 def _gathering(axis: Axis, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

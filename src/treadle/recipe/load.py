@@ -175,6 +175,8 @@ def _anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
         return value
 
     def model(value: Any) -> Any:
+        if isinstance(value, dict) and "name" in value:
+            return {**value, "name": model(value["name"])}
         local = isinstance(value, Path) or str(value).startswith((".", "~", "/")) or os.path.isdir(base / str(value))  # noqa: PTH112
         return path(value) if local else value
 
@@ -187,7 +189,10 @@ def _anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
         return f"{path(file)}:{name}" if file.endswith(".py") else value
 
     rules = {
-        **{("objective", key): code for key in ("rewards", "tools", "environment_factory")},
+        **{("objective", key): code for key in ("rewards", "tools", "environment_factory", "path")},
+        ("objective", "teacher"): model,
+        ("eval", "scorers"): code,
+        ("lora", "init"): path,
         ("sampler", "weights_dir"): path,
         ("model", "name"): model,
         ("data", "train"): path,
@@ -215,7 +220,7 @@ def _nearest(key: str, known: list[str]) -> str:
 
 def _explain(error: ValidationError) -> str:
     """One line for each bad key. Unknown keys come alone: they are the usual cause of the rest."""
-    known = [key for key, _ in keys()]
+    known = list(dict.fromkeys(key for key, _ in keys()))
     unknown, reasons, values = [], dict[str, list[str]](), {}
     for problem in error.errors():
         key, loc = "", problem["loc"]

@@ -3,15 +3,128 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
-from treadle.recipe.rl import GrpoSettings
-from treadle.recipe.values import Count, Name, NonNegative, ObjectiveSection, Positive, Share
+from treadle.recipe.model import AnotherModel
+from treadle.recipe.rl import GrpoSettings, ImportPath
+from treadle.recipe.values import Count, Name, NonNegative, ObjectiveSection, Positive, Rows, Share
 
 
-class SftSettings(ObjectiveSection):
-    name: Literal["sft"] = "sft"
-    """Cross-entropy on the supervised tokens. It is the default."""
+class _TokenSettings(ObjectiveSection):
+    z_loss: NonNegative = 0
+    """The weight of `logsumexp(logits)` squared, which keeps logits small. 1e-4 is usual, if any."""
+
+
+class SftSettings(_TokenSettings):
+    name: Literal["sft", "dft"] = "sft"
+    """Cross-entropy on the supervised tokens, which is the default. `dft` weighs each token by its own probability."""
+
+
+class AsftSettings(_TokenSettings):
+    name: Literal["asft"]
+    """DFT, anchored to the starting model."""
+    alpha: Positive = 0.1
+    """The weight of the KL divergence."""
+
+
+class DistillSettings(ObjectiveSection):
+    name: Literal["distill"]
+    """Learn a teacher's distribution over each token."""
+    teacher: AnotherModel
+    """A model with the same tokenizer: its name, or the keys of `model`."""
+    beta: Share | None = None
+    """0 is KL(teacher, student), 1 the reverse, and between them Jensen-Shannon. If absent 0, or 1 with `on_policy`."""
+    temperature: Positive = 1
+    """Divides both models' logits."""
+    on_policy: bool = False
+    """The rows are prompts, and the text is what the student samples."""
+    num_generations: Count = 1
+    """With `on_policy`: completions of each prompt."""
+    max_completion_length: Count = 512
+    """With `on_policy`: the most tokens in one."""
+
+    @property
+    def sampling(self) -> GrpoSettings | None:
+        given = self.model_dump(include={"temperature", "num_generations", "max_completion_length"})
+        return GrpoSettings.model_construct(name="grpo", max_staleness=0, **given) if self.on_policy else None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name in () if self.on_policy else ("num_generations", "max_completion_length"):
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"objective.{name} has no effect without objective.on_policy: true")
+        return self
+
+
+class _PreferenceSettings(ObjectiveSection):
+    beta: Positive = 0.1
+    """How sharply the loss follows the margin. With `orpo`, the weight of the odds ratio."""
+
+    @property
+    def reads(self) -> Rows:
+        return "pairs"
+
+
+class _AnchoredSettings(_PreferenceSettings):
+    cache_reference: bool = False
+    """Score the whole run's rows with the reference before the first step, and then free it."""
+
+
+class DpoSettings(_AnchoredSettings):
+    name: Literal["dpo", "ipo"]
+    """Prefer each pair's chosen answer, relative to the starting model."""
+    label_smoothing: Annotated[Share, Field(lt=0.5)] = 0
+    """With `dpo`: the share of pairs taken to be the wrong way round."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.label_smoothing and self.name == "ipo":
+            raise ValueError("objective.label_smoothing has no effect with ipo")
+        return self
+
+
+class SimpoSettings(_PreferenceSettings):
+    name: Literal["simpo"]
+    """Prefer the chosen answer by its mean log-probability, with no reference. Its paper has a `beta` of 2 or more."""
+    gamma: NonNegative = 0.5
+    """The margin that is aimed for."""
+
+
+class OrpoSettings(_PreferenceSettings):
+    name: Literal["orpo"]
+    """Cross-entropy on the chosen answer, and its odds against the rejected one."""
+
+
+class KtoSettings(_AnchoredSettings):
+    name: Literal["kto"]
+    """Learn from single answers that are labelled good or bad."""
+    desirable_weight: NonNegative = 1
+    """The weight of the good ones."""
+    undesirable_weight: NonNegative = 1
+    """And of the bad."""
+
+    @property
+    def reads(self) -> Rows:
+        return "labelled"
+
+
+class CustomSettings(ObjectiveSection):
+    name: Literal["custom"]
+    """Your own. See [objectives.md](objectives.md)."""
+    path: ImportPath
+    """A subclass of `treadle.Objective`, as `file.py:Class` or `package.module:Class`."""
+    args: dict[str, JsonValue] = {}
+    """Keyword arguments for its constructor."""
+    rows: Literal["answers", "pairs", "labelled"] = "answers"
+    """What the rows hold."""
+
+    @property
+    def code(self) -> list[tuple[str, str]]:
+        return [("path", self.path)]
+
+    @property
+    def reads(self) -> Rows:
+        return self.rows
 
 
 class DiffusionSettings(ObjectiveSection):
@@ -63,5 +176,16 @@ def _named(value: Any) -> Any:
 
 
 ObjectiveSettings = Annotated[
-    SftSettings | GrpoSettings | DiffusionSettings, Field(discriminator="name"), BeforeValidator(_named)
+    SftSettings
+    | AsftSettings
+    | DistillSettings
+    | DpoSettings
+    | SimpoSettings
+    | OrpoSettings
+    | KtoSettings
+    | GrpoSettings
+    | DiffusionSettings
+    | CustomSettings,
+    Field(discriminator="name"),
+    BeforeValidator(_named),
 ]

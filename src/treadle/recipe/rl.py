@@ -176,6 +176,10 @@ class GrpoSettings(SamplingSettings, ObjectiveSection):
     """Groups of each batch that are written to `completions.jsonl`."""
 
     @property
+    def sampling(self) -> Self:
+        return self
+
+    @property
     def code(self) -> list[tuple[str, str]]:
         factory = [("environment_factory", self.environment_factory)] if self.environment_factory else []
         return [*(("rewards", r.function) for r in self.rewards), *(("tools", tool) for tool in self.tools), *factory]

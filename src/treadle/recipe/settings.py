@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from treadle.recipe.model import LoraSettings as LoraSettings
+from treadle.recipe.model import ModelSettings as ModelSettings
 from treadle.recipe.objectives import DiffusionSettings, ObjectiveSettings, SftSettings
-from treadle.recipe.rl import GrpoSettings, SamplerSettings
+from treadle.recipe.rl import Reward, SamplerSettings
 from treadle.recipe.values import (
     Auto,
     BelowOne,
@@ -21,54 +23,50 @@ from treadle.recipe.values import (
     Positive,
     Round,
     Section,
+    Share,
     listed,
 )
 
-
-class ModelSettings(Section):
-    name: Name
-    """A hub name or a folder."""
-    revision: Name | None = None
-    """A branch, tag or commit on the hub."""
-    trust_remote_code: bool = False
-    """Run the Python code that comes with the model."""
-
-
-class LoraSettings(Section):
-    rank: Count = 16
-    """The rank of each adapter."""
-    alpha: Positive = 32
-    """The adapter's output is scaled by `alpha / rank`."""
-    dropout: BelowOne = 0
-    """Dropout on the adapter's input."""
-    targets: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1)] = ("all-linear",)
-    """`all-linear`, or the endings of module names, such as `[q_proj, v_proj]`."""
-
-
 PROMPTS = [{"user"}, {"system", "user"}, {"prompt"}]  # columns that give no answer
+
+
+JUDGEMENTS = {"chosen", "rejected", "label"}
 
 
 class Columns(Section):
     system: Name | None = None
     """The column with the system message."""
     user: Name | None = None
-    """The column with the user's turn. Needs `assistant`, except with `grpo`."""
+    """The column with the user's turn. Supervised tuning needs `assistant` too."""
     assistant: Name | None = None
     """The column with the answer. Needs `user`."""
     prompt: Name | None = None
-    """The column to read as `prompt`. Needs `completion`, except with `grpo`."""
+    """The column to read as `prompt`. Supervised tuning needs `completion` too."""
     completion: Name | None = None
     """The column to read as `completion`. Needs `prompt`."""
     messages: Name | None = None
     """The column to read as `messages`."""
     text: Name | None = None
     """The column to read as `text`."""
+    chosen: Name | None = None
+    """In pairs, the column with the better answer."""
+    rejected: Name | None = None
+    """And that with the worse."""
+    label: Name | None = None
+    """With `kto`, the column that says whether the answer is good."""
 
     @model_validator(mode="after")
     def _one_format(self) -> Self:
         given = self.model_dump(exclude_none=True)
         formats = [{"user", "assistant"}, {"system", "user", "assistant"}, {"prompt", "completion"}]
-        if set(given) not in [*formats, *PROMPTS, {"messages"}, {"system", "messages"}, {"text"}]:
+        if not given or set(given) - JUDGEMENTS not in [
+            *formats,
+            *PROMPTS,
+            set(),
+            {"messages"},
+            {"system", "messages"},
+            {"text"},
+        ]:
             raise ValueError(
                 f"names {', '.join(given) or 'nothing'}; give user and assistant, or messages (either may have "
                 "system), or prompt and completion, or text"
@@ -114,6 +112,8 @@ class DataSettings(Section):
     """Variables for the template, such as `{enable_thinking: false}`."""
     stop_tokens: Names = ()
     """Tokens that end an answer, beyond those that the model names."""
+    add_tokens: Names = ()
+    """New tokens for the model. Those written like `<|this|>` are special."""
 
 
 class MoeSettings(Section):
@@ -173,6 +173,8 @@ class OptimizerSettings(Section):
     """The largest gradient norm. 0 or null turns clipping off."""
     qk_clip: Positive | None = None
     """After each step, shrink the heads whose largest attention logit was above this. `true` is 100."""
+    bits: Literal[32, 8] = 32
+    """Of AdamW's moments."""
     muon: MuonSettings | None = None
 
     @model_validator(mode="before")
@@ -220,7 +222,7 @@ def _one_of(section: str, value: Any, usual: str, default: int, other: str) -> A
 
 class BatchSettings(Section):
     rows: Count | None = 16
-    """Samples in one optimizer step, over all ranks. With `grpo`, prompts."""
+    """Samples, pairs or prompts in one optimizer step, over all ranks."""
     tokens: Count | None = None
     """In place of `rows`: a step takes as many samples as fit in this many tokens."""
     micro_tokens: Count | Auto = "auto"
@@ -346,6 +348,42 @@ class OutputSettings(Section):
     """Also export each checkpoint, to `exports/step-N`."""
 
 
+class EvalSettings(Section):
+    generate: bool = False
+    """Also answer the held-out prompts, into `generated_predictions.jsonl`, and score the answers."""
+    metrics: Annotated[tuple[Literal["rouge", "bleu", "exact_match"], ...], BeforeValidator(listed)] = (
+        "rouge",
+        "bleu",
+        "exact_match",
+    )
+    """Which of `rouge`, `bleu` and `exact_match` compare each answer with its label."""
+    scorers: Annotated[tuple[Reward, ...], BeforeValidator(listed)] = ()
+    """Reward functions that score the answers too, given as in `objective.rewards`."""
+    rows: Count | None = None
+    """Answer only this many of the first prompts."""
+    max_tokens: Count = 256
+    """The longest answer."""
+    temperature: NonNegative = 0
+    """0 takes the likeliest token."""
+    threshold: Share = 0.95
+    """A diffusion model accepts tokens that are likelier than this."""
+    show: Natural = 1
+    """Answers that are printed at each evaluation."""
+    best: Name | None = None
+    """A held-out metric, such as `loss` or `rouge-l`. Its best step's checkpoint is kept, and becomes the result."""
+    patience: Count | None = None
+    """Stop after this many evaluations in a row that are not the best."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name in () if self.generate else ("metrics", "scorers", "rows", "max_tokens", "temperature", "threshold"):
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"eval.{name} has no effect without eval.generate: true")
+        if self.patience and not self.best:
+            raise ValueError("eval.patience needs eval.best, such as loss")
+        return self
+
+
 class Recipe(Section):
     """All the settings of a run."""
 
@@ -359,9 +397,14 @@ class Recipe(Section):
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     batch: BatchSettings = Field(default_factory=BatchSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
+    eval: EvalSettings = Field(default_factory=EvalSettings)
     parallel: ParallelSettings = Field(default_factory=ParallelSettings)
     kernels: KernelSettings = Field(default_factory=KernelSettings)
     output: OutputSettings = Field(default_factory=OutputSettings)
+
+    @property
+    def quantised(self) -> bool:
+        return bool(self.lora and self.lora.quantize)
 
     @model_validator(mode="before")
     @classmethod
@@ -385,30 +428,55 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
+    def _fits_rows(self) -> Self:
+        name, reads, files = self.objective.name, self.objective.reads, [*self.data.train, *(self.data.eval or ())]
+        for columns in filter(None, [self.data.columns, *(file.columns for file in files)]):
+            given = set(columns.model_dump(exclude_none=True))
+            if odd := given & JUDGEMENTS - {"pairs": {"chosen", "rejected"}, "labelled": {"label"}}.get(reads, set()):
+                raise ValueError(f"data.columns.{min(odd)} has no effect with objective.name: {name}")
+            if reads == "answers" and given in PROMPTS:
+                missing = "completion" if "prompt" in given else "assistant"
+                raise ValueError(f"data.columns: names {', '.join(sorted(given))}; {name} needs {missing} too")
+        if name == "kto" and self.batch.rows == 1:
+            raise ValueError("batch.rows must be at least 2 with kto, whose baseline mismatches prompts and answers")
+        if self.lora and self.lora.dropout and name in ("dpo", "ipo", "simpo", "orpo", "kto"):
+            raise ValueError(f"lora.dropout cannot be used with {name}, which runs without dropout")
+        return self
+
+    @model_validator(mode="after")
     def _fits_sampling(self) -> Self:
-        if not isinstance(self.objective, GrpoSettings):
-            files = [*self.data.train, *(self.data.eval or ())]
-            for columns in filter(None, [self.data.columns, *(file.columns for file in files)]):
-                if set(given := columns.model_dump(exclude_none=True)) in PROMPTS:
-                    missing = "completion" if "prompt" in given else "assistant"
-                    raise ValueError(
-                        f"data.columns: names {', '.join(given)}; {self.objective.name} needs {missing} too"
-                    )
+        name, sampling = self.objective.name, self.objective.sampling
+        if not sampling:
             if self.sampler != SamplerSettings():
-                raise ValueError(f"sampler has no effect with objective.name: {self.objective.name}")
+                raise ValueError(f"sampler has no effect with objective.name: {name}")
             return self
         if self.batch.tokens:
-            raise ValueError("batch.tokens cannot be used with grpo, whose lengths are not known; use batch.rows")
+            raise ValueError(f"batch.tokens cannot be used with {name}, whose lengths are not known; use batch.rows")
         if self.lora and self.lora.dropout:
-            raise ValueError("lora.dropout cannot be used with grpo: the sampler and the trainer would disagree")
-        if (self.train.steps or 0) % self.objective.num_iterations:
-            raise ValueError("train.steps must be a multiple of objective.num_iterations")
+            raise ValueError(f"lora.dropout cannot be used with {name}: the sampler and the trainer would disagree")
+        if self.eval.generate:
+            raise ValueError(f"eval.generate cannot be used with {name}, which samples its held-out prompts anyway")
+        for key, steps in (("steps", self.train.steps), ("eval_every", self.eval.best and self.train.eval_every)):
+            if int(steps or 0) % sampling.num_iterations:
+                raise ValueError(f"train.{key} must be a multiple of objective.num_iterations")
+        if self.sampler.url and self.data.add_tokens:
+            raise ValueError("data.add_tokens cannot be used with sampler.url: the server's model lacks them")
+        if self.sampler.url and self.sampler.adapters and self.lora and (self.lora.dora or self.lora.modules_to_save):
+            raise ValueError(
+                "vLLM takes only plain adapters; with lora.dora or modules_to_save, set sampler.adapters: false"
+            )
         return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.train.eval_every and not self.data.eval:
             raise ValueError("train.eval_every needs data.eval")
+        if (self.eval.generate or self.eval.best) and not self.data.eval:
+            raise ValueError("eval.generate and eval.best need data.eval")
+        if self.lora and self.model.init_seed is not None:
+            raise ValueError("lora cannot be used with model.init_seed: an adapter needs its base model")
+        if self.lora and self.lora.dora and self.parallel.tensor > 1:
+            raise ValueError("lora.dora cannot be used with parallel.tensor, which splits the rows that it measures")
         if self.lora and self.moe.bias_rate:
             raise ValueError("moe.bias_rate cannot be used with lora: an adapter cannot hold the router's bias")
         if self.kernels.attention == "stock" and self.parallel.sequence > 1:

@@ -31,6 +31,7 @@ Name = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(listed)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Round = tuple[Number, Number, Number]
+Rows = Literal["answers", "prompts", "pairs", "labelled"]
 ExportDtype = Literal["auto", "fp32", "bf16", "fp16"]
 
 
@@ -46,3 +47,12 @@ class ObjectiveSection(Section):
     def code(self) -> list[tuple[str, str]]:
         """The user's own that it names, each with its key."""
         return []
+
+    @property
+    def reads(self) -> Rows:
+        return "prompts" if self.sampling else "answers"
+
+    @property
+    def sampling(self) -> Any:
+        """If it trains on the model's own samples: how they are made, as `GrpoSettings`."""
+        return None

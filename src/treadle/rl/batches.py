@@ -1,6 +1,5 @@
 """Rank 0's side of the source: it issues tickets as far ahead as staleness allows, and makes steps of scored groups."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -15,9 +14,8 @@ from treadle.recipe.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl import metrics
 from treadle.rl.advantages import advantages
-from treadle.rl.episodes import Episode
 from treadle.rl.producer import Group, Producer, Ticket
-from treadle.rl.replay import Replay, Rollout, sample_of
+from treadle.rl.replay import Replay, rollout_of, sample_of
 from treadle.rl.tickets import Tickets
 
 MOST_UNSCORED = 3  # batches in a row, of which over half has no score
@@ -59,12 +57,13 @@ class Batches:
             return None
         del self._issued[version]
         found = metrics.describe(groups, self.producer)
-        self._watch_errors(groups, found["pipeline/unscored"])
+        self._watch_errors(groups, found.get("pipeline/unscored", 0))
 
         values = np.stack([group.scored.rewards for group in groups])
         given = advantages(values, rewards.weights, self.settings)
         fresh = [
-            list(map(self._rollout, group.episodes, row)) for group, row in zip(groups, given.tolist(), strict=True)
+            [rollout_of(*pair, self.settings) for pair in zip(group.episodes, row, strict=True)]
+            for group, row in zip(groups, given.tolist(), strict=True)
         ]
         mixed = self.replay.mix(fresh, values, version)
         samples = [sample_of(rollout) for group in mixed for rollout in group]
@@ -74,7 +73,7 @@ class Batches:
 
         lags = [version - group.version for group in groups]
         found |= {
-            "frac_reward_zero_std": float((~given.any(1)).mean()),
+            **({"frac_reward_zero_std": float((~given.any(1)).mean())} if rewards.names else {}),
             "num_tokens": self._tokens,
             "pipeline/lag_mean": sum(lags) / len(lags),
             "pipeline/lag_max": max(lags),
@@ -85,16 +84,6 @@ class Batches:
         }
         position = {**self.tickets.position, "tokens": self._tokens, "replay": list(self.replay.entries)}
         return Step(samples, position, found, metrics.records(groups[: self.settings.log_groups], given, rewards))
-
-    def _rollout(self, episode: Episode, advantage: float) -> Rollout:
-        masked = episode.truncated and self.settings.mask_truncated_completions
-        return {
-            "context": list(episode.context),
-            "tokens": episode.tokens,
-            "trained": [int(sampled and not masked) for sampled in episode.sampled],
-            "log_probs": [value if math.isfinite(value) else None for value in episode.log_probs],
-            "advantage": advantage,
-        }
 
     def _watch_errors(self, groups: Sequence[Group], unscored: float) -> None:
         if not self._first_error and (errors := [error for group in groups for error in group.scored.errors]):

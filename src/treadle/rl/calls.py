@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from treadle.data.conversation import Call, Conversation, Message
 from treadle.data.encode import Encoder
-from treadle.data.rows import BadRow
+from treadle.data.rows import BadRow, mended
 from treadle.data.template import CALL, QUESTION, RESULT, Template
 from treadle.errors import InputError
 
@@ -59,7 +59,7 @@ class Dialect:
         said = tokenizer.decode(turn, skip_special_tokens=not found)
         if found:
             said = self.encoder.special.sub("", said.partition(self.opening or "{")[0]).strip()
-        return said, tuple(Call(f"call{index:05}", *call) for index, call in enumerate(found))
+        return said, tuple(Call(f"call{index:05}", mended(name), given) for index, (name, given) in enumerate(found))
 
     def results(self, calls: Sequence[Call], results: Sequence[str]) -> list[int]:
         """What follows a turn's stop token, up to the next prompt. Only a stub is rendered, never the episode."""

@@ -1,6 +1,7 @@
 """Sampling a prompt's episodes. Each is one growing list of token ids: sampled text is never tokenised again."""
 
 import asyncio
+import copy
 import hashlib
 import itertools
 import math
@@ -12,7 +13,7 @@ from typing import Any
 from treadle.data.conversation import Call
 from treadle.data.encode import Encoder
 from treadle.data.prompts import Prompt
-from treadle.data.rows import BadRow
+from treadle.data.rows import BadRow, mended
 from treadle.errors import first_line
 from treadle.recipe.rl import GrpoSettings
 from treadle.rl.calls import Dialect
@@ -84,7 +85,7 @@ class Player:
         assert self.toolbox.factory
         try:
             episode.environment = await call(self.toolbox.factory, {}, self.settings.tool_timeout)
-            row = {**episode.prompt.row, "prompt": episode.prompt.shown}
+            row = copy.deepcopy({**episode.prompt.row, "prompt": episode.prompt.shown})  # it may change them
             if more := await call(episode.environment.reset, row, self.settings.tool_timeout):
                 episode.prompt = episode.prompt.extended(more)
                 context = self.encoder.prompt_ids(episode.prompt.asked)
@@ -142,4 +143,4 @@ class Player:
         except Exception as error:
             episode.failed_calls += 1
             result = f"{type(error).__name__}: {first_line(error)}"
-        return result.encode(errors="replace").decode()  # half a character cannot be tokenised
+        return mended(result)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import inspect
 import math
 import sys
@@ -12,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.background import parent
-from treadle.errors import InputError
+from treadle.errors import InputError, first_line
+from treadle.extras import require
 from treadle.imports import import_callable
 from treadle.rl.shipped import SHIPPED
 
@@ -41,6 +41,7 @@ class Verdict:
         try:
             if isinstance(result, str | Mapping):
                 raise TypeError
+            result = result.reshape(1) if count == 1 and getattr(result, "ndim", 1) == 0 else result  # squeezed
             values = [math.nan if value is None else float(value.__float__()) for value in result]
         except (TypeError, ValueError, AttributeError, RuntimeError):
             raise InputError(f"{KEY}: {name} must return a list of numbers or None, not {result!r:.80}") from None
@@ -60,21 +61,42 @@ def _plain(value: Any) -> Any:
 
 def load(path: str, args: Mapping[str, Any], columns: list[str]) -> Callable[..., Any]:
     """It is checked against the arguments that it will get."""
-    if path == "math" and not importlib.util.find_spec("math_verify"):
-        raise InputError(f"{KEY}: math needs math-verify; install it with `pip install math-verify`")
-    function = SHIPPED.get(path) or import_callable(path, KEY)
+    if path == "math":
+        require("math-verify", f"{KEY}: math")
+    if path in SHIPPED:
+        return _shipped(path, args, columns)
+    function = import_callable(path, KEY)
+    if both := args.keys() & {*ALWAYS, *columns}:
+        raise InputError(f"{KEY}: {name_of(path)} gets {min(both)} from the rows, so args cannot give it")
     try:
         with contextlib.suppress(ValueError):  # not everything has a signature
-            signature = inspect.signature(function)
-            signature.bind(**{**dict.fromkeys([*ALWAYS, *columns]), **args})
-            if path in SHIPPED and (odd := set(args) - set(signature.parameters)):
-                raise InputError(f"{KEY}: {path} has no argument {min(odd)}")
+            inspect.signature(function).bind(**{**dict.fromkeys([*ALWAYS, *columns]), **args})
     except TypeError as error:
         advice = (
             "add **kwargs" if "unexpected" in str(error) else f"the rows' columns are: {', '.join(columns) or 'none'}"
         )
         raise InputError(f"{KEY}: {name_of(path)} cannot be called: {error}; {advice}") from None
-    return function
+    return functools.partial(function, **args)
+
+
+def _shipped(name: str, args: Mapping[str, Any], columns: list[str]) -> Callable[..., Any]:
+    """It gets only what it reads, so no column is taken for one of its settings. It is tried at once."""
+    function, settings = SHIPPED[name], dict(args)
+    first, *others = inspect.signature(function).parameters
+    column = settings.pop("column", "answer") if "answers" in others else None
+    if odd := settings.keys() - set(others) - {"answers"}:
+        raise InputError(f"{KEY}: {name} has no argument {min(odd)}")
+    if column is not None and column not in columns:
+        raise InputError(f"{KEY}: the rows have no column {column}; name the right one in args: {{column: ...}}")
+
+    def reward(**given: Any) -> Any:
+        return function(given[first], **settings, **({} if column is None else {"answers": given[column]}))
+
+    try:
+        reward(**{str(column): ["1"], "completions": ["1"], "completion_ids": [[1]]})
+    except Exception as error:
+        raise InputError(f"{KEY}: {name} fails with these args: {first_line(error)}") from None
+    return reward
 
 
 def name_of(path: str) -> str:
@@ -82,7 +104,8 @@ def name_of(path: str) -> str:
 
 
 def is_async(function: Any) -> bool:
-    function = function.func if isinstance(function, functools.partial) else function
+    while isinstance(function, functools.partial):
+        function = function.func
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
@@ -95,10 +118,10 @@ def _serve() -> None:
         while True:
             given, verdict = connection.recv(), Verdict()
             for index, function in functions.items():
-                (path, args), count = rewards[index], len(given["prompts"])
+                (path, _), count = rewards[index], len(given["prompts"])
                 try:
                     if not is_async(function):
-                        verdict.take(index, name_of(path), function(**verdict.arguments(given) | args), count)
+                        verdict.take(index, name_of(path), function(**verdict.arguments(given)), count)
                 except InputError:
                     raise
                 except Exception:

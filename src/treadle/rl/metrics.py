@@ -17,7 +17,15 @@ def describe(groups: Sequence[Group], producer: Producer) -> dict[str, float]:
     values = np.stack([group.scored.rewards for group in groups])
     scores, episodes = totals(values, rewards.weights), [episode for group in groups for episode in group.episodes]
     lengths = [sum(episode.sampled) for episode in episodes]
-    found = {"reward": mean(scores).item(), "reward_std": std(scores).item()}
+    found = (
+        {
+            "reward": mean(scores).item(),
+            "reward_std": std(scores).item(),
+            "pipeline/unscored": int(np.isnan(scores).sum()),
+        }
+        if rewards.names
+        else {}
+    )
     for name, column in zip(rewards.names, np.moveaxis(values, -1, 0), strict=True):
         found |= {f"rewards/{name}/mean": mean(column).item(), f"rewards/{name}/std": std(column).item()}
     logged = defaultdict(list)
@@ -35,7 +43,6 @@ def describe(groups: Sequence[Group], producer: Producer) -> dict[str, float]:
             if tools
             else {}
         ),
-        "pipeline/unscored": int(np.isnan(scores).sum()),
         "pipeline/nan_logprobs": sum(math.isnan(value) for episode in episodes for value in episode.log_probs),
         **{f"logged/{name}": sum(given) / len(given) for name, given in logged.items()},
     }

@@ -1,5 +1,6 @@
 """Groups that had signal, kept to stand in for those that have none."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,20 @@ from treadle.data.sample import Sample
 from treadle.objectives.grpo import ADVANTAGE, SAMPLED
 from treadle.recipe.rl import GrpoSettings
 from treadle.rl.advantages import Array, std
-from treadle.rl.episodes import seed_of
+from treadle.rl.episodes import Episode, seed_of
 
 Rollout = dict[str, Any]  # an episode as the loss needs it, and as a checkpoint stores it: plain JSON
+
+
+def rollout_of(episode: Episode, advantage: float, settings: GrpoSettings) -> Rollout:
+    masked = episode.truncated and settings.mask_truncated_completions
+    return {
+        "context": list(episode.context),
+        "tokens": episode.tokens,
+        "trained": [int(sampled and not masked) for sampled in episode.sampled],
+        "log_probs": [value if math.isfinite(value) else None for value in episode.log_probs],
+        "advantage": advantage,
+    }
 
 
 def sample_of(rollout: Rollout) -> Sample:

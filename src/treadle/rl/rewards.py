@@ -1,10 +1,11 @@
 """Scoring a group: plain functions in worker processes, and `async` ones on the producer's event loop."""
 
 import asyncio
+import contextlib
 import copy
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -76,9 +77,11 @@ class _Worker:
 
 
 class Rewards:
-    def __init__(self, settings: GrpoSettings, prompts: Sequence[Prompt], environment: str | None) -> None:
+    def __init__(
+        self, settings: GrpoSettings, prompts: Sequence[Prompt], environment: str | None, key: str = KEY
+    ) -> None:
         """`environment` names the reward that episodes bring with them, if they do."""
-        self.settings, self.environment = settings, environment
+        self.settings, self.environment, self.key = settings, environment, key
         columns = dict.fromkeys(name for prompt in prompts for name in prompt.row)
         self.columns = [name for name in columns if name not in ("prompt", *ALWAYS)]
         names = [name_of(reward.function) for reward in settings.rewards] + ([environment] if environment else [])
@@ -93,8 +96,9 @@ class Rewards:
         sent = {index: reward for index, reward in rewards.items() if not stateful or reward[0] in SHIPPED_REWARDS}
         self._workers = [_Worker((sys.path, sent, given)) for _ in range(settings.reward_num_workers if sent else 0)]
         try:
-            plain = {index for worker in self._workers for index in worker.ready()}
-            self._here = {index: load(*reward, given) for index, reward in rewards.items() if index not in plain}
+            with self._under_key():
+                plain = {index for worker in self._workers for index in worker.ready()}
+                self._here = {index: load(*reward, given) for index, reward in rewards.items() if index not in plain}
             if not plain:
                 self.close()
         except BaseException:
@@ -103,6 +107,13 @@ class Rewards:
         self._idle: asyncio.Queue[_Worker] = asyncio.Queue()
         for worker in self._workers:
             self._idle.put_nowait(worker)
+
+    @contextlib.contextmanager
+    def _under_key(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(str(error).replace(KEY, self.key, 1)) from None
 
     def close(self) -> None:
         while self._workers:
@@ -148,7 +159,7 @@ class Rewards:
 
         async def here(index: int) -> None:
             # A copy, since the function may change what it is given, and these are the tokens to be trained on.
-            arguments = verdict.arguments(copy.deepcopy(given) | environments) | self.settings.rewards[index].args
+            arguments = verdict.arguments(copy.deepcopy(given) | environments)
             try:
                 result = await call(self._here[index], arguments, self.settings.reward_timeout)
                 verdict.take(index, self.names[index], result, len(episodes))
@@ -169,5 +180,6 @@ class Rewards:
             verdict.extras |= theirs.extras
             verdict.error = verdict.error or theirs.error
 
-        await asyncio.gather(*map(here, self._here), *([in_worker()] if self._workers else []))
+        with self._under_key():
+            await asyncio.gather(*map(here, self._here), *([in_worker()] if self._workers else []))
         return verdict

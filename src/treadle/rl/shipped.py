@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from treadle.errors import InputError
-
 Rewards = list[float | None]
 
 
@@ -19,15 +17,7 @@ def _answer(completion: Any) -> str:
     return _said(completion).rpartition("</think>")[2]
 
 
-def _column(columns: dict[str, Any], name: str) -> list[Any]:
-    if name not in columns:
-        raise InputError(
-            f"objective.rewards: the rows have no column {name}; name the right one in args: {{column: ...}}"
-        )
-    return list(columns[name])
-
-
-def math(completions: list[Any], column: str = "answer", **columns: Any) -> Rewards:
+def math(completions: list[Any], answers: list[Any]) -> Rewards:
     """1 if the final answer equals the column's, as math-verify judges. None where the column's cannot be read."""
     from math_verify import parse, verify
 
@@ -36,11 +26,11 @@ def math(completions: list[Any], column: str = "answer", **columns: Any) -> Rewa
         text = text.rpartition("####")[2].strip()  # GSM8K has the working first
         return list(parse(text if "$" in text or r"\boxed" in text else f"${text}$"))
 
-    golds = [[] if value is None else gold(str(value)) for value in _column(columns, column)]
+    golds = [[] if value is None else gold(str(value)) for value in answers]
     return [float(verify(g, parse(_answer(c)))) if g else None for g, c in zip(golds, completions, strict=True)]
 
 
-def exact_match(completions: list[Any], column: str = "answer", ignore_case: bool = False, **columns: Any) -> Rewards:
+def exact_match(completions: list[Any], answers: list[Any], ignore_case: bool = False) -> Rewards:
     """1 if the answer is the column's text, or one of its list, apart from space around it."""
 
     def plain(text: Any) -> str:
@@ -48,16 +38,16 @@ def exact_match(completions: list[Any], column: str = "answer", ignore_case: boo
 
     return [
         None if gold is None else float(plain(_answer(c)) in map(plain, gold if isinstance(gold, list) else [gold]))
-        for gold, c in zip(_column(columns, column), completions, strict=True)
+        for gold, c in zip(answers, completions, strict=True)
     ]
 
 
-def format(completions: list[Any], pattern: str = r"\s*<think>.*?</think>\s*\S.*", **_: Any) -> Rewards:
+def format(completions: list[Any], pattern: str = r"\s*<think>.*?</think>\s*\S.*") -> Rewards:
     """1 if the whole text matches the regular expression, whose dots match line breaks too."""
     return [float(bool(re.fullmatch(pattern, _said(completion), re.DOTALL))) for completion in completions]
 
 
-def length(completion_ids: list[list[int]], limit: int, margin: int | None = None, **_: Any) -> Rewards:
+def length(completion_ids: list[list[int]], limit: int, margin: int | None = None) -> Rewards:
     """DAPO's penalty: 0 up to `limit - margin` tokens, falling to -1 at `limit`. The margin is by default all of it."""
     return [-min(1.0, max(0.0, 1 + (len(ids) - limit) / (margin or limit))) for ids in completion_ids]
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from treadle.data.prepare import Prepared
+from treadle.data.sample import Sample
 from treadle.data.source import Position, Step
 from treadle.errors import TreadleError
 from treadle.parallel.mesh import Mesh
@@ -15,10 +16,13 @@ from treadle.recipe.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl import metrics
 from treadle.rl.batches import Batches, ticket
-from treadle.rl.producer import Producer
+from treadle.rl.producer import Group, Producer
+from treadle.rl.replay import rollout_of, sample_of
 from treadle.rl.weights import Gatherer
 
 T = TypeVar("T")
+
+AT_ONCE = 128  # held-out prompts. Each may hold a connection and an environment
 
 
 @dataclasses.dataclass
@@ -38,7 +42,11 @@ class RlSource:
     def steps(self, position: Position | None) -> Iterator[Step]:
         settings, first = self.settings, position["version"] if position else 0
         batches: Any = self.producer and Batches(self.recipe, settings, self.producer, self.train, position, self.say)
-        initial = self.evaluate(0) if self.held_out and not first else {}
+        initial = (
+            self.evaluate(0)[0]
+            if self.held_out and not first and (settings.rewards or settings.environment_factory)
+            else {}
+        )
         for version in itertools.count(first):
             done = version * settings.num_iterations
             if version == first or version % settings.sync_interval == 0:
@@ -54,22 +62,27 @@ class RlSource:
             yield from (dataclasses.replace(early, position=None) for early in steps[:-1])
             yield steps[-1]
 
-    def evaluate(self, done: int) -> dict[str, float]:
-        """The held-out prompts' rewards. Their seeds are the same each time."""
+    def evaluate(self, done: int) -> tuple[dict[str, float], list[Sample]]:
+        """The held-out prompts' metrics and, if there are no rewards, samples. Their seeds are the same each time."""
         assert self.held_out
         self._send(done)
         data, count, producer, futures = self.held_out, self.settings.num_generations_eval, self.producer, list[Any]()
+        groups: list[Group] = []
 
-        def scored() -> dict[str, float] | None:
+        def scored() -> tuple[dict[str, float], list[Sample]] | None:
             assert producer
-            if not futures:
-                futures.extend(
-                    producer.issue([ticket(data, f"eval {row}", row, count) for row in range(len(data.samples))])
-                )
-            groups = producer.collect(futures)
-            return metrics.describe(groups, producer) if groups else None
+            while (start := len(groups)) < len(data.samples):
+                rows = range(start, min(start + AT_ONCE, len(data.samples)))
+                futures[:] = futures or producer.issue([ticket(data, f"eval {row}", row, count) for row in rows])
+                if not (more := producer.collect(futures)):
+                    return None
+                groups.extend(more)
+                futures.clear()
+            episodes = [] if producer.rewards.names else [episode for group in groups for episode in group.episodes]
+            found = {f"eval/{name}": value for name, value in metrics.describe(groups, producer).items()}
+            return found, [sample_of(rollout_of(episode, 0, self.settings)) for episode in episodes]
 
-        return {f"eval/{name}": value for name, value in self._wait(scored, done).items()}
+        return self._wait(scored, done)
 
     def _wait(self, work: Callable[[], T | None], done: int) -> T:
         while (result := self.mesh.first(work)) is None:

@@ -45,7 +45,7 @@ class Toolbox:
         names = [schema["function"]["name"] for schema in schemas]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise InputError(f"objective.tools: two tools are named {twice}")
-        asking = Asking(settings.max_completion_length, schemas)
+        asking = Asking("prompts", settings.max_completion_length, schemas)
         return cls(dict(zip(names, tools, strict=False)), factory, tuple(names[len(tools) :]), reward, asking)
 
     def of(self, environment: Any) -> dict[str, Function]:

@@ -1,5 +1,6 @@
 """The built-in sampler: the engine, on its own copy of the policy in the compute dtype."""
 
+import gc
 import queue
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from treadle.models.lora import A, B, add_adapters
+from treadle.models.lora import add_adapters
 from treadle.models.network import lower_stream
 from treadle.models.probe import Traits
 from treadle.models.stock import allocate, lower_frozen, stored_names, tensors_of
@@ -31,6 +32,7 @@ class Order:
     slots: int
     length: int  # of a prompt with its completion
     dtype: torch.dtype
+    new_tokens: tuple[int, ...] = ()
 
 
 class Builtin:
@@ -43,18 +45,19 @@ class Builtin:
         model, lora = source.skeleton(), order.recipe.lora
         kernels = fill_slots(model, traits, order.recipe.kernels, device, order.dtype)
         if lora:
-            add_adapters(model, lora)
+            add_adapters(model, lora, source, order.dtype)
+        names = stored_names(model)
+        sent = {names[path] for path, tensor in tensors_of(model) if tensor.requires_grad}
         lower_frozen(model.requires_grad_(False), order.dtype)
         lower_stream(model, order.dtype)
-        names = stored_names(model)
         allocate(
             model, device, device, {t: frozen[names[path]] for path, t in tensors_of(model) if names[path] in frozen}
         )
         self.tensors = {names[path]: tensor for path, tensor in tensors_of(model)}
-        unsent = [name for name in self.tensors if lora and name not in frozen and not name.endswith((A, B))]
+        unsent = [name for name in self.tensors if lora and name not in frozen and name not in sent]
         source.fill([(name, self.tensors[name], (0,) * self.tensors[name].ndim) for name in unsent])
         decoder = decoder_of(model, kernels.attention, order.dtype, order.slots, order.length)
-        self.engine = Engine(decoder, order.slots, order.settings, order.stops)
+        self.model, self.engine = model, Engine(decoder, order.slots, order.settings, order.stops)
         self._inbox: queue.SimpleQueue[tuple[Request, Future[list[Completion]]]] = queue.SimpleQueue()
 
     def submit(self, request: Request) -> Future[list[Completion]]:
@@ -78,4 +81,5 @@ class Builtin:
         self.engine.forget_prompts()
 
     def close(self) -> None:
-        del self.engine, self.tensors
+        del self.model, self.engine, self.tensors
+        gc.collect()  # a model's hooks are cycles

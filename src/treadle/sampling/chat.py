@@ -11,6 +11,7 @@ import torch
 from jinja2 import TemplateError
 
 from treadle import hub
+from treadle.data.rows import mended
 from treadle.errors import InputError, first_line
 from treadle.models.probe import probe
 from treadle.models.swaps import fill_slots
@@ -65,16 +66,24 @@ class Chat:
         source, self.dtype = SourceModel.open(base), devices.compute_dtype("auto", self.device)
         own = hub.read_diffusion(folder)
         self.diffusion = hub.read_diffusion(source.folder) if own is None else own
-        if adapter.is_file() and self.diffusion:
-            source = source.with_tokens(self.diffusion.get("new_tokens", ()))
+        home = folder if (folder / "tokenizer_config.json").is_file() else hub.fetch(base, weights=False)
+        self.tokenizer = hub.read_tokenizer(home, trust_remote_code)
+        if adapter.is_file():  # it brings the rows of any tokens that were added
+            grown = range(source.config.get_text_config().vocab_size, len(self.tokenizer))
+            brings = config.get("trainable_token_indices") or config.get("modules_to_save")
+            source = source.prepared(grown if brings else (), (folder / hub.QUANTISED).is_file())
         self.limit = getattr(source.config.get_text_config(), "max_position_embeddings", None)
         traits = probe(source.config, trust_remote_code, self.limit or 1, self.device)
         self.model = source.load_whole(self.dtype)
+        for name in source.nf4:
+            (weight := self.model.get_parameter(name).data).copy_(source.as_seen(name, weight))
         self.attention = fill_slots(self.model, traits, KernelSettings(), self.device, self.dtype).attention
         if self.diffusion:
             windows = (call.rule.window for call in traits.calls)
             whole = None if self.diffusion.get("block_size") else self.diffusion.get("max_length")
             self.limit = min(filter(None, [self.limit, whole, *windows]), default=None)
+            if self.limit and isinstance(size := self.diffusion.get("block_size"), int) and 0 < size <= self.limit:
+                self.limit -= self.limit % size  # the last block is decoded at its full width
         if adapter.is_file():
             from peft import PeftModel
 
@@ -85,8 +94,6 @@ class Chat:
                 raise InputError(f"{folder} is a learned prompt, and only adapters of layers are supported")
             self.model = adapted.get_base_model()
         self.model.to(self.device).eval()
-        home = folder if (folder / "tokenizer_config.json").is_file() else hub.fetch(base, weights=False)
-        self.tokenizer = hub.read_tokenizer(home, trust_remote_code)
         named = hub.read_generation_config(home, self.model.config).eos_token_id
         stops = [self.tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
         self.stop_ids = [stop for stop in stops if stop is not None]
@@ -152,7 +159,7 @@ class Chat:
 
     def _encoded(self, prompt: str) -> list[int]:
         text = prompt if self.raw else self._rendered([*self.messages, {"role": "user", "content": prompt}])
-        ids = self.tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=self.raw)
+        ids = self.tokenizer.encode(mended(text), add_special_tokens=self.raw)
         if not 0 < len(ids) < (self.limit or math.inf):
             raise InputError(
                 f"The prompt has {len(ids):,} tokens; this model takes from 1 to {self.limit or math.inf:,}"

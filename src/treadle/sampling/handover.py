@@ -19,7 +19,7 @@ Chunks = Iterable[Mapping[str, Tensor]]
 def write_adapter(folder: Path, chunks: Chunks, source: SourceModel, recipe: Recipe) -> None:
     assert recipe.lora
     lora.peft_config(source.skeleton(), recipe.lora).save_pretrained(folder)
-    tensors = {lora.PEFT + name: tensor.contiguous() for chunk in chunks for name, tensor in chunk.items()}
+    tensors = {lora.key_of(name): tensor.contiguous() for chunk in chunks for name, tensor in chunk.items()}
     save_file(tensors, folder / "adapter_model.safetensors")
 
 
@@ -38,7 +38,7 @@ def _as_stored(chunks: Chunks, source: SourceModel, recipe: Recipe) -> Iterator[
     if recipe.lora:
         adapters = {name: tensor.cpu() for chunk in chunks for name, tensor in chunk.items()}
         values = (
-            (name, piece.entry, lora.merged(piece.entry.read(), name, adapters, model, recipe.lora))
+            (name, piece.entry, lora.merged(piece.entry.read(), name, adapters, source, model, recipe.lora))
             for name in pieces
             for piece in pieces[name]
         )

@@ -17,6 +17,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from torch import Tensor
 
 from treadle.background import in_thread
@@ -162,7 +163,7 @@ class Vllm:
         try:
             (folder := self.folder / name).mkdir(parents=True)
             (write_adapter if self.adapters else write_weights)(folder, chunks, self.source, self.order.recipe)
-        except OSError as error:
+        except (OSError, SafetensorError) as error:
             raise TreadleError(f"sampler.weights_dir: cannot write to {self.folder}: {error}") from None
         try:
             self._await_health()

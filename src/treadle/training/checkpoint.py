@@ -35,6 +35,7 @@ class Inputs:
     files: list[tuple[str, str]]  # each training file's path and digest
     tokens: str
     new_tokens: Sequence[int] = ()  # added to the model
+    teacher: str | None = None
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class Saver:
     def __init__(self, checkpoints: Path, mesh: Mesh, keep: int | None, offload: bool) -> None:
         self.checkpoints, self.mesh, self.keep = checkpoints, mesh, keep
         self.step: int | None = None  # the one being written
+        self.best: int | None = None
         self.borrows = offload or mesh.device.type == "cpu"  # it reads the live tensors, which must not change yet
         self._writing: Future[None] | None = None
 
@@ -111,8 +113,10 @@ class Saver:
     def busy(self) -> bool:
         return self._writing is not None and not self._writing.done()
 
-    def start(self, state: State, shards: Sequence[Shard]) -> None:
+    def start(self, state: State, shards: Sequence[Shard], best: int | None = None) -> None:
+        """The checkpoint of step `best` stays, beside the latest ones."""
         assert self.step is None
+        self.best = best
         mine = [shard for shard in shards if shard.owner and shard.local.numel()]
         # From an accelerator this is a copy. On the host it is none, which would double the run's memory.
         tensors = {shard.name: shard.local.detach().cpu() for shard in mine}
@@ -139,8 +143,8 @@ class Saver:
             self._publish(step)  # on a network disk, the last rank to finish may not have seen the others' files
             if step not in (steps := saved_steps(self.checkpoints)):
                 raise TreadleError(f"output.dir: {self.checkpoints.parent} must be on a disk that all machines share")
-            for old in list(steps.values())[: -self.keep] if self.keep else ():
-                shutil.rmtree(old.rename(old.with_suffix(".partial")))
+            for old in set(list(steps)[: -self.keep] if self.keep else ()) - {self.best}:
+                shutil.rmtree(steps[old].rename(steps[old].with_suffix(".partial")))
 
         self.mesh.together(wait)
         self.mesh.first(tidy)

@@ -8,11 +8,11 @@ from treadle import hub
 from treadle.data.encode import Encoder
 from treadle.data.noise import Noise
 from treadle.data.prepare import Prepared, prepare
+from treadle.data.prompts import Asking
 from treadle.data.sample import Sample
 from treadle.data.source import DataSource
 from treadle.errors import InputError
 from treadle.recipe.objectives import DiffusionSettings
-from treadle.recipe.rl import GrpoSettings
 from treadle.recipe.settings import DataFiles, Recipe
 from treadle.rl.tickets import count_steps
 from treadle.rl.tools import Toolbox
@@ -28,7 +28,7 @@ class Data:
     @classmethod
     def read(cls, recipe: Recipe) -> Self:
         data, settings = recipe.data, recipe.objective
-        asking = Toolbox.load(settings).asking if isinstance(settings, GrpoSettings) else None
+        asking = Toolbox.load(settings.sampling).asking if settings.sampling else Asking(settings.reads)
         encoder, noise = Encoder.load(recipe.model, data), None
         trained_as = hub.read_diffusion(hub.fetch(recipe.model, weights=False))
         if isinstance(settings, DiffusionSettings):
@@ -37,7 +37,9 @@ class Data:
             raise InputError(f"objective.name: {recipe.model.name} is a diffusion model, so it needs diffusion")
 
         def read(files: DataFiles, key: str) -> Prepared:
-            rows = prepare(files, data, encoder, key, asking)
+            rows = prepare(
+                files, data, encoder, key, dataclasses.replace(asking, keep=recipe.eval.generate and key == "data.eval")
+            )
             return dataclasses.replace(rows, samples=list(map(noise.filled, rows.samples))) if noise else rows
 
         return cls(encoder, read(data.train, "data.train"), read(data.eval, "data.eval") if data.eval else None, noise)
@@ -45,24 +47,30 @@ class Data:
     def source(self, recipe: Recipe) -> DataSource:
         return DataSource(self.train.samples, recipe, self.noise)
 
-    def held_out_samples(self) -> list[Sample]:
+    def held_out_sets(self) -> dict[str, list[Sample]]:
         """Their noise is the same at each evaluation."""
-        rows = self.held_out.samples if self.held_out else []
-        return [s for index, row in enumerate(rows) for s in self.noise(row, None, index)] if self.noise else rows
+        vary = self.noise or (lambda sample, epoch, index: [sample])
+        rows, sets = (list(enumerate(self.held_out.samples)), self.held_out.sets) if self.held_out else ([], {})
+        found = {name: [s for index, row in rows[span] for s in vary(row, None, index)] for name, span in sets.items()}
+        return {name: samples for name, samples in found.items() if samples}
 
     def steps(self, recipe: Recipe) -> int:
-        if isinstance(recipe.objective, GrpoSettings):
-            return count_steps(recipe, recipe.objective, len(self.train.samples))
-        return self.source(recipe).total
+        sampling = recipe.objective.sampling
+        return count_steps(recipe, sampling, len(self.train.samples)) if sampling else self.source(recipe).total
+
+    @property
+    def positions(self) -> int:
+        """The tokens of the longest row."""
+        return max(map(len, self.train.samples + (self.held_out.samples if self.held_out else [])))
 
     def longest(self, recipe: Recipe) -> int:
         """The most tokens that a sample can have."""
         encoder, settings = self.encoder, recipe.objective
-        longest = max(map(len, self.train.samples + (self.held_out.samples if self.held_out else [])))
-        if isinstance(settings, GrpoSettings):
-            if settings.environment_factory:  # it may add to a prompt
+        longest = self.positions
+        if sampling := settings.sampling:
+            if sampling.environment_factory:  # it may add to a prompt
                 return min(encoder.max_length, encoder.positions or encoder.max_length)
-            return longest + settings.max_completion_length
+            return longest + sampling.max_completion_length
         return (
             2 * longest - settings.block_size
             if isinstance(settings, DiffusionSettings) and settings.block_size

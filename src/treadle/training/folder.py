@@ -19,6 +19,7 @@ from treadle.training.checkpoint import Checkpoint, flush, saved_steps
 
 HEADER = "# Written by treadle: every setting of this run.\n"
 METRICS, COMPLETIONS = "metrics.jsonl", "completions.jsonl"
+EVALUATION, PREDICTIONS = "eval.json", "generated_predictions.jsonl"
 OURS = ("recipe.yaml", METRICS, COMPLETIONS, "checkpoints", "tokenizer", "model", "exports", "report.html")
 
 Metrics = dict[str, Any]
@@ -115,13 +116,13 @@ class RunFolder:
     def append(self, name: str, rows: Sequence[dict[str, Any]]) -> None:
         if rows:
             with (self.path / name).open("a") as file:
-                file.writelines(json.dumps(_finite(row)) + "\n" for row in rows)
+                file.writelines(json.dumps(finite(row)) + "\n" for row in rows)
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
     """JSON has no NaN."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_finite, value))
+        return list(map(finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,30 +1,27 @@
 """The model, its objective and its optimizer, put together for this rank."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from treadle.data.pack import Pack, Packer
 from treadle.data.sample import Sample
-from treadle.errors import InputError
+from treadle.errors import InputError, RankError
 from treadle.kernels import attention
 from treadle.kernels.head import Head
-from treadle.models.lora import adapters_off, add_adapters
+from treadle.models.lora import add_adapters, first_value, read_adapter
 from treadle.models.moe import Routing
 from treadle.models.network import Network
 from treadle.models.probe import Traits, probe
-from treadle.models.stock import lower_frozen
+from treadle.models.stock import lower_frozen, stored_names
 from treadle.models.swaps import fill_slots
-from treadle.models.weights import SourceModel
 from treadle.objectives.balance import Balance
-from treadle.objectives.diffusion import Diffusion
-from treadle.objectives.grpo import Grpo
+from treadle.objectives.choose import objective_of
 from treadle.objectives.objective import Objective
-from treadle.objectives.sft import Sft
 from treadle.objectives.tally import Measure, Tally, metrics_of
 from treadle.optim.optimizer import MuonSplit, Optimizer
 from treadle.parallel import devices
@@ -32,24 +29,20 @@ from treadle.parallel.fit import check_fit
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.model import ParallelModel
 from treadle.parallel.shard import Shard
-from treadle.recipe.settings import Recipe
+from treadle.recipe.settings import KernelSettings, Recipe
 from treadle.training.checkpoint import MODEL, Checkpoint
 from treadle.training.clipping import Clipping
 from treadle.training.display import Display
 from treadle.training.folder import Metrics
+from treadle.training.materials import Materials
 from treadle.training.memory import Estimate, plan
-
-OBJECTIVES: dict[str, Callable[[Any], Objective]] = {
-    "sft": lambda settings: Sft(),
-    "grpo": Grpo,
-    "diffusion": Diffusion,
-}
+from treadle.training.scoring import Scoring, frozen_like
 
 
 @dataclass(frozen=True)
 class Learner:
     model: ParallelModel
-    reference: ParallelModel | None  # if the objective needs one, and switching adapters off does not give it
+    scoring: Scoring
     traits: Traits
     packer: Packer
     objective: Objective
@@ -60,44 +53,56 @@ class Learner:
 
     @classmethod
     def build(
-        cls, recipe: Recipe, source: SourceModel, mesh: Mesh, longest: int, memory: int, display: Display
+        cls, recipe: Recipe, materials: Materials, mesh: Mesh, memory: int, display: Display, trains: bool = True
     ) -> Self:
         """Everything but the weights' values, so that whatever is refused is refused before they are read."""
-        device = mesh.device
+        device, source, longest, lora = mesh.device, materials.model, materials.longest, recipe.lora
         dtype = mesh.gather(devices.compute_dtype(recipe.train.precision, device))[0]
         model = source.skeleton()
-        traits = probe(source.config, source.trust_remote_code, longest, device)
+        reach = materials.data.positions if materials.data.noise else longest  # diffusion's two copies share theirs
+        traits = probe(source.config, source.trust_remote_code, reach, device)
         check_fit(model, traits, mesh.sizes)
-        objective = OBJECTIVES[recipe.objective.name](recipe.objective)
+        objective = objective_of(recipe.objective, materials.data.encoder.max_length)
         if objective.needs.blocks:
-            _check_blocks(traits, longest)
+            _check_blocks(traits, reach)
         kernels = fill_slots(model, traits, recipe.kernels, device, dtype, objective.needs.blocks)
         routing = Routing(model, device)
         balance = Balance(routing, recipe.moe, model.config.get_text_config(), objective.needs.balance)
-        adapters = add_adapters(model, recipe.lora, source.new_tokens) if recipe.lora else None
+        adapters = add_adapters(model, lora, source, dtype) if lora else None
         lower_frozen(model, dtype)
-        muon = MuonSplit.of(model, recipe, mesh, dtype)
+        muon = MuonSplit.of(model, recipe, mesh, dtype) if trains else None
         clipping = Clipping(model, source, traits, recipe, mesh, dtype) if recipe.optimizer.qk_clip else None
-        separate = objective.needs.reference and not recipe.lora
-        unshared = (
-            attention.forest_obstacle(kernels.attention, traits.calls, device, dtype)
-            if objective.needs.family > 1
-            else None
+        # Under LoRA the reference is the model without its adapters, unless other weights are trained too.
+        frozen = materials.teacher or (
+            source if objective.needs.reference and (not lora or lora.modules_to_save) else None
         )
-        family = 1 if unshared else objective.needs.family
-        copies = separate / mesh.sizes.weight_shards + _samples_here(recipe, mesh)
+        together = 2 if recipe.objective.reads == "pairs" else 1
+        family = max(together, objective.needs.family)
+        unshared = attention.forest_obstacle(kernels.attention, traits.calls, device, dtype) if family > 1 else None
+        family = 1 if unshared else family
+        held = 0 if not frozen or objective.needs.cached else frozen.size / source.size / mesh.sizes.weight_shards
+        copies = held + _samples_here(recipe, mesh)
         estimate = Estimate(
             model, kernels, mesh.sizes, device, dtype, recipe.parallel.offload, muon.blocks if muon else (), copies
         )
-        chosen = plan(recipe, estimate, longest, min(mesh.gather(memory)), not traits.edits_products, family)
+        chosen = plan(
+            recipe,
+            estimate,
+            together * longest,
+            min(mesh.gather(memory)),
+            not traits.edits_products,
+            family // together,
+        )
 
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         display.fact("model", f"{recipe.model.name} ({type(model).__name__}), training {trained:,} weights")
         if source.new_tokens:
-            display.fact("model", f"token {source.new_tokens[0]:,} is new, and starts as the mean of the others")
+            display.fact("model", f"new tokens, which start as the mean of the others: {len(source.new_tokens)}")
         if adapters:
             display.fact("lora", adapters)
-            if recipe.data.chat_template or recipe.data.stop_tokens:
+            if (
+                recipe.data.chat_template or recipe.data.stop_tokens
+            ) and not model.get_input_embeddings().weight.requires_grad:
                 display.fact("lora", "warning: embeddings stay frozen, so untrained special tokens stay untrained")
         display.fact("device", f"{devices.describe(device)}; {str(dtype).removeprefix('torch.')} compute; {mesh.sizes}")
         display.fact("kernels", ", ".join(f"{slot} {entry}" for slot, entry in vars(kernels).items()))
@@ -116,13 +121,6 @@ class Learner:
         attend = attention.ENTRIES.get(kernels.attention)
         network = Network(model, clipping.watching(attend) if clipping and attend else attend, squash, dtype)
         parallel = ParallelModel(network, routing, mesh, recipe.parallel, chosen.thrift, chosen.recompute)
-        reference = None
-        if separate:
-            frozen = source.skeleton().requires_grad_(False)
-            fill_slots(frozen, traits, recipe.kernels, device, dtype)
-            lower_frozen(frozen, dtype)
-            network = Network(frozen, attend, squash, dtype).eval()
-            reference = ParallelModel(network, Routing(frozen, device), mesh, recipe.parallel, chosen.thrift, "none")
         packer = Packer(
             capacity=1 if kernels.attention == "stock" else chosen.micro_tokens,
             rank=mesh.data.index,
@@ -131,14 +129,32 @@ class Learner:
             parts=mesh.sequence.size,
             at_least=4 * (mesh.pipeline.size - 1),  # leaves each stage idle for at most a fifth of the step
             share=family > 1,
+            together=together,
+            batch=kernels.attention == "stock",
         )
-        optimizer = Optimizer(parallel.shards, recipe.optimizer, muon, mesh)
-        return cls(parallel, reference, traits, packer, objective, balance, optimizer, clipping, bool(recipe.lora))
+        # A teacher chooses its own kernels, but for an attention that needs its samples apart.
+        wanted = KernelSettings(attention="stock" if packer.batch else "auto") if materials.teacher else recipe.kernels
+        scoring = Scoring(parallel, frozen_like(parallel, frozen, recipe, wanted, reach) if frozen else None, packer)
+        optimizer = Optimizer(
+            parallel.shards if trains else [], recipe.optimizer, muon, mesh, lora.lr_ratio if lora else 1
+        )
+        return cls(parallel, scoring, traits, packer, objective, balance, optimizer, clipping, bool(lora))
 
-    def load(self, source: SourceModel, checkpoint: Checkpoint | None, seed: int) -> None:
-        self.model.load(source, seed, skip=lambda shard: checkpoint is not None and self._changes(shard))
-        if self.reference:
-            self.reference.load(source, seed, skip=lambda shard: False)
+    def load(self, recipe: Recipe, materials: Materials, checkpoint: Checkpoint | None) -> None:
+        source, earlier = materials.model, {}
+        if recipe.lora and recipe.lora.init and not checkpoint:
+            held = self.model.mesh.gather({shard.name: shard.whole for shard in self.changing})
+            shapes = {name: shape for rank in held for name, shape in rank.items()}
+            earlier = read_adapter(recipe.lora, shapes, stored_names(source.skeleton()))
+
+        def first(shard: Shard) -> Tensor | None:
+            if shard.name in earlier:
+                return earlier[shard.name].read()
+            return first_value(shard.name, shard.whole, source, recipe.train.seed)
+
+        self.model.load(source, first, skip=lambda shard: checkpoint is not None and self._changes(shard))
+        if self.scoring.reference:
+            self.scoring.reference.load(materials.teacher or source, lambda shard: None, skip=lambda shard: False)
         if checkpoint:
             for name, role in self.optimizer.roles.items():
                 if (saved := checkpoint.state.roles.get(name)) != role:
@@ -192,34 +208,34 @@ class Learner:
                         if counted:
                             tally.add(name, value)
                         continue
+                    if name not in divisors:
+                        raise RankError(
+                            f"The objective's term {name} has no divisor. A metric must be a treadle.Measure."
+                        )
                     loss = loss + (term := value / max(1, divisors[name]))
                     parts[name].append(term.detach() if counted else zero)
             return loss
 
-        self.objective.prepare(samples, packs, self._visit)
+        self.objective.prepare(samples, packs, self.scoring)
         self.model.network.train(train and self.objective.needs.dropout)
         self.model.run(packs, score, backward=train)
         return {name: torch.stack(values).sum() for name, values in parts.items()}, tally
 
-    def evaluate(self, samples: Sequence[Sample]) -> Metrics:
-        """Over all the samples at once, as if they were one step."""
-        packs = [pack for start in range(0, len(samples), 1024) for pack in self.pack(samples[start : start + 1024])]
-        (terms, tally), mesh = self.score(packs, samples, train=False), self.model.mesh
-        loss = mesh.sum(torch.stack(list(terms.values())).sum()).item()
-        return {
-            f"eval/{name}": value for name, value in {"loss": loss, **metrics_of(mesh.gather(tally.totals()))}.items()
-        }
-
-    def _visit(self, packs: Sequence[Pack], visit: Callable[[Pack, Head], None], *, reference: bool) -> None:
-        def score(pack: Pack, head: Head | None) -> Tensor:
-            if head:
-                visit(pack, head)
-            return pack.weights.new_zeros(())
-
-        model = self.reference if reference and self.reference else self.model
-        model.network.eval()
-        with adapters_off(model.network) if reference else nullcontext():
-            model.run(packs, score, backward=False)
+    def evaluate(self, sets: Mapping[str, Sequence[Sample]]) -> Metrics:
+        """Each set as if it were one step. All together count as one too, since each term has its own divisor."""
+        mesh, found, tallies = self.model.mesh, dict[str, float](), []
+        sums, counts = defaultdict[str, float](float), defaultdict[str, float](float)
+        for name, samples in sets.items():
+            packs = self.packer.in_parts([sample for sample in samples if not self.skips(sample)])
+            terms, tally = self.score(packs, samples, train=False)
+            values, divisors = mesh.sum(torch.stack(list(terms.values()))).tolist(), self.objective.divisors(samples)
+            for term, value in zip(terms, values, strict=True):
+                sums[term] += value * max(1, divisors[term])
+                counts[term] += divisors[term]
+            tallies += mesh.gather(tally.totals())
+            found |= {f"{name}/loss": sum(values)} if len(sets) > 1 else {}
+        loss = sum(total / max(1, counts[term]) for term, total in sums.items())
+        return {f"eval/{name}": value for name, value in {"loss": loss, **found, **metrics_of(tallies)}.items()}
 
     def update(self, lr: float, grad_norm: float, finite: bool) -> Metrics:
         """Use up the gradients. If they are not finite, the weights stay as they are."""
@@ -239,7 +255,7 @@ class Learner:
 def _check_blocks(traits: Traits, longest: int) -> None:
     if traits.unpackable:
         raise InputError(f"objective.name: diffusion needs a model that can be packed, and {traits.unpackable}")
-    if (window := min((call.rule.window for call in traits.calls if call.rule.window), default=longest)) < longest / 2:
+    if (window := min((call.rule.window for call in traits.calls if call.rule.window), default=longest)) < longest:
         raise InputError(f"data.max_length: with diffusion it must not exceed the model's sliding window, {window:,}")
 
 
@@ -248,4 +264,6 @@ def _samples_here(recipe: Recipe, mesh: Mesh) -> bool:
     borrows = (
         recipe.lora is not None and mesh.sizes.processes == mesh.sizes.replicate and recipe.sampler.backend == "builtin"
     )
-    return recipe.objective.name == "grpo" and not (recipe.sampler.url or recipe.sampler.device or borrows)
+    return bool(recipe.objective.sampling or recipe.eval.generate) and not (
+        recipe.sampler.url or recipe.sampler.device or borrows
+    )

@@ -43,14 +43,18 @@ def train_steps(run: Run) -> None:
 
             if skips == min(MOST_SKIPS, total):
                 _give_up(run, number, step, skips)
-            owed = owed or _due(number, recipe.output.save_every, total)
+            owed = run.best.see(row) or owed or _due(number, recipe.output.save_every, total)
             if step.position is not None and (owed or stop.agreed):
                 owed = False
                 run.save(number, step.position)
                 if stop.agreed:
                     run.finish_saving()
                     raise Stopped(stop.agreed, f"Step {number} is saved; the same command goes on from there.")
+            if run.best.ended:
+                break
         run.finish_saving()
+        if run.best.exhausted:
+            run.display.say(f"Stopping early: {recipe.eval.best} has not improved since step {run.best.step}.")
 
 
 def _train_step(run: Run, number: int, step: Step, packs: list[Pack], stop: "_StopRequest") -> Metrics:
@@ -93,7 +97,7 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack], stop: "_St
         "peak_memory_mb": round(max(memories), 1),
         **({f"loss/{name}": loss for name, loss in zip(terms, losses, strict=True)} if len(terms) > 1 else {}),
         **step.metrics,
-        **({"pipeline/skipped": sum(map(learner.skips, step.samples))} if step.metrics else {}),
+        **({"pipeline/skipped": sum(map(learner.skips, step.samples))} if "reward" in step.metrics else {}),
         **metrics_of(tallies),
         **balance.metrics(counts),
         **of_update,

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from treadle import hub
 from treadle.data.sample import IGNORE, Sample
+from treadle.errors import InputError
 from treadle.models.weights import SourceModel
-from treadle.recipe.settings import Recipe
+from treadle.recipe.objectives import DistillSettings
+from treadle.recipe.settings import ModelSettings, Recipe
 from treadle.training.checkpoint import Inputs
 from treadle.training.data import Data
 from treadle.training.export import is_current, write_export
@@ -23,6 +25,7 @@ class Materials:
     """All that is read before the model is built. Each rank reads it for itself."""
 
     model: SourceModel
+    teacher: SourceModel | None
     data: Data
     longest: int  # tokens in a sample
     inputs: Inputs
@@ -31,12 +34,12 @@ class Materials:
     def read(cls, recipe: Recipe) -> "Materials":
         data = Data.read(recipe)
         model, new = SourceModel.open(recipe.model), data.encoder.new_tokens
-        commit = None if Path(recipe.model.name).is_dir() else model.folder.name
+        teacher = _teacher(recipe.objective.teacher, data) if isinstance(recipe.objective, DistillSettings) else None
+        commit = None if Path(recipe.model.name).is_dir() or recipe.model.init_seed is not None else model.folder.name
+        given = recipe.model_dump(mode="json"), data.steps(recipe), model.fingerprint, commit
         files, tokens = list(data.train.digests.items()), digest(data.train.samples)
-        inputs = Inputs(
-            recipe.model_dump(mode="json"), data.steps(recipe), model.fingerprint, commit, files, tokens, new
-        )
-        return cls(model.with_tokens(new), data, data.longest(recipe), inputs)
+        inputs = Inputs(*given, files, tokens, new, teacher.fingerprint if teacher else None)
+        return cls(model.prepared(new, recipe.quantised), teacher, data, data.longest(recipe), inputs)
 
     @property
     def total(self) -> int:
@@ -66,10 +69,22 @@ class Materials:
             json.dumps(self.inputs.recipe["data"]["template_args"]) + "\n"
         )
 
-    def export(self, recipe: Recipe, folder: RunFolder, step: int | None) -> None:
-        """A step's checkpoint to `exports/`, or else the latest to `model/`."""
+    def export(self, recipe: Recipe, folder: RunFolder, step: int | None, final: bool = False) -> None:
+        """A step's checkpoint, by default the latest, to `exports/` or as the `final` one to `model/`."""
         checkpoint, dtype = folder.open(step), recipe.output.dtype
         assert checkpoint is not None
-        out = folder.model if step is None else folder.path / "exports" / f"step-{step}"
-        if step is not None or not is_current(out, checkpoint.state.step, dtype):
+        out = folder.model if final else folder.path / "exports" / f"step-{step}"
+        if not final or not is_current(out, checkpoint.state.step, dtype):
             write_export(folder, checkpoint, self.model, recipe, out, merge=False, dtype=dtype)
+
+
+def _teacher(settings: ModelSettings, data: Data) -> SourceModel:
+    try:
+        theirs = hub.read_tokenizer(hub.fetch(settings, weights=False), settings.trust_remote_code).get_vocab()
+        if odd := [
+            token for token, number in data.encoder.tokenizer.get_vocab().items() if theirs.get(token) != number
+        ]:
+            raise InputError(f"model.name: its tokenizer is not the student's: {min(odd)!r} is another token there")
+        return SourceModel.open(settings)
+    except InputError as error:
+        raise InputError(str(error).replace("model.name", "objective.teacher", 1)) from None

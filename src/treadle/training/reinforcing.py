@@ -34,8 +34,8 @@ def open_source(
     recipe: Recipe, materials: Materials, learner: Learner, display: Display, memory: int, stack: ExitStack
 ) -> Callable[[], RlSource]:
     """All that can be refused is tried now. The result finishes the work, once the learner has its weights."""
-    settings, mesh, started = recipe.objective, learner.model.mesh, list[Any]()
-    assert isinstance(settings, GrpoSettings)
+    settings, mesh, started = recipe.objective.sampling, learner.model.mesh, list[Any]()
+    assert settings
     order = _order(recipe, settings, materials, learner, memory)
 
     def start() -> None:
@@ -43,7 +43,8 @@ def open_source(
         remote = _remote(order, materials, mesh)
         started.extend([player, rewards, remote and stack.enter_context(closing(remote))])
         terms = (f"{weight:g} x {name}" for name, weight in zip(rewards.names, rewards.weights, strict=True))
-        display.fact("reward", " + ".join(terms))
+        if rewards.names:
+            display.fact("reward", " + ".join(terms))
 
     def produce() -> Producer:
         player, rewards, remote = started
@@ -79,11 +80,15 @@ def open_source(
 
 def _order(recipe: Recipe, settings: GrpoSettings, materials: Materials, learner: Learner, memory: int) -> Order:
     dtype, slots = learner.model.network.dtype, recipe.sampler.rows
-    if slots == "auto":  # the cache may take a fifth of the device
-        fitting = int(0.2 * memory / max(1, learner.traits.cached_numbers * dtype.itemsize * materials.longest))
-        slots = max(1, min((recipe.batch.rows or 1) * settings.num_generations, fitting))
+    if slots == "auto":
+        slots = min(
+            (recipe.batch.rows or 1) * settings.num_generations,
+            learner.traits.slots_in(memory, materials.longest, dtype),
+        )
     sampling = SamplingSettings(**settings.model_dump(include=set(SamplingSettings.model_fields)))
-    return Order(recipe, sampling, materials.data.encoder.stop_ids, slots, materials.longest, dtype)
+    return Order(
+        recipe, sampling, materials.data.encoder.stop_ids, slots, materials.longest, dtype, materials.model.new_tokens
+    )
 
 
 def _remote(order: Order, materials: Materials, mesh: Mesh) -> Sampler | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from treadle.training.folder import COMPLETIONS, Metrics, RunFolder, replace_text
+from treadle.training.folder import COMPLETIONS, PREDICTIONS, Metrics, RunFolder, replace_text
 
 Excerpt = list[tuple[str, bool]]  # stretches of a sample's text, and whether each is supervised
 
@@ -34,6 +34,7 @@ def write_report(folder: RunFolder, facts: Sequence[tuple[str, str]], excerpts: 
             for e in excerpts
         ),
         *_completions(folder),
+        *_answers(folder),
         f"<h2>Recipe</h2><pre>{escape((folder.path / 'recipe.yaml').read_text(encoding='utf-8'))}</pre></html>",
     ]
     replace_text(folder.path / "report.html", "\n".join(page))
@@ -50,6 +51,12 @@ def _completions(folder: RunFolder) -> list[str]:
     group = [row for row in rows if row["ticket"] == rows[-1]["ticket"]]
     start = [f"<h2>Completions at step {row['step']}</h2>{shown(row['prompt'])}" for row in group[:1]]
     return start + [f"<p>Reward {row['reward']}{shown(row['completion'])}" for row in group]
+
+
+def _answers(folder: RunFolder) -> list[str]:
+    rows = [{key: escape(text) for key, text in row.items()} for row in folder.read(PREDICTIONS)[:3]]
+    shown = [f"<pre>{row['prompt']}<mark>{row['predict']}</mark></pre><p>Label: {row['label']}" for row in rows]
+    return ["<h2>Held-out answers</h2>", *shown] if rows else []
 
 
 def _curve(name: str, rows: list[Metrics]) -> str:

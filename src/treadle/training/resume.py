@@ -17,6 +17,7 @@ FREE = (
     *("train.precision", "train.device", "train.recompute", "train.deterministic"),
     *("train.steps", "train.epochs", "model", "data.train.path", "data.chat_template"),
     *(f"optimizer.muon.{key}" for key in ("dtype", "gram", "chunk_size", "warmup_step", "share_replicas")),
+    *("eval", "lora.init", "objective.teacher", "objective.cache_reference"),
     *("sampler", "objective.num_generations_eval", "objective.log_groups", "objective.reward_num_workers"),
     *(f"objective.{key}" for key in ("reward_timeout", "tool_timeout", "shared_prompt", "skip_zero_advantage")),
 )
@@ -45,6 +46,8 @@ def _changes(then: Inputs, now: Inputs, step: int) -> Iterator[str]:
         yield ", and ".join(changed)
     if then.model != now.model:
         yield f"model.name: {new.model.name} has other weights or another config than {old.model.name} had"
+    if then.teacher != now.teacher:
+        yield "objective.teacher has other weights or another config than it had"
     for (_, before), (path, after) in zip(then.files, now.files, strict=False):
         if before != after:
             yield f"data.train: {path} differs from the file that was trained on"
@@ -65,11 +68,15 @@ def _changes(then: Inputs, now: Inputs, step: int) -> Iterator[str]:
 def _differences(key: str, old: Any, new: Any) -> Iterator[str]:
     if key in FREE or old == new:
         return
-    if isinstance(old, dict) and isinstance(new, dict):
+    if key == "objective" and old["name"] != new["name"]:
+        yield f"objective.name was {old['name']} and is now {new['name']}"
+    elif isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
             yield from _differences(f"{key}.{name}".lstrip("."), old.get(name), new.get(name))
     elif key in ("data.train", "objective.rewards", "objective.tools") and len(old) == len(new):
         for pair in zip(old, new, strict=True):
             yield from _differences(key, *pair)
-    elif not (".py:" in str(old) and Path(old).name == Path(str(new)).name):  # the user's code may move, and change
+    elif not (
+        isinstance(old, str) and ".py:" in old and Path(old).name == Path(str(new)).name
+    ):  # the user's code may move, and change
         yield f"{key} was {old} and is now {new}"

@@ -10,6 +10,7 @@ from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
 from treadle.training.checkpoint import Saver, State
 from treadle.training.display import Display
+from treadle.training.evaluation import Best
 from treadle.training.folder import COMPLETIONS, METRICS, Metrics, RunFolder
 from treadle.training.learner import Learner
 from treadle.training.materials import Materials
@@ -28,6 +29,7 @@ class Run:
     learner: Learner
     source: Source
     evaluate: Callable[[int], Metrics]  # the held-out rows, after this many steps
+    best: Best
     folder: RunFolder
     display: Display
     saver: Saver
@@ -40,7 +42,11 @@ class Run:
             self.folder.append(COMPLETIONS, [{"step": row["step"], **completion} for completion in completions])
             self.folder.append(METRICS, [row])
             self.display.step(row, self.source.total)
-            if time.monotonic() > self._reported + REPORT_EVERY or row["step"] == self.source.total:
+            if (
+                time.monotonic() > self._reported + REPORT_EVERY
+                or row["step"] == self.source.total
+                or "eval/loss" in row
+            ):
                 self.report()
 
     def report(self) -> None:
@@ -52,7 +58,7 @@ class Run:
         shares = self.learner.balance.shares.tolist()
         optimizer = self.learner.optimizer
         state = State(step, optimizer.updates, position, shares, self.materials.inputs, optimizer.roles)
-        self.saver.start(state, self.learner.state())
+        self.saver.start(state, self.learner.state(), self.best.step)
 
     def finish_saving(self) -> None:
         if (saved := self.saver.finish()) and self.recipe.output.export_every_save:

@@ -1,5 +1,7 @@
 """Starting a run: as a rank that something else started, as the only one, or as the launcher of several."""
 
+from typing import Any
+
 import torch.distributed as dist
 
 from treadle.errors import InputError
@@ -8,9 +10,18 @@ from treadle.parallel.cluster import Place, find_place
 from treadle.parallel.launch import launch
 from treadle.parallel.mesh import Sizes
 from treadle.recipe.settings import ParallelSettings, Recipe
+from treadle.recipe.values import Section
 
 
-def start(recipe: Recipe) -> None:
+class Job(Section):
+    recipe: Recipe
+    evaluating: bool = False  # and not training
+    step: int | None = None  # the checkpoint to evaluate
+    quiet: bool = False
+
+
+def start(recipe: Recipe, **task: Any) -> None:
+    job = Job(recipe=recipe, **task)
     kind, place = devices.kind_of(recipe.train.device), find_place()
     if dist.is_initialized():
         place = Place(dist.get_rank(), dist.get_world_size(), place.local_rank, place.local_world)
@@ -19,12 +30,12 @@ def start(recipe: Recipe) -> None:
         # On Ascend a given number is trusted, because counting can fail there.
         if kind in ("cuda", "mps") and processes > (found := devices.count(kind)):
             raise InputError(f"parallel.processes: the layout needs {processes} {kind} devices, and there are {found}")
-        launch("treadle.training.rank", recipe.model_dump_json(), processes)
+        launch("treadle.training.rank", job.model_dump_json(), processes)
         return
     Sizes.of(recipe.parallel, place.world)
     from treadle.training.rank import run_rank  # only now: a launcher has no need of transformers
 
-    run_rank(recipe, place, devices.claim(kind, place.local_rank))
+    run_rank(job, place, devices.claim(kind, place.local_rank))
 
 
 def count_processes(settings: ParallelSettings, kind: str) -> int:

@@ -1,0 +1,7 @@
+# First: python examples/objectives/make_rows.py
+model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
+data: {train: answers-train.jsonl, eval: answers-eval.jsonl}
+objective: {name: custom, path: focal.py:Focal, args: {gamma: 2}}
+optimizer: {lr: 2e-5}
+train: {eval_every: 4}
+output: {dir: ../../runs/custom}

@@ -1,0 +1,7 @@
+# First: python examples/objectives/make_rows.py
+model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
+data: {train: pairs-train.jsonl, eval: pairs-eval.jsonl}
+objective: {name: ipo, beta: 0.5, cache_reference: true}
+optimizer: {lr: 1e-5}
+train: {eval_every: 4}
+output: {dir: ../../runs/ipo}

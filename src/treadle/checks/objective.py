@@ -1,0 +1,86 @@
+"""The invariants under the recipe's own objective: the same miniature, trained on rows that suit it."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from treadle.checks.trial import GRADIENT, Check, Trial, judged
+from treadle.data.encode import Encoder
+from treadle.data.prepare import Prepared
+from treadle.recipe.objectives import DistillSettings
+from treadle.recipe.rl import GrpoSettings
+from treadle.recipe.settings import Recipe
+from treadle.rl.episodes import Player
+from treadle.rl.rewards import Rewards
+from treadle.rl.tools import Toolbox
+from treadle.training.data import Data
+from treadle.training.folder import RunFolder
+
+GAP = "sampling/sampling_logp_difference/max"
+SMALL = {
+    **{"rewards": ["treadle.checks.checksum:checksum"], "reward_weights": None, "reward_num_workers": 1},
+    **{"tools": (), "environment_factory": None, "num_generations": 3, "max_completion_length": 8},
+    **{"max_staleness": 0, "sync_interval": 1, "num_iterations": 1, "mask_truncated_completions": False},
+}
+
+
+def check_rewards(settings: GrpoSettings, encoder: Encoder, data: Prepared) -> Check:
+    toolbox = Toolbox.load(settings)
+    Player(settings, encoder, toolbox, encoder.max_length)
+    with closing(Rewards(settings, data.prompts, toolbox.reward)) as rewards:
+        return Check("rewards", "pass", f"{', '.join(rewards.names)}: imported, and able to take the rows' columns")
+
+
+def check_objective(recipe: Recipe, trial: Trial, data: Data, layout: dict[str, Any] | None) -> Iterator[Check]:
+    (folder := trial.folder / "objective").mkdir()
+    settings, own, samples = trial.small.recipe.model_dump(), recipe.objective, data.train.samples
+    settings["objective"] = objective = own.model_dump()
+    if own.reads != "answers":
+        texts = [data.encoder.tokenizer.decode(samples[i % len(samples)].tokens[-40 + 3 * i :]) for i in range(6)]
+        rows = [
+            {
+                "prompt": text,
+                "chosen": " Yes" + "!" * i,
+                "rejected": " No.",
+                "completion": " So" * (i + 1),
+                "label": i % 2,
+            }
+            for i, text in enumerate(texts)
+        ]
+        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        settings["data"]["train"], settings["batch"]["rows"] = str(folder / "rows.jsonl"), 3
+    if isinstance(own, GrpoSettings):
+        objective |= SMALL
+    if isinstance(own, DistillSettings):  # the miniature with other weights
+        objective |= {"teacher": {**settings["model"], "init_seed": 1}} | (
+            {"max_completion_length": 8} if own.on_policy else {}
+        )
+    small = dataclasses.replace(trial.small, recipe=Recipe.model_validate(settings))
+    trial = Trial(
+        small, folder, compares_loss=not isinstance(own, GrpoSettings)
+    )  # advantages add up to 0, and so may the loss
+    base = trial.train("base")
+
+    unshared = {"objective": {"shared_prompt": False}} if isinstance(own, GrpoSettings) else {}
+    what = f"{own.name} with a pack for each row{', and no shared prompts,' if unshared else ''} against one for all"
+    yield trial.same_run("own packs", what, base, batch={"micro_tokens": 1}, **unshared)
+    if layout:
+        yield trial.same_run("own layout", f"{own.name} on that layout against one process", base, **layout)
+    yield trial.resumed("own resume", f"{own.name} resumed from step 1", base, base)
+    if not own.sampling:
+        return
+
+    def gaps(name: str) -> list[float]:
+        return [row.get(GAP) or 0 if GAP in row else float("inf") for row in RunFolder(folder / name).metrics()]
+
+    differences = {
+        "at the start": gaps("base")[0],
+        "after a sync": gaps("base")[1],
+        "after a resume": gaps("own resume")[-1],
+    }
+    if layout:
+        differences["on that layout"] = max(gaps("own layout"), default=float("inf"))
+    what = "the built-in sampler's log-probabilities against the trainer's"
+    yield judged("sampler", what, {when: (gap, GRADIENT) for when, gap in differences.items()})

@@ -1,0 +1,30 @@
+"""`treadle eval`."""
+
+import json
+import os
+from typing import Annotated
+
+import typer
+
+from treadle.cli.arguments import Overrides, RecipeFile
+
+
+def evaluate(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    step: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="This checkpoint; 0 is the untrained model.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only the metrics, as JSON.")] = False,
+) -> None:
+    """Measure a run's model on the held-out rows; before any training, the source model."""
+    from treadle import api
+
+    metrics = api.evaluate(recipe, overrides or (), step=step, quiet=as_json)
+    if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) != "0":
+        return
+    if as_json:
+        print(json.dumps(metrics))
+        return
+    for name, value in metrics.items():
+        print(f"{name.removeprefix('eval/'):<28}{value if value is None else format(value, '.6g')}")

@@ -1,0 +1,35 @@
+"""From an objective's settings to the objective."""
+
+from treadle.errors import InputError, first_line
+from treadle.imports import import_callable
+from treadle.objectives.diffusion import Diffusion
+from treadle.objectives.distill import Distill
+from treadle.objectives.grpo import Grpo
+from treadle.objectives.objective import Objective
+from treadle.objectives.preference import Kto, Pairs
+from treadle.objectives.sft import Sft
+from treadle.recipe import objectives as named
+from treadle.recipe.rl import GrpoSettings
+
+
+def objective_of(settings: named.ObjectiveSettings, max_length: int) -> Objective:
+    match settings:
+        case named.SftSettings() | named.AsftSettings():
+            return Sft(settings)
+        case named.DistillSettings():
+            return Distill(settings)
+        case named.DpoSettings() | named.SimpoSettings() | named.OrpoSettings():
+            return Pairs(settings)
+        case named.KtoSettings():
+            return Kto(settings, max_length)
+        case GrpoSettings():
+            return Grpo(settings)
+        case named.DiffusionSettings():
+            return Diffusion(settings)
+    kind = import_callable(settings.path, "objective.path")
+    if not (isinstance(kind, type) and issubclass(kind, Objective)):
+        raise InputError(f"objective.path: {settings.path} is not a subclass of treadle.Objective")
+    try:
+        return kind(**settings.args)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"objective.args: {first_line(error)}") from None

@@ -1,0 +1,146 @@
+"""Answering the held-out prompts, and scoring the answers. Rank 0 does it, with the weights gathered from all."""
+
+import asyncio
+import json
+from collections import defaultdict, deque
+from contextlib import ExitStack, closing
+
+import numpy as np
+
+from treadle.background import in_thread
+from treadle.data.judged import GOOD
+from treadle.data.prompts import Prompt
+from treadle.data.sample import Sample
+from treadle.recipe.rl import GrpoSettings, SamplingSettings
+from treadle.recipe.settings import Recipe
+from treadle.rl.advantages import mean
+from treadle.rl.episodes import Episode, seed_of
+from treadle.rl.rewards import Rewards
+from treadle.rl.weights import Gatherer
+from treadle.sampling.blocks import BlockDecoder, Blocks
+from treadle.sampling.builtin import Builtin, Order
+from treadle.sampling.sampler import Request
+from treadle.training.display import Display
+from treadle.training.folder import PREDICTIONS, Metrics, RunFolder, replace_text
+from treadle.training.learner import Learner
+from treadle.training.materials import Materials
+from treadle.training.overlap import METRICS
+
+
+class Predictor:
+    """The sampler's copy of the model exists only during an evaluation."""
+
+    def __init__(
+        self, recipe: Recipe, materials: Materials, learner: Learner, display: Display, memory: int, stack: ExitStack
+    ) -> None:
+        self.recipe, self.materials, self.learner, self.display = recipe, materials, learner, display
+        data, settings, self.mesh = materials.data, recipe.eval, learner.model.mesh
+        assert data.held_out
+        rows = list(zip(data.held_out.samples, data.held_out.prompts, strict=True))[:: learner.packer.together]
+        rows = [(sample, prompt) for sample, prompt in rows if sample.values.get(GOOD, 1)][: settings.rows]
+        self.rows = [(self._asked(sample), self._label(sample), prompt) for sample, prompt in rows]
+        self.rows = [(ids, label, Prompt(p.asked, p.shown, {"label": label, **p.row})) for ids, label, p in self.rows]
+
+        limit = data.encoder.positions or 2**62
+        if data.noise:
+            size = data.noise.settings.block_size
+            limit = limit - limit % size if size else data.noise.max_length
+        self.limits = [max(1, min(settings.max_tokens, limit - len(ids))) for ids, _, _ in self.rows]
+        length, dtype = (
+            max((len(r[0]) + n for r, n in zip(self.rows, self.limits, strict=True)), default=1),
+            learner.model.network.dtype,
+        )
+        slots = min(len(self.rows), 64, learner.traits.slots_in(memory, length, dtype))
+        sampling = SamplingSettings.model_construct(temperature=settings.temperature)
+        self.order = Order(
+            recipe, sampling, data.encoder.stop_ids, max(1, slots), length, dtype, data.encoder.new_tokens
+        )
+        self.weights = Gatherer(learner.changing, self.mesh, dtype, recipe.sampler.chunk_mb * 2**20)
+
+        def start() -> Rewards:
+            scoring = GrpoSettings.model_construct(rewards=settings.scorers)
+            return stack.enter_context(closing(Rewards(scoring, [row[2] for row in self.rows], None, "eval.scorers")))
+
+        self.scorers = self.mesh.together(lambda: start() if settings.scorers and self.mesh.rank == 0 else None)
+
+    def _asked(self, sample: Sample) -> list[int]:
+        return sample.tokens[: sample.response.start].tolist()
+
+    def _label(self, sample: Sample) -> str:
+        stops, tokens = self.materials.data.encoder.stop_ids, sample.tokens[sample.response].tolist()
+        while self.materials.data.noise and set(tokens[:-1]) & set(stops):  # what follows the stop is only filling
+            tokens.pop()
+        return self._text(tokens)
+
+    def _text(self, tokens: list[int]) -> str:
+        stops = self.materials.data.encoder.stop_ids
+        return str(
+            self.materials.data.encoder.tokenizer.decode(
+                [t for t in tokens if t not in stops], skip_special_tokens=True
+            )
+        )
+
+    def __call__(self, done: int) -> Metrics:
+        """All ranks call it."""
+        if self.mesh.rank:
+            deque(self.weights.chunks(), 0)
+        return self.mesh.first(lambda: self._scored(self._answers(), done))
+
+    def _answers(self) -> list[list[int]]:
+        order, noise, seed = self.order, self.materials.data.noise, seed_of(self.recipe.train.seed, "eval")
+        prompts = [ids for ids, _, _ in self.rows]
+        frozen = self.learner.frozen_wholes()
+        with closing(Builtin(order, self.materials.model, self.learner.traits, self.mesh.device, frozen)) as sampler:
+            sampler.load(self.weights.chunks(), 0)
+            if noise:
+                blocks = Blocks(noise.mask, noise.settings.block_size, noise.settings.shift)
+                decoder = BlockDecoder(
+                    sampler.model, order.dtype, blocks, order.stops, order.settings, self.recipe.eval.threshold
+                )
+                parts = [slice(start, start + order.slots) for start in range(0, len(prompts), order.slots)]
+                return [
+                    row.answer or []
+                    for at in parts
+                    for row in decoder.decode(prompts[at], self.limits[at], seed + at.start)
+                ]
+            asked = enumerate(zip(prompts, self.limits, strict=True))
+            futures = [sampler.submit(Request(ids, limit, seed + index)) for index, (ids, limit) in asked]
+            while sampler.work():
+                pass
+            return [future.result()[0].tokens for future in futures]
+
+    def _scored(self, answers: list[list[int]], done: int) -> Metrics:
+        tokenizer, scores = self.materials.data.encoder.tokenizer, defaultdict(list)
+        lines = [
+            {"prompt": tokenizer.decode(ids), "predict": self._text(answer), "label": label}
+            for (ids, label, _), answer in zip(self.rows, answers, strict=True)
+        ]
+        text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+        replace_text(RunFolder.of(self.recipe).path / PREDICTIONS, text)
+        for line in lines[: self.recipe.eval.show]:
+            self.display.say(f"  ...{line['prompt'][-80:]}")
+            self.display.say(f"  answer: {line['predict'][:300]}")
+            self.display.say(f"  label:  {line['label'][:300]}")
+        for line, metric in ((line, metric) for line in lines for metric in self.recipe.eval.metrics):
+            for name, value in METRICS[metric](line["predict"], line["label"]).items():
+                scores[name].append(round(value, 4))
+        found = {name: sum(values) / len(values) for name, values in scores.items()}
+        if self.scorers and lines:
+            episodes = [
+                Episode(prompt, ids, answer, messages=[{"role": "assistant", "content": line["predict"]}])
+                for (ids, _, prompt), answer, line in zip(self.rows, answers, lines, strict=True)
+            ]
+            # In a thread, since a notebook's own has an event loop already.
+            values = in_thread(asyncio.run, self._by_scorers(self.scorers, episodes, done)).result()
+            means = zip(self.scorers.names, mean(values, 0).flatten().tolist(), strict=True)
+            found |= {f"scores/{name}": value for name, value in means}
+        return {f"eval/{name}": value for name, value in found.items()}
+
+    async def _by_scorers(self, scorers: Rewards, episodes: list[Episode], done: int) -> np.ndarray:
+        parts = [
+            await scorers.score(episodes[at : at + 16], done, self.materials.total)
+            for at in range(0, len(episodes), 16)
+        ]
+        if errors := [error for part in parts for error in part.errors]:
+            self.display.tell(f"{errors[0]}\nThe scores leave out {len(errors)} such answers.")
+        return np.concatenate([part.rewards for part in parts])
