@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 from pathlib import Path
 
@@ -18,6 +19,17 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report leaks
+
+
+@pytest.fixture(autouse=True)
+def _frozen_heap():
+    """A run ends with a collection, which would take longer than the run if it had to look at all that is imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -7,12 +7,14 @@ import torch
 from transformers import LlamaConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+import treadle
 from treadle.models.stock import skeleton
 
 FAMILIES = ("qwen2", "phi", "glm4_moe", "qwen3", "qwen3_moe", "deepseek_v3", "phi3", "gpt_oss")
 
 torch.set_num_threads(1)  # a pool of threads does not survive a fork
 for name in (
+    "bitsandbytes",
     "peft",
     "treadle.api",
     "treadle.training.rank",
@@ -20,4 +22,5 @@ for name in (
 ):
     importlib.import_module(name)
 get_model_conversion_mapping(skeleton(LlamaConfig(num_hidden_layers=1), False))  # it compiles a thousand patterns
+treadle.load_recipe({"model": {"name": "m"}, "data": {"train": "d"}})
 gc.freeze()

@@ -175,7 +175,7 @@ def test_an_export_overwrites_nothing_and_names_what_is_wrong(make_recipe, tmp_p
         ((run, source), {}, "not an empty folder"),
         ((run, tmp_path / "out"), {"step": 9}, "no checkpoint of step 9; it has 1, 2, 3"),
         ((run, tmp_path / "out"), {"dtype": "int4"}, "int4 is not one of"),
-        ((source, tmp_path / "out"), {}, "not a run folder"),
+        ((tmp_path, tmp_path / "out"), {}, "not a run folder"),
     ]:
         with pytest.raises(treadle.InputError, match=message):
             treadle.export(*arguments, **options)

@@ -124,7 +124,7 @@ OBJECTIVES = [
     {"name": "ipo", "cache_reference": True},
     {"name": "simpo", "beta": 2},
     {"name": "orpo"},
-    {"name": "kto", "undesirable_weight": 2},
+    {"name": "kto", "desirable_weight": 2, "undesirable_weight": 0.2},
     {"name": "custom", "path": f"{EXAMPLES}/focal.py:Focal"},
 ]
 BY_NAME = {objective["name"]: objective for objective in OBJECTIVES}

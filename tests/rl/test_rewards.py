@@ -158,7 +158,7 @@ def test_a_stuck_worker_ends_with_a_killed_trainer(make_rl, tmp_path):
             r"objective\.num_generation: unknown key; did you mean objective\.num_generations",
         ),
         (["objective.name=sft"], r"objective\.rewards: unknown key; objective\.name: sft does not have it"),
-        (["objective.name=ppo"], r"objective\.name: should be one of 'sft', 'grpo'.*, not 'ppo'"),
+        (["objective.name=ppo"], r"objective\.name: should be one of 'sft', .*'grpo'.*, not 'ppo'"),
         (["objective.rewards=[]"], r"objective\.rewards is required"),
         (["objective.num_iterations=2"], r"train\.steps must be a multiple"),
         (["batch.rows=null", "batch.tokens=100"], r"batch\.tokens cannot be used with grpo"),

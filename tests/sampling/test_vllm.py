@@ -43,10 +43,9 @@ def failing(server, route, *faults):
 
 @pytest.mark.parametrize("mode", ["full", "adapter", "merged"])
 def test_the_server_follows_the_trainer(mode, server, make_rl):
+    lora = {"rank": 4, **({"dora": True, "modules_to_save": ["norm"]} if mode == "merged" else {})}
     sampler = {"url": server.url + "/v1", "chunk_mb": 0.1, "adapters": mode != "merged"}
-    recipe = make_rl(
-        objective={"temperature": 0.8}, sampler=sampler, **({} if mode == "full" else {"lora": {"rank": 4}})
-    )
+    recipe = make_rl(objective={"temperature": 0.8}, sampler=sampler, **({} if mode == "full" else {"lora": lora}))
     result = treadle.train(recipe)
     assert max(row[GAP] for row in result.metrics) < 1e-4
     names = [name for part in server.sent for name in part]

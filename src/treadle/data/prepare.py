@@ -232,7 +232,8 @@ def _add(work: _Work, record: Record | Prompt, encoder: Encoder) -> None:
             work.passages.append(Passage(prompt + completion, (Span(len(prompt), len(prompt + completion)),)))
             notes = {
                 "empty answer": not completion.strip(),
-                UNTEMPLATED: chat_model and not encoder.special.search(prompt),
+                RAW_PROMPT if isinstance(work.record, Judged) else UNTEMPLATED: chat_model
+                and not encoder.special.search(prompt),
             }
         case Document(text) if text.strip():
             work.passages.append(Passage(text, (Span(0, len(text)),)))

@@ -113,13 +113,7 @@ def merged(
     offset: Shape = (0, 0),
 ) -> Tensor:
     """Whole rows of a weight, from `offset` on, with what a run has added to them, in fp32 if there is any."""
-    module, base, here = (
-        name.removesuffix(".weight"),
-        source.as_seen(name, base),
-        region(offset, base.shape) if base.ndim == 2 else (),
-    )
-    if name in trained:
-        return trained[name][here]
+    module, base = name.removesuffix(".weight"), source.as_seen(name, base)
     if module + ROWS in trained:
         base = base.to(torch.float32, copy=True)
         for token, row in zip(source.new_tokens, trained[module + ROWS], strict=True):
@@ -130,8 +124,9 @@ def merged(
     left, right = trained[module + B].float(), trained[module + A].float()
     if isinstance(model.get_submodule(module), Conv1D):
         left, right = right.T, left.T
-    value = base.float() + (left[here[0]] @ right[:, here[1]]).mul_(settings.scale)
-    return value * (trained[module + MAGNITUDE][here[0]] / value.norm(dim=1))[:, None] if settings.dora else value
+    rows, columns = region(offset, base.shape)
+    value = base.float() + (left[rows] @ right[:, columns]).mul_(settings.scale)
+    return value * (trained[module + MAGNITUDE][rows] / value.norm(dim=1))[:, None] if settings.dora else value
 
 
 def key_of(name: str) -> str:

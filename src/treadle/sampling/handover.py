@@ -1,5 +1,6 @@
 """The policy's weights as files for another engine: named and stored as the source model's are."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -35,23 +36,22 @@ def write_weights(folder: Path, chunks: Chunks, source: SourceModel, recipe: Rec
 
 def _as_stored(chunks: Chunks, source: SourceModel, recipe: Recipe) -> Iterator[tuple[str, Tensor]]:
     model, pieces = source.skeleton(), source.pieces or {}
-    if recipe.lora:
-        adapters = {name: tensor.cpu() for chunk in chunks for name, tensor in chunk.items()}
-        values = (
-            (name, piece.entry, lora.merged(piece.entry.read(), name, adapters, source, model, recipe.lora))
-            for name in pieces
-            for piece in pieces[name]
-        )
-    else:
-        values = (
-            (name, piece.entry, whole[region(piece.offset, piece.size)].reshape(piece.entry.shape))
-            for chunk in chunks
-            for name, whole in chunk.items()
-            for piece in pieces.get(name, ())
-        )
+    wholes = (pair for chunk in chunks for pair in chunk.items())
+    trained = {name: tensor.cpu() for name, tensor in wholes} if recipe.lora else {}
+    values = (
+        (name, piece.entry, whole[region(piece.offset, piece.size)].reshape(piece.entry.shape))
+        for name, whole in (trained.items() or wholes)
+        for piece in pieces.get(name, ())
+    )
+    merged = (
+        (name, piece.entry, lora.merged(piece.entry.read(), name, trained, source, model, settings))
+        for name in pieces
+        if (settings := recipe.lora) and name not in trained
+        for piece in pieces[name]
+    )
     # Without its own copy of a tied head, vLLM on a CPU keeps the old one and reports success.
     ties = {name: path for path, name in stored_names(model).items() if path != name and len(pieces[name]) == 1}
-    for name, entry, value in values:
+    for name, entry, value in itertools.chain(values, merged):
         yield from entry.stored(value).items()
         if name in ties:
             yield ties[name], value

@@ -82,6 +82,8 @@ class Learner:
         family = 1 if unshared else family
         held = 0 if not frozen or objective.needs.cached else frozen.size / source.size / mesh.sizes.weight_shards
         copies = held + _samples_here(recipe, mesh)
+        own = recipe.objective.sampling.max_completion_length + 1 if recipe.objective.sampling else 0
+        shared = longest + (family - 1) * own if family > 1 else 0
         estimate = Estimate(
             model, kernels, mesh.sizes, device, dtype, recipe.parallel.offload, muon.blocks if muon else (), copies
         )
@@ -91,7 +93,7 @@ class Learner:
             together * longest,
             min(mesh.gather(memory)),
             not traits.edits_products,
-            family // together,
+            shared,
         )
 
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)

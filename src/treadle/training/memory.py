@@ -91,17 +91,17 @@ class Estimate:
 
 
 def plan(
-    recipe: Recipe, estimate: Estimate, longest: int, available: float, selective: bool = True, family: int = 1
+    recipe: Recipe, estimate: Estimate, longest: int, available: float, selective: bool = True, family: int = 0
 ) -> Plan:
     """The fastest settings that fit, or else the leanest. A pack must hold the longest sample in any case.
 
-    It is made larger to hold a `family` of samples, which can then share their prefix.
+    It is made larger to hold the tokens of a `family` of samples that share their prefix.
     """
     if recipe.train.recompute == "selective" and not selective:
         raise InputError("train.recompute: this model changes its products in place, so use full in place of selective")
     enough = ENOUGH.get((estimate.device.type, estimate.dtype), ENOUGH_ELSEWHERE) * estimate.sizes.sequence
 
-    roomy = [size for size in (8 * enough, 4 * enough, 2 * enough) if family > 1 and size < 2 * family * longest]
+    roomy = [size for halvings in range(3) if (size := min(family, 8 * enough) >> halvings) > enough]
 
     def choices(given: Any, fastest_first: list[Any]) -> list[Any]:
         return fastest_first if given == "auto" else [given]
