@@ -35,7 +35,7 @@ def watch(owner, name, label):
     setattr(owner, name, outer)
 
 found = {}
-watch(learner.Learner, "build", "build")
+watch(rank, "build_learner", "build")
 watch(learner.Learner, "load", "load")
 watch(rank, "train_steps", "train")
 watch(materials.Materials, "export", "export")

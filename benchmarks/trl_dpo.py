@@ -5,13 +5,9 @@ import json
 import tempfile
 
 from datasets import load_dataset
-from transformers import TrainerCallback
 from trl import DPOConfig, DPOTrainer
 
-
-class Announce(TrainerCallback):
-    def on_step_end(self, args, state, control, **kwargs):
-        print(f"step {state.global_step}", flush=True)
+from announce import Announce
 
 
 def main():

@@ -5,15 +5,10 @@ import json
 import tempfile
 
 from datasets import Dataset
-from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from announce import Announce
 from rl_job import GROUP, NEW_TOKENS, PROMPTS, checksum
-
-
-class Announce(TrainerCallback):
-    def on_step_end(self, args, state, control, **kwargs):
-        print(f"step {state.global_step}", flush=True)
 
 
 def main():

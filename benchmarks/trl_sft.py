@@ -5,15 +5,11 @@ import json
 import tempfile
 
 import datasets
-from transformers import TrainerCallback, logging
+from transformers import logging
 from trl import SFTConfig, SFTTrainer
 
+from announce import Announce
 from job import LR, ROWS
-
-
-class Clock(TrainerCallback):
-    def on_step_end(self, args, state, control, **kwargs):
-        print(f"step {state.global_step}", flush=True)
 
 
 def main():
@@ -54,7 +50,7 @@ def main():
             disable_tqdm=True,
         )
         trainer = SFTTrainer(
-            args.model, args=config, train_dataset=datasets.Dataset.from_list(pairs), callbacks=[Clock()]
+            args.model, args=config, train_dataset=datasets.Dataset.from_list(pairs), callbacks=[Announce()]
         )
         trainer.train()
     lengths = [len(ids) for ids in trainer.train_dataset["input_ids"]]

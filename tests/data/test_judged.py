@@ -56,6 +56,11 @@ def test_text_and_mapped_columns(read):
         read([{**row, "chosen": "Yes"}])
 
 
+def test_a_column_that_is_nearly_a_known_one_is_not_passed_over(read):
+    with pytest.raises(treadle.InputError, match='the column "System " would not be read'):
+        read([{"messages": "Hi", "chosen": "Yes", "rejected": "No", "System ": "Be brief."}])
+
+
 def test_a_pair_is_kept_or_dropped_whole(read):
     rows = [{"prompt": "a b c d e f" * n, "chosen": " g", "rejected": " h i j k l m n"} for n in (1, 2)]
     found, prepared = read(rows, max_length=9)

@@ -13,9 +13,9 @@ from treadle.errors import InputError
 from treadle.parallel import devices
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
+from treadle.training.assembly import build_learner
 from treadle.training.data import Data
 from treadle.training.display import Display
-from treadle.training.learner import Learner
 from treadle.training.materials import Materials
 
 LIMITS = {"fp32": (LOSS, GRADIENT), "bf16": (0.01, 0.1)}  # of the loss, and of each weight's gradient
@@ -64,7 +64,7 @@ def _step(recipe: Recipe, kind: str, precision: str, kernels: dict[str, str]) ->
     settings["kernels"], settings["optimizer"] = kernels, {}
     materials, device = Materials.read(recipe := Recipe.model_validate(settings)), devices.claim(kind, 0)
     mesh, memory = Mesh(recipe.parallel, device), devices.memory(device, 1)
-    learner = Learner.build(recipe, materials, mesh, memory, Display(speaks=False))
+    learner = build_learner(recipe, materials, mesh, memory, Display(speaks=False))
     learner.load(recipe, materials, None)
     trained = [shard for shard in learner.model.shards if shard.tensor.requires_grad]
     for shard in trained:

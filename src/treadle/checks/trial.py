@@ -25,6 +25,7 @@ from treadle.parallel import devices
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.objectives import DiffusionSettings
 from treadle.recipe.settings import Recipe
+from treadle.training.assembly import build_learner
 from treadle.training.checkpoint import Checkpoint
 from treadle.training.data import Data
 from treadle.training.display import Display
@@ -99,7 +100,7 @@ class Trial:
         recipe = self.small.recipe
         materials, device = Materials.read(recipe), devices.claim(recipe.train.device, 0)
         mesh, memory = Mesh(recipe.parallel, device), devices.memory(device, 1)
-        learner = Learner.build(recipe, materials, mesh, memory, Display(speaks=False))
+        learner = build_learner(recipe, materials, mesh, memory, Display(speaks=False))
         learner.load(recipe, materials, None)
         checks = [self._packing(learner, materials), *([self._muon(learner, run)] if learner.optimizer.muon else ())]
         balance = learner.balance.weight

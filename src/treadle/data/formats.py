@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -147,9 +147,13 @@ def detect(rows: list[Row], columns: Columns | None, where: str) -> Layout:
     known = {*FORMATS[name].needs, *FORMATS[name].also}
     used = {*mapping.values(), *known & {"tools"}} if mapping else known
     unused = tuple(key for key in present if key not in used and any(key in row for row in rows))
-    if alike := next((key for key in unused if key.strip().lower() in used), None):
-        raise InputError(f"{where}: the column {brief(alike)} would not be read; name it {alike.strip().lower()}")
+    refuse_lookalikes(unused, used, where)
     return Layout(name, mapping, unused)
+
+
+def refuse_lookalikes(unused: Iterable[str], known: Container[str], where: str) -> None:
+    if alike := next((key for key in unused if key.strip().lower() in known), None):
+        raise InputError(f"{where}: the column {brief(alike)} would not be read; name it {alike.strip().lower()}")
 
 
 def check_columns(rows: list[Row], columns: Columns | None, where: str) -> tuple[list[str], dict[str, str]]:

@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 
 from treadle.data.conversation import Conversation, Message, read_messages, text_of
-from treadle.data.formats import CHATS, QUESTIONS, Completion, check_columns, conversation_of, listed, spell
+from treadle.data.formats import (
+    CHATS,
+    QUESTIONS,
+    Completion,
+    check_columns,
+    conversation_of,
+    listed,
+    refuse_lookalikes,
+    spell,
+)
 from treadle.data.rows import BadRow, Row, brief
 from treadle.data.sample import Sample
 from treadle.errors import InputError
@@ -15,6 +24,7 @@ from treadle.recipe.settings import Columns
 
 GOOD = "good"  # a labelled sample's value
 SYNONYMS = {"chosen_messages": "chosen", "rejected_messages": "rejected", "kto_tag": "label", "output": "completion"}
+KNOWN = {*SYNONYMS, *SYNONYMS.values(), *CHATS[:3], "prompt", "instruction", "input", "history", "system", "tools"}
 LABELS = {True: True, False: False, "true": True, "false": False}
 
 
@@ -38,6 +48,9 @@ class JudgedLayout:
     @classmethod
     def detect(cls, rows: list[Row], columns: Columns | None, where: str, paired: bool) -> "JudgedLayout":
         present, mapping = check_columns(rows, columns, where)
+        refuse_lookalikes(
+            (key for key in present if key not in {*KNOWN, *mapping.values()}), KNOWN - set(mapping), where
+        )
         self = cls(paired, mapping)
         names, have = (
             {name for row in rows for name in self._ours(row)},

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.data.conversation import Conversation, Message, read_messages, text_of
-from treadle.data.formats import QUESTIONS, check_columns, conversation_of, listed, renamed, spell
+from treadle.data.formats import MEDIA, QUESTIONS, check_columns, conversation_of, listed, renamed, spell
 from treadle.data.rows import BadRow, Row, brief
 from treadle.errors import InputError
 from treadle.recipe.settings import Columns
@@ -76,8 +76,9 @@ class PromptLayout:
             messages.pop()
         if messages[-1].role == "assistant":
             raise BadRow("the prompt ends with the assistant's turn")
-        asked = conversation_of(ours, messages)
-        own = isinstance(value, list) and self.name == "prompt" and len(value) == len(asked.messages)
+        plain = self.name == "prompt" and not self.mapping  # beside it, all other columns are for the rewards
+        asked = conversation_of({key: ours[key] for key in ours if key in MEDIA or not plain}, messages)
+        own = isinstance(value, list) and self.name == "prompt"
         shown = value if own else [{"role": message.role, "content": message.content} for message in asked.messages]
         return Prompt(replace(asked, tools=self.tools or asked.tools), shown, row)
 

@@ -50,9 +50,8 @@ class DistillSettings(ObjectiveSection):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for name in () if self.on_policy else ("num_generations", "max_completion_length"):
-            if getattr(self, name) != type(self).model_fields[name].default:
-                raise ValueError(f"objective.{name} has no effect without objective.on_policy: true")
+        if (idle := self.changed("num_generations", "max_completion_length")) and not self.on_policy:
+            raise ValueError(f"objective.{idle[0]} has no effect without objective.on_policy: true")
         return self
 
 

@@ -78,8 +78,7 @@ class SamplingSettings(Section):
     @property
     def filters(self) -> list[str]:
         """Those in use. They change what is drawn, but not the log-probability that is recorded."""
-        fields = SamplingSettings.model_fields
-        return [name for name in fields if name != "temperature" and getattr(self, name) != fields[name].default]
+        return self.changed("top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class GrpoSettings(SamplingSettings, ObjectiveSection):
@@ -186,16 +185,13 @@ class GrpoSettings(SamplingSettings, ObjectiveSection):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        def given(name: str) -> bool:
-            return bool(getattr(self, name) != type(self).model_fields[name].default)
-
         if not self.rewards and not self.environment_factory:
             raise ValueError("objective.rewards is required with grpo, unless an environment gives the reward")
         if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
             raise ValueError(f"objective.reward_weights needs one number for each of the {len(self.rewards)} rewards")
         if self.sync_interval > self.max_staleness + 1:
             raise ValueError("objective.sync_interval is above max_staleness + 1, so the sampler would wait for ever")
-        for name in filter(given, READERS):
+        for name in self.changed(*READERS):
             if self.loss_type not in READERS[name]:
                 raise ValueError(f"objective.{name} has no effect with objective.loss_type: {self.loss_type}")
         if self.loss_type == "vespo" and self.correction.startswith("sequence"):
@@ -238,6 +234,6 @@ class SamplerSettings(Section):
             raise ValueError("sampler.url and sampler.backend: vllm need each other")
         owners = {"device": ["process"], "rows": ["builtin", "process"], "adapters": ["vllm"], "weights_dir": ["vllm"]}
         for name, backends in owners.items():
-            if self.backend not in backends and getattr(self, name) != type(self).model_fields[name].default:
+            if self.backend not in backends and self.changed(name):
                 raise ValueError(f"sampler.{name} has no effect with sampler.backend: {self.backend}")
         return self

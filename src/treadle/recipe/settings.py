@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from treadle.recipe.conflicts import JUDGEMENTS, PROMPTS, check
 from treadle.recipe.model import LoraSettings as LoraSettings
 from treadle.recipe.model import ModelSettings as ModelSettings
-from treadle.recipe.objectives import DiffusionSettings, ObjectiveSettings, SftSettings
+from treadle.recipe.objectives import ObjectiveSettings, SftSettings
 from treadle.recipe.rl import Reward, SamplerSettings
 from treadle.recipe.values import (
     Auto,
@@ -26,11 +27,6 @@ from treadle.recipe.values import (
     Share,
     listed,
 )
-
-PROMPTS = [{"user"}, {"system", "user"}, {"prompt"}]  # columns that give no answer
-
-
-JUDGEMENTS = {"chosen", "rejected", "label"}
 
 
 class Columns(Section):
@@ -376,9 +372,9 @@ class EvalSettings(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for name in () if self.generate else ("metrics", "scorers", "rows", "max_tokens", "temperature", "threshold"):
-            if getattr(self, name) != type(self).model_fields[name].default:
-                raise ValueError(f"eval.{name} has no effect without eval.generate: true")
+        idle = self.changed("metrics", "scorers", "rows", "max_tokens", "temperature", "threshold")
+        if idle and not self.generate:
+            raise ValueError(f"eval.{idle[0]} has no effect without eval.generate: true")
         if self.patience and not self.best:
             raise ValueError("eval.patience needs eval.best, such as loss")
         return self
@@ -416,75 +412,6 @@ class Recipe(Section):
         return value
 
     @model_validator(mode="after")
-    def _fits_diffusion(self) -> Self:
-        if not isinstance(self.objective, DiffusionSettings):
-            return self
-        if self.data.max_length != "auto" and self.data.max_length % (self.objective.block_size or 1):
-            raise ValueError("data.max_length must be a multiple of objective.block_size")
-        if self.kernels.attention in ("varlen", "stock"):
-            raise ValueError(f"kernels.attention: {self.kernels.attention} cannot express diffusion's mask")
-        if self.optimizer.qk_clip:
-            raise ValueError("optimizer.qk_clip cannot be used with diffusion: it sees only causal logits")
-        return self
-
-    @model_validator(mode="after")
-    def _fits_rows(self) -> Self:
-        name, reads, files = self.objective.name, self.objective.reads, [*self.data.train, *(self.data.eval or ())]
-        for columns in filter(None, [self.data.columns, *(file.columns for file in files)]):
-            given = set(columns.model_dump(exclude_none=True))
-            if odd := given & JUDGEMENTS - {"pairs": {"chosen", "rejected"}, "labelled": {"label"}}.get(reads, set()):
-                raise ValueError(f"data.columns.{min(odd)} has no effect with objective.name: {name}")
-            if reads == "answers" and given in PROMPTS:
-                missing = "completion" if "prompt" in given else "assistant"
-                raise ValueError(f"data.columns: names {', '.join(sorted(given))}; {name} needs {missing} too")
-        if name == "kto" and self.batch.rows == 1:
-            raise ValueError("batch.rows must be at least 2 with kto, whose baseline mismatches prompts and answers")
-        if self.lora and self.lora.dropout and name in ("dpo", "ipo", "simpo", "orpo", "kto"):
-            raise ValueError(f"lora.dropout cannot be used with {name}, which runs without dropout")
-        return self
-
-    @model_validator(mode="after")
-    def _fits_sampling(self) -> Self:
-        name, sampling = self.objective.name, self.objective.sampling
-        if not sampling:
-            if self.sampler != SamplerSettings():
-                raise ValueError(f"sampler has no effect with objective.name: {name}")
-            return self
-        if self.batch.tokens:
-            raise ValueError(f"batch.tokens cannot be used with {name}, whose lengths are not known; use batch.rows")
-        if self.lora and self.lora.dropout:
-            raise ValueError(f"lora.dropout cannot be used with {name}: the sampler and the trainer would disagree")
-        if self.eval.generate:
-            raise ValueError(f"eval.generate cannot be used with {name}, which samples its held-out prompts anyway")
-        for key, steps in (("steps", self.train.steps), ("eval_every", self.eval.best and self.train.eval_every)):
-            if int(steps or 0) % sampling.num_iterations:
-                raise ValueError(f"train.{key} must be a multiple of objective.num_iterations")
-        if self.sampler.url and self.data.add_tokens:
-            raise ValueError("data.add_tokens cannot be used with sampler.url: the server's model lacks them")
-        if self.sampler.url and self.sampler.adapters and self.lora and (self.lora.dora or self.lora.modules_to_save):
-            raise ValueError(
-                "vLLM takes only plain adapters; with lora.dora or modules_to_save, set sampler.adapters: false"
-            )
-        return self
-
-    @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.train.eval_every and not self.data.eval:
-            raise ValueError("train.eval_every needs data.eval")
-        if (self.eval.generate or self.eval.best) and not self.data.eval:
-            raise ValueError("eval.generate and eval.best need data.eval")
-        if self.lora and self.model.init_seed is not None:
-            raise ValueError("lora cannot be used with model.init_seed: an adapter needs its base model")
-        if self.lora and self.lora.dora and self.parallel.tensor > 1:
-            raise ValueError("lora.dora cannot be used with parallel.tensor, which splits the rows that it measures")
-        if self.lora and self.moe.bias_rate:
-            raise ValueError("moe.bias_rate cannot be used with lora: an adapter cannot hold the router's bias")
-        if self.kernels.attention == "stock" and self.parallel.sequence > 1:
-            raise ValueError("parallel.sequence cannot be used with kernels.attention: stock")
-        if self.optimizer.qk_clip and self.kernels.attention == "stock":
-            raise ValueError("optimizer.qk_clip cannot be used with kernels.attention: stock")
-        if self.optimizer.qk_clip and self.lora:
-            raise ValueError("optimizer.qk_clip cannot be used with lora: scaling an adapter does not scale the head")
-        if self.lora and self.optimizer.muon and not self.optimizer.muon.include:
-            raise ValueError("With lora nothing would get Muon; use AdamW, or set optimizer.muon.include: lora")
+        check(self)
         return self

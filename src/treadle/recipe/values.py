@@ -41,6 +41,10 @@ class Section(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
 
+    def changed(self, *names: str) -> list[str]:
+        """Those of these keys that do not have their default."""
+        return [name for name in names if getattr(self, name) != type(self).model_fields[name].default]
+
 
 class ObjectiveSection(Section):
     @property

@@ -1,9 +1,8 @@
-"""The model, its objective and its optimizer, put together for this rank."""
+"""The model, its objective and its optimizer, on this rank. `assembly.py` puts them together."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -11,32 +10,22 @@ from torch import Tensor
 from treadle.data.pack import Pack, Packer
 from treadle.data.sample import Sample
 from treadle.errors import InputError, RankError
-from treadle.kernels import attention
 from treadle.kernels.head import Head
-from treadle.models.lora import add_adapters, first_value, read_adapter
-from treadle.models.moe import Routing
-from treadle.models.network import Network
-from treadle.models.probe import Traits, probe
-from treadle.models.stock import lower_frozen, stored_names
-from treadle.models.swaps import fill_slots
+from treadle.models.lora import first_value, read_adapter
+from treadle.models.probe import Traits
+from treadle.models.stock import stored_names
 from treadle.objectives.balance import Balance
-from treadle.objectives.choose import objective_of
 from treadle.objectives.objective import Objective
 from treadle.objectives.tally import Measure, Tally, metrics_of
-from treadle.optim.optimizer import MuonSplit, Optimizer
-from treadle.parallel import devices
-from treadle.parallel.fit import check_fit
-from treadle.parallel.mesh import Mesh
+from treadle.optim.optimizer import Optimizer
 from treadle.parallel.model import ParallelModel
 from treadle.parallel.shard import Shard
-from treadle.recipe.settings import KernelSettings, Recipe
+from treadle.recipe.settings import Recipe
 from treadle.training.checkpoint import MODEL, Checkpoint
 from treadle.training.clipping import Clipping
-from treadle.training.display import Display
 from treadle.training.folder import Metrics
 from treadle.training.materials import Materials
-from treadle.training.memory import Estimate, plan
-from treadle.training.scoring import Scoring, frozen_like
+from treadle.training.scoring import Scoring
 
 
 @dataclass(frozen=True)
@@ -50,97 +39,6 @@ class Learner:
     optimizer: Optimizer
     clipping: Clipping | None
     adapters_only: bool
-
-    @classmethod
-    def build(
-        cls, recipe: Recipe, materials: Materials, mesh: Mesh, memory: int, display: Display, trains: bool = True
-    ) -> Self:
-        """Everything but the weights' values, so that whatever is refused is refused before they are read."""
-        device, source, longest, lora = mesh.device, materials.model, materials.longest, recipe.lora
-        dtype = mesh.gather(devices.compute_dtype(recipe.train.precision, device))[0]
-        model = source.skeleton()
-        reach = materials.data.positions if materials.data.noise else longest  # diffusion's two copies share theirs
-        traits = probe(source.config, source.trust_remote_code, reach, device)
-        check_fit(model, traits, mesh.sizes)
-        objective = objective_of(recipe.objective, materials.data.encoder.max_length)
-        if objective.needs.blocks:
-            _check_blocks(traits, reach)
-        kernels = fill_slots(model, traits, recipe.kernels, device, dtype, objective.needs.blocks)
-        routing = Routing(model, device)
-        balance = Balance(routing, recipe.moe, model.config.get_text_config(), objective.needs.balance)
-        adapters = add_adapters(model, lora, source, dtype) if lora else None
-        lower_frozen(model, dtype)
-        muon = MuonSplit.of(model, recipe, mesh, dtype) if trains else None
-        clipping = Clipping(model, source, traits, recipe, mesh, dtype) if recipe.optimizer.qk_clip else None
-        # Under LoRA the reference is the model without its adapters, unless other weights are trained too.
-        frozen = materials.teacher or (
-            source if objective.needs.reference and (not lora or lora.modules_to_save) else None
-        )
-        together = 2 if recipe.objective.reads == "pairs" else 1
-        family = max(together, objective.needs.family)
-        unshared = attention.forest_obstacle(kernels.attention, traits.calls, device, dtype) if family > 1 else None
-        family = 1 if unshared else family
-        held = 0 if not frozen or objective.needs.cached else frozen.size / source.size / mesh.sizes.weight_shards
-        copies = held + _samples_here(recipe, mesh)
-        own = recipe.objective.sampling.max_completion_length + 1 if recipe.objective.sampling else 0
-        shared = longest + (family - 1) * own if family > 1 else 0
-        estimate = Estimate(
-            model, kernels, mesh.sizes, device, dtype, recipe.parallel.offload, muon.blocks if muon else (), copies
-        )
-        chosen = plan(
-            recipe,
-            estimate,
-            together * longest,
-            min(mesh.gather(memory)),
-            not traits.edits_products,
-            shared,
-        )
-
-        trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-        display.fact("model", f"{recipe.model.name} ({type(model).__name__}), training {trained:,} weights")
-        if source.new_tokens:
-            display.fact("model", f"new tokens, which start as the mean of the others: {len(source.new_tokens)}")
-        if adapters:
-            display.fact("lora", adapters)
-            if (
-                recipe.data.chat_template or recipe.data.stop_tokens
-            ) and not model.get_input_embeddings().weight.requires_grad:
-                display.fact("lora", "warning: embeddings stay frozen, so untrained special tokens stay untrained")
-        display.fact("device", f"{devices.describe(device)}; {str(dtype).removeprefix('torch.')} compute; {mesh.sizes}")
-        display.fact("kernels", ", ".join(f"{slot} {entry}" for slot, entry in vars(kernels).items()))
-        if traits.unpackable:
-            display.fact("kernels", f"samples go through the model one at a time, since {traits.unpackable}")
-        elif unshared:
-            display.fact("kernels", f"each sample computes its own prompt, since with shared ones {unshared}")
-        display.fact("memory", chosen.describe(sharded=mesh.dense is not None))
-        if source.pieces is None and mesh.world > 1:
-            display.fact("memory", "transformers must rearrange this model's tensors, so each rank reads it whole")
-        display.fact("loss", str(objective) + (f" + {balance}" if balance.weight else ""))
-        for line in [*(muon.describe() if muon else ()), *([clipping.describe()] if clipping else ())]:
-            display.fact("optimizer", line)
-
-        squash = traits.squash if kernels.head == "chunked" else None
-        attend = attention.ENTRIES.get(kernels.attention)
-        network = Network(model, clipping.watching(attend) if clipping and attend else attend, squash, dtype)
-        parallel = ParallelModel(network, routing, mesh, recipe.parallel, chosen.thrift, chosen.recompute)
-        packer = Packer(
-            capacity=1 if kernels.attention == "stock" else chosen.micro_tokens,
-            rank=mesh.data.index,
-            ranks=mesh.data.size,
-            part=mesh.sequence.index,
-            parts=mesh.sequence.size,
-            at_least=4 * (mesh.pipeline.size - 1),  # leaves each stage idle for at most a fifth of the step
-            share=family > 1,
-            together=together,
-            batch=kernels.attention == "stock",
-        )
-        # A teacher chooses its own kernels, but for an attention that needs its samples apart.
-        wanted = KernelSettings(attention="stock" if packer.batch else "auto") if materials.teacher else recipe.kernels
-        scoring = Scoring(parallel, frozen_like(parallel, frozen, recipe, wanted, reach) if frozen else None, packer)
-        optimizer = Optimizer(
-            parallel.shards if trains else [], recipe.optimizer, muon, mesh, lora.lr_ratio if lora else 1
-        )
-        return cls(parallel, scoring, traits, packer, objective, balance, optimizer, clipping, bool(lora))
 
     def load(self, recipe: Recipe, materials: Materials, checkpoint: Checkpoint | None) -> None:
         source, earlier = materials.model, {}
@@ -252,20 +150,3 @@ class Learner:
         self.model.network.train(self.objective.needs.dropout)
         self.model.run(packs, lambda pack, head: pack.weights.new_zeros(()), backward=False)
         return self.model.expert_counts()
-
-
-def _check_blocks(traits: Traits, longest: int) -> None:
-    if traits.unpackable:
-        raise InputError(f"objective.name: diffusion needs a model that can be packed, and {traits.unpackable}")
-    if (window := min((call.rule.window for call in traits.calls if call.rule.window), default=longest)) < longest:
-        raise InputError(f"data.max_length: with diffusion it must not exceed the model's sliding window, {window:,}")
-
-
-def _samples_here(recipe: Recipe, mesh: Mesh) -> bool:
-    """Whether a sampler has a copy of the model on rank 0's device."""
-    borrows = (
-        recipe.lora is not None and mesh.sizes.processes == mesh.sizes.replicate and recipe.sampler.backend == "builtin"
-    )
-    return bool(recipe.objective.sampling or recipe.eval.generate) and not (
-        recipe.sampler.url or recipe.sampler.device or borrows
-    )

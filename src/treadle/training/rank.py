@@ -13,11 +13,11 @@ from treadle.parallel.cluster import Place, find_place, joined
 from treadle.parallel.heap import tuned_heap
 from treadle.parallel.launch import serve
 from treadle.parallel.mesh import Mesh
+from treadle.training.assembly import build_learner
 from treadle.training.checkpoint import Checkpoint, Saver, saved_steps
 from treadle.training.display import Display
 from treadle.training.evaluation import Best, Evaluation
 from treadle.training.folder import EVALUATION, RunFolder, finite, replace_text
-from treadle.training.learner import Learner
 from treadle.training.loop import train_steps
 from treadle.training.materials import Materials
 from treadle.training.predictions import Predictor
@@ -98,7 +98,7 @@ def _assemble(
     for topic, prepared in (("data", data.train), ("held out", data.held_out)):
         for line in prepared.summary() if prepared else ():
             display.fact(topic, line)
-    learner = Learner.build(recipe, materials, mesh, memory, display, trains=not job.evaluating)
+    learner = build_learner(recipe, materials, mesh, memory, display, trains=not job.evaluating)
     sampling = open_source(recipe, materials, learner, display, memory, helpers) if recipe.objective.sampling else None
     predictor = Predictor(recipe, materials, learner, display, memory, helpers) if recipe.eval.generate else None
     mesh.together(lambda: learner.load(recipe, materials, checkpoint))

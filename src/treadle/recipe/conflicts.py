@@ -1,0 +1,92 @@
+"""Keys of different sections that cannot stand together. Each rule raises a ValueError that names them."""
+
+from typing import TYPE_CHECKING
+
+from treadle.recipe.objectives import DiffusionSettings
+from treadle.recipe.rl import SamplerSettings
+
+if TYPE_CHECKING:
+    from treadle.recipe.settings import Recipe
+
+PROMPTS = [{"user"}, {"system", "user"}, {"prompt"}]  # columns that give no answer
+JUDGEMENTS = {"chosen", "rejected", "label"}
+
+
+def check(recipe: "Recipe") -> None:
+    for rule in (_fits_diffusion, _fits_rows, _fits_sampling, _fits_model):
+        rule(recipe)
+
+
+def _fits_diffusion(recipe: "Recipe") -> None:
+    if not isinstance(recipe.objective, DiffusionSettings):
+        return
+    if recipe.data.max_length != "auto" and recipe.data.max_length % (recipe.objective.block_size or 1):
+        raise ValueError("data.max_length must be a multiple of objective.block_size")
+    if recipe.kernels.attention in ("varlen", "stock"):
+        raise ValueError(f"kernels.attention: {recipe.kernels.attention} cannot express diffusion's mask")
+    if recipe.optimizer.qk_clip:
+        raise ValueError("optimizer.qk_clip cannot be used with diffusion: it sees only causal logits")
+
+
+def _fits_rows(recipe: "Recipe") -> None:
+    name, reads, files = recipe.objective.name, recipe.objective.reads, [*recipe.data.train, *(recipe.data.eval or ())]
+    for columns in filter(None, [recipe.data.columns, *(file.columns for file in files)]):
+        given = set(columns.model_dump(exclude_none=True))
+        if odd := given & JUDGEMENTS - {"pairs": {"chosen", "rejected"}, "labelled": {"label"}}.get(reads, set()):
+            raise ValueError(f"data.columns.{min(odd)} has no effect with objective.name: {name}")
+        if reads == "answers" and given in PROMPTS:
+            missing = "completion" if "prompt" in given else "assistant"
+            raise ValueError(f"data.columns: names {', '.join(sorted(given))}; {name} needs {missing} too")
+    if name == "kto" and recipe.batch.rows == 1:
+        raise ValueError("batch.rows must be at least 2 with kto, whose baseline mismatches prompts and answers")
+    if recipe.lora and recipe.lora.dropout and name in ("dpo", "ipo", "simpo", "orpo", "kto"):
+        raise ValueError(f"lora.dropout cannot be used with {name}, which runs without dropout")
+
+
+def _fits_sampling(recipe: "Recipe") -> None:
+    name, sampling = recipe.objective.name, recipe.objective.sampling
+    if not sampling:
+        if recipe.sampler != SamplerSettings():
+            raise ValueError(f"sampler has no effect with objective.name: {name}")
+        return
+    if recipe.batch.tokens:
+        raise ValueError(f"batch.tokens cannot be used with {name}, whose lengths are not known; use batch.rows")
+    if recipe.lora and recipe.lora.dropout:
+        raise ValueError(f"lora.dropout cannot be used with {name}: the sampler and the trainer would disagree")
+    if recipe.eval.generate:
+        raise ValueError(f"eval.generate cannot be used with {name}, which samples its held-out prompts anyway")
+    for key, steps in (("steps", recipe.train.steps), ("eval_every", recipe.eval.best and recipe.train.eval_every)):
+        if int(steps or 0) % sampling.num_iterations:
+            raise ValueError(f"train.{key} must be a multiple of objective.num_iterations")
+    if recipe.sampler.url and recipe.data.add_tokens:
+        raise ValueError("data.add_tokens cannot be used with sampler.url: the server's model lacks them")
+    if (
+        recipe.sampler.url
+        and recipe.sampler.adapters
+        and recipe.lora
+        and (recipe.lora.dora or recipe.lora.modules_to_save)
+    ):
+        raise ValueError(
+            "vLLM takes only plain adapters; with lora.dora or modules_to_save, set sampler.adapters: false"
+        )
+
+
+def _fits_model(recipe: "Recipe") -> None:
+    if recipe.train.eval_every and not recipe.data.eval:
+        raise ValueError("train.eval_every needs data.eval")
+    if (recipe.eval.generate or recipe.eval.best) and not recipe.data.eval:
+        raise ValueError("eval.generate and eval.best need data.eval")
+    if recipe.lora and recipe.model.init_seed is not None:
+        raise ValueError("lora cannot be used with model.init_seed: an adapter needs its base model")
+    if recipe.lora and recipe.lora.dora and recipe.parallel.tensor > 1:
+        raise ValueError("lora.dora cannot be used with parallel.tensor, which splits the rows that it measures")
+    if recipe.lora and recipe.moe.bias_rate:
+        raise ValueError("moe.bias_rate cannot be used with lora: an adapter cannot hold the router's bias")
+    if recipe.kernels.attention == "stock" and recipe.parallel.sequence > 1:
+        raise ValueError("parallel.sequence cannot be used with kernels.attention: stock")
+    if recipe.optimizer.qk_clip and recipe.kernels.attention == "stock":
+        raise ValueError("optimizer.qk_clip cannot be used with kernels.attention: stock")
+    if recipe.optimizer.qk_clip and recipe.lora:
+        raise ValueError("optimizer.qk_clip cannot be used with lora: scaling an adapter does not scale the head")
+    if recipe.lora and recipe.optimizer.muon and not recipe.optimizer.muon.include:
+        raise ValueError("With lora nothing would get Muon; use AdamW, or set optimizer.muon.include: lora")

@@ -1,0 +1,124 @@
+"""Putting a learner together: all but the weights' values, so that any refusal comes before they are read."""
+
+from treadle.data.pack import Packer
+from treadle.errors import InputError
+from treadle.kernels import attention
+from treadle.models.lora import add_adapters
+from treadle.models.moe import Routing
+from treadle.models.network import Network
+from treadle.models.probe import Traits, probe
+from treadle.models.stock import Model, lower_frozen
+from treadle.models.swaps import fill_slots
+from treadle.models.weights import SourceModel
+from treadle.objectives.balance import Balance
+from treadle.objectives.choose import objective_of
+from treadle.optim.optimizer import MuonSplit, Optimizer
+from treadle.parallel import devices
+from treadle.parallel.fit import check_fit
+from treadle.parallel.mesh import Mesh
+from treadle.parallel.model import ParallelModel
+from treadle.recipe.settings import KernelSettings, Recipe
+from treadle.training.clipping import Clipping
+from treadle.training.display import Display
+from treadle.training.learner import Learner
+from treadle.training.materials import Materials
+from treadle.training.memory import Estimate, plan
+from treadle.training.scoring import Scoring, frozen_like
+
+
+def build_learner(
+    recipe: Recipe, materials: Materials, mesh: Mesh, memory: int, display: Display, trains: bool = True
+) -> Learner:
+    device, source, lora = mesh.device, materials.model, recipe.lora
+    dtype = mesh.gather(devices.compute_dtype(recipe.train.precision, device))[0]
+    model, objective = source.skeleton(), objective_of(recipe.objective, materials.data.encoder.max_length)
+    reach = materials.data.positions if materials.data.noise else materials.longest  # two copies share their positions
+    traits = probe(source.config, source.trust_remote_code, reach, device)
+    check_fit(model, traits, mesh.sizes)
+    if objective.needs.blocks:
+        _check_blocks(traits, reach)
+    kernels = fill_slots(model, traits, recipe.kernels, device, dtype, objective.needs.blocks)
+    routing = Routing(model, device)
+    balance = Balance(routing, recipe.moe, model.config.get_text_config(), objective.needs.balance)
+    adapters = add_adapters(model, lora, source, dtype) if lora else None
+    lower_frozen(model, dtype)
+    muon = MuonSplit.of(model, recipe, mesh, dtype) if trains else None
+    clipping = Clipping(model, source, traits, recipe, mesh, dtype) if recipe.optimizer.qk_clip else None
+
+    # Under LoRA the reference is the model without its adapters, unless other weights are trained too.
+    separate = objective.needs.reference and (not lora or lora.modules_to_save)
+    frozen = materials.teacher or (source if separate else None)
+    together = 2 if recipe.objective.reads == "pairs" else 1
+    family = max(together, objective.needs.family)
+    unshared = attention.forest_obstacle(kernels.attention, traits.calls, device, dtype) if family > 1 else None
+    share = family > 1 and not unshared
+
+    held = 0 if not frozen or objective.needs.cached else frozen.size / source.size / mesh.sizes.weight_shards
+    copies, moments = held + _samples_here(recipe, mesh), muon.blocks if muon else ()
+    estimate = Estimate(model, kernels, mesh.sizes, device, dtype, recipe.parallel.offload, moments, copies)
+    branch = recipe.objective.sampling.max_completion_length + 1 if recipe.objective.sampling else 0
+    group, least = (materials.longest + (family - 1) * branch) * share, min(mesh.gather(memory))
+    chosen = plan(recipe, estimate, together * materials.longest, least, not traits.edits_products, group)
+
+    _describe_model(recipe, model, source, adapters, display)
+    display.fact("device", f"{devices.describe(device)}; {str(dtype).removeprefix('torch.')} compute; {mesh.sizes}")
+    display.fact("kernels", ", ".join(f"{slot} {entry}" for slot, entry in vars(kernels).items()))
+    if traits.unpackable:
+        display.fact("kernels", f"samples go through the model one at a time, since {traits.unpackable}")
+    elif unshared:
+        display.fact("kernels", f"each sample computes its own prompt, since with shared ones {unshared}")
+    display.fact("memory", chosen.describe(sharded=mesh.dense is not None))
+    if source.pieces is None and mesh.world > 1:
+        display.fact("memory", "transformers must rearrange this model's tensors, so each rank reads it whole")
+    display.fact("loss", str(objective) + (f" + {balance}" if balance.weight else ""))
+    for line in [*(muon.describe() if muon else ()), *([clipping.describe()] if clipping else ())]:
+        display.fact("optimizer", line)
+
+    squash = traits.squash if kernels.head == "chunked" else None
+    attend = attention.ENTRIES.get(kernels.attention)
+    network = Network(model, clipping.watching(attend) if clipping and attend else attend, squash, dtype)
+    parallel = ParallelModel(network, routing, mesh, recipe.parallel, chosen.thrift, chosen.recompute)
+    packer = Packer(
+        capacity=1 if kernels.attention == "stock" else chosen.micro_tokens,
+        rank=mesh.data.index,
+        ranks=mesh.data.size,
+        part=mesh.sequence.index,
+        parts=mesh.sequence.size,
+        at_least=4 * (mesh.pipeline.size - 1),  # leaves each stage idle for at most a fifth of the step
+        share=share,
+        together=together,
+        batch=kernels.attention == "stock",
+    )
+    # A teacher chooses its own kernels, but for an attention that needs its samples apart.
+    wanted = KernelSettings(attention="stock" if packer.batch else "auto") if materials.teacher else recipe.kernels
+    scoring = Scoring(parallel, frozen_like(parallel, frozen, recipe, wanted, reach) if frozen else None, packer)
+    optimizer = Optimizer(parallel.shards if trains else [], recipe.optimizer, muon, mesh, lora.lr_ratio if lora else 1)
+    return Learner(parallel, scoring, traits, packer, objective, balance, optimizer, clipping, bool(lora))
+
+
+def _describe_model(recipe: Recipe, model: Model, source: SourceModel, adapters: str | None, display: Display) -> None:
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    display.fact("model", f"{recipe.model.name} ({type(model).__name__}), training {trained:,} weights")
+    if source.new_tokens:
+        display.fact("model", f"new tokens, which start as the mean of the others: {len(source.new_tokens)}")
+    if adapters:
+        display.fact("lora", adapters)
+    if (recipe.data.chat_template or recipe.data.stop_tokens) and not model.get_input_embeddings().weight.requires_grad:
+        display.fact("lora", "warning: embeddings stay frozen, so untrained special tokens stay untrained")
+
+
+def _check_blocks(traits: Traits, longest: int) -> None:
+    if traits.unpackable:
+        raise InputError(f"objective.name: diffusion needs a model that can be packed, and {traits.unpackable}")
+    if (window := min((call.rule.window for call in traits.calls if call.rule.window), default=longest)) < longest:
+        raise InputError(f"data.max_length: with diffusion it must not exceed the model's sliding window, {window:,}")
+
+
+def _samples_here(recipe: Recipe, mesh: Mesh) -> bool:
+    """Whether a sampler has a copy of the model on rank 0's device."""
+    borrows = (
+        recipe.lora is not None and mesh.sizes.processes == mesh.sizes.replicate and recipe.sampler.backend == "builtin"
+    )
+    return bool(recipe.objective.sampling or recipe.eval.generate) and not (
+        recipe.sampler.url or recipe.sampler.device or borrows
+    )
