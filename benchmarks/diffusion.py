@@ -1,6 +1,6 @@
 """Block diffusion on GSM8K's rows, beside a plain loop: whole padded rows, a dense mask and full logits. An idle CPU.
 
-They run one after the other, since the plain loop alone takes about 14 GB.
+They run one after the other, since the plain loop alone takes about 11 GB.
 """
 
 import argparse

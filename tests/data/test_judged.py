@@ -74,7 +74,7 @@ def test_a_pair_is_kept_or_dropped_whole(read):
     ("name", "row", "message"),
     [
         ("dpo", {"prompt": "a", "chosen": "b"}, 'the column "rejected" is missing'),
-        ("dpo", {"chosen": "b", "rejected": "c"}, "it has no prompt"),
+        ("dpo", {"chosen": "a b", "rejected": "a c"}, "it has no prompt"),
         ("dpo", {"prompt": "a", "chosen": 3, "rejected": "c"}, "chosen should be a list of messages"),
         ("kto", {"prompt": "a", "completion": "b", "label": 0.5}, "the label should be true or false, not 0.5"),
         ("kto", {"prompt": "a", "label": True}, "it has no completion"),

@@ -44,6 +44,7 @@ class Judged:
 class JudgedLayout:
     paired: bool
     mapping: dict[str, str]
+    prompted: bool = False  # the file has a column for the prompt, so a row without one is not taken to imply it
 
     @classmethod
     def detect(cls, rows: list[Row], columns: Columns | None, where: str, paired: bool) -> "JudgedLayout":
@@ -64,7 +65,7 @@ class JudgedLayout:
             raise InputError(
                 f"{where}: no column is read as the prompt. {have} Set data.columns: {spell({'user': question})}"
             )
-        return self
+        return replace(self, prompted=bool(asked))
 
     def _ours(self, row: Row) -> Row:
         ours = {SYNONYMS.get(key, key): value for key, value in row.items() if value is not None and key != "user"}
@@ -75,7 +76,8 @@ class JudgedLayout:
 
     def read(self, row: Row) -> Judged:
         row = self._ours(row)
-        context = _context(row)
+        if (context := _context(row)) is None and self.prompted:
+            raise BadRow("it has no prompt")
         if self.paired:
             if missing := [name for name in ("chosen", "rejected") if name not in row]:
                 raise BadRow(f"the column {brief(self.mapping.get(missing[0], missing[0]))} is missing or null")
