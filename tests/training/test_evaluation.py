@@ -96,6 +96,14 @@ def test_answers_are_generated_and_scored(processes, sections, make_recipe, tmp_
     assert "<h2>Held-out answers</h2>" in (run / "report.html").read_text()
 
 
+def test_a_failing_scorer_never_stops_the_run(make_recipe, capsys):
+    evaluation = {"generate": True, "max_tokens": 2, "scorers": f"{user_code.__file__}:broken"}
+    recipe = make_recipe("qwen2", CHATS, eval=evaluation, train={"eval_every": 1})
+    recipe["data"]["eval"] = recipe["data"]["train"]
+    assert [row["eval/scores/broken"] for row in treadle.train(recipe).metrics] == [None] * 3
+    assert capsys.readouterr().out.count("The scores leave out 3 such answers") == 3
+
+
 def test_a_diffusion_model_answers_by_blocks(make_recipe):
     objective = {"name": "diffusion", "block_size": 4, "shift": True, "noise_high": 1}
     recipe = make_recipe("qwen2", CHATS, objective=objective, eval={"generate": True, "max_tokens": 10, "rows": 2})

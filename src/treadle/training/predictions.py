@@ -1,9 +1,11 @@
 """Answering the held-out prompts, and scoring the answers. Rank 0 does it, with the weights gathered from all."""
 
 import asyncio
+import itertools
 import json
 from collections import defaultdict, deque
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,6 +29,14 @@ from treadle.training.materials import Materials
 from treadle.training.overlap import METRICS
 
 
+@dataclass(frozen=True)
+class _Question:
+    ids: list[int]
+    room: int  # for the answer
+    label: str
+    prompt: Prompt  # as the scorers get it
+
+
 class Predictor:
     """The sampler's copy of the model exists only during an evaluation."""
 
@@ -38,47 +48,47 @@ class Predictor:
         assert data.held_out
         rows = list(zip(data.held_out.samples, data.held_out.prompts, strict=True))[:: learner.packer.together]
         rows = [(sample, prompt) for sample, prompt in rows if sample.values.get(GOOD, 1)][: settings.rows]
-        self.rows = [(self._asked(sample), self._label(sample), prompt) for sample, prompt in rows]
-        self.rows = [(ids, label, Prompt(p.asked, p.shown, {"label": label, **p.row})) for ids, label, p in self.rows]
+        self.questions = [self._question(*row) for row in rows]
 
-        limit = data.encoder.positions or 2**62
-        if data.noise:
-            size = data.noise.settings.block_size
-            limit = limit - limit % size if size else data.noise.max_length
-        self.limits = [max(1, min(settings.max_tokens, limit - len(ids))) for ids, _, _ in self.rows]
-        length, dtype = (
-            max((len(r[0]) + n for r, n in zip(self.rows, self.limits, strict=True)), default=1),
+        length = max((len(question.ids) + question.room for question in self.questions), default=1)
+        dtype, sampling = (
             learner.model.network.dtype,
+            SamplingSettings.model_construct(temperature=settings.temperature),
         )
-        slots = min(len(self.rows), 64, learner.traits.slots_in(memory, length, dtype))
-        sampling = SamplingSettings.model_construct(temperature=settings.temperature)
-        self.order = Order(
-            recipe, sampling, data.encoder.stop_ids, max(1, slots), length, dtype, data.encoder.new_tokens
-        )
+        slots = min(len(rows) or 1, 64, learner.traits.slots_in(memory, length, dtype))
+        self.order = Order(recipe, sampling, data.encoder.stop_ids, slots, length, dtype, data.encoder.new_tokens)
         self.weights = Gatherer(learner.changing, self.mesh, dtype, recipe.sampler.chunk_mb * 2**20)
 
         def start() -> Rewards:
-            scoring = GrpoSettings.model_construct(rewards=settings.scorers)
-            return stack.enter_context(closing(Rewards(scoring, [row[2] for row in self.rows], None, "eval.scorers")))
+            scoring, prompts = (
+                GrpoSettings.model_construct(rewards=settings.scorers),
+                [q.prompt for q in self.questions],
+            )
+            return stack.enter_context(closing(Rewards(scoring, prompts, None, "eval.scorers")))
 
         self.scorers = self.mesh.together(lambda: start() if settings.scorers and self.mesh.rank == 0 else None)
+        self._loop = asyncio.new_event_loop()  # the scorers' queue belongs to one
+        stack.callback(lambda: self._loop.is_running() or self._loop.close())
 
-    def _asked(self, sample: Sample) -> list[int]:
-        return sample.tokens[: sample.response.start].tolist()
-
-    def _label(self, sample: Sample) -> str:
-        stops, tokens = self.materials.data.encoder.stop_ids, sample.tokens[sample.response].tolist()
-        while self.materials.data.noise and set(tokens[:-1]) & set(stops):  # what follows the stop is only filling
-            tokens.pop()
-        return self._text(tokens)
+    def _question(self, sample: Sample, prompt: Prompt) -> "_Question":
+        encoder, noise, response = self.materials.data.encoder, self.materials.data.noise, sample.response
+        limit = encoder.positions or 2**62
+        if noise:
+            size = noise.settings.block_size
+            limit = limit - limit % size if size else noise.max_length
+        label, room = (
+            self._text(sample.tokens[response].tolist()),
+            max(1, min(self.recipe.eval.max_tokens, limit - response.start)),
+        )
+        return _Question(
+            sample.tokens[: response.start].tolist(), room, label, replace(prompt, row={"label": label, **prompt.row})
+        )
 
     def _text(self, tokens: list[int]) -> str:
-        stops = self.materials.data.encoder.stop_ids
-        return str(
-            self.materials.data.encoder.tokenizer.decode(
-                [t for t in tokens if t not in stops], skip_special_tokens=True
-            )
-        )
+        """Up to the first stop."""
+        encoder = self.materials.data.encoder
+        said = list(itertools.takewhile(lambda token: token not in encoder.stop_ids, tokens))
+        return str(encoder.tokenizer.decode(said, skip_special_tokens=True))
 
     def __call__(self, done: int) -> Metrics:
         """All ranks call it."""
@@ -88,7 +98,7 @@ class Predictor:
 
     def _answers(self) -> list[list[int]]:
         order, noise, seed = self.order, self.materials.data.noise, seed_of(self.recipe.train.seed, "eval")
-        prompts = [ids for ids, _, _ in self.rows]
+        prompts, limits = [q.ids for q in self.questions], [q.room for q in self.questions]
         frozen = self.learner.frozen_wholes()
         with closing(Builtin(order, self.materials.model, self.learner.traits, self.mesh.device, frozen)) as sampler:
             sampler.load(self.weights.chunks(), 0)
@@ -99,11 +109,9 @@ class Predictor:
                 )
                 parts = [slice(start, start + order.slots) for start in range(0, len(prompts), order.slots)]
                 return [
-                    row.answer or []
-                    for at in parts
-                    for row in decoder.decode(prompts[at], self.limits[at], seed + at.start)
+                    row.answer or [] for at in parts for row in decoder.decode(prompts[at], limits[at], seed + at.start)
                 ]
-            asked = enumerate(zip(prompts, self.limits, strict=True))
+            asked = enumerate(zip(prompts, limits, strict=True))
             futures = [sampler.submit(Request(ids, limit, seed + index)) for index, (ids, limit) in asked]
             while sampler.work():
                 pass
@@ -112,8 +120,8 @@ class Predictor:
     def _scored(self, answers: list[list[int]], done: int) -> Metrics:
         tokenizer, scores = self.materials.data.encoder.tokenizer, defaultdict(list)
         lines = [
-            {"prompt": tokenizer.decode(ids), "predict": self._text(answer), "label": label}
-            for (ids, label, _), answer in zip(self.rows, answers, strict=True)
+            {"prompt": tokenizer.decode(question.ids), "predict": self._text(answer), "label": question.label}
+            for question, answer in zip(self.questions, answers, strict=True)
         ]
         text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
         replace_text(RunFolder.of(self.recipe).path / PREDICTIONS, text)
@@ -127,11 +135,11 @@ class Predictor:
         found = {name: sum(values) / len(values) for name, values in scores.items()}
         if self.scorers and lines:
             episodes = [
-                Episode(prompt, ids, answer, messages=[{"role": "assistant", "content": line["predict"]}])
-                for (ids, _, prompt), answer, line in zip(self.rows, answers, lines, strict=True)
+                Episode(q.prompt, q.ids, answer, messages=[{"role": "assistant", "content": line["predict"]}])
+                for q, answer, line in zip(self.questions, answers, lines, strict=True)
             ]
             # In a thread, since a notebook's own has an event loop already.
-            values = in_thread(asyncio.run, self._by_scorers(self.scorers, episodes, done)).result()
+            values = in_thread(self._loop.run_until_complete, self._by_scorers(self.scorers, episodes, done)).result()
             means = zip(self.scorers.names, mean(values, 0).flatten().tolist(), strict=True)
             found |= {f"scores/{name}": value for name, value in means}
         return {f"eval/{name}": value for name, value in found.items()}
