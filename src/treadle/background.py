@@ -16,10 +16,16 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+def promise() -> Future[Any]:
+    """A future that cannot be cancelled, so its result can always be set."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
 def in_thread(work: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
     """Unlike an executor's, the thread is not waited for at exit."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
+    future: Future[T] = promise()
 
     def run() -> None:
         try:

@@ -60,7 +60,7 @@ class DataSource:
     independent = True
 
     def __init__(self, samples: Sequence[Sample], recipe: Recipe, vary: Vary | None = None) -> None:
-        self.recipe, width = recipe, 2 if recipe.objective.reads == "pairs" else 1
+        self.recipe, width = recipe, recipe.objective.samples_in_row
         self.rows = [samples[start : start + width] for start in range(0, len(samples), width)]
         self.vary: Vary = vary or (lambda sample, epoch, index: [sample])
         self.total = recipe.train.steps or self._steps_in(recipe.train.epochs or 1)

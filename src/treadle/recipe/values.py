@@ -57,6 +57,10 @@ class ObjectiveSection(Section):
         return "prompts" if self.sampling else "answers"
 
     @property
+    def samples_in_row(self) -> int:
+        return 2 if self.reads == "pairs" else 1
+
+    @property
     def sampling(self) -> Any:
         """If it trains on the model's own samples: how they are made, as `GrpoSettings`."""
         return None

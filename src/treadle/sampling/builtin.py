@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from treadle.background import promise
 from treadle.models.lora import add_adapters
 from treadle.models.network import lower_stream
 from treadle.models.probe import Traits
@@ -61,8 +62,7 @@ class Builtin:
         self._inbox: queue.SimpleQueue[tuple[Request, Future[list[Completion]]]] = queue.SimpleQueue()
 
     def submit(self, request: Request) -> Future[list[Completion]]:
-        future: Future[list[Completion]] = Future()
-        future.set_running_or_notify_cancel()
+        future = promise()
         self._inbox.put((request, future))
         return future
 

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from treadle.background import Child, in_thread, parent
+from treadle.background import Child, in_thread, parent, promise
 from treadle.errors import InputError
 from treadle.models.probe import probe
 from treadle.models.weights import SourceModel
@@ -38,8 +38,7 @@ class _Link:
         self.ready = self.ask("start", (order, device))
 
     def ask(self, kind: str, payload: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        future.set_running_or_notify_cancel()
+        future = promise()
         with self._ending:
             if self.end:
                 future.set_exception(self.end)

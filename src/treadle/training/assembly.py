@@ -48,7 +48,7 @@ def build_learner(
     # Under LoRA the reference is the model without its adapters, unless other weights are trained too.
     separate = objective.needs.reference and (not lora or lora.modules_to_save)
     frozen = materials.teacher or (source if separate else None)
-    together = 2 if recipe.objective.reads == "pairs" else 1
+    together = recipe.objective.samples_in_row
     family = max(together, objective.needs.family)
     unshared = attention.forest_obstacle(kernels.attention, traits.calls, device, dtype) if family > 1 else None
     share = family > 1 and not unshared
