@@ -1,14 +1,18 @@
 import functools
 import gc
 import itertools
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from huggingface_hub.constants import HF_HOME
 
 import plain
 import tiny
+import tiny_media
 
 USER_CODE = Path(__file__).with_name("user_code.py")
 
@@ -38,9 +42,24 @@ def tiny_model(tmp_path_factory):
 
     @functools.cache
     def folder(family="llama", **changes):
+        if family in tiny_media.FAMILIES:
+            return tiny_media.save(family, tmp_path_factory.mktemp(family), **changes)
         return tiny.save(tiny.build(family, **changes), tmp_path_factory.mktemp(family))
 
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Ours goes into the tests' folder. The hub's stays where it is."""
+    with mock.patch.dict(os.environ, HF_HOME=HF_HOME, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache"))):
+        yield
+
+
+@pytest.fixture(scope="session")
+def media(tmp_path_factory):
+    """A folder of pictures, clips and sounds."""
+    return tiny_media.write_files(tmp_path_factory.mktemp("media"))
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 # Adam divides by the size of the gradient, so with its usual eps rounding noise around zero becomes a whole step.
 ADAM = {"lr": 1e-2, "eps": 1e-3, "betas": [0.5, 0.9], "weight_decay": 0.1, "clip": 0.5}
@@ -24,7 +24,11 @@ class History:
 
 def load(folder, **options):
     options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager", **options}
-    return AutoModelForCausalLM.from_pretrained(folder, **options)
+    config = AutoConfig.from_pretrained(folder)
+    if hasattr(config, "thinker_config"):
+        return AutoModelForImageTextToText.from_pretrained(folder, config=config.thinker_config, **options)
+    sees = hasattr(config, "vision_config")
+    return (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, **options)
 
 
 def with_adapter(base, adapter):

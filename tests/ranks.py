@@ -89,6 +89,10 @@ def train(count, recipe):
     return results
 
 
+def train_each(recipes):
+    return [treadle.train(recipe).folder for recipe in recipes]
+
+
 def call(path, name, *arguments):
     """A function of a test file, which a rank cannot import by name."""
     return runpy.run_path(path)[name](*arguments)

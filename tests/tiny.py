@@ -30,6 +30,7 @@ MOE = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True, "num_hidden_layers": 4, "attention_bias": True, "mlp_bias": True},
     "qwen2": {},
+    "seed_oss": {"head_dim": 16, "attention_dropout": 0.0, "residual_dropout": 0.0},
     "qwen3": {"head_dim": 16, "num_hidden_layers": 4},
     "qwen3_moe": {**MOE, "head_dim": 16, "num_experts": 8, "router_aux_loss_coef": 0.1, "num_hidden_layers": 4},
     "deepseek_v3": {
@@ -60,22 +61,25 @@ FAMILIES = {
 EVERY_EXPERT = {"qwen3_moe": {"num_experts_per_tok": 8}, "deepseek_v3": {"num_experts_per_tok": 8, "topk_group": 2}}
 
 
-def tokenizer():
+def tokenizer(**options):
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(special + alphabet)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(special)
     return PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|im_end|>", chat_template=CHATML
+        tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|im_end|>", **{"chat_template": CHATML} | options
     )
 
 
 def build(family, **changes):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **COMMON | FAMILIES.get(family, {}) | changes)
+    return roughened(
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **COMMON | FAMILIES.get(family, {}) | changes))
     )
+
+
+def roughened(model):
     with torch.no_grad():  # ones and zeros would hide a weight that is ignored or misplaced
         for tensor in model.state_dict().values():
             if tensor.ndim == 1 and tensor.is_floating_point():

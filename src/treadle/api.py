@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -49,7 +49,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """The held-out metrics of a run's result, or of its checkpoint `step`. Step 0 is the model before training."""
     loaded = checked(recipe, overrides)
-    if not loaded.data.eval:
+    if not loaded.data.evaluates:
         raise InputError("data.eval is required for an evaluation")
     from treadle.training.folder import EVALUATION, RunFolder
     from treadle.training.start import start
@@ -88,13 +88,23 @@ def generate(
     temperature: float = 0.0,
     trust_remote_code: bool = False,
     threshold: float | None = None,
+    images: Sequence[Any] = (),
+    videos: Sequence[Any] = (),
+    audios: Sequence[Any] = (),
 ) -> str:
-    """One answer from a run folder, an export or a hub name. `threshold` is a diffusion model's."""
+    """One answer from a run folder, an export or a hub name. `threshold` is a diffusion model's.
+
+    Media are paths, addresses or bytes. They go where the prompt says `<image>`, `<video>` or `<audio>`, or before it.
+    """
     from treadle.sampling.chat import Chat, Wishes
 
     return (
         Chat(os.fspath(model), trust_remote_code, system=system)
-        .answer(prompt, Wishes(max_tokens, temperature, threshold=threshold))
+        .answer(
+            prompt,
+            Wishes(max_tokens, temperature, threshold=threshold),
+            media={"images": images, "videos": videos, "audios": audios},
+        )
         .text
     )
 

@@ -2,10 +2,12 @@
 
 import fcntl
 import hashlib
+import importlib.util
 import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from huggingface_hub import snapshot_download
@@ -14,12 +16,15 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from treadle import llada2
 from treadle.errors import InputError, first_line
+from treadle.recipe.media import MediaSettings
 from treadle.recipe.settings import ModelSettings
 
 TEMPLATE_ARGS = "template_args.json"  # in an export: the variables that its template had in training
+MEDIA = "media.json"  # the limits that its media had
 DIFFUSION = "diffusion.json"
 QUANTISED = "base_quantization.json"  # in an adapter that was trained on a quantised model
-SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+WITH_TOWERS = ("qwen3_5", "qwen3_5_moe")  # their class for causal language models leaves the towers out
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "spk_dict.pt"]  # the last is only copied
 
 
 def fetch(model: ModelSettings, *, weights: bool) -> Path:
@@ -44,23 +49,35 @@ def fetch(model: ModelSettings, *, weights: bool) -> Path:
     return folder
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "treadle")
+
+
+def auto_class(config: Any) -> Any:
+    """That of a language model, with its towers if it has any."""
+    from transformers.models.auto import modeling_auto as auto
+
+    causal = config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and config.model_type not in WITH_TOWERS
+    sees = config.model_type in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return auto.AutoModelForImageTextToText if sees and not causal else auto.AutoModelForCausalLM
+
+
 def _random(small: Path, model: ModelSettings) -> Path:
     """The model with random weights, as a folder in the user's cache. All else then treats it as any other."""
     import torch
-    from transformers import AutoModelForCausalLM
 
     config = read_config(small, model.trust_remote_code)
     if llada2.is_llada2(config) or getattr(config, "quantization_config", None):
         raise InputError("model.init_seed: give the config of a plain transformers model")
     digest = hashlib.sha256(f"{model.init_seed} ".encode() + (small / "config.json").read_bytes()).hexdigest()[:16]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "treadle", f"random-{digest}")
+    folder = cache_folder() / f"random-{digest}"
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("w") as lock, torch.random.fork_rng([]):
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not folder.is_dir():
                 torch.default_generator.manual_seed(model.init_seed or 0)
-                made = AutoModelForCausalLM.from_config(
+                made = auto_class(config).from_config(
                     config, dtype=torch.float32, trust_remote_code=model.trust_remote_code
                 )
                 shutil.rmtree(partial := folder.with_suffix(".partial"), ignore_errors=True)
@@ -91,7 +108,7 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
             ) from None
         raise InputError(f"model.name: {first_line(error)}") from None
     vars(config).pop("from_llada2", None)  # a translated config that stock code has saved
-    return config
+    return getattr(config, "thinker_config", config)  # an omni model's talker is not trained
 
 
 def _llada2(folder: Path) -> Any:
@@ -111,6 +128,13 @@ def read_diffusion(folder: Path) -> dict[str, Any] | None:
     if (folder / DIFFUSION).is_file():
         return _read_object(folder / DIFFUSION)
     return {"block_size": 32, "shift": False} if _llada2(folder) else None
+
+
+def read_media(folder: Path) -> MediaSettings:
+    try:
+        return MediaSettings.model_validate(_read_object(folder / MEDIA) if (folder / MEDIA).is_file() else {})
+    except ValueError as error:
+        raise InputError(f"{folder / MEDIA}: {first_line(error)}") from None
 
 
 def read_generation_config(folder: Path, config: Any) -> Any:
@@ -133,4 +157,23 @@ def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     # Given only a config, transformers makes a tokenizer of nothing but special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise InputError(f"model.name: {folder} has no tokenizer files")
+    if (own := folder / "chat_template.json").is_file() and not (folder / "chat_template.jinja").is_file():
+        tokenizer.chat_template = _read_object(own).get("chat_template")  # the processor's, which knows of media
     return tokenizer
+
+
+def read_processor(folder: Path, trust_remote_code: bool, changes: dict[str, Any]) -> Any:
+    import transformers
+
+    options = {"trust_remote_code": trust_remote_code, **changes}
+    try:
+        if importlib.util.find_spec("torchvision"):
+            return transformers.AutoProcessor.from_pretrained(folder, **options)
+        # Only its part for video needs torchvision, so images and sound do without.
+        files = sorted(folder.glob("*process*_config.json"))
+        name = next(filter(None, (_read_object(file).get("processor_class") for file in files)))
+        lenient: Any = type(name, (getattr(transformers, name),), {"check_argument_for_proper_class": lambda *_: None})
+        absent = {"video_processor": SimpleNamespace()} if "video_processor" in lenient.get_attributes() else {}
+        return lenient.from_pretrained(folder, **absent, **options)
+    except Exception as error:  # four kinds of part, each with its own
+        raise InputError(f"model.name: cannot load the processor in {folder}: {first_line(error)}") from None

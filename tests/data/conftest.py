@@ -14,6 +14,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 from treadle import hub
 from treadle.data.encode import Encoder
 from treadle.data.prepare import Prepared, prepare
+from treadle.data.workers import Workers
 from treadle.recipe.settings import DataSettings, ModelSettings
 
 
@@ -95,8 +96,8 @@ def run(tmp_path, smol):
         data = DataSettings(**{"train": path} | settings)
         own = {key: settings[key] for key in settings.keys() - {"train", "columns", "overlong", "bad_rows"}}
         encoder = _encoder(model, json.dumps(own, sort_keys=True, default=str))
-        prepared = prepare(data.train, data, encoder, "data.train")
-        assert prepared.read == prepared.kept + sum(prepared.dropped.values())
+        prepared = prepare(data.train, data, Workers(encoder, data.workers), "data.train")
+        assert prepared.account.kept == len(set(prepared.samples.rows))
         return Result(prepared, encoder)
 
     return run

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from treadle import hub
 from treadle.data.sample import IGNORE, Sample
@@ -52,9 +51,9 @@ class Miniature:
 
     @classmethod
     def of(cls, recipe: Recipe, data: Data, folder: Path) -> Self:
-        trust, notes, samples = recipe.model.trust_remote_code, [], data.train.samples
+        trust, notes, samples = recipe.model.trust_remote_code, [], list(data.train.samples[:64])
         if recipe.objective.sampling:  # the model and the layout are checked by learning the prompts themselves
-            samples = [Sample.from_labels([*s.tokens, *s.tokens], [1] * 2 * len(s)) for s in samples[:64]]
+            samples = [Sample.from_labels([*s.tokens, *s.tokens], [1] * 2 * len(s)) for s in samples]
         try:
             kind = devices.kind_of(recipe.train.device)
         except InputError:
@@ -66,7 +65,7 @@ class Miniature:
         sizes = _fewer_ranks(wanted)
         weights = sum(weight.numel() for weight in model.parameters())
         small = _shrunk(model, sizes, windows=not data.noise) if weights * sizes.processes > MOST_WEIGHTS else None
-        traits = probe(small or config, trust, max(map(len, samples)), torch.device("cpu"))
+        traits = probe(small or config, trust, data.longest(recipe), torch.device("cpu"))
         check_fit(model, traits, wanted)
         if small:
             count = _write_random(small, trust, folder / "model")
@@ -82,6 +81,9 @@ class Miniature:
         rows = [_row(samples[index % len(samples)], index) for index in range(2 * size)]
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         given = recipe.model_dump(mode="json")
+        if recipe.lora and data.kinds:  # these rows have no media, so the towers are frozen
+            given["lora"]["targets"] = ["all-linear", *{"experts"} & set(recipe.lora.targets)]
+            notes.append("with adapters on all the decoder's layers")
         if recipe.kernels.attention == "varlen":
             given["kernels"]["attention"] = "auto"
             notes.append("without the varlen kernel, which has no fp32")
@@ -108,6 +110,7 @@ class Miniature:
             },
             "objective": objective,
             "sampler": {},
+            "towers": {},
             "eval": {},
             # Near a zero gradient, Adam with its usual eps turns rounding into whole steps.
             "optimizer": {**given["optimizer"], "lr": 1e-3, "eps": 1e-2, "bits": 32, "betas": (0.5, 0.9), **_CONSTANT},
@@ -172,13 +175,27 @@ def _shrunk(model: Model, sizes: Sizes, windows: bool) -> Any:
                 text.rope_parameters[name] = value[
                     : len(value) * text.hidden_size // model.config.get_text_config().hidden_size
                 ]
+        _fit_towers(config, text)
     return config
+
+
+def _fit_towers(config: Any, text: Any) -> None:
+    """Few blocks, and results as wide as the decoder now is."""
+    if "mrope_section" in (getattr(text, "rope_parameters", None) or {}) and not vars(text).get("head_dim"):
+        text.rope_parameters["mrope_section"] = [2, 1, 1]
+    for tower in filter(None, (getattr(config, f"{kind}_config", None) for kind in ("vision", "audio"))):
+        widths = ("hidden_size",) if hasattr(tower, "embed_dim") else ("out_hidden_size", "output_dim")
+        small = {"deepstack_visual_indexes": [0, 1], "fullatt_block_indexes": [1]} | dict.fromkeys(
+            widths, text.hidden_size
+        )
+        small |= dict.fromkeys(["depth", "num_hidden_layers", "encoder_layers"], 2)
+        vars(tower).update({name: value for name, value in small.items() if name in vars(tower)})
 
 
 def _write_random(config: Any, trust_remote_code: bool, folder: Path) -> int:
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+        model = hub.auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
     model.save_pretrained(folder)
     return int(model.num_parameters())
 

@@ -45,7 +45,7 @@ def max_logits(model: Any, rows: Rows) -> Tensor:
 
     AttentionInterface.register(WATCHED, attend)
     AttentionMaskInterface.register(WATCHED, eager_mask)
-    model.set_attn_implementation(WATCHED)
+    model.set_attn_implementation({"text_config": WATCHED} if hasattr(model.config, "vision_config") else WATCHED)
     for row in rows:
         model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False)
     model.set_attn_implementation("eager")

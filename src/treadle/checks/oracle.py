@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from treadle.data.noise import Draw
-from treadle.hub import DIFFUSION
+from treadle.hub import DIFFUSION, auto_class, read_config
 from treadle.recipe.objectives import DiffusionSettings
 
 Rows = list[dict[str, list[int]]]
@@ -26,8 +26,10 @@ class Outcome:
 
 def load(folder: Path, base: Path, trust_remote_code: bool) -> Any:
     adapter = (folder / "adapter_config.json").exists()
-    model = AutoModelForCausalLM.from_pretrained(
-        base if adapter else folder,
+    config = read_config(home := base if adapter else folder, trust_remote_code)
+    model = auto_class(config).from_pretrained(
+        home,
+        config=config,
         dtype=torch.float32,
         attn_implementation="eager",
         experts_implementation="eager",
@@ -46,11 +48,8 @@ def load(folder: Path, base: Path, trust_remote_code: bool) -> Any:
 
 
 def trained_weights(model: Any) -> dict[str, Tensor]:
-    return {
-        name.replace(".default", "").replace(".modules_to_save", ""): weight
-        for name, weight in model.named_parameters()
-        if weight.requires_grad
-    }
+    named = {name.replace(".default", "").replace(".modules_to_save", ""): w for name, w in model.named_parameters()}
+    return {name: weight for name, weight in named.items() if weight.requires_grad}
 
 
 @torch.no_grad()

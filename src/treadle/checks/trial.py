@@ -13,13 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.checks import muon, oracle
+from treadle.checks import media, muon, oracle
 from treadle.checks.miniature import Miniature
 from treadle.checks.oracle import Outcome
 from treadle.data.noise import Draw
 from treadle.data.pack import Pack
+from treadle.data.sample import Sample
 from treadle.errors import InputError, TreadleError
-from treadle.kernels.head import Head
+from treadle.models import lora
+from treadle.models.stock import skeleton, towers_of
 from treadle.models.storage import read_whole
 from treadle.parallel import devices
 from treadle.parallel.mesh import Mesh
@@ -96,31 +98,39 @@ class Trial:
         optimizer = recipe.optimizer.model_copy(update={"qk_clip": max(mean or 0, 1e-3)})
         return replace(self, small=replace(self.small, recipe=recipe.model_copy(update={"optimizer": optimizer})))
 
-    def against_formulas(self, run: RunFolder) -> Iterator[Check]:
+    def against_formulas(self, run: RunFolder, own: Data) -> Iterator[Check]:
+        """`own` is the user's, for its media."""
         recipe = self.small.recipe
         materials, device = Materials.read(recipe), devices.claim(recipe.train.device, 0)
         mesh, memory = Mesh(recipe.parallel, device), devices.memory(device, 1)
+        materials = replace(materials, data=replace(materials.data, loader=own.loader))
         learner = build_learner(recipe, materials, mesh, memory, Display(speaks=False))
         learner.load(recipe, materials, None)
         checks = [self._packing(learner, materials), *([self._muon(learner, run)] if learner.optimizer.muon else ())]
         balance = learner.balance.weight
+        seen = [
+            s if s.trained else replace(Sample.from_labels([*s.tokens, 0], [0] * len(s) + [1]), media=s.media)
+            for s in media.chosen(own.train.samples)
+        ]
+        packed = (
+            _log_probs(learner, [Pack.of([[sample] for sample in seen], batch=learner.packer.batch)]) if seen else None
+        )
         del learner  # before the stock model is loaded
         yield from checks
+        if packed is not None:
+            stock = oracle.load(Path(recipe.model.name), Path(recipe.model.name), recipe.model.trust_remote_code)
+            alone = torch.cat([media.stock_log_probs(stock, sample, own.encoder.processor) for sample in seen])
+            difference = {"log-probabilities": (((packed - alone).norm() / alone.norm()).item(), LOSS)}
+            del stock
+            yield judged("media", f"{len(seen)} rows in one pack against stock transformers on each", difference)
         yield from self._against_stock(run, balance)
 
     def _packing(self, learner: Learner, materials: Materials) -> Check:
-        found: list[Tensor] = []
-
-        def keep(pack: Pack, head: Head | None) -> Tensor:
-            assert head is not None
-            found.append(head.scores().log_probs.cpu())
-            return found[-1].sum()
-
         first = next(materials.data.source(self.small.recipe).steps(None))
         samples = sorted(filter(lambda sample: sample.trained, first.samples), key=len, reverse=True)
         packs = learner.pack(samples)
-        learner.model.run([*packs, *(Pack.of([[sample]]) for sample in samples)], keep, backward=False)
-        packed, alone = torch.cat(found[: len(packs)]), torch.cat(found[len(packs) :])
+        packed = _log_probs(learner, packs)
+        alone = _log_probs(learner, [Pack.of([[sample]]) for pack in packs for sample in pack.samples])
         difference = {"log-probabilities": (((packed - alone).norm() / alone.norm()).item(), LOSS)}
         what = f"{len(samples)} samples in {len(packs)} packs against each alone"
         return judged("packing", what.replace(" 1 packs", " one pack"), difference)
@@ -160,7 +170,21 @@ class Trial:
             expected = oracle.diffusion_step(model, self.draws(1), recipe.objective, run.tokenizer)
         else:
             expected = oracle.step(model, second, balance, shares)
-        differences = _compare(self._outcome(run), expected)
+        saved = _tensors(run.open(1), "model/")
+        spelt = {
+            key.removeprefix(lora.PEFT): name
+            for key, name in lora.peft_names(
+                skeleton(model.config, trust), {n: n for n in saved if "_lora_" in n}
+            ).items()
+        }
+
+        def as_peft(ours: dict[str, Tensor]) -> dict[str, Tensor]:
+            """It lays out the experts' adapters in its own way."""
+            stacked = {key: lora.to_peft(name, ours[name]) for key, name in spelt.items()}
+            return {name: tensor for name, tensor in ours.items() if name not in spelt.values()} | stacked
+
+        found = self._outcome(run)
+        differences = _compare(replace(found, grads=as_peft(found.grads)), expected)
         yield judged("parity", "; ".join([*self.small.notes, "against stock transformers"]), differences)
         if threshold := recipe.optimizer.qk_clip:
             peaks, (earlier, row) = muon.max_logits(model, second), run.metrics()
@@ -172,7 +196,11 @@ class Trial:
             what = f"{earlier['qk/clipped_heads']} of {len(peaks)} heads clipped at {threshold:.3g} in step 1"
             yield judged("qk_clip", f"{what}; step 2 against stock attention", differences)
 
-        saved, loaded = _tensors(run.open(1), "model/"), oracle.trained_weights(model)
+        towers = tuple(f"{name}." for name in towers_of(model))  # they are frozen here, and so not saved
+        saved, loaded = (
+            as_peft(saved),
+            {n: w for n, w in oracle.trained_weights(model).items() if not n.startswith(towers)},
+        )
         worst, _ = _worst({name: saved[name] for name in loaded if name in saved}, loaded)
         yield judged(
             "export", f"{len(loaded)} tensors as stock code loads them, against the checkpoint", {"weights": (worst, 0)}
@@ -196,6 +224,12 @@ class Trial:
             before, after = (_tensors(run.open(step), prefix) for step in (1, 2))
             grads |= {name: moment.sub_(before[name], alpha=kept).mul_(scale / added) for name, moment in after.items()}
         return Outcome(float("nan") if row["loss"] is None else row["loss"], norm, grads)
+
+
+def _log_probs(learner: Learner, packs: list[Pack]) -> Tensor:
+    found: list[Tensor] = []
+    learner.scoring.visit(packs, lambda pack, head: found.append(head.scores().log_probs.cpu()), reference=False)
+    return torch.cat(found)
 
 
 def _tensors(checkpoint: Checkpoint | None, prefix: str) -> dict[str, Tensor]:

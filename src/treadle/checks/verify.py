@@ -26,7 +26,7 @@ def run_checks(recipe: Recipe) -> Iterator[Check]:
             trial = trial.clipping_some_heads()
         base = trial.train("base")
         yield _visibility(data.train, trial, base)
-        yield from trial.against_formulas(base)
+        yield from trial.against_formulas(base, data)
         # On the real model `auto` may choose settings that save memory, which it never would on this one.
         auto = recipe.train.recompute == "auto"
         recompute = {"recompute": "selective" if small.selective else "full"} if auto else {}
@@ -64,8 +64,7 @@ def _visibility(data: Prepared, trial: Trial, run: RunFolder) -> Check:
     if trial.small.recipe.objective.name == "diffusion":
         shown = [sum(int(draw.masked.sum()) for draw in trial.draws(step)) for step in range(2)]
     trained = [row["trained_tokens"] for row in run.metrics()]
-    whole = data.read == data.kept + sum(data.dropped.values()) and shown == trained
-    counts = (
-        f"{data.read:,} rows read, {data.kept:,} kept; the trial shows {sum(shown)} targets and trains {sum(trained)}"
-    )
+    whole, account = shown == trained, data.account
+    counts = f"{account.read:,} rows read, {account.kept:,} kept; the trial shows {sum(shown)} targets"
+    counts += f" and trains {sum(trained)}"
     return Check("visibility", "pass" if whole else "fail", counts)

@@ -1,15 +1,20 @@
 """`treadle generate`."""
 
+import io
 import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from treadle.errors import InputError
+
+
+def _medium(what: str) -> Any:
+    return typer.Option(metavar="PATH", help=f"{what} for the first prompt. It may be given several times.")
 
 
 def generate(
@@ -18,6 +23,9 @@ def generate(
     file: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Answer each of its lines, in batches, as JSON.")
     ] = None,
+    image: Annotated[list[str] | None, _medium("An image")] = None,
+    video: Annotated[list[str] | None, _medium("A video")] = None,
+    audio: Annotated[list[str] | None, _medium("A sound")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, metavar="T", help="0 takes the likeliest token.")] = 0.0,
@@ -41,17 +49,19 @@ def generate(
     from treadle.sampling.chat import Chat, Wishes
 
     chat = Chat(model, trust_remote_code, system=system, device=device, raw=raw)
+    media = {"images": image, "videos": video, "audios": audio}
     wishes = Wishes(max_tokens, temperature, top_k, top_p, threshold, steps)
 
     def reply(text: str) -> None:
         with _filling() if chat.diffusion else _streaming() as show:
-            answer = chat.answer(text, wishes, show)
+            answer = chat.answer(text, wishes, show, media)
+            media.clear()
             show(answer.text, True)
         if chat.diffusion:
             print(f"{answer.tokens / answer.passes:.2f} tokens for each forward pass", file=sys.stderr)
 
     if file:
-        for text, answer in zip(prompts, chat.answer_each(prompts, wishes), strict=True):
+        for text, answer in zip(prompts, chat.answer_each(prompts, wishes, media), strict=True):
             print(
                 json.dumps({"prompt": text, "answer": answer.text, "tokens": answer.tokens, "passes": answer.passes}),
                 flush=True,
@@ -72,12 +82,13 @@ def generate(
 
 
 def _lines(file: Path) -> list[str]:
-    from treadle.data.rows import decode
+    from treadle.data.containers import as_text
 
     try:
-        return [line.rstrip("\r") for line in decode(file.read_bytes(), str(file)).split("\n") if line.strip()]
-    except OSError as error:
-        raise InputError(f"{file}: {error.strerror}") from None
+        with as_text(io.BytesIO(file.read_bytes()), str(file)) as text:
+            return [line.lstrip("\ufeff") for line in text.read().split("\n") if line.strip("\ufeff").strip()]
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{file}: {getattr(error, 'strerror', error)}") from None
 
 
 def _safe(text: str) -> str:

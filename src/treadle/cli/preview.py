@@ -36,7 +36,10 @@ def preview(
     data = Data.read(settings)
     encoder, train, held_out = data.encoder, data.train, data.held_out
     if as_json:
-        samples = [{"input_ids": sample.tokens.tolist(), "labels": sample.labels} for sample in train.samples[:rows]]
+        samples = [
+            {"input_ids": sample.tokens.tolist(), "labels": sample.labels} | _spans(sample)
+            for sample in train.samples[:rows]
+        ]
         for index, shown in enumerate(samples if data.noise else ()):
             shown["noisy_ids"] = _noised(data, index)
         typer.echo(
@@ -49,13 +52,15 @@ def preview(
             else "Supervised tokens are between [[ and ]].\n"
         )
         for index, sample in enumerate(train.samples[: SHOWN if rows is None else rows]):
-            origin = train.origins[index]
+            origin = "{}, row {}".format(*train.samples.origin(index))
             typer.secho(f"{printable(origin)}: {len(sample):,} tokens, {sample.trained:,} supervised", bold=True)
             typer.echo("".join(_marked(sample, encoder.tokenizer)) + "\n")
             if data.noise:
                 response = _noised(data, index)[-sample.trained :]
                 typer.secho("Its response in the first epoch's noisy copy, whose masks are the targets:", bold=True)
                 typer.echo(_plain(encoder.tokenizer.decode(response)) + "\n")
+    if data.streamed:
+        typer.echo("These counts are of the stream's first rows.", err=as_json)
     for line in train.summary() + (held_out.summary() if held_out else []):
         typer.echo(line, err=as_json)
 
@@ -75,20 +80,31 @@ def _plain(text: str) -> str:
     return "\n".join(map(printable, text.split("\n"))).encode(encoding, "backslashreplace").decode(encoding)
 
 
+def _spans(sample: "Sample") -> dict[str, Any]:
+    spans = [{"kind": m.kind, "start": m.start, "length": m.length, "files": m.files} for m in sample.media]
+    return {"media": spans} if spans else {}
+
+
 def _counts(prepared: "Prepared") -> dict[str, Any]:
-    return {"read": prepared.read, "kept": prepared.kept, "dropped": prepared.dropped}
+    return {"read": prepared.account.read, "kept": prepared.account.kept, "dropped": dict(prepared.account.dropped)}
 
 
 def _marked(sample: "Sample", tokenizer: Any) -> Iterator[str]:
-    """The sample's text, in runs of equal weight."""
+    """The sample's text, in runs of equal weight. A medium's tokens are only counted."""
     import os
 
     ids, end, before = sample.tokens.tolist(), 0, ""
-    for weight, run in groupby([0.0, *sample.weights[:-1].tolist()]):
+    kinds: list[Any] = [0.0, *sample.weights[:-1].tolist()]
+    for media in sample.media:
+        kinds[media.start : media.end] = [media] * media.length
+    for weight, run in groupby(kinds):
         end += len(list(run))
         # Decoded from the start, because many tokenizers drop the space before a first token.
         upto = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
         text, before = _plain(upto[len(before) :]), upto
+        if not isinstance(weight, float):
+            yield _plain(f"<<{weight.kind} {os.path.basename(weight.files[0])[:40]}: {weight.length:,} tokens>>")  # noqa: PTH119
+            continue
         if weight:
             text = f"[[{text}]]" + ("" if weight == 1 else f"(weight {weight:g})")
         yield typer.style(text, fg="green") if weight and not os.environ.get("NO_COLOR") else text

@@ -1,6 +1,9 @@
 """A model's tokenizer, template and limits, and the step from text with spans to tokens with weights."""
 
+import functools
+import hashlib
 import inspect
+import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -15,13 +18,18 @@ from transformers import AddedToken
 
 from treadle import hub
 from treadle.data.conversation import Conversation
+from treadle.data.media import Shelf
+from treadle.data.processor import FILES, Processor
 from treadle.data.rows import BadRow, check_text
 from treadle.data.spans import Passage, Span
 from treadle.data.template import CHATML, Template, any_of
 from treadle.errors import InputError
-from treadle.recipe.settings import DataSettings, ModelSettings
+from treadle.recipe.data import DataSettings, is_jinja
+from treadle.recipe.media import MediaSettings
+from treadle.recipe.model import ModelSettings
 
 USUAL_LENGTH = 4096
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 SPECIAL = re.compile(r"<\|.*\|>")
 LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 # A config with one of these computes its positions; any other is taken to look them up in a table.
@@ -39,6 +47,7 @@ class Encoded:
 class Encoder:
     tokenizer: Any
     template: Template | str  # or why there is none, which matters only once a row needs it
+    processor: Processor
     stop_ids: list[int]
     start_ids: list[int]  # what the tokenizer puts before raw text
     special: re.Pattern[str]  # finds special tokens in text
@@ -50,17 +59,15 @@ class Encoder:
     new_tokens: tuple[int, ...] = ()  # those that the model has never seen
 
     @classmethod
-    def load(cls, model: ModelSettings, data: DataSettings) -> Self:
+    def load(cls, model: ModelSettings, data: DataSettings, media: MediaSettings | None = None) -> Self:
         folder = hub.fetch(model, weights=False)
         whole = hub.read_config(folder, model.trust_remote_code)
         config = whole.get_text_config()
         tokenizer = hub.read_tokenizer(folder, model.trust_remote_code)
         start_ids, vocabulary = _start_ids(tokenizer), getattr(config, "vocab_size", None) or len(tokenizer)
-        new = [
-            token
-            for text in data.add_tokens
-            for token in _add(tokenizer, text, bool(SPECIAL.fullmatch(text)), vocabulary)
-        ]
+        wanted = data.chat_template or (None if tokenizer.chat_template else data.fallback_template)
+        texts = (*data.add_tokens, *(CHATML_TOKENS if wanted == "chatml" else ()))
+        new = [token for text in texts for token in _add(tokenizer, text, bool(SPECIAL.fullmatch(text)), vocabulary)]
         added = tokenizer.added_tokens_decoder
         special = [token.content for token in added.values() if token.special]
 
@@ -71,16 +78,12 @@ class Encoder:
         stops = [tokenizer.decode([i]).strip() for i in stop_ids if i in added]
         stops += filter(str.strip, data.stop_tokens)
         stop_ids += [_token_id(tokenizer, token, "data.stop_tokens") for token in data.stop_tokens]
-        if data.chat_template == "chatml":
-            advice = "; add it in data.add_tokens, or give a Jinja file that ends each answer with {{ eos_token }}"
-            for token in ("<|im_start|>", "<|im_end|>"):
-                _token_id(tokenizer, token, "data.chat_template: chatml", advice)
-            stops.append("<|im_end|>")
+        if wanted == "chatml":
+            stops.append(CHATML_TOKENS[1])
             tokenizer.chat_template = tokenizer.decode(start_ids) + CHATML
-        elif data.chat_template:
-            tokenizer.chat_template = _read_template(Path(data.chat_template))
-
-        template = _probe(tokenizer, data, [stop for stop in stops if stop], special)
+        elif wanted:
+            tokenizer.chat_template = wanted if is_jinja(wanted) else _read_template(Path(wanted))
+        template = _probe(tokenizer, data, wanted, [stop for stop in stops if stop], special)
         if isinstance(template, Template):
             stop_ids += [tokenizer.encode(stop, add_special_tokens=False)[-1] for stop in template.stops]
 
@@ -89,6 +92,12 @@ class Encoder:
         return cls(
             tokenizer=tokenizer,
             template=template,
+            processor=Processor(
+                folder,
+                model.trust_remote_code,
+                Shelf(media or MediaSettings(), Path(data.cache) if data.cache else hub.cache_folder()),
+                template.shows if isinstance(template, Template) else None,
+            ),
             stop_ids=list(dict.fromkeys(stop_ids)),
             start_ids=start_ids,
             special=any_of(special),
@@ -129,17 +138,35 @@ class Encoder:
                 merged |= across
             yield Encoded(ids, weights, merged)
 
-    def prompt_ids(self, asked: str | Conversation) -> list[int]:
+    def prompt_passage(self, asked: str | Conversation) -> Passage:
         """All that comes before an answer."""
         if isinstance(asked, str):
-            text, start = asked, self.start_ids
-        elif isinstance(self.template, str):
+            return Passage(asked, ())
+        if isinstance(self.template, str):
             raise BadRow(f"this is a conversation, but {self.template}")
-        else:
-            text, start = self.template.render(asked, len(asked.messages)), []
-        check_text(text)
-        ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return ids if ids[: len(start)] == start else [*start, *ids]
+        return Passage(self.template.render(asked, len(asked.messages)), (), asked.media)
+
+    def prompt_ids(self, asked: str | Conversation) -> list[int]:
+        passage = self.processor.expand(self.prompt_passage(asked), "", []).passage
+        check_text(passage.text)
+        (encoded,) = self.encode([passage])
+        return self.started(encoded.ids) if isinstance(asked, str) else encoded.ids
+
+    def started(self, ids: list[int]) -> list[int]:
+        """Raw text gets the tokenizer's own start, once."""
+        return ids if ids[: len(self.start_ids)] == self.start_ids else [*self.start_ids, *ids]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of all in it that a sample depends on."""
+        tokenizer, processor = self.tokenizer, self.processor
+        words = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+        template = {} if isinstance(self.template, str) else vars(self.template)
+        plain = {k: v for k, v in (vars(self) | template).items() if isinstance(v, int | str | list | tuple | dict)}
+        files = [path.read_text() for name in FILES if (path := processor.folder / name).is_file()]
+        given = [type(tokenizer).__name__, words, tokenizer.chat_template, tokenizer.special_tokens_map, plain, files]
+        settings = processor.shelf.settings.model_dump(mode="json", exclude={"dir"})
+        return hashlib.sha256(json.dumps([given, settings], default=str).encode()).hexdigest()
 
     def enclose(self, raw: Encoded) -> Encoded:
         """Give text that no template wrote the tokenizer's own start, and a supervised EOS, each only once."""
@@ -177,10 +204,10 @@ def _start_ids(tokenizer: Any) -> list[int]:
     return list(whole[: whole.index(bare[0])]) if bare and bare[0] in whole else []
 
 
-def _token_id(tokenizer: Any, token: str, key: str, advice: str = "") -> int:
+def _token_id(tokenizer: Any, token: str, key: str) -> int:
     ids = tokenizer.encode(token, add_special_tokens=False)
     if len(ids) != 1 or tokenizer.decode(ids).strip() != token.strip():
-        raise InputError(f"{key}: {token!r} is not one token of this model{advice}")
+        raise InputError(f"{key}: {token!r} is not one token of this model")
     return int(ids[0])
 
 
@@ -192,15 +219,17 @@ def _read_template(path: Path) -> str:
         raise InputError(f"data.chat_template: {path}: {reason}; give chatml or a Jinja file") from None
 
 
-def _probe(tokenizer: Any, data: DataSettings, stops: list[str], special: list[str]) -> Template | str:
+def _probe(
+    tokenizer: Any, data: DataSettings, wanted: str | None, stops: list[str], special: list[str]
+) -> Template | str:
     for name in data.template_args:
         if name == "messages" or name in inspect.signature(tokenizer.apply_chat_template).parameters:
             raise InputError(f"data.template_args: {name} is not a template's variable, and cannot be set")
     try:
         if not tokenizer.chat_template:
-            raise BadRow("the file is empty" if data.chat_template else "the model has no chat template")
+            raise BadRow("the file is empty" if wanted else "the model has no chat template")
         return Template.probe(tokenizer, data.template_args, stops, special)
     except BadRow as problem:
-        if data.chat_template:
-            raise InputError(f"data.chat_template: {data.chat_template}: {problem}") from None
+        if wanted:
+            raise InputError(f"data.chat_template: {'its text' if is_jinja(wanted) else wanted}: {problem}") from None
         return f"{problem}; set data.chat_template to chatml or a Jinja file"

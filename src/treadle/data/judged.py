@@ -6,26 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from treadle.data.conversation import Conversation, Message, read_messages, text_of
+from treadle.data.conversation import Conversation, Message, read_messages
 from treadle.data.formats import (
     CHATS,
     QUESTIONS,
     Completion,
+    asked_in,
     check_columns,
     conversation_of,
     listed,
-    refuse_lookalikes,
+    refuse_media,
+    renamed,
     spell,
 )
 from treadle.data.rows import BadRow, Row, brief
-from treadle.data.sample import Sample
+from treadle.data.sample import GOOD, Sample
 from treadle.errors import InputError
-from treadle.recipe.settings import Columns
+from treadle.recipe.data import Columns
 
-GOOD = "good"  # a labelled sample's value
-SYNONYMS = {"chosen_messages": "chosen", "rejected_messages": "rejected", "kto_tag": "label", "output": "completion"}
-KNOWN = {*SYNONYMS, *SYNONYMS.values(), *CHATS[:3], "prompt", "instruction", "input", "history", "system", "tools"}
-LABELS = {True: True, False: False, "true": True, "false": False}
+SYNONYMS = {
+    **{"chosen_messages": "chosen", "rejected_messages": "rejected", "kto_tag": "label"},
+    **dict.fromkeys(["output", "assistant"], "completion"),
+}
+LABELS = {True: True, False: False, "true": True, "false": False, "1": True, "0": False}
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +52,6 @@ class JudgedLayout:
     @classmethod
     def detect(cls, rows: list[Row], columns: Columns | None, where: str, paired: bool) -> "JudgedLayout":
         present, mapping = check_columns(rows, columns, where)
-        refuse_lookalikes(
-            (key for key in present if key not in {*KNOWN, *mapping.values()}), KNOWN - set(mapping), where
-        )
         self = cls(paired, mapping)
         names, have = (
             {name for row in rows for name in self._ours(row)},
@@ -68,11 +68,10 @@ class JudgedLayout:
         return replace(self, prompted=bool(asked))
 
     def _ours(self, row: Row) -> Row:
-        ours = {SYNONYMS.get(key, key): value for key, value in row.items() if value is not None and key != "user"}
-        mapped = {
-            "completion" if name == "assistant" else name: row.get(column) for name, column in self.mapping.items()
-        }
-        return {key: value for key, value in (ours | mapped).items() if value is not None}
+        # The rest of Alpaca's columns count only with its `instruction`, or where they are named.
+        unread = ("user", "input", "history") if "user" in self.mapping else ("user",)
+        row = {key: value for key, value in row.items() if key not in unread or key in self.mapping.values()}
+        return {SYNONYMS.get(key, key): value for key, value in renamed(row, self.mapping, alone=False).items()}
 
     def read(self, row: Row) -> Judged:
         row = self._ours(row)
@@ -85,7 +84,7 @@ class JudgedLayout:
         label = row.get("label")
         if (
             not isinstance(label, int | float | str)
-            or (good := LABELS.get(label.lower() if isinstance(label, str) else label)) is None
+            or (good := LABELS.get(label.strip().lower() if isinstance(label, str) else label)) is None
         ):
             raise BadRow(f"the label should be true or false, not {brief(label)}")
         if "completion" in row:
@@ -102,28 +101,20 @@ class JudgedLayout:
 def _context(row: Row) -> list[Message] | str | None:
     """What the row gives as its prompt. Text has no template."""
     if "user" in row:
-        return [Message("user", text_of(row["user"], "user"))]
+        return asked_in(row, "user")
     if chat := next((name for name in CHATS[:3] if name in row), None):
         plain = isinstance(row[chat], str) and not row[chat].lstrip().startswith("[{")
         return [Message("user", row[chat])] if plain else read_messages(row[chat], chat)
     if "prompt" in row:
         return row["prompt"] if isinstance(row["prompt"], str) else read_messages(row["prompt"], "prompt")
-    if "instruction" not in row:
-        return None
-    history = row.get("history") or []
-    if not isinstance(history, list) or not all(isinstance(turns, list) and len(turns) == 2 for turns in history):
-        raise BadRow(f"history should be a list of [user, assistant], not {brief(history)}")
-    said = [
-        *(text for turns in history for text in turns),
-        "\n".join(filter(None, (text_of(row.get(k, ""), k) for k in ("instruction", "input")))),
-    ]
-    return [Message(("user", "assistant")[index % 2], text_of(text, "history")) for index, text in enumerate(said)]
+    return asked_in(row, "instruction") if "instruction" in row else None
 
 
 def _answered(
     row: Row, context: list[Message] | str | None, given: dict[str, Any]
 ) -> tuple[Conversation | Completion, ...]:
     if not isinstance(context, list) and all(isinstance(text, str) for text in given.values()):
+        refuse_media(row)
         if context is not None:
             return tuple(Completion(context, text) for text in given.values())
         # The prompt is what the two have in common, up to a space, since a token may begin with one.
@@ -158,4 +149,4 @@ def _listed_turns(value: Any) -> Any:
 def _joined(row: Row, prompt: list[Message], answer: list[Message]) -> Conversation:
     if not prompt or answer[-1].role != "assistant":
         raise BadRow("each answer needs a prompt that it shares with the other, and must end with the assistant's turn")
-    return conversation_of(row, [*(replace(message, weight=0) for message in prompt), *answer])
+    return conversation_of(row, [*(message.as_context() for message in prompt), *answer])

@@ -1,6 +1,6 @@
 """Block diffusion's samples: a clean copy of the text, and a copy in which some of the response is masked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +35,8 @@ class Noise:
         if size and self.settings.fill == "block":
             length = min(length, size * (len(sample) // size + 1))
         tokens = np.append(sample.tokens, [self.eos] * (length - len(sample)))
-        return Sample.from_labels(tokens, sample.weights[start - 1] * (np.arange(length) >= start))
+        filled = Sample.from_labels(tokens, sample.weights[start - 1] * (np.arange(length) >= start))
+        return replace(filled, source=sample.source)
 
     def draws(self, filled: Sample, epoch: int | None, index: int) -> list[Draw]:
         """They follow from the seed, the epoch and the row alone. Held-out rows have no epoch."""
@@ -48,7 +49,7 @@ class Noise:
         return [Draw(filled.tokens, start, response & side, share, filled.weights[-2]) for side, share in sides]
 
     def __call__(self, filled: Sample, epoch: int | None, index: int) -> list[Sample]:
-        return list(map(self.laid_out, self.draws(filled, epoch, index)))
+        return [replace(self.laid_out(draw), source=filled.source) for draw in self.draws(filled, epoch, index)]
 
     def laid_out(self, draw: Draw) -> Sample:
         """The clean copy and then the noisy one, without the blocks on which no target depends."""

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.data.sample import Sample
+from treadle.data.sample import Media, Sample
 from treadle.kernels.layout import Layout
 
 Bundle = Sequence[Sample]  # samples that go into one pack, and have the same prefix
@@ -37,6 +37,10 @@ class Pack:
     scored: Tensor  # the places that have a target
     targets: Tensor
     mine: slice  # where these lie among all the pack's targets
+    media: tuple[
+        tuple[Media, int], ...
+    ] = ()  # at their places in the whole pack, each with the end of those that see it
+    first: int = 0  # the place of this slice
     rows: int = 1  # for a model that cannot be packed: its samples are padded to one length, and go as a batch
 
     @classmethod
@@ -84,6 +88,8 @@ class Pack:
             scored=scored[mine] - here.start,
             targets=joined("targets")[scored[mine]].long(),
             mine=mine,
+            media=_spots(segments),
+            first=here.start,
             rows=rows,
         )
 
@@ -111,6 +117,21 @@ class _Segment:
 
 def _padding(length: int) -> _Segment:
     return _Segment(Sample.from_labels(np.zeros(length), np.zeros(length)), 0, length, copies=0)
+
+
+def _spots(segments: list[_Segment]) -> tuple[tuple[Media, int], ...]:
+    """A segment's descendants follow it directly."""
+    starts = [0, *itertools.accumulate(segment.end - segment.start for segment in segments)]
+    reach = starts[1:]
+    for index, segment in reversed(list(enumerate(segments))):
+        if segment.parent is not None:
+            reach[segment.parent] = max(reach[segment.parent], reach[index])
+    return tuple(
+        (dataclasses.replace(media, start=start + media.start - segment.start), end)
+        for segment, start, end in zip(segments, starts, reach, strict=False)
+        for media in segment.sample.media
+        if segment.start <= media.start < segment.end
+    )
 
 
 def _branches(bundle: Bundle, number: int, share: bool) -> list[_Segment]:
@@ -174,7 +195,7 @@ class Packer:
             return [samples[start : start + self.together] for start in range(0, len(samples), self.together)]
         families: dict[object, list[Sample]] = defaultdict(list)
         for index, sample in enumerate(samples):
-            families[sample.tokens[: sample.prefix].tobytes() if self.share and sample.prefix else index].append(sample)
+            families[sample.start(sample.prefix) if self.share and sample.prefix else index].append(sample)
         wanted, bundles = self.ranks * max(1, self.at_least), list[Bundle]()
         for family in families.values():
             for count in range(min(len(family), math.ceil(wanted / len(families))), len(family) + 1):

@@ -1,335 +1,222 @@
-"""From files to samples, with an account of every row: rows read = rows kept + rows dropped."""
+"""From a recipe's paths to their samples, through the cache."""
 
+import functools
 import hashlib
+import json
+import os
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice, pairwise
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from treadle.data.conversation import Conversation
-from treadle.data.encode import Encoded, Encoder
-from treadle.data.files import find_files
-from treadle.data.formats import Completion, Document, Layout, Record, detect
-from treadle.data.judged import Judged, JudgedLayout
-from treadle.data.pretokenised import Tokens
-from treadle.data.prompts import Asking, Prompt, PromptLayout
-from treadle.data.rows import BadRow, Row, check_text, printable, read_rows
+import numpy as np
+import transformers
+from numpy.typing import NDArray
+
+from treadle.data.account import Account, outcomes
+from treadle.data.containers import Reader, open_bytes
+from treadle.data.convert import WARNINGS, Outcome, Reading, prompt_of
+from treadle.data.encode import Encoder
+from treadle.data.files import Found, find
+from treadle.data.prompts import Asking, Prompt
+from treadle.data.rows import printable
 from treadle.data.sample import Sample
-from treadle.data.spans import Passage, Span, find_passages
+from treadle.data.source import drawn
+from treadle.data.store import Samples, Store, digest_of_file
+from treadle.data.workers import Workers
 from treadle.errors import InputError
-from treadle.recipe.settings import DataFile, DataSettings
+from treadle.recipe.data import SPLIT, DataFile, DataSettings
 
-AnyLayout = Layout | PromptLayout | JudgedLayout
-
-DETECTION_ROWS = 100
-BATCH_ROWS = 512
-EXAMPLES = 3
-
-UNREADABLE, MALFORMED, REFUSED, UNKNOWN_ID = "unreadable", "malformed", "refused by the template", "unknown token id"
-MASKED = "mask token in the text"
-BAD = (UNREADABLE, MALFORMED, REFUSED, UNKNOWN_ID, MASKED)  # these stop the run unless data.bad_rows is drop
-
-UNTEMPLATED = "prompt without the chat template"
-RAW_PROMPT = "asked without the chat template"
-TOOLS_UNSHOWN = "tools that the template does not show"
-SPECIAL_TEXT = "special token in a message's text"
-BEYOND_CONTEXT = "longer than the model's context"
-WARNINGS = {
-    RAW_PROMPT: "string prompts are continued as raw text, though this is a chat model; to ask each as the user's "
-    "turn, set data.columns: {user: prompt}",
-    UNTEMPLATED: "string prompts are trained as raw text, though this is a chat model; to make each row a chat, set "
-    "data.columns: {user: prompt, assistant: completion}",
-    TOOLS_UNSHOWN: "the chat template does not print the rows' tools, so the model will not see their definitions",
-    SPECIAL_TEXT: "some messages spell out a special token, which becomes that token and not plain text",
-    BEYOND_CONTEXT: "data.max_length lets samples be longer than the model was made for",
-}
+SMALL = 256 << 10  # bytes. Such a file of text is tokenised faster than it is worth keeping
+# The keys of `data` that a row's outcome depends on, beyond those that made the encoder.
+DECIDING = {"columns", "supervise", "system", "system_role", "overlong", "bad_rows"}
 
 
 @dataclass(frozen=True)
 class Prepared:
     key: str
-    samples: list[Sample]
-    origins: list[str]  # the file and row of each sample
-    read: int
-    kept: int
-    dropped: dict[str, int]  # rows, by reason
-    notes: dict[str, int]  # kept rows to which something happened
-    digests: dict[str, str]
-    formats: dict[str, str]
-    examples: dict[str, list[str]]  # the first dropped rows, by reason
-    warnings: list[str]
-    prompts: list[Prompt]  # one for each sample, if they were asked for
+    samples: Samples
+    account: Account
     sets: dict[str, slice]  # the samples of each path in the recipe, by a short name
+    readings: dict[str, Reading]  # by file
+    digests: dict[str, str]
+    warnings: list[str]
+    prompts: list[Prompt] = field(default_factory=list)  # one for each sample, if they were asked for
+
+    @property
+    def tokens(self) -> str:
+        """Their digest."""
+        each = [store.facts["digest"] for store, _, _ in self.samples.stores]
+        return each[0] if len(each) == 1 else hashlib.sha256("".join(each).encode()).hexdigest()
+
+    @property
+    def sizes(self) -> list[int]:
+        return [span.stop - span.start for span in self.sets.values()]
+
+    @property
+    def kinds(self) -> set[str]:
+        """Of its media."""
+        return {kind for store, _, _ in self.samples.stores for kind in store.facts["kinds"]}
 
     def summary(self) -> list[str]:
-        tokens, trained = sum(map(len, self.samples)), sum(sample.trained for sample in self.samples)
+        account, tokens, trained = self.account, self.samples.lengths.sum(), self.samples.trained
         held = (
             f"prompts, {tokens:,} tokens"
             if self.samples and not trained
             else f"samples, {tokens:,} tokens, {trained:,} supervised"
         )
+        files = [f"  {path}: {reading}" for path, reading in self.readings.items()]
         lines = [
-            f"{self.key}: {self.read:,} rows read, {self.kept:,} kept, {self.read - self.kept:,} dropped; "
+            f"{self.key}: {account.read:,} rows read, {account.kept:,} kept, {account.read - account.kept:,} dropped; "
             f"{len(self.samples):,} {held}",
-            *(f"  {path}: {layout}" for path, layout in self.formats.items()),
+            *(files if len(files) <= 10 else [*files[:8], f"  and {len(files) - 8:,} more files"]),
         ]
-        for reason, count in self.dropped.items():
-            lines += [f"  dropped, {reason}: {count:,}", *(f"    {example}" for example in self.examples[reason])]
-        lines += [f"  kept, {note}: {count:,}" for note, count in self.notes.items()]
+        for name, span in self.sets.items() if len(self.sets) > 1 else ():
+            lines.append(f"  {name}: {span.stop - span.start:,} samples, {self.samples.lengths[span].sum():,} tokens")
+        for reason, count in account.dropped.items():
+            lines += [f"  dropped, {reason}: {count:,}", *(f"    {example}" for example in account.examples[reason])]
+        lines += [f"  kept, {note}: {count:,}" for note, count in account.notes.items()]
         return [printable(line) for line in lines + [f"  warning: {warning}" for warning in self.warnings]]
 
+    def changed(self, change: Callable[[Sample], Sample]) -> "Prepared":
+        return replace(self, samples=replace(self.samples, change=change))
 
-@dataclass(slots=True)
-class _Work:
-    """One row on its way. It ends with samples, or with a reason to drop it."""
+    def split(self, share: float, seed: int) -> tuple["Prepared", "Prepared"]:
+        """The rest, and a share or a number of held-out rows. All the samples of a row go together."""
+        rows, places = np.unique(self.samples.rows, return_inverse=True)
+        if (count := int(share) if share >= 1 else max(1, round(share * len(rows)))) >= len(rows):
+            raise InputError(f"data.held_out: it takes {count:,} rows of {len(rows):,}, and leaves none to train on")
+        held = np.isin(places, drawn([seed, 0, 0, 1], len(rows))[:count])
+        rest = replace(self.account, notes={**self.account.notes, "held out": count})
+        apart = replace(self._only(held), key="data.held_out", account=Account(count), warnings=[])
+        return replace(self._only(~held), account=rest), apart
 
-    where: str
-    row: Row = field(default_factory=dict)
-    record: Record | Prompt | Judged | None = None
-    passages: list[Passage] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
-    notes: dict[str, bool] = field(default_factory=dict)
-    reason: str = ""
-    detail: str = ""
+    def _only(self, kept: NDArray[np.bool_]) -> "Prepared":
+        before = np.append(0, np.cumsum(kept)).tolist()
+        sets = {name: slice(before[span.start], before[span.stop]) for name, span in self.sets.items()}
+        return replace(self, samples=replace(self.samples, picks=self.samples.picks[kept]), sets=sets)
 
-    @property
-    def first(self) -> Record | Prompt | None:
-        return self.record.answers[0] if isinstance(self.record, Judged) else self.record
+    def with_prompts(self) -> "Prepared":
+        """Rewards get a row's other columns too, which may hold anything. So the rows are read once more."""
+        places: dict[str, dict[int, list[int]]] = {path: {} for path in self.readings}
+        for index in range(len(self.samples)):
+            path, number = self.samples.origin(index)
+            places[path].setdefault(number, []).append(index)
+        prompts = {}
+        for path, rows in places.items():
+            for number, row in self.readings[path].rows() if rows else ():
+                for index in rows.pop(number, ()):
+                    prompts[index] = prompt_of(self.readings[path], row, self.samples[index])
+                if not rows:
+                    break
+        return replace(self, prompts=[prompts[index] for index in range(len(self.samples))])
 
 
 def prepare(
     files: tuple[DataFile, ...],
     data: DataSettings,
-    encoder: Encoder,
+    workers: Workers,
     key: str,
     asking: Asking = Asking(),  # noqa: B008
+    seed: int = 0,
+    glance: int | None = None,
 ) -> Prepared:
-    """A prompt's sample has no targets. A pair gives two samples, the chosen one first."""
-    sets: dict[str, slice] = {}
-    samples: list[Sample] = []
-    prompts: list[Prompt] = []
-    origins: list[str] = []
-    examples: dict[str, list[str]] = {}
-    digests, formats, read, dropped, notes = {}, {}, 0, Counter[str](), Counter[str]()
-    for file, path in [(entry, found) for entry in files for found in find_files(entry.path, key)]:
-        name, short = str(path), _short(file, files)
-        start = sets[short].start if short in sets else len(samples)
-        try:
-            raw = path.read_bytes()
-        except OSError as error:
-            raise InputError(f"{key}: {name}: {error.strerror}") from None
-        digests[name] = hashlib.sha256(raw).hexdigest()
-        layout, rows = _detected(read_rows(raw, name), file, data, name, asking)
-        formats[name] = str(layout or "no readable rows")
-        while batch := [_render(f"{name}, row {n}", row, layout, encoder) for n, row in islice(rows, BATCH_ROWS)]:
-            for work in _tokenised(batch, data, encoder, asking):
-                read += 1
-                if not work.reason:
-                    samples += work.samples
-                    if isinstance(work.record, Prompt):
-                        prompts.append(work.record)
-                    elif asking.keep:
-                        prompts += [Prompt.before(work.first, work.row)] * len(work.samples)
-                    origins += [work.where] * len(work.samples)
-                    notes.update(note for note, applies in work.notes.items() if applies)
-                    continue
-                if work.reason in BAD and data.bad_rows == "error":
-                    raise InputError(f"{work.where}: {work.detail} (data.bad_rows: drop skips such rows)")
-                dropped[work.reason] += 1
-                if dropped[work.reason] <= EXAMPLES:
-                    examples.setdefault(work.reason, []).append(f"{work.where}: {work.detail}")
-        sets[short] = slice(start, len(samples))
+    """A prompt's sample has no targets. A pair gives two samples, the chosen one first.
 
-    warnings = [WARNINGS[note] for note in notes if note in WARNINGS]
+    The workers' state is the encoder. A `glance` takes only that many rows of each path, as they are, for a stream.
+    """
+    encoder: Encoder = workers.state
+    stores, picks, account = list[tuple[Store, str, int]](), [np.empty(0, np.int64)], Account()
+    sets, readings, digests = {}, {}, {}
+    for source, name in enumerate(names_of(files)):
+        before = sum(map(len, picks))
+        for found in find(files[source], key, download=not glance):
+            first, (skip, limit) = sum(len(store) for store, _, _ in stores), _range(found)
+            limit = glance or limit
+            for path in found.paths:
+                digests[path] = _outline(path) if glance else digest_of_file(path, encoder.processor.shelf.cache)
+                if limit == 0:
+                    continue
+                if skip and skip >= (count := _count(path)):
+                    skip -= count
+                    continue
+                readings[path] = reading = Reading.detect(path, found.file, data, asking)
+                store = _store(reading, skip, limit, workers, None if glance else digests[path])
+                stores.append((store, path, source))
+                account.add(store.account, path)
+                skip, limit = 0, limit and limit - store.account.read
+            own = np.arange(first, sum(len(store) for store, _, _ in stores))
+            picks.append(_drawn(Samples(stores, own), found.file.draw, seed) if found.file.draw and len(own) else own)
+        sets[name] = slice(before, sum(map(len, picks)))
+    warnings = [WARNINGS[note] for note in account.notes if note in WARNINGS]
     for variable in data.template_args:
         if not re.search(rf"\b{re.escape(variable)}\b", str(encoder.tokenizer.chat_template)):
             warnings.append(f"the chat template never reads data.template_args.{variable}")
-    kept = read - dropped.total()
-    prepared = Prepared(
-        key,
-        samples,
-        origins,
-        read,
-        kept,
-        dict(dropped),
-        dict(notes),
-        digests,
-        formats,
-        examples,
-        warnings,
-        prompts,
-        sets,
-    )
-    if not samples:
-        raise InputError("\n".join([f"{key}: no sample remains of {read:,} rows", *prepared.summary()[1:]]))
+    samples = Samples(stores or [(Store.small([]), "", 0)], np.concatenate(picks))
+    prepared = Prepared(key, samples, account, sets, readings, digests, warnings)
+    empty = [
+        file.path for file, span in zip(files, sets.values(), strict=True) if file.weight and span.start == span.stop
+    ]
+    if empty or not samples:
+        what = f"of {empty[0]}, which has a weight" if empty else f"of {account.read:,} rows"
+        raise InputError("\n".join([f"{key}: no sample remains {what}", *prepared.summary()[1:]]))
     return prepared
 
 
-def _short(file: DataFile, files: tuple[DataFile, ...]) -> str:
-    stem, place = Path(file.path).stem, next(place for place, other in enumerate(files, 1) if other is file)
-    return stem if [Path(other.path).stem for other in files].count(stem) == 1 else f"{stem}-{place}"
+def names_of(files: tuple[DataFile, ...]) -> list[str]:
+    names = [file.name or file.subset or Path(file.path.removesuffix(".gz")).stem for file in files]
+    return [name if names.count(name) == 1 else f"{name}-{place}" for place, name in enumerate(names, 1)]
 
 
-def _detected(
-    rows: Iterator[tuple[int, Row | BadRow]], file: DataFile, data: DataSettings, name: str, asking: Asking
-) -> tuple[AnyLayout | None, Iterator[tuple[int, Row | BadRow]]]:
-    """The file's layout, and all its rows again."""
-    seen, readable = [], {}
-    for number, row in rows:
-        seen.append((number, row))
-        if isinstance(row, dict):
-            readable[number] = row
-        if len(readable) == DETECTION_ROWS or (data.bad_rows == "error" and not readable):
-            break
-    where = f"{name}, row {min(readable, default=1)}"
-    if not readable:
-        return None, iter(seen)
-    given = list(readable.values()), file.columns or data.columns, where
-    if asking.rows in ("pairs", "labelled"):
-        return JudgedLayout.detect(*given, asking.rows == "pairs"), chain(seen, rows)
-    return PromptLayout.detect(*given, asking) if asking.rows == "prompts" else detect(*given), chain(seen, rows)
+def _count(path: str) -> int:
+    return sum(1 for _ in Reader(path))
 
 
-def _render(where: str, row: Row | BadRow, layout: AnyLayout | None, encoder: Encoder) -> _Work:
-    """A row as text with spans."""
-    work, stage = _Work(where), UNREADABLE
+def _range(found: Found) -> tuple[int, int | None]:
+    """How many rows are passed over, and how many are read."""
+    match, rows = SPLIT.fullmatch(found.file.split or "train"), found.file.rows
+    assert match
+    bounds = match.groups()[1:]
+    total = sum(map(_count, found.paths)) if any(bound and not bound.isdigit() for bound in bounds) else 2**62
+    numbers: Any = (b and (round(int(b[:-1]) * total / 100) if "%" in b else int(b)) for b in bounds)
+    kept = range(total)[slice(*numbers)][:rows]
+    return kept.start, len(kept) if len(kept) < 2**61 else None
+
+
+def _drawn(samples: Samples, count: int, seed: int) -> NDArray[np.int64]:
+    """The samples of `count` rows. A row that is drawn twice has all its samples twice, in their order."""
+    rows = np.split(samples.picks, np.flatnonzero(np.diff(samples.rows)) + 1)
+    again = np.random.PCG64([seed, 0, 0, 2]).random_raw(max(0, count - len(rows))) % len(rows)
+    return np.concatenate([rows[row] for row in [*sorted(drawn([seed, 0, 0, 3], len(rows))[:count]), *again.tolist()]])
+
+
+def _outline(path: str) -> str:
+    """A digest of a file that is too large to read for one: its size and its start."""
     try:
-        if isinstance(row, BadRow) or layout is None:
-            raise BadRow(row)
-        stage = MALFORMED
-        work.row, work.record = row, layout.read(row)
-        stage = REFUSED
-        for record in (records := work.record.answers if isinstance(work.record, Judged) else [work.record]):
-            _add(work, record, encoder)
-        if isinstance(work.record, Judged) and len(work.passages) != len(records):
-            raise BadRow("an answer has no supervised turn, or the chat template cannot show all its turns at once")
-        stage = MALFORMED
-        for passage in work.passages:
-            check_text(passage.text)
-    except BadRow as problem:
-        return _Work(where, reason=stage, detail=str(problem))
-    return work
+        with open_bytes(path) as file:
+            return hashlib.sha256(file.read(1 << 16) + str(file.seek(0, 2)).encode()).hexdigest()
+    except OSError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
-def _add(work: _Work, record: Record | Prompt, encoder: Encoder) -> None:
-    notes, chat_model = {}, not isinstance(encoder.template, str)
-    match record:
-        case Conversation(messages, tools):
-            if isinstance(encoder.template, str):
-                raise InputError(f"{work.where}: this is a conversation, but {encoder.template}")
-            passages = find_passages(record if encoder.mask is None else _last_answer(record), encoder.template)
-            shown = "".join(passage.text for passage in passages[:1])
-            work.passages += passages
-            notes = {
-                "extra sequence": len(passages) > 1,
-                "empty answer": any(m.weight and not (m.content.strip() or m.calls) for m in messages),
-                TOOLS_UNSHOWN: any(_unshown(tool["function"], shown) for tool in tools),
-                SPECIAL_TEXT: any(encoder.special.search(message.content) for message in messages),
-            }
-        case Completion(prompt, completion):
-            work.passages.append(Passage(prompt + completion, (Span(len(prompt), len(prompt + completion)),)))
-            notes = {
-                "empty answer": not completion.strip(),
-                RAW_PROMPT if isinstance(work.record, Judged) else UNTEMPLATED: chat_model
-                and not encoder.special.search(prompt),
-            }
-        case Document(text) if text.strip():
-            work.passages.append(Passage(text, (Span(0, len(text)),)))
-        case Prompt(asked):
-            ids = encoder.prompt_ids(asked)
-            work.samples = [Sample.from_labels(ids, [0] * len(ids))] if ids else []
-            if isinstance(asked, str):
-                notes = {RAW_PROMPT: chat_model and not encoder.special.search(asked)}
-            elif asked.tools:
-                notes = {TOOLS_UNSHOWN: _unshown(asked.tools[0]["function"], encoder.tokenizer.decode(ids))}
-        case Tokens(samples):
-            work.samples, notes = list(samples), {"unpacked": len(samples) > 1}
-    work.notes |= {note: True for note, applies in notes.items() if applies}
+def _store(reading: Reading, skip: int, limit: int | None, workers: Workers, digest: str | None) -> Store:
+    def converted() -> Iterator[Outcome]:
+        return outcomes(reading, islice(reading.rows(), skip, None if limit is None else skip + limit), workers)
+
+    if not digest or (os.path.getsize(reading.path) < SMALL and not reading.has_media):  # noqa: PTH202
+        return Store.small(converted())
+    file = reading.file.model_dump(mode="json", include={"columns", "keys", "prompt_format", "supervise"})
+    settings = file, reading.data.model_dump(mode="json", include=DECIDING), vars(reading.asking), skip, limit
+    given = [_code(), digest, Path(reading.path).suffixes, workers.state.fingerprint, settings]
+    key, shelf = hashlib.sha256(json.dumps(given).encode()).hexdigest()[:32], workers.state.processor.shelf
+    bases = [str(shelf.settings.dir), str(Path(reading.path).parent)]
+    return Store.cached(shelf.cache / "tokens" / key, converted, bases)
 
 
-def _last_answer(conversation: Conversation) -> Conversation:
-    """Diffusion has one prompt and one response."""
-    last = max((index for index, message in enumerate(conversation.messages) if message.weight), default=0)
-    *earlier, answer = conversation.messages[: last + 1]
-    return replace(conversation, messages=(*(replace(message, weight=0) for message in earlier), answer))
-
-
-def _unshown(function: Row, text: str) -> bool:
-    # The name alone proves nothing, since a call prints it too.
-    words = [function["name"], *filter(str.isalnum, str(function.get("description") or "").split())]
-    return not all(word in text for word in words if word.isascii())
-
-
-def _tokenised(batch: list[_Work], data: DataSettings, encoder: Encoder, asking: Asking) -> Iterator[_Work]:
-    encodings = encoder.encode([passage for work in batch for passage in work.passages])
-    for work in batch:
-        for encoded in islice(encodings, len(work.passages)):
-            whole = encoded if isinstance(work.first, Conversation) else encoder.enclose(encoded)
-            if encoded.merged:
-                work.notes["token merged across the boundary"] = True
-            cuts = _cuts(whole, encoder.max_length) if isinstance(work.record, Document) else [0, len(whole.ids)]
-            work.notes["split"] = len(cuts) > 2
-            work.samples += [Sample.from_labels(whole.ids[a:b], whole.weights[a:b]) for a, b in pairwise(cuts)]
-        if not work.reason:
-            work.reason, work.detail = (
-                _fit_prompt(work, encoder, asking) if asking.rows == "prompts" else _fit(work, data, encoder)
-            )
-        yield work
-
-
-def _cuts(document: Encoded, limit: int) -> list[int]:
-    cuts = [*range(0, len(document.ids), limit), len(document.ids)]
-    if len(cuts) > 2 and cuts[-1] - cuts[-2] == 1:
-        cuts[-2] -= 1  # alone in a piece, the EOS would not be predicted
-    return cuts
-
-
-def _fit(work: _Work, data: DataSettings, encoder: Encoder) -> tuple[str, str]:
-    """Fit a row's samples to the model and the length limit. Returns the reason and detail if the row must go."""
-    limit = encoder.max_length
-    if not (samples := [sample for sample in work.samples if sample.trained]):
-        return "no supervised token", "nothing in it is supervised"
-    if (top := max(max(sample.tokens.max(), sample.targets.max()) for sample in samples)) >= encoder.vocabulary:
-        return UNKNOWN_ID, f"the token id {top} is outside the model's vocabulary of {encoder.vocabulary:,}"
-    if encoder.mask is not None and any(encoder.mask in sample.tokens for sample in samples):
-        return MASKED, f"it holds {encoder.tokenizer.decode([encoder.mask])}, which is objective.mask_token"
-    if (longest := max(map(len, samples))) > limit:
-        detail = f"{longest:,} tokens, and data.max_length is {limit:,}"
-        if data.overlong == "drop":
-            return "too long", detail
-        cut = [_truncated(sample, limit) for sample in samples]
-        if not (samples := [sample for sample in cut if sample.trained]):
-            return "no supervised token after truncation", detail
-        work.notes["truncated"] = True
-    if encoder.positions and (longest := max(map(len, samples))) > encoder.positions:
-        if encoder.position_table:
-            raise InputError(
-                f"{work.where}: {longest:,} tokens, but the model has only {encoder.positions:,} positions; "
-                f"set data.max_length to {encoder.positions} or less"
-            )
-        work.notes[BEYOND_CONTEXT] = True
-    if isinstance(work.record, Judged) and len(samples) < len(work.record.answers):
-        return "no supervised token after truncation", "nothing is left of one of its answers"
-    work.samples = work.record.marked(samples) if isinstance(work.record, Judged) else samples
-    return "", ""
-
-
-def _fit_prompt(work: _Work, encoder: Encoder, asking: Asking) -> tuple[str, str]:
-    """A prompt is never cut."""
-    if not work.samples:
-        return "empty prompt", "it has no tokens"
-    tokens, limit = work.samples[0].tokens, min(encoder.max_length, encoder.positions or encoder.max_length)
-    if tokens.max() >= encoder.vocabulary:
-        return UNKNOWN_ID, f"the token id {tokens.max()} is outside the model's vocabulary of {encoder.vocabulary:,}"
-    if len(tokens) + asking.room > limit:
-        lengths = f"{len(tokens):,} tokens and objective.max_completion_length of {asking.room:,}"
-        return "too long", f"{lengths}, but data.max_length and the model allow {limit:,}"
-    return "", ""
-
-
-def _truncated(sample: Sample, limit: int) -> Sample:
-    return Sample.from_labels(
-        sample.tokens[:limit].copy(), [0, *sample.weights[:-1][: limit - 1]], sample.labels[:limit]
-    )
+@functools.cache
+def _code() -> str:
+    """Of the code that makes samples, so that no upgrade finds an earlier one's."""
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(b"".join(sources) + transformers.__version__.encode()).hexdigest()

@@ -2,12 +2,37 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 IGNORE = -100
+GOOD = "good"  # a labelled sample's value
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """An image, a video or a sound. It is decoded only when a pack needs it."""
+
+    kind: str
+    files: tuple[str, ...]  # several: a video's frames
+    digest: str  # of their bytes
+    length: int  # tokens
+    start: int = 0  # among a sample's, or a pack's
+
+    @classmethod
+    def of(cls, kind: str, files: list[str], *rest: Any) -> Self:
+        """From its fields as JSON has them."""
+        return cls(kind, tuple(files), *rest)
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.kind, self.digest
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -22,6 +47,8 @@ class Sample:
     values: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
     positions: NDArray[np.int64] | None = None  # [length], if they are not 0, 1, 2, ...
     blocks: NDArray[np.int64] | None = None  # [length], if attention goes by blocks: see `Layout`
+    media: tuple[Media, ...] = ()
+    source: int = 0  # which of the recipe's paths it is from
 
     @classmethod
     def from_labels(cls, tokens: ArrayLike, weights: ArrayLike, labels: ArrayLike | None = None) -> Self:
@@ -36,6 +63,11 @@ class Sample:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def start(self, length: int) -> bytes:
+        """All that the model sees in its first tokens."""
+        seen = "".join(f"{media.start}{media.digest}" for media in self.media if media.start < length)
+        return self.tokens[:length].tobytes() + seen.encode()
 
     @property
     def trained(self) -> int:

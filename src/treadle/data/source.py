@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from treadle.data.sample import Sample
 from treadle.recipe.settings import Recipe
 
+LOOKAHEAD = 256  # rows among which a token budget's last gap is filled
 Position = dict[str, Any]  # JSON
 Vary = Callable[[Sample, int, int], list[Sample]]  # what a row becomes, given the epoch and the row's number
 
@@ -33,6 +35,14 @@ class Step:
     def trained_tokens(self) -> int:
         return sum(sample.trained for sample in self.samples)
 
+    def counts(self, sources: Sequence[str]) -> dict[str, int]:
+        own = {name: [len(s) for s in self.samples if s.source == index] for index, name in enumerate(sources)}
+        return {
+            f"data/{name}/{what}": count(own[name])
+            for name in own
+            for what, count in (("samples", len), ("tokens", sum))
+        }
+
 
 class Source(Protocol):
     @property
@@ -47,11 +57,36 @@ class Source(Protocol):
         """The steps that follow a saved position, without end."""
 
 
-def order_of(recipe: Recipe, count: int, epoch: int) -> list[int]:
-    if not recipe.data.shuffle:
-        return list(range(count))
-    # numpy promises a stable stream for its bit generators, but not for its shuffles.
-    return np.argsort(np.random.PCG64([recipe.train.seed, epoch]).random_raw(count), kind="stable").tolist()
+def unvaried(sample: Sample, epoch: int | None, index: int) -> list[Sample]:
+    return [sample]
+
+
+def drawn(key: Sequence[int], count: int) -> NDArray[np.int64]:
+    """A permutation. numpy promises a stable stream for its bit generators, but not for its shuffles."""
+    return np.argsort(np.random.PCG64(key).random_raw(count), kind="stable")
+
+
+def order_of(recipe: Recipe, sizes: Sequence[int], epoch: int) -> NDArray[np.int64]:
+    """An epoch's rows. `sizes` has the number in each of the recipe's paths.
+
+    With weights an epoch is as long, but each path goes through its rows at its own pace, evenly spread.
+    """
+    seed, total, weights = recipe.train.seed, sum(sizes), [file.weight or 0 for file in recipe.data.train]
+    if len(sizes) == 1 or not any(weights):
+        return drawn([seed, epoch], total) if recipe.data.shuffle else np.arange(total)
+    rows, times, edges = [], [], np.round(np.cumsum([0, *weights]) / sum(weights) * total).astype(int)
+    for source, (size, count) in enumerate(zip(sizes, np.diff(edges).tolist(), strict=True)):
+        passes = range(epoch * count // size, (epoch + 1) * count // size + 1)
+        own = [drawn([seed, n, source, 0, 1], size) if recipe.data.shuffle else np.arange(size) for n in passes]
+        rows.append(sum(sizes[:source]) + np.concatenate(own)[epoch * count % size :][:count])
+        times.append((np.arange(count) + 0.5) / max(1, count))
+    return np.concatenate(rows)[np.argsort(np.concatenate(times), kind="stable")]
+
+
+def best_fit(sizes: ArrayLike, room: int) -> int | None:
+    """The first of the largest that fit."""
+    fitting = np.where(np.less_equal(sizes, room), sizes, 0)
+    return int(fitting.argmax()) if fitting.any() else None
 
 
 class DataSource:
@@ -59,43 +94,65 @@ class DataSource:
 
     independent = True
 
-    def __init__(self, samples: Sequence[Sample], recipe: Recipe, vary: Vary | None = None) -> None:
-        self.recipe, width = recipe, recipe.objective.samples_in_row
-        self.rows = [samples[start : start + width] for start in range(0, len(samples), width)]
-        self.vary: Vary = vary or (lambda sample, epoch, index: [sample])
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        lengths: ArrayLike,
+        recipe: Recipe,
+        sizes: Sequence[int] = (),
+        vary: Vary | None = None,
+    ) -> None:
+        """`sizes` has the number of samples in each of the recipe's paths."""
+        self.samples, self.recipe, self.vary, self.width = (
+            samples,
+            recipe,
+            vary or unvaried,
+            recipe.objective.samples_in_row,
+        )
+        self.sizes = [size // self.width for size in sizes or [len(samples)]]
+        self.lengths = np.reshape(lengths, (-1, self.width)).sum(1)
         self.total = recipe.train.steps or self._steps_in(recipe.train.epochs or 1)
 
     def steps(self, position: Position | None) -> Iterator[Step]:
         first, done = (position["epoch"], position["sample"]) if position else (0, 0)
-        for epoch in itertools.count(first):
-            order = self._order(epoch)
-            for end in self._ends(order):
+        for epoch, order, ends in self._epochs(first):
+            for end in ends:
                 if end > done:
-                    samples = [
-                        sample for i in order[done:end] for one in self.rows[i] for sample in self.vary(one, epoch, i)
-                    ]
+                    rows = (
+                        (row, row * self.width + part) for row in order[done:end].tolist() for part in range(self.width)
+                    )
+                    samples = [sample for row, at in rows for sample in self.vary(self.samples[at], epoch, row)]
                     yield Step(samples, {"epoch": epoch, "sample": end})
                     done = end
             done = 0
 
-    def all_samples(self) -> list[Sequence[Sample]]:
-        """Those of each step of the run."""
-        return [step.samples for step in itertools.islice(self.steps(None), self.total)]
+    def _epochs(self, first: int) -> Iterator[tuple[int, NDArray[np.int64], Sequence[int]]]:
+        """Each with its order, and where its steps end in that."""
+        done, batch = 0, self.recipe.batch
+        for epoch in itertools.count():
+            if epoch >= first or done < batch.warmup:
+                order = order_of(self.recipe, self.sizes, epoch)
+                size = batch.rows or 1
+                ends = self._filled(order, done) if batch.tokens else [*range(size, len(order), size), len(order)]
+                done += len(ends)
+                if epoch >= first:
+                    yield epoch, order, ends
 
-    def _order(self, epoch: int) -> list[int]:
-        return order_of(self.recipe, len(self.rows), epoch)
-
-    def _ends(self, order: list[int]) -> list[int]:
-        batch, ends, held = self.recipe.batch, [], 0
-        for place, index in enumerate(order):
-            size = sum(map(len, self.rows[index])) if batch.tokens else 1
-            if held and held + size > (batch.tokens or batch.rows or 1):
-                ends.append(place)
-                held = 0
-            held += size
-        return [*ends, len(order)]
+    def _filled(self, order: NDArray[np.int64], done: int) -> list[int]:
+        """In a shuffled order, rows from a little further on move up to fill the gap at a step's end."""
+        lengths, ends, end = self.lengths[order], list[int](), 0
+        while end < len(order):
+            room = self.recipe.batch.budget(done + len(ends))
+            held = np.cumsum(lengths[end : end + max(1, room // 2)])
+            count = max(1, int(np.searchsorted(held, room, "right")))
+            end, room = end + count, room - held[count - 1]
+            while self.recipe.data.shuffle and (later := best_fit(lengths[end : end + LOOKAHEAD], room)) is not None:
+                for values in (order, lengths):
+                    values[[end, end + later]] = values[[end + later, end]]
+                end, room = end + 1, room - lengths[end]
+            ends.append(end)
+        return ends
 
     def _steps_in(self, epochs: float) -> int:
-        shares = [min(1, epochs - epoch) for epoch in range(math.ceil(epochs))]
-        counts = [round(share * len(self._ends(self._order(epoch))), 6) for epoch, share in enumerate(shares)]
-        return max(1, sum(map(math.ceil, counts)))
+        whole = itertools.islice(self._epochs(0), math.ceil(epochs))
+        return max(1, sum(math.ceil(round(min(1, epochs - epoch) * len(ends), 6)) for epoch, _, ends in whole))

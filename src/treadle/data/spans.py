@@ -8,9 +8,11 @@ between markers: it starts where the generation prompt ends, and ends with a sto
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from treadle.data.conversation import Conversation, Message
+from treadle.data.parts import SPOT, Given
 from treadle.data.rows import BadRow
 from treadle.data.template import Template, any_of
 
@@ -28,12 +30,13 @@ class Passage:
 
     text: str
     spans: tuple[Span, ...]
+    media: tuple[Given, ...] = ()
 
 
 def find_passages(conversation: Conversation, template: Template) -> list[Passage]:
     """The whole conversation, then shorter ones for turns that the template shows in full only in last place."""
     passages = []
-    turns = [index for index, message in enumerate(conversation.messages) if message.weight]
+    turns = [index for index, message in enumerate(conversation.messages) if message.supervised]
     while turns:
         passage, turns = _passage(conversation, turns, template)
         if passage.spans:
@@ -60,7 +63,7 @@ def _passage(conversation: Conversation, turns: list[int], template: Template) -
     for index, message in enumerate(messages):
         if message.role != "assistant":
             if index in turns and message.content.strip():
-                spans.append(Span(places[index, "a"], places[index, "z"], message.weight))
+                spans += _weighted(text, places[index, "a"], places[index, "z"], message)
             continue
         last = index == len(messages) - 1
         low = places.get((index - 1, "z"), 0)
@@ -91,20 +94,35 @@ def _passage(conversation: Conversation, turns: list[int], template: Template) -
                     f"the chat template writes no stop token after message {index + 1}, so the model would not "
                     "learn to stop; if it has one of its own, name it in data.stop_tokens"
                 )
-            spans.append(Span(start, end, message.weight))
-    return Passage(text, tuple(spans)), postponed
+            spans += _weighted(text, start, end, message)
+    return Passage(text, tuple(spans), conversation.media), postponed
+
+
+def _weighted(text: str, start: int, end: int, message: Message) -> list[Span]:
+    """A message's span, cut where parts of it have their own weights."""
+    if not message.stretches:
+        return [Span(start, end, message.weight)]
+    core = message.content.strip()
+    if (found := text.rfind(core, start, end)) < 0:
+        raise BadRow("parts of a message have weights, but the chat template does not show its text in one piece")
+    weights, shift = [message.weight] * (end - start), found - start - message.content.index(core)
+    for low, high, weight in message.stretches:
+        low, high = max(low + shift, found - start), min(high + shift, found - start + len(core))
+        weights[low:high] = [weight] * (high - low)
+    edges = [0, *(at for at in range(1, len(weights)) if weights[at] != weights[at - 1]), len(weights)]
+    return [Span(start + low, start + high, weights[low]) for low, high in pairwise(edges) if weights[low]]
 
 
 def _mark(messages: tuple[Message, ...], index: int, stem: str) -> Message:
-    """Markers go inside the outer whitespace, which many templates trim."""
+    """Markers go inside the outer whitespace, which templates trim, and after leading media, which some look for."""
     message = messages[index]
     following = messages[index + 1].role if index + 1 < len(messages) else None
     if message.role == "assistant" and following != "assistant":
         return message
-    core = message.content.strip()
+    core = (message.content.lstrip(SPOT) if message.media else message.content).strip()
     if not core and message.role in ("system", "developer") and following != "assistant":
         return message  # it borders no gap, and templates often test whether it is empty
-    before, _, after = message.content.partition(core) if core else (message.content, "", "")
+    before, _, after = message.content.rpartition(core) if core else (message.content, "", "")
     return replace(message, content=f"{before}{stem}{index}a{core}{stem}{index}z{after}")
 
 

@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any, Self
 
 from treadle.data.conversation import REASONING_KEYS, Call, Conversation, Message
+from treadle.data.parts import SPOT, Given
 from treadle.data.rows import BadRow, printable
 from treadle.errors import first_line
 
@@ -92,9 +93,13 @@ class Template:
             )
         except Exception as error:  # a template is a program, and may fail in any way
             reason = printable(first_line(error)[:300])
-            advice = "; join the system message to the first user turn" if "system role" in reason.lower() else ""
+            advice = "; set data.system_role: fold" if "system role" in reason.lower() else ""
             raise BadRow(f"the chat template says: {reason}{advice}") from None
         return text
+
+    def shows(self, kind: str) -> str:
+        """A message of one image, video or sound, as text."""
+        return self.render(Conversation((Message("user", f"Probe{SPOT}Probe", media=(Given(kind, None),)),)))
 
     def _spell(self, message: Message) -> dict[str, Any]:
         """A message in the form that this template reads."""
@@ -106,6 +111,14 @@ class Template:
         elif message.reasoning:
             content = f"<think>\n{message.reasoning}\n</think>\n\n{content}"
         spelt["content"] = [{"type": "text", "text": content}] if self.parts else content
+        if message.media:
+            texts = [{"type": "text", "text": text} for text in content.split(SPOT)]
+            after = (
+                part
+                for given, text in zip(message.media, texts[1:], strict=True)
+                for part in ({"type": given.kind}, text)
+            )
+            spelt["content"] = [part for part in (texts[0], *after) if part.get("text") != ""]
         if message.calls:
             spelt["tool_calls"] = [self._spell_call(call) for call in message.calls]
             if not content and self.no_content is None:

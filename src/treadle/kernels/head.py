@@ -41,6 +41,9 @@ class Head(Protocol):
     def logits(self, rows: slice) -> Tensor:
         """Of some of this rank's targets, in fp32."""
 
+    def noting(self, log_probs: Tensor) -> "Head":
+        """The same head, which also writes the targets' log-probabilities there as it comes by them."""
+
     def kept(self, like: "Head | None") -> "Head":
         """A copy without gradients that outlives the forward pass. It shares its weight with an earlier one."""
 
@@ -81,6 +84,10 @@ class ReferenceHead:
     def logits(self, rows: slice) -> Tensor:
         return self.whole[rows].float()
 
+    def noting(self, log_probs: Tensor) -> Head:
+        log_probs.copy_(-F.cross_entropy(self.whole.detach().float(), self.targets, reduction="none"))
+        return self
+
     def kept(self, like: Head | None) -> Head:
         return replace(self, whole=self.whole.detach())
 
@@ -97,6 +104,7 @@ class ChunkedHead:
     weight: Tensor  # [vocabulary, width]
     bias: Tensor | None
     squash: Squash
+    noted: Tensor | None = None
 
     def scores(self, temperature: float = 1.0) -> Scores:
         squash = Squash(self.squash.scale / temperature, self.squash.cap and self.squash.cap / temperature)
@@ -111,6 +119,8 @@ class ChunkedHead:
         found: dict[str, Tensor] = {}
 
         def weighted(rows: slice, logits: Tensor) -> Tensor:
+            if self.noted is not None:
+                self.noted[rows] = -F.cross_entropy(logits.detach(), self.targets[rows], reduction="none")
             terms = loss(logits, self.targets[rows], frozen.logits(rows) if frozen else None)
             sums = {name: (weights[rows] * term).sum() for name, term in terms.items()}
             found.update({name: value.detach() + found.get(name, 0) for name, value in sums.items()})
@@ -129,6 +139,9 @@ class ChunkedHead:
         return self.squash(
             F.linear(self.hidden[rows], weight, None if self.bias is None else self.bias.to(weight.dtype)).float()
         )
+
+    def noting(self, log_probs: Tensor) -> Head:
+        return replace(self, noted=log_probs)
 
     def kept(self, like: Head | None) -> Head:
         if isinstance(like, ChunkedHead):
@@ -154,7 +167,10 @@ class ChunkedHead:
         """[rows, vocabulary], and the slope of the cap if there is one. Not for autograd."""
         logits = self.logits(rows, weight)
         slope = self.slope(logits)
-        return torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None), slope
+        log_probs = torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None)
+        if self.noted is not None:
+            self.noted[rows] = log_probs.gather(1, self.targets[rows, None]).squeeze(1)
+        return log_probs, slope
 
 
 class _Gradients:

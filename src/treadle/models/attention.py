@@ -5,6 +5,7 @@ layout with that kind's window, so each layer keeps its own rule, also when it i
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,6 +17,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from treadle.kernels.attention import Attend, Rule
 from treadle.kernels.layout import Layout
+from treadle.models.recurrent import recurrent_of, run_apart
+from treadle.models.stock import Model, parent_of, towers_of
 
 PACKED = "treadle"
 
@@ -41,6 +44,24 @@ def attending(layout: Layout, attend: Attend) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def use_packed(model: Model) -> None:
+    """The towers keep their own attention."""
+    model.set_attn_implementation({"text_config": PACKED} if towers_of(model) else PACKED)
+    for module in recurrent_of(model):
+        if "forward" not in vars(module):
+            parent_of(model, module).register_forward_pre_hook(_lend_layout, with_kwargs=True)
+            vars(module)["forward"] = functools.partial(_recur, module)
+
+
+def _lend_layout(layer: nn.Module, args: tuple[Any, ...], given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A recurrent layer gets no mask from the model."""
+    return args, given | {"attention_mask": _current.get()}
+
+
+def _recur(module: nn.Module, hidden_states: Tensor, attention_mask: _Mask, **_: Any) -> Tensor:
+    return run_apart(module, hidden_states, attention_mask.layout)
 
 
 def _mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Mask:

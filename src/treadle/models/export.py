@@ -7,7 +7,7 @@ import operator
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -44,6 +44,7 @@ class Trained:
     source: SourceModel
     tensors: dict[str, list[Piece]]
     adapter: LoraSettings | None
+    _adapters: dict[str, dict[str, Tensor]] = field(default_factory=dict)
 
     def write_adapter(self, out: Path, base: ModelSettings, dtype: torch.dtype | None) -> None:
         assert self.adapter is not None
@@ -62,11 +63,14 @@ class Trained:
         config.inference_mode = True
         config.save_pretrained(out)
         kind = dtype or torch.float32
-        keys = {
-            lora.key_of(path): self.tensors[name] for path, name in {**{n: n for n in self.tensors}, **whole}.items()
-        }
-        shapes = {key: (extent(pieces), kind) for key, pieces in keys.items()}
-        write_file(out / "adapter_model.safetensors", shapes, lambda key: [_cast(key, read_whole(keys[key]), kind)], {})
+        spelt = lora.peft_names(self._skeleton, {**{name: name for name in self.tensors}, **whole})
+
+        def values(key: str) -> list[Tensor]:
+            return [_cast(key, lora.to_peft(spelt[key], read_whole(self.tensors[spelt[key]])), kind)]
+
+        blanks = {key: torch.empty(extent(self.tensors[name]), device="meta") for key, name in spelt.items()}
+        shapes = {key: (tuple(lora.to_peft(spelt[key], blank).shape), kind) for key, blank in blanks.items()}
+        write_file(out / "adapter_model.safetensors", shapes, values, {})
 
     def write_model(self, out: Path, dtype: torch.dtype | None, experts: str | None = None) -> None:
         """The source's files, names and ties, with adapters merged. Tensors that were not trained are copied.
@@ -107,13 +111,17 @@ class Trained:
             return _cast(entry.key, self._value(name, offset, size, original).view(shape), kind(entry))
 
         def produce(tensors: dict[str, list[Entry]], key: str) -> Iterator[Tensor]:
-            return (values(part, band) for part in tensors[key] for band in bands(part.shape))
+            found = ((part, values(part, band)) for part in tensors[key] for band in bands(part.shape))
+            return (band.mT if part.turned else band for part, band in found)
 
         files: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
         for entry in sorted([*homes, *self.source.spare], key=lambda entry: (entry.key, entry.start or 0)):
             files[entry.file.name][entry.key].append(entry)
         for name, tensors in files.items():
-            shapes = {key: (_joined_shape(parts), kind(parts[0])) for key, parts in tensors.items()}
+            shapes = {
+                key: (_joined_shape([part.as_stored() for part in parts]), kind(parts[0]))
+                for key, parts in tensors.items()
+            }
             write_file(out / name, shapes, functools.partial(produce, tensors), {})
         _write_index(out)
         self._correct_config(out / "config.json", dtype, experts)
@@ -123,9 +131,10 @@ class Trained:
             return _read(self.tensors[name], offset, size)
         if self.adapter is None:
             return original()
-        module = name.removesuffix(".weight") + "."
-        adapters = {key: read_whole(pieces) for key, pieces in self.tensors.items() if key.startswith(module)}
-        return lora.merged(original(), name, adapters, self.source, self._skeleton, self.adapter, offset)
+        if name not in self._adapters:  # those of one weight, whose pieces come in turn
+            self._adapters.clear()
+            self._adapters[name] = {key: read_whole(self.tensors[key]) for key in lora.beside(name, self.tensors)}
+        return lora.merged(original(), name, self._adapters[name], self.source, self._skeleton, self.adapter, offset)
 
     @functools.cached_property
     def _skeleton(self) -> Model:
@@ -153,10 +162,11 @@ class Trained:
         config = json.loads(path.read_bytes())
         if is_llada2(self.source.config):
             config["model_type"] = TYPES[experts or "per-expert"]
+        thinker = config.get("thinker_config") or config
         if self.source.new_tokens:
-            (config.get("text_config") or config)["vocab_size"] = self.source.config.get_text_config().vocab_size
+            (thinker.get("text_config") or thinker)["vocab_size"] = self.source.config.get_text_config().vocab_size
         config.pop("quantization_config", None)  # fp8 weights have been widened
-        for part in (config, config.get("text_config") or {}):
+        for part in (config, thinker, *(thinker.get(f"{kind}_config") or {} for kind in ("text", "vision", "audio"))):
             if dtype:
                 part.pop("torch_dtype", None)
                 part["dtype"] = str(dtype).removeprefix("torch.")

@@ -3,7 +3,7 @@
 import difflib
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.errors import InputError, first_line
-from treadle.models import nf4
+from treadle.models import experts, nf4
 from treadle.models.moe import experts_of
-from treadle.models.stock import Model, layers_of
-from treadle.models.storage import Entry, Shape, read_header, read_whole, region
+from treadle.models.stock import Model, layers_of, stored_names, towers_of
+from treadle.models.storage import Shape, read_header, read_whole, region
 from treadle.models.tokens import ROWS, train_rows
 from treadle.models.weights import SourceModel
 from treadle.recipe.settings import LoraSettings
@@ -28,11 +28,18 @@ PEFT = "base_model.model."  # before each name in an adapter's file
 def peft_config(model: Model, settings: LoraSettings, **more: Any) -> Any:
     from peft import LoraConfig  # a second or two, so only when it is needed
 
-    modules = _targets(model, settings)
+    modules, stacks = _targets(model, settings)
     kinds = {name.rpartition(".")[2] for name in modules}
     # Whole names where short ones would say more. Beside stacked experts, PEFT takes `up_proj` to mean those too.
     namesakes = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in kinds]
     short = len(namesakes) == len(modules) and not experts_of(model)
+    stacked = sorted(
+        {
+            f"{'.'.join(path.split('.')[-2:])}.{name}"
+            for path, stack in stacks.items()
+            for name in experts.matrices_of(stack)
+        }
+    )
     return LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,
@@ -40,7 +47,8 @@ def peft_config(model: Model, settings: LoraSettings, **more: Any) -> Any:
         use_rslora=settings.rslora,
         use_dora=settings.dora,
         target_modules=sorted(kinds if short else modules),
-        fan_in_fan_out=all(isinstance(module, Conv1D) for module in modules.values()),
+        **({"target_parameters": stacked} if stacked else {}),
+        fan_in_fan_out=bool(modules) and all(isinstance(module, Conv1D) for module in modules.values()),
         task_type="CAUSAL_LM",
         **more,
     )
@@ -50,33 +58,40 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel, dtyp
     """Freeze the model and adapt its targets. Returns a line that says what was adapted."""
     from peft import inject_adapter_in_model
 
-    targets, whole = _targets(model, settings), _trained_whole(model, settings, source)
+    (targets, stacks), whole = _targets(model, settings), _trained_whole(model, settings, source)
     if settings.dora and any(isinstance(module, Conv1D) for module in targets.values()):
         raise InputError("lora.dora: this model stores its weights transposed, which is not supported")
-    inject_adapter_in_model(peft_config(model, settings), model, low_cpu_mem_usage=True)
+    config = peft_config(model, settings)
+    config.target_parameters = None  # PEFT's wrapper would form each adapted stack whole, in every forward pass
+    model.requires_grad_(False)
+    if targets:
+        inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
     expected = {name + part for name in targets for part in (A, B, MAGNITUDE)[: 2 + settings.dora]}
     if odd := expected ^ {name.replace(".default", "") for name, w in model.named_parameters() if w.requires_grad}:
         raise InputError(
             f"lora.targets: this PEFT misreads them (at {min(odd)}); install 0.22 or later, or name others"
         )
+    for stack in stacks.values():
+        experts.adapt(stack, settings.rank, settings.scale)
     for weight in whole:
         weight.requires_grad_()
     if source.new_tokens:
         train_rows(model, source.new_tokens)
     nf4.pack_layers(model, source.nf4, dtype)
-    kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in targets))
+    kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in targets | stacks))
     parts = {
-        f"rank {settings.rank} on {len(targets)} layers ({kinds})": True,
+        f"rank {settings.rank} on {len(targets | stacks)} layers ({kinds})": True,
         f"{len(whole)} weights are trained whole": whole,
         "the new tokens' rows are trained": source.new_tokens,
         f"{len(source.nf4)} layers are in nf4": source.nf4,
-        "routers and stacked experts stay frozen": experts_of(model),
+        "stacked experts stay frozen, unless lora.targets has experts": experts_of(model) and not stacks,
     }
     return "; ".join(part for part, applies in parts.items() if applies)
 
 
 def _trained_whole(model: Model, settings: LoraSettings, source: SourceModel) -> set[nn.Parameter]:
-    taken = {*(f"{name}.weight" for name in _targets(model, settings)), *source.nf4}
+    targets, stacks = _targets(model, settings)
+    taken = {*(f"{name}.weight" for name in targets), *(f"{name}.down_proj" for name in stacks), *source.nf4}
     chosen = set()
     for ending in settings.modules_to_save:
         modules = [(name, module) for name, module in model.named_modules() if f".{name}".endswith(f".{ending}")]
@@ -93,7 +108,11 @@ def _trained_whole(model: Model, settings: LoraSettings, source: SourceModel) ->
 @contextmanager
 def adapters_off(model: Model) -> Iterator[None]:
     """PEFT's own switch also freezes the adapters, which FSDP must not see."""
-    layers = [module for module in model.modules() if hasattr(module, "lora_A") or hasattr(module, "token_adapter")]
+    layers = [
+        module
+        for module in model.modules()
+        if any(hasattr(module, name) for name in ("lora_A", "lora_scale", "token_adapter"))
+    ]
     for layer in layers:
         layer._disable_adapters = True
     try:
@@ -119,6 +138,11 @@ def merged(
         for token, row in zip(source.new_tokens, trained[module + ROWS], strict=True):
             if offset[0] <= token < offset[0] + len(base):
                 base[token - offset[0]] = row
+    if name + experts.A in trained:
+        some, *rest = region(offset, (1,) * (3 - base.ndim) + base.shape)
+        halves = (trained[name + half][some].float() for half in (experts.A, experts.B))
+        change = experts.change(model.get_submodule(name.rpartition(".")[0]), *halves)[:, rest[0], rest[1]]
+        return base.float() + settings.scale * change.view_as(base)
     if module + A not in trained:
         return base
     left, right = trained[module + B].float(), trained[module + A].float()
@@ -129,9 +153,30 @@ def merged(
     return value * (trained[module + MAGNITUDE][rows] / value.norm(dim=1))[:, None] if settings.dora else value
 
 
+def beside(name: str, trained: Iterable[str]) -> list[str]:
+    """The trained tensors that change this weight."""
+    return [key for key in trained if key.startswith((name.removesuffix(".weight") + ".", name + "_lora_"))]
+
+
 def key_of(name: str) -> str:
     """A tensor's name in an adapter's file."""
     return PEFT + (name.removesuffix(".weight") if name.endswith(MAGNITUDE) else name)
+
+
+def peft_names(model: Model, names: Mapping[str, str]) -> dict[str, str]:
+    """From paths in the model to keys in an adapter's file, each with the name under which it is stored."""
+    stacked = {
+        ours: theirs for path, stack in experts_of(model).items() for ours, theirs in experts.peft_keys(path, stack)
+    }
+    return {key_of(stacked.get(path, path)): name for path, name in names.items()}
+
+
+def to_peft(name: str, tensor: Tensor) -> Tensor:
+    return experts.to_peft(name, tensor) if name.endswith((experts.A, experts.B)) else tensor
+
+
+def is_b(name: str) -> bool:
+    return name.endswith((B, experts.B))
 
 
 def first_value(name: str, shape: Shape, source: SourceModel, seed: int) -> Tensor | None:
@@ -143,13 +188,13 @@ def first_value(name: str, shape: Shape, source: SourceModel, seed: int) -> Tens
         if source.pieces is None:
             raise InputError("lora.dora: treadle cannot read single tensors of this model")
         return read_whole(source.pieces[weight]).float().norm(dim=1)
-    if not name.endswith(A):
-        return torch.zeros(shape) if name.endswith(B) else None
+    if not name.endswith((A, experts.A)):
+        return torch.zeros(shape) if is_b(name) else None
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    return (2 * torch.rand(shape, generator=generator) - 1) * shape[1] ** -0.5
+    return (2 * torch.rand(shape, generator=generator) - 1) * shape[-1] ** -0.5
 
 
-def read_adapter(settings: LoraSettings, shapes: Mapping[str, Shape], ties: Mapping[str, str]) -> dict[str, Entry]:
+def read_adapter(settings: LoraSettings, shapes: Mapping[str, Shape], model: Model) -> dict[str, Tensor]:
     """The tensors of `lora.init`, by their names in the model. `shapes` are those of all the trained ones."""
     folder = Path(settings.init or "")
     try:
@@ -161,39 +206,49 @@ def read_adapter(settings: LoraSettings, shapes: Mapping[str, Shape], ties: Mapp
     for ours, theirs in {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}.items():
         if getattr(settings, ours) != (value := config.get(theirs, False)):
             raise InputError(f"lora.init: {folder} needs lora.{ours}: {json.dumps(value)}")
-    names = {key_of(name): name for name in shapes} | {
-        key_of(path): name for path, name in ties.items() if name in shapes
-    }
+    ties = {path: name for path, name in stored_names(model).items() if name in shapes}
+    names = peft_names(model, {name: name for name in shapes} | ties)
     found = {}
     for entry in read_header(folder / "adapter_model.safetensors")[0]:
-        if entry.key not in names or entry.shape != shapes[names[entry.key]]:
+        name = names.get(entry.key, "")
+        if not name or entry.shape != to_peft(name, torch.empty(shapes[name], device="meta")).shape:
             raise InputError(
                 f"lora.init: {entry.key} has no place here; match lora.targets and lora.modules_to_save to it"
             )
-        found[names[entry.key]] = entry
-    if missing := [name for name in shapes if name.endswith((A, B, MAGNITUDE)) and name not in found]:
+        found[name] = (
+            entry.read() if entry.shape == shapes[name] else experts.from_peft(name, entry.read(), shapes[name][0])
+        )
+    if missing := [name for name in shapes if "lora_" in name and name not in found]:
         raise InputError(f"lora.init: {folder} has no {missing[0]}; match lora.targets to it")
     return found
 
 
-def _targets(model: Model, settings: LoraSettings) -> dict[str, nn.Module]:
-    inside = set(layers_of(model).modules())
-    blocks = {name.rpartition(".")[0] for name in experts_of(model)}
-    routers = tuple(f"{block}.{router}." for block in blocks for router in ("gate", "router"))
+def _targets(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
+    """The linear layers, and the stacks of experts."""
+    inside, stacks = set(layers_of(model).modules()), experts_of(model)
+    towers = {module for tower in towers_of(model).values() for module in tower.modules()}
+    routers = tuple(f"{name.rpartition('.')[0]}.{router}." for name in stacks for router in ("gate", "router"))
     linear = {
         name: module
         for name, module in model.named_modules()
-        if type(module) in (nn.Linear, Conv1D) and module in inside and not f"{name}.".startswith(routers)
+        if type(module) in (nn.Linear, Conv1D)
+        and (module in inside or (module in towers and all(weight.requires_grad for weight in module.parameters())))
+        and not f"{name}.".startswith(routers)
+    }
+    words = {
+        "all-linear": set(linear),
+        "towers": {name for name in linear if linear[name] in towers},
+        "experts": set(stacks),
     }
     chosen: set[str] = set()
     for target in settings.targets:
-        matches = {name for name in linear if target == "all-linear" or f".{name}".endswith(f".{target}")}
-        if not matches:
-            kinds = sorted({name.rpartition(".")[2] for name in linear})
+        if not (matches := words.get(target, {name for name in linear if f".{name}".endswith(f".{target}")})):
+            kinds = sorted({name.rpartition(".")[2] for name in linear} | {word for word in words if words[word]})
             close = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(target, kinds, 1))
+            frozen = ", and towers that are frozen or that no row uses" if towers else ""
             raise InputError(
-                f"lora.targets: {target} matches no linear layer in the model's blocks, which have {', '.join(kinds)}."
-                f"{close} Embeddings, the output head, routers and stacked experts cannot be adapted."
+                f"lora.targets: {target} matches nothing; this model has {', '.join(kinds)}.{close} Embeddings, the "
+                f"output head and routers cannot be adapted{frozen}."
             )
         chosen |= matches
-    return {name: module for name, module in linear.items() if name in chosen}
+    return {n: module for n, module in linear.items() if n in chosen}, {n: s for n, s in stacks.items() if n in chosen}

@@ -1,41 +1,24 @@
 """A stock model, run on a pack up to the head."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from treadle.data.pack import Pack
+from treadle.data.workers import Loader
 from treadle.kernels.attention import Attend
 from treadle.kernels.head import ChunkedHead, Head, ReferenceHead, Squash
 from treadle.kernels.layout import Layout
-from treadle.models.attention import PACKED, attending
-from treadle.models.stock import Model
+from treadle.models.attention import attending, use_packed
+from treadle.models.stock import Model, intercepting
 from treadle.models.tokens import weight_of
+from treadle.models.towers import Towers
 
 # A pack's share of the step's loss. A pipeline stage before the last has no head.
 Score = Callable[[Pack, Head | None], Tensor]
-
-
-@contextmanager
-def intercepting(module: nn.Module, answer: Tensor) -> Iterator[list[Tensor]]:
-    """Collect the module's inputs and give this answer, in place of running it."""
-    inputs: list[Tensor] = []
-
-    def forward(hidden: Tensor) -> Tensor:
-        inputs.append(hidden)
-        return answer
-
-    own = {name: value for name, value in vars(module).items() if name == "forward"}
-    vars(module)["forward"] = forward
-    try:
-        yield inputs
-    finally:
-        del vars(module)["forward"]
-        vars(module).update(own)
 
 
 def run_stock(model: Model, pack: Pack, attend: Attend | None) -> Any:
@@ -71,21 +54,32 @@ def lower_stream(model: Model, dtype: torch.dtype) -> None:
 class Network(nn.Module):
     """The loss is computed inside `forward`, because only there does FSDP hold the head's weight whole."""
 
-    def __init__(self, model: Model, attend: Attend | None, squash: Squash | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: Model,
+        attend: Attend | None,
+        squash: Squash | None,
+        dtype: torch.dtype,
+        loader: Loader | None = None,
+    ) -> None:
         super().__init__()
+        self.towers = Towers(model, loader, remembers=True)
         self.model, self.attend, self.squash, self.dtype = model, attend, squash, dtype
         # Activations in transit between pipeline stages: `incoming` on all but the first, `outgoing` but the last.
         self.incoming: Tensor | None = None
         self.outgoing: Tensor | None = None
         self.has_head = True
         if attend is not None:
-            model.set_attn_implementation(PACKED)
+            use_packed(model)
         lower_stream(model, dtype)
 
     def forward(self, pack: Pack, score: Score, incoming: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The pack's share of the loss, and the activations for the next stage if there is one."""
         self.incoming = incoming
-        with torch.autocast(pack.tokens.device.type, self.dtype, enabled=self.dtype != torch.float32):
+        with (
+            torch.autocast(pack.tokens.device.type, self.dtype, enabled=self.dtype != torch.float32),
+            self.towers.feeding(pack.media, pack.positions, pack.first),
+        ):
             head = self._head(pack)
         outgoing, self.incoming, self.outgoing = self.outgoing, None, None
         return score(pack, head), outgoing

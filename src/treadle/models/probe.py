@@ -18,10 +18,10 @@ from treadle.errors import first_line
 from treadle.kernels.attention import Call, Rule, reference
 from treadle.kernels.head import Squash
 from treadle.kernels.layout import Layout
-from treadle.models.attention import PACKED, Unpackable
+from treadle.models.attention import Unpackable, use_packed
 from treadle.models.moe import experts_of
-from treadle.models.network import intercepting, run_stock
-from treadle.models.stock import Model, layers_of, replace_parameters, skeleton
+from treadle.models.network import run_stock
+from treadle.models.stock import Model, intercepting, layers_of, replace_parameters, skeleton
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def _leak(model: Model, alone: Pack, packed: Pack, calls: list[Call]) -> str | N
         return "it has its own attention code"
     expected = run_stock(model, alone, None).logits[0]
     try:
-        model.set_attn_implementation(PACKED)
+        use_packed(model)
         found = run_stock(model, packed, attend).logits[0, -len(expected) :]
         calls.clear()
         run_stock(model.train(), packed, attend)  # shows whether it asks for dropout

@@ -1,15 +1,20 @@
 """Building a stock transformers model without its weights, and finding its parts."""
 
 import copy
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM
+from transformers import PreTrainedModel
 
+from treadle import hub
 from treadle.errors import InputError, first_line
+
+PROJECTOR = re.compile(r"merger|connector|projector|audio_tower\.proj")
 
 Model = Any  # a transformers PreTrainedModel
 
@@ -25,7 +30,7 @@ def skeleton(config: Any, trust_remote_code: bool) -> Model:
         del config.quantization_config  # its weights are widened as they are read
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         try:
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+            model = hub.auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
         except ValueError as error:
             raise InputError(f"model.name: not usable as a causal language model: {first_line(error)}") from None
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
@@ -43,9 +48,43 @@ def fp8_block(config: Any) -> tuple[int, ...] | None:
     return tuple(given["weight_block_size"])
 
 
+def language_model_of(model: Model) -> Model:
+    """The innermost transformers model that holds the embedding."""
+    path = next(name for name, module in model.named_modules() if module is model.get_input_embeddings()).split(".")
+    holders = (model.get_submodule(".".join(path[:depth])) for depth in reversed(range(len(path))))
+    return next(module for module in holders if isinstance(module, PreTrainedModel))
+
+
+def parent_of(model: Model, child: nn.Module) -> Model:
+    return next((module for module in model.modules() if child in module.children()), model)
+
+
+def towers_of(model: Model) -> dict[str, nn.Module]:
+    """By name, all that lies beside the decoder in a model that takes media."""
+    config = getattr(model, "config", None)
+    if not any(getattr(config, f"{kind}_config", None) for kind in ("vision", "audio")):
+        return {}
+    if (decoder := language_model_of(model)) is model:
+        return {}
+    beside = set(parent_of(model, decoder).children()) - {decoder, model.get_output_embeddings()}
+    return {name: module for name, module in model.named_modules() if module in beside and [*module.parameters()]}
+
+
+def tower_weights(model: Model) -> Iterator[tuple[str, nn.Parameter, set[str]]]:
+    """Each with the parts that freeze it: `vision` or `audio`, or else `projector`, or all that is for one sense."""
+    for path, tower in towers_of(model).items():
+        for name, weight in tower.named_parameters(path):
+            sense = "audio" if "audio" in path else "vision"
+            yield name, weight, {"projector" if PROJECTOR.search(name) else sense, f"all {sense}"}
+
+
 def layers_of(model: Model) -> nn.ModuleList:
     """The decoder's blocks: the list of modules that holds the most weights."""
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    lists = [
+        module
+        for module in (language_model_of(model) if towers_of(model) else model).modules()
+        if isinstance(module, nn.ModuleList)
+    ]
     return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()), default=nn.ModuleList())
 
 
@@ -63,6 +102,24 @@ def stored_names(model: Model) -> dict[str, str]:
         path: first.setdefault(id(tensor), path.replace(".base_layer.", ".").replace(".default.", "."))
         for path, tensor in tensors_of(model)
     }
+
+
+@contextmanager
+def intercepting(module: nn.Module, answer: Tensor) -> Iterator[list[Tensor]]:
+    """Collect the module's inputs and give this answer, in place of running it."""
+    inputs: list[Tensor] = []
+
+    def forward(hidden: Tensor) -> Tensor:
+        inputs.append(hidden)
+        return answer
+
+    own = {name: value for name, value in vars(module).items() if name == "forward"}
+    vars(module)["forward"] = forward
+    try:
+        yield inputs
+    finally:
+        del vars(module)["forward"]
+        vars(module).update(own)
 
 
 def twin(module: nn.Module, **attributes: Any) -> Any:

@@ -9,7 +9,7 @@ import math
 import os
 import struct
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -51,8 +51,12 @@ class Entry:
     scales: "Entry | None" = None  # it is stored in fp8, with one of these for each `block` of it
     block: Shape = ()
     start: int | None = None  # it is only some rows of the stored tensor, from this one on
+    turned: bool = False  # it is stored with its last two dimensions swapped
 
     def read(self, region: tuple[slice, ...] = ()) -> Tensor:
+        if self.turned:
+            *outer, rows, columns = *region, *[slice(None)] * (len(self.shape) - len(region))
+            return self.as_stored().read((*outer, columns, rows)).mT
         if self.start is not None:
             first, end, _ = (region[0] if region else slice(None)).indices(self.shape[0])
             region = (slice(self.start + first, self.start + end), *region[1:])
@@ -61,8 +65,13 @@ class Entry:
             values = file.get_slice(self.key)[region] if region else file.get_tensor(self.key)
         return values.float() * self._spread(self.scales.read().float(), region) if self.scales else values
 
+    def as_stored(self) -> "Entry":
+        return replace(self, shape=(*self.shape[:-2], *self.shape[:-3:-1]), turned=False) if self.turned else self
+
     def stored(self, values: Tensor) -> dict[str, Tensor]:
         """The tensors of a file that holds these values in this entry's place."""
+        if self.turned:
+            return self.as_stored().stored(values.mT.contiguous())
         if not self.scales:
             return {self.key: values}
         (rows, columns), kind, values = self.block, torch.float8_e4m3fn, values.float().cpu()

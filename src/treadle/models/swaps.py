@@ -11,9 +11,10 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from treadle.kernels import attention
 from treadle.kernels.elementwise import rms_norm, swiglu
 from treadle.kernels.slots import Kernels, choose
+from treadle.models import experts
 from treadle.models.moe import experts_of
 from treadle.models.probe import Traits
-from treadle.models.stock import Model, layers_of, twin
+from treadle.models.stock import Model, layers_of, towers_of, twin
 from treadle.recipe.settings import KernelSettings
 
 Forward = Callable[..., Any]
@@ -64,7 +65,10 @@ def recompute_layers(model: Model, mode: str) -> None:
             return forward(*args, **kwargs)
         return checkpoint(functools.partial(forward, **kwargs), *args, **options)
 
-    for layer in layers_of(model):
+    stacks = (
+        part for tower in towers_of(model).values() for part in tower.modules() if isinstance(part, nn.ModuleList)
+    )
+    for layer in (layer for layers in (layers_of(model), *stacks) for layer in layers):
         wrap_forward(layer, recomputing)
 
 
@@ -160,17 +164,14 @@ def _fill_experts(model: Model, wanted: str, device: torch.device, dtype: torch.
     if stacks:
         model.set_experts_implementation("grouped_mm" if entry == "grouped" else "eager")
 
-    def lowered(stack: nn.Module, hidden: Tensor, *routing: Any, **named: Any) -> Tensor:
-        weights = {name: weight.to(dtype) for name, weight in stack.named_parameters(recurse=False)}
-        return twin(stack, **weights).forward(hidden.to(dtype), *routing, **named)
+    for stack in stacks:
+        experts.install(stack, entry == "grouped", dtype)
 
     def in_own_dtype(router: Any, forward: Forward, hidden: Tensor) -> Any:
         with torch.autocast(device.type, enabled=False):
             return forward(hidden.to(router.weight.dtype))
 
     for module in model.modules() if dtype != torch.float32 else ():
-        if module in stacks:  # autocast does not reach grouped products
-            vars(module)["forward"] = functools.partial(lowered, module)
-        elif hasattr(module, "e_score_correction_bias") and hasattr(module, "weight") and _takes_one_input(module):
+        if hasattr(module, "e_score_correction_bias") and hasattr(module, "weight") and _takes_one_input(module):
             wrap_forward(module, functools.partial(in_own_dtype, module))  # DeepSeek scores in fp32
     return entry

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers import FineGrainedFP8Config
 from transformers import core_model_loading as rules
 from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -24,7 +24,16 @@ from treadle import hub
 from treadle.errors import InputError
 from treadle.llada2 import is_llada2
 from treadle.models import llada2, nf4
-from treadle.models.stock import Model, allocate, fp8_block, lower_frozen, skeleton, stored_names, tensors_of
+from treadle.models.stock import (
+    Model,
+    allocate,
+    fp8_block,
+    lower_frozen,
+    skeleton,
+    stored_names,
+    tensors_of,
+    tower_weights,
+)
 from treadle.models.storage import Entry, Piece, Shape, extent, read_header, read_into, region
 from treadle.models.tokens import ends_of, with_new_rows
 from treadle.recipe.settings import ModelSettings
@@ -41,6 +50,7 @@ class SourceModel:
     pieces: dict[str, list[Piece]] | None
     new_tokens: tuple[int, ...] = ()
     nf4: frozenset[str] = frozenset()  # the weights that the model in memory holds in 4 bits
+    frozen: tuple[str, ...] = ()  # parts of the towers
 
     @classmethod
     def open(cls, settings: ModelSettings) -> Self:
@@ -73,11 +83,15 @@ class SourceModel:
         return sum(math.prod(entry.shape) for entry in self.entries)
 
     def skeleton(self) -> Model:
-        return skeleton(self.config, self.trust_remote_code)
+        model = skeleton(self.config, self.trust_remote_code)
+        for _, weight, parts in tower_weights(model):
+            weight.requires_grad_(parts.isdisjoint(self.frozen))
+        return model
 
-    def prepared(self, tokens: Sequence[int], quantised: bool) -> Self:
+    def prepared(self, tokens: Sequence[int], quantised: bool, frozen: Sequence[str] = ()) -> Self:
         """As a run uses it."""
-        return replace(self._with_tokens(tokens), nf4=nf4.names_in(self.skeleton()) if quantised else frozenset())
+        packed = nf4.names_in(self.skeleton()) if quantised else frozenset()
+        return replace(self._with_tokens(tokens), nf4=packed, frozen=tuple(frozen))
 
     def as_seen(self, name: str, rows: Tensor) -> Tensor:
         """Whole rows of a weight, as the model in memory computes with them."""
@@ -110,8 +124,9 @@ class SourceModel:
             allocate(model, cpu, cpu)
             self.fill([(name, tensor, (0,) * tensor.ndim) for name, tensor in tensors_of(model)])
             return model
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = hub.auto_class(self.config).from_pretrained(
             self.folder,
+            **({"config": copy.deepcopy(self.config)} if self.config.model_type.endswith("_thinker") else {}),
             dtype=dtype,
             trust_remote_code=self.trust_remote_code,
             use_safetensors=True,
@@ -203,6 +218,21 @@ def _place(model: Model, entries: list[Entry]) -> tuple[dict[str, list[Piece]] |
     for path, groups in parts.items():
         converter = next(rule for rule in converters if set(groups) <= set(rule.source_patterns))
         kinds = [type(operation).__name__ for operation in converter.operations]
+        entry, *others = (entry for group in groups.values() for entry in group)
+        if (
+            kinds == ["Transpose"]
+            and not others
+            and getattr(converter.operations[0], "check_dims", False)
+            and len(entry.shape) == 3
+        ):
+            # Qwen3-VL's experts. As transformers does, take it for turned unless its shape is right.
+            turned = replace(entry, turned=True).as_stored().shape
+            placed[path] = [
+                Piece(
+                    entry if entry.shape == held[path].shape else replace(entry, shape=turned, turned=True), (0, 0, 0)
+                )
+            ]
+            continue
         if kinds not in (["MergeModulelist"], ["MergeModulelist", "Concatenate"]) or converter.operations[0].dim:
             return None, spare
         placed[path] = _stacked(

@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.data.judged import GOOD
 from treadle.data.pack import Pack
-from treadle.data.sample import Sample
+from treadle.data.sample import GOOD, Sample
 from treadle.kernels.head import Head
 from treadle.objectives.objective import Needs, Objective, Scorer
 from treadle.objectives.tally import Measure
@@ -55,7 +54,7 @@ class _Anchored(Objective):
 
 
 def _key(sample: Sample) -> bytes:
-    return hashlib.blake2b(sample.tokens.tobytes() + sample.targets.tobytes(), digest_size=16).digest()
+    return hashlib.blake2b(sample.start(len(sample)) + sample.targets.tobytes(), digest_size=16).digest()
 
 
 class Pairs(_Anchored):
@@ -118,7 +117,9 @@ class Kto(_Anchored):
             tokens = np.concatenate([sample.tokens[:start], other.tokens[other.prefix + 1 :]])
             weights = np.concatenate([np.zeros(start), other.weights[other.prefix : -1]])
             crossed = Sample.from_labels(tokens[: self.max_length], weights[: self.max_length])
-            mismatched.append(replace(crossed, values=sample.values))
+            mismatched.append(
+                replace(crossed, values=sample.values, media=tuple(m for m in sample.media if m.end <= start))
+            )
         return mismatched
 
     def prepare(self, samples: Sequence[Sample], packs: Sequence[Pack], scorer: Scorer) -> None:

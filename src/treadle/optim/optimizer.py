@@ -1,7 +1,7 @@
 """A run's optimizer, on this rank's shards: Muon for the weights that have that role, and AdamW for the rest."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from treadle.errors import InputError
 from treadle.extras import require
-from treadle.models.lora import B
 from treadle.optim import eight_bit
 from treadle.optim.adamw import adamw_step, decays, new_counts
 from treadle.optim.muon import roles
@@ -76,9 +75,9 @@ class Optimizer:
         settings: OptimizerSettings,
         split: MuonSplit | None,
         mesh: Mesh,
-        ratio: float = 1,
+        ratio: Callable[[str], float] = lambda name: 1,
     ) -> None:
-        """`ratio` multiplies the rate of the adapters' B matrices."""
+        """`ratio` multiplies a weight's learning rate."""
         self.ratio, self.narrow = ratio, dict[str, dict[str, eight_bit.Moment]]()
         if settings.bits == 8:
             require("bitsandbytes", "optimizer.bits: 8")
@@ -130,20 +129,17 @@ class Optimizer:
             )
             self.muon.step(
                 {
-                    s.name: Held(s.local, g, buffers[s.name], lr * self._times(s), *common)
+                    s.name: Held(s.local, g, buffers[s.name], lr * self.ratio(s.name), *common)
                     for s, g in grads.items()
                     if s.name in buffers
                 }
             )
         self.updates += 1
 
-    def _times(self, shard: Shard) -> float:
-        return self.ratio if shard.name.endswith(B) else 1
-
     def _adamw(self, grads: Mapping[Shard, Tensor], lr: float, moments: Mapping[str, Mapping[str, Tensor]]) -> None:
         groups = defaultdict(list)
         for shard in grads:
-            groups[decays(shard.name, len(shard.whole)), self._times(shard)].append(shard)
+            groups[decays(shard.name, len(shard.whole)), self.ratio(shard.name)].append(shard)
         for (decayed, times), shards in groups.items():
             adamw_step(
                 [shard.local for shard in shards],

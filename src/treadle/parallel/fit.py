@@ -7,6 +7,7 @@ from torch import nn
 from treadle.errors import InputError
 from treadle.models.moe import experts_of
 from treadle.models.probe import Traits
+from treadle.models.recurrent import recurrent_of
 from treadle.models.stock import Model, layers_of
 from treadle.parallel import pipeline, tensor
 from treadle.parallel.mesh import Sizes
@@ -39,6 +40,7 @@ def check_fit(model: Model, traits: Traits, sizes: Sizes) -> None:
     if sizes.sequence > 1:
         require("sequence", lambda _: not traits.unpackable, f"its samples cannot be split, since {traits.unpackable}")
         heads = {call.heads // (sizes.tensor if tensor.splits_heads(model) else 1) for call in traits.calls}
+        heads |= {module.num_k_heads for module in recurrent_of(model)}
         require("sequence", divides(heads), f"it must divide its {min(heads, default=0)} attention heads{_each(sizes)}")
     if sizes.pipeline > 1:
         require(

@@ -21,7 +21,7 @@ from treadle.parallel.expert import split_experts
 from treadle.parallel.fsdp import Sharding, Thrift
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.pipeline import keep_stage, run_packs
-from treadle.parallel.sequence import WholeHead, across_ranks
+from treadle.parallel.sequence import WholeHead, across_ranks, split_recurrent
 from treadle.parallel.shard import Cut, Shard
 from treadle.parallel.tensor import split_layers
 from treadle.recipe.settings import ParallelSettings
@@ -47,6 +47,7 @@ class ParallelModel:
             cuts |= split_experts(model, mesh.expert, mesh.tensor)
         if mesh.sequence.size > 1 and network.attend:
             network.attend = across_ranks(network.attend, mesh.sequence)
+            split_recurrent(model, mesh.sequence)
         recompute_layers(model, recompute)
         if mesh.pipeline.size > 1:
             keep_stage(network, mesh.pipeline)
@@ -85,14 +86,20 @@ class ParallelModel:
                 shard.local.copy_(whole[region(shard.offset, shard.local.shape)])
         source.fill(stock)
 
+    def expect(self, packs: Sequence[Pack]) -> None:
+        """Have the workers decode the first of their media."""
+        self.network.towers.expect(media for pack in packs for media, _ in pack.media)
+
     def run(self, packs: Sequence[Pack], score: Score, *, backward: bool) -> None:
         """Score each pack. With `backward`, the shards then hold the gradient of the sum over all ranks' packs."""
         network, device, slices = self.network, self.mesh.device, self.mesh.sequence
+        places = {id(pack): place for place, pack in enumerate(packs)}
 
         def whole(pack: Pack, head: Head | None) -> Tensor:
             return score(pack, WholeHead(head, pack, slices) if head and slices.size > 1 else head)
 
         def forward(pack: Pack, incoming: Tensor | None) -> tuple[Tensor, Tensor | None]:
+            self.expect(packs[places[id(pack)] :])
             if not self._layouts or not self._layouts[0].same_as(pack.layout):  # or its masks serve again
                 self._layouts = pack.layout, pack.layout.to(device)
             pack = pack.to(device, self._layouts[1])

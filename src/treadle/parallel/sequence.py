@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,21 +12,34 @@ from treadle.data.pack import Pack
 from treadle.kernels.attention import Attend, Rule, repeated
 from treadle.kernels.head import Head, Scores, TokenLoss
 from treadle.kernels.layout import Layout
+from treadle.models.recurrent import Heads, recurrent_of
+from treadle.models.stock import Model
 from treadle.parallel.collectives import exchange, fan_in
 from treadle.parallel.mesh import Axis
 
 
-def across_ranks(attend: Attend, axis: Axis) -> Attend:
-    def by_heads(x: Tensor) -> Tensor:  # [tokens / ranks, heads, size] -> [tokens, heads / ranks, size]
-        # Key-value heads are repeated until they go round. Each copy still lies with the queries that use it.
-        x = repeated(x, math.lcm(axis.size, x.shape[1]))
-        return exchange(x.unflatten(1, (axis.size, -1)).transpose(0, 1), axis).flatten(0, 1)
+def _by_heads(axis: Axis, x: Tensor) -> Tensor:  # [tokens / ranks, heads, size] -> [tokens, heads / ranks, size]
+    # Key-value heads are repeated until they go round. Each copy still lies with the queries that use it.
+    x = repeated(x, math.lcm(axis.size, x.shape[1]))
+    return exchange(x.unflatten(1, (axis.size, -1)).transpose(0, 1), axis).flatten(0, 1)
 
+
+def _by_tokens(axis: Axis, x: Tensor) -> Tensor:
+    return exchange(x.unflatten(0, (axis.size, -1)), axis).transpose(0, 1).flatten(1, 2)
+
+
+def split_recurrent(model: Model, axis: Axis) -> None:
+    """Recurrent layers make the same trade."""
+    for module in recurrent_of(model):
+        module.treadle_heads = Heads(axis.index, axis.size, partial(_by_heads, axis), partial(_by_tokens, axis))
+
+
+def across_ranks(attend: Attend, axis: Axis) -> Attend:
     def ulysses(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
         if rule.sinks is not None:
             rule = dataclasses.replace(rule, sinks=rule.sinks.chunk(axis.size)[axis.index])
-        result = attend(by_heads(query), by_heads(key), by_heads(value), layout, rule)
-        return exchange(result.unflatten(0, (axis.size, -1)), axis).transpose(0, 1).flatten(1, 2)
+        query, key, value = (_by_heads(axis, tensor) for tensor in (query, key, value))
+        return _by_tokens(axis, attend(query, key, value, layout, rule))
 
     return ulysses
 
@@ -51,6 +65,9 @@ class WholeHead:
 
     def logits(self, rows: slice) -> Tensor:
         return self.head.logits(rows)
+
+    def noting(self, log_probs: Tensor) -> Head:
+        return dataclasses.replace(self, head=self.head.noting(log_probs[self.pack.mine]))
 
     def kept(self, like: Head | None) -> Head:
         return dataclasses.replace(self, head=self.head.kept(like.head if isinstance(like, WholeHead) else None))

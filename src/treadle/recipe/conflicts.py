@@ -2,14 +2,12 @@
 
 from typing import TYPE_CHECKING
 
+from treadle.recipe.data import JUDGEMENTS, PROMPTS
 from treadle.recipe.objectives import DiffusionSettings
 from treadle.recipe.rl import SamplerSettings
 
 if TYPE_CHECKING:
     from treadle.recipe.settings import Recipe
-
-PROMPTS = [{"user"}, {"system", "user"}, {"prompt"}]  # columns that give no answer
-JUDGEMENTS = {"chosen", "rejected", "label"}
 
 
 def check(recipe: "Recipe") -> None:
@@ -34,9 +32,20 @@ def _fits_rows(recipe: "Recipe") -> None:
         given = set(columns.model_dump(exclude_none=True))
         if odd := given & JUDGEMENTS - {"pairs": {"chosen", "rejected"}, "labelled": {"label"}}.get(reads, set()):
             raise ValueError(f"data.columns.{min(odd)} has no effect with objective.name: {name}")
-        if reads == "answers" and given in PROMPTS:
+        if reads == "answers" and columns.core in PROMPTS:
             missing = "completion" if "prompt" in given else "assistant"
             raise ValueError(f"data.columns: names {', '.join(sorted(given))}; {name} needs {missing} too")
+    if recipe.data.stream and (
+        not recipe.train.steps or recipe.objective.sampling or getattr(recipe.objective, "cache_reference", False)
+    ):
+        raise ValueError(
+            "data.stream needs train.steps, and an objective that neither samples nor caches its reference"
+        )
+    supervise = {recipe.data.supervise, *(file.supervise or "answers" for file in files)} - {"answers"}
+    if (supervise or any(file.prompt_format for file in files)) and reads != "answers":
+        raise ValueError(f"data.supervise and prompt_format have no effect with objective.name: {name}")
+    if "all" in supervise and (name == "diffusion" or recipe.eval.generate):
+        raise ValueError("data.supervise: all leaves no prompt for diffusion or eval.generate")
     if name == "kto" and recipe.batch.rows == 1:
         raise ValueError("batch.rows must be at least 2 with kto, whose baseline mismatches prompts and answers")
     if recipe.lora and recipe.lora.dropout and name in ("dpo", "ipo", "simpo", "orpo", "kto"):
@@ -64,18 +73,22 @@ def _fits_sampling(recipe: "Recipe") -> None:
         recipe.sampler.url
         and recipe.sampler.adapters
         and recipe.lora
-        and (recipe.lora.dora or recipe.lora.modules_to_save)
+        and (recipe.lora.dora or recipe.lora.modules_to_save or "experts" in recipe.lora.targets)
     ):
         raise ValueError(
-            "vLLM takes only plain adapters; with lora.dora or modules_to_save, set sampler.adapters: false"
+            "vLLM takes only plain adapters; with lora.dora, modules_to_save or experts, set sampler.adapters: false"
         )
 
 
 def _fits_model(recipe: "Recipe") -> None:
-    if recipe.train.eval_every and not recipe.data.eval:
+    if recipe.train.eval_every and not recipe.data.evaluates:
         raise ValueError("train.eval_every needs data.eval")
-    if (recipe.eval.generate or recipe.eval.best) and not recipe.data.eval:
+    if (recipe.eval.generate or recipe.eval.best) and not recipe.data.evaluates:
         raise ValueError("eval.generate and eval.best need data.eval")
+    if recipe.towers.lr is not None and not recipe.optimizer.lr:
+        raise ValueError(
+            "towers.lr follows the schedule of optimizer.lr, which must not be 0; use lora.targets: towers"
+        )
     if recipe.lora and recipe.model.init_seed is not None:
         raise ValueError("lora cannot be used with model.init_seed: an adapter needs its base model")
     if recipe.lora and recipe.lora.dora and recipe.parallel.tensor > 1:

@@ -13,6 +13,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from treadle.errors import InputError, first_line
+from treadle.recipe.data import HUB_NAME, is_jinja
 from treadle.recipe.settings import Recipe
 
 RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
@@ -166,13 +167,21 @@ def _anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
     """Make the tree's paths absolute. Values of the wrong type are left for validation to name."""
 
     def path(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [path(item) for item in value]
-        if isinstance(value, dict) and "path" in value:
-            return {**value, "path": path(value["path"])}
         if isinstance(value, str | Path) and value:
             return os.path.normpath(base / os.path.expanduser(value))  # noqa: PTH111 (never raises)
         return value
+
+    def rows(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [rows(item) for item in value]
+        if isinstance(value, dict) and "path" in value:
+            return {**value, "path": rows(value["path"])}
+        # Where the first part is a folder, the second is more likely misspelt than on the hub.
+        hub = isinstance(value, str) and HUB_NAME.fullmatch(value) and not os.path.isdir(base / value.split("/")[0])  # noqa: PTH112
+        return value if hub else path(value)
+
+    def template(value: Any) -> Any:
+        return value if value == "chatml" or is_jinja(str(value)) else path(value)
 
     def model(value: Any) -> Any:
         if isinstance(value, dict) and "name" in value:
@@ -195,9 +204,12 @@ def _anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
         ("lora", "init"): path,
         ("sampler", "weights_dir"): path,
         ("model", "name"): model,
-        ("data", "train"): path,
-        ("data", "eval"): path,
-        ("data", "chat_template"): lambda value: value if value == "chatml" else path(value),
+        ("data", "train"): rows,
+        ("data", "eval"): rows,
+        ("data", "cache"): path,
+        ("data", "chat_template"): template,
+        ("data", "fallback_template"): template,
+        ("media", "dir"): path,
         ("output", "dir"): path,
     }
     for (section, key), rule in rules.items():

@@ -27,7 +27,7 @@ class LoraSettings(Section):
     dropout: BelowOne = 0
     """Dropout on the adapter's input."""
     targets: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1)] = ("all-linear",)
-    """`all-linear`, or the endings of module names, such as `[q_proj, v_proj]`."""
+    """`all-linear`, `experts`, `towers`, or the endings of module names, such as `[q_proj, v_proj]`."""
     rslora: bool = False
     """Scale by `alpha / sqrt(rank)` instead."""
     dora: bool = False
@@ -47,6 +47,8 @@ class LoraSettings(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if "experts" in self.targets and (self.dora or self.dropout):
+            raise ValueError("lora.dora and lora.dropout cannot be used with the target experts")
         if self.dora and self.quantize:
             raise ValueError("lora.dora cannot be used with lora.quantize")
         return self

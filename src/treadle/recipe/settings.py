@@ -1,13 +1,14 @@
-"""Every key of a recipe, with its type, default and meaning. `docs/recipe.md` is generated from this file."""
+"""A recipe's keys, with their types, defaults and meanings. `docs/recipe.md` is generated from them."""
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from treadle.recipe.conflicts import JUDGEMENTS, PROMPTS, check
+from treadle.recipe.conflicts import check
+from treadle.recipe.data import DataSettings as DataSettings
+from treadle.recipe.media import MediaSettings, TowerSettings
 from treadle.recipe.model import LoraSettings as LoraSettings
 from treadle.recipe.model import ModelSettings as ModelSettings
 from treadle.recipe.objectives import ObjectiveSettings, SftSettings
@@ -27,89 +28,6 @@ from treadle.recipe.values import (
     Share,
     listed,
 )
-
-
-class Columns(Section):
-    system: Name | None = None
-    """The column with the system message."""
-    user: Name | None = None
-    """The column with the user's turn. Supervised tuning needs `assistant` too."""
-    assistant: Name | None = None
-    """The column with the answer. Needs `user`."""
-    prompt: Name | None = None
-    """The column to read as `prompt`. Supervised tuning needs `completion` too."""
-    completion: Name | None = None
-    """The column to read as `completion`. Needs `prompt`."""
-    messages: Name | None = None
-    """The column to read as `messages`."""
-    text: Name | None = None
-    """The column to read as `text`."""
-    chosen: Name | None = None
-    """In pairs, the column with the better answer."""
-    rejected: Name | None = None
-    """And that with the worse."""
-    label: Name | None = None
-    """With `kto`, the column that says whether the answer is good."""
-
-    @model_validator(mode="after")
-    def _one_format(self) -> Self:
-        given = self.model_dump(exclude_none=True)
-        formats = [{"user", "assistant"}, {"system", "user", "assistant"}, {"prompt", "completion"}]
-        if not given or set(given) - JUDGEMENTS not in [
-            *formats,
-            *PROMPTS,
-            set(),
-            {"messages"},
-            {"system", "messages"},
-            {"text"},
-        ]:
-            raise ValueError(
-                f"names {', '.join(given) or 'nothing'}; give user and assistant, or messages (either may have "
-                "system), or prompt and completion, or text"
-            )
-        if len(set(given.values())) < len(given):
-            raise ValueError("names the same column twice")
-        return self
-
-
-class DataFile(Section):
-    path: Name
-    """A JSON or JSONL file, a folder of them, or a glob."""
-    columns: Columns | None = None
-    """Replaces `data.columns` for this path."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str | Path) else value
-
-
-DataFiles = Annotated[tuple[DataFile, ...], BeforeValidator(listed), Field(min_length=1)]
-
-
-class DataSettings(Section):
-    train: DataFiles
-    """A file, folder or glob; or a list of these, or of `{path, columns}`."""
-    eval: DataFiles | None = None
-    """Held-out rows, given in the same way."""
-    columns: Columns | None = None
-    """Which column holds what, where the format cannot be detected."""
-    max_length: Annotated[Count, Field(ge=2)] | Auto = "auto"
-    """The most tokens in a sample. `auto` is 4,096, or the model's own limit if that is lower."""
-    overlong: Literal["truncate", "drop"] = "truncate"
-    """What becomes of a longer row. Plain text is always cut into pieces."""
-    bad_rows: Literal["error", "drop"] = "error"
-    """Stop at a row that cannot be read or rendered, or drop and count it."""
-    shuffle: bool = True
-    """A new order in each epoch, fixed by `train.seed`."""
-    chat_template: Name | None = None
-    """`chatml` or a Jinja file, in place of the model's own template."""
-    template_args: dict[str, bool | int | float | str] = {}
-    """Variables for the template, such as `{enable_thinking: false}`."""
-    stop_tokens: Names = ()
-    """Tokens that end an answer, beyond those that the model names."""
-    add_tokens: Names = ()
-    """New tokens for the model. Those written like `<|this|>` are special."""
 
 
 class MoeSettings(Section):
@@ -221,6 +139,10 @@ class BatchSettings(Section):
     """Samples, pairs or prompts in one optimizer step, over all ranks."""
     tokens: Count | None = None
     """In place of `rows`: a step takes as many samples as fit in this many tokens."""
+    warmup: Natural = 0
+    """Steps over which the budget grows to `tokens`."""
+    warmup_from: Count | None = None
+    """The first step's budget. A tenth of `tokens` if absent."""
     micro_tokens: Count | Auto = "auto"
     """The most tokens in one forward pass. A longer sample goes alone. It changes only speed and memory."""
 
@@ -228,6 +150,20 @@ class BatchSettings(Section):
     @classmethod
     def _one_size(cls, value: Any) -> Any:
         return _one_of("batch", value, "rows", 16, "tokens")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.warmup and not self.tokens) or (self.warmup_from and not self.warmup):
+            raise ValueError("batch.warmup needs batch.tokens, and batch.warmup_from needs both")
+        if (self.warmup_from or 0) > (self.tokens or 0):
+            raise ValueError("batch.warmup_from is above batch.tokens")
+        return self
+
+    def budget(self, done: int) -> int:
+        """The tokens, or else the rows, of the step that follows `done` others."""
+        full = self.tokens or self.rows or 1
+        first = self.warmup_from or max(1, full // 10)
+        return first + (full - first) * done // self.warmup if done < self.warmup else full
 
 
 class TrainSettings(Section):
@@ -386,7 +322,9 @@ class Recipe(Section):
     version: Literal[1] = 1
     model: ModelSettings
     lora: LoraSettings | None = None
+    towers: TowerSettings = Field(default_factory=TowerSettings)
     data: DataSettings
+    media: MediaSettings = Field(default_factory=MediaSettings)
     objective: ObjectiveSettings = Field(default_factory=SftSettings)
     sampler: SamplerSettings = Field(default_factory=SamplerSettings)
     moe: MoeSettings = Field(default_factory=MoeSettings)

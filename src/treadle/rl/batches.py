@@ -32,7 +32,7 @@ class Batches:
         say: Callable[[str], None],
     ) -> None:
         self.settings, self.producer, self.data, self.say = settings, producer, data, say
-        self.tickets = Tickets(recipe, settings, len(data.samples), position)
+        self.tickets = Tickets(recipe, settings, data.sizes, position)
         self.replay = Replay(settings, recipe.train.seed, (position or {}).get("replay", ()))
         self._tokens: int = (position or {}).get("tokens", 0)
         self._issued: dict[int, list[Future[Group]]] = {}

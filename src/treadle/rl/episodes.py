@@ -66,7 +66,13 @@ class Player:
         for shared, run in itertools.groupby(enumerate(ready), key=lambda pair: pair[1].context):
             indices = [index for index, _ in run]
             request = Request(
-                shared, self.settings.max_completion_length, seed + indices[0], len(indices), bool(self.dialect)
+                shared,
+                self.settings.max_completion_length,
+                seed + indices[0],
+                len(indices),
+                bool(self.dialect),
+                0,
+                prompt.media,
             )
             turns.append(submit(request))
         firsts = itertools.chain(*await asyncio.gather(*turns))
@@ -123,7 +129,15 @@ class Player:
                 {"role": "tool", "name": c.name, "content": r} for c, r in zip(calls, results, strict=True)
             ]
             (turn,) = await submit(
-                Request([*episode.context, *episode.tokens], room, seed_of(seed, rounds), 1, True, known)
+                Request(
+                    [*episode.context, *episode.tokens],
+                    room,
+                    seed_of(seed, rounds),
+                    1,
+                    True,
+                    known,
+                    episode.prompt.media,
+                )
             )
         if self.toolbox.reward:
             try:

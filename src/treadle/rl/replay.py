@@ -1,12 +1,13 @@
 """Groups that had signal, kept to stand in for those that have none."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from treadle.data.sample import Sample
+from treadle.data.sample import Media, Sample
 from treadle.objectives.grpo import ADVANTAGE, SAMPLED
 from treadle.recipe.rl import GrpoSettings
 from treadle.rl.advantages import Array, std
@@ -23,6 +24,7 @@ def rollout_of(episode: Episode, advantage: float, settings: GrpoSettings) -> Ro
         "trained": [int(sampled and not masked) for sampled in episode.sampled],
         "log_probs": [value if math.isfinite(value) else None for value in episode.log_probs],
         "advantage": advantage,
+        "media": list(map(dataclasses.astuple, episode.prompt.media)),
     }
 
 
@@ -37,6 +39,7 @@ def sample_of(rollout: Rollout) -> Sample:
         plain.weights,
         len(context) - 1,
         {n: np.array(v, np.float32) for n, v in values.items()},
+        media=tuple(Media.of(*fields) for fields in rollout.get("media", ())),
     )
 
 

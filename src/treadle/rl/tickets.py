@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from treadle.data.source import Position, order_of
 from treadle.recipe.rl import GrpoSettings
@@ -17,10 +17,12 @@ def count_steps(recipe: Recipe, settings: GrpoSettings, prompts: int) -> int:
 
 
 class Tickets:
-    def __init__(self, recipe: Recipe, settings: GrpoSettings, prompts: int, position: Position | None) -> None:
+    def __init__(self, recipe: Recipe, settings: GrpoSettings, sizes: Sequence[int], position: Position | None) -> None:
+        """`sizes` has the number of prompts in each of the recipe's paths."""
+        prompts = sum(sizes)
         self.settings, self.prompts, self.size = settings, prompts, recipe.batch.rows or 1
         self.reroll_from = max(1, math.floor(count_steps(recipe, settings, prompts) * settings.reroll_start_fraction))
-        self._order = functools.lru_cache(1)(functools.partial(order_of, recipe, prompts))
+        self._order = functools.lru_cache(1)(lambda epoch: order_of(recipe, sizes, epoch).tolist())
         saved = position or {}
         self.version: int = saved.get("version", 0)  # batches trained
         self.drawn: int = saved.get("drawn", 0)  # prompts taken from the data, over all epochs

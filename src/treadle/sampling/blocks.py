@@ -12,7 +12,7 @@ from torch import Tensor
 from treadle.kernels import attention
 from treadle.kernels.attention import Rule
 from treadle.kernels.layout import Layout
-from treadle.models.attention import PACKED
+from treadle.models.attention import use_packed
 from treadle.models.network import logits_at
 from treadle.models.stock import Model
 from treadle.models.swaps import turn_products
@@ -71,7 +71,7 @@ class BlockDecoder:
     ) -> list[Row]:
         """All rows share each forward pass, wherever they stand. `watch` sees them after each."""
         turn_products(self.model)
-        self.model.eval().set_attn_implementation(PACKED)
+        use_packed(self.model.eval())
         rows = [
             Row(list(prompt), len(prompt), limit, np.random.default_rng(seed + index))
             for index, (prompt, limit) in enumerate(zip(prompts, limits, strict=True))

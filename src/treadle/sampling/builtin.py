@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from treadle.background import promise
+from treadle.data.processor import Processor
+from treadle.data.workers import Loader
 from treadle.models.lora import add_adapters
 from treadle.models.network import lower_stream
 from treadle.models.probe import Traits
-from treadle.models.stock import allocate, lower_frozen, stored_names, tensors_of
+from treadle.models.stock import allocate, lower_frozen, stored_names, tensors_of, tower_weights
 from treadle.models.swaps import fill_slots
 from treadle.models.weights import SourceModel
 from treadle.recipe.rl import SamplingSettings
@@ -34,13 +36,21 @@ class Order:
     length: int  # of a prompt with its completion
     dtype: torch.dtype
     new_tokens: tuple[int, ...] = ()
+    frozen: tuple[str, ...] = ()  # parts of the towers
+    processor: Processor | None = None  # if the prompts have media
 
 
 class Builtin:
     """It works only when it is lent the main thread, so it never competes with the trainer for their device."""
 
     def __init__(
-        self, order: Order, source: SourceModel, traits: Traits, device: torch.device, frozen: Mapping[str, Tensor]
+        self,
+        order: Order,
+        source: SourceModel,
+        traits: Traits,
+        device: torch.device,
+        frozen: Mapping[str, Tensor],
+        loader: Loader | None = None,
     ) -> None:
         """`frozen` has the trainer's own whole tensors that never change. They are used as they are."""
         model, lora = source.skeleton(), order.recipe.lora
@@ -49,15 +59,16 @@ class Builtin:
             add_adapters(model, lora, source, order.dtype)
         names = stored_names(model)
         sent = {names[path] for path, tensor in tensors_of(model) if tensor.requires_grad}
+        held = {name for name, _, _ in tower_weights(model)}
         lower_frozen(model.requires_grad_(False), order.dtype)
         lower_stream(model, order.dtype)
         allocate(
             model, device, device, {t: frozen[names[path]] for path, t in tensors_of(model) if names[path] in frozen}
         )
         self.tensors = {names[path]: tensor for path, tensor in tensors_of(model)}
-        unsent = [name for name in self.tensors if lora and name not in frozen and name not in sent]
+        unsent = [name for name in self.tensors if (lora or name in held) and name not in frozen and name not in sent]
         source.fill([(name, self.tensors[name], (0,) * self.tensors[name].ndim) for name in unsent])
-        decoder = decoder_of(model, kernels.attention, order.dtype, order.slots, order.length)
+        decoder = decoder_of(model, kernels.attention, order.dtype, order.slots, order.length, loader)
         self.model, self.engine = model, Engine(decoder, order.slots, order.settings, order.stops)
         self._inbox: queue.SimpleQueue[tuple[Request, Future[list[Completion]]]] = queue.SimpleQueue()
 

@@ -4,22 +4,32 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from jinja2 import TemplateError
 
 from treadle import hub
-from treadle.data.rows import mended
-from treadle.errors import InputError, first_line
+from treadle.data.conversation import Conversation, Message
+from treadle.data.formats import IN_FRONT, conversation_of
+from treadle.data.media import Shelf
+from treadle.data.parts import KINDS
+from treadle.data.processor import FILES, Processor
+from treadle.data.rows import BadRow, Row, mended
+from treadle.data.sample import Media
+from treadle.data.spans import Passage
+from treadle.data.template import Template
+from treadle.data.workers import Loader
+from treadle.errors import InputError
 from treadle.models.probe import probe
 from treadle.models.swaps import fill_slots
 from treadle.models.weights import SourceModel
 from treadle.parallel import devices
 from treadle.recipe.rl import SamplingSettings
 from treadle.recipe.settings import KernelSettings, ModelSettings
-from treadle.sampling.blocks import BlockDecoder, Blocks, Row
+from treadle.sampling.blocks import BlockDecoder, Blocks
+from treadle.sampling.blocks import Row as BlockRow
 from treadle.sampling.decoder import decoder_of
 from treadle.sampling.engine import Engine
 from treadle.sampling.sampler import Request
@@ -98,34 +108,48 @@ class Chat:
         stops = [self.tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
         self.stop_ids = [stop for stop in stops if stop is not None]
         given = home / hub.TEMPLATE_ARGS
-        self.template_args = json.loads(given.read_bytes()) if given.is_file() else {}
-        self.raw = raw or not self.tokenizer.chat_template
-        if self.raw and system:
+        variables, self.template = json.loads(given.read_bytes()) if given.is_file() else {}, None
+        if self.tokenizer.chat_template and not raw:
+            with _explaining():
+                self.template = Template.probe(self.tokenizer, variables, [], [])
+        elif system:
             raise InputError("A system message needs a chat template, and none is in use")
-        self.messages = [{"role": "system", "content": system}] if system else []
+        self.messages = [Message("system", mended(system))] if system else []
+        shelf = Shelf(hub.read_media(home), hub.cache_folder())
+        takes = home if any((home / name).is_file() for name in FILES) else source.folder
+        self.loader = Loader(Processor(takes, trust_remote_code, shelf, self.template.shows if self.template else None))
 
-    def answer(self, prompt: str, wishes: Wishes, show: Callable[[str], object] | None = None) -> Answer:
-        """The conversation goes on. `show` gets the text so far, again and again; a diffusion model's has its masks."""
-        (answer,) = self._answers([prompt], wishes, show)
-        self.messages += [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer.text}]
+    def answer(
+        self, prompt: str, wishes: Wishes, show: Callable[[str], object] | None = None, media: Row | None = None
+    ) -> Answer:
+        """The conversation goes on. `show` gets the text so far, again and again; a diffusion model's has its masks.
+
+        `media` has lists of `images`, `videos` and `audios`.
+        """
+        (answer,) = self._answers([turn := self._turn(prompt, media or {})], wishes, show)
+        self.messages += [turn, Message("assistant", answer.text)]
         return answer
 
-    def answer_each(self, prompts: Sequence[str], wishes: Wishes) -> Iterator[Answer]:
+    def answer_each(self, prompts: Sequence[str], wishes: Wishes, media: Row | None = None) -> Iterator[Answer]:
         for start in range(0, len(prompts), ROWS):
-            yield from self._answers(prompts[start : start + ROWS], wishes, None)
+            yield from self._answers(
+                [self._turn(text, media or {}) for text in prompts[start : start + ROWS]], wishes, None
+            )
 
-    def _answers(self, prompts: Sequence[str], wishes: Wishes, show: Callable[[str], object] | None) -> list[Answer]:
-        asked, seed = list(map(self._encoded, prompts)), int(torch.randint(2**62, ()))
+    def _answers(self, turns: Sequence[Message], wishes: Wishes, show: Callable[[str], object] | None) -> list[Answer]:
+        encoded, seed = list(map(self._encoded, turns)), int(torch.randint(2**62, ()))
+        asked = [ids for ids, _ in encoded]
         limits = [min(wishes.max_tokens, (self.limit or 2**62) - len(ids)) for ids in asked]
         if self.diffusion:
             return self._by_blocks(asked, limits, seed, wishes, show)
         if wishes.threshold is not None or wishes.steps:
             raise InputError("A threshold and a number of steps are for diffusion models, and this is none")
         length = max(len(ids) + limit for ids, limit in zip(asked, limits, strict=True))
-        decoder = decoder_of(self.model, self.attention, self.dtype, len(asked), length)
+        decoder = decoder_of(self.model, self.attention, self.dtype, len(asked), length, self.loader)
         engine = Engine(decoder, len(asked), wishes.sampling, self.stop_ids)
         found = [
-            engine.add(Request(*pair, seed + index))[0] for index, pair in enumerate(zip(asked, limits, strict=True))
+            engine.add(Request(ids, limit, seed + index, media=media))[0]
+            for index, ((ids, media), limit) in enumerate(zip(encoded, limits, strict=True))
         ]
         while engine.busy:
             engine.step()
@@ -144,7 +168,7 @@ class Chat:
         if size and (wishes.steps or 1) > size:
             raise InputError(f"The number of steps must not exceed the block size, {size}")
 
-        def watch(rows: list[Row]) -> None:
+        def watch(rows: list[BlockRow]) -> None:
             tokens = itertools.takewhile(lambda token: token not in self.stop_ids, rows[0].tokens[rows[0].prompt :])
             runs = ((masked, list(run)) for masked, run in itertools.groupby(tokens, lambda token: token == mask))
             if show:
@@ -157,24 +181,33 @@ class Chat:
         rows = decoder.decode(asked, limits, seed, watch)
         return [Answer(self._text(row.answer or []), len(row.answer or []) + row.stopped, row.passes) for row in rows]
 
-    def _encoded(self, prompt: str) -> list[int]:
-        text = prompt if self.raw else self._rendered([*self.messages, {"role": "user", "content": prompt}])
-        ids = self.tokenizer.encode(mended(text), add_special_tokens=self.raw)
-        if not 0 < len(ids) < (self.limit or math.inf):
-            raise InputError(
-                f"The prompt has {len(ids):,} tokens; this model takes from 1 to {self.limit or math.inf:,}"
-            )
-        return list(ids)
+    def _turn(self, prompt: str, media: Row) -> Message:
+        row = {name: list(values) for name, values in media.items() if values} | {IN_FRONT: KINDS}
+        with _explaining():
+            return conversation_of(row, [Message("user", mended(prompt))]).messages[0]
+
+    def _encoded(self, turn: Message) -> tuple[list[int], tuple[Media, ...]]:
+        asked = Conversation((*self.messages, turn))
+        with _explaining():
+            if self.template is None and turn.media:
+                raise BadRow("media need a chat template, and none is in use")
+            text = self.template.render(asked, len(asked.messages)) if self.template else turn.content
+            expanded = self.loader.processor.expand(Passage(text, (), asked.media), "", [])
+            ids = self.tokenizer.encode(mended(expanded.passage.text), add_special_tokens=not self.template)
+            if not 0 < len(ids) < (self.limit or math.inf):
+                raise BadRow(f"it has {len(ids):,} tokens; this model takes from 1 to {self.limit or math.inf:,}")
+            return list(ids), expanded.placed(ids)
 
     def _text(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
 
-    def _rendered(self, messages: list[dict[str, str]]) -> str:
-        try:
-            options = {"add_generation_prompt": True, "tokenize": False, **self.template_args}
-            return str(self.tokenizer.apply_chat_template(messages, **options))
-        except TemplateError as error:
-            raise InputError(f"The model's chat template refuses this conversation: {first_line(error)}") from None
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except BadRow as problem:
+        raise InputError(f"The prompt: {problem}") from None
 
 
 def _find(model: ModelSettings) -> Path:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -11,17 +12,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.data.sample import Media
+from treadle.data.workers import Loader
 from treadle.kernels import attention
 from treadle.kernels.attention import Attend, Rule
 from treadle.kernels.layout import Layout
-from treadle.models.attention import PACKED
+from treadle.models.attention import use_packed
 from treadle.models.network import logits_at, run_flat
+from treadle.models.recurrent import recurrent_of
 from treadle.models.stock import Model
 from treadle.models.swaps import turn_products
+from treadle.models.towers import Towers
 
 
 class Decoder(Protocol):
-    def prefill(self, prompts: Sequence[Sequence[int]], pasts: Sequence[Any]) -> tuple[Tensor, list[Any]]:
+    towers: Towers
+
+    def prefill(
+        self, prompts: Sequence[Sequence[int]], pasts: Sequence[Any], media: Sequence[Sequence[Media]]
+    ) -> tuple[Tensor, list[Any]]:
         """The logits that follow each prompt, and its state. A past, unless None, is the state of its start."""
 
     def state(self, slot: int, length: int) -> Any:
@@ -32,16 +41,19 @@ class Decoder(Protocol):
 
     def move(self, source: int, target: int, length: int) -> None: ...
 
-    def decode(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
+    def decode(self, tokens: Sequence[int], positions: Sequence[int], shifts: Sequence[float]) -> Tensor:
         """One more token for each of the first slots. Returns the logits that follow."""
 
 
-def decoder_of(model: Model, entry: str, dtype: torch.dtype, slots: int, length: int) -> Decoder:
+def decoder_of(
+    model: Model, entry: str, dtype: torch.dtype, slots: int, length: int, loader: Loader | None = None
+) -> Decoder:
     """`entry` is that of the attention slot."""
     turn_products(model)
-    if entry in attention.ENTRIES:
-        return SlotDecoder(model.eval(), attention.ENTRIES[entry], dtype, slots, length)
-    return StockDecoder(model.eval(), dtype)
+    towers = Towers(model.eval(), loader)
+    if entry in attention.ENTRIES and not recurrent_of(model):
+        return SlotDecoder(towers, attention.ENTRIES[entry], dtype, slots, length)
+    return StockDecoder(towers, dtype)
 
 
 @contextmanager
@@ -50,19 +62,26 @@ def running(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
         yield
 
 
+def _shifted(places: Tensor, shifts: Sequence[float]) -> Tensor:
+    return places + torch.tensor(shifts, device=places.device) if any(shifts) else places
+
+
 class SlotDecoder:
     """All slots advance in one forward pass, as a pack of one-token samples whose attention looks into the cache."""
 
-    def __init__(self, model: Model, attend: Attend, dtype: torch.dtype, slots: int, length: int) -> None:
-        self.model, self.attend, self.slots, self.length = model, attend, slots, length
+    def __init__(self, towers: Towers, attend: Attend, dtype: torch.dtype, slots: int, length: int) -> None:
+        self.model = model = towers.model
+        self.towers, self.attend, self.slots, self.length = towers, attend, slots, length
         self.device = model.get_input_embeddings().weight.device
         self.running = functools.partial(running, self.device, dtype)
         # Keys and values in turn, for each call of attention: [slots, heads, length, size]. The first prompt shows how
         # many there are.
         self.cache: list[Tensor] = []
-        model.set_attn_implementation(PACKED)
+        use_packed(model)
 
-    def prefill(self, prompts: Sequence[Sequence[int]], pasts: Sequence[Any]) -> tuple[Tensor, list[Any]]:
+    def prefill(
+        self, prompts: Sequence[Sequence[int]], pasts: Sequence[Any], media: Sequence[Sequence[Media]]
+    ) -> tuple[Tensor, list[Any]]:
         spans = [
             range(past[0].shape[1] if past else 0, len(prompt)) for prompt, past in zip(prompts, pasts, strict=True)
         ]
@@ -83,7 +102,12 @@ class SlotDecoder:
         with self.running():
             pairs = [(prompt[place], place) for prompt, span in zip(prompts, spans, strict=True) for place in span]
             tokens, positions = torch.tensor(pairs, device=self.device).T
-            logits = logits_at(self.model, tokens, positions, own, keeping, own.bounds[1:].long() - 1)
+            spots, shifts = list[tuple[Media, int]](), []
+            for some, past, end, length in zip(media, pasts, itertools.accumulate(lengths), lengths, strict=True):
+                spots += [(dataclasses.replace(one, start=one.start + end - length), end) for one in some if not past]
+                shifts += [self.towers.shift(some) if past else 0] * length  # a past holds all the media
+            with self.towers.feeding(spots, positions := _shifted(positions, shifts)):
+                logits = logits_at(self.model, tokens, positions, own, keeping, own.bounds[1:].long() - 1)
             self.cache = self.cache or [x.new_zeros(self.slots, len(x), self.length, x.shape[2]) for x, *_ in kept]
             return logits, list(zip(*kept, strict=True))
 
@@ -98,7 +122,7 @@ class SlotDecoder:
     def move(self, source: int, target: int, length: int) -> None:
         self.place(target, [store[source, :, :length] for store in self.cache])
 
-    def decode(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
+    def decode(self, tokens: Sequence[int], positions: Sequence[int], shifts: Sequence[float]) -> Tensor:
         stores, count, longest = iter(self.cache), len(tokens), max(positions) + 1
         ids, places = torch.tensor([tokens, positions], device=self.device)
         slots, behind = (
@@ -121,18 +145,23 @@ class SlotDecoder:
             return found.flatten(1, 2)
 
         with self.running():
-            return run_flat(self.model, ids, places, Layout.of([1] * count), cached).logits[0]
+            return run_flat(self.model, ids, _shifted(places, shifts), Layout.of([1] * count), cached).logits[0]
 
 
 class StockDecoder:
-    """For a model that cannot be packed: each slot has the model's own cache, and a forward pass of its own."""
+    """For a model that is recurrent or cannot be packed: each slot has the model's own cache, and its own pass."""
 
-    def __init__(self, model: Model, dtype: torch.dtype) -> None:
-        self.model, self.dtype, self.device = model, dtype, model.get_input_embeddings().weight.device
+    def __init__(self, towers: Towers, dtype: torch.dtype) -> None:
+        self.towers, self.model, self.dtype = towers, towers.model, dtype
+        self.device = self.model.get_input_embeddings().weight.device
         self.states: dict[int, tuple[list[int], dict[str, Any]]] = {}
 
-    def prefill(self, prompts: Sequence[Sequence[int]], pasts: Sequence[Any]) -> tuple[Tensor, list[Any]]:
-        logits, caches = zip(*(self._run(prompt, {}) for prompt in prompts), strict=True)
+    def prefill(
+        self, prompts: Sequence[Sequence[int]], pasts: Sequence[Any], media: Sequence[Sequence[Media]]
+    ) -> tuple[Tensor, list[Any]]:
+        logits, caches = zip(
+            *(self._run(prompt, {}, some) for prompt, some in zip(prompts, media, strict=True)), strict=True
+        )
         return torch.stack(logits), list(zip(map(list, prompts), caches, strict=True))
 
     @torch.inference_mode()
@@ -145,18 +174,24 @@ class StockDecoder:
     def move(self, source: int, target: int, length: int) -> None:
         self.states[target] = self.states.pop(source)
 
-    def decode(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
+    def decode(self, tokens: Sequence[int], positions: Sequence[int], shifts: Sequence[float]) -> Tensor:
         found = []
         for slot, token in enumerate(tokens):
             before, cache = self.states[slot]
-            logits, cache = self._run([token] if cache else [*before, token], cache)
+            # A model with towers would find its place from the last prompt that it saw, which may be another's.
+            place = _shifted(torch.tensor([[len(before)]], device=self.device), shifts[slot : slot + 1])
+            given = cache | ({"position_ids": place} if cache and self.towers.modules else {})
+            logits, cache = self._run([token] if cache else [*before, token], given)
             self.states[slot] = [*before, token], cache
             found.append(logits)
         return torch.stack(found)
 
-    def _run(self, tokens: Sequence[int], cache: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+    def _run(
+        self, tokens: Sequence[int], cache: dict[str, Any], media: Sequence[Media] = ()
+    ) -> tuple[Tensor, dict[str, Any]]:
         """A model takes its cache under the name by which it returns it. Without one, it reads all the tokens again."""
-        with running(self.device, self.dtype):
+        spots, places = [(one, len(tokens)) for one in media], torch.arange(len(tokens), device=self.device)
+        with running(self.device, self.dtype), self.towers.feeding(spots, places):
             output = self.model(input_ids=torch.tensor([tokens], device=self.device), use_cache=True, **cache)
             names = ("cache", "past_key_values", "cache_params", "state")
             return output.logits[0, -1].clone(), {name: output[name] for name in output if name in names}

@@ -25,6 +25,7 @@ class _Job:
     completions: list[Completion]
     unfinished: int
     prefilled: tuple[Tensor, Any] | None = None  # the logits and the state after the prompt
+    shift: float = 0  # of positions from places, after its media
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Engine:
         self.decoder, self.slots, self.settings, self.stops = decoder, slots, settings, frozenset(stops)
         self._waiting: deque[_Row] = deque()
         self._running: dict[int, _Row] = {}  # by slot
-        self._pasts: dict[tuple[int, ...], Any] = {}  # of episodes that wait for their tools, the latest last
+        self._pasts: dict[tuple[object, ...], Any] = {}  # of episodes that wait for their tools, the latest last
 
     @property
     def busy(self) -> bool:
@@ -72,7 +73,11 @@ class Engine:
             self._running[hole] = self._running.pop(slot)
             self.decoder.move(slot, hole, self._running[hole].cached)
         if rows := [self._running[slot] for slot in range(count)]:
-            logits = self.decoder.decode([row.completion.tokens[-1] for row in rows], [row.cached for row in rows])
+            logits = self.decoder.decode(
+                [row.completion.tokens[-1] for row in rows],
+                [row.cached for row in rows],
+                [row.job.shift for row in rows],
+            )
             self._running = {slot: rows[slot] for slot, going in enumerate(self._extend(rows, logits)) if going}
             for slot, row in enumerate(rows):
                 if slot not in self._running and row.job.request.goes_on and not row.completion.truncated:
@@ -80,7 +85,9 @@ class Engine:
 
     def _keep(self, slot: int, row: _Row) -> None:
         """So that an episode's next turn need not read it all again. They take at most as much room as the cache."""
-        self._pasts[(*row.job.request.prompt, *row.completion.tokens)] = self.decoder.state(slot, row.cached)
+        self._pasts[(row.job.request.media, *row.job.request.prompt, *row.completion.tokens)] = self.decoder.state(
+            slot, row.cached
+        )
         if len(self._pasts) > self.slots:
             del self._pasts[next(iter(self._pasts))]
 
@@ -91,9 +98,10 @@ class Engine:
         fresh = {id(row.job): row.job for row in rows if row.job.prefilled is None}.values()
         for jobs in chunked(((job, len(job.request.prompt)) for job in fresh), PREFILL_TOKENS):
             prompts = [job.request.prompt for job in jobs]
-            pasts = [self._pasts.get(tuple(job.request.prompt[: job.request.known])) for job in jobs]
-            for job, *prefilled in zip(jobs, *self.decoder.prefill(prompts, pasts), strict=True):
-                job.prefilled = tuple(prefilled)
+            pasts = [self._pasts.get((job.request.media, *job.request.prompt[: job.request.known])) for job in jobs]
+            media = [job.request.media for job in jobs]
+            for job, *prefilled in zip(jobs, *self.decoder.prefill(prompts, pasts, media), strict=True):
+                job.prefilled, job.shift = tuple(prefilled), self.decoder.towers.shift(job.request.media)
         starts = [row.job.prefilled for row in rows if row.job.prefilled]
         going = self._extend(rows, torch.stack([logits for logits, _ in starts]))
         for slot, (row, (_, state)) in zip(

@@ -44,7 +44,7 @@ def _as_stored(chunks: Chunks, source: SourceModel, recipe: Recipe) -> Iterator[
         for piece in pieces.get(name, ())
     )
     merged = (
-        (name, piece.entry, lora.merged(piece.entry.read(), name, trained, source, model, settings))
+        (name, piece.entry, lora.merged(piece.entry.read(), name, trained, source, model, settings, piece.offset))
         for name in pieces
         if (settings := recipe.lora) and name not in trained
         for piece in pieces[name]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from treadle.background import Child, in_thread, parent, promise
+from treadle.data.workers import Loader
 from treadle.errors import InputError
 from treadle.models.probe import probe
 from treadle.models.weights import SourceModel
@@ -105,11 +106,15 @@ def _serve(connection: Connection) -> None:
     except InputError:
         raise InputError(f"sampler.device: this machine has no {name}") from None
     device, source = devices.claim(kind, int(index or 0)), SourceModel.open(order.recipe.model)
-    source = source.prepared(order.new_tokens, order.recipe.quantised)
+    source = source.prepared(order.new_tokens, order.recipe.quantised, order.frozen)
     if kind == "cpu":  # the other half is the trainer's
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     traits = probe(source.config, source.trust_remote_code, order.length, device)
-    sampler, paused, heard = Builtin(order, source, traits, device, {}), True, 0.0
+    sampler, paused, heard = (
+        Builtin(order, source, traits, device, {}, order.processor and Loader(order.processor)),
+        True,
+        0.0,
+    )
     connection.send((number, None))
     while True:
         for number, kind, payload in _messages(connection, 0 if not paused and sampler.work() else HEARTBEAT):

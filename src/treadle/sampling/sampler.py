@@ -8,6 +8,8 @@ from typing import Protocol, TypeVar
 
 from torch import Tensor
 
+from treadle.data.sample import Media
+
 T = TypeVar("T")
 
 
@@ -20,6 +22,7 @@ class Request:
     # Hints for a turn of an episode.
     goes_on: bool = False  # a later prompt may start with this one and a completion of it
     known: int = 0  # this prompt's first tokens are such a start
+    media: tuple[Media, ...] = ()  # in the prompt
 
 
 @dataclass

@@ -1,13 +1,16 @@
 """Putting a learner together: all but the weights' values, so that any refusal comes before they are read."""
 
+from collections.abc import Callable
+
 from treadle.data.pack import Packer
 from treadle.errors import InputError
 from treadle.kernels import attention
-from treadle.models.lora import add_adapters
+from treadle.models.lora import add_adapters, is_b
 from treadle.models.moe import Routing
 from treadle.models.network import Network
 from treadle.models.probe import Traits, probe
-from treadle.models.stock import Model, lower_frozen
+from treadle.models.recurrent import recurrent_of
+from treadle.models.stock import Model, lower_frozen, tower_weights, towers_of
 from treadle.models.swaps import fill_slots
 from treadle.models.weights import SourceModel
 from treadle.objectives.balance import Balance
@@ -36,7 +39,8 @@ def build_learner(
     traits = probe(source.config, source.trust_remote_code, reach, device)
     check_fit(model, traits, mesh.sizes)
     if objective.needs.blocks:
-        _check_blocks(traits, reach)
+        _check_blocks(model, traits, reach)
+    ratio = _rates(recipe, model)
     kernels = fill_slots(model, traits, recipe.kernels, device, dtype, objective.needs.blocks)
     routing = Routing(model, device)
     balance = Balance(routing, recipe.moe, model.config.get_text_config(), objective.needs.balance)
@@ -55,7 +59,9 @@ def build_learner(
 
     held = 0 if not frozen or objective.needs.cached else frozen.size / source.size / mesh.sizes.weight_shards
     copies, moments = held + _samples_here(recipe, mesh), muon.blocks if muon else ()
-    estimate = Estimate(model, kernels, mesh.sizes, device, dtype, recipe.parallel.offload, moments, copies)
+    estimate = Estimate(
+        model, kernels, mesh.sizes, device, dtype, recipe.parallel.offload, moments, copies, bool(materials.data.kinds)
+    )
     branch = recipe.objective.sampling.max_completion_length + 1 if recipe.objective.sampling else 0
     group, least = (materials.longest + (family - 1) * branch) * share, min(mesh.gather(memory))
     chosen = plan(recipe, estimate, together * materials.longest, least, not traits.edits_products, group)
@@ -76,7 +82,9 @@ def build_learner(
 
     squash = traits.squash if kernels.head == "chunked" else None
     attend = attention.ENTRIES.get(kernels.attention)
-    network = Network(model, clipping.watching(attend) if clipping and attend else attend, squash, dtype)
+    network = Network(
+        model, clipping.watching(attend) if clipping and attend else attend, squash, dtype, materials.data.loader
+    )
     parallel = ParallelModel(network, routing, mesh, recipe.parallel, chosen.thrift, chosen.recompute)
     packer = Packer(
         capacity=1 if kernels.attention == "stock" else chosen.micro_tokens,
@@ -92,13 +100,21 @@ def build_learner(
     # A teacher chooses its own kernels, but for an attention that needs its samples apart.
     wanted = KernelSettings(attention="stock" if packer.batch else "auto") if materials.teacher else recipe.kernels
     scoring = Scoring(parallel, frozen_like(parallel, frozen, recipe, wanted, reach) if frozen else None, packer)
-    optimizer = Optimizer(parallel.shards if trains else [], recipe.optimizer, muon, mesh, lora.lr_ratio if lora else 1)
-    return Learner(parallel, scoring, traits, packer, objective, balance, optimizer, clipping, bool(lora))
+    sources = list(materials.data.train.sets) if recipe.data.train[1:] and not recipe.objective.sampling else []
+    optimizer = Optimizer(parallel.shards if trains else [], recipe.optimizer, muon, mesh, ratio)
+    return Learner(parallel, scoring, traits, packer, objective, balance, optimizer, clipping, bool(lora), sources)
 
 
 def _describe_model(recipe: Recipe, model: Model, source: SourceModel, adapters: str | None, display: Display) -> None:
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     display.fact("model", f"{recipe.model.name} ({type(model).__name__}), training {trained:,} weights")
+    if towers_of(model):
+        frozen = [
+            part.removeprefix("all ") for part in source.frozen if any(part in p for _, _, p in tower_weights(model))
+        ]
+        display.fact(
+            "model", f"towers that are frozen, or that no row uses: {', '.join(dict.fromkeys(frozen)) or 'none'}"
+        )
     if source.new_tokens:
         display.fact("model", f"new tokens, which start as the mean of the others: {len(source.new_tokens)}")
     if adapters:
@@ -107,7 +123,24 @@ def _describe_model(recipe: Recipe, model: Model, source: SourceModel, adapters:
         display.fact("lora", "warning: embeddings stay frozen, so untrained special tokens stay untrained")
 
 
-def _check_blocks(traits: Traits, longest: int) -> None:
+def _rates(recipe: Recipe, model: Model) -> Callable[[str], float]:
+    """From a weight's name to its share of the learning rate."""
+    towers, own = tuple(f"{name}." for name in towers_of(model)), recipe.towers.lr
+    if not towers and (given := recipe.towers.changed("freeze", "lr")):
+        raise InputError(f"towers.{given[0]}: this model has no towers")
+    if own is not None and not any(weight.requires_grad for _, weight, _ in tower_weights(model)):
+        raise InputError("towers.lr has no effect: the towers are frozen, or no row has media for them")
+
+    def ratio(name: str) -> float:
+        tower = own / recipe.optimizer.lr if own is not None and name.startswith(towers) else 1
+        return tower * (recipe.lora.lr_ratio if recipe.lora and is_b(name) else 1)
+
+    return ratio
+
+
+def _check_blocks(model: Model, traits: Traits, longest: int) -> None:
+    if recurrent_of(model):
+        raise InputError("objective.name: diffusion attends both ways, which this model's recurrent layers cannot")
     if traits.unpackable:
         raise InputError(f"objective.name: diffusion needs a model that can be packed, and {traits.unpackable}")
     if (window := min((call.rule.window for call in traits.calls if call.rule.window), default=longest)) < longest:

@@ -36,6 +36,7 @@ class Inputs:
     tokens: str
     new_tokens: Sequence[int] = ()  # added to the model
     teacher: str | None = None
+    frozen: Sequence[str] = ()  # parts of the towers
 
 
 @dataclass(frozen=True)

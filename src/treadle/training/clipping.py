@@ -14,7 +14,7 @@ from treadle.errors import InputError
 from treadle.kernels import max_logits
 from treadle.kernels.attention import Attend, Rule, repeated
 from treadle.kernels.layout import Layout
-from treadle.models.attention import PACKED
+from treadle.models.attention import use_packed
 from treadle.models.network import run_stock
 from treadle.models.probe import Traits, with_random_weights
 from treadle.models.stock import Model
@@ -83,7 +83,7 @@ class Clipping:
 @torch.no_grad()
 def _try_out(clip: QKClip, model: Model, device: torch.device) -> None:
     """The rules go by names. See on random weights that each head's logits do shrink by its factor."""
-    model.set_attn_implementation(PACKED)
+    use_packed(model)
     pack = Pack.of([[Sample.from_labels(np.arange(3, 9), np.ones(6))]]).to(device)
 
     def logits() -> dict[nn.Module, Tensor]:

@@ -10,46 +10,77 @@ from treadle.data.noise import Noise
 from treadle.data.prepare import Prepared, prepare
 from treadle.data.prompts import Asking
 from treadle.data.sample import Sample
-from treadle.data.source import DataSource
+from treadle.data.source import DataSource, Vary, unvaried
+from treadle.data.stream import StreamSource
+from treadle.data.workers import Loader, Workers
 from treadle.errors import InputError
 from treadle.recipe.objectives import DiffusionSettings
-from treadle.recipe.settings import DataFiles, Recipe
+from treadle.recipe.settings import Recipe
 from treadle.rl.tickets import count_steps
 from treadle.rl.tools import Toolbox
+
+GLANCE = 256  # rows of a stream that are looked at before the run
 
 
 @dataclass(frozen=True)
 class Data:
     encoder: Encoder
-    train: Prepared
+    train: Prepared  # of a stream, its first rows
     held_out: Prepared | None
     noise: Noise | None
+    loader: Loader
+    streamed: bool
 
     @classmethod
     def read(cls, recipe: Recipe) -> Self:
-        data, settings = recipe.data, recipe.objective
+        data, settings, seed = recipe.data, recipe.objective, recipe.train.seed
         asking = Toolbox.load(settings.sampling).asking if settings.sampling else Asking(settings.reads)
-        encoder, noise = Encoder.load(recipe.model, data), None
+        encoder, noise = Encoder.load(recipe.model, data, recipe.media), None
         trained_as = hub.read_diffusion(hub.fetch(recipe.model, weights=False))
         if isinstance(settings, DiffusionSettings):
             encoder, noise = _for_diffusion(recipe, settings, encoder, trained_as)
         elif trained_as is not None:
             raise InputError(f"objective.name: {recipe.model.name} is a diffusion model, so it needs diffusion")
+        workers = Workers(encoder, data.workers)
+        train = prepare(data.train, data, workers, "data.train", asking, seed, GLANCE if data.stream else None)
+        held_out = prepare(data.eval, data, workers, "data.eval", asking, seed) if data.eval else None
+        if data.held_out:
+            train, held_out = train.split(data.held_out, seed)
+        if settings.sampling:
+            train = train.with_prompts()
+        if held_out and (settings.sampling or recipe.eval.generate):
+            held_out = held_out.with_prompts()
+        if noise:
+            train, held_out = train.changed(noise.filled), held_out and held_out.changed(noise.filled)
+        self = cls(encoder, train, held_out, noise, Loader(encoder.processor, workers), data.stream)
+        if self.kinds and recipe.sampler.url:
+            raise InputError("sampler.url: a server is sent tokens only, and the rows have media")
+        if not self.kinds and not data.stream:
+            workers.rest()
+        return self
 
-        def read(files: DataFiles, key: str) -> Prepared:
-            rows = prepare(
-                files, data, encoder, key, dataclasses.replace(asking, keep=recipe.eval.generate and key == "data.eval")
-            )
-            return dataclasses.replace(rows, samples=list(map(noise.filled, rows.samples))) if noise else rows
+    @property
+    def kinds(self) -> set[str]:
+        """Of media."""
+        return self.train.kinds | (self.held_out.kinds if self.held_out else set())
 
-        return cls(encoder, read(data.train, "data.train"), read(data.eval, "data.eval") if data.eval else None, noise)
+    @property
+    def unused_senses(self) -> list[str]:
+        """A tower that no row trains is frozen. What a stream will bring is not known."""
+        kinds, heard = self.train.kinds, self.encoder.processor.shelf.settings.video_sound
+        used = {"vision": kinds - {"audio"}, "audio": kinds & {"audio", "video" if heard else ""}}
+        return [f"all {sense}" for sense, some in used.items() if not some and not self.streamed]
 
-    def source(self, recipe: Recipe) -> DataSource:
-        return DataSource(self.train.samples, recipe, self.noise)
+    def source(self, recipe: Recipe) -> DataSource | StreamSource:
+        train, noise, workers = self.train, self.noise, self.loader.workers
+        if self.streamed and workers:
+            vary: Vary | None = noise and (lambda sample, epoch, index: noise(noise.filled(sample), epoch, index))
+            return StreamSource(recipe, workers, Asking(recipe.objective.reads), vary)
+        return DataSource(train.samples, train.samples.lengths, recipe, train.sizes, noise)
 
     def held_out_sets(self) -> dict[str, list[Sample]]:
         """Their noise is the same at each evaluation."""
-        vary = self.noise or (lambda sample, epoch, index: [sample])
+        vary = self.noise or unvaried
         rows, sets = (list(enumerate(self.held_out.samples)), self.held_out.sets) if self.held_out else ([], {})
         found = {name: [s for index, row in rows[span] for s in vary(row, None, index)] for name, span in sets.items()}
         return {name: samples for name, samples in found.items() if samples}
@@ -61,7 +92,9 @@ class Data:
     @property
     def positions(self) -> int:
         """The tokens of the longest row."""
-        return max(map(len, self.train.samples + (self.held_out.samples if self.held_out else [])))
+        if self.streamed:
+            return self.encoder.max_length
+        return max(int(rows.samples.lengths.max()) for rows in (self.train, self.held_out) if rows)
 
     def longest(self, recipe: Recipe) -> int:
         """The most tokens that a sample can have."""

@@ -56,7 +56,9 @@ def export_run(
     if experts and recipe.lora and not merge:
         raise InputError("experts: an adapter has no experts; merge it")
     source, dtype = (
-        _check_experts(source, experts).prepared(checkpoint.state.inputs.new_tokens, recipe.quantised),
+        _check_experts(source, experts).prepared(
+            checkpoint.state.inputs.new_tokens, recipe.quantised, checkpoint.state.inputs.frozen
+        ),
         dtype or recipe.output.dtype,
     )
     write_export(folder, checkpoint, source, recipe, out.resolve(), merge=merge, dtype=dtype, experts=experts)

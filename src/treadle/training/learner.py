@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.data.pack import Pack, Packer
 from treadle.data.sample import Sample
@@ -13,7 +13,6 @@ from treadle.errors import InputError, RankError
 from treadle.kernels.head import Head
 from treadle.models.lora import first_value, read_adapter
 from treadle.models.probe import Traits
-from treadle.models.stock import stored_names
 from treadle.objectives.balance import Balance
 from treadle.objectives.objective import Objective
 from treadle.objectives.tally import Measure, Tally, metrics_of
@@ -39,17 +38,18 @@ class Learner:
     optimizer: Optimizer
     clipping: Clipping | None
     adapters_only: bool
+    sources: Sequence[str] = ()  # the names of the recipe's paths, if each is to have a loss of its own
 
     def load(self, recipe: Recipe, materials: Materials, checkpoint: Checkpoint | None) -> None:
         source, earlier = materials.model, {}
         if recipe.lora and recipe.lora.init and not checkpoint:
             held = self.model.mesh.gather({shard.name: shard.whole for shard in self.changing})
             shapes = {name: shape for rank in held for name, shape in rank.items()}
-            earlier = read_adapter(recipe.lora, shapes, stored_names(source.skeleton()))
+            earlier = read_adapter(recipe.lora, shapes, source.skeleton())
 
         def first(shard: Shard) -> Tensor | None:
             if shard.name in earlier:
-                return earlier[shard.name].read()
+                return earlier[shard.name]
             return first_value(shard.name, shard.whole, source, recipe.train.seed)
 
         self.model.load(source, first, skip=lambda shard: checkpoint is not None and self._changes(shard))
@@ -79,13 +79,15 @@ class Learner:
         }
 
     def _changes(self, shard: Shard) -> bool:
-        return shard.tensor.requires_grad or not self.adapters_only
+        return shard.tensor.requires_grad or not (self.adapters_only or isinstance(shard.tensor, nn.Parameter))
 
     def skips(self, sample: Sample) -> bool:
         return self.objective.adds_nothing(sample) and not self.balance.counts_every_token
 
     def pack(self, samples: Sequence[Sample]) -> list[Pack]:
-        return self.packer([sample for sample in samples if not self.skips(sample)])
+        packs = self.packer([sample for sample in samples if not self.skips(sample)])
+        self.model.expect(packs)
+        return packs
 
     def score(
         self, packs: Sequence[Pack], samples: Sequence[Sample], *, train: bool
@@ -97,7 +99,8 @@ class Learner:
         parts = {name: [zero] for name in divisors}
 
         def score(pack: Pack, head: Head | None) -> Tensor:
-            loss = zero
+            loss, noted = zero, torch.full_like(pack.weights, torch.nan) if train and self.sources else None
+            head = head.noting(noted) if head and noted is not None else head
             # Tensor-parallel ranks all find the same numbers. So do those that slice a pack, but for the balance.
             for sums, counted in (
                 (self.objective.terms(pack, head) if head else {}, mesh.tensor.index == mesh.sequence.index == 0),
@@ -114,6 +117,11 @@ class Learner:
                         )
                     loss = loss + (term := value / max(1, divisors[name]))
                     parts[name].append(term.detach() if counted else zero)
+            if noted is not None and mesh.tensor.index == 0:
+                origins = torch.tensor([sample.source for sample in pack.samples]).to(mesh.device)[pack.owners]
+                for index, name in enumerate(self.sources):
+                    where = (origins == index) & ~noted.isnan()
+                    tally.add(f"data/{name}/loss", Measure(-noted * pack.weights, where=where))
             return loss
 
         self.objective.prepare(samples, packs, self.scoring)

@@ -37,7 +37,7 @@ def train_steps(run: Run) -> None:
             row = _train_step(run, number, step, packs, stop)
             row["seconds"], ended = time.perf_counter() - ended, time.perf_counter()
             skips = skips + 1 if row.get("skipped") else 0
-            if recipe.data.eval and _due(number, recipe.train.eval_every, total):
+            if recipe.data.evaluates and _due(number, recipe.train.eval_every, total):
                 row |= run.evaluate(number)
             run.log(row, step.completions)
 
@@ -97,6 +97,7 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack], stop: "_St
         "peak_memory_mb": round(max(memories), 1),
         **({f"loss/{name}": loss for name, loss in zip(terms, losses, strict=True)} if len(terms) > 1 else {}),
         **step.metrics,
+        **step.counts(learner.sources),
         **({"pipeline/skipped": sum(map(learner.skips, step.samples))} if "reward" in step.metrics else {}),
         **metrics_of(tallies),
         **balance.metrics(counts),

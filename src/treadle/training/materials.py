@@ -17,7 +17,6 @@ from treadle.training.data import Data
 from treadle.training.export import is_current, write_export
 from treadle.training.folder import RunFolder
 from treadle.training.report import Excerpt
-from treadle.training.resume import digest
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,11 @@ class Materials:
         teacher = _teacher(recipe.objective.teacher, data) if isinstance(recipe.objective, DistillSettings) else None
         commit = None if Path(recipe.model.name).is_dir() or recipe.model.init_seed is not None else model.folder.name
         given = recipe.model_dump(mode="json"), data.steps(recipe), model.fingerprint, commit
-        files, tokens = list(data.train.digests.items()), digest(data.train.samples)
-        inputs = Inputs(*given, files, tokens, new, teacher.fingerprint if teacher else None)
-        return cls(model.prepared(new, recipe.quantised), teacher, data, data.longest(recipe), inputs)
+        files, frozen = list(data.train.digests.items()), (*recipe.towers.freeze, *data.unused_senses)
+        inputs = Inputs(*given, files, data.train.tokens, new, teacher.fingerprint if teacher else None, frozen)
+        if teacher and data.kinds and teacher.config.model_type != model.config.model_type:
+            raise InputError("objective.teacher: with media it must be of the student's family, to share its processor")
+        return cls(model.prepared(new, recipe.quantised, frozen), teacher, data, data.longest(recipe), inputs)
 
     @property
     def total(self) -> int:
@@ -56,6 +57,7 @@ class Materials:
 
     def save_tokenizer(self, folder: RunFolder) -> None:
         self.data.encoder.tokenizer.save_pretrained(folder.tokenizer)
+        self.data.encoder.processor.save(folder.tokenizer)
         generation = copy.copy(hub.read_generation_config(self.model.folder, self.model.config))
         stops = self.data.encoder.stop_ids
         generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None

@@ -11,7 +11,7 @@ from treadle.errors import InputError
 from treadle.kernels.head import chunk_logits
 from treadle.kernels.slots import Kernels
 from treadle.models.moe import experts_of
-from treadle.models.stock import Model, layers_of
+from treadle.models.stock import Model, layers_of, towers_of
 from treadle.parallel.fsdp import Thrift
 from treadle.parallel.mesh import Sizes
 from treadle.recipe.settings import Recipe
@@ -49,6 +49,7 @@ class Estimate:
     offload: bool
     muon: Collection[str] = ()  # these weights have one moment, and the others two
     copies: float = 0  # of the whole model in the compute dtype, for a reference or a sampler
+    media: bool = False  # packs may be full of them
 
     def weights(self, thrift: Thrift) -> float:
         """Weights, gradients and moments, with the whole copies that a step makes of them."""
@@ -86,6 +87,21 @@ class Estimate:
         kept = {"none": whole, "selective": inputs + outputs, "full": inputs}[recompute]
         # A pipeline's first stage has a share of the layers, but as many packs in flight as there are stages.
         total = tokens / self.sizes.sequence * (kept + 2 * whole / max(1, len(layers)))
+        for tower in towers_of(self.model).values() if self.media else ():
+            # A token stands for several patches. A frozen tower holds about one block's results at a time.
+            vision = getattr(self.model.config, "vision_config", None)
+            patches = (
+                getattr(vision, "spatial_merge_size", None) or getattr(self.model.config, "scale_factor", 2)
+            ) ** 2
+            widths = 2.6 * self.dtype.itemsize * sum(len(w) for w in tower.parameters() if w.ndim == 2)
+            keeps = recompute == "none" and any(w.requires_grad for w in tower.parameters())
+            total += (
+                tokens
+                / self.sizes.sequence
+                * patches
+                * widths
+                * (1 if keeps else 0.5 if recompute == "selective" else 0.1)
+            )
         logits = tokens / self.sizes.sequence * self.model.get_output_embeddings().weight.shape[0]
         return total + 12 * (min(logits, chunk_logits(self.device)) if self.kernels.head == "chunked" else logits)
 

@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from treadle.background import in_thread
-from treadle.data.judged import GOOD
 from treadle.data.prompts import Prompt
-from treadle.data.sample import Sample
+from treadle.data.sample import GOOD, Sample
 from treadle.recipe.rl import GrpoSettings, SamplingSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl.advantages import mean
@@ -100,7 +99,11 @@ class Predictor:
         order, noise, seed = self.order, self.materials.data.noise, seed_of(self.recipe.train.seed, "eval")
         prompts, limits = [q.ids for q in self.questions], [q.room for q in self.questions]
         frozen = self.learner.frozen_wholes()
-        with closing(Builtin(order, self.materials.model, self.learner.traits, self.mesh.device, frozen)) as sampler:
+        with closing(
+            Builtin(
+                order, self.materials.model, self.learner.traits, self.mesh.device, frozen, self.materials.data.loader
+            )
+        ) as sampler:
             sampler.load(self.weights.chunks(), 0)
             if noise:
                 blocks = Blocks(noise.mask, noise.settings.block_size, noise.settings.shift)
@@ -112,7 +115,10 @@ class Predictor:
                     row.answer or [] for at in parts for row in decoder.decode(prompts[at], limits[at], seed + at.start)
                 ]
             asked = enumerate(zip(prompts, limits, strict=True))
-            futures = [sampler.submit(Request(ids, limit, seed + index)) for index, (ids, limit) in asked]
+            futures = [
+                sampler.submit(Request(ids, limit, seed + index, media=self.questions[index].prompt.media))
+                for index, (ids, limit) in asked
+            ]
             while sampler.work():
                 pass
             return [future.result()[0].tokens for future in futures]

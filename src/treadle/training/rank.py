@@ -1,6 +1,7 @@
 """One rank's run from start to end: what comes before and after the loop."""
 
 import gc
+import itertools
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -98,14 +99,18 @@ def _assemble(
     for topic, prepared in (("data", data.train), ("held out", data.held_out)):
         for line in prepared.summary() if prepared else ():
             display.fact(topic, line)
+    if data.streamed:
+        display.fact("data", "those are the first rows; the rest are read as the run goes")
     learner = build_learner(recipe, materials, mesh, memory, display, trains=not job.evaluating)
     sampling = open_source(recipe, materials, learner, display, memory, helpers) if recipe.objective.sampling else None
     predictor = Predictor(recipe, materials, learner, display, memory, helpers) if recipe.eval.generate else None
     mesh.together(lambda: learner.load(recipe, materials, checkpoint))
     if learner.objective.needs.cached:
         display.say("Scoring the rows with the reference model.")
-        steps = () if job.evaluating else data.source(recipe).all_samples()
-        learner.objective.cache([*steps, *data.held_out_sets().values()], learner.scoring)
+        steps = itertools.islice(data.source(recipe).steps(None), 0 if job.evaluating else materials.total)
+        learner.objective.cache(
+            itertools.chain((s.samples for s in steps), data.held_out_sets().values()), learner.scoring
+        )
         learner.scoring.drop_reference()
     return Evaluation(data, learner, sampling and sampling(), predictor)
 

@@ -50,7 +50,7 @@ def open_source(
         player, rewards, remote = started
         kept = learner.frozen_wholes() if not remote else {}
         sampler = remote or stack.enter_context(
-            closing(Builtin(order, materials.model, learner.traits, mesh.device, kept))
+            closing(Builtin(order, materials.model, learner.traits, mesh.device, kept, materials.data.loader))
         )
         producer = Producer(sampler, player, rewards, recipe.train.seed, materials.total, display.tell)
         return stack.enter_context(closing(producer))
@@ -86,8 +86,10 @@ def _order(recipe: Recipe, settings: GrpoSettings, materials: Materials, learner
             learner.traits.slots_in(memory, materials.longest, dtype),
         )
     sampling = SamplingSettings(**settings.model_dump(include=set(SamplingSettings.model_fields)))
+    encoder, model = materials.data.encoder, materials.model
+    processor = encoder.processor if materials.data.kinds else None
     return Order(
-        recipe, sampling, materials.data.encoder.stop_ids, slots, materials.longest, dtype, materials.model.new_tokens
+        recipe, sampling, encoder.stop_ids, slots, materials.longest, dtype, model.new_tokens, model.frozen, processor
     )
 
 

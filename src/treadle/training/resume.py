@@ -1,11 +1,9 @@
 """Whether a checkpoint can go on under a recipe: only if the steps so far would have been the same."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from treadle.data.sample import Sample
 from treadle.errors import InputError
 from treadle.optim.schedule import learning_rate
 from treadle.recipe.settings import Recipe
@@ -16,20 +14,13 @@ FREE = (
     *("parallel", "kernels", "output", "batch.micro_tokens", "data.eval", "train.eval_every"),
     *("train.precision", "train.device", "train.recompute", "train.deterministic"),
     *("train.steps", "train.epochs", "model", "data.train.path", "data.chat_template"),
+    *(f"data.{key}" for key in ("fallback_template", "cache", "workers", "bad_rows", "train.name")),
+    *(f"media.{key}" for key in ("dir", "max_mb", "max_seconds")),
     *(f"optimizer.muon.{key}" for key in ("dtype", "gram", "chunk_size", "warmup_step", "share_replicas")),
     *("eval", "lora.init", "objective.teacher", "objective.cache_reference"),
     *("sampler", "objective.num_generations_eval", "objective.log_groups", "objective.reward_num_workers"),
     *(f"objective.{key}" for key in ("reward_timeout", "tool_timeout", "shared_prompt", "skip_zero_advantage")),
 )
-
-
-def digest(samples: Sequence[Sample]) -> str:
-    total = hashlib.sha256()
-    for sample in samples:
-        total.update(
-            len(sample).to_bytes(8) + sample.tokens.tobytes() + sample.targets.tobytes() + sample.weights.tobytes()
-        )
-    return total.hexdigest()
 
 
 def check_resumable(checkpoint: Checkpoint, now: Inputs) -> None:
@@ -54,7 +45,7 @@ def _changes(then: Inputs, now: Inputs, step: int) -> Iterator[str]:
     if len(then.files) != len(now.files):
         yield f"data.train has {len(now.files)} files where it had {len(then.files)}"
     if then.tokens != now.tokens:
-        yield "The rows give other tokens now: data.chat_template, or the model's template or tokenizer, has changed"
+        yield "The rows give other tokens now: their media, the chat template or the tokenizer has changed"
     key = "train.steps" if new.train.steps else "train.epochs"
     if now.total < step:
         yield f"{key} ends the run at step {now.total}, which is already past"

@@ -79,5 +79,7 @@ def frozen_like(
     nf4.pack_layers(model, source.nf4, dtype)
     lower_frozen(model, dtype)
     squash = traits.squash if filled.head == "chunked" else None
-    network = Network(model, attention.ENTRIES.get(filled.attention), squash, dtype).eval()
+    network = Network(
+        model, attention.ENTRIES.get(filled.attention), squash, dtype, policy.network.towers.loader
+    ).eval()
     return ParallelModel(network, Routing(model, mesh.device), mesh, recipe.parallel, policy.sharding.thrift, "none")

@@ -117,7 +117,7 @@ def _kind(model: nn.Module, path: str, weight: Tensor, words: set[int]) -> str:
         return "convolutions" if len(weight) > 1 else "vectors"
     if min(weight.shape[-2:]) == 1:
         return "vectors"
-    if ".lora_" in f".{path}":
+    if ".lora_" in f".{path}" or "_lora_" in path.rpartition(".")[2]:
         return "lora"
     if "patch_embed" in path:
         return "convolutions"

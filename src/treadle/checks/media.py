@@ -1,0 +1,49 @@
+"""Rows with media, packed, against the stock model on each whole row: its own merging, and its own positions."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.data.processor import Processor
+from treadle.data.sample import Sample
+
+ROWS = 2
+
+
+def chosen(samples: Sequence[Sample]) -> list[Sample]:
+    """The shortest of the first rows. Stock code takes a row's videos either all with sound or all without."""
+    rows = [sample for sample in samples[:1000] if sample.media and sum(m.kind == "video" for m in sample.media) < 2]
+    kinds = {frozenset(media.kind for media in row.media): row for row in sorted(rows, key=len, reverse=True)}
+    picked = [*kinds.values(), *(row for row in sorted(rows, key=len) if row not in kinds.values())]
+    return picked[: max(ROWS, len(kinds))]
+
+
+@torch.no_grad()
+def stock_log_probs(model: Any, sample: Sample, processor: Processor) -> Tensor:
+    parts, types, sound = defaultdict(list), np.zeros(len(sample), np.int64), False
+    for media in sample.media:
+        done = processor.load(media)
+        sound |= media.kind == "video" and "input_features" in done.inputs
+        for name, value in done.inputs.items():
+            if name == "mm_token_type_ids":
+                types[media.start : media.end] = value[0, done.span]
+            elif name != "attention_mask":
+                parts[name].append(value)
+    tokens = torch.from_numpy(sample.tokens).long()[None]
+    inputs: dict[str, Any] = {name: torch.from_numpy(_joined(values)) for name, values in parts.items()}
+    inputs |= {"mm_token_type_ids": torch.from_numpy(types)[None], "use_audio_in_video": sound}
+    inputs = {name: value for name, value in inputs.items() if name in inspect.signature(model.forward).parameters}
+    logits = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, **inputs).logits[0]
+    scored = torch.from_numpy(sample.weights > 0)
+    return logits[scored].log_softmax(-1).gather(1, torch.from_numpy(sample.targets).long()[scored, None])[:, 0]
+
+
+def _joined(values: list[Any]) -> Any:
+    """Padded alike, as the processor does for a batch."""
+    shape = np.max([value.shape for value in values], 0)
+    return np.concatenate([np.pad(v, [(0, 0), *((0, gap) for gap in (shape - v.shape)[1:])]) for v in values])

@@ -1,0 +1,125 @@
+"""A message's content: text, and media that are given in it or in the row's columns."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle.data.rows import BadRow, Row, brief
+
+SPOT = "\ufdd0"  # in a message's text, where one of its media goes. Unicode keeps it free for such use
+KINDS = ("image", "video", "audio")
+MEDIA = {column: kind for kind in KINDS for column in (f"{kind}s", kind)}
+PART_KINDS = {spelling: kind for kind in KINDS for spelling in (kind, f"{kind}_url", f"input_{kind}")}
+WEIGHT_KEYS = ("weight", "loss_weight", "loss_mask", "train", "training")
+Stretch = tuple[int, int, float]  # characters that have a weight of their own
+
+
+@dataclass(frozen=True, slots=True)
+class Given:
+    kind: str
+    value: Any  # a path, address or bytes, or a list of frames. None: the next of the row's
+
+
+@dataclass
+class Content:
+    text: str = ""
+    media: list[Given] = field(default_factory=list)
+    stretches: list[Stretch] = field(default_factory=list)
+    reasoning: str = ""
+    calls: list[str] = field(default_factory=list)
+
+
+def first(item: dict[str, Any], *keys: str) -> Any:
+    for key in keys:
+        if item.get(key) is not None:
+            return item[key]
+    return None
+
+
+def text_of(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise BadRow(f"{what} is missing" if value is None else f"{what} should be text, not {brief(value)}")
+    return value
+
+
+def weight_of(item: dict[str, Any]) -> float | None:
+    given = {key: item[key] for key in WEIGHT_KEYS if item.get(key) is not None}
+    for key, value in given.items():
+        # Weights are kept in fp32, where a smaller one would become 0 and a larger one infinite.
+        if not isinstance(value, int | float) or not (value == 0 or 1e-30 <= value <= 1e30):
+            raise BadRow(f"{key} should be true, false, 0 or a number from 1e-30 to 1e30, not {brief(value)}")
+    if len(set(given.values())) > 1:
+        raise BadRow(f"{' and '.join(given)} disagree")
+    return float(next(iter(given.values()))) if given else None
+
+
+def read_content(value: Any, details: Any = None) -> Content:
+    """`details` are axolotl's offsets."""
+    content = Content("" if isinstance(value, list) else text_of(value, "content"))
+    for part in value if isinstance(value, list) else ():
+        if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
+            raise BadRow(f"a content part should be an object with type and text, not {brief(part)}")
+        if kind in PART_KINDS:
+            content.text += SPOT
+            content.media.append(Given(PART_KINDS[kind], _source(part, kind)))
+            continue
+        if kind not in ("text", "input_text", "output_text", "reasoning", "tool_call"):
+            raise BadRow(f"has a part of type {brief(kind)}; use text, image, video or audio")
+        text = text_of(first(part, "text", "value", "content"), "a part's text")
+        if kind == "reasoning":
+            content.reasoning += text
+        elif kind == "tool_call":
+            content.calls.append(text)
+        else:
+            if (weight := weight_of(part)) is not None:
+                content.stretches.append((len(content.text), len(content.text) + len(text), weight))
+            content.text += text
+    for detail in [] if not details else details if isinstance(details, list) else [{}]:
+        start, end = (detail.get(key) if isinstance(detail, dict) else None for key in ("begin_offset", "end_offset"))
+        if type(start) is not int or type(end) is not int or not 0 <= start <= min(end, len(content.text) - 1):
+            raise BadRow(f"{brief(detail)} should have a begin_offset and an end_offset inside the text, and train")
+        content.stretches.append((start, min(end + 1, len(content.text)), weight_of({**detail}) or 0.0))
+    return content
+
+
+def _source(part: dict[str, Any], spelling: str) -> Any:
+    value = first(part, spelling, PART_KINDS[spelling], "url", "path", "value")
+    if isinstance(value, dict) and first(value, "url", "data") is not None:
+        part, value = {"base64": value.get("data")}, value.get("url")
+    if value is None and (encoded := part.get("base64")) is not None:
+        return encoded if text_of(encoded, "base64").startswith("data:") else f"data:;base64,{encoded}"
+    return value
+
+
+class Supply:
+    """The media in a row's columns, which its placeholders and bare parts take in turn."""
+
+    def __init__(self, row: Row) -> None:
+        self.left: dict[str, list[Any]] = {}
+        for column, kind in MEDIA.items():
+            if row.get(column) not in (None, "", []) and kind not in self.left:
+                self.left[kind] = list(row[column]) if isinstance(row[column], list) else [row[column]]
+        self.counts, self.asked = {kind: len(values) for kind, values in self.left.items()}, dict.fromkeys(KINDS, 0)
+        self.tags = re.compile("|".join([SPOT, *(f"<{kind}>" for kind in self.left)]))
+
+    def fill(self, text: str, parts: tuple[Given, ...]) -> tuple[str, tuple[Given, ...]]:
+        """A message's text and media. A tag is ordinary text unless the row has a column for it."""
+        own, media = iter(parts), []
+        for tag in self.tags.findall(text):
+            if (given := next(own, None) if tag == SPOT else Given(tag[1:-1], None)) is None:
+                raise BadRow("holds U+FDD0, which is not a character, beside media")
+            if given.value is None:
+                self.asked[given.kind] += 1
+                given = Given(given.kind, (self.left.get(given.kind) or [None]).pop(0))
+            media.append(given)
+        return self.tags.sub(SPOT, text), tuple(media)
+
+    def check(self) -> None:
+        for kind, asked in self.asked.items():
+            if asked != (count := self.counts.get(kind, 0)):
+                advice = (
+                    "" if asked else f"; write <{kind}> where each goes, or name the column in data.columns.{kind}s"
+                )
+                raise BadRow(
+                    f"the messages have {asked} <{kind}> placeholders, but the row has {count} {kind}s{advice}"
+                )

@@ -1,0 +1,122 @@
+"""Rows that are read as the run goes. They are shuffled a buffer at a time, so a resume reads just one buffer again."""
+
+import itertools
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any
+
+from treadle.background import in_thread
+from treadle.data.account import outcomes
+from treadle.data.convert import Reading
+from treadle.data.files import find
+from treadle.data.prompts import Asking
+from treadle.data.sample import Sample
+from treadle.data.source import LOOKAHEAD, Position, Step, Vary, best_fit, drawn, unvaried
+from treadle.data.workers import Workers
+from treadle.errors import InputError
+from treadle.recipe.data import DataFile
+from treadle.recipe.settings import Recipe
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    start: dict[str, Any]  # the epoch, the number of the buffer in it, of its first file, and that file's mark
+    following: dict[str, Any]
+    rows: list[list[Sample]]
+    dropped: int
+
+
+class _Stream:
+    """Files, epoch after epoch. Its position is a buffer's start and the rows taken from that buffer."""
+
+    def __init__(self, source: "StreamSource", files: list[tuple[int, DataFile, str]], saved: Position | None) -> None:
+        self.source, self.files = source, files
+        self.saved = saved or {"start": {"epoch": 0, "buffer": 0, "file": 0, "mark": None}, "next": 0, "early": []}
+        self.buffer, self.next, self.early = self._read(self.saved["start"]), self.saved["next"], [*self.saved["early"]]
+        self._coming: Future[_Buffer] = in_thread(self._read, self.buffer.following)
+        self.dropped = self.saved.get("dropped", self.buffer.dropped)
+
+    @property
+    def position(self) -> Position:
+        return {"start": self.buffer.start, "next": self.next, "early": list(self.early), "dropped": self.dropped}
+
+    def waiting(self) -> list[int]:
+        """The places of the next rows in the buffer."""
+        began = self.buffer.start["epoch"]
+        while not (places := [p for p in range(self.next, len(self.buffer.rows))[:LOOKAHEAD] if p not in self.early]):
+            self.buffer, self.next, self.early = self._coming.result(), 0, []
+            self._coming = in_thread(self._read, self.buffer.following)
+            self.dropped += self.buffer.dropped
+            if self.buffer.start["epoch"] > began + 1:
+                raise InputError(f"data.train: no sample remains of {self.files[0][2]}")
+        return places
+
+    def take(self, place: int) -> list[Sample]:
+        self.early.append(place)
+        while self.next in self.early:
+            self.early.remove(self.next)
+            self.next += 1
+        return self.buffer.rows[place]
+
+    def _read(self, start: dict[str, Any]) -> _Buffer:
+        recipe, epoch, mark = self.source.recipe, start["epoch"], start["mark"]
+        data, seed, width = recipe.data, recipe.train.seed, recipe.objective.samples_in_row
+        order = drawn([seed, epoch, 0, 4], len(self.files)) if data.shuffle else range(len(self.files))
+        rows, read, dropped, following = [], 0, 0, {"epoch": epoch + 1, "buffer": 0, "file": 0, "mark": None}
+        for place in range(start["file"], len(self.files)):
+            source, file, path = self.files[order[place]]
+            reading = self.source.reading(path, file)
+            coming = iter(reader := reading.rows(mark))
+            for outcome in outcomes(reading, itertools.islice(coming, data.buffer - read), self.source.workers):
+                samples = [replace(sample, source=source) for sample in outcome.samples]
+                rows += [samples[at : at + width] for at in range(0, len(samples), width)]
+                read, dropped = read + 1, dropped + bool(outcome.reason)
+            if read == data.buffer:
+                following = {"epoch": epoch, "buffer": start["buffer"] + 1, "file": place, "mark": reader.mark}
+                break
+            mark = None
+        if data.shuffle:
+            rows = [rows[index] for index in drawn([seed, epoch, start["buffer"], 5 + self.files[0][0]], len(rows))]
+        return _Buffer(start, following, rows, dropped)
+
+
+class StreamSource:
+    independent = True
+
+    def __init__(self, recipe: Recipe, workers: Workers, asking: Asking, vary: Vary | None = None) -> None:
+        self.recipe, self.workers, self.asking, self.vary = recipe, workers, asking, vary or unvaried
+        self.total, self._readings = recipe.train.steps or 1, dict[tuple[str, str], Reading]()
+
+    def reading(self, path: str, file: DataFile) -> Reading:
+        if (key := (path, file.model_dump_json())) not in self._readings:
+            self._readings[key] = Reading.detect(path, file, self.recipe.data, self.asking)
+        return self._readings[key]
+
+    def steps(self, position: Position | None) -> Iterator[Step]:
+        data, batch = self.recipe.data, self.recipe.batch
+        each = [
+            [(source, found.file, path) for found in find(file, "data.train", download=False) for path in found.paths]
+            for source, file in enumerate(data.train)
+        ]
+        weights = [file.weight for file in data.train if file.weight] or [1.0]
+        groups = each if len(weights) > 1 else [list(itertools.chain(*each))]
+        saved = position or {"step": 0, "counts": [0] * len(groups), "streams": [None] * len(groups)}
+        streams = [_Stream(self, files, at) for files, at in zip(groups, saved["streams"], strict=True)]
+        counts = list(saved["counts"])
+        for done in itertools.count(saved["step"]):
+            samples, room = list[Sample](), batch.budget(done)
+            while room > 0:
+                which = min(range(len(streams)), key=lambda index: (counts[index] + 0.5) / weights[index])
+                places, rows = streams[which].waiting(), streams[which].buffer.rows
+                sizes = [sum(map(len, rows[places[0]])) if batch.tokens else 1]
+                if samples and sizes[0] > room and data.shuffle:
+                    sizes = [sum(map(len, rows[place])) for place in places]
+                if (choice := best_fit(sizes, room) if samples else 0) is None:
+                    break
+                # A row's noise follows from its number among all that the run has taken.
+                samples += [s for one in streams[which].take(places[choice]) for s in self.vary(one, 0, sum(counts))]
+                counts[which], room = counts[which] + 1, room - sizes[choice]
+            reached = {"step": done + 1, "counts": list(counts), "streams": [stream.position for stream in streams]}
+            metrics = {"data/dropped": sum(stream.dropped for stream in streams)}
+            yield Step(samples, reached, metrics | {"data/epoch": min(s.buffer.start["epoch"] for s in streams)})

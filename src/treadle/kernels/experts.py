@@ -1,0 +1,70 @@
+"""A stack of experts, on tokens that are sorted by expert."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Groups:
+    experts: Tensor  # [rows], sorted
+    ends: Tensor  # [experts], int32
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        return list(self.ends.diff(prepend=self.ends.new_zeros(1)).tolist())
+
+
+def routed(
+    hidden: Tensor, picked: Tensor, shares: Tensor, count: int, run: Callable[[Tensor, Groups], Tensor]
+) -> Tensor:
+    """`picked` and `shares` are [tokens, picks]. `run` takes each token once for each of its picks."""
+    experts, order = picked.flatten().sort(stable=True)
+    ends = torch.searchsorted(experts, torch.arange(count, device=experts.device), right=True, out_int32=True)
+    back = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+    results = run(_Spread.apply(hidden, order // picked.shape[1], back.view_as(picked)), Groups(experts, ends))
+    return _Combine.apply(results, shares, order, back.view_as(picked)).to(hidden.dtype)
+
+
+def _bags(rows: Tensor, back: Tensor, shares: Tensor | None) -> Tensor:
+    """Each token's rows, added up in one pass and in a fixed order."""
+    return F.embedding_bag(back, rows, mode="sum", per_sample_weights=None if shares is None else shares.to(rows.dtype))
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, tokens: Tensor, back: Tensor) -> Tensor:
+        ctx.save_for_backward(back)
+        return hidden.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _bags(grad, ctx.saved_tensors[0], None), None, None
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, results: Tensor, shares: Tensor, order: Tensor, back: Tensor) -> Tensor:
+        ctx.save_for_backward(results, shares, order, back)
+        return _bags(results, back, shares)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        results, shares, order, back = ctx.saved_tensors
+        spread = grad.index_select(0, order // back.shape[1])
+        of_shares = torch.linalg.vecdot(spread.float(), results.float())[back].to(shares.dtype)
+        return spread.mul_(shares.flatten()[order, None].to(spread.dtype)), of_shares, None, None
+
+
+def product(rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
+    """`weight` is [experts, inputs, outputs], and may be a transposed view."""
+    short_in, short_out = (-size % 8 for size in weight.shape[1:])  # an adapter's rank may be any
+    if short_in or short_out:
+        padded = product(F.pad(rows, (0, short_in)), F.pad(weight, (0, short_out, 0, short_in)), groups)
+        return padded[:, : weight.shape[2]]
+    return torch._grouped_mm(rows.contiguous(), weight.to(rows.dtype), groups.ends)

@@ -1,0 +1,60 @@
+"""What is tested of each family. `docs/models.md` has its table from here."""
+
+import tiny
+import tiny_media
+
+# Each has a tiny model in `tiny.py` or `tiny_media.py`. The rest is the best attention that it can have on a CPU,
+# whether it has stacked experts, and whether its norms and MLPs are of the usual kinds.
+USUAL = {"attention": "sdpa", "experts": False, "rms_norm": True, "swiglu": True}
+MOE = {"experts": True, "swiglu": False}
+FAMILIES = {
+    name: USUAL | own
+    for name, own in {
+        "llama": {},
+        "qwen2": {},
+        "qwen3": {},
+        "qwen3_moe": MOE,
+        "seed_oss": {},
+        "deepseek_v3": {"experts": True},
+        "qwen3_5": {},
+        "qwen3_5_moe": {"experts": True},
+        "qwen2_vl": {},
+        "qwen2_5_vl": {},
+        "qwen3_vl": {},
+        "qwen3_vl_moe": MOE,
+        "qwen2_5_omni": {},
+        "qwen3_omni_moe": MOE,
+        "idefics3": {},
+        "gemma2": {"attention": "reference", "swiglu": False},
+        "gemma3_text": {"swiglu": False},
+        "mistral": {},
+        "mixtral": MOE,
+        "phi3": {"swiglu": False},
+        "granite": {},
+        "gpt_oss": MOE | {"attention": "reference"},
+        "gpt2": {"rms_norm": False, "swiglu": False},
+    }.items()
+}
+
+
+def takes(family):
+    return tiny_media.FAMILIES[family][1] if family in tiny_media.FAMILIES else ()
+
+
+def rows(family):
+    return tiny_media.rows(family) if takes(family) else tiny.token_rows(6)
+
+
+def layouts(family):
+    """Of two ranks."""
+    experts = {"expert": 2} if FAMILIES[family]["experts"] else {}
+    return [{"shard": 2, **experts}, {"sequence": 2}]
+
+
+def table():
+    lines = ["| `model_type` | Media | Full, LoRA | Adapters also on | Two ranks |", "|---|---|---|---|---|"]
+    for family, own in FAMILIES.items():
+        parts = ["experts"] * own["experts"] + ["towers"] * bool(takes(family))
+        kinds = dict.fromkeys(kind for layout in layouts(family) for kind in layout)
+        lines.append(f"| `{family}` | {', '.join(takes(family))} | yes | {', '.join(parts)} | {', '.join(kinds)} |")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,71 @@
+"""The oracle for any family: the stock processor on a whole row, and the stock eager model on each row by itself."""
+
+import re
+
+import torch
+from PIL import Image
+from transformers import AutoProcessor
+
+import plain
+import tiny_media
+
+
+def _parts(text):
+    pieces = re.split("<(image|video|audio)>", text)
+    return [{"type": piece} if i % 2 else {"type": "text", "text": piece} for i, piece in enumerate(pieces) if piece]
+
+
+def encoded(folder, row, prompt=False):
+    """The model's inputs, with labels. The media are made again, and not decoded."""
+    if "input_ids" in row:
+        return {name: torch.tensor([values]) for name, values in row.items()}
+    processor, given = AutoProcessor.from_pretrained(folder), {}
+    names = {kind: [n] if isinstance(n := row.get(kind, []), str) else n for kind in ("images", "videos", "audios")}
+    if names["images"]:
+        given["images"] = [[Image.fromarray(tiny_media.picture(name)) for name in names["images"]]]
+    if names["audios"]:
+        given["audio"] = [tiny_media.tone(1.3).astype("float32") / 32768]
+    for name in names["videos"]:
+        count, seconds = tiny_media.CLIPS[name]
+        picks = list(range(0, count, tiny_media.FPS // 2))
+        facts = {"fps": tiny_media.FPS, "total_num_frames": count, "frames_indices": picks}
+        given |= {"videos": [tiny_media.pixels(count, 8, 16)[picks]], "video_metadata": [facts]}
+        given["do_sample_frames"] = False
+        if seconds and hasattr(processor, "feature_extractor"):
+            given |= {"audio": [tiny_media.tone(seconds).astype("float32") / 32768], "load_audio_from_video": True}
+    messages = [message | {"content": _parts(message["content"])} for message in row["messages"]]
+    text = processor.apply_chat_template(messages, add_generation_prompt=prompt)
+    inputs = {name: v for name, v in processor(text=[text], return_tensors="pt", **given).items() if torch.is_tensor(v)}
+    ids, labels = inputs["input_ids"][0].tolist(), torch.full_like(inputs["input_ids"], -100)
+    header = processor.tokenizer.encode("<|im_start|>assistant\n")
+    for start in (at + len(header) for at in range(len(ids) - len(header)) if ids[at : at + len(header)] == header):
+        end = ids.index(processor.tokenizer.eos_token_id, start) + 1
+        labels[0, start:end] = inputs["input_ids"][0, start:end]
+    return inputs | {"labels": labels} | ({"use_audio_in_video": True} if "load_audio_from_video" in given else {})
+
+
+def log_probs(model, inputs, **more):
+    """At the labels, and the model's whole output."""
+    labels = inputs["labels"][0, 1:]
+    output = model(**{name: value for name, value in inputs.items() if name != "labels"}, use_cache=False, **more)
+    every = output.logits[0, :-1].float().log_softmax(-1)
+    return every[labels != -100].gather(1, labels[labels != -100, None])[:, 0], output
+
+
+def train(model, folder, steps, optimizer=None):
+    """A mixture's balance loss is that of all the step's tokens together."""
+    (weights, adam), history = plain.optimizer_for(model), plain.History()
+    config = model.config.get_text_config()
+    balance = getattr(config, "router_aux_loss_coef", 0) if config.model_type != "deepseek_v3" else 0
+    for rows in steps:
+        more = {"output_router_logits": True} if balance else {}
+        found, outputs = zip(*(log_probs(model, encoded(folder, row), **more) for row in rows), strict=True)
+        loss = -torch.cat(found).mean()
+        if balance:
+            scores = torch.cat([layer.flatten(0, -2) for output in outputs for layer in output.router_logits])
+            picks = scores.topk(config.num_experts_per_tok).indices.flatten().bincount(minlength=scores.shape[1])
+            loss = loss + balance * scores.shape[1] * (picks / len(scores) * scores.softmax(-1).mean(0)).sum()
+        for weight in weights.values():  # a tower that a step does not use has a gradient of zero, like an idle expert
+            weight.grad = torch.zeros_like(weight)
+        plain.update(loss, weights, optimizer or adam, history)
+    return history
