@@ -105,6 +105,9 @@ class ChunkedHead:
     bias: Tensor | None
     squash: Squash
     noted: Tensor | None = None
+    # About what the backward pass will multiply a sum by. Gradients that are formed before it include this factor, so
+    # that in fp16 they underflow and overflow as the loss scale intends.
+    gain: float = 1.0
 
     def scores(self, temperature: float = 1.0) -> Scores:
         squash = Squash(self.squash.scale / temperature, self.squash.cap and self.squash.cap / temperature)
@@ -176,7 +179,8 @@ class ChunkedHead:
 class _Gradients:
     """Those of the hidden states, the weight and the bias, built up from the logits' a chunk at a time."""
 
-    def __init__(self, head: ChunkedHead, needed: tuple[bool, ...]) -> None:
+    def __init__(self, head: ChunkedHead, needed: tuple[bool, ...], gain: float = 1.0) -> None:
+        self.gain = gain
         self.head, self.low, self.trains_weight = head, head.weight.to(head.hidden.dtype), needed[1]
         self.hidden = torch.empty_like(head.hidden)
         self.weight: Tensor | None = None
@@ -185,12 +189,13 @@ class _Gradients:
     def add(self, rows: slice, grad: Tensor, slope: Tensor | None, scale: Tensor | float) -> None:
         """The squashed logits' gradient is `scale * grad`. The scale is applied to the narrow side of each product."""
         hidden, scale = self.head.hidden[rows], scale * self.head.squash.scale
-        grad = (grad if slope is None else grad.mul_(slope)).to(hidden.dtype)
+        grad = grad if slope is None else grad.mul_(slope)
+        grad = (grad if self.gain == 1 else grad * self.gain).to(hidden.dtype)
         self.hidden[rows] = (grad @ self.low) * scale
         if self.trains_weight:
             self.weight = _add_product(self.weight, grad.T, (hidden * scale).to(hidden.dtype))
         if self.bias is not None:
-            self.bias += (grad * scale).sum(0)
+            self.bias += (grad * scale).sum(0, dtype=torch.float32)
 
 
 class _Scores(torch.autograd.Function):
@@ -234,7 +239,7 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: ChunkedHead, scales: Tensor
     ) -> Tensor:
-        loss, grads = scales.new_zeros(()), _Gradients(head, ctx.needs_input_grad)
+        loss, grads = scales.new_zeros(()), _Gradients(head, ctx.needs_input_grad, head.gain)
         for rows in head.chunks():
             targets, scale = head.targets[rows, None], scales[rows, None]
             log_probs, slope = head.log_softmax(rows, grads.low)
@@ -244,13 +249,13 @@ class _CrossEntropy(torch.autograd.Function):
                 rows, log_probs.exp_().scatter_(1, targets, picked.expm1()), slope, scale
             )  # softmax minus one-hot
             del log_probs, slope  # before the next chunk's are made
-        ctx.grads = [grads.hidden, grads.weight, grads.bias]
+        ctx.grads, ctx.gain = [grads.hidden, grads.weight, grads.bias], head.gain
         return loss
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None  # scaled in place, so a second backward pass must fail
-        return (*(None if grad is None else grad.mul_(outer) for grad in grads), None, None)
+        return (*(None if grad is None else grad.mul_(outer / ctx.gain) for grad in grads), None, None)
 
 
 class _Sum(_CrossEntropy):
@@ -260,7 +265,7 @@ class _Sum(_CrossEntropy):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: ChunkedHead, weighted: Any
     ) -> Tensor:
-        total, grads = hidden.new_zeros((), dtype=torch.float32), _Gradients(head, ctx.needs_input_grad)
+        total, grads = hidden.new_zeros((), dtype=torch.float32), _Gradients(head, ctx.needs_input_grad, head.gain)
         for rows in head.chunks(PIECES):
             logits = head.logits(rows, grads.low).requires_grad_()
             with torch.enable_grad():
@@ -268,7 +273,7 @@ class _Sum(_CrossEntropy):
             total += loss
             grads.add(rows, grad, head.slope(logits), 1)
             del logits, grad, loss
-        ctx.grads = [grads.hidden, grads.weight, grads.bias]
+        ctx.grads, ctx.gain = [grads.hidden, grads.weight, grads.bias], head.gain
         return total
 
 

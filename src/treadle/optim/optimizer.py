@@ -40,6 +40,7 @@ class MuonSplit:
             raise InputError(f"optimizer.muon.{error}") from None
         if mesh.pipeline.size > 1 and any(role.kind == "embeddings" and role.blocks for role in assigned.values()):
             raise InputError("optimizer.muon.include: embeddings cannot get Muon with parallel.pipeline")
+        compute = torch.float32 if compute == torch.float16 else compute  # an unscaled gradient is too small for fp16
         dtype = {"auto": compute, "fp32": torch.float32, "bf16": torch.bfloat16}[settings.dtype]
         iteration = Iteration.of(settings.coefficients, dtype, mesh.device, settings.gram, recipe.kernels.symmetric)
         return cls(settings, assigned, iteration)
@@ -112,8 +113,8 @@ class Optimizer:
     def step(self, lr: float, grad_norm: float) -> None:
         grads = {shard: grad for shard in self.shards if (grad := shard.grad) is not None}
         clip, filled = self.settings.clip, {shard: grad for shard, grad in grads.items() if grad.numel()}
-        if clip and grad_norm + 1e-6 > clip and filled:
-            torch._foreach_mul_(list(filled.values()), clip / (grad_norm + 1e-6))
+        if clip and grad_norm + 1e-6 > clip:
+            self.scale_gradients(clip / (grad_norm + 1e-6))
         self._adamw(
             {shard: grad for shard, grad in filled.items() if shard.name in self.moments["exp_avg"]}, lr, self.moments
         )
@@ -152,6 +153,11 @@ class Optimizer:
                 eps=self.settings.eps,
                 weight_decay=self.settings.weight_decay if decayed else 0.0,
             )
+
+    @torch.no_grad()
+    def scale_gradients(self, factor: float) -> None:
+        if grads := [grad for shard in self.shards if (grad := shard.grad) is not None and grad.numel()]:
+            torch._foreach_mul_(grads, factor)
 
     def clear_gradients(self) -> None:
         for shard in self.shards:

@@ -17,6 +17,7 @@ import torch
 from treadle.errors import InputError
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def kind_of(wanted: str) -> str:
@@ -71,7 +72,7 @@ def claim(kind: str, local_rank: int) -> torch.device:
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision != "auto":
-        return torch.bfloat16 if precision == "bf16" else torch.float32
+        return DTYPES[precision]
     if device.type == "cpu":  # without these instructions bf16 is emulated, several times slower than fp32
         native = torch.cpu._is_avx512_bf16_supported()
     else:

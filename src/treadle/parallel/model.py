@@ -1,6 +1,7 @@
 """A network laid out on a mesh, from the outside. With one process, each step here does nothing."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -9,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from treadle.data.pack import Pack
 from treadle.errors import RankError
-from treadle.kernels.head import Head
+from treadle.kernels.head import ChunkedHead, Head
 from treadle.kernels.layout import Layout
 from treadle.models.moe import Routing
 from treadle.models.network import Network, Score
@@ -90,12 +91,13 @@ class ParallelModel:
         """Have the workers decode the first of their media."""
         self.network.towers.expect(media for pack in packs for media, _ in pack.media)
 
-    def run(self, packs: Sequence[Pack], score: Score, *, backward: bool) -> None:
+    def run(self, packs: Sequence[Pack], score: Score, *, backward: bool, gain: float = 1.0) -> None:
         """Score each pack. With `backward`, the shards then hold the gradient of the sum over all ranks' packs."""
         network, device, slices = self.network, self.mesh.device, self.mesh.sequence
         places = {id(pack): place for place, pack in enumerate(packs)}
 
         def whole(pack: Pack, head: Head | None) -> Tensor:
+            head = replace(head, gain=gain) if isinstance(head, ChunkedHead) else head
             return score(pack, WholeHead(head, pack, slices) if head and slices.size > 1 else head)
 
         def forward(pack: Pack, incoming: Tensor | None) -> tuple[Tensor, Tensor | None]:

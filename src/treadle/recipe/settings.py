@@ -175,8 +175,8 @@ class TrainSettings(Section):
     """Fixes the order of the data, the adapters' first values and dropout."""
     eval_every: Count | None = None
     """Steps between held-out losses. There is always one at the last step."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """The compute dtype. `auto` is bf16 where the hardware has it. Trained weights are always fp32."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The compute dtype. `auto` is bf16 where the hardware has it. fp16 scales the loss. Trained weights stay fp32."""
     device: Literal["auto", "cpu", "cuda", "npu", "mps"] = "auto"
     """`auto` takes the first of CUDA, Ascend and CPU that is there."""
     recompute: Literal["auto", "none", "selective", "full"] = "auto"

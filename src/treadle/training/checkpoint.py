@@ -19,6 +19,7 @@ from treadle.errors import InputError, TreadleError, first_line
 from treadle.models.storage import Piece, read_header, read_into, write_file
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
+from treadle.training.scaling import LossScale
 
 FORMAT = 1
 MODEL = "model/"
@@ -47,6 +48,7 @@ class State:
     expert_shares: list[float]
     inputs: Inputs
     roles: dict[str, str]  # with Muon: each weight's optimizer and blocks
+    loss_scale: LossScale | None = None  # in fp16
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,9 @@ class Checkpoint:
                     offsets = json.loads(metadata["offsets"])
                     for entry in entries:
                         tensors[entry.key].append(Piece(entry, tuple(offsets[entry.key])))
-                return cls(folder, State(**{**saved, "inputs": Inputs(**saved["inputs"])}), dict(tensors))
+                scale = saved.get("loss_scale")
+                typed = {"inputs": Inputs(**saved["inputs"]), "loss_scale": scale and LossScale(**scale)}
+                return cls(folder, State(**saved | typed), dict(tensors))
         except (InputError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{folder} is damaged ({first_line(error)}); move it away to use the one before") from None
         raise InputError(f"{folder} has format {version}, and this treadle reads {FORMAT}; upgrade treadle")

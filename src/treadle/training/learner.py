@@ -90,9 +90,12 @@ class Learner:
         return packs
 
     def score(
-        self, packs: Sequence[Pack], samples: Sequence[Sample], *, train: bool
+        self, packs: Sequence[Pack], samples: Sequence[Sample], *, train: bool, scale: float = 1.0
     ) -> tuple[dict[str, Tensor], Tally]:
-        """This rank's addend of the loss's terms and of the metrics. With `train`, gradients are left in place."""
+        """This rank's addend of the loss's terms and of the metrics. With `train`, gradients are left in place.
+
+        They are `scale` times as large only on their way through the model.
+        """
         mesh, tally = self.model.mesh, Tally()
         divisors = self.objective.divisors(samples) | (self.balance.divisors(samples) if train else {})
         zero = torch.zeros((), device=mesh.device)
@@ -122,11 +125,14 @@ class Learner:
                 for index, name in enumerate(self.sources):
                     where = (origins == index) & ~noted.isnan()
                     tally.add(f"data/{name}/loss", Measure(-noted * pack.weights, where=where))
-            return loss
+            return loss * scale
 
         self.objective.prepare(samples, packs, self.scoring)
         self.model.network.train(train and self.objective.needs.dropout)
-        self.model.run(packs, score, backward=train)
+        gain = scale / max([1, *divisors.values()]) if self.model.network.dtype == torch.float16 else 1.0
+        self.model.run(packs, score, backward=train, gain=gain)
+        if scale != 1:
+            self.optimizer.scale_gradients(1 / scale)
         return {name: torch.stack(values).sum() for name, values in parts.items()}, tally
 
     def evaluate(self, sets: Mapping[str, Sequence[Sample]]) -> Metrics:

@@ -64,19 +64,24 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack], stop: "_St
     if balance.needs_counts_first:
         torch.manual_seed(seed)
         balance.observe(learner.count_experts(packs), step.samples)
-    torch.manual_seed(seed)
-    terms, tally = learner.score(packs, step.samples, train=True)
+    scale = run.scale
+    while True:  # once, unless fp16 overflows
+        torch.manual_seed(seed)
+        terms, tally = learner.score(packs, step.samples, train=True, scale=scale.value if scale else 1.0)
+        # All that the ranks must agree on travels together, and is the step's one wait for the device.
+        flags = torch.tensor([run.saver.busy, stop.asked == signal.SIGINT, stop.asked == signal.SIGTERM]).float()
+        found = torch.stack([learner.model.squared_norm(), *terms.values()])
+        numbers = torch.cat([flags.to(mesh.device, non_blocking=True), found])
+        saving, interrupted, terminated, squared_norm, *losses = mesh.sum(numbers).tolist()
+        if not (scale and scale.too_high(sum(losses), squared_norm)):
+            break
+        scale = scale.halved()
+        learner.optimizer.clear_gradients()
 
-    # All that the ranks must agree on travels together, and is the step's one wait for the device.
-    flags = torch.tensor(
-        [run.saver.busy, stop.asked == signal.SIGINT, stop.asked == signal.SIGTERM], device=mesh.device
-    )
-    numbers = torch.cat([flags.float(), torch.stack([learner.model.squared_norm(), *terms.values()])])
-    saving, interrupted, terminated, squared_norm, *losses = mesh.sum(numbers).tolist()
     stop.agreed = signal.SIGINT if interrupted else signal.SIGTERM if terminated else None
     grad_norm, lr = math.sqrt(squared_norm), learning_rate(run.recipe.optimizer, number, run.source.total)
     finite = math.isfinite(grad_norm + sum(losses))
-    counts = learner.model.expert_counts()
+    counts, totals = learner.model.expert_counts(), tally.totals()  # while the device is idle
 
     if run.saver.borrows or not saving:
         run.finish_saving()
@@ -84,8 +89,9 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack], stop: "_St
     if finite:
         balance.observe(counts, step.samples)
         balance.move_bias(counts)
+        run.scale = scale and scale.after_step()
 
-    memories, tallies = zip(*mesh.gather((devices.peak_memory_mb(mesh.device), tally.totals())), strict=True)
+    memories, tallies = zip(*mesh.gather((devices.peak_memory_mb(mesh.device), totals)), strict=True)
     return {
         "step": number,
         "loss": sum(losses),
@@ -95,6 +101,7 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack], stop: "_St
         "trained_tokens": step.trained_tokens,
         "seconds": None,
         "peak_memory_mb": round(max(memories), 1),
+        **({"loss_scale": scale.value} if scale else {}),
         **({f"loss/{name}": loss for name, loss in zip(terms, losses, strict=True)} if len(terms) > 1 else {}),
         **step.metrics,
         **step.counts(learner.sources),

@@ -25,6 +25,7 @@ from treadle.training.predictions import Predictor
 from treadle.training.reinforcing import open_source
 from treadle.training.resume import check_resumable
 from treadle.training.run import Run
+from treadle.training.scaling import LossScale
 from treadle.training.start import Job
 
 
@@ -127,7 +128,11 @@ def _begin(
     if checkpoint:
         display.say(f"Resuming from {checkpoint.folder}")
     saver = Saver(folder.checkpoints, mesh, recipe.output.keep, recipe.parallel.offload)
-    return Run(recipe, materials, mesh, learner, source, evaluation, best, folder, display, saver, done, position)
+    saved = checkpoint.state.loss_scale if checkpoint else None
+    scale = (saved or LossScale()) if learner.model.network.dtype == torch.float16 else None
+    return Run(
+        recipe, materials, mesh, learner, source, evaluation, best, folder, display, saver, done, position, scale
+    )
 
 
 def _serve(text: str) -> None:

@@ -15,6 +15,7 @@ from treadle.training.folder import COMPLETIONS, METRICS, Metrics, RunFolder
 from treadle.training.learner import Learner
 from treadle.training.materials import Materials
 from treadle.training.report import write_report
+from treadle.training.scaling import LossScale
 
 REPORT_EVERY = 60  # seconds
 
@@ -35,6 +36,7 @@ class Run:
     saver: Saver
     done: int  # steps, when this process began
     position: Position | None
+    scale: LossScale | None  # in fp16
     _reported: float = field(default=float("-inf"), init=False)
 
     def log(self, row: Metrics, completions: Sequence[Mapping[str, Any]]) -> None:
@@ -57,7 +59,7 @@ class Run:
         self.finish_saving()
         shares = self.learner.balance.shares.tolist()
         optimizer = self.learner.optimizer
-        state = State(step, optimizer.updates, position, shares, self.materials.inputs, optimizer.roles)
+        state = State(step, optimizer.updates, position, shares, self.materials.inputs, optimizer.roles, self.scale)
         self.saver.start(state, self.learner.state(), self.best.step)
 
     def finish_saving(self) -> None:
