@@ -33,6 +33,7 @@ def encoded(folder, row, prompt=False):
         given["do_sample_frames"] = False
         if seconds and hasattr(processor, "feature_extractor"):
             given |= {"audio": [tiny_media.tone(seconds).astype("float32") / 32768], "load_audio_from_video": True}
+            given["audio_from_video_indices"] = [0]
     messages = [message | {"content": _parts(message["content"])} for message in row["messages"]]
     text = processor.apply_chat_template(messages, add_generation_prompt=prompt)
     inputs = {name: v for name, v in processor(text=[text], return_tensors="pt", **given).items() if torch.is_tensor(v)}

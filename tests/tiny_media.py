@@ -49,6 +49,7 @@ EARS = {
     **{"d_model": 32, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 48, "output_dim": 64},
     **{"num_mel_bins": 16, "n_window": 50, "initializer_range": 0.1},
 }
+COARSE = {"patch_size": 28}  # their processors scale each frame up to 100,000 pixels
 SIGHT, ALL = ("image", "video"), ("image", "video", "audio")
 # Each with its processor, what it takes, and its configs for text, vision and audio.
 FAMILIES = {
@@ -58,8 +59,8 @@ FAMILIES = {
     "qwen3_vl_moe": ("Qwen3VL", SIGHT, QWEN3 | MOE, DEEP),
     "qwen3_5": ("Qwen3VL", SIGHT, HYBRID, EYES | {"num_position_embeddings": 16}),
     "qwen3_5_moe": ("Qwen3VL", SIGHT, HYBRID | MOE | {"shared_expert_intermediate_size": 16}, EYES),
-    "qwen2_5_omni": ("Qwen2_5Omni", ALL, TEXT | ROPE, WINDOWS, EARS),
-    "qwen3_omni_moe": ("Qwen3OmniMoe", ALL, QWEN3 | MOE, DEEP, EARS | {"downsample_hidden_size": 8}),
+    "qwen2_5_omni": ("Qwen2_5Omni", ALL, TEXT | ROPE, WINDOWS | COARSE | {"window_size": 112}, EARS),
+    "qwen3_omni_moe": ("Qwen3OmniMoe", ALL, QWEN3 | MOE, DEEP | COARSE, EARS | {"downsample_hidden_size": 8}),
     "idefics3": (
         "Idefics3",
         ("image",),
@@ -71,13 +72,14 @@ FAMILIES = {
 
 
 def processor(family):
-    name, kinds = FAMILIES[family][:2]
+    name, kinds, _, vision = FAMILIES[family][:4]
     if name == "Idefics3":
         words = tiny.tokenizer(chat_template=SMOL_TEMPLATE)
         words.add_tokens(SMOL_TOKENS, special_tokens=True)
         images = hf.Idefics3ImageProcessor(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
         return hf.Idefics3Processor(images, words, image_seq_len=4, chat_template=SMOL_TEMPLATE)
-    sizes = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 4096}}
+    patch = vision["patch_size"]
+    sizes = {"patch_size": patch, "size": {"shortest_edge": 4 * patch**2 * (1 + patch // 7), "longest_edge": 256 * patch**2}}
     videos = hf.Qwen3VLVideoProcessor if name == "Qwen3VL" else hf.Qwen2VLVideoProcessor
     parts = {"image_processor": hf.Qwen2VLImageProcessor(**sizes), "chat_template": QWEN_TEMPLATE}
     parts["video_processor"] = videos(**sizes, cap_pixels_per_frame=False)

@@ -98,7 +98,7 @@ def test_rows_are_checked_against_their_files_format(run, chat):
     ]:
         with pytest.raises(InputError, match=f"row 151: {reason}"):
             run([chat("q", "a")] * 150 + [row])
-    assert run([{"text": "a"}, chat("q", "a"), chat("q", "a")], bad_rows="drop").prepared.dropped == {"malformed": 1}
+    assert run([{"text": "a"}, chat("q", "a"), chat("q", "a")], bad_rows="drop").prepared.account.dropped == {"malformed": 1}
     with pytest.raises(InputError, match='"Labels" would not be read'):
         run([{"input_ids": [5, 6], "Labels": [-100, 6]}])
 
@@ -132,7 +132,7 @@ def test_labelled_answers_are_not_taken_for_good_ones(run, samples, name, reason
 def test_a_token_across_the_boundary_is_supervised_and_counted(run, samples):
     result = run(samples / "prompt_completion_text.jsonl")
     assert result.supervised == [[" 12 legs.<|im_end|>"], [" warp.<|im_end|>"], ["aver.<|im_end|>"]]
-    assert result.prepared.notes["token merged across the boundary"] == 2
+    assert result.prepared.account.notes["token merged across the boundary"] == 2
     assert "data.columns: {user: prompt, assistant: completion}" in result.prepared.summary()[-1]
     assert run([{"prompt": "Play foot", "completion": "ball"}]).supervised == [[" football<|im_end|>"]]
 
@@ -141,7 +141,7 @@ def test_raw_text_gets_bos_and_eos_once(run, byte_model):
     model = byte_model(adds_bos=True)
     result = run([{"text": "ab"}, {"text": "<s>ab</s>"}, {"text": " "}], model)
     assert (result.texts, result.supervised) == (["<s>ab</s>"] * 2, [["ab</s>"]] * 2)
-    assert result.prepared.dropped == {"no supervised token": 1}
+    assert result.prepared.account.dropped == {"no supervised token": 1}
     result = run([{"prompt": "a", "completion": "b"}, {"prompt": "<s>a", "completion": "b</s>"}], model)
     assert (result.texts, result.supervised) == (["<s>ab</s>"] * 2, [["b</s>"]] * 2)
     assert run([{"text": "ab"}], byte_model()).texts == ["ab</s>"]
@@ -150,7 +150,7 @@ def test_raw_text_gets_bos_and_eos_once(run, byte_model):
 def test_a_long_document_is_cut_and_keeps_its_tail(run, byte_model):
     result = run([{"text": "abcdefghi"}, {"text": "abcd"}], byte_model(), max_length=4, overlong="drop")
     assert result.texts == ["abcd", "efgh", "i</s>", "abc", "d</s>"]
-    assert (result.prepared.kept, result.prepared.notes) == (2, {"split": 2})
+    assert (result.prepared.account.kept, result.prepared.account.notes) == (2, {"split": 2})
 
 
 def test_truncation_comes_last_and_is_counted(run, byte_model):
@@ -158,9 +158,9 @@ def test_truncation_comes_last_and_is_counted(run, byte_model):
     rows = [{"prompt": "p" * length, "completion": "answer"} for length in (40, 14, 2)]
     result = run(rows, model, max_length=16)
     assert result.supervised == [["an"], ["answer</s>"]]
-    assert result.prepared.dropped == {"no supervised token after truncation": 1}
-    assert result.prepared.notes == {"truncated": 1}
-    assert run(rows, model, max_length=16, overlong="drop").prepared.dropped == {"too long": 2}
+    assert result.prepared.account.dropped == {"no supervised token after truncation": 1}
+    assert result.prepared.account.notes == {"truncated": 1}
+    assert run(rows, model, max_length=16, overlong="drop").prepared.account.dropped == {"too long": 2}
     with pytest.raises(InputError, match=r"(?s)no sample remains.*row 1: 47 tokens, and data\.max_length is 16"):
         run(rows[:1], model, max_length=16)
 
@@ -208,4 +208,4 @@ def test_a_table_of_positions_is_a_hard_limit(run, byte_model):
     with pytest.raises(InputError, match=r"row 1: 12 tokens, but the model has only 8 positions; set data\.max_length"):
         run(rows, model, max_length=64)
     rotary = run([{"text": "a" * 9000}], byte_model(), max_length=10_000).prepared
-    assert rotary.notes == {"longer than the model's context": 1}
+    assert rotary.account.notes == {"longer than the model's context": 1}

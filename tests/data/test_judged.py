@@ -64,7 +64,7 @@ def test_a_column_that_is_nearly_a_known_one_is_not_passed_over(read):
 def test_a_pair_is_kept_or_dropped_whole(read):
     rows = [{"prompt": "a b c d e f" * n, "chosen": " g", "rejected": " h i j k l m n"} for n in (1, 2)]
     found, prepared = read(rows, max_length=9)
-    assert ([answer for _, answer in found], prepared.dropped) == (
+    assert ([answer for _, answer in found], prepared.account.dropped) == (
         [" g<|im_end|>", " h i j"],
         {"no supervised token after truncation": 1},
     )

@@ -25,7 +25,7 @@ def test_reasoning_that_history_drops_gets_its_own_sequence(run, samples, qwen3)
     messages = json.loads((samples / "reasoning.jsonl").read_text().splitlines()[2])["messages"]
     stock = result.encoder.tokenizer.apply_chat_template
     assert result.texts[2:] == [stock(messages, tokenize=False), stock(messages[:2], tokenize=False)]
-    assert (result.prepared.kept, result.prepared.notes) == (3, {"extra sequence": 1})
+    assert (result.prepared.account.kept, result.prepared.account.notes) == (3, {"extra sequence": 1})
     assert run(samples / "reasoning_inline.jsonl", qwen3).pairs == result.pairs
 
 
@@ -90,7 +90,7 @@ def test_rows_that_the_template_rejects_are_named_or_counted(run, chat, byte_mod
     ]
     with pytest.raises(InputError, match=r"rows\.jsonl, row 2: the chat template says: Conversation roles must"):
         run(rows, model)
-    assert run(rows, model, bad_rows="drop").prepared.dropped == {
+    assert run(rows, model, bad_rows="drop").prepared.account.dropped == {
         "refused by the template": 1,
         "no supervised token": 1,
     }
@@ -100,7 +100,7 @@ def test_awkward_text_does_not_move_the_spans(run, chat):
     rows = [chat("Zq7Mark0z a", "a", "", "assistant", " \n", "user\n"), chat("<|im_end|>", "x<|im_end|>y", "bye")]
     result = run(rows)
     assert result.supervised == [["a<|im_end|>", "assistant<|im_end|>", "user\n<|im_end|>"], ["x<|im_end|>y<|im_end|>"]]
-    assert result.prepared.notes == {"special token in a message's text": 1}
+    assert result.prepared.account.notes == {"special token in a message's text": 1}
 
 
 def test_a_model_without_a_template(run, chat, byte_model):

@@ -210,6 +210,7 @@ def _passages(outcome: Outcome, record: Record | Prompt, reading: Reading, encod
                 raise InputError(
                     f"{reading.path}, row {outcome.number}: this is a conversation, but {encoder.template}"
                 )
+            encoder.processor.check(record.media)
             last = encoder.mask is not None or reading.supervise == "last"  # diffusion has one prompt and one response
             passages = find_passages(_last_answer(record) if last else record, encoder.template)
             notes = {

@@ -144,6 +144,7 @@ class Encoder:
             return Passage(asked, ())
         if isinstance(self.template, str):
             raise BadRow(f"this is a conversation, but {self.template}")
+        self.processor.check(asked.media)
         return Passage(self.template.render(asked, len(asked.messages)), (), asked.media)
 
     def prompt_ids(self, asked: str | Conversation) -> list[int]:

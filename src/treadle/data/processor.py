@@ -107,11 +107,14 @@ class Processor:
                     marks[kind] = found[0]
         return marks
 
+    def check(self, media: Sequence[Given]) -> None:
+        """Before the template sees them, whose complaint would say less."""
+        if odd := next((given.kind for given in media if given.kind not in self.marks), None):
+            raise BadRow(f"has {odd}, and the model with its chat template takes {' and '.join(self.marks) or 'text'}")
+
     def expand(self, passage: Passage, folder: str, looked: list[str]) -> Expanded:
         if not passage.media:
             return Expanded(passage)
-        if odd := next((given.kind for given in passage.media if given.kind not in self.marks), None):
-            raise BadRow(f"has {odd}, and the model with its chat template takes {' and '.join(self.marks) or 'text'}")
         waiting = {mark: deque(g for g in passage.media if g.kind == kind) for kind, mark in self.marks.items()}
         for kind, mark in self.marks.items():
             token = str(getattr(self.stock, f"{kind}_token"))
@@ -182,7 +185,7 @@ class Processor:
         ticks, total = [round(1000 * time) for time in clip.times], round(1000 * clip.duration)
         metadata = {"fps": 1000, "total_num_frames": total, "frames_indices": ticks, "duration": clip.duration}
         options = {"video_metadata": [metadata], "do_sample_frames": False, "fps": len(ticks) / clip.duration}
-        sound = {"audio": [heard], "use_audio_in_video": True} if heard is not None else {}
+        sound = {} if heard is None else {"audio": [heard], **_with_sound(self.stock)}
         return {"videos": [clip.frames], "input_data_format": "channels_last", **options, **sound}
 
     def save(self, out: Path) -> None:
@@ -200,3 +203,10 @@ class Processor:
             files[hub.MEDIA] = self.shelf.settings.model_dump(mode="json", exclude={"dir", "processor"})
         for name, settings in files.items():
             (out / name).write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def _with_sound(stock: Any) -> dict[str, Any]:
+    """How a processor is told that the sound is the video's. transformers has renamed it."""
+    if hasattr(stock, "load_audio_from_video"):
+        return {"load_audio_from_video": True, "audio_from_video_indices": [0]}
+    return {"use_audio_in_video": True}

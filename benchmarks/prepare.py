@@ -1,0 +1,90 @@
+"""Preparing chat rows: beside TRL on the same cores, at ten times the rows, and from the cache. Linux, an idle machine.
+
+Each figure comes from a process of its own, and leaves out its imports.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from job import MODEL
+
+CORES = len(os.sched_getaffinity(0))
+
+
+def write_rows(path, data, count):
+    """GSM8K's rows as chats, over and over. A number makes each one different."""
+    rows = [json.loads(line) for line in Path(data).read_text(encoding="utf-8").splitlines()]
+    with path.open("w", encoding="utf-8") as file:
+        for number, row in zip(range(count), itertools.cycle(rows)):
+            turns = ("user", f"{number}. {row['question']}"), ("assistant", row["answer"])
+            print(json.dumps({"messages": [{"role": role, "content": text} for role, text in turns]}), file=file)
+    return path
+
+
+def ours(rows, cache):
+    import treadle
+    from treadle.training.data import Data
+
+    recipe = {"model": {"name": MODEL}, "data": {"train": rows, "cache": cache}, "batch": {"tokens": 4096}}
+    recipe, began = treadle.load_recipe(recipe), time.perf_counter()
+    source = Data.read(recipe).source(recipe)
+    seconds, tokens = time.perf_counter() - began, int(source.lengths.sum())
+    return {"seconds": seconds, "tokens": tokens, "full": tokens / (source.total * 4096)}
+
+
+def theirs(rows, cache, processes):
+    import datasets
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from trl import SFTConfig, SFTTrainer
+
+    datasets.disable_progress_bars()
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL, num_hidden_layers=1))
+    config = SFTConfig(cache, use_cpu=True, bf16=False, report_to=[], dataset_num_proc=int(processes) or None)
+    began = time.perf_counter()
+    data = datasets.Dataset.from_json(rows, cache_dir=cache)
+    trainer = SFTTrainer(model, config, train_dataset=data, processing_class=AutoTokenizer.from_pretrained(MODEL))
+    seconds = time.perf_counter() - began
+    return {"seconds": seconds, "tokens": sum(map(len, trainer.train_dataset["input_ids"]))}
+
+
+def measured(label, side, *arguments):
+    child = subprocess.Popen([sys.executable, __file__, "--side", side, *map(str, arguments)], stdout=subprocess.PIPE)
+    output, (_, status, usage) = child.stdout.read(), os.wait4(child.pid, 0)
+    if status:
+        raise SystemExit(f"{label} failed")
+    found = json.loads(output.splitlines()[-1]) | {"peak": usage.ru_maxrss / 1024}
+    print(f"{label:36}{found['seconds']:8.2f} s{found['peak']:7.0f} MB{found['tokens']:14,} tokens", flush=True)
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="GSM8K's train.jsonl")
+    parser.add_argument("--rows", type=int, default=75_000)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        few, many = (write_rows(Path(name, f"{n}.jsonl"), args.data, n) for n in (args.rows, 10 * args.rows))
+        first = measured(f"treadle, {args.rows:,} rows", "ours", few, name)
+        rivals = [measured(f"TRL, {n or 'no'} extra processes", "theirs", few, f"{name}/{n}", n) for n in (CORES, 0)]
+        assert all(rival["tokens"] == first["tokens"] for rival in rivals), "the two sides made different tokens"
+        measured("treadle, from the cache", "ours", few, name)
+        large = measured(f"treadle, {10 * args.rows:,} rows", "ours", many, name)
+        measured("treadle, those from the cache", "ours", many, name)
+    print(f"Against TRL's best: {min(r['seconds'] for r in rivals) / first['seconds']:.2f} times the speed")
+    print(f"Ten times the rows: {large['seconds'] / first['seconds']:.1f} times as long, ", end="")
+    print(f"in {large['peak'] / first['peak']:.0%} of the memory")
+    print(f"Steps of 4,096 tokens are {first['full']:.1%} full")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--side"]:
+        print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:])))
+    else:
+        main()
