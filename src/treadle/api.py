@@ -12,7 +12,8 @@ from treadle.errors import InputError
 from treadle.imports import check_exists
 from treadle.parallel.cluster import find_place
 from treadle.recipe.load import RecipeLike, load_recipe
-from treadle.recipe.settings import ExportDtype, Recipe
+from treadle.recipe.settings import Recipe
+from treadle.recipe.values import ExportDtype
 
 
 @dataclass(frozen=True)

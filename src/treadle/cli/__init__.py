@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from treadle.cli import compare, evaluate, export, generate, preview, train, verify
+from treadle.cli import compare, evaluate, export, generate, plan, preview, report, train, verify
 from treadle.errors import RankError, Stopped, TreadleError
 from treadle.signals import on_signals, stop_now
 
@@ -18,6 +18,8 @@ app = typer.Typer(
 )
 for command in (train.train, preview.preview, verify.verify, compare.compare, generate.generate, export.export):
     app.command()(command)
+app.command()(plan.plan)
+app.command()(report.report)
 app.command("eval")(evaluate.evaluate)
 
 

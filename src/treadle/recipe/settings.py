@@ -12,12 +12,12 @@ from treadle.recipe.media import MediaSettings, TowerSettings
 from treadle.recipe.model import LoraSettings as LoraSettings
 from treadle.recipe.model import ModelSettings as ModelSettings
 from treadle.recipe.objectives import ObjectiveSettings, SftSettings
+from treadle.recipe.output import OutputSettings, RecoverySettings
 from treadle.recipe.rl import Reward, SamplerSettings
 from treadle.recipe.values import (
     Auto,
     BelowOne,
     Count,
-    ExportDtype,
     Name,
     Names,
     Natural,
@@ -267,19 +267,6 @@ class KernelSettings(Section):
     """QK-clip's maxima. `triton` never stores the logits."""
 
 
-class OutputSettings(Section):
-    dir: Name = "runs/default"
-    """The run folder."""
-    save_every: Count | None = 500
-    """Steps between checkpoints. There is always one at the last step."""
-    keep: Count | None = 2
-    """How many checkpoints stay; null keeps all."""
-    dtype: ExportDtype = "auto"
-    """The export's dtype. `auto` is the source model's, and fp32 for an adapter."""
-    export_every_save: bool = False
-    """Also export each checkpoint, to `exports/step-N`."""
-
-
 class EvalSettings(Section):
     generate: bool = False
     """Also answer the held-out prompts, into `generated_predictions.jsonl`, and score the answers."""
@@ -335,6 +322,7 @@ class Recipe(Section):
     parallel: ParallelSettings = Field(default_factory=ParallelSettings)
     kernels: KernelSettings = Field(default_factory=KernelSettings)
     output: OutputSettings = Field(default_factory=OutputSettings)
+    recovery: RecoverySettings = Field(default_factory=RecoverySettings)
 
     @property
     def quantised(self) -> bool:

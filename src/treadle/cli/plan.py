@@ -1,0 +1,5 @@
+"""`treadle plan`."""
+
+
+def plan() -> None:
+    raise NotImplementedError

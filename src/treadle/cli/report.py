@@ -1,0 +1,5 @@
+"""`treadle report`."""
+
+
+def report() -> None:
+    raise NotImplementedError
