@@ -7,6 +7,7 @@ import argparse
 import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -19,16 +20,20 @@ CORES = len(os.sched_getaffinity(0))
 
 
 def write_rows(path, data, count):
-    """GSM8K's rows as chats, over and over. A number makes each one different."""
+    """GSM8K's rows as chats, over and over. Each pass has other numbers in it."""
     rows = [json.loads(line) for line in Path(data).read_text(encoding="utf-8").splitlines()]
     with path.open("w", encoding="utf-8") as file:
         for number, row in zip(range(count), itertools.cycle(rows)):
-            turns = ("user", f"{number}. {row['question']}"), ("assistant", row["answer"])
+            digits = str.maketrans("0123456789", "".join(random.Random(number // len(rows)).sample("0123456789", 10)))
+            turns = ("user", row["question"].translate(digits)), ("assistant", row["answer"].translate(digits))
             print(json.dumps({"messages": [{"role": role, "content": text} for role, text in turns]}), file=file)
     return path
 
 
 def ours(rows, cache):
+    import transformers.models.llama.modeling_llama
+    from transformers import AutoTokenizer  # noqa: F401
+
     import treadle
     from treadle.training.data import Data
 

@@ -30,7 +30,7 @@ def encoded(folder, row, prompt=False):
         picks = list(range(0, count, tiny_media.FPS // 2))
         facts = {"fps": tiny_media.FPS, "total_num_frames": count, "frames_indices": picks}
         given |= {"videos": [tiny_media.pixels(count, 8, 16)[picks]], "video_metadata": [facts]}
-        given["do_sample_frames"] = False
+        given |= {"do_sample_frames": False, "fps": 2}
         if seconds and hasattr(processor, "feature_extractor"):
             given |= {"audio": [tiny_media.tone(seconds).astype("float32") / 32768], "load_audio_from_video": True}
             given["audio_from_video_indices"] = [0]

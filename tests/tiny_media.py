@@ -79,7 +79,10 @@ def processor(family):
         images = hf.Idefics3ImageProcessor(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
         return hf.Idefics3Processor(images, words, image_seq_len=4, chat_template=SMOL_TEMPLATE)
     patch = vision["patch_size"]
-    sizes = {"patch_size": patch, "size": {"shortest_edge": 4 * patch**2 * (1 + patch // 7), "longest_edge": 256 * patch**2}}
+    sizes = {
+        "patch_size": patch,
+        "size": {"shortest_edge": 4 * patch**2 * (1 + patch // 7), "longest_edge": 256 * patch**2},
+    }
     videos = hf.Qwen3VLVideoProcessor if name == "Qwen3VL" else hf.Qwen2VLVideoProcessor
     parts = {"image_processor": hf.Qwen2VLImageProcessor(**sizes), "chat_template": QWEN_TEMPLATE}
     parts["video_processor"] = videos(**sizes, cap_pixels_per_frame=False)

@@ -31,8 +31,10 @@ GOOD = b'{"text": "fine"}\n'
         "\n".join(LINES).encode("utf-32"),
         ARRAY.encode(),
         ARRAY.replace("\n", "\r\n").encode("utf-16"),
+        gzip.compress(ARRAY.encode("utf-8-sig")),
+        "\n".join(LINES).replace('"text"', '" Text"').encode(),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_any_usual_way_of_saving_gives_the_same_rows(run, raw):
     assert run(raw).texts == [text + "<|im_end|>" for text in TEXTS]
@@ -74,7 +76,7 @@ def test_a_broken_line_is_named_or_counted(run, line, reason):
         (b'[{"text": "a"}, {"text": "b"}', "row 2: not valid JSON"),
         (b'[{"text": "a"}]\n[{"text": "b"}]', "more follows the closing"),
         (b'{\n  "text": "a"\n}\n', "spans several lines"),
-        (gzip.compress(GOOD), "gzip"),
+        (gzip.compress(GOOD * 9)[:-9], "Compressed file ended"),
         (b"PAR1\x15\x04", "Parquet"),
         (GOOD.decode().encode("utf-16-le"), "UTF-16 without a byte order mark"),
     ],
@@ -94,8 +96,8 @@ def test_folders_and_globs_are_read_in_order_of_name(run, tmp_path):
     digests = run(folder, train=[folder / "c.jsonl", folder / "[ab].*"]).prepared.digests
     files = [folder / name for name in ["c.jsonl", "a.json", "b.jsonl"]]
     assert list(digests.items()) == [(str(file), hashlib.sha256(file.read_bytes()).hexdigest()) for file in files]
-    (folder / "d.parquet").touch()
-    with pytest.raises(InputError, match=r"d\.parquet is a \.parquet file"):
+    (folder / "d.xlsx").touch()
+    with pytest.raises(InputError, match=r"d\.xlsx is a \.xlsx file"):
         run(folder)
 
 

@@ -25,15 +25,51 @@ def test_messages_give_the_models_own_ids_and_supervise_each_answer_with_its_sto
 
 
 @pytest.mark.parametrize(
-    ("name", "columns"),
+    "name",
     [
-        ("messages_parts.jsonl", None),
-        ("pretokenized.jsonl", None),
-        ("sharegpt_spellings.jsonl", {"messages": "conversations", "system": "system"}),
+        *("messages.parquet", "messages.arrow", "messages_parts.jsonl", "pretokenized.jsonl"),
+        *("sharegpt.json", "sharegpt_spellings.jsonl", "alpaca.json", "alpaca.csv", "alpaca.tsv"),
     ],
 )
-def test_other_spellings_of_the_same_conversations(run, samples, name, columns):
-    assert run(samples / name, columns=columns).pairs == run(samples / "messages.jsonl").pairs
+def test_other_spellings_of_the_same_conversations(run, samples, name):
+    assert run(samples / name).pairs == run(samples / "messages.jsonl").pairs
+
+
+def test_structured_columns_win_over_a_rendered_copy(run):
+    result = run([{"instruction": "q", "output": "a", "text": "q a"}])
+    assert result.supervised == [["a<|im_end|>"]]
+    assert "Alpaca (not used: text)" in result.prepared.summary()[1]
+
+
+def test_documents_and_segments(run, samples):
+    assert run(samples / "text.txt").pairs == run(samples / "text.jsonl").pairs
+    assert run(samples / "segments.jsonl").supervised[:2] == [[" 42<|im_end|>"], [" yellow", " black<|im_end|>"]]
+
+
+def test_parts_of_a_message_may_have_weights(run, chat, byte_model):
+    parts = [{"type": "text", "text": "skip ", "train": False}, {"type": "text", "text": "learn"}]
+    offsets = {"content": "skip learn", "train_detail": [{"begin_offset": 0, "end_offset": 4, "train": False}]}
+    result = run([chat("q", {"content": parts}), chat("q", offsets)], byte_model(), chat_template="chatml")
+    assert result.supervised == [["learn<|im_end|>"]] * 2
+
+
+def test_what_is_supervised_and_the_system_message_can_be_chosen(run, chat, byte_model):
+    model, rows = byte_model(), [chat("q", "a", "r", "b")]
+    assert run(rows, model, chat_template="chatml", supervise="last").supervised == [["b<|im_end|>"]]
+    every = run(rows, model, chat_template="chatml", supervise="all")
+    assert every.supervised == [[every.texts[0].removeprefix("<|im_start|>")]]
+    folded = run(rows, model, chat_template="chatml", system="Be brief.", system_role="fold")
+    assert folded.texts[0].startswith("<|im_start|>user\nBe brief.\n\nq<|im_end|>")
+
+
+def test_the_alpaca_prompt_layout(run, samples, byte_model, tmp_path):
+    rows = [{"instruction": "Add {input}", "input": "1 2", "output": "3"}, {"instruction": "Hi", "output": "Ho"}]
+    result = run(rows, byte_model(), train=[{"path": tmp_path / "rows.jsonl", "prompt_format": "alpaca"}])
+    assert result.texts[0].endswith(
+        "request.\n\n### Instruction:\nAdd {input}\n\n### Input:\n1 2\n\n### Response:\n3</s>"
+    )
+    assert result.texts[1].endswith("request.\n\n### Instruction:\nHi\n\n### Response:\nHo</s>")
+    assert result.supervised == [["3</s>"], ["Ho</s>"]]
 
 
 def test_only_the_completion_is_supervised(run, samples):
@@ -78,8 +114,8 @@ def test_weights(run, samples, chat):
         ({"content": 5}, "content should be text, not 5"),
         ({"content": "<think>and so"}, "never closes"),
         ({"content": "<think>a</think>b", "reasoning": "c"}, "one reasoning"),
-        ({"content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}, 'part of type "image_url"'),
-        ({"content": [{"type": "text", "text": "a", "train": False}]}, "weight on a content part"),
+        ({"content": [{"type": "file", "file": "a.pdf"}]}, 'part of type "file"'),
+        ({"content": "a", "train_detail": [{"begin_offset": 1, "end_offset": 2}]}, "inside the text"),
         ({"content": "", "function_call": {"name": "f"}}, "function_call is not supported"),
         ({"tool_calls": [{"function": {"name": "f", "arguments": "{a"}}]}, "arguments is the text"),
     ],
@@ -93,26 +129,24 @@ def test_rows_are_checked_against_their_files_format(run, chat):
     for row, reason in [
         ({"text": "a"}, "has the format text, but the file's is messages"),
         ({"messages": None}, 'the column "messages" is missing or null'),
-        (chat("<image>", "a", images=["a.png"]), "has media in the column images"),
+        (chat("<image>", "a", images=["a.png"]), "has media, but the model has no processor"),
         (chat("q", "a", label=False), "has the format KTO"),
     ]:
         with pytest.raises(InputError, match=f"row 151: {reason}"):
             run([chat("q", "a")] * 150 + [row])
-    assert run([{"text": "a"}, chat("q", "a"), chat("q", "a")], bad_rows="drop").prepared.account.dropped == {"malformed": 1}
-    with pytest.raises(InputError, match='"Labels" would not be read'):
-        run([{"input_ids": [5, 6], "Labels": [-100, 6]}])
+    assert run([{"text": "a"}, chat("q", "a"), chat("q", "a")], bad_rows="drop").prepared.account.dropped == {
+        "malformed": 1
+    }
+    assert run([{"input_ids": [5, 6, 7], "Labels": [-100, -100, 7]}]).pairs == [([5, 6, 7], [-100, -100, 7])]
 
 
 @pytest.mark.parametrize(
     ("rows", "kind", "answer"),
     [
-        ("alpaca.json", "Alpaca", "They have 12 legs."),
-        ("sharegpt_spellings.jsonl", "ShareGPT", "They have 12 legs."),
         ("preference_messages.jsonl", "preference", "They have 12 legs."),
         ("preference_implicit.jsonl", "preference", "They have 12 legs."),
         ([{"question": "q", "answer": "a"}], "not known", "a"),
         ([{"Query ": "q", "Response": "a"}], "not known", "a"),
-        ([{"instruction": "q", "output": "a", "text": "q a"}], "Alpaca", "a"),
     ],
 )
 def test_other_shapes_stop_with_a_mapping_that_works(run, samples, rows, kind, answer):
@@ -160,6 +194,7 @@ def test_truncation_comes_last_and_is_counted(run, byte_model):
     assert result.supervised == [["an"], ["answer</s>"]]
     assert result.prepared.account.dropped == {"no supervised token after truncation": 1}
     assert result.prepared.account.notes == {"truncated": 1}
+    assert run(rows, model, max_length=16, overlong="keep_end").texts[0] == "p" * 9 + "answer</s>"
     assert run(rows, model, max_length=16, overlong="drop").prepared.account.dropped == {"too long": 2}
     with pytest.raises(InputError, match=r"(?s)no sample remains.*row 1: 47 tokens, and data\.max_length is 16"):
         run(rows[:1], model, max_length=16)

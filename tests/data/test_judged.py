@@ -57,8 +57,7 @@ def test_text_and_mapped_columns(read):
 
 
 def test_a_column_that_is_nearly_a_known_one_is_not_passed_over(read):
-    with pytest.raises(treadle.InputError, match='the column "System " would not be read'):
-        read([{"messages": "Hi", "chosen": "Yes", "rejected": "No", "System ": "Be brief."}])
+    assert "Be brief." in read([{"messages": "Hi", "chosen": "Yes", "rejected": "No", "System ": "Be brief."}])[0][0][0]
 
 
 def test_a_pair_is_kept_or_dropped_whole(read):

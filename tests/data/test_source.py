@@ -18,7 +18,9 @@ def samples(lengths):
 
 
 def source(lengths, *overrides):
-    return DataSource(samples(lengths), lengths, load_recipe({"model": {"name": "m"}, "data": {"train": "d"}}, overrides))
+    return DataSource(
+        samples(lengths), lengths, load_recipe({"model": {"name": "m"}, "data": {"train": "d"}}, overrides)
+    )
 
 
 def numbers(steps, count):

@@ -1,11 +1,16 @@
 """Supervised tokens under real chat templates, and under small ones made to show one trap each."""
 
 import json
+import random
 import re
+from unittest import mock
 
 import pytest
 from transformers import ByT5Tokenizer, LlamaConfig
 
+from treadle.data.conversation import Conversation, Message
+from treadle.data.rows import BadRow
+from treadle.data.spans import find_passages
 from treadle.errors import InputError
 
 QWEN_TOKENS = ("<|im_start|>", "<|im_end|>", "<think>", "</think>")
@@ -66,6 +71,10 @@ def test_every_spelling_of_a_call_gives_the_same_tokens(run, samples, byte_model
     expected = run(samples / "tools_object_args.jsonl", model)
     assert "écru" in expected.supervised[2][0]
     assert '\\"' not in expected.supervised[2][0]
+    written = run(samples / "tools_sharegpt.json", model).supervised
+    assert [re.sub(r"call_?\w+", "", str(spans)) for spans in written] == [
+        re.sub(r"call_?\w+", "", str(spans)) for spans in expected.supervised[:3]
+    ]
     raw = (samples / "tools_string_args.jsonl").read_bytes()
     assert b'"content": null, ' in raw
     for content in (b'"content": null, ', b'"content": "", ', b""):
@@ -112,8 +121,9 @@ def test_a_model_without_a_template(run, chat, byte_model):
     assert result.supervised == [["a<|im_end|>"]]
     assert result.encoder.tokenizer.decode(result.encoder.stop_ids) == "</s><|im_end|>"
     assert result.encoder.tokenizer.apply_chat_template(rows[0]["messages"], tokenize=False) == result.texts[0]
-    with pytest.raises(InputError, match=r"chatml: '<\|im_start\|>' is not one token"):
-        run(rows, byte_model(special=()), chat_template="chatml")
+    grown = run(rows, byte_model(special=()), chat_template="chatml")
+    assert grown.encoder.tokenizer.decode(grown.encoder.new_tokens) == "<|im_start|><|im_end|>"
+    assert grown.pairs[0][1][-2] == grown.encoder.new_tokens[1]
 
 
 def test_a_users_own_template_and_stop(run, chat, byte_model, tmp_path):
@@ -174,6 +184,28 @@ def stops_of(name):
     return next((stops for pattern, stops in STOPS.items() if re.match(pattern, name)), [])
 
 
+AWKWARD = ["Fine.", "<t", "assistant", "a\n\nb", "so /no_think", "/think", "x</s>y", "<tool_response>a</tool_response>"]
+
+
+def frames_agree(encoder):
+    """The short way to the spans gives what the long one does. Returns whether it was ever taken."""
+
+    def outcome(find, *arguments):
+        try:
+            return find(*arguments)
+        except BadRow as problem:
+            return str(problem)
+
+    draw, renders = random.Random(0), []
+    for roles in [["user", "assistant"]] * 6 + [["system", "user", "assistant", "user", "assistant"]] * 3:
+        texts = (draw.choice(AWKWARD[: draw.choice([2, 9])]) for _ in roles)
+        row = Conversation(tuple(Message(r, t, float(r == "assistant")) for r, t in zip(roles, texts, strict=True)))
+        with mock.patch("treadle.data.frames.find_passages", wraps=find_passages) as long:
+            assert outcome(encoder.frames.passages, row) == outcome(find_passages, row, encoder.template)
+        renders.append(long.call_count)
+    return 0 in renders
+
+
 def test_real_templates(run, chat, byte_model, real_templates):
     """Each supervised run holds one answer, ends with a stop, and has nothing that another role said."""
     colour = {"type": "object", "properties": {"colour": {"type": "string", "description": "Any."}}}
@@ -186,20 +218,22 @@ def test_real_templates(run, chat, byte_model, real_templates):
         "call": (chat("Other", call, {"role": "tool", "content": "Other"}, "Said2", tools=tools), ["Said1", "Said2"]),
         "reasoning": (chat("Other", thoughts[0], "Other", thoughts[1]), ["Thought1 Said1", "Thought2 Said2"]),
     }
-    refused = {case: set() for case in cases}
+    refused, framed = {case: set() for case in cases}, 0
     for name, source in real_templates.items():
         model = byte_model(source, sorted(set(re.findall(CLOSERS, source))), stops=stops_of(name))
         result = run([row for row, _ in cases.values()], model, bad_rows="drop")
         stops = tuple(result.encoder.tokenizer.decode([stop]) for stop in result.encoder.stop_ids)
-        origins = list(zip(result.prepared.origins, result.supervised, strict=True))
+        origins = [(result.prepared.samples.origin(i)[1], spans) for i, spans in enumerate(result.supervised)]
         for number, (case, (_, expected)) in enumerate(cases.items(), 1):
-            spans = [span for origin, spans in origins if origin.endswith(f"row {number}") for span in spans]
+            spans = [span for origin, spans in origins if origin == number for span in spans]
             if not spans:
                 refused[case].add(name)
                 continue
             assert sorted(" ".join(re.findall(r"Other|Said\d|Thought\d", s)) for s in spans) == expected, (name, case)
             assert all(span.endswith(stops) and not re.search(HEADERS, span) for span in spans), (name, spans)
+        framed += frames_agree(result.encoder)
     assert len(real_templates) > 100
+    assert framed > 80
     assert refused == REFUSED
 
 

@@ -17,7 +17,7 @@ from treadle.data.processor import Expanded
 from treadle.data.prompts import ASKED, Asking, Prompt, PromptLayout
 from treadle.data.rows import BadRow, Row, check_text, respelt
 from treadle.data.sample import Sample
-from treadle.data.spans import Passage, Span, find_passages
+from treadle.data.spans import Passage, Span
 from treadle.errors import InputError
 from treadle.recipe.data import DataFile, DataSettings
 
@@ -212,7 +212,7 @@ def _passages(outcome: Outcome, record: Record | Prompt, reading: Reading, encod
                 )
             encoder.processor.check(record.media)
             last = encoder.mask is not None or reading.supervise == "last"  # diffusion has one prompt and one response
-            passages = find_passages(_last_answer(record) if last else record, encoder.template)
+            passages = encoder.frames.passages(_last_answer(record) if last else record)
             notes = {
                 "extra sequence": len(passages) > 1,
                 "empty answer": any(m.weight and not (m.content.strip() or m.calls) for m in messages),

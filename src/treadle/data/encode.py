@@ -6,9 +6,8 @@ import inspect
 import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +17,7 @@ from transformers import AddedToken
 
 from treadle import hub
 from treadle.data.conversation import Conversation
+from treadle.data.frames import Frames
 from treadle.data.media import Shelf
 from treadle.data.processor import FILES, Processor
 from treadle.data.rows import BadRow, check_text
@@ -118,19 +118,13 @@ class Encoder:
         """Tokenise each text once, whole. A token is supervised if any of its characters is."""
         if not passages:
             return
-        fast = self.tokenizer.is_fast
-        batch = self.tokenizer(
-            [passage.text for passage in passages],
-            add_special_tokens=False,
-            return_attention_mask=False,
-            return_offsets_mapping=fast,
-            verbose=False,
-        )
+        texts = [passage.text for passage in passages]
+        batch = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         for index, (passage, ids) in enumerate(zip(passages, batch["input_ids"], strict=True)):
             weights, merged = np.zeros(len(ids), dtype=np.float32), False
             for span in passage.spans:
-                if fast:
-                    first, end, across = _by_offsets(batch["offset_mapping"][index], span)
+                if batch.encodings:
+                    first, end, across = _by_offsets(batch.encodings[index].token_to_chars, len(ids), span)
                 else:
                     first, across = self._shared(ids, passage.text[: span.start])
                     end = sum(self._shared(ids, passage.text[: span.end]))
@@ -156,6 +150,11 @@ class Encoder:
     def started(self, ids: list[int]) -> list[int]:
         """Raw text gets the tokenizer's own start, once."""
         return ids if ids[: len(self.start_ids)] == self.start_ids else [*self.start_ids, *ids]
+
+    @functools.cached_property
+    def frames(self) -> Frames:
+        assert isinstance(self.template, Template)
+        return Frames(self.template)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -185,11 +184,11 @@ class Encoder:
         return count, count < len(own)
 
 
-def _by_offsets(offsets: list[tuple[int, int]], span: Span) -> tuple[int, int, bool]:
-    first = bisect_right(offsets, span.start, key=itemgetter(1))
-    end = bisect_left(offsets, span.end, key=itemgetter(0))
+def _by_offsets(offsets: Callable[[int], tuple[int, int]], count: int, span: Span) -> tuple[int, int, bool]:
+    first = bisect_right(range(count), span.start, key=lambda token: offsets(token)[1])
+    end = bisect_left(range(count), span.end, key=lambda token: offsets(token)[0])
     # Judged by where the token before ends, since some tokenizers leave a leading space out of a token's offsets.
-    return first, end, first < end and (offsets[first - 1][1] if first else 0) < span.start
+    return first, end, first < end and (offsets(first - 1)[1] if first else 0) < span.start
 
 
 def _add(tokenizer: Any, token: str, special: bool, vocabulary: int) -> list[int]:

@@ -183,8 +183,8 @@ class Processor:
         clip = decoders.clip(files[0], settings) if len(files) == 1 else decoders.clip_of_frames(files, settings)
         # As if it had a frame for each millisecond, since a processor finds times from numbers and a rate.
         ticks, total = [round(1000 * time) for time in clip.times], round(1000 * clip.duration)
-        metadata = {"fps": 1000, "total_num_frames": total, "frames_indices": ticks, "duration": clip.duration}
-        options = {"video_metadata": [metadata], "do_sample_frames": False, "fps": len(ticks) / clip.duration}
+        metadata = {"fps": 1000, "total_num_frames": total, "frames_indices": ticks, "duration": total / 1000}
+        options = {"video_metadata": [metadata], "do_sample_frames": False, "fps": 1000 * len(ticks) / total}
         sound = {} if heard is None else {"audio": [heard], **_with_sound(self.stock)}
         return {"videos": [clip.frames], "input_data_format": "channels_last", **options, **sound}
 

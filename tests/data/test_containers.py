@@ -1,0 +1,225 @@
+"""Tables as spreadsheets save them, Arrow files, `dataset_info.json` and the hub."""
+
+import csv
+import gzip
+import hashlib
+import io
+import itertools
+import json
+import re
+
+import datasets
+import huggingface_hub
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from huggingface_hub.utils import _http
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import treadle
+from treadle.data import containers
+from treadle.data.containers import Reader
+from treadle.errors import InputError
+from treadle.training.data import Data
+
+SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+CELLS = [["007", "NA"], ['Say "thé"; now,\tplease', "one\ntwo"], ["1.50", "茶"]]
+ROWS = [{"instruction": question, "output": answer} for question, answer in CELLS]
+
+
+def table(*above, header=("instruction", "output"), rows=CELLS, encoding="utf-8", **dialect):
+    csv.writer(text := io.StringIO(), **{"lineterminator": "\n"} | dialect).writerows([*above, header, *rows])
+    return text.getvalue().encode(encoding)
+
+
+@pytest.fixture
+def saved(run, tmp_path):
+    def read(raw, name="rows.csv", **more):
+        (tmp_path / name).write_bytes(raw)
+        return run(tmp_path / name, **more)
+
+    return read
+
+
+SAVED = {
+    "plain": table(),
+    "excel": table(encoding="utf-8-sig", lineterminator="\r\n"),
+    "unicode text": table(encoding="utf-16", delimiter="\t", lineterminator="\r\n"),
+    "semicolons": table(delimiter=";", quoting=csv.QUOTE_ALL),
+    "declared": b"sep=|\n" + table(delimiter="|"),
+    "spelling": table(header=(" Instruction", "OUTPUT ")),
+    "empty rows": table([], rows=[[], CELLS[0], ["", ""], *CELLS[1:], [" ", ""]]),
+    "title": table(["Orders of May"], []),
+    "padded title": table(["Orders of May", ""], ["", ""], delimiter=";"),
+    "empty columns": table(header=("instruction", "output", ""), rows=[[*row, ""] for row in CELLS]),
+    "joined": table(rows=CELLS[:1], encoding="utf-8-sig") + table(rows=CELLS[1:], encoding="utf-8-sig"),
+    "gzip": gzip.compress(table()),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_any_usual_way_of_saving_a_table_gives_the_same_tokens(run, saved, how):
+    result = saved(SAVED[how])
+    assert result.pairs == run(ROWS).pairs
+    assert ('below the title "Orders of May"' in result.prepared.summary()[1]) == ("title" in how)
+
+
+@pytest.mark.parametrize(
+    ("raw", "message"),
+    [
+        (b"instruction,output\na,b\nc,d,e\n", "row 3: has 3 cells, but the header has 2"),
+        (b'instruction,output\na,b\n"c,d\ne,f\n', "row 3: not valid CSV"),
+        (b"instruction,output,Output\na,b,c\n", 'row 1: the header names the column "output" twice'),
+        (table(rows=[["thé", "a"]], encoding="cp1252"), "row 2: .*save the file as UTF-8"),
+        (b"a,b\nc,d\n", "format is not known. Its columns are: a, b"),
+        (b"PK\x03\x04", "a zip or Excel file"),
+    ],
+    ids=range(6),
+)
+def test_a_table_that_could_be_misread_is_refused(saved, raw, message):
+    with pytest.raises(InputError, match=rf"rows\.csv.*{message}"):
+        saved(raw)
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.json", "rows.txt"])
+def test_a_row_has_a_largest_size(saved, monkeypatch, name):
+    monkeypatch.setattr(containers, "MAX_ROW", 500)
+    monkeypatch.setattr(containers, "CHUNK", 100)
+    row = json.dumps({"text": "a" * 5000})
+    with pytest.raises(InputError, match=r"row 1: over .* the limit for a row"):
+        saved((f"[{row}]" if name == "rows.json" else row).encode(), name, bad_rows="drop")
+
+
+def written(rows, kind):
+    file, whole = io.BytesIO(), pa.Table.from_pylist(rows)
+    if kind == "parquet":
+        pq.write_table(whole, file, row_group_size=2)
+    elif kind in ("arrow", "stream.arrow"):
+        with (pa.ipc.new_file if kind == "arrow" else pa.ipc.new_stream)(file, whole.schema) as writer:
+            writer.write_table(whole, max_chunksize=2)
+    elif kind == "csv":
+        return table(header=list(rows[0]), rows=[row.values() for row in rows], encoding="utf-16")
+    else:
+        text = json.dumps(rows, indent=1) if kind == "json" else "\r\n".join(map(json.dumps, rows))
+        return gzip.compress(text.encode()) if kind.endswith("gz") else text.encode()
+    return file.getvalue()
+
+
+KINDS = st.sampled_from(["jsonl", "json", "jsonl.gz", "csv", "parquet", "arrow", "stream.arrow"])
+TEXTS = st.text('a é茶,;"\n{', max_size=9).map("x{}".format)
+TABLES = st.lists(st.fixed_dictionaries({"instruction": TEXTS, "output": TEXTS}), min_size=1, max_size=7)
+
+
+@settings(SEEDED, max_examples=150)
+@given(rows=TABLES, kind=KINDS, taken=st.integers(1, 7))
+def test_a_reader_gives_every_row_once_also_from_where_another_stopped(tmp_path, monkeypatch, rows, kind, taken):
+    monkeypatch.setattr(containers, "CHUNK", 50)
+    (path := tmp_path / f"rows.{kind}").write_bytes(written(rows, kind))
+    wanted = frozenset(rows[0])
+    whole = list(Reader(str(path), wanted))
+    assert [row for _, row in whole] == rows
+    coming = iter(first := Reader(str(path), wanted))
+    before = list(itertools.islice(coming, min(taken, len(rows))))
+    assert before + list(Reader(str(path), wanted, json.loads(json.dumps(first.mark)))) == whole
+
+
+@settings(SEEDED, max_examples=300)
+@given(rows=TABLES, kind=KINDS, at=st.floats(0, 1), junk=st.binary(max_size=4), cut=st.booleans())
+def test_a_damaged_file_gives_an_account_or_a_clear_error(saved, rows, kind, at, junk, cut):
+    at = int(at * len(raw := written(rows, kind)))
+    try:
+        prepared = saved(raw[:at] + junk + raw[at + len(junk) :] * (not cut), f"rows.{kind}", bad_rows="drop").prepared
+    except InputError as error:
+        assert all(line.isprintable() for line in str(error).split("\n"))
+        assert f"rows.{kind}" in str(error)
+    else:
+        assert prepared.account.read == len(set(prepared.samples.rows)) + sum(prepared.account.dropped.values())
+
+
+def test_arrow_does_not_give_one_call_the_keys_of_another(run, saved, chat, byte_model, real_templates):
+    model = byte_model(real_templates["qwen2_5"])
+    rows = [chat("q", {"content": "", "tool_calls": [{"name": "f", "arguments": a}]}) for a in ({"a": 1}, {"b": "x"})]
+    assert saved(written(rows, "parquet"), "rows.parquet", model=model).pairs == run(rows, model).pairs
+
+
+def test_a_folder_from_save_to_disk(run, tmp_path):
+    parts = {"train": datasets.Dataset.from_list(ROWS[:2]), "test": datasets.Dataset.from_list(ROWS[2:])}
+    datasets.DatasetDict(parts).save_to_disk(folder := tmp_path / "set")
+    expected = run(ROWS).pairs
+    assert run(folder).pairs == run(folder / "train").pairs == expected[:2]
+    assert run(folder, train=[{"path": folder, "split": "test"}]).pairs == expected[2:]
+
+
+def test_entries_of_a_dataset_info(run, samples, tmp_path):
+    def entry(info, name):
+        return run(info, train=[{"path": info, "subset": name}])
+
+    for name in ("alpaca", "sharegpt", "messages"):
+        assert entry(samples / "dataset_info.json", f"sample_{name}").pairs == run(samples / "messages.jsonl").pairs
+    assert entry(samples / "dataset_info.json", "sample_text").pairs == run(samples / "text.txt").pairs
+
+    turns = [{"who": "customer", "said": "Hi"}, {"who": "clerk", "said": "Ho"}]
+    (tmp_path / "own.json").write_text(json.dumps([{"talk": turns}]))
+    tags = {"role_tag": "who", "content_tag": "said", "user_tag": "customer", "assistant_tag": "clerk"}
+    own = {"file_name": "own.json", "formatting": "sharegpt", "columns": {"messages": "talk"}, "tags": tags}
+    (info := tmp_path / "dataset_info.json").write_text(json.dumps({"own": own, "far": {"ms_hub_url": "a/b"}}))
+    assert entry(info, "own").supervised == run(tmp_path / "own.json").supervised == [["Ho<|im_end|>"]]
+    with pytest.raises(InputError, match="ms_hub_url"):
+        entry(info, "far")
+
+
+@pytest.fixture
+def mock_hub(smol, tmp_path, monkeypatch):
+    """One data set, behind the hub's own client. No request leaves the process."""
+    files = {
+        "README.md": b"---\nlicense: mit\n---\n",
+        "data/train-00000-of-00002.parquet": written(ROWS[:2], "parquet"),
+        "data/train-00001-of-00002.parquet": written(ROWS[2:], "parquet"),
+        "data/test-00000-of-00001.parquet": written(ROWS[1:2], "parquet"),
+    }
+    commit, web = "1" * 40, getattr(_http, "httpx2", None) or _http.httpx
+    entries = [{"type": "file", "path": path, "size": len(raw), "oid": "2" * 40} for path, raw in files.items()]
+    entries.append({"type": "directory", "path": "data", "oid": "3" * 40})
+
+    def answer(request):
+        path = request.url.path
+        if "shop/orders" not in path:
+            return web.Response(404, headers={"X-Error-Code": "RepoNotFound"})
+        if (name := re.search("/resolve/[^/]+/(.*)", path)) and (raw := files.get(name[1])):
+            facts = {"ETag": hashlib.sha1(raw).hexdigest(), "X-Repo-Commit": commit}
+            low, high = map(int, re.findall(r"\d+", request.headers.get("range", f"0-{len(raw)}")))
+            return web.Response(200, headers=facts, content=raw[low : high + 1])
+        if "/paths-info/" in path:
+            return web.Response(200, json=[e for e in entries if e["path"].split("/")[-1] in request.read().decode()])
+        if tree := re.search("/tree/[^/]+/?(.*)", path):
+            deep = request.url.params.get("recursive", "").lower() == "true"
+            inside = [e for e in entries if e["path"].rpartition("/")[0] == tree[1] or (deep and not tree[1])]
+            return web.Response(200, json=inside)
+        if re.fullmatch("/api/datasets/shop/orders(/revision/.*)?", path):
+            return web.Response(200, json={"id": "shop/orders", "sha": commit})
+        return web.Response(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    huggingface_hub.set_client_factory(lambda: web.Client(transport=web.MockTransport(answer)))
+    yield
+    huggingface_hub.set_client_factory(_http.default_client_factory)
+
+
+def test_a_hub_data_set_whole_sliced_and_streamed(run, mock_hub, smol, tmp_path):
+    def hub(**file):
+        return run(tmp_path, train=[{"path": "shop/orders"} | file]).pairs
+
+    expected = run(ROWS).pairs
+    assert hub() == expected
+    assert hub(split="test") == hub(split="train[1:2]") == hub(split="train[34%:-1]") == expected[1:2]
+    with pytest.raises(InputError, match="give shop/orders a split.*train, test"):
+        hub(split="dev")
+    with pytest.raises(InputError, match="shop/absent is no file, and the hub did not give it"):
+        hub(path="shop/absent")
+
+    data = {"train": "shop/orders", "stream": True, "shuffle": False}
+    recipe = treadle.load_recipe({"model": {"name": smol}, "data": data, "batch": {"rows": 3}, "train": {"steps": 1}})
+    step = next(Data.read(recipe).source(recipe).steps(None))
+    assert [sample.tokens.tolist() for sample in step.samples] == [ids for ids, _ in expected]

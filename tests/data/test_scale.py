@@ -1,0 +1,163 @@
+"""The cache, worker processes, streams, mixtures and token budgets."""
+
+import itertools
+import json
+import random
+import shutil
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import plain
+import ranks
+import tiny
+import treadle
+from treadle.data import account, prepare
+from treadle.training.data import Data
+
+
+def numbered(path, numbers, longest=9):
+    """Each row's text begins with its number."""
+    return str(tiny.write_rows(path, [{"text": f"{n} " + "a" * random.Random(n).randrange(longest)} for n in numbers]))
+
+
+@pytest.fixture
+def read(tiny_model, tmp_path):
+    def run(train, *overrides, model=None, **data):
+        data = {"train": train, "cache": str(tmp_path / "cache")} | data
+        recipe = treadle.load_recipe({"model": {"name": model or tiny_model()}, "data": data}, overrides)
+        return Data.read(recipe), recipe
+
+    return run
+
+
+@pytest.fixture
+def taken(read):
+    """The numbers of the rows in the next steps, and those steps."""
+
+    def run(count, *arguments, position=None, **data):
+        found, recipe = read(*arguments, **data)
+        steps = list(itertools.islice(found.source(recipe).steps(json.loads(json.dumps(position))), count))
+        decode = found.encoder.tokenizer.decode
+        return [[int(decode(sample.tokens).split()[0]) for sample in step.samples] for step in steps], steps
+
+    return run
+
+
+@pytest.fixture
+def converted(monkeypatch):
+    """How many rows have been tokenised since the last call."""
+    monkeypatch.setattr(prepare, "SMALL", 0)
+    monkeypatch.setattr(account, "convert", spy := mock.Mock(wraps=account.convert))
+
+    def count():
+        rows = sum(len(call.args[2]) for call in spy.call_args_list)
+        spy.reset_mock()
+        return rows
+
+    return count
+
+
+def test_the_cache_is_keyed_on_content(read, converted, chat, tiny_model, tmp_path):
+    path = tiny.write_rows(tmp_path / "rows.jsonl", [chat("q", "a", "r", "b"), chat("long" * 9, "c"), {"messages": 3}])
+    first = read(path, bad_rows="drop")[0].train
+    assert converted() == 3
+    again = read(shutil.copy(path, tmp_path / "moved.jsonl"), "train.seed=1", bad_rows="drop")[0].train
+    assert converted() == 0
+    assert isinstance(again.samples.stores[0][0].arrays["tokens"], np.memmap)
+    assert (again.tokens, again.account.dropped) == (first.tokens, {"malformed": 1})
+    with pytest.raises(treadle.InputError, match="row 3"):
+        read(path)
+
+    other = shutil.copytree(tiny_model(), tmp_path / "other")
+    (other / "chat_template.jinja").write_text(tiny.CHATML.replace("\n", ":"))
+    changes = [{"max_length": 50}, {"max_length": 50, "overlong": "keep_end"}, {"supervise": "last"}, {"system": "s"}]
+    changes += [{"add_tokens": "long"}, {"model": other}]
+    digests = [read(path, bad_rows="drop", **change)[0].train.tokens for change in changes]
+    path.write_text(path.read_text().replace('"a"', '"z"'))
+    assert len({first.tokens, *digests, read(path, bad_rows="drop")[0].train.tokens}) == len(changes) + 2
+
+
+def test_a_cut_cache_is_made_again_and_only_one_of_two_readers_makes_it(read, converted, tmp_path):
+    path = numbered(tmp_path / "rows.jsonl", range(300))
+    expected = [sample.labels for sample in read(path)[0].train.samples]
+    next((tmp_path / "cache").glob("tokens/*/targets")).write_bytes(bytes(8))
+    converted()
+    with ThreadPoolExecutor(2) as threads:
+        both = list(threads.map(read, [path, path]))
+    assert converted() == 300
+    assert all([sample.labels for sample in data.train.samples] == expected for data, _ in both)
+
+
+def test_processes_give_what_threads_do(read, chat, tmp_path):
+    path = tiny.write_rows(tmp_path / "rows.jsonl", [chat(f"q{n}", "a" * (n % 7)) for n in range(600)])
+    assert read(path, workers=1)[0].train.tokens == read(path, workers=0)[0].train.tokens
+
+
+@pytest.fixture
+def shards(tmp_path):
+    (folder := tmp_path / "shards").mkdir()
+    for part in range(3):
+        numbered(folder / f"{part}.jsonl", range(40 * part, 40 * part + 40))
+    return str(folder)
+
+
+def test_a_stream_gives_each_row_once_an_epoch_and_stores_nothing(taken, shards, tmp_path):
+    order = list(itertools.chain(*taken(30, shards, "batch.rows=8", "train.steps=30", stream=True, buffer=25)[0]))
+    assert sorted(order[:120]) == sorted(order[120:]) == list(range(120))
+    assert order[:120] != order[120:] and order[:25] != sorted(order[:25])
+    assert not (tmp_path / "cache").exists()
+    unshuffled = taken(15, shards, "batch.rows=8", "train.steps=15", stream=True, buffer=25, shuffle=False)[0]
+    assert unshuffled == taken(15, shards, "batch.rows=8", shuffle=False)[0]
+
+
+@pytest.mark.parametrize("batch", ["batch.rows=7", "batch.tokens=60"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_mixture_keeps_its_weights_and_resumes_at_any_step(taken, shards, tmp_path, batch, stream):
+    train = [{"path": shards, "weight": 3}, {"path": numbered(tmp_path / "few.jsonl", range(500, 511)), "weight": 1}]
+    given, more = (train, batch, "train.steps=30"), {"stream": True, "buffer": 25} if stream else {}
+    rows, steps = taken(30, *given, **more)
+    counts = Counter(number for step in rows for number in step if number >= 500)
+    assert counts.total() / sum(map(len, rows)) == pytest.approx(0.25, abs=0.02)
+    assert max(counts.values()) - min(counts.values()) <= 1
+    for done in (1, 6, 19, 24):
+        assert taken(30 - done, *given, position=steps[done - 1].position, **more)[0] == rows[done:]
+
+
+def test_a_stream_resumes_without_replaying(read, converted, tmp_path):
+    data, recipe = read(numbered(tmp_path / "a.jsonl", range(2000)), "train.steps=999", stream=True, buffer=50)
+    *_, last, following = itertools.islice(data.source(recipe).steps(None), 100)
+    converted()
+    again = next(data.source(recipe).steps(last.position))
+    assert [sample.labels for sample in again.samples] == [sample.labels for sample in following.samples]
+    assert converted() <= 200  # its buffer, and those that the two streams read ahead
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_token_budget_warms_up_and_is_nearly_full(taken, tmp_path, stream):
+    path, keys = numbered(tmp_path / "a.jsonl", range(900), 300), ["batch.tokens=2000", "train.steps=40"]
+    steps = taken(40, path, *keys, "batch.warmup=4", "batch.warmup_from=400", stream=stream)[1]
+    for step, budget in zip(steps, [400, 800, 1200, 1600, *[2000] * 36], strict=True):
+        assert 0.98 * budget <= step.tokens <= budget
+
+
+def test_each_source_has_its_own_counts_and_loss(make_recipe, tiny_model, tmp_path):
+    rows = {"long": tiny.token_rows(5)[:3], "short": tiny.token_rows(5)[3:]}
+    train = [str(tiny.write_rows(tmp_path / f"{name}.jsonl", own)) for name, own in rows.items()]
+    recipe = make_recipe(data={"train": train}, train={"steps": 1}, parallel={"sequence": 2})
+    (row,) = plain.metrics(ranks.run(2, ranks.train_each, [recipe])[0][0])
+    for name, own in rows.items():
+        assert row[f"data/{name}/loss"] == pytest.approx(plain.train(plain.load(tiny_model()), [own]).losses[0], 1e-5)
+        assert row[f"data/{name}/samples"] == len(own)
+        assert row[f"data/{name}/tokens"] == sum(len(one["input_ids"]) for one in own)
+
+
+def test_a_streamed_run_resumes_to_the_same_weights(make_recipe):
+    recipe = make_recipe(data={"stream": True, "buffer": 4, "shuffle": True}, train={"steps": 4})
+    whole = treadle.train(recipe).folder
+    broken = shutil.copytree(whole, whole.with_name("broken"), ignore=shutil.ignore_patterns("step-[34]", "model"))
+    treadle.train(recipe, [f"output.dir={broken}"])
+    plain.assert_identical(broken, whole)
