@@ -1,5 +1,6 @@
 """The oracle for any family: the stock processor on a whole row, and the stock eager model on each row by itself."""
 
+import functools
 import re
 
 import torch
@@ -8,6 +9,9 @@ from transformers import AutoProcessor
 
 import plain
 import tiny_media
+
+
+_processor = functools.cache(AutoProcessor.from_pretrained)
 
 
 def _parts(text):
@@ -19,7 +23,7 @@ def encoded(folder, row, prompt=False):
     """The model's inputs, with labels. The media are made again, and not decoded."""
     if "input_ids" in row:
         return {name: torch.tensor([values]) for name, values in row.items()}
-    processor, given = AutoProcessor.from_pretrained(folder), {}
+    processor, given = _processor(folder), {}
     names = {kind: [n] if isinstance(n := row.get(kind, []), str) else n for kind in ("images", "videos", "audios")}
     if names["images"]:
         given["images"] = [[Image.fromarray(tiny_media.picture(name)) for name in names["images"]]]

@@ -10,8 +10,8 @@ import plain
 
 def scored(model, row):
     """The logits that predict the row's labels, and those labels."""
-    labels = torch.tensor(row["labels"][1:])
-    logits = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1]
+    labels, seen = torch.tensor(row["labels"][1:]), row["media"](len(row["labels"])) if "media" in row else {}
+    logits = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False, **seen).logits[0, :-1]
     return logits[labels != -100], labels[labels != -100]
 
 
@@ -70,7 +70,7 @@ def kto_loss(model, frozen, rows, beta=0.1, desirable_weight=1, undesirable_weig
 
     def crossed(first, second):
         prompt, answer = first["input_ids"][: first["labels"].count(-100)], [t for t in second["labels"] if t != -100]
-        return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+        return first | {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
 
     baseline = max(0, sum(ratio(crossed(row, rows[index - 1])).item() for index, row in enumerate(rows)) / len(rows))
     gains = [(beta * (ratio(row) - baseline), row["good"]) for row in rows]

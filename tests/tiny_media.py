@@ -45,6 +45,7 @@ PATCHES = {"depth": 2, "num_heads": 2, "patch_size": 4, "initializer_range": 0.1
 EYES = PATCHES | {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64}
 WINDOWS = EYES | {"window_size": 16, "fullatt_block_indexes": [1]}
 DEEP = EYES | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
+THREE = {"num_hidden_layers": 3}  # what is added to an image's rows after the last layer reaches no target
 EARS = {
     **{"d_model": 32, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 48, "output_dim": 64},
     **{"num_mel_bins": 16, "n_window": 50, "initializer_range": 0.1},
@@ -55,12 +56,12 @@ SIGHT, ALL = ("image", "video"), ("image", "video", "audio")
 FAMILIES = {
     "qwen2_vl": ("Qwen2VL", SIGHT, TEXT | ROPE, PATCHES | {"embed_dim": 32, "hidden_size": 64}),
     "qwen2_5_vl": ("Qwen2_5_VL", SIGHT, TEXT | ROPE, WINDOWS),
-    "qwen3_vl": ("Qwen3VL", SIGHT, QWEN3, DEEP),
-    "qwen3_vl_moe": ("Qwen3VL", SIGHT, QWEN3 | MOE, DEEP),
+    "qwen3_vl": ("Qwen3VL", SIGHT, QWEN3 | THREE, DEEP),
+    "qwen3_vl_moe": ("Qwen3VL", SIGHT, QWEN3 | THREE | MOE, DEEP),
     "qwen3_5": ("Qwen3VL", SIGHT, HYBRID, EYES | {"num_position_embeddings": 16}),
     "qwen3_5_moe": ("Qwen3VL", SIGHT, HYBRID | MOE | {"shared_expert_intermediate_size": 16}, EYES),
     "qwen2_5_omni": ("Qwen2_5Omni", ALL, TEXT | ROPE, WINDOWS | COARSE | {"window_size": 112}, EARS),
-    "qwen3_omni_moe": ("Qwen3OmniMoe", ALL, QWEN3 | MOE, DEEP | COARSE, EARS | {"downsample_hidden_size": 8}),
+    "qwen3_omni_moe": ("Qwen3OmniMoe", ALL, QWEN3 | THREE | MOE, DEEP | COARSE, EARS | {"downsample_hidden_size": 8}),
     "idefics3": (
         "Idefics3",
         ("image",),

@@ -8,9 +8,9 @@ from transformers import LlamaConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 import treadle
+from families import FAMILIES
 from treadle.models.stock import skeleton
 
-FAMILIES = ("qwen2", "phi", "glm4_moe", "qwen3", "qwen3_moe", "deepseek_v3", "phi3", "gpt_oss")
 
 torch.set_num_threads(1)  # a pool of threads does not survive a fork
 for name in (
@@ -18,7 +18,7 @@ for name in (
     "peft",
     "treadle.api",
     "treadle.training.rank",
-    *(f"transformers.models.{f}.modeling_{f}" for f in FAMILIES),
+    *(f"transformers.models.{f}.modeling_{f}" for f in (*(f.removesuffix("_text") for f in FAMILIES), "phi", "glm4_moe")),
 ):
     importlib.import_module(name)
 get_model_conversion_mapping(skeleton(LlamaConfig(num_hidden_layers=1), False))  # it compiles a thousand patterns

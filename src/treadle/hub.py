@@ -172,7 +172,8 @@ def read_processor(folder: Path, trust_remote_code: bool, changes: dict[str, Any
         # Only its part for video needs torchvision, so images and sound do without.
         files = sorted(folder.glob("*process*_config.json"))
         name = next(filter(None, (_read_object(file).get("processor_class") for file in files)))
-        lenient: Any = type(name, (getattr(transformers, name),), {"check_argument_for_proper_class": lambda *_: None})
+        unchecked = {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__}
+        lenient: Any = type(name, (getattr(transformers, name),), unchecked)
         absent = {"video_processor": SimpleNamespace()} if "video_processor" in lenient.get_attributes() else {}
         return lenient.from_pretrained(folder, **absent, **options)
     except Exception as error:  # four kinds of part, each with its own

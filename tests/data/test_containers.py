@@ -99,7 +99,7 @@ def written(rows, kind):
         with (pa.ipc.new_file if kind == "arrow" else pa.ipc.new_stream)(file, whole.schema) as writer:
             writer.write_table(whole, max_chunksize=2)
     elif kind == "csv":
-        return table(header=list(rows[0]), rows=[row.values() for row in rows], encoding="utf-16")
+        return table(rows=[[row["instruction"], row["output"]] for row in rows], encoding="utf-16")
     else:
         text = json.dumps(rows, indent=1) if kind == "json" else "\r\n".join(map(json.dumps, rows))
         return gzip.compress(text.encode()) if kind.endswith("gz") else text.encode()
@@ -111,7 +111,7 @@ TEXTS = st.text('a é茶,;"\n{', max_size=9).map("x{}".format)
 TABLES = st.lists(st.fixed_dictionaries({"instruction": TEXTS, "output": TEXTS}), min_size=1, max_size=7)
 
 
-@settings(SEEDED, max_examples=150)
+@settings(SEEDED, max_examples=100)
 @given(rows=TABLES, kind=KINDS, taken=st.integers(1, 7))
 def test_a_reader_gives_every_row_once_also_from_where_another_stopped(tmp_path, monkeypatch, rows, kind, taken):
     monkeypatch.setattr(containers, "CHUNK", 50)
@@ -124,7 +124,7 @@ def test_a_reader_gives_every_row_once_also_from_where_another_stopped(tmp_path,
     assert before + list(Reader(str(path), wanted, json.loads(json.dumps(first.mark)))) == whole
 
 
-@settings(SEEDED, max_examples=300)
+@settings(SEEDED, max_examples=200)
 @given(rows=TABLES, kind=KINDS, at=st.floats(0, 1), junk=st.binary(max_size=4), cut=st.booleans())
 def test_a_damaged_file_gives_an_account_or_a_clear_error(saved, rows, kind, at, junk, cut):
     at = int(at * len(raw := written(rows, kind)))

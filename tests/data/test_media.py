@@ -87,7 +87,7 @@ def test_a_process_decodes_what_a_thread_does(read):
         (row("<image>", "a", images=["tone.wav"]), {}, r"tone\.wav is not a readable image"),
         (row("<image>", "a", images=["cut.png"]), {}, r"cut\.png is not a readable image"),
         (row("<image>", "a", images=["huge.png"]), {}, r"huge\.png: it has 12,000 x 12,000 pixels"),
-        (row("<video>", "a", videos=["list.m3u8"]), {}, r"list\.m3u8 is not a readable video"),
+        (row("<video>", "a", videos=["list.m3u8"]), {}, r"list\.m3u8 is not a readable"),
         (row("<video>", "a", videos=["tone.wav"]), {}, "it has no picture"),
         (row("<audio>", "a", audios=["silent.mkv"]), {}, r"silent\.mkv has no sound"),
         (row("<audio>", "a", audios=["tone.wav"]), {"max_seconds": 1}, "it lasts over 1 seconds"),

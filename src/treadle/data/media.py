@@ -46,7 +46,9 @@ class Shelf:
 
     def locate(self, value: Any, folder: str, looked: list[str]) -> str:
         """`folder` is the data file's. All that the answer depends on is added to `looked`."""
-        if isinstance(value, dict):
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        elif isinstance(value, dict):
             value = value.get("bytes") or value.get("path") or value.get("url")
         if isinstance(value, str) and value[:5].lower() == "data:":
             value = _inline(value)
