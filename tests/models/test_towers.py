@@ -174,11 +174,11 @@ def test_verify_checks_the_rows_media(recipe_for, monkeypatch, fault):
 def test_images_need_no_torchvision(recipe_for):
     code = (
         "import json, sys; sys.modules['torchvision'] = None; import treadle\n"
-        "for recipe in json.loads(sys.argv[1]): print('loss', treadle.train(recipe).metrics[0]['loss'])"
+        "for recipe in json.loads(sys.argv[1]): print('found', treadle.train(recipe).metrics[0]['loss'])"
     )
     rows = [row("<image>What?", "Noise", images=["wide.png"])]
     recipes = [recipe_for(family, rows, train={"steps": 1}) for family in ("qwen2_vl", "idefics3")]
     done = subprocess.run([sys.executable, "-c", code, json.dumps(recipes)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     here = [treadle.train(recipe_for(f, rows, train={"steps": 1})).metrics[0]["loss"] for f in ("qwen2_vl", "idefics3")]
-    assert list(map(float, re.findall("^loss (.*)", done.stdout, re.M))) == pytest.approx(here, rel=0.01)
+    assert list(map(float, re.findall("^found (.*)", done.stdout, re.M))) == pytest.approx(here, rel=0.01)
