@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -10,6 +11,11 @@ from hypothesis import strategies as st
 from treadle import InputError, Recipe, load_recipe
 
 BASE = "model: {name: owner/model}\ndata: {train: rows.jsonl}\n"
+
+
+def chain(link):
+    """Each line holds the one before it."""
+    return "a0: &a0 {b: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {link.format(f'a{n}')}\n" for n in range(60))
 
 
 @pytest.fixture
@@ -65,6 +71,14 @@ def test_numbers_are_read_by_their_declared_type(load):
         ("train: [", "recipe.yaml, line"),
         ("train: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
         ("train: &a [*a]", "aliases expand"),
+        ("train:\n\tseed: 1", "use spaces, not tabs"),
+        ("---\ntrain: {}", "line 3: expected a single document"),
+        ('output: {dir: "\\ud83d"}', "line 3: holds half of a character"),
+        pytest.param("train: " + "[" * 100_000, "line 3: nested more than 32 levels deep", id="deep"),
+        pytest.param(chain("[*{0}]"), "nested more than 32 levels deep", id="deep by aliases"),
+        pytest.param(chain("[*{0}, *{0}]"), "more than 50,000 values", id="wide by aliases"),
+        pytest.param(chain("{{<<: [*{0}, *{0}, *{0}]}}"), "more than 50,000 values", id="wide by merges"),
+        pytest.param("#" * 2**20, "too large to be a recipe", id="large"),
     ],
 )
 def test_a_bad_recipe_is_refused_by_name(load, text, message):
@@ -114,6 +128,18 @@ def test_a_recipe_object_takes_overrides(load):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_windows_saves_them(load, encoding):
     assert load("train:\r\n  seed: 7 # é\r\n", encoding=encoding) == load("train: {seed: 7}")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-32"])
+def test_other_encodings_are_not_guessed(load, encoding):
+    with pytest.raises(InputError, match="save it as UTF-8"):
+        load("output: {dir: café}", encoding=encoding)
+
+
+def test_json_is_a_recipe_too(tmp_path):
+    tree = {"model": {"name": "a/b"}, "data": {"train": "c/d", "system": "🧶\t."}, "optimizer": {"lr": 1e-5}}
+    (path := tmp_path / "recipe.json").write_text(json.dumps(tree, indent="\t"))
+    assert load_recipe(path) == load_recipe(tree)
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from treadle.cli import compare, evaluate, export, generate, plan, preview, report, train, verify
+from treadle.cli import compare, evaluate, export, generate, importing, plan, preview, report, train, verify
 from treadle.errors import RankError, Stopped, TreadleError
 from treadle.signals import on_signals, stop_now
 
@@ -21,6 +21,7 @@ for command in (train.train, preview.preview, verify.verify, compare.compare, ge
 app.command()(plan.plan)
 app.command()(report.report)
 app.command("eval")(evaluate.evaluate)
+app.command("import")(importing.import_recipe)
 
 
 def main(arguments: list[str] | None = None) -> None:

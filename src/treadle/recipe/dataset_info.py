@@ -46,6 +46,15 @@ def described(path: Path, name: str, file: DataFile) -> DataFile:
     raise InputError(f"{path}, entry {name}: {problem}")
 
 
+def described_columns(path: Path, names: list[str]) -> set[str] | None:
+    """Our names for the columns that these entries read. None if the file does not tell."""
+    try:
+        files = [described(path, name, DataFile(path=str(path))) for name in names]
+    except InputError:
+        return None
+    return {name for file in files if file.columns for name in file.columns.model_dump(exclude_none=True)}
+
+
 def _translated(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
     entry = {key: value for key, value in entry.items() if value is not None}
     columns, tags = entry.get("columns"), entry.get("tags", {})

@@ -1,28 +1,30 @@
 """From a YAML file or a mapping, and `key=value` overrides, to a checked `Recipe`."""
 
-import codecs
 import copy
 import difflib
 import os
-import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
-from treadle.errors import InputError, first_line
+from treadle.errors import InputError
 from treadle.recipe.data import HUB_NAME, is_jinja
+from treadle.recipe.foreign import tool_of
+from treadle.recipe.parse import assign, parse, read_mapping
 from treadle.recipe.settings import Recipe
+
+if TYPE_CHECKING:
+    from treadle.recipe.foreign.account import Account
 
 RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
 
-MAX_BYTES = 1 << 20
-MAX_VALUES = 100_000  # a few YAML aliases can stand for billions of values
-
 # What other trainers call our keys.
 SYNONYMS = {
+    "lr": "optimizer.lr",
     "learning_rate": "optimizer.lr",
     "lr_scheduler": "optimizer.schedule",
     "warmup_steps": "optimizer.warmup",
@@ -40,30 +42,60 @@ SYNONYMS = {
 }
 
 
+@dataclass(frozen=True)
+class Loaded:
+    recipe: Recipe
+    tree: dict[str, Any]  # the keys that were set, with absolute paths
+    account: "Account | None"  # of a foreign recipe's keys
+
+
 def load_recipe(source: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
-    """Read and check a recipe. Its paths start from its folder, and all others from the working directory."""
+    """Read and check a recipe. Its paths start from its folder, and all others from the working directory.
+
+    A recipe of LLaMA-Factory, axolotl, VeOmni or dFactory is translated, and what differs is said on stderr.
+    """
+    loaded = load(source, overrides)
+    if loaded.account and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
+        print(loaded.account.brief(), file=sys.stderr)
+    return loaded.recipe
+
+
+def load(source: RecipeLike, overrides: Iterable[str] = ()) -> Loaded:
     if isinstance(source, Recipe):
         tree, base = _given(source), Path.cwd()
     elif isinstance(source, Mapping):
         tree, base = copy.deepcopy(dict(source)), Path.cwd()
     else:
-        tree, base = _read(Path(source)), Path(source).absolute().parent
-    tree = _anchored(tree, base)
-    seen = set()
+        tree = read_mapping(Path(source), "a recipe is a YAML mapping with at least model.name and data.train")
+        base = Path(source).absolute().parent
+    changes, account = _changes(overrides), None
+    if tool := tool_of(tree):
+        from treadle.recipe.foreign.translate import translate
+
+        tree, changes, account = translate(tool, tree, base, changes, dict(keys()))
+    else:
+        tree = _anchored(tree, base)
+    for key, value in changes.items():
+        assign(tree, key, value)
+    tree = _anchored(tree, Path.cwd())
+    try:
+        return Loaded(Recipe.model_validate(tree), tree, account)
+    except ValidationError as error:
+        raise InputError(account.traced(_explain(error)) if account else _explain(error)) from None
+
+
+def _changes(overrides: Iterable[str]) -> dict[str, Any]:
+    changes = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise InputError(f"{override!r} is not an override: write key=value, such as optimizer.lr=1e-4")
         if not text.strip():  # often a shell variable that was not set
             raise InputError(f"{key} has no value; write {key}=null to remove the setting")
-        if key in seen:
+        if key in changes:
             raise InputError(f"{key} is given twice on the command line")
-        seen.add(key)
-        _assign(tree, key, _parse(text, key))
-    try:
-        return Recipe.model_validate(_anchored(tree, Path.cwd()))
-    except ValidationError as error:
-        raise InputError(_explain(error)) from None
+        changes[key] = parse(text, key)
+    return changes
 
 
 def keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -87,80 +119,6 @@ def _given(recipe: Recipe) -> dict[str, Any]:
     for name in {"lr", "betas", "weight_decay"} & recipe.optimizer.model_fields_set:
         tree.setdefault("optimizer", {})[name] = getattr(recipe.optimizer, name)
     return tree
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and reads no surprises into plain words: `010`, `1:30` and dates stay text."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-                if key.value == "lora" and value.value == "":  # as null, it would quietly mean full tuning
-                    problem = "lora: is empty; write `lora: {}` for the default adapter, or remove the line"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-    def construct_number(self, node: yaml.ScalarNode) -> Any:
-        if re.match(r"[-+]?0\w|.*:", node.value):
-            return node.value
-        return self.construct_yaml_int(node) if node.tag.endswith("int") else self.construct_yaml_float(node)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
-_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
-
-
-def _parse(text: str, where: str) -> Any:
-    try:
-        tree = yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        odd = re.search(r"[^\S \t\r\n]", text)  # from a web page; YAML stumbles only some lines later
-        hint = f"; line {len(text[: odd.end()].splitlines())} has U+{ord(odd[0]):04X}, not a plain space" if odd else ""
-        raise InputError(f"{where}{line}: {error.problem}{hint}") from None
-    except (yaml.YAMLError, RecursionError, ValueError, LookupError, TypeError) as error:  # the last from `!!tags`
-        raise InputError(f"{where}: not valid YAML ({first_line(error)})") from None
-    waiting, count = [tree], 0
-    while waiting:
-        if (count := count + 1) > MAX_VALUES:
-            raise InputError(f"{where}: its aliases expand to more than {MAX_VALUES:,} values")
-        value = waiting.pop()
-        waiting.extend(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
-    return tree
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    if len(raw) > MAX_BYTES:
-        raise InputError(f"{path}: over {MAX_BYTES:,} bytes, too large to be a recipe")
-    try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeError:
-        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
-    tree = _parse(text, str(path))
-    if not isinstance(tree, dict):
-        raise InputError(f"{path}: a recipe is a YAML mapping with at least model.name and data.train")
-    return tree
-
-
-def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
-    *parents, last = key.split(".")
-    for depth, name in enumerate(parents):
-        child = tree.get(name)
-        if not isinstance(child, dict | None):
-            raise InputError(f"{key}: {'.'.join(parents[: depth + 1])} has no keys inside it; override it whole")
-        tree[name] = dict(child or {})  # a copy, since a YAML alias may share it
-        tree = tree[name]
-    tree[last] = value
 
 
 def _anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
@@ -227,7 +185,7 @@ def _nearest(key: str, known: list[str]) -> str:
         whole = difflib.SequenceMatcher(None, key.lower(), target).ratio()
         return max(alike + 0.25 * (target.rpartition(".")[0] == section), whole if not section else 0)
 
-    return max([*((k.rpartition(".")[2], k) for k in known), *SYNONYMS.items()], key=score)[1]
+    return max([*SYNONYMS.items(), *((k.rpartition(".")[2], k) for k in known)], key=score)[1]
 
 
 def _explain(error: ValidationError) -> str:

@@ -1,0 +1,23 @@
+"""`treadle import`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from treadle.cli.arguments import Overrides
+from treadle.errors import InputError
+
+ForeignFile = Annotated[Path, typer.Argument(metavar="FOREIGN.yaml", help="The other tool's.", show_default=False)]
+
+
+def import_recipe(recipe: ForeignFile, overrides: Overrides = None) -> None:
+    """Print a recipe of LLaMA-Factory, axolotl, VeOmni or dFactory as treadle's, and what became of each key."""
+    import yaml
+
+    from treadle.recipe.load import load
+
+    if not (loaded := load(recipe, overrides or ())).account:
+        raise InputError(f"{recipe} is a treadle recipe already")
+    settings = yaml.safe_dump(loaded.tree, sort_keys=False, allow_unicode=True, width=120)
+    typer.echo(f"{settings}\n{loaded.account.comments()}".encode(), nl=False)  # UTF-8, whatever the console has

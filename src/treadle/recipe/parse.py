@@ -1,0 +1,121 @@
+"""YAML as people save it: the same values as from a clean file, or at once an error that says where."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from treadle.errors import InputError, first_line
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 50_000  # a few YAML aliases can stand for billions of values
+
+
+def _refuse(problem: str, mark: Any) -> NoReturn:
+    raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+
+class _Loader(yaml.SafeLoader):
+    """Keeps to the limits, refuses a repeated key, and reads no surprises: `010`, `1:30` and dates stay text."""
+
+    depth = values = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, self.depth = self.peek_event(), self.depth + 1
+        aliased = self.anchors.get(event.anchor) if isinstance(event, yaml.AliasEvent) else None
+        if aliased and not aliased.end_mark:
+            _refuse(f"aliases expand for ever: *{event.anchor} is inside itself", event.start_mark)
+        self.count(aliased, self.depth, event.start_mark)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def count(self, node: yaml.Node | None, depth: int, mark: Any) -> None:
+        """An alias counts as all that it stands for."""
+        self.values += 1
+        if depth > MAX_DEPTH:
+            _refuse(f"nested more than {MAX_DEPTH} levels deep", mark)
+        if self.values > MAX_VALUES:
+            _refuse(f"more than {MAX_VALUES:,} values, counting what aliases expand to", mark)
+        for item in node.value if isinstance(node, yaml.CollectionNode) else ():
+            for inner in item if isinstance(item, tuple) else [item]:
+                self.count(inner, depth + 1, mark)
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, value in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    _refuse(f"{key.value} is given twice", key.start_mark)
+                if key.value == "lora" and value.value == "":  # as null, it would quietly mean full tuning
+                    _refuse("lora: is empty; write `lora: {}` for the default adapter, or remove it", key.start_mark)
+                seen.add(key.value)
+        return node
+
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        if re.match(r"[-+]?0\w|.*:", node.value):
+            return node.value
+        return self.construct_yaml_int(node) if node.tag.endswith("int") else self.construct_yaml_float(node)
+
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        """JSON spells an emoji as two escapes, which YAML leaves as two halves."""
+        try:
+            return str(self.construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeError:
+            _refuse("holds half of a character, which is not text", node.start_mark)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:str", _Loader.construct_text)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_text)
+
+
+def parse(text: str, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        odd = re.search(r"[^\S \t\r\n]", text)  # from a web page; YAML stumbles only some lines later
+        hint = f"; line {len(text[: odd.end()].splitlines())} has U+{ord(odd[0]):04X}, not a plain space" if odd else ""
+        if "'\\t'" in str(error.problem):
+            hint = "; use spaces, not tabs"
+        raise InputError(f"{where}{line}: {', '.join(filter(None, [error.context, error.problem]))}{hint}") from None
+    except (yaml.YAMLError, ValueError, LookupError, TypeError) as error:  # the last from `!!tags`
+        raise InputError(f"{where}: not valid YAML ({first_line(error)})") from None
+
+
+def read_mapping(path: Path, otherwise: str = "should hold a mapping") -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path}: over {MAX_BYTES:,} bytes, too large to be a recipe")
+    try:
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:  # as in UTF-16 without its mark
+        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8")
+    if path.suffix.lower() == ".json":  # it is YAML too, but for the tabs between its values
+        text = text.replace("\t", " ")
+    tree = parse(text, str(path))
+    if not isinstance(tree, dict):
+        raise InputError(f"{path}: {otherwise}")
+    return tree
+
+
+def assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for depth, name in enumerate(parents):
+        child = tree.get(name)
+        if not isinstance(child, dict | None):
+            raise InputError(f"{key}: {'.'.join(parents[: depth + 1])} has no keys inside it; override it whole")
+        tree[name] = dict(child or {})  # a copy, since a YAML alias may share it
+        tree = tree[name]
+    tree[last] = value
