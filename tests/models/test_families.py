@@ -152,7 +152,7 @@ def test_a_change_to_one_sample_leaves_its_neighbours_alone(family, make_recipe,
     (pack, one), (_, other) = seen
     assert len(pack.samples) == 3
     changed = (one - other).abs().amax(1) > 1e-5
-    assert set(pack.owners[changed].tolist()) == {max(range(3), key=lambda index: len(pack.samples[index]))}
+    assert set(pack.owners[changed].tolist()) == {max(range(3), key=lambda index: pack.samples[index].trained)}
 
 
 def test_the_docs_table_is_that_of_these_tests():
