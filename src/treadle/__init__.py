@@ -36,6 +36,6 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'treadle' has no attribute {name!r}")
     heavy = {"Muon": "optim.muon.optimizer", **dict.fromkeys(["Measure", "Needs", "Objective"], "objectives.objective")}
-    places = [f"treadle.{heavy[name]}"] if name in heavy else ["treadle.errors", "treadle.api"]
+    places = [f"treadle.{heavy[name]}"] if name in heavy else ["treadle.errors", "treadle.recipe.load", "treadle.api"]
     homes = map(importlib.import_module, places)
     return next(getattr(home, name) for home in homes if hasattr(home, name))

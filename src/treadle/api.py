@@ -2,16 +2,21 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from treadle.caller import lending
 from treadle.data.files import check_files
 from treadle.errors import InputError
+from treadle.extras import require
 from treadle.imports import check_exists
+from treadle.objects import Objects, Overrides
 from treadle.parallel.cluster import find_place
-from treadle.recipe.load import RecipeLike, load_recipe
+from treadle.recipe.load import RecipeLike
+from treadle.recipe.output import RecoverySettings
 from treadle.recipe.settings import Recipe
 from treadle.recipe.values import ExportDtype
 
@@ -23,9 +28,9 @@ class Result:
     metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
 
 
-def checked(recipe: RecipeLike, overrides: Iterable[str]) -> Recipe:
-    """All the checks that need no heavy import."""
-    loaded = load_recipe(recipe, overrides)
+def checked(recipe: RecipeLike, overrides: Overrides, objects: Objects | None = None) -> Recipe:
+    """All the checks that need no heavy import. The recipe's Python functions are left in `objects`."""
+    loaded = (objects or Objects()).load(recipe, overrides)
     if find_place().world == 1:  # ranks look once they have met, or the others would wait for one that has left
         check_files(loaded.data.train, "data.train")
         check_files(loaded.data.eval or (), "data.eval")
@@ -34,28 +39,42 @@ def checked(recipe: RecipeLike, overrides: Iterable[str]) -> Recipe:
     return loaded
 
 
-def train(recipe: RecipeLike, overrides: Iterable[str] = ()) -> Result:
-    """Train, or resume. `recipe` is a `Recipe`, a mapping or the path of a YAML file; overrides are `key=value`."""
-    loaded = checked(recipe, overrides)
+def train(
+    recipe: RecipeLike, overrides: Overrides = (), *, callbacks: Sequence[Callable[[dict[str, Any]], Any]] = ()
+) -> Result:
+    """Train, or resume. `recipe` is a `Recipe`, a mapping or the path of a YAML file.
+
+    `overrides` is a list of `key=value`, or a mapping with such keys. In a mapping, data may be rows or a
+    `datasets.Dataset`, and rewards may be functions. Each callback gets each step's metrics, and may return "stop".
+    """
+    began, objects = time.time(), Objects()
+    if callable(callbacks) or not all(map(callable, callbacks)):
+        raise InputError("callbacks: give a list of functions, each of which takes a step's metrics")
+    loaded = checked(recipe, overrides, objects)
+    for tracker in loaded.output.trackers:
+        require(tracker, "output.trackers")
     from treadle.training.folder import RunFolder
     from treadle.training.start import start
 
-    start(loaded)
+    limit, names = loaded.recovery.time_limit, list(map(objects.name, callbacks))
+    with lending(objects.functions):
+        start(loaded, callbacks=names, deadline=limit and began + limit)
     folder = RunFolder.of(loaded)
     return Result(folder.path, folder.model, folder.metrics())
 
 
 def evaluate(
-    recipe: RecipeLike, overrides: Iterable[str] = (), *, step: int | None = None, quiet: bool = False
+    recipe: RecipeLike, overrides: Overrides = (), *, step: int | None = None, quiet: bool = False
 ) -> dict[str, Any]:
     """The held-out metrics of a run's result, or of its checkpoint `step`. Step 0 is the model before training."""
-    loaded = checked(recipe, overrides)
+    loaded = checked(recipe, overrides, objects := Objects())
     if not loaded.data.evaluates:
         raise InputError("data.eval is required for an evaluation")
     from treadle.training.folder import EVALUATION, RunFolder
     from treadle.training.start import start
 
-    start(loaded, evaluating=True, step=step, quiet=quiet)
+    with lending(objects.functions):
+        start(loaded, evaluating=True, step=step, quiet=quiet)
     return dict(json.loads((RunFolder.of(loaded).path / EVALUATION).read_bytes()))
 
 
@@ -110,9 +129,10 @@ def generate(
     )
 
 
-def verify(recipe: RecipeLike, overrides: Iterable[str] = ()) -> list[dict[str, str]]:
+def verify(recipe: RecipeLike, overrides: Overrides = ()) -> list[dict[str, str]]:
     """Check the invariants on a recipe. Each check has a `name`, a `status` (pass, fail or skipped) and a `detail`."""
-    loaded = checked(recipe, overrides)
+    loaded = checked(recipe, overrides, objects := Objects())
     from treadle.checks.verify import run_checks
 
-    return [vars(check) for check in run_checks(loaded)]
+    with lending(objects.functions):  # its trial runs must not be restarted or cut short
+        return [vars(check) for check in run_checks(loaded.model_copy(update={"recovery": RecoverySettings()}))]

@@ -2,6 +2,11 @@
 
 import signal
 
+MEMORY_ADVICE = (
+    "Lower batch.micro_tokens or data.max_length, set train.recompute: full or (on an accelerator) parallel.offload: "
+    "true, use lora, or shard over more devices."
+)
+
 
 class TreadleError(Exception):
     """A failure whose message says all there is to say, so no traceback is shown."""
@@ -20,10 +25,11 @@ class RankError(TreadleError):
 
 
 class Stopped(BaseException):
-    """A signal ended the run. Like any Ctrl-C, it passes through `except Exception`."""
+    """A signal ended the run, or the time limit, which counts as SIGALRM. It passes through `except Exception`."""
 
     def __init__(self, number: int, detail: str = "") -> None:
-        super().__init__(f"Stopped by {signal.Signals(number).name}. {detail}".strip())
+        cause = "recovery.time_limit" if number == signal.SIGALRM else signal.Signals(number).name
+        super().__init__(f"Stopped by {cause}. {detail}".strip())
         self.status, self.detail = 128 + number, detail
 
 

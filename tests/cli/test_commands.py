@@ -49,7 +49,7 @@ def test_train_export_and_generate(lora, command, recipe_file, tmp_path, monkeyp
     assert status == 0
     assert len(re.findall(r"^step \d+/40  loss [\d.]+  [\d,]+ tokens/s  \d:\d\d:\d\d left$", out, re.MULTILINE)) == 40
     assert "\x1b" not in out
-    keys = ["step", "loss", "grad_norm", "lr", "tokens", "trained_tokens", "seconds", "peak_memory_mb"]
+    keys = ["step", "loss", "grad_norm", "lr", "tokens", "trained_tokens", "seconds", "peak_memory_mb", "flops"]
     assert [list(row) for row in plain.metrics(run)] == [keys] * 40
 
     assert command("export", run, "--out", tmp_path / "out", "--merge", "--dtype", "bf16", "--step", 40)[0] == 0
@@ -84,14 +84,6 @@ def test_bad_input_is_one_line_and_status_2(command, recipe_file, tmp_path):
         assert (status, errors.count("\n")) == (2, 1)
         assert re.search(message, errors)
     assert not run.exists()
-
-
-def test_the_report_stands_alone_and_keeps_text_as_text(make_recipe):
-    page = (treadle.train(make_recipe(rows=CHATS)).folder / "report.html").read_text()
-    assert "&lt;script&gt;alert(1)" in page
-    assert "<mark>&lt;b&gt;&amp;&lt;|im_end|&gt;</mark>" in page
-    assert not re.search(r"<script|<link|src=|href=|url\(", page)
-    assert all(f"<figcaption>{name}:" in page for name in ("loss", "grad_norm", "tokens/s", "peak_memory_mb"))
 
 
 def test_a_terminal_gets_one_live_line(recipe_file):

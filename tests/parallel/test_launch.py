@@ -9,12 +9,15 @@ import sys
 import time
 from pathlib import Path
 
+import forked
 import psutil
 import pytest
 
 import plain
 import ranks
 import treadle
+from treadle.errors import MEMORY_ADVICE
+from treadle.objectives.sft import Sft
 from treadle.parallel import devices
 from treadle.parallel.cluster import first_host, on_loopback
 from treadle.recipe.settings import ParallelSettings
@@ -25,33 +28,22 @@ from treadle.training.start import count_processes
 def spawn(tmp_path):
     started = []
 
-    def spawn(recipe, *launcher, env=()):
+    def spawn(recipe, *launcher, **options):
         path = tmp_path / f"recipe-{len(started)}.yaml"
         path.write_text(json.dumps(recipe))
-        command = [sys.executable, *launcher, "-m", "treadle", "train", str(path)]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        started.append(psutil.Popen(command, env={**os.environ, **dict(env)}, **pipes))
+        started.append(forked.Command(*(launcher or ["train"]), path, **options))
         return started[-1]
 
     yield spawn
-    for process in started:
-        for each in [*process.children(recursive=True), process] if process.poll() is None else ():
-            each.kill()
+    for command in started:
+        command.kill()
 
 
-def once_training(process):
-    """Returns its ranks."""
-    for line in process.stdout:
+def once_training(command):
+    for line in command.stdout:
         if line.startswith("step 2/"):
-            return process.children()
-    pytest.fail(process.stderr.read())
-
-
-def assert_gone(processes):
-    deadline = time.monotonic() + 30
-    while any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+            return
+    pytest.fail(command.stderr.read())
 
 
 def free_port():
@@ -64,16 +56,23 @@ def endless(make_recipe):
     return make_recipe(parallel={"shard": 2}, train={"steps": 10**6}, output={"save_every": None})
 
 
-def test_the_command_starts_its_ranks_on_loopback_and_sigterm_saves(spawn, make_recipe):
-    process = spawn(recipe := endless(make_recipe))
-    children = once_training(process)
-    addresses = {link.laddr.ip for each in (process, *children) for link in each.net_connections()}
-    assert (len(children), addresses) == (2, {"127.0.0.1"})
-    process.terminate()
-    _, errors = process.communicate(timeout=30)
+def test_the_command_starts_its_ranks_on_loopback_and_sigterm_saves(make_recipe, tmp_path):
+    """Here nothing is forked."""
+    (path := tmp_path / "job.yaml").write_text(json.dumps(recipe := endless(make_recipe)))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with psutil.Popen([sys.executable, "-m", "treadle", "train", path], **pipes) as process:
+        try:
+            once_training(process)
+            children = process.children()
+            addresses = {link.laddr.ip for each in (process, *children) for link in each.net_connections()}
+            assert (len(children), addresses) == (2, {"127.0.0.1"})
+            process.terminate()
+            _, errors = process.communicate(timeout=30)
+        finally:
+            forked.send(signal.SIGKILL, forked.family(process))
     assert process.returncode == 128 + signal.SIGTERM
     assert errors.count("is saved") == 1
-    assert_gone(children)
+    forked.wait_until_gone(children)
 
     run = recipe["output"]["dir"]
     steps = len(plain.metrics(run))
@@ -84,33 +83,79 @@ def test_the_command_starts_its_ranks_on_loopback_and_sigterm_saves(spawn, make_
 
 
 def test_a_killed_rank_ends_the_others_and_is_named(spawn, make_recipe):
-    process = spawn(endless(make_recipe))
-    children = once_training(process)
-    next(child for child in children if child.environ()["RANK"] == "1").kill()
-    _, errors = process.communicate(timeout=30)
-    assert process.returncode == 1
-    assert errors.strip() == "treadle: Rank 1 was killed by SIGKILL. Running out of memory is a common cause."
-    assert_gone(children)
+    once_training(command := spawn(endless(make_recipe)))
+    (children := command.ranks())[1].kill()
+    _, errors = command.communicate(timeout=30)
+    assert command.returncode == 1
+    assert errors.startswith("treadle: Rank 1 was killed by SIGKILL.") and errors.endswith(f"{MEMORY_ADVICE}\n")
+    forked.wait_until_gone(children)
 
 
 def test_ranks_do_not_outlive_a_killed_launcher(spawn, make_recipe):
-    process = spawn(endless(make_recipe))
-    children = once_training(process)
-    process.kill()
+    once_training(command := spawn(endless(make_recipe)))
+    children = command.ranks()
+    command.process.kill()
     assert len(children) == 2
-    assert_gone(children)
+    forked.wait_until_gone(children)
 
 
-def test_an_error_on_one_rank_is_printed_once(spawn, make_recipe):
-    process = spawn(recipe := endless(make_recipe))
-    children = once_training(process)
-    log = Path(recipe["output"]["dir"], "metrics.jsonl")  # which only rank 0 writes
-    (broken := log.with_name("broken")).symlink_to(log.parent)
-    broken.replace(log)
-    _, errors = process.communicate(timeout=30)
-    assert (process.returncode, errors.count("Traceback"), errors.count("IsADirectoryError")) == (1, 1, 1)
-    assert errors.startswith("treadle: Rank 0 failed:")
-    assert_gone(children)
+def plant(fault, rank, marks, times):
+    """It strikes in the second step that this rank takes, in the first `times` starts."""
+    terms, calls = Sft.terms, []
+
+    def stuck():
+        time.sleep(600)
+
+    def hooked(self, pack, head):
+        calls.append(None)
+        if len(calls) == 2 and os.environ["RANK"] == str(rank) and (count := len(list(marks.glob("mark-*")))) < times:
+            (marks / f"mark-{count}").touch()
+            {"kill": lambda: signal.raise_signal(signal.SIGKILL), "raise": lambda: 1 / 0, "hang": stuck}[fault]()
+        return terms(self, pack, head)
+
+    Sft.terms = hooked
+
+
+def test_an_error_on_one_rank_is_printed_once(spawn, make_recipe, tmp_path):
+    command = spawn(endless(make_recipe), before=(__file__, "plant", "raise", 1, tmp_path, 1))
+    _, errors = command.communicate(timeout=60)
+    assert (command.returncode, errors.count("Traceback"), errors.count("ZeroDivisionError")) == (1, 1, 1)
+    assert errors.startswith("treadle: Rank 1 failed:")
+
+
+@pytest.mark.parametrize(
+    ("fault", "sections", "message"),
+    [
+        ("kill", {}, "Rank 0 was killed by SIGKILL"),
+        ("hang", {"recovery": {"restarts": 1, "step_timeout": 4}}, "rank 0: stuck (parallel/test_launch.py:"),
+        ("hang", {"parallel": {"shard": 2, "timeout": 4}}, "Rank 0 hung"),
+    ],
+)
+def test_a_restart_ends_with_the_unbroken_run(fault, sections, message, spawn, make_recipe, tmp_path):
+    recipe = make_recipe(**{"recovery": {"restarts": 1}} | sections)
+    command = spawn(recipe, before=(__file__, "plant", fault, 0, tmp_path, 1))
+    _, errors = command.communicate(timeout=120)
+    assert (command.returncode, message in errors, errors.count("restart 1 of 1")) == (0, True, 1), errors
+    plain.assert_same(plain.history(recipe["output"]["dir"]), plain.history(treadle.train(make_recipe()).folder))
+
+
+def test_restarts_are_counted_and_bad_input_gets_none(spawn, make_recipe, tmp_path):
+    recipe = make_recipe(recovery={"restarts": 2}, output={"save_every": None})
+    command = spawn(recipe, before=(__file__, "plant", "raise", 0, tmp_path, 9))
+    _, errors = command.communicate(timeout=120)
+    assert (command.returncode, errors.count("Starting again"), len(list(tmp_path.glob("mark-*")))) == (1, 2, 3)
+    command = spawn(make_recipe(rows=[{"input_ids": [5, 999]}], recovery={"restarts": 2}))
+    assert ("Starting again" in command.communicate(timeout=120)[1], command.returncode) == (False, 2)
+
+
+def test_a_second_run_is_turned_away_and_the_first_goes_on(spawn, make_recipe):
+    once_training(first := spawn(recipe := endless(make_recipe) | {"parallel": {}}))
+    second = spawn(recipe)
+    assert ("another run is using" in second.communicate(timeout=60)[1], second.returncode) == (True, 2)
+    first.process.terminate()
+    assert "is saved" in first.communicate(timeout=30)[1]
+    steps = [row["step"] for row in plain.metrics(recipe["output"]["dir"])]
+    assert steps == list(range(1, len(steps) + 1))
 
 
 def test_bad_input_that_the_ranks_find_is_one_message_with_status_2(spawn, make_recipe):
@@ -127,10 +172,12 @@ def assert_single_process_run(processes, recipe, make_recipe):
     plain.assert_same(plain.history(recipe["output"]["dir"]), plain.history(treadle.train(make_recipe()).folder))
 
 
-def test_two_torchrun_agents_give_the_single_process_run(spawn, make_recipe):
+def test_two_torchrun_agents_give_the_single_process_run(spawn, make_recipe, tmp_path):
     recipe, port = make_recipe(parallel={"replicate": 2, "shard": 2}), free_port()
-    torchrun = f"-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    agents = [spawn(recipe, *torchrun.split(), "--node-rank", str(node), env=on_loopback()) for node in range(2)]
+    (script := tmp_path / "job.py").write_text("import sys, treadle\ntreadle.train(sys.argv[1])\n")
+    torchrun = f"--nnodes 2 --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} --start-method fork"
+    options = {"module": "torch.distributed.run", "env": on_loopback()}
+    agents = [spawn(recipe, *torchrun.split(), "--node-rank", n, "--run-path", script, **options) for n in range(2)]
     assert_single_process_run(agents, recipe, make_recipe)
 
 
@@ -156,7 +203,7 @@ def test_ctrl_c_saves_even_if_it_also_ends_the_reader_of_the_output(spawn, make_
     process = spawn(recipe := endless(make_recipe) | {"parallel": {}})
     once_training(process)
     process.stdout.close()
-    process.send_signal(signal.SIGINT)
+    process.process.send_signal(signal.SIGINT)
     assert process.wait(timeout=30) == 128 + signal.SIGINT
     run = recipe["output"]["dir"]
     assert Path(run, f"checkpoints/step-{len(plain.metrics(run))}").is_dir()
@@ -166,12 +213,12 @@ def train_after_slow_preparation(recipe):
     from treadle.training.materials import Materials
 
     read = Materials.read
-    Materials.read = lambda recipe: time.sleep(7 * int(os.environ["RANK"])) or read(recipe)
+    Materials.read = lambda recipe: time.sleep(5 * int(os.environ["RANK"])) or read(recipe)
     return len(treadle.train(recipe).metrics)
 
 
 def test_slow_preparation_does_not_count_against_the_time_limit(make_recipe):
-    recipe = make_recipe(parallel={"timeout": 5})
+    recipe = make_recipe(parallel={"timeout": 4})
     assert ranks.run(2, ranks.call, __file__, "train_after_slow_preparation", recipe) == [3, 3]
 
 

@@ -3,10 +3,14 @@
 import errno
 import json
 import math
+import re
 import shutil
 import signal
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -16,8 +20,9 @@ import ranks
 import tiny
 import treadle
 from treadle.objectives.sft import Sft
-from treadle.training import checkpoint
+from treadle.training import checkpoint, stopping
 from treadle.training.folder import RunFolder
+from treadle.training.learner import Learner
 
 
 def names(run):
@@ -101,9 +106,10 @@ def test_the_saved_recipe_has_every_setting_and_resumes_the_run(make_recipe):
     assert torch.equal(plain.load(run / "model").model.norm.weight, plain.saved(run, 3)["model/model.norm.weight"])
 
 
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
+def test_a_change_to_the_maths_is_refused_by_name(make_recipe):
+    run = treadle.train(recipe := make_recipe(optimizer={"schedule": "linear"})).folder
+    before = (run / "recipe.yaml").read_text()
+    for override, message in [
         ("optimizer.lr=0.5", "optimizer.lr was 0.01 and is now 0.5"),
         ("batch.rows=4", "batch.rows was 5 and is now 4"),
         ("train.seed=1", "train.seed was 0"),
@@ -111,14 +117,10 @@ def test_the_saved_recipe_has_every_setting_and_resumes_the_run(make_recipe):
         ("lora={}", "lora was None"),
         ("train.steps=5", "train.steps changes the length from 3 to 5 steps"),
         ("train.steps=2", "train.steps ends the run at step 2"),
-    ],
-)
-def test_a_change_to_the_maths_is_refused_by_name(override, message, make_recipe):
-    run = treadle.train(recipe := make_recipe(optimizer={"schedule": "linear"})).folder
-    before = (run / "recipe.yaml").read_text()
-    with pytest.raises(treadle.InputError, match=message):
-        treadle.train(recipe, [override])
-    assert (run / "recipe.yaml").read_text() == before
+    ]:
+        with pytest.raises(treadle.InputError, match=message):
+            treadle.train(recipe, [override])
+        assert (run / "recipe.yaml").read_text() == before
 
 
 def test_data_model_and_template_are_known_by_their_contents(make_recipe, tmp_path):
@@ -135,7 +137,7 @@ def test_data_model_and_template_are_known_by_their_contents(make_recipe, tmp_pa
             treadle.train(recipe, [*moved, "train.steps=5"])
 
     (model / "chat_template.jinja").write_text("Hello. " + tiny.CHATML)
-    refused("the model's template or tokenizer")
+    refused("the chat template or the tokenizer")
     tiny.write_rows(data, rows[::-1])
     refused(r"data\.train: .*moved\.jsonl differs")
     tiny.save(tiny.build("llama", initializer_range=0.2), model)
@@ -161,7 +163,8 @@ def test_a_failed_save_loses_nothing(make_recipe, monkeypatch, capsys):
     ):
         patch.setattr(checkpoint, "write_file", full_disk)
         treadle.train(recipe)
-    assert names(folder_of(recipe)) == ["step-1", "step-2.partial"]
+    assert names(folder_of(recipe)) == ["step-1"]
+    (folder_of(recipe) / "checkpoints/step-2.partial").mkdir()  # as after a kill in the middle of a save
     with (folder_of(recipe) / "metrics.jsonl").open("a") as file:
         file.write('{"step": 3, "lo')
     plain.assert_identical(treadle.train(recipe).folder, unbroken)
@@ -187,18 +190,128 @@ def test_a_slow_save_holds_the_weights_of_its_own_step(make_recipe, monkeypatch)
     )
 
 
-def test_a_checkpoint_is_only_safetensors_and_json_and_damage_is_named(make_recipe):
+def test_a_checkpoint_is_only_safetensors_and_json_and_has_a_version(make_recipe):
     run = treadle.train(recipe := make_recipe()).folder
     folder = run / "checkpoints/step-3"
-    assert sorted(path.name for path in folder.iterdir()) == ["rank-0.safetensors", "state.json"]
+    assert sorted(path.name for path in folder.iterdir()) == ["rank-0.json", "rank-0.safetensors", "state.json"]
     state = json.loads((folder / "state.json").read_text())
     (folder / "state.json").write_text(json.dumps(state | {"format": 2}))
     with pytest.raises(treadle.InputError, match="has format 2, and this treadle reads 1"):
         treadle.train(recipe)
-    (folder / "state.json").write_text(json.dumps(state))
-    (folder / "rank-0.safetensors").write_bytes((folder / "rank-0.safetensors").read_bytes()[:-9])
-    with pytest.raises(treadle.InputError, match="step-3 is damaged"):
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-9])
+
+
+def flip(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(make_recipe, tmp_path, capsys):
+    unbroken = treadle.train(recipe := make_recipe()).folder
+    weights = "rank-0.safetensors"
+    damages = [(cut, weights), (flip, weights), (Path.unlink, weights), (cut, "state.json")]
+    for number, (damage, file) in enumerate(damages):
+        run = shutil.copytree(unbroken, tmp_path / f"damaged-{number}", ignore=shutil.ignore_patterns("model"))
+        damage(run / "checkpoints/step-3" / file)
+        with pytest.raises(treadle.InputError, match=r"step-3 is damaged.*--step"):
+            treadle.export(run, tmp_path / "out")
+        plain.assert_identical(treadle.train(recipe, [f"output.dir={run}"]).folder, unbroken)
+        assert re.search(r"warning: .*step-3 is damaged .*; falling back to step-2", capsys.readouterr().out)
+        assert names(run) == ["step-1", "step-2", "step-3", "step-3.damaged"]
+
+    for file in unbroken.glob("checkpoints/*/*.safetensors"):
+        flip(file)
+    with pytest.raises(treadle.InputError, match="None is whole"):
         treadle.train(recipe)
+    assert (names(unbroken), len(plain.metrics(unbroken))) == (["step-1", "step-2", "step-3"], 3)
+
+
+def test_damage_that_one_rank_finds_turns_all_back(make_recipe):
+    ranks.train(2, recipe := make_recipe(train={"steps": 2}))
+    before = plain.saved(folder_of(recipe), 2)
+    flip(folder_of(recipe) / "checkpoints/step-2/rank-1.safetensors")
+    ranks.train(2, recipe)
+    assert names(folder_of(recipe)) == ["step-1", "step-2", "step-2.damaged"]
+    torch.testing.assert_close(plain.saved(folder_of(recipe), 2), before, rtol=0, atol=0)
+
+
+def test_old_checkpoints_do_not_pile_up_and_no_export_is_missed(make_recipe):
+    recipe = make_recipe(output={"keep": 2, "export_every_save": True})
+    for steps in (2, 3, 4):
+        run = treadle.train(recipe, [f"train.steps={steps}"]).folder
+        assert names(run) == [f"step-{steps - 1}", f"step-{steps}"]
+        assert len(list(run.glob("exports/step-*/model.safetensors"))) == steps
+        shutil.rmtree(run / "exports" / f"step-{steps}")  # as after a kill between a save and its export
+
+
+def test_a_moment_that_is_missing_is_an_error(make_recipe, monkeypatch):
+    state = Learner.state
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "state", lambda self: state(self)[:-1])
+        treadle.train(recipe := make_recipe(train={"steps": 1}))
+    with pytest.raises(treadle.InputError, match="has no tensor exp_avg_sq/"):
+        treadle.train(recipe, ["train.steps=2"])
+
+
+def test_a_full_disk_is_named_wherever_it_strikes_and_loses_nothing(make_recipe, monkeypatch, capsys):
+    unbroken, recipe = treadle.train(make_recipe()).folder, make_recipe()
+    run, opened = folder_of(recipe), Path.open
+
+    def fill(name, how):
+        def full(path, mode="r", *more, **options):
+            where = Path("/dev/full") if path.match(name) and mode.startswith(how) else path
+            return opened(where, mode, *more, **options)
+
+        monkeypatch.setattr(Path, "open", full)
+
+    for name, mode, message in [
+        ("recipe.yaml.partial", "w", r"output\.dir: cannot write"),
+        ("metrics.jsonl", "a", "Step 1 could not be logged"),
+        ("step-2.partial/rank-0.json", "w", "Step 2 could not be saved"),
+        (".model.partial/model.safetensors", "w", "model could not be written"),
+    ]:
+        fill(name, mode)
+        with pytest.raises(treadle.TreadleError, match=f"{message}.*No space left"):
+            treadle.train(recipe)
+        assert not [*run.rglob("*.partial"), *run.glob("model")]
+    fill("report.html.partial", "w")
+    plain.assert_identical(treadle.train(recipe).folder, unbroken)
+    assert len(treadle.train(recipe, ["train.steps=4"]).metrics) == 4
+    assert capsys.readouterr().out.count("report.html could not be written") == 1
+
+
+def test_a_run_saves_and_stops_before_its_time_limit(make_recipe, monkeypatch):
+    """On this clock a step takes 1,000 seconds."""
+    unbroken, passed = treadle.train(make_recipe(train={"steps": 5})).folder, []
+    recipe = make_recipe(train={"steps": 5}, output={"save_every": None}, recovery={"time_limit": "1h"})
+    monkeypatch.setattr(stopping, "time", SimpleNamespace(time=lambda: time.time() + sum(passed)))
+    at_call(monkeypatch, range(9), lambda loss: passed.append(1000) or loss)
+    for step in (2, 4):
+        with pytest.raises(treadle.Stopped, match=rf"recovery\.time_limit\. Step {step} is saved") as stop:
+            treadle.train(recipe)
+        assert (stop.value.status, names(folder_of(recipe))[-1]) == (142, f"step-{step}")
+        passed.clear()
+    plain.assert_identical(treadle.train(recipe, ["recovery.time_limit=1"]).folder, unbroken)  # the last step ends it
+
+
+def test_lengths_of_time(make_recipe):
+    recipe = make_recipe()
+    for text, seconds in {"90": 90, "1.5h": 5400, "1d12h": 129600, "23:30:00": 84600, "2-00:00:05": 172805}.items():
+        assert treadle.load_recipe(recipe, [f"recovery.time_limit={text}"]).recovery.time_limit == seconds
+    for text in ("1:30", "soon", "0", "-5", "0h", "true"):
+        with pytest.raises(treadle.InputError, match=r"recovery\.time_limit"):
+            treadle.load_recipe(recipe, [f"recovery.time_limit={text}"])
+
+
+@pytest.mark.parametrize("empty", [torch.empty, np.empty])
+def test_running_out_of_the_hosts_memory_names_what_to_change(empty, make_recipe, monkeypatch):
+    at_call(monkeypatch, [1], lambda loss: empty(2**58))
+    with pytest.raises(treadle.TreadleError, match=r"Out of memory \(.*allocate.*\)\. Lower batch\.micro_tokens"):
+        treadle.train(make_recipe())
 
 
 def poison(loss):
@@ -250,7 +363,7 @@ def test_faults_on_one_rank_reach_all(make_recipe):
     torch.testing.assert_close(*(plain.saved(folder_of(recipe), step) for step in (1, 2)), rtol=0, atol=0)
     for error in ranks.run(2, ranks.call, __file__, "train_with_a_fault_on_rank_1", recipe := make_recipe(), "disk"):
         assert "Step 1 could not be saved" in str(error)
-    assert names(folder_of(recipe)) == ["step-1.partial"]
+    assert names(folder_of(recipe)) == []
 
 
 def test_a_folder_that_is_not_this_runs_is_left_alone(make_recipe, tmp_path):

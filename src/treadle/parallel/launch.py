@@ -1,35 +1,56 @@
-"""Starting one process for each rank on this machine, and ending them all together."""
+"""Starting one process for each rank on this machine, ending them all together, and starting them again."""
 
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NoReturn
+from typing import IO, NoReturn
 
+from treadle import caller
 from treadle.background import end_with_parent
-from treadle.errors import InputError, Stopped, TreadleError
+from treadle.errors import MEMORY_ADVICE, InputError, Stopped, TreadleError
 from treadle.parallel.cluster import STORE
 from treadle.signals import on_signals, stop_now
 
 GRACE = 2.0  # seconds between the first failure and the end of the other ranks
+CRASHED = 0  # in a rank's report, in place of the status of an error that treadle raised
 
 
-def launch(module: str, job: str, processes: int) -> None:
+class _Accident(TreadleError):
+    """A rank was killed, crashed or hung, which need not happen again."""
+
+
+def launch(module: str, job: str, processes: int, restarts: int = 0) -> None:
     """Run `python -m module`, which calls `serve`, as each rank. Raises the error that was the cause, once."""
-    with tempfile.TemporaryDirectory(prefix="treadle-") as name:
-        folder = Path(name)
+    for attempt in range(1, restarts + 2):
+        signals: list[int] = []
+        try:
+            return _attempt(module, job, processes, signals)
+        except _Accident as error:
+            if attempt > restarts or signals:
+                raise TreadleError(str(error)) from None
+            with contextlib.suppress(OSError):
+                print(
+                    f"treadle: {error}\nStarting again: restart {attempt} of {restarts}.", file=sys.stderr, flush=True
+                )
+
+
+def _attempt(module: str, job: str, processes: int, signals: list[int]) -> None:
+    with tempfile.TemporaryDirectory(prefix="treadle-") as name, caller.serving(folder := Path(name)) as functions:
         (folder / "job").write_text(job, encoding="utf-8")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         shared = {
-            "OMP_NUM_THREADS": str(max(1, cores // processes)),
+            **({"OMP_NUM_THREADS": str(max(1, cores // processes))} if processes > 1 else {}),
             **os.environ,
+            **functions,
             STORE: str(folder / "store"),
             "WORLD_SIZE": str(processes),
             "LOCAL_WORLD_SIZE": str(processes),
@@ -37,16 +58,13 @@ def launch(module: str, job: str, processes: int) -> None:
         ranks: list[subprocess.Popen[bytes]] = []
 
         def forward(number: int) -> None:
+            signals.append(number)
             for process in ranks:
                 process.send_signal(number)
 
         try:
             for rank in range(processes):
-                env = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
-                # In a session of its own, so that the terminal's Ctrl-C reaches it once, through us.
-                # -P: a torch.py in the user's folder must not stand in for the real one.
-                command = [sys.executable, "-P", "-m", module]
-                ranks.append(subprocess.Popen(command, env=env, stdin=subprocess.PIPE, start_new_session=True))
+                ranks.append(_start(module, {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}))
             with on_signals(forward):
                 statuses = _watch(ranks)
         finally:
@@ -55,6 +73,14 @@ def launch(module: str, job: str, processes: int) -> None:
                 process.communicate()
         if any(statuses):
             raise _cause(folder, statuses)
+
+
+def _start(module: str, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    # In a session of its own, so that the terminal's Ctrl-C reaches it once, through us.
+    # -P: a torch.py in the user's folder must not stand in for the real one.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module], env=env, stdin=subprocess.PIPE, start_new_session=True
+    )
 
 
 def _watch(ranks: list[subprocess.Popen[bytes]]) -> list[int | None]:
@@ -67,19 +93,40 @@ def _watch(ranks: list[subprocess.Popen[bytes]]) -> list[int | None]:
 
 
 def _cause(folder: Path, statuses: list[int | None]) -> TreadleError | Stopped:
-    """A rank that died without a word, or else the first to fail: the others only lost their connection to it."""
+    """A rank that hung or died without a word, or else the first to fail: the others only lost their connection."""
+    if stacks := {int(path.stem): text for path in folder.glob("*.stack") if (text := path.read_text())}:
+        where = [f"  rank {rank}: {_innermost(stacks.get(rank, ''))}" for rank in range(len(statuses))]
+        return _Accident("\n".join(["A step took longer than recovery.step_timeout. The ranks were here:", *where]))
     reports = {int(path.stem): json.loads(path.read_bytes()) for path in folder.glob("*.error")}
     for rank, status in enumerate(statuses):
         if status and rank not in reports:
             if -status in (signal.SIGINT, signal.SIGTERM):
                 return Stopped(-status)
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-            advice = " Running out of memory is a common cause." if status == -signal.SIGKILL else ""
-            return TreadleError(f"Rank {rank} {how}.{advice}")
+            advice = f" The kernel does that when memory runs out. {MEMORY_ADVICE}" if -status == signal.SIGKILL else ""
+            return _Accident(f"Rank {rank} {how}.{advice}")
     _, status, message = min(reports.values())
+    if status == CRASHED:
+        silent = [str(rank) for rank, status in enumerate(statuses) if status is None and rank not in reports]
+        if silent and re.search(r"Timed out waiting|collective operation timeout", message):  # Gloo's and NCCL's
+            return _Accident(f"Rank {', '.join(silent)} hung: the others waited for longer than parallel.timeout.")
+        return _Accident(message)
     if status > 128:
         return Stopped(status - 128, message)
     return InputError(message) if status == InputError.status else TreadleError(message)
+
+
+def _innermost(stacks: str) -> str:
+    """The main thread's last calls. faulthandler lists that thread last."""
+    calls = re.findall(r'File ".*?([^/]*/[^/]*)", line (\d+) in (.*)', stacks.rpartition("\nThread ")[2])
+    return ", from ".join(f"{name} ({file}:{line})" for file, line, name in calls[:4]) or "not known"
+
+
+def stack_file() -> IO[bytes]:
+    """Where a rank that hangs writes its stacks: for `launch` to read, or else to standard error."""
+    if STORE not in os.environ:
+        return os.fdopen(os.dup(2), "wb")
+    return Path(os.environ[STORE]).with_name(f"{os.environ['RANK']}.stack").open("wb")
 
 
 def serve(work: Callable[[str], object]) -> NoReturn:
@@ -94,9 +141,14 @@ def serve(work: Callable[[str], object]) -> NoReturn:
         if isinstance(error, TreadleError | Stopped):
             status, message = error.status, error.detail if isinstance(error, Stopped) else str(error)
         else:
-            status, message = 1, f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"
-        (folder / f"{rank}.tmp").write_text(json.dumps([time.time(), status, message]))
-        (folder / f"{rank}.tmp").rename(folder / f"{rank}.error")
+            status, message = CRASHED, f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"
+        try:
+            (folder / f"{rank}.tmp").write_text(json.dumps([time.time(), status, message]))
+            (folder / f"{rank}.tmp").rename(folder / f"{rank}.error")
+        except OSError:  # a full disk
+            with contextlib.suppress(OSError):
+                print(message, file=sys.stderr, flush=True)
+        status = status or 1
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     os._exit(status)  # an orderly exit could wait for a collective that will never finish

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from treadle import caller
 from treadle.background import parent
 from treadle.errors import InputError, first_line
 from treadle.extras import require
@@ -65,7 +66,7 @@ def load(path: str, args: Mapping[str, Any], columns: list[str]) -> Callable[...
         require("math-verify", f"{KEY}: math")
     if path in SHIPPED:
         return _shipped(path, args, columns)
-    function = import_callable(path, KEY)
+    function = caller.find(path, KEY) if path.startswith(caller.PREFIX) else import_callable(path, KEY)
     if both := args.keys() & {*ALWAYS, *columns}:
         raise InputError(f"{KEY}: {name_of(path)} gets {min(both)} from the rows, so args cannot give it")
     try:
@@ -113,7 +114,8 @@ def _serve() -> None:
     connection = parent()
     sys.path[:], rewards, columns = connection.recv()
     try:
-        functions = {index: load(path, args, columns) for index, (path, args) in rewards.items()}
+        named = {index: reward for index, reward in rewards.items() if not reward[0].startswith(caller.PREFIX)}
+        functions = {index: load(path, args, columns) for index, (path, args) in named.items()}
         connection.send([index for index, function in functions.items() if not is_async(function)])
         while True:
             given, verdict = connection.recv(), Verdict()

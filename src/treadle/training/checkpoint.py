@@ -1,10 +1,12 @@
-"""Checkpoints: one safetensors file for each rank, and `state.json`. `docs/runs.md` gives the format."""
+"""Checkpoints: a safetensors file and its checksum for each rank, and `state.json`. `docs/runs.md` gives the format."""
 
 import contextlib
 import json
 import os
 import re
 import shutil
+import time
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,6 +25,11 @@ from treadle.training.scaling import LossScale
 
 FORMAT = 1
 MODEL = "model/"
+SLOW_DISK = 100e6  # bytes in a second from one rank, until a save has been timed
+
+
+class Damaged(InputError):
+    """A checkpoint that is not as it was written."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +79,19 @@ class Checkpoint:
                 typed = {"inputs": Inputs(**saved["inputs"]), "loss_scale": scale and LossScale(**scale)}
                 return cls(folder, State(**saved | typed), dict(tensors))
         except (InputError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{folder} is damaged ({first_line(error)}); move it away to use the one before") from None
+            raise Damaged(f"{folder} is damaged ({first_line(error).removeprefix(f'{folder}/')})") from None
         raise InputError(f"{folder} has format {version}, and this treadle reads {FORMAT}; upgrade treadle")
+
+    def verify(self, part: int = 0, parts: int = 1) -> Self:
+        """Read the files through, or a rank's part of them, and compare their checksums."""
+        try:
+            for sums in sorted(self.folder.glob("rank-*.json"))[part::parts]:
+                for name, expected in json.loads(sums.read_bytes())["crc32"].items():
+                    if _checksum(self.folder / Path(name).name) != expected:
+                        raise ValueError(f"{name} has changed since it was written")
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Damaged(f"{self.folder} is damaged ({first_line(error)})") from None
+        return self
 
     @property
     def model_tensors(self) -> dict[str, list[Piece]]:
@@ -95,6 +113,14 @@ def _file(rank: int) -> str:
     return f"rank-{rank}.safetensors"
 
 
+def _checksum(path: Path) -> str:
+    total, block = 0, memoryview(bytearray(1 << 20))
+    with path.open("rb", buffering=0) as file:
+        while size := file.readinto(block):
+            total = zlib.crc32(block[:size], total)
+    return f"{total:08x}"
+
+
 def flush(path: Path) -> None:
     """Make a file, or a folder's list of names, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -107,10 +133,12 @@ def flush(path: Path) -> None:
 class Saver:
     """Writes in a thread while the next step runs. The folder gets its name when every rank's file is whole."""
 
-    def __init__(self, checkpoints: Path, mesh: Mesh, keep: int | None, offload: bool) -> None:
+    def __init__(self, checkpoints: Path, mesh: Mesh, keep: int | None, offload: bool, size: int) -> None:
+        """`size` is the bytes that this rank writes."""
         self.checkpoints, self.mesh, self.keep = checkpoints, mesh, keep
         self.step: int | None = None  # the one being written
         self.best: int | None = None
+        self.seconds = size / SLOW_DISK  # that the last save took
         self.borrows = offload or mesh.device.type == "cpu"  # it reads the live tensors, which must not change yet
         self._writing: Future[None] | None = None
 
@@ -151,7 +179,11 @@ class Saver:
             for old in set(list(steps)[: -self.keep] if self.keep else ()) - {self.best}:
                 shutil.rmtree(steps[old].rename(steps[old].with_suffix(".partial")))
 
-        self.mesh.together(wait)
+        try:
+            self.mesh.together(wait)
+        except TreadleError:  # no rank is writing now, and the disk may be full
+            shutil.rmtree(self.checkpoints / f"step-{step}.partial", ignore_errors=True)
+            raise
         self.mesh.first(tidy)
         return step
 
@@ -159,7 +191,7 @@ class Saver:
         for name, tensor in tensors.items():
             if name.startswith(MODEL) and not _finite(tensor):
                 raise TreadleError(f"{name.removeprefix(MODEL)} is not finite, so step {state.step} was not saved")
-        folder = self.checkpoints / f"step-{state.step}.partial"
+        folder, began = self.checkpoints / f"step-{state.step}.partial", time.monotonic()
         folder.mkdir(parents=True, exist_ok=True)
         if self.mesh.rank == 0:
             text = json.dumps({"format": FORMAT, "ranks": self.mesh.world, **asdict(state)}, indent=2)
@@ -168,8 +200,12 @@ class Saver:
         file = folder / _file(self.mesh.rank)
         shapes = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
         write_file(file.with_suffix(".tmp"), shapes, lambda name: [tensors.pop(name)], {"offsets": json.dumps(offsets)})
+        sums = {file.name: _checksum(file.with_suffix(".tmp"))}
+        file.with_suffix(".json").write_text(json.dumps({"crc32": sums}) + "\n")
+        flush(file.with_suffix(".json"))
         file.with_suffix(".tmp").rename(file)
         self._publish(state.step)
+        self.seconds = time.monotonic() - began
 
     def _publish(self, step: int) -> None:
         folder = self.checkpoints / f"step-{step}.partial"

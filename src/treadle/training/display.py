@@ -14,7 +14,6 @@ from treadle.data.rows import printable
 from treadle.training.folder import Metrics
 
 SHOWN = ("loss", "reward", "rewards/accuracies", "rouge-l", "bleu-4", "exact_match")
-GAP = "sampling/sampling_logp_difference/mean"
 
 
 class Display:
@@ -23,15 +22,16 @@ class Display:
         self.facts: list[tuple[str, str]] = []  # for the report
         self._bar: Progress | None = None
         self._seconds: deque[float] = deque(maxlen=20)
-        self._gaps: deque[float] = deque(maxlen=5)
-        self._warned = False
 
     def say(self, text: str) -> None:
         if self.speaks:
             try:
                 print(printable(text), flush=True)
-            except BrokenPipeError:  # Ctrl-C ends `tee` too, and the run has yet to be saved
+            except OSError:  # Ctrl-C ends `tee` too, or the log's disk is full, and the run has yet to be saved
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
 
     def tell(self, lines: str) -> None:
         for line in lines.splitlines():
@@ -78,12 +78,3 @@ class Display:
             self.say(f"step {row['step']} was skipped: its loss or gradient is not finite")
         if held_out := [f"{name} {row[f'eval/{name}']:.4f}" for name in SHOWN if f"eval/{name}" in row]:
             self.say(f"step {row['step']}/{total}  held-out {', '.join(held_out)}")
-        self._gaps.extend([row[GAP]] if GAP in row else ())
-        # With older weights some gap is normal, but one that stays wide means that they no longer arrive.
-        lost = len(self._gaps) == self._gaps.maxlen and min(self._gaps) > 0.2
-        if not self._warned and (lost or (row.get("pipeline/lag_max") == 0 and row.get(GAP, 0) > 0.1)):
-            self._warned = True
-            self.say(
-                f"warning: the sampler's log-probabilities differ from the trainer's by {self._gaps[-1]:.2f} on "
-                "average. Does it serve this model, in the same precision, and take the new weights?"
-            )

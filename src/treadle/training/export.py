@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from treadle import hub
 from treadle.errors import InputError, TreadleError
 from treadle.llada2 import TYPES, is_llada2
 from treadle.models.export import DTYPES, Trained
 from treadle.models.weights import SourceModel
 from treadle.recipe.settings import ModelSettings, Recipe
-from treadle.training.checkpoint import Checkpoint, flush
+from treadle.training.card import model_card
+from treadle.training.checkpoint import Checkpoint, Damaged, flush, saved_steps
 from treadle.training.folder import RunFolder
 
 STAMP = "treadle.json"
@@ -41,8 +43,13 @@ def export_run(
                 shutil.copyfile(template, partial / template.name)
             Trained(source, {}, None).write_model(partial, DTYPES[dtype or "auto"], experts)
         return out
-    if (checkpoint := folder.open(step)) is None:
-        raise InputError(f"{run} is not a run folder with a checkpoint")
+    try:
+        if (checkpoint := folder.open(step)) is None:
+            raise InputError(f"{run} is not a run folder with a checkpoint")
+        checkpoint.verify()
+    except Damaged as error:
+        steps = ", ".join(map(str, saved_steps(folder.checkpoints)))
+        raise InputError(f"{error}. Name another with --step; the run has {steps}") from None
     recipe = Recipe.model_validate(checkpoint.state.inputs.recipe)
     where = {"name": model, "revision": None} if model else {"revision": checkpoint.state.inputs.commit}
     settings = recipe.model.model_copy(update=where)
@@ -96,7 +103,15 @@ def write_export(
             trained.write_adapter(partial, recipe.model, DTYPES[dtype])
         else:
             trained.write_model(partial, DTYPES[dtype], experts)
+        card = model_card(folder, checkpoint, recipe, _loader(source, recipe), merge)
+        (partial / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
         (partial / STAMP).write_text(json.dumps({"step": checkpoint.state.step, "dtype": dtype}) + "\n")
+
+
+def _loader(source: SourceModel, recipe: Recipe) -> str | None:
+    """transformers' class for it, unless that would need the model's own code or would decode it wrongly."""
+    unusual = source.trust_remote_code or is_llada2(source.config) or recipe.objective.name == "diffusion"
+    return None if unusual else str(hub.auto_class(source.config).__name__)
 
 
 @contextmanager
@@ -112,6 +127,7 @@ def _replacing(out: Path, origin: Path) -> Iterator[Path]:
         if out.exists():
             out.rename(old)
         partial.rename(out)
+        flush(out.parent)
     except OSError as error:
         raise TreadleError(f"{out} could not be written: {error}. {origin} is intact.") from None
     finally:

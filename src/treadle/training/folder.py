@@ -20,7 +20,8 @@ from treadle.training.checkpoint import Checkpoint, flush, saved_steps
 HEADER = "# Written by treadle: every setting of this run.\n"
 METRICS, COMPLETIONS = "metrics.jsonl", "completions.jsonl"
 EVALUATION, PREDICTIONS = "eval.json", "generated_predictions.jsonl"
-OURS = ("recipe.yaml", METRICS, COMPLETIONS, "checkpoints", "tokenizer", "model", "exports", "report.html")
+REPORT, OVERVIEW = "report.html", "report.json"  # the page, and what it shows beyond the logs
+OURS = ("recipe.yaml", METRICS, COMPLETIONS, "checkpoints", "tokenizer", "model", "exports", REPORT, OVERVIEW)
 
 Metrics = dict[str, Any]
 
@@ -28,9 +29,19 @@ Metrics = dict[str, Any]
 def replace_text(path: Path, text: str) -> None:
     """Readers see the old text or the new, never half."""
     partial = path.with_name(path.name + ".partial")
-    partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-    flush(partial)
-    partial.replace(path)
+    try:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def with_rates(row: Metrics) -> Metrics:
+    """With what is counted in the step divided by its time."""
+    counted = [name for name in ("tokens", "flops") if isinstance(row.get(name), int | float)]
+    timed = isinstance(row.get("seconds"), int | float) and row["seconds"] > 0
+    return row | {f"{name}/s": row[name] / row["seconds"] for name in counted if timed}
 
 
 @dataclass(frozen=True)
@@ -87,21 +98,37 @@ class RunFolder:
             )
         return Checkpoint.open(steps[max(steps) if step is None else step]) if steps else None
 
-    def begin(self, recipe: Recipe, step: int) -> list[str]:
-        """Go back to the end of `step`. Returns the names of the unfinished checkpoints that were removed."""
+    def tidy(self, step: int) -> list[str]:
+        """Clear away unfinished checkpoints, and the damaged ones that follow `step`. Returns what was done."""
+        done = []
+        for folder in sorted(self.checkpoints.glob("step-*.partial")):
+            shutil.rmtree(folder)
+            done.append(f"Removed {folder.name}, a checkpoint that was not finished.")
+        for folder in (folder for number, folder in saved_steps(self.checkpoints).items() if number > step):
+            shutil.rmtree(aside := folder.with_suffix(".damaged"), ignore_errors=True)
+            done.append(f"Set {folder.name} aside as {folder.rename(aside).name}, which you may delete.")
+        return done
+
+    def begin(self, recipe: Recipe, step: int) -> None:
+        """Go back to the end of `step`."""
         settings = recipe.model_dump(mode="json")
         replace_text(self.path / "recipe.yaml", HEADER + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
         for name in (METRICS, COMPLETIONS) if (self.path / COMPLETIONS).exists() else (METRICS,):
             replace_text(
                 self.path / name, "".join(json.dumps(row) + "\n" for row in self.read(name) if row["step"] <= step)
             )
-        unfinished = sorted(self.checkpoints.glob("step-*.partial"))
-        for folder in unfinished:
-            shutil.rmtree(folder)
-        return [folder.name for folder in unfinished]
 
     def metrics(self) -> list[Metrics]:
-        return self.read(METRICS)
+        return [row for row in self.read(METRICS) if isinstance(row.get("step"), int)]
+
+    def overview(self) -> dict[str, Any]:
+        return next(iter(self.read(OVERVIEW)), {})
+
+    def flush_logs(self) -> None:
+        """Before a checkpoint, so that after a power cut they reach as far as it does."""
+        for name in (METRICS, COMPLETIONS):
+            with suppress(OSError):  # the save will tell of a disk that has failed
+                flush(self.path / name)
 
     def read(self, name: str, last_bytes: int = 0) -> list[dict[str, Any]]:
         """A log's rows, or only those at its end. One that a crash cut short is left out."""

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import signal
 import time
 import zlib
 from collections.abc import Iterator
@@ -13,13 +12,14 @@ import torch
 
 from treadle.data.pack import Pack
 from treadle.data.source import Step
-from treadle.errors import Stopped, TreadleError
+from treadle.errors import TreadleError
 from treadle.objectives.tally import metrics_of
 from treadle.optim.schedule import learning_rate
 from treadle.parallel import devices
 from treadle.signals import on_signals
 from treadle.training.folder import Metrics
 from treadle.training.run import Run
+from treadle.training.stopping import watchdog
 
 T = TypeVar("T")
 
@@ -30,34 +30,41 @@ def train_steps(run: Run) -> None:
     recipe, learner, total = run.recipe, run.learner, run.source.total
     steps = itertools.islice(run.source.steps(run.position), total - run.done)
     packed = ((step, learner.pack(step.samples)) for step in steps)
-    stop, skips, ended, owed = _StopRequest(run), 0, time.perf_counter(), False
+    stop, skips, ended, owed = run.stop, 0, time.perf_counter(), False
 
-    with on_signals(stop.take), run.display.live(run.done, total):
+    with on_signals(stop.take), run.display.live(run.done, total), watchdog(recipe.recovery.step_timeout) as alive:
         for number, (step, packs) in enumerate(_ahead(packed) if run.source.independent else packed, run.done + 1):
-            row = _train_step(run, number, step, packs, stop)
+            with run.profiling(number):
+                row = _train_step(run, number, step, packs)
             row["seconds"], ended = time.perf_counter() - ended, time.perf_counter()
+            row |= run.arithmetic.utilisation(row["flops"], row["seconds"])
             skips = skips + 1 if row.get("skipped") else 0
             if recipe.data.evaluates and _due(number, recipe.train.eval_every, total):
                 row |= run.evaluate(number)
-            run.log(row, step.completions)
+            if run.log:
+                run.log.step(row, step.completions)
+            stop.after_step(row, saveable=step.position is not None)
+            alive()
 
             if skips == min(MOST_SKIPS, total):
                 _give_up(run, number, step, skips)
             owed = run.best.see(row) or owed or _due(number, recipe.output.save_every, total)
-            if step.position is not None and (owed or stop.agreed):
+            if step.position is not None and (owed or stop.wanted):
                 owed = False
                 run.save(number, step.position)
-                if stop.agreed:
-                    run.finish_saving()
-                    raise Stopped(stop.agreed, f"Step {number} is saved; the same command goes on from there.")
+                if stop.wanted:
+                    break
             if run.best.ended:
                 break
         run.finish_saving()
-        if run.best.exhausted:
-            run.display.say(f"Stopping early: {recipe.eval.best} has not improved since step {run.best.step}.")
+    run.close_log()
+    if stop.wanted:
+        stop.end(number)
+    if run.best.exhausted:
+        run.display.say(f"Stopping early: {recipe.eval.best} has not improved since step {run.best.step}.")
 
 
-def _train_step(run: Run, number: int, step: Step, packs: list[Pack], stop: "_StopRequest") -> Metrics:
+def _train_step(run: Run, number: int, step: Step, packs: list[Pack]) -> Metrics:
     learner, mesh, balance = run.learner, run.mesh, run.learner.balance
     # Seeded afresh, so that there is no random state to save. Tensor-parallel ranks must drop the same activations.
     seed = zlib.crc32(f"{run.recipe.train.seed} {number} {mesh.rank // mesh.tensor.size}".encode())
@@ -69,16 +76,17 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack], stop: "_St
         torch.manual_seed(seed)
         terms, tally = learner.score(packs, step.samples, train=True, scale=scale.value if scale else 1.0)
         # All that the ranks must agree on travels together, and is the step's one wait for the device.
-        flags = torch.tensor([run.saver.busy, stop.asked == signal.SIGINT, stop.asked == signal.SIGTERM]).float()
+        flags = torch.tensor([run.saver.busy, *run.stop.flags(last=number == run.source.total)]).float()
         found = torch.stack([learner.model.squared_norm(), *terms.values()])
         numbers = torch.cat([flags.to(mesh.device, non_blocking=True), found])
-        saving, interrupted, terminated, squared_norm, *losses = mesh.sum(numbers).tolist()
+        sums = mesh.sum(numbers).tolist()
+        (saving, *reasons), (squared_norm, *losses) = sums[: len(flags)], sums[len(flags) :]
         if not (scale and scale.too_high(sum(losses), squared_norm)):
             break
         scale = scale.halved()
         learner.optimizer.clear_gradients()
 
-    stop.agreed = signal.SIGINT if interrupted else signal.SIGTERM if terminated else None
+    run.stop.agree(reasons)
     grad_norm, lr = math.sqrt(squared_norm), learning_rate(run.recipe.optimizer, number, run.source.total)
     finite = math.isfinite(grad_norm + sum(losses))
     counts, totals = learner.model.expert_counts(), tally.totals()  # while the device is idle
@@ -91,7 +99,10 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack], stop: "_St
         balance.move_bias(counts)
         run.scale = scale and scale.after_step()
 
-    memories, tallies = zip(*mesh.gather((devices.peak_memory_mb(mesh.device), totals)), strict=True)
+    if run.log:
+        run.log.count_experts(counts)
+    own = devices.peak_memory_mb(mesh.device), run.arithmetic.share(packs), totals
+    memories, flops, tallies = zip(*mesh.gather(own), strict=True)
     return {
         "step": number,
         "loss": sum(losses),
@@ -101,6 +112,7 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack], stop: "_St
         "trained_tokens": step.trained_tokens,
         "seconds": None,
         "peak_memory_mb": round(max(memories), 1),
+        "flops": round(sum(flops)),
         **({"loss_scale": scale.value} if scale else {}),
         **({f"loss/{name}": loss for name, loss in zip(terms, losses, strict=True)} if len(terms) > 1 else {}),
         **step.metrics,
@@ -135,20 +147,3 @@ def _ahead(items: Iterator[T]) -> Iterator[T]:
         while (item := coming.result()) is not None:
             coming = thread.submit(next, items, None)
             yield item
-
-
-class _StopRequest:
-    """A signal may reach one rank or all. They act on it together, at the end of a step."""
-
-    def __init__(self, run: Run) -> None:
-        self.display = run.display
-        self.asked: int | None = None
-        self.agreed: int | None = None
-        self._since = 0.0
-
-    def take(self, number: int) -> None:
-        if self.asked is None:
-            self.asked, self._since = number, time.monotonic()
-            self.display.interject("Saving after this step. Press Ctrl-C again to stop at once.")
-        elif number == signal.SIGINT and time.monotonic() > self._since + 0.2:  # torchrun passes on a second copy
-            raise Stopped(number, "The steps since the last checkpoint are not saved.")

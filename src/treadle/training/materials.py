@@ -16,7 +16,8 @@ from treadle.training.checkpoint import Inputs
 from treadle.training.data import Data
 from treadle.training.export import is_current, write_export
 from treadle.training.folder import RunFolder
-from treadle.training.report import Excerpt
+
+Excerpt = list[tuple[str, bool]]  # stretches of a sample's text, and whether each is supervised
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,14 @@ class Materials:
             json.dumps(self.inputs.recipe["data"]["template_args"]) + "\n"
         )
 
-    def export(self, recipe: Recipe, folder: RunFolder, step: int | None, final: bool = False) -> None:
-        """A step's checkpoint, by default the latest, to `exports/` or as the `final` one to `model/`."""
-        checkpoint, dtype = folder.open(step), recipe.output.dtype
-        assert checkpoint is not None
+    def export(self, recipe: Recipe, folder: RunFolder, step: int, final: bool = False, old: bool = False) -> None:
+        """A step's checkpoint to `exports/`, or as the `final` one to `model/`. An `old` one is checked first."""
         out = folder.model if final else folder.path / "exports" / f"step-{step}"
-        if not final or not is_current(out, checkpoint.state.step, dtype):
-            write_export(folder, checkpoint, self.model, recipe, out, merge=False, dtype=dtype)
+        if not is_current(out, step, recipe.output.dtype):
+            checkpoint = folder.open(step)
+            assert checkpoint is not None
+            checkpoint = checkpoint.verify() if old else checkpoint
+            write_export(folder, checkpoint, self.model, recipe, out, merge=False, dtype=recipe.output.dtype)
 
 
 def _teacher(settings: ModelSettings, data: Data) -> SourceModel:

@@ -1,17 +1,19 @@
-"""Whether a checkpoint can go on under a recipe: only if the steps so far would have been the same."""
+"""Which checkpoint a run goes on from, and whether it can: only if the steps so far would have been the same."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError
 from treadle.optim.schedule import learning_rate
+from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
-from treadle.training.checkpoint import Checkpoint, Inputs
+from treadle.training.checkpoint import Checkpoint, Damaged, Inputs, saved_steps
 
 # Hardware and logging. The length of the run is checked by its effect on the rate, and paths by their contents.
 FREE = (
-    *("parallel", "kernels", "output", "batch.micro_tokens", "data.eval", "train.eval_every"),
+    *("parallel", "kernels", "output", "recovery", "batch.micro_tokens", "data.eval", "train.eval_every"),
     *("train.precision", "train.device", "train.recompute", "train.deterministic"),
     *("train.steps", "train.epochs", "model", "data.train.path", "data.chat_template"),
     *(f"data.{key}" for key in ("fallback_template", "cache", "workers", "bad_rows", "train.name")),
@@ -21,6 +23,29 @@ FREE = (
     *("sampler", "objective.num_generations_eval", "objective.log_groups", "objective.reward_num_workers"),
     *(f"objective.{key}" for key in ("reward_timeout", "tool_timeout", "shared_prompt", "skip_zero_advantage")),
 )
+
+
+def latest_whole(checkpoints: Path, mesh: Mesh, warn: Callable[[str], None]) -> Checkpoint | None:
+    """The ranks share the reading. With only damaged ones the run does not start afresh: they may yet be restored."""
+
+    def read(folder: Path) -> Checkpoint | str:
+        try:
+            return Checkpoint.open(folder).verify(mesh.rank, mesh.world)
+        except Damaged as error:
+            return str(error)
+
+    problems: list[str] = []
+    for folder in reversed(mesh.first(lambda: saved_steps(checkpoints)).values()):
+        found = mesh.together(functools.partial(read, folder))
+        seen = list(filter(None, mesh.gather(found if isinstance(found, str) else "")))
+        if isinstance(found, Checkpoint) and not seen:
+            for problem in problems:
+                warn(f"{problem}; falling back to {folder.name}")
+            return found
+        problems.append(seen[0])
+    if problems:
+        raise InputError(f"{', and '.join(problems)}. None is whole: restore one, or choose another output.dir.")
+    return None
 
 
 def check_resumable(checkpoint: Checkpoint, now: Inputs) -> None:

@@ -1,9 +1,8 @@
 """A run in progress, and what it writes as it goes."""
 
-import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
 from treadle.data.source import Position, Source
 from treadle.parallel.mesh import Mesh
@@ -11,13 +10,13 @@ from treadle.recipe.settings import Recipe
 from treadle.training.checkpoint import Saver, State
 from treadle.training.display import Display
 from treadle.training.evaluation import Best
-from treadle.training.folder import COMPLETIONS, METRICS, Metrics, RunFolder
+from treadle.training.folder import Metrics, RunFolder
 from treadle.training.learner import Learner
+from treadle.training.log import Log
 from treadle.training.materials import Materials
-from treadle.training.report import write_report
 from treadle.training.scaling import LossScale
-
-REPORT_EVERY = 60  # seconds
+from treadle.training.stopping import Stop
+from treadle.training.utilisation import Arithmetic, traced
 
 
 @dataclass
@@ -33,35 +32,32 @@ class Run:
     best: Best
     folder: RunFolder
     display: Display
+    log: Log | None  # on rank 0
     saver: Saver
+    stop: Stop
+    arithmetic: Arithmetic
     done: int  # steps, when this process began
     position: Position | None
     scale: LossScale | None  # in fp16
-    _reported: float = field(default=float("-inf"), init=False)
 
-    def log(self, row: Metrics, completions: Sequence[Mapping[str, Any]]) -> None:
-        if self.mesh.rank == 0:
-            self.folder.append(COMPLETIONS, [{"step": row["step"], **completion} for completion in completions])
-            self.folder.append(METRICS, [row])
-            self.display.step(row, self.source.total)
-            if (
-                time.monotonic() > self._reported + REPORT_EVERY
-                or row["step"] == self.source.total
-                or "eval/loss" in row
-            ):
-                self.report()
-
-    def report(self) -> None:
-        write_report(self.folder, self.display.facts, self.materials.excerpts())
-        self._reported = time.monotonic()
+    def profiling(self, step: int) -> AbstractContextManager[None]:
+        if step not in self.recipe.output.profile:
+            return nullcontext()
+        return traced(self.folder.path / "profiles" / f"step-{step}-rank-{self.mesh.rank}.json.gz", self.display.warn)
 
     def save(self, step: int, position: Position) -> None:
         self.finish_saving()
         shares = self.learner.balance.shares.tolist()
         optimizer = self.learner.optimizer
         state = State(step, optimizer.updates, position, shares, self.materials.inputs, optimizer.roles, self.scale)
+        if self.log:
+            self.folder.flush_logs()
         self.saver.start(state, self.learner.state(), self.best.step)
 
     def finish_saving(self) -> None:
         if (saved := self.saver.finish()) and self.recipe.output.export_every_save:
             self.mesh.first(lambda: self.materials.export(self.recipe, self.folder, saved))
+
+    def close_log(self) -> None:
+        """The other ranks wait for the log, since a launcher ends them all soon after the first has left."""
+        self.mesh.first(self.log.close if self.log else lambda: None)

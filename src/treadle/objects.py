@@ -1,0 +1,149 @@
+"""Python objects in a recipe. Rows become a file and functions get a name, so that the rest sees a plain recipe."""
+
+import base64
+import functools
+import hashlib
+import io
+import itertools
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import yaml
+
+from treadle.caller import PREFIX, Function
+from treadle.errors import InputError, first_line
+from treadle.recipe.data import Columns, DataFile
+from treadle.recipe.load import RecipeLike, load_recipe
+from treadle.recipe.settings import Recipe
+
+Overrides = Iterable[str] | Mapping[str, Any]
+
+ROWS = ("data.train", "data.eval")
+FUNCTIONS = ("objective.rewards", "eval.scorers")
+
+
+@dataclass
+class Objects:
+    functions: dict[str, Function] = field(default_factory=dict)  # by the names that the recipe has for them
+    _rows: dict[str, Any] = field(default_factory=dict)  # by the path that stands in for them
+
+    def load(self, source: RecipeLike, overrides: Overrides) -> Recipe:
+        """The recipe is checked before any row is written."""
+        if isinstance(overrides, str):
+            raise InputError(f"overrides: give a list or a mapping, such as [{overrides!r}]")
+        if isinstance(overrides, Mapping):
+            overrides = [f"{key}={_as_yaml(self._plain(key, value), key)}" for key, value in overrides.items()]
+        recipe = load_recipe(self._plain("", source), overrides)
+        if not self._rows:
+            return recipe
+        from treadle.hub import cache_folder
+
+        cache = Path(recipe.data.cache or cache_folder()) / "rows"
+
+        def written(file: DataFile, key: str) -> DataFile:
+            if file.path not in self._rows:
+                return file
+            return file.model_copy(update={"path": str(_write(self._rows[file.path], key, cache))})
+
+        given = {name: files for name in ("train", "eval") if (files := getattr(recipe.data, name))}
+        files = {name: tuple(written(file, f"data.{name}") for file in given[name]) for name in given}
+        return recipe.model_copy(update={"data": recipe.data.model_copy(update=files)})
+
+    def name(self, function: Function) -> str:
+        """By its own name, which the metrics show and a resume compares."""
+        inner: Any = function
+        while isinstance(inner, functools.partial):
+            inner = inner.func
+        name = str(getattr(inner, "__name__", type(inner).__name__))
+        name = name if name.isidentifier() else "function"
+        paths = (f"{PREFIX}{name}{f'_{number}' if number > 1 else ''}" for number in itertools.count(1))
+        path = next(path for path in paths if self.functions.setdefault(path, function) is function)
+        return path
+
+    def _plain(self, key: str, value: Any) -> Any:
+        if key.removesuffix(".path") in ROWS and _is_rows(value, key):
+            self._rows[path := f"/<rows {len(self._rows)}>"] = value
+            return path
+        if key.removesuffix(".function") in FUNCTIONS and callable(value):
+            return self.name(value)
+        if isinstance(value, Mapping):
+            return {name: self._plain(f"{key}.{name}".lstrip("."), item) for name, item in value.items()}
+        return [self._plain(key, item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _as_yaml(value: Any, key: str) -> str:
+    try:
+        return yaml.safe_dump(json.loads(json.dumps(value, default=_as_json)))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{key}: {first_line(error)}") from None
+
+
+def _is_rows(value: Any, key: str) -> bool:
+    """Or else it names files."""
+    if hasattr(value, "column_names"):
+        if isinstance(value, Mapping):
+            raise InputError(f"{key}: give one split of the data set: {', '.join(map(str, value))}")
+        if not hasattr(value, "__len__"):
+            raise InputError(f"{key}: a data set without a length cannot be stored; give its name, with data.stream")
+        return True
+    if not (isinstance(value, list | tuple) and value and isinstance(value[0], Mapping)):
+        return isinstance(value, Iterator)
+    odd = value[0].keys() - DataFile.model_fields.keys()  # one may be a misspelt key
+    return key.endswith(".path") or "path" not in value[0] or len(odd) > 1 or bool(odd & Columns.model_fields.keys())
+
+
+def _write(rows: Any, key: str, cache: Path) -> Path:
+    """Named by its contents, so that the same rows are the same file to a resume and to the cache of tokens."""
+    # Arrow's own values are not the rows where a transform, or a column of JSON, stands between.
+    columnar = hasattr(rows, "with_format") and rows.format["type"] != "custom" and "Json(" not in str(rows.features)
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as folder:
+            partial = Path(folder, key.removeprefix("data.") + (".arrow" if columnar else ".jsonl"))
+            with partial.open("w+b") as file:
+                _write_arrow(rows, file) if columnar else _write_json(rows, file, key)
+                file.seek(0)
+                path = cache / hashlib.file_digest(file, "sha256").hexdigest()[:32] / partial.name
+            path.parent.mkdir(exist_ok=True)
+            return path if path.exists() and path.stat().st_size == partial.stat().st_size else partial.replace(path)
+    except OSError as error:
+        raise InputError(f"data.cache: cannot write the rows to {cache}: {error}") from None
+
+
+def _write_arrow(dataset: Any, file: IO[bytes]) -> None:
+    import pyarrow as pa
+
+    with pa.ipc.new_stream(file, dataset.data.schema.remove_metadata()) as writer:
+        for table in dataset.with_format("arrow").iter(256):
+            writer.write_table(table.combine_chunks())
+
+
+def _write_json(rows: Iterable[Any], file: IO[bytes], key: str) -> None:
+    for number, row in enumerate(rows, 1):
+        try:
+            if not isinstance(row, Mapping):
+                raise TypeError(f"a row is a mapping, not {row!r:.60}")
+            file.write(json.dumps(row, default=_as_json).encode() + b"\n")
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"{key}, row {number}: {first_line(error)}") from None
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):  # numpy's and torch's
+        return value.tolist()
+    if hasattr(value, "getexif"):  # Pillow's
+        picture = value if value.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else value.convert("RGB")
+        picture.save(stored := io.BytesIO(), "PNG", compress_level=1, exif=value.getexif())
+        value = stored.getvalue()
+    if isinstance(value, bytes):
+        return "data:;base64," + base64.b64encode(value).decode()
+    raise TypeError(f"a {type(value).__name__} cannot be stored as JSON")

@@ -1,0 +1,74 @@
+"""Where each step's metrics go: the run folder, the screen, the trackers and the report. Rank 0 alone has one."""
+
+import json
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from treadle.errors import RankError
+from treadle.recipe.settings import Recipe
+from treadle.training.alarms import Alarms
+from treadle.training.display import Display
+from treadle.training.folder import COMPLETIONS, METRICS, OVERVIEW, REPORT, Metrics, RunFolder, replace_text, with_rates
+from treadle.training.materials import Materials
+from treadle.training.report import REFRESH, page
+from treadle.training.trackers import Tracked, Trackers
+
+PATIENCE = 60  # seconds for the trackers to finish
+
+
+class Log:
+    def __init__(self, recipe: Recipe, materials: Materials, display: Display) -> None:
+        """After `RunFolder.begin`."""
+        self.folder, self.display, self.total = RunFolder.of(recipe), display, materials.total
+        self._alarms, history = Alarms(), self.folder.metrics()
+        for row in history:
+            self._alarms.see(row)
+        name = (self.folder.overview().get("id") if history else None) or secrets.token_hex(4)
+        self._overview = {"id": name, "total": self.total, "facts": display.facts, "excerpts": materials.excerpts()}
+        self._experts: Tensor | None = None  # [layers, experts], their tokens since the last report
+        self._due, self._open, self._warned = 0.0, True, False
+        done = history[-1]["step"] if history else 0
+        tracked = Tracked(self.folder.path, name, recipe.output.project, recipe.model_dump(mode="json"), done)
+        self._trackers = Trackers(recipe.output.trackers, tracked, display.warn)
+
+    def count_experts(self, counts: Tensor) -> None:
+        if counts.numel():
+            self._experts = counts + (0 if self._experts is None else self._experts)
+
+    def step(self, row: Metrics, completions: Sequence[Mapping[str, Any]]) -> None:
+        try:
+            self.folder.append(COMPLETIONS, [{"step": row["step"], **completion} for completion in completions])
+            self.folder.append(METRICS, [row])
+        except OSError as error:
+            raise RankError(f"Step {row['step']} could not be logged: {error}. The checkpoints are intact.") from None
+        self.display.step(row, self.total)
+        for warning in self._alarms.see(row):
+            self.display.warn(warning)
+        self._trackers.send(with_rates(row))
+        if row["step"] == self.total:
+            self._report(running=False)
+        elif time.monotonic() > self._due:
+            self._report(running=True)
+
+    def close(self, patience: float = PATIENCE) -> None:
+        if self._open:
+            self._report(running=False)
+        self._trackers.close(patience)
+
+    def _report(self, running: bool) -> None:
+        began, self._open = time.monotonic(), running
+        if self._experts is not None:
+            self._overview["experts"], self._experts = self._experts.tolist(), None
+        try:
+            replace_text(self.folder.path / OVERVIEW, json.dumps({**self._overview, "running": running}) + "\n")
+            replace_text(self.folder.path / REPORT, page([self.folder]))
+        except Exception as error:  # no page is worth a run
+            if not self._warned:
+                self.display.warn(f"{REPORT} could not be written: {error}. Training goes on.")
+            self._warned = True
+        # The page of a long run is slow to make, and may take no more than a two-hundredth of the time.
+        self._due = time.monotonic() + max(REFRESH, 200 * (time.monotonic() - began))

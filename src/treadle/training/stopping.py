@@ -1,0 +1,100 @@
+"""Ending a run before its last step: for a signal, a time limit, a callback or a step that hangs."""
+
+import faulthandler
+import signal
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from treadle import caller
+from treadle.errors import Stopped, TreadleError
+from treadle.parallel.launch import stack_file
+from treadle.parallel.mesh import Mesh
+from treadle.training.checkpoint import Saver
+from treadle.training.display import Display
+from treadle.training.folder import Metrics
+
+REASONS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)  # the last stands for the time limit
+MARGIN = 10  # seconds, for the process to start and to end
+
+
+class Stop:
+    """A reason may reach one rank or all. They act on it together, at the end of a step that can be saved."""
+
+    def __init__(
+        self, mesh: Mesh, display: Display, saver: Saver, deadline: float | None, callbacks: Sequence[str]
+    ) -> None:
+        self.mesh, self.display, self.saver, self.deadline = mesh, display, saver, deadline
+        self.callbacks = [caller.find(path, "callbacks") for path in callbacks]
+        self._asked: int | None = None  # of this rank
+        self._agreed: int | None = None
+        self._said: str | None = None  # by a callback: "stop", or how it failed
+        self._since, self._began, self._longest = 0.0, time.time(), 0.0
+
+    @property
+    def wanted(self) -> bool:
+        return bool(self._agreed or self._said)
+
+    def take(self, number: int) -> None:
+        """The handler of signals."""
+        if self._asked is None:
+            self._asked, self._since = number, time.monotonic()
+            self.display.interject("Saving after this step. Press Ctrl-C again to stop at once.")
+        elif number == signal.SIGINT and time.monotonic() > self._since + 0.2:  # torchrun passes on a second copy
+            raise Stopped(number, "The steps since the last checkpoint are not saved.")
+
+    def flags(self, last: bool) -> list[bool]:
+        """This rank's, one for each reason. To go on, it needs time for this step, the next one and a save."""
+        now = time.time()
+        needed = 2 * max(self._longest, now - self._began) + 2 * self.saver.seconds + MARGIN
+        late = self.deadline is not None and now + needed > self.deadline and not last
+        return [self._asked == signal.SIGINT, self._asked == signal.SIGTERM, late]
+
+    def agree(self, sums: Sequence[float]) -> None:
+        """`sums` are the flags of all ranks."""
+        self._agreed = next((reason for reason, flag in zip(REASONS, sums, strict=True) if flag), self._agreed)
+
+    def after_step(self, row: Metrics, saveable: bool) -> None:
+        if self.callbacks and not self._said:
+            self._said = self.mesh.first(lambda: self._call_back(row))
+        if saveable:
+            now = time.time()
+            self._longest, self._began = max(self._longest, now - self._began), now
+
+    def _call_back(self, row: Metrics) -> str | None:
+        try:
+            answers = [callback(dict(row)) for callback in self.callbacks]
+        except Exception:
+            return traceback.format_exc().rstrip()
+        return "stop" if any(isinstance(answer, str) and answer == "stop" for answer in answers) else None
+
+    def end(self, step: int) -> None:
+        """Once the step is saved. It returns only if the run is to have a result."""
+        saved = f"Step {step} is saved; the same command goes on from there."
+        if self._said not in (None, "stop"):
+            raise TreadleError(f"A callback failed:\n{self._said}\n{saved}")
+        if self._agreed:
+            raise Stopped(self._agreed, saved)
+        self.display.say(f"A callback has stopped the run. {saved}")
+
+
+@contextmanager
+def watchdog(seconds: float | None) -> Iterator[Callable[[], None]]:
+    """Gives a function to call at each step. If it is not called in time, the process says where it is and ends.
+
+    faulthandler's thread needs no Python lock, so this works however the process is stuck.
+    """
+    if seconds is None:
+        yield lambda: None
+        return
+    with stack_file() as file:
+
+        def alive() -> None:
+            faulthandler.dump_traceback_later(seconds, file=file, exit=True)
+
+        alive()
+        try:
+            yield alive
+        finally:
+            faulthandler.cancel_dump_traceback_later()
