@@ -12,7 +12,8 @@ import treadle
 from treadle.checks.compare import compare_devices
 from treadle.kernels import attention
 
-pytestmark = pytest.mark.gpu
+# An entry that fails its trial is passed over with a warning, and a run goes on. A test must not.
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*(is passed over|without CUDA graphs)")]
 
 BALANCED = ("qwen3_moe", "mixtral", "gpt_oss")
 FP32, BF16 = {"device": "cuda"}, {"device": "cuda", "precision": "auto"}
@@ -44,7 +45,8 @@ def test_bf16_with_the_flash_kernel_is_close_to_fp32(family, more, make_recipe, 
 
     low = first_step(BF16)
     printed = capsys.readouterr().out
-    assert "attention varlen" in printed
+    assert re.search(r"attention (flash\d|varlen)", printed)
+    assert "head triton" in printed
     assert "bfloat16 compute" in printed
     high = first_step({"device": "cpu"})
     assert low["loss"] == pytest.approx(high["loss"], rel=0.01)

@@ -81,3 +81,18 @@ def test_ranks_repeat_a_step_that_overflows(make_recipe, tiny_model):
         assert last["loss_scale"] < 2**22
         assert "skipped" not in last
         plain.assert_close(plain.history(run).grads[1], expected.grads[1], ROUNDING)
+
+
+@pytest.mark.parametrize(("family", "recompute", "layers"), [("qwen2", "selective", 14), ("deepseek_v3", "none", 15)])
+def test_fp8_is_near_bf16_and_resumes(family, recompute, layers, make_recipe, tiny_model, capsys):
+    pytest.importorskip("torchao")
+    model, train = tiny_model(family, **tiny.EVERY_EXPERT.get(family, {})), {"precision": "fp8", "recompute": recompute}
+    unbroken = treadle.train(make_recipe(model, train=train | {"steps": 2}))
+    assert f"fp8 products in {layers} of" in capsys.readouterr().out
+    low = plain.history(unbroken.folder)
+    high = plain.history(treadle.train(make_recipe(model, train={"precision": "bf16", "steps": 1})).folder)
+    assert low.losses[0] == pytest.approx(high.losses[0], rel=0.02)
+    ours, theirs = (torch.cat([run.grads[0][name].flatten() for name in high.grads[0]]) for run in (low, high))
+    assert 0.95 < F.cosine_similarity(ours, theirs, 0) < 0.999
+    treadle.train(recipe := make_recipe(model, train=train | {"steps": 1}))
+    plain.assert_identical(treadle.train(recipe, ["train.steps=2"]).folder, unbroken.folder)

@@ -1,5 +1,7 @@
 """Attention under a pack's layout. Queries, keys, values and results are [tokens, heads, size]."""
 
+import functools
+import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.errors import first_line
+from treadle.kernels import trial
 from treadle.kernels.layout import Layout
+from treadle.kernels.slots import PLATFORMS, Obstacle, lacking
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,24 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) 
     return _joined(results).to(dtype)
 
 
+def _variable_length(kernel: Attend) -> Attend:
+    """Such kernels take each segment's keys end to end, and want the values as wide as the keys."""
+
+    @functools.wraps(kernel)
+    def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+        key, value, size = layout.along_paths(key), layout.along_paths(value), value.shape[-1]
+        if size == query.shape[-1]:
+            return kernel(query, key, value, layout, rule)
+        return kernel(query, key, F.pad(value, (0, query.shape[-1] - size)), layout, rule)[..., :size]
+
+    return attend
+
+
+def _bounds(layout: Layout) -> tuple[Tensor, Tensor, int, int]:
+    return layout.bounds, layout.key_bounds, max(layout.lengths), max(layout.key_lengths)
+
+
+@_variable_length
 def varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
@@ -80,16 +101,53 @@ def varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule
         options["enable_gqa"] = True
     else:
         key, value = repeated(key, query.shape[1]), repeated(value, query.shape[1])
-    key, value, size = layout.along_paths(key), layout.along_paths(value), value.shape[-1]
-    if size < query.shape[-1]:  # latent attention; the kernel wants equal sizes
-        value = F.pad(value, (0, query.shape[-1] - size))
-    longest = max(layout.lengths), max(layout.key_lengths)
-    result = varlen_attn(query, key, value, layout.bounds, layout.key_bounds, *longest, **options)
+    result = varlen_attn(query, key, value, *_bounds(layout), **options)
     assert isinstance(result, Tensor)
-    return result if result.shape[-1] == size else result[..., :size]
+    return result
 
 
-ENTRIES: dict[str, Attend] = {"varlen": varlen, "sdpa": sdpa, "reference": reference}
+def _flash(entry: str, query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+    result = importlib.import_module(PLATFORMS[entry].module).flash_attn_varlen_func(
+        query,
+        key,
+        value,
+        *_bounds(layout),
+        softmax_scale=rule.scale,
+        causal=True,
+        window_size=(rule.window - 1, 0) if rule.window else (-1, -1),
+        softcap=rule.cap or 0.0,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+    )
+    return result[0] if isinstance(result, tuple) else result  # early builds of version 3 add the logsumexp
+
+
+@_variable_length
+def ascend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+    from treadle.kernels.ascend import attention
+
+    return attention(query, key, value, layout, rule.scale, rule.window)
+
+
+def flex(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+    from treadle.kernels.flex import attention
+
+    return attention(query, key, value, layout, rule.scale, rule.window, rule.cap, rule.sinks)
+
+
+ENTRIES: dict[str, Attend] = {
+    **{entry: _variable_length(functools.partial(_flash, entry)) for entry in ("flash3", "flash2")},
+    **{"varlen": varlen, "ascend": ascend, "flex": flex, "sdpa": sdpa, "reference": reference},
+}
+# What each can do beyond causal attention in a window. `odd` is a head size that the flash kernels lack.
+SERVES = {
+    "flash3": {"cap"},
+    "flash2": {"cap"},
+    "varlen": set(),
+    "ascend": set(),
+    "flex": {"cap", "sinks", "blocks"},
+    "sdpa": {"blocks", "fp32", "dropout", "odd"},
+    "reference": {"cap", "sinks", "blocks", "fp32", "dropout", "odd"},
+}
 
 
 @dataclass(frozen=True)
@@ -103,59 +161,55 @@ class Call:
     key_heads: int = 1
 
 
-def obstacles(
-    calls: list[Call], device: torch.device, dtype: torch.dtype, blocks: bool = False
-) -> dict[str, str | None]:
-    special = None
-    if any(call.rule.cap or call.rule.sinks is not None for call in calls):
-        special = "the model caps its attention scores or has attention sinks"
-    flash = special
-    if blocks:
-        flash = "it cannot attend by blocks"
-    elif device.type != "cuda" or dtype != torch.bfloat16:
-        flash = "it needs CUDA and bf16"
-    elif torch.cuda.get_device_capability(device) < (8, 0):
-        flash = "it needs an Ampere GPU or later"
-    elif any(call.rule.dropout for call in calls):
-        flash = "the model has attention dropout"
-    elif any(call.key_size % 8 or not call.value_size <= call.key_size <= 256 for call in calls):
-        flash = "it needs a head size that is a multiple of 8, up to 256"
-    return {"varlen": flash or _trial(calls, device, dtype, forest=False), "sdpa": special, "reference": None}
+def obstacles(calls: list[Call], device: torch.device, dtype: torch.dtype, blocks: bool = False) -> dict[str, Obstacle]:
+    asked = {
+        "blocks": (blocks, "it cannot attend by blocks"),
+        "cap": (any(call.rule.cap for call in calls), "the model caps its attention scores"),
+        "sinks": (any(call.rule.sinks is not None for call in calls), "the model has attention sinks"),
+        "fp32": (dtype == torch.float32, "it needs bf16 or fp16"),
+        "dropout": (any(call.rule.dropout for call in calls), "the model has attention dropout"),
+        "odd": (
+            any(call.key_size % 8 or not call.value_size <= call.key_size <= 256 for call in calls),
+            "it needs a head size that is a multiple of 8, up to 256",
+        ),
+    }
+
+    def obstacle(entry: str) -> Obstacle:
+        unserved = next((why for need, (applies, why) in asked.items() if applies and need not in SERVES[entry]), None)
+        if entry not in PLATFORMS:
+            return unserved
+        tried = functools.partial(_trial, entry, calls, device, dtype, forest=blocks, blocks=blocks)
+        return lacking(entry, device) or unserved or tried
+
+    return {entry: obstacle(entry) for entry in ENTRIES}
 
 
 def forest_obstacle(entry: str, calls: list[Call], device: torch.device, dtype: torch.dtype) -> str | None:
     """Why segments cannot have parents with this entry, if they cannot."""
     if entry not in ENTRIES:
         return "samples go through the model one at a time"
-    return _trial(calls, device, dtype, forest=True) if entry == "varlen" else None
+    return _trial(entry, calls, device, dtype, forest=True) if entry in PLATFORMS else None
 
 
-def _trial(calls: list[Call], device: torch.device, dtype: torch.dtype, forest: bool) -> str | None:
+def _trial(entry: str, calls: list[Call], device: torch.device, dtype: torch.dtype, **how: bool) -> str | None:
     kinds = {(call.rule.window is None, call.key_size, call.value_size): call for call in calls}
-    return next(filter(None, (disagreement(varlen, call, device, dtype, forest) for call in kinds.values())), None)
+    return next(filter(None, (disagreement(ENTRIES[entry], c, device, dtype, **how) for c in kinds.values())), None)
 
 
 def disagreement(
-    attend: Attend, call: Call, device: torch.device, dtype: torch.dtype, forest: bool = False
+    attend: Attend, call: Call, device: torch.device, dtype: torch.dtype, forest: bool = False, blocks: bool = False
 ) -> str | None:
-    """Try an entry against the reference, forward and backward. torch's varlen kernel changes with each release."""
-    layout = Layout.of((37, 1, 18), (None, 0, 0) if forest else ()).to(device)
-    rule, generator = Rule(0.5 * call.key_size**-0.5, call.rule.window and 5), torch.Generator().manual_seed(0)
-    shapes = (4, call.key_size), (2, call.key_size), (2, call.value_size), (4, call.value_size)
-    *inputs, outer = (torch.randn(56, *shape, generator=generator).to(device, dtype) for shape in shapes)
+    """Try an entry on what a layer asks for. The window and the cap are made small enough to matter."""
+    lengths, window, cap = (149, 1, 118), None if blocks else call.rule.window and 5, call.rule.cap and 1.0
+    labels = torch.arange(sum(lengths)) // 4 if blocks else None
+    layout = Layout.of(lengths, (None, 0, 0) if forest else (), blocks=labels).to(device)
 
-    @torch.enable_grad()
-    def results(entry: Attend, kind: torch.dtype) -> list[Tensor]:
-        query, key, value = leaves = [tensor.detach().to(kind).requires_grad_() for tensor in inputs]
-        result = entry(query, key, value, layout, rule)
-        return [result, *torch.autograd.grad(result, leaves, outer.to(kind))]
+    def run(entry: Attend, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return entry(query, key, value, layout, Rule(0.5 * call.key_size**-0.5, window, cap, sinks))
 
-    try:
-        pairs = zip(results(attend, dtype), results(reference, torch.float32), strict=True)
-        agrees = all((found - expected).norm() <= 0.02 * expected.norm() for found, expected in pairs)
-    except (RuntimeError, TypeError, ValueError, ImportError) as error:
-        return f"it fails a trial: {first_line(error)}"
-    return None if agrees else "it differs from the reference in a trial"
+    sizes = (call.heads, call.key_size), (call.key_heads, call.key_size), (call.key_heads, call.value_size)
+    shapes = [*((sum(lengths), *size) for size in sizes), *[(call.heads,)] * (call.rule.sinks is not None)]
+    return trial.disagreement(functools.partial(run, attend), functools.partial(run, reference), shapes, device, dtype)
 
 
 def repeated(shared: Tensor, heads: int) -> Tensor:

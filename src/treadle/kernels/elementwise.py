@@ -1,4 +1,4 @@
-"""RMSNorm and SwiGLU that keep only their inputs for the backward pass."""
+"""RMSNorm and SwiGLU that keep only their inputs for the backward pass, and the formula of RoPE."""
 
 from typing import Any
 
@@ -16,6 +16,17 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return _SwiGlu.apply(gate, up)
+
+
+def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """On [tokens, heads, size]. The tables are [tokens, width], with each angle in both halves. The rest stays."""
+
+    def turned(x: Tensor) -> Tensor:
+        half = cos.shape[1] // 2
+        (a, b, rest), c, s = x.split([half, half, x.shape[2] - 2 * half], 2), cos[:, None, :half], sin[:, None, :half]
+        return torch.cat([a * c - b * s, b * c + a * s, rest], 2)
+
+    return turned(query), turned(key)
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -1,6 +1,5 @@
 """A stack of experts, on tokens that are sorted by expert."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,15 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.kernels.trial import disagreement
+
 
 @dataclass(frozen=True)
 class Groups:
     experts: Tensor  # [rows], sorted
     ends: Tensor  # [experts], int32
-
-    @functools.cached_property
-    def sizes(self) -> list[int]:
-        return list(self.ends.diff(prepend=self.ends.new_zeros(1)).tolist())
 
 
 def routed(
@@ -68,3 +65,16 @@ def product(rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
         padded = product(F.pad(rows, (0, short_in)), F.pad(weight, (0, short_out, 0, short_in)), groups)
         return padded[:, : weight.shape[2]]
     return torch._grouped_mm(rows.contiguous(), weight.to(rows.dtype), groups.ends)
+
+
+def trial(device: torch.device, dtype: torch.dtype) -> str | None:
+    """With groups of odd sizes, and idle experts first, between and last."""
+    picked = torch.tensor([1, 2, 4, 2, 4, 1, 4], device=device)[torch.arange(74, device=device) % 7].view(37, 2)
+
+    def grouped(hidden: Tensor, shares: Tensor, weight: Tensor) -> Tensor:
+        return routed(hidden, picked, shares, len(weight), lambda rows, groups: product(rows, weight.mT, groups))
+
+    def plain(hidden: Tensor, shares: Tensor, weight: Tensor) -> Tensor:
+        return torch.einsum("ti,tp,tpoi->to", hidden, shares, weight[picked])
+
+    return disagreement(grouped, plain, [(37, 32), (37, 2), (6, 24, 32)], device, dtype)

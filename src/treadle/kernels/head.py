@@ -5,7 +5,7 @@ import math
 import mmap
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 import torch.nn.functional as F
@@ -110,8 +110,11 @@ class ChunkedHead:
     gain: float = 1.0
 
     def scores(self, temperature: float = 1.0) -> Scores:
+        return Scores(*_Scores.apply(self.hidden, self.weight, self.bias, self.tempered(temperature)))
+
+    def tempered(self, temperature: float) -> Self:
         squash = Squash(self.squash.scale / temperature, self.squash.cap and self.squash.cap / temperature)
-        return Scores(*_Scores.apply(self.hidden, self.weight, self.bias, replace(self, squash=squash)))
+        return replace(self, squash=squash)
 
     def cross_entropy(self, weights: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
@@ -176,7 +179,7 @@ class ChunkedHead:
         return log_probs, slope
 
 
-class _Gradients:
+class Gradients:
     """Those of the hidden states, the weight and the bias, built up from the logits' a chunk at a time."""
 
     def __init__(self, head: ChunkedHead, needed: tuple[bool, ...], gain: float = 1.0) -> None:
@@ -220,7 +223,7 @@ class _Scores(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, of_picked: Tensor | None, of_entropy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         head, (entropy,) = ctx.head, ctx.saved_tensors
-        grads = _Gradients(head, ctx.needs_input_grad)
+        grads = Gradients(head, ctx.needs_input_grad)
         of_picked = torch.zeros_like(entropy) if of_picked is None else of_picked
         for rows in reversed(head.chunks()):
             (log_probs, slope), ctx.last = ctx.last or head.log_softmax(rows, grads.low), None
@@ -232,14 +235,23 @@ class _Scores(torch.autograd.Function):
         return grads.hidden, grads.weight, grads.bias, None
 
 
-class _CrossEntropy(torch.autograd.Function):
+class EarlyGradients(torch.autograd.Function):
+    """A sum whose forward pass leaves its gradients in `ctx.grads`, times `ctx.gain`."""
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ctx.grads = ctx.grads, None  # scaled in place, so a second backward pass must fail
+        return (*(None if grad is None else grad.mul_(outer / ctx.gain) for grad in grads), None, None)
+
+
+class _CrossEntropy(EarlyGradients):
     """The loss is linear in the log-probabilities, so a chunk's gradient is known while its logits are at hand."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: ChunkedHead, scales: Tensor
     ) -> Tensor:
-        loss, grads = scales.new_zeros(()), _Gradients(head, ctx.needs_input_grad, head.gain)
+        loss, grads = scales.new_zeros(()), Gradients(head, ctx.needs_input_grad, head.gain)
         for rows in head.chunks():
             targets, scale = head.targets[rows, None], scales[rows, None]
             log_probs, slope = head.log_softmax(rows, grads.low)
@@ -252,20 +264,15 @@ class _CrossEntropy(torch.autograd.Function):
         ctx.grads, ctx.gain = [grads.hidden, grads.weight, grads.bias], head.gain
         return loss
 
-    @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None  # scaled in place, so a second backward pass must fail
-        return (*(None if grad is None else grad.mul_(outer / ctx.gain) for grad in grads), None, None)
 
-
-class _Sum(_CrossEntropy):
+class _Sum(EarlyGradients):
     """The same for any sum over tokens, whose gradient in a chunk's logits autograd finds."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: ChunkedHead, weighted: Any
     ) -> Tensor:
-        total, grads = hidden.new_zeros((), dtype=torch.float32), _Gradients(head, ctx.needs_input_grad, head.gain)
+        total, grads = hidden.new_zeros((), dtype=torch.float32), Gradients(head, ctx.needs_input_grad, head.gain)
         for rows in head.chunks(PIECES):
             logits = head.logits(rows, grads.low).requires_grad_()
             with torch.enable_grad():

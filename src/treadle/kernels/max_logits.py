@@ -3,6 +3,7 @@
 Fused attention never shows its logits, so they are formed again. Padding is left out.
 """
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -12,6 +13,7 @@ from treadle.kernels import triton
 from treadle.kernels.attention import Rule, repeated
 from treadle.kernels.layout import Layout
 from treadle.kernels.slots import choose
+from treadle.kernels.trial import disagreement
 
 MaxLogits = Callable[[Tensor, Tensor, Layout, Rule], Tensor]
 
@@ -45,6 +47,13 @@ def tiles(query: Tensor, key: Tensor, layout: Layout, rule: Rule) -> Tensor:
 ENTRIES: dict[str, MaxLogits] = {"triton": tiles, "reference": reference}
 
 
+def trial(device: torch.device, dtype: torch.dtype, size: int) -> str | None:
+    layout = Layout.of((149, 1, 118), (None, 0, 0)).to(device)
+    entry, plain = (functools.partial(f, layout=layout, rule=Rule(0.3)) for f in (tiles, reference))
+    return disagreement(entry, plain, [(268, 4, size), (268, 2, size)], device, dtype, backward=False)
+
+
 def pick(wanted: str, device: torch.device, dtype: torch.dtype, head_size: int) -> str:
     wide = "it needs a head size of up to 256" if head_size > 256 else None
-    return choose("max_logits", wanted, {"triton": triton.obstacle(device, dtype) or wide, "reference": None})
+    obstacle = triton.obstacle(device, dtype) or wide or functools.partial(trial, device, dtype, head_size)
+    return choose("max_logits", wanted, {"triton": obstacle, "reference": None})

@@ -1,9 +1,16 @@
 """Which entry fills each slot."""
 
-from collections.abc import Mapping
+import importlib.util
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import torch
+
 from treadle.errors import InputError
+
+# Why an entry cannot run, if it cannot; or a trial that will tell, which is run only if the entry's turn comes.
+Obstacle = str | Callable[[], str | None] | None
 
 
 @dataclass(frozen=True)
@@ -16,11 +23,42 @@ class Kernels:
     experts: str
 
 
-def choose(slot: str, wanted: str, obstacles: Mapping[str, str | None]) -> str:
-    """`obstacles` lists the entries, fastest first, each with the reason why it cannot run, if there is one."""
-    if wanted == "auto":
-        return next(entry for entry, obstacle in obstacles.items() if not obstacle)
-    if obstacles[wanted]:
-        usable = ", ".join(entry for entry, obstacle in obstacles.items() if not obstacle)
-        raise InputError(f"kernels.{slot}: {wanted} cannot run here, because {obstacles[wanted]}. These can: {usable}")
-    return wanted
+@dataclass(frozen=True)
+class Platform:
+    device: str
+    module: str = "torch"
+    install: str = ""
+    generations: range = range(8, 99)  # of CUDA devices: 8 is Ampere, and 9 Hopper
+
+
+PLATFORMS = {
+    "flash3": Platform("cuda", "flash_attn_interface", "a build of flash-attention's hopper folder", range(9, 10)),
+    "flash2": Platform("cuda", "flash_attn", "`pip install flash-attn --no-build-isolation`"),
+    "varlen": Platform("cuda"),
+    "flex": Platform("cuda", "triton", "`pip install triton`"),
+    "triton": Platform("cuda", "triton", "`pip install triton`"),
+    "liger": Platform("cuda", "liger_kernel", "`pip install liger-kernel`"),
+    "ascend": Platform("npu", "torch_npu", "`pip install torch-npu`"),
+}
+
+
+def lacking(entry: str, device: torch.device) -> str | None:
+    """What this machine lacks for one of the entries that need an accelerator."""
+    platform = PLATFORMS[entry]
+    if device.type != platform.device:
+        return f"it needs train.device: {platform.device}"
+    if device.type == "cuda" and (found := torch.cuda.get_device_capability(device)[0]) not in platform.generations:
+        return f"it does not serve GPUs of compute capability {found}"
+    return None if importlib.util.find_spec(platform.module) else f"it needs {platform.install}"
+
+
+def choose(slot: str, wanted: str, obstacles: Mapping[str, Obstacle]) -> str:
+    """`obstacles` lists the entries, fastest first."""
+    for entry in obstacles if wanted == "auto" else [wanted]:
+        obstacle = obstacles[entry]
+        if not (reason := obstacle() if callable(obstacle) else obstacle):
+            return entry
+        if wanted == "auto" and callable(obstacle):
+            warnings.warn(f"kernels.{slot}: {entry} is passed over, because {reason}", stacklevel=2)
+    usable = ", ".join(name for name, other in obstacles.items() if name != wanted and not isinstance(other, str))
+    raise InputError(f"kernels.{slot}: {wanted} cannot run here, because {reason}. These can: {usable}")

@@ -4,6 +4,7 @@ The sum is formed inside the product: rounding the two apart gives Muon's iterat
 may a factor stand in for its transpose: it is symmetric only to rounding, and the Gram iteration magnifies the rest.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from treadle.kernels import triton
 from treadle.kernels.slots import choose
+from treadle.kernels.trial import disagreement
 
 Product = Callable[..., Tensor]
 
@@ -48,9 +50,18 @@ def tiles(left: Tensor, right: Tensor, addend: Tensor | None = None, beta: float
 ENTRIES: dict[str, Product] = {"triton": tiles, "strips": strips, "reference": reference}
 
 
+def trial(device: torch.device, dtype: torch.dtype) -> str | None:
+    def products(product: Product, x: Tensor) -> list[Tensor]:
+        square = product(x / 8, x.mT / 8)
+        return [square, product(square, square, square, -3, 0.5)]
+
+    entry, plain = (functools.partial(products, product) for product in (tiles, reference))
+    return disagreement(entry, plain, [(1, TRITON_FROM + 8, 72)], device, dtype, backward=False)
+
+
 def pick(wanted: str, device: torch.device, dtype: torch.dtype) -> str:
     obstacles = {
-        "triton": triton.obstacle(device, dtype),
+        "triton": triton.obstacle(device, dtype) or functools.partial(trial, device, dtype),
         "strips": None if device.type == "cpu" else "it is for a CPU",
         "reference": None,
     }

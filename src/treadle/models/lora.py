@@ -1,6 +1,7 @@
 """LoRA: PEFT's layers, with first values that do not depend on how the model is split."""
 
 import difflib
+import functools
 import json
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.errors import InputError, first_line
+from treadle.kernels.adapted import adapted
 from treadle.models import experts, nf4
 from treadle.models.moe import experts_of
 from treadle.models.stock import Model, layers_of, stored_names, towers_of
@@ -71,6 +73,8 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel, dtyp
         raise InputError(
             f"lora.targets: this PEFT misreads them (at {min(odd)}); install 0.22 or later, or name others"
         )
+    for layer in () if settings.dora else map(model.get_submodule, targets):
+        vars(layer)["forward"] = functools.partial(_adapted, layer)
     for stack in stacks.values():
         experts.adapt(stack, settings.rank, settings.scale)
     for weight in whole:
@@ -87,6 +91,21 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel, dtyp
         "stacked experts stay frozen, unless lora.targets has experts": experts_of(model) and not stacks,
     }
     return "; ".join(part for part, applies in parts.items() if applies)
+
+
+def _adapted(layer: Any, x: Tensor) -> Tensor:
+    """PEFT's own pass widens the input to fp32, and goes over the result twice more."""
+    base, a, b, dropout = layer.base_layer, layer.lora_A.default, layer.lora_B.default, layer.lora_dropout.default
+    if layer.disable_adapters:
+        return base(x)
+    scale, rows = layer.scaling["default"], x.reshape(-1, x.shape[-1])
+    plain = type(base) is nn.Linear and "forward" not in vars(base)  # or it has been given another pass
+    if plain and not (layer.training and isinstance(dropout, nn.Dropout)):
+        result = adapted(rows, base.weight, base.bias, a.weight, b.weight, scale)
+    else:
+        result = base(rows)
+        result = torch.addmm(result, a(dropout(rows)).to(result.dtype), b.weight.T.to(result.dtype), alpha=scale)
+    return result.view(*x.shape[:-1], result.shape[1])
 
 
 def _trained_whole(model: Model, settings: LoraSettings, source: SourceModel) -> set[nn.Parameter]:

@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from treadle.kernels import attention
+from treadle.kernels import adapted, attention, entries
 from treadle.kernels.elementwise import rms_norm, swiglu
-from treadle.kernels.slots import Kernels, choose
-from treadle.models import experts
+from treadle.kernels.experts import trial as try_products
+from treadle.kernels.slots import Kernels, Obstacle, choose
+from treadle.models import experts, rotary
 from treadle.models.moe import experts_of
 from treadle.models.probe import Traits
 from treadle.models.stock import Model, layers_of, towers_of, twin
@@ -22,6 +24,12 @@ Forward = Callable[..., Any]
 FEW_ROWS = 128
 
 
+@dataclass(frozen=True)
+class _Swap:
+    width: int  # at which an entry is tried
+    forward: Callable[[Any], Forward]  # the module's, given an entry
+
+
 def wrap_forward(module: nn.Module, wrapper: Forward) -> None:
     """Call `wrapper(forward, ...)` in place of `forward(...)`. Unlike a wrapping module, this changes no names."""
     vars(module)["forward"] = functools.partial(wrapper, module.forward)
@@ -30,13 +38,16 @@ def wrap_forward(module: nn.Module, wrapper: Forward) -> None:
 def fill_slots(
     model: Model, traits: Traits, wanted: KernelSettings, device: torch.device, dtype: torch.dtype, blocks: bool = False
 ) -> Kernels:
-    def swap(slot: str, match: Callable[[nn.Module], Forward | None]) -> str:
-        found = {module: forward for module in model.modules() if (forward := match(module))}
-        obstacle = None if found else "the model has no such layer"
-        entry = choose(slot, getattr(wanted, slot), {"fused": obstacle, "reference": None})
-        for module, forward in found.items() if entry == "fused" else ():
-            vars(module)["forward"] = forward
+    def swap(slot: str, match: Callable[[nn.Module], _Swap | None]) -> str:
+        found = {module: swap for module in model.modules() if (swap := match(module))}
+        entry = pick(slot, {swap.width for swap in found.values()}, None if found else "the model has no such layer")
+        for module, swap in found.items() if entry != "reference" else ():
+            vars(module)["forward"] = swap.forward(entries.entry_of(slot, entry))
         return entry
+
+    def pick(slot: str, kinds: set[Any], unfit: str | None) -> str:
+        obstacles = entries.obstacles(slot, kinds, device, dtype)
+        return choose(slot, getattr(wanted, slot), {e: unfit or o for e, o in obstacles.items()} | {"reference": None})
 
     packed = attention.obstacles(traits.calls, device, dtype, blocks)
     if traits.unpackable:
@@ -46,8 +57,8 @@ def fill_slots(
         attention=choose("attention", wanted.attention, {**packed, "stock": None}),
         rms_norm=swap("rms_norm", _fused_norm),
         swiglu=swap("swiglu", _fused_mlp),
-        rope=choose("rope", wanted.rope, {"reference": None}),
-        head=choose("head", wanted.head, {"chunked": unusual, "reference": None}),
+        rope=swap("rope", _fused_rope),
+        head=pick("head", {traits.squash}, unusual),
         experts=_fill_experts(model, wanted.experts, device, dtype),
     )
 
@@ -58,7 +69,7 @@ def recompute_layers(model: Model, mode: str) -> None:
     options: dict[str, Any] = {"use_reentrant": False}
     if mode == "selective":
         products = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._grouped_mm.default]
-        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, products)
+        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, [*products, adapted.PRODUCT])
 
     def recomputing(forward: Forward, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -125,7 +136,7 @@ def _takes_one_input(module: nn.Module) -> bool:
     return code is not None and code.co_argcount == 2
 
 
-def _fused_norm(module: Any) -> Forward | None:
+def _fused_norm(module: Any) -> _Swap | None:
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     shapes = {name: weight.shape for name, weight in module.named_parameters()} if eps else {}
     if list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or not _takes_one_input(module):
@@ -133,33 +144,45 @@ def _fused_norm(module: Any) -> Forward | None:
     assert eps is not None
     x, weight = _trial(len(module.weight)), torch.linspace(0.5, 1.5, len(module.weight))
     if _agrees(twin(module, weight=weight), x, rms_norm(x, weight, eps)):
-        return lambda hidden_states: rms_norm(hidden_states, module.weight, eps)
+        return _Swap(len(weight), lambda norm: lambda hidden_states: norm(hidden_states, module.weight, eps))
     if _agrees(twin(module, weight=weight), x, rms_norm(x, 1 + weight, eps)):  # Gemma's
-        return lambda hidden_states: rms_norm(hidden_states, 1 + module.weight.float(), eps)
+        return _Swap(
+            len(weight), lambda norm: lambda hidden_states: norm(hidden_states, 1 + module.weight.float(), eps)
+        )
     return None
 
 
-def _fused_mlp(module: Any) -> Forward | None:
+def _fused_mlp(module: Any) -> _Swap | None:
     projections = {"gate_proj": torch.neg, "up_proj": torch.exp2, "down_proj": torch.asinh}
     if {name for name, _ in module.named_children()} != {*projections, "act_fn"} or not _takes_one_input(module):
         return None
     x = _trial(8) / 4
     if not _agrees(twin(module, training=True, **projections), x, swiglu(-x, x.exp2()).asinh()):
         return None
-    return lambda hidden_states: module.down_proj(
-        swiglu(module.gate_proj(hidden_states), module.up_proj(hidden_states))
-    )
+
+    def forward(kernel: Any, hidden_states: Tensor) -> Tensor:
+        return module.down_proj(kernel(module.gate_proj(hidden_states), module.up_proj(hidden_states)))
+
+    return _Swap(module.up_proj.out_features, lambda kernel: functools.partial(forward, kernel))
+
+
+def _fused_rope(module: Any) -> _Swap | None:
+    if not (size := getattr(module, "head_dim", None)) or not (stock := rotary.stock_rotation(module)):
+        return None
+    return _Swap(size, lambda kernel: rotary.rotating_with(kernel, module, stock))
 
 
 def _fill_experts(model: Model, wanted: str, device: torch.device, dtype: torch.dtype) -> str:
     stacks = set(experts_of(model).values())
-    obstacle = None
+    obstacle: Obstacle = None
     if not stacks:
         obstacle = "the model has no stacked experts"
     elif device.type not in ("cpu", "cuda"):
         obstacle = "it needs a CPU or CUDA"
     elif any(size % 8 for stack in stacks for p in stack.parameters() if p.ndim == 3 for size in p.shape[1:]):
         obstacle = "it needs expert sizes that are multiples of 8"
+    elif device.type == "cuda":
+        obstacle = functools.partial(try_products, device, dtype)
     entry = choose("experts", wanted, {"grouped": obstacle, "reference": None})
     if stacks:
         model.set_experts_implementation("grouped_mm" if entry == "grouped" else "eager")

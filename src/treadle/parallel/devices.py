@@ -17,7 +17,7 @@ import torch
 from treadle.errors import InputError
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 def kind_of(wanted: str) -> str:
@@ -68,6 +68,14 @@ def claim(kind: str, local_rank: int) -> torch.device:
     device = torch.device(kind, local_rank if module.device_count() > 1 else 0)
     module.set_device(device)
     return device
+
+
+def pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From such memory a copy to the device does not hold up the host."""
+    if device.type not in ("cuda", "npu"):
+        return tensor
+    with torch.get_device_module(device).device(device):  # a new thread would open the first one
+        return tensor.pin_memory()
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:

@@ -1,7 +1,6 @@
 """A network laid out on a mesh, from the outside. With one process, each step here does nothing."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -10,14 +9,17 @@ from torch.distributed.tensor import DTensor
 
 from treadle.data.pack import Pack
 from treadle.errors import RankError
+from treadle.kernels.entries import entry_of
 from treadle.kernels.head import ChunkedHead, Head
 from treadle.kernels.layout import Layout
+from treadle.models.compiling import compile_layers
 from treadle.models.moe import Routing
 from treadle.models.network import Network, Score
 from treadle.models.stock import allocate, stored_names, tensors_of
 from treadle.models.storage import region
 from treadle.models.swaps import add_rows_in_place, recompute_layers
 from treadle.models.weights import SourceModel
+from treadle.parallel.activations import offload_activations
 from treadle.parallel.expert import split_experts
 from treadle.parallel.fsdp import Sharding, Thrift
 from treadle.parallel.mesh import Mesh
@@ -30,10 +32,18 @@ from treadle.recipe.settings import ParallelSettings
 
 class ParallelModel:
     def __init__(
-        self, network: Network, routing: Routing, mesh: Mesh, settings: ParallelSettings, thrift: Thrift, recompute: str
+        self,
+        network: Network,
+        routing: Routing,
+        mesh: Mesh,
+        settings: ParallelSettings,
+        thrift: Thrift,
+        recompute: str,
+        head: str = "chunked",
+        compiled: bool = False,
     ) -> None:
         """The network arrives on the meta device, and only this rank's shards are ever given memory."""
-        self.network, self.routing, self.mesh = network, routing, mesh
+        self.network, self.routing, self.mesh, self.head = network, routing, mesh, head
         self._layouts: tuple[Layout, ...] = ()  # the last pack's, on the host and on the device
         model = network.model
         names = stored_names(model)
@@ -49,7 +59,11 @@ class ParallelModel:
         if mesh.sequence.size > 1 and network.attend:
             network.attend = across_ranks(network.attend, mesh.sequence)
             split_recurrent(model, mesh.sequence)
+        if compiled:
+            compile_layers(network)
         recompute_layers(model, recompute)
+        if settings.offload_activations:
+            offload_activations(model, mesh.device)
         if mesh.pipeline.size > 1:
             keep_stage(network, mesh.pipeline)
         elif ends and mesh.device.type == "cpu":
@@ -97,7 +111,8 @@ class ParallelModel:
         places = {id(pack): place for place, pack in enumerate(packs)}
 
         def whole(pack: Pack, head: Head | None) -> Tensor:
-            head = replace(head, gain=gain) if isinstance(head, ChunkedHead) else head
+            if isinstance(head, ChunkedHead):
+                head = entry_of("head", self.head)(**vars(head) | {"gain": gain})
             return score(pack, WholeHead(head, pack, slices) if head and slices.size > 1 else head)
 
         def forward(pack: Pack, incoming: Tensor | None) -> tuple[Tensor, Tensor | None]:

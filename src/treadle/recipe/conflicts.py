@@ -9,9 +9,11 @@ from treadle.recipe.rl import SamplerSettings
 if TYPE_CHECKING:
     from treadle.recipe.settings import Recipe
 
+FUSED_BY_COMPILER = ("rms_norm", "swiglu", "rope")
+
 
 def check(recipe: "Recipe") -> None:
-    for rule in (_fits_diffusion, _fits_rows, _fits_sampling, _fits_model):
+    for rule in (_fits_diffusion, _fits_rows, _fits_sampling, _fits_model, _fits_speed):
         rule(recipe)
 
 
@@ -20,7 +22,7 @@ def _fits_diffusion(recipe: "Recipe") -> None:
         return
     if recipe.data.max_length != "auto" and recipe.data.max_length % (recipe.objective.block_size or 1):
         raise ValueError("data.max_length must be a multiple of objective.block_size")
-    if recipe.kernels.attention in ("varlen", "stock"):
+    if recipe.kernels.attention not in ("auto", "flex", "sdpa", "reference"):
         raise ValueError(f"kernels.attention: {recipe.kernels.attention} cannot express diffusion's mask")
     if recipe.optimizer.qk_clip:
         raise ValueError("optimizer.qk_clip cannot be used with diffusion: it sees only causal logits")
@@ -103,3 +105,21 @@ def _fits_model(recipe: "Recipe") -> None:
         raise ValueError("optimizer.qk_clip cannot be used with lora: scaling an adapter does not scale the head")
     if recipe.lora and recipe.optimizer.muon and not recipe.optimizer.muon.include:
         raise ValueError("With lora nothing would get Muon; use AdamW, or set optimizer.muon.include: lora")
+
+
+def _fits_speed(recipe: "Recipe") -> None:
+    if recipe.train.precision == "fp8" and recipe.lora:
+        raise ValueError("train.precision: fp8 cannot be used with lora; use bf16")
+    if recipe.train.compile is True and (reason := compile_obstacle(recipe)):
+        raise ValueError(f"train.compile cannot be used with {reason}")
+
+
+def compile_obstacle(recipe: "Recipe") -> str | None:
+    if recipe.train.recompute == "selective":
+        return "train.recompute: selective, which cannot see into compiled code; use none or full"
+    if recipe.quantised:
+        return "lora.quantize"
+    for slot in FUSED_BY_COMPILER:
+        if (entry := getattr(recipe.kernels, slot)) not in ("auto", "reference"):
+            return f"kernels.{slot}: {entry}; the compiler makes its own"
+    return None

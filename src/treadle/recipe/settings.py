@@ -175,12 +175,14 @@ class TrainSettings(Section):
     """Fixes the order of the data, the adapters' first values and dropout."""
     eval_every: Count | None = None
     """Steps between held-out losses. There is always one at the last step."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The compute dtype. `auto` is bf16 where the hardware has it. fp16 scales the loss. Trained weights stay fp32."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
+    """`auto` is bf16 where the hardware has it. fp16 scales the loss; fp8 is bf16 with fp8 products in the blocks."""
     device: Literal["auto", "cpu", "cuda", "npu", "mps"] = "auto"
     """`auto` takes the first of CUDA, Ascend and CPU that is there."""
     recompute: Literal["auto", "none", "selective", "full"] = "auto"
     """Recompute activations in the backward pass. `selective` keeps the matrix products."""
+    compile: bool | Auto = "auto"
+    """Compile each block with `torch.compile`. `auto` does so only for fp8 on a GPU."""
     deterministic: bool = False
     """Use only kernels that give the same bits in every run."""
 
@@ -213,6 +215,8 @@ class ParallelSettings(Section):
     """When ranks add up gradients. `auto` is once a step where memory allows."""
     offload: bool = False
     """Keep weights, gradients and optimizer state in the host's memory."""
+    offload_activations: bool = False
+    """Keep what each block saves for the backward pass in the host's memory."""
     timeout: Positive = 1800
     """Seconds that a rank waits for the others."""
 
@@ -249,16 +253,16 @@ class ParallelSettings(Section):
 
 
 class KernelSettings(Section):
-    attention: Literal["auto", "varlen", "sdpa", "reference", "stock"] = "auto"
+    attention: Literal["auto", "flash3", "flash2", "varlen", "ascend", "flex", "sdpa", "reference", "stock"] = "auto"
     """`varlen` is torch's flash kernel for packs; `stock` is the model's own attention, one sample at a time."""
-    rms_norm: Literal["auto", "fused", "reference"] = "auto"
-    """`fused` keeps only its input for the backward pass."""
-    swiglu: Literal["auto", "fused", "reference"] = "auto"
-    """`fused` keeps only its two inputs for the backward pass."""
-    rope: Literal["auto", "reference"] = "auto"
-    """The model's own rotation."""
-    head: Literal["auto", "chunked", "reference"] = "auto"
-    """`chunked` forms logits a few targets at a time; `reference` takes the model's own full logits."""
+    rms_norm: Literal["auto", "triton", "liger", "ascend", "fused", "reference"] = "auto"
+    """`fused` runs anywhere, and keeps only its input for the backward pass."""
+    swiglu: Literal["auto", "triton", "liger", "ascend", "fused", "reference"] = "auto"
+    """`fused` runs anywhere, and keeps only its two inputs for the backward pass."""
+    rope: Literal["auto", "triton", "liger", "ascend", "reference"] = "auto"
+    """`reference` is the model's own rotation."""
+    head: Literal["auto", "triton", "liger", "chunked", "reference"] = "auto"
+    """All form logits a few targets at a time, but for `reference`, which takes the model's own full logits."""
     experts: Literal["auto", "grouped", "reference"] = "auto"
     """`grouped` runs all experts in one product; `reference` loops over them."""
     symmetric: Literal["auto", "triton", "strips", "reference"] = "auto"

@@ -23,6 +23,7 @@ from treadle.models.recurrent import recurrent_of
 from treadle.models.stock import Model
 from treadle.models.swaps import turn_products
 from treadle.models.towers import Towers
+from treadle.sampling import graphs
 
 
 class Decoder(Protocol):
@@ -78,6 +79,8 @@ class SlotDecoder:
         # many there are.
         self.cache: list[Tensor] = []
         use_packed(model)
+        capture = graphs.capture_on(self.device)
+        self.graphs = graphs.Graphs(self._advance, capture, self.device) if capture else None
 
     def prefill(
         self, prompts: Sequence[Sequence[int]], pasts: Sequence[Any], media: Sequence[Sequence[Media]]
@@ -96,8 +99,9 @@ class SlotDecoder:
                 return self.attend(query, key, value, layout, rule)
             key, value = (torch.cat(parts, 1).transpose(0, 1) for parts in kept[-2:])
             longer = dataclasses.replace(layout, key_lengths=whole.lengths, key_bounds=whole.bounds)
-            # The flash kernel has been tried only on as many keys as queries.
-            return (attention.sdpa if self.attend is attention.varlen else self.attend)(query, key, value, longer, rule)
+            # The fast kernels have been tried only on as many keys as queries.
+            plain = attention.reference if rule.cap or rule.sinks is not None else attention.sdpa
+            return plain(query, key, value, longer, rule)
 
         with self.running():
             pairs = [(prompt[place], place) for prompt, span in zip(prompts, spans, strict=True) for place in span]
@@ -123,8 +127,19 @@ class SlotDecoder:
         self.place(target, [store[source, :, :length] for store in self.cache])
 
     def decode(self, tokens: Sequence[int], positions: Sequence[int], shifts: Sequence[float]) -> Tensor:
-        stores, count, longest = iter(self.cache), len(tokens), max(positions) + 1
-        ids, places = torch.tensor([tokens, positions], device=self.device)
+        count, longest = len(tokens), max(positions) + 1
+        inputs = [torch.tensor([tokens, positions]), *[torch.tensor(shifts, dtype=torch.float32)] * any(shifts)]
+        with torch.inference_mode():
+            if not (self.graphs and self.graphs.usable):
+                return self._advance(longest, *(tensor.to(self.device) for tensor in inputs))
+            # The slots that fill a graph up are free, so what it writes at their starts is never read.
+            spare = graphs.rounded(count, 4, self.slots) - count
+            padded = (F.pad(tensor, (0, spare)) for tensor in inputs)
+            return self.graphs(graphs.rounded(longest, 256, self.length), *padded)[:count]
+
+    def _advance(self, longest: int, given: Tensor, shifts: Tensor | None = None) -> Tensor:
+        """`given` is the tokens and their places, [2, slots]. Nothing here may wait for the device."""
+        stores, count, (ids, places) = iter(self.cache), given.shape[1], given
         slots, behind = (
             torch.arange(count, device=self.device),
             places[:, None] - torch.arange(longest, device=self.device),
@@ -145,7 +160,8 @@ class SlotDecoder:
             return found.flatten(1, 2)
 
         with self.running():
-            return run_flat(self.model, ids, _shifted(places, shifts), Layout.of([1] * count), cached).logits[0]
+            positions = places if shifts is None else places + shifts
+            return run_flat(self.model, ids, positions, Layout.of([1] * count), cached).logits[0]
 
 
 class StockDecoder:

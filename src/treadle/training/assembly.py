@@ -2,9 +2,13 @@
 
 from collections.abc import Callable
 
+import torch
+
 from treadle.data.pack import Packer
 from treadle.errors import InputError
 from treadle.kernels import attention
+from treadle.models import fp8
+from treadle.models.compiling import for_compiler
 from treadle.models.lora import add_adapters, is_b
 from treadle.models.moe import Routing
 from treadle.models.network import Network
@@ -20,6 +24,7 @@ from treadle.parallel import devices
 from treadle.parallel.fit import check_fit
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.model import ParallelModel
+from treadle.recipe.conflicts import compile_obstacle
 from treadle.recipe.settings import KernelSettings, Recipe
 from treadle.training.clipping import Clipping
 from treadle.training.display import Display
@@ -41,7 +46,10 @@ def build_learner(
     if objective.needs.blocks:
         _check_blocks(model, traits, reach)
     ratio = _rates(recipe, model)
-    kernels = fill_slots(model, traits, recipe.kernels, device, dtype, objective.needs.blocks)
+    products = fp8.lower_products(model, device, mesh.sizes.tensor) if recipe.train.precision == "fp8" else None
+    compiled = all(mesh.gather(_compiles(recipe, device)))
+    slots = for_compiler(recipe.kernels, device) if compiled else recipe.kernels
+    kernels = fill_slots(model, traits, slots, device, dtype, objective.needs.blocks)
     routing = Routing(model, device)
     balance = Balance(routing, recipe.moe, model.config.get_text_config(), objective.needs.balance)
     adapters = add_adapters(model, lora, source, dtype) if lora else None
@@ -55,6 +63,7 @@ def build_learner(
     together = recipe.objective.samples_in_row
     family = max(together, objective.needs.family)
     unshared = attention.forest_obstacle(kernels.attention, traits.calls, device, dtype) if family > 1 else None
+    unshared = next(filter(None, mesh.gather(unshared)), None)  # all ranks must cut a step alike
     share = family > 1 and not unshared
 
     held = 0 if not frozen or objective.needs.cached else frozen.size / source.size / mesh.sizes.weight_shards
@@ -64,11 +73,15 @@ def build_learner(
     )
     branch = recipe.objective.sampling.max_completion_length + 1 if recipe.objective.sampling else 0
     group, least = (materials.longest + (family - 1) * branch) * share, min(mesh.gather(memory))
-    chosen = plan(recipe, estimate, together * materials.longest, least, not traits.edits_products, group)
+    chosen = plan(recipe, estimate, together * materials.longest, least, not (traits.edits_products or compiled), group)
 
     _describe_model(recipe, model, source, adapters, display)
     display.fact("device", f"{devices.describe(device)}; {str(dtype).removeprefix('torch.')} compute; {mesh.sizes}")
     display.fact("kernels", ", ".join(f"{slot} {entry}" for slot, entry in vars(kernels).items()))
+    if products:
+        display.fact("kernels", products)
+    if compiled:
+        display.fact("kernels", "each block is compiled, which the first step waits for")
     if traits.unpackable:
         display.fact("kernels", f"samples go through the model one at a time, since {traits.unpackable}")
     elif unshared:
@@ -80,12 +93,14 @@ def build_learner(
     for line in [*(muon.describe() if muon else ()), *([clipping.describe()] if clipping else ())]:
         display.fact("optimizer", line)
 
-    squash = traits.squash if kernels.head == "chunked" else None
+    squash = None if kernels.head == "reference" else traits.squash
     attend = attention.ENTRIES.get(kernels.attention)
     network = Network(
         model, clipping.watching(attend) if clipping and attend else attend, squash, dtype, materials.data.loader
     )
-    parallel = ParallelModel(network, routing, mesh, recipe.parallel, chosen.thrift, chosen.recompute)
+    parallel = ParallelModel(
+        network, routing, mesh, recipe.parallel, chosen.thrift, chosen.recompute, kernels.head, compiled
+    )
     packer = Packer(
         capacity=1 if kernels.attention == "stock" else chosen.micro_tokens,
         rank=mesh.data.index,
@@ -103,6 +118,15 @@ def build_learner(
     sources = list(materials.data.train.sets) if recipe.data.train[1:] and not recipe.objective.sampling else []
     optimizer = Optimizer(parallel.shards if trains else [], recipe.optimizer, muon, mesh, ratio)
     return Learner(parallel, scoring, traits, packer, objective, balance, optimizer, clipping, bool(lora), sources)
+
+
+def _compiles(recipe: Recipe, device: torch.device) -> bool:
+    """Uncompiled, fp8's casts cost more than its products save."""
+    if recipe.train.compile != "auto":
+        return recipe.train.compile
+    if recipe.train.precision != "fp8" or device.type != "cuda" or compile_obstacle(recipe):
+        return False
+    return not fp8.obstacle(device, compiled=True)
 
 
 def _describe_model(recipe: Recipe, model: Model, source: SourceModel, adapters: str | None, display: Display) -> None:

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from treadle.objectives.balance import Balance
 from treadle.objectives.objective import Objective
 from treadle.objectives.tally import Measure, Tally, metrics_of
 from treadle.optim.optimizer import Optimizer
+from treadle.parallel import devices
 from treadle.parallel.model import ParallelModel
 from treadle.parallel.shard import Shard
 from treadle.recipe.settings import Recipe
@@ -87,7 +89,7 @@ class Learner:
     def pack(self, samples: Sequence[Sample]) -> list[Pack]:
         packs = self.packer([sample for sample in samples if not self.skips(sample)])
         self.model.expect(packs)
-        return packs
+        return [_pinned(pack, self.model.mesh.device) for pack in packs]
 
     def score(
         self, packs: Sequence[Pack], samples: Sequence[Sample], *, train: bool, scale: float = 1.0
@@ -121,7 +123,8 @@ class Learner:
                     loss = loss + (term := value / max(1, divisors[name]))
                     parts[name].append(term.detach() if counted else zero)
             if noted is not None and mesh.tensor.index == 0:
-                origins = torch.tensor([sample.source for sample in pack.samples]).to(mesh.device)[pack.owners]
+                origins = torch.tensor([sample.source for sample in pack.samples])
+                origins = origins.to(mesh.device, non_blocking=True)[pack.owners]
                 for index, name in enumerate(self.sources):
                     where = (origins == index) & ~noted.isnan()
                     tally.add(f"data/{name}/loss", Measure(-noted * pack.weights, where=where))
@@ -164,3 +167,11 @@ class Learner:
         self.model.network.train(self.objective.needs.dropout)
         self.model.run(packs, lambda pack, head: pack.weights.new_zeros(()), backward=False)
         return self.model.expert_counts()
+
+
+def _pinned(pack: Pack, device: torch.device) -> Pack:
+    def tensors(fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: devices.pinned(value, device) for name, value in fields.items() if torch.is_tensor(value)}
+
+    layout = replace(pack.layout, **tensors(vars(pack.layout)))
+    return replace(pack, layout=layout, values=tensors(pack.values), **tensors(vars(pack)))

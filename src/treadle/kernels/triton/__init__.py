@@ -1,13 +1,21 @@
 """Triton kernels. Each is imported only when its slot picks it."""
 
-import importlib.util
+from typing import Any
 
 import torch
+from torch import Tensor
+
+from treadle.kernels.slots import lacking
+
+WARPS = 8
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
-    if device.type != "cuda" or dtype.itemsize != 2:
-        return "it needs CUDA and bf16"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "it needs an Ampere GPU or later"
-    return None if importlib.util.find_spec("triton") else "it needs `pip install triton`"
+    """For the kernels that form matrix products."""
+    return lacking("triton", device) if device.type == "cuda" and dtype.itemsize == 2 else "it needs CUDA and bf16"
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any) -> None:
+    if first.numel():
+        with torch.cuda.device_of(first):
+            kernel[grid](first, *arguments, num_warps=WARPS)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from treadle.kernels.attention import Rule
 from treadle.kernels.layout import Layout
+from treadle.kernels.spans import spans
 
 QUERIES, KEYS = 128, 64
 
@@ -15,7 +16,7 @@ QUERIES, KEYS = 128, 64
 def kernel(
     query: tl.tensor,
     key: tl.tensor,
-    spans: tl.tensor,
+    ranges: tl.tensor,
     out: tl.tensor,
     tokens: int,
     heads: int,
@@ -27,8 +28,8 @@ def kernel(
 ) -> None:
     tile, head = tl.program_id(0), tl.program_id(1)
     rows, dims = tile * QUERIES + tl.arange(0, QUERIES), tl.arange(0, PADDED)
-    first = tl.load(spans + 2 * rows, mask=rows < tokens, other=2**31 - 1)  # of the keys that each query sees
-    last = tl.load(spans + 2 * rows + 1, mask=rows < tokens, other=-1)
+    first = tl.load(ranges + 2 * rows, mask=rows < tokens, other=2**31 - 1)  # of the keys that each query sees
+    last = tl.load(ranges + 2 * rows + 1, mask=rows < tokens, other=-1)
     places = (rows[:, None].to(tl.int64) * heads + head) * SIZE + dims[None, :]
     q = tl.load(query + places, mask=(rows[:, None] < tokens) & (dims[None, :] < SIZE), other=0.0)
     best, end = tl.full((QUERIES,), float("-inf"), tl.float32), tl.max(last) + 1
@@ -45,14 +46,9 @@ def max_logits(query: Tensor, key: Tensor, layout: Layout, rule: Rule) -> Tensor
     tokens, (_, heads, size) = sum(layout.lengths[: len(layout.lengths) - layout.padded]), query.shape
     if not tokens:
         return query.new_full((heads,), -torch.inf, dtype=torch.float32)
-    places = torch.arange(tokens, dtype=torch.int32, device=query.device)
-    ends = torch.searchsorted(layout.bounds, places, right=True)
-    firsts, lasts = layout.key_bounds[ends - 1], places - layout.bounds[ends] + layout.key_bounds[ends]
-    if rule.window:
-        firsts = torch.maximum(firsts, lasts - (rule.window - 1))
     out = query.new_empty(triton.cdiv(tokens, QUERIES), heads, dtype=torch.float32)
     sizes = tokens, heads, key.shape[1], size, max(16, triton.next_power_of_2(size))
-    tensors = query.contiguous(), layout.along_paths(key).contiguous(), torch.stack([firsts, lasts], 1)
+    tensors = query.contiguous(), layout.along_paths(key).contiguous(), torch.stack(spans(layout, rule.window), 1)
     with torch.cuda.device_of(query):
         kernel[tuple(out.shape)](*tensors, out, *sizes, QUERIES, KEYS, num_stages=2)
     return out.amax(0) * rule.scale

@@ -1,0 +1,52 @@
+"""Ascend's fused operators, as entries."""
+
+import functools
+import itertools
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from treadle.kernels.layout import Layout
+
+CAUSAL, BAND = 3, 4  # its sparse modes that align the last query with the last key
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return torch_npu.npu_rms_norm(x, weight.to(x.dtype), epsilon=eps)[0]
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return torch_npu.npu_swiglu(torch.cat([gate, up], -1), dim=-1)
+
+
+def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def turned(x: Tensor) -> Tensor:
+        tables, width = (table[None, :, None].to(x.dtype) for table in (cos, sin)), cos.shape[-1]
+        front = torch_npu.npu_rotary_mul(x[None, ..., :width], *tables).squeeze(0)
+        return front if width == x.shape[-1] else torch.cat([front, x[..., width:]], -1)
+
+    return turned(query), turned(key)
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
+    band = {"sparse_mode": BAND, "pre_tockens": window - 1, "next_tockens": 0} if window else {"sparse_mode": CAUSAL}
+    return torch_npu.npu_fusion_attention(
+        query,
+        key,
+        value,
+        query.shape[1],
+        input_layout="TND",
+        atten_mask=_triangle(query.device),
+        scale=scale,
+        actual_seq_qlen=tuple(itertools.accumulate(layout.lengths)),
+        actual_seq_kvlen=tuple(itertools.accumulate(layout.key_lengths)),
+        **band,
+    )[0]
+
+
+@functools.cache
+@torch.inference_mode(False)  # a sampler may be the first to ask
+def _triangle(device: torch.device) -> Tensor:
+    """It takes this one mask for all lengths."""
+    return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)

@@ -1,0 +1,46 @@
+"""Compiling a model block by block. The blocks share their code, so it is compiled once, and for every pack length."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from treadle.errors import InputError, first_line
+from treadle.kernels import compiler
+from treadle.models.moe import experts_of
+from treadle.models.network import Network
+from treadle.models.recurrent import recurrent_of
+from treadle.models.stock import layers_of, parent_of
+from treadle.models.swaps import wrap_forward
+from treadle.recipe.conflicts import FUSED_BY_COMPILER
+from treadle.recipe.settings import KernelSettings
+
+
+def for_compiler(wanted: KernelSettings, device: torch.device) -> KernelSettings:
+    """The compiler fuses the model's own element-wise code with its neighbours, which it cannot do for a kernel."""
+    if device.type not in ("cpu", "cuda"):
+        raise InputError("train.compile needs a CPU or CUDA")
+    if device.type == "cpu":
+        from torch._inductor.cpp_builder import get_cpp_compiler
+
+        try:
+            get_cpp_compiler()
+        except RuntimeError as error:
+            raise InputError(f"train.compile: on a CPU it needs a C++ compiler ({first_line(error)})") from None
+    return wanted.model_copy(update=dict.fromkeys(FUSED_BY_COMPILER, "reference"))
+
+
+def compile_layers(network: Network) -> None:
+    """What depends on a pack's layout or routing stays outside, or each new one would be compiled afresh."""
+    model, plainly = network.model, torch.compiler.disable(_call)
+    if network.attend:
+        network.attend = functools.partial(plainly, network.attend)
+    for module in {*recurrent_of(model), *(parent_of(model, stack) for stack in experts_of(model).values())}:
+        wrap_forward(module, plainly)
+    for layer in layers_of(model):
+        vars(layer)["forward"] = compiler.compiled(layer.forward)
+
+
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)

@@ -1,0 +1,53 @@
+"""The blocks' matrix products in fp8, through torchao. Weights, and all else, stay as they are under bf16."""
+
+import functools
+
+import torch
+from torch import Tensor, nn
+
+from treadle.errors import InputError
+from treadle.extras import require
+from treadle.kernels import compiler
+from treadle.kernels.trial import disagreement
+from treadle.models.moe import experts_of
+from treadle.models.stock import Model, layers_of, parent_of
+
+MULTIPLE = 16  # of both sizes of a matrix
+ROUNDING = 0.15  # of a product: gradients have two bits of mantissa
+
+
+def lower_products(model: Model, device: torch.device, parts: int) -> str:
+    """`parts` is the tensor-parallel size. Returns a line that says what was done."""
+    require("torchao", "train.precision: fp8")
+    if device.type != "cpu" and not (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)):
+        raise InputError("train.precision: fp8 needs a GPU of compute capability 8.9 or more; use bf16")
+    routers = {child for stack in experts_of(model).values() for child in parent_of(model, stack).children()}
+    linear = {module for module in layers_of(model).modules() if type(module) is nn.Linear} - routers
+    chosen = {module for module in linear if not any(size % (MULTIPLE * parts) for size in module.weight.shape)}
+    if not chosen:
+        raise InputError(f"train.precision: fp8 needs linear layers whose sizes are multiples of {MULTIPLE * parts}")
+    if reason := obstacle(device):
+        raise InputError(f"train.precision: fp8 cannot run here, because {reason}")
+    _convert(model, chosen, device)
+    return f"fp8 products in {len(chosen)} of {len(linear)} linear layers" + ", emulated" * (device.type == "cpu")
+
+
+def obstacle(device: torch.device, compiled: bool = False) -> str | None:
+    layer = nn.Linear(64, 32, bias=False, device="meta")
+    low = _convert(layer, {layer}, device)
+    forward = compiler.compiled(low.forward) if compiled else low.forward
+
+    def product(x: Tensor, weight: Tensor) -> Tensor:
+        vars(low)["_parameters"]["weight"] = weight
+        return forward(x)
+
+    tried = functools.partial(disagreement, product, nn.functional.linear, [(37, 64), (32, 64)])
+    return tried(device, torch.bfloat16, ROUNDING)
+
+
+def _convert(model: nn.Module, chosen: set[nn.Linear], device: torch.device) -> nn.Module:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    # A pack's length is the inner size of a weight's gradient.
+    config = Float8LinearConfig(pad_inner_dim=True, emulate=device.type == "cpu")
+    return convert_to_float8_training(model, config=config, module_filter_fn=lambda module, name: module in chosen)

@@ -1,0 +1,70 @@
+"""The rope slot. Attention modules call a global function for it, so one instance gets its own copy of `forward`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.kernels.elementwise import rope
+
+NAME = "apply_rotary_pos_emb"
+
+
+def stock_rotation(module: nn.Module) -> Callable[..., Any] | None:
+    """The function that the module calls, if that is seen to be the usual rotation."""
+    forward = inspect.unwrap(type(module).forward)
+    if NAME not in forward.__code__.co_names or not callable(stock := forward.__globals__.get(NAME)):
+        return None
+    return stock if _is_usual(stock) and _rebound(type(module).forward, stock) else None
+
+
+def rotating_with(kernel: Any, module: nn.Module, stock: Callable[..., Any]) -> Callable[..., Any]:
+    def rotation(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:
+        if more or named or query.ndim != 4 or cos.ndim != 3 or cos.requires_grad:  # a call that was not examined
+            return stock(query, key, cos, sin, *more, **named)
+        return _on_tokens(kernel, query, key, cos, sin)
+
+    return functools.partial(_rebound(type(module).forward, rotation), module)
+
+
+def _on_tokens(kernel: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    """From and to [batch, heads, length, size]. These are views, since the heads lie side by side in memory."""
+    batch = len(query)
+    tables = (table.expand(batch, -1, -1).flatten(0, 1) for table in (cos, sin))
+    turned = kernel(*(x.transpose(1, 2).flatten(0, 1) for x in (query, key)), *tables)
+    return tuple(x.unflatten(0, (batch, -1)).transpose(1, 2) for x in turned)
+
+
+@functools.cache
+def _is_usual(stock: Callable[..., Any]) -> bool:
+    """It may refuse a table that is narrower than the heads, since then it never gets one."""
+    query, key = torch.arange(96.0).sin().view(1, 4, 3, 8).split([3, 1], 1)
+
+    def agrees(half: int) -> bool | None:
+        angles = torch.arange(3.0 * half).view(1, 3, half).repeat(1, 1, 2)
+        try:
+            expected = stock(query, key, angles.cos(), angles.sin())
+        except (TypeError, RuntimeError, ValueError, IndexError):
+            return None
+        pairs = zip(_on_tokens(rope, query, key, angles.cos(), angles.sin()), expected, strict=False)
+        return all(ours.shape == theirs.shape and torch.allclose(ours, theirs, atol=1e-6) for ours, theirs in pairs)
+
+    return bool(agrees(4)) and agrees(2) is not False
+
+
+def _rebound(function: Any, rotation: Callable[..., Any]) -> Any:
+    """A copy that finds `rotation` under NAME, inside copies of its decorators. None if they hide it."""
+    names, cells = function.__globals__, function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        if not any(cell.cell_contents is inner for cell in cells or ()) or not (copy := _rebound(inner, rotation)):
+            return None
+        cells = tuple(CellType(copy) if cell.cell_contents is inner else cell for cell in cells)
+    else:
+        names = names | {NAME: rotation}
+    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -1,0 +1,150 @@
+"""What a CPU can show of the accelerators' entries. Stand-ins follow each library's documented rules."""
+
+import functools
+import itertools
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import flex_attention, varlen
+
+import plain
+import tiny
+from treadle.errors import InputError
+from treadle.kernels import attention, elementwise, entries, experts, flex, slots
+from treadle.kernels.attention import Call, Rule
+from treadle.kernels.layout import Layout
+from treadle.models import rotary
+
+CPU, FP32 = torch.device("cpu"), torch.float32
+
+
+def flash(q, k, v, starts, key_starts, longest, key_longest, *, softmax_scale, causal, window_size, softcap=0, **_):
+    """The last query lies on the last key, and the window counts the keys to each side of that."""
+    results, (left, right) = [], window_size
+    assert q.shape[2] == k.shape[2] == v.shape[2]
+    for (a, b), (c, d) in zip(itertools.pairwise(starts), itertools.pairwise(key_starts), strict=True):
+        assert b - a <= longest
+        assert d - c <= key_longest
+        keys, values = (x[c:d].repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        scores = torch.einsum("qhd,khd->hqk", q[a:b], keys) * softmax_scale
+        scores = softcap * (scores / softcap).tanh() if softcap else scores
+        behind = torch.arange(d - c - (b - a), d - c)[:, None] - torch.arange(d - c)
+        hidden = ((behind < 0) & (causal or right == 0)) | ((behind > left) & (left >= 0))
+        results.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values))
+    return torch.cat(results)
+
+
+def npu_attention(q, k, v, heads, *, scale, actual_seq_qlen, actual_seq_kvlen, sparse_mode, pre_tockens=None, **_):
+    bounds, window = ((0, *actual_seq_qlen), (0, *actual_seq_kvlen)), {3: -1, 4: pre_tockens}[sparse_mode]
+    return [flash(q, k, v, *bounds, 999, 999, softmax_scale=scale, causal=True, window_size=(window, 0))]
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    npu = SimpleNamespace(
+        npu_fusion_attention=npu_attention,
+        npu_rms_norm=lambda x, weight, epsilon: (F.rms_norm(x, weight.shape, weight, epsilon), None),
+        npu_swiglu=lambda x, dim: F.silu(x.chunk(2, dim)[0]) * x.chunk(2, dim)[1],
+        npu_rotary_mul=lambda x, cos, sin: x * cos + torch.cat([-x.chunk(2, -1)[1], x.chunk(2, -1)[0]], -1) * sin,
+    )
+    for name in ("flash_attn", "flash_attn_interface"):
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(flash_attn_varlen_func=flash))
+    monkeypatch.setitem(sys.modules, "torch_npu", npu)
+    own = mock.create_autospec(varlen.varlen_attn)
+    own.side_effect = lambda *given, scale, **more: flash(*given, softmax_scale=scale, causal=False, **more)
+    monkeypatch.setattr(varlen, "varlen_attn", own)
+    yield
+    sys.modules.pop("treadle.kernels.ascend", None)
+
+
+@pytest.mark.parametrize("entry", ["flash3", "flash2", "varlen", "ascend"])
+def test_variable_length_kernels_are_called_rightly(entry, stand_ins):
+    cap = 30.0 if "cap" in attention.SERVES[entry] else None
+    for forest, rule, value_size in itertools.product([False, True], [Rule(1), Rule(1, 99, cap)], [16, 8]):
+        assert (
+            attention.disagreement(attention.ENTRIES[entry], Call(rule, 4, 16, value_size, 2), CPU, FP32, forest)
+            is None
+        )
+
+
+@pytest.mark.parametrize("slot", ["rms_norm", "swiglu", "rope"])
+def test_ascends_operators_are_called_rightly(slot, stand_ins):
+    assert entries.trial(slot, "ascend", [16], CPU, FP32) is None
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(
+    ("rule", "how"), [(Rule(1), {}), (Rule(1, 99, 30.0, torch.ones(4)), {"forest": True}), (Rule(1), {"blocks": True})]
+)
+def test_flex_equals_the_reference(rule, how, monkeypatch):
+    """Uncompiled, it has a backward pass that works on a CPU."""
+    monkeypatch.setattr(flex, "kernel", lambda: flex_attention.flex_attention)
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    assert attention.disagreement(attention.flex, Call(rule, 4, 16, 8, 2), CPU, FP32, **how) is None
+
+
+@pytest.mark.parametrize(("window", "blocks"), [(None, False), (300, False), (None, True)])
+def test_flexs_tiles_cover_the_mask(window, blocks):
+    """The compiled kernel skips tiles that are not listed, and does not mask the full ones."""
+    layout = Layout.of((400, 1, 250, 390), (None, 0, 0, None), blocks=torch.arange(1041) // 8 if blocks else None)
+    mask = flex.block_mask(layout, window)
+    pairs = zip(layout.lengths, layout.key_lengths, strict=True)
+    parts = (
+        [m == 0 for m in layout.block_masks(FP32)] if blocks else [attention.visible(*p, window, CPU) for p in pairs]
+    )
+    expected = torch.block_diag(*parts)
+    q, k = torch.arange(len(expected))[:, None], torch.arange(expected.shape[1])
+
+    def listed(counts, indices):
+        tiles = torch.zeros_like(indices[0, 0], dtype=torch.bool)
+        tiles.scatter_(1, indices[0, 0].long(), torch.arange(tiles.shape[1]) < counts[0, 0, :, None])
+        return tiles[q // flex.TILE, k // flex.TILE]
+
+    partial, full = listed(mask.kv_num_blocks, mask.kv_indices), listed(mask.full_kv_num_blocks, mask.full_kv_indices)
+    assert torch.equal(full | (partial & mask.mask_mod(0, 0, q, k)), expected)
+    assert not (partial & full).any()
+    assert (partial | full).float().mean() < 0.5
+    assert full.any() != blocks
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_rope_slot_changes_one_model_and_not_its_logits(family, tiny_model):
+    model, other = (plain.load(tiny_model(family)) for _ in range(2))
+    kernel, tokens = mock.Mock(side_effect=elementwise.rope), torch.arange(3, 17).view(2, 7)
+    for module in model.modules():
+        if hasattr(module, "head_dim") and (stock := rotary.stock_rotation(module)):
+            module.forward = rotary.rotating_with(kernel, module, stock)
+    expected = other(tokens).logits
+    assert not kernel.called
+    torch.testing.assert_close(model(tokens).logits, expected)
+    assert kernel.called != (family in ("deepseek_v3", "cohere", "gpt_oss", "gpt2", "gpt_neox", "bloom"))
+
+
+@pytest.mark.parametrize("slot", ["rms_norm", "swiglu"])
+def test_auto_passes_over_an_entry_that_fails_its_trial(slot, monkeypatch):
+    right = getattr(elementwise, slot)
+
+    def kernel(entry, x, *more):
+        if entry == "triton":
+            raise RuntimeError("no such instruction")
+        return right(0.9 * x + 0.1 * x.detach(), *more)  # only its gradient is wrong
+
+    monkeypatch.setattr(entries, "lacking", lambda entry, device: "it is absent" if entry == "ascend" else None)
+    monkeypatch.setattr(entries, "entry_of", lambda slot, entry: functools.partial(kernel, entry))
+    obstacles = entries.obstacles(slot, [8], CPU, torch.bfloat16)
+    with pytest.warns(UserWarning, match="is passed over") as caught:
+        assert slots.choose(slot, "auto", obstacles) == "fused"
+    assert ["no such instruction" in str(one.message) for one in caught] == [True, False]
+    with pytest.raises(InputError, match=f"kernels.{slot}: liger cannot run here, because it differs"):
+        slots.choose(slot, "liger", obstacles)
+
+
+def test_the_trial_of_grouped_products(monkeypatch):
+    assert experts.trial(CPU, FP32) is None
+    right = torch._grouped_mm
+    monkeypatch.setattr(torch, "_grouped_mm", lambda rows, weight, ends: right(rows, weight.roll(1, 0), ends))
+    assert "differs" in experts.trial(CPU, FP32)

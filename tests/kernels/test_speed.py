@@ -1,0 +1,195 @@
+"""Settings that change only speed or memory, through whole runs."""
+
+import contextlib
+import os
+import weakref
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import plain
+import plain_grpo
+import ranks
+import tiny
+import treadle
+from treadle.kernels import adapted, compiler
+from treadle.parallel import activations
+from treadle.recipe.rl import SamplingSettings
+from treadle.sampling import graphs
+from treadle.sampling.decoder import decoder_of
+from treadle.sampling.engine import Engine
+from treadle.sampling.sampler import Request
+from treadle.training import loop
+from treadle.training.learner import Learner
+
+CPU = torch.device("cpu")
+# Generating code takes a minute, so unless this is set the traced graphs run on torch's own kernels.
+SLOW = bool(os.environ.get("TREADLE_SLOW_TESTS"))
+slow = pytest.mark.skipif(not SLOW, reason="needs TREADLE_SLOW_TESTS=1")
+
+
+def train_compiled(recipe):
+    """The run's folder, and how many graphs there were after each step."""
+    torch.compiler.reset()
+    counters.clear()
+    step, graphs = loop._train_step, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "BACKEND", "inductor" if SLOW else "aot_eager")
+        patch.setattr(loop, "_train_step", lambda *a: [step(*a), graphs.append(counters["stats"]["unique_graphs"])][0])
+        return treadle.train(recipe, ["train.compile=true"]).folder, graphs
+
+
+@pytest.mark.parametrize(
+    ("family", "sections"),
+    [
+        ("llama", {}),
+        pytest.param("qwen3", {"train": {"recompute": "full"}, "parallel": {"offload_activations": True}}, marks=slow),
+        pytest.param("qwen3_moe", {"moe": {"counts": "exact"}}, marks=slow),
+        pytest.param("gemma2", {}, marks=slow),
+    ],
+)
+def test_compiled_blocks_equal_the_stock_model_and_are_compiled_once(family, sections, make_recipe, tiny_model, steps):
+    run, graphs = train_compiled(make_recipe(family, **sections))
+    plain.assert_same(plain.history(run), plain.train(plain.load(tiny_model(family)), steps, "moe" in sections))
+    assert len({row["tokens"] for row in plain.metrics(run)}) == 3
+    assert graphs[0] == graphs[-1]
+    assert 0 < graphs[0] < 8 * (1 + ("moe" in sections or family == "gemma2"))  # not once for each of the layers
+
+
+@slow
+@pytest.mark.parametrize("layout", ["replicate", "shard", "tensor", "sequence", "pipeline"])
+def test_compiled_adapters_on_two_ranks(layout, make_recipe):
+    recipe = make_recipe(lora={"rank": 4}, parallel={layout: 2})
+    (run, _), _ = ranks.run(2, ranks.call, __file__, "train_compiled", recipe, timeout=600)
+    plain.assert_same(plain.history(run), plain.history(treadle.train(make_recipe(lora={"rank": 4})).folder))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["train.compile=true", "train.recompute=selective"], "train.compile cannot be used with train.recompute"),
+        (["train.compile=true", "kernels.swiglu=fused"], "train.compile cannot be used with kernels.swiglu"),
+        (["train.precision=fp8", "lora.rank=4"], "fp8 cannot be used with lora"),
+        (["kernels.attention=flash2"], "flash2 cannot run here, because it needs train.device: cuda"),
+        (["kernels.rope=ascend"], "ascend cannot run here, because it needs train.device: npu"),
+    ],
+)
+def test_refusals(overrides, message, make_recipe):
+    with pytest.raises(treadle.TreadleError, match=message):
+        treadle.train(make_recipe(), overrides)
+
+
+@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
+def test_offloaded_activations_change_no_bit(recompute, make_recipe, monkeypatch):
+    monkeypatch.setattr(activations, "SMALLEST", 1)
+    runs = [
+        treadle.train(make_recipe(train={"recompute": recompute, "steps": 1}, parallel={"offload_activations": on}))
+        for on in (False, True)
+    ]
+    plain.assert_identical(*(run.folder for run in runs))
+
+
+def test_offload_frees_activations_leaves_weights_and_fetches_one_block_ahead(monkeypatch):
+    monkeypatch.setattr(activations, "SMALLEST", 1)
+    model, made, moves = tiny.build("llama"), [], []
+    move = activations._Shelf.move
+    monkeypatch.setattr(activations._Shelf, "move", lambda shelf, to: [moves.append(shelf), move(shelf, to)])
+    activations.offload_activations(model, CPU)
+    for layer in model.model.layers:
+        layer.mlp.up_proj.register_forward_hook(lambda _, x, y: made.append(weakref.ref(y.untyped_storage())))
+    fetched = []
+    model.model.layers[3].mlp.up_proj.weight.register_hook(lambda _: fetched.extend(moves[4:]))
+    loss = model(torch.arange(5)[None], use_cache=False).logits.sum()
+    assert [storage() for storage in made] == [None] * 4
+    assert max(len(store) for shelf in moves for store in shelf.stores.values()) == 5 * 96 * 4
+    loss.backward()
+    assert fetched == [moves[3], moves[2]]
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        masks = "index" in function.__name__ and isinstance(args[1], list | tuple)
+        masks = masks and any(torch.is_tensor(index) and index.dtype == torch.bool for index in args[1])
+        self.seen.append("nonzero" if masks else function.overloadpacket.__name__)
+        return function(*args, **(kwargs or {}))
+
+
+class Methods(TorchFunctionMode):
+    def __init__(self, seen):
+        super().__init__()
+        self.seen = seen
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.seen.append(function.__name__)
+        return function(*args, **(kwargs or {}))
+
+
+WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount", "_unique2", "tolist", "numpy", "cpu"}
+
+
+@pytest.mark.parametrize(
+    ("family", "sections", "waits"),
+    [
+        ("llama", {}, False),
+        ("qwen3", {"lora": {"rank": 4}, "train": {"precision": "bf16", "recompute": "selective"}}, False),
+        ("gemma2", {"objective": {"name": "asft"}, "optimizer": {"name": "muon", "qk_clip": 9}}, False),
+        ("mixtral", {"kernels": {"experts": "reference"}}, True),
+    ],
+)
+def test_no_pack_of_a_dense_model_waits_for_the_device(family, sections, waits, make_recipe, monkeypatch):
+    operators, score = Operators(), Learner.score
+
+    def watched(*args, **kwargs):
+        with operators, Methods(operators.seen):
+            return score(*args, **kwargs)
+
+    monkeypatch.setattr(Learner, "score", watched)
+    monkeypatch.setattr("treadle.parallel.model.add_rows_in_place", lambda embedding: None)  # only a CPU does that
+    treadle.train(make_recipe(family, batch={"micro_tokens": 40}, **sections), ["train.steps=1"])
+    assert "mm" in operators.seen
+    assert bool(WAITS & set(operators.seen)) == waits, WAITS & set(operators.seen)
+
+
+def test_selective_recomputation_keeps_an_adapted_product(make_recipe, monkeypatch):
+    def products(recompute):
+        calls, linear = [], torch.nn.functional.linear
+        with monkeypatch.context() as patch:
+            patch.setattr(adapted, "F", type("F", (), {"linear": lambda *given: calls.append(1) or linear(*given)}))
+            treadle.train(make_recipe(lora={"rank": 4}, train={"recompute": recompute, "steps": 1}))
+        return len(calls)
+
+    assert 4 * 7 == products("none") == products("selective") < products("full")
+
+
+@pytest.mark.parametrize("fault", [None, "stale", "refused"])
+@torch.no_grad()
+def test_decoding_in_graphs_of_a_few_shapes(fault, tiny_model, monkeypatch):
+    """The stand-in for a graph repeats the call that was captured, with the same tensors."""
+    captured = []
+
+    def capture(work):
+        captured.append(work)
+        if fault == "refused":
+            raise RuntimeError("the model waits for the device")
+        return (lambda: None) if fault else work
+
+    monkeypatch.setattr(graphs, "capture_on", lambda device: capture)
+    stock, model = (plain.load(tiny_model("mistral")) for _ in range(2))
+    engine = Engine(decoder_of(model, "sdpa", torch.float32, 7, 280), 7, SamplingSettings(), range(2, 40))
+    requests = [Request([50 + i % 99 for i in range(length)], 12, length, 3) for length in (1, 9, 252, 17)]
+    groups = [engine.add(request) for request in requests]
+    with pytest.warns(UserWarning, match="without CUDA graphs") if fault else contextlib.nullcontext():
+        while engine.busy:
+            engine.step()
+    assert len(captured) == 1 if fault else 2 < len(captured) <= 6
+    for request, group in zip(requests, groups, strict=True):
+        for completion in group:
+            expected = plain_grpo.log_probs(stock, request.prompt, completion.tokens, 1.0)
+            assert completion.log_probs == pytest.approx(expected.tolist(), abs=1e-4)

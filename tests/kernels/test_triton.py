@@ -1,0 +1,147 @@
+"""The Triton and Liger entries against their references: on a GPU, or else in Triton's interpreter."""
+
+import functools
+import importlib.util
+import itertools
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from treadle.kernels import entries, head, max_logits, symmetric
+from treadle.kernels.elementwise import rope
+from treadle.kernels.trial import disagreement
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+KINDS = {"rms_norm": [24, 300], "swiglu": [200], "rope": [16, 40], "head": [head.Squash(0.5, 3.0)]}
+LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 0.015}
+
+
+def agree(ours, theirs, shapes, device, dtype):
+    assert disagreement(ours, theirs, shapes, device, dtype, LIMITS[dtype]) is None
+
+
+def check_elementwise(device, dtype):
+    norm, swiglu, turn = (entries.entry_of(slot, "triton") for slot in ("rms_norm", "swiglu", "rope"))
+    with mock.patch("treadle.kernels.triton.elementwise.PARTS", 3):  # so that each takes several tiles
+        for shape in [(1, 1, 8), (2, 9, 3, 40), (7, 5000), (0, 8)]:
+            plain = functools.partial(F.rms_norm, normalized_shape=shape[-1:], eps=0.1)
+            agree(
+                lambda x, w: norm(x, w, 0.1), lambda x, w, f=plain: f(x, weight=w), [shape, shape[-1:]], device, dtype
+            )
+    for shape in [(1, 2), (3, 6000), (0, 4)]:  # halves of one tensor, so neither is dense
+        agree(
+            lambda x: swiglu(*x.chunk(2, 1)),
+            lambda x: F.silu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1],
+            [shape],
+            device,
+            dtype,
+        )
+    for tokens, size, width in [(1, 8, 8), (70, 80, 80), (5, 64, 16)]:
+        angles = torch.randn(tokens, width // 2, device=device).repeat(1, 2)
+        ours, theirs = (functools.partial(f, cos=angles.cos(), sin=angles.sin()) for f in (turn, rope))
+        agree(ours, theirs, [(tokens, 3, size), (tokens, 1, size)], device, dtype)
+
+
+def check_head(device, dtype):
+    triton = entries.entry_of("head", "triton")
+    for count, squash in [(0, head.Squash()), (1, head.Squash(0.5)), (5, head.Squash()), (5, head.Squash(2.0, 3.0))]:
+        targets, weights = torch.arange(count, device=device) * 17, torch.linspace(0.5, 2, count, device=device)
+
+        def ours(hidden, weight, bias, targets=targets, squash=squash):
+            return triton(hidden, targets, weight, bias, squash, gain=4.0)
+
+        def theirs(*inputs, targets=targets, squash=squash):
+            return head.ReferenceHead(squash(F.linear(*inputs)), targets)
+
+        def results(make, *inputs, weights=weights):
+            noted = torch.zeros_like(weights)
+            scores, loss = make(*inputs).scores(0.7), make(*inputs).noting(noted).cross_entropy(weights)
+            return [scores.log_probs, scores.entropy, loss, noted + scores.log_probs]
+
+        with (  # three tiles of words, and two chunks of targets
+            mock.patch("treadle.kernels.triton.head.TILE", 32),
+            mock.patch.object(head.ChunkedHead, "chunks", lambda self: [slice(0, 3), slice(3, 6)]),
+        ):
+            pair = (functools.partial(results, make) for make in (ours, theirs))
+            agree(*pair, [(count, 3), (70, 3), (70,)], device, dtype)
+
+    # The first of equal logits is the likeliest, also across tiles; and a word may be impossible.
+    bias = torch.zeros(9000, device=device).index_fill_(0, torch.tensor([5, 8500], device=device), 1)
+    bias[7] = -torch.inf
+    hidden, targets = torch.zeros(3, 2, device=device, dtype=dtype), torch.tensor([5, 8500, 0], device=device)
+    scores = triton(hidden, targets, torch.ones(9000, 2, device=device), bias.requires_grad_(), head.Squash()).scores()
+    assert scores.correct.tolist() == [1, 0, 0]
+    torch.testing.assert_close(scores.entropy, torch.special.entr(bias.double().softmax(0)).sum().float().expand(3))
+    assert torch.autograd.grad(scores.entropy.sum(), bias)[0].isfinite().all()
+
+
+def interpret():
+    cpu = torch.device("cpu")
+    for dtype in (torch.float32, torch.float16):  # the interpreter does not round to bf16 as a GPU does
+        check_elementwise(cpu, dtype)
+        check_head(cpu, dtype)
+    for slot, kinds in KINDS.items():
+        assert entries.trial(slot, "triton", kinds, cpu, torch.float16) is None
+    assert max_logits.trial(cpu, torch.float16, 24) is None
+    with mock.patch.object(symmetric, "TRITON_FROM", 128):
+        assert symmetric.trial(cpu, torch.float16) is None
+
+
+def compile_ahead():
+    """Each kernel, with the arguments that it is really launched with."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from treadle.kernels.triton import WARPS, elementwise
+    from treadle.kernels.triton import head as triton_head
+
+    launches, names = {}, {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64"}
+
+    def note(kernel, grid, *arguments):
+        launches[kernel] = dict(zip(kernel.params, arguments, strict=True))
+
+    with mock.patch.object(elementwise, "launch", note), mock.patch.object(triton_head, "launch", note):
+        for slot, kinds in KINDS.items():
+            entries.trial(slot, "triton", kinds, torch.device("cpu"), torch.bfloat16)
+    assert len(launches) == 7
+    for (kernel, given), capability in itertools.product(launches.items(), (80, 90, 100)):
+        constants = {param.name: value for param, value in given.items() if param.is_constexpr}
+        signature = {p.name: names[v.dtype] if torch.is_tensor(v) else p.annotation for p, v in given.items()}
+        aligned = {(p.num,): [["tt.divisibility", 16]] for p, v in given.items() if torch.is_tensor(v)}
+        source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+        assert triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": WARPS}).asm["cubin"]
+
+
+def apart(function, **env):
+    """In another process, since Triton settles on import whether it interprets."""
+    program = f"import runpy; runpy.run_path({__file__!r})[{function.__name__!r}]()"
+    done = subprocess.run([sys.executable, "-c", program], env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_in_the_interpreter():
+    apart(interpret, TRITON_INTERPRET="1")
+
+
+def test_they_compile_for_three_generations_of_gpu(tmp_path):
+    apart(compile_ahead, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", LIMITS, ids=str)
+@pytest.mark.parametrize("check", [check_elementwise, check_head])
+def test_on_a_gpu(check, dtype):
+    check(torch.device("cuda"), dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("slot", KINDS)
+def test_ligers_on_a_gpu(slot):
+    pytest.importorskip("liger_kernel")
+    assert entries.trial(slot, "liger", KINDS[slot], torch.device("cuda"), torch.bfloat16) is None
