@@ -88,6 +88,9 @@ def interpret():
         check_head(cpu, dtype)
     for slot, kinds in KINDS.items():
         assert entries.trial(slot, "triton", kinds, cpu, torch.float16) is None
+    if importlib.util.find_spec("liger_kernel"):  # its other kernels, and its cap, do not run in the interpreter
+        assert entries.trial("rope", "liger", [16], cpu, torch.float32) is None
+        assert entries.trial("head", "liger", [head.Squash(0.5)], cpu, torch.float32) is None
     assert max_logits.trial(cpu, torch.float16, 24) is None
     with mock.patch.object(symmetric, "TRITON_FROM", 128):
         assert symmetric.trial(cpu, torch.float16) is None

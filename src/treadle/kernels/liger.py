@@ -19,7 +19,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    query, key = LigerStridedRopeFunction.apply(query[:, None], key[:, None], cos, sin)
+    query, key = LigerStridedRopeFunction.apply(query[:, None], key[:, None], cos, sin, cos.shape[1])
     return query.squeeze(1), key.squeeze(1)
 
 
