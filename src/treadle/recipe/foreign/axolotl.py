@@ -4,12 +4,13 @@ import re
 
 from treadle.recipe.foreign import adapters, axolotl_data, axolotl_grpo, sharding, trainer
 from treadle.recipe.foreign.kinds import count, flag, natural, number, one_of, rounded_down, share, text, texts
-from treadle.recipe.foreign.ledger import IDLE, LACKING, LOGGING, SPEED, Ledger, Rule
+from treadle.recipe.foreign.ledger import IDLE, LACKING, LOGGING, OFF, SPEED, Ledger, Rule
 
 ROUTER_LOSS = "model_config.output_router_logits overrides_of_model_config.output_router_logits"
 RULES = (
     Rule("revision_of_model model_revision", "model.revision", text),
     Rule("gradient_checkpointing", "train.recompute", one_of(true="full", false="none", offload="full"), "none"),
+    Rule("activation_offloading", "parallel.offload_activations", lambda how: str(how).lower() not in OFF),
     Rule("dp_replicate_size", "parallel.replicate", count),
     Rule("context_parallel_size context_parallel.size sequence_parallel_degree", "parallel.sequence", count),
     Rule("tensor_parallel_size", "parallel.tensor", count),
@@ -67,7 +68,7 @@ DROPPED = {
         experts_implementation tiled_mlp* unsloth_* llama4_linearized_experts dataset_prepared_path dataset_processes
         dataset_num_proc dataset_keep_in_memory skip_prepare_dataset pad_to_sequence_len pad_to_multiple_of strict
         eval_sample_packing sample_packing_* multipack_real_batches batch_flattening eval_batch_size gc_steps
-        gc_collect_steps *_multipack_buffer_size activation_offloading layer_offloading selective_checkpointing
+        gc_collect_steps *_multipack_buffer_size layer_offloading selective_checkpointing
         heads_k_stride ring_attn_func deepcompile device_map max_memory gpu_memory_limit lora_on_cpu fp32_norm*
         qlora_sharded_model_loading embeddings_skip_upcast experimental_skip_move_to_device tokenizer_use_fast
         dpo_use_liger_kernel dpo_padding_free lora_fan_in_fan_out mean_resizing_embeddings

@@ -64,12 +64,19 @@ def translate(ledger: Ledger) -> None:
     if ledger.take("fp8", "train.precision", flag):
         ledger.settings["train.precision"] = "fp8"
         ledger.approximate("fp8", "treadle chooses the layers and the scaling itself")
+    compiling(ledger, "torch_compile")
     ledger.settings["output.keep"] = ledger.take("save_total_limit", "output.keep", limit)
     resume(ledger, "resume_from_checkpoint")
     ledger.fix(FIXED)
     ledger.settle("refused", REFUSED)
     ledger.settle("approximated", APPROXIMATED)
     ledger.settle("dropped", DROPPED)
+
+
+def compiling(ledger: Ledger, key: str) -> None:
+    """After the adapter's keys: a quantised base cannot be compiled, and then the key is dropped."""
+    if "lora.quantize" not in ledger.settings:
+        ledger.copy(key, "train.compile", one_of("auto", true=True, false=False))
 
 
 def duration(ledger: Ledger, epochs: str, default: float) -> int | None:

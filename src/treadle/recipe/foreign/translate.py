@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.recipe.foreign import Tool, axolotl, llamafactory, llamafactory_v1, veomni
+from treadle.recipe.foreign import Tool, axolotl, llamafactory, llamafactory_v1, trackers, veomni
 from treadle.recipe.foreign.account import Account
 from treadle.recipe.foreign.ledger import REPLACED, Ledger
 from treadle.recipe.parse import assign
@@ -38,6 +38,7 @@ def translate(
 
     ledger = Ledger(tool, given, folder)
     ledger.settings["moe.balance_loss"] = 0  # none of them asks a model for its router's loss by default
+    trackers.translate(ledger)
     TRANSLATORS[tool](ledger)
     ledger.close(settings if ours.keys() != overrides.keys() else ())
 

@@ -23,6 +23,8 @@ from treadle.recipe.foreign.kinds import (
 from treadle.recipe.foreign.ledger import IDLE, LACKING, LOGGING, SPEED, Ledger, Rule
 
 FSDP, LORA = "train.accelerator.fsdp_config", "model.lora_config"
+OFFLOAD = """train.accelerator.offload_config.enable_activation train.accelerator.offload.enable_activation
+    train.enable_activation_offload"""
 
 
 def _optimizer(name: str) -> str:
@@ -46,6 +48,7 @@ RULES = (
     ),
     Rule(f"{FSDP}.reshard_after_forward {FSDP}.full_shard train.enable_full_shard", sharding.RESHARD, flag),
     Rule(f"{FSDP}.offload train.enable_fsdp_offload", "parallel.offload", flag),
+    Rule(OFFLOAD, "parallel.offload_activations", flag),
     Rule("train.accelerator.dp_replicate_size train.data_parallel_replicate_size", "parallel.replicate", limit),
     Rule("train.accelerator.dp_shard_size train.data_parallel_shard_size", "parallel.shard", limit),
     Rule("train.accelerator.tp_size train.tensor_parallel_size", "parallel.tensor", count),
@@ -102,9 +105,9 @@ DROPPED = {
         data.pin_memory data.drop_last *.dyn_bsz_buffer_size train.dyn_bsz_* data.multisource_datasets_type
         data.train_path.upstream_sharded train.init_device train.empty_cache_steps train.gc_steps train.pad_to_length
         train.broadcast_model_weights_from_rank0 train.ep_sharded_stream_load train.sync_each_train_step
-        train.torch_compile train.enable_compile train.gradient_checkpointing.* train.enable_reentrant {FSDP}.*
+        train.torch_compile train.gradient_checkpointing.* train.enable_reentrant {FSDP}.*
         train.enable_batch_invariant_mode train.data_parallel_mode train.enable_forward_prefetch train.ep_outside
-        train.enable_activation_offload train.activation_gpu_limit train.accelerator.offload* train.use_liger
+        train.activation_gpu_limit train.accelerator.offload* train.use_liger
         train.accelerator.ep_outside train.accelerator.enable_async train.accelerator.extra_parallel_*
         model.encoder_data_balance*""",
     LOGGING: f"""train.wandb train.use_wandb train.wandb_* train.profile train.enable_profiling train.profile_*
@@ -139,7 +142,9 @@ def translate(ledger: Ledger) -> None:
     mixed = ledger.take(f"{FSDP}.mixed_precision.enable train.enable_mixed_precision", "train.precision", flag, True)
     ledger.settings["train.precision"] = "fp32"
     if mixed:
-        ledger.copy(f"{FSDP}.mixed_precision.param_dtype", "train.precision", dtype, "bf16")
+        ledger.copy(
+            f"{FSDP}.mixed_precision.param_dtype", "train.precision", dtype, "auto"
+        )  # a CPU may only emulate bf16
         sharding.reduce_dtype(ledger, f"{FSDP}.mixed_precision.reduce_dtype")
     splits = (
         "train.accelerator.ulysses_size train.ulysses_parallel_size",
@@ -147,6 +152,7 @@ def translate(ledger: Ledger) -> None:
     )
     if (sequence := math.prod(ledger.take(key, "parallel.sequence", count, 1) for key in splits)) > 1:
         ledger.settings["parallel.sequence"] = sequence
+    trainer.compiling(ledger, "train.torch_compile.enable train.enable_compile")
     ledger.settings["output.keep"] = None
     trainer.resume(ledger, "train.checkpoint.load_path train.load_checkpoint_path")
     ledger.fix(FIXED)
