@@ -5,14 +5,26 @@ import sys
 
 import typer
 
-from treadle.cli import compare, evaluate, export, generate, importing, plan, preview, report, train, verify
+from treadle.cli import (
+    compare,
+    evaluate,
+    export,
+    generate,
+    importing,
+    init,
+    plan,
+    preview,
+    report,
+    schema,
+    train,
+    verify,
+)
 from treadle.errors import RankError, Stopped, TreadleError
 from treadle.signals import on_signals, stop_now
 
 app = typer.Typer(
     help="Post-train open language models.",
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
@@ -22,6 +34,8 @@ app.command()(plan.plan)
 app.command()(report.report)
 app.command("eval")(evaluate.evaluate)
 app.command("import")(importing.import_recipe)
+app.command()(init.init)
+app.command()(schema.schema)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from treadle.cli.completion import complete_override
+
 RecipeFile = Annotated[
     Path,
     typer.Argument(
@@ -13,6 +15,11 @@ RecipeFile = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Dotted keys with YAML values.", show_default=False),
+    typer.Argument(
+        metavar="[KEY=VALUE]...",
+        help="Dotted keys with YAML values.",
+        show_default=False,
+        autocompletion=complete_override,
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the checks as JSON.")]

@@ -1,0 +1,46 @@
+"""A recipe's JSON Schema: pydantic's, with the short forms that validators accept and that it cannot see."""
+
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+
+from treadle.recipe.data import DataFile
+from treadle.recipe.rl import Reward
+from treadle.recipe.settings import OptimizerSettings, Recipe
+
+TEXT, FLAG = {"type": "string"}, {"type": "boolean"}
+BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+
+
+class _WithShortForms(GenerateJsonSchema):
+    def function_before_schema(self, schema: Any) -> JsonSchemaValue:
+        full = super().function_before_schema(schema)
+        forms: dict[str, list[Any]] = {
+            "listed": [full.get("items")],
+            "_parts": [full.get("items"), FLAG],
+            "_from_name": [TEXT] * ("$ref" in full),  # a field's validator, not a section's
+            "_seconds": [TEXT],
+        }
+        short = forms.get(schema["function"]["function"].__name__)
+        return {"anyOf": [full, *short]} if short else full
+
+    def model_schema(self, schema: Any) -> JsonSchemaValue:
+        full = super().model_schema(schema)
+        if schema["cls"] is OptimizerSettings:
+            full["properties"]["qk_clip"]["anyOf"].append(FLAG)
+        return {"anyOf": [full, TEXT]} if schema["cls"] in (DataFile, Reward) else full
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Recipe.model_json_schema(schema_generator=_WithShortForms)
+    return {"$schema": _WithShortForms.schema_dialect, **_standard(schema)}
+
+
+def _standard(part: Any) -> Any:
+    """A bound that is put on top of a validator keeps pydantic's name for it."""
+    if isinstance(part, dict):
+        return {BOUNDS.get(key, key): _standard(value) for key, value in part.items()}
+    return [_standard(item) for item in part] if isinstance(part, list) else part
