@@ -1,5 +1,7 @@
 """The command as a real process, with its ranks, but forked from the server of `ranks`, which has done the imports."""
 
+import atexit
+import gc
 import os
 import runpy
 import signal
@@ -13,6 +15,8 @@ import psutil
 import ranks
 from treadle import caller
 from treadle.parallel import launch
+
+atexit.register(gc.unfreeze)  # in a server that imports this; or Triton's bindings report leaks
 
 
 class Command:
