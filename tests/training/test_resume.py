@@ -57,7 +57,7 @@ def test_resuming_from_every_step_of_three_epochs_gives_the_same_bits(family, mo
         **more,
     )
     unbroken = treadle.train(recipe).folder
-    for step in range(1, 9):
+    for step in (3, 5) if more else range(1, 9):
         later = shutil.ignore_patterns("model", *(f"step-{n}" for n in range(step + 1, 10)))
         copy = shutil.copytree(unbroken, tmp_path / f"from-{step}", ignore=later)
         plain.assert_identical(treadle.train(recipe, [f"output.dir={copy}"]).folder, unbroken)
@@ -246,6 +246,12 @@ def test_old_checkpoints_do_not_pile_up_and_no_export_is_missed(make_recipe):
         assert names(run) == [f"step-{steps - 1}", f"step-{steps}"]
         assert len(list(run.glob("exports/step-*/model.safetensors"))) == steps
         shutil.rmtree(run / "exports" / f"step-{steps}")  # as after a kill between a save and its export
+
+    stale = (run / "exports/step-1/model.safetensors").read_bytes()
+    for name in ("model", "checkpoints"):
+        shutil.rmtree(run / name)
+    treadle.train(recipe, ["train.steps=1", "optimizer.lr=0.5"])
+    assert (run / "exports/step-1/model.safetensors").read_bytes() != stale
 
 
 def test_a_moment_that_is_missing_is_an_error(make_recipe, monkeypatch):

@@ -73,9 +73,12 @@ class Materials:
         )
 
     def export(self, recipe: Recipe, folder: RunFolder, step: int, final: bool = False, old: bool = False) -> None:
-        """A step's checkpoint to `exports/`, or as the `final` one to `model/`. An `old` one is checked first."""
+        """A step's checkpoint to `exports/`, or as the `final` one to `model/`.
+
+        An `old` one has lain on the disk: it may have been exported already, or have been damaged.
+        """
         out = folder.model if final else folder.path / "exports" / f"step-{step}"
-        if not is_current(out, step, recipe.output.dtype):
+        if not (old and is_current(out, step, recipe.output.dtype)):
             checkpoint = folder.open(step)
             assert checkpoint is not None
             checkpoint = checkpoint.verify() if old else checkpoint

@@ -61,7 +61,7 @@ def run_rank(job: Job, place: Place, device: torch.device) -> None:
 
         display.tell("\n".join(mesh.first(lambda: folder.tidy(done))))
         if done and recipe.output.export_every_save:  # the last run may have ended between the save and its export
-            mesh.first(lambda: materials.export(recipe, folder, done))
+            mesh.first(lambda: materials.export(recipe, folder, done, old=True))
         finished = done == materials.total or best.exhausted
         if not finished:
             with ExitStack() as helpers:  # a sampler, and the rewards' and trackers' processes
@@ -76,7 +76,8 @@ def run_rank(job: Job, place: Place, device: torch.device) -> None:
                     gc.collect()  # a model's hooks are cycles, and the export should not come on top of its memory
         kept = mesh.first(lambda: _result(folder, best))
         last = mesh.first(lambda: max(saved_steps(folder.checkpoints)))
-        mesh.first(lambda: materials.export(recipe, folder, kept or last, final=True, old=kept not in (None, last)))
+        old = finished or kept not in (None, last)
+        mesh.first(lambda: materials.export(recipe, folder, kept or last, final=True, old=old))
         state = "This run is already finished: nothing to do." if finished else "Done."
         display.say(f"{state} The model{f' of step {kept}, the best,' if kept else ''} is in {folder.model}")
 
