@@ -27,10 +27,9 @@ def read(smol, samples, tmp_path):
 
 
 def test_every_spelling_of_pairs_gives_the_same_samples(read):
-    expected, rows = read("preference_messages.jsonl")
+    expected = read("preference_messages.jsonl")[0]
     assert [answer for _, answer in expected[:2]] == ["They have 12 legs.<|im_end|>", "They have 7 legs.<|im_end|>"]
     assert "They take 10 balls." in expected[-1][0]
-    assert all(sample.prefix == sample.response.start - 1 for sample in rows.samples)
     for name in ("implicit.jsonl", "axolotl.jsonl", "sharegpt.json", "alpaca.json"):
         assert read(f"preference_{name}")[0] == expected
 

@@ -1,13 +1,13 @@
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treadle import load_recipe
-from treadle.data.pack import Packer
+from treadle.data.packer import Packer
 from treadle.data.sample import Sample
 from treadle.data.source import DataSource
 
@@ -70,29 +70,36 @@ def test_packs_hold_each_target_once_and_every_rank_has_as_many(lengths, capacit
     assert max(loads) - min(loads) <= max(lengths)
 
 
+PIECES = st.lists(st.tuples(st.integers(1, 2), st.sampled_from([1, 3, 40]), st.booleans()), min_size=1, max_size=4)
+
+
 @settings(derandomize=True, deadline=None, database=None)
-@given(
-    st.lists(
-        st.tuples(st.integers(1, 30), st.lists(st.integers(1, 20), min_size=1, max_size=6)), min_size=1, max_size=4
-    ),
-    st.integers(1, 200),
-    st.integers(1, 4),
-)
-def test_a_shared_prefix_stands_for_each_of_its_samples(groups, capacity, ranks):
+@given(st.lists(PIECES, min_size=2, max_size=12), st.integers(1, 400), st.integers(1, 4), st.integers(1, 2), st.booleans())
+def test_with_shared_prefixes_each_target_sees_just_its_own_sample(rows, capacity, ranks, parts, pairs):
     step = [
-        replace(Sample.from_labels([group] * prompt + [50 + i] * own, [0] * prompt + [1] * own), prefix=prompt - 1)
-        for group, (prompt, owns) in enumerate(groups)
-        for i, own in enumerate(owns)
+        Sample.from_labels(*([piece[at] for piece in row for _ in range(piece[1])] + [1] for at in (0, 2)))
+        for row in rows[: len(rows) // 2 * 2]
     ]
-    shares = [Packer(capacity, rank, ranks, share=True)(step) for rank in range(ranks)]
-    packs = list(itertools.chain(*shares))
-    assert sorted(id(sample) for pack in packs for sample in pack.samples) == sorted(map(id, step))
-    assert sum(pack.copies.sum() for pack in packs) == sum(map(len, step))
-    assert sum(any(pack.samples for pack in share) for share in shares) >= min(ranks, len(groups))
-    for pack in (pack for pack in packs if pack.samples):
-        assert len(pack.tokens) <= capacity or len(pack.samples) == 1
-        seen = [path.tolist() for path in pack.layout.along_paths(pack.tokens).split(pack.layout.key_lengths)]
-        assert all(sample.tokens.tolist() in seen for sample in pack.samples)
-        assert pack.sums(pack.weights).tolist() == [sample.trained for sample in pack.samples]
-    if capacity == 200 and ranks == 1:
-        assert sum(len(pack.tokens) for pack in packs) == sum(p - 1 + sum(owns) + len(owns) for p, owns in groups)
+    packers = [[Packer(capacity, r, ranks, p, parts, 1, True, 1 + pairs) for p in range(parts)] for r in range(ranks)]
+    packs = [slices for rank in packers for slices in zip(*(packer(step) for packer in rank), strict=True)]
+    assert sorted(id(sample) for pack, *_ in packs for sample in pack.samples) == sorted(map(id, step))
+    assert sum(pack.copies.sum() for slices in packs for pack in slices) == sum(map(len, step))
+    for slices in packs:
+        whole, tokens = slices[0], torch.cat([pack.tokens for pack in slices])
+        assert len(tokens) < capacity + parts or len(whole.samples) <= 1 + pairs
+        assert not pairs or all(step[step.index(a) + 1] is b for a, b in zip(*[iter(whole.samples)] * 2, strict=True))
+        paths = whole.layout.along_paths(torch.arange(len(tokens))).split(whole.layout.key_lengths)
+        seen = {int(path[at]): tokens[path[: at + 1]].tolist() for path in paths for at in range(len(path))}
+        found = [seen[place + pack.first] for pack in slices for place in pack.scored.tolist()]
+        assert found == [s.tokens[: at + 1].tolist() for s in whole.samples for at in np.flatnonzero(s.weights)]
+
+
+def test_each_level_of_prefix_is_computed_once_and_kin_stay_together():
+    step = [
+        Sample.from_labels([9] * 50 + [group] * 40 + [20 + own] * 10, [0] * 90 + [1] * 10)
+        for own in range(4)
+        for group in range(6)
+    ]
+    assert [len(pack.tokens) for pack in Packer(999, share=True)(step)] == [50 + 6 * (40 + 4 * 10)]
+    assert [len(pack.tokens) for pack in Packer(400, share=True)(step)] == [50 + 3 * (40 + 4 * 10)] * 2
+    assert [len(pack.tokens) for pack in Packer(999, 1, 3, share=True)(step)] == [50 + 2 * (40 + 4 * 10)]

@@ -69,9 +69,10 @@ def test_an_episode_only_grows_and_only_sampled_tokens_are_trained(play):
     first = [token for letter in "<|endoftext|>" for token in ids(letter)] + ids(hermes("add", a=2, b=3))
     logged, sample, row = play([first, "It is 5."])
     result = ids("\n<|im_start|>user\n<tool_response>\n5\n</tool_response><|im_end|>\n<|im_start|>assistant\n")
-    assert sample.tokens[sample.prefix + 1 :].tolist() == [*first, 2, *result, *ids("It is 5."), 2]
+    asked = (sample.weights > 0).argmax() + 1
+    assert sample.tokens[asked:].tolist() == [*first, 2, *result, *ids("It is 5."), 2]
     assert [label for label in sample.labels if label != -100] == [*first, 2, *ids("It is 5."), 2]
-    assert "Adds two numbers." in TOKENIZER.decode(sample.tokens[: sample.prefix])
+    assert "Adds two numbers." in TOKENIZER.decode(sample.tokens[:asked])
     call = {"type": "function", "function": {"name": "add", "arguments": {"a": 2, "b": 3}}}
     assert logged["completion"] == [
         {"role": "assistant", "content": "", "tool_calls": [call]},
@@ -112,7 +113,7 @@ def test_failures_go_back_to_the_model(play):
 def test_limits_truncate_an_episode(limit, roles, play):
     logged, sample, _ = play([hermes("add", a=2, b=3)] * 9, **limit)
     assert ("".join(message["role"][0] for message in logged["completion"]), logged["truncated"]) == (roles, True)
-    assert len(sample) - sample.prefix - 1 <= limit.get("max_completion_length", 900)
+    assert len(sample) - (sample.weights > 0).argmax() - 1 <= limit.get("max_completion_length", 900)
 
 
 def test_an_environment_for_each_episode(play):

@@ -38,9 +38,8 @@ class Judged:
 
     def marked(self, samples: list[Sample]) -> list[Sample]:
         """Its tokenised answers. A message's own weight means nothing here."""
-        shared = os.path.commonprefix([sample.tokens[: np.argmax(sample.weights > 0)].tolist() for sample in samples])
         values = {} if self.good is None else {GOOD: np.array([self.good], np.float32)}
-        return [replace(s, weights=np.sign(s.weights), prefix=len(shared), values=values) for s in samples]
+        return [replace(s, weights=np.sign(s.weights), values=values) for s in samples]
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,6 @@ class Sample:
     tokens: NDArray[np.int32]  # [length]
     targets: NDArray[np.int32]  # [length], IGNORE where nothing is scored
     weights: NDArray[np.float32]  # [length], 0 exactly where nothing is scored
-    prefix: int = 0  # leading tokens, without targets, that other samples of its step may begin with too
     # For the objective: each has one number for each target, or one for the sample.
     values: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
     positions: NDArray[np.int64] | None = None  # [length], if they are not 0, 1, 2, ...
@@ -64,10 +63,10 @@ class Sample:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def start(self, length: int) -> bytes:
-        """All that the model sees in its first tokens."""
-        seen = "".join(f"{media.start}{media.digest}" for media in self.media if media.start < length)
-        return self.tokens[:length].tobytes() + seen.encode()
+    @property
+    def seen(self) -> bytes:
+        """All that the model sees of it."""
+        return self.tokens.tobytes() + "".join(f"{media.start}{media.digest}" for media in self.media).encode()
 
     @property
     def trained(self) -> int:

@@ -23,7 +23,7 @@ from treadle.data.sample import GOOD, Media, Sample
 from treadle.errors import InputError
 
 COLUMNS = {"tokens": np.int32, "targets": np.int32, "weights": np.float32, "media": np.uint8}
-INDEX = np.dtype([("end", "i8"), ("media", "i8"), ("row", "i8"), ("prefix", "i4"), ("good", "i4"), ("trained", "i4")])
+INDEX = np.dtype([("end", "i8"), ("media", "i8"), ("row", "i8"), ("good", "i4"), ("trained", "i4")])
 HASHED_AGAIN = 256 << 20  # bytes. A larger file's digest is remembered for as long as its size and times stay
 
 
@@ -78,14 +78,13 @@ class Store:
         return len(self.arrays["index"]) - 1
 
     def sample(self, number: int, source: int) -> Sample:
-        (start, first, *_), (end, last, _, prefix, good, _) = self.arrays["index"][number : number + 2].tolist()
+        (start, first, *_), (end, last, _, good, _) = self.arrays["index"][number : number + 2].tolist()
         tokens, targets, weights = (np.array(self.arrays[name][start:end]) for name in list(COLUMNS)[:3])
         media = json.loads(self.arrays["media"][first:last].tobytes() or "[]")
         return Sample(
             tokens,
             targets,
             weights,
-            prefix,
             {} if good < 0 else {GOOD: np.array([good], np.float32)},
             media=tuple(Media.of(*fields) for fields in media),
             source=source,
@@ -129,7 +128,7 @@ def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ())
                     kinds.update(media.kind for media in sample.media)
                 end += len(sample)
                 good = int(sample.values[GOOD][0]) if sample.values else -1
-                entry = (end, files["media"].tell(), outcome.number, sample.prefix, good, sample.trained)
+                entry = (end, files["media"].tell(), outcome.number, good, sample.trained)
                 files["index"].write(np.array(entry, INDEX).data)
         sizes = {name: file.tell() for name, file in files.items() if name != "looked"}
         for file in files.values() if bases else ():
@@ -141,7 +140,7 @@ def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ())
 
 def add_to(digest: Any, sample: Sample) -> None:
     digest.update(
-        len(sample).to_bytes(8) + sample.start(len(sample)) + sample.targets.tobytes() + sample.weights.tobytes()
+        len(sample).to_bytes(8) + sample.seen + sample.targets.tobytes() + sample.weights.tobytes()
     )
 
 

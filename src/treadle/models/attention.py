@@ -6,7 +6,7 @@ layout with that kind's window, so each layer keeps its own rule, also when it i
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -31,6 +31,7 @@ class Unpackable(Exception):
 class _Mask:
     layout: Layout
     attend: Attend
+    wanted: Tensor | None = None  # the only places whose results are used
     window: int | None = None
 
 
@@ -38,12 +39,17 @@ _current: ContextVar[_Mask] = ContextVar("mask")
 
 
 @contextmanager
-def attending(layout: Layout, attend: Attend) -> Iterator[None]:
-    token = _current.set(_Mask(layout, attend))
+def attending(layout: Layout, attend: Attend, wanted: Tensor | None = None) -> Iterator[None]:
+    token = _current.set(_Mask(layout, attend, wanted))
     try:
         yield
     finally:
         _current.reset(token)
+
+
+def places_wanted(arguments: Iterable[Any]) -> Tensor | None:
+    """Given a layer's arguments."""
+    return next((given.wanted for given in arguments if isinstance(given, _Mask)), None)
 
 
 def use_packed(model: Model) -> None:

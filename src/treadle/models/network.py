@@ -25,11 +25,19 @@ def run_stock(model: Model, pack: Pack, attend: Attend | None) -> Any:
     """The model's own forward pass. Without `attend` it uses its own attention, and the pack must be one sample."""
     if attend is None:
         return model(input_ids=pack.tokens.view(pack.rows, -1), use_cache=False)
-    return run_flat(model, pack.tokens, pack.positions, pack.layout, attend)
+    return run_flat(model, pack.tokens, pack.positions, pack.layout, attend, pack.wanted)
 
 
-def run_flat(model: Model, tokens: Tensor, positions: Tensor, layout: Layout, attend: Attend, **more: Any) -> Any:
-    with attending(layout, attend):
+def run_flat(
+    model: Model,
+    tokens: Tensor,
+    positions: Tensor,
+    layout: Layout,
+    attend: Attend,
+    wanted: Tensor | None = None,
+    **more: Any,
+) -> Any:
+    with attending(layout, attend, wanted):
         # Given a padding mask, transformers does not search the positions for boundaries, which waits for the device.
         everything = torch.ones_like(tokens, dtype=torch.bool)[None]
         return model(

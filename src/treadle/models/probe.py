@@ -21,6 +21,7 @@ from treadle.kernels.layout import Layout
 from treadle.models.attention import Unpackable, use_packed
 from treadle.models.moe import experts_of
 from treadle.models.network import run_stock
+from treadle.models.pruning import prune_last_layer
 from treadle.models.stock import Model, intercepting, layers_of, replace_parameters, skeleton
 
 
@@ -31,6 +32,7 @@ class Traits:
     squash: Squash | None  # None if the head is more than a linear layer, a scale and a cap
     edits_products: bool  # it changes a matrix product in place, so that one cannot be kept for recomputation
     plain_layers: bool  # each layer gives the next just one tensor
+    prunable: bool = False  # its last layer can leave out the tokens without targets
 
     def slots_in(self, memory: float, length: int, dtype: torch.dtype) -> int:
         """How many sequences' keys and values fit in a fifth of a device."""
@@ -49,7 +51,8 @@ def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.devi
         edits_products, plain_layers = _habits(model, alone)
         squash = _squash(model, alone)
         unpackable = _length_dependence(config.get_text_config(), longest) or _leak(model, alone, packed, calls)
-    return Traits(calls, unpackable, squash, edits_products, plain_layers)
+        prunable = not unpackable and _prunable(model, device)
+    return Traits(calls, unpackable, squash, edits_products, plain_layers, prunable)
 
 
 def with_random_weights(model: Model, device: torch.device) -> Model:
@@ -103,6 +106,17 @@ def _leak(model: Model, alone: Pack, packed: Pack, calls: list[Call]) -> str | N
     if not ((found - expected).norm(dim=-1) <= 1e-3 * expected.norm(dim=-1)).all():
         return "a sample's result depends on the one before it"
     return None
+
+
+def _prunable(model: Model, device: torch.device) -> bool:
+    pack = Pack.of([[Sample.from_labels(np.arange(3, 9), [0, 0, 1, 0, 1, 1])]]).to(device)
+    expected = run_stock(model.eval(), pack, reference).logits[0, pack.scored]
+    prune_last_layer(model)
+    try:
+        found = run_stock(model, pack, reference).logits[0, pack.scored]
+    except Exception:  # whatever a layer of another build does with fewer tokens
+        return False
+    return bool((found - expected).norm() <= 1e-4 * expected.norm())
 
 
 def _length_dependence(config: Any, longest: int) -> str | None:

@@ -22,8 +22,8 @@ ADVANTAGE, SAMPLED = "advantage", "sampled"  # a sample's values
 
 class Grpo(Objective):
     def __init__(self, settings: GrpoSettings) -> None:
-        self.settings, family = settings, settings.num_generations if settings.shared_prompt else 1
-        self.needs = Needs(reference=settings.beta > 0, dropout=False, balance=False, family=family)
+        self.settings, family, shares = settings, settings.num_generations, settings.shared_prompt
+        self.needs = Needs(reference=settings.beta > 0, dropout=False, balance=False, family=family, shares=shares)
         # Kept through a batch's steps, whose packs are the same.
         self._batch: Sequence[Sample] = ()
         self._old: dict[tuple[Sample, ...], Tensor] = {}

@@ -36,7 +36,8 @@ class Needs:
     balance: bool = True  # a mixture's balance loss, unless the recipe says otherwise
     blocks: bool = False  # attention by blocks, both ways
     every_gradient: bool = False  # a trained weight that gets none is an error
-    family: int = 1  # samples that share a prefix
+    family: int = 1  # samples that have the same prompt
+    shares: bool = True  # prefixes are computed once
 
 
 class Objective(ABC):

@@ -54,7 +54,7 @@ class _Anchored(Objective):
 
 
 def _key(sample: Sample) -> bytes:
-    return hashlib.blake2b(sample.start(len(sample)) + sample.targets.tobytes(), digest_size=16).digest()
+    return hashlib.blake2b(sample.seen + sample.targets.tobytes(), digest_size=16).digest()
 
 
 class Pairs(_Anchored):
@@ -113,9 +113,10 @@ class Kto(_Anchored):
         """Each prompt with the answer before its own."""
         mismatched = []
         for index, sample in enumerate(samples if len(samples) > 1 else ()):
-            other, start = samples[index - 1], sample.prefix + 1
-            tokens = np.concatenate([sample.tokens[:start], other.tokens[other.prefix + 1 :]])
-            weights = np.concatenate([np.zeros(start), other.weights[other.prefix : -1]])
+            other = samples[index - 1]
+            start, theirs = (int(np.argmax(one.weights > 0)) + 1 for one in (sample, other))
+            tokens = np.concatenate([sample.tokens[:start], other.tokens[theirs:]])
+            weights = np.concatenate([np.zeros(start), other.weights[theirs - 1 : -1]])
             crossed = Sample.from_labels(tokens[: self.max_length], weights[: self.max_length])
             mismatched.append(
                 replace(crossed, values=sample.values, media=tuple(m for m in sample.media if m.end <= start))

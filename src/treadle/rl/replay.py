@@ -32,12 +32,10 @@ def sample_of(rollout: Rollout) -> Sample:
     context, sampled = rollout["context"], rollout["trained"]
     plain = Sample.from_labels([*context, *rollout["tokens"]], [0] * len(context) + sampled)
     values = {ADVANTAGE: [rollout["advantage"]], SAMPLED: rollout["log_probs"][: plain.trained]}
-    # The prompt's last token has a target, so it is not shared. The completion's has none, but is counted.
     return Sample(
         plain.tokens,
         plain.targets,
         plain.weights,
-        len(context) - 1,
         {n: np.array(v, np.float32) for n, v in values.items()},
         media=tuple(Media.of(*fields) for fields in rollout.get("media", ())),
     )

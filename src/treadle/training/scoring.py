@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from treadle.data.pack import Pack, Packer
+from treadle.data.pack import Pack
+from treadle.data.packer import Packer
 from treadle.data.sample import Sample
 from treadle.errors import InputError
 from treadle.kernels import attention
