@@ -5,6 +5,7 @@ clock, which counts only its turns. They go through each step together, so whate
 """
 
 import contextlib
+import json
 import os
 import select
 import subprocess
@@ -27,6 +28,11 @@ class Runner:
     peak_mb: float = 0  # of its largest process, over the whole run
     spent: float = 0  # on the current step
     process: subprocess.Popen = None
+
+    @property
+    def result(self):
+        """Its last line, which is JSON."""
+        return json.loads(self.output.splitlines()[-1])
 
     def take_turn(self):
         began = time.perf_counter()
