@@ -31,7 +31,6 @@ def write_rows(path, data, count):
 
 
 def ours(rows, cache):
-    import transformers.models.llama.modeling_llama
     from transformers import AutoTokenizer  # noqa: F401
 
     import treadle

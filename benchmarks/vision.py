@@ -21,10 +21,10 @@ def trl(folder, steps, micro_batch):
     import torch
     from transformers import AutoModelForImageTextToText, AutoProcessor
     from trl import SFTTrainer
+    from trl_sft import settings
 
     from announce import Announce
     from treadle.parallel.devices import compute_dtype
-    from trl_sft import settings
 
     rows = [
         {
@@ -65,7 +65,9 @@ def main():
         ours = treadle_timing(runner, Path(name, "run"))[0]
     assert all(r.result[-1]["num_tokens"] == sum(ours.tokens) for r in rivals.values()), "the tokens differ"
     losses = {n: [float(entry["loss"]) for entry in r.result] for n, r in rivals.items()}
-    compare(ours, {f"TRL, micro-batch {n}": Timing(ours.tokens, r.seconds, losses[n], r.peak_mb) for n, r in rivals.items()})
+    compare(
+        ours, {f"TRL, micro-batch {n}": Timing(ours.tokens, r.seconds, losses[n], r.peak_mb) for n, r in rivals.items()}
+    )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ from transformers import AutoProcessor
 import plain
 import tiny_media
 
-
 _processor = functools.cache(AutoProcessor.from_pretrained)
 
 

@@ -11,14 +11,16 @@ import treadle
 from families import FAMILIES
 from treadle.models.stock import skeleton
 
-
 torch.set_num_threads(1)  # a pool of threads does not survive a fork
 for name in (
     "bitsandbytes",
     "peft",
     "treadle.api",
     "treadle.training.rank",
-    *(f"transformers.models.{f}.modeling_{f}" for f in (*(f.removesuffix("_text") for f in FAMILIES), "phi", "glm4_moe")),
+    *(
+        f"transformers.models.{f}.modeling_{f}"
+        for f in (*(f.removesuffix("_text") for f in FAMILIES), "phi", "glm4_moe")
+    ),
 ):
     importlib.import_module(name)
 get_model_conversion_mapping(skeleton(LlamaConfig(num_hidden_layers=1), False))  # it compiles a thousand patterns

@@ -74,7 +74,9 @@ PIECES = st.lists(st.tuples(st.integers(1, 2), st.sampled_from([1, 3, 40]), st.b
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.lists(PIECES, min_size=2, max_size=12), st.integers(1, 400), st.integers(1, 4), st.integers(1, 2), st.booleans())
+@given(
+    st.lists(PIECES, min_size=2, max_size=12), st.integers(1, 400), st.integers(1, 4), st.integers(1, 2), st.booleans()
+)
 def test_with_shared_prefixes_each_target_sees_just_its_own_sample(rows, capacity, ranks, parts, pairs):
     step = [
         Sample.from_labels(*([piece[at] for piece in row for _ in range(piece[1])] + [1] for at in (0, 2)))

@@ -66,6 +66,17 @@ def test_towers_have_their_own_rate(recipe_for, tiny_model):
     plain.assert_close(slow, {n: step / (1 if part_of(n) == "language" else 4) for n, step in usual.items()}, 1e-3)
 
 
+def test_adapters_on_the_towers_alone_learn_also_with_recomputation(recipe_for):
+    kept, again = (
+        plain.history(
+            treadle.train(recipe_for("qwen2_vl", lora={"targets": "towers"}, train={"recompute": how})).folder
+        )
+        for how in ("none", "full")
+    )
+    plain.assert_same(again, kept)
+    assert all("visual" in name and grad.any() for name, grad in again.grads[1].items())
+
+
 def test_a_lora_target_that_matches_nothing_is_an_error(recipe_for):
     for targets, more in [(["q_proj", "experts"], {}), (["towers"], {"towers": {"freeze": True}}), (["qkvv"], {})]:
         with pytest.raises(treadle.InputError, match=rf"lora\.targets.*{targets[-1]}"):

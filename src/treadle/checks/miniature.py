@@ -13,6 +13,7 @@ import torch
 from treadle import hub
 from treadle.data.sample import IGNORE, Sample
 from treadle.errors import InputError
+from treadle.kernels.slots import PLATFORMS
 from treadle.llada2 import is_llada2
 from treadle.models.probe import probe
 from treadle.models.stock import Model, layers_of, skeleton
@@ -84,10 +85,9 @@ class Miniature:
         if recipe.lora and data.kinds:  # these rows have no media, so the towers are frozen
             given["lora"]["targets"] = ["all-linear", *{"experts"} & set(recipe.lora.targets)]
             notes.append("with adapters on all the decoder's layers")
-        if recipe.kernels.attention == "varlen":
-            given["kernels"]["attention"] = "auto"
-            notes.append("without the varlen kernel, which has no fp32")
-        given["kernels"] |= {slot: "auto" for slot, entry in given["kernels"].items() if entry == "triton"}
+        if named := {slot: "auto" for slot, entry in given["kernels"].items() if entry in PLATFORMS}:
+            given["kernels"] |= named
+            notes.append("with the kernels that `auto` takes in fp32")
         if muon := given["optimizer"]["muon"]:
             # Five rounds magnify the rounding in a gradient's smallest singular values 500 times.
             rounds = muon["coefficients"]

@@ -45,7 +45,13 @@ class Pack:
 
     @classmethod
     def of(
-        cls, rows: Sequence[Sequence[Sample]], part: int = 0, parts: int = 1, *, share: bool = False, batch: bool = False
+        cls,
+        rows: Sequence[Sequence[Sample]],
+        part: int = 0,
+        parts: int = 1,
+        *,
+        share: bool = False,
+        batch: bool = False,
     ) -> Self:
         """Slice `part` of `parts` equal ones. No samples give a pack of padding, which changes nothing."""
         samples = tuple(itertools.chain(*rows))

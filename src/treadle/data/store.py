@@ -139,9 +139,7 @@ def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ())
 
 
 def add_to(digest: Any, sample: Sample) -> None:
-    digest.update(
-        len(sample).to_bytes(8) + sample.seen + sample.targets.tobytes() + sample.weights.tobytes()
-    )
+    digest.update(len(sample).to_bytes(8) + sample.seen + sample.targets.tobytes() + sample.weights.tobytes())
 
 
 def digest_of_file(path: str, cache: Path) -> str:

@@ -1,8 +1,9 @@
 """Building a stock transformers model without its weights, and finding its parts."""
 
 import copy
+import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -128,6 +129,11 @@ def twin(module: nn.Module, **attributes: Any) -> Any:
     vars(other).update(vars(module) | attributes)
     vars(other).pop("forward", None)
     return other
+
+
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Call `wrapper(forward, ...)` in place of `forward(...)`. Unlike a wrapping module, this changes no names."""
+    vars(module)["forward"] = functools.partial(wrapper, module.forward)
 
 
 def lower_frozen(model: Model, dtype: torch.dtype) -> None:

@@ -16,7 +16,7 @@ from treadle.kernels.slots import Kernels, Obstacle, choose
 from treadle.models import experts, rotary
 from treadle.models.moe import experts_of
 from treadle.models.probe import Traits
-from treadle.models.stock import Model, layers_of, towers_of, twin
+from treadle.models.stock import Model, layers_of, towers_of, twin, wrap_forward
 from treadle.recipe.settings import KernelSettings
 
 Forward = Callable[..., Any]
@@ -28,11 +28,6 @@ FEW_ROWS = 128
 class _Swap:
     width: int  # at which an entry is tried
     forward: Callable[[Any], Forward]  # the module's, given an entry
-
-
-def wrap_forward(module: nn.Module, wrapper: Forward) -> None:
-    """Call `wrapper(forward, ...)` in place of `forward(...)`. Unlike a wrapping module, this changes no names."""
-    vars(module)["forward"] = functools.partial(wrapper, module.forward)
 
 
 def fill_slots(

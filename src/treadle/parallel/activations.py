@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.models.stock import Model, layers_of
-from treadle.models.swaps import wrap_forward
+from treadle.models.stock import Model, layers_of, wrap_forward
 
 SMALLEST = 2**20  # bytes; less is not worth a copy
 

@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.models.moe import experts_of
-from treadle.models.stock import Model
-from treadle.models.swaps import wrap_forward
+from treadle.models.stock import Model, wrap_forward
 from treadle.parallel.collectives import exchange, fan_in, fan_out
 from treadle.parallel.mesh import Axis
 from treadle.parallel.shard import Cut, cut

@@ -14,8 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.models.stock import Model, layers_of, twin
-from treadle.models.swaps import wrap_forward
+from treadle.models.stock import Model, layers_of, twin, wrap_forward
 from treadle.parallel.collectives import fan_in, fan_out
 from treadle.parallel.mesh import Axis
 from treadle.parallel.shard import Cut, cut

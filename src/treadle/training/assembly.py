@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from treadle.data.pack import Packer
+from treadle.data.packer import Packer
 from treadle.errors import InputError
 from treadle.kernels import attention
 from treadle.models import fp8
@@ -13,6 +13,7 @@ from treadle.models.lora import add_adapters, is_b
 from treadle.models.moe import Routing
 from treadle.models.network import Network
 from treadle.models.probe import Traits, probe
+from treadle.models.pruning import prune_last_layer
 from treadle.models.recurrent import recurrent_of
 from treadle.models.stock import Model, lower_frozen, tower_weights, towers_of
 from treadle.models.swaps import fill_slots
@@ -62,9 +63,9 @@ def build_learner(
     frozen = materials.teacher or (source if separate else None)
     together = recipe.objective.samples_in_row
     family = max(together, objective.needs.family)
-    unshared = attention.forest_obstacle(kernels.attention, traits.calls, device, dtype) if family > 1 else None
+    unshared = attention.forest_obstacle(kernels.attention, traits.calls, device, dtype)
     unshared = next(filter(None, mesh.gather(unshared)), None)  # all ranks must cut a step alike
-    share = family > 1 and not unshared
+    share = objective.needs.shares and not unshared
 
     held = 0 if not frozen or objective.needs.cached else frozen.size / source.size / mesh.sizes.weight_shards
     copies, moments = held + _samples_here(recipe, mesh), muon.blocks if muon else ()
@@ -72,7 +73,8 @@ def build_learner(
         model, kernels, mesh.sizes, device, dtype, recipe.parallel.offload, moments, copies, bool(materials.data.kinds)
     )
     branch = recipe.objective.sampling.max_completion_length + 1 if recipe.objective.sampling else 0
-    group, least = (materials.longest + (family - 1) * branch) * share, min(mesh.gather(memory))
+    group = max((materials.longest + (family - 1) * branch) * (family > 1), 5 * materials.data.common_start) * share
+    least = min(mesh.gather(memory))
     chosen = plan(recipe, estimate, together * materials.longest, least, not (traits.edits_products or compiled), group)
 
     _describe_model(recipe, model, source, adapters, display)
@@ -84,7 +86,7 @@ def build_learner(
         display.fact("kernels", "each block is compiled, which the first step waits for")
     if traits.unpackable:
         display.fact("kernels", f"samples go through the model one at a time, since {traits.unpackable}")
-    elif unshared:
+    elif unshared and kernels.attention != "stock":
         display.fact("kernels", f"each sample computes its own prompt, since with shared ones {unshared}")
     display.fact("memory", chosen.describe(sharded=mesh.dense is not None))
     if source.pieces is None and mesh.world > 1:
@@ -98,6 +100,8 @@ def build_learner(
     network = Network(
         model, clipping.watching(attend) if clipping and attend else attend, squash, dtype, materials.data.loader
     )
+    if traits.prunable and not compiled and not products:  # those want one shape for all layers
+        prune_last_layer(model)
     parallel = ParallelModel(
         network, routing, mesh, recipe.parallel, chosen.thrift, chosen.recompute, kernels.head, compiled
     )

@@ -7,6 +7,7 @@ from typing import Self
 from treadle import hub
 from treadle.data.encode import Encoder
 from treadle.data.noise import Noise
+from treadle.data.prefixes import common
 from treadle.data.prepare import Prepared, prepare
 from treadle.data.prompts import Asking
 from treadle.data.sample import Sample
@@ -95,6 +96,11 @@ class Data:
         if self.streamed:
             return self.encoder.max_length
         return max(int(rows.samples.lengths.max()) for rows in (self.train, self.held_out) if rows)
+
+    @property
+    def common_start(self) -> int:
+        """How many tokens the first samples all begin with."""
+        return min(common(list(self.train.samples[:64]))[1:], default=0)
 
     def longest(self, recipe: Recipe) -> int:
         """The most tokens that a sample can have."""

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.data.pack import Pack, Packer
+from treadle.data.pack import Pack
+from treadle.data.packer import Packer
 from treadle.data.sample import Sample
 from treadle.errors import InputError, RankError
 from treadle.kernels.head import Head

@@ -19,6 +19,7 @@ from treadle.models.lora import adapters_off
 from treadle.models.moe import Routing
 from treadle.models.network import Network
 from treadle.models.probe import probe
+from treadle.models.pruning import prune_last_layer
 from treadle.models.stock import lower_frozen
 from treadle.models.swaps import fill_slots
 from treadle.models.weights import SourceModel
@@ -79,8 +80,11 @@ def frozen_like(
     filled = fill_slots(model, traits, kernels, mesh.device, dtype)
     nf4.pack_layers(model, source.nf4, dtype)
     lower_frozen(model, dtype)
-    squash = traits.squash if filled.head == "chunked" else None
+    squash = None if filled.head == "reference" else traits.squash
     network = Network(
         model, attention.ENTRIES.get(filled.attention), squash, dtype, policy.network.towers.loader
     ).eval()
-    return ParallelModel(network, Routing(model, mesh.device), mesh, recipe.parallel, policy.sharding.thrift, "none")
+    if traits.prunable:
+        prune_last_layer(model)
+    routing, thrift = Routing(model, mesh.device), policy.sharding.thrift
+    return ParallelModel(network, routing, mesh, recipe.parallel, thrift, "none", filled.head)
