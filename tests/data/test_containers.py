@@ -214,7 +214,7 @@ def test_a_hub_data_set_whole_sliced_and_streamed(run, mock_hub, smol, tmp_path)
     expected = run(ROWS).pairs
     assert hub() == expected
     assert hub(split="test") == hub(split="train[1:2]") == hub(split="train[34%:-1]") == expected[1:2]
-    with pytest.raises(InputError, match="give shop/orders a split.*train, test"):
+    with pytest.raises(InputError, match=r"give shop/orders a split.*train, test"):
         hub(split="dev")
     with pytest.raises(InputError, match="shop/absent is no file, and the hub did not give it"):
         hub(path="shop/absent")

@@ -60,14 +60,14 @@ def test_so_they_are_on_other_layouts_and_models(make_recipe, tiny_model):
 @pytest.mark.parametrize("recompute", ["none", "full"])
 def test_nothing_goes_backward_below_the_lowest_trained_weight(make_recipe, monkeypatch, recompute):
     def backward_work(layer):
-        counter, backward = FlopCounterMode(display=False), torch.Tensor.backward
+        counter, backward = FlopCounterMode(display=False), torch.autograd.backward
 
         def counted(*arguments, **named):
             with counter:
                 backward(*arguments, **named)
 
         with monkeypatch.context() as patch:
-            patch.setattr(torch.Tensor, "backward", counted)
+            patch.setattr(torch.autograd, "backward", counted)
             lora = {"rank": 2, "targets": [f"layers.{layer}.self_attn.q_proj"]}
             treadle.train(make_recipe(lora=lora, train={"steps": 1, "recompute": recompute}))
         return counter.get_total_flops()
