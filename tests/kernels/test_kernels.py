@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from treadle.kernels import attention, head
 from treadle.kernels.elementwise import rms_norm, swiglu
+from treadle.kernels.layout import Layout
 
 
 def assert_same_function(ours, theirs, *shapes):
@@ -126,6 +127,16 @@ def test_a_segment_sees_its_ancestors_and_windows_go_by_position(entry, window):
         return attention.ENTRIES[entry](*inputs, layout, attention.Rule(0.3, window))
 
     assert_same_function(packed, dense, (12, 4, 8), (12, 2, 8), (12, 2, 6))
+
+
+@pytest.mark.parametrize("window", [None, 3, 11])
+@pytest.mark.parametrize("parents", [(), (None, 0, 1, 0)])
+def test_tiles_of_queries_give_the_whole_segments_result(monkeypatch, window, parents):
+    monkeypatch.setitem(attention.TILES, "cpu", (4, 15))
+    layout, rule = Layout.of((13, 1, 18, 4), parents), attention.Rule(0.3, window)
+    inputs, outer = [torch.randn(36, heads, 8, requires_grad=True) for heads in (4, 2, 2)], torch.randn(36, 4, 8)
+    results = (entry(*inputs, layout, rule) for entry in (attention.sdpa, attention.reference))
+    torch.testing.assert_close(*([result, *torch.autograd.grad(result, inputs, outer)] for result in results))
 
 
 def test_an_entry_is_tried_before_it_is_trusted():

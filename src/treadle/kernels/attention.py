@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.kernels import trial
-from treadle.kernels.layout import Layout
+from treadle.kernels.layout import Layout, visible
 from treadle.kernels.slots import PLATFORMS, Obstacle, lacking
+
+# The fewest queries in a tile, and the length up to which the causal kernel skips less than tiles do.
+TILES = {"cpu": (96, 1024)}
 
 
 @dataclass(frozen=True)
@@ -60,19 +64,34 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) 
         query, key, value = query.float(), key.float(), value.float()
     else:  # there grouped heads can rule out the memory-efficient kernel
         key, value = repeated(key, query.shape[1]), repeated(value, query.shape[1])
-    results = []
     with torch.autocast(query.device.type, enabled=False):
-        for index, (q, k, v) in enumerate(_segments(layout, query, key, value)):
-            mask = None if layout.blocks is None else layout.block_masks(q.dtype)[index]
-            # With more keys than queries, is_causal would align their starts, and not their ends.
-            if mask is None and not q.shape[2] == k.shape[2] <= (rule.window or k.shape[2]):
-                mask = visible(q.shape[2], k.shape[2], rule.window, q.device)
-            results.append(
-                F.scaled_dot_product_attention(
-                    q, k, v, mask, rule.dropout, is_causal=mask is None, scale=rule.scale, enable_gqa=on_cpu
-                )
+        results = [
+            F.scaled_dot_product_attention(
+                q, k, v, mask, rule.dropout, is_causal=mask is None, scale=rule.scale, enable_gqa=on_cpu
             )
+            for q, k, v, mask in _tiles(layout, query, key, value, rule.window)
+        ]
     return _joined(results).to(dtype)
+
+
+def _tiles(
+    layout: Layout, query: Tensor, key: Tensor, value: Tensor, window: int | None
+) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
+    """Runs of queries, with the keys in their reach and their mask. A kernel computes all that a mask hides."""
+    least, short = TILES.get(query.device.type, (1024, 0))
+    rows = max(least, max(layout.lengths) // 16)
+    for index, (q, k, v) in enumerate(_segments(layout, query, key, value)):
+        queries, keys = q.shape[2], k.shape[2]
+        if layout.blocks is not None:
+            yield q, k, v, layout.block_masks(q.dtype)[index]
+        # With more keys than queries, is_causal would align their starts, and not their ends.
+        elif queries == keys <= (window or keys) and not rows < queries <= short:
+            yield q, k, v, None
+        else:
+            end, corner = keys - queries, layout.causal_mask(rows, window, q.dtype)
+            for tile in q.chunk(math.ceil(queries / rows), 2):
+                start, end = max(0, end + 1 - window) if window else 0, end + tile.shape[2]
+                yield tile, k[:, :, start:end], v[:, :, start:end], corner[-tile.shape[2] :, start - end :]
 
 
 def _variable_length(kernel: Attend) -> Attend:
@@ -216,12 +235,6 @@ def repeated(shared: Tensor, heads: int) -> Tensor:
     """Each key or value head as often as it takes to make `heads`, next to its copies."""
     times = heads // shared.shape[1]
     return shared if times == 1 else shared[:, :, None].expand(-1, -1, times, -1).flatten(1, 2)
-
-
-def visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
-    """[queries, keys], where the queries are the last of the keys."""
-    mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
-    return mask.triu(keys - queries + 1 - window) if window else mask
 
 
 def _segments(layout: Layout, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, ...]]:

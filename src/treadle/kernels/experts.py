@@ -67,6 +67,30 @@ def product(rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
     return torch._grouped_mm(rows.contiguous(), weight.to(rows.dtype), groups.ends)
 
 
+def accumulating(rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
+    """For a CPU, where the product goes expert by expert anyway. `weight` is [experts, outputs, inputs].
+
+    The backward pass adds to `weight.grad` itself. Otherwise each pack would write, and add, a whole stack.
+    """
+    return _Accumulating.apply(rows, weight, groups)
+
+
+class _Accumulating(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.weight, ctx.groups = weight, groups
+        return product(rows, weight.mT, groups)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (rows,), weight, sizes = ctx.saved_tensors, ctx.weight, ctx.groups.sizes
+        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        for total, outer, inner in zip(weight.grad, grad.split(sizes), rows.split(sizes), strict=True):
+            total.addmm_(outer.T, inner)
+        return product(grad, weight, ctx.groups), None, None
+
+
 def trial(device: torch.device, dtype: torch.dtype) -> str | None:
     """With groups of odd sizes, and idle experts first, between and last."""
     picked = torch.tensor([1, 2, 4, 2, 4, 1, 4], device=device)[torch.arange(74, device=device) % 7].view(37, 2)

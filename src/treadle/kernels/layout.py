@@ -29,7 +29,7 @@ class Layout:
     paths: Tensor | None  # [sum(key_lengths)], the place of each of those keys. None if all segments are roots
     padded: bool  # the last segment is padding
     blocks: Tensor | None = None  # [tokens], those labels
-    _masks: dict[torch.dtype, list[Tensor]] = dataclasses.field(default_factory=dict)
+    _masks: dict[object, list[Tensor]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
@@ -65,6 +65,13 @@ class Layout:
             self._masks[dtype] = [torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf) for mask in seen]
         return self._masks[dtype]
 
+    def causal_mask(self, queries: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        """Additive, for the last queries of the longest path. Its lower right corner serves any others."""
+        if (kind := (queries, window, dtype)) not in self._masks:
+            seen = visible(queries, max(self.key_lengths), window, self.bounds.device)
+            self._masks[kind] = [torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)]
+        return self._masks[kind][0]
+
     def same_as(self, other: "Layout") -> bool:
         """Both on the host."""
         pairs = (self.paths, other.paths), (self.blocks, other.blocks)
@@ -78,6 +85,12 @@ class Layout:
         if self.paths is None:
             moved["key_bounds"] = moved["bounds"]
         return dataclasses.replace(self, _masks={}, **moved)
+
+
+def visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+    """[queries, keys], where the queries are the last of the keys."""
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    return mask.triu(keys - queries + 1 - window) if window else mask
 
 
 def _bounds(lengths: Sequence[int]) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.kernels.experts import Groups, product, routed
+from treadle.kernels.experts import Groups, accumulating, product, routed
 from treadle.models.stock import twin
 
 A, B = "_lora_A", "_lora_B"  # after a stack's name: [experts, rank, inputs] and [experts, outputs, rank]
@@ -57,7 +57,9 @@ def _stock(stack: Any, dtype: torch.dtype, hidden: Tensor, *routing: Any, **name
 
 def _grouped(stack: Any, dtype: torch.dtype, hidden: Tensor, *routing: Any, **named: Any) -> Tensor:
     def linear(name: str, rows: Tensor, groups: Groups) -> Tensor:
-        result = product(rows, _upright(stack, getattr(stack, name)).mT, groups)
+        weight = _upright(stack, getattr(stack, name))
+        in_place = getattr(stack, "adds_in_place", False) and weight.is_leaf and weight.requires_grad
+        result = accumulating(rows, weight, groups) if in_place else product(rows, weight.mT, groups)
         if adapter := _adapter(stack, name):
             thin = product(rows, adapter[0].mT, groups) * stack.lora_scale
             result = result + product(thin, adapter[1].mT, groups)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from treadle.kernels import adapted, attention, entries
 from treadle.kernels.elementwise import rms_norm, swiglu
 from treadle.kernels.experts import trial as try_products
+from treadle.kernels.linear import accumulating
 from treadle.kernels.slots import Kernels, Obstacle, choose
 from treadle.models import experts, rotary
 from treadle.models.moe import experts_of
@@ -94,6 +95,15 @@ def turn_products(model: Model) -> None:
         plain = type(module) is nn.Linear and "forward" not in vars(module)
         if plain and module.weight.is_cpu and module.weight.dtype == torch.float32:
             vars(module)["forward"] = functools.partial(forward, module)
+
+
+def add_products_in_place(model: Model) -> None:
+    """For fp32 weights on a CPU that FSDP does not manage."""
+    for module in layers_of(model).modules():
+        if type(module) is nn.Linear and module.weight.requires_grad and "forward" not in vars(module):
+            vars(module)["forward"] = lambda x, own=module: accumulating(x, own.weight, own.bias)
+    for stack in experts_of(model).values():
+        vars(stack)["adds_in_place"] = True
 
 
 def add_rows_in_place(embedding: Any) -> None:

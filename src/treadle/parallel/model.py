@@ -17,7 +17,7 @@ from treadle.models.moe import Routing
 from treadle.models.network import Network, Score
 from treadle.models.stock import allocate, stored_names, tensors_of
 from treadle.models.storage import region
-from treadle.models.swaps import add_rows_in_place, recompute_layers
+from treadle.models.swaps import add_products_in_place, add_rows_in_place, recompute_layers
 from treadle.models.weights import SourceModel
 from treadle.parallel.activations import offload_activations
 from treadle.parallel.expert import split_experts
@@ -61,6 +61,8 @@ class ParallelModel:
             split_recurrent(model, mesh.sequence)
         if compiled:
             compile_layers(network)
+        elif mesh.dense is None and (mesh.device.type, network.dtype) == ("cpu", torch.float32):
+            add_products_in_place(model)
         recompute_layers(model, recompute)
         if settings.offload_activations:
             offload_activations(model, mesh.device)
