@@ -16,7 +16,6 @@ from treadle.imports import check_exists
 from treadle.objects import Objects, Overrides
 from treadle.parallel.cluster import find_place
 from treadle.recipe.load import RecipeLike
-from treadle.recipe.output import RecoverySettings
 from treadle.recipe.settings import Recipe
 from treadle.recipe.values import ExportDtype
 
@@ -134,5 +133,5 @@ def verify(recipe: RecipeLike, overrides: Overrides = ()) -> list[dict[str, str]
     loaded = checked(recipe, overrides, objects := Objects())
     from treadle.checks.verify import run_checks
 
-    with lending(objects.functions):  # its trial runs must not be restarted or cut short
-        return [vars(check) for check in run_checks(loaded.model_copy(update={"recovery": RecoverySettings()}))]
+    with lending(objects.functions):
+        return [vars(check) for check in run_checks(loaded)]

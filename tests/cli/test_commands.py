@@ -50,7 +50,7 @@ def test_train_export_and_generate(lora, command, recipe_file, tmp_path, monkeyp
     assert len(re.findall(r"^step \d+/40  loss [\d.]+  [\d,]+ tokens/s  \d:\d\d:\d\d left$", out, re.MULTILINE)) == 40
     assert "\x1b" not in out
     keys = ["step", "loss", "grad_norm", "lr", "tokens", "trained_tokens", "seconds", "peak_memory_mb", "flops"]
-    assert [list(row) for row in plain.metrics(run)] == [keys] * 40
+    assert [list(row) for row in plain.metrics(run)] == [[*keys, "time/flops_per_second"]] * 40
 
     assert command("export", run, "--out", tmp_path / "out", "--merge", "--dtype", "bf16", "--step", 40)[0] == 0
     assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == "bfloat16"

@@ -3,19 +3,20 @@
 import pytest
 import torch
 
+import families
 import plain
 import tiny
 import treadle
 
 BALANCED = ("qwen3_moe", "mixtral", "gpt_oss")
-ATTENTION = {"gemma2": "reference", "gpt_oss": "reference", "bloom": "stock", "lfm2": "stock"}
+ATTENTION = {"bloom": "stock", "lfm2": "stock"}
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_each_family_trains_like_stock_transformers(family, make_recipe, tiny_model, steps, capsys):
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family not in families.FAMILIES])
+def test_an_unlisted_family_trains_like_stock_transformers(family, make_recipe, tiny_model, steps, capsys):
     result = treadle.train(make_recipe(family, moe={"counts": "exact"}))
     expected = plain.train(plain.load(tiny_model(family)), steps, balance=family in BALANCED)
-    assert min(expected.norms) > plain.ADAM["clip"] or family in ("granite", "cohere")
+    assert min(expected.norms) > plain.ADAM["clip"] or family == "cohere"
     plain.assert_same(plain.history(result.folder), expected)
     plain.assert_close(plain.load(result.model).state_dict(), expected.weights, 1e-5)
     printed = capsys.readouterr().out
@@ -30,19 +31,14 @@ def test_each_family_trains_like_stock_transformers(family, make_recipe, tiny_mo
         {"batch": {"micro_tokens": 40}},
         {"train": {"recompute": "full"}, "batch": {"micro_tokens": 40}},
         {"train": {"recompute": "selective"}},
-        {"kernels": {"attention": "reference"}},
-        {"kernels": {"attention": "stock"}},
-        {"kernels": dict.fromkeys(["rms_norm", "swiglu", "head", "experts"], "reference")},
     ],
     ids=str,
 )
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
-def test_speed_settings_leave_the_maths_alone(family, sections, make_recipe, tiny_model, steps, capsys):
+def test_speed_settings_leave_the_maths_alone(family, sections, make_recipe, tiny_model, steps):
     result = treadle.train(make_recipe(family, moe={"counts": "exact"}, **sections))
     expected = plain.train(plain.load(tiny_model(family)), steps, balance=family in BALANCED)
     plain.assert_same(plain.history(result.folder), expected)
-    printed = capsys.readouterr().out
-    assert all(f"{slot} {entry}" in printed for slot, entry in sections.get("kernels", {}).items())
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def both(make_recipe, family, layout, tmp_path, **sections):
     assert max(expected.norms) > plain.ADAM["clip"]
     plain.assert_same(plain.history(run), expected)
     for ours, theirs in zip(plain.metrics(run), alone.metrics, strict=True):
-        same = [key for key in theirs if key not in ("seconds", "peak_memory_mb", "grad_norm")]
+        same = [key for key in theirs if not key.startswith(("seconds", "peak_memory_mb", "grad_norm", "time/"))]
         assert [ours[key] for key in same] == pytest.approx([theirs[key] for key in same], rel=1e-5)
     return seen, run, alone.folder
 

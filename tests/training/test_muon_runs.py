@@ -109,6 +109,7 @@ def test_a_checkpoint_with_other_blocks_is_refused(make_recipe):
     recipe = make_recipe("phi3", optimizer=MUON, train={"steps": 1})
     state = treadle.train(recipe).folder / "checkpoints" / "step-1" / "state.json"
     state.write_text(state.read_text().replace("rows of 96 + 96", "whole"))
+    state.with_name("rank-0.json").unlink()  # its checksum
     with pytest.raises(treadle.InputError, match=r"has \(muon, whole\) for .*gate_up_proj"):
         treadle.train(recipe, ["train.steps=2"])
 

@@ -23,6 +23,7 @@ def set_scale(run, step, value):
     state = json.loads(path.read_text())
     state["loss_scale"]["value"] = value
     path.write_text(json.dumps(state))
+    path.with_name("rank-0.json").unlink(missing_ok=True)  # its checksum
 
 
 @pytest.mark.parametrize("objective", ["sft", "asft", "dpo", "grpo"])

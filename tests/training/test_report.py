@@ -57,7 +57,16 @@ def test_the_report_is_there_from_the_first_step_and_keeps_text_as_text(make_rec
     assert "1 of 2" in pages[0].text and "2 of 2" in page.text
     assert page.text.count(MARKUP) == 3  # two samples and a held-out prompt
     assert "<mark>&lt;b&gt;&amp;&lt;|im_end|&gt;</mark>" in page.source
-    shown = ["loss", "lr", "grad_norm", "tokens/s", "flops/s", "peak_memory_mb", "moe/max_load", "eval/loss"]
+    shown = [
+        "loss",
+        "lr",
+        "grad_norm",
+        "tokens/s",
+        "time/flops_per_second",
+        "peak_memory_mb",
+        "moe/max_load",
+        "eval/loss",
+    ]
     assert all(f"<figcaption>{name}:" in page.source for name in shown)
     assert (page.source.count("<rect"), "2 rows read" in page.text, "max_length: 128" in page.text) == (8, True, True)
     assert all("50% of the rows are too long" in text for text in (capsys.readouterr().out, page.text))
@@ -141,7 +150,7 @@ def test_tensorboard_has_each_step_once_after_a_run_has_gone_back(make_recipe):
     metrics, events = treadle.train(recipe).metrics, EventAccumulator(str(run / "tensorboard")).Reload()
     assert [event.step for event in events.Scalars("loss")] == [1, 2, 3]
     assert [event.value for event in events.Scalars("loss")] == pytest.approx([row["loss"] for row in metrics])
-    assert "flops/s" in events.Tags()["scalars"]
+    assert "tokens/s" in events.Tags()["scalars"]
 
 
 def test_a_tracker_that_raises_crashes_or_hangs_does_not_stop_the_run(make_recipe, tmp_path, monkeypatch, capsys):

@@ -210,10 +210,14 @@ def flip(path):
     path.write_bytes(content)
 
 
+def recount(path):
+    path.write_text(path.read_text().replace('"updates": 3', '"updates": 7'))
+
+
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(make_recipe, tmp_path, capsys):
     unbroken = treadle.train(recipe := make_recipe()).folder
     weights = "rank-0.safetensors"
-    damages = [(cut, weights), (flip, weights), (Path.unlink, weights), (cut, "state.json")]
+    damages = [(cut, weights), (flip, weights), (Path.unlink, weights), (cut, "state.json"), (recount, "state.json")]
     for number, (damage, file) in enumerate(damages):
         run = shutil.copytree(unbroken, tmp_path / f"damaged-{number}", ignore=shutil.ignore_patterns("model"))
         damage(run / "checkpoints/step-3" / file)

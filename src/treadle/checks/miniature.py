@@ -110,6 +110,7 @@ class Miniature:
             },
             "objective": objective,
             "sampler": {},
+            "recovery": {},
             "towers": {},
             "eval": {},
             # Near a zero gradient, Adam with its usual eps turns rounding into whole steps.

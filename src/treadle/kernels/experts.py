@@ -84,7 +84,8 @@ class _Accumulating(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (rows,), weight, sizes = ctx.saved_tensors, ctx.weight, ctx.groups.sizes
+        (rows,), weight = ctx.saved_tensors, ctx.weight
+        sizes = torch.bincount(ctx.groups.experts, minlength=len(ctx.weight)).tolist()
         weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         for total, outer, inner in zip(weight.grad, grad.split(sizes), rows.split(sizes), strict=True):
             total.addmm_(outer.T, inner)

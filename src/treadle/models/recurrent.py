@@ -46,7 +46,7 @@ def run_apart(module: Any, hidden: Tensor, layout: Layout) -> Tensor:
     share = {
         name: getattr(module, name) // heads.ranks for name in ("num_k_heads", "num_v_heads", "key_dim", "value_dim")
     }
-    filters = torch.cat(list(map(mine, module.conv1d.weight.split(widths))))
+    filters = torch.cat(list(map(mine, module.conv1d.weight.split(widths)))).to(joined.dtype)
     convolution = twin(module.conv1d, weight=filters, groups=len(filters))
     core = twin(module, **share, conv1d=convolution, A_log=mine(module.A_log), dt_bias=mine(module.dt_bias))
     paths, alike, results = joined.split(list(layout.key_lengths)), defaultdict(list), dict[int, Tensor]()
@@ -57,7 +57,8 @@ def run_apart(module: Any, hidden: Tensor, layout: Layout) -> Tensor:
         query, key, value, *rest = (part.flatten(2) for part in batch.split([part.shape[2] for part in parts], 3))
         done = zip(PROJECTIONS, (torch.cat([query, key, value], 2), *rest), strict=True)
         projected = twin(core, **{name: lambda _, y=y: y for name, y in done}, out_proj=lambda x: x)
-        results |= dict(zip(indices, projected.forward(query).unbind(), strict=True))
+        with torch.autocast(hidden.device.type, enabled=False):  # it would round the state, which is meant to be fp32
+            results |= dict(zip(indices, projected.forward(query).unbind(), strict=True))
     ends = enumerate(zip(layout.key_lengths, layout.lengths, strict=True))
     result = torch.cat([results[index][end - length : end] for index, (end, length) in ends])
     return module.out_proj(heads.scatter(result.unflatten(1, (core.num_k_heads, -1))).flatten(1)[None])

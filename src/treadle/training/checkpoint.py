@@ -201,6 +201,7 @@ class Saver:
         shapes = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
         write_file(file.with_suffix(".tmp"), shapes, lambda name: [tensors.pop(name)], {"offsets": json.dumps(offsets)})
         sums = {file.name: _checksum(file.with_suffix(".tmp"))}
+        sums |= {"state.json": _checksum(folder / "state.json")} if self.mesh.rank == 0 else {}
         file.with_suffix(".json").write_text(json.dumps({"crc32": sums}) + "\n")
         flush(file.with_suffix(".json"))
         file.with_suffix(".tmp").rename(file)

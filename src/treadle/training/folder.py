@@ -37,11 +37,10 @@ def replace_text(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def with_rates(row: Metrics) -> Metrics:
-    """With what is counted in the step divided by its time."""
-    counted = [name for name in ("tokens", "flops") if isinstance(row.get(name), int | float)]
-    timed = isinstance(row.get("seconds"), int | float) and row["seconds"] > 0
-    return row | {f"{name}/s": row[name] / row["seconds"] for name in counted if timed}
+def with_speed(row: Metrics) -> Metrics:
+    tokens, seconds = row.get("tokens"), row.get("seconds")
+    timed = isinstance(tokens, int) and isinstance(seconds, int | float) and seconds > 0
+    return row | {"tokens/s": row["tokens"] / row["seconds"]} if timed else row
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from treadle.errors import RankError
 from treadle.recipe.settings import Recipe
 from treadle.training.alarms import Alarms
 from treadle.training.display import Display
-from treadle.training.folder import COMPLETIONS, METRICS, OVERVIEW, REPORT, Metrics, RunFolder, replace_text, with_rates
+from treadle.training.folder import COMPLETIONS, METRICS, OVERVIEW, REPORT, Metrics, RunFolder, replace_text, with_speed
 from treadle.training.materials import Materials
 from treadle.training.report import REFRESH, page
 from treadle.training.trackers import Tracked, Trackers
@@ -48,7 +48,7 @@ class Log:
         self.display.step(row, self.total)
         for warning in self._alarms.see(row):
             self.display.warn(warning)
-        self._trackers.send(with_rates(row))
+        self._trackers.send(with_speed(row))
         if row["step"] == self.total:
             self._report(running=False)
         elif time.monotonic() > self._due:

@@ -16,14 +16,14 @@ import yaml
 from treadle.errors import InputError
 from treadle.training.alarms import Alarms
 from treadle.training.charts import COLOURS, Curve, chart, heat_map, short, swatch
-from treadle.training.folder import COMPLETIONS, METRICS, PREDICTIONS, Metrics, RunFolder, with_rates
+from treadle.training.folder import COMPLETIONS, METRICS, PREDICTIONS, Metrics, RunFolder, with_speed
 
 REFRESH = 30  # seconds
 # A metric goes under the first heading whose pattern fits its name.
 SECTIONS = {
     "Training": r"(loss|reward|lr|grad_norm|loss/.*)$",
     "Held out": r"eval/",
-    "Speed and memory": r"tokens/s|flops/s|peak_memory_mb|time/",
+    "Speed and memory": r"tokens/s|peak_memory_mb|time/",
     "Rewards": r"rewards?[_/]|frac_reward|completions/|logged/|tools/",
     "Experts": r"moe/",
     "Data": r"tokens|trained_tokens|data/",
@@ -90,7 +90,7 @@ def _read(folders: Sequence[RunFolder]) -> list[_Run]:
     for index, (name, folder) in enumerate(zip(names, folders, strict=True)):
         if not ((folder.path / METRICS).is_file() and (recipe := folder.path / "recipe.yaml").is_file()):
             raise InputError(f"{folder.path} is not a run folder: that has a recipe.yaml and a {METRICS}")
-        rows, text = list(map(with_rates, folder.metrics())), recipe.read_text(encoding="utf-8", errors="replace")
+        rows, text = list(map(with_speed, folder.metrics())), recipe.read_text(encoding="utf-8", errors="replace")
         runs.append(_Run(name, COLOURS[index % len(COLOURS)], folder, rows, folder.overview(), text))
     return runs
 
@@ -114,7 +114,7 @@ def _summary(runs: Sequence[_Run]) -> list[list[str]]:
             "tokens": over("tokens", sum, "{:,.0f}".format),
             "time": over("seconds", sum, lambda seconds: timedelta(seconds=round(seconds))),
             "median tokens/s": over("tokens/s", statistics.median, "{:,.0f}".format),
-            "median FLOP/s": over("flops/s", statistics.median),
+            "median FLOP/s": over("time/flops_per_second", statistics.median),
             "median share of the peak": over("time/mfu", statistics.median, "{:.1%}".format),
             "peak memory": over("peak_memory_mb", max, "{:,.0f} MiB".format),
             "skipped steps": over("skipped", len),

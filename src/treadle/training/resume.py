@@ -14,7 +14,7 @@ from treadle.training.checkpoint import Checkpoint, Damaged, Inputs, saved_steps
 # Hardware and logging. The length of the run is checked by its effect on the rate, and paths by their contents.
 FREE = (
     *("parallel", "kernels", "output", "recovery", "batch.micro_tokens", "data.eval", "train.eval_every"),
-    *("train.precision", "train.device", "train.recompute", "train.deterministic"),
+    *("train.precision", "train.device", "train.recompute", "train.deterministic", "train.compile"),
     *("train.steps", "train.epochs", "model", "data.train.path", "data.chat_template"),
     *(f"data.{key}" for key in ("fallback_template", "cache", "workers", "bad_rows", "train.name")),
     *(f"media.{key}" for key in ("dir", "max_mb", "max_seconds")),

@@ -95,7 +95,8 @@ class Arithmetic:
         return total / self.sharers
 
     def utilisation(self, flops: float, seconds: float) -> Metrics:
-        return {"time/mfu": flops / seconds / self.peak} if self.peak else {}
+        rate = flops / seconds
+        return {"time/flops_per_second": rate, **({"time/mfu": rate / self.peak} if self.peak else {})}
 
 
 def _share(name: str, shares: dict[str, float]) -> float:
