@@ -1,6 +1,7 @@
-"""Prints the table of keys in docs/recipe.md, from the settings' types."""
+"""Writes the table of keys in docs/recipe.md, from the settings' types."""
 
 import json
+from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from treadle import Recipe
@@ -40,4 +41,5 @@ def rows(fields):
 
 
 if __name__ == "__main__":
-    print(table())
+    page = Path(__file__).parents[1] / "docs" / "recipe.md"
+    page.write_text(f"{page.read_text().partition('## Keys')[0]}## Keys\n\n{table()}\n")
