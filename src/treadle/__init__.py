@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from treadle.api import Result, evaluate, export, generate, train, verify
+    from treadle.api import Result, evaluate, export, generate, plan, train, verify
     from treadle.errors import InputError, Stopped, TreadleError
     from treadle.objectives.objective import Needs, Objective
     from treadle.objectives.tally import Measure
@@ -26,6 +26,7 @@ __all__ = [
     "export",
     "generate",
     "load_recipe",
+    "plan",
     "train",
     "verify",
 ]

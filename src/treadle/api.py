@@ -135,3 +135,18 @@ def verify(recipe: RecipeLike, overrides: Overrides = ()) -> list[dict[str, str]
 
     with lending(objects.functions):
         return [vars(check) for check in run_checks(loaded)]
+
+
+def plan(
+    recipe: RecipeLike,
+    overrides: Overrides = (),
+    *,
+    device: str | None = None,
+    memory: float | None = None,
+    data: bool = True,
+) -> dict[str, Any]:
+    """Predict each rank's memory, and pick a layout. `device` is a kind, and `memory` the GB of one."""
+    loaded = Objects().load(recipe, overrides)
+    from treadle.checks.plan import plan_recipe
+
+    return plan_recipe(loaded, device=device, memory=memory, data=data)

@@ -1,5 +1,56 @@
 """`treadle plan`."""
 
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any
 
-def plan() -> None:
-    raise NotImplementedError
+import typer
+
+from treadle.cli.arguments import Overrides, RecipeFile
+from treadle.errors import InputError
+
+BAR = 30  # characters for all of the peak
+
+
+def plan(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    memory: Annotated[
+        float | None, typer.Option(metavar="GB", help="The memory of one device, if it is not this machine's.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="KIND", help="cuda, npu, mps or cpu. With --memory, cuda by default.")
+    ] = None,
+    data: Annotated[bool, typer.Option(help="Read the rows for their lengths, if they are on this machine.")] = True,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+) -> None:
+    """Predict each rank's memory, and pick a layout that fits. It needs only the model's config."""
+    from treadle import api
+
+    try:
+        found = api.plan(recipe, overrides or (), device=device, memory=memory, data=data)
+    except InputError as error:
+        if str(error) != "data.train: is required":
+            raise
+        overrides = [*(overrides or ()), "data.train=none.jsonl"]
+        found = api.plan(recipe, overrides, device=device, memory=memory, data=False)
+    print(json.dumps(found) if as_json else "\n".join(f"{topic:<10}{text}" for topic, text in _lines(found)))
+
+
+def _lines(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    parallel, peak = dict(found["parallel"]), found["peak_memory_mb"]
+    thrift = {key: str(parallel.pop(key)).lower() for key in ("reshard_after_forward", "reduce_every")}
+    yield "devices", f"{parallel.pop('processes')} x {found['device']}, {found['precision']} compute"
+    yield "layout", ", ".join(f"{key} {size}" for key, size in parallel.items() if size > 1) or "one process"
+    if found["overrides"]:
+        yield "", f"to train so, add: {' '.join(found['overrides'])}"
+    settings = [f"packs of up to {found['micro_tokens']:,} tokens", f"recompute {found['recompute']}"]
+    if "gathered weights" in found["memory_mb"] or parallel["replicate"] * parallel["shard"] * parallel["sequence"] > 1:
+        settings += [f"{key} {value}" for key, value in thrift.items()]
+    yield "settings", ", ".join(settings)
+    usable = found["available_mb"] / 1024
+    yield "memory", f"{peak / 1024:.1f} of {usable:.1f} usable GiB on the fullest rank, in {found['peak_at']}"
+    for name, size in sorted(found["memory_mb"].items(), key=lambda part: -part[1]):
+        yield "", f"{size / 1024:7.2f}  {name:<18}{'#' * round(BAR * size / peak)}".rstrip()
+    for number, note in enumerate(found["notes"]):
+        yield "" if number else "notes", note

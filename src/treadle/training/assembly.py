@@ -31,8 +31,9 @@ from treadle.training.clipping import Clipping
 from treadle.training.display import Display
 from treadle.training.learner import Learner
 from treadle.training.materials import Materials
-from treadle.training.memory import Estimate, plan
+from treadle.training.memory import plan
 from treadle.training.scoring import Scoring, frozen_like
+from treadle.training.workload import Rows, Workload
 
 
 def build_learner(
@@ -58,24 +59,16 @@ def build_learner(
     muon = MuonSplit.of(model, recipe, mesh, dtype) if trains else None
     clipping = Clipping(model, source, traits, recipe, mesh, dtype) if recipe.optimizer.qk_clip else None
 
-    # Under LoRA the reference is the model without its adapters, unless other weights are trained too.
-    separate = objective.needs.reference and (not lora or lora.modules_to_save)
-    frozen = materials.teacher or (source if separate else None)
     together = recipe.objective.samples_in_row
-    family = max(together, objective.needs.family)
     unshared = attention.forest_obstacle(kernels.attention, traits.calls, device, dtype)
     unshared = next(filter(None, mesh.gather(unshared)), None)  # all ranks must cut a step alike
     share = objective.needs.shares and not unshared
 
-    held = 0 if not frozen or objective.needs.cached else frozen.size / source.size / mesh.sizes.weight_shards
-    copies, moments = held + _samples_here(recipe, mesh), muon.blocks if muon else ()
-    estimate = Estimate(
-        model, kernels, mesh.sizes, device, dtype, recipe.parallel.offload, moments, copies, bool(materials.data.kinds)
+    rows, least = Rows.of(materials.data, recipe), min(mesh.gather(memory))
+    work = Workload(
+        recipe, source, materials.teacher, traits, objective.needs, rows, device, dtype, least, share, compiled
     )
-    branch = recipe.objective.sampling.max_completion_length + 1 if recipe.objective.sampling else 0
-    group = max((materials.longest + (family - 1) * branch) * (family > 1), 5 * materials.data.common_start) * share
-    least = min(mesh.gather(memory))
-    chosen = plan(recipe, estimate, together * materials.longest, least, not (traits.edits_products or compiled), group)
+    chosen, frozen = mesh.first(lambda: plan(work, mesh.sizes)), work.reference
 
     _describe_model(recipe, model, source, adapters, display)
     display.fact("device", f"{devices.describe(device)}; {str(dtype).removeprefix('torch.')} compute; {mesh.sizes}")
@@ -173,13 +166,3 @@ def _check_blocks(model: Model, traits: Traits, longest: int) -> None:
         raise InputError(f"objective.name: diffusion needs a model that can be packed, and {traits.unpackable}")
     if (window := min((call.rule.window for call in traits.calls if call.rule.window), default=longest)) < longest:
         raise InputError(f"data.max_length: with diffusion it must not exceed the model's sliding window, {window:,}")
-
-
-def _samples_here(recipe: Recipe, mesh: Mesh) -> bool:
-    """Whether a sampler has a copy of the model on rank 0's device."""
-    borrows = (
-        recipe.lora is not None and mesh.sizes.processes == mesh.sizes.replicate and recipe.sampler.backend == "builtin"
-    )
-    return bool(recipe.objective.sampling or recipe.eval.generate) and not (
-        recipe.sampler.url or recipe.sampler.device or borrows
-    )

@@ -1,0 +1,88 @@
+"""`treadle plan`, as a user meets it."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import treadle
+from treadle.checks.plan import plan_recipe
+from treadle.cli import main
+
+CLUSTER = Path(__file__).parents[2] / "examples" / "cluster"
+# 60M weights, of which there is only the config.
+SHAPE = {"model_type": "llama", "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 2}
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPE | {"num_attention_heads": 8, "vocab_size": 12800}))
+    (tmp_path / "job.yaml").write_text(f"model: {{name: {tmp_path}}}")
+    return tmp_path / "job.yaml"
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as end:
+            main(["plan", *map(str, arguments)])
+        return end.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_an_8b_model_on_8_devices_needs_only_its_config(command):
+    model = f"model.name={CLUSTER / 'configs' / 'llama-8b'}"
+    status, out, _ = command(CLUSTER / "llama-8b.yaml", model, "parallel.processes=8", "--memory=80", "--json")
+    found, weights = json.loads(out), 8_030_261_248  # its published count
+    assert (status, found["fits"], found["parallel"]["shard"], found["overrides"]) == (0, True, 8, [])
+    assert found["memory_mb"]["weights"] == pytest.approx(4 * weights / 8 / 2**20, abs=0.1)
+    assert found["memory_mb"]["optimizer state"] == pytest.approx(8 * weights / 8 / 2**20, abs=0.1)
+    assert found["peak_memory_mb"] == pytest.approx(sum(found["memory_mb"].values()), abs=1)
+    assert found["peak_memory_mb"] <= found["available_mb"] < 80 * 1024
+    assert "8,192 tokens" in found["notes"][0]
+
+
+def test_a_sample_too_long_for_one_device_is_split(command, recipe):
+    long = ["parallel.processes=2", "data.max_length=131072", "train.recompute=full", "batch.micro_tokens=1"]
+    status, out, _ = command(recipe, *long, "--memory=8")
+    assert status == 0
+    assert "to train so, add: parallel.sequence=2" in out
+    assert "activations" in out
+    _, out, _ = command(recipe, *long, "parallel.shard=2", "--memory=8")  # what is given stays
+    assert "to train so" not in out
+    assert "it does not fit: lower data.max_length" in out
+
+
+def test_ranks_without_a_sample_get_other_work(command, recipe):
+    found = json.loads(command(recipe, "parallel.processes=8", "batch.rows=2", "--memory=80", "--json")[1])
+    assert (found["parallel"]["shard"], found["overrides"]) == (2, ["parallel.sequence=4"])
+
+
+def test_a_run_chooses_what_the_plan_said(make_recipe, monkeypatch, capsys):
+    rows = [{"input_ids": list(range(3, 253)) * 2}]
+    recipe = treadle.load_recipe(make_recipe(rows=rows, batch={"rows": 1}, train={"steps": 1}))
+    roomy = plan_recipe(recipe)
+    tight = int((roomy["peak_memory_mb"] - roomy["memory_mb"]["allocator"] - 2) * 2**20)
+    monkeypatch.setattr("treadle.parallel.devices.memory", lambda *_: tight)
+    found = plan_recipe(recipe)
+    assert (roomy["recompute"], found["recompute"], found["fits"]) == ("none", "selective", True)
+    treadle.train(recipe)
+    assert f"packs of up to {found['micro_tokens']} tokens, recompute selective" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--memory=0"], "--memory: 0 is not the size of a device"),
+        (["--memory=nan"], "--memory: nan is not"),
+        (["--device=tpu"], "--device: tpu is not one of"),
+        (["--device=npu"], "give the memory of one"),
+        (["parallel.tensor=3"], "parallel.tensor: 3 does not fit this model"),
+        (["model.name=/no/such/folder"], "model.name: there is no folder"),
+    ],
+)
+def test_bad_input_is_named(command, recipe, arguments, message):
+    status, _, error = command(recipe, *arguments)
+    assert status == 2
+    assert message in error

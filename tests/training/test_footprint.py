@@ -1,0 +1,124 @@
+"""The estimate of memory, against what real steps allocate."""
+
+import itertools
+
+import pytest
+from torch.profiler import ProfilerActivity, profile
+
+import tiny
+import treadle
+from treadle.checks.plan_inputs import workload_of
+from treadle.data.packer import Packer
+from treadle.parallel.fsdp import Thrift
+from treadle.parallel.mesh import Sizes
+from treadle.training import loop
+from treadle.training.data import Data
+from treadle.training.footprint import Footprint
+from treadle.training.learner import Learner
+
+LEAN, FAST = Thrift(True, True), Thrift(False, False)
+LENGTH = 192
+ROWS = [{"input_ids": [3 + (row * 7 + place) % 250 for place in range(LENGTH)]} for row in range(2)]
+
+
+def footprint_of(recipe, kind="cpu", **sizes):
+    return Footprint(workload_of(treadle.load_recipe(recipe), kind, 2**36, reads_data=True)[0], Sizes(**sizes))
+
+
+def really_held(recipe, monkeypatch):
+    """The allocator's own record of a step's peak, and the bytes of the weights and moments that were there before."""
+    found, step, load = {}, loop._train_step, Learner.load
+
+    def watched(*args):
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
+            row = step(*args)
+        events = sorted(record.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+        found["passing"] = max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+        return row
+
+    def loaded(learner, *args):
+        load(learner, *args)
+        found["weights"] = sum(shard.local.nbytes for shard in learner.model.shards)
+        found["optimizer state"] = sum(shard.local.nbytes for shard in learner.optimizer.state())
+
+    monkeypatch.setattr(loop, "_train_step", watched)
+    monkeypatch.setattr(Learner, "load", loaded)
+    treadle.train(recipe)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("family", "recompute", "sections"),
+    [
+        ("llama", "full", {"optimizer": {"bits": 8}}),
+        ("qwen3", "selective", {"lora": {}}),
+        ("qwen3", "none", {"lora": {"quantize": "nf4"}, "train": {"precision": "bf16"}}),
+        ("qwen3_moe", "none", {"optimizer": {"name": "muon"}}),
+        ("bloom", "none", {}),
+    ],
+)
+def test_it_agrees_with_the_allocator(family, recompute, sections, make_recipe, monkeypatch):
+    train = {"steps": 1, "recompute": recompute} | sections.get("train", {})
+    recipe = make_recipe(family, ROWS, batch={"rows": 2, "micro_tokens": LENGTH}, **sections | {"train": train})
+    footprint = footprint_of(recipe)
+    parts, held = footprint.peak(LENGTH, recompute, LEAN).parts, really_held(recipe, monkeypatch)
+    assert footprint.dummy.untraced is None
+    for name in ("weights", "optimizer state"):
+        assert parts.pop(name) == held[name]
+    assert sum(parts.values()) - parts["interpreter"] == pytest.approx(held["passing"], rel=0.1)
+
+
+@pytest.mark.parametrize("kind", ["tensor", "sequence", "pipeline", "expert"])
+def test_each_kind_of_parallelism_saves_what_it_should(kind, make_recipe):
+    recipe = make_recipe("qwen3_moe", ROWS, batch={"rows": 1})
+    base, split = {"shard": 2} if kind == "expert" else {}, {kind: 2}
+    footprints = footprint_of(recipe, "cuda", **base), footprint_of(recipe, "cuda", **base, **split)
+    whole, part = (footprint.peak(LENGTH, "none", FAST).parts for footprint in footprints)
+    assert footprints[1].dummy.untraced is None
+    if kind == "expert":  # the shards are as large, but only a rank's own experts are gathered, and tokens are copied
+        assert part["weights"] == whole["weights"]
+        assert part["gathered weights"] < 0.75 * whole["gathered weights"]
+        assert part["activations"] > whole["activations"]
+    else:
+        assert 0.5 <= part["weights"] / whole["weights"] < 0.6
+        assert 0.45 < part["activations"] / whole["activations"] < (0.85 if kind == "tensor" else 0.65)
+
+
+def test_a_reference_and_a_sampler_are_copies_unless_lora_lends_its_weights(make_rl):
+    full, lora = (
+        footprint_of(make_rl(objective={"beta": 0.1}, **more)).peak(64, None, LEAN).parts
+        for more in ({}, {"lora": {"rank": 1}})
+    )
+    for name in ("reference model", "sampler"):
+        assert full[name] - lora[name] == pytest.approx(full["weights"], rel=0.05)
+
+
+def test_towers_keep_activations_only_if_they_train(make_recipe, tiny_model):
+    def kept(freeze):
+        footprint = footprint_of(make_recipe(tiny_model("qwen2_vl"), towers={"freeze": freeze}, data={"train": "no"}))
+        found = footprint.dummy.trace(512, "none")
+        assert footprint.dummy.untraced is None
+        return found.forward[0].end
+
+    assert kept(False) > 5 * kept(True)
+
+
+def test_a_model_that_needs_real_values_is_reckoned(make_recipe):
+    recipe = make_recipe("qwen3_moe", ROWS)
+    traced, reckoned = footprint_of(recipe), footprint_of(recipe | {"kernels": {"experts": "reference"}})
+    first, second = (each.peak(LENGTH, "none", LEAN).parts["activations"] for each in (traced, reckoned))
+    assert reckoned.dummy.untraced
+    assert 0.7 < second / first < 1.5
+
+
+def test_no_step_has_a_larger_pack_than_is_planned_for(make_recipe):
+
+    recipe = treadle.load_recipe(make_recipe(rows=tiny.token_rows(96), batch={"rows": 12}, train={"steps": 8}))
+    work, steps = workload_of(recipe, "cpu", 2**36, True)[0], Data.read(recipe).source(recipe).steps(None)
+    steps = list(itertools.islice(steps, 8))
+    for ranks, capacity in itertools.product((1, 3), (1, 64, 4096)):
+        packs = [
+            pack for step in steps for rank in range(ranks) for pack in Packer(capacity, rank, ranks)(step.samples)
+        ]
+        largest = max(len(pack.tokens) for pack in packs)
+        assert largest <= work.load(Sizes(shard=ranks), capacity).tokens <= 1.5 * largest
