@@ -105,6 +105,7 @@ def generate(
     system: str | None = None,
     max_tokens: int = 256,
     temperature: float = 0.0,
+    precision: str = "auto",
     trust_remote_code: bool = False,
     threshold: float | None = None,
     images: Sequence[Any] = (),
@@ -118,7 +119,7 @@ def generate(
     from treadle.sampling.chat import Chat, Wishes
 
     return (
-        Chat(os.fspath(model), trust_remote_code, system=system)
+        Chat(os.fspath(model), trust_remote_code, system=system, precision=precision)
         .answer(
             prompt,
             Wishes(max_tokens, temperature, threshold=threshold),

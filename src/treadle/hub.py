@@ -1,17 +1,19 @@
 """From a model's name to a folder on this machine, and the small files in it."""
 
 import fcntl
+import functools
 import hashlib
 import importlib.util
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub import hf_hub_download, list_repo_files, model_info, snapshot_download
+from huggingface_hub.utils import disable_progress_bars, filter_repo_objects
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from treadle import llada2
@@ -25,6 +27,7 @@ DIFFUSION = "diffusion.json"
 QUANTISED = "base_quantization.json"  # in an adapter that was trained on a quantised model
 WITH_TOWERS = ("qwen3_5", "qwen3_5_moe")  # their class for causal language models leaves the towers out
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "spk_dict.pt"]  # the last is only copied
+WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
 
 
 def fetch(model: ModelSettings, *, weights: bool) -> Path:
@@ -39,9 +42,7 @@ def fetch(model: ModelSettings, *, weights: bool) -> Path:
             with disable_progress_bars():
                 folder = _download(model, SMALL_FILES)
             if weights and not (folder / "model.safetensors").exists():
-                # By the commit, in case the branch has moved since the line above.
-                pinned = model.model_copy(update={"revision": folder.name})
-                folder = _download(pinned, ["model*.safetensors", "adapter_model.safetensors"])
+                folder = _download(model, SMALL_FILES + WEIGHTS)
         except (OSError, ValueError) as error:
             raise InputError(
                 f"model.name: {model.name} is not a folder, and the hub did not give it: {first_line(error)}"
@@ -89,7 +90,28 @@ def _random(small: Path, model: ModelSettings) -> Path:
 
 
 def _download(model: ModelSettings, patterns: list[str]) -> Path:
-    return Path(snapshot_download(model.name, revision=model.revision, allow_patterns=patterns, ignore_patterns="*/*"))
+    """File by file: where a mirror cannot list a commit, `snapshot_download` takes a half-filled cache for whole."""
+    commit, listed = _listing(model.name, model.revision)
+    if not (names := list(filter_repo_objects(listed, allow_patterns=patterns, ignore_patterns="*/*"))):
+        # This finds the model in the cache, or says why it cannot be had.
+        found = snapshot_download(model.name, revision=model.revision, allow_patterns=patterns, ignore_patterns="*/*")
+        return Path(found)
+    with ThreadPoolExecutor(8) as pool:
+        paths = list(pool.map(lambda name: hf_hub_download(model.name, name, revision=commit), names))
+    return Path(paths[0]).parent
+
+
+@functools.cache
+def _listing(name: str, revision: str | None) -> tuple[str | None, list[str]]:
+    """The commit, which then holds even if the branch moves, and its files. None if the hub does not answer."""
+    try:
+        model_info(name, revision=revision)  # fails at once without a network; the next call would try again and again
+        names = list_repo_files(name, revision=revision)
+        # A download by the branch's name also notes its commit in the cache, for use without a network.
+        first = next(file for file in names if file.endswith("config.json") and "/" not in file)
+        return Path(hf_hub_download(name, first, revision=revision)).parent.name, names
+    except Exception:  # the client's errors share no base
+        return None, []
 
 
 def read_config(folder: Path, trust_remote_code: bool) -> Any:

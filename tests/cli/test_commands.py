@@ -78,6 +78,7 @@ def test_bad_input_is_one_line_and_status_2(command, recipe_file, tmp_path):
         (["train", path, "train.device=npu"], r"train\.device"),
         (["generate", tmp_path, "--prompt", "hi"], "has no config.json"),
         (["generate", tmp_path, "--device", "tpu"], "tpu"),
+        (["generate", tmp_path, "--precision", "fp8"], "precision fp8"),
         (["export", tmp_path, "--out", tmp_path / "out"], "not a run folder"),
     ]:
         status, _, errors = command(*arguments)

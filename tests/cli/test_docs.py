@@ -36,7 +36,9 @@ def workplace(tmp_path, tiny_model, monkeypatch):
     for name in ("train.jsonl", "eval.jsonl"):
         tiny.write_rows(tmp_path / name, [tiny_media.row("Name a fibre.", fibre) for fibre in ("Flax.", "Wool.")])
     Path("recipe.yaml").write_text(blocks(PAGES[0], "yaml")[0])
-    Path("theirs.yaml").write_text(f"base_model: {MODEL}\ndatasets: [{{path: train.jsonl, type: chat_template}}]")
+    Path("theirs.yaml").write_text(
+        f"base_model: {MODEL}\nlearning_rate: 0.0001\ndatasets: [{{path: train.jsonl, type: chat_template}}]"
+    )
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def test_qlora_is_lora_on_the_dequantised_model(processes, sections, make_recipe
     torch.testing.assert_close(plain.load(merged)(TOKENS).logits, adapted, rtol=1e-5, atol=1e-5)
     assert (plain.with_adapter(source, f"{run}/model")(TOKENS).logits - adapted).abs().max() > 0.1
     if processes == 1:
-        assert treadle.generate(run, "Hi", max_tokens=12) == treadle.generate(merged, "Hi", max_tokens=12)
+        assert len({treadle.generate(model, "Hi", max_tokens=12, precision="fp32") for model in (run, merged)}) == 1
         plain.assert_identical(run, resumed(recipe, tmp_path))
 
 

@@ -133,7 +133,11 @@ def test_rotary_tables_that_depend_on_length_keep_samples_apart(make_recipe, tmp
 @pytest.mark.parametrize(
     ("family", "sections", "message"),
     [
-        ("llama", {"kernels": {"attention": "varlen"}}, "kernels.attention: varlen cannot run here.*CUDA"),
+        (
+            "llama",
+            {"kernels": {"attention": "varlen"}},
+            "kernels.attention: varlen cannot run here.*train.device: cuda",
+        ),
         ("gemma2", {"kernels": {"attention": "sdpa"}}, "kernels.attention: sdpa cannot run here.*caps"),
         ("lfm2", {"kernels": {"attention": "sdpa"}}, "cannot be packed"),
         ("gpt2", {"kernels": {"rms_norm": "fused"}}, "kernels.rms_norm: fused cannot run here"),

@@ -146,15 +146,17 @@ def test_the_sampler_agrees_with_the_trainer(family, make_rl, media):
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5_moe", "idefics3"])
-def test_generate_and_eval_answer_as_the_stock_model_does(family, recipe_for, media, tmp_path, monkeypatch):
-    monkeypatch.setattr("treadle.parallel.devices.compute_dtype", lambda *_: torch.float32)
+def test_generate_and_eval_answer_as_the_stock_model_does(family, recipe_for, media, tmp_path):
     held_out = row("And <image>?", "So", images=[str(media / "tall.png")])
     data = {"eval": str(tiny.write_rows(tmp_path / "eval.jsonl", [held_out]))}
     result = treadle.train(recipe_for(family, data=data, eval={"generate": True, "max_tokens": 8}))
     inputs = plain_media.encoded(result.model, row("And <image>?", images=["tall.png"]), prompt=True)
     tokens = plain.load(result.model).generate(**inputs | {"labels": None}, max_new_tokens=8, do_sample=False)
     expected = tiny_media.processor(family).decode(tokens[0, inputs["labels"].shape[1] :], skip_special_tokens=True)
-    assert treadle.generate(result.folder, "And <image>?", images=[media / "tall.png"], max_tokens=8) == expected
+    assert (
+        treadle.generate(result.folder, "And <image>?", images=[media / "tall.png"], max_tokens=8, precision="fp32")
+        == expected
+    )
     assert json.loads((result.folder / "generated_predictions.jsonl").read_text())["predict"] == expected
 
 
@@ -179,7 +181,7 @@ def test_verify_checks_the_rows_media(recipe_for, monkeypatch, fault):
     if fault:
         assert next(check for check in checks if check.name == "media").status == "fail"
     else:
-        assert {check.name for check in checks if check.status != "pass"} == {"parallel", "sampler"}
+        assert {check.name for check in checks if check.status != "pass"} == {"parallel", "sampler", "merge"}
 
 
 def test_images_need_no_torchvision(recipe_for):

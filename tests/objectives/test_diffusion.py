@@ -178,9 +178,8 @@ def test_under_lora_the_new_rows_are_trained_resumed_and_exported(family, layout
     assert (merged.get_input_embeddings().weight != before).any(1).nonzero().tolist() == [[MASK]]
     adapted = PeftModel.from_pretrained(base, result.model)
     torch.testing.assert_close(merged(tokens).logits, adapted(tokens).logits, rtol=1e-5, atol=1e-5)
-    assert treadle.generate(result.folder, "Hi", max_tokens=9) == treadle.generate(
-        tmp_path / "merged", "Hi", max_tokens=9
-    )
+    models = result.folder, tmp_path / "merged"
+    assert len({treadle.generate(model, "Hi", max_tokens=9, precision="fp32") for model in models}) == 1
 
 
 def test_a_mask_token_inside_the_embedding_does_not_grow_it(diffuse, tiny_model):
@@ -221,12 +220,12 @@ def test_masks_are_built_once_for_all_layers_and_serve_an_unchanged_layout(make_
             rows=rows()[:1] * 10 + rows()[:5], objective={"name": "diffusion", "block_size": 4, "noise_low": 0.8}
         )
     )
-    assert [sum(found is first for found in masks) for first in (masks[0], masks[-1])] == [2 * 5 * 4, 5 * 4]
+    # Two equal steps and another. Each has five rows, in four layers; equal rows also have the start that they share.
+    assert [sum(found is first for found in masks) for first in (masks[0], masks[-1])] == [2 * 6 * 4, 5 * 4]
 
 
 def test_a_weight_without_a_gradient_is_named(diffuse, monkeypatch):
-    monkeypatch.setattr("treadle.models.swaps.swiglu", lambda gate, up: up)
-    monkeypatch.setattr("treadle.models.swaps._agrees", lambda *arguments: True)
+    monkeypatch.setattr("treadle.kernels.elementwise.swiglu", lambda gate, up: up)
     with pytest.raises(treadle.TreadleError, match=r"^model\.layers\.0\.mlp\.gate_proj\.weight got no gradient"):
         treadle.train(diffuse("qwen2", CONFIDENT))
 

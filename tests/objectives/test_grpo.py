@@ -167,6 +167,7 @@ def test_sharing_computes_less_and_routers_count_a_shared_token_for_each_sample(
         runs[shared] = recipe["output"]["dir"], [shape[1] for shape in seen["Embedding"] if shape[1] > 21]
     plain.assert_same(*(plain.history(run) for run, _ in runs.values()))
     (ours, computed), (theirs, unshared) = ((plain.metrics(run)[0], shapes[0]) for run, shapes in runs.values())
-    assert unshared == ours["tokens"] == computed + 2 * (9 + 10)
+    # Two prompts of 10 and 11 tokens, three times each. Their first 9 are the same.
+    assert unshared == ours["tokens"] == computed + 2 * (10 + 11) + 9
     for name in ("moe/max_load", "moe/min_load", "loss/balance", "qk/mean_max_logit"):
         assert ours[name] == pytest.approx(theirs[name], rel=1e-5)

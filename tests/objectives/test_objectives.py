@@ -186,16 +186,16 @@ def test_other_layouts_and_models(name, family, layout, case):
 
 
 def test_a_pairs_prompt_is_computed_once_and_a_cached_reference_is_freed(make_recipe, monkeypatch):
-    rows, seen, visit = judged("dpo")[0], [], Scoring.visit
+    (rows, samples), seen, visit = judged("dpo"), [], Scoring.visit
     monkeypatch.setattr(
         Scoring, "visit", lambda self, packs, *a, **k: seen.append((self, packs)) or visit(self, packs, *a, **k)
     )
     recipe = make_recipe("qwen2", rows, objective={"name": "dpo", "cache_reference": True}, train={"steps": 6})
     first = treadle.train(recipe).metrics[0]
     assert (len(seen), seen[0][0].reference) == (3, None)  # the second epoch needs no more
-    assert sum(len(pack.tokens) for pack in seen[0][1]) == first["tokens"] - sum(
-        len(row["prompt"]) - 1 for row in rows[:5]
-    )
+    starts = {tuple(ids[: n + 1]) for sample in samples[:10] for ids in [sample["input_ids"]] for n in range(len(ids))}
+    assert sum(len(pack.tokens) for pack in seen[0][1]) == len(starts)
+    assert len(starts) <= first["tokens"] - sum(len(row["prompt"]) for row in rows[:5])
     assert (first["loss"], first["rewards/margins"]) == pytest.approx((0.693147, 0), abs=1e-5)
 
 

@@ -67,8 +67,9 @@ def test_a_pass_reads_only_the_current_block_and_the_one_just_finished(tiny_mode
 
 def test_generate_reads_a_llada2_folder(llada2, tmp_path, capsys):
     (file := tmp_path / "prompts.txt").write_text("Hi\r\n\r\nHello there\r\n", encoding="utf-16")
+    options = ["--max-tokens", "40", "--steps", "4", "--threshold", "0.5", "--precision", "fp32"]
     with pytest.raises(SystemExit, match="0"):
-        main(["generate", str(llada2), "--file", str(file), "--max-tokens", "40", "--steps", "4", "--threshold", "0.5"])
+        main(["generate", str(llada2), "--file", str(file), *options])
     lines, tokenizer = list(map(json.loads, capsys.readouterr().out.splitlines())), tiny.tokenizer()
     assert [line["prompt"] for line in lines] == ["Hi", "Hello there"]
     for line in lines:

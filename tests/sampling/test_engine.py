@@ -72,7 +72,7 @@ def test_prompts_are_read_once_slots_stay_full_and_the_cache_stays_put(tiny_mode
 
     read = []
     engine.decoder.prefill, engine.decoder.decode = (
-        lambda prompts, pasts: read.extend(prompts) or prefill(prompts, pasts),
+        lambda prompts, *rest: read.extend(prompts) or prefill(prompts, *rest),
         decoding,
     )
     completions = [completion for group in sample(engine) for completion in group]
@@ -150,4 +150,4 @@ def test_generate_is_greedy_as_transformers_is(family, tiny_model):
     )
     output = plain.load(tiny_model(family)).generate(**ids, max_new_tokens=20, do_sample=False)
     expected = tokenizer.decode(output[0, ids["input_ids"].shape[1] :], skip_special_tokens=True)
-    assert treadle.generate(tiny_model(family), "Hi", max_tokens=20) == expected
+    assert treadle.generate(tiny_model(family), "Hi", max_tokens=20, precision="fp32") == expected

@@ -81,7 +81,9 @@ def test_answers_are_generated_and_scored(processes, sections, make_recipe, tmp_
         "label": "tock é",
     }
     assert "é" in (run / "generated_predictions.jsonl").read_text(encoding="utf-8")
-    assert [line["predict"] for line in lines] == [treadle.generate(run, question, max_tokens=20) for question in ASKED]
+    assert [line["predict"] for line in lines] == [
+        treadle.generate(run, question, max_tokens=20, precision="fp32") for question in ASKED
+    ]
     assert [last["eval/exact_match"], last["eval/scores/sized"], last["eval/scores/exact_match"]] == pytest.approx(
         [200 / 3, 11 / 3, 2 / 3]
     )
@@ -109,7 +111,10 @@ def test_a_diffusion_model_answers_by_blocks(make_recipe):
     recipe = make_recipe("qwen2", CHATS, objective=objective, eval={"generate": True, "max_tokens": 10, "rows": 2})
     recipe["data"]["eval"] = recipe["data"]["train"]
     run = treadle.train(recipe).folder
-    expected = [(treadle.generate(run, question, max_tokens=10), ASKED[question]) for question in ("ping", "tick")]
+    expected = [
+        (treadle.generate(run, question, max_tokens=10, precision="fp32"), ASKED[question])
+        for question in ("ping", "tick")
+    ]
     assert [(line["predict"], line["label"]) for line in predictions(run)] == expected
 
 

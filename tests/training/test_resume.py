@@ -74,11 +74,12 @@ def test_a_weight_that_never_gets_a_gradient_resumes(make_recipe, tiny_model):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_stops(number, make_recipe, monkeypatch):
     unbroken, recipe = treadle.train(make_recipe()).folder, make_recipe(output={"save_every": None})
+    handler = signal.getsignal(number)
     at_call(monkeypatch, [2], lambda loss: signal.raise_signal(number) or loss)
     with pytest.raises(treadle.Stopped, match="Step 2 is saved") as stop:
         treadle.train(recipe)
     assert (stop.value.status, names(folder_of(recipe))) == (128 + number, ["step-2"])
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(number) is handler
     plain.assert_identical(treadle.train(recipe).folder, unbroken)
 
 

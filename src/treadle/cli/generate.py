@@ -40,6 +40,7 @@ def generate(
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as plain text.")] = False,
     device: Annotated[str, typer.Option(metavar="KIND", help="auto, cpu, cuda, npu or mps.")] = "auto",
+    precision: Annotated[str, typer.Option(metavar="TYPE", help="auto, fp32, bf16 or fp16.")] = "auto",
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
 ) -> None:
     """Answer a prompt, or chat."""
@@ -48,7 +49,7 @@ def generate(
     prompts = _lines(file) if file else []
     from treadle.sampling.chat import Chat, Wishes
 
-    chat = Chat(model, trust_remote_code, system=system, device=device, raw=raw)
+    chat = Chat(model, trust_remote_code, system=system, device=device, precision=precision, raw=raw)
     media = {"images": image, "videos": video, "audios": audio}
     wishes = Wishes(max_tokens, temperature, top_k, top_p, threshold, steps)
 

@@ -35,6 +35,7 @@ from treadle.sampling.engine import Engine
 from treadle.sampling.sampler import Request
 
 ROWS = 32  # prompts that are answered at once
+PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,18 @@ class Answer:
 
 class Chat:
     def __init__(
-        self, name: str, trust_remote_code: bool, *, system: str | None = None, device: str = "auto", raw: bool = False
+        self,
+        name: str,
+        trust_remote_code: bool,
+        *,
+        system: str | None = None,
+        device: str = "auto",
+        precision: str = "auto",
+        raw: bool = False,
     ) -> None:
         """`raw` continues the prompt as plain text, as is done for a model that has no chat template."""
+        if precision not in PRECISIONS:
+            raise InputError(f"The precision {precision} is not one of {', '.join(PRECISIONS)}")
         self.device = devices.claim(devices.kind_of(device), 0)
         folder = _find(ModelSettings(name=name))
         adapter = folder / "adapter_config.json"
@@ -73,7 +83,7 @@ class Chat:
             base = base.model_copy(
                 update={"name": config["base_model_name_or_path"], "revision": config.get("revision")}
             )
-        source, self.dtype = SourceModel.open(base), devices.compute_dtype("auto", self.device)
+        source, self.dtype = SourceModel.open(base), devices.compute_dtype(precision, self.device)
         own = hub.read_diffusion(folder)
         self.diffusion = hub.read_diffusion(source.folder) if own is None else own
         home = folder if (folder / "tokenizer_config.json").is_file() else hub.fetch(base, weights=False)
