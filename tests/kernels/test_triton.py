@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from treadle.kernels import entries, head, max_logits, symmetric
-from treadle.kernels.elementwise import rope
+from treadle.kernels.elementwise import rope_formula
 from treadle.kernels.trial import disagreement
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -44,7 +44,7 @@ def check_elementwise(device, dtype):
         )
     for tokens, size, width in [(1, 8, 8), (70, 80, 80), (5, 64, 16)]:
         angles = torch.randn(tokens, width // 2, device=device).repeat(1, 2)
-        ours, theirs = (functools.partial(f, cos=angles.cos(), sin=angles.sin()) for f in (turn, rope))
+        ours, theirs = (functools.partial(f, cos=angles.cos(), sin=angles.sin()) for f in (turn, rope_formula))
         agree(ours, theirs, [(tokens, 3, size), (tokens, 1, size)], device, dtype)
 
 

@@ -1,4 +1,4 @@
-"""RMSNorm and SwiGLU that keep only their inputs for the backward pass, and the formula of RoPE."""
+"""RMSNorm, SwiGLU and RoPE that make few passes over memory, and keep at most their inputs for the backward pass."""
 
 from typing import Any
 
@@ -19,6 +19,10 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return _Rope.apply(query, cos, sin), _Rope.apply(key, cos, sin)
+
+
+def rope_formula(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """On [tokens, heads, size]. The tables are [tokens, width], with each angle in both halves. The rest stays."""
 
     def turned(x: Tensor) -> Tensor:
@@ -57,3 +61,25 @@ class _SwiGlu(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
         return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)
+
+
+class _Rope(torch.autograd.Function):
+    """The gradient is the opposite turn."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turned(x, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _turned(grad, cos, sin, -1), None, None
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor, way: int) -> Tensor:
+    width, half = cos.shape[1], cos.shape[1] // 2
+    result, sin = x * F.pad(cos, (0, x.shape[2] - width), value=1)[:, None], sin[:, None, :half]
+    result[..., :half].addcmul_(x[..., half:width], sin, value=-way)
+    result[..., half:width].addcmul_(x[..., :half], sin, value=way)
+    return result

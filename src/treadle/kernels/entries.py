@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.kernels.elementwise import rope
+from treadle.kernels.elementwise import rope_formula
 from treadle.kernels.head import Head, ReferenceHead, Squash
 from treadle.kernels.slots import PLATFORMS, Obstacle, lacking
 from treadle.kernels.trial import Function, disagreement
@@ -19,7 +19,7 @@ _VENDORS = {"triton": "triton.elementwise", "liger": "liger", "ascend": "ascend"
 ENTRIES = {
     "rms_norm": _VENDORS | {"fused": "elementwise"},
     "swiglu": _VENDORS | {"fused": "elementwise"},
-    "rope": _VENDORS,
+    "rope": _VENDORS | {"fused": "elementwise"},
     "head": {"triton": "triton.head:Head", "liger": "liger:Head", "chunked": "head:ChunkedHead"},
 }
 TOKENS = 37
@@ -67,7 +67,11 @@ def _rope(kernel: Any, size: int) -> Case:
         angles = (torch.arange(TOKENS * n).view(TOKENS, n).repeat(1, 2).to(key.device) for n in (size // 2, size // 4))
         return [x for table in angles for x in function(query, key, table.cos().to(key), table.sin().to(key))]
 
-    return functools.partial(turned, kernel), functools.partial(turned, rope), [(TOKENS, 6, size), (TOKENS, 2, size)]
+    return (
+        functools.partial(turned, kernel),
+        functools.partial(turned, rope_formula),
+        [(TOKENS, 6, size), (TOKENS, 2, size)],
+    )
 
 
 def _head(kernel: Any, squash: Squash) -> Case:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.kernels.elementwise import rope
+from treadle.kernels.elementwise import rope_formula
 
 NAME = "apply_rotary_pos_emb"
 
@@ -50,7 +50,7 @@ def _is_usual(stock: Callable[..., Any]) -> bool:
             expected = stock(query, key, angles.cos(), angles.sin())
         except (TypeError, RuntimeError, ValueError, IndexError):
             return None
-        pairs = zip(_on_tokens(rope, query, key, angles.cos(), angles.sin()), expected, strict=False)
+        pairs = zip(_on_tokens(rope_formula, query, key, angles.cos(), angles.sin()), expected, strict=False)
         return all(ours.shape == theirs.shape and torch.allclose(ours, theirs, atol=1e-6) for ours, theirs in pairs)
 
     return bool(agrees(4)) and agrees(2) is not False

@@ -259,7 +259,7 @@ class KernelSettings(Section):
     """`fused` runs anywhere, and keeps only its input for the backward pass."""
     swiglu: Literal["auto", "triton", "liger", "ascend", "fused", "reference"] = "auto"
     """`fused` runs anywhere, and keeps only its two inputs for the backward pass."""
-    rope: Literal["auto", "triton", "liger", "ascend", "reference"] = "auto"
+    rope: Literal["auto", "triton", "liger", "ascend", "fused", "reference"] = "auto"
     """`reference` is the model's own rotation."""
     head: Literal["auto", "triton", "liger", "chunked", "reference"] = "auto"
     """All form logits a few targets at a time, but for `reference`, which takes the model's own full logits."""
