@@ -12,7 +12,7 @@ from job import LR, MODEL, ROWS, Timing, compare, treadle_runner, treadle_timing
 from turns import Runner, race
 
 SIZES = {"hidden_size": 512, "num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
-EXPERTS = {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 192, "router_aux_loss_coef": 0}
+EXPERTS = {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 192, "router_aux_loss_coef": 0.0}
 
 
 def build(folder):

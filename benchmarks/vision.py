@@ -1,4 +1,4 @@
-"""The job of `examples/vision` beside TRL, in its first epoch, where no picture comes twice. Linux, an idle CPU."""
+"""The job of `examples/vision` beside TRL: two epochs, with the towers frozen. Linux, an idle CPU."""
 
 import argparse
 import json
@@ -14,6 +14,7 @@ from turns import Runner, race
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "vision"
 RECIPE = yaml.safe_load((EXAMPLE / "recipe.yaml").read_text())
+EPOCH = 96 // RECIPE["batch"]["rows"]  # steps
 
 
 def trl(folder, steps, micro_batch):
@@ -51,7 +52,7 @@ def trl(folder, steps, micro_batch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=2 * EPOCH)
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[4, 8], help="TRL's settings to try")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
@@ -68,6 +69,8 @@ def main():
     compare(
         ours, {f"TRL, micro-batch {n}": Timing(ours.tokens, r.seconds, losses[n], r.peak_mb) for n, r in rivals.items()}
     )
+    first = min(sum(r.seconds[1:EPOCH]) for r in rivals.values()) / sum(ours.seconds[1:EPOCH])
+    print(f"In the first epoch alone, where no picture comes twice: {first:.2f} times")
 
 
 if __name__ == "__main__":

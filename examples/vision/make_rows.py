@@ -12,7 +12,7 @@ COLOURS = {"madder": "#c8202a", "woad": "#2048c8", "moss": "#209a38", "weld": "#
 CORNERS = {"pennant": 3, "tile": 4, "button": 60}
 
 folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent
-(folder / "pictures").mkdir(exist_ok=True)
+(folder / "pictures").mkdir(parents=True, exist_ok=True)
 draw, rows = random.Random(0), []
 for number in range(96 + 32):
     colour, shape, name = draw.choice(list(COLOURS)), draw.choice(list(CORNERS)), f"pictures/{number}.png"

@@ -58,6 +58,20 @@ def test_the_chunked_head(squash, count, monkeypatch):
     assert_same_function(lambda *x: stacked(head.ReferenceHead(logits(*x), targets).scores(0.7)), tempered, *shapes)
 
 
+@pytest.mark.parametrize("count", [0, 5, 300])
+def test_the_head_adds_to_its_weights_gradient_in_place(count, monkeypatch):
+    monkeypatch.setattr(head, "chunk_logits", lambda device: 1)
+    hidden, targets, weight = torch.randn(count, 300) / 9, torch.arange(count) % 11, torch.randn(11, 300)
+    found = []
+    for in_place in (False, True):
+        own, x = weight.clone().requires_grad_(), hidden.clone().requires_grad_()
+        entry = head.ChunkedHead(x, targets, own, None, head.Squash(0.5, 3.0), adds_in_place=in_place)
+        for loss in (entry.cross_entropy(torch.ones(count)), entry.scores().entropy.sum()):
+            (loss / 3).backward()
+        found.append((own.grad, x.grad))
+    torch.testing.assert_close(*found)
+
+
 def test_entropy_survives_an_impossible_token():
     bias = torch.tensor([0, 4, -torch.inf], requires_grad=True)
     chunked = head.ChunkedHead(torch.zeros(1, 2), torch.tensor([1]), torch.ones(3, 2), bias, head.Squash())

@@ -108,6 +108,7 @@ class ChunkedHead:
     # About what the backward pass will multiply a sum by. Gradients that are formed before it include this factor, so
     # that in fp16 they underflow and overflow as the loss scale intends.
     gain: float = 1.0
+    adds_in_place: bool = False  # the backward pass may write to `weight.grad` itself
 
     def scores(self, temperature: float = 1.0) -> Scores:
         return Scores(*_Scores.apply(self.hidden, self.weight, self.bias, self.tempered(temperature)))
@@ -188,6 +189,9 @@ class Gradients:
         self.hidden = torch.empty_like(head.hidden)
         self.weight: Tensor | None = None
         self.bias = self.hidden.new_zeros(len(self.low), dtype=torch.float32) if needed[2] else None
+        # With few targets the two factors of the weight's gradient are smaller than it, so they are kept instead.
+        self.defers = head.adds_in_place and head.weight.is_leaf and len(head.hidden) <= head.hidden.shape[1]
+        self.factors: list[tuple[Tensor, Tensor]] = []
 
     def add(self, rows: slice, grad: Tensor, slope: Tensor | None, scale: Tensor | float) -> None:
         """The squashed logits' gradient is `scale * grad`. The scale is applied to the narrow side of each product."""
@@ -195,10 +199,20 @@ class Gradients:
         grad = grad if slope is None else grad.mul_(slope)
         grad = (grad if self.gain == 1 else grad * self.gain).to(hidden.dtype)
         self.hidden[rows] = (grad @ self.low) * scale
-        if self.trains_weight:
+        if self.trains_weight and self.defers:
+            self.factors.append((grad.T, hidden * scale))
+        elif self.trains_weight:
             self.weight = _add_product(self.weight, grad.T, (hidden * scale).to(hidden.dtype))
         if self.bias is not None:
             self.bias += (grad * scale).sum(0, dtype=torch.float32)
+
+    def handed(self, outer: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        """To autograd, times `outer`. They are scaled in place, so this works only once."""
+        weight, grads = self.head.weight, (self.hidden, self.weight, self.bias)
+        for left, right in self.factors:
+            right = right if outer is None else right * outer
+            weight.grad = left @ right if weight.grad is None else weight.grad.addmm_(left, right)
+        return tuple(grad if grad is None or outer is None else grad.mul_(outer) for grad in grads)
 
 
 class _Scores(torch.autograd.Function):
@@ -232,16 +246,16 @@ class _Scores(torch.autograd.Function):
                 factor = (log_probs.clamp_(min=FLOOR) + entropy[rows, None]).mul_(of_entropy[rows, None]).add_(outer)
             grads.add(rows, log_probs.exp_().mul_(factor).scatter_add_(1, head.targets[rows, None], -outer), slope, -1)
             del log_probs, slope, factor
-        return grads.hidden, grads.weight, grads.bias, None
+        return *grads.handed(), None
 
 
 class EarlyGradients(torch.autograd.Function):
-    """A sum whose forward pass leaves its gradients in `ctx.grads`, times `ctx.gain`."""
+    """A sum whose forward pass leaves its gradients in `ctx.grads`, times the head's gain."""
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None  # scaled in place, so a second backward pass must fail
-        return (*(None if grad is None else grad.mul_(outer / ctx.gain) for grad in grads), None, None)
+        grads, ctx.grads = ctx.grads, None
+        return *grads.handed(outer / grads.head.gain), None, None
 
 
 class _CrossEntropy(EarlyGradients):
@@ -261,7 +275,7 @@ class _CrossEntropy(EarlyGradients):
                 rows, log_probs.exp_().scatter_(1, targets, picked.expm1()), slope, scale
             )  # softmax minus one-hot
             del log_probs, slope  # before the next chunk's are made
-        ctx.grads, ctx.gain = [grads.hidden, grads.weight, grads.bias], head.gain
+        ctx.grads = grads
         return loss
 
 
@@ -280,7 +294,7 @@ class _Sum(EarlyGradients):
             total += loss
             grads.add(rows, grad, head.slope(logits), 1)
             del logits, grad, loss
-        ctx.grads, ctx.gain = [grads.hidden, grads.weight, grads.bias], head.gain
+        ctx.grads = grads
         return total
 
 

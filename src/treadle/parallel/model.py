@@ -59,9 +59,10 @@ class ParallelModel:
         if mesh.sequence.size > 1 and network.attend:
             network.attend = across_ranks(network.attend, mesh.sequence)
             split_recurrent(model, mesh.sequence)
+        self.adds_in_place = mesh.dense is None and (mesh.device.type, network.dtype) == ("cpu", torch.float32)
         if compiled:
             compile_layers(network)
-        elif mesh.dense is None and (mesh.device.type, network.dtype) == ("cpu", torch.float32):
+        elif self.adds_in_place:
             add_products_in_place(model)
         recompute_layers(model, recompute)
         if settings.offload_activations:
@@ -114,7 +115,7 @@ class ParallelModel:
 
         def whole(pack: Pack, head: Head | None) -> Tensor:
             if isinstance(head, ChunkedHead):
-                head = entry_of("head", self.head)(**vars(head) | {"gain": gain})
+                head = entry_of("head", self.head)(**vars(head) | {"gain": gain, "adds_in_place": self.adds_in_place})
             return score(pack, WholeHead(head, pack, slices) if head and slices.size > 1 else head)
 
         def forward(pack: Pack, incoming: Tensor | None) -> tuple[Tensor, Tensor | None]:

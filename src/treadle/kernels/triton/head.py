@@ -116,7 +116,7 @@ class _Scores(torch.autograd.Function):
         head, (found,), grads = ctx.head, ctx.saved_tensors, Gradients(ctx.head, ctx.needs_input_grad)
         for rows in head.chunks():
             grads.add(rows, head.gradient(rows, head.raw(rows, grads.low), found[rows], outer[rows]), None, 1)
-        return grads.hidden, grads.weight, grads.bias, None
+        return *grads.handed(), None
 
 
 class _CrossEntropy(EarlyGradients):
@@ -129,5 +129,5 @@ class _CrossEntropy(EarlyGradients):
             loss -= (scales[rows] * found[:, 0]).sum()
             grads.add(rows, head.gradient(rows, logits, found, outer[rows]), None, 1)
             del logits  # before the next chunk's are made
-        ctx.grads, ctx.gain = [grads.hidden, grads.weight, grads.bias], head.gain
+        ctx.grads = grads
         return loss
