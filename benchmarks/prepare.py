@@ -8,13 +8,12 @@ import itertools
 import json
 import os
 import random
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from job import MODEL
+from turns import Runner, race
 
 CORES = len(os.sched_getaffinity(0))
 
@@ -31,16 +30,18 @@ def write_rows(path, data, count):
 
 
 def ours(rows, cache):
-    from transformers import AutoTokenizer  # noqa: F401
+    from transformers import AutoTokenizer, LlamaConfig  # noqa: F401
 
     import treadle
     from treadle.training.data import Data
 
     recipe = {"model": {"name": MODEL}, "data": {"train": rows, "cache": cache}, "batch": {"tokens": 4096}}
-    recipe, began = treadle.load_recipe(recipe), time.perf_counter()
+    recipe = treadle.load_recipe(recipe)
+    print("step 1", flush=True)
     source = Data.read(recipe).source(recipe)
-    seconds, tokens = time.perf_counter() - began, int(source.lengths.sum())
-    return {"seconds": seconds, "tokens": tokens, "full": tokens / (source.total * 4096)}
+    print("step 2", flush=True)
+    tokens = int(source.lengths.sum())
+    return {"tokens": tokens, "full": tokens / (source.total * 4096)}
 
 
 def theirs(rows, cache, processes):
@@ -51,21 +52,20 @@ def theirs(rows, cache, processes):
     datasets.disable_progress_bars()
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL, num_hidden_layers=1))
     config = SFTConfig(cache, use_cpu=True, bf16=False, report_to=[], dataset_num_proc=int(processes) or None)
-    began = time.perf_counter()
+    print("step 1", flush=True)
     data = datasets.Dataset.from_json(rows, cache_dir=cache)
     trainer = SFTTrainer(model, config, train_dataset=data, processing_class=AutoTokenizer.from_pretrained(MODEL))
-    seconds = time.perf_counter() - began
-    return {"seconds": seconds, "tokens": sum(map(len, trainer.train_dataset["input_ids"]))}
+    print("step 2", flush=True)
+    return {"tokens": sum(map(len, trainer.train_dataset["input_ids"]))}
 
 
-def measured(label, side, *arguments):
-    child = subprocess.Popen([sys.executable, __file__, "--side", side, *map(str, arguments)], stdout=subprocess.PIPE)
-    output, (_, status, usage) = child.stdout.read(), os.wait4(child.pid, 0)
-    if status:
-        raise SystemExit(f"{label} failed")
-    found = json.loads(output.splitlines()[-1]) | {"peak": usage.ru_maxrss / 1024}
-    print(f"{label:36}{found['seconds']:8.2f} s{found['peak']:7.0f} MB{found['tokens']:14,} tokens", flush=True)
-    return found
+def measured(sides):
+    """They take turns. A side's first step is its imports, and its second the work."""
+    runners = {label: Runner([sys.executable, __file__, "--side", *arguments]) for label, arguments in sides.items()}
+    race(list(runners.values()), 2)
+    for label, r in runners.items():
+        print(f"{label:32}{r.seconds[1]:8.2f} s after {r.seconds[0]:4.1f} s of imports{r.peak_mb:6.0f} MB", flush=True)
+    return [r.result | {"seconds": r.seconds[1], "peak": r.peak_mb} for r in runners.values()]
 
 
 def main():
@@ -75,12 +75,12 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         few, many = (write_rows(Path(name, f"{n}.jsonl"), args.data, n) for n in (args.rows, 10 * args.rows))
-        first = measured(f"treadle, {args.rows:,} rows", "ours", few, name)
-        rivals = [measured(f"TRL, {n or 'no'} extra processes", "theirs", few, f"{name}/{n}", n) for n in (CORES, 0)]
+        rivals = {f"TRL, {n or 'no'} extra processes": ("theirs", few, f"{name}/{n}", n) for n in (CORES, 0)}
+        first, *rivals = measured({f"treadle, {args.rows:,} rows": ("ours", few, name)} | rivals)
         assert all(rival["tokens"] == first["tokens"] for rival in rivals), "the two sides made different tokens"
-        measured("treadle, from the cache", "ours", few, name)
-        large = measured(f"treadle, {10 * args.rows:,} rows", "ours", many, name)
-        measured("treadle, those from the cache", "ours", many, name)
+        measured({"treadle, from the cache": ("ours", few, name)})
+        (large,) = measured({f"treadle, {10 * args.rows:,} rows": ("ours", many, name)})
+        measured({"treadle, those from the cache": ("ours", many, name)})
     print(f"Against TRL's best: {min(r['seconds'] for r in rivals) / first['seconds']:.2f} times the speed")
     print(f"Ten times the rows: {large['seconds'] / first['seconds']:.1f} times as long, ", end="")
     print(f"in {large['peak'] / first['peak']:.0%} of the memory")

@@ -1,4 +1,4 @@
-"""The job of `examples/vision` beside TRL: two epochs, with the towers frozen. Linux, an idle CPU."""
+"""The job of `examples/vision` beside TRL: its first two epochs, with the towers frozen. Linux, an idle CPU."""
 
 import argparse
 import json

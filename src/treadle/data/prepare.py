@@ -25,7 +25,7 @@ from treadle.data.rows import printable
 from treadle.data.sample import Sample
 from treadle.data.source import drawn
 from treadle.data.store import Samples, Store, digest_of_file
-from treadle.data.workers import Workers
+from treadle.data.workers import Workers, unpooled
 from treadle.errors import InputError
 from treadle.recipe.data import SPLIT, DataFile, DataSettings
 
@@ -212,7 +212,8 @@ def _store(reading: Reading, skip: int, limit: int | None, workers: Workers, dig
     given = [_code(), digest, Path(reading.path).suffixes, workers.state.fingerprint, settings]
     key, shelf = hashlib.sha256(json.dumps(given).encode()).hexdigest()[:32], workers.state.processor.shelf
     bases = [str(shelf.settings.dir), str(Path(reading.path).parent)]
-    return Store.cached(shelf.cache / "tokens" / key, converted, bases)
+    with unpooled():
+        return Store.cached(shelf.cache / "tokens" / key, converted, bases)
 
 
 @functools.cache

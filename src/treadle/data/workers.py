@@ -6,6 +6,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from treadle.background import Child, in_thread, parent
@@ -14,6 +15,7 @@ from treadle.data.sample import Media
 from treadle.errors import InputError, TreadleError
 
 T = TypeVar("T")
+POOL = "TOKENIZERS_PARALLELISM"
 HELD = 16_384  # tokens of decoded media. Each stands for 20 to 50 kB
 
 
@@ -25,6 +27,18 @@ def cores() -> int:
     """This rank's."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, count // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+@contextmanager
+def unpooled() -> Iterator[None]:
+    """Each thread tokenises its own rows. The tokenizer's pool would starve the one that holds Python's lock."""
+    given = POOL in os.environ
+    os.environ.setdefault(POOL, "false")
+    try:
+        yield
+    finally:
+        if not given:
+            os.environ.pop(POOL, None)
 
 
 class Workers:
@@ -59,7 +73,7 @@ class Workers:
             try:
                 child, first = self._idle.pop(), []
             except IndexError:
-                alone = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+                alone = {"OMP_NUM_THREADS": "1", POOL: "false"}
                 child, first = Child("treadle.data.workers", alone), [self.state]
             try:
                 for message in (*first, (function, arguments)):
