@@ -4,8 +4,8 @@ import tiny
 import tiny_media
 
 # Each has a tiny model in `tiny.py` or `tiny_media.py`. The rest is the best attention that it can have on a CPU,
-# whether it has stacked experts, and whether its norms and MLPs are of the usual kinds.
-USUAL = {"attention": "sdpa", "experts": False, "rms_norm": True, "swiglu": True}
+# whether it has stacked experts, and whether its norms, MLPs and rotations are of the usual kinds.
+USUAL = {"attention": "sdpa", "experts": False, "rms_norm": True, "swiglu": True, "rope": True}
 MOE = {"experts": True, "swiglu": False}
 FAMILIES = {
     name: USUAL | own
@@ -15,7 +15,7 @@ FAMILIES = {
         "qwen3": {},
         "qwen3_moe": MOE,
         "seed_oss": {},
-        "deepseek_v3": {"experts": True},
+        "deepseek_v3": {"experts": True, "rope": False},
         "qwen3_5": {},
         "qwen3_5_moe": {"experts": True},
         "qwen2_vl": {},
@@ -31,8 +31,8 @@ FAMILIES = {
         "mixtral": MOE,
         "phi3": {"swiglu": False},
         "granite": {},
-        "gpt_oss": MOE | {"attention": "reference"},
-        "gpt2": {"rms_norm": False, "swiglu": False},
+        "gpt_oss": MOE | {"attention": "reference", "rope": False},
+        "gpt2": {"rms_norm": False, "swiglu": False, "rope": False},
     }.items()
 }
 

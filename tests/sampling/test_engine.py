@@ -65,10 +65,10 @@ def test_prompts_are_read_once_slots_stay_full_and_the_cache_stays_put(tiny_mode
     engine, passes, caches = engine_of(tiny_model(), 4), [], set()
     prefill, decode = engine.decoder.prefill, engine.decoder.decode
 
-    def decoding(tokens, positions):
+    def decoding(tokens, *rest):
         passes.append((len(tokens), len(engine._waiting)))
         caches.add(tuple(store.data_ptr() for store in engine.decoder.cache))
-        return decode(tokens, positions)
+        return decode(tokens, *rest)
 
     read = []
     engine.decoder.prefill, engine.decoder.decode = (
