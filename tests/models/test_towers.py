@@ -162,13 +162,15 @@ def test_generate_and_eval_answer_as_the_stock_model_does(family, recipe_for, me
 
 def test_other_layouts_and_muon_give_one_process_its_result(recipe_for):
     muon = {"name": "muon", "qk_clip": 0.5}
-    # Not the decay's projection: its gradient rounds by 1e-5, and a B that starts at zero is nothing but its gradients.
+    # The gradient of the decay's projection is small, and rounds by 1e-5. Muon would scale that up to the weight's
+    # size, and a LoRA B that starts at zero is nothing but its gradients. So it gets neither.
+    hybrid = muon | {"muon": {"exclude": ["in_proj_a"]}}
     targets = ["qkv", "linear_fc1", "in_proj_qkv", "out_proj", "q_proj", "down_proj"]
     cases = [
         ("qwen3_vl", {"tensor": 2}, {}),
         ("qwen3_5", {"replicate": 2}, {"lora": {"rank": 2, "targets": targets}}),
         ("qwen2_5_vl", {"shard": 2}, {"optimizer": muon}),
-        ("qwen3_5_moe", {"sequence": 2, "expert": 2}, {"optimizer": muon}),
+        ("qwen3_5_moe", {"sequence": 2, "expert": 2}, {"optimizer": hybrid}),
     ]
     runs = ranks.run(2, ranks.train_each, [recipe_for(f, parallel=layout, **more) for f, layout, more in cases])[0]
     for run, (family, _, more) in zip(runs, cases, strict=True):
