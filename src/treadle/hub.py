@@ -5,7 +5,6 @@ import functools
 import hashlib
 import importlib.util
 import json
-import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +17,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from treadle import llada2
 from treadle.errors import InputError, first_line
+from treadle.machine import cache_folder
 from treadle.recipe.media import MediaSettings
 from treadle.recipe.settings import ModelSettings
 
@@ -48,10 +48,6 @@ def fetch(model: ModelSettings, *, weights: bool) -> Path:
                 f"model.name: {model.name} is not a folder, and the hub did not give it: {first_line(error)}"
             ) from None
     return folder
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "treadle")
 
 
 def auto_class(config: Any) -> Any:

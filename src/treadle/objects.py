@@ -17,6 +17,7 @@ import yaml
 
 from treadle.caller import PREFIX, Function
 from treadle.errors import InputError, first_line
+from treadle.machine import cache_folder
 from treadle.recipe.data import Columns, DataFile
 from treadle.recipe.load import RecipeLike, load_recipe
 from treadle.recipe.settings import Recipe
@@ -41,8 +42,6 @@ class Objects:
         recipe = load_recipe(self._plain("", source), overrides)
         if not self._rows:
             return recipe
-        from treadle.hub import cache_folder
-
         cache = Path(recipe.data.cache or cache_folder()) / "rows"
 
         def written(file: DataFile, key: str) -> DataFile:

@@ -19,7 +19,7 @@ from treadle.training.display import Display
 from treadle.training.materials import Materials
 
 LIMITS = {"fp32": (LOSS, GRADIENT), "bf16": (0.01, 0.1)}  # of the loss, and of each weight's gradient
-PLAIN = dict.fromkeys(["rms_norm", "swiglu", "head", "experts"], "reference")
+PLAIN = dict.fromkeys(["linear", "rms_norm", "swiglu", "rope", "head", "experts"], "reference")
 
 
 def compare_devices(recipe: Recipe, kind: str, precision: str) -> Iterator[Check]:

@@ -12,6 +12,7 @@ import torch
 from treadle.checks.plan_inputs import workload_of
 from treadle.errors import InputError
 from treadle.parallel import devices
+from treadle.parallel.devices import USABLE
 from treadle.parallel.fit import check_fit
 from treadle.parallel.mesh import Sizes
 from treadle.recipe.settings import Recipe
@@ -20,8 +21,6 @@ from treadle.training.memory import Plan, fastest_fit
 from treadle.training.start import count_processes
 from treadle.training.workload import Workload
 
-# Of a device, and of a host. The rest is for the driver, the allocator's spare blocks and other programs.
-USABLE = {"cuda": 0.88, "npu": 0.88, "cpu": 0.7, "mps": 0.7}
 STEPS = (1, 2, 4, 8)  # the kinds of parallelism that send activations should stay within one machine
 FREE = ("expert", "sequence", "tensor", "pipeline")  # the sizes that may be chosen, cheapest first
 TRIED = 8  # layouts

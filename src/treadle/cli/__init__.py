@@ -20,6 +20,7 @@ from treadle.cli import (
     verify,
 )
 from treadle.errors import RankError, Stopped, TreadleError
+from treadle.machine import rank_among
 from treadle.signals import on_signals, stop_now
 
 app = typer.Typer(
@@ -46,6 +47,6 @@ def main(arguments: list[str] | None = None) -> None:
             app(arguments, prog_name="treadle")
     except (TreadleError, Stopped) as error:
         # Under torchrun or Slurm, every rank meets the same error. Each machine says so once.
-        if isinstance(error, RankError) or os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
+        if isinstance(error, RankError) or rank_among("machine") == 0:
             print(f"treadle: {error}", file=sys.stderr)
         sys.exit(error.status)

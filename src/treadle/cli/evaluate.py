@@ -1,12 +1,12 @@
 """`treadle eval`."""
 
 import json
-import os
 from typing import Annotated
 
 import typer
 
 from treadle.cli.arguments import Overrides, RecipeFile
+from treadle.machine import rank_among
 
 
 def evaluate(
@@ -21,7 +21,7 @@ def evaluate(
     from treadle import api
 
     metrics = api.evaluate(recipe, overrides or (), step=step, quiet=as_json)
-    if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) != "0":
+    if rank_among("run"):
         return
     if as_json:
         print(json.dumps(metrics))

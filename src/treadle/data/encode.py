@@ -24,6 +24,7 @@ from treadle.data.rows import BadRow, check_text
 from treadle.data.spans import Passage, Span
 from treadle.data.template import CHATML, Template, any_of
 from treadle.errors import InputError
+from treadle.machine import cache_folder
 from treadle.recipe.data import DataSettings, is_jinja
 from treadle.recipe.media import MediaSettings
 from treadle.recipe.model import ModelSettings
@@ -95,7 +96,7 @@ class Encoder:
             processor=Processor(
                 folder,
                 model.trust_remote_code,
-                Shelf(media or MediaSettings(), Path(data.cache) if data.cache else hub.cache_folder()),
+                Shelf(media or MediaSettings(), Path(data.cache) if data.cache else cache_folder()),
                 template.shows if isinstance(template, Template) else None,
             ),
             stop_ids=list(dict.fromkeys(stop_ids)),

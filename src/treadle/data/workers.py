@@ -13,6 +13,7 @@ from treadle.background import Child, in_thread, parent
 from treadle.data.processor import Processed, Processor
 from treadle.data.sample import Media
 from treadle.errors import InputError, TreadleError
+from treadle.machine import cores
 
 T = TypeVar("T")
 POOL = "TOKENIZERS_PARALLELISM"
@@ -21,12 +22,6 @@ HELD = 16_384  # tokens of decoded media. Each stands for 20 to 50 kB
 
 class Crashed(TreadleError):
     """A worker's process ended. A decoder can do that on a damaged file."""
-
-
-def cores() -> int:
-    """This rank's."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, count // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 @contextmanager
@@ -45,7 +40,8 @@ class Workers:
     """Each call is `function(state, *arguments)`. A process gets the state once, and starts only when it is needed."""
 
     def __init__(self, state: Any, count: int | str) -> None:
-        self.state, self.count = state, count if isinstance(count, int) else min(8, cores())
+        own = cores(sharers=int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        self.state, self.count = state, count if isinstance(count, int) else min(8, own)
         self._threads = ThreadPoolExecutor(max(2, self.count))
         self._idle: deque[Child] = deque()
         self._room = threading.Semaphore(self.count)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from treadle.kernels import trial
 from treadle.kernels.layout import Layout, visible
+from treadle.kernels.native import attention as in_c
 from treadle.kernels.slots import PLATFORMS, Obstacle, lacking
 
 # The fewest queries in a tile, and the length up to which the causal kernel skips less than tiles do.
@@ -153,9 +154,13 @@ def flex(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) 
     return attention(query, key, value, layout, rule.scale, rule.window, rule.cap, rule.sinks)
 
 
+def native(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+    return in_c.attention(query, key, value, layout, rule.scale, rule.window)
+
+
 ENTRIES: dict[str, Attend] = {
     **{entry: _variable_length(functools.partial(_flash, entry)) for entry in ("flash3", "flash2")},
-    **{"varlen": varlen, "ascend": ascend, "flex": flex, "sdpa": sdpa, "reference": reference},
+    **{"varlen": varlen, "ascend": ascend, "flex": flex, "native": native, "sdpa": sdpa, "reference": reference},
 }
 # What each can do beyond causal attention in a window. `odd` is a head size that the flash kernels lack.
 SERVES = {
@@ -164,6 +169,7 @@ SERVES = {
     "varlen": set(),
     "ascend": set(),
     "flex": {"cap", "sinks", "blocks"},
+    "native": {"fp32"},
     "sdpa": {"blocks", "fp32", "dropout", "odd"},
     "reference": {"cap", "sinks", "blocks", "fp32", "dropout", "odd"},
 }

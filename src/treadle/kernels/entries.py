@@ -15,11 +15,9 @@ from treadle.kernels.slots import PLATFORMS, Obstacle, lacking
 from treadle.kernels.trial import Function, disagreement
 
 # Each entry's module, which has a function named as the slot is, or the name given here.
-_VENDORS = {"triton": "triton.elementwise", "liger": "liger", "ascend": "ascend"}
+_ELEMENTWISE = {"triton": "triton.elementwise", "liger": "liger", "ascend": "ascend", "native": "native.elementwise"}
 ENTRIES = {
-    "rms_norm": _VENDORS | {"fused": "elementwise"},
-    "swiglu": _VENDORS | {"fused": "elementwise"},
-    "rope": _VENDORS | {"fused": "elementwise"},
+    **dict.fromkeys(["rms_norm", "swiglu", "rope"], _ELEMENTWISE | {"fused": "elementwise"}),
     "head": {"triton": "triton.head:Head", "liger": "liger:Head", "chunked": "head:ChunkedHead"},
 }
 TOKENS = 37

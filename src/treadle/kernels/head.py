@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.kernels.linear import ENTRIES, linear
+
 PIECES = 4  # autograd holds several copies of a chunk, so its chunks are smaller by this much
 FLOOR = -1e30  # for a log-probability of -inf, whose product with its probability would be NaN
 
@@ -104,6 +106,7 @@ class ChunkedHead:
     weight: Tensor  # [vocabulary, width]
     bias: Tensor | None
     squash: Squash
+    entry: str = "reference"  # of the linear slot
     noted: Tensor | None = None
     # About what the backward pass will multiply a sum by. Gradients that are formed before it include this factor, so
     # that in fp16 they underflow and overflow as the loss scale intends.
@@ -143,9 +146,10 @@ class ChunkedHead:
 
     def logits(self, rows: slice, weight: Tensor | None = None) -> Tensor:
         weight = self.weight.to(self.hidden.dtype) if weight is None else weight
-        return self.squash(
-            F.linear(self.hidden[rows], weight, None if self.bias is None else self.bias.to(weight.dtype)).float()
-        )
+        return self.squash(self.raw(rows, weight).float())
+
+    def raw(self, rows: slice, weight: Tensor) -> Tensor:
+        return linear(self.hidden[rows], weight, None if self.bias is None else self.bias.to(weight.dtype), self.entry)
 
     def noting(self, log_probs: Tensor) -> Head:
         return replace(self, noted=log_probs)
@@ -158,7 +162,7 @@ class ChunkedHead:
             self.weight.detach().to(self.hidden.dtype, copy=True),
             None if self.bias is None else self.bias.detach().clone(),
         )
-        return ChunkedHead(self.hidden.detach(), self.targets, weight, bias, self.squash)
+        return ChunkedHead(self.hidden.detach(), self.targets, weight, bias, self.squash, self.entry)
 
     def slope(self, logits: Tensor) -> Tensor | None:
         return 1 - (logits / self.squash.cap).square() if self.squash.cap else None
@@ -184,7 +188,7 @@ class Gradients:
     """Those of the hidden states, the weight and the bias, built up from the logits' a chunk at a time."""
 
     def __init__(self, head: ChunkedHead, needed: tuple[bool, ...], gain: float = 1.0) -> None:
-        self.gain = gain
+        self.gain, self.product = gain, ENTRIES[head.entry]
         self.head, self.low, self.trains_weight = head, head.weight.to(head.hidden.dtype), needed[1]
         self.hidden = torch.empty_like(head.hidden)
         self.weight: Tensor | None = None
@@ -198,20 +202,30 @@ class Gradients:
         hidden, scale = self.head.hidden[rows], scale * self.head.squash.scale
         grad = grad if slope is None else grad.mul_(slope)
         grad = (grad if self.gain == 1 else grad * self.gain).to(hidden.dtype)
-        self.hidden[rows] = (grad @ self.low) * scale
+        self.hidden[rows] = self.product(grad, self.low) * scale
         if self.trains_weight and self.defers:
             self.factors.append((grad.T, hidden * scale))
         elif self.trains_weight:
-            self.weight = _add_product(self.weight, grad.T, (hidden * scale).to(hidden.dtype))
+            self._add_to_weight(grad.T, (hidden * scale).to(hidden.dtype))
         if self.bias is not None:
             self.bias += (grad * scale).sum(0, dtype=torch.float32)
+
+    def _add_to_weight(self, left: Tensor, right: Tensor) -> None:
+        if self.weight is None and left.is_cpu:
+            self.weight = _mapped_zeros(len(left), right.shape[1])
+        if self.weight is None:
+            self.weight = (left @ right).float()
+        elif self.weight.dtype == left.dtype:
+            self.product(left, right, self.weight)
+        else:
+            self.weight += left @ right
 
     def handed(self, outer: Tensor | None = None) -> tuple[Tensor | None, ...]:
         """To autograd, times `outer`. They are scaled in place, so this works only once."""
         weight, grads = self.head.weight, (self.hidden, self.weight, self.bias)
         for left, right in self.factors:
             right = right if outer is None else right * outer
-            weight.grad = left @ right if weight.grad is None else weight.grad.addmm_(left, right)
+            weight.grad = self.product(left, right, weight.grad)
         return tuple(grad if grad is None or outer is None else grad.mul_(outer) for grad in grads)
 
 
@@ -296,13 +310,6 @@ class _Sum(EarlyGradients):
             del logits, grad, loss
         ctx.grads = grads
         return total
-
-
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    if total is None and not left.is_cpu:
-        return (left @ right).float()
-    total = _mapped_zeros(len(left), right.shape[1]) if total is None else total
-    return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
 
 
 def _mapped_zeros(rows: int, columns: int) -> Tensor:

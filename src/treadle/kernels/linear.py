@@ -1,27 +1,120 @@
-"""A linear layer whose weight's gradient is summed over packs inside the product, with no copy of its own."""
+"""The linear slot, whose entries are matrix products, and a linear layer on any of them.
 
+The layer adds an adapter's thin products into the wide ones' results, both ways. It can also sum its weight's gradient
+over packs inside the product, so that no pack has a copy of its own.
+"""
+
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.kernels.native import product as in_c
+from treadle.kernels.slots import Obstacle, lacking
+from treadle.kernels.trial import disagreement
+from treadle.machine import processor_info
 
-def accumulating(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """In the weight's dtype. The backward pass writes to `weight.grad` itself, so no hook on the weight is called."""
-    return _Accumulating.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], len(weight))
+FEW_ROWS = 128
 
 
-class _Accumulating(torch.autograd.Function):
+def reference(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
+    """`left @ right`, which is added to `total` in place if there is one."""
+    if left.is_cpu and left.dtype == torch.float32 and _decoding(left, right):
+        result = (right.T @ left.T).T  # up to twice as fast: for `x W`, MKL first repacks W
+        return result.contiguous() if total is None else total.add_(result)
+    return left @ right if total is None else total.addmm_(left, right)
+
+
+def _decoding(left: Tensor, right: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and len(left) <= FEW_ROWS and right.stride(0) == 1
+
+
+def native(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
+    return (in_c.product if in_c.serves(left, right) else reference)(left, right, total)
+
+
+ENTRIES = {"native": native, "reference": reference}
+
+
+def obstacles(device: torch.device, dtype: torch.dtype) -> dict[str, Obstacle]:
+    """torch's products are MKL's, which is tuned for Intel's processors. So there they come first."""
+    unfit = lacking("native", device) or (None if dtype == torch.float32 else "it needs fp32")
+    ranked = ENTRIES if processor_info("vendor_id") == "AuthenticAMD" else reversed(ENTRIES)
+    return {entry: unfit or _trial if entry == "native" else None for entry in ranked}
+
+
+@functools.cache
+def _trial() -> str | None:
+    """With few rows and with many, and in sizes that leave partial tiles."""
+    layer, cpu = functools.partial(linear, entry="native"), torch.device("cpu")
+    shapes = ([(rows, 301), (131, 301), (131,)] for rows in (5, 149))
+    return next(filter(None, (disagreement(layer, F.linear, some, cpu, torch.float32) for some in shapes)), None)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    entry: str,
+    adapter: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+    in_place: bool = False,
+) -> Tensor:
+    """`x W' + bias + x A' B'`, all in one dtype.
+
+    With `in_place` the backward pass writes to `weight.grad` itself, so no hook on the weight is called.
+    """
+    rows, (a, b) = x.reshape(-1, x.shape[-1]), adapter
+    if torch.is_grad_enabled():
+        result = _Linear.apply(rows, weight, bias, a, b, entry, in_place)
+    else:
+        result = _affine(rows, weight, bias, None if a is None else ENTRIES[entry](rows, a.T), b, entry)
+    return result.view(*x.shape[:-1], len(weight))
+
+
+def _affine(
+    x: Tensor, weight: Tensor, bias: Tensor | None, thin: Tensor | None, b: Tensor | None, entry: str
+) -> Tensor:
+    result = ENTRIES[entry](x, weight.T, None if bias is None else bias.repeat(x.shape[0], 1))
+    return result if thin is None or b is None else ENTRIES[entry](thin, b.T, result)
+
+
+# One operator, so that selective recomputation keeps its result, and sees no product changed in place.
+torch.library.define("treadle::affine", torch.library.infer_schema(_affine, mutates_args=()))
+torch.library.impl("treadle::affine", "CompositeExplicitAutograd", _affine)
+AFFINE = torch.ops.treadle.affine.default
+
+
+class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.weight = weight
-        return F.linear(x, weight, bias)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        a: Tensor | None,
+        b: Tensor | None,
+        entry: str,
+        in_place: bool,
+    ) -> Tensor:
+        thin = None if a is None else ENTRIES[entry](x, a.T)
+        ctx.save_for_backward(x if a is not None or weight.requires_grad else None, weight, a, b, thin)
+        ctx.entry, ctx.owner = entry, weight if in_place else None
+        return AFFINE(x, weight, bias, thin, b, entry)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
-        (x,), weight = ctx.saved_tensors, ctx.weight
-        weight.grad = grad.T @ x if weight.grad is None else weight.grad.addmm_(grad.T, x)
-        of_x, _, of_bias = ctx.needs_input_grad
-        return grad @ weight if of_x else None, None, grad.sum(0) if of_bias else None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, a, b, thin), product = ctx.saved_tensors, ENTRIES[ctx.entry]
+        of_x = product(grad, weight) if ctx.needs_input_grad[0] else None
+        of_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        of_weight = of_a = of_b = None
+        if ctx.needs_input_grad[1] and ctx.owner is not None:
+            ctx.owner.grad = product(grad.T, x, ctx.owner.grad)
+        elif ctx.needs_input_grad[1]:
+            of_weight = product(grad.T, x)
+        if a is not None:
+            of_thin = product(grad, b)
+            of_x = None if of_x is None else product(of_thin, a, of_x)
+            of_a, of_b = product(of_thin.T, x), product(grad.T, thin)
+        return of_x, of_weight, of_bias, of_a, of_b, None, None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from treadle.errors import InputError
+from treadle.kernels import native
 
 # Why an entry cannot run, if it cannot; or a trial that will tell, which is run only if the entry's turn comes.
 Obstacle = str | Callable[[], str | None] | None
@@ -16,6 +17,7 @@ Obstacle = str | Callable[[], str | None] | None
 @dataclass(frozen=True)
 class Kernels:
     attention: str
+    linear: str
     rms_norm: str
     swiglu: str
     rope: str
@@ -39,14 +41,17 @@ PLATFORMS = {
     "triton": Platform("cuda", "triton", "`pip install triton`"),
     "liger": Platform("cuda", "liger_kernel", "`pip install liger-kernel`"),
     "ascend": Platform("npu", "torch_npu", "`pip install torch-npu`"),
+    "native": Platform("cpu"),
 }
 
 
 def lacking(entry: str, device: torch.device) -> str | None:
-    """What this machine lacks for one of the entries that need an accelerator."""
+    """What this machine lacks for one of the entries that do not run everywhere."""
     platform = PLATFORMS[entry]
     if device.type != platform.device:
         return f"it needs train.device: {platform.device}"
+    if entry == "native":
+        return native.lacking()
     if device.type == "cuda" and (found := torch.cuda.get_device_capability(device)[0]) not in platform.generations:
         return f"it does not serve GPUs of compute capability {found}"
     return None if importlib.util.find_spec(platform.module) else f"it needs {platform.install}"

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.errors import InputError, first_line
-from treadle.kernels.adapted import adapted
+from treadle.kernels.linear import linear
 from treadle.models import experts, nf4
+from treadle.models.linears import entry_in, is_plain
 from treadle.models.moe import experts_of
 from treadle.models.stock import Model, layers_of, stored_names, towers_of
 from treadle.models.storage import Shape, read_header, read_whole, region
@@ -98,13 +99,13 @@ def _adapted(layer: Any, x: Tensor) -> Tensor:
     base, a, b, dropout = layer.base_layer, layer.lora_A.default, layer.lora_B.default, layer.lora_dropout.default
     if layer.disable_adapters:
         return base(x)
-    scale, rows = layer.scaling["default"], x.reshape(-1, x.shape[-1])
-    plain = type(base) is nn.Linear and "forward" not in vars(base)  # or it has been given another pass
-    if plain and not (layer.training and isinstance(dropout, nn.Dropout)):
-        result = adapted(rows, base.weight, base.bias, a.weight, b.weight, scale)
-    else:
-        result = base(rows)
-        result = torch.addmm(result, a(dropout(rows)).to(result.dtype), b.weight.T.to(result.dtype), alpha=scale)
+    scale = layer.scaling["default"]
+    if is_plain(base) and not (layer.training and isinstance(dropout, nn.Dropout)):
+        low = base.weight.dtype
+        adapter = (a.weight * scale).to(low), b.weight.to(low)
+        return linear(x.to(low), base.weight, None if base.bias is None else base.bias.to(low), entry_in(base), adapter)
+    result = base(rows := x.reshape(-1, x.shape[-1]))
+    result = torch.addmm(result, a(dropout(rows)).to(result.dtype), b.weight.T.to(result.dtype), alpha=scale)
     return result.view(*x.shape[:-1], result.shape[1])
 
 

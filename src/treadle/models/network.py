@@ -13,6 +13,7 @@ from treadle.kernels.attention import Attend
 from treadle.kernels.head import ChunkedHead, Head, ReferenceHead, Squash
 from treadle.kernels.layout import Layout
 from treadle.models.attention import attending, use_packed
+from treadle.models.linears import entry_in
 from treadle.models.stock import Model, intercepting
 from treadle.models.tokens import weight_of
 from treadle.models.towers import Towers
@@ -103,4 +104,4 @@ class Network(nn.Module):
         if not self.has_head or self.squash is None:
             return None
         hidden = inputs[0].flatten(0, 1).index_select(0, pack.scored).to(self.dtype)
-        return ChunkedHead(hidden, pack.targets, weight_of(linear), linear.bias, self.squash)
+        return ChunkedHead(hidden, pack.targets, weight_of(linear), linear.bias, self.squash, entry_in(linear))

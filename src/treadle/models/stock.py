@@ -71,6 +71,11 @@ def towers_of(model: Model) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if module in beside and [*module.parameters()]}
 
 
+def tower_blocks(model: Model) -> list[nn.Module]:
+    parts = (part for tower in towers_of(model).values() for part in tower.modules())
+    return [block for part in parts if isinstance(part, nn.ModuleList) for block in part]
+
+
 def tower_weights(model: Model) -> Iterator[tuple[str, nn.Parameter, set[str]]]:
     """Each with the parts that freeze it: `vision` or `audio`, or else `projector`, or all that is for one sense."""
     for path, tower in towers_of(model).items():

@@ -7,22 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from treadle.kernels import adapted, attention, entries
+from treadle.kernels import attention, entries, linear
 from treadle.kernels.elementwise import rms_norm, swiglu
 from treadle.kernels.experts import trial as try_products
-from treadle.kernels.linear import accumulating
 from treadle.kernels.slots import Kernels, Obstacle, choose
 from treadle.models import experts, rotary
+from treadle.models.linears import note_entry
 from treadle.models.moe import experts_of
 from treadle.models.probe import Traits
-from treadle.models.stock import Model, layers_of, towers_of, twin, wrap_forward
+from treadle.models.stock import Model, twin, wrap_forward
 from treadle.recipe.settings import KernelSettings
 
 Forward = Callable[..., Any]
-
-FEW_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -49,79 +46,16 @@ def fill_slots(
     if traits.unpackable:
         packed = dict.fromkeys(packed, f"the model cannot be packed: {traits.unpackable}")
     unusual = None if traits.squash else "the model's head is more than a linear layer, a scale and a cap"
+    note_entry(model, products := choose("linear", wanted.linear, linear.obstacles(device, dtype)))
     return Kernels(
         attention=choose("attention", wanted.attention, {**packed, "stock": None}),
+        linear=products,
         rms_norm=swap("rms_norm", _fused_norm),
         swiglu=swap("swiglu", _fused_mlp),
         rope=swap("rope", _fused_rope),
         head=pick("head", {traits.squash}, unusual),
         experts=_fill_experts(model, wanted.experts, device, dtype),
     )
-
-
-def recompute_layers(model: Model, mode: str) -> None:
-    if mode == "none":
-        return
-    options: dict[str, Any] = {"use_reentrant": False}
-    if mode == "selective":
-        products = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._grouped_mm.default]
-        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, [*products, adapted.PRODUCT])
-
-    def recomputing(forward: Forward, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        return checkpoint(functools.partial(forward, **kwargs), *args, **options)
-
-    stacks = (
-        part for tower in towers_of(model).values() for part in tower.modules() if isinstance(part, nn.ModuleList)
-    )
-    for layer in (layer for layers in (layers_of(model), *stacks) for layer in layers):
-        wrap_forward(layer, recomputing)
-
-
-def turn_products(model: Model) -> None:
-    """For decoding on a CPU. With few rows, `W x` is up to twice as fast as `x W`, for which MKL first repacks W."""
-
-    def forward(linear: nn.Linear, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        if len(rows) > FEW_ROWS:
-            return nn.Linear.forward(linear, x)
-        product = (
-            linear.weight @ rows.T if linear.bias is None else torch.addmm(linear.bias[:, None], linear.weight, rows.T)
-        )
-        return product.T.contiguous().view(*x.shape[:-1], len(product))
-
-    for module in model.modules():
-        plain = type(module) is nn.Linear and "forward" not in vars(module)
-        if plain and module.weight.is_cpu and module.weight.dtype == torch.float32:
-            vars(module)["forward"] = functools.partial(forward, module)
-
-
-def add_products_in_place(model: Model) -> None:
-    """For fp32 weights on a CPU that FSDP does not manage."""
-    for module in layers_of(model).modules():
-        if type(module) is nn.Linear and module.weight.requires_grad and "forward" not in vars(module):
-            vars(module)["forward"] = lambda x, own=module: accumulating(x, own.weight, own.bias)
-    for stack in experts_of(model).values():
-        vars(stack)["adds_in_place"] = True
-
-
-def add_rows_in_place(embedding: Any) -> None:
-    """For a tied embedding: its few rows go straight into the head's gradient, where autograd would copy the whole."""
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        weight = embedding.weight
-
-        def add(table: Tensor) -> None:
-            assert table.grad is not None
-            weight.grad = table.grad.to_dense() if weight.grad is None else weight.grad.add_(table.grad)
-
-        table = weight.detach().requires_grad_()
-        table.register_post_accumulate_grad_hook(add)
-        return twin(embedding, weight=table, sparse=True).forward(*args, **kwargs)
-
-    if embedding.weight.requires_grad:
-        vars(embedding)["forward"] = forward
 
 
 def _trial(width: int) -> Tensor:

@@ -15,8 +15,11 @@ import psutil
 import torch
 
 from treadle.errors import InputError
+from treadle.machine import processor_info
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+# Of a device's memory, or a host's. The rest is for the driver, the allocator's spare blocks and other programs.
+USABLE = {"cuda": 0.88, "npu": 0.88, "cpu": 0.7, "mps": 0.7}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
@@ -93,20 +96,18 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 def describe(device: torch.device) -> str:
     if device.type in ("cuda", "npu"):
         return str(torch.get_device_module(device).get_device_name(device))
-    name = platform.processor() or platform.machine()
-    with contextlib.suppress(OSError, IndexError):
-        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    name = processor_info("model name") or platform.processor() or platform.machine()
     return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else name
 
 
 def memory(device: torch.device, sharers: int) -> int:
     """The bytes that one rank may plan with. From the total, not what is free now, so that runs repeat."""
     if device.type in ("cuda", "npu"):
-        return int(0.88 * torch.get_device_module(device).get_device_properties(device).total_memory)
+        return int(USABLE[device.type] * torch.get_device_module(device).get_device_properties(device).total_memory)
     total = psutil.virtual_memory().total
     with contextlib.suppress(OSError, ValueError):
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return int(0.7 * total / sharers)
+    return int(USABLE[device.type] * total / sharers)
 
 
 def peak_memory_mb(device: torch.device) -> float:

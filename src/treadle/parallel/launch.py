@@ -17,6 +17,7 @@ from typing import IO, NoReturn
 from treadle import caller
 from treadle.background import end_with_parent
 from treadle.errors import MEMORY_ADVICE, InputError, Stopped, TreadleError
+from treadle.machine import cores
 from treadle.parallel.cluster import STORE
 from treadle.signals import on_signals, stop_now
 
@@ -46,9 +47,8 @@ def launch(module: str, job: str, processes: int, restarts: int = 0) -> None:
 def _attempt(module: str, job: str, processes: int, signals: list[int]) -> None:
     with tempfile.TemporaryDirectory(prefix="treadle-") as name, caller.serving(folder := Path(name)) as functions:
         (folder / "job").write_text(job, encoding="utf-8")
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         shared = {
-            **({"OMP_NUM_THREADS": str(max(1, cores // processes))} if processes > 1 else {}),
+            **({"OMP_NUM_THREADS": str(cores(processes))} if processes > 1 else {}),
             **os.environ,
             **functions,
             STORE: str(folder / "store"),

@@ -13,11 +13,12 @@ from treadle.kernels.entries import entry_of
 from treadle.kernels.head import ChunkedHead, Head
 from treadle.kernels.layout import Layout
 from treadle.models.compiling import compile_layers
+from treadle.models.linears import add_rows_in_place, use_entry
 from treadle.models.moe import Routing
 from treadle.models.network import Network, Score
+from treadle.models.recomputing import recompute_layers
 from treadle.models.stock import allocate, stored_names, tensors_of
 from treadle.models.storage import region
-from treadle.models.swaps import add_products_in_place, add_rows_in_place, recompute_layers
 from treadle.models.weights import SourceModel
 from treadle.parallel.activations import offload_activations
 from treadle.parallel.expert import split_experts
@@ -59,11 +60,12 @@ class ParallelModel:
         if mesh.sequence.size > 1 and network.attend:
             network.attend = across_ranks(network.attend, mesh.sequence)
             split_recurrent(model, mesh.sequence)
-        self.adds_in_place = mesh.dense is None and (mesh.device.type, network.dtype) == ("cpu", torch.float32)
+        cpu_fp32 = (mesh.device.type, network.dtype) == ("cpu", torch.float32)
+        self.adds_in_place = cpu_fp32 and mesh.dense is None
         if compiled:
             compile_layers(network)
-        elif self.adds_in_place:
-            add_products_in_place(model)
+        elif cpu_fp32:
+            use_entry(model, self.adds_in_place)
         recompute_layers(model, recompute)
         if settings.offload_activations:
             offload_activations(model, mesh.device)

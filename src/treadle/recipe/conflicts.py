@@ -9,7 +9,7 @@ from treadle.recipe.rl import SamplerSettings
 if TYPE_CHECKING:
     from treadle.recipe.settings import Recipe
 
-FUSED_BY_COMPILER = ("rms_norm", "swiglu", "rope")
+FUSED_BY_COMPILER = ("linear", "rms_norm", "swiglu", "rope")
 
 
 def check(recipe: "Recipe") -> None:

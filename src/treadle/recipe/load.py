@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from treadle.errors import InputError
+from treadle.machine import rank_among
 from treadle.recipe.data import HUB_NAME, is_jinja
 from treadle.recipe.foreign import tool_of
 from treadle.recipe.parse import assign, parse, read_mapping
@@ -55,7 +56,7 @@ def load_recipe(source: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
     A recipe of LLaMA-Factory, axolotl, VeOmni or dFactory is translated, and what differs is said on stderr.
     """
     loaded = load(source, overrides)
-    if loaded.account and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
+    if loaded.account and rank_among("run") == 0:
         print(loaded.account.brief(), file=sys.stderr)
     return loaded.recipe
 

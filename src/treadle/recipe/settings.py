@@ -253,13 +253,17 @@ class ParallelSettings(Section):
 
 
 class KernelSettings(Section):
-    attention: Literal["auto", "flash3", "flash2", "varlen", "ascend", "flex", "sdpa", "reference", "stock"] = "auto"
+    attention: Literal[
+        "auto", "flash3", "flash2", "varlen", "ascend", "flex", "native", "sdpa", "reference", "stock"
+    ] = "auto"
     """`varlen` is torch's flash kernel for packs; `stock` is the model's own attention, one sample at a time."""
-    rms_norm: Literal["auto", "triton", "liger", "ascend", "fused", "reference"] = "auto"
+    linear: Literal["auto", "native", "reference"] = "auto"
+    """The matrix products. `native`, here and in other slots, is C that gcc compiles for the processor."""
+    rms_norm: Literal["auto", "triton", "liger", "ascend", "native", "fused", "reference"] = "auto"
     """`fused` runs anywhere, and keeps only its input for the backward pass."""
-    swiglu: Literal["auto", "triton", "liger", "ascend", "fused", "reference"] = "auto"
+    swiglu: Literal["auto", "triton", "liger", "ascend", "native", "fused", "reference"] = "auto"
     """`fused` runs anywhere, and keeps only its two inputs for the backward pass."""
-    rope: Literal["auto", "triton", "liger", "ascend", "fused", "reference"] = "auto"
+    rope: Literal["auto", "triton", "liger", "ascend", "native", "fused", "reference"] = "auto"
     """`reference` is the model's own rotation."""
     head: Literal["auto", "triton", "liger", "chunked", "reference"] = "auto"
     """All form logits a few targets at a time, but for `reference`, which takes the model's own full logits."""

@@ -15,9 +15,8 @@ from treadle.kernels.layout import Layout
 from treadle.models.attention import use_packed
 from treadle.models.network import logits_at
 from treadle.models.stock import Model
-from treadle.models.swaps import turn_products
 from treadle.recipe.rl import SamplingSettings
-from treadle.sampling.decoder import running
+from treadle.sampling.decoder import for_decoding, running
 from treadle.sampling.draw import candidates
 
 
@@ -70,7 +69,7 @@ class BlockDecoder:
         watch: Callable[[list[Row]], object] = len,
     ) -> list[Row]:
         """All rows share each forward pass, wherever they stand. `watch` sees them after each."""
-        turn_products(self.model)
+        for_decoding(self.model, self.dtype)
         use_packed(self.model.eval())
         rows = [
             Row(list(prompt), len(prompt), limit, np.random.default_rng(seed + index))

@@ -22,6 +22,7 @@ from treadle.data.spans import Passage
 from treadle.data.template import Template
 from treadle.data.workers import Loader
 from treadle.errors import InputError
+from treadle.machine import cache_folder
 from treadle.models.probe import probe
 from treadle.models.swaps import fill_slots
 from treadle.models.weights import SourceModel
@@ -125,7 +126,7 @@ class Chat:
         elif system:
             raise InputError("A system message needs a chat template, and none is in use")
         self.messages = [Message("system", mended(system))] if system else []
-        shelf = Shelf(hub.read_media(home), hub.cache_folder())
+        shelf = Shelf(hub.read_media(home), cache_folder())
         takes = home if any((home / name).is_file() for name in FILES) else source.folder
         self.loader = Loader(Processor(takes, trust_remote_code, shelf, self.template.shows if self.template else None))
 

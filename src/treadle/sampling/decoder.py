@@ -18,10 +18,10 @@ from treadle.kernels import attention
 from treadle.kernels.attention import Attend, Rule
 from treadle.kernels.layout import Layout
 from treadle.models.attention import use_packed
+from treadle.models.linears import use_entry
 from treadle.models.network import logits_at, run_flat
 from treadle.models.recurrent import recurrent_of
 from treadle.models.stock import Model
-from treadle.models.swaps import turn_products
 from treadle.models.towers import Towers
 from treadle.sampling import graphs
 
@@ -50,11 +50,16 @@ def decoder_of(
     model: Model, entry: str, dtype: torch.dtype, slots: int, length: int, loader: Loader | None = None
 ) -> Decoder:
     """`entry` is that of the attention slot."""
-    turn_products(model)
+    for_decoding(model, dtype)
     towers = Towers(model.eval(), loader)
     if entry in attention.ENTRIES and not recurrent_of(model):
         return SlotDecoder(towers, attention.ENTRIES[entry], dtype, slots, length)
     return StockDecoder(towers, dtype)
+
+
+def for_decoding(model: Model, dtype: torch.dtype) -> None:
+    if (model.device.type, dtype) == ("cpu", torch.float32):
+        use_entry(model)
 
 
 @contextmanager

@@ -15,8 +15,9 @@ from treadle.kernels import attention
 from treadle.kernels.head import ChunkedHead, Head, chunk_logits
 from treadle.models.lora import add_adapters
 from treadle.models.network import Network
-from treadle.models.stock import Model, layers_of, lower_frozen, replace_parameters, towers_of
-from treadle.models.swaps import fill_slots, recompute_layers
+from treadle.models.recomputing import recompute_layers
+from treadle.models.stock import Model, layers_of, lower_frozen, replace_parameters, tower_blocks
+from treadle.models.swaps import fill_slots
 from treadle.optim.muon import roles
 from treadle.parallel.expert import split_experts
 from treadle.parallel.mesh import Axis, Sizes
@@ -146,8 +147,7 @@ class Dummy:
         config = self.model.config
         merged = getattr(getattr(config, "vision_config", None), "spatial_merge_size", None)
         patches, kept, passing = tokens * (merged or getattr(config, "scale_factor", 2)) ** 2, 0.0, 0.0
-        stacks = (part for tower in towers_of(self.model).values() for part in tower.modules())
-        for block in (block for part in stacks if isinstance(part, torch.nn.ModuleList) for block in part):
+        for block in tower_blocks(self.model):
             sides = [len(w) * patches * self.work.dtype.itemsize for w in block.parameters() if w.ndim == 2]
             passing = max(passing, 2 * sum(sides))
             if sides and any(weight.requires_grad for weight in block.parameters()):

@@ -86,9 +86,6 @@ class Head(ChunkedHead):
             return super().cross_entropy(weights)
         return _CrossEntropy.apply(self.hidden, self.weight, self.bias, self, weights)
 
-    def raw(self, rows: slice, weight: Tensor) -> Tensor:
-        return F.linear(self.hidden[rows], weight, None if self.bias is None else self.bias.to(weight.dtype))
-
     def measured(self, rows: slice, logits: Tensor) -> Tensor:
         self._launch(measure, 1, logits, rows, found := logits.new_empty(len(logits), 4, dtype=torch.float32))
         if self.noted is not None:
