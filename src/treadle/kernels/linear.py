@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.kernels.buffers import empty
 from treadle.kernels.native import product as in_c
 from treadle.kernels.slots import Obstacle, lacking
 from treadle.kernels.trial import disagreement
@@ -21,14 +22,13 @@ FEW_ROWS = 128
 
 def reference(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
     """`left @ right`, which is added to `total` in place if there is one."""
-    if left.is_cpu and left.dtype == torch.float32 and _decoding(left, right):
+    tuned = left.is_cpu and left.dtype == torch.float32 and not torch.compiler.is_compiling()
+    if tuned and len(left) <= FEW_ROWS and right.stride(0) == 1:
         result = (right.T @ left.T).T  # up to twice as fast: for `x W`, MKL first repacks W
         return result.contiguous() if total is None else total.add_(result)
-    return left @ right if total is None else total.addmm_(left, right)
-
-
-def _decoding(left: Tensor, right: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and len(left) <= FEW_ROWS and right.stride(0) == 1
+    if total is not None:
+        return total.addmm_(left, right)
+    return torch.mm(left, right, out=empty(left, len(left), right.shape[1])) if tuned else left @ right
 
 
 def native(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:

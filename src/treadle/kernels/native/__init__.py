@@ -20,7 +20,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from treadle.machine import cache_folder, processor_info
 
 # No OpenMP library is linked, so the calls go to the one that torch has loaded. Two would fight over the cores.
-FLAGS = "-O3 -march=native -ffp-contract=fast -fno-math-errno -fno-trapping-math -fopenmp -shared -fPIC -nodefaultlibs"
+FLAGS = (
+    "-O3 -march=native -mprefer-vector-width=512 -ffp-contract=fast -fno-math-errno -fno-trapping-math "
+    "-fopenmp -shared -fPIC -nodefaultlibs"
+)
 SOURCES = Path(__file__).parent
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.kernels.buffers import empty
 from treadle.kernels.native import call, library
 
 RUN = 32  # rows whose share of a norm weight's gradient is summed by one thread
@@ -39,7 +40,7 @@ class _RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.sizes = x.numel() // len(weight), len(weight), eps
-        call(_kernels(x).norm_forward, x, weight, out := torch.empty_like(x), *ctx.sizes)
+        call(_kernels(x).norm_forward, x, weight, out := empty(x, *x.shape), *ctx.sizes)
         return out
 
     @staticmethod
@@ -54,7 +55,7 @@ class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        call(_kernels(gate).swiglu_forward, gate, up, out := torch.empty_like(up), up.numel())
+        call(_kernels(gate).swiglu_forward, gate, up, out := empty(up, *up.shape), up.numel())
         return out
 
     @staticmethod
@@ -72,7 +73,7 @@ class _Rope(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
         ctx.save_for_backward(cos, sin)
         ctx.sign = sign
-        call(_kernels(x).rotate, x, cos, sin, out := torch.empty_like(x), *x.shape, cos.shape[1] // 2, sign)
+        call(_kernels(x).rotate, x, cos, sin, out := empty(x, *x.shape), *x.shape, cos.shape[1] // 2, sign)
         return out
 
     @staticmethod

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from treadle.kernels.buffers import empty
 from treadle.kernels.native import call, library
 
 
@@ -13,7 +14,7 @@ def serves(left: Tensor, right: Tensor) -> bool:
 
 def product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
     shape = left.shape[0], right.shape[1]
-    out = left.new_empty(shape) if total is None else total
+    out = empty(left, *shape) if total is None else total
     assert (out.shape, out.dtype) == (shape, left.dtype)
     matrices = out, *out.stride(), left, *left.stride(), right, *right.stride()
     call(library("product").product, *matrices, *shape, left.shape[1], total is not None)
