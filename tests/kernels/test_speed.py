@@ -15,7 +15,7 @@ import plain_grpo
 import ranks
 import tiny
 import treadle
-from treadle.kernels import adapted, compiler
+from treadle.kernels import compiler, linear
 from treadle.parallel import activations
 from treadle.recipe.rl import SamplingSettings
 from treadle.sampling import graphs
@@ -152,20 +152,27 @@ def test_no_pack_of_a_dense_model_waits_for_the_device(family, sections, waits, 
 
     monkeypatch.setattr(Learner, "score", watched)
     monkeypatch.setattr("treadle.parallel.model.add_rows_in_place", lambda embedding: None)  # only a CPU does that
-    treadle.train(make_recipe(family, batch={"micro_tokens": 40}, **sections), ["train.steps=1"])
+    treadle.train(
+        make_recipe(family, batch={"micro_tokens": 40}, **sections), ["train.steps=1", "kernels.linear=reference"]
+    )
     assert "mm" in operators.seen
     assert bool(WAITS & set(operators.seen)) == waits, WAITS & set(operators.seen)
 
 
 def test_selective_recomputation_keeps_an_adapted_product(make_recipe, monkeypatch):
     def products(recompute):
-        calls, linear = [], torch.nn.functional.linear
-        with monkeypatch.context() as patch:
-            patch.setattr(adapted, "F", type("F", (), {"linear": lambda *given: calls.append(1) or linear(*given)}))
-            treadle.train(make_recipe(lora={"rank": 4}, train={"recompute": recompute, "steps": 1}))
-        return len(calls)
+        shapes = []
 
-    assert 4 * 7 == products("none") == products("selective") < products("full")
+        def product(left, right, total=None):
+            shapes.append(right.shape)
+            return linear.reference(left, right, total)
+
+        monkeypatch.setitem(linear.ENTRIES, "reference", product)
+        train = {"recompute": recompute, "steps": 1}
+        treadle.train(make_recipe(lora={"rank": 4}, train=train, kernels={"linear": "reference"}))
+        return sum(4 not in shape for shape in shapes)
+
+    assert 4 * 7 < products("none") == products("selective") == products("full") - 4 * 7
 
 
 @pytest.mark.parametrize("fault", [None, "stale", "refused"])

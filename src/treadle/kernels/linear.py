@@ -116,5 +116,5 @@ class _Linear(torch.autograd.Function):
         if a is not None:
             of_thin = product(grad, b)
             of_x = None if of_x is None else product(of_thin, a, of_x)
-            of_a, of_b = product(of_thin.T, x), product(grad.T, thin)
+            of_a, of_b = product(of_thin.T, x), product(thin.T, grad).T  # twice as fast as `grad.T @ thin`
         return of_x, of_weight, of_bias, of_a, of_b, None, None

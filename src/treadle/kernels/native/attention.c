@@ -29,11 +29,11 @@ static long padded(long size) { return COLUMNS * pieces(size, COLUMNS); }
 
 static void multiply(Matrix c, Matrix a, Matrix b, long rows, long columns, long depth, bool add) {
     for (long j = 0; j < columns; j += COLUMNS)
-        for (long i = 0; i < rows; i += ROWS)
-            if (a.across == 1)  // which is worth knowing to the compiler
-                tile(from(c, i, j), (Matrix){from(a, i, 0).at, a.down, 1}, from(b, 0, j), min(ROWS, rows - i), COLUMNS, depth, add);
-            else
-                tile(from(c, i, j), (Matrix){from(a, i, 0).at, 1, a.across}, from(b, 0, j), min(ROWS, rows - i), COLUMNS, depth, add);
+        for (long i = 0; i < rows; i += ROWS) {
+            Matrix along = {from(a, i, 0).at, a.down, 1}, down = {along.at, 1, a.across};  // the compiler sees the 1
+            if (a.across == 1) tile(from(c, i, j), along, from(b, 0, j), min(ROWS, rows - i), COLUMNS, depth, add);
+            else tile(from(c, i, j), down, from(b, 0, j), min(ROWS, rows - i), COLUMNS, depth, add);
+        }
 }
 
 static Matrix by_query(float (*at)[QUERIES]) { return (Matrix){at[0], QUERIES, 1}; }
@@ -71,8 +71,10 @@ static void hide(float (*scores)[QUERIES], const Job *job, const Block *block, l
     for (int key = first; key < first + count; key++)
         if (key > block->lasts[0] || block->lasts[block->count - 1] - key >= window)
 #pragma omp simd
-            for (long q = 0; q < QUERIES; q++)
-                scores[key - first][q] = (unsigned)(block->lasts[q] - key) < window ? scores[key - first][q] : -INFINITY;
+            for (long q = 0; q < QUERIES; q++) {
+                float *score = &scores[key - first][q];
+                *score = (unsigned)(block->lasts[q] - key) < window ? *score : -INFINITY;
+            }
 }
 
 static void forward_block(const Job *job, const Block *block, long part) {
@@ -109,7 +111,8 @@ static void forward_block(const Job *job, const Block *block, long part) {
 static void backward_block(const Job *job, const Block *block, long part) {
     long count = block->count, wide = padded(count), size = job->key_size, width = job->value_size, places[KEYS];
     long slab = part * job->keys * job->key_heads;  // each part sums the keys' and values' gradients by itself
-    float query_rows[QUERIES * WIDEST], outer_rows[QUERIES * WIDEST], key_rows[(KEYS + 1) * WIDEST], rows[KEYS * WIDEST];
+    float query_rows[QUERIES * WIDEST], outer_rows[QUERIES * WIDEST], key_rows[(KEYS + 1) * WIDEST];
+    float rows[KEYS * WIDEST];
     float shares[KEYS][QUERIES], slopes[KEYS][QUERIES], totals[QUERIES] = {}, means[QUERIES] = {};
     Columns queries, outers, sums;
     Matrix query = gather(query_rows, job->query, block->places, count, size, job->scale);
@@ -117,9 +120,9 @@ static void backward_block(const Job *job, const Block *block, long part) {
     as_columns(queries, query, count, size);
     as_columns(outers, outer, count, width);
     for (long q = 0; q < count; q++) {
-        float mean = 0;
+        float mean = 0, *result = job->result + block->places[q] * width;
 #pragma omp simd reduction(+ : mean)
-        for (long d = 0; d < width; d++) mean += outer.at[q * outer.down + d] * job->result[block->places[q] * width + d];
+        for (long d = 0; d < width; d++) mean += outer.at[q * outer.down + d] * result[d];
         means[q] = mean, totals[q] = job->totals[block->places[q]];
     }
     for (long first = block->first; first < block->end; first += KEYS) {

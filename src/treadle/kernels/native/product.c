@@ -64,7 +64,9 @@ void product(
     Matrix c = {total, total_down, total_across}, a = {left, left_down, left_across};
     Matrix b = {right, right_down, right_across};
     if (rows <= FEW && columns > FEW && b.down == 1)  // as in decoding: the weight is then read where it lies
-        return product(total, c.across, c.down, right, b.across, b.down, left, a.across, a.down, columns, rows, depth, add);
+        return product(
+            total, c.across, c.down, right, b.across, b.down, left, a.across, a.down, columns, rows, depth, add
+        );
 #pragma omp parallel if (rows * columns * depth > 1 << 18)
     {
         // The threads form the grid in which each has the least to copy.
@@ -73,7 +75,7 @@ void product(
             if (threads % n == 0 && rows * n / threads + columns / n < rows * side / threads + columns / side) side = n;
         long high = ROWS * pieces(pieces(rows, ROWS), threads / side), i = me / side * high;
         long wide = COLUMNS * pieces(pieces(columns, COLUMNS), side), j = me % side * wide;
-        if (i < rows && j < columns)
-            serial(from(c, i, j), from(a, i, 0), from(b, 0, j), min(high, rows - i), min(wide, columns - j), depth, add);
+        high = min(high, rows - i), wide = min(wide, columns - j);
+        if (high > 0 && wide > 0) serial(from(c, i, j), from(a, i, 0), from(b, 0, j), high, wide, depth, add);
     }
 }

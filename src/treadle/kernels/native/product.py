@@ -16,6 +16,6 @@ def product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
     shape = left.shape[0], right.shape[1]
     out = empty(left, *shape) if total is None else total
     assert (out.shape, out.dtype) == (shape, left.dtype)
-    matrices = out, *out.stride(), left, *left.stride(), right, *right.stride()
+    matrices: tuple[Tensor | int, ...] = out, *out.stride(), left, *left.stride(), right, *right.stride()
     call(library("product").product, *matrices, *shape, left.shape[1], total is not None)
     return out
