@@ -19,7 +19,7 @@ from treadle import llada2
 from treadle.errors import InputError, first_line
 from treadle.machine import cache_folder
 from treadle.recipe.media import MediaSettings
-from treadle.recipe.settings import ModelSettings
+from treadle.recipe.model import ModelSettings
 
 TEMPLATE_ARGS = "template_args.json"  # in an export: the variables that its template had in training
 MEDIA = "media.json"  # the limits that its media had

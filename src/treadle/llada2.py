@@ -27,10 +27,8 @@ FIXED = {
 def translate(given: dict[str, Any], file: Path) -> Any:
     if missing := [name for name in [*SAME, *RENAMED, "rope_theta"] if given.get(name) is None]:
         raise InputError(f"model.name: {file} has no {missing[0]}")
-    size, factor = (
-        given.get("head_dim") or given["hidden_size"] // given["num_attention_heads"],
-        given.get("partial_rotary_factor", 0.5),
-    )
+    size = given.get("head_dim") or given["hidden_size"] // given["num_attention_heads"]
+    factor = given.get("partial_rotary_factor", 0.5)
     for name, value in {**FIXED, "rotary_dim": int(size * factor)}.items():
         if given.get(name, value) != value:
             raise InputError(f"model.name: {file} has {name}: {given[name]!r}, and only {value!r} is supported")

@@ -15,7 +15,8 @@ from treadle import hub
 from treadle.data.encode import Encoder
 from treadle.data.prepare import Prepared, prepare
 from treadle.data.workers import Workers
-from treadle.recipe.settings import DataSettings, ModelSettings
+from treadle.recipe.data import DataSettings
+from treadle.recipe.model import ModelSettings
 
 
 @dataclass

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from treadle.kernels import attention, head
+from treadle.kernels import chunked as chunked_head
 from treadle.kernels.elementwise import rms_norm, swiglu
 from treadle.kernels.layout import Layout
 
@@ -31,7 +32,7 @@ def test_rms_norm_and_swiglu():
 @pytest.mark.parametrize("squash", [head.Squash(), head.Squash(0.5), head.Squash(2.0, 3.0)])
 @pytest.mark.parametrize("count", [0, 1, 300])
 def test_the_chunked_head(squash, count, monkeypatch):
-    monkeypatch.setattr(head, "chunk_logits", lambda device: 1)
+    monkeypatch.setattr(chunked_head, "chunk_logits", lambda device: 1)
     targets, weights = torch.arange(count) % 11, torch.linspace(0.5, 2, count)
 
     def logits(hidden, weight, bias):
@@ -49,7 +50,7 @@ def test_the_chunked_head(squash, count, monkeypatch):
         return torch.stack([scores.log_probs, scores.entropy])
 
     def chunked(hidden, weight, bias):
-        return head.ChunkedHead(hidden, targets, weight, bias, squash)
+        return chunked_head.ChunkedHead(hidden, targets, weight, bias, squash)
 
     shapes = (count, 6), (11, 6), (11,)
     assert_same_function(lambda *x: -chunked(*x).scores().log_probs, losses, *shapes)
@@ -60,12 +61,12 @@ def test_the_chunked_head(squash, count, monkeypatch):
 
 @pytest.mark.parametrize("count", [0, 5, 300])
 def test_the_head_adds_to_its_weights_gradient_in_place(count, monkeypatch):
-    monkeypatch.setattr(head, "chunk_logits", lambda device: 1)
+    monkeypatch.setattr(chunked_head, "chunk_logits", lambda device: 1)
     hidden, targets, weight = torch.randn(count, 300) / 9, torch.arange(count) % 11, torch.randn(11, 300)
     found = []
     for in_place in (False, True):
         own, x = weight.clone().requires_grad_(), hidden.clone().requires_grad_()
-        entry = head.ChunkedHead(x, targets, own, None, head.Squash(0.5, 3.0), adds_in_place=in_place)
+        entry = chunked_head.ChunkedHead(x, targets, own, None, head.Squash(0.5, 3.0), adds_in_place=in_place)
         for loss in (entry.cross_entropy(torch.ones(count)), entry.scores().entropy.sum()):
             (loss / 3).backward()
         found.append((own.grad, x.grad))
@@ -74,7 +75,7 @@ def test_the_head_adds_to_its_weights_gradient_in_place(count, monkeypatch):
 
 def test_entropy_survives_an_impossible_token():
     bias = torch.tensor([0, 4, -torch.inf], requires_grad=True)
-    chunked = head.ChunkedHead(torch.zeros(1, 2), torch.tensor([1]), torch.ones(3, 2), bias, head.Squash())
+    chunked = chunked_head.ChunkedHead(torch.zeros(1, 2), torch.tensor([1]), torch.ones(3, 2), bias, head.Squash())
     for entry in (chunked, head.ReferenceHead(bias[None], torch.tensor([1]))):
         entropy = entry.scores().entropy
         assert entropy.item() == pytest.approx(0.090095, abs=1e-6)
@@ -83,7 +84,7 @@ def test_entropy_survives_an_impossible_token():
 
 @pytest.mark.parametrize("method", ["scores", "cross_entropy"])
 def test_full_logits_never_exist(method, monkeypatch):
-    monkeypatch.setattr(head, "chunk_logits", lambda device: 128 * 500)
+    monkeypatch.setattr(chunked_head, "chunk_logits", lambda device: 128 * 500)
     sizes = []
 
     class Watch(TorchDispatchMode):
@@ -93,7 +94,7 @@ def test_full_logits_never_exist(method, monkeypatch):
             return result
 
     hidden, weight = (torch.randn(rows, 4, requires_grad=True) for rows in (1024, 500))
-    chunked = head.ChunkedHead(hidden, torch.zeros(1024, dtype=torch.long), weight, None, head.Squash())
+    chunked = chunked_head.ChunkedHead(hidden, torch.zeros(1024, dtype=torch.long), weight, None, head.Squash())
     with Watch():
         loss = chunked.scores().log_probs.sum() if method == "scores" else chunked.cross_entropy(torch.ones(1024))
         loss.backward()

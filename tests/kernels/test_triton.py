@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from treadle.kernels import chunked as chunked_head
 from treadle.kernels import entries, head, max_logits, symmetric
 from treadle.kernels.elementwise import rope_formula
 from treadle.kernels.trial import disagreement
@@ -66,7 +67,7 @@ def check_head(device, dtype):
 
         with (  # three tiles of words, and two chunks of targets
             mock.patch("treadle.kernels.triton.head.TILE", 32),
-            mock.patch.object(head.ChunkedHead, "chunks", lambda self: [slice(0, 3), slice(3, 6)]),
+            mock.patch.object(chunked_head.ChunkedHead, "chunks", lambda self: [slice(0, 3), slice(3, 6)]),
         ):
             pair = (functools.partial(results, make) for make in (ours, theirs))
             agree(*pair, [(count, 3), (70, 3), (70,)], device, dtype)

@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants, hf_api, hf_hub_download
 
 from treadle import InputError, hub
-from treadle.recipe.settings import ModelSettings
+from treadle.recipe.model import ModelSettings
 
 NAME, COMMIT = "mill/loom", "a" * 40
 FILES = ["config.json", "tokenizer.json", "model.safetensors", "pytorch_model.bin", "onnx/config.json"]

@@ -14,7 +14,7 @@ from treadle.cli import main
 from treadle.llada2 import translate
 from treadle.models.stock import skeleton
 from treadle.models.weights import SourceModel
-from treadle.recipe.settings import ModelSettings
+from treadle.recipe.model import ModelSettings
 
 EXPERTS = "model.layers.1.mlp.experts"
 

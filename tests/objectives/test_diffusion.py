@@ -20,7 +20,8 @@ from treadle.data import pack as packing
 from treadle.data.noise import Draw, Noise
 from treadle.data.pack import Pack
 from treadle.data.sample import Sample
-from treadle.kernels.head import ChunkedHead, ReferenceHead, Squash
+from treadle.kernels.chunked import ChunkedHead
+from treadle.kernels.head import ReferenceHead, Squash
 from treadle.kernels.layout import Layout
 from treadle.objectives.diffusion import Diffusion
 from treadle.parallel import devices

@@ -16,7 +16,8 @@ import tiny
 import treadle
 from treadle.data.pack import Pack
 from treadle.data.sample import Sample
-from treadle.kernels.head import ChunkedHead, ReferenceHead, Squash
+from treadle.kernels.chunked import ChunkedHead
+from treadle.kernels.head import ReferenceHead, Squash
 from treadle.objectives.choose import objective_of
 from treadle.objectives.preference import kto_losses, pair_losses
 from treadle.training.learner import Learner

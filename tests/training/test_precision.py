@@ -10,6 +10,7 @@ import plain
 import ranks
 import tiny
 import treadle
+from treadle.kernels import chunked as chunked_head
 from treadle.kernels import head
 from treadle.training import scaling
 
@@ -49,7 +50,7 @@ def test_the_heads_early_gradients_follow_the_scale(method):
     def of_the_rare_word(gain):
         hidden, weight = torch.ones(1, 1).half(), torch.tensor([[0.0], [0.0], [-18.0]], requires_grad=True)
         chunked, one = (
-            head.ChunkedHead(hidden, torch.tensor([0]), weight, None, head.Squash(), gain=gain),
+            chunked_head.ChunkedHead(hidden, torch.tensor([0]), weight, None, head.Squash(), gain=gain),
             torch.ones(1),
         )
         sums = chunked.sums(lambda z, targets, _: {"": F.cross_entropy(z, targets, reduction="none")}, one)[""]

@@ -7,15 +7,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from treadle.checks.differences import GRADIENT, LOSS, Check, differences_of, judged
 from treadle.checks.miniature import Miniature
-from treadle.checks.trial import GRADIENT, LOSS, Check, differences_of, judged
 from treadle.errors import InputError
 from treadle.parallel import devices
-from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
-from treadle.training.assembly import build_learner
+from treadle.training.assembly import lone_learner
 from treadle.training.data import Data
-from treadle.training.display import Display
 from treadle.training.materials import Materials
 
 LIMITS = {"fp32": (LOSS, GRADIENT), "bf16": (0.01, 0.1)}  # of the loss, and of each weight's gradient
@@ -34,10 +32,8 @@ def compare_devices(recipe: Recipe, kind: str, precision: str) -> Iterator[Check
         expected_loss, expected = _step(small.recipe, "cpu", "fp32", PLAIN)
         loss, grads = _step(small.recipe, found, precision, recipe.kernels.model_dump())
 
-    what, (of_loss, of_gradient) = (
-        "; ".join([*small.notes, f"{found} in {precision} against the CPU"]),
-        LIMITS[precision],
-    )
+    what = "; ".join([*small.notes, f"{found} in {precision} against the CPU"])
+    of_loss, of_gradient = LIMITS[precision]
     yield judged("loss", what, {"difference": (abs(loss - expected_loss) / (abs(expected_loss) or 1), of_loss)})
     missing = {
         name: "the CPU" if grad is None else found
@@ -62,10 +58,8 @@ def _step(recipe: Recipe, kind: str, precision: str, kernels: dict[str, str]) ->
     settings = recipe.model_dump()
     settings["train"] |= {"device": kind, "precision": precision}
     settings["kernels"], settings["optimizer"] = kernels, {}
-    materials, device = Materials.read(recipe := Recipe.model_validate(settings)), devices.claim(kind, 0)
-    mesh, memory = Mesh(recipe.parallel, device), devices.memory(device, 1)
-    learner = build_learner(recipe, materials, mesh, memory, Display(speaks=False))
-    learner.load(recipe, materials, None)
+    materials = Materials.read(recipe := Recipe.model_validate(settings))
+    learner = lone_learner(recipe, materials)
     trained = [shard for shard in learner.model.shards if shard.tensor.requires_grad]
     for shard in trained:
         if not shard.local.any():  # half of an adapter, which would leave the other half without a gradient

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from treadle.checks.trial import GRADIENT, Check, Trial, judged
+from treadle.checks.differences import GRADIENT, Check, judged
+from treadle.checks.trial import Trial
 from treadle.data.encode import Encoder
 from treadle.data.prepare import Prepared
 from treadle.recipe.objectives import DistillSettings

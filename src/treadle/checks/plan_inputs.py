@@ -2,13 +2,12 @@
 
 import copy
 import dataclasses
-from typing import Any
 
 import torch
 
 from treadle import hub
 from treadle.checks.miniature import WIDTHS
-from treadle.data.encode import LENGTH_KEYS, USUAL_LENGTH
+from treadle.data.encode import max_length_of
 from treadle.data.files import check_files, on_hub
 from treadle.errors import InputError
 from treadle.models.probe import Traits, probe
@@ -16,8 +15,9 @@ from treadle.models.stock import layers_of, towers_of
 from treadle.models.weights import SourceModel
 from treadle.objectives.choose import objective_of
 from treadle.parallel import devices
+from treadle.recipe.model import ModelSettings
 from treadle.recipe.objectives import DistillSettings
-from treadle.recipe.settings import ModelSettings, Recipe
+from treadle.recipe.settings import Recipe
 from treadle.training.data import Data
 from treadle.training.workload import Rows, Workload
 
@@ -29,7 +29,7 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool) -> t
     """With a line that says which lengths it assumes."""
     source, objective = _from_config(recipe.model), recipe.objective
     if unread := _why_unread(recipe, source) if reads_data else "the rows were not read":
-        length = reach = _max_length(recipe, source.config)
+        length = reach = max_length_of(recipe.data, source.config)
         needs = objective_of(objective, length).needs
         longest = 2 * length if needs.blocks else length  # diffusion adds a noisy copy
         rows = Rows(longest, longest, media=float(bool(towers_of(source.skeleton()))))
@@ -66,12 +66,6 @@ def _why_unread(recipe: Recipe, source: SourceModel) -> str | None:
     except InputError as error:
         return f"the rows cannot be read ({error})"
     return None
-
-
-def _max_length(recipe: Recipe, config: Any) -> int:
-    limits = (getattr(config.get_text_config(), key, None) for key in LENGTH_KEYS)
-    limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), USUAL_LENGTH)
-    return min(USUAL_LENGTH, limit) if recipe.data.max_length == "auto" else recipe.data.max_length
 
 
 def _traits(source: SourceModel, reach: int) -> Traits:

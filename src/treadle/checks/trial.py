@@ -14,39 +14,34 @@ import torch
 from torch import Tensor
 
 from treadle.checks import media, muon, oracle
+from treadle.checks.differences import (
+    GRADIENT,
+    LOSS,
+    Check,
+    compared,
+    judged,
+    rounding_of,
+    worst_of,
+)
 from treadle.checks.miniature import Miniature
 from treadle.checks.oracle import Outcome
 from treadle.data.noise import Draw
 from treadle.data.pack import Pack
 from treadle.data.sample import Sample
 from treadle.errors import InputError, TreadleError
-from treadle.models import lora
+from treadle.models import adapter_files
 from treadle.models.stock import skeleton, towers_of
 from treadle.models.storage import read_whole
-from treadle.parallel import devices
-from treadle.parallel.mesh import Mesh
 from treadle.recipe.objectives import DiffusionSettings
 from treadle.recipe.settings import Recipe
-from treadle.training.assembly import build_learner
+from treadle.training.assembly import lone_learner
 from treadle.training.checkpoint import Checkpoint
 from treadle.training.data import Data
-from treadle.training.display import Display
 from treadle.training.export import export_run
 from treadle.training.folder import RunFolder
 from treadle.training.learner import Learner
 from treadle.training.materials import Materials
 from treadle.training.start import start
-
-LOSS, GRADIENT = 1e-5, 1e-4  # the largest relative differences that count as equal in fp32
-
-Differences = dict[str, tuple[float, float]]  # what was compared: the difference and its limit
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: str  # pass, fail or skipped
-    detail: str
 
 
 @dataclass(frozen=True)
@@ -70,15 +65,15 @@ class Trial:
             if isinstance(error, InputError) and not name.endswith("resume"):
                 raise
             return Check(name, "fail", f"{what}: {error}")
-        differences = _compare(self._outcome(run), self._outcome(base))
+        differences = compared(self._outcome(run), self._outcome(base))
         if not self.compares_loss:
             del differences["loss"]
         before = _tensors(base.open(1), "model/")
         found, expected = (
             {n: w - before[n] for n, w in _tensors(folder.open(2), "model/").items()} for folder in (run, base)
         )
-        rounding = {name: _rounding(weight) for name, weight in before.items()}
-        differences["update"] = _worst(found, expected, rounding)[0], GRADIENT
+        rounding = {name: rounding_of(weight) for name, weight in before.items()}
+        differences["update"] = worst_of(found, expected, rounding)[0], GRADIENT
         return judged(name, what, differences)
 
     def resumed(self, name: str, how: str, saved: RunFolder, base: RunFolder) -> Check:
@@ -101,11 +96,9 @@ class Trial:
     def against_formulas(self, run: RunFolder, own: Data) -> Iterator[Check]:
         """`own` is the user's, for its media."""
         recipe = self.small.recipe
-        materials, device = Materials.read(recipe), devices.claim(recipe.train.device, 0)
-        mesh, memory = Mesh(recipe.parallel, device), devices.memory(device, 1)
+        materials = Materials.read(recipe)
         materials = replace(materials, data=replace(materials.data, loader=own.loader))
-        learner = build_learner(recipe, materials, mesh, memory, Display(speaks=False))
-        learner.load(recipe, materials, None)
+        learner = lone_learner(recipe, materials)
         checks = [self._packing(learner, materials), *([self._muon(learner, run)] if learner.optimizer.muon else ())]
         balance = learner.balance.weight
         seen = [
@@ -151,11 +144,11 @@ class Trial:
             direction = after - decay * before + decay * after if settings.muon.nesterov else after
             found[matrix.name] = (1 - settings.lr * settings.weight_decay) * old - new
             expected[matrix.name] = settings.lr * muon.update(direction, matrix.blocks, stepper.iteration.rounds)
-            rounding[matrix.name] = _rounding(old)
+            rounding[matrix.name] = rounding_of(old)
         if not kinds:
             return Check("muon", "skipped", "QK-clip scales every weight that gets Muon")
         what = f"{len(kinds)} kinds of weight against the formula on their singular values, for three rounds"
-        return judged("muon", what, {"update": (_worst(found, expected, rounding)[0], GRADIENT)})
+        return judged("muon", what, {"update": (worst_of(found, expected, rounding)[0], GRADIENT)})
 
     def _against_stock(self, run: RunFolder, balance: float) -> Iterator[Check]:
         """Step 2, from the export of step 1: by then both halves of an adapter have gradients."""
@@ -172,19 +165,19 @@ class Trial:
             expected = oracle.step(model, second, balance, shares)
         saved = _tensors(run.open(1), "model/")
         spelt = {
-            key.removeprefix(lora.PEFT): name
-            for key, name in lora.peft_names(
+            key.removeprefix(adapter_files.PEFT): name
+            for key, name in adapter_files.peft_names(
                 skeleton(model.config, trust), {n: n for n in saved if "_lora_" in n}
             ).items()
         }
 
         def as_peft(ours: dict[str, Tensor]) -> dict[str, Tensor]:
             """It lays out the experts' adapters in its own way."""
-            stacked = {key: lora.to_peft(name, ours[name]) for key, name in spelt.items()}
+            stacked = {key: adapter_files.to_peft(name, ours[name]) for key, name in spelt.items()}
             return {name: tensor for name, tensor in ours.items() if name not in spelt.values()} | stacked
 
         found = self._outcome(run)
-        differences = _compare(replace(found, grads=as_peft(found.grads)), expected)
+        differences = compared(replace(found, grads=as_peft(found.grads)), expected)
         yield judged("parity", "; ".join([*self.small.notes, "against stock transformers"]), differences)
         if threshold := recipe.optimizer.qk_clip:
             peaks, (earlier, row) = muon.max_logits(model, second), run.metrics()
@@ -197,17 +190,15 @@ class Trial:
             yield judged("qk_clip", f"{what}; step 2 against stock attention", differences)
 
         towers = tuple(f"{name}." for name in towers_of(model))  # they are frozen here, and so not saved
-        saved, loaded = (
-            as_peft(saved),
-            {n: w for n, w in oracle.trained_weights(model).items() if not n.startswith(towers)},
-        )
-        worst, _ = _worst({name: saved[name] for name in loaded if name in saved}, loaded)
+        saved = as_peft(saved)
+        loaded = {n: w for n, w in oracle.trained_weights(model).items() if not n.startswith(towers)}
+        worst, _ = worst_of({name: saved[name] for name in loaded if name in saved}, loaded)
         yield judged(
             "export", f"{len(loaded)} tensors as stock code loads them, against the checkpoint", {"weights": (worst, 0)}
         )
         if recipe.lora:
             merged = oracle.load(export_run(run.path, self.folder / "merged", 1, True, "fp32"), base, trust)
-            worst, _ = _worst({"": oracle.logits(merged, second[0])}, {"": oracle.logits(model, second[0])})
+            worst, _ = worst_of({"": oracle.logits(merged, second[0])}, {"": oracle.logits(model, second[0])})
             yield judged("merge", "the merged model against the adapter model", {"logits": (worst, LOSS)})
         else:
             yield Check("merge", "skipped", "the recipe has no lora")
@@ -241,49 +232,6 @@ def _tensors(checkpoint: Checkpoint | None, prefix: str) -> dict[str, Tensor]:
 def _tensor(checkpoint: Checkpoint | None, name: str) -> Tensor:
     assert checkpoint is not None
     return read_whole(checkpoint.tensors[name])
-
-
-def _rounding(weight: Tensor) -> float:
-    """An update is a difference of fp32 weights, so one smaller than this ends in those weights' rounding."""
-    return weight.float().norm().item() * torch.finfo().eps / GRADIENT
-
-
-def _compare(found: Outcome, expected: Outcome) -> Differences:
-    worst, name = _worst(found.grads, expected.grads)
-    return {
-        "loss": (abs(found.loss - expected.loss) / (abs(expected.loss) or 1), LOSS),
-        "gradient norm": (abs(found.grad_norm / expected.grad_norm - 1), GRADIENT),
-        "worst gradient" + ("" if worst <= GRADIENT else f" ({name})"): (worst, GRADIENT),
-    }
-
-
-def _worst(
-    found: dict[str, Tensor], expected: dict[str, Tensor], floors: dict[str, float] | None = None
-) -> tuple[float, str]:
-    return max((difference, name) for name, difference in differences_of(found, expected, floors).items())
-
-
-def differences_of(
-    found: dict[str, Tensor], expected: dict[str, Tensor], floors: dict[str, float] | None = None
-) -> dict[str, float]:
-    """Each tensor's relative difference. One that is zero but for rounding is measured against the rest."""
-    norms = {name: tensor.detach().float().norm().item() for name, tensor in expected.items()}
-    floor = 1e-3 * max(norms.values()) or 1.0
-    differences = {}
-    for name in found.keys() | expected.keys():
-        gap = (found.get(name, torch.zeros(())) - expected.get(name, torch.zeros(()))).detach().float().norm()
-        scale = max(norms.get(name, 0), floor, (floors or {}).get(name, 0))
-        differences[name] = (gap / scale).nan_to_num(float("inf")).item()
-    return differences
-
-
-def judged(name: str, what: str, differences: Differences) -> Check:
-    figures = [
-        f"{key} {value:.1e}" + ("" if value <= limit else f" (over {limit:g})")
-        for key, (value, limit) in differences.items()
-    ]
-    passed = all(value <= limit for value, limit in differences.values())
-    return Check(name, "pass" if passed else "fail", f"{what}: {', '.join(figures)}")
 
 
 @contextlib.contextmanager

@@ -4,9 +4,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from treadle.checks.differences import Check
 from treadle.checks.miniature import MOST_TOKENS, Miniature
 from treadle.checks.objective import check_objective, check_rewards
-from treadle.checks.trial import Check, Trial
+from treadle.checks.trial import Trial
 from treadle.data.prepare import Prepared
 from treadle.data.sample import IGNORE
 from treadle.recipe.rl import GrpoSettings

@@ -84,9 +84,9 @@ def _fitting(start: dict[str, Any], overrides: list[str], plain: "Recipe") -> "L
 
 def _check_rows(recipe: "Recipe") -> None:
     """Refuse a file whose first row the objective cannot read."""
-    from treadle.data.convert import Reading
     from treadle.data.files import find
     from treadle.data.prompts import Asking
+    from treadle.data.reading import Reading
     from treadle.data.rows import BadRow
 
     first = find(recipe.data.train[0], "data.train")[0]

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from treadle.data.containers import Numbered
-from treadle.data.convert import BAD, BAD_MEDIA, TOO_LONG, Outcome, Reading, convert
+from treadle.data.convert import BAD, BAD_MEDIA, TOO_LONG, Outcome, convert
+from treadle.data.reading import Reading
 from treadle.data.workers import Crashed, Workers
 from treadle.errors import InputError
 
@@ -50,11 +51,9 @@ def outcomes(reading: Reading, rows: Iterable[Numbered], workers: Workers) -> It
     """In the rows' order. The first row that must stop the run does."""
     # With few cores, threads keep them all busy: the tokenizer works outside Python's lock.
     large = workers.count > 2 and (not os.path.isfile(reading.path) or os.path.getsize(reading.path) > LARGE)  # noqa: PTH113, PTH202
-    apart, data, coming = (
-        reading.has_media or large or reading.data.workers not in ("auto", 0),
-        reading.data,
-        iter(rows),
-    )
+    apart = reading.has_media or large or reading.data.workers not in ("auto", 0)
+    data = reading.data
+    coming = iter(rows)
 
     def start(batch: list[Numbered]) -> tuple[list[Numbered], Future[list[Outcome]]]:
         return batch, workers.submit(apart, convert, reading, batch)

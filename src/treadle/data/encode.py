@@ -72,9 +72,7 @@ class Encoder:
         added = tokenizer.added_tokens_decoder
         special = [token.content for token in added.values() if token.special]
 
-        named = hub.read_generation_config(folder, whole).eos_token_id
-        stop_ids = [tokenizer.eos_token_id, *(named if isinstance(named, list | tuple) else [named])]
-        stop_ids = [i for i in stop_ids if i is not None and i >= 0 and tokenizer.decode([i])]
+        stop_ids = named_stops(tokenizer, hub.read_generation_config(folder, whole))
         # Ordinary text may stop generation, but it also stands between turns, so it cannot tell where an answer ends.
         stops = [tokenizer.decode([i]).strip() for i in stop_ids if i in added]
         stops += filter(str.strip, data.stop_tokens)
@@ -88,8 +86,6 @@ class Encoder:
         if isinstance(template, Template):
             stop_ids += [tokenizer.encode(stop, add_special_tokens=False)[-1] for stop in template.stops]
 
-        limits = (getattr(config, key, None) for key in LENGTH_KEYS)
-        positions = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
         return cls(
             tokenizer=tokenizer,
             template=template,
@@ -102,9 +98,9 @@ class Encoder:
             stop_ids=list(dict.fromkeys(stop_ids)),
             start_ids=start_ids,
             special=any_of(special),
-            max_length=min(USUAL_LENGTH, positions or USUAL_LENGTH) if data.max_length == "auto" else data.max_length,
+            max_length=max_length_of(data, whole),
             vocabulary=max([vocabulary, *(token + 1 for token in new)]),
-            positions=positions,
+            positions=positions_of(whole),
             position_table=not any(getattr(config, key, None) for key in COMPUTED_POSITION_KEYS),
             new_tokens=tuple(dict.fromkeys(new)),
         )
@@ -203,6 +199,21 @@ def _add(tokenizer: Any, token: str, special: bool, vocabulary: int) -> list[int
 def _start_ids(tokenizer: Any) -> list[int]:
     bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     return list(whole[: whole.index(bare[0])]) if bare and bare[0] in whole else []
+
+
+def positions_of(config: Any) -> int | None:
+    limits = (getattr(config.get_text_config(), key, None) for key in LENGTH_KEYS)
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+def max_length_of(data: DataSettings, config: Any) -> int:
+    return min(USUAL_LENGTH, positions_of(config) or USUAL_LENGTH) if data.max_length == "auto" else data.max_length
+
+
+def named_stops(tokenizer: Any, generation_config: Any) -> list[int]:
+    named = generation_config.eos_token_id
+    stops = [tokenizer.eos_token_id, *(named if isinstance(named, list | tuple) else [named])]
+    return [stop for stop in stops if stop is not None and stop >= 0 and tokenizer.decode([stop])]
 
 
 def _token_id(tokenizer: Any, token: str, key: str) -> int:

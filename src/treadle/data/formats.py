@@ -39,10 +39,8 @@ ANSWERS = ("output", "answer", "response", "solution", "completion", "assistant"
 CHATS = ("messages", "conversations", "conversation", "chosen", "chosen_messages")
 BESIDE = ("system", "tools", *MEDIA)
 IN_FRONT = "in front"  # a key in a row: the kinds of media whose columns the recipe has named
-_TASK, _WISH = (
-    "Below is an instruction that describes a task",
-    "Write a response that appropriately completes the request",
-)
+_TASK = "Below is an instruction that describes a task"
+_WISH = "Write a response that appropriately completes the request"
 ALPACA = PromptFormat(
     text=f"{_TASK}, paired with an input that provides further context. {_WISH}.\n\n"
     "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n",

@@ -52,10 +52,8 @@ class JudgedLayout:
     def detect(cls, rows: list[Row], columns: Columns | None, where: str, paired: bool) -> "JudgedLayout":
         present, mapping = check_columns(rows, columns, where)
         self = cls(paired, mapping)
-        names, have = (
-            {name for row in rows for name in self._ours(row)},
-            f"Its columns are: {listed(present) or 'none'}.",
-        )
+        names = {name for row in rows for name in self._ours(row)}
+        have = f"Its columns are: {listed(present) or 'none'}."
         if missing := [name for name in (("chosen", "rejected") if paired else ("label",)) if name not in names]:
             raise InputError(f"{where}: the objective needs a column {missing[0]}. {have} Name it in data.columns.")
         asked = names & {"user", "instruction", "prompt", *CHATS[:3]}

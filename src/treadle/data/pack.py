@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from treadle.data.prefixes import common
 from treadle.data.sample import Media, Sample
-from treadle.kernels.layout import Layout
+from treadle.kernels.layout import Layout, each_tensor
 
 TILE = 256  # tokens in a segment of blocks
 
@@ -107,11 +107,11 @@ class Pack:
 
     def to(self, device: torch.device, layout: Layout | None = None) -> Self:
         """`layout` is its own, if that is there already."""
-        moved: dict[str, Any] = {
-            name: value.to(device, non_blocking=True) for name, value in vars(self).items() if torch.is_tensor(value)
-        }
-        values = {name: value.to(device, non_blocking=True) for name, value in self.values.items()}
-        return dataclasses.replace(self, layout=layout or self.layout.to(device), values=values, **moved)
+        return self.mapped(lambda tensor: tensor.to(device, non_blocking=True), layout)
+
+    def mapped(self, move: Callable[[Tensor], Tensor], layout: Layout | None = None) -> Self:
+        layout, values = layout or self.layout.mapped(move), each_tensor(self.values, move)
+        return dataclasses.replace(self, layout=layout, values=values, **each_tensor(vars(self), move))
 
 
 @dataclass(frozen=True, eq=False)

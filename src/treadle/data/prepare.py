@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 
 from treadle.data.account import Account, outcomes
 from treadle.data.containers import Reader, open_bytes
-from treadle.data.convert import WARNINGS, Outcome, Reading, prompt_of
+from treadle.data.convert import WARNINGS, Outcome
 from treadle.data.encode import Encoder
 from treadle.data.files import Found, find
 from treadle.data.prompts import Asking, Prompt
+from treadle.data.reading import Reading, prompt_of
 from treadle.data.rows import printable
 from treadle.data.sample import Sample
 from treadle.data.source import drawn

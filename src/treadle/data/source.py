@@ -103,12 +103,10 @@ class DataSource:
         vary: Vary | None = None,
     ) -> None:
         """`sizes` has the number of samples in each of the recipe's paths."""
-        self.samples, self.recipe, self.vary, self.width = (
-            samples,
-            recipe,
-            vary or unvaried,
-            recipe.objective.samples_in_row,
-        )
+        self.samples = samples
+        self.recipe = recipe
+        self.vary = vary or unvaried
+        self.width = recipe.objective.samples_in_row
         self.sizes = [size // self.width for size in sizes or [len(samples)]]
         self.lengths = np.reshape(lengths, (-1, self.width)).sum(1)
         self.total = recipe.train.steps or self._steps_in(recipe.train.epochs or 1)

@@ -8,9 +8,9 @@ from typing import Any
 
 from treadle.background import in_thread
 from treadle.data.account import outcomes
-from treadle.data.convert import Reading
 from treadle.data.files import find
 from treadle.data.prompts import Asking
+from treadle.data.reading import Reading
 from treadle.data.sample import Sample
 from treadle.data.source import LOOKAHEAD, Position, Step, Vary, best_fit, drawn, unvaried
 from treadle.data.workers import Workers

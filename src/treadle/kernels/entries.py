@@ -18,7 +18,7 @@ from treadle.kernels.trial import Function, disagreement
 _ELEMENTWISE = {"triton": "triton.elementwise", "liger": "liger", "ascend": "ascend", "native": "native.elementwise"}
 ENTRIES = {
     **dict.fromkeys(["rms_norm", "swiglu", "rope"], _ELEMENTWISE | {"fused": "elementwise"}),
-    "head": {"triton": "triton.head:Head", "liger": "liger:Head", "chunked": "head:ChunkedHead"},
+    "head": {"triton": "triton.head:Head", "liger": "liger:Head", "chunked": "chunked:ChunkedHead"},
 }
 TOKENS = 37
 

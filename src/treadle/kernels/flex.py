@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.utils.weak import WeakIdKeyDictionary
 
 from treadle.kernels.compiler import compiled
-from treadle.kernels.layout import Layout
+from treadle.kernels.layout import Layout, sees_block
 from treadle.kernels.spans import spans
 
 TILE = 128
@@ -62,10 +62,8 @@ def block_mask(layout: Layout, window: int | None) -> BlockMask:
     firsts, lasts = _tiled(spans(layout, window)[0], keys), _tiled(spans(layout, window)[1], -1)
     starts = torch.arange(0, keys, TILE, device=firsts.device)
     (earliest, latest), (shortest, longest) = (x.view(-1, TILE).aminmax(dim=1, keepdim=True) for x in (firsts, lasts))
-    touched, full = (
-        (earliest < starts + TILE) & (starts <= longest),
-        (latest <= starts) & (starts + TILE - 1 <= shortest),
-    )
+    touched = (earliest < starts + TILE) & (starts <= longest)
+    full = (latest <= starts) & (starts + TILE - 1 <= shortest)
 
     def within(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
         return (firsts[q] <= k) & (k <= lasts[q])
@@ -75,8 +73,7 @@ def block_mask(layout: Layout, window: int | None) -> BlockMask:
         own, others, full = _tiled(layout.blocks, 0), _tiled(layout.along_paths(layout.blocks), 0), full & False
 
         def sees(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
-            earlier = (others[k] % 2 == 0) & (others[k] // 2 < own[q] // 2)
-            return within(batch, head, q, k) & ((others[k] == own[q]) | earlier)
+            return within(batch, head, q, k) & sees_block(own[q], others[k])
 
     return BlockMask.from_kv_blocks(
         *_listed(touched & ~full), *_listed(full), BLOCK_SIZE=TILE, mask_mod=sees, seq_lengths=(queries, keys)

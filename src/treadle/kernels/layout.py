@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -61,7 +61,7 @@ class Layout:
                 self.along_paths(self.blocks).split(self.key_lengths),
                 strict=True,
             )
-            seen = ((k == q) | ((k % 2 == 0) & (k // 2 < q // 2)) for q, k in pairs)
+            seen = itertools.starmap(sees_block, pairs)
             self._masks[dtype] = [torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf) for mask in seen]
         return self._masks[dtype]
 
@@ -79,12 +79,22 @@ class Layout:
         return alike and all(a is b if a is None or b is None else torch.equal(a, b) for a, b in pairs)
 
     def to(self, device: torch.device) -> Self:
-        moved: dict[str, Any] = {
-            name: value.to(device, non_blocking=True) for name, value in vars(self).items() if torch.is_tensor(value)
-        }
+        return self.mapped(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def mapped(self, move: Callable[[Tensor], Tensor]) -> Self:
+        moved = each_tensor(vars(self), move)
         if self.paths is None:
             moved["key_bounds"] = moved["bounds"]
         return dataclasses.replace(self, _masks={}, **moved)
+
+
+def each_tensor(fields: Mapping[str, Any], move: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    return {name: move(value) for name, value in fields.items() if torch.is_tensor(value)}
+
+
+def sees_block(query: Tensor, key: Tensor) -> Tensor:
+    """Diffusion's rule, on the tokens' labels."""
+    return (key == query) | ((key % 2 == 0) & (key // 2 < query // 2))
 
 
 def visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:

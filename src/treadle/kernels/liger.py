@@ -7,7 +7,7 @@ from liger_kernel.ops.rope import LigerStridedRopeFunction
 from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from torch import Tensor
 
-from treadle.kernels.head import ChunkedHead
+from treadle.kernels.chunked import ChunkedHead
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 from treadle import hub
 from treadle.errors import TreadleError
 from treadle.llada2 import TYPES, is_llada2
-from treadle.models import llada2, lora
+from treadle.models import adapter_files, llada2, lora, merging
 from treadle.models.stock import Model, stored_names, tensors_of
 from treadle.models.storage import (
     Entry,
@@ -31,7 +31,7 @@ from treadle.models.storage import (
 )
 from treadle.models.tokens import ROWS
 from treadle.models.weights import SourceModel
-from treadle.recipe.settings import LoraSettings, ModelSettings
+from treadle.recipe.model import LoraSettings, ModelSettings
 
 DTYPES = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 INDEX = "model.safetensors.index.json"
@@ -63,13 +63,13 @@ class Trained:
         config.inference_mode = True
         config.save_pretrained(out)
         kind = dtype or torch.float32
-        spelt = lora.peft_names(self._skeleton, {**{name: name for name in self.tensors}, **whole})
+        spelt = adapter_files.peft_names(self._skeleton, {**{name: name for name in self.tensors}, **whole})
 
         def values(key: str) -> list[Tensor]:
-            return [_cast(key, lora.to_peft(spelt[key], read_whole(self.tensors[spelt[key]])), kind)]
+            return [_cast(key, adapter_files.to_peft(spelt[key], read_whole(self.tensors[spelt[key]])), kind)]
 
         blanks = {key: torch.empty(extent(self.tensors[name]), device="meta") for key, name in spelt.items()}
-        shapes = {key: (tuple(lora.to_peft(spelt[key], blank).shape), kind) for key, blank in blanks.items()}
+        shapes = {key: (tuple(adapter_files.to_peft(spelt[key], blank).shape), kind) for key, blank in blanks.items()}
         write_file(out / "adapter_model.safetensors", shapes, values, {})
 
     def write_model(self, out: Path, dtype: torch.dtype | None, experts: str | None = None) -> None:
@@ -133,8 +133,8 @@ class Trained:
             return original()
         if name not in self._adapters:  # those of one weight, whose pieces come in turn
             self._adapters.clear()
-            self._adapters[name] = {key: read_whole(self.tensors[key]) for key in lora.beside(name, self.tensors)}
-        return lora.merged(original(), name, self._adapters[name], self.source, self._skeleton, self.adapter, offset)
+            self._adapters[name] = {key: read_whole(self.tensors[key]) for key in merging.beside(name, self.tensors)}
+        return merging.merged(original(), name, self._adapters[name], self.source, self._skeleton, self.adapter, offset)
 
     @functools.cached_property
     def _skeleton(self) -> Model:

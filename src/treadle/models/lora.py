@@ -2,30 +2,27 @@
 
 import difflib
 import functools
-import json
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from treadle.errors import InputError, first_line
+from treadle.errors import InputError
 from treadle.kernels.linear import linear
 from treadle.models import experts, nf4
 from treadle.models.linears import entry_in, is_plain
 from treadle.models.moe import experts_of
-from treadle.models.stock import Model, layers_of, stored_names, towers_of
-from treadle.models.storage import Shape, read_header, read_whole, region
+from treadle.models.stock import Model, layers_of, towers_of
+from treadle.models.storage import Shape, read_whole
 from treadle.models.tokens import ROWS, train_rows
 from treadle.models.weights import SourceModel
-from treadle.recipe.settings import LoraSettings
+from treadle.recipe.model import LoraSettings
 
 A, B, MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector.weight"
-PEFT = "base_model.model."  # before each name in an adapter's file
 
 
 def peft_config(model: Model, settings: LoraSettings, **more: Any) -> Any:
@@ -142,59 +139,6 @@ def adapters_off(model: Model) -> Iterator[None]:
             layer._disable_adapters = False
 
 
-def merged(
-    base: Tensor,
-    name: str,
-    trained: Mapping[str, Tensor],
-    source: SourceModel,
-    model: Model,
-    settings: LoraSettings,
-    offset: Shape = (0, 0),
-) -> Tensor:
-    """Whole rows of a weight, from `offset` on, with what a run has added to them, in fp32 if there is any."""
-    module, base = name.removesuffix(".weight"), source.as_seen(name, base)
-    if module + ROWS in trained:
-        base = base.to(torch.float32, copy=True)
-        for token, row in zip(source.new_tokens, trained[module + ROWS], strict=True):
-            if offset[0] <= token < offset[0] + len(base):
-                base[token - offset[0]] = row
-    if name + experts.A in trained:
-        some, *rest = region(offset, (1,) * (3 - base.ndim) + base.shape)
-        halves = (trained[name + half][some].float() for half in (experts.A, experts.B))
-        change = experts.change(model.get_submodule(name.rpartition(".")[0]), *halves)[:, rest[0], rest[1]]
-        return base.float() + settings.scale * change.view_as(base)
-    if module + A not in trained:
-        return base
-    left, right = trained[module + B].float(), trained[module + A].float()
-    if isinstance(model.get_submodule(module), Conv1D):
-        left, right = right.T, left.T
-    rows, columns = region(offset, base.shape)
-    value = base.float() + (left[rows] @ right[:, columns]).mul_(settings.scale)
-    return value * (trained[module + MAGNITUDE][rows] / value.norm(dim=1))[:, None] if settings.dora else value
-
-
-def beside(name: str, trained: Iterable[str]) -> list[str]:
-    """The trained tensors that change this weight."""
-    return [key for key in trained if key.startswith((name.removesuffix(".weight") + ".", name + "_lora_"))]
-
-
-def key_of(name: str) -> str:
-    """A tensor's name in an adapter's file."""
-    return PEFT + (name.removesuffix(".weight") if name.endswith(MAGNITUDE) else name)
-
-
-def peft_names(model: Model, names: Mapping[str, str]) -> dict[str, str]:
-    """From paths in the model to keys in an adapter's file, each with the name under which it is stored."""
-    stacked = {
-        ours: theirs for path, stack in experts_of(model).items() for ours, theirs in experts.peft_keys(path, stack)
-    }
-    return {key_of(stacked.get(path, path)): name for path, name in names.items()}
-
-
-def to_peft(name: str, tensor: Tensor) -> Tensor:
-    return experts.to_peft(name, tensor) if name.endswith((experts.A, experts.B)) else tensor
-
-
 def is_b(name: str) -> bool:
     return name.endswith((B, experts.B))
 
@@ -212,35 +156,6 @@ def first_value(name: str, shape: Shape, source: SourceModel, seed: int) -> Tens
         return torch.zeros(shape) if is_b(name) else None
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     return (2 * torch.rand(shape, generator=generator) - 1) * shape[-1] ** -0.5
-
-
-def read_adapter(settings: LoraSettings, shapes: Mapping[str, Shape], model: Model) -> dict[str, Tensor]:
-    """The tensors of `lora.init`, by their names in the model. `shapes` are those of all the trained ones."""
-    folder = Path(settings.init or "")
-    try:
-        config = {**json.loads((folder / "adapter_config.json").read_bytes())}
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"lora.init: {folder} has no readable adapter_config.json ({first_line(error)})") from None
-    if config.get("peft_type") != "LORA" or config.get("rank_pattern") or config.get("alpha_pattern"):
-        raise InputError(f"lora.init: {folder} is not a LoRA adapter with one rank and one alpha")
-    for ours, theirs in {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}.items():
-        if getattr(settings, ours) != (value := config.get(theirs, False)):
-            raise InputError(f"lora.init: {folder} needs lora.{ours}: {json.dumps(value)}")
-    ties = {path: name for path, name in stored_names(model).items() if name in shapes}
-    names = peft_names(model, {name: name for name in shapes} | ties)
-    found = {}
-    for entry in read_header(folder / "adapter_model.safetensors")[0]:
-        name = names.get(entry.key, "")
-        if not name or entry.shape != to_peft(name, torch.empty(shapes[name], device="meta")).shape:
-            raise InputError(
-                f"lora.init: {entry.key} has no place here; match lora.targets and lora.modules_to_save to it"
-            )
-        found[name] = (
-            entry.read() if entry.shape == shapes[name] else experts.from_peft(name, entry.read(), shapes[name][0])
-        )
-    if missing := [name for name in shapes if "lora_" in name and name not in found]:
-        raise InputError(f"lora.init: {folder} has no {missing[0]}; match lora.targets to it")
-    return found
 
 
 def _targets(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:

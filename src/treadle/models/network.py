@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from treadle.data.pack import Pack
 from treadle.data.workers import Loader
 from treadle.kernels.attention import Attend
-from treadle.kernels.head import ChunkedHead, Head, ReferenceHead, Squash
+from treadle.kernels.chunked import ChunkedHead
+from treadle.kernels.head import Head, ReferenceHead, Squash
 from treadle.kernels.layout import Layout
 from treadle.models.attention import attending, use_packed
 from treadle.models.linears import entry_in

@@ -36,7 +36,7 @@ from treadle.models.stock import (
 )
 from treadle.models.storage import Entry, Piece, Shape, extent, read_header, read_into, region
 from treadle.models.tokens import ends_of, with_new_rows
-from treadle.recipe.settings import ModelSettings
+from treadle.recipe.model import ModelSettings
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,18 @@ from treadle.parallel.shard import Shard
 from treadle.recipe.settings import MuonSettings, OptimizerSettings, Recipe
 
 
+def muon_roles(model: nn.Module, settings: MuonSettings) -> dict[str, roles.Role]:
+    try:
+        return roles.assign(model, settings.include, settings.exclude, settings.split_fused)
+    except ValueError as error:
+        raise InputError(f"optimizer.muon.{error}") from None
+
+
+def muon_dtype(settings: MuonSettings, compute: torch.dtype) -> torch.dtype:
+    compute = torch.float32 if compute == torch.float16 else compute  # an unscaled gradient is too small for fp16
+    return {"auto": compute, "fp32": torch.float32, "bf16": torch.bfloat16}[settings.dtype]
+
+
 @dataclass(frozen=True)
 class MuonSplit:
     """Made before the model is split, so that every rank knows every weight's role."""
@@ -34,14 +46,9 @@ class MuonSplit:
     def of(cls, model: nn.Module, recipe: Recipe, mesh: Mesh, compute: torch.dtype) -> Self | None:
         if not (settings := recipe.optimizer.muon):
             return None
-        try:
-            assigned = roles.assign(model, settings.include, settings.exclude, settings.split_fused)
-        except ValueError as error:
-            raise InputError(f"optimizer.muon.{error}") from None
+        assigned, dtype = muon_roles(model, settings), muon_dtype(settings, compute)
         if mesh.pipeline.size > 1 and any(role.kind == "embeddings" and role.blocks for role in assigned.values()):
             raise InputError("optimizer.muon.include: embeddings cannot get Muon with parallel.pipeline")
-        compute = torch.float32 if compute == torch.float16 else compute  # an unscaled gradient is too small for fp16
-        dtype = {"auto": compute, "fp32": torch.float32, "bf16": torch.bfloat16}[settings.dtype]
         iteration = Iteration.of(settings.coefficients, dtype, mesh.device, settings.gram, recipe.kernels.symmetric)
         return cls(settings, assigned, iteration)
 
@@ -124,10 +131,8 @@ class Optimizer:
             for kind, moment in self.narrow[shard.name].items():
                 moment.write(wide[kind][shard.name])
         if self.muon and (muon := self.settings.muon):
-            buffers, common = (
-                self.moments["momentum_buffer"],
-                (self.settings.weight_decay, muon.momentum, muon.nesterov),
-            )
+            buffers = self.moments["momentum_buffer"]
+            common = (self.settings.weight_decay, muon.momentum, muon.nesterov)
             self.muon.step(
                 {
                     s.name: Held(s.local, g, buffers[s.name], lr * self.ratio(s.name), *common)

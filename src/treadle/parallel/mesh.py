@@ -58,6 +58,11 @@ class Sizes:
         """What is left of `weight_shards` for each expert, once the experts are dealt out."""
         return self.weight_shards // math.gcd(self.weight_shards, self.expert)
 
+    @property
+    def fewest_packs(self) -> int:
+        """In a step. So many leave each stage of a pipeline idle for at most a fifth of it."""
+        return 4 * (self.pipeline - 1)
+
     def __str__(self) -> str:
         return ", ".join(f"{name} {size}" for name, size in vars(self).items() if size > 1) or "one process"
 

@@ -9,8 +9,9 @@ from torch.distributed.tensor import DTensor
 
 from treadle.data.pack import Pack
 from treadle.errors import RankError
+from treadle.kernels.chunked import ChunkedHead
 from treadle.kernels.entries import entry_of
-from treadle.kernels.head import ChunkedHead, Head
+from treadle.kernels.head import Head
 from treadle.kernels.layout import Layout
 from treadle.models.compiling import compile_layers
 from treadle.models.linears import add_rows_in_place, use_entry

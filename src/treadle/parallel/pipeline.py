@@ -31,10 +31,14 @@ def splittable(model: Model) -> bool:
     return set(model.parameters()) == {parameter for module in known for parameter in module.parameters()}
 
 
+def stage_layers(layers: int, stage: int, stages: int) -> range:
+    """Earlier stages take the odd layers, since the last also has the head."""
+    return range(-(-layers * stage // stages), -(-layers * (stage + 1) // stages))
+
+
 def keep_stage(network: Network, axis: Axis) -> None:
     model, layers = network.model, layers_of(network.model)
-    # Earlier stages take the odd layers, since the last also has the head.
-    start, end = (-(-len(layers) * stage // axis.size) for stage in (axis.index, axis.index + 1))
+    own = stage_layers(len(layers), axis.index, axis.size)
 
     def receive(*args: Any, **kwargs: Any) -> Tensor | None:
         return network.incoming
@@ -44,8 +48,8 @@ def keep_stage(network: Network, axis: Axis) -> None:
         return hidden_states
 
     for index, layer in enumerate(layers):
-        if not start <= index < end:
-            _hollow(layer, receive if index < start else send)
+        if index not in own:
+            _hollow(layer, receive if index < own.start else send)
     if axis.index > 0:
         _hollow(model.get_input_embeddings(), lambda tokens: torch.zeros_like(receive()))  # type: ignore[arg-type]
     if axis.index < axis.size - 1:

@@ -7,10 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from treadle.recipe.conflicts import check
-from treadle.recipe.data import DataSettings as DataSettings
+from treadle.recipe.data import DataSettings
 from treadle.recipe.media import MediaSettings, TowerSettings
-from treadle.recipe.model import LoraSettings as LoraSettings
-from treadle.recipe.model import ModelSettings as ModelSettings
+from treadle.recipe.model import LoraSettings, ModelSettings
 from treadle.recipe.objectives import ObjectiveSettings, SftSettings
 from treadle.recipe.output import OutputSettings, RecoverySettings
 from treadle.recipe.rl import Reward, SamplerSettings

@@ -12,6 +12,7 @@ import torch
 
 from treadle import hub
 from treadle.data.conversation import Conversation, Message
+from treadle.data.encode import named_stops, positions_of
 from treadle.data.formats import IN_FRONT, conversation_of
 from treadle.data.media import Shelf
 from treadle.data.parts import KINDS
@@ -27,8 +28,9 @@ from treadle.models.probe import probe
 from treadle.models.swaps import fill_slots
 from treadle.models.weights import SourceModel
 from treadle.parallel import devices
+from treadle.recipe.model import ModelSettings
 from treadle.recipe.rl import SamplingSettings
-from treadle.recipe.settings import KernelSettings, ModelSettings
+from treadle.recipe.settings import KernelSettings
 from treadle.sampling.blocks import BlockDecoder, Blocks
 from treadle.sampling.blocks import Row as BlockRow
 from treadle.sampling.decoder import decoder_of
@@ -93,7 +95,7 @@ class Chat:
             grown = range(source.config.get_text_config().vocab_size, len(self.tokenizer))
             brings = config.get("trainable_token_indices") or config.get("modules_to_save")
             source = source.prepared(grown if brings else (), (folder / hub.QUANTISED).is_file())
-        self.limit = getattr(source.config.get_text_config(), "max_position_embeddings", None)
+        self.limit = positions_of(source.config)
         traits = probe(source.config, trust_remote_code, self.limit or 1, self.device)
         self.model = source.load_whole(self.dtype)
         for name in source.nf4:
@@ -115,9 +117,7 @@ class Chat:
                 raise InputError(f"{folder} is a learned prompt, and only adapters of layers are supported")
             self.model = adapted.get_base_model()
         self.model.to(self.device).eval()
-        named = hub.read_generation_config(home, self.model.config).eos_token_id
-        stops = [self.tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
-        self.stop_ids = [stop for stop in stops if stop is not None]
+        self.stop_ids = named_stops(self.tokenizer, hub.read_generation_config(home, self.model.config))
         given = home / hub.TEMPLATE_ARGS
         variables, self.template = json.loads(given.read_bytes()) if given.is_file() else {}, None
         if self.tokenizer.chat_template and not raw:

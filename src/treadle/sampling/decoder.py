@@ -145,10 +145,8 @@ class SlotDecoder:
     def _advance(self, longest: int, given: Tensor, shifts: Tensor | None = None) -> Tensor:
         """`given` is the tokens and their places, [2, slots]. Nothing here may wait for the device."""
         stores, count, (ids, places) = iter(self.cache), given.shape[1], given
-        slots, behind = (
-            torch.arange(count, device=self.device),
-            places[:, None] - torch.arange(longest, device=self.device),
-        )
+        slots = torch.arange(count, device=self.device)
+        behind = places[:, None] - torch.arange(longest, device=self.device)
 
         @functools.cache
         def visible(window: int | None) -> Tensor:

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from treadle.models import lora
+from treadle.models import adapter_files, lora, merging
 from treadle.models.stock import stored_names
 from treadle.models.storage import region
 from treadle.models.weights import SourceModel
@@ -20,7 +20,7 @@ Chunks = Iterable[Mapping[str, Tensor]]
 def write_adapter(folder: Path, chunks: Chunks, source: SourceModel, recipe: Recipe) -> None:
     assert recipe.lora
     lora.peft_config(source.skeleton(), recipe.lora).save_pretrained(folder)
-    tensors = {lora.key_of(name): tensor.contiguous() for chunk in chunks for name, tensor in chunk.items()}
+    tensors = {adapter_files.key_of(name): tensor.contiguous() for chunk in chunks for name, tensor in chunk.items()}
     save_file(tensors, folder / "adapter_model.safetensors")
 
 
@@ -44,7 +44,7 @@ def _as_stored(chunks: Chunks, source: SourceModel, recipe: Recipe) -> Iterator[
         for piece in pieces.get(name, ())
     )
     merged = (
-        (name, piece.entry, lora.merged(piece.entry.read(), name, trained, source, model, settings, piece.offset))
+        (name, piece.entry, merging.merged(piece.entry.read(), name, trained, source, model, settings, piece.offset))
         for name in pieces
         if (settings := recipe.lora) and name not in trained
         for piece in pieces[name]

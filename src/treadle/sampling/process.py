@@ -110,11 +110,9 @@ def _serve(connection: Connection) -> None:
     if kind == "cpu":  # the other half is the trainer's
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     traits = probe(source.config, source.trust_remote_code, order.length, device)
-    sampler, paused, heard = (
-        Builtin(order, source, traits, device, {}, order.processor and Loader(order.processor)),
-        True,
-        0.0,
-    )
+    sampler = Builtin(order, source, traits, device, {}, order.processor and Loader(order.processor))
+    paused = True
+    heard = 0.0
     connection.send((number, None))
     while True:
         for number, kind, payload in _messages(connection, 0 if not paused and sampler.work() else HEARTBEAT):

@@ -104,7 +104,7 @@ def build_learner(
         ranks=mesh.data.size,
         part=mesh.sequence.index,
         parts=mesh.sequence.size,
-        at_least=4 * (mesh.pipeline.size - 1),  # leaves each stage idle for at most a fifth of the step
+        at_least=mesh.sizes.fewest_packs,
         share=share,
         together=together,
         batch=kernels.attention == "stock",
@@ -115,6 +115,15 @@ def build_learner(
     sources = list(materials.data.train.sets) if recipe.data.train[1:] and not recipe.objective.sampling else []
     optimizer = Optimizer(parallel.shards if trains else [], recipe.optimizer, muon, mesh, ratio)
     return Learner(parallel, scoring, traits, packer, objective, balance, optimizer, clipping, bool(lora), sources)
+
+
+def lone_learner(recipe: Recipe, materials: Materials) -> Learner:
+    """In this process, silently, and with its first weights."""
+    device = devices.claim(recipe.train.device, 0)
+    mesh, memory = Mesh(recipe.parallel, device), devices.memory(device, 1)
+    learner = build_learner(recipe, materials, mesh, memory, Display(speaks=False))
+    learner.load(recipe, materials, None)
+    return learner
 
 
 def _compiles(recipe: Recipe, device: torch.device) -> bool:

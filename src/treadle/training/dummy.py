@@ -10,15 +10,17 @@ from torch import Tensor
 
 from treadle.data.pack import Pack
 from treadle.data.sample import Sample
-from treadle.errors import InputError, first_line
+from treadle.errors import first_line
 from treadle.kernels import attention
-from treadle.kernels.head import ChunkedHead, Head, chunk_logits
+from treadle.kernels.chunked import ChunkedHead, chunk_logits
+from treadle.kernels.head import Head
 from treadle.models.lora import add_adapters
 from treadle.models.network import Network
 from treadle.models.recomputing import recompute_layers
 from treadle.models.stock import Model, layers_of, lower_frozen, replace_parameters, tower_blocks
 from treadle.models.swaps import fill_slots
 from treadle.optim.muon import roles
+from treadle.optim.optimizer import muon_roles
 from treadle.parallel.expert import split_experts
 from treadle.parallel.mesh import Axis, Sizes
 from treadle.parallel.sequence import across_ranks, split_recurrent
@@ -170,10 +172,7 @@ def _orthogonal(model: Model, work: Workload) -> set[str]:
     """The weights that get Muon."""
     if not (muon := work.recipe.optimizer.muon):
         return set()
-    try:
-        assigned = roles.assign(model, muon.include, muon.exclude, muon.split_fused)
-    except ValueError as error:
-        raise InputError(f"optimizer.muon.{error}") from None
+    assigned = muon_roles(model, muon)
     return {path for path, w in model.named_parameters() if w.requires_grad and assigned[roles.plain_name(path)].blocks}
 
 

@@ -11,7 +11,8 @@ from treadle.errors import InputError, TreadleError
 from treadle.llada2 import TYPES, is_llada2
 from treadle.models.export import DTYPES, Trained
 from treadle.models.weights import SourceModel
-from treadle.recipe.settings import ModelSettings, Recipe
+from treadle.recipe.model import ModelSettings
+from treadle.recipe.settings import Recipe
 from treadle.training.card import model_card
 from treadle.training.checkpoint import Checkpoint, Damaged, flush, saved_steps
 from treadle.training.folder import RunFolder
@@ -62,12 +63,10 @@ def export_run(
     recipe = recipe.model_copy(update={"model": settings}) if model else recipe
     if experts and recipe.lora and not merge:
         raise InputError("experts: an adapter has no experts; merge it")
-    source, dtype = (
-        _check_experts(source, experts).prepared(
-            checkpoint.state.inputs.new_tokens, recipe.quantised, checkpoint.state.inputs.frozen
-        ),
-        dtype or recipe.output.dtype,
+    source = _check_experts(source, experts).prepared(
+        checkpoint.state.inputs.new_tokens, recipe.quantised, checkpoint.state.inputs.frozen
     )
+    dtype = dtype or recipe.output.dtype
     write_export(folder, checkpoint, source, recipe, out.resolve(), merge=merge, dtype=dtype, experts=experts)
     return out
 

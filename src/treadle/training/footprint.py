@@ -10,8 +10,10 @@ from treadle.models.moe import experts_of
 from treadle.models.stock import layers_of
 from treadle.optim import eight_bit
 from treadle.optim.muon.step import BATCH_ELSEWHERE, BATCH_ON_CPU
+from treadle.optim.optimizer import muon_dtype
 from treadle.parallel.fsdp import Thrift
 from treadle.parallel.mesh import Sizes
+from treadle.parallel.pipeline import stage_layers
 from treadle.training.dummy import Dummy
 from treadle.training.tracing import Stretch, Trace
 from treadle.training.workload import Load, Workload
@@ -116,11 +118,10 @@ class Footprint:
             set(end.parameters()) for end in (model.get_input_embeddings(), model.get_output_embeddings())
         )
         for index in range(sizes.pipeline):
-            start, end = (-(-len(layers) * stage // sizes.pipeline) for stage in (index, index + 1))
             ahead = sizes.pipeline - 1 - index
             last = set() if ahead else head | (outside - embedding)
             root = _Unit(known[weight] for weight in last | (set() if index else embedding))
-            mine = {place + 1: layers[place] for place in range(start, end)}
+            mine = {place + 1: layers[place] for place in stage_layers(len(layers), index, sizes.pipeline)}
             places = [*[0] * (index == 0), *mine, *[len(layers) + 1] * (ahead == 0)]
             yield _Stage(index, root, _Unit(known[weight] for weight in head & last), mine, places, ahead)
 
@@ -217,7 +218,7 @@ class Footprint:
         if ranks > 1:  # chunks come and go meanwhile, each with a buffer at either end
             batch = min(share, max(w.count for w in mine) * (muon.chunk_size or 4 * ranks) / ranks)
             copies += 2 * (muon.warmup_step + 1)
-        return max(widened, copies * batch * {"auto": self.low, "fp32": 4, "bf16": 2}[muon.dtype])
+        return max(widened, copies * batch * muon_dtype(muon, self.work.dtype).itemsize)
 
     @functools.cached_property
     def _of_reference(self) -> float:

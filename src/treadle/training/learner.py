@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,8 @@ from treadle.data.packer import Packer
 from treadle.data.sample import Sample
 from treadle.errors import InputError, RankError
 from treadle.kernels.head import Head
-from treadle.models.lora import first_value, read_adapter
+from treadle.models.adapter_files import read_adapter
+from treadle.models.lora import first_value
 from treadle.models.probe import Traits
 from treadle.objectives.balance import Balance
 from treadle.objectives.objective import Objective
@@ -90,7 +90,7 @@ class Learner:
     def pack(self, samples: Sequence[Sample]) -> list[Pack]:
         packs = self.packer([sample for sample in samples if not self.skips(sample)])
         self.model.expect(packs)
-        return [_pinned(pack, self.model.mesh.device) for pack in packs]
+        return [pack.mapped(lambda tensor: devices.pinned(tensor, self.model.mesh.device)) for pack in packs]
 
     def score(
         self, packs: Sequence[Pack], samples: Sequence[Sample], *, train: bool, scale: float = 1.0
@@ -168,11 +168,3 @@ class Learner:
         self.model.network.train(self.objective.needs.dropout)
         self.model.run(packs, lambda pack, head: pack.weights.new_zeros(()), backward=False)
         return self.model.expert_counts()
-
-
-def _pinned(pack: Pack, device: torch.device) -> Pack:
-    def tensors(fields: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: devices.pinned(value, device) for name, value in fields.items() if torch.is_tensor(value)}
-
-    layout = replace(pack.layout, **tensors(vars(pack.layout)))
-    return replace(pack, layout=layout, values=tensors(pack.values), **tensors(vars(pack)))

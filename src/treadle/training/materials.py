@@ -10,8 +10,9 @@ from treadle import hub
 from treadle.data.sample import IGNORE, Sample
 from treadle.errors import InputError
 from treadle.models.weights import SourceModel
+from treadle.recipe.model import ModelSettings
 from treadle.recipe.objectives import DistillSettings
-from treadle.recipe.settings import ModelSettings, Recipe
+from treadle.recipe.settings import Recipe
 from treadle.training.checkpoint import Inputs
 from treadle.training.data import Data
 from treadle.training.export import is_current, write_export

@@ -50,19 +50,15 @@ class Predictor:
         self.questions = [self._question(*row) for row in rows]
 
         length = max((len(question.ids) + question.room for question in self.questions), default=1)
-        dtype, sampling = (
-            learner.model.network.dtype,
-            SamplingSettings.model_construct(temperature=settings.temperature),
-        )
+        dtype = learner.model.network.dtype
+        sampling = SamplingSettings.model_construct(temperature=settings.temperature)
         slots = min(len(rows) or 1, 64, learner.traits.slots_in(memory, length, dtype))
         self.order = Order(recipe, sampling, data.encoder.stop_ids, slots, length, dtype, data.encoder.new_tokens)
         self.weights = Gatherer(learner.changing, self.mesh, dtype, recipe.sampler.chunk_mb * 2**20)
 
         def start() -> Rewards:
-            scoring, prompts = (
-                GrpoSettings.model_construct(rewards=settings.scorers),
-                [q.prompt for q in self.questions],
-            )
+            scoring = GrpoSettings.model_construct(rewards=settings.scorers)
+            prompts = [q.prompt for q in self.questions]
             return stack.enter_context(closing(Rewards(scoring, prompts, None, "eval.scorers")))
 
         self.scorers = self.mesh.together(lambda: start() if settings.scorers and self.mesh.rank == 0 else None)
@@ -75,10 +71,8 @@ class Predictor:
         if noise:
             size = noise.settings.block_size
             limit = limit - limit % size if size else noise.max_length
-        label, room = (
-            self._text(sample.tokens[response].tolist()),
-            max(1, min(self.recipe.eval.max_tokens, limit - response.start)),
-        )
+        label = self._text(sample.tokens[response].tolist())
+        room = max(1, min(self.recipe.eval.max_tokens, limit - response.start))
         return _Question(
             sample.tokens[: response.start].tolist(), room, label, replace(prompt, row={"label": label, **prompt.row})
         )

@@ -102,6 +102,6 @@ class Workload:
             usual = min(usual, math.ceil(count / self.family) * self.family_tokens)
         most, capacity = max(largest, min(count * largest, usual + margin)), capacity if self.packable else 1
         # The fewest packs are the fullest. A pipeline cuts a step finer, to stay busy.
-        fewest = min(count, max(1, 4 * (sizes.pipeline - 1), math.ceil((usual - margin) / capacity)))
+        fewest = min(count, max(1, sizes.fewest_packs, math.ceil((usual - margin) / capacity)))
         tokens = min(capacity, math.ceil(count / fewest) * largest, (most + (fewest - 1) * largest) / fewest)
         return Load(max(largest, math.ceil(tokens)), min(count, max(fewest, math.ceil(most / capacity))), most)

@@ -1,0 +1,55 @@
+"""Adding an adapter into the weights that it adapts."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from treadle.models import experts
+from treadle.models.lora import (
+    MAGNITUDE,
+    A,
+    B,
+)
+from treadle.models.stock import Model
+from treadle.models.storage import Shape, region
+from treadle.models.tokens import ROWS
+from treadle.models.weights import SourceModel
+from treadle.recipe.model import LoraSettings
+
+
+def merged(
+    base: Tensor,
+    name: str,
+    trained: Mapping[str, Tensor],
+    source: SourceModel,
+    model: Model,
+    settings: LoraSettings,
+    offset: Shape = (0, 0),
+) -> Tensor:
+    """Whole rows of a weight, from `offset` on, with what a run has added to them, in fp32 if there is any."""
+    module, base = name.removesuffix(".weight"), source.as_seen(name, base)
+    if module + ROWS in trained:
+        base = base.to(torch.float32, copy=True)
+        for token, row in zip(source.new_tokens, trained[module + ROWS], strict=True):
+            if offset[0] <= token < offset[0] + len(base):
+                base[token - offset[0]] = row
+    if name + experts.A in trained:
+        some, *rest = region(offset, (1,) * (3 - base.ndim) + base.shape)
+        halves = (trained[name + half][some].float() for half in (experts.A, experts.B))
+        change = experts.change(model.get_submodule(name.rpartition(".")[0]), *halves)[:, rest[0], rest[1]]
+        return base.float() + settings.scale * change.view_as(base)
+    if module + A not in trained:
+        return base
+    left, right = trained[module + B].float(), trained[module + A].float()
+    if isinstance(model.get_submodule(module), Conv1D):
+        left, right = right.T, left.T
+    rows, columns = region(offset, base.shape)
+    value = base.float() + (left[rows] @ right[:, columns]).mul_(settings.scale)
+    return value * (trained[module + MAGNITUDE][rows] / value.norm(dim=1))[:, None] if settings.dora else value
+
+
+def beside(name: str, trained: Iterable[str]) -> list[str]:
+    """The trained tensors that change this weight."""
+    return [key for key in trained if key.startswith((name.removesuffix(".weight") + ".", name + "_lora_"))]
