@@ -2,10 +2,17 @@
 
 import tiny
 import tiny_media
+from treadle.kernels import native
 
 # Each has a tiny model in `tiny.py` or `tiny_media.py`. The rest is the best attention that it can have on a CPU,
 # whether it has stacked experts, and whether its norms, MLPs and rotations are of the usual kinds.
-USUAL = {"attention": "sdpa", "experts": False, "rms_norm": True, "swiglu": True, "rope": True}
+USUAL = {
+    "attention": "sdpa" if native.lacking() else "native",
+    "experts": False,
+    "rms_norm": True,
+    "swiglu": True,
+    "rope": True,
+}
 MOE = {"experts": True, "swiglu": False}
 FAMILIES = {
     name: USUAL | own

@@ -38,7 +38,8 @@ QWEN3 = TEXT | ROPE | {"head_dim": 16}
 MOE = tiny.MOE | {"moe_intermediate_size": 24, "num_experts": 4, "router_aux_loss_coef": 0.1}
 HYBRID = QWEN3 | {
     **{"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4},
-    **{"linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    # At 8, stock transformers' own gradients in fp32 and fp64 differ by more than the tests allow.
+    **{"linear_key_head_dim": 32, "linear_value_head_dim": 32},
     "rope_parameters": {**ROPE["rope_parameters"], "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
 }
 PATCHES = {"depth": 2, "num_heads": 2, "patch_size": 4, "initializer_range": 0.1}

@@ -63,7 +63,7 @@ def test_a_run_chooses_what_the_plan_said(make_recipe, monkeypatch, capsys):
     rows = [{"input_ids": list(range(3, 253)) * 2}]
     recipe = treadle.load_recipe(make_recipe(rows=rows, batch={"rows": 1}, train={"steps": 1}))
     roomy = plan_recipe(recipe)
-    tight = int((roomy["peak_memory_mb"] - roomy["memory_mb"]["allocator"] - 2) * 2**20)
+    tight = int((roomy["peak_memory_mb"] - roomy["memory_mb"]["allocator"] - 1) * 2**20)
     monkeypatch.setattr("treadle.parallel.devices.memory", lambda *_: tight)
     found = plan_recipe(recipe)
     assert (roomy["recompute"], found["recompute"], found["fits"]) == ("none", "selective", True)

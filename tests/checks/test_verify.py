@@ -25,6 +25,9 @@ from treadle.sampling.builtin import Builtin
 from treadle.sampling.engine import Engine
 from treadle.training.checkpoint import Checkpoint
 
+# A fault in one of these reaches the run. Other entries have a trial, which would catch it first.
+UNTRIED = {"attention": "sdpa", "rms_norm": "fused", "swiglu": "fused"}
+
 
 def statuses(checks):
     return {check["name"]: check["status"] for check in checks}
@@ -135,7 +138,7 @@ def wrong_norm_gradient(patch):
     ],
 )
 def test_a_planted_fault_is_caught(plant, caught_by, make_recipe, monkeypatch, tmp_path, capsys):
-    (tmp_path / "recipe.yaml").write_text(json.dumps(make_recipe(lora={"rank": 4})))
+    (tmp_path / "recipe.yaml").write_text(json.dumps(make_recipe(lora={"rank": 4}, kernels=UNTRIED)))
     plant(monkeypatch)
     with pytest.raises(SystemExit) as end:
         main(["verify", str(tmp_path / "recipe.yaml"), "--json"])
@@ -156,7 +159,9 @@ def stale_sampler(patch):
 def siblings_see_each_other(patch):
     of = Layout.of
     chained = lambda parents: [parent if parent is None else index - 1 for index, parent in enumerate(parents)]  # noqa: E731
-    patch.setattr(Layout, "of", lambda lengths, parents=(), *more: of(lengths, chained(parents), *more))
+    patch.setattr(
+        Layout, "of", lambda lengths, parents=(), *more, **named: of(lengths, chained(parents), *more, **named)
+    )
 
 
 @pytest.mark.parametrize(
@@ -222,7 +227,8 @@ def test_diffusion_is_checked(model, sections, plant, caught_by, make_recipe, ll
 
 
 def test_compare_names_the_weights_that_differ_or_have_no_gradient(make_recipe, llada2, tmp_path, capsys, monkeypatch):
-    (path := tmp_path / "job.yaml").write_text(json.dumps(make_recipe(llada2, objective={"name": "diffusion"})))
+    recipe = make_recipe(llada2, objective={"name": "diffusion"}, kernels=UNTRIED)
+    (path := tmp_path / "job.yaml").write_text(json.dumps(recipe))
 
     def compare(*options):
         with pytest.raises(SystemExit) as end:

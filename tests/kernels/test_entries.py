@@ -133,7 +133,9 @@ def test_auto_passes_over_an_entry_that_fails_its_trial(slot, monkeypatch):
             raise RuntimeError("no such instruction")
         return right(0.9 * x + 0.1 * x.detach(), *more)  # only its gradient is wrong
 
-    monkeypatch.setattr(entries, "lacking", lambda entry, device: "it is absent" if entry == "ascend" else None)
+    monkeypatch.setattr(
+        entries, "lacking", lambda entry, device: None if entry in ("triton", "liger") else "it is absent"
+    )
     monkeypatch.setattr(entries, "entry_of", lambda slot, entry: functools.partial(kernel, entry))
     obstacles = entries.obstacles(slot, [8], CPU, torch.bfloat16)
     with pytest.warns(UserWarning, match="is passed over") as caught:

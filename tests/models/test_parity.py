@@ -20,7 +20,7 @@ def test_an_unlisted_family_trains_like_stock_transformers(family, make_recipe, 
     plain.assert_same(plain.history(result.folder), expected)
     plain.assert_close(plain.load(result.model).state_dict(), expected.weights, 1e-5)
     printed = capsys.readouterr().out
-    assert f"attention {ATTENTION.get(family, 'sdpa')}," in printed
+    assert f"attention {ATTENTION.get(family, families.USUAL['attention'])}," in printed
     assert "head chunked" in printed
 
 

@@ -228,7 +228,7 @@ def test_masks_are_built_once_for_all_layers_and_serve_an_unchanged_layout(make_
 def test_a_weight_without_a_gradient_is_named(diffuse, monkeypatch):
     monkeypatch.setattr("treadle.kernels.elementwise.swiglu", lambda gate, up: up)
     with pytest.raises(treadle.TreadleError, match=r"^model\.layers\.0\.mlp\.gate_proj\.weight got no gradient"):
-        treadle.train(diffuse("qwen2", CONFIDENT))
+        treadle.train(diffuse("qwen2", CONFIDENT) | {"kernels": {"swiglu": "fused"}})
 
 
 def test_whether_a_device_is_there_is_a_plain_boolean():

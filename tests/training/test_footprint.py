@@ -1,6 +1,7 @@
 """The estimate of memory, against what real steps allocate."""
 
 import itertools
+import math
 
 import pytest
 from torch.profiler import ProfilerActivity, profile
@@ -41,6 +42,7 @@ def really_held(recipe, monkeypatch):
         found["weights"] = sum(shard.local.nbytes for shard in learner.model.shards)
         found["optimizer state"] = sum(shard.local.nbytes for shard in learner.optimizer.state())
 
+    monkeypatch.setattr("treadle.kernels.buffers.LARGE", math.inf)  # torch's record lacks what NumPy allocates
     monkeypatch.setattr(loop, "_train_step", watched)
     monkeypatch.setattr(Learner, "load", loaded)
     treadle.train(recipe)

@@ -23,8 +23,11 @@ Model = Any  # a transformers PreTrainedModel
 def skeleton(config: Any, trust_remote_code: bool) -> Model:
     """Parameters on the meta device, but real buffers: checkpoints do not store the rotary tables."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if not parameter.is_meta:
+            parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        vars(parameter)["_is_hf_initialized"] = True  # to draw values for it would be most of the time, even on meta
+        return parameter
 
     config = copy.deepcopy(config)
     if fp8_block(config):
