@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -15,6 +16,7 @@ MASK = 259
 
 def load_llada2(folder):
     """Through transformers' own mapping of another model type that has the same names and the same function."""
+    pytest.importorskip("transformers.models.sarvam_moe")
     with tempfile.TemporaryDirectory() as name:
         shutil.copy(Path(folder, "model.safetensors"), name)
         config = {

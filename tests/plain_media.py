@@ -35,8 +35,9 @@ def encoded(folder, row, prompt=False):
         given |= {"videos": [tiny_media.pixels(count, 8, 16)[picks]], "video_metadata": [facts]}
         given |= {"do_sample_frames": False, "fps": 2}
         if seconds and hasattr(processor, "feature_extractor"):
-            given |= {"audio": [tiny_media.tone(seconds).astype("float32") / 32768], "load_audio_from_video": True}
-            given["audio_from_video_indices"] = [0]
+            given |= {"audio": [tiny_media.tone(seconds).astype("float32") / 32768]}
+            new = {"load_audio_from_video": True, "audio_from_video_indices": [0]}
+            given |= new if hasattr(processor, "load_audio_from_video") else {"use_audio_in_video": True}
     messages = [message | {"content": _parts(message["content"])} for message in row["messages"]]
     text = processor.apply_chat_template(messages, add_generation_prompt=prompt)
     inputs = {name: v for name, v in processor(text=[text], return_tensors="pt", **given).items() if torch.is_tensor(v)}
@@ -45,7 +46,8 @@ def encoded(folder, row, prompt=False):
     for start in (at + len(header) for at in range(len(ids) - len(header)) if ids[at : at + len(header)] == header):
         end = ids.index(processor.tokenizer.eos_token_id, start) + 1
         labels[0, start:end] = inputs["input_ids"][0, start:end]
-    return inputs | {"labels": labels} | ({"use_audio_in_video": True} if "load_audio_from_video" in given else {})
+    heard = {"load_audio_from_video", "use_audio_in_video"} & given.keys()
+    return inputs | {"labels": labels} | ({"use_audio_in_video": True} if heard else {})
 
 
 def log_probs(model, inputs, **more):
@@ -61,11 +63,16 @@ def train(model, folder, steps, optimizer=None):
     (weights, adam), history = plain.optimizer_for(model), plain.History()
     config = model.config.get_text_config()
     balance = getattr(config, "router_aux_loss_coef", 0) if config.model_type != "deepseek_v3" else 0
+    inner = []  # in transformers 5.17, only the decoder of Qwen3-Omni gives its routers' scores
+    if balance:
+        model.get_decoder().register_forward_hook(lambda _, __, output: inner.append(output))
     for rows in steps:
+        inner.clear()
         more = {"output_router_logits": True} if balance else {}
         found, outputs = zip(*(log_probs(model, encoded(folder, row), **more) for row in rows), strict=True)
         loss = -torch.cat(found).mean()
         if balance:
+            outputs = outputs if outputs[0].router_logits else inner
             scores = torch.cat([layer.flatten(0, -2) for output in outputs for layer in output.router_logits])
             picks = scores.topk(config.num_experts_per_tok).indices.flatten().bincount(minlength=scores.shape[1])
             loss = loss + balance * scores.shape[1] * (picks / len(scores) * scores.softmax(-1).mean(0)).sum()

@@ -4,6 +4,7 @@ import json
 import random
 
 import torch
+import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -13,6 +14,7 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
 VOCABULARY = 259  # odd, so that it never shards evenly
+OLDEST = transformers.__version__.startswith("5.17.")  # `docs/limits.md` says what it lacks
 COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,

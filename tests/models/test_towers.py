@@ -167,7 +167,7 @@ def test_other_layouts_and_muon_give_one_process_its_result(recipe_for):
     hybrid = muon | {"muon": {"exclude": ["in_proj_a"]}}
     targets = ["qkv", "linear_fc1", "in_proj_qkv", "out_proj", "q_proj", "down_proj"]
     cases = [
-        ("qwen3_vl", {"tensor": 2}, {}),
+        ("qwen2_vl" if tiny.OLDEST else "qwen3_vl", {"tensor": 2}, {}),
         ("qwen3_5", {"replicate": 2}, {"lora": {"rank": 2, "targets": targets}}),
         ("qwen2_5_vl", {"shard": 2}, {"optimizer": muon}),
         ("qwen3_5_moe", {"sequence": 2, "expert": 2}, {"optimizer": hybrid}),
@@ -188,6 +188,7 @@ def test_verify_checks_the_rows_media(recipe_for, monkeypatch, fault):
         assert {check.name for check in checks if check.status != "pass"} == {"parallel", "sampler", "merge"}
 
 
+@pytest.mark.skipif(tiny.OLDEST, reason="its image processors need it")
 def test_images_need_no_torchvision(recipe_for):
     code = (
         "import json, sys; sys.modules['torchvision'] = None; import treadle\n"

@@ -79,7 +79,7 @@ def test_full_tuning(family, layout, make_recipe, tiny_model, tmp_path):
     for name, parts in pieces.items():
         share = max(part.numel() for _, _, part in parts) / sum(part.numel() for _, _, part in parts)
         if name.endswith("self_attn.o_proj.weight"):
-            assert share == 1 / (shards * size["tensor"]), name
+            assert share == 1 / (shards * (1 if tiny.OLDEST and family == "deepseek_v3" else size["tensor"])), name
         elif name.endswith("experts.down_proj"):
             assert share == 1 / (math.lcm(shards, size["expert"]) * size["tensor"]), name
     stages = {

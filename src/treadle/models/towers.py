@@ -158,7 +158,8 @@ class Towers:
         }
         known = inspect.signature(self._rope).parameters
         axes = self._rope(**{name: value for name, value in given.items() if name in known})[0][:, 0].float()
-        return (axes - torch.arange(len(done.ids)))[:, done.span], axes.max().item() + 1 - len(done.ids)
+        # Text goes on from the closing token, which in some versions of transformers lies before a long video's end.
+        return (axes - torch.arange(len(done.ids)))[:, done.span], axes[:, -1].max().item() + 1 - len(done.ids)
 
     def _axes(self, spots: Sequence[tuple[Media, int]], window: range) -> Tensor:
         shifts = torch.zeros(3, max(window.stop, *(reach for _, reach in spots)))

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from treadle.models.moe import experts_of
 from treadle.models.stock import Model, layers_of, twin, wrap_forward
 from treadle.parallel.collectives import fan_in, fan_out
 from treadle.parallel.mesh import Axis
@@ -35,7 +36,8 @@ def planned(model: Model) -> dict[str, str]:
         for pattern, style in patterns.items()
         if style in STYLES and re.fullmatch(pattern, name)
     }
-    bare = (name for name, _ in layers_of(model).named_parameters(prefix="layers"))
+    stacked = {weight for stack in experts_of(model).values() for weight in stack.parameters()}  # split on their own
+    bare = (name for name, weight in layers_of(model).named_parameters(prefix="layers") if weight not in stacked)
     if any(style in STYLES and re.fullmatch(pattern, name) for name in bare for pattern, style in patterns.items()):
         return {}  # it also splits a weight that is no linear layer's, such as attention sinks
     blocks = {_block(name) for name, style in styles.items() if STYLES[style]}
