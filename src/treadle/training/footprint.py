@@ -20,7 +20,9 @@ from treadle.training.workload import Load, Workload
 
 # A CPU's peak is the resident size, which counts more than tensors.
 INTERPRETER = 480 * 2**20  # Python, torch, transformers and a tokenizer
-HOLES = 0.3  # in a heap that is never trimmed, for each byte that a forward pass allocates
+# In a heap that is never trimmed, for each byte that a forward pass allocates, by the size of its numbers. In fp32 the
+# kernels' results fill most of them.
+HOLES = {4: 0.15, 2: 0.3}
 
 
 @dataclass(frozen=True)
@@ -197,7 +199,7 @@ class Footprint:
         """glibc cannot put an aligned block into a hole of just its size, and the largest buffers fit in none."""
         made = sum(trace.forward[place].made for place in stage.places) * min(stage.ahead + 1, load.packs)
         sent = 8 * self.fsdp * max(unit.trained for unit in stage.units)  # gloo copies what it is given
-        return HOLES * made + max(sent, trace.backward[stage.places[0]].peak * (stage.index == 0))
+        return HOLES[self.low] * made + max(sent, trace.backward[stage.places[0]].peak * (stage.index == 0))
 
     def _gathered(self, stage: _Stage, thrift: Thrift) -> float:
         """With resharding, the layer in use and the next. Another is on its way in either case."""
