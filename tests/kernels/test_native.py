@@ -143,6 +143,12 @@ def test_a_nan_is_passed_on(dtype):
         assert torch.equal(result.isnan(), bad.isnan())
 
 
+def test_a_profile_shows_the_kernels():
+    with torch.profiler.profile() as profile:
+        product.product(torch.ones(2, 2), torch.ones(2, 2))
+    assert "treadle::product" in {event.name for event in profile.events()}
+
+
 def test_results_are_aligned():
     results = [buffers.empty(torch.ones(()), rows, buffers.LARGE + 1) for rows in range(1, 9)]
     assert {result.data_ptr() % 64 for result in results} == {0}

@@ -69,7 +69,8 @@ def test_nothing_goes_backward_below_the_lowest_trained_weight(make_recipe, monk
         with monkeypatch.context() as patch:
             patch.setattr(torch.autograd, "backward", counted)
             lora = {"rank": 2, "targets": [f"layers.{layer}.self_attn.q_proj"]}
-            treadle.train(make_recipe(lora=lora, train={"steps": 1, "recompute": recompute}))
+            seen = {"linear": "reference"}  # the counter knows only torch's products
+            treadle.train(make_recipe(lora=lora, kernels=seen, train={"steps": 1, "recompute": recompute}))
         return counter.get_total_flops()
 
     assert 0 < backward_work(3) < backward_work(0) / 4

@@ -217,7 +217,7 @@ def test_a_trace_on_request_and_a_card_without_the_machines_paths(make_recipe, t
     result = treadle.train(recipe)
     (trace,) = (result.folder / "profiles").iterdir()
     names = {event["name"] for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
-    assert (trace.name, "aten::mm" in names) == ("step-2-rank-0.json.gz", True)
+    assert trace.name == "step-2-rank-0.json.gz" and names & {"aten::mm", "treadle::product"}
 
     adapter = (result.model / "README.md").read_text()
     merged = (treadle.export(result.folder, tmp_path / "merged", step=1, merge=True) / "README.md").read_text()

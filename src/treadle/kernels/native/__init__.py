@@ -9,13 +9,14 @@ import re
 import shutil
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.profiler import record_function
 
 from treadle.machine import cache_folder, processor_info
 
@@ -78,7 +79,8 @@ def call(function: Any, *arguments: Tensor | int | float) -> None:
     """Each is passed as a pointer, a long or a float. The first is a tensor."""
     assert isinstance(arguments[0], Tensor)
     if is_real(arguments[0]):
-        function(*map(_for_c, arguments))
+        with record_function(f"treadle::{function.__name__}") if torch.autograd._profiler_enabled() else nullcontext():
+            function(*map(_for_c, arguments))
 
 
 def _for_c(value: Tensor | int | float) -> Any:
