@@ -47,10 +47,11 @@ def assert_same_function(ours, formula, *inputs, tolerance=2e-5):
         assert (found - expected).abs().max() <= tolerance * max(1, expected.abs().max())
 
 
-def framed(rows, columns, order):
+def framed(rows, columns, order, dtype=torch.float32):
     """Inside a larger tensor of NaN, which a read or a write out of bounds would show in."""
     step = 1 + (order == "gaps")
     frame = torch.full((columns + 2, rows + 2) if order == "columns" else (rows + 2, step * columns + 2), torch.nan)
+    frame = frame.to(dtype)
     return frame, (frame.T if order == "columns" else frame)[1:-1, 1:-1:step].normal_()
 
 
@@ -68,8 +69,38 @@ def test_products_of_any_sizes_and_strides():
 
 
 @pytest.mark.usefixtures("_variant")
-def test_no_bit_of_a_product_depends_on_the_threads():
-    a, b = torch.randn(301, 700), torch.randn(700, 450)
+def test_products_in_bf16_round_each_factor_and_the_result_once():
+    draw, sizes, kinds = (
+        random.Random(0),
+        [1, 3, 12, 13, 33, 64, 65, 97, 576, 577, 1201],
+        [torch.bfloat16, torch.float32],
+    )
+    for _ in range(200):
+        rows, depth, columns = (draw.choice(sizes) for _ in range(3))
+        given = (rows, depth, kinds[0]), (depth, columns, draw.choice(kinds)), (rows, columns, draw.choice(kinds))
+        (_, a), (_, b), (frame, c) = (framed(m, n, draw.choice(["rows", "columns", "gaps"]), k) for m, n, k in given)
+        exact, before, noise = a.double() @ b.bfloat16().double(), c.double(), 8e-6 * (depth + 4) ** 0.5
+        for found, expected in (product.product(a, b), exact), (product.product(a, b, c), before + exact):
+            rounding = 2**-8 * expected.abs() * (found.dtype == torch.bfloat16)
+            assert ((found - expected).abs() <= rounding + noise).all(), given
+        assert frame.isfinite().sum() == c.numel()
+
+
+@pytest.mark.parametrize("entry", linear.ENTRIES)
+def test_a_layer_in_bf16_sums_its_gradient_in_fp32(entry):
+    """In bf16, 256 + 1 is 256."""
+    weight = torch.full((70, 9), 1 + 2**-10, requires_grad=True)
+    for rows in (256, 1):
+        x = torch.ones(rows, 9, dtype=torch.bfloat16, requires_grad=True)
+        (result := linear.linear(x, weight, None, entry, in_place=True)).sum().backward()
+        assert (result.dtype, result.unique().item(), x.grad.unique().item()) == (torch.bfloat16, 9, 70)
+    assert weight.grad.unique().item() == 257
+
+
+@pytest.mark.usefixtures("_variant")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_no_bit_of_a_product_depends_on_the_threads(dtype):
+    a, b = torch.randn(301, 700).to(dtype), torch.randn(700, 450)
     together = product.product(a, b)
     torch.set_num_threads(1)
     assert torch.equal(together, product.product(a, b))
@@ -139,7 +170,8 @@ def test_a_nan_is_passed_on(dtype):
     good, bad = torch.ones(2, 1, 8, dtype=dtype), torch.ones(2, 1, 8, dtype=dtype)
     bad[1] = torch.nan
     attended = attention.native(good, bad, good, Layout.of([2]), attention.Rule(1))
-    for result in (elementwise.swiglu(bad, good), elementwise.rms_norm(bad, torch.ones(8), 0.1), attended):
+    multiplied = product.product(bad[:, 0], torch.ones(8, 8))[:, None]
+    for result in (elementwise.swiglu(bad, good), elementwise.rms_norm(bad, torch.ones(8), 0.1), attended, multiplied):
         assert torch.equal(result.isnan(), bad.isnan())
 
 
@@ -149,8 +181,9 @@ def test_a_profile_shows_the_kernels():
     assert "treadle::product" in {event.name for event in profile.events()}
 
 
-def test_results_are_aligned():
-    results = [buffers.empty(torch.ones(()), rows, buffers.LARGE + 1) for rows in range(1, 9)]
+@pytest.mark.parametrize("dtype", buffers.CARRIERS)
+def test_results_are_aligned(dtype):
+    results = [buffers.empty(torch.ones((), dtype=dtype), rows, buffers.LARGE + 1) for rows in range(1, 9)]
     assert {result.data_ptr() % 64 for result in results} == {0}
 
 

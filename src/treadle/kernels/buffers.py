@@ -13,14 +13,15 @@ from torch import Tensor
 from treadle.kernels.native import is_real
 
 LARGE = 1 << 14  # elements
-SPARE = 64  # of them: room to align, and for one of torch's blocks to fit the hole later
+CARRIERS = {torch.float32: np.float32, torch.bfloat16: np.int16}  # NumPy has no bf16
+SPARE = 256  # bytes: room to align, and for one of torch's blocks to fit the hole later
 
 
-def empty(like: Tensor, *shape: int) -> Tensor:
-    """On a CPU, in the dtype of `like`."""
-    count = math.prod(shape)
-    if count < LARGE or like.dtype != torch.float32 or not is_real(like):
-        return like.new_empty(shape)
-    block = np.empty(count + SPARE, np.float32)
-    start = -block.ctypes.data % 64 // 4
-    return torch.from_numpy(block[start : start + count].reshape(shape))
+def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """On a CPU, by default in the dtype of `like`."""
+    count, dtype = math.prod(shape), dtype or like.dtype
+    if count < LARGE or dtype not in CARRIERS or not is_real(like):
+        return like.new_empty(shape, dtype=dtype)
+    block = np.empty(count + SPARE // dtype.itemsize, CARRIERS[dtype])
+    start = -block.ctypes.data % 64 // dtype.itemsize
+    return torch.from_numpy(block[start : start + count].reshape(shape)).view(dtype)

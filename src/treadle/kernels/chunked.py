@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.kernels.head import FLOOR, Head, Scores, Squash, TokenLoss
-from treadle.kernels.linear import ENTRIES, linear
+from treadle.kernels.linear import ENTRIES, add_to_gradient, linear
 
 PIECES = 4  # autograd holds several copies of a chunk, so its chunks are smaller by this much
 
@@ -135,17 +135,14 @@ class Gradients:
             self.weight = _mapped_zeros(len(left), right.shape[1])
         if self.weight is None:
             self.weight = (left @ right).float()
-        elif self.weight.dtype == left.dtype:
-            self.product(left, right, self.weight)
         else:
-            self.weight += left @ right
+            self.product(left, right, self.weight)
 
     def handed(self, outer: Tensor | None = None) -> tuple[Tensor | None, ...]:
         """To autograd, times `outer`. They are scaled in place, so this works only once."""
         weight, grads = self.head.weight, (self.hidden, self.weight, self.bias)
         for left, right in self.factors:
-            right = right if outer is None else right * outer
-            weight.grad = self.product(left, right, weight.grad)
+            add_to_gradient(weight, left, right if outer is None else right * outer, self.head.entry)
         return tuple(grad if grad is None or outer is None else grad.mul_(outer) for grad in grads)
 
 

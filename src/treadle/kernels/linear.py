@@ -21,13 +21,14 @@ FEW_ROWS = 128
 
 
 def reference(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
-    """`left @ right`, which is added to `total` in place if there is one."""
+    """`left @ right` in the dtype of `left`. It is added in place to `total`, which may be wider, if there is one."""
+    right = right.to(left.dtype)
     tuned = left.is_cpu and left.dtype == torch.float32 and not torch.compiler.is_compiling()
     if tuned and len(left) <= FEW_ROWS and right.stride(0) == 1:
         result = (right.T @ left.T).T  # up to twice as fast: for `x W`, MKL first repacks W
         return result.contiguous() if total is None else total.add_(result)
     if total is not None:
-        return total.addmm_(left, right)
+        return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
     return torch.mm(left, right, out=empty(left, len(left), right.shape[1])) if tuned else left @ right
 
 
@@ -39,18 +40,24 @@ ENTRIES = {"native": native, "reference": reference}
 
 
 def obstacles(device: torch.device, dtype: torch.dtype) -> dict[str, Obstacle]:
-    """torch's products are MKL's, which is tuned for Intel's processors. So there they come first."""
-    unfit = lacking("native", device) or (None if dtype == torch.float32 else "it needs fp32")
+    """torch's products are MKL's and oneDNN's, which are tuned for Intel's processors. So there they come first."""
+    unfit = lacking("native", device) or ("it needs fp32 or bf16" if dtype == torch.float16 else None)
     ranked = ENTRIES if processor_info("vendor_id") == "AuthenticAMD" else reversed(ENTRIES)
-    return {entry: unfit or _trial if entry == "native" else None for entry in ranked}
+    return {entry: unfit or functools.partial(_trial, dtype) if entry == "native" else None for entry in ranked}
 
 
 @functools.cache
-def _trial() -> str | None:
+def _trial(dtype: torch.dtype) -> str | None:
     """With few rows and with many, and in sizes that leave partial tiles."""
     layer, cpu = functools.partial(linear, entry="native"), torch.device("cpu")
     shapes = ([(rows, 301), (131, 301), (131,)] for rows in (5, 149))
-    return next(filter(None, (disagreement(layer, F.linear, some, cpu, torch.float32) for some in shapes)), None)
+    return next(filter(None, (disagreement(layer, F.linear, some, cpu, dtype) for some in shapes)), None)
+
+
+def add_to_gradient(weight: Tensor, left: Tensor, right: Tensor, entry: str) -> None:
+    if weight.grad is None and weight.dtype != left.dtype:
+        weight.grad = empty(weight, *weight.shape).zero_()
+    weight.grad = ENTRIES[entry](left, right, weight.grad)
 
 
 def linear(
@@ -61,7 +68,7 @@ def linear(
     adapter: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
     in_place: bool = False,
 ) -> Tensor:
-    """`x W' + bias + x A' B'`, all in one dtype.
+    """`x W' + bias + x A' B'`, in the dtype of `x`. Only `weight` may have another, and is then rounded as it is read.
 
     With `in_place` the backward pass writes to `weight.grad` itself, so no hook on the weight is called.
     """
@@ -110,7 +117,7 @@ class _Linear(torch.autograd.Function):
         of_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         of_weight = of_a = of_b = None
         if ctx.needs_input_grad[1] and ctx.owner is not None:
-            ctx.owner.grad = product(grad.T, x, ctx.owner.grad)
+            add_to_gradient(ctx.owner, grad.T, x, ctx.entry)
         elif ctx.needs_input_grad[1]:
             of_weight = product(grad.T, x)
         if a is not None:

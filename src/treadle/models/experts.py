@@ -58,7 +58,8 @@ def _stock(stack: Any, dtype: torch.dtype, hidden: Tensor, *routing: Any, **name
 def _grouped(stack: Any, dtype: torch.dtype, hidden: Tensor, *routing: Any, **named: Any) -> Tensor:
     def linear(name: str, rows: Tensor, groups: Groups) -> Tensor:
         weight = _upright(stack, getattr(stack, name))
-        in_place = getattr(stack, "adds_in_place", False) and weight.is_leaf and weight.requires_grad
+        owned = weight.is_leaf and weight.requires_grad and weight.dtype == dtype
+        in_place = owned and getattr(stack, "adds_in_place", False)
         result = accumulating(rows, weight, groups) if in_place else product(rows, weight.mT, groups)
         if adapter := _adapter(stack, name):
             thin = product(rows, adapter[0].mT, groups) * stack.lora_scale

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from treadle.kernels.linear import linear
@@ -27,8 +28,13 @@ def is_plain(module: nn.Module) -> bool:
     return type(module) is nn.Linear and (own is None or getattr(own, "func", None) is _forward)
 
 
+def entry_pays(model: Model, device: torch.device, dtype: torch.dtype) -> bool:
+    """Otherwise plain layers are best left to autocast, which rounds a weight once for both passes."""
+    return device.type == "cpu" and (dtype == torch.float32 or "native" in map(entry_in, model.modules()))
+
+
 def use_entry(model: Model, in_place: bool = False) -> None:
-    """For fp32 on a CPU. `in_place` is for weights that FSDP does not manage."""
+    """`in_place` is for weights that FSDP does not manage."""
     inside = set(layers_of(model).modules()) if in_place else set()
     for module in filter(is_plain, model.modules()):
         vars(module)["forward"] = functools.partial(_forward, module, module in inside)
@@ -37,7 +43,9 @@ def use_entry(model: Model, in_place: bool = False) -> None:
 
 
 def _forward(module: Any, in_place: bool, x: Tensor) -> Tensor:
-    return linear(x, module.weight, module.bias, entry_in(module), in_place=in_place)
+    low = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+    bias = None if module.bias is None else module.bias.to(low)
+    return linear(x.to(low), module.weight, bias, entry_in(module), in_place=in_place)
 
 
 def add_rows_in_place(embedding: Any) -> None:

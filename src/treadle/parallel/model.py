@@ -14,7 +14,7 @@ from treadle.kernels.entries import entry_of
 from treadle.kernels.head import Head
 from treadle.kernels.layout import Layout
 from treadle.models.compiling import compile_layers
-from treadle.models.linears import add_rows_in_place, use_entry
+from treadle.models.linears import add_rows_in_place, entry_pays, use_entry
 from treadle.models.moe import Routing
 from treadle.models.network import Network, Score
 from treadle.models.recomputing import recompute_layers
@@ -61,11 +61,11 @@ class ParallelModel:
         if mesh.sequence.size > 1 and network.attend:
             network.attend = across_ranks(network.attend, mesh.sequence)
             split_recurrent(model, mesh.sequence)
-        cpu_fp32 = (mesh.device.type, network.dtype) == ("cpu", torch.float32)
-        self.adds_in_place = cpu_fp32 and mesh.dense is None
+        own_products = entry_pays(model, mesh.device, network.dtype)
+        self.adds_in_place = own_products and mesh.dense is None
         if compiled:
             compile_layers(network)
-        elif cpu_fp32:
+        elif own_products:
             use_entry(model, self.adds_in_place)
         recompute_layers(model, recompute)
         if settings.offload_activations:

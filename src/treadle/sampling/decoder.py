@@ -18,7 +18,7 @@ from treadle.kernels import attention
 from treadle.kernels.attention import Attend, Rule
 from treadle.kernels.layout import Layout
 from treadle.models.attention import use_packed
-from treadle.models.linears import use_entry
+from treadle.models.linears import entry_pays, use_entry
 from treadle.models.network import logits_at, run_flat
 from treadle.models.recurrent import recurrent_of
 from treadle.models.stock import Model
@@ -58,7 +58,7 @@ def decoder_of(
 
 
 def for_decoding(model: Model, dtype: torch.dtype) -> None:
-    if (model.device.type, dtype) == ("cpu", torch.float32):
+    if entry_pays(model, model.device, dtype):
         use_entry(model)
 
 

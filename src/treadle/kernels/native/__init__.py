@@ -9,7 +9,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,11 +75,16 @@ def is_real(tensor: Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
+def labelled(function: Any) -> AbstractContextManager[Any]:
+    """For a profile, which would not show a call that is none of torch's operators."""
+    return record_function(f"treadle::{function.__name__}") if torch.autograd._profiler_enabled() else nullcontext()
+
+
 def call(function: Any, *arguments: Tensor | int | float) -> None:
     """Each is passed as a pointer, a long or a float. The first is a tensor."""
     assert isinstance(arguments[0], Tensor)
     if is_real(arguments[0]):
-        with record_function(f"treadle::{function.__name__}") if torch.autograd._profiler_enabled() else nullcontext():
+        with labelled(function):
             function(*map(_for_c, arguments))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle.kernels.layout import Layout
-from treadle.kernels.native import is_real, library
+from treadle.kernels.native import is_real, labelled, library
 
 MOST_PARTS = 16  # of the keys' gradients, each of which takes their memory
 POINTERS = "query key value result totals of_result of_query of_key of_value bounds key_bounds paths"
@@ -64,4 +64,5 @@ def _attend(tensors: list[Tensor], parts: int, layout: Layout, scale: float, win
         pointers = [tensor.data_ptr() for tensor in tensors] + [None] * (9 - len(tensors))
         pointers += [None if x is None else x.data_ptr() for x in (layout.bounds, layout.key_bounds, layout.paths)]
         sizes = len(layout.lengths), *key.shape[:2], query.shape[1] // key.shape[1], key.shape[2], value.shape[2]
-        library("attention").attend(ctypes.byref(_Job(*pointers, *sizes, window, parts, scale)))
+        with labelled(attend := library("attention").attend):
+            attend(ctypes.byref(_Job(*pointers, *sizes, window, parts, scale)))

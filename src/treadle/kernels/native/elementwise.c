@@ -2,16 +2,13 @@
 
 #include <math.h>
 
+#include "bf16.h"
 #include "exponential.h"
 
 #ifdef BF16
-typedef unsigned short Stored;
-typedef union { float number; unsigned bits; } Word;
-static inline float get(Stored x) { return ((Word){.bits = (unsigned)x << 16}).number; }
-static inline Stored put(float x) {
-    unsigned bits = ((Word){x}).bits;
-    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to the nearest, and a tie to the even one
-}
+typedef Half Stored;
+static inline float get(Half x) { return from_half(x); }
+static inline Half put(float x) { return to_half(x); }
 #else
 typedef float Stored;
 static inline float get(float x) { return x; }

@@ -1,8 +1,6 @@
 // A matrix product in blocks that fit the caches, after Goto and van de Geijn. No sum depends on the number of threads.
 
-#include <omp.h>
-
-#include "tile.h"
+#include "grid.h"
 
 enum { DEEP = 288, HIGH = 24 * ROWS, WIDE = 768 };  // a block's depth, rows and columns
 enum { FEW = 64 };                                  // rows or columns, for which the other operand is not copied
@@ -69,13 +67,8 @@ void product(
         );
 #pragma omp parallel if (rows * columns * depth > 1 << 18)
     {
-        // The threads form the grid in which each has the least to copy.
-        long threads = omp_get_num_threads(), me = omp_get_thread_num(), side = 1;
-        for (long n = 2; n <= threads && n * COLUMNS <= columns; n++)
-            if (threads % n == 0 && rows * n / threads + columns / n < rows * side / threads + columns / side) side = n;
-        long high = ROWS * pieces(pieces(rows, ROWS), threads / side), i = me / side * high;
-        long wide = COLUMNS * pieces(pieces(columns, COLUMNS), side), j = me % side * wide;
-        high = min(high, rows - i), wide = min(wide, columns - j);
-        if (high > 0 && wide > 0) serial(from(c, i, j), from(a, i, 0), from(b, 0, j), high, wide, depth, add);
+        Share my = share_of(rows, columns, ROWS);
+        if (my.rows > 0 && my.columns > 0)
+            serial(from(c, my.i, my.j), from(a, my.i, 0), from(b, 0, my.j), my.rows, my.columns, depth, add);
     }
 }
