@@ -15,7 +15,7 @@ from treadle.training.workload import Workload
 
 # Tokens on one rank in one pack, from which a larger pack is hardly faster. In bf16 products are quicker, so the
 # work for each pack (casting weights, adding gradients) weighs more.
-ENOUGH = {("cpu", torch.float32): 640, ("cpu", torch.bfloat16): 1024}
+ENOUGH = {("cpu", torch.float32): 640, ("cpu", torch.bfloat16): 2048}
 ENOUGH_ELSEWHERE = 16384
 
 
