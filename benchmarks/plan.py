@@ -83,7 +83,7 @@ def row_of(kind, length, random, folder):
     return {"messages": turns, "images": [str(picture)]}
 
 
-def write_recipe(name, folder):
+def write_recipe(name, folder, precision):
     (model, kind, rows, length, overrides), random = CASES[name], np.random.default_rng(0)
     data, recipe, reward = folder / f"{name}.jsonl", folder / f"{name}.yaml", folder / "reward.py"
     data.write_text("".join(json.dumps(row_of(kind, length, random, folder)) + "\n" for _ in range(2 * rows)))
@@ -92,7 +92,7 @@ def write_recipe(name, folder):
         "model": {"name": model_folder(model, folder)},
         "data": {"train": str(data), "max_length": 8192},
         "batch": {"rows": rows},
-        "train": {"steps": 2, "device": "cpu", "precision": "fp32"},
+        "train": {"steps": 2, "device": "cpu", "precision": precision},
         "output": {"dir": str(folder / f"run-{name}")},
     }
     recipe.write_text(json.dumps(settings))
@@ -120,6 +120,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} and large; by default all")
     parser.add_argument("--keep", type=Path, help="a folder in which the measurements stay, and are used again")
+    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
     args, errors = parser.parse_args(), [0.0]
     with tempfile.TemporaryDirectory() as temporary:
         (folder := (args.keep or Path(temporary)).absolute()).mkdir(exist_ok=True)
@@ -128,7 +129,7 @@ def main():
             if name == "large":
                 time_large()
                 continue
-            arguments = write_recipe(name, folder)
+            arguments = write_recipe(name, folder, args.precision)
             peak = measured(name, arguments, folder)
             planned = json.loads(treadle("plan", *arguments, "--json"))["peak_memory_mb"]
             errors.append(planned / peak - 1)

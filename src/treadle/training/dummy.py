@@ -14,6 +14,7 @@ from treadle.errors import first_line
 from treadle.kernels import attention
 from treadle.kernels.chunked import ChunkedHead, chunk_logits
 from treadle.kernels.head import Head
+from treadle.models.linears import entry_pays, use_entry
 from treadle.models.lora import add_adapters
 from treadle.models.network import Network
 from treadle.models.recomputing import recompute_layers
@@ -43,6 +44,7 @@ class Dummy:
         self._traces: dict[tuple[int, str], Trace] = {}
         # An accelerator's kernels keep what the CPU's own keep, but for attention.
         plain = {slot: entry for slot, entry in vars(recipe.kernels).items() if entry in ("reference", "stock")}
+        plain["linear"] = recipe.kernels.linear if work.device == CPU else "reference"
         kernels = fill_slots(model, work.traits, KernelSettings(**plain), CPU, dtype, work.needs.blocks)
         if recipe.lora:
             add_adapters(model, recipe.lora, work.model, dtype)
@@ -60,6 +62,8 @@ class Dummy:
         if attend and sizes.sequence > 1:
             attend = across_ranks(attend, _axis(sizes.sequence))
             split_recurrent(model, _axis(sizes.sequence))
+        if entry_pays(model, work.device, dtype) and not work.compiled:
+            use_entry(model)
         self.stored = {name: weight.element_size() for name, weight in model.named_parameters()}
         if gathers:
             replace_parameters(model, {w: w.detach().to(dtype) for w in model.parameters() if w.dtype != dtype})
