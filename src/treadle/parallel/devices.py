@@ -123,6 +123,10 @@ def peak_memory_mb(device: torch.device) -> float:
 @contextlib.contextmanager
 def working_on(device: torch.device, deterministic: bool) -> Iterator[None]:
     """The process's settings for a run. The caller's random state is put back afterwards."""
+    # oneDNN keeps code and buffers for 1,024 shapes of a bf16 product. Packs and experts bring new ones all the time,
+    # which would fill half a gigabyte.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY") if device.type == "cpu" else ():
+        os.environ.setdefault(cache, "64")
     indices = [] if device.index is None else [device.index]
     if indices:
         torch.get_device_module(device).reset_peak_memory_stats(device)
