@@ -214,10 +214,10 @@ def test_known_peaks():
 
 def test_a_trace_on_request_and_a_card_without_the_machines_paths(make_recipe, tmp_path):
     recipe = make_recipe("qwen2", lora={"rank": 2}, data={"held_out": 2}, output={"profile": 2}, train={"steps": 2})
-    result = treadle.train(recipe)
+    result = treadle.train(recipe, ["kernels.linear=reference"])  # whose products are torch's on every processor
     (trace,) = (result.folder / "profiles").iterdir()
     names = {event["name"] for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
-    assert trace.name == "step-2-rank-0.json.gz" and names & {"aten::mm", "treadle::product"}
+    assert (trace.name, "aten::mm" in names) == ("step-2-rank-0.json.gz", True)
 
     adapter = (result.model / "README.md").read_text()
     merged = (treadle.export(result.folder, tmp_path / "merged", step=1, merge=True) / "README.md").read_text()
