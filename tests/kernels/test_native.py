@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import plain
+import ranks
 import treadle
 from treadle.kernels import attention, buffers, linear, native
 from treadle.kernels.layout import Layout
@@ -191,6 +192,23 @@ def test_a_run_on_native_products_equals_the_stock_model(make_recipe, tiny_model
     monkeypatch.setattr(buffers, "LARGE", 1)
     run = treadle.train(make_recipe("qwen2", kernels={"linear": "native"}, batch={"micro_tokens": 40})).folder
     plain.assert_same(plain.history(run), plain.train(plain.load(tiny_model("qwen2")), steps))
+
+
+@pytest.mark.parametrize("shard", [1, 2])
+@pytest.mark.parametrize("lora", [{}, {"lora": {"rank": 4}}], ids=["full", "lora"])
+def test_a_run_on_bf16_products_is_close_to_fp32_and_resumes_bit_for_bit(lora, shard, make_recipe):
+    def recipe(steps):
+        sections = {"kernels": {"linear": "native"}, "batch": {"micro_tokens": 40}, "parallel": {"shard": shard}}
+        return make_recipe("qwen2", train={"precision": "bf16", "steps": steps}, **sections, **lora)
+
+    unbroken, broken = recipe(3), recipe(1)
+    for each in (unbroken, broken, broken | {"train": unbroken["train"]}):
+        ranks.train(shard, each)
+    plain.assert_identical(broken["output"]["dir"], unbroken["output"]["dir"])
+    high = treadle.train(make_recipe("qwen2", **lora)).metrics
+    for low, expected in zip(plain.metrics(unbroken["output"]["dir"]), high, strict=True):
+        assert low["loss"] == pytest.approx(expected["loss"], rel=0.01)
+        assert low["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.03)
 
 
 @pytest.mark.usefixtures("unloaded")
