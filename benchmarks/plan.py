@@ -123,7 +123,7 @@ def main():
     parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
     args, errors = parser.parse_args(), [0.0]
     with tempfile.TemporaryDirectory() as temporary:
-        (folder := (args.keep or Path(temporary)).absolute()).mkdir(exist_ok=True)
+        (folder := (args.keep or Path(temporary)).absolute() / args.precision).mkdir(parents=True, exist_ok=True)
         print(f"{'MB':<12}{'planned':>9}{'measured':>10}{'error':>8}")
         for name in args.cases or [*CASES, "large"]:
             if name == "large":
