@@ -16,7 +16,8 @@ from treadle.cli import app
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RUNNABLE = ("README", "evaluation", "recipe", "runs", "start")  # the others need a cluster, a server or real weights
+# The other pages need a cluster, a server or real weights.
+RUNNABLE = ("README", "evaluation", "exports", "recipe", "reports", "runs", "start")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
