@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from torch import Tensor
 
@@ -21,6 +21,7 @@ from treadle.errors import InputError, TreadleError, first_line
 from treadle.models.storage import Piece, read_header, read_into, write_file
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
+from treadle.training.inputs import Inputs
 from treadle.training.scaling import LossScale
 
 FORMAT = 1
@@ -30,21 +31,6 @@ SLOW_DISK = 100e6  # bytes in a second from one rank, until a save has been time
 
 class Damaged(InputError):
     """A checkpoint that is not as it was written."""
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """What a run was given, as digests."""
-
-    recipe: dict[str, Any]
-    total: int  # steps
-    model: str
-    commit: str | None  # of a model from the hub
-    files: list[tuple[str, str]]  # each training file's path and digest
-    tokens: str
-    new_tokens: Sequence[int] = ()  # added to the model
-    teacher: str | None = None
-    frozen: Sequence[str] = ()  # parts of the towers
 
 
 @dataclass(frozen=True)

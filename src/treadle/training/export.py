@@ -77,6 +77,21 @@ def _check_experts(source: SourceModel, experts: str | None) -> SourceModel:
     return source
 
 
+def export_step(
+    recipe: Recipe, source: SourceModel, folder: RunFolder, step: int, final: bool = False, old: bool = False
+) -> None:
+    """A step's checkpoint to `exports/`, or as the `final` one to `model/`.
+
+    An `old` one has lain on the disk: it may have been exported already, or have been damaged.
+    """
+    out = folder.model if final else folder.path / "exports" / f"step-{step}"
+    if not (old and is_current(out, step, recipe.output.dtype)):
+        checkpoint = folder.open(step)
+        assert checkpoint is not None
+        checkpoint = checkpoint.verify() if old else checkpoint
+        write_export(folder, checkpoint, source, recipe, out, merge=False, dtype=recipe.output.dtype)
+
+
 def is_current(out: Path, step: int, dtype: str) -> bool:
     try:
         return bool(json.loads((out / STAMP).read_bytes()) == {"step": step, "dtype": dtype})

@@ -1,8 +1,6 @@
 """What a run starts from: the source model's files, the tokenizer and the samples."""
 
-import copy
 import itertools
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,10 +11,8 @@ from treadle.models.weights import SourceModel
 from treadle.recipe.model import ModelSettings
 from treadle.recipe.objectives import DistillSettings
 from treadle.recipe.settings import Recipe
-from treadle.training.checkpoint import Inputs
 from treadle.training.data import Data
-from treadle.training.export import is_current, write_export
-from treadle.training.folder import RunFolder
+from treadle.training.inputs import Inputs
 
 Excerpt = list[tuple[str, bool]]  # stretches of a sample's text, and whether each is supervised
 
@@ -56,34 +52,6 @@ class Materials:
             return [(self.data.encoder.tokenizer.decode([token for token, _ in part]), on) for on, part in stretches]
 
         return [excerpt(sample) for sample in self.data.train.samples[:3]]
-
-    def save_tokenizer(self, folder: RunFolder) -> None:
-        self.data.encoder.tokenizer.save_pretrained(folder.tokenizer)
-        self.data.encoder.processor.save(folder.tokenizer)
-        generation = copy.copy(hub.read_generation_config(self.model.folder, self.model.config))
-        stops = self.data.encoder.stop_ids
-        generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
-        generation._from_model_config = False  # or transformers would go back to the config's stop token
-        generation.to_json_file(folder.tokenizer / "generation_config.json")
-        if noise := self.data.noise:
-            settings = noise.settings.model_dump(include={"block_size", "shift", "mask_token"})
-            more = {"mask_token_id": noise.mask, "new_tokens": self.model.new_tokens, "max_length": noise.max_length}
-            (folder.tokenizer / hub.DIFFUSION).write_text(json.dumps(settings | more, indent=2) + "\n")
-        (folder.tokenizer / hub.TEMPLATE_ARGS).write_text(
-            json.dumps(self.inputs.recipe["data"]["template_args"]) + "\n"
-        )
-
-    def export(self, recipe: Recipe, folder: RunFolder, step: int, final: bool = False, old: bool = False) -> None:
-        """A step's checkpoint to `exports/`, or as the `final` one to `model/`.
-
-        An `old` one has lain on the disk: it may have been exported already, or have been damaged.
-        """
-        out = folder.model if final else folder.path / "exports" / f"step-{step}"
-        if not (old and is_current(out, step, recipe.output.dtype)):
-            checkpoint = folder.open(step)
-            assert checkpoint is not None
-            checkpoint = checkpoint.verify() if old else checkpoint
-            write_export(folder, checkpoint, self.model, recipe, out, merge=False, dtype=recipe.output.dtype)
 
 
 def _teacher(settings: ModelSettings, data: Data) -> SourceModel:

@@ -21,6 +21,7 @@ from treadle.training.assembly import build_learner
 from treadle.training.checkpoint import Checkpoint, Saver, saved_steps
 from treadle.training.display import Display
 from treadle.training.evaluation import Best, Evaluation
+from treadle.training.export import export_step
 from treadle.training.folder import EVALUATION, RunFolder, finite, replace_text
 from treadle.training.log import Log
 from treadle.training.loop import train_steps
@@ -32,6 +33,7 @@ from treadle.training.run import Run
 from treadle.training.scaling import LossScale
 from treadle.training.start import Job
 from treadle.training.stopping import Stop
+from treadle.training.tokenizer_files import save_tokenizer
 from treadle.training.utilisation import Arithmetic
 
 
@@ -61,7 +63,7 @@ def run_rank(job: Job, place: Place, device: torch.device) -> None:
 
         display.tell("\n".join(mesh.first(lambda: folder.tidy(done))))
         if done and recipe.output.export_every_save:  # the last run may have ended between the save and its export
-            mesh.first(lambda: materials.export(recipe, folder, done, old=True))
+            mesh.first(lambda: export_step(recipe, materials.model, folder, done, old=True))
         finished = done == materials.total or best.exhausted
         if not finished:
             with ExitStack() as helpers:  # a sampler, and the rewards' and trackers' processes
@@ -77,7 +79,7 @@ def run_rank(job: Job, place: Place, device: torch.device) -> None:
         kept = mesh.first(lambda: _result(folder, best))
         last = mesh.first(lambda: max(saved_steps(folder.checkpoints)))
         old = finished or kept not in (None, last)
-        mesh.first(lambda: materials.export(recipe, folder, kept or last, final=True, old=old))
+        mesh.first(lambda: export_step(recipe, materials.model, folder, kept or last, final=True, old=old))
         state = "This run is already finished: nothing to do." if finished else "Done."
         display.say(f"{state} The model{f' of step {kept}, the best,' if kept else ''} is in {folder.model}")
 
@@ -150,7 +152,7 @@ def _begin(
     def begin() -> Log:
         try:
             folder.begin(recipe, done)
-            materials.save_tokenizer(folder)
+            save_tokenizer(materials, folder.tokenizer)
         except Exception as error:  # the tokenizers library has no OSError
             if not isinstance(error, OSError) and "os error" not in str(error):
                 raise

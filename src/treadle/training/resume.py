@@ -9,7 +9,8 @@ from treadle.errors import InputError
 from treadle.optim.schedule import learning_rate
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
-from treadle.training.checkpoint import Checkpoint, Damaged, Inputs, saved_steps
+from treadle.training.checkpoint import Checkpoint, Damaged, saved_steps
+from treadle.training.inputs import Inputs
 
 # Hardware and logging. The length of the run is checked by its effect on the rate, and paths by their contents.
 FREE = (

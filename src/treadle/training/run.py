@@ -10,6 +10,7 @@ from treadle.recipe.settings import Recipe
 from treadle.training.checkpoint import Saver, State
 from treadle.training.display import Display
 from treadle.training.evaluation import Best
+from treadle.training.export import export_step
 from treadle.training.folder import Metrics, RunFolder
 from treadle.training.learner import Learner
 from treadle.training.log import Log
@@ -56,7 +57,7 @@ class Run:
 
     def finish_saving(self) -> None:
         if (saved := self.saver.finish()) and self.recipe.output.export_every_save:
-            self.mesh.first(lambda: self.materials.export(self.recipe, self.folder, saved))
+            self.mesh.first(lambda: export_step(self.recipe, self.materials.model, self.folder, saved))
 
     def close_log(self) -> None:
         """The other ranks wait for the log, since a launcher ends them all soon after the first has left."""

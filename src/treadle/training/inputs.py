@@ -1,0 +1,20 @@
+"""What a checkpoint records of a run's inputs, so that a resume can tell whether they have changed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a run was given, as digests."""
+
+    recipe: dict[str, Any]
+    total: int  # steps
+    model: str
+    commit: str | None  # of a model from the hub
+    files: list[tuple[str, str]]  # each training file's path and digest
+    tokens: str
+    new_tokens: Sequence[int] = ()  # added to the model
+    teacher: str | None = None
+    frozen: Sequence[str] = ()  # parts of the towers
