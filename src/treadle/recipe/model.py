@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from treadle.recipe.values import BelowOne, Count, Name, Names, Natural, Positive, Section, listed
 
@@ -17,6 +17,8 @@ class ModelSettings(Section):
     """Run the Python code that comes with the model."""
     init_seed: Natural | None = None
     """Start from random weights, drawn with this seed. The model then needs only its config and tokenizer."""
+    config: dict[str, JsonValue] = {}
+    """Overrides of the model's `config.json`, such as RoPE scaling. Exports have them."""
 
 
 class LoraSettings(Section):
