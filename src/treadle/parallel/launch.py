@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, NoReturn
 
@@ -22,6 +22,7 @@ from treadle.parallel.cluster import STORE
 from treadle.signals import on_signals, stop_now
 
 GRACE = 2.0  # seconds between the first failure and the end of the other ranks
+SAVING_GRACE = 900.0  # in place of GRACE, while one of the other ranks is writing a checkpoint
 CRASHED = 0  # in a rank's report, in place of the status of an error that treadle raised
 
 
@@ -66,7 +67,7 @@ def _attempt(module: str, job: str, processes: int, signals: list[int]) -> None:
             for rank in range(processes):
                 ranks.append(_start(module, {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}))
             with on_signals(forward):
-                statuses = _watch(ranks)
+                statuses = _watch(ranks, folder)
         finally:
             for process in ranks:
                 process.kill()
@@ -83,11 +84,21 @@ def _start(module: str, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
     )
 
 
-def _watch(ranks: list[subprocess.Popen[bytes]]) -> list[int | None]:
+def _watch(ranks: list[subprocess.Popen[bytes]], folder: Path) -> list[int | None]:
+    """Wait until all ranks have ended, or one has failed and the others' grace is over. Return their statuses."""
+    failed_at = None
     deadline = float("inf")
-    while None in (statuses := [process.poll() for process in ranks]) and time.monotonic() < deadline:
-        if any(statuses):
-            deadline = min(deadline, time.monotonic() + GRACE)
+    while None in (statuses := [process.poll() for process in ranks]):
+        now = time.monotonic()
+        if failed_at is None and any(statuses):
+            failed_at = now
+            deadline = now + GRACE
+        if failed_at is not None:
+            running = [rank for rank, status in enumerate(statuses) if status is None]
+            if any((folder / f"{rank}.saving").exists() for rank in running):
+                deadline = min(now + GRACE, failed_at + SAVING_GRACE)
+        if now >= deadline:
+            break
         time.sleep(0.05)
     return statuses
 
@@ -127,6 +138,24 @@ def stack_file() -> IO[bytes]:
     if STORE not in os.environ:
         return os.fdopen(os.dup(2), "wb")
     return Path(os.environ[STORE]).with_name(f"{os.environ['RANK']}.stack").open("wb")
+
+
+@contextlib.contextmanager
+def saving() -> Iterator[None]:
+    """Tell the launcher that this rank is writing a checkpoint, so that another rank's failure does not end it yet.
+
+    It does nothing in a rank that `launch` did not start.
+    """
+    if STORE not in os.environ:
+        yield
+        return
+    marker = Path(os.environ[STORE]).with_name(f"{os.environ['RANK']}.saving")
+    with contextlib.suppress(OSError):  # a full temporary folder must not prevent the save
+        marker.touch()
+    try:
+        yield
+    finally:
+        marker.unlink(missing_ok=True)
 
 
 def serve(work: Callable[[str], object]) -> NoReturn:

@@ -48,6 +48,7 @@ class Predictor:
         rows = list(zip(data.held_out.samples, data.held_out.prompts, strict=True))[:: learner.packer.together]
         rows = [(sample, prompt) for sample, prompt in rows if sample.values.get(GOOD, 1)][: settings.rows]
         self.questions = [self._question(*row) for row in rows]
+        self.latest: list[dict[str, str]] = []  # the last evaluation's prompt, predict and label; on rank 0 only
 
         length = max((len(question.ids) + question.room for question in self.questions), default=1)
         dtype = learner.model.network.dtype
@@ -123,6 +124,7 @@ class Predictor:
             {"prompt": tokenizer.decode(question.ids), "predict": self._text(answer), "label": question.label}
             for question, answer in zip(self.questions, answers, strict=True)
         ]
+        self.latest = lines
         text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
         replace_text(RunFolder.of(self.recipe).path / PREDICTIONS, text)
         for line in lines[: self.recipe.eval.show]:

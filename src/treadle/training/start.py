@@ -20,6 +20,7 @@ class Job(Section):
     quiet: bool = False
     callbacks: tuple[str, ...] = ()  # as `treadle.caller` names them
     deadline: float | None = None  # of the time limit, in seconds since the epoch
+    overwrite: str | None = None  # set by --overwrite: a token for this command, the same after a restart
 
 
 def start(recipe: Recipe, **task: Any) -> None:
