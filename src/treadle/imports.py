@@ -1,7 +1,9 @@
 """The user's own code, named in a recipe as `file.py:name` or `package.module:name`."""
 
 import functools
+import hashlib
 import importlib
+import inspect
 import sys
 import traceback
 import zlib
@@ -36,6 +38,16 @@ def import_callable(path: str, key: str) -> Any:
     if not callable(found):
         raise InputError(f"{key}: {name} in {where} is not a function")
     return found
+
+
+def source_digest(path: str, key: str) -> str:
+    """Return a digest of a function's name and of the file that it comes from. Moving the file does not change it."""
+    function = import_callable(path, key)
+    where, _, name = path.rpartition(":")
+    files = {where if where.endswith(".py") else getattr(sys.modules[where], "__file__", None)}
+    files.add(getattr(inspect.getmodule(function), "__file__", None))  # `where` may only import it
+    sources = {Path(file).read_bytes() for file in files if file and Path(file).is_file()}
+    return hashlib.sha256(b"\0".join([name.encode(), *sorted(sources)])).hexdigest()
 
 
 def _run_file(file: Path) -> ModuleType:

@@ -10,6 +10,7 @@ from treadle.data.judged import Judged, JudgedLayout
 from treadle.data.prompts import ASKED, Asking, Prompt, PromptLayout
 from treadle.data.rows import BadRow, Row, respelt
 from treadle.data.sample import Sample
+from treadle.imports import source_digest
 from treadle.recipe.data import DataFile, DataSettings
 
 DETECTION_ROWS = 100
@@ -104,6 +105,15 @@ class Reading:
                 after = replace(after, content=text, media=system.media + after.media, stretches=stretches)
             messages = (after, *rest)
         return conversation if messages is conversation.messages else replace(conversation, messages=messages)
+
+    @property
+    def transform(self) -> str | None:
+        return self.file.transform or self.data.transform
+
+    @property
+    def transform_digest(self) -> str | None:
+        """A digest of the transform's source, for the cache key. None if there is no transform."""
+        return source_digest(self.transform, "data.transform") if self.transform else None
 
     @property
     def supervise(self) -> str:

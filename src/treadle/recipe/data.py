@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from treadle.recipe.rl import ImportPath
 from treadle.recipe.values import Auto, Count, Name, Names, Natural, Positive, Section, listed
 
 PROMPTS = [{"user"}, {"prompt"}]  # columns that give no answer
@@ -118,6 +119,8 @@ class DataFile(Section):
     """Draw this many rows at random. Past the whole set, the rest are drawn with replacement."""
     columns: Columns | None = None
     """Replaces `data.columns` for this path."""
+    transform: ImportPath | None = None
+    """Replaces `data.transform` for this path."""
     keys: MessageKeys | None = None
     prompt_format: Literal["alpaca"] | PromptFormat | None = None
     """Write each instruction as raw text in this layout, with no chat template."""
@@ -141,7 +144,9 @@ class DataSettings(Section):
     held_out: Positive | None = None
     """In place of `eval`: a number of the training rows or, below 1, a share, drawn with `train.seed`."""
     columns: Columns | None = None
-    """Which column holds what, where the format cannot be detected."""
+    """Which column holds what, where the format cannot be detected. `a.b` is the key `b` of the column `a`."""
+    transform: ImportPath | None = None
+    """A `file.py:function` that takes each row before it is read, and returns a row, a list of rows or `None`."""
     supervise: Supervise = "answers"
     """What is learned: each answer, only the `last` one, or `all` tokens, the prompt's too."""
     system: Name | None = None
@@ -150,8 +155,9 @@ class DataSettings(Section):
     """`fold` joins the system message to the user's first turn, for a template that has no such role."""
     max_length: Annotated[Count, Field(ge=2)] | Auto = "auto"
     """The most tokens in a sample. `auto` is 4,096, or the model's own limit if that is lower."""
-    overlong: Literal["truncate", "keep_end", "drop", "error"] = "truncate"
-    """What becomes of a longer row. Plain text is always cut into pieces."""
+    overlong: Literal["auto", "truncate", "keep_end", "drop", "error"] = "auto"
+    """What becomes of a longer row. `auto` keeps the whole turns that fit, or else drops the row, and stops the run if
+    that loses much of the data. `truncate` and `keep_end` cut anywhere. Plain text is always cut into pieces."""
     bad_rows: Literal["error", "drop"] = "error"
     """Stop at a row that cannot be read or rendered, or drop and count it."""
     shuffle: bool = True
@@ -178,6 +184,14 @@ class DataSettings(Section):
     @property
     def evaluates(self) -> bool:
         return bool(self.eval or self.held_out)
+
+    @property
+    def code(self) -> list[tuple[str, str]]:
+        """The transforms that the recipe names, each after its key within `data`."""
+        named = [("transform", self.transform)]
+        named += [("train.transform", file.transform) for file in self.train]
+        named += [("eval.transform", file.transform) for file in self.eval or ()]
+        return [(key, path) for key, path in named if path]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
