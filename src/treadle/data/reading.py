@@ -1,15 +1,17 @@
 """How one file's rows become records: its format, its keys and the recipe's system prompt."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from treadle.data.containers import Reader
+from treadle.data.containers import Numbered, Reader
 from treadle.data.conversation import Conversation, Message, with_usual_keys
 from treadle.data.formats import KNOWN, Layout, Record, detect
 from treadle.data.judged import Judged, JudgedLayout
 from treadle.data.prompts import ASKED, Asking, Prompt, PromptLayout
 from treadle.data.rows import BadRow, Row, respelt
 from treadle.data.sample import Sample
+from treadle.data.transform import Transformed, transformed
 from treadle.imports import source_digest
 from treadle.recipe.data import DataFile, DataSettings
 
@@ -32,7 +34,7 @@ class Reading:
     def detect(cls, path: str, file: DataFile, data: DataSettings, asking: Asking) -> "Reading":
         self, readable = cls(path, file, data, asking), {}
         reader = self.rows()
-        for number, row in islice(reader, 100 * DETECTION_ROWS):
+        for number, _, row in self.transformed(islice(reader, 100 * DETECTION_ROWS)):
             try:
                 readable[number] = self.ours(row)
             except BadRow:
@@ -65,6 +67,10 @@ class Reading:
 
     def rows(self, start: list[int] | None = None) -> Reader:
         return Reader(self.path, self.wanted | {"question", "answer"}, start)
+
+    def transformed(self, rows: Iterable[Numbered]) -> Iterator[Transformed]:
+        """Pass the file's rows through the recipe's transform, if it has one."""
+        return transformed(rows, self.transform)
 
     def ours(self, row: Row | BadRow, wanted: frozenset[str] | None = None) -> Row:
         if isinstance(row, BadRow):

@@ -18,6 +18,10 @@ class BadRow(Exception):
     """What is wrong with one row. Whoever catches it knows the file and the row's number."""
 
 
+class LeftOut(BadRow):
+    """A row that `data.transform` chose to leave out. It is counted as dropped, and never stops the run."""
+
+
 def brief(value: Any) -> str:
     """A value as its file spells it, short and safe to print."""
     text = json.dumps(value, ensure_ascii=False, default=lambda other: f"<{type(other).__name__}>")
