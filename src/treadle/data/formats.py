@@ -233,7 +233,7 @@ def detect(rows: list[Row], columns: Columns | None, where: str, written: Prompt
 def check_columns(rows: list[Row], columns: Columns | None, where: str) -> tuple[list[str], dict[str, str]]:
     """The columns that the rows have, and the recipe's mapping of our names to them."""
     present = list(dict.fromkeys(key for row in rows for key in row))
-    mapping = columns.model_dump(exclude_none=True) if columns else {}
+    mapping = columns.named if columns else {}
     optional = {name for name in ("input", "history", "system", "tools") if mapping.get(name) == name}
     if missing := [column for column in mapping.values() if column not in present and column not in optional]:
         raise InputError(

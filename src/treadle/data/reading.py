@@ -58,11 +58,7 @@ class Reading:
 
     @property
     def wanted(self) -> frozenset[str]:
-        named = (
-            columns.model_dump(exclude_none=True).values()
-            if (columns := self.file.columns or self.data.columns)
-            else ()
-        )
+        named = columns.named.values() if (columns := self.file.columns or self.data.columns) else ()
         return (ASKED if self.asking.rows == "prompts" else KNOWN).union(named)
 
     def rows(self, start: list[int] | None = None) -> Reader:

@@ -31,7 +31,7 @@ def _fits_diffusion(recipe: "Recipe") -> None:
 def _fits_rows(recipe: "Recipe") -> None:
     name, reads, files = recipe.objective.name, recipe.objective.reads, [*recipe.data.train, *(recipe.data.eval or ())]
     for columns in filter(None, [recipe.data.columns, *(file.columns for file in files)]):
-        given = set(columns.model_dump(exclude_none=True))
+        given = set(columns.named)
         if odd := given & JUDGEMENTS - {"pairs": {"chosen", "rejected"}, "labelled": {"label"}}.get(reads, set()):
             raise ValueError(f"data.columns.{min(odd)} has no effect with objective.name: {name}")
         if reads == "answers" and columns.core in PROMPTS:

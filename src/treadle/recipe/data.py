@@ -21,14 +21,14 @@ Supervise = Literal["answers", "last", "all"]
 
 
 class Columns(Section):
-    system: Name | None = None
-    """The column with the system message."""
+    system: Name | Literal[False] | None = None
+    """The column with the system message. One named `system` or `system_prompt` is used unless this is `false`."""
     user: Name | None = None
     """The column with the user's turn. Supervised tuning needs `assistant` too."""
-    input: Name | None = None
-    """A column that is joined to `user` on a new line, as in Alpaca."""
-    history: Name | None = None
-    """A column of earlier `[user, assistant]` exchanges."""
+    input: Name | Literal[False] | None = None
+    """A column that follows `user` on a new line. Those named `input` and `context` do, unless this is `false`."""
+    history: Name | Literal[False] | None = None
+    """A column of earlier `[user, assistant]` exchanges. One named `history` is used unless this is `false`."""
     assistant: Name | None = None
     """The column with the answer. Needs `user`."""
     prompt: Name | None = None
@@ -42,7 +42,7 @@ class Columns(Section):
     chosen: Name | None = None
     """In pairs, the column with the better answer."""
     rejected: Name | None = None
-    """And that with the worse."""
+    """In pairs, the column with the worse answer."""
     label: Name | None = None
     """With `kto`, the column that says whether the answer is good."""
     tools: Name | None = None
@@ -50,21 +50,26 @@ class Columns(Section):
     images: Name | None = None
     """The column with the images. If the text has no `<image>`, they go before the user's first words."""
     videos: Name | None = None
-    """The same for videos."""
+    """The column with the videos, placed as images are."""
     audios: Name | None = None
-    """The same for sounds."""
+    """The column with the sounds, placed as images are."""
+
+    @property
+    def named(self) -> dict[str, str]:
+        """The file's column for each of our names that has one."""
+        return {name: column for name, column in self if column}
 
     @property
     def core(self) -> set[str]:
         """The names that decide the format."""
-        return set(self.model_dump(exclude_none=True)) - BESIDE - JUDGEMENTS - {"input", "history"}
+        return set(self.named) - BESIDE - JUDGEMENTS - {"input", "history"}
 
     @model_validator(mode="after")
     def _one_format(self) -> Self:
-        given = self.model_dump(exclude_none=True)
+        given = self.named
         formats = [{"user", "assistant"}, {"prompt", "completion"}, *PROMPTS, set(), {"messages"}, {"text"}]
         stray = ((self.input or self.history) and not self.user) or (self.text and len(given) > 1)
-        if not given or self.core not in formats or stray:
+        if not self.model_dump(exclude_none=True) or self.core not in formats or stray:
             raise ValueError(
                 f"names {', '.join(given) or 'nothing'}; give user and assistant, or messages (either may have "
                 "system), or prompt and completion, or text"
