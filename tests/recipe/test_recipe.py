@@ -9,6 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treadle import InputError, Recipe, load_recipe
+from treadle.recipe.defaults import DEFAULTS
+from treadle.recipe.load import keys
+from treadle.recipe.objectives import OBJECTIVES
 
 BASE = "model: {name: owner/model}\ndata: {train: rows.jsonl}\n"
 
@@ -118,6 +121,103 @@ def test_paths_start_from_the_recipe_and_those_of_overrides_from_here(load, tmp_
 def test_null_removes_a_setting(load):
     recipe = load("lora: {rank: 2}\ntrain: {steps: 5}", "lora=null", "train.steps=null", "train.epochs=2")
     assert (recipe.lora, recipe.train.steps, recipe.train.epochs) == (None, None, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("eval: {show: 3}", "eval"),
+        ("optimizer: {lr: 1, warmup: 3}", "optimizer"),
+        ("objective: {name: dpo}", "objective"),
+        ("objective: {name: dpo}", "objective.name"),
+        ("eval: {max_tokens: 5}", "eval.max_tokens"),
+        ("optimizer: {warmup: 3}", "optimizer.warmup"),
+        ("optimizer: {name: muon}", "optimizer.name"),
+        ("batch: {rows: 3}", "batch.rows"),
+        ("train: {steps: 3}", "train.steps"),
+        ("output: {dir: elsewhere}", "output.dir"),
+        ("", "lora.rank"),
+        ("", "optimizer.muon.momentum"),
+        ("", "data.columns.user"),
+    ],
+)
+def test_null_restores_a_default(load, text, key):
+    assert load(text, f"{key}=null") == load()
+
+
+def test_null_is_the_same_as_leaving_out_any_key(load):
+    """The exceptions are those for which the docs give null a meaning."""
+    meant = {"optimizer.clip", "output.keep", "output.save_every", "objective.block_size"}
+    required = {"model", "model.name", "data", "data.train", "lora", "objective", "objective.name"}
+    for text in ("lora: {}\nobjective: {name: simpo}", "optimizer: {name: muon}\nobjective: {name: diffusion}"):
+        plain = load(text)
+        for key, _ in keys():
+            if key.count(".") <= 1 and key not in meant | required | {"optimizer", "optimizer.name"}:
+                assert load(text, f"{key}=null") == plain, key
+
+
+def test_null_in_a_file_restores_the_default_that_other_keys_imply(load):
+    recipe = load("lora: {rank: null}\nobjective: {name: simpo, beta: ~}\noptimizer:\n  lr:\neval:")
+    assert (recipe.lora.rank, recipe.objective.beta, recipe.optimizer.lr) == (16, 2.0, 5e-6)
+
+
+def test_null_keeps_its_documented_meanings(load):
+    nulls = ["optimizer.clip=null", "output.keep=null", "objective.block_size=null"]
+    recipe = load("objective: {name: diffusion}", *nulls)
+    assert (recipe.optimizer.clip, recipe.output.keep, recipe.objective.block_size) == (None, None, None)
+
+
+def test_null_removes_the_keys_of_another_objective(load):
+    recipe = load("objective: {name: dpo, beta: 0.3}", "objective.name=sft", "objective.beta=null")
+    assert recipe == load()
+
+
+@pytest.mark.parametrize(
+    ("objective", "full", "lora"),
+    [
+        *((f"{{name: {name}}}", 5e-7, 5e-6) for name in ("dpo", "ipo", "kto", "simpo")),
+        ("{name: orpo}", 5e-6, 5e-5),
+        ("{name: grpo, rewards: math}", 1e-6, 1e-5),
+        ("{}", 2e-5, 2e-4),
+    ],
+)
+def test_the_default_rate_follows_the_objective_and_lora(load, objective, full, lora):
+    assert load(f"objective: {objective}").optimizer.lr == full
+    assert load(f"objective: {objective}\nlora: {{}}\noptimizer: {{warmup: 2}}").optimizer.lr == lora
+    assert load_recipe(load(), [f"objective={objective}", "lora={}"]).optimizer.lr == lora
+
+
+def test_every_objective_has_defaults():
+    assert DEFAULTS.keys() == OBJECTIVES.keys()
+
+
+def test_a_rate_that_was_given_stays_when_the_objective_changes(load):
+    given = load("objective: {name: dpo, beta: 0.1}\noptimizer: {lr: 2e-5}")
+    recipe = load_recipe(given, ["objective.name=simpo"])
+    assert (recipe.optimizer.lr, recipe.objective.beta) == (2e-5, 0.1)
+
+
+def test_a_reference_is_a_word_a_hub_name_or_a_path_from_the_recipe(load, tmp_path):
+    (tmp_path / "base").mkdir()
+    assert load("objective: {name: dpo}").objective.reference == "start"
+    assert load("objective: {name: kto, reference: base}").objective.reference == "base"
+    assert load("objective: {name: asft, reference: ./base}").objective.reference.name == str(tmp_path / "base")
+    assert load("objective: {name: ipo, reference: a/b}").objective.reference.name == "a/b"
+
+
+@pytest.mark.parametrize("as_object", [False, True])
+def test_a_callers_defaults_fill_only_the_keys_that_are_unset(as_object):
+    defaults = {"optimizer.lr": 3e-5, "objective.beta": 0.7, "objective.reference": "base", "lora.rank": 4}
+
+    def settings(**sections):
+        tree = {"model": {"name": "a/b"}, "data": {"train": "c/d"}, **sections}
+        recipe = load_recipe(load_recipe(tree) if as_object else tree, defaults=defaults)
+        return recipe.optimizer.lr, recipe.objective.beta, getattr(recipe.objective, "reference", None), recipe.lora
+
+    assert settings(objective={"name": "simpo"}) == (3e-5, 0.7, None, None)
+    assert settings(objective={"name": "dpo"}) == (3e-5, 0.7, "base", None)
+    usual = {"name": "dpo", "beta": 0.1, "reference": "start"}
+    assert settings(objective=usual, optimizer={"lr": 5e-7}) == (5e-7, 0.1, "start", None)
 
 
 def test_a_recipe_object_takes_overrides(load):

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -15,13 +16,19 @@ from treadle.errors import InputError
 from treadle.machine import rank_among
 from treadle.recipe.data import HUB_NAME, is_jinja
 from treadle.recipe.foreign import tool_of
+from treadle.recipe.objectives import OBJECTIVES
 from treadle.recipe.parse import assign, parse, read_mapping
 from treadle.recipe.settings import Recipe
+from treadle.recipe.values import null_is_a_value
 
 if TYPE_CHECKING:
     from treadle.recipe.foreign.account import Account
 
 RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
+
+NO_DEFAULTS: Mapping[str, Any] = MappingProxyType({})
+# Keys whose default depends on other keys, so that the usual value may have been chosen on purpose.
+DEPENDENT = ("optimizer.lr", "optimizer.betas", "optimizer.weight_decay", "objective.beta")
 
 # What other trainers call our keys.
 SYNONYMS = {
@@ -50,20 +57,21 @@ class Loaded:
     account: "Account | None"  # of a foreign recipe's keys
 
 
-def load_recipe(source: RecipeLike, overrides: Iterable[str] = ()) -> Recipe:
+def load_recipe(source: RecipeLike, overrides: Iterable[str] = (), defaults: Mapping[str, Any] = NO_DEFAULTS) -> Recipe:
     """Read and check a recipe. Its paths start from its folder, and all others from the working directory.
 
     A recipe of LLaMA-Factory, axolotl, VeOmni or dFactory is translated, and what differs is said on stderr.
+    `defaults` has dotted keys, and replaces the usual default of those that the recipe and the overrides leave unset.
     """
-    loaded = load(source, overrides)
+    loaded = load(source, overrides, defaults)
     if loaded.account and rank_among("run") == 0:
         print(loaded.account.brief(), file=sys.stderr)
     return loaded.recipe
 
 
-def load(source: RecipeLike, overrides: Iterable[str] = ()) -> Loaded:
+def load(source: RecipeLike, overrides: Iterable[str] = (), defaults: Mapping[str, Any] = NO_DEFAULTS) -> Loaded:
     if isinstance(source, Recipe):
-        tree, base = _given(source), Path.cwd()
+        tree, base = _given(source, [*DEPENDENT, *defaults]), Path.cwd()
     elif isinstance(source, Mapping):
         tree, base = copy.deepcopy(dict(source)), Path.cwd()
     else:
@@ -77,8 +85,11 @@ def load(source: RecipeLike, overrides: Iterable[str] = ()) -> Loaded:
     else:
         tree = _anchored(tree, base)
     for key, value in changes.items():
-        assign(tree, key, value)
+        _override(tree, key, value)
     tree = _anchored(tree, Path.cwd())
+    for key, value in defaults.items():
+        if _is_unset(tree, key):
+            assign(tree, key, value)
     try:
         return Loaded(Recipe.model_validate(tree), tree, account)
     except ValidationError as error:
@@ -113,13 +124,59 @@ def sections_of(annotation: Any) -> list[type[BaseModel]]:
     return [section for part in get_args(annotation) for section in sections_of(part)]
 
 
-def _given(recipe: Recipe) -> dict[str, Any]:
-    """The keys that were set, so that an override can still change the defaults of the others."""
-    tree = recipe.model_dump(mode="json", exclude_defaults=True)
-    # These have a default that depends on other keys, so their usual one may have been chosen on purpose.
-    for name in {"lr", "betas", "weight_decay"} & recipe.optimizer.model_fields_set:
-        tree.setdefault("optimizer", {})[name] = getattr(recipe.optimizer, name)
+def _given(recipe: Recipe, always: Iterable[str]) -> dict[str, Any]:
+    """Return the keys that were set, so that an override can still change the defaults of the others.
+
+    Keys that were set to their default are left out too, except for the dotted keys in `always`.
+    """
+    tree = recipe.model_dump(mode="json", exclude_unset=True, exclude_defaults=True)
+    explicit = recipe.model_dump(mode="json", exclude_unset=True)
+    for key in always:
+        parent, _, name = key.rpartition(".")
+        section = _lookup(explicit, parent)
+        if isinstance(section, dict) and name in section:
+            assign(tree, key, section[name])
     return tree
+
+
+def _lookup(tree: Any, key: str) -> Any:
+    """Return the value at a dotted key, or None."""
+    for name in key.split(".") if key else ():
+        tree = tree.get(name) if isinstance(tree, dict) else None
+    return tree
+
+
+def _override(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Apply one override. Restoring a default never makes a section: `lora.rank=null` must not turn LoRA on."""
+    parent, _, name = key.rpartition(".")
+    section = _lookup(tree, parent)
+    if value is None and parent == "data.template_args":
+        assign(tree, parent, {other: item for other, item in (section or {}).items() if other != name})
+        return
+    if value is None and section is None:
+        field = dict(keys()).get(key)
+        if field and not null_is_a_value(field):
+            return
+    assign(tree, key, value)
+
+
+def _is_unset(tree: dict[str, Any], key: str) -> bool:
+    """Whether this recipe has a place for the dotted key, and leaves it at its default."""
+    *parents, last = key.split(".")
+    section: type[BaseModel] = Recipe
+    for name in parents:
+        field = section.model_fields.get(name)
+        given = tree.get(name)
+        if field is None or not isinstance(given, dict | None) or (given is None and field.default is None):
+            return False
+        tree = given or {}
+        if name == "objective":
+            section = OBJECTIVES.get(str(tree.get("name")), OBJECTIVES["sft"])
+        else:
+            section = next(iter(sections_of(field.annotation)), BaseModel)
+    if last not in section.model_fields:
+        return False
+    return last not in tree or (tree[last] is None and not null_is_a_value(section.model_fields[last]))
 
 
 def _anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
@@ -134,7 +191,10 @@ def _anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
         if isinstance(value, list | tuple):
             return [rows(item) for item in value]
         if isinstance(value, dict) and "path" in value:
-            return {**value, "path": rows(value["path"])}
+            entry = {**value, "path": rows(value["path"])}
+            if "transform" in entry:
+                entry["transform"] = code(entry["transform"])
+            return entry
         # Where the first part is a folder, the second is more likely misspelt than on the hub.
         hub = isinstance(value, str) and HUB_NAME.fullmatch(value) and not os.path.isdir(base / value.split("/")[0])  # noqa: PTH112
         return value if hub else path(value)
@@ -148,6 +208,9 @@ def _anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
         local = isinstance(value, Path) or str(value).startswith((".", "~", "/")) or os.path.isdir(base / str(value))  # noqa: PTH112
         return path(value) if local else value
 
+    def reference(value: Any) -> Any:
+        return value if value in ("start", "base") else model(value)
+
     def code(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [code(item) for item in value]
@@ -159,7 +222,9 @@ def _anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
     rules = {
         **{("objective", key): code for key in ("rewards", "tools", "environment_factory", "path")},
         ("objective", "teacher"): model,
+        ("objective", "reference"): reference,
         ("eval", "scorers"): code,
+        ("data", "transform"): code,
         ("lora", "init"): path,
         ("sampler", "weights_dir"): path,
         ("model", "name"): model,
@@ -172,7 +237,7 @@ def _anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
         ("output", "dir"): path,
     }
     for (section, key), rule in rules.items():
-        if isinstance(tree.get(section), dict) and key in tree[section]:
+        if isinstance(tree.get(section), dict) and tree[section].get(key) is not None:
             tree[section] = {**tree[section], key: rule(tree[section][key])}
     return tree
 

@@ -1,11 +1,13 @@
 """The objectives' settings. `objective.name` decides which keys may stand beside it."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
+from treadle.recipe.defaults import default_beta
 from treadle.recipe.model import AnotherModel
+from treadle.recipe.reference import Reference, ReferenceSettings
 from treadle.recipe.rl import GrpoSettings, ImportPath
 from treadle.recipe.values import Count, Name, NonNegative, ObjectiveSection, Positive, Rows, Share
 
@@ -20,9 +22,9 @@ class SftSettings(_TokenSettings):
     """Cross-entropy on the supervised tokens, which is the default. `dft` weighs each token by its own probability."""
 
 
-class AsftSettings(_TokenSettings):
+class AsftSettings(ReferenceSettings, _TokenSettings):
     name: Literal["asft"]
-    """DFT, anchored to the starting model."""
+    """DFT, anchored to the reference model."""
     alpha: Positive = 0.1
     """The weight of the KL divergence."""
 
@@ -44,6 +46,10 @@ class DistillSettings(ObjectiveSection):
     """With `on_policy`: the most tokens in one."""
 
     @property
+    def reference_model(self) -> Reference:
+        return self.teacher
+
+    @property
     def sampling(self) -> GrpoSettings | None:
         given = self.model_dump(include={"temperature", "num_generations", "max_completion_length"})
         return GrpoSettings.model_construct(name="grpo", max_staleness=0, **given) if self.on_policy else None
@@ -56,22 +62,27 @@ class DistillSettings(ObjectiveSection):
 
 
 class _PreferenceSettings(ObjectiveSection):
-    beta: Positive = 0.1
-    """How sharply the loss follows the margin. With `orpo`, the weight of the odds ratio."""
+    beta: Positive = default_beta("dpo")
+    """How sharply the loss follows the margin."""
+
+    @classmethod
+    def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        names = get_args(cls.model_fields["name"].annotation)
+        return {"beta": default_beta(given["name"])} if given.get("name") in names else {}
 
     @property
     def reads(self) -> Rows:
         return "pairs"
 
 
-class _AnchoredSettings(_PreferenceSettings):
+class _AnchoredSettings(ReferenceSettings, _PreferenceSettings):
     cache_reference: bool = False
     """Score the whole run's rows with the reference before the first step, and then free it."""
 
 
 class DpoSettings(_AnchoredSettings):
     name: Literal["dpo", "ipo"]
-    """Prefer each pair's chosen answer, relative to the starting model."""
+    """Prefer each pair's chosen answer, relative to the reference model."""
     label_smoothing: Annotated[Share, Field(lt=0.5)] = 0
     """With `dpo`: the share of pairs taken to be the wrong way round."""
 
@@ -84,7 +95,9 @@ class DpoSettings(_AnchoredSettings):
 
 class SimpoSettings(_PreferenceSettings):
     name: Literal["simpo"]
-    """Prefer the chosen answer by its mean log-probability, with no reference. Its paper has a `beta` of 2 or more."""
+    """Prefer the chosen answer by its mean log-probability, with no reference."""
+    beta: Positive = default_beta("simpo")
+    """Scales the mean log-probabilities, and so is much larger than DPO's."""
     gamma: NonNegative = 0.5
     """The margin that is aimed for."""
 
@@ -92,6 +105,8 @@ class SimpoSettings(_PreferenceSettings):
 class OrpoSettings(_PreferenceSettings):
     name: Literal["orpo"]
     """Cross-entropy on the chosen answer, and its odds against the rejected one."""
+    beta: Positive = default_beta("orpo")
+    """The weight of the odds ratio."""
 
 
 class KtoSettings(_AnchoredSettings):
@@ -107,7 +122,7 @@ class KtoSettings(_AnchoredSettings):
         return "labelled"
 
 
-class CustomSettings(ObjectiveSection):
+class CustomSettings(ReferenceSettings):
     name: Literal["custom"]
     """Your own. See [objectives.md](objectives.md)."""
     path: ImportPath
@@ -150,11 +165,10 @@ class DiffusionSettings(ObjectiveSection):
     confidence_temperature: Positive = 1
     """Divides the logits in that entropy."""
 
-    @model_validator(mode="before")
     @classmethod
-    def _fill_without_blocks(cls, value: Any) -> Any:
-        whole = isinstance(value, Mapping) and value.get("block_size", 1) is None
-        return {"fill": "max_length", **value} if whole else value
+    def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        without_blocks = "block_size" in given and given["block_size"] is None
+        return {"fill": "max_length"} if without_blocks else {}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -170,11 +184,7 @@ class DiffusionSettings(ObjectiveSection):
         return self
 
 
-def _named(value: Any) -> Any:
-    return {"name": "sft", **value} if isinstance(value, Mapping) else value
-
-
-ObjectiveSettings = Annotated[
+AnyObjective = (
     SftSettings
     | AsftSettings
     | DistillSettings
@@ -184,7 +194,22 @@ ObjectiveSettings = Annotated[
     | KtoSettings
     | GrpoSettings
     | DiffusionSettings
-    | CustomSettings,
-    Field(discriminator="name"),
-    BeforeValidator(_named),
-]
+    | CustomSettings
+)
+OBJECTIVES: dict[str, type[ObjectiveSection]] = {
+    name: section for section in get_args(AnyObjective) for name in get_args(section.model_fields["name"].annotation)
+}
+
+
+def _named(value: Any) -> Any:
+    """Fill in the name, and let null remove a key of another objective, so that overrides can switch between them."""
+    if not isinstance(value, Mapping):
+        return value
+    name = "sft" if value.get("name") is None else value["name"]
+    own = OBJECTIVES.get(str(name), SftSettings).model_fields
+    others = {key for section in OBJECTIVES.values() for key in section.model_fields if key not in own}
+    kept = {key: item for key, item in value.items() if item is not None or key not in others}
+    return kept | {"name": name}
+
+
+ObjectiveSettings = Annotated[AnyObjective, Field(discriminator="name"), BeforeValidator(_named)]

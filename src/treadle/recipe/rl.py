@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
+from treadle.recipe.defaults import default_beta
+from treadle.recipe.reference import Reference, ReferenceSettings
 from treadle.recipe.values import (
     Auto,
     Count,
@@ -12,7 +14,6 @@ from treadle.recipe.values import (
     Natural,
     NonNegative,
     Number,
-    ObjectiveSection,
     Positive,
     Section,
     Share,
@@ -81,7 +82,7 @@ class SamplingSettings(Section):
         return self.changed("top_p", "top_k", "min_p", "repetition_penalty")
 
 
-class GrpoSettings(SamplingSettings, ObjectiveSection):
+class GrpoSettings(SamplingSettings, ReferenceSettings):
     name: Literal["grpo"]
     """Reinforcement learning on groups of sampled completions. See [rl.md](rl.md)."""
     rewards: Annotated[tuple[Reward, ...], BeforeValidator(listed)] = ()
@@ -128,8 +129,8 @@ class GrpoSettings(SamplingSettings, ObjectiveSection):
     """The power for negative advantages."""
     vespo_lambda_neg: NonNegative = 2.0
     """And its rate of decay."""
-    beta: NonNegative = 0
-    """The weight of the KL divergence from the starting model, which is loaded only if this is above 0."""
+    beta: NonNegative = default_beta("grpo")
+    """The weight of the KL divergence from the reference model, which is loaded only if this is above 0."""
     use_bias_correction_kl: bool = True
     """Multiply each token's KL term by its ratio."""
     num_iterations: Count = 1
@@ -179,6 +180,10 @@ class GrpoSettings(SamplingSettings, ObjectiveSection):
         return self
 
     @property
+    def reference_model(self) -> Reference | None:
+        return self.reference if self.beta else None
+
+    @property
     def code(self) -> list[tuple[str, str]]:
         factory = [("environment_factory", self.environment_factory)] if self.environment_factory else []
         return [*(("rewards", r.function) for r in self.rewards), *(("tools", tool) for tool in self.tools), *factory]
@@ -189,6 +194,8 @@ class GrpoSettings(SamplingSettings, ObjectiveSection):
             raise ValueError("objective.rewards is required with grpo, unless an environment gives the reward")
         if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
             raise ValueError(f"objective.reward_weights needs one number for each of the {len(self.rewards)} rewards")
+        if not self.beta and not isinstance(self.reference, str):
+            raise ValueError("objective.reference has no effect with objective.beta: 0; set a beta, such as 0.04")
         if self.sync_interval > self.max_staleness + 1:
             raise ValueError("objective.sync_interval is above max_staleness + 1, so the sampler would wait for ever")
         for name in self.changed(*READERS):
@@ -221,12 +228,11 @@ class SamplerSettings(Section):
     timeout: Positive = 300
     """Seconds of silence after which the sampler counts as lost."""
 
-    @model_validator(mode="before")
     @classmethod
-    def _implied(cls, value: Any) -> Any:
-        if not isinstance(value, Mapping):
-            return value
-        return {"backend": "vllm" if value.get("url") else "process" if value.get("device") else "builtin", **value}
+    def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        if given.get("url"):
+            return {"backend": "vllm"}
+        return {"backend": "process"} if given.get("device") else {}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -1,13 +1,14 @@
 """A recipe's keys, with their types, defaults and meanings. `docs/recipe.md` is generated from them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from treadle.recipe.conflicts import check
 from treadle.recipe.data import DataSettings
+from treadle.recipe.defaults import default_lr
 from treadle.recipe.media import MediaSettings, TowerSettings
 from treadle.recipe.model import LoraSettings, ModelSettings
 from treadle.recipe.objectives import ObjectiveSettings, SftSettings
@@ -66,8 +67,8 @@ class MuonSettings(Section):
 class OptimizerSettings(Section):
     name: Literal["adamw", "muon"] = "adamw"
     """With `muon`, AdamW still takes the embeddings, the head and all vectors."""
-    lr: NonNegative = 2e-5
-    """The peak learning rate. LoRA usually wants about ten times the default. With `grpo` the default is 1e-6."""
+    lr: NonNegative = default_lr("sft", lora=False)
+    """The peak learning rate. The default depends on the objective, and is ten times as high with `lora`."""
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "constant"
     """What follows the warm-up. `wsd` holds the rate, then decays it linearly."""
     warmup: NonNegative = 0
@@ -90,17 +91,16 @@ class OptimizerSettings(Section):
     """Of AdamW's moments."""
     muon: MuonSettings | None = None
 
-    @model_validator(mode="before")
     @classmethod
-    def _defaults(cls, value: Any) -> Any:
-        if not isinstance(value, Mapping):
-            return value
-        if isinstance(value.get("qk_clip"), bool):
-            value = {**value, "qk_clip": 100 if value["qk_clip"] else None}
-        if value.get("name") != "muon":
-            return value
-        muon = {} if value.get("muon") is None else value["muon"]
-        return {"betas": (0.9, 0.95), "weight_decay": 0.1, **value, "muon": muon}
+    def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"betas": (0.9, 0.95), "weight_decay": 0.1, "muon": {}} if given.get("name") == "muon" else {}
+
+    @field_validator("qk_clip", mode="before")
+    @classmethod
+    def _threshold_from_flag(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            return 100 if value else None
+        return value
 
     @field_validator("warmup", "decay")
     @classmethod
@@ -118,7 +118,7 @@ class OptimizerSettings(Section):
         if self.muon and self.name != "muon":
             raise ValueError(f"optimizer.muon has no effect with optimizer.name: {self.name}")
         if self.min_lr > self.lr:
-            raise ValueError("optimizer.min_lr is above optimizer.lr")
+            raise ValueError(f"optimizer.min_lr is above optimizer.lr, which is {self.lr:g}")
         return self
 
 
@@ -322,7 +322,7 @@ class Recipe(Section):
     objective: ObjectiveSettings = Field(default_factory=SftSettings)
     sampler: SamplerSettings = Field(default_factory=SamplerSettings)
     moe: MoeSettings = Field(default_factory=MoeSettings)
-    optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
+    optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings, validate_default=True)
     batch: BatchSettings = Field(default_factory=BatchSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
@@ -335,14 +335,17 @@ class Recipe(Section):
     def quantised(self) -> bool:
         return bool(self.lora and self.lora.quantize)
 
-    @model_validator(mode="before")
+    @field_validator("optimizer", mode="wrap")
     @classmethod
-    def _rate_of_objective(cls, value: Any) -> Any:
-        objective = value.get("objective") if isinstance(value, Mapping) else None
-        name = objective.get("name") if isinstance(objective, Mapping) else getattr(objective, "name", None)
-        if name == "grpo" and isinstance(optimizer := value.get("optimizer", {}), Mapping):
-            return {**value, "optimizer": {"lr": 1e-6, **optimizer}}
-        return value
+    def _default_lr(cls, value: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+        """Fill in the objective's learning rate. It stays unset, so that it follows a later change of objective."""
+        given = value.model_dump(exclude_unset=True) if isinstance(value, OptimizerSettings) else value
+        if not isinstance(given, Mapping) or given.get("lr") is not None or "objective" not in info.data:
+            return validate(value)
+        lr = default_lr(info.data["objective"].name, lora=info.data.get("lora") is not None)
+        optimizer = validate({**given, "lr": lr})
+        optimizer.model_fields_set.discard("lr")
+        return optimizer
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -1,9 +1,14 @@
 """The kinds of value that a recipe's keys take."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
+from pydantic.fields import FieldInfo
+
+if TYPE_CHECKING:
+    from treadle.recipe.reference import Reference
 
 
 def _not_boolean(value: Any) -> Any:
@@ -35,11 +40,33 @@ Rows = Literal["answers", "prompts", "pairs", "labelled"]
 ExportDtype = Literal["auto", "fp32", "bf16", "fp16"]
 
 
+def null_is_a_value(field: FieldInfo) -> bool:
+    """Whether null means something of its own for this key, as "no clipping" does, rather than the default."""
+    return field.default is not None and type(None) in get_args(field.annotation)
+
+
 class Section(BaseModel):
     # Validators are built on first use, once for the whole recipe, which keeps start-up short.
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
+
+    @classmethod
+    def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the defaults that depend on the section's other keys. `given` is not validated yet."""
+        return {}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _fill_defaults(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Give its default to each key that is absent or null. Such a key stays out of `model_fields_set`."""
+        if not isinstance(value, Mapping):
+            return validate(value)
+        restorable = {name for name, field in cls.model_fields.items() if not null_is_a_value(field)}
+        given = {name: item for name, item in value.items() if item is not None or name not in restorable}
+        section = validate(cls.implied(given) | given)
+        section.model_fields_set.intersection_update(given)
+        return section
 
     def changed(self, *names: str) -> list[str]:
         """Those of these keys that do not have their default."""
@@ -55,6 +82,11 @@ class ObjectiveSection(Section):
     @property
     def reads(self) -> Rows:
         return "prompts" if self.sampling else "answers"
+
+    @property
+    def reference_model(self) -> "Reference | None":
+        """The frozen model that the loss compares with: `start`, `base`, another model, or None if there is none."""
+        return None
 
     @property
     def samples_in_row(self) -> int:
