@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from treadle import terminal
 from treadle.cli import (
     compare,
     evaluate,
@@ -40,7 +41,7 @@ app.command()(schema.schema)
 
 
 def main(arguments: list[str] | None = None) -> None:
-    if not sys.stderr.isatty():
+    if not terminal.is_terminal(sys.stderr):
         os.environ.setdefault("TQDM_DISABLE", "1")  # transformers draws its bars into a log too
     try:
         with on_signals(stop_now):
@@ -48,5 +49,5 @@ def main(arguments: list[str] | None = None) -> None:
     except (TreadleError, Stopped) as error:
         # Under torchrun or Slurm, every rank meets the same error. Each machine says so once.
         if isinstance(error, RankError) or rank_among("machine") == 0:
-            print(f"treadle: {error}", file=sys.stderr)
+            terminal.say(f"treadle: {error}", err=True)
         sys.exit(error.status)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from treadle import terminal
 from treadle.cli.arguments import Overrides, RecipeFile
 from treadle.errors import InputError
 
@@ -34,7 +35,11 @@ def plan(
             raise
         overrides = [*(overrides or ()), "data.train=none.jsonl"]
         found = api.plan(recipe, overrides, device=device, memory=memory, data=False)
-    print(json.dumps(found) if as_json else "\n".join(f"{topic:<10}{text}" for topic, text in _lines(found)))
+    if as_json:
+        terminal.output(json.dumps(found))
+        return
+    for topic, text in _lines(found):
+        terminal.output(f"{topic:<10}{text}")
 
 
 def _lines(found: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import typer
 
+from treadle import terminal
 from treadle.cli.arguments import AsJson, Overrides, RecipeFile
 
 
@@ -27,8 +28,8 @@ def report(coming: Iterable[Any], as_json: bool) -> None:
     checks = []
     for check in coming:
         checks.append(check)
-        typer.echo(f"{check.status:<8}{check.name:<12}{check.detail}", err=as_json)
+        terminal.say(f"{check.status:<8}{check.name:<12}{check.detail}", err=as_json)
     if as_json:
-        print(json.dumps({"checks": [vars(check) for check in checks]}))
+        terminal.output(json.dumps({"checks": [vars(check) for check in checks]}))
     if any(check.status == "fail" for check in checks):
         raise typer.Exit(1)

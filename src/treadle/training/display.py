@@ -1,16 +1,17 @@
 """What the user sees of a run: a live line on a terminal, and plain lines elsewhere."""
 
-import os
 import statistics
 import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
+from typing import TextIO, cast
 
+from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from treadle.data.rows import printable
+from treadle import terminal
 from treadle.training.folder import Metrics
 
 SHOWN = ("loss", "reward", "rewards/accuracies", "rouge-l", "bleu-4", "exact_match")
@@ -25,10 +26,7 @@ class Display:
 
     def say(self, text: str) -> None:
         if self.speaks:
-            try:
-                print(printable(text), flush=True)
-            except OSError:  # Ctrl-C ends `tee` too, or the log's disk is full, and the run has yet to be saved
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            terminal.say(terminal.printable(text))
 
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}")
@@ -40,8 +38,7 @@ class Display:
     def interject(self, text: str) -> None:
         """From a signal handler, which may have interrupted a `print`."""
         if self.speaks:
-            with suppress(OSError):
-                os.write(2, f"\n{text}\n".encode())
+            terminal.interject(text)
 
     def fact(self, topic: str, text: str) -> None:
         self.say(f"{'' if self.facts and self.facts[-1][0] == topic else topic:<10}{text}")
@@ -49,12 +46,12 @@ class Display:
 
     @contextmanager
     def live(self, done: int, total: int) -> Iterator[None]:
-        if not (self.speaks and sys.stdout.isatty()):
+        if not (self.speaks and terminal.is_terminal(sys.stdout)):
             yield
             return
-        with Progress(
-            BarColumn(bar_width=16), TextColumn("{task.description}", markup=False), refresh_per_second=2
-        ) as bar:
+        console = Console(file=cast(TextIO, terminal.Unfailing(sys.stdout)))
+        columns = [BarColumn(bar_width=16), TextColumn("{task.description}", markup=False)]
+        with Progress(*columns, console=console, refresh_per_second=2) as bar:
             bar.add_task(f"step {done}/{total}", total=total, completed=done)
             self._bar = bar
             try:
