@@ -10,6 +10,7 @@ from itertools import islice
 from treadle.data.containers import Numbered
 from treadle.data.convert import BAD, BAD_MEDIA, TOO_LONG, Outcome, convert
 from treadle.data.reading import Reading
+from treadle.data.transform import Transformed
 from treadle.data.workers import Crashed, Workers
 from treadle.errors import InputError
 
@@ -24,6 +25,7 @@ class Account:
     dropped: dict[str, int] = field(default_factory=Counter)  # rows, by reason
     notes: dict[str, int] = field(default_factory=Counter)  # kept rows to which something happened
     examples: dict[str, list[str]] = field(default_factory=dict)  # the first dropped rows, by reason
+    added: int = 0  # rows that data.transform made, beyond one for each of the file's
 
     @property
     def kept(self) -> int:
@@ -31,6 +33,7 @@ class Account:
 
     def count(self, outcome: Outcome) -> None:
         self.read += 1
+        self.added += outcome.part > 0
         for note in sorted(outcome.notes):
             self.notes[note] += 1
         if outcome.reason:
@@ -41,6 +44,7 @@ class Account:
     def add(self, other: "Account", path: str) -> None:
         """That of one file."""
         self.read += other.read
+        self.added += other.added
         self.dropped = Counter(self.dropped) + Counter(other.dropped)
         self.notes = Counter(self.notes) + Counter(other.notes)
         for reason, examples in other.examples.items():
@@ -53,19 +57,19 @@ def outcomes(reading: Reading, rows: Iterable[Numbered], workers: Workers) -> It
     large = workers.count > 2 and (not os.path.isfile(reading.path) or os.path.getsize(reading.path) > LARGE)  # noqa: PTH113, PTH202
     apart = reading.has_media or large or reading.data.workers not in ("auto", 0)
     data = reading.data
-    coming = iter(rows)
+    coming = reading.transformed(rows)
 
-    def start(batch: list[Numbered]) -> tuple[list[Numbered], Future[list[Outcome]]]:
+    def start(batch: list[Transformed]) -> tuple[list[Transformed], Future[list[Outcome]]]:
         return batch, workers.submit(apart, convert, reading, batch)
 
-    def finish(batch: list[Numbered], future: Future[list[Outcome]]) -> list[Outcome]:
+    def finish(batch: list[Transformed], future: Future[list[Outcome]]) -> list[Outcome]:
         try:
             return future.result()
         except Crashed as error:
             if not reading.has_media:
                 raise Crashed(f"{reading.path}, near row {batch[0][0]}: {error}") from None
             if len(batch) == 1:
-                return [Outcome(batch[0][0], reason=BAD_MEDIA, detail=str(error))]
+                return [Outcome(batch[0][0], reason=BAD_MEDIA, detail=str(error), part=batch[0][1])]
             return [outcome for row in batch for outcome in finish(*start([row]))]
 
     batches = iter(lambda: list(islice(coming, ROWS_WITH_MEDIA if reading.has_media else ROWS)), [])

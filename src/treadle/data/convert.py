@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.data.containers import Numbered
 from treadle.data.conversation import Conversation
 from treadle.data.encode import Encoded, Encoder
 from treadle.data.formats import Completion, Document, Record, Segments
@@ -16,14 +15,16 @@ from treadle.data.pretokenised import Tokens
 from treadle.data.processor import Expanded
 from treadle.data.prompts import Prompt
 from treadle.data.reading import Reading, first_answer
-from treadle.data.rows import BadRow, Row, check_text
+from treadle.data.rows import BadRow, LeftOut, Row, check_text
 from treadle.data.sample import Sample
 from treadle.data.spans import Passage, Span
+from treadle.data.transform import Transformed
 from treadle.errors import InputError
 
 UNREADABLE, MALFORMED, REFUSED, UNKNOWN_ID = "unreadable", "malformed", "refused by the template", "unknown token id"
 MASKED, BAD_MEDIA = "mask token in the text", "bad media"
 BAD = (UNREADABLE, MALFORMED, REFUSED, UNKNOWN_ID, MASKED, BAD_MEDIA)  # these stop the run, but for data.bad_rows
+LEFT_OUT = "left out by data.transform"
 TOO_LONG, NOTHING_LEFT = "too long", "no supervised token after truncation"
 
 UNTEMPLATED = "prompt without the chat template"
@@ -52,11 +53,12 @@ class Outcome:
     reason: str = ""  # to drop it
     detail: str = ""
     looked: list[str] = field(default_factory=list)  # paths at which its media were sought
+    part: int = 0  # its place among the rows that data.transform made of one
 
 
-def convert(encoder: Encoder, reading: Reading, rows: list[Numbered]) -> list[Outcome]:
+def convert(encoder: Encoder, reading: Reading, rows: list[Transformed]) -> list[Outcome]:
     wanted = reading.wanted
-    rendered = [_render(Outcome(number), row, reading, wanted, encoder) for number, row in rows]
+    rendered = [_render(Outcome(number, part=part), row, reading, wanted, encoder) for number, part, row in rows]
     encodings = encoder.encode([one.passage for _, _, passages in rendered for one in passages])
     for outcome, record, passages in rendered:
         encoded = list(islice(encodings, len(passages)))
@@ -91,7 +93,8 @@ def _render(
             raise InputError("objective.name: diffusion takes text only, and the rows have media")
         return outcome, record, [encoder.processor.expand(passage, folder, outcome.looked) for passage in passages]
     except BadRow as problem:
-        outcome.reason, outcome.detail = stage, str(problem)
+        outcome.reason = LEFT_OUT if isinstance(problem, LeftOut) else stage
+        outcome.detail = str(problem)
         return outcome, None, []
 
 

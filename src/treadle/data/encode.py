@@ -148,6 +148,11 @@ class Encoder:
         """Raw text gets the tokenizer's own start, once."""
         return ids if ids[: len(self.start_ids)] == self.start_ids else [*self.start_ids, *ids]
 
+    @property
+    def prints_calls(self) -> bool:
+        """Whether the chat template prints tool calls and their results."""
+        return isinstance(self.template, Template) and self.template.prints_calls
+
     @functools.cached_property
     def frames(self) -> Frames:
         assert isinstance(self.template, Template)

@@ -97,6 +97,11 @@ class Template:
             raise BadRow(f"the chat template says: {reason}{advice}") from None
         return text
 
+    @property
+    def prints_calls(self) -> bool:
+        """Whether the template prints tool calls and their results."""
+        return self._prints_calls() and RESULT.content in self._try(QUESTION, CALL, RESULT, ANSWER)
+
     def shows(self, kind: str) -> str:
         """A message of one image, video or sound, as text."""
         return self.render(Conversation((Message("user", f"Probe{SPOT}Probe", media=(Given(kind, None),)),)))
