@@ -6,12 +6,15 @@ import re
 from collections import Counter
 from typing import Any
 
+from treadle.terminal import printable as printable
+
 Row = dict[str, Any]
 
 MAX_DEPTH = 64
 MAX_ROW = 64 << 20  # characters
 SURROGATE = re.compile("[\ud800-\udfff]")
 NOT_TEXT = "holds bytes that are not valid text; save the file as UTF-8"
+TRANSFORM = "a data.transform can rewrite such rows"  # the advice where no setting would help
 
 
 class BadRow(Exception):
@@ -40,11 +43,6 @@ def is_text(text: str) -> bool:
 def check_text(text: str) -> None:
     if not text.isascii() and (half := SURROGATE.search(text)):
         raise BadRow(f"holds {brief(half[0])}, a lone surrogate: half of a character, which is not text")
-
-
-def printable(text: str) -> str:
-    """Control characters as escapes, so that data cannot drive the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def folded(name: str) -> str:

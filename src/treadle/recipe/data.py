@@ -45,13 +45,13 @@ class Columns(Section):
     """In pairs, the column with the worse answer."""
     label: Name | None = None
     """With `kto`, the column that says whether the answer is good."""
-    tools: Name | None = None
-    """The column with the tools' definitions."""
-    images: Name | None = None
-    """The column with the images. If the text has no `<image>`, they go before the user's first words."""
-    videos: Name | None = None
+    tools: Name | Literal[False] | None = None
+    """The column with the tools' definitions. One named `tools` is used unless this is `false`."""
+    images: Name | Literal[False] | None = None
+    """The column with the images, or `false` for none. With no `<image>` they go before the user's first words."""
+    videos: Name | Literal[False] | None = None
     """The column with the videos, placed as images are."""
-    audios: Name | None = None
+    audios: Name | Literal[False] | None = None
     """The column with the sounds, placed as images are."""
 
     @property
@@ -75,7 +75,7 @@ class Columns(Section):
                 "system), or prompt and completion, or text"
             )
         if len(set(given.values())) < len(given):
-            raise ValueError("names the same column twice")
+            raise ValueError("names the same column twice; give each a column of its own")
         return self
 
 
@@ -83,13 +83,13 @@ class MessageKeys(Section):
     role: Name | None = None
     """A message's key for its role, if not `role` or `from`."""
     content: Name | None = None
-    """That for its text, if not `content` or `value`."""
+    """A message's key for its text, if not `content` or `value`."""
     weight: Name | None = None
-    """That for its weight."""
+    """A message's key for its weight."""
     train_detail: Name | None = None
-    """That for its list of `{begin_offset, end_offset, train}`."""
+    """A message's key for its list of `{begin_offset, end_offset, train}`."""
     reasoning: Name | None = None
-    """That for its reasoning."""
+    """A message's key for its reasoning."""
     roles: dict[str, Literal["system", "user", "assistant", "tool", "function_call"]] = {}
     """The file's own names for roles, such as `{customer: user}`."""
 
@@ -160,9 +160,12 @@ class DataSettings(Section):
     """`fold` joins the system message to the user's first turn, for a template that has no such role."""
     max_length: Annotated[Count, Field(ge=2)] | Auto = "auto"
     """The most tokens in a sample. `auto` is 4,096, or the model's own limit if that is lower."""
-    overlong: Literal["auto", "truncate", "keep_end", "drop", "error"] = "auto"
-    """What becomes of a longer row. `auto` keeps the whole turns that fit, or else drops the row, and stops the run if
-    that loses much of the data. `truncate` and `keep_end` cut anywhere. Plain text is always cut into pieces."""
+    overlong: Literal["auto", "turns", "truncate", "keep_end", "drop", "error"] = "auto"
+    """What becomes of a longer row. `turns` keeps the whole turns that fit, or drops the row. `auto` does the same,
+    but stops before training if that loses over a quarter of the data. `truncate` and `keep_end` cut anywhere. Plain
+    text is always cut into pieces."""
+    control_tokens: Literal["text", "keep"] = "text"
+    """How the template's control tokens are read where a message spells them out: as `text`, or `keep` them."""
     bad_rows: Literal["error", "drop"] = "error"
     """Stop at a row that cannot be read or rendered, or drop and count it."""
     shuffle: bool = True
@@ -201,21 +204,27 @@ class DataSettings(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.eval and self.held_out:
-            raise ValueError("data.eval and data.held_out contradict each other; remove one")
+            raise ValueError(
+                "data.eval and data.held_out contradict each other; remove one. "
+                "To measure a run on another file: treadle eval RECIPE data.eval=FILE"
+            )
         if self.held_out and self.held_out > 1 and self.held_out % 1:
             raise ValueError("data.held_out should be a whole number of rows, or a share below 1")
         if len({file.weight is None for file in self.train}) > 1:
             raise ValueError("data.train: give each path a weight, or none of them")
         if any(file.weight for file in self.eval or ()):
-            raise ValueError("data.eval.weight has no effect: each held-out row counts once")
+            raise ValueError("data.eval.weight has no effect: each held-out row counts once; remove it")
         partial = any(file.draw or file.rows or "[" in (file.split or "") for file in self.train)
         if self.stream and (self.held_out or partial):
-            raise ValueError("data.stream reads whole files: it cannot have data.held_out, rows, draw or a slice")
+            raise ValueError(
+                "data.stream reads whole files: it cannot have data.held_out, rows, draw or a slice; "
+                "remove that key, or data.stream"
+            )
         if self.changed("buffer") and not self.stream:
             raise ValueError("data.buffer has no effect without data.stream: true")
         return self
 
 
 def is_jinja(template: str) -> bool:
-    """Or else it is a name or a path."""
+    """Tell whether a value of `chat_template` is Jinja text, and not a name or a path."""
     return "{{" in template or "{%" in template
