@@ -1,6 +1,5 @@
 """LLaDA2's config as that of stock GLM-4 MoE, which computes the same function under another attention mask."""
 
-from pathlib import Path
 from typing import Any
 
 from transformers import Glm4MoeConfig
@@ -24,14 +23,15 @@ FIXED = {
 }
 
 
-def translate(given: dict[str, Any], file: Path) -> Any:
+def translate(given: dict[str, Any], where: str) -> Any:
+    """Return the stock config for LLaDA2's JSON. Errors start with `where`."""
     if missing := [name for name in [*SAME, *RENAMED, "rope_theta"] if given.get(name) is None]:
-        raise InputError(f"model.name: {file} has no {missing[0]}")
+        raise InputError(f"{where} has no {missing[0]}")
     size = given.get("head_dim") or given["hidden_size"] // given["num_attention_heads"]
     factor = given.get("partial_rotary_factor", 0.5)
     for name, value in {**FIXED, "rotary_dim": int(size * factor)}.items():
         if given.get(name, value) != value:
-            raise InputError(f"model.name: {file} has {name}: {given[name]!r}, and only {value!r} is supported")
+            raise InputError(f"{where} has {name}: {given[name]!r}, and only {value!r} is supported")
     return Glm4MoeConfig(
         **{name: given[name] for name in [*SAME, *OPTIONAL] if name in given},
         **{ours: given[theirs] for theirs, ours in RENAMED.items()},

@@ -8,59 +8,140 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants, hf_api, hf_hub_download
 
+import tiny
+import treadle
 from treadle import InputError, hub
 from treadle.recipe.model import ModelSettings
 
-NAME, COMMIT = "mill/loom", "a" * 40
-FILES = ["config.json", "tokenizer.json", "model.safetensors", "pytorch_model.bin", "onnx/config.json"]
+COMMIT = "a" * 40
+TOKEN = "hf_model_written"
 
 
 class Mirror(BaseHTTPRequestHandler):
-    """It lists a branch, but no commit. Each file holds its own name."""
+    """It lists a branch, but no commit, and answers 403 for a model that it lacks."""
 
     def do_GET(self):
-        path, body = self.path.partition("?")[0], None
-        if path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/main"):
-            body = json.dumps({"id": NAME, "sha": COMMIT})
-        elif path == f"/api/models/{NAME}/tree/main":
-            body = json.dumps([{"type": "file", "path": name, "size": len(name), "oid": COMMIT} for name in FILES])
-        elif path.startswith(f"/{NAME}/resolve/"):
-            body = path.split("/", 5)[5]
-        content = (body or "").encode()
-        self.send_response(200 if body else 404)
+        path = self.path.partition("?")[0].removeprefix("/api/models").strip("/")
+        name, _, route = path.partition("/loom")
+        if name != self.server.owner:
+            self.answer(403)
+        elif route in ("", "/revision/main"):
+            self.answer(200, json.dumps({"id": f"{name}/loom", "sha": COMMIT}).encode())
+        elif route == "/tree/main":
+            listing = [{"type": "file", "path": file, "size": 1, "oid": COMMIT} for file in self.server.files]
+            self.answer(200, json.dumps(listing).encode())
+        elif not route.startswith("/resolve/"):
+            self.answer(404, code="RevisionNotFound")
+        elif self.server.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
+            self.answer(401, code="GatedRepo")
+        else:
+            self.answer(200, self.server.files[route.split("/", 3)[3]])
+
+    def answer(self, status, content=b"", code=""):
+        self.send_response(status)
         self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Error-Code", code)
         self.send_header("ETag", hashlib.sha256(content).hexdigest())
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         self.wfile.write(content * (self.command == "GET"))
 
+    def log_message(self, *_):
+        pass
+
     do_HEAD = do_GET
 
 
 @pytest.fixture
-def _mirror(monkeypatch, tmp_path):
+def mirror(monkeypatch, tmp_path, tiny_model):
+    """A server with one tiny model, named `mirror.name`. Each test has its own name, as a process remembers them."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        server.owner = tmp_path.name.replace("_", "")
+        server.name = f"{server.owner}/loom"
+        server.files = {path.name: path.read_bytes() for path in tiny_model("qwen2").iterdir()}
+        server.gated = False
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(hf_api.api, "endpoint", address)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        yield
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield server
         server.shutdown()
 
 
-@pytest.mark.usefixtures("_mirror")
-def test_a_half_filled_cache_is_completed_and_then_serves_without_a_network(monkeypatch):
-    def fetched(weights):
-        hub._listing.cache_clear()
-        return {path.name for path in hub.fetch(ModelSettings(name=NAME), weights=weights).iterdir()}
+def fetched(name, weights, **settings):
+    folder = hub.fetch(ModelSettings(name=name, **settings), weights=weights)
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
 
-    hf_hub_download(NAME, "config.json")
-    assert fetched(False) == set(FILES[:2])
-    assert fetched(True) == set(FILES[:3])
-    with pytest.raises(InputError, match="mill/absent is not a folder, and the hub did not give it"):
-        hub.fetch(ModelSettings(name="mill/absent"), weights=False)
+
+def test_a_half_filled_cache_is_completed_and_then_serves_without_a_network(mirror, monkeypatch):
+    mirror.files["LICENSE"] = b"Use it."
+    wanted = set(mirror.files)
+    mirror.files |= {"pytorch_model.bin": b"pickle", "onnx/config.json": b"{}"}
+    hf_hub_download(mirror.name, "config.json")
+    assert fetched(mirror.name, weights=False) == wanted - {"model.safetensors", "LICENSE"}
+    assert fetched(mirror.name, weights=True) == wanted
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert fetched(True) == set(FILES[:3])
+    assert fetched(mirror.name, weights=True, revision="main") == wanted
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_an_offline_start_says_that_the_weights_are_not_downloaded(sharded, mirror, monkeypatch, tmp_path):
+    if sharded:
+        folder = tiny.save(tiny.build("qwen2"), tmp_path / "shards", max_shard_size="200KB")
+        mirror.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        hf_hub_download(mirror.name, min(name for name in mirror.files if name.startswith("model-")))
+    fetched(mirror.name, weights=False, revision="main")  # as `preview` does
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=r"weights of .* have not been downloaded.*HF_HUB_OFFLINE\. Unset it"):
+        treadle.generate(mirror.name, "hi", max_tokens=1)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    treadle.generate(mirror.name, "hi", max_tokens=1)
+
+
+def test_a_gated_model_names_its_terms_and_the_token(mirror, monkeypatch):
+    mirror.gated = True
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    with pytest.raises(InputError, match=rf"is gated\. Accept its terms at .*/{mirror.name}, .* set HF_TOKEN"):
+        fetched(mirror.name, weights=True)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert "model.safetensors" in fetched(mirror.name, weights=True)
+
+
+def test_a_wrong_revision_is_named(mirror):
+    with pytest.raises(InputError, match=r"model\.revision: .* has no branch, tag or commit v9; correct or remove it"):
+        fetched(mirror.name, weights=False, revision="v9")
+    assert "config.json" in fetched(mirror.name, weights=False)
+
+
+@pytest.mark.usefixtures("mirror")
+@pytest.mark.parametrize("parent", ["runs", "runs/today"])
+def test_a_missing_folder_is_not_blamed_on_the_hub(parent, tiny_model, tmp_path, monkeypatch):
+    (tmp_path / parent).mkdir(parents=True)
+    (tmp_path / parent / "demo").symlink_to(tiny_model("qwen2"))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(
+        InputError, match=rf"there is no folder {parent}/dmeo \(did you mean {parent}/demo\?\)"
+    ) as found:
+        treadle.generate(f"{parent}/dmeo", "hi", max_tokens=1)
+    assert "403" not in str(found.value)
+    treadle.generate(f"{parent}/demo", "hi", max_tokens=1)
+
+
+@pytest.mark.parametrize("stored", ["in a sub-folder", "in tokenizer_config.json"])
+def test_named_templates_reach_the_export(stored, mirror, make_recipe):
+    from transformers import AutoTokenizer
+
+    templates = {"default": tiny.CHATML, "tool_use": "Tools: " + tiny.CHATML}
+    if stored == "in a sub-folder":
+        mirror.files["additional_chat_templates/tool_use.jinja"] = templates["tool_use"].encode()
+    else:
+        del mirror.files["chat_template.jinja"]
+        listed = [{"name": name, "template": text} for name, text in templates.items()]
+        settings = json.loads(mirror.files["tokenizer_config.json"]) | {"chat_template": listed}
+        mirror.files["tokenizer_config.json"] = json.dumps(settings).encode()
+    result = treadle.train(make_recipe(train={"steps": 1}) | {"model": {"name": mirror.name}})
+    assert AutoTokenizer.from_pretrained(result.model).chat_template == templates

@@ -68,14 +68,14 @@ def test_load_then_save_is_bit_exact(llada2, merged, make_recipe, tmp_path):
 
 
 def test_the_router_vector(tmp_path):
-    router = skeleton(translate(tiny.LLADA2 | {"num_experts": 8}, tmp_path), False).model.layers[1].mlp.gate
+    router = skeleton(translate(tiny.LLADA2 | {"num_experts": 8}, ""), False).model.layers[1].mlp.gate
     router.weight = torch.nn.Parameter(torch.eye(8, 64))
     router.e_score_correction_bias[4] = 0.3
     _, weights, picked = router(torch.tensor([[3, -2, 1, 0.5, 0, 0.2, -1, 0.8] + [0] * 56]))
     assert dict(zip(picked[0].tolist(), weights[0].tolist(), strict=True)) == pytest.approx(
         {2: 1.484614, 4: 1.015386}, abs=1e-6
     )
-    assert not translate(tiny.LLADA2 | {"num_experts_per_tok": 1}, tmp_path).norm_topk_prob
+    assert not translate(tiny.LLADA2 | {"num_experts_per_tok": 1}, "").norm_topk_prob
 
 
 @pytest.mark.parametrize(

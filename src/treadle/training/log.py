@@ -40,19 +40,11 @@ class Log:
             self._experts = counts + (0 if self._experts is None else self._experts)
 
     def step(self, row: Metrics, completions: Sequence[Mapping[str, Any]]) -> None:
-        self.append(row, completions)
-        self.show(row)
-
-    def append(self, row: Metrics, completions: Sequence[Mapping[str, Any]]) -> None:
-        """Write a step's metrics and completions to the run folder."""
         try:
             self.folder.append(COMPLETIONS, [{"step": row["step"], **completion} for completion in completions])
             self.folder.append(METRICS, [row])
         except OSError as error:
             raise RankError(f"Step {row['step']} could not be logged: {error}. The checkpoints are intact.") from None
-
-    def show(self, row: Metrics) -> None:
-        """Send a step's metrics, with its evaluation, to the terminal, the trackers and the report."""
         self.display.step(row, self.total)
         for warning in self._alarms.see(row):
             self.display.warn(warning)

@@ -1,0 +1,42 @@
+"""From a model's name to a folder on this machine, and the config, tokenizer and other small files in it."""
+
+from treadle.hub.config import auto_class, config_json, read_config
+from treadle.hub.download import LICENCES, NAMED_TEMPLATES, SMALL_FILES
+from treadle.hub.files import (
+    CONFIG_OVERRIDES,
+    DIFFUSION,
+    MEDIA,
+    PROMPTING,
+    QUANTISED,
+    TEMPLATE_ARGS,
+    read_diffusion,
+    read_generation_config,
+    read_media,
+    read_processor,
+    read_tokenizer,
+)
+from treadle.hub.json_files import read_object
+from treadle.hub.source import fetch, model_config
+
+__all__ = [
+    "CONFIG_OVERRIDES",
+    "DIFFUSION",
+    "LICENCES",
+    "MEDIA",
+    "NAMED_TEMPLATES",
+    "PROMPTING",
+    "QUANTISED",
+    "SMALL_FILES",
+    "TEMPLATE_ARGS",
+    "auto_class",
+    "config_json",
+    "fetch",
+    "model_config",
+    "read_config",
+    "read_diffusion",
+    "read_generation_config",
+    "read_media",
+    "read_object",
+    "read_processor",
+    "read_tokenizer",
+]

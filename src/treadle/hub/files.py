@@ -1,0 +1,92 @@
+"""The small files in a model's folder: its tokenizer, its processor, and what treadle adds to an export."""
+
+import importlib.util
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from transformers import AutoTokenizer, GenerationConfig
+
+from treadle.errors import InputError, first_line
+from treadle.hub.config import llada2_config
+from treadle.hub.json_files import read_object
+from treadle.recipe.media import MediaSettings
+
+TEMPLATE_ARGS = "template_args.json"  # in an export: the variables that its template had in training
+PROMPTING = "prompting.json"  # how it was asked in training
+MEDIA = "media.json"  # the limits that its media had
+DIFFUSION = "diffusion.json"
+QUANTISED = "base_quantization.json"  # in an adapter that was trained on a quantised model
+CONFIG_OVERRIDES = "config_overrides.json"  # in an adapter that was trained with `model.config`
+
+
+def read_diffusion(folder: Path) -> dict[str, Any] | None:
+    """Return the settings that a diffusion model was trained with, or None for any other model."""
+    if (folder / DIFFUSION).is_file():
+        return read_object(folder / DIFFUSION)
+    return {"block_size": 32, "shift": False} if llada2_config(folder) else None
+
+
+def read_media(folder: Path) -> MediaSettings:
+    try:
+        return MediaSettings.model_validate(read_object(folder / MEDIA))
+    except ValueError as error:
+        raise InputError(f"{folder / MEDIA}: {first_line(error)}") from None
+
+
+def read_generation_config(folder: Path, config: Any) -> Any:
+    if (folder / "generation_config.json").is_file():
+        return GenerationConfig.from_pretrained(folder)
+    return GenerationConfig.from_model_config(config)
+
+
+def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    known = {"config": config} if (config := llada2_config(folder)) else {}
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **known)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"model.name: the tokenizer in {folder} needs its own Python code. Read it, then set "
+                "model.trust_remote_code: true"
+            ) from None
+        reason = first_line(error) + _if_cached(folder)
+        raise InputError(f"model.name: cannot load a tokenizer from {folder}: {reason}") from None
+    # Given only a config, transformers makes a tokenizer of nothing but special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise InputError(f"model.name: {folder} has no tokenizer files{_if_cached(folder)}")
+    if not (folder / "chat_template.jinja").is_file():
+        _take_processor_template(tokenizer, folder)
+    return tokenizer
+
+
+def _take_processor_template(tokenizer: Any, folder: Path) -> None:
+    """Make the processor's template, which knows of media, the default one. Other named templates stay."""
+    template = read_object(folder / "chat_template.json").get("chat_template")
+    if isinstance(template, str) and isinstance(tokenizer.chat_template, dict):
+        tokenizer.chat_template = tokenizer.chat_template | {"default": template}
+    elif template:
+        tokenizer.chat_template = template
+
+
+def _if_cached(folder: Path) -> str:
+    """Return advice for a folder in the hub's cache, which holds only the files that were once downloaded."""
+    return ". If the hub has them, run again with a network" if folder.parent.name == "snapshots" else ""
+
+
+def read_processor(folder: Path, trust_remote_code: bool, changes: dict[str, Any]) -> Any:
+    import transformers
+
+    options = {"trust_remote_code": trust_remote_code, **changes}
+    try:
+        if importlib.util.find_spec("torchvision"):
+            return transformers.AutoProcessor.from_pretrained(folder, **options)
+        # Only its part for video needs torchvision, so images and sound do without.
+        files = sorted(folder.glob("*process*_config.json"))
+        name = next(filter(None, (read_object(file).get("processor_class") for file in files)))
+        unchecked = {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__}
+        lenient: Any = type(name, (getattr(transformers, name),), unchecked)
+        absent = {"video_processor": SimpleNamespace()} if "video_processor" in lenient.get_attributes() else {}
+        return lenient.from_pretrained(folder, **absent, **options)
+    except Exception as error:  # four kinds of part, each with its own
+        raise InputError(f"model.name: cannot load the processor in {folder}: {first_line(error)}") from None
