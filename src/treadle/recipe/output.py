@@ -38,6 +38,8 @@ class OutputSettings(Section):
     """Which of `tensorboard`, `wandb` and `trackio` get the metrics too."""
     project: Name | None = None
     """The project in `wandb` and `trackio`. If absent it is `WANDB_PROJECT` for the first, or else `treadle`."""
+    entity: Name | None = None
+    """The user or team in `wandb`. If absent it is `WANDB_ENTITY`, or else the account's default."""
     profile: Annotated[tuple[Count, ...], BeforeValidator(listed)] = ()
     """Steps of which each rank writes a profiler's trace, into `profiles/`."""
 
