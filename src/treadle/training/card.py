@@ -1,17 +1,21 @@
-"""An export's model card. It names files without their folders, since it may be published."""
+"""An export's model card. It may be published, so it holds no text or path of the user's data."""
 
 import re
 from importlib import metadata
-from pathlib import PurePath
 from typing import Any
 
 import yaml
 
+from treadle import hub
 from treadle.recipe.settings import Recipe
+from treadle.terminal import printable
 from treadle.training.checkpoint import Checkpoint
-from treadle.training.folder import RunFolder
+from treadle.training.folder import Metrics, RunFolder
+from treadle.training.held_out_scores import is_unscored_count, score_text
+from treadle.training.shared_settings import MetricNames, shared_settings, without_folder
 
-MATHS = {"model", "lora", "towers", "data", "media", "objective", "moe", "optimizer", "batch", "train"}
+SECTIONS = ("model", "lora", "data", "objective", "optimizer", "batch", "train")
+RARE_SECTIONS = ("towers", "media", "moe")  # shown only where they were changed
 USES = {
     "model": 'from transformers import {kind}\n\nmodel = {kind}.from_pretrained("PATH")',
     "adapter": (
@@ -22,39 +26,31 @@ USES = {
 
 
 def model_card(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe, kind: str | None, merged: bool) -> str:
-    """`kind` is the transformers class that loads it, if there is one."""
-    inputs, step, adapter = checkpoint.state.inputs, checkpoint.state.step, bool(recipe.lora) and not merged
-    base, name = _bare(recipe.model.name), recipe.objective.name
-    on_hub = inputs.commit is not None
-    header = {
-        "library_name": "peft" if adapter else "transformers",
-        **({"base_model": base, "base_model_relation": "adapter" if adapter else "finetune"} if on_hub else {}),
-        "tags": ["treadle", name, *(["lora"] if recipe.lora else [])],
-    }
+    """Return the export's README.md. `kind` is the transformers class that loads it, if there is one."""
+    inputs = checkpoint.state.inputs
+    step = checkpoint.state.step
+    adapter = bool(recipe.lora) and not merged
+    base = without_folder(recipe.model.name)
+
+    header: dict[str, Any] = {"library_name": "peft" if adapter else "transformers"}
+    start = _code(base)
+    if recipe.model.init_seed is not None:
+        start = f"random weights in the shape of {start}"
+    if inputs.commit is not None:  # the base is on the hub
+        header |= {"base_model": base, "base_model_relation": "adapter" if adapter else "finetune"}
+        start += f", at commit {_code(inputs.commit)}"
+    header["tags"] = ["treadle", recipe.objective.name, *(["lora"] if recipe.lora else [])]
+
     rows = [row for row in folder.metrics() if row["step"] <= step]
-    measured = next((row for row in reversed(rows) if {"eval/loss", "eval/reward"} & row.keys()), {})
-    last = rows[-1] if rows else {}
-    start = "random weights in the shape of " * (recipe.model.init_seed is not None) + _code(base)
     facts = {
-        "Started from": start + (f", at commit {_code(str(inputs.commit))}" if on_hub else ""),
-        "Objective": name,
-        "Trained": "all weights that the recipe does not freeze"
-        if not recipe.lora
-        else f"a LoRA adapter of rank {recipe.lora.rank}{', now merged' * merged}"
-        + ", on the base model in 4 bits" * recipe.quantised,
-        "Data": ", ".join(_code(_bare(file.path)) for file in recipe.data.train),
+        "Started from": start,
+        "Objective": recipe.objective.name,
+        "Trained": _trained(recipe, merged),
         "Steps": f"{step:,} of {inputs.total:,}",
-        **({"Tokens": f"{sum(row.get('tokens', 0) for row in rows):,}"} if len(rows) == step else {}),
-        **{f"Last {key}": f"{last[key]:.4g}" for key in ("loss", "reward") if last.get(key) is not None},
-        **{
-            f"Held-out {_code(key.removeprefix('eval/'))} at step {measured['step']:,}": f"{value:.4g}"
-            for key, value in measured.items()
-            if key.startswith("eval/") and value is not None
-        },
+        **_training_results(rows, step),
+        **_held_out_results(rows, MetricNames(recipe)),
         "Exported with": ", ".join(f"{each} {_version(each)}" for each in ("treadle", "torch", "transformers")),
     }
-    settings = _bare(recipe.model_dump(mode="json", include=MATHS, exclude_defaults=True))
-    use = USES["adapter" if adapter else "model"].format(kind=kind, base=base)
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_code(folder.path.name)}",
@@ -62,25 +58,60 @@ def model_card(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe, kind: 
         "\n".join(["| | |", "|---|---|", *(f"| {key} | {value} |" for key, value in facts.items())]),
         "## Use",
         _block("sh", 'treadle generate PATH --prompt "Hello"'),
-        *([_block("python", use)] if kind else []),
-        "## Recipe",
-        "The settings that differ from the defaults.",
-        _block("yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).rstrip()),
+    ]
+    if kind:
+        parts.append(_block("python", USES["adapter" if adapter else "model"].format(kind=kind, base=base)))
+    if recipe.data.system or any(file.prompt_format for file in recipe.data.train):
+        parts.append(f"It was trained with the system message or prompt format in `{hub.PROMPTING}`; ask it so.")
+    parts += [
+        "## Settings",
+        "Those that can hold private text or paths are left out.",
+        _block("yaml", yaml.safe_dump(_settings(recipe), sort_keys=False).rstrip()),
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _bare(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _bare(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_bare, value))
-    return PurePath(value).name if isinstance(value, str) and re.fullmatch(r"/.*/.*", value) else value
+def _trained(recipe: Recipe, merged: bool) -> str:
+    if not recipe.lora:
+        return "all weights that the recipe does not freeze"
+    parts = [f"a LoRA adapter of rank {recipe.lora.rank}"]
+    if merged:
+        parts.append("now merged")
+    if recipe.quantised:
+        parts.append("on the base model in 4 bits")
+    return ", ".join(parts)
+
+
+def _training_results(rows: list[Metrics], step: int) -> dict[str, str]:
+    results = {}
+    if len(rows) == step:
+        results["Tokens"] = f"{sum(row.get('tokens', 0) for row in rows):,}"
+    for name in ("loss", "reward"):
+        if rows and rows[-1].get(name) is not None:
+            results[f"Last {name}"] = f"{rows[-1][name]:.4g}"
+    return results
+
+
+def _held_out_results(rows: list[Metrics], names: MetricNames) -> dict[str, str]:
+    """Return the scores of the latest evaluation among the rows."""
+    row = next((row for row in reversed(rows) if {"eval/loss", "eval/reward"} & row.keys()), {})
+    results = {}
+    for name, value in row.items():
+        is_score = name.startswith("eval/") and isinstance(value, int | float | None) and not is_unscored_count(name)
+        if is_score and names.shared(name):
+            label = f"Held-out {_code(name.removeprefix('eval/'))} at step {row['step']:,}"
+            results[label] = score_text(row, name, ".4g")
+    return results
+
+
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    changed = [name for name in RARE_SECTIONS if getattr(recipe, name).model_dump(exclude_defaults=True)]
+    return shared_settings(recipe.model_dump(mode="json", include={*SECTIONS, *changed}))
 
 
 def _code(text: str) -> str:
-    """In a table's cell, and as text whatever it holds."""
-    return "`" + re.sub(r"[`\s]+", " ", text).replace("|", r"\|") + "`"
+    """Return Markdown that shows the text as it is, also in a table's cell."""
+    return "`" + printable(text).replace("`", " ").replace("|", r"\|") + "`"
 
 
 def _block(language: str, text: str) -> str:

@@ -1,9 +1,11 @@
 """Curves and a heat map, as SVG."""
 
+import html
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
+
+from treadle.terminal import printable
 
 COLOURS = ("#2b6fd6", "#e0701a", "#1f9e6e", "#c2458f", "#8062d0", "#9a8a12", "#1b9db3", "#d23f3f")
 LEFT, RIGHT, TOP, BOTTOM = 52, 328, 10, 160
@@ -15,6 +17,11 @@ class Curve:
     label: str
     colour: str
     points: Sequence[tuple[int, float]]  # not empty
+
+
+def escape(name: str) -> str:
+    """Return HTML that shows a name as text, with its control characters spelt out."""
+    return html.escape(printable(name))
 
 
 def short(value: float) -> str:

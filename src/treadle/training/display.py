@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from treadle import terminal
 from treadle.training.folder import Metrics
+from treadle.training.held_out_scores import is_unscored_count, score_text
 
 SHOWN = ("loss", "reward", "rewards/accuracies", "rouge-l", "bleu-4", "exact_match")
 
@@ -66,12 +67,19 @@ class Display:
         reward = f"  reward {row['reward']:.3f}" if "reward" in row else ""
         line = f"step {row['step']}/{total}  loss {row['loss']:.4f}{reward}  {rate:,.0f} tokens/s  {left} left"
         if "eval/initial_reward" in row:
-            self.say(f"before training  held-out reward {row['eval/initial_reward']:.4f}")
+            self.say(f"before training  held-out reward {score_text(row, 'eval/initial_reward', '.4f')}")
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=row["step"], description=line)
         else:
             self.say(line)
         if row.get("skipped"):
             self.say(f"step {row['step']} was skipped: its loss or gradient is not finite")
-        if held_out := [f"{name} {row[f'eval/{name}']:.4f}" for name in SHOWN if f"eval/{name}" in row]:
+        if held_out := _held_out(row):
             self.say(f"step {row['step']}/{total}  held-out {', '.join(held_out)}")
+
+
+def _held_out(row: Metrics) -> list[str]:
+    """Return the main held-out scores and those of the user's scorers, each with its name."""
+    names = [f"eval/{name}" for name in SHOWN if f"eval/{name}" in row]
+    names += [name for name in row if name.startswith("eval/scores/") and not is_unscored_count(name)]
+    return [f"{name.removeprefix('eval/')} {score_text(row, name, '.4f')}" for name in names]

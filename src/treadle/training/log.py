@@ -15,6 +15,7 @@ from treadle.training.display import Display
 from treadle.training.folder import COMPLETIONS, METRICS, OVERVIEW, REPORT, Metrics, RunFolder, replace_text, with_speed
 from treadle.training.materials import Materials
 from treadle.training.report import REFRESH, page
+from treadle.training.shared_settings import MetricNames, shared_settings
 from treadle.training.trackers import Tracked, Trackers
 
 PATIENCE = 60  # seconds for the trackers to finish
@@ -32,7 +33,10 @@ class Log:
         self._experts: Tensor | None = None  # [layers, experts], their tokens since the last report
         self._due, self._open, self._warned = 0.0, True, False
         done = history[-1]["step"] if history else 0
-        tracked = Tracked(self.folder.path, name, recipe.output.project, recipe.model_dump(mode="json"), done)
+        settings = shared_settings(recipe.model_dump(mode="json"))
+        tracked = Tracked(self.folder.path, name, recipe.output.project, recipe.output.entity, settings, done)
+        held_out = materials.data.held_out
+        self._names = MetricNames(recipe, materials.data.train.sets, held_out.sets if held_out else ())
         self._trackers = Trackers(recipe.output.trackers, tracked, display.warn)
 
     def count_experts(self, counts: Tensor) -> None:
@@ -48,7 +52,8 @@ class Log:
         self.display.step(row, self.total)
         for warning in self._alarms.see(row):
             self.display.warn(warning)
-        self._trackers.send(with_speed(row))
+        numbers = with_speed(row)
+        self._trackers.send({shared: numbers[name] for name in numbers if (shared := self._names.shared(name))})
         if row["step"] == self.total:
             self._report(running=False)
         elif time.monotonic() > self._due:

@@ -1,5 +1,6 @@
 """`report.html`: one run, or several side by side, on one page with no scripts and no outside files."""
 
+import html
 import math
 import os
 import re
@@ -7,7 +8,6 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,10 @@ import yaml
 
 from treadle.errors import InputError
 from treadle.training.alarms import Alarms
-from treadle.training.charts import COLOURS, Curve, chart, heat_map, short, swatch
+from treadle.training.charts import COLOURS, Curve, chart, escape, heat_map, short, swatch
 from treadle.training.folder import COMPLETIONS, METRICS, PREDICTIONS, Metrics, RunFolder, with_speed
+from treadle.training.held_out_scores import is_unscored_count, score_text
+from treadle.training.shared_settings import reported_settings
 
 REFRESH = 30  # seconds
 # A metric goes under the first heading whose pattern fits its name.
@@ -52,7 +54,7 @@ class _Run:
     folder: RunFolder
     rows: list[Metrics]
     overview: dict[str, Any]
-    recipe: str
+    settings: dict[str, Any]  # all of them; only `reported_settings` may be shown
 
     def values(self, name: str) -> list[tuple[int, float]]:
         found = ((row["step"], row.get(name)) for row in self.rows)
@@ -76,7 +78,7 @@ def page(folders: Sequence[RunFolder]) -> str:
 
 
 def comparison(folders: Sequence[RunFolder]) -> list[list[str]]:
-    """The page's tables, for a terminal: a column for each run."""
+    """Return the page's tables for a terminal, with a column for each run."""
     runs = _read(folders)
     return [["", *(run.name for run in runs)], *_summary(runs), *_differences(runs)]
 
@@ -90,12 +92,35 @@ def _read(folders: Sequence[RunFolder]) -> list[_Run]:
     for index, (name, folder) in enumerate(zip(names, folders, strict=True)):
         if not ((folder.path / METRICS).is_file() and (recipe := folder.path / "recipe.yaml").is_file()):
             raise InputError(f"{folder.path} is not a run folder: that has a recipe.yaml and a {METRICS}")
-        rows, text = list(map(with_speed, folder.metrics())), recipe.read_text(encoding="utf-8", errors="replace")
-        runs.append(_Run(name, COLOURS[index % len(COLOURS)], folder, rows, folder.overview(), text))
+        rows = list(map(with_speed, folder.metrics()))
+        runs.append(_Run(name, COLOURS[index % len(COLOURS)], folder, rows, folder.overview(), _settings(recipe)))
     return runs
 
 
+def _settings(recipe: Path) -> dict[str, Any]:
+    text = recipe.read_text(encoding="utf-8", errors="replace")
+    try:
+        # A few aliases can stand for billions of values, and treadle writes none.
+        aliased = any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text))
+        settings = None if aliased else yaml.safe_load(text)
+    except (yaml.YAMLError, RecursionError):
+        settings = None
+    if not isinstance(settings, dict):
+        raise InputError(f"{recipe} is not as treadle wrote it")
+    return settings
+
+
+def _latest_score(run: _Run, name: str) -> str:
+    row = next((row for row in reversed(run.rows) if name in row), None)
+    return f"{score_text(row, name, '.4g')} at step {row['step']:,}" if row else ""
+
+
 def _summary(runs: Sequence[_Run]) -> list[list[str]]:
+    """Return the table of results: a line for each that any run has, and a column for each run."""
+    names = dict.fromkeys(name for run in runs for row in run.rows for name in row)
+    scorers = [name for name in names if name.startswith("eval/scores/") and not is_unscored_count(name)]
+    scores = ["eval/loss", "eval/reward", *scorers]
+
     def of(run: _Run) -> dict[str, str]:
         def over(name: str, reduce: Any, form: Any = short) -> str:
             values = [value for _, value in run.values(name)]
@@ -109,8 +134,7 @@ def _summary(runs: Sequence[_Run]) -> list[list[str]]:
             "steps": f"{done:,} of {run.overview['total']:,}" if "total" in run.overview else f"{done:,}",
             "loss, last 10 steps": over("loss", lately),
             "reward, last 10 steps": over("reward", lately),
-            "held-out loss": over("eval/loss", lambda values: values[-1]),
-            "held-out reward": over("eval/reward", lambda values: values[-1]),
+            **{f"held-out {name.removeprefix('eval/')}": _latest_score(run, name) for name in scores},
             "tokens": over("tokens", sum, "{:,.0f}".format),
             "time": over("seconds", sum, lambda seconds: timedelta(seconds=round(seconds))),
             "median tokens/s": over("tokens/s", statistics.median, "{:,.0f}".format),
@@ -125,28 +149,31 @@ def _summary(runs: Sequence[_Run]) -> list[list[str]]:
 
 
 def _differences(runs: Sequence[_Run]) -> list[list[str]]:
-    def flat(key: str, value: Any) -> Iterator[tuple[str, str]]:
-        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-            value = value[0] if len(value) == 1 else dict(enumerate(value, 1))
-        if isinstance(value, dict):
-            for name, item in value.items():
-                yield from flat(f"{key}.{name}".lstrip("."), item)
-        elif value is not None:
-            yield key, str(value)
+    """Return a line for each setting in which the runs differ. A private one shows only which runs agree."""
+    private = [dict(_flattened(run.settings)) for run in runs]
+    public = [dict(_flattened(reported_settings(run.settings))) for run in runs]
+    lines = []
+    for key in dict.fromkeys(key for settings in private for key in settings if key != "output.dir"):
+        values = [settings.get(key, "") for settings in private]
+        variants = list(dict.fromkeys(values))
+        if len(variants) == 1:
+            continue
+        shown = [settings.get(key, "") for settings in public]
+        if len(set(shown)) < len(variants):
+            shown = [value and f"private value {variants.index(value) + 1}" for value in values]
+        lines.append([key, *shown])
+    return lines
 
-    def settings(run: _Run) -> dict[str, str]:
-        try:
-            if any(
-                isinstance(token, yaml.AliasToken) for token in yaml.scan(run.recipe)
-            ):  # a few can stand for billions
-                raise yaml.YAMLError
-            return dict(flat("", yaml.safe_load(run.recipe)))
-        except (yaml.YAMLError, RecursionError):
-            raise InputError(f"{Path(run.folder.path, 'recipe.yaml')} is not as treadle wrote it") from None
 
-    columns = list(map(settings, runs))
-    keys = dict.fromkeys(key for column in columns for key in column if key != "output.dir")
-    return [[key, *values] for key in keys if len(set(values := [column.get(key, "") for column in columns])) > 1]
+def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each setting under its dotted key."""
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = value[0] if len(value) == 1 else dict(enumerate(value, 1))
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _flattened(item, f"{key}.{name}".lstrip("."))
+    elif value is not None:
+        yield key, str(value)
 
 
 def _table(lines: Sequence[Sequence[str]], runs: Sequence[_Run] = ()) -> str:
@@ -166,7 +193,8 @@ def _warnings(runs: Sequence[_Run]) -> list[str]:
 
 
 def _charts(runs: Sequence[_Run]) -> Iterator[str]:
-    names = list(dict.fromkeys(name for run in runs for row in run.rows for name in row))
+    found = (name for run in runs for row in run.rows for name in row if row[name] or not is_unscored_count(name))
+    names = list(dict.fromkeys(found))
     for heading, pattern in SECTIONS.items():
         own, names = [n for n in names if re.match(pattern, n)], [n for n in names if not re.match(pattern, n)]
         drawn = [
@@ -191,8 +219,10 @@ def _details(run: _Run, alone: bool) -> Iterator[str]:
     yield f"<h2>Data and set-up</h2>{_table(_without_repeats(run.overview.get('facts', ())))}"
     yield "<h2>Samples</h2><p>The <mark>marked</mark> text is learned."
     for excerpt in run.overview.get("excerpts", ()):
-        yield "<pre>" + "".join(f"<mark>{escape(t)}</mark>" if on else escape(t) for t, on in excerpt) + "</pre>"
-    yield f"<h2>Recipe</h2><pre>{escape(run.recipe)}</pre>"
+        yield "<pre>" + "".join(f"<mark>{_text(t)}</mark>" if on else _text(t) for t, on in excerpt) + "</pre>"
+    settings = yaml.safe_dump(reported_settings(run.settings), sort_keys=False, allow_unicode=True)
+    yield "<h2>Settings</h2><p>Those that can hold secrets or private text are only in the run's recipe.yaml."
+    yield f"<pre>{_text(settings)}</pre>"
     yield "" if alone else "</details>"
 
 
@@ -202,13 +232,13 @@ def _without_repeats(facts: Sequence[Sequence[str]]) -> list[list[str]]:
 
 
 def _text(value: Any) -> str:
-    """A text, or a list of messages."""
+    """Return the HTML of a text, or of a list of messages."""
     turns = value if isinstance(value, list) else [value]
-    return escape("\n".join(": ".join(map(str, t.values())) if isinstance(t, dict) else str(t) for t in turns))
+    return html.escape("\n".join(": ".join(map(str, t.values())) if isinstance(t, dict) else str(t) for t in turns))
 
 
 def _completions(folder: RunFolder) -> list[str]:
-    """The latest group."""
+    """Return the HTML of the latest group of completions."""
     rows = folder.read(COMPLETIONS, last_bytes=1 << 20)
     group = [row for row in rows if row.get("ticket") == rows[-1].get("ticket")]
     start = [f"<h2>Completions at step {_text(r.get('step'))}</h2><pre>{_text(r.get('prompt'))}</pre>" for r in group]

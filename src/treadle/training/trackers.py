@@ -28,7 +28,8 @@ class Tracked:
     folder: Path
     id: str  # the same after a resume
     project: str | None
-    settings: dict[str, Any]
+    entity: str | None  # the user or team in wandb
+    settings: dict[str, Any]  # only those that may be shared
     done: int  # steps
 
 
@@ -112,7 +113,7 @@ def _tensorboard(run: Tracked) -> Iterator[Send]:
 def _wandb(run: Tracked) -> Iterator[Send]:
     project = run.project or os.environ.get("WANDB_PROJECT") or "treadle"
     given = {"name": run.folder.name, "id": run.id, "resume": "allow", "dir": str(run.folder), "config": run.settings}
-    tracker = importlib.import_module("wandb").init(project=project, allow_val_change=True, **given)
+    tracker = importlib.import_module("wandb").init(project=project, entity=run.entity, allow_val_change=True, **given)
     tracker.define_metric("*", step_metric="step")  # its own counter cannot go back to a checkpoint
     yield lambda step, numbers: tracker.log({"step": step, **numbers})
     tracker.finish()
