@@ -2,6 +2,6 @@
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 data: {train: pairs-train.jsonl, eval: pairs-eval.jsonl}
 objective: {name: dpo, beta: 0.1}
-optimizer: {lr: 1e-5}
+optimizer: {lr: 1e-5}  # for a run of a few steps; on real data, leave it at the default
 train: {eval_every: 4}
 output: {dir: ../../runs/dpo}

@@ -36,6 +36,13 @@ def test_numbers_are_read_by_their_declared_type(load):
     assert load("train: {steps: 010}").train.steps == 10  # not octal
 
 
+def test_an_exponent_is_a_number_where_no_type_is_declared_unless_it_is_quoted(load):
+    text = "objective: {name: grpo, rewards: [{function: math, args: {a: [1e-5], b: '1e-5'}}]}"
+    recipe = load(text, "model.config.rope_theta=1e6", "model.revision=12e3")
+    assert recipe.objective.rewards[0].args == {"a": [1e-5], "b": "1e-5"}
+    assert (recipe.model.config, recipe.model.revision) == ({"rope_theta": 1e6}, "12e3")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -139,6 +146,7 @@ def test_null_removes_a_setting(load):
         ("", "lora.rank"),
         ("", "optimizer.muon.momentum"),
         ("", "data.columns.user"),
+        ("", "data.template_args.enable_thinking"),
     ],
 )
 def test_null_restores_a_default(load, text, key):
@@ -203,6 +211,14 @@ def test_a_reference_is_a_word_a_hub_name_or_a_path_from_the_recipe(load, tmp_pa
     assert load("objective: {name: kto, reference: base}").objective.reference == "base"
     assert load("objective: {name: asft, reference: ./base}").objective.reference.name == str(tmp_path / "base")
     assert load("objective: {name: ipo, reference: a/b}").objective.reference.name == "a/b"
+
+
+def test_transforms_start_from_the_recipe(tmp_path):
+    data = "{transform: all.py:f, train: [{path: a/b, transform: own.py:f}], eval: {path: a/c, transform: mine.rows:f}}"
+    (tmp_path / "recipe.yaml").write_text(f"model: {{name: a/b}}\ndata: {data}")
+    data = load_recipe(tmp_path / "recipe.yaml").data
+    assert (data.transform, data.train[0].transform) == (f"{tmp_path}/all.py:f", f"{tmp_path}/own.py:f")
+    assert data.eval[0].transform == "mine.rows:f"
 
 
 @pytest.mark.parametrize("as_object", [False, True])

@@ -1,5 +1,7 @@
 """`treadle schema`."""
 
+from treadle import terminal
+
 
 def schema() -> None:
     """Print a JSON Schema of recipes, with which an editor completes and checks their keys."""
@@ -7,4 +9,4 @@ def schema() -> None:
 
     from treadle.recipe.schema import json_schema
 
-    print(json.dumps(json_schema(), indent=2))
+    terminal.output(json.dumps(json_schema(), indent=2))

@@ -3,7 +3,6 @@
 import copy
 import difflib
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +11,13 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from treadle import terminal
 from treadle.errors import InputError
 from treadle.machine import rank_among
-from treadle.recipe.data import HUB_NAME, is_jinja
 from treadle.recipe.foreign import tool_of
 from treadle.recipe.objectives import OBJECTIVES
-from treadle.recipe.parse import assign, parse, read_mapping
+from treadle.recipe.parse import assign, parse, read_mapping, with_numbers
+from treadle.recipe.paths import anchored
 from treadle.recipe.settings import Recipe
 from treadle.recipe.values import null_is_a_value
 
@@ -65,7 +65,7 @@ def load_recipe(source: RecipeLike, overrides: Iterable[str] = (), defaults: Map
     """
     loaded = load(source, overrides, defaults)
     if loaded.account and rank_among("run") == 0:
-        print(loaded.account.brief(), file=sys.stderr)
+        terminal.say(loaded.account.brief(), err=True)
     return loaded.recipe
 
 
@@ -83,10 +83,12 @@ def load(source: RecipeLike, overrides: Iterable[str] = (), defaults: Mapping[st
 
         tree, changes, account = translate(tool, tree, base, changes, dict(keys()))
     else:
-        tree = _anchored(tree, base)
+        tree = anchored(tree, base)
     for key, value in changes.items():
         _override(tree, key, value)
-    tree = _anchored(tree, Path.cwd())
+    tree = with_numbers(anchored(tree, Path.cwd()))
+    if isinstance(variables := _lookup(tree, "data.template_args"), dict):  # null leaves one to the template
+        assign(tree, "data.template_args", {name: value for name, value in variables.items() if value is not None})
     for key, value in defaults.items():
         if _is_unset(tree, key):
             assign(tree, key, value)
@@ -148,12 +150,7 @@ def _lookup(tree: Any, key: str) -> Any:
 
 def _override(tree: dict[str, Any], key: str, value: Any) -> None:
     """Apply one override. Restoring a default never makes a section: `lora.rank=null` must not turn LoRA on."""
-    parent, _, name = key.rpartition(".")
-    section = _lookup(tree, parent)
-    if value is None and parent == "data.template_args":
-        assign(tree, parent, {other: item for other, item in (section or {}).items() if other != name})
-        return
-    if value is None and section is None:
+    if value is None and _lookup(tree, key.rpartition(".")[0]) is None:
         field = dict(keys()).get(key)
         if field and not null_is_a_value(field):
             return
@@ -177,69 +174,6 @@ def _is_unset(tree: dict[str, Any], key: str) -> bool:
     if last not in section.model_fields:
         return False
     return last not in tree or (tree[last] is None and not null_is_a_value(section.model_fields[last]))
-
-
-def _anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
-    """Make the tree's paths absolute. Values of the wrong type are left for validation to name."""
-
-    def path(value: Any) -> Any:
-        if isinstance(value, str | Path) and value:
-            return os.path.normpath(base / os.path.expanduser(value))  # noqa: PTH111 (never raises)
-        return value
-
-    def rows(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [rows(item) for item in value]
-        if isinstance(value, dict) and "path" in value:
-            entry = {**value, "path": rows(value["path"])}
-            if "transform" in entry:
-                entry["transform"] = code(entry["transform"])
-            return entry
-        # Where the first part is a folder, the second is more likely misspelt than on the hub.
-        hub = isinstance(value, str) and HUB_NAME.fullmatch(value) and not os.path.isdir(base / value.split("/")[0])  # noqa: PTH112
-        return value if hub else path(value)
-
-    def template(value: Any) -> Any:
-        return value if value == "chatml" or is_jinja(str(value)) else path(value)
-
-    def model(value: Any) -> Any:
-        if isinstance(value, dict) and "name" in value:
-            return {**value, "name": model(value["name"])}
-        local = isinstance(value, Path) or str(value).startswith((".", "~", "/")) or os.path.isdir(base / str(value))  # noqa: PTH112
-        return path(value) if local else value
-
-    def reference(value: Any) -> Any:
-        return value if value in ("start", "base") else model(value)
-
-    def code(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [code(item) for item in value]
-        if isinstance(value, dict) and "function" in value:
-            return {**value, "function": code(value["function"])}
-        file, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
-        return f"{path(file)}:{name}" if file.endswith(".py") else value
-
-    rules = {
-        **{("objective", key): code for key in ("rewards", "tools", "environment_factory", "path")},
-        ("objective", "teacher"): model,
-        ("objective", "reference"): reference,
-        ("eval", "scorers"): code,
-        ("data", "transform"): code,
-        ("lora", "init"): path,
-        ("sampler", "weights_dir"): path,
-        ("model", "name"): model,
-        ("data", "train"): rows,
-        ("data", "eval"): rows,
-        ("data", "cache"): path,
-        ("data", "chat_template"): template,
-        ("data", "fallback_template"): template,
-        ("media", "dir"): path,
-        ("output", "dir"): path,
-    }
-    for (section, key), rule in rules.items():
-        if isinstance(tree.get(section), dict) and tree[section].get(key) is not None:
-            tree[section] = {**tree[section], key: rule(tree[section][key])}
-    return tree
 
 
 def _nearest(key: str, known: list[str]) -> str:

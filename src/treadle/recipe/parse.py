@@ -12,6 +12,14 @@ from treadle.errors import InputError, first_line
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 50_000  # a few YAML aliases can stand for billions of values
+EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+FREE_FORM = ("config", "args", "template_args", "processor")  # the mappings whose values have no declared type
+
+
+class _Exponent(str):
+    """A bare `1e-5`, which YAML 1.1 reads as text. The key's type decides which it is: it may also be a name."""
+
+    __slots__ = ()
 
 
 def _refuse(problem: str, mark: Any) -> NoReturn:
@@ -62,6 +70,8 @@ class _Loader(yaml.SafeLoader):
 
     def construct_text(self, node: yaml.ScalarNode) -> str:
         """JSON spells an emoji as two escapes, which YAML leaves as two halves."""
+        if node.style is None and EXPONENT.fullmatch(node.value):
+            return _Exponent(node.value)
         try:
             return str(self.construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError:
@@ -108,6 +118,17 @@ def read_mapping(path: Path, otherwise: str = "should hold a mapping") -> dict[s
     if not isinstance(tree, dict):
         raise InputError(f"{path}: {otherwise}")
     return tree
+
+
+def with_numbers(value: Any, free_form: bool = False) -> Any:
+    """Return the tree with each bare `1e-5` inside a free-form mapping as a number, and elsewhere as plain text."""
+    if isinstance(value, _Exponent):
+        return float(value) if free_form else str(value)
+    if isinstance(value, dict):
+        return {with_numbers(key): with_numbers(item, free_form or key in FREE_FORM) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(item, free_form) for item in value]
+    return value
 
 
 def assign(tree: dict[str, Any], key: str, value: Any) -> None:

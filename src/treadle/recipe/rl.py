@@ -90,7 +90,7 @@ class GrpoSettings(SamplingSettings, ReferenceSettings):
     reward_weights: Annotated[tuple[Number, ...], BeforeValidator(listed)] | None = None
     """One for each of `rewards`. All 1 if absent."""
     reward_num_workers: Count = 1
-    """Processes that run the plain reward functions."""
+    """Processes that run the plain reward functions. `async` ones share one more."""
     reward_timeout: Positive = 60
     """Seconds for one call of the rewards."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
@@ -227,6 +227,9 @@ class SamplerSettings(Section):
     """The weights travel in chunks of at most this size. A larger tensor goes alone."""
     timeout: Positive = 300
     """Seconds of silence after which the sampler counts as lost."""
+    max_logprob_gap: Positive | Auto = "auto"
+    """Refuse a vLLM server whose log-probabilities differ from the trainer's by more, on average. `auto` is 0.1, or 0.4
+    if the trainer is quantised."""
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -238,7 +241,8 @@ class SamplerSettings(Section):
     def _consistent(self) -> Self:
         if (self.backend == "vllm") != (self.url is not None):
             raise ValueError("sampler.url and sampler.backend: vllm need each other")
-        owners = {"device": ["process"], "rows": ["builtin", "process"], "adapters": ["vllm"], "weights_dir": ["vllm"]}
+        owners = {"device": ["process"], "rows": ["builtin", "process"]}
+        owners |= {name: ["vllm"] for name in ("adapters", "weights_dir", "max_logprob_gap")}
         for name, backends in owners.items():
             if self.backend not in backends and self.changed(name):
                 raise ValueError(f"sampler.{name} has no effect with sampler.backend: {self.backend}")

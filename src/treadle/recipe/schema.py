@@ -8,7 +8,9 @@ from treadle.recipe.data import DataFile
 from treadle.recipe.rl import Reward
 from treadle.recipe.settings import OptimizerSettings, Recipe
 
-TEXT, FLAG = {"type": "string"}, {"type": "boolean"}
+TEXT = {"type": "string"}
+FLAG = {"type": "boolean"}
+NULL = {"type": "null"}
 BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 
 
@@ -28,10 +30,21 @@ class _WithShortForms(GenerateJsonSchema):
         full = super().model_schema(schema)
         if schema["cls"] is OptimizerSettings:
             full["properties"]["qk_clip"]["anyOf"].append(FLAG)
+        for name, field in schema["cls"].model_fields.items():
+            if not field.is_required() and name not in ("name", "lora"):
+                full["properties"][name] = _or_null(full["properties"][name])
         return {"anyOf": [full, TEXT]} if schema["cls"] in (DataFile, Reward) else full
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+
+def _or_null(key: JsonSchemaValue) -> JsonSchemaValue:
+    """Also allow null, which restores the key's default. What an editor shows of the key stays at the top."""
+    if NULL in key.get("anyOf", ()):
+        return key
+    shown = {name: key[name] for name in ("default", "description") if name in key}
+    return shown | {"anyOf": [{name: part for name, part in key.items() if name not in shown}, NULL]}
 
 
 def json_schema() -> dict[str, Any]:
