@@ -34,7 +34,7 @@ MEANINGS = [
         "",
         """lora.rank: 8, lora.alpha: 16, lora.targets: [all-linear], data.max_length: 2048, batch.rows: 8,
         train.epochs: 3, train.seed: 42, train.recompute: full, optimizer.lr: 5.0e-5, optimizer.schedule: linear,
-        optimizer.betas: [0.9, 0.999], moe.balance_loss: 0""",
+        optimizer.betas: [0.9, 0.999], moe.balance_loss: 0, data.overlong: truncate""",
     ),
     (LF, "lora_rank: 4, lora_target: 'q_proj, mlp.up_proj'", "lora.alpha: 8, lora.targets: [q_proj, mlp.up_proj]"),
     (LF, "finetuning_type: full, lora_rank: 4, learning_rate: 2e-5", "lora: null, optimizer.lr: 2.0e-5"),
@@ -49,6 +49,51 @@ MEANINGS = [
     (LF, "mask_history: true, disable_shuffling: true", "data.supervise: last, data.shuffle: false"),
     (LF, "stage: dpo, pref_beta: 0.3, pref_ftx: 0", "objective.name: dpo, objective.beta: 0.3"),
     (LF, "stage: dpo, pref_loss: simpo", "objective.name: simpo, objective.beta: 0.1, objective.gamma: 0.5"),
+    (LF, "stage: dpo, adapter_name_or_path: a/sft", "objective.reference: base, optimizer.lr: 5.0e-5"),
+    (LF, "stage: dpo, finetuning_type: full, ref_model_adapters: a/sft", "objective.reference: start"),
+    (
+        LF,
+        "stage: kto, ref_model: a/b, model_revision: v",
+        "objective.reference.name: a/b, objective.reference.revision: v",
+    ),
+    (
+        LF,
+        "stage: dpo, adapter_name_or_path: a/sft, ref_model: owner/Qwen3-8B, ref_model_adapters: a/sft",
+        "objective.reference: start",
+    ),
+    (LF, "stage: dpo, pref_loss: orpo, ref_model: a/b, overwrite_output_dir: true", "objective.name: orpo"),
+    (LF, "template: qwen, enable_thinking: false", "data.reasoning: keep, data.template_args: {}"),
+    (LF, "mask_history: true", "data.overlong: keep_end"),
+    (V1, "cp_size: 2", "data.overlong: truncate, parallel.sequence: 2"),
+    (AXOLOTL, "rl: orpo, rl_beta: 0.3", "objective.beta: 0.3"),
+    (AXOLOTL, "rl: orpo, rl_beta: 0.3, orpo_alpha: 0.2", "objective.beta: 0.3"),
+    (AXOLOTL, "rl: dpo, rl_beta: 0.3, trl.beta: 0.4", "objective.beta: 0.4"),
+    (AXOLOTL, "rl: ipo, orpo_alpha: 0.2", "objective.beta: 0.2"),
+    (AXOLOTL, "rl: simpo", "objective.beta: 0.1, objective.cpo_alpha: 1"),
+    (AXOLOTL, "chat_template: chatml, default_system_message: Be brief", "data.system: null"),
+    (AXOLOTL, "wandb_project: mine, wandb_entity: team", "output.entity: team"),
+    (AXOLOTL, "wandb_project: mine, wandb_entity: team, wandb_mode: dryrun", "output.trackers: []"),
+    (
+        AXOLOTL,
+        "model_config: {rope_scaling: {type: linear, factor: 2}, sliding_window: null, output_router_logits: true}",
+        "model.config: {rope_scaling: {type: linear, factor: 2}, sliding_window: null}, moe.balance_loss: auto",
+    ),
+    (
+        AXOLOTL,
+        "rl: dpo, datasets: [{path: a/b, type: chat_template.argilla_chat, field_chosen: good}]",
+        "data.train.0.columns.chosen: good",
+    ),
+    (
+        VEOMNI,
+        "data.data_type: dpo, model.lora_config: {lora_modules: [q_proj], lora_adapter: a/sft}",
+        "objective.reference: base",
+    ),
+    (
+        VEOMNI,
+        "data.data_type: dpo, model.model_config.rope_theta: 5",
+        "model.config: {rope_theta: 5}, objective.reference.config: {}",
+    ),
+    (VEOMNI, "model.model_path: a/Qwen3-Omni, train.freeze_vit: true", "towers.freeze: [vision]"),
     (LF, "stage: kto, kto_rejected_weight: 2", "objective.name: kto, objective.undesirable_weight: 2"),
     (LF, "use_asft_loss: true, asft_alpha: 0.2, use_galore: false", "objective.name: asft, objective.alpha: 0.2"),
     (LF, "report_to: 'tensorboard,mlflow'", "output.trackers: [tensorboard]"),
@@ -173,43 +218,6 @@ def test_a_key_means_what_it_means_there(imported, tool, theirs, ours):
 
 
 @pytest.mark.parametrize(
-    ("tool", "theirs", "message"),
-    [
-        (LF, "lora_rnak: 4", "lora_rnak: unknown key; did you mean lora_rank?"),
-        (LF, "use_galore: true, pissa_init: true", "use_galore, pissa_init: it changes the result"),
-        (LF, "data_seed: 0", "data_seed: it changes the result"),
-        (LF, "stage: dpo, pref_ftx: 0.1", "pref_ftx: treadle can import only 0"),
-        (LF, "stage: ppo", "stage: ppo is not supported"),
-        (LF, "do_train: false", "do_train: it is not true"),
-        (LF, "cutoff_len: long", "cutoff_len: should be a number"),
-        (LF, "template: llama3", "template: llama3 does not seem to be this model's own layout"),
-        (LF, "resume_from_checkpoint: out/checkpoint-5", "resume_from_checkpoint: treadle cannot read"),
-        (LF, "deepspeed: mine.json", "deepspeed: there is no such file"),
-        (LF, "max_grad_norm: 1, deepspeed: {gradient_clipping: 2}", "gradient_clipping: contradicts max_grad_norm"),
-        (LF, "use_hyper_parallel: true, hyper_parallel_args: 3", "hyper_parallel_args: should be a mapping"),
-        (LF, "use_dora: true, quantization_bit: 4", "(from LLaMA-Factory's use_dora, quantization_bit)"),
-        (AXOLOTL, "learning_rate: null", "learning_rate: is required"),
-        (AXOLOTL, "adapter: lora, lora_r: 4", "lora_alpha: is required with an adapter"),
-        (AXOLOTL, "optimizer: lion_8bit", "optimizer: lion_8bit is not supported"),
-        (AXOLOTL, "plugins: [mine.Plugin]", "plugins: mine.Plugin may change the result"),
-        (AXOLOTL, "model_config: {tie_word_embeddings: false}", "model_config.tie_word_embeddings: it changes"),
-        (AXOLOTL, "unfrozen_parameters: [model.layers.4]", "unfrozen_parameters: treadle can train the whole"),
-        (AXOLOTL, rf"{ADAPTER}, lora_target_modules: '.*\.3\..*q_proj'", "the same modules in every layer"),
-        (AXOLOTL, "datasets: [{path: a.json, type: mine.rows}]", "datasets.0.type: treadle has no reader called"),
-        (AXOLOTL, "datasets: [{path: a.json, type: chat_template, train_on_eos: all}]", "datasets.0.train_on_eos"),
-        (AXOLOTL, "datasets: [{path: a.json, type: chat_template, roles_to_train: [user]}]", "0.roles_to_train"),
-        (AXOLOTL, f"{GRPO}, trl.rollout_func: mine.roll", "trl.rollout_func: it changes the result"),
-        (VEOMNI, "data.data_type: diffusion", "data.data_type: diffusion is not supported"),
-        (VEOMNI, "train.optimizer.lr_decay_ratio: 0.5", "lr_decay_ratio: treadle can import only 1"),
-        (VEOMNI, "train.optimizer.lrr: 1", "did you mean train.optimizer.lr?"),
-    ],
-)
-def test_what_cannot_be_honoured_is_refused_by_name(imported, tool, theirs, message):
-    with pytest.raises(InputError, match=re.escape(message)):
-        imported(tool, mapping(theirs))
-
-
-@pytest.mark.parametrize(
     ("tool", "theirs", "overrides", "ours"),
     [
         (LF, "lora_rank: 4", ["lora_rank=2"], "lora.rank: 2, lora.alpha: 4"),
@@ -246,6 +254,13 @@ def test_files_that_a_recipe_names_are_sought_here_and_then_beside_it(imported, 
     (tmp_path / "mix.yaml").write_text("{sources: [messages.jsonl, own.jsonl], schedule: [{weights: [0.25, 0.75]}]}")
     files = [(file.path, file.weight) for file in imported(VEOMNI, {"data.train_path": "mix.yaml"}).recipe.data.train]
     assert files == [(str(rows / "messages.jsonl"), 0.25), (str(tmp_path / "own.jsonl"), 0.75)]
+
+
+def test_v1_reads_its_preference_keys_with_pairs(imported, tmp_path):
+    (tmp_path / "pairs.yaml").write_text("pairs: {path: a.jsonl, converter: pair}")
+    keys = {"train_dataset": "pairs.yaml", "peft_config": {"name": "lora"}, "pref_beta": 0.3}
+    objective = imported(V1, keys).recipe.objective
+    assert (objective.name, objective.beta, objective.reference) == ("dpo", 0.3, "base")
 
 
 def test_an_earlier_adapter_describes_itself(imported, tmp_path):

@@ -1,6 +1,5 @@
 """Other tools' recipes through the commands."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -9,35 +8,10 @@ import yaml
 import plain
 import tiny
 from treadle import load_recipe
-from treadle.cli import main
 
 SAMPLES = Path(__file__).with_name("samples")
 MODEL_KEYS = {"llamafactory": "model_name_or_path", "axolotl": "base_model", "veomni": "model.model_path"}
 PAIRS = {"path": "preference_axolotl.jsonl", "type": "chat_template.default"}
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as end:
-            main(list(map(str, arguments)))
-        out, errors = capsys.readouterr()
-        assert end.value.code == 0, errors
-        return out, errors
-
-    return run
-
-
-@pytest.fixture
-def shown(command, foreign):
-    """The text of each sample, and that of its supervised tokens."""
-
-    def preview(tool, keys, model):
-        samples = json.loads(command("preview", foreign(tool, {MODEL_KEYS[tool]: str(model)} | keys), "--json")[0])
-        decode = tiny.PreTrainedTokenizerFast.from_pretrained(model).decode
-        return [(decode(s["input_ids"]), decode([i for i in s["labels"] if i >= 0])) for s in samples["samples"]]
-
-    return preview
 
 
 def test_the_three_recipes_train_and_the_twins_train_alike(command, rows, tiny_model, tmp_path):

@@ -38,7 +38,11 @@ def described(path: Path, name: str, file: DataFile) -> DataFile:
         raise InputError(f"{path} has no entry {name}.{close}")
     try:
         own = file.model_dump(exclude_defaults=True, exclude={"path", "subset"})
-        return DataFile.model_validate(_translated(entries[name], path.parent) | own)
+        entry = DataFile.model_validate(_translated(entries[name], path.parent) | own)
+        if entry.draw and entry.rows and not file.draw:
+            # LLaMA-Factory draws `num_samples` from the whole set, and only then keeps the first `max_samples`.
+            return entry.model_copy(update={"draw": min(entry.draw, entry.rows), "rows": None})
+        return entry
     except ValidationError as error:
         problem = f"{'.'.join(map(str, error.errors()[0]['loc']))}: {error.errors()[0]['msg']}"
     except (ValueError, TypeError, AttributeError) as error:
@@ -52,7 +56,7 @@ def described_columns(path: Path, names: list[str]) -> set[str] | None:
         files = [described(path, name, DataFile(path=str(path))) for name in names]
     except InputError:
         return None
-    return {name for file in files if file.columns for name in file.columns.model_dump(exclude_none=True)}
+    return {name for file in files if file.columns for name in file.columns.named}
 
 
 def _translated(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -74,6 +78,7 @@ def _translated(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
         ours.pop("assistant", None)
     else:
         ours = {name: column for name, column in ours.items() if name not in ("chosen", "rejected")}
+    unlisted = dict.fromkeys(["system"] if chat else ["system", "input", "history"], False)  # it reads only the listed
     roles = {tags[tag]: role for tag, role in TAGS.items() if tags.get(tag)}
     return {
         "path": entry[source] if source == "hf_hub_url" else str(folder / entry[source]),
@@ -81,6 +86,6 @@ def _translated(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
         "split": entry.get("split", "train"),
         "files": [f"{entry['folder']}/**"] if "folder" in entry else [],
         "draw": entry.get("num_samples"),
-        "columns": {"text": ours["user"]} if list(ours) == ["user"] else ours,
+        "columns": {"text": ours["user"]} if list(ours) == ["user"] else unlisted | ours,
         "keys": {"role": tags.get("role_tag"), "content": tags.get("content_tag"), "roles": roles} if tags else None,
     }

@@ -100,6 +100,8 @@ class SimpoSettings(_PreferenceSettings):
     """Scales the mean log-probabilities, and so is much larger than DPO's."""
     gamma: NonNegative = 0.5
     """The margin that is aimed for."""
+    cpo_alpha: NonNegative = 0
+    """The weight of an added cross-entropy on the chosen answers' tokens, as in CPO-SimPO."""
 
 
 class OrpoSettings(_PreferenceSettings):

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from treadle.recipe.foreign.ledger import EMPTY, REPLACED, Entry, Fate
+from treadle.terminal import printable
 
 SHOWN = 30  # refusals
 
@@ -40,7 +41,7 @@ class Account:
             lines += ["", f"{title}:"] * bool(part)
             for line in part:
                 lines += textwrap.wrap(line, 116, initial_indent="  ", subsequent_indent="      ")
-        return "".join(f"# {line}".rstrip() + "\n" for line in lines)
+        return "".join(f"# {printable(line)}".rstrip() + "\n" for line in lines)
 
     def traced(self, message: str) -> str:
         """An error about our settings, with the keys that they came from."""

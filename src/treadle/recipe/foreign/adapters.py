@@ -11,6 +11,7 @@ from treadle.recipe.parse import read_mapping
 TRUNKS = ("model", "model.language_model", "language_model.model", "model.text_model", "thinker.model")
 LINEARS = (*(f"self_attn.{x}_proj" for x in "qkvo"), *(f"mlp.{x}_proj" for x in ("gate", "up", "down")))
 SAVED = {"r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout", "use_rslora": "rslora", "use_dora": "dora"}
+WITH_REFERENCE = ("asft", "dpo", "ipo", "kto")
 WITHOUT_DROPOUT = ("dpo", "ipo", "simpo", "orpo", "kto", "grpo")
 
 
@@ -59,6 +60,12 @@ def quantise(ledger: Ledger, key: str, bits: int) -> None:
         ledger.approximate(key, "the base is not quantised, which takes more memory; lora.quantize=nf4 takes less")
     else:
         ledger.refuse(key, "treadle quantises only to 4 bits")
+
+
+def reference_without_adapter(ledger: Ledger) -> None:
+    """For the tools whose reference is the model with its adapter switched off, even an adapter of an earlier stage."""
+    if "lora.rank" in ledger.settings and ledger.settings["objective.name"] in WITH_REFERENCE:
+        ledger.settings["objective.reference"] = "base"
 
 
 def go_on_from(ledger: Ledger, key: str) -> None:

@@ -2,7 +2,7 @@
 
 import re
 
-from treadle.recipe.foreign import adapters, axolotl_data, axolotl_grpo, sharding, trainer
+from treadle.recipe.foreign import adapters, axolotl_data, axolotl_grpo, model_config, sharding, trainer
 from treadle.recipe.foreign.kinds import count, flag, natural, number, one_of, rounded_down, share, text, texts
 from treadle.recipe.foreign.ledger import IDLE, LACKING, LOGGING, OFF, SPEED, Ledger, Rule
 
@@ -25,31 +25,32 @@ LORA = (
     Rule("loraplus_lr_ratio", "lora.lr_ratio", number),
     Rule("lora_modules_to_save", "lora.modules_to_save", texts),
 )
-BETA = Rule("rl_beta dpo_beta trl.beta", "objective.beta", number, 0.1)
 CACHE = Rule("precompute_ref_log_probs", "objective.cache_reference", flag)
 OBJECTIVES = {
-    "dpo": (BETA, CACHE, Rule("dpo_label_smoothing", "objective.label_smoothing", number, 0)),
-    "ipo": (BETA, CACHE),
-    "orpo": (Rule("orpo_alpha", "objective.beta", number, 0.1),),
-    "simpo": (BETA, Rule("simpo_gamma", "objective.gamma", number, 0.5)),
+    "dpo": (CACHE, Rule("dpo_label_smoothing", "objective.label_smoothing", number, 0)),
+    "ipo": (CACHE,),
+    "orpo": (),
+    "simpo": (Rule("simpo_gamma", "objective.gamma", number, 0.5), Rule("cpo_alpha", "objective.cpo_alpha", number, 1)),
     "kto": (
-        *(BETA, CACHE),
+        CACHE,
         Rule("kto_desirable_weight", "objective.desirable_weight", number, 1),
         Rule("kto_undesirable_weight", "objective.undesirable_weight", number, 1),
     ),
 }
+BETAS = ("trl.beta", "rl_beta", "dpo_beta", "orpo_alpha")  # with any objective, axolotl takes the first that is given
 HARMLESS_PLUGINS = ("cut_cross_entropy", "liger", "kernels", "expert_parallel", "swanlab", "lm_eval")
 
-FIXED = {"peft_init_lora_weights": True, "pretrain_multipack_attn": True, "cpo_alpha": 0, "rpo_alpha": 0}
+FIXED = {"peft_init_lora_weights": True, "pretrain_multipack_attn": True, "rpo_alpha": 0}
 REFUSED = {
     LACKING: """qat ebft quantization quantize_moe_experts relora relora_* jagged_restart_* lisa_* diffusion diffusion_*
         reward_model process_reward_model num_labels center_rewards_coefficient use_eaft gptq peft
         peft_layers_to_transform peft_layer_replication peft_trainable_token_indices lora_rank_pattern trainer_cls
         lora_alpha_pattern lr_groups embedding_lr embedding_lr_scale lr_quadratic_warmup cosine_constant_lr_ratio
-        dpo_use_weighting dpo_loss_weights dpo_norm_loss overrides_of_model_config model_config
-        overrides_of_model_kwargs model_kwargs rope_scaling use_pose scaling_softmax added_tokens_overrides kd_*
+        dpo_use_weighting dpo_loss_weights dpo_norm_loss
+        overrides_of_model_kwargs model_kwargs use_pose scaling_softmax added_tokens_overrides kd_*
         fix_untrained_tokens shrink_embeddings reinit_weights dataset_exact_deduplication dataset_shard_* spectrum_*
         use_onebitllms role_boundaries min_sample_len llmcompressor grokfast_* s2_attention""",
+    "axolotl refuses it too; move it under model_config": "rope_scaling",
     "treadle takes the config and the tokenizer from the model's own folder": "base_model_config tokenizer_config",
     "treadle needs an adapter for this; set adapter": "load_in_4bit load_in_8bit lora_model_dir",
 }
@@ -57,8 +58,10 @@ APPROXIMATED = {
     "the tokenizer is loaded as transformers loads it, with its Jinja template": "tokenizer_use_mistral_* *_legacy",
     "treadle holds the base in 16 bits, or in its own nf4": "bnb_config_kwargs model_quantization_config*",
     "images are scaled by the model's processor; see media.max_pixels": "image_size image_resize_algorithm",
-    "held-out rows have the same limit as the others": "eval_sequence_len max_prompt_len",
-    "the vocabulary grows only by the new tokens, which start at the mean": "resize_token_embeddings_to_32x",
+    "held-out rows have the same limit as the others": "eval_sequence_len",
+    "treadle does not stop a run for a loss that is high but finite": "loss_watchdog_threshold loss_watchdog_patience",
+    "the vocabulary grows only by the new tokens, which start at the mean": """resize_token_embeddings_to_32x
+        mean_resizing_embeddings""",
 }
 DROPPED = {
     "transformers chooses the classes": """model_type type_of_model tokenizer_type processor_type cls_model_config
@@ -71,19 +74,20 @@ DROPPED = {
         gc_collect_steps *_multipack_buffer_size layer_offloading selective_checkpointing
         heads_k_stride ring_attn_func deepcompile device_map max_memory gpu_memory_limit lora_on_cpu fp32_norm*
         qlora_sharded_model_loading embeddings_skip_upcast experimental_skip_move_to_device tokenizer_use_fast
-        dpo_use_liger_kernel dpo_padding_free lora_fan_in_fan_out mean_resizing_embeddings
+        dpo_use_liger_kernel dpo_padding_free lora_fan_in_fan_out
         autotune_* expert_parallel_backend context_parallel""",
     LOGGING: """use_tensorboard use_mlflow mlflow_* hf_mlflow_* use_comet comet_* use_otel_metrics otel_* profiler_*
         include_tkps save_first_step eval_table_* eval_max_new_tokens do_causal_lm_eval eval_causal_lm_metrics debug
         do_bench_eval bench_* generate_samples num_generation_samples generation_* lm_eval_* dynamic_checkpoint
         tokenizer_save_jinja_files gradio_* push_dataset_to_hub hf_use_auth_token""",
-    "treadle does not stop a run for a high loss": "loss_watchdog_threshold loss_watchdog_patience",
+    "axolotl does not read it either": "max_prompt_len",
+    "axolotl adds it to no row; to train with a system message, set data.system": "default_system_message",
     "the same command again always resumes treadle's own run": "auto_resume_from_checkpoints",
     IDLE: """lora_r lora_alpha lora_dropout lora_target_modules lora_target_linear lora_target_parameters rl_beta
         lora_modules_to_save peft_use_rslora peft_use_dora loraplus_lr_ratio orpo_alpha simpo_gamma dpo_loss_type
         dpo_label_smoothing kto_desirable_weight kto_undesirable_weight precompute_ref_log_probs cosine_min_lr_ratio
         eaft_* train_on_inputs sample_packing chat_template chat_template_jinja saves_per_epoch evals_per_epoch trl vllm
-        warmup_ratio val_set_size use_dft""",
+        warmup_ratio val_set_size use_dft dpo_beta cpo_alpha""",
 }
 
 
@@ -96,6 +100,11 @@ def translate(ledger: Ledger) -> None:
     ledger.settings["optimizer.lr"] = ledger.require(trainer.RATE, "optimizer.lr", number, 0)
     name = _objective(ledger)
     ledger.apply(RULES)
+    for key in ("model_config", "overrides_of_model_config"):
+        model_config.overrides(ledger, key)
+    for key in ("model_type", "type_of_model"):
+        if str(ledger.given.get(key)).endswith("Classification"):
+            ledger.refuse(key, "treadle trains language models; remove it to train this one as such")
     axolotl_data.translate(ledger)
     if adapter := ledger.take("adapter", "lora", one_of("lora", "qlora")):
         _lora(ledger, adapter)
@@ -134,11 +143,18 @@ def _objective(ledger: Ledger) -> str:
         name = ledger.take("dpo_loss_type", "objective.name", lambda value: loss("+".join(texts(value))), name)
     if name == "sft" and ledger.take("use_dft", "objective.name", flag):
         name = "dft"
-    if name == "simpo" and not ledger.has("cpo_alpha"):
-        ledger.approximate("cpo_alpha", "the loss is SimPO's alone, with no added cross-entropy")
     ledger.settings["objective.name"] = name
     ledger.apply(OBJECTIVES.get(name, ()))
+    if name not in ("sft", "dft"):
+        _beta(ledger, 0 if name == "grpo" else 0.1)
     return str(name)
+
+
+def _beta(ledger: Ledger, default: float) -> None:
+    first, *others = [key for key in BETAS if ledger.has(key)] or BETAS[:1]
+    ledger.copy(first, "objective.beta", number, default)
+    for key in others:
+        ledger.drop(key, f"{first} overrides it")
 
 
 def _lora(ledger: Ledger, adapter: str) -> None:
@@ -158,6 +174,12 @@ def _lora(ledger: Ledger, adapter: str) -> None:
         ledger.approximate("lora_target_modules", "PEFT's choice for most families, q_proj and v_proj")
     ledger.apply(LORA)
     adapters.go_on_from(ledger, "lora_model_dir")
+    if ledger.has("lora_model_dir") and (name := ledger.settings["objective.name"]) in ("dpo", "ipo", "kto"):
+        ledger.refuse(
+            "lora_model_dir",
+            f"with {name}, axolotl does not load it, and starts a new adapter; add lora_model_dir=null to do the same, "
+            "or lora.init=FOLDER to go on from it",
+        )
     for key, ours in (("lora_r", "lora.rank"), ("lora_alpha", "lora.alpha")):
         if ours not in ledger.settings:
             ledger.refuse(key, "is required with an adapter", ours)

@@ -11,7 +11,6 @@ from treadle.recipe.foreign.ledger import IDLE, LACKING, Ledger, Rule
 RULES = (
     Rule("sequence_len", "data.max_length", count, 512),
     Rule("excess_length_strategy", "data.overlong", one_of("drop", "truncate", **{"raise": "error"}), "drop"),
-    Rule("default_system_message", "data.system", text),
 )
 SECTIONS = {"datasets": "data.train", "pretraining_dataset": "data.train", "test_datasets": "data.eval"}
 BUILDERS = ("json", "csv", "parquet", "arrow", "text")  # as a path, they mean the data_files
@@ -24,6 +23,7 @@ MESSAGE_KEYS = {
     "train_detail": "message_field_training_detail",
     "reasoning": "field_thinking message_property_mappings.reasoning_content",
 }
+UNREAD = {"input": False, "history": False}  # columns that treadle would use by their names, and axolotl does not
 ROLES = ("system", "user", "assistant", "tool")
 FIXED = {
     **dict.fromkeys(["train_on_eos", "train_on_eot"], "turn"),
@@ -32,9 +32,9 @@ FIXED = {
 }
 REFUSED = "shards shards_idx skip input_transform logprobs_field"
 DROPPED = {
-    "treadle finds it out from the file or the template": "ds_type template_thinking_key split_thinking",
+    "treadle finds it out from the file or the template": "ds_type template_thinking_key",
     IDLE: """trust_remote_code preprocess_shards name revision field field_* message_* roles roles_to_train
-        drop_system_message chat_template chat_template_jinja""",
+        drop_system_message split_thinking chat_template chat_template_jinja""",
 }
 
 
@@ -72,47 +72,56 @@ class _Dataset:
             self.layout = "" if objective == "grpo" else None
             return {}
         if kind == "alpaca":
-            return {
-                "prompt_format": "alpaca",
-                "columns": {"user": "instruction", "input": "input", "assistant": "output"},
-            }
+            columns = {"system": False, "user": "instruction", "input": "input", "assistant": "output"}
+            return {"prompt_format": "alpaca", "columns": UNREAD | columns}
         if kind == "chat_template" or (judged and kind == "chat_template.default"):
             self.layout = ""
             return self._chat(judged)
         if judged and family in ("chat_template", "chatml", "llama3"):
             self.layout = family.removeprefix("chat_template")
             if objective != "kto" and (variant == "argilla_chat" or kind == "chat_template.argilla"):
-                return {}  # whole conversations
+                return self._whole_conversations(kind)
             if self.layout and variant in ASKING:
                 answers = {"assistant": "completion", "label": "label"} if objective == "kto" else self._pair("field_")
-                return {"columns": {"system": "system", "user": ASKING[variant], **answers}}
-        problem = f"treadle has no reader called {kind}, and runs no row transforms"
-        self.ledger.refuse(f"{self.key}.type", f"{problem}; save the rows as they should be, and add {self.ours}=FILE")
+                return {"columns": {**UNREAD, "system": "system", "user": ASKING[variant], **answers}}
+        self.ledger.refuse(
+            f"{self.key}.type",
+            f"treadle has no reader called {kind}; add data.transform=file.py:function, with a function from one row "
+            f"to a row that treadle reads, or save such rows and add {self.ours}=FILE",
+            "data.transform",
+        )
         return {}
+
+    def _whole_conversations(self, kind: str) -> dict[str, Any]:
+        """Pairs in which both columns hold the prompt too. Only one of these types has keys that rename things."""
+        if kind != "chat_template.argilla_chat":
+            return {}
+        return {"columns": {"system": False, **self._pair("field_")}, "keys": self._message_keys()}
 
     def _pair(self, prefix: str) -> dict[str, str]:
         return {name: self.take(prefix + name, text, name) for name in ("chosen", "rejected")}
 
     def _chat(self, paired: bool) -> dict[str, Any]:
-        columns = {
-            "messages": self.take("field_messages", text, "messages"),
-            "system": self.take("field_system", text, "system"),
-            "tools": self.take("field_tools"),
-        }
-        roles = {name: role for role in ROLES for name in self.take(f"roles.{role}", texts, []) if name != role}
+        columns = {"messages": self.take("field_messages", text, "messages"), "tools": self.take("field_tools")}
+        columns = _set(columns) | {"system": self.take("field_system", text, False if paired else "system")}
+        keys = self._message_keys()
+        roles = keys.get("roles", {})
         trained = self.take("roles_to_train", texts, ["assistant"])
         if {roles.get(name, name.lower().replace("gpt", "assistant")) for name in trained} != {"assistant"}:
             self.ledger.refuse(
                 f"{self.key}.roles_to_train", "treadle trains the assistant, or messages that have a weight"
             )
-        keys = {name: self.take(theirs) for name, theirs in MESSAGE_KEYS.items()} | {"roles": roles}
-        return {"columns": _set(columns) | (self._pair("field_") if paired else {}), "keys": _set(keys)}
+        return {"columns": columns | (self._pair("field_") if paired else {}), "keys": keys}
+
+    def _message_keys(self) -> dict[str, Any]:
+        roles = {name: role for role in ROLES for name in self.take(f"roles.{role}", texts, []) if name != role}
+        return _set({name: self.take(theirs) for name, theirs in MESSAGE_KEYS.items()} | {"roles": roles})
 
     def _formatted(self) -> dict[str, Any]:
         names = {"user": "instruction", "input": "input", "assistant": "output", "system": "system"}
         columns = {ours: self.take(f"type.field_{theirs}", text, theirs) for ours, theirs in names.items()}
         if columns["input"] == "input" and "input" in (columns["user"], columns["assistant"]):
-            del columns["input"]
+            columns["input"] = False
         layout = {
             "text": self.take("type.format", text, "{instruction} {input} "),
             "without_input": self.take("type.no_input_format", text, "{instruction} "),
@@ -121,14 +130,15 @@ class _Dataset:
         if system := self.take("type.system_prompt"):
             start = layout.pop("system").replace("{system}", system)
             layout = {name: start + value for name, value in layout.items()}
-            del columns["system"]
+            columns["system"] = False
             self.ledger.approximate(f"{self.key}.type.system_prompt", "it is used even for a row that has its own")
-        return {"prompt_format": layout, "columns": columns}
+        return {"prompt_format": layout, "columns": UNREAD | columns}
 
     def _judged_text(self, objective: str) -> dict[str, Any]:
         names = ("prompt", "completion", "label") if objective == "kto" else ("prompt", "chosen", "rejected")
         self.take("type.field_system")  # only a prompt_format could show it, and that is refused
-        return {"columns": {name: self.take(f"type.field_{name}", text, name) for name in names}}
+        columns = {name: self.take(f"type.field_{name}", text, name) for name in names}
+        return {"columns": {**UNREAD, "system": False, **columns}}
 
 
 def translate(ledger: Ledger) -> None:
@@ -181,11 +191,9 @@ def _template(ledger: Ledger, chats: list[_Dataset]) -> None:
     def spellings(name: str) -> str:
         return " ".join([name, *(f"{chat.key}.{name}" for chat in chats)])
 
-    drops = {chat.take("drop_system_message", flag, False) for chat in chats}
-    if drops == {True}:
-        ledger.settings["data.system_role"] = "drop"
-    elif True in drops:
-        ledger.refuse(spellings("drop_system_message"), "treadle needs it for all data sets or for none")
+    if ledger.settings["objective.name"] in ("sft", "dft"):  # axolotl's readers of pairs and prompts ignore these
+        _switch_for_all(ledger, chats, "drop_system_message", "data.system_role", "drop")
+        _switch_for_all(ledger, chats, "split_thinking", "data.reasoning", "split")
 
     key = spellings("chat_template")
     name = ledger.take(key, "data.chat_template", text, "jinja" if ledger.has(spellings("chat_template_jinja")) else "")
@@ -203,6 +211,16 @@ def _template(ledger: Ledger, chats: list[_Dataset]) -> None:
         templates.choose(ledger, key, fallback[1], only_as_fallback=True)
     elif name not in ("", "tokenizer_default"):
         templates.choose(ledger, key, name)
+
+
+def _switch_for_all(ledger: Ledger, chats: list[_Dataset], name: str, ours: str, value: str) -> None:
+    """Import a flag of each data set as one setting for them all."""
+    keys = [f"{chat.key}.{name}" for chat in chats]
+    flags = {ledger.take(key, ours, flag, False) for key in keys}
+    if flags == {True}:
+        ledger.settings[ours] = value
+    elif True in flags:
+        ledger.refuse(" ".join(keys), f"treadle needs it for all data sets or for none; for all, add {ours}={value}")
 
 
 def _tokens(ledger: Ledger) -> None:

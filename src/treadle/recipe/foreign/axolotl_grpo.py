@@ -56,7 +56,6 @@ DROPPED = {
 def translate(ledger: Ledger, completions: int) -> None:
     """`completions` is the size of axolotl's batch."""
     ledger.apply(RULES)
-    ledger.copy("trl.beta" if ledger.has("trl.beta") else "rl_beta", "objective.beta", number, 0)
     gdpo = "normalize_then_sum" if str(ledger.given["rl"]).lower() == "gdpo" else None
     ledger.copy("trl.multi_objective_aggregation", "objective.multi_objective_aggregation", text, gdpo)
     rewards = ledger.require("trl.reward_funcs", "objective.rewards", texts, [])

@@ -37,11 +37,14 @@ class Entry:
     fate: Fate
     ours: tuple[str, ...] = ()
     note: str = ""
+    unless: tuple[str, ...] = ()  # of a refusal: an override of any one of these settings lifts it
 
 
 class Ledger:
     def __init__(self, tool: str, tree: Mapping[str, Any], folder: Path) -> None:
-        self.tool, self.folder = tool, folder
+        self.tool = tool
+        self.tree = tree  # as it was written, with its empty values
+        self.folder = folder
         self.given: dict[str, Any] = {}  # by dotted key; a list of mappings has its positions in them
         self.written: list[str] = []  # the empty ones too
         self.entries: dict[str, Entry] = {}
@@ -66,6 +69,20 @@ class Ledger:
                     self.refuse(key, f"contradicts {other}")
                 values[key] = value
         return next(iter(values.values()), default)
+
+    def take_mapping(self, theirs: str, ours: str) -> dict[str, Any]:
+        """Return a free-form mapping whole, with its nulls, but for the keys that were taken from it already."""
+        self.known.add(theirs)
+        mapping: Any = self.tree
+        for name in theirs.split("."):
+            mapping = mapping.get(name) if isinstance(mapping, Mapping) else None
+        if not isinstance(mapping, Mapping):
+            return {}
+        taken = {name for name in mapping if self.entries.get(f"{theirs}.{name}", Entry("mapped")).ours}
+        rest = {name: value for name, value in mapping.items() if name not in taken}
+        for key, _ in flattened(rest, f"{theirs}."):
+            self.entries[key] = Entry("mapped", (ours,))
+        return rest
 
     def copy(self, theirs: str, ours: str, kind: Kind, default: Any = None) -> Any:
         if (value := self.take(theirs, ours, kind, default)) is not None:
@@ -98,7 +115,7 @@ class Ledger:
             self._mark(theirs, "dropped", note)
 
     def refuse(self, theirs: str, note: str, *unless: str) -> None:
-        """An override of a setting in `unless`, or of one that the key was taken for, lifts the refusal."""
+        """An override of a setting in `unless`, or of all that the key was taken for, lifts the refusal."""
         self._mark(theirs, "refused", note, *unless)
 
     def fix(self, values: Mapping[str, Any]) -> None:
@@ -163,12 +180,12 @@ class Ledger:
             else:
                 self.given[key] = value
 
-    def _mark(self, theirs: str, fate: Fate, note: str, *ours: str) -> None:
+    def _mark(self, theirs: str, fate: Fate, note: str, *unless: str) -> None:
         """A key that is absent can be marked too: the tool's default is then meant."""
         for key in [key for key in theirs.split() if key in self.given] or theirs.split()[:1]:
             if (entry := self.entries.get(key, Entry("mapped"))).fate != "refused":
                 notes = dict.fromkeys([entry.note, note] if entry.fate == fate else [note])
-                self.entries[key] = Entry(fate, (*entry.ours, *ours), "; ".join(notes))
+                self.entries[key] = Entry(fate, entry.ours, "; ".join(notes), unless)
 
 
 def flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,34 +1,17 @@
 """LLaMA-Factory's recipes."""
 
-from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.recipe.dataset_info import INFO, described_columns
-from treadle.recipe.foreign import adapters, sharding, templates, trainer
-from treadle.recipe.foreign.kinds import (
-    commas,
-    count,
-    dtype,
-    flag,
-    limit,
-    natural,
-    number,
-    numbers,
-    one_of,
-    share,
-    text,
-)
+from treadle.recipe.foreign import adapters, llamafactory_data, model_config, sharding, trainer
+from treadle.recipe.foreign.kinds import commas, count, dtype, flag, natural, number, one_of, share, text
 from treadle.recipe.foreign.ledger import IDLE, LACKING, LOGGING, SPEED, Ledger, Rule
+from treadle.recipe.foreign.llamafactory_data import FROZEN, MEDIA
 
 RULES = (
     Rule("model_revision", "model.revision", text),
     Rule("moe_aux_loss_coef", "moe.balance_loss", number),
     Rule(trainer.RATE, "optimizer.lr", number, 5e-5),
-    Rule("disable_shuffling", "data.shuffle", lambda value: not flag(value), True),
-    Rule("val_size", "data.held_out", lambda value: number(value) or None),
-    Rule("default_system", "data.system", text),
-    Rule("enable_thinking", "data.template_args.enable_thinking", flag),
     Rule("disable_gradient_checkpointing", "train.recompute", one_of(true="none", false="full"), "full"),
     Rule("tensor_model_parallel_size", "parallel.tensor", count),
     Rule("pipeline_model_parallel_size", "parallel.pipeline", count),
@@ -41,13 +24,6 @@ LORA = (
     Rule("use_dora", "lora.dora", flag),
     Rule("loraplus_lr_ratio", "lora.lr_ratio", number),
     Rule("additional_target", "lora.modules_to_save", commas),
-)
-MEDIA = (
-    Rule("image_max_pixels", "media.max_pixels", count, 768 * 768),
-    Rule("video_max_pixels", "media.video_max_pixels", count, 256 * 256),
-    Rule("video_fps", "media.fps", number, 2),
-    Rule("video_maxlen", "media.max_frames", count, 128),
-    Rule("use_audio_in_video", "media.video_sound", flag, False),
 )
 BETA = Rule("pref_beta", "objective.beta", number, 0.1)
 OBJECTIVES = {
@@ -62,7 +38,6 @@ OBJECTIVES = {
         Rule("kto_rejected_weight", "objective.undesirable_weight", number, 1),
     ),
 }
-FROZEN = {"freeze_vision_tower": ["vision", "audio"], "freeze_multi_modal_projector": ["projector"]}
 
 FIXED = {
     **dict.fromkeys(["num_beams", "eval_num_beams", "repetition_penalty", "length_penalty"], 1),
@@ -70,9 +45,9 @@ FIXED = {
 }
 REFUSED = {
     LACKING: """use_eaft_loss use_galore use_apollo use_badam use_adam_mini use_llama_pro pissa_init mixture_of_depths
-        ld_alpha rope_scaling shift_attn split_special_tokens new_special_tokens_config
-        freeze_language_model create_new_adapter adapter_folder tool_format preserve_thinking kt_use_lora_experts""",
-    "the reference is always the starting model": "ref_model ref_model_*",
+        ld_alpha shift_attn split_special_tokens new_special_tokens_config
+        freeze_language_model adapter_folder tool_format preserve_thinking kt_use_lora_experts""",
+    "merge the earlier adapter with treadle export --merge, and name the result as the model": "create_new_adapter",
     "treadle needs an adapter for this; set finetuning_type: lora": "quantization_bit adapter_name_or_path",
     "set it in media.processor": "image_do_pan_and_scan crop_to_patches",
 }
@@ -82,22 +57,22 @@ APPROXIMATED = {
     "answers are sampled from all tokens": "top_p top_k",
 }
 DROPPED = {
-    SPEED: """preprocessing_* overwrite_cache cache_dir tokenized_path data_shared_file_system flash_attn use_unsloth*
+    SPEED: """preprocessing_* overwrite_cache cache_dir data_shared_file_system flash_attn use_unsloth*
         enable_liger_kernel use_v1_kernels use_reentrant_gc upcast_* use_fast_tokenizer use_kv_cache use_cache
         offload_folder quantization_device_map gradient_checkpointing use_kt kt_* master_addr master_port use_mca
         apply_rope_fusion bias_activation_fusion moe_grouped_gemm moe_token_dispatcher_type overlap_* recompute_*
         sequence_parallel use_distributed_optimizer""",
     LOGGING: """plot_loss compute_accuracy print_param_status eval_on_each_dataset enable_torch_profiler profile*
         skip_special_tokens""",
-    "nothing is overwritten: the same command again resumes the run": "overwrite_output_dir",
     "log in with `hf auth login`": "*_hub_token",
     "not about training": "infer_* vllm_* sglang_* export_*",
     IDLE: """lora_rank lora_alpha lora_dropout lora_target use_rslora use_dora loraplus_lr_ratio additional_target
         pissa_* oft_* module_dropout freeze_trainable_* freeze_extra_modules galore_* apollo_* badam_* ppo_* eaft_alpha
         reward_model* asft_alpha use_dft_loss use_asft_loss pref_beta pref_loss dpo_label_smoothing simpo_gamma
         kto_chosen_weight kto_rejected_weight quantization_method quantization_type double_quantization buffer_size
-        interleave_probs packing neat_packing train_on_prompt mask_history template hyper_parallel_args warmup_ratio
-        predict_with_generate do_predict do_sample temperature max_new_tokens max_length""",
+        interleave_probs packing neat_packing train_on_prompt mask_history hyper_parallel_args warmup_ratio
+        predict_with_generate do_predict do_sample temperature max_new_tokens max_length ref_model ref_model_adapters
+        ref_model_quantization_bit default_system enable_thinking""",
     "no data set has media": f"{' '.join([*FROZEN, *(rule.theirs for rule in MEDIA)])} media_dir",
 }
 
@@ -114,8 +89,9 @@ def translate(ledger: Ledger) -> None:
         ledger.copy("seed", "model.init_seed", natural, 42)
     stage = ledger.take("stage", "objective.name", one_of("sft", "pt", "dpo", "kto"), "sft")
     _objective(ledger, stage)
-    _data(ledger, stage)
+    llamafactory_data.translate(ledger, stage)
     ledger.apply(RULES)
+    model_config.rope_scaling(ledger, "rope_scaling")
     if ledger.take("finetuning_type", "lora", one_of("lora", "full"), "lora") == "lora":
         _lora(ledger)
     _steps(ledger, stage)
@@ -127,6 +103,11 @@ def translate(ledger: Ledger) -> None:
     if trainer.evaluating(ledger, "early_stopping_steps", "no") and stage == "sft":
         _predictions(ledger)
     trainer.translate(ledger)
+    _reference(ledger)
+    if ledger.take("overwrite_output_dir", "", flag):
+        ledger.approximate("overwrite_output_dir", "the same command resumes the run; add --overwrite to start again")
+    else:
+        ledger.drop("overwrite_output_dir", "treadle does the same")
     ledger.fix(FIXED)
     ledger.settle("refused", REFUSED)
     ledger.settle("approximated", APPROXIMATED)
@@ -141,56 +122,28 @@ def _objective(ledger: Ledger, stage: str) -> None:
         name = variant if ledger.take(f"use_{variant}_loss", "objective.name", flag) else name
     ledger.settings["objective.name"] = name
     ledger.apply(OBJECTIVES.get(name, ()))
-    if ledger.given.get("ref_model") == ledger.given.get("model_name_or_path"):
-        ledger.drop("ref_model", "treadle does the same")
 
 
-def _data(ledger: Ledger, stage: str) -> None:
-    folder = ledger.take("dataset_dir", "data.train", text, "data")
-    info = ledger.find(f"{folder}/{INFO}") or f"{folder}/{INFO}"
-    if folder.startswith("REMOTE:"):
-        ledger.refuse("dataset_dir", f"download its {INFO}, and name the folder")
-    rows = ledger.take("max_samples", "data.train", limit)
-
-    def files(names: list[str]) -> list[dict[str, Any]]:
-        places = [{"path": n, "split": "train"} if folder == "ONLINE" else {"path": info, "subset": n} for n in names]
-        return [place | ({"rows": rows} if rows else {}) for place in places]
-
-    names = ledger.require("dataset", "data.train", commas, [])
-    train = ledger.settings["data.train"] = files(names)
-    if held := ledger.take("eval_dataset", "data.eval", commas):
-        ledger.settings["data.eval"] = files(held)
-    mixing = one_of(concat=False, interleave_under=True, interleave_over=True, interleave_once=True)
-    if ledger.take("mix_strategy", "data.train", mixing) and len(train) > 1:
-        if len(weights := ledger.take("interleave_probs", "data.train", numbers, [1] * len(train))) != len(train):
-            ledger.refuse("interleave_probs", "needs one number for each data set")
-        for file, weight in zip(train, weights, strict=False):
-            file["weight"] = weight
-        ledger.approximate("mix_strategy", "an epoch has as many rows as all the data sets together")
-    if ledger.copy("streaming", "data.stream", flag):
-        ledger.copy("buffer_size", "data.buffer", count, 16384)
-
-    ledger.copy("cutoff_len", "data.max_length", count, 2048)
-    ledger.settings["data.overlong"] = "truncate"
-    added = [ledger.take(key, "data.add_tokens", commas, []) for key in ("add_tokens", "add_special_tokens")]
-    if any(added):
-        ledger.settings["data.add_tokens"] = [*added[0], *added[1]]
-    if stage == "pt":
+def _reference(ledger: Ledger) -> None:
+    """Unless `ref_model` names one, LLaMA-Factory's reference is the model without its adapter."""
+    ours = "objective.reference"
+    if ledger.settings["objective.name"] not in adapters.WITH_REFERENCE:
         return
-    ledger.approximate("cutoff_len", "a longer row loses its end, where LLaMA-Factory shortens prompt and answer")
-    if template := ledger.take("template", "data.chat_template", text, ""):
-        templates.choose(ledger, "template", template)
-    for key, supervise in (("mask_history", "last"), ("train_on_prompt", "all")) if stage == "sft" else ():
-        if ledger.take(key, "data.supervise", flag):
-            if "data.supervise" in ledger.settings:
-                ledger.refuse(key, "contradicts mask_history")
-            ledger.settings["data.supervise"] = supervise
-    columns = described_columns(Path(info), names)
-    if templates.MEDIA.search(template) if columns is None else columns & {"images", "videos", "audios"}:
-        ledger.apply(MEDIA)
-        ledger.copy("media_dir", "media.dir", ledger.path, str(Path(info).parent))
-        frozen = [parts for key, parts in FROZEN.items() if ledger.take(key, "towers.freeze", flag, True)]
-        ledger.settings["towers.freeze"] = [part for parts in frozen for part in parts]
+    adapters.reference_without_adapter(ledger)
+    if not (name := ledger.take("ref_model", ours, ledger.path)):
+        return
+    same_model = name == ledger.settings["model.name"]
+    if not same_model:  # LLaMA-Factory loads it with the model's own arguments
+        inherited = [key for key in ("revision", "trust_remote_code", "config") if f"model.{key}" in ledger.settings]
+        ledger.settings[ours] = {"name": name} | {key: ledger.settings[f"model.{key}"] for key in inherited}
+    if folders := ledger.take("ref_model_adapters", ours, commas):
+        if same_model and [ledger.path(folder) for folder in folders] == [ledger.settings.get("lora.init")]:
+            ledger.settings[ours] = "start"
+        else:
+            advice = "merge them into a model, and add objective.reference=FOLDER"
+            ledger.refuse("ref_model_adapters", f"the reference can have only the adapter that is trained; {advice}")
+    if ledger.take("ref_model_quantization_bit", ours, count):
+        ledger.approximate("ref_model_quantization_bit", "the reference is not quantised apart from the trained model")
 
 
 def _lora(ledger: Ledger) -> None:
@@ -200,6 +153,11 @@ def _lora(ledger: Ledger) -> None:
     ledger.settings["lora.targets"] = adapters.targets(ledger, "lora_target") or ["all-linear"]
     ledger.apply(LORA)
     adapters.go_on_from(ledger, "adapter_name_or_path")
+    if "data.add_tokens" in ledger.settings and not ledger.has("additional_target adapter_name_or_path"):
+        ledger.approximate(
+            "add_tokens add_special_tokens",
+            "only the new tokens' rows train; for all, as there, add additional_target=embed_tokens,lm_head",
+        )
     if bits := ledger.take("quantization_bit", "lora.quantize", lambda bits: bits != "none" and count(bits)):
         adapters.quantise(ledger, "quantization_bit", bits)
         for key, same in (("quantization_method", ("bnb", "bitsandbytes")), ("quantization_type", ("nf4",))):

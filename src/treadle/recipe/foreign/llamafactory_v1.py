@@ -5,6 +5,7 @@ from typing import Any
 from treadle.recipe.foreign import adapters, sharding, templates, trainer
 from treadle.recipe.foreign.kinds import commas, count, flag, limit, natural, number, one_of, recompute, text
 from treadle.recipe.foreign.ledger import IDLE, LACKING, LOGGING, SPEED, Ledger, Rule
+from treadle.recipe.foreign.llamafactory import OBJECTIVES
 
 RULES = (
     Rule("trust_remote_code", "model.trust_remote_code", flag),
@@ -15,7 +16,7 @@ RULES = (
     Rule("bf16", "train.precision", one_of(true="bf16", false="fp32"), "bf16"),
     Rule("enable_activation_checkpointing", "train.recompute", recompute, "full"),
     Rule("full_determinism", "train.deterministic", flag),
-    Rule("dist_config.cp_size", "parallel.sequence", count),
+    Rule("cp_size dist_config.cp_size", "parallel.sequence", count),
     Rule("dist_config.ep_size", "parallel.expert", count),
     Rule("dist_config.reshard_after_forward", sharding.RESHARD, flag),
     Rule("dist_config.offload_params", "parallel.offload", flag),
@@ -31,32 +32,37 @@ LORA = (
 )
 BATCHING = one_of(normal=False, padding_free=False, dynamic_batching=True, dynamic_padding_free=True)
 REFUSED = {
-    LACKING: "optim_config lr_scheduler_config *_dataset.*.weight",
+    LACKING: "optim_config lr_scheduler_config ld_alpha *_dataset.*.weight",
     "treadle cannot read this tool's checkpoints": "dist_config.dcp_path",
     "treadle needs an adapter for this; set peft_config": "quant_config",
     "this file exports; see treadle export": "peft_config.export_*",
 }
 DROPPED = {
-    SPEED: """kernel_config init_config flash_attn batching_workers dist_config.name dist_config.cp_mode
+    SPEED: """kernel_config init_config flash_attn batching_workers cp_mode dist_timeout
+        dist_config.name dist_config.cp_mode
         dist_config.timeout dist_config.pin_memory dist_config.config_file *_dataset.*.source *_dataset.*.streaming""",
     LOGGING: "logging_steps save_ckpt_as_hf save_epochs",
     "not about training": "sample_backend max_new_tokens peft_config.infer_dtype",
-    IDLE: "peft_config.freeze_* quant_config.name",
+    IDLE: "peft_config.freeze_* quant_config.name pref_loss pref_beta simpo_gamma dpo_label_smoothing",
 }
 
 
 def translate(ledger: Ledger) -> None:
     ledger.settings |= {"model.name": ledger.require("model", "model.name", ledger.path, ""), "objective.name": "sft"}
     ledger.settings |= {"optimizer.schedule": "constant", "optimizer.weight_decay": 0.01}  # torch's AdamW, as it comes
+    ledger.settings["data.overlong"] = "truncate"
     ledger.apply(RULES)
     ledger.require("train_dataset", "data.train", text, "")
     for key, ours in (("train_dataset", "data.train"), ("eval_dataset", "data.eval")):
         if ledger.has(key):
             ledger.settings[ours] = _files(ledger, key, ours)
+    if ledger.settings["objective.name"] == "dpo":
+        _preferences(ledger)
     if template := ledger.take("template", "data.chat_template", text):
         templates.choose(ledger, "template", template)
     if ledger.take("peft_config.name", "lora", one_of("lora")):
         _lora(ledger)
+    adapters.reference_without_adapter(ledger)
     if ledger.take("optim_config.name", "optimizer.name", one_of("muon")):
         trainer.muon(ledger, "optim_config.name")
 
@@ -73,7 +79,7 @@ def translate(ledger: Ledger) -> None:
         ledger.settle("refused", {"give it in the recipe, and auto here": "dist_config.config_file.*"})
     ledger.settings["output.keep"] = ledger.take("save_total_limit", "output.keep", limit)
     trainer.resume(ledger, "resume_from_checkpoint")
-    ledger.fix({"model_class": "llm"})
+    ledger.fix({"model_class": "llm", "pref_ftx": 0})
     ledger.settle("dropped", {IDLE: DROPPED[IDLE]})
     ledger.settle("refused", REFUSED)
     ledger.settle("dropped", DROPPED)
@@ -101,6 +107,11 @@ def _files(ledger: Ledger, key: str, ours: str) -> list[dict[str, Any]]:
             ledger.settings["objective.name"] = "dpo"
             ledger.approximate(f"{entry}.converter", "the rows are pairs, so the objective is taken to be dpo")
     return files
+
+
+def _preferences(ledger: Ledger) -> None:
+    name = ledger.copy("pref_loss", "objective.name", one_of("orpo", "simpo", sigmoid="dpo"), "dpo")
+    ledger.apply(OBJECTIVES[name])
 
 
 def _lora(ledger: Ledger) -> None:

@@ -20,8 +20,10 @@ def translate(ledger: Ledger) -> None:
     if ledger.tool == "axolotl":  # there, to name a project is to switch its tracker on
         named += [name for name, key in PROJECTS.items() if ledger.has(key)]
     on = [name for name, key in SWITCHES.items() if ledger.take(key, "output.trackers", flag, name in named)]
-    if "wandb" in on and ledger.given.get("wandb_mode") in ("disabled", "offline"):
+    if "wandb" in on and str(ledger.given.get("wandb_mode", "online")).lower() not in ("online", "shared"):
         on.remove("wandb")  # nothing is to leave the machine
+    if "wandb" in on:
+        ledger.copy("wandb_entity", "output.entity", text)
     if on:
         ledger.settings["output.trackers"] = on
     if set(named) - set(on):

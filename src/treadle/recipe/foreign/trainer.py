@@ -32,6 +32,7 @@ FIXED = {
     f"{SCHEDULER}.params.warmup_min_lr": 0,
     f"{SCHEDULER}.params.warmup_type": "linear",
     "lr_scheduler_kwargs.num_cycles": 0.5,
+    "accelerator_config.split_batches": False,
     "average_tokens_across_devices": True,
 }
 REFUSED = {
@@ -47,7 +48,8 @@ DROPPED = {
         remove_unused_columns low_cpu_mem_usage accelerator_config use_liger_kernel per_device_eval_batch_size
         eval_accumulation_steps ray_* use_ray resources_per_worker placement_strategy fp8_*""",
     "only rounding on a GPU": "tf32",
-    LOGGING: """logging_* log_level report_to run_name wandb_* use_wandb swanlab_* use_swanlab trackio_* use_trackio
+    LOGGING: """logging_* log_level report_to run_name swanlab_* use_swanlab trackio_* use_trackio
+        wandb_project wandb_entity wandb_name wandb_run_id wandb_mode wandb_watch wandb_log_model
         save_only_model save_safetensors save_on_each_node disable_tqdm include_*tokens* eval_on_start do_eval""",
     "nothing is uploaded": "push_to_hub hub_*",
     IDLE: "eval_steps metric_for_best_model greater_is_better load_best_model_at_end",
@@ -184,7 +186,13 @@ def evaluating(ledger: Ledger, patience: str, usual: str) -> bool:
         by_epoch(ledger, key, "train.eval_every")
     stops = ledger.copy(patience, "eval.patience", limit)
     if ledger.take("load_best_model_at_end", "eval.best", flag) or stops:
-        ledger.copy("metric_for_best_model", "eval.best", lambda name: text(name).removeprefix("eval_"), "loss")
+        metric = ledger.copy(
+            "metric_for_best_model", "eval.best", lambda name: text(name).removeprefix("eval_"), "loss"
+        )
+        higher = not metric.endswith("loss")
+        if ledger.take("greater_is_better", "eval.best", flag, higher) != higher:
+            best = "highest" if higher else "lowest"
+            ledger.refuse("greater_is_better", f"treadle keeps the step with the {best} {metric}; remove it to do so")
         if "train.eval_every" not in ledger.settings:
             ledger.approximate(f"{patience} load_best_model_at_end", "it has no effect until train.eval_every is set")
     return True

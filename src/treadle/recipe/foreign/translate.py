@@ -45,7 +45,7 @@ def translate(
     replaced = {*ours, *(other for key in ours if ours[key] is not None for other in DISPLACED.get(key, ()))}
     replaced |= {key for key in settings if key.rpartition(".")[0] in ours}
     for key, entry in ledger.entries.items():
-        if entry.ours and set(entry.ours) <= replaced:
+        if (entry.ours and set(entry.ours) <= replaced) or replaced.intersection(entry.unless):
             ledger.entries[key] = replace(entry, fate="dropped", note=REPLACED)
     entries = {key: ledger.entries[key] for key in [*ledger.written, *ledger.entries]}  # in the file's order
     account = Account(ledger.tool, entries, frozenset(entries.keys() - ledger.written))

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from treadle.recipe.foreign import adapters, sharding, templates, trainer
+from treadle.recipe.foreign import adapters, model_config, sharding, templates, trainer
 from treadle.recipe.foreign.kinds import (
     commas,
     count,
@@ -79,7 +79,6 @@ DIFFUSION = (
     Rule("train.same_token_labels", "objective.shift", lambda value: not flag(value), True),
 )
 DFACTORY = f"{' '.join(rule.theirs for rule in DIFFUSION)} train.block_diffusion_mode train.block_size"
-TOWERS = {"train.freeze_vit": ["vision", "projector"], "train.freeze_audio_tower": ["audio"]}
 
 FIXED = {
     **dict.fromkeys(_optimizer("lr_decay_ratio").split(), 1),
@@ -88,7 +87,7 @@ FIXED = {
     **{f"{LORA}.is_trainable": True, f"{LORA}.bias": "none", "model.ops_implementation.qat_implementation": "none"},
 }
 REFUSED = {
-    LACKING: f"""train.optimizer.muon_lr dpo_config.reference_free model.model_config model.encoders model.decoders
+    LACKING: f"""train.optimizer.muon_lr dpo_config.reference_free model.encoders model.decoders
         {LORA}.share_expert_lora {LORA}.exclude_modules {LORA}.*_pattern data.train_path.schedule.*""",
 }
 APPROXIMATED = {
@@ -109,7 +108,7 @@ DROPPED = {
         train.enable_batch_invariant_mode train.data_parallel_mode train.enable_forward_prefetch train.ep_outside
         train.activation_gpu_limit train.accelerator.offload* train.use_liger
         train.accelerator.ep_outside train.accelerator.enable_async train.accelerator.extra_parallel_*
-        model.encoder_data_balance*""",
+        model.encoder_data_balance* train.chunk_mbs_config""",
     LOGGING: f"""train.wandb train.use_wandb train.wandb_* train.profile train.enable_profiling train.profile_*
         train.log_steps train.channel_loss train.moe_load_balance_monitor_interval train.ckpt_manager
         train.checkpoint.manager train.checkpoint.stage_dir train.checkpoint.dcp_* {_checkpoint("hf_save_*")}
@@ -117,14 +116,18 @@ DROPPED = {
     "checkpoints come at the end, and every output.save_every steps": _checkpoint("save_epochs"),
     "VeOmni's trainers do not read it; to evaluate, set data.eval": "data.eval_path train.eval_steps train.eval_epochs",
     IDLE: f"""{_optimizer("lr_min")} data.train_size data.train_sample train.bsz_warmup_* data.chat_template
-        data.text_keys train.block_size train.vit_lr dpo_config""",
+        data.text_keys train.block_size train.vit_lr train.freeze_vit train.freeze_audio_tower dpo_config""",
 }
 
 
 def translate(ledger: Ledger) -> None:
     ledger.apply(RULES)
-    _model(ledger)
+    config = _model(ledger)
     diffusion = ledger.has(DFACTORY) or "llada" in ledger.settings["model.name"].lower().rpartition("/")[2]
+    if config and diffusion:  # dFactory's config names its own classes, and their settings
+        ledger.approximate("model.config_path", "the config that lies beside the weights is used")
+    elif config:
+        model_config.separate_config(ledger, "model.config_path", config)
     kinds = one_of("conversation", "plaintext", "dpo", "tokenid")
     rows = ledger.take("data.data_type", "objective.name", kinds, "conversation")
     ledger.settings["objective.name"] = "sft"
@@ -135,6 +138,8 @@ def translate(ledger: Ledger) -> None:
     _data(ledger, rows, diffusion)
     if ledger.inside(LORA):
         _lora(ledger)
+    adapters.reference_without_adapter(ledger)
+    _config_overrides(ledger)
     _towers(ledger)
     _steps(ledger, diffusion)
     _rates(ledger, diffusion)
@@ -161,17 +166,25 @@ def translate(ledger: Ledger) -> None:
     ledger.settle("dropped", DROPPED)
 
 
-def _model(ledger: Ledger) -> None:
+def _model(ledger: Ledger) -> str | None:
+    """Set the model. Return the path of its config, if that is kept apart from the weights."""
     weights, config = (ledger.take(f"model.{key}_path", "model.name", ledger.path) for key in ("model", "config"))
     name = ledger.settings["model.name"] = weights or (config or "").removesuffix("/config.json")
     if not name:
         ledger.refuse("model.model_path", "is required", "model.name")
     elif not weights:
         ledger.settings["model.init_seed"] = ledger.settings["train.seed"]
-    elif config not in (None, weights):
-        ledger.approximate("model.config_path", "the config that lies beside the weights is used")
     if ledger.take("model.tokenizer_path", "model.name", ledger.path, name) != name:
         ledger.refuse("model.tokenizer_path", "treadle takes the tokenizer from the model's folder; copy it there")
+    return config if weights and config not in (None, weights, f"{weights}/config.json") else None
+
+
+def _config_overrides(ledger: Ledger) -> None:
+    """VeOmni builds DPO's reference without them."""
+    reference = {"name": ledger.settings["model.name"], "config": ledger.settings.get("model.config", {})}
+    overrides = model_config.overrides(ledger, "model.model_config")
+    if overrides and ledger.settings["objective.name"] in adapters.WITH_REFERENCE:
+        ledger.settings["objective.reference"] = reference
 
 
 def _diffusion(ledger: Ledger) -> None:
@@ -234,7 +247,13 @@ def _lora(ledger: Ledger) -> None:
 
 
 def _towers(ledger: Ledger) -> None:
-    frozen = [part for key, parts in TOWERS.items() if ledger.take(key, "towers.freeze", flag) for part in parts]
+    frozen = []
+    if not ledger.inside(LORA):  # with LoRA, VeOmni lets the targets alone decide
+        omni = "omni" in ledger.settings["model.name"].lower().rpartition("/")[2]
+        if ledger.take("train.freeze_vit", "towers.freeze", flag):
+            frozen += ["vision"] if omni else ["vision", "projector"]  # an Omni model's merger still trains
+        if ledger.take("train.freeze_audio_tower", "towers.freeze", flag):
+            frozen += ["audio"]
     if frozen:
         ledger.settings["towers.freeze"] = frozen
     if "vision" not in frozen:
