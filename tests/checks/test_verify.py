@@ -16,6 +16,7 @@ from treadle.data.noise import Noise
 from treadle.kernels import attention, max_logits
 from treadle.kernels.layout import Layout
 from treadle.models.export import Trained
+from treadle.models.lora import adapters_off
 from treadle.objectives.preference import Pairs
 from treadle.objectives.sft import Sft
 from treadle.optim.muon.step import Stepper
@@ -24,6 +25,7 @@ from treadle.parallel.mesh import Sizes
 from treadle.sampling.builtin import Builtin
 from treadle.sampling.engine import Engine
 from treadle.training.checkpoint import Checkpoint
+from treadle.training.scoring import Scoring
 
 # A fault in one of these reaches the run. Other entries have a trial, which would catch it first.
 UNTRIED = {"attention": "sdpa", "rms_norm": "fused", "swiglu": "fused"}
@@ -204,6 +206,19 @@ def test_the_recipes_own_objective_is_checked(name, plant, caught_by, make_recip
     lora = {"rank": 4, "modules_to_save": ["norm"], **({"quantize": "nf4"} if rows else {"dora": True})}
     checks = treadle.verify(make_recipe("qwen2", rows, objective=objective, lora=lora, optimizer={"bits": 8}))
     assert (set(failures(checks)), statuses(checks)["own resume"]) == (caught_by, "pass"), failures(checks)
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_the_reference_after_a_first_stage_is_checked(forgets, make_recipe, monkeypatch):
+    if forgets:
+        monkeypatch.setattr(Scoring, "_policy_as_reference", lambda self: adapters_off(self.policy.network))
+    rows = [{"prompt": "Wool or flax?", "chosen": " Wool.", "rejected": " Flax, I think."}]
+    recipe = make_recipe("qwen2", rows, objective={"name": "dpo"}, lora={"rank": 4, "init": "./first-stage"})
+    checks = treadle.verify(recipe, ["model.config={rope_theta: 50}"])
+    assert (set(failures(checks)) - {"reference"}, statuses(checks)["reference"]) == (
+        set(),
+        "fail" if forgets else "pass",
+    )
 
 
 def noisy_copy_sees_its_clean_block(patch):

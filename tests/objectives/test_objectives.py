@@ -186,6 +186,76 @@ def test_other_layouts_and_models(name, family, layout, case):
     plain.assert_same(plain.history(recipe["output"]["dir"]), expected)
 
 
+@pytest.fixture(scope="module")
+def first_stage(tiny_model, tmp_path_factory):
+    """An adapter that also has a module of its own, and the `lora` section that goes on from it."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    config = LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", modules_to_save=["model.norm"])
+    model = get_peft_model(plain.load(tiny_model("qwen2")), config)
+    for weight in model.parameters():
+        weight.data += 0.05 * torch.randn_like(weight) * weight.requires_grad
+    model.save_pretrained(folder := tmp_path_factory.mktemp("first-stage"))
+    return {"rank": 4, "alpha": 8, "modules_to_save": ["model.norm"], "init": str(folder)}
+
+
+@pytest.mark.parametrize(
+    ("name", "reference", "layout"),
+    [
+        ("dpo", None, {}),
+        ("dpo", "base", {}),
+        ("dpo", "named", {}),
+        ("ipo", None, {"shard": 2}),
+        ("kto", None, {"pipeline": 2}),
+        ("asft", None, {"tensor": 2}),
+    ],
+    ids=str,
+)
+def test_the_reference_after_a_first_stage(name, reference, layout, first_stage, make_recipe, tiny_model, tmp_path):
+    base, other = tiny_model("qwen2"), tiny_model("phi", hidden_size=32)
+    rows, samples = [tiny.token_rows(15)] * 2 if name == "asft" else judged(name)
+    model = plain.with_adapter(base, first_stage["init"])
+    frozen = copy.deepcopy(model) if reference is None else plain.load(other if reference == "named" else base)
+    size = len(samples) // 3
+    expected = plain_objectives.train(model, frozen, [samples[i * size :][:size] for i in range(3)], BY_NAME[name])
+
+    given = {"reference": str(other) if reference == "named" else reference} if reference else {}
+    recipe = make_recipe("qwen2", rows, objective=BY_NAME[name] | given, lora=first_stage, parallel=layout)
+    if layout:
+        ranks.train(2, recipe)
+    else:
+        treadle.train(recipe)
+    found = plain.history(run := recipe["output"]["dir"])
+    assert found.losses == pytest.approx(expected.losses, rel=1e-5)
+    assert found.norms == pytest.approx(expected.norms, rel=1e-4)
+    if (name, reference) == ("dpo", None):
+        assert found.losses[0] == pytest.approx(0.693147, abs=1e-5)
+        again = shutil.copytree(run, tmp_path / "again", ignore=shutil.ignore_patterns("step-[23]", "model"))
+        plain.assert_identical(treadle.train(recipe, [f"output.dir={again}"]).folder, run)
+
+
+def test_grpos_first_kl_is_zero_after_a_first_stage(first_stage, make_rl):
+    def kl(**objective):
+        recipe = make_rl("qwen2", objective={"beta": 0.1, **objective}, lora=first_stage, train={"steps": 2})
+        return [row["kl"] for row in treadle.train(recipe).metrics]
+
+    first, second = kl()
+    assert first < 1e-9 < 1e-4 < second
+    assert kl(reference="base")[0] > 0.01
+
+
+def test_the_base_under_a_pissa_adapter_is_the_whole_model(make_recipe, tiny_model, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", init_lora_weights="pissa")
+    get_peft_model(plain.load(tiny_model("qwen2")), config).save_pretrained(tmp_path / "untrained")
+    lora = {"rank": 4, "alpha": 8, "init": str(tmp_path / "untrained")}
+    objective = {"name": "dpo", "reference": "base"}
+    recipe = make_recipe("qwen2", judged("dpo")[0], objective=objective, lora=lora, train={"steps": 1})
+    assert treadle.train(recipe).metrics[0]["loss"] == pytest.approx(0.693147, abs=1e-5)
+
+
 def test_a_pairs_prompt_is_computed_once_and_a_cached_reference_is_freed(make_recipe, monkeypatch):
     (rows, samples), seen, visit = judged("dpo"), [], Scoring.visit
     monkeypatch.setattr(
@@ -284,6 +354,10 @@ def test_a_teacher_must_have_the_students_tokens(make_recipe, tiny_model, tmp_pa
     (teacher / "tokenizer.json").write_text(json.dumps(words))
     with pytest.raises(treadle.InputError, match=r"objective\.teacher: its tokenizer is not the student's: 'a'"):
         treadle.train(make_recipe(objective={"name": "distill", "teacher": str(teacher)}))
+    with pytest.raises(treadle.InputError, match=r"objective\.reference: its tokenizer is not the policy's: 'a'"):
+        treadle.train(make_recipe(objective={"name": "asft", "reference": str(teacher)}))
+    wider = tiny_model("phi", hidden_size=32, vocab_size=264)  # the same tokenizer, and a padded head
+    assert treadle.train(make_recipe(objective={"name": "asft", "reference": str(wider)}, train={"steps": 1})).metrics
 
 
 def test_the_docs_show_the_example_as_it_is_and_every_example_is_a_recipe():

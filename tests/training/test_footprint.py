@@ -95,6 +95,18 @@ def test_a_reference_and_a_sampler_are_copies_unless_lora_lends_its_weights(make
         assert full[name] - lora[name] == pytest.approx(full["weights"], rel=0.05)
 
 
+def test_a_first_stage_as_the_reference_costs_adapters_and_a_named_one_its_own_weights(make_rl, tiny_model):
+    def reference(lora=None, **objective):
+        recipe = make_rl(objective={"beta": 0.1, **objective}, lora={"rank": 1, **(lora or {})})
+        return footprint_of(recipe).peak(64, None, LEAN).parts["reference model"]
+
+    lent, other = reference(), tiny_model("qwen2")
+    adapters = 4 * (4 * 64 + 2 * (64 + 32) + 3 * (64 + 96))  # four layers of rank 1
+    assert reference({"init": "./first-stage"}) - lent == 2 * 4 * adapters
+    stored = (other / "model.safetensors").stat().st_size
+    assert reference(reference=str(other)) - lent == pytest.approx(stored, rel=0.05)
+
+
 def test_towers_keep_activations_only_if_they_train(make_recipe, tiny_model):
     def kept(freeze):
         footprint = footprint_of(make_recipe(tiny_model("qwen2_vl"), towers={"freeze": freeze}, data={"train": "no"}))

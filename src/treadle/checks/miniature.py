@@ -22,6 +22,7 @@ from treadle.optim.muon.iteration import SCHEDULES
 from treadle.parallel import devices
 from treadle.parallel.fit import check_fit
 from treadle.parallel.mesh import Sizes
+from treadle.recipe.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.training.data import Data
 from treadle.training.start import count_processes
@@ -60,7 +61,7 @@ class Miniature:
         except InputError:
             kind = "cpu"
             notes.append(f"on the CPU, as there is no {recipe.train.device} device here")
-        config = hub.read_config(hub.fetch(recipe.model, weights=False), trust)
+        config = hub.model_config(recipe.model)
         model, wanted = skeleton(config, trust), Sizes.of(recipe.parallel, count_processes(recipe.parallel, kind))
 
         sizes = _fewer_ranks(wanted)
@@ -74,7 +75,7 @@ class Miniature:
         elif is_llada2(config):  # under the stock class's own names, which stock code can load
             SourceModel.open(recipe.model).load_whole(torch.float32).save_pretrained(folder / "model")
         else:
-            _link(hub.fetch(recipe.model, weights=True), folder / "model")
+            _link(recipe.model, folder / "model")
         without_dropout(folder / "model" / "config.json")
         data.encoder.tokenizer.save_pretrained(folder / "model")
 
@@ -98,9 +99,10 @@ class Miniature:
             objective["block_size"] = objective["block_size"] and block
             lengths = {"max_length": min(data.noise.max_length, MOST_TOKENS + block) // block * block}
             given["moe"]["balance_loss"] = 0  # the oracle would count the tokens that are trimmed
+        extra_tensors = recipe.model.extra_tensors
         small_recipe = {
             **given,
-            "model": {"name": str(folder / "model"), "trust_remote_code": trust},
+            "model": {"name": str(folder / "model"), "trust_remote_code": trust, "extra_tensors": extra_tensors},
             "lora": recipe.lora and {**given["lora"], "dropout": 0, "quantize": None, "init": None},
             "data": {
                 "train": str(folder / "rows.jsonl"),
@@ -201,13 +203,16 @@ def _write_random(config: Any, trust_remote_code: bool, folder: Path) -> int:
     return int(model.num_parameters())
 
 
-def _link(source: Path, folder: Path) -> None:
+def _link(model: ModelSettings, folder: Path) -> None:
+    """Make a folder with links to the model's weights, and with `model.config` written into its config."""
+    source = hub.fetch(model, weights=True)
     folder.mkdir()
     for file in source.iterdir():
         if file.suffix == ".safetensors":
             (folder / file.name).symlink_to(file.resolve())
         elif file.suffix in (".json", ".py"):
             shutil.copyfile(file, folder / file.name)
+    (folder / "config.json").write_text(json.dumps(hub.config_json(source, model.trust_remote_code, model.config)))
 
 
 def without_dropout(path: Path) -> None:

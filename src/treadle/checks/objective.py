@@ -7,9 +7,11 @@ from contextlib import closing
 from typing import Any
 
 from treadle.checks.differences import GRADIENT, Check, judged
+from treadle.checks.reference import check_reference
 from treadle.checks.trial import Trial
 from treadle.data.encode import Encoder
 from treadle.data.prepare import Prepared
+from treadle.recipe.model import ModelSettings
 from treadle.recipe.objectives import DistillSettings
 from treadle.recipe.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
@@ -54,10 +56,16 @@ def check_objective(recipe: Recipe, trial: Trial, data: Data, layout: dict[str, 
         settings["data"]["train"], settings["batch"]["rows"] = str(folder / "rows.jsonl"), 3
     if isinstance(own, GrpoSettings):
         objective |= SMALL
-    if isinstance(own, DistillSettings):  # the miniature with other weights
-        objective |= {"teacher": {**settings["model"], "init_seed": 1}} | (
-            {"max_completion_length": 8} if own.on_policy else {}
-        )
+    other_weights = {**settings["model"], "init_seed": 1}
+    if isinstance(own, DistillSettings):
+        objective["teacher"] = other_weights
+        if own.on_policy:
+            objective["max_completion_length"] = 8
+    elif isinstance(own.reference_model, ModelSettings):
+        objective["reference"] = other_weights
+    if has_init := bool(recipe.lora and recipe.lora.init):  # the user's adapter may not fit the miniature
+        first_stage = trial.train("first stage", train={"steps": 1}, optimizer={"eps": 1e-8})
+        settings["lora"]["init"] = str(first_stage.model)
     small = dataclasses.replace(trial.small, recipe=Recipe.model_validate(settings))
     trial = Trial(
         small, folder, compares_loss=not isinstance(own, GrpoSettings)
@@ -70,6 +78,8 @@ def check_objective(recipe: Recipe, trial: Trial, data: Data, layout: dict[str, 
     if layout:
         yield trial.same_run("own layout", f"{own.name} on that layout against one process", base, **layout)
     yield trial.resumed("own resume", f"{own.name} resumed from step 1", base, base)
+    if own.reference_model and (has_init or objective.get("reference", "start") != "start"):
+        yield check_reference(small.recipe, base, small.steps[0][0]["input_ids"])
     if not own.sampling:
         return
 

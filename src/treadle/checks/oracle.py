@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from treadle.data.noise import Draw
+from treadle.extras import import_bitsandbytes
 from treadle.hub import DIFFUSION, auto_class, read_config
 from treadle.recipe.objectives import DiffusionSettings
 
@@ -36,6 +37,7 @@ def load(folder: Path, base: Path, trust_remote_code: bool) -> Any:
         trust_remote_code=trust_remote_code,
     )
     if adapter:
+        import_bitsandbytes()
         from peft import PeftModel
 
         known = len(model.get_input_embeddings().weight)

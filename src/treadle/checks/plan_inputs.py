@@ -16,8 +16,8 @@ from treadle.models.weights import SourceModel
 from treadle.objectives.choose import objective_of
 from treadle.parallel import devices
 from treadle.recipe.model import ModelSettings
-from treadle.recipe.objectives import DistillSettings
 from treadle.recipe.settings import Recipe
+from treadle.training.adapting import adaptation_of
 from treadle.training.data import Data
 from treadle.training.workload import Rows, Workload
 
@@ -39,22 +39,25 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool) -> t
         data = Data.read(recipe)
         rows, needs = Rows.of(data, recipe), objective_of(objective, data.encoder.max_length).needs
         source = source.prepared((), recipe.quantised, (*recipe.towers.freeze, *data.unused_senses))
+        if recipe.lora and any(source.folder.glob("model*.safetensors")):  # only weights tell which rows are untrained
+            whole = SourceModel.open(recipe.model).prepared(data.encoder.new_tokens, quantised=False)
+            source = dataclasses.replace(source, adaptation=adaptation_of(recipe, data, whole))
         reach = data.positions if data.noise else rows.longest
         said = f"samples have {rows.mean:,.0f} tokens on average, and at most {rows.longest:,}"
-    teacher = _from_config(objective.teacher) if isinstance(objective, DistillSettings) else None
+    named = objective.reference_model
+    other = _from_config(named) if isinstance(named, ModelSettings) else None
     device = torch.device("cuda" if kind == "npu" else kind)  # torch may not know npu
     precision = recipe.train.precision
     absent = precision == "auto" and kind in ("cuda", "npu") and not torch.cuda.is_available()
     dtype = torch.bfloat16 if absent else devices.compute_dtype(precision, device)
     compiled = recipe.train.compile is True or (recipe.train.compile, precision, kind) == ("auto", "fp8", "cuda")
     traits = _traits(source, reach)
-    return Workload(recipe, source, teacher, traits, needs, rows, device, dtype, memory, needs.shares, compiled), said
+    return Workload(recipe, source, other, traits, needs, rows, device, dtype, memory, needs.shares, compiled), said
 
 
 def _from_config(settings: ModelSettings) -> SourceModel:
     folder = hub.fetch(settings, weights=False)
-    config = hub.read_config(folder, settings.trust_remote_code)
-    return SourceModel(folder, config, settings.trust_remote_code, [], [], None)
+    return SourceModel(folder, hub.model_config(settings), settings.trust_remote_code, [], [], None)
 
 
 def _why_unread(recipe: Recipe, source: SourceModel) -> str | None:

@@ -4,9 +4,8 @@ import functools
 import json
 import math
 import operator
-import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,9 +13,11 @@ import torch
 from torch import Tensor
 
 from treadle import hub
-from treadle.errors import TreadleError
+from treadle.errors import InputError, TreadleError
 from treadle.llada2 import TYPES, is_llada2
-from treadle.models import adapter_files, llada2, lora, merging
+from treadle.models import adapter_files, extra_tensors, llada2, lora, merging, rounding, source_files
+from treadle.models.init_adapter import InitAdapter
+from treadle.models.residuals import original_of
 from treadle.models.stock import Model, stored_names, tensors_of
 from treadle.models.storage import (
     Entry,
@@ -27,6 +28,7 @@ from treadle.models.storage import (
     read_header,
     read_into,
     read_whole,
+    region,
     write_file,
 )
 from treadle.models.tokens import ROWS
@@ -35,6 +37,18 @@ from treadle.recipe.model import LoraSettings, ModelSettings
 
 DTYPES = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 INDEX = "model.safetensors.index.json"
+MEASURED_BANDS = 4  # of each stored tensor, evenly spaced, on which the rounding is measured
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Some rows of a weight, on which the rounding is measured."""
+
+    name: str
+    offset: Shape
+    stored: Tensor  # as in the source's files
+    base: Tensor  # as under the adapter, which differs after PiSSA and its kin
+    stands_for: float = 1  # parts of this size
 
 
 @dataclass(frozen=True)
@@ -46,9 +60,11 @@ class Trained:
     adapter: LoraSettings | None
     _adapters: dict[str, dict[str, Tensor]] = field(default_factory=dict)
 
-    def write_adapter(self, out: Path, base: ModelSettings, dtype: torch.dtype | None) -> None:
+    def write_adapter(self, out: Path, base: ModelSettings, dtype: torch.dtype | None) -> str | None:
+        """Write a PEFT folder, in fp32 unless `dtype` is given. Returns a note for the user, if there is one."""
         assert self.adapter is not None
-        rows = {name.removesuffix(ROWS): list(self.source.new_tokens) for name in self.tensors if name.endswith(ROWS)}
+        tokens = list(self.source.trained_tokens)
+        rows = {name.removesuffix(ROWS): tokens for name in self.tensors if name.endswith(ROWS)}
         whole = {path: name for path, name in stored_names(self._skeleton).items() if name in self.tensors}
         more = {
             "trainable_token_indices": rows or None,
@@ -60,6 +76,10 @@ class Trained:
         )
         if self.adapter.quantize:
             (out / hub.QUANTISED).write_text(json.dumps({"quantize": self.adapter.quantize}) + "\n")
+        if change := self.source.adaptation.base_change:  # PEFT then makes the same change as it loads the adapter
+            config.init_lora_weights = change.method
+            if change.method == "loftq":
+                config.loftq_config = {"loftq_bits": change.bits, "loftq_iter": change.iterations}
         config.inference_mode = True
         config.save_pretrained(out)
         kind = dtype or torch.float32
@@ -71,20 +91,125 @@ class Trained:
         blanks = {key: torch.empty(extent(self.tensors[name]), device="meta") for key, name in spelt.items()}
         shapes = {key: (tuple(adapter_files.to_peft(spelt[key], blank).shape), kind) for key, blank in blanks.items()}
         write_file(out / "adapter_model.safetensors", shapes, values, {})
+        source_files.copy_licences(self.source.folder, out)
+        self._write_extra_tensors(out)
 
-    def write_model(self, out: Path, dtype: torch.dtype | None, experts: str | None = None) -> None:
-        """The source's files, names and ties, with adapters merged. Tensors that were not trained are copied.
+        notes = [self._adapter_rounding_note(kind)]
+        if overrides := self.source.overrides:
+            (out / hub.CONFIG_OVERRIDES).write_text(json.dumps(overrides, indent=2) + "\n")
+            notes.append(f"PEFT does not apply model.config: load the base with {hub.CONFIG_OVERRIDES}, or merge.")
+        return " ".join(filter(None, notes)) or None
 
+    def write_model(self, out: Path, dtype: torch.dtype | None, experts: str | None = None) -> str | None:
+        """Write the source's files, names and ties, with adapters merged. Returns a note for the user, if there is one.
+
+        Without a `dtype`, tensors keep the source's, unless that would round the training away.
         `experts` is the layout of a LLaDA2 model's.
         """
-        for pattern in hub.SMALL_FILES:
-            for file in self.source.folder.glob(pattern):
-                if file.name != INDEX and not (out / file.name).exists() and not file.name.startswith("chat_template"):
-                    shutil.copyfile(file, out / file.name)
+        self._write_extra_tensors(out)
+        source_files.copy_model_files(self.source.folder, out)
         if self.source.pieces is None:
+            dtype, note = self._choose_dtype(dtype, self._parts_in_memory())
             self._write_through_transformers(out, dtype)
-            return
-        stored = places = self.source.pieces
+        else:
+            dtype, note = self._choose_dtype(dtype, self._parts_on_disk(self.source.pieces))
+            self._write_in_bands(out, self.source.pieces, dtype, experts)
+        return note
+
+    def _write_extra_tensors(self, out: Path) -> None:
+        if self.source.extra_tensors and self.source.spare:
+            (out / extra_tensors.FILE).write_text(json.dumps(self.source.extra_tensors) + "\n")
+
+    def _choose_dtype(self, asked: torch.dtype | None, parts: Iterable[_Part]) -> tuple[torch.dtype | None, str | None]:
+        narrow = asked or self._source_dtype
+        if narrow not in rounding.NAMES or not self.tensors:
+            return asked, None
+        return rounding.choose_dtype(asked, narrow, self._rounding_loss(narrow, parts))
+
+    @property
+    def _source_dtype(self) -> torch.dtype:
+        """The dtype in which an export like the source would end up: that of its files, or the one its config loads."""
+        stored = max(self.source.entries, key=lambda entry: math.prod(entry.shape)).dtype
+        loaded = getattr(self.source.config, "dtype", None)
+        return loaded if stored not in rounding.NAMES and loaded in rounding.NAMES else stored
+
+    def _rounding_loss(self, dtype: torch.dtype, parts: Iterable[_Part]) -> float | None:
+        """Return the share of the update that rounding loses, or None if the run's start is no longer known.
+
+        After `lora.init` there are two updates, and the worse counts: from the source, and from that adapter.
+        """
+        if (start := self._start) is None:
+            return None
+        from_source = rounding.RoundingLoss(dtype)
+        from_start = rounding.RoundingLoss(dtype)
+        for part in parts:
+            after = self._value(part.name, part.offset, part.base.shape, part.base.detach)
+            from_source.add(part.name, self.source.as_seen(part.name, part.stored), after, part.stands_for)
+            if part.name in start:
+                before = start[part.name][region(part.offset, part.base.shape)]
+            elif start and self.adapter:
+                before = self._merged(part.base, part.name, start, part.offset)
+            else:
+                continue
+            from_start.add(part.name, before, after, part.stands_for)
+        return max(from_source.share, from_start.share)
+
+    def _adapter_rounding_note(self, dtype: torch.dtype) -> str | None:
+        """Say what an adapter in 16 bits loses. A new B starts at zero and is safe, but other tensors do not."""
+        if dtype not in rounding.NAMES:
+            return None
+        if (start := self._start) is None:
+            return rounding.choose_dtype(dtype, dtype, None)[1]
+        loss = rounding.RoundingLoss(dtype)
+        for name, pieces in self.tensors.items():
+            after = read_whole(pieces)
+            if name in start:
+                loss.add(name, start[name], after)
+            elif stored := (self.source.pieces or {}).get(name):
+                loss.add(name, read_whole(stored), after)
+            else:
+                loss.add(name, torch.zeros(()), after)
+        return rounding.choose_dtype(dtype, dtype, loss.share)[1]
+
+    @functools.cached_property
+    def _start(self) -> dict[str, Tensor] | None:
+        """The tensors of `lora.init`: empty without one, and None if it is no longer what the run started from."""
+        if not self.adapter or not self.adapter.init:
+            return {}
+        try:
+            adapter = InitAdapter.open(self.adapter)
+            if adapter.digest != self.source.adaptation.init_digest:
+                return None
+            return adapter.read({name: extent(pieces) for name, pieces in self.tensors.items()}, self.source)
+        except InputError:
+            return None
+
+    def _changed_weights(self) -> list[str]:
+        names = (name for name, _ in self._skeleton.named_parameters())
+        return [name for name in names if name in self.tensors or (self.adapter and merging.beside(name, self.tensors))]
+
+    def _parts_on_disk(self, pieces: dict[str, list[Piece]]) -> Iterator[_Part]:
+        for name in self._changed_weights():
+            for piece in pieces[name]:
+                every = bands(piece.entry.shape)
+                chosen = every[:: math.ceil(len(every) / MEASURED_BANDS)]
+                for band in chosen:
+                    offset, size = _place_of(piece, band)
+                    base = piece.entry.read(band).reshape(size)
+                    original = original_of(piece.entry)
+                    stored = base if original is piece.entry else original.read(band)
+                    yield _Part(name, offset, stored, base, len(every) / len(chosen))
+
+    def _parts_in_memory(self) -> Iterator[_Part]:
+        model = self.source.load_whole()
+        for name in self._changed_weights():
+            weight = model.get_parameter(name).detach()
+            yield _Part(name, (0,) * weight.ndim, weight, weight)
+
+    def _write_in_bands(
+        self, out: Path, stored: dict[str, list[Piece]], dtype: torch.dtype | None, experts: str | None
+    ) -> None:
+        places = stored
         if is_llada2(self.source.config):
             places = llada2.arranged(self._skeleton, stored, merged=experts == "merged")
         homes = {piece.entry: (name, piece) for name, pieces in places.items() for piece in pieces}
@@ -102,9 +227,8 @@ class Trained:
             if entry not in homes:
                 return entry.read(band).to(kind(entry))
             name, piece = homes[entry]
-            stacked, shape = len(piece.offset) - len(band), tuple(span.stop - span.start for span in band)
-            offset = tuple(map(operator.add, piece.offset, [0] * stacked + [span.start for span in band]))
-            size = (1,) * stacked + shape
+            offset, size = _place_of(piece, band)
+            shape = size[len(size) - len(band) :]
             original = (
                 functools.partial(entry.read, band) if entry in readable else lambda: _read(stored[name], offset, size)
             )
@@ -134,7 +258,11 @@ class Trained:
         if name not in self._adapters:  # those of one weight, whose pieces come in turn
             self._adapters.clear()
             self._adapters[name] = {key: read_whole(self.tensors[key]) for key in merging.beside(name, self.tensors)}
-        return merging.merged(original(), name, self._adapters[name], self.source, self._skeleton, self.adapter, offset)
+        return self._merged(original(), name, self._adapters[name], offset)
+
+    def _merged(self, base: Tensor, name: str, adapters: dict[str, Tensor], offset: Shape) -> Tensor:
+        assert self.adapter is not None
+        return merging.merged(base, name, adapters, self.source, self._skeleton, self.adapter, offset)
 
     @functools.cached_property
     def _skeleton(self) -> Model:
@@ -159,7 +287,7 @@ class Trained:
             _write_index(out)
 
     def _correct_config(self, path: Path, dtype: torch.dtype | None, experts: str | None) -> None:
-        config = json.loads(path.read_bytes())
+        config = hub.config_json(self.source.folder, self.source.trust_remote_code, self.source.overrides)
         if is_llada2(self.source.config):
             config["model_type"] = TYPES[experts or "per-expert"]
         thinker = config.get("thinker_config") or config
@@ -173,6 +301,13 @@ class Trained:
             if part.get("tie_word_embeddings"):
                 part["tie_word_embeddings"] = self.source.config.tie_word_embeddings
         path.write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _place_of(piece: Piece, band: tuple[slice, ...]) -> tuple[Shape, Shape]:
+    """Return the offset and the size, in the whole tensor, of a band of a piece's entry."""
+    stacked = len(piece.offset) - len(band)
+    offset = tuple(map(operator.add, piece.offset, [0] * stacked + [span.start for span in band]))
+    return offset, (1,) * stacked + tuple(span.stop - span.start for span in band)
 
 
 def _read(pieces: list[Piece], offset: Shape, size: Shape) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.errors import InputError
+from treadle.extras import import_bitsandbytes
 from treadle.kernels.linear import linear
 from treadle.models import experts, nf4
 from treadle.models.linears import entry_in, is_plain
@@ -26,9 +27,10 @@ A, B, MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector.we
 
 
 def peft_config(model: Model, settings: LoraSettings, **more: Any) -> Any:
+    import_bitsandbytes()
     from peft import LoraConfig  # a second or two, so only when it is needed
 
-    modules, stacks = _targets(model, settings)
+    modules, stacks = targets_in(model, settings)
     kinds = {name.rpartition(".")[2] for name in modules}
     # Whole names where short ones would say more. Beside stacked experts, PEFT takes `up_proj` to mean those too.
     namesakes = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in kinds]
@@ -56,9 +58,10 @@ def peft_config(model: Model, settings: LoraSettings, **more: Any) -> Any:
 
 def add_adapters(model: Model, settings: LoraSettings, source: SourceModel, dtype: torch.dtype) -> str:
     """Freeze the model and adapt its targets. Returns a line that says what was adapted."""
+    import_bitsandbytes()
     from peft import inject_adapter_in_model
 
-    (targets, stacks), whole = _targets(model, settings), _trained_whole(model, settings, source)
+    (targets, stacks), whole = targets_in(model, settings), _trained_whole(model, settings, source)
     if settings.dora and any(isinstance(module, Conv1D) for module in targets.values()):
         raise InputError("lora.dora: this model stores its weights transposed, which is not supported")
     config = peft_config(model, settings)
@@ -77,14 +80,13 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel, dtyp
         experts.adapt(stack, settings.rank, settings.scale)
     for weight in whole:
         weight.requires_grad_()
-    if source.new_tokens:
-        train_rows(model, source.new_tokens)
+    trains_rows = bool(source.trained_tokens) and train_rows(model, source.trained_tokens)
     nf4.pack_layers(model, source.nf4, dtype)
     kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in targets | stacks))
     parts = {
         f"rank {settings.rank} on {len(targets | stacks)} layers ({kinds})": True,
         f"{len(whole)} weights are trained whole": whole,
-        "the new tokens' rows are trained": source.new_tokens,
+        f"the rows of {len(source.trained_tokens)} tokens are trained": trains_rows,
         f"{len(source.nf4)} layers are in nf4": source.nf4,
         "stacked experts stay frozen, unless lora.targets has experts": experts_of(model) and not stacks,
     }
@@ -107,7 +109,7 @@ def _adapted(layer: Any, x: Tensor) -> Tensor:
 
 
 def _trained_whole(model: Model, settings: LoraSettings, source: SourceModel) -> set[nn.Parameter]:
-    targets, stacks = _targets(model, settings)
+    targets, stacks = targets_in(model, settings)
     taken = {*(f"{name}.weight" for name in targets), *(f"{name}.down_proj" for name in stacks), *source.nf4}
     chosen = set()
     for ending in settings.modules_to_save:
@@ -146,7 +148,7 @@ def is_b(name: str) -> bool:
 def first_value(name: str, shape: Shape, source: SourceModel, seed: int) -> Tensor | None:
     """As in PEFT: A uniform within 1 / sqrt(inputs), B zero, and DoRA's lengths the weight's own."""
     if name.endswith(ROWS):
-        return source.new_rows(name.removesuffix(ROWS))
+        return source.first_rows(name.removesuffix(ROWS))
     if name.endswith(MAGNITUDE):
         weight = name.removesuffix(MAGNITUDE) + ".weight"
         if source.pieces is None:
@@ -158,8 +160,8 @@ def first_value(name: str, shape: Shape, source: SourceModel, seed: int) -> Tens
     return (2 * torch.rand(shape, generator=generator) - 1) * shape[-1] ** -0.5
 
 
-def _targets(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
-    """The linear layers, and the stacks of experts."""
+def targets_in(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
+    """Return the linear layers and the stacks of experts that get adapters, by name."""
     inside, stacks = set(layers_of(model).modules()), experts_of(model)
     towers = {module for tower in towers_of(model).values() for module in tower.modules()}
     routers = tuple(f"{name.rpartition('.')[0]}.{router}." for name in stacks for router in ("gate", "router"))

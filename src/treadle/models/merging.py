@@ -7,11 +7,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from treadle.models import experts
-from treadle.models.lora import (
-    MAGNITUDE,
-    A,
-    B,
-)
+from treadle.models.lora import MAGNITUDE, A, B
 from treadle.models.stock import Model
 from treadle.models.storage import Shape, region
 from treadle.models.tokens import ROWS
@@ -32,7 +28,7 @@ def merged(
     module, base = name.removesuffix(".weight"), source.as_seen(name, base)
     if module + ROWS in trained:
         base = base.to(torch.float32, copy=True)
-        for token, row in zip(source.new_tokens, trained[module + ROWS], strict=True):
+        for token, row in zip(source.trained_tokens, trained[module + ROWS], strict=True):
             if offset[0] <= token < offset[0] + len(base):
                 base[token - offset[0]] = row
     if name + experts.A in trained:

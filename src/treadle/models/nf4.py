@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.errors import InputError
-from treadle.extras import require
+from treadle.extras import import_bitsandbytes, require
 from treadle.models.moe import experts_of
 from treadle.models.stock import Model, layers_of
 
@@ -32,6 +32,7 @@ def names_in(model: Model) -> frozenset[str]:
 
 
 def pack(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    import_bitsandbytes()
     from bitsandbytes.functional import quantize_4bit
 
     codes, state = quantize_4bit(weight.float().contiguous(), blocksize=BLOCK, quant_type="nf4")
@@ -40,6 +41,7 @@ def pack(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def unpack(packed: Tensor) -> Tensor:
+    import_bitsandbytes()
     from bitsandbytes.functional import QuantState, dequantize_4bit
 
     blocks = packed.detach().view(torch.uint8).view(-1, BYTES)

@@ -1,4 +1,4 @@
-"""New tokens: their rows of the embedding and the head start as the mean, and are trained also under LoRA."""
+"""Single tokens' rows in the embedding and the head: new ones start as the mean, and LoRA can train some."""
 
 import functools
 from collections.abc import Sequence
@@ -47,8 +47,11 @@ def ends_of(model: Model) -> dict[str, Any]:
     return {name: module for end in ends for name, module in model.named_modules() if module is end}
 
 
-def train_rows(model: Model, tokens: Sequence[int]) -> None:
-    """Give the frozen embedding and head trainable rows for these tokens. Tied weights share them."""
+def train_rows(model: Model, tokens: Sequence[int]) -> bool:
+    """Give the frozen embedding and head trainable rows for these tokens, and return whether either was frozen.
+
+    Tied weights share their rows.
+    """
     shared: dict[Tensor, nn.Parameter] = {}
     for module in (module for module in ends_of(model).values() if not module.weight.requires_grad):
         module.token_adapter = nn.Module()
@@ -56,6 +59,7 @@ def train_rows(model: Model, tokens: Sequence[int]) -> None:
         module.token_adapter.trainable_tokens_delta = shared.setdefault(module.weight, rows)
         module.token_adapter.register_buffer("tokens", torch.tensor(tokens), persistent=False)
         vars(module)["forward"] = functools.partial(_forward, module)
+    return bool(shared)
 
 
 def weight_of(module: Any) -> Tensor:

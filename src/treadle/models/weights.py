@@ -8,8 +8,8 @@ import hashlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -19,11 +19,15 @@ from torch import Tensor
 from transformers import FineGrainedFP8Config
 from transformers import core_model_loading as rules
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.pytorch_utils import Conv1D
 
 from treadle import hub
 from treadle.errors import InputError
 from treadle.llada2 import is_llada2
 from treadle.models import llada2, nf4
+from treadle.models.adaptation import Adaptation
+from treadle.models.extra_tensors import check_extras
+from treadle.models.residuals import original_of, residual_of
 from treadle.models.stock import (
     Model,
     allocate,
@@ -38,6 +42,8 @@ from treadle.models.storage import Entry, Piece, Shape, extent, read_header, rea
 from treadle.models.tokens import ends_of, with_new_rows
 from treadle.recipe.model import ModelSettings
 
+RowReader = Callable[[slice], Tensor]  # from a span of a matrix's rows to their values in fp32
+
 
 @dataclass(frozen=True)
 class SourceModel:
@@ -51,17 +57,31 @@ class SourceModel:
     new_tokens: tuple[int, ...] = ()
     nf4: frozenset[str] = frozenset()  # the weights that the model in memory holds in 4 bits
     frozen: tuple[str, ...] = ()  # parts of the towers
+    adaptation: Adaptation = field(default_factory=Adaptation)
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # `model.config`, which `config` already has
+    extra_tensors: tuple[str, ...] = ()  # `model.extra_tensors`
 
     @classmethod
     def open(cls, settings: ModelSettings) -> Self:
-        config = hub.read_config(hub.fetch(settings, weights=False), settings.trust_remote_code)
+        config = hub.model_config(settings)
         model = skeleton(config, settings.trust_remote_code)
         folder = hub.fetch(settings, weights=True)
         entries = [entry for path in _weight_files(folder) for entry in read_header(path)[0]]
         entries = _with_scales(entries, block) if (block := fp8_block(config)) else entries
         placed, spare = (llada2.place(model, entries, folder), []) if is_llada2(config) else _place(model, entries)
+        check_extras(model, spare, settings.extra_tensors, folder)
+        source = cls(
+            folder,
+            config,
+            settings.trust_remote_code,
+            entries,
+            spare,
+            pieces=None,
+            overrides=settings.config,
+            extra_tensors=settings.extra_tensors,
+        )
         if placed is None:
-            return cls(folder, config, settings.trust_remote_code, entries, spare, None)
+            return source
         if _stored_untied(model, placed):
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
             model = skeleton(config, settings.trust_remote_code)
@@ -75,7 +95,7 @@ class SourceModel:
                 raise InputError(
                     f"model.name: {name} is {extent(pieces[name])}, but its config says {(*weight.shape,)}"
                 )
-        return cls(folder, config, settings.trust_remote_code, entries, spare, {n: p for n, p in pieces.items() if p})
+        return replace(source, pieces={name: own for name, own in pieces.items() if own})
 
     @property
     def size(self) -> int:
@@ -92,6 +112,31 @@ class SourceModel:
         """As a run uses it."""
         packed = nf4.names_in(self.skeleton()) if quantised else frozenset()
         return replace(self._with_tokens(tokens), nf4=packed, frozen=tuple(frozen))
+
+    def adapted(self, adaptation: Adaptation) -> Self:
+        """Return the model as the base of a LoRA run with this adaptation, in place of any earlier one."""
+        source = replace(self.bare(), adaptation=adaptation)
+        if not (change := adaptation.base_change):
+            return source
+        model = self.skeleton()
+        pieces = dict(source.pieces or {})
+        for name in change.weights:
+            (piece,) = pieces[name]
+            transposed = isinstance(model.get_submodule(name.removesuffix(".weight")), Conv1D)
+            pieces[name] = [replace(piece, entry=residual_of(piece.entry, change, transposed))]
+        return replace(source, pieces=pieces)
+
+    def bare(self) -> Self:
+        """Return the model without anything that an adapter has done to it."""
+        pieces = self.pieces and {
+            name: [replace(piece, entry=original_of(piece.entry)) for piece in own] for name, own in self.pieces.items()
+        }
+        return replace(self, pieces=pieces, adaptation=Adaptation())
+
+    @property
+    def trained_tokens(self) -> tuple[int, ...]:
+        """The tokens whose rows in the embedding and the head are trained under LoRA."""
+        return (*self.new_tokens, *self.adaptation.token_rows)
 
     def as_seen(self, name: str, rows: Tensor) -> Tensor:
         """Whole rows of a weight, as the model in memory computes with them."""
@@ -112,13 +157,27 @@ class SourceModel:
         }
         return replace(self, config=config, pieces=self.pieces | pieces, new_tokens=tuple(tokens))
 
-    def new_rows(self, module: str) -> Tensor:
-        """The new tokens' first values in the embedding or the head."""
-        rows = {piece.offset[0]: piece for piece in (self.pieces or {})[f"{module}.weight"]}
-        return torch.cat([rows[token].entry.read() for token in self.new_tokens])
+    def first_rows(self, module: str) -> Tensor:
+        """Return the first values of the trained tokens' rows in the embedding or the head."""
+        read = self.row_reader(f"{module}.weight")
+        return torch.cat([read(slice(token, token + 1)) for token in self.trained_tokens])
+
+    def row_reader(self, name: str) -> RowReader:
+        if self.pieces is None:
+            whole = self.load_whole().get_parameter(name).detach()
+            return lambda span: whole[span].float()
+        pieces = self.pieces[name]
+
+        def read(span: slice) -> Tensor:
+            rows = torch.empty(span.stop - span.start, pieces[0].size[1])
+            read_into(rows, (span.start, 0), pieces)
+            return rows
+
+        return read
 
     def load_whole(self, dtype: torch.dtype | str = "auto") -> Model:
-        if isinstance(dtype, torch.dtype) and (is_llada2(self.config) or self.new_tokens):  # transformers cannot
+        beyond_transformers = is_llada2(self.config) or self.new_tokens or self.adaptation.base_change
+        if isinstance(dtype, torch.dtype) and beyond_transformers:
             model, cpu = self.skeleton().requires_grad_(False), torch.device("cpu")
             lower_frozen(model, dtype)
             allocate(model, cpu, cpu)
@@ -126,7 +185,7 @@ class SourceModel:
             return model
         model, report = hub.auto_class(self.config).from_pretrained(
             self.folder,
-            **({"config": copy.deepcopy(self.config)} if self.config.model_type.endswith("_thinker") else {}),
+            config=copy.deepcopy(self.config),
             dtype=dtype,
             trust_remote_code=self.trust_remote_code,
             use_safetensors=True,
@@ -163,6 +222,8 @@ class SourceModel:
         config = json.loads((self.folder / "config.json").read_bytes())
         config.pop("transformers_version", None)
         digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+        if self.overrides:
+            digest.update(json.dumps(self.overrides, sort_keys=True).encode())
         entries = sorted(self.entries, key=lambda entry: entry.key)
         for entry in entries[:: 1 + len(entries) // 512]:
             first = entry.read((slice(0, 1),) * (len(entry.shape) - 1))

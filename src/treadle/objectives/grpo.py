@@ -1,7 +1,7 @@
 """GRPO and its relatives. `docs/rl.md` has the formulas.
 
 A token has up to four log-probabilities: `lp` under the policy, `old` under the weights that first met its batch,
-`sampled` as the sampler recorded it (NaN if it did not), and `reference` under the starting model.
+`sampled` as the sampler recorded it (NaN if it did not), and `reference` under the reference model.
 """
 
 import math

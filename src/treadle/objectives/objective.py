@@ -30,7 +30,7 @@ class Scorer(Protocol):
 
 @dataclass(frozen=True)
 class Needs:
-    reference: bool = False  # the frozen starting model
+    reference: bool = False  # the frozen model that `objective.reference` names
     cached: bool = False  # it is needed only by `cache`
     dropout: bool = True
     balance: bool = True  # a mixture's balance loss, unless the recipe says otherwise

@@ -41,7 +41,9 @@ class Sft(Objective):
         loss = F.nll_loss(log_probs, targets, reduction="none")
         terms = {self.main: loss if self.main == "cross_entropy" else loss * (-loss).exp().detach()}
         if frozen is not None:
-            terms["kl"] = self.alpha * divergence(frozen.log_softmax(-1), log_probs)
+            size = min(logits.shape[1], frozen.shape[1])  # models of one tokenizer may pad their heads differently
+            shared = log_probs if size == logits.shape[1] else logits[:, :size].log_softmax(-1)
+            terms["kl"] = self.alpha * divergence(frozen[:, :size].log_softmax(-1), shared)
         if self.settings.z_loss:
             terms["z_loss"] = self.settings.z_loss * logits.logsumexp(-1).square()
         return terms

@@ -19,6 +19,9 @@ class ModelSettings(Section):
     """Start from random weights, drawn with this seed. The model then needs only its config and tokenizer."""
     config: dict[str, JsonValue] = {}
     """Overrides of the model's `config.json`, such as RoPE scaling. Exports have them."""
+    extra_tensors: Names = ()
+    """Patterns, such as `draft.*`, of stored tensors that the config has no place for and that are to go unused.
+    Any other such tensor is refused, except known kinds such as multi-token heads."""
 
 
 class LoraSettings(Section):
@@ -42,6 +45,9 @@ class LoraSettings(Section):
     """QLoRA: hold the blocks' frozen linear layers in 4 bits."""
     init: Name | None = None
     """A PEFT adapter's folder to go on from. The keys above must describe it."""
+    untrained_tokens: Literal["train", "freeze"] = "train"
+    """Whether to train the rows, in the embedding and the head, of special tokens that the data uses and the model
+    never learned, such as a base model's end of turn."""
 
     @property
     def scale(self) -> float:

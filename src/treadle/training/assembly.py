@@ -17,7 +17,6 @@ from treadle.models.pruning import prune_last_layer
 from treadle.models.recurrent import recurrent_of
 from treadle.models.stock import Model, lower_frozen, tower_weights, towers_of
 from treadle.models.swaps import fill_slots
-from treadle.models.weights import SourceModel
 from treadle.objectives.balance import Balance
 from treadle.objectives.choose import objective_of
 from treadle.optim.optimizer import MuonSplit, Optimizer
@@ -26,13 +25,15 @@ from treadle.parallel.fit import check_fit
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.model import ParallelModel
 from treadle.recipe.conflicts import compile_obstacle
+from treadle.recipe.model import ModelSettings
 from treadle.recipe.settings import KernelSettings, Recipe
+from treadle.training.checkpoint import Checkpoint
 from treadle.training.clipping import Clipping
 from treadle.training.display import Display
 from treadle.training.learner import Learner
-from treadle.training.materials import Materials
+from treadle.training.materials import Materials, reference_key
 from treadle.training.memory import plan
-from treadle.training.scoring import Scoring, frozen_like
+from treadle.training.scoring import FrozenModel, Scoring, StartingValues, frozen_like
 from treadle.training.workload import Rows, Workload
 
 
@@ -66,11 +67,11 @@ def build_learner(
 
     rows, least = Rows.of(materials.data, recipe), min(mesh.gather(memory))
     work = Workload(
-        recipe, source, materials.teacher, traits, objective.needs, rows, device, dtype, least, share, compiled
+        recipe, source, materials.other, traits, objective.needs, rows, device, dtype, least, share, compiled
     )
-    chosen, frozen = mesh.first(lambda: plan(work, mesh.sizes)), work.reference
+    chosen = mesh.first(lambda: plan(work, mesh.sizes))
 
-    _describe_model(recipe, model, source, adapters, display)
+    _describe_model(recipe, model, materials, adapters, display)
     display.fact("device", f"{devices.describe(device)}; {str(dtype).removeprefix('torch.')} compute; {mesh.sizes}")
     display.fact("kernels", ", ".join(f"{slot} {entry}" for slot, entry in vars(kernels).items()))
     if products:
@@ -85,6 +86,8 @@ def build_learner(
     if source.pieces is None and mesh.world > 1:
         display.fact("memory", "transformers must rearrange this model's tensors, so each rank reads it whole")
     display.fact("loss", str(objective) + (f" + {balance}" if balance.weight else ""))
+    if objective.needs.reference and reference_key(recipe) == "objective.reference":
+        display.fact("loss", f"the reference is {_describe_reference(work)}")
     for line in [*(muon.describe() if muon else ()), *([clipping.describe()] if clipping else ())]:
         display.fact("optimizer", line)
 
@@ -109,21 +112,40 @@ def build_learner(
         together=together,
         batch=kernels.attention == "stock",
     )
-    # A teacher chooses its own kernels, but for an attention that needs its samples apart.
-    wanted = KernelSettings(attention="stock" if packer.batch else "auto") if materials.teacher else recipe.kernels
-    scoring = Scoring(parallel, frozen_like(parallel, frozen, recipe, wanted, reach) if frozen else None, packer)
+    scoring = Scoring(parallel, _reference_of(parallel, work, packer, reach), packer)
     sources = list(materials.data.train.sets) if recipe.data.train[1:] and not recipe.objective.sampling else []
     optimizer = Optimizer(parallel.shards if trains else [], recipe.optimizer, muon, mesh, ratio)
     return Learner(parallel, scoring, traits, packer, objective, balance, optimizer, clipping, bool(lora), sources)
 
 
-def lone_learner(recipe: Recipe, materials: Materials) -> Learner:
-    """In this process, silently, and with its first weights."""
+def lone_learner(recipe: Recipe, materials: Materials, checkpoint: Checkpoint | None = None) -> Learner:
+    """Build a learner in this process, silently, with its first weights or those of a checkpoint."""
     device = devices.claim(recipe.train.device, 0)
     mesh, memory = Mesh(recipe.parallel, device), devices.memory(device, 1)
     learner = build_learner(recipe, materials, mesh, memory, Display(speaks=False))
-    learner.load(recipe, materials, None)
+    learner.load(recipe, materials, checkpoint)
     return learner
+
+
+def _reference_of(
+    policy: ParallelModel, work: Workload, packer: Packer, reach: int
+) -> FrozenModel | StartingValues | None:
+    if work.reference_is_init:
+        return StartingValues(policy)
+    if not (source := work.reference):
+        return None
+    # Another model chooses its own kernels, except for an attention that needs its samples apart.
+    own_kernels = KernelSettings(attention="stock" if packer.batch else "auto")
+    return frozen_like(policy, source, work.recipe, own_kernels if work.other else work.recipe.kernels, reach)
+
+
+def _describe_reference(work: Workload) -> str:
+    reference = work.recipe.objective.reference_model
+    if isinstance(reference, ModelSettings):
+        return reference.name
+    if work.reference_is_init:
+        return "the model with the adapter of lora.init"
+    return "the model without any adapter" if work.recipe.lora else "the model as this run begins"
 
 
 def _compiles(recipe: Recipe, device: torch.device) -> bool:
@@ -135,7 +157,8 @@ def _compiles(recipe: Recipe, device: torch.device) -> bool:
     return not fp8.obstacle(device, compiled=True)
 
 
-def _describe_model(recipe: Recipe, model: Model, source: SourceModel, adapters: str | None, display: Display) -> None:
+def _describe_model(recipe: Recipe, model: Model, materials: Materials, adapters: str | None, display: Display) -> None:
+    source = materials.model
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     display.fact("model", f"{recipe.model.name} ({type(model).__name__}), training {trained:,} weights")
     if towers_of(model):
@@ -149,8 +172,12 @@ def _describe_model(recipe: Recipe, model: Model, source: SourceModel, adapters:
         display.fact("model", f"new tokens, which start as the mean of the others: {len(source.new_tokens)}")
     if adapters:
         display.fact("lora", adapters)
-    if (recipe.data.chat_template or recipe.data.stop_tokens) and not model.get_input_embeddings().weight.requires_grad:
-        display.fact("lora", "warning: embeddings stay frozen, so untrained special tokens stay untrained")
+    if rows := source.adaptation.token_rows:
+        names = ", ".join(materials.data.encoder.tokenizer.convert_ids_to_tokens(list(rows[:8])))
+        more = f" and {len(rows) - 8:,} more" if rows[8:] else ""
+        display.fact("lora", f"tokens that the base model never learned, or whose rows lora.init has: {names}{more}")
+    if change := source.adaptation.base_change:
+        display.fact("lora", f"the adapted weights are {change.method}'s residuals, as when PEFT loads lora.init")
 
 
 def _rates(recipe: Recipe, model: Model) -> Callable[[str], float]:

@@ -225,9 +225,9 @@ class Footprint:
     @functools.cached_property
     def _of_reference(self) -> float:
         """Its size, as a multiple of the model's."""
-        if not (teacher := self.work.teacher):
+        if not (other := self.work.other):
             return 1
-        return float(teacher.skeleton().num_parameters() / self.work.model.skeleton().num_parameters())
+        return float(other.skeleton().num_parameters() / self.work.model.skeleton().num_parameters())
 
     def _reference_weights(self, stage: _Stage) -> float:
         shards = sum(w.count / w.shards for unit in stage.units for w in unit.weights)
@@ -239,6 +239,8 @@ class Footprint:
             return 0
         width = self.dummy.model.get_output_embeddings().weight.shape[1] * bool(stage.head.count)
         kept = self.low * (stage.head.count + width * load.total / self.sizes.sequence)
+        if self.work.reference_is_init:  # the trained tensors' first values, and a copy of their present ones
+            kept += 2 * 4 * self.resident * sum(unit.trained_shard for unit in stage.units)
         return kept + (self._reference_weights(stage) if self.work.reference else 0)
 
     @functools.cached_property

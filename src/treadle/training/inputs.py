@@ -1,7 +1,7 @@
 """What a checkpoint records of a run's inputs, so that a resume can tell whether they have changed."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -18,3 +18,5 @@ class Inputs:
     new_tokens: Sequence[int] = ()  # added to the model
     teacher: str | None = None
     frozen: Sequence[str] = ()  # parts of the towers
+    digests: Mapping[str, str] = field(default_factory=dict)  # of the contents that these keys of the recipe name
+    adaptation: Mapping[str, Any] = field(default_factory=dict)  # an `Adaptation`, as JSON

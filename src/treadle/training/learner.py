@@ -12,7 +12,7 @@ from treadle.data.packer import Packer
 from treadle.data.sample import Sample
 from treadle.errors import InputError, RankError
 from treadle.kernels.head import Head
-from treadle.models.adapter_files import read_adapter
+from treadle.models.init_adapter import InitAdapter
 from treadle.models.lora import first_value
 from treadle.models.probe import Traits
 from treadle.objectives.balance import Balance
@@ -27,7 +27,7 @@ from treadle.training.checkpoint import MODEL, Checkpoint
 from treadle.training.clipping import Clipping
 from treadle.training.folder import Metrics
 from treadle.training.materials import Materials
-from treadle.training.scoring import Scoring
+from treadle.training.scoring import FrozenModel, Scoring, StartingValues
 
 
 @dataclass(frozen=True)
@@ -44,31 +44,46 @@ class Learner:
     sources: Sequence[str] = ()  # the names of the recipe's paths, if each is to have a loss of its own
 
     def load(self, recipe: Recipe, materials: Materials, checkpoint: Checkpoint | None) -> None:
-        source, earlier = materials.model, {}
-        if recipe.lora and recipe.lora.init and not checkpoint:
+        """Give the model and its reference their weights: the first ones, or the checkpoint's."""
+        source = materials.model
+        reference = self.scoring.reference
+        needs_first_values = checkpoint is None or isinstance(reference, StartingValues)
+        earlier = {}
+        if recipe.lora and recipe.lora.init and needs_first_values:
             held = self.model.mesh.gather({shard.name: shard.whole for shard in self.changing})
             shapes = {name: shape for rank in held for name, shape in rank.items()}
-            earlier = read_adapter(recipe.lora, shapes, source.skeleton())
+            earlier = InitAdapter.open(recipe.lora).read(shapes, source)
 
         def first(shard: Shard) -> Tensor | None:
             if shard.name in earlier:
                 return earlier[shard.name]
             return first_value(shard.name, shard.whole, source, recipe.train.seed)
 
-        self.model.load(source, first, skip=lambda shard: checkpoint is not None and self._changes(shard))
-        if self.scoring.reference:
-            self.scoring.reference.load(materials.teacher or source, lambda shard: None, skip=lambda shard: False)
+        self.model.load(source, first, skip=lambda shard: not needs_first_values and self._changes(shard))
+        if isinstance(reference, StartingValues):
+            reference.remember()
+        elif isinstance(reference, FrozenModel):
+            reference.load()
         if checkpoint:
             for name, role in self.optimizer.roles.items():
                 if (saved := checkpoint.state.roles.get(name)) != role:
                     raise InputError(f"optimizer.muon: {checkpoint.folder} has ({saved}) for {name}, and not ({role})")
-            checkpoint.restore(self.state())
+            checkpoint.restore(self.state(live=True))
             self.optimizer.updates = checkpoint.state.updates
             self.balance.shares.copy_(torch.tensor(checkpoint.state.expert_shares))
 
-    def state(self) -> list[Shard]:
-        """Every tensor that training changes, under its name in a checkpoint."""
-        return [shard.holding(MODEL + shard.name, shard.local) for shard in self.changing] + self.optimizer.state()
+    def state(self, live: bool = False) -> list[Shard]:
+        """Return every tensor that training changes, under its name in a checkpoint.
+
+        A checkpoint is written while the next step runs, so weights that the reference pass overwrites are copied,
+        unless `live` ones are asked for.
+        """
+        copied = isinstance(self.scoring.reference, StartingValues) and not live
+        weights = [
+            shard.holding(MODEL + shard.name, shard.local.detach().clone() if copied else shard.local)
+            for shard in self.changing
+        ]
+        return weights + self.optimizer.state()
 
     @property
     def changing(self) -> list[Shard]:

@@ -45,7 +45,7 @@ def plan(work: Workload, sizes: Sizes) -> Plan:
     """For a run. A toy is spared the estimate, which would take longer than its training."""
     fastest = Plan(*next(_options(work, sizes)), work.memory)
     tokens, heads = work.load(sizes, fastest.micro_tokens).tokens, sum(call.heads for call in work.traits.calls)
-    weights = sum(source.size for source in (work.model, work.teacher) if source)
+    weights = sum(source.size for source in (work.model, work.other) if source)
     # Far more than any model takes: 4 bytes for each weight and token, and all of attention's scores.
     ceiling = INTERPRETER + 4 * weights * (tokens + 16) + 16 * heads * tokens**2
     return fastest if weights > 0 and ceiling < work.memory / 2 else fastest_fit(Footprint(work, sizes))

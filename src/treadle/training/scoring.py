@@ -1,8 +1,8 @@
 """Forward passes without gradients, of the policy or of the frozen reference. The loop lends them to an objective."""
 
 import gc
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -25,13 +25,60 @@ from treadle.models.swaps import fill_slots
 from treadle.models.weights import SourceModel
 from treadle.parallel.fit import check_fit
 from treadle.parallel.model import ParallelModel
+from treadle.parallel.shard import Shard
 from treadle.recipe.settings import KernelSettings, Recipe
+from treadle.training.materials import reference_key
+
+
+@dataclass(frozen=True)
+class FrozenModel:
+    """A reference or a teacher with weights of its own."""
+
+    model: ParallelModel
+    source: SourceModel
+
+    def load(self) -> None:
+        self.model.load(self.source, lambda shard: None, skip=lambda shard: False)
+
+
+class StartingValues:
+    """The first values of this rank's trained shards. With them in place, the policy is the model that it started as.
+
+    This costs a copy of the adapter, where a frozen model would cost a copy of the base.
+    """
+
+    def __init__(self, policy: ParallelModel) -> None:
+        self._device = policy.mesh.device
+        self._shards: list[Shard] = [shard for shard in policy.shards if shard.tensor.requires_grad]
+        self._first: list[Tensor] = []
+
+    def remember(self) -> None:
+        self._first = self._copies()
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        present = self._copies()
+        self._assign(self._first)
+        try:
+            yield
+        finally:
+            self._assign(present)
+
+    def _copies(self) -> list[Tensor]:
+        return [shard.local.detach().clone() for shard in self._shards]
+
+    @torch.no_grad()
+    def _assign(self, values: list[Tensor]) -> None:
+        if any(value.device.type != self._device.type for value in values):
+            torch.accelerator.synchronize()  # offloaded shards may still be on their way to the device
+        for shard, value in zip(self._shards, values, strict=True):
+            shard.local.copy_(value)
 
 
 @dataclass
 class Scoring:
     policy: ParallelModel
-    reference: ParallelModel | None  # None also where switching the adapters off gives it
+    reference: FrozenModel | StartingValues | None  # None also where switching the adapters off gives it
     packer: Packer
 
     @property
@@ -44,10 +91,15 @@ class Scoring:
                 visit(pack, head)
             return pack.weights.new_zeros(())
 
-        model = self.reference if reference and self.reference else self.policy
+        model = self.reference.model if reference and isinstance(self.reference, FrozenModel) else self.policy
         model.network.eval()
-        with adapters_off(model.network) if reference else nullcontext():
+        with self._policy_as_reference() if reference and model is self.policy else nullcontext():
             model.run(packs, score, backward=False)
+
+    def _policy_as_reference(self) -> AbstractContextManager[None]:
+        if isinstance(self.reference, StartingValues):
+            return self.reference.in_place()
+        return adapters_off(self.policy.network)
 
     def log_probs(self, samples: Sequence[Sample], *, reference: bool) -> list[float]:
         mesh, places = self.policy.mesh, {sample: index for index, sample in enumerate(samples)}
@@ -68,14 +120,14 @@ class Scoring:
 
 def frozen_like(
     policy: ParallelModel, source: SourceModel, recipe: Recipe, kernels: KernelSettings, longest: int
-) -> ParallelModel:
-    """A reference or a teacher, split as the policy is, which can read the policy's packs."""
+) -> FrozenModel:
+    """Build a reference or a teacher, split as the policy is, which can read the policy's packs."""
     mesh, dtype, model = policy.mesh, policy.network.dtype, source.skeleton().requires_grad_(False)
     traits = probe(source.config, source.trust_remote_code, longest, mesh.device)
     check_fit(model, traits, mesh.sizes)
     if traits.unpackable and policy.network.attend:
         raise InputError(
-            f"objective.teacher: it cannot be packed, since {traits.unpackable}; set kernels.attention: stock"
+            f"{reference_key(recipe)}: it cannot be packed, since {traits.unpackable}; set kernels.attention: stock"
         )
     filled = fill_slots(model, traits, kernels, mesh.device, dtype)
     nf4.pack_layers(model, source.nf4, dtype)
@@ -87,4 +139,4 @@ def frozen_like(
     if traits.prunable:
         prune_last_layer(model)
     routing, thrift = Routing(model, mesh.device), policy.sharding.thrift
-    return ParallelModel(network, routing, mesh, recipe.parallel, thrift, "none", filled.head)
+    return FrozenModel(ParallelModel(network, routing, mesh, recipe.parallel, thrift, "none", filled.head), source)

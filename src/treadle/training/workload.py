@@ -48,7 +48,7 @@ class Load:
 class Workload:
     recipe: Recipe
     model: SourceModel  # none of its tensors are read
-    teacher: SourceModel | None
+    other: SourceModel | None  # a teacher, or a reference that the recipe names
     traits: Traits
     needs: Needs
     rows: Rows
@@ -63,10 +63,19 @@ class Workload:
         return not self.traits.unpackable and self.recipe.kernels.attention != "stock"
 
     @property
-    def reference(self) -> SourceModel | None:
-        """Under LoRA it is the model without its adapters, and so takes no room, unless other weights train too."""
+    def reference_is_init(self) -> bool:
+        """Whether the reference is the policy with its trained tensors set back to `lora.init`."""
         lora = self.recipe.lora
-        return self.teacher or (self.model if self.needs.reference and (not lora or lora.modules_to_save) else None)
+        return bool(self.needs.reference and lora and lora.init and self.recipe.objective.reference_model == "start")
+
+    @property
+    def reference(self) -> SourceModel | None:
+        """The reference or the teacher, if it needs a model of its own. Under LoRA the policy can usually stand in."""
+        if not self.needs.reference or self.reference_is_init:
+            return None
+        lora = self.recipe.lora
+        adapters_off_is_base = lora and not lora.modules_to_save and not self.model.adaptation.base_change
+        return self.other or (None if adapters_off_is_base else self.model.bare())
 
     @property
     def family(self) -> int:

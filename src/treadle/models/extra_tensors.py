@@ -1,0 +1,85 @@
+"""Stored tensors that the model's class has no place for. Known kinds pass, and any other means a wrong config."""
+
+import json
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from treadle.errors import InputError, first_line
+from treadle.models.stock import Model
+from treadle.models.storage import Entry
+
+FILE = "extra_tensors.json"  # in an export: the `model.extra_tensors` of its run
+
+# Beside those that the model's class names itself. None of them is part of the next token's logits.
+KNOWN = (
+    r"(^|\.)(mtp\w*|nextn\w*|medusa_head|v_head|value_head)\.",  # multi-token and value heads
+    r"(^|\.)(inv_freq|cos_cached|sin_cached|masked_bias|causal_mask|(attn|attention)\.bias)$",  # once stored buffers
+    r"\.(input|k|v|kv)_scale$",  # for quantised activations and KV caches
+    r"^(talker|token2wav|code2wav)\.",  # an omni model's speech
+)
+# The towers of a model whose class for causal language models holds only the decoder.
+TOWERS = r"(^|\.)(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector)\."
+# Config keys that count the multi-token layers, which are stored after the last ordinary one.
+MULTI_TOKEN_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+
+
+def check_extras(model: Model, spare: Sequence[Entry], allowed: Sequence[str], folder: Path) -> None:
+    """Refuse the spare tensors that are neither of a known kind nor match one of the `allowed` patterns."""
+    known = re.compile("|".join(f"({pattern})" for pattern in _known_patterns(model)))
+    allowed = [*allowed, *allowed_by(folder)]
+    unknown = [
+        entry.key
+        for entry in spare
+        if entry.dtype.is_floating_point  # the rest are counters and masks
+        and not known.search(entry.key)
+        and not any(fnmatchcase(entry.key, pattern) for pattern in allowed)
+    ]
+    if unknown:
+        more = f" and {len(unknown) - 3:,} more" if unknown[3:] else ""
+        raise InputError(
+            f"model.name: {folder} has tensors that its config has no place for: {', '.join(unknown[:3])}{more}. "
+            "Correct its config.json, or override keys with model.config. If the model is meant to run without "
+            f"them, set model.extra_tensors: {json.dumps(_patterns_for(unknown))}"
+        )
+
+
+def allowed_by(folder: Path) -> tuple[str, ...]:
+    """Return the patterns that the run which exported this folder allowed."""
+    if not (folder / FILE).is_file():
+        return ()
+    try:
+        return tuple(map(str, json.loads((folder / FILE).read_bytes())))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{folder / FILE} is not a JSON list ({first_line(error)})") from None
+
+
+def _known_patterns(model: Model) -> list[str]:
+    patterns = [*KNOWN, *(model._keys_to_ignore_on_load_unexpected or ())]
+    text = model.config.get_text_config()
+    if text is model.config:
+        patterns.append(TOWERS)
+    for key in MULTI_TOKEN_LAYERS:
+        for layer in range(getattr(text, key, None) or 0):
+            patterns.append(rf"(^|\.)layers\.{text.num_hidden_layers + layer}\.")
+    return patterns
+
+
+def _patterns_for(keys: Sequence[str]) -> list[str]:
+    """Return a short list of patterns that covers the keys: their names, or else their common start and end."""
+    if len(keys) <= 3:
+        return list(keys)
+    parts = [key.split(".") for key in keys]
+    start = _common_start(parts)
+    end = _common_start([own[len(start) :][::-1] for own in parts])[::-1]
+    return [".".join([*start, "*", *end])]
+
+
+def _common_start(lists: list[list[str]]) -> list[str]:
+    """Return the items with which all lists begin, leaving each list at least one more."""
+    shortest = min(lists, key=len)
+    count = 0
+    while count < len(shortest) - 1 and all(own[count] == shortest[count] for own in lists):
+        count += 1
+    return shortest[:count]
