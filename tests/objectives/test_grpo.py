@@ -21,6 +21,7 @@ from treadle.rl.replay import sample_of, score_of
 LP, OLD = [-0.5, -1.0, -2.0, -1.5, -0.3, -0.7], [-0.9, -1.0, -1.7, -1.1, -1.0, -0.6]
 REFERENCE = [-0.6, -1.2, -1.5, -1.0, -0.5, -0.9]
 ROLLOUTS = [(1.0, [-1.0, None, -3.2]), (-0.5, [-0.3, -0.9]), (-0.5, [-0.7])]
+LOSS_TYPES = ["dapo", "bnpo", "grpo", "dr_grpo", "luspo", "cispo", "sapo", "vespo"]
 SEQUENCE = {"importance_sampling_level": "sequence"}
 VECTORS = [
     ({}, -0.180254, [0, -0.1667, -0.1235, 0, 0.1678, 0.0754]),
@@ -102,6 +103,34 @@ def test_the_vectors_of_replay():
         assert score_of(advantages(values, np.ones(1), settings())[0], values[0]) == pytest.approx(score, abs=1e-4)
 
 
+@pytest.mark.parametrize("loss_type", LOSS_TYPES)
+def test_in_fp64_each_loss_and_its_gradient_are_the_oracles(loss_type):
+    """So whatever separates a run in fp32 from the oracle is rounding, and not the formula."""
+    sampled = [(1.0, [-1.0, None, -3.25]), (-0.5, [-0.25, -0.875]), (-0.5, [-0.75])]  # exact in fp32
+    samples = [
+        sample_of({"context": [5, 6], "tokens": [7] * len(s), "trained": [1] * len(s), "log_probs": s, "advantage": a})
+        for a, s in sampled
+    ]
+    lp = torch.tensor(LP, dtype=torch.float64, requires_grad=True)
+    old = torch.tensor(OLD, dtype=torch.float64)
+    given = settings(loss_type=loss_type, max_completion_length=6)
+    if loss_type == "sapo":  # its default temperature is a tensor in fp32
+        given = given.model_copy(update={"sapo_temperature_neg": torch.tensor(1.05, dtype=torch.float64)})
+    ours = losses(given, Pack.of([samples]), lp, old, None)["policy"] / Grpo(given).divisors(samples)["policy"]
+
+    rollouts = [(None, None, log_probs, advantage) for advantage, log_probs in sampled]
+    theirs = plain_grpo.loss(rollouts, lp.split([3, 2, 1]), old.split([3, 2, 1]), [None] * 3, loss_type)
+    assert ours.item() == pytest.approx(theirs.item(), rel=1e-12)
+    torch.testing.assert_close(torch.autograd.grad(ours, lp), torch.autograd.grad(theirs, lp), rtol=0, atol=1e-12)
+
+
+# The standard deviation of an fp32 log-probability around its fp64 value, for the tiny models: 4e-7 to 1.2e-6 over
+# kernels, splits and instruction sets, and 4e-7 in stock transformers. (At -6, fp32 numbers are 4.8e-7 apart.)
+# A loss may be off by five standard deviations of what that gives it. That is about 1e-6 for dapo. It is 4e-5 at
+# vespo's second step, whose weights are powers of a product over each completion's tokens.
+LOG_PROB_ROUNDING = 1.2e-6
+
+
 @pytest.fixture
 def against_oracle(make_rl, tiny_model):
     """Two batches of two steps each, so that the ratio leaves 1."""
@@ -122,8 +151,8 @@ def against_oracle(make_rl, tiny_model):
                 model = plain.load(tiny_model(family))
                 expected = plain_grpo.train(model, plain_grpo.batches(server, prompts, 2), **objective)
             rows = plain.metrics(run)
-            # A loss is a sum of terms of either sign, so its rounding follows their size, which is about 1.
-            assert [row["loss"] for row in rows] == pytest.approx(expected.losses, rel=1e-5, abs=1e-5)
+            for row, loss, sensitivity in zip(rows, expected.losses, expected.sensitivities, strict=True):
+                assert row["loss"] == pytest.approx(loss, rel=0, abs=5 * LOG_PROB_ROUNDING * sensitivity)
             assert [row["grad_norm"] for row in rows] == pytest.approx(expected.norms, rel=1e-4)
             plain.assert_close(plain.saved(run, 4, "exp_avg/"), expected.moments, 1e-4)
             plain.assert_close(plain.saved(run, 4, "model/"), expected.weights, 1e-5)
@@ -135,7 +164,7 @@ def against_oracle(make_rl, tiny_model):
 ALONE = (1, {"objective": {"shared_prompt": False}, "batch": {"micro_tokens": 1}})
 
 
-@pytest.mark.parametrize("loss_type", ["dapo", "bnpo", "grpo", "dr_grpo", "luspo", "cispo", "sapo", "vespo"])
+@pytest.mark.parametrize("loss_type", LOSS_TYPES)
 def test_each_loss_is_the_plain_loops_on_any_split(loss_type, against_oracle):
     rows = against_oracle({"loss_type": loss_type}, (1, {}), ALONE, (2, {"batch": {"micro_tokens": 24}}))
     assert rows[0]["pipeline/nan_logprobs"] > 0

@@ -37,6 +37,8 @@ def lacking() -> str | None:
 @functools.cache
 def library(name: str, *defines: str) -> ctypes.CDLL:
     source, options = SOURCES / f"{name}.c", [*FLAGS.split(), *(f"-D{define}" for define in defines)]
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":  # also where ATEN_CPU_CAPABILITY holds torch back
+        options.append("-mno-avx512f")
     texts = [path.read_text() for path in (source, *sorted(SOURCES.glob("*.h")))]
     machine = [processor_info("model name"), processor_info("flags"), platform.libc_ver()]  # a home may be shared
     kept = (
