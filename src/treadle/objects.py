@@ -19,7 +19,7 @@ from treadle.caller import PREFIX, Function
 from treadle.errors import InputError, first_line
 from treadle.machine import cache_folder
 from treadle.recipe.data import Columns, DataFile
-from treadle.recipe.load import RecipeLike, load_recipe
+from treadle.recipe.load import NO_DEFAULTS, RecipeLike, load_recipe
 from treadle.recipe.settings import Recipe
 
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -32,14 +32,15 @@ FUNCTIONS = ("objective.rewards", "eval.scorers")
 class Objects:
     functions: dict[str, Function] = field(default_factory=dict)  # by the names that the recipe has for them
     _rows: dict[str, Any] = field(default_factory=dict)  # by the path that stands in for them
+    _files: dict[tuple[str, str], Path] = field(default_factory=dict)  # by that path and the recipe's key
 
-    def load(self, source: RecipeLike, overrides: Overrides) -> Recipe:
-        """The recipe is checked before any row is written."""
+    def load(self, source: RecipeLike, overrides: Overrides, defaults: Mapping[str, Any] | None = None) -> Recipe:
+        """Load a recipe, and then write its rows to files. Rows are written once, however often it is called."""
         if isinstance(overrides, str):
             raise InputError(f"overrides: give a list or a mapping, such as [{overrides!r}]")
         if isinstance(overrides, Mapping):
             overrides = [f"{key}={_as_yaml(self._plain(key, value), key)}" for key, value in overrides.items()]
-        recipe = load_recipe(self._plain("", source), overrides)
+        recipe = load_recipe(self._plain("", source), overrides, defaults or NO_DEFAULTS)
         if not self._rows:
             return recipe
         cache = Path(recipe.data.cache or cache_folder()) / "rows"
@@ -47,7 +48,9 @@ class Objects:
         def written(file: DataFile, key: str) -> DataFile:
             if file.path not in self._rows:
                 return file
-            return file.model_copy(update={"path": str(_write(self._rows[file.path], key, cache))})
+            if (file.path, key) not in self._files:
+                self._files[file.path, key] = _write(self._rows[file.path], key, cache)
+            return file.model_copy(update={"path": str(self._files[file.path, key])})
 
         given = {name: files for name in ("train", "eval") if (files := getattr(recipe.data, name))}
         files = {name: tuple(written(file, f"data.{name}") for file in given[name]) for name in given}
@@ -66,7 +69,8 @@ class Objects:
 
     def _plain(self, key: str, value: Any) -> Any:
         if key.removesuffix(".path") in ROWS and _is_rows(value, key):
-            self._rows[path := f"/<rows {len(self._rows)}>"] = value
+            path = next((path for path, rows in self._rows.items() if rows is value), f"/<rows {len(self._rows)}>")
+            self._rows[path] = value
             return path
         if key.removesuffix(".function") in FUNCTIONS and callable(value):
             return self.name(value)

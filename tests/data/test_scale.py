@@ -8,7 +8,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-import numpy as np
 import pytest
 
 import plain
@@ -67,7 +66,6 @@ def test_the_cache_is_keyed_on_content(read, converted, chat, tiny_model, tmp_pa
     assert converted() == 3
     again = read(shutil.copy(path, tmp_path / "moved.jsonl"), "train.seed=1", bad_rows="drop")[0].train
     assert converted() == 0
-    assert isinstance(again.samples.stores[0][0].arrays["tokens"], np.memmap)
     assert (again.tokens, again.account.dropped) == (first.tokens, {"malformed": 1})
     with pytest.raises(treadle.InputError, match="row 3"):
         read(path)

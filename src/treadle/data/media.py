@@ -8,7 +8,6 @@ import math
 import os
 import tempfile
 import urllib.parse
-import urllib.request
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.data.downloads import download, is_address
 from treadle.data.rows import BadRow, brief, printable
 from treadle.errors import InputError, first_line
 from treadle.recipe.media import MediaSettings
@@ -27,7 +27,6 @@ MOST_PIXELS = 1 << 27  # a small file can claim a picture that no machine could 
 PICTURES = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # not those for which Pillow runs a program
 # Not playlists and their like, with which a file makes FFmpeg open others.
 CONTAINERS = "mov,mp4,m4a,matroska,webm,avi,flv,mpeg,mpegts,asf,gif,ogg,wav,w64,flac,mp3,aac,aiff,amr,au,caf"
-PATIENCE = 30  # seconds of a server's silence
 
 
 @dataclass(frozen=True)
@@ -45,15 +44,18 @@ class Shelf:
     cache: Path
 
     def locate(self, value: Any, folder: str, looked: list[str]) -> str:
-        """`folder` is the data file's. All that the answer depends on is added to `looked`."""
+        """Return the path of a medium's file. `folder` is the data file's.
+
+        Each path that is tried, and each address that fails, is added to `looked`, for the token cache to check.
+        """
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         elif isinstance(value, dict):
             value = value.get("bytes") or value.get("path") or value.get("url")
         if isinstance(value, str) and value[:5].lower() == "data:":
             value = _inline(value)
-        elif isinstance(value, str) and value.lower().startswith(("http://", "https://")):
-            value = self._download(value)
+        elif isinstance(value, str) and is_address(value):
+            value = self._download(value, looked)
         if isinstance(value, bytes):
             looked.append(self._kept(value))
             return looked[-1]
@@ -71,12 +73,12 @@ class Shelf:
         if size > self.settings.max_mb * 2**20:
             raise BadRow(f"{printable(name[:300])} is larger than media.max_mb, {self.settings.max_mb:g}")
 
-    def _download(self, url: str) -> bytes:
+    def _download(self, url: str, looked: list[str]) -> bytes:
         try:
-            with urllib.request.urlopen(url, timeout=PATIENCE) as answer:
-                content: bytes = answer.read(int(self.settings.max_mb * 2**20) + 1)
-        except Exception as error:  # sockets, TLS and HTTP each have their own
-            raise BadRow(f"{printable(url[:300])} cannot be fetched: {printable(first_line(error))}") from None
+            content = download(url, int(self.settings.max_mb * 2**20))
+        except BadRow:
+            looked.append(url)
+            raise
         self._check_size(len(content), url)
         return content
 

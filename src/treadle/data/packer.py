@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ Row = Sequence[Sample]  # neighbours that stay in one pack, in their order
 KEYS = 1 / 16  # of a token's memory, which each sample that shares it still takes for its keys and values
 WORTH = 0.02  # of a step's tokens. To spare fewer does not repay attention's extra work
 KIN = 32  # tokens in common, beyond those that all have, for which rows are kept together
+PART_SAMPLES, PART_TOKENS = 1024, 1 << 19  # in one part of a large set. A token takes about 70 bytes in a pack
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,21 @@ class Packer:
         chosen = ([rows[at] for at in sorted(at for bundle in group for at in bundle.rows)] for group in groups)
         return [Pack.of(own, self.part, self.parts, share=any(spared), batch=self.batch) for own in chosen]
 
+    def parts_of(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+        """Cut a large set into parts of whole rows, so that only one part is in memory. No samples give one part."""
+        part: list[Sample] = []
+        tokens = 0
+        for sample in samples:
+            if (len(part) >= PART_SAMPLES or tokens >= PART_TOKENS) and len(part) % self.together == 0:
+                yield part
+                part, tokens = [], 0
+            part.append(sample)
+            tokens += len(sample)
+        yield part
+
     def in_parts(self, samples: Sequence[Sample]) -> list[Pack]:
-        """For more samples than a step has, since the search for the fewest packs grows faster than they do."""
-        return [pack for start in range(0, max(1, len(samples)), 1024) for pack in self(samples[start : start + 1024])]
+        """Pack more samples than a step has. The search for the fewest packs grows faster than they do."""
+        return [pack for part in self.parts_of(samples) for pack in self(part)]
 
     def _ordered(self, rows: list[Row]) -> tuple[list[Row], list[float]]:
         """With the tokens that each sample is spared by the one before it."""

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -16,8 +15,9 @@ import transformers
 from numpy.typing import NDArray
 
 from treadle.data.account import Account, outcomes
-from treadle.data.containers import Reader, open_bytes
+from treadle.data.containers import Reader
 from treadle.data.convert import WARNINGS, Outcome
+from treadle.data.digests import FileVersion, versions_of
 from treadle.data.encode import Encoder
 from treadle.data.files import Found, find
 from treadle.data.prompts import Asking, Prompt
@@ -25,30 +25,40 @@ from treadle.data.reading import Reading, prompt_of
 from treadle.data.rows import printable
 from treadle.data.sample import Sample
 from treadle.data.source import drawn
-from treadle.data.store import Samples, Store, digest_of_file
+from treadle.data.store import Samples, Store
 from treadle.data.workers import Workers, unpooled
 from treadle.errors import InputError
 from treadle.recipe.data import SPLIT, DataFile, DataSettings
 
 SMALL = 256 << 10  # bytes. Such a file of text is tokenised faster than it is worth keeping
-# The keys of `data` that a row's outcome depends on, beyond those that made the encoder.
-DECIDING = {"columns", "supervise", "system", "system_role", "overlong", "bad_rows"}
+# The keys of `data` and of a path that only choose or order rows. Any other key is part of the cache's key.
+CHOOSING = {"train", "eval", "held_out", "shuffle", "stream", "buffer", "cache", "workers", "transform"}
+CHOOSING_IN_PATH = {"path", "name", "weight", "subset", "split", "revision", "files", "rows", "draw", "transform"}
+IN_ENCODER = {"chat_template", "fallback_template"}  # these may be paths; the encoder's fingerprint has their text
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """The samples of `data.train` or of the held-out set, with the account of how they were read."""
+
     key: str
     samples: Samples
     account: Account
     sets: dict[str, slice]  # the samples of each path in the recipe, by a short name
-    readings: dict[str, Reading]  # by file
-    digests: dict[str, str]
+    found: list[list[Found]]  # the files of each path in the recipe
+    readings: list[Reading]  # one for each of the samples' stores
+    versions: dict[str, FileVersion]  # by file
     warnings: list[str]
     prompts: list[Prompt] = field(default_factory=list)  # one for each sample, if they were asked for
 
     @property
+    def digests(self) -> dict[str, str]:
+        """The SHA-256 of each file."""
+        return {path: version.digest for path, version in self.versions.items()}
+
+    @property
     def tokens(self) -> str:
-        """Their digest."""
+        """The digest of the samples. Checkpoints record it, so equal samples must keep their value."""
         each = [store.facts["digest"] for store, _, _ in self.samples.stores]
         return each[0] if len(each) == 1 else hashlib.sha256("".join(each).encode()).hexdigest()
 
@@ -58,7 +68,7 @@ class Prepared:
 
     @property
     def kinds(self) -> set[str]:
-        """Of its media."""
+        """The kinds of media in the samples."""
         return {kind for store, _, _ in self.samples.stores for kind in store.facts["kinds"]}
 
     def summary(self) -> list[str]:
@@ -68,12 +78,15 @@ class Prepared:
             if self.samples and not trained
             else f"samples, {tokens:,} tokens, {trained:,} supervised"
         )
-        files = [f"  {path}: {reading}" for path, reading in self.readings.items()]
+        files = list(dict.fromkeys(f"  {reading.path}: {reading}" for reading in self.readings))
         lines = [
             f"{self.key}: {account.read:,} rows read, {account.kept:,} kept, {account.read - account.kept:,} dropped; "
             f"{len(self.samples):,} {held}",
             *(files if len(files) <= 10 else [*files[:8], f"  and {len(files) - 8:,} more files"]),
         ]
+        if left_out := self._left_out():
+            more = f" and {len(left_out) - 5:,} more" if len(left_out) > 5 else ""
+            lines.append(f"  not read, since their names are not of this split: {', '.join(left_out[:5])}{more}")
         for name, span in self.sets.items() if len(self.sets) > 1 else ():
             lines.append(f"  {name}: {span.stop - span.start:,} samples, {self.samples.lengths[span].sum():,} tokens")
         for reason, count in account.dropped.items():
@@ -81,11 +94,15 @@ class Prepared:
         lines += [f"  kept, {note}: {count:,}" for note, count in account.notes.items()]
         return [printable(line) for line in lines + [f"  warning: {warning}" for warning in self.warnings]]
 
+    def _left_out(self) -> list[str]:
+        paths = dict.fromkeys(path for own in self.found for found in own for path in found.left_out)
+        return [Path(path).name for path in paths if path not in self.versions]
+
     def changed(self, change: Callable[[Sample], Sample]) -> "Prepared":
         return replace(self, samples=replace(self.samples, change=change))
 
     def split(self, share: float, seed: int) -> tuple["Prepared", "Prepared"]:
-        """The rest, and a share or a number of held-out rows. All the samples of a row go together."""
+        """Hold out a share or a number of the rows, and return the rest and those. A row's samples stay together."""
         rows, places = np.unique(self.samples.rows, return_inverse=True)
         if (count := int(share) if share >= 1 else max(1, round(share * len(rows)))) >= len(rows):
             raise InputError(f"data.held_out: it takes {count:,} rows of {len(rows):,}, and leaves none to train on")
@@ -100,19 +117,27 @@ class Prepared:
         return replace(self, samples=replace(self.samples, picks=self.samples.picks[kept]), sets=sets)
 
     def with_prompts(self) -> "Prepared":
-        """Rewards get a row's other columns too, which may hold anything. So the rows are read once more."""
-        places: dict[str, dict[int, list[int]]] = {path: {} for path in self.readings}
-        for index in range(len(self.samples)):
-            path, number = self.samples.origin(index)
-            places[path].setdefault(number, []).append(index)
+        """Add each sample's prompt. Rewards get a row's other columns too, so the rows are read once more."""
         prompts = {}
-        for path, rows in places.items():
-            for number, row in self.readings[path].rows() if rows else ():
-                for index in rows.pop(number, ()):
-                    prompts[index] = prompt_of(self.readings[path], row, self.samples[index])
-                if not rows:
+        for which, places, entries in self.samples.by_store():
+            reading = self.readings[which]
+            waiting: dict[tuple[int, int], list[int]] = {}
+            for place, number, part in zip(
+                places.tolist(), entries["row"].tolist(), entries["part"].tolist(), strict=True
+            ):
+                waiting.setdefault((number, part), []).append(place)
+            for number, part, row in reading.transformed(reading.rows()):
+                for place in waiting.pop((number, part), ()):
+                    prompts[place] = prompt_of(reading, row, self.samples[place])
+                if not waiting:
                     break
-        return replace(self, prompts=[prompts[index] for index in range(len(self.samples))])
+            self.versions[reading.path].check_unchanged()
+            if waiting:
+                raise InputError(
+                    f"{reading.path}, row {min(waiting)[0]}: data.transform gave other rows for it the second time; "
+                    "make its result depend on the row alone"
+                )
+        return replace(self, prompts=[prompts[place] for place in range(len(self.samples))])
 
 
 def prepare(
@@ -124,39 +149,42 @@ def prepare(
     seed: int = 0,
     glance: int | None = None,
 ) -> Prepared:
-    """A prompt's sample has no targets. A pair gives two samples, the chosen one first.
+    """Read and tokenise the rows of some paths. The workers' state is the encoder.
 
-    The workers' state is the encoder. A `glance` takes only that many rows of each path, as they are, for a stream.
+    A prompt's sample has no targets. A pair gives two samples, the chosen one first.
+    For a stream, `glance` is the number of rows to take from each path. They are not cached.
     """
     encoder: Encoder = workers.state
-    stores, picks, account = list[tuple[Store, str, int]](), [np.empty(0, np.int64)], Account()
-    sets, readings, digests = {}, {}, {}
+    found_files = [find(file, key, download=not glance) for file in files]
+    paths = [path for own in found_files for found in own for path in found.paths]
+    versions = versions_of(paths, encoder.processor.shelf.cache)
+
+    stores: list[tuple[Store, str, int]] = []
+    readings: list[Reading] = []
+    picks = [np.empty(0, np.int64)]
+    account = Account()
+    sets = {}
+    stored = picked = 0  # samples so far
     for source, name in enumerate(names_of(files)):
-        before = sum(map(len, picks))
-        for found in find(files[source], key, download=not glance):
-            first, (skip, limit) = sum(len(store) for store, _, _ in stores), _range(found)
-            limit = glance or limit
-            for path in found.paths:
-                digests[path] = _outline(path) if glance else digest_of_file(path, encoder.processor.shelf.cache)
-                if limit == 0:
-                    continue
-                if skip and skip >= (count := _count(path)):
-                    skip -= count
-                    continue
-                readings[path] = reading = Reading.detect(path, found.file, data, asking)
-                store = _store(reading, skip, limit, workers, None if glance else digests[path])
-                stores.append((store, path, source))
-                account.add(store.account, path)
-                skip, limit = 0, limit and limit - store.account.read
-            own = np.arange(first, sum(len(store) for store, _, _ in stores))
+        start = picked
+        for found in found_files[source]:
+            first = stored
+            for reading, store in _stores(found, versions, data, asking, workers, glance):
+                stores.append((store, reading.path, source))
+                readings.append(reading)
+                account.add(store.account, reading.path)
+                stored += len(store)
+            own = np.arange(first, stored)
             picks.append(_drawn(Samples(stores, own), found.file.draw, seed) if found.file.draw and len(own) else own)
-        sets[name] = slice(before, sum(map(len, picks)))
+            picked += len(picks[-1])
+        sets[name] = slice(start, picked)
+
     warnings = [WARNINGS[note] for note in account.notes if note in WARNINGS]
     for variable in data.template_args:
         if not re.search(rf"\b{re.escape(variable)}\b", str(encoder.tokenizer.chat_template)):
             warnings.append(f"the chat template never reads data.template_args.{variable}")
     samples = Samples(stores or [(Store.small([]), "", 0)], np.concatenate(picks))
-    prepared = Prepared(key, samples, account, sets, readings, digests, warnings)
+    prepared = Prepared(key, samples, account, sets, found_files, readings, versions, warnings)
     empty = [
         file.path for file, span in zip(files, sets.values(), strict=True) if file.weight and span.start == span.stop
     ]
@@ -171,12 +199,37 @@ def names_of(files: tuple[DataFile, ...]) -> list[str]:
     return [name if names.count(name) == 1 else f"{name}-{place}" for place, name in enumerate(names, 1)]
 
 
+def _stores(
+    found: Found,
+    versions: dict[str, FileVersion],
+    data: DataSettings,
+    asking: Asking,
+    workers: Workers,
+    glance: int | None,
+) -> Iterator[tuple[Reading, Store]]:
+    """Yield the store of each file that has rows within the slice."""
+    skip, limit = _range(found)
+    limit = glance or limit
+    for path in found.paths:
+        if limit == 0:
+            return
+        if skip and skip >= (count := _count(path)):
+            skip -= count
+            continue
+        reading = Reading.detect(path, found.file, data, asking)
+        store = _store(reading, versions[path], skip, limit, workers, cached=not glance)
+        yield reading, store
+        skip = 0
+        if limit is not None:
+            limit -= store.account.read - store.account.added
+
+
 def _count(path: str) -> int:
     return sum(1 for _ in Reader(path))
 
 
 def _range(found: Found) -> tuple[int, int | None]:
-    """How many rows are passed over, and how many are read."""
+    """Return how many rows are passed over, and how many are read."""
     match, rows = SPLIT.fullmatch(found.file.split or "train"), found.file.rows
     assert match
     bounds = match.groups()[1:]
@@ -187,31 +240,37 @@ def _range(found: Found) -> tuple[int, int | None]:
 
 
 def _drawn(samples: Samples, count: int, seed: int) -> NDArray[np.int64]:
-    """The samples of `count` rows. A row that is drawn twice has all its samples twice, in their order."""
+    """Draw the samples of `count` rows. A row that is drawn twice has all its samples twice, in their order."""
     rows = np.split(samples.picks, np.flatnonzero(np.diff(samples.rows)) + 1)
     again = np.random.PCG64([seed, 0, 0, 2]).random_raw(max(0, count - len(rows))) % len(rows)
     return np.concatenate([rows[row] for row in [*sorted(drawn([seed, 0, 0, 3], len(rows))[:count]), *again.tolist()]])
 
 
-def _outline(path: str) -> str:
-    """A digest of a file that is too large to read for one: its size and its start."""
-    try:
-        with open_bytes(path) as file:
-            return hashlib.sha256(file.read(1 << 16) + str(file.seek(0, 2)).encode()).hexdigest()
-    except OSError as error:
-        raise InputError(f"{path}: {error}") from None
+def _store(
+    reading: Reading, version: FileVersion, skip: int, limit: int | None, workers: Workers, cached: bool
+) -> Store:
+    """Convert `limit` rows of a file, after its first `skip`, or find them in the cache."""
 
-
-def _store(reading: Reading, skip: int, limit: int | None, workers: Workers, digest: str | None) -> Store:
     def converted() -> Iterator[Outcome]:
-        return outcomes(reading, islice(reading.rows(), skip, None if limit is None else skip + limit), workers)
+        yield from outcomes(reading, islice(reading.rows(), skip, None if limit is None else skip + limit), workers)
+        version.check_unchanged()  # or the cache would keep these samples under another content's key
 
-    if not digest or (os.path.getsize(reading.path) < SMALL and not reading.has_media):  # noqa: PTH202
+    if not cached or (Path(reading.path).stat().st_size < SMALL and not reading.has_media):
         return Store.small(converted())
-    file = reading.file.model_dump(mode="json", include={"columns", "keys", "prompt_format", "supervise"})
-    settings = file, reading.data.model_dump(mode="json", include=DECIDING), vars(reading.asking), skip, limit
-    given = [_code(), digest, Path(reading.path).suffixes, workers.state.fingerprint, settings]
-    key, shelf = hashlib.sha256(json.dumps(given).encode()).hexdigest()[:32], workers.state.processor.shelf
+    depends_on = [
+        _code(),
+        version.digest,
+        Path(reading.path).suffixes,
+        workers.state.fingerprint,
+        reading.transform_digest,
+        reading.file.model_dump(mode="json", exclude=CHOOSING_IN_PATH),
+        reading.data.model_dump(mode="json", exclude=CHOOSING | IN_ENCODER),
+        vars(reading.asking),
+        skip,
+        limit,
+    ]
+    key = hashlib.sha256(json.dumps(depends_on).encode()).hexdigest()[:32]
+    shelf = workers.state.processor.shelf
     bases = [str(shelf.settings.dir), str(Path(reading.path).parent)]
     with unpooled():
         return Store.cached(shelf.cache / "tokens" / key, converted, bases)
@@ -219,6 +278,6 @@ def _store(reading: Reading, skip: int, limit: int | None, workers: Workers, dig
 
 @functools.cache
 def _code() -> str:
-    """Of the code that makes samples, so that no upgrade finds an earlier one's."""
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    """Hash the code that makes samples, so that no upgrade finds an earlier one's."""
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return hashlib.sha256(b"".join(sources) + transformers.__version__.encode()).hexdigest()

@@ -15,36 +15,42 @@ from pathlib import Path
 from typing import Any, Self, overload
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from treadle.data.account import Account
 from treadle.data.convert import Outcome
+from treadle.data.digests import stamp_of
+from treadle.data.downloads import any_answers, is_address
+from treadle.data.mapped import map_array
 from treadle.data.sample import GOOD, Media, Sample
 from treadle.errors import InputError
 
 COLUMNS = {"tokens": np.int32, "targets": np.int32, "weights": np.float32, "media": np.uint8}
-INDEX = np.dtype([("end", "i8"), ("media", "i8"), ("row", "i8"), ("good", "i4"), ("trained", "i4")])
-HASHED_AGAIN = 256 << 20  # bytes. A larger file's digest is remembered for as long as its size and times stay
+INDEX = np.dtype([("end", "i8"), ("media", "i8"), ("row", "i8"), ("part", "i8"), ("good", "i4"), ("trained", "i4")])
 
 
 @dataclass(frozen=True)
 class Store:
+    """The samples of one data file."""
+
     arrays: dict[str, NDArray[Any]]
     account: Account
     facts: dict[str, Any]  # the digest of its samples, and their kinds of media
 
     @classmethod
     def small(cls, outcomes: Iterable[Outcome]) -> Self:
-        """In memory alone."""
+        """Build a store that is kept in memory and not in the cache."""
         with tempfile.TemporaryDirectory(prefix="treadle-") as name:
             _write(Path(name), outcomes)
             return cls._open(Path(name), np.fromfile)
 
     @classmethod
     def cached(cls, folder: Path, outcomes: Callable[[], Iterable[Outcome]], bases: list[str]) -> Self:
-        """Whoever comes first writes it. The others wait on a file's lock, which has no time limit.
+        """Open the store in `folder`, writing it first if it is absent, damaged or out of date.
 
-        `bases` are where relative paths of media start.
+        Whoever comes first writes it. The others wait on a file's lock, which has no time limit.
+        `bases` are the folders from which relative paths of media start.
         """
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
@@ -52,13 +58,14 @@ class Store:
                 with contextlib.suppress(OSError):  # some network disks have no locks; each then writes its own
                     fcntl.flock(lock, fcntl.LOCK_EX)
                 with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                    store = cls._open(folder, _mapped)
-                    if not (folder / "looked").stat().st_size or (store.facts["bases"] == bases and _unchanged(folder)):
+                    store = cls._open(folder, map_array)
+                    if _media_unchanged(folder / "looked", same_bases=store.facts["bases"] == bases):
                         return store
                 with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f"{folder.name}.") as name:
-                    (partial := Path(name, "partial")).mkdir()
+                    partial = Path(name, "partial")
+                    partial.mkdir()
                     _write(partial, outcomes(), bases)
-                    store = cls._open(partial, _mapped)
+                    store = cls._open(partial, map_array)
                     shutil.rmtree(folder, ignore_errors=True)
                     with contextlib.suppress(OSError):
                         partial.rename(folder)
@@ -78,7 +85,9 @@ class Store:
         return len(self.arrays["index"]) - 1
 
     def sample(self, number: int, source: int) -> Sample:
-        (start, first, *_), (end, last, _, good, _) = self.arrays["index"][number : number + 2].tolist()
+        before, own = self.arrays["index"][number : number + 2].tolist()
+        start, first, *_ = before
+        end, last, *_, good, _ = own
         tokens, targets, weights = (np.array(self.arrays[name][start:end]) for name in list(COLUMNS)[:3])
         media = json.loads(self.arrays["media"][first:last].tobytes() or "[]")
         return Sample(
@@ -91,21 +100,30 @@ class Store:
         )
 
 
-def _mapped(path: Path, kind: Any) -> NDArray[Any]:
-    return np.memmap(path, kind, "r") if path.stat().st_size else np.empty(0, kind)
+def _media_unchanged(looked: Path, same_bases: bool) -> bool:
+    """Tell whether each path is as it was when the rows were read, and each address that failed still fails."""
+    if not looked.stat().st_size:
+        return True
+    if not same_bases:
+        return False
+    failed = set()
+    with looked.open() as lines:
+        for place, stamp in map(json.loads, lines):
+            if is_address(place):
+                failed.add(place)
+            elif stamp_of(place) != stamp:
+                return False
+    if not failed or _touched_by_another_rank(looked):  # all ranks must drop the same rows, so only one of them asks
+        return True
+    if any_answers(failed):
+        return False
+    looked.touch()
+    return True
 
 
-def _stamp(path: str) -> list[int] | None:
-    try:
-        found = os.stat(path)  # noqa: PTH116
-    except (OSError, ValueError):
-        return None
-    return [found.st_size, found.st_mtime_ns, found.st_ctime_ns]
-
-
-def _unchanged(folder: Path) -> bool:
-    with (folder / "looked").open() as lines:
-        return all(_stamp(path) == stamp for path, stamp in map(json.loads, lines))
+def _touched_by_another_rank(file: Path) -> bool:
+    ranks = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1)
+    return ranks > 1 and file.stat().st_mtime >= psutil.Process().create_time()
 
 
 def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ()) -> None:
@@ -118,7 +136,7 @@ def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ())
         for outcome in outcomes:
             account.count(outcome)
             for path in outcome.looked:
-                files["looked"].write(json.dumps([path, _stamp(path)]).encode() + b"\n")
+                files["looked"].write(json.dumps([path, stamp_of(path)]).encode() + b"\n")
             for sample in outcome.samples:
                 add_to(digest, sample)
                 for name in list(COLUMNS)[:3]:
@@ -128,7 +146,7 @@ def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ())
                     kinds.update(media.kind for media in sample.media)
                 end += len(sample)
                 good = int(sample.values[GOOD][0]) if sample.values else -1
-                entry = (end, files["media"].tell(), outcome.number, good, sample.trained)
+                entry = (end, files["media"].tell(), outcome.number, outcome.part, good, sample.trained)
                 files["index"].write(np.array(entry, INDEX).data)
         sizes = {name: file.tell() for name, file in files.items() if name != "looked"}
         for file in files.values() if bases else ():
@@ -140,23 +158,6 @@ def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ())
 
 def add_to(digest: Any, sample: Sample) -> None:
     digest.update(len(sample).to_bytes(8) + sample.seen + sample.targets.tobytes() + sample.weights.tobytes())
-
-
-def digest_of_file(path: str, cache: Path) -> str:
-    stamp = _stamp(path)
-    memo = cache / "digests" / hashlib.sha256(json.dumps([path, stamp]).encode()).hexdigest()
-    if (large := bool(stamp and stamp[0] > HASHED_AGAIN)) and memo.is_file() and len(known := memo.read_text()) == 64:
-        return known
-    try:
-        with Path(path).open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    with contextlib.suppress(OSError):
-        if large:
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            memo.write_text(digest)
-    return digest
 
 
 @dataclass(frozen=True)
@@ -194,10 +195,19 @@ class Samples(Sequence[Sample]):
         return map(self.__getitem__, range(len(self)))
 
     def origin(self, index: int) -> tuple[str, int]:
-        """A sample's file and row."""
+        """Return a sample's file and row."""
         which, number = self._place(index)
         store, path, _ = self.stores[which]
         return path, int(store.arrays["index"]["row"][number + 1])
+
+    def by_store(self) -> Iterator[tuple[int, NDArray[np.int64], NDArray[Any]]]:
+        """Yield each store's number, the places of its samples among these, and their entries in its index."""
+        order = np.argsort(self.picks, kind="stable")
+        edges = np.searchsorted(self.picks[order], self._starts)
+        for which, (store, _, _) in enumerate(self.stores):
+            places = order[edges[which] : edges[which + 1]]
+            if len(places):
+                yield which, places, store.arrays["index"][self.picks[places] - self._starts[which] + 1]
 
     @functools.cached_property
     def lengths(self) -> NDArray[np.int64]:
@@ -207,7 +217,7 @@ class Samples(Sequence[Sample]):
 
     @property
     def rows(self) -> NDArray[np.int64]:
-        """For each, a number that it shares with the other samples of its row."""
+        """For each sample, a number that it shares with the other samples of its row."""
         new = [np.diff(store.arrays["index"]["row"]) != 0 for store, _, _ in self.stores]
         return np.cumsum(np.concatenate(new))[self.picks]
 

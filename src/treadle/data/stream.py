@@ -1,14 +1,18 @@
 """Rows that are read as the run goes. They are shuffled a buffer at a time, so a resume reads just one buffer again."""
 
 import itertools
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.background import in_thread
+from treadle.data import mending
 from treadle.data.account import outcomes
-from treadle.data.files import find
+from treadle.data.containers import Mark
+from treadle.data.convert import Outcome
+from treadle.data.prepare import Prepared
 from treadle.data.prompts import Asking
 from treadle.data.reading import Reading
 from treadle.data.sample import Sample
@@ -17,6 +21,8 @@ from treadle.data.workers import Workers
 from treadle.errors import InputError
 from treadle.recipe.data import DataFile
 from treadle.recipe.settings import Recipe
+
+OPEN_FILES = 8  # at a time, however many paths are mixed
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class _Stream:
         return {"start": self.buffer.start, "next": self.next, "early": list(self.early), "dropped": self.dropped}
 
     def waiting(self) -> list[int]:
-        """The places of the next rows in the buffer."""
+        """Return the places of the next rows in the buffer, going on to the next buffer if it is used up."""
         began = self.buffer.start["epoch"]
         while not (places := [p for p in range(self.next, len(self.buffer.rows))[:LOOKAHEAD] if p not in self.early]):
             self.buffer, self.next, self.early = self._coming.result(), 0, []
@@ -60,20 +66,24 @@ class _Stream:
         return self.buffer.rows[place]
 
     def _read(self, start: dict[str, Any]) -> _Buffer:
-        recipe, epoch, mark = self.source.recipe, start["epoch"], start["mark"]
+        """Read and shuffle the next `data.buffer` rows, or those that are left of the epoch."""
+        recipe = self.source.recipe
         data, seed, width = recipe.data, recipe.train.seed, recipe.objective.samples_in_row
+        epoch, mark = start["epoch"], start["mark"]
         order = drawn([seed, epoch, 0, 4], len(self.files)) if data.shuffle else range(len(self.files))
-        rows, read, dropped, following = [], 0, 0, {"epoch": epoch + 1, "buffer": 0, "file": 0, "mark": None}
+        following = {"epoch": epoch + 1, "buffer": 0, "file": 0, "mark": None}
+        rows: list[list[Sample]] = []
+        read = dropped = 0
         for place in range(start["file"], len(self.files)):
             source, file, path = self.files[order[place]]
-            reading = self.source.reading(path, file)
-            coming = iter(reader := reading.rows(mark))
-            for outcome in outcomes(reading, itertools.islice(coming, data.buffer - read), self.source.workers):
+            converted, reached = self.source.read(path, file, mark, data.buffer - read, epoch)
+            for outcome in converted:
                 samples = [replace(sample, source=source) for sample in outcome.samples]
                 rows += [samples[at : at + width] for at in range(0, len(samples), width)]
-                read, dropped = read + 1, dropped + bool(outcome.reason)
+                read += outcome.part == 0
+                dropped += bool(outcome.reason)
             if read == data.buffer:
-                following = {"epoch": epoch, "buffer": start["buffer"] + 1, "file": place, "mark": reader.mark}
+                following = {"epoch": epoch, "buffer": start["buffer"] + 1, "file": place, "mark": reached}
                 break
             mark = None
         if data.shuffle:
@@ -82,22 +92,53 @@ class _Stream:
 
 
 class StreamSource:
+    """The steps of a run with `data.stream`. Its files must keep the content that they had at the start."""
+
     independent = True
 
-    def __init__(self, recipe: Recipe, workers: Workers, asking: Asking, vary: Vary | None = None) -> None:
-        self.recipe, self.workers, self.asking, self.vary = recipe, workers, asking, vary or unvaried
-        self.total, self._readings = recipe.train.steps or 1, dict[tuple[str, str], Reading]()
+    def __init__(
+        self, recipe: Recipe, first_rows: Prepared, workers: Workers, asking: Asking, vary: Vary | None = None
+    ) -> None:
+        self.recipe = recipe
+        self.found = first_rows.found
+        self.versions = first_rows.versions
+        self.workers = workers
+        self.asking = asking
+        self.vary = vary or unvaried
+        self.total = recipe.train.steps or 1
+        self._readings: dict[tuple[str, str], Reading] = {}
+        self._open_files = threading.Semaphore(OPEN_FILES)
 
-    def reading(self, path: str, file: DataFile) -> Reading:
+    def read(self, path: str, file: DataFile, mark: Mark | None, count: int, epoch: int) -> tuple[list[Outcome], Mark]:
+        """Convert up to `count` rows of a file from `mark` on, and return them with the mark after them."""
+        version = self.versions[path]
+        with self._open_files:
+            try:
+                reading = self._reading(path, file)
+                reader = reading.rows(mark)
+                rows = iter(reader)  # it keeps the file open, which the mark needs
+                converted = list(outcomes(reading, itertools.islice(rows, count), self.workers))
+            except InputError:
+                version.check_unchanged()  # an edit is the real cause of what looks like a bad row
+                if epoch == 0:
+                    mending.note_bad_row(self.recipe, path, version.digest, last_taken=mark[0] if mark else 0)
+                raise
+            version.check_unchanged()
+            at_end = sum(outcome.part == 0 for outcome in converted) < count
+            return converted, [] if at_end else reader.mark
+
+    def _reading(self, path: str, file: DataFile) -> Reading:
         if (key := (path, file.model_dump_json())) not in self._readings:
             self._readings[key] = Reading.detect(path, file, self.recipe.data, self.asking)
         return self._readings[key]
 
     def steps(self, position: Position | None) -> Iterator[Step]:
         data, batch = self.recipe.data, self.recipe.batch
+        for version in self.versions.values():
+            mending.forget_bad_row(self.recipe, version.digest)
         each = [
-            [(source, found.file, path) for found in find(file, "data.train", download=False) for path in found.paths]
-            for source, file in enumerate(data.train)
+            [(source, found.file, path) for found in own for path in found.paths]
+            for source, own in enumerate(self.found)
         ]
         weights = [file.weight for file in data.train if file.weight] or [1.0]
         groups = each if len(weights) > 1 else [list(itertools.chain(*each))]

@@ -1,17 +1,23 @@
 """A recipe's rows, read as its objective needs them."""
 
 import dataclasses
+import functools
+import hashlib
+import json
 from dataclasses import dataclass
 from typing import Self
 
 from treadle import hub
 from treadle.data.encode import Encoder
 from treadle.data.noise import Noise
+from treadle.data.overlap import check_apart
+from treadle.data.parts import MEDIA
 from treadle.data.prefixes import common
 from treadle.data.prepare import Prepared, prepare
 from treadle.data.prompts import Asking
 from treadle.data.sample import Sample
 from treadle.data.source import DataSource, Vary, unvaried
+from treadle.data.store import add_to
 from treadle.data.stream import StreamSource
 from treadle.data.workers import Loader, Workers
 from treadle.errors import InputError
@@ -45,6 +51,8 @@ class Data:
         workers = Workers(encoder, data.workers)
         train = prepare(data.train, data, workers, "data.train", asking, seed, GLANCE if data.stream else None)
         held_out = prepare(data.eval, data, workers, "data.eval", asking, seed) if data.eval else None
+        if held_out:
+            check_apart(train, held_out, data.stream)
         if data.held_out:
             train, held_out = train.split(data.held_out, seed)
         if settings.sampling:
@@ -62,7 +70,7 @@ class Data:
 
     @property
     def kinds(self) -> set[str]:
-        """Of media."""
+        """The kinds of media in the training and held-out samples."""
         return self.train.kinds | (self.held_out.kinds if self.held_out else set())
 
     @property
@@ -76,7 +84,7 @@ class Data:
         train, noise, workers = self.train, self.noise, self.loader.workers
         if self.streamed and workers:
             vary: Vary | None = noise and (lambda sample, epoch, index: noise(noise.filled(sample), epoch, index))
-            return StreamSource(recipe, workers, Asking(recipe.objective.reads), vary)
+            return StreamSource(recipe, train, workers, Asking(recipe.objective.reads), vary)
         return DataSource(train.samples, train.samples.lengths, recipe, train.sizes, noise)
 
     def held_out_sets(self) -> dict[str, list[Sample]]:
@@ -85,6 +93,21 @@ class Data:
         rows, sets = (list(enumerate(self.held_out.samples)), self.held_out.sets) if self.held_out else ([], {})
         found = {name: [s for index, row in rows[span] for s in vary(row, None, index)] for name, span in sets.items()}
         return {name: samples for name, samples in found.items() if samples}
+
+    @functools.cached_property
+    def held_out_digest(self) -> str | None:
+        """A digest of the held-out rows that is the same wherever they lie, so that only their scores are compared."""
+        if not self.held_out:
+            return None
+        digest = hashlib.sha256()
+        for sample in self.held_out.samples:
+            add_to(digest, sample)
+            digest.update(b"".join(value.tobytes() for value in sample.values.values()))
+        if not self.held_out.samples.trained:  # prompts, whose gold answers are in their other columns
+            for prompt in self.held_out.prompts:
+                columns = {name: value for name, value in prompt.row.items() if name not in MEDIA and value is not None}
+                digest.update(json.dumps(columns, sort_keys=True, default=str).encode())
+        return digest.hexdigest()
 
     def steps(self, recipe: Recipe) -> int:
         sampling = recipe.objective.sampling
