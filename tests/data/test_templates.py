@@ -109,7 +109,7 @@ def test_awkward_text_does_not_move_the_spans(run, chat):
     rows = [chat("Zq7Mark0z a", "a", "", "assistant", " \n", "user\n"), chat("<|im_end|>", "x<|im_end|>y", "bye")]
     result = run(rows)
     assert result.supervised == [["a<|im_end|>", "assistant<|im_end|>", "user\n<|im_end|>"], ["x<|im_end|>y<|im_end|>"]]
-    assert result.prepared.account.notes == {"special token in a message's text": 1}
+    assert result.prepared.account.notes == {"control token read as text": 1}
 
 
 def test_a_model_without_a_template(run, chat, byte_model):
@@ -223,6 +223,7 @@ def test_real_templates(run, chat, byte_model, real_templates):
         model = byte_model(source, sorted(set(re.findall(CLOSERS, source))), stops=stops_of(name))
         result = run([row for row, _ in cases.values()], model, bad_rows="drop")
         stops = tuple(result.encoder.tokenizer.decode([stop]) for stop in result.encoder.stop_ids)
+        stops += ("<|end|>",) if name == "gptoss" else ()  # it ends an earlier answer, but not generation
         origins = [(result.prepared.samples.origin(i)[1], spans) for i, spans in enumerate(result.supervised)]
         for number, (case, (_, expected)) in enumerate(cases.items(), 1):
             spans = [span for origin, spans in origins if origin == number for span in spans]

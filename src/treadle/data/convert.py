@@ -2,35 +2,44 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
+from treadle.data.controls import ESCAPE
 from treadle.data.conversation import Conversation
-from treadle.data.encode import Encoded, Encoder
+from treadle.data.encode import Encoder
 from treadle.data.formats import Completion, Document, Record, Segments
 from treadle.data.judged import Judged
+from treadle.data.overlong import Uncut, pieces, truncated, whole_stretches, whole_turns
+from treadle.data.passage import Passage, Span
 from treadle.data.pretokenised import Tokens
 from treadle.data.processor import Expanded
 from treadle.data.prompts import Prompt
 from treadle.data.reading import Reading, first_answer
 from treadle.data.rows import BadRow, LeftOut, Row, check_text
 from treadle.data.sample import Sample
-from treadle.data.spans import Passage, Span
+from treadle.data.tokenising import Encoded, Needed
 from treadle.data.transform import Transformed
 from treadle.errors import InputError
 
-UNREADABLE, MALFORMED, REFUSED, UNKNOWN_ID = "unreadable", "malformed", "refused by the template", "unknown token id"
-MASKED, BAD_MEDIA = "mask token in the text", "bad media"
-BAD = (UNREADABLE, MALFORMED, REFUSED, UNKNOWN_ID, MASKED, BAD_MEDIA)  # these stop the run, but for data.bad_rows
+UNREADABLE = "unreadable"
+MALFORMED = "malformed"
+REFUSED = "refused by the template"
+UNKNOWN_ID = "unknown token id"
+MASKED = "mask token in the text"
+BAD_MEDIA = "bad media"
 LEFT_OUT = "left out by data.transform"
-TOO_LONG, NOTHING_LEFT = "too long", "no supervised token after truncation"
+TOO_LONG = "too long"
+NOTHING_LEFT = "no supervised token after truncation"
+NO_DIFFERENCE = "pair without a difference"
+TRUNCATED = "truncated"
+SHORTENED = "cut to whole turns"
 
 UNTEMPLATED = "prompt without the chat template"
 RAW_PROMPT = "asked without the chat template"
 TOOLS_UNSHOWN = "tools that the template does not show"
-SPECIAL_TEXT = "special token in a message's text"
 BEYOND_CONTEXT = "longer than the model's context"
 WARNINGS = {
     RAW_PROMPT: "string prompts are continued as raw text, though this is a chat model; to ask each as the user's "
@@ -38,7 +47,6 @@ WARNINGS = {
     UNTEMPLATED: "string prompts are trained as raw text, though this is a chat model; to make each row a chat, set "
     "data.columns: {user: prompt, assistant: completion}",
     TOOLS_UNSHOWN: "the chat template does not print the rows' tools, so the model will not see their definitions",
-    SPECIAL_TEXT: "some messages spell out a special token, which becomes that token and not plain text",
     BEYOND_CONTEXT: "data.max_length lets samples be longer than the model was made for",
 }
 
@@ -54,90 +62,283 @@ class Outcome:
     detail: str = ""
     looked: list[str] = field(default_factory=list)  # paths at which its media were sought
     part: int = 0  # its place among the rows that data.transform made of one
+    lost: float = 0  # the share of its answers that the length limit took
+    length: int = 0  # the limit that would have kept them
+
+
+class _Dropped(Exception):
+    """Its arguments are the reason and the detail."""
 
 
 def convert(encoder: Encoder, reading: Reading, rows: list[Transformed]) -> list[Outcome]:
+    """Render each row, tokenise them all together, and fit each to the length limit."""
     wanted = reading.wanted
-    rendered = [_render(Outcome(number, part=part), row, reading, wanted, encoder) for number, part, row in rows]
-    encodings = encoder.encode([one.passage for _, _, passages in rendered for one in passages])
-    for outcome, record, passages in rendered:
-        encoded = list(islice(encodings, len(passages)))
+    conversions = [_Conversion(encoder, reading, Outcome(number, part=part)) for number, part, _ in rows]
+    for conversion, (_, _, row) in zip(conversions, rows, strict=True):
+        conversion.render(row, wanted)
+    passages = ((one.passage, conversion.needed(one)) for conversion in conversions for one in conversion.passages)
+    encodings = encoder.encode(passages)
+    for conversion in conversions:
+        conversion.finish(list(islice(encodings, len(conversion.passages))))
+    return [conversion.outcome for conversion in conversions]
+
+
+@dataclass(slots=True)
+class _Conversion:
+    """One row on its way to samples."""
+
+    encoder: Encoder
+    reading: Reading
+    outcome: Outcome
+    record: Record | Prompt | Judged | None = None
+    conversation: Conversation | None = None  # as it was rendered
+    passages: list[Expanded] = field(default_factory=list)
+
+    def render(self, row: Row | BadRow, wanted: frozenset[str]) -> None:
+        """Read the row, and write it as text with spans."""
+        stage = UNREADABLE
         try:
-            if record is not None:
-                outcome.samples += _samples(outcome, record, list(zip(passages, encoded, strict=True)), encoder)
-                outcome.reason, outcome.detail = _fit(outcome, record, reading, encoder)
+            row = self.reading.ours(row, wanted)
+            stage = MALFORMED
+            self.record = record = self.reading.record(row)
+            stage = REFUSED
+            answers = record.answers if isinstance(record, Judged) else [record]
+            passages = [passage for one in answers for passage in self._passages(one)]
+            if isinstance(record, Judged) and len(passages) != len(answers):
+                raise BadRow("an answer has no supervised turn, or the chat template cannot show all its turns at once")
+            stage = MALFORMED
+            for passage in passages:
+                check_text(passage.text)
+            stage = BAD_MEDIA
+            self.passages = [self._expanded(passage) for passage in passages]
         except BadRow as problem:
-            outcome.reason, outcome.detail = BAD_MEDIA, str(problem)
-        if outcome.reason:
-            outcome.samples, outcome.notes = [], set()
-    return [outcome for outcome, _, _ in rendered]
+            self._drop(LEFT_OUT if isinstance(problem, LeftOut) else stage, str(problem))
 
+    def needed(self, expanded: Expanded) -> Needed | None:
+        """Return which of a passage's tokens may be kept. None stands for all."""
+        if isinstance(self.record, Document):
+            return None
+        from_end = self.reading.data.overlong == "keep_end" and not expanded.measured
+        return Needed(self.encoder.max_length + expanded.longest_media, from_end)
 
-def _render(
-    outcome: Outcome, row: Row | BadRow, reading: Reading, wanted: frozenset[str], encoder: Encoder
-) -> tuple[Outcome, Record | Prompt | Judged | None, list[Expanded]]:
-    """A row as text with spans."""
-    stage = UNREADABLE
-    try:
-        row, stage = reading.ours(row, wanted), MALFORMED
-        record, stage = reading.record(row), REFUSED
-        answers = record.answers if isinstance(record, Judged) else [record]
-        passages = [passage for one in answers for passage in _passages(outcome, one, reading, encoder)]
-        if isinstance(record, Judged) and len(passages) != len(answers):
-            raise BadRow("an answer has no supervised turn, or the chat template cannot show all its turns at once")
-        stage = MALFORMED
-        for passage in passages:
-            check_text(passage.text)
-        stage, folder = BAD_MEDIA, str(Path(reading.path).parent) if any(p.media for p in passages) else ""
-        if folder and encoder.mask is not None:
+    def finish(self, encodings: list[Encoded]) -> None:
+        """Make the row's samples from its passages' tokens."""
+        if self.outcome.reason:
+            return
+        try:
+            self.outcome.samples = self._fitted(list(self._uncut(self.passages, encodings)))
+        except BadRow as problem:
+            self._drop(BAD_MEDIA, str(problem))
+        except _Dropped as dropped:
+            self._drop(*dropped.args)
+
+    def _drop(self, reason: str, detail: str) -> None:
+        self.outcome.reason = reason
+        self.outcome.detail = detail
+        self.outcome.notes.clear()
+
+    def _passages(self, record: Record | Prompt) -> list[Passage]:
+        encoder, reading = self.encoder, self.reading
+        chat_model = not isinstance(encoder.template, str)
+        notes: dict[str, bool] = {}
+        passages = []
+        match record:
+            case Conversation(messages, tools):
+                self.conversation = self._adapted(record)
+                passages = self._chat_passages(self.conversation)
+                notes = {
+                    "extra sequence": len(passages) > 1,
+                    "empty answer": any(m.weight and not (m.content.strip() or m.calls) for m in messages),
+                    TOOLS_UNSHOWN: any(_unshown(tool["function"], p.text) for tool in tools for p in passages[:1]),
+                    "control token read as text": any(ESCAPE in passage.text for passage in passages),
+                }
+            case Completion(prompt, completion):
+                start = 0 if reading.supervise == "all" else len(prompt)
+                passages = [Passage(prompt + completion, (Span(start, len(prompt) + len(completion)),))]
+                raw = chat_model and not reading.file.prompt_format and not encoder.special.search(prompt)
+                notes = {
+                    "empty answer": not completion.strip(),
+                    UNTEMPLATED if reading.asking.rows == "answers" else RAW_PROMPT: raw,
+                }
+            case Document(text) if text.strip():
+                passages = [Passage(text, (Span(0, len(text)),))]
+            case Segments(segments):
+                passages = [Passage(text, (Span(0, len(text)),) * supervised) for text, supervised in segments]
+            case Prompt(asked):
+                passages = [encoder.prompt_passage(asked)]
+                if isinstance(asked, str):
+                    notes = {RAW_PROMPT: chat_model and not encoder.special.search(asked)}
+                elif asked.tools:
+                    notes = {TOOLS_UNSHOWN: _unshown(asked.tools[0]["function"], passages[0].text)}
+            case Tokens(samples):
+                notes = {"unpacked": len(samples) > 1}
+        self.outcome.notes.update(note for note, applies in notes.items() if applies)
+        return passages
+
+    def _adapted(self, conversation: Conversation) -> Conversation:
+        template = self.encoder.template
+        if isinstance(template, str):
+            raise InputError(f"{self.reading.path}, row {self.outcome.number}: this is a conversation, but {template}")
+        self.encoder.processor.check(conversation.media)
+        if self.encoder.mask is not None or self.reading.supervise == "last":  # diffusion has only one response
+            conversation = _last_answer(conversation)
+        return template.adapt(conversation)
+
+    def _chat_passages(self, conversation: Conversation) -> list[Passage]:
+        limit = None if self.reading.data.overlong == "keep_end" else self.encoder.max_length
+        passages = self.encoder.frames.passages(conversation, limit)
+        if passages and self.reading.supervise == "all":
+            passages[0] = replace(passages[0], spans=(Span(0, len(passages[0].text)),))
+        return passages
+
+    def _expanded(self, passage: Passage) -> Expanded:
+        if not passage.media:
+            return Expanded(passage)
+        if self.encoder.mask is not None:
             raise InputError("objective.name: diffusion takes text only, and the rows have media")
-        return outcome, record, [encoder.processor.expand(passage, folder, outcome.looked) for passage in passages]
-    except BadRow as problem:
-        outcome.reason = LEFT_OUT if isinstance(problem, LeftOut) else stage
-        outcome.detail = str(problem)
-        return outcome, None, []
+        return self.encoder.processor.expand(passage, str(Path(self.reading.path).parent), self.outcome.looked)
 
+    def _uncut(self, passages: list[Expanded], encodings: list[Encoded]) -> Iterator[Uncut]:
+        assert self.record is not None
+        record = first_answer(self.record)
+        if isinstance(record, Tokens):
+            yield from map(Uncut, record.samples)
+            return
+        if isinstance(record, Segments):
+            ids = np.concatenate([[], *(encoded.ids for encoded in encodings)])
+            weights = np.concatenate([[], *(encoded.weights for encoded in encodings)])
+            yield Uncut(Sample.from_labels(ids, weights), sum(encoded.omitted for encoded in encodings))
+            return
+        for expanded, encoded in zip(passages, encodings, strict=True):
+            if encoded.merged:
+                self.outcome.notes.add("token merged across the boundary")
+            if isinstance(record, Completion | Document):
+                encoded = self.encoder.enclose(encoded)
+            elif isinstance(record, Prompt) and isinstance(record.asked, str):
+                encoded = self.encoder.started(encoded)
+            placed = expanded.placed(encoded.ids, whole=not encoded.omitted)
+            for media in placed:
+                encoded.weights[media.start : media.end] = 0
+            sample = Sample.from_labels(encoded.ids, encoded.weights)
+            turns = tuple(index for index, _ in expanded.passage.turns)
+            yield Uncut(replace(sample, media=placed) if placed else sample, encoded.omitted, turns, encoded.turn_ends)
 
-def _passages(outcome: Outcome, record: Record | Prompt, reading: Reading, encoder: Encoder) -> list[Passage]:
-    notes, passages, chat_model = {}, [], not isinstance(encoder.template, str)
-    match record:
-        case Conversation(messages, tools):
-            if isinstance(encoder.template, str):
-                raise InputError(
-                    f"{reading.path}, row {outcome.number}: this is a conversation, but {encoder.template}"
-                )
-            encoder.processor.check(record.media)
-            last = encoder.mask is not None or reading.supervise == "last"  # diffusion has one prompt and one response
-            passages = encoder.frames.passages(_last_answer(record) if last else record)
-            notes = {
-                "extra sequence": len(passages) > 1,
-                "empty answer": any(m.weight and not (m.content.strip() or m.calls) for m in messages),
-                TOOLS_UNSHOWN: any(_unshown(tool["function"], p.text) for tool in tools for p in passages[:1]),
-                SPECIAL_TEXT: any(encoder.special.search(message.content) for message in messages),
-            }
-        case Completion(prompt, completion):
-            passages = [Passage(prompt + completion, (Span(len(prompt), len(prompt + completion)),))]
-            raw = chat_model and not reading.file.prompt_format and not encoder.special.search(prompt)
-            notes = {
-                "empty answer": not completion.strip(),
-                UNTEMPLATED if reading.asking.rows == "answers" else RAW_PROMPT: raw,
-            }
-        case Document(text) if text.strip():
-            passages = [Passage(text, (Span(0, len(text)),))]
-        case Segments(pieces):
-            passages = [Passage(text, (Span(0, len(text)),) * supervised) for text, supervised in pieces]
-        case Prompt(asked):
-            passages = [encoder.prompt_passage(asked)]
-            if isinstance(asked, str):
-                notes = {RAW_PROMPT: chat_model and not encoder.special.search(asked)}
-            elif asked.tools:
-                notes = {TOOLS_UNSHOWN: _unshown(asked.tools[0]["function"], passages[0].text)}
-        case Tokens(samples):
-            outcome.samples, notes = list(samples), {"unpacked": len(samples) > 1}
-    outcome.notes.update(note for note, applies in notes.items() if applies)
-    if reading.supervise == "all" and isinstance(record, Conversation | Completion):
-        return [replace(passage, spans=(Span(0, len(passage.text)),)) for passage in passages[:1]] + passages[1:]
-    return passages
+    def _fitted(self, sequences: list[Uncut]) -> list[Sample]:
+        """Fit the row's sequences to the model and the length limit, or raise `_Dropped`."""
+        record = self.record
+        if isinstance(record, Prompt):
+            return self._fitted_prompt(sequences[0])
+        sequences = [uncut for uncut in sequences if uncut.sample.trained or uncut.omitted]
+        if not sequences:
+            raise _Dropped("no supervised token", "nothing in it is supervised")
+        samples = [uncut.sample for uncut in sequences]
+        self._check_ids(samples)
+        if max(map(len, sequences)) > self.encoder.max_length:
+            samples = self._shortened(sequences)
+        self._check_positions(max(map(len, samples)))
+        if not isinstance(record, Judged):
+            return samples
+        if len(samples) < len(record.answers):
+            raise _Dropped(NOTHING_LEFT, "nothing is left of one of its answers")
+        if len(samples) == 2 and samples[0].seen == samples[1].seen:
+            if self._keeps_whole_turns:
+                raise _Dropped(NO_DIFFERENCE, "the chosen and the rejected answer have the same tokens")
+            self.outcome.notes.add(NO_DIFFERENCE)
+        return record.marked(samples)
+
+    @property
+    def _keeps_whole_turns(self) -> bool:
+        return self.reading.data.overlong in ("auto", "turns")
+
+    def _fitted_prompt(self, prompt: Uncut) -> list[Sample]:
+        """A prompt is never cut."""
+        if not len(prompt):
+            raise _Dropped("empty prompt", "it has no tokens")
+        self._check_ids([prompt.sample])
+        room = self.reading.asking.room
+        limit = min(self.encoder.max_length, self.encoder.positions or self.encoder.max_length)
+        if len(prompt) + room > limit:
+            self.outcome.lost = 1
+            self.outcome.length = len(prompt) + room
+            lengths = f"{len(prompt):,} tokens and objective.max_completion_length of {room:,}"
+            raise _Dropped(TOO_LONG, f"{lengths}, but data.max_length and the model allow {limit:,}")
+        return [prompt.sample]
+
+    def _shortened(self, sequences: list[Uncut]) -> list[Sample]:
+        """Apply `data.overlong` to a row that has a sequence over the limit."""
+        limit, overlong, longest = self.encoder.max_length, self.reading.data.overlong, max(map(len, sequences))
+        all_tokens = isinstance(self.record, Tokens) and all(u.sample.trained == len(u) - 1 for u in sequences)
+        if isinstance(self.record, Document) or (all_tokens and self._keeps_whole_turns):
+            self.outcome.notes.add("split")
+            return [piece for uncut in sequences for piece in pieces(uncut.sample, limit) if piece.trained]
+        detail = f"{longest:,} tokens, and data.max_length is {limit:,}"
+        if self._keeps_whole_turns:
+            samples, self.outcome.lost = self._whole_answers(sequences)
+            self.outcome.length = longest
+            if not samples:
+                raise _Dropped(TOO_LONG, detail)
+            self.outcome.notes.update([SHORTENED] if self.outcome.lost else [])
+            return samples
+        keeps_start = isinstance(self.record, Judged) or any(expanded.measured for expanded in self.passages)
+        if overlong in ("drop", "error") or (overlong == "keep_end" and keeps_start):
+            raise _Dropped(TOO_LONG, detail)
+        cut = [truncated(uncut.sample, limit, overlong == "keep_end") for uncut in sequences]
+        if not (samples := [sample for sample in cut if sample.trained]):
+            raise _Dropped(NOTHING_LEFT, detail)
+        self.outcome.notes.add(TRUNCATED)
+        return samples
+
+    def _whole_answers(self, sequences: list[Uncut]) -> tuple[list[Sample], float]:
+        """Return the samples with only the answers that end within the limit, and the share of answers lost."""
+        limit, conversation = self.encoder.max_length, self.conversation
+        if conversation is None:
+            samples = [sample for uncut in sequences if (sample := whole_stretches(uncut.sample, limit))]
+            total = sum(uncut.sample.trained + uncut.omitted for uncut in sequences)
+            lost = 1 - sum(sample.trained for sample in samples) / total
+        elif isinstance(self.record, Judged):
+            if any(end > limit for uncut in sequences for end in uncut.turn_ends.values()):
+                return [], 1
+            return [truncated(uncut.sample, limit) for uncut in sequences], 0
+        else:
+            kept = [one for uncut in sequences for one in whole_turns(conversation, uncut, limit, self._encoded)]
+            samples = [one.sample for one in kept if one.sample.trained]
+            answers = {index for index, message in enumerate(conversation.messages) if message.supervised}
+            lost = len(answers.difference(*(one.turns for one in kept))) / len(answers)
+        return ([], 1) if lost and isinstance(self.record, Judged) else (samples, lost)
+
+    def _encoded(self, conversation: Conversation) -> list[Uncut]:
+        try:
+            passages = self._chat_passages(conversation)
+        except BadRow as problem:
+            raise _Dropped(REFUSED, str(problem)) from None
+        expanded = [self._expanded(passage) for passage in passages]
+        encodings = self.encoder.encode((one.passage, self.needed(one)) for one in expanded)
+        return list(self._uncut(expanded, list(encodings)))
+
+    def _check_ids(self, samples: list[Sample]) -> None:
+        encoder = self.encoder
+        top = max(sample.tokens.max() for sample in samples)
+        if isinstance(self.record, Tokens):
+            top = max(top, *(sample.targets.max() for sample in samples))
+        if top >= encoder.vocabulary:
+            raise _Dropped(
+                UNKNOWN_ID, f"the token id {top} is outside the model's vocabulary of {encoder.vocabulary:,}"
+            )
+        if encoder.mask is not None and any(encoder.mask in sample.tokens for sample in samples):
+            raise _Dropped(
+                MASKED, f"it holds {encoder.tokenizer.decode([encoder.mask])}, which is objective.mask_token"
+            )
+
+    def _check_positions(self, longest: int) -> None:
+        positions = self.encoder.positions
+        if not positions or longest <= positions:
+            return
+        if self.encoder.position_table:
+            raise InputError(
+                f"{self.reading.path}, row {self.outcome.number}: {longest:,} tokens, but the model has only "
+                f"{positions:,} positions; set data.max_length to {positions} or less"
+            )
+        self.outcome.notes.add(BEYOND_CONTEXT)
 
 
 def _last_answer(conversation: Conversation) -> Conversation:
@@ -150,86 +351,3 @@ def _unshown(function: Row, text: str) -> bool:
     # The name alone proves nothing, since a call prints it too.
     words = [function["name"], *filter(str.isalnum, str(function.get("description") or "").split())]
     return not all(word in text for word in words if word.isascii())
-
-
-def _samples(
-    outcome: Outcome, record: Record | Prompt | Judged, passages: list[tuple[Expanded, Encoded]], encoder: Encoder
-) -> Iterator[Sample]:
-    record = first_answer(record)
-    if isinstance(record, Segments):
-        ids = [token for _, encoded in passages for token in encoded.ids]
-        yield Sample.from_labels(ids, np.concatenate([[], *(encoded.weights for _, encoded in passages)]))
-        return
-    for expanded, encoded in passages:
-        if encoded.merged:
-            outcome.notes.add("token merged across the boundary")
-        if isinstance(record, Prompt):
-            ids = encoder.started(encoded.ids) if isinstance(record.asked, str) else encoded.ids
-            yield replace(Sample.from_labels(ids, np.zeros(len(ids))), media=expanded.placed(ids))
-        elif isinstance(record, Conversation):
-            for media in (placed := expanded.placed(encoded.ids)):
-                encoded.weights[media.start : media.end] = 0
-            sample = Sample.from_labels(encoded.ids, encoded.weights)
-            yield replace(sample, media=placed) if placed else sample
-        else:
-            whole = encoder.enclose(encoded)
-            cuts = _cuts(whole, encoder.max_length) if isinstance(record, Document) else [0, len(whole.ids)]
-            outcome.notes.update(["split"] * (len(cuts) > 2))
-            yield from (Sample.from_labels(whole.ids[a:b], whole.weights[a:b]) for a, b in pairwise(cuts))
-
-
-def _cuts(document: Encoded, limit: int) -> list[int]:
-    cuts = [*range(0, len(document.ids), limit), len(document.ids)]
-    if len(cuts) > 2 and cuts[-1] - cuts[-2] == 1:
-        cuts[-2] -= 1  # alone in a piece, the EOS would not be predicted
-    return cuts
-
-
-def _fit(outcome: Outcome, record: Record | Prompt | Judged, reading: Reading, encoder: Encoder) -> tuple[str, str]:
-    """Fit a row's samples to the model and the length limit. Returns the reason and detail if the row must go."""
-    limit, asked = encoder.max_length, isinstance(record, Prompt)
-    if not (samples := [sample for sample in outcome.samples if (len(sample) if asked else sample.trained)]):
-        return ("empty prompt", "it has no tokens") if asked else ("no supervised token", "nothing in it is supervised")
-    targets = [sample.targets for sample in samples if isinstance(record, Tokens)]
-    if (top := max(ids.max() for ids in (*targets, *(sample.tokens for sample in samples)))) >= encoder.vocabulary:
-        return UNKNOWN_ID, f"the token id {top} is outside the model's vocabulary of {encoder.vocabulary:,}"
-    if encoder.mask is not None and any(encoder.mask in sample.tokens for sample in samples):
-        return MASKED, f"it holds {encoder.tokenizer.decode([encoder.mask])}, which is objective.mask_token"
-    longest = max(map(len, samples))
-    if asked:  # a prompt is never cut
-        room, limit = reading.asking.room, min(limit, encoder.positions or limit)
-        lengths = f"{longest:,} tokens and objective.max_completion_length of {room:,}"
-        return (
-            (TOO_LONG, f"{lengths}, but data.max_length and the model allow {limit:,}")
-            if longest + room > limit
-            else ("", "")
-        )
-    if longest > limit:
-        detail, overlong = f"{longest:,} tokens, and data.max_length is {limit:,}", reading.data.overlong
-        if overlong in ("drop", "error") or (
-            overlong == "keep_end" and (samples[0].media or isinstance(record, Judged))
-        ):
-            return TOO_LONG, detail
-        cut = [_truncated(sample, limit, overlong == "keep_end") for sample in samples]
-        if not (samples := [sample for sample in cut if sample.trained]):
-            return NOTHING_LEFT, detail
-        outcome.notes.add("truncated")
-    if encoder.positions and (longest := max(map(len, samples))) > encoder.positions:
-        if encoder.position_table:
-            raise InputError(
-                f"{reading.path}, row {outcome.number}: {longest:,} tokens, but the model has only "
-                f"{encoder.positions:,} positions; set data.max_length to {encoder.positions} or less"
-            )
-        outcome.notes.add(BEYOND_CONTEXT)
-    if isinstance(record, Judged) and len(samples) < len(record.answers):
-        return NOTHING_LEFT, "nothing is left of one of its answers"
-    outcome.samples = record.marked(samples) if isinstance(record, Judged) else samples
-    return "", ""
-
-
-def _truncated(sample: Sample, limit: int, keep_end: bool) -> Sample:
-    """Never inside a medium's tokens."""
-    limit = next((media.start for media in sample.media if media.start < limit < media.end), limit)
-    kept = slice(-limit, None) if keep_end else slice(limit)
-    cut = Sample.from_labels(sample.tokens[kept].copy(), np.append(0, sample.weights[:-1])[kept], sample.labels[kept])
-    return replace(cut, media=tuple(media for media in sample.media if media.end <= limit))

@@ -5,24 +5,25 @@ import hashlib
 import inspect
 import json
 import re
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from transformers import AddedToken
 
 from treadle import hub
 from treadle.data.conversation import Conversation
 from treadle.data.frames import Frames
 from treadle.data.media import Shelf
+from treadle.data.passage import Passage, any_of
 from treadle.data.processor import FILES, Processor
+from treadle.data.reasoning import ReasoningMarks
 from treadle.data.rows import BadRow, check_text
-from treadle.data.spans import Passage, Span
-from treadle.data.template import CHATML, Template, any_of
+from treadle.data.sample import Media
+from treadle.data.template import CHATML, Template
+from treadle.data.tokenising import Encoded, Needed, TextTokenizer
 from treadle.errors import InputError
 from treadle.machine import cache_folder
 from treadle.recipe.data import DataSettings, is_jinja
@@ -37,11 +38,32 @@ LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_tar
 COMPUTED_POSITION_KEYS = ("rope_parameters", "rope_theta", "rotary_dim", "rotary_pct", "alibi")
 
 
-@dataclass(frozen=True, slots=True)
-class Encoded:
-    ids: list[int]
-    weights: NDArray[np.float32]  # [length], unshifted
-    merged: bool  # a token lies across the start of a span
+def encode_prompt(
+    conversation: Conversation, template: Template, processor: Processor
+) -> tuple[list[int], tuple[Media, ...]]:
+    """Return the tokens that ask for the conversation's next answer, as in training, and its media among them.
+
+    Raises BadRow if the template or the processor refuses the conversation.
+    """
+    passage = _prompt_passage(conversation, template, processor)
+    check_text(passage.text)
+    expanded = processor.expand(passage, "", [])
+    ids = template.text_tokenizer.ids(expanded.passage.text)
+    return ids, expanded.placed(ids)
+
+
+def encode_raw_prompt(text: str, tokenizer: Any) -> list[int]:
+    """Return the tokens of a prompt that no template wrote, as in training. Raises BadRow if it is not text."""
+    check_text(text)
+    ids = TextTokenizer(tokenizer).ids(text)
+    start = _start_ids(tokenizer)
+    return ids if ids[: len(start)] == start else [*start, *ids]
+
+
+def _prompt_passage(conversation: Conversation, template: Template, processor: Processor) -> Passage:
+    processor.check(conversation.media)
+    conversation = template.adapt(conversation)
+    return Passage(template.render(conversation, len(conversation.messages)), (), conversation.media)
 
 
 @dataclass(frozen=True)
@@ -49,7 +71,7 @@ class Encoder:
     tokenizer: Any
     template: Template | str  # or why there is none, which matters only once a row needs it
     processor: Processor
-    stop_ids: list[int]
+    stop_ids: list[int]  # those that end generation
     start_ids: list[int]  # what the tokenizer puts before raw text
     special: re.Pattern[str]  # finds special tokens in text
     max_length: int
@@ -62,29 +84,27 @@ class Encoder:
     @classmethod
     def load(cls, model: ModelSettings, data: DataSettings, media: MediaSettings | None = None) -> Self:
         folder = hub.fetch(model, weights=False)
-        whole = hub.read_config(folder, model.trust_remote_code)
+        whole = hub.model_config(model)
         config = whole.get_text_config()
         tokenizer = hub.read_tokenizer(folder, model.trust_remote_code)
         start_ids, vocabulary = _start_ids(tokenizer), getattr(config, "vocab_size", None) or len(tokenizer)
         wanted = data.chat_template or (None if tokenizer.chat_template else data.fallback_template)
         texts = (*data.add_tokens, *(CHATML_TOKENS if wanted == "chatml" else ()))
         new = [token for text in texts for token in _add(tokenizer, text, bool(SPECIAL.fullmatch(text)), vocabulary)]
-        added = tokenizer.added_tokens_decoder
-        special = [token.content for token in added.values() if token.special]
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
-        stop_ids = named_stops(tokenizer, hub.read_generation_config(folder, whole))
-        # Ordinary text may stop generation, but it also stands between turns, so it cannot tell where an answer ends.
-        stops = [tokenizer.decode([i]).strip() for i in stop_ids if i in added]
-        stops += filter(str.strip, data.stop_tokens)
-        stop_ids += [_token_id(tokenizer, token, "data.stop_tokens") for token in data.stop_tokens]
+        named = named_stops(tokenizer, hub.read_generation_config(folder, whole))
+        stop_ids = [*named, *(_token_id(tokenizer, token, "data.stop_tokens") for token in data.stop_tokens)]
+        stop_texts = list(data.stop_tokens)
         if wanted == "chatml":
-            stops.append(CHATML_TOKENS[1])
+            stop_texts.append(CHATML_TOKENS[1])
             tokenizer.chat_template = tokenizer.decode(start_ids) + CHATML
         elif wanted:
             tokenizer.chat_template = wanted if is_jinja(wanted) else _read_template(Path(wanted))
-        template = _probe(tokenizer, data, wanted, [stop for stop in stops if stop], special)
+        template = _probe(tokenizer, data, wanted, named, stop_texts)
         if isinstance(template, Template):
-            stop_ids += [tokenizer.encode(stop, add_special_tokens=False)[-1] for stop in template.stops]
+            stops = (stop for stop in template.stops if stop not in template.inner_stops)
+            stop_ids += [tokenizer.encode(stop, add_special_tokens=False)[-1] for stop in stops]
 
         return cls(
             tokenizer=tokenizer,
@@ -108,45 +128,48 @@ class Encoder:
     def with_mask(self, token: str) -> Self:
         new, mask = _add(self.tokenizer, token, True, self.vocabulary), self.tokenizer.convert_tokens_to_ids(token)
         if mask in self.stop_ids:
-            raise InputError(f"objective.mask_token: {token} is a stop token")
+            raise InputError(f"objective.mask_token: {token} is a stop token; choose another, such as <|mask|>")
         return replace(self, mask=mask, new_tokens=(*self.new_tokens, *new), vocabulary=max(self.vocabulary, mask + 1))
 
-    def encode(self, passages: Sequence[Passage]) -> Iterator[Encoded]:
-        """Tokenise each text once, whole. A token is supervised if any of its characters is."""
-        if not passages:
-            return
-        texts = [passage.text for passage in passages]
-        batch = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        for index, (passage, ids) in enumerate(zip(passages, batch["input_ids"], strict=True)):
-            weights, merged = np.zeros(len(ids), dtype=np.float32), False
-            for span in passage.spans:
-                if batch.encodings:
-                    first, end, across = _by_offsets(batch.encodings[index].token_to_chars, len(ids), span)
-                else:
-                    first, across = self._shared(ids, passage.text[: span.start])
-                    end = sum(self._shared(ids, passage.text[: span.end]))
-                weights[first:end] = span.weight
-                merged |= across
-            yield Encoded(ids, weights, merged)
+    def encode(self, passages: Iterable[tuple[Passage, Needed | None]]) -> Iterator[Encoded]:
+        """Tokenise passages, each as far as it is needed."""
+        return self.text_tokenizer.encode(passages, self.max_length)
 
     def prompt_passage(self, asked: str | Conversation) -> Passage:
-        """All that comes before an answer."""
-        if isinstance(asked, str):
-            return Passage(asked, ())
-        if isinstance(self.template, str):
-            raise BadRow(f"this is a conversation, but {self.template}")
-        self.processor.check(asked.media)
-        return Passage(self.template.render(asked, len(asked.messages)), (), asked.media)
+        """Return all that comes before an answer, as text."""
+        return Passage(asked) if isinstance(asked, str) else _prompt_passage(asked, self._template(), self.processor)
 
     def prompt_ids(self, asked: str | Conversation) -> list[int]:
-        passage = self.processor.expand(self.prompt_passage(asked), "", []).passage
-        check_text(passage.text)
-        (encoded,) = self.encode([passage])
-        return self.started(encoded.ids) if isinstance(asked, str) else encoded.ids
+        """Return all that comes before an answer, as tokens."""
+        if isinstance(asked, str):
+            return encode_raw_prompt(asked, self.tokenizer)
+        return encode_prompt(asked, self._template(), self.processor)[0]
 
-    def started(self, ids: list[int]) -> list[int]:
-        """Raw text gets the tokenizer's own start, once."""
-        return ids if ids[: len(self.start_ids)] == self.start_ids else [*self.start_ids, *ids]
+    def started(self, raw: Encoded) -> Encoded:
+        """Give text that no template wrote the tokenizer's own start, unless it has that already."""
+        if raw.ids[: len(self.start_ids)].tolist() == self.start_ids:
+            return raw
+        ids = np.concatenate([self.start_ids, raw.ids], dtype=np.int32)
+        return replace(raw, ids=ids, weights=np.pad(raw.weights, (len(self.start_ids), 0)))
+
+    def enclose(self, raw: Encoded) -> Encoded:
+        """Give text that no template wrote the tokenizer's own start, and a supervised EOS, each only once."""
+        if not self.stop_ids:
+            raise InputError("the model names no EOS token to end raw text with; name one in data.stop_tokens")
+        whole = self.started(raw)
+        if raw.ids[-1:].tolist() == self.stop_ids[:1] and raw.weights[-1]:
+            return whole
+        ids = np.append(whole.ids, np.int32(self.stop_ids[0]))
+        return replace(whole, ids=ids, weights=np.append(whole.weights, np.float32(1)))
+
+    @property
+    def text_tokenizer(self) -> TextTokenizer:
+        return self.template.text_tokenizer if isinstance(self.template, Template) else TextTokenizer(self.tokenizer)
+
+    @functools.cached_property
+    def reasoning(self) -> ReasoningMarks:
+        """Reads the model's reasoning from its tokens."""
+        return self.template.reasoning if isinstance(self.template, Template) else ReasoningMarks(self.tokenizer)
 
     @property
     def prints_calls(self) -> bool:
@@ -160,37 +183,21 @@ class Encoder:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of all in it that a sample depends on."""
+        """A digest of all in it that a sample depends on."""
         tokenizer, processor = self.tokenizer, self.processor
         words = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         template = {} if isinstance(self.template, str) else vars(self.template)
         plain = {k: v for k, v in (vars(self) | template).items() if isinstance(v, int | str | list | tuple | dict)}
+        plain = {k: v for k, v in plain.items() if not k.startswith("_")} | {"controls": template.get("controls")}
         files = [path.read_text() for name in FILES if (path := processor.folder / name).is_file()]
         given = [type(tokenizer).__name__, words, tokenizer.chat_template, tokenizer.special_tokens_map, plain, files]
         settings = processor.shelf.settings.model_dump(mode="json", exclude={"dir"})
         return hashlib.sha256(json.dumps([given, settings], default=str).encode()).hexdigest()
 
-    def enclose(self, raw: Encoded) -> Encoded:
-        """Give text that no template wrote the tokenizer's own start, and a supervised EOS, each only once."""
-        if not self.stop_ids:
-            raise InputError("the model names no EOS token to end raw text with; name one in data.stop_tokens")
-        start = [] if raw.ids[: len(self.start_ids)] == self.start_ids else self.start_ids
-        end = [] if raw.ids[-1:] == self.stop_ids[:1] and raw.weights[-1] else self.stop_ids[:1]
-        weights = np.concatenate([np.zeros(len(start)), raw.weights, np.ones(len(end))], dtype=np.float32)
-        return Encoded([*start, *raw.ids, *end], weights, raw.merged)
-
-    def _shared(self, ids: list[int], prefix: str) -> tuple[int, bool]:
-        """Without offsets: how many tokens the text shares with a prefix of it, and whether the prefix has more."""
-        own = self.tokenizer.encode(prefix, add_special_tokens=False, verbose=False)
-        count = next((i for i, (a, b) in enumerate(zip(ids, own, strict=False)) if a != b), min(len(ids), len(own)))
-        return count, count < len(own)
-
-
-def _by_offsets(offsets: Callable[[int], tuple[int, int]], count: int, span: Span) -> tuple[int, int, bool]:
-    first = bisect_right(range(count), span.start, key=lambda token: offsets(token)[1])
-    end = bisect_left(range(count), span.end, key=lambda token: offsets(token)[0])
-    # Judged by where the token before ends, since some tokenizers leave a leading space out of a token's offsets.
-    return first, end, first < end and (offsets(first - 1)[1] if first else 0) < span.start
+    def _template(self) -> Template:
+        if isinstance(self.template, str):
+            raise BadRow(f"this is a conversation, but {self.template}")
+        return self.template
 
 
 def _add(tokenizer: Any, token: str, special: bool, vocabulary: int) -> list[int]:
@@ -224,7 +231,9 @@ def named_stops(tokenizer: Any, generation_config: Any) -> list[int]:
 def _token_id(tokenizer: Any, token: str, key: str) -> int:
     ids = tokenizer.encode(token, add_special_tokens=False)
     if len(ids) != 1 or tokenizer.decode(ids).strip() != token.strip():
-        raise InputError(f"{key}: {token!r} is not one token of this model")
+        raise InputError(
+            f"{key}: {token!r} is not one token of this model; name one that is, or put it in data.add_tokens"
+        )
     return int(ids[0])
 
 
@@ -237,15 +246,15 @@ def _read_template(path: Path) -> str:
 
 
 def _probe(
-    tokenizer: Any, data: DataSettings, wanted: str | None, stops: list[str], special: list[str]
+    tokenizer: Any, data: DataSettings, wanted: str | None, stop_ids: list[int], stop_texts: list[str]
 ) -> Template | str:
     for name in data.template_args:
         if name == "messages" or name in inspect.signature(tokenizer.apply_chat_template).parameters:
-            raise InputError(f"data.template_args: {name} is not a template's variable, and cannot be set")
+            raise InputError(f"data.template_args: {name} is not a template's variable, and cannot be set; remove it")
     try:
         if not tokenizer.chat_template:
             raise BadRow("the file is empty" if wanted else "the model has no chat template")
-        return Template.probe(tokenizer, data.template_args, stops, special)
+        return Template.probe(tokenizer, data.template_args, stop_ids, stop_texts, data.control_tokens == "text")
     except BadRow as problem:
         if wanted:
             raise InputError(f"data.chat_template: {'its text' if is_jinja(wanted) else wanted}: {problem}") from None

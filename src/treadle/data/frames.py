@@ -1,4 +1,4 @@
-"""A shorter way to the spans of plain conversations: one rendering of each, where `spans.py` needs one for each answer.
+"""A shorter way to the spans of plain conversations: one rendering of each, where `spans.py` needs several.
 
 A template puts the same text around the messages of most conversations with the same roles. That frame is learnt from
 stand-in messages. It serves a conversation only if the template's own text for that is the frame, filled in.
@@ -12,9 +12,11 @@ from itertools import accumulate, chain
 import jinja2
 
 from treadle.data.conversation import Conversation, Message
+from treadle.data.passage import Passage, Span, any_of
+from treadle.data.reasoning import CLOSE, OPEN
 from treadle.data.rows import BadRow
-from treadle.data.spans import Passage, Span, find_passages
-from treadle.data.template import Template, any_of
+from treadle.data.spans import FEW, find_passages
+from treadle.data.template import Template
 
 MOST = 1024  # frames that are kept
 STAND_IN = re.compile(r"Kv9Text(\d+)e")
@@ -33,17 +35,21 @@ class Frames:
         # A message with one of the template's own strings, such as /no_think, might change the prompt for an answer.
         strings = {text.strip() for text in _strings(str(template.tokenizer.get_chat_template(None, None)))}
         self._words = {text for text in strings if text.isidentifier()}
-        self._signs = any_of([*template.stops, *(text for text in strings - self._words if len(text) > 3)])
+        think = [OPEN, CLOSE] if template.inline_reasoning else []
+        self._signs = any_of([*template.stops, *think, *(text for text in strings - self._words if len(text) > 3)])
 
-    def passages(self, conversation: Conversation) -> list[Passage]:
+    def passages(self, conversation: Conversation, limit: int | None = None) -> list[Passage]:
+        """Return what `find_passages` would."""
         messages = conversation.messages
-        if not conversation.tools and all(map(self._plain, messages)) and (frame := self._frame(messages)):
+        simple = not conversation.tools and len(messages) <= FEW and all(map(self._plain, messages))
+        if simple and (frame := self._frame(messages)):
             pieces = [*chain(*zip(frame.around, (m.content for m in messages), strict=False)), frame.around[-1]]
             if (text := "".join(pieces)) == self.template.render(conversation):
                 ends = list(accumulate(map(len, pieces)))
-                spans = (Span(ends[2 * i] - lead, ends[2 * i + 1] + tail, w) for i, lead, tail, w in frame.spans)
-                return [Passage(text + frame.appended, tuple(spans))]
-        return find_passages(conversation, self.template)
+                spans = {i: Span(ends[2 * i] - lead, ends[2 * i + 1] + tail, w) for i, lead, tail, w in frame.spans}
+                turns = tuple((index, span.end) for index, span in spans.items())
+                return [Passage(text + frame.appended, tuple(spans.values()), turns=turns)]
+        return find_passages(conversation, self.template, limit)
 
     def _plain(self, message: Message) -> bool:
         text = message.content

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,16 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from treadle import hub
 from treadle.data import media as decoders
 from treadle.data.media import Shelf, digest_of
 from treadle.data.parts import KINDS, Given
+from treadle.data.passage import Passage, Span, any_of
 from treadle.data.rows import BadRow, printable
 from treadle.data.sample import Media
-from treadle.data.spans import Passage, Span
-from treadle.data.template import any_of
 from treadle.errors import InputError, first_line
 from treadle.extras import require
 
@@ -57,13 +57,21 @@ class Expanded:
     passage: Passage
     measured: tuple[_Measured, ...] = ()
 
-    def placed(self, ids: Sequence[int]) -> tuple[Media, ...]:
-        """Its media, at their places among its tokens."""
-        tokens, found = np.asarray(ids) if self.measured else np.empty(0), list[Media]()
+    @property
+    def longest_media(self) -> int:
+        """The most tokens that one of its images or clips has."""
+        return max((len(one.ids) for one in self.measured), default=0)
+
+    def placed(self, ids: ArrayLike, whole: bool = True) -> tuple[Media, ...]:
+        """Return its media, at their places among its tokens. Unless those are `whole`, later media may be missing."""
+        tokens = np.asarray(ids)
+        found: list[Media] = []
         for one in self.measured:
             after = found[-1].end if found else 0
             starts = after + np.flatnonzero(tokens[after:] == one.ids[0])
             start = next((int(at) for at in starts if np.array_equal(tokens[at : at + len(one.ids)], one.ids)), None)
+            if start is None and not whole:
+                break
             if start is None:
                 raise BadRow(f"the tokens of its {one.media.kind} change with the text around them")
             found.append(replace(one.media, start=start))
@@ -120,15 +128,23 @@ class Processor:
             token = str(getattr(self.stock, f"{kind}_token"))
             if passage.text.count(mark) != len(waiting[mark]) or passage.text.count(token) > len(waiting[mark]):
                 raise BadRow(f"has {len(waiting[mark])} {kind}s, but its text has {passage.text.count(token)} {token}")
-        text, spans, measured = passage.text, passage.spans, []
-        for match in reversed(list(any_of(waiting).finditer(text))):
-            measured.append(one := self._measure(waiting[match[0]].pop(), folder, looked))
-            text, at, growth = text[: match.start()] + one.text + text[match.end() :], match.start(), len(one.text)
-            growth -= len(match[0])
-            spans = tuple(
-                Span(s.start + growth * (s.start > at), s.end + growth * (s.end > at), s.weight) for s in spans
-            )
-        return Expanded(Passage(text, spans), tuple(reversed(measured)))
+        text = passage.text
+        measured, pieces, places = [], [], []
+        growth = [0]  # of the text, before each placeholder and after the last
+        done = 0
+        for match in any_of(waiting).finditer(text):
+            measured.append(self._measure(waiting[match[0]].popleft(), folder, looked))
+            pieces += [text[done : match.start()], measured[-1].text]
+            places.append(match.start())
+            growth.append(growth[-1] + len(measured[-1].text) - len(match[0]))
+            done = match.end()
+
+        def moved(character: int) -> int:
+            return character + growth[bisect_left(places, character)]
+
+        spans = tuple(Span(moved(span.start), moved(span.end), span.weight) for span in passage.spans)
+        turns = tuple((index, moved(end)) for index, end in passage.turns)
+        return Expanded(Passage("".join([*pieces, text[done:]]), spans, turns=turns), tuple(measured))
 
     def _measure(self, given: Given, folder: str, looked: list[str]) -> _Measured:
         frames = given.value if given.kind == "video" and isinstance(given.value, list) and given.value else None

@@ -6,111 +6,185 @@ between markers: it starts where the generation prompt ends, and ends with a sto
 """
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import replace
+from itertools import groupby, pairwise
 from typing import Any
 
 from treadle.data.conversation import Conversation, Message
-from treadle.data.parts import SPOT, Given
+from treadle.data.parts import SPOT
+from treadle.data.passage import Passage, Span
+from treadle.data.reasoning import OPEN
 from treadle.data.rows import BadRow
-from treadle.data.template import Template, any_of
+from treadle.data.template import SYSTEM_ROLES, Template
+
+# Work that is done for each answer, on all that comes before it, is quadratic. Past this many it is cut short.
+FEW = 32
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
-    start: int
-    end: int
-    weight: float = 1
+def find_passages(conversation: Conversation, template: Template, limit: int | None = None) -> list[Passage]:
+    """Return the whole conversation, then shorter ones for turns that the template shows in full only in last place.
 
-
-@dataclass(frozen=True, slots=True)
-class Passage:
-    """The text of one sequence, and the parts of it that are supervised."""
-
-    text: str
-    spans: tuple[Span, ...]
-    media: tuple[Given, ...] = ()
-
-
-def find_passages(conversation: Conversation, template: Template) -> list[Passage]:
-    """The whole conversation, then shorter ones for turns that the template shows in full only in last place."""
+    With a `limit`, shorter ones whose answer starts after that many tokens may be left out, except for the longest.
+    """
     passages = []
     turns = [index for index, message in enumerate(conversation.messages) if message.supervised]
     while turns:
-        passage, turns = _passage(conversation, turns, template)
+        rendering = _Rendering(conversation, template)
+        passage, turns = rendering.passage(set(turns))
         if passage.spans:
             passages.append(passage)
+        if limit and len(turns) > FEW:
+            turns = rendering.within(turns, limit)
+            limit = None
         if turns:
             conversation = replace(conversation, messages=conversation.messages[: turns[-1] + 1])
     return passages
 
 
-def _passage(conversation: Conversation, turns: list[int], template: Template) -> tuple[Passage, list[int]]:
-    """The conversation with spans for the given turns, and those of them that need a sequence of their own."""
-    messages = conversation.messages
-    text = template.render(conversation)
-    stem = "Zq7Mark"
-    while stem in text:
-        stem += "X"
-    marked = replace(conversation, messages=tuple(_mark(messages, index, stem) for index in range(len(messages))))
-    places = _places(template.render(marked), text, stem)
-    for index, message in enumerate(marked.messages):
-        if message is not messages[index] and not {(index, "a"), (index, "z")} <= places.keys():
-            raise BadRow(f"the chat template leaves out message {index + 1}, of role {message.role}")
+class _Rendering:
+    """A conversation's text, and where its messages lie in it."""
 
-    spans, postponed = [], []
-    for index, message in enumerate(messages):
-        if message.role != "assistant":
-            if index in turns and message.content.strip():
-                spans += _weighted(text, places[index, "a"], places[index, "z"], message)
-            continue
-        last = index == len(messages) - 1
-        low = places.get((index - 1, "z"), 0)
-        # The nearest marker, which need not be the next message's: Mistral moves the system text to the last turn.
-        high = min((at for (i, _), at in places.items() if at > low or (at == low and i > index)), default=len(text))
-        if marked.messages[index] is not message:  # another answer follows, and shares its gap
-            postponed += [index] * (index in turns)
-        elif index not in turns:
-            if not _holds_calls(text[low:high], message):
-                raise BadRow(f"the chat template leaves out a tool call of message {index + 1}")
-        elif not last and _missing(text[low:high], message):
-            postponed.append(index)
-        elif (index - 1, "z") not in places:
-            raise BadRow(f"message {index + 1} is an answer with no text before it; add some, or give it weight 0")
+    def __init__(self, conversation: Conversation, template: Template) -> None:
+        self.template = template
+        self.messages = messages = conversation.messages
+        self.text = template.render(conversation)
+        self.stem = "Zq7Mark"
+        while self.stem in self.text:
+            self.stem += "X"
+        marked = tuple(_mark(messages, index, self.stem) for index in range(len(messages)))
+        self.marked = replace(conversation, messages=marked)
+        self.places = _places(template.render(self.marked), self.text, self.stem)
+        self.ordered = sorted((at, index) for (index, _), at in self.places.items())
+        self.settled = template.settled_from(conversation)
+        self.questions = [index for index, message in enumerate(messages) if message.role == "user"]
+        self.answers = [index for index, message in enumerate(messages) if message.role == "assistant"]
+        self._check_shown()
+        self.abridges = bool(self.answers) and self.answers[-1] > FEW and self._abridging_is_safe()
+
+    def passage(self, turns: set[int]) -> tuple[Passage, list[int]]:
+        """Return the text with spans for the given turns, and those of them that need a sequence of their own."""
+        spans: list[Span] = []
+        ends, postponed = [], []
+        for index, message in enumerate(self.messages):
+            if message.role != "assistant":
+                if index in turns and message.content.strip() and (index, "a") in self.places:
+                    start, end = self.places[index, "a"], self.places[index, "z"]
+                    spans += _weighted(self.text, start, start, end, message)
+                    ends.append((index, end))
+                continue
+            low, high = self._gap(index)
+            last = index == len(self.messages) - 1
+            if self.marked.messages[index] is not message:  # another answer follows, and shares its gap
+                postponed += [index] * (index in turns)
+            elif index not in turns:
+                if not _holds_calls(self.text[low:high], message):
+                    raise BadRow(f"the chat template leaves out a tool call of message {index + 1}")
+            elif not last and (index < self.settled or _missing(self.text[low:high], message)):
+                postponed.append(index)
+            else:
+                start, end = self._answer(index, low, high)
+                spans += _weighted(self.text, low, start, end, message)
+                ends.append((index, end))
+        return Passage(self.text, tuple(spans), self.marked.media, tuple(ends)), postponed
+
+    def within(self, turns: list[int], limit: int) -> list[int]:
+        """Return the answers that may start within `limit` tokens, and the one whose sequence is the longest."""
+        reach = self.template.text_tokenizer.reach(self.text, limit + FEW)
+
+        def length(index: int) -> int:
+            return self._gap(index)[0] + len(self.messages[index].reasoning) + len(self.messages[index].content)
+
+        longest = max(turns, key=length)
+        return [index for index in turns if self._gap(index)[0] <= reach or index == longest]
+
+    def _check_shown(self) -> None:
+        for index, message in enumerate(self.marked.messages):
+            if message is self.messages[index] or {(index, "a"), (index, "z")} <= self.places.keys():
+                continue
+            # At inference too, such a template drops the system text once a tool's result follows the question.
+            unasked = self.template.system_place == "open_question" and self.questions[-1:] < [len(self.messages) - 2]
+            if not (index == 0 and message.role in SYSTEM_ROLES and unasked):
+                advice = "; set data.system_role: fold" if index == 0 and message.role in SYSTEM_ROLES else ""
+                raise BadRow(f"the chat template leaves out message {index + 1}, of role {message.role}{advice}")
+
+    def _gap(self, index: int) -> tuple[int, int]:
+        """An answer ends at the nearest marker. That need not be the next message's, since system text may move."""
+        low = self.places.get((index - 1, "z"), 0)
+        following = bisect_right(self.ordered, (low, index))
+        return low, self.ordered[following][0] if following < len(self.ordered) else len(self.text)
+
+    def _answer(self, index: int, low: int, high: int) -> tuple[int, int]:
+        """Return the span of the answer in this gap. A last answer is given its stop token if it lacks one."""
+        template, message = self.template, self.messages[index]
+        prompt = self._prompt(index, self.abridges and index > FEW) or self._prompt(index, False)
+        if prompt is None:
+            raise BadRow(f"the chat template leaves message {index} out of the prompt for the next")
+        start = low + _start(self.text[low:high], prompt, message, template.stop_pattern)
+        end = _end(self.text, start, high, template.stop_pattern)
+        stop = template.after_call if message.calls else template.after_answer
+        if end is None and stop and index == len(self.messages) - 1:
+            self.text += stop  # the template would write it only as the next message's header
+            end = len(self.text)
+        if missing := _missing(self.text[start : end or high], message):
+            raise BadRow(f"the chat template leaves out or changes {missing} of message {index + 1}")
+        if end is None:
+            raise BadRow(
+                f"the chat template writes no stop token after message {index + 1}, so the model would not "
+                "learn to stop; if it has one of its own, name it in data.stop_tokens"
+            )
+        return start, end
+
+    def _prompt(self, index: int, abridged: bool) -> str | None:
+        """Return what the prompt for an answer has after the message before it, or None if it lacks that message."""
+        if not abridged:
+            text = self.template.render(self.marked, upto=index)
         else:
-            _, marker, prompt = template.render(marked, upto=index).rpartition(f"{stem}{index - 1}z")
-            if not marker:
-                raise BadRow(f"the chat template leaves message {index} out of the prompt for the next")
-            start = low + _start(text[low:high], prompt, message, template.stops)
-            end = _end(text, start, high, template.stops)
-            if end is None and last and (stop := template.after_call if message.calls else template.after_answer):
-                text += stop  # the template would write it only as the next message's header
-                end = len(text)
-            if missing := _missing(text[start : end or high], message):
-                raise BadRow(f"the chat template leaves out or changes {missing} of message {index + 1}")
-            if end is None:
-                raise BadRow(
-                    f"the chat template writes no stop token after message {index + 1}, so the model would not "
-                    "learn to stop; if it has one of its own, name it in data.stop_tokens"
-                )
-            spans += _weighted(text, start, end, message)
-    return Passage(text, tuple(spans), conversation.media), postponed
+            nearby = tuple(self.marked.messages[at] for at in self._nearby(index))
+            try:
+                text = self.template.render(replace(self.marked, messages=nearby), upto=len(nearby) - 1)
+            except BadRow:
+                return None
+        _, marker, prompt = text.rpartition(f"{self.stem}{index - 1}z")
+        return prompt if marker else None
+
+    def _nearby(self, index: int) -> list[int]:
+        """Return the system message, the last question, the last call since then with its results, and the answer."""
+        question = self.questions[max(bisect_left(self.questions, index) - 1, 0)] if self.questions else 0
+        previous = self.answers[max(bisect_left(self.answers, index) - 1, 0)]
+        system = [0] if self.messages[0].role in SYSTEM_ROLES else []
+        return sorted({*system, min(question, index), *range(min(max(question, previous), index - 1), index + 1)})
+
+    def _abridging_is_safe(self) -> bool:
+        """Whether the nearby messages give the prompt that all do. An earlier one may hold a switch like /no_think."""
+        return self._prompt(self.answers[-1], True) == self._prompt(self.answers[-1], False)
 
 
-def _weighted(text: str, start: int, end: int, message: Message) -> list[Span]:
-    """A message's span, cut where parts of it have their own weights."""
+def _weighted(text: str, low: int, start: int, end: int, message: Message) -> list[Span]:
+    """Return a message's span, cut where its parts have their own weights. Its text may start as early as `low`."""
     if not message.stretches:
         return [Span(start, end, message.weight)]
     core = message.content.strip()
-    if (found := text.rfind(core, start, end)) < 0:
+    if (found := text.rfind(core, low, end)) < 0:
         raise BadRow("parts of a message have weights, but the chat template does not show its text in one piece")
-    weights, shift = [message.weight] * (end - start), found - start - message.content.index(core)
-    for low, high, weight in message.stretches:
-        low, high = max(low + shift, found - start), min(high + shift, found - start + len(core))
-        weights[low:high] = [weight] * (high - low)
-    edges = [0, *(at for at in range(1, len(weights)) if weights[at] != weights[at - 1]), len(weights)]
-    return [Span(start + low, start + high, weights[low]) for low, high in pairwise(edges) if weights[low]]
+    shift = found - message.content.index(core)
+
+    def placed(character: int) -> int:
+        return min(max(character + shift, found, start), found + len(core))
+
+    parts = [(placed(first), placed(last), weight) for first, last, weight in message.stretches]
+    edges = sorted({start, end, *(edge for first, last, _ in parts for edge in (first, last))})
+    weights = [message.weight] * (len(edges) - 1)
+    for first, last, weight in parts:
+        for piece in range(bisect_left(edges, first), bisect_left(edges, last)):
+            weights[piece] = weight
+    spans = []
+    for weight, run in groupby(zip(weights, pairwise(edges), strict=True), lambda piece: piece[0]):
+        bounds = [piece for _, piece in run]
+        if weight:
+            spans.append(Span(bounds[0][0], bounds[-1][1], weight))
+    return spans
 
 
 def _mark(messages: tuple[Message, ...], index: int, stem: str) -> Message:
@@ -120,56 +194,64 @@ def _mark(messages: tuple[Message, ...], index: int, stem: str) -> Message:
     if message.role == "assistant" and following != "assistant":
         return message
     core = (message.content.lstrip(SPOT) if message.media else message.content).strip()
-    if not core and message.role in ("system", "developer") and following != "assistant":
+    if not core and message.role in SYSTEM_ROLES and following != "assistant":
         return message  # it borders no gap, and templates often test whether it is empty
     before, _, after = message.content.rpartition(core) if core else (message.content, "", "")
     return replace(message, content=f"{before}{stem}{index}a{core}{stem}{index}z{after}")
 
 
 def _places(marked: str, text: str, stem: str) -> dict[tuple[int, str], int]:
-    """Where in the text each message starts (a) and ends (z)."""
+    """Return where in the text each message starts (a) and ends (z)."""
     pieces = re.split(rf"{stem}(\d+)([az])", marked)
     if "".join(pieces[::3]) != text:
         raise BadRow("the chat template's layout depends on the text of a message, so its answers cannot be located")
-    places, at = {}, 0
+    places = {}
+    at = 0
     for piece, index, side in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
-        places[int(index), side] = at = at + len(piece)
+        at += len(piece)
+        places[int(index), side] = at
     return places
 
 
-def _start(gap: str, prompt: str, message: Message, stops: tuple[str, ...]) -> int:
-    """Where the gap stops following the generation prompt."""
+def _start(gap: str, prompt: str, message: Message, stops: re.Pattern[str]) -> int:
+    """Return where the gap stops following the generation prompt."""
     if gap.startswith(prompt):
         return len(prompt)
     # The turn before may close with one stop in last place and another elsewhere, so compare what follows them.
-    ours, theirs = any_of(stops).search(gap), any_of(stops).search(prompt)
+    ours, theirs = stops.search(gap), stops.search(prompt)
     if ours and theirs and not _missing(gap[ours.end() :], message) and _end(gap, ours.end(), len(gap), stops):
         rest = gap[ours.end() :].lstrip()
         return len(gap) - len(rest) + _start(rest, prompt[theirs.end() :].lstrip(), message, stops)
     start = next((i for i, (a, b) in enumerate(zip(gap, prompt, strict=False)) if a != b), len(gap))
     # The two may agree a little further by chance, as <think> does with <tool_call> or an answer's first letters.
-    opening = (message.reasoning or message.content).strip()
+    opening = message.reasoning.strip() or _own_text(message)
     if opening and 0 <= (found := gap.find(opening, max(start - len(opening), 0))) < start:
         return found
     tag = re.search(r"<[^<>\s]*\Z", gap[:start])
     return tag.start() if tag else start
 
 
-def _end(text: str, start: int, high: int, stops: tuple[str, ...]) -> int | None:
-    """After the last stop, as an answer may have several parts; but a run of stops counts as its first."""
+def _end(text: str, start: int, high: int, stops: re.Pattern[str]) -> int | None:
+    """Return the end of the last stop, as an answer may have several parts. A run of stops counts as its first."""
     end = previous = None
-    for stop in any_of(stops).finditer(text, start, high):
+    for stop in stops.finditer(text, start, high):
         if previous is None or text[previous : stop.start()].strip():
             end = stop.end()
         previous = stop.end()
     return end
 
 
+def _own_text(message: Message) -> str:
+    """Return an answer's text without an opening think tag, which the generation prompt may supply."""
+    return message.content.strip().removeprefix(OPEN).lstrip()
+
+
 def _missing(text: str, message: Message) -> str | None:
+    """Name the part of an answer that the text lacks, if any."""
     _, found, rest = text.partition(message.reasoning) if message.reasoning else ("", "", text)
     if found != message.reasoning:
         return "the reasoning"
-    if message.content.strip() not in rest:
+    if _own_text(message) not in rest:
         return "the text"
     return None if _holds_calls(text, message) else "a tool call"
 
@@ -178,8 +260,18 @@ def _holds_calls(text: str, message: Message) -> bool:
     """Each template has its own syntax for a call, but names and plain words pass through all of them."""
     at = 0
     for call in message.calls:
-        if (at := text.find(call.name, at) + 1) == 0 or not all(word in text for word in _words(call.arguments)):
+        if (at := text.find(call.name, at) + 1) == 0 or not _holds_words(text, _words(call.arguments)):
             return False
+    return True
+
+
+def _holds_words(text: str, words: Iterator[str]) -> bool:
+    """Words mostly keep their order, so each is first sought after the last: long arguments take linear time."""
+    at = 0
+    for word in words:
+        if (found := text.find(word, at)) < 0 and (found := text.find(word)) < 0:
+            return False
+        at = found
     return True
 
 
@@ -188,4 +280,4 @@ def _words(value: Any) -> Iterator[str]:
         for item in value.values() if isinstance(value, dict) else value:
             yield from _words(item)
     elif type(value) in (str, int):
-        yield from re.findall("[A-Za-z0-9]+", str(value))
+        yield from (word[0] for word in re.finditer("[A-Za-z0-9]+", str(value)))

@@ -56,8 +56,9 @@ class Dialect:
                 found = [
                     (call["function"]["name"], dict(call["function"]["arguments"])) for call in parsed["tool_calls"]
                 ]
-        said = tokenizer.decode(turn, skip_special_tokens=not found)
+        said = self.encoder.reasoning.decode(turn)
         if found:
+            said = tokenizer.decode(turn)
             said = self.encoder.special.sub("", said.partition(self.opening or "{")[0]).strip()
         return said, tuple(Call(f"call{index:05}", mended(name), given) for index, (name, given) in enumerate(found))
 
@@ -66,16 +67,14 @@ class Dialect:
         stubs = tuple(replace(CALL.calls[0], id=call.id, name=call.name) for call in calls)
         asked = (QUESTION, replace(CALL, calls=stubs))
         answers = (Message("tool", text, name=c.name, call_id=c.id) for c, text in zip(calls, results, strict=True))
-        answered = Conversation((*asked, *answers), self.tools)
-        texts = (
-            self.template.render(replace(answered, messages=asked)),
-            self.template.render(answered, len(answered.messages)),
-        )
-        short, long = self.encoder.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+        answered = self.template.adapt(Conversation((*asked, *answers), self.tools))
+        ids = self.template.text_tokenizer.ids
+        short = ids(self.template.render(replace(answered, messages=answered.messages[: len(asked)])))
+        long = ids(self.template.render(answered, len(answered.messages)))
         end = max((place + 1 for place, token in enumerate(short) if token in self.encoder.stop_ids), default=0)
         if not end or long[:end] != short[:end]:
             raise BadRow("the chat template rewrites a turn once results follow it, so an episode could not just grow")
-        return list(long[end:])
+        return long[end:]
 
     def _spelt(self, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
         for name, body in FUNCTION.findall(text):

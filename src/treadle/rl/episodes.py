@@ -37,6 +37,7 @@ class Episode:
     calls: int = 0
     failed_calls: int = 0
     error: str | None = None  # why it cannot be scored
+    prefill: str = ""  # the opening think tag, if the prompt for the last turn supplied it
 
     @property
     def completion(self) -> Any:
@@ -104,9 +105,12 @@ class Player:
     async def _go_on(self, episode: Episode, turn: Completion, seed: int, submit: Submit) -> None:
         limit, tools = self.settings.max_completion_length, self.toolbox.of(episode.environment)
         for rounds in itertools.count():
-            said, calls = self.encoder.tokenizer.decode(turn.tokens, skip_special_tokens=True), tuple[Call, ...]()
+            prompt = [*episode.context, *episode.tokens]
+            episode.prefill = self.encoder.reasoning.prefill(prompt)
+            said = self.encoder.reasoning.decode(turn.tokens)
+            calls: tuple[Call, ...] = ()
             if self.dialect and not turn.truncated:
-                said, calls = self.dialect.read(turn.tokens, [*episode.context, *episode.tokens])
+                said, calls = self.dialect.read(turn.tokens, prompt)
             episode.tokens += turn.tokens
             episode.sampled += [True] * len(turn.tokens)
             episode.log_probs += turn.log_probs
