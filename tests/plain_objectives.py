@@ -43,8 +43,8 @@ def token_loss(model, frozen, rows, name, z_loss=0, alpha=0.1, beta=0, temperatu
     return loss / count
 
 
-def pair_loss(model, frozen, rows, name, beta=0.1, label_smoothing=0, gamma=0.5, **_):
-    losses = []
+def pair_loss(model, frozen, rows, name, beta=0.1, label_smoothing=0, gamma=0.5, cpo_alpha=0, **_):
+    losses, chosen_total, chosen_tokens = [], 0, 0
     for pair in zip(rows[::2], rows[1::2], strict=True):
         (good, bad), (n_good, n_bad) = (
             (total(model, row) for row in pair),
@@ -61,7 +61,9 @@ def pair_loss(model, frozen, rows, name, beta=0.1, label_smoothing=0, gamma=0.5,
                 "orpo": -good / n_good - beta * (odds[0] - odds[1]).sigmoid().log(),
             }[name]
         )
-    return sum(losses) / len(losses)
+        chosen_total += good
+        chosen_tokens += n_good
+    return sum(losses) / len(losses) - cpo_alpha * chosen_total / chosen_tokens
 
 
 def kto_loss(model, frozen, rows, beta=0.1, desirable_weight=1, undesirable_weight=1, **_):

@@ -63,15 +63,19 @@ class Pairs(_Anchored):
     def __init__(self, settings: PairSettings) -> None:
         super().__init__(settings)
         self.settings = settings
+        self.cpo_alpha = settings.cpo_alpha if isinstance(settings, SimpoSettings) else 0
 
     def divisors(self, samples: Sequence[Sample]) -> dict[str, float]:
-        return {"preference": len(samples) // 2}
+        divisors: dict[str, float] = {"preference": len(samples) // 2}
+        if self.cpo_alpha:
+            divisors["cross_entropy"] = sum(float(chosen.weights.sum()) for chosen in samples[::2])
+        return divisors
 
     def terms(self, pack: Pack, head: Head) -> dict[str, Tensor | Measure]:
         sums, lengths = pack.sums(head.scores().log_probs).view(-1, 2), pack.sums(pack.weights).view(-1, 2)
         ratios = sums - self._anchors(pack.samples).to(sums).view(-1, 2) if self.needs.reference else None
         chosen, rejected = (self.settings.beta * (sums / lengths if ratios is None else ratios)).unbind(1)
-        return {
+        terms: dict[str, Tensor | Measure] = {
             "preference": pair_losses(self.settings, sums, lengths, ratios).sum(),
             "rewards/chosen": Measure(chosen),
             "rewards/rejected": Measure(rejected),
@@ -80,6 +84,9 @@ class Pairs(_Anchored):
             "logps/chosen": Measure(sums[:, 0]),
             "logps/rejected": Measure(sums[:, 1]),
         }
+        if self.cpo_alpha:
+            terms["cross_entropy"] = -self.cpo_alpha * sums[:, 0].sum()
+        return terms
 
 
 def pair_losses(settings: PairSettings, sums: Tensor, lengths: Tensor, ratios: Tensor | None) -> Tensor:
