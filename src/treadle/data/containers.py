@@ -11,8 +11,9 @@ from contextlib import ExitStack
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-from treadle.data.rows import DECODER, MAX_ROW, NOT_TEXT, BadRow, Row, checked, explain, is_text, row_of
-from treadle.data.tables import HEAD, Header
+from treadle.data.columnar import MAGIC, RowTooLarge, columnar_rows
+from treadle.data.rows import DECODER, MAX_ROW, NOT_TEXT, BadRow, Row, explain, is_text, row_of
+from treadle.data.tables import HEAD, Header, table_in_text
 from treadle.errors import InputError, first_line
 
 Mark = list[int]  # the last row's number, and for text its place: a `tell` and characters after that
@@ -28,7 +29,10 @@ ENCODINGS = {
 UNREAD = {b"PK\x03\x04": "zip or Excel", b"version https://git-lfs": "Git LFS pointer", b"\x28\xb5\x2f\xfd": "zstd"}
 SPACE = re.compile(r"[\s\ufeff]*")  # joining files leaves byte order marks between rows
 CHUNK = 1 << 20  # characters
-TOO_LARGE = f"over {MAX_ROW >> 20} Mi characters long, which is the limit for a row"
+TOO_LARGE = (
+    f"over {MAX_ROW >> 20} Mi characters long, which is the limit for a row; split it, or give its media as paths"
+)
+JSON_START = re.compile(r'\[?\s*+\{\s*+"')
 
 
 def open_bytes(path: str) -> IO[bytes]:
@@ -41,7 +45,7 @@ def open_bytes(path: str) -> IO[bytes]:
 
 
 def as_text(file: IO[bytes], name: str) -> IO[str]:
-    """Any line end becomes \\n. A bad byte becomes a surrogate, so it spoils only its own row."""
+    """Decode a file. Any line end becomes \\n. A bad byte becomes a surrogate, so it spoils only its own row."""
     start = file.read(32)
     file.seek(0)
     if kind := next((kind for magic, kind in UNREAD.items() if start.startswith(magic)), None):
@@ -54,11 +58,17 @@ def as_text(file: IO[bytes], name: str) -> IO[str]:
 
 
 class Reader:
-    """A row's number is its line in a text file, and else its place. A file beyond mending raises."""
+    """The rows of one file, each with its number: its line in a text file, and else its place, from 1.
+
+    A bad row is given as a BadRow. A file in which the next row cannot be found raises InputError.
+    """
 
     def __init__(self, path: str, wanted: frozenset[str] = frozenset(), start: Mark | None = None) -> None:
         """The `wanted` columns help to find a table's header."""
-        self.path, self.wanted, self.start, self.number = path, wanted, start, start[0] if start else 0
+        self.path = path
+        self.wanted = wanted
+        self.start = start
+        self.number = start[0] if start else 0
         self.remark = ""  # on what was passed over
         self._place: Callable[[], list[int]] = list
 
@@ -81,18 +91,22 @@ class Reader:
             file.seek(0)
             magic = (file := stack.enter_context(gzip.GzipFile(fileobj=file))).read(8)
         file.seek(0)
-        if magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        if magic.startswith(MAGIC):
             return self._columnar(file, magic)
         text = stack.enter_context(as_text(file, self.path))
         self._place = lambda: [text.tell(), 0]
-        if (suffix := PurePath(self.path.lower().removesuffix(".gz")).suffix) in (".csv", ".tsv"):
-            return self._table(text)
+        suffix = PurePath(self.path.lower().removesuffix(".gz")).suffix
+        if suffix in (".csv", ".tsv"):
+            return self._table(text, Header.find(_first_lines(text), self.wanted, self.path))
         head = ""
         while not head and (more := text.read(200)):
             head = more[_skip(more, 0) :]
         head += text.read(200)
+        plain = suffix == ".txt" and not JSON_START.match(head)
+        if plain and (header := table_in_text(_first_lines(text), self.wanted, self.path)):
+            return self._table(text, header)
         text.seek(self.start[1] if self.start else 0)
-        if suffix == ".txt" and not head.startswith(('{"', '[{"')):
+        if plain:
             return self._lines(text, lambda line: {"text": line} if is_text(line) else BadRow(NOT_TEXT))
         if head.startswith("["):
             return self._array(text)
@@ -114,25 +128,31 @@ class Reader:
             if _skip(line, 0) < len(line):
                 yield self.number, read(line.removesuffix("\n"))
 
-    def _table(self, text: IO[str]) -> Iterator[Numbered]:
-        head = [line for _ in range(HEAD) if (line := text.readline(CHUNK).lstrip("\ufeff"))]
-        if not (header := Header.find(head, self.wanted, self.path)):
+    def _table(self, text: IO[str], header: Header | None) -> Iterator[Numbered]:
+        if not header:
             return
+        header.check(self.path)
         self.remark = header.remark
         text.seek(self.start[1] if self.start else 0)
         for _ in range(0 if self.start else header.lines):
             self._line(text)
-        rows = header.rows(iter(lambda: self._line(text), ""))
-        while True:
-            first = self.number + 1
-            try:
-                row = next(rows)
-            except StopIteration:
-                return
-            except BadRow as problem:  # where the next row starts is not known
-                raise InputError(f"{self.path}, row {first}: {problem}") from None
-            if row:
-                yield first, row
+        first, size = self.number + 1, 0  # the first line of the row that is being read, and its characters so far
+
+        def lines() -> Iterator[str]:
+            nonlocal size
+            while line := self._line(text):
+                size += len(line)
+                if size > MAX_ROW:
+                    raise BadRow(f"{TOO_LARGE}, or close the quote that opens in it")
+                yield line
+
+        try:
+            for row in header.rows(lines()):
+                if row:
+                    yield first, row
+                first, size = self.number + 1, 0
+        except BadRow as problem:
+            raise InputError(f"{self.path}, row {first}: {problem}") from None
 
     def _array(self, text: IO[str]) -> Iterator[Numbered]:
         """One element at a time, so that a fault has a row number."""
@@ -155,30 +175,15 @@ class Reader:
             raise InputError(f"{self.path}: more follows the closing ]; write one array, or one object on each line")
 
     def _columnar(self, file: IO[bytes], magic: bytes) -> Iterator[Numbered]:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
-        skip = self.number
-        batches: Any
         try:
-            if magic.startswith(b"PAR1"):
-                groups = list(range((table := pq.ParquetFile(file)).num_row_groups))
-                while groups and skip >= (size := table.metadata.row_group(groups[0]).num_rows):
-                    skip, groups = skip - size, groups[1:]
-                batches = (batch for group in groups for batch in table.iter_batches(256, [group], use_threads=False))
-            elif magic.startswith(b"ARROW1"):
-                batches = map((whole := pa.ipc.open_file(file)).get_batch, range(whole.num_record_batches))
-            else:
-                batches = pa.ipc.open_stream(file)
-            for batch in batches:
-                batch.validate(full=True)
-                for at in range(skip, len(batch), 256):
-                    for row in batch.slice(at, 256).to_pylist():
-                        self.number += 1
-                        yield self.number, _without_nulls(checked(row))
-                skip = max(0, skip - len(batch))
-        except (pa.ArrowException, ValueError, OverflowError, BadRow) as error:
-            raise InputError(f"{self.path}: not a readable Parquet or Arrow file ({first_line(error)})") from None
+            for row in columnar_rows(file, magic, skip=self.number):
+                self.number += 1
+                yield self.number, row
+        except RowTooLarge as problem:
+            among = f" or one of the next {problem.rows - 1:,}" if problem.rows > 1 else ""
+            raise InputError(f"{self.path}, row {self.number + 1}{among}: {TOO_LARGE}") from None
+        except BadRow as problem:
+            raise InputError(f"{self.path}: not a readable Parquet or Arrow file ({first_line(problem)})") from None
 
 
 class _Window:
@@ -216,6 +221,8 @@ class _Window:
         while True:
             try:
                 value, end = DECODER.raw_decode(self.text, self.at)
+                if end - self.at > MAX_ROW:
+                    raise BadRow(TOO_LARGE)
                 source, self.at = self.text[self.at : end], end
                 return value, source
             except (ValueError, RecursionError) as error:
@@ -228,6 +235,17 @@ class _Window:
                     raise BadRow(explain(error)) from None
 
 
+def _first_lines(text: IO[str]) -> list[str]:
+    """Read the lines in which a table's header may be. A very long one is cut, and is the last."""
+    text.seek(0)
+    lines: list[str] = []
+    while len(lines) < HEAD and (line := text.readline(CHUNK)):
+        lines.append(line.lstrip("\ufeff"))
+        if not line.endswith("\n"):
+            break
+    return lines
+
+
 def _skip(text: str, at: int) -> int:
     space = SPACE.match(text, at)
     return space.end() if space else at
@@ -238,10 +256,3 @@ def _json_line(line: str) -> Row | BadRow:
         return row_of(DECODER.decode(line[_skip(line, 0) :]), line)
     except (ValueError, RecursionError) as error:
         return BadRow(explain(error))
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all others."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value

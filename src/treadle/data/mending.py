@@ -14,12 +14,14 @@ from treadle.machine import cache_folder
 from treadle.recipe.settings import Recipe
 
 
-def note_bad_row(recipe: Recipe, path: str, digest: str, last_taken: int) -> None:
-    """Record that the run has stopped in this file, and has taken no row of it after the number `last_taken`."""
+def note_bad_row(recipe: Recipe, reader: Reader, digest: str) -> None:
+    """Record that the run has stopped in a file, and has taken no row of it after the start of this reader."""
+    last_taken = reader.start[0] if reader.start else 0
     note = _note(recipe, digest)
     with suppress(OSError, InputError):
         note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(json.dumps({"last_taken": last_taken, "digest": _digest_of_start(path, last_taken)}))
+        taken = _digest_of_start(reader.path, reader.wanted, last_taken)
+        note.write_text(json.dumps({"last_taken": last_taken, "wanted": sorted(reader.wanted), "digest": taken}))
 
 
 def forget_bad_row(recipe: Recipe, digest: str) -> None:
@@ -32,7 +34,7 @@ def was_mended(recipe: Recipe, path: str, digest_before: str) -> bool:
     """Tell whether the run stopped at a bad row of the earlier file, and the rows that it had taken are unchanged."""
     try:
         note = json.loads(_note(recipe, digest_before).read_bytes())
-        return bool(note["digest"] == _digest_of_start(path, note["last_taken"]))
+        return bool(note["digest"] == _digest_of_start(path, frozenset(note["wanted"]), note["last_taken"]))
     except (OSError, ValueError, InputError):
         return False
 
@@ -42,10 +44,10 @@ def _note(recipe: Recipe, digest: str) -> Path:
     return Path(recipe.data.cache or cache_folder()) / "bad_rows" / name
 
 
-def _digest_of_start(path: str, last: int) -> str:
+def _digest_of_start(path: str, wanted: frozenset[str], last: int) -> str:
     """Hash the rows up to number `last`, with their places in the file, at one of which the stream resumes."""
     digest = hashlib.sha256()
-    reader = Reader(path)
+    reader = Reader(path, wanted)
     for _, row in reader if last else ():
         digest.update(ascii([row, reader.mark]).encode())
         if reader.number >= last:

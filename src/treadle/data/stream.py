@@ -113,15 +113,15 @@ class StreamSource:
         """Convert up to `count` rows of a file from `mark` on, and return them with the mark after them."""
         version = self.versions[path]
         with self._open_files:
+            reader = Reading(path, file, self.recipe.data, self.asking).rows(mark)
+            rows = iter(reader)  # it keeps the file open, which the mark needs
             try:
                 reading = self._reading(path, file)
-                reader = reading.rows(mark)
-                rows = iter(reader)  # it keeps the file open, which the mark needs
                 converted = list(outcomes(reading, itertools.islice(rows, count), self.workers))
             except InputError:
                 version.check_unchanged()  # an edit is the real cause of what looks like a bad row
                 if epoch == 0:
-                    mending.note_bad_row(self.recipe, path, version.digest, last_taken=mark[0] if mark else 0)
+                    mending.note_bad_row(self.recipe, reader, version.digest)
                 raise
             version.check_unchanged()
             at_end = sum(outcome.part == 0 for outcome in converted) < count
