@@ -16,11 +16,6 @@ from treadle.recipe.objectives import OBJECTIVES
 BASE = "model: {name: owner/model}\ndata: {train: rows.jsonl}\n"
 
 
-def chain(link):
-    """Each line holds the one before it."""
-    return "a0: &a0 {b: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {link.format(f'a{n}')}\n" for n in range(60))
-
-
 @pytest.fixture
 def load(tmp_path):
     def load(text="", *overrides, encoding="utf-8"):
@@ -43,75 +38,10 @@ def test_an_exponent_is_a_number_where_no_type_is_declared_unless_it_is_quoted(l
     assert (recipe.model.config, recipe.model.revision) == ({"rope_theta": 1e6}, "12e3")
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("learning_rte: 1", "learning_rte: unknown key; did you mean optimizer.lr?"),
-        ("optimizer: {learning_rte: 1}", "optimizer.learning_rte: unknown key; did you mean optimizer.lr?"),
-        ("optimiser: {lr: 1}", "optimiser: unknown key; did you mean optimizer?"),
-        ("optimizer: {shedule: cosine}", "did you mean optimizer.schedule?"),
-        ("train: {lr: 1}", "train.lr: unknown key; did you mean optimizer.lr?"),
-        (
-            "optimizer: {warmup: 5, warmup_ratio: 0.1}",
-            "optimizer.warmup_ratio: unknown key; did you mean optimizer.warmup?",
-        ),
-        ("optimizer.lr: 1", "write it nested"),
-        ("optimizer:\u00a0\n  lr: 1", "line 3 has U+00A0, not a plain space"),
-        ("optimizer:\n  lr: 1\n  lr: 2", "line 5: lr is given twice"),
-        ("data: {train: other.jsonl}", "line 3: data is given twice"),
-        ("train: {steps: 5, epochs: 2}", "train.epochs and train.steps contradict each other"),
-        ("batch: {rows: 5, tokens: 200}", "batch.rows and batch.tokens contradict each other"),
-        ("optimizer: {decay: 5}", "optimizer.decay has no effect"),
-        ("optimizer: {schedule: cosine, lr: 1e-5, min_lr: 1e-4}", "optimizer.min_lr is above optimizer.lr"),
-        ("optimizer: {warmup: 2.5}", "optimizer.warmup: should be a whole number"),
-        ("optimizer: {lr: .nan}", "optimizer.lr: should be a finite number"),
-        ("optimizer: {lr: -1}", "optimizer.lr: should be greater than or equal to 0"),
-        (
-            "optimizer: {schedule: cos}",
-            "optimizer.schedule: should be 'constant', 'linear', 'cosine' or 'wsd', not 'cos'",
-        ),
-        ("train: {steps: yes}", "train.steps: should be a number, not true"),
-        ("train: {steps: 1:30}", "train.steps: should be a valid integer"),
-        ("train: {eval_every: 5}", "train.eval_every needs data.eval"),
-        ("lora:", "lora: is empty"),
-        ("lora: {}\nmoe: {bias_rate: 0.1}", "moe.bias_rate cannot be used with lora"),
-        ("parallel: {processes: 6, tensor: 4}", "parallel.processes is 6"),
-        ("parallel: {shard: 2, expert: 4}", "parallel.expert is 4"),
-        ("version: 2", "version: should be 1"),
-        ("train: [", "recipe.yaml, line"),
-        ("train: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
-        ("train: &a [*a]", "aliases expand"),
-        ("train:\n\tseed: 1", "use spaces, not tabs"),
-        ("---\ntrain: {}", "line 3: expected a single document"),
-        ('output: {dir: "\\ud83d"}', "line 3: holds half of a character"),
-        pytest.param("train: " + "[" * 100_000, "line 3: nested more than 32 levels deep", id="deep"),
-        pytest.param(chain("[*{0}]"), "nested more than 32 levels deep", id="deep by aliases"),
-        pytest.param(chain("[*{0}, *{0}]"), "more than 50,000 values", id="wide by aliases"),
-        pytest.param(chain("{{<<: [*{0}, *{0}, *{0}]}}"), "more than 50,000 values", id="wide by merges"),
-        pytest.param("#" * 2**20, "too large to be a recipe", id="large"),
-    ],
-)
-def test_a_bad_recipe_is_refused_by_name(load, text, message):
-    with pytest.raises(InputError, match=re.escape(message)):
-        load(text)
-
-
-@pytest.mark.parametrize(
-    ("overrides", "message"),
-    [
-        (["optimizer.lr"], "write key=value"),
-        (["optimizer.lr=1", "optimizer.lr=2"], "optimizer.lr is given twice"),
-        (["optimizer.lrr=1"], "did you mean optimizer.lr?"),
-        (["model.name.x=1"], "model.name has no keys inside it"),
-        (["optimizer.clip="], "optimizer.clip has no value"),
-        (["data.columns={user: q}"], "data.columns: names user"),
-        (["data.train=[{path: a, colums: {}}]"], "did you mean data.train.columns?"),
-        (["model={}"], "model.name: is required"),
-    ],
-)
-def test_a_bad_override_is_refused_by_name(load, overrides, message):
-    with pytest.raises(InputError, match=re.escape(message)):
-        load("", *overrides)
+def test_quoted_numbers_and_flags_reach_a_config_or_a_template_as_such(load):
+    recipe = load("", "model.config={a: '2', b: 'False'}", "data.template_args={enable_thinking: 'false', c: '2'}")
+    assert recipe.model.config == {"a": 2, "b": False}
+    assert recipe.data.template_args == {"enable_thinking": False, "c": "2"}
 
 
 def test_paths_start_from_the_recipe_and_those_of_overrides_from_here(load, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from treadle.errors import InputError
 from treadle.machine import rank_among
 from treadle.recipe.foreign import tool_of
 from treadle.recipe.objectives import OBJECTIVES
-from treadle.recipe.parse import assign, parse, read_mapping, with_numbers
+from treadle.recipe.parse import assign, parse, read_mapping, with_types
 from treadle.recipe.paths import anchored
 from treadle.recipe.settings import Recipe
 from treadle.recipe.values import null_is_a_value
@@ -86,7 +86,7 @@ def load(source: RecipeLike, overrides: Iterable[str] = (), defaults: Mapping[st
         tree = anchored(tree, base)
     for key, value in changes.items():
         _override(tree, key, value)
-    tree = with_numbers(anchored(tree, Path.cwd()))
+    tree = with_types(anchored(tree, Path.cwd()))
     if isinstance(variables := _lookup(tree, "data.template_args"), dict):  # null leaves one to the template
         assign(tree, "data.template_args", {name: value for name, value in variables.items() if value is not None})
     for key, value in defaults.items():

@@ -1,6 +1,7 @@
 """YAML as people save it: the same values as from a clean file, or at once an error that says where."""
 
 import codecs
+import json
 import re
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 50_000  # a few YAML aliases can stand for billions of values
 EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]+)?")  # as JSON writes one
 FREE_FORM = ("config", "args", "template_args", "processor")  # the mappings whose values have no declared type
 
 
@@ -120,14 +122,27 @@ def read_mapping(path: Path, otherwise: str = "should hold a mapping") -> dict[s
     return tree
 
 
-def with_numbers(value: Any, free_form: bool = False) -> Any:
-    """Return the tree with each bare `1e-5` inside a free-form mapping as a number, and elsewhere as plain text."""
-    if isinstance(value, _Exponent):
-        return float(value) if free_form else str(value)
+def with_types(value: Any, mapping: str | None = None) -> Any:
+    """Return the tree with numbers and flags read inside its free-form mappings, where no declared type reads them.
+
+    A bare `1e-5` is a number in all of them. Quoted, `"false"` would count as true, so it is a flag in all but `args`,
+    which go to the user's own code. `mapping` is the free-form mapping that holds `value`, if any.
+    """
     if isinstance(value, dict):
-        return {with_numbers(key): with_numbers(item, free_form or key in FREE_FORM) for key, item in value.items()}
+        return {
+            with_types(key): with_types(item, mapping or (key if key in FREE_FORM else None))
+            for key, item in value.items()
+        }
     if isinstance(value, list):
-        return [with_numbers(item, free_form) for item in value]
+        return [with_types(item, mapping) for item in value]
+    if isinstance(value, _Exponent):
+        return float(value) if mapping else str(value)
+    if not isinstance(value, str) or mapping in (None, "args"):
+        return value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if mapping != "template_args" and NUMBER.fullmatch(value):  # a template's variable may be any text
+        return json.loads(value)
     return value
 
 
