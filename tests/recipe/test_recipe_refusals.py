@@ -120,7 +120,11 @@ def test_a_file_that_is_no_recipe_is_refused(load, text, message):
         (["optimizer.lrr=1"], "did you mean optimizer.lr?", ["optimizer.lr=1"]),
         (["lora.rnak=null"], "did you mean lora.rank?", ["lora.rank=null"]),
         (["model.name.x=1"], "model.name has no keys inside it", ["model.name=a/x"]),
-        (["optimizer.warmup="], "optimizer.warmup has no value; write optimizer.warmup=null", ["optimizer.warmup=null"]),
+        (
+            ["optimizer.warmup="],
+            "optimizer.warmup has no value; write optimizer.warmup=null",
+            ["optimizer.warmup=null"],
+        ),
         (["train.eval_every=5"], "train.eval_every needs data.eval", ["train.eval_every=5", "data.eval=a.jsonl"]),
         (["data.columns={user: q}"], "data.columns: names user", ["data.columns={user: q, assistant: a}"]),
         (
