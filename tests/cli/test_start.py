@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from transformers import AutoTokenizer
 
 import plain
 import tiny
@@ -33,7 +34,9 @@ def command(capsys, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("file", "objective"),
-    [("alpaca.csv", "sft"), ("text.txt", "sft"), ("preference_sharegpt.json", "dpo"), ("kto_messages.jsonl", "kto")],
+    [("alpaca.csv", "sft"), ("text.txt", "sft"), ("preference_sharegpt.json", "dpo"), ("kto_messages.jsonl", "kto")]
+    + [(f"cases/{name}.jsonl", "dpo") for name in ("ultrafeedback", "openai_dpo")]
+    + [(f"cases/{name}.jsonl", "sft") for name in ("gemini", "glaive", "xlam")],
 )
 def test_the_rows_decide_the_objective(command, file, objective):
     assert command("init", "owner/model", SAMPLES / file)[0] == 0
@@ -44,6 +47,36 @@ def test_a_label_that_is_no_verdict_does_not_mean_kto(command, tmp_path):
     tiny.write_rows(tmp_path / "rows.jsonl", [{"instruction": "1 + 1?", "output": "2", "label": "sums"}])
     assert command("init", "owner/model", "rows.jsonl")[0] == 0
     assert treadle.load_recipe("recipe.yaml").objective.name == "sft"
+
+
+@pytest.mark.parametrize("question", ["instruction", "question"])
+def test_init_keeps_the_context_in_the_prompt(command, tiny_model, tmp_path, question):
+    text = (SAMPLES / "cases/dolly_context.jsonl").read_text()
+    (tmp_path / "rows.jsonl").write_text(text.replace("instruction", question))
+    status, out, _ = command("init", tiny_model(), "rows.jsonl")
+    assert (status, "(not used: category)" in out) == (0, True)
+    ids = json.loads(command("preview", "recipe.yaml", "--json")[1])["samples"][0]["input_ids"]
+    prompt = AutoTokenizer.from_pretrained(tiny_model()).decode(ids)
+    assert "When did the mill open?\nThe mill at Eastbrook opened in 1871." in prompt
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo", "ipo", "simpo", "orpo", "kto"])
+@pytest.mark.parametrize("lora", [None, {}])
+def test_init_writes_the_defaults_that_a_bare_recipe_gets(command, name, lora):
+    assert command("init", "a/b", "c/d", f"objective.name={name}", *["--lora"] * (lora is not None))[0] == 0
+    written = treadle.load_recipe("recipe.yaml")
+    least = {"model": {"name": "a/b"}, "data": {"train": "c/d"}}
+    bare = treadle.load_recipe(least | {"objective": {"name": name}, "lora": lora})
+    assert (written.optimizer.lr, written.objective) == (bare.optimizer.lr, bare.objective)
+
+
+def test_the_transform_that_init_shows_works(command, tmp_path):
+    tiny.write_rows(tmp_path / "rows.jsonl", [{"ticket": "The invoice is wrong.", "triage": "billing"}])
+    status, _, errors = command("init", "a/b", "rows.jsonl")
+    assert status == 2
+    (tmp_path / "transform.py").write_text(errors[errors.index("def transform") :])
+    assert command("init", "a/b", "rows.jsonl", "data.transform=transform.py:transform")[0] == 0
+    assert yaml.safe_load((tmp_path / "recipe.yaml").read_text())["data"]["transform"] == "./transform.py:transform"
 
 
 def test_a_new_recipe_trains_and_moves_with_its_folder(command, tiny_model, tmp_path):
@@ -87,6 +120,7 @@ def test_init_writes_nothing_unasked_or_wrong(command, tmp_path):
         assert (status, message in errors, (tmp_path / "recipe.yaml").read_text()) == (2, True, "mine"), errors
     assert command("init", "a/b", rows, "--force")[0] == 0
     assert treadle.load_recipe("recipe.yaml").model.name == "a/b"
+    assert command("init", "a/b", rows, "--out", "other.yaml", "batch.rows=1")[0] == 0
 
 
 def test_the_schema_agrees_with_the_loader(command):

@@ -4,17 +4,21 @@ import functools
 import importlib.util
 import itertools
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from treadle import hub
 from treadle.data.encode import Encoder
 from treadle.data.prepare import Prepared, prepare
+from treadle.data.prompts import Asking
 from treadle.data.workers import Workers
+from treadle.errors import InputError
 from treadle.recipe.data import DataSettings
 from treadle.recipe.model import ModelSettings
 
@@ -88,20 +92,57 @@ def _encoder(folder, settings):
 
 @pytest.fixture
 def run(tmp_path, smol):
-    """Prepares a path, some bytes or a list of rows."""
+    """Prepares a path, some bytes or a list of rows. `reads` is the kind of row that the objective wants."""
 
-    def run(rows, model=smol, **settings):
+    def run(rows, model=smol, reads="answers", **settings):
         path = rows if isinstance(rows, Path) else tmp_path / "rows.jsonl"
         if path is not rows:
             path.write_bytes(rows if isinstance(rows, bytes) else "".join(json.dumps(r) + "\n" for r in rows).encode())
         data = DataSettings(**{"train": path} | settings)
-        own = {key: settings[key] for key in settings.keys() - {"train", "columns", "overlong", "bad_rows"}}
+        own = {
+            key: settings[key] for key in settings.keys() - {"train", "columns", "transform", "overlong", "bad_rows"}
+        }
         encoder = _encoder(model, json.dumps(own, sort_keys=True, default=str))
-        prepared = prepare(data.train, data, Workers(encoder, data.workers), "data.train")
-        assert prepared.account.kept == len(set(prepared.samples.rows))
+        prepared = prepare(data.train, data, Workers(encoder, data.workers), "data.train", Asking(reads))
+        assert "transform" in settings or prepared.account.kept == len(set(prepared.samples.rows))
         return Result(prepared, encoder)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def qwen(byte_model, real_templates):
+    """A model folder with Qwen2.5's template, which shows tools, calls and results."""
+    return byte_model(real_templates["qwen2_5"])
+
+
+@pytest.fixture
+def transform(tmp_path):
+    """Saves a module's source, or a lambda's, and returns the value of `data.transform` for it."""
+
+    def save(source):
+        path = tmp_path / "transform.py"
+        path.write_text(f"transform = {source}" if source.startswith("lambda") else source)
+        return f"{path}:transform"
+
+    return save
+
+
+@pytest.fixture
+def advised(run, transform):
+    """Expects a refusal, and returns the settings that it advises: `columns`, `transform` or both."""
+
+    def refuse(match, *arguments, **settings):
+        with pytest.raises(InputError, match=match) as error:
+            run(*arguments, **settings)
+        advice = {}
+        if found := re.search(r"set data\.columns: (\{.*\})", str(error.value)):
+            advice["columns"] = yaml.safe_load(found[1])
+        if code := str(error.value).partition("transform.py:transform\n\n")[2]:
+            advice["transform"] = transform(code)
+        return advice
+
+    return refuse
 
 
 @pytest.fixture(scope="session")

@@ -91,6 +91,7 @@ def test_columns_make_an_exchange_and_a_path_may_have_its_own(run, chat, tmp_pat
     assert "(not used: id)" in result.prepared.summary()[1]
     with pytest.raises(InputError, match=r"names sys, which the file lacks\. Its columns are: q, a, s, id"):
         run(tmp_path / "a.jsonl", columns={"system": "sys", "user": "q", "assistant": "a"})
+    assert run(tmp_path / "a.jsonl", columns={"system": "s", "user": "q", "assistant": "a"}).pairs == expected[:1]
 
 
 def test_weights(run, samples, chat):
@@ -101,31 +102,50 @@ def test_weights(run, samples, chat):
     assert [weight for weight in result.prepared.samples[0].weights if weight] == [1, 0.25, 0.25, 1, 1]
 
 
+CALL = {"function": {"name": "f", "arguments": "{}"}}
+
+
 @pytest.mark.parametrize(
-    ("turn", "reason"),
+    ("turn", "reason", "mend"),
     [
-        ({"content": "a", "weight": -1}, "weight should be"),
-        ({"content": "a", "weight": float("nan")}, "not NaN"),
-        ({"content": "a", "weight": 1e39}, "weight should be"),
-        ({"content": "a", "Weight": "0"}, "weight should be"),
-        ({"content": "a", "weight": 1, "train": False}, "weight and train disagree"),
-        ({"content": "a", "role": "narrator"}, 'unknown role "narrator"'),
-        ({"content": None}, "content is missing"),
-        ({"content": 5}, "content should be text, not 5"),
-        ({"content": "<think>and so"}, "never closes"),
-        ({"content": "<think>a</think>b", "reasoning": "c"}, "one reasoning"),
-        ({"content": [{"type": "file", "file": "a.pdf"}]}, 'part of type "file"'),
-        ({"content": "a", "train_detail": [{"begin_offset": 1, "end_offset": 2}]}, "inside the text"),
-        ({"content": "", "function_call": {"name": "f"}}, "function_call is not supported"),
-        ({"tool_calls": [{"function": {"name": "f", "arguments": "{a"}}]}, "arguments is the text"),
+        ({"weight": -1}, "weight should be", {"weight": 1}),
+        ({"weight": float("nan")}, "not NaN", {"weight": True}),
+        ({"weight": 1e39}, "weight should be", {"weight": 1e30}),
+        ({"Weight": "0"}, "weight should be", {"Weight": 2}),
+        ({"loss": "no"}, "loss should be", {"loss": True}),
+        ({"loss_scale": [1, 2]}, "loss_scale should be", {"loss_scale": 2}),
+        ({"weight": 1, "train": False}, "weight and train disagree; keep one", {"train": None}),
+        ({"role": "narrator"}, 'unknown role "narrator"', {"role": "assistant"}),
+        ({"role": "user", "reasoning": "So."}, "reasoning is not supported.*assistant", {"role": "assistant"}),
+        ({"content": None}, "content is missing", {"content": "a"}),
+        ({"content": 5}, "content should be text, not 5", {"content": "5"}),
+        ({"content": [{"type": "file"}]}, 'type "file"; use text', {"content": [{"type": "text", "text": "a"}]}),
+        ({"train_detail": [{"begin_offset": 1, "end_offset": 2}]}, "inside the text", {"content": "abc"}),
+        ({"tool_calls": [{"name": "f", "arguments": "{a"}]}, "arguments is the text", {"tool_calls": [CALL]}),
+        ({"tool_calls": [CALL | {"weight": 0.5}]}, "give it to the message", {"tool_calls": [CALL], "weight": 0.5}),
+        ({"channel": "email"}, 'its channel is "email"; use .* final', {"channel": "final"}),
     ],
 )
-def test_a_bad_message_is_named(run, chat, turn, reason):
+def test_a_bad_message_is_named(run, chat, qwen, turn, reason, mend):
     with pytest.raises(InputError, match=rf"rows\.jsonl, row 2: messages, message 2: .*{reason}"):
-        run([chat("q", "a"), chat("q", turn)])
+        run([chat("q", "a"), chat("q", {"content": "a"} | turn)], qwen)
+    assert run([chat("q", "a"), chat("q", {"content": "a"} | turn | mend)], qwen).prepared.account.kept == 2
 
 
-def test_rows_are_checked_against_their_files_format(run, chat):
+@pytest.mark.parametrize(
+    ("turn", "reason"),
+    [({"role": "narrator"}, "unknown role"), ({"train_on": False}, 'its key "train_on" seems to say what is trained')],
+)
+def test_an_unknown_role_or_weight_is_refused_with_keys_that_work(run, chat, qwen, tmp_path, turn, reason):
+    rows = [chat("q", {"content": "a"} | turn, "r", "b")]
+    with pytest.raises(InputError, match=reason) as error:
+        run(rows, qwen)
+    keys = yaml.safe_load(re.search(r"keys: (\{.*\})", str(error.value))[1])
+    result = run(rows, qwen, train=[{"path": tmp_path / "rows.jsonl", "keys": keys}])
+    assert result.supervised == [["a<|im_end|>"] * ("role" in turn) + ["b<|im_end|>"]]
+
+
+def test_rows_are_checked_against_their_files_format(run, chat, tmp_path):
     for row, reason in [
         ({"text": "a"}, "has the format text, but the file's is messages"),
         ({"messages": None}, 'the column "messages" is missing or null'),
@@ -134,6 +154,8 @@ def test_rows_are_checked_against_their_files_format(run, chat):
     ]:
         with pytest.raises(InputError, match=f"row 151: {reason}"):
             run([chat("q", "a")] * 150 + [row])
+    (tmp_path / "text.jsonl").write_text('{"text": "a"}')
+    assert len(run([chat("q", "a")], train=[tmp_path / "rows.jsonl", tmp_path / "text.jsonl"]).pairs) == 2
     assert run([{"text": "a"}, chat("q", "a"), chat("q", "a")], bad_rows="drop").prepared.account.dropped == {
         "malformed": 1
     }
@@ -145,22 +167,37 @@ def test_rows_are_checked_against_their_files_format(run, chat):
     [
         ("preference_messages.jsonl", "preference", "They have 12 legs."),
         ("preference_implicit.jsonl", "preference", "They have 12 legs."),
+        ("preference_axolotl.jsonl", "preference", "They have 12 legs."),
+        ("cases/openai_dpo.jsonl", "preference", "Flax."),
         ([{"question": "q", "answer": "a"}], "not known", "a"),
+        ([{"id": 1, "data": {"question": "q", "answer": "a"}}], "not known", "a"),
         ([{"Query ": "q", "Response": "a"}], "not known", "a"),
     ],
 )
-def test_other_shapes_stop_with_a_mapping_that_works(run, samples, rows, kind, answer):
+def test_other_shapes_stop_with_a_mapping_that_works(run, advised, samples, rows, kind, answer):
     rows = samples / rows if isinstance(rows, str) else rows
-    with pytest.raises(InputError, match=f"{kind}.*Its columns are") as error:
-        run(rows, bad_rows="drop")
-    columns = yaml.safe_load(re.search(r"data\.columns: (\{.*\})", str(error.value))[1])
+    columns = advised(f"{kind}.*Its columns are", rows, bad_rows="drop")["columns"]
     assert run(rows, columns=columns).supervised[0] == [answer + "<|im_end|>"]
 
 
-@pytest.mark.parametrize(("name", "reason"), [("kto_messages", "learn the bad"), ("preference_axolotl", "preference")])
-def test_labelled_answers_are_not_taken_for_good_ones(run, samples, name, reason):
-    with pytest.raises(InputError, match=reason):
-        run(samples / f"{name}.jsonl", bad_rows="drop")
+@pytest.mark.parametrize("name", ["preference_sharegpt.json", "preference_alpaca.json", "kto_alpaca.json"])
+def test_judged_rows_that_a_dataset_info_describes_stop_with_columns_that_work(run, advised, samples, name):
+    with pytest.raises(InputError, match=r"objective\.name: (dpo|kto)") as error:
+        run(samples / name, bad_rows="drop")
+    columns = yaml.safe_load(re.search(r"set columns: (\{.*\}) beside the path", str(error.value))[1])
+    result = run(
+        samples / name, train=[{"path": samples / name, "columns": columns}], **advised("rows", samples / name)
+    )
+    assert result.supervised[0] == ["They have 12 legs.<|im_end|>"]
+    assert len(result.supervised) == (2 if "kto" in name else 4)
+
+
+def test_labelled_answers_are_not_taken_for_good_ones(run, advised, samples):
+    name = "kto_messages.jsonl"
+    advice = advised("learn the bad.*objective.name: kto", samples / name, bad_rows="drop")
+    good = [["They have 12 legs.<|im_end|>"], ["French: thé\nChinese: 茶 🍵<|im_end|>"]]
+    assert run(samples / name, **advice).supervised == good
+    assert run(samples / name, reads="labelled").prepared.account.kept == 4
 
 
 def test_a_token_across_the_boundary_is_supervised_and_counted(run, samples):
@@ -190,14 +227,15 @@ def test_a_long_document_is_cut_and_keeps_its_tail(run, byte_model):
 def test_truncation_comes_last_and_is_counted(run, byte_model):
     model = byte_model()
     rows = [{"prompt": "p" * length, "completion": "answer"} for length in (40, 14, 2)]
-    result = run(rows, model, max_length=16)
+    result = run(rows, model, max_length=16, overlong="truncate")
     assert result.supervised == [["an"], ["answer</s>"]]
     assert result.prepared.account.dropped == {"no supervised token after truncation": 1}
     assert result.prepared.account.notes == {"truncated": 1}
     assert run(rows, model, max_length=16, overlong="keep_end").texts[0] == "p" * 9 + "answer</s>"
     assert run(rows, model, max_length=16, overlong="drop").prepared.account.dropped == {"too long": 2}
     with pytest.raises(InputError, match=r"(?s)no sample remains.*row 1: 47 tokens, and data\.max_length is 16"):
-        run(rows[:1], model, max_length=16)
+        run(rows[:1], model, max_length=16, overlong="truncate")
+    assert run(rows[:1], model, max_length=47).supervised == [["answer</s>"]]
 
 
 @pytest.mark.parametrize(
@@ -234,6 +272,14 @@ def test_token_rows_keep_their_masks_and_boundaries(run, columns, expected):
 def test_bad_token_rows(run, columns, reason):
     with pytest.raises(InputError, match=f"row 1: .*{reason}"):
         run([{"input_ids": [5, 6, 7, 8]} | columns])
+    right = {
+        "input_ids": [5, 6, 7, 8],
+        "labels": [-100, 6, 7, 8],
+        "attention_mask": [1] * 4,
+        "position_ids": [0, 1, 2, 3],
+    }
+    mended = {key: right[key] for key in ("input_ids", *columns)}
+    assert run([mended]).pairs == [(right["input_ids"], right["labels"])]
 
 
 def test_a_table_of_positions_is_a_hard_limit(run, byte_model):
@@ -242,5 +288,6 @@ def test_a_table_of_positions_is_a_hard_limit(run, byte_model):
     assert [len(ids) for ids, _ in run(rows, model).pairs] == [8, 4]
     with pytest.raises(InputError, match=r"row 1: 12 tokens, but the model has only 8 positions; set data\.max_length"):
         run(rows, model, max_length=64)
+    assert len(run(rows, model, max_length=8).pairs) == 2
     rotary = run([{"text": "a" * 9000}], byte_model(), max_length=10_000).prepared
     assert rotary.account.notes == {"longer than the model's context": 1}

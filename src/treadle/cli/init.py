@@ -1,7 +1,6 @@
 """`treadle init`."""
 
 import json
-import re
 import shlex
 import textwrap
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from treadle import terminal
 from treadle.cli.arguments import Overrides
 from treadle.errors import InputError
 
@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from treadle.recipe.load import Loaded
     from treadle.recipe.settings import Recipe
 
-RATES = {**dict.fromkeys(["dpo", "ipo", "simpo", "kto"], 5e-7), "orpo": 5e-6, "grpo": 1e-6}  # for full tuning
-USUAL = ("lora.rank", "lora.alpha", "data.max_length", "optimizer.lr", "batch.rows", "train.epochs", "train.steps")
+USUAL = (
+    *("lora.rank", "lora.alpha", "data.max_length", "objective.beta", "optimizer.lr"),
+    *("batch.rows", "train.epochs", "train.steps"),
+)
 SUGGESTED = {"data.held_out": 0.05, "train.eval_every": 100, "output.save_every": 100}
 
 
@@ -48,22 +50,23 @@ def init(
         advice = "; give another --out, or --force to replace it" * isinstance(error, FileExistsError)
         raise InputError(f"{out}: {error.strerror}{advice}") from None
     name = shlex.quote(str(out))
-    print(f"Wrote {name}, for {loaded.recipe.objective.name}. Next:\n  treadle preview {name}\n  treadle train {name}")
+    terminal.say(f"Wrote {name}, for {loaded.recipe.objective.name}. Next:")
+    terminal.say(f"  treadle preview {name}\n  treadle train {name}")
 
 
 def _fitting(start: dict[str, Any], overrides: list[str], plain: "Recipe") -> "Loaded":
-    """With the objective that is named, or else the first that can read the rows."""
+    """Load the recipe with the objective that is named, or else with the first that can read the rows."""
+    from treadle.data.advice import UnknownLayout
+    from treadle.data.columns import spell
     from treadle.data.files import on_hub
     from treadle.recipe.load import load
-    from treadle.recipe.parse import parse
 
     def attempt(name: str, **data: Any) -> "Loaded":
-        rate = float(f"{RATES.get(name, 2e-5) * (10 if plain.lora else 1):g}")
-        optimizer = {"lr": rate, "schedule": "cosine", "warmup": 0.03}
+        optimizer = {"schedule": "cosine", "warmup": 0.03}
         tree = start | {"objective": {"name": name}, "optimizer": optimizer, "data": start["data"] | data}
         loaded = load(tree, overrides)
         if not remote:
-            _check_rows(loaded.recipe)
+            terminal.say(f"The rows are read as {_check_rows(loaded.recipe)}.")
         return loaded
 
     remote = on_hub(plain.data.train[0].path)
@@ -71,38 +74,42 @@ def _fitting(start: dict[str, Any], overrides: list[str], plain: "Recipe") -> "L
     for name in named or (["sft"] if remote else ["dpo", "kto", "sft"]):
         try:
             return attempt(name)
+        except UnknownLayout as error:
+            problem: InputError = error
+            columns = error.columns
         except InputError as error:
             problem = error
+            continue
         # The readers never guess at columns, but they advise. In a file, the user can see what was taken.
-        if advised := re.search(r"[Ss]et data\.columns: (\{.*\})$", str(problem)):
+        if columns:
             with suppress(InputError):
-                loaded = attempt(name, columns=parse(advised[1], "data.columns"))
-                print(f"The columns are taken to be {advised[1]}. Check them in the preview.")
+                loaded = attempt(name, columns=columns)
+                terminal.say(f"The columns are taken to be {spell(columns)}. Check them in the preview.")
                 return loaded
     raise problem
 
 
-def _check_rows(recipe: "Recipe") -> None:
-    """Refuse a file whose first row the objective cannot read."""
+def _check_rows(recipe: "Recipe") -> str:
+    """Return how the rows are read. Refuses a file whose first row the objective cannot read."""
     from treadle.data.files import find
     from treadle.data.prompts import Asking
     from treadle.data.reading import Reading
-    from treadle.data.rows import BadRow
+    from treadle.data.rows import BadRow, LeftOut
 
     first = find(recipe.data.train[0], "data.train")[0]
     reading = Reading.detect(first.paths[0], first.file, recipe.data, Asking(recipe.objective.reads))
-    for number, row in reading.rows():
+    for number, _, row in reading.transformed(reading.rows()):
         try:
             reading.record(reading.ours(row))
-            return
+            return str(reading)
         except BadRow as problem:
-            if recipe.data.bad_rows == "error":
+            if recipe.data.bad_rows == "error" and not isinstance(problem, LeftOut):
                 raise InputError(f"{reading.path}, row {number}: {problem}") from None
     raise InputError(f"{reading.path} has no rows")
 
 
 def _written(tree: dict[str, Any], recipe: "Recipe", folder: Path) -> str:
-    """The keys that were set and those that people usually change, each below its meaning."""
+    """Write the keys that were set and those that people usually change, each below its meaning."""
     lines = ["# Any key can be overridden on the command line, as in optimizer.lr=1e-4. Paths start from this folder."]
     for title, section in recipe:
         block = []
@@ -120,7 +127,7 @@ def _written(tree: dict[str, Any], recipe: "Recipe", folder: Path) -> str:
 
 
 def _spelt(value: Any, folder: Path) -> str:
-    """As YAML on one line. A path inside the recipe's folder is relative, so that the two can move together."""
+    """Write a value as YAML on one line. A path inside the recipe's folder is relative, so both can move together."""
     import yaml
 
     if isinstance(value, str) and Path(value).is_relative_to(folder):

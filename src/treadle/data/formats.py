@@ -1,19 +1,28 @@
 """Which format a file's rows have, and what each row then means. A new format is a reader and a line in `FORMATS`."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from treadle.data import pretokenised
-from treadle.data.conversation import Conversation, Message, exchange, read_history, read_messages, read_tools
-from treadle.data.parts import MEDIA, Supply, first, text_of
+from treadle.data import advice, pretokenised
+from treadle.data.columns import ROW_WEIGHTS, Selection, needs_conversation
+from treadle.data.conversation import (
+    Conversation,
+    Message,
+    read_answer,
+    read_history,
+    read_messages,
+    read_tools,
+)
+from treadle.data.layouts.turns import CHATS, role_of
+from treadle.data.literals import structured
+from treadle.data.parts import MEDIA, Supply, check_weight, first, media_in, text_of
 from treadle.data.pretokenised import Tokens
-from treadle.data.rows import BadRow, Row, brief, printable
-from treadle.errors import InputError
-from treadle.recipe.data import Columns, PromptFormat
+from treadle.data.rows import BadRow, Row, brief, parse_json
+from treadle.recipe.data import JUDGEMENTS, PromptFormat
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,11 +43,8 @@ class Segments:
 
 Record = Conversation | Completion | Document | Segments | Tokens
 
-QUESTIONS = ("instruction", "question", "query", "problem", "prompt", "input", "user")
-ANSWERS = ("output", "answer", "response", "solution", "completion", "assistant", "target", "chosen")
-CHATS = ("messages", "conversations", "conversation", "chosen", "chosen_messages")
-BESIDE = ("system", "tools", *MEDIA)
-IN_FRONT = "in front"  # a key in a row: the kinds of media whose columns the recipe has named
+IN_FRONT = "in front"
+LABELS = (True, False, "true", "false", "True", "False", "TRUE", "FALSE")
 _TASK = "Below is an instruction that describes a task"
 _WISH = "Write a response that appropriately completes the request"
 ALPACA = PromptFormat(
@@ -50,37 +56,92 @@ ALPACA = PromptFormat(
 
 
 def conversation_of(row: Row, messages: list[Message]) -> Conversation:
-    if text_of(row.get("system", ""), "system") and messages[0].role not in ("system", "developer"):
-        messages = [Message("system", row["system"]), *messages]
+    """Complete messages with the row's system text, media and tools."""
+    if row.get("system") and messages[0].role not in ("system", "developer"):
+        messages = [*_system(row["system"]), *messages]
     if not MEDIA.keys().isdisjoint(row) or any(message.media for message in messages):
         messages = _with_media(row, messages)
     return Conversation(tuple(messages), read_tools(row.get("tools")))
 
 
+def _system(value: Any) -> list[Message]:
+    if not isinstance(value, str | list):
+        raise BadRow(f"system should be text, not {brief(value)}; if it is no message, set data.columns.system: false")
+    messages = read_messages([{"role": "system", "content": value}], "system")
+    return [message for message in messages if message.content]
+
+
 def _with_media(row: Row, messages: list[Message]) -> list[Message]:
-    supply, filled = Supply(row), []
+    """Give each placeholder its image, video or sound. A kind with none goes before the user's first words."""
+    supply = Supply(row)
     placed = {given.kind for message in messages for given in message.media if given.value is None}
-    unplaced = [
-        f"<{kind}>" * supply.counts.get(kind, 0)
-        for kind in row.get(IN_FRONT, ())
+    in_front = "".join(
+        f"<{kind}>" * count
+        for kind, count in supply.counts.items()
         if kind not in placed and not any(f"<{kind}>" in message.content for message in messages)
-    ]
+    )
+    filled = []
     for message in messages:
-        text = "".join(unplaced) + message.content if message.role == "user" else message.content
+        text = message.content
+        if message.role == "user":
+            text = in_front + text
+            in_front = ""
         text, media = supply.fill(text, message.media)
         if media and message.role == "assistant":
-            raise BadRow("an answer holds media, which no model could write")
+            raise BadRow("an answer holds media, which no model could write; move them to the user's turn")
         if message.stretches and text != message.content:
             raise BadRow("a message has both placeholders and weighted parts; give its media as parts too")
-        unplaced = [] if message.role == "user" else unplaced
         filled.append(replace(message, content=text, media=media))
     supply.check()
     return filled
 
 
-def refuse_media(row: Row) -> None:
-    if column := next((key for key in MEDIA if row.get(key)), None):
-        raise BadRow(f"has media in the column {column}, which need a conversation; set data.columns: {{user: ...}}")
+def check_raw_text(row: Row) -> None:
+    """Refuse a row that is read without a chat template, if it has a system text or media, which need one."""
+    if column := needs_conversation(row) or next((key for key in MEDIA if media_in(row, key)), None):
+        key = f"{MEDIA[column]}s" if column in MEDIA else column
+        raise BadRow(
+            f"has the column {column}, which needs a conversation; name the user's turn in data.columns.user, "
+            f"or set data.columns.{key}: false"
+        )
+
+
+def row_weight(row: Row) -> float:
+    """Return the factor that a row's own `loss`, `loss_scale` or the like puts on all that it trains."""
+    weight = 1.0
+    for key in ROW_WEIGHTS:
+        value = row.get(key)
+        if value is None or value == "default" or (key == "loss_mask" and "input_ids" in row):
+            continue
+        if isinstance(value, str):  # as a CSV file has it
+            with suppress(BadRow):
+                value = parse_json(value.lower())
+        if key == "loss" and value not in (True, False):
+            continue  # a measurement
+        if not isinstance(value, int | float):
+            raise BadRow(
+                f"the column {key} is {brief(value)}, and only a number, true or false can weigh a whole row; "
+                "remove it in a data.transform, and give each message its weight there"
+            )
+        check_weight(key, value)
+        weight *= value
+    check_weight("the row's weight", weight)
+    return weight
+
+
+def _weighted(record: Record, weight: float) -> Record:
+    if weight == 1:
+        return record
+    if not isinstance(record, Conversation):
+        raise BadRow(
+            f"the row has a weight of {weight:g}, which only conversations can; make it one with data.columns, "
+            "or remove the column in a data.transform"
+        )
+    messages = []
+    for message in record.messages:
+        stretches = tuple((start, end, own * weight) for start, end, own in message.stretches)
+        messages.append(replace(message, weight=message.weight * weight, stretches=stretches))
+    return replace(record, messages=tuple(messages))
 
 
 def _words(row: Row, name: str) -> str:
@@ -89,45 +150,49 @@ def _words(row: Row, name: str) -> str:
 
 
 def asked_in(row: Row, name: str) -> list[Message]:
-    """Alpaca's history and its last question, whose instruction is in the column `name`."""
+    """Return Alpaca's history and its last question, whose instruction is in the column `name`."""
     question = "\n".join(filter(None, (_words(row, name), _words(row, "input"))))
     return [*read_history(row.get("history")), Message("user", question)]
 
 
 def _exchange(row: Row, user: str = "user", assistant: str = "assistant") -> Record:
-    *history, question = asked_in(row, user)
-    return conversation_of(row, [*history, *exchange(question.content, _words(row, assistant))])
+    return conversation_of(row, [*asked_in(row, user), Message("assistant", _words(row, assistant), 1)])
 
 
-def _formatted(row: Row, layout: PromptFormat, user: str, assistant: str) -> Record:
-    if read_history(row.get("history")):
-        raise BadRow("has a history, for which prompt_format has no place")
-    refuse_media(row)
-    fields = {"instruction": _words(row, user), "input": _words(row, "input"), "system": _words(row, "system")}
-    text = layout.system * bool(fields["system"]) + ((not fields["input"] and layout.without_input) or layout.text)
-    return Completion(re.sub(r"\{(\w+)\}", lambda name: fields.get(name[1], name[0]), text), _words(row, assistant))
+def formatted_prompt(layout: PromptFormat | str, instruction: str, input: str = "", system: str = "") -> str:
+    """Write a prompt as raw text in a `prompt_format`, which is a `PromptFormat` or "alpaca"."""
+    layout = ALPACA if isinstance(layout, str) else layout
+    text = layout.text if input else layout.without_input or layout.text
+    if system:
+        text = layout.system + text
+    fields = {"instruction": instruction, "input": input, "system": system}
+    return re.sub(r"\{(\w+)\}", lambda name: fields.get(name[1], name[0]), text)
 
 
 def _messages(row: Row) -> Record:
-    if (column := next((name for name in CHATS[:3] if name in row), None)) is None:
-        raise BadRow('the column "messages" is missing or null')
+    if (column := next((name for name in CHATS if name in row), None)) is None:
+        raise BadRow('the column "messages" is missing or null; fill it in')
     return conversation_of(row, read_messages(row[column], column))
 
 
 def _completion_messages(row: Row) -> Record:
-    prompt = [message.as_context() for message in read_messages(row["prompt"], "prompt")]
-    if not isinstance(row["completion"], list):
-        raise BadRow("prompt is a list of messages, so completion should be one too")
-    return conversation_of(row, prompt + read_messages(row["completion"], "completion"))
+    given = row["prompt"]
+    prompt = [Message("user", given)] if isinstance(given, str) else read_messages(given, "prompt")
+    context = [message.as_context() for message in prompt]
+    return conversation_of(row, context + read_answer(row["completion"], "completion"))
 
 
 def _completion_text(row: Row) -> Record:
-    refuse_media(row)
+    check_raw_text(row)
     return Completion(text_of(row["prompt"], "prompt"), text_of(row["completion"], "completion"))
 
 
+def _document(row: Row) -> Record:
+    return Document(text_of(first(row, "text", "content_split"), "text"))
+
+
 def _segments(row: Row) -> Record:
-    pieces = row["segments"]
+    pieces = structured(row["segments"], "segments")
     if not isinstance(pieces, list) or not all(isinstance(p, dict) and p.get("label") in (0, 1) for p in pieces):
         raise BadRow(f"segments should be a list of {{text, label}}, each label true or false, not {brief(pieces)}")
     return Segments(tuple((text_of(piece.get("text"), "a segment's text"), bool(piece["label"])) for piece in pieces))
@@ -136,43 +201,36 @@ def _segments(row: Row) -> Record:
 @dataclass(frozen=True)
 class Format:
     needs: tuple[str, ...]
-    also: tuple[str, ...]
     read: Callable[[Row], Record]
 
 
 FORMATS = {
-    "pre-tokenised": Format(("input_ids",), pretokenised.COLUMNS, pretokenised.read_tokens),
-    "messages": Format((), (*CHATS[:3], *BESIDE), _messages),
-    "Alpaca": Format(
-        ("instruction", "output"), ("input", "history", *BESIDE), lambda row: _exchange(row, "instruction", "output")
-    ),
-    "user/assistant": Format(("user", "assistant"), ("input", "history", *BESIDE), _exchange),
-    "prompt/completion messages": Format(("prompt", "completion"), BESIDE, _completion_messages),
-    "prompt/completion text": Format(("prompt", "completion"), (), _completion_text),
-    "segments": Format(("segments",), (), _segments),
-    "text": Format(
-        (), ("text", "content_split"), lambda row: Document(text_of(first(row, "text", "content_split"), "text"))
-    ),
+    "pre-tokenised": Format(("input_ids",), pretokenised.read_tokens),
+    "messages": Format((), _messages),
+    "Alpaca": Format(("instruction", "output"), lambda row: _exchange(row, "instruction", "output")),
+    "user/assistant": Format(("user", "assistant"), _exchange),
+    "prompt/completion messages": Format(("prompt", "completion"), _completion_messages),
+    "prompt/completion text": Format(("prompt", "completion"), _completion_text),
+    "segments": Format(("segments",), _segments),
+    "text": Format((), _document),
 }
-# Shapes that we know and do not read. They are named, so that a stray `text` or `prompt` beside them is not trained on.
-REFUSED = {
-    "preference": "preference pairs, which are for objective.name: dpo; supervised tuning takes one answer",
-    "KTO": "answers labelled good or bad, and supervised tuning would learn the bad ones too; keep only the good "
-    "rows and remove the label, or use objective.name: kto",
-    "two chats": "more than one conversation each",
-}
+# The columns that are known by name, however a file spells them.
 KNOWN = frozenset(
-    {name for kind in FORMATS.values() for name in (*kind.needs, *kind.also)} - {"user", "assistant"}
+    {*pretokenised.COLUMNS, *CHATS, "system", "tools", *MEDIA, "instruction", "input", "history", "output"}
+    | {"prompt", "completion", "segments", "text", "content_split"}
     | {"chosen", "rejected", "chosen_messages", "rejected_messages", "label", "kto_tag"}
 )
 
 
 def shape(row: Row) -> str | None:
-    """The first format that a row's columns fit."""
-    chats = row.keys() & CHATS[:3]
+    """Return the first format that a row's columns fit.
+
+    Shapes that supervised tuning does not read are named too, so that a stray `text` or `prompt` is not trained on.
+    """
+    chats = row.keys() & CHATS
     if "input_ids" in row:
         return "pre-tokenised"
-    if ("rejected" in row or "rejected_messages" in row) and not _is_answered(row.get("messages")):
+    if ("rejected" in row or "rejected_messages" in row) and not advice.is_answered(row.get("messages")):
         return "preference"
     if "kto_tag" in row or ("label" in row and ("completion" in row or (chats and row["label"] in LABELS))):
         return "KTO"
@@ -181,120 +239,61 @@ def shape(row: Row) -> str | None:
     if "instruction" in row and "output" in row:
         return "Alpaca"
     if "prompt" in row and "completion" in row:
-        return "prompt/completion messages" if isinstance(row["prompt"], list) else "prompt/completion text"
-    return "segments" if "segments" in row else "text" if "text" in row or "content_split" in row else None
-
-
-LABELS = (True, False, "true", "false", "True", "False", "TRUE", "FALSE")
+        is_chat = isinstance(row["prompt"], list) or isinstance(row["completion"], list) or role_of(row["completion"])
+        return "prompt/completion messages" if is_chat else "prompt/completion text"
+    if "segments" in row:
+        return "segments"
+    if role_of(row) and row.keys() & {"text", "content"}:
+        return "single messages"
+    return "text" if "text" in row or "content_split" in row else None
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How one file is read."""
+    """How supervised tuning reads one file."""
 
     format: str
-    mapping: dict[str, str]  # our name for a column -> the file's; empty where the format was detected
-    unused: tuple[str, ...]
-    prompt_format: PromptFormat | None = None
+    selection: Selection
+    prompt_format: PromptFormat | str | None = None
+    system: str = ""  # for the prompt_format of a row that has none
 
-    def read(self, row: Row) -> Record:
-        row, kind = renamed(row, self.mapping), FORMATS[self.format]
-        if not decides(self.mapping) and (found := shape(row)) not in (self.format, None):
+    @classmethod
+    def detect(cls, rows: list[Row], selection: Selection, where: str) -> "Layout":
+        """Choose the format that most of a file's first rows have. `where` names the file and the first of them."""
+        mapping = selection.mapping
+        selected = selection.readable(rows)
+        shapes = Counter(filter(None, map(shape, selected)))
+        if mapping.keys() & JUDGEMENTS:
+            raise advice.judged_mapping(mapping, rows, where)
+        if "user" in mapping:
+            return cls("user/assistant", selection)
+        if not selected:
+            return cls("messages", selection)  # each row will be refused for its own reason
+        # A column that is empty all the way down still shows the format, and is then refused by name.
+        name = shapes.most_common(1)[0][0] if shapes else shape(dict.fromkeys([*rows[0], *mapping], "") | selected[0])
+        if name not in FORMATS:
+            raise advice.unsupervised(name, rows, selected, where)
+        return cls(name, selection)
+
+    def read(self, given: Row) -> Record:
+        row = self.selection.apply(given)
+        kind = FORMATS[self.format]
+        if not self.selection.exclusive and (found := shape(row)) not in (self.format, None):
             raise BadRow(f"has the format {found}, but the file's is {self.format}; give each format its own file")
         for name in kind.needs:
-            if name not in row and not (name in ("instruction", "user") and row.get("input")):
-                raise BadRow(f"the column {brief(self.mapping.get(name, name))} is missing or null")
-        return _formatted(row, self.prompt_format, *kind.needs) if self.prompt_format else kind.read(row)
+            if name not in row:
+                raise self.selection.missing(name)
+        record = self._formatted(row, self.prompt_format, *kind.needs) if self.prompt_format else kind.read(row)
+        return _weighted(record, row_weight(row))
+
+    def _formatted(self, row: Row, layout: PromptFormat | str, user: str, assistant: str) -> Record:
+        if read_history(row.get("history")):
+            raise BadRow("has a history, for which prompt_format has no place; remove prompt_format")
+        check_raw_text({column: row[column] for column in MEDIA if column in row})
+        system = _words(row, "system") or self.system
+        prompt = formatted_prompt(layout, _words(row, user), _words(row, "input"), system)
+        return Completion(prompt, _words(row, assistant))
 
     def __str__(self) -> str:
-        mapping = f" from columns {spell(self.mapping)}" if self.mapping else ""
         raw = ", as raw text in its prompt_format" if self.prompt_format else ""
-        return self.format + mapping + raw + (f" (not used: {listed(self.unused)})" if self.unused else "")
-
-
-def detect(rows: list[Row], columns: Columns | None, where: str, written: PromptFormat | str | None = None) -> Layout:
-    """The layout that most of a file's first rows have. `where` names the file and the first of them."""
-    present, mapping = check_columns(rows, columns, where)
-    rows, have = [renamed(row, {}) for row in rows], f"Its columns are: {listed(present) or 'none'}."
-    shapes = Counter(filter(None, (shape(renamed(row, mapping)) for row in rows)))
-    name = "user/assistant" if "user" in mapping else next((name for name, _ in shapes.most_common(1)), "")
-    name = "KTO" if "label" in mapping else "preference" if "rejected" in mapping else name
-    if name not in FORMATS:
-        problem = f"the rows hold {REFUSED[name]}" if name else "the rows' format is not known"
-        raise InputError(f"{where}: {problem}. {have} {'' if name == 'KTO' else _advice(rows)}".strip())
-    if written and name not in ("Alpaca", "user/assistant"):
-        raise InputError(f"{where}: prompt_format is for instructions, but the rows' format is {name}. {have}")
-    known = {*FORMATS[name].needs, *FORMATS[name].also}
-    used = {*mapping.values(), *(key for row in rows for key in renamed(row, mapping).keys() & known - set(mapping))}
-    unused = tuple(key for key in present if key not in used and any(key in row for row in rows))
-    return Layout(name, mapping, unused, ALPACA if isinstance(written, str) else written)
-
-
-def check_columns(rows: list[Row], columns: Columns | None, where: str) -> tuple[list[str], dict[str, str]]:
-    """The columns that the rows have, and the recipe's mapping of our names to them."""
-    present = list(dict.fromkeys(key for row in rows for key in row))
-    mapping = columns.named if columns else {}
-    optional = {name for name in ("input", "history", "system", "tools") if mapping.get(name) == name}
-    if missing := [column for column in mapping.values() if column not in present and column not in optional]:
-        raise InputError(
-            f"{where}: data.columns names {listed(missing)}, which the file lacks. "
-            f"Its columns are: {listed(present) or 'none'}."
-        )
-    return present, mapping
-
-
-def decides(mapping: dict[str, str]) -> bool:
-    """Whether it settles the format, and so which columns count."""
-    return any(name not in BESIDE for name in mapping)
-
-
-def renamed(row: Row, mapping: dict[str, str], alone: bool = True) -> Row:
-    """The columns that count, under our names: the mapping's `alone`, if it decides. Null is the same as absent."""
-    if mapping:
-        ours = {name: row.get(column) for name, column in mapping.items()}
-        said = "".join(value for value in ours.values() if isinstance(value, str))
-        chat = any(isinstance(value, list) for name, value in ours.items() if name != "history") or "messages" in ours
-        beside = ["tools", *(column for column, kind in MEDIA.items() if chat or f"<{kind}>" in said)]
-        carried = {key: row.get(key) for key in (beside if alone and decides(mapping) else row)}
-        front = [MEDIA[name] for name in mapping if name in MEDIA]
-        row = {k: v for k, v in carried.items() if k not in mapping.values()} | ours | {IN_FRONT: front or None}
-    return {key: value for key, value in row.items() if value is not None}
-
-
-def _is_answered(value: Any) -> bool:
-    try:
-        return read_messages(value, "")[-1].role == "assistant"
-    except BadRow:
-        return False
-
-
-def _advice(rows: list[Row]) -> str:
-    """The mapping that would work, where the names or values give one away."""
-    values = {key: value for row in reversed(rows) for key, value in row.items()}
-    names = {key.strip().lower(): key for key in values}
-
-    def find(candidates: tuple[str, ...], kind: type | tuple[type, ...]) -> str | None:
-        return next((names[c] for c in candidates if c in names and isinstance(values[names[c]], kind)), None)
-
-    system = {"system": column} if (column := find(("system", "system_prompt"), str)) else {}
-    chats = [key for key in (*map(names.get, CHATS), *values) if key and _is_answered(values[key])]
-    whole = [key for key in chats if len(read_messages(values[key], "")) > 1]
-    options: list[dict[str, Any]] = [
-        {**system, "messages": next(iter(whole), None)},
-        {"prompt": find((*QUESTIONS, *CHATS[:3]), list), "completion": find(ANSWERS, list)},
-        {**system, "user": find(QUESTIONS, str), "assistant": find(ANSWERS, (str, int))},
-        {"text": find(("text", "content", "document"), str)},
-    ]
-    if mapping := next((option for option in options if all(option.values())), None):
-        return f"To train on them, set data.columns: {spell(mapping)}"
-    return "Give messages, prompt and completion, text or input_ids, or set data.columns: {user: A, assistant: B}"
-
-
-def spell(mapping: dict[str, str]) -> str:
-    pairs = (f"{name}: {column if column.isidentifier() else json.dumps(column)}" for name, column in mapping.items())
-    return "{" + ", ".join(pairs) + "}"
-
-
-def listed(columns: list[str] | tuple[str, ...]) -> str:
-    names = [printable(name) if name.isidentifier() and len(name) < 60 else brief(name) for name in columns[:20]]
-    return ", ".join(names) + (", ..." if len(columns) > 20 else "")
+        return f"{self.format}{self.selection}{raw}"

@@ -1,34 +1,37 @@
 """Rows whose answers have been judged: a chosen one beside a rejected one, or one that is labelled good or bad."""
 
 import os
+import re
+import string
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from treadle.data.conversation import Conversation, Message, read_messages
-from treadle.data.formats import (
-    CHATS,
-    QUESTIONS,
-    Completion,
-    asked_in,
-    check_columns,
-    conversation_of,
-    listed,
-    refuse_media,
-    renamed,
-    spell,
-)
-from treadle.data.rows import BadRow, Row, brief
+from treadle.data import advice
+from treadle.data.columns import Selection, columns_of
+from treadle.data.conversation import Conversation, Message, read_answer, read_messages
+from treadle.data.formats import Completion, asked_in, check_raw_text, conversation_of, row_weight
+from treadle.data.layouts.turns import CHATS
+from treadle.data.literals import structured
+from treadle.data.parts import first
+from treadle.data.rows import TRANSFORM, BadRow, Row, brief
 from treadle.data.sample import GOOD, Sample
-from treadle.errors import InputError
-from treadle.recipe.data import Columns
 
-SYNONYMS = {
-    **{"chosen_messages": "chosen", "rejected_messages": "rejected", "kto_tag": "label"},
-    **dict.fromkeys(["output", "assistant"], "completion"),
+# The names that each column may have. The first that a row has counts.
+SPELLINGS = {
+    "chosen": ("chosen", "chosen_messages", "chosen_response", "response_chosen"),
+    "rejected": ("rejected", "rejected_messages", "rejected_response", "response_rejected"),
+    "completion": ("completion", "assistant", "output"),
+    "label": ("label", "kto_tag"),
 }
+PROMPTS = ("user", *CHATS, "prompt", "instruction")
 LABELS = {True: True, False: False, "true": True, "false": False, "1": True, "0": False}
+# Thai, Lao, Burmese, Khmer, Japanese and Chinese, which put no spaces between words.
+UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")
+NO_PROMPT = "it has no prompt; give one in the column prompt, or name its column in data.columns.user"
+
+Turns = list[Message]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,113 +40,232 @@ class Judged:
     good: bool | None = None
 
     def marked(self, samples: list[Sample]) -> list[Sample]:
-        """Its tokenised answers. A message's own weight means nothing here."""
+        """Return its tokenised answers with their label, if they have one."""
         values = {} if self.good is None else {GOOD: np.array([self.good], np.float32)}
-        return [replace(s, weights=np.sign(s.weights), values=values) for s in samples]
+        return [replace(sample, values=values) for sample in samples]
 
 
 @dataclass(frozen=True)
 class JudgedLayout:
+    """How a preference objective reads one file."""
+
     paired: bool
-    mapping: dict[str, str]
+    selection: Selection
     prompted: bool = False  # the file has a column for the prompt, so a row without one is not taken to imply it
+    has_chosen: bool = True  # if not, the row's own answer is the chosen one, as ms-swift has it
 
     @classmethod
-    def detect(cls, rows: list[Row], columns: Columns | None, where: str, paired: bool) -> "JudgedLayout":
-        present, mapping = check_columns(rows, columns, where)
-        self = cls(paired, mapping)
-        names = {name for row in rows for name in self._ours(row)}
-        have = f"Its columns are: {listed(present) or 'none'}."
-        if missing := [name for name in (("chosen", "rejected") if paired else ("label",)) if name not in names]:
-            raise InputError(f"{where}: the objective needs a column {missing[0]}. {have} Name it in data.columns.")
-        asked = names & {"user", "instruction", "prompt", *CHATS[:3]}
-        question = next((key for key in present if key.strip().lower() in QUESTIONS), None)
-        if question and not asked and any(isinstance(self._ours(row).get("chosen", ""), str) for row in rows):
-            raise InputError(
-                f"{where}: no column is read as the prompt. {have} Set data.columns: {spell({'user': question})}"
-            )
-        return replace(self, prompted=bool(asked))
+    def detect(cls, rows: list[Row], selection: Selection, where: str, paired: bool) -> "JudgedLayout":
+        self = cls(paired, selection)
+        selected = [self._named(row) for row in selection.readable(rows)]
+        if not selected:
+            return self  # each row will be refused for its own reason
+        names = set(columns_of(selected))
+        has_chosen = "chosen" in names or "chosen" in selection.mapping
+        answered = "completion" in names or any(advice.is_answered(first(row, *CHATS)) for row in selected)
+        needed = (
+            ["label"] if not paired else ["rejected"] if answered and "rejected" in names else ["chosen", "rejected"]
+        )
+        reads: Any = "pairs" if paired else "labelled"
+        if missing := [name for name in needed if name not in names]:
+            raise advice.unknown(where, f"the objective needs a column {missing[0]}", rows, reads, None)
+        prompted = not names.isdisjoint(PROMPTS)
+        question = advice.likely_question(rows)
+        if question and not prompted and not any(advice.is_answered(row.get("chosen"), whole=True) for row in selected):
+            columns = selection.mapping | question
+            raise advice.unknown(where, "no column is read as the prompt", rows, reads, columns)
+        return replace(self, prompted=prompted, has_chosen=has_chosen)
 
-    def _ours(self, row: Row) -> Row:
-        # The rest of Alpaca's columns count only with its `instruction`, or where they are named.
-        unread = ("user", "input", "history") if "user" in self.mapping else ("user",)
-        row = {key: value for key, value in row.items() if key not in unread or key in self.mapping.values()}
-        return {SYNONYMS.get(key, key): value for key, value in renamed(row, self.mapping, alone=False).items()}
+    def _named(self, row: Row) -> Row:
+        """Return the row with its answers and its label under their usual names."""
+        for name, spellings in SPELLINGS.items():
+            mapped = [spelling for spelling in spellings if spelling in self.selection.mapping]
+            value = first(row, *(mapped or spellings))
+            row = {key: row[key] for key in row if key != name} | ({} if value is None else {name: value})
+        return row
 
-    def read(self, row: Row) -> Judged:
-        row = self._ours(row)
-        if (context := _context(row)) is None and self.prompted:
-            raise BadRow("it has no prompt")
-        if self.paired:
-            if missing := [name for name in ("chosen", "rejected") if name not in row]:
-                raise BadRow(f"the column {brief(self.mapping.get(missing[0], missing[0]))} is missing or null")
-            return Judged(_answered(row, context, {name: row[name] for name in ("chosen", "rejected")}))
+    def read(self, given: Row) -> Judged:
+        row = self._named(self.selection.apply(given))
+        if row_weight(row) != 1:
+            raise BadRow("the row has a weight, which no preference loss can use; remove it in a data.transform")
+        context = _context(row)
+        if context is None and self.prompted:
+            raise BadRow(NO_PROMPT)
+        return self._pair(row, context) if self.paired else self._labelled(row, context)
+
+    def _pair(self, row: Row, context: Turns | str | None) -> Judged:
+        if "rejected" not in row:
+            raise self.selection.missing("rejected")
+        if key := next((key for key in ("rejected_images", "rejected_tools") if row.get(key)), None):
+            raise BadRow(f"has {key}, but both answers of a pair share one prompt; {TRANSFORM}")
+        chosen = row.get("chosen")
+        if not self.has_chosen:
+            chosen = row.get("completion", first(row, *CHATS))
+            if "completion" not in row and chosen is not None:
+                chosen = structured(chosen, "messages")
+        if chosen is None:
+            raise self.selection.missing("chosen")
+        return Judged(_answered(row, context, {"chosen": chosen, "rejected": row["rejected"]}))
+
+    def _labelled(self, row: Row, context: Turns | str | None) -> Judged:
         label = row.get("label")
-        if (
-            not isinstance(label, int | float | str)
-            or (good := LABELS.get(label.strip().lower() if isinstance(label, str) else label)) is None
-        ):
-            raise BadRow(f"the label should be true or false, not {brief(label)}")
+        spelling = label.strip().lower() if isinstance(label, str) else label
+        if not isinstance(label, int | float | str) or spelling not in LABELS:
+            raise BadRow(f"the label should be true or false, not {brief(label)}; {TRANSFORM}")
         if "completion" in row:
-            return Judged(_answered(row, context, {"completion": row["completion"]}), good)
+            return Judged(_answered(row, context, {"completion": row["completion"]}), LABELS[spelling])
         if not isinstance(context, list) or context[-1].role != "assistant":
-            raise BadRow("it has no completion, and no conversation that ends with an answer")
-        return Judged((_joined(row, context[:-1], context[-1:]),), good)
+            raise BadRow(
+                "it has no completion, and no conversation that ends with an answer; "
+                "name the answer's column in data.columns"
+            )
+        return Judged((_joined(row, context[:-1], context[-1:]),), LABELS[spelling])
 
     def __str__(self) -> str:
-        mapping = f" from columns {spell(self.mapping)}" if self.mapping else ""
-        return ("preference pairs" if self.paired else "labelled answers") + mapping
+        return f"{'preference pairs' if self.paired else 'labelled answers'}{self.selection}"
 
 
-def _context(row: Row) -> list[Message] | str | None:
-    """What the row gives as its prompt. Text has no template."""
-    if "user" in row:
-        return asked_in(row, "user")
-    if chat := next((name for name in CHATS[:3] if name in row), None):
-        plain = isinstance(row[chat], str) and not row[chat].lstrip().startswith("[{")
-        return [Message("user", row[chat])] if plain else read_messages(row[chat], chat)
-    if "prompt" in row:
-        return row["prompt"] if isinstance(row["prompt"], str) else read_messages(row["prompt"], "prompt")
-    return asked_in(row, "instruction") if "instruction" in row else None
+def _context(row: Row) -> Turns | str | None:
+    """Return what the row gives beside its answers: messages, or text that gets no template."""
+    name = next((name for name in PROMPTS if name in row), None)
+    if name is None:
+        return None
+    if name in ("user", "instruction"):
+        return asked_in(row, name)
+    value = row[name]
+    if isinstance(value, str) and name == "prompt":
+        return value
+    if isinstance(value, str) and not re.match(r"\s*+\[\s*+\{", value):
+        return [Message("user", value)]
+    return read_messages(value, name)
 
 
-def _answered(
-    row: Row, context: list[Message] | str | None, given: dict[str, Any]
-) -> tuple[Conversation | Completion, ...]:
+def _answered(row: Row, context: Turns | str | None, given: Row) -> tuple[Conversation | Completion, ...]:
+    """Put each of the `given` answers after the prompt that they share."""
     if not isinstance(context, list) and all(isinstance(text, str) for text in given.values()):
-        refuse_media(row)
-        if context is not None:
-            return tuple(Completion(context, text) for text in given.values())
-        # The prompt is what the two have in common, up to a space, since a token may begin with one.
-        shared = os.path.commonprefix(list(given.values())).rpartition(" ")[0]
-        if len(given) < 2 or not shared:
-            raise BadRow("it has no prompt")
-        return tuple(Completion(shared, text[len(shared) :]) for text in given.values())
-
-    answers = [read_messages(_listed_turns(value), name) for name, value in given.items()]
-    if all(turns[0].role == "assistant" for turns in answers):
-        if context is None:
-            raise BadRow("it has no prompt")
-        prompt = [Message("user", context)] if isinstance(context, str) else context
-        return tuple(_joined(row, prompt, turns) for turns in answers)
+        check_raw_text(row)
+        return _texts(context, list(given.values()))
+    turns = [read_answer(value, name) for name, value in given.items()]
+    start, answers = _split(turns, context)
     if isinstance(context, list):
-        return tuple(_joined(row, context, turns[-1:]) for turns in answers)
-    # Whole conversations. A text prompt beside them only repeats their start.
-    count = len(os.path.commonprefix([list(map(repr, turns[:-1])) for turns in answers]))
-    return tuple(_joined(row, turns[:count], turns[count:]) for turns in answers)
+        prompt = _prompt(row, context, start, answers)
+    elif start or any(one[0].role != "assistant" for one in turns):
+        prompt = start  # a text prompt beside whole conversations only repeats a turn of theirs
+    elif context is None:
+        raise BadRow(NO_PROMPT)
+    else:
+        prompt = [Message("user", context)]
+    return tuple(_joined(row, prompt, answer) for answer in answers)
 
 
-def _listed_turns(value: Any) -> Any:
-    return (
-        [{"role": "assistant", "content": value}]
-        if isinstance(value, str)
-        else [value]
-        if isinstance(value, dict)
-        else value
-    )
+def _texts(prompt: str | None, texts: list[str]) -> tuple[Completion, ...]:
+    if prompt is None:
+        prompt = _shared_text(texts) if len(texts) > 1 else ""
+        if not prompt:
+            raise BadRow(NO_PROMPT)
+    elif len(texts) == 1 or not all(text.startswith(prompt) and text != prompt for text in texts):
+        return tuple(Completion(prompt, text) for text in texts)
+    return tuple(Completion(prompt, text[len(prompt) :]) for text in texts)
 
 
-def _joined(row: Row, prompt: list[Message], answer: list[Message]) -> Conversation:
-    if not prompt or answer[-1].role != "assistant":
-        raise BadRow("each answer needs a prompt that it shares with the other, and must end with the assistant's turn")
+def _shared_text(texts: list[str]) -> str:
+    """Return the prompt of two whole texts: the start that they share, without a word in which they part."""
+    shared = os.path.commonprefix(texts)
+    before, _, word = shared.rpartition(" ")  # the space goes with the word, since a token may begin with one
+    if before and (before.endswith("Assistant:") or not (UNSPACED.search(word) or "Assistant:" in word)):
+        return before
+    return shared.rstrip(string.ascii_letters + string.digits)
+
+
+def _split(turns: list[Turns], context: Turns | str | None) -> tuple[Turns, list[Turns]]:
+    """Return the start of the conversation, if the answers repeat it, and each answer without that."""
+    whole = [one for one in turns if _is_whole(one, context)]
+    if not whole:
+        return [], turns
+    if len(whole) < len(turns):  # one is the conversation, and the other takes the place of its last answer
+        (conversation,) = whole
+        several = any(len(one) > 1 for one in turns if one is not conversation)
+        roles = ("user",) if several else ("user", "tool")
+        count = max((index + 1 for index, message in enumerate(conversation) if message.role in roles), default=0)
+        return conversation[:count], [one[count:] if one is conversation else one for one in turns]
+    count = 0
+    for messages in zip(*(one[:-1] for one in turns), strict=False):
+        if any(message.as_context() != messages[0].as_context() for message in messages):
+            break
+        count += 1
+    if isinstance(context, list) and not _dialogue(turns[0][:count]):
+        return [], [one[-1:] for one in turns]  # their own prompts differ, so the row's counts
+    return turns[0][:count], [one[count:] for one in turns]
+
+
+def _is_whole(turns: Turns, context: Turns | str | None) -> bool:
+    """Tell whether turns hold a prompt too. Those that start with the assistant may: it can speak first."""
+    if turns[0].role != "assistant":
+        return True
+    questions = [message.content for message in turns if message.role == "user"]
+    if isinstance(context, list):
+        return bool(questions) and _said(_dialogue(context)[:2]) == _said(turns[:2])
+    return bool(questions) and (context is None or context in questions)
+
+
+def _prompt(row: Row, context: Turns, start: Turns, answers: list[Turns]) -> Turns:
+    """Return the prompt, from the row's own messages and the `start` that its answers repeat.
+
+    Published rows often keep a whole conversation beside the pair, such as the chosen one. Its answer is no prompt.
+    """
+    for answer in answers:
+        if len(context) > len(answer) and _said(context[-len(answer) :]) == _said(answer):
+            context = context[: -len(answer)]
+            break
+    else:
+        context = _up_to_question(row, context, start)
+    if not start:
+        return context
+    system = _system(context) or _system(start)
+    return system + max(_dialogue(context), _dialogue(start), key=len)
+
+
+def _up_to_question(row: Row, context: Turns, start: Turns) -> Turns:
+    """Make messages that end with an answer of their own end with the question instead."""
+    if context[-1].role != "assistant":
+        return context
+    question = _dialogue(start)
+    is_chat = "user" not in row and not row.keys().isdisjoint(CHATS)
+    if not question and is_chat and (beside := _context({key: row[key] for key in row if key not in CHATS})):
+        question = [Message("user", beside)] if isinstance(beside, str) else _dialogue(beside)
+    asked = [message.content.strip() for message in context if message.role == "user"]
+    opening = next((message.content.strip() for message in question if message.role == "user"), None)
+    if opening is not None and opening not in asked:
+        return context + question  # they are the history before the question
+    if not is_chat and not start:
+        return context  # a column named prompt means all that it holds
+    count = max((index + 1 for index, message in enumerate(context) if message.role != "assistant"), default=0)
+    return context[:count]
+
+
+def _said(turns: Turns) -> list[tuple[str, str, list[Any]]]:
+    """Return what identifies each turn in a copy of it, which may differ in weights, ids and outer spaces."""
+    return [(one.role, one.content.strip(), [(call.name, call.arguments) for call in one.calls]) for one in turns]
+
+
+def _system(turns: Turns) -> Turns:
+    return turns[:1] if turns and turns[0].role in ("system", "developer") else []
+
+
+def _dialogue(turns: Turns) -> Turns:
+    return turns[len(_system(turns)) :]
+
+
+def _joined(row: Row, prompt: Turns, answer: Turns) -> Conversation:
+    if not prompt or not answer or answer[-1].role != "assistant":
+        raise BadRow(
+            "each answer needs a prompt that it shares with the other, and must end with the assistant's turn; "
+            f"{TRANSFORM}"
+        )
+    weights = {weight for message in answer for weight in (message.weight, *(part[2] for part in message.stretches))}
+    if weights - {0, 1}:
+        raise BadRow(
+            f"an answer has a weight of {max(weights - {0, 1}):g}, and a preference loss can use only 0 and 1; "
+            "remove it in a data.transform"
+        )
     return conversation_of(row, [*(message.as_context() for message in prompt), *answer])

@@ -1,16 +1,23 @@
 """A message's content: text, and media that are given in it or in the row's columns."""
 
+import functools
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from treadle.data.rows import BadRow, Row, brief
+from treadle.data.literals import structured
+from treadle.data.rows import TRANSFORM, BadRow, Row, brief, printable
 
 SPOT = "\ufdd0"  # in a message's text, where one of its media goes. Unicode keeps it free for such use
 KINDS = ("image", "video", "audio")
 MEDIA = {column: kind for kind in KINDS for column in (f"{kind}s", kind)}
 PART_KINDS = {spelling: kind for kind in KINDS for spelling in (kind, f"{kind}_url", f"input_{kind}")}
-WEIGHT_KEYS = ("weight", "loss_weight", "loss_mask", "train", "training")
+# Each of these says how much of a message is learned, so they must agree.
+SAME_WEIGHTS = ("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable")
+WEIGHT_KEYS = (*SAME_WEIGHTS, "masked", "loss_scale")
+DETAIL_KEYS = ("train_detail", "training_detail")
+# An unknown key with one of these words in its name probably says what to train.
+WEIGHT_WORDS = frozenset({"loss", "mask", "masks", "masked", "train", "weight", "weights"})
 Stretch = tuple[int, int, float]  # characters that have a weight of their own
 
 
@@ -27,9 +34,11 @@ class Content:
     stretches: list[Stretch] = field(default_factory=list)
     reasoning: str = ""
     calls: list[str] = field(default_factory=list)
+    other_weights: list[float | None] = field(default_factory=list)  # of its reasoning and its calls
 
 
 def first(item: dict[str, Any], *keys: str) -> Any:
+    """Return the value of the first of the keys that is there and not null."""
     for key in keys:
         if item.get(key) is not None:
             return item[key]
@@ -43,18 +52,41 @@ def text_of(value: Any, what: str) -> str:
 
 
 def weight_of(item: dict[str, Any]) -> float | None:
-    given = {key: item[key] for key in WEIGHT_KEYS if item.get(key) is not None}
+    """Return the weight that a message or a part gives itself, or None if it gives none."""
+    given = {key: value for key, value in item.items() if value is not None and _is_about_training(key)}
     for key, value in given.items():
-        # Weights are kept in fp32, where a smaller one would become 0 and a larger one infinite.
-        if not isinstance(value, int | float) or not (value == 0 or 1e-30 <= value <= 1e30):
-            raise BadRow(f"{key} should be true, false, 0 or a number from 1e-30 to 1e30, not {brief(value)}")
+        if key not in WEIGHT_KEYS:
+            raise BadRow(
+                f"its key {brief(key)} seems to say what is trained, and is not known. If it is a weight, set "
+                f"keys: {{weight: {printable(key)}}} beside the path in data.train; if not, "
+                "remove it in a data.transform"
+            )
+        check_weight(key, value)
+    scale = given.pop("loss_scale", None)
+    if "masked" in given:  # torchtune's
+        given["masked"] = not given["masked"]
     if len(set(given.values())) > 1:
-        raise BadRow(f"{' and '.join(given)} disagree")
-    return float(next(iter(given.values()))) if given else None
+        raise BadRow(f"{' and '.join(given)} disagree; keep one of them")
+    if not given and scale is None:
+        return None
+    weight = float(next(iter(given.values()), 1)) * (1 if scale is None else scale)
+    check_weight("its weight times its loss_scale", weight)
+    return weight
+
+
+def check_weight(key: str, value: Any) -> None:
+    # Weights are kept in fp32, where a smaller one would become 0 and a larger one infinite.
+    if not isinstance(value, int | float) or not (value == 0 or 1e-30 <= value <= 1e30):
+        raise BadRow(f"{key} should be true, false, 0 or a number from 1e-30 to 1e30, not {brief(value)}")
+
+
+@functools.lru_cache(256)
+def _is_about_training(key: str) -> bool:
+    return key in WEIGHT_KEYS or (key not in DETAIL_KEYS and not WEIGHT_WORDS.isdisjoint(key.split("_")))
 
 
 def read_content(value: Any, details: Any = None) -> Content:
-    """`details` are axolotl's offsets."""
+    """Read a message's content, which is text or a list of parts. `details` are axolotl's weights by offset."""
     content = Content("" if isinstance(value, list) else text_of(value, "content"))
     for part in value if isinstance(value, list) else ():
         if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
@@ -64,8 +96,10 @@ def read_content(value: Any, details: Any = None) -> Content:
             content.media.append(Given(PART_KINDS[kind], _source(part, kind)))
             continue
         if kind not in ("text", "input_text", "output_text", "reasoning", "tool_call"):
-            raise BadRow(f"has a part of type {brief(kind)}; use text, image, video or audio")
+            raise BadRow(f"has a part of type {brief(kind)}; use text, image, video or audio; {TRANSFORM}")
         text = text_of(first(part, "text", "value", "content"), "a part's text")
+        if kind in ("reasoning", "tool_call"):
+            content.other_weights.append(weight_of(part))
         if kind == "reasoning":
             content.reasoning += text
         elif kind == "tool_call":
@@ -91,23 +125,35 @@ def _source(part: dict[str, Any], spelling: str) -> Any:
     return value
 
 
+def media_in(row: Row, column: str) -> list[Any]:
+    """Return the entries of a column of media. One value stands for a list of one."""
+    value = row.get(column)
+    if isinstance(value, str) and value.startswith(("[", "{")) and value.endswith(("]", "}")):
+        value = structured(value, column)
+    if value in (None, ""):
+        return []
+    return list(value) if isinstance(value, list) else [value]
+
+
 class Supply:
     """The media in a row's columns, which its placeholders and bare parts take in turn."""
 
     def __init__(self, row: Row) -> None:
         self.left: dict[str, list[Any]] = {}
         for column, kind in MEDIA.items():
-            if row.get(column) not in (None, "", []) and kind not in self.left:
-                self.left[kind] = list(row[column]) if isinstance(row[column], list) else [row[column]]
-        self.counts, self.asked = {kind: len(values) for kind, values in self.left.items()}, dict.fromkeys(KINDS, 0)
+            if kind not in self.left and (values := media_in(row, column)):
+                self.left[kind] = values
+        self.counts = {kind: len(values) for kind, values in self.left.items()}
+        self.asked = dict.fromkeys(KINDS, 0)
         self.tags = re.compile("|".join([SPOT, *(f"<{kind}>" for kind in self.left)]))
 
     def fill(self, text: str, parts: tuple[Given, ...]) -> tuple[str, tuple[Given, ...]]:
-        """A message's text and media. A tag is ordinary text unless the row has a column for it."""
-        own, media = iter(parts), []
+        """Return a message's text and media. A tag is ordinary text unless the row has a column for it."""
+        own = iter(parts)
+        media = []
         for tag in self.tags.findall(text):
             if (given := next(own, None) if tag == SPOT else Given(tag[1:-1], None)) is None:
-                raise BadRow("holds U+FDD0, which is not a character, beside media")
+                raise BadRow("holds U+FDD0, which is not a character, beside media; remove it")
             if given.value is None:
                 self.asked[given.kind] += 1
                 given = Given(given.kind, (self.left.get(given.kind) or [None]).pop(0))
@@ -117,9 +163,7 @@ class Supply:
     def check(self) -> None:
         for kind, asked in self.asked.items():
             if asked != (count := self.counts.get(kind, 0)):
-                advice = (
-                    "" if asked else f"; write <{kind}> where each goes, or name the column in data.columns.{kind}s"
-                )
                 raise BadRow(
-                    f"the messages have {asked} <{kind}> placeholders, but the row has {count} {kind}s{advice}"
+                    f"the messages have {asked} <{kind}> placeholders, but the row has {count} {kind}s; "
+                    f"write one <{kind}> for each, or none to put them all in front"
                 )

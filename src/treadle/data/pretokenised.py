@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.data.literals import structured
 from treadle.data.rows import BadRow, Row, brief
 from treadle.data.sample import IGNORE, Sample
 
@@ -23,7 +24,7 @@ def read_tokens(row: Row) -> Tokens:
     labels = _integers(row, "labels", len(ids)) if "labels" in row else ids.copy()
     for key in LOSS_MASKS:
         labels[~_mask(row, key, len(ids))] = IGNORE
-    prompt = row.get("prompt_lengths", 0)
+    prompt = structured(row.get("prompt_lengths", 0), "prompt_lengths")
     if type(prompt) is not int or not 0 <= prompt <= len(ids):
         raise BadRow(f"prompt_lengths should be a number from 0 to {len(ids)}, not {brief(prompt)}")
     labels[:prompt] = IGNORE
@@ -42,7 +43,7 @@ def read_tokens(row: Row) -> Tokens:
 
 
 def _starts(row: Row, length: int, real: NDArray[np.intp]) -> list[int]:
-    """Where each sequence of a packed row begins, once padding is gone."""
+    """Return where each sequence of a packed row begins, once padding is gone."""
     if "position_ids" in row:
         positions = _integers(row, "position_ids", length)[real]
         if positions[:1].any() or ((np.diff(positions) != 1) & (positions[1:] != 0)).any():
@@ -57,7 +58,7 @@ def _starts(row: Row, length: int, real: NDArray[np.intp]) -> list[int]:
 
 
 def _integers(row: Row, key: str, length: int | None = None, kinds: tuple[type, ...] = (int,)) -> NDArray[np.int64]:
-    values = row.get(key)
+    values = structured(row.get(key), key)
     if not isinstance(values, list):
         raise BadRow(f"{key} should be a list of whole numbers, not {brief(values)}")
     for value in values:

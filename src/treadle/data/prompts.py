@@ -4,27 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from treadle.data import advice
+from treadle.data.columns import Selection, columns_of
 from treadle.data.conversation import Conversation, Message, read_messages
-from treadle.data.formats import (
-    CHATS,
-    QUESTIONS,
-    asked_in,
-    check_columns,
-    conversation_of,
-    decides,
-    listed,
-    refuse_media,
-    renamed,
-    spell,
-)
+from treadle.data.formats import asked_in, check_raw_text, conversation_of
+from treadle.data.layouts.turns import CHATS
 from treadle.data.parts import KINDS, MEDIA, SPOT, Given
-from treadle.data.rows import BadRow, Row, brief
+from treadle.data.rows import BadRow, Row
 from treadle.data.sample import Media
-from treadle.errors import InputError
-from treadle.recipe.data import Columns
 from treadle.recipe.values import Rows
 
-ASKED = frozenset({"prompt", *CHATS[:3], "instruction", "system", "tools", *MEDIA})  # no other column is renamed
+ASKED = frozenset({"prompt", *CHATS, "instruction", "system", "tools", *MEDIA})  # rewards get any other as it is spelt
 
 
 @dataclass(frozen=True)
@@ -45,14 +35,14 @@ class Prompt:
 
     @classmethod
     def before(cls, record: object, row: Row) -> "Prompt":
-        """What comes before a row's last answer."""
+        """Return what comes before a row's last answer."""
         if not isinstance(record, Conversation):
             return cls(text := getattr(record, "prompt", ""), text, row)
         asked = record.messages[: max(index for index, message in enumerate(record.messages) if message.supervised)]
         return cls(replace(record, messages=asked), _shown(asked), row)
 
     def with_files(self, media: tuple[Media, ...]) -> "Prompt":
-        """Its media as the paths of their files, in its conversation and in its columns."""
+        """Return the prompt with its media as the paths of their files, in its conversation and in its columns."""
         if isinstance(self.asked, str) or not self.asked.media:
             return self
         files = {
@@ -68,7 +58,7 @@ class Prompt:
         return Prompt(replace(self.asked, messages=messages), self.shown, row, media[: len(self.asked.media)])
 
     def extended(self, text: str) -> "Prompt":
-        """With more text at its end."""
+        """Return the prompt with more text at its end."""
         if isinstance(self.asked, str):
             return Prompt(self.asked + text, self.asked + text, self.row)
         *earlier, last = self.asked.messages
@@ -86,43 +76,55 @@ def _shown(messages: Sequence[Message]) -> list[dict[str, str]]:
 
 @dataclass(frozen=True)
 class PromptLayout:
+    """How an objective that samples reads one file."""
+
     name: str  # of the column that holds the prompt
-    mapping: dict[str, str]
+    selection: Selection
     tools: tuple[dict[str, Any], ...]
 
     @classmethod
-    def detect(cls, rows: list[Row], columns: Columns | None, where: str, asking: Asking) -> "PromptLayout":
-        present, mapping = check_columns(rows, columns, where)
-        columns_read = mapping if decides(mapping) else set(present) - {"user"}
-        if name := next((name for name in ("prompt", "user", *CHATS[:3], "instruction") if name in columns_read), None):
-            return cls(name, mapping, asking.tools)
-        likely = next((key for key in present if key.strip().lower() in QUESTIONS), "COLUMN")
-        raise InputError(
-            f"{where}: the rows have no column named prompt. Its columns are: {listed(present) or 'none'}. "
-            f"To ask one as the user's turn, set data.columns: {spell({'user': likely})}"
-        )
+    def detect(cls, rows: list[Row], selection: Selection, where: str, asking: Asking) -> "PromptLayout":
+        selected = selection.readable(rows)
+        # A column that is empty all the way down comes last, and is then refused by name.
+        for names in (selection.mapping, columns_of(selected), set(columns_of(rows)) - {"user"}):
+            if name := next((name for name in ("prompt", "user", *CHATS, "instruction") if name in names), None):
+                return cls(name, selection, asking.tools)
+        if not selected:
+            return cls("prompt", selection, asking.tools)  # each row will be refused for its own reason
+        problem = "the rows have no column named prompt"
+        raise advice.unknown(where, problem, rows, "prompts", advice.likely_question(rows))
 
-    def read(self, row: Row) -> Prompt:
-        ours = renamed(row, self.mapping)
-        if (value := ours.get(self.name)) is None:
-            raise BadRow(f"the column {brief(self.mapping.get(self.name, self.name))} is missing or null")
+    def read(self, given: Row) -> Prompt:
+        row = self.selection.apply(given)
+        if (value := row.get(self.name)) is None:
+            raise self.selection.missing(self.name)
         if self.name == "prompt" and isinstance(value, str):
-            if self.tools:
-                raise BadRow("with tools a prompt must be a list of messages; or set data.columns: {user: prompt}")
-            refuse_media(ours)
-            return Prompt(value, value, row)
-        messages = (
-            asked_in(ours, self.name) if self.name in ("user", "instruction") else read_messages(value, self.name)
-        )
+            return self._raw(row, given)
+        messages = self._messages(row, value)
+        asked = conversation_of(row, messages)
+        shown = _shown(asked.messages)
+        if self.name == "prompt" and not asked.media:  # rewards get the row's own messages, with all their keys
+            shown = shown[: len(asked.messages) - len(messages)] + value
+        return Prompt(replace(asked, tools=self.tools or asked.tools), shown, given)
+
+    def _raw(self, row: Row, given: Row) -> Prompt:
+        if self.tools:
+            raise BadRow("with tools a prompt must be a list of messages; or set data.columns: {user: prompt}")
+        check_raw_text(row)
+        return Prompt(row["prompt"], row["prompt"], given)
+
+    def _messages(self, row: Row, value: Any) -> list[Message]:
+        if self.name in ("user", "instruction"):
+            return asked_in(row, self.name)
+        messages = read_messages(value, self.name)
         if self.name in CHATS and len(messages) > 1 and messages[-1].role == "assistant":
             messages.pop()
         if messages[-1].role == "assistant":
-            raise BadRow("the prompt ends with the assistant's turn")
-        plain = self.name == "prompt" and not self.mapping  # beside it, all other columns are for the rewards
-        asked = conversation_of({key: ours[key] for key in ours if key in MEDIA or not plain}, messages)
-        own = isinstance(value, list) and self.name == "prompt" and not asked.media
-        shown = value if own else _shown(asked.messages)
-        return Prompt(replace(asked, tools=self.tools or asked.tools), shown, row)
+            raise BadRow(
+                "the prompt ends with the assistant's turn; to ask it without its last answer, "
+                f"set data.columns: {{messages: {self.selection.column(self.name)}}}"
+            )
+        return messages
 
     def __str__(self) -> str:
-        return f"prompts from the column {self.mapping.get(self.name, self.name)}"
+        return f"prompts from the column {self.selection.mapping.get(self.name, self.name)}"

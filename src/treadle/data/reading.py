@@ -4,18 +4,23 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from treadle.data import advice, pretokenised
+from treadle.data.columns import Selection, columns_of, listed
 from treadle.data.containers import Numbered, Reader
 from treadle.data.conversation import Conversation, Message, with_usual_keys
-from treadle.data.formats import KNOWN, Layout, Record, detect
+from treadle.data.formats import KNOWN, Layout, Record
 from treadle.data.judged import Judged, JudgedLayout
+from treadle.data.layouts.turns import without
 from treadle.data.prompts import ASKED, Asking, Prompt, PromptLayout
-from treadle.data.rows import BadRow, Row, respelt
+from treadle.data.rows import BadRow, LeftOut, Row, respelt
 from treadle.data.sample import Sample
+from treadle.data.thoughts import split_reasoning, without_reasoning
 from treadle.data.transform import Transformed, transformed
 from treadle.imports import source_digest
-from treadle.recipe.data import DataFile, DataSettings
+from treadle.recipe.data import Columns, DataFile, DataSettings
 
 DETECTION_ROWS = 100
+MAX_COLUMNS = 50  # that are tried for whether they are used
 
 
 @dataclass(frozen=True)
@@ -29,46 +34,98 @@ class Reading:
     layout: Layout | PromptLayout | JudgedLayout | None = None  # None if no row is readable
     remark: str = ""
     has_media: bool = False  # in its first rows
+    unused: tuple[str, ...] = ()  # columns that change nothing in its first rows
 
     @classmethod
-    def detect(cls, path: str, file: DataFile, data: DataSettings, asking: Asking) -> "Reading":
-        self, readable = cls(path, file, data, asking), {}
+    def detect(
+        cls, path: str, file: DataFile, data: DataSettings, asking: Asking, prints_calls: bool = True
+    ) -> "Reading":
+        """Find a file's layout from its first rows. `prints_calls` tells whether the chat template shows tool calls."""
+        self = cls(path, file, data, asking)
         reader = self.rows()
-        for number, _, row in self.transformed(islice(reader, 100 * DETECTION_ROWS)):
-            try:
-                readable[number] = self.ours(row)
-            except BadRow:
-                if data.bad_rows == "error" and not readable:
-                    break
-            if len(readable) == DETECTION_ROWS:
-                break
-        if not readable:
+        numbered = list(islice(self._readable(reader), DETECTION_ROWS))
+        if not numbered:
             return self
-        given = list(readable.values()), file.columns or data.columns, f"{path}, row {min(readable)}"
-        if asking.rows == "answers":
-            self = replace(self, layout=detect(*given, file.prompt_format))
-        elif asking.rows == "prompts":
-            self = replace(self, layout=PromptLayout.detect(*given, asking))
-        else:
-            self = replace(self, layout=JudgedLayout.detect(*given, asking.rows == "pairs"))
-        return replace(self, remark=reader.remark, has_media=any(map(self._has_media, readable.values())))
+        rows = [row for _, row in numbered]
+        self = replace(self, layout=self._layout(rows, f"{path}, row {numbered[0][0]}", prints_calls))
+        has_media = any(map(self._has_media, rows))
+        return replace(self, remark=reader.remark, has_media=has_media, unused=self._unused(rows))
+
+    def _readable(self, reader: Reader) -> Iterator[tuple[int, Row]]:
+        """Yield the file's first readable rows. A transform may leave out any number of rows before them."""
+        bad = 0
+        found = False
+        for number, _, row in self.transformed(reader):
+            try:
+                yield number, self.ours(row)
+                found = True
+                continue
+            except LeftOut:
+                bad += found
+            except BadRow:
+                if self.data.bad_rows == "error" and not found:
+                    return
+                bad += 1
+            if bad >= 100 * DETECTION_ROWS:
+                return
+
+    def _layout(self, rows: list[Row], where: str, prints_calls: bool) -> Layout | PromptLayout | JudgedLayout:
+        reads = self.asking.rows
+        judged = reads in ("pairs", "labelled")
+        selection = Selection.detect(rows, self.columns, where, judged, prints_calls)
+        if judged:
+            return JudgedLayout.detect(rows, selection, where, paired=reads == "pairs")
+        if reads == "prompts":
+            return PromptLayout.detect(rows, selection, where, self.asking)
+        layout = Layout.detect(rows, selection, where)
+        if self.file.prompt_format and layout.format not in ("Alpaca", "user/assistant"):
+            problem = f"prompt_format is for instructions, but the rows' format is {layout.format}"
+            raise advice.refusal(where, problem, rows, "Remove prompt_format, or name user and assistant in columns.")
+        return replace(layout, prompt_format=self.file.prompt_format, system=self.data.system or "")
+
+    def _unused(self, rows: list[Row]) -> tuple[str, ...]:
+        """Return the columns without which the rows would be read the same. Beside a prompt, rewards get them all."""
+        if self.layout is None or isinstance(self.layout, PromptLayout):
+            return ()
+        if isinstance(self.layout, Layout) and self.layout.format == "pre-tokenised":
+            return tuple(column for column in columns_of(rows) if column not in pretokenised.COLUMNS)
+        unused = []
+        for column in columns_of(rows)[:MAX_COLUMNS]:
+            values = {repr(row[column])[:100]: row for row in rows if row.get(column) not in (None, "", [], "[]")}
+            trials = list(values.values())[:3]
+            if trials and all(self._try(row) == self._try(without(row, column)) is not None for row in trials):
+                unused.append(column)
+        return tuple(unused)
+
+    def _try(self, row: Row) -> Record | Prompt | Judged | None:
+        try:
+            return self.record(row)
+        except BadRow:
+            return None
 
     def __str__(self) -> str:
-        return ", ".join(filter(None, [str(self.layout or "no readable rows"), self.remark]))
+        unused = f" (not used: {listed(self.unused)})" if self.unused else ""
+        return ", ".join(filter(None, [f"{self.layout or 'no readable rows'}{unused}", self.remark]))
+
+    @property
+    def columns(self) -> Columns | None:
+        return self.file.columns or self.data.columns
 
     @property
     def wanted(self) -> frozenset[str]:
-        named = columns.named.values() if (columns := self.file.columns or self.data.columns) else ()
+        """The names of the columns that are known however the file spells them."""
+        named = self.columns.named.values() if self.columns else ()
         return (ASKED if self.asking.rows == "prompts" else KNOWN).union(named)
 
     def rows(self, start: list[int] | None = None) -> Reader:
-        return Reader(self.path, self.wanted | {"question", "answer"}, start)
+        return Reader(self.path, self.wanted | {"question", "answer", "response", "context"}, start)
 
     def transformed(self, rows: Iterable[Numbered]) -> Iterator[Transformed]:
         """Pass the file's rows through the recipe's transform, if it has one."""
         return transformed(rows, self.transform)
 
     def ours(self, row: Row | BadRow, wanted: frozenset[str] | None = None) -> Row:
+        """Return a row with its columns and message keys spelt as we read them. Raises a row that is bad already."""
         if isinstance(row, BadRow):
             raise row
         row = respelt(row, wanted or self.wanted)
@@ -87,26 +144,17 @@ class Reading:
         return self._adjusted(record) if isinstance(record, Conversation) else record
 
     def _has_media(self, row: Row) -> bool:
-        try:
-            record = first_answer(self.record(row))
-        except BadRow:
+        if (record := self._try(row)) is None:
             return False
-        return bool(getattr(getattr(record, "asked", record), "media", ()))
+        answer = first_answer(record)
+        return bool(getattr(getattr(answer, "asked", answer), "media", ()))
 
     def _adjusted(self, conversation: Conversation) -> Conversation:
-        data, messages = self.data, conversation.messages
-        if data.system and messages[0].role not in ("system", "developer"):
-            messages = (Message("system", data.system), *messages)
-        if data.system_role != "keep" and len(messages) > 1 and messages[0].role in ("system", "developer"):
-            system, after, *rest = messages
-            if data.system_role == "fold":
-                shift, text = len(system.content) + 2, f"{system.content}\n\n{after.content}"
-                stretches = tuple((start + shift, end + shift, weight) for start, end, weight in after.stretches)
-                if after.role != "user":
-                    raise BadRow("data.system_role is fold, but no turn of the user follows the system message")
-                after = replace(after, content=text, media=system.media + after.media, stretches=stretches)
-            messages = (after, *rest)
-        return conversation if messages is conversation.messages else replace(conversation, messages=messages)
+        if self.data.reasoning == "split":
+            conversation = split_reasoning(conversation)
+        elif self.data.reasoning == "drop":
+            conversation = without_reasoning(conversation)
+        return with_system(conversation, self.data.system, self.data.system_role)
 
     @property
     def transform(self) -> str | None:
@@ -122,11 +170,32 @@ class Reading:
         return self.file.supervise or self.data.supervise
 
 
+def with_system(conversation: Conversation, system: str | None, system_role: str) -> Conversation:
+    """Apply `data.system` and `data.system_role` to a conversation."""
+    messages = conversation.messages
+    if system and messages[0].role not in ("system", "developer"):
+        messages = (Message("system", system), *messages)
+    if system_role != "keep" and len(messages) > 1 and messages[0].role in ("system", "developer"):
+        messages = _folded(messages[0], messages[1:]) if system_role == "fold" else messages[1:]
+    return conversation if messages is conversation.messages else replace(conversation, messages=messages)
+
+
+def _folded(system: Message, messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """Join a system message to the user's first turn. Before a greeting, it becomes a turn of the user's itself."""
+    user = messages[0]
+    if user.role != "user":
+        return (replace(system, role="user"), *messages)
+    lead = f"{system.content}\n\n"
+    stretches = tuple((start + len(lead), end + len(lead), weight) for start, end, weight in user.stretches)
+    user = replace(user, content=lead + user.content, media=system.media + user.media, stretches=stretches)
+    return (user, *messages[1:])
+
+
 def first_answer(record: Record | Prompt | Judged) -> Record | Prompt:
     return record.answers[0] if isinstance(record, Judged) else record
 
 
 def prompt_of(reading: Reading, row: Row | BadRow, sample: Sample) -> Prompt:
-    """Of a row that was kept."""
+    """Return the prompt of a row that was kept."""
     record = first_answer(reading.record(ours := reading.ours(row)))
     return (record if isinstance(record, Prompt) else Prompt.before(record, ours)).with_files(sample.media)

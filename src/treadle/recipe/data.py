@@ -158,6 +158,9 @@ class DataSettings(Section):
     """The system message of a conversation that has none."""
     system_role: Literal["keep", "fold", "drop"] = "keep"
     """`fold` joins the system message to the user's first turn, for a template that has no such role."""
+    reasoning: Literal["keep", "split", "drop"] = "keep"
+    """`drop` removes every answer's reasoning. `split` moves it from `<think>`, `<reasoning>` or `<|begin_of_thought|>`
+    tags to the template's field for reasoning, and removes it if the template has none."""
     max_length: Annotated[Count, Field(ge=2)] | Auto = "auto"
     """The most tokens in a sample. `auto` is 4,096, or the model's own limit if that is lower."""
     overlong: Literal["auto", "turns", "truncate", "keep_end", "drop", "error"] = "auto"
