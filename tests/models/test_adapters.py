@@ -154,18 +154,26 @@ def test_added_tokens_are_learned_and_stop_an_answer(sections, make_recipe, tmp_
     assert json.loads((merged / "config.json").read_text())["vocab_size"] == 261
 
 
-def test_what_cannot_work_is_refused(make_recipe):
-    adapter = str(start_of(make_recipe, "qwen2", {"rank": 4, "targets": ["q_proj"]}))
-    for family, lora, message in [
-        ("qwen3_moe", {"quantize": "nf4"}, "stacked experts cannot be quantised"),
-        ("gpt2", {"quantize": "nf4"}, "no linear layer"),
-        ("gpt2", {"dora": True}, "transposed"),
-        ("qwen2", {"modules_to_save": ["head"]}, "head matches no module"),
-        ("qwen2", {"modules_to_save": ["mlp"]}, "is adapted or quantised"),
-        ("qwen2", {"init": adapter}, r"needs lora\.rank: 4"),
-        ("qwen2", {"init": adapter, "rank": 4}, r"has no .*k_proj\.lora_A"),
-        ("qwen2", {"init": adapter, "rank": 4, "targets": ["v_proj"]}, r"q_proj\.lora_A\.weight has no place"),
-        ("qwen2", {"init": "./nowhere"}, "no readable adapter_config"),
+def test_what_cannot_work_is_refused_and_the_advice_works(make_recipe):
+    adapter = start_of(make_recipe, "qwen2", {"rank": 4, "targets": ["q_proj"]})
+    init = {"init": str(adapter), "rank": 4, "targets": ["q_proj"]}
+    for family, lora, message, mended in [
+        ("qwen3_moe", {"quantize": "nf4"}, r"stacked experts cannot be quantised.*remove lora\.quantize", {}),
+        ("gpt2", {"quantize": "nf4"}, r"no linear layer.*remove lora\.quantize", {}),
+        ("gpt2", {"dora": True}, r"transposed.*remove lora\.dora", None),
+        ("qwen2", {"modules_to_save": ["head"]}, "head matches no module.*lm_head", {"modules_to_save": ["lm_head"]}),
+        (
+            "qwen2",
+            {"modules_to_save": ["mlp"]},
+            r"is adapted or quantised.*out of lora\.targets",
+            {"modules_to_save": ["mlp"], "targets": ["q_proj"]},
+        ),
+        ("qwen2", init | {"rank": 16}, r"needs lora\.rank: 4", init),
+        ("qwen2", init | {"targets": "all-linear"}, r"has no .*k_proj\.lora_A", None),
+        ("qwen2", init | {"targets": ["v_proj"]}, r"q_proj\.lora_A\.weight has no place", None),
+        ("qwen2", init | {"init": str(adapter.parent)}, "no readable adapter_config.*model/", None),
     ]:
         with pytest.raises(treadle.InputError, match=rf"^lora\..*{message}"):
             treadle.train(make_recipe(family, lora=lora))
+        if mended is not None:  # else the advice leads to the same recipe as an earlier case
+            assert start_of(make_recipe, family, mended).is_dir()

@@ -197,7 +197,7 @@ def edit_config(folder, **changes):
             "no tensor for model.norm",
         ),
         (lambda f: rewrite(f, lambda ts: {k: t for k, t in ts.items() if "experts.3.up" not in k}), "experts"),
-        (lambda f: edit_config(f, moe_intermediate_size=16), "but its config says"),
+        (lambda f: edit_config(f, moe_intermediate_size=16), r"but its config says.*model\.config"),
         (lambda f: edit_config(f, quantization_config={"quant_method": "awq"}), "quantised"),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "Other formats are pickles"),
         (lambda f: (f / "model.safetensors").write_bytes(b"version https://git-lfs"), "not a readable safetensors"),
@@ -206,8 +206,15 @@ def edit_config(folder, **changes):
 )
 def test_a_broken_source_is_refused(damage, message, make_recipe, tmp_path):
     damage(source := tiny.save(tiny.build("qwen3_moe"), tmp_path / "source"))
+    recipe = make_recipe(source, train={"steps": 1})
     with pytest.raises(treadle.InputError, match=message):
-        treadle.train(make_recipe(source))
+        treadle.train(recipe)
+    if "pickles" in message:  # the advice is to save it again with transformers
+        torch.save(tiny.build("qwen3_moe").state_dict(), source / "pytorch_model.bin")
+        plain.load(source).save_pretrained(source)
+        assert treadle.train(recipe).metrics
+    elif "config says" in message:
+        assert treadle.train(recipe, ["model.config={moe_intermediate_size: 32}"]).metrics
 
 
 def test_a_models_own_code_runs_only_when_trusted(make_recipe, tmp_path, monkeypatch, tiny_model, steps):

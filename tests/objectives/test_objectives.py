@@ -356,6 +356,10 @@ def test_a_teacher_must_have_the_students_tokens(make_recipe, tiny_model, tmp_pa
         treadle.train(make_recipe(objective={"name": "distill", "teacher": str(teacher)}))
     with pytest.raises(treadle.InputError, match=r"objective\.reference: its tokenizer is not the policy's: 'a'"):
         treadle.train(make_recipe(objective={"name": "asft", "reference": str(teacher)}))
+    recipe = make_recipe(objective=BY_NAME["custom"] | {"reference": str(tiny_model())}, train={"steps": 1})
+    with pytest.raises(treadle.InputError, match=r"objective\.reference: this objective uses no reference"):
+        treadle.train(recipe)
+    assert treadle.train(recipe, ["objective.reference=null"]).metrics
     wider = tiny_model("phi", hidden_size=32, vocab_size=264)  # the same tokenizer, and a padded head
     assert treadle.train(make_recipe(objective={"name": "asft", "reference": str(wider)}, train={"steps": 1})).metrics
 

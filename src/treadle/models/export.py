@@ -121,17 +121,18 @@ class Trained:
             (out / extra_tensors.FILE).write_text(json.dumps(self.source.extra_tensors) + "\n")
 
     def _choose_dtype(self, asked: torch.dtype | None, parts: Iterable[_Part]) -> tuple[torch.dtype | None, str | None]:
-        narrow = asked or self._source_dtype
-        if narrow not in rounding.NAMES or not self.tensors:
+        narrow = asked or self._narrow_source_dtype
+        if narrow is None or narrow not in rounding.NAMES or not self.tensors:
             return asked, None
         return rounding.choose_dtype(asked, narrow, self._rounding_loss(narrow, parts))
 
     @property
-    def _source_dtype(self) -> torch.dtype:
-        """The dtype in which an export like the source would end up: that of its files, or the one its config loads."""
-        stored = max(self.source.entries, key=lambda entry: math.prod(entry.shape)).dtype
+    def _narrow_source_dtype(self) -> torch.dtype | None:
+        """The 16-bit dtype in which the source's weights are stored, or else in which its config loads them."""
+        spare = set(self.source.spare)
+        stored = [entry.dtype for entry in self.source.entries if entry not in spare]
         loaded = getattr(self.source.config, "dtype", None)
-        return loaded if stored not in rounding.NAMES and loaded in rounding.NAMES else stored
+        return next((dtype for dtype in (*stored, loaded) if dtype in rounding.NAMES), None)
 
     def _rounding_loss(self, dtype: torch.dtype, parts: Iterable[_Part]) -> float | None:
         """Return the share of the update that rounding loses, or None if the run's start is no longer known.

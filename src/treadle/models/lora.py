@@ -63,7 +63,9 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel, dtyp
 
     (targets, stacks), whole = targets_in(model, settings), _trained_whole(model, settings, source)
     if settings.dora and any(isinstance(module, Conv1D) for module in targets.values()):
-        raise InputError("lora.dora: this model stores its weights transposed, which is not supported")
+        raise InputError(
+            "lora.dora: this model stores its weights transposed, which is not supported; remove lora.dora"
+        )
     config = peft_config(model, settings)
     config.target_parameters = None  # PEFT's wrapper would form each adapted stack whole, in every forward pass
     model.requires_grad_(False)
@@ -115,10 +117,15 @@ def _trained_whole(model: Model, settings: LoraSettings, source: SourceModel) ->
     for ending in settings.modules_to_save:
         modules = [(name, module) for name, module in model.named_modules() if f".{name}".endswith(f".{ending}")]
         if not (weights := {key: w for name, module in modules for key, w in module.named_parameters(name)}):
-            raise InputError(f"lora.modules_to_save: {ending} matches no module that has weights")
+            kinds = {name.split(".")[-2] for name, _ in model.named_parameters() if "." in name}
+            raise InputError(
+                f"lora.modules_to_save: {ending} matches no module that has weights; "
+                f"this model has {', '.join(sorted(kinds))}"
+            )
         if both := weights.keys() & taken:
             raise InputError(
-                f"lora.modules_to_save: {min(both)} is adapted or quantised, so it cannot be trained whole"
+                f"lora.modules_to_save: {min(both)} is adapted or quantised, so it cannot be trained whole; "
+                "leave it out of lora.targets, and do without lora.quantize"
             )
         chosen |= set(weights.values())
     return chosen
@@ -152,7 +159,7 @@ def first_value(name: str, shape: Shape, source: SourceModel, seed: int) -> Tens
     if name.endswith(MAGNITUDE):
         weight = name.removesuffix(MAGNITUDE) + ".weight"
         if source.pieces is None:
-            raise InputError("lora.dora: treadle cannot read single tensors of this model")
+            raise InputError("lora.dora: treadle cannot read single tensors of this model; remove lora.dora")
         return read_whole(source.pieces[weight]).float().norm(dim=1)
     if not name.endswith((A, experts.A)):
         return torch.zeros(shape) if is_b(name) else None

@@ -23,11 +23,16 @@ def names_in(model: Model) -> frozenset[str]:
     """The weights that are quantised: those of the blocks' linear layers, where the rows are whole blocks."""
     require("bitsandbytes", "lora.quantize")
     if experts_of(model):
-        raise InputError("lora.quantize: stacked experts cannot be quantised, and they are most of this model")
+        raise InputError(
+            "lora.quantize: stacked experts cannot be quantised, and they are most of this model; remove "
+            "lora.quantize, and save memory with more processes or parallel.offload"
+        )
     inside = set(layers_of(model).modules())
     linear = [(name, m) for name, m in model.named_modules() if type(m) is nn.Linear and m in inside]
     if not (names := frozenset(f"{name}.weight" for name, module in linear if module.in_features % BLOCK == 0)):
-        raise InputError(f"lora.quantize: the model has no linear layer whose inputs are a multiple of {BLOCK}")
+        raise InputError(
+            f"lora.quantize: the model has no linear layer whose inputs are a multiple of {BLOCK}; remove lora.quantize"
+        )
     return names
 
 

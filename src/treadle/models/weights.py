@@ -90,10 +90,14 @@ class SourceModel:
             pieces[name] += placed.get(path, [])
         for name, weight in model.named_parameters():
             if not pieces[name]:
-                raise InputError(f"model.name: {folder} has no tensor for {name}")
+                raise InputError(
+                    f"model.name: {folder} has no tensor for {name}. Check that its files are whole, and that its "
+                    "config.json and any model.config describe them"
+                )
             if extent(pieces[name]) != weight.shape:
                 raise InputError(
-                    f"model.name: {name} is {extent(pieces[name])}, but its config says {(*weight.shape,)}"
+                    f"model.name: {name} is {extent(pieces[name])}, but its config says {(*weight.shape,)}. "
+                    "Correct its config.json, or override keys with model.config"
                 )
         return replace(source, pieces={name: own for name, own in pieces.items() if own})
 

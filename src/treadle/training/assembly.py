@@ -43,6 +43,11 @@ def build_learner(
     device, source, lora = mesh.device, materials.model, recipe.lora
     dtype = mesh.gather(devices.compute_dtype(recipe.train.precision, device))[0]
     model, objective = source.skeleton(), objective_of(recipe.objective, materials.data.encoder.max_length)
+    if materials.other and not objective.needs.reference:
+        raise InputError(
+            "objective.reference: this objective uses no reference. Remove the key, or give its class "
+            "needs = treadle.Needs(reference=True)"
+        )
     reach = materials.data.positions if materials.data.noise else materials.longest  # two copies share their positions
     traits = probe(source.config, source.trust_remote_code, reach, device)
     check_fit(model, traits, mesh.sizes)

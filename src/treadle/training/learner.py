@@ -30,6 +30,22 @@ from treadle.training.materials import Materials
 from treadle.training.scoring import FrozenModel, Scoring, StartingValues
 
 
+class _LossSums:
+    """Joins the losses of several batches into the loss that they would have as one."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = defaultdict(float)
+        self._divisors: dict[str, float] = defaultdict(float)
+
+    def add(self, term: str, value: float, divisor: float) -> None:
+        self._sums[term] += value * max(1, divisor)
+        self._divisors[term] += divisor
+
+    @property
+    def loss(self) -> float:
+        return sum(total / max(1, self._divisors[term]) for term, total in self._sums.items())
+
+
 @dataclass(frozen=True)
 class Learner:
     model: ParallelModel
@@ -155,20 +171,26 @@ class Learner:
         return {name: torch.stack(values).sum() for name, values in parts.items()}, tally
 
     def evaluate(self, sets: Mapping[str, Sequence[Sample]]) -> Metrics:
-        """Each set as if it were one step. All together count as one too, since each term has its own divisor."""
-        mesh, found, tallies = self.model.mesh, dict[str, float](), []
-        sums, counts = defaultdict[str, float](float), defaultdict[str, float](float)
+        """Measure each set as if it were one step, and all sets together as one too. A large set is scored in parts."""
+        mesh = self.model.mesh
+        overall = _LossSums()
+        found: dict[str, float] = {}
+        tallies = []
         for name, samples in sets.items():
-            packs = self.packer.in_parts([sample for sample in samples if not self.skips(sample)])
-            terms, tally = self.score(packs, samples, train=False)
-            values, divisors = mesh.sum(torch.stack(list(terms.values()))).tolist(), self.objective.divisors(samples)
-            for term, value in zip(terms, values, strict=True):
-                sums[term] += value * max(1, divisors[term])
-                counts[term] += divisors[term]
-            tallies += mesh.gather(tally.totals())
-            found |= {f"{name}/loss": sum(values)} if len(sets) > 1 else {}
-        loss = sum(total / max(1, counts[term]) for term, total in sums.items())
-        return {f"eval/{name}": value for name, value in {"loss": loss, **found, **metrics_of(tallies)}.items()}
+            own = _LossSums()
+            for part in self.packer.parts_of(samples):
+                packs = self.packer([sample for sample in part if not self.skips(sample)])
+                terms, tally = self.score(packs, part, train=False)
+                values = mesh.sum(torch.stack(list(terms.values()))).tolist()
+                divisors = self.objective.divisors(part)
+                for term, value in zip(terms, values, strict=True):
+                    own.add(term, value, divisors[term])
+                    overall.add(term, value, divisors[term])
+                tallies += mesh.gather(tally.totals())
+            if len(sets) > 1:
+                found[f"{name}/loss"] = own.loss
+        metrics = {"loss": overall.loss, **found, **metrics_of(tallies)}
+        return {f"eval/{name}": value for name, value in metrics.items()}
 
     def update(self, lr: float, grad_norm: float, finite: bool) -> Metrics:
         """Use up the gradients. If they are not finite, the weights stay as they are."""

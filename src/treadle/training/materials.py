@@ -107,7 +107,9 @@ def _other_model(recipe: Recipe, data: Data, trained: SourceModel) -> SourceMode
                 f"{key}: its tokenizer is not the {'student' if teaches else 'policy'}'s: {min(odd)!r} is another "
                 "token there. Name a model with the same tokenizer"
             )
-        other = SourceModel.open(settings).prepared(sorted(lacking), quantised=False)
+        other = SourceModel.open(settings)
+        rowless = {token for token in trained.new_tokens if token >= other.config.get_text_config().vocab_size}
+        other = other.prepared(sorted(lacking | rowless), quantised=False)
     except InputError as error:
         message = str(error).replace("model.name", key, 1)
         raise InputError(re.sub(r"\bmodel\.(?=config|extra_tensors|trust_remote_code)", f"{key}.", message)) from None
