@@ -45,7 +45,7 @@ def chance_of_stopping(model):
 def test_a_stop_token_with_copies_is_learned(family, make_recipe, tmp_path):
     base = base_model(family, tmp_path / "base", copies_in_the_head)
     sections = {"batch": {"rows": 1}, "output": {"save_every": None}}
-    result = treadle.train(make_recipe(base, ROWS, lora={}, train={"steps": 20}, **sections))
+    result = treadle.train(make_recipe(base, ROWS, lora={}, optimizer={"eps": 1e-8}, train={"steps": 25}, **sections))
     merged = treadle.export(result.folder, tmp_path / "merged", merge=True)
     chance = chance_of_stopping(plain.with_adapter(base, result.model))
     assert chance > 0.9

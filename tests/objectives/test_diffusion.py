@@ -290,12 +290,12 @@ def test_only_the_positions_of_one_copy_count_against_a_models_limit(diffuse, ti
     assert 0 < len(treadle.generate(run.folder, "Hi", threshold=0)) <= 56
 
 
-def test_an_export_is_trained_on_only_as_it_was_made(diffuse):
+def test_an_export_is_trained_on_only_as_it_was_made(diffuse, tmp_path):
     folder = treadle.train(diffuse("llama", {**CONFIDENT, "shift": True})).model
     with pytest.raises(treadle.InputError, match=r"objective\.shift: .* was trained with true"):
         treadle.train(diffuse(folder, CONFIDENT))
     recipe = diffuse(folder, {**CONFIDENT, "shift": True})
-    recipe["data"]["eval"] = recipe["data"]["train"]
+    recipe["data"]["eval"] = str(shutil.copyfile(recipe["data"]["train"], tmp_path / "eval.jsonl"))
     result = treadle.train(recipe)
     plain.assert_same(plain.history(result.folder), expected_of(plain.load(folder), recipe))
     assert 0 < result.metrics[-1]["eval/accuracy"] < 1

@@ -290,7 +290,7 @@ def test_dpo_equals_trls_trainer(make_recipe, tiny_model, tmp_path):
     plain.assert_close(ours.grads[1], {name: weight.grad for name, weight in model.named_parameters()}, 1e-4)
 
 
-def test_distillation_on_the_students_own_samples(make_recipe, tiny_model):
+def test_distillation_on_the_students_own_samples(make_recipe, tiny_model, tmp_path):
     teacher, rows = tiny_model("phi", hidden_size=32), [{"prompt": f"Question {number}"} for number in range(4)]
     objective = {
         "name": "distill",
@@ -300,7 +300,7 @@ def test_distillation_on_the_students_own_samples(make_recipe, tiny_model):
         "max_completion_length": 5,
     }
     recipe = make_recipe("qwen2", rows, objective=objective, batch={"rows": 2})
-    recipe["data"]["eval"] = recipe["data"]["train"]
+    recipe["data"]["eval"] = str(shutil.copyfile(recipe["data"]["train"], tmp_path / "eval.jsonl"))
     steps, pack = [], Learner.pack
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Learner, "pack", lambda self, samples: steps.append(samples) or pack(self, samples))
