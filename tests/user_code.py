@@ -6,6 +6,7 @@ import importlib
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 import zlib
@@ -54,10 +55,35 @@ def flawed(completion_ids, number, how, pids=None, **kwargs):
             flawed_file.write_text(repr(max(scores)))
         if repr(max(scores)) == flawed_file.read_text():
             Path(pids).write_text(str(os.getpid()))
-            {"raises": lambda: 1 / 0, "dies": lambda: os._exit(3), "hangs": lambda: ctypes.PyDLL(None).sleep(600)}[
-                how
-            ]()
+            FLAWS[how]()
     return scores
+
+
+FLAWS = {
+    "raises": lambda: 1 / 0,
+    "dies": lambda: os._exit(3),
+    "exits": lambda: sys.exit(3),
+    "hangs": lambda: ctypes.PyDLL(None).sleep(600),  # and holds Python's lock
+    "sleeps": lambda: time.sleep(600),
+}
+
+
+async def flawed_async(**kwargs):
+    await asyncio.sleep(0.05)  # so that other calls are under way
+    scores = flawed(**kwargs)
+    await asyncio.sleep(0.05)
+    return scores
+
+
+def fails_on_odd_rows(number, **kwargs):
+    return [1 / (1 - n % 2) * (1 + n) for n in number]
+
+
+def signals_itself(completion_ids, **kwargs):
+    """As Slurm does, or a login session that ends."""
+    for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGINT):
+        signal.raise_signal(number)
+    return checksum(completion_ids)
 
 
 def runs_code(number, **kwargs):

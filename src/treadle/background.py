@@ -8,12 +8,15 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+# Slurm, or a login session that ends, signals every process. The trainer needs its helpers to finish its step and save.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def promise() -> Future[Any]:
@@ -42,7 +45,7 @@ class Child:
 
     def __init__(self, module: str, env: Mapping[str, str] | None = None) -> None:
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, _stop_signals_blocked():
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(theirs.fileno())],
                 env={**os.environ, **(env or {})},
@@ -63,13 +66,36 @@ class Child:
         return f"signal {-status}" if status < 0 else f"status {status}"
 
 
+@contextlib.contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """A new process inherits the mask, which protects it during its imports, until it calls `parent`."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def parent() -> Connection:
-    """A child's end of the connection."""
+    """Set this process up as a `Child`, and return its end of the connection."""
     end_with_parent()
-    # Slurm signals every process of a job, and the trainer still needs this one to finish its step.
-    signal.signal(signal.SIGTERM, lambda number, frame: None)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))  # a reward's own helpers
-    return Connection(int(sys.argv[1]))
+    # A handler and not SIG_IGN, which the programs that a reward starts would inherit.
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    for number, handler in handlers.items():
+        if handler is not signal.SIG_IGN:
+            signal.signal(number, lambda number, frame: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def restore_handlers() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    os.register_at_fork(after_in_child=restore_handlers)
+    # The descriptor itself stays open until the process has ended. If the parent saw it close any earlier, it would
+    # kill the process, and report its own signal in place of the exit status.
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    return Connection(os.dup(descriptor))
 
 
 def end_with_parent() -> None:

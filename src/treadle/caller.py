@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from treadle import user_calls
 from treadle.background import in_thread
 from treadle.errors import InputError
 
@@ -40,7 +41,13 @@ def lending(functions: Mapping[str, Function]) -> Iterator[None]:
         _lent.update(before)
 
 
-def find(path: str, key: str) -> Function:
+def is_remote(path: str) -> bool:
+    """Return whether the path names a function of another process."""
+    return path.startswith(PREFIX) and path not in _lent
+
+
+def find(path: str, key: str, timeout: float | None = None) -> Function:
+    """Return the function, or a proxy for it. `timeout` limits each call through a proxy."""
     if path in _lent:
         return _lent[path]
     if ADDRESS not in os.environ:
@@ -50,7 +57,7 @@ def find(path: str, key: str) -> Function:
     def remote(*args: Any, **kwargs: Any) -> Any:
         # An argument such as `log_metric` cannot travel. Its calls are noted there, and made here.
         hooks = [name for name, value in kwargs.items() if callable(value)]
-        result, calls = _ask("call", path, args, kwargs | dict.fromkeys(hooks), hooks)
+        result, calls = _ask("call", path, args, kwargs | dict.fromkeys(hooks), hooks, timeout)
         for name, positional, named in calls:
             kwargs[name](*positional, **named)
         return result
@@ -76,13 +83,12 @@ def serving(folder: Path) -> Iterator[dict[str, str]]:
     if not _lent:
         yield {}
         return
-    loop = asyncio.new_event_loop()  # one for all calls, since an async function's client belongs to one
 
     class Handler(socketserver.StreamRequestHandler):
         def handle(self) -> None:
             try:
                 kind, path, *arguments = pickle.load(self.rfile)
-                found = _signature(_lent[path]) if kind == "signature" else _call(loop, _lent[path], *arguments)
+                found = _signature(_lent[path]) if kind == "signature" else _call(_lent[path], *arguments)
                 answer = pickle.dumps((None, found))
             except (Exception, SystemExit):
                 answer = pickle.dumps((traceback.format_exc().rstrip(), None))
@@ -93,12 +99,10 @@ def serving(folder: Path) -> Iterator[dict[str, str]]:
         server.daemon_threads = True
         server.socket.listen(socket.SOMAXCONN)
         in_thread(server.serve_forever, 0.05)
-        in_thread(loop.run_forever).add_done_callback(lambda _: loop.close())
         try:
             yield {ADDRESS: str(folder / "caller")}
         finally:
             server.shutdown()
-            loop.call_soon_threadsafe(loop.stop)
 
 
 def _signature(function: Function) -> inspect.Signature | None:
@@ -112,13 +116,14 @@ def _signature(function: Function) -> inspect.Signature | None:
     )
 
 
-def _call(loop: asyncio.AbstractEventLoop, function: Function, args: Any, kwargs: Any, hooks: list[str]) -> Any:
+def _call(function: Function, args: Any, kwargs: Any, hooks: list[str], timeout: float | None) -> Any:
     calls: list[Any] = []
 
     def note(hook: str, /, *positional: Any, **named: Any) -> None:
         calls.append((hook, positional, named))
 
-    result = function(*args, **kwargs | {hook: functools.partial(note, hook) for hook in hooks})
-    if inspect.iscoroutine(result):
-        result = asyncio.run_coroutine_threadsafe(result, loop).result()
+    arguments = kwargs | {hook: functools.partial(note, hook) for hook in hooks}
+    result = asyncio.run(user_calls.call(functools.partial(function, *args), arguments, timeout, repeatable=True))
+    if inspect.iscoroutine(coroutine := result):  # from a plain function that wraps an async one
+        result = asyncio.run(user_calls.call_async(lambda: coroutine, timeout))
     return list(result) if isinstance(result, Iterator) else result, calls

@@ -1,8 +1,10 @@
 """Reward functions: TRL's conventions, the shipped ones, and each way in which one can fail."""
 
+import asyncio
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -11,10 +13,18 @@ from pathlib import Path
 import psutil
 import pytest
 
+import plain
 import ranks
+import tiny
 import treadle
 import user_code
+from treadle import caller, user_calls
+from treadle.background import Child
 from treadle.rl import shipped
+from treadle.rl.metrics import coverage
+from treadle.rl.workers import Setup
+
+HELD_OUT = [{"prompt": f"Held out {number}", "number": number} for number in range(1, 6)]
 
 
 def logged(run):
@@ -60,16 +70,98 @@ def test_the_shipped_rewards():
 
 
 @pytest.mark.parametrize(
-    ("how", "cause"), [("raises", "ZeroDivisionError"), ("dies", "status 3"), ("hangs", "no result")]
+    ("reward", "how", "cause"),
+    [
+        ("flawed", "raises", "ZeroDivisionError"),
+        ("flawed", "dies", "status 3"),
+        ("flawed", "exits", "The reward flawed called sys.exit(3)"),
+        ("flawed", "hangs", "no result"),
+        ("flawed_async", "exits", "The reward flawed_async called sys.exit(3)"),
+        ("flawed_async", "hangs", "no result after 1 seconds"),
+    ],
 )
-def test_one_bad_completion_is_unscored_as_a_whole(how, cause, make_rl, tmp_path, capsys):
-    rewards = ["checksum", with_args("flawed", how=how, pids=str(tmp_path / "pid"))]
+def test_one_bad_completion_is_unscored_as_a_whole(reward, how, cause, make_rl, tmp_path, capsys):
+    rewards = ["checksum", with_args(reward, how=how, pids=str(tmp_path / "pid"))]
     result = treadle.train(make_rl(rewards=rewards, objective={"reward_timeout": 1}, train={"steps": 2}))
     assert [row["pipeline/unscored"] for row in result.metrics] == [1, 0]
+    assert [row["rewards/checksum/unscored"] for row in result.metrics] == [1, 0]
     (lost,) = [row for row in logged(result.folder) if row["reward"] is None]
-    assert (lost["rewards"], lost["advantage"]) == ({"checksum": None, "flawed": None}, 0)
+    assert (lost["rewards"], lost["advantage"]) == ({"checksum": None, reward: None}, 0)
     assert capsys.readouterr().out.count(cause) == 1
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_an_async_reward_from_python_that_blocks_fails_no_other_completion(processes, make_rl, tmp_path):
+    """With two processes the ranks reach it through the caller's socket."""
+    arguments = {"how": "sleeps", "pids": str(tmp_path / "pid")}
+    recipe = make_rl(objective={"reward_timeout": 0.5}, train={"steps": 1})
+    if processes == 1:
+        recipe["objective"]["rewards"] = [{"function": user_code.flawed_async, "args": arguments}]
+        (row,) = treadle.train(recipe).metrics
+    else:
+        recipe["objective"]["rewards"] = [{"function": "<python>:flawed_async", "args": arguments}]
+        with caller.lending({"<python>:flawed_async": user_code.flawed_async}), caller.serving(tmp_path) as variables:
+            ranks.run(1, ranks.call, __file__, "train_with", variables, recipe)
+        (row,) = plain.metrics(recipe["output"]["dir"])
+    assert row["pipeline/unscored"] == 1
+
+
+def train_with(variables, recipe):
+    os.environ.update(variables)
+    treadle.train(recipe)
+
+
+def test_calls_that_each_block_briefly_do_not_time_out_in_the_queue():
+    async def brief():
+        time.sleep(0.1)
+        return 1
+
+    async def many():
+        return await asyncio.gather(*(user_calls.call(brief, {}, 0.5) for _ in range(8)))
+
+    assert asyncio.run(many()) == [1] * 8
+
+
+def test_a_worker_outlives_the_signals_that_stop_a_run(make_rl):
+    (row,) = treadle.train(make_rl(rewards=["signals_itself"], train={"steps": 1})).metrics
+    assert row["pipeline/unscored"] == 0
+
+
+def test_a_helper_that_is_still_starting_outlives_them_too():
+    child = Child("treadle.rl.workers")
+    child.process.send_signal(signal.SIGHUP)
+    child.connection.send(Setup({0: ("format", {})}, [], 1))
+    assert child.connection.recv() == [0]
+    child.kill()
+
+
+def test_a_helpers_own_exit_status_is_reported():
+    child = Child("treadle.rl.workers")
+    child.connection.send("not a setup")
+    with pytest.raises(EOFError):
+        child.connection.recv()
+    assert child.kill() == "status 1"
+
+
+def test_a_held_out_mean_comes_with_the_count_that_it_leaves_out(make_rl):
+    recipe = make_rl(rewards=["fails_on_odd_rows"], train={"steps": 1})
+    recipe["data"]["eval"] = str(tiny.write_rows(Path(recipe["data"]["train"]).with_name("held.jsonl"), HELD_OUT))
+    (row,) = treadle.train(recipe).metrics
+    assert (row["eval/reward"], row["eval/pipeline/unscored"]) == (4, 3)
+    assert row["eval/rewards/fails_on_odd_rows/unscored"] == 3
+    for name in ("eval/reward", "eval/rewards/fails_on_odd_rows/mean"):
+        assert coverage(row, name) == (0.6, 3)
+    assert coverage(row, "eval/reward_std") is None
+
+
+def test_so_does_a_scorers_mean(make_recipe, tmp_path):
+    rows = [row | {"completion": "Yes"} for row in HELD_OUT]
+    scoring = {"generate": True, "max_tokens": 2, "scorers": [f"{user_code.__file__}:fails_on_odd_rows"]}
+    recipe = make_recipe(eval=scoring, data={"eval": str(tiny.write_rows(tmp_path / "held.jsonl", rows))})
+    row = treadle.evaluate(recipe)
+    assert (row["eval/scores/fails_on_odd_rows"], row["eval/scores/fails_on_odd_rows/unscored"]) == (4, 3)
+    assert coverage(row, "eval/scores/fails_on_odd_rows") == (0.6, 3)
 
 
 def test_a_reward_that_always_fails_stops_every_rank_with_its_error(make_rl):
@@ -79,37 +171,56 @@ def test_a_reward_that_always_fails_stops_every_rank_with_its_error(make_rl):
     assert "KeyError: 'no such thing'" in str(errors[0])
 
 
+def shipped_with(name, **args):
+    return {"function": name, "args": args}
+
+
 @pytest.mark.parametrize(
-    ("reward", "message"),
+    ("reward", "message", "advised"),
     [
-        ("short", "short returned 1 rewards for 3 completions"),
-        ("scalar", "scalar must return a list of numbers or None, not 1.0"),
-        ("words", "words must return a list of numbers"),
-        ("chekcsum", "has no chekcsum; it has checksum,"),
-        ("strict", r"strict cannot be called: .*add \*\*kwargs"),
-        ("needs_solution", "missing a required argument: 'solution'; the rows' columns are: number"),
-        ({"function": "nowhere.py:f"}, "there is no file .*nowhere.py"),
-        ({"function": "no_such_package:f"}, "cannot be imported: ModuleNotFoundError"),
-        ({"function": "exact_match"}, "the rows have no column answer"),
-        ({"function": "format", "args": {"patern": "a"}}, "format has no argument patern"),
-        ({"function": "format", "args": {"pattern": "("}}, "format fails with these args"),
-        ({"function": "length"}, "length fails with these args.*limit"),
-        ({"function": "maths"}, "one of math,"),
+        ("short", "short returned 1 rewards for 3 completions", None),
+        ("scalar", "scalar must return a list of numbers or None, not 1.0", None),
+        ("words", "words must return a list of numbers", None),
+        ("chekcsum", "has no chekcsum; it has checksum,", "checksum"),
+        ("strict", r"strict cannot be called: .*add \*\*kwargs", "checksum"),
+        (
+            "needs_solution",
+            "missing a required argument: 'solution'; the rows' columns are: number",
+            "fails_on_odd_rows",
+        ),
+        ({"function": "nowhere.py:f"}, "there is no file .*nowhere.py", None),
+        ({"function": "no_such_package:f"}, "cannot be imported: ModuleNotFoundError", None),
+        (
+            {"function": "exact_match"},
+            "the rows have no column answer.*are: number",
+            shipped_with("exact_match", column="number"),
+        ),
+        (
+            shipped_with("format", patern="a"),
+            "format has no argument patern; it has pattern",
+            shipped_with("format", pattern="a"),
+        ),
+        (shipped_with("format", pattern="("), "format fails with these args", None),
+        ({"function": "length"}, "length fails with these args.*limit", shipped_with("length", limit=9)),
+        ({"function": "maths"}, "one of math,", None),
     ],
 )
-def test_a_faulty_reward_is_reported_before_the_first_step(reward, message, make_rl):
+def test_a_faulty_reward_is_reported_before_the_first_step(reward, message, advised, make_rl):
     recipe = make_rl(rewards=[reward])
     with pytest.raises(treadle.InputError, match=rf"^objective\.rewards.*{message}"):
         treadle.train(recipe)
     assert not list(Path(recipe["output"]["dir"]).glob("checkpoints/*"))
+    if advised:
+        recipe["objective"] = make_rl(rewards=[advised])["objective"]
+        assert len(treadle.train(recipe, ["train.steps=1"]).metrics) == 1
 
 
 def test_a_reward_can_end_its_own_helpers_and_squeeze_its_result(make_rl, monkeypatch):
     monkeypatch.setattr("treadle.rl.source.AT_ONCE", 4)
     recipe = make_rl(rewards=["runs_code"], objective={"reward_timeout": 5}, train={"steps": 1})
-    recipe["data"]["eval"] = recipe["data"]["train"]
+    recipe["data"]["eval"] = str(tiny.write_rows(Path(recipe["data"]["train"]).with_name("held.jsonl"), HELD_OUT))
     (row,) = treadle.train(recipe).metrics
-    assert (row["pipeline/unscored"], row["eval/pipeline/unscored"], row["eval/reward"]) == (0, 0, 4)
+    assert (row["pipeline/unscored"], row["eval/pipeline/unscored"], row["eval/reward"]) == (0, 0, 3)
 
 
 def test_a_resume_names_what_has_changed_but_code_may_move(make_rl, tmp_path):

@@ -1,21 +1,22 @@
-"""Loading and calling reward functions. Run as a module, it is a worker process; so it imports nothing heavy."""
+"""Loading reward functions, and what goes into and comes out of a call of them. It imports nothing heavy."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import math
-import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from treadle import caller
-from treadle.background import parent
 from treadle.errors import InputError, first_line
 from treadle.extras import require
 from treadle.imports import import_callable
-from treadle.rl.shipped import SHIPPED
+from treadle.rl.golds import alternatives
+from treadle.rl.shipped import GOLD_TESTS, SHIPPED
+from treadle.user_calls import is_async as is_async
 
 KEY = "objective.rewards"
 ALWAYS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -30,9 +31,8 @@ class Verdict:
     extras: dict[str, list[Any]] = field(default_factory=dict)
     error: str | None = None
 
-    def arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    def hooks(self) -> dict[str, Callable[..., None]]:
         return {
-            **given,
             "log_metric": lambda name, value: self.metrics.append((str(name), float(value))),
             "log_extra": lambda column, values: self.extras.update({str(column): list(map(_plain, values))}),
         }
@@ -52,21 +52,77 @@ class Verdict:
             raise ValueError(f"{name} returned an infinite reward")
         self.values[index] = values
 
-    def fail(self, name: str) -> None:
-        self.error = self.error or f"The reward {name} failed:\n{traceback.format_exc().rstrip()}"
+    @contextlib.contextmanager
+    def catching(self, name: str) -> Iterator[None]:
+        """Note how the reward `name` fails, if it does. That includes `sys.exit`, as in code that it has run."""
+        try:
+            yield
+        except InputError:
+            raise
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            how = f"called sys.exit({error.code!r})" if isinstance(error, SystemExit) else "failed"
+            self.error = self.error or f"The reward {name} {how}:\n{traceback.format_exc().rstrip()}"
+
+    def merge(self, other: "Verdict") -> None:
+        self.values |= other.values
+        self.metrics += other.metrics
+        self.extras |= other.extras
+        self.error = self.error or other.error
+
+
+@dataclass(frozen=True)
+class RewardCall:
+    """The rewards' inputs for some completions."""
+
+    count: int
+    arguments: dict[str, Any]  # for the user's functions, by TRL's conventions
+    shipped: dict[int, dict[str, Any]]  # for each shipped reward, by its index
+
+    def arguments_for(self, index: int, verdict: Verdict) -> dict[str, Any]:
+        return self.shipped[index] if index in self.shipped else self.arguments | verdict.hooks()
+
+    def copy(self) -> Self:
+        """A function may change what it is given, which includes the tokens to be trained on."""
+        return copy.deepcopy(self)
+
+
+@dataclass(frozen=True)
+class Golds:
+    """A sample of one column's values, of which a shipped reward must be able to read at least one."""
+
+    reward: str
+    column: str
+    rows: str  # which ones, in words
+    values: list[Any]
+    advice: str
+
+
+def check_golds(golds: Golds) -> None:
+    is_usable = GOLD_TESTS[golds.reward]
+    if any(is_usable(str(gold)) for value in golds.values for gold in alternatives(value)):
+        return
+    holds = f"holds values such as {golds.values[0]!r:.80}" if golds.values else "is empty"
+    is_text = any(map(alternatives, golds.values))
+    raise InputError(
+        f"{KEY}: {golds.reward} cannot read any gold answer of the {golds.rows}: the column {golds.column} {holds}. "
+        f"{'For answers in words, use exact_match. ' if is_text else ''}{golds.advice}"
+    )
 
 
 def _plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
-def load(path: str, args: Mapping[str, Any], columns: list[str]) -> Callable[..., Any]:
-    """It is checked against the arguments that it will get."""
+def load(path: str, args: Mapping[str, Any], columns: list[str], timeout: float | None = None) -> Callable[..., Any]:
+    """Return the reward with its `args` bound, once it is checked against the arguments that it will get.
+
+    `timeout` is for a function that stays in the process that called treadle.
+    """
     if path == "math":
         require("math-verify", f"{KEY}: math")
     if path in SHIPPED:
-        return _shipped(path, args, columns)
-    function = caller.find(path, KEY) if path.startswith(caller.PREFIX) else import_callable(path, KEY)
+        return _shipped(path, args)
+    function = caller.find(path, KEY, timeout) if path.startswith(caller.PREFIX) else import_callable(path, KEY)
     if both := args.keys() & {*ALWAYS, *columns}:
         raise InputError(f"{KEY}: {name_of(path)} gets {min(both)} from the rows, so args cannot give it")
     try:
@@ -80,21 +136,22 @@ def load(path: str, args: Mapping[str, Any], columns: list[str]) -> Callable[...
     return functools.partial(function, **args)
 
 
-def _shipped(name: str, args: Mapping[str, Any], columns: list[str]) -> Callable[..., Any]:
-    """It gets only what it reads, so no column is taken for one of its settings. It is tried at once."""
-    function, settings = SHIPPED[name], dict(args)
-    first, *others = inspect.signature(function).parameters
-    column = settings.pop("column", "answer") if "answers" in others else None
-    if odd := settings.keys() - set(others) - {"answers"}:
-        raise InputError(f"{KEY}: {name} has no argument {min(odd)}")
-    if column is not None and column not in columns:
-        raise InputError(f"{KEY}: the rows have no column {column}; name the right one in args: {{column: ...}}")
+def _shipped(name: str, args: Mapping[str, Any]) -> Callable[..., Any]:
+    """Return a shipped reward, which has been tried once with these args."""
+    function = SHIPPED[name]
+    parameters = list(inspect.signature(function).parameters)
+    inputs = {"completions": ["1"], "completion_ids": [[1]], "answers": ["1"]}
+    settings = {key: value for key, value in args.items() if not (key == "column" and name in GOLD_TESTS)}
+    known = [parameter for parameter in parameters if parameter not in inputs]
+    if odd := settings.keys() - set(known):
+        listed = ", ".join(["column", *known] if name in GOLD_TESTS else known)
+        raise InputError(f"{KEY}: {name} has no argument {min(odd)}; it has {listed}")
 
     def reward(**given: Any) -> Any:
-        return function(given[first], **settings, **({} if column is None else {"answers": given[column]}))
+        return function(**{key: value for key, value in given.items() if key in parameters}, **settings)
 
     try:
-        reward(**{str(column): ["1"], "completions": ["1"], "completion_ids": [[1]]})
+        reward(**inputs)
     except Exception as error:
         raise InputError(f"{KEY}: {name} fails with these args: {first_line(error)}") from None
     return reward
@@ -102,38 +159,3 @@ def _shipped(name: str, args: Mapping[str, Any], columns: list[str]) -> Callable
 
 def name_of(path: str) -> str:
     return path.rpartition(":")[2]
-
-
-def is_async(function: Any) -> bool:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-
-
-def _serve() -> None:
-    connection = parent()
-    sys.path[:], rewards, columns = connection.recv()
-    try:
-        named = {index: reward for index, reward in rewards.items() if not reward[0].startswith(caller.PREFIX)}
-        functions = {index: load(path, args, columns) for index, (path, args) in named.items()}
-        connection.send([index for index, function in functions.items() if not is_async(function)])
-        while True:
-            given, verdict = connection.recv(), Verdict()
-            for index, function in functions.items():
-                (path, _), count = rewards[index], len(given["prompts"])
-                try:
-                    if not is_async(function):
-                        verdict.take(index, name_of(path), function(**verdict.arguments(given)), count)
-                except InputError:
-                    raise
-                except Exception:
-                    verdict.fail(name_of(path))
-                    break
-            connection.send(vars(verdict))
-    except InputError as error:
-        connection.send(error)
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(EOFError, ConnectionError):
-        _serve()

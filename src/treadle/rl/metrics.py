@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ def describe(groups: Sequence[Group], producer: Producer) -> dict[str, float]:
     )
     for name, column in zip(rewards.names, np.moveaxis(values, -1, 0), strict=True):
         found |= {f"rewards/{name}/mean": mean(column).item(), f"rewards/{name}/std": std(column).item()}
+        found[f"rewards/{name}/unscored"] = int(np.isnan(column).sum())
     logged = defaultdict(list)
     for name, value in (pair for group in groups for pair in group.scored.metrics):
         logged[name].append(value)
@@ -46,6 +47,49 @@ def describe(groups: Sequence[Group], producer: Producer) -> dict[str, float]:
         "pipeline/nan_logprobs": sum(math.isnan(value) for episode in episodes for value in episode.log_probs),
         **{f"logged/{name}": sum(given) / len(given) for name, given in logged.items()},
     }
+
+
+def describe_held_out(groups: Sequence[Group], producer: Producer) -> dict[str, float]:
+    """Return `describe`'s metrics under `eval/`, with what `coverage` reads."""
+    rewards = producer.rewards
+    found = describe(groups, producer)
+    if rewards.names:
+        values = np.concatenate([group.scored.rewards for group in groups])
+        found["completions/count"] = len(values)
+        found["reward_min"] = _lowest(totals(values, rewards.weights))
+        for name, column in zip(rewards.names, values.T, strict=True):
+            found[f"rewards/{name}/min"] = _lowest(column)
+    return {f"eval/{name}": value for name, value in found.items()}
+
+
+def describe_scores(names: Sequence[str], values: Array) -> dict[str, float]:
+    """Return the metrics of `eval.scorers`. `values` is [answers, scorers], and NaN where there is no score."""
+    found: dict[str, float] = {"eval/completions/count": len(values)}
+    for name, column in zip(names, values.T, strict=True):
+        found[f"eval/scores/{name}"] = mean(column).item()
+        found[f"eval/scores/{name}/unscored"] = int(np.isnan(column).sum())
+        found[f"eval/scores/{name}/min"] = _lowest(column)
+    return found
+
+
+def coverage(row: Mapping[str, Any], name: str) -> tuple[float, float] | None:
+    """Return the share of completions that the held-out mean `name` leaves out, and the lowest score in it.
+
+    The lowest score is NaN if there is no score. The result is None if `name` is not a mean of scores, or if the row
+    does not have these numbers.
+    """
+    if name == "eval/reward":
+        unscored, lowest = "eval/pipeline/unscored", "eval/reward_min"
+    else:
+        stem = name.removesuffix("/mean")
+        unscored, lowest = f"{stem}/unscored", f"{stem}/min"
+    if not row.get("eval/completions/count") or unscored not in row or lowest not in row:
+        return None
+    return row[unscored] / row["eval/completions/count"], math.nan if row[lowest] is None else row[lowest]
+
+
+def _lowest(values: Array) -> float:
+    return float(np.fmin.reduce(values))
 
 
 def records(groups: Sequence[Group], advantages: Array, rewards: Rewards) -> list[dict[str, Any]]:

@@ -23,7 +23,6 @@ T = TypeVar("T")
 
 TRIES = 3  # after the first
 BACK_OFF = 1.0  # seconds before the first of them, and twice as long before each next one
-BLOCKED = 300  # seconds for which the user's async code may hold up the event loop
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class Producer:
         self.spent: dict[str, float] = defaultdict(float)  # seconds and counts, until someone takes them
         self._loads = self._losses = self._requests = 0
         self._lost: SamplerLost | None = None
-        self._since = self._beat = time.monotonic()
+        self._since = time.monotonic()
         self._loop, self._loaded = asyncio.new_event_loop(), asyncio.Event()
         self._running = in_thread(self._run)
 
@@ -124,18 +123,11 @@ class Producer:
     def _check_loop(self) -> None:
         if self._running.done():
             raise TreadleError(f"A reward or tool ended the producer: {self._running.exception()!r}")
-        if time.monotonic() > self._beat + BLOCKED:
-            raise TreadleError(f"An async reward or tool has blocked for {BLOCKED} seconds; make it a plain function")
 
     # On the event loop.
 
     def _run(self) -> None:
-        def beat() -> None:
-            self._beat = time.monotonic()
-            self._loop.call_later(0.5, beat)
-
         with contextlib.closing(self._loop):
-            self._loop.call_soon(beat)
             self._loop.run_forever()
             for task in (tasks := asyncio.all_tasks(self._loop)):
                 task.cancel()

@@ -1,11 +1,10 @@
-"""Scoring a group: plain functions in worker processes, and `async` ones on the producer's event loop."""
+"""Scoring a group with all the rewards, each in a worker process where it can be."""
 
 import asyncio
 import contextlib
-import copy
-import sys
+import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -13,15 +12,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.background import Child, in_thread
+from treadle import caller, user_calls
+from treadle.background import in_thread
 from treadle.data.prompts import Prompt
+from treadle.data.rows import Row, lookup
 from treadle.errors import InputError
-from treadle.recipe.rl import SHIPPED_REWARDS, GrpoSettings
+from treadle.recipe.rl import GrpoSettings
 from treadle.rl.episodes import Episode
-from treadle.rl.functions import ALWAYS, KEY, Verdict, load, name_of
-from treadle.rl.tools import call
+from treadle.rl.functions import ALWAYS, KEY, Golds, RewardCall, Verdict, load, name_of
+from treadle.rl.golds import column_advice, find_column
+from treadle.rl.shipped import GOLD_TESTS, SHIPPED, last_text
+from treadle.rl.workers import AsyncWorker, PlainWorker, Setup
 
-IMPORTING = 600  # seconds for a worker to import the rewards
+GOLDS_CHECKED = 500  # at the start, spread evenly over the rows
 
 
 @dataclass(frozen=True)
@@ -32,81 +35,77 @@ class Scored:
     extras: list[dict[str, Any]]  # for each episode
 
 
-class _Worker:
-    """Only a process can be killed when it hangs, and only its main thread can use `signal.alarm`."""
-
-    def __init__(self, setup: Any) -> None:
-        self.setup, self.closed = setup, False
-        self._start()
-
-    def _start(self) -> None:
-        self.child, self.plain = Child("treadle.rl.functions"), None
-        self.child.connection.send(self.setup)
-
-    def ready(self) -> list[int]:
-        """The functions that it runs."""
-        if self.plain is None:
-            try:
-                self.plain = self._receive(IMPORTING)
-            except (EOFError, OSError) as error:
-                raise InputError(f"{KEY}: importing them failed: {self._ended(error)}") from None
-        return list(self.plain or ())
-
-    def ask(self, given: dict[str, Any], timeout: float) -> Verdict:
-        self.ready()
-        try:
-            self.child.connection.send(given)
-            return Verdict(**self._receive(timeout))
-        except (EOFError, OSError) as error:
-            cause = self._ended(error)
-            self.child.connection.close()
-            if not self.closed:
-                self._start()
-            return Verdict(error=f"The rewards failed: {cause}.")
-
-    def _receive(self, timeout: float) -> Any:
-        if not self.child.connection.poll(timeout):
-            raise TimeoutError(f"no result after {timeout:g} seconds")
-        if isinstance(answer := self.child.connection.recv(), InputError):
-            raise answer
-        return answer
-
-    def _ended(self, error: Exception) -> str:
-        how = self.child.kill()
-        return str(error) if isinstance(error, TimeoutError) else f"their process ended with {how}"
-
-
 class Rewards:
     def __init__(
-        self, settings: GrpoSettings, prompts: Sequence[Prompt], environment: str | None, key: str = KEY
+        self,
+        settings: GrpoSettings,
+        prompts: Sequence[Prompt],
+        environment: str | None,
+        key: str = KEY,
+        held_out: Sequence[Prompt] = (),
     ) -> None:
-        """`environment` names the reward that episodes bring with them, if they do."""
-        self.settings, self.environment, self.key = settings, environment, key
-        columns = dict.fromkeys(name for prompt in prompts for name in prompt.row)
+        """Load and check the rewards. `environment` names the reward that episodes bring with them, if they do."""
+        self.settings = settings
+        self.environment = environment
+        self.key = key
+        columns = dict.fromkeys(name for prompt in (*prompts, *held_out) for name in prompt.row)
         self.columns = [name for name in columns if name not in ("prompt", *ALWAYS)]
         names = [name_of(reward.function) for reward in settings.rewards] + ([environment] if environment else [])
         self.names = [name if Counter(names)[name] == 1 else f"{name}_{i + 1}" for i, name in enumerate(names)]
         self.weights = np.ones(len(names))
         self.weights[: len(settings.rewards)] = settings.reward_weights or 1
 
-        # An environment cannot leave this process, so the functions that may look at it stay here too.
-        stateful = bool(settings.environment_factory)
-        given = [*self.columns, *(["environments"] if stateful else [])]
-        rewards = {index: (reward.function, reward.args) for index, reward in enumerate(settings.rewards)}
-        sent = {index: reward for index, reward in rewards.items() if not stateful or reward[0] in SHIPPED_REWARDS}
-        self._workers = [_Worker((sys.path, sent, given)) for _ in range(settings.reward_num_workers if sent else 0)]
+        self._gold_columns: dict[int, str] = {}  # by the reward's index
+        self._plain_workers: list[PlainWorker] = []
+        self._async_worker: AsyncWorker | None = None
+        self._here: dict[int, Callable[..., Any]] = {}  # the functions that run in this process
         try:
             with self._under_key():
-                plain = {index for worker in self._workers for index in worker.ready()}
-                self._here = {index: load(*reward, given) for index, reward in rewards.items() if index not in plain}
-            if not plain:
-                self.close()
+                self._start(self._find_golds(prompts, held_out))
         except BaseException:
             self.close()
             raise
-        self._idle: asyncio.Queue[_Worker] = asyncio.Queue()
-        for worker in self._workers:
+        self._idle: asyncio.Queue[PlainWorker] = asyncio.Queue()
+        for worker in self._plain_workers:
             self._idle.put_nowait(worker)
+
+    def _find_golds(self, prompts: Sequence[Prompt], held_out: Sequence[Prompt]) -> list[Golds]:
+        """Choose the column of each reward that needs golds. Return samples of them, for a worker to check."""
+        rows = [prompt.row for prompt in prompts]
+        sets = {"rows": rows}
+        if held_out and len(self.names) == 1:  # with more rewards, the held-out rows may be meant for another one
+            sets["held-out rows"] = [prompt.row for prompt in held_out]
+        samples = []
+        for index, reward in enumerate(self.settings.rewards):
+            if reward.function in GOLD_TESTS and rows:
+                column = self._gold_columns[index] = find_column(reward.args, rows, KEY)
+                samples += [_sample_golds(reward.function, column, name, found) for name, found in sets.items()]
+        return samples
+
+    def _start(self, golds: list[Golds]) -> None:
+        """Give each function a place to run."""
+        settings = self.settings
+        rewards = {index: (reward.function, reward.args) for index, reward in enumerate(settings.rewards)}
+        columns = [*self.columns, *(["environments"] if settings.environment_factory else [])]
+
+        def can_leave(path: str) -> bool:
+            """An environment stays in this process, and so do the functions that may look at it."""
+            return path in SHIPPED or not (settings.environment_factory or path.startswith(caller.PREFIX))
+
+        sent = {index: reward for index, reward in rewards.items() if can_leave(reward[0])}
+        setup = Setup(sent, columns, settings.reward_timeout, golds)
+        if sent:
+            self._plain_workers = [PlainWorker(setup) for _ in range(settings.reward_num_workers)]
+        placed = {index for worker in self._plain_workers for index in worker.ready()}
+        if not placed:
+            self.close()
+        awaited = {index: reward for index, reward in sent.items() if index not in placed}
+        if awaited and not settings.tools:  # with tools they stay here, where they can read what those have noted
+            self._async_worker = AsyncWorker(dataclasses.replace(setup, rewards=awaited, golds=(), runs_async=True))
+            self._async_worker.ready()
+            placed |= set(awaited)
+        for index in rewards.keys() - placed:
+            self._here[index] = load(*rewards[index], columns, settings.reward_timeout)
 
     @contextlib.contextmanager
     def _under_key(self) -> Iterator[None]:
@@ -116,10 +115,10 @@ class Rewards:
             raise InputError(str(error).replace(KEY, self.key, 1)) from None
 
     def close(self) -> None:
-        while self._workers:
-            worker = self._workers.pop()
-            worker.closed = True
-            worker.child.kill()
+        while self._plain_workers:
+            self._plain_workers.pop().close()
+        if self._async_worker:
+            self._async_worker.close()
 
     async def score(self, episodes: Sequence[Episode], step: int, total: int) -> Scored:
         """After a failure each episode is tried alone. If it fails again it has no score: a part would look low."""
@@ -146,40 +145,58 @@ class Rewards:
                     scored.extras[index][column] = value
         return scored
 
-    async def _call(self, episodes: Sequence[Episode], state: SimpleNamespace) -> Verdict:
-        given = {
+    def _inputs(self, episodes: Sequence[Episode], state: SimpleNamespace) -> RewardCall:
+        token_ids = [episode.tokens for episode in episodes]
+        arguments = {
             **{name: [episode.prompt.row.get(name) for episode in episodes] for name in self.columns},
             "prompts": [episode.prompt.shown for episode in episodes],
             "completions": [episode.completion for episode in episodes],
-            "completion_ids": [episode.tokens for episode in episodes],
+            "completion_ids": token_ids,
             "trainer_state": state,
         }
-        environments = {"environments": [e.environment for e in episodes]} if self.settings.environment_factory else {}
+        shipped: dict[int, dict[str, Any]] = {}
+        for index, reward in enumerate(self.settings.rewards):
+            if reward.function in SHIPPED:
+                texts = [last_text(episode.completion) for episode in episodes]
+                shipped[index] = {"completions": texts, "completion_ids": token_ids}
+            if column := self._gold_columns.get(index):
+                shipped[index]["answers"] = [lookup(episode.prompt.row, column) for episode in episodes]
+        return RewardCall(len(episodes), arguments, shipped)
+
+    async def _call(self, episodes: Sequence[Episode], state: SimpleNamespace) -> Verdict:
+        call = self._inputs(episodes, state)
+        parts = [self._call_here(index, call, episodes) for index in sorted(self._here)]
+        if self._async_worker:
+            parts.append(self._async_worker.ask(call))
+        if self._plain_workers:
+            parts.append(self._call_plain(call))
         verdict = Verdict()
-
-        async def here(index: int) -> None:
-            # A copy, since the function may change what it is given, and these are the tokens to be trained on.
-            arguments = verdict.arguments(copy.deepcopy(given) | environments)
-            try:
-                result = await call(self._here[index], arguments, self.settings.reward_timeout)
-                verdict.take(index, self.names[index], result, len(episodes))
-            except InputError:
-                raise
-            except Exception:
-                verdict.fail(self.names[index])
-
-        async def in_worker() -> None:
-            worker = await self._idle.get()
-            asked = in_thread(worker.ask, given, self.settings.reward_timeout)
-            try:
-                theirs = await asyncio.wrap_future(asked)
-            finally:
-                self._idle.put_nowait(worker)
-            verdict.values |= theirs.values
-            verdict.metrics += theirs.metrics
-            verdict.extras |= theirs.extras
-            verdict.error = verdict.error or theirs.error
-
         with self._under_key():
-            await asyncio.gather(*map(here, self._here), *([in_worker()] if self._workers else []))
+            for part in await asyncio.gather(*parts):
+                verdict.merge(part)
         return verdict
+
+    async def _call_here(self, index: int, call: RewardCall, episodes: Sequence[Episode]) -> Verdict:
+        verdict = Verdict()
+        arguments = call.copy().arguments_for(index, verdict)
+        if self.settings.environment_factory:
+            arguments["environments"] = [episode.environment for episode in episodes]
+        timeout = self.settings.reward_timeout
+        if caller.is_remote(self.settings.rewards[index].function):
+            timeout = 4 * timeout + 1  # the other process keeps the time, and may have to move the call once
+        with verdict.catching(self.names[index]):
+            result = await user_calls.call(self._here[index], arguments, timeout, repeatable=True)
+            verdict.take(index, self.names[index], result, call.count)
+        return verdict
+
+    async def _call_plain(self, call: RewardCall) -> Verdict:
+        worker = await self._idle.get()
+        try:
+            return await asyncio.wrap_future(in_thread(worker.ask, call))
+        finally:
+            self._idle.put_nowait(worker)
+
+
+def _sample_golds(reward: str, column: str, name: str, rows: Sequence[Row]) -> Golds:
+    values = [value for row in rows if (value := lookup(row, column)) not in (None, "", [])]
+    return Golds(reward, column, name, values[:: 1 + len(values) // GOLDS_CHECKED], column_advice(rows))

@@ -1,50 +1,61 @@
 """The rewards that come with treadle. Each reads the last thing that the assistant said."""
 
-import functools
 import re
 from collections.abc import Callable
+from decimal import Decimal, InvalidOperation
 from typing import Any
+
+from treadle.rl import math_answers
+from treadle.rl.golds import alternatives
 
 Rewards = list[float | None]
 
 
-def _said(completion: Any) -> str:
+def last_text(completion: Any) -> str:
     return str(completion if isinstance(completion, str) else completion[-1]["content"])
 
 
 def _answer(completion: Any) -> str:
-    """Without the reasoning before it."""
-    return _said(completion).rpartition("</think>")[2]
+    """Return the text after the reasoning. It is empty if the reasoning never ends."""
+    answer = last_text(completion).rpartition("</think>")[2]
+    return "" if answer.lstrip().startswith("<think>") else answer
 
 
 def math(completions: list[Any], answers: list[Any]) -> Rewards:
-    """1 if the final answer equals the column's, as math-verify judges. None where the column's cannot be read."""
-    from math_verify import parse, verify
-
-    @functools.cache
-    def gold(text: str) -> list[Any]:
-        text = text.rpartition("####")[2].strip()  # GSM8K has the working first
-        return list(parse(text if "$" in text or r"\boxed" in text else f"${text}$"))
-
-    golds = [[] if value is None else gold(str(value)) for value in answers]
-    return [float(verify(g, parse(_answer(c)))) if g else None for g, c in zip(golds, completions, strict=True)]
+    """1 if the final answer equals the gold, or one of a list of golds. None where no gold can be read."""
+    rewards: Rewards = []
+    for completion, value in zip(completions, answers, strict=True):
+        golds = [str(gold) for gold in alternatives(value) if math_answers.is_readable(str(gold))]
+        answer = _answer(completion)
+        rewards.append(float(any(math_answers.matches(gold, answer) for gold in golds)) if golds else None)
+    return rewards
 
 
 def exact_match(completions: list[Any], answers: list[Any], ignore_case: bool = False) -> Rewards:
-    """1 if the answer is the column's text, or one of its list, apart from space around it."""
+    """1 if the answer is the gold, or one of a list of golds, apart from space around it. None where there is none."""
 
-    def plain(text: Any) -> str:
-        return str(text).strip().casefold() if ignore_case else str(text).strip()
+    def equals(gold: Any, answer: str) -> bool:
+        if isinstance(gold, float):  # it has lost its spelling: the file may have said 0.00001, or 4 beside a gap
+            try:
+                return Decimal(answer) == Decimal(repr(gold))
+            except InvalidOperation:
+                return False
+        text = str(gold).strip()
+        if ignore_case or isinstance(gold, bool):
+            return text.casefold() == answer.casefold()
+        return text == answer
 
-    return [
-        None if gold is None else float(plain(_answer(c)) in map(plain, gold if isinstance(gold, list) else [gold]))
-        for gold, c in zip(answers, completions, strict=True)
-    ]
+    rewards: Rewards = []
+    for completion, value in zip(completions, answers, strict=True):
+        golds = alternatives(value)
+        answer = _answer(completion).strip()
+        rewards.append(float(any(equals(gold, answer) for gold in golds)) if golds else None)
+    return rewards
 
 
 def format(completions: list[Any], pattern: str = r"\s*<think>.*?</think>\s*\S.*") -> Rewards:
     """1 if the whole text matches the regular expression, whose dots match line breaks too."""
-    return [float(bool(re.fullmatch(pattern, _said(completion), re.DOTALL))) for completion in completions]
+    return [float(bool(re.fullmatch(pattern, last_text(completion), re.DOTALL))) for completion in completions]
 
 
 def length(completion_ids: list[list[int]], limit: int, margin: int | None = None) -> Rewards:
@@ -53,3 +64,6 @@ def length(completion_ids: list[list[int]], limit: int, margin: int | None = Non
 
 
 SHIPPED: dict[str, Callable[..., Rewards]] = {f.__name__: f for f in (math, exact_match, format, length)}
+
+# The rewards that need a gold answer, each with its test of whether a gold is of the kind that it compares.
+GOLD_TESTS: dict[str, Callable[[str], bool]] = {"math": math_answers.is_mathematical, "exact_match": bool}

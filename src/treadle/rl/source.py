@@ -79,7 +79,7 @@ class RlSource:
                 groups.extend(more)
                 futures.clear()
             episodes = [] if producer.rewards.names else [episode for group in groups for episode in group.episodes]
-            found = {f"eval/{name}": value for name, value in metrics.describe(groups, producer).items()}
+            found = metrics.describe_held_out(groups, producer)
             return found, [sample_of(rollout_of(episode, 0, self.settings)) for episode in episodes]
 
         return self._wait(scored, done)

@@ -14,8 +14,8 @@ from treadle.data.prompts import Prompt
 from treadle.data.sample import GOOD, Sample
 from treadle.recipe.rl import GrpoSettings, SamplingSettings
 from treadle.recipe.settings import Recipe
-from treadle.rl.advantages import mean
 from treadle.rl.episodes import Episode, seed_of
+from treadle.rl.metrics import describe_scores
 from treadle.rl.rewards import Rewards
 from treadle.rl.weights import Gatherer
 from treadle.sampling.blocks import BlockDecoder, Blocks
@@ -134,7 +134,7 @@ class Predictor:
         for line, metric in ((line, metric) for line in lines for metric in self.recipe.eval.metrics):
             for name, value in METRICS[metric](line["predict"], line["label"]).items():
                 scores[name].append(round(value, 4))
-        found = {name: sum(values) / len(values) for name, values in scores.items()}
+        found = {f"eval/{name}": sum(values) / len(values) for name, values in scores.items()}
         if self.scorers and lines:
             episodes = [
                 Episode(q.prompt, q.ids, answer, messages=[{"role": "assistant", "content": line["predict"]}])
@@ -142,9 +142,8 @@ class Predictor:
             ]
             # In a thread, since a notebook's own has an event loop already.
             values = in_thread(self._loop.run_until_complete, self._by_scorers(self.scorers, episodes, done)).result()
-            means = zip(self.scorers.names, mean(values, 0).flatten().tolist(), strict=True)
-            found |= {f"scores/{name}": value for name, value in means}
-        return {f"eval/{name}": value for name, value in found.items()}
+            found |= describe_scores(self.scorers.names, values)
+        return found
 
     async def _by_scorers(self, scorers: Rewards, episodes: list[Episode], done: int) -> np.ndarray:
         parts = [
@@ -152,5 +151,5 @@ class Predictor:
             for at in range(0, len(episodes), 16)
         ]
         if errors := [error for part in parts for error in part.errors]:
-            self.display.tell(f"{errors[0]}\nThe scores leave out {len(errors)} such answers.")
+            self.display.tell(f"{errors[0]}\n{len(errors)} such answers count as unscored.")
         return np.concatenate([part.rewards for part in parts])

@@ -26,8 +26,9 @@ from treadle.training.materials import Materials
 def start_rewards(settings: GrpoSettings, materials: Materials, stack: ExitStack) -> tuple[Player, Rewards]:
     toolbox = Toolbox.load(settings)
     player = Player(settings, materials.data.encoder, toolbox, materials.longest)
-    prompts = [prompt for data in (materials.data.train, materials.data.held_out) if data for prompt in data.prompts]
-    return player, stack.enter_context(closing(Rewards(settings, prompts, toolbox.reward)))
+    held_out = materials.data.held_out.prompts if materials.data.held_out else ()
+    rewards = Rewards(settings, materials.data.train.prompts, toolbox.reward, held_out=held_out)
+    return player, stack.enter_context(closing(rewards))
 
 
 def open_source(
