@@ -81,7 +81,9 @@ def train(model, steps, loss_type, beta=0, temperature=1, iterations=2, **settin
             leaves = {*lp_leaves, *old_leaves, *reference_leaves} - {None}
             history.sensitivities.append(torch.cat([leaf.grad for leaf in leaves]).norm().item())
 
-            plain.update(loss(rollouts, lps, olds, references, loss_type, beta, **settings), weights, optimizer, history)
+            plain.update(
+                loss(rollouts, lps, olds, references, loss_type, beta, **settings), weights, optimizer, history
+            )
     return history
 
 

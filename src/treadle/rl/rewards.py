@@ -157,7 +157,7 @@ class Rewards:
         shipped: dict[int, dict[str, Any]] = {}
         for index, reward in enumerate(self.settings.rewards):
             if reward.function in SHIPPED:
-                texts = [last_text(episode.completion) for episode in episodes]
+                texts = [episode.prefill + last_text(episode.completion) for episode in episodes]
                 shipped[index] = {"completions": texts, "completion_ids": token_ids}
             if column := self._gold_columns.get(index):
                 shipped[index]["answers"] = [lookup(episode.prompt.row, column) for episode in episodes]

@@ -4,7 +4,7 @@ import gc
 import queue
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from treadle.background import promise
 from treadle.data.processor import Processor
 from treadle.data.workers import Loader
+from treadle.models.adaptation import Adaptation
 from treadle.models.lora import add_adapters
 from treadle.models.network import lower_stream
 from treadle.models.probe import Traits
@@ -38,6 +39,7 @@ class Order:
     new_tokens: tuple[int, ...] = ()
     frozen: tuple[str, ...] = ()  # parts of the towers
     processor: Processor | None = None  # if the prompts have media
+    adaptation: Adaptation = field(default_factory=Adaptation)
 
 
 class Builtin:

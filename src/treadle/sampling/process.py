@@ -106,7 +106,7 @@ def _serve(connection: Connection) -> None:
     except InputError:
         raise InputError(f"sampler.device: this machine has no {name}") from None
     device, source = devices.claim(kind, int(index or 0)), SourceModel.open(order.recipe.model)
-    source = source.prepared(order.new_tokens, order.recipe.quantised, order.frozen)
+    source = source.prepared(order.new_tokens, order.recipe.quantised, order.frozen).adapted(order.adaptation)
     if kind == "cpu":  # the other half is the trainer's
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     traits = probe(source.config, source.trust_remote_code, order.length, device)

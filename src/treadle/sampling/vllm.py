@@ -7,6 +7,7 @@ import math
 import os
 import secrets
 import shutil
+import tempfile
 import threading
 import time
 import urllib.error
@@ -52,13 +53,18 @@ class Vllm:
         self.order, self.source, self.settings = order, source, order.recipe.sampler
         self.url = str(self.settings.url).rstrip("/").removesuffix("/v1")
         self.name = f"treadle-{secrets.token_hex(4)}"  # the server caches by name and path, so neither is used twice
-        self.folder = Path(self.settings.weights_dir or folder) / f".{self.name}"
+        self._parent = Path(self.settings.weights_dir or folder)
+        self._folder: Path | None = None  # made in `_parent` for the first transfer
         self.adapters = order.recipe.lora is not None and self.settings.adapters
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _Stay)
         self._lock, self._users, self._loads = threading.Lock(), Counter[str](), 0
         self._heard = time.monotonic()  # of any completion
         if source.pieces is None and not self.adapters:
             raise InputError("sampler.url: treadle cannot write this model's tensors as vLLM reads them; use lora")
+        if self.adapters and (why := source.adaptation.beyond_plain_lora):
+            raise InputError(
+                f"sampler.adapters: vLLM takes only plain adapters, and {why}; set sampler.adapters: false"
+            )
         try:
             served = next(model for model in self._call("/v1/models", timeout=10)["data"] if not model.get("parent"))
             self.base = self.model = served["id"]
@@ -161,10 +167,11 @@ class Vllm:
         self._loads += 1
         name = f"{self.name}-{version}-{self._loads}"
         try:
-            (folder := self.folder / name).mkdir(parents=True)
+            folder = self._own_folder() / name
+            folder.mkdir()
             (write_adapter if self.adapters else write_weights)(folder, chunks, self.source, self.order.recipe)
         except (OSError, SafetensorError) as error:
-            raise TreadleError(f"sampler.weights_dir: cannot write to {self.folder}: {error}") from None
+            raise TreadleError(f"sampler.weights_dir: cannot write to {self._parent}: {error}") from None
         try:
             self._await_health()
             if self.adapters:
@@ -183,6 +190,15 @@ class Vllm:
         finally:
             if self.model != name:
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def _own_folder(self) -> Path:
+        """Return a folder that nobody else has written in, so that all of it may be deleted."""
+        if self._folder is None:
+            self._parent.mkdir(parents=True, exist_ok=True)
+            self._folder = Path(tempfile.mkdtemp(prefix=".treadle-weights-", dir=self._parent))
+            with contextlib.suppress(OSError):  # the server may run as another user, who can read the parent
+                self._folder.chmod(self._parent.stat().st_mode & 0o2755 | 0o700)
+        return self._folder
 
     def _await_health(self) -> None:
         """A server that is being restarted takes a minute or two."""
@@ -205,11 +221,12 @@ class Vllm:
         for name in idle:
             with contextlib.suppress(RequestFailed, SamplerLost):
                 self._call("/v1/unload_lora_adapter", {"lora_name": name}, timeout=min(10, self.settings.timeout))
-            shutil.rmtree(self.folder / name, ignore_errors=True)
+            shutil.rmtree(self._own_folder() / name, ignore_errors=True)
 
     def close(self) -> None:
         self._unload(keep=None)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def _call(self, route: str, body: Any = None, timeout: float | None = None) -> Any:
         text = b"".join(self._lines(route, body, timeout or self.settings.timeout))

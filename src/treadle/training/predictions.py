@@ -82,7 +82,7 @@ class Predictor:
         """Up to the first stop."""
         encoder = self.materials.data.encoder
         said = list(itertools.takewhile(lambda token: token not in encoder.stop_ids, tokens))
-        return str(encoder.tokenizer.decode(said, skip_special_tokens=True))
+        return encoder.reasoning.decode(said)
 
     def __call__(self, done: int) -> Metrics:
         """All ranks call it."""
@@ -137,13 +137,18 @@ class Predictor:
         found = {f"eval/{name}": sum(values) / len(values) for name, values in scores.items()}
         if self.scorers and lines:
             episodes = [
-                Episode(q.prompt, q.ids, answer, messages=[{"role": "assistant", "content": line["predict"]}])
-                for q, answer, line in zip(self.questions, answers, lines, strict=True)
+                self._episode(question, answer, line["predict"])
+                for question, answer, line in zip(self.questions, answers, lines, strict=True)
             ]
             # In a thread, since a notebook's own has an event loop already.
             values = in_thread(self._loop.run_until_complete, self._by_scorers(self.scorers, episodes, done)).result()
             found |= describe_scores(self.scorers.names, values)
         return found
+
+    def _episode(self, question: _Question, answer: list[int], text: str) -> Episode:
+        prefill = self.materials.data.encoder.reasoning.prefill(question.ids)
+        messages = [{"role": "assistant", "content": text}]
+        return Episode(question.prompt, question.ids, answer, messages=messages, prefill=prefill)
 
     async def _by_scorers(self, scorers: Rewards, episodes: list[Episode], done: int) -> np.ndarray:
         parts = [

@@ -90,7 +90,16 @@ def _order(recipe: Recipe, settings: GrpoSettings, materials: Materials, learner
     encoder, model = materials.data.encoder, materials.model
     processor = encoder.processor if materials.data.kinds else None
     return Order(
-        recipe, sampling, encoder.stop_ids, slots, materials.longest, dtype, model.new_tokens, model.frozen, processor
+        recipe,
+        sampling,
+        encoder.stop_ids,
+        slots,
+        materials.longest,
+        dtype,
+        new_tokens=model.new_tokens,
+        frozen=model.frozen,
+        processor=processor,
+        adaptation=model.adaptation,
     )
 
 
