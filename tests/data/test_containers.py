@@ -7,6 +7,10 @@ import io
 import itertools
 import json
 import re
+import shutil
+import sys
+import time
+from types import SimpleNamespace
 
 import datasets
 import huggingface_hub
@@ -54,6 +58,9 @@ SAVED = {
     "padded title": table(["Orders of May", ""], ["", ""], delimiter=";"),
     "empty columns": table(header=("instruction", "output", ""), rows=[[*row, ""] for row in CELLS]),
     "joined": table(rows=CELLS[:1], encoding="utf-8-sig") + table(rows=CELLS[1:], encoding="utf-8-sig"),
+    "typed": 'instruction, output\n007, NA\n"Say ""thé""; now,\tplease", "one\ntwo"\n1.50,  茶\n'.encode(),
+    "typed below": 'instruction,output\n007, "NA"\n"Say ""thé""; now,\tplease", "one\ntwo"\n1.50,茶\n'.encode(),
+    "aligned": 'instruction | output\n007   | NA\n"Say ""thé""; now,\tplease"| "one\ntwo"\n1.50  | 茶 \n'.encode(),
     "gzip": gzip.compress(table()),
 }
 
@@ -65,30 +72,103 @@ def test_any_usual_way_of_saving_a_table_gives_the_same_tokens(run, saved, how):
     assert ('below the title "Orders of May"' in result.prepared.summary()[1]) == ("title" in how)
 
 
+def cells(tmp_path, raw, name):
+    (tmp_path / name).write_bytes(raw)
+    return [list(row.values()) for _, row in Reader(str(tmp_path / name), frozenset(ROWS[0]))]
+
+
+def test_a_space_after_a_comma_is_not_text(run, samples):
+    expected = run([{"instruction": "Say hi", "output": "Hello there"}])
+    assert run(samples / "cases" / "space_after_comma.csv").pairs == expected.pairs
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+@pytest.mark.parametrize("header", [("instruction", "output"), (" instruction ", " output ")])
+def test_spaces_and_lines_that_a_writer_put_in_a_cell_are_text(tmp_path, header, delimiter):
+    rows = [["a ", " b"], ["c", ' "d"'], ["f()", "def f():\n\treturn 1"], ["Hello, Ann\nBye", "e"], ["g", "h"]]
+    assert cells(tmp_path, table(header=header, rows=rows, delimiter=delimiter), "rows.csv") == rows
+
+
+@pytest.mark.parametrize(("delimiter", "name"), [(b"\t", "rows.tsv"), (b",", "rows.csv")])
+def test_stray_quotes_do_not_join_rows(tmp_path, samples, delimiter, name):
+    raw = (samples / "cases" / "stray_quote.tsv").read_bytes().replace(b"\t", delimiter)
+    with pytest.raises(InputError, match=r"row 2: a quote opens here and closes 2 lines later"):
+        cells(tmp_path, raw, name)
+    several = raw.replace(b'"Open quote', b'"""Open quote"').replace(b'Size is 5"', b'"Size is 5"""')
+    assert cells(tmp_path, several, name) == [['"Open quote', "A"], ["Second", "B"], ['Size is 5"', "C"]]
+    assert len(cells(tmp_path, raw.replace(b"C", b'"C"'), name)) == 1
+
+
+def test_a_table_in_a_text_file_is_read_as_a_table(run, saved, samples):
+    assert run(samples / "cases" / "excel_tabs.txt").pairs == run([{"instruction": "Hi", "output": "Hello"}]).pairs
+    for how in ("plain", "unicode text", "semicolons", "title"):
+        assert saved(SAVED[how], "rows.txt").pairs == run(ROWS).pairs
+    assert saved(json.dumps(ROWS, indent=2).encode(), "rows.txt").pairs == run(ROWS).pairs
+
+    unknown, columns = b"Frage\tAntwort\nHi\tHallo\n", {"user": "Frage", "assistant": "Antwort"}
+    with pytest.raises(InputError, match=r'looks like a table with the columns "Frage", "Antwort".*name it \.tsv'):
+        saved(unknown, "rows.txt")
+    assert saved(unknown, "rows.tsv", columns=columns).pairs == saved(unknown, "rows.txt", columns=columns).pairs
+
+
+def test_lines_of_prose_stay_documents(saved):
+    for lines in (["Well, text", "One, two"], ["It rains.\tIl pleut.", "Hi\tSalut"], ["text", "a,b"]):
+        assert saved("\n".join(lines).encode(), "rows.txt").texts == [line + "<|im_end|>" for line in lines]
+
+
+def test_leading_spaces_take_linear_time(saved):
+    saved(table())
+    began = time.process_time()
+    saved(table(header=("prompt", "completion"), rows=[["a", " " * 100_000 + "b"]]), max_length=8192)
+    assert time.process_time() - began < 5  # half a minute, if quadratic
+
+
+LATE_SPACE = b"instruction,output\n" + b"a,b\n" * 50
+
+
 @pytest.mark.parametrize(
-    ("raw", "message"),
+    ("raw", "message", "mended"),
     [
-        (b"instruction,output\na,b\nc,d,e\n", "row 3: has 3 cells, but the header has 2"),
-        (b'instruction,output\na,b\n"c,d\ne,f\n', "row 3: not valid CSV"),
-        (b"instruction,output,Output\na,b,c\n", 'row 1: the header names the column "output" twice'),
-        (table(rows=[["thé", "a"]], encoding="cp1252"), "row 2: .*save the file as UTF-8"),
-        (b"a,b\nc,d\n", "format is not known. Its columns are: a, b"),
-        (b"PK\x03\x04", "a zip or Excel file"),
+        (b"instruction,output\na,b\nc,d,e\n", "row 3: has 3 cells, but the header has 2", (b"d,e", b'"d,e"')),
+        (b'instruction,output\na,b\n"c,d\ne,f\n', "row 3: not valid CSV.*a quote opens", (b'"c', b'"""c"')),
+        (b"instruction,output,Output\na,b,c\n", 'row 1: the header names the column "output" twice', (b"Out", b"x")),
+        (table(rows=[["thé", "a"]], encoding="cp1252"), "row 2: .*save the file as UTF-8", (b"\xe9", "é".encode())),
+        (LATE_SPACE + b'c, "d"\n', "row 52: has a space before a cell's opening quote", (b' "', b'"')),
+        (b"PK\x03\x04", "a zip or Excel file", (b"PK\x03\x04", table())),
     ],
     ids=range(6),
 )
-def test_a_table_that_could_be_misread_is_refused(saved, raw, message):
+def test_a_table_that_could_be_misread_is_refused(saved, raw, message, mended):
     with pytest.raises(InputError, match=rf"rows\.csv.*{message}"):
         saved(raw)
+    assert saved(raw.replace(*mended)).pairs
 
 
-@pytest.mark.parametrize("name", ["rows.jsonl", "rows.json", "rows.txt"])
-def test_a_row_has_a_largest_size(saved, monkeypatch, name):
-    monkeypatch.setattr(containers, "MAX_ROW", 500)
-    monkeypatch.setattr(containers, "CHUNK", 100)
-    row = json.dumps({"text": "a" * 5000})
-    with pytest.raises(InputError, match=r"row 1: over .* the limit for a row"):
-        saved((f"[{row}]" if name == "rows.json" else row).encode(), name, bad_rows="drop")
+def test_a_table_with_unknown_columns_needs_a_mapping(saved):
+    with pytest.raises(InputError, match=r"rows\.csv.*Its columns are: a, b"):
+        saved(b"a,b\nc,d\n")
+    assert saved(b"a,b\nc,d\n", columns={"user": "a", "assistant": "b"}).supervised == [["d<|im_end|>"]]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "json", "txt", "csv", "parquet", "arrow", "stream.arrow"])
+@pytest.mark.parametrize("large", ["a\n" * 160, "a" * 5000], ids=["two cells", "far over"])
+def test_a_row_has_a_largest_size(saved, monkeypatch, kind, large):
+    for name in ("treadle.data.containers", "treadle.data.columnar"):
+        monkeypatch.setattr(sys.modules.get(name, containers), "MAX_ROW", 500)
+    rows = [{"instruction": "a", "output": "茶" * 70}, {"instruction": large, "output": large}]
+    with pytest.raises(InputError, match=r"row [123]( or one of the next 1)?: over .* the limit for a row; split it"):
+        saved(written(rows, kind), f"rows.{kind}", bad_rows="drop")
+    assert saved(written([rows[0]] * 9, kind), f"rows.{kind}").prepared.account.kept == 9
+
+
+def test_the_size_of_an_arrow_row_counts_all_that_it_nests(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules.get("treadle.data.columnar", containers), "MAX_ROW", 500)
+    for large in ([{"content": "a" * 300}] * 2, [{"bytes": bytes(600)}], [[1] * 300] * 2):
+        (path := tmp_path / "rows.arrow").write_bytes(written([{"x": large[:0]}, {"x": large}], "arrow"))
+        with pytest.raises(InputError, match="row 2: over"):
+            list(Reader(str(path)))
+    path.write_bytes(written([{"text": "茶" * 400}], "arrow"))
+    assert list(Reader(str(path))) == [(1, {"text": "茶" * 400})]
 
 
 def written(rows, kind):
@@ -182,8 +262,12 @@ def mock_hub(smol, tmp_path, monkeypatch):
     entries = [{"type": "file", "path": path, "size": len(raw), "oid": "2" * 40} for path, raw in files.items()]
     entries.append({"type": "directory", "path": "data", "oid": "3" * 40})
 
+    hub = SimpleNamespace(online=True)
+
     def answer(request):
         path = request.url.path
+        if not hub.online:
+            raise web.ConnectError("Name or service not known")
         if "shop/orders" not in path:
             return web.Response(404, headers={"X-Error-Code": "RepoNotFound"})
         if (name := re.search("/resolve/[^/]+/(.*)", path)) and (raw := files.get(name[1])):
@@ -203,7 +287,8 @@ def mock_hub(smol, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
     huggingface_hub.set_client_factory(lambda: web.Client(transport=web.MockTransport(answer)))
-    yield
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    yield hub
     huggingface_hub.set_client_factory(_http.default_client_factory)
 
 
@@ -223,3 +308,34 @@ def test_a_hub_data_set_whole_sliced_and_streamed(run, mock_hub, smol, tmp_path)
     recipe = treadle.load_recipe({"model": {"name": smol}, "data": data, "batch": {"rows": 3}, "train": {"steps": 1}})
     step = next(Data.read(recipe).source(recipe).steps(None))
     assert [sample.tokens.tolist() for sample in step.samples] == [ids for ids, _ in expected]
+
+
+def test_a_hub_split_cannot_be_both_trained_on_and_held_out(mock_hub, smol):
+    def read(split):
+        data = {"train": "shop/orders", "stream": True, "eval": {"path": "shop/orders", "split": split}}
+        return Data.read(treadle.load_recipe({"model": {"name": smol}, "data": data, "train": {"steps": 1}}))
+
+    with pytest.raises(InputError, match=r"is in data\.train too"):
+        read("train[:1]")
+    assert len(read("test").held_out.samples) == 1
+
+
+def test_a_downloaded_hub_data_set_is_read_offline(run, mock_hub, tmp_path):
+    def hub(**file):
+        return run(tmp_path, train=[{"path": "shop/orders"} | file]).pairs
+
+    mock_hub.online = False
+    with pytest.raises(InputError, match=r"hub cannot be reached.*has not been downloaded.*once with a network"):
+        hub()
+    mock_hub.online = True
+    expected = hub()
+    mock_hub.online = False
+    assert hub() == expected
+    with pytest.raises(InputError, match=r"data/test-00000-of-00001\.parquet has not been downloaded"):
+        hub(split="test")
+
+    shutil.rmtree(tmp_path / "cache")  # as if another program had downloaded it
+    assert hub() == expected
+    next((tmp_path / "hub").glob("*/snapshots/*/data/train-00001*")).unlink()
+    with pytest.raises(InputError, match="some of its shards have not been downloaded"):
+        hub()

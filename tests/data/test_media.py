@@ -7,7 +7,9 @@ import io
 import json
 import re
 import shutil
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -72,6 +74,53 @@ def test_every_way_of_giving_an_image_gives_the_processors_own_inputs(read, medi
         read([usual | {"images": f"{served}/absent.png"}])
 
 
+@pytest.fixture
+def flaky(media, monkeypatch):
+    """Serves an image. Each request first takes a fault from the list: a status, or "cut" for half of the body."""
+    raw, faults = (media / "wide.png").read_bytes(), []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            fault = faults.pop(0) if faults else 200
+            self.send_response(200 if fault == "cut" else fault)
+            self.send_header("Content-Length", str(len(raw)))
+            self.end_headers()
+            self.wfile.write(raw[:-8] if fault == "cut" else raw)  # an image still decodes without its last bytes
+
+    monkeypatch.setattr(sys.modules.get("treadle.data.downloads", decoders), "WAITS", (0, 0), raising=False)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{server.server_port}/wide.png", faults
+        server.shutdown()
+
+
+@pytest.mark.parametrize("fault", ["cut", 503])
+def test_a_failed_download_is_tried_again(read, flaky, media, fault):
+    url, faults = flaky
+    faults += [fault] * 2
+    (sample,) = read([row("<image>", "a", images=[url])]).train.samples
+    assert Path(sample.media[0].files[0]).read_bytes() == (media / "wide.png").read_bytes()
+    faults += [fault] * 3
+    with pytest.raises(treadle.InputError, match=r"row 1: .*cannot be fetched: (the download was cut short|.*503)"):
+        read([row("<image>", "b", images=[url])])
+
+
+def test_a_failed_download_is_not_cached(read, flaky, monkeypatch):
+    url, faults = flaky
+
+    def kept():
+        return read([row("q", "a"), row("<image>", "a", images=[url])], bad_rows="drop").train.account.kept
+
+    faults += [404] * 2
+    assert (kept(), kept()) == (1, 1)
+    with monkeypatch.context() as as_a_rank:
+        as_a_rank.setenv("WORLD_SIZE", "2")
+        assert kept() == 1  # the ranks of one run drop the same rows
+    assert kept() == 2
+    faults += [404]
+    assert kept() == 2
+
+
 def test_a_process_decodes_what_a_thread_does(read):
     rows = tiny_media.rows("qwen2_5_omni")
     apart, here = (read(rows, "qwen2_5_omni", workers=workers) for workers in (1, 0))
@@ -94,11 +143,9 @@ def test_a_process_decodes_what_a_thread_does(read):
         (row("<video>", "a", videos=["silent.mkv"]), {"max_seconds": 1}, "it lasts over 1 seconds"),
         (row("<audio>", "a", audios=["tone.wav"]), {"max_mb": 0.01}, r"larger than media\.max_mb"),
         (row("<image><image>", "a", images=["wide.png"]), {}, "2 <image> placeholders, but the row has 1 images"),
-        (row("q", "a", images=["wide.png"]), {}, "0 <image> placeholders"),
-        (row("<image><|image_pad|>", "a", images=["wide.png"]), {}, "has 1 images, but its text has 2"),
         (row("q", "<image>", images=["wide.png"]), {}, "an answer holds media"),
     ],
-    ids=range(14),
+    ids=range(12),
 )
 def test_bad_media_are_named_by_file_and_row(read, media, tmp_path, bad, limits, message):
     (tmp_path / "cut.png").write_bytes((media / "wide.png").read_bytes()[:400])
@@ -167,9 +214,9 @@ def test_truncation_never_cuts_a_medium(read):
     rows = [row("<image>", "a", "<image>", "b", images=["small.png", "wide.png"])]
     first, second = read(rows).train.samples[0].media
     for limit in (second.start + 1, second.end - 1):
-        (cut,) = read(rows, max_length=limit).train.samples
+        (cut,) = read(rows, max_length=limit, overlong="truncate").train.samples
         assert (len(cut), cut.media) == (second.start, (first,))
-    assert read(rows, max_length=second.end).train.samples[0].media == (first, second)
+    assert read(rows, max_length=second.end, overlong="truncate").train.samples[0].media == (first, second)
 
 
 def test_preview_shows_media_spans(tiny_model, media, tmp_path):

@@ -2,10 +2,14 @@
 
 import itertools
 import json
+import os
 import random
+import resource
 import shutil
+import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -90,6 +94,76 @@ def test_a_cut_cache_is_made_again_and_only_one_of_two_readers_makes_it(read, co
     assert all([sample.labels for sample in data.train.samples] == expected for data, _ in both)
 
 
+def test_many_shards_need_few_file_descriptors(read, converted, tmp_path):
+    (folder := tmp_path / "many").mkdir()
+    rows = [{"input_ids": [3 + number] * 1100} for number in range(40)]
+    for number, row in enumerate(rows):
+        tiny.write_rows(folder / f"{number:02}.jsonl", [row])
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + 30, limits[1]))  # noqa: PTH208
+    try:
+        samples = read(folder, max_length=1100)[0].train.samples
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    shutil.rmtree(tmp_path / "cache")
+    assert [{"input_ids": sample.tokens.tolist()} for sample in samples] == rows
+
+
+def test_cached_tokens_stay_on_disk(read, converted, tmp_path):
+    path = tiny.write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5] * 500}] * 400)
+    read(path, max_length=500)
+    tracemalloc.start()
+    data = read(path, max_length=500)[0]
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 6 * data.train.samples.lengths.sum()  # a token has 12 bytes
+
+
+TRANSFORM = """
+def rows(row):
+    number = int(row["text"].split()[0])
+    return [{"KEY": f"{10 * number + part} x"} for part in range(number % 3)]
+"""
+TRANSFORMED = [10 * number + part for number in range(12) for part in range(number % 3)]
+
+
+def test_the_cache_is_keyed_on_the_transform(taken, converted, tmp_path):
+    path = numbered(tmp_path / "rows.jsonl", range(12))
+
+    def numbers(name, source):
+        (tmp_path / name).write_text(source.replace("KEY", "text"))
+        return taken(1, path, "batch.rows=99", transform=f"{tmp_path / name}:rows", shuffle=False)[0][0]
+
+    assert numbers("a.py", TRANSFORM) == TRANSFORMED
+    assert converted()
+    assert numbers("moved.py", TRANSFORM) == TRANSFORMED
+    assert not converted()
+    assert numbers("a.py", TRANSFORM.replace("% 3", "% 2")) == [10, 30, 50, 70, 90, 110]
+
+
+def test_a_transform_gives_several_rows_or_none_in_slices_streams_and_prompts(read, taken, tmp_path):
+    (folder := tmp_path / "rows").mkdir()
+    numbered(folder / "a.jsonl", range(6))
+    numbered(folder / "b.jsonl", range(6, 12))
+    for key in ("text", "prompt"):
+        (tmp_path / f"{key}.py").write_text(TRANSFORM.replace("KEY", key))
+    data = {"transform": f"{tmp_path}/text.py:rows", "shuffle": False}
+    assert taken(1, {"path": folder, "rows": 9}, "batch.rows=99", **data)[0] == [TRANSFORMED[:9]]
+
+    stream = (folder, "batch.rows=1", "train.steps=24")
+    rows, steps = taken(24, *stream, stream=True, buffer=4, **data)
+    assert rows == [[number] for number in TRANSFORMED * 2]
+    assert taken(19, *stream, position=steps[4].position, stream=True, buffer=4, **data)[0] == rows[5:]
+
+    before = read(*stream, stream=True, **data)[0].train.digests
+    (tmp_path / "text.py").write_text(TRANSFORM.replace("KEY", "text").replace("% 3", "% 999 % 3"))
+    assert read(*stream, stream=True, **data)[0].train.digests != before  # a later row may differ
+
+    grpo = "objective={name: grpo, rewards: [math], max_completion_length: 8}"
+    prompts = read(folder, grpo, transform=f"{tmp_path}/prompt.py:rows")[0].train.prompts
+    assert [prompt.shown for prompt in prompts] == [f"{number} x" for number in TRANSFORMED]
+
+
 def test_processes_give_what_threads_do(read, chat, tmp_path):
     path = tiny.write_rows(tmp_path / "rows.jsonl", [chat(f"q{n}", "a" * (n % 7)) for n in range(600)])
     assert read(path, workers=1)[0].train.tokens == read(path, workers=0)[0].train.tokens
@@ -132,6 +206,46 @@ def test_a_stream_resumes_without_replaying(read, converted, tmp_path):
     again = next(data.source(recipe).steps(last.position))
     assert [sample.labels for sample in again.samples] == [sample.labels for sample in following.samples]
     assert converted() <= 200  # its buffer, and those that the two streams read ahead
+
+
+@pytest.mark.parametrize("edit", [lambda text: text[: text.index("\n")], lambda text: text.replace("99 ", "98 ")])
+def test_a_stream_stops_if_its_file_is_edited(read, tmp_path, edit):
+    numbered(path := tmp_path / "a.jsonl", range(200))
+    data, recipe = read(path, "train.steps=99", "batch.rows=10", stream=True, buffer=10)
+    steps, text = data.source(recipe).steps(None), path.read_text()
+    next(steps)
+    os.utime(path, (0, 0))
+    assert len(list(itertools.islice(steps, 3))) == 3
+    path.write_text(edit(text))
+    with pytest.raises(treadle.InputError, match=r"a\.jsonl has changed while it was being read"):
+        list(itertools.islice(steps, 3))
+
+
+def test_a_streamed_run_resumes_after_a_move_and_not_after_an_edit(make_recipe, tmp_path):
+    rows = [{"text": f"{number} abc", "padding": "x" * 200} for number in range(600)]
+    recipe = make_recipe(rows=rows, data={"stream": True, "buffer": 5}, train={"steps": 1})
+    treadle.train(recipe)
+    moved = Path(recipe["data"]["train"]).rename(tmp_path / "moved.jsonl")
+    text, longer = moved.read_text(), [f"data.train={moved}", "train.steps=2"]
+    moved.write_text(text.replace("500 abc", "500 abd"))
+    with pytest.raises(treadle.InputError, match=r"moved\.jsonl differs"):
+        treadle.train(recipe, longer)
+    moved.write_text(text)
+    assert len(treadle.train(recipe, longer).metrics) == 2
+
+
+def test_a_stream_resumes_once_its_bad_row_is_mended(make_recipe):
+    rows = [{"text": 3 if number == 305 else f"{number} a"} for number in range(400)]
+    recipe = make_recipe(rows=rows, data={"stream": True, "buffer": 150}, batch={"rows": 150})
+    path = Path(recipe["data"]["train"])
+    with pytest.raises(treadle.InputError, match="row 306"):
+        treadle.train(recipe)
+    mended = path.read_text().replace(": 3}", ': "mended"}')
+    path.write_text(mended.replace("290 a", "290 b"))
+    with pytest.raises(treadle.InputError, match="differs"):
+        treadle.train(recipe)
+    path.write_text(mended)
+    assert len(treadle.train(recipe).metrics) == 3
 
 
 @pytest.mark.parametrize("stream", [False, True])

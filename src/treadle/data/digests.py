@@ -35,6 +35,11 @@ class FileVersion:
     path: str
     digest: str  # its SHA-256
     stamp: Stamp
+    transforms: str = ""  # in a stream, the digests of the functions that its rows pass through
+
+    @property
+    def identity(self) -> str:
+        return hashlib.sha256((self.digest + self.transforms).encode()).hexdigest() if self.transforms else self.digest
 
     @classmethod
     def of(cls, path: str, cache: Path) -> "FileVersion":

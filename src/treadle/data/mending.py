@@ -1,27 +1,54 @@
-"""The one edit after which a stream may resume: the user has mended the bad row at which it stopped.
+"""The one edit after which a stream may resume: the user has mended the bad row at which it stopped, or its transform.
 
 A stream that stops at a bad row leaves a note in the cache, with a digest of the rows that it had taken from that file.
 """
 
 import hashlib
 import json
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from treadle.data.containers import Reader
+from treadle.data.containers import Numbered, Reader
+from treadle.data.transform import transformed
 from treadle.errors import InputError
 from treadle.machine import cache_folder
 from treadle.recipe.settings import Recipe
 
 
-def note_bad_row(recipe: Recipe, reader: Reader, digest: str) -> None:
+@dataclass(frozen=True)
+class _Start:
+    """The first rows of a streamed file."""
+
+    source: int  # which of the recipe's paths the file is from
+    wanted: list[str]  # the columns by which a table's header is found
+    last_row: int
+
+    def digest(self, recipe: Recipe, path: str) -> str:
+        """Hash the rows, and their places in the file, at one of which the stream resumes."""
+        digest = hashlib.sha256()
+        reader = Reader(path, frozenset(self.wanted))
+        transform = recipe.data.train[self.source].transform or recipe.data.transform
+
+        def rows() -> Iterator[Numbered]:
+            for numbered in reader if self.last_row else ():
+                yield numbered
+                if reader.number >= self.last_row:
+                    return
+
+        for _, _, row in transformed(rows(), transform):
+            digest.update(ascii([row, reader.mark]).encode())
+        return digest.hexdigest()
+
+
+def note_bad_row(recipe: Recipe, reader: Reader, source: int, digest: str) -> None:
     """Record that the run has stopped in a file, and has taken no row of it after the start of this reader."""
-    last_taken = reader.start[0] if reader.start else 0
+    start = _Start(source, sorted(reader.wanted), last_row=reader.start[0] if reader.start else 0)
     note = _note(recipe, digest)
     with suppress(OSError, InputError):
         note.parent.mkdir(parents=True, exist_ok=True)
-        taken = _digest_of_start(reader.path, reader.wanted, last_taken)
-        note.write_text(json.dumps({"last_taken": last_taken, "wanted": sorted(reader.wanted), "digest": taken}))
+        note.write_text(json.dumps({"start": asdict(start), "digest": start.digest(recipe, reader.path)}))
 
 
 def forget_bad_row(recipe: Recipe, digest: str) -> None:
@@ -34,22 +61,11 @@ def was_mended(recipe: Recipe, path: str, digest_before: str) -> bool:
     """Tell whether the run stopped at a bad row of the earlier file, and the rows that it had taken are unchanged."""
     try:
         note = json.loads(_note(recipe, digest_before).read_bytes())
-        return bool(note["digest"] == _digest_of_start(path, frozenset(note["wanted"]), note["last_taken"]))
-    except (OSError, ValueError, InputError):
+        return bool(note["digest"] == _Start(**note["start"]).digest(recipe, path))
+    except (OSError, ValueError, IndexError, InputError):
         return False
 
 
 def _note(recipe: Recipe, digest: str) -> Path:
     name = hashlib.sha256(json.dumps([str(Path(recipe.output.dir).resolve()), digest]).encode()).hexdigest()[:32]
     return Path(recipe.data.cache or cache_folder()) / "bad_rows" / name
-
-
-def _digest_of_start(path: str, wanted: frozenset[str], last: int) -> str:
-    """Hash the rows up to number `last`, with their places in the file, at one of which the stream resumes."""
-    digest = hashlib.sha256()
-    reader = Reader(path, wanted)
-    for _, row in reader if last else ():
-        digest.update(ascii([row, reader.mark]).encode())
-        if reader.number >= last:
-            break
-    return digest.hexdigest()

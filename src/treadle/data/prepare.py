@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 import transformers
 from numpy.typing import NDArray
 
-from treadle.data.account import Account, outcomes
+from treadle.data.account import Account, check_length_loss, outcomes
 from treadle.data.containers import Reader
 from treadle.data.convert import WARNINGS, Outcome
 from treadle.data.digests import FileVersion, versions_of
@@ -28,6 +28,7 @@ from treadle.data.source import drawn
 from treadle.data.store import Samples, Store
 from treadle.data.workers import Workers, unpooled
 from treadle.errors import InputError
+from treadle.imports import source_digest
 from treadle.recipe.data import SPLIT, DataFile, DataSettings
 
 SMALL = 256 << 10  # bytes. Such a file of text is tokenised faster than it is worth keeping
@@ -53,8 +54,8 @@ class Prepared:
 
     @property
     def digests(self) -> dict[str, str]:
-        """The SHA-256 of each file."""
-        return {path: version.digest for path, version in self.versions.items()}
+        """The digest by which a resume knows each file."""
+        return {path: version.identity for path, version in self.versions.items()}
 
     @property
     def tokens(self) -> str:
@@ -159,6 +160,9 @@ def prepare(
     paths = [path for own in found_files for found in own for path in found.paths]
     versions = versions_of(paths, encoder.processor.shelf.cache)
 
+    if glance:  # a resume cannot compare all of a stream's samples, so it compares what makes them
+        _add_transforms(versions, found_files, data)
+
     stores: list[tuple[Store, str, int]] = []
     readings: list[Reading] = []
     picks = [np.empty(0, np.int64)]
@@ -185,6 +189,8 @@ def prepare(
             warnings.append(f"the chat template never reads data.template_args.{variable}")
     samples = Samples(stores or [(Store.small([]), "", 0)], np.concatenate(picks))
     prepared = Prepared(key, samples, account, sets, found_files, readings, versions, warnings)
+    if data.overlong == "auto":
+        check_length_loss(account, encoder, key)
     empty = [
         file.path for file, span in zip(files, sets.values(), strict=True) if file.weight and span.start == span.stop
     ]
@@ -197,6 +203,14 @@ def prepare(
 def names_of(files: tuple[DataFile, ...]) -> list[str]:
     names = [file.name or file.subset or Path(file.path.removesuffix(".gz")).stem for file in files]
     return [name if names.count(name) == 1 else f"{name}-{place}" for place, name in enumerate(names, 1)]
+
+
+def _add_transforms(versions: dict[str, FileVersion], found_files: list[list[Found]], data: DataSettings) -> None:
+    for found in chain.from_iterable(found_files):
+        if transform := found.file.transform or data.transform:
+            digest = source_digest(transform, "data.transform")
+            for path in found.paths:
+                versions[path].transforms += digest
 
 
 def _stores(
@@ -216,7 +230,7 @@ def _stores(
         if skip and skip >= (count := _count(path)):
             skip -= count
             continue
-        reading = Reading.detect(path, found.file, data, asking)
+        reading = Reading.detect(path, found.file, data, asking, workers.state.prints_calls)
         store = _store(reading, versions[path], skip, limit, workers, cached=not glance)
         yield reading, store
         skip = 0

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.background import in_thread
 from treadle.data import mending
@@ -25,6 +25,12 @@ from treadle.recipe.settings import Recipe
 OPEN_FILES = 8  # at a time, however many paths are mixed
 
 
+class _Shard(NamedTuple):
+    source: int  # which of the recipe's paths it is from
+    file: DataFile
+    path: str
+
+
 @dataclass(frozen=True)
 class _Buffer:
     start: dict[str, Any]  # the epoch, the number of the buffer in it, of its first file, and that file's mark
@@ -36,7 +42,7 @@ class _Buffer:
 class _Stream:
     """Files, epoch after epoch. Its position is a buffer's start and the rows taken from that buffer."""
 
-    def __init__(self, source: "StreamSource", files: list[tuple[int, DataFile, str]], saved: Position | None) -> None:
+    def __init__(self, source: "StreamSource", files: list[_Shard], saved: Position | None) -> None:
         self.source, self.files = source, files
         self.saved = saved or {"start": {"epoch": 0, "buffer": 0, "file": 0, "mark": None}, "next": 0, "early": []}
         self.buffer, self.next, self.early = self._read(self.saved["start"]), self.saved["next"], [*self.saved["early"]]
@@ -55,7 +61,7 @@ class _Stream:
             self._coming = in_thread(self._read, self.buffer.following)
             self.dropped += self.buffer.dropped
             if self.buffer.start["epoch"] > began + 1:
-                raise InputError(f"data.train: no sample remains of {self.files[0][2]}")
+                raise InputError(f"data.train: no sample remains of {self.files[0].path}")
         return places
 
     def take(self, place: int) -> list[Sample]:
@@ -75,8 +81,8 @@ class _Stream:
         rows: list[list[Sample]] = []
         read = dropped = 0
         for place in range(start["file"], len(self.files)):
-            source, file, path = self.files[order[place]]
-            converted, reached = self.source.read(path, file, mark, data.buffer - read, epoch)
+            source = self.files[order[place]].source
+            converted, reached = self.source.read(self.files[order[place]], mark, data.buffer - read, epoch)
             for outcome in converted:
                 samples = [replace(sample, source=source) for sample in outcome.samples]
                 rows += [samples[at : at + width] for at in range(0, len(samples), width)]
@@ -87,7 +93,7 @@ class _Stream:
                 break
             mark = None
         if data.shuffle:
-            rows = [rows[index] for index in drawn([seed, epoch, start["buffer"], 5 + self.files[0][0]], len(rows))]
+            rows = [rows[index] for index in drawn([seed, epoch, start["buffer"], 5 + self.files[0].source], len(rows))]
         return _Buffer(start, following, rows, dropped)
 
 
@@ -109,8 +115,9 @@ class StreamSource:
         self._readings: dict[tuple[str, str], Reading] = {}
         self._open_files = threading.Semaphore(OPEN_FILES)
 
-    def read(self, path: str, file: DataFile, mark: Mark | None, count: int, epoch: int) -> tuple[list[Outcome], Mark]:
+    def read(self, shard: _Shard, mark: Mark | None, count: int, epoch: int) -> tuple[list[Outcome], Mark]:
         """Convert up to `count` rows of a file from `mark` on, and return them with the mark after them."""
+        source, file, path = shard
         version = self.versions[path]
         with self._open_files:
             reader = Reading(path, file, self.recipe.data, self.asking).rows(mark)
@@ -121,7 +128,7 @@ class StreamSource:
             except InputError:
                 version.check_unchanged()  # an edit is the real cause of what looks like a bad row
                 if epoch == 0:
-                    mending.note_bad_row(self.recipe, reader, version.digest)
+                    mending.note_bad_row(self.recipe, reader, source, version.identity)
                 raise
             version.check_unchanged()
             at_end = sum(outcome.part == 0 for outcome in converted) < count
@@ -129,15 +136,17 @@ class StreamSource:
 
     def _reading(self, path: str, file: DataFile) -> Reading:
         if (key := (path, file.model_dump_json())) not in self._readings:
-            self._readings[key] = Reading.detect(path, file, self.recipe.data, self.asking)
+            self._readings[key] = Reading.detect(
+                path, file, self.recipe.data, self.asking, self.workers.state.prints_calls
+            )
         return self._readings[key]
 
     def steps(self, position: Position | None) -> Iterator[Step]:
         data, batch = self.recipe.data, self.recipe.batch
         for version in self.versions.values():
-            mending.forget_bad_row(self.recipe, version.digest)
+            mending.forget_bad_row(self.recipe, version.identity)
         each = [
-            [(source, found.file, path) for found in own for path in found.paths]
+            [_Shard(source, found.file, path) for found in own for path in found.paths]
             for source, own in enumerate(self.found)
         ]
         weights = [file.weight for file in data.train if file.weight] or [1.0]

@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets save them and as people type them."""
+"""CSV and TSV, as spreadsheets save them and as people type them. Every cell stays text, also `NA` and `007`."""
 
 import csv
 import re
@@ -6,21 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
-from treadle.data.literals import parse_literal
 from treadle.data.rows import MAX_ROW, NOT_TEXT, BadRow, Row, brief, folded, is_text, printable
 from treadle.errors import InputError
 
 HEAD = 40  # lines in which the header is looked for
 DELIMITERS = ",;\t|"
-# Cells stay text ("NA", "007"), but for the lists in these columns.
-LISTS = {
-    *("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", "prompt_lengths", "segments"),
-    *("completion_mask", "assistant_masks", "loss_mask", "images", "videos", "audios"),
-}
-TURNS = re.compile(r'\s*+\[?\s*+\{.*"(role|from)"\s*+:', re.DOTALL)
-MAYBE_TURNS = {"prompt", "completion", "chosen", "rejected", "chosen_messages", "rejected_messages"}
 COLUMN_NAME = re.compile(r"[^\W\d][\w-]{0,30}( [\w-]{1,30})?")
 QUOTING = 'put a cell that holds a quote in quotes, and write that quote twice, as in "5"" wide"'
 
@@ -134,7 +125,7 @@ class Header:
         if self.padded:
             cells = [cell if record.quotes(cell) else cell.rstrip(" ") for cell in cells[:named]]
         pairs = zip(self.names, cells, strict=False)
-        return {name: _value(folded(name), cell) if cell else None for name, cell in pairs if name.strip()}
+        return {name: cell or None for name, cell in pairs if name.strip()}
 
 
 def table_in_text(head: list[str], wanted: frozenset[str], name: str) -> Header | None:
@@ -223,10 +214,3 @@ def _joins_rows(record: _Record, delimiter: str, spaced: bool, width: int) -> bo
     all_quoted = text.count('"') >= 2 * len(record.cells) + 2 * sum(cell.count('"') for cell in record.cells)
     doubles_quotes = any('"' in cell for cell in record.cells if "\n" in cell)
     return not all_quoted and not doubles_quotes
-
-
-def _value(column: str, cell: str) -> Any:
-    if column in LISTS or (column in MAYBE_TURNS and TURNS.match(cell)):
-        with suppress(BadRow):
-            return parse_literal(cell)
-    return cell
