@@ -85,6 +85,7 @@ def test_max_samples_limits_what_num_samples_draws_from_all_rows(
 
 def test_columns_that_the_other_tool_does_not_read_stay_out(shown, listed, tiny_model, tmp_path):
     row = {"instruction": "Sum?", "output": "3", "system": "Unread", "context": "Unread", "history": [["Unread", "!"]]}
+    row["tools"] = [{"name": "Unread"}]
     keys = listed([row], columns={"prompt": "instruction", "response": "output"})
     alpaca = {"datasets": [{"path": str(tmp_path / "rows.jsonl"), "type": "alpaca"}]}
     for whole, _ in [*shown(LF, keys, tiny_model()), *shown(AXOLOTL, alpaca, tiny_model())]:

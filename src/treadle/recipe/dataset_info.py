@@ -78,7 +78,8 @@ def _translated(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
         ours.pop("assistant", None)
     else:
         ours = {name: column for name, column in ours.items() if name not in ("chosen", "rejected")}
-    unlisted = dict.fromkeys(["system"] if chat else ["system", "input", "history"], False)  # it reads only the listed
+    # LLaMA-Factory reads only the columns that are listed, where treadle would find these by their names.
+    unlisted = dict.fromkeys(["system", "input", "history", "tools", "images", "videos", "audios"], False)
     roles = {tags[tag]: role for tag, role in TAGS.items() if tags.get(tag)}
     return {
         "path": entry[source] if source == "hf_hub_url" else str(folder / entry[source]),

@@ -23,7 +23,8 @@ MESSAGE_KEYS = {
     "train_detail": "message_field_training_detail",
     "reasoning": "field_thinking message_property_mappings.reasoning_content",
 }
-UNREAD = {"input": False, "history": False}  # columns that treadle would use by their names, and axolotl does not
+# Columns that treadle would find by their names, and that axolotl's readers of plain text fields ignore.
+UNREAD = dict.fromkeys(["input", "history", "tools", "images", "videos", "audios"], False)
 ROLES = ("system", "user", "assistant", "tool")
 FIXED = {
     **dict.fromkeys(["train_on_eos", "train_on_eot"], "turn"),
