@@ -11,7 +11,9 @@ from treadle.data.rows import BadRow, Row
 from treadle.recipe.values import listed
 
 COLUMNS = (*CHATS, "prompt", "completion", "chosen", "rejected")
-TOOLS = re.compile(r"<tools>((?:(?!</?tools>).)*+)</tools>", re.DOTALL)
+TOOLS, CALL, RESULT = (
+    re.compile(rf"<{tag}>((?:(?!</?{tag}>).)*+)</{tag}>", re.DOTALL) for tag in ("tools", "tool_call", "tool_response")
+)
 EXAMPLE = re.compile(r"<tool_call>\s*+\{(?:(?!</?tool_call>).)*+</tool_call>\n?", re.DOTALL)
 SENTENCE_END = re.compile(r"(?<=[.:]\s)|(?<=\n)")
 
@@ -66,29 +68,22 @@ def _untagged(message: Any, tools: list[Any]) -> list[Any]:
     return [message]
 
 
-def _last_block(text: str, tag: str) -> tuple[str, str] | None:
-    """If a text ends with a tagged block, return what comes before the block and what is in it."""
-    closed = text.rstrip()
-    before, opened, inside = closed.removesuffix(f"</{tag}>").rpartition(f"<{tag}>")
-    return (before, inside.strip()) if opened and closed.endswith(f"</{tag}>") else None
-
-
 def _results(text: str) -> list[str]:
     """Return the results in a text that holds nothing else."""
-    results = []
-    while block := _last_block(text, "tool_response"):
-        text = block[0]
-        results.append(block[1])
-    return [] if text.strip() else results[::-1]
+    pieces = RESULT.split(text)
+    return [] if "".join(pieces[::2]).strip() else [result.strip() for result in pieces[1::2]]
 
 
 def _calls(text: str) -> tuple[str, list[Any]]:
     """Split an answer into its words and the calls with which it ends."""
     calls: list[Any] = []
-    while (block := _last_block(text, "tool_call")) and (found := _functions(block[1])):
-        text = block[0]
-        calls[:0] = found
-    return text.rstrip(), calls
+    end = len(text)
+    for block in reversed(list(CALL.finditer(text))):
+        if text[block.end() : end].strip() or not (found := _functions(block[1])):
+            break
+        calls += reversed(found)
+        end = block.start()
+    return text[:end].rstrip(), calls[::-1]
 
 
 def _definitions(text: str) -> tuple[str, list[Any]]:
