@@ -65,12 +65,13 @@ def test_the_start_the_export_and_the_merge_are_stock_pefts(family, options, mak
 
 
 def test_the_changed_base_is_split_over_ranks_and_kept_on_a_resume(make_recipe, tiny_model, tmp_path):
-    adapter = peft_adapter(tiny_model("qwen2"), tmp_path / "adapter", init_lora_weights="pissa_niter_64")
+    adapter = peft_adapter(tiny_model("qwen2"), tmp_path / "adapter", init_lora_weights="pissa")
     expected = loss_of(plain.with_adapter(tiny_model("qwen2"), adapter))
+    edit_config(adapter, init_lora_weights="pissa_niter_16")  # PEFT's random estimates of the same SVD
     recipe = make_recipe("qwen2", ROWS, lora=LORA | {"init": str(adapter)}, parallel={"tensor": 2})
     ranks.train(2, recipe)
     losses = [row["loss"] for row in plain.metrics(recipe["output"]["dir"])]
-    assert losses[0] == pytest.approx(expected, rel=1e-3)  # PEFT's randomised SVD has not quite converged
+    assert losses[0] == pytest.approx(expected, rel=1e-5)
 
     shutil.rmtree(adapter)
     ignored = shutil.ignore_patterns("step-[23]", "model")

@@ -18,7 +18,7 @@ GENTLE = {"lr": 2e-6, "eps": 1e-8, "weight_decay": 0}
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return tiny.save(tiny.build("qwen2").bfloat16(), tmp_path_factory.mktemp("bf16"))
+    return tiny.save(tiny.build("qwen2", num_hidden_layers=1).bfloat16(), tmp_path_factory.mktemp("bf16"))
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ ROWS = [{"messages": [{"role": "user", "content": "ping"}, {"role": "assistant",
 
 
 def base_model(family, folder, damage):
-    model = tiny.build(family, pad_token_id=None)
+    model = tiny.build(family, pad_token_id=None, num_hidden_layers=1)
     with torch.no_grad():
         damage(model.get_input_embeddings().weight, model.get_output_embeddings().weight)
     return tiny.save(model, folder)
