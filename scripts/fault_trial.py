@@ -24,8 +24,8 @@ STEPS = 8
 # What is on the disk only in the middle of each.
 SIGNS = {
     "a save": ["checkpoints/step-*.partial"],
-    "an export": ["exports/.step-*.partial"],
-    "the last export": [".model.partial"],
+    "an export": ["exports/.treadle-step-*.partial"],
+    "the last export": [".treadle-model.partial"],
 }
 MOMENTS = ["any moment", "a save", "any moment", "an export", "the last export"]
 VICTIMS = ["the whole run", "a rank", "a rank, with restarts"]

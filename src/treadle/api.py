@@ -1,13 +1,14 @@
 """The Python API. Each function does what the command of its name does, and imports torch only when called."""
 
-import json
 import os
+import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from treadle import terminal
 from treadle.caller import lending
 from treadle.data.files import check_files
 from treadle.errors import InputError
@@ -18,6 +19,7 @@ from treadle.parallel.cluster import find_place
 from treadle.recipe.load import RecipeLike
 from treadle.recipe.settings import Recipe
 from treadle.recipe.values import ExportDtype
+from treadle.training.format1 import recorded_defaults
 
 
 @dataclass(frozen=True)
@@ -27,37 +29,53 @@ class Result:
     metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
 
 
-def checked(recipe: RecipeLike, overrides: Overrides, objects: Objects | None = None) -> Recipe:
-    """All the checks that need no heavy import. The recipe's Python functions are left in `objects`."""
-    loaded = (objects or Objects()).load(recipe, overrides)
+def checked(
+    recipe: RecipeLike, overrides: Overrides, objects: Objects | None = None, overwrite: bool = False
+) -> Recipe:
+    """Load a recipe, with all the checks that need no heavy import. Its Python functions are left in `objects`.
+
+    Where a default has changed since the run in `output.dir` began, the key gets the value that the run recorded.
+    """
+    objects = objects or Objects()
+    loaded = objects.load(recipe, overrides)
+    if not overwrite and (recorded := recorded_defaults(Path(loaded.output.dir), loaded.objective.name)):
+        loaded = objects.load(recipe, overrides, recorded)
     if find_place().world == 1:  # ranks look once they have met, or the others would wait for one that has left
         check_files(loaded.data.train, "data.train")
         check_files(loaded.data.eval or (), "data.eval")
+        for key, path in loaded.data.code:
+            check_exists(path, f"data.{key}")
         for key, path in loaded.objective.code:
             check_exists(path, f"objective.{key}")
     return loaded
 
 
 def train(
-    recipe: RecipeLike, overrides: Overrides = (), *, callbacks: Sequence[Callable[[dict[str, Any]], Any]] = ()
+    recipe: RecipeLike,
+    overrides: Overrides = (),
+    *,
+    callbacks: Sequence[Callable[[dict[str, Any]], Any]] = (),
+    overwrite: bool = False,
 ) -> Result:
     """Train, or resume. `recipe` is a `Recipe`, a mapping or the path of a YAML file.
 
     `overrides` is a list of `key=value`, or a mapping with such keys. In a mapping, data may be rows or a
     `datasets.Dataset`, and rewards may be functions. Each callback gets each step's metrics, and may return "stop".
+    With `overwrite`, the files of an earlier run in `output.dir` are deleted, and the run starts again.
     """
     began, objects = time.time(), Objects()
     if callable(callbacks) or not all(map(callable, callbacks)):
         raise InputError("callbacks: give a list of functions, each of which takes a step's metrics")
-    loaded = checked(recipe, overrides, objects)
+    loaded = checked(recipe, overrides, objects, overwrite)
     for tracker in loaded.output.trackers:
         require(tracker, "output.trackers")
     from treadle.training.folder import RunFolder
     from treadle.training.start import start
 
     limit, names = loaded.recovery.time_limit, list(map(objects.name, callbacks))
+    token = secrets.token_hex(8) if overwrite else None
     with lending(objects.functions):
-        start(loaded, callbacks=names, deadline=limit and began + limit)
+        start(loaded, callbacks=names, deadline=limit and began + limit, overwrite=token)
     folder = RunFolder.of(loaded)
     return Result(folder.path, folder.model, folder.metrics())
 
@@ -65,16 +83,27 @@ def train(
 def evaluate(
     recipe: RecipeLike, overrides: Overrides = (), *, step: int | None = None, quiet: bool = False
 ) -> dict[str, Any]:
-    """The held-out metrics of a run's result, or of its checkpoint `step`. Step 0 is the model before training."""
-    loaded = checked(recipe, overrides, objects := Objects())
+    """Return the held-out metrics of a run's result, or of its checkpoint `step`. Step 0 is the untrained model."""
+    loaded = checked(recipe, _replacing_held_out(overrides), objects := Objects())
     if not loaded.data.evaluates:
-        raise InputError("data.eval is required for an evaluation")
-    from treadle.training.folder import EVALUATION, RunFolder
+        raise InputError("data.eval is required for an evaluation; add data.eval=FILE")
+    from treadle.training.folder import RunFolder
     from treadle.training.start import start
 
     with lending(objects.functions):
         start(loaded, evaluating=True, step=step, quiet=quiet)
-    return dict(json.loads((RunFolder.of(loaded).path / EVALUATION).read_bytes()))
+    return dict(RunFolder.of(loaded).note("evaluation"))
+
+
+def _replacing_held_out(overrides: Overrides) -> Overrides:
+    """Let an override of `data.eval` take the place of a recipe's `data.held_out`."""
+    if isinstance(overrides, Mapping):
+        return {"data.held_out": None, **overrides} if overrides.get("data.eval") is not None else overrides
+    if isinstance(overrides, str):  # it is refused later
+        return overrides
+    given = list(overrides)
+    keys = {override.partition("=")[0] for override in given if override != "data.eval=null"}
+    return [*given, "data.held_out=null"] if "data.eval" in keys and "data.held_out" not in keys else given
 
 
 def export(
@@ -87,15 +116,20 @@ def export(
     model: str | os.PathLike[str] | None = None,
     experts: Literal["per-expert", "merged"] | None = None,
 ) -> Path:
-    """Write a run's checkpoint, by default its latest, as a transformers or PEFT folder.
+    """Write a run's result, or its checkpoint `step`, as a transformers or PEFT folder.
 
     `model` is where the run's source model is now, if it has moved. `experts` is the layout of a LLaDA2 model's; to
     convert one, give its folder as `run`.
     """
-    from treadle.training.export import export_run
+    from treadle.training.export import export_with_details
 
     source = None if model is None else str(Path(model).absolute()) if Path(model).is_dir() else os.fspath(model)
-    return export_run(Path(run), Path(out), step, merge, dtype, source, experts)
+    exported = export_with_details(Path(run), Path(out), step, merge, dtype, source, experts)
+    if exported.step:
+        terminal.say(f"Exported {exported.step}.")
+    if exported.note:
+        terminal.say(exported.note)
+    return exported.path
 
 
 def generate(

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM."""
+"""The signals that stop a command: Ctrl-C, SIGTERM and a closed terminal."""
 
 import signal
 import threading
@@ -8,11 +8,15 @@ from typing import NoReturn
 
 from treadle.errors import Stopped
 
+STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 
 @contextmanager
 def on_signals(handle: Callable[[int], None]) -> Iterator[None]:
-    """Does nothing outside the main thread, which alone can take signals."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    """Call `handle` for each stopping signal. Only the main thread can take signals, so elsewhere this does nothing."""
+    numbers = list(STOPPING) if threading.current_thread() is threading.main_thread() else []
+    if numbers and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        numbers.remove(signal.SIGHUP)
     before = {number: signal.signal(number, lambda number, frame: handle(number)) for number in numbers}
     try:
         yield

@@ -1,6 +1,7 @@
 """Held-out losses, generation with scores, the best checkpoint, and `treadle eval`."""
 
 import json
+import shutil
 
 import pytest
 
@@ -30,6 +31,10 @@ CHATS = [
 )
 def test_the_vectors(prediction, label, expected):
     assert [round(score, 4) for score in (rouge(prediction, label) | bleu(prediction, label)).values()] == expected
+
+
+def copy_of(file):
+    return shutil.copy(file, file.replace("rows-", "held-"))
 
 
 def predictions(run):
@@ -101,7 +106,7 @@ def test_answers_are_generated_and_scored(processes, sections, make_recipe, tmp_
 def test_a_failing_scorer_never_stops_the_run(make_recipe, capsys):
     evaluation = {"generate": True, "max_tokens": 2, "scorers": f"{user_code.__file__}:broken"}
     recipe = make_recipe("qwen2", CHATS, eval=evaluation, train={"eval_every": 1})
-    recipe["data"]["eval"] = recipe["data"]["train"]
+    recipe["data"]["eval"] = copy_of(recipe["data"]["train"])
     assert [row["eval/scores/broken"] for row in treadle.train(recipe).metrics] == [None] * 3
     assert capsys.readouterr().out.count("The scores leave out 3 such answers") == 3
 
@@ -109,7 +114,7 @@ def test_a_failing_scorer_never_stops_the_run(make_recipe, capsys):
 def test_a_diffusion_model_answers_by_blocks(make_recipe):
     objective = {"name": "diffusion", "block_size": 4, "shift": True, "noise_high": 1}
     recipe = make_recipe("qwen2", CHATS, objective=objective, eval={"generate": True, "max_tokens": 10, "rows": 2})
-    recipe["data"]["eval"] = recipe["data"]["train"]
+    recipe["data"]["eval"] = copy_of(recipe["data"]["train"])
     run = treadle.train(recipe).folder
     expected = [
         (treadle.generate(run, question, max_tokens=10, precision="fp32"), ASKED[question])
@@ -153,6 +158,6 @@ def test_the_best_step_is_kept_and_the_run_stops_early(make_recipe, tmp_path, ca
 )
 def test_bad_settings_are_refused(overrides, message, make_recipe):
     recipe = make_recipe()
-    recipe["data"]["eval"] = recipe["data"]["train"]
+    recipe["data"]["eval"] = copy_of(recipe["data"]["train"])
     with pytest.raises(treadle.InputError, match=message):
         treadle.evaluate(recipe, overrides)

@@ -2,7 +2,6 @@
 
 import errno
 import json
-import math
 import re
 import shutil
 import signal
@@ -19,30 +18,9 @@ import plain
 import ranks
 import tiny
 import treadle
-from treadle.objectives.sft import Sft
+from faults import at_call, folder_of, names, poison
 from treadle.training import checkpoint, stopping
-from treadle.training.folder import RunFolder
 from treadle.training.learner import Learner
-
-
-def names(run):
-    return sorted(path.name for path in Path(run, "checkpoints").iterdir())
-
-
-def folder_of(recipe):
-    return Path(recipe["output"]["dir"])
-
-
-def at_call(monkeypatch, numbers, action):
-    """With one pack a step, the objective's n-th call is step n."""
-    calls, terms = [], Sft.terms
-
-    def hooked(self, pack, head):
-        calls.append(None)
-        sums = terms(self, pack, head)
-        return {name: action(value) for name, value in sums.items()} if len(calls) in numbers else sums
-
-    monkeypatch.setattr(Sft, "terms", hooked)
 
 
 @pytest.mark.parametrize(("family", "more"), [("qwen3_moe", {}), ("llama", {"lora": {"rank": 2, "dropout": 0.2}})])
@@ -122,6 +100,7 @@ def test_a_change_to_the_maths_is_refused_by_name(make_recipe):
         with pytest.raises(treadle.InputError, match=message):
             treadle.train(recipe, [override])
         assert (run / "recipe.yaml").read_text() == before
+    assert len(treadle.train(recipe, ["train.steps=2"], overwrite=True).metrics) == 2
 
 
 def test_data_model_and_template_are_known_by_their_contents(make_recipe, tmp_path):
@@ -130,7 +109,8 @@ def test_data_model_and_template_are_known_by_their_contents(make_recipe, tmp_pa
     data, model = shutil.copy(recipe["data"]["train"], tmp_path / "moved.jsonl"), tmp_path / "moved"
     shutil.copytree(recipe["model"]["name"], model)
     moved = [f"data.train={data}", f"model.name={model}"]
-    free = ["train.steps=4", "batch.micro_tokens=8", "output.keep=1", "train.recompute=full", f"data.eval={data}"]
+    held = tiny.write_rows(tmp_path / "held.jsonl", rows[:1])
+    free = ["train.steps=4", "batch.micro_tokens=8", "output.keep=1", "train.recompute=full", f"data.eval={held}"]
     assert [row["step"] for row in treadle.train(recipe, moved + free).metrics] == [1, 2, 3, 4]
 
     def refused(message):
@@ -196,8 +176,8 @@ def test_a_checkpoint_is_only_safetensors_and_json_and_has_a_version(make_recipe
     folder = run / "checkpoints/step-3"
     assert sorted(path.name for path in folder.iterdir()) == ["rank-0.json", "rank-0.safetensors", "state.json"]
     state = json.loads((folder / "state.json").read_text())
-    (folder / "state.json").write_text(json.dumps(state | {"format": 2}))
-    with pytest.raises(treadle.InputError, match="has format 2, and this treadle reads 1"):
+    (folder / "state.json").write_text(json.dumps(state | {"format": 3}))
+    with pytest.raises(treadle.InputError, match="has format 3, and this treadle reads 1 to 2"):
         treadle.train(recipe)
 
 
@@ -233,6 +213,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(make_recipe, tmp_path,
     with pytest.raises(treadle.InputError, match="None is whole"):
         treadle.train(recipe)
     assert (names(unbroken), len(plain.metrics(unbroken))) == (["step-1", "step-2", "step-3"], 3)
+    assert len(treadle.train(recipe, overwrite=True).metrics) == 3
 
 
 def test_damage_that_one_rank_finds_turns_all_back(make_recipe):
@@ -280,16 +261,16 @@ def test_a_full_disk_is_named_wherever_it_strikes_and_loses_nothing(make_recipe,
         monkeypatch.setattr(Path, "open", full)
 
     for name, mode, message in [
-        ("recipe.yaml.partial", "w", r"output\.dir: cannot write"),
+        ("*-recipe.yaml.partial", "w", r"output\.dir: cannot write"),
         ("metrics.jsonl", "a", "Step 1 could not be logged"),
         ("step-2.partial/rank-0.json", "w", "Step 2 could not be saved"),
-        (".model.partial/model.safetensors", "w", "model could not be written"),
+        (".treadle-model.partial/model.safetensors", "w", "model could not be written"),
     ]:
         fill(name, mode)
         with pytest.raises(treadle.TreadleError, match=f"{message}.*No space left"):
             treadle.train(recipe)
         assert not [*run.rglob("*.partial"), *run.glob("model")]
-    fill("report.html.partial", "w")
+    fill("*-report.html.partial", "w")
     plain.assert_identical(treadle.train(recipe).folder, unbroken)
     assert len(treadle.train(recipe, ["train.steps=4"]).metrics) == 4
     assert capsys.readouterr().out.count("report.html could not be written") == 1
@@ -323,12 +304,6 @@ def test_running_out_of_the_hosts_memory_names_what_to_change(empty, make_recipe
     at_call(monkeypatch, [1], lambda loss: empty(2**58))
     with pytest.raises(treadle.TreadleError, match=r"Out of memory \(.*allocate.*\)\. Lower batch\.micro_tokens"):
         treadle.train(make_recipe())
-
-
-def poison(loss):
-    """A finite loss with a gradient that is not."""
-    loss.register_hook(lambda grad: grad * math.nan)
-    return loss
 
 
 def test_a_step_that_is_not_finite_is_skipped(make_recipe, monkeypatch, tiny_model, steps, capsys):
@@ -375,16 +350,3 @@ def test_faults_on_one_rank_reach_all(make_recipe):
     for error in ranks.run(2, ranks.call, __file__, "train_with_a_fault_on_rank_1", recipe := make_recipe(), "disk"):
         assert "Step 1 could not be saved" in str(error)
     assert names(folder_of(recipe)) == []
-
-
-def test_a_folder_that_is_not_this_runs_is_left_alone(make_recipe, tmp_path):
-    recipe = make_recipe()
-    (tmp_path / "recipe.yaml").write_text(text := yaml.safe_dump(recipe))
-    with pytest.raises(treadle.InputError, match=r"output\.dir: .* has a recipe\.yaml that is not from a run"):
-        treadle.train(tmp_path / "recipe.yaml", [f"output.dir={tmp_path}"])
-    assert (tmp_path / "recipe.yaml").read_text() == text
-    with RunFolder(folder_of(recipe)).locked(), pytest.raises(treadle.InputError, match="another run is using"):
-        treadle.train(recipe)
-    shutil.rmtree(treadle.train(recipe).folder / "checkpoints")
-    with pytest.raises(treadle.InputError, match="has a model but no checkpoint"):
-        treadle.train(recipe)

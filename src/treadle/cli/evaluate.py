@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from treadle import terminal
 from treadle.cli.arguments import Overrides, RecipeFile
 from treadle.machine import rank_among
 
@@ -24,7 +25,7 @@ def evaluate(
     if rank_among("run"):
         return
     if as_json:
-        print(json.dumps(metrics))
+        terminal.output(json.dumps(metrics))
         return
     for name, value in metrics.items():
-        print(f"{name.removeprefix('eval/'):<28}{value if value is None else format(value, '.6g')}")
+        terminal.output(f"{name.removeprefix('eval/'):<28}{value if value is None else format(value, '.6g')}")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from treadle import terminal
 from treadle.errors import InputError
 
 
@@ -15,8 +16,8 @@ def report(
     ] = None,
 ) -> None:
     """Compare runs: print their results and the settings that differ, and draw their curves on one page."""
-    from treadle.data.rows import printable
-    from treadle.training.folder import REPORT, RunFolder, replace_text
+    from treadle.training.folder import REPORT, RunFolder
+    from treadle.training.ownership import NotOurs, write_page
     from treadle.training.report import comparison, page
 
     folders = [RunFolder(path) for path in dict.fromkeys(run.resolve() for run in runs)]
@@ -24,11 +25,13 @@ def report(
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out: {out} should end in .html")
     try:
-        lines = [list(map(printable, line)) for line in comparison(folders)]
-        replace_text(out, page(folders))
+        lines = [list(map(terminal.printable, line)) for line in comparison(folders)]
+        write_page(out, page(folders))
+    except NotOurs:
+        raise InputError(f"{out} exists and is not a report of treadle's; name another page with --out") from None
     except OSError as error:
         raise InputError(f"{out} could not be made: {error}") from None
     widths = [min(40, max(map(len, column))) for column in zip(*lines, strict=True)]
     for line in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
-    print(f"The report is in {out}")
+        terminal.output("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    terminal.output(f"The report is in {out}")

@@ -1,10 +1,20 @@
 """`treadle train`."""
 
+from typing import Annotated
+
+import typer
+
 from treadle.cli.arguments import Overrides, RecipeFile
 
 
-def train(recipe: RecipeFile, overrides: Overrides = None) -> None:
+def train(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Start again: delete what an earlier run wrote in output.dir.")
+    ] = False,
+) -> None:
     """Train a model. The same command again resumes the run."""
     from treadle import api
 
-    api.train(recipe, overrides or ())
+    api.train(recipe, overrides or (), overwrite=overwrite)

@@ -27,11 +27,14 @@ class OutputSettings(Section):
     dir: Name = "runs/default"
     """The run folder."""
     save_every: Count | None = 500
-    """Steps between checkpoints. There is always one at the last step."""
+    """Steps between checkpoints; null asks for none by step. There is always one at the last step."""
+    save_interval: Duration = 1800
+    """Also save once this long has passed without a checkpoint: seconds, `30m` or `2h`. The next one replaces it."""
     keep: Count | None = 2
     """How many checkpoints stay; null keeps all."""
     dtype: ExportDtype = "auto"
-    """The export's dtype. `auto` is the source model's, and fp32 for an adapter."""
+    """The export's dtype. `auto` is the source model's, but fp32 for an adapter, or where 16 bits would round the
+    training away."""
     export_every_save: bool = False
     """Also export each checkpoint, to `exports/step-N`."""
     trackers: Annotated[tuple[Literal["tensorboard", "wandb", "trackio"], ...], BeforeValidator(listed)] = ()

@@ -2,9 +2,6 @@
 
 import contextlib
 import json
-import os
-import re
-import shutil
 import time
 import zlib
 from collections import defaultdict
@@ -12,7 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -21,10 +18,13 @@ from treadle.errors import InputError, TreadleError, first_line
 from treadle.models.storage import Piece, read_header, read_into, write_file
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
+from treadle.training import checkpoint_files, format1
+from treadle.training.checkpoint_files import STATE
 from treadle.training.inputs import Inputs
+from treadle.training.ownership import flush
 from treadle.training.scaling import LossScale
 
-FORMAT = 1
+FORMAT = 2
 MODEL = "model/"
 SLOW_DISK = 100e6  # bytes in a second from one rank, until a save has been timed
 
@@ -42,6 +42,9 @@ class State:
     inputs: Inputs
     roles: dict[str, str]  # with Muon: each weight's optimizer and blocks
     loss_scale: LossScale | None = None  # in fp16
+    first_format: int = FORMAT  # of the run's first checkpoint
+    interim: bool = False  # it was saved by the clock alone, so the next checkpoint replaces it
+    unlogged: dict[str, Any] | None = None  # the step's `metrics` and `completions`, if it was saved before its log
 
 
 @dataclass(frozen=True)
@@ -49,12 +52,14 @@ class Checkpoint:
     folder: Path
     state: State
     tensors: dict[str, list[Piece]]
+    format: int = FORMAT  # in which it was written
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         try:
-            saved = json.loads((folder / "state.json").read_bytes())
-            if (version := saved.pop("format")) == FORMAT:
+            saved = json.loads((folder / STATE).read_bytes())
+            if (version := saved.pop("format")) in (1, FORMAT):
+                saved = format1.upgraded_state(saved) if version == 1 else saved
                 tensors = defaultdict(list)
                 for rank in range(saved.pop("ranks")):
                     entries, metadata = read_header(folder / _file(rank))
@@ -63,10 +68,10 @@ class Checkpoint:
                         tensors[entry.key].append(Piece(entry, tuple(offsets[entry.key])))
                 scale = saved.get("loss_scale")
                 typed = {"inputs": Inputs(**saved["inputs"]), "loss_scale": scale and LossScale(**scale)}
-                return cls(folder, State(**saved | typed), dict(tensors))
+                return cls(folder, State(**saved | typed), dict(tensors), version)
         except (InputError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"{folder} is damaged ({first_line(error).removeprefix(f'{folder}/')})") from None
-        raise InputError(f"{folder} has format {version}, and this treadle reads {FORMAT}; upgrade treadle")
+        raise InputError(f"{folder} has format {version}, and this treadle reads 1 to {FORMAT}; upgrade treadle")
 
     def verify(self, part: int = 0, parts: int = 1) -> Self:
         """Read the files through, or a rank's part of them, and compare their checksums."""
@@ -90,11 +95,6 @@ class Checkpoint:
             read_into(shard.local, shard.offset, self.tensors[shard.name])
 
 
-def saved_steps(checkpoints: Path) -> dict[int, Path]:
-    found = {int(match[1]): path for path in checkpoints.glob("*") if (match := re.fullmatch(r"step-(\d+)", path.name))}
-    return dict(sorted(found.items()))
-
-
 def _file(rank: int) -> str:
     return f"rank-{rank}.safetensors"
 
@@ -107,23 +107,14 @@ def _checksum(path: Path) -> str:
     return f"{total:08x}"
 
 
-def flush(path: Path) -> None:
-    """Make a file, or a folder's list of names, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 class Saver:
     """Writes in a thread while the next step runs. The folder gets its name when every rank's file is whole."""
 
-    def __init__(self, checkpoints: Path, mesh: Mesh, keep: int | None, offload: bool, size: int) -> None:
+    def __init__(self, checkpoints: Path, mesh: Mesh, offload: bool, size: int) -> None:
         """`size` is the bytes that this rank writes."""
-        self.checkpoints, self.mesh, self.keep = checkpoints, mesh, keep
+        self.checkpoints = checkpoints
+        self.mesh = mesh
         self.step: int | None = None  # the one being written
-        self.best: int | None = None
         self.seconds = size / SLOW_DISK  # that the last save took
         self.borrows = offload or mesh.device.type == "cpu"  # it reads the live tensors, which must not change yet
         self._writing: Future[None] | None = None
@@ -132,10 +123,9 @@ class Saver:
     def busy(self) -> bool:
         return self._writing is not None and not self._writing.done()
 
-    def start(self, state: State, shards: Sequence[Shard], best: int | None = None) -> None:
-        """The checkpoint of step `best` stays, beside the latest ones."""
+    def start(self, state: State, shards: Sequence[Shard]) -> None:
+        """Begin to write this rank's part of a checkpoint."""
         assert self.step is None
-        self.best = best
         mine = [shard for shard in shards if shard.owner and shard.local.numel()]
         # From an accelerator this is a copy. On the host it is none, which would double the run's memory.
         tensors = {shard.name: shard.local.detach().cpu() for shard in mine}
@@ -145,62 +135,70 @@ class Saver:
         thread.shutdown(wait=False)
 
     def finish(self) -> int | None:
-        """Wait for the checkpoint being written, if any, then delete old ones. All ranks call it. Returns its step."""
-        step, writing, self.step, self._writing = self.step, self._writing, None, None
-        if step is None or writing is None:
+        """Wait for the checkpoint being written, if any, and return its step. All ranks call it."""
+        step = self.step
+        if step is None:
             return None
-
-        def wait() -> None:
-            try:
-                writing.result()
-            except OSError as error:
-                raise TreadleError(
-                    f"Step {step} could not be saved: {error}. Earlier checkpoints are intact."
-                ) from None
-
-        def tidy() -> None:
-            self._publish(step)  # on a network disk, the last rank to finish may not have seen the others' files
-            if step not in (steps := saved_steps(self.checkpoints)):
-                raise TreadleError(f"output.dir: {self.checkpoints.parent} must be on a disk that all machines share")
-            for old in set(list(steps)[: -self.keep] if self.keep else ()) - {self.best}:
-                shutil.rmtree(steps[old].rename(steps[old].with_suffix(".partial")))
-
         try:
-            self.mesh.together(wait)
+            self.mesh.together(self.finish_alone)
         except TreadleError:  # no rank is writing now, and the disk may be full
-            shutil.rmtree(self.checkpoints / f"step-{step}.partial", ignore_errors=True)
+            self.discard(step)
             raise
-        self.mesh.first(tidy)
+        # On a network disk, the last rank to finish may not have seen the others' files.
+        if not self.mesh.first(lambda: self.publish(step)):
+            raise TreadleError(f"output.dir: {self.checkpoints.parent} must be on a disk that all machines share")
         return step
+
+    def finish_alone(self) -> None:
+        """Wait for this rank's part, without a word to the other ranks."""
+        step, writing = self.step, self._writing
+        self.step = None
+        self._writing = None
+        if writing is None:
+            return
+        try:
+            writing.result()
+        except OSError as error:
+            raise TreadleError(f"Step {step} could not be saved: {error}. Earlier checkpoints are intact.") from None
+
+    def publish(self, step: int) -> bool:
+        """Give the checkpoint its name if every rank's part is whole. Returns whether it has its name."""
+        partial = self._partial(step)
+        with contextlib.suppress(FileNotFoundError):  # another rank was quicker
+            if all((partial / _file(rank)).exists() for rank in range(self.mesh.world)):
+                flush(partial)
+                checkpoint_files.move(partial, partial.with_suffix(""))
+                flush(self.checkpoints)
+        return (partial.with_suffix("") / STATE).is_file()
+
+    def discard(self, step: int) -> None:
+        """Delete what has been written of a checkpoint that cannot be finished."""
+        checkpoint_files.erase(self._partial(step))
+
+    def _partial(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step}.partial"
 
     def _write(self, state: State, tensors: dict[str, Tensor], offsets: dict[str, tuple[int, ...]]) -> None:
         for name, tensor in tensors.items():
             if name.startswith(MODEL) and not _finite(tensor):
                 raise TreadleError(f"{name.removeprefix(MODEL)} is not finite, so step {state.step} was not saved")
-        folder, began = self.checkpoints / f"step-{state.step}.partial", time.monotonic()
+        folder = self._partial(state.step)
+        began = time.monotonic()
         folder.mkdir(parents=True, exist_ok=True)
         if self.mesh.rank == 0:
             text = json.dumps({"format": FORMAT, "ranks": self.mesh.world, **asdict(state)}, indent=2)
-            (folder / "state.json").write_text(text + "\n")
-            flush(folder / "state.json")
+            (folder / STATE).write_text(text + "\n")
+            flush(folder / STATE)
         file = folder / _file(self.mesh.rank)
         shapes = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
         write_file(file.with_suffix(".tmp"), shapes, lambda name: [tensors.pop(name)], {"offsets": json.dumps(offsets)})
         sums = {file.name: _checksum(file.with_suffix(".tmp"))}
-        sums |= {"state.json": _checksum(folder / "state.json")} if self.mesh.rank == 0 else {}
+        sums |= {STATE: _checksum(folder / STATE)} if self.mesh.rank == 0 else {}
         file.with_suffix(".json").write_text(json.dumps({"crc32": sums}) + "\n")
         flush(file.with_suffix(".json"))
         file.with_suffix(".tmp").rename(file)
-        self._publish(state.step)
+        self.publish(state.step)
         self.seconds = time.monotonic() - began
-
-    def _publish(self, step: int) -> None:
-        folder = self.checkpoints / f"step-{step}.partial"
-        with contextlib.suppress(FileNotFoundError):  # another rank was quicker
-            if all((folder / _file(rank)).exists() for rank in range(self.mesh.world)):
-                flush(folder)
-                folder.rename(folder.with_suffix(""))
-                flush(self.checkpoints)
 
 
 def _finite(tensor: Tensor) -> bool:

@@ -1,23 +1,35 @@
 """From a checkpoint to a folder that stock transformers or PEFT loads. It needs no device and no other rank."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from treadle import hub
 from treadle.errors import InputError, TreadleError
 from treadle.llada2 import TYPES, is_llada2
 from treadle.models.export import DTYPES, Trained
+from treadle.models.source_files import copy_prompting_files
 from treadle.models.weights import SourceModel
 from treadle.recipe.model import ModelSettings
 from treadle.recipe.settings import Recipe
+from treadle.training.best import ResultStep, result_of
 from treadle.training.card import model_card
-from treadle.training.checkpoint import Checkpoint, Damaged, flush, saved_steps
+from treadle.training.checkpoint import Checkpoint, Damaged
+from treadle.training.checkpoint_files import pinned, saved_steps
 from treadle.training.folder import RunFolder
+from treadle.training.materials import source_of
+from treadle.training.ownership import CARD, STAMP, NotOurs, is_empty, move_in, staging_folder
 
-STAMP = "treadle.json"
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    step: ResultStep | None  # None for a model that was only converted
+    note: str | None  # about its dtype
 
 
 def export_run(
@@ -29,46 +41,78 @@ def export_run(
     model: str | None = None,
     experts: str | None = None,
 ) -> Path:
+    """Write a run's result, or its checkpoint `step`, into a new or empty folder, and return that."""
+    return export_with_details(run, out, step, merge, dtype, model, experts).path
+
+
+def export_with_details(
+    run: Path, out: Path, step: int | None, merge: bool, dtype: str | None, model: str | None, experts: str | None
+) -> Exported:
+    """Do what `export_run` does, and tell which step that was. `model` is where the source model has moved to."""
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"dtype: {dtype} is not one of {', '.join(DTYPES)}")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if os.path.lexists(out) and not (out.is_dir() and is_empty(out)):
         raise InputError(f"{out} exists and is not an empty folder; choose another")
     if experts is not None and experts not in TYPES:
         raise InputError(f"experts: {experts} is not one of {', '.join(TYPES)}")
     folder = RunFolder(run)
     if (run / "config.json").is_file() and not folder.checkpoints.exists() and step is None:
-        source = _check_experts(SourceModel.open(ModelSettings(name=str(run.resolve()))), experts)
-        with _replacing(out.resolve(), run) as partial:
-            partial.mkdir(parents=True)
-            for template in run.glob("chat_template*"):
-                shutil.copyfile(template, partial / template.name)
-            Trained(source, {}, None).write_model(partial, DTYPES[dtype or "auto"], experts)
-        return out
+        return Exported(out, None, _convert(run, out.resolve(), dtype or "auto", experts))
+
+    with _chosen(folder, step) as (checkpoint, chosen):
+        recipe = Recipe.model_validate(checkpoint.state.inputs.recipe)
+        if experts and recipe.lora and not merge:
+            raise InputError("experts: an adapter has no experts; merge it")
+        where = {"name": model, "revision": None} if model else {"revision": checkpoint.state.inputs.commit}
+        settings = recipe.model.model_copy(update=where)
+        source = _check_experts(_source(settings, recipe, checkpoint), experts)
+        if model:
+            recipe = recipe.model_copy(update={"model": settings})
+        with _staging(out.resolve(), checkpoint.folder, source) as staging:
+            note = _fill(staging, folder, checkpoint, source, recipe, merge, dtype or recipe.output.dtype, experts)
+            move_in(staging, out.resolve())
+    return Exported(out, chosen, note)
+
+
+@contextmanager
+def _chosen(folder: RunFolder, step: int | None) -> Iterator[tuple[Checkpoint, ResultStep]]:
+    """Open and verify a checkpoint, and keep a running job from deleting it meanwhile."""
+    while True:
+        chosen = result_of(folder) if step is None else ResultStep(step, "as asked")
+        if chosen is None:
+            raise InputError(f"{folder.path} is not a run folder with a checkpoint")
+        with pinned(folder.checkpoints / f"step-{chosen.step}") as there:
+            if not there and step is None:  # the job has just replaced it
+                continue
+            try:
+                checkpoint = folder.open(chosen.step)
+                assert checkpoint is not None
+                checkpoint.verify()
+            except Damaged as error:
+                steps = ", ".join(map(str, saved_steps(folder.checkpoints)))
+                raise InputError(f"{error}. Name another with --step; the run has {steps}") from None
+            yield checkpoint, chosen
+            return
+
+
+def _source(settings: ModelSettings, recipe: Recipe, checkpoint: Checkpoint) -> SourceModel:
     try:
-        if (checkpoint := folder.open(step)) is None:
-            raise InputError(f"{run} is not a run folder with a checkpoint")
-        checkpoint.verify()
-    except Damaged as error:
-        steps = ", ".join(map(str, saved_steps(folder.checkpoints)))
-        raise InputError(f"{error}. Name another with --step; the run has {steps}") from None
-    recipe = Recipe.model_validate(checkpoint.state.inputs.recipe)
-    where = {"name": model, "revision": None} if model else {"revision": checkpoint.state.inputs.commit}
-    settings = recipe.model.model_copy(update=where)
-    try:
-        source = SourceModel.open(settings)
+        source = source_of(settings, recipe, checkpoint.state.inputs)
         if source.fingerprint != checkpoint.state.inputs.model:
             raise InputError(f"model.name: {settings.name} is no longer the model that this run started from")
     except InputError as error:
-        raise InputError(f"{error}. If the source model has moved, name it with --model") from None
-    recipe = recipe.model_copy(update={"model": settings}) if model else recipe
-    if experts and recipe.lora and not merge:
-        raise InputError("experts: an adapter has no experts; merge it")
-    source = _check_experts(source, experts).prepared(
-        checkpoint.state.inputs.new_tokens, recipe.quantised, checkpoint.state.inputs.frozen
-    )
-    dtype = dtype or recipe.output.dtype
-    write_export(folder, checkpoint, source, recipe, out.resolve(), merge=merge, dtype=dtype, experts=experts)
-    return out
+        raise InputError(f"{error}. If the source model has moved, name it with `treadle export --model`") from None
+    return source
+
+
+def _convert(model: Path, out: Path, dtype: str, experts: str | None) -> str | None:
+    """Write a model's folder again, in another dtype or layout."""
+    source = _check_experts(SourceModel.open(ModelSettings(name=str(model.resolve()))), experts)
+    with _staging(out, model, source) as staging:
+        note = Trained(source, {}, None).write_model(staging, DTYPES[dtype], experts)
+        copy_prompting_files(model, staging)
+        move_in(staging, out)
+    return note
 
 
 def _check_experts(source: SourceModel, experts: str | None) -> SourceModel:
@@ -79,47 +123,55 @@ def _check_experts(source: SourceModel, experts: str | None) -> SourceModel:
 
 def export_step(
     recipe: Recipe, source: SourceModel, folder: RunFolder, step: int, final: bool = False, old: bool = False
-) -> None:
-    """A step's checkpoint to `exports/`, or as the `final` one to `model/`.
+) -> str | None:
+    """Write a step's checkpoint to `exports/`, or as the `final` one to `model/`. Returns a note for the user.
 
     An `old` one has lain on the disk: it may have been exported already, or have been damaged.
     """
     out = folder.model if final else folder.path / "exports" / f"step-{step}"
-    if not (old and is_current(out, step, recipe.output.dtype)):
-        checkpoint = folder.open(step)
-        assert checkpoint is not None
-        checkpoint = checkpoint.verify() if old else checkpoint
-        write_export(folder, checkpoint, source, recipe, out, merge=False, dtype=recipe.output.dtype)
+    if old and stamp_of(out) == {"step": step, "dtype": recipe.output.dtype}:
+        return None
+    checkpoint = folder.open(step)
+    assert checkpoint is not None
+    if old:
+        checkpoint.verify()
+    with _staging(out, checkpoint.folder, source) as staging:
+        own = folder.own_files()
+        note = _fill(staging, folder, checkpoint, source, recipe, False, recipe.output.dtype, None)
+        own.replace_folder(staging, out)
+    kept_card = f"{out / CARD} is yours, so it stays in place of a new model card." * own.is_foreign(out / CARD)
+    return "\n".join(filter(None, [note, kept_card])) or None
 
 
-def is_current(out: Path, step: int, dtype: str) -> bool:
+def stamp_of(out: Path) -> dict[str, object]:
+    """Return the `step` and `dtype` of a whole export, or else nothing."""
     try:
-        return bool(json.loads((out / STAMP).read_bytes()) == {"step": step, "dtype": dtype})
-    except (OSError, ValueError):
-        return False
+        return dict(json.loads((out / STAMP).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
-def write_export(
+def _fill(
+    staging: Path,
     folder: RunFolder,
     checkpoint: Checkpoint,
     source: SourceModel,
     recipe: Recipe,
-    out: Path,
-    *,
     merge: bool,
     dtype: str,
-    experts: str | None = None,
-) -> None:
+    experts: str | None,
+) -> str | None:
+    """Write all of an export's files. Returns a note about its dtype."""
     trained = Trained(source, checkpoint.model_tensors, recipe.lora)
-    with _replacing(out, checkpoint.folder) as partial:
-        shutil.copytree(folder.tokenizer, partial)
-        if recipe.lora and not merge:
-            trained.write_adapter(partial, recipe.model, DTYPES[dtype])
-        else:
-            trained.write_model(partial, DTYPES[dtype], experts)
-        card = model_card(folder, checkpoint, recipe, _loader(source, recipe), merge)
-        (partial / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
-        (partial / STAMP).write_text(json.dumps({"step": checkpoint.state.step, "dtype": dtype}) + "\n")
+    if recipe.lora and not merge:
+        note = trained.write_adapter(staging, recipe.model, DTYPES[dtype])
+    else:
+        note = trained.write_model(staging, DTYPES[dtype], experts)
+    shutil.copytree(folder.tokenizer, staging, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    card = model_card(folder, checkpoint, recipe, _loader(source, recipe), merge)
+    (staging / CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
+    (staging / STAMP).write_text(json.dumps({"step": checkpoint.state.step, "dtype": dtype}) + "\n")
+    return note
 
 
 def _loader(source: SourceModel, recipe: Recipe) -> str | None:
@@ -129,21 +181,19 @@ def _loader(source: SourceModel, recipe: Recipe) -> str | None:
 
 
 @contextmanager
-def _replacing(out: Path, origin: Path) -> Iterator[Path]:
-    """A folder to make and fill. An earlier export at `out` stays until the new one is whole."""
-    partial, old = (out.with_name(f".{out.name}.{suffix}") for suffix in ("partial", "old"))
+def _staging(out: Path, origin: Path, source: SourceModel) -> Iterator[Path]:
+    """Give an empty folder for the files of `out`, and name the cause if they cannot be written."""
     try:
-        for leftover in (partial, old):
-            shutil.rmtree(leftover, ignore_errors=True)
-        yield partial
-        for path in partial.iterdir():
-            flush(path)
-        if out.exists():
-            out.rename(old)
-        partial.rename(out)
-        flush(out.parent)
-    except OSError as error:
-        raise TreadleError(f"{out} could not be written: {error}. {origin} is intact.") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    shutil.rmtree(old, ignore_errors=True)
+        with staging_folder(out) as staging:
+            yield staging
+    except (OSError, InputError) as error:
+        unread = Path(getattr(error, "filename", None) or out).is_relative_to(source.folder)
+        if not source.folder.is_dir() or (unread and not out.is_relative_to(source.folder)):
+            raise TreadleError(
+                f"model.name: the source model was moved or deleted from {source.folder}, and the export needs it. "
+                f"{origin} is intact. Put it back, or give its new place as model.name, and run the command again."
+            ) from None
+        if isinstance(error, InputError):
+            raise
+        advice = ", and run the command again" if isinstance(error, NotOurs) else ""
+        raise TreadleError(f"{out} could not be written: {error}{advice}. {origin} is intact.") from None

@@ -2,11 +2,12 @@
 
 import itertools
 import math
+import shlex
 import time
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -17,8 +18,9 @@ from treadle.objectives.tally import metrics_of
 from treadle.optim.schedule import learning_rate
 from treadle.parallel import devices
 from treadle.signals import on_signals
-from treadle.training.folder import Metrics
-from treadle.training.run import Run
+from treadle.training.best import result_of
+from treadle.training.folder import Metrics, RunFolder
+from treadle.training.run import FinishedStep, Run
 from treadle.training.stopping import watchdog
 
 T = TypeVar("T")
@@ -27,41 +29,67 @@ MOST_SKIPS = 3  # in a row: one bad batch is survived, but a run that has diverg
 
 
 def train_steps(run: Run) -> None:
-    recipe, learner, total = run.recipe, run.learner, run.source.total
-    steps = itertools.islice(run.source.steps(run.position), total - run.done)
-    packed = ((step, learner.pack(step.samples)) for step in steps)
-    stop, skips, ended, owed = run.stop, 0, time.perf_counter(), False
+    """Train, evaluate and save until the run ends or is stopped."""
+    recipe, stop, total = run.recipe, run.stop, run.source.total
+    skips = 0
+    save_due = False  # it stays so until a step can be saved
 
-    with on_signals(stop.take), run.display.live(run.done, total), watchdog(recipe.recovery.step_timeout) as alive:
-        for number, (step, packs) in enumerate(_ahead(packed) if run.source.independent else packed, run.done + 1):
-            with run.profiling(number):
-                row = _train_step(run, number, step, packs)
-            row["seconds"], ended = time.perf_counter() - ended, time.perf_counter()
-            row |= run.arithmetic.utilisation(row["flops"], row["seconds"])
-            skips = skips + 1 if row.get("skipped") else 0
-            if recipe.data.evaluates and _due(number, recipe.train.eval_every, total):
-                row |= run.evaluate(number)
-            if run.log:
-                run.log.step(row, step.completions)
-            stop.after_step(row, saveable=step.position is not None)
+    with (
+        on_signals(stop.take),
+        run.display.live(run.done, total),
+        watchdog(recipe.recovery.step_timeout) as alive,
+        run.saving_on_error(),
+    ):
+        for step in _finished_steps(run):
+            skips = skips + 1 if step.row.get("skipped") else 0
+            diverged = skips == min(MOST_SKIPS, total)
+            save_due = save_due or _due(step.number, recipe.output.save_every, total)
+            evaluates = recipe.data.evaluates and _due(step.number, recipe.train.eval_every, total)
+            if evaluates:
+                if save_due or stop.wanted:  # first, since an evaluation may be long or run out of memory
+                    run.save(step)
+                    run.finish_saving()
+                run.evaluate(step)
+            save_due = run.record(step, evaluates) or save_due
+            stop.after_step(step.row, saveable=step.position is not None)
             alive()
 
-            if skips == min(MOST_SKIPS, total):
-                _give_up(run, number, step, skips)
-            owed = run.best.see(row) or owed or _due(number, recipe.output.save_every, total)
-            if step.position is not None and (owed or stop.wanted):
-                owed = False
-                run.save(number, step.position)
-                if stop.wanted:
-                    break
-            if run.best.ended:
+            if diverged:
+                if run.learner.optimizer.updates:
+                    run.save(step)
+                break
+            if save_due or stop.wanted or stop.overdue:
+                run.save(step, interim=not (save_due or stop.wanted))
+            save_due = save_due and not step.saved
+            if (stop.wanted and step.saved) or run.best.ended:
                 break
         run.finish_saving()
+        run.prune(finished=not skips and not stop.wanted)
     run.close_log()
+    if diverged:
+        raise not_finite(run.folder, skips)
     if stop.wanted:
-        stop.end(number)
+        stop.end(step.number)
     if run.best.exhausted:
         run.display.say(f"Stopping early: {recipe.eval.best} has not improved since step {run.best.step}.")
+
+
+def _finished_steps(run: Run) -> Iterator[FinishedStep]:
+    """Train each remaining step, and yield it."""
+    if run.last:  # it was saved, and the run was killed before its evaluation had ended
+        yield run.last
+    steps = itertools.islice(run.source.steps(run.position), run.source.total - run.done)
+    packed = ((step, run.learner.pack(step.samples)) for step in steps)
+    began = time.perf_counter()
+    for number, (step, packs) in enumerate(_ahead(packed) if run.source.independent else packed, run.done + 1):
+        with run.profiling(number):
+            row = _train_step(run, number, step, packs)
+        ended = time.perf_counter()
+        row["seconds"] = ended - began
+        began = ended
+        row |= run.arithmetic.utilisation(row["flops"], row["seconds"])
+        run.last = FinishedStep(row, step.completions, step.position)
+        yield run.last
 
 
 def _train_step(run: Run, number: int, step: Step, packs: list[Pack]) -> Metrics:
@@ -91,8 +119,11 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack]) -> Metrics
     finite = math.isfinite(grad_norm + sum(losses))
     counts, totals = learner.model.expert_counts(), tally.totals()  # while the device is idle
 
+    if finite:
+        run.retention.finite_step = number
     if run.saver.borrows or not saving:
         run.finish_saving()
+    run.last = None
     of_update = learner.update(lr, grad_norm, finite)
     if finite:
         balance.observe(counts, step.samples)
@@ -125,14 +156,15 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack]) -> Metrics
     }
 
 
-def _give_up(run: Run, number: int, step: Step, skips: int) -> NoReturn:
-    # Keep good weights, but not as a finished run.
-    if run.learner.optimizer.updates and number < run.source.total and step.position is not None:
-        run.save(number, step.position)
-    run.finish_saving()
-    raise TreadleError(
-        f"The loss or gradient was not finite in the last {skips} steps, so they were skipped. Try "
-        "train.precision: fp32, or a lower optimizer.lr in a new output.dir."
+def not_finite(folder: RunFolder, skips: int) -> TreadleError:
+    """Return the failure of a run whose last steps were skipped."""
+    steps = f"the last {skips} steps, so they were" if skips > 1 else "the last step, so it was"
+    message = f"The loss or gradient was not finite in {steps} skipped."
+    if result := result_of(folder):
+        message += f" `treadle export {shlex.quote(str(folder.path))} --out DIR` writes {result}."
+    return TreadleError(
+        f"{message} To train again, try train.precision: fp32 or a lower optimizer.lr, with --overwrite or in a new "
+        "output.dir."
     )
 
 

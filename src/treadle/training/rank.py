@@ -2,91 +2,125 @@
 
 import gc
 import itertools
-import json
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 
-from treadle.data.convert import NOTHING_LEFT, TOO_LONG
 from treadle.errors import MEMORY_ADVICE, RankError, TreadleError, first_line
+from treadle.models.weights import SourceModel
 from treadle.parallel import devices
 from treadle.parallel.cluster import Place, find_place, joined
 from treadle.parallel.heap import tuned_heap
 from treadle.parallel.launch import serve
 from treadle.parallel.mesh import Mesh
+from treadle.recipe.settings import Recipe
 from treadle.training import alarms
 from treadle.training.assembly import build_learner
-from treadle.training.checkpoint import Checkpoint, Saver, saved_steps
+from treadle.training.best import ResultStep, last_finite, result_of
+from treadle.training.checkpoint import FORMAT, Checkpoint, Saver
+from treadle.training.checkpoint_files import saved_steps
 from treadle.training.display import Display
-from treadle.training.evaluation import Best, Evaluation
+from treadle.training.evaluation import Evaluation
 from treadle.training.export import export_step
-from treadle.training.folder import EVALUATION, RunFolder, finite, replace_text
+from treadle.training.folder import RunFolder
+from treadle.training.held_out import SetHistory, feature_predictions, report_evaluation
 from treadle.training.log import Log
-from treadle.training.loop import train_steps
+from treadle.training.loop import not_finite, train_steps
 from treadle.training.materials import Materials
+from treadle.training.opening import Opened, open_run
 from treadle.training.predictions import Predictor
 from treadle.training.reinforcing import open_source
-from treadle.training.resume import check_resumable, latest_whole
+from treadle.training.retention import Retention
 from treadle.training.run import Run
 from treadle.training.scaling import LossScale
 from treadle.training.start import Job
 from treadle.training.stopping import Stop
-from treadle.training.tokenizer_files import save_tokenizer
 from treadle.training.utilisation import Arithmetic
 
 
 def run_rank(job: Job, place: Place, device: torch.device) -> None:
-    recipe, folder = job.recipe, RunFolder.of(job.recipe)
+    """Train or evaluate, as one of the ranks."""
+    recipe = job.recipe
     with _explaining_memory(), ExitStack() as stack:
         stack.enter_context(devices.working_on(device, recipe.train.deterministic))
         stack.enter_context(joined(place, devices.BACKENDS.get(device.type), recipe.parallel))
         mesh = Mesh(recipe.parallel, device)
         display = Display(speaks=mesh.rank == 0 and not job.quiet)
-        materials = mesh.together(lambda: Materials.read(recipe))
-        mesh.first(lambda: stack.enter_context(folder.locked()))
-        checkpoint = latest_whole(folder.checkpoints, mesh, display.warn)
-        if checkpoint:
-            check_resumable(checkpoint, materials.inputs)
-        done, memory = checkpoint.state.step if checkpoint else 0, devices.memory(device, place.local_world)
-        best = Best(recipe.eval, mesh.first(lambda: [row for row in folder.metrics() if row["step"] <= done]))
-
+        opened = open_run(job, mesh, display, stack)
+        memory = devices.memory(device, place.local_world)
         if job.evaluating:
-            step = (_result(folder, best) or done) if job.step is None else job.step
-            chosen = mesh.together(lambda: folder.open(step)) if step else None
-            if chosen and step != done:
-                mesh.together(lambda: chosen.verify(mesh.rank, mesh.world))
-            metrics = {"step": step, **_assemble(job, materials, mesh, chosen, display, memory, stack)(step)}
-            mesh.first(lambda: replace_text(folder.path / EVALUATION, json.dumps(finite(metrics), indent=2) + "\n"))
-            return
-
-        display.tell("\n".join(mesh.first(lambda: folder.tidy(done))))
-        if done and recipe.output.export_every_save:  # the last run may have ended between the save and its export
-            mesh.first(lambda: export_step(recipe, materials.model, folder, done, old=True))
-        finished = done == materials.total or best.exhausted
-        if not finished:
-            with ExitStack() as helpers:  # a sampler, and the rewards' and trackers' processes
-                evaluation = _assemble(job, materials, mesh, checkpoint, display, memory, helpers)
-                run = _begin(job, materials, evaluation, best, checkpoint, display, helpers)
-                # It buys speed with memory, so not while loading, and not where FSDP was told to save memory.
-                roomy = device.type == "cpu" and not run.learner.model.sharding.thrift.reshard
-                with tuned_heap(memory if roomy else 0):
-                    train_steps(run)
-                    helpers.close()
-                    del run, evaluation
-                    gc.collect()  # a model's hooks are cycles, and the export should not come on top of its memory
-        kept = mesh.first(lambda: _result(folder, best))
-        last = mesh.first(lambda: max(saved_steps(folder.checkpoints)))
-        old = finished or kept not in (None, last)
-        mesh.first(lambda: export_step(recipe, materials.model, folder, kept or last, final=True, old=old))
-        state = "This run is already finished: nothing to do." if finished else "Done."
-        display.say(f"{state} The model{f' of step {kept}, the best,' if kept else ''} is in {folder.model}")
+            _evaluate(job, opened, memory)
+        else:
+            _train(job, opened, memory)
 
 
-def _result(folder: RunFolder, best: Best) -> int | None:
-    """The best step, unless its checkpoint went before `eval.best` was set."""
-    return best.step if best.step in saved_steps(folder.checkpoints) else None
+def _train(job: Job, opened: Opened, memory: int) -> None:
+    recipe, folder, mesh, display = job.recipe, opened.folder, opened.mesh, opened.display
+    source = opened.materials.model
+    if not opened.overwrites:
+        display.tell("\n".join(mesh.first(lambda: folder.tidy(opened.done))))
+    if opened.checkpoint and recipe.output.export_every_save and not opened.checkpoint.state.interim:
+        # The last run may have ended between the save and its export.
+        display.tell(mesh.first(lambda: export_step(recipe, source, folder, opened.done, old=True)) or "")
+
+    if opened.has_work:
+        with ExitStack() as helpers:  # a sampler, and the rewards' and trackers' processes
+            evaluation = _assemble(job, opened.materials, mesh, opened.checkpoint, display, memory, helpers)
+            run = _begin(job, opened, evaluation, helpers)
+            # It buys speed with memory, so not while loading, and not where FSDP was told to save memory.
+            roomy = mesh.device.type == "cpu" and not run.learner.model.sharding.thrift.reshard
+            with tuned_heap(memory if roomy else 0):
+                train_steps(run)
+                helpers.close()
+                del run, evaluation
+                gc.collect()  # a model's hooks are cycles, and the export should not come on top of its memory
+    display.tell(mesh.first(lambda: _write_result(recipe, source, folder, trained=opened.has_work)))
+
+
+def _write_result(recipe: Recipe, source: SourceModel, folder: RunFolder, trained: bool) -> str:
+    """Export the run's result to `model/`, and return the closing message."""
+    history = folder.metrics()
+    if history and history[-1].get("skipped"):
+        raise not_finite(folder, history[-1]["step"] - last_finite(history))
+    if not trained and folder.best_metric() != recipe.eval.best:
+        folder.write_recipe(recipe)
+    result = result_of(folder)
+    assert result is not None
+    just_saved = trained and result.step == max(saved_steps(folder.checkpoints))
+    note = export_step(recipe, source, folder, result.step, final=True, old=not just_saved)
+    if held := SetHistory.read(folder).at(result.step):
+        feature_predictions(folder, result.step, held)
+    state = "Done." if trained else "This run is already finished: nothing to do."
+    which = f" of {result}," if recipe.eval.best else ""
+    return "\n".join(filter(None, [note, f"{state} The model{which} is in {folder.model}"]))
+
+
+def _evaluate(job: Job, opened: Opened, memory: int) -> None:
+    folder, mesh, display = opened.folder, opened.mesh, opened.display
+    untrained = ResultStep(0, "the model before training")
+    result = mesh.first(lambda: result_of(folder, opened.done)) or untrained
+    chosen = {None: result, 0: untrained}.get(job.step) or ResultStep(job.step or 0, "as asked")
+    checkpoint = mesh.together(lambda: folder.open(chosen.step)) if chosen.step else None
+    if checkpoint and chosen.step != opened.done:
+        mesh.together(lambda: checkpoint.verify(mesh.rank, mesh.world))
+    held = opened.held_out
+    assert held is not None
+    with ExitStack() as helpers:
+        evaluation = _assemble(job, opened.materials, mesh, checkpoint, display, memory, helpers)
+        display.say(f"Evaluating {chosen}, on {held.name}.")
+        metrics = evaluation(chosen.step)
+
+    def write() -> str:
+        own_set = opened.sets.at(chosen.step)
+        is_the_runs = chosen.step == result.step and (own_set is None or own_set.rows == held.rows)
+        try:
+            return report_evaluation(folder, chosen.step, held, metrics, evaluation.answers, is_the_runs)
+        except OSError as error:
+            raise TreadleError(f"output.dir: the evaluation could not be written: {error}") from None
+
+    display.tell(mesh.first(write))
 
 
 @contextmanager
@@ -117,8 +151,7 @@ def _assemble(
         for line in prepared.summary() if prepared else ():
             display.fact(topic, line)
     account = data.train.account
-    cut = account.notes.get("truncated", 0) + sum(account.dropped.get(why, 0) for why in (TOO_LONG, NOTHING_LEFT))
-    if warning := alarms.of_rows(account.read, cut):
+    if warning := alarms.of_rows(account.read, account.overlong):
         display.fact("data", f"warning: {warning}")
     if data.streamed:
         display.fact("data", "those are the first rows; the rest are read as the run goes")
@@ -129,34 +162,19 @@ def _assemble(
     if learner.objective.needs.cached:
         display.say("Scoring the rows with the reference model.")
         steps = itertools.islice(data.source(recipe).steps(None), 0 if job.evaluating else materials.total)
-        learner.objective.cache(
-            itertools.chain((s.samples for s in steps), data.held_out_sets().values()), learner.scoring
-        )
+        held_out = map(learner.packer.parts_of, data.held_out_sets().values())
+        learner.objective.cache(itertools.chain((step.samples for step in steps), *held_out), learner.scoring)
         learner.scoring.drop_reference()
     return Evaluation(data, learner, sampling and sampling(), predictor)
 
 
-def _begin(
-    job: Job,
-    materials: Materials,
-    evaluation: Evaluation,
-    best: Best,
-    checkpoint: Checkpoint | None,
-    display: Display,
-    helpers: ExitStack,
-) -> Run:
-    recipe, folder, learner = job.recipe, RunFolder.of(job.recipe), evaluation.learner
-    mesh, source = learner.model.mesh, evaluation.sampled or materials.data.source(recipe)
-    done, position = (checkpoint.state.step, checkpoint.state.position) if checkpoint else (0, None)
+def _begin(job: Job, opened: Opened, evaluation: Evaluation, helpers: ExitStack) -> Run:
+    """Make the folder ready for the steps to come, and gather what the loop needs."""
+    recipe, folder, mesh, display = job.recipe, opened.folder, opened.mesh, opened.display
+    materials, learner, checkpoint = opened.materials, evaluation.learner, opened.checkpoint
 
     def begin() -> Log:
-        try:
-            folder.begin(recipe, done)
-            save_tokenizer(materials, folder.tokenizer)
-        except Exception as error:  # the tokenizers library has no OSError
-            if not isinstance(error, OSError) and "os error" not in str(error):
-                raise
-            raise TreadleError(f"output.dir: cannot write to {folder.path}: {first_line(error)}") from None
+        opened.prepare_folder(job)
         log = Log(recipe, materials, display)
         helpers.callback(log.close, patience=1)  # after a failure
         return log
@@ -164,16 +182,34 @@ def _begin(
     log = mesh.together(lambda: begin() if mesh.rank == 0 else None)
     if checkpoint:
         display.say(f"Resuming from {checkpoint.folder}")
+    if opened.changes_set and recipe.eval.best:
+        display.say("The held-out set has changed, so eval.best compares only the steps that are measured from now on.")
+
+    state = checkpoint.state if checkpoint else None
     size = sum(shard.local.nbytes for shard in learner.state() if shard.owner)
-    saver = Saver(folder.checkpoints, mesh, recipe.output.keep, recipe.parallel.offload, size)
-    saved = checkpoint.state.loss_scale if checkpoint else None
+    saver = Saver(folder.checkpoints, mesh, recipe.parallel.offload, size)
+    interim = {state.step} if state and state.interim else set()
+    loss_scale = (state and state.loss_scale) or LossScale()
     return Run(
-        *(recipe, materials, mesh, learner, source, evaluation, best, folder, display, log, saver),
-        stop=Stop(mesh, display, saver, job.deadline, job.callbacks),
+        recipe=recipe,
+        materials=materials,
+        mesh=mesh,
+        learner=learner,
+        source=evaluation.sampled or materials.data.source(recipe),
+        evaluation=evaluation,
+        best=opened.best,
+        folder=folder,
+        display=display,
+        log=log,
+        saver=saver,
+        retention=Retention(folder.checkpoints, recipe.output.keep, opened.finite_step, opened.best.step, interim),
+        stop=Stop(mesh, display, saver, job.deadline, recipe.output.save_interval, job.callbacks),
         arithmetic=Arithmetic.of(learner, materials.model.skeleton()),
-        done=done,
-        position=position,
-        scale=(saved or LossScale()) if learner.model.network.dtype == torch.float16 else None,
+        done=opened.done,
+        position=state.position if state else None,
+        scale=loss_scale if learner.model.network.dtype == torch.float16 else None,
+        first_format=state.first_format if state else FORMAT,
+        last=opened.unlogged,
     )
 
 

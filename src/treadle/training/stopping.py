@@ -1,4 +1,4 @@
-"""Ending a run before its last step: for a signal, a time limit, a callback or a step that hangs."""
+"""What interrupts a run: a signal, a time limit, a callback, a step that hangs, or the clock asking for a save."""
 
 import faulthandler
 import signal
@@ -11,11 +11,12 @@ from treadle import caller
 from treadle.errors import Stopped, TreadleError
 from treadle.parallel.launch import stack_file
 from treadle.parallel.mesh import Mesh
+from treadle.signals import STOPPING
 from treadle.training.checkpoint import Saver
 from treadle.training.display import Display
 from treadle.training.folder import Metrics
 
-REASONS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)  # the last stands for the time limit
+REASONS = (*STOPPING, signal.SIGALRM)  # the last stands for the time limit
 MARGIN = 10  # seconds, for the process to start and to end
 
 
@@ -23,7 +24,13 @@ class Stop:
     """A reason may reach one rank or all. They act on it together, at the end of a step that can be saved."""
 
     def __init__(
-        self, mesh: Mesh, display: Display, saver: Saver, deadline: float | None, callbacks: Sequence[str]
+        self,
+        mesh: Mesh,
+        display: Display,
+        saver: Saver,
+        deadline: float | None,
+        save_interval: float,
+        callbacks: Sequence[str],
     ) -> None:
         self.mesh, self.display, self.saver, self.deadline = mesh, display, saver, deadline
         self.callbacks = [caller.find(path, "callbacks") for path in callbacks]
@@ -31,6 +38,9 @@ class Stop:
         self._agreed: int | None = None
         self._said: str | None = None  # by a callback: "stop", or how it failed
         self._since, self._began, self._longest = 0.0, time.time(), 0.0
+        self.save_interval = save_interval
+        self.overdue = False  # by the clock of any rank, a checkpoint is due
+        self._saved_at = time.time()
 
     @property
     def wanted(self) -> bool:
@@ -45,15 +55,25 @@ class Stop:
             raise Stopped(number, "The steps since the last checkpoint are not saved.")
 
     def flags(self, last: bool) -> list[bool]:
-        """This rank's, one for each reason. To go on, it needs time for this step, the next one and a save."""
+        """Return this rank's flags: one for each reason to stop, then whether the clock asks for a save.
+
+        To go on, a run needs time for this step, the next one and a save.
+        """
         now = time.time()
         needed = 2 * max(self._longest, now - self._began) + 2 * self.saver.seconds + MARGIN
         late = self.deadline is not None and now + needed > self.deadline and not last
-        return [self._asked == signal.SIGINT, self._asked == signal.SIGTERM, late]
+        overdue = now - self._saved_at >= self.save_interval
+        return [*(self._asked == number for number in STOPPING), late, overdue]
 
     def agree(self, sums: Sequence[float]) -> None:
         """`sums` are the flags of all ranks."""
-        self._agreed = next((reason for reason, flag in zip(REASONS, sums, strict=True) if flag), self._agreed)
+        *stops, overdue = sums
+        self._agreed = next((reason for reason, flag in zip(REASONS, stops, strict=True) if flag), self._agreed)
+        self.overdue = bool(overdue)
+
+    def saved_now(self) -> None:
+        """Start the interval between saves again."""
+        self._saved_at = time.time()
 
     def after_step(self, row: Metrics, saveable: bool) -> None:
         if self.callbacks and not self._said:

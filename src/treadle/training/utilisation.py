@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import torch
@@ -14,8 +13,9 @@ from treadle.kernels.attention import Call
 from treadle.models.moe import experts_of
 from treadle.models.stock import Model, layers_of, stored_names
 from treadle.parallel import devices
-from treadle.training.folder import Metrics
+from treadle.training.folder import Metrics, RunFolder
 from treadle.training.learner import Learner
+from treadle.training.ownership import OwnFiles, staging_folder
 
 # Dense 16-bit TFLOPS with fp32 sums, by the makers' figures. The first that fits the device's name counts.
 PEAKS = {
@@ -111,12 +111,15 @@ def _pairs(length: int, window: int | None) -> int:
 
 
 @contextmanager
-def traced(path: Path, warn: Callable[[str], None]) -> Iterator[None]:
-    """A Chrome trace of the host and the device."""
+def traced(folder: RunFolder, name: str, warn: Callable[[str], None]) -> Iterator[None]:
+    """Write a Chrome trace of the host and the device to this file of the run folder."""
     with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
         yield
+    path = folder.path / name
     try:
         path.parent.mkdir(exist_ok=True)
-        profiler.export_chrome_trace(str(path))
+        with staging_folder(path) as staging:
+            profiler.export_chrome_trace(str(staging / path.name))
+            OwnFiles(folder.path).put(staging / path.name, path)
     except (OSError, RuntimeError) as error:
         warn(f"{path} could not be written: {error}")

@@ -1,0 +1,158 @@
+"""Opening a run: its inputs, its folder, and the checkpoint that it goes on from."""
+
+import math
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from treadle.errors import InputError, TreadleError, first_line
+from treadle.parallel.mesh import Mesh
+from treadle.recipe.settings import Recipe
+from treadle.training import overwrite
+from treadle.training.best import Best, last_finite
+from treadle.training.checkpoint import Checkpoint, Damaged
+from treadle.training.checkpoint_files import saved_steps
+from treadle.training.display import Display
+from treadle.training.folder import Metrics, RunFolder
+from treadle.training.held_out import HeldOutSet, SetHistory, forget_evaluations
+from treadle.training.materials import Materials
+from treadle.training.ownership import SHADOWING, STAMP, NotOurs, staging_folder
+from treadle.training.resume import OTHER_WAYS, check_resumable, latest_whole, way_on
+from treadle.training.run import FinishedStep
+from treadle.training.start import Job
+from treadle.training.tokenizer_files import save_tokenizer
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A run whose folder is locked, and not yet changed. All ranks have the same."""
+
+    folder: RunFolder
+    mesh: Mesh
+    display: Display
+    materials: Materials
+    checkpoint: Checkpoint | None
+    unlogged: FinishedStep | None  # the checkpoint's step, if its evaluation and its metrics are still owed
+    has_work: bool
+    overwrites: bool
+    held_out: HeldOutSet | None
+    sets: SetHistory
+    best: Best
+    finite_step: int  # the last that was not skipped
+
+    @property
+    def done(self) -> int:
+        """The number of steps trained."""
+        return self.checkpoint.state.step if self.checkpoint else 0
+
+    @property
+    def logged(self) -> int:
+        """The number of steps whose metrics stand."""
+        return self.done - bool(self.unlogged)
+
+    @property
+    def changes_set(self) -> bool:
+        """Whether the steps to come are measured on another held-out set than the earlier ones."""
+        return self.sets.at(self.logged) not in (None, self.sets.at(self.logged + 1))
+
+    def prepare_folder(self, job: Job) -> None:
+        """Write what comes before the first step. Rank 0 calls it, once nothing else can refuse the run."""
+        folder = self.folder
+        try:
+            if self.overwrites:
+                assert job.overwrite
+                overwrite.clear(folder, job.overwrite)
+            folder.begin(job.recipe, self.logged)
+            forget_evaluations(folder, self.logged)
+            self.sets.write(folder)
+            with staging_folder(folder.tokenizer) as staging:
+                save_tokenizer(self.materials, staging)
+                folder.own_files().replace_folder(staging, folder.tokenizer)
+        except NotOurs as error:
+            raise _in_the_way(error) from None
+        except Exception as error:  # the tokenizers library has no OSError
+            if not isinstance(error, OSError) and "os error" not in str(error):
+                raise
+            raise TreadleError(f"output.dir: cannot write to {folder.path}: {first_line(error)}") from None
+
+
+def open_run(job: Job, mesh: Mesh, display: Display, stack: ExitStack) -> Opened:
+    """Read the inputs, lock the folder for as long as `stack` lasts, and check that its run can go on."""
+    recipe, folder = job.recipe, RunFolder.of(job.recipe)
+    mesh.first(folder.refuse_strangers)
+    materials = mesh.together(lambda: _read_materials(job, folder))
+    mesh.first(lambda: stack.enter_context(folder.locked()))
+
+    overwrites = mesh.first(lambda: overwrite.is_due(folder, job.overwrite))
+    checkpoint = None if overwrites else latest_whole(folder.checkpoints, mesh, display.warn)
+    if overwrites:
+        mesh.first(lambda: overwrite.check(folder, recipe))
+    elif checkpoint is None and any((folder.model / name).exists() for name in (STAMP, *SHADOWING)):
+        raise InputError(f"output.dir: {folder.path} has a model but no checkpoint to go on from; {OTHER_WAYS}")
+
+    done = checkpoint.state.step if checkpoint else 0
+    history = mesh.first(lambda: [row for row in folder.metrics() if row["step"] <= done])
+    unlogged = _unlogged(checkpoint, history)
+    digest = materials.data.held_out_digest
+    held_out = HeldOutSet.of(recipe, digest) if digest else None
+    before = Recipe.model_validate(checkpoint.state.inputs.recipe) if checkpoint else None
+    sets = mesh.first(lambda: SetHistory.read(folder)).continued(done - bool(unlogged), held_out, before, recipe)
+    saved = mesh.first(lambda: list(saved_steps(folder.checkpoints)))
+    best = Best(recipe.eval.best, recipe.eval.patience, sets).recall(history, saved)
+
+    has_work = True
+    if checkpoint:
+        has_work = check_resumable(checkpoint, materials.inputs, job.evaluating, best.exhausted) or bool(unlogged)
+        materials = materials.as_recorded(checkpoint.state.inputs)
+    if has_work and not job.evaluating:
+        mesh.first(lambda: _check_room(folder))
+    return Opened(
+        folder=folder,
+        mesh=mesh,
+        display=display,
+        materials=materials,
+        checkpoint=checkpoint,
+        unlogged=unlogged,
+        has_work=has_work,
+        overwrites=overwrites,
+        held_out=held_out,
+        sets=sets,
+        best=best,
+        finite_step=last_finite(history),
+    )
+
+
+def _read_materials(job: Job, folder: RunFolder) -> Materials:
+    """Read the inputs. If this release refuses what an earlier one trained on, add the way on."""
+    try:
+        return Materials.read(job.recipe)
+    except InputError as error:
+        with suppress(Damaged):
+            if not job.overwrite and (checkpoint := folder.open()) and checkpoint.format == 1:
+                raise InputError(f"{error}\n{way_on(checkpoint)}") from None
+        raise
+
+
+def _unlogged(checkpoint: Checkpoint | None, history: list[Metrics]) -> FinishedStep | None:
+    """Return the checkpoint's step, if the run was killed between its save and its line in the metrics."""
+    if checkpoint is None or checkpoint.state.unlogged is None:
+        return None
+    state, kept = checkpoint.state, checkpoint.state.unlogged
+    if history and history[-1]["step"] == state.step:
+        return None
+    row = {name: math.nan if value is None else value for name, value in kept["metrics"].items()}
+    return FinishedStep(row, kept["completions"], state.position, saved=True)
+
+
+def _check_room(folder: RunFolder) -> None:
+    """Refuse now, and not after the training, a file of the user's that the result would have to replace."""
+    try:
+        for out in (folder.model, folder.tokenizer):
+            folder.own_files().check_replaceable(out)
+    except NotOurs as error:
+        raise _in_the_way(error) from None
+    except OSError as error:
+        raise TreadleError(f"output.dir: cannot write to {folder.path}: {error}") from None
+
+
+def _in_the_way(error: NotOurs) -> InputError:
+    return InputError(f"output.dir: {error}, and run the command again.")

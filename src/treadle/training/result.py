@@ -1,0 +1,40 @@
+"""From the name that a user gives a command to the folder of the model that it means."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from treadle.errors import InputError
+from treadle.machine import cache_folder
+from treadle.training.best import result_of
+from treadle.training.export import export_with_details, stamp_of
+from treadle.training.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class ModelToAsk:
+    name: str  # a folder that transformers or PEFT loads, or a hub name
+    run: Path | None = None  # the run that it is the result of
+    note: str | None = None  # which step that is
+
+
+@contextmanager
+def model_to_ask(name: str) -> Iterator[ModelToAsk]:
+    """Resolve a run folder, an export or a hub name. A run whose `model/` is not its result is exported for now."""
+    folder = RunFolder(Path(name).expanduser())
+    if not folder.is_run:
+        yield ModelToAsk(name)
+        return
+    result = result_of(folder)
+    exported = stamp_of(folder.model).get("step")
+    if result is None and exported is None:
+        raise InputError(f"{name} has no checkpoint yet; train it first")
+    if result is None or result.step == exported:
+        yield ModelToAsk(str(folder.model), folder.path, f"Using {result or f'step {exported}'}.")
+        return
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="export-", dir=cache_folder()) as scratch:
+        export = export_with_details(folder.path, Path(scratch, "model"), None, False, None, None, None)
+        yield ModelToAsk(str(export.path), folder.path, f"Using {export.step}.")

@@ -1,0 +1,82 @@
+"""Run folders that the last release of format 1 wrote. `samples/make_format1.py` made them."""
+
+import json
+import tarfile
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import plain
+import treadle
+
+MADE_IN = "/tmp/format1"
+
+
+@pytest.fixture(autouse=True)
+def old_folder(tmp_path, monkeypatch):
+    """Unpack the runs, and make their absolute paths those of this folder, as if they had been trained here."""
+    with tarfile.open(Path(__file__).with_name("samples") / "format1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    for pattern in ("state.json", "recipe.yaml", "adapter_config.json"):
+        for path in tmp_path.rglob(pattern):
+            path.write_text(path.read_text().replace(MADE_IN, str(tmp_path)))
+    for path in tmp_path.rglob("rank-0.json"):
+        sums = json.loads(path.read_text())
+        sums["crc32"]["state.json"] = f"{zlib.crc32(path.with_name('state.json').read_bytes()):08x}"
+        path.write_text(json.dumps(sums))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo", "stream"])
+def test_a_run_goes_on_with_the_settings_and_tokens_that_it_recorded(name):
+    """Today's defaults would give another rate, another reference, and other tokens for a long or forged answer."""
+    Path(f"runs/{name}/model/notes.txt").write_text("mine")
+    treadle.train(f"{name}.yaml", callbacks=[lambda row: "stop"])  # step 3 is in today's format
+    found = treadle.train(f"{name}.yaml").metrics
+    for row, unbroken in zip(found, json.loads(Path(f"{name}.json").read_text()), strict=True):
+        for key in {"lr", "tokens", "trained_tokens", "loss", "grad_norm", "eval/loss"} & unbroken.keys():
+            assert row[key] == pytest.approx(unbroken[key], rel=1e-4)
+    assert json.loads(Path(f"runs/{name}/model/treadle.json").read_text())["step"] == 4
+    assert "4 of 4" in Path(f"runs/{name}/model/README.md").read_text()
+    assert Path(f"runs/{name}/model/notes.txt").read_text() == "mine"
+    assert not list(Path(f"runs/{name}").glob("recipe.edited*"))
+
+
+def test_it_is_exported_evaluated_and_asked():
+    old = load_file("runs/sft/model/adapter_model.safetensors")
+    torch.testing.assert_close(load_file(treadle.export("runs/sft", "out") / "adapter_model.safetensors"), old)
+    expected = plain.metrics("runs/sft")[-1]["eval/loss"]
+    assert treadle.evaluate("sft.yaml")["eval/loss"] == pytest.approx(expected, rel=1e-5)
+    answer = json.loads(Path("runs/sft/generated_predictions.jsonl").read_text())["predict"]
+    assert treadle.generate("runs/sft", "Hey", max_tokens=2, precision="fp32") == answer
+
+
+def test_overwriting_it_takes_todays_defaults():
+    metrics = treadle.train("dpo.yaml", overwrite=True).metrics
+    assert metrics[0]["loss"] == pytest.approx(0.6931, abs=1e-4)
+    assert metrics[0]["lr"] != json.loads(Path("dpo.json").read_text())[0]["lr"]
+
+
+def test_rows_that_are_read_differently_now_are_told_of_with_a_way_on():
+    before = contents("runs/swift")
+    with pytest.raises(treadle.InputError, match=r"mended how such rows are read.*treadle export.*model\.name=DIR"):
+        treadle.train("swift.yaml")
+    assert contents("runs/swift") == before
+
+    treadle.export("runs/swift", "halfway")
+    weights = load_file("halfway/model.safetensors")
+    torch.testing.assert_close(weights["model.norm.weight"], plain.saved("runs/swift", 2)["model/model.norm.weight"])
+    assert len(treadle.train("swift.yaml", ["model.name=./halfway", "output.dir=runs/next"]).metrics) == 4
+
+
+def test_an_edited_stream_is_still_refused():
+    Path("held.jsonl").write_text(Path("held.jsonl").read_text().replace("Hello", "Howdy"))
+    with pytest.raises(treadle.InputError, match=r"held\.jsonl differs"):
+        treadle.train("stream.yaml")
