@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from treadle import terminal
 from treadle.cli.arguments import Overrides, RecipeFile
 
 if TYPE_CHECKING:
@@ -30,7 +31,6 @@ def preview(
     from treadle.api import checked
 
     settings = checked(recipe, overrides or ())
-    from treadle.data.rows import printable
     from treadle.training.data import Data
 
     data = Data.read(settings)
@@ -53,16 +53,16 @@ def preview(
         )
         for index, sample in enumerate(train.samples[: SHOWN if rows is None else rows]):
             origin = "{}, row {}".format(*train.samples.origin(index))
-            typer.secho(f"{printable(origin)}: {len(sample):,} tokens, {sample.trained:,} supervised", bold=True)
+            typer.secho(_plain(f"{terminal.printable(origin)}: {len(sample):,} tokens, {sample.trained:,} supervised"), bold=True)
             typer.echo("".join(_marked(sample, encoder.tokenizer)) + "\n")
             if data.noise:
                 response = _noised(data, index)[-sample.trained :]
                 typer.secho("Its response in the first epoch's noisy copy, whose masks are the targets:", bold=True)
                 typer.echo(_plain(encoder.tokenizer.decode(response)) + "\n")
     if data.streamed:
-        typer.echo("These counts are of the stream's first rows.", err=as_json)
+        terminal.say("These counts are of the stream's first rows.", err=as_json)
     for line in train.summary() + (held_out.summary() if held_out else []):
-        typer.echo(line, err=as_json)
+        terminal.say(line, err=as_json)
 
 
 def _noised(data: "Data", index: int) -> list[int]:
@@ -74,10 +74,8 @@ def _noised(data: "Data", index: int) -> list[int]:
 def _plain(text: str) -> str:
     import sys
 
-    from treadle.data.rows import printable
-
     encoding = sys.stdout.encoding or "utf-8"
-    return "\n".join(map(printable, text.split("\n"))).encode(encoding, "backslashreplace").decode(encoding)
+    return terminal.printable_lines(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _spans(sample: "Sample") -> dict[str, Any]:
@@ -90,18 +88,20 @@ def _counts(prepared: "Prepared") -> dict[str, Any]:
 
 
 def _marked(sample: "Sample", tokenizer: Any) -> Iterator[str]:
-    """The sample's text, in runs of equal weight. A medium's tokens are only counted."""
+    """Yield the sample's text, in runs of equal weight. A medium's tokens are only counted."""
     import os
 
-    ids, end, before = sample.tokens.tolist(), 0, ""
+    ids = sample.tokens.tolist()
+    context = start = 0
     kinds: list[Any] = [0.0, *sample.weights[:-1].tolist()]
     for media in sample.media:
         kinds[media.start : media.end] = [media] * media.length
     for weight, run in groupby(kinds):
-        end += len(list(run))
-        # Decoded from the start, because many tokenizers drop the space before a first token.
-        upto = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
-        text, before = _plain(upto[len(before) :]), upto
+        end = start + len(list(run))
+        # Decoded together with the run before, because many tokenizers drop the space before a first token.
+        before = tokenizer.decode(ids[context:start], clean_up_tokenization_spaces=False)
+        text = _plain(tokenizer.decode(ids[context:end], clean_up_tokenization_spaces=False)[len(before) :])
+        context, start = start, end
         if not isinstance(weight, float):
             yield _plain(f"<<{weight.kind} {os.path.basename(weight.files[0])[:40]}: {weight.length:,} tokens>>")  # noqa: PTH119
             continue

@@ -55,9 +55,9 @@ class Template:
     variables: Mapping[str, Any] = field(default_factory=dict)
     spelling: Spelling = field(default_factory=Spelling)
     inline_reasoning: bool = False  # it has no key for reasoning, but strips or prefills think blocks
+    drops_reasoning: bool = False  # it strips them even from a last answer
     thinking_flags: tuple[str, ...] = ("enable_thinking",)  # the variables that ask for reasoning
     takes_system: bool = True
-    greets: bool = True  # the assistant may speak first
     # Mistral's templates put the system text in the last user turn, and some only while that turn is unanswered.
     system_place: Literal["start", "last_question", "open_question"] = "start"
     tools_move: bool = False  # the tools go before the last user turn
@@ -115,7 +115,7 @@ class Template:
         )
 
     def adapt(self, conversation: Conversation) -> Conversation:
-        """Return the conversation as this template must get it: see `_greeted`, `with_think_block` and `escape`."""
+        """Return the conversation as this template must get it: with greetings, think blocks and control tokens seen to."""
         messages = self._greeted(conversation.messages)
         as_field = bool(self.spelling.reasoning_key)
         if as_field or self.inline_reasoning:
@@ -166,9 +166,13 @@ class Template:
     def _greeted(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
         """Make an answer that nothing prompts context. Templates that insist on a user first get an empty turn."""
         first = next((index for index, message in enumerate(messages) if message.role not in SYSTEM_ROLES), 0)
-        if messages[first].role != "assistant" or (first and self.greets):
+        if messages[first].role != "assistant":
             return messages
-        opener = () if self.greets else (Message("user", ""),)
+        system = (RULE,) if first else ()
+        greets = ANSWER.content in self._try(*system, ANSWER, QUESTION, replace(ANSWER, content="Probe"))
+        if system and greets:
+            return messages
+        opener = () if greets else (Message("user", ""),)
         return (*messages[:first], *opener, messages[first].as_context(), *messages[first + 1 :])
 
     def _with_reasoning(self, conversation: Conversation, thought: str, rest: str) -> str | None:
@@ -178,21 +182,20 @@ class Template:
         bare = replace(answer, content=ANCHOR + rest, reasoning="")
         _, found, tail = self._apply(replace(conversation, messages=(*earlier, bare))).rpartition(ANCHOR)
         prefill = open_block(prompt)
-        if not found or prompt.rstrip().endswith(CLOSE) or (not prefill and self._prints_reasoning):
+        if not found or prompt.rstrip().endswith(CLOSE) or not (prefill or self.drops_reasoning):
             return None
         thought = thought.removeprefix(prefill.removeprefix(OPEN)) if prefill else OPEN + thought
         return prompt + thought + CLOSE + tail
 
-    @functools.cached_property
-    def _prints_reasoning(self) -> bool:
-        return THINKING.reasoning in self._apply(Conversation((QUESTION, THINKING)))
-
     def _apply(self, conversation: Conversation, upto: int | None = None) -> str:
         tools = list(conversation.tools) or None
+        messages = conversation.messages[:upto]
+        if self.drops_reasoning:  # a block would leave its line breaks behind
+            messages = tuple(replace(message, reasoning="") if message.reasoning else message for message in messages)
         try:
             source = self.tokenizer.get_chat_template(None, tools)
             text: str = self.tokenizer.apply_chat_template(
-                [self.spelling.message(message) for message in conversation.messages[:upto]],
+                [self.spelling.message(message) for message in messages],
                 tools=tools,
                 chat_template=CLOCK + source if "strftime_now" in source else source,
                 add_generation_prompt=upto is not None,
@@ -247,18 +250,15 @@ class Template:
                 return self._spelt(reasoning_key=key)
         if "think>" not in str(self.tokenizer.chat_template):
             return self
-        inline = replace(self, inline_reasoning=True)
+        drops = THINKING.reasoning not in self._try(QUESTION, THINKING)
+        inline = replace(self, inline_reasoning=True, drops_reasoning=drops)
         if self._try(QUESTION, THINKING, upto=1).rstrip().endswith(CLOSE):  # DeepSeek V3.1 has a flag of its own
             return replace(inline, thinking_flags=(*self.thinking_flags, "thinking"))
         return inline
 
     def _probe_roles(self) -> Self:
         asked = self._try(RULE, QUESTION, ANSWER, FOLLOW_UP, upto=4)
-        self = replace(
-            self,
-            takes_system=RULE.content in asked,
-            greets=ANSWER.content in self._try(ANSWER, QUESTION, replace(ANSWER, content="Probe")),
-        )
+        self = replace(self, takes_system=RULE.content in asked)
         if RULE.content in asked.partition(ANSWER.content)[2]:
             answered = self._try(RULE, QUESTION, ANSWER)
             self = replace(self, system_place="last_question" if RULE.content in answered else "open_question")

@@ -64,7 +64,7 @@ class Alarms:
 
 
 def of_rows(read: int, cut: int) -> str | None:
-    """`cut` rows were truncated, or dropped for their length."""
+    """Return a warning if over a tenth of the rows were cut or dropped for their length."""
     if cut <= 0.1 * read:
         return None
     return f"{cut / read:.0%} of the rows are too long, so they lose tokens or are dropped. Raise data.max_length."
