@@ -53,7 +53,10 @@ def preview(
         )
         for index, sample in enumerate(train.samples[: SHOWN if rows is None else rows]):
             origin = "{}, row {}".format(*train.samples.origin(index))
-            typer.secho(_plain(f"{terminal.printable(origin)}: {len(sample):,} tokens, {sample.trained:,} supervised"), bold=True)
+            typer.secho(
+                _plain(f"{terminal.printable(origin)}: {len(sample):,} tokens, {sample.trained:,} supervised"),
+                bold=True,
+            )
             typer.echo("".join(_marked(sample, encoder.tokenizer)) + "\n")
             if data.noise:
                 response = _noised(data, index)[-sample.trained :]

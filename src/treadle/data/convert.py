@@ -20,6 +20,7 @@ from treadle.data.prompts import Prompt
 from treadle.data.reading import Reading, first_answer
 from treadle.data.rows import BadRow, LeftOut, Row, check_text
 from treadle.data.sample import Sample
+from treadle.data.thoughts import without_reasoning
 from treadle.data.tokenising import Encoded, Needed
 from treadle.data.transform import Transformed
 from treadle.errors import InputError
@@ -182,6 +183,8 @@ class _Conversion:
         self.encoder.processor.check(conversation.media)
         if self.encoder.mask is not None or self.reading.supervise == "last":  # diffusion has only one response
             conversation = _last_answer(conversation)
+        if self.reading.data.reasoning == "split" and not template.spelling.reasoning_key:
+            conversation = without_reasoning(conversation)
         return template.adapt(conversation)
 
     def _chat_passages(self, conversation: Conversation) -> list[Passage]:

@@ -5,6 +5,7 @@ conversation is rendered once more with markers around all that the assistant di
 between markers: it starts where the generation prompt ends, and ends with a stop token.
 """
 
+import functools
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -61,7 +62,6 @@ class _Rendering:
         self.questions = [index for index, message in enumerate(messages) if message.role == "user"]
         self.answers = [index for index, message in enumerate(messages) if message.role == "assistant"]
         self._check_shown()
-        self.abridges = bool(self.answers) and self.answers[-1] > FEW and self._abridging_is_safe()
 
     def passage(self, turns: set[int]) -> tuple[Passage, list[int]]:
         """Return the text with spans for the given turns, and those of them that need a sequence of their own."""
@@ -118,7 +118,9 @@ class _Rendering:
     def _answer(self, index: int, low: int, high: int) -> tuple[int, int]:
         """Return the span of the answer in this gap. A last answer is given its stop token if it lacks one."""
         template, message = self.template, self.messages[index]
-        prompt = self._prompt(index, self.abridges and index > FEW) or self._prompt(index, False)
+        prompt = self._prompt(index, True) if FEW < index < self.answers[-1] and self._abridging_is_safe else None
+        if prompt is None:
+            prompt = self._prompt(index, False)
         if prompt is None:
             raise BadRow(f"the chat template leaves message {index} out of the prompt for the next")
         start = low + _start(self.text[low:high], prompt, message, template.stop_pattern)
@@ -156,6 +158,7 @@ class _Rendering:
         system = [0] if self.messages[0].role in SYSTEM_ROLES else []
         return sorted({*system, min(question, index), *range(min(max(question, previous), index - 1), index + 1)})
 
+    @functools.cached_property
     def _abridging_is_safe(self) -> bool:
         """Whether the nearby messages give the prompt that all do. An earlier one may hold a switch like /no_think."""
         return self._prompt(self.answers[-1], True) == self._prompt(self.answers[-1], False)

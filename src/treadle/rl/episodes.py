@@ -17,8 +17,9 @@ from treadle.data.rows import BadRow, mended
 from treadle.errors import first_line
 from treadle.recipe.rl import GrpoSettings
 from treadle.rl.calls import Dialect
-from treadle.rl.tools import Function, Toolbox, call
+from treadle.rl.tools import Function, Toolbox
 from treadle.sampling.sampler import Completion, Request
+from treadle.user_calls import call
 
 Submit = Callable[[Request], Awaitable[list[Completion]]]
 
@@ -97,7 +98,9 @@ class Player:
                 episode.prompt = episode.prompt.extended(more)
                 context = self.encoder.prompt_ids(episode.prompt.asked)
                 if len(context) + self.settings.max_completion_length > self.length:
-                    raise BadRow("with the text from reset, data.max_length leaves no room for the completion")
+                    raise BadRow(
+                        "with the text from reset, data.max_length leaves no room for the completion; raise it"
+                    )
                 episode.context = context
         except Exception:
             episode.error = f"The environment could not be reset:\n{traceback.format_exc().rstrip()}"

@@ -1,17 +1,14 @@
 """The user's tools and environment."""
 
-import asyncio
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from treadle.background import in_thread
 from treadle.data.prompts import Asking
 from treadle.errors import InputError, first_line
 from treadle.imports import import_callable
 from treadle.recipe.rl import GrpoSettings
-from treadle.rl.functions import is_async
 
 Function = Callable[..., Any]
 
@@ -36,7 +33,7 @@ class Toolbox:
                 raise InputError(f"{key}: calling it raises {type(error).__name__}: {first_line(error)}") from None
             names = [name for name, _ in inspect.getmembers(type(trial), inspect.isfunction)]  # runs no property
             if "reset" not in names:
-                raise InputError(f"{key}: {type(trial).__name__} has no method reset")
+                raise InputError(f"{key}: {type(trial).__name__} has no method reset; add reset(self, **row)")
             if "get_reward" not in names and not settings.rewards:
                 raise InputError(f"objective.rewards is required, since {type(trial).__name__} has no get_reward")
             methods = [getattr(trial, name) for name in names if name not in ("reset", "get_reward") and name[0] != "_"]
@@ -44,32 +41,12 @@ class Toolbox:
         schemas = tuple(map(_schema, [*tools, *methods]))
         names = [schema["function"]["name"] for schema in schemas]
         if twice := next((name for name in names if names.count(name) > 1), None):
-            raise InputError(f"objective.tools: two tools are named {twice}")
+            raise InputError(f"objective.tools: two tools are named {twice}; rename or remove one")
         asking = Asking("prompts", settings.max_completion_length, schemas)
         return cls(dict(zip(names, tools, strict=False)), factory, tuple(names[len(tools) :]), reward, asking)
 
     def of(self, environment: Any) -> dict[str, Function]:
         return self.functions | {name: getattr(environment, name) for name in self.methods}
-
-
-async def call(function: Function, arguments: dict[str, Any], timeout: float) -> Any:
-    """A plain function gets a thread, which is left to itself if it takes too long."""
-
-    async def run() -> Any:
-        try:
-            return await (
-                function(**arguments) if is_async(function) else asyncio.wrap_future(in_thread(function, **arguments))
-            )
-        except SystemExit as error:  # it would end the event loop
-            raise RuntimeError(f"it called exit({error.code!r})") from error
-
-    try:
-        async with asyncio.timeout(timeout) as limit:
-            return await run()
-    except TimeoutError:
-        if limit.expired():
-            raise TimeoutError(f"no result after {timeout:g} seconds") from None
-        raise
 
 
 def _schema(tool: Function) -> dict[str, Any]:
