@@ -70,6 +70,14 @@ def test_init_writes_the_defaults_that_a_bare_recipe_gets(command, name, lora):
     assert (written.optimizer.lr, written.objective) == (bare.optimizer.lr, bare.objective)
 
 
+def test_a_bad_pair_does_not_mean_sft(command, tmp_path):
+    tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "q", "chosen": "a", "rejected": 5}])
+    status, _, errors = command("init", "a/b", "rows.jsonl")
+    assert (status, "row 1: rejected should be" in errors) == (2, True)
+    tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "q", "chosen": "a", "rejected": "5"}])
+    assert "for dpo" in command("init", "a/b", "rows.jsonl")[1]
+
+
 def test_the_transform_that_init_shows_works(command, tmp_path):
     tiny.write_rows(tmp_path / "rows.jsonl", [{"ticket": "The invoice is wrong.", "triage": "billing"}])
     status, _, errors = command("init", "a/b", "rows.jsonl")

@@ -62,6 +62,10 @@ def test_raw_text_gets_its_context_in_front(run, qwen):
     assert run([{"context": "c", "prompt": "q:", "completion": " a"}], qwen).texts == ["c\nq: a</s>"]
 
 
+def test_a_context_that_is_no_text_stays_beside_a_finished_prompt(run, qwen):
+    assert run([{"prompt": "q:", "context": {"tests": []}}], qwen, "prompts").texts == ["q:"]
+
+
 def test_a_tests_input_is_not_in_the_prompt(run, qwen):
     result = run([{"problem": "Add.", "input": "1 2", "output": "3"}], qwen, "prompts", columns={"user": "problem"})
     assert "user\nAdd.<|im_end|>" in result.texts[0]

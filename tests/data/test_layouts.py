@@ -65,6 +65,7 @@ PARALLEL = [BRIEF, QUESTION, calling(LINEN, WOOL, content="Looking."), *[said("t
 SCHEMA = stock()["parameters"]
 HEAD = {"name": "stock", "description": "Looks up stock"}
 WRITTEN = [json.dumps({"name": "stock", "arguments": item}) for item in (LINEN, WOOL)]
+NAMESPACES = {"functions": {"name": "functions", "tools": [stock()]}}
 LAYOUTS = {
     "Anthropic": {
         "system": [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}],
@@ -119,10 +120,9 @@ LAYOUTS = {
         ],
     },
     "Harmony": {
-        "tools": [stock()],
         "messages": [
             said("system", [{"type": "system_content", "reasoning_effort": "Medium"}]),
-            said("developer", [{"type": "developer_content", "instructions": "Be brief."}]),
+            said("developer", [{"type": "developer_content", "instructions": "Be brief.", "tools": NAMESPACES}]),
             QUESTION,
             said("assistant", "Looking.", channel="commentary"),
             *(
@@ -203,6 +203,13 @@ def test_hermes_rows_stay_as_written_where_the_template_has_no_calls(run, sample
     assert all(turn["value"] in text for turn in json.loads(path.read_text())["conversations"])
 
 
+def test_hermes_tools_in_a_system_column_are_listed_once(run, qwen, samples):
+    row = json.loads((samples / "cases/hermes.jsonl").read_text())
+    system, *turns = row["conversations"]
+    text = run([row | {"system": system["value"], "conversations": turns}], qwen).texts[0]
+    assert (text.count("Looks up stock"), text.count("<tool_response>")) == (1, 1)
+
+
 def test_xlams_types_become_a_json_schema(run, qwen):
     parameters = {"ids": {"type": "List[int]"}, "limit": {"type": "float, optional", "default": 1.5}}
     row = {
@@ -266,6 +273,12 @@ def test_an_answer_with_loss_false_is_context(run, qwen, samples):
 def test_each_key_that_weighs_the_loss_is_honoured(run, qwen, chat, keys, columns, weights):
     sample = run([chat("q", {"content": "a"} | keys, "r", "b", **columns)], qwen).prepared.samples[0]
     assert sample.weights[sample.weights > 0].tolist() == weights
+
+
+def test_a_loss_scale_does_not_make_the_users_turn_trained(run, qwen, chat):
+    row = chat({"content": "q", "loss_scale": 2}, {"content": "a", "loss_scale": 2})
+    weights = run([row], qwen).prepared.samples[0].weights
+    assert weights[weights > 0].tolist() == [2, 2]
 
 
 def test_words_before_a_call_keep_their_own_loss(run, qwen):

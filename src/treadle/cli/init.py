@@ -24,6 +24,10 @@ USUAL = (
 SUGGESTED = {"data.held_out": 0.05, "train.eval_every": 100, "output.save_every": 100}
 
 
+class BadFirstRow(InputError):
+    """The file has the objective's columns, but its first row cannot be read."""
+
+
 def init(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.", show_default=False)],
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder, glob or hub name.", show_default=False)],
@@ -71,22 +75,21 @@ def _fitting(start: dict[str, Any], overrides: list[str], plain: "Recipe") -> "L
 
     remote = on_hub(plain.data.train[0].path)
     named = [override.partition("=")[2] for override in overrides if override.startswith("objective.name=")]
+    bad_pair = None
     for name in named or (["sft"] if remote else ["dpo", "kto", "sft"]):
         try:
             return attempt(name)
-        except UnknownLayout as error:
-            problem: InputError = error
-            columns = error.columns
         except InputError as error:
             problem = error
-            continue
+        if name == "dpo" and isinstance(problem, BadFirstRow):
+            bad_pair = problem
         # The readers never guess at columns, but they advise. In a file, the user can see what was taken.
-        if columns:
+        if isinstance(problem, UnknownLayout) and (columns := problem.columns) and not bad_pair:
             with suppress(InputError):
                 loaded = attempt(name, columns=columns)
                 terminal.say(f"The columns are taken to be {spell(columns)}. Check them in the preview.")
                 return loaded
-    raise problem
+    raise bad_pair or problem
 
 
 def _check_rows(recipe: "Recipe") -> str:
@@ -104,7 +107,7 @@ def _check_rows(recipe: "Recipe") -> str:
             return str(reading)
         except BadRow as problem:
             if recipe.data.bad_rows == "error" and not isinstance(problem, LeftOut):
-                raise InputError(f"{reading.path}, row {number}: {problem}") from None
+                raise BadFirstRow(f"{reading.path}, row {number}: {problem}") from None
     raise InputError(f"{reading.path} has no rows")
 
 

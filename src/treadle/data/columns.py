@@ -124,7 +124,7 @@ class Selection:
             extra = row.get("input", "")
             if name == "user" and not (isinstance(extra, str) and extra not in question):
                 extra = ""
-            if context := _context(row, question):
+            if context := _context(row, question, strict=name == "user" or row.keys().isdisjoint({"prompt", *CHATS})):
                 extra = f"{extra}\n{context}" if extra != "" else context
             row = row | {"input": extra}
         if name == "user" and "history" not in self.mapping and not parsed_list(row.get("history")):
@@ -137,7 +137,7 @@ class Selection:
 
     def _with_text_prompt(self, row: Row) -> Row:
         prompt = row["prompt"]
-        context = _context(row, prompt)
+        context = _context(row, prompt, strict=False)
         if self.chat_prompts:
             return row | {"prompt": [{"role": "user", "content": f"{prompt}\n{context}" if context else prompt}]}
         # Raw text is continued from its last word, so its context goes in front.
@@ -174,19 +174,22 @@ def _with_system(row: Row) -> Row:
     return row | {"system": system}
 
 
-def _context(row: Row, question: str) -> str:
-    """Return the text of a row's context columns, less any that the question quotes already."""
+def _context(row: Row, question: str, strict: bool) -> str:
+    """Return the text of a row's context columns, less any that the question quotes already.
+
+    Beside a finished prompt a context that is not text is for the rewards. Beside a bare question it is refused.
+    """
     texts = []
     for name in CONTEXTS:
         value = row.get(name, [])
         passages = parsed_list(value) if name == "contexts" else []
         for passage in passages or (value if isinstance(value, list) else [value]):
-            if not isinstance(passage, str):
+            if strict and not isinstance(passage, str):
                 raise BadRow(
                     f"{name} should be text, not {brief(value)}; name a text inside it, as in data.columns.input: "
                     f"{name}.KEY, or leave it out of the prompt with data.columns.input: false"
                 )
-            if passage.strip() not in question:
+            if isinstance(passage, str) and passage.strip() not in question:
                 texts.append(passage)
     return "\n".join(texts)
 

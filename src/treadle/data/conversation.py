@@ -175,7 +175,7 @@ def _message(item: Row, number: int, unanswered: list[Call]) -> Message:
     return Message(
         role,
         content.text,
-        weight_of(item) or 0,
+        weight_of(item, usual=0) or 0,
         name=name,
         call_id=call_id,
         media=tuple(content.media),

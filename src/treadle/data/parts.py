@@ -51,8 +51,8 @@ def text_of(value: Any, what: str) -> str:
     return value
 
 
-def weight_of(item: dict[str, Any]) -> float | None:
-    """Return the weight that a message or a part gives itself, or None if it gives none."""
+def weight_of(item: dict[str, Any], usual: float = 1) -> float | None:
+    """Return the weight that a message or a part gives itself, or None. A `loss_scale` alone multiplies `usual`."""
     given = {key: value for key, value in item.items() if value is not None and _is_about_training(key)}
     for key, value in given.items():
         if key not in WEIGHT_KEYS:
@@ -69,7 +69,7 @@ def weight_of(item: dict[str, Any]) -> float | None:
         raise BadRow(f"{' and '.join(given)} disagree; keep one of them")
     if not given and scale is None:
         return None
-    weight = float(next(iter(given.values()), 1)) * (1 if scale is None else scale)
+    weight = float(next(iter(given.values()), usual)) * (1 if scale is None else scale)
     check_weight("its weight times its loss_scale", weight)
     return weight
 

@@ -23,17 +23,19 @@ def _fits_diffusion(recipe: "Recipe") -> None:
     if recipe.data.max_length != "auto" and recipe.data.max_length % (recipe.objective.block_size or 1):
         raise ValueError("data.max_length must be a multiple of objective.block_size")
     if recipe.kernels.attention not in ("auto", "flex", "sdpa", "reference"):
-        raise ValueError(f"kernels.attention: {recipe.kernels.attention} cannot express diffusion's mask")
+        raise ValueError(f"kernels.attention: {recipe.kernels.attention} cannot express diffusion's mask; use auto")
     if recipe.optimizer.qk_clip:
-        raise ValueError("optimizer.qk_clip cannot be used with diffusion: it sees only causal logits")
+        raise ValueError("optimizer.qk_clip cannot be used with diffusion: it sees only causal logits; remove it")
 
 
 def _fits_rows(recipe: "Recipe") -> None:
-    name, reads, files = recipe.objective.name, recipe.objective.reads, [*recipe.data.train, *(recipe.data.eval or ())]
+    name = recipe.objective.name
+    reads = recipe.objective.reads
+    files = [*recipe.data.train, *(recipe.data.eval or ())]
     for columns in filter(None, [recipe.data.columns, *(file.columns for file in files)]):
         given = set(columns.named)
         if odd := given & JUDGEMENTS - {"pairs": {"chosen", "rejected"}, "labelled": {"label"}}.get(reads, set()):
-            raise ValueError(f"data.columns.{min(odd)} has no effect with objective.name: {name}")
+            raise ValueError(f"data.columns.{min(odd)} has no effect with objective.name: {name}; remove it")
         if reads == "answers" and columns.core in PROMPTS:
             missing = "completion" if "prompt" in given else "assistant"
             raise ValueError(f"data.columns: names {', '.join(sorted(given))}; {name} needs {missing} too")
@@ -45,32 +47,38 @@ def _fits_rows(recipe: "Recipe") -> None:
         )
     supervise = {recipe.data.supervise, *(file.supervise or "answers" for file in files)} - {"answers"}
     if (supervise or any(file.prompt_format for file in files)) and reads != "answers":
-        raise ValueError(f"data.supervise and prompt_format have no effect with objective.name: {name}")
+        raise ValueError(f"data.supervise and prompt_format have no effect with objective.name: {name}; remove them")
     if "all" in supervise and (name == "diffusion" or recipe.eval.generate):
-        raise ValueError("data.supervise: all leaves no prompt for diffusion or eval.generate")
+        raise ValueError("data.supervise: all leaves no prompt for diffusion or eval.generate; use answers")
     if name == "kto" and recipe.batch.rows == 1:
         raise ValueError("batch.rows must be at least 2 with kto, whose baseline mismatches prompts and answers")
     if recipe.lora and recipe.lora.dropout and name in ("dpo", "ipo", "simpo", "orpo", "kto"):
-        raise ValueError(f"lora.dropout cannot be used with {name}, which runs without dropout")
+        raise ValueError(f"lora.dropout cannot be used with {name}, which runs without dropout; set it to 0")
 
 
 def _fits_sampling(recipe: "Recipe") -> None:
     name, sampling = recipe.objective.name, recipe.objective.sampling
     if not sampling:
         if recipe.sampler != SamplerSettings():
-            raise ValueError(f"sampler has no effect with objective.name: {name}")
+            raise ValueError(f"sampler has no effect with objective.name: {name}; remove it")
         return
     if recipe.batch.tokens:
         raise ValueError(f"batch.tokens cannot be used with {name}, whose lengths are not known; use batch.rows")
     if recipe.lora and recipe.lora.dropout:
-        raise ValueError(f"lora.dropout cannot be used with {name}: the sampler and the trainer would disagree")
+        raise ValueError(
+            f"lora.dropout cannot be used with {name}: the sampler and the trainer would disagree; set it to 0"
+        )
     if recipe.eval.generate:
-        raise ValueError(f"eval.generate cannot be used with {name}, which samples its held-out prompts anyway")
+        raise ValueError(
+            f"eval.generate cannot be used with {name}, which samples its held-out prompts anyway; remove it"
+        )
     for key, steps in (("steps", recipe.train.steps), ("eval_every", recipe.eval.best and recipe.train.eval_every)):
         if int(steps or 0) % sampling.num_iterations:
             raise ValueError(f"train.{key} must be a multiple of objective.num_iterations")
     if recipe.sampler.url and recipe.data.add_tokens:
-        raise ValueError("data.add_tokens cannot be used with sampler.url: the server's model lacks them")
+        raise ValueError(
+            "data.add_tokens cannot be used with sampler.url: the server's model lacks them; remove either"
+        )
     if (
         recipe.sampler.url
         and recipe.sampler.adapters
@@ -92,17 +100,23 @@ def _fits_model(recipe: "Recipe") -> None:
             "towers.lr follows the schedule of optimizer.lr, which must not be 0; use lora.targets: towers"
         )
     if recipe.lora and recipe.model.init_seed is not None:
-        raise ValueError("lora cannot be used with model.init_seed: an adapter needs its base model")
+        raise ValueError("lora cannot be used with model.init_seed: an adapter needs its base model; remove either")
     if recipe.lora and recipe.lora.dora and recipe.parallel.tensor > 1:
-        raise ValueError("lora.dora cannot be used with parallel.tensor, which splits the rows that it measures")
+        raise ValueError(
+            "lora.dora cannot be used with parallel.tensor, which splits the rows that it measures; use parallel.shard"
+        )
     if recipe.lora and recipe.moe.bias_rate:
-        raise ValueError("moe.bias_rate cannot be used with lora: an adapter cannot hold the router's bias")
+        raise ValueError(
+            "moe.bias_rate cannot be used with lora: an adapter cannot hold the router's bias; remove either"
+        )
     if recipe.kernels.attention == "stock" and recipe.parallel.sequence > 1:
-        raise ValueError("parallel.sequence cannot be used with kernels.attention: stock")
+        raise ValueError("parallel.sequence cannot be used with kernels.attention: stock; use auto")
     if recipe.optimizer.qk_clip and recipe.kernels.attention == "stock":
-        raise ValueError("optimizer.qk_clip cannot be used with kernels.attention: stock")
+        raise ValueError("optimizer.qk_clip cannot be used with kernels.attention: stock; use auto")
     if recipe.optimizer.qk_clip and recipe.lora:
-        raise ValueError("optimizer.qk_clip cannot be used with lora: scaling an adapter does not scale the head")
+        raise ValueError(
+            "optimizer.qk_clip cannot be used with lora: scaling an adapter does not scale the head; remove either"
+        )
     if recipe.lora and recipe.optimizer.muon and not recipe.optimizer.muon.include:
         raise ValueError("With lora nothing would get Muon; use AdamW, or set optimizer.muon.include: lora")
 
@@ -111,7 +125,7 @@ def _fits_speed(recipe: "Recipe") -> None:
     if recipe.train.precision == "fp8" and recipe.lora:
         raise ValueError("train.precision: fp8 cannot be used with lora; use bf16")
     if recipe.train.compile is True and (reason := compile_obstacle(recipe)):
-        raise ValueError(f"train.compile cannot be used with {reason}")
+        raise ValueError(f"train.compile cannot be used with {reason}; or set train.compile: false")
 
 
 def compile_obstacle(recipe: "Recipe") -> str | None:

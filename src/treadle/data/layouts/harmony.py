@@ -3,11 +3,13 @@
 from typing import Any
 
 from treadle.data.layouts.turns import (
+    CHATS,
     CONTINUES,
     UNFINISHED,
     call,
     list_of,
     object_of,
+    parsed_list,
     role_of,
     text_part,
     without,
@@ -25,11 +27,13 @@ SYSTEM_DEFAULTS = {
 
 def row(given: Row) -> Row:
     """Move the tools that a developer message defines to the row's own column."""
-    messages = given.get("messages")
+    messages = first(given, *CHATS, "prompt", "chosen")
+    if isinstance(messages, str) and "developer_content" in messages:
+        messages = parsed_list(messages)
     if not isinstance(messages, list) or given.get("tools"):
         return given
     tools = []
-    for part in (part for one in messages[:2] for part in _parts(one)):
+    for part in (part for one in messages for part in _parts(one)):
         if part.get("type") == "developer_content":
             for namespace in object_of(part.get("tools") or {}, "tools").values():
                 tools += list_of(object_of(namespace, "a namespace").get("tools"), "tools")

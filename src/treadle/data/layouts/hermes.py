@@ -24,6 +24,8 @@ def row(given: Row) -> Row:
     Any other row is left as it was written: it has no tools for the template, and explains its own tags.
     """
     columns = {name: turns for name in COLUMNS if (turns := _tagged(given, name))}
+    if "<tools>" in _text(system := {"role": "system", "content": given.get("system")}):
+        columns["system"] = [system]
     if not columns:
         return given
     tools = list(list_of(given.get("tools"), "tools"))
@@ -31,6 +33,8 @@ def row(given: Row) -> Row:
     if not tools and not any(role_of(message) == "tool" and _results(_text(message)) for message in messages):
         return given
     converted = {name: [new for old in turns for new in _untagged(old, tools)] for name, turns in columns.items()}
+    if "system" in converted:
+        given = given | {"system": "".join(map(_text, converted.pop("system")))}
     return given | converted | {"tools": tools}
 
 
