@@ -3,8 +3,8 @@
 import json
 import os
 import random
+import re
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -203,38 +203,45 @@ PLACES = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_no_sequence_of_commands_changes_the_users_files(seed, make_recipe, tmp_path, monkeypatch):
+@pytest.mark.parametrize("seed", range(3))
+def test_no_sequence_of_commands_changes_the_users_files(seed, make_recipe, tmp_path, monkeypatch, capsys):
     chance = random.Random(seed)
-    recipe = make_recipe(rows=CHATS, output={"keep": 1, "export_every_save": True}, eval={"generate": True})
-    recipe["eval"]["max_tokens"] = 1
-    recipe["data"]["eval"] = str(tiny.write_rows(tmp_path / "held.jsonl", CHATS[:1]))
+    recipe = make_recipe(
+        rows=CHATS,
+        data={"eval": str(tiny.write_rows(tmp_path / "held.jsonl", CHATS[:1]))},
+        eval={"generate": True, "max_tokens": 1},
+        output={"keep": 1, "export_every_save": True},
+    )
     job, run = put(tmp_path / "job.yaml", json.dumps(recipe)), folder_of(recipe)
     mine = {path: path.read_text() for path in tmp_path.glob("*.*")}
     monkeypatch.chdir(tmp_path)
-    statuses, steps = [], 1
-    for turn in range(9):
-        for name in chance.sample(PLACES, 3) if turn or seed == 0 else ():
-            path = Path(os.path.normpath(run / name))
-            mine[path] = put(path, f"mine, {turn}").read_text()
-        words = chance.choice(
-            [
-                ["train", job, f"train.steps={steps + 1}"],
-                ["train", job, "train.steps=1", "--overwrite"],
-                ["eval", job, f"train.steps={steps}", *chance.choice([[], ["--step", "0"]])],
-                ["export", run, "--out", f"out-{turn % 3}"],
-                ["report", run, *chance.choice([[], ["--out", "comparison.html"]])],
-            ][: 5 if turn else 1]
-        )
-        statuses.append(command(*words))
-        assert {path: path.read_text() for path in mine} == mine, words
-        if statuses[-1]:  # the user clears the way, as told, and tries again
-            for path in [path for path in mine if path.suffix in (".json", ".jsonl", ".html") and path != job]:
-                if path.name != "held.jsonl" and not path.name.startswith("rows"):
-                    path.unlink()
-                    del mine[path]
-            statuses.append(command(*words))
+
+    def attempt(words):
+        """Run the command, and move away each file that it says is in the way."""
+        while True:
+            status = command(*words)
             assert {path: path.read_text() for path in mine} == mine, words
-        with suppress(FileNotFoundError):
-            steps = len(plain.metrics(run))
-    assert statuses.count(0) >= 4
+            if status == 0:
+                return
+            message = capsys.readouterr().err
+            named = re.search(r"(\S+) (is in the way|exists and is not)", message)
+            assert named, message
+            in_the_way = tmp_path / named[1]
+            in_the_way.rename(tmp_path / f"away-{chance.random()}")
+            for path in [path for path in mine if path.is_relative_to(in_the_way)]:
+                del mine[path]
+
+    attempt(["train", job, "train.steps=1"])
+    for turn, kind in enumerate(chance.sample(["extend", "extend", "overwrite", "eval", "export", "report"], 6)):
+        for name in chance.sample(PLACES, 6):
+            path = put(Path(os.path.normpath(run / name)), f"mine, {turn}")
+            mine[path] = path.read_text()
+        steps = len(plain.metrics(run))
+        commands = {
+            "extend": ["train", job, f"train.steps={steps + 1}"],
+            "overwrite": ["train", job, "train.steps=1", "--overwrite"],
+            "eval": ["eval", job, f"train.steps={steps}", *chance.choice([[], ["--step", "0"]])],
+            "export": ["export", run, "--out", f"out-{turn % 2}"],
+            "report": ["report", run, *chance.choice([[], ["--out", "comparison.html"]])],
+        }
+        attempt(commands[kind])

@@ -262,7 +262,7 @@ def test_a_full_disk_is_named_wherever_it_strikes_and_loses_nothing(make_recipe,
 
     for name, mode, message in [
         ("*-recipe.yaml.partial", "w", r"output\.dir: cannot write"),
-        ("metrics.jsonl", "a", "Step 1 could not be logged"),
+        ("run-*/metrics.jsonl", "a", "Step 1 could not be logged"),
         ("step-2.partial/rank-0.json", "w", "Step 2 could not be saved"),
         (".treadle-model.partial/model.safetensors", "w", "model could not be written"),
     ]:

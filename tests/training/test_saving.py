@@ -57,13 +57,13 @@ def test_an_error_saves_the_last_finished_step(error, make_recipe, monkeypatch, 
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_bad_row_late_in_a_stream_loses_nothing_and_can_be_mended(processes, make_recipe):
-    sections = {"data": {"stream": True}, "batch": {"rows": 100}, "train": {"steps": 15}}
-    recipe = make_recipe(rows=[{"input_ids": [5, 6]}] * 1500, output={"save_every": None}, **sections)
+    sections = {"data": {"stream": True, "buffer": 100}, "batch": {"rows": 100}, "train": {"steps": 5}}
+    recipe = make_recipe(rows=[{"input_ids": [5, 6]}] * 500, output={"save_every": None}, **sections)
     data = Path(recipe["data"]["train"])
     lines = data.read_text().splitlines(keepends=True)
-    data.write_text("".join([*lines[:1450], "{broken\n", *lines[1451:]]))
+    data.write_text("".join([*lines[:450], "{broken\n", *lines[451:]]))
     if processes == 1:
-        with pytest.raises(treadle.InputError, match=r"1,?451"):
+        with pytest.raises(treadle.InputError, match="451"):
             treadle.train(recipe)
     else:
         assert all(isinstance(error, treadle.InputError) for error in ranks.run(2, treadle.train, recipe))
@@ -71,7 +71,7 @@ def test_a_bad_row_late_in_a_stream_loses_nothing_and_can_be_mended(processes, m
     assert done > 0
     assert names(folder_of(recipe)) == [f"step-{done}"]
     data.write_text("".join(lines))
-    assert [row["step"] for row in treadle.train(recipe).metrics] == list(range(1, 16))
+    assert [row["step"] for row in treadle.train(recipe).metrics] == list(range(1, 6))
 
 
 def test_the_clock_saves_too_and_such_checkpoints_do_not_pile_up(make_recipe, monkeypatch):

@@ -167,6 +167,7 @@ def _fill(
         note = trained.write_adapter(staging, recipe.model, DTYPES[dtype])
     else:
         note = trained.write_model(staging, DTYPES[dtype], experts)
+        source.folder.stat()  # if it has gone, its optional files were silently left out
     shutil.copytree(folder.tokenizer, staging, dirs_exist_ok=True, copy_function=shutil.copyfile)
     card = model_card(folder, checkpoint, recipe, _loader(source, recipe), merge)
     (staging / CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
