@@ -88,7 +88,7 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel, dtyp
     parts = {
         f"rank {settings.rank} on {len(targets | stacks)} layers ({kinds})": True,
         f"{len(whole)} weights are trained whole": whole,
-        f"the rows of {len(source.trained_tokens)} tokens are trained": trains_rows,
+        "some rows of the embedding and the head are trained": trains_rows,
         f"{len(source.nf4)} layers are in nf4": source.nf4,
         "stacked experts stay frozen, unless lora.targets has experts": experts_of(model) and not stacks,
     }
