@@ -5,7 +5,9 @@ Names of files, runs and keys come from outside and may hold escape codes, so co
 
 import os
 import sys
+import traceback
 from contextlib import suppress
+from types import TracebackType
 from typing import TextIO
 
 
@@ -24,6 +26,14 @@ def output(text: str, end: str = "\n") -> None:
     print(_encodable(text, sys.stdout), end=end, flush=True)
 
 
+def output_verbatim(text: str, end: str = "\n") -> None:
+    """Print a model's answer: escaped for a terminal, and exactly as it is for a pipe or a file."""
+    if is_terminal(sys.stdout):
+        output(text, end)
+    else:
+        print(text, end=end, flush=True)
+
+
 def say(text: str, *, err: bool = False) -> None:
     """Print a message, on standard error if `err`. It never raises: a run must outlive its terminal."""
     stream = sys.stderr if err else sys.stdout
@@ -35,6 +45,11 @@ def interject(text: str) -> None:
     """Print a message from a signal handler, which may have interrupted a write to a buffered stream."""
     with suppress(OSError):
         os.write(2, f"\n{printable_lines(text)}\n".encode())
+
+
+def show_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """Print an uncaught error, as `sys.excepthook` does."""
+    say("".join(traceback.format_exception(kind, error, trace)).rstrip(), err=True)
 
 
 def is_terminal(stream: TextIO | None) -> bool:

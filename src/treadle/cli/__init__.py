@@ -51,3 +51,6 @@ def main(arguments: list[str] | None = None) -> None:
         if isinstance(error, RankError) or rank_among("machine") == 0:
             terminal.say(f"treadle: {error}", err=True)
         sys.exit(error.status)
+    except Exception:
+        sys.excepthook = terminal.show_traceback  # its message may quote a file's name
+        raise

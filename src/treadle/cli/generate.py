@@ -1,16 +1,22 @@
 """`treadle generate`."""
 
-import io
 import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from treadle import terminal
 from treadle.errors import InputError
+
+if TYPE_CHECKING:
+    from treadle.data.prompting import Question
+    from treadle.sampling.chat import Chat, Wishes
+
+Media = dict[str, list[str] | None]
 
 
 def _medium(what: str) -> Any:
@@ -21,12 +27,17 @@ def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, an export or a hub name.")],
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this, in place of a chat.")] = None,
     file: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="Answer each of its lines, in batches, as JSON.")
+        Path | None, typer.Option(metavar="PATH", help="Answer each row of a data file or line of a text, as JSON.")
+    ] = None,
+    column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The file's column with the prompts, if it is not detected.")
     ] = None,
     image: Annotated[list[str] | None, _medium("An image")] = None,
     video: Annotated[list[str] | None, _medium("A video")] = None,
     audio: Annotated[list[str] | None, _medium("A sound")] = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A system message, in place of that of training.")
+    ] = None,
     max_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, metavar="T", help="0 takes the likeliest token.")] = 0.0,
     top_k: Annotated[int, typer.Option(min=0, metavar="K", help="Draw among the K likeliest tokens.")] = 0,
@@ -38,7 +49,10 @@ def generate(
     steps: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Diffusion: the most passes for a block.")
     ] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as plain text.")] = False,
+    raw: Annotated[
+        bool | None,
+        typer.Option(help="Continue the prompt as plain text, or use the chat template. By default, as in training."),
+    ] = None,
     device: Annotated[str, typer.Option(metavar="KIND", help="auto, cpu, cuda, npu or mps.")] = "auto",
     precision: Annotated[str, typer.Option(metavar="TYPE", help="auto, fp32, bf16 or fp16.")] = "auto",
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
@@ -46,57 +60,75 @@ def generate(
     """Answer a prompt, or chat."""
     if file and prompt is not None:
         raise InputError("Give --prompt or --file, and not both")
-    prompts = _lines(file) if file else []
-    from treadle.sampling.chat import Chat, Wishes
+    if column and not file:
+        raise InputError("--column names a column of --file; give both")
+    if file and not file.exists():
+        raise InputError(f"{file}: No such file or directory")
+    from treadle.sampling.chat import Wishes
+    from treadle.training.asking import open_chat
 
-    chat = Chat(model, trust_remote_code, system=system, device=device, precision=precision, raw=raw)
     media = {"images": image, "videos": video, "audios": audio}
     wishes = Wishes(max_tokens, temperature, top_k, top_p, threshold, steps)
+    options = {"system": system, "device": device, "precision": precision, "raw": raw}
+    media_dir = file.absolute().parent if file else None
+    with _advising_options(), open_chat(model, trust_remote_code, media_dir=media_dir, **options) as (chat, note):
+        if note:
+            terminal.say(note, err=True)
+        if file:
+            _answer_file(chat, file, column, wishes, media)
+        elif prompt is not None:
+            _reply(chat, prompt, wishes, media)
+        else:
+            _converse(chat, wishes, media)
 
-    def reply(text: str) -> None:
-        with _filling() if chat.diffusion else _streaming() as show:
-            answer = chat.answer(text, wishes, show, media)
-            media.clear()
-            show(answer.text, True)
-        if chat.diffusion:
-            print(f"{answer.tokens / answer.passes:.2f} tokens for each forward pass", file=sys.stderr)
 
-    if file:
-        for text, answer in zip(prompts, chat.answer_each(prompts, wishes, media), strict=True):
-            print(
-                json.dumps({"prompt": text, "answer": answer.text, "tokens": answer.tokens, "passes": answer.passes}),
-                flush=True,
-            )
-        return
-    if prompt is not None:
-        reply(prompt)
-        return
-    if sys.stdin.isatty():
-        print("Ctrl-D ends the chat.")
+@contextmanager
+def _advising_options() -> Iterator[None]:
+    """Reword errors that were written for a recipe, since this command has none."""
+    try:
+        yield
+    except InputError as error:
+        message = str(error).removeprefix("model.name: ")
+        raise InputError(message.replace("set model.trust_remote_code: true", "give --trust-remote-code")) from None
+
+
+def _answer_file(chat: "Chat", file: Path, column: str | None, wishes: "Wishes", media: Media) -> None:
+    from treadle.data.questions import read_questions
+
+    questions = read_questions(file, chat.prompting, column)
+    for question, answer in zip(questions, chat.answer_each(questions, wishes, media), strict=True):
+        line = {"prompt": _shown(question), "answer": answer.text, "tokens": answer.tokens, "passes": answer.passes}
+        terminal.output(json.dumps(line))
+
+
+def _shown(question: "Question") -> str | list[dict[str, str]]:
+    """Return a prompt as its text or, if it has several messages, as a list of them."""
+    from treadle.data.parts import SPOT
+
+    messages = [{"role": one.role, "content": one.content.replace(SPOT, "")} for one in question.conversation.messages]
+    return messages[0]["content"] if len(messages) == 1 else messages
+
+
+def _converse(chat: "Chat", wishes: "Wishes", media: Media) -> None:
+    interactive = terminal.is_terminal(sys.stdin)
+    if interactive:
+        terminal.say("Ctrl-D ends the chat.")
     while True:
         try:
-            line = input("> " if sys.stdin.isatty() else "")
+            line = input("> " if interactive else "")
         except EOFError:
             return
         if line.strip():
-            reply(line)
+            _reply(chat, line, wishes, media)
+            media = {}
 
 
-def _lines(file: Path) -> list[str]:
-    from treadle.data.containers import as_text
-
-    try:
-        with as_text(io.BytesIO(file.read_bytes()), str(file)) as text:
-            return [line.lstrip("\ufeff") for line in text.read().split("\n") if line.strip("\ufeff").strip()]
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"{file}: {getattr(error, 'strerror', error)}") from None
-
-
-def _safe(text: str) -> str:
-    """A model's text must not steer the terminal."""
-    from treadle.data.rows import printable
-
-    return "\n".join(map(printable, text.split("\n"))) if sys.stdout.isatty() else text
+def _reply(chat: "Chat", prompt: str, wishes: "Wishes", media: Media) -> None:
+    with _filling() if chat.diffusion else _streaming() as show:
+        answer = chat.answer(prompt, wishes, show, media)
+        show(answer.text, True)
+    if chat.diffusion:
+        terminal.say(f"{answer.tokens / answer.passes:.2f} tokens for each forward pass", err=True)
 
 
 @contextmanager
@@ -107,7 +139,7 @@ def _streaming() -> Iterator[Callable[..., None]]:
         nonlocal shown
         # The last word may still change, as may half of a character.
         end = len(text) if final else max(text.rfind(" "), text.rfind("\n"), shown)
-        print(_safe(text[shown:end]), end="\n" if final else "", flush=True)
+        terminal.output_verbatim(text[shown:end], end="\n" if final else "")
         shown = end
 
     yield show
@@ -115,12 +147,12 @@ def _streaming() -> Iterator[Callable[..., None]]:
 
 @contextmanager
 def _filling() -> Iterator[Callable[..., None]]:
-    """A terminal shows the blocks as they fill in."""
+    """Show a diffusion model's blocks as they fill in, on a terminal."""
     from rich.live import Live
     from rich.text import Text
 
     if not sys.stdout.isatty():
-        yield lambda text, final=False: print(text) if final else None
+        yield lambda text, final=False: terminal.output_verbatim(text) if final else None
         return
     with Live(auto_refresh=False) as live:
-        yield lambda text, final=False: live.update(Text(_safe(text)), refresh=True)
+        yield lambda text, final=False: live.update(Text(terminal.printable_lines(text)), refresh=True)

@@ -1,44 +1,40 @@
 """A conversation with a trained model, through the built-in sampler."""
 
 import itertools
-import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from treadle import hub
 from treadle.data.conversation import Conversation, Message
-from treadle.data.encode import named_stops, positions_of
-from treadle.data.formats import IN_FRONT, conversation_of
+from treadle.data.encode import encode_prompt, encode_raw_prompt, named_stops
+from treadle.data.formats import conversation_of
 from treadle.data.media import Shelf
-from treadle.data.parts import KINDS
 from treadle.data.processor import FILES, Processor
+from treadle.data.prompting import Prompting, Question
+from treadle.data.reasoning import ReasoningMarks
 from treadle.data.rows import BadRow, Row, mended
 from treadle.data.sample import Media
-from treadle.data.spans import Passage
 from treadle.data.template import Template
 from treadle.data.workers import Loader
 from treadle.errors import InputError
 from treadle.machine import cache_folder
-from treadle.models.probe import probe
-from treadle.models.swaps import fill_slots
-from treadle.models.weights import SourceModel
 from treadle.parallel import devices
 from treadle.recipe.model import ModelSettings
 from treadle.recipe.rl import SamplingSettings
-from treadle.recipe.settings import KernelSettings
 from treadle.sampling.blocks import BlockDecoder, Blocks
 from treadle.sampling.blocks import Row as BlockRow
 from treadle.sampling.decoder import decoder_of
 from treadle.sampling.engine import Engine
+from treadle.sampling.loading import PRECISIONS, load_model
 from treadle.sampling.sampler import Request
 
 ROWS = 32  # prompts that are answered at once
-PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+
+Show = Callable[[str], object]
 
 
 @dataclass(frozen=True)
@@ -63,7 +59,15 @@ class Answer:
     passes: int  # of the model
 
 
+@dataclass(frozen=True)
+class _Encoded:
+    ids: list[int]
+    media: tuple[Media, ...]
+
+
 class Chat:
+    """It asks a model as the model was asked in training, if its folder records that."""
+
     def __init__(
         self,
         name: str,
@@ -72,84 +76,89 @@ class Chat:
         system: str | None = None,
         device: str = "auto",
         precision: str = "auto",
-        raw: bool = False,
+        raw: bool | None = None,
+        prompting: Prompting | None = None,
+        media_dir: Path | None = None,
     ) -> None:
-        """`raw` continues the prompt as plain text, as is done for a model that has no chat template."""
+        """Load an export, an adapter or a hub model.
+
+        `system` replaces the system message of training, and "" removes it. With `raw` the prompt is continued as plain
+        text, and with `raw=False` it goes through the chat template, however the model was trained.
+        """
         if precision not in PRECISIONS:
             raise InputError(f"The precision {precision} is not one of {', '.join(PRECISIONS)}")
         self.device = devices.claim(devices.kind_of(device), 0)
-        folder = _find(ModelSettings(name=name))
-        adapter = folder / "adapter_config.json"
-        base = ModelSettings(name=str(folder), trust_remote_code=trust_remote_code)
-        if adapter.is_file():
-            config = json.loads(adapter.read_bytes())
-            base = base.model_copy(
-                update={"name": config["base_model_name_or_path"], "revision": config.get("revision")}
-            )
-        source, self.dtype = SourceModel.open(base), devices.compute_dtype(precision, self.device)
-        own = hub.read_diffusion(folder)
-        self.diffusion = hub.read_diffusion(source.folder) if own is None else own
-        home = folder if (folder / "tokenizer_config.json").is_file() else hub.fetch(base, weights=False)
-        self.tokenizer = hub.read_tokenizer(home, trust_remote_code)
-        if adapter.is_file():  # it brings the rows of any tokens that were added
-            grown = range(source.config.get_text_config().vocab_size, len(self.tokenizer))
-            brings = config.get("trainable_token_indices") or config.get("modules_to_save")
-            source = source.prepared(grown if brings else (), (folder / hub.QUANTISED).is_file())
-        self.limit = positions_of(source.config)
-        traits = probe(source.config, trust_remote_code, self.limit or 1, self.device)
-        self.model = source.load_whole(self.dtype)
-        for name in source.nf4:
-            (weight := self.model.get_parameter(name).data).copy_(source.as_seen(name, weight))
-        self.attention = fill_slots(self.model, traits, KernelSettings(), self.device, self.dtype).attention
-        if self.diffusion:
-            windows = (call.rule.window for call in traits.calls)
-            whole = None if self.diffusion.get("block_size") else self.diffusion.get("max_length")
-            self.limit = min(filter(None, [self.limit, whole, *windows]), default=None)
-            if self.limit and isinstance(size := self.diffusion.get("block_size"), int) and 0 < size <= self.limit:
-                self.limit -= self.limit % size  # the last block is decoded at its full width
-        if adapter.is_file():
-            from peft import PeftModel
+        folder = hub.fetch(ModelSettings(name=name), weights=True)
+        loaded = load_model(folder, trust_remote_code, self.device, precision)
+        self.model = loaded.model
+        self.attention = loaded.attention
+        self.dtype = loaded.dtype
+        self.tokenizer = loaded.tokenizer
+        self.diffusion = loaded.diffusion
+        self.limit = loaded.max_length
 
-            if not (folder / "adapter_model.safetensors").is_file():
-                raise InputError(f"{folder} has no adapter_model.safetensors; other formats are pickles")
-            adapted = PeftModel.from_pretrained(self.model, str(folder))
-            if adapted.active_peft_config.is_prompt_learning:
-                raise InputError(f"{folder} is a learned prompt, and only adapters of layers are supported")
-            self.model = adapted.get_base_model()
-        self.model.to(self.device).eval()
+        home = loaded.tokenizer_folder
         self.stop_ids = named_stops(self.tokenizer, hub.read_generation_config(home, self.model.config))
-        given = home / hub.TEMPLATE_ARGS
-        variables, self.template = json.loads(given.read_bytes()) if given.is_file() else {}, None
-        if self.tokenizer.chat_template and not raw:
-            with _explaining():
-                self.template = Template.probe(self.tokenizer, variables, [], [])
-        elif system:
-            raise InputError("A system message needs a chat template, and none is in use")
-        self.messages = [Message("system", mended(system))] if system else []
-        shelf = Shelf(hub.read_media(home), cache_folder())
-        takes = home if any((home / name).is_file() for name in FILES) else source.folder
-        self.loader = Loader(Processor(takes, trust_remote_code, shelf, self.template.shows if self.template else None))
+        trained = prompting or Prompting.read(home) or Prompting()
+        self.prompting = _chosen_prompting(trained, system, raw, bool(self.tokenizer.chat_template))
+        self.template = self._probe_template(home) if self.prompting.templated else None
+        self.reasoning = self.template.reasoning if self.template else ReasoningMarks(self.tokenizer)
+        self.history: list[Message] = []
 
-    def answer(
-        self, prompt: str, wishes: Wishes, show: Callable[[str], object] | None = None, media: Row | None = None
-    ) -> Answer:
-        """The conversation goes on. `show` gets the text so far, again and again; a diffusion model's has its masks.
+        limits = hub.read_media(home).model_copy(update={"dir": str(media_dir) if media_dir else None})
+        processor_folder = home if any((home / file).is_file() for file in FILES) else loaded.weights_folder
+        shows = self.template.shows if self.template else None
+        self.loader = Loader(Processor(processor_folder, trust_remote_code, Shelf(limits, cache_folder()), shows))
 
-        `media` has lists of `images`, `videos` and `audios`.
+    def answer(self, prompt: str, wishes: Wishes, show: Show | None = None, media: Row | None = None) -> Answer:
+        """Answer the next turn of the conversation. Without a chat template, each prompt stands alone.
+
+        `show` gets the text so far, again and again; a diffusion model's has its masks. `media` has lists of `images`,
+        `videos` and `audios`.
         """
-        (answer,) = self._answers([turn := self._turn(prompt, media or {})], wishes, show)
-        self.messages += [turn, Message("assistant", answer.text)]
+        turn = _with_media(Question(Conversation((Message("user", mended(prompt)),))), media)
+        messages = (*self.history, *turn.conversation.messages)
+        encoded = self._encode(Question(Conversation(messages)))
+        (answer,) = self._answers([encoded], wishes, show)
+        if self.template:
+            # With the think block that the prompt opened, the template treats the reasoning as it did in training.
+            self.history = [*messages, Message("assistant", self.reasoning.prefill(encoded.ids) + answer.text)]
         return answer
 
-    def answer_each(self, prompts: Sequence[str], wishes: Wishes, media: Row | None = None) -> Iterator[Answer]:
-        for start in range(0, len(prompts), ROWS):
-            yield from self._answers(
-                [self._turn(text, media or {}) for text in prompts[start : start + ROWS]], wishes, None
-            )
+    def answer_each(self, questions: Sequence[Question], wishes: Wishes, media: Row | None = None) -> Iterator[Answer]:
+        """Answer independent prompts, in batches."""
+        for start in range(0, len(questions), ROWS):
+            batch = [self._encode(_with_media(question, media)) for question in questions[start : start + ROWS]]
+            yield from self._answers(batch, wishes, None)
 
-    def _answers(self, turns: Sequence[Message], wishes: Wishes, show: Callable[[str], object] | None) -> list[Answer]:
-        encoded, seed = list(map(self._encoded, turns)), int(torch.randint(2**62, ()))
-        asked = [ids for ids, _ in encoded]
+    def _probe_template(self, folder: Path) -> Template:
+        variables = hub.read_object(folder / hub.TEMPLATE_ARGS)
+        escape = self.prompting.control_tokens == "text"
+        try:
+            return Template.probe(self.tokenizer, variables, self.stop_ids, escape=escape)
+        except BadRow as problem:
+            raise InputError(f"{folder}: {problem}; to do without the template, give --raw") from None
+
+    def _encode(self, question: Question) -> _Encoded:
+        try:
+            asked = self.prompting.apply(question)
+            if isinstance(asked, str):
+                encoded = _Encoded(encode_raw_prompt(asked, self.tokenizer), ())
+            else:
+                assert self.template
+                encoded = _Encoded(*encode_prompt(asked, self.template, self.loader.processor))
+        except BadRow as problem:
+            raise InputError(f"{question.where}: {problem}") from None
+        limit = self.limit or math.inf
+        if not 0 < len(encoded.ids) < limit:
+            raise InputError(
+                f"{question.where}: it has {len(encoded.ids):,} tokens; this model takes from 1 to {limit:,}"
+            )
+        return encoded
+
+    def _answers(self, prompts: Sequence[_Encoded], wishes: Wishes, show: Show | None) -> list[Answer]:
+        seed = int(torch.randint(2**62, ()))
+        asked = [prompt.ids for prompt in prompts]
         limits = [min(wishes.max_tokens, (self.limit or 2**62) - len(ids)) for ids in asked]
         if self.diffusion:
             return self._by_blocks(asked, limits, seed, wishes, show)
@@ -159,8 +168,8 @@ class Chat:
         decoder = decoder_of(self.model, self.attention, self.dtype, len(asked), length, self.loader)
         engine = Engine(decoder, len(asked), wishes.sampling, self.stop_ids)
         found = [
-            engine.add(Request(ids, limit, seed + index, media=media))[0]
-            for index, ((ids, media), limit) in enumerate(zip(encoded, limits, strict=True))
+            engine.add(Request(prompt.ids, limit, seed + index, media=prompt.media))[0]
+            for index, (prompt, limit) in enumerate(zip(prompts, limits, strict=True))
         ]
         while engine.busy:
             engine.step()
@@ -169,7 +178,7 @@ class Chat:
         return [Answer(self._text(one.tokens), len(one.tokens), len(one.tokens)) for one in found]
 
     def _by_blocks(
-        self, asked: list[list[int]], limits: list[int], seed: int, wishes: Wishes, show: Callable[[str], object] | None
+        self, asked: list[list[int]], limits: list[int], seed: int, wishes: Wishes, show: Show | None
     ) -> list[Answer]:
         settings = self.diffusion or {}
         mask = self.tokenizer.get_vocab().get(settings.get("mask_token", "<|mask|>"))
@@ -192,43 +201,35 @@ class Chat:
         rows = decoder.decode(asked, limits, seed, watch)
         return [Answer(self._text(row.answer or []), len(row.answer or []) + row.stopped, row.passes) for row in rows]
 
-    def _turn(self, prompt: str, media: Row) -> Message:
-        row = {name: list(values) for name, values in media.items() if values} | {IN_FRONT: KINDS}
-        with _explaining():
-            return conversation_of(row, [Message("user", mended(prompt))]).messages[0]
-
-    def _encoded(self, turn: Message) -> tuple[list[int], tuple[Media, ...]]:
-        asked = Conversation((*self.messages, turn))
-        with _explaining():
-            if self.template is None and turn.media:
-                raise BadRow("media need a chat template, and none is in use")
-            text = self.template.render(asked, len(asked.messages)) if self.template else turn.content
-            expanded = self.loader.processor.expand(Passage(text, (), asked.media), "", [])
-            ids = self.tokenizer.encode(mended(expanded.passage.text), add_special_tokens=not self.template)
-            if not 0 < len(ids) < (self.limit or math.inf):
-                raise BadRow(f"it has {len(ids):,} tokens; this model takes from 1 to {self.limit or math.inf:,}")
-            return list(ids), expanded.placed(ids)
-
     def _text(self, tokens: list[int]) -> str:
-        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+        return self.reasoning.decode(tokens)
 
 
-@contextmanager
-def _explaining() -> Iterator[None]:
+def _chosen_prompting(trained: Prompting, system: str | None, raw: bool | None, has_template: bool) -> Prompting:
+    """Return the prompting of training, changed as the user asks."""
+    if raw is False and not has_template:
+        raise InputError("The model has no chat template; leave out --no-raw")
+    if raw is None and trained.templated and not has_template:
+        raw = True
+    changes: dict[str, object] = {}
+    if raw is not None:
+        changes = {"raw": raw, "prompt_format": None}
+    if system is not None:
+        changes["system"] = mended(system)
+    chosen = trained.model_copy(update=changes)
+    if system and chosen.raw:
+        advice = "give --no-raw, or put" if has_template else "put"
+        raise InputError(f"A system message needs a chat template, and none is in use; {advice} its text in the prompt")
+    return chosen
+
+
+def _with_media(question: Question, media: Row | None) -> Question:
+    """Put images, videos and sounds where the text has their placeholders, or else before it."""
+    row = {name: list(values) for name, values in (media or {}).items() if values}
+    if not row:
+        return question
     try:
-        yield
+        messages = conversation_of(row, list(question.conversation.messages)).messages
     except BadRow as problem:
-        raise InputError(f"The prompt: {problem}") from None
-
-
-def _find(model: ModelSettings) -> Path:
-    folder = hub.fetch(model, weights=True)
-    if (folder / "recipe.yaml").is_file() and not any(
-        (folder / name).is_file() for name in ("config.json", "adapter_config.json")
-    ):
-        if not (folder / "model").is_dir():
-            raise InputError(
-                f"{folder} has no model yet; finish the run, or write a checkpoint out with `treadle export`"
-            )
-        return folder / "model"
-    return folder
+        raise InputError(f"{question.where}: {problem}") from None
+    return replace(question, conversation=replace(question.conversation, messages=messages))

@@ -1,0 +1,111 @@
+"""Loading an export, an adapter or a hub model whole, onto one device, for inference."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from treadle import hub
+from treadle.data.encode import positions_of
+from treadle.errors import InputError
+from treadle.extras import import_bitsandbytes
+from treadle.models.extra_tensors import allowed_by
+from treadle.models.probe import Traits, probe
+from treadle.models.stock import Model
+from treadle.models.swaps import fill_slots
+from treadle.models.weights import SourceModel
+from treadle.parallel import devices
+from treadle.recipe.model import ModelSettings
+from treadle.recipe.settings import KernelSettings
+
+ADAPTER = "adapter_config.json"
+PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: Model
+    attention: str  # the kernel's name
+    dtype: torch.dtype
+    tokenizer: Any
+    tokenizer_folder: Path
+    weights_folder: Path  # for an adapter, its base model's
+    diffusion: dict[str, Any] | None
+    max_length: int | None  # of a prompt with its answer
+
+
+def load_model(folder: Path, trust_remote_code: bool, device: torch.device, precision: str) -> LoadedModel:
+    adapter = hub.read_object(folder / ADAPTER)
+    base = _base_settings(folder, adapter, trust_remote_code)
+    source = SourceModel.open(base)
+    home = folder if (folder / "tokenizer_config.json").is_file() else hub.fetch(base, weights=False)
+    tokenizer = hub.read_tokenizer(home, trust_remote_code)
+    if adapter:  # it brings the rows of any tokens that were added
+        added = range(source.config.get_text_config().vocab_size, len(tokenizer))
+        has_rows = adapter.get("trainable_token_indices") or adapter.get("modules_to_save")
+        source = source.prepared(added if has_rows else (), (folder / hub.QUANTISED).is_file())
+
+    positions = positions_of(source.config)
+    traits = probe(source.config, trust_remote_code, positions or 1, device)
+    dtype = _compute_dtype(precision, device, folder, source)
+    model = source.load_whole(dtype)
+    for name in source.nf4:
+        weight = model.get_parameter(name).data
+        weight.copy_(source.as_seen(name, weight))
+    attention = fill_slots(model, traits, KernelSettings(), device, dtype).attention
+    if adapter:
+        model = _with_adapter(model, folder)
+    model.to(device).eval()
+
+    diffusion = hub.read_diffusion(folder)
+    if diffusion is None:
+        diffusion = hub.read_diffusion(source.folder)
+    max_length = _diffusion_length(diffusion, positions, traits) if diffusion else positions
+    return LoadedModel(model, attention, dtype, tokenizer, home, source.folder, diffusion, max_length)
+
+
+def _base_settings(folder: Path, adapter: dict[str, Any], trust_remote_code: bool) -> ModelSettings:
+    """Return the model whose weights are loaded: the folder itself, or an adapter's base as it was in training."""
+    if not adapter:
+        return ModelSettings(name=str(folder), trust_remote_code=trust_remote_code, extra_tensors=allowed_by(folder))
+    if not adapter.get("base_model_name_or_path"):
+        raise InputError(f"{folder / ADAPTER} names no base model; set its base_model_name_or_path")
+    return ModelSettings(
+        name=adapter["base_model_name_or_path"],
+        revision=adapter.get("revision"),
+        trust_remote_code=trust_remote_code,
+        config=hub.read_object(folder / hub.CONFIG_OVERRIDES),
+        extra_tensors=allowed_by(folder),
+    )
+
+
+def _compute_dtype(precision: str, device: torch.device, folder: Path, source: SourceModel) -> torch.dtype:
+    """Return the dtype to compute in. `auto` keeps an fp32 export in fp32, as 16 bits could round its training away."""
+    ours = (folder / "treadle.json").is_file() and (folder / "config.json").is_file()
+    if precision == "auto" and ours and source.config.dtype == torch.float32:
+        if 4 * source.size < 0.75 * devices.memory(device, 1):  # the rest is for the KV cache
+            return torch.float32
+    return devices.compute_dtype(precision, device)
+
+
+def _with_adapter(model: Model, folder: Path) -> Model:
+    if not (folder / "adapter_model.safetensors").is_file():
+        raise InputError(f"{folder} has no adapter_model.safetensors; other formats are pickles")
+    import_bitsandbytes()
+    from peft import PeftModel
+
+    adapted = PeftModel.from_pretrained(model, str(folder))
+    if adapted.active_peft_config.is_prompt_learning:
+        raise InputError(f"{folder} is a learned prompt, and only adapters of layers are supported")
+    return adapted.get_base_model()
+
+
+def _diffusion_length(settings: dict[str, Any], positions: int | None, traits: Traits) -> int | None:
+    size = settings.get("block_size")
+    windows = (call.rule.window for call in traits.calls)
+    trained_length = None if size else settings.get("max_length")
+    limit = min(filter(None, [positions, trained_length, *windows]), default=None)
+    if limit and isinstance(size, int) and 0 < size <= limit:
+        limit -= limit % size  # the last block is decoded at its full width
+    return limit
