@@ -82,10 +82,10 @@ def _base_settings(folder: Path, adapter: dict[str, Any], trust_remote_code: boo
 
 def _compute_dtype(precision: str, device: torch.device, folder: Path, source: SourceModel) -> torch.dtype:
     """Return the dtype to compute in. `auto` keeps an fp32 export in fp32, as 16 bits could round its training away."""
-    ours = (folder / "treadle.json").is_file() and (folder / "config.json").is_file()
-    if precision == "auto" and ours and source.config.dtype == torch.float32:
-        if 4 * source.size < 0.75 * devices.memory(device, 1):  # the rest is for the KV cache
-            return torch.float32
+    exported = (folder / "treadle.json").is_file() and (folder / "config.json").is_file()
+    fits = 4 * source.size < 0.75 * devices.memory(device, 1)  # the rest is for the KV cache
+    if precision == "auto" and exported and source.config.dtype == torch.float32 and fits:
+        return torch.float32
     return devices.compute_dtype(precision, device)
 
 
