@@ -48,7 +48,7 @@ class Page(HTMLParser):
 
 
 def test_the_report_is_there_from_the_first_step_and_keeps_text_as_text(make_recipe, capsys):
-    data = {"eval": CHATS[:1], "max_length": 128}
+    data = {"eval": CHATS[:1], "max_length": 128, "overlong": "truncate"}
     recipe = make_recipe("mixtral", CHATS, data=data, eval={"generate": True, "max_tokens": 2}, train={"steps": 2})
     pages, path = [], Path(recipe["output"]["dir"], "report.html")
     treadle.train(recipe, callbacks=[lambda row: pages.append(Page(path))])
@@ -89,7 +89,9 @@ def test_runs_are_compared(make_recipe, tmp_path, capsys, monkeypatch):
     status, out = report(first, second)
     mean = sum(row["loss"] for row in plain.metrics(first)) / 2
     assert status == 0
-    assert re.search(rf"steps +2 of 2 +1 of 2\nloss, last 10 steps +{mean:.4g} +70\n", out)
+    assert re.search(
+        rf"steps +2 of 2 +1 of 2\nresult +step 2, the latest .*\nloss, last 10 steps +{mean:.4g} +70\n", out
+    )
     assert re.findall(r"^\w+\.\w+ .*", out, re.MULTILINE)[0].split() == ["optimizer.lr", "0.01", "0.5"]
     (page := Page(tmp_path / "comparison.html")).assert_inert()
     assert re.search("<figcaption>loss:.*?</figure>", page.source)[0].count("<polyline") == 2
@@ -105,6 +107,25 @@ def test_runs_are_compared(make_recipe, tmp_path, capsys, monkeypatch):
     ]:
         status, out = report(*arguments)
         assert (status, message in out, out.count("\n")) == (2, True, 1)
+
+
+def test_scores_and_answers_are_labelled_and_unscored_ones_counted(make_recipe, tmp_path, capsys):
+    scorer = "async def picky(label, **_):\n    return [1 if text == '<b>&' else None for text in label]"
+    (tmp_path / "scorers.py").write_text(scorer)
+    held_out = tiny.write_rows(tmp_path / "valid.jsonl", CHATS)
+    generation = {"generate": True, "max_tokens": 1, "scorers": f"{tmp_path}/scorers.py:picky"}
+    rows = [{"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]}]
+    recipe = make_recipe("qwen2", rows, data={"eval": str(held_out)}, eval=generation, train={"steps": 1})
+    run = treadle.train(recipe).folder
+    assert "scores/picky 1.0000 (1 unscored)" in capsys.readouterr().out
+    assert "| Held-out `scores/picky` at step 1 | 1 (1 unscored) |" in (run / "model/README.md").read_text()
+
+    treadle.evaluate(recipe, step=0)
+    with pytest.raises(SystemExit, match="0"):
+        main(["report", str(run)])
+    text = Page(run / "report.html").text
+    assert "1 (1 unscored) at step 1, on valid.jsonl" in text
+    assert "Held-out answers: step 1, on valid.jsonl" in text
 
 
 def test_a_long_curve_is_small_and_keeps_its_spike():
@@ -227,6 +248,6 @@ def test_a_trace_on_request_and_a_card_without_the_machines_paths(make_recipe, t
     ]
     assert f"| Held-out `loss` at step 2 | {result.metrics[1]['eval/loss']:.4g} |" in adapter
     assert "| Steps | 1 of 2 |" in merged and "Held-out" not in merged
-    assert "rows-0.jsonl" in adapter and str(tmp_path.parent) not in adapter + merged
+    assert "rows-0" not in adapter and str(tmp_path.parent) not in adapter + merged
     exec(re.search(r"```python\n(.*?)```", merged, re.DOTALL)[1].replace("PATH", str(tmp_path / "merged")), used := {})
     assert type(used["model"]).__name__ == "Qwen2ForCausalLM"

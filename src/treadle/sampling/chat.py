@@ -89,6 +89,8 @@ class Chat:
             raise InputError(f"The precision {precision} is not one of {', '.join(PRECISIONS)}")
         self.device = devices.claim(devices.kind_of(device), 0)
         folder = hub.fetch(ModelSettings(name=name), weights=True)
+        if (folder / "recipe.yaml").is_file() and (folder / "model").is_dir():
+            folder /= "model"
         loaded = load_model(folder, trust_remote_code, self.device, precision)
         self.model = loaded.model
         self.attention = loaded.attention

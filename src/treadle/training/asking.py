@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from treadle.data.prompting import Prompting
+from treadle.errors import InputError
 from treadle.recipe.data import DataSettings
 from treadle.sampling.chat import Chat
+from treadle.training.folder import RunFolder
 from treadle.training.result import model_to_ask
 
 
@@ -23,5 +23,7 @@ def open_chat(name: str, trust_remote_code: bool, **options: Any) -> Iterator[tu
 
 def _from_recipe(run: Path) -> Prompting:
     """Return the prompting of a run whose export does not record it."""
-    settings = yaml.safe_load((run / "recipe.yaml").read_bytes())
-    return Prompting.of(DataSettings.model_validate(settings["data"]))
+    try:
+        return Prompting.of(DataSettings.model_validate(RunFolder(run).settings().get("data")))
+    except ValueError:
+        raise InputError(f"{run / 'recipe.yaml'} is not as treadle wrote it; name the folder {run / 'model'}") from None

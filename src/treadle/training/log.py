@@ -12,7 +12,7 @@ from treadle.errors import RankError
 from treadle.recipe.settings import Recipe
 from treadle.training.alarms import Alarms
 from treadle.training.display import Display
-from treadle.training.folder import COMPLETIONS, METRICS, OVERVIEW, REPORT, Metrics, RunFolder, replace_text, with_speed
+from treadle.training.folder import COMPLETIONS, METRICS, OVERVIEW, REPORT, Metrics, RunFolder, with_speed
 from treadle.training.materials import Materials
 from treadle.training.report import REFRESH, page
 from treadle.training.shared_settings import MetricNames, shared_settings
@@ -23,15 +23,20 @@ PATIENCE = 60  # seconds for the trackers to finish
 
 class Log:
     def __init__(self, recipe: Recipe, materials: Materials, display: Display) -> None:
-        """After `RunFolder.begin`."""
-        self.folder, self.display, self.total = RunFolder.of(recipe), display, materials.total
-        self._alarms, history = Alarms(), self.folder.metrics()
+        """Take up the run's logs, which `RunFolder.begin` must have made."""
+        self.folder = RunFolder.of(recipe)
+        self.display = display
+        self.total = materials.total
+        self._alarms = Alarms()
+        history = self.folder.metrics()
         for row in history:
             self._alarms.see(row)
         name = (self.folder.overview().get("id") if history else None) or secrets.token_hex(4)
         self._overview = {"id": name, "total": self.total, "facts": display.facts, "excerpts": materials.excerpts()}
         self._experts: Tensor | None = None  # [layers, experts], their tokens since the last report
-        self._due, self._open, self._warned = 0.0, True, False
+        self._due = 0.0  # the time of the next report
+        self._closed = False
+        self._warned = False
         done = history[-1]["step"] if history else 0
         settings = shared_settings(recipe.model_dump(mode="json"))
         tracked = Tracked(self.folder.path, name, recipe.output.project, recipe.output.entity, settings, done)
@@ -60,17 +65,20 @@ class Log:
             self._report(running=True)
 
     def close(self, patience: float = PATIENCE) -> None:
-        if self._open:
+        """Write the report once more, now that the last step is saved, and let the trackers finish."""
+        if not self._closed:
+            self._closed = True
             self._report(running=False)
         self._trackers.close(patience)
 
     def _report(self, running: bool) -> None:
-        began, self._open = time.monotonic(), running
+        began = time.monotonic()
         if self._experts is not None:
-            self._overview["experts"], self._experts = self._experts.tolist(), None
+            self._overview["experts"] = self._experts.tolist()
+            self._experts = None
         try:
-            replace_text(self.folder.path / OVERVIEW, json.dumps({**self._overview, "running": running}) + "\n")
-            replace_text(self.folder.path / REPORT, page([self.folder]))
+            self.folder.write(OVERVIEW, json.dumps({**self._overview, "running": running}) + "\n")
+            self.folder.write(REPORT, page([self.folder]))
         except Exception as error:  # no page is worth a run
             if not self._warned:
                 self.display.warn(f"{REPORT} could not be written: {error}. Training goes on.")

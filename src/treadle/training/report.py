@@ -15,8 +15,10 @@ import yaml
 
 from treadle.errors import InputError
 from treadle.training.alarms import Alarms
+from treadle.training.best import ResultStep, result_of
 from treadle.training.charts import COLOURS, Curve, chart, escape, heat_map, short, swatch
-from treadle.training.folder import COMPLETIONS, METRICS, PREDICTIONS, Metrics, RunFolder, with_speed
+from treadle.training.folder import COMPLETIONS, METRICS, Metrics, RunFolder, with_speed
+from treadle.training.held_out import SetHistory
 from treadle.training.held_out_scores import is_unscored_count, score_text
 from treadle.training.shared_settings import reported_settings
 
@@ -55,6 +57,8 @@ class _Run:
     rows: list[Metrics]
     overview: dict[str, Any]
     settings: dict[str, Any]  # all of them; only `reported_settings` may be shown
+    result: ResultStep | None
+    sets: SetHistory
 
     def values(self, name: str) -> list[tuple[int, float]]:
         found = ((row["step"], row.get(name)) for row in self.rows)
@@ -93,7 +97,10 @@ def _read(folders: Sequence[RunFolder]) -> list[_Run]:
         if not ((folder.path / METRICS).is_file() and (recipe := folder.path / "recipe.yaml").is_file()):
             raise InputError(f"{folder.path} is not a run folder: that has a recipe.yaml and a {METRICS}")
         rows = list(map(with_speed, folder.metrics()))
-        runs.append(_Run(name, COLOURS[index % len(COLOURS)], folder, rows, folder.overview(), _settings(recipe)))
+        colour = COLOURS[index % len(COLOURS)]
+        settings = _settings(recipe)
+        sets = SetHistory.read(folder)
+        runs.append(_Run(name, colour, folder, rows, folder.overview(), settings, result_of(folder), sets))
     return runs
 
 
@@ -110,9 +117,14 @@ def _settings(recipe: Path) -> dict[str, Any]:
     return settings
 
 
-def _latest_score(run: _Run, name: str) -> str:
-    row = next((row for row in reversed(run.rows) if name in row), None)
-    return f"{score_text(row, name, '.4g')} at step {row['step']:,}" if row else ""
+def _score(run: _Run, name: str) -> str:
+    """Return a held-out score of the run's result, or else the latest one, with its step and its set."""
+    measured = [row for row in run.rows if name in row]
+    if not measured:
+        return ""
+    row = next((row for row in measured if run.result and row["step"] == run.result.step), measured[-1])
+    held = run.sets.at(row["step"])
+    return f"{score_text(row, name, '.4g')} at step {row['step']:,}" + (f", on {held.name}" if held else "")
 
 
 def _summary(runs: Sequence[_Run]) -> list[list[str]]:
@@ -132,9 +144,10 @@ def _summary(runs: Sequence[_Run]) -> list[list[str]]:
         done = run.rows[-1]["step"] if run.rows else 0
         return {
             "steps": f"{done:,} of {run.overview['total']:,}" if "total" in run.overview else f"{done:,}",
+            "result": str(run.result or ""),
             "loss, last 10 steps": over("loss", lately),
             "reward, last 10 steps": over("reward", lately),
-            **{f"held-out {name.removeprefix('eval/')}": _latest_score(run, name) for name in scores},
+            **{f"held-out {name.removeprefix('eval/')}": _score(run, name) for name in scores},
             "tokens": over("tokens", sum, "{:,.0f}".format),
             "time": over("seconds", sum, lambda seconds: timedelta(seconds=round(seconds))),
             "median tokens/s": over("tokens/s", statistics.median, "{:,.0f}".format),
@@ -188,6 +201,11 @@ def _warnings(runs: Sequence[_Run]) -> list[str]:
         alarms, facts = Alarms(), [text.strip() for _, text in run.overview.get("facts", ())]
         found = [text.removeprefix("warning: ") for text in facts if text.startswith("warning: ")]
         found += [text for row in run.rows for text in alarms.see(row)][-10:]
+        found += [
+            f"from step {first:,} the held-out scores are on {held.name}, with other rows or settings than before. "
+            "They cannot be compared with the earlier ones."
+            for first, held in run.sets.spans[1:]
+        ]
         items += [f"<li>{swatch(run.colour) if runs[1:] else ''}{escape(text)}" for text in found]
     return ['<ul class="warnings">', *items, "</ul>"] if items else []
 
@@ -247,7 +265,10 @@ def _completions(folder: RunFolder) -> list[str]:
     ]
 
 
-def _answers(folder: RunFolder) -> list[str]:
-    rows = [[_text(row.get(key)) for key in ("prompt", "predict", "label")] for row in folder.read(PREDICTIONS)[:3]]
-    shown = [f"<pre>{prompt}<mark>{answer}</mark></pre><p>Label: {label}" for prompt, answer, label in rows]
-    return ["<h2>Held-out answers</h2>", *shown] if rows else []
+def _answers(folder: RunFolder) -> Iterator[str]:
+    label, rows = folder.predictions()
+    if rows:
+        yield f"<h2>Held-out answers: {escape(label)}</h2>"
+    for row in rows[:3]:
+        prompt, answer, gold = (_text(row.get(key)) for key in ("prompt", "predict", "label"))
+        yield f"<pre>{prompt}<mark>{answer}</mark></pre><p>Label: {gold}"

@@ -33,7 +33,7 @@ def save_tokenizer(materials: Materials, out: Path) -> None:
         more = {"mask_token_id": noise.mask, "new_tokens": materials.model.new_tokens, "max_length": noise.max_length}
         (out / hub.DIFFUSION).write_text(json.dumps(settings | more, indent=2) + "\n")
 
-    reading, examples = _first_prompts(list(materials.data.train.readings.values()))
+    reading, examples = _first_prompts(materials.data.train.readings)
     raw = not reading.file.prompt_format and _mostly_raw(examples, encoder)
     Prompting.of(reading.data, reading.file, raw).write(out)
     variables = _implied_variables(examples, encoder) | reading.data.template_args
