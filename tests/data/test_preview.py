@@ -57,7 +57,11 @@ def test_a_terminal_gets_colour(recipe):
     assert "\x1b[32m[[They have 12 legs.<|im_end|>]]\x1b[0m" in out
 
 
-def test_a_bad_row_is_one_message_and_status_2(capsys, recipe, samples):
+def test_a_bad_row_is_one_message_and_status_2(capsys, recipe, samples, real_templates, tmp_path):
     printed = preview(capsys, recipe, f"data.train={samples / 'tools_object_args.jsonl'}", "--json", status=2)
     assert printed.out == ""
     assert "tools_object_args.jsonl, row 1: the chat template" in printed.err
+    assert "data.chat_template" in printed.err
+    (template := tmp_path / "qwen.jinja").write_text(real_templates["qwen2_5"])
+    overrides = [f"data.train={samples / 'tools_object_args.jsonl'}", f"data.chat_template={template}"]
+    assert json.loads(preview(capsys, recipe, *overrides, "--json").out)["kept"] == 4

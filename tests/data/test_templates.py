@@ -47,6 +47,7 @@ def test_a_variable_that_the_template_never_reads_is_reported(run, chat, qwen3):
     assert warnings == ["the chat template never reads data.template_args.enable_think"]
     with pytest.raises(InputError, match=r"data\.template_args: tokenize"):
         run([chat("q", "so")], qwen3, template_args={"tokenize": True})
+    assert not run([chat("q", "so")], qwen3, template_args={"enable_thinking": True}).prepared.warnings
 
 
 def test_one_bos_and_a_fixed_date(run, chat, byte_model, real_templates):
@@ -81,24 +82,31 @@ def test_every_spelling_of_a_call_gives_the_same_tokens(run, samples, byte_model
         assert run(raw.replace(b'"content": null, ', content), model).pairs == expected.pairs
 
 
-def test_calls_that_the_template_would_lose_are_refused(run, samples, chat):
+def test_calls_that_the_template_would_lose_are_refused(run, samples, chat, real_templates):
     with pytest.raises(InputError, match=r"row 1: the chat template leaves out .*a tool call of message 2"):
         run(samples / "tools_object_args.jsonl")
     call = {"tool_calls": [{"name": "look_up"}], "weight": 0}
     with pytest.raises(InputError, match="leaves out a tool call of message 2"):
         run([chat("q", call, {"role": "tool", "content": "r"}, "a")])
+    shows_calls = {"chat_template": real_templates["qwen2_5"]}
+    assert run(samples / "tools_object_args.jsonl", **shows_calls).prepared.account.kept == 4
+    assert run([chat("q", call, {"role": "tool", "content": "r"}, "a")], **shows_calls).supervised == [["a<|im_end|>"]]
     assert "does not print the rows' tools" in run([chat("q", "a", tools=[{"name": "look_up"}])]).prepared.warnings[0]
 
 
-def test_rows_that_the_template_rejects_are_named_or_counted(run, chat, byte_model, real_templates):
+def test_rows_that_the_template_rejects_are_named_or_counted(run, chat, byte_model, real_templates, transform):
     model = byte_model(real_templates["gemma"], ["<end_of_turn>"])
     rows = [
         chat("q", "a"),
         chat("q", {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}),
         chat("q"),
     ]
-    with pytest.raises(InputError, match=r"rows\.jsonl, row 2: the chat template says: Conversation roles must"):
+    with pytest.raises(
+        InputError, match=r"rows\.jsonl, row 2: the chat template says: Conversation roles must.*data\.transform"
+    ):
         run(rows, model)
+    merge = transform("lambda row: {'messages': row['messages'][-2:]}")
+    assert run(rows, model, transform=merge).supervised == [["a<end_of_turn>"]] * 2
     assert run(rows, model, bad_rows="drop").prepared.account.dropped == {
         "refused by the template": 1,
         "no supervised token": 1,
@@ -136,10 +144,13 @@ def test_a_users_own_template_and_stop(run, chat, byte_model, tmp_path):
     assert run(rows, model, chat_template=file, stop_tokens=";").supervised == [["a;", "b;"]]
     with pytest.raises(InputError, match=r"data\.stop_tokens: 'END' is not one token"):
         run(rows, model, chat_template=file, stop_tokens="END")
+    added = run(rows, model, chat_template=file, stop_tokens=["END", ";"], add_tokens="END").encoder
+    assert added.tokenizer.decode(added.stop_ids) == "</s>END;"
     (tmp_path / "broken.jinja").write_text("{% for")
     for name in ("broken.jinja", "absent.jinja"):
         with pytest.raises(InputError, match=rf"data\.chat_template: .*{name}: "):
             run(rows, model, chat_template=tmp_path / name)
+    assert run(rows, model, chat_template="chatml").supervised == [["a<|im_end|>", "b<|im_end|>"]]
 
 
 def test_a_tokenizer_without_offsets(run, chat, tmp_path):
@@ -152,6 +163,8 @@ def test_a_tokenizer_without_offsets(run, chat, tmp_path):
     result = run([chat("q", "thé", "r", "b")], tmp_path)
     assert not result.encoder.tokenizer.is_fast
     assert result.supervised == [["thé</s>", "b</s>"]]
+    spelt = run([chat("q</s>", "a", "r", "b" * 50)], tmp_path, max_length=20, overlong="turns")
+    assert (spelt.supervised, spelt.pairs[0][0].count(tokenizer.eos_token_id)) == ([["a</s>"]], 2)
 
 
 # What the models' generation configs name, where the probe alone would not find it.
@@ -175,7 +188,8 @@ REFUSED = {
     "turns": set(),
     "system": {"gemma", "mistral_v3"},
     "call": NO_TOOLS,
-    "reasoning": {"deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3"} | {f"deepseekv3_v{n}" for n in "256"},
+    "reasoning": set(),
+    "greeting": set(),
 }
 HEADERS = r"<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|<\|turn>user|\[INST\]|<\|assistant\|>|Assistant:"
 
@@ -217,6 +231,7 @@ def test_real_templates(run, chat, byte_model, real_templates):
         "system": (chat("Other", "Said1", "Other", "Said2", system="Other"), ["Said1", "Said2"]),
         "call": (chat("Other", call, {"role": "tool", "content": "Other"}, "Said2", tools=tools), ["Said1", "Said2"]),
         "reasoning": (chat("Other", thoughts[0], "Other", thoughts[1]), ["Thought1 Said1", "Thought2 Said2"]),
+        "greeting": ({"messages": chat("Other", "Other", "Other", "Said1")["messages"][1:]}, ["Said1"]),
     }
     refused, framed = {case: set() for case in cases}, 0
     for name, source in real_templates.items():
@@ -264,3 +279,106 @@ def test_a_second_call_that_vanishes_is_noticed(run, samples, byte_model, real_t
     model = byte_model(real_templates["gptoss"], ["<|end|>"], stops=stops_of("gptoss"))
     with pytest.raises(InputError, match=r"row 4: the chat template leaves out .*a tool call of message 2"):
         run(samples / "tools_object_args.jsonl", model)
+    assert (
+        run(
+            samples / "tools_object_args.jsonl",
+            model,
+            chat_template=real_templates["qwen2_5"],
+            stop_tokens="<|im_end|>",
+            add_tokens="<|im_end|>",
+        ).prepared.account.kept
+        == 4
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("qwen2_5", "<|im_start|>system"),
+        ("gemma3", "<s><start_of_turn>user\n<end_of_turn>\n<start_of_turn>model\nHello"),
+    ],
+)
+def test_a_greeting_is_context(run, samples, byte_model, real_templates, name, start):
+    model = byte_model(real_templates[name], re.findall(CLOSERS, real_templates[name]))
+    result = run(samples / "cases" / "greeting_first.jsonl", model)
+    assert [[re.sub(CLOSERS, "$", span) for span in spans] for spans in result.supervised] == [["Flax.$"]]
+    assert "Hello, how can I help?" in result.texts[0]
+    assert result.texts[0].startswith(start)
+
+
+def test_a_system_message_that_the_template_refuses_can_be_folded(run, chat, byte_model, real_templates):
+    model, rows = byte_model(real_templates["mistral_v3"]), [chat("q", "a", system="Rule.")]
+    with pytest.raises(InputError, match=r"row 1: .*set data\.system_role: fold"):
+        run(rows, model)
+    assert run(rows, model, system_role="fold").texts == ["<s>[INST] Rule.\n\nq [/INST]a</s>"]
+
+
+def moving_template(condition):
+    """Like Mistral's: tools go before the last question, the system text goes into it, and call ids must be short."""
+    return (
+        "{% set system = messages[0].content if messages[0].role == 'system' else '' %}"
+        "{% set ns = namespace(asked=0) %}"
+        "{% for m in messages %}{% if m.role == 'user' %}{% set ns.asked = loop.index %}{% endif %}{% endfor %}"
+        "{% for m in messages %}{% if m.role == 'user' %}"
+        "{% if tools and loop.index == ns.asked %}[TOOLS]{{ tools | tojson }}{% endif %}"
+        "[INST]{% if system and " + condition + " %}{{ system }}|{% endif %}{{ m.content }}[/INST]"
+        "{% elif m.role == 'assistant' %}{{ m.content }}{% for call in m.tool_calls or [] %}"
+        "{% if call.id | length != 9 %}{{ raise_exception('ids have nine characters') }}{% endif %}"
+        "[CALL {{ call.id }}]{{ call.function | tojson }}{% endfor %}</s>"
+        "{% elif m.role == 'tool' %}[RESULT {{ m.tool_call_id }}]{{ m.content }}[/RESULT]{% endif %}{% endfor %}"
+    )
+
+
+@pytest.mark.parametrize("condition", ["loop.last", "loop.index == ns.asked"])
+def test_each_answer_follows_the_system_text_as_at_inference(run, samples, chat, byte_model, condition):
+    model = byte_model(moving_template(condition))
+    result = run(samples / "cases" / "mistral_system.jsonl", model)
+    assert result.texts == ["[INST]Speak as a weaver.|A fibre?[/INST]Flax.</s>"]
+    assert result.supervised == [["Flax.</s>"]]
+
+    result = run([chat("q", "a", "r", "b", system="Rule."), chat("q", "a", "r", "b")], model)
+    assert result.texts == [
+        "[INST]q[/INST]a</s>[INST]Rule.|r[/INST]b</s>",
+        "[INST]Rule.|q[/INST]a</s>",
+        "[INST]q[/INST]a</s>[INST]r[/INST]b</s>",
+    ]
+    assert result.supervised == [["b</s>"], ["a</s>"], ["a</s>", "b</s>"]]
+
+
+def test_call_ids_are_replaced_where_the_template_wants_nine_characters(run, samples, byte_model):
+    model, case = byte_model(moving_template("loop.last")), samples / "cases" / "mistral_openai_call_id.jsonl"
+    ((call,),) = run(case, model).supervised
+    assert re.fullmatch(r'\[CALL [A-Za-z0-9]{9}\]\{"name": "fly", "arguments": \{"height": 1\}\}</s>', call)
+
+    messages = json.loads(case.read_text())["messages"]
+    messages.append({"role": "tool", "content": "Done.", "tool_call_id": messages[1]["tool_calls"][0]["id"]})
+    messages += [{"role": role, "content": "x"} for role in ("assistant", "user", "assistant")]
+    result = run([{"messages": messages, "tools": [{"name": "fly"}]}], model)
+    assert f"[RESULT {call[6:15]}]" in result.texts[0]
+    # The call is learned with the tools before it.
+    assert (result.supervised, result.texts[1][:7]) == ([["x</s>"], [call, "x</s>"]], "[TOOLS]")
+    assert len(run([{"messages": messages, "system": "Rule."}], model).texts) == 3
+
+
+def test_the_work_is_linear_in_the_turns(run, chat, qwen3):
+    def rendered(turns, answer, **settings):
+        tokenizer = run([chat("q", "a")], qwen3, **settings).encoder.tokenizer
+        with mock.patch.object(tokenizer, "apply_chat_template", wraps=tokenizer.apply_chat_template) as render:
+            result = run([chat(*["q", answer] * turns)], qwen3, overlong="turns", **settings)
+        return sum(len(call.args[0]) for call in render.call_args_list), result
+
+    messages, result = rendered(300, "a")
+    assert messages < 30 * 300  # one rendering for each answer would make 300 x 300
+    assert result.supervised == [["a<|im_end|>"] * 299 + ["<think>\n\n</think>\n\na<|im_end|>"]]
+    messages, result = rendered(300, {"content": "a", "reasoning": "t"}, max_length=100)
+    assert messages < 30 * 300
+    assert result.supervised == [["<think>\nt\n</think>\n\na<|im_end|>"]] * 3
+
+
+def test_a_switch_early_in_a_long_conversation_still_counts(run, chat, byte_model):
+    template = (
+        "{% set head = 'A!' if '/loud' in messages[0].content else 'A' %}"
+        "{% for m in messages %}{{ 'U' if m.role == 'user' else head }}{{ m.content }}</s>{% endfor %}"
+        "{{ head if add_generation_prompt }}"
+    )
+    assert run([chat("/loud", "a", *["q", "a"] * 30)], byte_model(template)).supervised == [["a</s>"] * 31]

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.data.containers import Numbered
-from treadle.data.convert import (
+from treadle.data.convert import convert
+from treadle.data.encode import Encoder
+from treadle.data.outcome import (
     BAD_MEDIA,
     MALFORMED,
     MASKED,
@@ -20,9 +22,7 @@ from treadle.data.convert import (
     UNKNOWN_ID,
     UNREADABLE,
     Outcome,
-    convert,
 )
-from treadle.data.encode import Encoder
 from treadle.data.reading import Reading
 from treadle.data.rows import printable
 from treadle.data.transform import Transformed

@@ -12,6 +12,21 @@ from treadle.data.conversation import Conversation
 from treadle.data.encode import Encoder
 from treadle.data.formats import Completion, Document, Record, Segments
 from treadle.data.judged import Judged
+from treadle.data.outcome import (
+    BAD_MEDIA,
+    LEFT_OUT,
+    MALFORMED,
+    MASKED,
+    NO_DIFFERENCE,
+    NOTHING_LEFT,
+    REFUSED,
+    SHORTENED,
+    TOO_LONG,
+    TRUNCATED,
+    UNKNOWN_ID,
+    UNREADABLE,
+    Outcome,
+)
 from treadle.data.overlong import Uncut, pieces, truncated, whole_stretches, whole_turns
 from treadle.data.passage import Passage, Span
 from treadle.data.pretokenised import Tokens
@@ -25,19 +40,6 @@ from treadle.data.tokenising import Encoded, Needed
 from treadle.data.transform import Transformed
 from treadle.errors import InputError
 
-UNREADABLE = "unreadable"
-MALFORMED = "malformed"
-REFUSED = "refused by the template"
-UNKNOWN_ID = "unknown token id"
-MASKED = "mask token in the text"
-BAD_MEDIA = "bad media"
-LEFT_OUT = "left out by data.transform"
-TOO_LONG = "too long"
-NOTHING_LEFT = "no supervised token after truncation"
-NO_DIFFERENCE = "pair without a difference"
-TRUNCATED = "truncated"
-SHORTENED = "cut to whole turns"
-
 UNTEMPLATED = "prompt without the chat template"
 RAW_PROMPT = "asked without the chat template"
 TOOLS_UNSHOWN = "tools that the template does not show"
@@ -50,21 +52,6 @@ WARNINGS = {
     TOOLS_UNSHOWN: "the chat template does not print the rows' tools, so the model will not see their definitions",
     BEYOND_CONTEXT: "data.max_length lets samples be longer than the model was made for",
 }
-
-
-@dataclass(slots=True)
-class Outcome:
-    """What became of one row."""
-
-    number: int
-    samples: list[Sample] = field(default_factory=list)
-    notes: set[str] = field(default_factory=set)
-    reason: str = ""  # to drop it
-    detail: str = ""
-    looked: list[str] = field(default_factory=list)  # paths at which its media were sought
-    part: int = 0  # its place among the rows that data.transform made of one
-    lost: float = 0  # the share of its answers that the length limit took
-    length: int = 0  # the limit that would have kept them
 
 
 class _Dropped(Exception):

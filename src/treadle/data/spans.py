@@ -83,10 +83,11 @@ class _Rendering:
                     raise BadRow(f"the chat template leaves out a tool call of message {index + 1}")
             elif not last and (index < self.settled or _missing(self.text[low:high], message)):
                 postponed.append(index)
+            elif found := self._answer(index, low, high):
+                spans += _weighted(self.text, low, *found, message)
+                ends.append((index, found[1]))
             else:
-                start, end = self._answer(index, low, high)
-                spans += _weighted(self.text, low, start, end, message)
-                ends.append((index, end))
+                postponed.append(index)
         return Passage(self.text, tuple(spans), self.marked.media, tuple(ends)), postponed
 
     def within(self, turns: list[int], limit: int) -> list[int]:
@@ -115,8 +116,12 @@ class _Rendering:
         following = bisect_right(self.ordered, (low, index))
         return low, self.ordered[following][0] if following < len(self.ordered) else len(self.text)
 
-    def _answer(self, index: int, low: int, high: int) -> tuple[int, int]:
-        """Return the span of the answer in this gap. A last answer is given its stop token if it lacks one."""
+    def _answer(self, index: int, low: int, high: int) -> tuple[int, int] | None:
+        """Return the span of the answer in this gap, or None if the template shows it in full only in last place.
+
+        A last answer is given its stop token if it lacks one.
+        """
+        last = index == len(self.messages) - 1
         template, message = self.template, self.messages[index]
         prompt = self._prompt(index, True) if FEW < index < self.answers[-1] and self._abridging_is_safe else None
         if prompt is None:
@@ -126,10 +131,12 @@ class _Rendering:
         start = low + _start(self.text[low:high], prompt, message, template.stop_pattern)
         end = _end(self.text, start, high, template.stop_pattern)
         stop = template.after_call if message.calls else template.after_answer
-        if end is None and stop and index == len(self.messages) - 1:
+        if end is None and stop and last:
             self.text += stop  # the template would write it only as the next message's header
             end = len(self.text)
         if missing := _missing(self.text[start : end or high], message):
+            if not last:
+                return None
             raise BadRow(f"the chat template leaves out or changes {missing} of message {index + 1}")
         if end is None:
             raise BadRow(

@@ -115,7 +115,7 @@ class Template:
         )
 
     def adapt(self, conversation: Conversation) -> Conversation:
-        """Return the conversation as this template must get it: with greetings, think blocks and control tokens seen to."""
+        """Return the conversation with its greeting, think blocks and control tokens as this template needs them."""
         messages = self._greeted(conversation.messages)
         as_field = bool(self.spelling.reasoning_key)
         if as_field or self.inline_reasoning:

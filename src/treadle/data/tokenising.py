@@ -145,7 +145,10 @@ class TextTokenizer:
         return _weighted(passage, ids, locate, limit, total - held)
 
     def _windows(self, text: str) -> Iterator[_Tokens]:
-        """Yield the tokens that the whole text would give, a window at a time."""
+        """Yield the text's tokens, a window at a time.
+
+        They are those of the whole text unless a token depends on text over `OVERLAP` characters further on.
+        """
         start, end, lead, done = 0, WINDOW, "", 0
         window = self._window(text, start, end, lead)
         while end < len(text):

@@ -1,0 +1,36 @@
+"""What becomes of a row: its samples, or the reason why it is dropped."""
+
+from dataclasses import dataclass, field
+
+from treadle.data.sample import Sample
+
+# Reasons to drop a row.
+UNREADABLE = "unreadable"
+MALFORMED = "malformed"
+REFUSED = "refused by the template"
+UNKNOWN_ID = "unknown token id"
+MASKED = "mask token in the text"
+BAD_MEDIA = "bad media"
+LEFT_OUT = "left out by data.transform"
+TOO_LONG = "too long"
+NOTHING_LEFT = "no supervised token after truncation"
+NO_DIFFERENCE = "pair without a difference"
+
+# Notes on a row that is kept.
+TRUNCATED = "truncated"
+SHORTENED = "cut to whole turns"
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What became of one row."""
+
+    number: int
+    samples: list[Sample] = field(default_factory=list)
+    notes: set[str] = field(default_factory=set)
+    reason: str = ""  # to drop it
+    detail: str = ""
+    looked: list[str] = field(default_factory=list)  # paths at which its media were sought
+    part: int = 0  # its place among the rows that data.transform made of one
+    lost: float = 0  # the share of its answers that the length limit took
+    length: int = 0  # the limit that would have kept them
