@@ -29,9 +29,9 @@ paths = {{}}  # the conversation up to each message, by its id
 def transform(row):
     role = "assistant" if row["role"] == "assistant" else "user"
     message = {{"role": role, "content": row[{text}]}}
-    earlier = paths.get(row.get("parent_id"), [])
+    earlier = paths[row["parent_id"]] if row.get("parent_id") else []
     paths[row[{own}]] = earlier + [message]
-    if role == "assistant" and not row.get("rank"):  # only the best reply to each question
+    if role == "assistant" and float(row.get("rank") or 0) == 0:  # only the best reply to each question
         return {{"prompt": earlier, "completion": [message]}}"""
 
 
