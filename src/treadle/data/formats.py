@@ -43,7 +43,6 @@ class Segments:
 
 Record = Conversation | Completion | Document | Segments | Tokens
 
-IN_FRONT = "in front"
 LABELS = (True, False, "true", "false", "True", "False", "TRUE", "FALSE")
 _TASK = "Below is an instruction that describes a task"
 _WISH = "Write a response that appropriately completes the request"
