@@ -20,7 +20,8 @@ class Fault(Exception):
 class Standin:
     """It samples from the model in `folder`, or else plays `script(prompt, seed, max_tokens) -> tokens, log_probs`."""
 
-    def __init__(self, folder=None, script=None, processed=True, context=4096):
+    def __init__(self, folder=None, script=None, processed=True, context=4096, root="/on/another/machine"):
+        self.root = root
         self.folder, self.script, self.processed, self.context = folder, script, processed, context
         self.calls, self.sent, self.faults = [], [], lambda route, body: None
         self.lock, self.running, self.closing = threading.Lock(), threading.Event(), threading.Event()
@@ -51,7 +52,7 @@ class Standin:
 
     def answer(self, route, body):
         if route == "/v1/models":
-            return {"data": [{"id": "policy", "max_model_len": self.context, "parent": None}]}
+            return {"data": [{"id": "policy", "max_model_len": self.context, "parent": None, "root": str(self.root)}]}
         if route in ("/pause?mode=keep", "/resume"):
             self.running.set() if route == "/resume" else self.running.clear()
         elif route == "/collective_rpc":
@@ -84,6 +85,8 @@ class Standin:
             return {"logprobs": {"token_logprobs": [0.0 if self.processed else -0.3]}}
         stops = body["stop_token_ids"]
         play = self.script or (lambda *arguments: self._sample(body, *arguments))
+        if self.script and _is_check(body):  # it has no model, and so no log-probabilities to compare
+            play = _without_log_probs
         tokens, log_probs = play(body["prompt"], body["seed"] + index, body["max_tokens"])
         reason = "stop" if tokens[-1] in stops else "length"
         return {"index": index, "token_ids": tokens, "logprobs": {"token_logprobs": log_probs}, "finish_reason": reason}
@@ -99,15 +102,25 @@ class Standin:
         return tokens, log_probs
 
 
+def _is_check(body):
+    return bool(body) and body.get("request_id", "").startswith("treadle-check")
+
+
+def _without_log_probs(prompt, seed, most):
+    return [2], [None]
+
+
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *arguments):
         pass
 
     def do_POST(self):
         standin, body = self.standin, json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
-        with standin.lock:
-            standin.calls.append((self.path, body))
-            fault = standin.faults(self.path, body)
+        fault = None
+        if not _is_check(body):  # `calls` and `faults` are about the run's own requests
+            with standin.lock:
+                standin.calls.append((self.path, body))
+                fault = standin.faults(self.path, body)
         if self.path == "/v1/completions":
             standin.running.wait(30)
         try:

@@ -18,8 +18,9 @@ import ranks
 import treadle
 from treadle.errors import MEMORY_ADVICE
 from treadle.objectives.sft import Sft
-from treadle.parallel import devices
-from treadle.parallel.cluster import first_host, on_loopback
+from treadle.parallel import devices, launch
+from treadle.parallel.cluster import Place, find_place, first_host, on_loopback
+from treadle.parallel.slurm import Offer, places_for
 from treadle.recipe.settings import ParallelSettings
 from treadle.training.start import count_processes
 
@@ -188,6 +189,91 @@ def test_two_slurm_tasks_give_the_single_process_run(spawn, make_recipe):
     assert_single_process_run(
         [spawn(recipe, env=step | {"SLURM_PROCID": str(n)}) for n in range(2)], recipe, make_recipe
     )
+
+
+def slurm_task(index, count, nodes=1, **more):
+    """The variables of a task. Its job's number is this process's, so that tests do not meet each other."""
+    variables = {"STEP_NUM_TASKS": count, "STEP_NUM_NODES": nodes, "STEP_NODELIST": f"127.0.0.[1-{nodes}]"}
+    variables |= {"JOB_ID": os.getpid(), "STEP_ID": 0, "PROCID": index, "LOCALID": index % (count // nodes), **more}
+    return {f"SLURM_{name}": str(value) for name, value in variables.items()}
+
+
+def test_slurm_tasks_on_one_node_listen_on_loopback_at_a_free_port(spawn, make_recipe):
+    recipe = endless(make_recipe)
+    tasks = [spawn(recipe, env=slurm_task(index, 2)) for index in range(2)]
+    once_training(tasks[0])
+    links = [link for task in tasks for link in task.process.net_connections()]
+    assert {link.laddr.ip.removeprefix("::ffff:") for link in links} == {"127.0.0.1"}
+    assert 20000 + os.getpid() % 10000 not in {link.laddr.port for link in links}
+    forked.send(signal.SIGTERM, [task.process for task in tasks])
+    assert [task.wait(timeout=60) for task in tasks] == [128 + signal.SIGTERM] * 2
+
+
+def test_one_slurm_task_a_node_starts_that_nodes_ranks(spawn, make_recipe):
+    recipe = make_recipe(parallel={"processes": 4})
+    meeting = {"MASTER_PORT": free_port(), **on_loopback()}
+    tasks = [spawn(recipe, env=slurm_task(index, 2, nodes=2) | meeting) for index in range(2)]
+    assert_single_process_run(tasks, recipe, make_recipe)
+    assert len(list(Path(recipe["output"]["dir"], "checkpoints/step-3").glob("rank-*.safetensors"))) == 4
+
+
+def test_in_the_shell_of_srun_pty_a_run_waits_for_nobody(spawn, make_recipe):
+    shell = slurm_task(0, 8, PTY_PORT=40000, TASK_PID=os.getpid())
+    command = spawn(make_recipe(train={"steps": 1}), env=shell)
+    assert "step 1/1" in command.communicate(timeout=60)[0]
+
+
+def test_the_tasks_of_an_srun_in_that_shell_still_meet():
+    assert find_place(slurm_task(0, 8, PTY_PORT=40000, TASK_PID=os.getpid())).world == 8
+    assert find_place(slurm_task(3, 8, PTY_PORT=40000)).world == 8
+
+
+@pytest.mark.parametrize(
+    ("offers", "sizes", "local_ranks"),
+    [
+        ([(0, 8, False), (1, 8, False)], {}, [range(8), range(8)]),  # one task a node
+        ([(0, 8, False), (1, 4, False)], {}, [range(8), range(4)]),
+        ([(0, 2, False), (0, 2, False)], {}, [[0], [1]]),  # one for each GPU
+        ([(0, 1, True), (0, 1, True)], {}, [[0], [1]]),
+        ([(0, 4, False), (0, 4, False)], {}, [[0, 1], [2, 3]]),
+        ([(0, 2, True), (0, 2, True)], {}, [[0, 1], [2, 3]]),  # --gpus-per-task=2
+        ([(0, 8, False), (1, 8, False)], {"processes": 2}, [[0], [0]]),
+    ],
+)
+def test_slurm_tasks_use_the_gpus_that_they_were_given(offers, sizes, local_ranks):
+    offers = [Offer(*offer) for offer in offers]
+    tasks = [places_for(index, offers, ParallelSettings(**sizes), "cuda", "") for index in range(2)]
+    assert [[place.local_rank for place in task] for task in tasks] == list(map(list, local_ranks))
+    places = [place for task in tasks for place in task]
+    assert [(place.rank, place.world) for place in places] == [(rank, len(places)) for rank in range(len(places))]
+
+
+def test_a_layout_that_slurms_devices_cannot_hold_is_refused():
+    settings, offers = ParallelSettings(shard=4), [Offer(node, 1, False) for node in range(4)]
+    with pytest.raises(treadle.InputError, match=r"parallel\.processes: .*2 tasks, with 2 devices.*--ntasks=4"):
+        places_for(0, offers[:2], settings, "cuda", "")
+    assert places_for(0, offers, settings, "cuda", "")[0].world == 4
+    assert places_for(0, offers[:2], ParallelSettings(), "cuda", "")[0].world == 2
+
+
+def save_slowly_beside_a_failure(mark):
+    def work(job):
+        if os.environ["RANK"] == "0":
+            while not list(Path(os.environ["TREADLE_STORE"]).parent.glob("*.saving")):
+                time.sleep(0.01)
+            raise treadle.InputError("a bad row")
+        with launch.saving():
+            time.sleep(1)
+            mark.touch()
+
+    forked._run = lambda module, arguments, env: os.environ.update(env) or launch.serve(work)
+    launch._start, launch.GRACE = forked.Rank, 0.2
+    launch.launch("", "", [Place(rank, 2, rank, 2) for rank in range(2)])
+
+
+def test_a_rank_that_is_saving_outlives_anothers_failure(tmp_path):
+    (error,) = ranks.run(1, ranks.call, __file__, "save_slowly_beside_a_failure", tmp_path / "saved")
+    assert (str(error), (tmp_path / "saved").exists()) == ("a bad row", True)
 
 
 def train_without_the_file_on_rank_1(recipe):

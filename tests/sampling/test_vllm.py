@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+from pathlib import Path
 
 import pytest
 import torch
@@ -107,10 +108,60 @@ def test_a_hopeless_server_ends_the_run_on_every_rank(fault, message, server, ma
         assert [str(found) for found in ranks.run(2, treadle.train, recipe)] == [str(error.value)] * 2
 
 
-def test_a_server_that_ignores_the_new_weights_is_warned_of(server, make_rl, capsys):
+def test_a_server_that_ignores_the_new_weights_is_refused(server, make_rl):
     server.models["policy"].load_state_dict = lambda *arguments, **options: None
-    treadle.train(make_rl(objective={"max_staleness": 1}, sampler={"url": server.url}, train={"steps": 9}))
-    assert capsys.readouterr().out.count("take the new weights?") == 1
+    recipe = make_rl(objective={"max_staleness": 1}, sampler={"url": server.url}, train={"steps": 4})
+    with pytest.raises(treadle.InputError, match=r"^sampler\.url: .*does not follow the trainer's weights"):
+        treadle.train(recipe)
+    server.restart()
+    assert len(treadle.train(recipe).metrics) == 4
+
+
+def changed_copy(folder, to, scale, dtype=torch.float32):
+    """The model with noise on its matrices, as after tuning."""
+    shutil.copytree(folder, to)
+    torch.manual_seed(1)
+    tensors = load_file(to / "model.safetensors")
+    changed = {name: (t + scale * torch.randn_like(t) * (t.ndim == 2)).to(dtype) for name, t in tensors.items()}
+    save_file(changed, to / "model.safetensors", {"format": "pt"})
+    return to
+
+
+@pytest.mark.parametrize(
+    ("scale", "is_readable", "sign"), [(0.03, False, "log-probabilities differ"), (1e-4, True, "weight differs")]
+)
+def test_a_server_with_another_base_model_is_refused(scale, is_readable, sign, make_rl, tiny_model, tmp_path):
+    other = changed_copy(tiny_model(), tmp_path / "other", scale)
+    recipe = make_rl(lora={"rank": 4}, train={"steps": 1})
+    name = recipe["model"]["name"]
+    message = rf"^sampler\.url: the server does not serve this recipe's model.*{sign}.*`vllm serve {name}`"
+    with (
+        Standin(other, **({"root": other} if is_readable else {})) as server,
+        pytest.raises(treadle.InputError, match=message),
+    ):
+        treadle.train(recipe, [f"sampler.url={server.url}"])
+    assert server.count(SAMPLE) == 0
+
+    same = changed_copy(tiny_model(), tmp_path / "same", 0, torch.bfloat16)
+    with Standin(same, root=same) as server:
+        assert len(treadle.train(recipe, [f"sampler.url={server.url}"]).metrics) == 1
+
+
+def test_so_is_one_with_another_config_though_it_gets_every_weight(make_rl, tiny_model):
+    recipe = make_rl(train={"steps": 1})
+    with Standin(tiny_model(rope_theta=2.0)) as server:
+        recipe["sampler"] = {"url": server.url}
+        errors = ranks.run(2, treadle.train, recipe)
+        assert all("does not serve this recipe's model" in str(error) for error in errors)
+        assert len(treadle.train(recipe, ["sampler.max_logprob_gap=5"]).metrics) == 1
+
+
+def test_the_weights_go_through_a_new_folder_which_alone_is_deleted(server, make_rl, tmp_path):
+    (mine := tmp_path / "weights" / ".treadle-weights-mine").mkdir(parents=True)
+    treadle.train(make_rl(sampler={"url": server.url, "weights_dir": str(mine.parent)}, train={"steps": 1}))
+    (sent,) = [Path(body["kwargs"]["weights_path"]) for route, body in server.calls if route == RELOAD]
+    assert sent.parent.name.startswith(".treadle-weights-")
+    assert list(mine.parent.iterdir()) == [mine]
 
 
 def test_unusable_log_probabilities_are_counted_and_still_trained(make_rl):
@@ -128,16 +179,19 @@ def test_unusable_log_probabilities_are_counted_and_still_trained(make_rl):
 
 
 @pytest.mark.parametrize(
-    ("served", "objective", "message"),
+    ("served", "objective", "message", "advised"),
     [
-        ({"processed": False}, {"temperature": 0.7}, "--logprobs-mode processed_logprobs"),
-        ({"processed": True}, {"top_p": 0.9}, r"objective\.top_p: .*raw_logprobs"),
-        ({"context": 12}, {}, "--max-model-len 20"),
+        ({"processed": False}, {"temperature": 0.7}, "--logprobs-mode processed_logprobs", {"processed": True}),
+        ({"processed": True}, {"top_p": 0.9}, r"objective\.top_p: .*raw_logprobs", {"processed": False}),
+        ({"context": 12}, {}, "--max-model-len 20", {"context": 20}),
     ],
 )
-def test_a_server_that_would_mislead_is_refused(served, objective, message, make_rl):
+def test_a_server_that_would_mislead_is_refused(served, objective, message, advised, make_rl):
+    recipe = make_rl(objective=objective, train={"steps": 1})
     with Standin(script=plain_grpo.script, **served) as server, pytest.raises(treadle.InputError, match=message):
-        treadle.train(make_rl(objective=objective, sampler={"url": server.url}))
+        treadle.train(recipe, [f"sampler.url={server.url}"])
+    with Standin(script=plain_grpo.script, **advised) as server:
+        assert len(treadle.train(recipe, [f"sampler.url={server.url}"]).metrics) == 1
 
 
 def test_a_missing_server_or_route_is_named(server, make_rl):
@@ -146,8 +200,10 @@ def test_a_missing_server_or_route_is_named(server, make_rl):
         with pytest.raises(treadle.InputError, match=r"sampler\.url: no usable vLLM server"):
             treadle.train(make_rl(sampler={"url": f"http://127.0.0.1:{unheard.getsockname()[1]}"}))
     failing(server, "/pause?mode=keep", 404)
+    recipe = make_rl(sampler={"url": server.url}, train={"steps": 1})
     with pytest.raises(treadle.InputError, match="VLLM_SERVER_DEV_MODE=1"):
-        treadle.train(make_rl(sampler={"url": server.url}))
+        treadle.train(recipe)
+    assert len(treadle.train(recipe).metrics) == 1  # now it has the route
 
 
 def widened(tensors, name):

@@ -1,18 +1,23 @@
 """Finding this process's place among the ranks, whoever started them: treadle, torchrun, Slurm or the caller."""
 
 import itertools
+import math
 import os
 import re
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from urllib.parse import urlsplit
+
+import psutil
 
 from treadle.errors import InputError
 from treadle.recipe.settings import ParallelSettings
 
 STORE = "TREADLE_STORE"  # set by our own launcher: a file through which its ranks meet, so no port is opened for it
+ADDRESS = "TREADLE_ADDRESS"  # set by it too, if they meet other launchers' ranks, and so not through that file
 START = timedelta(minutes=30)  # for the last rank to start
 
 _runs = itertools.count()
@@ -27,18 +32,70 @@ class Place:
     address: str | None = None  # where the ranks meet; None if nobody started any
 
 
+@dataclass(frozen=True)
+class SlurmTask:
+    """One of several tasks that `srun` has started."""
+
+    index: int
+    count: int
+    node: int
+    step: str  # tells the step from every other
+    gpus: int | None  # of its own, with --gpus-per-task
+    host: str | None  # where the tasks meet; None if all are on this node
+    port: int  # 0 is any free one
+
+
 def find_place(env: Mapping[str, str] = os.environ) -> Place:
+    """Return this process's place. That of a Slurm task is among the tasks, which have yet to share the ranks out."""
     if "RANK" in env and "WORLD_SIZE" in env:
         rank, world = int(env["RANK"]), int(env["WORLD_SIZE"])
-        address = f"file://{env[STORE]}" if STORE in env else "env://"
+        address = env.get(ADDRESS) or (f"file://{env[STORE]}" if STORE in env else "env://")
         return Place(rank, world, int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1)), address)
-    # Only under srun: a batch script is one process that has the whole job's variables.
-    if (world := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
-        host = env.get("MASTER_ADDR") or first_host(env["SLURM_STEP_NODELIST"])
-        port = env.get("MASTER_PORT") or 20000 + int(env["SLURM_JOB_ID"]) % 10000
-        local = -(-world // int(env.get("SLURM_STEP_NUM_NODES", 1)))
-        return Place(int(env["SLURM_PROCID"]), world, int(env["SLURM_LOCALID"]), local, f"tcp://{host}:{port}")
+    if task := find_slurm_task(env):
+        local_world = math.ceil(task.count / int(env.get("SLURM_STEP_NUM_NODES", 1)))
+        return Place(task.index, task.count, int(env["SLURM_LOCALID"]), local_world)
     return Place()
+
+
+def find_slurm_task(env: Mapping[str, str] = os.environ) -> SlurmTask | None:
+    """Return None unless other tasks run the same command. A batch script, for one, has no step's variables."""
+    count = int(env.get("SLURM_STEP_NUM_TASKS", 1))
+    if count == 1 or _runs_alone(env):
+        return None
+    index = int(env["SLURM_PROCID"])
+    host = None
+    port = int(env.get("MASTER_PORT") or 0)
+    if int(env.get("SLURM_STEP_NUM_NODES", 1)) > 1:
+        host = env.get("MASTER_ADDR") or first_host(env["SLURM_STEP_NODELIST"])
+        port = port or 20000 + int(env["SLURM_JOB_ID"]) % 10000
+    gpus = env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # such as 4, or a100:4
+    return SlurmTask(
+        index=index,
+        count=count,
+        node=int(env.get("SLURM_NODEID") or index - int(env["SLURM_LOCALID"])),
+        step=f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}",
+        gpus=int(gpus) if gpus.isdigit() else None,
+        host=host,
+        port=port,
+    )
+
+
+def _runs_alone(env: Mapping[str, str]) -> bool:
+    """Return whether the step's variables are only inherited, from the shell of `srun --pty`, which is its task 0.
+
+    SLURM_PTY_PORT alone does not tell, since the tasks of an `srun` in that shell inherit it too.
+    """
+    if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID", "0") != "0":
+        return False
+    with suppress(KeyError, ValueError, psutil.Error):
+        task = psutil.Process(int(env["SLURM_TASK_PID"]))
+        if task.pid == os.getpid():
+            return False
+        # A script that srun has started has no terminal, and its parent's title names a step by number.
+        daemon = task.parent()
+        if daemon and not task.terminal() and re.match(r"slurmstepd: \[\d+\.\d", " ".join(daemon.cmdline())):
+            return False
+    return True
 
 
 def first_host(nodes: str) -> str:
@@ -67,9 +124,15 @@ def joined(place: Place, backend: str | None, settings: ParallelSettings) -> Ite
         os.environ.update(on_loopback())
     store: dist.Store = dist.HashStore()
     if place.world > 1 and place.address:
-        store = next(dist.rendezvous(place.address, place.rank, place.world, timeout=START))[0]
-        # torchrun's store outlives a run, and a restart.
-        store = dist.PrefixStore(f"treadle/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_runs)}", store)
+        address = urlsplit(place.address)
+        if address.scheme == "tcp":  # Slurm's first task serves it, and the path names the run
+            store = dist.TCPStore(str(address.hostname), int(address.port or 0), timeout=START)
+            run = address.path
+        else:
+            store = next(dist.rendezvous(place.address, place.rank, place.world, timeout=START))[0]
+            # torchrun's store outlives a run, and a restart.
+            run = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_runs)}"
+        store = dist.PrefixStore(f"treadle/{run}", store)
         store.set(f"ready/{place.rank}", "")
         store.wait([f"ready/{rank}" for rank in range(place.world)], START)
     timeout = timedelta(seconds=settings.timeout)

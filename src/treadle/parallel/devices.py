@@ -67,8 +67,8 @@ def claim(kind: str, local_rank: int) -> torch.device:
     if kind in ("cpu", "mps"):
         return torch.device(kind)
     module = torch.get_device_module(kind)
-    # Slurm may show each task only its own device.
-    device = torch.device(kind, local_rank if module.device_count() > 1 else 0)
+    # Slurm may show each task only its own devices.
+    device = torch.device(kind, local_rank % max(1, module.device_count()))
     module.set_device(device)
     return device
 

@@ -34,7 +34,7 @@ def is_readable(gold: str) -> bool:
 
 
 def is_mathematical(gold: str) -> bool:
-    """Unlike `is_readable`, this rejects what math-verify can only compare as text, or reads as a product of letters."""
+    """Return whether math-verify reads the gold as mathematics, and not as mere text or a product of letters."""
     is_phrase = re.search(r"[^\W\d]{2,} [^\W\d]{2,}", gold) and not re.search(r"[\d\\$]", gold)
     return not is_phrase and any(not isinstance(part, str) for part in _parse_gold(_in_decimals(gold)))
 

@@ -15,6 +15,7 @@ from treadle.parallel.mesh import Mesh
 from treadle.recipe.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl import metrics
+from treadle.rl.agreement import AgreementCheck
 from treadle.rl.batches import Batches, ticket
 from treadle.rl.producer import Group, Producer
 from treadle.rl.replay import rollout_of, sample_of
@@ -36,6 +37,7 @@ class RlSource:
     weights: Gatherer
     producer: Producer | None  # on rank 0
     say: Callable[[str], None]
+    agreement: AgreementCheck | None = None  # of a vLLM server
     independent: bool = False
     _sent: int | None = None  # the step whose weights the sampler has
 
@@ -105,5 +107,11 @@ class RlSource:
                 self.producer.spent["sync"] += time.monotonic() - began
             return arrived
 
-        while self._sent != done:
-            self._sent = done if all(self.mesh.gather(self.mesh.together(send))) else None
+        if self._sent == done:
+            return
+        was_lost = self._sent is None
+        while not all(self.mesh.gather(self.mesh.together(send))):
+            was_lost = True
+        self._sent = done
+        if self.agreement:
+            self.agreement.after_transfer(was_lost)

@@ -22,13 +22,14 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from treadle.background import in_thread
-from treadle.data.rows import printable
 from treadle.errors import InputError, TreadleError, first_line
 from treadle.models.weights import SourceModel
 from treadle.recipe.rl import SamplingSettings
 from treadle.sampling.builtin import Order
 from treadle.sampling.handover import write_adapter, write_weights
 from treadle.sampling.sampler import Completion, Request, RequestFailed, SamplerLost
+from treadle.sampling.served_model import differing_tensor
+from treadle.terminal import printable
 
 FLAGS = {
     "/v1/load_lora_adapter": "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, or set sampler.adapters: false",
@@ -68,11 +69,21 @@ class Vllm:
         try:
             served = next(model for model in self._call("/v1/models", timeout=10)["data"] if not model.get("parent"))
             self.base = self.model = served["id"]
+            self._check_files(str(served.get("root") or self.base))
             self._check(served.get("max_model_len") or math.inf)
         except (RequestFailed, SamplerLost) as error:
             raise InputError(f"sampler.url: no usable vLLM server at {self.url}: {error}") from None
         except (LookupError, TypeError, AttributeError, StopIteration):
             raise InputError(f"sampler.url: {self.url} does not answer as vLLM does") from None
+
+    def _check_files(self, root: str) -> None:
+        """Adapters go on the server's own weights, so those must be the source model's."""
+        name = self.order.recipe.model.name
+        if self.adapters and root != name and (tensor := differing_tensor(root, self.source)):
+            raise InputError(
+                f"sampler.url: the server does not serve this recipe's model: it has loaded {printable(root)}, "
+                f"whose {tensor} differs. Start it again with `vllm serve {name}`."
+            )
 
     def _check(self, context: float) -> None:
         if context < self.order.length:
@@ -103,15 +114,16 @@ class Vllm:
                 "--logprobs-mode processed_logprobs"
             )
 
-    def submit(self, request: Request) -> Future[list[Completion]]:
+    def submit(self, request: Request, is_check: bool = False) -> Future[list[Completion]]:
+        """A check is marked as such, for whoever reads the server's log."""
         with self._lock:
             self._users[self.model] += 1
-            return in_thread(self._sample, request, self.model)
+            return in_thread(self._sample, request, self.model, is_check)
 
     def work(self) -> bool:
         return False
 
-    def _sample(self, request: Request, model: str) -> list[Completion]:
+    def _sample(self, request: Request, model: str, is_check: bool) -> list[Completion]:
         body = {
             **{"model": model, "prompt": list(request.prompt), "n": request.count, "max_tokens": request.max_tokens},
             **{"seed": request.seed, "stop_token_ids": self.order.stops, "logprobs": 0, "return_token_ids": True},
@@ -119,6 +131,8 @@ class Vllm:
             **self.order.settings.model_dump(include=set(SamplingSettings.model_fields)),
             "stream": True,  # otherwise one NaN fails the whole request, and a long one looks like silence
         }
+        if is_check:
+            body["request_id"] = f"treadle-check-{secrets.token_hex(8)}"
         try:
             return self._collect(self._lines("/v1/completions", body, self.settings.timeout), request)
         except RequestFailed as error:

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
+from urllib.parse import urlsplit
 
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.rl import GrpoSettings, SamplingSettings
 from treadle.recipe.settings import Recipe
+from treadle.rl.agreement import AgreementCheck
 from treadle.rl.episodes import Player
 from treadle.rl.producer import Producer
 from treadle.rl.rewards import Rewards
@@ -59,6 +61,11 @@ def open_source(
     def finish() -> RlSource:
         producer = mesh.together(lambda: produce() if mesh.rank == 0 else None)
         weights = Gatherer(learner.changing, mesh, order.dtype, recipe.sampler.chunk_mb * 2**20)
+        agreement = None
+        if recipe.sampler.backend == "vllm":
+            server = producer.sampler if producer and isinstance(producer.sampler, Vllm) else None
+            prompts = materials.data.train.samples
+            agreement = AgreementCheck(recipe, settings, prompts, server, learner.scoring, learner.packer, mesh)
         return RlSource(
             recipe,
             settings,
@@ -69,10 +76,13 @@ def open_source(
             weights,
             producer,
             display.tell,
+            agreement,
         )
 
     mesh.first(start)
-    where = recipe.sampler.url or f"{order.slots} completions at once, of up to {order.length:,} tokens with the prompt"
+    where = f"{order.slots} completions at once, of up to {order.length:,} tokens with the prompt"
+    if recipe.sampler.url:
+        where = urlsplit(recipe.sampler.url).netloc  # the report shows this line, and a path may hold a key
     display.fact("sampler", f"{recipe.sampler.backend}: {where}; staleness up to {settings.max_staleness}")
     if settings.filters:
         display.fact("sampler", f"warning: the bias of {' and '.join(settings.filters)} is not corrected")

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from treadle import terminal
 from treadle.errors import InputError
-from treadle.parallel import devices
-from treadle.parallel.cluster import Place, find_place
+from treadle.parallel import devices, slurm
+from treadle.parallel.cluster import Place, find_place, find_slurm_task
 from treadle.parallel.launch import launch
 from treadle.parallel.mesh import Sizes
 from treadle.recipe.settings import ParallelSettings, Recipe
@@ -25,25 +26,48 @@ class Job(Section):
 
 def start(recipe: Recipe, **task: Any) -> None:
     job = Job(recipe=recipe, **task)
-    kind, place = devices.kind_of(recipe.train.device), find_place()
-    # Only from outside can a lone process be started again, or be ended for hanging without the caller's own.
+    kind = devices.kind_of(recipe.train.device)
+    places = _given_places(recipe.parallel, kind)
     restarts = 0 if job.evaluating else recipe.recovery.restarts
-    watched = restarts or (recipe.recovery.step_timeout and not job.evaluating)
-    if dist.is_initialized():
-        place = Place(dist.get_rank(), dist.get_world_size(), place.local_rank, place.local_world)
-    elif place.address is None and ((processes := count_processes(recipe.parallel, kind)) > 1 or watched):
-        Sizes.of(recipe.parallel, processes)
-        # On Ascend a given number is trusted, because counting can fail there.
-        if kind in ("cuda", "mps") and processes > (found := devices.count(kind)):
-            raise InputError(f"parallel.processes: the layout needs {processes} {kind} devices, and there are {found}")
-        launch("treadle.training.rank", job.model_dump_json(), processes, restarts)
+    if places:
+        watched = False
+        if restarts and places[0].rank == 0:
+            terminal.say("warning: recovery.restarts is left to whatever started the ranks: torchrun or Slurm")
+        restarts = 0
+    else:
+        places = _own_places(recipe.parallel, kind)
+        # Only from outside can a lone process be started again, or be ended for hanging without the caller's own.
+        watched = bool(restarts or (recipe.recovery.step_timeout and not job.evaluating))
+    Sizes.of(recipe.parallel, places[0].world)
+    if len(places) > 1 or watched:
+        launch("treadle.training.rank", job.model_dump_json(), places, restarts)
         return
-    Sizes.of(recipe.parallel, place.world)
-    if restarts and place.rank == 0:
-        print("warning: recovery.restarts is left to whatever started the ranks, such as torchrun --max-restarts")
     from treadle.training.rank import run_rank  # only now: a launcher has no need of transformers
 
-    run_rank(job, place, devices.claim(kind, place.local_rank))
+    run_rank(job, places[0], devices.claim(kind, places[0].local_rank))
+
+
+def _given_places(settings: ParallelSettings, kind: str) -> list[Place]:
+    """Return the ranks that fall to this process if the caller, torchrun or Slurm has started several; or else none."""
+    place = find_place()
+    if dist.is_initialized():
+        return [Place(dist.get_rank(), dist.get_world_size(), place.local_rank, place.local_world)]
+    if place.address:
+        return [place]
+    task = find_slurm_task()
+    return slurm.places_of(task, settings, kind) if task else []
+
+
+def _own_places(settings: ParallelSettings, kind: str) -> list[Place]:
+    processes = count_processes(settings, kind)
+    Sizes.of(settings, processes)
+    # On Ascend a given number is trusted, because counting can fail there.
+    if kind in ("cuda", "mps") and processes > (found := devices.count(kind)):
+        raise InputError(
+            f"parallel.processes: the layout needs {processes} {kind} devices, and there are {found}. "
+            "Lower the sizes in parallel, or leave them at their defaults."
+        )
+    return [Place(rank, processes, rank, processes) for rank in range(processes)]
 
 
 def count_processes(settings: ParallelSettings, kind: str) -> int:

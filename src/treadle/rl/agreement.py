@@ -1,0 +1,121 @@
+"""Checking that a vLLM server computes the trainer's model, by the log-probabilities of a few short completions."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from treadle.data.pack import Pack
+from treadle.data.packer import Packer
+from treadle.data.sample import Sample
+from treadle.errors import InputError
+from treadle.kernels.head import Head
+from treadle.objectives.grpo import SAMPLED
+from treadle.objectives.objective import Scorer
+from treadle.parallel.mesh import Mesh
+from treadle.recipe.rl import GrpoSettings
+from treadle.recipe.settings import Recipe
+from treadle.rl.episodes import seed_of
+from treadle.rl.replay import sample_of
+from treadle.sampling.sampler import Request, RequestFailed, SamplerLost
+from treadle.sampling.vllm import Vllm
+
+PROMPTS = 4
+COMPLETIONS = 2  # of each prompt
+TOKENS = 32  # in a completion, at most
+# The mean gap of a token that `sampler.max_logprob_gap: auto` allows. A 4-bit trainer rounds more than the server does.
+GAP_LIMIT = 0.1
+QUANTISED_GAP_LIMIT = 0.4
+
+
+class AgreementCheck:
+    """Refuses a server that has another model, or that does not take the weights which it is sent.
+
+    It runs right after a transfer, when both sides should have the same weights whatever the staleness: after transfers
+    1, 2, 4, 8 and so on, and after the server was lost. All ranks make it and call it alike.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        settings: GrpoSettings,
+        prompts: Sequence[Sample],
+        server: Vllm | None,
+        scorer: Scorer,
+        packer: Packer,
+        mesh: Mesh,
+    ) -> None:
+        """`server` is None on all ranks but the first."""
+        self._recipe = recipe
+        self._settings = settings
+        self._prompts = [prompts[row * len(prompts) // PROMPTS].tokens.tolist() for row in range(PROMPTS)]
+        self._server = server
+        self._scorer = scorer
+        self._packer = packer
+        self._mesh = mesh
+        self._transfers = 0
+        self._due = True
+
+    def after_transfer(self, was_lost: bool) -> None:
+        self._transfers += 1
+        self._due = self._due or was_lost or self._transfers.bit_count() == 1
+        if not self._due or not (samples := self._mesh.first(self._sample)):
+            return
+        self._due = False
+        gap = self._mean_gap(samples)
+        limit = self._recipe.sampler.max_logprob_gap
+        if limit == "auto":
+            limit = QUANTISED_GAP_LIMIT if self._recipe.quantised else GAP_LIMIT
+        if gap > limit:
+            raise InputError(self._refusal(gap, limit))
+
+    def _sample(self) -> list[Sample]:
+        """Return the server's completions, or none if it fails or leaves values out. Then the check stays due."""
+        assert self._server
+        length = min(TOKENS, self._settings.max_completion_length)
+        requests = [
+            Request(prompt, length, seed_of("agreement", self._transfers, index), COMPLETIONS)
+            for index, prompt in enumerate(self._prompts)
+        ]
+        futures = [self._server.submit(request, is_check=True) for request in requests]
+        samples = []
+        try:
+            for prompt, future in zip(self._prompts, futures, strict=True):
+                for completion in future.result():
+                    if not all(map(math.isfinite, completion.log_probs)):
+                        return []
+                    rollout = {
+                        "context": prompt,
+                        "tokens": completion.tokens,
+                        "trained": [1] * len(completion.tokens),
+                        "log_probs": completion.log_probs,
+                        "advantage": 0.0,
+                    }
+                    samples.append(sample_of(rollout))
+        except (RequestFailed, SamplerLost):  # the producer meets the same fault, and deals with it
+            return []
+        return samples
+
+    def _mean_gap(self, samples: Sequence[Sample]) -> float:
+        mesh = self._mesh
+        total = torch.zeros(1, device=mesh.device)
+
+        def add(pack: Pack, head: Head) -> None:
+            log_probs = head.scores(self._settings.temperature).log_probs
+            if pack.samples and mesh.tensor.index == mesh.sequence.index == 0:
+                total.add_((log_probs - pack.values[SAMPLED]).abs().sum())
+
+        self._scorer.visit(self._packer.in_parts(samples), add, reference=False)
+        return mesh.sum(total).item() / sum(sample.trained for sample in samples)
+
+    def _refusal(self, gap: float, limit: float) -> str:
+        cause = (
+            "does not serve this recipe's model" if self._transfers == 1 else "does not follow the trainer's weights"
+        )
+        overrides = ", and model.config as --hf-overrides" if self._recipe.model.config else ""
+        return (
+            f"sampler.url: the server {cause}: its log-probabilities differ from the trainer's by {gap:.2f} "
+            f"on average, and the limit is {limit:g}. "
+            f"Start it again with `vllm serve {self._recipe.model.name}`{overrides}. "
+            "If it has this model in a coarser quantisation, raise sampler.max_logprob_gap."
+        )

@@ -1,0 +1,50 @@
+"""Comparing the model that a vLLM server has loaded with the recipe's, where the server's files can be read here."""
+
+import json
+from pathlib import Path
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+
+from treadle.errors import InputError
+from treadle.models.storage import Entry, read_header
+from treadle.models.weights import SourceModel
+
+COMPARED = 512  # the most tensors, of which only the first row is read
+
+
+def differing_tensor(root: str, source: SourceModel) -> str | None:
+    """Return the name of a tensor that differs between the source model and `root`, the server's folder or hub name.
+
+    The result is None if they agree, and also if the files cannot tell: when they are on another machine, or quantised.
+    This finds a fine-tune that is too close to its base for log-probabilities to tell the two apart.
+    """
+    theirs = _unquantised_entries(root)
+    pairs = [(ours, theirs[ours.key]) for ours in source.entries if ours.key in theirs and not ours.scales]
+    for ours, served in pairs[:: 1 + len(pairs) // COMPARED]:
+        if not _starts_alike(ours.as_stored(), served):
+            return ours.key
+    return None
+
+
+def _unquantised_entries(root: str) -> dict[str, Entry]:
+    try:
+        config = Path(root, "config.json") if Path(root).is_absolute() else try_to_load_from_cache(root, "config.json")
+        if not isinstance(config, str | Path) or "quantization_config" in json.loads(Path(config).read_bytes()):
+            return {}
+        files = sorted(Path(config).parent.glob("model*.safetensors"))
+        return {entry.key: entry for file in files for entry in read_header(file)[0]}
+    except (OSError, ValueError, TypeError, InputError):
+        return {}
+
+
+def _starts_alike(ours: Entry, served: Entry) -> bool:
+    if ours.shape[1:] != served.shape[1:]:  # an embedding may be padded with more rows
+        return False
+    first_row = (slice(0, 1),) * (len(ours.shape) - 1)
+    expected, found = ours.read(first_row).double(), served.read(first_row).double()
+    if expected.shape != found.shape:
+        return False
+    if ours.dtype == served.dtype:
+        return torch.equal(expected, found)
+    return torch.allclose(expected, found, rtol=2**-7, atol=1e-7)  # one may be the other, rounded to 16 bits
