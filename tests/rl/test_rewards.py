@@ -149,7 +149,7 @@ def test_a_held_out_mean_comes_with_the_count_that_it_leaves_out(make_rl):
     recipe["data"]["eval"] = str(tiny.write_rows(Path(recipe["data"]["train"]).with_name("held.jsonl"), HELD_OUT))
     (row,) = treadle.train(recipe).metrics
     assert (row["eval/reward"], row["eval/pipeline/unscored"]) == (4, 3)
-    assert row["eval/rewards/fails_on_odd_rows/unscored"] == 3
+    assert row["eval/rewards/fails_on_odd_rows/unscored"] == row["eval/initial_unscored"] == 3
     for name in ("eval/reward", "eval/rewards/fails_on_odd_rows/mean"):
         assert coverage(row, name) == (0.6, 3)
     assert coverage(row, "eval/reward_std") is None

@@ -16,7 +16,6 @@ from treadle.extras import require
 from treadle.imports import import_callable
 from treadle.rl.golds import alternatives
 from treadle.rl.shipped import GOLD_TESTS, SHIPPED
-from treadle.user_calls import is_async as is_async
 
 KEY = "objective.rewards"
 ALWAYS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")

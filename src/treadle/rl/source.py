@@ -44,11 +44,11 @@ class RlSource:
     def steps(self, position: Position | None) -> Iterator[Step]:
         settings, first = self.settings, position["version"] if position else 0
         batches: Any = self.producer and Batches(self.recipe, settings, self.producer, self.train, position, self.say)
-        initial = (
-            self.evaluate(0)[0]
-            if self.held_out and not first and (settings.rewards or settings.environment_factory)
-            else {}
-        )
+        initial: dict[str, float] = {}
+        if self.held_out and not first and (settings.rewards or settings.environment_factory):
+            found, _ = self.evaluate(0)
+            initial["eval/initial_reward"] = found["eval/reward"]
+            initial["eval/initial_unscored"] = found["eval/pipeline/unscored"]
         for version in itertools.count(first):
             done = version * settings.num_iterations
             if version == first or version % settings.sync_interval == 0:
@@ -57,8 +57,8 @@ class RlSource:
                 self.producer.step = done
             held = max(first, version - version % settings.sync_interval)
             step = self._wait(lambda: batches.issue(held) or batches.take(), done)  # noqa: B023 (called at once)
-            more, initial = {"eval/initial_reward": initial["eval/reward"]} if initial else {}, {}
-            steps = [dataclasses.replace(step, metrics={**step.metrics, **more})]
+            steps = [dataclasses.replace(step, metrics={**step.metrics, **initial})]
+            initial = {}
             steps += [Step(step.samples, step.position)] * (settings.num_iterations - 1)
             # A run can be resumed only between batches.
             yield from (dataclasses.replace(early, position=None) for early in steps[:-1])

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 from collections import defaultdict, deque
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -22,7 +21,7 @@ from treadle.sampling.blocks import BlockDecoder, Blocks
 from treadle.sampling.builtin import Builtin, Order
 from treadle.sampling.sampler import Request
 from treadle.training.display import Display
-from treadle.training.folder import PREDICTIONS, Metrics, RunFolder, replace_text
+from treadle.training.folder import Metrics
 from treadle.training.learner import Learner
 from treadle.training.materials import Materials
 from treadle.training.overlap import METRICS
@@ -125,8 +124,6 @@ class Predictor:
             for question, answer in zip(self.questions, answers, strict=True)
         ]
         self.latest = lines
-        text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
-        replace_text(RunFolder.of(self.recipe).path / PREDICTIONS, text)
         for line in lines[: self.recipe.eval.show]:
             self.display.say(f"  ...{line['prompt'][-80:]}")
             self.display.say(f"  answer: {line['predict'][:300]}")
