@@ -13,10 +13,9 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-T = TypeVar("T")
+from treadle.signals import STOPPING
 
-# Slurm, or a login session that ends, signals every process. The trainer needs its helpers to finish its step and save.
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+T = TypeVar("T")
 
 
 def promise() -> Future[Any]:
@@ -69,7 +68,7 @@ class Child:
 @contextlib.contextmanager
 def _stop_signals_blocked() -> Iterator[None]:
     """A new process inherits the mask, which protects it during its imports, until it calls `parent`."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
     try:
         yield
     finally:
@@ -79,12 +78,13 @@ def _stop_signals_blocked() -> Iterator[None]:
 def parent() -> Connection:
     """Set this process up as a `Child`, and return its end of the connection."""
     end_with_parent()
+    # Slurm, or a login session that ends, signals every process, and the trainer needs this one to finish its step.
     # A handler and not SIG_IGN, which the programs that a reward starts would inherit.
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    handlers = {number: signal.getsignal(number) for number in STOPPING}
     for number, handler in handlers.items():
         if handler is not signal.SIG_IGN:
             signal.signal(number, lambda number, frame: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)
 
     def restore_handlers() -> None:
         for number, handler in handlers.items():

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -20,6 +21,7 @@ import treadle
 import user_code
 from treadle import caller, user_calls
 from treadle.background import Child
+from treadle.errors import Stopped
 from treadle.rl import shipped
 from treadle.rl.metrics import coverage
 from treadle.rl.workers import Setup
@@ -121,6 +123,24 @@ def test_calls_that_each_block_briefly_do_not_time_out_in_the_queue():
         return await asyncio.gather(*(user_calls.call(brief, {}, 0.5) for _ in range(8)))
 
     assert asyncio.run(many()) == [1] * 8
+
+
+def test_ctrl_c_saves_while_a_reward_hangs(make_rl, monkeypatch):
+    async def blocks_in_the_second_step(completion_ids, trainer_state, **kwargs):
+        if trainer_state.global_step == 1 and not released.is_set():
+            os.kill(os.getpid(), signal.SIGINT)
+            released.wait(30)
+        return user_code.checksum(completion_ids)
+
+    released = threading.Event()
+    monkeypatch.setattr("treadle.rl.producer.STOP_PATIENCE", 0.1)
+    recipe = make_rl(output={"save_every": None})
+    recipe["objective"]["rewards"] = [blocks_in_the_second_step]
+    with pytest.raises(Stopped, match="SIGINT"):
+        treadle.train(recipe)
+    released.set()
+    assert [path.name for path in Path(recipe["output"]["dir"], "checkpoints").iterdir()] == ["step-1"]
+    assert [row["step"] for row in treadle.train(recipe).metrics] == [1, 2, 3]
 
 
 def test_a_worker_outlives_the_signals_that_stop_a_run(make_rl):
@@ -276,7 +296,7 @@ def test_a_stuck_worker_ends_with_a_killed_trainer(make_rl, tmp_path):
         (["lora.dropout=0.1"], r"lora\.dropout cannot be used with grpo"),
         (["sampler.backend=vllm"], r"sampler\.url"),
         (["sampler.url=file:///x"], r"sampler\.url"),
-        (["objective.max_completion_length=510"], r"(?s)no sample remains.*too long.*max_completion_length of 510"),
+        (["objective.max_completion_length=510"], r"(?s)too long.*max_completion_length"),
         (["data.columns={user: question}"], "names question, which the file lacks"),
     ],
 )

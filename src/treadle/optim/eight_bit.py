@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from treadle.errors import InputError
+from treadle.extras import import_bitsandbytes
 from treadle.parallel.shard import Shard
 
 BLOCK = 64
@@ -22,13 +23,14 @@ def fits(shard: Shard) -> bool:
     if shard.local.shape[-1] % BLOCK:
         raise InputError(
             f"parallel.tensor: with optimizer.bits: 8, each rank's part of {shard.name} must be a "
-            f"multiple of {BLOCK} wide"
+            f"multiple of {BLOCK} wide. Lower parallel.tensor, or set optimizer.bits: 32"
         )
     return True
 
 
 @functools.cache
 def _codes(signed: bool, device: torch.device) -> Tensor:
+    import_bitsandbytes()  # every Moment comes through here before it imports anything else
     from bitsandbytes.functional import create_dynamic_map
 
     return create_dynamic_map(signed).to(device)

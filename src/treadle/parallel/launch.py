@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import IO, NoReturn
 
 from treadle import caller, terminal
-from treadle.background import STOP_SIGNALS, end_with_parent
+from treadle.background import end_with_parent
 from treadle.errors import MEMORY_ADVICE, InputError, RankError, Stopped, TreadleError
 from treadle.machine import cores
 from treadle.parallel.cluster import ADDRESS, STORE, Place
-from treadle.signals import on_signals, stop_now
+from treadle.signals import STOPPING, on_signals, stop_now
 
 GRACE = 2.0  # seconds between the first failure and the end of the other ranks
 SAVING_GRACE = 900.0  # in place of GRACE, while one of the other ranks is writing a checkpoint
@@ -118,7 +118,7 @@ def _cause(folder: Path, statuses: Statuses) -> TreadleError | Stopped:
     reports = {int(path.stem): json.loads(path.read_bytes()) for path in folder.glob("*.error")}
     for rank, status in statuses.items():
         if status and rank not in reports:
-            if -status in STOP_SIGNALS:
+            if -status in STOPPING:
                 return Stopped(-status)
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
             advice = f" The kernel does that when memory runs out. {MEMORY_ADVICE}" if -status == signal.SIGKILL else ""

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from treadle.background import in_thread
 from treadle.data.prompts import Prompt
-from treadle.errors import TreadleError
+from treadle.errors import Stopped, TreadleError
 from treadle.rl.episodes import Episode, Player, seed_of
 from treadle.rl.rewards import Rewards, Scored
 from treadle.sampling.sampler import Completion, Request, RequestFailed, Sampler, SamplerLost
@@ -23,6 +24,14 @@ T = TypeVar("T")
 
 TRIES = 3  # after the first
 BACK_OFF = 1.0  # seconds before the first of them, and twice as long before each next one
+STOP_PATIENCE = 10.0  # seconds for which groups are still awaited after a signal to stop
+
+
+class Interrupted(Stopped, Exception):
+    """A signal has ended the wait for rollouts.
+
+    The weights are still those of the last step, so this is an Exception too: the loop saves that step on any error.
+    """
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,8 @@ class Producer:
         self.seed, self.total, self.say = seed, total, say
         self.version = self.step = 0  # of the sampler's weights, and the trainer's
         self.spent: dict[str, float] = defaultdict(float)  # seconds and counts, until someone takes them
+        self.stop_signal: Callable[[], int | None] = lambda: None  # gives the signal that has asked the run to stop
+        self._stop_at = math.inf
         self._loads = self._losses = self._requests = 0
         self._lost: SamplerLost | None = None
         self._since = time.monotonic()
@@ -78,6 +89,7 @@ class Producer:
         A sampler that shares this thread is let finish later batches too. Their rewards then overlap the training.
         """
         while not self._lost:
+            self._check_stop()
             if self.sampler.work():
                 continue
             done, left = concurrent.futures.wait(futures, 0.005, concurrent.futures.FIRST_EXCEPTION)
@@ -119,6 +131,13 @@ class Producer:
             raise TreadleError(f"The sampler was lost {self._losses} times in a row. The last time: {error}")
         self.say(f"The sampler was lost, and gets its weights again: {error}")
         time.sleep(BACK_OFF * (2 ** (self._losses - 1) - 1))
+
+    def _check_stop(self) -> None:
+        """Slow rollouts, or a reward that times out again and again, must not keep a stopped run from saving."""
+        if number := self.stop_signal():
+            self._stop_at = min(self._stop_at, time.monotonic() + STOP_PATIENCE)
+            if time.monotonic() >= self._stop_at:
+                raise Interrupted(number)
 
     def _check_loop(self) -> None:
         if self._running.done():

@@ -17,7 +17,7 @@ from treadle.recipe.settings import Recipe
 from treadle.rl import metrics
 from treadle.rl.agreement import AgreementCheck
 from treadle.rl.batches import Batches, ticket
-from treadle.rl.producer import Group, Producer
+from treadle.rl.producer import Group, Interrupted, Producer
 from treadle.rl.replay import rollout_of, sample_of
 from treadle.rl.weights import Gatherer
 
@@ -86,11 +86,28 @@ class RlSource:
 
         return self._wait(scored, done)
 
+    def stop_on(self, stop_signal: Callable[[], int | None]) -> None:
+        """Give up waiting for rollouts soon after `stop_signal` begins to return a signal's number."""
+        if self.producer:
+            self.producer.stop_signal = stop_signal
+
     def _wait(self, work: Callable[[], T | None], done: int) -> T:
-        while (result := self.mesh.first(work)) is None:
+        """Return rank 0's result of `work`. While that is None, the sampler gets its weights again."""
+
+        def attempt() -> tuple[T | None, int | None]:
+            try:
+                return work(), None
+            except Interrupted as stop:
+                return None, stop.status - 128
+
+        while True:
+            result, stop_signal = self.mesh.first(attempt)
+            if stop_signal:
+                raise Interrupted(stop_signal, "The rollouts in progress are dropped; the same command goes on.")
+            if result is not None:
+                return result
             self._sent = None
             self._send(done)
-        return result
 
     def _send(self, done: int) -> None:
         """Give the sampler the weights that the trainer has after `done` steps."""
