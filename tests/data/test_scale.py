@@ -1,24 +1,29 @@
 """The cache, worker processes, streams, mixtures and token budgets."""
 
+import gc
 import itertools
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import tracemalloc
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 
 import plain
 import ranks
 import tiny
 import treadle
-from treadle.data import account, prepare
+from treadle.data import account, packer, prepare
+from treadle.data.store import Store
 from treadle.training.data import Data
 
 
@@ -76,8 +81,8 @@ def test_the_cache_is_keyed_on_content(read, converted, chat, tiny_model, tmp_pa
 
     other = shutil.copytree(tiny_model(), tmp_path / "other")
     (other / "chat_template.jinja").write_text(tiny.CHATML.replace("\n", ":"))
-    changes = [{"max_length": 50}, {"max_length": 50, "overlong": "keep_end"}, {"supervise": "last"}, {"system": "s"}]
-    changes += [{"add_tokens": "long"}, {"model": other}]
+    changes = [{"max_length": 50, "overlong": overlong} for overlong in ("truncate", "keep_end")]
+    changes += [{"supervise": "last"}, {"system": "s"}, {"add_tokens": "long"}, {"model": other}]
     digests = [read(path, bad_rows="drop", **change)[0].train.tokens for change in changes]
     path.write_text(path.read_text().replace('"a"', '"z"'))
     assert len({first.tokens, *digests, read(path, bad_rows="drop")[0].train.tokens}) == len(changes) + 2
@@ -99,8 +104,9 @@ def test_many_shards_need_few_file_descriptors(read, converted, tmp_path):
     rows = [{"input_ids": [3 + number] * 1100} for number in range(40)]
     for number, row in enumerate(rows):
         tiny.write_rows(folder / f"{number:02}.jsonl", [row])
+    gc.collect()
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + 30, limits[1]))  # noqa: PTH208
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 30, limits[1]))
     try:
         samples = read(folder, max_length=1100)[0].train.samples
     finally:
@@ -117,6 +123,24 @@ def test_cached_tokens_stay_on_disk(read, converted, tmp_path):
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held < 6 * data.train.samples.lengths.sum()  # a token has 12 bytes
+
+
+def test_held_out_rows_are_packed_a_part_at_a_time(make_recipe, tmp_path, monkeypatch):
+    held_out = tiny.write_rows(tmp_path / "held.jsonl", tiny.token_rows(40, seed=5))
+    recipe = make_recipe(data={"eval": held_out})
+    expected = treadle.evaluate(recipe, step=0)["eval/loss"]
+    made, in_memory, read_sample = [], [], Store.sample
+
+    def counted(*arguments):
+        sample = read_sample(*arguments)
+        made.append(weakref.ref(sample.tokens))
+        in_memory.append(sum(tokens() is not None for tokens in made))
+        return sample
+
+    monkeypatch.setattr(packer, "PART_SAMPLES", 3, raising=False)
+    monkeypatch.setattr(Store, "sample", counted)
+    assert treadle.evaluate(recipe, step=0)["eval/loss"] == pytest.approx(expected, rel=1e-5)
+    assert max(in_memory) < 30
 
 
 TRANSFORM = """
@@ -246,6 +270,19 @@ def test_a_stream_resumes_once_its_bad_row_is_mended(make_recipe):
         treadle.train(recipe)
     path.write_text(mended)
     assert len(treadle.train(recipe).metrics) == 3
+
+
+def test_a_stream_stops_once_the_length_limit_loses_much_of_it(read, chat, tmp_path):
+    path = tiny.write_rows(tmp_path / "a.jsonl", [chat("q", "a")] * 300 + [chat("q", "a" * 60)] * 100)
+
+    def steps(length):
+        data, recipe = read(path, "train.steps=4", "batch.rows=100", stream=True, buffer=100, max_length=length)
+        return list(itertools.islice(data.source(recipe).steps(None), 4))
+
+    with pytest.raises(treadle.InputError, match=r"(?s)data\.max_length.*a\.jsonl, row 301") as refusal:
+        steps(50)
+    advised = int(re.findall(r"data\.max_length(?::| to) (\d+)", str(refusal.value))[-1])
+    assert steps(advised)[-1].metrics == {"data/dropped": 0, "data/epoch": 0}
 
 
 @pytest.mark.parametrize("stream", [False, True])

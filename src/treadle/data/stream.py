@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from treadle.background import in_thread
 from treadle.data import mending
-from treadle.data.account import outcomes
+from treadle.data.account import Account, check_length_loss, outcomes
 from treadle.data.containers import Mark
 from treadle.data.convert import Outcome
 from treadle.data.prepare import Prepared
@@ -23,6 +23,7 @@ from treadle.recipe.data import DataFile
 from treadle.recipe.settings import Recipe
 
 OPEN_FILES = 8  # at a time, however many paths are mixed
+ENOUGH_ROWS = 256  # to judge how much of a stream is too long
 
 
 class _Shard(NamedTuple):
@@ -36,17 +37,24 @@ class _Buffer:
     start: dict[str, Any]  # the epoch, the number of the buffer in it, of its first file, and that file's mark
     following: dict[str, Any]
     rows: list[list[Sample]]
-    dropped: int
+    accounts: list[tuple[str, Account]]  # of each file that it was read from
+
+    @property
+    def dropped(self) -> int:
+        return sum(account.read - account.kept for _, account in self.accounts)
 
 
 class _Stream:
     """Files, epoch after epoch. Its position is a buffer's start and the rows taken from that buffer."""
 
     def __init__(self, source: "StreamSource", files: list[_Shard], saved: Position | None) -> None:
-        self.source, self.files = source, files
+        self.source = source
+        self.files = files
+        self.account = Account()  # of the buffers since the start, or since a resume
         self.saved = saved or {"start": {"epoch": 0, "buffer": 0, "file": 0, "mark": None}, "next": 0, "early": []}
-        self.buffer, self.next, self.early = self._read(self.saved["start"]), self.saved["next"], [*self.saved["early"]]
-        self._coming: Future[_Buffer] = in_thread(self._read, self.buffer.following)
+        self._enter(self._read(self.saved["start"]))
+        self.next: int = self.saved["next"]  # the first row of the buffer that has not been taken
+        self.early: list[int] = list(self.saved["early"])  # later rows that were taken to fill a token budget
         self.dropped = self.saved.get("dropped", self.buffer.dropped)
 
     @property
@@ -57,8 +65,8 @@ class _Stream:
         """Return the places of the next rows in the buffer, going on to the next buffer if it is used up."""
         began = self.buffer.start["epoch"]
         while not (places := [p for p in range(self.next, len(self.buffer.rows))[:LOOKAHEAD] if p not in self.early]):
-            self.buffer, self.next, self.early = self._coming.result(), 0, []
-            self._coming = in_thread(self._read, self.buffer.following)
+            self._enter(self._coming.result())
+            self.next, self.early = 0, []
             self.dropped += self.buffer.dropped
             if self.buffer.start["epoch"] > began + 1:
                 raise InputError(f"data.train: no sample remains of {self.files[0].path}")
@@ -71,6 +79,15 @@ class _Stream:
             self.next += 1
         return self.buffer.rows[place]
 
+    def _enter(self, buffer: _Buffer) -> None:
+        """Go on to a buffer, and start to read the next. Stop if the length limit is losing much of the data."""
+        for path, account in buffer.accounts:
+            self.account.add(account, path)
+        if self.source.recipe.data.overlong == "auto" and self.account.read >= ENOUGH_ROWS:
+            check_length_loss(self.account, self.source.workers.state, "data.train")
+        self.buffer = buffer
+        self._coming: Future[_Buffer] = in_thread(self._read, buffer.following)
+
     def _read(self, start: dict[str, Any]) -> _Buffer:
         """Read and shuffle the next `data.buffer` rows, or those that are left of the epoch."""
         recipe = self.source.recipe
@@ -79,22 +96,25 @@ class _Stream:
         order = drawn([seed, epoch, 0, 4], len(self.files)) if data.shuffle else range(len(self.files))
         following = {"epoch": epoch + 1, "buffer": 0, "file": 0, "mark": None}
         rows: list[list[Sample]] = []
-        read = dropped = 0
+        accounts = []
+        room = data.buffer  # in rows as the files have them, before a transform
         for place in range(start["file"], len(self.files)):
-            source = self.files[order[place]].source
-            converted, reached = self.source.read(self.files[order[place]], mark, data.buffer - read, epoch)
+            shard = self.files[order[place]]
+            account = Account()
+            converted, reached = self.source.read(shard, mark, room, epoch)
             for outcome in converted:
-                samples = [replace(sample, source=source) for sample in outcome.samples]
+                samples = [replace(sample, source=shard.source) for sample in outcome.samples]
                 rows += [samples[at : at + width] for at in range(0, len(samples), width)]
-                read += outcome.part == 0
-                dropped += bool(outcome.reason)
-            if read == data.buffer:
+                account.count(outcome)
+            accounts.append((shard.path, account))
+            room -= account.read - account.added
+            if not room:
                 following = {"epoch": epoch, "buffer": start["buffer"] + 1, "file": place, "mark": reached}
                 break
             mark = None
         if data.shuffle:
             rows = [rows[index] for index in drawn([seed, epoch, start["buffer"], 5 + self.files[0].source], len(rows))]
-        return _Buffer(start, following, rows, dropped)
+        return _Buffer(start, following, rows, accounts)
 
 
 class StreamSource:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -31,6 +32,8 @@ GLANCE = 256  # rows of a stream that are looked at before the run
 
 @dataclass(frozen=True)
 class Data:
+    """The training and held-out samples of a recipe, and what makes and decodes them."""
+
     encoder: Encoder
     train: Prepared  # of a stream, its first rows
     held_out: Prepared | None
@@ -75,7 +78,7 @@ class Data:
 
     @property
     def unused_senses(self) -> list[str]:
-        """A tower that no row trains is frozen. What a stream will bring is not known."""
+        """The towers to freeze, since no row trains them. None in a stream, whose later rows are not known."""
         kinds, heard = self.train.kinds, self.encoder.processor.shelf.settings.video_sound
         used = {"vision": kinds - {"audio"}, "audio": kinds & {"audio", "video" if heard else ""}}
         return [f"all {sense}" for sense, some in used.items() if not some and not self.streamed]
@@ -87,12 +90,18 @@ class Data:
             return StreamSource(recipe, train, workers, Asking(recipe.objective.reads), vary)
         return DataSource(train.samples, train.samples.lengths, recipe, train.sizes, noise)
 
-    def held_out_sets(self) -> dict[str, list[Sample]]:
-        """Their noise is the same at each evaluation."""
+    def held_out_sets(self) -> dict[str, Iterator[Sample]]:
+        """Return each held-out set's samples, read one at a time. Their noise is the same at each evaluation."""
+        if not self.held_out:
+            return {}
         vary = self.noise or unvaried
-        rows, sets = (list(enumerate(self.held_out.samples)), self.held_out.sets) if self.held_out else ([], {})
-        found = {name: [s for index, row in rows[span] for s in vary(row, None, index)] for name, span in sets.items()}
-        return {name: samples for name, samples in found.items() if samples}
+        samples = self.held_out.samples
+
+        def varied(span: slice) -> Iterator[Sample]:
+            for index in range(span.start, span.stop):
+                yield from vary(samples[index], None, index)
+
+        return {name: varied(span) for name, span in self.held_out.sets.items() if span.stop > span.start}
 
     @functools.cached_property
     def held_out_digest(self) -> str | None:
