@@ -111,6 +111,7 @@ def test_data_model_and_template_are_known_by_their_contents(make_recipe, tmp_pa
     moved = [f"data.train={data}", f"model.name={model}"]
     held = tiny.write_rows(tmp_path / "held.jsonl", rows[:1])
     free = ["train.steps=4", "batch.micro_tokens=8", "output.keep=1", "train.recompute=full", f"data.eval={held}"]
+    free.append("data.overlong=turns")
     assert [row["step"] for row in treadle.train(recipe, moved + free).metrics] == [1, 2, 3, 4]
 
     def refused(message):

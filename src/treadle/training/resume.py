@@ -174,6 +174,8 @@ def _differences(key: str, old: Any, new: Any, free: tuple[str, ...]) -> Iterato
         yield f"objective.name was {old['name']} and is now {new['name']}"
     elif key == "objective.reference" and isinstance(old, dict) and isinstance(new, dict):
         return  # two named models, which their digests compare
+    elif key == "data.overlong" and {old, new} == {"auto", "turns"}:
+        return  # the same tokens: only `auto` stops when it loses too many
     elif isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
             yield from _differences(f"{key}.{name}".lstrip("."), old.get(name), new.get(name), free)
