@@ -150,17 +150,15 @@ def generate(
 
     Media are paths, addresses or bytes. They go where the prompt says `<image>`, `<video>` or `<audio>`, or before it.
     """
-    from treadle.sampling.chat import Chat, Wishes
+    from treadle.sampling.chat import Wishes
+    from treadle.training.asking import open_chat
 
-    return (
-        Chat(os.fspath(model), trust_remote_code, system=system, precision=precision)
-        .answer(
-            prompt,
-            Wishes(max_tokens, temperature, threshold=threshold),
-            media={"images": images, "videos": videos, "audios": audios},
-        )
-        .text
-    )
+    wishes = Wishes(max_tokens, temperature, threshold=threshold)
+    media = {"images": images, "videos": videos, "audios": audios}
+    with open_chat(os.fspath(model), trust_remote_code, system=system, precision=precision) as (chat, note):
+        if note:
+            terminal.say(note, err=True)
+        return chat.answer(prompt, wishes, media=media).text
 
 
 def verify(recipe: RecipeLike, overrides: Overrides = ()) -> list[dict[str, str]]:

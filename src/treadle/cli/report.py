@@ -16,8 +16,8 @@ def report(
     ] = None,
 ) -> None:
     """Compare runs: print their results and the settings that differ, and draw their curves on one page."""
-    from treadle.training.folder import REPORT, RunFolder
-    from treadle.training.ownership import NotOurs, write_page
+    from treadle.training.folder import RunFolder
+    from treadle.training.ownership import REPORT, NotOurs, write_page
     from treadle.training.report import comparison, page
 
     folders = [RunFolder(path) for path in dict.fromkeys(run.resolve() for run in runs)]

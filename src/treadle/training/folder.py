@@ -19,8 +19,7 @@ from treadle.recipe.settings import Recipe
 from treadle.training import checkpoint_files, format1
 from treadle.training.checkpoint import Checkpoint
 from treadle.training.checkpoint_files import saved_steps
-from treadle.training.ownership import PRIVATE, NotOurs, OwnFiles, flush, write_private
-from treadle.training.ownership import REPORT as REPORT
+from treadle.training.ownership import PRIVATE, REPORT, NotOurs, OwnFiles, flush, write_private
 
 HEADER = "# Written by treadle: every setting of this run.\n"
 RECIPE = "recipe.yaml"
@@ -48,10 +47,6 @@ OTHER_TRAINERS = (
 )
 
 Metrics = dict[str, Any]
-
-
-def replace_text(path: Path, text: str) -> None:
-    RunFolder(path.parent).write(path.name, text)
 
 
 def with_speed(row: Metrics) -> Metrics:
