@@ -187,8 +187,9 @@ class Encoder:
         tokenizer, processor = self.tokenizer, self.processor
         words = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         template = {} if isinstance(self.template, str) else vars(self.template)
-        plain = {k: v for k, v in (vars(self) | template).items() if isinstance(v, int | str | list | tuple | dict)}
-        plain = {k: v for k, v in plain.items() if not k.startswith("_")} | {"controls": template.get("controls")}
+        public = {name: value for name, value in (vars(self) | template).items() if not name.startswith("_")}
+        plain: dict[str, Any] = {k: v for k, v in public.items() if isinstance(v, int | str | list | tuple | dict)}
+        plain["controls"] = template.get("controls")
         files = [path.read_text() for name in FILES if (path := processor.folder / name).is_file()]
         given = [type(tokenizer).__name__, words, tokenizer.chat_template, tokenizer.special_tokens_map, plain, files]
         settings = processor.shelf.settings.model_dump(mode="json", exclude={"dir"})

@@ -181,8 +181,8 @@ def _patterns(snapshot: Path, file: DataFile) -> tuple[str, dict[str, list[str]]
     from huggingface_hub import DatasetCard
 
     card = snapshot / "README.md"
-    configs = MetadataConfigs.from_dataset_card_data(DatasetCard.load(card).data) if card.is_file() else {}
-    config = configs[file.subset or configs.get_default_config_name()] if configs else {}  # type: ignore[attr-defined]
+    configs = MetadataConfigs.from_dataset_card_data(DatasetCard.load(card).data if card.is_file() else {})
+    config = configs[file.subset or configs.get_default_config_name()] if configs else {}
     if not configs and file.subset not in (None, "default"):
         raise KeyError(file.subset)
     folder = config.get("data_dir") or ""

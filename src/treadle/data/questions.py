@@ -57,16 +57,18 @@ def _detect(path: str, prompting: Prompting, column: str | None) -> Reading:
     if not rows:
         return unknown  # each row is then refused for its own reason
 
-    candidates = [("prompts", _mapping_of(column, rows, prompting.raw))] if column else _candidates(rows, prompting)
-    for kind, columns in candidates:
+    for kind, columns in _candidates(rows, prompting, column):
         with suppress(InputError):
             return Reading.detect(path, file.model_copy(update={"columns": columns}), data, Asking(kind))
     problem = f"there is no column {column}" if column else "it is not known which column holds the prompts"
     raise InputError(f"{path}: {problem}. Its columns are: {listed(columns_of(rows))}. Name one with --column")
 
 
-def _candidates(rows: list[Row], prompting: Prompting) -> Iterator[tuple[Rows, Columns | None]]:
-    """Yield what the rows may hold and in which columns, the likeliest first."""
+def _candidates(rows: list[Row], prompting: Prompting, column: str | None) -> Iterator[tuple[Rows, Columns | None]]:
+    """Yield what the rows may hold and in which columns, the likeliest first. A given `column` is the only one."""
+    if column:
+        yield "prompts", _mapping_of(column, rows, prompting.raw)
+        return
     if trained := _as_in_training(rows, prompting):
         yield "prompts", trained
     if isinstance(_first(rows, "prompt"), str):

@@ -1,7 +1,7 @@
 """The model, its objective and its optimizer, on this rank. `assembly.py` puts them together."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -170,7 +170,7 @@ class Learner:
             self.optimizer.scale_gradients(1 / scale)
         return {name: torch.stack(values).sum() for name, values in parts.items()}, tally
 
-    def evaluate(self, sets: Mapping[str, Sequence[Sample]]) -> Metrics:
+    def evaluate(self, sets: Mapping[str, Iterable[Sample]]) -> Metrics:
         """Measure each set as if it were one step, and all sets together as one too. A large set is scored in parts."""
         mesh = self.model.mesh
         overall = _LossSums()

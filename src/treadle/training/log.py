@@ -13,8 +13,8 @@ from treadle.recipe.settings import Recipe
 from treadle.training.alarms import Alarms
 from treadle.training.display import Display
 from treadle.training.folder import COMPLETIONS, METRICS, OVERVIEW, Metrics, RunFolder, with_speed
-from treadle.training.ownership import REPORT
 from treadle.training.materials import Materials
+from treadle.training.ownership import REPORT
 from treadle.training.report import REFRESH, page
 from treadle.training.shared_settings import MetricNames, shared_settings
 from treadle.training.trackers import Tracked, Trackers
