@@ -121,10 +121,10 @@ def export(
     `model` is where the run's source model is now, if it has moved. `experts` is the layout of a LLaDA2 model's; to
     convert one, give its folder as `run`.
     """
-    from treadle.training.export import export_with_details
+    from treadle.training.export import export_run
 
     source = None if model is None else str(Path(model).absolute()) if Path(model).is_dir() else os.fspath(model)
-    exported = export_with_details(Path(run), Path(out), step, merge, dtype, source, experts)
+    exported = export_run(Path(run), Path(out), step, merge, dtype, source, experts)
     if exported.step:
         terminal.say(f"Exported {exported.step}.")
     if exported.note:
@@ -155,9 +155,7 @@ def generate(
 
     wishes = Wishes(max_tokens, temperature, threshold=threshold)
     media = {"images": images, "videos": videos, "audios": audios}
-    with open_chat(os.fspath(model), trust_remote_code, system=system, precision=precision) as (chat, note):
-        if note:
-            terminal.say(note, err=True)
+    with open_chat(os.fspath(model), trust_remote_code, system=system, precision=precision) as chat:
         return chat.answer(prompt, wishes, media=media).text
 
 

@@ -18,6 +18,7 @@ from treadle.sampling.engine import Engine
 SYSTEM = "Answer as the mill's clerk."
 CHAT = {"messages": [{"role": "user", "content": "ping"}, {"role": "assistant", "content": "pong"}]}
 ALPACA = {"instruction": "ping", "output": "pong"}
+TICKETS = {"user": "ticket", "assistant": "triage"}
 OWN_FORMAT = {"text": "Q: {instruction} ({input})\nA:", "without_input": "Q: {instruction}\nA:", "system": "[{system}]"}
 WITH_A_MOOD = "{{ mood }}" + tiny.CHATML
 THINKS_ON_REQUEST = (
@@ -106,10 +107,23 @@ def test_a_run_and_its_export_are_asked_as_in_training(row, file, data, trained,
     run, expected = trained(row, file, data=data)
     treadle.generate(run, "ping", max_tokens=1)
     assert requests == [expected]
+    asked(run / "model", "--prompt", "ping")
+    assert requests == [expected]
     export = shutil.move(run / "model", tmp_path / "published")
     shutil.rmtree(run)
-    asked(export, "--prompt", "ping")
+    asked(export, "--prompt", "ping", *(["--system", SYSTEM] if "system" in data else []))
     assert requests == [expected]
+
+
+def test_an_export_asks_for_the_system_message_that_it_does_not_hold(trained, command, tmp_path):
+    run, _ = trained({"ticket": "ping", "triage": "pong"}, {"columns": TICKETS}, data={"system": SYSTEM})
+    export = treadle.export(run, tmp_path / "published")
+    for file in [*export.iterdir(), *(run / "model").iterdir()]:
+        assert [word for word in (b"clerk", b"ticket", b"triage") if word in file.read_bytes()] == [], file
+    ask = ["--prompt", "ping", "--max-tokens", 1]
+    assert "Give it with --system, or ask that folder" in command("generate", export, *ask)[2]
+    assert "system message" not in command("generate", export, *ask, "--system", SYSTEM)[2]
+    assert "system message" not in command("generate", run, *ask)[2]
 
 
 def test_options_replace_the_prompting_of_training(trained, asked, command, monkeypatch):
@@ -121,7 +135,8 @@ def test_options_replace_the_prompting_of_training(trained, asked, command, monk
     second_turn = asked(run)[1]
     assert (second_turn.count(SYSTEM), second_turn.count("<|im_start|>user")) == (1, 2)
 
-    (run / "model" / "prompting.json").unlink(missing_ok=True)  # as in a run of the first release
+    for folder in ("model", "tokenizer"):  # as in a format-1 run
+        (run / folder / "prompting.json").unlink(missing_ok=True)
     assert asked(run, "--prompt", "hi") == [chatml(("system", SYSTEM), ("user", "hi"))]
 
 

@@ -154,7 +154,7 @@ class Trial:
         """Step 2, from the export of step 1: by then both halves of an adapter have gradients."""
         recipe, (first, second) = self.small.recipe, self.small.steps
         base, trust = Path(recipe.model.name), recipe.model.trust_remote_code
-        model = oracle.load(export_run(run.path, self.folder / "export", 1, False, "fp32"), base, trust)
+        model = oracle.load(export_run(run.path, self.folder / "export", 1, False, "fp32").path, base, trust)
         shares = None
         if balance:
             counted = (model, second) if recipe.moe.counts == "exact" else (oracle.load(base, base, trust), first)
@@ -197,7 +197,7 @@ class Trial:
             "export", f"{len(loaded)} tensors as stock code loads them, against the checkpoint", {"weights": (worst, 0)}
         )
         if recipe.lora:
-            merged = oracle.load(export_run(run.path, self.folder / "merged", 1, True, "fp32"), base, trust)
+            merged = oracle.load(export_run(run.path, self.folder / "merged", 1, True, "fp32").path, base, trust)
             worst, _ = worst_of({"": oracle.logits(merged, second[0])}, {"": oracle.logits(model, second[0])})
             yield judged("merge", "the merged model against the adapter model", {"logits": (worst, LOSS)})
         else:

@@ -71,9 +71,7 @@ def generate(
     wishes = Wishes(max_tokens, temperature, top_k, top_p, threshold, steps)
     options = {"system": system, "device": device, "precision": precision, "raw": raw}
     media_dir = file.absolute().parent if file else None
-    with _advising_options(), open_chat(model, trust_remote_code, media_dir=media_dir, **options) as (chat, note):
-        if note:
-            terminal.say(note, err=True)
+    with _advising_options(), open_chat(model, trust_remote_code, media_dir=media_dir, **options) as chat:
         if file:
             _answer_file(chat, file, column, wishes, media)
         elif prompt is not None:

@@ -1,4 +1,4 @@
-"""How a model was asked in training. Exports record it, so that `generate` asks in the same way."""
+"""How a model was asked in training. A run records it, so that `generate` asks in the same way."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,9 +26,10 @@ class Question:
 
 
 class Prompting(Section):
-    """The keys are those of the recipe's `data`. They are all of the data's settings that an export holds."""
+    """The keys are those of the recipe's `data`."""
 
     system: str | None = None
+    system_withheld: bool = False  # there was a system message, which this record leaves out
     system_role: Literal["keep", "fold", "drop"] = "keep"
     control_tokens: Literal["text", "keep"] = "text"
     prompt_format: Literal["alpaca"] | PromptFormat | None = None
@@ -52,7 +53,7 @@ class Prompting(Section):
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        """Return what an export has recorded, or None for a model that has no such record."""
+        """Return what a run or an export has recorded, or None for a model that has no such record."""
         file = folder / hub.PROMPTING
         if not file.is_file():
             return None
@@ -66,6 +67,11 @@ class Prompting(Section):
     def write(self, folder: Path) -> None:
         text = self.model_dump_json(indent=2, exclude_defaults=True)
         (folder / hub.PROMPTING).write_text(text + "\n", encoding="utf-8")
+
+    def shared(self) -> Self:
+        """Return the record for an export, which may be published: without the system message and column names."""
+        needed = self.model_dump(include={"system_role", "control_tokens", "prompt_format", "raw"})
+        return self.model_validate(needed | {"system_withheld": bool(self.system)})
 
     @property
     def templated(self) -> bool:

@@ -217,7 +217,7 @@ def _chosen_prompting(trained: Prompting, system: str | None, raw: bool | None, 
     if raw is not None:
         changes = {"raw": raw, "prompt_format": None}
     if system is not None:
-        changes["system"] = mended(system)
+        changes |= {"system": mended(system), "system_withheld": False}
     chosen = trained.model_copy(update=changes)
     if system and chosen.raw:
         advice = "give --no-raw, or put" if has_template else "put"

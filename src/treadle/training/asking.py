@@ -2,28 +2,41 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
+from treadle import terminal
 from treadle.data.prompting import Prompting
 from treadle.errors import InputError
 from treadle.recipe.data import DataSettings
 from treadle.sampling.chat import Chat
-from treadle.training.folder import RunFolder
+from treadle.training.folder import RECIPE, RunFolder
 from treadle.training.result import model_to_ask
 
 
 @contextmanager
-def open_chat(name: str, trust_remote_code: bool, **options: Any) -> Iterator[tuple[Chat, str | None]]:
-    """Yield the chat and, for a run, a note on which of its steps answers. `options` are `Chat`'s."""
+def open_chat(name: str, trust_remote_code: bool, **options: Any) -> Iterator[Chat]:
+    """Yield the chat. For a run, say on standard error which of its steps answers. `options` are `Chat`'s."""
     with model_to_ask(name) as model:
-        prompting = _from_recipe(model.run) if model.run and not Prompting.read(Path(model.name)) else None
-        yield Chat(model.name, trust_remote_code, prompting=prompting, **options), model.note
+        prompting = _prompting_of(RunFolder(model.run)) if model.run else None
+        chat = Chat(model.name, trust_remote_code, prompting=prompting, **options)
+        if model.note:
+            terminal.say(model.note, err=True)
+        if chat.prompting.system_withheld and not chat.prompting.raw:
+            terminal.say(
+                "This model was trained with a system message, which stays in its run's folder. "
+                "Give it with --system, or ask that folder.",
+                err=True,
+            )
+        yield chat
 
 
-def _from_recipe(run: Path) -> Prompting:
-    """Return the prompting of a run whose export does not record it."""
+def _prompting_of(run: RunFolder) -> Prompting:
+    """Return a run's own record, which is whole. A format-1 run has only its recipe."""
+    if recorded := Prompting.read(run.tokenizer):
+        return recorded
     try:
-        return Prompting.of(DataSettings.model_validate(RunFolder(run).settings().get("data")))
+        return Prompting.of(DataSettings.model_validate(run.settings().get("data")))
     except ValueError:
-        raise InputError(f"{run / 'recipe.yaml'} is not as treadle wrote it; name the folder {run / 'model'}") from None
+        raise InputError(
+            f"{run.path / RECIPE} is not as treadle wrote it. Undo the edit, or ask a copy of {run.model}"
+        ) from None

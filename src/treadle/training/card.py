@@ -61,8 +61,10 @@ def model_card(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe, kind: 
     ]
     if kind:
         parts.append(_block("python", USES["adapter" if adapter else "model"].format(kind=kind, base=base)))
-    if recipe.data.system or any(file.prompt_format for file in recipe.data.train):
-        parts.append(f"It was trained with the system message or prompt format in `{hub.PROMPTING}`; ask it so.")
+    if recipe.data.system:
+        parts.append("It was trained with a system message, which is not in this folder. Ask it with the same one.")
+    if any(file.prompt_format for file in recipe.data.train):
+        parts.append(f"It was trained with the prompt format in `{hub.PROMPTING}`. Ask it in that format.")
     parts += [
         "## Settings",
         "Those that can hold private text or paths are left out.",

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle import hub
+from treadle.data.prompting import Prompting
 from treadle.errors import InputError, TreadleError
 from treadle.llada2 import TYPES, is_llada2
 from treadle.models.export import DTYPES, Trained
@@ -40,15 +41,11 @@ def export_run(
     dtype: str | None,
     model: str | None = None,
     experts: str | None = None,
-) -> Path:
-    """Write a run's result, or its checkpoint `step`, into a new or empty folder, and return that."""
-    return export_with_details(run, out, step, merge, dtype, model, experts).path
-
-
-def export_with_details(
-    run: Path, out: Path, step: int | None, merge: bool, dtype: str | None, model: str | None, experts: str | None
 ) -> Exported:
-    """Do what `export_run` does, and tell which step that was. `model` is where the source model has moved to."""
+    """Write a run's result, or its checkpoint `step`, into a new or empty folder.
+
+    `model` is where the source model has moved to.
+    """
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"dtype: {dtype} is not one of {', '.join(DTYPES)}")
     if os.path.lexists(out) and not (out.is_dir() and is_empty(out)):
@@ -169,6 +166,7 @@ def _fill(
         note = trained.write_model(staging, DTYPES[dtype], experts)
         source.folder.stat()  # if it has gone, its optional files were silently left out
     shutil.copytree(folder.tokenizer, staging, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    (Prompting.read(folder.tokenizer) or Prompting.of(recipe.data)).shared().write(staging)
     card = model_card(folder, checkpoint, recipe, _loader(source, recipe), merge)
     (staging / CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
     (staging / STAMP).write_text(json.dumps({"step": checkpoint.state.step, "dtype": dtype}) + "\n")

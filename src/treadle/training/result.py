@@ -9,14 +9,14 @@ from pathlib import Path
 from treadle.errors import InputError
 from treadle.machine import cache_folder
 from treadle.training.best import result_of
-from treadle.training.export import export_with_details, stamp_of
+from treadle.training.export import export_run, stamp_of
 from treadle.training.folder import RunFolder
 
 
 @dataclass(frozen=True)
 class ModelToAsk:
     name: str  # a folder that transformers or PEFT loads, or a hub name
-    run: Path | None = None  # the run that it is the result of
+    run: Path | None = None  # the run whose folder holds it
     note: str | None = None  # which step that is
 
 
@@ -25,7 +25,7 @@ def model_to_ask(name: str) -> Iterator[ModelToAsk]:
     """Resolve a run folder, an export or a hub name. A run whose `model/` is not its result is exported for now."""
     folder = RunFolder(Path(name).expanduser())
     if not folder.is_run:
-        yield ModelToAsk(name)
+        yield ModelToAsk(name, _run_around(folder.path))
         return
     result = result_of(folder)
     exported = stamp_of(folder.model).get("step")
@@ -36,5 +36,17 @@ def model_to_ask(name: str) -> Iterator[ModelToAsk]:
         return
     cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="export-", dir=cache_folder()) as scratch:
-        export = export_with_details(folder.path, Path(scratch, "model"), None, False, None, None, None)
+        export = export_run(folder.path, Path(scratch, "model"), step=None, merge=False, dtype=None)
         yield ModelToAsk(str(export.path), folder.path, f"Using {export.step}.")
+
+
+def _run_around(export: Path) -> Path | None:
+    """Return the run that has `export` as its `model/` or among its `exports/`, if there is one."""
+    export = export.resolve()
+    if export.name == "model":
+        run = export.parent
+    elif export.parent.name == "exports":
+        run = export.parent.parent
+    else:
+        return None
+    return run if RunFolder(run).is_run else None
