@@ -273,13 +273,13 @@ def test_a_stream_resumes_once_its_bad_row_is_mended(make_recipe):
 
 
 def test_a_stream_stops_once_the_length_limit_loses_much_of_it(read, chat, tmp_path):
-    path = tiny.write_rows(tmp_path / "a.jsonl", [chat("q", "a")] * 300 + [chat("q", "a" * 60)] * 100)
+    path = tiny.write_rows(tmp_path / "a.jsonl", [chat("q", "a")] * 280 + [chat("q", "a" * 60)] * 120)
 
     def steps(length):
         data, recipe = read(path, "train.steps=4", "batch.rows=100", stream=True, buffer=100, max_length=length)
         return list(itertools.islice(data.source(recipe).steps(None), 4))
 
-    with pytest.raises(treadle.InputError, match=r"(?s)data\.max_length.*a\.jsonl, row 301") as refusal:
+    with pytest.raises(treadle.InputError, match=r"(?s)data\.max_length.*a\.jsonl, row 281") as refusal:
         steps(50)
     advised = int(re.findall(r"data\.max_length(?::| to) (\d+)", str(refusal.value))[-1])
     assert steps(advised)[-1].metrics == {"data/dropped": 0, "data/epoch": 0}

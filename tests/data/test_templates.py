@@ -367,7 +367,7 @@ def test_the_work_is_linear_in_the_turns(run, chat, qwen3):
             result = run([chat(*["q", answer] * turns)], qwen3, overlong="turns", **settings)
         return sum(len(call.args[0]) for call in render.call_args_list), result
 
-    messages, result = rendered(300, "a")
+    messages, result = rendered(300, "a", max_length=8192)
     assert messages < 30 * 300  # one rendering for each answer would make 300 x 300
     assert result.supervised == [["a<|im_end|>"] * 299 + ["<think>\n\n</think>\n\na<|im_end|>"]]
     messages, result = rendered(300, {"content": "a", "reasoning": "t"}, max_length=100)

@@ -124,7 +124,7 @@ def test_a_run_is_exported_after_its_source_has_moved_and_keeps_the_routers_bias
     source = tiny.save(tiny.build("deepseek_v3"), tmp_path / "source")
     run = treadle.train(make_recipe(source)).folder
     moved = source.rename(tmp_path / "moved")
-    with pytest.raises(treadle.InputError, match="name it with --model"):
+    with pytest.raises(treadle.InputError, match="name it with `treadle export --model`"):
         treadle.export(run, tmp_path / "out")
     tensors = stored(treadle.export(run, tmp_path / "out", dtype="bf16", model=moved))
     assert {key.rpartition(".")[2] for key, t in tensors.items() if t.dtype != torch.bfloat16} == {

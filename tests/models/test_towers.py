@@ -109,7 +109,7 @@ def judged(folder, name):
     [
         ("qwen3_vl", {"name": "dpo", "beta": 0.05}),
         ("qwen3_5", {"name": "ipo", "cache_reference": True}),
-        ("idefics3", {"name": "simpo"}),
+        ("idefics3", {"name": "simpo", "beta": 0.1}),
         ("qwen2_5_vl", {"name": "orpo"}),
         ("qwen2_vl", {"name": "kto", "undesirable_weight": 0.2}),
     ],

@@ -176,7 +176,8 @@ def test_under_lora_the_new_rows_are_trained_resumed_and_exported(family, layout
     base = plain_diffusion.with_mask_row(plain.load(tiny_model(family)))
     before, tokens = base.get_input_embeddings().weight.detach().clone(), torch.tensor([[5, MASK, 9, MASK]])
     merged = plain.load(treadle.export(result.folder, tmp_path / "merged", merge=True))
-    assert (merged.get_input_embeddings().weight != before).any(1).nonzero().tolist() == [[MASK]]
+    untrained = (before == 0).all(1).nonzero().tolist()  # the stop token's row, where it is also the padding's
+    assert (merged.get_input_embeddings().weight != before).any(1).nonzero().tolist() == [*untrained, [MASK]]
     adapted = PeftModel.from_pretrained(base, result.model)
     torch.testing.assert_close(merged(tokens).logits, adapted(tokens).logits, rtol=1e-5, atol=1e-5)
     models = result.folder, tmp_path / "merged"
@@ -271,7 +272,7 @@ def test_preview_shows_the_noise_that_is_trained_and_only_the_last_answer(make_r
         ("llama", ["objective.mask_token=<|im_end|>"], "is a stop token"),
         ("llama", ["objective.mask_token='%'"], r"row \d+: it holds %, which is objective\.mask_token"),
         ("mistral", [], "sliding window, 4"),
-        ("mistral", ["objective.block_size=null", "data.max_length=8"], "sliding window, 4"),
+        ("mistral", ["objective.block_size=null", "data.max_length=8", "data.overlong=truncate"], "sliding window, 4"),
         ("lfm2", [], "needs a model that can be packed"),
     ],
 )

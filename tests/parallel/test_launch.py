@@ -141,7 +141,7 @@ def test_a_restart_ends_with_the_unbroken_run(fault, sections, message, spawn, m
 
 
 def test_restarts_are_counted_and_bad_input_gets_none(spawn, make_recipe, tmp_path):
-    recipe = make_recipe(recovery={"restarts": 2}, output={"save_every": None})
+    recipe = make_recipe(recovery={"restarts": 2}, train={"steps": 5})
     command = spawn(recipe, before=(__file__, "plant", "raise", 0, tmp_path, 9))
     _, errors = command.communicate(timeout=120)
     assert (command.returncode, errors.count("Starting again"), len(list(tmp_path.glob("mark-*")))) == (1, 2, 3)

@@ -160,12 +160,12 @@ def test_a_checkpoint_waits_for_the_end_of_its_batch(make_rl):
     plain.assert_identical(result.folder, resumed(recipe, 2))
 
 
-def test_held_out_prompts_are_scored_and_change_nothing(make_rl):
+def test_held_out_prompts_are_scored_and_change_nothing(make_rl, tmp_path):
     plain_run, recipe = (
         treadle.train(make_rl()),
         make_rl(train={"eval_every": 2}, objective={"num_generations_eval": 2}),
     )
-    recipe["data"]["eval"] = recipe["data"]["train"]
+    recipe["data"]["eval"] = str(shutil.copy(recipe["data"]["train"], tmp_path / "held.jsonl"))
     result = treadle.train(recipe)
     assert ["eval/reward" in row for row in result.metrics] == [False, True, True]
     assert 0.2 < result.metrics[0]["eval/initial_reward"] < 0.8

@@ -100,7 +100,7 @@ def test_answers_are_generated_and_scored(processes, sections, make_recipe, tmp_
     assert json.loads(capsys.readouterr().out) == pytest.approx(
         {k: v for k, v in last.items() if k.startswith(("eval/", "step"))}, rel=1e-4
     )
-    assert "<h2>Held-out answers</h2>" in (run / "report.html").read_text()
+    assert "<h2>Held-out answers: step 40, on held.jsonl</h2>" in (run / "report.html").read_text()
 
 
 def test_a_failing_scorer_never_stops_the_run(make_recipe, capsys):
@@ -108,7 +108,7 @@ def test_a_failing_scorer_never_stops_the_run(make_recipe, capsys):
     recipe = make_recipe("qwen2", CHATS, eval=evaluation, train={"eval_every": 1})
     recipe["data"]["eval"] = copy_of(recipe["data"]["train"])
     assert [row["eval/scores/broken"] for row in treadle.train(recipe).metrics] == [None] * 3
-    assert capsys.readouterr().out.count("The scores leave out 3 such answers") == 3
+    assert capsys.readouterr().out.count("3 such answers count as unscored") == 3
 
 
 def test_a_diffusion_model_answers_by_blocks(make_recipe):

@@ -16,7 +16,7 @@ from treadle.training.folder import Metrics, RunFolder
 from treadle.training.held_out import HeldOutSet, SetHistory, forget_evaluations
 from treadle.training.materials import Materials
 from treadle.training.ownership import SHADOWING, STAMP, NotOurs, staging_folder
-from treadle.training.resume import OTHER_WAYS, check_resumable, latest_whole, way_on
+from treadle.training.resume import OTHER_WAYS, check_resumable, check_settings, latest_whole, way_on
 from treadle.training.run import FinishedStep
 from treadle.training.start import Job
 from treadle.training.tokenizer_files import save_tokenizer
@@ -122,13 +122,15 @@ def open_run(job: Job, mesh: Mesh, display: Display, stack: ExitStack) -> Opened
 
 
 def _read_materials(job: Job, folder: RunFolder) -> Materials:
-    """Read the inputs. If this release refuses what an earlier one trained on, add the way on."""
+    """Read the inputs. If they are refused in a folder that holds a run, give the advice that suits that run."""
     try:
         return Materials.read(job.recipe)
     except InputError as error:
         with suppress(Damaged):
-            if not job.overwrite and (checkpoint := folder.open()) and checkpoint.format == 1:
-                raise InputError(f"{error}\n{way_on(checkpoint)}") from None
+            if not job.overwrite and (checkpoint := folder.open()):
+                check_settings(checkpoint, job.recipe, job.evaluating)  # a changed key is the likelier cause
+                if checkpoint.format == 1:
+                    raise InputError(f"{error}\n{way_on(checkpoint)}") from None
         raise
 
 

@@ -190,6 +190,9 @@ def _begin(job: Job, opened: Opened, evaluation: Evaluation, helpers: ExitStack)
     saver = Saver(folder.checkpoints, mesh, recipe.parallel.offload, size)
     interim = {state.step} if state and state.interim else set()
     loss_scale = (state and state.loss_scale) or LossScale()
+    stop = Stop(mesh, display, saver, job.deadline, recipe.output.save_interval, job.callbacks)
+    if evaluation.sampled:
+        evaluation.sampled.stop_on(lambda: stop.received)
     return Run(
         recipe=recipe,
         materials=materials,
@@ -203,7 +206,7 @@ def _begin(job: Job, opened: Opened, evaluation: Evaluation, helpers: ExitStack)
         log=log,
         saver=saver,
         retention=Retention(folder.checkpoints, recipe.output.keep, opened.finite_step, opened.best.step, interim),
-        stop=Stop(mesh, display, saver, job.deadline, recipe.output.save_interval, job.callbacks),
+        stop=stop,
         arithmetic=Arithmetic.of(learner, materials.model.skeleton()),
         done=opened.done,
         position=state.position if state else None,

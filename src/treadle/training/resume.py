@@ -68,11 +68,7 @@ def check_resumable(checkpoint: Checkpoint, now: Inputs, evaluating: bool, stopp
     then, step = checkpoint.state.inputs, checkpoint.state.step
     # Through today's types, so that a key added since has its default.
     old, new = Recipe.model_validate(then.recipe), Recipe.model_validate(now.recipe)
-    # An evaluation on another file holds no rows out, which would also make an epoch longer.
-    other_split = evaluating and bool(old.data.held_out and new.data.eval)
-    free = (*FREE, "data.held_out") if other_split else FREE
-
-    _refuse(checkpoint, _settings_changes(old, new, free))
+    check_settings(checkpoint, new, evaluating)
     _refuse(checkpoint, _model_changes(then, now, old, new))
     files = _files_in_todays_terms(checkpoint, now, new)
     if checkpoint.format == 1 and _read_differently(then, now, files):
@@ -84,9 +80,21 @@ def check_resumable(checkpoint: Checkpoint, now: Inputs, evaluating: bool, stopp
             f"changed, or this release has mended how such rows are read (see CHANGELOG.md). {way_on(checkpoint)}"
         )
     _refuse(checkpoint, _data_changes(then, now, files))
-    if not other_split:
+    if not _evaluates_another_file(old, new, evaluating):
         _refuse(checkpoint, _length_changes(then.total, now.total, old, new, step))
     return step < now.total and not stopped_early
+
+
+def check_settings(checkpoint: Checkpoint, new: Recipe, evaluating: bool) -> None:
+    """Refuse a change to a key that the steps so far depend on. This needs neither the data nor the model."""
+    old = Recipe.model_validate(checkpoint.state.inputs.recipe)
+    free = (*FREE, "data.held_out") if _evaluates_another_file(old, new, evaluating) else FREE
+    _refuse(checkpoint, _settings_changes(old, new, free))
+
+
+def _evaluates_another_file(old: Recipe, new: Recipe, evaluating: bool) -> bool:
+    """Such an evaluation holds no rows out, which would also make an epoch longer."""
+    return evaluating and bool(old.data.held_out and new.data.eval)
 
 
 def way_on(checkpoint: Checkpoint) -> str:

@@ -34,7 +34,7 @@ class Stop:
     ) -> None:
         self.mesh, self.display, self.saver, self.deadline = mesh, display, saver, deadline
         self.callbacks = [caller.find(path, "callbacks") for path in callbacks]
-        self._asked: int | None = None  # of this rank
+        self.received: int | None = None  # the signal that this rank has got
         self._agreed: int | None = None
         self._said: str | None = None  # by a callback: "stop", or how it failed
         self._since, self._began, self._longest = 0.0, time.time(), 0.0
@@ -48,8 +48,8 @@ class Stop:
 
     def take(self, number: int) -> None:
         """The handler of signals."""
-        if self._asked is None:
-            self._asked, self._since = number, time.monotonic()
+        if self.received is None:
+            self.received, self._since = number, time.monotonic()
             self.display.interject("Saving after this step. Press Ctrl-C again to stop at once.")
         elif number == signal.SIGINT and time.monotonic() > self._since + 0.2:  # torchrun passes on a second copy
             raise Stopped(number, "The steps since the last checkpoint are not saved.")
@@ -63,7 +63,7 @@ class Stop:
         needed = 2 * max(self._longest, now - self._began) + 2 * self.saver.seconds + MARGIN
         late = self.deadline is not None and now + needed > self.deadline and not last
         overdue = now - self._saved_at >= self.save_interval
-        return [*(self._asked == number for number in STOPPING), late, overdue]
+        return [*(self.received == number for number in STOPPING), late, overdue]
 
     def agree(self, sums: Sequence[float]) -> None:
         """`sums` are the flags of all ranks."""
