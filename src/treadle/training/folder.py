@@ -1,7 +1,9 @@
 """The run folder. Only rank 0 changes it, apart from each rank's part of a checkpoint."""
 
+import copy
 import errno
 import fcntl
+import functools
 import itertools
 import json
 import math
@@ -191,8 +193,8 @@ class RunFolder:
 
     def settings(self) -> dict[str, Any]:
         """Return the contents of `recipe.yaml`, unchecked, or nothing if it cannot be read."""
-        with suppress(OSError, ValueError, TypeError, yaml.YAMLError):
-            return dict(yaml.safe_load((self.path / RECIPE).read_bytes()))
+        with suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
+            return copy.deepcopy(_parse_settings((self.path / RECIPE).read_bytes()))
         return {}
 
     def best_metric(self) -> str | None:
@@ -233,6 +235,15 @@ class RunFolder:
         if rows:
             with (self.path / name).open("a") as file:
                 file.writelines(json.dumps(finite(row)) + "\n" for row in rows)
+
+
+@functools.lru_cache(maxsize=8)  # a run reads its recipe for each report, and the parser is slow
+def _parse_settings(text: bytes) -> dict[str, Any]:
+    # A few aliases can stand for billions of values, and treadle writes none.
+    if b"*" in text and any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
+        return {}
+    settings = yaml.safe_load(text)
+    return settings if isinstance(settings, dict) else {}
 
 
 def finite(value: Any) -> Any:

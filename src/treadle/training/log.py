@@ -60,9 +60,7 @@ class Log:
             self.display.warn(warning)
         numbers = with_speed(row)
         self._trackers.send({shared: numbers[name] for name in numbers if (shared := self._names.shared(name))})
-        if row["step"] == self.total:
-            self._report(running=False)
-        elif time.monotonic() > self._due:
+        if row["step"] < self.total and time.monotonic() > self._due:
             self._report(running=True)
 
     def close(self, patience: float = PATIENCE) -> None:

@@ -8,7 +8,6 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -98,23 +97,11 @@ def _read(folders: Sequence[RunFolder]) -> list[_Run]:
             raise InputError(f"{folder.path} is not a run folder: that has a recipe.yaml and a {METRICS}")
         rows = list(map(with_speed, folder.metrics()))
         colour = COLOURS[index % len(COLOURS)]
-        settings = _settings(recipe)
+        if not (settings := folder.settings()):
+            raise InputError(f"{recipe} is not as treadle wrote it")
         sets = SetHistory.read(folder)
         runs.append(_Run(name, colour, folder, rows, folder.overview(), settings, result_of(folder), sets))
     return runs
-
-
-def _settings(recipe: Path) -> dict[str, Any]:
-    text = recipe.read_text(encoding="utf-8", errors="replace")
-    try:
-        # A few aliases can stand for billions of values, and treadle writes none.
-        aliased = any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text))
-        settings = None if aliased else yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError):
-        settings = None
-    if not isinstance(settings, dict):
-        raise InputError(f"{recipe} is not as treadle wrote it")
-    return settings
 
 
 def _score(run: _Run, name: str) -> str:
