@@ -13,14 +13,18 @@ from huggingface_hub.constants import HF_HOME
 import plain
 import tiny
 import tiny_media
+from extended import is_extended
 
 USER_CODE = Path(__file__).with_name("user_code.py")
 
 transformers.logging.disable_progress_bar()
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses among them
 def pytest_collection_modifyitems(items):
     for item in items:
+        if is_extended(item.nodeid):
+            item.add_marker(pytest.mark.extended)
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 

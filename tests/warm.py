@@ -9,11 +9,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 import treadle
 from families import FAMILIES
+from treadle.extras import import_bitsandbytes
 from treadle.models.stock import skeleton
 
 torch.set_num_threads(1)  # a pool of threads does not survive a fork
+import_bitsandbytes()
 for name in (
-    "bitsandbytes",
     "peft",
     "treadle.api",
     "treadle.training.rank",
