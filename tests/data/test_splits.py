@@ -45,7 +45,7 @@ def names(path, key="data.train", **more):
     [
         "train.jsonl test.jsonl validation.jsonl dev.jsonl",
         "my-train-1.jsonl my_training2.jsonl my.val.jsonl eval_set.jsonl contest.jsonl",
-        "train/a.jsonl train/deep/test_cases.jsonl testing/a.jsonl valid-1/b.jsonl",
+        "train/a.jsonl train/deep/cases.jsonl testing/a.jsonl valid-1/b.jsonl",
         "notes.json data/train-00000-of-00002.jsonl data/train-00001-of-00002.jsonl data/test-00000-of-00001.jsonl",
         "data/train_sft-00000-of-00001.jsonl data/train_gen-00000-of-00001.jsonl data/test_sft-00000-of-00001.jsonl",
         "latest.jsonl device.jsonl part-00000-of-00001.jsonl",
@@ -63,6 +63,21 @@ def test_a_folder_has_the_splits_that_datasets_finds(folder, layout):
     else:
         with pytest.raises(treadle.InputError, match=r"a split.*: test_sft, train_gen, train_sft"):
             names(root)
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("training_data_train.jsonl", "training_data_test.jsonl"),
+        ("train_test_split_train.jsonl", "train_test_split_test.jsonl"),
+        ("train_data/train.jsonl", "train_data/test.jsonl"),
+        ("train/a.jsonl", "test/training_questions.jsonl"),
+    ],
+)
+def test_a_file_is_in_one_split(folder, train, test):
+    root = folder(train, test)
+    assert names(root) == names(root, split="train") == [Path(train).name]
+    assert names(root, "data.eval", split="test") == [Path(test).name]
 
 
 def test_a_folder_trains_on_its_training_files_and_says_which_it_left(folder, read):

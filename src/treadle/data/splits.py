@@ -1,4 +1,4 @@
-"""Which split a data file belongs to, going by its name. The rules are those of the `datasets` library."""
+"""Which split a data file belongs to, going by its name. The words are those of the `datasets` library."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,8 @@ KEYWORDS = {
     "validation": {"validation", "valid", "dev", "val"},
     "test": {"test", "testing", "eval", "evaluation"},
 }
-WORD_BREAK = re.compile(r"[-._ 0-9]+")
+SPLIT_OF = {word: split for split, words in KEYWORDS.items() for word in words}
+WORD_BREAK = re.compile(r"[-._ 0-9/]+")
 # As `push_to_hub` writes them. The split may have any name, such as `train_sft`.
 HUB_SHARD = re.compile(r"data/(?P<split>[^/]+)-\d{5}-of-\d{5}[^/]*")
 
@@ -44,17 +45,26 @@ def by_split(names: list[PurePath]) -> dict[str, list[PurePath]]:
     if splits:
         return splits
     for name in names:
-        words = _words(_naming_part(name))
-        for split, keywords in KEYWORDS.items():
-            if keywords.intersection(words):
-                splits.setdefault(split, []).append(name)
+        if split := _split_of(name):
+            splits.setdefault(split, []).append(name)
     return splits
+
+
+def _split_of(name: PurePath) -> str | None:
+    """Return the split of a path's last split word. A folder that is called just `test` or the like keeps its files."""
+    held_out = [folder for folder in map(str.lower, name.parts[:-1]) if SPLIT_OF.get(folder, "train") != "train"]
+    named = [SPLIT_OF[word] for word in _words(name.as_posix()) if word in SPLIT_OF]
+    if held_out and named[-1] == "train":
+        return SPLIT_OF[held_out[-1]]
+    return named[-1] if named else None
 
 
 def in_split(names: list[PurePath], split: str) -> list[PurePath]:
     """Return the paths that are named for a split. Any word of a name can serve as one, such as `dev` or `holdout`."""
     if split in (splits := by_split(names)) or split in KEYWORDS:
         return splits.get(split, [])
+    if split in SPLIT_OF:
+        names = splits.get(SPLIT_OF[split], names)
     word = re.compile(rf"(?<![^-._ 0-9/]){re.escape(split)}(?![^-._ 0-9/])", re.IGNORECASE)
     return [name for name in names if word.search(name.with_suffix("").as_posix())]
 
@@ -72,8 +82,7 @@ def home(name: PurePath) -> PurePath:
 
 def _naming_part(name: PurePath) -> str:
     """Return the first folder that is named for a split, or else the file's own name."""
-    keywords = set().union(*KEYWORDS.values())
-    return next((folder for folder in name.parts[:-1] if keywords.intersection(_words(folder))), name.name)
+    return next((folder for folder in name.parts[:-1] if SPLIT_OF.keys() & _words(folder)), name.name)
 
 
 def _words(part: str) -> list[str]:
