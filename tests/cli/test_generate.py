@@ -184,6 +184,9 @@ FILES = {
     "pairs.jsonl": lines(PAIR),
     "gsm.csv": "question,answer\nping,pong\n",
     "gsm.tsv": "id\tPrompt\tcompletion\n1\tping\tpong\n",
+    "pandas.csv": f'question,answer\n"{CHAT["messages"][:1]}",pong\n',
+    "weighed.jsonl": lines(CHAT | {"loss_scale": 0}),
+    "two-answers.jsonl": lines({"messages": [*CHAT["messages"], CHAT["messages"][1]]}),
     "one-column.csv": "ticket\nping\n",
 }
 
@@ -215,6 +218,11 @@ def test_a_file_that_cannot_be_read_is_refused_with_a_way_on(tiny_model, command
         status, _, errors = command("generate", model, "--file", "rows.csv", *wrong)
         assert (status, "Its columns are: ticket, triage. Name one with --column" in errors) == (2, True)
     assert asked(model, "--file", "rows.csv", "--column", "ticket") == [chatml(("user", "ping"))]
+
+    Path("rows.jsonl").write_text(lines({"prompt": CHAT["messages"]}))
+    status, _, errors = command("generate", model, "--file", "rows.jsonl")
+    assert (status, "data.columns" in errors, "--column" in errors) == (2, False, True)
+    assert asked(model, "--file", "rows.jsonl", "--column", "prompt") == [chatml(("user", "ping"))]
 
     Path("rows.jsonl").write_text(lines(CHAT) + '{"messages": [\n')
     status, out, errors = command("generate", model, "--file", "rows.jsonl")

@@ -47,6 +47,10 @@ def test_dollys_context_is_in_the_prompt(run, qwen, samples):
         ({"system": "s", "ask": "q\nc", "context": "c"}, "ask"),
         ({"system": "s", "task": {"turns": ["q"]}, "contexts": ["c"]}, "task.turns.0"),
         ({"system": "s", "prompt": "q", "context": "c"}, None),
+        ({"system": "s", "prompt": "q", "input": "c"}, None),
+        ({"system": "s", "ask": "q", "input": "c", "output": "a"}, "ask"),
+        ({"System Instruction": "s", "instruction": "q", "context": "['c']"}, None),
+        ({"system": "s", "ask": [{"role": "user", "content": "q\nc"}]}, "ask"),
         ({"system": "s", "prompt": [{"role": "user", "content": "q\nc"}]}, None),
     ],
 )
@@ -66,9 +70,104 @@ def test_a_context_that_is_no_text_stays_beside_a_finished_prompt(run, qwen):
     assert run([{"prompt": "q:", "context": {"tests": []}}], qwen, "prompts").texts == ["q:"]
 
 
-def test_a_tests_input_is_not_in_the_prompt(run, qwen):
-    result = run([{"problem": "Add.", "input": "1 2", "output": "3"}], qwen, "prompts", columns={"user": "problem"})
-    assert "user\nAdd.<|im_end|>" in result.texts[0]
+def test_a_text_prompt_has_its_input_and_its_history(run, qwen, chat):
+    assert run([{"prompt": "q:", "input": "c", "completion": " a"}], qwen).texts == ["c\nq: a</s>"]
+    row = {"prompt": "q", "history": [["Hi", "Yo"]], "completion": "a", "chosen": "a", "rejected": "b"}
+    expected = run([chat("Hi", "Yo", "q", "a")], qwen).texts[0]
+    assert run([row], qwen, "pairs").texts[0] == expected
+    assert run([row], qwen, "prompts").texts[0] + "a<|im_end|>\n" == expected
+    assert run([row | {"rejected": None}], qwen).texts[0] == expected
+
+
+def test_a_context_joins_the_question_that_whole_conversations_repeat(run, qwen, chat):
+    row = {"context": "c", "prompt": "q", "chosen": chat("q", "a")["messages"], "rejected": chat("q", "b")["messages"]}
+    assert run([row], qwen, "pairs").texts == run([chat("q\nc", "a"), chat("q\nc", "b")], qwen).texts
+
+
+@pytest.mark.parametrize("column", ["input", "context"])
+def test_a_column_is_left_out_only_if_the_file_quotes_it(run, qwen, column):
+    def questions(*pairs):
+        result = run(
+            [{"q": question, column: text} for question, text in pairs], qwen, "prompts", columns={"user": "q"}
+        )
+        return [text.split("user\n")[1].partition("<|im_end|>")[0] for text in result.texts]
+
+    task = "Say whether the word is a noun."
+    words = ["word", "run", "he", 21, "noun", "a", "is"]
+    assert questions(*((task, word) for word in words)) == [f"{task}\n{word}" for word in words]
+    assert questions((task, "noun")) == [f"{task}\nnoun"]
+    quoting = [(f"Double {number}.", number) for number in range(10)]
+    assert questions(*quoting, ("Double it.", 10)) == [*(question for question, _ in quoting), "Double it.\n10"]
+
+
+def test_a_system_text_is_left_out_only_if_the_file_quotes_it(run, qwen):
+    assert run([{"system": "French", "prompt": "French fries"}], qwen, "prompts").texts == [
+        asked("French", "French fries")
+    ]
+    assert run([{"system": "French", "prompt": "French\nfries"}], qwen, "prompts").texts == ["French\nfries"]
+
+
+@pytest.mark.parametrize("reads", KINDS)
+@pytest.mark.parametrize(
+    ("column", "key"),
+    [({"input": [3, 1]}, "input"), ({"history": "Smoker"}, "history"), ({"image": "x.png"}, "images")],
+)
+def test_a_column_that_is_not_for_the_model_can_be_switched_off(run, qwen, reads, column, key):
+    answers = {"pairs": {"chosen": "a", "rejected": "b"}, "labelled": {"output": "a", "label": "1.0"}}
+    rows = [{"system": "s", "instruction": "q"} | column | answers.get(reads, {"output": "a"})]
+    with pytest.raises(InputError, match=rf"row 1: .*data\.columns\.{key}: false"):
+        run(rows, qwen, reads)
+    assert run(rows, qwen, reads, columns={key: False}).texts[0].removesuffix("a<|im_end|>\n") == asked("s", "q")
+
+
+def test_an_input_can_be_mapped_alone(run, qwen, chat):
+    rows = [{"instruction": "q", "context": {"text": "c"}, "output": "a"}]
+    assert run(rows, qwen, columns={"input": "context.text"}).pairs == run([chat("q\nc", "a")], qwen).pairs
+
+
+@pytest.mark.parametrize("reads", ["pairs", "prompts"])
+def test_a_column_of_messages_is_advised_as_the_prompt(run, advised, qwen, chat, reads):
+    rows = [{"context": chat("Hi", "Yo", "q")["messages"], "chosen": "a", "rejected": "b"}]
+    columns = advised("prompt", rows, qwen, reads)["columns"]
+    expected = run([chat("Hi", "Yo", "q", "a")], qwen).texts[0]
+    assert run(rows, qwen, reads, columns=columns).texts[0] in (expected, expected.removesuffix("a<|im_end|>\n"))
+
+
+def test_whole_texts_are_not_advised_a_column_that_they_lack(run, qwen, transform):
+    rows = [{"chosen": "Human: q Assistant: a", "rejected": "Human: q Assistant: b"}]
+    (warning,) = run(rows, qwen, "pairs").prepared.warnings
+    assert warning.endswith("make chosen and rejected lists of messages in a data.transform")
+    turns = "[{'role': 'user', 'content': text[7]}, {'role': 'assistant', 'content': text[-1]}]"
+    mend = transform(f"lambda row: {{name: {turns} for name, text in row.items()}}")
+    assert not run(rows, qwen, "pairs", transform=mend).prepared.warnings
+
+
+@pytest.mark.parametrize("column", ["weight", "train", "trainable"])
+def test_a_row_can_switch_itself_off(run, qwen, chat, tmp_path, column):
+    rows = [chat("q", "bad") | {column: False}, chat("q", "good") | {column: 1}]
+    table = write_csv(tmp_path / "rows.csv", rows[0], *(row.values() for row in rows))
+    assert run(rows, qwen).supervised == run(table, qwen).supervised == [["good<|im_end|>"]]
+
+
+def test_a_rows_weight_is_a_measurement_or_is_refused(run, qwen, chat, transform):
+    rows = [chat("q", "a") | {"weight": 0.5, "train": "ICE 7"}]
+    with pytest.raises(InputError, match=r"row 1: the column weight is 0\.5.*rename it to loss_weight.*remove it"):
+        run(rows, qwen)
+    for made, weight in [("{'loss_weight': row['weight']}", 0.5), ("{}", 1)]:
+        mend = transform(f"lambda row: {{'messages': row['messages']}} | {made}")
+        assert run(rows, qwen, transform=mend).prepared.samples[0].weights.max() == weight
+    measured = run([*rows, chat("q", "b") | {"weight": 70}, chat("q", "c") | {"weight": 0}], qwen).prepared
+    assert (measured.account.kept, measured.summary()[1].endswith("(not used: weight, train)")) == (3, True)
+
+
+@pytest.mark.parametrize("weight", [{"loss": False}, {"loss_scale": 0}, {"train": False}, {"weight": 0}])
+def test_a_prompt_with_a_weight_is_refused(run, qwen, transform, weight):
+    rows = [{"prompt": "good"}, {"prompt": "bad"} | weight]
+    with pytest.raises(InputError, match=r"row 2: the row has a weight of 0.*return None for the row"):
+        run(rows, qwen, "prompts")
+    assert run(rows, qwen, "prompts", transform=transform("lambda row: None if len(row) > 1 else row")).texts == [
+        "good"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -127,6 +226,40 @@ def test_messages_that_pandas_saved_are_messages(run, qwen, chat, samples, tmp_p
         assert run([{"messages": cell}], qwen).pairs == expected
 
 
+USER = {"role": "user", "content": "Hi"}
+ANSWER = {"role": "assistant", "content": "Hello"}
+
+
+@pytest.mark.parametrize(
+    ("reads", "row", "columns"),
+    [
+        ("answers", {"prompt": "Hi", "completion": [ANSWER]}, None),
+        ("answers", {"prompt": "Hi", "completion": ANSWER}, None),
+        ("answers", {"instruction": [USER], "output": [ANSWER]}, None),
+        ("answers", {"q": "Hi", "a": [ANSWER]}, {"user": "q", "assistant": "a"}),
+        ("answers", {"q": [USER], "a": [ANSWER]}, {"prompt": "q", "completion": "a"}),
+        ("answers", {"q": {"text": "Hi"}, "a": ["Hello"]}, {"user": "q.text", "assistant": "a.0"}),
+        ("prompts", {"q": [USER]}, {"user": "q"}),
+        ("pairs", {"prompt": "Hi!", "chosen": [USER, ANSWER], "rejected": [USER, ANSWER | {"content": "No"}]}, None),
+    ],
+)
+def test_a_table_from_pandas_is_read_as_its_jsonl_is(run, qwen, chat, tmp_path, reads, row, columns):
+    expected = run([chat("Hi", "Hello")], qwen).texts[0].removesuffix("Hello<|im_end|>\n" * (reads == "prompts"))
+    for rows in ([row], write_csv(tmp_path / "rows.csv", row, row.values())):
+        assert run(rows, qwen, reads, columns=columns).texts[0] == expected
+
+
+def test_a_table_from_pandas_gets_the_advice_that_its_jsonl_gets(run, advised, qwen, chat, tmp_path):
+    expected = run([chat("Hi", "Hello")], qwen).pairs
+    path = write_csv(tmp_path / "rows.csv", ["question", "answer"], [[USER], [ANSWER]])
+    assert run(path, qwen, columns=advised("not known", path, qwen)["columns"]).pairs == expected
+    write_csv(path, ["prompt", "completion"], [[USER | {"role": "buyer"}], [ANSWER | {"role": "agent"}]])
+    with pytest.raises(InputError, match=r'unknown role "buyer".*keys: \{roles'):
+        run(path, qwen)
+    train = [{"path": path, "keys": {"roles": {"buyer": "user", "agent": "assistant"}}}]
+    assert run(path, qwen, train=train).pairs == expected
+
+
 def test_code_in_a_cell_is_refused_and_not_run(run, qwen, tmp_path):
     code = f"open({str(tmp_path / 'made')!r}, 'w').name"
     with pytest.raises(InputError, match="row 1: prompt is the text"):
@@ -137,7 +270,7 @@ def test_code_in_a_cell_is_refused_and_not_run(run, qwen, tmp_path):
 
 def test_an_answer_in_json_is_text(run, qwen, samples, tmp_path):
     assert run(samples / "cases/json_answer.csv", qwen).supervised == [['{"from": "Ann", "to": "Bob"}</s>']]
-    for text in ('[{"role": "admin", "content": "x"}]', '[{"role": "user", "content": "Hi"}]'):
+    for text in ('[{"role": "admin", "content": "x"}]', '[{"role": "user", "content": "Hi"}]', "['a', 'b']"):
         path = write_csv(tmp_path / "rows.csv", ["prompt", "completion"], ["Write it:", text])
         assert run(path, qwen).supervised == [[f"{text}</s>"]]
         path = write_csv(path, ["prompt", "chosen", "rejected"], ["Write it:", text, "{}"])

@@ -99,6 +99,40 @@ def test_stray_quotes_do_not_join_rows(tmp_path, samples, delimiter, name):
     assert len(cells(tmp_path, raw.replace(b"C", b'"C"'), name)) == 1
 
 
+@pytest.mark.parametrize(
+    "raw",
+    [
+        b'system\tinstruction\toutput\n\t"Open\tA\n\tSecond\tB\n\tSize 5"\tC\n',
+        b'system\tinstruction\toutput\ns\t"Open\tA\n\tSize 5"\tC\n',
+        b'instruction\toutput\n"Open\tA\nSecond\t\tB\nThird\nSize 5"\tC\n',
+        b'instruction\toutput\n"Open\tA\nSecond ""x""\tB\nSize 5"\tC\n',
+        b'system,instruction,output\n,"Open,A\n,Second,,B\n,Size 5",C\n',
+    ],
+    ids=range(5),
+)
+def test_stray_quotes_are_found_whatever_lies_between_them(tmp_path, raw):
+    with pytest.raises(InputError, match="row 2: a quote opens here"):
+        cells(tmp_path, raw, "rows.csv")
+    several = raw.replace(b'"Open', b'"""Open"').replace(b'Size 5"', b'"Size 5"""')
+    (tmp_path / "rows.csv").write_bytes(several)
+    assert len(list(Reader(str(tmp_path / "rows.csv")))) == raw.count(b"\n") - 1
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        b'ticket\ttriage\nHi\t"Hello\nthere"\nYo\tHey\n',
+        b"What is the question?\tIdeal reply (short)\nHi\tHo\nYo\tHey\n",
+    ],
+    ids=["lines in a cell", "long names"],
+)
+def test_a_table_with_unknown_columns_is_not_trained_as_documents(saved, raw):
+    with pytest.raises(InputError, match=r"looks like a table.*name it \.tsv"):
+        saved(raw, "rows.txt")
+    columns = dict(zip(["user", "assistant"], raw.decode().splitlines()[0].split("\t"), strict=True))
+    assert saved(raw, "rows.tsv", columns=columns).supervised[1] == ["Hey<|im_end|>"]
+
+
 def test_a_table_in_a_text_file_is_read_as_a_table(run, saved, samples):
     assert run(samples / "cases" / "excel_tabs.txt").pairs == run([{"instruction": "Hi", "output": "Hello"}]).pairs
     for how in ("plain", "unicode text", "semicolons", "title"):
@@ -129,7 +163,7 @@ LATE_SPACE = b"instruction,output\n" + b"a,b\n" * 50
 @pytest.mark.parametrize(
     ("raw", "message", "mended"),
     [
-        (b"instruction,output\na,b\nc,d,e\n", "row 3: has 3 cells, but the header has 2", (b"d,e", b'"d,e"')),
+        (b"instruction,output\na,b\nc,d,e\n", 'row 3: has 3 cells, but .* 2, in the line "c,d,e"', (b"d,e", b'"d,e"')),
         (b'instruction,output\na,b\n"c,d\ne,f\n', "row 3: not valid CSV.*a quote opens", (b'"c', b'"""c"')),
         (b"instruction,output,Output\na,b,c\n", 'row 1: the header names the column "output" twice', (b"Out", b"x")),
         (table(rows=[["thé", "a"]], encoding="cp1252"), "row 2: .*save the file as UTF-8", (b"\xe9", "é".encode())),

@@ -221,3 +221,8 @@ def test_help_and_refusals_import_nothing_heavy(arguments, status, tmp_path):
 @pytest.mark.parametrize("path", sorted((Path(__file__).parents[2] / "examples").rglob("*.yaml")), ids=lambda p: p.name)
 def test_the_examples_are_valid(path):
     assert load_recipe(path).output.dir != Recipe.model_fields["output"].default_factory().dir
+
+
+def test_null_for_the_only_mapped_column_restores_detection():
+    recipe = {"model": {"name": "owner/model"}, "data": {"train": "rows.jsonl", "columns": {"messages": "talk"}}}
+    assert load_recipe(recipe, ["data.columns.messages=null"]).data.columns is None

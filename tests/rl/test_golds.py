@@ -8,7 +8,8 @@ import pytest
 import tiny
 import treadle
 from standin import Standin
-from treadle.rl import shipped
+from treadle.data.rows import lookup
+from treadle.rl import golds, shipped
 
 CASES = Path(__file__).parents[1] / "data" / "samples" / "cases"
 
@@ -89,3 +90,8 @@ def test_a_reward_that_can_read_no_gold_stops_the_run_at_the_start(reward, answe
     with pytest.raises(treadle.InputError, match=rf"^objective\.rewards: {reward} cannot read any gold.*{message}"):
         treadle.train(make_rl(rows=rows, rewards=[{"function": reward}]))
     assert rewards_for("New York", make_rl, rows, [{"function": reward} | advised]) == [1]
+
+
+def test_a_gold_is_found_in_an_object_that_pandas_saved():
+    row = {"reward_model": str({"ground_truth": "4", "style": "rule"})}
+    assert lookup(row, golds.find_column({}, [row], "math")) == "4"

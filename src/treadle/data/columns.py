@@ -5,37 +5,41 @@ such as `system` and `context`, are gathered under one name each.
 """
 
 import json
+import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
+from treadle.data.conversation import Message, read_history
 from treadle.data.layouts import hermes, standard_row
 from treadle.data.layouts.turns import CHATS, parsed_list, role_of, without
-from treadle.data.literals import structured
-from treadle.data.parts import MEDIA, first, media_in
-from treadle.data.rows import BadRow, Row, brief, folded, lookup, printable, respelt
+from treadle.data.parts import MEDIA, media_in
+from treadle.data.rows import BadRow, Row, brief, folded, lookup, parse_json, printable, respelt
+from treadle.data.saved_messages import ANSWERS, QUESTIONS, holds_messages, with_messages
 from treadle.errors import InputError
 from treadle.recipe.data import BESIDE, Columns
 
-SYSTEMS = ("system", "system_prompt", "system_message")
+SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
 CONTEXTS = ("context", "contexts", "passage")
-ROW_WEIGHTS = ("loss", "loss_scale", "loss_weight", "loss_weights", "loss_mask", "sample_weight")
-IN_PROMPT = frozenset({*SYSTEMS, *CONTEXTS, "input", "history"})
+INPUTS = ("input", *CONTEXTS)
+SWITCHES = ("loss", "train", "trainable")  # they weigh a row only when true or false
+ROW_WEIGHTS = (*SWITCHES, "weight", "loss_scale", "loss_weight", "loss_weights", "loss_mask", "sample_weight")
+IN_PROMPT = frozenset({*SYSTEMS, *INPUTS, "history"})
 # The file's columns that each of these keys of `data.columns` replaces, or switches off with `false`.
 FOUND_BY_NAME = {
     "system": SYSTEMS,
-    "input": ("input", *CONTEXTS),
+    "input": INPUTS,
     "history": ("history",),
     "tools": ("tools", "functions"),
     **{f"{kind}s": (f"{kind}s", kind) for kind in MEDIA.values()},
 }
 KEPT_BESIDE_A_MAPPING = IN_PROMPT | {"tools", *MEDIA, *ROW_WEIGHTS}
 RESPELT = IN_PROMPT | {"response", *ROW_WEIGHTS}
-PROMPT_SOURCES = frozenset({"user", "prompt", "instruction", *CHATS})
-ANSWERS = ("completion", "chosen", "rejected", "chosen_messages", "rejected_messages", "rejected_response")
-ROLE_KEY = re.compile(r"""['"](?:role|from)['"]: ?['"](?:system|user|human|assistant|gpt)['"]""")
+PROMPT_SOURCES = frozenset({*QUESTIONS, *CHATS})
+QUOTING_SHARE = 0.9  # of a file's first rows, whose questions must hold a column's text for the file to quote it
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,8 @@ class Selection:
     unread: frozenset[str]  # columns that the mapping has replaced or switched off
     exclusive: bool  # the mapping settles the format, so only what belongs in the prompt is kept beside it
     prints_calls: bool  # the chat template has a syntax of its own for tool calls
-    chat_prompts: bool = False  # a text prompt is the user's turn, since the file has a system text or media for it
+    chat_prompts: bool = False  # a text prompt is the user's turn, since the file has more that needs a conversation
+    quoted: frozenset[tuple[str, str]] = frozenset()  # each question's column, with a column that it holds already
 
     @classmethod
     def detect(
@@ -58,7 +63,7 @@ class Selection:
         unread = {column for name in given for column in FOUND_BY_NAME.get(name, ())}
         if mapping.keys() & PROMPT_SOURCES:
             unread |= PROMPT_SOURCES
-        exclusive = not judged and any(name not in BESIDE for name in mapping)
+        exclusive = not judged and any(name not in (*BESIDE, "input", "history") for name in mapping)
         self = cls(mapping, frozenset(unread), exclusive, prints_calls)
 
         selected = self.readable(rows)
@@ -74,8 +79,17 @@ class Selection:
                 f"{where}: data.columns names {listed(missing)}, which the file lacks. "
                 f"Its columns are: {listed(present) or 'none'}."
             )
-        with suppress(BadRow):  # the row will be refused when it is read
-            return replace(self, chat_prompts=any(map(needs_conversation, selected)))
+
+        named = []
+        for row in rows:
+            with suppress(BadRow):  # the row will be refused when it is read
+                named.append(self._named(row))
+        found_by_name = ("system",) if "input" in mapping else ("system", *INPUTS)
+        self = replace(self, quoted=_quoted_columns(named, found_by_name))
+        if any(_is_measurement(row["weight"]) for row in named if "weight" in row):
+            self = replace(self, unread=self.unread | {"weight"})
+        with suppress(BadRow):
+            return replace(self, chat_prompts=any(map(needs_conversation, self.readable(rows))))
         return self
 
     def readable(self, rows: list[Row]) -> list[Row]:
@@ -88,14 +102,19 @@ class Selection:
 
     def apply(self, given: Row) -> Row:
         """Return a row's columns under our names. Null is the same as absent."""
+        named = self._named(given)
+        row = self._with_text_prompt(named) if isinstance(named.get("prompt"), str) else named
+        if "user" in self.mapping:
+            return self._with_question(row, "user")
+        if "instruction" in given and "instruction" not in self.unread:
+            return self._with_question(row, "instruction")
+        return row
+
+    def _named(self, given: Row) -> Row:
         row = self._mapped(given)
         row = _with_system(row)
-        row = _with_turns(row)
-        if self.prints_calls:
-            row = hermes.row(row)
-        if "user" in self.mapping or ("instruction" in given and "instruction" not in self.unread):
-            row = self._with_question(row)
-        return self._with_text_prompt(row) if isinstance(row.get("prompt"), str) else row
+        row = with_messages(row)
+        return hermes.row(row) if self.prints_calls else row
 
     def _mapped(self, given: Row) -> Row:
         row = {key: value for key, value in given.items() if value is not None and key != "user"}
@@ -110,23 +129,15 @@ class Selection:
             name: row[path] for name, path in self.mapping.items() if path in row.keys() - given.keys() - set(named)
         }
         if self.exclusive:
-            # Beside an `output` that is not the answer, `input` is half of a test case.
-            tests = ("input",) if "output" in row and self.mapping.get("user") != "instruction" else ()
-            kept = KEPT_BESIDE_A_MAPPING.difference(tests) | set(named)
+            kept = KEPT_BESIDE_A_MAPPING | set(named)
             row = {key: value for key, value in row.items() if key in kept}
         return without(row, *self.unread.difference(named)) | made
 
-    def _with_question(self, row: Row) -> Row:
-        """Gather under `input` all that follows the question in the user's turn."""
-        name = "user" if "user" in self.mapping else "instruction"
-        question = str(row.get(name, ""))
-        if "input" not in self.mapping:
-            extra = row.get("input", "")
-            if name == "user" and not (isinstance(extra, str) and extra not in question):
-                extra = ""
-            if context := _context(row, question, strict=name == "user" or row.keys().isdisjoint({"prompt", *CHATS})):
-                extra = f"{extra}\n{context}" if extra != "" else context
-            row = row | {"input": extra}
+    def _with_question(self, row: Row, name: str) -> Row:
+        """Gather under `input` all that follows the question, which is in the column `name`, in the user's turn."""
+        if not isinstance(row.get(name), list):  # a list of messages is taken as whole
+            finished = self.mapping.get(name) == "prompt" or (name != "user" and row.keys() & {"prompt", *CHATS})
+            row = row | {"input": self._inputs(row, name, strict=not finished)}
         if name == "user" and "history" not in self.mapping and not parsed_list(row.get("history")):
             row = without(row, "history")  # such as a patient's
         if row.get("input"):
@@ -137,11 +148,35 @@ class Selection:
 
     def _with_text_prompt(self, row: Row) -> Row:
         prompt = row["prompt"]
-        context = _context(row, prompt, strict=False)
-        if self.chat_prompts:
-            return row | {"prompt": [{"role": "user", "content": f"{prompt}\n{context}" if context else prompt}]}
+        inputs = self._inputs(row, "prompt", strict=False)
+        if isinstance(row.get("system"), str) and self._is_quoted(row, "prompt", "system", row["system"]):
+            row = without(row, "system")
+        if self.chat_prompts or (inputs and any(holds_messages(row.get(name)) for name in ANSWERS)):
+            question = {"role": "user", "content": f"{prompt}\n{inputs}" if inputs else prompt}
+            return row | {"prompt": [*_earlier_turns(row), question]}
         # Raw text is continued from its last word, so its context goes in front.
-        return row | {"prompt": f"{context}\n{prompt}"} if context else row
+        return row | {"prompt": f"{inputs}\n{prompt}"} if inputs else row
+
+    def _inputs(self, row: Row, question: str, strict: bool) -> str:
+        """Return the text of a row's input and context columns, less those that the file's questions hold already.
+
+        Beside a finished prompt a value that is not text is for the rewards. Beside a bare question it is refused.
+        """
+        texts = []
+        for name in INPUTS:
+            passages = _passages(row, name)
+            if passages is None and (strict or name in self.mapping):
+                column = self.mapping.get(name, name)
+                raise BadRow(
+                    f"{column} should be text, not {brief(row[name])}; name a text inside it, as in "
+                    f"data.columns.input: {column}.KEY, make it text in a data.transform, or leave it out with "
+                    "data.columns.input: false"
+                )
+            texts += [text for text in passages or () if not self._is_quoted(row, question, name, text)]
+        return "\n".join(texts)
+
+    def _is_quoted(self, row: Row, question: str, name: str, text: str) -> bool:
+        return (question, name) in self.quoted and text.strip() in str(row.get(question, ""))
 
     def column(self, name: str) -> str:
         """Return the file's name for one of our columns, in quotes."""
@@ -155,13 +190,43 @@ class Selection:
 
 
 def needs_conversation(row: Row) -> str | None:
-    """Name a column for which a row's text prompt has no place: its system text or its media."""
-    if not isinstance(prompt := row.get("prompt"), str):
+    """Name a column for which a row's text prompt has no place: its system text, its history or its media."""
+    if not isinstance(row.get("prompt"), str):
         return None
-    system = row.get("system", "")
-    if not isinstance(system, str) or system.strip() not in prompt:
+    if str(row.get("system", "")).strip():
         return "system"
+    if parsed_list(row.get("history")):
+        return "history"
     return next((column for column in MEDIA if media_in(row, column)), None)
+
+
+def history_of(row: Row) -> list[Message]:
+    try:
+        return read_history(row.get("history"))
+    except BadRow as problem:
+        raise BadRow(f"{problem}; if it is no earlier conversation, set data.columns.history: false") from None
+
+
+def _earlier_turns(row: Row) -> list[Row]:
+    """Return the history before a text prompt, as a file would spell its messages."""
+    history = parsed_list(row.get("history"))
+    if all(isinstance(turn, dict) for turn in history):
+        return history
+    return [{"role": message.role, "content": message.content} for message in history_of(row)]
+
+
+def scalar(value: Any) -> Any:
+    """Return the number or the truth value that a table's cell spells. Any other value stays as it is."""
+    if isinstance(value, str):
+        with suppress(BadRow):
+            return parse_json(value.lower())
+    return value
+
+
+def _is_measurement(weight: Any) -> bool:
+    """Tell whether a row's `weight` cannot be a share of the loss, and so is something else, such as kilograms."""
+    number = scalar(weight)
+    return not isinstance(number, int | float) or not 0 <= number <= 1
 
 
 def _with_system(row: Row) -> Row:
@@ -174,64 +239,43 @@ def _with_system(row: Row) -> Row:
     return row | {"system": system}
 
 
-def _context(row: Row, question: str, strict: bool) -> str:
-    """Return the text of a row's context columns, less any that the question quotes already.
-
-    Beside a finished prompt a context that is not text is for the rewards. Beside a bare question it is refused.
-    """
-    texts = []
-    for name in CONTEXTS:
-        value = row.get(name, [])
-        passages = parsed_list(value) if name == "contexts" else []
-        for passage in passages or (value if isinstance(value, list) else [value]):
-            if strict and not isinstance(passage, str):
-                raise BadRow(
-                    f"{name} should be text, not {brief(value)}; name a text inside it, as in data.columns.input: "
-                    f"{name}.KEY, or leave it out of the prompt with data.columns.input: false"
-                )
-            if isinstance(passage, str) and passage.strip() not in question:
-                texts.append(passage)
-    return "\n".join(texts)
-
-
-def _with_turns(row: Row) -> Row:
-    """Parse the prompt and the answers where they are messages that were saved as text, as in a CSV file."""
-    if (prompt := _turns(row.get("prompt"), "prompt")) and isinstance(prompt, list):
-        row = row | {"prompt": prompt}
-    question = first(row, "user", "prompt", "instruction")
-    in_chat = isinstance(question, list) or bool(row.keys() & CHATS)
-    for name in ANSWERS:
-        if name == "completion" and not in_chat and not row.keys() & {"label", "kto_tag"}:
-            continue
-        if (turns := _turns(row.get(name), name)) is None:
-            continue
-        # A dialogue that does not hold the question is an answer to it: the task is to write dialogues.
-        dialogue = isinstance(turns, list) and role_of(turns[0]) != "assistant"
-        if in_chat or question is None or not dialogue or any(str(question).strip() in _said(one) for one in turns):
-            row = row | {name: turns}
-    return row
-
-
-def _said(message: Any) -> str:
-    content = first(message, "content", "value") if isinstance(message, dict) else None
-    if isinstance(content, list):
-        return "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
-    return content if isinstance(content, str) else ""
-
-
-def _turns(value: Any, column: str) -> Any:
-    """Return the message or the list of messages that a text spells, or None if it is any other text."""
-    if not isinstance(value, str) or not (text := value.strip()).startswith(("[", "{")) or text[-1] not in "]}":
+def _passages(row: Row, name: str) -> list[str] | None:
+    """Return the texts of a column that belongs in the prompt, or None if it holds something else."""
+    value = row.get(name, "")
+    if type(value) in (int, float):
+        return [] if isinstance(value, float) and math.isnan(value) else [str(value)]  # NaN is pandas's null
+    if name in CONTEXTS and (value in ([], "[]") or parsed_list(value)):
+        passages = parsed_list(value)
+        if all(isinstance(passage, str) for passage in passages):
+            return [passage for passage in passages if passage.strip()]
+    if not isinstance(value, str):
         return None
-    try:
-        parsed = structured(text, column)
-    except BadRow:
-        if text.startswith("[{") and text.endswith("}]") and ROLE_KEY.search(text):
-            raise  # damaged messages, whose brackets must not be trained as text
-        return None
-    head = parsed[0] if isinstance(parsed, list) and parsed else parsed
-    is_message = role_of(head) and head.keys() & {"content", "value", "parts", "tool_calls"}
-    return parsed if is_message and (isinstance(parsed, list) or role_of(head) == "assistant") else None
+    return [value] if (value if name == "input" else value.strip()) else []
+
+
+def _quoted_columns(rows: list[Row], names: tuple[str, ...]) -> frozenset[tuple[str, str]]:
+    """Return each question's column with those of the `names` whose text it holds already, in nearly all rows."""
+    quoted = set()
+    for question, name in product(QUESTIONS, names):
+        asking = [row for row in rows if isinstance(row.get(question), str)]
+        given = [(text.strip(), row[question]) for row in asking for text in _passages(row, name) or ()]
+        found = [(text, asked) for text, asked in given if text in asked]
+        # A word or two may be there by chance, as `negative` is in "Is it positive or negative?".
+        many = len({text for text, _ in found}) >= 5
+        deliberate = many or any(len(text) >= 20 or f"\n{text}\n" in f"\n{asked}\n" for text, asked in found)
+        if deliberate and len(found) >= QUOTING_SHARE * len(given):
+            quoted.add((question, name))
+    return frozenset(quoted)
+
+
+def likely_conversation(rows: list[Row]) -> dict[str, str] | None:
+    """Return the mapping of a column that holds messages and is not an answer, if there is one."""
+    for row in rows:
+        for name, value in row.items():
+            turns = parsed_list(value)
+            if holds_messages(turns) and role_of(turns[-1]) == "user" and folded(name) not in ANSWERS:
+                return {"messages": name}
+    return None
 
 
 def columns_of(rows: Iterable[Row]) -> list[str]:

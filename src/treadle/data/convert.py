@@ -11,7 +11,7 @@ from treadle.data.controls import ESCAPE
 from treadle.data.conversation import Conversation
 from treadle.data.encode import Encoder
 from treadle.data.formats import Completion, Document, Record, Segments
-from treadle.data.judged import Judged
+from treadle.data.judged import Judged, JudgedLayout
 from treadle.data.outcome import (
     BAD_MEDIA,
     LEFT_OUT,
@@ -42,6 +42,7 @@ from treadle.errors import InputError
 
 UNTEMPLATED = "prompt without the chat template"
 RAW_PROMPT = "asked without the chat template"
+RAW_PAIR = "pair without the chat template"
 TOOLS_UNSHOWN = "tools that the template does not show"
 BEYOND_CONTEXT = "longer than the model's context"
 WARNINGS = {
@@ -49,6 +50,8 @@ WARNINGS = {
     "turn, set data.columns: {user: prompt}",
     UNTEMPLATED: "string prompts are trained as raw text, though this is a chat model; to make each row a chat, set "
     "data.columns: {user: prompt, assistant: completion}",
+    RAW_PAIR: "pairs of whole texts are trained as raw text, though this is a chat model; to use its template, make "
+    "chosen and rejected lists of messages in a data.transform",
     TOOLS_UNSHOWN: "the chat template does not print the rows' tools, so the model will not see their definitions",
     BEYOND_CONTEXT: "data.max_length lets samples be longer than the model was made for",
 }
@@ -146,13 +149,15 @@ class _Conversion:
                 raw = chat_model and not reading.file.prompt_format and not encoder.special.search(prompt)
                 notes = {
                     "empty answer": not completion.strip(),
-                    UNTEMPLATED if reading.asking.rows == "answers" else RAW_PROMPT: raw,
+                    _raw_note(reading): raw,
                 }
             case Document(text) if text.strip():
                 passages = [Passage(text, (Span(0, len(text)),))]
             case Segments(segments):
                 passages = [Passage(text, (Span(0, len(text)),) * supervised) for text, supervised in segments]
             case Prompt(asked):
+                if isinstance(asked, Conversation):
+                    self._check_media(asked)
                 passages = [encoder.prompt_passage(asked)]
                 if isinstance(asked, str):
                     notes = {RAW_PROMPT: chat_model and not encoder.special.search(asked)}
@@ -167,12 +172,20 @@ class _Conversion:
         template = self.encoder.template
         if isinstance(template, str):
             raise InputError(f"{self.reading.path}, row {self.outcome.number}: this is a conversation, but {template}")
-        self.encoder.processor.check(conversation.media)
+        self._check_media(conversation)
         if self.encoder.mask is not None or self.reading.supervise == "last":  # diffusion has only one response
             conversation = _last_answer(conversation)
         if self.reading.data.reasoning == "split" and not template.spelling.reasoning_key:
             conversation = without_reasoning(conversation)
         return template.adapt(conversation)
+
+    def _check_media(self, conversation: Conversation) -> None:
+        for given in conversation.media:
+            try:
+                self.encoder.processor.check([given])
+            except BadRow as problem:
+                advice = f"if that is a column and not for the model, set data.columns.{given.kind}s: false"
+                raise BadRow(f"{problem}; {advice}") from None
 
     def _chat_passages(self, conversation: Conversation) -> list[Passage]:
         limit = None if self.reading.data.overlong == "keep_end" else self.encoder.max_length
@@ -329,6 +342,13 @@ class _Conversion:
                 f"{positions:,} positions; set data.max_length to {positions} or less"
             )
         self.outcome.notes.add(BEYOND_CONTEXT)
+
+
+def _raw_note(reading: Reading) -> str:
+    """Return the note on a text that gets no chat template. Its advice depends on the columns that the file has."""
+    if not isinstance(reading.layout, JudgedLayout):
+        return UNTEMPLATED
+    return RAW_PROMPT if reading.layout.prompted else RAW_PAIR
 
 
 def _last_answer(conversation: Conversation) -> Conversation:

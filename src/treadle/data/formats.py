@@ -3,17 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.data import advice, pretokenised
-from treadle.data.columns import ROW_WEIGHTS, Selection, needs_conversation
+from treadle.data.columns import ROW_WEIGHTS, SWITCHES, Selection, history_of, needs_conversation, scalar
 from treadle.data.conversation import (
     Conversation,
     Message,
     read_answer,
-    read_history,
     read_messages,
     read_tools,
 )
@@ -21,7 +19,8 @@ from treadle.data.layouts.turns import CHATS, role_of
 from treadle.data.literals import structured
 from treadle.data.parts import MEDIA, Supply, check_weight, first, media_in, text_of
 from treadle.data.pretokenised import Tokens
-from treadle.data.rows import BadRow, Row, brief, parse_json
+from treadle.data.rows import BadRow, Row, brief
+from treadle.data.saved_messages import holds_messages
 from treadle.recipe.data import JUDGEMENTS, PromptFormat
 
 
@@ -43,7 +42,6 @@ class Segments:
 
 Record = Conversation | Completion | Document | Segments | Tokens
 
-LABELS = (True, False, "true", "false", "True", "False", "TRUE", "FALSE")
 _TASK = "Below is an instruction that describes a task"
 _WISH = "Write a response that appropriately completes the request"
 ALPACA = PromptFormat(
@@ -96,7 +94,7 @@ def _with_media(row: Row, messages: list[Message]) -> list[Message]:
 
 
 def check_raw_text(row: Row) -> None:
-    """Refuse a row that is read without a chat template, if it has a system text or media, which need one."""
+    """Refuse a row that is read without a chat template, if it has a column that needs one."""
     if column := needs_conversation(row) or next((key for key in MEDIA if media_in(row, key)), None):
         key = f"{MEDIA[column]}s" if column in MEDIA else column
         raise BadRow(
@@ -112,11 +110,14 @@ def row_weight(row: Row) -> float:
         value = row.get(key)
         if value is None or value == "default" or (key == "loss_mask" and "input_ids" in row):
             continue
-        if isinstance(value, str):  # as a CSV file has it
-            with suppress(BadRow):
-                value = parse_json(value.lower())
-        if key == "loss" and value not in (True, False):
-            continue  # a measurement
+        value = scalar(value)
+        if key in SWITCHES and value not in (True, False):
+            continue  # a measurement, or a name
+        if key == "weight" and value not in (True, False):
+            raise BadRow(
+                f"the column weight is {brief(value)}, which may be a weight in the loss or a measurement; in a "
+                "data.transform, rename it to loss_weight if it is the first, and remove it if not"
+            )
         if not isinstance(value, int | float):
             raise BadRow(
                 f"the column {key} is {brief(value)}, and only a number, true or false can weigh a whole row; "
@@ -126,6 +127,15 @@ def row_weight(row: Row) -> float:
         weight *= value
     check_weight("the row's weight", weight)
     return weight
+
+
+def check_unweighted(row: Row, loss: str) -> None:
+    """Refuse a row that has a weight of its own, under a `loss` that has no place for one."""
+    if (weight := row_weight(row)) != 1:
+        raise BadRow(
+            f"the row has a weight of {weight:g}, which {loss} cannot use; in a data.transform, "
+            "remove that column or return None for the row"
+        )
 
 
 def _weighted(record: Record, weight: float) -> Record:
@@ -150,12 +160,15 @@ def _words(row: Row, name: str) -> str:
 
 def asked_in(row: Row, name: str) -> list[Message]:
     """Return Alpaca's history and its last question, whose instruction is in the column `name`."""
+    if holds_messages(row.get(name)):
+        return [message.as_context() for message in read_messages(row[name], name)]
     question = "\n".join(filter(None, (_words(row, name), _words(row, "input"))))
-    return [*read_history(row.get("history")), Message("user", question)]
+    return [*history_of(row), Message("user", question)]
 
 
 def _exchange(row: Row, user: str = "user", assistant: str = "assistant") -> Record:
-    return conversation_of(row, [*asked_in(row, user), Message("assistant", _words(row, assistant), 1)])
+    answer = row[assistant] if holds_messages(row[assistant]) else _words(row, assistant)
+    return conversation_of(row, [*asked_in(row, user), *read_answer(answer, assistant)])
 
 
 def formatted_prompt(layout: PromptFormat | str, instruction: str, input: str = "", system: str = "") -> str:
@@ -231,7 +244,9 @@ def shape(row: Row) -> str | None:
         return "pre-tokenised"
     if ("rejected" in row or "rejected_messages" in row) and not advice.is_answered(row.get("messages")):
         return "preference"
-    if "kto_tag" in row or ("label" in row and ("completion" in row or (chats and row["label"] in LABELS))):
+    if "kto_tag" in row or (
+        "label" in row and ("completion" in row or (chats and scalar(row["label"]) in (True, False)))
+    ):
         return "KTO"
     if chats:
         return "messages" if len(chats) == 1 else "two chats"
@@ -286,7 +301,7 @@ class Layout:
         return _weighted(record, row_weight(row))
 
     def _formatted(self, row: Row, layout: PromptFormat | str, user: str, assistant: str) -> Record:
-        if read_history(row.get("history")):
+        if history_of(row):
             raise BadRow("has a history, for which prompt_format has no place; remove prompt_format")
         check_raw_text({column: row[column] for column in MEDIA if column in row})
         system = _words(row, "system") or self.system

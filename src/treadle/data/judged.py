@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from treadle.data import advice
-from treadle.data.columns import Selection, columns_of
+from treadle.data.columns import Selection, columns_of, likely_conversation, scalar
 from treadle.data.conversation import Conversation, Message, read_answer, read_messages
-from treadle.data.formats import Completion, asked_in, check_raw_text, conversation_of, row_weight
+from treadle.data.formats import Completion, asked_in, check_raw_text, check_unweighted, conversation_of
 from treadle.data.layouts.turns import CHATS
 from treadle.data.literals import structured
 from treadle.data.parts import first
@@ -26,7 +26,6 @@ SPELLINGS = {
     "label": ("label", "kto_tag"),
 }
 PROMPTS = ("user", *CHATS, "prompt", "instruction")
-LABELS = {True: True, False: False, "true": True, "false": False, "1": True, "0": False}
 # Thai, Lao, Burmese, Khmer, Japanese and Chinese, which put no spaces between words.
 UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")
 NO_PROMPT = "it has no prompt; give one in the column prompt, or name its column in data.columns.user"
@@ -70,7 +69,7 @@ class JudgedLayout:
         if missing := [name for name in needed if name not in names]:
             raise advice.unknown(where, f"the objective needs a column {missing[0]}", rows, reads, None)
         prompted = not names.isdisjoint(PROMPTS)
-        question = advice.likely_question(rows)
+        question = advice.likely_question(rows) or likely_conversation(rows)
         if question and not prompted and not any(advice.is_answered(row.get("chosen"), whole=True) for row in selected):
             columns = selection.mapping | question
             raise advice.unknown(where, "no column is read as the prompt", rows, reads, columns)
@@ -86,8 +85,7 @@ class JudgedLayout:
 
     def read(self, given: Row) -> Judged:
         row = self._named(self.selection.apply(given))
-        if row_weight(row) != 1:
-            raise BadRow("the row has a weight, which no preference loss can use; remove it in a data.transform")
+        check_unweighted(row, "a preference loss")
         context = _context(row)
         if context is None and self.prompted:
             raise BadRow(NO_PROMPT)
@@ -108,18 +106,17 @@ class JudgedLayout:
         return Judged(_answered(row, context, {"chosen": chosen, "rejected": row["rejected"]}))
 
     def _labelled(self, row: Row, context: Turns | str | None) -> Judged:
-        label = row.get("label")
-        spelling = label.strip().lower() if isinstance(label, str) else label
-        if not isinstance(label, int | float | str) or spelling not in LABELS:
-            raise BadRow(f"the label should be true or false, not {brief(label)}; {TRANSFORM}")
+        label = scalar(row.get("label"))
+        if label not in (True, False):
+            raise BadRow(f"the label should be true or false, not {brief(row.get('label'))}; {TRANSFORM}")
         if "completion" in row:
-            return Judged(_answered(row, context, {"completion": row["completion"]}), LABELS[spelling])
+            return Judged(_answered(row, context, {"completion": row["completion"]}), bool(label))
         if not isinstance(context, list) or context[-1].role != "assistant":
             raise BadRow(
                 "it has no completion, and no conversation that ends with an answer; "
                 "name the answer's column in data.columns"
             )
-        return Judged((_joined(row, context[:-1], context[-1:]),), LABELS[spelling])
+        return Judged((_joined(row, context[:-1], context[-1:]),), bool(label))
 
     def __str__(self) -> str:
         return f"{'preference pairs' if self.paired else 'labelled answers'}{self.selection}"

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.data import advice
-from treadle.data.columns import Selection, columns_of
+from treadle.data.columns import Selection, columns_of, likely_conversation
 from treadle.data.conversation import Conversation, Message, read_messages
-from treadle.data.formats import asked_in, check_raw_text, conversation_of
+from treadle.data.formats import asked_in, check_raw_text, check_unweighted, conversation_of
 from treadle.data.layouts.turns import CHATS
 from treadle.data.parts import KINDS, MEDIA, SPOT, Given
 from treadle.data.rows import BadRow, Row
@@ -92,10 +92,11 @@ class PromptLayout:
         if not selected:
             return cls("prompt", selection, asking.tools)  # each row will be refused for its own reason
         problem = "the rows have no column named prompt"
-        raise advice.unknown(where, problem, rows, "prompts", advice.likely_question(rows))
+        raise advice.unknown(where, problem, rows, "prompts", advice.likely_question(rows) or likely_conversation(rows))
 
     def read(self, given: Row) -> Prompt:
         row = self.selection.apply(given)
+        check_unweighted(row, "an objective that samples")
         if (value := row.get(self.name)) is None:
             raise self.selection.missing(self.name)
         if self.name == "prompt" and isinstance(value, str):
@@ -114,11 +115,11 @@ class PromptLayout:
         return Prompt(row["prompt"], row["prompt"], given)
 
     def _messages(self, row: Row, value: Any) -> list[Message]:
-        if self.name in ("user", "instruction"):
-            return asked_in(row, self.name)
-        messages = read_messages(value, self.name)
-        if self.name in CHATS and len(messages) > 1 and messages[-1].role == "assistant":
+        messages = asked_in(row, self.name) if self.name in ("user", "instruction") else read_messages(value, self.name)
+        while self.name in CHATS and messages and messages[-1].role == "assistant":
             messages.pop()
+        if not messages:
+            raise BadRow("it has only the assistant's turns; put a question before them")
         if messages[-1].role == "assistant":
             raise BadRow(
                 "the prompt ends with the assistant's turn; to ask it without its last answer, "

@@ -1,5 +1,6 @@
 """The prompts in a file that `generate` is to answer: the rows of a data file, or the lines of a plain text."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -8,13 +9,14 @@ from itertools import islice
 from pathlib import Path
 
 from treadle.data import advice
-from treadle.data.columns import ROLE_KEY, columns_of, listed
+from treadle.data.columns import ROW_WEIGHTS, columns_of, likely_conversation, listed
 from treadle.data.conversation import Conversation, Message
 from treadle.data.formats import Document
 from treadle.data.prompting import Prompting, Question
 from treadle.data.prompts import Asking, Prompt, PromptLayout
 from treadle.data.reading import DETECTION_ROWS, Reading, first_answer
-from treadle.data.rows import BadRow, Row, lookup
+from treadle.data.rows import BadRow, Row, folded, lookup
+from treadle.data.saved_messages import ROLE_KEY
 from treadle.errors import InputError
 from treadle.recipe.data import JUDGEMENTS, SUFFIXES, Columns, DataFile, DataSettings
 from treadle.recipe.values import Rows
@@ -74,7 +76,7 @@ def _candidates(rows: list[Row], prompting: Prompting, column: str | None) -> It
     if isinstance(_first(rows, "prompt"), str):
         yield "prompts", _mapping_of("prompt", rows, prompting.raw)
     yield "prompts", None
-    if likely := advice.likely_question(rows):
+    if likely := advice.likely_question(rows) or likely_conversation(rows):
         yield "prompts", Columns.model_validate(likely)
     yield "pairs", None
     names = columns_of(rows)
@@ -111,12 +113,21 @@ def _mapping_of(column: str, rows: list[Row], raw: bool) -> Columns:
     return Columns.model_validate({_key_for(column, rows, raw): column})
 
 
+def _without_settings(problem: str) -> str:
+    """Replace the advice that names a recipe's keys, since `generate` takes no recipe."""
+    cause, *clauses = problem.split("; ")
+    kept = [clause for clause in clauses if not re.search(r"\bdata\.(columns|transform|train)\b", clause)]
+    if kept != clauses:
+        kept.append("change that in the file, or name the prompts' column with --column")
+    return "; ".join([cause, *kept])
+
+
 def _question(reading: Reading, given: Row | BadRow, where: str) -> Question:
     try:
-        row = reading.ours(given)
+        row = {key: value for key, value in reading.ours(given).items() if folded(key) not in ROW_WEIGHTS}
         record = first_answer(reading.record(row))
     except BadRow as problem:
-        raise InputError(f"{where}: {problem}") from None
+        raise InputError(f"{where}: {_without_settings(str(problem))}") from None
     if isinstance(record, Document):
         asked: str | Conversation = record.text
     else:

@@ -68,15 +68,18 @@ def _spellings(columns: tuple[str, ...], wanted: frozenset[str]) -> tuple[str, .
 def lookup(row: Row, path: str) -> Any:
     """Return the value at a column name or a dotted path, such as `reward_model.ground_truth`, or None if it has none.
 
-    A key that itself holds dots wins over the path. A number indexes a list, and JSON text is entered like an object.
+    A key that itself holds dots wins over the path. A number indexes a list, and text is entered if it spells a
+    list or an object, in JSON or in Python's notation.
     """
     return _descend(row, path)
 
 
 def _descend(value: Any, path: str) -> Any:
     if isinstance(value, str):
+        from treadle.data.literals import parse_literal  # which imports this module
+
         try:
-            value = parse_json(value)
+            value = parse_literal(value)
         except BadRow:
             return None
     if isinstance(value, dict) and path in value:

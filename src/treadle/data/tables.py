@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets save them and as people type them. Every cell stays text, also `NA` and `007`."""
+"""CSV and TSV, as spreadsheets save them and as people type them. Cells stay text, but for saved messages."""
 
 import csv
 import re
@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from treadle.data.rows import MAX_ROW, NOT_TEXT, BadRow, Row, brief, folded, is_text, printable
+from treadle.data.saved_messages import parsed_cell
 from treadle.errors import InputError
 
 HEAD = 40  # lines in which the header is looked for
@@ -119,13 +120,14 @@ class Header:
         named = max(place for place, name in enumerate(self.names, 1) if name.strip())
         if len(cells) < named or any(cell.strip() for cell in cells[named:]):
             return BadRow(
-                f"has {len(cells)} cells, but the header has {named}; put a cell that holds {brief(self.delimiter)} "
+                f"has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {named}, in the line "
+                f"{brief(record.lines[0].rstrip())}; put a cell that holds {brief(self.delimiter)} "
                 "or a line end in quotes"
             )
         if self.padded:
             cells = [cell if record.quotes(cell) else cell.rstrip(" ") for cell in cells[:named]]
         pairs = zip(self.names, cells, strict=False)
-        return {name: cell or None for name, cell in pairs if name.strip()}
+        return {name: parsed_cell(cell) or None for name, cell in pairs if name.strip()}
 
 
 def table_in_text(head: list[str], wanted: frozenset[str], name: str) -> Header | None:
@@ -134,17 +136,24 @@ def table_in_text(head: list[str], wanted: frozenset[str], name: str) -> Header 
     if not header or not header.fits:
         return None
     names = [name.strip() for name in header.names if name.strip()]
-    if not all(map(COLUMN_NAME.fullmatch, names)):
-        return header if header.known > 1 else None
-    if header.known > 1 or (header.known and not header.spaced):
+    if header.known > 1 or (header.known and not header.spaced and all(map(COLUMN_NAME.fullmatch, names))):
         return header
-    widths = {line.count("\t") + 1 for line in head if line.strip()}
-    if header.delimiter == "\t" and widths == {len(names)} and len(head) > header.lines:
+    is_prose = any(len(name) > 80 or name.endswith((".", "!", "。")) for name in names)
+    if header.delimiter == "\t" and not is_prose and _has_even_rows(head, header):
         raise InputError(
             f"{name}: this looks like a table with the columns {', '.join(map(brief, names))}. To read it as one, "
             'name it .tsv. To train on each line as a document, save the lines as JSONL: {"text": ...}.'
         )
     return None
+
+
+def _has_even_rows(head: list[str], header: Header) -> bool:
+    """Tell whether all rows below a header of tabs are as wide as it is, either line by line or with quoted cells."""
+    lines = [line.split("\t") for line in head[header.lines :] if line.strip()]
+    records = [record.cells for record in _first_records(head[header.lines :], "\t", spaced=False)]
+    if len(head) == HEAD:
+        records = records[:-1]  # it may have been cut
+    return any({len(cells) for cells in rows} == {len(header.names)} for rows in (lines, records))
 
 
 def _candidates(head: list[str], delimiter: str, known: set[str]) -> Iterator[tuple[int, Header]]:
@@ -201,16 +210,18 @@ def _quoted_on_purpose(record: _Record, delimiter: str, spaced: bool, width: int
 
 
 def _joins_rows(record: _Record, delimiter: str, spaced: bool, width: int) -> bool:
-    """Tell whether two stray quotes may have joined several rows: each line of the record would be a whole row."""
+    """Tell whether two stray quotes may have joined several rows: its first and its last line would be whole rows."""
     lines = [line for line in record.lines if line.strip()]
-    if len(lines) < 2 or width < 2:
+    if len(lines) < 2 or width < 2 or any(line.count(delimiter) != width - 1 for line in (lines[0], lines[-1])):
         return False
-    for line in lines:
-        cells = line.split(delimiter)
-        in_prose = delimiter != "\t" and not spaced and f"{delimiter} " in line
-        if len(cells) != width or not cells[0].strip() or in_prose:
-            return False
     text = "".join(lines)
-    all_quoted = text.count('"') >= 2 * len(record.cells) + 2 * sum(cell.count('"') for cell in record.cells)
-    doubles_quotes = any('"' in cell for cell in record.cells if "\n" in cell)
-    return not all_quoted and not doubles_quotes
+    if text.count('"') >= 2 * len(record.cells) + 2 * sum(cell.count('"') for cell in record.cells):
+        return False  # every cell is in quotes
+    cell = next((cell for cell in record.cells if "\n" in cell), "")
+    if lines[-1].startswith(delimiter) and not lines[0].startswith(delimiter) and delimiter not in cell.split("\n")[0]:
+        return False  # indented code
+    if delimiter == "\t":
+        return True
+    # Unlike a tab, the other delimiters are common in text, so any sign of text counts.
+    in_prose = not spaced and f"{delimiter} " in text
+    return not in_prose and '"' not in cell and all(line.count(delimiter) >= width - 1 for line in lines)

@@ -68,7 +68,7 @@ class Columns(Section):
     def _one_format(self) -> Self:
         given = self.named
         formats = [{"user", "assistant"}, {"prompt", "completion"}, *PROMPTS, set(), {"messages"}, {"text"}]
-        stray = ((self.input or self.history) and not self.user) or (self.text and len(given) > 1)
+        stray = ((self.input or self.history) and self.messages) or (self.text and len(given) > 1)
         if not self.model_dump(exclude_none=True) or self.core not in formats or stray:
             raise ValueError(
                 f"names {', '.join(given) or 'nothing'}; give user and assistant, or messages (either may have "
@@ -77,6 +77,15 @@ class Columns(Section):
         if len(set(given.values())) < len(given):
             raise ValueError("names the same column twice; give each a column of its own")
         return self
+
+
+def _unless_all_null(value: Any) -> Any:
+    """Treat a mapping whose columns are all null as absent, so that removing the last one turns detection on again."""
+    all_null = isinstance(value, dict) and all(key in Columns.model_fields and value[key] is None for key in value)
+    return None if all_null else value
+
+
+OptionalColumns = Annotated[Columns | None, BeforeValidator(_unless_all_null)]
 
 
 class MessageKeys(Section):
@@ -122,7 +131,7 @@ class DataFile(Section):
     """Read only this many of the first rows."""
     draw: Count | None = None
     """Draw this many rows at random. Past the whole set, the rest are drawn with replacement."""
-    columns: Columns | None = None
+    columns: OptionalColumns = None
     """Replaces `data.columns` for this path."""
     transform: ImportPath | None = None
     """Replaces `data.transform` for this path."""
@@ -148,7 +157,7 @@ class DataSettings(Section):
     """Held-out rows, given in the same way."""
     held_out: Positive | None = None
     """In place of `eval`: a number of the training rows or, below 1, a share, drawn with `train.seed`."""
-    columns: Columns | None = None
+    columns: OptionalColumns = None
     """Which column holds what, where the format cannot be detected. `a.b` is the key `b` of the column `a`."""
     transform: ImportPath | None = None
     """A `file.py:function` that takes each row before it is read, and returns a row, a list of rows or `None`."""
