@@ -86,8 +86,9 @@ def measure(folder, name):
     for export in ("default", "bf16"):
         model = AutoModelForCausalLM.from_pretrained(folder / export)
         stored = model.dtype
-        kept[export] = (margin(model.float(), tokenizer, pairs) - start) / gain
-        print(f"The {export} merge loads as {stored}, and keeps {kept[export]:.1%} of that gain.")
+        merged = margin(model.float(), tokenizer, pairs)
+        kept[export] = (merged - start) / gain
+        print(f"The {export} merge loads as {stored}. Its margin is {merged:.3f}: {kept[export]:.1%} of that gain.")
     return math.isclose(first_loss, math.log(2), abs_tol=5e-4) and gain > 0 and kept["default"] >= LEAST_KEPT
 
 
