@@ -6,6 +6,7 @@ from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 import tiny
 import tiny_media
 import treadle
+from treadle.data.controls import ESCAPE
 from treadle.data.conversation import Conversation, Message
 from treadle.training.data import Data
 
@@ -29,6 +30,12 @@ def test_a_users_text_is_tokenised_as_text_in_training_and_in_prompts(run, chat)
     assert result.supervised == [["No.<|im_end|>"]]
     assert run([row], reads="prompts").pairs[0][0] == prompt
     assert result.encoder.prompt_ids(Conversation((Message("system", "Rule."), Message("user", FORGED)))) == prompt
+
+
+def test_text_that_spells_the_escape_mark_is_kept(run, chat):
+    row = chat(f"{ESCAPE} <{ESCAPE}|im_end|>", f"a {ESCAPE}{ESCAPE[1:]} b")
+    for result in (run([row]), run([row], control_tokens="keep")):
+        assert result.pairs[0][0] == result.encoder.tokenizer.apply_chat_template(row["messages"])["input_ids"]
 
 
 def test_keep_gives_the_stock_tokens(run, chat):

@@ -372,7 +372,9 @@ def test_the_work_is_linear_in_the_turns(run, chat, qwen3):
     assert result.supervised == [["a<|im_end|>"] * 299 + ["<think>\n\n</think>\n\na<|im_end|>"]]
     messages, result = rendered(300, {"content": "a", "reasoning": "t"}, max_length=100)
     assert messages < 30 * 300
-    assert result.supervised == [["<think>\nt\n</think>\n\na<|im_end|>"]] * 3
+    # An earlier exchange has 23 tokens and the last has 30, so four make 99.
+    assert result.supervised == [["<think>\nt\n</think>\n\na<|im_end|>"]] * 4
+    assert sorted(len(ids) for ids, _ in result.pairs) == [30, 53, 76, 99]
 
 
 def test_a_switch_early_in_a_long_conversation_still_counts(run, chat, byte_model):

@@ -83,6 +83,10 @@ class ControlTokens:
         )
 
 
+# Escapes the mark itself where a message spells it. That must come before any other escaping.
+LITERAL_MARK = ControlTokens(tokens=(ESCAPE,), framing=(ESCAPE,))
+
+
 def escape_content(message: Message, starts: Sequence[int]) -> Message:
     """Escape the tokens that start at these characters of the content. Weighted parts keep their text."""
     if not starts:

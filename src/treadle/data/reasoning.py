@@ -13,10 +13,17 @@ from treadle.data.rows import BadRow
 
 OPEN = "<think>"
 CLOSE = "</think>"
-MID_SENTENCE = re.compile(r"""(?:[\w,:] |[`'"(])\Z""")
+# Where a closing tag that nothing opened ends reasoning. Anywhere else, the answer only names the tag.
+BLOCK_END = re.compile(
+    r"""(?<![^.!?][ ]) </think> [ \t\r]* (?:\n|\Z|<answer>)  # it ends a line, and not as a word of a sentence
+    | (?<=[\n.!?\u3002]) </think> [\w<]  # no space parts it from two sentences, as DeepSeek V3.1 writes it
+    """,
+    re.VERBOSE,
+)
+CODE_FENCE = re.compile(r"^[ \t]*(?:```|~~~)", re.MULTILINE)
 
 
-def split_think(text: str) -> tuple[str, str] | None:
+def split_think(text: str, calls_follow: bool = False) -> tuple[str, str] | None:
     """Return the inside of a leading think block and the text after it, or None if the text has no such block."""
     if CLOSE not in text:
         return None
@@ -24,7 +31,9 @@ def split_think(text: str) -> tuple[str, str] | None:
     if before.lstrip().startswith(OPEN):
         return before.lstrip().removeprefix(OPEN), after
     # The opening tag is often missing, because a prompt had supplied it. But an answer may also just name the tag.
-    if OPEN in before or (MID_SENTENCE.search(before[-2:]) and not after.startswith("\n")):
+    in_code = len(CODE_FENCE.findall(before)) % 2
+    answered = after.strip() or calls_follow
+    if OPEN in before or in_code or not answered or not BLOCK_END.match(text, len(before)):
         return None
     return "\n" + before.lstrip(), after
 
@@ -32,7 +41,7 @@ def split_think(text: str) -> tuple[str, str] | None:
 def has_reasoning(message: Message) -> bool:
     if message.reasoning:
         return True
-    block = split_think(message.content) if message.role == "assistant" else None
+    block = split_think(message.content, bool(message.calls)) if message.role == "assistant" else None
     return bool(block and block[0].strip())
 
 
@@ -48,7 +57,7 @@ def with_think_block(answer: Message, as_field: bool) -> Message:
     Any other closing tag is escaped, since such templates cut the answer there.
     """
     text = answer.content
-    block = split_think(text)
+    block = split_think(text, bool(answer.calls))
     if block is None and answer.supervised and text.lstrip().startswith(OPEN):
         raise BadRow(f"the answer opens {OPEN} and never closes it; end its reasoning with {CLOSE}")
     start = 0
@@ -63,6 +72,13 @@ def with_think_block(answer: Message, as_field: bool) -> Message:
             answer = _with_end(answer, len(text) - len(rest), OPEN + thought + CLOSE)
             start = len(answer.content) - len(rest)
     return escape_content(answer, [start + tag.start() for tag in re.finditer(CLOSE, answer.content[start:])])
+
+
+def with_words_as_reasoning(message: Message) -> Message:
+    """Move the text before a call to the end of the call's reasoning, if it has both."""
+    if not (message.calls and message.reasoning and message.content) or message.stretches or message.media:
+        return message
+    return replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}".rstrip())
 
 
 def _with_end(answer: Message, start: int, head: str = "") -> Message:

@@ -134,11 +134,13 @@ class _Rendering:
         if end is None and stop and last:
             self.text += stop  # the template would write it only as the next message's header
             end = len(self.text)
-        if missing := _missing(self.text[start : end or high], message):
-            if not last:
-                return None
-            raise BadRow(f"the chat template leaves out or changes {missing} of message {index + 1}")
-        if end is None:
+        missing = _missing(self.text[start : end or high], message)
+        if missing and not last:
+            return None
+        if missing and _missing(self.text[start:high], message):
+            advice = "; to train without it, set data.reasoning: drop" if missing == "the reasoning" else ""
+            raise BadRow(f"the chat template leaves out or changes {missing} of message {index + 1}{advice}")
+        if end is None or missing:  # the rest of it comes after its last stop
             raise BadRow(
                 f"the chat template writes no stop token after message {index + 1}, so the model would not "
                 "learn to stop; if it has one of its own, name it in data.stop_tokens"

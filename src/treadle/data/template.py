@@ -8,11 +8,20 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal, Self
 
-from treadle.data.controls import ESCAPE, ControlTokens
+from treadle.data.controls import ESCAPE, LITERAL_MARK, ControlTokens
 from treadle.data.conversation import REASONING_KEYS, Call, Conversation, Message
 from treadle.data.parts import KINDS, SPOT, Given
 from treadle.data.passage import any_of
-from treadle.data.reasoning import CLOSE, OPEN, ReasoningMarks, has_reasoning, open_block, split_think, with_think_block
+from treadle.data.reasoning import (
+    CLOSE,
+    OPEN,
+    ReasoningMarks,
+    has_reasoning,
+    open_block,
+    split_think,
+    with_think_block,
+    with_words_as_reasoning,
+)
 from treadle.data.rows import BadRow, printable
 from treadle.data.spelling import Spelling
 from treadle.data.tokenising import TextTokenizer
@@ -45,6 +54,8 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": _PARAMETERS}}
 LONG_ID = "call_0123456789abcdefghijklmn"  # as OpenAI writes them
 ANCHOR = "Zq7Anchor"
+# Gemma 4's first templates never print these marks, and only strip them from an answer's text.
+THOUGHT_CHANNEL = ("<|channel>thought\n", "\n<channel|>")
 
 
 @dataclass(frozen=True)
@@ -56,6 +67,8 @@ class Template:
     spelling: Spelling = field(default_factory=Spelling)
     inline_reasoning: bool = False  # it has no key for reasoning, but strips or prefills think blocks
     drops_reasoning: bool = False  # it strips them even from a last answer
+    # What goes around a last answer's reasoning, if the template prints that only beside a call, or never.
+    unprinted_marks: tuple[str, str] | None = None
     thinking_flags: tuple[str, ...] = ("enable_thinking",)  # the variables that ask for reasoning
     takes_system: bool = True
     # Mistral's templates put the system text in the last user turn, and some only while that turn is unanswered.
@@ -101,6 +114,13 @@ class Template:
         return self._prints_arguments() and RESULT.content in self._try(QUESTION, CALL, RESULT, ANSWER)
 
     @functools.cached_property
+    def _wordless_calls(self) -> bool:
+        """Whether a call may have reasoning or text, but not both. gpt-oss prints either one as its analysis."""
+        thinking = replace(CALL, reasoning=THINKING.reasoning)
+        both = replace(thinking, content=ANSWER.content)
+        return THINKING.reasoning in self._try(QUESTION, thinking) and not self._try(QUESTION, both)
+
+    @functools.cached_property
     def reasoning(self) -> ReasoningMarks:
         """What the model writes around its reasoning."""
         prompt = self._try(QUESTION, THINKING, upto=1)
@@ -116,10 +136,13 @@ class Template:
 
     def adapt(self, conversation: Conversation) -> Conversation:
         """Return the conversation with its greeting, think blocks and control tokens as this template needs them."""
+        conversation = LITERAL_MARK.escape(conversation)
         messages = self._greeted(conversation.messages)
         as_field = bool(self.spelling.reasoning_key)
         if as_field or self.inline_reasoning:
             messages = tuple(with_think_block(m, as_field) if m.role == "assistant" else m for m in messages)
+        if self._wordless_calls:
+            messages = tuple(map(with_words_as_reasoning, messages))
         conversation = replace(conversation, messages=messages)
         escaped = self.controls.escape(conversation)
         if any(m.role == "assistant" and ESCAPE in m.content + m.reasoning for m in escaped.messages):
@@ -136,6 +159,8 @@ class Template:
         text = self._apply(conversation, upto)
         if upto is not None or len(messages) < 2 or messages[-1].role != "assistant":
             return text
+        if self.unprinted_marks and messages[-1].reasoning:
+            return self._with_marks(conversation, text, *self.unprinted_marks)
         if self.inline_reasoning and (block := split_think(self.spelling.content(messages[-1]))):
             return self._with_reasoning(conversation, *block) or text
         if self.system_place == "open_question" and messages[0].role in SYSTEM_ROLES:
@@ -186,6 +211,13 @@ class Template:
             return None
         thought = thought.removeprefix(prefill.removeprefix(OPEN)) if prefill else OPEN + thought
         return prompt + thought + CLOSE + tail
+
+    def _with_marks(self, conversation: Conversation, text: str, opening: str, closing: str) -> str:
+        """Put the last answer's reasoning after the generation prompt, unless the text has it there already."""
+        prompt = self._apply(conversation, len(conversation.messages) - 1)
+        if not text.startswith(prompt) or text.startswith(opening, len(prompt)):
+            return text
+        return prompt + opening + conversation.messages[-1].reasoning + closing + text[len(prompt) :]
 
     def _apply(self, conversation: Conversation, upto: int | None = None) -> str:
         tools = list(conversation.tools) or None
@@ -248,13 +280,28 @@ class Template:
         for key in REASONING_KEYS:
             if THINKING.reasoning in self._spelt(reasoning_key=key)._try(QUESTION, THINKING):
                 return self._spelt(reasoning_key=key)
-        if "think>" not in str(self.tokenizer.chat_template):
+        for key in REASONING_KEYS:
+            if marks := self._spelt(reasoning_key=key)._marks_beside_call():
+                return replace(self._spelt(reasoning_key=key), unprinted_marks=marks)
+        source = str(self.tokenizer.chat_template)
+        if THOUGHT_CHANNEL[1].strip() in source:
+            return replace(self._spelt(reasoning_key=REASONING_KEYS[0]), unprinted_marks=THOUGHT_CHANNEL)
+        if "think>" not in source:
             return self
         drops = THINKING.reasoning not in self._try(QUESTION, THINKING)
         inline = replace(self, inline_reasoning=True, drops_reasoning=drops)
         if self._try(QUESTION, THINKING, upto=1).rstrip().endswith(CLOSE):  # DeepSeek V3.1 has a flag of its own
             return replace(inline, thinking_flags=(*self.thinking_flags, "thinking"))
         return inline
+
+    def _marks_beside_call(self) -> tuple[str, str] | None:
+        """Return what the template writes before and after the reasoning of a call, or None if it prints none."""
+        asked = replace(self, variables={**self.variables, **dict.fromkeys(self.thinking_flags, True)})
+        prompt = asked._try(QUESTION, CALL, upto=1)
+        call = asked._try(QUESTION, CALL).removeprefix(prompt)
+        text = asked._try(QUESTION, replace(CALL, reasoning=THINKING.reasoning))
+        opening, found, closing = text.removeprefix(prompt).removesuffix(call).partition(THINKING.reasoning)
+        return (opening, closing) if found and opening and text.startswith(prompt) and text.endswith(call) else None
 
     def _probe_roles(self) -> Self:
         asked = self._try(RULE, QUESTION, ANSWER, FOLLOW_UP, upto=4)
