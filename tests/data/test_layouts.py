@@ -223,6 +223,13 @@ def test_xlams_types_become_a_json_schema(run, qwen):
 
 THOUGHTS = {
     "Harmony": [said("assistant", "Add them.", channel="analysis"), said("assistant", "4", channel="final")],
+    "Harmony's parts": [said("assistant", [{"text": "Add them.", "channel": "analysis"}, {"text": "4"}])],
+    "Responses": [{"type": "reasoning", "summary": [{"text": "Add them."}]}, said("assistant", "4")],
+    "Responses' own text": [
+        {"type": "reasoning", "summary": [], "encrypted_content": "gAAA"},
+        {"type": "reasoning", "summary": [{"text": "Adds."}], "content": [{"text": "Add them."}]},
+        said("assistant", "4"),
+    ],
     "Anthropic": [said("assistant", [{"type": "thinking", "thinking": "Add them."}, {"type": "text", "text": "4"}])],
     "Bedrock": [said("assistant", [{"reasoningContent": {"reasoningText": {"text": "Add them."}}}, {"text": "4"}])],
     "Gemini": [{"role": "model", "parts": [{"text": "Add them.", "thought": True}, {"text": "4"}]}],
@@ -252,6 +259,49 @@ def test_analysis_needs_an_answer_of_the_same_weight(run, gptoss):
     assert set(result.prepared.samples[0].weights) == {0, 0.5}
 
 
+ANALYSIS = said("assistant", "Plan.", channel="analysis")
+PREAMBLE = said("assistant", "Looking.", channel="commentary")
+
+
+def test_a_preamble_between_analysis_and_a_call(run, gptoss, qwen):
+    call = said("assistant", json.dumps(LINEN), channel="commentary", recipient="functions.stock")
+    rows = [{"messages": [QUESTION, ANALYSIS, PREAMBLE, call]}]
+    assert run(rows, gptoss).supervised[0][0].startswith("<|channel|>analysis<|message|>Plan.\n\nLooking.<|end|>")
+    assert run(rows, qwen).supervised[0][0].startswith("<think>\nPlan.\n</think>\n\nLooking.\n<tool_call>")
+
+
+@pytest.mark.parametrize(
+    ("answer", "advice"),
+    [
+        ([PREAMBLE, THREE], "move the preamble to the channel analysis"),
+        ([said("assistant", [{"text": "Plan.", "channel": "commentary"}, {"text": "Three."}])], "message of its own"),
+        ([ANALYSIS | {"content": [{"type": "text", "text": "Plan.", "weight": 0}]}, THREE], "remove theirs"),
+    ],
+)
+def test_a_channel_that_cannot_be_shown_is_refused(run, gptoss, answer, advice):
+    with pytest.raises(InputError, match=advice):
+        run([{"messages": [QUESTION, *answer]}], gptoss)
+    assert "analysis<|message|>Plan." in run([{"messages": [QUESTION, ANALYSIS, THREE]}], gptoss).texts[0]
+
+
+def test_the_responses_apis_instructions_are_the_system_message(run, qwen):
+    result = run([{"instructions": "Be brief.", "messages": [QUESTION, THREE | {"type": "message"}]}], qwen)
+    assert result.pairs[0][0] == stock_ids(result, [BRIEF, QUESTION, THREE])
+
+
+def test_an_xlam_row_without_a_call_is_counted(run, qwen):
+    rows = [{"query": "q", "answers": answers, "tools": "[]"} for answers in ("[]", '[{"name": "f"}]', [])]
+    assert run(rows, qwen).prepared.account.dropped == {"no supervised token": 2}
+
+
+def test_an_unknown_key_about_training_is_refused_by_its_own_spelling(run, qwen, chat, tmp_path):
+    rows = [chat("q", {"content": "a", "isTrainable": False}, "r", "b")]
+    with pytest.raises(InputError, match=r"set keys: \{weight: isTrainable\}"):
+        run(rows, qwen)
+    train = {"path": tmp_path / "rows.jsonl", "keys": {"weight": "isTrainable"}}
+    assert run(rows, qwen, train=[train]).supervised == [["b<|im_end|>"]]
+
+
 def test_an_answer_with_loss_false_is_context(run, qwen, samples):
     result = run(samples / "cases/swift_loss_false.jsonl", qwen)
     assert result.supervised == [["4<|im_end|>"]]
@@ -265,6 +315,11 @@ def test_an_answer_with_loss_false_is_context(run, qwen, samples):
         ({"loss": True, "loss_scale": 0.5}, {}, [0.5, 0.5, 1, 1]),
         ({"loss": False, "loss_scale": 2}, {}, [1, 1]),
         ({"masked": True}, {}, [1, 1]),
+        ({"lossScale": 0}, {}, [1, 1]),
+        ({"loss-scale": 0}, {}, [1, 1]),
+        ({"LOSSSCALE": 0}, {}, [1, 1]),
+        ({"content": [{"type": "text", "text": "a", "lossScale": 2}]}, {}, [2, 1, 1, 1]),
+        ({"content": [{"text": "a", "Weight": 2}]}, {}, [2, 1, 1, 1]),
         ({"step_loss_mask": 0}, {}, [1, 1]),
         ({"weight": 0.5}, {"loss_scale": 4}, [2, 2, 4, 4]),
         ({}, {"loss_weight": "0.25"}, [0.25] * 4),

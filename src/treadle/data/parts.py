@@ -17,7 +17,9 @@ SAME_WEIGHTS = ("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", 
 WEIGHT_KEYS = (*SAME_WEIGHTS, "masked", "loss_scale")
 DETAIL_KEYS = ("train_detail", "training_detail")
 # An unknown key with one of these words in its name probably says what to train.
-WEIGHT_WORDS = frozenset({"loss", "mask", "masks", "masked", "train", "weight", "weights"})
+WEIGHT_WORDS = frozenset({"loss", "mask", "masks", "masked", "train", "trainable", "weight", "weights"})
+BY_LETTERS = {key.replace("_", ""): key for key in (*WEIGHT_KEYS, *DETAIL_KEYS)}
+WORD_BREAK = re.compile(r"[\s.-]+|(?<=[a-z])(?=[A-Z])")
 Stretch = tuple[int, int, float]  # characters that have a weight of their own
 
 
@@ -53,7 +55,7 @@ def text_of(value: Any, what: str) -> str:
 
 def weight_of(item: dict[str, Any], usual: float = 1) -> float | None:
     """Return the weight that a message or a part gives itself, or None. A `loss_scale` alone multiplies `usual`."""
-    given = {key: value for key, value in item.items() if value is not None and _is_about_training(key)}
+    given = weight_keys(item)
     for key, value in given.items():
         if key not in WEIGHT_KEYS:
             raise BadRow(
@@ -80,9 +82,27 @@ def check_weight(key: str, value: Any) -> None:
         raise BadRow(f"{key} should be true, false, 0 or a number from 1e-30 to 1e30, not {brief(value)}")
 
 
+def weight_keys(item: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys of a message or a part that say what is trained, or seem to, with their values."""
+    return {usual_key(key): value for key, value in item.items() if value is not None and _is_about_training(key)}
+
+
+@functools.lru_cache(256)
+def usual_key(key: str) -> str:
+    """Return a key in snake case. An unknown one about training keeps its spelling, by which it is refused."""
+    name = _snake_case(key)
+    return key if _is_about_training(key) and name not in WEIGHT_KEYS else name
+
+
+def _snake_case(key: str) -> str:
+    name = WORD_BREAK.sub("_", key.strip()).lower()
+    return BY_LETTERS.get(name.replace("_", ""), name)
+
+
 @functools.lru_cache(256)
 def _is_about_training(key: str) -> bool:
-    return key in WEIGHT_KEYS or (key not in DETAIL_KEYS and not WEIGHT_WORDS.isdisjoint(key.split("_")))
+    name = _snake_case(key)
+    return name in WEIGHT_KEYS or (name not in DETAIL_KEYS and not WEIGHT_WORDS.isdisjoint(name.split("_")))
 
 
 def read_content(value: Any, details: Any = None) -> Content:

@@ -8,11 +8,12 @@ from typing import Any
 
 from treadle.data.layouts import anthropic, bedrock, gemini, glaive, harmony, openai, swift, xlam
 from treadle.data.layouts.turns import object_of, with_blocks
+from treadle.data.parts import usual_key
 from treadle.data.rows import Row
 
 ROWS = (openai.row, gemini.row, bedrock.row, harmony.row, glaive.row, xlam.row, swift.row)
 MESSAGES = (openai.message, gemini.message, harmony.message, swift.message)
-BLOCKS = (anthropic.block, bedrock.block, gemini.block, harmony.block)
+BLOCKS = (harmony.block, anthropic.block, bedrock.block, gemini.block)
 TOOLS = (openai.tool, anthropic.tool, bedrock.tool, gemini.tool)
 
 
@@ -26,7 +27,7 @@ def standard_row(row: Row) -> Row:
 def standard_messages(item: Any) -> list[Row]:
     """Return the messages that one item of a conversation stands for, such as one for each tool result in it."""
     given = object_of(item, "it")
-    messages = [{key.strip().lower(): value for key, value in given.items()}]  # or a `Weight: 0` would be passed over
+    messages = [{usual_key(key): value for key, value in given.items()}]  # or a `lossScale: 0` would be passed over
     for convert in MESSAGES:
         messages = [made for message in messages for made in convert(message)]
     return [made for message in messages for made in with_blocks(message, BLOCKS)]

@@ -5,6 +5,7 @@ from typing import Any
 from treadle.data.layouts.turns import (
     CHATS,
     CONTINUES,
+    PREAMBLE,
     UNFINISHED,
     call,
     list_of,
@@ -70,13 +71,16 @@ def _answer(given: Row) -> Row:
     recipient = given.get("recipient") or "all"
     if not given.get("channel") and not str(recipient).startswith(NAMESPACE):
         return given  # not Harmony's, so its recipient is no tool
-    if recipient in ("all", "user") and channel != "analysis":
+    spoken = recipient in ("all", "user")
+    if spoken and (channel == "final" or (channel == "commentary" and given.get("tool_calls"))):
         return given
-    text = read_content(given.get("content", "")).text
-    piece = without(given, "content", "recipient")
-    if recipient in ("all", "user"):
-        return piece | {"thinking": text, UNFINISHED: True}
-    return piece | {"tool_calls": [call(str(recipient).removeprefix(NAMESPACE), text)], CONTINUES: True}
+    content = read_content(first(given, "content", "value") or "")
+    if content.stretches or any(part.get("channel") not in (None, channel) for part in _parts(given)):
+        raise BadRow(f"it is on the channel {channel}, so its parts cannot have weights or channels; remove theirs")
+    piece = without(given, "content", "value", "recipient")
+    if spoken:
+        return piece | {"thinking" if channel == "analysis" else PREAMBLE: content.text, UNFINISHED: True}
+    return piece | {"tool_calls": [call(str(recipient).removeprefix(NAMESPACE), content.text)], CONTINUES: True}
 
 
 def _check_settings(part: Row) -> None:
@@ -92,4 +96,9 @@ def _check_settings(part: Row) -> None:
 
 
 def block(given: Row) -> list[Row] | None:
-    return [text_part(given.get("instructions", ""))] if given.get("type") == "developer_content" else None
+    if given.get("type") == "developer_content":
+        return [text_part(given.get("instructions", ""))]
+    channel = given.get("channel") or "final"
+    if channel not in ("analysis", "final") or given.get("recipient", "all") not in ("all", "user"):
+        raise BadRow("a part's channel can be only analysis or final, with no recipient; give it a message of its own")
+    return [text_part(first(given, "text", "value", "content"), "reasoning")] if channel == "analysis" else None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle.data.literals import structured
-from treadle.data.parts import KINDS, WEIGHT_KEYS, first, weight_of
+from treadle.data.parts import KINDS, WEIGHT_KEYS, first, weight_keys, weight_of
 from treadle.data.rows import TRANSFORM, BadRow, Row, brief
 
 CALLER = "function_call"  # ShareGPT's role for a turn whose text is a call
@@ -19,8 +19,9 @@ ROLES = {
 }
 CHATS = ("messages", "conversations", "conversation")
 
-# Some layouts give one answer as several messages. A message's own keys are in lower case, so these two are free.
-UNFINISHED = "UNFINISHED"  # it is only reasoning, and its answer is the next message
+# Some layouts give one answer as several messages. A message's own keys are in lower case, so these are free.
+UNFINISHED = "UNFINISHED"  # it is only reasoning or a preamble, and its answer is the next message
+PREAMBLE = "PREAMBLE"  # text that announces a call
 CONTINUES = "CONTINUES"  # it is only calls, which belong to an answer just before it
 
 # From a vendor's content block to parts of ours, calls and tool messages. None for a block that is not the vendor's.
@@ -105,7 +106,7 @@ def with_blocks(message: Row, readers: Sequence[BlockReader]) -> list[Row]:
         if made is None:
             parts.append(block)
             continue
-        own_weight = {name: block[name] for name in WEIGHT_KEYS if block.get(name) is not None}
+        own_weight = weight_keys(block)
         for item in made:
             if "role" in item:
                 results += with_blocks(item | own_weight, readers)
@@ -118,7 +119,7 @@ def with_blocks(message: Row, readers: Sequence[BlockReader]) -> list[Row]:
         rest["tool_calls"] = [*list_of(message.get("tool_calls"), "tool_calls"), *calls]
     if results and role_of(message) == "assistant":
         raise BadRow(f"an answer holds a tool's result, which belongs in a message of its own; {TRANSFORM}")
-    weights = {name: message[name] for name in WEIGHT_KEYS if name in message}
+    weights = weight_keys(message)
     results = [weights | one for one in results]
     return [*results, rest] if parts or calls or not results else results
 
@@ -154,8 +155,23 @@ def joined(previous: Row, message: Row) -> Row:
     whole = without(previous, UNFINISHED, *WEIGHT_KEYS) | without(message, CONTINUES, *WEIGHT_KEYS)
     whole |= {"content": content, "weight": after}
     whole["tool_calls"] = [one for piece in (previous, message) for one in list_of(piece.get("tool_calls"), "calls")]
-    if UNFINISHED in previous and UNFINISHED in message:
-        whole["thinking"] = f"{previous['thinking']}\n\n{message['thinking']}"
-        if weight_of(previous) is None and weight_of(message) is None:
-            del whole["weight"]
+    for key in ("thinking", PREAMBLE):
+        if UNFINISHED in previous and previous.get(key) and message.get(key):
+            whole[key] = f"{previous[key]}\n\n{message[key]}"
+    if UNFINISHED not in whole:
+        return _with_preamble(whole)
+    if weight_of(previous) is None and weight_of(message) is None:
+        del whole["weight"]
     return whole
+
+
+def _with_preamble(answer: Row) -> Row:
+    """Make a preamble the text before the answer's calls. Chat templates have no other place for one."""
+    if not answer.get(PREAMBLE):
+        return answer
+    if answer["content"] or not answer["tool_calls"]:
+        raise BadRow(
+            "a preamble on the channel commentary comes before it, and chat templates can show one only before a call; "
+            "move the preamble to the channel analysis, or remove it"
+        )
+    return without(answer, PREAMBLE) | {"content": answer[PREAMBLE]}

@@ -19,9 +19,13 @@ def row(given: Row) -> Row:
     if not given.keys() >= {"query", "answers", "tools"} or given.keys() & CHATS:
         return given
     calls = parsed_list(given["answers"])
-    if not calls or not all(isinstance(one, dict) and "name" in one for one in calls):
+    if not (calls or given["answers"] in ([], "[]")):
         return given
-    messages = [{"role": "user", "content": given["query"]}, {"role": "assistant", "tool_calls": calls}]
+    if not all(isinstance(one, dict) and "name" in one for one in calls):
+        return given
+    messages = [{"role": "user", "content": given["query"]}]
+    if calls:  # where no tool fits, the row has no reply to train
+        messages.append({"role": "assistant", "tool_calls": calls})
     tools = [_function(object_of(tool, "a tool")) for tool in list_of(given["tools"], "tools")]
     return without(given, "query", "answers") | {"messages": messages, "tools": tools}
 
