@@ -24,6 +24,7 @@ import tiny
 import treadle
 from treadle.data import account, packer, prepare
 from treadle.data.store import Store
+from treadle.imports import import_callable
 from treadle.training.data import Data
 
 
@@ -310,3 +311,13 @@ def test_a_streamed_run_resumes_to_the_same_weights(make_recipe):
     broken = shutil.copytree(whole, whole.with_name("broken"), ignore=shutil.ignore_patterns("step-[34]", "model"))
     treadle.train(recipe, [f"output.dir={broken}"])
     plain.assert_identical(broken, whole)
+
+
+def test_the_transform_for_a_message_tree_needs_no_earlier_row(run, advised, qwen, chat):
+    """A stream that resumes starts in the middle of its file."""
+    turns = enumerate(chat("q", "a", "r", "b")["messages"], 1)
+    rows = [{"message_id": n, "parent_id": n - 1 or None, "role": m["role"], "text": m["content"]} for n, m in turns]
+    advice = advised("message tree", rows, qwen)
+    last = import_callable(advice["transform"], "data.transform")(rows[-1])
+    assert last["prompt"] + last["completion"] == chat("q", "a", "r", "b")["messages"]
+    assert run(rows[::-1], qwen, transform=advice["transform"]).supervised == [["b<|im_end|>"], ["a<|im_end|>"]]

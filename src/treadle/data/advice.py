@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from treadle.data.columns import CONTEXTS, SYSTEMS, columns_of, find_column, listed, spell
@@ -23,16 +24,26 @@ def transform(row):
     label = row.pop({label})
     return row if str(label).lower() in ("true", "1", "1.0") else None"""
 
+# A stream resumes in the middle of a file, so this may not rely on having seen the earlier rows.
 FROM_TREE = """\
-paths = {{}}  # the conversation up to each message, by its id
+from treadle.data.containers import Reader
 
-def transform(row):
+FILES = [{path}]  # every file that is trained or evaluated on
+ROWS = {{row.get({own}): row for file in FILES for _, row in Reader(file) if isinstance(row, dict)}}
+
+def conversation(row):
     role = "assistant" if row["role"] == "assistant" else "user"
     message = {{"role": role, "content": row[{text}]}}
-    earlier = paths[row["parent_id"]] if row.get("parent_id") else []
-    paths[row[{own}]] = earlier + [message]
-    if role == "assistant" and float(row.get("rank") or 0) == 0:  # only the best reply to each question
-        return {{"prompt": earlier, "completion": [message]}}"""
+    if not row.get("parent_id"):
+        return [message]
+    if row["parent_id"] not in ROWS:
+        raise LookupError("its parent is in none of FILES; add the file that has it")
+    return conversation(ROWS[row["parent_id"]]) + [message]
+
+def transform(row):
+    if row["role"] == "assistant" and float(row.get("rank") or 0) == 0:  # only the best reply to each question
+        messages = conversation(row)
+        return {{"prompt": messages[:-1], "completion": messages[-1:]}}"""
 
 
 class UnknownLayout(InputError):
@@ -85,7 +96,7 @@ def unsupervised(name: str | None, rows: list[Row], selected: list[Row], where: 
         return refusal(where, LABELLED, rows, _for_labelled("kto_tag" if "kto_tag" in rows[0] else "label"))
     if name == "single messages":
         problem = "each row is a single message of a conversation or a message tree, and not a whole one"
-        return refusal(where, problem, rows, _for_single_messages(rows))
+        return refusal(where, problem, rows, _for_single_messages(rows, where.rpartition(", row ")[0]))
     if name == "preference":
         columns = likely_mapping(selected)
         way = f"To train on the chosen one, set data.columns: {spell(columns or EXAMPLES['answers'])}"
@@ -107,14 +118,15 @@ def _for_labelled(label: str, also: str = "") -> str:
     return f"Use objective.name: kto, or keep only the good answers with a function{also}. {with_code(code)}"
 
 
-def _for_single_messages(rows: list[Row]) -> str:
+def _for_single_messages(rows: list[Row], path: str) -> str:
     """Return the advice for a file with one message in each row, as OpenAssistant's has."""
     names = columns_of(rows)
     text = find_column(names, ("text", "content")) or "text"
     documents = f"To train on each message as a document, set data.columns: {spell({'text': text})}"
     if not (own := find_column(names, ("message_id", "id"))) or "parent_id" not in names:
         return f"Group them, so that each row has one conversation in the column messages. {documents}"
-    code = FROM_TREE.format(text=json.dumps(text), own=json.dumps(own))
+    path = path if path.startswith("hf://") else str(Path(path).absolute())
+    code = FROM_TREE.format(path=repr(path), text=json.dumps(text), own=json.dumps(own))
     return f"{documents}\nTo train on conversations, follow parent_id with a function. {with_code(code)}"
 
 
