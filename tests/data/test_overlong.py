@@ -10,7 +10,12 @@ import tiny
 import tiny_media
 import treadle
 from treadle.data import tokenising
+from treadle.data.account import check_length_loss
+from treadle.data.prepare import prepare
+from treadle.data.prompts import Asking
+from treadle.data.workers import Workers
 from treadle.errors import InputError
+from treadle.recipe.data import DataSettings
 from treadle.training.data import Data
 
 LONG = "x" * 200
@@ -100,6 +105,26 @@ def test_judged_answers_are_whole_and_pairs_differ(run, chat, model, templated):
 
     rows = [{"prompt": prompt, "completion": text, "label": True} for text in (LONG, "a", "a", "a")]
     assert run(rows, model, "labelled", max_length=60).prepared.account.dropped == {"too long": 1}
+
+
+def test_a_cut_that_was_asked_for_keeps_and_counts_a_pair_without_a_difference(run, chat, model):
+    rows = [{"prompt": chat("q")["messages"], "chosen": LONG + "a", "rejected": LONG + "b"}]
+    account = run(rows, model, "pairs", max_length=60, overlong="truncate").prepared.account
+    assert (account.kept, account.notes["pair without a difference"]) == (1, 1)
+
+
+def test_prompts_that_leave_no_room_are_offered_a_shorter_completion(run, chat, model):
+    result = run([chat("x" * 30), chat("x" * 20), chat("q")], model, "prompts", max_length=60)
+
+    def account(room):
+        data = DataSettings(train=result.prepared.readings[0].path, max_length=60, overlong="drop")
+        return prepare(data.train, data, Workers(result.encoder, 0), "data.train", Asking("prompts", room)).account
+
+    left = 60 - len(result.pairs[0][0])
+    advice = rf"lower objective\.max_completion_length from 32 to {left}, which keeps them all\. .*overlong: drop"
+    with pytest.raises(InputError, match=advice):
+        check_length_loss(account(32), result.encoder, "data.train", 32)
+    assert [account(room).kept for room in (left, left + 1, 32)] == [3, 2, 1]
 
 
 def test_tokens_and_segments_keep_whole_stretches_and_documents_are_split(run, model):

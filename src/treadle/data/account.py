@@ -34,6 +34,7 @@ ROWS, ROWS_WITH_MEDIA = 256, 8  # in one task
 CHARACTERS = 1 << 22  # in one task, unless a single row has more
 LARGE = 64 << 20  # bytes of a file for which processes repay their start
 MOST_LOST = 0.25  # the share of the data that `data.overlong: auto` may lose
+WHOLE_TURNS = "To train on only the whole turns that fit, set data.overlong: turns."
 # The reasons that stop the run unless `data.bad_rows` is `drop`, each with a way to keep the row.
 REMEDIES = {
     UNREADABLE: "correct the file",
@@ -90,8 +91,11 @@ class Account:
             self.examples[reason] = [*self.examples.get(reason, ()), *(f"{path}, {e}" for e in examples)][:EXAMPLES]
 
 
-def check_length_loss(account: Account, encoder: Encoder, key: str) -> None:
-    """Raise InputError if the length limit loses much of the data, and name the limit that would keep it."""
+def check_length_loss(account: Account, encoder: Encoder, key: str, room: int = 0) -> None:
+    """Raise InputError if the length limit loses much of the data, and name the limit that would keep it.
+
+    If the rows are prompts, `room` is the number of tokens that each must leave for its completion.
+    """
     usable = account.kept + account.dropped.get(TOO_LONG, 0)
     if account.lost <= MOST_LOST * usable:
         return
@@ -109,13 +113,25 @@ def check_length_loss(account: Account, encoder: Encoder, key: str) -> None:
             f"{some}Keeping all takes data.max_length: {longest}, which is beyond the {positions:,} positions that the "
             "model was made for: choose a model with a longer context, or split those rows with data.transform."
         )
+    limit = min(encoder.max_length, positions or encoder.max_length) if room else encoder.max_length
+    other = _for_prompts(lengths, limit, room) if room else WHOLE_TURNS
     lines = [
-        f"{key}: {sum(lengths.values()):,} of {usable:,} rows are too long for the limit of {encoder.max_length:,} "
-        f"tokens, and {account.lost / usable:.0%} of the data would be lost. {advice} "
-        "To train on only the whole turns that fit, set data.overlong: turns.",
+        f"{key}: {sum(lengths.values()):,} of {usable:,} rows are too long for the limit of {limit:,} "
+        f"tokens, and {account.lost / usable:.0%} of the data would be lost. {advice} {other}",
         *(f"  {printable(example)}" for example in account.examples.get(TOO_LONG, ())),
     ]
     raise InputError("\n".join(lines))
+
+
+def _for_prompts(lengths: dict[int, int], limit: int, room: int) -> str:
+    """Return the other ways to go on with prompts. Each of the `lengths` includes the `room` for a completion."""
+    drop = "To train without those prompts, set data.overlong: drop."
+    fitting = [length for length in lengths if length - room < limit]
+    if not fitting:
+        return drop
+    left = limit - (max(fitting) - room)
+    kept = "them all" if len(fitting) == len(lengths) else f"{sum(lengths[length] for length in fitting):,} of them"
+    return f"Or lower objective.max_completion_length from {room} to {left}, which keeps {kept}. {drop}"
 
 
 def outcomes(reading: Reading, rows: Iterable[Numbered], workers: Workers) -> Iterator[Outcome]:

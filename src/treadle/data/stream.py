@@ -84,7 +84,7 @@ class _Stream:
         for path, account in buffer.accounts:
             self.account.add(account, path)
         if self.source.recipe.data.overlong == "auto" and self.account.read >= ENOUGH_ROWS:
-            check_length_loss(self.account, self.source.workers.state, "data.train")
+            check_length_loss(self.account, self.source.workers.state, "data.train", self.source.asking.room)
         self.buffer = buffer
         self._coming: Future[_Buffer] = in_thread(self._read, buffer.following)
 
