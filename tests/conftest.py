@@ -8,12 +8,12 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from extended import is_extended
 from huggingface_hub.constants import HF_HOME
 
 import plain
 import tiny
 import tiny_media
-from extended import is_extended
 
 USER_CODE = Path(__file__).with_name("user_code.py")
 

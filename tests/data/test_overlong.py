@@ -10,7 +10,6 @@ import tiny
 import tiny_media
 import treadle
 from treadle.data import tokenising
-from treadle.data.account import check_length_loss
 from treadle.data.prepare import prepare
 from treadle.data.prompts import Asking
 from treadle.data.workers import Workers
@@ -116,14 +115,14 @@ def test_a_cut_that_was_asked_for_keeps_and_counts_a_pair_without_a_difference(r
 def test_prompts_that_leave_no_room_are_offered_a_shorter_completion(run, chat, model):
     result = run([chat("x" * 30), chat("x" * 20), chat("q")], model, "prompts", max_length=60)
 
-    def account(room):
-        data = DataSettings(train=result.prepared.readings[0].path, max_length=60, overlong="drop")
+    def account(room, overlong="drop"):
+        data = DataSettings(train=result.prepared.readings[0].path, max_length=60, overlong=overlong)
         return prepare(data.train, data, Workers(result.encoder, 0), "data.train", Asking("prompts", room)).account
 
     left = 60 - len(result.pairs[0][0])
     advice = rf"lower objective\.max_completion_length from 32 to {left}, which keeps them all\. .*overlong: drop"
     with pytest.raises(InputError, match=advice):
-        check_length_loss(account(32), result.encoder, "data.train", 32)
+        account(32, "auto")
     assert [account(room).kept for room in (left, left + 1, 32)] == [3, 2, 1]
 
 

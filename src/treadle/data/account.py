@@ -91,7 +91,7 @@ class Account:
             self.examples[reason] = [*self.examples.get(reason, ()), *(f"{path}, {e}" for e in examples)][:EXAMPLES]
 
 
-def check_length_loss(account: Account, encoder: Encoder, key: str, room: int = 0) -> None:
+def check_length_loss(account: Account, encoder: Encoder, key: str, room: int) -> None:
     """Raise InputError if the length limit loses much of the data, and name the limit that would keep it.
 
     If the rows are prompts, `room` is the number of tokens that each must leave for its completion.

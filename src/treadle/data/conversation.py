@@ -194,7 +194,7 @@ def _checked_role(item: Row) -> str:
             f"in data.train, as in keys: {{roles: {{{brief(spelling)}: assistant}}}}"
         )
     if UNFINISHED in item:
-        raise BadRow("it is on the channel analysis, and no answer follows it; add one on the channel final")
+        raise BadRow("it is reasoning or a preamble, and no answer follows it; add one on the channel final")
     if key := next((key for key in MEDIA_KEYS if item.get(key)), None):
         raise BadRow(f"{key} is not supported as a message's key; give media as parts of its content; {TRANSFORM}")
     if role not in ("assistant", CALLER) and (key := next((key for key in ANSWER_KEYS if item.get(key)), None)):

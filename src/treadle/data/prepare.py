@@ -190,7 +190,7 @@ def prepare(
     samples = Samples(stores or [(Store.small([]), "", 0)], np.concatenate(picks))
     prepared = Prepared(key, samples, account, sets, found_files, readings, versions, warnings)
     if data.overlong == "auto":
-        check_length_loss(account, encoder, key)
+        check_length_loss(account, encoder, key, asking.room)
     empty = [
         file.path for file, span in zip(files, sets.values(), strict=True) if file.weight and span.start == span.stop
     ]
