@@ -260,6 +260,13 @@ def test_a_table_from_pandas_gets_the_advice_that_its_jsonl_gets(run, advised, q
     assert run(path, qwen, train=train).pairs == expected
 
 
+def test_a_whole_conversation_does_not_follow_its_own_question(run, qwen, chat):
+    rows = [{"q": "Hi", "a": [USER, ANSWER]}]
+    with pytest.raises(InputError, match=r"holds a whole conversation.*data\.columns\.messages"):
+        run(rows, qwen, columns={"user": "q", "assistant": "a"})
+    assert run(rows, qwen, columns={"messages": "a"}).pairs == run([chat("Hi", "Hello")], qwen).pairs
+
+
 def test_code_in_a_cell_is_refused_and_not_run(run, qwen, tmp_path):
     code = f"open({str(tmp_path / 'made')!r}, 'w').name"
     with pytest.raises(InputError, match="row 1: prompt is the text"):

@@ -167,8 +167,11 @@ def asked_in(row: Row, name: str) -> list[Message]:
 
 
 def _exchange(row: Row, user: str = "user", assistant: str = "assistant") -> Record:
-    answer = row[assistant] if holds_messages(row[assistant]) else _words(row, assistant)
-    return conversation_of(row, [*asked_in(row, user), *read_answer(answer, assistant)])
+    given = row[assistant]
+    answer = read_answer(given if holds_messages(given) else _words(row, assistant), assistant)
+    if answer[0].role != "assistant":
+        raise BadRow(f"{assistant} holds a whole conversation; name its column alone, in data.columns.messages")
+    return conversation_of(row, [*asked_in(row, user), *answer])
 
 
 def formatted_prompt(layout: PromptFormat | str, instruction: str, input: str = "", system: str = "") -> str:
