@@ -200,8 +200,9 @@ def _starter(rows: list[Row], reads: Rows) -> str:
 
     def take(names: tuple[str, ...]) -> str | None:
         """Return the expression for an unused text under one of the names, or their plurals."""
+        usable = [keys for keys in texts if not _is_bookkeeping(keys)]
         found = (
-            keys for name in names for keys in texts if any(folded(str(key)) in (name, f"{name}s") for key in keys)
+            keys for name in names for keys in usable if any(folded(str(key)) in (name, f"{name}s") for key in keys)
         )
         return expression(keys) if (keys := next(found, None)) else None
 

@@ -16,8 +16,9 @@ from typing import Any
 from treadle.data.conversation import Message, read_history
 from treadle.data.layouts import hermes, standard_row
 from treadle.data.layouts.turns import CHATS, parsed_list, role_of, without
+from treadle.data.literals import lookup
 from treadle.data.parts import MEDIA, media_in
-from treadle.data.rows import BadRow, Row, brief, folded, lookup, parse_json, printable, respelt
+from treadle.data.rows import BadRow, Row, brief, folded, parse_json, printable, respelt
 from treadle.data.saved_messages import ANSWERS, QUESTIONS, holds_messages, with_messages
 from treadle.errors import InputError
 from treadle.recipe.data import BESIDE, Columns

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from treadle.data.rows import BadRow, brief, parse_json
+from treadle.data.rows import BadRow, Row, brief, parse_json
 
 _ESCAPE = r"""\\(?:[\\'"abfnrtv]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|U0010[0-9a-fA-F]{4})"""
 TOKEN = re.compile(
@@ -76,3 +76,30 @@ def _as_json(text: str) -> str:
         else:
             pieces.append(WORDS.get(spelling, spelling))
     return "".join(pieces)
+
+
+def lookup(row: Row, path: str) -> Any:
+    """Return the value at a column name or a dotted path, such as `reward_model.ground_truth`, or None if it has none.
+
+    A key that itself holds dots wins over the path. A number indexes a list, and text is entered if it spells a
+    list or an object, in JSON or in Python's notation.
+    """
+    return _descend(row, path)
+
+
+def _descend(value: Any, path: str) -> Any:
+    if isinstance(value, str):
+        try:
+            value = parse_literal(value)
+        except BadRow:
+            return None
+    if isinstance(value, dict) and path in value:
+        return value[path]
+    key, dot, rest = path.partition(".")
+    if isinstance(value, dict):
+        inner = value.get(key)
+    elif isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", key) and -len(value) <= int(key) < len(value):
+        inner = value[int(key)]
+    else:
+        return None
+    return _descend(inner, rest) if dot else inner

@@ -12,10 +12,11 @@ from treadle.data import advice
 from treadle.data.columns import ROW_WEIGHTS, columns_of, likely_conversation, listed
 from treadle.data.conversation import Conversation, Message
 from treadle.data.formats import Document
+from treadle.data.literals import lookup
 from treadle.data.prompting import Prompting, Question
 from treadle.data.prompts import Asking, Prompt, PromptLayout
 from treadle.data.reading import DETECTION_ROWS, Reading, first_answer
-from treadle.data.rows import BadRow, Row, folded, lookup
+from treadle.data.rows import BadRow, Row, folded
 from treadle.data.saved_messages import ROLE_KEY
 from treadle.errors import InputError
 from treadle.recipe.data import JUDGEMENTS, SUFFIXES, Columns, DataFile, DataSettings

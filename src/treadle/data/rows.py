@@ -65,35 +65,6 @@ def _spellings(columns: tuple[str, ...], wanted: frozenset[str]) -> tuple[str, .
     return None if names == columns else names
 
 
-def lookup(row: Row, path: str) -> Any:
-    """Return the value at a column name or a dotted path, such as `reward_model.ground_truth`, or None if it has none.
-
-    A key that itself holds dots wins over the path. A number indexes a list, and text is entered if it spells a
-    list or an object, in JSON or in Python's notation.
-    """
-    return _descend(row, path)
-
-
-def _descend(value: Any, path: str) -> Any:
-    if isinstance(value, str):
-        from treadle.data.literals import parse_literal  # which imports this module
-
-        try:
-            value = parse_literal(value)
-        except BadRow:
-            return None
-    if isinstance(value, dict) and path in value:
-        return value[path]
-    key, dot, rest = path.partition(".")
-    if isinstance(value, dict):
-        inner = value.get(key)
-    elif isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", key) and -len(value) <= int(key) < len(value):
-        inner = value[int(key)]
-    else:
-        return None
-    return _descend(inner, rest) if dot else inner
-
-
 def parse_json(text: str) -> Any:
     """One JSON value, such as a line of a file or a column that holds JSON as text."""
     try:

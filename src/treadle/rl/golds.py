@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treadle.data.rows import Row, lookup
+from treadle.data.literals import lookup
+from treadle.data.rows import Row
 from treadle.errors import InputError
 
 DEFAULT_COLUMNS = ("answer", "reward_model.ground_truth")  # the second is verl's

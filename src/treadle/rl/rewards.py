@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from treadle import caller, user_calls
 from treadle.background import in_thread
+from treadle.data.literals import lookup
 from treadle.data.prompts import Prompt
-from treadle.data.rows import Row, lookup
+from treadle.data.rows import Row
 from treadle.errors import InputError
 from treadle.recipe.rl import GrpoSettings
 from treadle.rl.episodes import Episode
