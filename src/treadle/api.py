@@ -70,13 +70,14 @@ def train(
     for tracker in loaded.output.trackers:
         require(tracker, "output.trackers")
     from treadle.training.folder import RunFolder
+    from treadle.training.overwrite import advising_resume
     from treadle.training.start import start
 
     limit, names = loaded.recovery.time_limit, list(map(objects.name, callbacks))
     token = secrets.token_hex(8) if overwrite else None
-    with lending(objects.functions):
-        start(loaded, callbacks=names, deadline=limit and began + limit, overwrite=token)
     folder = RunFolder.of(loaded)
+    with lending(objects.functions), advising_resume(folder, token):
+        start(loaded, callbacks=names, deadline=limit and began + limit, overwrite=token)
     return Result(folder.path, folder.model, folder.metrics())
 
 

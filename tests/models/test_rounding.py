@@ -90,4 +90,4 @@ def test_a_small_second_stage_survives_on_top_of_a_large_first(source, make_reci
 
     shutil.rmtree(first)
     assert dtypes_in(treadle.export(second.folder, tmp_path / "later", merge=True)) == {torch.float32}
-    assert "cannot be measured" in said(capsys)
+    assert "an unknown share" in said(capsys)

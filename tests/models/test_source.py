@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 import plain
 import tiny
 import treadle
+from treadle.cli import main
 
 ROWS = tiny.token_rows(5)
 ONE_STEP = {"train": {"steps": 1}}
@@ -109,3 +110,28 @@ def test_an_export_has_the_licence_and_the_models_code_and_no_other_file(make_re
     for folder in (merged, converted):
         assert {file.name for file in folder.iterdir()} & {*wanted, *private} == set(wanted)
     assert {file.name for file in result.model.iterdir()} & {*wanted, *private} == {"LICENSE", "NOTICE.txt"}
+
+
+def test_generate_is_told_of_spare_tensors_in_its_own_terms(tmp_path, capsys):
+    source = tiny.save(tiny.build("qwen2"), tmp_path / "source")
+    add_tensors(source, "score.weight")
+    arguments = ["generate", str(source), "--prompt", "Hi", "--max-tokens", "1"]
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    (source / "extra_tensors.json").write_text(
+        capsys.readouterr().err.partition("extra_tensors.json in that folder:")[2]
+    )
+    with pytest.raises(SystemExit, match="0"):
+        main(arguments)
+
+
+def test_an_adapter_is_asked_after_its_base_has_moved(make_recipe, tmp_path):
+    source = tiny.save(tiny.build("qwen2"), tmp_path / "source")
+    run = treadle.train(recipe := make_recipe(source, lora={"rank": 2}, **ONE_STEP)).folder
+    expected = treadle.generate(run, "Hi", max_tokens=3)
+    moved = source.rename(tmp_path / "moved")
+    with pytest.raises(treadle.InputError, match="treadle export RUN --model PLACE"):
+        treadle.generate(run, "Hi")
+    assert treadle.generate(treadle.export(run, tmp_path / "out", model=moved), "Hi", max_tokens=3) == expected
+    treadle.train(recipe, [f"model.name={moved}"])
+    assert treadle.generate(run, "Hi", max_tokens=3) == expected

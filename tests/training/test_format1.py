@@ -1,13 +1,15 @@
 """Run folders that the last release of format 1 wrote. `samples/make_format1.py` made them."""
 
 import json
+import os
+import shutil
 import tarfile
 import zlib
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import plain
 import treadle
@@ -80,3 +82,58 @@ def test_an_edited_stream_is_still_refused():
     Path("held.jsonl").write_text(Path("held.jsonl").read_text().replace("Hello", "Howdy"))
     with pytest.raises(treadle.InputError, match=r"held\.jsonl differs"):
         treadle.train("stream.yaml")
+
+
+@pytest.mark.parametrize("keeps_original", [False, True])
+def test_its_scores_still_count_after_its_held_out_file_has_moved(keeps_original, capsys):
+    Path("moved").mkdir()
+    (shutil.copy if keeps_original else shutil.move)("held.jsonl", "moved/held.jsonl")
+    treadle.train("sft.yaml", ["data.eval=moved/held.jsonl"])
+    assert "held-out set has changed" not in capsys.readouterr().out
+    assert len(json.loads(Path("runs/sft/.treadle/held-out.json").read_text())) == 1
+
+
+def test_its_scores_do_not_count_on_another_file_of_that_name(capsys):
+    Path("moved").mkdir()
+    Path("moved/held.jsonl").write_text(Path("held.jsonl").read_text().replace("Hello", "Howdy"))
+    treadle.train("sft.yaml", ["data.eval=moved/held.jsonl"])
+    assert "held-out set has changed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja", "config.json"])
+def test_files_that_the_user_has_added_to_its_model_or_edited_are_not_lost(name):
+    model = Path("runs/stream/model")
+    added = [model / "vocab.txt", model / "classifier.model"]
+    for path in added:
+        path.write_text("mine")
+    (model / name).write_text(edited := (model / name).read_text() + "\n")
+    with pytest.raises(treadle.TreadleError, match=rf"{name} is in the way.*Move it elsewhere"):
+        treadle.train("stream.yaml")
+    assert (model / name).rename("mine").read_text() == edited
+    assert len(treadle.train("stream.yaml").metrics) == 4
+    assert [path.read_text() for path in added] == ["mine", "mine"]
+
+
+def test_a_copy_that_has_lost_its_files_times_goes_on():
+    for path in sorted(Path("runs/stream/model").iterdir(), reverse=True):  # the stamp first, and the config later
+        os.utime(path)
+    assert len(treadle.train("stream.yaml").metrics) == 4
+
+
+def test_its_model_is_asked_whatever_spare_tensors_it_has():
+    weights = "runs/stream/model/model.safetensors"
+    expected = treadle.generate("runs/stream", "Hey", max_tokens=2)
+    save_file(load_file(weights) | {"score.weight": torch.ones(8)}, weights, {"format": "pt"})
+    assert treadle.generate("runs/stream", "Hey", max_tokens=2) == expected
+
+
+def test_columns_may_be_switched_off_as_long_as_the_tokens_stay():
+    with pytest.raises(treadle.InputError, match="other tokens"):
+        treadle.train("dpo.yaml", ["data.columns={prompt: prompt, chosen: rejected, rejected: chosen}"])
+    assert len(treadle.train("dpo.yaml", ["data.columns.system=false", "data.columns.input=false"]).metrics) == 4
+
+
+def test_a_recipe_that_now_means_other_settings_is_pointed_to_the_recorded_one():
+    with pytest.raises(treadle.InputError, match=r"data\.system was None.*`treadle train (.*)`") as refusal:
+        treadle.train("sft.yaml", ["data.system=Hello"])
+    assert len(treadle.train(str(refusal.value).split("`")[1].removeprefix("treadle train ")).metrics) == 4

@@ -110,6 +110,26 @@ def test_overwrite_starts_again_and_clears_only_what_treadle_wrote(make_recipe, 
     assert files(run) == files(fresh) | {path.relative_to(run) for path in mine}
 
 
+def test_overwrite_spares_data_that_a_glob_names(make_recipe, tmp_path):
+    chats = [{"messages": [{"role": "user", "content": "ping"}, {"role": "assistant", "content": "pong"}]}]
+    held = {"eval": str(tiny.write_rows(tmp_path / "held.jsonl", chats))}
+    recipe = make_recipe("qwen2", chats, data=held, eval={"generate": True, "max_tokens": 1}, train={"steps": 1})
+    run = treadle.train(recipe).folder
+    own = {"data.train": {"path": f"{run}/generated_*.jsonl", "columns": {"prompt": "prompt", "completion": "label"}}}
+    with pytest.raises(treadle.InputError, match=r"data\.train: --overwrite would delete .*generated_predictions"):
+        treadle.train(recipe, own, overwrite=True)
+
+
+def test_a_run_that_began_with_overwrite_is_not_told_to_do_so_again(make_recipe, capsys):
+    recipe = make_recipe()
+    treadle.train(recipe, callbacks=[lambda row: "stop"], overwrite=True)
+    assert "the same command without --overwrite goes on" in capsys.readouterr().out
+    with pytest.raises(treadle.TreadleError, match="leave out --overwrite"):
+        treadle.train(recipe, callbacks=[lambda row: 1 / 0], overwrite=True)
+    assert len(treadle.train(recipe).metrics) == 3
+    assert "Resuming from" in capsys.readouterr().out
+
+
 def test_ranks_that_start_again_do_not_overwrite_again(make_recipe, monkeypatch):
     recipe = make_recipe()
     seen = []

@@ -52,8 +52,8 @@ def test_the_report_is_there_from_the_first_step_and_keeps_text_as_text(make_rec
     recipe = make_recipe("mixtral", CHATS, data=data, eval={"generate": True, "max_tokens": 2}, train={"steps": 2})
     pages, path = [], Path(recipe["output"]["dir"], "report.html")
     treadle.train(recipe, callbacks=[lambda row: pages.append(Page(path))])
-    assert ['http-equiv="refresh"' in page.source for page in pages] == [True, False]
     (page := Page(path)).assert_inert()
+    assert ['http-equiv="refresh"' in each.source for each in (pages[0], page)] == [True, False]
     assert "1 of 2" in pages[0].text and "2 of 2" in page.text
     assert page.text.count(MARKUP) == 3  # two samples and a held-out prompt
     assert "<mark>&lt;b&gt;&amp;&lt;|im_end|&gt;</mark>" in page.source

@@ -90,6 +90,8 @@ def test_predictions_belong_to_a_step_and_a_set(make_recipe, tmp_path):
     with pytest.raises(SystemExit, match="0"):
         main(["report", str(run)])
     assert "step 12, on held.jsonl" in (run / "report.html").read_text()
+    treadle.evaluate(recipe, ["eval.rows=1"])
+    assert (run / "generated_predictions.jsonl").read_text() == before
 
 
 def test_generate_answers_from_the_step_that_eval_measures(make_recipe, tmp_path, monkeypatch, capsys):

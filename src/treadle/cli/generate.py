@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     from treadle.sampling.chat import Chat, Wishes
 
 Media = dict[str, list[str] | None]
+REWORDED = {
+    "set model.trust_remote_code: true": "give --trust-remote-code",
+    ", or override keys with model.config": "",
+    "set model.extra_tensors: ": "write this into a file extra_tensors.json in that folder: ",
+}
 
 
 def _medium(what: str) -> Any:
@@ -87,7 +92,9 @@ def _advising_options() -> Iterator[None]:
         yield
     except InputError as error:
         message = str(error).removeprefix("model.name: ")
-        raise InputError(message.replace("set model.trust_remote_code: true", "give --trust-remote-code")) from None
+        for in_recipe, here in REWORDED.items():
+            message = message.replace(in_recipe, here)
+        raise InputError(message) from None
 
 
 def _answer_file(chat: "Chat", file: Path, column: str | None, wishes: "Wishes", media: Media) -> None:

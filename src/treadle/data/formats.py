@@ -116,7 +116,7 @@ def row_weight(row: Row) -> float:
         if key == "weight" and value not in (True, False):
             raise BadRow(
                 f"the column weight is {brief(value)}, which may be a weight in the loss or a measurement; in a "
-                "data.transform, rename it to loss_weight if it is the first, and remove it if not"
+                "data.transform, rename it to loss_weight if it is the first, and remove or rename it if not"
             )
         if not isinstance(value, int | float):
             raise BadRow(

@@ -41,5 +41,6 @@ def _refusal(held_path: str, trained_path: str, row: int, streamed: bool) -> Inp
     if not streamed:  # a stream reads whole files
         advice += ", or slices such as split: train[:90%] and train[90%:], or set data.held_out in place of data.eval"
     return InputError(
-        f"data.eval: {held_path}, row {row}, is in data.train too{alias}, so it would not be held out. {advice}."
+        f"data.eval: {held_path}, row {row}, is in data.train too{alias}, so it would not be held out. {advice}. "
+        "To measure the training rows on purpose, give a copy of the file."
     )

@@ -61,7 +61,7 @@ def choose_dtype(
     if lost is not None and lost <= MOST_LOST:
         return asked, None
     if lost is None:
-        harm = "an unknown share of this run's update (lora.init has moved or changed, so it cannot be measured)"
+        harm = "an unknown share of this run's update (lora.init is not known to be as it was at the start)"
     else:
         harm = f"about {lost:.0%} of this run's update"
     if asked:

@@ -103,7 +103,7 @@ class RlSource:
         while True:
             result, stop_signal = self.mesh.first(attempt)
             if stop_signal:
-                raise Interrupted(stop_signal, "The rollouts in progress are dropped; the same command goes on.")
+                raise Interrupted(stop_signal, "The rollouts in progress are dropped, and a resume samples them again.")
             if result is not None:
                 return result
             self._sent = None

@@ -67,16 +67,25 @@ def load_model(folder: Path, trust_remote_code: bool, device: torch.device, prec
 
 def _base_settings(folder: Path, adapter: dict[str, Any], trust_remote_code: bool) -> ModelSettings:
     """Return the model whose weights are loaded: the folder itself, or an adapter's base as it was in training."""
+    # A format-1 run passed over every spare tensor, and its exports have no record of their prompting.
+    of_format_1 = (folder / "treadle.json").is_file() and not (folder / hub.PROMPTING).is_file()
+    extra_tensors = ("*",) if of_format_1 else allowed_by(folder)
     if not adapter:
-        return ModelSettings(name=str(folder), trust_remote_code=trust_remote_code, extra_tensors=allowed_by(folder))
-    if not adapter.get("base_model_name_or_path"):
+        return ModelSettings(name=str(folder), trust_remote_code=trust_remote_code, extra_tensors=extra_tensors)
+    base = adapter.get("base_model_name_or_path")
+    if not base:
         raise InputError(f"{folder / ADAPTER} names no base model; set its base_model_name_or_path")
+    if Path(base).is_absolute() and not Path(base).exists():
+        raise InputError(
+            f"{folder} is an adapter for {base}, and there is no such folder. If it has moved, ask the result of "
+            f"`treadle export RUN --model PLACE --out DIR`, or set base_model_name_or_path in a copy's {ADAPTER}"
+        )
     return ModelSettings(
-        name=adapter["base_model_name_or_path"],
+        name=base,
         revision=adapter.get("revision"),
         trust_remote_code=trust_remote_code,
         config=hub.read_object(folder / hub.CONFIG_OVERRIDES),
-        extra_tensors=allowed_by(folder),
+        extra_tensors=extra_tensors,
     )
 
 

@@ -111,6 +111,8 @@ def result_of(folder: RunFolder, latest: int | None = None) -> ResultStep | None
     checkpointed = [row for row in history if row["step"] <= saved[-1]]
     if best := Best(metric, None, SetHistory.read(folder)).recall(checkpointed, saved).step:
         return ResultStep(best, f"the best by held-out {metric}")
-    if history and history[-1].get("skipped") and (sound := last_sound(saved, last_finite(history))):
-        return ResultStep(sound, "the last that a finite step followed")
+    if history and history[-1].get("skipped"):
+        if sound := last_sound(saved, last_finite(history)):
+            return ResultStep(sound, "the last that a finite step followed")
+        return ResultStep(saved[-1], "the latest, whose weights may have diverged: no finite step followed it")
     return ResultStep(saved[-1], "the latest")

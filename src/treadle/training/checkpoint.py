@@ -181,7 +181,11 @@ class Saver:
     def _write(self, state: State, tensors: dict[str, Tensor], offsets: dict[str, tuple[int, ...]]) -> None:
         for name, tensor in tensors.items():
             if name.startswith(MODEL) and not _finite(tensor):
-                raise TreadleError(f"{name.removeprefix(MODEL)} is not finite, so step {state.step} was not saved")
+                raise TreadleError(
+                    f"{name.removeprefix(MODEL)} is not finite, so step {state.step} was not saved. Earlier "
+                    "checkpoints are intact. To train again, try a lower optimizer.lr or optimizer.weight_decay, with "
+                    "--overwrite or in a new output.dir."
+                )
         folder = self._partial(state.step)
         began = time.monotonic()
         folder.mkdir(parents=True, exist_ok=True)

@@ -126,7 +126,7 @@ def export_step(
     An `old` one has lain on the disk: it may have been exported already, or have been damaged.
     """
     out = folder.model if final else folder.path / "exports" / f"step-{step}"
-    if old and stamp_of(out) == {"step": step, "dtype": recipe.output.dtype}:
+    if old and stamp_of(out) == {"step": step, "dtype": recipe.output.dtype} and not _base_has_moved(out, recipe):
         return None
     checkpoint = folder.open(step)
     assert checkpoint is not None
@@ -138,6 +138,12 @@ def export_step(
         own.replace_folder(staging, out)
     kept_card = f"{out / CARD} is yours, so it stays in place of a new model card." * own.is_foreign(out / CARD)
     return "\n".join(filter(None, [note, kept_card])) or None
+
+
+def _base_has_moved(out: Path, recipe: Recipe) -> bool:
+    """Return whether an exported adapter names a base model's folder that is gone, and the recipe names another."""
+    base = str(hub.read_object(out / "adapter_config.json").get("base_model_name_or_path"))
+    return base != recipe.model.name and Path(base).is_absolute() and not Path(base).exists()
 
 
 def stamp_of(out: Path) -> dict[str, object]:

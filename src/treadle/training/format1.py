@@ -1,5 +1,6 @@
 """Opening run folders and checkpoints of format 1. It imports nothing heavy."""
 
+import filecmp
 import json
 import re
 import shutil
@@ -23,6 +24,9 @@ CHANGED_DEFAULTS = (
 )
 WITH_REFERENCE = ("asft", "dpo", "ipo", "kto", "grpo", "custom")
 
+COPY_SECONDS = 1.0
+# The weights of an export, with the files that only describe them.
+WEIGHTS = re.compile(r".*\.safetensors(\.index\.json)?|(adapter_config|base_quantization|treadle)\.json")
 # What format 1 wrote into `tokenizer/` and into an export.
 MODEL_FILE = re.compile(
     r"(adapter_)?model(-\d+-of-\d+|-trained|-spare)?\.safetensors(\.index\.json)?"
@@ -95,13 +99,25 @@ def _written(run: Path, is_run: bool) -> Iterator[tuple[Path, bool]]:
         yield path, False
     for folder in (run / "tokenizer", run / "model", *run.glob("exports/step-*")):
         for path in files_under(folder):
-            if _is_model_file(path, folder):
+            if path.is_file() and _has_our_name(path, folder) and not _is_edited(path, folder, run / "tokenizer"):
                 yield path, False
 
 
-def _is_model_file(path: Path, folder: Path) -> bool:
-    if path == folder / CARD and (folder / STAMP).is_file():  # the stamp was written just after it
-        return path.stat().st_mtime <= (folder / STAMP).stat().st_mtime
+def _is_edited(path: Path, folder: Path, tokenizer: Path) -> bool:
+    """Return whether the user has changed or added a file since its export was written."""
+    if (original := tokenizer / path.relative_to(folder)).is_file():
+        return not filecmp.cmp(path, original, shallow=False)
+    if not (folder / STAMP).is_file() or WEIGHTS.fullmatch(path.name):
+        return False
+    # The stamp was written last. A plain copy of the folder gives new times, in any order, but close together.
+    written = max(file.stat().st_mtime for file in folder.iterdir() if WEIGHTS.fullmatch(file.name))
+    slack = COPY_SECONDS if path.name == "config.json" else 0  # another file that is left in place does no harm
+    return path.stat().st_mtime > written + slack
+
+
+def _has_our_name(path: Path, folder: Path) -> bool:
+    if path == folder / CARD:
+        return (folder / STAMP).is_file()
     if path.parent == folder / "additional_chat_templates":
         return path.suffix == ".jinja"
     return path.parent == folder and bool(MODEL_FILE.fullmatch(path.name))

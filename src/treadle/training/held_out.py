@@ -1,5 +1,6 @@
 """Which held-out set each evaluation was made on, and the files that keep an evaluation's results."""
 
+import filecmp
 import hashlib
 import json
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from treadle.recipe.data import DataFile, DataSettings
 from treadle.recipe.settings import Recipe
 from treadle.training.folder import EVALUATION, PREDICTIONS, Metrics, RunFolder, finite
 from treadle.training.ownership import NotOurs
@@ -65,11 +67,27 @@ class SetHistory:
         if now is None:
             return SetHistory(tuple(spans))
         if not spans and before and before.data.evaluates:  # format 1 recorded the paths alone
-            same_rows = (before.data.eval, before.data.held_out) == (recipe.data.eval, recipe.data.held_out)
+            same_rows = _same_held_out(before.data, recipe.data)
             spans.append((1, HeldOutSet.of(before, now.rows if same_rows else UNKNOWN)))
         if not spans or spans[-1][1].id != now.id:
             spans.append((logged + 1, now))
         return SetHistory(tuple(spans))
+
+
+def _same_held_out(old: DataSettings, new: DataSettings) -> bool:
+    """Return whether two recipes hold out the same rows, judging by their settings and paths."""
+    before, after = old.eval or (), new.eval or ()
+    return old.held_out == new.held_out and len(before) == len(after) and all(map(_same_file, before, after))
+
+
+def _same_file(old: DataFile, new: DataFile) -> bool:
+    """Two files are compared by their bytes. Otherwise, as when the old one is gone, the same name means a move."""
+    if old.model_copy(update={"path": new.path}) != new:
+        return False
+    before, after = Path(old.path), Path(new.path)
+    if before.is_file() and after.is_file():
+        return filecmp.cmp(before, after, shallow=False)
+    return before.name == after.name
 
 
 def _stem(step: int, held: HeldOutSet) -> str:

@@ -85,7 +85,8 @@ def open_run(job: Job, mesh: Mesh, display: Display, stack: ExitStack) -> Opened
     overwrites = mesh.first(lambda: overwrite.is_due(folder, job.overwrite))
     checkpoint = None if overwrites else latest_whole(folder.checkpoints, mesh, display.warn)
     if overwrites:
-        mesh.first(lambda: overwrite.check(folder, recipe))
+        data_files = {rows.key: list(rows.digests) for rows in (materials.data.train, materials.data.held_out) if rows}
+        mesh.first(lambda: overwrite.check(folder, recipe, data_files))
     elif checkpoint is None and any((folder.model / name).exists() for name in (STAMP, *SHADOWING)):
         raise InputError(f"output.dir: {folder.path} has a model but no checkpoint to go on from; {OTHER_WAYS}")
 
@@ -129,7 +130,7 @@ def _read_materials(job: Job, folder: RunFolder) -> Materials:
         with suppress(Damaged):
             if not job.overwrite and (checkpoint := folder.open()):
                 check_settings(checkpoint, job.recipe, job.evaluating)  # a changed key is the likelier cause
-                if checkpoint.format == 1:
+                if checkpoint.format == 1 and not str(error).startswith("data.eval"):  # that may change
                     raise InputError(f"{error}\n{way_on(checkpoint)}") from None
         raise
 

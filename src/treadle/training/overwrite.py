@@ -1,9 +1,11 @@
 """`treadle train --overwrite`: clearing an earlier run out of its folder."""
 
 import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-from treadle.errors import InputError
+from treadle.errors import InputError, TreadleError
 from treadle.recipe.settings import Recipe
 from treadle.training import checkpoint_files
 from treadle.training.checkpoint_files import saved_steps
@@ -21,13 +23,24 @@ def is_due(folder: RunFolder, token: str | None) -> bool:
     return token is not None and cleared_by != token and not (restarted and cleared_by)
 
 
-def check(folder: RunFolder, recipe: Recipe) -> None:
-    """Refuse to clear what the new run reads, or checkpoints that lie elsewhere."""
+@contextmanager
+def advising_resume(folder: RunFolder, token: str | None) -> Iterator[None]:
+    """Add to an error that the new run is resumed without --overwrite. Advice to run it again would else delete it."""
+    try:
+        yield
+    except TreadleError as error:
+        if token and folder.note("overwrite") == token and saved_steps(folder.checkpoints):
+            error.args = (f"{error}\nTo go on from this run's checkpoint, leave out --overwrite.",)
+        raise
+
+
+def check(folder: RunFolder, recipe: Recipe, data_files: Mapping[str, Sequence[str]]) -> None:
+    """Refuse to clear what the new run reads, or checkpoints that lie elsewhere. `data_files` are by their key."""
     for linked in saved_steps(folder.checkpoints).values():
         if linked.is_symlink():
             raise InputError(f"--overwrite: {linked} is a link of your own; remove it first")
     doomed = [path.resolve() for path in folder.own_files().under(folder.path) if path.name != RECIPE]
-    for key, name in _inputs(recipe):
+    for key, name in _inputs(recipe, data_files):
         read = Path(name).resolve()
         if any(path == read or path.parent == read != folder.path.resolve() for path in doomed):
             raise InputError(
@@ -36,15 +49,14 @@ def check(folder: RunFolder, recipe: Recipe) -> None:
             )
 
 
-def _inputs(recipe: Recipe) -> list[tuple[str, str]]:
+def _inputs(recipe: Recipe, data_files: Mapping[str, Sequence[str]]) -> list[tuple[str, str]]:
     """Return the paths that a run reads, each with its key."""
     inputs = [("model.name", recipe.model.name), ("data.chat_template", recipe.data.chat_template)]
     if recipe.lora:
         inputs.append(("lora.init", recipe.lora.init))
     for key in ("teacher", "reference"):
         inputs.append((f"objective.{key}", getattr(getattr(recipe.objective, key, None), "name", None)))
-    inputs += [("data.train", file.path) for file in recipe.data.train]
-    inputs += [("data.eval", file.path) for file in recipe.data.eval or ()]
+    inputs += [(key, path) for key, paths in data_files.items() for path in paths]
     return [(key, name) for key, name in inputs if name and os.path.exists(name)]  # noqa: PTH110 (never raises)
 
 

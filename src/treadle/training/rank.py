@@ -113,8 +113,10 @@ def _evaluate(job: Job, opened: Opened, memory: int) -> None:
         metrics = evaluation(chosen.step)
 
     def write() -> str:
-        own_set = opened.sets.at(chosen.step)
-        is_the_runs = chosen.step == result.step and (own_set is None or own_set.rows == held.rows)
+        own_set = opened.sets.at(chosen.step) or held
+        has_own_answers = folder.settings().get("eval", {}).get("generate")  # other settings do not replace those
+        same_set = own_set.id == held.id if has_own_answers else own_set.rows == held.rows
+        is_the_runs = chosen.step == result.step and same_set
         try:
             return report_evaluation(folder, chosen.step, held, metrics, evaluation.answers, is_the_runs)
         except OSError as error:
@@ -190,7 +192,7 @@ def _begin(job: Job, opened: Opened, evaluation: Evaluation, helpers: ExitStack)
     saver = Saver(folder.checkpoints, mesh, recipe.parallel.offload, size)
     interim = {state.step} if state and state.interim else set()
     loss_scale = (state and state.loss_scale) or LossScale()
-    stop = Stop(mesh, display, saver, job.deadline, recipe.output.save_interval, job.callbacks)
+    stop = Stop(mesh, display, saver, job.deadline, recipe.output.save_interval, job.callbacks, bool(job.overwrite))
     if evaluation.sampled:
         evaluation.sampled.stop_on(lambda: stop.received)
     return Run(

@@ -172,7 +172,7 @@ def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
         for name, item in value.items():
             yield from _flattened(item, f"{key}.{name}".lstrip("."))
-    elif value is not None:
+    elif value not in (None, []):
         yield key, str(value)
 
 

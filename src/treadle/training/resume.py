@@ -77,7 +77,9 @@ def check_resumable(checkpoint: Checkpoint, now: Inputs, evaluating: bool, stopp
             return False
         raise InputError(
             "These rows give other tokens than when the run began. Either their template, tokenizer or media have "
-            f"changed, or this release has mended how such rows are read (see CHANGELOG.md). {way_on(checkpoint)}"
+            "changed, or this release has mended how such rows are read (see CHANGELOG.md). If the prompts have only "
+            "gained a system, input or context column, the run goes on with data.columns.system=false "
+            f"data.columns.input=false. {way_on(checkpoint)}"
         )
     _refuse(checkpoint, _data_changes(then, now, files))
     if not _evaluates_another_file(old, new, evaluating):
@@ -89,7 +91,12 @@ def check_settings(checkpoint: Checkpoint, new: Recipe, evaluating: bool) -> Non
     """Refuse a change to a key that the steps so far depend on. This needs neither the data nor the model."""
     old = Recipe.model_validate(checkpoint.state.inputs.recipe)
     free = (*FREE, "data.held_out") if _evaluates_another_file(old, new, evaluating) else FREE
-    _refuse(checkpoint, _settings_changes(old, new, free))
+    recorded = ""
+    if checkpoint.format == 1:
+        free = (*free, "data.columns", "data.train.columns")  # the way to keep its tokens, which are compared too
+        recipe = shlex.quote(str(checkpoint.folder.parent.parent / "recipe.yaml"))
+        recorded = f" If your recipe is another tool's and is unchanged, go on with `treadle train {recipe}`."
+    _refuse(checkpoint, _settings_changes(old, new, free), recorded)
 
 
 def _evaluates_another_file(old: Recipe, new: Recipe, evaluating: bool) -> bool:
@@ -108,9 +115,10 @@ def way_on(checkpoint: Checkpoint) -> str:
     )
 
 
-def _refuse(checkpoint: Checkpoint, changes: Iterator[str]) -> None:
+def _refuse(checkpoint: Checkpoint, changes: Iterator[str], more_advice: str = "") -> None:
     if change := next(changes, None):
-        raise InputError(f"{change}, so {checkpoint.folder} cannot be resumed. Undo the change, {OTHER_WAYS}.")
+        problem = f"{change}, so {checkpoint.folder} cannot be resumed."
+        raise InputError(f"{problem} Undo the change, {OTHER_WAYS}.{more_advice}")
 
 
 def _settings_changes(old: Recipe, new: Recipe, free: tuple[str, ...]) -> Iterator[str]:

@@ -31,7 +31,9 @@ class Stop:
         deadline: float | None,
         save_interval: float,
         callbacks: Sequence[str],
+        overwrites: bool,
     ) -> None:
+        self._again = "the same command without --overwrite" if overwrites else "the same command"
         self.mesh, self.display, self.saver, self.deadline = mesh, display, saver, deadline
         self.callbacks = [caller.find(path, "callbacks") for path in callbacks]
         self.received: int | None = None  # the signal that this rank has got
@@ -91,7 +93,7 @@ class Stop:
 
     def end(self, step: int) -> None:
         """Once the step is saved. It returns only if the run is to have a result."""
-        saved = f"Step {step} is saved; the same command goes on from there."
+        saved = f"Step {step} is saved; {self._again} goes on from there."
         if self._said not in (None, "stop"):
             raise TreadleError(f"A callback failed:\n{self._said}\n{saved}")
         if self._agreed:
