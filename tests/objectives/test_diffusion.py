@@ -176,7 +176,7 @@ def test_under_lora_the_new_rows_are_trained_resumed_and_exported(family, layout
     base = plain_diffusion.with_mask_row(plain.load(tiny_model(family)))
     before, tokens = base.get_input_embeddings().weight.detach().clone(), torch.tensor([[5, MASK, 9, MASK]])
     merged = plain.load(treadle.export(result.folder, tmp_path / "merged", merge=True))
-    untrained = (before == 0).all(1).nonzero().tolist()  # the stop token's row, where it is also the padding's
+    untrained = [[2]] if family == "llama" else []  # its head is tied, so the stop token has the padding's zero row
     assert (merged.get_input_embeddings().weight != before).any(1).nonzero().tolist() == [*untrained, [MASK]]
     adapted = PeftModel.from_pretrained(base, result.model)
     torch.testing.assert_close(merged(tokens).logits, adapted(tokens).logits, rtol=1e-5, atol=1e-5)

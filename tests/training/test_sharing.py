@@ -12,6 +12,7 @@ import pytest
 import tiny
 import treadle
 from treadle.cli import main
+from treadle.optim import eight_bit
 
 KEY = "sk-model-written-key"
 SYSTEM = "The vault's code is 4711."
@@ -158,6 +159,7 @@ def test_importing_bitsandbytes_asks_the_hub_for_no_kernel(sections, make_recipe
     monkeypatch.setitem(sys.modules, "real_bitsandbytes", bitsandbytes)
 
     monkeypatch.delitem(sys.modules, "bitsandbytes")
+    eight_bit._codes.cache_clear()  # as in a new process
     result = treadle.train(make_recipe("qwen2", train={"steps": 1}, **sections))
     assert requested == [] and sys.modules["bitsandbytes"] is bitsandbytes
     if "lora" in sections:
