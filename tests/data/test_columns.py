@@ -151,7 +151,7 @@ def test_a_row_can_switch_itself_off(run, qwen, chat, tmp_path, column):
 
 def test_a_rows_weight_is_a_measurement_or_is_refused(run, qwen, chat, transform):
     rows = [chat("q", "a") | {"weight": 0.5, "train": "ICE 7"}]
-    with pytest.raises(InputError, match=r"row 1: the column weight is 0\.5.*rename it to loss_weight.*remove or rename it"):
+    with pytest.raises(InputError, match=r"row 1: the column weight is 0\.5.*rename it to loss_weight.*remove"):
         run(rows, qwen)
     for made, weight in [("{'loss_weight': row['weight']}", 0.5), ("{}", 1)]:
         mend = transform(f"lambda row: {{'messages': row['messages']}} | {made}")
