@@ -30,6 +30,10 @@ def test_the_curves_are_those_of_transformers(ours, name, theirs, warmup, steps)
         scheduler.step()
 
 
+def test_a_run_of_one_step_is_not_all_warm_up():
+    assert learning_rate(OptimizerSettings(lr=0.5, schedule="cosine", warmup=0.03), 1, 1) == 0.5
+
+
 def test_the_schedule_reaches_the_weights(make_recipe, tiny_model, steps):
     result = treadle.train(make_recipe(optimizer={"schedule": "linear", "warmup": 1}))
     assert [row["lr"] for row in result.metrics] == [0, 1e-2, 5e-3]
