@@ -46,9 +46,11 @@ def tiny_model(tmp_path_factory):
 
     @functools.cache
     def folder(family="llama", **changes):
+        out = tmp_path_factory.mktemp("tiny") / family  # not numbered: importers would read llama3 as a family
+        out.mkdir()
         if family in tiny_media.FAMILIES:
-            return tiny_media.save(family, tmp_path_factory.mktemp(family), **changes)
-        return tiny.save(tiny.build(family, **changes), tmp_path_factory.mktemp(family))
+            return tiny_media.save(family, out, **changes)
+        return tiny.save(tiny.build(family, **changes), out)
 
     return folder
 
