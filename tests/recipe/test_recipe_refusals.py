@@ -140,3 +140,26 @@ def test_a_bad_override_is_refused_by_name_with_advice_that_works(load, override
     with pytest.raises(InputError, match=re.escape(message)):
         load("", overrides)
     assert load("", mended).data.train
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message", "advised"),
+    [
+        (["data.stream=true"], "data.stream needs train.steps", "train.steps=9"),
+        (["objective.name=dpo", "data.supervise=last"], "have no effect .* remove them", "data.supervise=null"),
+        (["objective.name=diffusion", "data.supervise=all"], "no prompt .* use answers", "data.supervise=answers"),
+        (["objective.name=diffusion", "data.max_length=33"], "a multiple of", "data.max_length=64"),
+        (["objective.name=kto", "batch.rows=1"], "must be at least 2", "batch.rows=2"),
+        (["eval.best=loss"], "need data.eval", "data.eval=a.jsonl"),
+        (
+            ["objective.name=dpo", "data.columns={user: q, assistant: a, label: l}"],
+            r"data\.columns\.label has no effect .* remove it",
+            "data.columns.label=null",
+        ),
+    ],
+)
+def test_data_keys_that_conflict_with_another_section_load_once_the_advice_is_taken(load, overrides, message, advised):
+    with pytest.raises(InputError, match=message):
+        load("", overrides)
+    others = [override for override in overrides if override.partition("=")[0] != advised.partition("=")[0]]
+    assert load("", [*others, advised]).data.train
