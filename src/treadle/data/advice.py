@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from treadle.data import saved_messages
 from treadle.data.columns import CONTEXTS, SYSTEMS, columns_of, find_column, listed, spell
 from treadle.data.conversation import read_messages
-from treadle.data.layouts.turns import CHATS, role_of
+from treadle.data.layouts.turns import CHATS, parsed_list, role_of
 from treadle.data.rows import BadRow, Row, folded
 from treadle.errors import InputError
 from treadle.recipe.data import JUDGEMENTS
@@ -131,9 +132,16 @@ def _for_single_messages(rows: list[Row], path: str) -> str:
 
 
 def likely_question(rows: list[Row]) -> dict[str, str] | None:
-    """Return the mapping of a column that looks like the user's turn, if there is one."""
-    question = _find(_values(rows), QUESTIONS, (str,))
-    return {"user": question} if question else None
+    """Return the mapping of a column that looks like the user's turn, or else holds messages that end with one."""
+    if question := _find(_values(rows), QUESTIONS, (str,)):
+        return {"user": question}
+    for row in rows:
+        for name, value in row.items():
+            turns = parsed_list(value)
+            is_answer = folded(name) in saved_messages.ANSWERS
+            if saved_messages.holds_messages(turns) and role_of(turns[-1]) == "user" and not is_answer:
+                return {"messages": name}
+    return None
 
 
 def likely_mapping(rows: list[Row]) -> dict[str, str] | None:

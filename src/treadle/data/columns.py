@@ -15,7 +15,7 @@ from typing import Any
 
 from treadle.data.conversation import Message, read_history
 from treadle.data.layouts import hermes, standard_row
-from treadle.data.layouts.turns import CHATS, parsed_list, role_of, without
+from treadle.data.layouts.turns import CHATS, parsed_list, without
 from treadle.data.literals import lookup
 from treadle.data.parts import MEDIA, media_in
 from treadle.data.rows import BadRow, Row, brief, folded, parse_json, printable, respelt
@@ -267,16 +267,6 @@ def _quoted_columns(rows: list[Row], names: tuple[str, ...]) -> frozenset[tuple[
         if deliberate and len(found) >= QUOTING_SHARE * len(given):
             quoted.add((question, name))
     return frozenset(quoted)
-
-
-def likely_conversation(rows: list[Row]) -> dict[str, str] | None:
-    """Return the mapping of a column that holds messages and is not an answer, if there is one."""
-    for row in rows:
-        for name, value in row.items():
-            turns = parsed_list(value)
-            if holds_messages(turns) and role_of(turns[-1]) == "user" and folded(name) not in ANSWERS:
-                return {"messages": name}
-    return None
 
 
 def columns_of(rows: Iterable[Row]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle.data import advice
-from treadle.data.columns import Selection, columns_of, likely_conversation, scalar
+from treadle.data.columns import Selection, columns_of, scalar
 from treadle.data.conversation import Conversation, Message, read_answer, read_messages
 from treadle.data.formats import Completion, asked_in, check_raw_text, check_unweighted, conversation_of
 from treadle.data.layouts.turns import CHATS
@@ -69,7 +69,7 @@ class JudgedLayout:
         if missing := [name for name in needed if name not in names]:
             raise advice.unknown(where, f"the objective needs a column {missing[0]}", rows, reads, None)
         prompted = not names.isdisjoint(PROMPTS)
-        question = advice.likely_question(rows) or likely_conversation(rows)
+        question = advice.likely_question(rows)
         if question and not prompted and not any(advice.is_answered(row.get("chosen"), whole=True) for row in selected):
             columns = selection.mapping | question
             raise advice.unknown(where, "no column is read as the prompt", rows, reads, columns)

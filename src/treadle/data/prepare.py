@@ -16,10 +16,11 @@ from numpy.typing import NDArray
 
 from treadle.data.account import Account, check_length_loss, outcomes
 from treadle.data.containers import Reader
-from treadle.data.convert import WARNINGS, Outcome
+from treadle.data.convert import WARNINGS
 from treadle.data.digests import FileVersion, versions_of
 from treadle.data.encode import Encoder
 from treadle.data.files import Found, find
+from treadle.data.outcome import Outcome
 from treadle.data.prompts import Asking, Prompt
 from treadle.data.reading import Reading, prompt_of
 from treadle.data.rows import printable

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.data import advice
-from treadle.data.columns import Selection, columns_of, likely_conversation
+from treadle.data.columns import Selection, columns_of
 from treadle.data.conversation import Conversation, Message, read_messages
 from treadle.data.formats import asked_in, check_raw_text, check_unweighted, conversation_of
 from treadle.data.layouts.turns import CHATS
@@ -92,7 +92,7 @@ class PromptLayout:
         if not selected:
             return cls("prompt", selection, asking.tools)  # each row will be refused for its own reason
         problem = "the rows have no column named prompt"
-        raise advice.unknown(where, problem, rows, "prompts", advice.likely_question(rows) or likely_conversation(rows))
+        raise advice.unknown(where, problem, rows, "prompts", advice.likely_question(rows))
 
     def read(self, given: Row) -> Prompt:
         row = self.selection.apply(given)

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from treadle.data import advice
-from treadle.data.columns import ROW_WEIGHTS, columns_of, likely_conversation, listed
+from treadle.data.columns import ROW_WEIGHTS, columns_of, listed
 from treadle.data.conversation import Conversation, Message
 from treadle.data.formats import Document
 from treadle.data.literals import lookup
@@ -77,7 +77,7 @@ def _candidates(rows: list[Row], prompting: Prompting, column: str | None) -> It
     if isinstance(_first(rows, "prompt"), str):
         yield "prompts", _mapping_of("prompt", rows, prompting.raw)
     yield "prompts", None
-    if likely := advice.likely_question(rows) or likely_conversation(rows):
+    if likely := advice.likely_question(rows):
         yield "prompts", Columns.model_validate(likely)
     yield "pairs", None
     names = columns_of(rows)

@@ -19,10 +19,10 @@ import psutil
 from numpy.typing import NDArray
 
 from treadle.data.account import Account
-from treadle.data.convert import Outcome
 from treadle.data.digests import stamp_of
 from treadle.data.downloads import any_answers, is_address
 from treadle.data.mapped import map_array
+from treadle.data.outcome import Outcome
 from treadle.data.sample import GOOD, Media, Sample
 from treadle.errors import InputError
 

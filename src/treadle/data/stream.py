@@ -11,7 +11,7 @@ from treadle.background import in_thread
 from treadle.data import mending
 from treadle.data.account import Account, check_length_loss, outcomes
 from treadle.data.containers import Mark
-from treadle.data.convert import Outcome
+from treadle.data.outcome import Outcome
 from treadle.data.prepare import Prepared
 from treadle.data.prompts import Asking
 from treadle.data.reading import Reading

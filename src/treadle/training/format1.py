@@ -24,7 +24,7 @@ CHANGED_DEFAULTS = (
 )
 WITH_REFERENCE = ("asft", "dpo", "ipo", "kto", "grpo", "custom")
 
-COPY_SECONDS = 1.0
+COPY_SECONDS = 1.0  # how far apart the times of files may be after a plain copy of their folder
 # The weights of an export, with the files that only describe them.
 WEIGHTS = re.compile(r".*\.safetensors(\.index\.json)?|(adapter_config|base_quantization|treadle)\.json")
 # What format 1 wrote into `tokenizer/` and into an export.
