@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 import ranks
-from treadle import caller
 from treadle.parallel import launch
+from treadle.runtime import caller
 
 atexit.register(gc.unfreeze)  # in a server that imports this; or Triton's bindings report leaks
 

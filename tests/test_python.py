@@ -15,7 +15,7 @@ import plain
 import ranks
 import tiny
 import treadle
-from treadle.api import checked
+from treadle.api.commands import checked
 from treadle.data.containers import Reader
 from treadle.parallel import launch
 

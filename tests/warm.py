@@ -9,14 +9,14 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 import treadle
 from families import FAMILIES
-from treadle.extras import import_bitsandbytes
 from treadle.models.stock import skeleton
+from treadle.runtime.extras import import_bitsandbytes
 
 torch.set_num_threads(1)  # a pool of threads does not survive a fork
 import_bitsandbytes()
 for name in (
     "peft",
-    "treadle.api",
+    "treadle.api.commands",
     "treadle.training.rank",
     *(
         f"transformers.models.{f}.modeling_{f}"

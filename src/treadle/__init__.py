@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from treadle.api import Result, evaluate, export, generate, plan, train, verify
-    from treadle.errors import InputError, Stopped, TreadleError
+    from treadle.api.commands import Result, evaluate, export, generate, plan, train, verify
     from treadle.objectives.objective import Needs, Objective
     from treadle.objectives.tally import Measure
     from treadle.optim.muon.optimizer import Muon
     from treadle.recipe.load import load_recipe
     from treadle.recipe.settings import Recipe
+    from treadle.runtime.errors import InputError, Stopped, TreadleError
 
 __all__ = [
     "InputError",
@@ -37,6 +37,10 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'treadle' has no attribute {name!r}")
     heavy = {"Muon": "optim.muon.optimizer", **dict.fromkeys(["Measure", "Needs", "Objective"], "objectives.objective")}
-    places = [f"treadle.{heavy[name]}"] if name in heavy else ["treadle.errors", "treadle.recipe.load", "treadle.api"]
+    places = (
+        [f"treadle.{heavy[name]}"]
+        if name in heavy
+        else ["treadle.runtime.errors", "treadle.recipe.load", "treadle.api.commands"]
+    )
     homes = map(importlib.import_module, places)
     return next(getattr(home, name) for home in homes if hasattr(home, name))

@@ -18,9 +18,9 @@ from treadle.data.encode import Encoder
 from treadle.data.prepare import Prepared, prepare
 from treadle.data.prompts import Asking
 from treadle.data.workers import Workers
-from treadle.errors import InputError
 from treadle.recipe.data import DataSettings
 from treadle.recipe.model import ModelSettings
+from treadle.runtime.errors import InputError
 
 
 @dataclass

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 
 KINDS = ("answers", "pairs", "labelled", "prompts")
 

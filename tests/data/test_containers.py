@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 import treadle
 from treadle.data import containers
 from treadle.data.containers import Reader
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 from treadle.training.data import Data
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))

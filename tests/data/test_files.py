@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 
 TEXTS = ["thé 茶 🍵", "one\u2028line\x85only", "last"]
 LINES = [json.dumps({"text": text}, ensure_ascii=False) for text in TEXTS]

@@ -7,7 +7,7 @@ import pytest
 import yaml
 from transformers import AutoTokenizer, GPT2Config
 
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 
 
 def rows_of(path):

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import treadle
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 from treadle.training.data import Data
 
 

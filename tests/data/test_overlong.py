@@ -13,8 +13,8 @@ from treadle.data import tokenising
 from treadle.data.prepare import prepare
 from treadle.data.prompts import Asking
 from treadle.data.workers import Workers
-from treadle.errors import InputError
 from treadle.recipe.data import DataSettings
+from treadle.runtime.errors import InputError
 from treadle.training.data import Data
 
 LONG = "x" * 200

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 import tiny
 import treadle
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 
 R1_END = "<\uff5cend▁of▁sentence\uff5c>"
 R1_ASSISTANT = "<\uff5cAssistant\uff5c>"

@@ -24,7 +24,7 @@ import tiny
 import treadle
 from treadle.data import account, packer, prepare
 from treadle.data.store import Store
-from treadle.imports import import_callable
+from treadle.runtime.user_imports import import_callable
 from treadle.training.data import Data
 
 

@@ -11,7 +11,7 @@ from transformers import ByT5Tokenizer, LlamaConfig
 from treadle.data.conversation import Conversation, Message
 from treadle.data.rows import BadRow
 from treadle.data.spans import find_passages
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 
 QWEN_TOKENS = ("<|im_start|>", "<|im_end|>", "<think>", "</think>")
 

@@ -13,11 +13,11 @@ from torch.nn.attention import flex_attention, varlen
 
 import plain
 import tiny
-from treadle.errors import InputError
 from treadle.kernels import attention, elementwise, entries, experts, flex, slots
 from treadle.kernels.attention import Call, Rule
 from treadle.kernels.layout import Layout
 from treadle.models import rotary
+from treadle.runtime.errors import InputError
 
 CPU, FP32 = torch.device("cpu"), torch.float32
 

@@ -11,7 +11,7 @@ import plain_diffusion
 import tiny
 import treadle
 from treadle.cli import main
-from treadle.llada2 import translate
+from treadle.hub.llada2 import translate
 from treadle.models.stock import skeleton
 from treadle.models.weights import SourceModel
 from treadle.recipe.model import ModelSettings

@@ -19,12 +19,12 @@ import ranks
 import tiny
 import treadle
 import user_code
-from treadle import caller, user_calls
-from treadle.background import Child
-from treadle.errors import Stopped
 from treadle.rl import shipped
 from treadle.rl.metrics import coverage
 from treadle.rl.workers import Setup
+from treadle.runtime import caller, user_calls
+from treadle.runtime.background import Child
+from treadle.runtime.errors import Stopped
 
 HELD_OUT = [{"prompt": f"Held out {number}", "number": number} for number in range(1, 6)]
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from treadle.checks.differences import GRADIENT, LOSS, Check, differences_of, judged
 from treadle.checks.miniature import Miniature
-from treadle.errors import InputError
 from treadle.parallel import devices
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError
 from treadle.training.assembly import lone_learner
 from treadle.training.data import Data
 from treadle.training.materials import Materials

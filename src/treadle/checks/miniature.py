@@ -12,9 +12,8 @@ import torch
 
 from treadle import hub
 from treadle.data.sample import IGNORE, Sample
-from treadle.errors import InputError
+from treadle.hub.llada2 import is_llada2
 from treadle.kernels.slots import PLATFORMS
-from treadle.llada2 import is_llada2
 from treadle.models.probe import probe
 from treadle.models.stock import Model, layers_of, skeleton
 from treadle.models.weights import SourceModel
@@ -24,6 +23,7 @@ from treadle.parallel.fit import check_fit
 from treadle.parallel.mesh import Sizes
 from treadle.recipe.model import ModelSettings
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError
 from treadle.training.data import Data
 from treadle.training.start import count_processes
 

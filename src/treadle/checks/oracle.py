@@ -11,9 +11,9 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from treadle.data.noise import Draw
-from treadle.extras import import_bitsandbytes
 from treadle.hub import DIFFUSION, auto_class, read_config
 from treadle.recipe.objectives import DiffusionSettings
+from treadle.runtime.extras import import_bitsandbytes
 
 Rows = list[dict[str, list[int]]]
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from treadle.checks.plan_inputs import workload_of
-from treadle.errors import InputError
 from treadle.parallel import devices
 from treadle.parallel.devices import USABLE
 from treadle.parallel.fit import check_fit
 from treadle.parallel.mesh import Sizes
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError
 from treadle.training.footprint import Footprint
 from treadle.training.memory import Plan, fastest_fit
 from treadle.training.start import count_processes

@@ -9,7 +9,6 @@ from treadle import hub
 from treadle.checks.miniature import WIDTHS
 from treadle.data.encode import max_length_of
 from treadle.data.files import check_files, on_hub
-from treadle.errors import InputError
 from treadle.models.probe import Traits, probe
 from treadle.models.stock import layers_of, towers_of
 from treadle.models.weights import SourceModel
@@ -17,6 +16,7 @@ from treadle.objectives.choose import objective_of
 from treadle.parallel import devices
 from treadle.recipe.model import ModelSettings
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError
 from treadle.training.adapting import adaptation_of
 from treadle.training.data import Data
 from treadle.training.workload import Rows, Workload

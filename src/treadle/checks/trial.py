@@ -28,12 +28,12 @@ from treadle.checks.oracle import Outcome
 from treadle.data.noise import Draw
 from treadle.data.pack import Pack
 from treadle.data.sample import Sample
-from treadle.errors import InputError, TreadleError
 from treadle.models import adapter_files
 from treadle.models.stock import skeleton, towers_of
 from treadle.models.storage import read_whole
 from treadle.recipe.objectives import DiffusionSettings
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError, TreadleError
 from treadle.training.assembly import lone_learner
 from treadle.training.checkpoint import Checkpoint
 from treadle.training.data import Data

@@ -5,7 +5,6 @@ import sys
 
 import typer
 
-from treadle import terminal
 from treadle.cli import (
     compare,
     evaluate,
@@ -20,9 +19,10 @@ from treadle.cli import (
     train,
     verify,
 )
-from treadle.errors import RankError, Stopped, TreadleError
-from treadle.machine import rank_among
-from treadle.signals import on_signals, stop_now
+from treadle.runtime import terminal
+from treadle.runtime.errors import RankError, Stopped, TreadleError
+from treadle.runtime.machine import rank_among
+from treadle.runtime.signals import on_signals, stop_now
 
 app = typer.Typer(
     help="Post-train open language models.",

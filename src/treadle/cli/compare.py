@@ -16,7 +16,7 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Compare a step's loss and gradients on an accelerator with the CPU's, and name the weights that differ."""
-    from treadle.api import checked
+    from treadle.api.commands import checked
 
     settings = checked(recipe, overrides or ())
     from treadle.checks.compare import compare_devices

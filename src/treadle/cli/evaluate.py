@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from treadle import terminal
 from treadle.cli.arguments import Overrides, RecipeFile
-from treadle.machine import rank_among
+from treadle.runtime import terminal
+from treadle.runtime.machine import rank_among
 
 
 def evaluate(
@@ -19,7 +19,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print only the metrics, as JSON.")] = False,
 ) -> None:
     """Measure a run's model on the held-out rows; before any training, the source model."""
-    from treadle import api
+    from treadle.api import commands as api
 
     metrics = api.evaluate(recipe, overrides or (), step=step, quiet=as_json)
     if rank_among("run"):

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle import terminal
+from treadle.runtime import terminal
 
 
 def export(
@@ -22,7 +22,7 @@ def export(
     experts: Annotated[str | None, typer.Option(metavar="LAYOUT", help="LLaDA2's: per-expert or merged.")] = None,
 ) -> None:
     """Write a run's result as a transformers or PEFT folder."""
-    from treadle import api
+    from treadle.api import commands as api
 
     options: dict[str, Any] = {"dtype": dtype, "model": model, "experts": experts}
     terminal.output(f"The model is in {api.export(run, out, step=step, merge=merge, **options)}")

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from treadle import terminal
-from treadle.errors import InputError
+from treadle.runtime import terminal
+from treadle.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from treadle.data.prompting import Question
@@ -69,8 +69,8 @@ def generate(
         raise InputError("--column names a column of --file; give both")
     if file and not file.exists():
         raise InputError(f"{file}: No such file or directory")
+    from treadle.api.chat import open_chat
     from treadle.sampling.chat import Wishes
-    from treadle.training.asking import open_chat
 
     media = {"images": image, "videos": video, "audios": audio}
     wishes = Wishes(max_tokens, temperature, top_k, top_p, threshold, steps)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from treadle.cli.arguments import Overrides
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 
 ForeignFile = Annotated[Path, typer.Argument(metavar="FOREIGN.yaml", help="The other tool's.", show_default=False)]
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from treadle import terminal
 from treadle.cli.arguments import Overrides
-from treadle.errors import InputError
+from treadle.runtime import terminal
+from treadle.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from treadle.recipe.load import Loaded

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle import terminal
 from treadle.cli.arguments import Overrides, RecipeFile
-from treadle.errors import InputError
+from treadle.runtime import terminal
+from treadle.runtime.errors import InputError
 
 BAR = 30  # characters for all of the peak
 
@@ -26,7 +26,7 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
     """Predict each rank's memory, and pick a layout that fits. It needs only the model's config."""
-    from treadle import api
+    from treadle.api import commands as api
 
     try:
         found = api.plan(recipe, overrides or (), device=device, memory=memory, data=data)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from treadle import terminal
 from treadle.cli.arguments import Overrides, RecipeFile
+from treadle.runtime import terminal
 
 if TYPE_CHECKING:
     from treadle.data.prepare import Prepared
@@ -28,7 +28,7 @@ def preview(
     """Show the supervised tokens and the row counts, without loading weights."""
     import json
 
-    from treadle.api import checked
+    from treadle.api.commands import checked
 
     settings = checked(recipe, overrides or ())
     from treadle.training.data import Data

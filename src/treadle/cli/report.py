@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from treadle import terminal
-from treadle.errors import InputError
+from treadle.runtime import terminal
+from treadle.runtime.errors import InputError
 
 
 def report(

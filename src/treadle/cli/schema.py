@@ -1,6 +1,6 @@
 """`treadle schema`."""
 
-from treadle import terminal
+from treadle.runtime import terminal
 
 
 def schema() -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import typer
 
-from treadle import terminal
 from treadle.cli.arguments import AsJson, Overrides, RecipeFile
+from treadle.runtime import terminal
 
 
 def verify(
@@ -16,7 +16,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check that a recipe trains right: against stock transformers, in its layout, and through a resume."""
-    from treadle.api import checked
+    from treadle.api.commands import checked
 
     settings = checked(recipe, overrides or ())
     from treadle.checks.verify import run_checks

@@ -27,7 +27,7 @@ from treadle.data.reading import Reading
 from treadle.data.rows import printable
 from treadle.data.transform import Transformed
 from treadle.data.workers import Crashed, Workers
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 
 EXAMPLES = 3
 ROWS, ROWS_WITH_MEDIA = 256, 8  # in one task

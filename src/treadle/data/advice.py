@@ -10,9 +10,9 @@ from treadle.data.columns import CONTEXTS, SYSTEMS, columns_of, find_column, lis
 from treadle.data.conversation import read_messages
 from treadle.data.layouts.turns import CHATS, parsed_list, role_of
 from treadle.data.rows import BadRow, Row, folded
-from treadle.errors import InputError
 from treadle.recipe.data import JUDGEMENTS
 from treadle.recipe.values import Rows
+from treadle.runtime.errors import InputError
 
 QUESTIONS = ("instruction", "question", "query", "problem", "prompt", "input", "user")
 ANSWERS = ("output", "answer", "response", "solution", "completion", "assistant", "target", "chosen", "chosen_response")

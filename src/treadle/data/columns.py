@@ -20,8 +20,8 @@ from treadle.data.literals import lookup
 from treadle.data.parts import MEDIA, media_in
 from treadle.data.rows import BadRow, Row, brief, folded, parse_json, printable, respelt
 from treadle.data.saved_messages import ANSWERS, QUESTIONS, holds_messages, with_messages
-from treadle.errors import InputError
 from treadle.recipe.data import BESIDE, Columns
+from treadle.runtime.errors import InputError
 
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
 CONTEXTS = ("context", "contexts", "passage")

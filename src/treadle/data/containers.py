@@ -14,7 +14,7 @@ from typing import IO, Any
 from treadle.data.columnar import MAGIC, RowTooLarge, columnar_rows
 from treadle.data.rows import DECODER, MAX_ROW, NOT_TEXT, BadRow, Row, explain, is_text, row_of
 from treadle.data.tables import HEAD, Header, table_in_text
-from treadle.errors import InputError, first_line
+from treadle.runtime.errors import InputError, first_line
 
 Mark = list[int]  # the last row's number, and for text its place: a `tell` and characters after that
 Numbered = tuple[int, Row | BadRow]

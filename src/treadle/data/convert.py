@@ -38,7 +38,7 @@ from treadle.data.sample import Sample
 from treadle.data.thoughts import without_reasoning
 from treadle.data.tokenising import Encoded, Needed
 from treadle.data.transform import Transformed
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 
 UNTEMPLATED = "prompt without the chat template"
 RAW_PROMPT = "asked without the chat template"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.data.containers import open_bytes
-from treadle.errors import InputError, first_line
+from treadle.runtime.errors import InputError, first_line
 
 REMEMBERED = 8 << 20  # bytes. A larger file's digest is remembered for as long as its size and times stay
 SETTLED = 2  # seconds. A younger file could change again within the resolution of its times

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from treadle.data.rows import BadRow, printable
-from treadle.errors import first_line
+from treadle.runtime.errors import first_line
 
 PATIENCE = 30  # seconds of a server's silence
 WAITS = (0.25, 1, 3)  # seconds before each further attempt

@@ -24,11 +24,11 @@ from treadle.data.rows import BadRow, check_text
 from treadle.data.sample import Media
 from treadle.data.template import CHATML, Template
 from treadle.data.tokenising import Encoded, Needed, TextTokenizer
-from treadle.errors import InputError
-from treadle.machine import cache_folder
 from treadle.recipe.data import DataSettings, is_jinja
 from treadle.recipe.media import MediaSettings
 from treadle.recipe.model import ModelSettings
+from treadle.runtime.errors import InputError
+from treadle.runtime.machine import cache_folder
 
 USUAL_LENGTH = 4096
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")

@@ -7,9 +7,9 @@ from pathlib import Path, PurePath
 
 from treadle.data import splits
 from treadle.data.hub_files import hub_files
-from treadle.errors import InputError
 from treadle.recipe.data import HUB_NAME, OTHER_SUFFIXES, SUFFIXES, DataFile
 from treadle.recipe.dataset_info import INFO, described, read_info
+from treadle.runtime.errors import InputError
 
 METADATA = {INFO, "dataset_infos.json", "dataset_dict.json", "state.json", "config.json"}
 # Beside a folder's own data files, only these sub-folders are searched. Others may hold runs or old versions.

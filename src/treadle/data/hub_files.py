@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from treadle.data.splits import choose_split
-from treadle.errors import InputError, first_line
-from treadle.extras import require
-from treadle.machine import cache_folder
 from treadle.recipe.data import SUFFIXES, DataFile
+from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.extras import require
+from treadle.runtime.machine import cache_folder
 
 ROW_BUILDERS = ("json", "csv", "text", "parquet", "arrow")
 SHARD_NUMBER = re.compile(r"(.*)-\d{5}-of-(\d{5})")

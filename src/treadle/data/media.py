@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 
 from treadle.data.downloads import download, is_address
 from treadle.data.rows import BadRow, brief, printable
-from treadle.errors import InputError, first_line
 from treadle.recipe.media import MediaSettings
+from treadle.runtime.errors import InputError, first_line
 
 MOST_PIXELS = 1 << 27  # a small file can claim a picture that no machine could hold
 PICTURES = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # not those for which Pillow runs a program

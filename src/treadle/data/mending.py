@@ -12,9 +12,9 @@ from pathlib import Path
 
 from treadle.data.containers import Numbered, Reader
 from treadle.data.transform import transformed
-from treadle.errors import InputError
-from treadle.machine import cache_folder
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError
+from treadle.runtime.machine import cache_folder
 
 
 @dataclass(frozen=True)

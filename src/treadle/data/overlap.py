@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.data.prepare import Prepared
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 
 
 def check_apart(train: Prepared, held_out: Prepared, streamed: bool) -> None:

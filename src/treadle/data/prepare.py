@@ -28,9 +28,9 @@ from treadle.data.sample import Sample
 from treadle.data.source import drawn
 from treadle.data.store import Samples, Store
 from treadle.data.workers import Workers, unpooled
-from treadle.errors import InputError
-from treadle.imports import source_digest
 from treadle.recipe.data import SPLIT, DataFile, DataSettings
+from treadle.runtime.errors import InputError
+from treadle.runtime.user_imports import source_digest
 
 SMALL = 256 << 10  # bytes. Such a file of text is tokenised faster than it is worth keeping
 # The keys of `data` and of a path that only choose or order rows. Any other key is part of the cache's key.

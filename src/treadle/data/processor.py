@@ -20,8 +20,8 @@ from treadle.data.parts import KINDS, Given
 from treadle.data.passage import Passage, Span, any_of
 from treadle.data.rows import BadRow, printable
 from treadle.data.sample import Media
-from treadle.errors import InputError, first_line
-from treadle.extras import require
+from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.extras import require
 
 # The processor's parts, with the files that hold their settings in older folders.
 PARTS = {

@@ -11,9 +11,9 @@ from treadle.data.conversation import Conversation
 from treadle.data.formats import formatted_prompt
 from treadle.data.reading import with_system
 from treadle.data.rows import BadRow
-from treadle.errors import InputError
 from treadle.recipe.data import Columns, DataFile, DataSettings, MessageKeys, PromptFormat
 from treadle.recipe.values import Section
+from treadle.runtime.errors import InputError
 
 
 @dataclass(frozen=True)

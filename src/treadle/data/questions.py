@@ -18,9 +18,9 @@ from treadle.data.prompts import Asking, Prompt, PromptLayout
 from treadle.data.reading import DETECTION_ROWS, Reading, first_answer
 from treadle.data.rows import BadRow, Row, folded
 from treadle.data.saved_messages import ROLE_KEY
-from treadle.errors import InputError
 from treadle.recipe.data import JUDGEMENTS, SUFFIXES, Columns, DataFile, DataSettings
 from treadle.recipe.values import Rows
+from treadle.runtime.errors import InputError
 
 ANSWER_KEYS = {"assistant", "completion", *JUDGEMENTS}  # of `data.columns`
 

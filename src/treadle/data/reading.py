@@ -16,8 +16,8 @@ from treadle.data.rows import BadRow, LeftOut, Row, respelt
 from treadle.data.sample import Sample
 from treadle.data.thoughts import split_reasoning, without_reasoning
 from treadle.data.transform import Transformed, transformed
-from treadle.imports import source_digest
 from treadle.recipe.data import Columns, DataFile, DataSettings
+from treadle.runtime.user_imports import source_digest
 
 DETECTION_ROWS = 100
 MAX_COLUMNS = 50  # that are tried for whether they are used

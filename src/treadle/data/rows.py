@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from treadle.terminal import printable as printable
+from treadle.runtime.terminal import printable as printable
 
 Row = dict[str, Any]
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from treadle.errors import InputError
 from treadle.recipe.data import DataFile
+from treadle.runtime.errors import InputError
 
 KEYWORDS = {
     "train": {"train", "training"},

@@ -24,7 +24,7 @@ from treadle.data.downloads import any_answers, is_address
 from treadle.data.mapped import map_array
 from treadle.data.outcome import Outcome
 from treadle.data.sample import GOOD, Media, Sample
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 
 COLUMNS = {"tokens": np.int32, "targets": np.int32, "weights": np.float32, "media": np.uint8}
 INDEX = np.dtype([("end", "i8"), ("media", "i8"), ("row", "i8"), ("part", "i8"), ("good", "i4"), ("trained", "i4")])

@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from treadle.background import in_thread
 from treadle.data import mending
 from treadle.data.account import Account, check_length_loss, outcomes
 from treadle.data.containers import Mark
@@ -18,9 +17,10 @@ from treadle.data.reading import Reading
 from treadle.data.sample import Sample
 from treadle.data.source import LOOKAHEAD, Position, Step, Vary, best_fit, drawn, unvaried
 from treadle.data.workers import Workers
-from treadle.errors import InputError
 from treadle.recipe.data import DataFile
 from treadle.recipe.settings import Recipe
+from treadle.runtime.background import in_thread
+from treadle.runtime.errors import InputError
 
 OPEN_FILES = 8  # at a time, however many paths are mixed
 ENOUGH_ROWS = 256  # to judge how much of a stream is too long

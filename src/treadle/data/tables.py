@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from treadle.data.rows import MAX_ROW, NOT_TEXT, BadRow, Row, brief, folded, is_text, printable
 from treadle.data.saved_messages import parsed_cell
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 
 HEAD = 40  # lines in which the header is looked for
 DELIMITERS = ",;\t|"

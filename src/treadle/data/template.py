@@ -25,7 +25,7 @@ from treadle.data.reasoning import (
 from treadle.data.rows import BadRow, printable
 from treadle.data.spelling import Spelling
 from treadle.data.tokenising import TextTokenizer
-from treadle.errors import first_line
+from treadle.runtime.errors import first_line
 
 CHATML = (
     "{% for message in messages %}"

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from treadle.data.rows import MAX_DEPTH, BadRow, LeftOut, Row, brief, printable
-from treadle.errors import first_line
-from treadle.imports import import_callable
+from treadle.runtime.errors import first_line
+from treadle.runtime.user_imports import import_callable
 
 # A row's number in its file, its place among the rows that the transform made of it, and the row.
 Transformed = tuple[int, int, Row | BadRow]

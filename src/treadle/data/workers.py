@@ -9,11 +9,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from treadle.background import Child, in_thread, parent
 from treadle.data.processor import Processed, Processor
 from treadle.data.sample import Media
-from treadle.errors import InputError, TreadleError
-from treadle.machine import cores
+from treadle.runtime.background import Child, in_thread, parent
+from treadle.runtime.errors import InputError, TreadleError
+from treadle.runtime.machine import cores
 
 T = TypeVar("T")
 POOL = "TOKENIZERS_PARALLELISM"

@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from treadle import llada2
-from treadle.errors import InputError, first_line
+from treadle.hub import llada2
 from treadle.hub.json_files import read_object
 from treadle.hub.overrides import check_in_effect, overridden
+from treadle.runtime.errors import InputError, first_line
 
 WITH_TOWERS = ("qwen3_5", "qwen3_5_moe")  # their class for causal language models leaves the towers out
 

@@ -9,9 +9,9 @@ from huggingface_hub import constants, hf_hub_download, list_repo_files, model_i
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
 from huggingface_hub.utils import disable_progress_bars, filter_repo_objects
 
-from treadle import terminal
-from treadle.errors import InputError, first_line
 from treadle.hub.json_files import read_object
+from treadle.runtime import terminal
+from treadle.runtime.errors import InputError, first_line
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "spk_dict.pt"]  # the last is only copied
 NAMED_TEMPLATES = "additional_chat_templates"  # a sub-folder, with a Jinja file for each

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import InputError, first_line
+from treadle.runtime.errors import InputError, first_line
 
 
 def read_object(file: Path) -> dict[str, Any]:

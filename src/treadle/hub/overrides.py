@@ -12,8 +12,8 @@ from typing import Any
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
-from treadle.errors import InputError
-from treadle.llada2 import is_llada2
+from treadle.hub.llada2 import is_llada2
+from treadle.runtime.errors import InputError
 
 KEY = "model.config"
 FIXED = {

@@ -13,12 +13,12 @@ from typing import Any
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from treadle import llada2
-from treadle.errors import InputError, first_line
+from treadle.hub import llada2
 from treadle.hub.config import auto_class, read_config
 from treadle.hub.download import NotOnHub, download
-from treadle.machine import cache_folder
 from treadle.recipe.model import ModelSettings
+from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.machine import cache_folder
 
 
 def fetch(model: ModelSettings, *, weights: bool) -> Path:

@@ -15,7 +15,7 @@ from treadle.kernels.buffers import empty
 from treadle.kernels.native import product as in_c
 from treadle.kernels.slots import Obstacle, lacking
 from treadle.kernels.trial import disagreement
-from treadle.machine import processor_info
+from treadle.runtime.machine import processor_info
 
 FEW_ROWS = 128
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from treadle.errors import InputError
 from treadle.kernels import native
+from treadle.runtime.errors import InputError
 
 # Why an entry cannot run, if it cannot; or a trial that will tell, which is run only if the entry's turn comes.
 Obstacle = str | Callable[[], str | None] | None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from treadle.errors import first_line
+from treadle.runtime.errors import first_line
 
 Function = Callable[..., Tensor | Sequence[Tensor]]
 

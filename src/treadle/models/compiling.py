@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from treadle.errors import InputError, first_line
 from treadle.kernels import compiler
 from treadle.models.moe import experts_of
 from treadle.models.network import Network
@@ -14,6 +13,7 @@ from treadle.models.recurrent import recurrent_of
 from treadle.models.stock import layers_of, parent_of, wrap_forward
 from treadle.recipe.conflicts import FUSED_BY_COMPILER
 from treadle.recipe.settings import KernelSettings
+from treadle.runtime.errors import InputError, first_line
 
 
 def for_compiler(wanted: KernelSettings, device: torch.device) -> KernelSettings:

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from treadle import hub
-from treadle.errors import InputError, TreadleError
-from treadle.llada2 import TYPES, is_llada2
+from treadle.hub.llada2 import TYPES, is_llada2
 from treadle.models import adapter_files, extra_tensors, llada2, lora, merging, rounding, source_files
 from treadle.models.init_adapter import InitAdapter
 from treadle.models.residuals import original_of
@@ -34,6 +33,7 @@ from treadle.models.storage import (
 from treadle.models.tokens import ROWS
 from treadle.models.weights import SourceModel
 from treadle.recipe.model import LoraSettings, ModelSettings
+from treadle.runtime.errors import InputError, TreadleError
 
 DTYPES = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 INDEX = "model.safetensors.index.json"

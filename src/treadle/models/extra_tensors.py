@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from treadle.errors import InputError, first_line
 from treadle.models.stock import Model
 from treadle.models.storage import Entry
+from treadle.runtime.errors import InputError, first_line
 
 FILE = "extra_tensors.json"  # in an export: the `model.extra_tensors` of its run
 

@@ -5,12 +5,12 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from treadle.errors import InputError
-from treadle.extras import require
 from treadle.kernels import compiler
 from treadle.kernels.trial import disagreement
 from treadle.models.moe import experts_of
 from treadle.models.stock import Model, layers_of, parent_of
+from treadle.runtime.errors import InputError
+from treadle.runtime.extras import require
 
 MULTIPLE = 16  # of both sizes of a matrix
 ROUNDING = 0.15  # of a product: gradients have two bits of mantissa

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle import hub
-from treadle.errors import InputError, first_line
 from treadle.models import experts, lora
 from treadle.models.adaptation import BaseChange
 from treadle.models.adapter_files import PEFT, peft_names, to_peft
@@ -23,6 +22,7 @@ from treadle.models.storage import Entry, Shape, read_header
 from treadle.models.tokens import ROWS
 from treadle.models.weights import SourceModel
 from treadle.recipe.model import LoraSettings
+from treadle.runtime.errors import InputError, first_line
 
 # The keys of `lora` that must describe the adapter, with their names in PEFT.
 DESCRIBING = {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from treadle.errors import InputError
 from treadle.models.stock import Model, stored_names, tensors_of
 from treadle.models.storage import Entry, Piece, Shape
+from treadle.runtime.errors import InputError
 
 RENAMED = {
     "model.embed_tokens.": "model.word_embeddings.",

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from treadle.errors import InputError
-from treadle.extras import import_bitsandbytes
 from treadle.kernels.linear import linear
 from treadle.models import experts, nf4
 from treadle.models.linears import entry_in, is_plain
@@ -22,6 +20,8 @@ from treadle.models.storage import Shape, read_whole
 from treadle.models.tokens import ROWS, train_rows
 from treadle.models.weights import SourceModel
 from treadle.recipe.model import LoraSettings
+from treadle.runtime.errors import InputError
+from treadle.runtime.extras import import_bitsandbytes
 
 A, B, MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector.weight"
 

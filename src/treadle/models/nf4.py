@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.errors import InputError
-from treadle.extras import import_bitsandbytes, require
 from treadle.models.moe import experts_of
 from treadle.models.stock import Model, layers_of
+from treadle.runtime.errors import InputError
+from treadle.runtime.extras import import_bitsandbytes, require
 
 BLOCK, CODES, BYTES = 64, 32, 36
 

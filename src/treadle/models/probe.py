@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from treadle.data.pack import Pack
 from treadle.data.sample import Sample
-from treadle.errors import first_line
 from treadle.kernels.attention import Call, Rule, reference
 from treadle.kernels.head import Squash
 from treadle.kernels.layout import Layout
@@ -23,6 +22,7 @@ from treadle.models.moe import experts_of
 from treadle.models.network import run_stock
 from treadle.models.pruning import prune_last_layer
 from treadle.models.stock import Model, intercepting, layers_of, replace_parameters, skeleton
+from treadle.runtime.errors import first_line
 
 
 @dataclass(frozen=True)

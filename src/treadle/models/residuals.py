@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from treadle.extras import import_bitsandbytes, require
 from treadle.models import nf4
 from treadle.models.adaptation import BaseChange
 from treadle.models.storage import Entry
+from treadle.runtime.extras import import_bitsandbytes, require
 
 ALL = slice(None)
 

@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedModel
 
 from treadle import hub
-from treadle.errors import InputError, first_line
+from treadle.runtime.errors import InputError, first_line
 
 PROJECTOR = re.compile(r"merger|connector|projector|audio_tower\.proj")
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from treadle.errors import InputError, first_line
+from treadle.runtime.errors import InputError, first_line
 
 Shape = tuple[int, ...]
 

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from treadle.data.processor import Processed
 from treadle.data.sample import Media
 from treadle.data.workers import Loader
-from treadle.errors import InputError
 from treadle.models.stock import Model, intercepting, language_model_of, parent_of, towers_of
+from treadle.runtime.errors import InputError
 
 DEEP, DEEP_MASK = "deepstack_visual_embeds", "visual_pos_masks"  # Qwen3-VL adds features after its first layers too
 PASSED = ("inputs_embeds", "position_ids", "cache_position", DEEP, DEEP_MASK)

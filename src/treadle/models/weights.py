@@ -22,8 +22,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
 from treadle import hub
-from treadle.errors import InputError
-from treadle.llada2 import is_llada2
+from treadle.hub.llada2 import is_llada2
 from treadle.models import llada2, nf4
 from treadle.models.adaptation import Adaptation
 from treadle.models.extra_tensors import check_extras
@@ -41,6 +40,7 @@ from treadle.models.stock import (
 from treadle.models.storage import Entry, Piece, Shape, extent, read_header, read_into, region
 from treadle.models.tokens import ends_of, with_new_rows
 from treadle.recipe.model import ModelSettings
+from treadle.runtime.errors import InputError
 
 RowReader = Callable[[slice], Tensor]  # from a span of a matrix's rows to their values in fp32
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from treadle.data.pack import Pack
 from treadle.data.sample import Sample
-from treadle.errors import InputError
 from treadle.models.moe import Routing
 from treadle.recipe.settings import MoeSettings
+from treadle.runtime.errors import InputError
 
 
 class Balance:

@@ -1,7 +1,5 @@
 """From an objective's settings to the objective."""
 
-from treadle.errors import InputError, first_line
-from treadle.imports import import_callable
 from treadle.objectives.diffusion import Diffusion
 from treadle.objectives.distill import Distill
 from treadle.objectives.grpo import Grpo
@@ -10,6 +8,8 @@ from treadle.objectives.preference import Kto, Pairs
 from treadle.objectives.sft import Sft
 from treadle.recipe import objectives as named
 from treadle.recipe.rl import GrpoSettings
+from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.user_imports import import_callable
 
 
 def objective_of(settings: named.ObjectiveSettings, max_length: int) -> Objective:

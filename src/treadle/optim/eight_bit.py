@@ -9,9 +9,9 @@ import functools
 import torch
 from torch import Tensor
 
-from treadle.errors import InputError
-from treadle.extras import import_bitsandbytes
 from treadle.parallel.shard import Shard
+from treadle.runtime.errors import InputError
+from treadle.runtime.extras import import_bitsandbytes
 
 BLOCK = 64
 

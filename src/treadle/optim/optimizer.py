@@ -8,8 +8,6 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from treadle.errors import InputError
-from treadle.extras import require
 from treadle.optim import eight_bit
 from treadle.optim.adamw import adamw_step, decays, new_counts
 from treadle.optim.muon import roles
@@ -20,6 +18,8 @@ from treadle.optim.muon.step import Held, Stepper
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
 from treadle.recipe.settings import MuonSettings, OptimizerSettings, Recipe
+from treadle.runtime.errors import InputError
+from treadle.runtime.extras import require
 
 
 def muon_roles(model: nn.Module, settings: MuonSettings) -> dict[str, roles.Role]:

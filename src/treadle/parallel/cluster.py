@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from treadle.errors import InputError
 from treadle.recipe.settings import ParallelSettings
+from treadle.runtime.errors import InputError
 
 STORE = "TREADLE_STORE"  # set by our own launcher: a file through which its ranks meet, so no port is opened for it
 ADDRESS = "TREADLE_ADDRESS"  # set by it too, if they meet other launchers' ranks, and so not through that file

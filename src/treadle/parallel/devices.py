@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from treadle.errors import InputError
-from treadle.machine import processor_info
+from treadle.runtime.errors import InputError
+from treadle.runtime.machine import processor_info
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 # Of a device's memory, or a host's. The rest is for the driver, the allocator's spare blocks and other programs.

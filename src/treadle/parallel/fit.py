@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable
 
 from torch import nn
 
-from treadle.errors import InputError
 from treadle.models.moe import experts_of
 from treadle.models.probe import Traits
 from treadle.models.recurrent import recurrent_of
 from treadle.models.stock import Model, layers_of
 from treadle.parallel import pipeline, tensor
 from treadle.parallel.mesh import Sizes
+from treadle.runtime.errors import InputError
 
 
 def check_fit(model: Model, traits: Traits, sizes: Sizes) -> None:

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from treadle.errors import InputError, TreadleError
 from treadle.recipe.settings import ParallelSettings
+from treadle.runtime.errors import InputError, TreadleError
 
 T = TypeVar("T")
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from treadle.data.pack import Pack
-from treadle.errors import RankError
 from treadle.kernels.chunked import ChunkedHead
 from treadle.kernels.entries import entry_of
 from treadle.kernels.head import Head
@@ -30,6 +29,7 @@ from treadle.parallel.sequence import WholeHead, across_ranks, split_recurrent
 from treadle.parallel.shard import Cut, Shard
 from treadle.parallel.tensor import split_layers
 from treadle.recipe.settings import ParallelSettings
+from treadle.runtime.errors import RankError
 
 
 class ParallelModel:

@@ -13,12 +13,12 @@ from dataclasses import asdict, dataclass
 
 import torch.distributed as dist
 
-from treadle import terminal
-from treadle.background import in_thread
-from treadle.errors import InputError, RankError, first_line
 from treadle.parallel import devices
 from treadle.parallel.cluster import START, Place, SlurmTask
 from treadle.recipe.settings import ParallelSettings
+from treadle.runtime import terminal
+from treadle.runtime.background import in_thread
+from treadle.runtime.errors import InputError, RankError, first_line
 
 QUIET = 20  # seconds for which a task waits for the others before it says so
 LOOPBACK = "127.0.0.1"

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from treadle.errors import InputError, first_line
 from treadle.recipe.data import DataFile
+from treadle.runtime.errors import InputError, first_line
 
 INFO = "dataset_info.json"
 SOURCES = ("hf_hub_url", "ms_hub_url", "om_hub_url", "script_url", "cloud_file_name", "file_name")

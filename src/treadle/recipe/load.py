@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from treadle import terminal
-from treadle.errors import InputError
-from treadle.machine import rank_among
 from treadle.recipe.foreign import tool_of
 from treadle.recipe.objectives import OBJECTIVES
 from treadle.recipe.parse import assign, parse, read_mapping, with_types
 from treadle.recipe.paths import anchored
 from treadle.recipe.settings import Recipe
 from treadle.recipe.values import null_is_a_value
+from treadle.runtime import terminal
+from treadle.runtime.errors import InputError
+from treadle.runtime.machine import rank_among
 
 if TYPE_CHECKING:
     from treadle.recipe.foreign.account import Account

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from treadle.errors import InputError, first_line
+from treadle.runtime.errors import InputError, first_line
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32

@@ -8,7 +8,6 @@ import torch
 from treadle.data.pack import Pack
 from treadle.data.packer import Packer
 from treadle.data.sample import Sample
-from treadle.errors import InputError
 from treadle.kernels.head import Head
 from treadle.objectives.grpo import SAMPLED
 from treadle.objectives.objective import Scorer
@@ -17,6 +16,7 @@ from treadle.recipe.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl.episodes import seed_of
 from treadle.rl.replay import sample_of
+from treadle.runtime.errors import InputError
 from treadle.sampling.sampler import Request, RequestFailed, SamplerLost
 from treadle.sampling.vllm import Vllm
 

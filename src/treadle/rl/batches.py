@@ -9,7 +9,6 @@ import numpy as np
 
 from treadle.data.prepare import Prepared
 from treadle.data.source import Position, Step
-from treadle.errors import TreadleError
 from treadle.recipe.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl import metrics
@@ -17,6 +16,7 @@ from treadle.rl.advantages import advantages
 from treadle.rl.producer import Group, Producer, Ticket
 from treadle.rl.replay import Replay, rollout_of, sample_of
 from treadle.rl.tickets import Tickets
+from treadle.runtime.errors import TreadleError
 
 MOST_UNSCORED = 3  # batches in a row, of which over half has no score
 

@@ -11,7 +11,7 @@ from treadle.data.conversation import Call, Conversation, Message
 from treadle.data.encode import Encoder
 from treadle.data.rows import BadRow, mended
 from treadle.data.template import CALL, QUESTION, RESULT, Template
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 
 FUNCTION = re.compile(r"<function=([^>\n]+)>(.*?)</function>", re.DOTALL)
 PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)

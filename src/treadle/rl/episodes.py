@@ -14,12 +14,12 @@ from treadle.data.conversation import Call
 from treadle.data.encode import Encoder
 from treadle.data.prompts import Prompt
 from treadle.data.rows import BadRow, mended
-from treadle.errors import first_line
 from treadle.recipe.rl import GrpoSettings
 from treadle.rl.calls import Dialect
 from treadle.rl.tools import Function, Toolbox
+from treadle.runtime.errors import first_line
+from treadle.runtime.user_calls import call
 from treadle.sampling.sampler import Completion, Request
-from treadle.user_calls import call
 
 Submit = Callable[[Request], Awaitable[list[Completion]]]
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from treadle import caller
-from treadle.errors import InputError, first_line
-from treadle.extras import require
-from treadle.imports import import_callable
 from treadle.rl.golds import alternatives
 from treadle.rl.shipped import GOLD_TESTS, SHIPPED
+from treadle.runtime import caller
+from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.extras import require
+from treadle.runtime.user_imports import import_callable
 
 KEY = "objective.rewards"
 ALWAYS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.data.literals import lookup
 from treadle.data.rows import Row
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 
 DEFAULT_COLUMNS = ("answer", "reward_model.ground_truth")  # the second is verl's
 QUOTED = r"""(?:"[^"\n]*"|'[^'\n]*')"""

@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from treadle.background import in_thread
 from treadle.data.prompts import Prompt
-from treadle.errors import Stopped, TreadleError
 from treadle.rl.episodes import Episode, Player, seed_of
 from treadle.rl.rewards import Rewards, Scored
+from treadle.runtime.background import in_thread
+from treadle.runtime.errors import Stopped, TreadleError
 from treadle.sampling.sampler import Completion, Request, RequestFailed, Sampler, SamplerLost
 
 T = TypeVar("T")

@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import caller, user_calls
-from treadle.background import in_thread
 from treadle.data.literals import lookup
 from treadle.data.prompts import Prompt
 from treadle.data.rows import Row
-from treadle.errors import InputError
 from treadle.recipe.rl import GrpoSettings
 from treadle.rl.episodes import Episode
 from treadle.rl.functions import ALWAYS, KEY, Golds, RewardCall, Verdict, load, name_of
 from treadle.rl.golds import column_advice, find_column
 from treadle.rl.shipped import GOLD_TESTS, SHIPPED, last_text
 from treadle.rl.workers import AsyncWorker, PlainWorker, Setup
+from treadle.runtime import caller, user_calls
+from treadle.runtime.background import in_thread
+from treadle.runtime.errors import InputError
 
 GOLDS_CHECKED = 500  # at the start, spread evenly over the rows
 

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 from treadle.data.prepare import Prepared
 from treadle.data.sample import Sample
 from treadle.data.source import Position, Step
-from treadle.errors import TreadleError
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
@@ -20,6 +19,7 @@ from treadle.rl.batches import Batches, ticket
 from treadle.rl.producer import Group, Interrupted, Producer
 from treadle.rl.replay import rollout_of, sample_of
 from treadle.rl.weights import Gatherer
+from treadle.runtime.errors import TreadleError
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from treadle.data.prompts import Asking
-from treadle.errors import InputError, first_line
-from treadle.imports import import_callable
 from treadle.recipe.rl import GrpoSettings
+from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.user_imports import import_callable
 
 Function = Callable[..., Any]
 

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
-from treadle.background import Child, in_thread, parent, promise
-from treadle.errors import InputError
 from treadle.rl.functions import KEY, Golds, RewardCall, Verdict, check_golds, load, name_of
-from treadle.user_calls import is_async, timed_out
+from treadle.runtime.background import Child, in_thread, parent, promise
+from treadle.runtime.errors import InputError
+from treadle.runtime.user_calls import is_async, timed_out
 
 IMPORTING = 600  # seconds for a worker to import the rewards
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from treadle.background import promise
 from treadle.data.processor import Processor
 from treadle.data.workers import Loader
 from treadle.models.adaptation import Adaptation
@@ -21,6 +20,7 @@ from treadle.models.swaps import fill_slots
 from treadle.models.weights import SourceModel
 from treadle.recipe.rl import SamplingSettings
 from treadle.recipe.settings import Recipe
+from treadle.runtime.background import promise
 from treadle.sampling.decoder import decoder_of
 from treadle.sampling.engine import Engine
 from treadle.sampling.sampler import Completion, Request

@@ -20,11 +20,11 @@ from treadle.data.rows import BadRow, Row, mended
 from treadle.data.sample import Media
 from treadle.data.template import Template
 from treadle.data.workers import Loader
-from treadle.errors import InputError
-from treadle.machine import cache_folder
 from treadle.parallel import devices
 from treadle.recipe.model import ModelSettings
 from treadle.recipe.rl import SamplingSettings
+from treadle.runtime.errors import InputError
+from treadle.runtime.machine import cache_folder
 from treadle.sampling.blocks import BlockDecoder, Blocks
 from treadle.sampling.blocks import Row as BlockRow
 from treadle.sampling.decoder import decoder_of

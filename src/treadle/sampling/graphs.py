@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.errors import first_line
+from treadle.runtime.errors import first_line
 
 # From a function to one that repeats its work on the same memory.
 Capture = Callable[[Callable[[], object]], Callable[[], object]]

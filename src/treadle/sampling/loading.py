@@ -8,8 +8,6 @@ import torch
 
 from treadle import hub
 from treadle.data.encode import positions_of
-from treadle.errors import InputError
-from treadle.extras import import_bitsandbytes
 from treadle.models.extra_tensors import allowed_by
 from treadle.models.probe import Traits, probe
 from treadle.models.stock import Model
@@ -18,6 +16,8 @@ from treadle.models.weights import SourceModel
 from treadle.parallel import devices
 from treadle.recipe.model import ModelSettings
 from treadle.recipe.settings import KernelSettings
+from treadle.runtime.errors import InputError
+from treadle.runtime.extras import import_bitsandbytes
 
 ADAPTER = "adapter_config.json"
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")

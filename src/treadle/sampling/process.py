@@ -14,12 +14,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from treadle.background import Child, in_thread, parent, promise
 from treadle.data.workers import Loader
-from treadle.errors import InputError
 from treadle.models.probe import probe
 from treadle.models.weights import SourceModel
 from treadle.parallel import devices
+from treadle.runtime.background import Child, in_thread, parent, promise
+from treadle.runtime.errors import InputError
 from treadle.sampling.builtin import Builtin, Order
 from treadle.sampling.sampler import Completion, Request, SamplerLost
 

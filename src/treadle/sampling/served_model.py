@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from huggingface_hub import try_to_load_from_cache
 
-from treadle.errors import InputError
 from treadle.models.storage import Entry, read_header
 from treadle.models.weights import SourceModel
+from treadle.runtime.errors import InputError
 
 COMPARED = 512  # the most tensors, of which only the first row is read
 

@@ -21,15 +21,15 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from treadle.background import in_thread
-from treadle.errors import InputError, TreadleError, first_line
 from treadle.models.weights import SourceModel
 from treadle.recipe.rl import SamplingSettings
+from treadle.runtime.background import in_thread
+from treadle.runtime.errors import InputError, TreadleError, first_line
+from treadle.runtime.terminal import printable
 from treadle.sampling.builtin import Order
 from treadle.sampling.handover import write_adapter, write_weights
 from treadle.sampling.sampler import Completion, Request, RequestFailed, SamplerLost
 from treadle.sampling.served_model import differing_tensor
-from treadle.terminal import printable
 
 FLAGS = {
     "/v1/load_lora_adapter": "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, or set sampler.adapters: false",

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.errors import InputError
 from treadle.models.adaptation import Adaptation
 from treadle.models.init_adapter import InitAdapter
 from treadle.models.untrained import untrained_tokens
 from treadle.models.weights import SourceModel
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError
 from treadle.training.data import Data
 
 CHUNK = 2**22  # tokens that are scanned at once

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 
 from treadle.data.packer import Packer
-from treadle.errors import InputError
 from treadle.kernels import attention
 from treadle.models import fp8
 from treadle.models.compiling import for_compiler
@@ -27,6 +26,7 @@ from treadle.parallel.model import ParallelModel
 from treadle.recipe.conflicts import compile_obstacle
 from treadle.recipe.model import ModelSettings
 from treadle.recipe.settings import KernelSettings, Recipe
+from treadle.runtime.errors import InputError
 from treadle.training.checkpoint import Checkpoint
 from treadle.training.clipping import Clipping
 from treadle.training.display import Display

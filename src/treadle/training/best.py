@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from treadle.errors import InputError
 from treadle.rl.metrics import coverage
+from treadle.runtime.errors import InputError
 from treadle.training.checkpoint_files import saved_steps
 from treadle.training.folder import Metrics, RunFolder
 from treadle.training.held_out import HeldOutSet, SetHistory

@@ -8,7 +8,7 @@ import yaml
 
 from treadle import hub
 from treadle.recipe.settings import Recipe
-from treadle.terminal import printable
+from treadle.runtime.terminal import printable
 from treadle.training.checkpoint import Checkpoint
 from treadle.training.folder import Metrics, RunFolder
 from treadle.training.held_out_scores import is_unscored_count, score_text

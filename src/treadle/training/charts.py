@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from treadle.terminal import printable
+from treadle.runtime.terminal import printable
 
 COLOURS = ("#2b6fd6", "#e0701a", "#1f9e6e", "#c2458f", "#8062d0", "#9a8a12", "#1b9db3", "#d23f3f")
 LEFT, RIGHT, TOP, BOTTOM = 52, 328, 10, 160

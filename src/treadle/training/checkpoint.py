@@ -14,10 +14,10 @@ from typing import Any, Self
 from torch import Tensor
 
 from treadle.data.source import Position
-from treadle.errors import InputError, TreadleError, first_line
 from treadle.models.storage import Piece, read_header, read_into, write_file
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
+from treadle.runtime.errors import InputError, TreadleError, first_line
 from treadle.training import checkpoint_files, format1
 from treadle.training.checkpoint_files import STATE
 from treadle.training.inputs import Inputs

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from treadle.data.pack import Pack
 from treadle.data.sample import Sample
-from treadle.errors import InputError
 from treadle.kernels import max_logits
 from treadle.kernels.attention import Attend, Rule, repeated
 from treadle.kernels.layout import Layout
@@ -23,6 +22,7 @@ from treadle.optim.muon.clip import Layer, QKClip
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError
 from treadle.training.folder import Metrics
 
 

@@ -21,11 +21,11 @@ from treadle.data.source import DataSource, Vary, unvaried
 from treadle.data.store import add_to
 from treadle.data.stream import StreamSource
 from treadle.data.workers import Loader, Workers
-from treadle.errors import InputError
 from treadle.recipe.objectives import DiffusionSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl.tickets import count_steps
 from treadle.rl.tools import Toolbox
+from treadle.runtime.errors import InputError
 
 GLANCE = 256  # rows of a stream that are looked at before the run
 

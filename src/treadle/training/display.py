@@ -11,7 +11,7 @@ from typing import TextIO, cast
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from treadle import terminal
+from treadle.runtime import terminal
 from treadle.training.folder import Metrics
 from treadle.training.held_out_scores import is_unscored_count, score_text
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from treadle.data.pack import Pack
 from treadle.data.sample import Sample
-from treadle.errors import first_line
 from treadle.kernels import attention
 from treadle.kernels.chunked import ChunkedHead, chunk_logits
 from treadle.kernels.head import Head
@@ -27,6 +26,7 @@ from treadle.parallel.mesh import Axis, Sizes
 from treadle.parallel.sequence import across_ranks, split_recurrent
 from treadle.parallel.tensor import split_layers
 from treadle.recipe.settings import KernelSettings
+from treadle.runtime.errors import first_line
 from treadle.training.tracing import Stretch, Trace, make_fake, trace
 from treadle.training.workload import Workload
 

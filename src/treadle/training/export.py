@@ -10,13 +10,13 @@ from pathlib import Path
 
 from treadle import hub
 from treadle.data.prompting import Prompting
-from treadle.errors import InputError, TreadleError
-from treadle.llada2 import TYPES, is_llada2
+from treadle.hub.llada2 import TYPES, is_llada2
 from treadle.models.export import DTYPES, Trained
 from treadle.models.source_files import copy_prompting_files
 from treadle.models.weights import SourceModel
 from treadle.recipe.model import ModelSettings
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError, TreadleError
 from treadle.training.best import ResultStep, result_of
 from treadle.training.card import model_card
 from treadle.training.checkpoint import Checkpoint, Damaged

@@ -16,8 +16,8 @@ from typing import Any
 
 import yaml
 
-from treadle.errors import InputError
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError
 from treadle.training import checkpoint_files, format1
 from treadle.training.checkpoint import Checkpoint
 from treadle.training.checkpoint_files import saved_steps

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from treadle.data.pack import Pack
 from treadle.data.packer import Packer
 from treadle.data.sample import Sample
-from treadle.errors import InputError, RankError
 from treadle.kernels.head import Head
 from treadle.models.init_adapter import InitAdapter
 from treadle.models.lora import first_value
@@ -23,6 +22,7 @@ from treadle.parallel import devices
 from treadle.parallel.model import ParallelModel
 from treadle.parallel.shard import Shard
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError, RankError
 from treadle.training.checkpoint import MODEL, Checkpoint
 from treadle.training.clipping import Clipping
 from treadle.training.folder import Metrics

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle.errors import RankError
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import RankError
 from treadle.training.alarms import Alarms
 from treadle.training.display import Display
 from treadle.training.folder import COMPLETIONS, METRICS, OVERVIEW, Metrics, RunFolder, with_speed

@@ -13,11 +13,11 @@ import torch
 
 from treadle.data.pack import Pack
 from treadle.data.source import Step
-from treadle.errors import TreadleError
 from treadle.objectives.tally import metrics_of
 from treadle.optim.schedule import learning_rate
 from treadle.parallel import devices
-from treadle.signals import on_signals
+from treadle.runtime.errors import TreadleError
+from treadle.runtime.signals import on_signals
 from treadle.training.best import result_of
 from treadle.training.folder import Metrics, RunFolder
 from treadle.training.run import FinishedStep, Run

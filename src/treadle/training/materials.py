@@ -7,12 +7,12 @@ from pathlib import Path
 
 from treadle import hub
 from treadle.data.sample import IGNORE, Sample
-from treadle.errors import InputError
 from treadle.models.adaptation import Adaptation
 from treadle.models.weights import SourceModel
 from treadle.recipe.model import ModelSettings
 from treadle.recipe.objectives import DistillSettings
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError
 from treadle.training.adapting import adaptation_of
 from treadle.training.data import Data
 from treadle.training.inputs import Inputs

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from treadle.errors import InputError
 from treadle.parallel.fsdp import Thrift
 from treadle.parallel.mesh import Sizes
+from treadle.runtime.errors import InputError
 from treadle.training.footprint import INTERPRETER, Footprint, Peak
 from treadle.training.workload import Workload
 

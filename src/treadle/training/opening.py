@@ -4,9 +4,9 @@ import math
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from treadle.errors import InputError, TreadleError, first_line
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError, TreadleError, first_line
 from treadle.training import overwrite
 from treadle.training.best import Best, last_finite
 from treadle.training.checkpoint import Checkpoint, Damaged

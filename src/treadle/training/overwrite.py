@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from treadle.errors import InputError, TreadleError
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError, TreadleError
 from treadle.training import checkpoint_files
 from treadle.training.checkpoint_files import saved_steps
 from treadle.training.folder import RECIPE, RunFolder

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from treadle.background import in_thread
 from treadle.data.prompts import Prompt
 from treadle.data.sample import GOOD, Sample
 from treadle.recipe.rl import GrpoSettings, SamplingSettings
@@ -17,6 +16,7 @@ from treadle.rl.episodes import Episode, seed_of
 from treadle.rl.metrics import describe_scores
 from treadle.rl.rewards import Rewards
 from treadle.rl.weights import Gatherer
+from treadle.runtime.background import in_thread
 from treadle.sampling.blocks import BlockDecoder, Blocks
 from treadle.sampling.builtin import Builtin, Order
 from treadle.sampling.sampler import Request

@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from treadle.errors import MEMORY_ADVICE, RankError, TreadleError, first_line
 from treadle.models.weights import SourceModel
 from treadle.parallel import devices
 from treadle.parallel.cluster import Place, find_place, joined
@@ -16,6 +15,7 @@ from treadle.parallel.heap import tuned_heap
 from treadle.parallel.launch import serve
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import MEMORY_ADVICE, RankError, TreadleError, first_line
 from treadle.training import alarms
 from treadle.training.assembly import build_learner
 from treadle.training.best import ResultStep, last_finite, result_of

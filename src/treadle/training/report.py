@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 from treadle.training.alarms import Alarms
 from treadle.training.best import ResultStep, result_of
 from treadle.training.charts import COLOURS, Curve, chart, escape, heat_map, short, swatch

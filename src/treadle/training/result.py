@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.errors import InputError
-from treadle.machine import cache_folder
+from treadle.runtime.errors import InputError
+from treadle.runtime.machine import cache_folder
 from treadle.training.best import result_of
 from treadle.training.export import export_run, stamp_of
 from treadle.training.folder import RunFolder

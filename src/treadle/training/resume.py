@@ -8,10 +8,10 @@ from typing import Any
 
 from treadle.data.digests import outline_digest
 from treadle.data.mending import was_mended
-from treadle.errors import InputError
 from treadle.optim.schedule import learning_rate
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError
 from treadle.training.checkpoint import Checkpoint, Damaged
 from treadle.training.checkpoint_files import saved_steps
 from treadle.training.inputs import Inputs

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.data.source import Position, Source
-from treadle.errors import RankError
 from treadle.parallel.launch import saving
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import RankError
 from treadle.training.best import Best
 from treadle.training.checkpoint import Saver, State
 from treadle.training.display import Display

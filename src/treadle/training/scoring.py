@@ -11,7 +11,6 @@ from torch import Tensor
 from treadle.data.pack import Pack
 from treadle.data.packer import Packer
 from treadle.data.sample import Sample
-from treadle.errors import InputError
 from treadle.kernels import attention
 from treadle.kernels.head import Head
 from treadle.models import nf4
@@ -27,6 +26,7 @@ from treadle.parallel.fit import check_fit
 from treadle.parallel.model import ParallelModel
 from treadle.parallel.shard import Shard
 from treadle.recipe.settings import KernelSettings, Recipe
+from treadle.runtime.errors import InputError
 from treadle.training.materials import reference_key
 
 

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from treadle import terminal
-from treadle.errors import InputError
 from treadle.parallel import devices, slurm
 from treadle.parallel.cluster import Place, find_place, find_slurm_task
 from treadle.parallel.launch import launch
 from treadle.parallel.mesh import Sizes
 from treadle.recipe.settings import ParallelSettings, Recipe
 from treadle.recipe.values import Section
+from treadle.runtime import terminal
+from treadle.runtime.errors import InputError
 
 
 class Job(Section):
@@ -19,7 +19,7 @@ class Job(Section):
     evaluating: bool = False  # and not training
     step: int | None = None  # the checkpoint to evaluate
     quiet: bool = False
-    callbacks: tuple[str, ...] = ()  # as `treadle.caller` names them
+    callbacks: tuple[str, ...] = ()  # as `treadle.runtime.caller` names them
     deadline: float | None = None  # of the time limit, in seconds since the epoch
     overwrite: str | None = None  # set by --overwrite: a token for this command, the same after a restart
 

@@ -7,11 +7,11 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from treadle import caller
-from treadle.errors import Stopped, TreadleError
 from treadle.parallel.launch import stack_file
 from treadle.parallel.mesh import Mesh
-from treadle.signals import STOPPING
+from treadle.runtime import caller
+from treadle.runtime.errors import Stopped, TreadleError
+from treadle.runtime.signals import STOPPING
 from treadle.training.checkpoint import Saver
 from treadle.training.display import Display
 from treadle.training.folder import Metrics

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.background import Child, parent
-from treadle.errors import first_line
+from treadle.runtime.background import Child, parent
+from treadle.runtime.errors import first_line
 
 Send = Callable[[int, dict[str, float]], object]
 

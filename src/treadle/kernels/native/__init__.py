@@ -18,7 +18,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.profiler import record_function
 
-from treadle.machine import cache_folder, processor_info
+from treadle.runtime.machine import cache_folder, processor_info
 
 # No OpenMP library is linked, so the calls go to the one that torch has loaded. Two would fight over the cores.
 FLAGS = (

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from treadle.recipe.foreign.ledger import EMPTY, REPLACED, Entry, Fate
-from treadle.terminal import printable
+from treadle.runtime.terminal import printable
 
 SHOWN = 30  # refusals
 

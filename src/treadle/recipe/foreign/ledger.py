@@ -9,9 +9,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from treadle.errors import InputError
 from treadle.recipe.foreign.kinds import Kind, text
 from treadle.recipe.parse import read_mapping
+from treadle.runtime.errors import InputError
 
 Fate = Literal["mapped", "approximated", "dropped", "refused"]
 Table = Mapping[str, str]  # a note, and the keys or patterns that get it, with spaces between

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from treadle.errors import InputError
 from treadle.recipe.foreign import adapters, llamafactory_data, model_config, sharding, trainer
 from treadle.recipe.foreign.kinds import commas, count, dtype, flag, natural, number, one_of, share, text
 from treadle.recipe.foreign.ledger import IDLE, LACKING, LOGGING, SPEED, Ledger, Rule
 from treadle.recipe.foreign.llamafactory_data import FROZEN, MEDIA
+from treadle.runtime.errors import InputError
 
 RULES = (
     Rule("model_revision", "model.revision", text),

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import first_line
 from treadle.recipe.dataset_info import INFO, described_columns
 from treadle.recipe.foreign import templates
 from treadle.recipe.foreign.kinds import commas, count, flag, limit, number, numbers, one_of, text
 from treadle.recipe.foreign.ledger import Ledger, Rule
+from treadle.runtime.errors import first_line
 
 MEDIA = (
     Rule("image_max_pixels", "media.max_pixels", count, 768 * 768),

@@ -5,9 +5,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import first_line
 from treadle.recipe.foreign.kinds import one_of
 from treadle.recipe.foreign.ledger import Ledger
+from treadle.runtime.errors import first_line
 
 ROPE_TYPES = one_of("linear", "dynamic", "yarn", "llama3", none=None, false=None)
 # These name a model's code and its files. They are no setting of the model.

@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import InputError
 from treadle.recipe.foreign import Tool, axolotl, llamafactory, llamafactory_v1, trackers, veomni
 from treadle.recipe.foreign.account import Account
 from treadle.recipe.foreign.ledger import REPLACED, Ledger
 from treadle.recipe.parse import assign
+from treadle.runtime.errors import InputError
 
 TRANSLATORS: dict[Tool, Callable[[Ledger], None]] = {
     "LLaMA-Factory": llamafactory.translate,

@@ -17,9 +17,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from treadle import user_calls
-from treadle.background import in_thread
-from treadle.errors import InputError
+from treadle.runtime import user_calls
+from treadle.runtime.background import in_thread
+from treadle.runtime.errors import InputError
 
 PREFIX = "<python>:"
 ADDRESS = "TREADLE_CALLER"

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import Glm4MoeConfig
 
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 
 TYPES = {"per-expert": "llada2_moe", "merged": "llada2_moe_veomni"}  # by the layout of the experts
 SAME = [

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from treadle.signals import STOPPING
+from treadle.runtime.signals import STOPPING
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from treadle.background import in_thread, promise
+from treadle.runtime.background import in_thread, promise
 
 RESPONSE = 0.5  # seconds in which a loop must respond after a time-out, or it counts as blocked
 

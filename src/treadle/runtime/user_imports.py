@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from treadle.errors import InputError, first_line
+from treadle.runtime.errors import InputError, first_line
 
 
 def check_exists(path: str, key: str) -> None:

@@ -5,7 +5,7 @@ import importlib.util
 import logging
 import sys
 
-from treadle.errors import InputError
+from treadle.runtime.errors import InputError
 
 
 def require(package: str, key: str, module: str | None = None) -> None:

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from treadle import terminal
-from treadle.caller import lending
+from treadle.api.objects import Objects, Overrides
 from treadle.data.files import check_files
-from treadle.errors import InputError
-from treadle.extras import require
-from treadle.imports import check_exists
-from treadle.objects import Objects, Overrides
 from treadle.parallel.cluster import find_place
 from treadle.recipe.load import RecipeLike
 from treadle.recipe.settings import Recipe
 from treadle.recipe.values import ExportDtype
+from treadle.runtime import terminal
+from treadle.runtime.caller import lending
+from treadle.runtime.errors import InputError
+from treadle.runtime.extras import require
+from treadle.runtime.user_imports import check_exists
 from treadle.training.format1 import recorded_defaults
 
 
@@ -151,8 +151,8 @@ def generate(
 
     Media are paths, addresses or bytes. They go where the prompt says `<image>`, `<video>` or `<audio>`, or before it.
     """
+    from treadle.api.chat import open_chat
     from treadle.sampling.chat import Wishes
-    from treadle.training.asking import open_chat
 
     wishes = Wishes(max_tokens, temperature, threshold=threshold)
     media = {"images": images, "videos": videos, "audios": audios}

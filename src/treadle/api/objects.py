@@ -15,12 +15,12 @@ from typing import IO, Any
 
 import yaml
 
-from treadle.caller import PREFIX, Function
-from treadle.errors import InputError, first_line
-from treadle.machine import cache_folder
 from treadle.recipe.data import Columns, DataFile
 from treadle.recipe.load import NO_DEFAULTS, RecipeLike, load_recipe
 from treadle.recipe.settings import Recipe
+from treadle.runtime.caller import PREFIX, Function
+from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.machine import cache_folder
 
 Overrides = Iterable[str] | Mapping[str, Any]
 

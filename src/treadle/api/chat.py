@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from treadle import terminal
 from treadle.data.prompting import Prompting
-from treadle.errors import InputError
 from treadle.recipe.data import DataSettings
+from treadle.runtime import terminal
+from treadle.runtime.errors import InputError
 from treadle.sampling.chat import Chat
 from treadle.training.folder import RECIPE, RunFolder
 from treadle.training.result import model_to_ask

@@ -1,0 +1,1 @@
+"""Worker processes, the background event loop, signals, the machine, optional imports and errors."""
