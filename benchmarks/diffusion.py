@@ -25,7 +25,7 @@ def plain_loop(path):
 
     import treadle
     from treadle.parallel.devices import compute_dtype, peak_memory_mb
-    from treadle.training.data import Data
+    from treadle.training.inputs.run_data import Data
 
     recipe, cpu = treadle.load_recipe(path), torch.device("cpu")
     data, length = Data.read(recipe), recipe.data.max_length

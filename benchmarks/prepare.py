@@ -33,7 +33,7 @@ def ours(rows, cache):
     from transformers import AutoTokenizer, LlamaConfig  # noqa: F401
 
     import treadle
-    from treadle.training.data import Data
+    from treadle.training.inputs.run_data import Data
 
     recipe = {"model": {"name": MODEL}, "data": {"train": rows, "cache": cache}, "batch": {"tokens": 4096}}
     recipe = treadle.load_recipe(recipe)

@@ -18,8 +18,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import treadle
-from treadle.checks.miniature import without_dropout
 from treadle.models.stock import skeleton
+from treadle.verification.miniature import without_dropout
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import plain

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from treadle.api.commands import Result, evaluate, export, generate, plan, train, verify
+    from treadle.objectives.metrics import Measure
     from treadle.objectives.objective import Needs, Objective
-    from treadle.objectives.tally import Measure
     from treadle.optim.muon.optimizer import Muon
     from treadle.recipe.load import load_recipe
     from treadle.recipe.settings import Recipe

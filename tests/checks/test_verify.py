@@ -10,7 +10,6 @@ from transformers import AutoConfig
 
 import tiny
 import treadle
-from treadle.checks import miniature
 from treadle.cli import main
 from treadle.data.noise import Noise
 from treadle.kernels import attention, max_logits
@@ -22,10 +21,11 @@ from treadle.objectives.sft import Sft
 from treadle.optim.muon.step import Stepper
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.mesh import Sizes
+from treadle.runs.checkpoint import Checkpoint
 from treadle.sampling.builtin import Builtin
 from treadle.sampling.engine import Engine
-from treadle.training.checkpoint import Checkpoint
-from treadle.training.scoring import Scoring
+from treadle.training.reference import Scoring
+from treadle.verification import miniature
 
 # A fault in one of these reaches the run. Other entries have a trial, which would catch it first.
 UNTRIED = {"attention": "sdpa", "rms_norm": "fused", "swiglu": "fused"}

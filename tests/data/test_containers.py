@@ -25,7 +25,7 @@ import treadle
 from treadle.data import containers
 from treadle.data.containers import Reader
 from treadle.runtime.errors import InputError
-from treadle.training.data import Data
+from treadle.training.inputs.run_data import Data
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 CELLS = [["007", "NA"], ['Say "thé"; now,\tplease', "one\ntwo"], ["1.50", "茶"]]

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import treadle
-from treadle.training.data import Data
+from treadle.training.inputs.run_data import Data
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 
 import treadle
 from treadle.runtime.errors import InputError
-from treadle.training.data import Data
+from treadle.training.inputs.run_data import Data
 
 
 def said(role, content, **keys):

@@ -26,7 +26,7 @@ from tiny_media import row
 from treadle.cli import app
 from treadle.data import media as decoders
 from treadle.recipe.media import MediaSettings
-from treadle.training.data import Data
+from treadle.training.inputs.run_data import Data
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from treadle.data.prompts import Asking
 from treadle.data.workers import Workers
 from treadle.recipe.data import DataSettings
 from treadle.runtime.errors import InputError
-from treadle.training.data import Data
+from treadle.training.inputs.run_data import Data
 
 LONG = "x" * 200
 

@@ -25,7 +25,7 @@ import treadle
 from treadle.data import account, packer, prepare
 from treadle.data.store import Store
 from treadle.runtime.user_imports import import_callable
-from treadle.training.data import Data
+from treadle.training.inputs.run_data import Data
 
 
 def numbered(path, numbers, longest=9):

@@ -11,7 +11,7 @@ import tiny
 import treadle
 from treadle.data.files import find
 from treadle.recipe.data import DataFile
-from treadle.training.data import Data
+from treadle.training.inputs.run_data import Data
 
 
 @pytest.fixture

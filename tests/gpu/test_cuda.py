@@ -9,8 +9,8 @@ import plain
 import plain_muon
 import tiny
 import treadle
-from treadle.checks.compare import compare_devices
 from treadle.kernels import attention
+from treadle.verification.compare import compare_devices
 
 # An entry that fails its trial is passed over with a warning, and a run goes on. A test must not.
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*(is passed over|without CUDA graphs)")]

@@ -10,7 +10,7 @@ import tiny
 import treadle
 from treadle.kernels import attention, slots
 from treadle.parallel import activations
-from treadle.training.learner import Learner
+from treadle.training.trainer import Learner
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*(is passed over|without CUDA graphs)")]
 

@@ -23,7 +23,7 @@ from treadle.sampling.decoder import decoder_of
 from treadle.sampling.engine import Engine
 from treadle.sampling.sampler import Request
 from treadle.training import loop
-from treadle.training.learner import Learner
+from treadle.training.trainer import Learner
 
 CPU = torch.device("cpu")
 # Generating code takes a minute, so unless this is set the traced graphs run on torch's own kernels.

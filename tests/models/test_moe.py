@@ -9,7 +9,7 @@ import treadle
 from treadle.data.pack import Pack
 from treadle.data.sample import Sample
 from treadle.models.moe import Routing
-from treadle.objectives.balance import Balance
+from treadle.objectives.moe_balance import Balance
 from treadle.recipe.settings import MoeSettings
 
 

@@ -18,7 +18,7 @@ import tiny
 import tiny_media
 import treadle
 from tiny_media import row
-from treadle.checks.verify import run_checks
+from treadle.verification.checks import run_checks
 
 
 @pytest.fixture

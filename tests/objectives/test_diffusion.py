@@ -26,7 +26,7 @@ from treadle.kernels.layout import Layout
 from treadle.objectives.diffusion import Diffusion
 from treadle.parallel import devices
 from treadle.recipe.objectives import DiffusionSettings
-from treadle.training.data import Data
+from treadle.training.inputs.run_data import Data
 
 CONFIDENT = {"block_size": 4, "confidence_loss": 2.0}
 

@@ -18,10 +18,10 @@ from treadle.data.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels.chunked import ChunkedHead
 from treadle.kernels.head import ReferenceHead, Squash
-from treadle.objectives.choose import objective_of
+from treadle.objectives.build import objective_of
 from treadle.objectives.preference import kto_losses, pair_losses
-from treadle.training.learner import Learner
-from treadle.training.scoring import Scoring
+from treadle.training.reference import Scoring
+from treadle.training.trainer import Learner
 
 EXAMPLES = Path(__file__).parents[2] / "examples/objectives"
 TOKENIZER = tiny.tokenizer()

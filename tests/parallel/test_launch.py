@@ -296,7 +296,7 @@ def test_ctrl_c_saves_even_if_it_also_ends_the_reader_of_the_output(spawn, make_
 
 
 def train_after_slow_preparation(recipe):
-    from treadle.training.materials import Materials
+    from treadle.training.inputs.run_inputs import Materials
 
     read = Materials.read
     Materials.read = lambda recipe: time.sleep(5 * int(os.environ["RANK"])) or read(recipe)

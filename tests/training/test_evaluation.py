@@ -11,7 +11,7 @@ import tiny
 import treadle
 import user_code
 from treadle.cli import main
-from treadle.training.overlap import bleu, rouge
+from treadle.training.evaluation.text_metrics import bleu, rouge
 
 ASKED = {"ping": "pong", "tick": "tock é", "one": "two and three"}
 CHATS = [

@@ -8,14 +8,14 @@ from torch.profiler import ProfilerActivity, profile
 
 import tiny
 import treadle
-from treadle.checks.plan_inputs import workload_of
+from treadle.api.plan_workload import workload_of
 from treadle.data.packer import Packer
 from treadle.parallel.fsdp import Thrift
 from treadle.parallel.mesh import Sizes
+from treadle.planning.memory_estimate import Footprint
 from treadle.training import loop
-from treadle.training.data import Data
-from treadle.training.footprint import Footprint
-from treadle.training.learner import Learner
+from treadle.training.inputs.run_data import Data
+from treadle.training.trainer import Learner
 
 LEAN, FAST = Thrift(True, True), Thrift(False, False)
 LENGTH = 192

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from treadle import load_recipe
-from treadle.checks.plan_inputs import workload_of
+from treadle.api.plan_workload import workload_of
 from treadle.parallel.mesh import Sizes
-from treadle.training.footprint import Footprint
-from treadle.training.memory import fastest_fit, plan
+from treadle.planning.memory_estimate import Footprint
+from treadle.planning.memory_plan import fastest_fit, plan
 
 MODEL = Path(__file__).parents[2] / "examples" / "cluster" / "configs" / "llama-8b"
 RECIPE = {"model": {"name": str(MODEL)}, "data": {"train": "absent.jsonl"}, "batch": {"rows": 256}}

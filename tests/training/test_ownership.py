@@ -16,8 +16,9 @@ import tiny
 import treadle
 from faults import folder_of, listing
 from treadle.cli import main
-from treadle.training import export, ownership
-from treadle.training.folder import RunFolder
+from treadle.runs import ownership
+from treadle.runs.export import writer as export
+from treadle.runs.folder import RunFolder
 
 CHATS = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": q * 2}]} for q in "abc"]
 

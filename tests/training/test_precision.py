@@ -12,7 +12,7 @@ import tiny
 import treadle
 from treadle.kernels import chunked as chunked_head
 from treadle.kernels import head
-from treadle.training import scaling
+from treadle.optim import loss_scale as scaling
 
 FP16 = {"precision": "fp16"}
 ROUNDING = 0.01  # of a gradient, in fp16

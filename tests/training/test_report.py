@@ -18,9 +18,9 @@ import plain
 import tiny
 import treadle
 from treadle.cli import main
-from treadle.training import log, utilisation
-from treadle.training.alarms import GAP, Alarms
-from treadle.training.charts import TOP, Curve, chart
+from treadle.reporting import log, utilisation
+from treadle.reporting.alarms import GAP, Alarms
+from treadle.reporting.charts import TOP, Curve, chart
 
 MARKUP = '</pre><script>alert(1)</script><img src=x onerror="alert(2)">&amp;'
 CHATS = [

@@ -19,8 +19,9 @@ import ranks
 import tiny
 import treadle
 from faults import at_call, folder_of, names, poison
-from treadle.training import checkpoint, stopping
-from treadle.training.learner import Learner
+from treadle.runs import checkpoint
+from treadle.training import stopping
+from treadle.training.trainer import Learner
 
 
 @pytest.mark.parametrize(("family", "more"), [("qwen3_moe", {}), ("llama", {"lora": {"rank": 2, "dropout": 0.2}})])

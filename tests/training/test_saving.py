@@ -14,7 +14,7 @@ import tiny
 import treadle
 from faults import at_call, folder_of, listing, names, poison
 from treadle.training import stopping
-from treadle.training.evaluation import Evaluation
+from treadle.training.evaluation.evaluator import Evaluation
 
 
 class Killed(BaseException):

@@ -6,11 +6,11 @@ from typing import Any
 
 from treadle.data.prompting import Prompting
 from treadle.recipe.data import DataSettings
+from treadle.runs.folder import RECIPE, RunFolder
+from treadle.runs.result import model_to_ask
 from treadle.runtime import terminal
 from treadle.runtime.errors import InputError
 from treadle.sampling.chat import Chat
-from treadle.training.folder import RECIPE, RunFolder
-from treadle.training.result import model_to_ask
 
 
 @contextmanager

@@ -14,12 +14,12 @@ from treadle.parallel.cluster import find_place
 from treadle.recipe.load import RecipeLike
 from treadle.recipe.settings import Recipe
 from treadle.recipe.values import ExportDtype
+from treadle.runs.format1 import recorded_defaults
 from treadle.runtime import terminal
 from treadle.runtime.caller import lending
 from treadle.runtime.errors import InputError
 from treadle.runtime.extras import require
 from treadle.runtime.user_imports import check_exists
-from treadle.training.format1 import recorded_defaults
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ def train(
     loaded = checked(recipe, overrides, objects, overwrite)
     for tracker in loaded.output.trackers:
         require(tracker, "output.trackers")
-    from treadle.training.folder import RunFolder
-    from treadle.training.overwrite import advising_resume
+    from treadle.runs.folder import RunFolder
+    from treadle.runs.overwrite import advising_resume
     from treadle.training.start import start
 
     limit, names = loaded.recovery.time_limit, list(map(objects.name, callbacks))
@@ -88,7 +88,7 @@ def evaluate(
     loaded = checked(recipe, _replacing_held_out(overrides), objects := Objects())
     if not loaded.data.evaluates:
         raise InputError("data.eval is required for an evaluation; add data.eval=FILE")
-    from treadle.training.folder import RunFolder
+    from treadle.runs.folder import RunFolder
     from treadle.training.start import start
 
     with lending(objects.functions):
@@ -122,7 +122,7 @@ def export(
     `model` is where the run's source model is now, if it has moved. `experts` is the layout of a LLaDA2 model's; to
     convert one, give its folder as `run`.
     """
-    from treadle.training.export import export_run
+    from treadle.runs.export.writer import export_run
 
     source = None if model is None else str(Path(model).absolute()) if Path(model).is_dir() else os.fspath(model)
     exported = export_run(Path(run), Path(out), step, merge, dtype, source, experts)
@@ -163,7 +163,7 @@ def generate(
 def verify(recipe: RecipeLike, overrides: Overrides = ()) -> list[dict[str, str]]:
     """Check the invariants on a recipe. Each check has a `name`, a `status` (pass, fail or skipped) and a `detail`."""
     loaded = checked(recipe, overrides, objects := Objects())
-    from treadle.checks.verify import run_checks
+    from treadle.verification.checks import run_checks
 
     with lending(objects.functions):
         return [vars(check) for check in run_checks(loaded)]
@@ -179,6 +179,6 @@ def plan(
 ) -> dict[str, Any]:
     """Predict each rank's memory, and pick a layout. `device` is a kind, and `memory` the GB of one."""
     loaded = Objects().load(recipe, overrides)
-    from treadle.checks.plan import plan_recipe
+    from treadle.planning.layout_search import plan_recipe
 
     return plan_recipe(loaded, device=device, memory=memory, data=data)

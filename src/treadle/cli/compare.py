@@ -19,6 +19,6 @@ def compare(
     from treadle.api.commands import checked
 
     settings = checked(recipe, overrides or ())
-    from treadle.checks.compare import compare_devices
+    from treadle.verification.compare import compare_devices
 
     report(compare_devices(settings, device, precision), as_json)

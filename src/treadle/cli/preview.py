@@ -12,7 +12,7 @@ from treadle.runtime import terminal
 if TYPE_CHECKING:
     from treadle.data.prepare import Prepared
     from treadle.data.sample import Sample
-    from treadle.training.data import Data
+    from treadle.training.inputs.run_data import Data
 
 SHOWN = 3
 
@@ -31,7 +31,7 @@ def preview(
     from treadle.api.commands import checked
 
     settings = checked(recipe, overrides or ())
-    from treadle.training.data import Data
+    from treadle.training.inputs.run_data import Data
 
     data = Data.read(settings)
     encoder, train, held_out = data.encoder, data.train, data.held_out

@@ -16,9 +16,9 @@ def report(
     ] = None,
 ) -> None:
     """Compare runs: print their results and the settings that differ, and draw their curves on one page."""
-    from treadle.training.folder import RunFolder
-    from treadle.training.ownership import REPORT, NotOurs, write_page
-    from treadle.training.report import comparison, page
+    from treadle.reporting.report import comparison, page
+    from treadle.runs.folder import RunFolder
+    from treadle.runs.ownership import REPORT, NotOurs, write_page
 
     folders = [RunFolder(path) for path in dict.fromkeys(run.resolve() for run in runs)]
     out = out or (Path("comparison.html") if folders[1:] else folders[0].path / REPORT)

@@ -19,7 +19,7 @@ def verify(
     from treadle.api.commands import checked
 
     settings = checked(recipe, overrides or ())
-    from treadle.checks.verify import run_checks
+    from treadle.verification.checks import run_checks
 
     report(run_checks(settings), as_json)
 

@@ -9,8 +9,8 @@ from treadle.data.noise import RESPONSE
 from treadle.data.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels.head import Head
+from treadle.objectives.metrics import Measure
 from treadle.objectives.objective import Needs, Objective
-from treadle.objectives.tally import Measure
 from treadle.recipe.objectives import DiffusionSettings
 
 

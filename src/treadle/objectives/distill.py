@@ -10,8 +10,8 @@ from treadle.data.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels.head import FLOOR, Head
 from treadle.objectives.grpo import SAMPLED, gaps
+from treadle.objectives.metrics import Measure
 from treadle.objectives.objective import Needs, Objective
-from treadle.objectives.tally import Measure
 from treadle.recipe.objectives import DistillSettings
 
 

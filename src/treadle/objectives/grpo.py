@@ -13,8 +13,8 @@ from torch import Tensor
 from treadle.data.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels.head import Head
+from treadle.objectives.metrics import Kind, Measure
 from treadle.objectives.objective import Needs, Objective, Scorer
-from treadle.objectives.tally import Kind, Measure
 from treadle.recipe.rl import CLIPPED, GrpoSettings
 
 ADVANTAGE, SAMPLED = "advantage", "sampled"  # a sample's values

@@ -11,7 +11,7 @@ from torch import Tensor
 from treadle.data.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels.head import Head
-from treadle.objectives.tally import Measure
+from treadle.objectives.metrics import Measure
 
 
 class Scorer(Protocol):

@@ -12,8 +12,8 @@ from torch import Tensor
 from treadle.data.pack import Pack
 from treadle.data.sample import GOOD, Sample
 from treadle.kernels.head import Head
+from treadle.objectives.metrics import Measure
 from treadle.objectives.objective import Needs, Objective, Scorer
-from treadle.objectives.tally import Measure
 from treadle.recipe.objectives import DpoSettings, KtoSettings, OrpoSettings, SimpoSettings
 
 PairSettings = DpoSettings | SimpoSettings | OrpoSettings

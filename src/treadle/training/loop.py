@@ -13,13 +13,13 @@ import torch
 
 from treadle.data.pack import Pack
 from treadle.data.source import Step
-from treadle.objectives.tally import metrics_of
+from treadle.objectives.metrics import metrics_of
 from treadle.optim.schedule import learning_rate
 from treadle.parallel import devices
+from treadle.runs.best import result_of
+from treadle.runs.folder import Metrics, RunFolder
 from treadle.runtime.errors import TreadleError
 from treadle.runtime.signals import on_signals
-from treadle.training.best import result_of
-from treadle.training.folder import Metrics, RunFolder
 from treadle.training.run import FinishedStep, Run
 from treadle.training.stopping import watchdog
 

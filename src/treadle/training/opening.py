@@ -6,20 +6,20 @@ from dataclasses import dataclass
 
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
+from treadle.reporting.display import Display
+from treadle.runs import overwrite
+from treadle.runs.best import Best, last_finite
+from treadle.runs.checkpoint import Checkpoint, Damaged
+from treadle.runs.checkpoint_files import saved_steps
+from treadle.runs.folder import Metrics, RunFolder
+from treadle.runs.held_out import HeldOutSet, SetHistory, forget_evaluations
+from treadle.runs.ownership import SHADOWING, STAMP, NotOurs, staging_folder
+from treadle.runs.resume import OTHER_WAYS, check_resumable, check_settings, latest_whole, way_on
 from treadle.runtime.errors import InputError, TreadleError, first_line
-from treadle.training import overwrite
-from treadle.training.best import Best, last_finite
-from treadle.training.checkpoint import Checkpoint, Damaged
-from treadle.training.checkpoint_files import saved_steps
-from treadle.training.display import Display
-from treadle.training.folder import Metrics, RunFolder
-from treadle.training.held_out import HeldOutSet, SetHistory, forget_evaluations
-from treadle.training.materials import Materials
-from treadle.training.ownership import SHADOWING, STAMP, NotOurs, staging_folder
-from treadle.training.resume import OTHER_WAYS, check_resumable, check_settings, latest_whole, way_on
+from treadle.training.inputs.run_inputs import Materials
+from treadle.training.inputs.tokenizer_files import save_tokenizer
 from treadle.training.run import FinishedStep
 from treadle.training.start import Job
-from treadle.training.tokenizer_files import save_tokenizer
 
 
 @dataclass(frozen=True)

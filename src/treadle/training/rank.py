@@ -9,35 +9,35 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from treadle.models.weights import SourceModel
+from treadle.optim.loss_scale import LossScale
 from treadle.parallel import devices
 from treadle.parallel.cluster import Place, find_place, joined
 from treadle.parallel.heap import tuned_heap
 from treadle.parallel.launch import serve
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
+from treadle.reporting import alarms
+from treadle.reporting.display import Display
+from treadle.reporting.log import Log
+from treadle.reporting.utilisation import Arithmetic
+from treadle.rl.build import open_source
+from treadle.runs.best import ResultStep, last_finite, result_of
+from treadle.runs.checkpoint import FORMAT, Checkpoint, Saver
+from treadle.runs.checkpoint_files import saved_steps
+from treadle.runs.export.writer import export_step
+from treadle.runs.folder import RunFolder
+from treadle.runs.held_out import SetHistory, feature_predictions, report_evaluation
+from treadle.runs.retention import Retention
 from treadle.runtime.errors import MEMORY_ADVICE, RankError, TreadleError, first_line
-from treadle.training import alarms
-from treadle.training.assembly import build_learner
-from treadle.training.best import ResultStep, last_finite, result_of
-from treadle.training.checkpoint import FORMAT, Checkpoint, Saver
-from treadle.training.checkpoint_files import saved_steps
-from treadle.training.display import Display
-from treadle.training.evaluation import Evaluation
-from treadle.training.export import export_step
-from treadle.training.folder import RunFolder
-from treadle.training.held_out import SetHistory, feature_predictions, report_evaluation
-from treadle.training.log import Log
+from treadle.training.build import build_learner
+from treadle.training.evaluation.evaluator import Evaluation
+from treadle.training.evaluation.predictions import Predictor
+from treadle.training.inputs.run_inputs import Materials
 from treadle.training.loop import not_finite, train_steps
-from treadle.training.materials import Materials
 from treadle.training.opening import Opened, open_run
-from treadle.training.predictions import Predictor
-from treadle.training.reinforcing import open_source
-from treadle.training.retention import Retention
 from treadle.training.run import Run
-from treadle.training.scaling import LossScale
 from treadle.training.start import Job
 from treadle.training.stopping import Stop
-from treadle.training.utilisation import Arithmetic
 
 
 def run_rank(job: Job, place: Place, device: torch.device) -> None:

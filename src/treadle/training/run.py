@@ -7,24 +7,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.data.source import Position, Source
+from treadle.optim.loss_scale import LossScale
 from treadle.parallel.launch import saving
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
+from treadle.reporting.display import Display
+from treadle.reporting.log import Log
+from treadle.reporting.utilisation import Arithmetic, traced
+from treadle.runs.best import Best
+from treadle.runs.checkpoint import Saver, State
+from treadle.runs.export.writer import export_step
+from treadle.runs.folder import Metrics, RunFolder, finite
+from treadle.runs.held_out import feature_predictions, keep_evaluation
+from treadle.runs.retention import Retention
 from treadle.runtime.errors import RankError
-from treadle.training.best import Best
-from treadle.training.checkpoint import Saver, State
-from treadle.training.display import Display
-from treadle.training.evaluation import Evaluation
-from treadle.training.export import export_step
-from treadle.training.folder import Metrics, RunFolder, finite
-from treadle.training.held_out import feature_predictions, keep_evaluation
-from treadle.training.learner import Learner
-from treadle.training.log import Log
-from treadle.training.materials import Materials
-from treadle.training.retention import Retention
-from treadle.training.scaling import LossScale
+from treadle.training.evaluation.evaluator import Evaluation
+from treadle.training.inputs.run_inputs import Materials
 from treadle.training.stopping import Stop
-from treadle.training.utilisation import Arithmetic, traced
+from treadle.training.trainer import Learner
 
 PEER_WAIT = 2.0  # seconds at least that a rank waits for the others' parts of an emergency checkpoint
 

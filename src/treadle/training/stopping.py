@@ -9,12 +9,12 @@ from contextlib import contextmanager
 
 from treadle.parallel.launch import stack_file
 from treadle.parallel.mesh import Mesh
+from treadle.reporting.display import Display
+from treadle.runs.checkpoint import Saver
+from treadle.runs.folder import Metrics
 from treadle.runtime import caller
 from treadle.runtime.errors import Stopped, TreadleError
 from treadle.runtime.signals import STOPPING
-from treadle.training.checkpoint import Saver
-from treadle.training.display import Display
-from treadle.training.folder import Metrics
 
 REASONS = (*STOPPING, signal.SIGALRM)  # the last stands for the time limit
 MARGIN = 10  # seconds, for the process to start and to end

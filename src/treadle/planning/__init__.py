@@ -1,0 +1,1 @@
+"""Memory estimates from row statistics, and the settings that `auto` picks."""

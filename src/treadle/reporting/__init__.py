@@ -1,0 +1,1 @@
+"""Metrics on their way to the terminal, the trackers and the report."""

@@ -1,0 +1,85 @@
+"""What the user sees of a run: a live line on a terminal, and plain lines elsewhere."""
+
+import statistics
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TextIO, cast
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from treadle.runs.folder import Metrics
+from treadle.runs.held_out_scores import is_unscored_count, score_text
+from treadle.runtime import terminal
+
+SHOWN = ("loss", "reward", "rewards/accuracies", "rouge-l", "bleu-4", "exact_match")
+
+
+class Display:
+    def __init__(self, speaks: bool) -> None:
+        self.speaks = speaks  # on rank 0 alone
+        self.facts: list[tuple[str, str]] = []  # for the report
+        self._bar: Progress | None = None
+        self._seconds: deque[float] = deque(maxlen=20)
+
+    def say(self, text: str) -> None:
+        if self.speaks:
+            terminal.say(terminal.printable(text))
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
+
+    def tell(self, lines: str) -> None:
+        for line in lines.splitlines():
+            self.say(line)
+
+    def interject(self, text: str) -> None:
+        """From a signal handler, which may have interrupted a `print`."""
+        if self.speaks:
+            terminal.interject(text)
+
+    def fact(self, topic: str, text: str) -> None:
+        self.say(f"{'' if self.facts and self.facts[-1][0] == topic else topic:<10}{text}")
+        self.facts.append((topic, text))
+
+    @contextmanager
+    def live(self, done: int, total: int) -> Iterator[None]:
+        if not (self.speaks and terminal.is_terminal(sys.stdout)):
+            yield
+            return
+        console = Console(file=cast(TextIO, terminal.Unfailing(sys.stdout)))
+        columns = [BarColumn(bar_width=16), TextColumn("{task.description}", markup=False)]
+        with Progress(*columns, console=console, refresh_per_second=2) as bar:
+            bar.add_task(f"step {done}/{total}", total=total, completed=done)
+            self._bar = bar
+            try:
+                yield
+            finally:
+                self._bar = None
+
+    def step(self, row: Metrics, total: int) -> None:
+        self._seconds.append(row["seconds"])
+        left = timedelta(seconds=round(statistics.median(self._seconds) * (total - row["step"])))
+        rate = row["tokens"] / row["seconds"]
+        reward = f"  reward {row['reward']:.3f}" if "reward" in row else ""
+        line = f"step {row['step']}/{total}  loss {row['loss']:.4f}{reward}  {rate:,.0f} tokens/s  {left} left"
+        if "eval/initial_reward" in row:
+            self.say(f"before training  held-out reward {score_text(row, 'eval/initial_reward', '.4f')}")
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=row["step"], description=line)
+        else:
+            self.say(line)
+        if row.get("skipped"):
+            self.say(f"step {row['step']} was skipped: its loss or gradient is not finite")
+        if held_out := _held_out(row):
+            self.say(f"step {row['step']}/{total}  held-out {', '.join(held_out)}")
+
+
+def _held_out(row: Metrics) -> list[str]:
+    """Return the main held-out scores and those of the user's scorers, each with its name."""
+    names = [f"eval/{name}" for name in SHOWN if f"eval/{name}" in row]
+    names += [name for name in row if name.startswith("eval/scores/") and not is_unscored_count(name)]
+    return [f"{name.removeprefix('eval/')} {score_text(row, name, '.4f')}" for name in names]

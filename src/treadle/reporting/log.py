@@ -1,0 +1,86 @@
+"""Where each step's metrics go: the run folder, the screen, the trackers and the report. Rank 0 alone has one."""
+
+import json
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from treadle.recipe.settings import Recipe
+from treadle.reporting.alarms import Alarms
+from treadle.reporting.display import Display
+from treadle.reporting.report import REFRESH, page
+from treadle.reporting.trackers import Tracked, Trackers
+from treadle.runs.export.shared_settings import MetricNames, shared_settings
+from treadle.runs.folder import COMPLETIONS, METRICS, OVERVIEW, Metrics, RunFolder, with_speed
+from treadle.runs.ownership import REPORT
+from treadle.runtime.errors import RankError
+from treadle.training.inputs.run_inputs import Materials
+
+PATIENCE = 60  # seconds for the trackers to finish
+
+
+class Log:
+    def __init__(self, recipe: Recipe, materials: Materials, display: Display) -> None:
+        """Take up the run's logs, which `RunFolder.begin` must have made."""
+        self.folder = RunFolder.of(recipe)
+        self.display = display
+        self.total = materials.total
+        self._alarms = Alarms()
+        history = self.folder.metrics()
+        for row in history:
+            self._alarms.see(row)
+        name = (self.folder.overview().get("id") if history else None) or secrets.token_hex(4)
+        self._overview = {"id": name, "total": self.total, "facts": display.facts, "excerpts": materials.excerpts()}
+        self._experts: Tensor | None = None  # [layers, experts], their tokens since the last report
+        self._due = 0.0  # the time of the next report
+        self._closed = False
+        self._warned = False
+        done = history[-1]["step"] if history else 0
+        settings = shared_settings(recipe.model_dump(mode="json"))
+        tracked = Tracked(self.folder.path, name, recipe.output.project, recipe.output.entity, settings, done)
+        held_out = materials.data.held_out
+        self._names = MetricNames(recipe, materials.data.train.sets, held_out.sets if held_out else ())
+        self._trackers = Trackers(recipe.output.trackers, tracked, display.warn)
+
+    def count_experts(self, counts: Tensor) -> None:
+        if counts.numel():
+            self._experts = counts + (0 if self._experts is None else self._experts)
+
+    def step(self, row: Metrics, completions: Sequence[Mapping[str, Any]]) -> None:
+        try:
+            self.folder.append(COMPLETIONS, [{"step": row["step"], **completion} for completion in completions])
+            self.folder.append(METRICS, [row])
+        except OSError as error:
+            raise RankError(f"Step {row['step']} could not be logged: {error}. The checkpoints are intact.") from None
+        self.display.step(row, self.total)
+        for warning in self._alarms.see(row):
+            self.display.warn(warning)
+        numbers = with_speed(row)
+        self._trackers.send({shared: numbers[name] for name in numbers if (shared := self._names.shared(name))})
+        if row["step"] < self.total and time.monotonic() > self._due:
+            self._report(running=True)
+
+    def close(self, patience: float = PATIENCE) -> None:
+        """Write the report once more, now that the last step is saved, and let the trackers finish."""
+        if not self._closed:
+            self._closed = True
+            self._report(running=False)
+        self._trackers.close(patience)
+
+    def _report(self, running: bool) -> None:
+        began = time.monotonic()
+        if self._experts is not None:
+            self._overview["experts"] = self._experts.tolist()
+            self._experts = None
+        try:
+            self.folder.write(OVERVIEW, json.dumps({**self._overview, "running": running}) + "\n")
+            self.folder.write(REPORT, page([self.folder]))
+        except Exception as error:  # no page is worth a run
+            if not self._warned:
+                self.display.warn(f"{REPORT} could not be written: {error}. Training goes on.")
+            self._warned = True
+        # The page of a long run is slow to make, and may take no more than a two-hundredth of the time.
+        self._due = time.monotonic() + max(REFRESH, 200 * (time.monotonic() - began))

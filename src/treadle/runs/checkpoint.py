@@ -1,0 +1,209 @@
+"""Checkpoints: a safetensors file and its checksum for each rank, and `state.json`. `docs/runs.md` gives the format."""
+
+import contextlib
+import json
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from treadle.data.source import Position
+from treadle.models.storage import Piece, read_header, read_into, write_file
+from treadle.parallel.mesh import Mesh
+from treadle.parallel.shard import Shard
+from treadle.runtime.errors import InputError, TreadleError, first_line
+from treadle.runs import checkpoint_files, format1
+from treadle.runs.checkpoint_files import STATE
+from treadle.runs.input_record import Inputs
+from treadle.runs.ownership import flush
+from treadle.optim.loss_scale import LossScale
+
+FORMAT = 2
+MODEL = "model/"
+SLOW_DISK = 100e6  # bytes in a second from one rank, until a save has been timed
+
+
+class Damaged(InputError):
+    """A checkpoint that is not as it was written."""
+
+
+@dataclass(frozen=True)
+class State:
+    step: int
+    updates: int  # steps that were not skipped
+    position: Position
+    expert_shares: list[float]
+    inputs: Inputs
+    roles: dict[str, str]  # with Muon: each weight's optimizer and blocks
+    loss_scale: LossScale | None = None  # in fp16
+    first_format: int = FORMAT  # of the run's first checkpoint
+    interim: bool = False  # it was saved by the clock alone, so the next checkpoint replaces it
+    unlogged: dict[str, Any] | None = None  # the step's `metrics` and `completions`, if it was saved before its log
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: State
+    tensors: dict[str, list[Piece]]
+    format: int = FORMAT  # in which it was written
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        try:
+            saved = json.loads((folder / STATE).read_bytes())
+            if (version := saved.pop("format")) in (1, FORMAT):
+                saved = format1.upgraded_state(saved) if version == 1 else saved
+                tensors = defaultdict(list)
+                for rank in range(saved.pop("ranks")):
+                    entries, metadata = read_header(folder / _file(rank))
+                    offsets = json.loads(metadata["offsets"])
+                    for entry in entries:
+                        tensors[entry.key].append(Piece(entry, tuple(offsets[entry.key])))
+                scale = saved.get("loss_scale")
+                typed = {"inputs": Inputs(**saved["inputs"]), "loss_scale": scale and LossScale(**scale)}
+                return cls(folder, State(**saved | typed), dict(tensors), version)
+        except (InputError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Damaged(f"{folder} is damaged ({first_line(error).removeprefix(f'{folder}/')})") from None
+        raise InputError(f"{folder} has format {version}, and this treadle reads 1 to {FORMAT}; upgrade treadle")
+
+    def verify(self, part: int = 0, parts: int = 1) -> Self:
+        """Read the files through, or a rank's part of them, and compare their checksums."""
+        try:
+            for sums in sorted(self.folder.glob("rank-*.json"))[part::parts]:
+                for name, expected in json.loads(sums.read_bytes())["crc32"].items():
+                    if _checksum(self.folder / Path(name).name) != expected:
+                        raise ValueError(f"{name} has changed since it was written")
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Damaged(f"{self.folder} is damaged ({first_line(error)})") from None
+        return self
+
+    @property
+    def model_tensors(self) -> dict[str, list[Piece]]:
+        return {name.removeprefix(MODEL): pieces for name, pieces in self.tensors.items() if name.startswith(MODEL)}
+
+    def restore(self, shards: Sequence[Shard]) -> None:
+        for shard in shards:
+            if shard.name not in self.tensors:
+                raise InputError(f"{self.folder} has no tensor {shard.name}")
+            read_into(shard.local, shard.offset, self.tensors[shard.name])
+
+
+def _file(rank: int) -> str:
+    return f"rank-{rank}.safetensors"
+
+
+def _checksum(path: Path) -> str:
+    total, block = 0, memoryview(bytearray(1 << 20))
+    with path.open("rb", buffering=0) as file:
+        while size := file.readinto(block):
+            total = zlib.crc32(block[:size], total)
+    return f"{total:08x}"
+
+
+class Saver:
+    """Writes in a thread while the next step runs. The folder gets its name when every rank's file is whole."""
+
+    def __init__(self, checkpoints: Path, mesh: Mesh, offload: bool, size: int) -> None:
+        """`size` is the bytes that this rank writes."""
+        self.checkpoints = checkpoints
+        self.mesh = mesh
+        self.step: int | None = None  # the one being written
+        self.seconds = size / SLOW_DISK  # that the last save took
+        self.borrows = offload or mesh.device.type == "cpu"  # it reads the live tensors, which must not change yet
+        self._writing: Future[None] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._writing is not None and not self._writing.done()
+
+    def start(self, state: State, shards: Sequence[Shard]) -> None:
+        """Begin to write this rank's part of a checkpoint."""
+        assert self.step is None
+        mine = [shard for shard in shards if shard.owner and shard.local.numel()]
+        # From an accelerator this is a copy. On the host it is none, which would double the run's memory.
+        tensors = {shard.name: shard.local.detach().cpu() for shard in mine}
+        self.step = state.step
+        thread = ThreadPoolExecutor(1)
+        self._writing = thread.submit(self._write, state, tensors, {shard.name: shard.offset for shard in mine})
+        thread.shutdown(wait=False)
+
+    def finish(self) -> int | None:
+        """Wait for the checkpoint being written, if any, and return its step. All ranks call it."""
+        step = self.step
+        if step is None:
+            return None
+        try:
+            self.mesh.together(self.finish_alone)
+        except TreadleError:  # no rank is writing now, and the disk may be full
+            self.discard(step)
+            raise
+        # On a network disk, the last rank to finish may not have seen the others' files.
+        if not self.mesh.first(lambda: self.publish(step)):
+            raise TreadleError(f"output.dir: {self.checkpoints.parent} must be on a disk that all machines share")
+        return step
+
+    def finish_alone(self) -> None:
+        """Wait for this rank's part, without a word to the other ranks."""
+        step, writing = self.step, self._writing
+        self.step = None
+        self._writing = None
+        if writing is None:
+            return
+        try:
+            writing.result()
+        except OSError as error:
+            raise TreadleError(f"Step {step} could not be saved: {error}. Earlier checkpoints are intact.") from None
+
+    def publish(self, step: int) -> bool:
+        """Give the checkpoint its name if every rank's part is whole. Returns whether it has its name."""
+        partial = self._partial(step)
+        with contextlib.suppress(FileNotFoundError):  # another rank was quicker
+            if all((partial / _file(rank)).exists() for rank in range(self.mesh.world)):
+                flush(partial)
+                checkpoint_files.move(partial, partial.with_suffix(""))
+                flush(self.checkpoints)
+        return (partial.with_suffix("") / STATE).is_file()
+
+    def discard(self, step: int) -> None:
+        """Delete what has been written of a checkpoint that cannot be finished."""
+        checkpoint_files.erase(self._partial(step))
+
+    def _partial(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step}.partial"
+
+    def _write(self, state: State, tensors: dict[str, Tensor], offsets: dict[str, tuple[int, ...]]) -> None:
+        for name, tensor in tensors.items():
+            if name.startswith(MODEL) and not _finite(tensor):
+                raise TreadleError(
+                    f"{name.removeprefix(MODEL)} is not finite, so step {state.step} was not saved. Earlier "
+                    "checkpoints are intact. To train again, try a lower optimizer.lr or optimizer.weight_decay, with "
+                    "--overwrite or in a new output.dir."
+                )
+        folder = self._partial(state.step)
+        began = time.monotonic()
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.mesh.rank == 0:
+            text = json.dumps({"format": FORMAT, "ranks": self.mesh.world, **asdict(state)}, indent=2)
+            (folder / STATE).write_text(text + "\n")
+            flush(folder / STATE)
+        file = folder / _file(self.mesh.rank)
+        shapes = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+        write_file(file.with_suffix(".tmp"), shapes, lambda name: [tensors.pop(name)], {"offsets": json.dumps(offsets)})
+        sums = {file.name: _checksum(file.with_suffix(".tmp"))}
+        sums |= {STATE: _checksum(folder / STATE)} if self.mesh.rank == 0 else {}
+        file.with_suffix(".json").write_text(json.dumps({"crc32": sums}) + "\n")
+        flush(file.with_suffix(".json"))
+        file.with_suffix(".tmp").rename(file)
+        self.publish(state.step)
+        self.seconds = time.monotonic() - began
+
+
+def _finite(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() or all(extreme.isfinite() for extreme in tensor.aminmax())

@@ -1,0 +1,128 @@
+"""An export's model card. It may be published, so it holds no text or path of the user's data."""
+
+import re
+from importlib import metadata
+from typing import Any
+
+import yaml
+
+from treadle import hub
+from treadle.recipe.settings import Recipe
+from treadle.runtime.terminal import printable
+from treadle.runs.checkpoint import Checkpoint
+from treadle.runs.folder import Metrics, RunFolder
+from treadle.runs.held_out_scores import is_unscored_count, score_text
+from treadle.runs.export.shared_settings import MetricNames, shared_settings, without_folder
+
+SECTIONS = ("model", "lora", "data", "objective", "optimizer", "batch", "train")
+RARE_SECTIONS = ("towers", "media", "moe")  # shown only where they were changed
+USES = {
+    "model": 'from transformers import {kind}\n\nmodel = {kind}.from_pretrained("PATH")',
+    "adapter": (
+        "from peft import PeftModel\nfrom transformers import {kind}\n\n"
+        'model = PeftModel.from_pretrained({kind}.from_pretrained({base!r}), "PATH")'
+    ),
+}
+
+
+def model_card(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe, kind: str | None, merged: bool) -> str:
+    """Return the export's README.md. `kind` is the transformers class that loads it, if there is one."""
+    inputs = checkpoint.state.inputs
+    step = checkpoint.state.step
+    adapter = bool(recipe.lora) and not merged
+    base = without_folder(recipe.model.name)
+
+    header: dict[str, Any] = {"library_name": "peft" if adapter else "transformers"}
+    start = _code(base)
+    if recipe.model.init_seed is not None:
+        start = f"random weights in the shape of {start}"
+    if inputs.commit is not None:  # the base is on the hub
+        header |= {"base_model": base, "base_model_relation": "adapter" if adapter else "finetune"}
+        start += f", at commit {_code(inputs.commit)}"
+    header["tags"] = ["treadle", recipe.objective.name, *(["lora"] if recipe.lora else [])]
+
+    rows = [row for row in folder.metrics() if row["step"] <= step]
+    facts = {
+        "Started from": start,
+        "Objective": recipe.objective.name,
+        "Trained": _trained(recipe, merged),
+        "Steps": f"{step:,} of {inputs.total:,}",
+        **_training_results(rows, step),
+        **_held_out_results(rows, MetricNames(recipe)),
+        "Exported with": ", ".join(f"{each} {_version(each)}" for each in ("treadle", "torch", "transformers")),
+    }
+    parts = [
+        f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
+        f"# {_code(folder.path.name)}",
+        f"{'An adapter' if adapter else 'A model'} trained with treadle. Its base model's and data's licences apply.",
+        "\n".join(["| | |", "|---|---|", *(f"| {key} | {value} |" for key, value in facts.items())]),
+        "## Use",
+        _block("sh", 'treadle generate PATH --prompt "Hello"'),
+    ]
+    if kind:
+        parts.append(_block("python", USES["adapter" if adapter else "model"].format(kind=kind, base=base)))
+    if recipe.data.system:
+        parts.append("It was trained with a system message, which is not in this folder. Ask it with the same one.")
+    if any(file.prompt_format for file in recipe.data.train):
+        parts.append(f"It was trained with the prompt format in `{hub.PROMPTING}`. Ask it in that format.")
+    parts += [
+        "## Settings",
+        "Those that can hold private text or paths are left out.",
+        _block("yaml", yaml.safe_dump(_settings(recipe), sort_keys=False).rstrip()),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _trained(recipe: Recipe, merged: bool) -> str:
+    if not recipe.lora:
+        return "all weights that the recipe does not freeze"
+    parts = [f"a LoRA adapter of rank {recipe.lora.rank}"]
+    if merged:
+        parts.append("now merged")
+    if recipe.quantised:
+        parts.append("on the base model in 4 bits")
+    return ", ".join(parts)
+
+
+def _training_results(rows: list[Metrics], step: int) -> dict[str, str]:
+    results = {}
+    if len(rows) == step:
+        results["Tokens"] = f"{sum(row.get('tokens', 0) for row in rows):,}"
+    for name in ("loss", "reward"):
+        if rows and rows[-1].get(name) is not None:
+            results[f"Last {name}"] = f"{rows[-1][name]:.4g}"
+    return results
+
+
+def _held_out_results(rows: list[Metrics], names: MetricNames) -> dict[str, str]:
+    """Return the scores of the latest evaluation among the rows."""
+    row = next((row for row in reversed(rows) if {"eval/loss", "eval/reward"} & row.keys()), {})
+    results = {}
+    for name, value in row.items():
+        is_score = name.startswith("eval/") and isinstance(value, int | float | None) and not is_unscored_count(name)
+        if is_score and names.shared(name):
+            label = f"Held-out {_code(name.removeprefix('eval/'))} at step {row['step']:,}"
+            results[label] = score_text(row, name, ".4g")
+    return results
+
+
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    changed = [name for name in RARE_SECTIONS if getattr(recipe, name).model_dump(exclude_defaults=True)]
+    return shared_settings(recipe.model_dump(mode="json", include={*SECTIONS, *changed}))
+
+
+def _code(text: str) -> str:
+    """Return Markdown that shows the text as it is, also in a table's cell."""
+    return "`" + printable(text).replace("`", " ").replace("|", r"\|") + "`"
+
+
+def _block(language: str, text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "(not installed)"

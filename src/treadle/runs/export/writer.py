@@ -1,0 +1,204 @@
+"""From a checkpoint to a folder that stock transformers or PEFT loads. It needs no device and no other rank."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from treadle import hub
+from treadle.data.prompting import Prompting
+from treadle.hub.llada2 import TYPES, is_llada2
+from treadle.models.export import DTYPES, Trained
+from treadle.models.source_files import copy_prompting_files
+from treadle.models.weights import SourceModel
+from treadle.recipe.model import ModelSettings
+from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError, TreadleError
+from treadle.runs.best import ResultStep, result_of
+from treadle.runs.export.model_card import model_card
+from treadle.runs.checkpoint import Checkpoint, Damaged
+from treadle.runs.checkpoint_files import pinned, saved_steps
+from treadle.runs.folder import RunFolder
+from treadle.training.inputs.run_inputs import source_of
+from treadle.runs.ownership import CARD, STAMP, NotOurs, is_empty, move_in, staging_folder
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    step: ResultStep | None  # None for a model that was only converted
+    note: str | None  # about its dtype
+
+
+def export_run(
+    run: Path,
+    out: Path,
+    step: int | None,
+    merge: bool,
+    dtype: str | None,
+    model: str | None = None,
+    experts: str | None = None,
+) -> Exported:
+    """Write a run's result, or its checkpoint `step`, into a new or empty folder.
+
+    `model` is where the source model has moved to.
+    """
+    if dtype is not None and dtype not in DTYPES:
+        raise InputError(f"dtype: {dtype} is not one of {', '.join(DTYPES)}")
+    if os.path.lexists(out) and not (out.is_dir() and is_empty(out)):
+        raise InputError(f"{out} exists and is not an empty folder; choose another")
+    if experts is not None and experts not in TYPES:
+        raise InputError(f"experts: {experts} is not one of {', '.join(TYPES)}")
+    folder = RunFolder(run)
+    if (run / "config.json").is_file() and not folder.checkpoints.exists() and step is None:
+        return Exported(out, None, _convert(run, out.resolve(), dtype or "auto", experts))
+
+    with _chosen(folder, step) as (checkpoint, chosen):
+        recipe = Recipe.model_validate(checkpoint.state.inputs.recipe)
+        if experts and recipe.lora and not merge:
+            raise InputError("experts: an adapter has no experts; merge it")
+        where = {"name": model, "revision": None} if model else {"revision": checkpoint.state.inputs.commit}
+        settings = recipe.model.model_copy(update=where)
+        source = _check_experts(_source(settings, recipe, checkpoint), experts)
+        if model:
+            recipe = recipe.model_copy(update={"model": settings})
+        with _staging(out.resolve(), checkpoint.folder, source) as staging:
+            note = _fill(staging, folder, checkpoint, source, recipe, merge, dtype or recipe.output.dtype, experts)
+            move_in(staging, out.resolve())
+    return Exported(out, chosen, note)
+
+
+@contextmanager
+def _chosen(folder: RunFolder, step: int | None) -> Iterator[tuple[Checkpoint, ResultStep]]:
+    """Open and verify a checkpoint, and keep a running job from deleting it meanwhile."""
+    while True:
+        chosen = result_of(folder) if step is None else ResultStep(step, "as asked")
+        if chosen is None:
+            raise InputError(f"{folder.path} is not a run folder with a checkpoint")
+        with pinned(folder.checkpoints / f"step-{chosen.step}") as there:
+            if not there and step is None:  # the job has just replaced it
+                continue
+            try:
+                checkpoint = folder.open(chosen.step)
+                assert checkpoint is not None
+                checkpoint.verify()
+            except Damaged as error:
+                steps = ", ".join(map(str, saved_steps(folder.checkpoints)))
+                raise InputError(f"{error}. Name another with --step; the run has {steps}") from None
+            yield checkpoint, chosen
+            return
+
+
+def _source(settings: ModelSettings, recipe: Recipe, checkpoint: Checkpoint) -> SourceModel:
+    try:
+        source = source_of(settings, recipe, checkpoint.state.inputs)
+        if source.fingerprint != checkpoint.state.inputs.model:
+            raise InputError(f"model.name: {settings.name} is no longer the model that this run started from")
+    except InputError as error:
+        raise InputError(f"{error}. If the source model has moved, name it with `treadle export --model`") from None
+    return source
+
+
+def _convert(model: Path, out: Path, dtype: str, experts: str | None) -> str | None:
+    """Write a model's folder again, in another dtype or layout."""
+    source = _check_experts(SourceModel.open(ModelSettings(name=str(model.resolve()))), experts)
+    with _staging(out, model, source) as staging:
+        note = Trained(source, {}, None).write_model(staging, DTYPES[dtype], experts)
+        copy_prompting_files(model, staging)
+        move_in(staging, out)
+    return note
+
+
+def _check_experts(source: SourceModel, experts: str | None) -> SourceModel:
+    if experts and not is_llada2(source.config):
+        raise InputError("experts: only LLaDA2 models have two layouts")
+    return source
+
+
+def export_step(
+    recipe: Recipe, source: SourceModel, folder: RunFolder, step: int, final: bool = False, old: bool = False
+) -> str | None:
+    """Write a step's checkpoint to `exports/`, or as the `final` one to `model/`. Returns a note for the user.
+
+    An `old` one has lain on the disk: it may have been exported already, or have been damaged.
+    """
+    out = folder.model if final else folder.path / "exports" / f"step-{step}"
+    if old and stamp_of(out) == {"step": step, "dtype": recipe.output.dtype} and not _base_has_moved(out, recipe):
+        return None
+    checkpoint = folder.open(step)
+    assert checkpoint is not None
+    if old:
+        checkpoint.verify()
+    with _staging(out, checkpoint.folder, source) as staging:
+        own = folder.own_files()
+        note = _fill(staging, folder, checkpoint, source, recipe, False, recipe.output.dtype, None)
+        own.replace_folder(staging, out)
+    kept_card = f"{out / CARD} is yours, so it stays in place of a new model card." * own.is_foreign(out / CARD)
+    return "\n".join(filter(None, [note, kept_card])) or None
+
+
+def _base_has_moved(out: Path, recipe: Recipe) -> bool:
+    """Return whether an exported adapter names a base model's folder that is gone, and the recipe names another."""
+    base = str(hub.read_object(out / "adapter_config.json").get("base_model_name_or_path"))
+    return base != recipe.model.name and Path(base).is_absolute() and not Path(base).exists()
+
+
+def stamp_of(out: Path) -> dict[str, object]:
+    """Return the `step` and `dtype` of a whole export, or else nothing."""
+    try:
+        return dict(json.loads((out / STAMP).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _fill(
+    staging: Path,
+    folder: RunFolder,
+    checkpoint: Checkpoint,
+    source: SourceModel,
+    recipe: Recipe,
+    merge: bool,
+    dtype: str,
+    experts: str | None,
+) -> str | None:
+    """Write all of an export's files. Returns a note about its dtype."""
+    trained = Trained(source, checkpoint.model_tensors, recipe.lora)
+    if recipe.lora and not merge:
+        note = trained.write_adapter(staging, recipe.model, DTYPES[dtype])
+    else:
+        note = trained.write_model(staging, DTYPES[dtype], experts)
+        source.folder.stat()  # if it has gone, its optional files were silently left out
+    shutil.copytree(folder.tokenizer, staging, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    (Prompting.read(folder.tokenizer) or Prompting.of(recipe.data)).shared().write(staging)
+    card = model_card(folder, checkpoint, recipe, _loader(source, recipe), merge)
+    (staging / CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
+    (staging / STAMP).write_text(json.dumps({"step": checkpoint.state.step, "dtype": dtype}) + "\n")
+    return note
+
+
+def _loader(source: SourceModel, recipe: Recipe) -> str | None:
+    """transformers' class for it, unless that would need the model's own code or would decode it wrongly."""
+    unusual = source.trust_remote_code or is_llada2(source.config) or recipe.objective.name == "diffusion"
+    return None if unusual else str(hub.auto_class(source.config).__name__)
+
+
+@contextmanager
+def _staging(out: Path, origin: Path, source: SourceModel) -> Iterator[Path]:
+    """Give an empty folder for the files of `out`, and name the cause if they cannot be written."""
+    try:
+        with staging_folder(out) as staging:
+            yield staging
+    except (OSError, InputError) as error:
+        unread = Path(getattr(error, "filename", None) or out).is_relative_to(source.folder)
+        if not source.folder.is_dir() or (unread and not out.is_relative_to(source.folder)):
+            raise TreadleError(
+                f"model.name: the source model was moved or deleted from {source.folder}, and the export needs it. "
+                f"{origin} is intact. Put it back, or give its new place as model.name, and run the command again."
+            ) from None
+        if isinstance(error, InputError):
+            raise
+        advice = ", and run the command again" if isinstance(error, NotOurs) else ""
+        raise TreadleError(f"{out} could not be written: {error}{advice}. {origin} is intact.") from None

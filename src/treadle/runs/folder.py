@@ -1,0 +1,255 @@
+"""The run folder. Only rank 0 changes it, apart from each rank's part of a checkpoint."""
+
+import copy
+import errno
+import fcntl
+import functools
+import itertools
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError
+from treadle.runs import checkpoint_files, format1
+from treadle.runs.checkpoint import Checkpoint
+from treadle.runs.checkpoint_files import saved_steps
+from treadle.runs.ownership import PRIVATE, REPORT, NotOurs, OwnFiles, flush, write_private
+
+HEADER = "# Written by treadle: every setting of this run.\n"
+RECIPE = "recipe.yaml"
+METRICS = "metrics.jsonl"
+COMPLETIONS = "completions.jsonl"
+EVALUATION = "eval.json"
+PREDICTIONS = "generated_predictions.jsonl"
+OVERVIEW = "report.json"  # what the report shows beyond the logs
+
+# A run needs these names, so a new one does not start where any is taken.
+RESERVED = (RECIPE, METRICS, COMPLETIONS, "checkpoints", "tokenizer", "model", "exports", REPORT, OVERVIEW)
+# What transformers' Trainer, TRL, LLaMA-Factory, axolotl, VeOmni and verl leave in their output folder.
+OTHER_TRAINERS = (
+    "adapter_config.json",
+    "adapter_model.*",
+    "model.safetensors*",
+    "model-*-of-*.safetensors",
+    "pytorch_model*.bin",
+    "trainer_state.json",
+    "trainer_log.jsonl",
+    "training_args.bin",
+    "all_results.json",
+    "checkpoint-[0-9]*",
+    "global_step_[0-9]*",
+)
+
+Metrics = dict[str, Any]
+
+
+def with_speed(row: Metrics) -> Metrics:
+    tokens, seconds = row.get("tokens"), row.get("seconds")
+    timed = isinstance(tokens, int) and isinstance(seconds, int | float) and seconds > 0
+    return row | {"tokens/s": row["tokens"] / row["seconds"]} if timed else row
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "RunFolder":
+        return cls(Path(recipe.output.dir).absolute())
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def tokenizer(self) -> Path:
+        """With the template and stop tokens used in training, for exports."""
+        return self.path / "tokenizer"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def is_run(self) -> bool:
+        """Whether treadle has begun a run here."""
+        recipe = self.path / RECIPE
+        if OwnFiles(self.path).recorded(recipe):
+            return True
+        return recipe.is_file() and recipe.read_bytes().startswith(HEADER.encode())
+
+    def own_files(self) -> OwnFiles:
+        """Return the way to change this folder's files."""
+        own = OwnFiles(self.path)
+        if not own.records.is_dir():
+            format1.record_files(own, self.is_run)
+        return own
+
+    def write(self, name: str, text: str) -> None:
+        """Replace the text of one of the run's files. Raises `NotOurs` if a file of the user's has that name."""
+        self.own_files().write(self.path / name, text)
+
+    def note(self, name: str) -> Any:
+        """Return one of the JSON notes that treadle keeps for itself, or None."""
+        with suppress(OSError, ValueError):
+            return json.loads((self.path / PRIVATE / f"{name}.json").read_bytes())
+        return None
+
+    def write_note(self, name: str, value: Any) -> None:
+        if value != self.note(name):
+            write_private(self.path / PRIVATE / f"{name}.json", json.dumps(value) + "\n")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out of the folder, which is made if need be."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise InputError(f"output.dir: cannot write to {self.path}: {error.strerror}") from None
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:  # some network disks have no locks at all
+                if error.errno in (errno.EAGAIN, errno.EACCES):
+                    raise InputError(f"output.dir: another run is using {self.path}") from None
+            yield
+
+    def refuse_strangers(self) -> None:
+        """Refuse a folder in which another program has left results, or files with the names that a run needs."""
+        advice = "Choose another output.dir, or move that away; --overwrite clears only what treadle wrote."
+        results = [path for pattern in OTHER_TRAINERS for path in sorted(self.path.glob(pattern))]
+        if not self.is_run and self._has_foreign_predictions():
+            results.append(self.path / PREDICTIONS)
+        if results:
+            raise InputError(f"output.dir: {self.path} holds another program's results ({results[0].name}). {advice}")
+        if not self.is_run and (taken := [name for name in RESERVED if os.path.lexists(self.path / name)]):
+            raise InputError(f"output.dir: {self.path} has a {taken[0]} that is not from a run. {advice}")
+
+    def _has_foreign_predictions(self) -> bool:
+        """LLaMA-Factory's have the name of ours. `treadle eval` writes ours also where no run has begun."""
+        own = OwnFiles(self.path)
+        if own.records.is_dir():
+            return own.is_foreign(self.path / PREDICTIONS)
+        return os.path.lexists(self.path / PREDICTIONS) and not format1.is_evaluation(self.path / EVALUATION)
+
+    def open(self, step: int | None = None) -> Checkpoint | None:
+        """Open the checkpoint of a step, or else the latest."""
+        steps = saved_steps(self.checkpoints)
+        if step is not None and step not in steps:
+            raise InputError(
+                f"{self.path} has no checkpoint of step {step}; it has {', '.join(map(str, steps)) or 'none'}"
+            )
+        return Checkpoint.open(steps[max(steps) if step is None else step]) if steps else None
+
+    def tidy(self, step: int) -> list[str]:
+        """Clear away unfinished checkpoints, and the damaged ones that follow `step`. Returns what was done."""
+        done = []
+        for folder in sorted(self.checkpoints.glob("step-*.partial")):
+            checkpoint_files.erase(folder)
+            done.append(f"Removed {folder.name}, a checkpoint that was not finished.")
+        for number, folder in saved_steps(self.checkpoints).items():
+            if number > step:
+                aside = folder.with_suffix(".damaged")
+                checkpoint_files.erase(aside)
+                checkpoint_files.move(folder, aside)
+                done.append(f"Set {folder.name} aside as {aside.name}, which you may delete.")
+        for pattern in (f"{PRIVATE}-*.partial", f"evaluations/{PRIVATE}-*.partial"):
+            for staged in filter(Path.is_file, self.path.glob(pattern)):  # a kill came before its rename
+                staged.unlink(missing_ok=True)
+        return done
+
+    def begin(self, recipe: Recipe, step: int) -> None:
+        """Record the recipe, and take the logs back to the end of `step`."""
+        self.write_recipe(recipe)
+        own = self.own_files()
+        logs = [METRICS]
+        if recipe.objective.sampling:
+            logs.append(COMPLETIONS)
+        for name in logs:
+            rows = [row for row in self.read(name) if isinstance(row.get("step"), int) and row["step"] <= step]
+            own.write(self.path / name, "".join(json.dumps(row) + "\n" for row in rows), grows=True)
+
+    def write_recipe(self, recipe: Recipe) -> None:
+        """Write `recipe.yaml`. One that the user has edited stays if it says the same, and else is set aside."""
+        settings = recipe.model_dump(mode="json")
+        path = self.path / RECIPE
+        if self.own_files().is_foreign(path):
+            if self.settings() == settings:
+                return
+            if not self.is_run:
+                raise NotOurs(path)
+            spare_names = (path.with_name(f"recipe.edited-{number}.yaml") for number in itertools.count(1))
+            path.rename(next(name for name in spare_names if not os.path.lexists(name)))
+        self.write(RECIPE, HEADER + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+
+    def settings(self) -> dict[str, Any]:
+        """Return the contents of `recipe.yaml`, unchecked, or nothing if it cannot be read."""
+        with suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
+            return copy.deepcopy(_parse_settings((self.path / RECIPE).read_bytes()))
+        return {}
+
+    def best_metric(self) -> str | None:
+        """Return the run's own `eval.best`."""
+        section = self.settings().get("eval")
+        return section.get("best") if isinstance(section, dict) else None
+
+    def metrics(self) -> list[Metrics]:
+        return [row for row in self.read(METRICS) if isinstance(row.get("step"), int)]
+
+    def overview(self) -> dict[str, Any]:
+        return next(iter(self.read(OVERVIEW)), {})
+
+    def predictions(self) -> tuple[str, list[dict[str, Any]]]:
+        """Return the step and data set that `generated_predictions.jsonl` is of, in words, and its rows."""
+        if note := self.note("predictions"):
+            return note["label"], self.read(note["file"])
+        return "an evaluation whose step was not recorded", self.read(PREDICTIONS)
+
+    def flush_logs(self) -> None:
+        """Before a checkpoint, so that after a power cut they reach as far as it does."""
+        for name in (METRICS, COMPLETIONS):
+            with suppress(OSError):  # the save will tell of a disk that has failed
+                flush(self.path / name)
+
+    def read(self, name: str, last_bytes: int = 0) -> list[dict[str, Any]]:
+        """A log's rows, or only those at its end. One that a crash cut short is left out."""
+        rows = []
+        with suppress(FileNotFoundError), (self.path / name).open("rb") as file:
+            file.seek(max(0, file.seek(0, 2) - last_bytes) if last_bytes else 0)
+            for line in file:
+                with suppress(ValueError):
+                    rows.append(json.loads(line))
+        return [row for row in rows if isinstance(row, dict)]
+
+    def append(self, name: str, rows: Sequence[dict[str, Any]]) -> None:
+        """Add rows to a log that `begin` has made."""
+        if rows:
+            with (self.path / name).open("a") as file:
+                file.writelines(json.dumps(finite(row)) + "\n" for row in rows)
+
+
+@functools.lru_cache(maxsize=8)  # a run reads its recipe for each report, and the parser is slow
+def _parse_settings(text: bytes) -> dict[str, Any]:
+    # A few aliases can stand for billions of values, and treadle writes none.
+    if b"*" in text and any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
+        return {}
+    settings = yaml.safe_load(text)
+    return settings if isinstance(settings, dict) else {}
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

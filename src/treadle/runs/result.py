@@ -1,0 +1,52 @@
+"""From the name that a user gives a command to the folder of the model that it means."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from treadle.runtime.errors import InputError
+from treadle.runtime.machine import cache_folder
+from treadle.runs.best import result_of
+from treadle.runs.export.writer import export_run, stamp_of
+from treadle.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class ModelToAsk:
+    name: str  # a folder that transformers or PEFT loads, or a hub name
+    run: Path | None = None  # the run whose folder holds it
+    note: str | None = None  # which step that is
+
+
+@contextmanager
+def model_to_ask(name: str) -> Iterator[ModelToAsk]:
+    """Resolve a run folder, an export or a hub name. A run whose `model/` is not its result is exported for now."""
+    folder = RunFolder(Path(name).expanduser())
+    if not folder.is_run:
+        yield ModelToAsk(name, _run_around(folder.path))
+        return
+    result = result_of(folder)
+    exported = stamp_of(folder.model).get("step")
+    if result is None and exported is None:
+        raise InputError(f"{name} has no checkpoint yet; train it first")
+    if result is None or result.step == exported:
+        yield ModelToAsk(str(folder.model), folder.path, f"Using {result or f'step {exported}'}.")
+        return
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="export-", dir=cache_folder()) as scratch:
+        export = export_run(folder.path, Path(scratch, "model"), step=None, merge=False, dtype=None)
+        yield ModelToAsk(str(export.path), folder.path, f"Using {export.step}.")
+
+
+def _run_around(export: Path) -> Path | None:
+    """Return the run that has `export` as its `model/` or among its `exports/`, if there is one."""
+    export = export.resolve()
+    if export.name == "model":
+        run = export.parent
+    elif export.parent.name == "exports":
+        run = export.parent.parent
+    else:
+        return None
+    return run if RunFolder(run).is_run else None

@@ -1,0 +1,1 @@
+"""Held-out loss, and generated answers with their scores."""

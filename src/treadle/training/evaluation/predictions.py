@@ -1,0 +1,157 @@
+"""Answering the held-out prompts, and scoring the answers. Rank 0 does it, with the weights gathered from all."""
+
+import asyncio
+import itertools
+from collections import defaultdict, deque
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from treadle.data.prompts import Prompt
+from treadle.data.sample import GOOD, Sample
+from treadle.recipe.rl import GrpoSettings, SamplingSettings
+from treadle.recipe.settings import Recipe
+from treadle.reporting.display import Display
+from treadle.rl.episodes import Episode, seed_of
+from treadle.rl.metrics import describe_scores
+from treadle.rl.rewards import Rewards
+from treadle.rl.weights import Gatherer
+from treadle.runs.folder import Metrics
+from treadle.runtime.background import in_thread
+from treadle.sampling.blocks import BlockDecoder, Blocks
+from treadle.sampling.builtin import Builtin, Order
+from treadle.sampling.sampler import Request
+from treadle.training.evaluation.text_metrics import METRICS
+from treadle.training.inputs.run_inputs import Materials
+from treadle.training.trainer import Learner
+
+
+@dataclass(frozen=True)
+class _Question:
+    ids: list[int]
+    room: int  # for the answer
+    label: str
+    prompt: Prompt  # as the scorers get it
+
+
+class Predictor:
+    """The sampler's copy of the model exists only during an evaluation."""
+
+    def __init__(
+        self, recipe: Recipe, materials: Materials, learner: Learner, display: Display, memory: int, stack: ExitStack
+    ) -> None:
+        self.recipe, self.materials, self.learner, self.display = recipe, materials, learner, display
+        data, settings, self.mesh = materials.data, recipe.eval, learner.model.mesh
+        assert data.held_out
+        rows = list(zip(data.held_out.samples, data.held_out.prompts, strict=True))[:: learner.packer.together]
+        rows = [(sample, prompt) for sample, prompt in rows if sample.values.get(GOOD, 1)][: settings.rows]
+        self.questions = [self._question(*row) for row in rows]
+        self.latest: list[dict[str, str]] = []  # the last evaluation's prompt, predict and label; on rank 0 only
+
+        length = max((len(question.ids) + question.room for question in self.questions), default=1)
+        dtype = learner.model.network.dtype
+        sampling = SamplingSettings.model_construct(temperature=settings.temperature)
+        slots = min(len(rows) or 1, 64, learner.traits.slots_in(memory, length, dtype))
+        self.order = Order(recipe, sampling, data.encoder.stop_ids, slots, length, dtype, data.encoder.new_tokens)
+        self.weights = Gatherer(learner.changing, self.mesh, dtype, recipe.sampler.chunk_mb * 2**20)
+
+        def start() -> Rewards:
+            scoring = GrpoSettings.model_construct(rewards=settings.scorers)
+            prompts = [q.prompt for q in self.questions]
+            return stack.enter_context(closing(Rewards(scoring, prompts, None, "eval.scorers")))
+
+        self.scorers = self.mesh.together(lambda: start() if settings.scorers and self.mesh.rank == 0 else None)
+        self._loop = asyncio.new_event_loop()  # the scorers' queue belongs to one
+        stack.callback(lambda: self._loop.is_running() or self._loop.close())
+
+    def _question(self, sample: Sample, prompt: Prompt) -> "_Question":
+        encoder, noise, response = self.materials.data.encoder, self.materials.data.noise, sample.response
+        limit = encoder.positions or 2**62
+        if noise:
+            size = noise.settings.block_size
+            limit = limit - limit % size if size else noise.max_length
+        label = self._text(sample.tokens[response].tolist())
+        room = max(1, min(self.recipe.eval.max_tokens, limit - response.start))
+        return _Question(
+            sample.tokens[: response.start].tolist(), room, label, replace(prompt, row={"label": label, **prompt.row})
+        )
+
+    def _text(self, tokens: list[int]) -> str:
+        """Up to the first stop."""
+        encoder = self.materials.data.encoder
+        said = list(itertools.takewhile(lambda token: token not in encoder.stop_ids, tokens))
+        return encoder.reasoning.decode(said)
+
+    def __call__(self, done: int) -> Metrics:
+        """All ranks call it."""
+        if self.mesh.rank:
+            deque(self.weights.chunks(), 0)
+        return self.mesh.first(lambda: self._scored(self._answers(), done))
+
+    def _answers(self) -> list[list[int]]:
+        order, noise, seed = self.order, self.materials.data.noise, seed_of(self.recipe.train.seed, "eval")
+        prompts, limits = [q.ids for q in self.questions], [q.room for q in self.questions]
+        frozen = self.learner.frozen_wholes()
+        with closing(
+            Builtin(
+                order, self.materials.model, self.learner.traits, self.mesh.device, frozen, self.materials.data.loader
+            )
+        ) as sampler:
+            sampler.load(self.weights.chunks(), 0)
+            if noise:
+                blocks = Blocks(noise.mask, noise.settings.block_size, noise.settings.shift)
+                decoder = BlockDecoder(
+                    sampler.model, order.dtype, blocks, order.stops, order.settings, self.recipe.eval.threshold
+                )
+                parts = [slice(start, start + order.slots) for start in range(0, len(prompts), order.slots)]
+                return [
+                    row.answer or [] for at in parts for row in decoder.decode(prompts[at], limits[at], seed + at.start)
+                ]
+            asked = enumerate(zip(prompts, limits, strict=True))
+            futures = [
+                sampler.submit(Request(ids, limit, seed + index, media=self.questions[index].prompt.media))
+                for index, (ids, limit) in asked
+            ]
+            while sampler.work():
+                pass
+            return [future.result()[0].tokens for future in futures]
+
+    def _scored(self, answers: list[list[int]], done: int) -> Metrics:
+        tokenizer, scores = self.materials.data.encoder.tokenizer, defaultdict(list)
+        lines = [
+            {"prompt": tokenizer.decode(question.ids), "predict": self._text(answer), "label": question.label}
+            for question, answer in zip(self.questions, answers, strict=True)
+        ]
+        self.latest = lines
+        for line in lines[: self.recipe.eval.show]:
+            self.display.say(f"  ...{line['prompt'][-80:]}")
+            self.display.say(f"  answer: {line['predict'][:300]}")
+            self.display.say(f"  label:  {line['label'][:300]}")
+        for line, metric in ((line, metric) for line in lines for metric in self.recipe.eval.metrics):
+            for name, value in METRICS[metric](line["predict"], line["label"]).items():
+                scores[name].append(round(value, 4))
+        found = {f"eval/{name}": sum(values) / len(values) for name, values in scores.items()}
+        if self.scorers and lines:
+            episodes = [
+                self._episode(question, answer, line["predict"])
+                for question, answer, line in zip(self.questions, answers, lines, strict=True)
+            ]
+            # In a thread, since a notebook's own has an event loop already.
+            values = in_thread(self._loop.run_until_complete, self._by_scorers(self.scorers, episodes, done)).result()
+            found |= describe_scores(self.scorers.names, values)
+        return found
+
+    def _episode(self, question: _Question, answer: list[int], text: str) -> Episode:
+        prefill = self.materials.data.encoder.reasoning.prefill(question.ids)
+        messages = [{"role": "assistant", "content": text}]
+        return Episode(question.prompt, question.ids, answer, messages=messages, prefill=prefill)
+
+    async def _by_scorers(self, scorers: Rewards, episodes: list[Episode], done: int) -> np.ndarray:
+        parts = [
+            await scorers.score(episodes[at : at + 16], done, self.materials.total)
+            for at in range(0, len(episodes), 16)
+        ]
+        if errors := [error for part in parts for error in part.errors]:
+            self.display.tell(f"{errors[0]}\n{len(errors)} such answers count as unscored.")
+        return np.concatenate([part.rewards for part in parts])

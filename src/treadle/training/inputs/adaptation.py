@@ -1,0 +1,61 @@
+"""What a LoRA run takes from `lora.init` and from its data: the token rows to train, and the base under the adapter."""
+
+from pathlib import Path
+
+import numpy as np
+
+from treadle.models.adaptation import Adaptation
+from treadle.models.init_adapter import InitAdapter
+from treadle.models.untrained import untrained_tokens
+from treadle.models.weights import SourceModel
+from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError
+from treadle.training.inputs.run_data import Data
+
+CHUNK = 2**22  # tokens that are scanned at once
+
+
+def adaptation_of(recipe: Recipe, data: Data, source: SourceModel) -> Adaptation:
+    if not (lora := recipe.lora):
+        return Adaptation()
+    tokens = set()
+    if lora.untrained_tokens == "train":
+        tokens = untrained_tokens(source, *_special_tokens_in_use(recipe, data))
+    # A resumed run may no longer need its first adapter. One that does is refused when its weights are loaded.
+    if not lora.init or not Path(lora.init).exists():
+        return Adaptation(token_rows=tuple(sorted(tokens)))
+
+    adapter = InitAdapter.open(lora)
+    adapter.check_base(recipe.model.config)
+    vocabulary = min(len(data.encoder.tokenizer), source.config.get_text_config().vocab_size)
+    if unknown := [token for token in adapter.tokens if not 0 <= token < vocabulary]:
+        raise InputError(
+            f"lora.init: {adapter.folder} has a row for token {min(unknown)}, which the tokenizer lacks; "
+            "give the data.add_tokens and the data.chat_template that it was trained with"
+        )
+    tokens |= adapter.tokens - set(source.new_tokens)
+    return Adaptation(
+        token_rows=tuple(sorted(tokens)), base_change=adapter.base_change(source), init_digest=adapter.digest
+    )
+
+
+def _special_tokens_in_use(recipe: Recipe, data: Data) -> tuple[set[int], set[int]]:
+    """Return the added and stop tokens that the model reads in training, and those that it learns to write."""
+    encoder = data.encoder
+    special = np.array(sorted({*encoder.tokenizer.added_tokens_decoder, *encoder.stop_ids}), dtype=np.int32)
+
+    def among(column: str) -> set[int]:
+        found = set()
+        for store, _, _ in data.train.samples.stores:
+            tokens = store.arrays[column]
+            for start in range(0, len(tokens), CHUNK):
+                found.update(special[np.isin(special, tokens[start : start + CHUNK], kind="table")].tolist())
+        return found
+
+    inputs = among("tokens")
+    targets = among("targets")
+    if recipe.objective.sampling or data.streamed or data.noise:  # not all of their targets are in the stored rows
+        targets.update(encoder.stop_ids)
+    if encoder.mask is not None:
+        inputs.add(encoder.mask)
+    return inputs, targets

@@ -1,0 +1,118 @@
+"""What a run starts from: the source model's files, the tokenizer and the samples."""
+
+import itertools
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from treadle import hub
+from treadle.data.sample import IGNORE, Sample
+from treadle.models.adaptation import Adaptation
+from treadle.models.weights import SourceModel
+from treadle.recipe.model import ModelSettings
+from treadle.recipe.objectives import DistillSettings
+from treadle.recipe.settings import Recipe
+from treadle.runs.input_record import Inputs
+from treadle.runtime.errors import InputError
+from treadle.training.inputs.adaptation import adaptation_of
+from treadle.training.inputs.run_data import Data
+
+Excerpt = list[tuple[str, bool]]  # stretches of a sample's text, and whether each is supervised
+
+
+@dataclass(frozen=True)
+class Materials:
+    """All that is read before the model is built. Each rank reads it for itself."""
+
+    model: SourceModel
+    other: SourceModel | None  # a teacher, or a reference that the recipe names
+    data: Data
+    longest: int  # tokens in a sample
+    inputs: Inputs
+
+    @classmethod
+    def read(cls, recipe: Recipe) -> "Materials":
+        data = Data.read(recipe)
+        new_tokens = data.encoder.new_tokens
+        frozen = (*recipe.towers.freeze, *data.unused_senses)
+        model = SourceModel.open(recipe.model).prepared(new_tokens, recipe.quantised, frozen)
+        adaptation = adaptation_of(recipe, data, model)
+        other = _other_model(recipe, data, model)
+        teaches = isinstance(recipe.objective, DistillSettings)
+        digests = {
+            "lora.init": adaptation.init_digest,
+            "objective.reference": other.fingerprint if other and not teaches else None,
+        }
+        from_hub = not Path(recipe.model.name).is_dir() and recipe.model.init_seed is None
+        inputs = Inputs(
+            recipe=recipe.model_dump(mode="json"),
+            total=data.steps(recipe),
+            model=model.fingerprint,
+            commit=model.folder.name if from_hub else None,
+            files=list(data.train.digests.items()),
+            tokens=data.train.tokens,
+            new_tokens=new_tokens,
+            teacher=other.fingerprint if other and teaches else None,
+            frozen=frozen,
+            digests={key: digest for key, digest in digests.items() if digest},
+            adaptation=adaptation.model_dump(mode="json"),
+        )
+        return cls(model.adapted(adaptation), other, data, data.longest(recipe), inputs)
+
+    def as_recorded(self, recorded: Inputs) -> "Materials":
+        """Return the materials for resuming a run, which keeps the adaptation that it began with."""
+        model = self.model.adapted(Adaptation.model_validate(recorded.adaptation))
+        digests = {**recorded.digests, **self.inputs.digests}
+        return replace(self, model=model, inputs=replace(self.inputs, digests=digests, adaptation=recorded.adaptation))
+
+    @property
+    def total(self) -> int:
+        """The number of steps in the run."""
+        return self.inputs.total
+
+    def excerpts(self) -> list[Excerpt]:
+        def excerpt(sample: Sample) -> Excerpt:
+            pairs = zip(sample.tokens.tolist(), sample.labels, strict=True)
+            stretches = itertools.groupby(pairs, key=lambda pair: pair[1] != IGNORE)
+            return [(self.data.encoder.tokenizer.decode([token for token, _ in part]), on) for on, part in stretches]
+
+        return [excerpt(sample) for sample in self.data.train.samples[:3]]
+
+
+def source_of(settings: ModelSettings, recipe: Recipe, inputs: Inputs) -> SourceModel:
+    """Open the model that `settings` names, as the run with this recipe and these inputs used it."""
+    source = SourceModel.open(settings).prepared(inputs.new_tokens, recipe.quantised, inputs.frozen)
+    return source.adapted(Adaptation.model_validate(inputs.adaptation))
+
+
+def reference_key(recipe: Recipe) -> str:
+    """Return the key of the recipe that says which frozen model the objective compares with."""
+    return "objective.teacher" if isinstance(recipe.objective, DistillSettings) else "objective.reference"
+
+
+def _other_model(recipe: Recipe, data: Data, trained: SourceModel) -> SourceModel | None:
+    """Open the teacher or the named reference, and check that it can read the trained model's samples."""
+    settings = recipe.objective.reference_model
+    if not isinstance(settings, ModelSettings):
+        return None
+    key = reference_key(recipe)
+    teaches = isinstance(recipe.objective, DistillSettings)
+    try:
+        theirs = hub.read_tokenizer(hub.fetch(settings, weights=False), settings.trust_remote_code).get_vocab()
+        ours = data.encoder.tokenizer.get_vocab()
+        # A reference gets the tokens that this run adds in the same way. A teacher would have nothing to teach of them.
+        lacking = set() if teaches else set(trained.new_tokens) - set(theirs.values())
+        if odd := [token for token, number in ours.items() if theirs.get(token) != number and number not in lacking]:
+            raise InputError(
+                f"{key}: its tokenizer is not the {'student' if teaches else 'policy'}'s: {min(odd)!r} is another "
+                "token there. Name a model with the same tokenizer"
+            )
+        other = SourceModel.open(settings)
+        rowless = {token for token in trained.new_tokens if token >= other.config.get_text_config().vocab_size}
+        other = other.prepared(sorted(lacking | rowless), quantised=False)
+    except InputError as error:
+        message = str(error).replace("model.name", key, 1)
+        raise InputError(re.sub(r"\bmodel\.(?=config|extra_tensors|trust_remote_code)", f"{key}.", message)) from None
+    if data.kinds and other.config.model_type != trained.config.model_type:
+        raise InputError(f"{key}: with media it must be of the same family as model.name, to share its processor")
+    return other

@@ -1,0 +1,82 @@
+"""The files that tell an export how to prompt the model: its tokenizer, template, stop tokens and processor."""
+
+import copy
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from treadle import hub
+from treadle.data.conversation import Conversation
+from treadle.data.encode import Encoder
+from treadle.data.formats import Completion
+from treadle.data.prompting import Prompting
+from treadle.data.prompts import Prompt
+from treadle.data.reading import DETECTION_ROWS, Reading, first_answer
+from treadle.data.rows import BadRow
+from treadle.data.template import Template
+from treadle.training.inputs.run_inputs import Materials
+
+Asked = Conversation | str  # a conversation, with its answers if it has any, or a raw prompt
+
+
+def save_tokenizer(materials: Materials, out: Path) -> None:
+    """Write the tokenizer files, as they were used in training, into the folder `out`."""
+    encoder = materials.data.encoder
+    encoder.tokenizer.save_pretrained(out)
+    encoder.processor.save(out)
+    _save_stop_tokens(materials, out)
+    if noise := materials.data.noise:
+        settings = noise.settings.model_dump(include={"block_size", "shift", "mask_token"})
+        more = {"mask_token_id": noise.mask, "new_tokens": materials.model.new_tokens, "max_length": noise.max_length}
+        (out / hub.DIFFUSION).write_text(json.dumps(settings | more, indent=2) + "\n")
+
+    reading, examples = _first_prompts(materials.data.train.readings)
+    raw = not reading.file.prompt_format and _mostly_raw(examples, encoder)
+    Prompting.of(reading.data, reading.file, raw).write(out)
+    variables = _implied_variables(examples, encoder) | reading.data.template_args
+    (out / hub.TEMPLATE_ARGS).write_text(json.dumps(variables) + "\n")
+
+
+def _save_stop_tokens(materials: Materials, out: Path) -> None:
+    generation = copy.copy(hub.read_generation_config(materials.model.folder, materials.model.config))
+    stops = materials.data.encoder.stop_ids
+    generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
+    generation._from_model_config = False  # or transformers would go back to the config's stop token
+    generation.to_json_file(out / "generation_config.json")
+
+
+def _first_prompts(readings: list[Reading]) -> tuple[Reading, list[Asked]]:
+    """Return the first training path that has prompts, and its first ones. Documents and token ids have none."""
+    seen = set()
+    for reading in readings:
+        if reading.file.path not in seen:  # one shard of each path tells
+            seen.add(reading.file.path)
+            if examples := list(_prompts(reading)):
+                return reading, examples
+    return readings[0], []
+
+
+def _prompts(reading: Reading) -> Iterator[Asked]:
+    for _, _, row in islice(reading.transformed(reading.rows()), DETECTION_ROWS):
+        with suppress(BadRow):
+            match first_answer(reading.record(reading.ours(row))):
+                case Prompt(asked=asked) | Completion(prompt=asked) | (Conversation() as asked):
+                    yield asked
+
+
+def _mostly_raw(examples: list[Asked], encoder: Encoder) -> bool:
+    """Return whether most prompts are plain text. One with special tokens is a chat that was rendered beforehand."""
+    raw = [asked for asked in examples if isinstance(asked, str) and not encoder.special.search(asked)]
+    return 2 * len(raw) > len(examples)
+
+
+def _implied_variables(examples: list[Asked], encoder: Encoder) -> dict[str, Any]:
+    """Return the template variables that most rows were rendered with, such as the flag that reasoning turns on."""
+    template = encoder.template
+    if not isinstance(template, Template):
+        return {}
+    found = [template.variables_for(asked) for asked in examples if isinstance(asked, Conversation)]
+    return max(found, key=found.count, default={})

@@ -1,0 +1,142 @@
+"""Forward passes without gradients, of the policy or of the frozen reference. The loop lends them to an objective."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from treadle.data.pack import Pack
+from treadle.data.packer import Packer
+from treadle.data.sample import Sample
+from treadle.kernels import attention
+from treadle.kernels.head import Head
+from treadle.models import nf4
+from treadle.models.lora import adapters_off
+from treadle.models.moe import Routing
+from treadle.models.network import Network
+from treadle.models.probe import probe
+from treadle.models.pruning import prune_last_layer
+from treadle.models.stock import lower_frozen
+from treadle.models.swaps import fill_slots
+from treadle.models.weights import SourceModel
+from treadle.parallel.fit import check_fit
+from treadle.parallel.model import ParallelModel
+from treadle.parallel.shard import Shard
+from treadle.recipe.settings import KernelSettings, Recipe
+from treadle.runtime.errors import InputError
+from treadle.training.inputs.run_inputs import reference_key
+
+
+@dataclass(frozen=True)
+class FrozenModel:
+    """A reference or a teacher with weights of its own."""
+
+    model: ParallelModel
+    source: SourceModel
+
+    def load(self) -> None:
+        self.model.load(self.source, lambda shard: None, skip=lambda shard: False)
+
+
+class StartingValues:
+    """The first values of this rank's trained shards. With them in place, the policy is the model that it started as.
+
+    This costs a copy of the adapter, where a frozen model would cost a copy of the base.
+    """
+
+    def __init__(self, policy: ParallelModel) -> None:
+        self._device = policy.mesh.device
+        self._shards: list[Shard] = [shard for shard in policy.shards if shard.tensor.requires_grad]
+        self._first: list[Tensor] = []
+
+    def remember(self) -> None:
+        self._first = self._copies()
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        present = self._copies()
+        self._assign(self._first)
+        try:
+            yield
+        finally:
+            self._assign(present)
+
+    def _copies(self) -> list[Tensor]:
+        return [shard.local.detach().clone() for shard in self._shards]
+
+    @torch.no_grad()
+    def _assign(self, values: list[Tensor]) -> None:
+        if any(value.device.type != self._device.type for value in values):
+            torch.accelerator.synchronize()  # offloaded shards may still be on their way to the device
+        for shard, value in zip(self._shards, values, strict=True):
+            shard.local.copy_(value)
+
+
+@dataclass
+class Scoring:
+    policy: ParallelModel
+    reference: FrozenModel | StartingValues | None  # None also where switching the adapters off gives it
+    packer: Packer
+
+    @property
+    def together(self) -> int:
+        return self.packer.together
+
+    def visit(self, packs: Sequence[Pack], visit: Callable[[Pack, Head], None], *, reference: bool) -> None:
+        def score(pack: Pack, head: Head | None) -> Tensor:
+            if head:
+                visit(pack, head)
+            return pack.weights.new_zeros(())
+
+        model = self.reference.model if reference and isinstance(self.reference, FrozenModel) else self.policy
+        model.network.eval()
+        with self._policy_as_reference() if reference and model is self.policy else nullcontext():
+            model.run(packs, score, backward=False)
+
+    def _policy_as_reference(self) -> AbstractContextManager[None]:
+        if isinstance(self.reference, StartingValues):
+            return self.reference.in_place()
+        return adapters_off(self.policy.network)
+
+    def log_probs(self, samples: Sequence[Sample], *, reference: bool) -> list[float]:
+        mesh, places = self.policy.mesh, {sample: index for index, sample in enumerate(samples)}
+        found = torch.zeros(len(samples), device=mesh.device)
+
+        def keep(pack: Pack, head: Head) -> None:
+            sums = pack.sums(head.scores().log_probs)
+            if pack.samples and mesh.tensor.index == mesh.sequence.index == 0:
+                found[[places[sample] for sample in pack.samples]] = sums
+
+        self.visit(self.packer.in_parts(samples), keep, reference=reference)
+        return mesh.sum(found).tolist()
+
+    def drop_reference(self) -> None:
+        self.reference = None
+        gc.collect()
+
+
+def frozen_like(
+    policy: ParallelModel, source: SourceModel, recipe: Recipe, kernels: KernelSettings, longest: int
+) -> FrozenModel:
+    """Build a reference or a teacher, split as the policy is, which can read the policy's packs."""
+    mesh, dtype, model = policy.mesh, policy.network.dtype, source.skeleton().requires_grad_(False)
+    traits = probe(source.config, source.trust_remote_code, longest, mesh.device)
+    check_fit(model, traits, mesh.sizes)
+    if traits.unpackable and policy.network.attend:
+        raise InputError(
+            f"{reference_key(recipe)}: it cannot be packed, since {traits.unpackable}; set kernels.attention: stock"
+        )
+    filled = fill_slots(model, traits, kernels, mesh.device, dtype)
+    nf4.pack_layers(model, source.nf4, dtype)
+    lower_frozen(model, dtype)
+    squash = None if filled.head == "reference" else traits.squash
+    network = Network(
+        model, attention.ENTRIES.get(filled.attention), squash, dtype, policy.network.towers.loader
+    ).eval()
+    if traits.prunable:
+        prune_last_layer(model)
+    routing, thrift = Routing(model, mesh.device), policy.sharding.thrift
+    return FrozenModel(ParallelModel(network, routing, mesh, recipe.parallel, thrift, "none", filled.head), source)

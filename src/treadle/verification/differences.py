@@ -1,0 +1,61 @@
+"""How far two results are apart, and whether that counts as equal."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from treadle.verification.oracle import Outcome
+
+LOSS, GRADIENT = 1e-5, 1e-4  # the largest relative differences that count as equal in fp32
+Differences = dict[str, tuple[float, float]]  # what was compared: the difference and its limit
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: str  # pass, fail or skipped
+    detail: str
+
+
+def rounding_of(weight: Tensor) -> float:
+    """An update is a difference of fp32 weights, so one smaller than this ends in those weights' rounding."""
+    return weight.float().norm().item() * torch.finfo().eps / GRADIENT
+
+
+def compared(found: Outcome, expected: Outcome) -> Differences:
+    worst, name = worst_of(found.grads, expected.grads)
+    return {
+        "loss": (abs(found.loss - expected.loss) / (abs(expected.loss) or 1), LOSS),
+        "gradient norm": (abs(found.grad_norm / expected.grad_norm - 1), GRADIENT),
+        "worst gradient" + ("" if worst <= GRADIENT else f" ({name})"): (worst, GRADIENT),
+    }
+
+
+def worst_of(
+    found: dict[str, Tensor], expected: dict[str, Tensor], floors: dict[str, float] | None = None
+) -> tuple[float, str]:
+    return max((difference, name) for name, difference in differences_of(found, expected, floors).items())
+
+
+def differences_of(
+    found: dict[str, Tensor], expected: dict[str, Tensor], floors: dict[str, float] | None = None
+) -> dict[str, float]:
+    """Each tensor's relative difference. One that is zero but for rounding is measured against the rest."""
+    norms = {name: tensor.detach().float().norm().item() for name, tensor in expected.items()}
+    floor = 1e-3 * max(norms.values()) or 1.0
+    differences = {}
+    for name in found.keys() | expected.keys():
+        gap = (found.get(name, torch.zeros(())) - expected.get(name, torch.zeros(()))).detach().float().norm()
+        scale = max(norms.get(name, 0), floor, (floors or {}).get(name, 0))
+        differences[name] = (gap / scale).nan_to_num(float("inf")).item()
+    return differences
+
+
+def judged(name: str, what: str, differences: Differences) -> Check:
+    figures = [
+        f"{key} {value:.1e}" + ("" if value <= limit else f" (over {limit:g})")
+        for key, (value, limit) in differences.items()
+    ]
+    passed = all(value <= limit for value, limit in differences.values())
+    return Check(name, "pass" if passed else "fail", f"{what}: {', '.join(figures)}")

@@ -1,0 +1,225 @@
+"""A recipe in small: the user's architecture, data and layout, at a size that a laptop trains in seconds."""
+
+import dataclasses
+import json
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from treadle import hub
+from treadle.data.sample import IGNORE, Sample
+from treadle.hub.llada2 import is_llada2
+from treadle.kernels.slots import PLATFORMS
+from treadle.models.probe import probe
+from treadle.models.stock import Model, layers_of, skeleton
+from treadle.models.weights import SourceModel
+from treadle.optim.muon.iteration import SCHEDULES
+from treadle.parallel import devices
+from treadle.parallel.fit import check_fit
+from treadle.parallel.mesh import Sizes
+from treadle.recipe.model import ModelSettings
+from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError
+from treadle.training.inputs.run_data import Data
+from treadle.training.start import count_processes
+
+MOST_WEIGHTS = 300_000_000  # summed over the ranks
+MOST_RANKS = 8
+MOST_TOKENS = 128  # in a sample
+
+# Upper limits for a shrunk model. Counts of heads and experts stay, since layouts depend on them.
+WIDTHS = {
+    **dict.fromkeys(
+        ["intermediate_size", "shared_expert_intermediate_size", "intermediate_size_mlp", "ffn_dim", "n_inner"], 128
+    ),
+    **dict.fromkeys(["moe_intermediate_size", "q_lora_rank", "kv_lora_rank"], 32),
+    "sliding_window": 16,  # so that short samples meet it
+}
+
+
+@dataclass(frozen=True)
+class Miniature:
+    recipe: Recipe  # two fp32 steps in one process, each in one pack
+    steps: list[list[dict[str, list[int]]]]  # the rows of each, as `input_ids` and `labels`
+    sizes: Sizes  # the layout to try
+    wanted: Sizes  # the recipe's own
+    layout_device: str
+    selective: bool  # whether the model allows selective recomputation
+    notes: list[str]  # how it differs from the user's recipe
+
+    @classmethod
+    def of(cls, recipe: Recipe, data: Data, folder: Path) -> Self:
+        trust, notes, samples = recipe.model.trust_remote_code, [], list(data.train.samples[:64])
+        if recipe.objective.sampling:  # the model and the layout are checked by learning the prompts themselves
+            samples = [Sample.from_labels([*s.tokens, *s.tokens], [1] * 2 * len(s)) for s in samples]
+        try:
+            kind = devices.kind_of(recipe.train.device)
+        except InputError:
+            kind = "cpu"
+            notes.append(f"on the CPU, as there is no {recipe.train.device} device here")
+        config = hub.model_config(recipe.model)
+        model, wanted = skeleton(config, trust), Sizes.of(recipe.parallel, count_processes(recipe.parallel, kind))
+
+        sizes = _fewer_ranks(wanted)
+        weights = sum(weight.numel() for weight in model.parameters())
+        small = _shrunk(model, sizes, windows=not data.noise) if weights * sizes.processes > MOST_WEIGHTS else None
+        traits = probe(small or config, trust, data.longest(recipe), torch.device("cpu"))
+        check_fit(model, traits, wanted)
+        if small:
+            count = _write_random(small, trust, folder / "model")
+            notes.append(f"the model is shrunk from {weights:,} weights to {count:,} random ones")
+        elif is_llada2(config):  # under the stock class's own names, which stock code can load
+            SourceModel.open(recipe.model).load_whole(torch.float32).save_pretrained(folder / "model")
+        else:
+            _link(recipe.model, folder / "model")
+        without_dropout(folder / "model" / "config.json")
+        data.encoder.tokenizer.save_pretrained(folder / "model")
+
+        size = max(3, sizes.replicate * sizes.shard + 1)  # so that ranks get unequal shares
+        rows = [_row(samples[index % len(samples)], index) for index in range(2 * size)]
+        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        given = recipe.model_dump(mode="json")
+        if recipe.lora and data.kinds:  # these rows have no media, so the towers are frozen
+            given["lora"]["targets"] = ["all-linear", *{"experts"} & set(recipe.lora.targets)]
+            notes.append("with adapters on all the decoder's layers")
+        if named := {slot: "auto" for slot, entry in given["kernels"].items() if entry in PLATFORMS}:
+            given["kernels"] |= named
+            notes.append("with the kernels that `auto` takes in fp32")
+        if muon := given["optimizer"]["muon"]:
+            # Five rounds magnify the rounding in a gradient's smallest singular values 500 times.
+            rounds = muon["coefficients"]
+            muon |= {"dtype": "fp32", "coefficients": (SCHEDULES[rounds][0] if isinstance(rounds, str) else rounds)[:3]}
+        objective, lengths = {"name": "sft"}, {}
+        if data.noise:
+            objective, block = given["objective"], min(data.noise.settings.block_size or 1, MOST_TOKENS // 4)
+            objective["block_size"] = objective["block_size"] and block
+            lengths = {"max_length": min(data.noise.max_length, MOST_TOKENS + block) // block * block}
+            given["moe"]["balance_loss"] = 0  # the oracle would count the tokens that are trimmed
+        extra_tensors = recipe.model.extra_tensors
+        small_recipe = {
+            **given,
+            "model": {"name": str(folder / "model"), "trust_remote_code": trust, "extra_tensors": extra_tensors},
+            "lora": recipe.lora and {**given["lora"], "dropout": 0, "quantize": None, "init": None},
+            "data": {
+                "train": str(folder / "rows.jsonl"),
+                "shuffle": False,
+                "add_tokens": recipe.data.add_tokens,
+                **lengths,
+            },
+            "objective": objective,
+            "sampler": {},
+            "recovery": {},
+            "towers": {},
+            "eval": {},
+            # Near a zero gradient, Adam with its usual eps turns rounding into whole steps.
+            "optimizer": {**given["optimizer"], "lr": 1e-3, "eps": 1e-2, "bits": 32, "betas": (0.5, 0.9), **_CONSTANT},
+            "batch": {"rows": size, "micro_tokens": size * MOST_TOKENS * (6 if data.noise else 1)},
+            "train": {"steps": 2, "precision": "fp32", "device": kind, "recompute": recipe.train.recompute},
+            "parallel": {"processes": 1},
+            "output": {"save_every": 1, "dtype": "fp32"},
+        }
+        enough = kind == "cpu" or devices.count(kind) >= sizes.processes
+        return cls(
+            Recipe.model_validate(small_recipe),
+            [rows[:size], rows[size:]],
+            sizes,
+            wanted,
+            kind if enough else "cpu",
+            not traits.edits_products,
+            notes,
+        )
+
+
+_CONSTANT = {"schedule": "constant", "warmup": 0, "decay": None, "min_lr": 0}
+
+
+def _row(sample: Sample, index: int) -> dict[str, list[int]]:
+    """A stretch that has targets. The lengths differ, or a mean taken in the wrong place would not show."""
+    labels, length = sample.labels, MOST_TOKENS - 7 * (index % 8)
+    first = next(place for place, label in enumerate(labels) if label != IGNORE)
+    start = max(0, min(first - MOST_TOKENS // 3, len(sample) - length))
+    return {"input_ids": sample.tokens[start : start + length].tolist(), "labels": labels[start : start + length]}
+
+
+def _fewer_ranks(sizes: Sizes) -> Sizes:
+    """Every kind of parallelism at its smallest size; then, if need be, without replicas and plain shards."""
+    if sizes.processes <= MOST_RANKS:
+        return sizes
+    least = {name: next((d for d in range(2, size + 1) if size % d == 0), 1) for name, size in vars(sizes).items()}
+    sizes = Sizes(**least | {name: min(2, least[name]) for name in ("replicate", "shard", "pipeline")})
+    for name in ("replicate", "shard"):
+        sizes = dataclasses.replace(sizes, **{name: 1}) if sizes.processes > MOST_RANKS else sizes
+    short = sizes.expert // math.gcd(sizes.expert, sizes.replicate * sizes.weight_shards)
+    return dataclasses.replace(sizes, shard=sizes.shard * short)
+
+
+def _shrunk(model: Model, sizes: Sizes, windows: bool) -> Any:
+    config = type(model.config).from_dict(model.config.to_dict())
+    text, layers = config.get_text_config(), layers_of(model)
+    types = getattr(text, "layer_types", None) or [None] * len(layers)
+    kinds = [
+        (kind, *(name for name, _ in layer.named_parameters())) for kind, layer in zip(types, layers, strict=False)
+    ]
+    depth = min(len(layers), max(2, sizes.pipeline, 1 + max(map(kinds.index, kinds))))  # one layer of each kind
+    for name, value in vars(text).items():
+        if name in WIDTHS and isinstance(value, int) and (windows or name != "sliding_window"):
+            vars(text)[name] = min(value, WIDTHS[name] * (1 if name == "sliding_window" else sizes.tensor))
+        elif isinstance(value, list) and len(value) == len(layers) and "token" not in name:
+            vars(text)[name] = value[:depth]
+    text.num_hidden_layers = depth
+    if heads := getattr(text, "num_attention_heads", None):
+        text.hidden_size = min(text.hidden_size, 8 * heads)
+        for name, value in (getattr(text, "rope_parameters", None) or {}).items():
+            if name.endswith("_factor") and isinstance(value, list) and not vars(text).get("head_dim"):
+                text.rope_parameters[name] = value[
+                    : len(value) * text.hidden_size // model.config.get_text_config().hidden_size
+                ]
+        _fit_towers(config, text)
+    return config
+
+
+def _fit_towers(config: Any, text: Any) -> None:
+    """Few blocks, and results as wide as the decoder now is."""
+    if "mrope_section" in (getattr(text, "rope_parameters", None) or {}) and not vars(text).get("head_dim"):
+        text.rope_parameters["mrope_section"] = [2, 1, 1]
+    for tower in filter(None, (getattr(config, f"{kind}_config", None) for kind in ("vision", "audio"))):
+        widths = ("hidden_size",) if hasattr(tower, "embed_dim") else ("out_hidden_size", "output_dim")
+        small = {"deepstack_visual_indexes": [0, 1], "fullatt_block_indexes": [1]} | dict.fromkeys(
+            widths, text.hidden_size
+        )
+        small |= dict.fromkeys(["depth", "num_hidden_layers", "encoder_layers"], 2)
+        vars(tower).update({name: value for name, value in small.items() if name in vars(tower)})
+
+
+def _write_random(config: Any, trust_remote_code: bool, folder: Path) -> int:
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        model = hub.auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    model.save_pretrained(folder)
+    return int(model.num_parameters())
+
+
+def _link(model: ModelSettings, folder: Path) -> None:
+    """Make a folder with links to the model's weights, and with `model.config` written into its config."""
+    source = hub.fetch(model, weights=True)
+    folder.mkdir()
+    for file in source.iterdir():
+        if file.suffix == ".safetensors":
+            (folder / file.name).symlink_to(file.resolve())
+        elif file.suffix in (".json", ".py"):
+            shutil.copyfile(file, folder / file.name)
+    (folder / "config.json").write_text(json.dumps(hub.config_json(source, model.trust_remote_code, model.config)))
+
+
+def without_dropout(path: Path) -> None:
+    def zeroed(config: dict[str, Any]) -> dict[str, Any]:
+        random = ("dropout", "pdrop", "layerdrop", "jitter_noise", "dropout_prob", "dropout_rate")
+        return {
+            key: 0.0 if key.endswith(random) and isinstance(value, float) else value for key, value in config.items()
+        }
+
+    path.write_text(json.dumps(json.loads(path.read_bytes(), object_hook=zeroed)))

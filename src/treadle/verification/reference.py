@@ -1,0 +1,44 @@
+"""The check that an objective compares the policy with the model that `objective.reference` names."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from treadle import hub
+from treadle.data.pack import Pack
+from treadle.data.sample import Sample
+from treadle.recipe.model import ModelSettings
+from treadle.recipe.settings import Recipe
+from treadle.runs.folder import RunFolder
+from treadle.training.build import lone_learner
+from treadle.training.inputs.run_inputs import Materials
+from treadle.verification import oracle
+from treadle.verification.differences import LOSS, Check, judged
+
+
+def check_reference(recipe: Recipe, run: RunFolder, tokens: list[int]) -> Check:
+    """Compare the reference with stock transformers and PEFT on these tokens, once the policy has been trained."""
+    materials = Materials.read(recipe)
+    if materials.model.new_tokens:
+        return Check("reference", "skipped", "stock code has no rows for the tokens that this run adds")
+    learner = lone_learner(recipe, materials, run.open())
+    if not learner.objective.needs.reference:
+        return Check("reference", "skipped", "the objective uses no reference")
+    scored: list[Tensor] = []
+    pack = Pack.of([[Sample.from_labels(tokens, [1] * len(tokens))]])
+    learner.scoring.visit([pack], lambda _, head: scored.append(head.scores().log_probs.cpu()), reference=True)
+    del learner  # before the stock model is loaded
+
+    base = Path(recipe.model.name)
+    reference = recipe.objective.reference_model
+    if isinstance(reference, ModelSettings):
+        what, folder = "another model", hub.fetch(reference, weights=True)
+    elif reference == "start" and recipe.lora and recipe.lora.init:
+        what, folder = "the model with its first adapter", Path(recipe.lora.init)
+    else:
+        what, folder = "the base model", base
+    logits = oracle.logits(oracle.load(folder, base, recipe.model.trust_remote_code), {"input_ids": tokens})
+    expected = logits[:-1].log_softmax(-1).gather(1, torch.tensor(tokens[1:])[:, None]).squeeze(1)
+    difference = ((scored[0] - expected).norm() / expected.norm()).item()
+    return judged("reference", f"{what}, after training, against stock code", {"log-probabilities": (difference, LOSS)})
