@@ -14,8 +14,8 @@ from treadle.cli import main
 from treadle.data.noise import Noise
 from treadle.kernels import attention, max_logits
 from treadle.kernels.layout import Layout
-from treadle.models.export import Trained
-from treadle.models.lora import adapters_off
+from treadle.models.export.writer import Trained
+from treadle.models.lora.adapters import adapters_off
 from treadle.objectives.preference import Pairs
 from treadle.objectives.sft import Sft
 from treadle.optim.muon.step import Stepper
@@ -116,7 +116,7 @@ def unmerged(patch):
 
 
 def rounded_export(patch):
-    patch.setattr("treadle.models.export._cast", lambda name, tensor, dtype: tensor.bfloat16().to(dtype))
+    patch.setattr("treadle.models.export.writer._cast", lambda name, tensor, dtype: tensor.bfloat16().to(dtype))
 
 
 def wrong_norm_gradient(patch):

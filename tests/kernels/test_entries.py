@@ -16,7 +16,7 @@ import tiny
 from treadle.kernels import attention, elementwise, entries, experts, flex, slots
 from treadle.kernels.attention import Call, Rule
 from treadle.kernels.layout import Layout
-from treadle.models import rotary
+from treadle.models.replacements import rotary
 from treadle.runtime.errors import InputError
 
 CPU, FP32 = torch.device("cpu"), torch.float32

@@ -11,7 +11,8 @@ from transformers import AutoTokenizer, GenerationConfig
 import plain
 import tiny
 import treadle
-from treadle.models import storage, weights
+from treadle.models.weights import source_model as weights
+from treadle.models.weights import storage
 
 TOKENS = torch.arange(3, 40)[None]
 

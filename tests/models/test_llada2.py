@@ -13,7 +13,7 @@ import treadle
 from treadle.cli import main
 from treadle.hub.llada2 import translate
 from treadle.models.stock import skeleton
-from treadle.models.weights import SourceModel
+from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.model import ModelSettings
 
 EXPERTS = "model.layers.1.mlp.experts"

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import plain
 import tiny
 import treadle
-from treadle.models import weights
+from treadle.models.weights import source_model as weights
 
 ROWS = tiny.token_rows(5)
 GENTLE = {"lr": 2e-6, "eps": 1e-8, "weight_decay": 0}

@@ -10,7 +10,7 @@ import plain_grpo
 import tiny
 import treadle
 from treadle.models.probe import probe
-from treadle.models.swaps import fill_slots
+from treadle.models.replacements.kernel_slots import fill_slots
 from treadle.recipe.rl import SamplingSettings
 from treadle.recipe.settings import KernelSettings
 from treadle.sampling.decoder import decoder_of

@@ -10,7 +10,7 @@ from treadle.data.encode import max_length_of
 from treadle.data.files import check_files, on_hub
 from treadle.models.probe import Traits, probe
 from treadle.models.stock import layers_of, towers_of
-from treadle.models.weights import SourceModel
+from treadle.models.weights.source_model import SourceModel
 from treadle.objectives.build import objective_of
 from treadle.parallel import devices
 from treadle.planning.workload import Rows, Workload

@@ -17,7 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from treadle.kernels.attention import Attend, Rule
 from treadle.kernels.layout import Layout
-from treadle.models.recurrent import recurrent_of, run_apart
+from treadle.models.families.gated_deltanet import recurrent_of, run_apart
 from treadle.models.stock import Model, parent_of, towers_of
 
 PACKED = "treadle"

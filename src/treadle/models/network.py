@@ -16,8 +16,8 @@ from treadle.kernels.layout import Layout
 from treadle.models.attention import attending, use_packed
 from treadle.models.linears import entry_in
 from treadle.models.stock import Model, intercepting
-from treadle.models.tokens import weight_of
 from treadle.models.towers import Towers
+from treadle.models.weights.token_rows import weight_of
 
 # A pack's share of the step's loss. A pipeline stage before the last has no head.
 Score = Callable[[Pack, Head | None], Tensor]

@@ -18,9 +18,9 @@ from treadle.kernels.attention import Call, Rule, reference
 from treadle.kernels.head import Squash
 from treadle.kernels.layout import Layout
 from treadle.models.attention import Unpackable, use_packed
+from treadle.models.last_layer import prune_last_layer
 from treadle.models.moe import experts_of
 from treadle.models.network import run_stock
-from treadle.models.pruning import prune_last_layer
 from treadle.models.stock import Model, intercepting, layers_of, replace_parameters, skeleton
 from treadle.runtime.errors import first_line
 

@@ -17,7 +17,7 @@ from treadle.models.attention import use_packed
 from treadle.models.network import run_stock
 from treadle.models.probe import Traits, with_random_weights
 from treadle.models.stock import Model
-from treadle.models.weights import SourceModel
+from treadle.models.weights.source_model import SourceModel
 from treadle.optim.muon.clip import Layer, QKClip
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard

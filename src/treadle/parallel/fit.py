@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 
 from torch import nn
 
+from treadle.models.families.gated_deltanet import recurrent_of
 from treadle.models.moe import experts_of
 from treadle.models.probe import Traits
-from treadle.models.recurrent import recurrent_of
 from treadle.models.stock import Model, layers_of
 from treadle.parallel import pipeline, tensor
 from treadle.parallel.mesh import Sizes

@@ -12,14 +12,14 @@ from treadle.kernels.chunked import ChunkedHead
 from treadle.kernels.entries import entry_of
 from treadle.kernels.head import Head
 from treadle.kernels.layout import Layout
-from treadle.models.compiling import compile_layers
 from treadle.models.linears import add_rows_in_place, entry_pays, use_entry
 from treadle.models.moe import Routing
 from treadle.models.network import Network, Score
-from treadle.models.recomputing import recompute_layers
+from treadle.models.replacements.activation_checkpoint import recompute_layers
+from treadle.models.replacements.block_compile import compile_layers
 from treadle.models.stock import allocate, stored_names, tensors_of
-from treadle.models.storage import region
-from treadle.models.weights import SourceModel
+from treadle.models.weights.source_model import SourceModel
+from treadle.models.weights.storage import region
 from treadle.parallel.activations import offload_activations
 from treadle.parallel.expert import split_experts
 from treadle.parallel.fsdp import Sharding, Thrift

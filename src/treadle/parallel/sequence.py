@@ -12,7 +12,7 @@ from treadle.data.pack import Pack
 from treadle.kernels.attention import Attend, Rule, repeated
 from treadle.kernels.head import Head, Scores, TokenLoss
 from treadle.kernels.layout import Layout
-from treadle.models.recurrent import Heads, recurrent_of
+from treadle.models.families.gated_deltanet import Heads, recurrent_of
 from treadle.models.stock import Model
 from treadle.parallel.collectives import exchange, fan_in
 from treadle.parallel.mesh import Axis

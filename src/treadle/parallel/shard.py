@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from treadle.models.storage import Shape
+from treadle.models.weights.storage import Shape
 from treadle.parallel.mesh import Axis
 
 

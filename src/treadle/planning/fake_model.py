@@ -14,11 +14,11 @@ from treadle.kernels import attention
 from treadle.kernels.chunked import ChunkedHead, chunk_logits
 from treadle.kernels.head import Head
 from treadle.models.linears import entry_pays, use_entry
-from treadle.models.lora import add_adapters
+from treadle.models.lora.adapters import add_adapters
 from treadle.models.network import Network
-from treadle.models.recomputing import recompute_layers
+from treadle.models.replacements.activation_checkpoint import recompute_layers
+from treadle.models.replacements.kernel_slots import fill_slots
 from treadle.models.stock import Model, layers_of, lower_frozen, replace_parameters, tower_blocks
-from treadle.models.swaps import fill_slots
 from treadle.optim.muon import roles
 from treadle.optim.optimizer import muon_roles
 from treadle.parallel.expert import split_experts

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 
 from treadle.models.probe import Traits
-from treadle.models.weights import SourceModel
+from treadle.models.weights.source_model import SourceModel
 from treadle.objectives.objective import Needs
 from treadle.parallel.mesh import Sizes
 from treadle.recipe.settings import Recipe

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from treadle.models.storage import Shape, region
+from treadle.models.weights.storage import Shape, region
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
 from treadle.sampling.sampler import chunked

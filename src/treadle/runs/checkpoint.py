@@ -14,7 +14,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from treadle.data.source import Position
-from treadle.models.storage import Piece, read_header, read_into, write_file
+from treadle.models.weights.storage import Piece, read_header, read_into, write_file
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
 from treadle.runtime.errors import InputError, TreadleError, first_line

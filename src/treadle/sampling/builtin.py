@@ -11,13 +11,13 @@ from torch import Tensor
 
 from treadle.data.processor import Processor
 from treadle.data.workers import Loader
-from treadle.models.adaptation import Adaptation
-from treadle.models.lora import add_adapters
+from treadle.models.lora.adapters import add_adapters
 from treadle.models.network import lower_stream
 from treadle.models.probe import Traits
+from treadle.models.replacements.kernel_slots import fill_slots
 from treadle.models.stock import allocate, lower_frozen, stored_names, tensors_of, tower_weights
-from treadle.models.swaps import fill_slots
-from treadle.models.weights import SourceModel
+from treadle.models.weights.adaptation import Adaptation
+from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.rl import SamplingSettings
 from treadle.recipe.settings import Recipe
 from treadle.runtime.background import promise

@@ -18,9 +18,9 @@ from treadle.kernels import attention
 from treadle.kernels.attention import Attend, Rule
 from treadle.kernels.layout import Layout
 from treadle.models.attention import use_packed
+from treadle.models.families.gated_deltanet import recurrent_of
 from treadle.models.linears import entry_pays, use_entry
 from treadle.models.network import logits_at, run_flat
-from treadle.models.recurrent import recurrent_of
 from treadle.models.stock import Model
 from treadle.models.towers import Towers
 from treadle.sampling import graphs

@@ -7,10 +7,11 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from treadle.models import adapter_files, lora, merging
+from treadle.models.lora import adapter_files, merging
+from treadle.models.lora import adapters as lora
 from treadle.models.stock import stored_names
-from treadle.models.storage import region
-from treadle.models.weights import SourceModel
+from treadle.models.weights.source_model import SourceModel
+from treadle.models.weights.storage import region
 from treadle.recipe.settings import Recipe
 from treadle.sampling.sampler import chunked
 

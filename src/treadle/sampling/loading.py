@@ -8,11 +8,11 @@ import torch
 
 from treadle import hub
 from treadle.data.encode import positions_of
-from treadle.models.extra_tensors import allowed_by
 from treadle.models.probe import Traits, probe
+from treadle.models.replacements.kernel_slots import fill_slots
 from treadle.models.stock import Model
-from treadle.models.swaps import fill_slots
-from treadle.models.weights import SourceModel
+from treadle.models.weights.extra_tensors import allowed_by
+from treadle.models.weights.source_model import SourceModel
 from treadle.parallel import devices
 from treadle.recipe.model import ModelSettings
 from treadle.recipe.settings import KernelSettings

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from treadle.data.workers import Loader
 from treadle.models.probe import probe
-from treadle.models.weights import SourceModel
+from treadle.models.weights.source_model import SourceModel
 from treadle.parallel import devices
 from treadle.runtime.background import Child, in_thread, parent, promise
 from treadle.runtime.errors import InputError

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from huggingface_hub import try_to_load_from_cache
 
-from treadle.models.storage import Entry, read_header
-from treadle.models.weights import SourceModel
+from treadle.models.weights.source_model import SourceModel
+from treadle.models.weights.storage import Entry, read_header
 from treadle.runtime.errors import InputError
 
 COMPARED = 512  # the most tensors, of which only the first row is read

@@ -21,7 +21,7 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from treadle.models.weights import SourceModel
+from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.rl import SamplingSettings
 from treadle.runtime.background import in_thread
 from treadle.runtime.errors import InputError, TreadleError, first_line

@@ -6,16 +6,16 @@ import torch
 
 from treadle.data.packer import Packer
 from treadle.kernels import attention
-from treadle.models import fp8
-from treadle.models.compiling import for_compiler
-from treadle.models.lora import add_adapters, is_b
+from treadle.models.families.gated_deltanet import recurrent_of
+from treadle.models.last_layer import prune_last_layer
+from treadle.models.lora.adapters import add_adapters, is_b
 from treadle.models.moe import Routing
 from treadle.models.network import Network
 from treadle.models.probe import Traits, probe
-from treadle.models.pruning import prune_last_layer
-from treadle.models.recurrent import recurrent_of
+from treadle.models.replacements import fp8
+from treadle.models.replacements.block_compile import for_compiler
+from treadle.models.replacements.kernel_slots import fill_slots
 from treadle.models.stock import Model, lower_frozen, tower_weights, towers_of
-from treadle.models.swaps import fill_slots
 from treadle.objectives.build import objective_of
 from treadle.objectives.moe_balance import Balance
 from treadle.optim.optimizer import MuonSplit, Optimizer

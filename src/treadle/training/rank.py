@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from treadle.models.weights import SourceModel
+from treadle.models.weights.source_model import SourceModel
 from treadle.optim.loss_scale import LossScale
 from treadle.parallel import devices
 from treadle.parallel.cluster import Place, find_place, joined

@@ -11,8 +11,8 @@ from treadle.data.pack import Pack
 from treadle.data.packer import Packer
 from treadle.data.sample import Sample
 from treadle.kernels.head import Head
-from treadle.models.init_adapter import InitAdapter
-from treadle.models.lora import first_value
+from treadle.models.lora.adapters import first_value
+from treadle.models.lora.init_adapter import InitAdapter
 from treadle.models.probe import Traits
 from treadle.objectives.metrics import Measure, Tally, metrics_of
 from treadle.objectives.moe_balance import Balance

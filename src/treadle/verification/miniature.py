@@ -16,7 +16,7 @@ from treadle.hub.llada2 import is_llada2
 from treadle.kernels.slots import PLATFORMS
 from treadle.models.probe import probe
 from treadle.models.stock import Model, layers_of, skeleton
-from treadle.models.weights import SourceModel
+from treadle.models.weights.source_model import SourceModel
 from treadle.optim.muon.iteration import SCHEDULES
 from treadle.parallel import devices
 from treadle.parallel.fit import check_fit

@@ -16,9 +16,9 @@ from torch import Tensor
 from treadle.data.noise import Draw
 from treadle.data.pack import Pack
 from treadle.data.sample import Sample
-from treadle.models import adapter_files
+from treadle.models.lora import adapter_files
 from treadle.models.stock import skeleton, towers_of
-from treadle.models.storage import read_whole
+from treadle.models.weights.storage import read_whole
 from treadle.recipe.objectives import DiffusionSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.checkpoint import Checkpoint

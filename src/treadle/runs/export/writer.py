@@ -11,9 +11,9 @@ from pathlib import Path
 from treadle import hub
 from treadle.data.prompting import Prompting
 from treadle.hub.llada2 import TYPES, is_llada2
-from treadle.models.export import DTYPES, Trained
-from treadle.models.source_files import copy_prompting_files
-from treadle.models.weights import SourceModel
+from treadle.models.export.writer import DTYPES, Trained
+from treadle.models.export.source_files import copy_prompting_files
+from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError, TreadleError

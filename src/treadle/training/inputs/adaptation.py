@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.models.adaptation import Adaptation
-from treadle.models.init_adapter import InitAdapter
-from treadle.models.untrained import untrained_tokens
-from treadle.models.weights import SourceModel
+from treadle.models.lora.init_adapter import InitAdapter
+from treadle.models.lora.untrained_tokens import untrained_tokens
+from treadle.models.weights.adaptation import Adaptation
+from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.run_data import Data

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from treadle import hub
 from treadle.data.sample import IGNORE, Sample
-from treadle.models.adaptation import Adaptation
-from treadle.models.weights import SourceModel
+from treadle.models.weights.adaptation import Adaptation
+from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.model import ModelSettings
 from treadle.recipe.objectives import DistillSettings
 from treadle.recipe.settings import Recipe

@@ -14,11 +14,15 @@ from torch import Tensor
 
 from treadle import hub
 from treadle.hub.llada2 import TYPES, is_llada2
-from treadle.models import adapter_files, extra_tensors, llada2, lora, merging, rounding, source_files
-from treadle.models.init_adapter import InitAdapter
-from treadle.models.residuals import original_of
+from treadle.models.export import rounding, source_files
+from treadle.models.lora import adapter_files, merging
+from treadle.models.lora import adapters as lora
+from treadle.models.lora.init_adapter import InitAdapter
 from treadle.models.stock import Model, stored_names, tensors_of
-from treadle.models.storage import (
+from treadle.models.weights import extra_tensors, llada2
+from treadle.models.weights.residuals import original_of
+from treadle.models.weights.source_model import SourceModel
+from treadle.models.weights.storage import (
     Entry,
     Piece,
     Shape,
@@ -30,8 +34,7 @@ from treadle.models.storage import (
     region,
     write_file,
 )
-from treadle.models.tokens import ROWS
-from treadle.models.weights import SourceModel
+from treadle.models.weights.token_rows import ROWS
 from treadle.recipe.model import LoraSettings, ModelSettings
 from treadle.runtime.errors import InputError, TreadleError
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.models.stock import Model, twin
-from treadle.models.storage import Entry, Piece, bands
+from treadle.models.weights.storage import Entry, Piece, bands
 
 ROWS = ".token_adapter.trainable_tokens_delta"  # PEFT's name. It holds the rows themselves
 

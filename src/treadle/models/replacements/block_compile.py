@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from treadle.kernels import compiler
+from treadle.models.families.gated_deltanet import recurrent_of
 from treadle.models.moe import experts_of
 from treadle.models.network import Network
-from treadle.models.recurrent import recurrent_of
 from treadle.models.stock import layers_of, parent_of, wrap_forward
 from treadle.recipe.conflicts import FUSED_BY_COMPILER
 from treadle.recipe.settings import KernelSettings

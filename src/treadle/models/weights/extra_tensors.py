@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from treadle.models.stock import Model
-from treadle.models.storage import Entry
+from treadle.models.weights.storage import Entry
 from treadle.runtime.errors import InputError, first_line
 
 FILE = "extra_tensors.json"  # in an export: the `model.extra_tensors` of its run

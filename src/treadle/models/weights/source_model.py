@@ -23,10 +23,6 @@ from transformers.pytorch_utils import Conv1D
 
 from treadle import hub
 from treadle.hub.llada2 import is_llada2
-from treadle.models import llada2, nf4
-from treadle.models.adaptation import Adaptation
-from treadle.models.extra_tensors import check_extras
-from treadle.models.residuals import original_of, residual_of
 from treadle.models.stock import (
     Model,
     allocate,
@@ -37,8 +33,12 @@ from treadle.models.stock import (
     tensors_of,
     tower_weights,
 )
-from treadle.models.storage import Entry, Piece, Shape, extent, read_header, read_into, region
-from treadle.models.tokens import ends_of, with_new_rows
+from treadle.models.weights import llada2, nf4
+from treadle.models.weights.adaptation import Adaptation
+from treadle.models.weights.extra_tensors import check_extras
+from treadle.models.weights.residuals import original_of, residual_of
+from treadle.models.weights.storage import Entry, Piece, Shape, extent, read_header, read_into, region
+from treadle.models.weights.token_rows import ends_of, with_new_rows
 from treadle.recipe.model import ModelSettings
 from treadle.runtime.errors import InputError
 

@@ -14,13 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle import hub
-from treadle.models import experts, lora
-from treadle.models.adaptation import BaseChange
-from treadle.models.adapter_files import PEFT, peft_names, to_peft
+from treadle.models.lora import adapters as lora
+from treadle.models.lora.adapter_files import PEFT, peft_names, to_peft
+from treadle.models.replacements import experts
 from treadle.models.stock import stored_names
-from treadle.models.storage import Entry, Shape, read_header
-from treadle.models.tokens import ROWS
-from treadle.models.weights import SourceModel
+from treadle.models.weights.adaptation import BaseChange
+from treadle.models.weights.source_model import SourceModel
+from treadle.models.weights.storage import Entry, Shape, read_header
+from treadle.models.weights.token_rows import ROWS
 from treadle.recipe.model import LoraSettings
 from treadle.runtime.errors import InputError, first_line
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from treadle.models import experts
-from treadle.models.lora import MAGNITUDE
+from treadle.models.lora.adapters import MAGNITUDE
 from treadle.models.moe import experts_of
+from treadle.models.replacements import experts
 from treadle.models.stock import Model
 
 PEFT = "base_model.model."  # before each name in an adapter's file

@@ -9,8 +9,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from treadle.models.storage import bands
-from treadle.models.weights import RowReader, SourceModel
+from treadle.models.weights.source_model import RowReader, SourceModel
+from treadle.models.weights.storage import bands
 
 # Two rows count as copies below this distance, as a share of the rows' spread around their mean. The end of turn is at
 # 0.02 in SmolLM2-135M, and at 0.2 in its instruct model. Ordinary tokens are at 0.5 or more.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from treadle import hub
-from treadle.models import extra_tensors
+from treadle.models.weights import extra_tensors
 
 CONFIGS = (
     "config.json",

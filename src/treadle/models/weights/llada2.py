@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from treadle.models.stock import Model, stored_names, tensors_of
-from treadle.models.storage import Entry, Piece, Shape
+from treadle.models.weights.storage import Entry, Piece, Shape
 from treadle.runtime.errors import InputError
 
 RENAMED = {

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from treadle.models import experts
-from treadle.models.lora import MAGNITUDE, A, B
+from treadle.models.lora.adapters import MAGNITUDE, A, B
+from treadle.models.replacements import experts
 from treadle.models.stock import Model
-from treadle.models.storage import Shape, region
-from treadle.models.tokens import ROWS
-from treadle.models.weights import SourceModel
+from treadle.models.weights.source_model import SourceModel
+from treadle.models.weights.storage import Shape, region
+from treadle.models.weights.token_rows import ROWS
 from treadle.recipe.model import LoraSettings
 
 

@@ -12,10 +12,10 @@ from treadle.kernels import attention, entries, linear
 from treadle.kernels.elementwise import rms_norm, swiglu
 from treadle.kernels.experts import trial as try_products
 from treadle.kernels.slots import Kernels, Obstacle, choose
-from treadle.models import experts, rotary
 from treadle.models.linears import note_entry
 from treadle.models.moe import experts_of
 from treadle.models.probe import Traits
+from treadle.models.replacements import experts, rotary
 from treadle.models.stock import Model, twin, wrap_forward
 from treadle.recipe.settings import KernelSettings
 

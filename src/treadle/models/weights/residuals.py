@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from treadle.models import nf4
-from treadle.models.adaptation import BaseChange
-from treadle.models.storage import Entry
+from treadle.models.weights import nf4
+from treadle.models.weights.adaptation import BaseChange
+from treadle.models.weights.storage import Entry
 from treadle.runtime.extras import import_bitsandbytes, require
 
 ALL = slice(None)

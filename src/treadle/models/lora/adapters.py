@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.kernels.linear import linear
-from treadle.models import experts, nf4
 from treadle.models.linears import entry_in, is_plain
 from treadle.models.moe import experts_of
+from treadle.models.replacements import experts
 from treadle.models.stock import Model, layers_of, towers_of
-from treadle.models.storage import Shape, read_whole
-from treadle.models.tokens import ROWS, train_rows
-from treadle.models.weights import SourceModel
+from treadle.models.weights import nf4
+from treadle.models.weights.source_model import SourceModel
+from treadle.models.weights.storage import Shape, read_whole
+from treadle.models.weights.token_rows import ROWS, train_rows
 from treadle.recipe.model import LoraSettings
 from treadle.runtime.errors import InputError
 from treadle.runtime.extras import import_bitsandbytes

@@ -1,0 +1,1 @@
+"""Writing trained tensors as a transformers or PEFT folder."""

@@ -1,0 +1,1 @@
+"""What is special about a model family."""

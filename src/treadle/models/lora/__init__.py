@@ -1,0 +1,1 @@
+"""LoRA: adding, reading and merging adapters."""

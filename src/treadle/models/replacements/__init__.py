@@ -1,0 +1,1 @@
+"""Replacements of a stock model's modules, on the instance."""

@@ -1,0 +1,1 @@
+"""Stored weights: finding, decoding and loading a source model's tensors."""
