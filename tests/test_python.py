@@ -16,7 +16,7 @@ import ranks
 import tiny
 import treadle
 from treadle.api.commands import checked
-from treadle.data.containers import Reader
+from treadle.data.readers.reader import Reader
 from treadle.parallel import launch
 
 

@@ -14,9 +14,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from treadle import hub
-from treadle.data.encode import Encoder
-from treadle.data.prepare import Prepared, prepare
-from treadle.data.prompts import Asking
+from treadle.data.chat.encoder import Encoder
+from treadle.data.formats.prompt_rows import Asking
+from treadle.data.sources.prepare import Prepared, prepare
 from treadle.data.workers import Workers
 from treadle.recipe.data import DataSettings
 from treadle.recipe.model import ModelSettings

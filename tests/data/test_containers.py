@@ -22,8 +22,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import treadle
-from treadle.data import containers
-from treadle.data.containers import Reader
+from treadle.data.readers import reader as containers
+from treadle.data.readers.reader import Reader
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.run_data import Data
 
@@ -187,7 +187,7 @@ def test_a_table_with_unknown_columns_needs_a_mapping(saved):
 @pytest.mark.parametrize("kind", ["jsonl", "json", "txt", "csv", "parquet", "arrow", "stream.arrow"])
 @pytest.mark.parametrize("large", ["a\n" * 160, "a" * 5000], ids=["two cells", "far over"])
 def test_a_row_has_a_largest_size(saved, monkeypatch, kind, large):
-    for name in ("treadle.data.containers", "treadle.data.columnar"):
+    for name in ("treadle.data.readers.reader", "treadle.data.readers.columnar"):
         monkeypatch.setattr(sys.modules.get(name, containers), "MAX_ROW", 500)
     rows = [{"instruction": "a", "output": "茶" * 70}, {"instruction": large, "output": large}]
     with pytest.raises(InputError, match=r"row [123]( or one of the next 1)?: over .* the limit for a row; split it"):
@@ -196,7 +196,7 @@ def test_a_row_has_a_largest_size(saved, monkeypatch, kind, large):
 
 
 def test_the_size_of_an_arrow_row_counts_all_that_it_nests(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys.modules.get("treadle.data.columnar", containers), "MAX_ROW", 500)
+    monkeypatch.setattr(sys.modules.get("treadle.data.readers.columnar", containers), "MAX_ROW", 500)
     for large in ([{"content": "a" * 300}] * 2, [{"bytes": bytes(600)}], [[1] * 300] * 2):
         (path := tmp_path / "rows.arrow").write_bytes(written([{"x": large[:0]}, {"x": large}], "arrow"))
         with pytest.raises(InputError, match="row 2: over"):

@@ -24,7 +24,7 @@ import tiny_media
 import treadle
 from tiny_media import row
 from treadle.cli import app
-from treadle.data import media as decoders
+from treadle.data.media import decoders
 from treadle.recipe.media import MediaSettings
 from treadle.training.inputs.run_data import Data
 
@@ -87,7 +87,7 @@ def flaky(media, monkeypatch):
             self.end_headers()
             self.wfile.write(raw[:-8] if fault == "cut" else raw)  # an image still decodes without its last bytes
 
-    monkeypatch.setattr(sys.modules.get("treadle.data.downloads", decoders), "WAITS", (0, 0), raising=False)
+    monkeypatch.setattr(sys.modules.get("treadle.data.media.downloads", decoders), "WAITS", (0, 0), raising=False)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield f"http://127.0.0.1:{server.server_port}/wide.png", faults

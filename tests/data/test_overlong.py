@@ -9,9 +9,9 @@ import pytest
 import tiny
 import tiny_media
 import treadle
-from treadle.data import tokenising
-from treadle.data.prepare import prepare
-from treadle.data.prompts import Asking
+from treadle.data.chat import tokenising
+from treadle.data.formats.prompt_rows import Asking
+from treadle.data.sources.prepare import prepare
 from treadle.data.workers import Workers
 from treadle.recipe.data import DataSettings
 from treadle.runtime.errors import InputError

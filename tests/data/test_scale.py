@@ -22,8 +22,10 @@ import plain
 import ranks
 import tiny
 import treadle
-from treadle.data import account, packer, prepare
-from treadle.data.store import Store
+from treadle.data.packing import packer
+from treadle.data.sources import prepare
+from treadle.data.sources import row_counts as account
+from treadle.data.sources.store import Store
 from treadle.runtime.user_imports import import_callable
 from treadle.training.inputs.run_data import Data
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treadle import load_recipe
-from treadle.data.packer import Packer
+from treadle.data.packing.packer import Packer
 from treadle.data.sample import Sample
-from treadle.data.source import DataSource
+from treadle.data.sources.source import DataSource
 
 
 def samples(lengths):

@@ -9,7 +9,7 @@ from datasets.data_files import DataFilesDict, get_data_patterns
 
 import tiny
 import treadle
-from treadle.data.files import find
+from treadle.data.readers.files import find
 from treadle.recipe.data import DataFile
 from treadle.training.inputs.run_data import Data
 

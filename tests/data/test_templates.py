@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 from transformers import ByT5Tokenizer, LlamaConfig
 
-from treadle.data.conversation import Conversation, Message
+from treadle.data.chat.spans import find_passages
+from treadle.data.messages.conversation import Conversation, Message
 from treadle.data.rows import BadRow
-from treadle.data.spans import find_passages
 from treadle.runtime.errors import InputError
 
 QWEN_TOKENS = ("<|im_start|>", "<|im_end|>", "<think>", "</think>")
@@ -214,7 +214,7 @@ def frames_agree(encoder):
     for roles in [["user", "assistant"]] * 6 + [["system", "user", "assistant", "user", "assistant"]] * 3:
         texts = (draw.choice(AWKWARD[: draw.choice([2, 9])]) for _ in roles)
         row = Conversation(tuple(Message(r, t, float(r == "assistant")) for r, t in zip(roles, texts, strict=True)))
-        with mock.patch("treadle.data.frames.find_passages", wraps=find_passages) as long:
+        with mock.patch("treadle.data.chat.frames.find_passages", wraps=find_passages) as long:
             assert outcome(encoder.frames.passages, row) == outcome(find_passages, row, encoder.template)
         renders.append(long.call_count)
     return 0 in renders

@@ -6,7 +6,7 @@ import torch
 import plain
 import tiny
 import treadle
-from treadle.data.pack import Pack
+from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.models.moe import Routing
 from treadle.objectives.moe_balance import Balance

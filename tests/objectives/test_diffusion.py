@@ -16,9 +16,9 @@ import tiny
 import treadle
 from plain_diffusion import MASK
 from treadle.cli import main
-from treadle.data import pack as packing
 from treadle.data.noise import Draw, Noise
-from treadle.data.pack import Pack
+from treadle.data.packing import pack as packing
+from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels.chunked import ChunkedHead
 from treadle.kernels.head import ReferenceHead, Squash

@@ -12,7 +12,7 @@ import ranks
 import tiny
 import treadle
 from standin import Standin
-from treadle.data.pack import Pack
+from treadle.data.packing.pack import Pack
 from treadle.objectives.grpo import Grpo, losses
 from treadle.recipe.rl import GrpoSettings
 from treadle.rl.advantages import advantages

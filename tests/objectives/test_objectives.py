@@ -14,7 +14,7 @@ import plain_objectives
 import ranks
 import tiny
 import treadle
-from treadle.data.pack import Pack
+from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels.chunked import ChunkedHead
 from treadle.kernels.head import ReferenceHead, Squash

@@ -8,7 +8,7 @@ import pytest
 import tiny
 import treadle
 from standin import Standin
-from treadle.data.literals import lookup
+from treadle.data.messages.literals import lookup
 from treadle.rl import golds, shipped
 
 CASES = Path(__file__).parents[1] / "data" / "samples" / "cases"

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 import tiny
 import treadle
 from treadle.api.plan_workload import workload_of
-from treadle.data.packer import Packer
+from treadle.data.packing.packer import Packer
 from treadle.parallel.fsdp import Thrift
 from treadle.parallel.mesh import Sizes
 from treadle.planning.memory_estimate import Footprint

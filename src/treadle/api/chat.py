@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from treadle.data.prompting import Prompting
+from treadle.data.formats.prompting import Prompting
 from treadle.recipe.data import DataSettings
 from treadle.runs.folder import RECIPE, RunFolder
 from treadle.runs.result import model_to_ask

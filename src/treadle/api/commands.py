@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from treadle.api.objects import Objects, Overrides
-from treadle.data.files import check_files
+from treadle.data.readers.files import check_files
 from treadle.parallel.cluster import find_place
 from treadle.recipe.load import RecipeLike
 from treadle.recipe.settings import Recipe

@@ -6,8 +6,8 @@ import dataclasses
 import torch
 
 from treadle import hub
-from treadle.data.encode import max_length_of
-from treadle.data.files import check_files, on_hub
+from treadle.data.chat.encoder import max_length_of
+from treadle.data.readers.files import check_files, on_hub
 from treadle.models.probe import Traits, probe
 from treadle.models.stock import layers_of, towers_of
 from treadle.models.weights.source_model import SourceModel

@@ -13,7 +13,7 @@ from treadle.runtime import terminal
 from treadle.runtime.errors import InputError
 
 if TYPE_CHECKING:
-    from treadle.data.prompting import Question
+    from treadle.data.formats.prompting import Question
     from treadle.sampling.chat import Chat, Wishes
 
 Media = dict[str, list[str] | None]
@@ -98,7 +98,7 @@ def _advising_options() -> Iterator[None]:
 
 
 def _answer_file(chat: "Chat", file: Path, column: str | None, wishes: "Wishes", media: Media) -> None:
-    from treadle.data.questions import read_questions
+    from treadle.data.formats.questions import read_questions
 
     questions = read_questions(file, chat.prompting, column)
     for question, answer in zip(questions, chat.answer_each(questions, wishes, media), strict=True):
@@ -108,7 +108,7 @@ def _answer_file(chat: "Chat", file: Path, column: str | None, wishes: "Wishes",
 
 def _shown(question: "Question") -> str | list[dict[str, str]]:
     """Return a prompt as its text or, if it has several messages, as a list of them."""
-    from treadle.data.parts import SPOT
+    from treadle.data.messages.parts import SPOT
 
     messages = [{"role": one.role, "content": one.content.replace(SPOT, "")} for one in question.conversation.messages]
     return messages[0]["content"] if len(messages) == 1 else messages

@@ -60,9 +60,9 @@ def init(
 
 def _fitting(start: dict[str, Any], overrides: list[str], plain: "Recipe") -> "Loaded":
     """Load the recipe with the objective that is named, or else with the first that can read the rows."""
-    from treadle.data.advice import UnknownLayout
-    from treadle.data.columns import spell
-    from treadle.data.files import on_hub
+    from treadle.data.formats.advice import UnknownLayout
+    from treadle.data.formats.columns import spell
+    from treadle.data.readers.files import on_hub
     from treadle.recipe.load import load
 
     def attempt(name: str, **data: Any) -> "Loaded":
@@ -94,9 +94,9 @@ def _fitting(start: dict[str, Any], overrides: list[str], plain: "Recipe") -> "L
 
 def _check_rows(recipe: "Recipe") -> str:
     """Return how the rows are read. Refuses a file whose first row the objective cannot read."""
-    from treadle.data.files import find
-    from treadle.data.prompts import Asking
-    from treadle.data.reading import Reading
+    from treadle.data.formats.prompt_rows import Asking
+    from treadle.data.formats.reading import Reading
+    from treadle.data.readers.files import find
     from treadle.data.rows import BadRow, LeftOut
 
     first = find(recipe.data.train[0], "data.train")[0]

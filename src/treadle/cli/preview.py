@@ -10,8 +10,8 @@ from treadle.cli.arguments import Overrides, RecipeFile
 from treadle.runtime import terminal
 
 if TYPE_CHECKING:
-    from treadle.data.prepare import Prepared
     from treadle.data.sample import Sample
+    from treadle.data.sources.prepare import Prepared
     from treadle.training.inputs.run_data import Data
 
 SHOWN = 3

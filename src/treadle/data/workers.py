@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from treadle.data.processor import Processed, Processor
+from treadle.data.media.processor import Processed, Processor
 from treadle.data.sample import Media
 from treadle.runtime.background import Child, in_thread, parent
 from treadle.runtime.errors import InputError, TreadleError

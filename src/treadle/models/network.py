@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.data.pack import Pack
+from treadle.data.packing.pack import Pack
 from treadle.data.workers import Loader
 from treadle.kernels.attention import Attend
 from treadle.kernels.chunked import ChunkedHead

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.data.processor import Processed
+from treadle.data.media.processor import Processed
 from treadle.data.sample import Media
 from treadle.data.workers import Loader
 from treadle.models.stock import Model, intercepting, language_model_of, parent_of, towers_of

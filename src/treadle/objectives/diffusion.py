@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from treadle.data.noise import RESPONSE
-from treadle.data.pack import Pack
+from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels.head import Head
 from treadle.objectives.metrics import Measure

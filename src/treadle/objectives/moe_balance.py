@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.data.pack import Pack
+from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.models.moe import Routing
 from treadle.recipe.settings import MoeSettings

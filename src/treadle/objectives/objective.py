@@ -8,7 +8,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from treadle.data.pack import Pack
+from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels.head import Head
 from treadle.objectives.metrics import Measure

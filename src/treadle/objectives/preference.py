@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.data.pack import Pack
+from treadle.data.packing.pack import Pack
 from treadle.data.sample import GOOD, Sample
 from treadle.kernels.head import Head
 from treadle.objectives.metrics import Measure

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.data.pack import Pack
+from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels.head import Head
 from treadle.objectives.distill import divergence

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from treadle.data.pack import Pack
+from treadle.data.packing.pack import Pack
 from treadle.kernels.chunked import ChunkedHead
 from treadle.kernels.entries import entry_of
 from treadle.kernels.head import Head

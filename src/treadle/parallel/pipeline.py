@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from treadle.data.pack import Pack
+from treadle.data.packing.pack import Pack
 from treadle.models.network import Network
 from treadle.models.stock import Model, layers_of
 from treadle.parallel.mesh import Axis

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.data.pack import Pack
+from treadle.data.packing.pack import Pack
 from treadle.kernels.attention import Attend, Rule, repeated
 from treadle.kernels.head import Head, Scores, TokenLoss
 from treadle.kernels.layout import Layout

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.data.pack import Pack
+from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels import attention
 from treadle.kernels.chunked import ChunkedHead, chunk_logits

@@ -8,7 +8,7 @@ from typing import Self
 
 import torch
 
-from treadle.data.pack import Pack
+from treadle.data.packing.pack import Pack
 from treadle.kernels.attention import Call
 from treadle.models.moe import experts_of
 from treadle.models.stock import Model, layers_of, stored_names

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from treadle.data.pack import Pack
-from treadle.data.packer import Packer
+from treadle.data.packing.pack import Pack
+from treadle.data.packing.packer import Packer
 from treadle.data.sample import Sample
 from treadle.kernels.head import Head
 from treadle.objectives.grpo import SAMPLED

@@ -7,8 +7,8 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from treadle.data.prepare import Prepared
-from treadle.data.source import Position, Step
+from treadle.data.sources.prepare import Prepared
+from treadle.data.sources.source import Position, Step
 from treadle.recipe.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl import metrics

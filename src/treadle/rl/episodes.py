@@ -10,12 +10,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from treadle.data.conversation import Call
-from treadle.data.encode import Encoder
-from treadle.data.prompts import Prompt
+from treadle.data.chat.encoder import Encoder
+from treadle.data.chat.tool_calls import Dialect
+from treadle.data.formats.prompt_rows import Prompt
+from treadle.data.messages.conversation import Call
 from treadle.data.rows import BadRow, mended
 from treadle.recipe.rl import GrpoSettings
-from treadle.rl.calls import Dialect
 from treadle.rl.tools import Function, Toolbox
 from treadle.runtime.errors import first_line
 from treadle.runtime.user_calls import call

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treadle.data.literals import lookup
+from treadle.data.messages.literals import lookup
 from treadle.data.rows import Row
 from treadle.runtime.errors import InputError
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from treadle.data.prompts import Prompt
+from treadle.data.formats.prompt_rows import Prompt
 from treadle.rl.episodes import Episode, Player, seed_of
 from treadle.rl.rewards import Rewards, Scored
 from treadle.runtime.background import in_thread

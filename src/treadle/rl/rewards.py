@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.data.literals import lookup
-from treadle.data.prompts import Prompt
+from treadle.data.formats.prompt_rows import Prompt
+from treadle.data.messages.literals import lookup
 from treadle.data.rows import Row
 from treadle.recipe.rl import GrpoSettings
 from treadle.rl.episodes import Episode

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from treadle.data.prepare import Prepared
 from treadle.data.sample import Sample
-from treadle.data.source import Position, Step
+from treadle.data.sources.prepare import Prepared
+from treadle.data.sources.source import Position, Step
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.rl import GrpoSettings
 from treadle.recipe.settings import Recipe

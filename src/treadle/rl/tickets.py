@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from treadle.data.source import Position, order_of
+from treadle.data.sources.source import Position, order_of
 from treadle.recipe.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
 

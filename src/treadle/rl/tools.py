@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from treadle.data.prompts import Asking
+from treadle.data.formats.prompt_rows import Asking
 from treadle.recipe.rl import GrpoSettings
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.user_imports import import_callable

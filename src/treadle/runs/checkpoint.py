@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from treadle.data.source import Position
+from treadle.data.sources.source import Position
 from treadle.models.weights.storage import Piece, read_header, read_into, write_file
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from treadle.data.digests import outline_digest
-from treadle.data.mending import was_mended
+from treadle.data.readers.digests import outline_digest
+from treadle.data.readers.stream_edits import was_mended
 from treadle.optim.schedule import learning_rate
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from treadle.data.processor import Processor
+from treadle.data.media.processor import Processor
 from treadle.data.workers import Loader
 from treadle.models.lora.adapters import add_adapters
 from treadle.models.network import lower_stream

@@ -9,16 +9,16 @@ from pathlib import Path
 import torch
 
 from treadle import hub
-from treadle.data.conversation import Conversation, Message
-from treadle.data.encode import encode_prompt, encode_raw_prompt, named_stops
-from treadle.data.formats import conversation_of
-from treadle.data.media import Shelf
-from treadle.data.processor import FILES, Processor
-from treadle.data.prompting import Prompting, Question
-from treadle.data.reasoning import ReasoningMarks
+from treadle.data.chat.encoder import encode_prompt, encode_raw_prompt, named_stops
+from treadle.data.chat.reasoning import ReasoningMarks
+from treadle.data.chat.template import Template
+from treadle.data.formats.answer_rows import conversation_of
+from treadle.data.formats.prompting import Prompting, Question
+from treadle.data.media.decoders import Shelf
+from treadle.data.media.processor import FILES, Processor
+from treadle.data.messages.conversation import Conversation, Message
 from treadle.data.rows import BadRow, Row, mended
 from treadle.data.sample import Media
-from treadle.data.template import Template
 from treadle.data.workers import Loader
 from treadle.parallel import devices
 from treadle.recipe.model import ModelSettings

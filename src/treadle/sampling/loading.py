@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from treadle import hub
-from treadle.data.encode import positions_of
+from treadle.data.chat.encoder import positions_of
 from treadle.models.probe import Traits, probe
 from treadle.models.replacements.kernel_slots import fill_slots
 from treadle.models.stock import Model

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from treadle.data.packer import Packer
+from treadle.data.packing.packer import Packer
 from treadle.kernels import attention
 from treadle.models.families.gated_deltanet import recurrent_of
 from treadle.models.last_layer import prune_last_layer

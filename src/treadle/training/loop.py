@@ -11,8 +11,8 @@ from typing import TypeVar
 
 import torch
 
-from treadle.data.pack import Pack
-from treadle.data.source import Step
+from treadle.data.packing.pack import Pack
+from treadle.data.sources.source import Step
 from treadle.objectives.metrics import metrics_of
 from treadle.optim.schedule import learning_rate
 from treadle.parallel import devices

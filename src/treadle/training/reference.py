@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from treadle.data.pack import Pack
-from treadle.data.packer import Packer
+from treadle.data.packing.pack import Pack
+from treadle.data.packing.packer import Packer
 from treadle.data.sample import Sample
 from treadle.kernels import attention
 from treadle.kernels.head import Head

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.data.source import Position, Source
+from treadle.data.sources.source import Position, Source
 from treadle.optim.loss_scale import LossScale
 from treadle.parallel.launch import saving
 from treadle.parallel.mesh import Mesh

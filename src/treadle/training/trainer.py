@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from treadle.data.pack import Pack
-from treadle.data.packer import Packer
+from treadle.data.packing.pack import Pack
+from treadle.data.packing.packer import Packer
 from treadle.data.sample import Sample
 from treadle.kernels.head import Head
 from treadle.models.lora.adapters import first_value

@@ -4,8 +4,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from treadle.data.prepare import Prepared
 from treadle.data.sample import IGNORE
+from treadle.data.sources.prepare import Prepared
 from treadle.recipe.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.folder import RunFolder

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.data.processor import Processor
+from treadle.data.media.processor import Processor
 from treadle.data.sample import Sample
 
 ROWS = 2

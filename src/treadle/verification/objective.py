@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from treadle.data.encode import Encoder
-from treadle.data.prepare import Prepared
+from treadle.data.chat.encoder import Encoder
+from treadle.data.sources.prepare import Prepared
 from treadle.recipe.model import ModelSettings
 from treadle.recipe.objectives import DistillSettings
 from treadle.recipe.rl import GrpoSettings

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from treadle import hub
-from treadle.data.pack import Pack
+from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.recipe.model import ModelSettings
 from treadle.recipe.settings import Recipe

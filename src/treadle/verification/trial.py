@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from treadle.data.noise import Draw
-from treadle.data.pack import Pack
+from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.models.lora import adapter_files
 from treadle.models.stock import skeleton, towers_of

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle import hub
-from treadle.data.prompting import Prompting
+from treadle.data.formats.prompting import Prompting
 from treadle.hub.llada2 import TYPES, is_llada2
 from treadle.models.export.writer import DTYPES, Trained
 from treadle.models.export.source_files import copy_prompting_files

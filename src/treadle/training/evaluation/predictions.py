@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from treadle.data.prompts import Prompt
+from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.sample import GOOD, Sample
 from treadle.recipe.rl import GrpoSettings, SamplingSettings
 from treadle.recipe.settings import Recipe

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from typing import Self
 
 from treadle import hub
-from treadle.data.encode import Encoder
+from treadle.data.chat.encoder import Encoder
+from treadle.data.formats.prompt_rows import Asking
+from treadle.data.messages.parts import MEDIA
 from treadle.data.noise import Noise
-from treadle.data.overlap import check_apart
-from treadle.data.parts import MEDIA
-from treadle.data.prefixes import common
-from treadle.data.prepare import Prepared, prepare
-from treadle.data.prompts import Asking
+from treadle.data.packing.prefixes import common
 from treadle.data.sample import Sample
-from treadle.data.source import DataSource, Vary, unvaried
-from treadle.data.store import add_to
-from treadle.data.stream import StreamSource
+from treadle.data.sources.held_out_overlap import check_apart
+from treadle.data.sources.prepare import Prepared, prepare
+from treadle.data.sources.source import DataSource, Vary, unvaried
+from treadle.data.sources.store import add_to
+from treadle.data.sources.stream import StreamSource
 from treadle.data.workers import Loader, Workers
 from treadle.recipe.objectives import DiffusionSettings
 from treadle.recipe.settings import Recipe

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from treadle import hub
-from treadle.data.conversation import Conversation
-from treadle.data.encode import Encoder
-from treadle.data.formats import Completion
-from treadle.data.prompting import Prompting
-from treadle.data.prompts import Prompt
-from treadle.data.reading import DETECTION_ROWS, Reading, first_answer
+from treadle.data.chat.encoder import Encoder
+from treadle.data.chat.template import Template
+from treadle.data.formats.answer_rows import Completion
+from treadle.data.formats.prompt_rows import Prompt
+from treadle.data.formats.prompting import Prompting
+from treadle.data.formats.reading import DETECTION_ROWS, Reading, first_answer
+from treadle.data.messages.conversation import Conversation
 from treadle.data.rows import BadRow
-from treadle.data.template import Template
 from treadle.training.inputs.run_inputs import Materials
 
 Asked = Conversation | str  # a conversation, with its answers if it has any, or a raw prompt

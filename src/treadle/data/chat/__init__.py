@@ -1,0 +1,1 @@
+"""From rows to samples, through the model's chat template and tokenizer."""

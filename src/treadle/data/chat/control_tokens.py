@@ -1,0 +1,129 @@
+"""Control tokens that a message spells out. They are escaped, so that text cannot end its turn or forge another.
+
+An escaped token has `ESCAPE` after its first character. Neither the template nor the tokenizer recognises it then,
+and `TextTokenizer` removes the mark as it tokenises the text.
+"""
+
+import functools
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from treadle.data.messages.conversation import Conversation, Message
+from treadle.data.messages.passage import any_of
+
+ESCAPE = "zqxliteralxqz"  # plain letters, which pass through a template's JSON and `repr` unchanged
+
+
+@dataclass(frozen=True)
+class ControlTokens:
+    """A user's or a tool's text can hold none of them.
+
+    System messages and answers may hold those that do not frame a turn, such as <think> and <tool_call>.
+    """
+
+    tokens: tuple[str, ...] = ()
+    framing: tuple[str, ...] = ()  # those that open or close a turn
+    stops: tuple[str, ...] = ()
+
+    @classmethod
+    def find(cls, tokenizer: Any, stops: Sequence[str], plain_turns: str, written: str) -> Self:
+        """Pick them from the tokenizer's added tokens.
+
+        `plain_turns` is a rendered conversation of text only. `written` has all else that the template may write.
+        Other added tokens, such as those for bounding boxes, are vocabulary that any message may use.
+        """
+        added = [token.content for token in tokenizer.added_tokens_decoder.values() if _is_markup(token)]
+        named = {str(token) for token in tokenizer.special_tokens_map.values()}
+        framing = [
+            token
+            for token in added
+            if token in stops or token in named or (token in plain_turns and "think" not in token.lower())
+        ]
+        tokens = [token for token in added if token in framing or token in written]
+        return cls(tuple(tokens), tuple(framing), tuple(stops))
+
+    @functools.cached_property
+    def _patterns(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
+        return any_of(self.tokens), any_of(self.framing)
+
+    def escape(self, conversation: Conversation) -> Conversation:
+        """Return the conversation with its control tokens escaped."""
+        messages = tuple(map(self._escape_message, conversation.messages))
+        tools = tuple(_escape_value(tool, self._patterns[0]) for tool in conversation.tools)
+        return replace(conversation, messages=messages, tools=tools)
+
+    def _escape_message(self, message: Message) -> Message:
+        every, framing = self._patterns
+        pattern = every if message.role in ("user", "tool") else framing
+        end = len(message.content)
+        if message.role == "assistant" and (text := message.content.rstrip()).endswith(self.stops):
+            # Data sets often end their answers with the stop token, and mean it.
+            end = len(text) - max(len(stop) for stop in self.stops if text.endswith(stop))
+        message = escape_content(message, _starts(pattern, message.content, end))
+        if not (message.reasoning or message.calls or message.name or message.call_id):
+            return message
+        calls = tuple(
+            replace(
+                call,
+                id=_escape_value(call.id, every),
+                name=_escape_value(call.name, every),
+                arguments=_escape_value(call.arguments, framing),
+            )
+            for call in message.calls
+        )
+        return replace(
+            message,
+            reasoning=_escape_value(message.reasoning, framing),
+            calls=calls,
+            name=_escape_value(message.name, every),
+            call_id=_escape_value(message.call_id, every),
+        )
+
+
+# Escapes the mark itself where a message spells it. That must come before any other escaping.
+LITERAL_MARK = ControlTokens(tokens=(ESCAPE,), framing=(ESCAPE,))
+
+
+def escape_content(message: Message, starts: Sequence[int]) -> Message:
+    """Escape the tokens that start at these characters of the content. Weighted parts keep their text."""
+    if not starts:
+        return message
+
+    def moved(place: int) -> int:
+        return place + len(ESCAPE) * bisect_right(starts, place - 1)
+
+    stretches = tuple((moved(start), moved(end), weight) for start, end, weight in message.stretches)
+    return replace(message, content=_marked(message.content, starts), stretches=stretches)
+
+
+def _is_markup(token: Any) -> bool:
+    """Words and runs of whitespace can be added tokens too. DeepSeek's role headers are not marked as special."""
+    text = token.content.strip()
+    return len(text) > 1 and (token.special or not (text[0].isalnum() or text[-1].isalnum()))
+
+
+def _starts(pattern: re.Pattern[str], text: str, end: int) -> list[int]:
+    """Return where the pattern's tokens start in `text[:end]`, also where they overlap."""
+    starts: list[int] = []
+    while match := pattern.search(text, starts[-1] + 1 if starts else 0, end):
+        starts.append(match.start())
+    return starts
+
+
+def _marked(text: str, starts: Iterable[int]) -> str:
+    cuts = [start + 1 for start in starts]
+    return ESCAPE.join(text[low:high] for low, high in zip([0, *cuts], [*cuts, len(text)], strict=True))
+
+
+def _escape_value(value: Any, pattern: re.Pattern[str]) -> Any:
+    """Escape each string in a JSON value."""
+    if isinstance(value, str):
+        return _marked(value, _starts(pattern, value, len(value))) if pattern.search(value) else value
+    if isinstance(value, dict):
+        return {_escape_value(key, pattern): _escape_value(item, pattern) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escape_value(item, pattern) for item in value]
+    return value

@@ -1,0 +1,262 @@
+"""A model's tokenizer, template and limits, and the step from text with spans to tokens with weights."""
+
+import functools
+import hashlib
+import inspect
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from transformers import AddedToken
+
+from treadle import hub
+from treadle.data.chat.frames import Frames
+from treadle.data.chat.reasoning import ReasoningMarks
+from treadle.data.chat.template import CHATML, Template
+from treadle.data.chat.tokenising import Encoded, Needed, TextTokenizer
+from treadle.data.media.decoders import Shelf
+from treadle.data.media.processor import FILES, Processor
+from treadle.data.messages.conversation import Conversation
+from treadle.data.messages.passage import Passage, any_of
+from treadle.data.rows import BadRow, check_text
+from treadle.data.sample import Media
+from treadle.recipe.data import DataSettings, is_jinja
+from treadle.recipe.media import MediaSettings
+from treadle.recipe.model import ModelSettings
+from treadle.runtime.errors import InputError
+from treadle.runtime.machine import cache_folder
+
+USUAL_LENGTH = 4096
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+SPECIAL = re.compile(r"<\|.*\|>")
+LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+# A config with one of these computes its positions; any other is taken to look them up in a table.
+COMPUTED_POSITION_KEYS = ("rope_parameters", "rope_theta", "rotary_dim", "rotary_pct", "alibi")
+
+
+def encode_prompt(
+    conversation: Conversation, template: Template, processor: Processor
+) -> tuple[list[int], tuple[Media, ...]]:
+    """Return the tokens that ask for the conversation's next answer, as in training, and its media among them.
+
+    Raises BadRow if the template or the processor refuses the conversation.
+    """
+    passage = _prompt_passage(conversation, template, processor)
+    check_text(passage.text)
+    expanded = processor.expand(passage, "", [])
+    ids = template.text_tokenizer.ids(expanded.passage.text)
+    return ids, expanded.placed(ids)
+
+
+def encode_raw_prompt(text: str, tokenizer: Any) -> list[int]:
+    """Return the tokens of a prompt that no template wrote, as in training. Raises BadRow if it is not text."""
+    check_text(text)
+    ids = TextTokenizer(tokenizer).ids(text)
+    start = _start_ids(tokenizer)
+    return ids if ids[: len(start)] == start else [*start, *ids]
+
+
+def _prompt_passage(conversation: Conversation, template: Template, processor: Processor) -> Passage:
+    processor.check(conversation.media)
+    conversation = template.adapt(conversation)
+    return Passage(template.render(conversation, len(conversation.messages)), (), conversation.media)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Any
+    template: Template | str  # or why there is none, which matters only once a row needs it
+    processor: Processor
+    stop_ids: list[int]  # those that end generation
+    start_ids: list[int]  # what the tokenizer puts before raw text
+    special: re.Pattern[str]  # finds special tokens in text
+    max_length: int
+    vocabulary: int
+    positions: int | None  # the longest sequence that the model was made for
+    position_table: bool  # a longer one would not even run
+    mask: int | None = None  # diffusion's token, which no text may hold
+    new_tokens: tuple[int, ...] = ()  # those that the model has never seen
+
+    @classmethod
+    def load(cls, model: ModelSettings, data: DataSettings, media: MediaSettings | None = None) -> Self:
+        folder = hub.fetch(model, weights=False)
+        whole = hub.model_config(model)
+        config = whole.get_text_config()
+        tokenizer = hub.read_tokenizer(folder, model.trust_remote_code)
+        start_ids, vocabulary = _start_ids(tokenizer), getattr(config, "vocab_size", None) or len(tokenizer)
+        wanted = data.chat_template or (None if tokenizer.chat_template else data.fallback_template)
+        texts = (*data.add_tokens, *(CHATML_TOKENS if wanted == "chatml" else ()))
+        new = [token for text in texts for token in _add(tokenizer, text, bool(SPECIAL.fullmatch(text)), vocabulary)]
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+
+        named = named_stops(tokenizer, hub.read_generation_config(folder, whole))
+        stop_ids = [*named, *(_token_id(tokenizer, token, "data.stop_tokens") for token in data.stop_tokens)]
+        stop_texts = list(data.stop_tokens)
+        if wanted == "chatml":
+            stop_texts.append(CHATML_TOKENS[1])
+            tokenizer.chat_template = tokenizer.decode(start_ids) + CHATML
+        elif wanted:
+            tokenizer.chat_template = wanted if is_jinja(wanted) else _read_template(Path(wanted))
+        template = _probe(tokenizer, data, wanted, named, stop_texts)
+        if isinstance(template, Template):
+            stops = (stop for stop in template.stops if stop not in template.inner_stops)
+            stop_ids += [tokenizer.encode(stop, add_special_tokens=False)[-1] for stop in stops]
+
+        return cls(
+            tokenizer=tokenizer,
+            template=template,
+            processor=Processor(
+                folder,
+                model.trust_remote_code,
+                Shelf(media or MediaSettings(), Path(data.cache) if data.cache else cache_folder()),
+                template.shows if isinstance(template, Template) else None,
+            ),
+            stop_ids=list(dict.fromkeys(stop_ids)),
+            start_ids=start_ids,
+            special=any_of(special),
+            max_length=max_length_of(data, whole),
+            vocabulary=max([vocabulary, *(token + 1 for token in new)]),
+            positions=positions_of(whole),
+            position_table=not any(getattr(config, key, None) for key in COMPUTED_POSITION_KEYS),
+            new_tokens=tuple(dict.fromkeys(new)),
+        )
+
+    def with_mask(self, token: str) -> Self:
+        new, mask = _add(self.tokenizer, token, True, self.vocabulary), self.tokenizer.convert_tokens_to_ids(token)
+        if mask in self.stop_ids:
+            raise InputError(f"objective.mask_token: {token} is a stop token; choose another, such as <|mask|>")
+        return replace(self, mask=mask, new_tokens=(*self.new_tokens, *new), vocabulary=max(self.vocabulary, mask + 1))
+
+    def encode(self, passages: Iterable[tuple[Passage, Needed | None]]) -> Iterator[Encoded]:
+        """Tokenise passages, each as far as it is needed."""
+        return self.text_tokenizer.encode(passages, self.max_length)
+
+    def prompt_passage(self, asked: str | Conversation) -> Passage:
+        """Return all that comes before an answer, as text."""
+        return Passage(asked) if isinstance(asked, str) else _prompt_passage(asked, self._template(), self.processor)
+
+    def prompt_ids(self, asked: str | Conversation) -> list[int]:
+        """Return all that comes before an answer, as tokens."""
+        if isinstance(asked, str):
+            return encode_raw_prompt(asked, self.tokenizer)
+        return encode_prompt(asked, self._template(), self.processor)[0]
+
+    def started(self, raw: Encoded) -> Encoded:
+        """Give text that no template wrote the tokenizer's own start, unless it has that already."""
+        if raw.ids[: len(self.start_ids)].tolist() == self.start_ids:
+            return raw
+        ids = np.concatenate([self.start_ids, raw.ids], dtype=np.int32)
+        return replace(raw, ids=ids, weights=np.pad(raw.weights, (len(self.start_ids), 0)))
+
+    def enclose(self, raw: Encoded) -> Encoded:
+        """Give text that no template wrote the tokenizer's own start, and a supervised EOS, each only once."""
+        if not self.stop_ids:
+            raise InputError("the model names no EOS token to end raw text with; name one in data.stop_tokens")
+        whole = self.started(raw)
+        if raw.ids[-1:].tolist() == self.stop_ids[:1] and raw.weights[-1]:
+            return whole
+        ids = np.append(whole.ids, np.int32(self.stop_ids[0]))
+        return replace(whole, ids=ids, weights=np.append(whole.weights, np.float32(1)))
+
+    @property
+    def text_tokenizer(self) -> TextTokenizer:
+        return self.template.text_tokenizer if isinstance(self.template, Template) else TextTokenizer(self.tokenizer)
+
+    @functools.cached_property
+    def reasoning(self) -> ReasoningMarks:
+        """Reads the model's reasoning from its tokens."""
+        return self.template.reasoning if isinstance(self.template, Template) else ReasoningMarks(self.tokenizer)
+
+    @property
+    def prints_calls(self) -> bool:
+        """Whether the chat template prints tool calls and their results."""
+        return isinstance(self.template, Template) and self.template.prints_calls
+
+    @functools.cached_property
+    def frames(self) -> Frames:
+        assert isinstance(self.template, Template)
+        return Frames(self.template)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of all in it that a sample depends on."""
+        tokenizer, processor = self.tokenizer, self.processor
+        words = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+        template = {} if isinstance(self.template, str) else vars(self.template)
+        public = {name: value for name, value in (vars(self) | template).items() if not name.startswith("_")}
+        plain: dict[str, Any] = {k: v for k, v in public.items() if isinstance(v, int | str | list | tuple | dict)}
+        plain["controls"] = template.get("controls")
+        files = [path.read_text() for name in FILES if (path := processor.folder / name).is_file()]
+        given = [type(tokenizer).__name__, words, tokenizer.chat_template, tokenizer.special_tokens_map, plain, files]
+        settings = processor.shelf.settings.model_dump(mode="json", exclude={"dir"})
+        return hashlib.sha256(json.dumps([given, settings], default=str).encode()).hexdigest()
+
+    def _template(self) -> Template:
+        if isinstance(self.template, str):
+            raise BadRow(f"this is a conversation, but {self.template}")
+        return self.template
+
+
+def _add(tokenizer: Any, token: str, special: bool, vocabulary: int) -> list[int]:
+    """Its id, if the model has never seen it."""
+    if (known := tokenizer.get_vocab().get(token)) is not None:
+        return [known] if known >= vocabulary else []
+    tokenizer.add_tokens([AddedToken(token, special=special, normalized=False)], special_tokens=special)
+    return [tokenizer.convert_tokens_to_ids(token)]
+
+
+def _start_ids(tokenizer: Any) -> list[int]:
+    bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    return list(whole[: whole.index(bare[0])]) if bare and bare[0] in whole else []
+
+
+def positions_of(config: Any) -> int | None:
+    limits = (getattr(config.get_text_config(), key, None) for key in LENGTH_KEYS)
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+def max_length_of(data: DataSettings, config: Any) -> int:
+    return min(USUAL_LENGTH, positions_of(config) or USUAL_LENGTH) if data.max_length == "auto" else data.max_length
+
+
+def named_stops(tokenizer: Any, generation_config: Any) -> list[int]:
+    named = generation_config.eos_token_id
+    stops = [tokenizer.eos_token_id, *(named if isinstance(named, list | tuple) else [named])]
+    return [stop for stop in stops if stop is not None and stop >= 0 and tokenizer.decode([stop])]
+
+
+def _token_id(tokenizer: Any, token: str, key: str) -> int:
+    ids = tokenizer.encode(token, add_special_tokens=False)
+    if len(ids) != 1 or tokenizer.decode(ids).strip() != token.strip():
+        raise InputError(
+            f"{key}: {token!r} is not one token of this model; name one that is, or put it in data.add_tokens"
+        )
+    return int(ids[0])
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", "not UTF-8 text")
+        raise InputError(f"data.chat_template: {path}: {reason}; give chatml or a Jinja file") from None
+
+
+def _probe(
+    tokenizer: Any, data: DataSettings, wanted: str | None, stop_ids: list[int], stop_texts: list[str]
+) -> Template | str:
+    for name in data.template_args:
+        if name == "messages" or name in inspect.signature(tokenizer.apply_chat_template).parameters:
+            raise InputError(f"data.template_args: {name} is not a template's variable, and cannot be set; remove it")
+    try:
+        if not tokenizer.chat_template:
+            raise BadRow("the file is empty" if wanted else "the model has no chat template")
+        return Template.probe(tokenizer, data.template_args, stop_ids, stop_texts, data.control_tokens == "text")
+    except BadRow as problem:
+        if wanted:
+            raise InputError(f"data.chat_template: {'its text' if is_jinja(wanted) else wanted}: {problem}") from None
+        return f"{problem}; set data.chat_template to chatml or a Jinja file"

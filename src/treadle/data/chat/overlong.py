@@ -1,0 +1,81 @@
+"""Ways to make a sequence fit the length limit."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+import numpy as np
+
+from treadle.data.messages.conversation import Conversation
+from treadle.data.sample import Sample
+
+
+@dataclass(frozen=True, slots=True)
+class Uncut:
+    """A sample before it meets the limit. Of a very long text it holds only the tokens that might be kept."""
+
+    sample: Sample
+    omitted: int = 0  # the text's other tokens
+    turns: tuple[int, ...] = ()  # the messages that it supervises
+    turn_ends: dict[int, int] = field(default_factory=dict)  # where those end, if it is too long
+
+    def __len__(self) -> int:
+        return len(self.sample) + self.omitted
+
+
+def whole_turns(
+    conversation: Conversation, uncut: Uncut, limit: int, encode: Callable[[Conversation], list[Uncut]]
+) -> Iterator[Uncut]:
+    """Yield the sequence with only the turns that end within the limit, or nothing if no answer does.
+
+    The shorter conversation is rendered again, since templates may write a last answer in its own way.
+    """
+    if len(uncut) <= limit:
+        yield uncut
+        return
+    turns = [index for index in uncut.turns if uncut.turn_ends[index] <= limit]
+    if len(turns) == len(uncut.turns):  # only text after the last answer is too much
+        yield Uncut(truncated(uncut.sample, max(uncut.turn_ends.values())), turns=uncut.turns)
+        return
+    while turns and conversation.messages[turns[-1]].role != "assistant":
+        turns.pop()
+    if not turns:
+        return
+    kept = set(turns)
+    messages = conversation.messages[: turns[-1] + 1]
+    messages = tuple(message if index in kept else message.as_context() for index, message in enumerate(messages))
+    shorter = replace(conversation, messages=messages)
+    for one in encode(shorter):
+        yield from whole_turns(shorter, one, limit, encode)
+
+
+def whole_stretches(sample: Sample, limit: int) -> Sample | None:
+    """Cut a sample after the last run of supervised tokens that ends within the limit. None if there is no such run."""
+    if len(sample) <= limit:
+        return sample
+    scored = sample.weights[:limit] != 0
+    ends = np.flatnonzero(scored[:-1] & ~scored[1:]) + 2  # position t is scored on token t + 1
+    return truncated(sample, int(ends[-1])) if len(ends) else None
+
+
+def pieces(sample: Sample, limit: int) -> list[Sample]:
+    """Cut a document into samples of at most `limit` tokens."""
+    cuts = [*range(0, len(sample), limit), len(sample)]
+    if len(cuts) > 2 and cuts[-1] - cuts[-2] == 1:
+        cuts[-2] -= 1  # alone in a piece, the EOS would not be predicted
+    return [_sliced(sample, start, end) for start, end in pairwise(cuts)]
+
+
+def truncated(sample: Sample, limit: int, keep_end: bool = False) -> Sample:
+    """Keep at most `limit` tokens, from the start or from the end. A cut never falls inside an image or a clip."""
+    limit = next((media.start for media in sample.media if media.start < limit < media.end), limit)
+    start = max(len(sample) - limit, 0) if keep_end else 0
+    cut = _sliced(sample, start, start + limit)
+    return replace(cut, media=tuple(media for media in sample.media if media.end <= limit))
+
+
+def _sliced(sample: Sample, start: int, end: int) -> Sample:
+    tokens = sample.tokens[start:end].copy()
+    scored = slice(start, start + max(len(tokens) - 1, 0))
+    weights = np.append(0, sample.weights[scored])[: len(tokens)]
+    return Sample.from_labels(tokens, weights, np.append(0, sample.targets[scored])[: len(tokens)])

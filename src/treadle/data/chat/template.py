@@ -1,0 +1,347 @@
+"""A model's chat template, and what a few tiny conversations show about the input it wants and the stops it writes."""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any, Literal, Self
+
+from treadle.data.chat.control_tokens import ESCAPE, LITERAL_MARK, ControlTokens
+from treadle.data.chat.reasoning import (
+    CLOSE,
+    OPEN,
+    ReasoningMarks,
+    has_reasoning,
+    open_block,
+    split_think,
+    with_think_block,
+    with_words_as_reasoning,
+)
+from treadle.data.chat.template_messages import Spelling
+from treadle.data.chat.tokenising import TextTokenizer
+from treadle.data.messages.conversation import REASONING_KEYS, Call, Conversation, Message
+from treadle.data.messages.parts import KINDS, SPOT, Given
+from treadle.data.messages.passage import any_of
+from treadle.data.rows import BadRow, printable
+from treadle.runtime.errors import first_line
+
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+# Some templates print today's date, and then no run would repeat. transformers passes a template nothing but plain
+# values, so a macro in front of the source hides its clock.
+TODAY = datetime(2026, 1, 1)
+_FIELDS = [f"%{code}" for code in "aAbBdHIjmMpSyYzZ"]
+_VALUES = {code: TODAY.strftime(code) for code in _FIELDS} | {"%-d": "1", "%-m": "1", "%e": " 1", "%F": "2026-01-01"}
+_FILTERS = "".join(f" | replace('{code}', '{value}')" for code, value in _VALUES.items())
+CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILTERS + " }}{% endmacro %}"
+
+SYSTEM_ROLES = ("system", "developer")
+RULE = Message("system", "ProbeRule")
+QUESTION = Message("user", "ProbeQuestion")
+FOLLOW_UP = Message("user", "ProbeFollowUp")
+ANSWER = Message("assistant", "ProbeAnswer")
+THINKING = replace(ANSWER, reasoning="ProbeThought")
+CALL = Message("assistant", "", calls=(Call("call00001", "probe_tool", {"key": "ProbeValue"}),))
+RESULT = Message("tool", "ProbeResult", name="probe_tool", call_id="call00001")
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
+TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": _PARAMETERS}}
+LONG_ID = "call_0123456789abcdefghijklmn"  # as OpenAI writes them
+ANCHOR = "Zq7Anchor"
+# Gemma 4's first templates never print these marks, and only strip them from an answer's text.
+THOUGHT_CHANNEL = ("<|channel>thought\n", "\n<channel|>")
+
+
+@dataclass(frozen=True)
+class Template:
+    """Pass a conversation through `adapt`, then `render` it, and tokenise the text with `text_tokenizer`."""
+
+    tokenizer: Any
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    spelling: Spelling = field(default_factory=Spelling)
+    inline_reasoning: bool = False  # it has no key for reasoning, but strips or prefills think blocks
+    drops_reasoning: bool = False  # it strips them even from a last answer
+    # What goes around a last answer's reasoning, if the template prints that only beside a call, or never.
+    unprinted_marks: tuple[str, str] | None = None
+    thinking_flags: tuple[str, ...] = ("enable_thinking",)  # the variables that ask for reasoning
+    takes_system: bool = True
+    # Mistral's templates put the system text in the last user turn, and some only while that turn is unanswered.
+    system_place: Literal["start", "last_question", "open_question"] = "start"
+    tools_move: bool = False  # the tools go before the last user turn
+    stops: tuple[str, ...] = ()  # each may end an answer in a rendered conversation
+    inner_stops: tuple[str, ...] = ()  # those that also come inside an answer, and so must not end generation
+    after_answer: str | None = None  # the stop that comes once another message follows
+    after_call: str | None = None
+    controls: ControlTokens = field(default_factory=ControlTokens)
+
+    @classmethod
+    def probe(
+        cls,
+        tokenizer: Any,
+        variables: Mapping[str, Any],
+        stop_ids: Sequence[int],
+        stop_texts: Sequence[str] = (),
+        escape: bool = True,
+    ) -> Self:
+        """Find out how the tokenizer's template works. With `escape`, control tokens in messages are read as text.
+
+        Raises BadRow if the template cannot show even one question and its answer.
+        """
+        self = cls(tokenizer, variables)._probe_content()._probe_calls()._probe_reasoning()._probe_roles()
+        # Ordinary text may stop generation, but it also stands between turns, so it cannot tell where an answer ends.
+        added = tokenizer.added_tokens_decoder
+        stops = [tokenizer.decode([token]).strip() for token in stop_ids if token in added]
+        self = self._probe_stops([stop for stop in (*stops, *stop_texts) if stop.strip()])
+        return self._probe_controls() if escape else self
+
+    @functools.cached_property
+    def text_tokenizer(self) -> TextTokenizer:
+        return TextTokenizer(self.tokenizer, (*self.controls.tokens, CLOSE))
+
+    @functools.cached_property
+    def stop_pattern(self) -> re.Pattern[str]:
+        return any_of(self.stops)
+
+    @property
+    def prints_calls(self) -> bool:
+        """Whether the template prints tool calls and their results."""
+        return self._prints_arguments() and RESULT.content in self._try(QUESTION, CALL, RESULT, ANSWER)
+
+    @functools.cached_property
+    def _wordless_calls(self) -> bool:
+        """Whether a call may have reasoning or text, but not both. gpt-oss prints either one as its analysis."""
+        thinking = replace(CALL, reasoning=THINKING.reasoning)
+        both = replace(thinking, content=ANSWER.content)
+        return THINKING.reasoning in self._try(QUESTION, thinking) and not self._try(QUESTION, both)
+
+    @functools.cached_property
+    def reasoning(self) -> ReasoningMarks:
+        """What the model writes around its reasoning."""
+        prompt = self._try(QUESTION, THINKING, upto=1)
+        before, _, after = self._try(QUESTION, THINKING).partition(THINKING.reasoning)
+        opening = before.removeprefix(prompt).rstrip()
+        closing = after.partition(ANSWER.content)[0].strip()
+        if not before.startswith(prompt) or not opening or not closing or CLOSE in closing:
+            return ReasoningMarks(self.tokenizer)
+        plain = self._try(QUESTION, ANSWER).partition(ANSWER.content)[0]
+        return ReasoningMarks(
+            self.tokenizer, opening, closing, plain[len(prompt) :] if plain.startswith(prompt) else ""
+        )
+
+    def adapt(self, conversation: Conversation) -> Conversation:
+        """Return the conversation with its greeting, think blocks and control tokens as this template needs them."""
+        conversation = LITERAL_MARK.escape(conversation)
+        messages = self._greeted(conversation.messages)
+        as_field = bool(self.spelling.reasoning_key)
+        if as_field or self.inline_reasoning:
+            messages = tuple(with_think_block(m, as_field) if m.role == "assistant" else m for m in messages)
+        if self._wordless_calls:
+            messages = tuple(map(with_words_as_reasoning, messages))
+        conversation = replace(conversation, messages=messages)
+        escaped = self.controls.escape(conversation)
+        if any(m.role == "assistant" and ESCAPE in m.content + m.reasoning for m in escaped.messages):
+            self.render(conversation)  # gpt-oss refuses answers in its own markup, which escaping would hide
+        return escaped
+
+    def render(self, conversation: Conversation, upto: int | None = None) -> str:
+        """Return the whole conversation, or the messages before `upto` and the generation prompt.
+
+        A last answer comes after the prompt that it would get at inference, also where the template itself would
+        lose its reasoning or the system text.
+        """
+        messages = conversation.messages
+        text = self._apply(conversation, upto)
+        if upto is not None or len(messages) < 2 or messages[-1].role != "assistant":
+            return text
+        if self.unprinted_marks and messages[-1].reasoning:
+            return self._with_marks(conversation, text, *self.unprinted_marks)
+        if self.inline_reasoning and (block := split_think(self.spelling.content(messages[-1]))):
+            return self._with_reasoning(conversation, *block) or text
+        if self.system_place == "open_question" and messages[0].role in SYSTEM_ROLES:
+            without_system = self._apply(replace(conversation, messages=messages[1:]), len(messages) - 2)
+            if text.startswith(without_system):
+                return self._apply(conversation, len(messages) - 1) + text[len(without_system) :]
+        return text
+
+    def variables_for(self, conversation: Conversation) -> dict[str, Any]:
+        """Return the template's variables. Rows with reasoning ask for it, unless the user has said otherwise."""
+        thinks = any(map(has_reasoning, conversation.messages))
+        return {**dict.fromkeys(self.thinking_flags if thinks else (), True), **self.variables}
+
+    def settled_from(self, conversation: Conversation) -> int:
+        """Return the index from which answers follow the system text and the tools, as they would at inference."""
+        messages = conversation.messages
+        has_system = messages[0].role in SYSTEM_ROLES
+        if has_system and self.system_place == "open_question":
+            return len(messages) - 1
+        if (has_system and self.system_place == "last_question") or (conversation.tools and self.tools_move):
+            return max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+        return 0
+
+    def shows(self, kind: str) -> str:
+        """Return the text for a message with one image, video or sound."""
+        return self.render(Conversation((Message("user", f"Probe{SPOT}Probe", media=(Given(kind, None),)),)))
+
+    def _greeted(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
+        """Make an answer that nothing prompts context. Templates that insist on a user first get an empty turn."""
+        first = next((index for index, message in enumerate(messages) if message.role not in SYSTEM_ROLES), 0)
+        if messages[first].role != "assistant":
+            return messages
+        system = (RULE,) if first else ()
+        greets = ANSWER.content in self._try(*system, ANSWER, QUESTION, replace(ANSWER, content="Probe"))
+        if system and greets:
+            return messages
+        opener = () if greets else (Message("user", ""),)
+        return (*messages[:first], *opener, messages[first].as_context(), *messages[first + 1 :])
+
+    def _with_reasoning(self, conversation: Conversation, thought: str, rest: str) -> str | None:
+        """Put the last answer's think block after the generation prompt. None: the template's own text stands."""
+        *earlier, answer = conversation.messages
+        prompt = self._apply(conversation, len(earlier))
+        bare = replace(answer, content=ANCHOR + rest, reasoning="")
+        _, found, tail = self._apply(replace(conversation, messages=(*earlier, bare))).rpartition(ANCHOR)
+        prefill = open_block(prompt)
+        if not found or prompt.rstrip().endswith(CLOSE) or not (prefill or self.drops_reasoning):
+            return None
+        thought = thought.removeprefix(prefill.removeprefix(OPEN)) if prefill else OPEN + thought
+        return prompt + thought + CLOSE + tail
+
+    def _with_marks(self, conversation: Conversation, text: str, opening: str, closing: str) -> str:
+        """Put the last answer's reasoning after the generation prompt, unless the text has it there already."""
+        prompt = self._apply(conversation, len(conversation.messages) - 1)
+        if not text.startswith(prompt) or text.startswith(opening, len(prompt)):
+            return text
+        return prompt + opening + conversation.messages[-1].reasoning + closing + text[len(prompt) :]
+
+    def _apply(self, conversation: Conversation, upto: int | None = None) -> str:
+        tools = list(conversation.tools) or None
+        messages = conversation.messages[:upto]
+        if self.drops_reasoning:  # a block would leave its line breaks behind
+            messages = tuple(replace(message, reasoning="") if message.reasoning else message for message in messages)
+        try:
+            source = self.tokenizer.get_chat_template(None, tools)
+            text: str = self.tokenizer.apply_chat_template(
+                [self.spelling.message(message) for message in messages],
+                tools=tools,
+                chat_template=CLOCK + source if "strftime_now" in source else source,
+                add_generation_prompt=upto is not None,
+                tokenize=False,
+                **self.variables_for(conversation),
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            reason = printable(first_line(error)[:300])
+            has_system = any(message.role in SYSTEM_ROLES for message in conversation.messages[:1])
+            advice = "; set data.system_role: fold" if has_system and not self.takes_system else ""
+            raise BadRow(f"the chat template says: {reason}{advice}") from None
+        return text
+
+    def _try(self, *messages: Message, upto: int | None = None, tools: bool = False) -> str:
+        """Render probe messages. Returns "" if the template refuses them."""
+        tools = tools or any(message.calls for message in messages)
+        try:
+            return self.render(Conversation(messages, (TOOL,) if tools else ()), upto)
+        except BadRow:
+            return ""
+
+    def _spelt(self, **changes: Any) -> Self:
+        return replace(self, spelling=replace(self.spelling, **changes))
+
+    def _probe_content(self) -> Self:
+        plain = self._try(QUESTION, ANSWER)
+        if QUESTION.content in plain and ANSWER.content in plain:
+            return self
+        if ANSWER.content in self._spelt(parts=True)._try(QUESTION, ANSWER):
+            return self._spelt(parts=True)
+        self.render(Conversation((QUESTION, ANSWER)))  # its own error says more than ours
+        raise BadRow("the chat template does not print the messages")
+
+    def _probe_calls(self) -> Self:
+        forms = (self._spelt(text_arguments=text, no_content=none) for text in (False, True) for none in ("", None))
+        form = next((form for form in forms if form._prints_arguments()), None)
+        if form is None:
+            return self
+        long_id = replace(CALL, calls=(replace(CALL.calls[0], id=LONG_ID),))
+        takes_any = form._try(QUESTION, long_id, replace(RESULT, call_id=LONG_ID), ANSWER)
+        after_answer = form._try(QUESTION, ANSWER, FOLLOW_UP, ANSWER, tools=True).partition(ANSWER.content)[2]
+        return replace(form._spelt(short_ids=not takes_any), tools_move="probe_tool" in after_answer)
+
+    def _prints_arguments(self) -> bool:
+        text = self._try(QUESTION, CALL, RESULT, ANSWER).partition(QUESTION.content)[2]
+        # The last three are a null, Python's spelling of an object, and JSON that was escaped twice.
+        return "ProbeValue" in text and not any(wrong in text for wrong in ("None", "{'key'", '\\"key'))
+
+    def _probe_reasoning(self) -> Self:
+        for key in REASONING_KEYS:
+            if THINKING.reasoning in self._spelt(reasoning_key=key)._try(QUESTION, THINKING):
+                return self._spelt(reasoning_key=key)
+        for key in REASONING_KEYS:
+            if marks := self._spelt(reasoning_key=key)._marks_beside_call():
+                return replace(self._spelt(reasoning_key=key), unprinted_marks=marks)
+        source = str(self.tokenizer.chat_template)
+        if THOUGHT_CHANNEL[1].strip() in source:
+            return replace(self._spelt(reasoning_key=REASONING_KEYS[0]), unprinted_marks=THOUGHT_CHANNEL)
+        if "think>" not in source:
+            return self
+        drops = THINKING.reasoning not in self._try(QUESTION, THINKING)
+        inline = replace(self, inline_reasoning=True, drops_reasoning=drops)
+        if self._try(QUESTION, THINKING, upto=1).rstrip().endswith(CLOSE):  # DeepSeek V3.1 has a flag of its own
+            return replace(inline, thinking_flags=(*self.thinking_flags, "thinking"))
+        return inline
+
+    def _marks_beside_call(self) -> tuple[str, str] | None:
+        """Return what the template writes before and after the reasoning of a call, or None if it prints none."""
+        asked = replace(self, variables={**self.variables, **dict.fromkeys(self.thinking_flags, True)})
+        prompt = asked._try(QUESTION, CALL, upto=1)
+        call = asked._try(QUESTION, CALL).removeprefix(prompt)
+        text = asked._try(QUESTION, replace(CALL, reasoning=THINKING.reasoning))
+        opening, found, closing = text.removeprefix(prompt).removesuffix(call).partition(THINKING.reasoning)
+        return (opening, closing) if found and opening and text.startswith(prompt) and text.endswith(call) else None
+
+    def _probe_roles(self) -> Self:
+        asked = self._try(RULE, QUESTION, ANSWER, FOLLOW_UP, upto=4)
+        self = replace(self, takes_system=RULE.content in asked)
+        if RULE.content in asked.partition(ANSWER.content)[2]:
+            answered = self._try(RULE, QUESTION, ANSWER)
+            self = replace(self, system_place="last_question" if RULE.content in answered else "open_question")
+        if re.search("""["']developer["']""", str(self.tokenizer.chat_template)):
+            known = self._spelt(developer=True)
+            return known if RULE.content in known._try(replace(RULE, role="developer"), QUESTION, ANSWER) else self
+        return self
+
+    def _probe_stops(self, stops: list[str]) -> Self:
+        """Add the token that ends an answer, in last place and before another turn, where it is not a stop yet."""
+        special = any_of(token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+        last = self._try(QUESTION, ANSWER).partition(ANSWER.content)[2]
+        earlier = self._try(QUESTION, ANSWER, QUESTION, ANSWER).partition(ANSWER.content)[2]
+        earlier = earlier.partition(QUESTION.content)[0]
+        inner = []
+        if not any_of(stops).search(last) and (token := special.search(last)):
+            stops.append(token[0])
+        if not any_of(stops).search(earlier) and (token := special.search(earlier)):
+            if any_of(stops).search(last) and token[0] in self.reasoning.closing:
+                inner.append(token[0])  # gpt-oss ends both its reasoning and an earlier answer with <|end|>
+            stops.append(token[0])
+        call = self._try(QUESTION, CALL, RESULT).partition("ProbeValue")[2].partition(RESULT.content)[0]
+        after_answer, after_call = (next(iter(any_of(stops).findall(tail)), None) for tail in (earlier, call))
+        return replace(
+            self, stops=tuple(stops), inner_stops=tuple(inner), after_answer=after_answer, after_call=after_call
+        )
+
+    def _probe_controls(self) -> Self:
+        plain_turns = self._try(QUESTION, ANSWER, FOLLOW_UP) + self._try(RULE, QUESTION, ANSWER, FOLLOW_UP)
+        # A template may also build a token from pieces, such as a role's name, so its source is not enough.
+        written = [
+            str(self.tokenizer.chat_template),
+            self._try(QUESTION, THINKING),
+            self._try(QUESTION, CALL, RESULT, upto=3),
+        ]
+        for kind in KINDS:
+            with suppress(BadRow):
+                written.append(self.shows(kind))
+        return replace(self, controls=ControlTokens.find(self.tokenizer, self.stops, plain_turns, "\n".join(written)))

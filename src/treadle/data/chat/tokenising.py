@@ -1,0 +1,235 @@
+"""From passages to tokens with weights, in memory that follows what is kept and not the length of the text."""
+
+import functools
+import json
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from treadle.data.chat.control_tokens import ESCAPE
+from treadle.data.messages.passage import Passage, Span
+
+# The tokenizer takes about 200 bytes for each character that it is given at once.
+WINDOW = 1 << 16  # characters of one text
+BATCH = 1 << 18  # characters of several
+OVERLAP = 1 << 12  # characters of context on each side of the seam between two windows
+COUNTED = 1 << 17  # tokens that are counted exactly, though they are not kept
+
+# Returns a span's first token, the token after its last, and whether a token lies across its start.
+Locate = Callable[[Span], tuple[int, int, bool]]
+
+
+@dataclass(frozen=True, slots=True)
+class Needed:
+    """Which tokens of a text may be kept. Of a long text, only about these are returned."""
+
+    count: int
+    from_end: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    ids: NDArray[np.int32]  # [length]
+    weights: NDArray[np.float32]  # [length], unshifted
+    merged: bool = False  # a token lies across the start of a span
+    omitted: int = 0  # how many more tokens the text has. It is an estimate past `COUNTED`
+    turn_ends: dict[int, int] = field(default_factory=dict)  # in tokens, by message. Only if the text is too long
+
+
+@dataclass(frozen=True, slots=True)
+class _Tokens:
+    ids: NDArray[np.int32]  # [length]
+    offsets: NDArray[np.int32]  # [length, 2], in characters
+
+    def __getitem__(self, part: slice) -> "_Tokens":
+        return _Tokens(self.ids[part], self.offsets[part])
+
+    def first_from(self, character: int) -> int:
+        return int(np.searchsorted(self.offsets[:, 0], character))
+
+
+@dataclass(frozen=True)
+class TextTokenizer:
+    """A model's tokenizer, which reads escaped control tokens as text and adds no tokens of its own."""
+
+    tokenizer: Any
+    escaped: tuple[str, ...] = ()  # the tokens that a text may hold in escaped form
+
+    def encode(self, passages: Iterable[tuple[Passage, Needed | None]], limit: int) -> Iterator[Encoded]:
+        """Tokenise each passage. A token is supervised if any of its characters is.
+
+        A passage with more than `limit` tokens also gets the ends of its turns.
+        """
+        for batch in _batches(passages):
+            texts = [passage.text for passage, _ in batch]
+            if not self.tokenizer.is_fast:
+                for passage, needed in batch:
+                    yield self._encode_without_offsets(passage, needed, limit)
+            elif len(texts[0]) > WINDOW:
+                yield self._encode_long(*batch[0], limit)
+            else:
+                for (passage, _), encoding in zip(batch, self._encodings(texts), strict=True):
+                    ids = np.array(encoding.ids, np.int32)
+                    locate = functools.partial(_by_offsets, encoding.token_to_chars, len(ids))
+                    yield _weighted(passage, ids, locate, limit)
+
+    def ids(self, text: str) -> list[int]:
+        """Return all the tokens of a text."""
+        if not self.tokenizer.is_fast:
+            pieces = (self.tokenizer.encode(p, add_special_tokens=False, verbose=False) for p in text.split(ESCAPE))
+            return [token for piece in pieces for token in piece]
+        return [token for window in self._windows(text) for token in window.ids.tolist()]
+
+    def reach(self, text: str, count: int) -> int:
+        """Return a number of characters that holds more than the text's first `count` tokens, or all of them."""
+        size = count
+        while size < len(text) and len(self.ids(text[:size])) <= count:
+            size += size // 4 + 1
+        return size
+
+    def _encodings(self, texts: list[str]) -> list[Any]:
+        plain = [text for text in texts if not self._has_escape(text)]
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        stock = iter(self.tokenizer(plain, **options).encodings if plain else ())
+        return [
+            self._unescaping.encode(text, add_special_tokens=False) if self._has_escape(text) else next(stock)
+            for text in texts
+        ]
+
+    def _has_escape(self, text: str) -> bool:
+        return bool(self.escaped) and ESCAPE in text
+
+    @functools.cached_property
+    def _unescaping(self) -> Any:
+        """A copy of the back end that removes `ESCAPE` once it has looked for the added tokens."""
+        config = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        for token in config["added_tokens"]:
+            if token["content"] in self.escaped:
+                token["normalized"] = False  # or it would be looked for after the normaliser has run
+        remove = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
+        steps = [step for step in (remove, config["normalizer"]) if step]
+        backend = Tokenizer.from_str(json.dumps(config | {"normalizer": {"type": "Sequence", "normalizers": steps}}))
+        spelt = (
+            (token, backend.encode(token[0] + ESCAPE + token[1:], add_special_tokens=False)) for token in self.escaped
+        )
+        if not any(token in encoding.tokens for token, encoding in spelt):
+            return backend
+        # A Unigram model makes such a token from plain text too, unless its word is split.
+        split = {"type": "Split", "pattern": {"String": ESCAPE}, "behavior": "Removed", "invert": False}
+        steps = [step for step in (config["pre_tokenizer"], split) if step]
+        return Tokenizer.from_str(json.dumps(config | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}))
+
+    def _encode_long(self, passage: Passage, needed: Needed | None, limit: int) -> Encoded:
+        kept: deque[_Tokens] = deque()
+        held = total = 0
+        for window in self._windows(passage.text):
+            total += len(window.ids)
+            if needed is None or needed.from_end or held <= needed.count:
+                kept.append(window)
+                held += len(window.ids)
+            elif total > COUNTED:
+                # With a margin, so that the length which is advised for such a row is enough.
+                total = int(1.05 * total * len(passage.text) / int(window.offsets[-1, 1]))
+                break
+            while needed and needed.from_end and held - len(kept[0].ids) > needed.count:
+                held -= len(kept.popleft().ids)
+        ids = np.concatenate([window.ids for window in kept])
+        offsets = np.concatenate([window.offsets for window in kept])
+        locate = functools.partial(_by_offsets, lambda token: offsets[token].tolist(), held)
+        return _weighted(passage, ids, locate, limit, total - held)
+
+    def _windows(self, text: str) -> Iterator[_Tokens]:
+        """Yield the text's tokens, a window at a time.
+
+        They are those of the whole text unless a token depends on text over `OVERLAP` characters further on.
+        """
+        start, end, lead, done = 0, WINDOW, "", 0
+        window = self._window(text, start, end, lead)
+        while end < len(text):
+            seam = end - OVERLAP
+            if following := self._next_window(text, window, seam):
+                yield window[window.first_from(done) : window.first_from(seam)]
+                window, start, lead = following
+                end, done = start + WINDOW, seam
+            else:
+                end += end - start
+                window = self._window(text, start, end, lead)
+        yield window[window.first_from(done) :]
+
+    def _next_window(self, text: str, window: _Tokens, seam: int) -> tuple[_Tokens, int, str] | None:
+        """Return a window that agrees with this one on the tokens around the seam, with its start and lead."""
+        at = window.first_from(seam)
+        if at == len(window.ids):
+            return None
+        start = int(window.offsets[window.first_from(seam - OVERLAP), 0])
+        ours = window[at - 2 : at + 2]
+        # SentencePiece puts a space before a text. A line break takes it, where it would shift a run of one letter.
+        for lead in ("", "\n"):
+            following = self._window(text, start, start + WINDOW, lead)
+            at = following.first_from(seam)
+            theirs = following[at - 2 : at + 2]
+            if len(ours.ids) and np.array_equal(ours.ids, theirs.ids) and np.array_equal(ours.offsets, theirs.offsets):
+                return following, start, lead
+        return None
+
+    def _window(self, text: str, start: int, end: int, lead: str) -> _Tokens:
+        (encoding,) = self._encodings([lead + text[start:end]])
+        offsets = np.array(encoding.offsets, np.int32).reshape(-1, 2)
+        return _Tokens(np.array(encoding.ids, np.int32), offsets + (start - len(lead)))
+
+    def _encode_without_offsets(self, passage: Passage, needed: Needed | None, limit: int) -> Encoded:
+        """A span starts where the text's tokens stop being those of the text before the span."""
+        ids = self.ids(passage.text)
+        reach = self.reach(passage.text, needed.count) if needed and not needed.from_end else len(passage.text)
+
+        def shared(characters: int) -> tuple[int, bool]:
+            if characters >= len(passage.text) or characters > reach:
+                return len(ids), False
+            own = self.ids(passage.text[:characters])
+            count = next((i for i, (a, b) in enumerate(zip(ids, own, strict=False)) if a != b), min(len(ids), len(own)))
+            return count, count < len(own)
+
+        def locate(span: Span) -> tuple[int, int, bool]:
+            first, across = shared(span.start)
+            return first, sum(shared(span.end)), across
+
+        return _weighted(passage, np.array(ids, np.int32), locate, limit)
+
+
+def _batches(passages: Iterable[tuple[Passage, Needed | None]]) -> Iterator[list[tuple[Passage, Needed | None]]]:
+    """Group passages in their order. One that is longer than a window is a batch of its own."""
+    batch: list[tuple[Passage, Needed | None]] = []
+    size = 0
+    for passage, needed in passages:
+        cost = len(passage.text) if len(passage.text) <= WINDOW else BATCH + 1
+        if batch and size + cost > BATCH:
+            yield batch
+            batch, size = [], 0
+        batch.append((passage, needed))
+        size += cost
+    if batch:
+        yield batch
+
+
+def _weighted(passage: Passage, ids: NDArray[np.int32], locate: Locate, limit: int, omitted: int = 0) -> Encoded:
+    weights = np.zeros(len(ids), np.float32)
+    merged = False
+    for span in passage.spans:
+        first, end, across = locate(span)
+        weights[first:end] = span.weight
+        merged |= across
+    turns = passage.turns if len(ids) > limit else ()
+    return Encoded(ids, weights, merged, omitted, {index: locate(Span(0, end))[1] for index, end in turns})
+
+
+def _by_offsets(offsets: Callable[[int], Sequence[int]], count: int, span: Span) -> tuple[int, int, bool]:
+    first = bisect_right(range(count), span.start, key=lambda token: offsets(token)[1])
+    end = bisect_left(range(count), span.end, key=lambda token: offsets(token)[0])
+    # Judged by where the token before ends, since some tokenizers leave a leading space out of a token's offsets.
+    return first, end, first < end and (offsets(first - 1)[1] if first else 0) < span.start

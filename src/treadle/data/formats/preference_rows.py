@@ -1,0 +1,268 @@
+"""Rows whose answers have been judged: a chosen one beside a rejected one, or one that is labelled good or bad."""
+
+import os
+import re
+import string
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from treadle.data.formats import advice
+from treadle.data.formats.answer_rows import Completion, asked_in, check_raw_text, check_unweighted, conversation_of
+from treadle.data.formats.columns import Selection, columns_of, scalar
+from treadle.data.messages.conversation import Conversation, Message, read_answer, read_messages
+from treadle.data.messages.literals import structured
+from treadle.data.messages.parts import first
+from treadle.data.messages.vendors.turns import CHATS
+from treadle.data.rows import TRANSFORM, BadRow, Row, brief
+from treadle.data.sample import GOOD, Sample
+
+# The names that each column may have. The first that a row has counts.
+SPELLINGS = {
+    "chosen": ("chosen", "chosen_messages", "chosen_response", "response_chosen"),
+    "rejected": ("rejected", "rejected_messages", "rejected_response", "response_rejected"),
+    "completion": ("completion", "assistant", "output"),
+    "label": ("label", "kto_tag"),
+}
+PROMPTS = ("user", *CHATS, "prompt", "instruction")
+# Thai, Lao, Burmese, Khmer, Japanese and Chinese, which put no spaces between words.
+UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")
+NO_PROMPT = "it has no prompt; give one in the column prompt, or name its column in data.columns.user"
+
+Turns = list[Message]
+
+
+@dataclass(frozen=True, slots=True)
+class Judged:
+    answers: tuple[Conversation | Completion, ...]  # each after its prompt. Only the answer is scored
+    good: bool | None = None
+
+    def marked(self, samples: list[Sample]) -> list[Sample]:
+        """Return its tokenised answers with their label, if they have one."""
+        values = {} if self.good is None else {GOOD: np.array([self.good], np.float32)}
+        return [replace(sample, values=values) for sample in samples]
+
+
+@dataclass(frozen=True)
+class JudgedLayout:
+    """How a preference objective reads one file."""
+
+    paired: bool
+    selection: Selection
+    prompted: bool = False  # the file has a column for the prompt, so a row without one is not taken to imply it
+    has_chosen: bool = True  # if not, the row's own answer is the chosen one, as ms-swift has it
+
+    @classmethod
+    def detect(cls, rows: list[Row], selection: Selection, where: str, paired: bool) -> "JudgedLayout":
+        self = cls(paired, selection)
+        selected = [self._named(row) for row in selection.readable(rows)]
+        if not selected:
+            return self  # each row will be refused for its own reason
+        names = set(columns_of(selected))
+        has_chosen = "chosen" in names or "chosen" in selection.mapping
+        answered = "completion" in names or any(advice.is_answered(first(row, *CHATS)) for row in selected)
+        needed = (
+            ["label"] if not paired else ["rejected"] if answered and "rejected" in names else ["chosen", "rejected"]
+        )
+        reads: Any = "pairs" if paired else "labelled"
+        if missing := [name for name in needed if name not in names]:
+            raise advice.unknown(where, f"the objective needs a column {missing[0]}", rows, reads, None)
+        prompted = not names.isdisjoint(PROMPTS)
+        question = advice.likely_question(rows)
+        if question and not prompted and not any(advice.is_answered(row.get("chosen"), whole=True) for row in selected):
+            columns = selection.mapping | question
+            raise advice.unknown(where, "no column is read as the prompt", rows, reads, columns)
+        return replace(self, prompted=prompted, has_chosen=has_chosen)
+
+    def _named(self, row: Row) -> Row:
+        """Return the row with its answers and its label under their usual names."""
+        for name, spellings in SPELLINGS.items():
+            mapped = [spelling for spelling in spellings if spelling in self.selection.mapping]
+            value = first(row, *(mapped or spellings))
+            row = {key: row[key] for key in row if key != name} | ({} if value is None else {name: value})
+        return row
+
+    def read(self, given: Row) -> Judged:
+        row = self._named(self.selection.apply(given))
+        check_unweighted(row, "a preference loss")
+        context = _context(row)
+        if context is None and self.prompted:
+            raise BadRow(NO_PROMPT)
+        return self._pair(row, context) if self.paired else self._labelled(row, context)
+
+    def _pair(self, row: Row, context: Turns | str | None) -> Judged:
+        if "rejected" not in row:
+            raise self.selection.missing("rejected")
+        if key := next((key for key in ("rejected_images", "rejected_tools") if row.get(key)), None):
+            raise BadRow(f"has {key}, but both answers of a pair share one prompt; {TRANSFORM}")
+        chosen = row.get("chosen")
+        if not self.has_chosen:
+            chosen = row.get("completion", first(row, *CHATS))
+            if "completion" not in row and chosen is not None:
+                chosen = structured(chosen, "messages")
+        if chosen is None:
+            raise self.selection.missing("chosen")
+        return Judged(_answered(row, context, {"chosen": chosen, "rejected": row["rejected"]}))
+
+    def _labelled(self, row: Row, context: Turns | str | None) -> Judged:
+        label = scalar(row.get("label"))
+        if label not in (True, False):
+            raise BadRow(f"the label should be true or false, not {brief(row.get('label'))}; {TRANSFORM}")
+        if "completion" in row:
+            return Judged(_answered(row, context, {"completion": row["completion"]}), bool(label))
+        if not isinstance(context, list) or context[-1].role != "assistant":
+            raise BadRow(
+                "it has no completion, and no conversation that ends with an answer; "
+                "name the answer's column in data.columns"
+            )
+        return Judged((_joined(row, context[:-1], context[-1:]),), bool(label))
+
+    def __str__(self) -> str:
+        return f"{'preference pairs' if self.paired else 'labelled answers'}{self.selection}"
+
+
+def _context(row: Row) -> Turns | str | None:
+    """Return what the row gives beside its answers: messages, or text that gets no template."""
+    name = next((name for name in PROMPTS if name in row), None)
+    if name is None:
+        return None
+    if name in ("user", "instruction"):
+        return asked_in(row, name)
+    value = row[name]
+    if isinstance(value, str) and name == "prompt":
+        return value
+    if isinstance(value, str) and not re.match(r"\s*+\[\s*+\{", value):
+        return [Message("user", value)]
+    return read_messages(value, name)
+
+
+def _answered(row: Row, context: Turns | str | None, given: Row) -> tuple[Conversation | Completion, ...]:
+    """Put each of the `given` answers after the prompt that they share."""
+    if not isinstance(context, list) and all(isinstance(text, str) for text in given.values()):
+        check_raw_text(row)
+        return _texts(context, list(given.values()))
+    turns = [read_answer(value, name) for name, value in given.items()]
+    start, answers = _split(turns, context)
+    if isinstance(context, list):
+        prompt = _prompt(row, context, start, answers)
+    elif start or any(one[0].role != "assistant" for one in turns):
+        prompt = start  # a text prompt beside whole conversations only repeats a turn of theirs
+    elif context is None:
+        raise BadRow(NO_PROMPT)
+    else:
+        prompt = [Message("user", context)]
+    return tuple(_joined(row, prompt, answer) for answer in answers)
+
+
+def _texts(prompt: str | None, texts: list[str]) -> tuple[Completion, ...]:
+    if prompt is None:
+        prompt = _shared_text(texts) if len(texts) > 1 else ""
+        if not prompt:
+            raise BadRow(NO_PROMPT)
+    elif len(texts) == 1 or not all(text.startswith(prompt) and text != prompt for text in texts):
+        return tuple(Completion(prompt, text) for text in texts)
+    return tuple(Completion(prompt, text[len(prompt) :]) for text in texts)
+
+
+def _shared_text(texts: list[str]) -> str:
+    """Return the prompt of two whole texts: the start that they share, without a word in which they part."""
+    shared = os.path.commonprefix(texts)
+    before, _, word = shared.rpartition(" ")  # the space goes with the word, since a token may begin with one
+    if before and (before.endswith("Assistant:") or not (UNSPACED.search(word) or "Assistant:" in word)):
+        return before
+    return shared.rstrip(string.ascii_letters + string.digits)
+
+
+def _split(turns: list[Turns], context: Turns | str | None) -> tuple[Turns, list[Turns]]:
+    """Return the start of the conversation, if the answers repeat it, and each answer without that."""
+    whole = [one for one in turns if _is_whole(one, context)]
+    if not whole:
+        return [], turns
+    if len(whole) < len(turns):  # one is the conversation, and the other takes the place of its last answer
+        (conversation,) = whole
+        several = any(len(one) > 1 for one in turns if one is not conversation)
+        roles = ("user",) if several else ("user", "tool")
+        count = max((index + 1 for index, message in enumerate(conversation) if message.role in roles), default=0)
+        return conversation[:count], [one[count:] if one is conversation else one for one in turns]
+    count = 0
+    for messages in zip(*(one[:-1] for one in turns), strict=False):
+        if any(message.as_context() != messages[0].as_context() for message in messages):
+            break
+        count += 1
+    if isinstance(context, list) and not _dialogue(turns[0][:count]):
+        return [], [one[-1:] for one in turns]  # their own prompts differ, so the row's counts
+    return turns[0][:count], [one[count:] for one in turns]
+
+
+def _is_whole(turns: Turns, context: Turns | str | None) -> bool:
+    """Tell whether turns hold a prompt too. Those that start with the assistant may: it can speak first."""
+    if turns[0].role != "assistant":
+        return True
+    questions = [message.content for message in turns if message.role == "user"]
+    if isinstance(context, list):
+        return bool(questions) and _said(_dialogue(context)[:2]) == _said(turns[:2])
+    return bool(questions) and (context is None or context in questions)
+
+
+def _prompt(row: Row, context: Turns, start: Turns, answers: list[Turns]) -> Turns:
+    """Return the prompt, from the row's own messages and the `start` that its answers repeat.
+
+    Published rows often keep a whole conversation beside the pair, such as the chosen one. Its answer is no prompt.
+    """
+    for answer in answers:
+        if len(context) > len(answer) and _said(context[-len(answer) :]) == _said(answer):
+            context = context[: -len(answer)]
+            break
+    else:
+        context = _up_to_question(row, context, start)
+    if not start:
+        return context
+    system = _system(context) or _system(start)
+    return system + max(_dialogue(context), _dialogue(start), key=len)
+
+
+def _up_to_question(row: Row, context: Turns, start: Turns) -> Turns:
+    """Make messages that end with an answer of their own end with the question instead."""
+    if context[-1].role != "assistant":
+        return context
+    question = _dialogue(start)
+    is_chat = "user" not in row and not row.keys().isdisjoint(CHATS)
+    if not question and is_chat and (beside := _context({key: row[key] for key in row if key not in CHATS})):
+        question = [Message("user", beside)] if isinstance(beside, str) else _dialogue(beside)
+    asked = [message.content.strip() for message in context if message.role == "user"]
+    opening = next((message.content.strip() for message in question if message.role == "user"), None)
+    if opening is not None and opening not in asked:
+        return context + question  # they are the history before the question
+    if not is_chat and not start:
+        return context  # a column named prompt means all that it holds
+    count = max((index + 1 for index, message in enumerate(context) if message.role != "assistant"), default=0)
+    return context[:count]
+
+
+def _said(turns: Turns) -> list[tuple[str, str, list[Any]]]:
+    """Return what identifies each turn in a copy of it, which may differ in weights, ids and outer spaces."""
+    return [(one.role, one.content.strip(), [(call.name, call.arguments) for call in one.calls]) for one in turns]
+
+
+def _system(turns: Turns) -> Turns:
+    return turns[:1] if turns and turns[0].role in ("system", "developer") else []
+
+
+def _dialogue(turns: Turns) -> Turns:
+    return turns[len(_system(turns)) :]
+
+
+def _joined(row: Row, prompt: Turns, answer: Turns) -> Conversation:
+    if not prompt or not answer or answer[-1].role != "assistant":
+        raise BadRow(
+            "each answer needs a prompt that it shares with the other, and must end with the assistant's turn; "
+            f"{TRANSFORM}"
+        )
+    weights = {weight for message in answer for weight in (message.weight, *(part[2] for part in message.stretches))}
+    if weights - {0, 1}:
+        raise BadRow(
+            f"an answer has a weight of {max(weights - {0, 1}):g}, and a preference loss can use only 0 and 1; "
+            "remove it in a data.transform"
+        )
+    return conversation_of(row, [*(message.as_context() for message in prompt), *answer])

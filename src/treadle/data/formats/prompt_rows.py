@@ -1,0 +1,131 @@
+"""Rows that are only asked, and whose answers will be sampled. Their other columns are for the rewards."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from treadle.data.formats import advice
+from treadle.data.formats.answer_rows import asked_in, check_raw_text, check_unweighted, conversation_of
+from treadle.data.formats.columns import Selection, columns_of
+from treadle.data.messages.conversation import Conversation, Message, read_messages
+from treadle.data.messages.parts import KINDS, MEDIA, SPOT, Given
+from treadle.data.messages.vendors.turns import CHATS
+from treadle.data.rows import BadRow, Row
+from treadle.data.sample import Media
+from treadle.recipe.values import Rows
+
+ASKED = frozenset({"prompt", *CHATS, "instruction", "system", "tools", *MEDIA})  # rewards get any other as it is spelt
+
+
+@dataclass(frozen=True)
+class Asking:
+    """What is wanted of the rows."""
+
+    rows: Rows = "answers"
+    room: int = 0  # tokens after a prompt, for its completion
+    tools: tuple[dict[str, Any], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    asked: str | Conversation
+    shown: Any  # the same as rewards get it: text, or a list of messages
+    row: Row
+    media: tuple[Media, ...] = ()  # at their places among its tokens
+
+    @classmethod
+    def before(cls, record: object, row: Row) -> "Prompt":
+        """Return what comes before a row's last answer."""
+        if not isinstance(record, Conversation):
+            return cls(text := getattr(record, "prompt", ""), text, row)
+        asked = record.messages[: max(index for index, message in enumerate(record.messages) if message.supervised)]
+        return cls(replace(record, messages=asked), _shown(asked), row)
+
+    def with_files(self, media: tuple[Media, ...]) -> "Prompt":
+        """Return the prompt with its media as the paths of their files, in its conversation and in its columns."""
+        if isinstance(self.asked, str) or not self.asked.media:
+            return self
+        files = {
+            kind: [list(m.files) if m.files[1:] else m.files[0] for m in media if m.kind == kind] for kind in KINDS
+        }
+        left = {kind: iter(paths) for kind, paths in files.items()}
+        messages = tuple(
+            replace(message, media=tuple(Given(given.kind, next(left[given.kind], None)) for given in message.media))
+            for message in self.asked.messages
+        )
+        row = {key: value for key, value in self.row.items() if key not in MEDIA}
+        row |= {f"{kind}s": paths for kind, paths in files.items() if paths}
+        return Prompt(replace(self.asked, messages=messages), self.shown, row, media[: len(self.asked.media)])
+
+    def extended(self, text: str) -> "Prompt":
+        """Return the prompt with more text at its end."""
+        if isinstance(self.asked, str):
+            return Prompt(self.asked + text, self.asked + text, self.row)
+        *earlier, last = self.asked.messages
+        asked = replace(self.asked, messages=(*earlier, replace(last, content=last.content + text)))
+        return replace(self, asked=asked, shown=[*self.shown[:-1], self.shown[-1] | _shown(asked.messages[-1:])[0]])
+
+
+def _shown(messages: Sequence[Message]) -> list[dict[str, str]]:
+    def tagged(message: Message) -> str:
+        texts = message.content.split(SPOT, len(message.media))
+        return texts[0] + "".join(f"<{given.kind}>{text}" for given, text in zip(message.media, texts[1:], strict=True))
+
+    return [{"role": message.role, "content": tagged(message)} for message in messages]
+
+
+@dataclass(frozen=True)
+class PromptLayout:
+    """How an objective that samples reads one file."""
+
+    name: str  # of the column that holds the prompt
+    selection: Selection
+    tools: tuple[dict[str, Any], ...]
+
+    @classmethod
+    def detect(cls, rows: list[Row], selection: Selection, where: str, asking: Asking) -> "PromptLayout":
+        selected = selection.readable(rows)
+        # A column that is empty all the way down comes last, and is then refused by name.
+        for names in (selection.mapping, columns_of(selected), set(columns_of(rows)) - {"user"}):
+            if name := next((name for name in ("prompt", "user", *CHATS, "instruction") if name in names), None):
+                return cls(name, selection, asking.tools)
+        if not selected:
+            return cls("prompt", selection, asking.tools)  # each row will be refused for its own reason
+        problem = "the rows have no column named prompt"
+        raise advice.unknown(where, problem, rows, "prompts", advice.likely_question(rows))
+
+    def read(self, given: Row) -> Prompt:
+        row = self.selection.apply(given)
+        check_unweighted(row, "an objective that samples")
+        if (value := row.get(self.name)) is None:
+            raise self.selection.missing(self.name)
+        if self.name == "prompt" and isinstance(value, str):
+            return self._raw(row, given)
+        messages = self._messages(row, value)
+        asked = conversation_of(row, messages)
+        shown = _shown(asked.messages)
+        if self.name == "prompt" and not asked.media:  # rewards get the row's own messages, with all their keys
+            shown = shown[: len(asked.messages) - len(messages)] + value
+        return Prompt(replace(asked, tools=self.tools or asked.tools), shown, given)
+
+    def _raw(self, row: Row, given: Row) -> Prompt:
+        if self.tools:
+            raise BadRow("with tools a prompt must be a list of messages; or set data.columns: {user: prompt}")
+        check_raw_text(row)
+        return Prompt(row["prompt"], row["prompt"], given)
+
+    def _messages(self, row: Row, value: Any) -> list[Message]:
+        messages = asked_in(row, self.name) if self.name in ("user", "instruction") else read_messages(value, self.name)
+        while self.name in CHATS and messages and messages[-1].role == "assistant":
+            messages.pop()
+        if not messages:
+            raise BadRow("it has only the assistant's turns; put a question before them")
+        if messages[-1].role == "assistant":
+            raise BadRow(
+                "the prompt ends with the assistant's turn; to ask it without its last answer, "
+                f"set data.columns: {{messages: {self.selection.column(self.name)}}}"
+            )
+        return messages
+
+    def __str__(self) -> str:
+        return f"prompts from the column {self.selection.mapping.get(self.name, self.name)}"

@@ -1,0 +1,141 @@
+"""The prompts in a file that `generate` is to answer: the rows of a data file, or the lines of a plain text."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+
+from treadle.data.formats import advice
+from treadle.data.formats.answer_rows import Document
+from treadle.data.formats.columns import ROW_WEIGHTS, columns_of, listed
+from treadle.data.formats.prompt_rows import Asking, Prompt, PromptLayout
+from treadle.data.formats.prompting import Prompting, Question
+from treadle.data.formats.reading import DETECTION_ROWS, Reading, first_answer
+from treadle.data.messages.conversation import Conversation, Message
+from treadle.data.messages.literals import lookup
+from treadle.data.messages.saved_messages import ROLE_KEY
+from treadle.data.rows import BadRow, Row, folded
+from treadle.recipe.data import JUDGEMENTS, SUFFIXES, Columns, DataFile, DataSettings
+from treadle.recipe.values import Rows
+from treadle.runtime.errors import InputError
+
+ANSWER_KEYS = {"assistant", "completion", *JUDGEMENTS}  # of `data.columns`
+
+
+def read_questions(path: Path, prompting: Prompting, column: str | None = None) -> list[Question]:
+    """Return each row's prompt, without its answer. `column` holds the prompts, if that is not to be detected."""
+    with _as_data_file(path) as readable:
+        try:
+            reading = _detect(str(readable), prompting, column)
+            return [_question(reading, row, f"{path}, row {number}") for number, row in reading.rows()]
+        except InputError as error:
+            raise InputError(str(error).replace(str(readable), str(path))) from None
+
+
+@contextmanager
+def _as_data_file(path: Path) -> Iterator[Path]:
+    """The readers need to seek, and to know the suffix. So a pipe, or a file of another name, is copied to a .txt."""
+    if path.suffix.lower() in SUFFIXES and path.is_file():
+        yield path
+        return
+    with tempfile.NamedTemporaryFile(suffix=".txt") as copy:
+        try:
+            with path.open("rb") as file:
+                shutil.copyfileobj(file, copy)
+            copy.flush()
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}") from None
+        yield Path(copy.name)
+
+
+def _detect(path: str, prompting: Prompting, column: str | None) -> Reading:
+    """Return the first way of reading the file that finds prompts in it."""
+    file = DataFile(path=path, keys=prompting.keys)
+    data = DataSettings(train=(file,))
+    unknown = Reading(path, file, data, Asking("prompts"))
+    rows = [row for _, row in islice(unknown.rows(), DETECTION_ROWS) if not isinstance(row, BadRow)]
+    if not rows:
+        return unknown  # each row is then refused for its own reason
+
+    for kind, columns in _candidates(rows, prompting, column):
+        with suppress(InputError):
+            return Reading.detect(path, file.model_copy(update={"columns": columns}), data, Asking(kind))
+    problem = f"there is no column {column}" if column else "it is not known which column holds the prompts"
+    raise InputError(f"{path}: {problem}. Its columns are: {listed(columns_of(rows))}. Name one with --column")
+
+
+def _candidates(rows: list[Row], prompting: Prompting, column: str | None) -> Iterator[tuple[Rows, Columns | None]]:
+    """Yield what the rows may hold and in which columns, the likeliest first. A given `column` is the only one."""
+    if column:
+        yield "prompts", _mapping_of(column, rows, prompting.raw)
+        return
+    if trained := _as_in_training(rows, prompting):
+        yield "prompts", trained
+    if isinstance(_first(rows, "prompt"), str):
+        yield "prompts", _mapping_of("prompt", rows, prompting.raw)
+    yield "prompts", None
+    if likely := advice.likely_question(rows):
+        yield "prompts", Columns.model_validate(likely)
+    yield "pairs", None
+    names = columns_of(rows)
+    if "text" in names:
+        yield "answers", Columns(text="text")
+    elif len(names) == 1:
+        yield "prompts", _mapping_of(names[0], rows, prompting.raw)
+
+
+def _as_in_training(rows: list[Row], prompting: Prompting) -> Columns | None:
+    """Return the training recipe's mapping without the answer's columns, if the rows have the prompt's."""
+    trained = prompting.columns.model_dump(exclude_none=True, exclude=ANSWER_KEYS) if prompting.columns else {}
+    present = {key: column for key, column in trained.items() if column is False or _first(rows, column) is not None}
+    if "prompt" in present:
+        column = present.pop("prompt")
+        present[_key_for(column, rows, prompting.raw)] = column
+    return Columns.model_validate(present) if present.keys() & {"user", "prompt", "messages"} else None
+
+
+def _first(rows: list[Row], column: str) -> object:
+    return next((value for row in rows if (value := lookup(row, column)) is not None), None)
+
+
+def _key_for(column: str, rows: list[Row], raw: bool) -> str:
+    """Return how to read a column: as messages, as the user's turn or, for a `raw` model, as plain text."""
+    value = _first(rows, column)
+    saved_as_text = isinstance(value, str) and value.startswith("[") and ROLE_KEY.search(value)
+    if isinstance(value, list) or saved_as_text:
+        return "messages"
+    return "prompt" if raw else "user"
+
+
+def _mapping_of(column: str, rows: list[Row], raw: bool) -> Columns:
+    return Columns.model_validate({_key_for(column, rows, raw): column})
+
+
+def _without_settings(problem: str) -> str:
+    """Replace the advice that names a recipe's keys, since `generate` takes no recipe."""
+    cause, *clauses = problem.split("; ")
+    kept = [clause for clause in clauses if not re.search(r"\bdata\.(columns|transform|train)\b", clause)]
+    if kept != clauses:
+        kept.append("change that in the file, or name the prompts' column with --column")
+    return "; ".join([cause, *kept])
+
+
+def _question(reading: Reading, given: Row | BadRow, where: str) -> Question:
+    try:
+        row = {key: value for key, value in reading.ours(given).items() if folded(key) not in ROW_WEIGHTS}
+        record = first_answer(reading.record(row))
+    except BadRow as problem:
+        raise InputError(f"{where}: {_without_settings(str(problem))}") from None
+    if isinstance(record, Document):
+        asked: str | Conversation = record.text
+    else:
+        asked = (record if isinstance(record, Prompt) else Prompt.before(record, row)).asked
+    if isinstance(asked, str):
+        return Question(Conversation((Message("user", asked),)), where)
+    layout = reading.layout
+    if isinstance(layout, PromptLayout) and layout.name in ("user", "instruction"):
+        return Question(asked, where, str(layout.selection.apply(row).get("input", "")))
+    return Question(asked, where)

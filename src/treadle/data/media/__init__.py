@@ -1,0 +1,1 @@
+"""Images, video and audio: fetching, decoding and the model's processor."""

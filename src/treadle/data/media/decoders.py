@@ -1,0 +1,216 @@
+"""From what a row says of an image, a video or a sound to files on this machine, and from those to arrays."""
+
+import base64
+import hashlib
+import io
+import itertools
+import math
+import os
+import tempfile
+import urllib.parse
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.data.media.downloads import download, is_address
+from treadle.data.rows import BadRow, brief, printable
+from treadle.recipe.media import MediaSettings
+from treadle.runtime.errors import InputError, first_line
+
+MOST_PIXELS = 1 << 27  # a small file can claim a picture that no machine could hold
+PICTURES = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # not those for which Pillow runs a program
+# Not playlists and their like, with which a file makes FFmpeg open others.
+CONTAINERS = "mov,mp4,m4a,matroska,webm,avi,flv,mpeg,mpegts,asf,gif,ogg,wav,w64,flac,mp3,aac,aiff,amr,au,caf"
+
+
+@dataclass(frozen=True)
+class Clip:
+    frames: NDArray[np.uint8]  # [count, height, width, 3]
+    times: list[float]  # of those frames, in seconds
+    duration: float
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """Where media are looked for. Those that are not in a file of their own get one, so that none stays in memory."""
+
+    settings: MediaSettings
+    cache: Path
+
+    def locate(self, value: Any, folder: str, looked: list[str]) -> str:
+        """Return the path of a medium's file. `folder` is the data file's.
+
+        Each path that is tried, and each address that fails, is added to `looked`, for the token cache to check.
+        """
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        elif isinstance(value, dict):
+            value = value.get("bytes") or value.get("path") or value.get("url")
+        if isinstance(value, str) and value[:5].lower() == "data:":
+            value = _inline(value)
+        elif isinstance(value, str) and is_address(value):
+            value = self._download(value, looked)
+        if isinstance(value, bytes):
+            looked.append(self._kept(value))
+            return looked[-1]
+        if not isinstance(value, str) or not value or "\0" in value:
+            raise BadRow(f"media should be a path, an address, a data URI or bytes, not {brief(value)}")
+        bases = filter(None, [self.settings.dir, folder, Path.cwd()])
+        for path in (paths := list(dict.fromkeys(os.path.join(b, value.removeprefix("file://")) for b in bases))):  # noqa: PTH118
+            looked.append(path)
+            if os.path.isfile(path):  # noqa: PTH113 (never raises)
+                self._check_size(os.path.getsize(path), path)  # noqa: PTH202
+                return path
+        raise BadRow(f"there is no file {printable(paths[0][:300])}")
+
+    def _check_size(self, size: int, name: str) -> None:
+        if size > self.settings.max_mb * 2**20:
+            raise BadRow(f"{printable(name[:300])} is larger than media.max_mb, {self.settings.max_mb:g}")
+
+    def _download(self, url: str, looked: list[str]) -> bytes:
+        try:
+            content = download(url, int(self.settings.max_mb * 2**20))
+        except BadRow:
+            looked.append(url)
+            raise
+        self._check_size(len(content), url)
+        return content
+
+    def _kept(self, content: bytes) -> str:
+        self._check_size(len(content), "one of its media")
+        path = self.cache / "media" / hashlib.sha256(content).hexdigest()
+        try:
+            if not path.is_file():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+                    file.write(content)
+                Path(file.name).replace(path)
+        except OSError as error:
+            raise InputError(f"data.cache: cannot write to {path.parent}: {error.strerror}") from None
+        return str(path)
+
+
+def _inline(uri: str) -> bytes:
+    kind, _, payload = uri.partition(",")
+    try:
+        return base64.b64decode(payload) if kind.endswith(";base64") else urllib.parse.unquote_to_bytes(payload)
+    except ValueError:
+        raise BadRow(f"{brief(uri)} is not valid base64") from None
+
+
+def digest_of(files: Sequence[str]) -> str:
+    total = hashlib.sha256()
+    for path in files:
+        with _reading(path, "file"), Path(path).open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()[:32]
+
+
+@contextmanager
+def _reading(path: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as problem:
+        raise BadRow(f"{printable(path)}: {problem}") from None
+    except Exception as error:  # a decoder may fail in any way
+        raise BadRow(f"{printable(path)} is not a readable {what} ({printable(first_line(error)[:200])})") from None
+
+
+def _fitted(width: int, height: int, most: int | None) -> tuple[int, int]:
+    if width * height > MOST_PIXELS:
+        raise BadRow(f"it has {width:,} x {height:,} pixels, and the limit is {MOST_PIXELS:,}")
+    scale = min(1, math.sqrt(most / (width * height))) if most else 1
+    return max(1, int(width * scale)), max(1, int(height * scale))
+
+
+def picture(path: str, most: int | None) -> Any:
+    """Upright and in RGB, with white behind what is transparent."""
+    from PIL import Image, ImageOps
+
+    with _reading(path, "image"), warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        Image.init()
+        with Image.open(path, formats=[name for name in PICTURES if name in Image.OPEN]) as opened:
+            _fitted(opened.width, opened.height, most)
+            image = ImageOps.exif_transpose(opened)
+        if image.mode.startswith("I;16"):  # converting would clip it to white
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB").resize(_fitted(image.width, image.height, most), Image.Resampling.BICUBIC)
+
+
+def _picks(times: list[float], duration: float, settings: MediaSettings) -> list[int]:
+    """Frames at even steps of time. Models take them in pairs."""
+    count = max(2, min(round(duration * settings.fps), settings.max_frames, len(times)) // 2 * 2)
+    return [int(np.searchsorted(times, duration * step / count + 1e-6, "right")) - 1 for step in range(count)]
+
+
+def _check_length(seconds: float, most: float) -> None:
+    if seconds > most:
+        raise BadRow(f"it lasts over {most:g} seconds, the limit from media.max_seconds or the model")
+
+
+def clip_of_frames(files: Sequence[str], settings: MediaSettings) -> Clip:
+    times, duration = [index / settings.fps for index in range(len(files))], len(files) / settings.fps
+    _check_length(duration, settings.max_seconds)
+    picks = _picks(times, duration, settings)
+    frames = [np.asarray(picture(files[index], settings.video_max_pixels)) for index in picks]
+    if len({frame.shape for frame in frames}) > 1:
+        raise BadRow(f"the frames that begin with {printable(files[0])} differ in size")
+    return Clip(np.stack(frames), [times[index] for index in picks], duration)
+
+
+@contextmanager
+def _opened(path: str, what: str) -> Iterator[Any]:
+    import av
+
+    options = {"format_whitelist": CONTAINERS}
+    with _reading(path, what), io.FileIO(path) as file, av.open(file, "r", container_options=options) as container:
+        yield container
+
+
+def clip(path: str, settings: MediaSettings) -> Clip:
+    """The times are the frames' own, so a variable rate does no harm."""
+    with _opened(path, "video") as container:
+        if not container.streams.video:
+            raise BadRow("it has no picture")
+        stream = container.streams.video[0]
+        size, unit = _fitted(stream.width, stream.height, settings.video_max_pixels), float(stream.time_base)
+        packets = (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
+        stamps = sorted(packet.dts if packet.pts is None else packet.pts for packet in packets)
+        times = [(stamp - stamps[0]) * unit for stamp in stamps]
+        duration = times[-1] + (times[-1] - times[-2] if len(times) > 1 else 1 / settings.fps)
+        _check_length(duration, settings.max_seconds)
+    picks, frames = _picks(times, duration, settings), {}
+    with _opened(path, "video") as container:
+        for index, frame in zip(range(picks[-1] + 1), container.decode(video=0), strict=False):
+            if index in picks:  # a phone stores it sideways, with a note of the angle
+                frames[index] = np.rot90(
+                    frame.to_ndarray(format="rgb24", width=size[0], height=size[1]), round(frame.rotation / 90)
+                )
+        if picks[-1] not in frames:
+            raise BadRow("some of its frames cannot be decoded")
+        return Clip(np.stack([frames[index] for index in picks]), [times[index] for index in picks], duration)
+
+
+def sound(path: str, rate: int, most: float) -> NDArray[np.float32] | None:
+    """The mean of its channels, at this rate. None if the file has no sound."""
+    import av
+
+    with _opened(path, "sound") as container:
+        if not container.streams.audio:
+            return None
+        resampler, parts, length = av.AudioResampler("fltp", rate=rate), [], 0
+        for frame in itertools.chain(container.decode(audio=0), [None]):  # None flushes it
+            for part in resampler.resample(frame):
+                parts.append(part.to_ndarray().mean(0))
+                _check_length((length := length + part.samples) / rate, most)
+        if length < rate // 10 or not np.isfinite(samples := np.concatenate(parts)).all():
+            raise BadRow("its sound is shorter than a tenth of a second, or not finite")
+        return samples

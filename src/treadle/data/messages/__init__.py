@@ -1,0 +1,1 @@
+"""Chat messages, from each vendor's layout to one `Conversation`."""

@@ -1,0 +1,258 @@
+"""The one form that every chat row takes, and how messages in OpenAI's layout are read into it."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from treadle.data.messages.literals import structured
+from treadle.data.messages.parts import DETAIL_KEYS, Content, Given, Stretch, first, read_content, text_of, weight_of
+from treadle.data.messages.vendors import standard_messages, standard_tools
+from treadle.data.messages.vendors.turns import CALLER, ROLES, UNFINISHED, belongs_with, joined, list_of, parsed_list
+from treadle.data.rows import TRANSFORM, BadRow, Row, brief
+from treadle.recipe.data import MessageKeys
+from treadle.recipe.values import listed
+
+TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# Each changes what a message means, so passing over it would train on something else.
+MEDIA_KEYS = ("audio", "image", "images")
+ANSWER_KEYS = ("function_call", "tool_calls", *REASONING_KEYS)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    content: str
+    weight: float = 0
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    name: str | None = None
+    call_id: str | None = None  # of the call that a tool's result answers
+    media: tuple[Given, ...] = ()  # one for each `SPOT` in the content
+    stretches: tuple[Stretch, ...] = ()
+
+    @property
+    def supervised(self) -> bool:
+        return bool(self.weight) or any(weight for _, _, weight in self.stretches)
+
+    def as_context(self) -> "Message":
+        return replace(self, weight=0, stretches=())
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    tools: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def media(self) -> tuple[Given, ...]:
+        return tuple(given for message in self.messages for given in message.media)
+
+
+def read_messages(value: Any, column: str) -> list[Message]:
+    """Read a list of messages, in any vendor's layout. `column` names it in errors."""
+    items = structured(value, column)
+    if not isinstance(items, list) or not items:
+        raise BadRow(f"{column} should be a list of messages, not {brief(items)}")
+    number = 0
+    try:
+        turns: list[tuple[int, Row]] = []  # each with its number in the file's list
+        for number, item in enumerate(items, 1):
+            for turn in [item] if _plain(item) else standard_messages(item):
+                if turns and belongs_with(turns[-1][1], turn):
+                    turn = joined(turns.pop()[1], turn)
+                turns.append((number, turn))
+        messages: list[Message] = []
+        unanswered: list[Call] = []
+        for number, turn in turns:  # noqa: B007
+            messages.append(_message(turn, len(messages) + 1, unanswered))
+    except BadRow as problem:
+        raise BadRow(f"{column}, message {number}: {problem}") from None
+    if not messages:
+        raise BadRow(f"{column} holds no turn of the user or the assistant; add one")
+    return messages
+
+
+def read_answer(value: Any, column: str) -> list[Message]:
+    """Read an answer that is given as text, as one message or as a list of messages."""
+    if isinstance(value, str):
+        return [Message("assistant", value, 1)]
+    return read_messages([value] if isinstance(value, dict) else value, column)
+
+
+def read_history(value: Any) -> list[Message]:
+    """Read Alpaca's earlier exchanges, which may also be given as messages."""
+    history = list_of(value, "history")
+    if history and all(isinstance(turn, dict) for turn in history):
+        return read_messages(history, "history")
+    if not all(isinstance(turns, list) and len(turns) == 2 for turns in history):
+        raise BadRow(f"history should be a list of [user, assistant], not {brief(history)}")
+    return [message for turns in history for message in exchange(*(text_of(text, "history") for text in turns))]
+
+
+def exchange(user: str, reply: str) -> list[Message]:
+    return [Message("user", user), Message("assistant", reply, 1)]
+
+
+def with_usual_keys(row: Row, keys: MessageKeys) -> Row:
+    """Return the row with the messages in any of its columns spelt as we read them."""
+    names = {theirs: ours for ours, theirs in keys.model_dump(exclude={"roles"}).items() if theirs}
+
+    def role_of(item: Any) -> str | None:
+        role = first(item, keys.role or "role", "role", "from") if isinstance(item, dict) else None
+        return role if isinstance(role, str) else None
+
+    def message(item: Any) -> Any:
+        if (role := role_of(item)) is None:
+            return item
+        others = {key: value for key, value in item.items() if key not in names}
+        return others | {names[key]: item[key] for key in names.keys() & item} | {"role": keys.roles.get(role, role)}
+
+    def column(value: Any) -> Any:
+        items = parsed_list(value)
+        return [message(item) for item in items] if any(map(role_of, items)) else message(value)
+
+    return {name: column(value) for name, value in row.items()}
+
+
+def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
+    """Read tools' definitions, in any vendor's layout, as OpenAI's."""
+    tools = []
+    try:
+        for item in list_of(value, "tools"):
+            for tool in standard_tools(item):
+                function = _function(tool, "a tool")
+                if isinstance(function.get("parameters"), str):
+                    function = function | {"parameters": structured(function["parameters"], "a tool's parameters")}
+                tools.append((tool if "function" in tool else {"type": "function"}) | {"function": function})
+    except BadRow as problem:
+        raise BadRow(f"{problem}; if the column is not for the model, set data.columns.tools: false") from None
+    return tuple(tools)
+
+
+def _plain(item: Any) -> Message | None:
+    """Read a message that has only a usual role and text. Most are such, and this takes a tenth of the time."""
+    if not isinstance(item, dict) or len(item) != 2:
+        return None
+    role = ROLES.get(str(first(item, "role", "from")))
+    text = first(item, "content", "value")
+    if role in ("user", "assistant", "system") and isinstance(text, str):
+        return Message(role, text, float(role == "assistant"))
+    return None
+
+
+def _message(item: Row, number: int, unanswered: list[Call]) -> Message:
+    """Read one message. `unanswered` holds the last answer's calls that have no result yet, and is kept up to date."""
+    if message := _plain(item):
+        if message.role == "assistant":
+            unanswered.clear()
+        return message
+    role = _checked_role(item)
+    name = None if item.get("name") is None else text_of(item["name"], "name")
+    value = first(item, "content", "value")
+    wordless = value is None and any(map(item.get, ANSWER_KEYS))
+    content = read_content("" if wordless else value, first(item, *DETAIL_KEYS))
+    if role in ("assistant", CALLER):
+        message = _answer(item, content, role == CALLER, number)
+        unanswered[:] = message.calls
+        return replace(message, name=name)
+
+    if content.reasoning or content.calls:
+        raise BadRow(f"reasoning and calls are not supported in a message of role {role}; give them to the assistant")
+    call_id = None if item.get("tool_call_id") is None else str(item["tool_call_id"])
+    if role == "tool" and (candidates := [call for call in unanswered if call_id in (None, call.id)]):
+        call = next((call for call in candidates if call.name == name), candidates[0])
+        unanswered.remove(call)
+        name = name or call.name
+        call_id = call.id
+    return Message(
+        role,
+        content.text,
+        weight_of(item, usual=0) or 0,
+        name=name,
+        call_id=call_id,
+        media=tuple(content.media),
+        stretches=tuple(content.stretches),
+    )
+
+
+def _checked_role(item: Row) -> str:
+    """Return a message's role, and refuse keys that such a message cannot have."""
+    spelling = first(item, "role", "from")
+    if not isinstance(spelling, str):
+        raise BadRow("role is missing; if another key holds it, set keys: {role: KEY} beside the path in data.train")
+    if (role := ROLES.get(spelling.strip().lower())) is None:
+        raise BadRow(
+            f"unknown role {brief(spelling)}; use system, user, assistant or tool, or say which it is beside the path "
+            f"in data.train, as in keys: {{roles: {{{brief(spelling)}: assistant}}}}"
+        )
+    if UNFINISHED in item:
+        raise BadRow("it is reasoning or a preamble, and no answer follows it; add one on the channel final")
+    if key := next((key for key in MEDIA_KEYS if item.get(key)), None):
+        raise BadRow(f"{key} is not supported as a message's key; give media as parts of its content; {TRANSFORM}")
+    if role not in ("assistant", CALLER) and (key := next((key for key in ANSWER_KEYS if item.get(key)), None)):
+        raise BadRow(f"{key} is not supported in a message of role {role}; give it to the assistant")
+    return role
+
+
+def _answer(item: Row, content: Content, calling: bool, number: int) -> Message:
+    """Read the assistant's message. In one that is `calling`, as ShareGPT's `function_call`, the text is calls."""
+    reasoning = text_of(next((item[key] for key in REASONING_KEYS if item.get(key)), content.reasoning), "reasoning")
+    text = content.text
+    written = content.calls
+    if calling:
+        text, written = _cut_calls(text)
+    calls = [call for one in written for call in listed(structured(one, "a function_call"))]
+    calls = calls or list_of(item.get("tool_calls"), "tool_calls")
+
+    weight = weight_of(item)
+    weight = 1.0 if weight is None else weight
+    others = [*content.other_weights, *(weight_of(call) for call in calls if isinstance(call, dict))]
+    if any(other not in (None, weight) for other in others):
+        raise BadRow("its reasoning or a call has a weight of its own, which only text can; give it to the message")
+    return Message(
+        "assistant",
+        text,
+        weight,
+        reasoning.strip(),
+        tuple(_call(call, number, index) for index, call in enumerate(calls)),
+        media=tuple(content.media),
+        stretches=tuple(content.stretches),
+    )
+
+
+def _cut_calls(text: str) -> tuple[str, list[str]]:
+    """Split a text into its words and its calls, which may be in tags and may follow a think block."""
+    thought = ""
+    if not text.lstrip().startswith(("{", "[")):
+        *block, rest = text.partition("</think>")
+        if all(block):
+            thought, text = "".join(block), rest
+    if "<tool_call>" not in text:
+        return thought, [text]
+    return (thought + TAGGED_CALL.sub("", text)).strip(), TAGGED_CALL.findall(text) or [text]
+
+
+def _call(item: Any, number: int, index: int) -> Call:
+    function = _function(item, "a tool call")
+    given = first(function, "arguments", "parameters", "args")
+    arguments = {} if given in (None, "") else structured(given, "arguments")
+    if not isinstance(arguments, dict):
+        raise BadRow(f"a call's arguments should be an object, not {brief(arguments)}")
+    # Nine letters or digits, which Mistral's templates insist on.
+    return Call(str(item.get("id") or f"call{number:03}{index:02}"), function["name"], arguments)
+
+
+def _function(item: Any, what: str) -> dict[str, Any]:
+    """Return the inner object of `{"type": "function", "function": ...}`, which may also come bare."""
+    function = item.get("function", item) if isinstance(item, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
+        raise BadRow(f"{what} should be an object with a function's name, not {brief(item)}")
+    return function

@@ -1,0 +1,189 @@
+"""A message's content: text, and media that are given in it or in the row's columns."""
+
+import functools
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle.data.messages.literals import structured
+from treadle.data.rows import TRANSFORM, BadRow, Row, brief, printable
+
+SPOT = "\ufdd0"  # in a message's text, where one of its media goes. Unicode keeps it free for such use
+KINDS = ("image", "video", "audio")
+MEDIA = {column: kind for kind in KINDS for column in (f"{kind}s", kind)}
+PART_KINDS = {spelling: kind for kind in KINDS for spelling in (kind, f"{kind}_url", f"input_{kind}")}
+# Each of these says how much of a message is learned, so they must agree.
+SAME_WEIGHTS = ("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable")
+WEIGHT_KEYS = (*SAME_WEIGHTS, "masked", "loss_scale")
+DETAIL_KEYS = ("train_detail", "training_detail")
+# An unknown key with one of these words in its name probably says what to train.
+WEIGHT_WORDS = frozenset({"loss", "mask", "masks", "masked", "train", "trainable", "weight", "weights"})
+BY_LETTERS = {key.replace("_", ""): key for key in (*WEIGHT_KEYS, *DETAIL_KEYS)}
+WORD_BREAK = re.compile(r"[\s.-]+|(?<=[a-z])(?=[A-Z])")
+Stretch = tuple[int, int, float]  # characters that have a weight of their own
+
+
+@dataclass(frozen=True, slots=True)
+class Given:
+    kind: str
+    value: Any  # a path, address or bytes, or a list of frames. None: the next of the row's
+
+
+@dataclass
+class Content:
+    text: str = ""
+    media: list[Given] = field(default_factory=list)
+    stretches: list[Stretch] = field(default_factory=list)
+    reasoning: str = ""
+    calls: list[str] = field(default_factory=list)
+    other_weights: list[float | None] = field(default_factory=list)  # of its reasoning and its calls
+
+
+def first(item: dict[str, Any], *keys: str) -> Any:
+    """Return the value of the first of the keys that is there and not null."""
+    for key in keys:
+        if item.get(key) is not None:
+            return item[key]
+    return None
+
+
+def text_of(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise BadRow(f"{what} is missing" if value is None else f"{what} should be text, not {brief(value)}")
+    return value
+
+
+def weight_of(item: dict[str, Any], usual: float = 1) -> float | None:
+    """Return the weight that a message or a part gives itself, or None. A `loss_scale` alone multiplies `usual`."""
+    given = weight_keys(item)
+    for key, value in given.items():
+        if key not in WEIGHT_KEYS:
+            raise BadRow(
+                f"its key {brief(key)} seems to say what is trained, and is not known. If it is a weight, set "
+                f"keys: {{weight: {printable(key)}}} beside the path in data.train; if not, "
+                "remove it in a data.transform"
+            )
+        check_weight(key, value)
+    scale = given.pop("loss_scale", None)
+    if "masked" in given:  # torchtune's
+        given["masked"] = not given["masked"]
+    if len(set(given.values())) > 1:
+        raise BadRow(f"{' and '.join(given)} disagree; keep one of them")
+    if not given and scale is None:
+        return None
+    weight = float(next(iter(given.values()), usual)) * (1 if scale is None else scale)
+    check_weight("its weight times its loss_scale", weight)
+    return weight
+
+
+def check_weight(key: str, value: Any) -> None:
+    # Weights are kept in fp32, where a smaller one would become 0 and a larger one infinite.
+    if not isinstance(value, int | float) or not (value == 0 or 1e-30 <= value <= 1e30):
+        raise BadRow(f"{key} should be true, false, 0 or a number from 1e-30 to 1e30, not {brief(value)}")
+
+
+def weight_keys(item: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys of a message or a part that say what is trained, or seem to, with their values."""
+    return {usual_key(key): value for key, value in item.items() if value is not None and _is_about_training(key)}
+
+
+@functools.lru_cache(256)
+def usual_key(key: str) -> str:
+    """Return a key in snake case. An unknown one about training keeps its spelling, by which it is refused."""
+    name = _snake_case(key)
+    return key if _is_about_training(key) and name not in WEIGHT_KEYS else name
+
+
+def _snake_case(key: str) -> str:
+    name = WORD_BREAK.sub("_", key.strip()).lower()
+    return BY_LETTERS.get(name.replace("_", ""), name)
+
+
+@functools.lru_cache(256)
+def _is_about_training(key: str) -> bool:
+    name = _snake_case(key)
+    return name in WEIGHT_KEYS or (name not in DETAIL_KEYS and not WEIGHT_WORDS.isdisjoint(name.split("_")))
+
+
+def read_content(value: Any, details: Any = None) -> Content:
+    """Read a message's content, which is text or a list of parts. `details` are axolotl's weights by offset."""
+    content = Content("" if isinstance(value, list) else text_of(value, "content"))
+    for part in value if isinstance(value, list) else ():
+        if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
+            raise BadRow(f"a content part should be an object with type and text, not {brief(part)}")
+        if kind in PART_KINDS:
+            content.text += SPOT
+            content.media.append(Given(PART_KINDS[kind], _source(part, kind)))
+            continue
+        if kind not in ("text", "input_text", "output_text", "reasoning", "tool_call"):
+            raise BadRow(f"has a part of type {brief(kind)}; use text, image, video or audio; {TRANSFORM}")
+        text = text_of(first(part, "text", "value", "content"), "a part's text")
+        if kind in ("reasoning", "tool_call"):
+            content.other_weights.append(weight_of(part))
+        if kind == "reasoning":
+            content.reasoning += text
+        elif kind == "tool_call":
+            content.calls.append(text)
+        else:
+            if (weight := weight_of(part)) is not None:
+                content.stretches.append((len(content.text), len(content.text) + len(text), weight))
+            content.text += text
+    for detail in [] if not details else details if isinstance(details, list) else [{}]:
+        start, end = (detail.get(key) if isinstance(detail, dict) else None for key in ("begin_offset", "end_offset"))
+        if type(start) is not int or type(end) is not int or not 0 <= start <= min(end, len(content.text) - 1):
+            raise BadRow(f"{brief(detail)} should have a begin_offset and an end_offset inside the text, and train")
+        content.stretches.append((start, min(end + 1, len(content.text)), weight_of({**detail}) or 0.0))
+    return content
+
+
+def _source(part: dict[str, Any], spelling: str) -> Any:
+    value = first(part, spelling, PART_KINDS[spelling], "url", "path", "value")
+    if isinstance(value, dict) and first(value, "url", "data") is not None:
+        part, value = {"base64": value.get("data")}, value.get("url")
+    if value is None and (encoded := part.get("base64")) is not None:
+        return encoded if text_of(encoded, "base64").startswith("data:") else f"data:;base64,{encoded}"
+    return value
+
+
+def media_in(row: Row, column: str) -> list[Any]:
+    """Return the entries of a column of media. One value stands for a list of one."""
+    value = row.get(column)
+    if isinstance(value, str) and value.startswith(("[", "{")) and value.endswith(("]", "}")):
+        value = structured(value, column)
+    if value in (None, ""):
+        return []
+    return list(value) if isinstance(value, list) else [value]
+
+
+class Supply:
+    """The media in a row's columns, which its placeholders and bare parts take in turn."""
+
+    def __init__(self, row: Row) -> None:
+        self.left: dict[str, list[Any]] = {}
+        for column, kind in MEDIA.items():
+            if kind not in self.left and (values := media_in(row, column)):
+                self.left[kind] = values
+        self.counts = {kind: len(values) for kind, values in self.left.items()}
+        self.asked = dict.fromkeys(KINDS, 0)
+        self.tags = re.compile("|".join([SPOT, *(f"<{kind}>" for kind in self.left)]))
+
+    def fill(self, text: str, parts: tuple[Given, ...]) -> tuple[str, tuple[Given, ...]]:
+        """Return a message's text and media. A tag is ordinary text unless the row has a column for it."""
+        own = iter(parts)
+        media = []
+        for tag in self.tags.findall(text):
+            if (given := next(own, None) if tag == SPOT else Given(tag[1:-1], None)) is None:
+                raise BadRow("holds U+FDD0, which is not a character, beside media; remove it")
+            if given.value is None:
+                self.asked[given.kind] += 1
+                given = Given(given.kind, (self.left.get(given.kind) or [None]).pop(0))
+            media.append(given)
+        return self.tags.sub(SPOT, text), tuple(media)
+
+    def check(self) -> None:
+        for kind, asked in self.asked.items():
+            if asked != (count := self.counts.get(kind, 0)):
+                raise BadRow(
+                    f"the messages have {asked} <{kind}> placeholders, but the row has {count} {kind}s; "
+                    f"write one <{kind}> for each, or none to put them all in front"
+                )

@@ -1,0 +1,1 @@
+"""From samples to optimizer steps: the token cache, epochs and streams."""

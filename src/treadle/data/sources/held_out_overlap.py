@@ -1,0 +1,46 @@
+"""The check that no row is both trained on and held out."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.data.sources.prepare import Prepared
+from treadle.runtime.errors import InputError
+
+
+def check_apart(train: Prepared, held_out: Prepared, streamed: bool) -> None:
+    """Refuse a file that gives the same row to both sets, by whatever paths. Slices that do not meet are fine."""
+    trained, held = _identities(train), _identities(held_out)
+    paths = {identity: path for path, identity in trained.items()}
+    shared = paths.keys() & set(held.values())
+    if not shared:
+        return
+    trained_rows = _rows(train, trained, shared)
+    for identity, numbers in _rows(held_out, held, shared).items():
+        both = numbers if streamed else np.intersect1d(numbers, trained_rows.get(identity, []))
+        if len(both):
+            path = next(path for path in held if held[path] == identity)
+            raise _refusal(path, paths[identity], int(both.min()), streamed)
+
+
+def _identities(prepared: Prepared) -> dict[str, str]:
+    return {path: found.identity(path) for own in prepared.found for found in own for path in found.paths}
+
+
+def _rows(prepared: Prepared, identities: dict[str, str], wanted: set[str]) -> dict[str, NDArray[np.int64]]:
+    """Return the numbers of the rows that gave samples, for each of the `wanted` files."""
+    rows: dict[str, NDArray[np.int64]] = {}
+    for which, _, entries in prepared.samples.by_store():
+        if (identity := identities[prepared.readings[which].path]) in wanted:
+            rows[identity] = np.union1d(rows.get(identity, entries["row"][:0]), entries["row"])
+    return rows
+
+
+def _refusal(held_path: str, trained_path: str, row: int, streamed: bool) -> InputError:
+    alias = "" if held_path == trained_path else f", as {trained_path}"
+    advice = "Give each its own files"
+    if not streamed:  # a stream reads whole files
+        advice += ", or slices such as split: train[:90%] and train[90%:], or set data.held_out in place of data.eval"
+    return InputError(
+        f"data.eval: {held_path}, row {row}, is in data.train too{alias}, so it would not be held out. {advice}. "
+        "To measure the training rows on purpose, give a copy of the file."
+    )

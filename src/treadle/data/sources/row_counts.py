@@ -1,0 +1,192 @@
+"""Converting a file's rows in the background, with an account of each: rows read = rows kept + rows dropped."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle.data.chat.convert import convert
+from treadle.data.chat.encoder import Encoder
+from treadle.data.chat.outcome import (
+    BAD_MEDIA,
+    MALFORMED,
+    MASKED,
+    NOTHING_LEFT,
+    REFUSED,
+    SHORTENED,
+    TOO_LONG,
+    TRUNCATED,
+    UNKNOWN_ID,
+    UNREADABLE,
+    Outcome,
+)
+from treadle.data.formats.reading import Reading
+from treadle.data.readers.reader import Numbered
+from treadle.data.readers.transform import Transformed
+from treadle.data.rows import printable
+from treadle.data.workers import Crashed, Workers
+from treadle.runtime.errors import InputError
+
+EXAMPLES = 3
+ROWS, ROWS_WITH_MEDIA = 256, 8  # in one task
+CHARACTERS = 1 << 22  # in one task, unless a single row has more
+LARGE = 64 << 20  # bytes of a file for which processes repay their start
+MOST_LOST = 0.25  # the share of the data that `data.overlong: auto` may lose
+WHOLE_TURNS = "To train on only the whole turns that fit, set data.overlong: turns."
+# The reasons that stop the run unless `data.bad_rows` is `drop`, each with a way to keep the row.
+REMEDIES = {
+    UNREADABLE: "correct the file",
+    MALFORMED: "correct the row, in the file or with data.transform",
+    REFUSED: "name a template that can show the row in data.chat_template, or reshape it with data.transform",
+    UNKNOWN_ID: "tokenise the row with this model's tokenizer, or name the new tokens in data.add_tokens",
+    MASKED: "choose an objective.mask_token that the text does not hold",
+    BAD_MEDIA: "correct the row or its file, or the settings under media",
+}
+
+
+@dataclass
+class Account:
+    read: int = 0
+    dropped: dict[str, int] = field(default_factory=Counter)  # rows, by reason
+    notes: dict[str, int] = field(default_factory=Counter)  # kept rows to which something happened
+    examples: dict[str, list[str]] = field(default_factory=dict)  # the first dropped rows, by reason
+    added: int = 0  # rows that data.transform made, beyond one for each of the file's
+    lost: float = 0  # rows lost to the length limit. A row that keeps one of its four answers counts as 0.75
+    lengths: dict[str, int] = field(default_factory=Counter)  # those rows, by the limit that would keep them whole
+
+    @property
+    def kept(self) -> int:
+        return self.read - sum(self.dropped.values())
+
+    @property
+    def overlong(self) -> int:
+        """The rows that were cut or dropped for their length."""
+        cut = sum(self.notes.get(note, 0) for note in (TRUNCATED, SHORTENED))
+        return cut + sum(self.dropped.get(reason, 0) for reason in (TOO_LONG, NOTHING_LEFT))
+
+    def count(self, outcome: Outcome) -> None:
+        self.read += 1
+        self.added += outcome.part > 0
+        if outcome.lost:
+            self.lost += outcome.lost
+            self.lengths[str(outcome.length)] += 1
+        for note in sorted(outcome.notes):
+            self.notes[note] += 1
+        if outcome.reason:
+            self.dropped[outcome.reason] += 1
+            if self.dropped[outcome.reason] <= EXAMPLES:
+                self.examples.setdefault(outcome.reason, []).append(f"row {outcome.number}: {outcome.detail}")
+
+    def add(self, other: "Account", path: str) -> None:
+        """Add the account of one file."""
+        self.read += other.read
+        self.added += other.added
+        self.lost += other.lost
+        self.lengths = Counter(self.lengths) + Counter(other.lengths)
+        self.dropped = Counter(self.dropped) + Counter(other.dropped)
+        self.notes = Counter(self.notes) + Counter(other.notes)
+        for reason, examples in other.examples.items():
+            self.examples[reason] = [*self.examples.get(reason, ()), *(f"{path}, {e}" for e in examples)][:EXAMPLES]
+
+
+def check_length_loss(account: Account, encoder: Encoder, key: str, room: int) -> None:
+    """Raise InputError if the length limit loses much of the data, and name the limit that would keep it.
+
+    If the rows are prompts, `room` is the number of tokens that each must leave for its completion.
+    """
+    usable = account.kept + account.dropped.get(TOO_LONG, 0)
+    if account.lost <= MOST_LOST * usable:
+        return
+    lengths = {int(length): count for length, count in account.lengths.items()}
+    longest, positions = max(lengths), encoder.positions
+    advice = f"Set data.max_length: {longest} to keep them all."
+    if positions and longest > positions:
+        within = [length for length in lengths if length <= positions]
+        some = (
+            f"data.max_length: {max(within)} keeps {sum(map(lengths.__getitem__, within)):,} of them. "
+            if within
+            else ""
+        )
+        advice = (
+            f"{some}Keeping all takes data.max_length: {longest}, which is beyond the {positions:,} positions that the "
+            "model was made for: choose a model with a longer context, or split those rows with data.transform."
+        )
+    limit = min(encoder.max_length, positions or encoder.max_length) if room else encoder.max_length
+    other = _for_prompts(lengths, limit, room) if room else WHOLE_TURNS
+    lines = [
+        f"{key}: {sum(lengths.values()):,} of {usable:,} rows are too long for the limit of {limit:,} "
+        f"tokens, and {account.lost / usable:.0%} of the data would be lost. {advice} {other}",
+        *(f"  {printable(example)}" for example in account.examples.get(TOO_LONG, ())),
+    ]
+    raise InputError("\n".join(lines))
+
+
+def _for_prompts(lengths: dict[int, int], limit: int, room: int) -> str:
+    """Return the other ways to go on with prompts. Each of the `lengths` includes the `room` for a completion."""
+    drop = "To train without those prompts, set data.overlong: drop."
+    fitting = [length for length in lengths if length - room < limit]
+    if not fitting:
+        return drop
+    left = limit - (max(fitting) - room)
+    kept = "them all" if len(fitting) == len(lengths) else f"{sum(lengths[length] for length in fitting):,} of them"
+    return f"Or lower objective.max_completion_length from {room} to {left}, which keeps {kept}. {drop}"
+
+
+def outcomes(reading: Reading, rows: Iterable[Numbered], workers: Workers) -> Iterator[Outcome]:
+    """Yield each row's outcome, in order. Raises InputError at the first row that must stop the run."""
+    # With few cores, threads keep them all busy: the tokenizer works outside Python's lock.
+    large = workers.count > 2 and (not os.path.isfile(reading.path) or os.path.getsize(reading.path) > LARGE)  # noqa: PTH113, PTH202
+    apart = reading.has_media or large or reading.data.workers not in ("auto", 0)
+    data = reading.data
+
+    def start(batch: list[Transformed]) -> tuple[list[Transformed], Future[list[Outcome]]]:
+        return batch, workers.submit(apart, convert, reading, batch)
+
+    def finish(batch: list[Transformed], future: Future[list[Outcome]]) -> list[Outcome]:
+        try:
+            return future.result()
+        except Crashed as error:
+            if not reading.has_media:
+                raise Crashed(f"{reading.path}, near row {batch[0][0]}: {error}") from None
+            if len(batch) == 1:
+                return [Outcome(batch[0][0], reason=BAD_MEDIA, detail=str(error), part=batch[0][1])]
+            return [outcome for row in batch for outcome in finish(*start([row]))]
+
+    batches = _batches(reading.transformed(rows), ROWS_WITH_MEDIA if reading.has_media else ROWS)
+    for task in workers.in_order(map(start, batches)):
+        for outcome in finish(*task):
+            if outcome.reason in REMEDIES and data.bad_rows == "error":
+                advice = f"{REMEDIES[outcome.reason]}; data.bad_rows: drop skips such rows"
+            elif outcome.reason == TOO_LONG and data.overlong == "error":
+                advice = "data.overlong is error; raise data.max_length to keep the row"
+            else:
+                yield outcome
+                continue
+            raise InputError(f"{reading.path}, row {outcome.number}: {outcome.detail} ({advice})")
+
+
+def _batches(rows: Iterable[Transformed], most: int) -> Iterator[list[Transformed]]:
+    """Group rows into tasks. Several tasks are held at once, so long rows make smaller ones."""
+    batch = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += _size(row[2])
+        if len(batch) == most or size >= CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _size(value: Any) -> int:
+    """Estimate how many characters a row's value has."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list) and value:
+        return 4 * len(value) if isinstance(value[0], int) else sum(map(_size, value))
+    return 0

@@ -1,0 +1,192 @@
+"""Rows that are read as the run goes. They are shuffled a buffer at a time, so a resume reads just one buffer again."""
+
+import itertools
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from treadle.data.chat.outcome import Outcome
+from treadle.data.formats.prompt_rows import Asking
+from treadle.data.formats.reading import Reading
+from treadle.data.readers import stream_edits as mending
+from treadle.data.readers.reader import Mark
+from treadle.data.sample import Sample
+from treadle.data.sources.prepare import Prepared
+from treadle.data.sources.row_counts import Account, check_length_loss, outcomes
+from treadle.data.sources.source import LOOKAHEAD, Position, Step, Vary, best_fit, drawn, unvaried
+from treadle.data.workers import Workers
+from treadle.recipe.data import DataFile
+from treadle.recipe.settings import Recipe
+from treadle.runtime.background import in_thread
+from treadle.runtime.errors import InputError
+
+OPEN_FILES = 8  # at a time, however many paths are mixed
+ENOUGH_ROWS = 256  # to judge how much of a stream is too long
+
+
+class _Shard(NamedTuple):
+    source: int  # which of the recipe's paths it is from
+    file: DataFile
+    path: str
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    start: dict[str, Any]  # the epoch, the number of the buffer in it, of its first file, and that file's mark
+    following: dict[str, Any]
+    rows: list[list[Sample]]
+    accounts: list[tuple[str, Account]]  # of each file that it was read from
+
+    @property
+    def dropped(self) -> int:
+        return sum(account.read - account.kept for _, account in self.accounts)
+
+
+class _Stream:
+    """Files, epoch after epoch. Its position is a buffer's start and the rows taken from that buffer."""
+
+    def __init__(self, source: "StreamSource", files: list[_Shard], saved: Position | None) -> None:
+        self.source = source
+        self.files = files
+        self.account = Account()  # of the buffers since the start, or since a resume
+        self.saved = saved or {"start": {"epoch": 0, "buffer": 0, "file": 0, "mark": None}, "next": 0, "early": []}
+        self._enter(self._read(self.saved["start"]))
+        self.next: int = self.saved["next"]  # the first row of the buffer that has not been taken
+        self.early: list[int] = list(self.saved["early"])  # later rows that were taken to fill a token budget
+        self.dropped = self.saved.get("dropped", self.buffer.dropped)
+
+    @property
+    def position(self) -> Position:
+        return {"start": self.buffer.start, "next": self.next, "early": list(self.early), "dropped": self.dropped}
+
+    def waiting(self) -> list[int]:
+        """Return the places of the next rows in the buffer, going on to the next buffer if it is used up."""
+        began = self.buffer.start["epoch"]
+        while not (places := [p for p in range(self.next, len(self.buffer.rows))[:LOOKAHEAD] if p not in self.early]):
+            self._enter(self._coming.result())
+            self.next, self.early = 0, []
+            self.dropped += self.buffer.dropped
+            if self.buffer.start["epoch"] > began + 1:
+                raise InputError(f"data.train: no sample remains of {self.files[0].path}")
+        return places
+
+    def take(self, place: int) -> list[Sample]:
+        self.early.append(place)
+        while self.next in self.early:
+            self.early.remove(self.next)
+            self.next += 1
+        return self.buffer.rows[place]
+
+    def _enter(self, buffer: _Buffer) -> None:
+        """Go on to a buffer, and start to read the next. Stop if the length limit is losing much of the data."""
+        for path, account in buffer.accounts:
+            self.account.add(account, path)
+        if self.source.recipe.data.overlong == "auto" and self.account.read >= ENOUGH_ROWS:
+            check_length_loss(self.account, self.source.workers.state, "data.train", self.source.asking.room)
+        self.buffer = buffer
+        self._coming: Future[_Buffer] = in_thread(self._read, buffer.following)
+
+    def _read(self, start: dict[str, Any]) -> _Buffer:
+        """Read and shuffle the next `data.buffer` rows, or those that are left of the epoch."""
+        recipe = self.source.recipe
+        data, seed, width = recipe.data, recipe.train.seed, recipe.objective.samples_in_row
+        epoch, mark = start["epoch"], start["mark"]
+        order = drawn([seed, epoch, 0, 4], len(self.files)) if data.shuffle else range(len(self.files))
+        following = {"epoch": epoch + 1, "buffer": 0, "file": 0, "mark": None}
+        rows: list[list[Sample]] = []
+        accounts = []
+        room = data.buffer  # in rows as the files have them, before a transform
+        for place in range(start["file"], len(self.files)):
+            shard = self.files[order[place]]
+            account = Account()
+            converted, reached = self.source.read(shard, mark, room, epoch)
+            for outcome in converted:
+                samples = [replace(sample, source=shard.source) for sample in outcome.samples]
+                rows += [samples[at : at + width] for at in range(0, len(samples), width)]
+                account.count(outcome)
+            accounts.append((shard.path, account))
+            room -= account.read - account.added
+            if not room:
+                following = {"epoch": epoch, "buffer": start["buffer"] + 1, "file": place, "mark": reached}
+                break
+            mark = None
+        if data.shuffle:
+            rows = [rows[index] for index in drawn([seed, epoch, start["buffer"], 5 + self.files[0].source], len(rows))]
+        return _Buffer(start, following, rows, accounts)
+
+
+class StreamSource:
+    """The steps of a run with `data.stream`. Its files must keep the content that they had at the start."""
+
+    independent = True
+
+    def __init__(
+        self, recipe: Recipe, first_rows: Prepared, workers: Workers, asking: Asking, vary: Vary | None = None
+    ) -> None:
+        self.recipe = recipe
+        self.found = first_rows.found
+        self.versions = first_rows.versions
+        self.workers = workers
+        self.asking = asking
+        self.vary = vary or unvaried
+        self.total = recipe.train.steps or 1
+        self._readings: dict[tuple[str, str], Reading] = {}
+        self._open_files = threading.Semaphore(OPEN_FILES)
+
+    def read(self, shard: _Shard, mark: Mark | None, count: int, epoch: int) -> tuple[list[Outcome], Mark]:
+        """Convert up to `count` rows of a file from `mark` on, and return them with the mark after them."""
+        source, file, path = shard
+        version = self.versions[path]
+        with self._open_files:
+            reader = Reading(path, file, self.recipe.data, self.asking).rows(mark)
+            rows = iter(reader)  # it keeps the file open, which the mark needs
+            try:
+                reading = self._reading(path, file)
+                converted = list(outcomes(reading, itertools.islice(rows, count), self.workers))
+            except InputError:
+                version.check_unchanged()  # an edit is the real cause of what looks like a bad row
+                if epoch == 0:
+                    mending.note_bad_row(self.recipe, reader, source, version.identity)
+                raise
+            version.check_unchanged()
+            at_end = sum(outcome.part == 0 for outcome in converted) < count
+            return converted, [] if at_end else reader.mark
+
+    def _reading(self, path: str, file: DataFile) -> Reading:
+        if (key := (path, file.model_dump_json())) not in self._readings:
+            self._readings[key] = Reading.detect(
+                path, file, self.recipe.data, self.asking, self.workers.state.prints_calls
+            )
+        return self._readings[key]
+
+    def steps(self, position: Position | None) -> Iterator[Step]:
+        data, batch = self.recipe.data, self.recipe.batch
+        for version in self.versions.values():
+            mending.forget_bad_row(self.recipe, version.identity)
+        each = [
+            [_Shard(source, found.file, path) for found in own for path in found.paths]
+            for source, own in enumerate(self.found)
+        ]
+        weights = [file.weight for file in data.train if file.weight] or [1.0]
+        groups = each if len(weights) > 1 else [list(itertools.chain(*each))]
+        saved = position or {"step": 0, "counts": [0] * len(groups), "streams": [None] * len(groups)}
+        streams = [_Stream(self, files, at) for files, at in zip(groups, saved["streams"], strict=True)]
+        counts = list(saved["counts"])
+        for done in itertools.count(saved["step"]):
+            samples, room = list[Sample](), batch.budget(done)
+            while room > 0:
+                which = min(range(len(streams)), key=lambda index: (counts[index] + 0.5) / weights[index])
+                places, rows = streams[which].waiting(), streams[which].buffer.rows
+                sizes = [sum(map(len, rows[places[0]])) if batch.tokens else 1]
+                if samples and sizes[0] > room and data.shuffle:
+                    sizes = [sum(map(len, rows[place])) for place in places]
+                if (choice := best_fit(sizes, room) if samples else 0) is None:
+                    break
+                # A row's noise follows from its number among all that the run has taken.
+                samples += [s for one in streams[which].take(places[choice]) for s in self.vary(one, 0, sum(counts))]
+                counts[which], room = counts[which] + 1, room - sizes[choice]
+            reached = {"step": done + 1, "counts": list(counts), "streams": [stream.position for stream in streams]}
+            metrics = {"data/dropped": sum(stream.dropped for stream in streams)}
+            yield Step(samples, reached, metrics | {"data/epoch": min(s.buffer.start["epoch"] for s in streams)})
