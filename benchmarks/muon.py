@@ -21,7 +21,7 @@ from transformers import LlamaConfig, LlamaModel
 import treadle
 from treadle.optim.muon.iteration import SCHEDULES, Iteration
 from treadle.parallel import devices
-from treadle.parallel.cluster import on_loopback
+from treadle.parallel.launch.cluster import on_loopback
 
 # Layers, width, the MLP's width, heads and key-value heads. The vocabulary is left out, since it is AdamW's.
 MODELS = {"smollm2": (30, 576, 1536, 9, 3), "1b": (16, 2048, 8192, 32, 8), "8b": (32, 4096, 14336, 32, 8)}

@@ -57,10 +57,10 @@ def against_generate(folder, args):
     import torch
     from transformers import AutoModelForCausalLM
 
-    from treadle.recipe.rl import SamplingSettings
+    from treadle.recipe.sections.rl import SamplingSettings
     from treadle.sampling.chat import Chat
-    from treadle.sampling.decoder import decoder_of
-    from treadle.sampling.engine import Engine
+    from treadle.sampling.engine.decoder import decoder_of
+    from treadle.sampling.engine.scheduler import Engine
     from treadle.sampling.sampler import Request
 
     chat = Chat(args.model, False, device="cpu")

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from treadle import Recipe
-from treadle.recipe.defaults import DEFAULTS
 from treadle.recipe.load import keys, sections_of
+from treadle.recipe.sections.defaults import DEFAULTS
 
 
 def words(annotation):

@@ -2,7 +2,7 @@
 
 import tiny
 import tiny_media
-from treadle.kernels import native
+from treadle.kernels import cpu as native
 
 # Each has a tiny model in `tiny.py` or `tiny_media.py`. The rest is the best attention that it can have on a CPU,
 # whether it has stacked experts, and whether its norms, MLPs and rotations are of the usual kinds.

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 import ranks
-from treadle.parallel import launch
+from treadle.parallel.launch import launcher as launch
 from treadle.runtime import caller
 
 atexit.register(gc.unfreeze)  # in a server that imports this; or Triton's bindings report leaks

@@ -17,7 +17,7 @@ import tiny
 import treadle
 from treadle.api.commands import checked
 from treadle.data.readers.reader import Reader
-from treadle.parallel import launch
+from treadle.parallel.launch import launcher as launch
 
 
 def test_rows_and_data_sets_train_as_their_file_does(make_recipe, tmp_path):

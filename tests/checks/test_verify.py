@@ -23,7 +23,7 @@ from treadle.optim.optimizer import Optimizer
 from treadle.parallel.mesh import Sizes
 from treadle.runs.checkpoint import Checkpoint
 from treadle.sampling.builtin import Builtin
-from treadle.sampling.engine import Engine
+from treadle.sampling.engine.scheduler import Engine
 from treadle.training.reference import Scoring
 from treadle.verification import miniature
 

@@ -13,7 +13,7 @@ import pytest
 import tiny
 import treadle
 from treadle.cli import main
-from treadle.sampling.engine import Engine
+from treadle.sampling.engine.scheduler import Engine
 
 SYSTEM = "Answer as the mill's clerk."
 CHAT = {"messages": [{"role": "user", "content": "ping"}, {"role": "assistant", "content": "pong"}]}

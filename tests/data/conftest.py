@@ -18,8 +18,8 @@ from treadle.data.chat.encoder import Encoder
 from treadle.data.formats.prompt_rows import Asking
 from treadle.data.sources.prepare import Prepared, prepare
 from treadle.data.workers import Workers
-from treadle.recipe.data import DataSettings
-from treadle.recipe.model import ModelSettings
+from treadle.recipe.sections.data import DataSettings
+from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.errors import InputError
 
 

@@ -25,7 +25,7 @@ import treadle
 from tiny_media import row
 from treadle.cli import app
 from treadle.data.media import decoders
-from treadle.recipe.media import MediaSettings
+from treadle.recipe.sections.media import MediaSettings
 from treadle.training.inputs.run_data import Data
 
 

@@ -13,7 +13,7 @@ from treadle.data.chat import tokenising
 from treadle.data.formats.prompt_rows import Asking
 from treadle.data.sources.prepare import prepare
 from treadle.data.workers import Workers
-from treadle.recipe.data import DataSettings
+from treadle.recipe.sections.data import DataSettings
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.run_data import Data
 

@@ -10,7 +10,7 @@ from datasets.data_files import DataFilesDict, get_data_patterns
 import tiny
 import treadle
 from treadle.data.readers.files import find
-from treadle.recipe.data import DataFile
+from treadle.recipe.sections.data import DataFile
 from treadle.training.inputs.run_data import Data
 
 

@@ -9,7 +9,7 @@ import plain
 import tiny
 import treadle
 from treadle.kernels import attention, slots
-from treadle.parallel import activations
+from treadle.parallel import activation_offload as activations
 from treadle.training.trainer import Learner
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*(is passed over|without CUDA graphs)")]

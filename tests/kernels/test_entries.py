@@ -13,9 +13,11 @@ from torch.nn.attention import flex_attention, varlen
 
 import plain
 import tiny
-from treadle.kernels import attention, elementwise, entries, experts, flex, slots
+from treadle.kernels import attention, elementwise, experts, slots
+from treadle.kernels import backends as entries
 from treadle.kernels.attention import Call, Rule
 from treadle.kernels.layout import Layout
+from treadle.kernels.libraries import flex
 from treadle.models.replacements import rotary
 from treadle.runtime.errors import InputError
 
@@ -58,7 +60,7 @@ def stand_ins(monkeypatch):
     own.side_effect = lambda *given, scale, **more: flash(*given, softmax_scale=scale, causal=False, **more)
     monkeypatch.setattr(varlen, "varlen_attn", own)
     yield
-    sys.modules.pop("treadle.kernels.ascend", None)
+    sys.modules.pop("treadle.kernels.libraries.ascend", None)
 
 
 @pytest.mark.parametrize("entry", ["flash3", "flash2", "varlen", "ascend"])

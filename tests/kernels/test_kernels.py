@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from treadle.kernels import attention, head
-from treadle.kernels import chunked as chunked_head
+from treadle.kernels import attention, chunked_head, head
 from treadle.kernels.elementwise import rms_norm, swiglu
 from treadle.kernels.layout import Layout
 

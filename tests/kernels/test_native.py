@@ -13,9 +13,11 @@ import torch.nn.functional as F
 import plain
 import ranks
 import treadle
-from treadle.kernels import attention, buffers, linear, native
+from treadle.kernels import attention, linear
+from treadle.kernels import cpu as native
+from treadle.kernels.cpu import buffers, elementwise
+from treadle.kernels.cpu import matmul as product
 from treadle.kernels.layout import Layout
-from treadle.kernels.native import elementwise, product
 
 pytestmark = pytest.mark.skipif(bool(native.lacking()), reason=str(native.lacking()))
 

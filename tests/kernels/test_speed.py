@@ -16,11 +16,11 @@ import ranks
 import tiny
 import treadle
 from treadle.kernels import compiler, linear
-from treadle.parallel import activations
-from treadle.recipe.rl import SamplingSettings
-from treadle.sampling import graphs
-from treadle.sampling.decoder import decoder_of
-from treadle.sampling.engine import Engine
+from treadle.parallel import activation_offload as activations
+from treadle.recipe.sections.rl import SamplingSettings
+from treadle.sampling.engine import cuda_graphs as graphs
+from treadle.sampling.engine.decoder import decoder_of
+from treadle.sampling.engine.scheduler import Engine
 from treadle.sampling.sampler import Request
 from treadle.training import loop
 from treadle.training.trainer import Learner

@@ -12,10 +12,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from treadle.kernels import chunked as chunked_head
-from treadle.kernels import entries, head, max_logits, symmetric
+from treadle.kernels import backends as entries
+from treadle.kernels import chunked_head, head, max_logits, symmetric
 from treadle.kernels.elementwise import rope_formula
-from treadle.kernels.trial import disagreement
+from treadle.kernels.self_test import disagreement
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoConfig
 
 from treadle import InputError, hub
-from treadle.recipe.model import ModelSettings
+from treadle.recipe.sections.model import ModelSettings
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 THETA = 123456.0

@@ -11,7 +11,7 @@ from huggingface_hub import constants, hf_api, hf_hub_download
 import tiny
 import treadle
 from treadle import InputError, hub
-from treadle.recipe.model import ModelSettings
+from treadle.recipe.sections.model import ModelSettings
 
 COMMIT = "a" * 40
 TOKEN = "hf_model_written"

@@ -14,7 +14,7 @@ from treadle.cli import main
 from treadle.hub.llada2 import translate
 from treadle.models.stock import skeleton
 from treadle.models.weights.source_model import SourceModel
-from treadle.recipe.model import ModelSettings
+from treadle.recipe.sections.model import ModelSettings
 
 EXPERTS = "model.layers.1.mlp.experts"
 

@@ -20,12 +20,12 @@ from treadle.data.noise import Draw, Noise
 from treadle.data.packing import pack as packing
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
-from treadle.kernels.chunked import ChunkedHead
+from treadle.kernels.chunked_head import ChunkedHead
 from treadle.kernels.head import ReferenceHead, Squash
 from treadle.kernels.layout import Layout
 from treadle.objectives.diffusion import Diffusion
 from treadle.parallel import devices
-from treadle.recipe.objectives import DiffusionSettings
+from treadle.recipe.sections.objectives import DiffusionSettings
 from treadle.training.inputs.run_data import Data
 
 CONFIDENT = {"block_size": 4, "confidence_loss": 2.0}

@@ -16,7 +16,7 @@ import tiny
 import treadle
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
-from treadle.kernels.chunked import ChunkedHead
+from treadle.kernels.chunked_head import ChunkedHead
 from treadle.kernels.head import ReferenceHead, Squash
 from treadle.objectives.build import objective_of
 from treadle.objectives.preference import kto_losses, pair_losses

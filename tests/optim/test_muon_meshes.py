@@ -26,7 +26,7 @@ import treadle
 from treadle.optim.muon.blocks import Blocks
 from treadle.optim.muon.iteration import Iteration
 from treadle.optim.muon.plan import Matrix, make_plan, volume
-from treadle.parallel.cluster import find_place, joined
+from treadle.parallel.launch.cluster import find_place, joined
 from treadle.recipe.settings import ParallelSettings
 
 MESHES = [(8, 1, 1), (1, 8, 1), (2, 4, 1), (1, 1, 8), (1, 4, 2), (2, 2, 2)]  # replicate, shard, tensor

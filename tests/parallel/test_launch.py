@@ -17,9 +17,10 @@ import plain
 import ranks
 import treadle
 from treadle.objectives.sft import Sft
-from treadle.parallel import devices, launch
-from treadle.parallel.cluster import Place, find_place, first_host, on_loopback
-from treadle.parallel.slurm import Offer, places_for
+from treadle.parallel import devices
+from treadle.parallel.launch import launcher as launch
+from treadle.parallel.launch.cluster import Place, find_place, first_host, on_loopback
+from treadle.parallel.launch.slurm import Offer, places_for
 from treadle.recipe.settings import ParallelSettings
 from treadle.runtime.errors import MEMORY_ADVICE
 from treadle.training.start import count_processes

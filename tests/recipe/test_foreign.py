@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from treadle import InputError, load_recipe
-from treadle.recipe.foreign.ledger import Ledger, flattened
+from treadle.recipe.importers.key_tracker import Ledger, flattened
 
 LF, V1, AXOLOTL, VEOMNI = "llamafactory", "llamafactory v1", "axolotl", "veomni"
 ADAPTER = "adapter: lora, lora_r: 4, lora_alpha: 8"

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treadle import InputError, Recipe, load_recipe
-from treadle.recipe.defaults import DEFAULTS
 from treadle.recipe.load import keys
-from treadle.recipe.objectives import OBJECTIVES
+from treadle.recipe.sections.defaults import DEFAULTS
+from treadle.recipe.sections.objectives import OBJECTIVES
 
 BASE = "model: {name: owner/model}\ndata: {train: rows.jsonl}\n"
 

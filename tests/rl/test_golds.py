@@ -9,7 +9,8 @@ import tiny
 import treadle
 from standin import Standin
 from treadle.data.messages.literals import lookup
-from treadle.rl import golds, shipped
+from treadle.rl.rewards import builtin_rewards as shipped
+from treadle.rl.rewards import gold_answers as golds
 
 CASES = Path(__file__).parents[1] / "data" / "samples" / "cases"
 

@@ -19,9 +19,9 @@ import ranks
 import tiny
 import treadle
 import user_code
-from treadle.rl import shipped
 from treadle.rl.metrics import coverage
-from treadle.rl.workers import Setup
+from treadle.rl.rewards import builtin_rewards as shipped
+from treadle.rl.rewards.workers import Setup
 from treadle.runtime import caller, user_calls
 from treadle.runtime.background import Child
 from treadle.runtime.errors import Stopped
@@ -149,7 +149,7 @@ def test_a_worker_outlives_the_signals_that_stop_a_run(make_rl):
 
 
 def test_a_helper_that_is_still_starting_outlives_them_too():
-    child = Child("treadle.rl.workers")
+    child = Child("treadle.rl.rewards.workers")
     child.process.send_signal(signal.SIGHUP)
     child.connection.send(Setup({0: ("format", {})}, [], 1))
     assert child.connection.recv() == [0]
@@ -157,7 +157,7 @@ def test_a_helper_that_is_still_starting_outlives_them_too():
 
 
 def test_a_helpers_own_exit_status_is_reported():
-    child = Child("treadle.rl.workers")
+    child = Child("treadle.rl.rewards.workers")
     child.connection.send("not a setup")
     with pytest.raises(EOFError):
         child.connection.recv()

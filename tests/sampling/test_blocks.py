@@ -16,9 +16,9 @@ import tiny
 import treadle
 from plain_diffusion import MASK
 from treadle.cli import main
-from treadle.sampling.blocks import BlockDecoder, Blocks, Row
 from treadle.sampling.chat import Wishes
-from treadle.sampling.draw import candidates
+from treadle.sampling.engine.block_decoder import BlockDecoder, Blocks, Row
+from treadle.sampling.engine.token_sampling import candidates
 
 GREEDY = Wishes().sampling
 PROMPTS = [[5], [7, 2, 9, 10], list(range(20, 31)), [40, 41]]  # one has a stop token, and one ends with a block

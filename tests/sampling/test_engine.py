@@ -11,11 +11,11 @@ import tiny
 import treadle
 from treadle.models.probe import probe
 from treadle.models.replacements.kernel_slots import fill_slots
-from treadle.recipe.rl import SamplingSettings
+from treadle.recipe.sections.rl import SamplingSettings
 from treadle.recipe.settings import KernelSettings
-from treadle.sampling.decoder import decoder_of
-from treadle.sampling.draw import draw
-from treadle.sampling.engine import Engine
+from treadle.sampling.engine.decoder import decoder_of
+from treadle.sampling.engine.scheduler import Engine
+from treadle.sampling.engine.token_sampling import draw
 from treadle.sampling.sampler import Request, chunked
 
 CPU, STOPS = torch.device("cpu"), range(2, 40)  # many stops, so that rows end at different times

@@ -42,7 +42,7 @@ def really_held(recipe, monkeypatch):
         found["weights"] = sum(shard.local.nbytes for shard in learner.model.shards)
         found["optimizer state"] = sum(shard.local.nbytes for shard in learner.optimizer.state())
 
-    monkeypatch.setattr("treadle.kernels.buffers.LARGE", math.inf)  # torch's record lacks what NumPy allocates
+    monkeypatch.setattr("treadle.kernels.cpu.buffers.LARGE", math.inf)  # torch's record lacks what NumPy allocates
     monkeypatch.setattr(loop, "_train_step", watched)
     monkeypatch.setattr(Learner, "load", loaded)
     treadle.train(recipe)

@@ -10,8 +10,7 @@ import plain
 import ranks
 import tiny
 import treadle
-from treadle.kernels import chunked as chunked_head
-from treadle.kernels import head
+from treadle.kernels import chunked_head, head
 from treadle.optim import loss_scale as scaling
 
 FP16 = {"precision": "fp16"}

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from treadle.data.formats.prompting import Prompting
-from treadle.recipe.data import DataSettings
+from treadle.recipe.sections.data import DataSettings
 from treadle.runs.folder import RECIPE, RunFolder
 from treadle.runs.result import model_to_ask
 from treadle.runtime import terminal

@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 from treadle.api.objects import Objects, Overrides
 from treadle.data.readers.files import check_files
-from treadle.parallel.cluster import find_place
+from treadle.parallel.launch.cluster import find_place
 from treadle.recipe.load import RecipeLike
+from treadle.recipe.sections.values import ExportDtype
 from treadle.recipe.settings import Recipe
-from treadle.recipe.values import ExportDtype
 from treadle.runs.format1 import recorded_defaults
 from treadle.runtime import terminal
 from treadle.runtime.caller import lending

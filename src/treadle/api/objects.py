@@ -15,8 +15,8 @@ from typing import IO, Any
 
 import yaml
 
-from treadle.recipe.data import Columns, DataFile
 from treadle.recipe.load import NO_DEFAULTS, RecipeLike, load_recipe
+from treadle.recipe.sections.data import Columns, DataFile
 from treadle.recipe.settings import Recipe
 from treadle.runtime.caller import PREFIX, Function
 from treadle.runtime.errors import InputError, first_line

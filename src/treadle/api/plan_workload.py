@@ -14,7 +14,7 @@ from treadle.models.weights.source_model import SourceModel
 from treadle.objectives.build import objective_of
 from treadle.parallel import devices
 from treadle.planning.workload import Rows, Workload
-from treadle.recipe.model import ModelSettings
+from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.adaptation import adaptation_of

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.data.sample import IGNORE, Sample
-from treadle.recipe.objectives import DiffusionSettings
+from treadle.recipe.sections.objectives import DiffusionSettings
 
 RESPONSE = "response"  # a sample's value: the length of its response, masked or not
 

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from treadle.hub.config import llada2_config
 from treadle.hub.json_files import read_object
-from treadle.recipe.media import MediaSettings
+from treadle.recipe.sections.media import MediaSettings
 from treadle.runtime.errors import InputError, first_line
 
 TEMPLATE_ARGS = "template_args.json"  # in an export: the variables that its template had in training

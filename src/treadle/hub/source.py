@@ -16,7 +16,7 @@ from huggingface_hub.utils import validate_repo_id
 from treadle.hub import llada2
 from treadle.hub.config import auto_class, read_config
 from treadle.hub.download import NotOnHub, download
-from treadle.recipe.model import ModelSettings
+from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.machine import cache_folder
 

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.kernels import trial
+from treadle.kernels import self_test as trial
+from treadle.kernels.cpu import attention as in_c
 from treadle.kernels.layout import Layout, visible
-from treadle.kernels.native import attention as in_c
 from treadle.kernels.slots import PLATFORMS, Obstacle, lacking
 
 # The fewest queries in a tile, and the length up to which the causal kernel skips less than tiles do.
@@ -143,13 +143,13 @@ def _flash(entry: str, query: Tensor, key: Tensor, value: Tensor, layout: Layout
 
 @_variable_length
 def ascend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
-    from treadle.kernels.ascend import attention
+    from treadle.kernels.libraries.ascend import attention
 
     return attention(query, key, value, layout, rule.scale, rule.window)
 
 
 def flex(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
-    from treadle.kernels.flex import attention
+    from treadle.kernels.libraries.flex import attention
 
     return attention(query, key, value, layout, rule.scale, rule.window, rule.cap, rule.sinks)
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.kernels.trial import disagreement
+from treadle.kernels.self_test import disagreement
 
 
 @dataclass(frozen=True)

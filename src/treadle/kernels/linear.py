@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.kernels.buffers import empty
-from treadle.kernels.native import product as in_c
+from treadle.kernels.cpu import matmul as in_c
+from treadle.kernels.cpu.buffers import empty
+from treadle.kernels.self_test import disagreement
 from treadle.kernels.slots import Obstacle, lacking
-from treadle.kernels.trial import disagreement
 from treadle.runtime.machine import processor_info
 
 FEW_ROWS = 128

@@ -12,8 +12,8 @@ from torch import Tensor
 from treadle.kernels import triton
 from treadle.kernels.attention import Rule, repeated
 from treadle.kernels.layout import Layout
+from treadle.kernels.self_test import disagreement
 from treadle.kernels.slots import choose
-from treadle.kernels.trial import disagreement
 
 MaxLogits = Callable[[Tensor, Tensor, Layout, Rule], Tensor]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from treadle.kernels import native
+from treadle.kernels import cpu as native
 from treadle.runtime.errors import InputError
 
 # Why an entry cannot run, if it cannot; or a trial that will tell, which is run only if the entry's turn comes.

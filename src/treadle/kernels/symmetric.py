@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from treadle.kernels import triton
+from treadle.kernels.self_test import disagreement
 from treadle.kernels.slots import choose
-from treadle.kernels.trial import disagreement
 
 Product = Callable[..., Tensor]
 

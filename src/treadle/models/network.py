@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from treadle.data.packing.pack import Pack
 from treadle.data.workers import Loader
 from treadle.kernels.attention import Attend
-from treadle.kernels.chunked import ChunkedHead
+from treadle.kernels.chunked_head import ChunkedHead
 from treadle.kernels.head import Head, ReferenceHead, Squash
 from treadle.kernels.layout import Layout
 from treadle.models.attention import attending, use_packed

@@ -6,8 +6,8 @@ from treadle.objectives.grpo import Grpo
 from treadle.objectives.objective import Objective
 from treadle.objectives.preference import Kto, Pairs
 from treadle.objectives.sft import Sft
-from treadle.recipe import objectives as named
-from treadle.recipe.rl import GrpoSettings
+from treadle.recipe.sections import objectives as named
+from treadle.recipe.sections.rl import GrpoSettings
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.user_imports import import_callable
 

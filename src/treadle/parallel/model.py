@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from treadle.data.packing.pack import Pack
-from treadle.kernels.chunked import ChunkedHead
-from treadle.kernels.entries import entry_of
+from treadle.kernels.backends import entry_of
+from treadle.kernels.chunked_head import ChunkedHead
 from treadle.kernels.head import Head
 from treadle.kernels.layout import Layout
 from treadle.models.linears import add_rows_in_place, entry_pays, use_entry
@@ -20,7 +20,7 @@ from treadle.models.replacements.block_compile import compile_layers
 from treadle.models.stock import allocate, stored_names, tensors_of
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import region
-from treadle.parallel.activations import offload_activations
+from treadle.parallel.activation_offload import offload_activations
 from treadle.parallel.expert import split_experts
 from treadle.parallel.fsdp import Sharding, Thrift
 from treadle.parallel.mesh import Mesh

@@ -11,7 +11,7 @@ from torch import Tensor
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels import attention
-from treadle.kernels.chunked import ChunkedHead, chunk_logits
+from treadle.kernels.chunked_head import ChunkedHead, chunk_logits
 from treadle.kernels.head import Head
 from treadle.models.linears import entry_pays, use_entry
 from treadle.models.lora.adapters import add_adapters

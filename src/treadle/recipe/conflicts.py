@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from treadle.recipe.data import JUDGEMENTS, PROMPTS
-from treadle.recipe.objectives import DiffusionSettings
-from treadle.recipe.rl import SamplerSettings
+from treadle.recipe.sections.data import JUDGEMENTS, PROMPTS
+from treadle.recipe.sections.objectives import DiffusionSettings
+from treadle.recipe.sections.rl import SamplerSettings
 
 if TYPE_CHECKING:
     from treadle.recipe.settings import Recipe

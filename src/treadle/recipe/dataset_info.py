@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from treadle.recipe.data import DataFile
+from treadle.recipe.sections.data import DataFile
 from treadle.runtime.errors import InputError, first_line
 
 INFO = "dataset_info.json"

@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from treadle.recipe.foreign import tool_of
-from treadle.recipe.objectives import OBJECTIVES
+from treadle.recipe.importers import tool_of
 from treadle.recipe.parse import assign, parse, read_mapping, with_types
 from treadle.recipe.paths import anchored
+from treadle.recipe.sections.objectives import OBJECTIVES
+from treadle.recipe.sections.values import null_is_a_value
 from treadle.recipe.settings import Recipe
-from treadle.recipe.values import null_is_a_value
 from treadle.runtime import terminal
 from treadle.runtime.errors import InputError
 from treadle.runtime.machine import rank_among
 
 if TYPE_CHECKING:
-    from treadle.recipe.foreign.account import Account
+    from treadle.recipe.importers.key_report import Account
 
 RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -79,7 +79,7 @@ def load(source: RecipeLike, overrides: Iterable[str] = (), defaults: Mapping[st
         base = Path(source).absolute().parent
     changes, account = _changes(overrides), None
     if tool := tool_of(tree):
-        from treadle.recipe.foreign.translate import translate
+        from treadle.recipe.importers.translate import translate
 
         tree, changes, account = translate(tool, tree, base, changes, dict(keys()))
     else:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from treadle.recipe.data import HUB_NAME, is_jinja
+from treadle.recipe.sections.data import HUB_NAME, is_jinja
 
 
 def anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-from treadle.recipe.data import DataFile
-from treadle.recipe.rl import Reward
+from treadle.recipe.sections.data import DataFile
+from treadle.recipe.sections.rl import Reward
 from treadle.recipe.settings import OptimizerSettings, Recipe
 
 TEXT = {"type": "string"}

@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from treadle.recipe.conflicts import check
-from treadle.recipe.data import DataSettings
-from treadle.recipe.defaults import default_lr
-from treadle.recipe.media import MediaSettings, TowerSettings
-from treadle.recipe.model import LoraSettings, ModelSettings
-from treadle.recipe.objectives import ObjectiveSettings, SftSettings
-from treadle.recipe.output import OutputSettings, RecoverySettings
-from treadle.recipe.rl import Reward, SamplerSettings
-from treadle.recipe.values import (
+from treadle.recipe.sections.data import DataSettings
+from treadle.recipe.sections.defaults import default_lr
+from treadle.recipe.sections.media import MediaSettings, TowerSettings
+from treadle.recipe.sections.model import LoraSettings, ModelSettings
+from treadle.recipe.sections.objectives import ObjectiveSettings, SftSettings
+from treadle.recipe.sections.output import OutputSettings, RecoverySettings
+from treadle.recipe.sections.rl import Reward, SamplerSettings
+from treadle.recipe.sections.values import (
     Auto,
     BelowOne,
     Count,

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.recipe.rl import GrpoSettings
+from treadle.recipe.sections.rl import GrpoSettings
 
 Array = NDArray[np.float64]
 

@@ -12,13 +12,13 @@ from treadle.kernels.head import Head
 from treadle.objectives.grpo import SAMPLED
 from treadle.objectives.objective import Scorer
 from treadle.parallel.mesh import Mesh
-from treadle.recipe.rl import GrpoSettings
+from treadle.recipe.sections.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
-from treadle.rl.episodes import seed_of
 from treadle.rl.replay import sample_of
+from treadle.rl.rollouts import seed_of
 from treadle.runtime.errors import InputError
 from treadle.sampling.sampler import Request, RequestFailed, SamplerLost
-from treadle.sampling.vllm import Vllm
+from treadle.sampling.vllm.client import Vllm
 
 PROMPTS = 4
 COMPLETIONS = 2  # of each prompt

@@ -9,13 +9,13 @@ import numpy as np
 
 from treadle.data.sources.prepare import Prepared
 from treadle.data.sources.source import Position, Step
-from treadle.recipe.rl import GrpoSettings
+from treadle.recipe.sections.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl import metrics
 from treadle.rl.advantages import advantages
 from treadle.rl.producer import Group, Producer, Ticket
+from treadle.rl.prompt_schedule import Tickets
 from treadle.rl.replay import Replay, rollout_of, sample_of
-from treadle.rl.tickets import Tickets
 from treadle.runtime.errors import TreadleError
 
 MOST_UNSCORED = 3  # batches in a row, of which over half has no score

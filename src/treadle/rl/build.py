@@ -6,21 +6,21 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from treadle.parallel.mesh import Mesh
-from treadle.recipe.rl import GrpoSettings, SamplingSettings
+from treadle.recipe.sections.rl import GrpoSettings, SamplingSettings
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
 from treadle.rl.agreement import AgreementCheck
-from treadle.rl.episodes import Player
 from treadle.rl.producer import Producer
-from treadle.rl.rewards import Rewards
+from treadle.rl.rewards.scoring import Rewards
+from treadle.rl.rollouts import Player
 from treadle.rl.source import RlSource
 from treadle.rl.tools import Toolbox
-from treadle.rl.weights import Gatherer
 from treadle.runs.folder import RunFolder
 from treadle.sampling.builtin import Builtin, Order
 from treadle.sampling.process import Process
 from treadle.sampling.sampler import Sampler
-from treadle.sampling.vllm import Vllm
+from treadle.sampling.vllm.client import Vllm
+from treadle.sampling.weight_gather import Gatherer
 from treadle.training.inputs.run_inputs import Materials
 from treadle.training.trainer import Learner
 

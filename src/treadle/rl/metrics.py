@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle.rl.advantages import Array, mean, std, totals
 from treadle.rl.producer import Group, Producer
-from treadle.rl.rewards import Rewards
+from treadle.rl.rewards.scoring import Rewards
 
 
 def describe(groups: Sequence[Group], producer: Producer) -> dict[str, float]:

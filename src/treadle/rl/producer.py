@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from treadle.data.formats.prompt_rows import Prompt
-from treadle.rl.episodes import Episode, Player, seed_of
-from treadle.rl.rewards import Rewards, Scored
+from treadle.rl.rewards.scoring import Rewards, Scored
+from treadle.rl.rollouts import Episode, Player, seed_of
 from treadle.runtime.background import in_thread
 from treadle.runtime.errors import Stopped, TreadleError
 from treadle.sampling.sampler import Completion, Request, RequestFailed, Sampler, SamplerLost

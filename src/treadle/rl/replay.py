@@ -9,9 +9,9 @@ import numpy as np
 
 from treadle.data.sample import Media, Sample
 from treadle.objectives.grpo import ADVANTAGE, SAMPLED
-from treadle.recipe.rl import GrpoSettings
+from treadle.recipe.sections.rl import GrpoSettings
 from treadle.rl.advantages import Array, std
-from treadle.rl.episodes import Episode, seed_of
+from treadle.rl.rollouts import Episode, seed_of
 
 Rollout = dict[str, Any]  # an episode as the loss needs it, and as a checkpoint stores it: plain JSON
 

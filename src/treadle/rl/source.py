@@ -11,15 +11,15 @@ from treadle.data.sample import Sample
 from treadle.data.sources.prepare import Prepared
 from treadle.data.sources.source import Position, Step
 from treadle.parallel.mesh import Mesh
-from treadle.recipe.rl import GrpoSettings
+from treadle.recipe.sections.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl import metrics
 from treadle.rl.agreement import AgreementCheck
 from treadle.rl.batches import Batches, ticket
 from treadle.rl.producer import Group, Interrupted, Producer
 from treadle.rl.replay import rollout_of, sample_of
-from treadle.rl.weights import Gatherer
 from treadle.runtime.errors import TreadleError
+from treadle.sampling.weight_gather import Gatherer
 
 T = TypeVar("T")
 

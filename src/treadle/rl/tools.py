@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from treadle.data.formats.prompt_rows import Asking
-from treadle.recipe.rl import GrpoSettings
+from treadle.recipe.sections.rl import GrpoSettings
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.user_imports import import_callable
 

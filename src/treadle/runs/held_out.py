@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from treadle.recipe.data import DataFile, DataSettings
+from treadle.recipe.sections.data import DataFile, DataSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.folder import EVALUATION, PREDICTIONS, Metrics, RunFolder, finite
 from treadle.runs.ownership import NotOurs

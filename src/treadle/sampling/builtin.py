@@ -18,11 +18,11 @@ from treadle.models.replacements.kernel_slots import fill_slots
 from treadle.models.stock import allocate, lower_frozen, stored_names, tensors_of, tower_weights
 from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.source_model import SourceModel
-from treadle.recipe.rl import SamplingSettings
+from treadle.recipe.sections.rl import SamplingSettings
 from treadle.recipe.settings import Recipe
 from treadle.runtime.background import promise
-from treadle.sampling.decoder import decoder_of
-from treadle.sampling.engine import Engine
+from treadle.sampling.engine.decoder import decoder_of
+from treadle.sampling.engine.scheduler import Engine
 from treadle.sampling.sampler import Completion, Request
 
 

@@ -21,14 +21,14 @@ from treadle.data.rows import BadRow, Row, mended
 from treadle.data.sample import Media
 from treadle.data.workers import Loader
 from treadle.parallel import devices
-from treadle.recipe.model import ModelSettings
-from treadle.recipe.rl import SamplingSettings
+from treadle.recipe.sections.model import ModelSettings
+from treadle.recipe.sections.rl import SamplingSettings
 from treadle.runtime.errors import InputError
 from treadle.runtime.machine import cache_folder
-from treadle.sampling.blocks import BlockDecoder, Blocks
-from treadle.sampling.blocks import Row as BlockRow
-from treadle.sampling.decoder import decoder_of
-from treadle.sampling.engine import Engine
+from treadle.sampling.engine.block_decoder import BlockDecoder, Blocks
+from treadle.sampling.engine.block_decoder import Row as BlockRow
+from treadle.sampling.engine.decoder import decoder_of
+from treadle.sampling.engine.scheduler import Engine
 from treadle.sampling.loading import PRECISIONS, load_model
 from treadle.sampling.sampler import Request
 

@@ -14,7 +14,7 @@ from treadle.models.stock import Model
 from treadle.models.weights.extra_tensors import allowed_by
 from treadle.models.weights.source_model import SourceModel
 from treadle.parallel import devices
-from treadle.recipe.model import ModelSettings
+from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import KernelSettings
 from treadle.runtime.errors import InputError
 from treadle.runtime.extras import import_bitsandbytes

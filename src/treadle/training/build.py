@@ -27,7 +27,7 @@ from treadle.parallel.model import ParallelModel
 from treadle.planning.memory_plan import plan
 from treadle.planning.workload import Rows, Workload
 from treadle.recipe.conflicts import compile_obstacle
-from treadle.recipe.model import ModelSettings
+from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import KernelSettings, Recipe
 from treadle.reporting.display import Display
 from treadle.runs.checkpoint import Checkpoint

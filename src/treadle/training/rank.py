@@ -11,9 +11,9 @@ import torch
 from treadle.models.weights.source_model import SourceModel
 from treadle.optim.loss_scale import LossScale
 from treadle.parallel import devices
-from treadle.parallel.cluster import Place, find_place, joined
 from treadle.parallel.heap import tuned_heap
-from treadle.parallel.launch import serve
+from treadle.parallel.launch.cluster import Place, find_place, joined
+from treadle.parallel.launch.launcher import serve
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
 from treadle.reporting import alarms

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.data.sources.source import Position, Source
 from treadle.optim.loss_scale import LossScale
-from treadle.parallel.launch import saving
+from treadle.parallel.launch.launcher import saving
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display

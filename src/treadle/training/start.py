@@ -4,12 +4,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from treadle.parallel import devices, slurm
-from treadle.parallel.cluster import Place, find_place, find_slurm_task
-from treadle.parallel.launch import launch
+from treadle.parallel import devices
+from treadle.parallel.launch import slurm
+from treadle.parallel.launch.cluster import Place, find_place, find_slurm_task
+from treadle.parallel.launch.launcher import launch
 from treadle.parallel.mesh import Sizes
+from treadle.recipe.sections.values import Section
 from treadle.recipe.settings import ParallelSettings, Recipe
-from treadle.recipe.values import Section
 from treadle.runtime import terminal
 from treadle.runtime.errors import InputError
 

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from treadle.parallel.launch import stack_file
+from treadle.parallel.launch.launcher import stack_file
 from treadle.parallel.mesh import Mesh
 from treadle.reporting.display import Display
 from treadle.runs.checkpoint import Saver

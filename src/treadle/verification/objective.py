@@ -8,12 +8,12 @@ from typing import Any
 
 from treadle.data.chat.encoder import Encoder
 from treadle.data.sources.prepare import Prepared
-from treadle.recipe.model import ModelSettings
-from treadle.recipe.objectives import DistillSettings
-from treadle.recipe.rl import GrpoSettings
+from treadle.recipe.sections.model import ModelSettings
+from treadle.recipe.sections.objectives import DistillSettings
+from treadle.recipe.sections.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
-from treadle.rl.episodes import Player
-from treadle.rl.rewards import Rewards
+from treadle.rl.rewards.scoring import Rewards
+from treadle.rl.rollouts import Player
 from treadle.rl.tools import Toolbox
 from treadle.runs.folder import RunFolder
 from treadle.training.inputs.run_data import Data

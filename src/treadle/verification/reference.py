@@ -8,7 +8,7 @@ from torch import Tensor
 from treadle import hub
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
-from treadle.recipe.model import ModelSettings
+from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.folder import RunFolder
 from treadle.training.build import lone_learner

@@ -19,7 +19,7 @@ from treadle.data.sample import Sample
 from treadle.models.lora import adapter_files
 from treadle.models.stock import skeleton, towers_of
 from treadle.models.weights.storage import read_whole
-from treadle.recipe.objectives import DiffusionSettings
+from treadle.recipe.sections.objectives import DiffusionSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.checkpoint import Checkpoint
 from treadle.runs.export.writer import export_run

@@ -24,9 +24,9 @@ from treadle.data.messages.conversation import Conversation
 from treadle.data.messages.passage import Passage, any_of
 from treadle.data.rows import BadRow, check_text
 from treadle.data.sample import Media
-from treadle.recipe.data import DataSettings, is_jinja
-from treadle.recipe.media import MediaSettings
-from treadle.recipe.model import ModelSettings
+from treadle.recipe.sections.data import DataSettings, is_jinja
+from treadle.recipe.sections.media import MediaSettings
+from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.errors import InputError
 from treadle.runtime.machine import cache_folder
 

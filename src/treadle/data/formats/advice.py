@@ -10,8 +10,8 @@ from treadle.data.messages import saved_messages
 from treadle.data.messages.conversation import read_messages
 from treadle.data.messages.vendors.turns import CHATS, parsed_list, role_of
 from treadle.data.rows import BadRow, Row, folded
-from treadle.recipe.data import JUDGEMENTS
-from treadle.recipe.values import Rows
+from treadle.recipe.sections.data import JUDGEMENTS
+from treadle.recipe.sections.values import Rows
 from treadle.runtime.errors import InputError
 
 QUESTIONS = ("instruction", "question", "query", "problem", "prompt", "input", "user")

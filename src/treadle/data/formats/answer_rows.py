@@ -15,7 +15,7 @@ from treadle.data.messages.parts import MEDIA, Supply, check_weight, first, medi
 from treadle.data.messages.saved_messages import holds_messages
 from treadle.data.messages.vendors.turns import CHATS, role_of
 from treadle.data.rows import BadRow, Row, brief
-from treadle.recipe.data import JUDGEMENTS, PromptFormat
+from treadle.recipe.sections.data import JUDGEMENTS, PromptFormat
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,7 @@ from treadle.data.messages.saved_messages import ANSWERS, QUESTIONS, holds_messa
 from treadle.data.messages.vendors import hermes, standard_row
 from treadle.data.messages.vendors.turns import CHATS, parsed_list, without
 from treadle.data.rows import BadRow, Row, brief, folded, parse_json, printable, respelt
-from treadle.recipe.data import BESIDE, Columns
+from treadle.recipe.sections.data import BESIDE, Columns
 from treadle.runtime.errors import InputError
 
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")

@@ -12,7 +12,7 @@ from treadle.data.messages.parts import KINDS, MEDIA, SPOT, Given
 from treadle.data.messages.vendors.turns import CHATS
 from treadle.data.rows import BadRow, Row
 from treadle.data.sample import Media
-from treadle.recipe.values import Rows
+from treadle.recipe.sections.values import Rows
 
 ASKED = frozenset({"prompt", *CHATS, "instruction", "system", "tools", *MEDIA})  # rewards get any other as it is spelt
 

@@ -11,8 +11,8 @@ from treadle.data.formats.answer_rows import formatted_prompt
 from treadle.data.formats.reading import with_system
 from treadle.data.messages.conversation import Conversation
 from treadle.data.rows import BadRow
-from treadle.recipe.data import Columns, DataFile, DataSettings, MessageKeys, PromptFormat
-from treadle.recipe.values import Section
+from treadle.recipe.sections.data import Columns, DataFile, DataSettings, MessageKeys, PromptFormat
+from treadle.recipe.sections.values import Section
 from treadle.runtime.errors import InputError
 
 

@@ -18,8 +18,8 @@ from treadle.data.messages.conversation import Conversation, Message
 from treadle.data.messages.literals import lookup
 from treadle.data.messages.saved_messages import ROLE_KEY
 from treadle.data.rows import BadRow, Row, folded
-from treadle.recipe.data import JUDGEMENTS, SUFFIXES, Columns, DataFile, DataSettings
-from treadle.recipe.values import Rows
+from treadle.recipe.sections.data import JUDGEMENTS, SUFFIXES, Columns, DataFile, DataSettings
+from treadle.recipe.sections.values import Rows
 from treadle.runtime.errors import InputError
 
 ANSWER_KEYS = {"assistant", "completion", *JUDGEMENTS}  # of `data.columns`

@@ -16,7 +16,7 @@ from treadle.data.readers.reader import Numbered, Reader
 from treadle.data.readers.transform import Transformed, transformed
 from treadle.data.rows import BadRow, LeftOut, Row, respelt
 from treadle.data.sample import Sample
-from treadle.recipe.data import Columns, DataFile, DataSettings
+from treadle.recipe.sections.data import Columns, DataFile, DataSettings
 from treadle.runtime.user_imports import source_digest
 
 DETECTION_ROWS = 100

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from treadle.data.media.downloads import download, is_address
 from treadle.data.rows import BadRow, brief, printable
-from treadle.recipe.media import MediaSettings
+from treadle.recipe.sections.media import MediaSettings
 from treadle.runtime.errors import InputError, first_line
 
 MOST_PIXELS = 1 << 27  # a small file can claim a picture that no machine could hold

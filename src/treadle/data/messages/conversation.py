@@ -9,8 +9,8 @@ from treadle.data.messages.parts import DETAIL_KEYS, Content, Given, Stretch, fi
 from treadle.data.messages.vendors import standard_messages, standard_tools
 from treadle.data.messages.vendors.turns import CALLER, ROLES, UNFINISHED, belongs_with, joined, list_of, parsed_list
 from treadle.data.rows import TRANSFORM, BadRow, Row, brief
-from treadle.recipe.data import MessageKeys
-from treadle.recipe.values import listed
+from treadle.recipe.sections.data import MessageKeys
+from treadle.recipe.sections.values import listed
 
 TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

@@ -7,8 +7,8 @@ from pathlib import Path, PurePath
 
 from treadle.data.readers import splits
 from treadle.data.readers.hub_files import hub_files
-from treadle.recipe.data import HUB_NAME, OTHER_SUFFIXES, SUFFIXES, DataFile
 from treadle.recipe.dataset_info import INFO, described, read_info
+from treadle.recipe.sections.data import HUB_NAME, OTHER_SUFFIXES, SUFFIXES, DataFile
 from treadle.runtime.errors import InputError
 
 METADATA = {INFO, "dataset_infos.json", "dataset_dict.json", "state.json", "config.json"}

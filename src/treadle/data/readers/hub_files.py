@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.data.readers.splits import choose_split
-from treadle.recipe.data import SUFFIXES, DataFile
+from treadle.recipe.sections.data import SUFFIXES, DataFile
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.extras import require
 from treadle.runtime.machine import cache_folder

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from treadle.recipe.data import DataFile
+from treadle.recipe.sections.data import DataFile
 from treadle.runtime.errors import InputError
 
 KEYWORDS = {

@@ -28,7 +28,7 @@ from treadle.data.sources.row_counts import Account, check_length_loss, outcomes
 from treadle.data.sources.source import drawn
 from treadle.data.sources.store import Samples, Store
 from treadle.data.workers import Workers, unpooled
-from treadle.recipe.data import SPLIT, DataFile, DataSettings
+from treadle.recipe.sections.data import SPLIT, DataFile, DataSettings
 from treadle.runtime.errors import InputError
 from treadle.runtime.user_imports import source_digest
 

@@ -17,7 +17,7 @@ from treadle.data.sources.prepare import Prepared
 from treadle.data.sources.row_counts import Account, check_length_loss, outcomes
 from treadle.data.sources.source import LOOKAHEAD, Position, Step, Vary, best_fit, drawn, unvaried
 from treadle.data.workers import Workers
-from treadle.recipe.data import DataFile
+from treadle.recipe.sections.data import DataFile
 from treadle.recipe.settings import Recipe
 from treadle.runtime.background import in_thread
 from treadle.runtime.errors import InputError

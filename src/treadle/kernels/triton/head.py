@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.kernels.chunked import ChunkedHead, EarlyGradients, Gradients
+from treadle.kernels.chunked_head import ChunkedHead, EarlyGradients, Gradients
 from treadle.kernels.head import Scores
 from treadle.kernels.triton import launch
 

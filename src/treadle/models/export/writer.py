@@ -35,7 +35,7 @@ from treadle.models.weights.storage import (
     write_file,
 )
 from treadle.models.weights.token_rows import ROWS
-from treadle.recipe.model import LoraSettings, ModelSettings
+from treadle.recipe.sections.model import LoraSettings, ModelSettings
 from treadle.runtime.errors import InputError, TreadleError
 
 DTYPES = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

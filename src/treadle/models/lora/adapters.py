@@ -20,7 +20,7 @@ from treadle.models.weights import nf4
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import Shape, read_whole
 from treadle.models.weights.token_rows import ROWS, train_rows
-from treadle.recipe.model import LoraSettings
+from treadle.recipe.sections.model import LoraSettings
 from treadle.runtime.errors import InputError
 from treadle.runtime.extras import import_bitsandbytes
 

@@ -22,7 +22,7 @@ from treadle.models.weights.adaptation import BaseChange
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import Entry, Shape, read_header
 from treadle.models.weights.token_rows import ROWS
-from treadle.recipe.model import LoraSettings
+from treadle.recipe.sections.model import LoraSettings
 from treadle.runtime.errors import InputError, first_line
 
 # The keys of `lora` that must describe the adapter, with their names in PEFT.

@@ -12,7 +12,7 @@ from treadle.models.stock import Model
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import Shape, region
 from treadle.models.weights.token_rows import ROWS
-from treadle.recipe.model import LoraSettings
+from treadle.recipe.sections.model import LoraSettings
 
 
 def merged(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.kernels import compiler
-from treadle.kernels.trial import disagreement
+from treadle.kernels.self_test import disagreement
 from treadle.models.moe import experts_of
 from treadle.models.stock import Model, layers_of, parent_of
 from treadle.runtime.errors import InputError

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.kernels import attention, entries, linear
+from treadle.kernels import attention, linear
+from treadle.kernels import backends as entries
 from treadle.kernels.elementwise import rms_norm, swiglu
 from treadle.kernels.experts import trial as try_products
 from treadle.kernels.slots import Kernels, Obstacle, choose

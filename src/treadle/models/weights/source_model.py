@@ -39,7 +39,7 @@ from treadle.models.weights.extra_tensors import check_extras
 from treadle.models.weights.residuals import original_of, residual_of
 from treadle.models.weights.storage import Entry, Piece, Shape, extent, read_header, read_into, region
 from treadle.models.weights.token_rows import ends_of, with_new_rows
-from treadle.recipe.model import ModelSettings
+from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.errors import InputError
 
 RowReader = Callable[[slice], Tensor]  # from a span of a matrix's rows to their values in fp32

@@ -14,7 +14,7 @@ from treadle.hub.llada2 import TYPES, is_llada2
 from treadle.models.export.writer import DTYPES, Trained
 from treadle.models.export.source_files import copy_prompting_files
 from treadle.models.weights.source_model import SourceModel
-from treadle.recipe.model import ModelSettings
+from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError, TreadleError
 from treadle.runs.best import ResultStep, result_of

@@ -10,18 +10,18 @@ import numpy as np
 
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.sample import GOOD, Sample
-from treadle.recipe.rl import GrpoSettings, SamplingSettings
+from treadle.recipe.sections.rl import GrpoSettings, SamplingSettings
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
-from treadle.rl.episodes import Episode, seed_of
 from treadle.rl.metrics import describe_scores
-from treadle.rl.rewards import Rewards
-from treadle.rl.weights import Gatherer
+from treadle.rl.rewards.scoring import Rewards
+from treadle.rl.rollouts import Episode, seed_of
 from treadle.runs.folder import Metrics
 from treadle.runtime.background import in_thread
-from treadle.sampling.blocks import BlockDecoder, Blocks
 from treadle.sampling.builtin import Builtin, Order
+from treadle.sampling.engine.block_decoder import BlockDecoder, Blocks
 from treadle.sampling.sampler import Request
+from treadle.sampling.weight_gather import Gatherer
 from treadle.training.evaluation.text_metrics import METRICS
 from treadle.training.inputs.run_inputs import Materials
 from treadle.training.trainer import Learner

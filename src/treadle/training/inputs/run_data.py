@@ -21,9 +21,9 @@ from treadle.data.sources.source import DataSource, Vary, unvaried
 from treadle.data.sources.store import add_to
 from treadle.data.sources.stream import StreamSource
 from treadle.data.workers import Loader, Workers
-from treadle.recipe.objectives import DiffusionSettings
+from treadle.recipe.sections.objectives import DiffusionSettings
 from treadle.recipe.settings import Recipe
-from treadle.rl.tickets import count_steps
+from treadle.rl.prompt_schedule import count_steps
 from treadle.rl.tools import Toolbox
 from treadle.runtime.errors import InputError
 

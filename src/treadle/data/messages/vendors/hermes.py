@@ -8,7 +8,7 @@ from treadle.data.messages.literals import parse_literal
 from treadle.data.messages.parts import first
 from treadle.data.messages.vendors.turns import CHATS, list_of, parsed_list, role_of, without
 from treadle.data.rows import BadRow, Row
-from treadle.recipe.values import listed
+from treadle.recipe.sections.values import listed
 
 COLUMNS = (*CHATS, "prompt", "completion", "chosen", "rejected")
 TOOLS, CALL, RESULT = (

@@ -7,7 +7,7 @@ from treadle.data.messages.literals import structured
 from treadle.data.messages.parts import first
 from treadle.data.messages.vendors.turns import CONTINUES, without
 from treadle.data.rows import TRANSFORM, BadRow, Row
-from treadle.recipe.values import listed
+from treadle.recipe.sections.values import listed
 
 
 def row(given: Row) -> Row:

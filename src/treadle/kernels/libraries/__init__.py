@@ -1,0 +1,1 @@
+"""Back ends from other libraries."""

@@ -1,0 +1,37 @@
+"""Liger's kernels, as entries. None writes over a gradient that it is given, which a residual may share."""
+
+import torch
+from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
+from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+from liger_kernel.ops.rope import LigerStridedRopeFunction
+from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+from torch import Tensor
+
+from treadle.kernels.chunked_head import ChunkedHead
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return LigerRMSNormFunction.apply(x, weight, eps, 0.0, "gemma", False)  # all in fp32, and not in place
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return LigerSiLUMulFunction.apply(gate, up)
+
+
+def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    query, key = LigerStridedRopeFunction.apply(query[:, None], key[:, None], cos, sin, cos.shape[1])
+    return query.squeeze(1), key.squeeze(1)
+
+
+class Head(ChunkedHead):
+    """Liger has only the loss. With a weight for each target, it forms the logits twice, and waits for the device."""
+
+    def cross_entropy(self, weights: Tensor) -> Tensor:
+        if not len(weights) or self.bias is not None:  # it would leave these without gradients, or unscaled
+            return super().cross_entropy(weights)
+        inputs = self.hidden * self.squash.scale, self.weight.to(self.hidden.dtype), self.targets
+        options = None, None, -100, 0.0, 0.0, "none", self.squash.cap, False, torch.float32
+        losses = LigerFusedLinearCrossEntropyFunction.apply(*inputs, *options)[0]
+        if self.noted is not None:
+            self.noted.copy_(-losses.detach())
+        return (weights * losses).sum()

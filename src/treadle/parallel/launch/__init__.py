@@ -1,0 +1,1 @@
+"""Starting the ranks, and finding each one's place."""

@@ -1,0 +1,1 @@
+"""The importer of axolotl's recipes."""

@@ -1,0 +1,238 @@
+"""axolotl's recipes."""
+
+import re
+
+from treadle.recipe.importers.axolotl import data as axolotl_data
+from treadle.recipe.importers.axolotl import grpo as axolotl_grpo
+from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, OFF, SPEED, Ledger, Rule
+from treadle.recipe.importers.shared import adapters, model_config, sharding
+from treadle.recipe.importers.shared import training_arguments as trainer
+from treadle.recipe.importers.value_types import count, flag, natural, number, one_of, rounded_down, share, text, texts
+
+ROUTER_LOSS = "model_config.output_router_logits overrides_of_model_config.output_router_logits"
+RULES = (
+    Rule("revision_of_model model_revision", "model.revision", text),
+    Rule("gradient_checkpointing", "train.recompute", one_of(true="full", false="none", offload="full"), "none"),
+    Rule("activation_offloading", "parallel.offload_activations", lambda how: str(how).lower() not in OFF),
+    Rule("dp_replicate_size", "parallel.replicate", count),
+    Rule("context_parallel_size context_parallel.size sequence_parallel_degree", "parallel.sequence", count),
+    Rule("tensor_parallel_size", "parallel.tensor", count),
+    Rule("expert_parallel_size", "parallel.expert", count),
+    Rule("freeze_mm_modules", "towers.freeze", lambda value: flag(value) or None),
+    Rule(ROUTER_LOSS, "moe.balance_loss", one_of(true="auto", false=0)),
+    Rule("output_dir", "output.dir", text, "model-out"),
+)
+LORA = (
+    Rule("peft_use_rslora", "lora.rslora", flag),
+    Rule("peft_use_dora", "lora.dora", flag),
+    Rule("loraplus_lr_ratio", "lora.lr_ratio", number),
+    Rule("lora_modules_to_save", "lora.modules_to_save", texts),
+)
+CACHE = Rule("precompute_ref_log_probs", "objective.cache_reference", flag)
+OBJECTIVES = {
+    "dpo": (CACHE, Rule("dpo_label_smoothing", "objective.label_smoothing", number, 0)),
+    "ipo": (CACHE,),
+    "orpo": (),
+    "simpo": (Rule("simpo_gamma", "objective.gamma", number, 0.5), Rule("cpo_alpha", "objective.cpo_alpha", number, 1)),
+    "kto": (
+        CACHE,
+        Rule("kto_desirable_weight", "objective.desirable_weight", number, 1),
+        Rule("kto_undesirable_weight", "objective.undesirable_weight", number, 1),
+    ),
+}
+BETAS = ("trl.beta", "rl_beta", "dpo_beta", "orpo_alpha")  # with any objective, axolotl takes the first that is given
+HARMLESS_PLUGINS = ("cut_cross_entropy", "liger", "kernels", "expert_parallel", "swanlab", "lm_eval")
+
+FIXED = {"peft_init_lora_weights": True, "pretrain_multipack_attn": True, "rpo_alpha": 0}
+REFUSED = {
+    LACKING: """qat ebft quantization quantize_moe_experts relora relora_* jagged_restart_* lisa_* diffusion diffusion_*
+        reward_model process_reward_model num_labels center_rewards_coefficient use_eaft gptq peft
+        peft_layers_to_transform peft_layer_replication peft_trainable_token_indices lora_rank_pattern trainer_cls
+        lora_alpha_pattern lr_groups embedding_lr embedding_lr_scale lr_quadratic_warmup cosine_constant_lr_ratio
+        dpo_use_weighting dpo_loss_weights dpo_norm_loss
+        overrides_of_model_kwargs model_kwargs use_pose scaling_softmax added_tokens_overrides kd_*
+        fix_untrained_tokens shrink_embeddings reinit_weights dataset_exact_deduplication dataset_shard_* spectrum_*
+        use_onebitllms role_boundaries min_sample_len llmcompressor grokfast_* s2_attention""",
+    "axolotl refuses it too; move it under model_config": "rope_scaling",
+    "treadle takes the config and the tokenizer from the model's own folder": "base_model_config tokenizer_config",
+    "treadle needs an adapter for this; set adapter": "load_in_4bit load_in_8bit lora_model_dir",
+}
+APPROXIMATED = {
+    "the tokenizer is loaded as transformers loads it, with its Jinja template": "tokenizer_use_mistral_* *_legacy",
+    "treadle holds the base in 16 bits, or in its own nf4": "bnb_config_kwargs model_quantization_config*",
+    "images are scaled by the model's processor; see media.max_pixels": "image_size image_resize_algorithm",
+    "held-out rows have the same limit as the others": "eval_sequence_len",
+    "treadle does not stop a run for a loss that is high but finite": "loss_watchdog_threshold loss_watchdog_patience",
+    "the vocabulary grows only by the new tokens, which start at the mean": """resize_token_embeddings_to_32x
+        mean_resizing_embeddings""",
+}
+DROPPED = {
+    "transformers chooses the classes": """model_type type_of_model tokenizer_type processor_type cls_model_config
+        is_*_model""",
+    SPEED: """attn_implementation *_attention flash_attn_* flex_attn_* flash_optimum sdpa_varlen *_attn_impl liger_*
+        cut_cross_entropy chunked_cross_entropy* lora_*_kernel fused_attn_kernel use_kernels use_scattermoe use_sonicmoe
+        experts_implementation tiled_mlp* unsloth_* llama4_linearized_experts dataset_prepared_path dataset_processes
+        dataset_num_proc dataset_keep_in_memory skip_prepare_dataset pad_to_sequence_len pad_to_multiple_of strict
+        eval_sample_packing sample_packing_* multipack_real_batches batch_flattening eval_batch_size gc_steps
+        gc_collect_steps *_multipack_buffer_size layer_offloading selective_checkpointing
+        heads_k_stride ring_attn_func deepcompile device_map max_memory gpu_memory_limit lora_on_cpu fp32_norm*
+        qlora_sharded_model_loading embeddings_skip_upcast experimental_skip_move_to_device tokenizer_use_fast
+        dpo_use_liger_kernel dpo_padding_free lora_fan_in_fan_out
+        autotune_* expert_parallel_backend context_parallel""",
+    LOGGING: """use_tensorboard use_mlflow mlflow_* hf_mlflow_* use_comet comet_* use_otel_metrics otel_* profiler_*
+        include_tkps save_first_step eval_table_* eval_max_new_tokens do_causal_lm_eval eval_causal_lm_metrics debug
+        do_bench_eval bench_* generate_samples num_generation_samples generation_* lm_eval_* dynamic_checkpoint
+        tokenizer_save_jinja_files gradio_* push_dataset_to_hub hf_use_auth_token""",
+    "axolotl does not read it either": "max_prompt_len",
+    "axolotl adds it to no row; to train with a system message, set data.system": "default_system_message",
+    "the same command again always resumes treadle's own run": "auto_resume_from_checkpoints",
+    IDLE: """lora_r lora_alpha lora_dropout lora_target_modules lora_target_linear lora_target_parameters rl_beta
+        lora_modules_to_save peft_use_rslora peft_use_dora loraplus_lr_ratio orpo_alpha simpo_gamma dpo_loss_type
+        dpo_label_smoothing kto_desirable_weight kto_undesirable_weight precompute_ref_log_probs cosine_min_lr_ratio
+        eaft_* train_on_inputs sample_packing chat_template chat_template_jinja saves_per_epoch evals_per_epoch trl vllm
+        warmup_ratio val_set_size use_dft dpo_beta cpo_alpha""",
+}
+
+
+def translate(ledger: Ledger) -> None:
+    sharding.deepspeed(ledger)
+    ledger.settings["model.name"] = ledger.require("base_model", "model.name", ledger.path, "")
+    for key in ("base_model_config", "tokenizer_config"):
+        if ledger.given.get(key) == ledger.given.get("base_model"):
+            ledger.drop(key, "treadle does the same")
+    ledger.settings["optimizer.lr"] = ledger.require(trainer.RATE, "optimizer.lr", number, 0)
+    name = _objective(ledger)
+    ledger.apply(RULES)
+    for key in ("model_config", "overrides_of_model_config"):
+        model_config.overrides(ledger, key)
+    for key in ("model_type", "type_of_model"):
+        if str(ledger.given.get(key)).endswith("Classification"):
+            ledger.refuse(key, "treadle trains language models; remove it to train this one as such")
+    axolotl_data.translate(ledger)
+    if adapter := ledger.take("adapter", "lora", one_of("lora", "qlora")):
+        _lora(ledger, adapter)
+    _unfrozen(ledger)
+
+    steps = trainer.duration(ledger, "num_epochs", 1)
+    packed = name in ("sft", "dft") and ledger.take("sample_packing", "batch.tokens", flag)
+    if shard := ledger.take("dp_shard_size", "parallel.shard", count):  # there, experts have an axis of their own
+        ledger.settings["parallel.shard"] = shard * ledger.settings.get("parallel.expert", 1)
+    sizes = [ledger.settings.get(key) for key in ("parallel.shard", "parallel.replicate")]
+    ranks = (sizes[0] or 1) * (sizes[1] or 1) if any(sizes) else None
+    size = trainer.batch(ledger, "micro_batch_size", 1, packed, ranks, "batch_size")
+    if name == "grpo":
+        axolotl_grpo.translate(ledger, size)
+    trainer.optimizer(ledger, "optimizer")
+    trainer.schedule(ledger, "lr_scheduler", "cosine", _warmup(ledger, steps))
+    _precision(ledger)
+    sharding.fsdp(ledger)
+    _intervals(ledger)
+
+    plugins = ledger.take("plugins", "", texts, [])
+    if odd := [plugin for plugin in plugins if not any(f".{name}." in plugin for name in HARMLESS_PLUGINS)]:
+        ledger.refuse("plugins", f"{odd[0]} may change the result, and treadle has no such plugin")
+    ledger.drop("plugins", SPEED)
+    trainer.translate(ledger)
+    ledger.fix(FIXED)
+    ledger.settle("refused", REFUSED)
+    ledger.settle("approximated", APPROXIMATED)
+    ledger.settle("dropped", DROPPED)
+
+
+def _objective(ledger: Ledger) -> str:
+    name = ledger.take("rl", "objective.name", one_of(*OBJECTIVES, "grpo", gdpo="grpo", false="sft"), "sft")
+    if name == "dpo":
+        loss = one_of("ipo", sigmoid="dpo")
+        name = ledger.take("dpo_loss_type", "objective.name", lambda value: loss("+".join(texts(value))), name)
+    if name == "sft" and ledger.take("use_dft", "objective.name", flag):
+        name = "dft"
+    ledger.settings["objective.name"] = name
+    ledger.apply(OBJECTIVES.get(name, ()))
+    if name not in ("sft", "dft"):
+        _beta(ledger, 0 if name == "grpo" else 0.1)
+    return str(name)
+
+
+def _beta(ledger: Ledger, default: float) -> None:
+    first, *others = [key for key in BETAS if ledger.has(key)] or BETAS[:1]
+    ledger.copy(first, "objective.beta", number, default)
+    for key in others:
+        ledger.drop(key, f"{first} overrides it")
+
+
+def _lora(ledger: Ledger, adapter: str) -> None:
+    for key, ours in (("lora_r", "lora.rank"), ("lora_alpha", "lora.alpha")):
+        ledger.copy(key, ours, number)
+    adapters.dropout(ledger, "lora_dropout")
+    if ledger.take("lora_target_linear", "lora.targets", flag):
+        modules = ["all-linear"]
+        if {"embed_tokens", "lm_head"} & set(ledger.take("lora_target_modules", "lora.targets", texts, [])):
+            ledger.refuse("lora_target_modules", "treadle cannot adapt embeddings; use lora_modules_to_save")
+    else:
+        modules = adapters.targets(ledger, "lora_target_modules")
+    if targets := modules + adapters.experts(ledger, "lora_target_parameters"):
+        ledger.settings["lora.targets"] = targets
+    else:
+        ledger.settings["lora.targets"] = ["q_proj", "v_proj"]
+        ledger.approximate("lora_target_modules", "PEFT's choice for most families, q_proj and v_proj")
+    ledger.apply(LORA)
+    adapters.go_on_from(ledger, "lora_model_dir")
+    if ledger.has("lora_model_dir") and (name := ledger.settings["objective.name"]) in ("dpo", "ipo", "kto"):
+        ledger.refuse(
+            "lora_model_dir",
+            f"with {name}, axolotl does not load it, and starts a new adapter; add lora_model_dir=null to do the same, "
+            "or lora.init=FOLDER to go on from it",
+        )
+    for key, ours in (("lora_r", "lora.rank"), ("lora_alpha", "lora.alpha")):
+        if ours not in ledger.settings:
+            ledger.refuse(key, "is required with an adapter", ours)
+    if ledger.take("load_in_8bit", "lora.quantize", flag):
+        adapters.quantise(ledger, "load_in_8bit", 8)
+    if ledger.take("load_in_4bit", "lora.quantize", flag, adapter == "qlora"):
+        adapters.quantise(ledger, "load_in_4bit", 4)
+
+
+def _unfrozen(ledger: Ledger) -> None:
+    """Its usual use is to train a vision model's language part."""
+    key = "unfrozen_parameters"
+    if parts := {re.sub(r"^\^?(model\.)?|\.?\.\*$", "", name) for name in ledger.take(key, "towers.freeze", texts, [])}:
+        ledger.settings["towers.freeze"] = True
+        if parts - {"embed_tokens"} != {"language_model", "lm_head"}:
+            ledger.refuse(key, "treadle can train the whole language model, or adapters; it cannot pick single layers")
+
+
+def _warmup(ledger: Ledger, steps: int | None) -> float:
+    """Rounded down, and never one step. Without the number of steps, it stays a share."""
+    given = ledger.take(trainer.WARMUP_STEPS, "optimizer.warmup", number)
+    key = "warmup_ratio" if given is None else trainer.WARMUP_STEPS
+    warmup = ledger.take(key, "optimizer.warmup", share, 0.03) if given is None else given
+    if 0 < warmup < 1 and not steps:
+        cap = "" if ledger.has(key) else "; nor is 100 the most"
+        ledger.approximate(key, f"its steps are rounded up, not down, and 1 does not become 2{cap}")
+        return float(warmup)
+    if 0 < warmup < 1 and steps:
+        warmup = rounded_down(warmup, steps) if ledger.has(key) else min(100, rounded_down(warmup, steps))
+    return 2 if warmup == 1 else warmup
+
+
+def _precision(ledger: Ledger) -> None:
+    keys = (f"{trainer.BF16} bfloat16", f"{trainer.FP16} float16", "float32")
+    bf16, fp16, fp32 = (ledger.take(key, "train.precision", one_of(auto=None, true=True, false=False)) for key in keys)
+    if bf16 and fp16:
+        ledger.refuse(trainer.FP16, "contradicts bf16")
+    half = "bf16" if bf16 else "fp16" if fp16 else "fp32" if bf16 is False else "auto"
+    ledger.settings["train.precision"] = "fp32" if fp32 else half
+
+
+def _intervals(ledger: Ledger) -> None:
+    def per_epoch(key: str, ours: str) -> None:
+        """axolotl turns it into a share of the run."""
+        epochs = ledger.take("num_epochs", "train.epochs", number, 1) or 1
+        if times := ledger.take(key, ours, natural):
+            trainer.every_so_often(ledger, key, ours, min(1 / (times * epochs), 1 - 1e-12))
+
+    if ledger.settings.keys() & {"data.eval", "data.held_out"}:
+        per_epoch("evals_per_epoch", "train.eval_every")
+    trainer.evaluating(ledger, "early_stopping_patience", "steps" if ledger.has("eval_steps") else "no")
+    trainer.saving(ledger)
+    per_epoch("saves_per_epoch", "output.save_every")

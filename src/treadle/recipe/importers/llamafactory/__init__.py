@@ -1,0 +1,1 @@
+"""The importer of LLaMA-Factory's recipes."""

@@ -1,0 +1,1 @@
+"""The keys that several trainers have in common."""

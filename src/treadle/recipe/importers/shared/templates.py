@@ -1,0 +1,78 @@
+"""What a named chat template means, judged from names alone."""
+
+import re
+
+from treadle.recipe.importers.key_tracker import Ledger
+
+# Each finds a family in a template's name and in a model's.
+FAMILIES = (
+    *("qwen|qwq|qvq", "llama.?2", "llama.?3|mllama", "llama.?4", "gemma", "(mis|mix|minis|pix|magis|devs|vox)tral"),
+    *("deepseek", "llava", r"\bphi(?![a-z])", "glm", "smol", r"cohere|command|\baya", "intern(lm|.?vl|2|.s1)"),
+    *("gpt.?oss", "granite", "falcon", "cpm", "lfm", "hunyuan", "nemotron", "exaone", "olmo", "kimi|moonlight"),
+)
+MEDIA = re.compile(
+    r"vl|vision|llava|omni|audio|ocr|mllama|pixtral|paligemma|gemma[34]|llama4|cpm_[vo]|glm.*v|qwen3_[56]"
+)
+
+
+def _jinja(start: str, turn: str, prompt: str) -> str:
+    loop = "{% for m in messages %}{{ " + turn + " }}{% endfor %}"
+    return start + loop + "{% if add_generation_prompt %}{{ " + prompt + " }}{% endif %}"
+
+
+_LLAMA3 = _jinja(
+    "{{ bos_token }}",
+    r"'<|start_header_id|>' + m.role + '<|end_header_id|>\n\n' + m.content | trim + '<|eot_id|>'",
+    r"'<|start_header_id|>assistant<|end_header_id|>\n\n'",
+)
+_GEMMA = _jinja(
+    "{{ bos_token }}",
+    r"'<start_of_turn>' + m.role.replace('assistant', 'model') + '\n' + m.content | trim + '<end_of_turn>\n'",
+    r"'<start_of_turn>model\n'",
+)
+# By template name: for a model of that family which has no template.
+FALLBACKS = {"qwen.*|smollm.*": "chatml", "llama3": _LLAMA3, "gemma[23]?": _GEMMA}
+# What two tools call `default`.
+DEFAULTS = {
+    "VeOmni": _jinja("", r"m.role | title + ': ' + m.content | trim + eos_token + '\n'", "'Assistant:'"),
+    "LLaMA-Factory": _jinja(
+        "",
+        r"{'system': 'System: ', 'user': 'Human: ', 'assistant': 'Assistant:'}[m.role] + m.content + eos_token + '\n'",
+        "'Assistant:'",
+    ),
+}
+
+
+def choose(ledger: Ledger, key: str, name: str, only_as_fallback: bool = False) -> None:
+    """Use the model's own template if the name is its family's. Otherwise supply the layout, or refuse."""
+    model = str(ledger.settings["model.name"]).lower().rstrip("/").rpartition("/")[2]
+    named, actual = _family(name), _family(model)
+    fallback = next((layout for pattern, layout in FALLBACKS.items() if re.fullmatch(pattern, name)), None)
+    layout = {"chatml": "chatml", "default": DEFAULTS.get(ledger.tool)}.get(name)
+    stem = re.split(r"[^a-z]", name)[0]
+    if only_as_fallback:
+        if layout or fallback:
+            ledger.settings["data.fallback_template"] = layout or fallback
+        else:
+            ledger.approximate(key, f"treadle lacks the layout {name}, so the model must have its own template")
+    elif layout:
+        ledger.settings["data.chat_template"] = layout
+    elif (actual in (named, None)) if named else (stem and stem in model):
+        doubt = "" if actual or not named else f", taking it to be a {name} model"
+        ledger.approximate(key, f"the model's own template is used{doubt}; tokens may differ slightly")
+        if fallback:
+            ledger.settings["data.fallback_template"] = fallback
+    elif fallback == "chatml" and not MEDIA.search(name):
+        ledger.settings["data.chat_template"] = fallback
+        ledger.approximate(key, "the model is of another family, so it gets plain ChatML, with no default system text")
+    else:
+        problem = f"{name} does not seem to be this model's own layout, and treadle cannot supply it"
+        ledger.refuse(key, f"{problem}; add data.chat_template=FILE.jinja, or =null for the model's own")
+    if name.endswith("_nothink"):
+        ledger.settings["data.template_args.enable_thinking"] = False
+
+
+def _family(name: str) -> str | None:
+    """The first that is named: DeepSeek-R1-Distill-Qwen has DeepSeek's template."""
+    found = [(match.start(), family) for family in FAMILIES if (match := re.search(family, name))]
+    return min(found)[1] if found else None

@@ -1,0 +1,319 @@
+"""VeOmni's recipes, and those of dFactory, which is built on it. Each key also has its older, flat spelling."""
+
+import math
+from typing import Any
+
+from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, SPEED, Ledger, Rule
+from treadle.recipe.importers.shared import adapters, model_config, sharding, templates
+from treadle.recipe.importers.shared import training_arguments as trainer
+from treadle.recipe.importers.value_types import (
+    commas,
+    count,
+    dtype,
+    flag,
+    limit,
+    natural,
+    number,
+    numbers,
+    one_of,
+    recompute,
+    rounded_down,
+    share,
+    text,
+    texts,
+)
+
+FSDP, LORA = "train.accelerator.fsdp_config", "model.lora_config"
+OFFLOAD = """train.accelerator.offload_config.enable_activation train.accelerator.offload.enable_activation
+    train.enable_activation_offload"""
+
+
+def _optimizer(name: str) -> str:
+    return f"train.optimizer.{name} train.{name}"
+
+
+def _checkpoint(name: str) -> str:
+    return f"train.checkpoint.{name} train.{name}"
+
+
+RULES = (
+    Rule("data.max_seq_len", "data.max_length", count, 2048),
+    Rule(_optimizer("lr"), "optimizer.lr", number, 5e-5),
+    Rule(_optimizer("lr_decay_style"), "optimizer.schedule", one_of("constant", "linear", "cosine"), "constant"),
+    Rule(_optimizer("weight_decay"), "optimizer.weight_decay", number, 0),
+    Rule(_optimizer("max_grad_norm"), "optimizer.clip", number, 1.0),
+    Rule("train.seed", "train.seed", natural, 42),
+    Rule("train.enable_full_determinism", "train.deterministic", flag),
+    Rule(
+        "train.gradient_checkpointing.enable train.enable_gradient_checkpointing", "train.recompute", recompute, "full"
+    ),
+    Rule(f"{FSDP}.reshard_after_forward {FSDP}.full_shard train.enable_full_shard", sharding.RESHARD, flag),
+    Rule(f"{FSDP}.offload train.enable_fsdp_offload", "parallel.offload", flag),
+    Rule(OFFLOAD, "parallel.offload_activations", flag),
+    Rule("train.accelerator.dp_replicate_size train.data_parallel_replicate_size", "parallel.replicate", limit),
+    Rule("train.accelerator.dp_shard_size train.data_parallel_shard_size", "parallel.shard", limit),
+    Rule("train.accelerator.tp_size train.tensor_parallel_size", "parallel.tensor", count),
+    Rule("train.accelerator.ep_size train.expert_parallel_size", "parallel.expert", count),
+    Rule("train.accelerator.pp_size train.pipeline_parallel_size", "parallel.pipeline", count),
+    Rule("data.mm_configs.image_max_pixels", "media.max_pixels", count),
+    Rule("data.mm_configs.video_max_pixels", "media.video_max_pixels", count),
+    Rule("data.mm_configs.max_frames", "media.max_frames", count),
+    Rule("data.mm_configs.fps", "media.fps", number),
+    Rule("data.mm_configs.use_audio_in_video", "media.video_sound", flag),
+    Rule("data.silent_exception", "data.bad_rows", one_of(true="drop", false="error")),
+    Rule(_checkpoint("output_dir"), "output.dir", text, "output"),
+    Rule(_checkpoint("save_steps"), "output.save_every", limit),
+)
+ADAPTER = (
+    Rule(f"{LORA}.rank {LORA}.r", "lora.rank", count, 8),
+    Rule(f"{LORA}.alpha {LORA}.lora_alpha", "lora.alpha", number, 8),
+    Rule(f"{LORA}.use_rslora", "lora.rslora", flag),
+)
+DPO = (
+    Rule("dpo_config.loss_type", "objective.name", one_of("ipo", sigmoid="dpo"), "dpo"),
+    Rule("dpo_config.beta", "objective.beta", number, 0.1),
+    Rule("dpo_config.label_smoothing", "objective.label_smoothing", number, 0),
+)
+DIFFUSION = (
+    Rule("data.noise_range_low", "objective.noise_low", number, 0.3),
+    Rule("data.noise_range_high", "objective.noise_high", number, 0.8),
+    Rule("train.same_token_labels", "objective.shift", lambda value: not flag(value), True),
+)
+DFACTORY = f"{' '.join(rule.theirs for rule in DIFFUSION)} train.block_diffusion_mode train.block_size"
+
+FIXED = {
+    **dict.fromkeys(_optimizer("lr_decay_ratio").split(), 1),
+    **dict.fromkeys(_optimizer("lr_start").split(), 0),
+    **{"train.dyn_bsz_count_mode": "total", "data.train_path.schedule.0.schedule_type": "const"},
+    **{f"{LORA}.is_trainable": True, f"{LORA}.bias": "none", "model.ops_implementation.qat_implementation": "none"},
+}
+REFUSED = {
+    LACKING: f"""train.optimizer.muon_lr dpo_config.reference_free model.encoders model.decoders
+        {LORA}.share_expert_lora {LORA}.exclude_modules {LORA}.*_pattern data.train_path.schedule.*""",
+}
+APPROXIMATED = {
+    "the model's processor decides it": "data.mm_configs",
+    "treadle's Muon has its own settings, under optimizer.muon": "train.optimizer.muon_*",
+    "the reference has the precision of the trained model": "dpo_config.refer_model_precision",
+    "treadle spares biases and norm weights, and nothing else": "train.optimizer.no_decay_* train.no_decay_*",
+    "rows are read by their columns, with no converter": "data.source_name data.train_path.names",
+    "the weights are shares of rows, and no source runs out": "data.train_path.level data.train_path.stopping_strategy",
+}
+DROPPED = {
+    SPEED: f"""model.ops_implementation model.network model.*_implementation model.basic_modules model.force_use_*
+        model.safetensor_idx_path data.dataloader data.dataloader_type data.num_workers data.prefetch_factor
+        data.pin_memory data.drop_last *.dyn_bsz_buffer_size train.dyn_bsz_* data.multisource_datasets_type
+        data.train_path.upstream_sharded train.init_device train.empty_cache_steps train.gc_steps train.pad_to_length
+        train.broadcast_model_weights_from_rank0 train.ep_sharded_stream_load train.sync_each_train_step
+        train.torch_compile train.gradient_checkpointing.* train.enable_reentrant {FSDP}.*
+        train.enable_batch_invariant_mode train.data_parallel_mode train.enable_forward_prefetch train.ep_outside
+        train.activation_gpu_limit train.accelerator.offload* train.use_liger
+        train.accelerator.ep_outside train.accelerator.enable_async train.accelerator.extra_parallel_*
+        model.encoder_data_balance* train.chunk_mbs_config""",
+    LOGGING: f"""train.wandb train.use_wandb train.wandb_* train.profile train.enable_profiling train.profile_*
+        train.log_steps train.channel_loss train.moe_load_balance_monitor_interval train.ckpt_manager
+        train.checkpoint.manager train.checkpoint.stage_dir train.checkpoint.dcp_* {_checkpoint("hf_save_*")}
+        {_checkpoint("save_async")} {_checkpoint("save_hf_weights")}""",
+    "checkpoints come at the end, and every output.save_every steps": _checkpoint("save_epochs"),
+    "VeOmni's trainers do not read it; to evaluate, set data.eval": "data.eval_path train.eval_steps train.eval_epochs",
+    IDLE: f"""{_optimizer("lr_min")} data.train_size data.train_sample train.bsz_warmup_* data.chat_template
+        data.text_keys train.block_size train.vit_lr train.freeze_vit train.freeze_audio_tower dpo_config""",
+}
+
+
+def translate(ledger: Ledger) -> None:
+    ledger.apply(RULES)
+    config = _model(ledger)
+    diffusion = ledger.has(DFACTORY) or "llada" in ledger.settings["model.name"].lower().rpartition("/")[2]
+    if config and diffusion:  # dFactory's config names its own classes, and their settings
+        ledger.approximate("model.config_path", "the config that lies beside the weights is used")
+    elif config:
+        model_config.separate_config(ledger, "model.config_path", config)
+    kinds = one_of("conversation", "plaintext", "dpo", "tokenid")
+    rows = ledger.take("data.data_type", "objective.name", kinds, "conversation")
+    ledger.settings["objective.name"] = "sft"
+    if diffusion:
+        _diffusion(ledger)
+    elif rows == "dpo":
+        _dpo(ledger)
+    _data(ledger, rows, diffusion)
+    if ledger.inside(LORA):
+        _lora(ledger)
+    adapters.reference_without_adapter(ledger)
+    _config_overrides(ledger)
+    _towers(ledger)
+    _steps(ledger, diffusion)
+    _rates(ledger, diffusion)
+
+    mixed = ledger.take(f"{FSDP}.mixed_precision.enable train.enable_mixed_precision", "train.precision", flag, True)
+    ledger.settings["train.precision"] = "fp32"
+    if mixed:
+        ledger.copy(
+            f"{FSDP}.mixed_precision.param_dtype", "train.precision", dtype, "auto"
+        )  # a CPU may only emulate bf16
+        sharding.reduce_dtype(ledger, f"{FSDP}.mixed_precision.reduce_dtype")
+    splits = (
+        "train.accelerator.ulysses_size train.ulysses_parallel_size",
+        "train.accelerator.cp_size train.context_parallel_size",
+    )
+    if (sequence := math.prod(ledger.take(key, "parallel.sequence", count, 1) for key in splits)) > 1:
+        ledger.settings["parallel.sequence"] = sequence
+    trainer.compiling(ledger, "train.torch_compile.enable train.enable_compile")
+    ledger.settings["output.keep"] = None
+    trainer.resume(ledger, "train.checkpoint.load_path train.load_checkpoint_path")
+    ledger.fix(FIXED)
+    ledger.settle("refused", REFUSED)
+    ledger.settle("approximated", APPROXIMATED)
+    ledger.settle("dropped", DROPPED)
+
+
+def _model(ledger: Ledger) -> str | None:
+    """Set the model. Return the path of its config, if that is kept apart from the weights."""
+    weights, config = (ledger.take(f"model.{key}_path", "model.name", ledger.path) for key in ("model", "config"))
+    name = ledger.settings["model.name"] = weights or (config or "").removesuffix("/config.json")
+    if not name:
+        ledger.refuse("model.model_path", "is required", "model.name")
+    elif not weights:
+        ledger.settings["model.init_seed"] = ledger.settings["train.seed"]
+    if ledger.take("model.tokenizer_path", "model.name", ledger.path, name) != name:
+        ledger.refuse("model.tokenizer_path", "treadle takes the tokenizer from the model's folder; copy it there")
+    return config if weights and config not in (None, weights, f"{weights}/config.json") else None
+
+
+def _config_overrides(ledger: Ledger) -> None:
+    """VeOmni builds DPO's reference without them."""
+    reference = {"name": ledger.settings["model.name"], "config": ledger.settings.get("model.config", {})}
+    overrides = model_config.overrides(ledger, "model.model_config")
+    if overrides and ledger.settings["objective.name"] in adapters.WITH_REFERENCE:
+        ledger.settings["objective.reference"] = reference
+
+
+def _diffusion(ledger: Ledger) -> None:
+    ledger.tool = "dFactory"
+    ledger.settings |= {"objective.name": "diffusion", "objective.fill": "max_length", "objective.block_size": None}
+    ledger.apply(DIFFUSION)
+    if ledger.take("train.block_diffusion_mode", "objective.block_size", flag):
+        ledger.copy("train.block_size", "objective.block_size", count, 32)
+        if ledger.settings["objective.shift"]:
+            ledger.approximate("train.same_token_labels", "a block's first token is read from the clean copy")
+    ledger.settings["objective.normalisation"] = "sample"
+    if ledger.take("train.micro_batch_size", "objective.normalisation", count, 1) > 1:
+        ledger.approximate("train.micro_batch_size", "the loss is a mean over samples, as with a micro batch of 1")
+
+
+def _dpo(ledger: Ledger) -> None:
+    ledger.apply(DPO)
+    ipo = ledger.settings["objective.name"] == "ipo"
+    if ledger.take("dpo_config.average_log_prob", "objective.name", flag, False) != ipo:
+        ledger.refuse(
+            "dpo_config.average_log_prob", "treadle averages over an answer's tokens with ipo, and sums with dpo"
+        )
+
+
+def _data(ledger: Ledger, rows: str, diffusion: bool) -> None:
+    key = "data.train_path"
+    paths = ledger.require(key, "data.train", commas, [""])
+    weights = []
+    if paths[0].endswith((".yaml", ".yml")):
+        if not ledger.include(key, "data.train"):
+            ledger.refuse(key, f"there is no file {paths[0]}")
+        paths = ledger.take(f"{key}.sources", "data.train", texts, [])
+        weights = ledger.take(f"{key}.schedule.0.weights", "data.train", numbers, [1] * len(paths))
+        if len(weights) != len(paths):
+            ledger.refuse(f"{key}.schedule.0.weights", "needs one number for each source")
+    files: list[dict[str, Any]] = [{"path": ledger.find(path) or path} for path in paths]
+    for file, weight in zip(files, weights, strict=False):
+        file["weight"] = weight
+    ledger.settings["data.train"] = [file for file in files if file.get("weight") != 0]
+    ledger.copy("data.datasets_type", "data.stream", one_of(mapping=None, iterable=True))
+
+    if rows == "plaintext":
+        ledger.settings["data.columns"] = {"text": ledger.take("data.text_keys", "data.columns", text, "content_split")}
+    elif rows == "conversation" and (column := ledger.take("data.text_keys", "data.columns", text)):
+        ledger.settings["data.columns"] = {"messages": column}
+    ledger.settings["data.overlong"] = "keep_end" if rows in ("conversation", "dpo") and not diffusion else "truncate"
+    if rows in ("conversation", "dpo") and not diffusion:
+        key = "data.chat_template"
+        if (name := ledger.take(key, key, text, "default")) not in ("tokenizer", "gpt_oss"):
+            templates.choose(ledger, key, name)
+        ledger.approximate(key, "the assistant's header is not supervised")
+
+
+def _lora(ledger: Ledger) -> None:
+    ledger.apply(ADAPTER)
+    adapters.dropout(ledger, f"{LORA}.dropout {LORA}.lora_dropout")
+    modules = adapters.targets(ledger, f"{LORA}.lora_modules {LORA}.target_modules")
+    ledger.settings["lora.targets"] = modules + adapters.experts(ledger, f"{LORA}.target_parameters")
+    adapters.go_on_from(ledger, f"{LORA}.lora_adapter")
+
+
+def _towers(ledger: Ledger) -> None:
+    frozen = []
+    if not ledger.inside(LORA):  # with LoRA, VeOmni lets the targets alone decide
+        omni = "omni" in ledger.settings["model.name"].lower().rpartition("/")[2]
+        if ledger.take("train.freeze_vit", "towers.freeze", flag):
+            frozen += ["vision"] if omni else ["vision", "projector"]  # an Omni model's merger still trains
+        if ledger.take("train.freeze_audio_tower", "towers.freeze", flag):
+            frozen += ["audio"]
+    if frozen:
+        ledger.settings["towers.freeze"] = frozen
+    if "vision" not in frozen:
+        sees = templates.MEDIA.search(str(ledger.given.get("data.chat_template"))) or ledger.inside("data.mm_configs")
+        ledger.copy("train.vit_lr", "towers.lr", number, 1e-6 if sees and not ledger.inside(LORA) else None)
+
+
+def _steps(ledger: Ledger, diffusion: bool) -> None:
+    """With packing or a stream, an epoch is a number of steps that the recipe gives, and not a pass over the rows."""
+    flat = [ledger.take(key, "batch.tokens", flag) for key in ("train.rmpad", "train.rmpad_with_pos_ids")]
+    older = any(on is not None for on in flat) or (ledger.has("train.lr") and not ledger.has("train.dyn_bsz"))
+    packed = ledger.take("train.dyn_bsz", "batch.tokens", flag, True) and (any(flat) or not older)
+    if packed and diffusion:
+        ledger.refuse("train.dyn_bsz", "dFactory's rows all have one length; set it to false")
+    ours, length = "batch.tokens" if packed else "batch.rows", ledger.settings["data.max_length"]
+    micro = ledger.take("train.micro_batch_size", ours, count, 1)
+    size = ledger.take("train.global_batch_size", ours, count, micro)
+    if not ledger.has("train.global_batch_size"):
+        trainer.one_device(ledger, "train.micro_batch_size", ours)
+    ledger.settings[ours] = size * (length if packed else 1)
+
+    cap = ledger.take("train.max_steps", "train.steps", limit)
+    if packed:
+        ratio = ledger.take("train.bsz_warmup_ratio", "batch.warmup", number, 0)
+        tokens = ledger.take("data.train_size", "train.steps", count, 10_000_000)
+        epoch = min(math.ceil(tokens * (1 + ratio / 2) / (size * length)), cap or math.inf)
+        if warmup := rounded_down(ratio, int(epoch)):
+            first = ledger.take("train.bsz_warmup_init_mbtoken", "batch.warmup_from", count, 200) * size // micro
+            ledger.settings |= {"batch.warmup": warmup, "batch.warmup_from": min(first, size * length)}
+    elif ledger.settings.get("data.stream"):
+        epoch = min(math.ceil(ledger.take("data.train_sample", "train.steps", count, 10_000) / size), cap or math.inf)
+    elif epoch := cap:
+        ledger.approximate(
+            "train.max_steps", "each epoch is taken to have this many steps, even if the rows make fewer"
+        )
+    else:
+        ledger.copy("train.num_train_epochs", "train.epochs", count, 1)
+        ledger.approximate("train.num_train_epochs", "an epoch's last step is kept, though it may be short")
+        return
+    ledger.settings["train.steps"] = epoch * ledger.take("train.num_train_epochs", "train.steps", count, 1)
+
+
+def _rates(ledger: Ledger, diffusion: bool) -> None:
+    key = "train.optimizer.type train.optimizer"
+    if ledger.copy(key, "optimizer.name", one_of("adamw", "muon", anyprecision_adamw="adamw"), "adamw") == "muon":
+        trainer.muon(ledger, key)
+        ledger.copy("train.optimizer.muon_momentum", "optimizer.muon.momentum", share)
+        ledger.copy("train.optimizer.muon_nesterov", "optimizer.muon.nesterov", flag)
+    elif "anyprecision_adamw" in map(ledger.given.get, key.split()):
+        ledger.approximate(key, "plain AdamW, whose state takes more memory; optimizer.bits=8 saves it")
+    usual = {"train.beta1": 0.9, "train.beta2": 0.999 if diffusion else 0.95}
+    betas = [ledger.take(key, "optimizer.betas", number, default) for key, default in usual.items()]
+    ledger.copy("train.optimizer.betas", "optimizer.betas", numbers, betas)
+    if ledger.settings["optimizer.weight_decay"]:
+        ledger.approximate(_optimizer("weight_decay"), "treadle spares biases and norm weights, and nothing else")
+    if ledger.settings["optimizer.schedule"] == "cosine":
+        ledger.copy(_optimizer("lr_min"), "optimizer.min_lr", number, min(1e-7, ledger.settings["optimizer.lr"]))
+    ratio = ledger.copy(_optimizer("lr_warmup_ratio"), "optimizer.warmup", share, 0)
+    if steps := ledger.settings.get("train.steps"):
+        ledger.settings["optimizer.warmup"] = rounded_down(ratio, steps)
+    elif ratio:
+        ledger.approximate(_optimizer("lr_warmup_ratio"), "its steps are rounded up, not down")

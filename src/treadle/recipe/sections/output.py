@@ -1,0 +1,56 @@
+"""What a run writes, and how it survives faults."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from treadle.recipe.sections.values import Count, ExportDtype, Name, Natural, Positive, Section, listed
+
+UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value):  # as Slurm writes it
+        return sum(int(part or 0) * unit for part, unit in zip(clock.groups(), UNITS.values(), strict=True))
+    if re.fullmatch(r"(\d+(\.\d+)?[dhms] ?)+|\d+(\.\d+)?", value):
+        return sum(float(number) * UNITS[unit or "s"] for number, unit in re.findall(r"([\d.]+)([dhms]?)", value))
+    raise ValueError(f"should be seconds, or a length of time such as 90m, 1d12h or 23:30:00, not {value!r}")
+
+
+Duration = Annotated[Positive, BeforeValidator(_seconds)]
+
+
+class OutputSettings(Section):
+    dir: Name = "runs/default"
+    """The run folder."""
+    save_every: Count | None = 500
+    """Steps between checkpoints; null asks for none by step. There is always one at the last step."""
+    save_interval: Duration = 1800
+    """Also save once this long has passed without a checkpoint: seconds, `30m` or `2h`. The next one replaces it."""
+    keep: Count | None = 2
+    """How many checkpoints stay; null keeps all."""
+    dtype: ExportDtype = "auto"
+    """The export's dtype. `auto` is the source model's, but fp32 for an adapter, or where 16 bits would round the
+    training away."""
+    export_every_save: bool = False
+    """Also export each checkpoint, to `exports/step-N`."""
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb", "trackio"], ...], BeforeValidator(listed)] = ()
+    """Which of `tensorboard`, `wandb` and `trackio` get the metrics too."""
+    project: Name | None = None
+    """The project in `wandb` and `trackio`. If absent it is `WANDB_PROJECT` for the first, or else `treadle`."""
+    entity: Name | None = None
+    """The user or team in `wandb`. If absent it is `WANDB_ENTITY`, or else the account's default."""
+    profile: Annotated[tuple[Count, ...], BeforeValidator(listed)] = ()
+    """Steps of which each rank writes a profiler's trace, into `profiles/`."""
+
+
+class RecoverySettings(Section):
+    restarts: Natural = 0
+    """How often the ranks are started again, from the latest checkpoint, after one has crashed, been killed or hung."""
+    step_timeout: Duration | None = None
+    """A step that takes longer, with its evaluation and its save, counts as hung. Given like `time_limit`."""
+    time_limit: Duration | None = None
+    """Save and stop before the command has run for this long: seconds, `90m`, `1d12h` or `23:30:00`."""

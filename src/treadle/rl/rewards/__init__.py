@@ -1,0 +1,1 @@
+"""Loading reward functions, and scoring rollouts with them."""

@@ -1,0 +1,1 @@
+"""A vLLM server as the sampler."""
