@@ -25,10 +25,10 @@ def plain_loop(path):
 
     import treadle
     from treadle.parallel.devices import compute_dtype, peak_memory_mb
-    from treadle.training.inputs.run_data import Data
+    from treadle.training.inputs.run_data import RunData
 
     recipe, cpu = treadle.load_recipe(path), torch.device("cpu")
-    data, length = Data.read(recipe), recipe.data.max_length
+    data, length = RunData.read(recipe), recipe.data.max_length
     model = AutoModelForCausalLM.from_pretrained(recipe.model.name, dtype=torch.float32)
     mean = model.get_input_embeddings().weight.detach().mean(0)
     model.resize_token_embeddings(data.encoder.vocabulary, mean_resizing=False).weight.data[data.noise.mask] = mean

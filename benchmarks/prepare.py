@@ -33,12 +33,12 @@ def ours(rows, cache):
     from transformers import AutoTokenizer, LlamaConfig  # noqa: F401
 
     import treadle
-    from treadle.training.inputs.run_data import Data
+    from treadle.training.inputs.run_data import RunData
 
     recipe = {"model": {"name": MODEL}, "data": {"train": rows, "cache": cache}, "batch": {"tokens": 4096}}
     recipe = treadle.load_recipe(recipe)
     print("step 1", flush=True)
-    source = Data.read(recipe).source(recipe)
+    source = RunData.read(recipe).source(recipe)
     print("step 2", flush=True)
     tokens = int(source.lengths.sum())
     return {"tokens": tokens, "full": tokens / (source.total * 4096)}

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 import ranks
-from treadle.parallel.launch import launcher as launch
+from treadle.parallel.launch import launcher
 from treadle.runtime import caller
 
 atexit.register(gc.unfreeze)  # in a server that imports this; or Triton's bindings report leaks
@@ -92,7 +92,7 @@ def _command(module, arguments, env, pipes, before):
     for number, pipe in enumerate(pipes, 1):
         os.dup2(pipe.fileno(), number)
         pipe.close()
-    launch._start = Rank
+    launcher._start = Rank
     if before:
         ranks.call(*before)
     _run(module, arguments, env)

@@ -17,7 +17,7 @@ import tiny
 import treadle
 from treadle.api.commands import checked
 from treadle.data.readers.reader import Reader
-from treadle.parallel.launch import launcher as launch
+from treadle.parallel.launch import launcher
 
 
 def test_rows_and_data_sets_train_as_their_file_does(make_recipe, tmp_path):
@@ -109,7 +109,7 @@ def train_with_functions(recipe):
 def as_the_caller(recipe):
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TREADLE_STORE"):
         del os.environ[name]
-    launch._start = forked.Rank
+    launcher._start = forked.Rank
     with pytest.raises(treadle.InputError, match=r"function cannot be called.*nothing"):
         treadle.train(recipe, {"objective.rewards": lambda nothing, **_: []})
     return train_with_functions(recipe)

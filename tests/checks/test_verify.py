@@ -13,18 +13,18 @@ import treadle
 from treadle.cli import main
 from treadle.data.noise import Noise
 from treadle.kernels import attention, max_logits
-from treadle.kernels.layout import Layout
+from treadle.kernels.layout import AttentionLayout
 from treadle.models.export.writer import Trained
 from treadle.models.lora.adapters import adapters_off
 from treadle.objectives.preference import Pairs
 from treadle.objectives.sft import Sft
 from treadle.optim.muon.step import Stepper
 from treadle.optim.optimizer import Optimizer
-from treadle.parallel.mesh import Sizes
+from treadle.parallel.mesh import MeshSizes
 from treadle.runs.checkpoint import Checkpoint
-from treadle.sampling.builtin import Builtin
+from treadle.sampling.builtin import BuiltinSampler
 from treadle.sampling.engine.scheduler import Engine
-from treadle.training.reference import Scoring
+from treadle.training.reference import ForwardScorer
 from treadle.verification import miniature
 
 # A fault in one of these reaches the run. Other entries have a trial, which would catch it first.
@@ -74,15 +74,15 @@ def test_a_large_model_is_shrunk_without_its_weights_and_tried_in_its_layout(mak
 
 
 def test_a_cut_down_layout_keeps_every_kind_that_it_can():
-    sizes = Sizes(replicate=4, shard=8, tensor=4, expert=16, pipeline=3)
-    assert miniature._fewer_ranks(sizes) == Sizes(shard=2, tensor=2, expert=2, pipeline=2)
+    sizes = MeshSizes(replicate=4, shard=8, tensor=4, expert=16, pipeline=3)
+    assert miniature._fewer_ranks(sizes) == MeshSizes(shard=2, tensor=2, expert=2, pipeline=2)
 
 
 def leak(patch):
     def one_segment(query, key, value, layout, rule):
         return attention.sdpa(query, key, value, attention.Layout.of([len(query)]), rule)
 
-    patch.setitem(attention.ENTRIES, "sdpa", one_segment)
+    patch.setitem(attention.BACKENDS, "sdpa", one_segment)
 
 
 def mean_of_each_pack(patch):
@@ -149,9 +149,9 @@ def test_a_planted_fault_is_caught(plant, caught_by, make_recipe, monkeypatch, t
 
 
 def stale_sampler(patch):
-    load = Builtin.load
+    load = BuiltinSampler.load
     patch.setattr(
-        Builtin,
+        BuiltinSampler,
         "load",
         lambda self, chunks, version: None if version == 1 and self.engine.used else load(self, chunks, version),
     )
@@ -159,10 +159,10 @@ def stale_sampler(patch):
 
 
 def siblings_see_each_other(patch):
-    of = Layout.of
+    of = AttentionLayout.of
     chained = lambda parents: [parent if parent is None else index - 1 for index, parent in enumerate(parents)]  # noqa: E731
     patch.setattr(
-        Layout, "of", lambda lengths, parents=(), *more, **named: of(lengths, chained(parents), *more, **named)
+        AttentionLayout, "of", lambda lengths, parents=(), *more, **named: of(lengths, chained(parents), *more, **named)
     )
 
 
@@ -211,7 +211,7 @@ def test_the_recipes_own_objective_is_checked(name, plant, caught_by, make_recip
 @pytest.mark.parametrize("forgets", [False, True])
 def test_the_reference_after_a_first_stage_is_checked(forgets, make_recipe, monkeypatch):
     if forgets:
-        monkeypatch.setattr(Scoring, "_policy_as_reference", lambda self: adapters_off(self.policy.network))
+        monkeypatch.setattr(ForwardScorer, "_policy_as_reference", lambda self: adapters_off(self.policy.network))
     rows = [{"prompt": "Wool or flax?", "chosen": " Wool.", "rejected": " Flax, I think."}]
     recipe = make_recipe("qwen2", rows, objective={"name": "dpo"}, lora={"rank": 4, "init": "./first-stage"})
     checks = treadle.verify(recipe, ["model.config={rope_theta: 50}"])

@@ -22,10 +22,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import treadle
-from treadle.data.readers import reader as containers
+from treadle.data.readers import reader
 from treadle.data.readers.reader import Reader
 from treadle.runtime.errors import InputError
-from treadle.training.inputs.run_data import Data
+from treadle.training.inputs.run_data import RunData
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 CELLS = [["007", "NA"], ['Say "thé"; now,\tplease', "one\ntwo"], ["1.50", "茶"]]
@@ -188,7 +188,7 @@ def test_a_table_with_unknown_columns_needs_a_mapping(saved):
 @pytest.mark.parametrize("large", ["a\n" * 160, "a" * 5000], ids=["two cells", "far over"])
 def test_a_row_has_a_largest_size(saved, monkeypatch, kind, large):
     for name in ("treadle.data.readers.reader", "treadle.data.readers.columnar"):
-        monkeypatch.setattr(sys.modules.get(name, containers), "MAX_ROW", 500)
+        monkeypatch.setattr(sys.modules.get(name, reader), "MAX_ROW", 500)
     rows = [{"instruction": "a", "output": "茶" * 70}, {"instruction": large, "output": large}]
     with pytest.raises(InputError, match=r"row [123]( or one of the next 1)?: over .* the limit for a row; split it"):
         saved(written(rows, kind), f"rows.{kind}", bad_rows="drop")
@@ -196,7 +196,7 @@ def test_a_row_has_a_largest_size(saved, monkeypatch, kind, large):
 
 
 def test_the_size_of_an_arrow_row_counts_all_that_it_nests(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys.modules.get("treadle.data.readers.columnar", containers), "MAX_ROW", 500)
+    monkeypatch.setattr(sys.modules.get("treadle.data.readers.columnar", reader), "MAX_ROW", 500)
     for large in ([{"content": "a" * 300}] * 2, [{"bytes": bytes(600)}], [[1] * 300] * 2):
         (path := tmp_path / "rows.arrow").write_bytes(written([{"x": large[:0]}, {"x": large}], "arrow"))
         with pytest.raises(InputError, match="row 2: over"):
@@ -228,7 +228,7 @@ TABLES = st.lists(st.fixed_dictionaries({"instruction": TEXTS, "output": TEXTS})
 @settings(SEEDED, max_examples=100)
 @given(rows=TABLES, kind=KINDS, taken=st.integers(1, 7))
 def test_a_reader_gives_every_row_once_also_from_where_another_stopped(tmp_path, monkeypatch, rows, kind, taken):
-    monkeypatch.setattr(containers, "CHUNK", 50)
+    monkeypatch.setattr(reader, "CHUNK", 50)
     (path := tmp_path / f"rows.{kind}").write_bytes(written(rows, kind))
     wanted = frozenset(rows[0])
     whole = list(Reader(str(path), wanted))
@@ -340,14 +340,14 @@ def test_a_hub_data_set_whole_sliced_and_streamed(run, mock_hub, smol, tmp_path)
 
     data = {"train": "shop/orders", "stream": True, "shuffle": False}
     recipe = treadle.load_recipe({"model": {"name": smol}, "data": data, "batch": {"rows": 3}, "train": {"steps": 1}})
-    step = next(Data.read(recipe).source(recipe).steps(None))
+    step = next(RunData.read(recipe).source(recipe).steps(None))
     assert [sample.tokens.tolist() for sample in step.samples] == [ids for ids, _ in expected]
 
 
 def test_a_hub_split_cannot_be_both_trained_on_and_held_out(mock_hub, smol):
     def read(split):
         data = {"train": "shop/orders", "stream": True, "eval": {"path": "shop/orders", "split": split}}
-        return Data.read(treadle.load_recipe({"model": {"name": smol}, "data": data, "train": {"steps": 1}}))
+        return RunData.read(treadle.load_recipe({"model": {"name": smol}, "data": data, "train": {"steps": 1}}))
 
     with pytest.raises(InputError, match=r"is in data\.train too"):
         read("train[:1]")

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import treadle
-from treadle.training.inputs.run_data import Data
+from treadle.training.inputs.run_data import RunData
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def read(smol, samples, tmp_path):
         path = samples / rows if isinstance(rows, str) else tmp_path / "rows.json"
         if not isinstance(rows, str):
             path.write_text(json.dumps(rows))
-        found = Data.read(
+        found = RunData.read(
             treadle.load_recipe({"model": {"name": smol}, "data": {"train": path, **data}, "objective": {"name": name}})
         )
         decode = found.encoder.tokenizer.decode

@@ -10,7 +10,7 @@ import pytest
 
 import treadle
 from treadle.runtime.errors import InputError
-from treadle.training.inputs.run_data import Data
+from treadle.training.inputs.run_data import RunData
 
 
 def said(role, content, **keys):
@@ -364,7 +364,7 @@ def test_an_image_goes_in_front_unless_it_has_a_place(tiny_model, media, tmp_pat
         (tmp_path / "rows.json").write_text(json.dumps(rows))
         data |= {"train": tmp_path / "rows.json", "workers": 0}
         recipe = {"model": {"name": tiny_model("qwen3_vl")}, "data": data, "media": {"dir": media}}
-        return [sample.tokens.tolist() for sample in Data.read(treadle.load_recipe(recipe)).train.samples]
+        return [sample.tokens.tolist() for sample in RunData.read(treadle.load_recipe(recipe)).train.samples]
 
     def asking(content, **columns):
         return {"messages": [said("user", content), THREE]} | columns

@@ -26,7 +26,7 @@ from tiny_media import row
 from treadle.cli import app
 from treadle.data.media import decoders
 from treadle.recipe.sections.media import MediaSettings
-from treadle.training.inputs.run_data import Data
+from treadle.training.inputs.run_data import RunData
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def read(tiny_model, media, tmp_path):
     def run(rows, family="qwen3_vl", limits=None, **data):
         path = tiny.write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
         sections = {"data": {"train": path, "workers": 0} | data, "media": {"dir": media} | (limits or {})}
-        return Data.read(treadle.load_recipe({"model": {"name": tiny_model(family)}} | sections))
+        return RunData.read(treadle.load_recipe({"model": {"name": tiny_model(family)}} | sections))
 
     return run
 

@@ -15,7 +15,7 @@ from treadle.data.sources.prepare import prepare
 from treadle.data.workers import Workers
 from treadle.recipe.sections.data import DataSettings
 from treadle.runtime.errors import InputError
-from treadle.training.inputs.run_data import Data
+from treadle.training.inputs.run_data import RunData
 
 LONG = "x" * 200
 
@@ -73,7 +73,7 @@ def test_a_run_that_would_lose_much_stops_and_names_the_length(make_recipe, chat
     needed = int(re.search(r"Set data\.max_length: (\d+)", str(refusal.value))[1])
 
     def counts(**data):
-        account = Data.read(treadle.load_recipe(recipe | {"data": recipe["data"] | data})).train.account
+        account = RunData.read(treadle.load_recipe(recipe | {"data": recipe["data"] | data})).train.account
         return account.kept, account.overlong
 
     assert (counts(max_length=needed), counts(overlong="turns")) == ((3, 0), (2, 2))
@@ -144,7 +144,9 @@ def test_the_media_of_lost_turns_go_with_them(tiny_model, media, tmp_path):
         tiny_media.row("<image>", "a", images=[small]),
     ]
     data = {"train": tiny.write_rows(tmp_path / "rows.jsonl", rows), "workers": 0, "max_length": 100}
-    cut, short = Data.read(treadle.load_recipe({"model": {"name": tiny_model("qwen3_vl")}, "data": data})).train.samples
+    cut, short = RunData.read(
+        treadle.load_recipe({"model": {"name": tiny_model("qwen3_vl")}, "data": data})
+    ).train.samples
     assert (cut.seen, cut.labels, len(cut.media)) == (short.seen, short.labels, 1)
 
 

@@ -23,11 +23,10 @@ import ranks
 import tiny
 import treadle
 from treadle.data.packing import packer
-from treadle.data.sources import prepare
-from treadle.data.sources import row_counts as account
+from treadle.data.sources import prepare, row_counts
 from treadle.data.sources.store import Store
 from treadle.runtime.user_imports import import_callable
-from treadle.training.inputs.run_data import Data
+from treadle.training.inputs.run_data import RunData
 
 
 def numbered(path, numbers, longest=9):
@@ -40,7 +39,7 @@ def read(tiny_model, tmp_path):
     def run(train, *overrides, model=None, **data):
         data = {"train": train, "cache": str(tmp_path / "cache")} | data
         recipe = treadle.load_recipe({"model": {"name": model or tiny_model()}, "data": data}, overrides)
-        return Data.read(recipe), recipe
+        return RunData.read(recipe), recipe
 
     return run
 
@@ -62,7 +61,7 @@ def taken(read):
 def converted(monkeypatch):
     """How many rows have been tokenised since the last call."""
     monkeypatch.setattr(prepare, "SMALL", 0)
-    monkeypatch.setattr(account, "convert", spy := mock.Mock(wraps=account.convert))
+    monkeypatch.setattr(row_counts, "convert", spy := mock.Mock(wraps=row_counts.convert))
 
     def count():
         rows = sum(len(call.args[2]) for call in spy.call_args_list)

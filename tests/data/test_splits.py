@@ -11,7 +11,7 @@ import tiny
 import treadle
 from treadle.data.readers.files import find
 from treadle.recipe.sections.data import DataFile
-from treadle.training.inputs.run_data import Data
+from treadle.training.inputs.run_data import RunData
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def folder(tmp_path):
 def read(tiny_model):
     def run(**data):
         steps = {"train": {"steps": 1}}
-        return Data.read(treadle.load_recipe({"model": {"name": tiny_model()}, "data": data} | steps))
+        return RunData.read(treadle.load_recipe({"model": {"name": tiny_model()}, "data": data} | steps))
 
     return run
 
@@ -135,7 +135,7 @@ def test_the_held_out_digest_follows_the_rows_and_not_their_files(tiny_model, tm
     def digest(*files, **sections):
         paths = [tiny.write_rows(tmp_path / f"{len(files)}-{n}.jsonl", rows) for n, rows in enumerate(files)]
         data = {"train": tiny.write_rows(tmp_path / "rows.jsonl", files[0]), "eval": paths}
-        return Data.read(
+        return RunData.read(
             treadle.load_recipe({"model": {"name": tiny_model()}, "data": data} | sections)
         ).held_out_digest
 

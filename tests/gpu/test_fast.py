@@ -9,8 +9,8 @@ import plain
 import tiny
 import treadle
 from treadle.kernels import attention, slots
-from treadle.parallel import activation_offload as activations
-from treadle.training.trainer import Learner
+from treadle.parallel import activation_offload
+from treadle.training.trainer import Trainer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*(is passed over|without CUDA graphs)")]
 
@@ -43,9 +43,11 @@ def needs(entry):
 def test_attention_with_a_shared_prefix_and_all_that_an_entry_serves(entry):
     needs(entry)
     serves = attention.SERVES[entry]
-    rule = attention.Rule(1, 99, 30.0 if "cap" in serves else None, torch.ones(8) if "sinks" in serves else None)
-    call = attention.Call(rule, 8, 64, 64, 2)
-    assert attention.disagreement(attention.ENTRIES[entry], call, CUDA, torch.bfloat16, forest=True) is None
+    rule = attention.AttentionRule(
+        1, 99, 30.0 if "cap" in serves else None, torch.ones(8) if "sinks" in serves else None
+    )
+    call = attention.AttentionCall(rule, 8, 64, 64, 2)
+    assert attention.disagreement(attention.BACKENDS[entry], call, CUDA, torch.bfloat16, forest=True) is None
 
 
 @pytest.mark.parametrize("entry", ["triton", "liger"])
@@ -72,23 +74,23 @@ def test_a_run_with_a_setting(family, override, limit, gradient):
 
 
 def test_offloaded_activations_change_no_bit(gradient, monkeypatch):
-    monkeypatch.setattr(activations, "SMALLEST", 1)
+    monkeypatch.setattr(activation_offload, "SMALLEST", 1)
     common = "train.deterministic=true", "batch.micro_tokens=200"
     assert torch.equal(*(gradient("llama", *common, f"parallel.offload_activations={on}") for on in ("true", "false")))
 
 
 def test_packs_are_pinned_and_none_waits_for_the_device(gradient, monkeypatch):
-    score, seen = Learner.score, []
+    score, seen = Trainer.score, []
 
-    def strictly(learner, packs, *args, **kwargs):
+    def strictly(trainer, packs, *args, **kwargs):
         seen.extend(pack.tokens.is_pinned() and pack.layout.bounds.is_pinned() for pack in packs)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return score(learner, packs, *args, **kwargs)
+            return score(trainer, packs, *args, **kwargs)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Learner, "score", strictly)
+    monkeypatch.setattr(Trainer, "score", strictly)
     gradient("llama", "batch.micro_tokens=200")
     assert len(seen) > 1
     assert all(seen)

@@ -13,10 +13,9 @@ from torch.nn.attention import flex_attention, varlen
 
 import plain
 import tiny
-from treadle.kernels import attention, elementwise, experts, slots
-from treadle.kernels import backends as entries
-from treadle.kernels.attention import Call, Rule
-from treadle.kernels.layout import Layout
+from treadle.kernels import attention, backends, elementwise, experts, slots
+from treadle.kernels.attention import AttentionCall, AttentionRule
+from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.libraries import flex
 from treadle.models.replacements import rotary
 from treadle.runtime.errors import InputError
@@ -66,33 +65,44 @@ def stand_ins(monkeypatch):
 @pytest.mark.parametrize("entry", ["flash3", "flash2", "varlen", "ascend"])
 def test_variable_length_kernels_are_called_rightly(entry, stand_ins):
     cap = 30.0 if "cap" in attention.SERVES[entry] else None
-    for forest, rule, value_size in itertools.product([False, True], [Rule(1), Rule(1, 99, cap)], [16, 8]):
+    for forest, rule, value_size in itertools.product(
+        [False, True], [AttentionRule(1), AttentionRule(1, 99, cap)], [16, 8]
+    ):
         assert (
-            attention.disagreement(attention.ENTRIES[entry], Call(rule, 4, 16, value_size, 2), CPU, FP32, forest)
+            attention.disagreement(
+                attention.BACKENDS[entry], AttentionCall(rule, 4, 16, value_size, 2), CPU, FP32, forest
+            )
             is None
         )
 
 
 @pytest.mark.parametrize("slot", ["rms_norm", "swiglu", "rope"])
 def test_ascends_operators_are_called_rightly(slot, stand_ins):
-    assert entries.trial(slot, "ascend", [16], CPU, FP32) is None
+    assert backends.self_test(slot, "ascend", [16], CPU, FP32) is None
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize(
-    ("rule", "how"), [(Rule(1), {}), (Rule(1, 99, 30.0, torch.ones(4)), {"forest": True}), (Rule(1), {"blocks": True})]
+    ("rule", "how"),
+    [
+        (AttentionRule(1), {}),
+        (AttentionRule(1, 99, 30.0, torch.ones(4)), {"forest": True}),
+        (AttentionRule(1), {"blocks": True}),
+    ],
 )
 def test_flex_equals_the_reference(rule, how, monkeypatch):
     """Uncompiled, it has a backward pass that works on a CPU."""
     monkeypatch.setattr(flex, "kernel", lambda: flex_attention.flex_attention)
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    assert attention.disagreement(attention.flex, Call(rule, 4, 16, 8, 2), CPU, FP32, **how) is None
+    assert attention.disagreement(attention.flex, AttentionCall(rule, 4, 16, 8, 2), CPU, FP32, **how) is None
 
 
 @pytest.mark.parametrize(("window", "blocks"), [(None, False), (300, False), (None, True)])
 def test_flexs_tiles_cover_the_mask(window, blocks):
     """The compiled kernel skips tiles that are not listed, and does not mask the full ones."""
-    layout = Layout.of((400, 1, 250, 390), (None, 0, 0, None), blocks=torch.arange(1041) // 8 if blocks else None)
+    layout = AttentionLayout.of(
+        (400, 1, 250, 390), (None, 0, 0, None), blocks=torch.arange(1041) // 8 if blocks else None
+    )
     mask = flex.block_mask(layout, window)
     pairs = zip(layout.lengths, layout.key_lengths, strict=True)
     parts = (
@@ -136,10 +146,10 @@ def test_auto_passes_over_an_entry_that_fails_its_trial(slot, monkeypatch):
         return right(0.9 * x + 0.1 * x.detach(), *more)  # only its gradient is wrong
 
     monkeypatch.setattr(
-        entries, "lacking", lambda entry, device: None if entry in ("triton", "liger") else "it is absent"
+        backends, "lacking", lambda entry, device: None if entry in ("triton", "liger") else "it is absent"
     )
-    monkeypatch.setattr(entries, "entry_of", lambda slot, entry: functools.partial(kernel, entry))
-    obstacles = entries.obstacles(slot, [8], CPU, torch.bfloat16)
+    monkeypatch.setattr(backends, "entry_of", lambda slot, entry: functools.partial(kernel, entry))
+    obstacles = backends.unsupported_reasons(slot, [8], CPU, torch.bfloat16)
     with pytest.warns(UserWarning, match="is passed over") as caught:
         assert slots.choose(slot, "auto", obstacles) == "fused"
     assert ["no such instruction" in str(one.message) for one in caught] == [True, False]

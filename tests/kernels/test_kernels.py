@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from treadle.kernels import attention, chunked_head, head
 from treadle.kernels.elementwise import rms_norm, swiglu
-from treadle.kernels.layout import Layout
+from treadle.kernels.layout import AttentionLayout
 
 
 def assert_same_function(ours, theirs, *shapes):
@@ -28,15 +28,17 @@ def test_rms_norm_and_swiglu():
     assert_same_function(swiglu, lambda gate, up: F.silu(gate) * up, (5, 8), (5, 8))
 
 
-@pytest.mark.parametrize("squash", [head.Squash(), head.Squash(0.5), head.Squash(2.0, 3.0)])
+@pytest.mark.parametrize(
+    "logit_transform", [head.LogitTransform(), head.LogitTransform(0.5), head.LogitTransform(2.0, 3.0)]
+)
 @pytest.mark.parametrize("count", [0, 1, 300])
-def test_the_chunked_head(squash, count, monkeypatch):
+def test_the_chunked_head(logit_transform, count, monkeypatch):
     monkeypatch.setattr(chunked_head, "chunk_logits", lambda device: 1)
     targets, weights = torch.arange(count) % 11, torch.linspace(0.5, 2, count)
 
     def logits(hidden, weight, bias):
-        z = F.linear(hidden, weight, bias) * squash.scale
-        return squash.cap * (z / squash.cap).tanh() if squash.cap else z
+        z = F.linear(hidden, weight, bias) * logit_transform.scale
+        return logit_transform.cap * (z / logit_transform.cap).tanh() if logit_transform.cap else z
 
     def losses(*inputs):
         return F.cross_entropy(logits(*inputs), targets, reduction="none")
@@ -49,7 +51,7 @@ def test_the_chunked_head(squash, count, monkeypatch):
         return torch.stack([scores.log_probs, scores.entropy])
 
     def chunked(hidden, weight, bias):
-        return chunked_head.ChunkedHead(hidden, targets, weight, bias, squash)
+        return chunked_head.ChunkedHead(hidden, targets, weight, bias, logit_transform)
 
     shapes = (count, 6), (11, 6), (11,)
     assert_same_function(lambda *x: -chunked(*x).scores().log_probs, losses, *shapes)
@@ -65,7 +67,7 @@ def test_the_head_adds_to_its_weights_gradient_in_place(count, monkeypatch):
     found = []
     for in_place in (False, True):
         own, x = weight.clone().requires_grad_(), hidden.clone().requires_grad_()
-        entry = chunked_head.ChunkedHead(x, targets, own, None, head.Squash(0.5, 3.0), adds_in_place=in_place)
+        entry = chunked_head.ChunkedHead(x, targets, own, None, head.LogitTransform(0.5, 3.0), adds_in_place=in_place)
         for loss in (entry.cross_entropy(torch.ones(count)), entry.scores().entropy.sum()):
             (loss / 3).backward()
         found.append((own.grad, x.grad))
@@ -74,7 +76,9 @@ def test_the_head_adds_to_its_weights_gradient_in_place(count, monkeypatch):
 
 def test_entropy_survives_an_impossible_token():
     bias = torch.tensor([0, 4, -torch.inf], requires_grad=True)
-    chunked = chunked_head.ChunkedHead(torch.zeros(1, 2), torch.tensor([1]), torch.ones(3, 2), bias, head.Squash())
+    chunked = chunked_head.ChunkedHead(
+        torch.zeros(1, 2), torch.tensor([1]), torch.ones(3, 2), bias, head.LogitTransform()
+    )
     for entry in (chunked, head.ReferenceHead(bias[None], torch.tensor([1]))):
         entropy = entry.scores().entropy
         assert entropy.item() == pytest.approx(0.090095, abs=1e-6)
@@ -93,7 +97,7 @@ def test_full_logits_never_exist(method, monkeypatch):
             return result
 
     hidden, weight = (torch.randn(rows, 4, requires_grad=True) for rows in (1024, 500))
-    chunked = chunked_head.ChunkedHead(hidden, torch.zeros(1024, dtype=torch.long), weight, None, head.Squash())
+    chunked = chunked_head.ChunkedHead(hidden, torch.zeros(1024, dtype=torch.long), weight, None, head.LogitTransform())
     with Watch():
         loss = chunked.scores().log_probs.sum() if method == "scores" else chunked.cross_entropy(torch.ones(1024))
         loss.backward()
@@ -113,7 +117,7 @@ def test_attention_stays_inside_each_sample_and_window(entry, window):
         return F.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True).transpose(0, 1)
 
     def packed(*inputs):
-        return attention.ENTRIES[entry](*inputs, layout, attention.Rule(0.3, window))
+        return attention.BACKENDS[entry](*inputs, layout, attention.AttentionRule(0.3, window))
 
     assert_same_function(packed, dense, (19, 4, 8), (19, 2, 8), (19, 2, 6))
     first = [torch.randn(19, 2, 8) for _ in range(3)]
@@ -138,7 +142,7 @@ def test_a_segment_sees_its_ancestors_and_windows_go_by_position(entry, window):
         return F.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True).transpose(0, 1)
 
     def packed(*inputs):
-        return attention.ENTRIES[entry](*inputs, layout, attention.Rule(0.3, window))
+        return attention.BACKENDS[entry](*inputs, layout, attention.AttentionRule(0.3, window))
 
     assert_same_function(packed, dense, (12, 4, 8), (12, 2, 8), (12, 2, 6))
 
@@ -147,7 +151,7 @@ def test_a_segment_sees_its_ancestors_and_windows_go_by_position(entry, window):
 @pytest.mark.parametrize("parents", [(), (None, 0, 1, 0)])
 def test_tiles_of_queries_give_the_whole_segments_result(monkeypatch, window, parents):
     monkeypatch.setitem(attention.TILES, "cpu", (4, 15))
-    layout, rule = Layout.of((13, 1, 18, 4), parents), attention.Rule(0.3, window)
+    layout, rule = AttentionLayout.of((13, 1, 18, 4), parents), attention.AttentionRule(0.3, window)
     inputs, outer = [torch.randn(36, heads, 8, requires_grad=True) for heads in (4, 2, 2)], torch.randn(36, 4, 8)
     results = (entry(*inputs, layout, rule) for entry in (attention.sdpa, attention.reference))
     torch.testing.assert_close(*([result, *torch.autograd.grad(result, inputs, outer)] for result in results))
@@ -156,12 +160,15 @@ def test_tiles_of_queries_give_the_whole_segments_result(monkeypatch, window, pa
 def test_an_entry_is_tried_before_it_is_trusted():
     def tried(entry):
         return attention.disagreement(
-            entry, attention.Call(attention.Rule(1, 99), 4, 16, 8), torch.device("cpu"), torch.bfloat16
+            entry,
+            attention.AttentionCall(attention.AttentionRule(1, 99), 4, 16, 8),
+            torch.device("cpu"),
+            torch.bfloat16,
         )
 
     assert tried(attention.sdpa) is None
     assert "differs" in tried(
-        lambda q, k, v, layout, rule: attention.sdpa(q, k, v, layout, attention.Rule(rule.scale, 6))
+        lambda q, k, v, layout, rule: attention.sdpa(q, k, v, layout, attention.AttentionRule(rule.scale, 6))
     )
     assert "differs" in tried(lambda q, k, v, *rest: attention.sdpa(q, 0.5 * (k + k.detach()), v, *rest))
     assert "fails a trial" in tried(attention.varlen)  # it has no CPU kernel

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from treadle.kernels import max_logits, symmetric
-from treadle.kernels.attention import Rule
-from treadle.kernels.layout import Layout
+from treadle.kernels.attention import AttentionRule
+from treadle.kernels.layout import AttentionLayout
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
@@ -35,7 +35,7 @@ def check_max_logits(entry, device, dtype):
     torch.manual_seed(0)
     shapes = [((150, 1, 60, 9), False), ((2, 1, 3, 2), False), ((5,), False), ((100, 40, 3, 2), True)]
     for (lengths, shared), window, size in itertools.product(shapes, [None, 2], [16, 24]):
-        layout = Layout.of(lengths, (None, 0, 0, None) if shared else (), padded=True).to(torch.device(device))
+        layout = AttentionLayout.of(lengths, (None, 0, 0, None) if shared else (), padded=True).to(torch.device(device))
         query, key = (torch.randn(sum(lengths), heads, size, device=device).to(dtype) for heads in (4, 2))
         query[:, 0], key[:, 0] = -query[:, 0].abs(), key[:, 0].abs()  # a head whose logits are all negative
         query[-lengths[-1] :] *= 100  # the padding
@@ -44,7 +44,7 @@ def check_max_logits(entry, device, dtype):
         distance, related = position[:, None] - position, (segment[:, None] == segment) | (shared & (segment == 0))
         seen = related & (segment[:, None] < len(lengths) - 1) & (distance >= 0) & (distance < (window or 999))
         logits = 0.3 * torch.einsum("qhd,khd->hqk", query.float(), key.float().repeat_interleave(2, 1))
-        found = entry(query, key, layout, Rule(0.3, window))
+        found = entry(query, key, layout, AttentionRule(0.3, window))
         torch.testing.assert_close(found, logits.masked_fill(~seen, -torch.inf).amax((1, 2)))
 
 

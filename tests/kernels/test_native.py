@@ -15,9 +15,8 @@ import ranks
 import treadle
 from treadle.kernels import attention, linear
 from treadle.kernels import cpu as native
-from treadle.kernels.cpu import buffers, elementwise
-from treadle.kernels.cpu import matmul as product
-from treadle.kernels.layout import Layout
+from treadle.kernels.cpu import buffers, elementwise, matmul
+from treadle.kernels.layout import AttentionLayout
 
 pytestmark = pytest.mark.skipif(bool(native.lacking()), reason=str(native.lacking()))
 
@@ -66,8 +65,8 @@ def test_products_of_any_sizes_and_strides():
         shapes = (rows, depth), (depth, columns), (rows, columns)
         (_, a), (_, b), (frame, c) = (framed(*s, draw.choice(["rows", "columns", "gaps"])) for s in shapes)
         exact, before, limit = a.double() @ b.double(), c.double(), 2e-6 * (depth + 4) ** 0.5 * 4
-        assert (product.product(a, b) - exact).abs().max() < limit, shapes
-        assert (product.product(a, b, c) - before - exact).abs().max() < limit, shapes
+        assert (matmul.product(a, b) - exact).abs().max() < limit, shapes
+        assert (matmul.product(a, b, c) - before - exact).abs().max() < limit, shapes
         assert frame.isfinite().sum() == c.numel()
 
 
@@ -83,7 +82,7 @@ def test_products_in_bf16_round_each_factor_and_the_result_once():
         given = (rows, depth, kinds[0]), (depth, columns, draw.choice(kinds)), (rows, columns, draw.choice(kinds))
         (_, a), (_, b), (frame, c) = (framed(m, n, draw.choice(["rows", "columns", "gaps"]), k) for m, n, k in given)
         exact, before, noise = a.double() @ b.bfloat16().double(), c.double(), 8e-6 * (depth + 4) ** 0.5
-        for found, expected in (product.product(a, b), exact), (product.product(a, b, c), before + exact):
+        for found, expected in (matmul.product(a, b), exact), (matmul.product(a, b, c), before + exact):
             rounding = 2**-8 * expected.abs() * (found.dtype == torch.bfloat16)
             assert ((found - expected).abs() <= rounding + noise).all(), given
         assert frame.isfinite().sum() == c.numel()
@@ -104,9 +103,9 @@ def test_a_layer_in_bf16_sums_its_gradient_in_fp32(entry):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_no_bit_of_a_product_depends_on_the_threads(dtype):
     a, b = torch.randn(301, 700).to(dtype), torch.randn(700, 450)
-    together = product.product(a, b)
+    together = matmul.product(a, b)
     torch.set_num_threads(1)
-    assert torch.equal(together, product.product(a, b))
+    assert torch.equal(together, matmul.product(a, b))
 
 
 @pytest.mark.parametrize("entry", linear.ENTRIES)
@@ -128,7 +127,7 @@ def test_a_layer_with_a_bias_and_an_adapter(entry, rows):
 @pytest.mark.parametrize("parents", [(None,) * 5, (None, 0, 0, 2, None)], ids=["apart", "forest"])
 def test_attention(parents):
     lengths = 101, 1, 130, 7, 40
-    layout, owners = Layout.of(lengths, parents), torch.arange(5).repeat_interleave(torch.tensor(lengths))
+    layout, owners = AttentionLayout.of(lengths, parents), torch.arange(5).repeat_interleave(torch.tensor(lengths))
     above = torch.eye(5, dtype=torch.bool)
     for child, parent in enumerate(parents):
         above[child] |= above[child if parent is None else parent]
@@ -146,7 +145,7 @@ def test_attention(parents):
     for window, (query_heads, key_heads, size, value_size) in itertools.product([None, 2, 110], heads):
         shapes = (query_heads, size), (key_heads, size), (key_heads, value_size)
         assert_same_function(
-            functools.partial(attention.native, layout=layout, rule=attention.Rule(0.3, window)),
+            functools.partial(attention.native, layout=layout, rule=attention.AttentionRule(0.3, window)),
             functools.partial(formula, window),
             *(torch.randn(len(owners), *shape) for shape in shapes),
         )
@@ -172,15 +171,15 @@ def test_elementwise_kernels(dtype, tolerance):
 def test_a_nan_is_passed_on(dtype):
     good, bad = torch.ones(2, 1, 8, dtype=dtype), torch.ones(2, 1, 8, dtype=dtype)
     bad[1] = torch.nan
-    attended = attention.native(good, bad, good, Layout.of([2]), attention.Rule(1))
-    multiplied = product.product(bad[:, 0], torch.ones(8, 8))[:, None]
+    attended = attention.native(good, bad, good, AttentionLayout.of([2]), attention.AttentionRule(1))
+    multiplied = matmul.product(bad[:, 0], torch.ones(8, 8))[:, None]
     for result in (elementwise.swiglu(bad, good), elementwise.rms_norm(bad, torch.ones(8), 0.1), attended, multiplied):
         assert torch.equal(result.isnan(), bad.isnan())
 
 
 def test_a_profile_shows_the_kernels():
     with torch.profiler.profile() as profile:
-        product.product(torch.ones(2, 2), torch.ones(2, 2))
+        matmul.product(torch.ones(2, 2), torch.ones(2, 2))
     assert "treadle::product" in {event.name for event in profile.events()}
 
 

@@ -16,14 +16,14 @@ import ranks
 import tiny
 import treadle
 from treadle.kernels import compiler, linear
-from treadle.parallel import activation_offload as activations
+from treadle.parallel import activation_offload
 from treadle.recipe.sections.rl import SamplingSettings
-from treadle.sampling.engine import cuda_graphs as graphs
+from treadle.sampling.engine import cuda_graphs
 from treadle.sampling.engine.decoder import decoder_of
 from treadle.sampling.engine.scheduler import Engine
 from treadle.sampling.sampler import Request
 from treadle.training import loop
-from treadle.training.trainer import Learner
+from treadle.training.trainer import Trainer
 
 CPU = torch.device("cpu")
 # Generating code takes a minute, so unless this is set the traced graphs run on torch's own kernels.
@@ -38,7 +38,9 @@ def train_compiled(recipe):
     step, graphs = loop._train_step, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "BACKEND", "inductor" if SLOW else "aot_eager")
-        patch.setattr(loop, "_train_step", lambda *a: [step(*a), graphs.append(counters["stats"]["unique_graphs"])][0])
+        patch.setattr(
+            loop, "_train_step", lambda *a: [step(*a), cuda_graphs.append(counters["stats"]["unique_graphs"])][0]
+        )
         return treadle.train(recipe, ["train.compile=true"]).folder, graphs
 
 
@@ -84,7 +86,7 @@ def test_refusals(overrides, message, make_recipe):
 
 @pytest.mark.parametrize("recompute", ["none", "selective", "full"])
 def test_offloaded_activations_change_no_bit(recompute, make_recipe, monkeypatch):
-    monkeypatch.setattr(activations, "SMALLEST", 1)
+    monkeypatch.setattr(activation_offload, "SMALLEST", 1)
     runs = [
         treadle.train(make_recipe(train={"recompute": recompute, "steps": 1}, parallel={"offload_activations": on}))
         for on in (False, True)
@@ -93,18 +95,22 @@ def test_offloaded_activations_change_no_bit(recompute, make_recipe, monkeypatch
 
 
 def test_offload_frees_activations_leaves_weights_and_fetches_one_block_ahead(monkeypatch):
-    monkeypatch.setattr(activations, "SMALLEST", 1)
+    monkeypatch.setattr(activation_offload, "SMALLEST", 1)
     model, made, moves = tiny.build("llama"), [], []
-    move = activations._Shelf.move
-    monkeypatch.setattr(activations._Shelf, "move", lambda shelf, to: [moves.append(shelf), move(shelf, to)])
-    activations.offload_activations(model, CPU)
+    move = activation_offload._HostStore.move
+    monkeypatch.setattr(
+        activation_offload._HostStore,
+        "move",
+        lambda media_store, to: [moves.append(media_store), move(media_store, to)],
+    )
+    activation_offload.offload_activations(model, CPU)
     for layer in model.model.layers:
         layer.mlp.up_proj.register_forward_hook(lambda _, x, y: made.append(weakref.ref(y.untyped_storage())))
     fetched = []
     model.model.layers[3].mlp.up_proj.weight.register_hook(lambda _: fetched.extend(moves[4:]))
     loss = model(torch.arange(5)[None], use_cache=False).logits.sum()
     assert [storage() for storage in made] == [None] * 4
-    assert max(len(store) for shelf in moves for store in shelf.stores.values()) == 5 * 96 * 4
+    assert max(len(store) for media_store in moves for store in media_store.stores.values()) == 5 * 96 * 4
     loss.backward()
     assert fetched == [moves[3], moves[2]]
 
@@ -144,13 +150,13 @@ WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount",
     ],
 )
 def test_no_pack_of_a_dense_model_waits_for_the_device(family, sections, waits, make_recipe, monkeypatch):
-    operators, score = Operators(), Learner.score
+    operators, score = Operators(), Trainer.score
 
     def watched(*args, **kwargs):
         with operators, Methods(operators.seen):
             return score(*args, **kwargs)
 
-    monkeypatch.setattr(Learner, "score", watched)
+    monkeypatch.setattr(Trainer, "score", watched)
     monkeypatch.setattr("treadle.parallel.model.add_rows_in_place", lambda embedding: None)  # only a CPU does that
     treadle.train(
         make_recipe(family, batch={"micro_tokens": 40}, **sections), ["train.steps=1", "kernels.linear=reference"]
@@ -187,7 +193,7 @@ def test_decoding_in_graphs_of_a_few_shapes(fault, tiny_model, monkeypatch):
             raise RuntimeError("the model waits for the device")
         return (lambda: None) if fault else work
 
-    monkeypatch.setattr(graphs, "capture_on", lambda device: capture)
+    monkeypatch.setattr(cuda_graphs, "capture_on", lambda device: capture)
     stock, model = (plain.load(tiny_model("mistral")) for _ in range(2))
     engine = Engine(decoder_of(model, "sdpa", torch.float32, 7, 280), 7, SamplingSettings(), range(2, 40))
     requests = [Request([50 + i % 99 for i in range(length)], 12, length, 3) for length in (1, 9, 252, 17)]

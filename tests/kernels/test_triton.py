@@ -12,14 +12,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from treadle.kernels import backends as entries
-from treadle.kernels import chunked_head, head, max_logits, symmetric
+from treadle.kernels import backends, chunked_head, head, max_logits, symmetric
 from treadle.kernels.elementwise import rope_formula
 from treadle.kernels.self_test import disagreement
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
-KINDS = {"rms_norm": [24, 300], "swiglu": [200], "rope": [16, 40], "head": [head.Squash(0.5, 3.0)]}
+KINDS = {"rms_norm": [24, 300], "swiglu": [200], "rope": [16, 40], "head": [head.LogitTransform(0.5, 3.0)]}
 LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 0.015}
 
 
@@ -28,7 +27,7 @@ def agree(ours, theirs, shapes, device, dtype):
 
 
 def check_elementwise(device, dtype):
-    norm, swiglu, turn = (entries.entry_of(slot, "triton") for slot in ("rms_norm", "swiglu", "rope"))
+    norm, swiglu, turn = (backends.backend_of(slot, "triton") for slot in ("rms_norm", "swiglu", "rope"))
     with mock.patch("treadle.kernels.triton.elementwise.PARTS", 3):  # so that each takes several tiles
         for shape in [(1, 1, 8), (2, 9, 3, 40), (7, 5000), (0, 8)]:
             plain = functools.partial(F.rms_norm, normalized_shape=shape[-1:], eps=0.1)
@@ -50,15 +49,20 @@ def check_elementwise(device, dtype):
 
 
 def check_head(device, dtype):
-    triton = entries.entry_of("head", "triton")
-    for count, squash in [(0, head.Squash()), (1, head.Squash(0.5)), (5, head.Squash()), (5, head.Squash(2.0, 3.0))]:
+    triton = backends.backend_of("head", "triton")
+    for count, logit_transform in [
+        (0, head.LogitTransform()),
+        (1, head.LogitTransform(0.5)),
+        (5, head.LogitTransform()),
+        (5, head.LogitTransform(2.0, 3.0)),
+    ]:
         targets, weights = torch.arange(count, device=device) * 17, torch.linspace(0.5, 2, count, device=device)
 
-        def ours(hidden, weight, bias, targets=targets, squash=squash):
-            return triton(hidden, targets, weight, bias, squash, gain=4.0)
+        def ours(hidden, weight, bias, targets=targets, logit_transform=logit_transform):
+            return triton(hidden, targets, weight, bias, logit_transform, gain=4.0)
 
-        def theirs(*inputs, targets=targets, squash=squash):
-            return head.ReferenceHead(squash(F.linear(*inputs)), targets)
+        def theirs(*inputs, targets=targets, logit_transform=logit_transform):
+            return head.ReferenceHead(logit_transform(F.linear(*inputs)), targets)
 
         def results(make, *inputs, weights=weights):
             noted = torch.zeros_like(weights)
@@ -76,7 +80,9 @@ def check_head(device, dtype):
     bias = torch.zeros(9000, device=device).index_fill_(0, torch.tensor([5, 8500], device=device), 1)
     bias[7] = -torch.inf
     hidden, targets = torch.zeros(3, 2, device=device, dtype=dtype), torch.tensor([5, 8500, 0], device=device)
-    scores = triton(hidden, targets, torch.ones(9000, 2, device=device), bias.requires_grad_(), head.Squash()).scores()
+    scores = triton(
+        hidden, targets, torch.ones(9000, 2, device=device), bias.requires_grad_(), head.LogitTransform()
+    ).scores()
     assert scores.correct.tolist() == [1, 0, 0]
     torch.testing.assert_close(scores.entropy, torch.special.entr(bias.double().softmax(0)).sum().float().expand(3))
     assert torch.autograd.grad(scores.entropy.sum(), bias)[0].isfinite().all()
@@ -88,10 +94,10 @@ def interpret():
         check_elementwise(cpu, dtype)
         check_head(cpu, dtype)
     for slot, kinds in KINDS.items():
-        assert entries.trial(slot, "triton", kinds, cpu, torch.float16) is None
+        assert backends.self_test(slot, "triton", kinds, cpu, torch.float16) is None
     if importlib.util.find_spec("liger_kernel"):  # its other kernels, and its cap, do not run in the interpreter
-        assert entries.trial("rope", "liger", [16], cpu, torch.float32) is None
-        assert entries.trial("head", "liger", [head.Squash(0.5)], cpu, torch.float32) is None
+        assert backends.self_test("rope", "liger", [16], cpu, torch.float32) is None
+        assert backends.self_test("head", "liger", [head.LogitTransform(0.5)], cpu, torch.float32) is None
     assert max_logits.trial(cpu, torch.float16, 24) is None
     with mock.patch.object(symmetric, "TRITON_FROM", 128):
         assert symmetric.trial(cpu, torch.float16) is None
@@ -112,7 +118,7 @@ def compile_ahead():
 
     with mock.patch.object(elementwise, "launch", note), mock.patch.object(triton_head, "launch", note):
         for slot, kinds in KINDS.items():
-            entries.trial(slot, "triton", kinds, torch.device("cpu"), torch.bfloat16)
+            backends.self_test(slot, "triton", kinds, torch.device("cpu"), torch.bfloat16)
     assert len(launches) == 7
     for (kernel, given), capability in itertools.product(launches.items(), (80, 90, 100)):
         constants = {param.name: value for param, value in given.items() if param.is_constexpr}
@@ -148,4 +154,4 @@ def test_on_a_gpu(check, dtype):
 @pytest.mark.parametrize("slot", KINDS)
 def test_ligers_on_a_gpu(slot):
     pytest.importorskip("liger_kernel")
-    assert entries.trial(slot, "liger", KINDS[slot], torch.device("cuda"), torch.bfloat16) is None
+    assert backends.self_test(slot, "liger", KINDS[slot], torch.device("cuda"), torch.bfloat16) is None

@@ -11,8 +11,7 @@ from transformers import AutoTokenizer, GenerationConfig
 import plain
 import tiny
 import treadle
-from treadle.models.weights import source_model as weights
-from treadle.models.weights import storage
+from treadle.models.weights import source_model, storage
 
 TOKENS = torch.arange(3, 40)[None]
 
@@ -86,7 +85,7 @@ def test_the_merged_model_is_the_adapter_model(family, make_recipe, tiny_model, 
 def test_an_export_reads_a_band_of_rows_at_a_time(family, lora, make_recipe, tmp_path, monkeypatch):
     run = treadle.train(make_recipe(family) | {"lora": lora}).folder
     whole = treadle.export(run, tmp_path / "whole", merge=True)
-    sizes, read = [], storage.Entry.read
+    sizes, read = [], storage.TensorEntry.read
 
     def counted(entry, *region):
         tensor = read(entry, *region)
@@ -95,7 +94,7 @@ def test_an_export_reads_a_band_of_rows_at_a_time(family, lora, make_recipe, tmp
 
     monkeypatch.setattr(storage, "BAND", 50)
     monkeypatch.setattr(
-        storage.Entry, "read", lambda entry, *region: (read if "lora" in entry.key else counted)(entry, *region)
+        storage.TensorEntry, "read", lambda entry, *region: (read if "lora" in entry.key else counted)(entry, *region)
     )
     torch.testing.assert_close(
         stored(treadle.export(run, tmp_path / "bands", merge=True)),
@@ -108,7 +107,7 @@ def test_an_export_reads_a_band_of_rows_at_a_time(family, lora, make_recipe, tmp
 
 @pytest.mark.parametrize("lora", [{}, {"lora": {"rank": 2}}], ids=["full", "lora"])
 def test_a_model_that_transformers_must_rearrange_trains_and_exports_alike(lora, make_recipe, tmp_path, monkeypatch):
-    source, place = tiny.save(tiny.build("qwen3_moe"), tmp_path / "source"), weights._place
+    source, place = tiny.save(tiny.build("qwen3_moe"), tmp_path / "source"), source_model._place
     rewrite(source, lambda tensors: tensors | {"mtp.0.weight": torch.randn(3, 2)})
 
     def exported(name):
@@ -116,7 +115,7 @@ def test_a_model_that_transformers_must_rearrange_trains_and_exports_alike(lora,
         return stored(treadle.export(run, tmp_path / name, merge=True))
 
     sliced = exported("sliced")
-    monkeypatch.setattr(weights, "_place", lambda model, entries: (None, place(model, entries)[1]))
+    monkeypatch.setattr(source_model, "_place", lambda model, entries: (None, place(model, entries)[1]))
     torch.testing.assert_close(exported("whole"), sliced, rtol=0, atol=0)
     assert torch.equal(*(plain.load(tmp_path / name)(TOKENS).logits for name in ("whole", "sliced")))
 

@@ -9,13 +9,13 @@ import treadle
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.models.moe import Routing
-from treadle.objectives.moe_balance import Balance
+from treadle.objectives.moe_balance import MoeBalance
 from treadle.recipe.settings import MoeSettings
 
 
 def balance_of(family, settings, **shape):
     model = tiny.build(family, **shape)
-    return Balance(Routing(model, torch.device("cpu")), MoeSettings(**settings), model.config)
+    return MoeBalance(Routing(model, torch.device("cpu")), MoeSettings(**settings), model.config)
 
 
 def test_the_balance_loss_of_two_halves_adds_up_to_that_of_the_whole():

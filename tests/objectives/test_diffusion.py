@@ -21,12 +21,12 @@ from treadle.data.packing import pack as packing
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels.chunked_head import ChunkedHead
-from treadle.kernels.head import ReferenceHead, Squash
-from treadle.kernels.layout import Layout
+from treadle.kernels.head import LogitTransform, ReferenceHead
+from treadle.kernels.layout import AttentionLayout
 from treadle.objectives.diffusion import Diffusion
 from treadle.parallel import devices
 from treadle.recipe.sections.objectives import DiffusionSettings
-from treadle.training.inputs.run_data import Data
+from treadle.training.inputs.run_data import RunData
 
 CONFIDENT = {"block_size": 4, "confidence_loss": 2.0}
 
@@ -47,7 +47,7 @@ def rows(count=15):
 
 def test_the_vector_of_the_mask():
     blocks = torch.tensor([1, 1, 3, 3, 5, 5, 0, 0, 2, 2, 4, 4])
-    (mask,) = Layout.of([12], blocks=blocks).block_masks(torch.float32)
+    (mask,) = AttentionLayout.of([12], blocks=blocks).block_masks(torch.float32)
     lines = ["".join(str(int(value == 0)) for value in row) for row in mask[::2].tolist()]
     assert lines == ["110000000000", "001100110000", "000011111100", "000000110000", "000000111100", "000000111111"]
     pack = Pack.of([[noise(block_size=2).laid_out(Draw(np.arange(6), 3, np.arange(6) > 3, 0.5, 1))]])
@@ -66,7 +66,7 @@ def test_the_vectors_of_the_losses(normalisation, expected, chunked):
     )
     pack, objective = Pack.of([[sample] for sample in samples]), Diffusion(source.settings)
     head = (
-        ChunkedHead(logits, pack.targets, torch.eye(3), None, Squash())
+        ChunkedHead(logits, pack.targets, torch.eye(3), None, LogitTransform())
         if chunked
         else ReferenceHead(logits, pack.targets)
     )
@@ -99,7 +99,7 @@ def diffuse(make_recipe):
 
 
 def expected_of(model, recipe):
-    data = Data.read(treadle.load_recipe(recipe))
+    data = RunData.read(treadle.load_recipe(recipe))
     draws = [data.noise.draws(sample, 0, index) for index, sample in enumerate(data.train.samples)]
     steps = [
         [
@@ -215,8 +215,10 @@ def test_idle_experts_get_a_zero_gradient_and_a_step_without_targets_runs(expert
 
 
 def test_masks_are_built_once_for_all_layers_and_serve_an_unchanged_layout(make_recipe, monkeypatch):
-    masks, block_masks = [], Layout.block_masks
-    monkeypatch.setattr(Layout, "block_masks", lambda self, dtype: masks.append(block_masks(self, dtype)) or masks[-1])
+    masks, block_masks = [], AttentionLayout.block_masks
+    monkeypatch.setattr(
+        AttentionLayout, "block_masks", lambda self, dtype: masks.append(block_masks(self, dtype)) or masks[-1]
+    )
     treadle.train(
         make_recipe(
             rows=rows()[:1] * 10 + rows()[:5], objective={"name": "diffusion", "block_size": 4, "noise_low": 0.8}

@@ -17,11 +17,11 @@ import treadle
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels.chunked_head import ChunkedHead
-from treadle.kernels.head import ReferenceHead, Squash
+from treadle.kernels.head import LogitTransform, ReferenceHead
 from treadle.objectives.build import objective_of
 from treadle.objectives.preference import kto_losses, pair_losses
-from treadle.training.reference import Scoring
-from treadle.training.trainer import Learner
+from treadle.training.reference import ForwardScorer
+from treadle.training.trainer import Trainer
 
 EXAMPLES = Path(__file__).parents[2] / "examples/objectives"
 TOKENIZER = tiny.tokenizer()
@@ -57,7 +57,7 @@ def test_the_vectors_of_the_token_objectives(objective, weights, expected, chunk
     def head(logits):
         logits = torch.tensor(logits, dtype=torch.float32, requires_grad=True)
         return (
-            ChunkedHead(logits, pack.targets, torch.eye(3), None, Squash())
+            ChunkedHead(logits, pack.targets, torch.eye(3), None, LogitTransform())
             if chunked
             else ReferenceHead(logits, pack.targets)
         )
@@ -257,9 +257,9 @@ def test_the_base_under_a_pissa_adapter_is_the_whole_model(make_recipe, tiny_mod
 
 
 def test_a_pairs_prompt_is_computed_once_and_a_cached_reference_is_freed(make_recipe, monkeypatch):
-    (rows, samples), seen, visit = judged("dpo"), [], Scoring.visit
+    (rows, samples), seen, visit = judged("dpo"), [], ForwardScorer.visit
     monkeypatch.setattr(
-        Scoring, "visit", lambda self, packs, *a, **k: seen.append((self, packs)) or visit(self, packs, *a, **k)
+        ForwardScorer, "visit", lambda self, packs, *a, **k: seen.append((self, packs)) or visit(self, packs, *a, **k)
     )
     recipe = make_recipe("qwen2", rows, objective={"name": "dpo", "cache_reference": True}, train={"steps": 6})
     first = treadle.train(recipe).metrics[0]
@@ -301,9 +301,9 @@ def test_distillation_on_the_students_own_samples(make_recipe, tiny_model, tmp_p
     }
     recipe = make_recipe("qwen2", rows, objective=objective, batch={"rows": 2})
     recipe["data"]["eval"] = str(shutil.copyfile(recipe["data"]["train"], tmp_path / "eval.jsonl"))
-    steps, pack = [], Learner.pack
+    steps, pack = [], Trainer.pack
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Learner, "pack", lambda self, samples: steps.append(samples) or pack(self, samples))
+        patch.setattr(Trainer, "pack", lambda self, samples: steps.append(samples) or pack(self, samples))
         result = treadle.train(recipe)
     steps = [[{"input_ids": sample.tokens.tolist(), "labels": sample.labels} for sample in step] for step in steps]
     expected = plain_objectives.train(

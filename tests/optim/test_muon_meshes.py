@@ -23,7 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import ranks
 import tiny
 import treadle
-from treadle.optim.muon.blocks import Blocks
+from treadle.optim.muon.blocks import MatrixBlocks
 from treadle.optim.muon.iteration import Iteration
 from treadle.optim.muon.plan import Matrix, make_plan, volume
 from treadle.parallel.launch.cluster import find_place, joined
@@ -227,7 +227,10 @@ def test_the_plan_for_a_real_model_is_even_and_bounds_each_ranks_memory(chunk_si
     shapes = [(576, 576)] * 2 + [(192, 576)] * 2 + [(1536, 576)] * 2 + [(576, 1536)]
     matrices = [
         Matrix(
-            f"{layer}.{i}", (m, n), Blocks(), tuple((range(r * m // 8, (r + 1) * m // 8), range(n)) for r in range(8))
+            f"{layer}.{i}",
+            (m, n),
+            MatrixBlocks(),
+            tuple((range(r * m // 8, (r + 1) * m // 8), range(n)) for r in range(8)),
         )
         for layer, (i, (m, n)) in itertools.product(range(30), enumerate(shapes))
     ]

@@ -297,10 +297,10 @@ def test_ctrl_c_saves_even_if_it_also_ends_the_reader_of_the_output(spawn, make_
 
 
 def train_after_slow_preparation(recipe):
-    from treadle.training.inputs.run_inputs import Materials
+    from treadle.training.inputs.run_inputs import RunInputs
 
-    read = Materials.read
-    Materials.read = lambda recipe: time.sleep(5 * int(os.environ["RANK"])) or read(recipe)
+    read = RunInputs.read
+    RunInputs.read = lambda recipe: time.sleep(5 * int(os.environ["RANK"])) or read(recipe)
     return len(treadle.train(recipe).metrics)
 
 

@@ -9,9 +9,9 @@ import plain
 import ranks
 import tiny
 import treadle
-from treadle.models.probe import Traits
+from treadle.models.probe import ModelTraits
 from treadle.parallel.fit import check_fit
-from treadle.parallel.mesh import Sizes
+from treadle.parallel.mesh import MeshSizes
 
 # Step 2 has a sample with targets only at its end, so slices hold none. Step 3 is one row, so most ranks have none.
 ROWS = [
@@ -206,7 +206,7 @@ def test_a_layout_that_does_not_fit_is_refused_with_those_that_do(family, layout
 
 def test_models_that_a_layout_would_get_wrong_are_refused():
     def check(model, **sizes):
-        check_fit(model, Traits([], None, None, edits_products=False, plain_layers=False), Sizes(**sizes))
+        check_fit(model, ModelTraits([], None, None, edits_products=False, plain_layers=False), MeshSizes(**sizes))
 
     model = tiny.build("llama")
     with pytest.raises(treadle.InputError, match="not just an embedding, layers and a norm"):

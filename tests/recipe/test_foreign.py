@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from treadle import InputError, load_recipe
-from treadle.recipe.importers.key_tracker import Ledger, flattened
+from treadle.recipe.importers.key_tracker import KeyTracker, flattened
 
 LF, V1, AXOLOTL, VEOMNI = "llamafactory", "llamafactory v1", "axolotl", "veomni"
 ADAPTER = "adapter: lora, lora_r: 4, lora_alpha: 8"
@@ -271,8 +271,8 @@ def test_an_earlier_adapter_describes_itself(imported, tmp_path):
 
 @pytest.mark.parametrize("tool", [LF, V1, AXOLOTL, VEOMNI])
 def test_any_value_of_any_key_gives_a_recipe_or_a_clear_error(foreign, tool, monkeypatch):
-    spellings, close = set(), Ledger.close
-    monkeypatch.setattr(Ledger, "close", lambda self, ours: (spellings.update(self.known), close(self, ours)))
+    spellings, close = set(), KeyTracker.close
+    monkeypatch.setattr(KeyTracker, "close", lambda self, ours: (spellings.update(self.known), close(self, ours)))
     starts = [mapping(theirs) for name, theirs, _ in MEANINGS if name == tool]
     for start in starts:
         load_recipe(foreign(tool, start))

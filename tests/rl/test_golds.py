@@ -9,8 +9,7 @@ import tiny
 import treadle
 from standin import Standin
 from treadle.data.messages.literals import lookup
-from treadle.rl.rewards import builtin_rewards as shipped
-from treadle.rl.rewards import gold_answers as golds
+from treadle.rl.rewards import builtin_rewards, gold_answers
 
 CASES = Path(__file__).parents[1] / "data" / "samples" / "cases"
 
@@ -41,16 +40,16 @@ CASES = Path(__file__).parents[1] / "data" / "samples" / "cases"
     ids=str,
 )
 def test_math_reads_the_gold(gold, right, wrong):
-    assert shipped.math([right, wrong], [gold, gold]) == [1, 0]
+    assert builtin_rewards.math([right, wrong], [gold, gold]) == [1, 0]
 
 
 def test_exact_match_reads_a_gold_that_has_lost_its_spelling():
     golds = [1e-05, 4.0, True, '["Paris", "paris"]', {"ground_truth": "Rome"}]
-    assert shipped.exact_match(["0.00001", "4", "true", "paris", "Rome"], golds) == [1] * 5
-    assert shipped.exact_match(["0.0001", "four", "false", "Pari", "rule"], golds) == [0] * 5
+    assert builtin_rewards.exact_match(["0.00001", "4", "true", "paris", "Rome"], golds) == [1] * 5
+    assert builtin_rewards.exact_match(["0.0001", "four", "false", "Pari", "rule"], golds) == [0] * 5
 
 
-@pytest.mark.parametrize("reward", [shipped.math, shipped.exact_match])
+@pytest.mark.parametrize("reward", [builtin_rewards.math, builtin_rewards.exact_match])
 def test_a_row_without_a_gold_is_unscored(reward):
     assert reward([""] * 5, [None, " ", [], float("nan"), {"style": "rule"}]) == [None] * 5
 
@@ -95,4 +94,4 @@ def test_a_reward_that_can_read_no_gold_stops_the_run_at_the_start(reward, answe
 
 def test_a_gold_is_found_in_an_object_that_pandas_saved():
     row = {"reward_model": str({"ground_truth": "4", "style": "rule"})}
-    assert lookup(row, golds.find_column({}, [row], "math")) == "4"
+    assert lookup(row, gold_answers.find_column({}, [row], "math")) == "4"

@@ -15,7 +15,7 @@ import treadle
 from treadle.recipe.sections.rl import GrpoSettings
 from treadle.rl import producer
 from treadle.rl.replay import Replay
-from treadle.sampling.process import Process
+from treadle.sampling.process import ProcessSampler
 
 GAP = "sampling/sampling_logp_difference/max"
 LORA = {"lora": {"rank": 4}}
@@ -175,14 +175,14 @@ def test_held_out_prompts_are_scored_and_change_nothing(make_rl, tmp_path):
 
 def test_a_sampler_process_that_dies_or_goes_silent_is_replaced(make_rl, monkeypatch):
     expected = treadle.train(make_rl(**LORA)).metrics
-    submit, pids, faults = Process.submit, [], {3: psutil.Process.kill, 7: psutil.Process.suspend}
+    submit, pids, faults = ProcessSampler.submit, [], {3: psutil.Process.kill, 7: psutil.Process.suspend}
 
     def sabotaged(self, request):
         pids.append(self.link.child.process.pid)
         faults.get(len(pids), id)(psutil.Process(pids[-1]))
         return submit(self, request)
 
-    monkeypatch.setattr(Process, "submit", sabotaged)
+    monkeypatch.setattr(ProcessSampler, "submit", sabotaged)
     monkeypatch.setattr(producer, "BACK_OFF", 0.01)
     rows = treadle.train(make_rl(sampler={"backend": "process", "timeout": 3}, **LORA)).metrics
     assert [row["pipeline/restarts"] for row in rows] == [0, 1, 1]

@@ -20,7 +20,7 @@ import tiny
 import treadle
 import user_code
 from treadle.rl.metrics import coverage
-from treadle.rl.rewards import builtin_rewards as shipped
+from treadle.rl.rewards import builtin_rewards
 from treadle.rl.rewards.workers import Setup
 from treadle.runtime import caller, user_calls
 from treadle.runtime.background import Child
@@ -63,12 +63,14 @@ def test_trls_own_rewards_run_unchanged(make_rl):
 
 def test_the_shipped_rewards():
     said = [r"So it is \boxed{\frac{1}{2}}.", "<think>It is 18.</think>It is 17.", "1,000 in all", "3"]
-    assert shipped.math(said, ["0.5", "9 * 2\n#### 18", 1000, None]) == [1, 0, 1, None]
+    assert builtin_rewards.math(said, ["0.5", "9 * 2\n#### 18", 1000, None]) == [1, 0, 1, None]
     chats = [[{"role": "assistant", "content": text}] for text in (" Flax\n", "flax", "<think>a</think> 7")]
-    assert shipped.exact_match(chats, ["Flax", "Flax", [6, 7]]) == [1, 0, 1]
-    assert shipped.exact_match(chats, ["FLAX", "Flax", None], ignore_case=True) == [1, 1, None]
-    assert (shipped.format(chats), shipped.format(chats, pattern="[a-z]+")) == ([0, 0, 1], [0, 1, 0])
-    assert shipped.length([[0] * n for n in (3, 7, 8, 20)], limit=10, margin=4) == pytest.approx([0, -0.25, -0.5, -1])
+    assert builtin_rewards.exact_match(chats, ["Flax", "Flax", [6, 7]]) == [1, 0, 1]
+    assert builtin_rewards.exact_match(chats, ["FLAX", "Flax", None], ignore_case=True) == [1, 1, None]
+    assert (builtin_rewards.format(chats), builtin_rewards.format(chats, pattern="[a-z]+")) == ([0, 0, 1], [0, 1, 0])
+    assert builtin_rewards.length([[0] * n for n in (3, 7, 8, 20)], limit=10, margin=4) == pytest.approx(
+        [0, -0.25, -0.5, -1]
+    )
 
 
 @pytest.mark.parametrize(

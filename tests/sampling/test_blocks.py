@@ -16,11 +16,11 @@ import tiny
 import treadle
 from plain_diffusion import MASK
 from treadle.cli import main
-from treadle.sampling.chat import Wishes
-from treadle.sampling.engine.block_decoder import BlockDecoder, Blocks, Row
+from treadle.sampling.chat import GenerationOptions
+from treadle.sampling.engine.block_decoder import BlockConfig, BlockDecoder, Row
 from treadle.sampling.engine.token_sampling import candidates
 
-GREEDY = Wishes().sampling
+GREEDY = GenerationOptions().sampling
 PROMPTS = [[5], [7, 2, 9, 10], list(range(20, 31)), [40, 41]]  # one has a stop token, and one ends with a block
 
 
@@ -31,13 +31,15 @@ def test_the_vector_of_a_step(threshold, steps, expected):
     logits = torch.tensor([[5.0, 0, 0, 9], [0, 3, 0, 9], [0, 0, 4, 9]])  # the mask is token 3, and never chosen
     assert candidates(logits, GREEDY, None, 3)[1] == pytest.approx([0.986703, 0.909443, 0.964663], abs=1e-6)
     row = Row([1, 3, 3, 3], 1, 9, None)
-    BlockDecoder(None, torch.float32, Blocks(3, 4), [2], GREEDY, threshold, steps)._fill(row, logits)
+    BlockDecoder(None, torch.float32, BlockConfig(3, 4), [2], GREEDY, threshold, steps)._fill(row, logits)
     assert (row.tokens, row.answer) == (expected, None)
 
 
 def test_a_drawn_tokens_confidence_is_its_share_after_the_filters():
     logits = torch.tensor([[2.0, 1, 0, 9]] * 99)
-    tokens, confidences = candidates(logits, Wishes(temperature=1, top_k=2).sampling, np.random.default_rng(0), 3)
+    tokens, confidences = candidates(
+        logits, GenerationOptions(temperature=1, top_k=2).sampling, np.random.default_rng(0), 3
+    )
     assert dict(zip(tokens, confidences, strict=True)) == pytest.approx({0: 0.731059, 1: 0.268941}, abs=1e-6)
 
 
@@ -53,7 +55,7 @@ def test_cached_and_batched_equals_uncached_and_alone(family, size, steps, shift
 
     model, stops, threshold = load(), [2, *range(100, 112)], 0.03
     expected = [plain_diffusion.decode(model, prompt, 18, size, shift, threshold, steps, stops) for prompt in PROMPTS]
-    decoder = BlockDecoder(load(), torch.float32, Blocks(MASK, size, shift), stops, GREEDY, threshold, steps)
+    decoder = BlockDecoder(load(), torch.float32, BlockConfig(MASK, size, shift), stops, GREEDY, threshold, steps)
     assert [(row.answer, row.passes) for row in decoder.decode(PROMPTS, [18] * 4, 0)] == expected
     assert max(len(answer) for answer, _ in expected) > 8
 
@@ -61,7 +63,7 @@ def test_cached_and_batched_equals_uncached_and_alone(family, size, steps, shift
 def test_a_pass_reads_only_the_current_block_and_the_one_just_finished(tiny_model):
     model, lengths = plain.load(tiny_model(vocab_size=264)), []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, output: lengths.append(output.shape[1]))
-    BlockDecoder(model, torch.float32, Blocks(MASK, 4), [], GREEDY, 1, 2).decode([[5] * 8], [12], 0)
+    BlockDecoder(model, torch.float32, BlockConfig(MASK, 4), [], GREEDY, 1, 2).decode([[5] * 8], [12], 0)
     assert lengths == [12, 4, 8, 4, 8, 4]
 
 

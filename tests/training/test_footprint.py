@@ -10,25 +10,27 @@ import tiny
 import treadle
 from treadle.api.plan_workload import workload_of
 from treadle.data.packing.packer import Packer
-from treadle.parallel.fsdp import Thrift
-from treadle.parallel.mesh import Sizes
-from treadle.planning.memory_estimate import Footprint
+from treadle.parallel.fsdp import FsdpPolicy
+from treadle.parallel.mesh import MeshSizes
+from treadle.planning.memory_estimate import MemoryEstimator
 from treadle.training import loop
-from treadle.training.inputs.run_data import Data
-from treadle.training.trainer import Learner
+from treadle.training.inputs.run_data import RunData
+from treadle.training.trainer import Trainer
 
-LEAN, FAST = Thrift(True, True), Thrift(False, False)
+LEAN, FAST = FsdpPolicy(True, True), FsdpPolicy(False, False)
 LENGTH = 192
 ROWS = [{"input_ids": [3 + (row * 7 + place) % 250 for place in range(LENGTH)]} for row in range(2)]
 
 
 def footprint_of(recipe, kind="cpu", **sizes):
-    return Footprint(workload_of(treadle.load_recipe(recipe), kind, 2**36, reads_data=True)[0], Sizes(**sizes))
+    return MemoryEstimator(
+        workload_of(treadle.load_recipe(recipe), kind, 2**36, reads_data=True)[0], MeshSizes(**sizes)
+    )
 
 
 def really_held(recipe, monkeypatch):
     """The allocator's own record of a step's peak, and the bytes of the weights and moments that were there before."""
-    found, step, load = {}, loop._train_step, Learner.load
+    found, step, load = {}, loop._train_step, Trainer.load
 
     def watched(*args):
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
@@ -37,14 +39,14 @@ def really_held(recipe, monkeypatch):
         found["passing"] = max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
         return row
 
-    def loaded(learner, *args):
-        load(learner, *args)
-        found["weights"] = sum(shard.local.nbytes for shard in learner.model.shards)
-        found["optimizer state"] = sum(shard.local.nbytes for shard in learner.optimizer.state())
+    def loaded(trainer, *args):
+        load(trainer, *args)
+        found["weights"] = sum(shard.local.nbytes for shard in trainer.model.shards)
+        found["optimizer state"] = sum(shard.local.nbytes for shard in trainer.optimizer.state())
 
     monkeypatch.setattr("treadle.kernels.cpu.buffers.LARGE", math.inf)  # torch's record lacks what NumPy allocates
     monkeypatch.setattr(loop, "_train_step", watched)
-    monkeypatch.setattr(Learner, "load", loaded)
+    monkeypatch.setattr(Trainer, "load", loaded)
     treadle.train(recipe)
     return found
 
@@ -128,11 +130,11 @@ def test_a_model_that_needs_real_values_is_reckoned(make_recipe):
 def test_no_step_has_a_larger_pack_than_is_planned_for(make_recipe):
 
     recipe = treadle.load_recipe(make_recipe(rows=tiny.token_rows(96), batch={"rows": 12}, train={"steps": 8}))
-    work, steps = workload_of(recipe, "cpu", 2**36, True)[0], Data.read(recipe).source(recipe).steps(None)
+    work, steps = workload_of(recipe, "cpu", 2**36, True)[0], RunData.read(recipe).source(recipe).steps(None)
     steps = list(itertools.islice(steps, 8))
     for ranks, capacity in itertools.product((1, 3), (1, 64, 4096)):
         packs = [
             pack for step in steps for rank in range(ranks) for pack in Packer(capacity, rank, ranks)(step.samples)
         ]
         largest = max(len(pack.tokens) for pack in packs)
-        assert largest <= work.load(Sizes(shard=ranks), capacity).tokens <= 1.5 * largest
+        assert largest <= work.load(MeshSizes(shard=ranks), capacity).tokens <= 1.5 * largest

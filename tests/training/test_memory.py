@@ -7,8 +7,8 @@ import pytest
 
 from treadle import load_recipe
 from treadle.api.plan_workload import workload_of
-from treadle.parallel.mesh import Sizes
-from treadle.planning.memory_estimate import Footprint
+from treadle.parallel.mesh import MeshSizes
+from treadle.planning.memory_estimate import MemoryEstimator
 from treadle.planning.memory_plan import fastest_fit, plan
 
 MODEL = Path(__file__).parents[2] / "examples" / "cluster" / "configs" / "llama-8b"
@@ -21,19 +21,19 @@ def work():
 
 
 def test_less_room_gives_smaller_packs_then_more_communication_then_recomputation(work):
-    footprint, plans = Footprint(work, Sizes(shard=8)), []
+    footprint, plans = MemoryEstimator(work, MeshSizes(shard=8)), []
     for gib in (400, 110, 50, 30):
         footprint.work = dataclasses.replace(work, memory=gib * 2**30)  # its traces serve again
         plans.append(fastest_fit(footprint))
     assert all(chosen.peak.total <= chosen.available for chosen in plans)
     assert [chosen.micro_tokens for chosen in plans[:2]] == [16384, 8192]
-    assert [chosen.thrift.reduce_each_pack for chosen in plans] == [False, False, True, True]
+    assert [chosen.fsdp_policy.reduce_each_pack for chosen in plans] == [False, False, True, True]
     assert [chosen.recompute for chosen in plans] == ["none", "none", "none", "full"]
 
 
 def test_given_settings_are_kept_and_what_cannot_fit_is_said(work):
     recipe = load_recipe(RECIPE, ["train.recompute=none", "batch.micro_tokens=100"])
-    chosen = plan(dataclasses.replace(work, recipe=recipe), Sizes())
+    chosen = plan(dataclasses.replace(work, recipe=recipe), MeshSizes())
     assert (chosen.micro_tokens, chosen.recompute) == (100, "none")
     assert chosen.peak.total > 16 * 8e9
     assert "may run out" in chosen.describe(sharded=False)

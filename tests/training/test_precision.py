@@ -11,7 +11,7 @@ import ranks
 import tiny
 import treadle
 from treadle.kernels import chunked_head, head
-from treadle.optim import loss_scale as scaling
+from treadle.optim import loss_scale
 
 FP16 = {"precision": "fp16"}
 ROUNDING = 0.01  # of a gradient, in fp16
@@ -49,7 +49,7 @@ def test_the_heads_early_gradients_follow_the_scale(method):
     def of_the_rare_word(gain):
         hidden, weight = torch.ones(1, 1).half(), torch.tensor([[0.0], [0.0], [-18.0]], requires_grad=True)
         chunked, one = (
-            chunked_head.ChunkedHead(hidden, torch.tensor([0]), weight, None, head.Squash(), gain=gain),
+            chunked_head.ChunkedHead(hidden, torch.tensor([0]), weight, None, head.LogitTransform(), gain=gain),
             torch.ones(1),
         )
         sums = chunked.sums(lambda z, targets, _: {"": F.cross_entropy(z, targets, reduction="none")}, one)[""]
@@ -61,7 +61,7 @@ def test_the_heads_early_gradients_follow_the_scale(method):
 
 
 def test_the_scale_grows_and_resumes(make_recipe, monkeypatch):
-    monkeypatch.setattr(scaling, "PATIENCE", 2)
+    monkeypatch.setattr(loss_scale, "PATIENCE", 2)
     unbroken = treadle.train(make_recipe("qwen2", train=FP16))
     first, second, third = (row["loss_scale"] for row in unbroken.metrics)
     assert first == second == third / 2

@@ -14,7 +14,7 @@ import tiny
 import treadle
 from faults import at_call, folder_of, listing, names, poison
 from treadle.training import stopping
-from treadle.training.evaluation.evaluator import Evaluation
+from treadle.training.evaluation.evaluator import Evaluator
 
 
 class Killed(BaseException):
@@ -90,7 +90,7 @@ def test_a_kill_during_the_last_evaluation_loses_only_that(make_recipe, monkeypa
     unbroken, recipe = treadle.train(make_recipe(**sections)).folder, make_recipe(**sections)
     recipe["output"]["save_every"] = None
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Evaluation, "__call__", lambda *_: throw(Killed()))
+        patch.setattr(Evaluator, "__call__", lambda *_: throw(Killed()))
         treadle.train(recipe)
     assert names(folder_of(recipe)) == ["step-3"]
     at_call(monkeypatch, range(2, 9), lambda loss: throw(AssertionError("a step was trained again")))

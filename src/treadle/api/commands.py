@@ -152,12 +152,12 @@ def generate(
     Media are paths, addresses or bytes. They go where the prompt says `<image>`, `<video>` or `<audio>`, or before it.
     """
     from treadle.api.chat import open_chat
-    from treadle.sampling.chat import Wishes
+    from treadle.sampling.chat import GenerationOptions
 
-    wishes = Wishes(max_tokens, temperature, threshold=threshold)
+    options = GenerationOptions(max_tokens, temperature, threshold=threshold)
     media = {"images": images, "videos": videos, "audios": audios}
     with open_chat(os.fspath(model), trust_remote_code, system=system, precision=precision) as chat:
-        return chat.answer(prompt, wishes, media=media).text
+        return chat.answer(prompt, options, media=media).text
 
 
 def verify(recipe: RecipeLike, overrides: Overrides = ()) -> list[dict[str, str]]:

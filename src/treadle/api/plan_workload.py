@@ -8,17 +8,17 @@ import torch
 from treadle import hub
 from treadle.data.chat.encoder import max_length_of
 from treadle.data.readers.files import check_files, on_hub
-from treadle.models.probe import Traits, probe
+from treadle.models.probe import ModelTraits, probe
 from treadle.models.stock import layers_of, towers_of
 from treadle.models.weights.source_model import SourceModel
 from treadle.objectives.build import objective_of
 from treadle.parallel import devices
-from treadle.planning.workload import Rows, Workload
+from treadle.planning.workload import RowStats, Workload
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.adaptation import adaptation_of
-from treadle.training.inputs.run_data import Data
+from treadle.training.inputs.run_data import RunData
 from treadle.verification.miniature import WIDTHS
 
 CPU = torch.device("cpu")
@@ -32,12 +32,12 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool) -> t
         length = reach = max_length_of(recipe.data, source.config)
         needs = objective_of(objective, length).needs
         longest = 2 * length if needs.blocks else length  # diffusion adds a noisy copy
-        rows = Rows(longest, longest, media=float(bool(towers_of(source.skeleton()))))
+        rows = RowStats(longest, longest, media=float(bool(towers_of(source.skeleton()))))
         source = source.prepared((), recipe.quantised, recipe.towers.freeze)
         said = f"every sample is taken to have {length:,} tokens{', all for media' * bool(rows.media)}, since {unread}"
     else:
-        data = Data.read(recipe)
-        rows, needs = Rows.of(data, recipe), objective_of(objective, data.encoder.max_length).needs
+        data = RunData.read(recipe)
+        rows, needs = RowStats.of(data, recipe), objective_of(objective, data.encoder.max_length).needs
         source = source.prepared((), recipe.quantised, (*recipe.towers.freeze, *data.unused_senses))
         if recipe.lora and any(source.folder.glob("model*.safetensors")):  # only weights tell which rows are untrained
             whole = SourceModel.open(recipe.model).prepared(data.encoder.new_tokens, quantised=False)
@@ -71,7 +71,7 @@ def _why_unread(recipe: Recipe, source: SourceModel) -> str | None:
     return None
 
 
-def _traits(source: SourceModel, reach: int) -> Traits:
+def _traits(source: SourceModel, reach: int) -> ModelTraits:
     """The probe computes with real numbers, so it gets few layers, narrow MLPs and a short vocabulary."""
     config, count = copy.deepcopy(source.config), len(layers_of(source.skeleton()))
     text, depth = config.get_text_config(), min(count, PROBED)

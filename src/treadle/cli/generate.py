@@ -14,7 +14,7 @@ from treadle.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from treadle.data.formats.prompting import Question
-    from treadle.sampling.chat import Chat, Wishes
+    from treadle.sampling.chat import Chat, GenerationOptions
 
 Media = dict[str, list[str] | None]
 REWORDED = {
@@ -70,19 +70,19 @@ def generate(
     if file and not file.exists():
         raise InputError(f"{file}: No such file or directory")
     from treadle.api.chat import open_chat
-    from treadle.sampling.chat import Wishes
+    from treadle.sampling.chat import GenerationOptions
 
     media = {"images": image, "videos": video, "audios": audio}
-    wishes = Wishes(max_tokens, temperature, top_k, top_p, threshold, steps)
-    options = {"system": system, "device": device, "precision": precision, "raw": raw}
+    options = GenerationOptions(max_tokens, temperature, top_k, top_p, threshold, steps)
+    chat_settings = {"system": system, "device": device, "precision": precision, "raw": raw}
     media_dir = file.absolute().parent if file else None
-    with _advising_options(), open_chat(model, trust_remote_code, media_dir=media_dir, **options) as chat:
+    with _advising_options(), open_chat(model, trust_remote_code, media_dir=media_dir, **chat_settings) as chat:
         if file:
-            _answer_file(chat, file, column, wishes, media)
+            _answer_file(chat, file, column, options, media)
         elif prompt is not None:
-            _reply(chat, prompt, wishes, media)
+            _reply(chat, prompt, options, media)
         else:
-            _converse(chat, wishes, media)
+            _converse(chat, options, media)
 
 
 @contextmanager
@@ -97,11 +97,11 @@ def _advising_options() -> Iterator[None]:
         raise InputError(message) from None
 
 
-def _answer_file(chat: "Chat", file: Path, column: str | None, wishes: "Wishes", media: Media) -> None:
+def _answer_file(chat: "Chat", file: Path, column: str | None, options: "GenerationOptions", media: Media) -> None:
     from treadle.data.formats.questions import read_questions
 
     questions = read_questions(file, chat.prompting, column)
-    for question, answer in zip(questions, chat.answer_each(questions, wishes, media), strict=True):
+    for question, answer in zip(questions, chat.answer_each(questions, options, media), strict=True):
         line = {"prompt": _shown(question), "answer": answer.text, "tokens": answer.tokens, "passes": answer.passes}
         terminal.output(json.dumps(line))
 
@@ -114,7 +114,7 @@ def _shown(question: "Question") -> str | list[dict[str, str]]:
     return messages[0]["content"] if len(messages) == 1 else messages
 
 
-def _converse(chat: "Chat", wishes: "Wishes", media: Media) -> None:
+def _converse(chat: "Chat", options: "GenerationOptions", media: Media) -> None:
     interactive = terminal.is_terminal(sys.stdin)
     if interactive:
         terminal.say("Ctrl-D ends the chat.")
@@ -124,13 +124,13 @@ def _converse(chat: "Chat", wishes: "Wishes", media: Media) -> None:
         except EOFError:
             return
         if line.strip():
-            _reply(chat, line, wishes, media)
+            _reply(chat, line, options, media)
             media = {}
 
 
-def _reply(chat: "Chat", prompt: str, wishes: "Wishes", media: Media) -> None:
+def _reply(chat: "Chat", prompt: str, options: "GenerationOptions", media: Media) -> None:
     with _filling() if chat.diffusion else _streaming() as show:
-        answer = chat.answer(prompt, wishes, show, media)
+        answer = chat.answer(prompt, options, show, media)
         show(answer.text, True)
     if chat.diffusion:
         terminal.say(f"{answer.tokens / answer.passes:.2f} tokens for each forward pass", err=True)

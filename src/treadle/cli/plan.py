@@ -44,14 +44,14 @@ def plan(
 
 def _lines(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
     parallel, peak = dict(found["parallel"]), found["peak_memory_mb"]
-    thrift = {key: str(parallel.pop(key)).lower() for key in ("reshard_after_forward", "reduce_every")}
+    fsdp_policy = {key: str(parallel.pop(key)).lower() for key in ("reshard_after_forward", "reduce_every")}
     yield "devices", f"{parallel.pop('processes')} x {found['device']}, {found['precision']} compute"
     yield "layout", ", ".join(f"{key} {size}" for key, size in parallel.items() if size > 1) or "one process"
     if found["overrides"]:
         yield "", f"to train so, add: {' '.join(found['overrides'])}"
     settings = [f"packs of up to {found['micro_tokens']:,} tokens", f"recompute {found['recompute']}"]
     if "gathered weights" in found["memory_mb"] or parallel["replicate"] * parallel["shard"] * parallel["sequence"] > 1:
-        settings += [f"{key} {value}" for key, value in thrift.items()]
+        settings += [f"{key} {value}" for key, value in fsdp_policy.items()]
     yield "settings", ", ".join(settings)
     usable = found["available_mb"] / 1024
     yield "memory", f"{peak / 1024:.1f} of {usable:.1f} usable GiB on the fullest rank, in {found['peak_at']}"

@@ -12,7 +12,7 @@ from treadle.runtime import terminal
 if TYPE_CHECKING:
     from treadle.data.sample import Sample
     from treadle.data.sources.prepare import Prepared
-    from treadle.training.inputs.run_data import Data
+    from treadle.training.inputs.run_data import RunData
 
 SHOWN = 3
 
@@ -31,9 +31,9 @@ def preview(
     from treadle.api.commands import checked
 
     settings = checked(recipe, overrides or ())
-    from treadle.training.inputs.run_data import Data
+    from treadle.training.inputs.run_data import RunData
 
-    data = Data.read(settings)
+    data = RunData.read(settings)
     encoder, train, held_out = data.encoder, data.train, data.held_out
     if as_json:
         samples = [
@@ -68,7 +68,7 @@ def preview(
         terminal.say(line, err=as_json)
 
 
-def _noised(data: "Data", index: int) -> list[int]:
+def _noised(data: "RunData", index: int) -> list[int]:
     assert data.noise
     draw = data.noise.draws(data.train.samples[index], 0, index)[0]
     return [data.noise.mask if masked else int(token) for token, masked in zip(draw.tokens, draw.masked, strict=True)]

@@ -12,17 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.kernels import self_test as trial
+from treadle.kernels import self_test
 from treadle.kernels.cpu import attention as in_c
-from treadle.kernels.layout import Layout, visible
-from treadle.kernels.slots import PLATFORMS, Obstacle, lacking
+from treadle.kernels.layout import AttentionLayout, visible
+from treadle.kernels.slots import PLATFORMS, UnsupportedReason, lacking
 
 # The fewest queries in a tile, and the length up to which the causal kernel skips less than tiles do.
 TILES = {"cpu": (96, 1024)}
 
 
 @dataclass(frozen=True)
-class Rule:
+class AttentionRule:
     """One layer's way of scoring keys."""
 
     scale: float
@@ -33,10 +33,10 @@ class Rule:
     caller: Any = None  # the attention module
 
 
-Attend = Callable[[Tensor, Tensor, Tensor, Layout, Rule], Tensor]
+Attend = Callable[[Tensor, Tensor, Tensor, AttentionLayout, AttentionRule], Tensor]
 
 
-def reference(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+def reference(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     key, value = repeated(key, query.shape[1]), repeated(value, query.shape[1])
     results = []
     for index, (q, k, v) in enumerate(_segments(layout, query, key, value)):
@@ -48,7 +48,7 @@ def reference(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: R
     return _joined(results)
 
 
-def explicit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: Rule, sinks: tuple[int, int]) -> Tensor:
+def explicit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: AttentionRule, sinks: tuple[int, int]) -> Tensor:
     """The formula, on [batch, heads, length, size]. `sinks` is their shape along the two middle dimensions."""
     scores = (q @ k.mT).float() * rule.scale
     if rule.cap:
@@ -59,7 +59,7 @@ def explicit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: Rule, sinks: t
     return F.dropout(scores.softmax(-1)[..., : k.shape[2]], rule.dropout).to(v.dtype) @ v
 
 
-def sdpa(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+def sdpa(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     dtype, on_cpu = value.dtype, query.device.type == "cpu"
     if on_cpu:  # there the fp32 kernel is the faster one
         query, key, value = query.float(), key.float(), value.float()
@@ -76,7 +76,7 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) 
 
 
 def _tiles(
-    layout: Layout, query: Tensor, key: Tensor, value: Tensor, window: int | None
+    layout: AttentionLayout, query: Tensor, key: Tensor, value: Tensor, window: int | None
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
     """Runs of queries, with the keys in their reach and their mask. A kernel computes all that a mask hides."""
     least, short = TILES.get(query.device.type, (1024, 0))
@@ -99,7 +99,7 @@ def _variable_length(kernel: Attend) -> Attend:
     """Such kernels take each segment's keys end to end, and want the values as wide as the keys."""
 
     @functools.wraps(kernel)
-    def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
         key, value, size = layout.along_paths(key), layout.along_paths(value), value.shape[-1]
         if size == query.shape[-1]:
             return kernel(query, key, value, layout, rule)
@@ -108,12 +108,12 @@ def _variable_length(kernel: Attend) -> Attend:
     return attend
 
 
-def _bounds(layout: Layout) -> tuple[Tensor, Tensor, int, int]:
+def _bounds(layout: AttentionLayout) -> tuple[Tensor, Tensor, int, int]:
     return layout.bounds, layout.key_bounds, max(layout.lengths), max(layout.key_lengths)
 
 
 @_variable_length
-def varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+def varlen(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
     options: dict = {"scale": rule.scale, "window_size": (rule.window - 1 if rule.window else -1, 0)}
@@ -126,7 +126,9 @@ def varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule
     return result
 
 
-def _flash(entry: str, query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+def _flash(
+    entry: str, query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule
+) -> Tensor:
     result = importlib.import_module(PLATFORMS[entry].module).flash_attn_varlen_func(
         query,
         key,
@@ -142,23 +144,23 @@ def _flash(entry: str, query: Tensor, key: Tensor, value: Tensor, layout: Layout
 
 
 @_variable_length
-def ascend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+def ascend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     from treadle.kernels.libraries.ascend import attention
 
     return attention(query, key, value, layout, rule.scale, rule.window)
 
 
-def flex(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+def flex(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     from treadle.kernels.libraries.flex import attention
 
     return attention(query, key, value, layout, rule.scale, rule.window, rule.cap, rule.sinks)
 
 
-def native(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+def native(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     return in_c.attention(query, key, value, layout, rule.scale, rule.window)
 
 
-ENTRIES: dict[str, Attend] = {
+BACKENDS: dict[str, Attend] = {
     **{entry: _variable_length(functools.partial(_flash, entry)) for entry in ("flash3", "flash2")},
     **{"varlen": varlen, "ascend": ascend, "flex": flex, "native": native, "sdpa": sdpa, "reference": reference},
 }
@@ -176,17 +178,19 @@ SERVES = {
 
 
 @dataclass(frozen=True)
-class Call:
+class AttentionCall:
     """What a layer was seen to ask for."""
 
-    rule: Rule
+    rule: AttentionRule
     heads: int
     key_size: int
     value_size: int
     key_heads: int = 1
 
 
-def obstacles(calls: list[Call], device: torch.device, dtype: torch.dtype, blocks: bool = False) -> dict[str, Obstacle]:
+def obstacles(
+    calls: list[AttentionCall], device: torch.device, dtype: torch.dtype, blocks: bool = False
+) -> dict[str, UnsupportedReason]:
     asked = {
         "blocks": (blocks, "it cannot attend by blocks"),
         "cap": (any(call.rule.cap for call in calls), "the model caps its attention scores"),
@@ -199,42 +203,51 @@ def obstacles(calls: list[Call], device: torch.device, dtype: torch.dtype, block
         ),
     }
 
-    def obstacle(entry: str) -> Obstacle:
+    def unsupported_reason(entry: str) -> UnsupportedReason:
         unserved = next((why for need, (applies, why) in asked.items() if applies and need not in SERVES[entry]), None)
         if entry not in PLATFORMS:
             return unserved
         tried = functools.partial(_trial, entry, calls, device, dtype, forest=blocks, blocks=blocks)
         return lacking(entry, device) or unserved or tried
 
-    return {entry: obstacle(entry) for entry in ENTRIES}
+    return {entry: unsupported_reason(entry) for entry in BACKENDS}
 
 
-def forest_obstacle(entry: str, calls: list[Call], device: torch.device, dtype: torch.dtype) -> str | None:
+def forest_unsupported_reason(
+    entry: str, calls: list[AttentionCall], device: torch.device, dtype: torch.dtype
+) -> str | None:
     """Why segments cannot have parents with this entry, if they cannot."""
-    if entry not in ENTRIES:
+    if entry not in BACKENDS:
         return "samples go through the model one at a time"
     return _trial(entry, calls, device, dtype, forest=True) if entry in PLATFORMS else None
 
 
-def _trial(entry: str, calls: list[Call], device: torch.device, dtype: torch.dtype, **how: bool) -> str | None:
+def _trial(entry: str, calls: list[AttentionCall], device: torch.device, dtype: torch.dtype, **how: bool) -> str | None:
     kinds = {(call.rule.window is None, call.key_size, call.value_size): call for call in calls}
-    return next(filter(None, (disagreement(ENTRIES[entry], c, device, dtype, **how) for c in kinds.values())), None)
+    return next(filter(None, (disagreement(BACKENDS[entry], c, device, dtype, **how) for c in kinds.values())), None)
 
 
 def disagreement(
-    attend: Attend, call: Call, device: torch.device, dtype: torch.dtype, forest: bool = False, blocks: bool = False
+    attend: Attend,
+    call: AttentionCall,
+    device: torch.device,
+    dtype: torch.dtype,
+    forest: bool = False,
+    blocks: bool = False,
 ) -> str | None:
     """Try an entry on what a layer asks for. The window and the cap are made small enough to matter."""
     lengths, window, cap = (149, 1, 118), None if blocks else call.rule.window and 5, call.rule.cap and 1.0
     labels = torch.arange(sum(lengths)) // 4 if blocks else None
-    layout = Layout.of(lengths, (None, 0, 0) if forest else (), blocks=labels).to(device)
+    layout = AttentionLayout.of(lengths, (None, 0, 0) if forest else (), blocks=labels).to(device)
 
     def run(entry: Attend, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
-        return entry(query, key, value, layout, Rule(0.5 * call.key_size**-0.5, window, cap, sinks))
+        return entry(query, key, value, layout, AttentionRule(0.5 * call.key_size**-0.5, window, cap, sinks))
 
     sizes = (call.heads, call.key_size), (call.key_heads, call.key_size), (call.key_heads, call.value_size)
     shapes = [*((sum(lengths), *size) for size in sizes), *[(call.heads,)] * (call.rule.sinks is not None)]
-    return trial.disagreement(functools.partial(run, attend), functools.partial(run, reference), shapes, device, dtype)
+    return self_test.disagreement(
+        functools.partial(run, attend), functools.partial(run, reference), shapes, device, dtype
+    )
 
 
 def repeated(shared: Tensor, heads: int) -> Tensor:
@@ -243,7 +256,7 @@ def repeated(shared: Tensor, heads: int) -> Tensor:
     return shared if times == 1 else shared[:, :, None].expand(-1, -1, times, -1).flatten(1, 2)
 
 
-def _segments(layout: Layout, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def _segments(layout: AttentionLayout, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Each as [1, heads, length, size]. One split has a cheap backward pass, where a slice for each has not."""
     seen = (layout.along_paths(tensor).split(list(layout.key_lengths)) for tensor in (key, value))
     for pieces in zip(query.split(list(layout.lengths)), *seen, strict=True):

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.kernels.elementwise import rope_formula
-from treadle.kernels.head import Head, ReferenceHead, Squash
+from treadle.kernels.head import Head, LogitTransform, ReferenceHead
 from treadle.kernels.self_test import Function, disagreement
-from treadle.kernels.slots import PLATFORMS, Obstacle, lacking
+from treadle.kernels.slots import PLATFORMS, UnsupportedReason, lacking
 
 # Each entry's module, which has a function named as the slot is, or the name given here.
 _ELEMENTWISE = {
@@ -21,7 +21,7 @@ _ELEMENTWISE = {
     "ascend": "libraries.ascend",
     "native": "cpu.elementwise",
 }
-ENTRIES = {
+BACKENDS = {
     **dict.fromkeys(["rms_norm", "swiglu", "rope"], _ELEMENTWISE | {"fused": "elementwise"}),
     "head": {"triton": "triton.head:Head", "liger": "libraries.liger:Head", "chunked": "chunked_head:ChunkedHead"},
 }
@@ -30,24 +30,26 @@ TOKENS = 37
 Case = tuple[Function, Function, list[tuple[int, ...]]]  # the entry, its reference, and the shapes of their inputs
 
 
-def entry_of(slot: str, entry: str) -> Any:
-    module, _, name = ENTRIES[slot][entry].partition(":")
+def backend_of(slot: str, entry: str) -> Any:
+    module, _, name = BACKENDS[slot][entry].partition(":")
     return getattr(importlib.import_module(f"treadle.kernels.{module}"), name or slot)
 
 
-def obstacles(slot: str, kinds: Collection[Any], device: torch.device, dtype: torch.dtype) -> dict[str, Obstacle]:
+def unsupported_reasons(
+    slot: str, kinds: Collection[Any], device: torch.device, dtype: torch.dtype
+) -> dict[str, UnsupportedReason]:
     """`kinds` are the widths of the model's layers, or its head's squash."""
     return {
-        entry: lacking(entry, device) or functools.partial(trial, slot, entry, kinds, device, dtype)
+        entry: lacking(entry, device) or functools.partial(self_test, slot, entry, kinds, device, dtype)
         if entry in PLATFORMS
         else None
-        for entry in ENTRIES[slot]
+        for entry in BACKENDS[slot]
     }
 
 
-def trial(slot: str, entry: str, kinds: Collection[Any], device: torch.device, dtype: torch.dtype) -> str | None:
+def self_test(slot: str, entry: str, kinds: Collection[Any], device: torch.device, dtype: torch.dtype) -> str | None:
     def kernel(*arguments: Any) -> Any:  # so that its import is part of the trial
-        return entry_of(slot, entry)(*arguments)
+        return backend_of(slot, entry)(*arguments)
 
     return next(filter(None, (disagreement(*_CASES[slot](kernel, kind), device, dtype) for kind in kinds)), None)
 
@@ -77,16 +79,16 @@ def _rope(kernel: Any, size: int) -> Case:
     )
 
 
-def _head(kernel: Any, squash: Squash) -> Case:
+def _head(kernel: Any, logit_transform: LogitTransform) -> Case:
     words = 9001  # more than a kernel takes at a time
 
     def results(make: Callable[..., Head], hidden: Tensor, weight: Tensor) -> list[Tensor]:
         places = torch.arange(TOKENS, device=hidden.device)
-        scores = (head := make(hidden / 2, places * 249, weight, None, squash)).scores(0.7)
+        scores = (head := make(hidden / 2, places * 249, weight, None, logit_transform)).scores(0.7)
         return [scores.log_probs, scores.entropy, head.cross_entropy(places / TOKENS)]
 
     def plain(hidden: Tensor, targets: Tensor, weight: Tensor, *_: Any) -> Head:
-        return ReferenceHead(squash(F.linear(hidden, weight)), targets)
+        return ReferenceHead(logit_transform(F.linear(hidden, weight)), targets)
 
     return functools.partial(results, kernel), functools.partial(results, plain), [(TOKENS, 8), (words, 8)]
 

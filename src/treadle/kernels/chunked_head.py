@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.kernels.head import FLOOR, Head, Scores, Squash, TokenLoss
+from treadle.kernels.head import FLOOR, Head, LogitTransform, Scores, TokenLoss
 from treadle.kernels.linear import ENTRIES, add_to_gradient, linear
 
 PIECES = 4  # autograd holds several copies of a chunk, so its chunks are smaller by this much
@@ -27,7 +27,7 @@ class ChunkedHead:
     targets: Tensor
     weight: Tensor  # [vocabulary, width]
     bias: Tensor | None
-    squash: Squash
+    logit_transform: LogitTransform
     entry: str = "reference"  # of the linear slot
     noted: Tensor | None = None
     # About what the backward pass will multiply a sum by. Gradients that are formed before it include this factor, so
@@ -39,8 +39,11 @@ class ChunkedHead:
         return Scores(*_Scores.apply(self.hidden, self.weight, self.bias, self.tempered(temperature)))
 
     def tempered(self, temperature: float) -> Self:
-        squash = Squash(self.squash.scale / temperature, self.squash.cap and self.squash.cap / temperature)
-        return replace(self, squash=squash)
+        logit_transform = LogitTransform(
+            self.logit_transform.scale / temperature,
+            self.logit_transform.cap and self.logit_transform.cap / temperature,
+        )
+        return replace(self, logit_transform=logit_transform)
 
     def cross_entropy(self, weights: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
@@ -68,7 +71,7 @@ class ChunkedHead:
 
     def logits(self, rows: slice, weight: Tensor | None = None) -> Tensor:
         weight = self.weight.to(self.hidden.dtype) if weight is None else weight
-        return self.squash(self.raw(rows, weight).float())
+        return self.logit_transform(self.raw(rows, weight).float())
 
     def raw(self, rows: slice, weight: Tensor) -> Tensor:
         return linear(self.hidden[rows], weight, None if self.bias is None else self.bias.to(weight.dtype), self.entry)
@@ -82,10 +85,10 @@ class ChunkedHead:
         # Copies, since FSDP frees what it has gathered.
         weight = self.weight.detach().to(self.hidden.dtype, copy=True)
         bias = None if self.bias is None else self.bias.detach().clone()
-        return ChunkedHead(self.hidden.detach(), self.targets, weight, bias, self.squash, self.entry)
+        return ChunkedHead(self.hidden.detach(), self.targets, weight, bias, self.logit_transform, self.entry)
 
     def slope(self, logits: Tensor) -> Tensor | None:
-        return 1 - (logits / self.squash.cap).square() if self.squash.cap else None
+        return 1 - (logits / self.logit_transform.cap).square() if self.logit_transform.cap else None
 
     def chunks(self, pieces: int = 1) -> list[slice]:
         """Of even size, and one even without targets: every rank must give the weight a gradient."""
@@ -119,7 +122,7 @@ class Gradients:
 
     def add(self, rows: slice, grad: Tensor, slope: Tensor | None, scale: Tensor | float) -> None:
         """The squashed logits' gradient is `scale * grad`. The scale is applied to the narrow side of each product."""
-        hidden, scale = self.head.hidden[rows], scale * self.head.squash.scale
+        hidden, scale = self.head.hidden[rows], scale * self.head.logit_transform.scale
         grad = grad if slope is None else grad.mul_(slope)
         grad = (grad if self.gain == 1 else grad * self.gain).to(hidden.dtype)
         self.hidden[rows] = self.product(grad, self.low) * scale

@@ -45,7 +45,7 @@ class Head(Protocol):
 
 
 @dataclass(frozen=True)
-class Squash:
+class LogitTransform:
     """What a model does to its logits: `cap * tanh(scale * z / cap)`, or `scale * z` without a cap."""
 
     scale: float = 1.0

@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Layout:
+class AttentionLayout:
     """A token sees its segment's ancestors whole, and the earlier tokens of its own segment.
 
     Kernels need not know of ancestors. Each segment is given the keys of its whole path, laid end to end, and its
@@ -72,7 +72,7 @@ class Layout:
             self._masks[kind] = [torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)]
         return self._masks[kind][0]
 
-    def same_as(self, other: "Layout") -> bool:
+    def same_as(self, other: "AttentionLayout") -> bool:
         """Both on the host."""
         pairs = (self.paths, other.paths), (self.blocks, other.blocks)
         alike = (self.lengths, self.padded) == (other.lengths, other.padded)

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.kernels.cpu import matmul as in_c
+from treadle.kernels.cpu import matmul
 from treadle.kernels.cpu.buffers import empty
 from treadle.kernels.self_test import disagreement
-from treadle.kernels.slots import Obstacle, lacking
+from treadle.kernels.slots import UnsupportedReason, lacking
 from treadle.runtime.machine import processor_info
 
 FEW_ROWS = 128
@@ -33,13 +33,13 @@ def reference(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tenso
 
 
 def native(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
-    return (in_c.product if in_c.serves(left, right) else reference)(left, right, total)
+    return (matmul.product if matmul.serves(left, right) else reference)(left, right, total)
 
 
 ENTRIES = {"native": native, "reference": reference}
 
 
-def obstacles(device: torch.device, dtype: torch.dtype) -> dict[str, Obstacle]:
+def obstacles(device: torch.device, dtype: torch.dtype) -> dict[str, UnsupportedReason]:
     """torch's products are MKL's and oneDNN's, which are tuned for Intel's processors. So there they come first."""
     unfit = lacking("native", device) or ("it needs fp32 or bf16" if dtype == torch.float16 else None)
     ranked = ENTRIES if processor_info("vendor_id") == "AuthenticAMD" else reversed(ENTRIES)

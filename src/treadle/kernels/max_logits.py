@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from treadle.kernels import triton
-from treadle.kernels.attention import Rule, repeated
-from treadle.kernels.layout import Layout
+from treadle.kernels.attention import AttentionRule, repeated
+from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.self_test import disagreement
 from treadle.kernels.slots import choose
 
-MaxLogits = Callable[[Tensor, Tensor, Layout, Rule], Tensor]
+MaxLogits = Callable[[Tensor, Tensor, AttentionLayout, AttentionRule], Tensor]
 
 LOGITS = 2**24  # the most that exist at once
 
 
-def reference(query: Tensor, key: Tensor, layout: Layout, rule: Rule) -> Tensor:
+def reference(query: Tensor, key: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     heads = query.shape[1]
     best = query.new_full((heads,), -torch.inf, dtype=torch.float32)
     queries = query.transpose(0, 1).float().split(layout.lengths, 1)
@@ -38,7 +38,7 @@ def reference(query: Tensor, key: Tensor, layout: Layout, rule: Rule) -> Tensor:
     return best * rule.scale
 
 
-def tiles(query: Tensor, key: Tensor, layout: Layout, rule: Rule) -> Tensor:
+def tiles(query: Tensor, key: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     from treadle.kernels.triton.max_logits import max_logits
 
     return max_logits(query, key, layout, rule)
@@ -48,12 +48,14 @@ ENTRIES: dict[str, MaxLogits] = {"triton": tiles, "reference": reference}
 
 
 def trial(device: torch.device, dtype: torch.dtype, size: int) -> str | None:
-    layout = Layout.of((149, 1, 118), (None, 0, 0)).to(device)
-    entry, plain = (functools.partial(f, layout=layout, rule=Rule(0.3)) for f in (tiles, reference))
+    layout = AttentionLayout.of((149, 1, 118), (None, 0, 0)).to(device)
+    entry, plain = (functools.partial(f, layout=layout, rule=AttentionRule(0.3)) for f in (tiles, reference))
     return disagreement(entry, plain, [(268, 4, size), (268, 2, size)], device, dtype, backward=False)
 
 
 def pick(wanted: str, device: torch.device, dtype: torch.dtype, head_size: int) -> str:
     wide = "it needs a head size of up to 256" if head_size > 256 else None
-    obstacle = triton.obstacle(device, dtype) or wide or functools.partial(trial, device, dtype, head_size)
-    return choose("max_logits", wanted, {"triton": obstacle, "reference": None})
+    unsupported_reason = (
+        triton.unsupported_reason(device, dtype) or wide or functools.partial(trial, device, dtype, head_size)
+    )
+    return choose("max_logits", wanted, {"triton": unsupported_reason, "reference": None})

@@ -11,7 +11,7 @@ from treadle.kernels import cpu as native
 from treadle.runtime.errors import InputError
 
 # Why an entry cannot run, if it cannot; or a trial that will tell, which is run only if the entry's turn comes.
-Obstacle = str | Callable[[], str | None] | None
+UnsupportedReason = str | Callable[[], str | None] | None
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,13 @@ def lacking(entry: str, device: torch.device) -> str | None:
     return None if importlib.util.find_spec(platform.module) else f"it needs {platform.install}"
 
 
-def choose(slot: str, wanted: str, obstacles: Mapping[str, Obstacle]) -> str:
+def choose(slot: str, wanted: str, obstacles: Mapping[str, UnsupportedReason]) -> str:
     """`obstacles` lists the entries, fastest first."""
     for entry in obstacles if wanted == "auto" else [wanted]:
-        obstacle = obstacles[entry]
-        if not (reason := obstacle() if callable(obstacle) else obstacle):
+        unsupported_reason = obstacles[entry]
+        if not (reason := unsupported_reason() if callable(unsupported_reason) else unsupported_reason):
             return entry
-        if wanted == "auto" and callable(obstacle):
+        if wanted == "auto" and callable(unsupported_reason):
             warnings.warn(f"kernels.{slot}: {entry} is passed over, because {reason}", stacklevel=2)
     usable = ", ".join(name for name, other in obstacles.items() if name != wanted and not isinstance(other, str))
     raise InputError(f"kernels.{slot}: {wanted} cannot run here, because {reason}. These can: {usable}")

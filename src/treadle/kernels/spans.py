@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from treadle.kernels.layout import Layout
+from treadle.kernels.layout import AttentionLayout
 
 
-def spans(layout: Layout, window: int | None) -> tuple[Tensor, Tensor]:
+def spans(layout: AttentionLayout, window: int | None) -> tuple[Tensor, Tensor]:
     """The first and last key that each token may see, among the keys along the paths. Each is [tokens], int32."""
     places = torch.arange(sum(layout.lengths), dtype=torch.int32, device=layout.bounds.device)
     ends = torch.searchsorted(layout.bounds, places, right=True)

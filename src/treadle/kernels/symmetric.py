@@ -61,7 +61,7 @@ def trial(device: torch.device, dtype: torch.dtype) -> str | None:
 
 def pick(wanted: str, device: torch.device, dtype: torch.dtype) -> str:
     obstacles = {
-        "triton": triton.obstacle(device, dtype) or functools.partial(trial, device, dtype),
+        "triton": triton.unsupported_reason(device, dtype) or functools.partial(trial, device, dtype),
         "strips": None if device.type == "cpu" else "it is for a CPU",
         "reference": None,
     }

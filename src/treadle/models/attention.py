@@ -15,8 +15,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from treadle.kernels.attention import Attend, Rule
-from treadle.kernels.layout import Layout
+from treadle.kernels.attention import Attend, AttentionRule
+from treadle.kernels.layout import AttentionLayout
 from treadle.models.families.gated_deltanet import recurrent_of, run_apart
 from treadle.models.stock import Model, parent_of, towers_of
 
@@ -29,7 +29,7 @@ class Unpackable(Exception):
 
 @dataclass(frozen=True)
 class _Mask:
-    layout: Layout
+    layout: AttentionLayout
     attend: Attend
     wanted: Tensor | None = None  # the only places whose results are used
     window: int | None = None
@@ -39,7 +39,7 @@ _current: ContextVar[_Mask] = ContextVar("mask")
 
 
 @contextmanager
-def attending(layout: Layout, attend: Attend, wanted: Tensor | None = None) -> Iterator[None]:
+def attending(layout: AttentionLayout, attend: Attend, wanted: Tensor | None = None) -> Iterator[None]:
     token = _current.set(_Mask(layout, attend, wanted))
     try:
         yield
@@ -93,7 +93,7 @@ def _attention(
     if extra or not isinstance(attention_mask, _Mask):
         raise Unpackable(f"its attention takes its own {extra[0] if extra else 'mask'}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    rule = Rule(scale, attention_mask.window, softcap, s_aux, dropout, module)
+    rule = AttentionRule(scale, attention_mask.window, softcap, s_aux, dropout, module)
     q, k, v = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     return attention_mask.attend(q, k, v, attention_mask.layout, rule).contiguous().unsqueeze(0), None
 

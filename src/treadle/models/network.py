@@ -11,8 +11,8 @@ from treadle.data.packing.pack import Pack
 from treadle.data.workers import Loader
 from treadle.kernels.attention import Attend
 from treadle.kernels.chunked_head import ChunkedHead
-from treadle.kernels.head import Head, ReferenceHead, Squash
-from treadle.kernels.layout import Layout
+from treadle.kernels.head import Head, LogitTransform, ReferenceHead
+from treadle.kernels.layout import AttentionLayout
 from treadle.models.attention import attending, use_packed
 from treadle.models.linears import entry_in
 from treadle.models.stock import Model, intercepting
@@ -34,7 +34,7 @@ def run_flat(
     model: Model,
     tokens: Tensor,
     positions: Tensor,
-    layout: Layout,
+    layout: AttentionLayout,
     attend: Attend,
     wanted: Tensor | None = None,
     **more: Any,
@@ -48,7 +48,7 @@ def run_flat(
 
 
 def logits_at(
-    model: Model, tokens: Tensor, positions: Tensor, layout: Layout, attend: Attend, places: Tensor
+    model: Model, tokens: Tensor, positions: Tensor, layout: AttentionLayout, attend: Attend, places: Tensor
 ) -> Tensor:
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         return run_flat(model, tokens, positions, layout, attend, logits_to_keep=places).logits[0]
@@ -68,13 +68,13 @@ class Network(nn.Module):
         self,
         model: Model,
         attend: Attend | None,
-        squash: Squash | None,
+        logit_transform: LogitTransform | None,
         dtype: torch.dtype,
         loader: Loader | None = None,
     ) -> None:
         super().__init__()
         self.towers = Towers(model, loader, remembers=True)
-        self.model, self.attend, self.squash, self.dtype = model, attend, squash, dtype
+        self.model, self.attend, self.logit_transform, self.dtype = model, attend, logit_transform, dtype
         # Activations in transit between pipeline stages: `incoming` on all but the first, `outgoing` but the last.
         self.incoming: Tensor | None = None
         self.outgoing: Tensor | None = None
@@ -95,14 +95,14 @@ class Network(nn.Module):
         return score(pack, head), outgoing
 
     def _head(self, pack: Pack) -> Head | None:
-        if self.has_head and self.squash is None:
+        if self.has_head and self.logit_transform is None:
             return ReferenceHead(
                 run_stock(self.model, pack, self.attend).logits.flatten(0, 1)[pack.scored], pack.targets
             )
         linear = self.model.get_output_embeddings()
         with intercepting(linear, pack.weights.new_zeros(1, 1, linear.out_features)) as inputs:
             run_stock(self.model, pack, self.attend)
-        if not self.has_head or self.squash is None:
+        if not self.has_head or self.logit_transform is None:
             return None
         hidden = inputs[0].flatten(0, 1).index_select(0, pack.scored).to(self.dtype)
-        return ChunkedHead(hidden, pack.targets, weight_of(linear), linear.bias, self.squash, entry_in(linear))
+        return ChunkedHead(hidden, pack.targets, weight_of(linear), linear.bias, self.logit_transform, entry_in(linear))

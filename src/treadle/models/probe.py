@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
-from treadle.kernels.attention import Call, Rule, reference
-from treadle.kernels.head import Squash
-from treadle.kernels.layout import Layout
+from treadle.kernels.attention import AttentionCall, AttentionRule, reference
+from treadle.kernels.head import LogitTransform
+from treadle.kernels.layout import AttentionLayout
 from treadle.models.attention import Unpackable, use_packed
 from treadle.models.last_layer import prune_last_layer
 from treadle.models.moe import experts_of
@@ -26,10 +26,10 @@ from treadle.runtime.errors import first_line
 
 
 @dataclass(frozen=True)
-class Traits:
-    calls: list[Call]  # what its layers ask of attention
+class ModelTraits:
+    calls: list[AttentionCall]  # what its layers ask of attention
     unpackable: str | None  # why samples cannot share a forward pass
-    squash: Squash | None  # None if the head is more than a linear layer, a scale and a cap
+    logit_transform: LogitTransform | None  # None if the head is more than a linear layer, a scale and a cap
     edits_products: bool  # it changes a matrix product in place, so that one cannot be kept for recomputation
     plain_layers: bool  # each layer gives the next just one tensor
     prunable: bool = False  # its last layer can leave out the tokens without targets
@@ -40,19 +40,19 @@ class Traits:
         return max(1, int(0.2 * memory / max(1, numbers * dtype.itemsize * length)))
 
 
-def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.device) -> Traits:
+def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.device) -> ModelTraits:
     """`longest` is the length of the longest sample."""
     model = with_random_weights(skeleton(config, trust_remote_code), device).eval()
     vocabulary = model.get_input_embeddings().weight.shape[0]
     first, second = (Sample.from_labels((np.arange(n) * n + 11) % vocabulary, np.ones(n)) for n in (5, 7))
     alone, packed = Pack.of([[second]]).to(device), Pack.of([[first], [second]]).to(device)
-    calls: list[Call] = []
+    calls: list[AttentionCall] = []
     with torch.no_grad():
         edits_products, plain_layers = _habits(model, alone)
-        squash = _squash(model, alone)
+        logit_transform = _squash(model, alone)
         unpackable = _length_dependence(config.get_text_config(), longest) or _leak(model, alone, packed, calls)
         prunable = not unpackable and _prunable(model, device)
-    return Traits(calls, unpackable, squash, edits_products, plain_layers, prunable)
+    return ModelTraits(calls, unpackable, logit_transform, edits_products, plain_layers, prunable)
 
 
 def with_random_weights(model: Model, device: torch.device) -> Model:
@@ -84,11 +84,13 @@ def _habits(model: Model, pack: Pack) -> tuple[bool, bool]:
     return biased or any(y._version != made for y, made in products), all(map(torch.is_tensor, results))
 
 
-def _leak(model: Model, alone: Pack, packed: Pack, calls: list[Call]) -> str | None:
+def _leak(model: Model, alone: Pack, packed: Pack, calls: list[AttentionCall]) -> str | None:
     """Does a sample that follows another get the logits that it has alone, under the model's own attention?"""
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
-        calls.append(Call(replace(rule, caller=None), query.shape[1], key.shape[-1], value.shape[-1], key.shape[1]))
+    def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
+        calls.append(
+            AttentionCall(replace(rule, caller=None), query.shape[1], key.shape[-1], value.shape[-1], key.shape[1])
+        )
         return reference(query, key, value, layout, rule)
 
     if not model._can_set_attn_implementation():
@@ -131,7 +133,7 @@ def _length_dependence(config: Any, longest: int) -> str | None:
     return None
 
 
-def _squash(model: Model, pack: Pack) -> Squash | None:
+def _squash(model: Model, pack: Pack) -> LogitTransform | None:
     """Answer for the output layer with known logits, and see what the model makes of them."""
     linear = model.get_output_embeddings()
     if type(linear) is not nn.Linear:
@@ -143,5 +145,5 @@ def _squash(model: Model, pack: Pack) -> Squash | None:
     if [hidden.shape[:-1] for hidden in inputs] != [(1, len(pack.tokens))] or logits.shape != known.shape:
         return None
     scale, top = logits[0].item() * 2**10, logits[1].item()
-    squash = Squash(scale, top if top < scale * 2**29 else None)
-    return squash if torch.allclose(squash(known), logits, rtol=1e-5, atol=1e-5) else None
+    logit_transform = LogitTransform(scale, top if top < scale * 2**29 else None)
+    return logit_transform if torch.allclose(logit_transform(known), logits, rtol=1e-5, atol=1e-5) else None

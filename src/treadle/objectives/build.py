@@ -6,25 +6,25 @@ from treadle.objectives.grpo import Grpo
 from treadle.objectives.objective import Objective
 from treadle.objectives.preference import Kto, Pairs
 from treadle.objectives.sft import Sft
-from treadle.recipe.sections import objectives as named
+from treadle.recipe.sections import objectives
 from treadle.recipe.sections.rl import GrpoSettings
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.user_imports import import_callable
 
 
-def objective_of(settings: named.ObjectiveSettings, max_length: int) -> Objective:
+def objective_of(settings: objectives.ObjectiveSettings, max_length: int) -> Objective:
     match settings:
-        case named.SftSettings() | named.AsftSettings():
+        case objectives.SftSettings() | objectives.AsftSettings():
             return Sft(settings)
-        case named.DistillSettings():
+        case objectives.DistillSettings():
             return Distill(settings)
-        case named.DpoSettings() | named.SimpoSettings() | named.OrpoSettings():
+        case objectives.DpoSettings() | objectives.SimpoSettings() | objectives.OrpoSettings():
             return Pairs(settings)
-        case named.KtoSettings():
+        case objectives.KtoSettings():
             return Kto(settings, max_length)
         case GrpoSettings():
             return Grpo(settings)
-        case named.DiffusionSettings():
+        case objectives.DiffusionSettings():
             return Diffusion(settings)
     kind = import_callable(settings.path, "objective.path")
     if not (isinstance(kind, type) and issubclass(kind, Objective)):

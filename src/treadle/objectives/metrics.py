@@ -21,7 +21,7 @@ class Measure:
     where: Tensor | None = None  # which of them count
 
 
-class Tally:
+class MetricAccumulator:
     """It stays on the device until the step ends."""
 
     def __init__(self) -> None:

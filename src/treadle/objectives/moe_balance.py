@@ -18,7 +18,7 @@ from treadle.recipe.settings import MoeSettings
 from treadle.runtime.errors import InputError
 
 
-class Balance:
+class MoeBalance:
     def __init__(self, routing: Routing, settings: MoeSettings, config: Any, by_default: bool = True) -> None:
         self.routing, self.settings = routing, settings
         usable = routing.layers and len(routing.routers) == routing.layers

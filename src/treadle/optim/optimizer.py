@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from treadle.optim import eight_bit
 from treadle.optim.adamw import adamw_step, decays, new_counts
 from treadle.optim.muon import roles
-from treadle.optim.muon.blocks import Blocks
+from treadle.optim.muon.blocks import MatrixBlocks
 from treadle.optim.muon.iteration import Iteration
 from treadle.optim.muon.plan import Matrix
 from treadle.optim.muon.step import Held, Stepper
@@ -53,7 +53,7 @@ class MuonSplit:
         return cls(settings, assigned, iteration)
 
     @property
-    def blocks(self) -> dict[str, Blocks]:
+    def blocks(self) -> dict[str, MatrixBlocks]:
         return {name: role.blocks for name, role in self.roles.items() if role.blocks}
 
     def describe(self) -> list[str]:

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels import max_logits
-from treadle.kernels.attention import Attend, Rule, repeated
-from treadle.kernels.layout import Layout
+from treadle.kernels.attention import Attend, AttentionRule, repeated
+from treadle.kernels.layout import AttentionLayout
 from treadle.models.attention import use_packed
 from treadle.models.network import run_stock
-from treadle.models.probe import Traits, with_random_weights
+from treadle.models.probe import ModelTraits, with_random_weights
 from treadle.models.stock import Model
 from treadle.models.weights.source_model import SourceModel
 from treadle.optim.muon.clip import Layer, QKClip
@@ -26,11 +26,11 @@ from treadle.runs.folder import Metrics
 from treadle.runtime.errors import InputError
 
 
-class Clipping:
+class ShardedQKClip:
     """Made before the model is split, so that every rank numbers the layers and heads alike."""
 
     def __init__(
-        self, model: Model, source: SourceModel, traits: Traits, recipe: Recipe, mesh: Mesh, dtype: torch.dtype
+        self, model: Model, source: SourceModel, traits: ModelTraits, recipe: Recipe, mesh: Mesh, dtype: torch.dtype
     ) -> None:
         assert recipe.optimizer.qk_clip
         if traits.unpackable:
@@ -54,7 +54,7 @@ class Clipping:
         """It goes inside sequence parallelism, where a rank has all the tokens of some heads."""
         part = self.mesh.tensor.index * self.mesh.sequence.size + self.mesh.sequence.index
 
-        def watched(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+        def watched(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
             if torch.is_grad_enabled():  # only training counts; a recomputed layer finds the same again
                 number, heads = self.numbers[rule.caller], query.shape[1]
                 first = part * heads % self.clip.layers[number].heads
@@ -89,7 +89,7 @@ def _try_out(clip: QKClip, model: Model, device: torch.device) -> None:
     def logits() -> dict[nn.Module, Tensor]:
         found = {}
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
             found[rule.caller] = torch.einsum("qhd,khd->hqk", query, repeated(key, query.shape[1]))
             return repeated(value, query.shape[1])  # so that later layers' inputs do not depend on the logits
 

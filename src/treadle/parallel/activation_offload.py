@@ -18,26 +18,26 @@ SMALLEST = 2**20  # bytes; less is not worth a copy
 
 def offload_activations(model: Model, device: torch.device) -> None:
     stream = torch.get_device_module(device).Stream()
-    latest: Callable[[], _Shelf | None] = lambda: None  # noqa: E731
+    latest: Callable[[], _HostStore | None] = lambda: None  # noqa: E731
 
     def offloading(weights: set[torch.Size], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal latest
-        shelf = _Shelf(device, stream, weights, latest)
-        with torch.autograd.graph.saved_tensors_hooks(shelf.put, lambda take: take()):
+        media_store = _HostStore(device, stream, weights, latest)
+        with torch.autograd.graph.saved_tensors_hooks(media_store.put, lambda take: take()):
             result = forward(*args, **kwargs)
-        shelf.move(torch.device("cpu"))
-        latest = weakref.ref(shelf)
+        media_store.move(torch.device("cpu"))
+        latest = weakref.ref(media_store)
         return result
 
     for layer in layers_of(model):
         wrap_forward(layer, functools.partial(offloading, {weight.shape for weight in layer.parameters()}))
 
 
-class _Shelf:
+class _HostStore:
     """One block's, for one pack. It holds whole storages, so that views keep their strides and travel once."""
 
     def __init__(
-        self, device: torch.device, stream: Any, weights: set[torch.Size], before: Callable[[], "_Shelf | None"]
+        self, device: torch.device, stream: Any, weights: set[torch.Size], before: Callable[[], "_HostStore | None"]
     ) -> None:
         self.device, self.stream, self.weights, self.before = device, stream, weights, before
         self.module = torch.get_device_module(device)

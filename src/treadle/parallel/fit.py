@@ -6,14 +6,14 @@ from torch import nn
 
 from treadle.models.families.gated_deltanet import recurrent_of
 from treadle.models.moe import experts_of
-from treadle.models.probe import Traits
+from treadle.models.probe import ModelTraits
 from treadle.models.stock import Model, layers_of
 from treadle.parallel import pipeline, tensor
-from treadle.parallel.mesh import Sizes
+from treadle.parallel.mesh import MeshSizes
 from treadle.runtime.errors import InputError
 
 
-def check_fit(model: Model, traits: Traits, sizes: Sizes) -> None:
+def check_fit(model: Model, traits: ModelTraits, sizes: MeshSizes) -> None:
     def require(key: str, fits: Callable[[int], bool], reason: str) -> None:
         if not fits(size := getattr(sizes, key)):
             others = ", ".join(str(other) for other in range(1, 65) if other == 1 or fits(other))
@@ -52,5 +52,5 @@ def check_fit(model: Model, traits: Traits, sizes: Sizes) -> None:
         require("pipeline", lambda size: size <= count, f"it has {count} layers")
 
 
-def _each(sizes: Sizes) -> str:
+def _each(sizes: MeshSizes) -> str:
     return " on each tensor-parallel rank" if sizes.tensor > 1 else ""

@@ -20,7 +20,7 @@ from treadle.recipe.settings import ParallelSettings
 
 
 @dataclass(frozen=True)
-class Thrift:
+class FsdpPolicy:
     """Memory saved at the price of communication."""
 
     reshard: bool  # free a layer's whole weights after each use, rather than at the end of the step
@@ -47,8 +47,8 @@ def _hide_hooks(unit: nn.Module) -> None:
 class Sharding:
     """Where the mesh gives FSDP no work, it has no units and does nothing."""
 
-    def __init__(self, network: Network, mesh: Mesh, settings: ParallelSettings, thrift: Thrift) -> None:
-        self.network, self.thrift = network, thrift
+    def __init__(self, network: Network, mesh: Mesh, settings: ParallelSettings, fsdp_policy: FsdpPolicy) -> None:
+        self.network, self.fsdp_policy = network, fsdp_policy
         if mesh.dense is not None:
             reduce_dtype = torch.bfloat16 if settings.reduce_dtype == "bf16" else torch.float32
             apply = functools.partial(
@@ -63,11 +63,11 @@ class Sharding:
                 apply(module, mesh=over, reshard_after_forward=reshard, shard_placement_fn=placement)
 
             for stack in experts_of(network).values() if mesh.expert.size > 1 else ():
-                split(stack, mesh.sparse, thrift.reshard)
+                split(stack, mesh.sparse, fsdp_policy.reshard)
                 _hide_hooks(stack)
             for layer in layers_of(network.model):
                 if next(layer.parameters(), None) is not None:
-                    split(layer, mesh.dense, thrift.reshard)
+                    split(layer, mesh.dense, fsdp_policy.reshard)
             split(network, mesh.dense, False)  # the backward pass starts with its weights
             # About views that are later changed in place, which ours are not.
             warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
@@ -80,8 +80,8 @@ class Sharding:
         root: nn.Module = self.network
         if isinstance(root, FSDPModule):
             root.set_is_last_backward(last)
-            root.set_reshard_after_backward(last or self.thrift.reshard)
-            root.set_requires_gradient_sync(last or self.thrift.reduce_each_pack)
+            root.set_reshard_after_backward(last or self.fsdp_policy.reshard)
+            root.set_requires_gradient_sync(last or self.fsdp_policy.reduce_each_pack)
             root.set_requires_all_reduce(last)  # replicas meet once a step in any case, which costs no memory
 
     def release(self) -> None:

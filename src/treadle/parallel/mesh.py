@@ -26,7 +26,7 @@ _groups: weakref.WeakKeyDictionary[ProcessGroup, dict[Any, ProcessGroup]] = weak
 
 
 @dataclass(frozen=True)
-class Sizes:
+class MeshSizes:
     replicate: int = 1
     shard: int = 1
     tensor: int = 1
@@ -35,7 +35,7 @@ class Sizes:
     pipeline: int = 1
 
     @classmethod
-    def of(cls, settings: ParallelSettings, processes: int) -> "Sizes":
+    def of(cls, settings: ParallelSettings, processes: int) -> "MeshSizes":
         if settings.processes not in ("auto", processes):
             raise InputError(f"parallel.processes is {settings.processes}, but the launcher started {processes}")
         try:
@@ -86,7 +86,7 @@ class Mesh:
     def __init__(self, settings: ParallelSettings, device: torch.device) -> None:
         self.device, self.timeout = device, timedelta(seconds=settings.timeout)
         self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self.sizes = sizes = Sizes.of(settings, self.world)
+        self.sizes = sizes = MeshSizes.of(settings, self.world)
 
         def grid(*middle: int) -> Tensor:
             return torch.arange(self.world).view(sizes.pipeline, *middle, sizes.tensor)
@@ -124,7 +124,7 @@ class Mesh:
             dist.all_gather_object(values, value, group=self._hosts)
         return values
 
-    def together(self, work: Callable[[], T]) -> T:
+    def on_all_ranks(self, work: Callable[[], T]) -> T:
         """Run `work` on every rank. If it fails on one, it fails on all, and none is left waiting."""
         try:
             result = work()
@@ -136,9 +136,9 @@ class Mesh:
                 raise (InputError if status == InputError.status else TreadleError)(message)
         return result
 
-    def first(self, work: Callable[[], T]) -> T:
+    def on_rank0(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, and give every rank its result."""
-        result: Any = self.together(work if self.rank == 0 else lambda: None)
+        result: Any = self.on_all_ranks(work if self.rank == 0 else lambda: None)
         return self.gather(result)[0]
 
     def _axis(self, grid: Tensor, dim: int, always: bool = False) -> Axis:

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from treadle.data.packing.pack import Pack
-from treadle.kernels.backends import entry_of
+from treadle.kernels.backends import backend_of
 from treadle.kernels.chunked_head import ChunkedHead
 from treadle.kernels.head import Head
-from treadle.kernels.layout import Layout
+from treadle.kernels.layout import AttentionLayout
 from treadle.models.linears import add_rows_in_place, entry_pays, use_entry
 from treadle.models.moe import Routing
 from treadle.models.network import Network, Score
@@ -22,7 +22,7 @@ from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import region
 from treadle.parallel.activation_offload import offload_activations
 from treadle.parallel.expert import split_experts
-from treadle.parallel.fsdp import Sharding, Thrift
+from treadle.parallel.fsdp import FsdpPolicy, Sharding
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.pipeline import keep_stage, run_packs
 from treadle.parallel.sequence import WholeHead, across_ranks, split_recurrent
@@ -39,14 +39,14 @@ class ParallelModel:
         routing: Routing,
         mesh: Mesh,
         settings: ParallelSettings,
-        thrift: Thrift,
+        fsdp_policy: FsdpPolicy,
         recompute: str,
         head: str = "chunked",
         compiled: bool = False,
     ) -> None:
         """The network arrives on the meta device, and only this rank's shards are ever given memory."""
         self.network, self.routing, self.mesh, self.head = network, routing, mesh, head
-        self._layouts: tuple[Layout, ...] = ()  # the last pack's, on the host and on the device
+        self._layouts: tuple[AttentionLayout, ...] = ()  # the last pack's, on the host and on the device
         model = network.model
         names = stored_names(model)
         tied = set(model.get_input_embeddings().parameters()) & set(model.get_output_embeddings().parameters())
@@ -74,7 +74,7 @@ class ParallelModel:
             keep_stage(network, mesh.pipeline)
         elif ends and mesh.device.type == "cpu":
             add_rows_in_place(model.get_input_embeddings())
-        self.sharding = Sharding(network, mesh, settings, thrift)
+        self.sharding = Sharding(network, mesh, settings, fsdp_policy)
 
         allocate(model, mesh.device, torch.device("cpu") if settings.offload else mesh.device)
         shards = {
@@ -118,7 +118,7 @@ class ParallelModel:
 
         def whole(pack: Pack, head: Head | None) -> Tensor:
             if isinstance(head, ChunkedHead):
-                head = entry_of("head", self.head)(**vars(head) | {"gain": gain, "adds_in_place": self.adds_in_place})
+                head = backend_of("head", self.head)(**vars(head) | {"gain": gain, "adds_in_place": self.adds_in_place})
             return score(pack, WholeHead(head, pack, slices) if head and slices.size > 1 else head)
 
         def forward(pack: Pack, incoming: Tensor | None) -> tuple[Tensor, Tensor | None]:

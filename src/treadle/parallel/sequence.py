@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.data.packing.pack import Pack
-from treadle.kernels.attention import Attend, Rule, repeated
+from treadle.kernels.attention import Attend, AttentionRule, repeated
 from treadle.kernels.head import Head, Scores, TokenLoss
-from treadle.kernels.layout import Layout
+from treadle.kernels.layout import AttentionLayout
 from treadle.models.families.gated_deltanet import Heads, recurrent_of
 from treadle.models.stock import Model
 from treadle.parallel.collectives import exchange, fan_in
@@ -35,7 +35,7 @@ def split_recurrent(model: Model, axis: Axis) -> None:
 
 
 def across_ranks(attend: Attend, axis: Axis) -> Attend:
-    def ulysses(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+    def ulysses(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
         if rule.sinks is not None:
             rule = dataclasses.replace(rule, sinks=rule.sinks.chunk(axis.size)[axis.index])
         query, key, value = (_by_heads(axis, tensor) for tensor in (query, key, value))

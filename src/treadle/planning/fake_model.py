@@ -22,7 +22,7 @@ from treadle.models.stock import Model, layers_of, lower_frozen, replace_paramet
 from treadle.optim.muon import roles
 from treadle.optim.optimizer import muon_roles
 from treadle.parallel.expert import split_experts
-from treadle.parallel.mesh import Axis, Sizes
+from treadle.parallel.mesh import Axis, MeshSizes
 from treadle.parallel.sequence import across_ranks, split_recurrent
 from treadle.parallel.tensor import split_layers
 from treadle.planning.memory_trace import Stretch, Trace, make_fake, trace
@@ -33,10 +33,10 @@ from treadle.runtime.errors import first_line
 CPU = torch.device("cpu")
 
 
-class Dummy:
+class FakeModel:
     """It has all the layers, and whole weights: what pipelines and FSDP do to memory is arithmetic."""
 
-    def __init__(self, work: Workload, sizes: Sizes, gathers: bool) -> None:
+    def __init__(self, work: Workload, sizes: MeshSizes, gathers: bool) -> None:
         """With `gathers`, FSDP hands the modules their weights in the compute dtype."""
         recipe, dtype, model = work.recipe, work.dtype, work.model.skeleton()
         self.work, self.sizes, self.model = work, sizes, model
@@ -52,7 +52,7 @@ class Dummy:
         self.muon = _orthogonal(model, work)
         self.whole = {name: weight.numel() for name, weight in model.named_parameters()}
 
-        attend = attention.ENTRIES.get(kernels.attention)
+        attend = attention.BACKENDS.get(kernels.attention)
         if attend and work.device != CPU and "attention" not in plain:
             attend = _flash
         if sizes.tensor > 1:
@@ -72,8 +72,8 @@ class Dummy:
         if work.device == CPU and sizes.pipeline == 1 and embedding.weight is model.get_output_embeddings().weight:
             # There a tied embedding adds only its few rows to the head's gradient.
             embedding.register_forward_hook(lambda _, tokens, rows: rows.detach().requires_grad_(rows.requires_grad))
-        squash = None if kernels.head == "reference" else work.traits.squash
-        self._network = Network(model, attend, squash, dtype).train(work.needs.dropout)
+        logit_transform = None if kernels.head == "reference" else work.traits.logit_transform
+        self._network = Network(model, attend, logit_transform, dtype).train(work.needs.dropout)
 
     def trace(self, tokens: int, recompute: str) -> Trace:
         """Of a pack of the longest samples, in which every token is a target."""
@@ -127,14 +127,16 @@ class Dummy:
             kept = {"none": whole, "selective": inputs + count * rows * low, "full": inputs}[recompute]
             forward.append(Stretch(whole, kept, made=whole))
             backward.append(Stretch(2 * whole - kept, -kept))
-        logits = count * len(head) if self._network.squash is None else min(count * len(head), chunk_logits(CPU))
+        logits = (
+            count * len(head) if self._network.logit_transform is None else min(count * len(head), chunk_logits(CPU))
+        )
         scoring = Stretch(12 * logits + 8 * head.numel() * head.requires_grad)
         return Trace([*forward, scoring], [*backward, Stretch()])
 
     def _with_rest(self, found: Trace, tokens: float, recompute: str) -> Trace:
         """What a CPU does not show on text: an accelerator's larger chunks of logits, and the towers."""
         logits, larger = tokens * len(self.model.get_output_embeddings().weight), 0.0
-        if self._network.squash is not None:
+        if self._network.logit_transform is not None:
             larger = 12 * (min(logits, chunk_logits(self.work.device)) - min(logits, chunk_logits(CPU)))
         kept, passing = self._towers(tokens * self.work.rows.media, recompute)
 

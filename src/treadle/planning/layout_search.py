@@ -13,9 +13,9 @@ from treadle.api.plan_workload import workload_of
 from treadle.parallel import devices
 from treadle.parallel.devices import USABLE
 from treadle.parallel.fit import check_fit
-from treadle.parallel.mesh import Sizes
-from treadle.planning.memory_estimate import Footprint
-from treadle.planning.memory_plan import Plan, fastest_fit
+from treadle.parallel.mesh import MeshSizes
+from treadle.planning.memory_estimate import MemoryEstimator
+from treadle.planning.memory_plan import MemoryPlan, fastest_fit
 from treadle.planning.workload import Workload
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
@@ -34,10 +34,10 @@ def plan_recipe(
     """What `treadle plan --json` prints. By default the devices are this machine's."""
     kind, processes, available = _cluster(recipe, device, memory)
     work, lengths = workload_of(recipe, kind, available, data)
-    own = Sizes.of(recipe.parallel, processes)
+    own = MeshSizes.of(recipe.parallel, processes)
     footprint, chosen = _search(work, own)
     assert chosen.peak
-    sizes, thrift = footprint.sizes, chosen.thrift
+    sizes, fsdp_policy = footprint.sizes, chosen.fsdp_policy
     notes = [lengths, *_notes(work, own, footprint, chosen)]
     return {
         "peak_memory_mb": round(chosen.peak.total / MB, 1),
@@ -46,8 +46,8 @@ def plan_recipe(
         "parallel": {
             "processes": processes,
             **vars(sizes),
-            "reshard_after_forward": thrift.reshard,
-            "reduce_every": "pack" if thrift.reduce_each_pack else "step",
+            "reshard_after_forward": fsdp_policy.reshard,
+            "reduce_every": "pack" if fsdp_policy.reduce_each_pack else "step",
         },
         "micro_tokens": chosen.micro_tokens,
         "recompute": chosen.recompute,
@@ -78,11 +78,11 @@ def _cluster(recipe: Recipe, device: str | None, memory: float | None) -> tuple[
     return kind, processes, USABLE[kind] * memory * 2**30 / (processes if on_host else 1)
 
 
-def _search(work: Workload, own: Sizes) -> tuple[Footprint, Plan]:
+def _search(work: Workload, own: MeshSizes) -> tuple[MemoryEstimator, MemoryPlan]:
     """The first layout that fits, or else the leanest of those tried."""
     found = []
     for sizes in _layouts(work, own):
-        footprint = Footprint(work, sizes)
+        footprint = MemoryEstimator(work, sizes)
         found.append((footprint, chosen := fastest_fit(footprint)))
         if chosen.fits:
             return footprint, chosen
@@ -91,28 +91,30 @@ def _search(work: Workload, own: Sizes) -> tuple[Footprint, Plan]:
     return min(found, key=lambda pair: pair[1].peak.total if pair[1].peak else math.inf)
 
 
-def _layouts(work: Workload, own: Sizes) -> Iterator[Sizes]:
+def _layouts(work: Workload, own: MeshSizes) -> Iterator[MeshSizes]:
     """Those that leave no rank without samples come first, and among them the ones nearest the recipe's own."""
     settings, model, possible = work.recipe.parallel, work.model.skeleton(), []
     check_fit(model, work.traits, own)
     choices = [[getattr(own, key)] if key in settings.model_fields_set else STEPS for key in FREE]
     for values in itertools.product(*choices):
         with contextlib.suppress(InputError):  # the sizes must multiply to the number of ranks
-            possible.append(Sizes.of(settings.model_copy(update=dict(zip(FREE, values, strict=True))), own.processes))
+            possible.append(
+                MeshSizes.of(settings.model_copy(update=dict(zip(FREE, values, strict=True))), own.processes)
+            )
 
     @functools.cache
-    def allowed(sizes: Sizes) -> bool:
+    def allowed(sizes: MeshSizes) -> bool:
         try:
             check_fit(model, work.traits, sizes)
         except InputError:
             return False
         return True
 
-    def usable(sizes: Sizes) -> bool:
+    def usable(sizes: MeshSizes) -> bool:
         """Each size alone first, which rules out most layouts for the price of a few."""
-        return all(allowed(Sizes(**{key: getattr(sizes, key)})) for key in FREE) and allowed(sizes)
+        return all(allowed(MeshSizes(**{key: getattr(sizes, key)})) for key in FREE) and allowed(sizes)
 
-    def distance(sizes: Sizes) -> tuple[int, ...]:
+    def distance(sizes: MeshSizes) -> tuple[int, ...]:
         expert, *others = (getattr(sizes, key) // getattr(own, key) for key in FREE)
         return _idle(work, sizes), sum(size > 1 for size in others), *reversed(others), expert > 1, -expert
 
@@ -124,13 +126,13 @@ def _layouts(work: Workload, own: Sizes) -> Iterator[Sizes]:
     yield next(filter(usable, sorted(ranked, key=lambda sizes: (sizes.shard, -sizes.expert, sizes.pipeline))))
 
 
-def _idle(work: Workload, sizes: Sizes) -> int:
+def _idle(work: Workload, sizes: MeshSizes) -> int:
     """The ranks that get no sample in a step."""
     takers = sizes.replicate * sizes.shard
     return max(0, takers - work.bundles) * sizes.processes // takers
 
 
-def _notes(work: Workload, own: Sizes, footprint: Footprint, chosen: Plan) -> Iterator[str]:
+def _notes(work: Workload, own: MeshSizes, footprint: MemoryEstimator, chosen: MemoryPlan) -> Iterator[str]:
     if footprint.dummy.untraced:
         yield f"activations are only roughly known, since the model needs real values ({footprint.dummy.untraced})"
     if idle := _idle(work, own):
@@ -142,7 +144,7 @@ def _notes(work: Workload, own: Sizes, footprint: Footprint, chosen: Plan) -> It
         yield f"it does not fit: {', or '.join(_remedies(work, chosen))}"
 
 
-def _remedies(work: Workload, chosen: Plan) -> Iterator[str]:
+def _remedies(work: Workload, chosen: MemoryPlan) -> Iterator[str]:
     assert chosen.peak
     recipe, parts = work.recipe, chosen.peak.parts
     if parts.get("activations", 0) > (chosen.peak.total - chosen.available) / 2:

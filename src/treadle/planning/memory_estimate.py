@@ -11,10 +11,10 @@ from treadle.models.stock import layers_of
 from treadle.optim import eight_bit
 from treadle.optim.muon.step import BATCH_ELSEWHERE, BATCH_ON_CPU
 from treadle.optim.optimizer import muon_dtype
-from treadle.parallel.fsdp import Thrift
-from treadle.parallel.mesh import Sizes
+from treadle.parallel.fsdp import FsdpPolicy
+from treadle.parallel.mesh import MeshSizes
 from treadle.parallel.pipeline import stage_layers
-from treadle.planning.fake_model import Dummy
+from treadle.planning.fake_model import FakeModel
 from treadle.planning.memory_trace import Stretch, Trace
 from treadle.planning.workload import Load, Workload
 
@@ -73,26 +73,28 @@ class _Stage:
         return [self.root, *self.layers.values()]
 
 
-class Footprint:
-    def __init__(self, work: Workload, sizes: Sizes) -> None:
+class MemoryEstimator:
+    def __init__(self, work: Workload, sizes: MeshSizes) -> None:
         self.work, self.sizes, self.low = work, sizes, work.dtype.itemsize
         self.on_cpu = work.device.type == "cpu"
         self.fsdp = sizes.replicate * sizes.weight_shards > 1 or work.recipe.parallel.offload
         self.resident = self.on_cpu or not work.recipe.parallel.offload  # the shards are on the device
-        self.dummy = Dummy(work, sizes, self.fsdp)
+        self.dummy = FakeModel(work, sizes, self.fsdp)
         self._stages = list(self._cut())
 
-    def peak(self, capacity: int, recompute: str | None, thrift: Thrift) -> Peak:
+    def peak(self, capacity: int, recompute: str | None, fsdp_policy: FsdpPolicy) -> Peak:
         """On the fullest rank. Without `recompute` activations are left out, which gives a lower bound at once."""
         load = self.work.load(self.sizes, capacity)
         nothing = [Stretch()] * (len(layers_of(self.dummy.model)) + 2)
         trace = self.dummy.trace(load.tokens, recompute) if recompute else Trace(nothing, nothing)
         peaks = []
         for stage in self._stages:
-            moment, passing = max(self._moments(stage, load, trace, thrift), key=lambda each: sum(each[1].values()))
+            moment, passing = max(
+                self._moments(stage, load, trace, fsdp_policy), key=lambda each: sum(each[1].values())
+            )
             parts = self._lasting(stage, load) | passing
             if self.on_cpu:
-                parts["allocator"] = 0 if thrift.reshard else self._holes(stage, load, trace)
+                parts["allocator"] = 0 if fsdp_policy.reshard else self._holes(stage, load, trace)
                 parts["interpreter"] = INTERPRETER
             peaks.append(Peak({name: size for name, size in parts.items() if size > 0}, moment, stage.index))
         return max(peaks, key=lambda peak: peak.total)
@@ -136,42 +138,42 @@ class Footprint:
         }
 
     def _moments(
-        self, stage: _Stage, load: Load, trace: Trace, thrift: Thrift
+        self, stage: _Stage, load: Load, trace: Trace, fsdp_policy: FsdpPolicy
     ) -> Iterator[tuple[str, dict[str, float]]]:
         """Each with what is in memory beside the lasting parts."""
         for first, last in [(True, True)] if load.packs == 1 else [(True, False), (False, False), (False, True)]:
             if first or last or load.packs > 2:
-                yield from self._pack(stage, load, trace, thrift, first, last)
+                yield from self._pack(stage, load, trace, fsdp_policy, first, last)
         gradients = 4 * self.resident * sum(unit.trained_shard for unit in stage.units)
         yield "the optimizer's step", {"gradients": gradients, "optimizer's work": self._update(stage)}
         if self.work.reference:
-            held = self._of_reference * self._gathered(stage, thrift)
+            held = self._of_reference * self._gathered(stage, fsdp_policy)
             waiting = self._reference_weights(stage) * self.work.needs.cached
             yield "the reference's pass", {"gathered weights": held, "reference model's pass": waiting}
 
     def _pack(
-        self, stage: _Stage, load: Load, trace: Trace, thrift: Thrift, first: bool, last: bool
+        self, stage: _Stage, load: Load, trace: Trace, fsdp_policy: FsdpPolicy, first: bool, last: bool
     ) -> Iterator[tuple[str, dict[str, float]]]:
         head, wire = len(trace.forward) - 1, 2 if self.work.recipe.parallel.reduce_dtype == "bf16" else 4
         places, ahead = stage.places, stage.ahead
-        reduces = self.fsdp and (last or thrift.reduce_each_pack)
+        reduces = self.fsdp and (last or fsdp_policy.reduce_each_pack)
 
         def gradient(unit: _Unit, reduced: bool) -> float:
             return 4 * self.resident * unit.trained_shard if reduced or not self.fsdp else wire * unit.trained
 
         def before(unit: _Unit) -> float:
-            return 0 if first else gradient(unit, thrift.reduce_each_pack)
+            return 0 if first else gradient(unit, fsdp_policy.reduce_each_pack)
 
         def fresh(unit: _Unit) -> float:
             """Its whole gradient, unless that is added to an earlier one as it is made."""
-            adds = not first and (not self.fsdp or (not thrift.reduce_each_pack and self.low == wire))
+            adds = not first and (not self.fsdp or (not fsdp_policy.reduce_each_pack and self.low == wire))
             return 0 if adds else unit.trained * (self.low if self.fsdp else 4)
 
         def parts(activations: float, buffers: float = 0) -> dict[str, float]:
             found = {"gradients": gradients, "activations": activations, "gathered weights": gathered}
             return found | {"communication": buffers}
 
-        gradients, gathered = sum(map(before, stage.units)), self._gathered(stage, thrift)
+        gradients, gathered = sum(map(before, stage.units)), self._gathered(stage, fsdp_policy)
         kept = sum(trace.forward[place].end - trace.forward[place].lapsing for place in places)
         lapsing = sum(trace.forward[place].lapsing for place in places)
         # A stage starts a pack for each later one before its first backward pass.
@@ -191,7 +193,7 @@ class Footprint:
                 sending = wire * unit.trained * reduces  # FSDP keeps it until the next layer's is ready
                 yield "the backward pass", parts(held, sending + fresh(unit))
                 gradients += gradient(unit, reduces) - before(unit)
-                gathered -= self.fsdp * self.low * unit.count * (last and not thrift.reshard)
+                gathered -= self.fsdp * self.low * unit.count * (last and not fsdp_policy.reshard)
         gradients += fresh(stage.root) - fresh(stage.head)
         yield "the end of the backward pass", parts(held, (sending + wire * stage.root.trained) * reduces)
 
@@ -201,11 +203,13 @@ class Footprint:
         sent = 8 * self.fsdp * max(unit.trained for unit in stage.units)  # gloo copies what it is given
         return HOLES[self.low] * made + max(sent, trace.backward[stage.places[0]].peak * (stage.index == 0))
 
-    def _gathered(self, stage: _Stage, thrift: Thrift) -> float:
+    def _gathered(self, stage: _Stage, fsdp_policy: FsdpPolicy) -> float:
         """With resharding, the layer in use and the next. Another is on its way in either case."""
         layers = sorted(unit.count for unit in stage.layers.values())
         arriving = sum(layers[-1:]) * (self.sizes.weight_shards > 1)
-        return self.fsdp * self.low * (stage.root.count + sum(layers[-2:] if thrift.reshard else layers) + arriving)
+        return (
+            self.fsdp * self.low * (stage.root.count + sum(layers[-2:] if fsdp_policy.reshard else layers) + arriving)
+        )
 
     def _update(self, stage: _Stage) -> float:
         weights: Sequence[_Weight] = [weight for unit in stage.units for weight in unit.weights if weight.trained]

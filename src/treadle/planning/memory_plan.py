@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from treadle.parallel.fsdp import Thrift
-from treadle.parallel.mesh import Sizes
-from treadle.planning.memory_estimate import INTERPRETER, Footprint, Peak
+from treadle.parallel.fsdp import FsdpPolicy
+from treadle.parallel.mesh import MeshSizes
+from treadle.planning.memory_estimate import INTERPRETER, MemoryEstimator, Peak
 from treadle.planning.workload import Workload
 from treadle.runtime.errors import InputError
 
@@ -20,10 +20,10 @@ ENOUGH_ELSEWHERE = 16384
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     micro_tokens: int
     recompute: str
-    thrift: Thrift
+    fsdp_policy: FsdpPolicy
     available: float  # bytes
     peak: Peak | None = None  # None for a run so small that no estimate is needed
 
@@ -34,39 +34,39 @@ class Plan:
     def describe(self, sharded: bool) -> str:
         parts = [f"packs of up to {self.micro_tokens:,} tokens", f"recompute {self.recompute}"]
         if sharded:
-            parts.append(f"reshard_after_forward {str(self.thrift.reshard).lower()}")
-            parts.append(f"reduce_every {'pack' if self.thrift.reduce_each_pack else 'step'}")
+            parts.append(f"reshard_after_forward {str(self.fsdp_policy.reshard).lower()}")
+            parts.append(f"reduce_every {'pack' if self.fsdp_policy.reduce_each_pack else 'step'}")
         needed = f"about {self.peak.total / 2**30:.1f}" if self.peak else "a small part"
         warning = "" if self.fits else ", so it may run out; `treadle plan` shows where it goes"
         return f"{', '.join(parts)}; {needed} of {self.available / 2**30:.1f} GiB{warning}"
 
 
-def plan(work: Workload, sizes: Sizes) -> Plan:
+def plan(work: Workload, sizes: MeshSizes) -> MemoryPlan:
     """For a run. A toy is spared the estimate, which would take longer than its training."""
-    fastest = Plan(*next(_options(work, sizes)), work.memory)
+    fastest = MemoryPlan(*next(_options(work, sizes)), work.memory)
     tokens, heads = work.load(sizes, fastest.micro_tokens).tokens, sum(call.heads for call in work.traits.calls)
     weights = sum(source.size for source in (work.model, work.other) if source)
     # Far more than any model takes: 4 bytes for each weight and token, and all of attention's scores.
     ceiling = INTERPRETER + 4 * weights * (tokens + 16) + 16 * heads * tokens**2
-    return fastest if weights > 0 and ceiling < work.memory / 2 else fastest_fit(Footprint(work, sizes))
+    return fastest if weights > 0 and ceiling < work.memory / 2 else fastest_fit(MemoryEstimator(work, sizes))
 
 
-def fastest_fit(footprint: Footprint) -> Plan:
+def fastest_fit(footprint: MemoryEstimator) -> MemoryPlan:
     """Or else the leanest."""
     memory, options = footprint.work.memory, list(_options(footprint.work, footprint.sizes))
-    for tokens, recompute, thrift in options:
+    for tokens, recompute, fsdp_policy in options:
         # Each new pack size costs a trace, so first see whether the weights alone, or the smallest packs, are too much.
         trials = (
             (tokens, None),
             *([(options[-1][0], recompute)] if tokens != options[0][0] else []),
             (tokens, recompute),
         )
-        if all(footprint.peak(size, mode, thrift).total <= memory for size, mode in trials):
+        if all(footprint.peak(size, mode, fsdp_policy).total <= memory for size, mode in trials):
             break
-    return Plan(tokens, recompute, thrift, memory, footprint.peak(tokens, recompute, thrift))
+    return MemoryPlan(tokens, recompute, fsdp_policy, memory, footprint.peak(tokens, recompute, fsdp_policy))
 
 
-def _options(work: Workload, sizes: Sizes) -> Iterator[tuple[int, str, Thrift]]:
+def _options(work: Workload, sizes: MeshSizes) -> Iterator[tuple[int, str, FsdpPolicy]]:
     """Fastest first. Packs grow to hold samples that share a prefix."""
     recipe, selective = work.recipe, not (work.traits.edits_products or work.compiled)
     if recipe.train.recompute == "selective" and not selective:
@@ -85,4 +85,4 @@ def _options(work: Workload, sizes: Sizes) -> Iterator[tuple[int, str, Thrift]]:
     ):
         # A CPU's heap is trimmed only with resharding, and its holes would take all that recomputation saves.
         trimmed = work.device.type == "cpu" and recompute != "none" and recipe.parallel.reshard_after_forward == "auto"
-        yield tokens, recompute, Thrift(reshard or trimmed, reduce_each_pack=reduce_every == "pack")
+        yield tokens, recompute, FsdpPolicy(reshard or trimmed, reduce_each_pack=reduce_every == "pack")

@@ -6,16 +6,16 @@ from typing import Self
 
 import torch
 
-from treadle.models.probe import Traits
+from treadle.models.probe import ModelTraits
 from treadle.models.weights.source_model import SourceModel
 from treadle.objectives.objective import Needs
-from treadle.parallel.mesh import Sizes
+from treadle.parallel.mesh import MeshSizes
 from treadle.recipe.settings import Recipe
-from treadle.training.inputs.run_data import Data
+from treadle.training.inputs.run_data import RunData
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowStats:
     """The samples' tokens. A sampled answer counts as the longest that it may be."""
 
     longest: int
@@ -25,7 +25,7 @@ class Rows:
     common: int = 0  # tokens that they all begin with
 
     @classmethod
-    def of(cls, data: Data, recipe: Recipe) -> Self:
+    def of(cls, data: RunData, recipe: Recipe) -> Self:
         longest, samples = data.longest(recipe), data.train.samples
         if data.streamed:
             return cls(longest, longest, media=float(bool(data.kinds)), common=data.common_start)
@@ -49,9 +49,9 @@ class Workload:
     recipe: Recipe
     model: SourceModel  # none of its tensors are read
     other: SourceModel | None  # a teacher, or a reference that the recipe names
-    traits: Traits
+    traits: ModelTraits
     needs: Needs
-    rows: Rows
+    rows: RowStats
     device: torch.device  # it need not be on this machine
     dtype: torch.dtype
     memory: float  # the bytes that a rank may plan with
@@ -103,7 +103,7 @@ class Workload:
         sampling = self.recipe.objective.sampling
         return (batch.rows or 1) * (sampling.num_generations if sampling else 1)
 
-    def load(self, sizes: Sizes, capacity: int) -> Load:
+    def load(self, sizes: MeshSizes, capacity: int) -> Load:
         rows, together = self.rows, self.recipe.objective.samples_in_row
         count, largest = math.ceil(self.bundles / (sizes.replicate * sizes.shard)), together * rows.longest
         usual, margin = count * together * rows.mean, 3 * together * rows.deviation * math.sqrt(count)

@@ -124,11 +124,11 @@ def _fits_model(recipe: "Recipe") -> None:
 def _fits_speed(recipe: "Recipe") -> None:
     if recipe.train.precision == "fp8" and recipe.lora:
         raise ValueError("train.precision: fp8 cannot be used with lora; use bf16")
-    if recipe.train.compile is True and (reason := compile_obstacle(recipe)):
+    if recipe.train.compile is True and (reason := compile_unsupported_reason(recipe)):
         raise ValueError(f"train.compile cannot be used with {reason}; or set train.compile: false")
 
 
-def compile_obstacle(recipe: "Recipe") -> str | None:
+def compile_unsupported_reason(recipe: "Recipe") -> str | None:
     if recipe.train.recompute == "selective":
         return "train.recompute: selective, which cannot see into compiled code; use none or full"
     if recipe.quantised:

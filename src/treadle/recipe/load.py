@@ -22,7 +22,7 @@ from treadle.runtime.errors import InputError
 from treadle.runtime.machine import rank_among
 
 if TYPE_CHECKING:
-    from treadle.recipe.importers.key_report import Account
+    from treadle.recipe.importers.key_report import KeyReport
 
 RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -54,7 +54,7 @@ SYNONYMS = {
 class Loaded:
     recipe: Recipe
     tree: dict[str, Any]  # the keys that were set, with absolute paths
-    account: "Account | None"  # of a foreign recipe's keys
+    account: "KeyReport | None"  # of a foreign recipe's keys
 
 
 def load_recipe(source: RecipeLike, overrides: Iterable[str] = (), defaults: Mapping[str, Any] = NO_DEFAULTS) -> Recipe:

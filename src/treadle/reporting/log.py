@@ -17,23 +17,23 @@ from treadle.runs.export.shared_settings import MetricNames, shared_settings
 from treadle.runs.folder import COMPLETIONS, METRICS, OVERVIEW, Metrics, RunFolder, with_speed
 from treadle.runs.ownership import REPORT
 from treadle.runtime.errors import RankError
-from treadle.training.inputs.run_inputs import Materials
+from treadle.training.inputs.run_inputs import RunInputs
 
 PATIENCE = 60  # seconds for the trackers to finish
 
 
 class Log:
-    def __init__(self, recipe: Recipe, materials: Materials, display: Display) -> None:
+    def __init__(self, recipe: Recipe, inputs: RunInputs, display: Display) -> None:
         """Take up the run's logs, which `RunFolder.begin` must have made."""
         self.folder = RunFolder.of(recipe)
         self.display = display
-        self.total = materials.total
+        self.total = inputs.total
         self._alarms = Alarms()
         history = self.folder.metrics()
         for row in history:
             self._alarms.see(row)
         name = (self.folder.overview().get("id") if history else None) or secrets.token_hex(4)
-        self._overview = {"id": name, "total": self.total, "facts": display.facts, "excerpts": materials.excerpts()}
+        self._overview = {"id": name, "total": self.total, "facts": display.facts, "excerpts": inputs.excerpts()}
         self._experts: Tensor | None = None  # [layers, experts], their tokens since the last report
         self._due = 0.0  # the time of the next report
         self._closed = False
@@ -41,8 +41,8 @@ class Log:
         done = history[-1]["step"] if history else 0
         settings = shared_settings(recipe.model_dump(mode="json"))
         tracked = Tracked(self.folder.path, name, recipe.output.project, recipe.output.entity, settings, done)
-        held_out = materials.data.held_out
-        self._names = MetricNames(recipe, materials.data.train.sets, held_out.sets if held_out else ())
+        held_out = inputs.data.held_out
+        self._names = MetricNames(recipe, inputs.data.train.sets, held_out.sets if held_out else ())
         self._trackers = Trackers(recipe.output.trackers, tracked, display.warn)
 
     def count_experts(self, counts: Tensor) -> None:

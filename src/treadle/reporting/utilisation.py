@@ -9,13 +9,13 @@ from typing import Self
 import torch
 
 from treadle.data.packing.pack import Pack
-from treadle.kernels.attention import Call
+from treadle.kernels.attention import AttentionCall
 from treadle.models.moe import experts_of
 from treadle.models.stock import Model, layers_of, stored_names
 from treadle.parallel import devices
 from treadle.runs.folder import Metrics, RunFolder
 from treadle.runs.ownership import OwnFiles, staging_folder
-from treadle.training.trainer import Learner
+from treadle.training.trainer import Trainer
 
 # Dense 16-bit TFLOPS with fp32 sums, by the makers' figures. The first that fits the device's name counts.
 PEAKS = {
@@ -42,7 +42,7 @@ def peak_of(name: str, dtype: torch.dtype) -> float | None:
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class FlopCounter:
     """The operations of the decoder's products, forward and backward, with a multiply-add as two.
 
     A weight takes 2 on the way forward, 2 for its input's gradient and, if it is trained, 2 for its own.
@@ -50,15 +50,15 @@ class Arithmetic:
 
     of_token: float
     of_target: float
-    calls: list[Call]
+    calls: list[AttentionCall]
     sharers: int  # ranks that have the same packs
     peak: float | None  # of all ranks
 
     @classmethod
-    def of(cls, learner: Learner, model: Model) -> Self:
+    def of(cls, trainer: Trainer, model: Model) -> Self:
         """`model` is whole, and has no adapters. All ranks call it."""
-        mesh, layers = learner.model.mesh, layers_of(model)
-        own = {shard.name: shard.whole for shard in learner.changing if shard.tensor.requires_grad}
+        mesh, layers = trainer.model.mesh, layers_of(model)
+        own = {shard.name: shard.whole for shard in trainer.changing if shard.tensor.requires_grad}
         trained = {name: shape for rank in mesh.gather(own) for name, shape in rank.items()}
         paths = {module: name for name, module in model.named_modules()}
         picks = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
@@ -71,8 +71,8 @@ class Arithmetic:
         )
         head = model.get_output_embeddings()
         of_target = (4 + 2 * (stored_names(model)[f"{paths[head]}.weight"] in trained)) * head.weight.numel()
-        peak = peak_of(devices.describe(mesh.device), learner.model.network.dtype)
-        return cls(of_token, of_target, learner.traits.calls, mesh.world // mesh.data.size, peak and peak * mesh.world)
+        peak = peak_of(devices.describe(mesh.device), trainer.model.network.dtype)
+        return cls(of_token, of_target, trainer.traits.calls, mesh.world // mesh.data.size, peak and peak * mesh.world)
 
     def share(self, packs: Sequence[Pack]) -> float:
         """This rank's addend. A prefix that samples share counts once, and padding not at all."""

@@ -18,7 +18,7 @@ from treadle.rl.replay import sample_of
 from treadle.rl.rollouts import seed_of
 from treadle.runtime.errors import InputError
 from treadle.sampling.sampler import Request, RequestFailed, SamplerLost
-from treadle.sampling.vllm.client import Vllm
+from treadle.sampling.vllm.client import VllmSampler
 
 PROMPTS = 4
 COMPLETIONS = 2  # of each prompt
@@ -40,7 +40,7 @@ class AgreementCheck:
         recipe: Recipe,
         settings: GrpoSettings,
         prompts: Sequence[Sample],
-        server: Vllm | None,
+        server: VllmSampler | None,
         scorer: Scorer,
         packer: Packer,
         mesh: Mesh,
@@ -59,7 +59,7 @@ class AgreementCheck:
     def after_transfer(self, was_lost: bool) -> None:
         self._transfers += 1
         self._due = self._due or was_lost or self._transfers.bit_count() == 1
-        if not self._due or not (samples := self._mesh.first(self._sample)):
+        if not self._due or not (samples := self._mesh.on_rank0(self._sample)):
             return
         self._due = False
         gap = self._mean_gap(samples)

@@ -14,7 +14,7 @@ from treadle.recipe.settings import Recipe
 from treadle.rl import metrics
 from treadle.rl.advantages import advantages
 from treadle.rl.producer import Group, Producer, Ticket
-from treadle.rl.prompt_schedule import Tickets
+from treadle.rl.prompt_schedule import PromptSchedule
 from treadle.rl.replay import Replay, rollout_of, sample_of
 from treadle.runtime.errors import TreadleError
 
@@ -32,7 +32,7 @@ class Batches:
         say: Callable[[str], None],
     ) -> None:
         self.settings, self.producer, self.data, self.say = settings, producer, data, say
-        self.tickets = Tickets(recipe, settings, data.sizes, position)
+        self.tickets = PromptSchedule(recipe, settings, data.sizes, position)
         self.replay = Replay(settings, recipe.train.seed, (position or {}).get("replay", ()))
         self._tokens: int = (position or {}).get("tokens", 0)
         self._issued: dict[int, list[Future[Group]]] = {}

@@ -13,7 +13,7 @@ from treadle.rl.rewards.scoring import Rewards
 
 
 def describe(groups: Sequence[Group], producer: Producer) -> dict[str, float]:
-    rewards, tools = producer.rewards, producer.player.dialect is not None
+    rewards, tools = producer.rewards, producer.runner.dialect is not None
     values = np.stack([group.scored.rewards for group in groups])
     scores, episodes = totals(values, rewards.weights), [episode for group in groups for episode in group.episodes]
     lengths = [sum(episode.sampled) for episode in episodes]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.rl.rewards.scoring import Rewards, Scored
-from treadle.rl.rollouts import Episode, Player, seed_of
+from treadle.rl.rollouts import Episode, RolloutRunner, seed_of
 from treadle.runtime.background import in_thread
 from treadle.runtime.errors import Stopped, TreadleError
 from treadle.sampling.sampler import Completion, Request, RequestFailed, Sampler, SamplerLost
@@ -52,9 +52,15 @@ class Group:
 
 class Producer:
     def __init__(
-        self, sampler: Sampler, player: Player, rewards: Rewards, seed: int, total: int, say: Callable[[str], None]
+        self,
+        sampler: Sampler,
+        runner: RolloutRunner,
+        rewards: Rewards,
+        seed: int,
+        total: int,
+        say: Callable[[str], None],
     ) -> None:
-        self.sampler, self.player, self.rewards = sampler, player, rewards
+        self.sampler, self.runner, self.rewards = sampler, runner, rewards
         self.seed, self.total, self.say = seed, total, say
         self.version = self.step = 0  # of the sampler's weights, and the trainer's
         self.spent: dict[str, float] = defaultdict(float)  # seconds and counts, until someone takes them
@@ -159,7 +165,7 @@ class Producer:
             await self._loaded.wait()
             version, loads, seed = self.version, self._loads, seed_of(self.seed, ticket.name, attempt)
             try:
-                episodes = await self.player.play(ticket.prompt, ticket.context, ticket.count, seed, self._submit)
+                episodes = await self.runner.play(ticket.prompt, ticket.context, ticket.count, seed, self._submit)
                 break
             except SamplerLost as error:
                 if loads == self._loads and self._loaded.is_set():  # or it has been seen to already

@@ -16,7 +16,7 @@ def count_steps(recipe: Recipe, settings: GrpoSettings, prompts: int) -> int:
     return recipe.train.steps or max(1, batches) * settings.num_iterations
 
 
-class Tickets:
+class PromptSchedule:
     def __init__(self, recipe: Recipe, settings: GrpoSettings, sizes: Sequence[int], position: Position | None) -> None:
         """`sizes` has the number of prompts in each of the recipe's paths."""
         prompts = sum(sizes)

@@ -13,7 +13,7 @@ from typing import Any
 from treadle.data.chat.encoder import Encoder
 from treadle.data.chat.tool_calls import Dialect
 from treadle.data.formats.prompt_rows import Prompt
-from treadle.data.messages.conversation import Call
+from treadle.data.messages.conversation import ToolCall
 from treadle.data.rows import BadRow, mended
 from treadle.recipe.sections.rl import GrpoSettings
 from treadle.rl.tools import Function, Toolbox
@@ -51,7 +51,7 @@ def seed_of(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 2
 
 
-class Player:
+class RolloutRunner:
     def __init__(self, settings: GrpoSettings, encoder: Encoder, toolbox: Toolbox, length: int) -> None:
         """`length` is the most tokens in a prompt and its completion."""
         self.settings, self.encoder, self.toolbox, self.length = settings, encoder, toolbox, length
@@ -111,7 +111,7 @@ class Player:
             prompt = [*episode.context, *episode.tokens]
             episode.prefill = self.encoder.reasoning.prefill(prompt)
             said = self.encoder.reasoning.decode(turn.tokens)
-            calls: tuple[Call, ...] = ()
+            calls: tuple[ToolCall, ...] = ()
             if self.dialect and not turn.truncated:
                 said, calls = self.dialect.read(turn.tokens, prompt)
             episode.tokens += turn.tokens
@@ -155,7 +155,7 @@ class Player:
             except Exception:
                 episode.error = f"{self.toolbox.reward}.get_reward failed:\n{traceback.format_exc().rstrip()}"
 
-    async def _use(self, tools: dict[str, Function], one: Call, episode: Episode) -> str:
+    async def _use(self, tools: dict[str, Function], one: ToolCall, episode: Episode) -> str:
         episode.calls += 1
         try:
             if one.name not in tools:

@@ -19,7 +19,7 @@ from treadle.rl.batches import Batches, ticket
 from treadle.rl.producer import Group, Interrupted, Producer
 from treadle.rl.replay import rollout_of, sample_of
 from treadle.runtime.errors import TreadleError
-from treadle.sampling.weight_gather import Gatherer
+from treadle.sampling.weight_gather import WeightGatherer
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class RlSource:
     train: Prepared
     held_out: Prepared | None
     mesh: Mesh
-    weights: Gatherer
+    weights: WeightGatherer
     producer: Producer | None  # on rank 0
     say: Callable[[str], None]
     agreement: AgreementCheck | None = None  # of a vLLM server
@@ -101,7 +101,7 @@ class RlSource:
                 return None, stop.status - 128
 
         while True:
-            result, stop_signal = self.mesh.first(attempt)
+            result, stop_signal = self.mesh.on_rank0(attempt)
             if stop_signal:
                 raise Interrupted(stop_signal, "The rollouts in progress are dropped, and a resume samples them again.")
             if result is not None:
@@ -127,7 +127,7 @@ class RlSource:
         if self._sent == done:
             return
         was_lost = self._sent is None
-        while not all(self.mesh.gather(self.mesh.together(send))):
+        while not all(self.mesh.gather(self.mesh.on_all_ranks(send))):
             was_lost = True
         self._sent = done
         if self.agreement:

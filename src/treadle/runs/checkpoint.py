@@ -20,7 +20,7 @@ from treadle.parallel.shard import Shard
 from treadle.runtime.errors import InputError, TreadleError, first_line
 from treadle.runs import checkpoint_files, format1
 from treadle.runs.checkpoint_files import STATE
-from treadle.runs.input_record import Inputs
+from treadle.runs.input_record import InputRecord
 from treadle.runs.ownership import flush
 from treadle.optim.loss_scale import LossScale
 
@@ -34,12 +34,12 @@ class Damaged(InputError):
 
 
 @dataclass(frozen=True)
-class State:
+class TrainState:
     step: int
     updates: int  # steps that were not skipped
     position: Position
     expert_shares: list[float]
-    inputs: Inputs
+    inputs: InputRecord
     roles: dict[str, str]  # with Muon: each weight's optimizer and blocks
     loss_scale: LossScale | None = None  # in fp16
     first_format: int = FORMAT  # of the run's first checkpoint
@@ -50,7 +50,7 @@ class State:
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    state: State
+    state: TrainState
     tensors: dict[str, list[Piece]]
     format: int = FORMAT  # in which it was written
 
@@ -67,8 +67,8 @@ class Checkpoint:
                     for entry in entries:
                         tensors[entry.key].append(Piece(entry, tuple(offsets[entry.key])))
                 scale = saved.get("loss_scale")
-                typed = {"inputs": Inputs(**saved["inputs"]), "loss_scale": scale and LossScale(**scale)}
-                return cls(folder, State(**saved | typed), dict(tensors), version)
+                typed = {"inputs": InputRecord(**saved["inputs"]), "loss_scale": scale and LossScale(**scale)}
+                return cls(folder, TrainState(**saved | typed), dict(tensors), version)
         except (InputError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"{folder} is damaged ({first_line(error).removeprefix(f'{folder}/')})") from None
         raise InputError(f"{folder} has format {version}, and this treadle reads 1 to {FORMAT}; upgrade treadle")
@@ -107,7 +107,7 @@ def _checksum(path: Path) -> str:
     return f"{total:08x}"
 
 
-class Saver:
+class CheckpointSaver:
     """Writes in a thread while the next step runs. The folder gets its name when every rank's file is whole."""
 
     def __init__(self, checkpoints: Path, mesh: Mesh, offload: bool, size: int) -> None:
@@ -123,7 +123,7 @@ class Saver:
     def busy(self) -> bool:
         return self._writing is not None and not self._writing.done()
 
-    def start(self, state: State, shards: Sequence[Shard]) -> None:
+    def start(self, state: TrainState, shards: Sequence[Shard]) -> None:
         """Begin to write this rank's part of a checkpoint."""
         assert self.step is None
         mine = [shard for shard in shards if shard.owner and shard.local.numel()]
@@ -140,12 +140,12 @@ class Saver:
         if step is None:
             return None
         try:
-            self.mesh.together(self.finish_alone)
+            self.mesh.on_all_ranks(self.finish_alone)
         except TreadleError:  # no rank is writing now, and the disk may be full
             self.discard(step)
             raise
         # On a network disk, the last rank to finish may not have seen the others' files.
-        if not self.mesh.first(lambda: self.publish(step)):
+        if not self.mesh.on_rank0(lambda: self.publish(step)):
             raise TreadleError(f"output.dir: {self.checkpoints.parent} must be on a disk that all machines share")
         return step
 
@@ -178,7 +178,7 @@ class Saver:
     def _partial(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}.partial"
 
-    def _write(self, state: State, tensors: dict[str, Tensor], offsets: dict[str, tuple[int, ...]]) -> None:
+    def _write(self, state: TrainState, tensors: dict[str, Tensor], offsets: dict[str, tuple[int, ...]]) -> None:
         for name, tensor in tensors.items():
             if name.startswith(MODEL) and not _finite(tensor):
                 raise TreadleError(

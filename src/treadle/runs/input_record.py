@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Inputs:
+class InputRecord:
     """What a run was given, as digests."""
 
     recipe: dict[str, Any]

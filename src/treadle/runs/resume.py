@@ -14,7 +14,7 @@ from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
 from treadle.runs.checkpoint import Checkpoint, Damaged
 from treadle.runs.checkpoint_files import saved_steps
-from treadle.runs.input_record import Inputs
+from treadle.runs.input_record import InputRecord
 
 # The keys that may change in the middle of a run.
 FREE = (
@@ -47,8 +47,8 @@ def latest_whole(checkpoints: Path, mesh: Mesh, warn: Callable[[str], None]) -> 
             return str(error)
 
     problems: list[str] = []
-    for folder in reversed(mesh.first(lambda: saved_steps(checkpoints)).values()):
-        found = mesh.together(functools.partial(read, folder))
+    for folder in reversed(mesh.on_rank0(lambda: saved_steps(checkpoints)).values()):
+        found = mesh.on_all_ranks(functools.partial(read, folder))
         seen = list(filter(None, mesh.gather(found if isinstance(found, str) else "")))
         if isinstance(found, Checkpoint) and not seen:
             for problem in problems:
@@ -60,7 +60,7 @@ def latest_whole(checkpoints: Path, mesh: Mesh, warn: Callable[[str], None]) -> 
     return None
 
 
-def check_resumable(checkpoint: Checkpoint, now: Inputs, evaluating: bool, stopped_early: bool) -> bool:
+def check_resumable(checkpoint: Checkpoint, now: InputRecord, evaluating: bool, stopped_early: bool) -> bool:
     """Refuse inputs with which the steps so far would have been different. Returns whether steps remain.
 
     `stopped_early` is whether `eval.patience` has ended the run.
@@ -128,7 +128,7 @@ def _settings_changes(old: Recipe, new: Recipe, free: tuple[str, ...]) -> Iterat
         yield f"model.config was {old.model.config} and is now {new.model.config}"
 
 
-def _model_changes(then: Inputs, now: Inputs, old: Recipe, new: Recipe) -> Iterator[str]:
+def _model_changes(then: InputRecord, now: InputRecord, old: Recipe, new: Recipe) -> Iterator[str]:
     if then.model != now.model:
         yield f"model.name: {new.model.name} has other weights or another config than {old.model.name} had"
     if then.teacher != now.teacher:
@@ -145,7 +145,7 @@ def _model_changes(then: Inputs, now: Inputs, old: Recipe, new: Recipe) -> Itera
         yield f"lora.init: {after or 'no adapter'} is not what the run began with ({before or 'no adapter'})"
 
 
-def _files_in_todays_terms(checkpoint: Checkpoint, now: Inputs, new: Recipe) -> list[tuple[str, str]]:
+def _files_in_todays_terms(checkpoint: Checkpoint, now: InputRecord, new: Recipe) -> list[tuple[str, str]]:
     """Return the recorded training files, with today's digest for each streamed one that counts as the same."""
     files = list(checkpoint.state.inputs.files)
     if not new.data.stream:
@@ -158,13 +158,13 @@ def _files_in_todays_terms(checkpoint: Checkpoint, now: Inputs, new: Recipe) -> 
     return files
 
 
-def _read_differently(then: Inputs, now: Inputs, files: list[tuple[str, str]]) -> bool:
+def _read_differently(then: InputRecord, now: InputRecord, files: list[tuple[str, str]]) -> bool:
     """Whether the same files, or those of them that still count as training data, give other tokens."""
     no_new_file = {digest for _, digest in now.files} <= {digest for _, digest in files}
     return no_new_file and then.tokens != now.tokens
 
 
-def _data_changes(then: Inputs, now: Inputs, files: list[tuple[str, str]]) -> Iterator[str]:
+def _data_changes(then: InputRecord, now: InputRecord, files: list[tuple[str, str]]) -> Iterator[str]:
     if len(files) != len(now.files):
         yield f"data.train has {len(now.files)} files where it had {len(files)}"
     for (_, before), (path, after) in zip(files, now.files, strict=False):

@@ -13,7 +13,7 @@ from treadle.data.media.processor import Processor
 from treadle.data.workers import Loader
 from treadle.models.lora.adapters import add_adapters
 from treadle.models.network import lower_stream
-from treadle.models.probe import Traits
+from treadle.models.probe import ModelTraits
 from treadle.models.replacements.kernel_slots import fill_slots
 from treadle.models.stock import allocate, lower_frozen, stored_names, tensors_of, tower_weights
 from treadle.models.weights.adaptation import Adaptation
@@ -27,7 +27,7 @@ from treadle.sampling.sampler import Completion, Request
 
 
 @dataclass(frozen=True)
-class Order:
+class SamplerConfig:
     """What a sampler is set up for."""
 
     recipe: Recipe
@@ -42,14 +42,14 @@ class Order:
     adaptation: Adaptation = field(default_factory=Adaptation)
 
 
-class Builtin:
+class BuiltinSampler:
     """It works only when it is lent the main thread, so it never competes with the trainer for their device."""
 
     def __init__(
         self,
-        order: Order,
+        order: SamplerConfig,
         source: SourceModel,
-        traits: Traits,
+        traits: ModelTraits,
         device: torch.device,
         frozen: Mapping[str, Tensor],
         loader: Loader | None = None,

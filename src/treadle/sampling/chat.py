@@ -14,7 +14,7 @@ from treadle.data.chat.reasoning import ReasoningMarks
 from treadle.data.chat.template import Template
 from treadle.data.formats.answer_rows import conversation_of
 from treadle.data.formats.prompting import Prompting, Question
-from treadle.data.media.decoders import Shelf
+from treadle.data.media.decoders import MediaStore
 from treadle.data.media.processor import FILES, Processor
 from treadle.data.messages.conversation import Conversation, Message
 from treadle.data.rows import BadRow, Row, mended
@@ -25,7 +25,7 @@ from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.sections.rl import SamplingSettings
 from treadle.runtime.errors import InputError
 from treadle.runtime.machine import cache_folder
-from treadle.sampling.engine.block_decoder import BlockDecoder, Blocks
+from treadle.sampling.engine.block_decoder import BlockConfig, BlockDecoder
 from treadle.sampling.engine.block_decoder import Row as BlockRow
 from treadle.sampling.engine.decoder import decoder_of
 from treadle.sampling.engine.scheduler import Engine
@@ -38,7 +38,7 @@ Show = Callable[[str], object]
 
 
 @dataclass(frozen=True)
-class Wishes:
+class GenerationOptions:
     max_tokens: int = 256
     temperature: float = 0.0
     top_k: int = 0
@@ -110,9 +110,11 @@ class Chat:
         limits = hub.read_media(home).model_copy(update={"dir": str(media_dir) if media_dir else None})
         processor_folder = home if any((home / file).is_file() for file in FILES) else loaded.weights_folder
         shows = self.template.shows if self.template else None
-        self.loader = Loader(Processor(processor_folder, trust_remote_code, Shelf(limits, cache_folder()), shows))
+        self.loader = Loader(Processor(processor_folder, trust_remote_code, MediaStore(limits, cache_folder()), shows))
 
-    def answer(self, prompt: str, wishes: Wishes, show: Show | None = None, media: Row | None = None) -> Answer:
+    def answer(
+        self, prompt: str, options: GenerationOptions, show: Show | None = None, media: Row | None = None
+    ) -> Answer:
         """Answer the next turn of the conversation. Without a chat template, each prompt stands alone.
 
         `show` gets the text so far, again and again; a diffusion model's has its masks. `media` has lists of `images`,
@@ -121,17 +123,19 @@ class Chat:
         turn = _with_media(Question(Conversation((Message("user", mended(prompt)),))), media)
         messages = (*self.history, *turn.conversation.messages)
         encoded = self._encode(Question(Conversation(messages)))
-        (answer,) = self._answers([encoded], wishes, show)
+        (answer,) = self._answers([encoded], options, show)
         if self.template:
             # With the think block that the prompt opened, the template treats the reasoning as it did in training.
             self.history = [*messages, Message("assistant", self.reasoning.prefill(encoded.ids) + answer.text)]
         return answer
 
-    def answer_each(self, questions: Sequence[Question], wishes: Wishes, media: Row | None = None) -> Iterator[Answer]:
+    def answer_each(
+        self, questions: Sequence[Question], options: GenerationOptions, media: Row | None = None
+    ) -> Iterator[Answer]:
         """Answer independent prompts, in batches."""
         for start in range(0, len(questions), ROWS):
             batch = [self._encode(_with_media(question, media)) for question in questions[start : start + ROWS]]
-            yield from self._answers(batch, wishes, None)
+            yield from self._answers(batch, options, None)
 
     def _probe_template(self, folder: Path) -> Template:
         variables = hub.read_object(folder / hub.TEMPLATE_ARGS)
@@ -158,17 +162,17 @@ class Chat:
             )
         return encoded
 
-    def _answers(self, prompts: Sequence[_Encoded], wishes: Wishes, show: Show | None) -> list[Answer]:
+    def _answers(self, prompts: Sequence[_Encoded], options: GenerationOptions, show: Show | None) -> list[Answer]:
         seed = int(torch.randint(2**62, ()))
         asked = [prompt.ids for prompt in prompts]
-        limits = [min(wishes.max_tokens, (self.limit or 2**62) - len(ids)) for ids in asked]
+        limits = [min(options.max_tokens, (self.limit or 2**62) - len(ids)) for ids in asked]
         if self.diffusion:
-            return self._by_blocks(asked, limits, seed, wishes, show)
-        if wishes.threshold is not None or wishes.steps:
+            return self._by_blocks(asked, limits, seed, options, show)
+        if options.threshold is not None or options.steps:
             raise InputError("A threshold and a number of steps are for diffusion models, and this is none")
         length = max(len(ids) + limit for ids, limit in zip(asked, limits, strict=True))
         decoder = decoder_of(self.model, self.attention, self.dtype, len(asked), length, self.loader)
-        engine = Engine(decoder, len(asked), wishes.sampling, self.stop_ids)
+        engine = Engine(decoder, len(asked), options.sampling, self.stop_ids)
         found = [
             engine.add(Request(prompt.ids, limit, seed + index, media=prompt.media))[0]
             for index, (prompt, limit) in enumerate(zip(prompts, limits, strict=True))
@@ -180,14 +184,14 @@ class Chat:
         return [Answer(self._text(one.tokens), len(one.tokens), len(one.tokens)) for one in found]
 
     def _by_blocks(
-        self, asked: list[list[int]], limits: list[int], seed: int, wishes: Wishes, show: Show | None
+        self, asked: list[list[int]], limits: list[int], seed: int, options: GenerationOptions, show: Show | None
     ) -> list[Answer]:
         settings = self.diffusion or {}
         mask = self.tokenizer.get_vocab().get(settings.get("mask_token", "<|mask|>"))
         size, shift = settings.get("block_size"), settings.get("shift")
         if mask is None or not isinstance(size, int | None) or (size or 1) < 1 or not isinstance(shift, bool):
             raise InputError(f"{hub.DIFFUSION} must give a block_size, shift, and a mask_token that the tokenizer has")
-        if size and (wishes.steps or 1) > size:
+        if size and (options.steps or 1) > size:
             raise InputError(f"The number of steps must not exceed the block size, {size}")
 
         def watch(rows: list[BlockRow]) -> None:
@@ -196,9 +200,15 @@ class Chat:
             if show:
                 show("".join("\N{LIGHT SHADE}" * len(run) if masked else self._text(run) for masked, run in runs))
 
-        threshold = BlockDecoder.threshold if wishes.threshold is None else wishes.threshold
+        threshold = BlockDecoder.threshold if options.threshold is None else options.threshold
         decoder = BlockDecoder(
-            self.model, self.dtype, Blocks(mask, size, shift), self.stop_ids, wishes.sampling, threshold, wishes.steps
+            self.model,
+            self.dtype,
+            BlockConfig(mask, size, shift),
+            self.stop_ids,
+            options.sampling,
+            threshold,
+            options.steps,
         )
         rows = decoder.decode(asked, limits, seed, watch)
         return [Answer(self._text(row.answer or []), len(row.answer or []) + row.stopped, row.passes) for row in rows]

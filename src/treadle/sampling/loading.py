@@ -8,7 +8,7 @@ import torch
 
 from treadle import hub
 from treadle.data.chat.encoder import positions_of
-from treadle.models.probe import Traits, probe
+from treadle.models.probe import ModelTraits, probe
 from treadle.models.replacements.kernel_slots import fill_slots
 from treadle.models.stock import Model
 from treadle.models.weights.extra_tensors import allowed_by
@@ -110,7 +110,7 @@ def _with_adapter(model: Model, folder: Path) -> Model:
     return adapted.get_base_model()
 
 
-def _diffusion_length(settings: dict[str, Any], positions: int | None, traits: Traits) -> int | None:
+def _diffusion_length(settings: dict[str, Any], positions: int | None, traits: ModelTraits) -> int | None:
     size = settings.get("block_size")
     windows = (call.rule.window for call in traits.calls)
     trained_length = None if size else settings.get("max_length")

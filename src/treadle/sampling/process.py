@@ -20,7 +20,7 @@ from treadle.models.weights.source_model import SourceModel
 from treadle.parallel import devices
 from treadle.runtime.background import Child, in_thread, parent, promise
 from treadle.runtime.errors import InputError
-from treadle.sampling.builtin import Builtin, Order
+from treadle.sampling.builtin import BuiltinSampler, SamplerConfig
 from treadle.sampling.sampler import Completion, Request, SamplerLost
 
 STARTING = 1800  # seconds in which the model must load
@@ -30,7 +30,7 @@ HEARTBEAT = 0.25
 class _Link:
     """One life of the process."""
 
-    def __init__(self, order: Order, device: str) -> None:
+    def __init__(self, order: SamplerConfig, device: str) -> None:
         self.child, self.timeout = Child("treadle.sampling.process"), order.recipe.sampler.timeout
         self.end: Exception | None = None
         self._waiting: dict[int, Future[Any]] = {}
@@ -69,8 +69,8 @@ class _Link:
                 future.set_exception(self.end)
 
 
-class Process:
-    def __init__(self, order: Order, device: str) -> None:
+class ProcessSampler:
+    def __init__(self, order: SamplerConfig, device: str) -> None:
         self.order, self.device, self.link = order, device, _Link(order, device)
 
     def submit(self, request: Request) -> Future[list[Completion]]:
@@ -110,7 +110,7 @@ def _serve(connection: Connection) -> None:
     if kind == "cpu":  # the other half is the trainer's
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     traits = probe(source.config, source.trust_remote_code, order.length, device)
-    sampler = Builtin(order, source, traits, device, {}, order.processor and Loader(order.processor))
+    sampler = BuiltinSampler(order, source, traits, device, {}, order.processor and Loader(order.processor))
     paused = True
     heard = 0.0
     connection.send((number, None))

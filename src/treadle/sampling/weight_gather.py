@@ -14,7 +14,7 @@ from treadle.parallel.shard import Shard
 from treadle.sampling.sampler import chunked
 
 
-class Gatherer:
+class WeightGatherer:
     """All ranks make it, and all must run each `chunks` to its end. Only rank 0's have anything in them."""
 
     def __init__(self, shards: Sequence[Shard], mesh: Mesh, dtype: torch.dtype, limit: float) -> None:

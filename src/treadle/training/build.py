@@ -11,44 +11,44 @@ from treadle.models.last_layer import prune_last_layer
 from treadle.models.lora.adapters import add_adapters, is_b
 from treadle.models.moe import Routing
 from treadle.models.network import Network
-from treadle.models.probe import Traits, probe
+from treadle.models.probe import ModelTraits, probe
 from treadle.models.replacements import fp8
 from treadle.models.replacements.block_compile import for_compiler
 from treadle.models.replacements.kernel_slots import fill_slots
 from treadle.models.stock import Model, lower_frozen, tower_weights, towers_of
 from treadle.objectives.build import objective_of
-from treadle.objectives.moe_balance import Balance
+from treadle.objectives.moe_balance import MoeBalance
 from treadle.optim.optimizer import MuonSplit, Optimizer
-from treadle.optim.qk_clip import Clipping
+from treadle.optim.qk_clip import ShardedQKClip
 from treadle.parallel import devices
 from treadle.parallel.fit import check_fit
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.model import ParallelModel
 from treadle.planning.memory_plan import plan
-from treadle.planning.workload import Rows, Workload
-from treadle.recipe.conflicts import compile_obstacle
+from treadle.planning.workload import RowStats, Workload
+from treadle.recipe.conflicts import compile_unsupported_reason
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import KernelSettings, Recipe
 from treadle.reporting.display import Display
 from treadle.runs.checkpoint import Checkpoint
 from treadle.runtime.errors import InputError
-from treadle.training.inputs.run_inputs import Materials, reference_key
-from treadle.training.reference import FrozenModel, Scoring, StartingValues, frozen_like
-from treadle.training.trainer import Learner
+from treadle.training.inputs.run_inputs import RunInputs, reference_key
+from treadle.training.reference import ForwardScorer, FrozenModel, StartingValues, frozen_like
+from treadle.training.trainer import Trainer
 
 
-def build_learner(
-    recipe: Recipe, materials: Materials, mesh: Mesh, memory: int, display: Display, trains: bool = True
-) -> Learner:
-    device, source, lora = mesh.device, materials.model, recipe.lora
+def build_trainer(
+    recipe: Recipe, inputs: RunInputs, mesh: Mesh, memory: int, display: Display, trains: bool = True
+) -> Trainer:
+    device, source, lora = mesh.device, inputs.model, recipe.lora
     dtype = mesh.gather(devices.compute_dtype(recipe.train.precision, device))[0]
-    model, objective = source.skeleton(), objective_of(recipe.objective, materials.data.encoder.max_length)
-    if materials.other and not objective.needs.reference:
+    model, objective = source.skeleton(), objective_of(recipe.objective, inputs.data.encoder.max_length)
+    if inputs.other and not objective.needs.reference:
         raise InputError(
             "objective.reference: this objective uses no reference. Remove the key, or give its class "
             "needs = treadle.Needs(reference=True)"
         )
-    reach = materials.data.positions if materials.data.noise else materials.longest  # two copies share their positions
+    reach = inputs.data.positions if inputs.data.noise else inputs.longest  # two copies share their positions
     traits = probe(source.config, source.trust_remote_code, reach, device)
     check_fit(model, traits, mesh.sizes)
     if objective.needs.blocks:
@@ -59,24 +59,22 @@ def build_learner(
     slots = for_compiler(recipe.kernels, device) if compiled else recipe.kernels
     kernels = fill_slots(model, traits, slots, device, dtype, objective.needs.blocks)
     routing = Routing(model, device)
-    balance = Balance(routing, recipe.moe, model.config.get_text_config(), objective.needs.balance)
+    balance = MoeBalance(routing, recipe.moe, model.config.get_text_config(), objective.needs.balance)
     adapters = add_adapters(model, lora, source, dtype) if lora else None
     lower_frozen(model, dtype)
     muon = MuonSplit.of(model, recipe, mesh, dtype) if trains else None
-    clipping = Clipping(model, source, traits, recipe, mesh, dtype) if recipe.optimizer.qk_clip else None
+    qk_clip = ShardedQKClip(model, source, traits, recipe, mesh, dtype) if recipe.optimizer.qk_clip else None
 
     together = recipe.objective.samples_in_row
-    unshared = attention.forest_obstacle(kernels.attention, traits.calls, device, dtype)
+    unshared = attention.forest_unsupported_reason(kernels.attention, traits.calls, device, dtype)
     unshared = next(filter(None, mesh.gather(unshared)), None)  # all ranks must cut a step alike
     share = objective.needs.shares and not unshared
 
-    rows, least = Rows.of(materials.data, recipe), min(mesh.gather(memory))
-    work = Workload(
-        recipe, source, materials.other, traits, objective.needs, rows, device, dtype, least, share, compiled
-    )
-    chosen = mesh.first(lambda: plan(work, mesh.sizes))
+    rows, least = RowStats.of(inputs.data, recipe), min(mesh.gather(memory))
+    work = Workload(recipe, source, inputs.other, traits, objective.needs, rows, device, dtype, least, share, compiled)
+    chosen = mesh.on_rank0(lambda: plan(work, mesh.sizes))
 
-    _describe_model(recipe, model, materials, adapters, display)
+    _describe_model(recipe, model, inputs, adapters, display)
     display.fact("device", f"{devices.describe(device)}; {str(dtype).removeprefix('torch.')} compute; {mesh.sizes}")
     display.fact("kernels", ", ".join(f"{slot} {entry}" for slot, entry in vars(kernels).items()))
     if products:
@@ -93,18 +91,18 @@ def build_learner(
     display.fact("loss", str(objective) + (f" + {balance}" if balance.weight else ""))
     if objective.needs.reference and reference_key(recipe) == "objective.reference":
         display.fact("loss", f"the reference is {_describe_reference(work)}")
-    for line in [*(muon.describe() if muon else ()), *([clipping.describe()] if clipping else ())]:
+    for line in [*(muon.describe() if muon else ()), *([qk_clip.describe()] if qk_clip else ())]:
         display.fact("optimizer", line)
 
-    squash = None if kernels.head == "reference" else traits.squash
-    attend = attention.ENTRIES.get(kernels.attention)
+    logit_transform = None if kernels.head == "reference" else traits.logit_transform
+    attend = attention.BACKENDS.get(kernels.attention)
     network = Network(
-        model, clipping.watching(attend) if clipping and attend else attend, squash, dtype, materials.data.loader
+        model, qk_clip.watching(attend) if qk_clip and attend else attend, logit_transform, dtype, inputs.data.loader
     )
     if traits.prunable and not compiled and not products:  # those want one shape for all layers
         prune_last_layer(model)
     parallel = ParallelModel(
-        network, routing, mesh, recipe.parallel, chosen.thrift, chosen.recompute, kernels.head, compiled
+        network, routing, mesh, recipe.parallel, chosen.fsdp_policy, chosen.recompute, kernels.head, compiled
     )
     packer = Packer(
         capacity=1 if kernels.attention == "stock" else chosen.micro_tokens,
@@ -117,19 +115,19 @@ def build_learner(
         together=together,
         batch=kernels.attention == "stock",
     )
-    scoring = Scoring(parallel, _reference_of(parallel, work, packer, reach), packer)
-    sources = list(materials.data.train.sets) if recipe.data.train[1:] and not recipe.objective.sampling else []
+    scoring = ForwardScorer(parallel, _reference_of(parallel, work, packer, reach), packer)
+    sources = list(inputs.data.train.sets) if recipe.data.train[1:] and not recipe.objective.sampling else []
     optimizer = Optimizer(parallel.shards if trains else [], recipe.optimizer, muon, mesh, ratio)
-    return Learner(parallel, scoring, traits, packer, objective, balance, optimizer, clipping, bool(lora), sources)
+    return Trainer(parallel, scoring, traits, packer, objective, balance, optimizer, qk_clip, bool(lora), sources)
 
 
-def lone_learner(recipe: Recipe, materials: Materials, checkpoint: Checkpoint | None = None) -> Learner:
+def lone_trainer(recipe: Recipe, inputs: RunInputs, checkpoint: Checkpoint | None = None) -> Trainer:
     """Build a learner in this process, silently, with its first weights or those of a checkpoint."""
     device = devices.claim(recipe.train.device, 0)
     mesh, memory = Mesh(recipe.parallel, device), devices.memory(device, 1)
-    learner = build_learner(recipe, materials, mesh, memory, Display(speaks=False))
-    learner.load(recipe, materials, checkpoint)
-    return learner
+    trainer = build_trainer(recipe, inputs, mesh, memory, Display(speaks=False))
+    trainer.load(recipe, inputs, checkpoint)
+    return trainer
 
 
 def _reference_of(
@@ -157,13 +155,13 @@ def _compiles(recipe: Recipe, device: torch.device) -> bool:
     """Uncompiled, fp8's casts cost more than its products save."""
     if recipe.train.compile != "auto":
         return recipe.train.compile
-    if recipe.train.precision != "fp8" or device.type != "cuda" or compile_obstacle(recipe):
+    if recipe.train.precision != "fp8" or device.type != "cuda" or compile_unsupported_reason(recipe):
         return False
-    return not fp8.obstacle(device, compiled=True)
+    return not fp8.unsupported_reason(device, compiled=True)
 
 
-def _describe_model(recipe: Recipe, model: Model, materials: Materials, adapters: str | None, display: Display) -> None:
-    source = materials.model
+def _describe_model(recipe: Recipe, model: Model, inputs: RunInputs, adapters: str | None, display: Display) -> None:
+    source = inputs.model
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     display.fact("model", f"{recipe.model.name} ({type(model).__name__}), training {trained:,} weights")
     if towers_of(model):
@@ -178,7 +176,7 @@ def _describe_model(recipe: Recipe, model: Model, materials: Materials, adapters
     if adapters:
         display.fact("lora", adapters)
     if rows := source.adaptation.token_rows:
-        names = ", ".join(materials.data.encoder.tokenizer.convert_ids_to_tokens(list(rows[:8])))
+        names = ", ".join(inputs.data.encoder.tokenizer.convert_ids_to_tokens(list(rows[:8])))
         more = f" and {len(rows) - 8:,} more" if rows[8:] else ""
         display.fact("lora", f"tokens that the base model never learned, or whose rows lora.init has: {names}{more}")
     if change := source.adaptation.base_change:
@@ -200,7 +198,7 @@ def _rates(recipe: Recipe, model: Model) -> Callable[[str], float]:
     return ratio
 
 
-def _check_blocks(model: Model, traits: Traits, longest: int) -> None:
+def _check_blocks(model: Model, traits: ModelTraits, longest: int) -> None:
     if recurrent_of(model):
         raise InputError("objective.name: diffusion attends both ways, which this model's recurrent layers cannot")
     if traits.unpackable:

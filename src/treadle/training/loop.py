@@ -55,7 +55,7 @@ def train_steps(run: Run) -> None:
             alive()
 
             if diverged:
-                if run.learner.optimizer.updates:
+                if run.trainer.optimizer.updates:
                     run.save(step)
                 break
             if save_due or stop.wanted or stop.overdue:
@@ -79,7 +79,7 @@ def _finished_steps(run: Run) -> Iterator[FinishedStep]:
     if run.last:  # it was saved, and the run was killed before its evaluation had ended
         yield run.last
     steps = itertools.islice(run.source.steps(run.position), run.source.total - run.done)
-    packed = ((step, run.learner.pack(step.samples)) for step in steps)
+    packed = ((step, run.trainer.pack(step.samples)) for step in steps)
     began = time.perf_counter()
     for number, (step, packs) in enumerate(_ahead(packed) if run.source.independent else packed, run.done + 1):
         with run.profiling(number):
@@ -87,44 +87,44 @@ def _finished_steps(run: Run) -> Iterator[FinishedStep]:
         ended = time.perf_counter()
         row["seconds"] = ended - began
         began = ended
-        row |= run.arithmetic.utilisation(row["flops"], row["seconds"])
+        row |= run.flop_counter.utilisation(row["flops"], row["seconds"])
         run.last = FinishedStep(row, step.completions, step.position)
         yield run.last
 
 
 def _train_step(run: Run, number: int, step: Step, packs: list[Pack]) -> Metrics:
-    learner, mesh, balance = run.learner, run.mesh, run.learner.balance
+    trainer, mesh, balance = run.trainer, run.mesh, run.trainer.balance
     # Seeded afresh, so that there is no random state to save. Tensor-parallel ranks must drop the same activations.
     seed = zlib.crc32(f"{run.recipe.train.seed} {number} {mesh.rank // mesh.tensor.size}".encode())
     if balance.needs_counts_first:
         torch.manual_seed(seed)
-        balance.observe(learner.count_experts(packs), step.samples)
+        balance.observe(trainer.count_experts(packs), step.samples)
     scale = run.scale
     while True:  # once, unless fp16 overflows
         torch.manual_seed(seed)
-        terms, tally = learner.score(packs, step.samples, train=True, scale=scale.value if scale else 1.0)
+        terms, accumulator = trainer.score(packs, step.samples, train=True, scale=scale.value if scale else 1.0)
         # All that the ranks must agree on travels together, and is the step's one wait for the device.
         flags = torch.tensor([run.saver.busy, *run.stop.flags(last=number == run.source.total)]).float()
-        found = torch.stack([learner.model.squared_norm(), *terms.values()])
+        found = torch.stack([trainer.model.squared_norm(), *terms.values()])
         numbers = torch.cat([flags.to(mesh.device, non_blocking=True), found])
         sums = mesh.sum(numbers).tolist()
         (saving, *reasons), (squared_norm, *losses) = sums[: len(flags)], sums[len(flags) :]
         if not (scale and scale.too_high(sum(losses), squared_norm)):
             break
         scale = scale.halved()
-        learner.optimizer.clear_gradients()
+        trainer.optimizer.clear_gradients()
 
     run.stop.agree(reasons)
     grad_norm, lr = math.sqrt(squared_norm), learning_rate(run.recipe.optimizer, number, run.source.total)
     finite = math.isfinite(grad_norm + sum(losses))
-    counts, totals = learner.model.expert_counts(), tally.totals()  # while the device is idle
+    counts, totals = trainer.model.expert_counts(), accumulator.totals()  # while the device is idle
 
     if finite:
         run.retention.finite_step = number
     if run.saver.borrows or not saving:
         run.finish_saving()
     run.last = None
-    of_update = learner.update(lr, grad_norm, finite)
+    of_update = trainer.update(lr, grad_norm, finite)
     if finite:
         balance.observe(counts, step.samples)
         balance.move_bias(counts)
@@ -132,8 +132,8 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack]) -> Metrics
 
     if run.log:
         run.log.count_experts(counts)
-    own = devices.peak_memory_mb(mesh.device), run.arithmetic.share(packs), totals
-    memories, flops, tallies = zip(*mesh.gather(own), strict=True)
+    own = devices.peak_memory_mb(mesh.device), run.flop_counter.share(packs), totals
+    memories, flops, rank_totals = zip(*mesh.gather(own), strict=True)
     return {
         "step": number,
         "loss": sum(losses),
@@ -147,9 +147,9 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack]) -> Metrics
         **({"loss_scale": scale.value} if scale else {}),
         **({f"loss/{name}": loss for name, loss in zip(terms, losses, strict=True)} if len(terms) > 1 else {}),
         **step.metrics,
-        **step.counts(learner.sources),
-        **({"pipeline/skipped": sum(map(learner.skips, step.samples))} if "reward" in step.metrics else {}),
-        **metrics_of(tallies),
+        **step.counts(trainer.sources),
+        **({"pipeline/skipped": sum(map(trainer.skips, step.samples))} if "reward" in step.metrics else {}),
+        **metrics_of(rank_totals),
         **balance.metrics(counts),
         **of_update,
         **({} if finite else {"skipped": True}),

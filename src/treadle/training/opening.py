@@ -16,20 +16,20 @@ from treadle.runs.held_out import HeldOutSet, SetHistory, forget_evaluations
 from treadle.runs.ownership import SHADOWING, STAMP, NotOurs, staging_folder
 from treadle.runs.resume import OTHER_WAYS, check_resumable, check_settings, latest_whole, way_on
 from treadle.runtime.errors import InputError, TreadleError, first_line
-from treadle.training.inputs.run_inputs import Materials
+from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.inputs.tokenizer_files import save_tokenizer
 from treadle.training.run import FinishedStep
 from treadle.training.start import Job
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedRun:
     """A run whose folder is locked, and not yet changed. All ranks have the same."""
 
     folder: RunFolder
     mesh: Mesh
     display: Display
-    materials: Materials
+    inputs: RunInputs
     checkpoint: Checkpoint | None
     unlogged: FinishedStep | None  # the checkpoint's step, if its evaluation and its metrics are still owed
     has_work: bool
@@ -65,7 +65,7 @@ class Opened:
             forget_evaluations(folder, self.logged)
             self.sets.write(folder)
             with staging_folder(folder.tokenizer) as staging:
-                save_tokenizer(self.materials, staging)
+                save_tokenizer(self.inputs, staging)
                 folder.own_files().replace_folder(staging, folder.tokenizer)
         except NotOurs as error:
             raise _in_the_way(error) from None
@@ -75,42 +75,42 @@ class Opened:
             raise TreadleError(f"output.dir: cannot write to {folder.path}: {first_line(error)}") from None
 
 
-def open_run(job: Job, mesh: Mesh, display: Display, stack: ExitStack) -> Opened:
+def open_run(job: Job, mesh: Mesh, display: Display, stack: ExitStack) -> OpenedRun:
     """Read the inputs, lock the folder for as long as `stack` lasts, and check that its run can go on."""
     recipe, folder = job.recipe, RunFolder.of(job.recipe)
-    mesh.first(folder.refuse_strangers)
-    materials = mesh.together(lambda: _read_materials(job, folder))
-    mesh.first(lambda: stack.enter_context(folder.locked()))
+    mesh.on_rank0(folder.refuse_strangers)
+    inputs = mesh.on_all_ranks(lambda: _read_inputs(job, folder))
+    mesh.on_rank0(lambda: stack.enter_context(folder.locked()))
 
-    overwrites = mesh.first(lambda: overwrite.is_due(folder, job.overwrite))
+    overwrites = mesh.on_rank0(lambda: overwrite.is_due(folder, job.overwrite))
     checkpoint = None if overwrites else latest_whole(folder.checkpoints, mesh, display.warn)
     if overwrites:
-        data_files = {rows.key: list(rows.digests) for rows in (materials.data.train, materials.data.held_out) if rows}
-        mesh.first(lambda: overwrite.check(folder, recipe, data_files))
+        data_files = {rows.key: list(rows.digests) for rows in (inputs.data.train, inputs.data.held_out) if rows}
+        mesh.on_rank0(lambda: overwrite.check(folder, recipe, data_files))
     elif checkpoint is None and any((folder.model / name).exists() for name in (STAMP, *SHADOWING)):
         raise InputError(f"output.dir: {folder.path} has a model but no checkpoint to go on from; {OTHER_WAYS}")
 
     done = checkpoint.state.step if checkpoint else 0
-    history = mesh.first(lambda: [row for row in folder.metrics() if row["step"] <= done])
+    history = mesh.on_rank0(lambda: [row for row in folder.metrics() if row["step"] <= done])
     unlogged = _unlogged(checkpoint, history)
-    digest = materials.data.held_out_digest
+    digest = inputs.data.held_out_digest
     held_out = HeldOutSet.of(recipe, digest) if digest else None
     before = Recipe.model_validate(checkpoint.state.inputs.recipe) if checkpoint else None
-    sets = mesh.first(lambda: SetHistory.read(folder)).continued(done - bool(unlogged), held_out, before, recipe)
-    saved = mesh.first(lambda: list(saved_steps(folder.checkpoints)))
+    sets = mesh.on_rank0(lambda: SetHistory.read(folder)).continued(done - bool(unlogged), held_out, before, recipe)
+    saved = mesh.on_rank0(lambda: list(saved_steps(folder.checkpoints)))
     best = Best(recipe.eval.best, recipe.eval.patience, sets).recall(history, saved)
 
     has_work = True
     if checkpoint:
-        has_work = check_resumable(checkpoint, materials.inputs, job.evaluating, best.exhausted) or bool(unlogged)
-        materials = materials.as_recorded(checkpoint.state.inputs)
+        has_work = check_resumable(checkpoint, inputs.record, job.evaluating, best.exhausted) or bool(unlogged)
+        inputs = inputs.as_recorded(checkpoint.state.inputs)
     if has_work and not job.evaluating:
-        mesh.first(lambda: _check_room(folder))
-    return Opened(
+        mesh.on_rank0(lambda: _check_room(folder))
+    return OpenedRun(
         folder=folder,
         mesh=mesh,
         display=display,
-        materials=materials,
+        inputs=inputs,
         checkpoint=checkpoint,
         unlogged=unlogged,
         has_work=has_work,
@@ -122,10 +122,10 @@ def open_run(job: Job, mesh: Mesh, display: Display, stack: ExitStack) -> Opened
     )
 
 
-def _read_materials(job: Job, folder: RunFolder) -> Materials:
+def _read_inputs(job: Job, folder: RunFolder) -> RunInputs:
     """Read the inputs. If they are refused in a folder that holds a run, give the advice that suits that run."""
     try:
-        return Materials.read(job.recipe)
+        return RunInputs.read(job.recipe)
     except InputError as error:
         with suppress(Damaged):
             if not job.overwrite and (checkpoint := folder.open()):

@@ -19,22 +19,22 @@ from treadle.recipe.settings import Recipe
 from treadle.reporting import alarms
 from treadle.reporting.display import Display
 from treadle.reporting.log import Log
-from treadle.reporting.utilisation import Arithmetic
+from treadle.reporting.utilisation import FlopCounter
 from treadle.rl.build import open_source
 from treadle.runs.best import ResultStep, last_finite, result_of
-from treadle.runs.checkpoint import FORMAT, Checkpoint, Saver
+from treadle.runs.checkpoint import FORMAT, Checkpoint, CheckpointSaver
 from treadle.runs.checkpoint_files import saved_steps
 from treadle.runs.export.writer import export_step
 from treadle.runs.folder import RunFolder
 from treadle.runs.held_out import SetHistory, feature_predictions, report_evaluation
 from treadle.runs.retention import Retention
 from treadle.runtime.errors import MEMORY_ADVICE, RankError, TreadleError, first_line
-from treadle.training.build import build_learner
-from treadle.training.evaluation.evaluator import Evaluation
+from treadle.training.build import build_trainer
+from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.evaluation.predictions import Predictor
-from treadle.training.inputs.run_inputs import Materials
+from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.loop import not_finite, train_steps
-from treadle.training.opening import Opened, open_run
+from treadle.training.opening import OpenedRun, open_run
 from treadle.training.run import Run
 from treadle.training.start import Job
 from treadle.training.stopping import Stop
@@ -56,27 +56,27 @@ def run_rank(job: Job, place: Place, device: torch.device) -> None:
             _train(job, opened, memory)
 
 
-def _train(job: Job, opened: Opened, memory: int) -> None:
+def _train(job: Job, opened: OpenedRun, memory: int) -> None:
     recipe, folder, mesh, display = job.recipe, opened.folder, opened.mesh, opened.display
-    source = opened.materials.model
+    source = opened.inputs.model
     if not opened.overwrites:
-        display.tell("\n".join(mesh.first(lambda: folder.tidy(opened.done))))
+        display.tell("\n".join(mesh.on_rank0(lambda: folder.tidy(opened.done))))
     if opened.checkpoint and recipe.output.export_every_save and not opened.checkpoint.state.interim:
         # The last run may have ended between the save and its export.
-        display.tell(mesh.first(lambda: export_step(recipe, source, folder, opened.done, old=True)) or "")
+        display.tell(mesh.on_rank0(lambda: export_step(recipe, source, folder, opened.done, old=True)) or "")
 
     if opened.has_work:
         with ExitStack() as helpers:  # a sampler, and the rewards' and trackers' processes
-            evaluation = _assemble(job, opened.materials, mesh, opened.checkpoint, display, memory, helpers)
+            evaluation = _assemble(job, opened.inputs, mesh, opened.checkpoint, display, memory, helpers)
             run = _begin(job, opened, evaluation, helpers)
             # It buys speed with memory, so not while loading, and not where FSDP was told to save memory.
-            roomy = mesh.device.type == "cpu" and not run.learner.model.sharding.thrift.reshard
+            roomy = mesh.device.type == "cpu" and not run.trainer.model.sharding.fsdp_policy.reshard
             with tuned_heap(memory if roomy else 0):
                 train_steps(run)
                 helpers.close()
                 del run, evaluation
                 gc.collect()  # a model's hooks are cycles, and the export should not come on top of its memory
-    display.tell(mesh.first(lambda: _write_result(recipe, source, folder, trained=opened.has_work)))
+    display.tell(mesh.on_rank0(lambda: _write_result(recipe, source, folder, trained=opened.has_work)))
 
 
 def _write_result(recipe: Recipe, source: SourceModel, folder: RunFolder, trained: bool) -> str:
@@ -97,18 +97,18 @@ def _write_result(recipe: Recipe, source: SourceModel, folder: RunFolder, traine
     return "\n".join(filter(None, [note, f"{state} The model{which} is in {folder.model}"]))
 
 
-def _evaluate(job: Job, opened: Opened, memory: int) -> None:
+def _evaluate(job: Job, opened: OpenedRun, memory: int) -> None:
     folder, mesh, display = opened.folder, opened.mesh, opened.display
     untrained = ResultStep(0, "the model before training")
-    result = mesh.first(lambda: result_of(folder, opened.done)) or untrained
+    result = mesh.on_rank0(lambda: result_of(folder, opened.done)) or untrained
     chosen = {None: result, 0: untrained}.get(job.step) or ResultStep(job.step or 0, "as asked")
-    checkpoint = mesh.together(lambda: folder.open(chosen.step)) if chosen.step else None
+    checkpoint = mesh.on_all_ranks(lambda: folder.open(chosen.step)) if chosen.step else None
     if checkpoint and chosen.step != opened.done:
-        mesh.together(lambda: checkpoint.verify(mesh.rank, mesh.world))
+        mesh.on_all_ranks(lambda: checkpoint.verify(mesh.rank, mesh.world))
     held = opened.held_out
     assert held is not None
     with ExitStack() as helpers:
-        evaluation = _assemble(job, opened.materials, mesh, checkpoint, display, memory, helpers)
+        evaluation = _assemble(job, opened.inputs, mesh, checkpoint, display, memory, helpers)
         display.say(f"Evaluating {chosen}, on {held.name}.")
         metrics = evaluation(chosen.step)
 
@@ -122,7 +122,7 @@ def _evaluate(job: Job, opened: Opened, memory: int) -> None:
         except OSError as error:
             raise TreadleError(f"output.dir: the evaluation could not be written: {error}") from None
 
-    display.tell(mesh.first(write))
+    display.tell(mesh.on_rank0(write))
 
 
 @contextmanager
@@ -140,15 +140,15 @@ def _explaining_memory() -> Iterator[None]:
 
 def _assemble(
     job: Job,
-    materials: Materials,
+    inputs: RunInputs,
     mesh: Mesh,
     checkpoint: Checkpoint | None,
     display: Display,
     memory: int,
     helpers: ExitStack,
-) -> Evaluation:
+) -> Evaluator:
     """The model with its weights, and all that measures it."""
-    recipe, data = job.recipe, materials.data
+    recipe, data = job.recipe, inputs.data
     for topic, prepared in (("data", data.train), ("held out", data.held_out)):
         for line in prepared.summary() if prepared else ():
             display.fact(topic, line)
@@ -157,39 +157,39 @@ def _assemble(
         display.fact("data", f"warning: {warning}")
     if data.streamed:
         display.fact("data", "those are the first rows; the rest are read as the run goes")
-    learner = build_learner(recipe, materials, mesh, memory, display, trains=not job.evaluating)
-    sampling = open_source(recipe, materials, learner, display, memory, helpers) if recipe.objective.sampling else None
-    predictor = Predictor(recipe, materials, learner, display, memory, helpers) if recipe.eval.generate else None
-    mesh.together(lambda: learner.load(recipe, materials, checkpoint))
-    if learner.objective.needs.cached:
+    trainer = build_trainer(recipe, inputs, mesh, memory, display, trains=not job.evaluating)
+    sampling = open_source(recipe, inputs, trainer, display, memory, helpers) if recipe.objective.sampling else None
+    predictor = Predictor(recipe, inputs, trainer, display, memory, helpers) if recipe.eval.generate else None
+    mesh.on_all_ranks(lambda: trainer.load(recipe, inputs, checkpoint))
+    if trainer.objective.needs.cached:
         display.say("Scoring the rows with the reference model.")
-        steps = itertools.islice(data.source(recipe).steps(None), 0 if job.evaluating else materials.total)
-        held_out = map(learner.packer.parts_of, data.held_out_sets().values())
-        learner.objective.cache(itertools.chain((step.samples for step in steps), *held_out), learner.scoring)
-        learner.scoring.drop_reference()
-    return Evaluation(data, learner, sampling and sampling(), predictor)
+        steps = itertools.islice(data.source(recipe).steps(None), 0 if job.evaluating else inputs.total)
+        held_out = map(trainer.packer.parts_of, data.held_out_sets().values())
+        trainer.objective.cache(itertools.chain((step.samples for step in steps), *held_out), trainer.scoring)
+        trainer.scoring.drop_reference()
+    return Evaluator(data, trainer, sampling and sampling(), predictor)
 
 
-def _begin(job: Job, opened: Opened, evaluation: Evaluation, helpers: ExitStack) -> Run:
+def _begin(job: Job, opened: OpenedRun, evaluation: Evaluator, helpers: ExitStack) -> Run:
     """Make the folder ready for the steps to come, and gather what the loop needs."""
     recipe, folder, mesh, display = job.recipe, opened.folder, opened.mesh, opened.display
-    materials, learner, checkpoint = opened.materials, evaluation.learner, opened.checkpoint
+    inputs, trainer, checkpoint = opened.inputs, evaluation.trainer, opened.checkpoint
 
     def begin() -> Log:
         opened.prepare_folder(job)
-        log = Log(recipe, materials, display)
+        log = Log(recipe, inputs, display)
         helpers.callback(log.close, patience=1)  # after a failure
         return log
 
-    log = mesh.together(lambda: begin() if mesh.rank == 0 else None)
+    log = mesh.on_all_ranks(lambda: begin() if mesh.rank == 0 else None)
     if checkpoint:
         display.say(f"Resuming from {checkpoint.folder}")
     if opened.changes_set and recipe.eval.best:
         display.say("The held-out set has changed, so eval.best compares only the steps that are measured from now on.")
 
     state = checkpoint.state if checkpoint else None
-    size = sum(shard.local.nbytes for shard in learner.state() if shard.owner)
-    saver = Saver(folder.checkpoints, mesh, recipe.parallel.offload, size)
+    size = sum(shard.local.nbytes for shard in trainer.state() if shard.owner)
+    saver = CheckpointSaver(folder.checkpoints, mesh, recipe.parallel.offload, size)
     interim = {state.step} if state and state.interim else set()
     loss_scale = (state and state.loss_scale) or LossScale()
     stop = Stop(mesh, display, saver, job.deadline, recipe.output.save_interval, job.callbacks, bool(job.overwrite))
@@ -197,10 +197,10 @@ def _begin(job: Job, opened: Opened, evaluation: Evaluation, helpers: ExitStack)
         evaluation.sampled.stop_on(lambda: stop.received)
     return Run(
         recipe=recipe,
-        materials=materials,
+        inputs=inputs,
         mesh=mesh,
-        learner=learner,
-        source=evaluation.sampled or materials.data.source(recipe),
+        trainer=trainer,
+        source=evaluation.sampled or inputs.data.source(recipe),
         evaluation=evaluation,
         best=opened.best,
         folder=folder,
@@ -209,10 +209,10 @@ def _begin(job: Job, opened: Opened, evaluation: Evaluation, helpers: ExitStack)
         saver=saver,
         retention=Retention(folder.checkpoints, recipe.output.keep, opened.finite_step, opened.best.step, interim),
         stop=stop,
-        arithmetic=Arithmetic.of(learner, materials.model.skeleton()),
+        flop_counter=FlopCounter.of(trainer, inputs.model.skeleton()),
         done=opened.done,
         position=state.position if state else None,
-        scale=loss_scale if learner.model.network.dtype == torch.float16 else None,
+        scale=loss_scale if trainer.model.network.dtype == torch.float16 else None,
         first_format=state.first_format if state else FORMAT,
         last=opened.unlogged,
     )

@@ -76,7 +76,7 @@ class StartingValues:
 
 
 @dataclass
-class Scoring:
+class ForwardScorer:
     policy: ParallelModel
     reference: FrozenModel | StartingValues | None  # None also where switching the adapters off gives it
     packer: Packer
@@ -132,11 +132,11 @@ def frozen_like(
     filled = fill_slots(model, traits, kernels, mesh.device, dtype)
     nf4.pack_layers(model, source.nf4, dtype)
     lower_frozen(model, dtype)
-    squash = None if filled.head == "reference" else traits.squash
+    logit_transform = None if filled.head == "reference" else traits.logit_transform
     network = Network(
-        model, attention.ENTRIES.get(filled.attention), squash, dtype, policy.network.towers.loader
+        model, attention.BACKENDS.get(filled.attention), logit_transform, dtype, policy.network.towers.loader
     ).eval()
     if traits.prunable:
         prune_last_layer(model)
-    routing, thrift = Routing(model, mesh.device), policy.sharding.thrift
-    return FrozenModel(ParallelModel(network, routing, mesh, recipe.parallel, thrift, "none", filled.head), source)
+    routing, fsdp_policy = Routing(model, mesh.device), policy.sharding.fsdp_policy
+    return FrozenModel(ParallelModel(network, routing, mesh, recipe.parallel, fsdp_policy, "none", filled.head), source)

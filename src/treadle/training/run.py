@@ -13,18 +13,18 @@ from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
 from treadle.reporting.log import Log
-from treadle.reporting.utilisation import Arithmetic, traced
+from treadle.reporting.utilisation import FlopCounter, traced
 from treadle.runs.best import Best
-from treadle.runs.checkpoint import Saver, State
+from treadle.runs.checkpoint import CheckpointSaver, TrainState
 from treadle.runs.export.writer import export_step
 from treadle.runs.folder import Metrics, RunFolder, finite
 from treadle.runs.held_out import feature_predictions, keep_evaluation
 from treadle.runs.retention import Retention
 from treadle.runtime.errors import RankError
-from treadle.training.evaluation.evaluator import Evaluation
-from treadle.training.inputs.run_inputs import Materials
+from treadle.training.evaluation.evaluator import Evaluator
+from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.stopping import Stop
-from treadle.training.trainer import Learner
+from treadle.training.trainer import Trainer
 
 PEER_WAIT = 2.0  # seconds at least that a rank waits for the others' parts of an emergency checkpoint
 
@@ -49,19 +49,19 @@ class Run:
     """What the loop works with."""
 
     recipe: Recipe
-    materials: Materials
+    inputs: RunInputs
     mesh: Mesh
-    learner: Learner
+    trainer: Trainer
     source: Source
-    evaluation: Evaluation
+    evaluation: Evaluator
     best: Best
     folder: RunFolder
     display: Display
     log: Log | None  # on rank 0
-    saver: Saver
+    saver: CheckpointSaver
     retention: Retention
     stop: Stop
-    arithmetic: Arithmetic
+    flop_counter: FlopCounter
     done: int  # steps, when this process began
     position: Position | None
     scale: LossScale | None  # in fp16
@@ -111,13 +111,13 @@ class Run:
         self.stop.saved_now()
         if interim:
             self.retention.interim.add(step.number)
-        state = State(
+        state = TrainState(
             step=step.number,
-            updates=self.learner.optimizer.updates,
+            updates=self.trainer.optimizer.updates,
             position=step.position,
-            expert_shares=self.learner.balance.shares.tolist(),
-            inputs=self.materials.inputs,
-            roles=self.learner.optimizer.roles,
+            expert_shares=self.trainer.balance.shares.tolist(),
+            inputs=self.inputs.record,
+            roles=self.trainer.optimizer.roles,
             loss_scale=self.scale,
             first_format=self.first_format,
             interim=interim,
@@ -125,7 +125,7 @@ class Run:
         )
         if self.log:
             self.folder.flush_logs()
-        self.saver.start(state, self.learner.state())
+        self.saver.start(state, self.trainer.state())
 
     def finish_saving(self) -> None:
         """Wait for the checkpoint being written, if any, delete old ones, and export it if asked. All ranks call it."""
@@ -134,11 +134,11 @@ class Run:
             return
         self.prune()
         if self.recipe.output.export_every_save and saved not in self.retention.interim:
-            note = self.mesh.first(lambda: export_step(self.recipe, self.materials.model, self.folder, saved))
+            note = self.mesh.on_rank0(lambda: export_step(self.recipe, self.inputs.model, self.folder, saved))
             self.display.tell(note or "")
 
     def prune(self, finished: bool = False) -> None:
-        self.mesh.first(lambda: self.retention.prune(self.best.step, finished))
+        self.mesh.on_rank0(lambda: self.retention.prune(self.best.step, finished))
 
     @contextmanager
     def saving_on_error(self) -> Iterator[None]:
@@ -172,4 +172,4 @@ class Run:
 
     def close_log(self) -> None:
         """The other ranks wait for the log, since a launcher ends them all soon after the first has left."""
-        self.mesh.first(self.log.close if self.log else lambda: None)
+        self.mesh.on_rank0(self.log.close if self.log else lambda: None)

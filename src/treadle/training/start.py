@@ -8,7 +8,7 @@ from treadle.parallel import devices
 from treadle.parallel.launch import slurm
 from treadle.parallel.launch.cluster import Place, find_place, find_slurm_task
 from treadle.parallel.launch.launcher import launch
-from treadle.parallel.mesh import Sizes
+from treadle.parallel.mesh import MeshSizes
 from treadle.recipe.sections.values import Section
 from treadle.recipe.settings import ParallelSettings, Recipe
 from treadle.runtime import terminal
@@ -39,7 +39,7 @@ def start(recipe: Recipe, **task: Any) -> None:
         places = _own_places(recipe.parallel, kind)
         # Only from outside can a lone process be started again, or be ended for hanging without the caller's own.
         watched = bool(restarts or (recipe.recovery.step_timeout and not job.evaluating))
-    Sizes.of(recipe.parallel, places[0].world)
+    MeshSizes.of(recipe.parallel, places[0].world)
     if len(places) > 1 or watched:
         launch("treadle.training.rank", job.model_dump_json(), places, restarts)
         return
@@ -61,7 +61,7 @@ def _given_places(settings: ParallelSettings, kind: str) -> list[Place]:
 
 def _own_places(settings: ParallelSettings, kind: str) -> list[Place]:
     processes = count_processes(settings, kind)
-    Sizes.of(settings, processes)
+    MeshSizes.of(settings, processes)
     # On Ascend a given number is trusted, because counting can fail there.
     if kind in ("cuda", "mps") and processes > (found := devices.count(kind)):
         raise InputError(

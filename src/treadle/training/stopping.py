@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from treadle.parallel.launch.launcher import stack_file
 from treadle.parallel.mesh import Mesh
 from treadle.reporting.display import Display
-from treadle.runs.checkpoint import Saver
+from treadle.runs.checkpoint import CheckpointSaver
 from treadle.runs.folder import Metrics
 from treadle.runtime import caller
 from treadle.runtime.errors import Stopped, TreadleError
@@ -27,7 +27,7 @@ class Stop:
         self,
         mesh: Mesh,
         display: Display,
-        saver: Saver,
+        saver: CheckpointSaver,
         deadline: float | None,
         save_interval: float,
         callbacks: Sequence[str],
@@ -79,7 +79,7 @@ class Stop:
 
     def after_step(self, row: Metrics, saveable: bool) -> None:
         if self.callbacks and not self._said:
-            self._said = self.mesh.first(lambda: self._call_back(row))
+            self._said = self.mesh.on_rank0(lambda: self._call_back(row))
         if saveable:
             now = time.time()
             self._longest, self._began = max(self._longest, now - self._began), now

@@ -13,12 +13,12 @@ from treadle.data.sample import Sample
 from treadle.kernels.head import Head
 from treadle.models.lora.adapters import first_value
 from treadle.models.lora.init_adapter import InitAdapter
-from treadle.models.probe import Traits
-from treadle.objectives.metrics import Measure, Tally, metrics_of
-from treadle.objectives.moe_balance import Balance
+from treadle.models.probe import ModelTraits
+from treadle.objectives.metrics import Measure, MetricAccumulator, metrics_of
+from treadle.objectives.moe_balance import MoeBalance
 from treadle.objectives.objective import Objective
 from treadle.optim.optimizer import Optimizer
-from treadle.optim.qk_clip import Clipping
+from treadle.optim.qk_clip import ShardedQKClip
 from treadle.parallel import devices
 from treadle.parallel.model import ParallelModel
 from treadle.parallel.shard import Shard
@@ -26,8 +26,8 @@ from treadle.recipe.settings import Recipe
 from treadle.runs.checkpoint import MODEL, Checkpoint
 from treadle.runs.folder import Metrics
 from treadle.runtime.errors import InputError, RankError
-from treadle.training.inputs.run_inputs import Materials
-from treadle.training.reference import FrozenModel, Scoring, StartingValues
+from treadle.training.inputs.run_inputs import RunInputs
+from treadle.training.reference import ForwardScorer, FrozenModel, StartingValues
 
 
 class _LossSums:
@@ -47,21 +47,21 @@ class _LossSums:
 
 
 @dataclass(frozen=True)
-class Learner:
+class Trainer:
     model: ParallelModel
-    scoring: Scoring
-    traits: Traits
+    scoring: ForwardScorer
+    traits: ModelTraits
     packer: Packer
     objective: Objective
-    balance: Balance
+    balance: MoeBalance
     optimizer: Optimizer
-    clipping: Clipping | None
+    qk_clip: ShardedQKClip | None
     adapters_only: bool
     sources: Sequence[str] = ()  # the names of the recipe's paths, if each is to have a loss of its own
 
-    def load(self, recipe: Recipe, materials: Materials, checkpoint: Checkpoint | None) -> None:
+    def load(self, recipe: Recipe, inputs: RunInputs, checkpoint: Checkpoint | None) -> None:
         """Give the model and its reference their weights: the first ones, or the checkpoint's."""
-        source = materials.model
+        source = inputs.model
         reference = self.scoring.reference
         needs_first_values = checkpoint is None or isinstance(reference, StartingValues)
         earlier = {}
@@ -125,12 +125,12 @@ class Learner:
 
     def score(
         self, packs: Sequence[Pack], samples: Sequence[Sample], *, train: bool, scale: float = 1.0
-    ) -> tuple[dict[str, Tensor], Tally]:
+    ) -> tuple[dict[str, Tensor], MetricAccumulator]:
         """This rank's addend of the loss's terms and of the metrics. With `train`, gradients are left in place.
 
         They are `scale` times as large only on their way through the model.
         """
-        mesh, tally = self.model.mesh, Tally()
+        mesh, accumulator = self.model.mesh, MetricAccumulator()
         divisors = self.objective.divisors(samples) | (self.balance.divisors(samples) if train else {})
         zero = torch.zeros((), device=mesh.device)
         parts = {name: [zero] for name in divisors}
@@ -146,7 +146,7 @@ class Learner:
                 for name, value in sums.items():
                     if isinstance(value, Measure):
                         if counted:
-                            tally.add(name, value)
+                            accumulator.add(name, value)
                         continue
                     if name not in divisors:
                         raise RankError(
@@ -159,7 +159,7 @@ class Learner:
                 origins = origins.to(mesh.device, non_blocking=True)[pack.owners]
                 for index, name in enumerate(self.sources):
                     where = (origins == index) & ~noted.isnan()
-                    tally.add(f"data/{name}/loss", Measure(-noted * pack.weights, where=where))
+                    accumulator.add(f"data/{name}/loss", Measure(-noted * pack.weights, where=where))
             return loss * scale
 
         self.objective.prepare(samples, packs, self.scoring)
@@ -168,28 +168,28 @@ class Learner:
         self.model.run(packs, score, backward=train, gain=gain)
         if scale != 1:
             self.optimizer.scale_gradients(1 / scale)
-        return {name: torch.stack(values).sum() for name, values in parts.items()}, tally
+        return {name: torch.stack(values).sum() for name, values in parts.items()}, accumulator
 
     def evaluate(self, sets: Mapping[str, Iterable[Sample]]) -> Metrics:
         """Measure each set as if it were one step, and all sets together as one too. A large set is scored in parts."""
         mesh = self.model.mesh
         overall = _LossSums()
         found: dict[str, float] = {}
-        tallies = []
+        rank_totals = []
         for name, samples in sets.items():
             own = _LossSums()
             for part in self.packer.parts_of(samples):
                 packs = self.packer([sample for sample in part if not self.skips(sample)])
-                terms, tally = self.score(packs, part, train=False)
+                terms, accumulator = self.score(packs, part, train=False)
                 values = mesh.sum(torch.stack(list(terms.values()))).tolist()
                 divisors = self.objective.divisors(part)
                 for term, value in zip(terms, values, strict=True):
                     own.add(term, value, divisors[term])
                     overall.add(term, value, divisors[term])
-                tallies += mesh.gather(tally.totals())
+                rank_totals += mesh.gather(accumulator.totals())
             if len(sets) > 1:
                 found[f"{name}/loss"] = own.loss
-        metrics = {"loss": overall.loss, **found, **metrics_of(tallies)}
+        metrics = {"loss": overall.loss, **found, **metrics_of(rank_totals)}
         return {f"eval/{name}": value for name, value in metrics.items()}
 
     def update(self, lr: float, grad_norm: float, finite: bool) -> Metrics:
@@ -199,7 +199,7 @@ class Learner:
         if finite:
             self.optimizer.step(lr, grad_norm)
         self.optimizer.clear_gradients()
-        return self.clipping.apply(self.model.shards, finite) if self.clipping else {}
+        return self.qk_clip.apply(self.model.shards, finite) if self.qk_clip else {}
 
     def count_experts(self, packs: Sequence[Pack]) -> Tensor:
         self.model.network.train(self.objective.needs.dropout)

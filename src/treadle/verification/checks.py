@@ -9,7 +9,7 @@ from treadle.data.sources.prepare import Prepared
 from treadle.recipe.sections.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.folder import RunFolder
-from treadle.training.inputs.run_data import Data
+from treadle.training.inputs.run_data import RunData
 from treadle.verification.differences import Check
 from treadle.verification.miniature import MOST_TOKENS, Miniature
 from treadle.verification.objective import check_objective, check_rewards
@@ -17,7 +17,7 @@ from treadle.verification.trial import Trial
 
 
 def run_checks(recipe: Recipe) -> Iterator[Check]:
-    data, objective = Data.read(recipe), recipe.objective
+    data, objective = RunData.read(recipe), recipe.objective
     if isinstance(objective, GrpoSettings):
         yield check_rewards(objective, data.encoder, data.train)
     with tempfile.TemporaryDirectory(prefix="treadle-verify-") as name:

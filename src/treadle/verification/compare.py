@@ -10,9 +10,9 @@ from torch import Tensor
 from treadle.parallel import devices
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
-from treadle.training.build import lone_learner
-from treadle.training.inputs.run_data import Data
-from treadle.training.inputs.run_inputs import Materials
+from treadle.training.build import lone_trainer
+from treadle.training.inputs.run_data import RunData
+from treadle.training.inputs.run_inputs import RunInputs
 from treadle.verification.differences import GRADIENT, LOSS, Check, differences_of, judged
 from treadle.verification.miniature import Miniature
 
@@ -28,7 +28,7 @@ def compare_devices(recipe: Recipe, kind: str, precision: str) -> Iterator[Check
         raise InputError("torch finds no accelerator on this machine; --device cpu compares the CPU's own kernels")
     with tempfile.TemporaryDirectory(prefix="treadle-compare-") as name:
         alone = recipe.model_copy(update={"parallel": type(recipe.parallel)(processes=1)})
-        small = Miniature.of(alone, Data.read(recipe), Path(name))
+        small = Miniature.of(alone, RunData.read(recipe), Path(name))
         expected_loss, expected = _step(small.recipe, "cpu", "fp32", PLAIN)
         loss, grads = _step(small.recipe, found, precision, recipe.kernels.model_dump())
 
@@ -58,13 +58,13 @@ def _step(recipe: Recipe, kind: str, precision: str, kernels: dict[str, str]) ->
     settings = recipe.model_dump()
     settings["train"] |= {"device": kind, "precision": precision}
     settings["kernels"], settings["optimizer"] = kernels, {}
-    materials = Materials.read(recipe := Recipe.model_validate(settings))
-    learner = lone_learner(recipe, materials)
-    trained = [shard for shard in learner.model.shards if shard.tensor.requires_grad]
+    inputs = RunInputs.read(recipe := Recipe.model_validate(settings))
+    trainer = lone_trainer(recipe, inputs)
+    trained = [shard for shard in trainer.model.shards if shard.tensor.requires_grad]
     for shard in trained:
         if not shard.local.any():  # half of an adapter, which would leave the other half without a gradient
             noise = torch.randn(shard.whole, generator=torch.Generator().manual_seed(0))
             shard.local.detach().copy_(0.01 * noise)
-    samples = next(materials.data.source(recipe).steps(None)).samples
-    terms, _ = learner.score(learner.pack(samples), samples, train=True)
+    samples = next(inputs.data.source(recipe).steps(None)).samples
+    terms, _ = trainer.score(trainer.pack(samples), samples, train=True)
     return sum(map(float, terms.values())), {s.name: None if s.grad is None else s.grad.float().cpu() for s in trained}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from treadle.verification.oracle import Outcome
+from treadle.verification.oracle import StepResult
 
 LOSS, GRADIENT = 1e-5, 1e-4  # the largest relative differences that count as equal in fp32
 Differences = dict[str, tuple[float, float]]  # what was compared: the difference and its limit
@@ -23,7 +23,7 @@ def rounding_of(weight: Tensor) -> float:
     return weight.float().norm().item() * torch.finfo().eps / GRADIENT
 
 
-def compared(found: Outcome, expected: Outcome) -> Differences:
+def compared(found: StepResult, expected: StepResult) -> Differences:
     worst, name = worst_of(found.grads, expected.grads)
     return {
         "loss": (abs(found.loss - expected.loss) / (abs(expected.loss) or 1), LOSS),

@@ -20,11 +20,11 @@ from treadle.models.weights.source_model import SourceModel
 from treadle.optim.muon.iteration import SCHEDULES
 from treadle.parallel import devices
 from treadle.parallel.fit import check_fit
-from treadle.parallel.mesh import Sizes
+from treadle.parallel.mesh import MeshSizes
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
-from treadle.training.inputs.run_data import Data
+from treadle.training.inputs.run_data import RunData
 from treadle.training.start import count_processes
 
 MOST_WEIGHTS = 300_000_000  # summed over the ranks
@@ -45,14 +45,14 @@ WIDTHS = {
 class Miniature:
     recipe: Recipe  # two fp32 steps in one process, each in one pack
     steps: list[list[dict[str, list[int]]]]  # the rows of each, as `input_ids` and `labels`
-    sizes: Sizes  # the layout to try
-    wanted: Sizes  # the recipe's own
+    sizes: MeshSizes  # the layout to try
+    wanted: MeshSizes  # the recipe's own
     layout_device: str
     selective: bool  # whether the model allows selective recomputation
     notes: list[str]  # how it differs from the user's recipe
 
     @classmethod
-    def of(cls, recipe: Recipe, data: Data, folder: Path) -> Self:
+    def of(cls, recipe: Recipe, data: RunData, folder: Path) -> Self:
         trust, notes, samples = recipe.model.trust_remote_code, [], list(data.train.samples[:64])
         if recipe.objective.sampling:  # the model and the layout are checked by learning the prompts themselves
             samples = [Sample.from_labels([*s.tokens, *s.tokens], [1] * 2 * len(s)) for s in samples]
@@ -62,7 +62,7 @@ class Miniature:
             kind = "cpu"
             notes.append(f"on the CPU, as there is no {recipe.train.device} device here")
         config = hub.model_config(recipe.model)
-        model, wanted = skeleton(config, trust), Sizes.of(recipe.parallel, count_processes(recipe.parallel, kind))
+        model, wanted = skeleton(config, trust), MeshSizes.of(recipe.parallel, count_processes(recipe.parallel, kind))
 
         sizes = _fewer_ranks(wanted)
         weights = sum(weight.numel() for weight in model.parameters())
@@ -145,19 +145,19 @@ def _row(sample: Sample, index: int) -> dict[str, list[int]]:
     return {"input_ids": sample.tokens[start : start + length].tolist(), "labels": labels[start : start + length]}
 
 
-def _fewer_ranks(sizes: Sizes) -> Sizes:
+def _fewer_ranks(sizes: MeshSizes) -> MeshSizes:
     """Every kind of parallelism at its smallest size; then, if need be, without replicas and plain shards."""
     if sizes.processes <= MOST_RANKS:
         return sizes
     least = {name: next((d for d in range(2, size + 1) if size % d == 0), 1) for name, size in vars(sizes).items()}
-    sizes = Sizes(**least | {name: min(2, least[name]) for name in ("replicate", "shard", "pipeline")})
+    sizes = MeshSizes(**least | {name: min(2, least[name]) for name in ("replicate", "shard", "pipeline")})
     for name in ("replicate", "shard"):
         sizes = dataclasses.replace(sizes, **{name: 1}) if sizes.processes > MOST_RANKS else sizes
     short = sizes.expert // math.gcd(sizes.expert, sizes.replicate * sizes.weight_shards)
     return dataclasses.replace(sizes, shard=sizes.shard * short)
 
 
-def _shrunk(model: Model, sizes: Sizes, windows: bool) -> Any:
+def _shrunk(model: Model, sizes: MeshSizes, windows: bool) -> Any:
     config = type(model.config).from_dict(model.config.to_dict())
     text, layers = config.get_text_config(), layers_of(model)
     types = getattr(text, "layer_types", None) or [None] * len(layers)

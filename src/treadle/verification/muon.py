@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
-from treadle.optim.muon.blocks import Blocks
+from treadle.optim.muon.blocks import MatrixBlocks
 from treadle.verification.oracle import Rows
 
 WATCHED = "treadle_verify"
 
 
-def update(direction: Tensor, blocks: Blocks, rounds: Sequence[Sequence[float]]) -> Tensor:
+def update(direction: Tensor, blocks: MatrixBlocks, rounds: Sequence[Sequence[float]]) -> Tensor:
     """The step for a rate of 1, in float64, from each block's singular values."""
     result = direction.double()
     for view, (rows, columns) in zip(blocks.views(result), blocks.shapes(result.shape), strict=True):

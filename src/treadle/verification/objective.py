@@ -13,10 +13,10 @@ from treadle.recipe.sections.objectives import DistillSettings
 from treadle.recipe.sections.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl.rewards.scoring import Rewards
-from treadle.rl.rollouts import Player
+from treadle.rl.rollouts import RolloutRunner
 from treadle.rl.tools import Toolbox
 from treadle.runs.folder import RunFolder
-from treadle.training.inputs.run_data import Data
+from treadle.training.inputs.run_data import RunData
 from treadle.verification.differences import GRADIENT, Check, judged
 from treadle.verification.reference import check_reference
 from treadle.verification.trial import Trial
@@ -31,12 +31,12 @@ SMALL = {
 
 def check_rewards(settings: GrpoSettings, encoder: Encoder, data: Prepared) -> Check:
     toolbox = Toolbox.load(settings)
-    Player(settings, encoder, toolbox, encoder.max_length)
+    RolloutRunner(settings, encoder, toolbox, encoder.max_length)
     with closing(Rewards(settings, data.prompts, toolbox.reward)) as rewards:
         return Check("rewards", "pass", f"{', '.join(rewards.names)}: imported, and able to take the rows' columns")
 
 
-def check_objective(recipe: Recipe, trial: Trial, data: Data, layout: dict[str, Any] | None) -> Iterator[Check]:
+def check_objective(recipe: Recipe, trial: Trial, data: RunData, layout: dict[str, Any] | None) -> Iterator[Check]:
     (folder := trial.folder / "objective").mkdir()
     settings, own, samples = trial.small.recipe.model_dump(), recipe.objective, data.train.samples
     settings["objective"] = objective = own.model_dump()

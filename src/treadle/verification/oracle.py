@@ -19,7 +19,7 @@ Rows = list[dict[str, list[int]]]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     loss: float
     grad_norm: float
     grads: dict[str, Tensor]
@@ -68,7 +68,7 @@ def expert_shares(model: Any, rows: Rows) -> Tensor:
     return torch.bincount(picked.flatten(), minlength=scores.shape[1]) / len(scores)
 
 
-def step(model: Any, rows: Rows, balance: float, shares: Tensor | None) -> Outcome:
+def step(model: Any, rows: Rows, balance: float, shares: Tensor | None) -> StepResult:
     targets = sum(label != -100 for row in rows for label in row["labels"][1:])
     tokens, total = sum(len(row["input_ids"]) for row in rows), 0.0
     for row in rows:
@@ -83,7 +83,7 @@ def step(model: Any, rows: Rows, balance: float, shares: Tensor | None) -> Outco
     return _outcome(model, total)
 
 
-def diffusion_step(model: Any, draws: list[Draw], settings: DiffusionSettings, export: Path) -> Outcome:
+def diffusion_step(model: Any, draws: list[Draw], settings: DiffusionSettings, export: Path) -> StepResult:
     """Each sample as a whole noisy copy and a whole clean one, under a dense mask."""
     counts = {
         "sample": sum(bool(draw.masked.any()) for draw in draws),
@@ -118,6 +118,6 @@ def _mask_token(export: Path) -> int:
     return int(json.loads((export / DIFFUSION).read_bytes())["mask_token_id"])
 
 
-def _outcome(model: Any, total: float) -> Outcome:
+def _outcome(model: Any, total: float) -> StepResult:
     grads = {name: weight.grad for name, weight in trained_weights(model).items() if weight.grad is not None}
-    return Outcome(total, sum(grad.double().square().sum().item() for grad in grads.values()) ** 0.5, grads)
+    return StepResult(total, sum(grad.double().square().sum().item() for grad in grads.values()) ** 0.5, grads)

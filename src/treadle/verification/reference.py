@@ -11,24 +11,24 @@ from treadle.data.sample import Sample
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.folder import RunFolder
-from treadle.training.build import lone_learner
-from treadle.training.inputs.run_inputs import Materials
+from treadle.training.build import lone_trainer
+from treadle.training.inputs.run_inputs import RunInputs
 from treadle.verification import oracle
 from treadle.verification.differences import LOSS, Check, judged
 
 
 def check_reference(recipe: Recipe, run: RunFolder, tokens: list[int]) -> Check:
     """Compare the reference with stock transformers and PEFT on these tokens, once the policy has been trained."""
-    materials = Materials.read(recipe)
-    if materials.model.new_tokens:
+    inputs = RunInputs.read(recipe)
+    if inputs.model.new_tokens:
         return Check("reference", "skipped", "stock code has no rows for the tokens that this run adds")
-    learner = lone_learner(recipe, materials, run.open())
-    if not learner.objective.needs.reference:
+    trainer = lone_trainer(recipe, inputs, run.open())
+    if not trainer.objective.needs.reference:
         return Check("reference", "skipped", "the objective uses no reference")
     scored: list[Tensor] = []
     pack = Pack.of([[Sample.from_labels(tokens, [1] * len(tokens))]])
-    learner.scoring.visit([pack], lambda _, head: scored.append(head.scores().log_probs.cpu()), reference=True)
-    del learner  # before the stock model is loaded
+    trainer.scoring.visit([pack], lambda _, head: scored.append(head.scores().log_probs.cpu()), reference=True)
+    del trainer  # before the stock model is loaded
 
     base = Path(recipe.model.name)
     reference = recipe.objective.reference_model

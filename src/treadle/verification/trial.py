@@ -25,15 +25,15 @@ from treadle.runs.checkpoint import Checkpoint
 from treadle.runs.export.writer import export_run
 from treadle.runs.folder import RunFolder
 from treadle.runtime.errors import InputError, TreadleError
-from treadle.training.build import lone_learner
-from treadle.training.inputs.run_data import Data
-from treadle.training.inputs.run_inputs import Materials
+from treadle.training.build import lone_trainer
+from treadle.training.inputs.run_data import RunData
+from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.start import start
-from treadle.training.trainer import Learner
+from treadle.training.trainer import Trainer
 from treadle.verification import media, muon, oracle
 from treadle.verification.differences import GRADIENT, LOSS, Check, compared, judged, rounding_of, worst_of
 from treadle.verification.miniature import Miniature
-from treadle.verification.oracle import Outcome
+from treadle.verification.oracle import StepResult
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Trial:
 
     def draws(self, step: int) -> list[Draw]:
         """The noise of a step, counted from 0."""
-        data, size = Data.read(self.small.recipe), len(self.small.steps[0])
+        data, size = RunData.read(self.small.recipe), len(self.small.steps[0])
         assert data.noise
         rows = list(enumerate(data.train.samples))[step * size :][:size]
         return [draw for index, sample in rows for draw in data.noise.draws(sample, 0, index)]
@@ -85,22 +85,22 @@ class Trial:
         optimizer = recipe.optimizer.model_copy(update={"qk_clip": max(mean or 0, 1e-3)})
         return replace(self, small=replace(self.small, recipe=recipe.model_copy(update={"optimizer": optimizer})))
 
-    def against_formulas(self, run: RunFolder, own: Data) -> Iterator[Check]:
+    def against_formulas(self, run: RunFolder, own: RunData) -> Iterator[Check]:
         """`own` is the user's, for its media."""
         recipe = self.small.recipe
-        materials = Materials.read(recipe)
-        materials = replace(materials, data=replace(materials.data, loader=own.loader))
-        learner = lone_learner(recipe, materials)
-        checks = [self._packing(learner, materials), *([self._muon(learner, run)] if learner.optimizer.muon else ())]
-        balance = learner.balance.weight
+        inputs = RunInputs.read(recipe)
+        inputs = replace(inputs, data=replace(inputs.data, loader=own.loader))
+        trainer = lone_trainer(recipe, inputs)
+        checks = [self._packing(trainer, inputs), *([self._muon(trainer, run)] if trainer.optimizer.muon else ())]
+        balance = trainer.balance.weight
         seen = [
             s if s.trained else replace(Sample.from_labels([*s.tokens, 0], [0] * len(s) + [1]), media=s.media)
             for s in media.chosen(own.train.samples)
         ]
         packed = (
-            _log_probs(learner, [Pack.of([[sample] for sample in seen], batch=learner.packer.batch)]) if seen else None
+            _log_probs(trainer, [Pack.of([[sample] for sample in seen], batch=trainer.packer.batch)]) if seen else None
         )
-        del learner  # before the stock model is loaded
+        del trainer  # before the stock model is loaded
         yield from checks
         if packed is not None:
             stock = oracle.load(Path(recipe.model.name), Path(recipe.model.name), recipe.model.trust_remote_code)
@@ -110,21 +110,21 @@ class Trial:
             yield judged("media", f"{len(seen)} rows in one pack against stock transformers on each", difference)
         yield from self._against_stock(run, balance)
 
-    def _packing(self, learner: Learner, materials: Materials) -> Check:
-        first = next(materials.data.source(self.small.recipe).steps(None))
+    def _packing(self, trainer: Trainer, inputs: RunInputs) -> Check:
+        first = next(inputs.data.source(self.small.recipe).steps(None))
         samples = sorted(filter(lambda sample: sample.trained, first.samples), key=len, reverse=True)
-        packs = learner.pack(samples)
-        packed = _log_probs(learner, packs)
-        alone = _log_probs(learner, [Pack.of([[sample]]) for pack in packs for sample in pack.samples])
+        packs = trainer.pack(samples)
+        packed = _log_probs(trainer, packs)
+        alone = _log_probs(trainer, [Pack.of([[sample]]) for pack in packs for sample in pack.samples])
         difference = {"log-probabilities": (((packed - alone).norm() / alone.norm()).item(), LOSS)}
         what = f"{len(samples)} samples in {len(packs)} packs against each alone"
         return judged("packing", what.replace(" 1 packs", " one pack"), difference)
 
-    def _muon(self, learner: Learner, run: RunFolder) -> Check:
+    def _muon(self, trainer: Trainer, run: RunFolder) -> Check:
         """Step 2 of one weight of each shape, from the saved momentum. QK-clip's weights have more done to them."""
-        stepper, settings = learner.optimizer.muon, self.small.recipe.optimizer
+        stepper, settings = trainer.optimizer.muon, self.small.recipe.optimizer
         assert stepper and settings.muon
-        layers = learner.clipping.clip.layers if learner.clipping else []
+        layers = trainer.qk_clip.clip.layers if trainer.qk_clip else []
         clipped = {f"{scaling.projection}.weight" for layer in layers for scaling in layer.scalings}
         kinds = {(m.shape, m.blocks): m for m in stepper.matrices.values() if m.name not in clipped}
         found, expected, rounding, decay = {}, {}, {}, settings.muon.momentum
@@ -195,7 +195,7 @@ class Trial:
         else:
             yield Check("merge", "skipped", "the recipe has no lora")
 
-    def _outcome(self, run: RunFolder) -> Outcome:
+    def _outcome(self, run: RunFolder) -> StepResult:
         """Step 2 of a run. Its gradient is what that step added to the momentum, with the clipping undone."""
         settings, row = self.small.recipe.optimizer, run.metrics()[1]
         norm = row["grad_norm"] or float("nan")
@@ -206,12 +206,12 @@ class Trial:
         for prefix, kept, added in moments:
             before, after = (_tensors(run.open(step), prefix) for step in (1, 2))
             grads |= {name: moment.sub_(before[name], alpha=kept).mul_(scale / added) for name, moment in after.items()}
-        return Outcome(float("nan") if row["loss"] is None else row["loss"], norm, grads)
+        return StepResult(float("nan") if row["loss"] is None else row["loss"], norm, grads)
 
 
-def _log_probs(learner: Learner, packs: list[Pack]) -> Tensor:
+def _log_probs(trainer: Trainer, packs: list[Pack]) -> Tensor:
     found: list[Tensor] = []
-    learner.scoring.visit(packs, lambda pack, head: found.append(head.scores().log_probs.cpu()), reference=False)
+    trainer.scoring.visit(packs, lambda pack, head: found.append(head.scores().log_probs.cpu()), reference=False)
     return torch.cat(found)
 
 

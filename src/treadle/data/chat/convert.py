@@ -26,8 +26,8 @@ from treadle.data.chat.outcome import (
 )
 from treadle.data.chat.overlong import Uncut, pieces, truncated, whole_stretches, whole_turns
 from treadle.data.chat.tokenising import Encoded, Needed
-from treadle.data.formats.answer_rows import Completion, Document, Record, Segments
-from treadle.data.formats.preference_rows import Judged, JudgedLayout
+from treadle.data.formats.answer_rows import Document, PromptCompletion, Record, Segments
+from treadle.data.formats.preference_rows import PreferenceLayout, PreferenceRow
 from treadle.data.formats.pretokenised import Tokens
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.formats.reading import Reading, first_answer
@@ -81,7 +81,7 @@ class _Conversion:
     encoder: Encoder
     reading: Reading
     outcome: Outcome
-    record: Record | Prompt | Judged | None = None
+    record: Record | Prompt | PreferenceRow | None = None
     conversation: Conversation | None = None  # as it was rendered
     passages: list[Expanded] = field(default_factory=list)
 
@@ -93,9 +93,9 @@ class _Conversion:
             stage = MALFORMED
             self.record = record = self.reading.record(row)
             stage = REFUSED
-            answers = record.answers if isinstance(record, Judged) else [record]
+            answers = record.answers if isinstance(record, PreferenceRow) else [record]
             passages = [passage for one in answers for passage in self._passages(one)]
-            if isinstance(record, Judged) and len(passages) != len(answers):
+            if isinstance(record, PreferenceRow) and len(passages) != len(answers):
                 raise BadRow("an answer has no supervised turn, or the chat template cannot show all its turns at once")
             stage = MALFORMED
             for passage in passages:
@@ -143,7 +143,7 @@ class _Conversion:
                     TOOLS_UNSHOWN: any(_unshown(tool["function"], p.text) for tool in tools for p in passages[:1]),
                     "control token read as text": any(ESCAPE in passage.text for passage in passages),
                 }
-            case Completion(prompt, completion):
+            case PromptCompletion(prompt, completion):
                 start = 0 if reading.supervise == "all" else len(prompt)
                 passages = [Passage(prompt + completion, (Span(start, len(prompt) + len(completion)),))]
                 raw = chat_model and not reading.file.prompt_format and not encoder.special.search(prompt)
@@ -215,7 +215,7 @@ class _Conversion:
         for expanded, encoded in zip(passages, encodings, strict=True):
             if encoded.merged:
                 self.outcome.notes.add("token merged across the boundary")
-            if isinstance(record, Completion | Document):
+            if isinstance(record, PromptCompletion | Document):
                 encoded = self.encoder.enclose(encoded)
             elif isinstance(record, Prompt) and isinstance(record.asked, str):
                 encoded = self.encoder.started(encoded)
@@ -239,7 +239,7 @@ class _Conversion:
         if max(map(len, sequences)) > self.encoder.max_length:
             samples = self._shortened(sequences)
         self._check_positions(max(map(len, samples)))
-        if not isinstance(record, Judged):
+        if not isinstance(record, PreferenceRow):
             return samples
         if len(samples) < len(record.answers):
             raise _Dropped(NOTHING_LEFT, "nothing is left of one of its answers")
@@ -282,7 +282,7 @@ class _Conversion:
                 raise _Dropped(TOO_LONG, detail)
             self.outcome.notes.update([SHORTENED] if self.outcome.lost else [])
             return samples
-        keeps_start = isinstance(self.record, Judged) or any(expanded.measured for expanded in self.passages)
+        keeps_start = isinstance(self.record, PreferenceRow) or any(expanded.measured for expanded in self.passages)
         if overlong in ("drop", "error") or (overlong == "keep_end" and keeps_start):
             raise _Dropped(TOO_LONG, detail)
         cut = [truncated(uncut.sample, limit, overlong == "keep_end") for uncut in sequences]
@@ -298,7 +298,7 @@ class _Conversion:
             samples = [sample for uncut in sequences if (sample := whole_stretches(uncut.sample, limit))]
             total = sum(uncut.sample.trained + uncut.omitted for uncut in sequences)
             lost = 1 - sum(sample.trained for sample in samples) / total
-        elif isinstance(self.record, Judged):
+        elif isinstance(self.record, PreferenceRow):
             if any(end > limit for uncut in sequences for end in uncut.turn_ends.values()):
                 return [], 1
             return [truncated(uncut.sample, limit) for uncut in sequences], 0
@@ -307,7 +307,7 @@ class _Conversion:
             samples = [one.sample for one in kept if one.sample.trained]
             answers = {index for index, message in enumerate(conversation.messages) if message.supervised}
             lost = len(answers.difference(*(one.turns for one in kept))) / len(answers)
-        return ([], 1) if lost and isinstance(self.record, Judged) else (samples, lost)
+        return ([], 1) if lost and isinstance(self.record, PreferenceRow) else (samples, lost)
 
     def _encoded(self, conversation: Conversation) -> list[Uncut]:
         try:
@@ -346,7 +346,7 @@ class _Conversion:
 
 def _raw_note(reading: Reading) -> str:
     """Return the note on a text that gets no chat template. Its advice depends on the columns that the file has."""
-    if not isinstance(reading.layout, JudgedLayout):
+    if not isinstance(reading.layout, PreferenceLayout):
         return UNTEMPLATED
     return RAW_PROMPT if reading.layout.prompted else RAW_PAIR
 

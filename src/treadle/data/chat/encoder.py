@@ -18,7 +18,7 @@ from treadle.data.chat.frames import Frames
 from treadle.data.chat.reasoning import ReasoningMarks
 from treadle.data.chat.template import CHATML, Template
 from treadle.data.chat.tokenising import Encoded, Needed, TextTokenizer
-from treadle.data.media.decoders import Shelf
+from treadle.data.media.decoders import MediaStore
 from treadle.data.media.processor import FILES, Processor
 from treadle.data.messages.conversation import Conversation
 from treadle.data.messages.passage import Passage, any_of
@@ -112,7 +112,7 @@ class Encoder:
             processor=Processor(
                 folder,
                 model.trust_remote_code,
-                Shelf(media or MediaSettings(), Path(data.cache) if data.cache else cache_folder()),
+                MediaStore(media or MediaSettings(), Path(data.cache) if data.cache else cache_folder()),
                 template.shows if isinstance(template, Template) else None,
             ),
             stop_ids=list(dict.fromkeys(stop_ids)),
@@ -192,7 +192,7 @@ class Encoder:
         plain["controls"] = template.get("controls")
         files = [path.read_text() for name in FILES if (path := processor.folder / name).is_file()]
         given = [type(tokenizer).__name__, words, tokenizer.chat_template, tokenizer.special_tokens_map, plain, files]
-        settings = processor.shelf.settings.model_dump(mode="json", exclude={"dir"})
+        settings = processor.media_store.settings.model_dump(mode="json", exclude={"dir"})
         return hashlib.sha256(json.dumps([given, settings], default=str).encode()).hexdigest()
 
     def _template(self) -> Template:

@@ -21,7 +21,7 @@ from treadle.data.chat.reasoning import (
 )
 from treadle.data.chat.template_messages import Spelling
 from treadle.data.chat.tokenising import TextTokenizer
-from treadle.data.messages.conversation import REASONING_KEYS, Call, Conversation, Message
+from treadle.data.messages.conversation import REASONING_KEYS, Conversation, Message, ToolCall
 from treadle.data.messages.parts import KINDS, SPOT, Given
 from treadle.data.messages.passage import any_of
 from treadle.data.rows import BadRow, printable
@@ -48,7 +48,7 @@ QUESTION = Message("user", "ProbeQuestion")
 FOLLOW_UP = Message("user", "ProbeFollowUp")
 ANSWER = Message("assistant", "ProbeAnswer")
 THINKING = replace(ANSWER, reasoning="ProbeThought")
-CALL = Message("assistant", "", calls=(Call("call00001", "probe_tool", {"key": "ProbeValue"}),))
+CALL = Message("assistant", "", calls=(ToolCall("call00001", "probe_tool", {"key": "ProbeValue"}),))
 RESULT = Message("tool", "ProbeResult", name="probe_tool", call_id="call00001")
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": _PARAMETERS}}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.data.chat.reasoning import CLOSE, OPEN
-from treadle.data.messages.conversation import Call, Message
+from treadle.data.messages.conversation import Message, ToolCall
 from treadle.data.messages.parts import SPOT
 
 SHORT_ID = re.compile("[A-Za-z0-9]{9}")
@@ -51,7 +51,7 @@ class Spelling:
             return f"{OPEN}\n{message.reasoning}\n{CLOSE}\n\n{message.content}"
         return message.content
 
-    def _call(self, call: Call) -> dict[str, Any]:
+    def _call(self, call: ToolCall) -> dict[str, Any]:
         arguments = json.dumps(call.arguments, ensure_ascii=False) if self.text_arguments else call.arguments
         function = {"name": call.name, "arguments": arguments}
         return {"id": self._call_id(call.id), "type": "function", "function": function}

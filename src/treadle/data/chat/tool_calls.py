@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from treadle.data.chat.encoder import Encoder
 from treadle.data.chat.template import CALL, QUESTION, RESULT, Template
-from treadle.data.messages.conversation import Call, Conversation, Message
+from treadle.data.messages.conversation import Conversation, Message, ToolCall
 from treadle.data.rows import BadRow, mended
 from treadle.runtime.errors import InputError
 
@@ -45,7 +45,7 @@ class Dialect:
             raise InputError(f"objective.tools: {problem}; give another in data.chat_template") from None
         return self
 
-    def read(self, turn: Sequence[int], context: Sequence[int]) -> tuple[str, tuple[Call, ...]]:
+    def read(self, turn: Sequence[int], context: Sequence[int]) -> tuple[str, tuple[ToolCall, ...]]:
         """What a turn says, and its calls. One that is malformed is no call."""
         tokenizer = self.encoder.tokenizer
         text = tokenizer.decode(turn).rpartition("</think>")[2]
@@ -60,9 +60,11 @@ class Dialect:
         if found:
             said = tokenizer.decode(turn)
             said = self.encoder.special.sub("", said.partition(self.opening or "{")[0]).strip()
-        return said, tuple(Call(f"call{index:05}", mended(name), given) for index, (name, given) in enumerate(found))
+        return said, tuple(
+            ToolCall(f"call{index:05}", mended(name), given) for index, (name, given) in enumerate(found)
+        )
 
-    def results(self, calls: Sequence[Call], results: Sequence[str]) -> list[int]:
+    def results(self, calls: Sequence[ToolCall], results: Sequence[str]) -> list[int]:
         """What follows a turn's stop token, up to the next prompt. Only a stub is rendered, never the episode."""
         stubs = tuple(replace(CALL.calls[0], id=call.id, name=call.name) for call in calls)
         asked = (QUESTION, replace(CALL, calls=stubs))

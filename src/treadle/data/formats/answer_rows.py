@@ -19,7 +19,7 @@ from treadle.recipe.sections.data import JUDGEMENTS, PromptFormat
 
 
 @dataclass(frozen=True, slots=True)
-class Completion:
+class PromptCompletion:
     prompt: str
     completion: str
 
@@ -34,7 +34,7 @@ class Segments:
     pieces: tuple[tuple[str, bool], ...]  # each is tokenised alone, and supervised or not
 
 
-Record = Conversation | Completion | Document | Segments | Tokens
+Record = Conversation | PromptCompletion | Document | Segments | Tokens
 
 _TASK = "Below is an instruction that describes a task"
 _WISH = "Write a response that appropriately completes the request"
@@ -193,7 +193,7 @@ def _completion_messages(row: Row) -> Record:
 
 def _completion_text(row: Row) -> Record:
     check_raw_text(row)
-    return Completion(text_of(row["prompt"], "prompt"), text_of(row["completion"], "completion"))
+    return PromptCompletion(text_of(row["prompt"], "prompt"), text_of(row["completion"], "completion"))
 
 
 def _document(row: Row) -> Record:
@@ -260,7 +260,7 @@ def shape(row: Row) -> str | None:
 
 
 @dataclass(frozen=True)
-class Layout:
+class AnswerLayout:
     """How supervised tuning reads one file."""
 
     format: str
@@ -269,7 +269,7 @@ class Layout:
     system: str = ""  # for the prompt_format of a row that has none
 
     @classmethod
-    def detect(cls, rows: list[Row], selection: Selection, where: str) -> "Layout":
+    def detect(cls, rows: list[Row], selection: Selection, where: str) -> "AnswerLayout":
         """Choose the format that most of a file's first rows have. `where` names the file and the first of them."""
         mapping = selection.mapping
         selected = selection.readable(rows)
@@ -303,7 +303,7 @@ class Layout:
         check_raw_text({column: row[column] for column in MEDIA if column in row})
         system = _words(row, "system") or self.system
         prompt = formatted_prompt(layout, _words(row, user), _words(row, "input"), system)
-        return Completion(prompt, _words(row, assistant))
+        return PromptCompletion(prompt, _words(row, assistant))
 
     def __str__(self) -> str:
         raw = ", as raw text in its prompt_format" if self.prompt_format else ""

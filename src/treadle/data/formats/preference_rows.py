@@ -9,7 +9,13 @@ from typing import Any
 import numpy as np
 
 from treadle.data.formats import advice
-from treadle.data.formats.answer_rows import Completion, asked_in, check_raw_text, check_unweighted, conversation_of
+from treadle.data.formats.answer_rows import (
+    PromptCompletion,
+    asked_in,
+    check_raw_text,
+    check_unweighted,
+    conversation_of,
+)
 from treadle.data.formats.columns import Selection, columns_of, scalar
 from treadle.data.messages.conversation import Conversation, Message, read_answer, read_messages
 from treadle.data.messages.literals import structured
@@ -34,8 +40,8 @@ Turns = list[Message]
 
 
 @dataclass(frozen=True, slots=True)
-class Judged:
-    answers: tuple[Conversation | Completion, ...]  # each after its prompt. Only the answer is scored
+class PreferenceRow:
+    answers: tuple[Conversation | PromptCompletion, ...]  # each after its prompt. Only the answer is scored
     good: bool | None = None
 
     def marked(self, samples: list[Sample]) -> list[Sample]:
@@ -45,7 +51,7 @@ class Judged:
 
 
 @dataclass(frozen=True)
-class JudgedLayout:
+class PreferenceLayout:
     """How a preference objective reads one file."""
 
     paired: bool
@@ -54,7 +60,7 @@ class JudgedLayout:
     has_chosen: bool = True  # if not, the row's own answer is the chosen one, as ms-swift has it
 
     @classmethod
-    def detect(cls, rows: list[Row], selection: Selection, where: str, paired: bool) -> "JudgedLayout":
+    def detect(cls, rows: list[Row], selection: Selection, where: str, paired: bool) -> "PreferenceLayout":
         self = cls(paired, selection)
         selected = [self._named(row) for row in selection.readable(rows)]
         if not selected:
@@ -83,7 +89,7 @@ class JudgedLayout:
             row = {key: row[key] for key in row if key != name} | ({} if value is None else {name: value})
         return row
 
-    def read(self, given: Row) -> Judged:
+    def read(self, given: Row) -> PreferenceRow:
         row = self._named(self.selection.apply(given))
         check_unweighted(row, "a preference loss")
         context = _context(row)
@@ -91,7 +97,7 @@ class JudgedLayout:
             raise BadRow(NO_PROMPT)
         return self._pair(row, context) if self.paired else self._labelled(row, context)
 
-    def _pair(self, row: Row, context: Turns | str | None) -> Judged:
+    def _pair(self, row: Row, context: Turns | str | None) -> PreferenceRow:
         if "rejected" not in row:
             raise self.selection.missing("rejected")
         if key := next((key for key in ("rejected_images", "rejected_tools") if row.get(key)), None):
@@ -103,20 +109,20 @@ class JudgedLayout:
                 chosen = structured(chosen, "messages")
         if chosen is None:
             raise self.selection.missing("chosen")
-        return Judged(_answered(row, context, {"chosen": chosen, "rejected": row["rejected"]}))
+        return PreferenceRow(_answered(row, context, {"chosen": chosen, "rejected": row["rejected"]}))
 
-    def _labelled(self, row: Row, context: Turns | str | None) -> Judged:
+    def _labelled(self, row: Row, context: Turns | str | None) -> PreferenceRow:
         label = scalar(row.get("label"))
         if label not in (True, False):
             raise BadRow(f"the label should be true or false, not {brief(row.get('label'))}; {TRANSFORM}")
         if "completion" in row:
-            return Judged(_answered(row, context, {"completion": row["completion"]}), bool(label))
+            return PreferenceRow(_answered(row, context, {"completion": row["completion"]}), bool(label))
         if not isinstance(context, list) or context[-1].role != "assistant":
             raise BadRow(
                 "it has no completion, and no conversation that ends with an answer; "
                 "name the answer's column in data.columns"
             )
-        return Judged((_joined(row, context[:-1], context[-1:]),), bool(label))
+        return PreferenceRow((_joined(row, context[:-1], context[-1:]),), bool(label))
 
     def __str__(self) -> str:
         return f"{'preference pairs' if self.paired else 'labelled answers'}{self.selection}"
@@ -137,7 +143,7 @@ def _context(row: Row) -> Turns | str | None:
     return read_messages(value, name)
 
 
-def _answered(row: Row, context: Turns | str | None, given: Row) -> tuple[Conversation | Completion, ...]:
+def _answered(row: Row, context: Turns | str | None, given: Row) -> tuple[Conversation | PromptCompletion, ...]:
     """Put each of the `given` answers after the prompt that they share."""
     if not isinstance(context, list) and all(isinstance(text, str) for text in given.values()):
         check_raw_text(row)
@@ -155,14 +161,14 @@ def _answered(row: Row, context: Turns | str | None, given: Row) -> tuple[Conver
     return tuple(_joined(row, prompt, answer) for answer in answers)
 
 
-def _texts(prompt: str | None, texts: list[str]) -> tuple[Completion, ...]:
+def _texts(prompt: str | None, texts: list[str]) -> tuple[PromptCompletion, ...]:
     if prompt is None:
         prompt = _shared_text(texts) if len(texts) > 1 else ""
         if not prompt:
             raise BadRow(NO_PROMPT)
     elif len(texts) == 1 or not all(text.startswith(prompt) and text != prompt for text in texts):
-        return tuple(Completion(prompt, text) for text in texts)
-    return tuple(Completion(prompt, text[len(prompt) :]) for text in texts)
+        return tuple(PromptCompletion(prompt, text) for text in texts)
+    return tuple(PromptCompletion(prompt, text[len(prompt) :]) for text in texts)
 
 
 def _shared_text(texts: list[str]) -> str:

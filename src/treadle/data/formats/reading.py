@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from treadle.data.formats import advice, pretokenised
-from treadle.data.formats.answer_rows import KNOWN, Layout, Record
+from treadle.data.formats.answer_rows import KNOWN, AnswerLayout, Record
 from treadle.data.formats.columns import Selection, columns_of, listed
-from treadle.data.formats.preference_rows import Judged, JudgedLayout
+from treadle.data.formats.preference_rows import PreferenceLayout, PreferenceRow
 from treadle.data.formats.prompt_rows import ASKED, Asking, Prompt, PromptLayout
 from treadle.data.messages.conversation import Conversation, Message, with_usual_keys
 from treadle.data.messages.reasoning_field import split_reasoning, without_reasoning
@@ -31,7 +31,7 @@ class Reading:
     file: DataFile
     data: DataSettings
     asking: Asking
-    layout: Layout | PromptLayout | JudgedLayout | None = None  # None if no row is readable
+    layout: AnswerLayout | PromptLayout | PreferenceLayout | None = None  # None if no row is readable
     remark: str = ""
     has_media: bool = False  # in its first rows
     unused: tuple[str, ...] = ()  # columns that change nothing in its first rows
@@ -69,15 +69,17 @@ class Reading:
             if bad >= 100 * DETECTION_ROWS:
                 return
 
-    def _layout(self, rows: list[Row], where: str, prints_calls: bool) -> Layout | PromptLayout | JudgedLayout:
+    def _layout(
+        self, rows: list[Row], where: str, prints_calls: bool
+    ) -> AnswerLayout | PromptLayout | PreferenceLayout:
         reads = self.asking.rows
         judged = reads in ("pairs", "labelled")
         selection = Selection.detect(rows, self.columns, where, judged, prints_calls)
         if judged:
-            return JudgedLayout.detect(rows, selection, where, paired=reads == "pairs")
+            return PreferenceLayout.detect(rows, selection, where, paired=reads == "pairs")
         if reads == "prompts":
             return PromptLayout.detect(rows, selection, where, self.asking)
-        layout = Layout.detect(rows, selection, where)
+        layout = AnswerLayout.detect(rows, selection, where)
         if self.file.prompt_format and layout.format not in ("Alpaca", "user/assistant"):
             problem = f"prompt_format is for instructions, but the rows' format is {layout.format}"
             raise advice.refusal(where, problem, rows, "Remove prompt_format, or name user and assistant in columns.")
@@ -87,7 +89,7 @@ class Reading:
         """Return the columns without which the rows would be read the same. Beside a prompt, rewards get them all."""
         if self.layout is None or isinstance(self.layout, PromptLayout):
             return ()
-        if isinstance(self.layout, Layout) and self.layout.format == "pre-tokenised":
+        if isinstance(self.layout, AnswerLayout) and self.layout.format == "pre-tokenised":
             return tuple(column for column in columns_of(rows) if column not in pretokenised.COLUMNS)
         unused = []
         for column in columns_of(rows)[:MAX_COLUMNS]:
@@ -97,7 +99,7 @@ class Reading:
                 unused.append(column)
         return tuple(unused)
 
-    def _try(self, row: Row) -> Record | Prompt | Judged | None:
+    def _try(self, row: Row) -> Record | Prompt | PreferenceRow | None:
         try:
             return self.record(row)
         except BadRow:
@@ -131,11 +133,11 @@ class Reading:
         row = respelt(row, wanted or self.wanted)
         return with_usual_keys(row, self.file.keys) if self.file.keys else row
 
-    def record(self, row: Row) -> Record | Prompt | Judged:
+    def record(self, row: Row) -> Record | Prompt | PreferenceRow:
         if self.layout is None:
             raise BadRow("no format is known, since none of the file's first rows is readable")
         record = self.layout.read(row)
-        if isinstance(record, Judged):
+        if isinstance(record, PreferenceRow):
             return replace(
                 record, answers=tuple(self._adjusted(a) if isinstance(a, Conversation) else a for a in record.answers)
             )
@@ -191,8 +193,8 @@ def _folded(system: Message, messages: tuple[Message, ...]) -> tuple[Message, ..
     return (user, *messages[1:])
 
 
-def first_answer(record: Record | Prompt | Judged) -> Record | Prompt:
-    return record.answers[0] if isinstance(record, Judged) else record
+def first_answer(record: Record | Prompt | PreferenceRow) -> Record | Prompt:
+    return record.answers[0] if isinstance(record, PreferenceRow) else record
 
 
 def prompt_of(reading: Reading, row: Row | BadRow, sample: Sample) -> Prompt:

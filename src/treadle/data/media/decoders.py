@@ -37,7 +37,7 @@ class Clip:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class MediaStore:
     """Where media are looked for. Those that are not in a file of their own get one, so that none stays in memory."""
 
     settings: MediaSettings

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from treadle import hub
 from treadle.data.media import decoders
-from treadle.data.media.decoders import Shelf, digest_of
+from treadle.data.media.decoders import MediaStore, digest_of
 from treadle.data.messages.parts import KINDS, Given
 from treadle.data.messages.passage import Passage, Span, any_of
 from treadle.data.rows import BadRow, printable
@@ -84,7 +84,7 @@ class Processor:
 
     folder: Path
     trust_remote_code: bool
-    shelf: Shelf
+    media_store: MediaStore
     shows: Callable[[str], str] | None  # the chat template's text for a message with one medium of a kind
 
     def __getstate__(self) -> dict[str, Any]:
@@ -95,7 +95,7 @@ class Processor:
         if not any((self.folder / name).is_file() for name in FILES):
             raise BadRow("has media, but the model has no processor for any")
         require("pillow", "data.train, with its media,", "PIL")
-        changes = self.shelf.settings.processor
+        changes = self.media_store.settings.processor
         stock = hub.read_processor(self.folder, self.trust_remote_code, changes)
         plain = hub.read_processor(self.folder, self.trust_remote_code, {}) if changes else stock
         for name in changes:
@@ -150,7 +150,7 @@ class Processor:
         frames = given.value if given.kind == "video" and isinstance(given.value, list) and given.value else None
         # A single frame is listed twice, as it is used, which tells it from a video's file.
         values = [given.value] if frames is None else frames * 2 if len(frames) == 1 else frames
-        files = tuple(self.shelf.locate(value, folder, looked) for value in values)
+        files = tuple(self.media_store.locate(value, folder, looked) for value in values)
         done = self._process(given.kind, files)
         text, ids = self.stock.tokenizer.decode(done.ids, clean_up_tokenization_spaces=False), done.ids[done.span]
         return _Measured(Media(given.kind, files, digest_of(files), len(ids)), text, ids)
@@ -183,7 +183,7 @@ class Processor:
         return Processed(ids, slice(special[0], special[-1] + 1), slots, inputs)
 
     def _decoded(self, kind: str, files: tuple[str, ...]) -> dict[str, Any]:
-        settings, hearing = self.shelf.settings, getattr(self.stock, "feature_extractor", None)
+        settings, hearing = self.media_store.settings, getattr(self.stock, "feature_extractor", None)
         if kind == "image":
             return {"images": [[decoders.picture(files[0], settings.max_pixels)]]}
         require("av", f"data.train, with its {kind},")
@@ -207,7 +207,7 @@ class Processor:
     def save(self, out: Path) -> None:
         """The source's files, with the recipe's changes, and the limits for `treadle generate`."""
         files = {name: json.loads(path.read_bytes()) for name in FILES if (path := self.folder / name).is_file()}
-        whole, changes = files.get(FILES[0], {}), self.shelf.settings.processor if files else {}
+        whole, changes = files.get(FILES[0], {}), self.media_store.settings.processor if files else {}
         for name, value in changes.items():
             homes = {part: whole.get(part, files.get(file)) for part, file in PARTS.items()}
             for home in [whole] if name in whole else []:
@@ -216,7 +216,7 @@ class Processor:
                 if home is not None and hasattr(getattr(self.stock, part, None), name):
                     home[name] = value
         if files:
-            files[hub.MEDIA] = self.shelf.settings.model_dump(mode="json", exclude={"dir", "processor"})
+            files[hub.MEDIA] = self.media_store.settings.model_dump(mode="json", exclude={"dir", "processor"})
         for name, settings in files.items():
             (out / name).write_text(json.dumps(settings, indent=2) + "\n")
 

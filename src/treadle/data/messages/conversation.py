@@ -20,7 +20,7 @@ ANSWER_KEYS = ("function_call", "tool_calls", *REASONING_KEYS)
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class ToolCall:
     id: str
     name: str
     arguments: dict[str, Any]
@@ -32,7 +32,7 @@ class Message:
     content: str
     weight: float = 0
     reasoning: str = ""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
     name: str | None = None
     call_id: str | None = None  # of the call that a tool's result answers
     media: tuple[Given, ...] = ()  # one for each `SPOT` in the content
@@ -70,7 +70,7 @@ def read_messages(value: Any, column: str) -> list[Message]:
                     turn = joined(turns.pop()[1], turn)
                 turns.append((number, turn))
         messages: list[Message] = []
-        unanswered: list[Call] = []
+        unanswered: list[ToolCall] = []
         for number, turn in turns:  # noqa: B007
             messages.append(_message(turn, len(messages) + 1, unanswered))
     except BadRow as problem:
@@ -148,7 +148,7 @@ def _plain(item: Any) -> Message | None:
     return None
 
 
-def _message(item: Row, number: int, unanswered: list[Call]) -> Message:
+def _message(item: Row, number: int, unanswered: list[ToolCall]) -> Message:
     """Read one message. `unanswered` holds the last answer's calls that have no result yet, and is kept up to date."""
     if message := _plain(item):
         if message.role == "assistant":
@@ -240,14 +240,14 @@ def _cut_calls(text: str) -> tuple[str, list[str]]:
     return (thought + TAGGED_CALL.sub("", text)).strip(), TAGGED_CALL.findall(text) or [text]
 
 
-def _call(item: Any, number: int, index: int) -> Call:
+def _call(item: Any, number: int, index: int) -> ToolCall:
     function = _function(item, "a tool call")
     given = first(function, "arguments", "parameters", "args")
     arguments = {} if given in (None, "") else structured(given, "arguments")
     if not isinstance(arguments, dict):
         raise BadRow(f"a call's arguments should be an object, not {brief(arguments)}")
     # Nine letters or digits, which Mistral's templates insist on.
-    return Call(str(item.get("id") or f"call{number:03}{index:02}"), function["name"], arguments)
+    return ToolCall(str(item.get("id") or f"call{number:03}{index:02}"), function["name"], arguments)
 
 
 def _function(item: Any, what: str) -> dict[str, Any]:

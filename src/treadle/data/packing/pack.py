@@ -15,7 +15,7 @@ from torch import Tensor
 
 from treadle.data.packing.prefixes import common
 from treadle.data.sample import Media, Sample
-from treadle.kernels.layout import Layout, each_tensor
+from treadle.kernels.layout import AttentionLayout, each_tensor
 
 TILE = 256  # tokens in a segment of blocks
 
@@ -30,7 +30,7 @@ class Pack:
     owners: Tensor  # [targets], the sample that each belongs to
     values: dict[str, Tensor]  # the samples' own, joined: [targets] or [samples]
     # What the model sees. Under sequence parallelism all but the layout is this rank's slice.
-    layout: Layout
+    layout: AttentionLayout
     tokens: Tensor  # [length]
     positions: Tensor  # [length], from 0 in each sample
     copies: Tensor  # [length], how many samples a token stands for: 0 in padding, and several in a shared prefix
@@ -88,7 +88,7 @@ class Pack:
             weights=at_targets((sample.weights for sample in samples), np.float32),
             owners=torch.repeat_interleave(torch.tensor([sample.trained for sample in samples], dtype=torch.int64)),
             values={name: torch.from_numpy(np.concatenate([s.values[name] for s in samples])) for name in names},
-            layout=Layout.of(lengths, [segment.parent for segment in segments], padding > 0, blocks),
+            layout=AttentionLayout.of(lengths, [segment.parent for segment in segments], padding > 0, blocks),
             tokens=joined("tokens")[here].long(),
             positions=joined("positions")[here],
             copies=torch.from_numpy(np.repeat([segment.copies for segment in segments], lengths))[here],
@@ -105,11 +105,11 @@ class Pack:
         """[targets] -> [samples]"""
         return values.new_zeros(len(self.samples)).index_add(0, self.owners, values)
 
-    def to(self, device: torch.device, layout: Layout | None = None) -> Self:
+    def to(self, device: torch.device, layout: AttentionLayout | None = None) -> Self:
         """`layout` is its own, if that is there already."""
         return self.mapped(lambda tensor: tensor.to(device, non_blocking=True), layout)
 
-    def mapped(self, move: Callable[[Tensor], Tensor], layout: Layout | None = None) -> Self:
+    def mapped(self, move: Callable[[Tensor], Tensor], layout: AttentionLayout | None = None) -> Self:
         layout, values = layout or self.layout.mapped(move), each_tensor(self.values, move)
         return dataclasses.replace(self, layout=layout, values=values, **each_tensor(vars(self), move))
 

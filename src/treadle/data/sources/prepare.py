@@ -24,7 +24,7 @@ from treadle.data.readers.files import Found, find
 from treadle.data.readers.reader import Reader
 from treadle.data.rows import printable
 from treadle.data.sample import Sample
-from treadle.data.sources.row_counts import Account, check_length_loss, outcomes
+from treadle.data.sources.row_counts import RowCounts, check_length_loss, outcomes
 from treadle.data.sources.source import drawn
 from treadle.data.sources.store import Samples, Store
 from treadle.data.workers import Workers, unpooled
@@ -45,7 +45,7 @@ class Prepared:
 
     key: str
     samples: Samples
-    account: Account
+    account: RowCounts
     sets: dict[str, slice]  # the samples of each path in the recipe, by a short name
     found: list[list[Found]]  # the files of each path in the recipe
     readings: list[Reading]  # one for each of the samples' stores
@@ -110,7 +110,7 @@ class Prepared:
             raise InputError(f"data.held_out: it takes {count:,} rows of {len(rows):,}, and leaves none to train on")
         held = np.isin(places, drawn([seed, 0, 0, 1], len(rows))[:count])
         rest = replace(self.account, notes={**self.account.notes, "held out": count})
-        apart = replace(self._only(held), key="data.held_out", account=Account(count), warnings=[])
+        apart = replace(self._only(held), key="data.held_out", account=RowCounts(count), warnings=[])
         return replace(self._only(~held), account=rest), apart
 
     def _only(self, kept: NDArray[np.bool_]) -> "Prepared":
@@ -159,7 +159,7 @@ def prepare(
     encoder: Encoder = workers.state
     found_files = [find(file, key, download=not glance) for file in files]
     paths = [path for own in found_files for found in own for path in found.paths]
-    versions = versions_of(paths, encoder.processor.shelf.cache)
+    versions = versions_of(paths, encoder.processor.media_store.cache)
 
     if glance:  # a resume cannot compare all of a stream's samples, so it compares what makes them
         _add_transforms(versions, found_files, data)
@@ -167,7 +167,7 @@ def prepare(
     stores: list[tuple[Store, str, int]] = []
     readings: list[Reading] = []
     picks = [np.empty(0, np.int64)]
-    account = Account()
+    account = RowCounts()
     sets = {}
     stored = picked = 0  # samples so far
     for source, name in enumerate(names_of(files)):
@@ -285,10 +285,10 @@ def _store(
         limit,
     ]
     key = hashlib.sha256(json.dumps(depends_on).encode()).hexdigest()[:32]
-    shelf = workers.state.processor.shelf
-    bases = [str(shelf.settings.dir), str(Path(reading.path).parent)]
+    media_store = workers.state.processor.media_store
+    bases = [str(media_store.settings.dir), str(Path(reading.path).parent)]
     with unpooled():
-        return Store.cached(shelf.cache / "tokens" / key, converted, bases)
+        return Store.cached(media_store.cache / "tokens" / key, converted, bases)
 
 
 @functools.cache

@@ -47,7 +47,7 @@ REMEDIES = {
 
 
 @dataclass
-class Account:
+class RowCounts:
     read: int = 0
     dropped: dict[str, int] = field(default_factory=Counter)  # rows, by reason
     notes: dict[str, int] = field(default_factory=Counter)  # kept rows to which something happened
@@ -79,7 +79,7 @@ class Account:
             if self.dropped[outcome.reason] <= EXAMPLES:
                 self.examples.setdefault(outcome.reason, []).append(f"row {outcome.number}: {outcome.detail}")
 
-    def add(self, other: "Account", path: str) -> None:
+    def add(self, other: "RowCounts", path: str) -> None:
         """Add the account of one file."""
         self.read += other.read
         self.added += other.added
@@ -91,7 +91,7 @@ class Account:
             self.examples[reason] = [*self.examples.get(reason, ()), *(f"{path}, {e}" for e in examples)][:EXAMPLES]
 
 
-def check_length_loss(account: Account, encoder: Encoder, key: str, room: int) -> None:
+def check_length_loss(account: RowCounts, encoder: Encoder, key: str, room: int) -> None:
     """Raise InputError if the length limit loses much of the data, and name the limit that would keep it.
 
     If the rows are prompts, `room` is the number of tokens that each must leave for its completion.

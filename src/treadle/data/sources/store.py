@@ -23,7 +23,7 @@ from treadle.data.media.downloads import any_answers, is_address
 from treadle.data.readers.digests import stamp_of
 from treadle.data.sample import GOOD, Media, Sample
 from treadle.data.sources.mapped import map_array
-from treadle.data.sources.row_counts import Account
+from treadle.data.sources.row_counts import RowCounts
 from treadle.runtime.errors import InputError
 
 COLUMNS = {"tokens": np.int32, "targets": np.int32, "weights": np.float32, "media": np.uint8}
@@ -35,7 +35,7 @@ class Store:
     """The samples of one data file."""
 
     arrays: dict[str, NDArray[Any]]
-    account: Account
+    account: RowCounts
     facts: dict[str, Any]  # the digest of its samples, and their kinds of media
 
     @classmethod
@@ -79,7 +79,7 @@ class Store:
         arrays = {name: read(folder / name, kind) for name, kind in (COLUMNS | {"index": INDEX}).items()}
         if {name: array.nbytes for name, array in arrays.items()} != facts["sizes"]:
             raise ValueError("a file is cut short")
-        return cls(arrays, Account(**facts["account"]), facts)
+        return cls(arrays, RowCounts(**facts["account"]), facts)
 
     def __len__(self) -> int:
         return len(self.arrays["index"]) - 1
@@ -127,7 +127,7 @@ def _touched_by_another_rank(file: Path) -> bool:
 
 
 def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ()) -> None:
-    account, digest, kinds, end = Account(), hashlib.sha256(), set[str](), 0
+    account, digest, kinds, end = RowCounts(), hashlib.sha256(), set[str](), 0
     with contextlib.ExitStack() as stack:
         files = {
             name: stack.enter_context((folder / name).open("wb", 1 << 20)) for name in (*COLUMNS, "index", "looked")

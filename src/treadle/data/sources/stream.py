@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from treadle.data.chat.outcome import Outcome
 from treadle.data.formats.prompt_rows import Asking
 from treadle.data.formats.reading import Reading
-from treadle.data.readers import stream_edits as mending
+from treadle.data.readers import stream_edits
 from treadle.data.readers.reader import Mark
 from treadle.data.sample import Sample
 from treadle.data.sources.prepare import Prepared
-from treadle.data.sources.row_counts import Account, check_length_loss, outcomes
+from treadle.data.sources.row_counts import RowCounts, check_length_loss, outcomes
 from treadle.data.sources.source import LOOKAHEAD, Position, Step, Vary, best_fit, drawn, unvaried
 from treadle.data.workers import Workers
 from treadle.recipe.sections.data import DataFile
@@ -37,7 +37,7 @@ class _Buffer:
     start: dict[str, Any]  # the epoch, the number of the buffer in it, of its first file, and that file's mark
     following: dict[str, Any]
     rows: list[list[Sample]]
-    accounts: list[tuple[str, Account]]  # of each file that it was read from
+    accounts: list[tuple[str, RowCounts]]  # of each file that it was read from
 
     @property
     def dropped(self) -> int:
@@ -50,7 +50,7 @@ class _Stream:
     def __init__(self, source: "StreamSource", files: list[_Shard], saved: Position | None) -> None:
         self.source = source
         self.files = files
-        self.account = Account()  # of the buffers since the start, or since a resume
+        self.account = RowCounts()  # of the buffers since the start, or since a resume
         self.saved = saved or {"start": {"epoch": 0, "buffer": 0, "file": 0, "mark": None}, "next": 0, "early": []}
         self._enter(self._read(self.saved["start"]))
         self.next: int = self.saved["next"]  # the first row of the buffer that has not been taken
@@ -100,7 +100,7 @@ class _Stream:
         room = data.buffer  # in rows as the files have them, before a transform
         for place in range(start["file"], len(self.files)):
             shard = self.files[order[place]]
-            account = Account()
+            account = RowCounts()
             converted, reached = self.source.read(shard, mark, room, epoch)
             for outcome in converted:
                 samples = [replace(sample, source=shard.source) for sample in outcome.samples]
@@ -148,7 +148,7 @@ class StreamSource:
             except InputError:
                 version.check_unchanged()  # an edit is the real cause of what looks like a bad row
                 if epoch == 0:
-                    mending.note_bad_row(self.recipe, reader, source, version.identity)
+                    stream_edits.note_bad_row(self.recipe, reader, source, version.identity)
                 raise
             version.check_unchanged()
             at_end = sum(outcome.part == 0 for outcome in converted) < count
@@ -164,7 +164,7 @@ class StreamSource:
     def steps(self, position: Position | None) -> Iterator[Step]:
         data, batch = self.recipe.data, self.recipe.batch
         for version in self.versions.values():
-            mending.forget_bad_row(self.recipe, version.identity)
+            stream_edits.forget_bad_row(self.recipe, version.identity)
         each = [
             [_Shard(source, found.file, path) for found in own for path in found.paths]
             for source, own in enumerate(self.found)

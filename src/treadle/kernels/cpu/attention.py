@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle.kernels.cpu import is_real, labelled, library
-from treadle.kernels.layout import Layout
+from treadle.kernels.layout import AttentionLayout
 
 MOST_PARTS = 16  # of the keys' gradients, each of which takes their memory
 POINTERS = "query key value result totals of_result of_query of_key of_value bounds key_bounds paths"
@@ -23,7 +23,9 @@ class _Job(ctypes.Structure):
     )
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, scale: float, window: int | None
+) -> Tensor:
     keys = sum(layout.key_lengths) if layout.paths is None else len(query)
     assert len(query) == sum(layout.lengths) and key.shape[:2] == value.shape[:2] and len(key) == keys
     assert (
@@ -58,7 +60,7 @@ class _Attention(torch.autograd.Function):
         return grads[0], grads[1].sum(0), grads[2].sum(0), None, None, None
 
 
-def _attend(tensors: list[Tensor], parts: int, layout: Layout, scale: float, window: int) -> None:
+def _attend(tensors: list[Tensor], parts: int, layout: AttentionLayout, scale: float, window: int) -> None:
     query, key, value, *_ = tensors = [tensor.float().contiguous() for tensor in tensors]
     if is_real(query):
         pointers = [tensor.data_ptr() for tensor in tensors] + [None] * (9 - len(tensors))

@@ -7,7 +7,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from treadle.kernels.layout import Layout
+from treadle.kernels.layout import AttentionLayout
 
 CAUSAL, BAND = 3, 4  # its sparse modes that align the last query with the last key
 
@@ -29,7 +29,9 @@ def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
     return turned(query), turned(key)
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, scale: float, window: int | None
+) -> Tensor:
     band = {"sparse_mode": BAND, "pre_tockens": window - 1, "next_tockens": 0} if window else {"sparse_mode": CAUSAL}
     return torch_npu.npu_fusion_attention(
         query,

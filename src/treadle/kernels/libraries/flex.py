@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.utils.weak import WeakIdKeyDictionary
 
 from treadle.kernels.compiler import compiled
-from treadle.kernels.layout import Layout, sees_block
+from treadle.kernels.layout import AttentionLayout, sees_block
 from treadle.kernels.spans import spans
 
 TILE = 128
@@ -28,7 +28,7 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    layout: Layout,
+    layout: AttentionLayout,
     scale: float,
     window: int | None,
     cap: float | None,
@@ -56,7 +56,7 @@ def attention(
     return result.squeeze(0).transpose(0, 1)
 
 
-def block_mask(layout: Layout, window: int | None) -> BlockMask:
+def block_mask(layout: AttentionLayout, window: int | None) -> BlockMask:
     """From the ends of each query's span, so that no [queries, keys] tensor is ever made."""
     queries, keys = sum(layout.lengths), sum(layout.key_lengths)
     firsts, lasts = _tiled(spans(layout, window)[0], keys), _tiled(spans(layout, window)[1], -1)

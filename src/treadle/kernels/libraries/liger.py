@@ -29,8 +29,8 @@ class Head(ChunkedHead):
     def cross_entropy(self, weights: Tensor) -> Tensor:
         if not len(weights) or self.bias is not None:  # it would leave these without gradients, or unscaled
             return super().cross_entropy(weights)
-        inputs = self.hidden * self.squash.scale, self.weight.to(self.hidden.dtype), self.targets
-        options = None, None, -100, 0.0, 0.0, "none", self.squash.cap, False, torch.float32
+        inputs = self.hidden * self.logit_transform.scale, self.weight.to(self.hidden.dtype), self.targets
+        options = None, None, -100, 0.0, 0.0, "none", self.logit_transform.cap, False, torch.float32
         losses = LigerFusedLinearCrossEntropyFunction.apply(*inputs, *options)[0]
         if self.noted is not None:
             self.noted.copy_(-losses.detach())

@@ -10,7 +10,7 @@ from treadle.kernels.slots import lacking
 WARPS = 8
 
 
-def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
     """For the kernels that form matrix products."""
     return lacking("triton", device) if device.type == "cuda" and dtype.itemsize == 2 else "it needs CUDA and bf16"
 

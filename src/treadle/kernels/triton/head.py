@@ -98,8 +98,14 @@ class Head(ChunkedHead):
         return logits
 
     def _launch(self, kernel: Any, across: int, logits: Tensor, rows: slice, *tensors: Tensor) -> None:
-        squash = float(self.squash.scale), float(self.squash.cap or 0), bool(self.squash.cap)
-        launch(kernel, (len(logits), across), logits, self.targets[rows], *tensors, logits.shape[1], *squash, TILE)
+        logit_transform = (
+            float(self.logit_transform.scale),
+            float(self.logit_transform.cap or 0),
+            bool(self.logit_transform.cap),
+        )
+        launch(
+            kernel, (len(logits), across), logits, self.targets[rows], *tensors, logits.shape[1], *logit_transform, TILE
+        )
 
 
 class _Scores(torch.autograd.Function):

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.kernels.attention import Rule
-from treadle.kernels.layout import Layout
+from treadle.kernels.attention import AttentionRule
+from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.spans import spans
 
 QUERIES, KEYS = 128, 64
@@ -42,7 +42,7 @@ def kernel(
     tl.store(out + tile * heads + head, tl.max(best))
 
 
-def max_logits(query: Tensor, key: Tensor, layout: Layout, rule: Rule) -> Tensor:
+def max_logits(query: Tensor, key: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     tokens, (_, heads, size) = sum(layout.lengths[: len(layout.lengths) - layout.padded]), query.shape
     if not tokens:
         return query.new_full((heads,), -torch.inf, dtype=torch.float32)

@@ -23,9 +23,9 @@ from treadle.models.weights import extra_tensors, llada2
 from treadle.models.weights.residuals import original_of
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import (
-    Entry,
     Piece,
     Shape,
+    TensorEntry,
     bands,
     extent,
     read_header,
@@ -220,14 +220,14 @@ class Trained:
         readable = {piece.entry for pieces in stored.values() for piece in pieces}
         buffers = dict(self._skeleton.named_buffers())
 
-        def kind(entry: Entry) -> torch.dtype:
+        def kind(entry: TensorEntry) -> torch.dtype:
             if not dtype or not entry.dtype.is_floating_point:
                 return entry.dtype
             # A buffer is never narrowed: in 16 bits, DeepSeek's router bias would pick other experts.
             buffer = entry in homes and homes[entry][0] in buffers
             return torch.promote_types(dtype, entry.dtype) if buffer else dtype
 
-        def values(entry: Entry, band: tuple[slice, ...]) -> Tensor:
+        def values(entry: TensorEntry, band: tuple[slice, ...]) -> Tensor:
             if entry not in homes:
                 return entry.read(band).to(kind(entry))
             name, piece = homes[entry]
@@ -238,11 +238,11 @@ class Trained:
             )
             return _cast(entry.key, self._value(name, offset, size, original).view(shape), kind(entry))
 
-        def produce(tensors: dict[str, list[Entry]], key: str) -> Iterator[Tensor]:
+        def produce(tensors: dict[str, list[TensorEntry]], key: str) -> Iterator[Tensor]:
             found = ((part, values(part, band)) for part in tensors[key] for band in bands(part.shape))
             return (band.mT if part.turned else band for part, band in found)
 
-        files: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+        files: dict[str, dict[str, list[TensorEntry]]] = defaultdict(lambda: defaultdict(list))
         for entry in sorted([*homes, *self.source.spare], key=lambda entry: (entry.key, entry.start or 0)):
             files[entry.file.name][entry.key].append(entry)
         for name, tensors in files.items():
@@ -320,7 +320,7 @@ def _read(pieces: list[Piece], offset: Shape, size: Shape) -> Tensor:
     return value
 
 
-def _joined_shape(parts: list[Entry]) -> Shape:
+def _joined_shape(parts: list[TensorEntry]) -> Shape:
     return (sum(part.shape[0] for part in parts), *parts[0].shape[1:]) if parts[0].shape else ()
 
 

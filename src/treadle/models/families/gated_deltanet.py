@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from treadle.kernels.layout import Layout
+from treadle.kernels.layout import AttentionLayout
 from treadle.models.stock import twin
 
 PROJECTIONS = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
@@ -34,7 +34,7 @@ def recurrent_of(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if all(hasattr(module, name) for name in (*PROJECTIONS, "A_log"))]
 
 
-def run_apart(module: Any, hidden: Tensor, layout: Layout) -> Tensor:
+def run_apart(module: Any, hidden: Tensor, layout: AttentionLayout) -> Tensor:
     heads, widths = getattr(module, "treadle_heads", Heads()), [module.key_dim, module.key_dim, module.value_dim]
     mixed, *gates = (getattr(module, name)(hidden)[0] for name in PROJECTIONS)
     parts = [part.unflatten(1, (module.num_k_heads, -1)) for part in (*mixed.split(widths, 1), *gates)]

@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle import hub
-from treadle.models.lora import adapters as lora
+from treadle.models.lora import adapters
 from treadle.models.lora.adapter_files import PEFT, peft_names, to_peft
 from treadle.models.replacements import experts
 from treadle.models.stock import stored_names
 from treadle.models.weights.adaptation import BaseChange
 from treadle.models.weights.source_model import SourceModel
-from treadle.models.weights.storage import Entry, Shape, read_header
+from treadle.models.weights.storage import Shape, TensorEntry, read_header
 from treadle.models.weights.token_rows import ROWS
 from treadle.recipe.sections.model import LoraSettings
 from treadle.runtime.errors import InputError, first_line
@@ -43,7 +43,7 @@ class InitAdapter:
     folder: Path
     settings: LoraSettings
     config: dict[str, Any]
-    entries: list[Entry]
+    entries: list[TensorEntry]
 
     @classmethod
     def open(cls, settings: LoraSettings) -> Self:
@@ -100,7 +100,7 @@ class InitAdapter:
         problem = f"lora.init: {self.folder} was made with {given}, which changes the base model"
         if method not in ("pissa", "olora", "loftq"):
             raise InputError(f"{problem} in a way that the adapter's files do not tell; {CONVERT}")
-        layers, stacks = lora.targets_in(source.skeleton(), self.settings)
+        layers, stacks = adapters.targets_in(source.skeleton(), self.settings)
         if self.settings.quantize:
             raise InputError(f"{problem}, and so cannot be used with lora.quantize. Remove that key, or {MERGE}")
         if stacks or source.pieces is None or self._varies:
@@ -137,12 +137,12 @@ class InitAdapter:
             raise InputError(f"lora.init: {self.folder} has no {missing[0]}; match lora.targets to it")
         return found
 
-    def _placed(self, entry: Entry, name: str, shape: Shape, source: SourceModel) -> Tensor | None:
+    def _placed(self, entry: TensorEntry, name: str, shape: Shape, source: SourceModel) -> Tensor | None:
         """Return a stored tensor in the form that the model holds, or None if it does not fit."""
         value = entry.read()
         if name.endswith(ROWS):
             return self._among_rows(value, name.removesuffix(ROWS), source)
-        if name.endswith((lora.A, lora.B)) and self._varies:
+        if name.endswith((adapters.A, adapters.B)) and self._varies:
             value = self._at_common_rank(value, entry.key.removeprefix(PEFT))
         if value.shape != to_peft(name, torch.empty(shape, device="meta")).shape:
             return None
@@ -168,9 +168,9 @@ class InitAdapter:
 
     def _at_common_rank(self, value: Tensor, name: str) -> Tensor:
         """Pad a matrix to the recipe's rank with zeros, which get no gradient, and fold its layer's scale into B."""
-        if name.endswith(lora.A):
+        if name.endswith(adapters.A):
             return F.pad(value, (0, 0, 0, self.settings.rank - len(value)))
-        layer = name.removesuffix(lora.B)
+        layer = name.removesuffix(adapters.B)
         patterns = self.config.get("alpha_pattern") or {}
         alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", layer))
         own = self.settings.model_copy(update={"rank": value.shape[1], "alpha": next(alphas, self.settings.alpha)})

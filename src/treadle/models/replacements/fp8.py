@@ -26,13 +26,13 @@ def lower_products(model: Model, device: torch.device, parts: int) -> str:
     chosen = {module for module in linear if not any(size % (MULTIPLE * parts) for size in module.weight.shape)}
     if not chosen:
         raise InputError(f"train.precision: fp8 needs linear layers whose sizes are multiples of {MULTIPLE * parts}")
-    if reason := obstacle(device):
+    if reason := unsupported_reason(device):
         raise InputError(f"train.precision: fp8 cannot run here, because {reason}")
     _convert(model, chosen, device)
     return f"fp8 products in {len(chosen)} of {len(linear)} linear layers" + ", emulated" * (device.type == "cpu")
 
 
-def obstacle(device: torch.device, compiled: bool = False) -> str | None:
+def unsupported_reason(device: torch.device, compiled: bool = False) -> str | None:
     layer = nn.Linear(64, 32, bias=False, device="meta")
     low = _convert(layer, {layer}, device)
     forward = compiler.compiled(low.forward) if compiled else low.forward

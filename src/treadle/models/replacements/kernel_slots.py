@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.kernels import attention, linear
-from treadle.kernels import backends as entries
+from treadle.kernels import attention, backends, linear
 from treadle.kernels.elementwise import rms_norm, swiglu
 from treadle.kernels.experts import trial as try_products
-from treadle.kernels.slots import Kernels, Obstacle, choose
+from treadle.kernels.slots import Kernels, UnsupportedReason, choose
 from treadle.models.linears import note_entry
 from treadle.models.moe import experts_of
-from treadle.models.probe import Traits
+from treadle.models.probe import ModelTraits
 from treadle.models.replacements import experts, rotary
 from treadle.models.stock import Model, twin, wrap_forward
 from treadle.recipe.settings import KernelSettings
@@ -30,23 +29,28 @@ class _Swap:
 
 
 def fill_slots(
-    model: Model, traits: Traits, wanted: KernelSettings, device: torch.device, dtype: torch.dtype, blocks: bool = False
+    model: Model,
+    traits: ModelTraits,
+    wanted: KernelSettings,
+    device: torch.device,
+    dtype: torch.dtype,
+    blocks: bool = False,
 ) -> Kernels:
     def swap(slot: str, match: Callable[[nn.Module], _Swap | None]) -> str:
         found = {module: swap for module in model.modules() if (swap := match(module))}
         entry = pick(slot, {swap.width for swap in found.values()}, None if found else "the model has no such layer")
         for module, swap in found.items() if entry != "reference" else ():
-            vars(module)["forward"] = swap.forward(entries.entry_of(slot, entry))
+            vars(module)["forward"] = swap.forward(backends.backend_of(slot, entry))
         return entry
 
     def pick(slot: str, kinds: set[Any], unfit: str | None) -> str:
-        obstacles = entries.obstacles(slot, kinds, device, dtype)
+        obstacles = backends.unsupported_reasons(slot, kinds, device, dtype)
         return choose(slot, getattr(wanted, slot), {e: unfit or o for e, o in obstacles.items()} | {"reference": None})
 
     packed = attention.obstacles(traits.calls, device, dtype, blocks)
     if traits.unpackable:
         packed = dict.fromkeys(packed, f"the model cannot be packed: {traits.unpackable}")
-    unusual = None if traits.squash else "the model's head is more than a linear layer, a scale and a cap"
+    unusual = None if traits.logit_transform else "the model's head is more than a linear layer, a scale and a cap"
     note_entry(model, products := choose("linear", wanted.linear, linear.obstacles(device, dtype)))
     return Kernels(
         attention=choose("attention", wanted.attention, {**packed, "stock": None}),
@@ -54,7 +58,7 @@ def fill_slots(
         rms_norm=swap("rms_norm", _fused_norm),
         swiglu=swap("swiglu", _fused_mlp),
         rope=swap("rope", _fused_rope),
-        head=pick("head", {traits.squash}, unusual),
+        head=pick("head", {traits.logit_transform}, unusual),
         experts=_fill_experts(model, wanted.experts, device, dtype),
     )
 
@@ -114,16 +118,16 @@ def _fused_rope(module: Any) -> _Swap | None:
 
 def _fill_experts(model: Model, wanted: str, device: torch.device, dtype: torch.dtype) -> str:
     stacks = set(experts_of(model).values())
-    obstacle: Obstacle = None
+    unsupported_reason: UnsupportedReason = None
     if not stacks:
-        obstacle = "the model has no stacked experts"
+        unsupported_reason = "the model has no stacked experts"
     elif device.type not in ("cpu", "cuda"):
-        obstacle = "it needs a CPU or CUDA"
+        unsupported_reason = "it needs a CPU or CUDA"
     elif any(size % 8 for stack in stacks for p in stack.parameters() if p.ndim == 3 for size in p.shape[1:]):
-        obstacle = "it needs expert sizes that are multiples of 8"
+        unsupported_reason = "it needs expert sizes that are multiples of 8"
     elif device.type == "cuda":
-        obstacle = functools.partial(try_products, device, dtype)
-    entry = choose("experts", wanted, {"grouped": obstacle, "reference": None})
+        unsupported_reason = functools.partial(try_products, device, dtype)
+    entry = choose("experts", wanted, {"grouped": unsupported_reason, "reference": None})
     if stacks:
         model.set_experts_implementation("grouped_mm" if entry == "grouped" else "eager")
 

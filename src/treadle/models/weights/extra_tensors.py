@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from treadle.models.stock import Model
-from treadle.models.weights.storage import Entry
+from treadle.models.weights.storage import TensorEntry
 from treadle.runtime.errors import InputError, first_line
 
 FILE = "extra_tensors.json"  # in an export: the `model.extra_tensors` of its run
@@ -25,7 +25,7 @@ TOWERS = r"(^|\.)(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_p
 MULTI_TOKEN_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
-def check_extras(model: Model, spare: Sequence[Entry], allowed: Sequence[str], folder: Path) -> None:
+def check_extras(model: Model, spare: Sequence[TensorEntry], allowed: Sequence[str], folder: Path) -> None:
     """Refuse the spare tensors that are neither of a known kind nor match one of the `allowed` patterns."""
     known = re.compile("|".join(f"({pattern})" for pattern in _known_patterns(model)))
     allowed = [*allowed, *allowed_by(folder)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from treadle.models.stock import Model, stored_names, tensors_of
-from treadle.models.weights.storage import Entry, Piece, Shape
+from treadle.models.weights.storage import Piece, Shape, TensorEntry
 from treadle.runtime.errors import InputError
 
 RENAMED = {
@@ -48,7 +48,7 @@ def _places(model: Model, merged: bool) -> Iterator[_Place]:
                 yield _Place(name, (expert, half * height, 0), f"{stack}.{expert}.{part}.weight", 0, (height, width))
 
 
-def place(model: Model, entries: list[Entry], folder: Path) -> dict[str, list[Piece]]:
+def place(model: Model, entries: list[TensorEntry], folder: Path) -> dict[str, list[Piece]]:
     """The layout of the experts is told by their names. Nothing may be missing or left over."""
     stored = {entry.key: entry for entry in entries}
     places = list(_places(model, merged=any(key.endswith(".experts.down_proj") for key in stored)))
@@ -67,7 +67,7 @@ def arranged(model: Model, pieces: dict[str, list[Piece]], merged: bool) -> dict
     return _pieces(list(_places(model, merged)), lambda place: pieces[place.name][0].entry)
 
 
-def _pieces(places: list[_Place], like: Callable[[_Place], Entry]) -> dict[str, list[Piece]]:
+def _pieces(places: list[_Place], like: Callable[[_Place], TensorEntry]) -> dict[str, list[Piece]]:
     pieces: dict[str, list[Piece]] = {}
     for place in places:
         entry = replace(like(place), key=place.key, shape=place.shape, start=place.start)

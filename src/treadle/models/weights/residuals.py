@@ -12,17 +12,17 @@ from torch import Tensor
 
 from treadle.models.weights import nf4
 from treadle.models.weights.adaptation import BaseChange
-from treadle.models.weights.storage import Entry
+from treadle.models.weights.storage import TensorEntry
 from treadle.runtime.extras import import_bitsandbytes, require
 
 ALL = slice(None)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Residual(Entry):
+class Residual(TensorEntry):
     """A stored matrix that reads, in fp32, as what is left of it beside the adapter."""
 
-    original: Entry
+    original: TensorEntry
     change: BaseChange
     transposed: bool  # stored as [inputs, outputs], as in GPT-2
 
@@ -61,7 +61,7 @@ class Residual(Entry):
         return left, right
 
 
-def residual_of(entry: Entry, change: BaseChange, transposed: bool) -> Residual:
+def residual_of(entry: TensorEntry, change: BaseChange, transposed: bool) -> Residual:
     return Residual(
         entry.file,
         entry.key,
@@ -76,7 +76,7 @@ def residual_of(entry: Entry, change: BaseChange, transposed: bool) -> Residual:
     )
 
 
-def original_of(entry: Entry) -> Entry:
+def original_of(entry: TensorEntry) -> TensorEntry:
     return entry.original if isinstance(entry, Residual) else entry
 
 

@@ -37,7 +37,7 @@ from treadle.models.weights import llada2, nf4
 from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.extra_tensors import check_extras
 from treadle.models.weights.residuals import original_of, residual_of
-from treadle.models.weights.storage import Entry, Piece, Shape, extent, read_header, read_into, region
+from treadle.models.weights.storage import Piece, Shape, TensorEntry, extent, read_header, read_into, region
 from treadle.models.weights.token_rows import ends_of, with_new_rows
 from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.errors import InputError
@@ -50,8 +50,8 @@ class SourceModel:
     folder: Path
     config: Any
     trust_remote_code: bool
-    entries: list[Entry]
-    spare: list[Entry]  # those that the model's class does not hold
+    entries: list[TensorEntry]
+    spare: list[TensorEntry]  # those that the model's class does not hold
     # By stored name. None if transformers must rearrange the tensors, which it does with the whole model in memory.
     pieces: dict[str, list[Piece]] | None
     new_tokens: tuple[int, ...] = ()
@@ -250,7 +250,7 @@ def _weight_files(folder: Path) -> list[Path]:
         raise InputError(f"model.name: {index} has no readable weight_map") from None
 
 
-def _with_scales(entries: list[Entry], block: Shape) -> list[Entry]:
+def _with_scales(entries: list[TensorEntry], block: Shape) -> list[TensorEntry]:
     """An fp8 tensor and its scales become one entry, which is exported in bf16."""
     scales = {entry.key.removesuffix("_scale_inv"): entry for entry in entries if entry.key.endswith("_scale_inv")}
     if bare := next((e for e in entries if e.dtype == torch.float8_e4m3fn and e.key not in scales), None):
@@ -262,14 +262,14 @@ def _with_scales(entries: list[Entry], block: Shape) -> list[Entry]:
     ]
 
 
-def _place(model: Model, entries: list[Entry]) -> tuple[dict[str, list[Piece]] | None, list[Entry]]:
+def _place(model: Model, entries: list[TensorEntry]) -> tuple[dict[str, list[Piece]] | None, list[TensorEntry]]:
     transforms = get_model_conversion_mapping(model)
     renamings = [rule for rule in transforms if isinstance(rule, rules.WeightRenaming)]
     converters = [rule for rule in transforms if isinstance(rule, rules.WeightConverter)]
     held = dict(tensors_of(model))
     placed: dict[str, list[Piece]] = {}
     spare = []
-    parts: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+    parts: dict[str, dict[str, list[TensorEntry]]] = defaultdict(lambda: defaultdict(list))
     for entry in sorted(entries, key=lambda entry: rules.dot_natural_key(entry.key)):
         path, pattern = rules.rename_source_key(entry.key, renamings, converters, model.base_model_prefix, held)
         if path not in held and entry.key in held:
@@ -306,7 +306,7 @@ def _place(model: Model, entries: list[Entry]) -> tuple[dict[str, list[Piece]] |
     return placed, spare
 
 
-def _stacked(groups: list[list[Entry]], dim: int) -> list[Piece]:
+def _stacked(groups: list[list[TensorEntry]], dim: int) -> list[Piece]:
     """Each group is stacked along a new first dimension, and the groups lie side by side along `dim`."""
     pieces, start = [], 0
     for group in groups:

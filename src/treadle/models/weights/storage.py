@@ -41,14 +41,14 @@ DTYPES = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     """One tensor in one file, or a run of its rows."""
 
     file: Path
     key: str
     shape: Shape
     dtype: torch.dtype
-    scales: "Entry | None" = None  # it is stored in fp8, with one of these for each `block` of it
+    scales: "TensorEntry | None" = None  # it is stored in fp8, with one of these for each `block` of it
     block: Shape = ()
     start: int | None = None  # it is only some rows of the stored tensor, from this one on
     turned: bool = False  # it is stored with its last two dimensions swapped
@@ -65,7 +65,7 @@ class Entry:
             values = file.get_slice(self.key)[region] if region else file.get_tensor(self.key)
         return values.float() * self._spread(self.scales.read().float(), region) if self.scales else values
 
-    def as_stored(self) -> "Entry":
+    def as_stored(self) -> "TensorEntry":
         return replace(self, shape=(*self.shape[:-2], *self.shape[:-3:-1]), turned=False) if self.turned else self
 
     def stored(self, values: Tensor) -> dict[str, Tensor]:
@@ -92,7 +92,7 @@ class Entry:
 class Piece:
     """An entry's place in a whole tensor, which may have more leading dimensions than the entry."""
 
-    entry: Entry
+    entry: TensorEntry
     offset: Shape
 
     @property
@@ -142,11 +142,11 @@ def read_whole(pieces: list[Piece]) -> Tensor:
     return whole
 
 
-def read_header(path: Path) -> tuple[list[Entry], dict[str, str]]:
+def read_header(path: Path) -> tuple[list[TensorEntry], dict[str, str]]:
     try:
         with safe_open(path, "pt") as file:
             slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
-            entries = [Entry(path, key, tuple(s.get_shape()), DTYPES[s.get_dtype()]) for key, s in slices.items()]
+            entries = [TensorEntry(path, key, tuple(s.get_shape()), DTYPES[s.get_dtype()]) for key, s in slices.items()]
             return entries, file.metadata() or {}
     except (OSError, SafetensorError, KeyError) as error:
         raise InputError(f"{path}: not a readable safetensors file ({first_line(error)})") from None

@@ -9,25 +9,25 @@ import torch
 from torch import Tensor, nn
 
 from treadle.models.stock import Model, twin
-from treadle.models.weights.storage import Entry, Piece, bands
+from treadle.models.weights.storage import Piece, TensorEntry, bands
 
 ROWS = ".token_adapter.trainable_tokens_delta"  # PEFT's name. It holds the rows themselves
 
 
 @dataclass(frozen=True)
-class _MeanRow(Entry):
+class _MeanRow(TensorEntry):
     rows: int = 0  # of the stored tensor
 
     def read(self, region: tuple[slice, ...] = ()) -> Tensor:
-        return _mean(Entry(self.file, self.key, (self.rows, *self.shape[1:]), self.dtype))[region]
+        return _mean(TensorEntry(self.file, self.key, (self.rows, *self.shape[1:]), self.dtype))[region]
 
 
-def _mean(entry: Entry) -> Tensor:
+def _mean(entry: TensorEntry) -> Tensor:
     total = torch.stack([entry.read(band).double().sum(0, keepdim=True) for band in bands(entry.shape)]).sum(0)
     return (total / entry.shape[0]).float()
 
 
-def with_new_rows(entry: Entry, tokens: Sequence[int], size: int) -> list[Piece]:
+def with_new_rows(entry: TensorEntry, tokens: Sequence[int], size: int) -> list[Piece]:
     """A stored tensor, grown to `size` rows if need be, in which these tokens' rows are the mean of the stored ones."""
     stored = entry.shape[0]
     new = {*tokens, *range(stored, size)}

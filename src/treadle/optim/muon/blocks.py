@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Blocks:
+class MatrixBlocks:
     """The default is one whole matrix or, in three dimensions, a stack of them."""
 
     sizes: tuple[int, ...] = ()  # the blocks take turns, each with this many rows; if they repeat, they interleave

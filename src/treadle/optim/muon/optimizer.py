@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from treadle.kernels import symmetric
 from treadle.optim.adamw import adamw_step, decays, is_fused, new_counts
 from treadle.optim.muon import roles
-from treadle.optim.muon.blocks import Blocks
+from treadle.optim.muon.blocks import MatrixBlocks
 from treadle.optim.muon.clip import QKClip
 from treadle.optim.muon.iteration import Iteration
 from treadle.optim.muon.placements import boxes_of, device_of, group_of, local, own_box
@@ -84,7 +84,7 @@ class Muon(torch.optim.Optimizer):
         """All state is made here: Distributed Checkpoint would otherwise make it with a step, which AdamW counts."""
         group = dict(param_group)
         given = group.pop("blocks", {})
-        blocks = Blocks(**{**given, "sizes": tuple(given.get("sizes", ()))})
+        blocks = MatrixBlocks(**{**given, "sizes": tuple(given.get("sizes", ()))})
         super().add_param_group(group)
         for index, weight in enumerate(group["params"]):
             name = group["param_names"][index] if "param_names" in group else f"parameter {len(self._names)}"
@@ -189,7 +189,7 @@ def _gradient(weight: Tensor) -> Tensor:
 
 
 def _groups(model: nn.Module, assigned: dict[str, roles.Role]) -> list[dict[str, Any]]:
-    groups: dict[tuple[Blocks | None, bool], dict[str, Any]] = {}
+    groups: dict[tuple[MatrixBlocks | None, bool], dict[str, Any]] = {}
     for path, weight in model.named_parameters():
         if weight.requires_grad:
             name = roles.plain_name(path)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from treadle.optim.muon.blocks import Blocks
+from treadle.optim.muon.blocks import MatrixBlocks
 
 Box = tuple[range, ...]  # a rectangular part of a tensor
 
@@ -33,7 +33,7 @@ class Matrix:
 
     name: str
     shape: tuple[int, ...]
-    blocks: Blocks
+    blocks: MatrixBlocks
     boxes: tuple[Box, ...]  # what each rank of the group holds; ranks with equal boxes are replicas
 
 
@@ -49,14 +49,14 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Plan:
+class OwnerPlan:
     chunks: list[list[Task]]  # each takes two all-to-alls
     alone: list[Task]  # their owners need no other rank
 
 
 def make_plan(
     matrices: Sequence[Matrix], cost: Callable[[int, int], int], chunk_size: int, share_replicas: bool
-) -> Plan:
+) -> OwnerPlan:
     """Dearest first, each to the least loaded of the ranks that hold a piece of it."""
     work = []
     for matrix in matrices:
@@ -82,7 +82,7 @@ def make_plan(
     for start in range(0, max(map(len, queues.values()), default=0), turn):
         tasks = [task for owner in sorted(queues) for task in queues[owner][start : start + turn]]
         chunks += [tasks[first : first + chunk_size] for first in range(0, len(tasks), chunk_size)]
-    return Plan(chunks, alone)
+    return OwnerPlan(chunks, alone)
 
 
 def _parts(matrix: Matrix) -> Iterator[tuple[Box, dict[int, Box]]]:

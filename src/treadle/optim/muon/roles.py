@@ -10,38 +10,38 @@ from typing import Any
 from torch import Tensor, nn
 
 from treadle.optim.adamw import decays
-from treadle.optim.muon.blocks import Blocks
+from treadle.optim.muon.blocks import MatrixBlocks
 
 BY_DEFAULT = ("projections", "experts")
 HEADS = {"lm_head", "embed_out", "score", "classifier", "head", "v_head", "value_head", "reward_head"}
 WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|base_layer)\.|(?<=\.lora_[AB]\.)default\.")
 
 
-def _in_turn(attention: Any, weight: Tensor) -> Blocks:
+def _in_turn(attention: Any, weight: Tensor) -> MatrixBlocks:
     keys = attention.num_key_value_heads * attention.head_dim
-    return Blocks((len(weight) - 2 * keys, keys, keys))
+    return MatrixBlocks((len(weight) - 2 * keys, keys, keys))
 
 
-def _by_head(attention: Any, weight: Tensor) -> Blocks:
-    return Blocks((getattr(attention, "head_size", None) or attention.head_dim,) * 3)
+def _by_head(attention: Any, weight: Tensor) -> MatrixBlocks:
+    return MatrixBlocks((getattr(attention, "head_size", None) or attention.head_dim,) * 3)
 
 
 # Fused query, key and value projections, by the attention's class and the weight's name in it. Others stay whole.
-FUSED: dict[tuple[str, str], Callable[[Any, Tensor], Blocks]] = {
+FUSED: dict[tuple[str, str], Callable[[Any, Tensor], MatrixBlocks]] = {
     ("Phi3Attention", "qkv_proj.weight"): _in_turn,
     ("Phi4MultimodalAttention", "qkv_proj.weight"): _in_turn,
     ("GPTNeoXAttention", "query_key_value.weight"): _by_head,
     ("BloomAttention", "query_key_value.weight"): _by_head,
     ("PersimmonAttention", "query_key_value.weight"): _by_head,
-    ("GPT2Attention", "c_attn.weight"): lambda _, w: Blocks((len(w),) * (w.shape[1] // len(w)), columns=True),
-    ("MultiheadAttention", "in_proj_weight"): lambda _, w: Blocks((len(w) // 3,) * 3),
+    ("GPT2Attention", "c_attn.weight"): lambda _, w: MatrixBlocks((len(w),) * (w.shape[1] // len(w)), columns=True),
+    ("MultiheadAttention", "in_proj_weight"): lambda _, w: MatrixBlocks((len(w) // 3,) * 3),
 }
 
 
 @dataclass(frozen=True)
 class Role:
     kind: str
-    blocks: Blocks | None  # None: AdamW
+    blocks: MatrixBlocks | None  # None: AdamW
 
     def __str__(self) -> str:
         return "adamw" if self.blocks is None else f"muon, {self.blocks}"
@@ -70,7 +70,9 @@ def assign(
         used |= hits if possible else hits & set(exclude)
         wanted = possible and (kind in BY_DEFAULT or hits & set(include)) and not hits & set(exclude)
         blocks = (
-            blocks_of(model, path) if split_fused and kind in BY_DEFAULT else Blocks(flatten=kind == "convolutions")
+            blocks_of(model, path)
+            if split_fused and kind in BY_DEFAULT
+            else MatrixBlocks(flatten=kind == "convolutions")
         )
         roles[name] = Role(kind, blocks if wanted else None)
     kinds = ", ".join(sorted({role.kind for role in roles.values()} - {"vectors"}))
@@ -89,23 +91,23 @@ def summary(roles: Mapping[str, Role], muon: bool) -> str:
     return ", ".join(f"{kind} {count}" for kind, count in counts.items()) or "nothing"
 
 
-def blocks_of(model: nn.Module, path: str) -> Blocks:
+def blocks_of(model: nn.Module, path: str) -> MatrixBlocks:
     weight, (*parents, leaf) = model.get_parameter(path), path.split(".")
     if weight.ndim == 3:
         stack: Any = model.get_submodule(".".join(parents))
         if leaf != "gate_up_proj":
-            return Blocks()
+            return MatrixBlocks()
         columns = getattr(stack, "is_transposed", _is(stack, "Llama4TextExperts"))
         half = weight.shape[2 if columns else 1] // 2 if getattr(stack, "is_concatenated", True) else 1
-        return Blocks((half, half), columns)
+        return MatrixBlocks((half, half), columns)
     if path.endswith(".gate_up_proj.weight"):
-        return Blocks((len(weight) // 2,) * 2)
+        return MatrixBlocks((len(weight) // 2,) * 2)
     for (owner, ending), blocks in FUSED.items():
         if f".{path}".endswith(f".{ending}"):
             attention = model.get_submodule(path.removesuffix(ending).rstrip("."))
             if _is(attention, owner):
                 return blocks(attention, weight)
-    return Blocks()
+    return MatrixBlocks()
 
 
 def _kind(model: nn.Module, path: str, weight: Tensor, words: set[int]) -> str:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from treadle.optim.muon.iteration import Iteration
-from treadle.optim.muon.plan import Box, Matrix, Plan, Task, make_plan, sides, volume, within
+from treadle.optim.muon.plan import Box, Matrix, OwnerPlan, Task, make_plan, sides, volume, within
 
 # Elements in one batch of equal shapes. A CPU wants them in its cache, and an accelerator wants few launches.
 BATCH_ON_CPU, BATCH_ELSEWHERE = 2**21, 2**26
@@ -47,13 +47,13 @@ class Stepper:
     chunk_size: int | None = None
     warmup_step: int = 2  # chunks gathered ahead of the one being worked on
     share_replicas: bool = True
-    _plans: dict[frozenset[str], Plan] = field(default_factory=dict)
+    _plans: dict[frozenset[str], OwnerPlan] = field(default_factory=dict)
     _scales: dict[str, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.rank, self.ranks = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
 
-    def plan(self, names: frozenset[str]) -> Plan:
+    def plan(self, names: frozenset[str]) -> OwnerPlan:
         if names not in self._plans:
             matrices, size = [self.matrices[name] for name in names], self.chunk_size or 4 * self.ranks
             self._plans = {names: make_plan(matrices, self.iteration.cost, size, self.share_replicas)}

@@ -5,16 +5,16 @@ import textwrap
 from collections import Counter
 from dataclasses import dataclass
 
-from treadle.recipe.importers.key_tracker import EMPTY, REPLACED, Entry, Fate
+from treadle.recipe.importers.key_tracker import EMPTY, REPLACED, Fate, KeyEntry
 from treadle.runtime.terminal import printable
 
 SHOWN = 30  # refusals
 
 
 @dataclass(frozen=True)
-class Account:
+class KeyReport:
     tool: str
-    entries: dict[str, Entry]
+    entries: dict[str, KeyEntry]
     defaults: frozenset[str]  # those of the entries that the file does not have
 
     def refusal(self) -> str:

@@ -25,7 +25,7 @@ LOGGING = "only logging or saving; see metrics.jsonl and report.html in the run 
 LACKING = "it changes the result, and treadle has no such setting"
 
 
-class Rule(NamedTuple):
+class KeyRule(NamedTuple):
     theirs: str  # a key, or several spellings of one with spaces between
     ours: str
     kind: Kind
@@ -33,21 +33,21 @@ class Rule(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class KeyEntry:
     fate: Fate
     ours: tuple[str, ...] = ()
     note: str = ""
     unless: tuple[str, ...] = ()  # of a refusal: an override of any one of these settings lifts it
 
 
-class Ledger:
+class KeyTracker:
     def __init__(self, tool: str, tree: Mapping[str, Any], folder: Path) -> None:
         self.tool = tool
         self.tree = tree  # as it was written, with its empty values
         self.folder = folder
         self.given: dict[str, Any] = {}  # by dotted key; a list of mappings has its positions in them
         self.written: list[str] = []  # the empty ones too
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, KeyEntry] = {}
         self.settings: dict[str, Any] = {}  # ours, by dotted key
         self.known: set[str] = set()  # spellings to suggest
         self._add(tree, "")
@@ -57,7 +57,7 @@ class Ledger:
         self.known.update(theirs.split())
         values: dict[str, Any] = {}
         for key in (key for key in theirs.split() if key in self.given):
-            entry = self.entries.get(key, Entry("mapped"))
+            entry = self.entries.get(key, KeyEntry("mapped"))
             self.entries[key] = replace(entry, ours=tuple(dict.fromkeys([*entry.ours, *ours.split()])))
             try:
                 value = kind(self.given[key])
@@ -78,10 +78,10 @@ class Ledger:
             mapping = mapping.get(name) if isinstance(mapping, Mapping) else None
         if not isinstance(mapping, Mapping):
             return {}
-        taken = {name for name in mapping if self.entries.get(f"{theirs}.{name}", Entry("mapped")).ours}
+        taken = {name for name in mapping if self.entries.get(f"{theirs}.{name}", KeyEntry("mapped")).ours}
         rest = {name: value for name, value in mapping.items() if name not in taken}
         for key, _ in flattened(rest, f"{theirs}."):
-            self.entries[key] = Entry("mapped", (ours,))
+            self.entries[key] = KeyEntry("mapped", (ours,))
         return rest
 
     def copy(self, theirs: str, ours: str, kind: Kind, default: Any = None) -> Any:
@@ -89,7 +89,7 @@ class Ledger:
             self.settings[ours] = value
         return value
 
-    def apply(self, rules: Iterable[Rule]) -> None:
+    def apply(self, rules: Iterable[KeyRule]) -> None:
         for rule in rules:
             self.copy(*rule)
 
@@ -137,7 +137,7 @@ class Ledger:
                 itself = any(fnmatchcase(key, pattern) for pattern in patterns)
                 if itself or any(fnmatchcase(key, f"{pattern}.*") for pattern in patterns):
                     off = itself and fate != "dropped" and _spelling(self.given[key]) in OFF
-                    self.entries[key] = Entry("dropped", note="switched off") if off else Entry(fate, note=note)
+                    self.entries[key] = KeyEntry("dropped", note="switched off") if off else KeyEntry(fate, note=note)
 
     def close(self, ours: Iterable[str]) -> None:
         """What is left is unknown, and might change the result."""
@@ -148,7 +148,7 @@ class Ledger:
                 note = "should be a mapping of keys, or a list of such"
             elif number < 50 and (close := difflib.get_close_matches(key[:100].lower(), known, 1, 0.65)):
                 note += f"; did you mean {close[0]}?"
-            self.entries[key] = Entry("refused", note=note)
+            self.entries[key] = KeyEntry("refused", note=note)
 
     def find(self, path: str) -> str | None:
         """These tools start from the working directory. The recipe's folder is tried next."""
@@ -176,16 +176,16 @@ class Ledger:
         for key, value in flattened(tree, prefix):
             self.written.append(key)
             if value in (None, "", [], {}):
-                self.entries[key] = Entry("dropped", note=EMPTY)
+                self.entries[key] = KeyEntry("dropped", note=EMPTY)
             else:
                 self.given[key] = value
 
     def _mark(self, theirs: str, fate: Fate, note: str, *unless: str) -> None:
         """A key that is absent can be marked too: the tool's default is then meant."""
         for key in [key for key in theirs.split() if key in self.given] or theirs.split()[:1]:
-            if (entry := self.entries.get(key, Entry("mapped"))).fate != "refused":
+            if (entry := self.entries.get(key, KeyEntry("mapped"))).fate != "refused":
                 notes = dict.fromkeys([entry.note, note] if entry.fate == fate else [note])
-                self.entries[key] = Entry(fate, entry.ours, "; ".join(notes), unless)
+                self.entries[key] = KeyEntry(fate, entry.ours, "; ".join(notes), unless)
 
 
 def flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

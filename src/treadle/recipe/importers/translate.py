@@ -7,15 +7,15 @@ from typing import Any
 
 from treadle.recipe.importers import Tool, veomni
 from treadle.recipe.importers.axolotl import recipe as axolotl
-from treadle.recipe.importers.key_report import Account
-from treadle.recipe.importers.key_tracker import REPLACED, Ledger
+from treadle.recipe.importers.key_report import KeyReport
+from treadle.recipe.importers.key_tracker import REPLACED, KeyTracker
 from treadle.recipe.importers.llamafactory import recipe as llamafactory
 from treadle.recipe.importers.llamafactory import v1 as llamafactory_v1
 from treadle.recipe.importers.shared import trackers
 from treadle.recipe.parse import assign
 from treadle.runtime.errors import InputError
 
-TRANSLATORS: dict[Tool, Callable[[Ledger], None]] = {
+TRANSLATORS: dict[Tool, Callable[[KeyTracker], None]] = {
     "LLaMA-Factory": llamafactory.translate,
     "LLaMA-Factory v1": llamafactory_v1.translate,
     "axolotl": axolotl.translate,
@@ -34,13 +34,13 @@ DISPLACED = {
 
 def translate(
     tool: Tool, given: dict[str, Any], folder: Path, overrides: Mapping[str, Any], settings: Collection[str]
-) -> tuple[dict[str, Any], dict[str, Any], Account]:
+) -> tuple[dict[str, Any], dict[str, Any], KeyReport]:
     """Gives the tree, the overrides that are still to be applied, and the account. `settings` has our dotted keys."""
     ours = {key: value for key, value in overrides.items() if _is_ours(key, value, given, settings)}
     for key in [key for key in overrides if key not in ours]:
         assign(given, key, overrides[key])
 
-    ledger = Ledger(tool, given, folder)
+    ledger = KeyTracker(tool, given, folder)
     ledger.settings["moe.balance_loss"] = 0  # none of them asks a model for its router's loss by default
     trackers.translate(ledger)
     TRANSLATORS[tool](ledger)
@@ -52,7 +52,7 @@ def translate(
         if (entry.ours and set(entry.ours) <= replaced) or replaced.intersection(entry.unless):
             ledger.entries[key] = replace(entry, fate="dropped", note=REPLACED)
     entries = {key: ledger.entries[key] for key in [*ledger.written, *ledger.entries]}  # in the file's order
-    account = Account(ledger.tool, entries, frozenset(entries.keys() - ledger.written))
+    account = KeyReport(ledger.tool, entries, frozenset(entries.keys() - ledger.written))
     if refusal := account.refusal():
         raise InputError(refusal)
 

@@ -3,9 +3,8 @@
 import math
 from typing import Any
 
-from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, SPEED, Ledger, Rule
-from treadle.recipe.importers.shared import adapters, model_config, sharding, templates
-from treadle.recipe.importers.shared import training_arguments as trainer
+from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, SPEED, KeyRule, KeyTracker
+from treadle.recipe.importers.shared import adapters, model_config, sharding, templates, training_arguments
 from treadle.recipe.importers.value_types import (
     commas,
     count,
@@ -37,47 +36,47 @@ def _checkpoint(name: str) -> str:
 
 
 RULES = (
-    Rule("data.max_seq_len", "data.max_length", count, 2048),
-    Rule(_optimizer("lr"), "optimizer.lr", number, 5e-5),
-    Rule(_optimizer("lr_decay_style"), "optimizer.schedule", one_of("constant", "linear", "cosine"), "constant"),
-    Rule(_optimizer("weight_decay"), "optimizer.weight_decay", number, 0),
-    Rule(_optimizer("max_grad_norm"), "optimizer.clip", number, 1.0),
-    Rule("train.seed", "train.seed", natural, 42),
-    Rule("train.enable_full_determinism", "train.deterministic", flag),
-    Rule(
+    KeyRule("data.max_seq_len", "data.max_length", count, 2048),
+    KeyRule(_optimizer("lr"), "optimizer.lr", number, 5e-5),
+    KeyRule(_optimizer("lr_decay_style"), "optimizer.schedule", one_of("constant", "linear", "cosine"), "constant"),
+    KeyRule(_optimizer("weight_decay"), "optimizer.weight_decay", number, 0),
+    KeyRule(_optimizer("max_grad_norm"), "optimizer.clip", number, 1.0),
+    KeyRule("train.seed", "train.seed", natural, 42),
+    KeyRule("train.enable_full_determinism", "train.deterministic", flag),
+    KeyRule(
         "train.gradient_checkpointing.enable train.enable_gradient_checkpointing", "train.recompute", recompute, "full"
     ),
-    Rule(f"{FSDP}.reshard_after_forward {FSDP}.full_shard train.enable_full_shard", sharding.RESHARD, flag),
-    Rule(f"{FSDP}.offload train.enable_fsdp_offload", "parallel.offload", flag),
-    Rule(OFFLOAD, "parallel.offload_activations", flag),
-    Rule("train.accelerator.dp_replicate_size train.data_parallel_replicate_size", "parallel.replicate", limit),
-    Rule("train.accelerator.dp_shard_size train.data_parallel_shard_size", "parallel.shard", limit),
-    Rule("train.accelerator.tp_size train.tensor_parallel_size", "parallel.tensor", count),
-    Rule("train.accelerator.ep_size train.expert_parallel_size", "parallel.expert", count),
-    Rule("train.accelerator.pp_size train.pipeline_parallel_size", "parallel.pipeline", count),
-    Rule("data.mm_configs.image_max_pixels", "media.max_pixels", count),
-    Rule("data.mm_configs.video_max_pixels", "media.video_max_pixels", count),
-    Rule("data.mm_configs.max_frames", "media.max_frames", count),
-    Rule("data.mm_configs.fps", "media.fps", number),
-    Rule("data.mm_configs.use_audio_in_video", "media.video_sound", flag),
-    Rule("data.silent_exception", "data.bad_rows", one_of(true="drop", false="error")),
-    Rule(_checkpoint("output_dir"), "output.dir", text, "output"),
-    Rule(_checkpoint("save_steps"), "output.save_every", limit),
+    KeyRule(f"{FSDP}.reshard_after_forward {FSDP}.full_shard train.enable_full_shard", sharding.RESHARD, flag),
+    KeyRule(f"{FSDP}.offload train.enable_fsdp_offload", "parallel.offload", flag),
+    KeyRule(OFFLOAD, "parallel.offload_activations", flag),
+    KeyRule("train.accelerator.dp_replicate_size train.data_parallel_replicate_size", "parallel.replicate", limit),
+    KeyRule("train.accelerator.dp_shard_size train.data_parallel_shard_size", "parallel.shard", limit),
+    KeyRule("train.accelerator.tp_size train.tensor_parallel_size", "parallel.tensor", count),
+    KeyRule("train.accelerator.ep_size train.expert_parallel_size", "parallel.expert", count),
+    KeyRule("train.accelerator.pp_size train.pipeline_parallel_size", "parallel.pipeline", count),
+    KeyRule("data.mm_configs.image_max_pixels", "media.max_pixels", count),
+    KeyRule("data.mm_configs.video_max_pixels", "media.video_max_pixels", count),
+    KeyRule("data.mm_configs.max_frames", "media.max_frames", count),
+    KeyRule("data.mm_configs.fps", "media.fps", number),
+    KeyRule("data.mm_configs.use_audio_in_video", "media.video_sound", flag),
+    KeyRule("data.silent_exception", "data.bad_rows", one_of(true="drop", false="error")),
+    KeyRule(_checkpoint("output_dir"), "output.dir", text, "output"),
+    KeyRule(_checkpoint("save_steps"), "output.save_every", limit),
 )
 ADAPTER = (
-    Rule(f"{LORA}.rank {LORA}.r", "lora.rank", count, 8),
-    Rule(f"{LORA}.alpha {LORA}.lora_alpha", "lora.alpha", number, 8),
-    Rule(f"{LORA}.use_rslora", "lora.rslora", flag),
+    KeyRule(f"{LORA}.rank {LORA}.r", "lora.rank", count, 8),
+    KeyRule(f"{LORA}.alpha {LORA}.lora_alpha", "lora.alpha", number, 8),
+    KeyRule(f"{LORA}.use_rslora", "lora.rslora", flag),
 )
 DPO = (
-    Rule("dpo_config.loss_type", "objective.name", one_of("ipo", sigmoid="dpo"), "dpo"),
-    Rule("dpo_config.beta", "objective.beta", number, 0.1),
-    Rule("dpo_config.label_smoothing", "objective.label_smoothing", number, 0),
+    KeyRule("dpo_config.loss_type", "objective.name", one_of("ipo", sigmoid="dpo"), "dpo"),
+    KeyRule("dpo_config.beta", "objective.beta", number, 0.1),
+    KeyRule("dpo_config.label_smoothing", "objective.label_smoothing", number, 0),
 )
 DIFFUSION = (
-    Rule("data.noise_range_low", "objective.noise_low", number, 0.3),
-    Rule("data.noise_range_high", "objective.noise_high", number, 0.8),
-    Rule("train.same_token_labels", "objective.shift", lambda value: not flag(value), True),
+    KeyRule("data.noise_range_low", "objective.noise_low", number, 0.3),
+    KeyRule("data.noise_range_high", "objective.noise_high", number, 0.8),
+    KeyRule("train.same_token_labels", "objective.shift", lambda value: not flag(value), True),
 )
 DFACTORY = f"{' '.join(rule.theirs for rule in DIFFUSION)} train.block_diffusion_mode train.block_size"
 
@@ -121,7 +120,7 @@ DROPPED = {
 }
 
 
-def translate(ledger: Ledger) -> None:
+def translate(ledger: KeyTracker) -> None:
     ledger.apply(RULES)
     config = _model(ledger)
     diffusion = ledger.has(DFACTORY) or "llada" in ledger.settings["model.name"].lower().rpartition("/")[2]
@@ -158,16 +157,16 @@ def translate(ledger: Ledger) -> None:
     )
     if (sequence := math.prod(ledger.take(key, "parallel.sequence", count, 1) for key in splits)) > 1:
         ledger.settings["parallel.sequence"] = sequence
-    trainer.compiling(ledger, "train.torch_compile.enable train.enable_compile")
+    training_arguments.compiling(ledger, "train.torch_compile.enable train.enable_compile")
     ledger.settings["output.keep"] = None
-    trainer.resume(ledger, "train.checkpoint.load_path train.load_checkpoint_path")
+    training_arguments.resume(ledger, "train.checkpoint.load_path train.load_checkpoint_path")
     ledger.fix(FIXED)
     ledger.settle("refused", REFUSED)
     ledger.settle("approximated", APPROXIMATED)
     ledger.settle("dropped", DROPPED)
 
 
-def _model(ledger: Ledger) -> str | None:
+def _model(ledger: KeyTracker) -> str | None:
     """Set the model. Return the path of its config, if that is kept apart from the weights."""
     weights, config = (ledger.take(f"model.{key}_path", "model.name", ledger.path) for key in ("model", "config"))
     name = ledger.settings["model.name"] = weights or (config or "").removesuffix("/config.json")
@@ -180,7 +179,7 @@ def _model(ledger: Ledger) -> str | None:
     return config if weights and config not in (None, weights, f"{weights}/config.json") else None
 
 
-def _config_overrides(ledger: Ledger) -> None:
+def _config_overrides(ledger: KeyTracker) -> None:
     """VeOmni builds DPO's reference without them."""
     reference = {"name": ledger.settings["model.name"], "config": ledger.settings.get("model.config", {})}
     overrides = model_config.overrides(ledger, "model.model_config")
@@ -188,7 +187,7 @@ def _config_overrides(ledger: Ledger) -> None:
         ledger.settings["objective.reference"] = reference
 
 
-def _diffusion(ledger: Ledger) -> None:
+def _diffusion(ledger: KeyTracker) -> None:
     ledger.tool = "dFactory"
     ledger.settings |= {"objective.name": "diffusion", "objective.fill": "max_length", "objective.block_size": None}
     ledger.apply(DIFFUSION)
@@ -201,7 +200,7 @@ def _diffusion(ledger: Ledger) -> None:
         ledger.approximate("train.micro_batch_size", "the loss is a mean over samples, as with a micro batch of 1")
 
 
-def _dpo(ledger: Ledger) -> None:
+def _dpo(ledger: KeyTracker) -> None:
     ledger.apply(DPO)
     ipo = ledger.settings["objective.name"] == "ipo"
     if ledger.take("dpo_config.average_log_prob", "objective.name", flag, False) != ipo:
@@ -210,7 +209,7 @@ def _dpo(ledger: Ledger) -> None:
         )
 
 
-def _data(ledger: Ledger, rows: str, diffusion: bool) -> None:
+def _data(ledger: KeyTracker, rows: str, diffusion: bool) -> None:
     key = "data.train_path"
     paths = ledger.require(key, "data.train", commas, [""])
     weights = []
@@ -239,7 +238,7 @@ def _data(ledger: Ledger, rows: str, diffusion: bool) -> None:
         ledger.approximate(key, "the assistant's header is not supervised")
 
 
-def _lora(ledger: Ledger) -> None:
+def _lora(ledger: KeyTracker) -> None:
     ledger.apply(ADAPTER)
     adapters.dropout(ledger, f"{LORA}.dropout {LORA}.lora_dropout")
     modules = adapters.targets(ledger, f"{LORA}.lora_modules {LORA}.target_modules")
@@ -247,7 +246,7 @@ def _lora(ledger: Ledger) -> None:
     adapters.go_on_from(ledger, f"{LORA}.lora_adapter")
 
 
-def _towers(ledger: Ledger) -> None:
+def _towers(ledger: KeyTracker) -> None:
     frozen = []
     if not ledger.inside(LORA):  # with LoRA, VeOmni lets the targets alone decide
         omni = "omni" in ledger.settings["model.name"].lower().rpartition("/")[2]
@@ -262,7 +261,7 @@ def _towers(ledger: Ledger) -> None:
         ledger.copy("train.vit_lr", "towers.lr", number, 1e-6 if sees and not ledger.inside(LORA) else None)
 
 
-def _steps(ledger: Ledger, diffusion: bool) -> None:
+def _steps(ledger: KeyTracker, diffusion: bool) -> None:
     """With packing or a stream, an epoch is a number of steps that the recipe gives, and not a pass over the rows."""
     flat = [ledger.take(key, "batch.tokens", flag) for key in ("train.rmpad", "train.rmpad_with_pos_ids")]
     older = any(on is not None for on in flat) or (ledger.has("train.lr") and not ledger.has("train.dyn_bsz"))
@@ -273,7 +272,7 @@ def _steps(ledger: Ledger, diffusion: bool) -> None:
     micro = ledger.take("train.micro_batch_size", ours, count, 1)
     size = ledger.take("train.global_batch_size", ours, count, micro)
     if not ledger.has("train.global_batch_size"):
-        trainer.one_device(ledger, "train.micro_batch_size", ours)
+        training_arguments.one_device(ledger, "train.micro_batch_size", ours)
     ledger.settings[ours] = size * (length if packed else 1)
 
     cap = ledger.take("train.max_steps", "train.steps", limit)
@@ -297,10 +296,10 @@ def _steps(ledger: Ledger, diffusion: bool) -> None:
     ledger.settings["train.steps"] = epoch * ledger.take("train.num_train_epochs", "train.steps", count, 1)
 
 
-def _rates(ledger: Ledger, diffusion: bool) -> None:
+def _rates(ledger: KeyTracker, diffusion: bool) -> None:
     key = "train.optimizer.type train.optimizer"
     if ledger.copy(key, "optimizer.name", one_of("adamw", "muon", anyprecision_adamw="adamw"), "adamw") == "muon":
-        trainer.muon(ledger, key)
+        training_arguments.muon(ledger, key)
         ledger.copy("train.optimizer.muon_momentum", "optimizer.muon.momentum", share)
         ledger.copy("train.optimizer.muon_nesterov", "optimizer.muon.nesterov", flag)
     elif "anyprecision_adamw" in map(ledger.given.get, key.split()):

@@ -63,7 +63,7 @@ def length(completion_ids: list[list[int]], limit: int, margin: int | None = Non
     return [-min(1.0, max(0.0, 1 + (len(ids) - limit) / (margin or limit))) for ids in completion_ids]
 
 
-SHIPPED: dict[str, Callable[..., Rewards]] = {f.__name__: f for f in (math, exact_match, format, length)}
+BUILTIN_REWARDS: dict[str, Callable[..., Rewards]] = {f.__name__: f for f in (math, exact_match, format, length)}
 
 # The rewards that need a gold answer, each with its test of whether a gold is of the kind that it compares.
 GOLD_TESTS: dict[str, Callable[[str], bool]] = {"math": math_answers.is_mathematical, "exact_match": bool}

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from treadle.rl.rewards.builtin_rewards import GOLD_TESTS, SHIPPED
+from treadle.rl.rewards.builtin_rewards import BUILTIN_REWARDS, GOLD_TESTS
 from treadle.rl.rewards.gold_answers import alternatives
 from treadle.runtime import caller
 from treadle.runtime.errors import InputError, first_line
@@ -119,7 +119,7 @@ def load(path: str, args: Mapping[str, Any], columns: list[str], timeout: float 
     """
     if path == "math":
         require("math-verify", f"{KEY}: math")
-    if path in SHIPPED:
+    if path in BUILTIN_REWARDS:
         return _shipped(path, args)
     function = caller.find(path, KEY, timeout) if path.startswith(caller.PREFIX) else import_callable(path, KEY)
     if both := args.keys() & {*ALWAYS, *columns}:
@@ -137,7 +137,7 @@ def load(path: str, args: Mapping[str, Any], columns: list[str], timeout: float 
 
 def _shipped(name: str, args: Mapping[str, Any]) -> Callable[..., Any]:
     """Return a shipped reward, which has been tried once with these args."""
-    function = SHIPPED[name]
+    function = BUILTIN_REWARDS[name]
     parameters = list(inspect.signature(function).parameters)
     inputs = {"completions": ["1"], "completion_ids": [[1]], "answers": ["1"]}
     settings = {key: value for key, value in args.items() if not (key == "column" and name in GOLD_TESTS)}

@@ -16,7 +16,7 @@ from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.messages.literals import lookup
 from treadle.data.rows import Row
 from treadle.recipe.sections.rl import GrpoSettings
-from treadle.rl.rewards.builtin_rewards import GOLD_TESTS, SHIPPED, last_text
+from treadle.rl.rewards.builtin_rewards import BUILTIN_REWARDS, GOLD_TESTS, last_text
 from treadle.rl.rewards.functions import ALWAYS, KEY, Golds, RewardCall, Verdict, load, name_of
 from treadle.rl.rewards.gold_answers import column_advice, find_column
 from treadle.rl.rewards.workers import AsyncWorker, PlainWorker, Setup
@@ -91,7 +91,7 @@ class Rewards:
 
         def can_leave(path: str) -> bool:
             """An environment stays in this process, and so do the functions that may look at it."""
-            return path in SHIPPED or not (settings.environment_factory or path.startswith(caller.PREFIX))
+            return path in BUILTIN_REWARDS or not (settings.environment_factory or path.startswith(caller.PREFIX))
 
         sent = {index: reward for index, reward in rewards.items() if can_leave(reward[0])}
         setup = Setup(sent, columns, settings.reward_timeout, golds)
@@ -157,7 +157,7 @@ class Rewards:
         }
         shipped: dict[int, dict[str, Any]] = {}
         for index, reward in enumerate(self.settings.rewards):
-            if reward.function in SHIPPED:
+            if reward.function in BUILTIN_REWARDS:
                 texts = [episode.prefill + last_text(episode.completion) for episode in episodes]
                 shipped[index] = {"completions": texts, "completion_ids": token_ids}
             if column := self._gold_columns.get(index):

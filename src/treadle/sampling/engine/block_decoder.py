@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.kernels import attention
-from treadle.kernels.attention import Rule
-from treadle.kernels.layout import Layout
+from treadle.kernels.attention import AttentionRule
+from treadle.kernels.layout import AttentionLayout
 from treadle.models.attention import use_packed
 from treadle.models.network import logits_at
 from treadle.models.stock import Model
@@ -21,7 +21,7 @@ from treadle.sampling.engine.token_sampling import candidates
 
 
 @dataclass(frozen=True)
-class Blocks:
+class BlockConfig:
     """How a model was trained."""
 
     mask: int
@@ -55,7 +55,7 @@ def accepted(confidences: Sequence[float], threshold: float, quota: int) -> list
 class BlockDecoder:
     model: Model
     dtype: torch.dtype
-    blocks: Blocks
+    blocks: BlockConfig
     stops: Collection[int]
     sampling: SamplingSettings
     threshold: float = 0.95
@@ -113,7 +113,7 @@ class BlockDecoder:
             for row, span in zip(rows, spans, strict=True)
         ]
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
             call, found = next(calls), []
             parts = zip(*(x.transpose(0, 1).split(lengths, 1) for x in (query, key, value)), strict=True)
             for row, mask, (q, *new) in zip(rows, masks, parts, strict=True):
@@ -134,7 +134,7 @@ class BlockDecoder:
         ]
         tokens = torch.tensor([token for row in rows for token in row.tokens[row.kept :]], device=device)
         wanted = torch.tensor(list(itertools.chain(*places)), dtype=torch.int64, device=device)
-        logits = logits_at(self.model, tokens, torch.cat(spans), Layout.of(lengths), attend, wanted)
+        logits = logits_at(self.model, tokens, torch.cat(spans), AttentionLayout.of(lengths), attend, wanted)
         found = list(logits.split(list(map(len, places))))
         for index, (row, read) in enumerate(zip(rows, reads, strict=True)):
             if read[0] < row.kept and row.first is not None:
@@ -159,7 +159,7 @@ class BlockDecoder:
             self._open_block(row)
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: Rule) -> Tensor:
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:
     if not rule.cap and rule.sinks is None:
         return F.scaled_dot_product_attention(q, k, v, mask, scale=rule.scale, enable_gqa=True)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))

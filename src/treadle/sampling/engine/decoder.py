@@ -15,15 +15,15 @@ from torch import Tensor
 from treadle.data.sample import Media
 from treadle.data.workers import Loader
 from treadle.kernels import attention
-from treadle.kernels.attention import Attend, Rule
-from treadle.kernels.layout import Layout
+from treadle.kernels.attention import Attend, AttentionRule
+from treadle.kernels.layout import AttentionLayout
 from treadle.models.attention import use_packed
 from treadle.models.families.gated_deltanet import recurrent_of
 from treadle.models.linears import entry_pays, use_entry
 from treadle.models.network import logits_at, run_flat
 from treadle.models.stock import Model
 from treadle.models.towers import Towers
-from treadle.sampling.engine import cuda_graphs as graphs
+from treadle.sampling.engine import cuda_graphs
 
 
 class Decoder(Protocol):
@@ -52,8 +52,8 @@ def decoder_of(
     """`entry` is that of the attention slot."""
     for_decoding(model, dtype)
     towers = Towers(model.eval(), loader)
-    if entry in attention.ENTRIES and not recurrent_of(model):
-        return SlotDecoder(towers, attention.ENTRIES[entry], dtype, slots, length)
+    if entry in attention.BACKENDS and not recurrent_of(model):
+        return SlotDecoder(towers, attention.BACKENDS[entry], dtype, slots, length)
     return StockDecoder(towers, dtype)
 
 
@@ -84,8 +84,8 @@ class SlotDecoder:
         # many there are.
         self.cache: list[Tensor] = []
         use_packed(model)
-        capture = graphs.capture_on(self.device)
-        self.graphs = graphs.Graphs(self._advance, capture, self.device) if capture else None
+        capture = cuda_graphs.capture_on(self.device)
+        self.graphs = cuda_graphs.Graphs(self._advance, capture, self.device) if capture else None
 
     def prefill(
         self, prompts: Sequence[Sequence[int]], pasts: Sequence[Any], media: Sequence[Sequence[Media]]
@@ -94,9 +94,12 @@ class SlotDecoder:
             range(past[0].shape[1] if past else 0, len(prompt)) for prompt, past in zip(prompts, pasts, strict=True)
         ]
         lengths, kept = list(map(len, spans)), list[list[Tensor]]()
-        own, whole = Layout.of(lengths).to(self.device), Layout.of(list(map(len, prompts))).to(self.device)
+        own, whole = (
+            AttentionLayout.of(lengths).to(self.device),
+            AttentionLayout.of(list(map(len, prompts))).to(self.device),
+        )
 
-        def keeping(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+        def keeping(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
             for tensor in (key, value):
                 parts = zip(pasts, tensor.transpose(0, 1).split(lengths, 1), strict=True)
                 kept.append([torch.cat([past[len(kept)], new], 1) if past else new for past, new in parts])
@@ -138,9 +141,9 @@ class SlotDecoder:
             if not (self.graphs and self.graphs.usable):
                 return self._advance(longest, *(tensor.to(self.device) for tensor in inputs))
             # The slots that fill a graph up are free, so what it writes at their starts is never read.
-            spare = graphs.rounded(count, 4, self.slots) - count
+            spare = cuda_graphs.rounded(count, 4, self.slots) - count
             padded = (F.pad(tensor, (0, spare)) for tensor in inputs)
-            return self.graphs(graphs.rounded(longest, 256, self.length), *padded)[:count]
+            return self.graphs(cuda_graphs.rounded(longest, 256, self.length), *padded)[:count]
 
     def _advance(self, longest: int, given: Tensor, shifts: Tensor | None = None) -> Tensor:
         """`given` is the tokens and their places, [2, slots]. Nothing here may wait for the device."""
@@ -152,7 +155,7 @@ class SlotDecoder:
         def visible(window: int | None) -> Tensor:
             return ((behind >= 0) & (behind < (window or longest)))[:, None, None]
 
-        def cached(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+        def cached(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
             keys, values = next(stores)[:count, :, :longest], next(stores)[:count, :, :longest]
             keys[slots, :, places], values[slots, :, places] = key, value
             query = query.unflatten(1, (key.shape[1], -1))  # heads that share keys take the place of a sequence
@@ -164,7 +167,7 @@ class SlotDecoder:
 
         with self.running():
             positions = places if shifts is None else places + shifts
-            return run_flat(self.model, ids, positions, Layout.of([1] * count), cached).logits[0]
+            return run_flat(self.model, ids, positions, AttentionLayout.of([1] * count), cached).logits[0]
 
 
 class StockDecoder:

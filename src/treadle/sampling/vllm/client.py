@@ -26,7 +26,7 @@ from treadle.recipe.sections.rl import SamplingSettings
 from treadle.runtime.background import in_thread
 from treadle.runtime.errors import InputError, TreadleError, first_line
 from treadle.runtime.terminal import printable
-from treadle.sampling.builtin import Order
+from treadle.sampling.builtin import SamplerConfig
 from treadle.sampling.sampler import Completion, Request, RequestFailed, SamplerLost
 from treadle.sampling.vllm.served_model import differing_tensor
 from treadle.sampling.vllm.weight_sync import write_adapter, write_weights
@@ -48,8 +48,8 @@ class _Stay(urllib.request.HTTPRedirectHandler):
         """The key goes to the recipe's server alone."""
 
 
-class Vllm:
-    def __init__(self, order: Order, source: SourceModel, folder: Path) -> None:
+class VllmSampler:
+    def __init__(self, order: SamplerConfig, source: SourceModel, folder: Path) -> None:
         """Checks the server, so it is made before any weight is read."""
         self.order, self.source, self.settings = order, source, order.recipe.sampler
         self.url = str(self.settings.url).rstrip("/").removesuffix("/v1")

@@ -7,7 +7,7 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 
 from treadle.models.weights.source_model import SourceModel
-from treadle.models.weights.storage import Entry, read_header
+from treadle.models.weights.storage import TensorEntry, read_header
 from treadle.runtime.errors import InputError
 
 COMPARED = 512  # the most tensors, of which only the first row is read
@@ -27,7 +27,7 @@ def differing_tensor(root: str, source: SourceModel) -> str | None:
     return None
 
 
-def _unquantised_entries(root: str) -> dict[str, Entry]:
+def _unquantised_entries(root: str) -> dict[str, TensorEntry]:
     try:
         config = Path(root, "config.json") if Path(root).is_absolute() else try_to_load_from_cache(root, "config.json")
         if not isinstance(config, str | Path) or "quantization_config" in json.loads(Path(config).read_bytes()):
@@ -38,7 +38,7 @@ def _unquantised_entries(root: str) -> dict[str, Entry]:
         return {}
 
 
-def _starts_alike(ours: Entry, served: Entry) -> bool:
+def _starts_alike(ours: TensorEntry, served: TensorEntry) -> bool:
     if ours.shape[1:] != served.shape[1:]:  # an embedding may be padded with more rows
         return False
     first_row = (slice(0, 1),) * (len(ours.shape) - 1)

@@ -7,8 +7,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from treadle.models.lora import adapter_files, merging
-from treadle.models.lora import adapters as lora
+from treadle.models.lora import adapter_files, adapters, merging
 from treadle.models.stock import stored_names
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import region
@@ -20,7 +19,7 @@ Chunks = Iterable[Mapping[str, Tensor]]
 
 def write_adapter(folder: Path, chunks: Chunks, source: SourceModel, recipe: Recipe) -> None:
     assert recipe.lora
-    lora.peft_config(source.skeleton(), recipe.lora).save_pretrained(folder)
+    adapters.peft_config(source.skeleton(), recipe.lora).save_pretrained(folder)
     tensors = {adapter_files.key_of(name): tensor.contiguous() for chunk in chunks for name, tensor in chunk.items()}
     save_file(tensors, folder / "adapter_model.safetensors")
 

@@ -7,14 +7,14 @@ from typing import Any
 from treadle.rl.source import RlSource
 from treadle.runs.folder import Metrics
 from treadle.training.evaluation.predictions import Predictor
-from treadle.training.inputs.run_data import Data
-from treadle.training.trainer import Learner
+from treadle.training.inputs.run_data import RunData
+from treadle.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    data: Data
-    learner: Learner
+class Evaluator:
+    data: RunData
+    trainer: Trainer
     sampled: RlSource | None
     predictor: Predictor | None
 
@@ -22,8 +22,8 @@ class Evaluation:
         """After `done` steps. All ranks call it, and get the same."""
         if self.sampled:
             metrics, samples = self.sampled.evaluate(done)
-            return metrics if "eval/reward" in metrics else self.learner.evaluate({"": samples}) | metrics
-        return self.learner.evaluate(self.data.held_out_sets()) | (self.predictor(done) if self.predictor else {})
+            return metrics if "eval/reward" in metrics else self.trainer.evaluate({"": samples}) | metrics
+        return self.trainer.evaluate(self.data.held_out_sets()) | (self.predictor(done) if self.predictor else {})
 
     @property
     def answers(self) -> Sequence[dict[str, Any]]:

@@ -18,13 +18,13 @@ from treadle.rl.rewards.scoring import Rewards
 from treadle.rl.rollouts import Episode, seed_of
 from treadle.runs.folder import Metrics
 from treadle.runtime.background import in_thread
-from treadle.sampling.builtin import Builtin, Order
-from treadle.sampling.engine.block_decoder import BlockDecoder, Blocks
+from treadle.sampling.builtin import BuiltinSampler, SamplerConfig
+from treadle.sampling.engine.block_decoder import BlockConfig, BlockDecoder
 from treadle.sampling.sampler import Request
-from treadle.sampling.weight_gather import Gatherer
+from treadle.sampling.weight_gather import WeightGatherer
 from treadle.training.evaluation.text_metrics import METRICS
-from treadle.training.inputs.run_inputs import Materials
-from treadle.training.trainer import Learner
+from treadle.training.inputs.run_inputs import RunInputs
+from treadle.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -39,34 +39,36 @@ class Predictor:
     """The sampler's copy of the model exists only during an evaluation."""
 
     def __init__(
-        self, recipe: Recipe, materials: Materials, learner: Learner, display: Display, memory: int, stack: ExitStack
+        self, recipe: Recipe, inputs: RunInputs, trainer: Trainer, display: Display, memory: int, stack: ExitStack
     ) -> None:
-        self.recipe, self.materials, self.learner, self.display = recipe, materials, learner, display
-        data, settings, self.mesh = materials.data, recipe.eval, learner.model.mesh
+        self.recipe, self.inputs, self.trainer, self.display = recipe, inputs, trainer, display
+        data, settings, self.mesh = inputs.data, recipe.eval, trainer.model.mesh
         assert data.held_out
-        rows = list(zip(data.held_out.samples, data.held_out.prompts, strict=True))[:: learner.packer.together]
+        rows = list(zip(data.held_out.samples, data.held_out.prompts, strict=True))[:: trainer.packer.together]
         rows = [(sample, prompt) for sample, prompt in rows if sample.values.get(GOOD, 1)][: settings.rows]
         self.questions = [self._question(*row) for row in rows]
         self.latest: list[dict[str, str]] = []  # the last evaluation's prompt, predict and label; on rank 0 only
 
         length = max((len(question.ids) + question.room for question in self.questions), default=1)
-        dtype = learner.model.network.dtype
+        dtype = trainer.model.network.dtype
         sampling = SamplingSettings.model_construct(temperature=settings.temperature)
-        slots = min(len(rows) or 1, 64, learner.traits.slots_in(memory, length, dtype))
-        self.order = Order(recipe, sampling, data.encoder.stop_ids, slots, length, dtype, data.encoder.new_tokens)
-        self.weights = Gatherer(learner.changing, self.mesh, dtype, recipe.sampler.chunk_mb * 2**20)
+        slots = min(len(rows) or 1, 64, trainer.traits.slots_in(memory, length, dtype))
+        self.order = SamplerConfig(
+            recipe, sampling, data.encoder.stop_ids, slots, length, dtype, data.encoder.new_tokens
+        )
+        self.weights = WeightGatherer(trainer.changing, self.mesh, dtype, recipe.sampler.chunk_mb * 2**20)
 
         def start() -> Rewards:
             scoring = GrpoSettings.model_construct(rewards=settings.scorers)
             prompts = [q.prompt for q in self.questions]
             return stack.enter_context(closing(Rewards(scoring, prompts, None, "eval.scorers")))
 
-        self.scorers = self.mesh.together(lambda: start() if settings.scorers and self.mesh.rank == 0 else None)
+        self.scorers = self.mesh.on_all_ranks(lambda: start() if settings.scorers and self.mesh.rank == 0 else None)
         self._loop = asyncio.new_event_loop()  # the scorers' queue belongs to one
         stack.callback(lambda: self._loop.is_running() or self._loop.close())
 
     def _question(self, sample: Sample, prompt: Prompt) -> "_Question":
-        encoder, noise, response = self.materials.data.encoder, self.materials.data.noise, sample.response
+        encoder, noise, response = self.inputs.data.encoder, self.inputs.data.noise, sample.response
         limit = encoder.positions or 2**62
         if noise:
             size = noise.settings.block_size
@@ -79,7 +81,7 @@ class Predictor:
 
     def _text(self, tokens: list[int]) -> str:
         """Up to the first stop."""
-        encoder = self.materials.data.encoder
+        encoder = self.inputs.data.encoder
         said = list(itertools.takewhile(lambda token: token not in encoder.stop_ids, tokens))
         return encoder.reasoning.decode(said)
 
@@ -87,20 +89,20 @@ class Predictor:
         """All ranks call it."""
         if self.mesh.rank:
             deque(self.weights.chunks(), 0)
-        return self.mesh.first(lambda: self._scored(self._answers(), done))
+        return self.mesh.on_rank0(lambda: self._scored(self._answers(), done))
 
     def _answers(self) -> list[list[int]]:
-        order, noise, seed = self.order, self.materials.data.noise, seed_of(self.recipe.train.seed, "eval")
+        order, noise, seed = self.order, self.inputs.data.noise, seed_of(self.recipe.train.seed, "eval")
         prompts, limits = [q.ids for q in self.questions], [q.room for q in self.questions]
-        frozen = self.learner.frozen_wholes()
+        frozen = self.trainer.frozen_wholes()
         with closing(
-            Builtin(
-                order, self.materials.model, self.learner.traits, self.mesh.device, frozen, self.materials.data.loader
+            BuiltinSampler(
+                order, self.inputs.model, self.trainer.traits, self.mesh.device, frozen, self.inputs.data.loader
             )
         ) as sampler:
             sampler.load(self.weights.chunks(), 0)
             if noise:
-                blocks = Blocks(noise.mask, noise.settings.block_size, noise.settings.shift)
+                blocks = BlockConfig(noise.mask, noise.settings.block_size, noise.settings.shift)
                 decoder = BlockDecoder(
                     sampler.model, order.dtype, blocks, order.stops, order.settings, self.recipe.eval.threshold
                 )
@@ -118,7 +120,7 @@ class Predictor:
             return [future.result()[0].tokens for future in futures]
 
     def _scored(self, answers: list[list[int]], done: int) -> Metrics:
-        tokenizer, scores = self.materials.data.encoder.tokenizer, defaultdict(list)
+        tokenizer, scores = self.inputs.data.encoder.tokenizer, defaultdict(list)
         lines = [
             {"prompt": tokenizer.decode(question.ids), "predict": self._text(answer), "label": question.label}
             for question, answer in zip(self.questions, answers, strict=True)
@@ -143,14 +145,13 @@ class Predictor:
         return found
 
     def _episode(self, question: _Question, answer: list[int], text: str) -> Episode:
-        prefill = self.materials.data.encoder.reasoning.prefill(question.ids)
+        prefill = self.inputs.data.encoder.reasoning.prefill(question.ids)
         messages = [{"role": "assistant", "content": text}]
         return Episode(question.prompt, question.ids, answer, messages=messages, prefill=prefill)
 
     async def _by_scorers(self, scorers: Rewards, episodes: list[Episode], done: int) -> np.ndarray:
         parts = [
-            await scorers.score(episodes[at : at + 16], done, self.materials.total)
-            for at in range(0, len(episodes), 16)
+            await scorers.score(episodes[at : at + 16], done, self.inputs.total) for at in range(0, len(episodes), 16)
         ]
         if errors := [error for part in parts for error in part.errors]:
             self.display.tell(f"{errors[0]}\n{len(errors)} such answers count as unscored.")

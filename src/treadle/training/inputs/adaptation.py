@@ -10,12 +10,12 @@ from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
-from treadle.training.inputs.run_data import Data
+from treadle.training.inputs.run_data import RunData
 
 CHUNK = 2**22  # tokens that are scanned at once
 
 
-def adaptation_of(recipe: Recipe, data: Data, source: SourceModel) -> Adaptation:
+def adaptation_of(recipe: Recipe, data: RunData, source: SourceModel) -> Adaptation:
     if not (lora := recipe.lora):
         return Adaptation()
     tokens = set()
@@ -39,7 +39,7 @@ def adaptation_of(recipe: Recipe, data: Data, source: SourceModel) -> Adaptation
     )
 
 
-def _special_tokens_in_use(recipe: Recipe, data: Data) -> tuple[set[int], set[int]]:
+def _special_tokens_in_use(recipe: Recipe, data: RunData) -> tuple[set[int], set[int]]:
     """Return the added and stop tokens that the model reads in training, and those that it learns to write."""
     encoder = data.encoder
     special = np.array(sorted({*encoder.tokenizer.added_tokens_decoder, *encoder.stop_ids}), dtype=np.int32)

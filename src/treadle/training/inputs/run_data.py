@@ -31,7 +31,7 @@ GLANCE = 256  # rows of a stream that are looked at before the run
 
 
 @dataclass(frozen=True)
-class Data:
+class RunData:
     """The training and held-out samples of a recipe, and what makes and decodes them."""
 
     encoder: Encoder
@@ -79,7 +79,7 @@ class Data:
     @property
     def unused_senses(self) -> list[str]:
         """The towers to freeze, since no row trains them. None in a stream, whose later rows are not known."""
-        kinds, heard = self.train.kinds, self.encoder.processor.shelf.settings.video_sound
+        kinds, heard = self.train.kinds, self.encoder.processor.media_store.settings.video_sound
         used = {"vision": kinds - {"audio"}, "audio": kinds & {"audio", "video" if heard else ""}}
         return [f"all {sense}" for sense, some in used.items() if not some and not self.streamed]
 

@@ -12,27 +12,27 @@ from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.sections.objectives import DistillSettings
 from treadle.recipe.settings import Recipe
-from treadle.runs.input_record import Inputs
+from treadle.runs.input_record import InputRecord
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.adaptation import adaptation_of
-from treadle.training.inputs.run_data import Data
+from treadle.training.inputs.run_data import RunData
 
 Excerpt = list[tuple[str, bool]]  # stretches of a sample's text, and whether each is supervised
 
 
 @dataclass(frozen=True)
-class Materials:
+class RunInputs:
     """All that is read before the model is built. Each rank reads it for itself."""
 
     model: SourceModel
     other: SourceModel | None  # a teacher, or a reference that the recipe names
-    data: Data
+    data: RunData
     longest: int  # tokens in a sample
-    inputs: Inputs
+    record: InputRecord
 
     @classmethod
-    def read(cls, recipe: Recipe) -> "Materials":
-        data = Data.read(recipe)
+    def read(cls, recipe: Recipe) -> "RunInputs":
+        data = RunData.read(recipe)
         new_tokens = data.encoder.new_tokens
         frozen = (*recipe.towers.freeze, *data.unused_senses)
         model = SourceModel.open(recipe.model).prepared(new_tokens, recipe.quantised, frozen)
@@ -44,7 +44,7 @@ class Materials:
             "objective.reference": other.fingerprint if other and not teaches else None,
         }
         from_hub = not Path(recipe.model.name).is_dir() and recipe.model.init_seed is None
-        inputs = Inputs(
+        record = InputRecord(
             recipe=recipe.model_dump(mode="json"),
             total=data.steps(recipe),
             model=model.fingerprint,
@@ -57,18 +57,18 @@ class Materials:
             digests={key: digest for key, digest in digests.items() if digest},
             adaptation=adaptation.model_dump(mode="json"),
         )
-        return cls(model.adapted(adaptation), other, data, data.longest(recipe), inputs)
+        return cls(model.adapted(adaptation), other, data, data.longest(recipe), record)
 
-    def as_recorded(self, recorded: Inputs) -> "Materials":
+    def as_recorded(self, recorded: InputRecord) -> "RunInputs":
         """Return the materials for resuming a run, which keeps the adaptation that it began with."""
         model = self.model.adapted(Adaptation.model_validate(recorded.adaptation))
-        digests = {**recorded.digests, **self.inputs.digests}
-        return replace(self, model=model, inputs=replace(self.inputs, digests=digests, adaptation=recorded.adaptation))
+        digests = {**recorded.digests, **self.record.digests}
+        return replace(self, model=model, record=replace(self.record, digests=digests, adaptation=recorded.adaptation))
 
     @property
     def total(self) -> int:
         """The number of steps in the run."""
-        return self.inputs.total
+        return self.record.total
 
     def excerpts(self) -> list[Excerpt]:
         def excerpt(sample: Sample) -> Excerpt:
@@ -79,10 +79,10 @@ class Materials:
         return [excerpt(sample) for sample in self.data.train.samples[:3]]
 
 
-def source_of(settings: ModelSettings, recipe: Recipe, inputs: Inputs) -> SourceModel:
+def source_of(settings: ModelSettings, recipe: Recipe, record: InputRecord) -> SourceModel:
     """Open the model that `settings` names, as the run with this recipe and these inputs used it."""
-    source = SourceModel.open(settings).prepared(inputs.new_tokens, recipe.quantised, inputs.frozen)
-    return source.adapted(Adaptation.model_validate(inputs.adaptation))
+    source = SourceModel.open(settings).prepared(record.new_tokens, recipe.quantised, record.frozen)
+    return source.adapted(Adaptation.model_validate(record.adaptation))
 
 
 def reference_key(recipe: Recipe) -> str:
@@ -90,7 +90,7 @@ def reference_key(recipe: Recipe) -> str:
     return "objective.teacher" if isinstance(recipe.objective, DistillSettings) else "objective.reference"
 
 
-def _other_model(recipe: Recipe, data: Data, trained: SourceModel) -> SourceModel | None:
+def _other_model(recipe: Recipe, data: RunData, trained: SourceModel) -> SourceModel | None:
     """Open the teacher or the named reference, and check that it can read the trained model's samples."""
     settings = recipe.objective.reference_model
     if not isinstance(settings, ModelSettings):

@@ -11,38 +11,38 @@ from typing import Any
 from treadle import hub
 from treadle.data.chat.encoder import Encoder
 from treadle.data.chat.template import Template
-from treadle.data.formats.answer_rows import Completion
+from treadle.data.formats.answer_rows import PromptCompletion
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.formats.prompting import Prompting
 from treadle.data.formats.reading import DETECTION_ROWS, Reading, first_answer
 from treadle.data.messages.conversation import Conversation
 from treadle.data.rows import BadRow
-from treadle.training.inputs.run_inputs import Materials
+from treadle.training.inputs.run_inputs import RunInputs
 
 Asked = Conversation | str  # a conversation, with its answers if it has any, or a raw prompt
 
 
-def save_tokenizer(materials: Materials, out: Path) -> None:
+def save_tokenizer(inputs: RunInputs, out: Path) -> None:
     """Write the tokenizer files, as they were used in training, into the folder `out`."""
-    encoder = materials.data.encoder
+    encoder = inputs.data.encoder
     encoder.tokenizer.save_pretrained(out)
     encoder.processor.save(out)
-    _save_stop_tokens(materials, out)
-    if noise := materials.data.noise:
+    _save_stop_tokens(inputs, out)
+    if noise := inputs.data.noise:
         settings = noise.settings.model_dump(include={"block_size", "shift", "mask_token"})
-        more = {"mask_token_id": noise.mask, "new_tokens": materials.model.new_tokens, "max_length": noise.max_length}
+        more = {"mask_token_id": noise.mask, "new_tokens": inputs.model.new_tokens, "max_length": noise.max_length}
         (out / hub.DIFFUSION).write_text(json.dumps(settings | more, indent=2) + "\n")
 
-    reading, examples = _first_prompts(materials.data.train.readings)
+    reading, examples = _first_prompts(inputs.data.train.readings)
     raw = not reading.file.prompt_format and _mostly_raw(examples, encoder)
     Prompting.of(reading.data, reading.file, raw).write(out)
     variables = _implied_variables(examples, encoder) | reading.data.template_args
     (out / hub.TEMPLATE_ARGS).write_text(json.dumps(variables) + "\n")
 
 
-def _save_stop_tokens(materials: Materials, out: Path) -> None:
-    generation = copy.copy(hub.read_generation_config(materials.model.folder, materials.model.config))
-    stops = materials.data.encoder.stop_ids
+def _save_stop_tokens(inputs: RunInputs, out: Path) -> None:
+    generation = copy.copy(hub.read_generation_config(inputs.model.folder, inputs.model.config))
+    stops = inputs.data.encoder.stop_ids
     generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
     generation._from_model_config = False  # or transformers would go back to the config's stop token
     generation.to_json_file(out / "generation_config.json")
@@ -63,7 +63,7 @@ def _prompts(reading: Reading) -> Iterator[Asked]:
     for _, _, row in islice(reading.transformed(reading.rows()), DETECTION_ROWS):
         with suppress(BadRow):
             match first_answer(reading.record(reading.ours(row))):
-                case Prompt(asked=asked) | Completion(prompt=asked) | (Conversation() as asked):
+                case Prompt(asked=asked) | PromptCompletion(prompt=asked) | (Conversation() as asked):
                     yield asked
 
 

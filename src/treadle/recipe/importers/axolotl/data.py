@@ -3,14 +3,14 @@
 import re
 from typing import Any
 
-from treadle.recipe.importers.key_tracker import IDLE, LACKING, Ledger, Rule
+from treadle.recipe.importers.key_tracker import IDLE, LACKING, KeyRule, KeyTracker
 from treadle.recipe.importers.shared import templates
 from treadle.recipe.importers.value_types import Kind, anything, count, flag, number, one_of, text, texts
 from treadle.recipe.sections.data import HUB_NAME, is_jinja
 
 RULES = (
-    Rule("sequence_len", "data.max_length", count, 512),
-    Rule("excess_length_strategy", "data.overlong", one_of("drop", "truncate", **{"raise": "error"}), "drop"),
+    KeyRule("sequence_len", "data.max_length", count, 512),
+    KeyRule("excess_length_strategy", "data.overlong", one_of("drop", "truncate", **{"raise": "error"}), "drop"),
 )
 SECTIONS = {"datasets": "data.train", "pretraining_dataset": "data.train", "test_datasets": "data.eval"}
 BUILDERS = ("json", "csv", "parquet", "arrow", "text")  # as a path, they mean the data_files
@@ -42,7 +42,7 @@ DROPPED = {
 class _Dataset:
     """One entry of a list of data sets."""
 
-    def __init__(self, ledger: Ledger, key: str, ours: str) -> None:
+    def __init__(self, ledger: KeyTracker, key: str, ours: str) -> None:
         self.ledger, self.key, self.ours = ledger, key, ours
         self.layout: str | None = None  # "" if it uses the recipe's template, and None if it uses none
 
@@ -142,7 +142,7 @@ class _Dataset:
         return {"columns": {**UNREAD, "system": False, **columns}}
 
 
-def translate(ledger: Ledger) -> None:
+def translate(ledger: KeyTracker) -> None:
     ledger.apply(RULES)
     datasets = []
     for section, ours in SECTIONS.items():
@@ -169,7 +169,7 @@ def translate(ledger: Ledger) -> None:
         ledger.settle("dropped", {note: _within(key, names) for note, names in DROPPED.items()})
 
 
-def _order(ledger: Ledger) -> None:
+def _order(ledger: KeyTracker) -> None:
     in_order = ledger.take("curriculum_sampling", "data.shuffle", flag)
     merged = ledger.take("shuffle_merged_datasets", "data.shuffle", flag, True)
     before = ledger.take("shuffle_before_merging_datasets", "data.shuffle", flag)
@@ -179,7 +179,7 @@ def _order(ledger: Ledger) -> None:
         ledger.approximate("curriculum_sampling", "the rows are shuffled in each epoch, and not just once")
 
 
-def _template(ledger: Ledger, chats: list[_Dataset]) -> None:
+def _template(ledger: KeyTracker, chats: list[_Dataset]) -> None:
     """treadle has one template, and one rule for system messages, for all data sets."""
     for section in ("chat_template_kwargs", "trl.chat_template_kwargs"):
         for name in ledger.inside(section):
@@ -214,7 +214,7 @@ def _template(ledger: Ledger, chats: list[_Dataset]) -> None:
         templates.choose(ledger, key, name)
 
 
-def _switch_for_all(ledger: Ledger, chats: list[_Dataset], name: str, ours: str, value: str) -> None:
+def _switch_for_all(ledger: KeyTracker, chats: list[_Dataset], name: str, ours: str, value: str) -> None:
     """Import a flag of each data set as one setting for them all."""
     keys = [f"{chat.key}.{name}" for chat in chats]
     flags = {ledger.take(key, ours, flag, False) for key in keys}
@@ -224,7 +224,7 @@ def _switch_for_all(ledger: Ledger, chats: list[_Dataset], name: str, ours: str,
         ledger.refuse(" ".join(keys), f"treadle needs it for all data sets or for none; for all, add {ours}={value}")
 
 
-def _tokens(ledger: Ledger) -> None:
+def _tokens(ledger: KeyTracker) -> None:
     ends = ledger.take("special_tokens.eos_token", "data.stop_tokens", texts, [])
     if stops := list(dict.fromkeys(ends + ledger.take("eot_tokens", "data.stop_tokens", texts, []))):
         ledger.settings["data.stop_tokens"] = stops

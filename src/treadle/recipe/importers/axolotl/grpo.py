@@ -2,12 +2,12 @@
 
 import math
 
-from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, SPEED, Ledger, Rule
+from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, SPEED, KeyRule, KeyTracker
 from treadle.recipe.importers.value_types import anything, count, flag, limit, natural, number, one_of, text, texts
 
 RULES = (
     *(
-        Rule(f"trl.{name} trl.generation_kwargs.{name}", f"objective.{name}", kind, default)
+        KeyRule(f"trl.{name} trl.generation_kwargs.{name}", f"objective.{name}", kind, default)
         for name, kind, default in (
             ("temperature", number, 1.0),
             ("top_p", number, None),
@@ -17,7 +17,7 @@ RULES = (
         )
     ),
     *(
-        Rule(f"trl.{name}", f"objective.{name}", kind, default)
+        KeyRule(f"trl.{name}", f"objective.{name}", kind, default)
         for name, kind, default in (
             ("reward_weights", anything, None),
             ("reward_num_workers", count, None),
@@ -37,7 +37,7 @@ RULES = (
             ("reroll_max_groups", count, None),
         )
     ),
-    Rule("trl.skip_zero_advantage_batches", "objective.skip_zero_advantage", flag),
+    KeyRule("trl.skip_zero_advantage_batches", "objective.skip_zero_advantage", flag),
 )
 CORRECTIONS = one_of("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 REFUSED = {
@@ -53,7 +53,7 @@ DROPPED = {
 }
 
 
-def translate(ledger: Ledger, completions: int) -> None:
+def translate(ledger: KeyTracker, completions: int) -> None:
     """`completions` is the size of axolotl's batch."""
     ledger.apply(RULES)
     gdpo = "normalize_then_sum" if str(ledger.given["rl"]).lower() == "gdpo" else None
@@ -78,7 +78,7 @@ def translate(ledger: Ledger, completions: int) -> None:
     ledger.settle("dropped", DROPPED)
 
 
-def _function(ledger: Ledger, name: str) -> str:
+def _function(ledger: KeyTracker, name: str) -> str:
     """axolotl imports `module.function` from the working directory."""
     module, _, function = name.rpartition(".")
     if not module or not all(part.isidentifier() for part in name.split(".")):
@@ -86,7 +86,7 @@ def _function(ledger: Ledger, name: str) -> str:
     return f"{ledger.find(module.replace('.', '/') + '.py') or module}:{function}"
 
 
-def _staleness(ledger: Ledger) -> None:
+def _staleness(ledger: KeyTracker) -> None:
     ours = "objective.max_staleness"
     ahead, produced = (ledger.take(f"trl.{name}", ours, flag) for name in ("async_prefetch", "use_data_producer"))
     depth = ledger.take("trl.prefetch_depth", ours, count, 1) if ahead else 0
@@ -94,7 +94,7 @@ def _staleness(ledger: Ledger) -> None:
     ledger.settings[ours] = depth + interval - 1
 
 
-def _correction(ledger: Ledger) -> None:
+def _correction(ledger: KeyTracker) -> None:
     key = "trl.vllm_importance_sampling"
     if not ledger.take(f"{key}_correction", "objective.correction", flag, True):
         ledger.settings["objective.correction"] = "none"

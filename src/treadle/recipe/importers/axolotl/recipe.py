@@ -4,40 +4,42 @@ import re
 
 from treadle.recipe.importers.axolotl import data as axolotl_data
 from treadle.recipe.importers.axolotl import grpo as axolotl_grpo
-from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, OFF, SPEED, Ledger, Rule
-from treadle.recipe.importers.shared import adapters, model_config, sharding
-from treadle.recipe.importers.shared import training_arguments as trainer
+from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, OFF, SPEED, KeyRule, KeyTracker
+from treadle.recipe.importers.shared import adapters, model_config, sharding, training_arguments
 from treadle.recipe.importers.value_types import count, flag, natural, number, one_of, rounded_down, share, text, texts
 
 ROUTER_LOSS = "model_config.output_router_logits overrides_of_model_config.output_router_logits"
 RULES = (
-    Rule("revision_of_model model_revision", "model.revision", text),
-    Rule("gradient_checkpointing", "train.recompute", one_of(true="full", false="none", offload="full"), "none"),
-    Rule("activation_offloading", "parallel.offload_activations", lambda how: str(how).lower() not in OFF),
-    Rule("dp_replicate_size", "parallel.replicate", count),
-    Rule("context_parallel_size context_parallel.size sequence_parallel_degree", "parallel.sequence", count),
-    Rule("tensor_parallel_size", "parallel.tensor", count),
-    Rule("expert_parallel_size", "parallel.expert", count),
-    Rule("freeze_mm_modules", "towers.freeze", lambda value: flag(value) or None),
-    Rule(ROUTER_LOSS, "moe.balance_loss", one_of(true="auto", false=0)),
-    Rule("output_dir", "output.dir", text, "model-out"),
+    KeyRule("revision_of_model model_revision", "model.revision", text),
+    KeyRule("gradient_checkpointing", "train.recompute", one_of(true="full", false="none", offload="full"), "none"),
+    KeyRule("activation_offloading", "parallel.offload_activations", lambda how: str(how).lower() not in OFF),
+    KeyRule("dp_replicate_size", "parallel.replicate", count),
+    KeyRule("context_parallel_size context_parallel.size sequence_parallel_degree", "parallel.sequence", count),
+    KeyRule("tensor_parallel_size", "parallel.tensor", count),
+    KeyRule("expert_parallel_size", "parallel.expert", count),
+    KeyRule("freeze_mm_modules", "towers.freeze", lambda value: flag(value) or None),
+    KeyRule(ROUTER_LOSS, "moe.balance_loss", one_of(true="auto", false=0)),
+    KeyRule("output_dir", "output.dir", text, "model-out"),
 )
 LORA = (
-    Rule("peft_use_rslora", "lora.rslora", flag),
-    Rule("peft_use_dora", "lora.dora", flag),
-    Rule("loraplus_lr_ratio", "lora.lr_ratio", number),
-    Rule("lora_modules_to_save", "lora.modules_to_save", texts),
+    KeyRule("peft_use_rslora", "lora.rslora", flag),
+    KeyRule("peft_use_dora", "lora.dora", flag),
+    KeyRule("loraplus_lr_ratio", "lora.lr_ratio", number),
+    KeyRule("lora_modules_to_save", "lora.modules_to_save", texts),
 )
-CACHE = Rule("precompute_ref_log_probs", "objective.cache_reference", flag)
+CACHE = KeyRule("precompute_ref_log_probs", "objective.cache_reference", flag)
 OBJECTIVES = {
-    "dpo": (CACHE, Rule("dpo_label_smoothing", "objective.label_smoothing", number, 0)),
+    "dpo": (CACHE, KeyRule("dpo_label_smoothing", "objective.label_smoothing", number, 0)),
     "ipo": (CACHE,),
     "orpo": (),
-    "simpo": (Rule("simpo_gamma", "objective.gamma", number, 0.5), Rule("cpo_alpha", "objective.cpo_alpha", number, 1)),
+    "simpo": (
+        KeyRule("simpo_gamma", "objective.gamma", number, 0.5),
+        KeyRule("cpo_alpha", "objective.cpo_alpha", number, 1),
+    ),
     "kto": (
         CACHE,
-        Rule("kto_desirable_weight", "objective.desirable_weight", number, 1),
-        Rule("kto_undesirable_weight", "objective.undesirable_weight", number, 1),
+        KeyRule("kto_desirable_weight", "objective.desirable_weight", number, 1),
+        KeyRule("kto_undesirable_weight", "objective.undesirable_weight", number, 1),
     ),
 }
 BETAS = ("trl.beta", "rl_beta", "dpo_beta", "orpo_alpha")  # with any objective, axolotl takes the first that is given
@@ -94,13 +96,13 @@ DROPPED = {
 }
 
 
-def translate(ledger: Ledger) -> None:
+def translate(ledger: KeyTracker) -> None:
     sharding.deepspeed(ledger)
     ledger.settings["model.name"] = ledger.require("base_model", "model.name", ledger.path, "")
     for key in ("base_model_config", "tokenizer_config"):
         if ledger.given.get(key) == ledger.given.get("base_model"):
             ledger.drop(key, "treadle does the same")
-    ledger.settings["optimizer.lr"] = ledger.require(trainer.RATE, "optimizer.lr", number, 0)
+    ledger.settings["optimizer.lr"] = ledger.require(training_arguments.RATE, "optimizer.lr", number, 0)
     name = _objective(ledger)
     ledger.apply(RULES)
     for key in ("model_config", "overrides_of_model_config"):
@@ -113,17 +115,17 @@ def translate(ledger: Ledger) -> None:
         _lora(ledger, adapter)
     _unfrozen(ledger)
 
-    steps = trainer.duration(ledger, "num_epochs", 1)
+    steps = training_arguments.duration(ledger, "num_epochs", 1)
     packed = name in ("sft", "dft") and ledger.take("sample_packing", "batch.tokens", flag)
     if shard := ledger.take("dp_shard_size", "parallel.shard", count):  # there, experts have an axis of their own
         ledger.settings["parallel.shard"] = shard * ledger.settings.get("parallel.expert", 1)
     sizes = [ledger.settings.get(key) for key in ("parallel.shard", "parallel.replicate")]
     ranks = (sizes[0] or 1) * (sizes[1] or 1) if any(sizes) else None
-    size = trainer.batch(ledger, "micro_batch_size", 1, packed, ranks, "batch_size")
+    size = training_arguments.batch(ledger, "micro_batch_size", 1, packed, ranks, "batch_size")
     if name == "grpo":
         axolotl_grpo.translate(ledger, size)
-    trainer.optimizer(ledger, "optimizer")
-    trainer.schedule(ledger, "lr_scheduler", "cosine", _warmup(ledger, steps))
+    training_arguments.optimizer(ledger, "optimizer")
+    training_arguments.schedule(ledger, "lr_scheduler", "cosine", _warmup(ledger, steps))
     _precision(ledger)
     sharding.fsdp(ledger)
     _intervals(ledger)
@@ -132,14 +134,14 @@ def translate(ledger: Ledger) -> None:
     if odd := [plugin for plugin in plugins if not any(f".{name}." in plugin for name in HARMLESS_PLUGINS)]:
         ledger.refuse("plugins", f"{odd[0]} may change the result, and treadle has no such plugin")
     ledger.drop("plugins", SPEED)
-    trainer.translate(ledger)
+    training_arguments.translate(ledger)
     ledger.fix(FIXED)
     ledger.settle("refused", REFUSED)
     ledger.settle("approximated", APPROXIMATED)
     ledger.settle("dropped", DROPPED)
 
 
-def _objective(ledger: Ledger) -> str:
+def _objective(ledger: KeyTracker) -> str:
     name = ledger.take("rl", "objective.name", one_of(*OBJECTIVES, "grpo", gdpo="grpo", false="sft"), "sft")
     if name == "dpo":
         loss = one_of("ipo", sigmoid="dpo")
@@ -153,14 +155,14 @@ def _objective(ledger: Ledger) -> str:
     return str(name)
 
 
-def _beta(ledger: Ledger, default: float) -> None:
+def _beta(ledger: KeyTracker, default: float) -> None:
     first, *others = [key for key in BETAS if ledger.has(key)] or BETAS[:1]
     ledger.copy(first, "objective.beta", number, default)
     for key in others:
         ledger.drop(key, f"{first} overrides it")
 
 
-def _lora(ledger: Ledger, adapter: str) -> None:
+def _lora(ledger: KeyTracker, adapter: str) -> None:
     for key, ours in (("lora_r", "lora.rank"), ("lora_alpha", "lora.alpha")):
         ledger.copy(key, ours, number)
     adapters.dropout(ledger, "lora_dropout")
@@ -192,7 +194,7 @@ def _lora(ledger: Ledger, adapter: str) -> None:
         adapters.quantise(ledger, "load_in_4bit", 4)
 
 
-def _unfrozen(ledger: Ledger) -> None:
+def _unfrozen(ledger: KeyTracker) -> None:
     """Its usual use is to train a vision model's language part."""
     key = "unfrozen_parameters"
     if parts := {re.sub(r"^\^?(model\.)?|\.?\.\*$", "", name) for name in ledger.take(key, "towers.freeze", texts, [])}:
@@ -201,10 +203,10 @@ def _unfrozen(ledger: Ledger) -> None:
             ledger.refuse(key, "treadle can train the whole language model, or adapters; it cannot pick single layers")
 
 
-def _warmup(ledger: Ledger, steps: int | None) -> float:
+def _warmup(ledger: KeyTracker, steps: int | None) -> float:
     """Rounded down, and never one step. Without the number of steps, it stays a share."""
-    given = ledger.take(trainer.WARMUP_STEPS, "optimizer.warmup", number)
-    key = "warmup_ratio" if given is None else trainer.WARMUP_STEPS
+    given = ledger.take(training_arguments.WARMUP_STEPS, "optimizer.warmup", number)
+    key = "warmup_ratio" if given is None else training_arguments.WARMUP_STEPS
     warmup = ledger.take(key, "optimizer.warmup", share, 0.03) if given is None else given
     if 0 < warmup < 1 and not steps:
         cap = "" if ledger.has(key) else "; nor is 100 the most"
@@ -215,24 +217,24 @@ def _warmup(ledger: Ledger, steps: int | None) -> float:
     return 2 if warmup == 1 else warmup
 
 
-def _precision(ledger: Ledger) -> None:
-    keys = (f"{trainer.BF16} bfloat16", f"{trainer.FP16} float16", "float32")
+def _precision(ledger: KeyTracker) -> None:
+    keys = (f"{training_arguments.BF16} bfloat16", f"{training_arguments.FP16} float16", "float32")
     bf16, fp16, fp32 = (ledger.take(key, "train.precision", one_of(auto=None, true=True, false=False)) for key in keys)
     if bf16 and fp16:
-        ledger.refuse(trainer.FP16, "contradicts bf16")
+        ledger.refuse(training_arguments.FP16, "contradicts bf16")
     half = "bf16" if bf16 else "fp16" if fp16 else "fp32" if bf16 is False else "auto"
     ledger.settings["train.precision"] = "fp32" if fp32 else half
 
 
-def _intervals(ledger: Ledger) -> None:
+def _intervals(ledger: KeyTracker) -> None:
     def per_epoch(key: str, ours: str) -> None:
         """axolotl turns it into a share of the run."""
         epochs = ledger.take("num_epochs", "train.epochs", number, 1) or 1
         if times := ledger.take(key, ours, natural):
-            trainer.every_so_often(ledger, key, ours, min(1 / (times * epochs), 1 - 1e-12))
+            training_arguments.every_so_often(ledger, key, ours, min(1 / (times * epochs), 1 - 1e-12))
 
     if ledger.settings.keys() & {"data.eval", "data.held_out"}:
         per_epoch("evals_per_epoch", "train.eval_every")
-    trainer.evaluating(ledger, "early_stopping_patience", "steps" if ledger.has("eval_steps") else "no")
-    trainer.saving(ledger)
+    training_arguments.evaluating(ledger, "early_stopping_patience", "steps" if ledger.has("eval_steps") else "no")
+    training_arguments.saving(ledger)
     per_epoch("saves_per_epoch", "output.save_every")

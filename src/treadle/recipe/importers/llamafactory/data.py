@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from treadle.recipe.dataset_info import INFO, described_columns
-from treadle.recipe.importers.key_tracker import Ledger, Rule
+from treadle.recipe.importers.key_tracker import KeyRule, KeyTracker
 from treadle.recipe.importers.shared import templates
 from treadle.recipe.importers.value_types import commas, count, flag, limit, number, numbers, one_of, text
 from treadle.runtime.errors import first_line
 
 MEDIA = (
-    Rule("image_max_pixels", "media.max_pixels", count, 768 * 768),
-    Rule("video_max_pixels", "media.video_max_pixels", count, 256 * 256),
-    Rule("video_fps", "media.fps", number, 2),
-    Rule("video_maxlen", "media.max_frames", count, 128),
-    Rule("use_audio_in_video", "media.video_sound", flag, False),
+    KeyRule("image_max_pixels", "media.max_pixels", count, 768 * 768),
+    KeyRule("video_max_pixels", "media.video_max_pixels", count, 256 * 256),
+    KeyRule("video_fps", "media.fps", number, 2),
+    KeyRule("video_maxlen", "media.max_frames", count, 128),
+    KeyRule("use_audio_in_video", "media.video_sound", flag, False),
 )
 FROZEN = {"freeze_vision_tower": ["vision", "audio"], "freeze_multi_modal_projector": ["projector"]}
 MIXING = one_of(concat=False, interleave_under=True, interleave_over=True, interleave_once=True)
@@ -27,7 +27,7 @@ BEFORE_TOKENS = """dataset eval_dataset dataset_dir max_samples mix_strategy int
     enable_thinking train_on_prompt mask_history buffer_size"""
 
 
-def translate(ledger: Ledger, stage: str) -> None:
+def translate(ledger: KeyTracker, stage: str) -> None:
     ledger.copy("cutoff_len", "data.max_length", count, 2048)
     ledger.settings["data.overlong"] = "truncate"
     ledger.copy("disable_shuffling", "data.shuffle", lambda value: not flag(value), True)
@@ -51,7 +51,7 @@ def translate(ledger: Ledger, stage: str) -> None:
         _media(ledger, template, info, names)
 
 
-def _template(ledger: Ledger, stage: str) -> str:
+def _template(ledger: KeyTracker, stage: str) -> str:
     template: str = ledger.take("template", "data.chat_template", text, "")
     if template and stage == "pt":
         ledger.approximate(
@@ -62,7 +62,7 @@ def _template(ledger: Ledger, stage: str) -> str:
     return template
 
 
-def _datasets(ledger: Ledger) -> tuple[Path, list[str]]:
+def _datasets(ledger: KeyTracker) -> tuple[Path, list[str]]:
     """Set the training and held-out paths. Return the `dataset_info.json`, and the names of the training sets in it."""
     folder = ledger.take("dataset_dir", "data.train", text, "data")
     info = ledger.find(f"{folder}/{INFO}") or f"{folder}/{INFO}"
@@ -89,7 +89,7 @@ def _datasets(ledger: Ledger) -> tuple[Path, list[str]]:
     return Path(info), names
 
 
-def _saved_tokens(ledger: Ledger) -> Path | None:
+def _saved_tokens(ledger: KeyTracker) -> Path | None:
     """Return `tokenized_path` if it is a folder with files in it. Otherwise LLaMA-Factory only writes to it."""
     if not (given := ledger.take("tokenized_path", "data.train", text)):
         return None
@@ -101,7 +101,7 @@ def _saved_tokens(ledger: Ledger) -> Path | None:
     return None
 
 
-def _read_saved_tokens(ledger: Ledger, folder: Path, stage: str) -> None:
+def _read_saved_tokens(ledger: KeyTracker, folder: Path, stage: str) -> None:
     """Train on the tokens that LLaMA-Factory saved, which it prefers to every other key about data."""
     key = "tokenized_path"
     advice = "add tokenized_path=null, and treadle tokenises the rows of `dataset`"
@@ -139,7 +139,7 @@ def _has_media(folder: Path) -> bool:
     return True
 
 
-def _conversations(ledger: Ledger, stage: str) -> None:
+def _conversations(ledger: KeyTracker, stage: str) -> None:
     ledger.copy("default_system", "data.system", text)
     if ledger.tree.get("default_system") == "":
         ledger.approximate("default_system", "a chat template's own default system text stays; see data.chat_template")
@@ -155,7 +155,7 @@ def _conversations(ledger: Ledger, stage: str) -> None:
     ledger.approximate("cutoff_len", f"a longer row loses its {lost}, where LLaMA-Factory shortens prompt and answer")
 
 
-def _thinking(ledger: Ledger, template: str) -> None:
+def _thinking(ledger: KeyTracker, template: str) -> None:
     """With a reasoning template, `enable_thinking: false` also removes the reasoning from the rows."""
     key = "enable_thinking"
     if template and template not in REASONING_TEMPLATES.split():
@@ -169,7 +169,7 @@ def _thinking(ledger: Ledger, template: str) -> None:
             ledger.approximate(key, "reasoning is removed even if the model's template has no think block")
 
 
-def _media(ledger: Ledger, template: str, info: Path, names: list[str]) -> None:
+def _media(ledger: KeyTracker, template: str, info: Path, names: list[str]) -> None:
     columns = described_columns(info, names)
     has_media = templates.MEDIA.search(template) if columns is None else columns & {"images", "videos", "audios"}
     if not has_media:

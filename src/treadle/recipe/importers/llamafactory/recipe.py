@@ -2,42 +2,41 @@
 
 from typing import Any
 
-from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, SPEED, Ledger, Rule
+from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, SPEED, KeyRule, KeyTracker
 from treadle.recipe.importers.llamafactory import data as llamafactory_data
 from treadle.recipe.importers.llamafactory.data import FROZEN, MEDIA
-from treadle.recipe.importers.shared import adapters, model_config, sharding
-from treadle.recipe.importers.shared import training_arguments as trainer
+from treadle.recipe.importers.shared import adapters, model_config, sharding, training_arguments
 from treadle.recipe.importers.value_types import commas, count, dtype, flag, natural, number, one_of, share, text
 from treadle.runtime.errors import InputError
 
 RULES = (
-    Rule("model_revision", "model.revision", text),
-    Rule("moe_aux_loss_coef", "moe.balance_loss", number),
-    Rule(trainer.RATE, "optimizer.lr", number, 5e-5),
-    Rule("disable_gradient_checkpointing", "train.recompute", one_of(true="none", false="full"), "full"),
-    Rule("tensor_model_parallel_size", "parallel.tensor", count),
-    Rule("pipeline_model_parallel_size", "parallel.pipeline", count),
-    Rule("expert_model_parallel_size", "parallel.expert", count),
-    Rule("context_parallel_size hyper_parallel_cp_size", "parallel.sequence", count),
-    Rule("output_dir", "output.dir", text, "trainer_output"),
+    KeyRule("model_revision", "model.revision", text),
+    KeyRule("moe_aux_loss_coef", "moe.balance_loss", number),
+    KeyRule(training_arguments.RATE, "optimizer.lr", number, 5e-5),
+    KeyRule("disable_gradient_checkpointing", "train.recompute", one_of(true="none", false="full"), "full"),
+    KeyRule("tensor_model_parallel_size", "parallel.tensor", count),
+    KeyRule("pipeline_model_parallel_size", "parallel.pipeline", count),
+    KeyRule("expert_model_parallel_size", "parallel.expert", count),
+    KeyRule("context_parallel_size hyper_parallel_cp_size", "parallel.sequence", count),
+    KeyRule("output_dir", "output.dir", text, "trainer_output"),
 )
 LORA = (
-    Rule("use_rslora", "lora.rslora", flag),
-    Rule("use_dora", "lora.dora", flag),
-    Rule("loraplus_lr_ratio", "lora.lr_ratio", number),
-    Rule("additional_target", "lora.modules_to_save", commas),
+    KeyRule("use_rslora", "lora.rslora", flag),
+    KeyRule("use_dora", "lora.dora", flag),
+    KeyRule("loraplus_lr_ratio", "lora.lr_ratio", number),
+    KeyRule("additional_target", "lora.modules_to_save", commas),
 )
-BETA = Rule("pref_beta", "objective.beta", number, 0.1)
+BETA = KeyRule("pref_beta", "objective.beta", number, 0.1)
 OBJECTIVES = {
-    "asft": (Rule("asft_alpha", "objective.alpha", number, 0.1),),
-    "dpo": (BETA, Rule("dpo_label_smoothing", "objective.label_smoothing", number, 0)),
+    "asft": (KeyRule("asft_alpha", "objective.alpha", number, 0.1),),
+    "dpo": (BETA, KeyRule("dpo_label_smoothing", "objective.label_smoothing", number, 0)),
     "ipo": (BETA,),
     "orpo": (BETA,),
-    "simpo": (BETA, Rule("simpo_gamma", "objective.gamma", number, 0.5)),
+    "simpo": (BETA, KeyRule("simpo_gamma", "objective.gamma", number, 0.5)),
     "kto": (
         BETA,
-        Rule("kto_chosen_weight", "objective.desirable_weight", number, 1),
-        Rule("kto_rejected_weight", "objective.undesirable_weight", number, 1),
+        KeyRule("kto_chosen_weight", "objective.desirable_weight", number, 1),
+        KeyRule("kto_rejected_weight", "objective.undesirable_weight", number, 1),
     ),
 }
 
@@ -79,7 +78,7 @@ DROPPED = {
 }
 
 
-def translate(ledger: Ledger) -> None:
+def translate(ledger: KeyTracker) -> None:
     if not ledger.take("do_train", "objective.name", flag):
         raise InputError(
             "do_train: it is not true, so LLaMA-Factory would not train from this file. To export, chat or predict, "
@@ -101,10 +100,10 @@ def translate(ledger: Ledger) -> None:
     sharding.fsdp(ledger)
     if ledger.take("use_hyper_parallel", "parallel", flag):
         _hyper_parallel(ledger)
-    trainer.saving(ledger)
-    if trainer.evaluating(ledger, "early_stopping_steps", "no") and stage == "sft":
+    training_arguments.saving(ledger)
+    if training_arguments.evaluating(ledger, "early_stopping_steps", "no") and stage == "sft":
         _predictions(ledger)
-    trainer.translate(ledger)
+    training_arguments.translate(ledger)
     _reference(ledger)
     if ledger.take("overwrite_output_dir", "", flag):
         ledger.approximate("overwrite_output_dir", "the same command resumes the run; add --overwrite to start again")
@@ -116,7 +115,7 @@ def translate(ledger: Ledger) -> None:
     ledger.settle("dropped", DROPPED)
 
 
-def _objective(ledger: Ledger, stage: str) -> None:
+def _objective(ledger: KeyTracker, stage: str) -> None:
     name = "kto" if stage == "kto" else "sft"
     if stage == "dpo":
         name = ledger.take("pref_loss", "objective.name", one_of("ipo", "orpo", "simpo", sigmoid="dpo"), "dpo")
@@ -126,7 +125,7 @@ def _objective(ledger: Ledger, stage: str) -> None:
     ledger.apply(OBJECTIVES.get(name, ()))
 
 
-def _reference(ledger: Ledger) -> None:
+def _reference(ledger: KeyTracker) -> None:
     """Unless `ref_model` names one, LLaMA-Factory's reference is the model without its adapter."""
     ours = "objective.reference"
     if ledger.settings["objective.name"] not in adapters.WITH_REFERENCE:
@@ -148,7 +147,7 @@ def _reference(ledger: Ledger) -> None:
         ledger.approximate("ref_model_quantization_bit", "the reference is not quantised apart from the trained model")
 
 
-def _lora(ledger: Ledger) -> None:
+def _lora(ledger: KeyTracker) -> None:
     rank = ledger.copy("lora_rank", "lora.rank", count, 8)
     ledger.copy("lora_alpha", "lora.alpha", number, 2 * rank)
     adapters.dropout(ledger, "lora_dropout")
@@ -168,32 +167,32 @@ def _lora(ledger: Ledger) -> None:
         ledger.take("double_quantization", "lora.quantize", flag)
 
 
-def _steps(ledger: Ledger, stage: str) -> None:
-    trainer.duration(ledger, "num_train_epochs", 3)
+def _steps(ledger: KeyTracker, stage: str) -> None:
+    training_arguments.duration(ledger, "num_train_epochs", 3)
     packed = stage in ("sft", "pt") and ledger.take("packing", "batch.tokens", flag, stage == "pt")
     neat = stage == "sft" and ledger.take("neat_packing", "batch.tokens", flag)
     if packed and not neat:
         ledger.approximate("packing", "rows in a pack do not attend to each other")
-    trainer.batch(ledger, "per_device_train_batch_size", 8, packed or neat)
-    trainer.optimizer(ledger, "optim")
+    training_arguments.batch(ledger, "per_device_train_batch_size", 8, packed or neat)
+    training_arguments.optimizer(ledger, "optim")
     if ledger.take("use_muon", "optimizer.name", flag):
-        trainer.muon(ledger, "use_muon")
-    warmup = ledger.take(trainer.WARMUP_STEPS, "optimizer.warmup", number)
+        training_arguments.muon(ledger, "use_muon")
+    warmup = ledger.take(training_arguments.WARMUP_STEPS, "optimizer.warmup", number)
     warmup = warmup or ledger.take("warmup_ratio", "optimizer.warmup", share, 0)
-    trainer.schedule(ledger, "lr_scheduler_type", "linear", warmup)
+    training_arguments.schedule(ledger, "lr_scheduler_type", "linear", warmup)
 
 
-def _precision(ledger: Ledger) -> None:
-    keys = {trainer.FP16: "fp16", trainer.BF16: "bf16", "pure_bf16": "bf16"}
+def _precision(ledger: KeyTracker) -> None:
+    keys = {training_arguments.FP16: "fp16", training_arguments.BF16: "bf16", "pure_bf16": "bf16"}
     on = {key: name for key, name in keys.items() if ledger.take(key, "train.precision", flag)}
     ledger.settings["train.precision"] = next(iter(on.values()), "fp32")
     if len(set(on.values())) > 1:
-        ledger.refuse(trainer.FP16, "contradicts bf16")
+        ledger.refuse(training_arguments.FP16, "contradicts bf16")
     if "pure_bf16" in on:
         ledger.approximate("pure_bf16", "trained weights stay in fp32, which takes more memory")
 
 
-def _hyper_parallel(ledger: Ledger) -> None:
+def _hyper_parallel(ledger: KeyTracker) -> None:
     key = "hyper_parallel_args"
     if key in ledger.given and not ledger.include(key, "parallel"):
         ledger.refuse(key, "should be a mapping, or the path of a JSON file that holds one")
@@ -211,7 +210,7 @@ def _boolean(value: Any) -> bool:
     return value
 
 
-def _predictions(ledger: Ledger) -> None:
+def _predictions(ledger: KeyTracker) -> None:
     if not ledger.copy("predict_with_generate", "eval.generate", flag):
         return
     ledger.take("do_predict", "eval.generate", flag)

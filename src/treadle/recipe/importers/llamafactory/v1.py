@@ -2,34 +2,33 @@
 
 from typing import Any
 
-from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, SPEED, Ledger, Rule
+from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, SPEED, KeyRule, KeyTracker
 from treadle.recipe.importers.llamafactory.recipe import OBJECTIVES
-from treadle.recipe.importers.shared import adapters, sharding, templates
-from treadle.recipe.importers.shared import training_arguments as trainer
+from treadle.recipe.importers.shared import adapters, sharding, templates, training_arguments
 from treadle.recipe.importers.value_types import commas, count, flag, limit, natural, number, one_of, recompute, text
 
 RULES = (
-    Rule("trust_remote_code", "model.trust_remote_code", flag),
-    Rule("cutoff_len", "data.max_length", count, 2048),
-    Rule("learning_rate", "optimizer.lr", number, 1e-4),
-    Rule("max_grad_norm", "optimizer.clip", number, 1.0),
-    Rule("seed", "train.seed", natural, 42),
-    Rule("bf16", "train.precision", one_of(true="bf16", false="fp32"), "bf16"),
-    Rule("enable_activation_checkpointing", "train.recompute", recompute, "full"),
-    Rule("full_determinism", "train.deterministic", flag),
-    Rule("cp_size dist_config.cp_size", "parallel.sequence", count),
-    Rule("dist_config.ep_size", "parallel.expert", count),
-    Rule("dist_config.reshard_after_forward", sharding.RESHARD, flag),
-    Rule("dist_config.offload_params", "parallel.offload", flag),
-    Rule("output_dir", "output.dir", text),
-    Rule("save_steps", "output.save_every", limit),
+    KeyRule("trust_remote_code", "model.trust_remote_code", flag),
+    KeyRule("cutoff_len", "data.max_length", count, 2048),
+    KeyRule("learning_rate", "optimizer.lr", number, 1e-4),
+    KeyRule("max_grad_norm", "optimizer.clip", number, 1.0),
+    KeyRule("seed", "train.seed", natural, 42),
+    KeyRule("bf16", "train.precision", one_of(true="bf16", false="fp32"), "bf16"),
+    KeyRule("enable_activation_checkpointing", "train.recompute", recompute, "full"),
+    KeyRule("full_determinism", "train.deterministic", flag),
+    KeyRule("cp_size dist_config.cp_size", "parallel.sequence", count),
+    KeyRule("dist_config.ep_size", "parallel.expert", count),
+    KeyRule("dist_config.reshard_after_forward", sharding.RESHARD, flag),
+    KeyRule("dist_config.offload_params", "parallel.offload", flag),
+    KeyRule("output_dir", "output.dir", text),
+    KeyRule("save_steps", "output.save_every", limit),
 )
 LORA = (
-    Rule("peft_config.r", "lora.rank", count, 8),
-    Rule("peft_config.lora_alpha", "lora.alpha", number, 16),
-    Rule("peft_config.use_rslora", "lora.rslora", flag),
-    Rule("peft_config.use_dora", "lora.dora", flag),
-    Rule("peft_config.modules_to_save", "lora.modules_to_save", commas),
+    KeyRule("peft_config.r", "lora.rank", count, 8),
+    KeyRule("peft_config.lora_alpha", "lora.alpha", number, 16),
+    KeyRule("peft_config.use_rslora", "lora.rslora", flag),
+    KeyRule("peft_config.use_dora", "lora.dora", flag),
+    KeyRule("peft_config.modules_to_save", "lora.modules_to_save", commas),
 )
 BATCHING = one_of(normal=False, padding_free=False, dynamic_batching=True, dynamic_padding_free=True)
 REFUSED = {
@@ -48,7 +47,7 @@ DROPPED = {
 }
 
 
-def translate(ledger: Ledger) -> None:
+def translate(ledger: KeyTracker) -> None:
     ledger.settings |= {"model.name": ledger.require("model", "model.name", ledger.path, ""), "objective.name": "sft"}
     ledger.settings |= {"optimizer.schedule": "constant", "optimizer.weight_decay": 0.01}  # torch's AdamW, as it comes
     ledger.settings["data.overlong"] = "truncate"
@@ -65,28 +64,28 @@ def translate(ledger: Ledger) -> None:
         _lora(ledger)
     adapters.reference_without_adapter(ledger)
     if ledger.take("optim_config.name", "optimizer.name", one_of("muon")):
-        trainer.muon(ledger, "optim_config.name")
+        training_arguments.muon(ledger, "optim_config.name")
 
-    trainer.duration(ledger, "num_train_epochs", 3)
+    training_arguments.duration(ledger, "num_train_epochs", 3)
     packed = ledger.take("batching_strategy", "batch.tokens", BATCHING)
     ours = "batch.tokens" if packed else "batch.rows"
     size = ledger.take("global_batch_size", ours, count, ledger.take("micro_batch_size", ours, count, 1))
     ledger.settings[ours] = size * (ledger.settings["data.max_length"] if packed else 1)
     if not ledger.has("global_batch_size"):
-        trainer.one_device(ledger, "micro_batch_size", ours)
+        training_arguments.one_device(ledger, "micro_batch_size", ours)
 
     if ledger.given.get("dist_config.name") == "deepspeed":
         sharding.deepspeed(ledger, "dist_config.config_file")
         ledger.settle("refused", {"give it in the recipe, and auto here": "dist_config.config_file.*"})
     ledger.settings["output.keep"] = ledger.take("save_total_limit", "output.keep", limit)
-    trainer.resume(ledger, "resume_from_checkpoint")
+    training_arguments.resume(ledger, "resume_from_checkpoint")
     ledger.fix({"model_class": "llm", "pref_ftx": 0})
     ledger.settle("dropped", {IDLE: DROPPED[IDLE]})
     ledger.settle("refused", REFUSED)
     ledger.settle("dropped", DROPPED)
 
 
-def _files(ledger: Ledger, key: str, ours: str) -> list[dict[str, Any]]:
+def _files(ledger: KeyTracker, key: str, ours: str) -> list[dict[str, Any]]:
     """A data file, or a YAML file of named entries."""
     if not (path := ledger.take(key, ours, ledger.path, "")).endswith((".yaml", ".yml")):
         return [{"path": path}]
@@ -110,12 +109,12 @@ def _files(ledger: Ledger, key: str, ours: str) -> list[dict[str, Any]]:
     return files
 
 
-def _preferences(ledger: Ledger) -> None:
+def _preferences(ledger: KeyTracker) -> None:
     name = ledger.copy("pref_loss", "objective.name", one_of("orpo", "simpo", sigmoid="dpo"), "dpo")
     ledger.apply(OBJECTIVES[name])
 
 
-def _lora(ledger: Ledger) -> None:
+def _lora(ledger: KeyTracker) -> None:
     ledger.apply(LORA)
     adapters.dropout(ledger, "peft_config.lora_dropout", 0.05)
     ledger.settings["lora.targets"] = adapters.targets(ledger, "peft_config.target_modules") or ["all-linear"]

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from treadle.recipe.importers.key_tracker import Ledger
+from treadle.recipe.importers.key_tracker import KeyTracker
 from treadle.recipe.importers.value_types import anything, commas, number, texts
 from treadle.recipe.parse import read_mapping
 
@@ -15,7 +15,7 @@ WITH_REFERENCE = ("asft", "dpo", "ipo", "kto")
 WITHOUT_DROPOUT = ("dpo", "ipo", "simpo", "orpo", "kto", "grpo")
 
 
-def targets(ledger: Ledger, key: str) -> list[str]:
+def targets(ledger: KeyTracker, key: str) -> list[str]:
     """PEFT's `target_modules`: endings of names, or one regular expression."""
     given = ledger.take(key, "lora.targets", anything)
     if not isinstance(given, str) or re.fullmatch(r"[\w,. -]+", given):
@@ -36,7 +36,7 @@ def targets(ledger: Ledger, key: str) -> list[str]:
     return [name for name in LINEARS if name in matched[0]]
 
 
-def experts(ledger: Ledger, key: str) -> list[str]:
+def experts(ledger: KeyTracker, key: str) -> list[str]:
     """PEFT's `target_parameters`."""
     if not (names := ledger.take(key, "lora.targets", texts)):
         return []
@@ -46,13 +46,13 @@ def experts(ledger: Ledger, key: str) -> list[str]:
     return ["experts"]
 
 
-def dropout(ledger: Ledger, key: str, default: float = 0) -> None:
+def dropout(ledger: KeyTracker, key: str, default: float = 0) -> None:
     if ledger.copy(key, "lora.dropout", number, default) and ledger.settings["objective.name"] in WITHOUT_DROPOUT:
         ledger.settings["lora.dropout"] = 0
         ledger.approximate(key, f"{ledger.settings['objective.name']} runs without dropout")
 
 
-def quantise(ledger: Ledger, key: str, bits: int) -> None:
+def quantise(ledger: KeyTracker, key: str, bits: int) -> None:
     if bits == 4:
         ledger.settings["lora.quantize"] = "nf4"
         ledger.approximate(key, "nf4 without double quantisation, which differs only in rounding")
@@ -62,13 +62,13 @@ def quantise(ledger: Ledger, key: str, bits: int) -> None:
         ledger.refuse(key, "treadle quantises only to 4 bits")
 
 
-def reference_without_adapter(ledger: Ledger) -> None:
+def reference_without_adapter(ledger: KeyTracker) -> None:
     """For the tools whose reference is the model with its adapter switched off, even an adapter of an earlier stage."""
     if "lora.rank" in ledger.settings and ledger.settings["objective.name"] in WITH_REFERENCE:
         ledger.settings["objective.reference"] = "base"
 
 
-def go_on_from(ledger: Ledger, key: str) -> None:
+def go_on_from(ledger: KeyTracker, key: str) -> None:
     """An adapter's own config wins over the recipe's keys, in these tools."""
     if not (folders := ledger.take(key, "lora.init", commas)):
         return

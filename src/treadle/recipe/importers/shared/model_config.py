@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from treadle.recipe.importers.key_tracker import Ledger
+from treadle.recipe.importers.key_tracker import KeyTracker
 from treadle.recipe.importers.value_types import one_of
 from treadle.runtime.errors import first_line
 
@@ -22,14 +22,14 @@ BOOKKEEPING = {
 }
 
 
-def overrides(ledger: Ledger, key: str) -> dict[str, Any]:
+def overrides(ledger: KeyTracker, key: str) -> dict[str, Any]:
     """Copy a mapping of overrides to `model.config`, and return it."""
     if config := ledger.take_mapping(key, "model.config"):
         ledger.settings["model.config"] = ledger.settings.get("model.config", {}) | config
     return config
 
 
-def rope_scaling(ledger: Ledger, key: str) -> None:
+def rope_scaling(ledger: KeyTracker, key: str) -> None:
     """Scale RoPE as LLaMA-Factory does: by the least whole factor that covers `data.max_length`."""
     if not (rope_type := ledger.take(key, "model.config", ROPE_TYPES)):
         return
@@ -56,7 +56,7 @@ def rope_scaling(ledger: Ledger, key: str) -> None:
     ledger.settings["model.config"] = {"rope_scaling": scaling, "max_position_embeddings": int(original * factor)}
 
 
-def separate_config(ledger: Ledger, key: str, path: str) -> None:
+def separate_config(ledger: KeyTracker, key: str, path: str) -> None:
     """Import a config that is kept apart from the weights, as its differences from theirs."""
     model = ledger.settings["model.name"]
     try:

@@ -2,7 +2,7 @@
 
 import re
 
-from treadle.recipe.importers.key_tracker import SPEED, Entry, Ledger
+from treadle.recipe.importers.key_tracker import SPEED, KeyEntry, KeyTracker
 from treadle.recipe.importers.value_types import anything, dtype, flag, one_of, text
 
 RESHARD = "parallel.reshard_after_forward"
@@ -14,7 +14,7 @@ DEEPSPEED_IDLE = """zero_optimization zero_allow_untested_optimizer zero_force_d
     data_types prescale_gradients dump_state memory_breakdown comms_config monitor_config optimizer.params.torch_adam"""
 
 
-def deepspeed(ledger: Ledger, key: str = "deepspeed") -> None:
+def deepspeed(ledger: KeyTracker, key: str = "deepspeed") -> None:
     """The key holds a path, or the mapping itself."""
     if key in ledger.given and not ledger.include(key, RESHARD):
         name = str(ledger.given[key]).rpartition("/")[2]
@@ -26,7 +26,7 @@ def deepspeed(ledger: Ledger, key: str = "deepspeed") -> None:
             ledger.settings["parallel.offload"] = True
         ledger.approximate(key, f"there is no such file; its name is taken to mean ZeRO stage {stage[1]}")
     for inner in [inner for inner, value in ledger.given.items() if inner.startswith(f"{key}.") and value == "auto"]:
-        ledger.entries[inner] = Entry("dropped", note="auto, so the recipe decides")
+        ledger.entries[inner] = KeyEntry("dropped", note="auto, so the recipe decides")
         del ledger.given[inner]
     zero = f"{key}.zero_optimization"
     ledger.copy(f"{zero}.stage", RESHARD, STAGES)
@@ -36,7 +36,7 @@ def deepspeed(ledger: Ledger, key: str = "deepspeed") -> None:
     ledger.settle("dropped", {SPEED: " ".join(f"{key}.{pattern}" for pattern in DEEPSPEED_IDLE.split())})
 
 
-def fsdp(ledger: Ledger) -> None:
+def fsdp(ledger: KeyTracker) -> None:
     """`fsdp` has words, and the keys of `fsdp_config` may start with `fsdp_`."""
 
     def spellings(name: str) -> str:
@@ -58,7 +58,7 @@ def fsdp(ledger: Ledger) -> None:
     ledger.settle("dropped", {SPEED: "fsdp_*"})
 
 
-def reduce_dtype(ledger: Ledger, key: str) -> None:
+def reduce_dtype(ledger: KeyTracker, key: str) -> None:
     if ledger.copy(key, "parallel.reduce_dtype", dtype) == "fp16":
         ledger.settings["parallel.reduce_dtype"] = "fp32"
         ledger.approximate(key, "gradients are added up in fp32")

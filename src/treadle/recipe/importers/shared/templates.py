@@ -2,7 +2,7 @@
 
 import re
 
-from treadle.recipe.importers.key_tracker import Ledger
+from treadle.recipe.importers.key_tracker import KeyTracker
 
 # Each finds a family in a template's name and in a model's.
 FAMILIES = (
@@ -43,7 +43,7 @@ DEFAULTS = {
 }
 
 
-def choose(ledger: Ledger, key: str, name: str, only_as_fallback: bool = False) -> None:
+def choose(ledger: KeyTracker, key: str, name: str, only_as_fallback: bool = False) -> None:
     """Use the model's own template if the name is its family's. Otherwise supply the layout, or refuse."""
     model = str(ledger.settings["model.name"]).lower().rstrip("/").rpartition("/")[2]
     named, actual = _family(name), _family(model)

@@ -1,6 +1,6 @@
 """Where else the metrics go."""
 
-from treadle.recipe.importers.key_tracker import LOGGING, Ledger
+from treadle.recipe.importers.key_tracker import LOGGING, KeyTracker
 from treadle.recipe.importers.value_types import commas, flag, text
 
 SWITCHES = {
@@ -14,7 +14,7 @@ PROJECTS = {
 }
 
 
-def translate(ledger: Ledger) -> None:
+def translate(ledger: KeyTracker) -> None:
     """Before the tool's own keys, whose tables drop the rest of these trackers' options."""
     named = ledger.take("report_to", "output.trackers", lambda value: commas(value) if value else None, [])
     if ledger.tool == "axolotl":  # there, to name a project is to switch its tracker on

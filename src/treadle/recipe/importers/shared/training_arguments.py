@@ -2,7 +2,7 @@
 
 import math
 
-from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, SPEED, Ledger, Rule
+from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, SPEED, KeyRule, KeyTracker
 from treadle.recipe.importers.value_types import anything, count, flag, limit, natural, number, numbers, one_of, text
 
 ADAM = "deepspeed.optimizer.params"
@@ -12,12 +12,12 @@ WARMUP_STEPS = f"warmup_steps {SCHEDULER}.params.warmup_num_steps"
 BF16, FP16 = "bf16 deepspeed.bf16.enabled", "fp16 deepspeed.fp16.enabled"
 
 RULES = (
-    Rule("trust_remote_code", "model.trust_remote_code", flag),
-    Rule(f"adam_epsilon {ADAM}.eps", "optimizer.eps", number, 1e-8),
-    Rule(f"weight_decay {ADAM}.weight_decay", "optimizer.weight_decay", number, 0),
-    Rule("max_grad_norm deepspeed.gradient_clipping", "optimizer.clip", number, 1.0),
-    Rule("seed", "train.seed", natural, 42),
-    Rule("full_determinism", "train.deterministic", flag),
+    KeyRule("trust_remote_code", "model.trust_remote_code", flag),
+    KeyRule(f"adam_epsilon {ADAM}.eps", "optimizer.eps", number, 1e-8),
+    KeyRule(f"weight_decay {ADAM}.weight_decay", "optimizer.weight_decay", number, 0),
+    KeyRule("max_grad_norm deepspeed.gradient_clipping", "optimizer.clip", number, 1.0),
+    KeyRule("seed", "train.seed", natural, 42),
+    KeyRule("full_determinism", "train.deterministic", flag),
 )
 PLAIN_ADAMW = "adamw_torch adamw_torch_fused adamw_hf adamw_apex_fused adamw_torch_npu_fused paged_adamw_32bit"
 ROUNDED_ADAMW = """adamw_bnb_8bit adamw_8bit paged_adamw_8bit adamw_torch_8bit adamw_torch_4bit ao_adamw_8bit
@@ -56,7 +56,7 @@ DROPPED = {
 }
 
 
-def translate(ledger: Ledger) -> None:
+def translate(ledger: KeyTracker) -> None:
     """The keys that both tools spell alike. It comes last."""
     ledger.apply(RULES)
     betas = [ledger.take(f"adam_beta{n}", "optimizer.betas", number, usual) for n, usual in ((1, 0.9), (2, 0.999))]
@@ -75,13 +75,13 @@ def translate(ledger: Ledger) -> None:
     ledger.settle("dropped", DROPPED)
 
 
-def compiling(ledger: Ledger, key: str) -> None:
+def compiling(ledger: KeyTracker, key: str) -> None:
     """After the adapter's keys: a quantised base cannot be compiled, and then the key is dropped."""
     if "lora.quantize" not in ledger.settings:
         ledger.copy(key, "train.compile", one_of("auto", true=True, false=False))
 
 
-def duration(ledger: Ledger, epochs: str, default: float) -> int | None:
+def duration(ledger: KeyTracker, epochs: str, default: float) -> int | None:
     """Gives the number of steps, if the recipe tells it."""
     if steps := ledger.copy(f"max_steps {SCHEDULER}.params.total_num_steps", "train.steps", limit):
         ledger.drop(epochs, "max_steps overrides it")
@@ -90,7 +90,7 @@ def duration(ledger: Ledger, epochs: str, default: float) -> int | None:
     return None
 
 
-def optimizer(ledger: Ledger, key: str) -> None:
+def optimizer(ledger: KeyTracker, key: str) -> None:
     name = ledger.take(key, "optimizer.name", OPTIMIZERS, "adamw")
     ledger.settings["optimizer.name"] = "adamw"
     if name == "8":
@@ -99,7 +99,7 @@ def optimizer(ledger: Ledger, key: str) -> None:
         muon(ledger, key)
 
 
-def muon(ledger: Ledger, key: str) -> None:
+def muon(ledger: KeyTracker, key: str) -> None:
     """After the adapter's keys."""
     ledger.settings["optimizer.name"] = "muon"
     if "lora.rank" in ledger.settings:
@@ -107,7 +107,7 @@ def muon(ledger: Ledger, key: str) -> None:
     ledger.approximate(key, "treadle's Muon, with its own iteration and choice of weights")
 
 
-def schedule(ledger: Ledger, key: str, default: str, warmup: float) -> None:
+def schedule(ledger: KeyTracker, key: str, default: str, warmup: float) -> None:
     """After the learning rate."""
     name = ledger.take(key, "optimizer.schedule", SCHEDULES, default)
     if own := ledger.take(f"{SCHEDULER}.type", "optimizer.schedule", DEEPSPEED_SCHEDULES):
@@ -124,7 +124,7 @@ def schedule(ledger: Ledger, key: str, default: str, warmup: float) -> None:
         ledger.copy("lr_scheduler_kwargs.min_lr", "optimizer.min_lr", number, floor)
 
 
-def batch(ledger: Ledger, micro: str, default: int, packed: bool, ranks: int | None = None, both: str = "") -> int:
+def batch(ledger: KeyTracker, micro: str, default: int, packed: bool, ranks: int | None = None, both: str = "") -> int:
     """With packing, the sizes count full-length packs. `both` is a key for micro batch times accumulation."""
     ours = "batch.tokens" if packed else "batch.rows"
     micro = f"{micro} deepspeed.train_micro_batch_size_per_gpu"
@@ -138,18 +138,18 @@ def batch(ledger: Ledger, micro: str, default: int, packed: bool, ranks: int | N
     return int(size)
 
 
-def one_device(ledger: Ledger, key: str, ours: str) -> None:
+def one_device(ledger: KeyTracker, key: str, ours: str) -> None:
     ledger.approximate(
         key, f"{ours} is one device's batch; to match a run on N data-parallel devices, multiply it by N"
     )
 
 
-def interval(ledger: Ledger, key: str, ours: str, default: float | None = None) -> None:
+def interval(ledger: KeyTracker, key: str, ours: str, default: float | None = None) -> None:
     """A number of steps or, below 1, a share of the run. After the duration."""
     every_so_often(ledger, key, ours, ledger.take(key, ours, number, default))
 
 
-def every_so_often(ledger: Ledger, key: str, ours: str, every: float | None) -> None:
+def every_so_often(ledger: KeyTracker, key: str, ours: str, every: float | None) -> None:
     if every and every >= 1:
         ledger.settings[ours] = int(every)
     elif every and (steps := ledger.settings.get("train.steps")):
@@ -158,11 +158,11 @@ def every_so_often(ledger: Ledger, key: str, ours: str, every: float | None) -> 
         by_epoch(ledger, key, ours)
 
 
-def by_epoch(ledger: Ledger, key: str, ours: str) -> None:
+def by_epoch(ledger: KeyTracker, key: str, ours: str) -> None:
     ledger.drop(key, f"the number of steps is not known without the data; set {ours} in steps")
 
 
-def saving(ledger: Ledger) -> None:
+def saving(ledger: KeyTracker) -> None:
     strategy = one_of("steps", "epoch", "best", "no", false="no")
     if (saves := ledger.take("save_strategy", "output.save_every", strategy, "steps")) == "steps":
         interval(ledger, "save_steps", "output.save_every", 500)
@@ -173,7 +173,7 @@ def saving(ledger: Ledger) -> None:
     ledger.settle("dropped", {IDLE: "save_steps"})
 
 
-def evaluating(ledger: Ledger, patience: str, usual: str) -> bool:
+def evaluating(ledger: KeyTracker, patience: str, usual: str) -> bool:
     """After the data. Says whether there are held-out rows. `usual` is the tool's strategy."""
     key = "eval_strategy evaluation_strategy"
     if not ledger.settings.keys() & {"data.eval", "data.held_out"}:
@@ -198,7 +198,7 @@ def evaluating(ledger: Ledger, patience: str, usual: str) -> bool:
     return True
 
 
-def resume(ledger: Ledger, key: str) -> None:
+def resume(ledger: KeyTracker, key: str) -> None:
     if str(ledger.take(key, "", anything, False)).lower() in ("true", "false", "auto"):
         ledger.drop(key, "the same command again always resumes treadle's own run")
     else:
