@@ -11,7 +11,7 @@ from standin import Standin
 from treadle.data.messages.literals import lookup
 from treadle.rl.rewards import builtin_rewards, gold_answers
 
-CASES = Path(__file__).parents[1] / "data" / "samples" / "cases"
+CASES = Path(__file__).parents[2] / "data" / "samples" / "cases"
 
 
 @pytest.mark.parametrize(
