@@ -63,7 +63,8 @@ def train(
     `datasets.Dataset`, and rewards may be functions. Each callback gets each step's metrics, and may return "stop".
     With `overwrite`, the files of an earlier run in `output.dir` are deleted, and the run starts again.
     """
-    began, objects = time.time(), Objects()
+    began = time.time()
+    objects = Objects()
     if callable(callbacks) or not all(map(callable, callbacks)):
         raise InputError("callbacks: give a list of functions, each of which takes a step's metrics")
     loaded = checked(recipe, overrides, objects, overwrite)
@@ -73,7 +74,8 @@ def train(
     from treadle.runs.overwrite import advising_resume
     from treadle.training.start import start
 
-    limit, names = loaded.recovery.time_limit, list(map(objects.name, callbacks))
+    limit = loaded.recovery.time_limit
+    names = list(map(objects.name, callbacks))
     token = secrets.token_hex(8) if overwrite else None
     folder = RunFolder.of(loaded)
     with lending(objects.functions), advising_resume(folder, token):

@@ -27,7 +27,8 @@ PROBED = 8  # layers: enough to meet each kind
 
 def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool) -> tuple[Workload, str]:
     """With a line that says which lengths it assumes."""
-    source, objective = _from_config(recipe.model), recipe.objective
+    source = _from_config(recipe.model)
+    objective = recipe.objective
     if unread := _why_unread(recipe, source) if reads_data else "the rows were not read":
         length = reach = max_length_of(recipe.data, source.config)
         needs = objective_of(objective, length).needs
@@ -37,7 +38,8 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool) -> t
         said = f"every sample is taken to have {length:,} tokens{', all for media' * bool(rows.media)}, since {unread}"
     else:
         data = RunData.read(recipe)
-        rows, needs = RowStats.of(data, recipe), objective_of(objective, data.encoder.max_length).needs
+        rows = RowStats.of(data, recipe)
+        needs = objective_of(objective, data.encoder.max_length).needs
         source = source.prepared((), recipe.quantised, (*recipe.towers.freeze, *data.unused_senses))
         if recipe.lora and any(source.folder.glob("model*.safetensors")):  # only weights tell which rows are untrained
             whole = SourceModel.open(recipe.model).prepared(data.encoder.new_tokens, quantised=False)
@@ -73,8 +75,10 @@ def _why_unread(recipe: Recipe, source: SourceModel) -> str | None:
 
 def _traits(source: SourceModel, reach: int) -> ModelTraits:
     """The probe computes with real numbers, so it gets few layers, narrow MLPs and a short vocabulary."""
-    config, count = copy.deepcopy(source.config), len(layers_of(source.skeleton()))
-    text, depth = config.get_text_config(), min(count, PROBED)
+    config = copy.deepcopy(source.config)
+    count = len(layers_of(source.skeleton()))
+    text = config.get_text_config()
+    depth = min(count, PROBED)
     if getattr(text, "num_kv_shared_layers", 0):  # they count from the last layer
         depth = count
     for name, value in vars(text).items():
@@ -84,7 +88,8 @@ def _traits(source: SourceModel, reach: int) -> ModelTraits:
             vars(text)[name] = value[:depth]
     if depth < count:
         text.num_hidden_layers = depth
-    text.vocab_size, text.pad_token_id = min(text.vocab_size, 1024), 0
+    text.vocab_size = min(text.vocab_size, 1024)
+    text.pad_token_id = 0
     traits = probe(config, source.trust_remote_code, reach, CPU)
     calls = traits.calls * -(-count // depth)
     return dataclasses.replace(traits, calls=calls[: len(traits.calls) * count // depth])

@@ -117,7 +117,8 @@ def _written(tree: dict[str, Any], recipe: "Recipe", folder: Path) -> str:
     for title, section in recipe:
         block = []
         for name, field in type(section).model_fields.items() if hasattr(type(section), "model_fields") else ():
-            key, own = f"{title}.{name}", tree.get(title) or {}
+            key = f"{title}.{name}"
+            own = tree.get(title) or {}
             if name in own or (key in USUAL and getattr(section, name) is not None):
                 setting = f"{name}: {_spelt(own.get(name, getattr(section, name)), folder)}"
             elif key in SUGGESTED and not (key == "data.held_out" and recipe.data.eval):

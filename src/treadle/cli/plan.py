@@ -43,7 +43,8 @@ def plan(
 
 
 def _lines(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    parallel, peak = dict(found["parallel"]), found["peak_memory_mb"]
+    parallel = dict(found["parallel"])
+    peak = found["peak_memory_mb"]
     fsdp_policy = {key: str(parallel.pop(key)).lower() for key in ("reshard_after_forward", "reduce_every")}
     yield "devices", f"{parallel.pop('processes')} x {found['device']}, {found['precision']} compute"
     yield "layout", ", ".join(f"{key} {size}" for key, size in parallel.items() if size > 1) or "one process"

@@ -34,7 +34,9 @@ def preview(
     from treadle.training.inputs.run_data import RunData
 
     data = RunData.read(settings)
-    encoder, train, held_out = data.encoder, data.train, data.held_out
+    encoder = data.encoder
+    train = data.train
+    held_out = data.held_out
     if as_json:
         samples = [
             {"input_ids": sample.tokens.tolist(), "labels": sample.labels} | _spans(sample)
@@ -104,7 +106,8 @@ def _marked(sample: "Sample", tokenizer: Any) -> Iterator[str]:
         # Decoded together with the run before, because many tokenizers drop the space before a first token.
         before = tokenizer.decode(ids[context:start], clean_up_tokenization_spaces=False)
         text = _plain(tokenizer.decode(ids[context:end], clean_up_tokenization_spaces=False)[len(before) :])
-        context, start = start, end
+        context = start
+        start = end
         if not isinstance(weight, float):
             yield _plain(f"<<{weight.kind} {os.path.basename(weight.files[0])[:40]}: {weight.length:,} tokens>>")  # noqa: PTH119
             continue

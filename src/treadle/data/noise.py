@@ -31,7 +31,8 @@ class Noise:
     def filled(self, sample: Sample) -> Sample:
         """The last supervised stretch and all after it is the response. EOS fills it up, which teaches stopping."""
         start = sample.response.start
-        length, size = self.max_length, self.settings.block_size
+        length = self.max_length
+        size = self.settings.block_size
         if size and self.settings.fill == "block":
             length = min(length, size * (len(sample) // size + 1))
         tokens = np.append(sample.tokens, [self.eos] * (length - len(sample)))
@@ -44,7 +45,8 @@ class Noise:
         first, *chances = (np.random.PCG64(key).random_raw(len(filled) + 1) >> 11) / 2**53
         rate = self.settings.noise_low + first * (self.settings.noise_high - self.settings.noise_low)
         start = len(filled) - filled.trained
-        response, hit = np.arange(len(filled)) >= start, np.array(chances) < rate
+        response = np.arange(len(filled)) >= start
+        hit = np.array(chances) < rate
         sides = [(hit, rate), (~hit, 1 - rate)][: 1 + self.settings.complementary]
         return [Draw(filled.tokens, start, response & side, share, filled.weights[-2]) for side, share in sides]
 
@@ -53,8 +55,10 @@ class Noise:
 
     def laid_out(self, draw: Draw) -> Sample:
         """The clean copy and then the noisy one, without the blocks on which no target depends."""
-        length, size = len(draw.tokens), self.settings.block_size or len(draw.tokens)
-        clean, noisy = np.arange(length - size), np.arange(draw.start // size * size, length)
+        length = len(draw.tokens)
+        size = self.settings.block_size or len(draw.tokens)
+        clean = np.arange(length - size)
+        noisy = np.arange(draw.start // size * size, length)
         tokens = np.concatenate([draw.tokens[clean], np.where(draw.masked, self.mask, draw.tokens)[noisy]])
 
         wanted = np.flatnonzero(draw.masked)
@@ -62,8 +66,10 @@ class Noise:
         if self.settings.shift:  # a block's first token is read from the clean copy, which is what the decoder has
             places = np.where(wanted % size, places - 1, wanted - 1)
         shares = {"sample": max(1, len(wanted)), "token": 1, "elbo": draw.rate or 1}
-        targets, weights = np.full(len(tokens), IGNORE, np.int32), np.zeros(len(tokens), np.float32)
-        targets[places], weights[places] = draw.tokens[wanted], draw.weight / shares[self.settings.normalisation]
+        targets = np.full(len(tokens), IGNORE, np.int32)
+        weights = np.zeros(len(tokens), np.float32)
+        targets[places] = draw.tokens[wanted]
+        weights[places] = draw.weight / shares[self.settings.normalisation]
         return Sample(
             tokens.astype(np.int32),
             targets,

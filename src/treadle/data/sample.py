@@ -53,7 +53,8 @@ class Sample:
     def from_labels(cls, tokens: ArrayLike, weights: ArrayLike, labels: ArrayLike | None = None) -> Self:
         """From unshifted values: `weights[t]` scales the loss of predicting `labels[t]` (by default, token t)."""
         ids = np.asarray(tokens, dtype=np.int32)
-        targets, scales = np.full(len(ids), IGNORE, dtype=np.int32), np.zeros(len(ids), dtype=np.float32)
+        targets = np.full(len(ids), IGNORE, dtype=np.int32)
+        scales = np.zeros(len(ids), dtype=np.float32)
         targets[:-1] = (ids if labels is None else np.asarray(labels))[1:]
         scales[:-1] = np.asarray(weights)[1:]
         scales[targets == IGNORE] = 0

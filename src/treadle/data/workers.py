@@ -41,7 +41,8 @@ class Workers:
 
     def __init__(self, state: Any, count: int | str) -> None:
         own = cores(sharers=int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        self.state, self.count = state, count if isinstance(count, int) else min(8, own)
+        self.state = state
+        self.count = count if isinstance(count, int) else min(8, own)
         self._threads = ThreadPoolExecutor(max(2, self.count))
         self._idle: deque[Child] = deque()
         self._room = threading.Semaphore(self.count)
@@ -67,10 +68,12 @@ class Workers:
     def _in_process(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         with self._room:
             try:
-                child, first = self._idle.pop(), []
+                child = self._idle.pop()
+                first = []
             except IndexError:
                 alone = {"OMP_NUM_THREADS": "1", POOL: "false"}
-                child, first = Child("treadle.data.workers", alone), [self.state]
+                child = Child("treadle.data.workers", alone)
+                first = [self.state]
             try:
                 for message in (*first, (function, arguments)):
                     child.connection.send(message)
@@ -93,7 +96,8 @@ class Loader:
 
     def __init__(self, processor: Processor, workers: Workers | None = None) -> None:
         """The workers' state has the processor."""
-        self.processor, self.workers = processor, workers
+        self.processor = processor
+        self.workers = workers
         self._held: OrderedDict[tuple[str, str], tuple[int, Future[Processed]]] = OrderedDict()
         self._lock = threading.Lock()
 

@@ -37,7 +37,8 @@ Attend = Callable[[Tensor, Tensor, Tensor, AttentionLayout, AttentionRule], Tens
 
 
 def reference(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-    key, value = repeated(key, query.shape[1]), repeated(value, query.shape[1])
+    key = repeated(key, query.shape[1])
+    value = repeated(value, query.shape[1])
     results = []
     for index, (q, k, v) in enumerate(_segments(layout, query, key, value)):
         if layout.blocks is None:
@@ -60,11 +61,15 @@ def explicit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: AttentionRule,
 
 
 def sdpa(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-    dtype, on_cpu = value.dtype, query.device.type == "cpu"
+    dtype = value.dtype
+    on_cpu = query.device.type == "cpu"
     if on_cpu:  # there the fp32 kernel is the faster one
-        query, key, value = query.float(), key.float(), value.float()
+        query = query.float()
+        key = key.float()
+        value = value.float()
     else:  # there grouped heads can rule out the memory-efficient kernel
-        key, value = repeated(key, query.shape[1]), repeated(value, query.shape[1])
+        key = repeated(key, query.shape[1])
+        value = repeated(value, query.shape[1])
     with torch.autocast(query.device.type, enabled=False):
         results = [
             F.scaled_dot_product_attention(
@@ -82,16 +87,19 @@ def _tiles(
     least, short = TILES.get(query.device.type, (1024, 0))
     rows = max(least, max(layout.lengths) // 16)
     for index, (q, k, v) in enumerate(_segments(layout, query, key, value)):
-        queries, keys = q.shape[2], k.shape[2]
+        queries = q.shape[2]
+        keys = k.shape[2]
         if layout.blocks is not None:
             yield q, k, v, layout.block_masks(q.dtype)[index]
         # With more keys than queries, is_causal would align their starts, and not their ends.
         elif queries == keys <= (window or keys) and not rows < queries <= short:
             yield q, k, v, None
         else:
-            end, corner = keys - queries, layout.causal_mask(rows, window, q.dtype)
+            end = keys - queries
+            corner = layout.causal_mask(rows, window, q.dtype)
             for tile in q.chunk(math.ceil(queries / rows), 2):
-                start, end = max(0, end + 1 - window) if window else 0, end + tile.shape[2]
+                start = max(0, end + 1 - window) if window else 0
+                end = end + tile.shape[2]
                 yield tile, k[:, :, start:end], v[:, :, start:end], corner[-tile.shape[2] :, start - end :]
 
 
@@ -120,7 +128,8 @@ def varlen(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, r
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:
         options["enable_gqa"] = True
     else:
-        key, value = repeated(key, query.shape[1]), repeated(value, query.shape[1])
+        key = repeated(key, query.shape[1])
+        value = repeated(value, query.shape[1])
     result = varlen_attn(query, key, value, *_bounds(layout), **options)
     assert isinstance(result, Tensor)
     return result
@@ -236,7 +245,9 @@ def disagreement(
     blocks: bool = False,
 ) -> str | None:
     """Try an entry on what a layer asks for. The window and the cap are made small enough to matter."""
-    lengths, window, cap = (149, 1, 118), None if blocks else call.rule.window and 5, call.rule.cap and 1.0
+    lengths = (149, 1, 118)
+    window = None if blocks else call.rule.window and 5
+    cap = call.rule.cap and 1.0
     labels = torch.arange(sum(lengths)) // 4 if blocks else None
     layout = AttentionLayout.of(lengths, (None, 0, 0) if forest else (), blocks=labels).to(device)
 

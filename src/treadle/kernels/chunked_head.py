@@ -66,7 +66,8 @@ class ChunkedHead:
             for rows in self.chunks(PIECES):
                 weighted(rows, low.logits(rows))
             return found
-        total, first = _Sum.apply(self.hidden, self.weight, self.bias, self, weighted), next(iter(found))
+        total = _Sum.apply(self.hidden, self.weight, self.bias, self, weighted)
+        first = next(iter(found))
         return found | {first: found[first] + (total - total.detach())}
 
     def logits(self, rows: slice, weight: Tensor | None = None) -> Tensor:
@@ -111,8 +112,11 @@ class Gradients:
     """Those of the hidden states, the weight and the bias, built up from the logits' a chunk at a time."""
 
     def __init__(self, head: ChunkedHead, needed: tuple[bool, ...], gain: float = 1.0) -> None:
-        self.gain, self.product = gain, ENTRIES[head.entry]
-        self.head, self.low, self.trains_weight = head, head.weight.to(head.hidden.dtype), needed[1]
+        self.gain = gain
+        self.product = ENTRIES[head.entry]
+        self.head = head
+        self.low = head.weight.to(head.hidden.dtype)
+        self.trains_weight = needed[1]
         self.hidden = torch.empty_like(head.hidden)
         self.weight: Tensor | None = None
         self.bias = self.hidden.new_zeros(len(self.low), dtype=torch.float32) if needed[2] else None
@@ -122,7 +126,8 @@ class Gradients:
 
     def add(self, rows: slice, grad: Tensor, slope: Tensor | None, scale: Tensor | float) -> None:
         """The squashed logits' gradient is `scale * grad`. The scale is applied to the narrow side of each product."""
-        hidden, scale = self.head.hidden[rows], scale * self.head.logit_transform.scale
+        hidden = self.head.hidden[rows]
+        scale = scale * self.head.logit_transform.scale
         grad = grad if slope is None else grad.mul_(slope)
         grad = (grad if self.gain == 1 else grad * self.gain).to(hidden.dtype)
         self.hidden[rows] = self.product(grad, self.low) * scale
@@ -143,7 +148,8 @@ class Gradients:
 
     def handed(self, outer: Tensor | None = None) -> tuple[Tensor | None, ...]:
         """To autograd, times `outer`. They are scaled in place, so this works only once."""
-        weight, grads = self.head.weight, (self.hidden, self.weight, self.bias)
+        weight = self.head.weight
+        grads = (self.hidden, self.weight, self.bias)
         for left, right in self.factors:
             add_to_gradient(weight, left, right if outer is None else right * outer, self.head.entry)
         return tuple(grad if grad is None or outer is None else grad.mul_(outer) for grad in grads)
@@ -170,11 +176,13 @@ class _Scores(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, of_picked: Tensor | None, of_entropy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        head, (entropy,) = ctx.head, ctx.saved_tensors
+        head = ctx.head
+        (entropy,) = ctx.saved_tensors
         grads = Gradients(head, ctx.needs_input_grad)
         of_picked = torch.zeros_like(entropy) if of_picked is None else of_picked
         for rows in reversed(head.chunks()):
-            (log_probs, slope), ctx.last = ctx.last or head.log_softmax(rows, grads.low), None
+            (log_probs, slope) = ctx.last or head.log_softmax(rows, grads.low)
+            ctx.last = None
             factor = outer = of_picked[rows, None]
             if of_entropy is not None:
                 factor = (log_probs.clamp_(min=FLOOR) + entropy[rows, None]).mul_(of_entropy[rows, None]).add_(outer)
@@ -188,7 +196,8 @@ class EarlyGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None
+        grads = ctx.grads
+        ctx.grads = None
         return *grads.handed(outer / grads.head.gain), None, None
 
 
@@ -199,9 +208,11 @@ class _CrossEntropy(EarlyGradients):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: ChunkedHead, scales: Tensor
     ) -> Tensor:
-        loss, grads = scales.new_zeros(()), Gradients(head, ctx.needs_input_grad, head.gain)
+        loss = scales.new_zeros(())
+        grads = Gradients(head, ctx.needs_input_grad, head.gain)
         for rows in head.chunks():
-            targets, scale = head.targets[rows, None], scales[rows, None]
+            targets = head.targets[rows, None]
+            scale = scales[rows, None]
             log_probs, slope = head.log_softmax(rows, grads.low)
             picked = log_probs.gather(1, targets)
             loss -= (scale * picked).sum()
@@ -220,7 +231,8 @@ class _Sum(EarlyGradients):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: ChunkedHead, weighted: Any
     ) -> Tensor:
-        total, grads = hidden.new_zeros((), dtype=torch.float32), Gradients(head, ctx.needs_input_grad, head.gain)
+        total = hidden.new_zeros((), dtype=torch.float32)
+        grads = Gradients(head, ctx.needs_input_grad, head.gain)
         for rows in head.chunks(PIECES):
             logits = head.logits(rows, grads.low).requires_grad_()
             with torch.enable_grad():

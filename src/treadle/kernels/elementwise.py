@@ -27,7 +27,9 @@ def rope_formula(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[
 
     def turned(x: Tensor) -> Tensor:
         half = cos.shape[1] // 2
-        (a, b, rest), c, s = x.split([half, half, x.shape[2] - 2 * half], 2), cos[:, None, :half], sin[:, None, :half]
+        (a, b, rest) = x.split([half, half, x.shape[2] - 2 * half], 2)
+        c = cos[:, None, :half]
+        s = sin[:, None, :half]
         return torch.cat([a * c - b * s, b * c + a * s, rest], 2)
 
     return turned(query), turned(key)
@@ -44,7 +46,8 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, inverse = ctx.saved_tensors
-        unit, scale = x * inverse, weight.float()
+        unit = x * inverse
+        scale = weight.float()
         product = grad * unit
         grad_weight = product.reshape(-1, len(weight)).sum(0) if ctx.needs_input_grad[1] else None
         along = (product @ scale).unsqueeze(-1)
@@ -78,8 +81,10 @@ class _Rope(torch.autograd.Function):
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor, way: int) -> Tensor:
-    width, half = cos.shape[1], cos.shape[1] // 2
-    result, sin = x * F.pad(cos, (0, x.shape[2] - width), value=1)[:, None], sin[:, None, :half]
+    width = cos.shape[1]
+    half = cos.shape[1] // 2
+    result = x * F.pad(cos, (0, x.shape[2] - width), value=1)[:, None]
+    sin = sin[:, None, :half]
     result[..., :half].addcmul_(x[..., half:width], sin, value=-way)
     result[..., half:width].addcmul_(x[..., :half], sin, value=way)
     return result

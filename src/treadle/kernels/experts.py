@@ -79,12 +79,14 @@ class _Accumulating(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
         ctx.save_for_backward(rows)
-        ctx.weight, ctx.groups = weight, groups
+        ctx.weight = weight
+        ctx.groups = groups
         return product(rows, weight.mT, groups)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (rows,), weight = ctx.saved_tensors, ctx.weight
+        (rows,) = ctx.saved_tensors
+        weight = ctx.weight
         sizes = torch.bincount(ctx.groups.experts, minlength=len(ctx.weight)).tolist()
         weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         for total, outer, inner in zip(weight.grad, grad.split(sizes), rows.split(sizes), strict=True):

@@ -49,7 +49,8 @@ def obstacles(device: torch.device, dtype: torch.dtype) -> dict[str, Unsupported
 @functools.cache
 def _trial(dtype: torch.dtype) -> str | None:
     """With few rows and with many, and in sizes that leave partial tiles."""
-    layer, cpu = functools.partial(linear, entry="native"), torch.device("cpu")
+    layer = functools.partial(linear, entry="native")
+    cpu = torch.device("cpu")
     shapes = ([(rows, 301), (131, 301), (131,)] for rows in (5, 149))
     return next(filter(None, (disagreement(layer, F.linear, some, cpu, dtype) for some in shapes)), None)
 
@@ -72,7 +73,8 @@ def linear(
 
     With `in_place` the backward pass writes to `weight.grad` itself, so no hook on the weight is called.
     """
-    rows, (a, b) = x.reshape(-1, x.shape[-1]), adapter
+    rows = x.reshape(-1, x.shape[-1])
+    (a, b) = adapter
     if torch.is_grad_enabled():
         result = _Linear.apply(rows, weight, bias, a, b, entry, in_place)
     else:
@@ -107,12 +109,14 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         thin = None if a is None else ENTRIES[entry](x, a.T)
         ctx.save_for_backward(x if a is not None or weight.requires_grad else None, weight, a, b, thin)
-        ctx.entry, ctx.owner = entry, weight if in_place else None
+        ctx.entry = entry
+        ctx.owner = weight if in_place else None
         return AFFINE(x, weight, bias, thin, b, entry)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, a, b, thin), product = ctx.saved_tensors, ENTRIES[ctx.entry]
+        (x, weight, a, b, thin) = ctx.saved_tensors
+        product = ENTRIES[ctx.entry]
         of_x = product(grad, weight) if ctx.needs_input_grad[0] else None
         of_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         of_weight = of_a = of_b = None

@@ -26,8 +26,10 @@ def reference(query: Tensor, key: Tensor, layout: AttentionLayout, rule: Attenti
     queries = query.transpose(0, 1).float().split(layout.lengths, 1)
     keys = repeated(layout.along_paths(key), heads).transpose(0, 1).float().split(layout.key_lengths, 1)
     for q, k in zip(queries[: len(queries) - layout.padded], keys, strict=False):
-        length, above = k.shape[1], k.shape[1] - q.shape[1]
-        window, places = rule.window or length, torch.arange(length, device=q.device)
+        length = k.shape[1]
+        above = k.shape[1] - q.shape[1]
+        window = rule.window or length
+        places = torch.arange(length, device=q.device)
         for start in range(above, length, step := max(1, LOGITS // (heads * length))):
             columns = slice(max(0, start + 1 - window), start + step)
             distance = places[start : start + step, None] - places[columns]

@@ -14,7 +14,8 @@ AFTER_ATTENTION = ("o_proj", "mlp")  # they go token by token. The probe checks 
 
 def prune_last_layer(model: Model) -> None:
     """But for a mixture's, whose balance counts every token."""
-    layer, wanted = layers_of(model)[-1], list[Tensor | None]([None])
+    layer = layers_of(model)[-1]
+    wanted = list[Tensor | None]([None])
     if set(experts_of(model).values()) & set(layer.modules()):
         return
 

@@ -45,7 +45,8 @@ class Routing:
         try:
             yield
         finally:
-            self._copies, self.logits = None, []
+            self._copies = None
+            self.logits = []
 
     def _count(self, layer: int, stack: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._copies is not None:

@@ -74,7 +74,10 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.towers = Towers(model, loader, remembers=True)
-        self.model, self.attend, self.logit_transform, self.dtype = model, attend, logit_transform, dtype
+        self.model = model
+        self.attend = attend
+        self.logit_transform = logit_transform
+        self.dtype = dtype
         # Activations in transit between pipeline stages: `incoming` on all but the first, `outgoing` but the last.
         self.incoming: Tensor | None = None
         self.outgoing: Tensor | None = None
@@ -91,7 +94,9 @@ class Network(nn.Module):
             self.towers.feeding(pack.media, pack.positions, pack.first),
         ):
             head = self._head(pack)
-        outgoing, self.incoming, self.outgoing = self.outgoing, None, None
+        outgoing = self.outgoing
+        self.incoming = None
+        self.outgoing = None
         return score(pack, head), outgoing
 
     def _head(self, pack: Pack) -> Head | None:

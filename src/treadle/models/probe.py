@@ -45,7 +45,8 @@ def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.devi
     model = with_random_weights(skeleton(config, trust_remote_code), device).eval()
     vocabulary = model.get_input_embeddings().weight.shape[0]
     first, second = (Sample.from_labels((np.arange(n) * n + 11) % vocabulary, np.ones(n)) for n in (5, 7))
-    alone, packed = Pack.of([[second]]).to(device), Pack.of([[first], [second]]).to(device)
+    alone = Pack.of([[second]]).to(device)
+    packed = Pack.of([[first], [second]]).to(device)
     calls: list[AttentionCall] = []
     with torch.no_grad():
         edits_products, plain_layers = _habits(model, alone)
@@ -144,6 +145,7 @@ def _squash(model: Model, pack: Pack) -> LogitTransform | None:
         logits = run_stock(model, pack, None).logits.flatten()
     if [hidden.shape[:-1] for hidden in inputs] != [(1, len(pack.tokens))] or logits.shape != known.shape:
         return None
-    scale, top = logits[0].item() * 2**10, logits[1].item()
+    scale = logits[0].item() * 2**10
+    top = logits[1].item()
     logit_transform = LogitTransform(scale, top if top < scale * 2**29 else None)
     return logit_transform if torch.allclose(logit_transform(known), logits, rtol=1e-5, atol=1e-5) else None

@@ -57,7 +57,9 @@ class _Anchor(torch.autograd.Function):
 class Towers:
     def __init__(self, model: Model, loader: Loader | None, remembers: bool = False) -> None:
         """With `remembers`, weights that need no gradient are taken never to change."""
-        self.model, self.loader, self.modules = model, loader, list(towers_of(model).values())
+        self.model = model
+        self.loader = loader
+        self.modules = list(towers_of(model).values())
         self.remembers = remembers and not self._trained()
         self._kept: OrderedDict[tuple[str, str], _Features] = OrderedDict()
         self._size = 0
@@ -86,7 +88,8 @@ class Towers:
         if not spots and not trained:
             yield
             return
-        window, found = range(first, first + len(positions)), dict[object, _Features]()
+        window = range(first, first + len(positions))
+        found = dict[object, _Features]()
         here = [media for media, _ in spots if media.start < window.stop and media.end > window.start]
         for media in here:
             found[media.key] = found.get(media.key) or self._features(media, positions.device)
@@ -117,8 +120,10 @@ class Towers:
     def _features(self, media: Media, device: torch.device) -> _Features:
         if media.key in self._kept:
             return self._kept[media.key].to(device)
-        done, embedding = self._loaded(media), self.model.get_input_embeddings()
-        ids, slots = torch.from_numpy(done.ids)[None].to(device), torch.from_numpy(done.slots)
+        done = self._loaded(media)
+        embedding = self.model.get_input_embeddings()
+        ids = torch.from_numpy(done.ids)[None].to(device)
+        slots = torch.from_numpy(done.slots)
         inputs = {name: torch.from_numpy(value).to(device) for name, value in done.inputs.items()}
 
         def stop(decoder: nn.Module, args: tuple[Any, ...], given: dict[str, Any]) -> None:
@@ -132,7 +137,8 @@ class Towers:
                 self.wrapper(input_ids=ids, position_ids=torch.zeros_like(ids), use_cache=False, **inputs)
         except _Reached as reached:
             given = reached.args[0]
-            reached.__traceback__, reached.args = None, ()
+            reached.__traceback__ = None
+            reached.args = ()
         if odd := [k for k, value in given.items() if isinstance(value, Tensor | dict | list) and k not in PASSED]:
             raise InputError(f"model.name: its decoder takes its own {odd[0]} for media; train it on text only")
         visual = torch.zeros_like(slots) if given.get(DEEP_MASK) is None else given[DEEP_MASK].flatten().cpu()

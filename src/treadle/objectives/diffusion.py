@@ -45,7 +45,8 @@ class Diffusion(Objective):
     def terms(self, pack: Pack, head: Head) -> dict[str, Tensor | Measure]:
         if not self.settings.confidence_loss:
             return {"cross_entropy": head.cross_entropy(pack.weights)}
-        scores, temperature = head.scores(), self.settings.confidence_temperature
+        scores = head.scores()
+        temperature = self.settings.confidence_temperature
         entropy = (scores if temperature == 1 else head.scores(temperature)).entropy
         correct = scores.correct.detach()
         means = pack.sums(entropy * correct) / torch.clamp(pack.sums(correct), min=1)

@@ -22,7 +22,8 @@ def divergence(first: Tensor, second: Tensor) -> Tensor:
 
 class Distill(Objective):
     def __init__(self, settings: DistillSettings) -> None:
-        self.settings, self.beta = settings, float(settings.on_policy) if settings.beta is None else settings.beta
+        self.settings = settings
+        self.beta = float(settings.on_policy) if settings.beta is None else settings.beta
         self.needs = Needs(reference=True, dropout=not settings.on_policy, family=settings.num_generations)
 
     def __str__(self) -> str:

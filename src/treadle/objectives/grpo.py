@@ -22,7 +22,9 @@ ADVANTAGE, SAMPLED = "advantage", "sampled"  # a sample's values
 
 class Grpo(Objective):
     def __init__(self, settings: GrpoSettings) -> None:
-        self.settings, family, shares = settings, settings.num_generations, settings.shared_prompt
+        self.settings = settings
+        family = settings.num_generations
+        shares = settings.shared_prompt
         self.needs = Needs(reference=settings.beta > 0, dropout=False, balance=False, family=family, shares=shares)
         # Kept through a batch's steps, whose packs are the same.
         self._batch: Sequence[Sample] = ()
@@ -49,7 +51,9 @@ class Grpo(Objective):
             self._reference[pack.samples] = head.scores(self.settings.temperature).log_probs
 
         if samples is not self._batch:
-            self._batch, self._old, self._reference = samples, {}, {}
+            self._batch = samples
+            self._old = {}
+            self._reference = {}
             if self.settings.beta:
                 scorer.visit(packs, keep, reference=True)
 
@@ -65,8 +69,10 @@ class Grpo(Objective):
 def losses(
     settings: GrpoSettings, pack: Pack, lp: Tensor, old: Tensor, reference: Tensor | None
 ) -> dict[str, Tensor | Measure]:
-    advantage, sampled = pack.values[ADVANTAGE][pack.owners], pack.values[SAMPLED]
-    known, lengths = ~sampled.isnan(), pack.sums(torch.ones_like(old))[pack.owners]
+    advantage = pack.values[ADVANTAGE][pack.owners]
+    sampled = pack.values[SAMPLED]
+    known = ~sampled.isnan()
+    lengths = pack.sums(torch.ones_like(old))[pack.owners]
     gap = (old - sampled).where(known, 0)  # never by a product, since NaN * 0 is NaN
     weight, modified = _correction(settings, pack, gap)
     measured = gaps(old, sampled)
@@ -99,7 +105,8 @@ def losses(
 
 
 def gaps(trainer: Tensor, sampled: Tensor) -> dict[str, Measure]:
-    gap, kinds = (trainer - sampled).abs(), list[Kind](["mean", "max"])
+    gap = (trainer - sampled).abs()
+    kinds = list[Kind](["mean", "max"])
     return {f"sampling/sampling_logp_difference/{kind}": Measure(gap, kind, ~sampled.isnan()) for kind in kinds}
 
 
@@ -124,13 +131,15 @@ def _surrogate(
         tau = torch.where(advantage > 0, s.sapo_temperature_pos, s.sapo_temperature_neg)
         return -advantage * (4 / tau) * torch.sigmoid(tau * (ratio - 1)) * weight, never, never
     if s.loss_type == "vespo":
-        floor, kept = math.log(1e-8), weight > 0
+        floor = math.log(1e-8)
+        kept = weight > 0
         logs = (change.detach().clamp(-20, 20) + weight.log().clamp(floor, 20)).where(kept, 0)
         total = pack.sums(logs).clamp(floor, 20)[pack.owners]
         power = torch.where(advantage >= 0, s.vespo_k_pos, s.vespo_k_neg)
         decay = torch.where(advantage >= 0, s.vespo_lambda_pos, s.vespo_lambda_neg)
         return -(power * total - decay * total.expm1()).exp() * advantage * lp * kept, never, never
-    low, high = 1 - s.epsilon, 1 + (s.epsilon if s.epsilon_high is None else s.epsilon_high)
+    low = 1 - s.epsilon
+    high = 1 + (s.epsilon if s.epsilon_high is None else s.epsilon_high)
     free = ratio if s.delta is None else ratio.clamp(max=s.delta)
     loss = -torch.minimum(free * advantage, ratio.clamp(low, high) * advantage)
     return loss * weight, (ratio < low) & (advantage < 0), (ratio > high) & (advantage > 0)

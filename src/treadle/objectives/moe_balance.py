@@ -20,13 +20,15 @@ from treadle.runtime.errors import InputError
 
 class MoeBalance:
     def __init__(self, routing: Routing, settings: MoeSettings, config: Any, by_default: bool = True) -> None:
-        self.routing, self.settings = routing, settings
+        self.routing = routing
+        self.settings = settings
         usable = routing.layers and len(routing.routers) == routing.layers
         if settings.balance_loss == "auto":
             self.weight = float(getattr(config, "router_aux_loss_coef", 0) or 0) if usable and by_default else 0.0
             self.origin = "the model's router_aux_loss_coef"
         else:
-            self.weight, self.origin = settings.balance_loss, "moe.balance_loss"
+            self.weight = settings.balance_loss
+            self.origin = "moe.balance_loss"
         if self.weight and not usable:
             raise InputError("moe.balance_loss: the model has no routers over stacked experts")
         if settings.bias_rate and not routing.biased:

@@ -59,7 +59,8 @@ class Objective(ABC):
 
     def prepare(self, samples: Sequence[Sample], packs: Sequence[Pack], scorer: Scorer) -> None:
         """Called on every rank before the step's first `terms`."""
-        like, self._frozen = next(iter(self._frozen.values()), None), {}
+        like = next(iter(self._frozen.values()), None)
+        self._frozen = {}
 
         def keep(pack: Pack, head: Head) -> None:
             nonlocal like

@@ -26,7 +26,8 @@ class _Anchored(Objective):
         anchored = isinstance(settings, DpoSettings | KtoSettings)
         cached = isinstance(settings, DpoSettings | KtoSettings) and settings.cache_reference
         self.needs = Needs(reference=anchored, cached=cached, dropout=False, balance=False)
-        self._name, self._known = f"{settings.name} (beta {settings.beta:g})", dict[bytes, float]()
+        self._name = f"{settings.name} (beta {settings.beta:g})"
+        self._known = dict[bytes, float]()
 
     def __str__(self) -> str:
         return self._name
@@ -72,7 +73,8 @@ class Pairs(_Anchored):
         return divisors
 
     def terms(self, pack: Pack, head: Head) -> dict[str, Tensor | Measure]:
-        sums, lengths = pack.sums(head.scores().log_probs).view(-1, 2), pack.sums(pack.weights).view(-1, 2)
+        sums = pack.sums(head.scores().log_probs).view(-1, 2)
+        lengths = pack.sums(pack.weights).view(-1, 2)
         ratios = sums - self._anchors(pack.samples).to(sums).view(-1, 2) if self.needs.reference else None
         chosen, rejected = (self.settings.beta * (sums / lengths if ratios is None else ratios)).unbind(1)
         terms: dict[str, Tensor | Measure] = {
@@ -104,14 +106,17 @@ def pair_losses(settings: PairSettings, sums: Tensor, lengths: Tensor, ratios: T
     assert ratios is not None
     if settings.name == "ipo":
         return (margin(ratios / lengths) - 1 / (2 * settings.beta)).square()
-    lead, doubt = settings.beta * margin(ratios), settings.label_smoothing
+    lead = settings.beta * margin(ratios)
+    doubt = settings.label_smoothing
     return -(1 - doubt) * F.logsigmoid(lead) - doubt * F.logsigmoid(-lead)
 
 
 class Kto(_Anchored):
     def __init__(self, settings: KtoSettings, max_length: int) -> None:
         super().__init__(settings)
-        self.settings, self.max_length, self.baseline = settings, max_length, 0.0
+        self.settings = settings
+        self.max_length = max_length
+        self.baseline = 0.0
 
     def divisors(self, samples: Sequence[Sample]) -> dict[str, float]:
         return {"kto": len(samples)}
@@ -142,7 +147,8 @@ class Kto(_Anchored):
         sums = pack.sums(head.scores().log_probs)
         if not pack.samples:
             return {"kto": sums.sum()}
-        ratios, good = sums - self._anchors(pack.samples).to(sums), pack.values[GOOD] > 0
+        ratios = sums - self._anchors(pack.samples).to(sums)
+        good = pack.values[GOOD] > 0
         return {
             "kto": kto_losses(self.settings, ratios, good, self.baseline).sum(),
             "kl": Measure(torch.full_like(ratios, self.baseline)),

@@ -18,7 +18,8 @@ class Sft(Objective):
     """Each term is per supervised token. Weights scale tokens, and leave the count as it is."""
 
     def __init__(self, settings: SftSettings | AsftSettings) -> None:
-        self.settings, self.alpha = settings, settings.alpha if isinstance(settings, AsftSettings) else 0
+        self.settings = settings
+        self.alpha = settings.alpha if isinstance(settings, AsftSettings) else 0
         self.needs = Needs(reference=self.alpha > 0)
         self.main = "cross_entropy" if settings.name == "sft" else "dft"
         self.more = {name: weight for name, weight in (("kl", self.alpha), ("z_loss", settings.z_loss)) if weight}

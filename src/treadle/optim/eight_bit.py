@@ -38,7 +38,8 @@ def _codes(signed: bool, device: torch.device) -> Tensor:
 
 class Moment:
     def __init__(self, like: Tensor, signed: bool) -> None:
-        self.table, self.codes = _codes(signed, like.device), torch.zeros_like(like, dtype=torch.uint8)
+        self.table = _codes(signed, like.device)
+        self.codes = torch.zeros_like(like, dtype=torch.uint8)
         self.scales = like.new_zeros(*like.shape[:-1], like.shape[-1] // BLOCK)
 
     def read(self) -> Tensor:

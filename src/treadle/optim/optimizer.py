@@ -46,7 +46,8 @@ class MuonSplit:
     def of(cls, model: nn.Module, recipe: Recipe, mesh: Mesh, compute: torch.dtype) -> Self | None:
         if not (settings := recipe.optimizer.muon):
             return None
-        assigned, dtype = muon_roles(model, settings), muon_dtype(settings, compute)
+        assigned = muon_roles(model, settings)
+        dtype = muon_dtype(settings, compute)
         if mesh.pipeline.size > 1 and any(role.kind == "embeddings" and role.blocks for role in assigned.values()):
             raise InputError("optimizer.muon.include: embeddings cannot get Muon with parallel.pipeline")
         iteration = Iteration.of(settings.coefficients, dtype, mesh.device, settings.gram, recipe.kernels.symmetric)
@@ -65,7 +66,9 @@ class MuonSplit:
 
     def stepper(self, shards: Sequence[Shard], mesh: Mesh) -> Stepper:
         """Each pipeline stage plans alone."""
-        stage, blocks, settings = mesh.stage(), self.blocks, self.settings
+        stage = mesh.stage()
+        blocks = self.blocks
+        settings = self.settings
         mine = [shard for shard in shards if shard.name in blocks]
         boxes = mesh.gather({shard.name: shard.box for shard in mine})
         matrices = {
@@ -86,10 +89,12 @@ class Optimizer:
         ratio: Callable[[str], float] = lambda name: 1,
     ) -> None:
         """`ratio` multiplies a weight's learning rate."""
-        self.ratio, self.narrow = ratio, dict[str, dict[str, eight_bit.Moment]]()
+        self.ratio = ratio
+        self.narrow = dict[str, dict[str, eight_bit.Moment]]()
         if settings.bits == 8:
             require("bitsandbytes", "optimizer.bits: 8")
-        self.shards, self.settings = [shard for shard in shards if shard.tensor.requires_grad], settings
+        self.shards = [shard for shard in shards if shard.tensor.requires_grad]
+        self.settings = settings
         self.updates = 0
         self.roles = {name: str(role) for name, role in split.roles.items()} if split else {}
         self.muon = split.stepper(self.shards, mesh) if split else None
@@ -119,7 +124,8 @@ class Optimizer:
     @torch.no_grad()
     def step(self, lr: float, grad_norm: float) -> None:
         grads = {shard: grad for shard in self.shards if (grad := shard.grad) is not None}
-        clip, filled = self.settings.clip, {shard: grad for shard, grad in grads.items() if grad.numel()}
+        clip = self.settings.clip
+        filled = {shard: grad for shard, grad in grads.items() if grad.numel()}
         if clip and grad_norm + 1e-6 > clip:
             self.scale_gradients(clip / (grad_norm + 1e-6))
         self._adamw(

@@ -41,7 +41,8 @@ class ShardedQKClip:
             raise InputError(f"optimizer.{error}") from None
         _try_out(self.clip, with_random_weights(source.skeleton(), mesh.device).eval(), mesh.device)
         widest = max(call.key_size for call in traits.calls)
-        self.mesh, self.kernel = mesh, max_logits.pick(recipe.kernels.max_logits, mesh.device, dtype, widest)
+        self.mesh = mesh
+        self.kernel = max_logits.pick(recipe.kernels.max_logits, mesh.device, dtype, widest)
         self.numbers = {model.get_submodule(layer.path): index for index, layer in enumerate(self.clip.layers)}
         self.peaks = torch.full(self.clip.shape, -torch.inf, device=mesh.device)
 
@@ -56,7 +57,8 @@ class ShardedQKClip:
 
         def watched(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
             if torch.is_grad_enabled():  # only training counts; a recomputed layer finds the same again
-                number, heads = self.numbers[rule.caller], query.shape[1]
+                number = self.numbers[rule.caller]
+                heads = query.shape[1]
                 first = part * heads % self.clip.layers[number].heads
                 with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
                     peaks = self.peaks[number, first : first + heads]
@@ -96,11 +98,13 @@ def _try_out(clip: QKClip, model: Model, device: torch.device) -> None:
         run_stock(model, pack, attend)
         return found
 
-    before, gammas = logits(), torch.linspace(0.2, 0.9, clip.shape[0] * clip.shape[1]).view(clip.shape)
+    before = logits()
+    gammas = torch.linspace(0.2, 0.9, clip.shape[0] * clip.shape[1]).view(clip.shape)
     with ExitStack() as hooks:
         for layer, gamma in zip(clip.layers, gammas, strict=True):
             for scaling in layer.scalings:
-                factors, projection = scaling.factors(gamma).float().to(device), model.get_submodule(scaling.projection)
+                factors = scaling.factors(gamma).float().to(device)
+                projection = model.get_submodule(scaling.projection)
                 hooks.enter_context(projection.register_forward_hook(lambda _, x, y, by=factors: y * by))
         after = logits()
     known = {model.get_submodule(layer.path): (layer, gamma) for layer, gamma in zip(clip.layers, gammas, strict=True)}

@@ -7,7 +7,8 @@ from treadle.recipe.settings import OptimizerSettings
 
 def learning_rate(settings: OptimizerSettings, step: int, total: int) -> float:
     """`step` counts from 1. As in transformers, a warm-up starts at 0, and a decay ends one step after the run."""
-    done, warmup = step - 1, _steps(settings.warmup, total)
+    done = step - 1
+    warmup = _steps(settings.warmup, total)
     if total == 1 and settings.warmup < 1:  # a share would round up to the only step, which would then learn nothing
         warmup = 0
     if done < warmup:

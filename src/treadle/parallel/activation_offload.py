@@ -39,7 +39,10 @@ class _HostStore:
     def __init__(
         self, device: torch.device, stream: Any, weights: set[torch.Size], before: Callable[[], "_HostStore | None"]
     ) -> None:
-        self.device, self.stream, self.weights, self.before = device, stream, weights, before
+        self.device = device
+        self.stream = stream
+        self.weights = weights
+        self.before = before
         self.module = torch.get_device_module(device)
         self.stores: dict[int, Tensor] = {}  # bytes, by the address that they had
         self.fetched = self.arrived = False

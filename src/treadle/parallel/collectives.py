@@ -33,7 +33,8 @@ def _summed(x: Tensor, axis: Axis) -> Tensor:
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, axis: Axis, forwards: bool) -> Tensor:
-        ctx.axis, ctx.forwards = axis, forwards
+        ctx.axis = axis
+        ctx.forwards = forwards
         return _summed(x, axis) if forwards else x.view_as(x)
 
     @staticmethod

@@ -20,7 +20,8 @@ from treadle.parallel.shard import Cut, cut
 
 
 def split_experts(model: Model, expert: Axis, tensor: Axis) -> dict[str, Cut]:
-    cuts, parts = {}, expert.size * tensor.size
+    cuts = {}
+    parts = expert.size * tensor.size
     for path, stack in experts_of(model).items():
         for name, _ in list(stack.named_parameters(recurse=False)):
             cuts[f"{path}.{name}"] = cut(stack, name, 0, tensor.index * expert.size + expert.index, parts)
@@ -33,11 +34,13 @@ def _dispatch(
     expert: Axis, tensor: Axis, held: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any
 ) -> Tensor:
     hidden, picked, weights = *args, *kwargs.values()  # [tokens, width], [tokens, picks], [tokens, picks]
-    hidden, weights = fan_out(hidden, tensor), fan_out(weights, tensor)
+    hidden = fan_out(hidden, tensor)
+    weights = fan_out(weights, tensor)
     block = expert.size * held
     counts = torch.bincount(picked.flatten(), minlength=tensor.size * block).view(tensor.size, block)
     arriving = exchange(counts[tensor.index], expert)  # [sender x my expert]
-    before, sent = int(counts[: tensor.index].sum()), counts[tensor.index].view(-1, held).sum(1).tolist()
+    before = int(counts[: tensor.index].sum())
+    sent = counts[tensor.index].view(-1, held).sum(1).tolist()
     received = arriving.view(-1, held).sum(1).tolist()
     order = picked.flatten().argsort(stable=True)[before : before + sum(sent)]
     tokens = order // picked.shape[1]

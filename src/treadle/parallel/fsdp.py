@@ -48,7 +48,8 @@ class Sharding:
     """Where the mesh gives FSDP no work, it has no units and does nothing."""
 
     def __init__(self, network: Network, mesh: Mesh, settings: ParallelSettings, fsdp_policy: FsdpPolicy) -> None:
-        self.network, self.fsdp_policy = network, fsdp_policy
+        self.network = network
+        self.fsdp_policy = fsdp_policy
         if mesh.dense is not None:
             reduce_dtype = torch.bfloat16 if settings.reduce_dtype == "bf16" else torch.float32
             apply = functools.partial(

@@ -25,7 +25,8 @@ def tuned_heap(expected: int) -> Iterator[None]:
     if platform.libc_ver()[0] != "glibc":
         yield
         return
-    libc, options = ctypes.CDLL(None), FAST if expected else FRUGAL
+    libc = ctypes.CDLL(None)
+    options = FAST if expected else FRUGAL
     libc.malloc.restype = ctypes.c_void_p
     for option, (value, _) in options.items():
         libc.mallopt(option, value)

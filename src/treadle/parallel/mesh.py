@@ -84,7 +84,8 @@ class Mesh:
     """With one process it has no groups, and its collectives do nothing."""
 
     def __init__(self, settings: ParallelSettings, device: torch.device) -> None:
-        self.device, self.timeout = device, timedelta(seconds=settings.timeout)
+        self.device = device
+        self.timeout = timedelta(seconds=settings.timeout)
         self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.sizes = sizes = MeshSizes.of(settings, self.world)
 
@@ -161,7 +162,8 @@ class Mesh:
 def _group(rows: tuple[tuple[int, ...], ...], timeout: timedelta, backend: str | None) -> ProcessGroup:
     """Make a group of each row, and return this rank's."""
     assert dist.group.WORLD is not None
-    known, key = _groups.setdefault(dist.group.WORLD, {}), (rows, timeout, backend)
+    known = _groups.setdefault(dist.group.WORLD, {})
+    key = (rows, timeout, backend)
     if key not in known:
         known[key], _ = dist.new_subgroups_by_enumeration(list(map(list, rows)), timeout, backend)
     return known[key]

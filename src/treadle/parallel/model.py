@@ -45,7 +45,10 @@ class ParallelModel:
         compiled: bool = False,
     ) -> None:
         """The network arrives on the meta device, and only this rank's shards are ever given memory."""
-        self.network, self.routing, self.mesh, self.head = network, routing, mesh, head
+        self.network = network
+        self.routing = routing
+        self.mesh = mesh
+        self.head = head
         self._layouts: tuple[AttentionLayout, ...] = ()  # the last pack's, on the host and on the device
         model = network.model
         names = stored_names(model)
@@ -84,7 +87,8 @@ class ParallelModel:
         self.shards = list(shards.values())
 
     def _shard(self, name: str, tensor: Tensor, cut: Cut | None, partial: bool, tied: bool) -> Shard:
-        mesh, offset = self.mesh, [0] * tensor.ndim
+        mesh = self.mesh
+        offset = [0] * tensor.ndim
         if isinstance(tensor, DTensor):
             offset = list(tensor.__create_chunk_list__()[0].offsets)
             first = tensor.device_mesh.ndim == 1 or tensor.device_mesh.get_local_rank("replicate") == 0
@@ -113,7 +117,9 @@ class ParallelModel:
 
     def run(self, packs: Sequence[Pack], score: Score, *, backward: bool, gain: float = 1.0) -> None:
         """Score each pack. With `backward`, the shards then hold the gradient of the sum over all ranks' packs."""
-        network, device, slices = self.network, self.mesh.device, self.mesh.sequence
+        network = self.network
+        device = self.mesh.device
+        slices = self.mesh.sequence
         places = {id(pack): place for place, pack in enumerate(packs)}
 
         def whole(pack: Pack, head: Head | None) -> Tensor:

@@ -37,7 +37,8 @@ def stage_layers(layers: int, stage: int, stages: int) -> range:
 
 
 def keep_stage(network: Network, axis: Axis) -> None:
-    model, layers = network.model, layers_of(network.model)
+    model = network.model
+    layers = layers_of(network.model)
     own = stage_layers(len(layers), axis.index, axis.size)
 
     def receive(*args: Any, **kwargs: Any) -> Tensor | None:
@@ -79,7 +80,8 @@ def run_packs(
     blank: Callable[[Pack], Tensor],
 ) -> None:
     """Forward only if `before_backward` is None. `blank` makes room for a pack's activations, or their gradient."""
-    has_previous, has_next = axis.index > 0, axis.index < axis.size - 1
+    has_previous = axis.index > 0
+    has_next = axis.index < axis.size - 1
     lead = min(axis.size - axis.index, len(packs)) if before_backward else len(packs)  # forwards before a backward
     order = [(True, i) for i in range(lead)]
     for i in range(len(packs) if before_backward else 0):

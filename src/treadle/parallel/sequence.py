@@ -53,7 +53,8 @@ class WholeHead:
     axis: Axis
 
     def scores(self, temperature: float = 1.0) -> Scores:
-        own, mine = torch.stack(list(vars(self.head.scores(temperature)).values())), self.pack.mine
+        own = torch.stack(list(vars(self.head.scores(temperature)).values()))
+        mine = self.pack.mine
         return Scores(*fan_in(F.pad(own, (mine.start, len(self.pack.weights) - mine.stop)), self.axis))
 
     def cross_entropy(self, weights: Tensor) -> Tensor:

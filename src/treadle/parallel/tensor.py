@@ -48,7 +48,8 @@ def planned(model: Model) -> dict[str, str]:
 
 def must_divide(model: Model) -> dict[str, int]:
     """The sizes that the tensor-parallel size must divide, by description."""
-    styles, config = planned(model), model.config.get_text_config()
+    styles = planned(model)
+    config = model.config.get_text_config()
     sizes = {name.rpartition(".")[2]: model.get_submodule(name).weight.shape[STYLES[s]] for name, s in styles.items()}
     if splits_heads(model):
         sizes["attention heads"] = config.num_attention_heads
@@ -64,9 +65,11 @@ def splits_heads(model: Model) -> bool:
 
 def split_layers(model: Model, axis: Axis) -> tuple[dict[str, Cut], set[str]]:
     """Returns the weights that were cut, and those whose gradient is partial."""
-    styles, cuts = planned(model), {}
+    styles = planned(model)
+    cuts = {}
     for name, style in styles.items():
-        layer, dim = model.get_submodule(name), STYLES[style]
+        layer = model.get_submodule(name)
+        dim = STYLES[style]
         base = getattr(layer, "base_layer", layer)
         # Of an adapter, the half that faces the split side is split with it.
         adapter = getattr(layer, ("lora_B", "lora_A")[dim], {})

@@ -38,8 +38,12 @@ class FakeModel:
 
     def __init__(self, work: Workload, sizes: MeshSizes, gathers: bool) -> None:
         """With `gathers`, FSDP hands the modules their weights in the compute dtype."""
-        recipe, dtype, model = work.recipe, work.dtype, work.model.skeleton()
-        self.work, self.sizes, self.model = work, sizes, model
+        recipe = work.recipe
+        dtype = work.dtype
+        model = work.model.skeleton()
+        self.work = work
+        self.sizes = sizes
+        self.model = model
         self.untraced: str | None = None  # why its activations are only reckoned from its matrices
         self._traces: dict[tuple[int, str], Trace] = {}
         # An accelerator's kernels keep what the CPU's own keep, but for attention.
@@ -92,7 +96,8 @@ class FakeModel:
         forwards = {module: module.forward for module in self.model.modules()}
         recompute_layers(self.model, recompute)
         log = logging.getLogger("torch._subclasses.fake_tensor")  # it would print what it then raises
-        was, log.disabled = log.disabled, True
+        was = log.disabled
+        log.disabled = True
         try:
             return trace(self.model, self._mode, lambda: self._network(pack, self._score)[0])
         except Exception as error:  # whatever a model does with values that are not there
@@ -116,9 +121,13 @@ class FakeModel:
     def _reckoned(self, tokens: int, recompute: str) -> Trace:
         """A layer keeps its matrices' results, and more than as much again."""
         config: Any = self.model.config.get_text_config()
-        head, low = self.model.get_output_embeddings().weight, self.work.dtype.itemsize
-        count, picks = tokens / self.sizes.sequence, getattr(config, "num_experts_per_tok", None) or 1
-        inputs, forward, backward = count * head.shape[1] * low, [Stretch()], [Stretch()]
+        head = self.model.get_output_embeddings().weight
+        low = self.work.dtype.itemsize
+        count = tokens / self.sizes.sequence
+        picks = getattr(config, "num_experts_per_tok", None) or 1
+        inputs = count * head.shape[1] * low
+        forward = [Stretch()]
+        backward = [Stretch()]
         for layer in layers_of(self.model):
             rows = sum(w.shape[-2] * (picks if w.ndim == 3 else 1) for w in layer.parameters() if w.ndim in (2, 3))
             whole = 2.6 * count * rows * low
@@ -135,7 +144,8 @@ class FakeModel:
 
     def _with_rest(self, found: Trace, tokens: float, recompute: str) -> Trace:
         """What a CPU does not show on text: an accelerator's larger chunks of logits, and the towers."""
-        logits, larger = tokens * len(self.model.get_output_embeddings().weight), 0.0
+        logits = tokens * len(self.model.get_output_embeddings().weight)
+        larger = 0.0
         if self._network.logit_transform is not None:
             larger = 12 * (min(logits, chunk_logits(self.work.device)) - min(logits, chunk_logits(CPU)))
         kept, passing = self._towers(tokens * self.work.rows.media, recompute)
@@ -154,7 +164,9 @@ class FakeModel:
         """What they keep, and what one block needs in passing. Their inputs are a processor's, so this is reckoned."""
         config = self.model.config
         merged = getattr(getattr(config, "vision_config", None), "spatial_merge_size", None)
-        patches, kept, passing = tokens * (merged or getattr(config, "scale_factor", 2)) ** 2, 0.0, 0.0
+        patches = tokens * (merged or getattr(config, "scale_factor", 2)) ** 2
+        kept = 0.0
+        passing = 0.0
         for block in tower_blocks(self.model):
             sides = [len(w) * patches * self.work.dtype.itemsize for w in block.parameters() if w.ndim == 2]
             passing = max(passing, 2 * sum(sides))
@@ -165,9 +177,11 @@ class FakeModel:
 
 def _offloaded(found: Trace) -> Trace:
     """What a layer keeps leaves the device after its forward pass, and comes back for its backward pass."""
-    forward, backward = list(found.forward), list(found.backward)
+    forward = list(found.forward)
+    backward = list(found.backward)
     for place in range(1, len(forward) - 1):
-        there, back = forward[place], backward[place]
+        there = forward[place]
+        back = backward[place]
         gone = there.end - there.lapsing
         forward[place] = dataclasses.replace(there, end=there.lapsing)
         backward[place] = dataclasses.replace(back, peak=back.peak + gone, end=back.end + gone)

@@ -37,7 +37,8 @@ def plan_recipe(
     own = MeshSizes.of(recipe.parallel, processes)
     footprint, chosen = _search(work, own)
     assert chosen.peak
-    sizes, fsdp_policy = footprint.sizes, chosen.fsdp_policy
+    sizes = footprint.sizes
+    fsdp_policy = chosen.fsdp_policy
     notes = [lengths, *_notes(work, own, footprint, chosen)]
     return {
         "peak_memory_mb": round(chosen.peak.total / MB, 1),
@@ -66,7 +67,8 @@ def _cluster(recipe: Recipe, device: str | None, memory: float | None) -> tuple[
         raise InputError(f"--device: {device} is not one of {', '.join(USABLE)}")
     if memory is not None and not 0 < memory < 1e6:
         raise InputError(f"--memory: {memory:g} is not the size of a device in GB, such as 80")
-    kind, here = device or recipe.train.device, devices.kind_of("auto")
+    kind = device or recipe.train.device
+    here = devices.kind_of("auto")
     if kind == "auto":
         kind = "cuda" if memory and here == "cpu" else here
     on_host = kind in ("cpu", "mps")
@@ -93,7 +95,9 @@ def _search(work: Workload, own: MeshSizes) -> tuple[MemoryEstimator, MemoryPlan
 
 def _layouts(work: Workload, own: MeshSizes) -> Iterator[MeshSizes]:
     """Those that leave no rank without samples come first, and among them the ones nearest the recipe's own."""
-    settings, model, possible = work.recipe.parallel, work.model.skeleton(), []
+    settings = work.recipe.parallel
+    model = work.model.skeleton()
+    possible = []
     check_fit(model, work.traits, own)
     choices = [[getattr(own, key)] if key in settings.model_fields_set else STEPS for key in FREE]
     for values in itertools.product(*choices):
@@ -146,7 +150,8 @@ def _notes(work: Workload, own: MeshSizes, footprint: MemoryEstimator, chosen: M
 
 def _remedies(work: Workload, chosen: MemoryPlan) -> Iterator[str]:
     assert chosen.peak
-    recipe, parts = work.recipe, chosen.peak.parts
+    recipe = work.recipe
+    parts = chosen.peak.parts
     if parts.get("activations", 0) > (chosen.peak.total - chosen.available) / 2:
         if chosen.recompute != "full":
             yield "set train.recompute=full"

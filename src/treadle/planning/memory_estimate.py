@@ -75,7 +75,9 @@ class _Stage:
 
 class MemoryEstimator:
     def __init__(self, work: Workload, sizes: MeshSizes) -> None:
-        self.work, self.sizes, self.low = work, sizes, work.dtype.itemsize
+        self.work = work
+        self.sizes = sizes
+        self.low = work.dtype.itemsize
         self.on_cpu = work.device.type == "cpu"
         self.fsdp = sizes.replicate * sizes.weight_shards > 1 or work.recipe.parallel.offload
         self.resident = self.on_cpu or not work.recipe.parallel.offload  # the shards are on the device
@@ -105,13 +107,16 @@ class MemoryEstimator:
         return sum(w.whole * (w.stored + 4 * w.trained + w.state) for unit in units for w in unit.weights)
 
     def _cut(self) -> Iterator[_Stage]:
-        dummy, sizes, model = self.dummy, self.sizes, self.dummy.model
+        dummy = self.dummy
+        sizes = self.sizes
+        model = self.dummy.model
         experts = {weight for stack in experts_of(model).values() for weight in stack.parameters()}
 
         def described(name: str, weight: nn.Parameter) -> _Weight:
             narrow = self.work.recipe.optimizer.bits == 8 and weight.ndim > 1 and not weight.shape[-1] % eight_bit.BLOCK
             state = 4 if name in dummy.muon else 2 + 8 / eight_bit.BLOCK if narrow else 8
-            shards, trained = sizes.expert_shards if weight in experts else sizes.weight_shards, weight.requires_grad
+            shards = sizes.expert_shards if weight in experts else sizes.weight_shards
+            trained = weight.requires_grad
             given = dummy.stored[name], trained, state * trained, dummy.whole[name], name in dummy.muon
             return _Weight(weight.numel(), shards, *given)
 
@@ -154,8 +159,10 @@ class MemoryEstimator:
     def _pack(
         self, stage: _Stage, load: Load, trace: Trace, fsdp_policy: FsdpPolicy, first: bool, last: bool
     ) -> Iterator[tuple[str, dict[str, float]]]:
-        head, wire = len(trace.forward) - 1, 2 if self.work.recipe.parallel.reduce_dtype == "bf16" else 4
-        places, ahead = stage.places, stage.ahead
+        head = len(trace.forward) - 1
+        wire = 2 if self.work.recipe.parallel.reduce_dtype == "bf16" else 4
+        places = stage.places
+        ahead = stage.ahead
         reduces = self.fsdp and (last or fsdp_policy.reduce_each_pack)
 
         def gradient(unit: _Unit, reduced: bool) -> float:
@@ -173,7 +180,8 @@ class MemoryEstimator:
             found = {"gradients": gradients, "activations": activations, "gathered weights": gathered}
             return found | {"communication": buffers}
 
-        gradients, gathered = sum(map(before, stage.units)), self._gathered(stage, fsdp_policy)
+        gradients = sum(map(before, stage.units))
+        gathered = self._gathered(stage, fsdp_policy)
         kept = sum(trace.forward[place].end - trace.forward[place].lapsing for place in places)
         lapsing = sum(trace.forward[place].lapsing for place in places)
         # A stage starts a pack for each later one before its first backward pass.
@@ -215,10 +223,12 @@ class MemoryEstimator:
         weights: Sequence[_Weight] = [weight for unit in stage.units for weight in unit.weights if weight.trained]
         # One weight's two 8-bit moments are widened at a time, and narrowed through two more copies.
         widened = max((16 * w.count / w.shards for w in weights if w.state < 4), default=0) * self.resident
-        muon, mine = self.work.recipe.optimizer.muon, [weight for weight in weights if weight.muon]
+        muon = self.work.recipe.optimizer.muon
+        mine = [weight for weight in weights if weight.muon]
         if not muon or not mine:
             return widened
-        ranks, share = self.sizes.processes // self.sizes.pipeline, sum(w.count / w.shards for w in mine)
+        ranks = self.sizes.processes // self.sizes.pipeline
+        share = sum(w.count / w.shards for w in mine)
         batch = max(max(w.count for w in mine), min(share, BATCH_ON_CPU if self.on_cpu else BATCH_ELSEWHERE))
         copies = 5  # the direction, its batch, and the iteration's products
         if ranks > 1:  # chunks come and go meanwhile, each with a buffer at either end
@@ -250,7 +260,9 @@ class MemoryEstimator:
     @functools.cached_property
     def _sampler(self) -> float:
         """On rank 0's device: its own weights, and its keys and values."""
-        work, recipe, sampling = self.work, self.work.recipe, self.work.recipe.objective.sampling
+        work = self.work
+        recipe = self.work.recipe
+        sampling = self.work.recipe.objective.sampling
         elsewhere = recipe.sampler.url or recipe.sampler.device not in (None, work.device.type, f"{work.device.type}:0")
         if not (recipe.eval.generate or (sampling and not elsewhere)):
             return 0

@@ -44,7 +44,8 @@ class MemoryPlan:
 def plan(work: Workload, sizes: MeshSizes) -> MemoryPlan:
     """For a run. A toy is spared the estimate, which would take longer than its training."""
     fastest = MemoryPlan(*next(_options(work, sizes)), work.memory)
-    tokens, heads = work.load(sizes, fastest.micro_tokens).tokens, sum(call.heads for call in work.traits.calls)
+    tokens = work.load(sizes, fastest.micro_tokens).tokens
+    heads = sum(call.heads for call in work.traits.calls)
     weights = sum(source.size for source in (work.model, work.other) if source)
     # Far more than any model takes: 4 bytes for each weight and token, and all of attention's scores.
     ceiling = INTERPRETER + 4 * weights * (tokens + 16) + 16 * heads * tokens**2
@@ -53,7 +54,8 @@ def plan(work: Workload, sizes: MeshSizes) -> MemoryPlan:
 
 def fastest_fit(footprint: MemoryEstimator) -> MemoryPlan:
     """Or else the leanest."""
-    memory, options = footprint.work.memory, list(_options(footprint.work, footprint.sizes))
+    memory = footprint.work.memory
+    options = list(_options(footprint.work, footprint.sizes))
     for tokens, recompute, fsdp_policy in options:
         # Each new pack size costs a trace, so first see whether the weights alone, or the smallest packs, are too much.
         trials = (
@@ -68,7 +70,8 @@ def fastest_fit(footprint: MemoryEstimator) -> MemoryPlan:
 
 def _options(work: Workload, sizes: MeshSizes) -> Iterator[tuple[int, str, FsdpPolicy]]:
     """Fastest first. Packs grow to hold samples that share a prefix."""
-    recipe, selective = work.recipe, not (work.traits.edits_products or work.compiled)
+    recipe = work.recipe
+    selective = not (work.traits.edits_products or work.compiled)
     if recipe.train.recompute == "selective" and not selective:
         raise InputError("train.recompute: this model changes its products in place, so use full in place of selective")
     enough = ENOUGH.get((work.device.type, work.dtype), ENOUGH_ELSEWHERE) * sizes.sequence

@@ -62,7 +62,8 @@ def make_fake(model: Model) -> FakeTensorMode:
 
 def trace(model: Model, mode: FakeTensorMode, loss: Callable[[], Tensor]) -> Trace:
     layers = layers_of(model)
-    like, head = _stand_ins(layers), len(layers) + 1
+    like = _stand_ins(layers)
+    head = len(layers) + 1
     ledger = _Ledger(head, [tensor for w in model.parameters() for tensor in (w, w.grad) if tensor is not None])
     latest: list[Any] = [None]
 
@@ -113,12 +114,14 @@ class _Ledger(TorchDispatchMode):
 
     def __init__(self, head: int, known: Sequence[Tensor]) -> None:
         super().__init__()
-        self.forward, self.backward = defaultdict[int, Stretch](Stretch), defaultdict[int, Stretch](Stretch)
+        self.forward = defaultdict[int, Stretch](Stretch)
+        self.backward = defaultdict[int, Stretch](Stretch)
         self._head, self._now, self._place = self.forward[head], self.forward[0], 0
         self._known = {id(tensor.untyped_storage()) for tensor in known}
 
     def begin(self, stretches: defaultdict[int, Stretch], place: int) -> None:
-        self._now, self._place = stretches[place], place
+        self._now = stretches[place]
+        self._place = place
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

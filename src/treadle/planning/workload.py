@@ -26,7 +26,8 @@ class RowStats:
 
     @classmethod
     def of(cls, data: RunData, recipe: Recipe) -> Self:
-        longest, samples = data.longest(recipe), data.train.samples
+        longest = data.longest(recipe)
+        samples = data.train.samples
         if data.streamed:
             return cls(longest, longest, media=float(bool(data.kinds)), common=data.common_start)
         shares = (sum(one.length for one in sample.media) / len(sample) for sample in samples[:256])
@@ -97,19 +98,24 @@ class Workload:
     @property
     def bundles(self) -> int:
         """How many parts of a step can go to different ranks."""
-        batch, together = self.recipe.batch, self.recipe.objective.samples_in_row
+        batch = self.recipe.batch
+        together = self.recipe.objective.samples_in_row
         if batch.tokens:
             return max(1, int(batch.tokens / self.rows.mean / together))
         sampling = self.recipe.objective.sampling
         return (batch.rows or 1) * (sampling.num_generations if sampling else 1)
 
     def load(self, sizes: MeshSizes, capacity: int) -> Load:
-        rows, together = self.rows, self.recipe.objective.samples_in_row
-        count, largest = math.ceil(self.bundles / (sizes.replicate * sizes.shard)), together * rows.longest
-        usual, margin = count * together * rows.mean, 3 * together * rows.deviation * math.sqrt(count)
+        rows = self.rows
+        together = self.recipe.objective.samples_in_row
+        count = math.ceil(self.bundles / (sizes.replicate * sizes.shard))
+        largest = together * rows.longest
+        usual = count * together * rows.mean
+        margin = 3 * together * rows.deviation * math.sqrt(count)
         if self.family_tokens:
             usual = min(usual, math.ceil(count / self.family) * self.family_tokens)
-        most, capacity = max(largest, min(count * largest, usual + margin)), capacity if self.packable else 1
+        most = max(largest, min(count * largest, usual + margin))
+        capacity = capacity if self.packable else 1
         # The fewest packs are the fullest. A pipeline cuts a step finer, to stay busy.
         fewest = min(count, max(1, sizes.fewest_packs, math.ceil((usual - margin) / capacity)))
         tokens = min(capacity, math.ceil(count / fewest) * largest, (most + (fewest - 1) * largest) / fewest)

@@ -57,7 +57,8 @@ def _fits_rows(recipe: "Recipe") -> None:
 
 
 def _fits_sampling(recipe: "Recipe") -> None:
-    name, sampling = recipe.objective.name, recipe.objective.sampling
+    name = recipe.objective.name
+    sampling = recipe.objective.sampling
     if not sampling:
         if recipe.sampler != SamplerSettings():
             raise ValueError(f"sampler has no effect with objective.name: {name}; remove it")

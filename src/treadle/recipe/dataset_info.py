@@ -61,7 +61,8 @@ def described_columns(path: Path, names: list[str]) -> set[str] | None:
 
 def _translated(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
     entry = {key: value for key, value in entry.items() if value is not None}
-    columns, tags = entry.get("columns"), entry.get("tags", {})
+    columns = entry.get("columns")
+    tags = entry.get("tags", {})
     for given, known in ((entry, KEYS), (columns or {}, COLUMNS), (tags, {*TAGS, "role_tag", "content_tag"})):
         if odd := given.keys() - set(known):
             raise ValueError(f"unknown key {min(odd)}")

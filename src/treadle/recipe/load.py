@@ -71,13 +71,16 @@ def load_recipe(source: RecipeLike, overrides: Iterable[str] = (), defaults: Map
 
 def load(source: RecipeLike, overrides: Iterable[str] = (), defaults: Mapping[str, Any] = NO_DEFAULTS) -> Loaded:
     if isinstance(source, Recipe):
-        tree, base = _given(source, [*DEPENDENT, *defaults]), Path.cwd()
+        tree = _given(source, [*DEPENDENT, *defaults])
+        base = Path.cwd()
     elif isinstance(source, Mapping):
-        tree, base = copy.deepcopy(dict(source)), Path.cwd()
+        tree = copy.deepcopy(dict(source))
+        base = Path.cwd()
     else:
         tree = read_mapping(Path(source), "a recipe is a YAML mapping with at least model.name and data.train")
         base = Path(source).absolute().parent
-    changes, account = _changes(overrides), None
+    changes = _changes(overrides)
+    account = None
     if tool := tool_of(tree):
         from treadle.recipe.importers.translate import translate
 
@@ -191,9 +194,12 @@ def _nearest(key: str, known: list[str]) -> str:
 def _explain(error: ValidationError) -> str:
     """One line for each bad key. Unknown keys come alone: they are the usual cause of the rest."""
     known = list(dict.fromkeys(key for key, _ in keys()))
-    unknown, reasons, values = [], dict[str, list[str]](), {}
+    unknown = []
+    reasons = dict[str, list[str]]()
+    values = {}
     for problem in error.errors():
-        key, loc = "", problem["loc"]
+        key = ""
+        loc = problem["loc"]
         objective = loc[1] if loc[:1] == ("objective",) and len(loc) > 1 else None
         loc = (loc[0], *loc[2:]) if objective else loc
         for part in loc:  # it also holds list positions and the names of union members
@@ -209,10 +215,12 @@ def _explain(error: ValidationError) -> str:
             unknown.append(f"{key}: unknown key; {advice}")
             continue
         if problem["type"] == "union_tag_invalid":
-            key, message = "objective.name", f"should be one of {problem['ctx']['expected_tags']}"
+            key = "objective.name"
+            message = f"should be one of {problem['ctx']['expected_tags']}"
             problem["input"] = problem["ctx"]["tag"]
         if problem["type"] == "missing" and not isinstance(problem["loc"][-1], int):
-            key, message = {"model": "model.name", "data": "data.train"}.get(key, key), "is required"
+            key = {"model": "model.name", "data": "data.train"}.get(key, key)
+            message = "is required"
         elif problem["type"] in ("model_type", "model_attributes_type"):
             inside = [k.rpartition(".")[2] for k in known if k.rpartition(".")[0] == key]
             message = f"should be a mapping with keys such as {', '.join(inside[:3])}"

@@ -34,7 +34,8 @@ class _Loader(yaml.SafeLoader):
     depth = values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event, self.depth = self.peek_event(), self.depth + 1
+        event = self.peek_event()
+        self.depth = self.depth + 1
         aliased = self.anchors.get(event.anchor) if isinstance(event, yaml.AliasEvent) else None
         if aliased and not aliased.end_mark:
             _refuse(f"aliases expand for ever: *{event.anchor} is inside itself", event.start_mark)
@@ -55,7 +56,8 @@ class _Loader(yaml.SafeLoader):
                 self.count(inner, depth + 1, mark)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set()
+        node = super().compose_mapping_node(anchor)
+        seen = set()
         for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:

@@ -22,7 +22,8 @@ class Alarms:
         fresh = {name for name in WATCHED if isinstance(row.get(name), int | float) and math.isfinite(row[name])}
         for name in fresh:
             self._seen[name].append(row[name])
-        step, found = row["step"], []
+        step = row["step"]
+        found = []
         for kind, text in self._signs(row, fresh):
             if step >= self._raised.get(kind, -QUIET) + QUIET:
                 self._raised[kind] = step
@@ -47,7 +48,8 @@ class Alarms:
             sign = "the reward is flat: for 10 steps all completions of each prompt got the same, which teaches nothing"
             yield "flat", f"{sign}. The task may be too hard or too easy, or the reward broken: see completions.jsonl."
         elif "reward" in fresh and row["step"] % 10 == 0 and (rewards := self._last("reward", 2 * TREND)):
-            old, new = statistics.fmean(rewards[:TREND]), statistics.fmean(rewards[TREND:])
+            old = statistics.fmean(rewards[:TREND])
+            new = statistics.fmean(rewards[TREND:])
             if new <= old + math.sqrt(2 * statistics.pvariance(rewards) / TREND):  # a standard error
                 sign = f"the reward is flat or falling: {new:.3g} over {TREND} steps, after {old:.3g} in those before"
                 yield "flat", f"{sign}. Unless the task is learned, try another optimizer.lr or other prompts."

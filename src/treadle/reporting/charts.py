@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from treadle.runtime.terminal import printable
 
 COLOURS = ("#2b6fd6", "#e0701a", "#1f9e6e", "#c2458f", "#8062d0", "#9a8a12", "#1b9db3", "#d23f3f")
-LEFT, RIGHT, TOP, BOTTOM = 52, 328, 10, 160
+LEFT = 52
+RIGHT = 328
+TOP = 10
+BOTTOM = 160
 POINTS = 200  # in a curve. More steps are averaged, with a band from their least to their greatest
 
 
@@ -37,9 +40,13 @@ def swatch(colour: str) -> str:
 
 def chart(title: str, curves: Sequence[Curve]) -> str:
     steps, values = zip(*(point for curve in curves for point in curve.points), strict=True)
-    first, last, low, high = min(steps), max(steps), min(values), max(values)
+    first = min(steps)
+    last = max(steps)
+    low = min(values)
+    high = max(values)
     if high - low <= max(1e-9 * abs(high), 1e-30):
-        low, high = low - (room := abs(high) / 2 if abs(high) > 1e-30 else 1), high + room
+        low = low - (room := abs(high) / 2 if abs(high) > 1e-30 else 1)
+        high = high + room
 
     def x(step: float) -> str:
         return f"{LEFT + (RIGHT - LEFT) * ((step - first) / (last - first) if last > first else 0.5):.1f}"
@@ -98,7 +105,8 @@ def heat_map(counts: Sequence[Sequence[int]]) -> str:
                 f'<rect x="{expert}" y="{layer}" width="1" height="1" fill="{COLOURS[load > 1]}" '
                 f'opacity="{min(1, 0.05 + abs(load - 1)):.2f}"><title>{layer}, {expert}: {load:.2f}</title></rect>'
             )
-    width, height = len(counts[0]), len(counts)
+    width = len(counts[0])
+    height = len(counts)
     return (
         f'<svg viewBox="0 0 {width} {height}" style="max-width:{24 * width}px" shape-rendering="crispEdges" role="img" '
         f'aria-label="The load of each expert">{"".join(cells)}</svg>'

@@ -66,7 +66,8 @@ class _Run:
 
 def page(folders: Sequence[RunFolder]) -> str:
     runs = _read(folders)
-    title, running = escape(" and ".join(run.name for run in runs)), any(run.overview.get("running") for run in runs)
+    title = escape(" and ".join(run.name for run in runs))
+    running = any(run.overview.get("running") for run in runs)
     parts = [
         HEAD,
         f'<meta http-equiv="refresh" content="{REFRESH}">' if running and not runs[1:] else "",
@@ -185,7 +186,8 @@ def _table(lines: Sequence[Sequence[str]], runs: Sequence[_Run] = ()) -> str:
 def _warnings(runs: Sequence[_Run]) -> list[str]:
     items = []
     for run in runs:
-        alarms, facts = Alarms(), [text.strip() for _, text in run.overview.get("facts", ())]
+        alarms = Alarms()
+        facts = [text.strip() for _, text in run.overview.get("facts", ())]
         found = [text.removeprefix("warning: ") for text in facts if text.startswith("warning: ")]
         found += [text for row in run.rows for text in alarms.see(row)][-10:]
         found += [
@@ -201,7 +203,8 @@ def _charts(runs: Sequence[_Run]) -> Iterator[str]:
     found = (name for run in runs for row in run.rows for name in row if row[name] or not is_unscored_count(name))
     names = list(dict.fromkeys(found))
     for heading, pattern in SECTIONS.items():
-        own, names = [n for n in names if re.match(pattern, n)], [n for n in names if not re.match(pattern, n)]
+        own = [n for n in names if re.match(pattern, n)]
+        names = [n for n in names if not re.match(pattern, n)]
         drawn = [
             chart(name, curves)
             for name in sorted(own, key=lambda name: not name.endswith("reward"))

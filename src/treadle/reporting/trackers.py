@@ -45,7 +45,9 @@ class Trackers:
 
     def close(self, patience: float) -> None:
         """They have this many seconds to send what is left."""
-        deadline, each, self._each = time.monotonic() + patience, self._each, []
+        deadline = time.monotonic() + patience
+        each = self._each
+        self._each = []
         try:
             for tracker in each:
                 tracker.waiting.put(None)
@@ -61,7 +63,9 @@ class Trackers:
 
 class _Tracker:
     def __init__(self, name: str, run: Tracked, warn: Callable[[str], None]) -> None:
-        self.name, self.warn, self.failed = name, warn, False
+        self.name = name
+        self.warn = warn
+        self.failed = False
         self.waiting: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.waiting.put((name, vars(run)))
         self.child: Child | None = None
@@ -121,7 +125,8 @@ def _wandb(run: Tracked) -> Iterator[Send]:
 
 @contextlib.contextmanager
 def _trackio(run: Tracked) -> Iterator[Send]:
-    trackio, name = importlib.import_module("trackio"), f"{run.folder.name}-{run.id}"
+    trackio = importlib.import_module("trackio")
+    name = f"{run.folder.name}-{run.id}"
     trackio.init(project=run.project or "treadle", name=name, config=run.settings, resume="allow")
     yield lambda step, numbers: trackio.log(numbers, step=step)
     trackio.finish()

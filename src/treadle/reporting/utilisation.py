@@ -57,7 +57,8 @@ class FlopCounter:
     @classmethod
     def of(cls, trainer: Trainer, model: Model) -> Self:
         """`model` is whole, and has no adapters. All ranks call it."""
-        mesh, layers = trainer.model.mesh, layers_of(model)
+        mesh = trainer.model.mesh
+        layers = layers_of(model)
         own = {shard.name: shard.whole for shard in trainer.changing if shard.tensor.requires_grad}
         trained = {name: shape for rank in mesh.gather(own) for name, shape in rank.items()}
         paths = {module: name for name, module in model.named_modules()}

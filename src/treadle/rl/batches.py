@@ -31,7 +31,10 @@ class Batches:
         position: Position | None,
         say: Callable[[str], None],
     ) -> None:
-        self.settings, self.producer, self.data, self.say = settings, producer, data, say
+        self.settings = settings
+        self.producer = producer
+        self.data = data
+        self.say = say
         self.tickets = PromptSchedule(recipe, settings, data.sizes, position)
         self.replay = Replay(settings, recipe.train.seed, (position or {}).get("replay", ()))
         self._tokens: int = (position or {}).get("tokens", 0)
@@ -50,7 +53,9 @@ class Batches:
 
     def take(self) -> Step | None:
         """The next batch, or None if the sampler needs its weights again first."""
-        version, rewards, began = self.tickets.version, self.producer.rewards, time.monotonic()
+        version = self.tickets.version
+        rewards = self.producer.rewards
+        began = time.monotonic()
         groups = self.producer.collect(self._issued[version])
         self.producer.spent["trainer_wait"] += time.monotonic() - began
         if groups is None:
@@ -95,7 +100,8 @@ class Batches:
             raise TreadleError(f"Over half of the completions had no score, {self._unscored} batches in a row. {cause}")
 
     def _spending(self) -> dict[str, float]:
-        spent, self.producer.spent = self.producer.spent, defaultdict(float)
+        spent = self.producer.spent
+        self.producer.spent = defaultdict(float)
         return {
             "pipeline/retries": int(spent["retries"]),
             "pipeline/restarts": int(spent["restarts"]),

@@ -37,7 +37,9 @@ def open_source(
     recipe: Recipe, inputs: RunInputs, trainer: Trainer, display: Display, memory: int, stack: ExitStack
 ) -> Callable[[], RlSource]:
     """All that can be refused is tried now. The result finishes the work, once the learner has its weights."""
-    settings, mesh, started = recipe.objective.sampling, trainer.model.mesh, list[Any]()
+    settings = recipe.objective.sampling
+    mesh = trainer.model.mesh
+    started = list[Any]()
     assert settings
     order = _order(recipe, settings, inputs, trainer, memory)
 
@@ -90,14 +92,16 @@ def open_source(
 
 
 def _order(recipe: Recipe, settings: GrpoSettings, inputs: RunInputs, trainer: Trainer, memory: int) -> SamplerConfig:
-    dtype, slots = trainer.model.network.dtype, recipe.sampler.rows
+    dtype = trainer.model.network.dtype
+    slots = recipe.sampler.rows
     if slots == "auto":
         slots = min(
             (recipe.batch.rows or 1) * settings.num_generations,
             trainer.traits.slots_in(memory, inputs.longest, dtype),
         )
     sampling = SamplingSettings(**settings.model_dump(include=set(SamplingSettings.model_fields)))
-    encoder, model = inputs.data.encoder, inputs.model
+    encoder = inputs.data.encoder
+    model = inputs.model
     processor = encoder.processor if inputs.data.kinds else None
     return SamplerConfig(
         recipe,

@@ -13,9 +13,11 @@ from treadle.rl.rewards.scoring import Rewards
 
 
 def describe(groups: Sequence[Group], producer: Producer) -> dict[str, float]:
-    rewards, tools = producer.rewards, producer.runner.dialect is not None
+    rewards = producer.rewards
+    tools = producer.runner.dialect is not None
     values = np.stack([group.scored.rewards for group in groups])
-    scores, episodes = totals(values, rewards.weights), [episode for group in groups for episode in group.episodes]
+    scores = totals(values, rewards.weights)
+    episodes = [episode for group in groups for episode in group.episodes]
     lengths = [sum(episode.sampled) for episode in episodes]
     found = (
         {
@@ -32,7 +34,8 @@ def describe(groups: Sequence[Group], producer: Producer) -> dict[str, float]:
     logged = defaultdict(list)
     for name, value in (pair for group in groups for pair in group.scored.metrics):
         logged[name].append(value)
-    calls, failed = sum(episode.calls for episode in episodes), sum(episode.failed_calls for episode in episodes)
+    calls = sum(episode.calls for episode in episodes)
+    failed = sum(episode.failed_calls for episode in episodes)
     return {
         **found,
         "completions/mean_length": sum(lengths) / len(lengths),
@@ -79,10 +82,12 @@ def coverage(row: Mapping[str, Any], name: str) -> tuple[float, float] | None:
     does not have these numbers.
     """
     if name == "eval/reward":
-        unscored, lowest = "eval/pipeline/unscored", "eval/reward_min"
+        unscored = "eval/pipeline/unscored"
+        lowest = "eval/reward_min"
     else:
         stem = name.removesuffix("/mean")
-        unscored, lowest = f"{stem}/unscored", f"{stem}/min"
+        unscored = f"{stem}/unscored"
+        lowest = f"{stem}/min"
     if not row.get("eval/completions/count") or unscored not in row or lowest not in row:
         return None
     return row[unscored] / row["eval/completions/count"], math.nan if row[lowest] is None else row[lowest]

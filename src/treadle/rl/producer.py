@@ -60,8 +60,12 @@ class Producer:
         total: int,
         say: Callable[[str], None],
     ) -> None:
-        self.sampler, self.runner, self.rewards = sampler, runner, rewards
-        self.seed, self.total, self.say = seed, total, say
+        self.sampler = sampler
+        self.runner = runner
+        self.rewards = rewards
+        self.seed = seed
+        self.total = total
+        self.say = say
         self.version = self.step = 0  # of the sampler's weights, and the trainer's
         self.spent: dict[str, float] = defaultdict(float)  # seconds and counts, until someone takes them
         self.stop_signal: Callable[[], int | None] = lambda: None  # gives the signal that has asked the run to stop
@@ -69,7 +73,8 @@ class Producer:
         self._loads = self._losses = self._requests = 0
         self._lost: SamplerLost | None = None
         self._since = time.monotonic()
-        self._loop, self._loaded = asyncio.new_event_loop(), asyncio.Event()
+        self._loop = asyncio.new_event_loop()
+        self._loaded = asyncio.Event()
         self._running = in_thread(self._run)
 
     def close(self) -> None:
@@ -163,7 +168,9 @@ class Producer:
         attempt = 0
         while True:
             await self._loaded.wait()
-            version, loads, seed = self.version, self._loads, seed_of(self.seed, ticket.name, attempt)
+            version = self.version
+            loads = self._loads
+            seed = seed_of(self.seed, ticket.name, attempt)
             try:
                 episodes = await self.runner.play(ticket.prompt, ticket.context, ticket.count, seed, self._submit)
                 break
@@ -196,4 +203,5 @@ class Producer:
     def _clock(self, change: int) -> None:
         now = time.monotonic()
         self.spent["sampling" if self._requests else "sampler_wait"] += now - self._since
-        self._requests, self._since = self._requests + change, now
+        self._requests = self._requests + change
+        self._since = now

@@ -20,7 +20,9 @@ class PromptSchedule:
     def __init__(self, recipe: Recipe, settings: GrpoSettings, sizes: Sequence[int], position: Position | None) -> None:
         """`sizes` has the number of prompts in each of the recipe's paths."""
         prompts = sum(sizes)
-        self.settings, self.prompts, self.size = settings, prompts, recipe.batch.rows or 1
+        self.settings = settings
+        self.prompts = prompts
+        self.size = recipe.batch.rows or 1
         self.reroll_from = max(1, math.floor(count_steps(recipe, settings, prompts) * settings.reroll_start_fraction))
         self._order = functools.lru_cache(1)(lambda epoch: order_of(recipe, sizes, epoch).tolist())
         saved = position or {}
@@ -36,7 +38,8 @@ class PromptSchedule:
             count = min(self.size, self.settings.reroll_max_groups, len(self.reroll)) if due else 0
             places = [divmod(place, self.prompts) for place in range(self.drawn, self.drawn + self.size - count)]
             self.drawn += len(places)
-            fresh, again = [self._order(epoch)[i] for epoch, i in places], [self.reroll.popleft() for _ in range(count)]
+            fresh = [self._order(epoch)[i] for epoch, i in places]
+            again = [self.reroll.popleft() for _ in range(count)]
             self.pending.append({"fresh": fresh, "again": again})
         chosen = self.pending[batch - self.version]
         return chosen["fresh"] + chosen["again"]

@@ -29,7 +29,8 @@ def rollout_of(episode: Episode, advantage: float, settings: GrpoSettings) -> Ro
 
 
 def sample_of(rollout: Rollout) -> Sample:
-    context, sampled = rollout["context"], rollout["trained"]
+    context = rollout["context"]
+    sampled = rollout["trained"]
     plain = Sample.from_labels([*context, *rollout["tokens"]], [0] * len(context) + sampled)
     values = {ADVANTAGE: [rollout["advantage"]], SAMPLED: rollout["log_probs"][: plain.trained]}
     return Sample(
@@ -48,7 +49,9 @@ def score_of(advantages: Sequence[float], rewards: Array) -> float:
 
 class Replay:
     def __init__(self, settings: GrpoSettings, seed: int, entries: Sequence[dict[str, Any]] = ()) -> None:
-        self.settings, self.seed, self.entries = settings, seed, list(entries)
+        self.settings = settings
+        self.seed = seed
+        self.entries = list(entries)
 
     def mix(self, groups: list[list[Rollout]], rewards: Array, version: int) -> list[list[Rollout]]:
         """The batch to train on. Its draws follow from the seed and the version, so there is no random state."""

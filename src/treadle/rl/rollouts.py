@@ -54,7 +54,10 @@ def seed_of(*parts: object) -> int:
 class RolloutRunner:
     def __init__(self, settings: GrpoSettings, encoder: Encoder, toolbox: Toolbox, length: int) -> None:
         """`length` is the most tokens in a prompt and its completion."""
-        self.settings, self.encoder, self.toolbox, self.length = settings, encoder, toolbox, length
+        self.settings = settings
+        self.encoder = encoder
+        self.toolbox = toolbox
+        self.length = length
         self.dialect = Dialect.of(encoder, toolbox.asking.tools) if toolbox.asking.tools else None
 
     async def play(
@@ -64,7 +67,8 @@ class RolloutRunner:
         episodes = [Episode(prompt, context) for _ in range(count)]
         if self.toolbox.factory:
             await asyncio.gather(*map(self._reset, episodes))
-        ready, turns = [episode for episode in episodes if not episode.error], []
+        ready = [episode for episode in episodes if not episode.error]
+        turns = []
         for shared, run in itertools.groupby(enumerate(ready), key=lambda pair: pair[1].context):
             indices = [index for index, _ in run]
             request = Request(
@@ -106,7 +110,8 @@ class RolloutRunner:
             episode.error = f"The environment could not be reset:\n{traceback.format_exc().rstrip()}"
 
     async def _go_on(self, episode: Episode, turn: Completion, seed: int, submit: Submit) -> None:
-        limit, tools = self.settings.max_completion_length, self.toolbox.of(episode.environment)
+        limit = self.settings.max_completion_length
+        tools = self.toolbox.of(episode.environment)
         for rounds in itertools.count():
             prompt = [*episode.context, *episode.tokens]
             episode.prefill = self.encoder.reasoning.prefill(prompt)

@@ -42,7 +42,8 @@ class RlSource:
     _sent: int | None = None  # the step whose weights the sampler has
 
     def steps(self, position: Position | None) -> Iterator[Step]:
-        settings, first = self.settings, position["version"] if position else 0
+        settings = self.settings
+        first = position["version"] if position else 0
         batches: Any = self.producer and Batches(self.recipe, settings, self.producer, self.train, position, self.say)
         initial: dict[str, float] = {}
         if self.held_out and not first and (settings.rewards or settings.environment_factory):
@@ -68,7 +69,10 @@ class RlSource:
         """The held-out prompts' metrics and, if there are no rewards, samples. Their seeds are the same each time."""
         assert self.held_out
         self._send(done)
-        data, count, producer, futures = self.held_out, self.settings.num_generations_eval, self.producer, list[Any]()
+        data = self.held_out
+        count = self.settings.num_generations_eval
+        producer = self.producer
+        futures = list[Any]()
         groups: list[Group] = []
 
         def scored() -> tuple[dict[str, float], list[Sample]] | None:
@@ -113,7 +117,8 @@ class RlSource:
         """Give the sampler the weights that the trainer has after `done` steps."""
 
         def send() -> bool:
-            chunks, began = self.weights.chunks(), time.monotonic()
+            chunks = self.weights.chunks()
+            began = time.monotonic()
             try:
                 arrived = not self.producer or self.producer.load(chunks, done // self.settings.num_iterations)
             except TreadleError:

@@ -24,7 +24,10 @@ class Toolbox:
     @classmethod
     def load(cls, settings: GrpoSettings) -> Self:
         tools = [import_callable(path, "objective.tools") for path in settings.tools]
-        factory, methods, reward, key = None, [], None, "objective.environment_factory"
+        factory = None
+        methods = []
+        reward = None
+        key = "objective.environment_factory"
         if settings.environment_factory:
             factory = import_callable(settings.environment_factory, key)
             try:

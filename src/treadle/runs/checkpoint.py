@@ -100,7 +100,8 @@ def _file(rank: int) -> str:
 
 
 def _checksum(path: Path) -> str:
-    total, block = 0, memoryview(bytearray(1 << 20))
+    total = 0
+    block = memoryview(bytearray(1 << 20))
     with path.open("rb", buffering=0) as file:
         while size := file.readinto(block):
             total = zlib.crc32(block[:size], total)
@@ -151,7 +152,8 @@ class CheckpointSaver:
 
     def finish_alone(self) -> None:
         """Wait for this rank's part, without a word to the other ranks."""
-        step, writing = self.step, self._writing
+        step = self.step
+        writing = self._writing
         self.step = None
         self._writing = None
         if writing is None:

@@ -52,7 +52,8 @@ Metrics = dict[str, Any]
 
 
 def with_speed(row: Metrics) -> Metrics:
-    tokens, seconds = row.get("tokens"), row.get("seconds")
+    tokens = row.get("tokens")
+    seconds = row.get("seconds")
     timed = isinstance(tokens, int) and isinstance(seconds, int | float) and seconds > 0
     return row | {"tokens/s": row["tokens"] / row["seconds"]} if timed else row
 

@@ -76,7 +76,8 @@ class SetHistory:
 
 def _same_held_out(old: DataSettings, new: DataSettings) -> bool:
     """Return whether two recipes hold out the same rows, judging by their settings and paths."""
-    before, after = old.eval or (), new.eval or ()
+    before = old.eval or ()
+    after = new.eval or ()
     return old.held_out == new.held_out and len(before) == len(after) and all(map(_same_file, before, after))
 
 
@@ -84,7 +85,8 @@ def _same_file(old: DataFile, new: DataFile) -> bool:
     """Two files are compared by their bytes. Otherwise, as when the old one is gone, the same name means a move."""
     if old.model_copy(update={"path": new.path}) != new:
         return False
-    before, after = Path(old.path), Path(new.path)
+    before = Path(old.path)
+    after = Path(new.path)
     if before.is_file() and after.is_file():
         return filecmp.cmp(before, after, shallow=False)
     return before.name == after.name

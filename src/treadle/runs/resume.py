@@ -65,9 +65,11 @@ def check_resumable(checkpoint: Checkpoint, now: InputRecord, evaluating: bool, 
 
     `stopped_early` is whether `eval.patience` has ended the run.
     """
-    then, step = checkpoint.state.inputs, checkpoint.state.step
+    then = checkpoint.state.inputs
+    step = checkpoint.state.step
     # Through today's types, so that a key added since has its default.
-    old, new = Recipe.model_validate(then.recipe), Recipe.model_validate(now.recipe)
+    old = Recipe.model_validate(then.recipe)
+    new = Recipe.model_validate(now.recipe)
     check_settings(checkpoint, new, evaluating)
     _refuse(checkpoint, _model_changes(then, now, old, new))
     files = _files_in_todays_terms(checkpoint, now, new)

@@ -30,7 +30,8 @@ class Stopped(BaseException):
     def __init__(self, number: int, detail: str = "") -> None:
         cause = "recovery.time_limit" if number == signal.SIGALRM else signal.Signals(number).name
         super().__init__(f"Stopped by {cause}. {detail}".strip())
-        self.status, self.detail = 128 + number, detail
+        self.status = 128 + number
+        self.detail = detail
 
 
 def first_line(error: BaseException) -> str:

@@ -55,7 +55,8 @@ class BuiltinSampler:
         loader: Loader | None = None,
     ) -> None:
         """`frozen` has the trainer's own whole tensors that never change. They are used as they are."""
-        model, lora = source.skeleton(), order.recipe.lora
+        model = source.skeleton()
+        lora = order.recipe.lora
         kernels = fill_slots(model, traits, order.recipe.kernels, device, order.dtype)
         if lora:
             add_adapters(model, lora, source, order.dtype)
@@ -71,7 +72,8 @@ class BuiltinSampler:
         unsent = [name for name in self.tensors if (lora or name in held) and name not in frozen and name not in sent]
         source.fill([(name, self.tensors[name], (0,) * self.tensors[name].ndim) for name in unsent])
         decoder = decoder_of(model, kernels.attention, order.dtype, order.slots, order.length, loader)
-        self.model, self.engine = model, Engine(decoder, order.slots, order.settings, order.stops)
+        self.model = model
+        self.engine = Engine(decoder, order.slots, order.settings, order.stops)
         self._inbox: queue.SimpleQueue[tuple[Request, Future[list[Completion]]]] = queue.SimpleQueue()
 
     def submit(self, request: Request) -> Future[list[Completion]]:

@@ -188,7 +188,8 @@ class Chat:
     ) -> list[Answer]:
         settings = self.diffusion or {}
         mask = self.tokenizer.get_vocab().get(settings.get("mask_token", "<|mask|>"))
-        size, shift = settings.get("block_size"), settings.get("shift")
+        size = settings.get("block_size")
+        shift = settings.get("shift")
         if mask is None or not isinstance(size, int | None) or (size or 1) < 1 or not isinstance(shift, bool):
             raise InputError(f"{hub.DIFFUSION} must give a block_size, shift, and a mask_token that the tokenizer has")
         if size and (options.steps or 1) > size:

@@ -31,10 +31,13 @@ class _Link:
     """One life of the process."""
 
     def __init__(self, order: SamplerConfig, device: str) -> None:
-        self.child, self.timeout = Child("treadle.sampling.process"), order.recipe.sampler.timeout
+        self.child = Child("treadle.sampling.process")
+        self.timeout = order.recipe.sampler.timeout
         self.end: Exception | None = None
         self._waiting: dict[int, Future[Any]] = {}
-        self._numbers, self._sending, self._ending = itertools.count(), threading.Lock(), threading.Lock()
+        self._numbers = itertools.count()
+        self._sending = threading.Lock()
+        self._ending = threading.Lock()
         in_thread(self._listen)
         self.ready = self.ask("start", (order, device))
 
@@ -50,10 +53,12 @@ class _Link:
         return future
 
     def _listen(self) -> None:
-        patience, end = max(STARTING, self.timeout), None
+        patience = max(STARTING, self.timeout)
+        end = None
         try:
             while self.child.connection.poll(patience):
-                (number, answer), patience = self.child.connection.recv(), self.timeout
+                (number, answer) = self.child.connection.recv()
+                patience = self.timeout
                 if isinstance(answer, Exception):
                     end = answer
                     break
@@ -71,7 +76,9 @@ class _Link:
 
 class ProcessSampler:
     def __init__(self, order: SamplerConfig, device: str) -> None:
-        self.order, self.device, self.link = order, device, _Link(order, device)
+        self.order = order
+        self.device = device
+        self.link = _Link(order, device)
 
     def submit(self, request: Request) -> Future[list[Completion]]:
         return self.link.ask("sample", request)
@@ -105,7 +112,8 @@ def _serve(connection: Connection) -> None:
             raise InputError("there is no such device")
     except InputError:
         raise InputError(f"sampler.device: this machine has no {name}") from None
-    device, source = devices.claim(kind, int(index or 0)), SourceModel.open(order.recipe.model)
+    device = devices.claim(kind, int(index or 0))
+    source = SourceModel.open(order.recipe.model)
     source = source.prepared(order.new_tokens, order.recipe.quantised, order.frozen).adapted(order.adaptation)
     if kind == "cpu":  # the other half is the trainer's
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))

@@ -60,7 +60,8 @@ def chunked(items: Iterable[tuple[T, int]], limit: float = math.inf) -> Iterator
     for item, size in items:
         if chunk and held + size > limit:
             yield chunk
-            chunk, held = [], 0
+            chunk = []
+            held = 0
         chunk.append(item)
         held += size
     if chunk:

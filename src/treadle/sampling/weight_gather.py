@@ -18,7 +18,8 @@ class WeightGatherer:
     """All ranks make it, and all must run each `chunks` to its end. Only rank 0's have anything in them."""
 
     def __init__(self, shards: Sequence[Shard], mesh: Mesh, dtype: torch.dtype, limit: float) -> None:
-        self.mesh, self.mine = mesh, {shard.name: shard for shard in shards if shard.owner and shard.local.numel()}
+        self.mesh = mesh
+        self.mine = {shard.name: shard for shard in shards if shard.owner and shard.local.numel()}
         self.wholes: dict[str, tuple[Shape, torch.dtype]] = {}
         self.pieces: dict[str, list[tuple[int, Shape, Shape]]] = defaultdict(list)  # rank, offset and size
         own = {
@@ -40,7 +41,8 @@ class WeightGatherer:
         mesh.sum(torch.zeros(1, device=mesh.device))  # NCCL wants every rank in a group's first call
 
     def chunks(self) -> Iterator[dict[str, Tensor]]:
-        rank, device = self.mesh.rank, self.mesh.device
+        rank = self.mesh.rank
+        device = self.mesh.device
         for names in self.plan:
             parts: dict[str, list[Tensor]] = defaultdict(list)
             transfers = []

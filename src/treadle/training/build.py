@@ -40,9 +40,12 @@ from treadle.training.trainer import Trainer
 def build_trainer(
     recipe: Recipe, inputs: RunInputs, mesh: Mesh, memory: int, display: Display, trains: bool = True
 ) -> Trainer:
-    device, source, lora = mesh.device, inputs.model, recipe.lora
+    device = mesh.device
+    source = inputs.model
+    lora = recipe.lora
     dtype = mesh.gather(devices.compute_dtype(recipe.train.precision, device))[0]
-    model, objective = source.skeleton(), objective_of(recipe.objective, inputs.data.encoder.max_length)
+    model = source.skeleton()
+    objective = objective_of(recipe.objective, inputs.data.encoder.max_length)
     if inputs.other and not objective.needs.reference:
         raise InputError(
             "objective.reference: this objective uses no reference. Remove the key, or give its class "
@@ -70,7 +73,8 @@ def build_trainer(
     unshared = next(filter(None, mesh.gather(unshared)), None)  # all ranks must cut a step alike
     share = objective.needs.shares and not unshared
 
-    rows, least = RowStats.of(inputs.data, recipe), min(mesh.gather(memory))
+    rows = RowStats.of(inputs.data, recipe)
+    least = min(mesh.gather(memory))
     work = Workload(recipe, source, inputs.other, traits, objective.needs, rows, device, dtype, least, share, compiled)
     chosen = mesh.on_rank0(lambda: plan(work, mesh.sizes))
 
@@ -124,7 +128,8 @@ def build_trainer(
 def lone_trainer(recipe: Recipe, inputs: RunInputs, checkpoint: Checkpoint | None = None) -> Trainer:
     """Build a learner in this process, silently, with its first weights or those of a checkpoint."""
     device = devices.claim(recipe.train.device, 0)
-    mesh, memory = Mesh(recipe.parallel, device), devices.memory(device, 1)
+    mesh = Mesh(recipe.parallel, device)
+    memory = devices.memory(device, 1)
     trainer = build_trainer(recipe, inputs, mesh, memory, Display(speaks=False))
     trainer.load(recipe, inputs, checkpoint)
     return trainer
@@ -185,7 +190,8 @@ def _describe_model(recipe: Recipe, model: Model, inputs: RunInputs, adapters: s
 
 def _rates(recipe: Recipe, model: Model) -> Callable[[str], float]:
     """From a weight's name to its share of the learning rate."""
-    towers, own = tuple(f"{name}." for name in towers_of(model)), recipe.towers.lr
+    towers = tuple(f"{name}." for name in towers_of(model))
+    own = recipe.towers.lr
     if not towers and (given := recipe.towers.changed("freeze", "lr")):
         raise InputError(f"towers.{given[0]}: this model has no towers")
     if own is not None and not any(weight.requires_grad for _, weight, _ in tower_weights(model)):

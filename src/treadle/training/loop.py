@@ -30,7 +30,9 @@ MOST_SKIPS = 3  # in a row: one bad batch is survived, but a run that has diverg
 
 def train_steps(run: Run) -> None:
     """Train, evaluate and save until the run ends or is stopped."""
-    recipe, stop, total = run.recipe, run.stop, run.source.total
+    recipe = run.recipe
+    stop = run.stop
+    total = run.source.total
     skips = 0
     save_due = False  # it stays so until a step can be saved
 
@@ -93,7 +95,9 @@ def _finished_steps(run: Run) -> Iterator[FinishedStep]:
 
 
 def _train_step(run: Run, number: int, step: Step, packs: list[Pack]) -> Metrics:
-    trainer, mesh, balance = run.trainer, run.mesh, run.trainer.balance
+    trainer = run.trainer
+    mesh = run.mesh
+    balance = run.trainer.balance
     # Seeded afresh, so that there is no random state to save. Tensor-parallel ranks must drop the same activations.
     seed = zlib.crc32(f"{run.recipe.train.seed} {number} {mesh.rank // mesh.tensor.size}".encode())
     if balance.needs_counts_first:
@@ -108,14 +112,16 @@ def _train_step(run: Run, number: int, step: Step, packs: list[Pack]) -> Metrics
         found = torch.stack([trainer.model.squared_norm(), *terms.values()])
         numbers = torch.cat([flags.to(mesh.device, non_blocking=True), found])
         sums = mesh.sum(numbers).tolist()
-        (saving, *reasons), (squared_norm, *losses) = sums[: len(flags)], sums[len(flags) :]
+        (saving, *reasons) = sums[: len(flags)]
+        (squared_norm, *losses) = sums[len(flags) :]
         if not (scale and scale.too_high(sum(losses), squared_norm)):
             break
         scale = scale.halved()
         trainer.optimizer.clear_gradients()
 
     run.stop.agree(reasons)
-    grad_norm, lr = math.sqrt(squared_norm), learning_rate(run.recipe.optimizer, number, run.source.total)
+    grad_norm = math.sqrt(squared_norm)
+    lr = learning_rate(run.recipe.optimizer, number, run.source.total)
     finite = math.isfinite(grad_norm + sum(losses))
     counts, totals = trainer.model.expert_counts(), accumulator.totals()  # while the device is idle
 

@@ -77,7 +77,8 @@ class OpenedRun:
 
 def open_run(job: Job, mesh: Mesh, display: Display, stack: ExitStack) -> OpenedRun:
     """Read the inputs, lock the folder for as long as `stack` lasts, and check that its run can go on."""
-    recipe, folder = job.recipe, RunFolder.of(job.recipe)
+    recipe = job.recipe
+    folder = RunFolder.of(job.recipe)
     mesh.on_rank0(folder.refuse_strangers)
     inputs = mesh.on_all_ranks(lambda: _read_inputs(job, folder))
     mesh.on_rank0(lambda: stack.enter_context(folder.locked()))
@@ -139,7 +140,8 @@ def _unlogged(checkpoint: Checkpoint | None, history: list[Metrics]) -> Finished
     """Return the checkpoint's step, if the run was killed between its save and its line in the metrics."""
     if checkpoint is None or checkpoint.state.unlogged is None:
         return None
-    state, kept = checkpoint.state, checkpoint.state.unlogged
+    state = checkpoint.state
+    kept = checkpoint.state.unlogged
     if history and history[-1]["step"] == state.step:
         return None
     row = {name: math.nan if value is None else value for name, value in kept["metrics"].items()}

@@ -57,7 +57,10 @@ def run_rank(job: Job, place: Place, device: torch.device) -> None:
 
 
 def _train(job: Job, opened: OpenedRun, memory: int) -> None:
-    recipe, folder, mesh, display = job.recipe, opened.folder, opened.mesh, opened.display
+    recipe = job.recipe
+    folder = opened.folder
+    mesh = opened.mesh
+    display = opened.display
     source = opened.inputs.model
     if not opened.overwrites:
         display.tell("\n".join(mesh.on_rank0(lambda: folder.tidy(opened.done))))
@@ -98,7 +101,9 @@ def _write_result(recipe: Recipe, source: SourceModel, folder: RunFolder, traine
 
 
 def _evaluate(job: Job, opened: OpenedRun, memory: int) -> None:
-    folder, mesh, display = opened.folder, opened.mesh, opened.display
+    folder = opened.folder
+    mesh = opened.mesh
+    display = opened.display
     untrained = ResultStep(0, "the model before training")
     result = mesh.on_rank0(lambda: result_of(folder, opened.done)) or untrained
     chosen = {None: result, 0: untrained}.get(job.step) or ResultStep(job.step or 0, "as asked")
@@ -148,7 +153,8 @@ def _assemble(
     helpers: ExitStack,
 ) -> Evaluator:
     """The model with its weights, and all that measures it."""
-    recipe, data = job.recipe, inputs.data
+    recipe = job.recipe
+    data = inputs.data
     for topic, prepared in (("data", data.train), ("held out", data.held_out)):
         for line in prepared.summary() if prepared else ():
             display.fact(topic, line)
@@ -172,8 +178,13 @@ def _assemble(
 
 def _begin(job: Job, opened: OpenedRun, evaluation: Evaluator, helpers: ExitStack) -> Run:
     """Make the folder ready for the steps to come, and gather what the loop needs."""
-    recipe, folder, mesh, display = job.recipe, opened.folder, opened.mesh, opened.display
-    inputs, trainer, checkpoint = opened.inputs, evaluation.trainer, opened.checkpoint
+    recipe = job.recipe
+    folder = opened.folder
+    mesh = opened.mesh
+    display = opened.display
+    inputs = opened.inputs
+    trainer = evaluation.trainer
+    checkpoint = opened.checkpoint
 
     def begin() -> Log:
         opened.prepare_folder(job)
@@ -219,7 +230,8 @@ def _begin(job: Job, opened: OpenedRun, evaluation: Evaluator, helpers: ExitStac
 
 
 def _serve(text: str) -> None:
-    job, place = Job.model_validate_json(text), find_place()
+    job = Job.model_validate_json(text)
+    place = find_place()
     run_rank(job, place, devices.claim(devices.kind_of(job.recipe.train.device), place.local_rank))
 
 

@@ -102,7 +102,8 @@ class ForwardScorer:
         return adapters_off(self.policy.network)
 
     def log_probs(self, samples: Sequence[Sample], *, reference: bool) -> list[float]:
-        mesh, places = self.policy.mesh, {sample: index for index, sample in enumerate(samples)}
+        mesh = self.policy.mesh
+        places = {sample: index for index, sample in enumerate(samples)}
         found = torch.zeros(len(samples), device=mesh.device)
 
         def keep(pack: Pack, head: Head) -> None:
@@ -122,7 +123,9 @@ def frozen_like(
     policy: ParallelModel, source: SourceModel, recipe: Recipe, kernels: KernelSettings, longest: int
 ) -> FrozenModel:
     """Build a reference or a teacher, split as the policy is, which can read the policy's packs."""
-    mesh, dtype, model = policy.mesh, policy.network.dtype, source.skeleton().requires_grad_(False)
+    mesh = policy.mesh
+    dtype = policy.network.dtype
+    model = source.skeleton().requires_grad_(False)
     traits = probe(source.config, source.trust_remote_code, longest, mesh.device)
     check_fit(model, traits, mesh.sizes)
     if traits.unpackable and policy.network.attend:
@@ -138,5 +141,6 @@ def frozen_like(
     ).eval()
     if traits.prunable:
         prune_last_layer(model)
-    routing, fsdp_policy = Routing(model, mesh.device), policy.sharding.fsdp_policy
+    routing = Routing(model, mesh.device)
+    fsdp_policy = policy.sharding.fsdp_policy
     return FrozenModel(ParallelModel(network, routing, mesh, recipe.parallel, fsdp_policy, "none", filled.head), source)

@@ -34,12 +34,17 @@ class Stop:
         overwrites: bool,
     ) -> None:
         self._again = "the same command without --overwrite" if overwrites else "the same command"
-        self.mesh, self.display, self.saver, self.deadline = mesh, display, saver, deadline
+        self.mesh = mesh
+        self.display = display
+        self.saver = saver
+        self.deadline = deadline
         self.callbacks = [caller.find(path, "callbacks") for path in callbacks]
         self.received: int | None = None  # the signal that this rank has got
         self._agreed: int | None = None
         self._said: str | None = None  # by a callback: "stop", or how it failed
-        self._since, self._began, self._longest = 0.0, time.time(), 0.0
+        self._since = 0.0
+        self._began = time.time()
+        self._longest = 0.0
         self.save_interval = save_interval
         self.overdue = False  # by the clock of any rank, a checkpoint is due
         self._saved_at = time.time()
@@ -51,7 +56,8 @@ class Stop:
     def take(self, number: int) -> None:
         """The handler of signals."""
         if self.received is None:
-            self.received, self._since = number, time.monotonic()
+            self.received = number
+            self._since = time.monotonic()
             self.display.interject("Saving after this step. Press Ctrl-C again to stop at once.")
         elif number == signal.SIGINT and time.monotonic() > self._since + 0.2:  # torchrun passes on a second copy
             raise Stopped(number, "The steps since the last checkpoint are not saved.")
@@ -82,7 +88,8 @@ class Stop:
             self._said = self.mesh.on_rank0(lambda: self._call_back(row))
         if saveable:
             now = time.time()
-            self._longest, self._began = max(self._longest, now - self._began), now
+            self._longest = max(self._longest, now - self._began)
+            self._began = now
 
     def _call_back(self, row: Metrics) -> str | None:
         try:

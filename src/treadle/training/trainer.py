@@ -130,13 +130,15 @@ class Trainer:
 
         They are `scale` times as large only on their way through the model.
         """
-        mesh, accumulator = self.model.mesh, MetricAccumulator()
+        mesh = self.model.mesh
+        accumulator = MetricAccumulator()
         divisors = self.objective.divisors(samples) | (self.balance.divisors(samples) if train else {})
         zero = torch.zeros((), device=mesh.device)
         parts = {name: [zero] for name in divisors}
 
         def score(pack: Pack, head: Head | None) -> Tensor:
-            loss, noted = zero, torch.full_like(pack.weights, torch.nan) if train and self.sources else None
+            loss = zero
+            noted = torch.full_like(pack.weights, torch.nan) if train and self.sources else None
             head = head.noting(noted) if head and noted is not None else head
             # Tensor-parallel ranks all find the same numbers. So do those that slice a pack, but for the balance.
             for sums, counted in (

@@ -17,7 +17,8 @@ from treadle.verification.trial import Trial
 
 
 def run_checks(recipe: Recipe) -> Iterator[Check]:
-    data, objective = RunData.read(recipe), recipe.objective
+    data = RunData.read(recipe)
+    objective = recipe.objective
     if isinstance(objective, GrpoSettings):
         yield check_rewards(objective, data.encoder, data.train)
     with tempfile.TemporaryDirectory(prefix="treadle-verify-") as name:
@@ -34,7 +35,9 @@ def run_checks(recipe: Recipe) -> Iterator[Check]:
         what = "a pack for each sample against one for all"
         yield trial.same_run("layout", what, base, batch={"micro_tokens": 1}, train=recompute)
 
-        resume_from, how, changes = base, "resumed from step 1", None
+        resume_from = base
+        how = "resumed from step 1"
+        changes = None
         cut = "" if small.sizes == small.wanted else f"cut down from {small.wanted} to "
         if small.sizes.processes > 1 or recipe.parallel.offload:
             layout = {**recipe.parallel.model_dump(), **vars(small.sizes), "processes": small.sizes.processes}
@@ -50,7 +53,8 @@ def run_checks(recipe: Recipe) -> Iterator[Check]:
                 "parallel", f"{cut}{small.sizes} on {small.layout_device} against one process", base, **changes
             )
             if (ranks := RunFolder(Path(name) / "parallel")).open():
-                resume_from, how = ranks, "saved by those ranks at step 1 and resumed in one process"
+                resume_from = ranks
+                how = "saved by those ranks at step 1 and resumed in one process"
         else:
             yield Check("parallel", "skipped", "the recipe has one process")
         yield trial.resumed("resume", how, resume_from, base)
@@ -65,7 +69,8 @@ def _visibility(data: Prepared, trial: Trial, run: RunFolder) -> Check:
     if trial.small.recipe.objective.name == "diffusion":
         shown = [sum(int(draw.masked.sum()) for draw in trial.draws(step)) for step in range(2)]
     trained = [row["trained_tokens"] for row in run.metrics()]
-    whole, account = shown == trained, data.account
+    whole = shown == trained
+    account = data.account
     counts = f"{account.read:,} rows read, {account.kept:,} kept; the trial shows {sum(shown)} targets"
     counts += f" and trains {sum(trained)}"
     return Check("visibility", "pass" if whole else "fail", counts)

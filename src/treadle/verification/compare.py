@@ -57,7 +57,8 @@ def compare_devices(recipe: Recipe, kind: str, precision: str) -> Iterator[Check
 def _step(recipe: Recipe, kind: str, precision: str, kernels: dict[str, str]) -> tuple[float, dict[str, Tensor | None]]:
     settings = recipe.model_dump()
     settings["train"] |= {"device": kind, "precision": precision}
-    settings["kernels"], settings["optimizer"] = kernels, {}
+    settings["kernels"] = kernels
+    settings["optimizer"] = {}
     inputs = RunInputs.read(recipe := Recipe.model_validate(settings))
     trainer = lone_trainer(recipe, inputs)
     trained = [shard for shard in trainer.model.shards if shard.tensor.requires_grad]

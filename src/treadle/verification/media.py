@@ -25,7 +25,9 @@ def chosen(samples: Sequence[Sample]) -> list[Sample]:
 
 @torch.no_grad()
 def stock_log_probs(model: Any, sample: Sample, processor: Processor) -> Tensor:
-    parts, types, sound = defaultdict(list), np.zeros(len(sample), np.int64), False
+    parts = defaultdict(list)
+    types = np.zeros(len(sample), np.int64)
+    sound = False
     for media in sample.media:
         done = processor.load(media)
         sound |= media.kind == "video" and "input_features" in done.inputs

@@ -53,7 +53,9 @@ class Miniature:
 
     @classmethod
     def of(cls, recipe: Recipe, data: RunData, folder: Path) -> Self:
-        trust, notes, samples = recipe.model.trust_remote_code, [], list(data.train.samples[:64])
+        trust = recipe.model.trust_remote_code
+        notes = []
+        samples = list(data.train.samples[:64])
         if recipe.objective.sampling:  # the model and the layout are checked by learning the prompts themselves
             samples = [Sample.from_labels([*s.tokens, *s.tokens], [1] * 2 * len(s)) for s in samples]
         try:
@@ -62,7 +64,8 @@ class Miniature:
             kind = "cpu"
             notes.append(f"on the CPU, as there is no {recipe.train.device} device here")
         config = hub.model_config(recipe.model)
-        model, wanted = skeleton(config, trust), MeshSizes.of(recipe.parallel, count_processes(recipe.parallel, kind))
+        model = skeleton(config, trust)
+        wanted = MeshSizes.of(recipe.parallel, count_processes(recipe.parallel, kind))
 
         sizes = _fewer_ranks(wanted)
         weights = sum(weight.numel() for weight in model.parameters())
@@ -93,9 +96,11 @@ class Miniature:
             # Five rounds magnify the rounding in a gradient's smallest singular values 500 times.
             rounds = muon["coefficients"]
             muon |= {"dtype": "fp32", "coefficients": (SCHEDULES[rounds][0] if isinstance(rounds, str) else rounds)[:3]}
-        objective, lengths = {"name": "sft"}, {}
+        objective = {"name": "sft"}
+        lengths = {}
         if data.noise:
-            objective, block = given["objective"], min(data.noise.settings.block_size or 1, MOST_TOKENS // 4)
+            objective = given["objective"]
+            block = min(data.noise.settings.block_size or 1, MOST_TOKENS // 4)
             objective["block_size"] = objective["block_size"] and block
             lengths = {"max_length": min(data.noise.max_length, MOST_TOKENS + block) // block * block}
             given["moe"]["balance_loss"] = 0  # the oracle would count the tokens that are trimmed
@@ -139,7 +144,8 @@ _CONSTANT = {"schedule": "constant", "warmup": 0, "decay": None, "min_lr": 0}
 
 def _row(sample: Sample, index: int) -> dict[str, list[int]]:
     """A stretch that has targets. The lengths differ, or a mean taken in the wrong place would not show."""
-    labels, length = sample.labels, MOST_TOKENS - 7 * (index % 8)
+    labels = sample.labels
+    length = MOST_TOKENS - 7 * (index % 8)
     first = next(place for place, label in enumerate(labels) if label != IGNORE)
     start = max(0, min(first - MOST_TOKENS // 3, len(sample) - length))
     return {"input_ids": sample.tokens[start : start + length].tolist(), "labels": labels[start : start + length]}
@@ -159,7 +165,8 @@ def _fewer_ranks(sizes: MeshSizes) -> MeshSizes:
 
 def _shrunk(model: Model, sizes: MeshSizes, windows: bool) -> Any:
     config = type(model.config).from_dict(model.config.to_dict())
-    text, layers = config.get_text_config(), layers_of(model)
+    text = config.get_text_config()
+    layers = layers_of(model)
     types = getattr(text, "layer_types", None) or [None] * len(layers)
     kinds = [
         (kind, *(name for name, _ in layer.named_parameters())) for kind, layer in zip(types, layers, strict=False)

@@ -38,7 +38,9 @@ def check_rewards(settings: GrpoSettings, encoder: Encoder, data: Prepared) -> C
 
 def check_objective(recipe: Recipe, trial: Trial, data: RunData, layout: dict[str, Any] | None) -> Iterator[Check]:
     (folder := trial.folder / "objective").mkdir()
-    settings, own, samples = trial.small.recipe.model_dump(), recipe.objective, data.train.samples
+    settings = trial.small.recipe.model_dump()
+    own = recipe.objective
+    samples = data.train.samples
     settings["objective"] = objective = own.model_dump()
     if own.reads != "answers":
         texts = [data.encoder.tokenizer.decode(samples[i % len(samples)].tokens[-40 + 3 * i :]) for i in range(6)]
@@ -53,7 +55,8 @@ def check_objective(recipe: Recipe, trial: Trial, data: RunData, layout: dict[st
             for i, text in enumerate(texts)
         ]
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        settings["data"]["train"], settings["batch"]["rows"] = str(folder / "rows.jsonl"), 3
+        settings["data"]["train"] = str(folder / "rows.jsonl")
+        settings["batch"]["rows"] = 3
     if isinstance(own, GrpoSettings):
         objective |= SMALL
     other_weights = {**settings["model"], "init_seed": 1}

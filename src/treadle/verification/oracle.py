@@ -70,7 +70,8 @@ def expert_shares(model: Any, rows: Rows) -> Tensor:
 
 def step(model: Any, rows: Rows, balance: float, shares: Tensor | None) -> StepResult:
     targets = sum(label != -100 for row in rows for label in row["labels"][1:])
-    tokens, total = sum(len(row["input_ids"]) for row in rows), 0.0
+    tokens = sum(len(row["input_ids"]) for row in rows)
+    total = 0.0
     for row in rows:
         more = {} if shares is None else {"output_router_logits": True}
         output = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False, **more)
@@ -92,9 +93,13 @@ def diffusion_step(model: Any, draws: list[Draw], settings: DiffusionSettings, e
     }
     total = 0.0
     for draw in (draw for draw in draws if draw.masked.any()):
-        clean, masked, length = torch.tensor(draw.tokens).long(), torch.tensor(draw.masked), len(draw.tokens)
-        size, positions = settings.block_size or length, torch.arange(length).repeat(2)
-        block, is_clean = positions // size, torch.arange(2 * length) >= length
+        clean = torch.tensor(draw.tokens).long()
+        masked = torch.tensor(draw.masked)
+        length = len(draw.tokens)
+        size = settings.block_size or length
+        positions = torch.arange(length).repeat(2)
+        block = positions // size
+        is_clean = torch.arange(2 * length) >= length
         seen = (is_clean & (block < block[:, None])) | ((is_clean == is_clean[:, None]) & (block == block[:, None]))
         logits = model(
             input_ids=torch.cat([clean.masked_fill(masked, _mask_token(export)), clean])[None],

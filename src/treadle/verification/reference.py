@@ -33,11 +33,14 @@ def check_reference(recipe: Recipe, run: RunFolder, tokens: list[int]) -> Check:
     base = Path(recipe.model.name)
     reference = recipe.objective.reference_model
     if isinstance(reference, ModelSettings):
-        what, folder = "another model", hub.fetch(reference, weights=True)
+        what = "another model"
+        folder = hub.fetch(reference, weights=True)
     elif reference == "start" and recipe.lora and recipe.lora.init:
-        what, folder = "the model with its first adapter", Path(recipe.lora.init)
+        what = "the model with its first adapter"
+        folder = Path(recipe.lora.init)
     else:
-        what, folder = "the base model", base
+        what = "the base model"
+        folder = base
     logits = oracle.logits(oracle.load(folder, base, recipe.model.trust_remote_code), {"input_ids": tokens})
     expected = logits[:-1].log_softmax(-1).gather(1, torch.tensor(tokens[1:])[:, None]).squeeze(1)
     difference = ((scored[0] - expected).norm() / expected.norm()).item()

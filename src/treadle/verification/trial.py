@@ -74,14 +74,16 @@ class Trial:
 
     def draws(self, step: int) -> list[Draw]:
         """The noise of a step, counted from 0."""
-        data, size = RunData.read(self.small.recipe), len(self.small.steps[0])
+        data = RunData.read(self.small.recipe)
+        size = len(self.small.steps[0])
         assert data.noise
         rows = list(enumerate(data.train.samples))[step * size :][:size]
         return [draw for index, sample in rows for draw in data.noise.draws(sample, 0, index)]
 
     def clipping_some_heads(self) -> "Trial":
         """The same trial with QK-clip's threshold at the mean of the heads' maxima, where it has work to do."""
-        recipe, mean = self.small.recipe, self.train("pilot", train={"steps": 1}).metrics()[0]["qk/mean_max_logit"]
+        recipe = self.small.recipe
+        mean = self.train("pilot", train={"steps": 1}).metrics()[0]["qk/mean_max_logit"]
         optimizer = recipe.optimizer.model_copy(update={"qk_clip": max(mean or 0, 1e-3)})
         return replace(self, small=replace(self.small, recipe=recipe.model_copy(update={"optimizer": optimizer})))
 
@@ -122,12 +124,16 @@ class Trial:
 
     def _muon(self, trainer: Trainer, run: RunFolder) -> Check:
         """Step 2 of one weight of each shape, from the saved momentum. QK-clip's weights have more done to them."""
-        stepper, settings = trainer.optimizer.muon, self.small.recipe.optimizer
+        stepper = trainer.optimizer.muon
+        settings = self.small.recipe.optimizer
         assert stepper and settings.muon
         layers = trainer.qk_clip.clip.layers if trainer.qk_clip else []
         clipped = {f"{scaling.projection}.weight" for layer in layers for scaling in layer.scalings}
         kinds = {(m.shape, m.blocks): m for m in stepper.matrices.values() if m.name not in clipped}
-        found, expected, rounding, decay = {}, {}, {}, settings.muon.momentum
+        found = {}
+        expected = {}
+        rounding = {}
+        decay = settings.muon.momentum
         for matrix in kinds.values():
             (old, new), (before, after) = (
                 [_tensor(run.open(step), f"{kind}/{matrix.name}").double() for step in (1, 2)]
@@ -144,8 +150,10 @@ class Trial:
 
     def _against_stock(self, run: RunFolder, balance: float) -> Iterator[Check]:
         """Step 2, from the export of step 1: by then both halves of an adapter have gradients."""
-        recipe, (first, second) = self.small.recipe, self.small.steps
-        base, trust = Path(recipe.model.name), recipe.model.trust_remote_code
+        recipe = self.small.recipe
+        (first, second) = self.small.steps
+        base = Path(recipe.model.name)
+        trust = recipe.model.trust_remote_code
         model = oracle.load(export_run(run.path, self.folder / "export", 1, False, "fp32").path, base, trust)
         shares = None
         if balance:
@@ -172,7 +180,8 @@ class Trial:
         differences = compared(replace(found, grads=as_peft(found.grads)), expected)
         yield judged("parity", "; ".join([*self.small.notes, "against stock transformers"]), differences)
         if threshold := recipe.optimizer.qk_clip:
-            peaks, (earlier, row) = muon.max_logits(model, second), run.metrics()
+            peaks = muon.max_logits(model, second)
+            (earlier, row) = run.metrics()
             pairs = {"largest logit": ("max_logit", peaks.max()), "mean": ("mean_max_logit", peaks.mean())}
             differences = {
                 label: (abs((row[f"qk/{key}"] or 0) / value.item() - 1), GRADIENT)
@@ -197,7 +206,8 @@ class Trial:
 
     def _outcome(self, run: RunFolder) -> StepResult:
         """Step 2 of a run. Its gradient is what that step added to the momentum, with the clipping undone."""
-        settings, row = self.small.recipe.optimizer, run.metrics()[1]
+        settings = self.small.recipe.optimizer
+        row = run.metrics()[1]
         norm = row["grad_norm"] or float("nan")
         grads: dict[str, Tensor] = {}
         scale = max(1, (norm + 1e-6) / settings.clip if settings.clip else 1)
@@ -230,7 +240,8 @@ def _tensor(checkpoint: Checkpoint | None, name: str) -> Tensor:
 def _silence() -> Iterator[None]:
     """The trial runs' progress, from this process and from the ranks that it starts."""
     sys.stdout.flush()
-    kept, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    kept = os.dup(1)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
     try:
         with contextlib.redirect_stdout(io.StringIO()):

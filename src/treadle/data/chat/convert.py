@@ -129,7 +129,8 @@ class _Conversion:
         self.outcome.notes.clear()
 
     def _passages(self, record: Record | Prompt) -> list[Passage]:
-        encoder, reading = self.encoder, self.reading
+        encoder = self.encoder
+        reading = self.reading
         chat_model = not isinstance(encoder.template, str)
         notes: dict[str, bool] = {}
         passages = []
@@ -269,7 +270,9 @@ class _Conversion:
 
     def _shortened(self, sequences: list[Uncut]) -> list[Sample]:
         """Apply `data.overlong` to a row that has a sequence over the limit."""
-        limit, overlong, longest = self.encoder.max_length, self.reading.data.overlong, max(map(len, sequences))
+        limit = self.encoder.max_length
+        overlong = self.reading.data.overlong
+        longest = max(map(len, sequences))
         all_tokens = isinstance(self.record, Tokens) and all(u.sample.trained == len(u) - 1 for u in sequences)
         if isinstance(self.record, Document) or (all_tokens and self._keeps_whole_turns):
             self.outcome.notes.add("split")
@@ -293,7 +296,8 @@ class _Conversion:
 
     def _whole_answers(self, sequences: list[Uncut]) -> tuple[list[Sample], float]:
         """Return the samples with only the answers that end within the limit, and the share of answers lost."""
-        limit, conversation = self.encoder.max_length, self.conversation
+        limit = self.encoder.max_length
+        conversation = self.conversation
         if conversation is None:
             samples = [sample for uncut in sequences if (sample := whole_stretches(uncut.sample, limit))]
             total = sum(uncut.sample.trained + uncut.omitted for uncut in sequences)

@@ -87,7 +87,8 @@ class Encoder:
         whole = hub.model_config(model)
         config = whole.get_text_config()
         tokenizer = hub.read_tokenizer(folder, model.trust_remote_code)
-        start_ids, vocabulary = _start_ids(tokenizer), getattr(config, "vocab_size", None) or len(tokenizer)
+        start_ids = _start_ids(tokenizer)
+        vocabulary = getattr(config, "vocab_size", None) or len(tokenizer)
         wanted = data.chat_template or (None if tokenizer.chat_template else data.fallback_template)
         texts = (*data.add_tokens, *(CHATML_TOKENS if wanted == "chatml" else ()))
         new = [token for text in texts for token in _add(tokenizer, text, bool(SPECIAL.fullmatch(text)), vocabulary)]
@@ -126,7 +127,8 @@ class Encoder:
         )
 
     def with_mask(self, token: str) -> Self:
-        new, mask = _add(self.tokenizer, token, True, self.vocabulary), self.tokenizer.convert_tokens_to_ids(token)
+        new = _add(self.tokenizer, token, True, self.vocabulary)
+        mask = self.tokenizer.convert_tokens_to_ids(token)
         if mask in self.stop_ids:
             raise InputError(f"objective.mask_token: {token} is a stop token; choose another, such as <|mask|>")
         return replace(self, mask=mask, new_tokens=(*self.new_tokens, *new), vocabulary=max(self.vocabulary, mask + 1))
@@ -184,7 +186,8 @@ class Encoder:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A digest of all in it that a sample depends on."""
-        tokenizer, processor = self.tokenizer, self.processor
+        tokenizer = self.tokenizer
+        processor = self.processor
         words = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         template = {} if isinstance(self.template, str) else vars(self.template)
         public = {name: value for name, value in (vars(self) | template).items() if not name.startswith("_")}
@@ -210,7 +213,8 @@ def _add(tokenizer: Any, token: str, special: bool, vocabulary: int) -> list[int
 
 
 def _start_ids(tokenizer: Any) -> list[int]:
-    bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    bare = tokenizer.encode("a", add_special_tokens=False)
+    whole = tokenizer.encode("a")
     return list(whole[: whole.index(bare[0])]) if bare and bare[0] in whole else []
 
 

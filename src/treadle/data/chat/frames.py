@@ -31,7 +31,8 @@ class _Frame:
 
 class Frames:
     def __init__(self, template: Template) -> None:
-        self.template, self._known = template, dict[tuple[tuple[str, float], ...], _Frame | None]()
+        self.template = template
+        self._known = dict[tuple[tuple[str, float], ...], _Frame | None]()
         # A message with one of the template's own strings, such as /no_think, might change the prompt for an answer.
         strings = {text.strip() for text in _strings(str(template.tokenizer.get_chat_template(None, None)))}
         self._words = {text for text in strings if text.isidentifier()}
@@ -69,8 +70,10 @@ class Frames:
 
     def _learn(self, messages: tuple[Message, ...]) -> _Frame | None:
         probe = Conversation(tuple(replace(m, content=f"Kv9Text{index}e") for index, m in enumerate(messages)))
-        text, passages = self.template.render(probe), find_passages(probe, self.template)
-        places, turns = list(STAND_IN.finditer(text)), [index for index, m in enumerate(messages) if m.weight]
+        text = self.template.render(probe)
+        passages = find_passages(probe, self.template)
+        places = list(STAND_IN.finditer(text))
+        turns = [index for index, m in enumerate(messages) if m.weight]
         if len(passages) != 1 or [int(place[1]) for place in places] != list(range(len(messages))):
             return None
         if len(turns) != len(spans := passages[0].spans) or not passages[0].text.startswith(text):

@@ -66,11 +66,13 @@ class _Rendering:
     def passage(self, turns: set[int]) -> tuple[Passage, list[int]]:
         """Return the text with spans for the given turns, and those of them that need a sequence of their own."""
         spans: list[Span] = []
-        ends, postponed = [], []
+        ends = []
+        postponed = []
         for index, message in enumerate(self.messages):
             if message.role != "assistant":
                 if index in turns and message.content.strip() and (index, "a") in self.places:
-                    start, end = self.places[index, "a"], self.places[index, "z"]
+                    start = self.places[index, "a"]
+                    end = self.places[index, "z"]
                     spans += _weighted(self.text, start, start, end, message)
                     ends.append((index, end))
                 continue
@@ -122,7 +124,8 @@ class _Rendering:
         A last answer is given its stop token if it lacks one.
         """
         last = index == len(self.messages) - 1
-        template, message = self.template, self.messages[index]
+        template = self.template
+        message = self.messages[index]
         prompt = self._prompt(index, True) if FEW < index < self.answers[-1] and self._abridging_is_safe else None
         if prompt is None:
             prompt = self._prompt(index, False)
@@ -230,7 +233,8 @@ def _start(gap: str, prompt: str, message: Message, stops: re.Pattern[str]) -> i
     if gap.startswith(prompt):
         return len(prompt)
     # The turn before may close with one stop in last place and another elsewhere, so compare what follows them.
-    ours, theirs = stops.search(gap), stops.search(prompt)
+    ours = stops.search(gap)
+    theirs = stops.search(prompt)
     if ours and theirs and not _missing(gap[ours.end() :], message) and _end(gap, ours.end(), len(gap), stops):
         rest = gap[ours.end() :].lstrip()
         return len(gap) - len(rest) + _start(rest, prompt[theirs.end() :].lstrip(), message, stops)

@@ -149,14 +149,18 @@ class TextTokenizer:
 
         They are those of the whole text unless a token depends on text over `OVERLAP` characters further on.
         """
-        start, end, lead, done = 0, WINDOW, "", 0
+        start = 0
+        end = WINDOW
+        lead = ""
+        done = 0
         window = self._window(text, start, end, lead)
         while end < len(text):
             seam = end - OVERLAP
             if following := self._next_window(text, window, seam):
                 yield window[window.first_from(done) : window.first_from(seam)]
                 window, start, lead = following
-                end, done = start + WINDOW, seam
+                end = start + WINDOW
+                done = seam
             else:
                 end += end - start
                 window = self._window(text, start, end, lead)
@@ -210,7 +214,8 @@ def _batches(passages: Iterable[tuple[Passage, Needed | None]]) -> Iterator[list
         cost = len(passage.text) if len(passage.text) <= WINDOW else BATCH + 1
         if batch and size + cost > BATCH:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
         batch.append((passage, needed))
         size += cost
     if batch:

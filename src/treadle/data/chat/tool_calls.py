@@ -32,7 +32,8 @@ class Dialect:
         self = cls(encoder, encoder.template, tools)
         try:
             stub = Conversation((QUESTION, CALL), tools)
-            whole, prompt = self.template.render(stub), self.template.render(stub, upto=1)
+            whole = self.template.render(stub)
+            prompt = self.template.render(stub, upto=1)
             turn = whole[len(prompt) :] if whole.startswith(prompt) else whole.partition(QUESTION.content)[2]
             before = re.split(r"\[?\s*\{|<function=", turn.rpartition("</think>")[2])[0].split()
             self = replace(self, opening=before[-1] if before else "")

@@ -32,7 +32,8 @@ def read_tokens(row: Row) -> Tokens:
     if (np.diff(real) != 1).any():
         raise BadRow("attention_mask has zeros between its ones; padding goes at the ends")
     starts = _starts(row, len(ids), real)
-    ids, labels = ids[real], labels[real]
+    ids = ids[real]
+    labels = labels[real]
     if (ids < 0).any() or ((labels < 0) & (labels != IGNORE)).any():
         raise BadRow(f"token ids cannot be negative, except for {IGNORE} in labels")
     scored = np.flatnonzero(labels[:-1] != IGNORE)

@@ -157,7 +157,8 @@ def _check_length(seconds: float, most: float) -> None:
 
 
 def clip_of_frames(files: Sequence[str], settings: MediaSettings) -> Clip:
-    times, duration = [index / settings.fps for index in range(len(files))], len(files) / settings.fps
+    times = [index / settings.fps for index in range(len(files))]
+    duration = len(files) / settings.fps
     _check_length(duration, settings.max_seconds)
     picks = _picks(times, duration, settings)
     frames = [np.asarray(picture(files[index], settings.video_max_pixels)) for index in picks]
@@ -181,13 +182,15 @@ def clip(path: str, settings: MediaSettings) -> Clip:
         if not container.streams.video:
             raise BadRow("it has no picture")
         stream = container.streams.video[0]
-        size, unit = _fitted(stream.width, stream.height, settings.video_max_pixels), float(stream.time_base)
+        size = _fitted(stream.width, stream.height, settings.video_max_pixels)
+        unit = float(stream.time_base)
         packets = (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
         stamps = sorted(packet.dts if packet.pts is None else packet.pts for packet in packets)
         times = [(stamp - stamps[0]) * unit for stamp in stamps]
         duration = times[-1] + (times[-1] - times[-2] if len(times) > 1 else 1 / settings.fps)
         _check_length(duration, settings.max_seconds)
-    picks, frames = _picks(times, duration, settings), {}
+    picks = _picks(times, duration, settings)
+    frames = {}
     with _opened(path, "video") as container:
         for index, frame in zip(range(picks[-1] + 1), container.decode(video=0), strict=False):
             if index in picks:  # a phone stores it sideways, with a note of the angle
@@ -206,7 +209,9 @@ def sound(path: str, rate: int, most: float) -> NDArray[np.float32] | None:
     with _opened(path, "sound") as container:
         if not container.streams.audio:
             return None
-        resampler, parts, length = av.AudioResampler("fltp", rate=rate), [], 0
+        resampler = av.AudioResampler("fltp", rate=rate)
+        parts = []
+        length = 0
         for frame in itertools.chain(container.decode(audio=0), [None]):  # None flushes it
             for part in resampler.resample(frame):
                 parts.append(part.to_ndarray().mean(0))

@@ -106,7 +106,8 @@ class Processor:
     @functools.cached_property
     def marks(self) -> dict[str, str]:
         """What the template writes for each kind that the model takes: its token, and the special ones around it."""
-        special, marks = any_of(self.stock.tokenizer.get_added_vocab()).pattern, {}
+        special = any_of(self.stock.tokenizer.get_added_vocab()).pattern
+        marks = {}
         for kind, part in TAKEN_BY.items():
             if self.shows and (token := getattr(self.stock, f"{kind}_token", None)) and hasattr(self.stock, part):
                 tokens = any_of([str(token), getattr(self.stock, "boi_token", str(token))]).pattern
@@ -129,7 +130,9 @@ class Processor:
             if passage.text.count(mark) != len(waiting[mark]) or passage.text.count(token) > len(waiting[mark]):
                 raise BadRow(f"has {len(waiting[mark])} {kind}s, but its text has {passage.text.count(token)} {token}")
         text = passage.text
-        measured, pieces, places = [], [], []
+        measured = []
+        pieces = []
+        places = []
         growth = [0]  # of the text, before each placeholder and after the last
         done = 0
         for match in any_of(waiting).finditer(text):
@@ -152,7 +155,8 @@ class Processor:
         values = [given.value] if frames is None else frames * 2 if len(frames) == 1 else frames
         files = tuple(self.media_store.locate(value, folder, looked) for value in values)
         done = self._process(given.kind, files)
-        text, ids = self.stock.tokenizer.decode(done.ids, clean_up_tokenization_spaces=False), done.ids[done.span]
+        text = self.stock.tokenizer.decode(done.ids, clean_up_tokenization_spaces=False)
+        ids = done.ids[done.span]
         return _Measured(Media(given.kind, files, digest_of(files), len(ids)), text, ids)
 
     def load(self, media: Media) -> Processed:
@@ -164,7 +168,8 @@ class Processor:
             raise InputError(str(problem)) from None
 
     def _process(self, kind: str, files: tuple[str, ...]) -> Processed:
-        given, stock = self._decoded(kind, files), self.stock
+        given = self._decoded(kind, files)
+        stock = self.stock
         try:
             inputs = dict(stock(text=[self.marks[kind]], **given, add_special_tokens=False, return_tensors="pt"))
         except (ValueError, TypeError, RuntimeError) as error:
@@ -175,7 +180,8 @@ class Processor:
         if "feature_attention_mask" in inputs:  # it is padded to minutes
             used = int(inputs["feature_attention_mask"].sum())
             inputs |= {name: inputs[name][..., :used].copy() for name in ("input_features", "feature_attention_mask")}
-        ids, known = inputs.pop("input_ids")[0], stock.tokenizer.get_added_vocab()
+        ids = inputs.pop("input_ids")[0]
+        known = stock.tokenizer.get_added_vocab()
         special = np.flatnonzero(np.isin(ids, list(known.values())))
         slots = np.isin(ids, [known.get(str(getattr(stock, f"{kind}_token", None)), -1) for kind in KINDS])
         if not slots.any():
@@ -183,7 +189,8 @@ class Processor:
         return Processed(ids, slice(special[0], special[-1] + 1), slots, inputs)
 
     def _decoded(self, kind: str, files: tuple[str, ...]) -> dict[str, Any]:
-        settings, hearing = self.media_store.settings, getattr(self.stock, "feature_extractor", None)
+        settings = self.media_store.settings
+        hearing = getattr(self.stock, "feature_extractor", None)
         if kind == "image":
             return {"images": [[decoders.picture(files[0], settings.max_pixels)]]}
         require("av", f"data.train, with its {kind},")
@@ -198,7 +205,8 @@ class Processor:
         require("torchvision", "The model's video processor")
         clip = decoders.clip(files[0], settings) if len(files) == 1 else decoders.clip_of_frames(files, settings)
         # As if it had a frame for each millisecond, since a processor finds times from numbers and a rate.
-        ticks, total = [round(1000 * time) for time in clip.times], round(1000 * clip.duration)
+        ticks = [round(1000 * time) for time in clip.times]
+        total = round(1000 * clip.duration)
         metadata = {"fps": 1000, "total_num_frames": total, "frames_indices": ticks, "duration": total / 1000}
         options = {"video_metadata": [metadata], "do_sample_frames": False, "fps": 1000 * len(ticks) / total}
         sound = {} if heard is None else {"audio": [heard], **_with_sound(self.stock)}
@@ -207,7 +215,8 @@ class Processor:
     def save(self, out: Path) -> None:
         """The source's files, with the recipe's changes, and the limits for `treadle generate`."""
         files = {name: json.loads(path.read_bytes()) for name in FILES if (path := self.folder / name).is_file()}
-        whole, changes = files.get(FILES[0], {}), self.media_store.settings.processor if files else {}
+        whole = files.get(FILES[0], {})
+        changes = self.media_store.settings.processor if files else {}
         for name, value in changes.items():
             homes = {part: whole.get(part, files.get(file)) for part, file in PARTS.items()}
             for home in [whole] if name in whole else []:

@@ -234,7 +234,8 @@ def _cut_calls(text: str) -> tuple[str, list[str]]:
     if not text.lstrip().startswith(("{", "[")):
         *block, rest = text.partition("</think>")
         if all(block):
-            thought, text = "".join(block), rest
+            thought = "".join(block)
+            text = rest
     if "<tool_call>" not in text:
         return thought, [text]
     return (thought + TAGGED_CALL.sub("", text)).strip(), TAGGED_CALL.findall(text) or [text]

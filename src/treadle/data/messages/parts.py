@@ -139,7 +139,8 @@ def read_content(value: Any, details: Any = None) -> Content:
 def _source(part: dict[str, Any], spelling: str) -> Any:
     value = first(part, spelling, PART_KINDS[spelling], "url", "path", "value")
     if isinstance(value, dict) and first(value, "url", "data") is not None:
-        part, value = {"base64": value.get("data")}, value.get("url")
+        part = {"base64": value.get("data")}
+        value = value.get("url")
     if value is None and (encoded := part.get("base64")) is not None:
         return encoded if text_of(encoded, "base64").startswith("data:") else f"data:;base64,{encoded}"
     return value

@@ -110,7 +110,8 @@ class Pack:
         return self.mapped(lambda tensor: tensor.to(device, non_blocking=True), layout)
 
     def mapped(self, move: Callable[[Tensor], Tensor], layout: AttentionLayout | None = None) -> Self:
-        layout, values = layout or self.layout.mapped(move), each_tensor(self.values, move)
+        layout = layout or self.layout.mapped(move)
+        values = each_tensor(self.values, move)
         return dataclasses.replace(self, layout=layout, values=values, **each_tensor(vars(self), move))
 
 
@@ -144,7 +145,8 @@ def _spots(segments: list[_Segment]) -> tuple[tuple[Media, int], ...]:
 
 def _forest(samples: Sequence[Sample], shared: list[int]) -> tuple[list[_Segment], list[list[_Segment]]]:
     """The segments, and those that make up each sample. `shared` is what each has in common with the one before."""
-    segments, paths = list[_Segment](), list[list[_Segment]]()
+    segments = list[_Segment]()
+    paths = list[list[_Segment]]()
     waiting: list[tuple[int, int, list[int]]] = [(0, len(samples), [])] if samples else []
     while waiting:  # samples from `low` to `high`, and the numbers of the segments that they all begin with
         low, high, above = waiting.pop()
@@ -169,7 +171,8 @@ def _tiles(sample: Sample, start: int, parent: int | None, number: int) -> list[
     """
     if sample.blocks is None or len(sample) - start <= 2 * TILE:
         return [_Segment(sample, start, len(sample), parent)]
-    noisy, block = sample.blocks % 2, sample.blocks // 2
+    noisy = sample.blocks % 2
+    block = sample.blocks // 2
     label = 2 * (block // max(1, TILE // int(np.sum(sample.blocks == sample.blocks[-1])))) + noisy
     starts = [start, *(np.flatnonzero(np.diff(label[start:])) + start + 1).tolist()]
     clean = [label[at] for at in starts if not noisy[at]]

@@ -62,7 +62,8 @@ class Packer:
         for sample in samples:
             if (len(part) >= PART_SAMPLES or tokens >= PART_TOKENS) and len(part) % self.together == 0:
                 yield part
-                part, tokens = [], 0
+                part = []
+                tokens = 0
             part.append(sample)
             tokens += len(sample)
         yield part
@@ -82,14 +83,16 @@ class Packer:
 
     def _bundles(self, rows: list[Row], spared: list[float], root: float, room: float) -> list[_Bundle]:
         """Kin that are too many for a pack, or for one rank's share, are split. Each part repeats their prefix."""
-        lengths, kinship = [len(sample) for row in rows for sample in row], spared[:: self.together]
+        lengths = [len(sample) for row in rows for sample in row]
+        kinship = spared[:: self.together]
         ends = np.append(0, np.subtract(lengths, spared).reshape(-1, self.together).sum(1).cumsum()).tolist()
 
         def bundle(low: int, high: int) -> _Bundle:
             return _Bundle(range(low, high), ends[high] - ends[low] + kinship[low] - root)
 
         apart = (at for at, row in enumerate(rows) if kinship[at] - root < min(KIN, (len(row[0]) - root) / 4))
-        fair, bundles = max(1, ends[-1] - root) / (self.ranks * max(1, self.at_least)), list[_Bundle]()
+        fair = max(1, ends[-1] - root) / (self.ranks * max(1, self.at_least))
+        bundles = list[_Bundle]()
         for low, high in itertools.pairwise([*apart, len(rows)]):
             for count in range(min(high - low, max(1, round(bundle(low, high).cost / fair))), high - low + 1):
                 cuts = (low + (high - low) * part // count for part in range(count + 1))

@@ -98,7 +98,8 @@ def _local(file: DataFile, key: str) -> tuple[list[Path], list[Path]]:
             path /= splits.choose_split(file, key, saved)
             file = file.model_copy(update={"split": None})
         if path.is_dir() and not file.files:
-            root, names = path, _in_folder(path, key)
+            root = path
+            names = _in_folder(path, key)
             chosen = _split_of_folder(names, file, key)
         else:
             root, names = _named(path, file.files, key)

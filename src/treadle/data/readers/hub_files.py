@@ -87,7 +87,8 @@ def _from_cache(file: DataFile, key: str, error: Exception) -> list[HubFile]:
     """Return the split's files if all of them have been downloaded, and else explain why the hub gave none."""
     remembered = _remembered(file)
     listing = remembered or _in_snapshot(file)
-    files, lack = [], "it has not been downloaded"
+    files = []
+    lack = "it has not been downloaded"
     try:
         files = listing[choose_split(file, key, list(listing))]
     except InputError:

@@ -150,7 +150,8 @@ class Reader:
             for row in header.rows(lines()):
                 if row:
                     yield first, row
-                first, size = self.number + 1, 0
+                first = self.number + 1
+                size = 0
         except BadRow as problem:
             raise InputError(f"{self.path}, row {first}: {problem}") from None
 
@@ -223,7 +224,8 @@ class _Window:
                 value, end = DECODER.raw_decode(self.text, self.at)
                 if end - self.at > MAX_ROW:
                     raise BadRow(TOO_LARGE)
-                source, self.at = self.text[self.at : end], end
+                source = self.text[self.at : end]
+                self.at = end
                 return value, source
             except (ValueError, RecursionError) as error:
                 cut = isinstance(error, json.JSONDecodeError) and (

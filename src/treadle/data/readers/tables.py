@@ -79,7 +79,8 @@ class Header:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
         delimiters = DELIMITERS[::-1] if ".tsv" in name.lower() else DELIMITERS
         if head and (declared := re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE)):
-            delimiters, head = declared[1], ["\n", *head[1:]]
+            delimiters = declared[1]
+            head = ["\n", *head[1:]]
         known = set(map(folded, wanted))
         options = [option for delimiter in delimiters for option in _candidates(head, delimiter, known)]
         if not options:

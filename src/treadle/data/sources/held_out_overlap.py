@@ -9,7 +9,8 @@ from treadle.runtime.errors import InputError
 
 def check_apart(train: Prepared, held_out: Prepared, streamed: bool) -> None:
     """Refuse a file that gives the same row to both sets, by whatever paths. Slices that do not meet are fine."""
-    trained, held = _identities(train), _identities(held_out)
+    trained = _identities(train)
+    held = _identities(held_out)
     paths = {identity: path for path, identity in trained.items()}
     shared = paths.keys() & set(held.values())
     if not shared:

@@ -74,7 +74,9 @@ class Prepared:
         return {kind for store, _, _ in self.samples.stores for kind in store.facts["kinds"]}
 
     def summary(self) -> list[str]:
-        account, tokens, trained = self.account, self.samples.lengths.sum(), self.samples.trained
+        account = self.account
+        tokens = self.samples.lengths.sum()
+        trained = self.samples.trained
         held = (
             f"prompts, {tokens:,} tokens"
             if self.samples and not trained
@@ -245,7 +247,8 @@ def _count(path: str) -> int:
 
 def _range(found: Found) -> tuple[int, int | None]:
     """Return how many rows are passed over, and how many are read."""
-    match, rows = SPLIT.fullmatch(found.file.split or "train"), found.file.rows
+    match = SPLIT.fullmatch(found.file.split or "train")
+    rows = found.file.rows
     assert match
     bounds = match.groups()[1:]
     total = sum(map(_count, found.paths)) if any(bound and not bound.isdigit() for bound in bounds) else 2**62

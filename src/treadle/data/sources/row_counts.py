@@ -100,7 +100,8 @@ def check_length_loss(account: RowCounts, encoder: Encoder, key: str, room: int)
     if account.lost <= MOST_LOST * usable:
         return
     lengths = {int(length): count for length, count in account.lengths.items()}
-    longest, positions = max(lengths), encoder.positions
+    longest = max(lengths)
+    positions = encoder.positions
     advice = f"Set data.max_length: {longest} to keep them all."
     if positions and longest > positions:
         within = [length for length in lengths if length <= positions]
@@ -176,7 +177,8 @@ def _batches(rows: Iterable[Transformed], most: int) -> Iterator[list[Transforme
         size += _size(row[2])
         if len(batch) == most or size >= CHARACTERS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 

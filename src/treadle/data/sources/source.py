@@ -71,10 +71,14 @@ def order_of(recipe: Recipe, sizes: Sequence[int], epoch: int) -> NDArray[np.int
 
     With weights an epoch is as long, but each path goes through its rows at its own pace, evenly spread.
     """
-    seed, total, weights = recipe.train.seed, sum(sizes), [file.weight or 0 for file in recipe.data.train]
+    seed = recipe.train.seed
+    total = sum(sizes)
+    weights = [file.weight or 0 for file in recipe.data.train]
     if len(sizes) == 1 or not any(weights):
         return drawn([seed, epoch], total) if recipe.data.shuffle else np.arange(total)
-    rows, times, edges = [], [], np.round(np.cumsum([0, *weights]) / sum(weights) * total).astype(int)
+    rows = []
+    times = []
+    edges = np.round(np.cumsum([0, *weights]) / sum(weights) * total).astype(int)
     for source, (size, count) in enumerate(zip(sizes, np.diff(edges).tolist(), strict=True)):
         passes = range(epoch * count // size, (epoch + 1) * count // size + 1)
         own = [drawn([seed, n, source, 0, 1], size) if recipe.data.shuffle else np.arange(size) for n in passes]
@@ -126,7 +130,8 @@ class DataSource:
 
     def _epochs(self, first: int) -> Iterator[tuple[int, NDArray[np.int64], Sequence[int]]]:
         """Each with its order, and where its steps end in that."""
-        done, batch = 0, self.recipe.batch
+        done = 0
+        batch = self.recipe.batch
         for epoch in itertools.count():
             if epoch >= first or done < batch.warmup:
                 order = order_of(self.recipe, self.sizes, epoch)
@@ -138,12 +143,15 @@ class DataSource:
 
     def _filled(self, order: NDArray[np.int64], done: int) -> list[int]:
         """In a shuffled order, rows from a little further on move up to fill the gap at a step's end."""
-        lengths, ends, end = self.lengths[order], list[int](), 0
+        lengths = self.lengths[order]
+        ends = list[int]()
+        end = 0
         while end < len(order):
             room = self.recipe.batch.budget(done + len(ends))
             held = np.cumsum(lengths[end : end + max(1, room // 2)])
             count = max(1, int(np.searchsorted(held, room, "right")))
-            end, room = end + count, room - held[count - 1]
+            end = end + count
+            room = room - held[count - 1]
             while self.recipe.data.shuffle and (later := best_fit(lengths[end : end + LOOKAHEAD], room)) is not None:
                 for values in (order, lengths):
                     values[[end, end + later]] = values[[end + later, end]]

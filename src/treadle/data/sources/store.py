@@ -127,7 +127,10 @@ def _touched_by_another_rank(file: Path) -> bool:
 
 
 def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ()) -> None:
-    account, digest, kinds, end = RowCounts(), hashlib.sha256(), set[str](), 0
+    account = RowCounts()
+    digest = hashlib.sha256()
+    kinds = set[str]()
+    end = 0
     with contextlib.ExitStack() as stack:
         files = {
             name: stack.enter_context((folder / name).open("wb", 1 << 20)) for name in (*COLUMNS, "index", "looked")

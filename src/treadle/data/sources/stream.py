@@ -66,7 +66,8 @@ class _Stream:
         began = self.buffer.start["epoch"]
         while not (places := [p for p in range(self.next, len(self.buffer.rows))[:LOOKAHEAD] if p not in self.early]):
             self._enter(self._coming.result())
-            self.next, self.early = 0, []
+            self.next = 0
+            self.early = []
             self.dropped += self.buffer.dropped
             if self.buffer.start["epoch"] > began + 1:
                 raise InputError(f"data.train: no sample remains of {self.files[0].path}")
@@ -91,8 +92,11 @@ class _Stream:
     def _read(self, start: dict[str, Any]) -> _Buffer:
         """Read and shuffle the next `data.buffer` rows, or those that are left of the epoch."""
         recipe = self.source.recipe
-        data, seed, width = recipe.data, recipe.train.seed, recipe.objective.samples_in_row
-        epoch, mark = start["epoch"], start["mark"]
+        data = recipe.data
+        seed = recipe.train.seed
+        width = recipe.objective.samples_in_row
+        epoch = start["epoch"]
+        mark = start["mark"]
         order = drawn([seed, epoch, 0, 4], len(self.files)) if data.shuffle else range(len(self.files))
         following = {"epoch": epoch + 1, "buffer": 0, "file": 0, "mark": None}
         rows: list[list[Sample]] = []
@@ -162,7 +166,8 @@ class StreamSource:
         return self._readings[key]
 
     def steps(self, position: Position | None) -> Iterator[Step]:
-        data, batch = self.recipe.data, self.recipe.batch
+        data = self.recipe.data
+        batch = self.recipe.batch
         for version in self.versions.values():
             stream_edits.forget_bad_row(self.recipe, version.identity)
         each = [
@@ -175,10 +180,12 @@ class StreamSource:
         streams = [_Stream(self, files, at) for files, at in zip(groups, saved["streams"], strict=True)]
         counts = list(saved["counts"])
         for done in itertools.count(saved["step"]):
-            samples, room = list[Sample](), batch.budget(done)
+            samples = list[Sample]()
+            room = batch.budget(done)
             while room > 0:
                 which = min(range(len(streams)), key=lambda index: (counts[index] + 0.5) / weights[index])
-                places, rows = streams[which].waiting(), streams[which].buffer.rows
+                places = streams[which].waiting()
+                rows = streams[which].buffer.rows
                 sizes = [sum(map(len, rows[places[0]])) if batch.tokens else 1]
                 if samples and sizes[0] > room and data.shuffle:
                     sizes = [sum(map(len, rows[place])) for place in places]
@@ -186,7 +193,8 @@ class StreamSource:
                     break
                 # A row's noise follows from its number among all that the run has taken.
                 samples += [s for one in streams[which].take(places[choice]) for s in self.vary(one, 0, sum(counts))]
-                counts[which], room = counts[which] + 1, room - sizes[choice]
+                counts[which] = counts[which] + 1
+                room = room - sizes[choice]
             reached = {"step": done + 1, "counts": list(counts), "streams": [stream.position for stream in streams]}
             metrics = {"data/dropped": sum(stream.dropped for stream in streams)}
             yield Step(samples, reached, metrics | {"data/epoch": min(s.buffer.start["epoch"] for s in streams)})

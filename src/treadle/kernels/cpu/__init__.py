@@ -36,7 +36,8 @@ def lacking() -> str | None:
 
 @functools.cache
 def library(name: str, *defines: str) -> ctypes.CDLL:
-    source, options = SOURCES / f"{name}.c", [*FLAGS.split(), *(f"-D{define}" for define in defines)]
+    source = SOURCES / f"{name}.c"
+    options = [*FLAGS.split(), *(f"-D{define}" for define in defines)]
     if torch.backends.cpu.get_cpu_capability() == "AVX2":  # also where ATEN_CPU_CAPABILITY holds torch back
         options.append("-mno-avx512f")
     texts = [path.read_text() for path in (source, *sorted(SOURCES.glob("*.h")))]

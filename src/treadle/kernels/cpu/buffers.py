@@ -19,7 +19,8 @@ SPARE = 256  # bytes: room to align, and for one of torch's blocks to fit the ho
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """On a CPU, by default in the dtype of `like`."""
-    count, dtype = math.prod(shape), dtype or like.dtype
+    count = math.prod(shape)
+    dtype = dtype or like.dtype
     if count < LARGE or dtype not in CARRIERS or not is_real(like):
         return like.new_empty(shape, dtype=dtype)
     block = np.empty(count + SPARE // dtype.itemsize, CARRIERS[dtype])

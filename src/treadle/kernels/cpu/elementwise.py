@@ -46,7 +46,8 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight = ctx.saved_tensors
-        of_x, parts = torch.empty_like(x), weight.new_zeros(-(-ctx.sizes[0] // RUN), len(weight))
+        of_x = torch.empty_like(x)
+        parts = weight.new_zeros(-(-ctx.sizes[0] // RUN), len(weight))
         call(_kernels(x).norm_backward, x, weight, grad.contiguous(), of_x, parts, RUN, *ctx.sizes)
         return of_x, parts.sum(0), None
 

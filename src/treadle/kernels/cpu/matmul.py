@@ -15,7 +15,8 @@ def serves(left: Tensor, right: Tensor) -> bool:
 
 
 def product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
-    shape, depth = (left.shape[0], right.shape[1]), left.shape[1]
+    shape = (left.shape[0], right.shape[1])
+    depth = left.shape[1]
     out = empty(left, *shape) if total is None else total
     assert out.shape == shape and out.dtype in (left.dtype, torch.float32)
     sizes = *shape, depth, total is not None

@@ -22,7 +22,8 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     def turned(x: Tensor) -> Tensor:
-        tables, width = (table[None, :, None].to(x.dtype) for table in (cos, sin)), cos.shape[-1]
+        tables = (table[None, :, None].to(x.dtype) for table in (cos, sin))
+        width = cos.shape[-1]
         front = torch_npu.npu_rotary_mul(x[None, ..., :width], *tables).squeeze(0)
         return front if width == x.shape[-1] else torch.cat([front, x[..., width:]], -1)
 

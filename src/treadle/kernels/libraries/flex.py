@@ -58,8 +58,10 @@ def attention(
 
 def block_mask(layout: AttentionLayout, window: int | None) -> BlockMask:
     """From the ends of each query's span, so that no [queries, keys] tensor is ever made."""
-    queries, keys = sum(layout.lengths), sum(layout.key_lengths)
-    firsts, lasts = _tiled(spans(layout, window)[0], keys), _tiled(spans(layout, window)[1], -1)
+    queries = sum(layout.lengths)
+    keys = sum(layout.key_lengths)
+    firsts = _tiled(spans(layout, window)[0], keys)
+    lasts = _tiled(spans(layout, window)[1], -1)
     starts = torch.arange(0, keys, TILE, device=firsts.device)
     (earliest, latest), (shortest, longest) = (x.view(-1, TILE).aminmax(dim=1, keepdim=True) for x in (firsts, lasts))
     touched = (earliest < starts + TILE) & (starts <= longest)
@@ -70,7 +72,9 @@ def block_mask(layout: AttentionLayout, window: int | None) -> BlockMask:
 
     sees = within
     if layout.blocks is not None:
-        own, others, full = _tiled(layout.blocks, 0), _tiled(layout.along_paths(layout.blocks), 0), full & False
+        own = _tiled(layout.blocks, 0)
+        others = _tiled(layout.along_paths(layout.blocks), 0)
+        full = full & False
 
         def sees(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
             return within(batch, head, q, k) & sees_block(own[q], others[k])

@@ -24,8 +24,10 @@ def norm_forward(
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-    places, inside = rows * width + columns, (rows < count) & (columns < width)
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, PADDED)[None, :]
+    places = rows * width + columns
+    inside = (rows < count) & (columns < width)
     values = tl.load(x + places, mask=inside, other=0.0).to(tl.float32)
     inverse = tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + eps)
     scale = tl.load(weight + columns, mask=columns < width, other=0.0).to(tl.float32)
@@ -45,12 +47,14 @@ def norm_backward(
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    part, columns = tl.program_id(0), tl.arange(0, PADDED)[None, :]
+    part = tl.program_id(0)
+    columns = tl.arange(0, PADDED)[None, :]
     scale = tl.load(weight + columns, mask=columns < width, other=0.0).to(tl.float32)
     total = tl.zeros((ROWS, PADDED), tl.float32)
     for start in range(part * ROWS, count, tl.num_programs(0) * ROWS):
         rows = (start + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        places, inside = rows * width + columns, (rows < count) & (columns < width)
+        places = rows * width + columns
+        inside = (rows < count) & (columns < width)
         values = tl.load(x + places, mask=inside, other=0.0).to(tl.float32)
         outer = tl.load(grad + places, mask=inside, other=0.0).to(tl.float32)
         inverse = tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + eps)
@@ -102,8 +106,10 @@ def rotate(
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-    places, angles = rows * SIZE + columns, rows // heads * (2 * HALF) + columns
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, PADDED)[None, :]
+    places = rows * SIZE + columns
+    angles = rows // heads * (2 * HALF) + columns
     inside = (rows < count) & (columns < HALF)
     a = tl.load(x + places, mask=inside, other=0.0).to(tl.float32)
     b = tl.load(x + places + HALF, mask=inside, other=0.0).to(tl.float32)
@@ -121,16 +127,20 @@ def _tile(width: int) -> tuple[int, int]:
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out, count, tile = torch.empty_like(x), x.numel() // len(weight), _tile(len(weight))
+        out = torch.empty_like(x)
+        count = x.numel() // len(weight)
+        tile = _tile(len(weight))
         ctx.save_for_backward(x, weight)
-        ctx.sizes, ctx.tiles = (count, len(weight), eps, *tile), triton.cdiv(count, tile[0])
+        ctx.sizes = (count, len(weight), eps, *tile)
+        ctx.tiles = triton.cdiv(count, tile[0])
         launch(norm_forward, (ctx.tiles,), x, weight, out, *ctx.sizes)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight = ctx.saved_tensors
-        of_x, parts = torch.empty_like(x), x.new_empty(min(ctx.tiles, PARTS), len(weight), dtype=torch.float32)
+        of_x = torch.empty_like(x)
+        parts = x.new_empty(min(ctx.tiles, PARTS), len(weight), dtype=torch.float32)
         launch(norm_backward, (len(parts),), x, weight, grad.contiguous(), of_x, parts, *ctx.sizes)
         return of_x, parts.sum(0), None
 
@@ -159,7 +169,8 @@ class _Rope(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
         ctx.save_for_backward(cos, sin)
         ctx.sign, x, (tokens, heads, size), half = sign, x.contiguous(), x.shape, cos.shape[1] // 2
-        out, tile = torch.empty_like(x) if size == 2 * half else x.clone(), _tile(half)
+        out = torch.empty_like(x) if size == 2 * half else x.clone()
+        tile = _tile(half)
         grid = (triton.cdiv(tokens * heads, tile[0]),)
         launch(rotate, grid, x, cos, sin, out, tokens * heads, heads, sign, size, half, *tile)
         return out
@@ -178,5 +189,6 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    cos, sin = cos.contiguous(), sin.contiguous()
+    cos = cos.contiguous()
+    sin = sin.contiguous()
     return _Rope.apply(query, cos, sin, 1.0), _Rope.apply(key, cos, sin, 1.0)

@@ -35,7 +35,8 @@ def measure(
     TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    top, best = tl.full((), -1e30, tl.float32), tl.zeros((), tl.int32)
+    top = tl.full((), -1e30, tl.float32)
+    best = tl.zeros((), tl.int32)
     mass, moment = tl.zeros((), tl.float32), tl.zeros((), tl.float32)  # the sums of exp(z - top), and of z times that
     for start in range(0, width, TILE):
         columns = start + tl.arange(0, TILE)
@@ -44,9 +45,13 @@ def measure(
         highest = tl.max(z)
         best = tl.where(highest > top, tl.min(tl.where(z == highest, columns, width)), best)
         highest = tl.maximum(top, highest)
-        shrink, shares = tl.exp(top - highest), tl.exp(z - highest)
-        mass, moment, top = mass * shrink + tl.sum(shares), moment * shrink + tl.sum(shares * z), highest
-    target, total = tl.load(targets + row), top + tl.log(mass)
+        shrink = tl.exp(top - highest)
+        shares = tl.exp(z - highest)
+        mass = mass * shrink + tl.sum(shares)
+        moment = moment * shrink + tl.sum(shares * z)
+        top = highest
+    target = tl.load(targets + row)
+    total = top + tl.log(mass)
     tl.store(found + 4 * row, _squashed(tl.load(logits + row * width + target), scale, cap, CAPS) - total)
     tl.store(found + 4 * row + 1, total - moment / mass)
     tl.store(found + 4 * row + 2, (best == target).to(tl.float32))
@@ -65,11 +70,13 @@ def differentiate(
     CAPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     places = logits + row * width + columns
     z = _squashed(tl.load(places, mask=columns < width, other=0.0), scale, cap, CAPS)
     log_probs = z - tl.load(found + 4 * row + 3)
-    probs, hit = tl.exp(log_probs), (columns == tl.load(targets + row)).to(tl.float32)
+    probs = tl.exp(log_probs)
+    hit = (columns == tl.load(targets + row)).to(tl.float32)
     grad = tl.load(outer + 4 * row) * (hit - probs)
     grad -= tl.load(outer + 4 * row + 1) * (probs * (log_probs + tl.load(found + 4 * row + 1)))
     if CAPS:
@@ -111,13 +118,16 @@ class Head(ChunkedHead):
 class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head) -> Tensor:
-        low, ctx.head = weight.to(hidden.dtype), head
+        low = weight.to(hidden.dtype)
+        ctx.head = head
         ctx.save_for_backward(found := torch.cat([head.measured(rows, head.raw(rows, low)) for rows in head.chunks()]))
         return found
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
-        head, (found,), grads = ctx.head, ctx.saved_tensors, Gradients(ctx.head, ctx.needs_input_grad)
+        head = ctx.head
+        (found,) = ctx.saved_tensors
+        grads = Gradients(ctx.head, ctx.needs_input_grad)
         for rows in head.chunks():
             grads.add(rows, head.gradient(rows, head.raw(rows, grads.low), found[rows], outer[rows]), None, 1)
         return *grads.handed(), None
@@ -126,7 +136,8 @@ class _Scores(torch.autograd.Function):
 class _CrossEntropy(EarlyGradients):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, scales: Tensor) -> Tensor:
-        loss, grads = scales.new_zeros(()), Gradients(head, ctx.needs_input_grad)
+        loss = scales.new_zeros(())
+        grads = Gradients(head, ctx.needs_input_grad)
         outer = F.pad(scales[:, None] * -head.gain, (0, 3)).float()
         for rows in head.chunks():
             found = head.measured(rows, logits := head.raw(rows, grads.low))

@@ -9,7 +9,8 @@ from treadle.kernels.attention import AttentionRule
 from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.spans import spans
 
-QUERIES, KEYS = 128, 64
+QUERIES = 128
+KEYS = 64
 
 
 @triton.jit
@@ -26,13 +27,16 @@ def kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    tile, head = tl.program_id(0), tl.program_id(1)
-    rows, dims = tile * QUERIES + tl.arange(0, QUERIES), tl.arange(0, PADDED)
+    tile = tl.program_id(0)
+    head = tl.program_id(1)
+    rows = tile * QUERIES + tl.arange(0, QUERIES)
+    dims = tl.arange(0, PADDED)
     first = tl.load(ranges + 2 * rows, mask=rows < tokens, other=2**31 - 1)  # of the keys that each query sees
     last = tl.load(ranges + 2 * rows + 1, mask=rows < tokens, other=-1)
     places = (rows[:, None].to(tl.int64) * heads + head) * SIZE + dims[None, :]
     q = tl.load(query + places, mask=(rows[:, None] < tokens) & (dims[None, :] < SIZE), other=0.0)
-    best, end = tl.full((QUERIES,), float("-inf"), tl.float32), tl.max(last) + 1
+    best = tl.full((QUERIES,), float("-inf"), tl.float32)
+    end = tl.max(last) + 1
     for start in range(tl.min(first), end, KEYS):
         columns = start + tl.arange(0, KEYS)
         keys = key + (columns[None, :].to(tl.int64) * key_heads + head // (heads // key_heads)) * SIZE + dims[:, None]
@@ -43,7 +47,8 @@ def kernel(
 
 
 def max_logits(query: Tensor, key: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-    tokens, (_, heads, size) = sum(layout.lengths[: len(layout.lengths) - layout.padded]), query.shape
+    tokens = sum(layout.lengths[: len(layout.lengths) - layout.padded])
+    (_, heads, size) = query.shape
     if not tokens:
         return query.new_full((heads,), -torch.inf, dtype=torch.float32)
     out = query.new_empty(triton.cdiv(tokens, QUERIES), heads, dtype=torch.float32)

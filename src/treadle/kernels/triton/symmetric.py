@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE, DEPTH = 128, 64
+TILE = 128
+DEPTH = 64
 
 
 @triton.jit
@@ -26,13 +27,18 @@ def kernel(
 ) -> None:
     tiles = tl.cdiv(size, TILE)
     count = tiles * (tiles + 1) // 2
-    matrix, place = (tl.program_id(0) // count).to(tl.int64), tl.program_id(0) % count
+    matrix = (tl.program_id(0) // count).to(tl.int64)
+    place = tl.program_id(0) % count
     # The triangle is folded into a rectangle: a short row of tiles is followed by the long one that makes it up.
-    down, across = place // (tiles + 1), place % (tiles + 1)
+    down = place // (tiles + 1)
+    across = place % (tiles + 1)
     folded = across >= tiles - down
-    row, column = tl.where(folded, down, tiles - 1 - down), tl.where(folded, across - (tiles - down), across)
+    row = tl.where(folded, down, tiles - 1 - down)
+    column = tl.where(folded, across - (tiles - down), across)
 
-    rows, columns, depth = row * TILE + tl.arange(0, TILE), column * TILE + tl.arange(0, TILE), tl.arange(0, DEPTH)
+    rows = row * TILE + tl.arange(0, TILE)
+    columns = column * TILE + tl.arange(0, TILE)
+    depth = tl.arange(0, DEPTH)
     # Rows past the edge wrap round, which is cheaper than a mask; their results are not stored.
     lefts = left + (matrix * size + rows[:, None] % size) * inner + depth[None, :]
     rights = right + matrix * size * inner + (columns[None, :] % size) * right_across + depth[:, None] * right_down
@@ -58,7 +64,8 @@ def kernel(
 
 def product(left: Tensor, right: Tensor, addend: Tensor | None = None, beta: float = 1, alpha: float = 1) -> Tensor:
     count, size, inner = left.shape
-    out, tiles = left.new_empty(count, size, size), triton.cdiv(size, TILE)
+    out = left.new_empty(count, size, size)
+    tiles = triton.cdiv(size, TILE)
     right = right if right.mT.is_contiguous() else right.contiguous()
     tensors = left.contiguous(), right, out if addend is None else addend.contiguous(), out
     numbers = size, inner, *right.stride()[1:], float(beta), float(alpha)

@@ -35,7 +35,8 @@ def recurrent_of(model: nn.Module) -> list[Any]:
 
 
 def run_apart(module: Any, hidden: Tensor, layout: AttentionLayout) -> Tensor:
-    heads, widths = getattr(module, "treadle_heads", Heads()), [module.key_dim, module.key_dim, module.value_dim]
+    heads = getattr(module, "treadle_heads", Heads())
+    widths = [module.key_dim, module.key_dim, module.value_dim]
     mixed, *gates = (getattr(module, name)(hidden)[0] for name in PROJECTIONS)
     parts = [part.unflatten(1, (module.num_k_heads, -1)) for part in (*mixed.split(widths, 1), *gates)]
     joined = layout.along_paths(heads.gather(torch.cat(parts, 2)))
@@ -49,7 +50,9 @@ def run_apart(module: Any, hidden: Tensor, layout: AttentionLayout) -> Tensor:
     filters = torch.cat(list(map(mine, module.conv1d.weight.split(widths)))).to(joined.dtype)
     convolution = twin(module.conv1d, weight=filters, groups=len(filters))
     core = twin(module, **share, conv1d=convolution, A_log=mine(module.A_log), dt_bias=mine(module.dt_bias))
-    paths, alike, results = joined.split(list(layout.key_lengths)), defaultdict(list), dict[int, Tensor]()
+    paths = joined.split(list(layout.key_lengths))
+    alike = defaultdict(list)
+    results = dict[int, Tensor]()
     for index, path in enumerate(paths):
         alike[((len(path) - 1) // CHUNK).bit_length()].append(index)
     for indices in alike.values():  # padding comes last, where nothing sees it

@@ -24,7 +24,9 @@ from treadle.recipe.sections.model import LoraSettings
 from treadle.runtime.errors import InputError
 from treadle.runtime.extras import import_bitsandbytes
 
-A, B, MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector.weight"
+A = ".lora_A.weight"
+B = ".lora_B.weight"
+MAGNITUDE = ".lora_magnitude_vector.weight"
 
 
 def peft_config(model: Model, settings: LoraSettings, **more: Any) -> Any:
@@ -62,7 +64,8 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel, dtyp
     import_bitsandbytes()
     from peft import inject_adapter_in_model
 
-    (targets, stacks), whole = targets_in(model, settings), _trained_whole(model, settings, source)
+    (targets, stacks) = targets_in(model, settings)
+    whole = _trained_whole(model, settings, source)
     if settings.dora and any(isinstance(module, Conv1D) for module in targets.values()):
         raise InputError(
             "lora.dora: this model stores its weights transposed, which is not supported; remove lora.dora"
@@ -98,7 +101,10 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel, dtyp
 
 def _adapted(layer: Any, x: Tensor) -> Tensor:
     """PEFT's own pass widens the input to fp32, and goes over the result twice more."""
-    base, a, b, dropout = layer.base_layer, layer.lora_A.default, layer.lora_B.default, layer.lora_dropout.default
+    base = layer.base_layer
+    a = layer.lora_A.default
+    b = layer.lora_B.default
+    dropout = layer.lora_dropout.default
     if layer.disable_adapters:
         return base(x)
     scale = layer.scaling["default"]
@@ -170,7 +176,8 @@ def first_value(name: str, shape: Shape, source: SourceModel, seed: int) -> Tens
 
 def targets_in(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
     """Return the linear layers and the stacks of experts that get adapters, by name."""
-    inside, stacks = set(layers_of(model).modules()), experts_of(model)
+    inside = set(layers_of(model).modules())
+    stacks = experts_of(model)
     towers = {module for tower in towers_of(model).values() for module in tower.modules()}
     routers = tuple(f"{name.rpartition('.')[0]}.{router}." for name in stacks for router in ("gate", "router"))
     linear = {

@@ -25,7 +25,8 @@ def merged(
     offset: Shape = (0, 0),
 ) -> Tensor:
     """Whole rows of a weight, from `offset` on, with what a run has added to them, in fp32 if there is any."""
-    module, base = name.removesuffix(".weight"), source.as_seen(name, base)
+    module = name.removesuffix(".weight")
+    base = source.as_seen(name, base)
     if module + ROWS in trained:
         base = base.to(torch.float32, copy=True)
         for token, row in zip(source.trained_tokens, trained[module + ROWS], strict=True):
@@ -38,7 +39,8 @@ def merged(
         return base.float() + settings.scale * change.view_as(base)
     if module + A not in trained:
         return base
-    left, right = trained[module + B].float(), trained[module + A].float()
+    left = trained[module + B].float()
+    right = trained[module + A].float()
     if isinstance(model.get_submodule(module), Conv1D):
         left, right = right.T, left.T
     rows, columns = region(offset, base.shape)

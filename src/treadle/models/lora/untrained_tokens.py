@@ -21,7 +21,8 @@ PLACEHOLDERS = [f"{kind}_token_{ending}" for kind in ("image", "video", "audio")
 def untrained_tokens(source: SourceModel, inputs: Collection[int], targets: Collection[int]) -> set[int]:
     """Return the `inputs` whose rows in the embedding were never trained, and the `targets` whose rows in the head."""
     model = source.skeleton()
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     names = {weight: name for name, weight in model.named_parameters()}
     placeholders = {getattr(source.config, key, None) for key in PLACEHOLDERS}  # a tower's output replaces their rows
     wanted = {embedding.weight: set(inputs) - placeholders}

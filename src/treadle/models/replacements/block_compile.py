@@ -32,7 +32,8 @@ def for_compiler(wanted: KernelSettings, device: torch.device) -> KernelSettings
 
 def compile_layers(network: Network) -> None:
     """What depends on a pack's layout or routing stays outside, or each new one would be compiled afresh."""
-    model, plainly = network.model, torch.compiler.disable(_call)
+    model = network.model
+    plainly = torch.compiler.disable(_call)
     if network.attend:
         network.attend = functools.partial(plainly, network.attend)
     for module in {*recurrent_of(model), *(parent_of(model, stack) for stack in experts_of(model).values())}:

@@ -86,7 +86,8 @@ def _fused_norm(module: Any) -> _Swap | None:
     if list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or not _takes_one_input(module):
         return None
     assert eps is not None
-    x, weight = _trial(len(module.weight)), torch.linspace(0.5, 1.5, len(module.weight))
+    x = _trial(len(module.weight))
+    weight = torch.linspace(0.5, 1.5, len(module.weight))
     if _agrees(twin(module, weight=weight), x, rms_norm(x, weight, eps)):
         return _Swap(len(weight), lambda norm: lambda hidden_states: norm(hidden_states, module.weight, eps))
     if _agrees(twin(module, weight=weight), x, rms_norm(x, 1 + weight, eps)):  # Gemma's

@@ -58,7 +58,8 @@ def _is_usual(stock: Callable[..., Any]) -> bool:
 
 def _rebound(function: Any, rotation: Callable[..., Any]) -> Any:
     """A copy that finds `rotation` under NAME, inside copies of its decorators. None if they hide it."""
-    names, cells = function.__globals__, function.__closure__
+    names = function.__globals__
+    cells = function.__closure__
     if inner := getattr(function, "__wrapped__", None):
         if not any(cell.cell_contents is inner for cell in cells or ()) or not (copy := _rebound(inner, rotation)):
             return None

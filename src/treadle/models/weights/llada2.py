@@ -40,7 +40,9 @@ def _places(model: Model, merged: bool) -> Iterator[_Place]:
             yield _Place(name, (0,) * tensor.ndim, key, rows.get(key, 0), tuple(tensor.shape))
             rows[key] = rows.get(key, 0) + len(tensor)
             continue
-        experts, height, width = len(tensor), tensor.shape[1] // len(STACKS[leaf]), tensor.shape[2]
+        experts = len(tensor)
+        height = tensor.shape[1] // len(STACKS[leaf])
+        width = tensor.shape[2]
         for half, part in enumerate(STACKS[leaf]):
             if merged:
                 yield _Place(name, (0, half * height, 0), f"{stack}.{part}", 0, (experts, height, width))

@@ -16,7 +16,9 @@ from treadle.models.stock import Model, layers_of
 from treadle.runtime.errors import InputError
 from treadle.runtime.extras import import_bitsandbytes, require
 
-BLOCK, CODES, BYTES = 64, 32, 36
+BLOCK = 64
+CODES = 32
+BYTES = 36
 
 
 def names_in(model: Model) -> frozenset[str]:
@@ -69,7 +71,8 @@ def pack_layers(model: Model, names: Collection[str], dtype: torch.dtype) -> Non
         layer = model.get_submodule(name.removesuffix(".weight"))
         layer = getattr(layer, "base_layer", layer)
         shape = layer.out_features, layer.in_features // BLOCK * BYTES // dtype.itemsize
-        layer.__class__, layer.weight = Nf4Linear, nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False)
+        layer.__class__ = Nf4Linear
+        layer.weight = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False)
 
 
 class Nf4Linear(nn.Linear):

@@ -54,7 +54,8 @@ class Residual(TensorEntry):
             # The first columns of Q depend only on the first columns of the weight.
             basis = torch.linalg.qr(weight[:, : change.rank]).Q
             return change.scale * basis, basis.T @ weight
-        left, right = weight.new_zeros(len(weight), 0), weight.new_zeros(0, weight.shape[1])
+        left = weight.new_zeros(len(weight), 0)
+        right = weight.new_zeros(0, weight.shape[1])
         for _ in range(change.iterations - 1):
             error = weight - _quantised(weight - left @ right, change.bits)
             left, right = _principal_part(error, change.rank)

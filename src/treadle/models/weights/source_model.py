@@ -152,7 +152,8 @@ class SourceModel:
             return self
         if self.pieces is None:
             raise InputError("model.name: treadle cannot add a token to a model whose tensors transformers rearranges")
-        config, ends = copy.deepcopy(self.config), ends_of(self.skeleton())
+        config = copy.deepcopy(self.config)
+        ends = ends_of(self.skeleton())
         size = config.get_text_config().vocab_size = max(config.get_text_config().vocab_size, max(tokens) + 1)
         pieces = {
             name: [part for piece in stored for part in with_new_rows(piece.entry, tokens, size)]
@@ -182,7 +183,8 @@ class SourceModel:
     def load_whole(self, dtype: torch.dtype | str = "auto") -> Model:
         beyond_transformers = is_llada2(self.config) or self.new_tokens or self.adaptation.base_change
         if isinstance(dtype, torch.dtype) and beyond_transformers:
-            model, cpu = self.skeleton().requires_grad_(False), torch.device("cpu")
+            model = self.skeleton().requires_grad_(False)
+            cpu = torch.device("cpu")
             lower_frozen(model, dtype)
             allocate(model, cpu, cpu)
             self.fill([(name, tensor, (0,) * tensor.ndim) for name, tensor in tensors_of(model)])
@@ -273,7 +275,8 @@ def _place(model: Model, entries: list[TensorEntry]) -> tuple[dict[str, list[Pie
     for entry in sorted(entries, key=lambda entry: rules.dot_natural_key(entry.key)):
         path, pattern = rules.rename_source_key(entry.key, renamings, converters, model.base_model_prefix, held)
         if path not in held and entry.key in held:
-            path, pattern = entry.key, None
+            path = entry.key
+            pattern = None
         if path in held and pattern is None:
             placed[path] = [Piece(entry, (0,) * len(entry.shape))]
         elif path in held:
@@ -308,7 +311,8 @@ def _place(model: Model, entries: list[TensorEntry]) -> tuple[dict[str, list[Pie
 
 def _stacked(groups: list[list[TensorEntry]], dim: int) -> list[Piece]:
     """Each group is stacked along a new first dimension, and the groups lie side by side along `dim`."""
-    pieces, start = [], 0
+    pieces = []
+    start = 0
     for group in groups:
         for index, entry in enumerate(group):
             offset = [index] + [0] * len(entry.shape)

@@ -74,7 +74,9 @@ class TensorEntry:
             return self.as_stored().stored(values.mT.contiguous())
         if not self.scales:
             return {self.key: values}
-        (rows, columns), kind, values = self.block, torch.float8_e4m3fn, values.float().cpu()
+        (rows, columns) = self.block
+        kind = torch.float8_e4m3fn
+        values = values.float().cpu()
         padded = F.pad(values.abs(), (0, -self.shape[-1] % columns, 0, -self.shape[-2] % rows))
         largest = padded.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows)).amax((-1, -3))
         scales = largest.clamp(min=1e-12) / torch.finfo(kind).max
@@ -165,14 +167,16 @@ def write_file(
     end = 0
     for key in order:
         shape, dtype = shapes[key]
-        start, end = end, end + math.prod(shape) * dtype.itemsize
+        start = end
+        end = end + math.prod(shape) * dtype.itemsize
         header[key] = {"dtype": names[dtype], "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for key in order:
-            (shape, dtype), written = shapes[key], 0
+            (shape, dtype) = shapes[key]
+            written = 0
             for band in produce(key):
                 assert (band.shape[1:], band.dtype) == (shape[1:], dtype), key
                 file.write(band.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -92,7 +92,9 @@ def _layer(model: nn.Module, path: str, attention: Any) -> Layer:
     if any(type(attention._modules.get(name)) not in (type(None), nn.Identity) for name in NORMS):
         return Layer(path, getattr(attention, "num_heads", None) or attention.config.num_attention_heads, ())
     if hasattr(attention, "kv_b_proj"):  # latent attention: the rotary key is shared by all heads
-        nope, rope, value = attention.qk_nope_head_dim, attention.qk_rope_head_dim, attention.v_head_dim
+        nope = attention.qk_nope_head_dim
+        rope = attention.qk_rope_head_dim
+        value = attention.v_head_dim
         query = "q_b_proj" if getattr(attention, "q_b_proj", None) else "q_proj"
         scalings = scaling(query, (nope, 0.5), (rope, 1)), scaling("kv_b_proj", (nope, 0.5), (value, 0))
         return Layer(path, outputs(query) // (nope + rope), scalings)
@@ -109,7 +111,9 @@ def _layer(model: nn.Module, path: str, attention: Any) -> Layer:
         both = scaling("q_proj", (size, 1 - share)), scaling("k_proj", (size, share))
         return Layer(path, queries // size, both[: 2 if share else 1])
     places = torch.arange(outputs(fused))
-    heads, powers = torch.zeros_like(places), torch.zeros(len(places), dtype=torch.float64)
+    heads = torch.zeros_like(places)
+    powers = torch.zeros(len(places), dtype=torch.float64)
     for rows, power in zip(places.view(-1, sum(blocks.sizes)).split(list(blocks.sizes), 1), (1 - share, share)):  # noqa: B905
-        heads[rows.flatten()], powers[rows.flatten()] = torch.arange(rows.numel()) // size, power
+        heads[rows.flatten()] = torch.arange(rows.numel()) // size
+        powers[rows.flatten()] = power
     return Layer(path, int(heads.max()) + 1, (Scaling(f"{path}.{fused}".lstrip("."), heads, powers, blocks.columns),))

@@ -55,7 +55,8 @@ class Iteration:
         kernel: str = "auto",
     ) -> Self:
         if not isinstance(coefficients, str):
-            rounds, margin = tuple((float(a), float(b), float(c)) for a, b, c in coefficients), 1.0
+            rounds = tuple((float(a), float(b), float(c)) for a, b, c in coefficients)
+            margin = 1.0
         elif coefficients in SCHEDULES:
             rounds, margin = SCHEDULES[coefficients]
         else:
@@ -95,7 +96,8 @@ class Iteration:
     def _gram(self, x: Tensor, rounds: Rounds) -> Tensor:
         """The same rounds on the small square R = X X^T (Dao-AILab). All its polynomials commute, and are symmetric."""
         product = symmetric.ENTRIES[self.kernel]
-        r, q = product(x, x.mT), None
+        r = product(x, x.mT)
+        q = None
         for number, (a, b, c) in enumerate(rounds, 1):
             z = product(r, r, r, b, c)  # a round multiplies X by P = a I + Z
             if q is None:

@@ -72,7 +72,9 @@ class Muon(torch.optim.Optimizer):
             raise ValueError("include, exclude and qk_clip need the model itself in place of its parameters")
         self.clipped_heads = 0  # by the last step
         self._coefficients = coefficients if isinstance(coefficients, str) else [list(row) for row in coefficients]
-        self._dtype, self._gram, self._kernel = dtype, gram, kernel
+        self._dtype = dtype
+        self._gram = gram
+        self._kernel = kernel
         self._exchange = chunk_size, warmup_step, share_replicas
         self._names: dict[Tensor, str] = {}
         self._roles: dict[Tensor, str] = {}  # also in the state, but Distributed Checkpoint loads over that in place
@@ -193,7 +195,8 @@ def _groups(model: nn.Module, assigned: dict[str, roles.Role]) -> list[dict[str,
     for path, weight in model.named_parameters():
         if weight.requires_grad:
             name = roles.plain_name(path)
-            blocks, decayed = assigned[name].blocks, decays(name, weight.ndim)
+            blocks = assigned[name].blocks
+            decayed = decays(name, weight.ndim)
             options = (
                 {"blocks": vars(blocks)} if blocks else {"muon": False} | ({} if decayed else {"weight_decay": 0.0})
             )

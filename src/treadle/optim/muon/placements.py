@@ -50,7 +50,8 @@ def own_box(name: str, tensor: Tensor) -> Box:
 
 
 def box_at(name: str, tensor: DTensor, place: tuple[int, ...]) -> Box:
-    placements, sizes = tensor.placements, tensor.device_mesh.shape
+    placements = tensor.placements
+    sizes = tensor.device_mesh.shape
     cuts = {axis: p.dim for axis, p in enumerate(placements) if isinstance(p, Shard | _StridedShard)}
     strided = {axis: p.split_factor for axis, p in enumerate(placements) if isinstance(p, _StridedShard)}
     if any(placement.is_partial() for placement in placements):

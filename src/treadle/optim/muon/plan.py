@@ -78,7 +78,8 @@ def make_plan(
         (queues[owner] if len(task.pieces) > 1 else alone).append(task)
 
     # A chunk takes the same number of tasks from every owner, which keeps all busy and bounds each one's memory.
-    turn, chunks = max(1, chunk_size // max(1, len(queues))), []
+    turn = max(1, chunk_size // max(1, len(queues)))
+    chunks = []
     for start in range(0, max(map(len, queues.values()), default=0), turn):
         tasks = [task for owner in sorted(queues) for task in queues[owner][start : start + turn]]
         chunks += [tasks[first : first + chunk_size] for first in range(0, len(tasks), chunk_size)]
@@ -87,7 +88,8 @@ def make_plan(
 
 def _parts(matrix: Matrix) -> Iterator[tuple[Box, dict[int, Box]]]:
     """The parts that can be worked on apart, and each rank's piece of them."""
-    whole, held = tuple(map(range, matrix.shape)), {rank: box for rank, box in enumerate(matrix.boxes) if volume(box)}
+    whole = tuple(map(range, matrix.shape))
+    held = {rank: box for rank, box in enumerate(matrix.boxes) if volume(box)}
     if not matrix.blocks.stacked(matrix.shape):
         yield whole, held
         return

@@ -59,7 +59,8 @@ def assign(
     head = getattr(getattr(model, "get_output_embeddings", lambda: None)(), "weight", None)
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     words = {len(table) for table in tables}
-    roles, used = {}, set()
+    roles = {}
+    used = set()
     for path, weight in model.named_parameters():
         if not weight.requires_grad:
             continue
@@ -92,7 +93,8 @@ def summary(roles: Mapping[str, Role], muon: bool) -> str:
 
 
 def blocks_of(model: nn.Module, path: str) -> MatrixBlocks:
-    weight, (*parents, leaf) = model.get_parameter(path), path.split(".")
+    weight = model.get_parameter(path)
+    (*parents, leaf) = path.split(".")
     if weight.ndim == 3:
         stack: Any = model.get_submodule(".".join(parents))
         if leaf != "gate_up_proj":

@@ -13,7 +13,8 @@ from treadle.optim.muon.iteration import Iteration
 from treadle.optim.muon.plan import Box, Matrix, OwnerPlan, Task, make_plan, sides, volume, within
 
 # Elements in one batch of equal shapes. A CPU wants them in its cache, and an accelerator wants few launches.
-BATCH_ON_CPU, BATCH_ELSEWHERE = 2**21, 2**26
+BATCH_ON_CPU = 2**21
+BATCH_ELSEWHERE = 2**26
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class Stepper:
 
     def plan(self, names: frozenset[str]) -> OwnerPlan:
         if names not in self._plans:
-            matrices, size = [self.matrices[name] for name in names], self.chunk_size or 4 * self.ranks
+            matrices = [self.matrices[name] for name in names]
+            size = self.chunk_size or 4 * self.ranks
             self._plans = {names: make_plan(matrices, self.iteration.cost, size, self.share_replicas)}
         return self._plans[names]
 
@@ -112,7 +114,8 @@ class Stepper:
         return self._exchange(sent, sizes, coming)
 
     def _direction(self, task: Task, held: Mapping[str, Held], out: Tensor) -> None:
-        piece, index = held[task.matrix.name], within(task.pieces[self.rank], task.matrix.boxes[self.rank])
+        piece = held[task.matrix.name]
+        index = within(task.pieces[self.rank], task.matrix.boxes[self.rank])
         if not piece.nesterov:
             out.copy_(piece.buffer[index])
         elif piece.buffer.device == out.device:
@@ -125,7 +128,8 @@ class Stepper:
         alike: dict[tuple[int, int, Task | None], list[tuple[Tensor, bool]]] = defaultdict(list)
         for task, whole in wholes.items():
             # Rounding may depend on the batch, and replicas that each work for themselves must not drift apart.
-            blocks, apart = task.matrix.blocks, None if self.share_replicas else task
+            blocks = task.matrix.blocks
+            apart = None if self.share_replicas else task
             for view, (rows, columns) in zip(blocks.views(whole), blocks.shapes(whole.shape), strict=True):
                 alike[min(rows, columns), max(rows, columns), apart].append((view, rows > columns))
         for (m, n, _), views in alike.items():
@@ -138,7 +142,8 @@ class Stepper:
 
     def _apply(self, updates: list[tuple[Task, Box, Tensor]], held: Mapping[str, Held]) -> None:
         for task, box, update in updates:
-            matrix, piece = task.matrix, held[task.matrix.name]
+            matrix = task.matrix
+            piece = held[task.matrix.name]
             if matrix.name not in self._scales:
                 self._scales[matrix.name] = matrix.blocks.scales(matrix.shape, piece.weight)
             weight = piece.weight[within(box, matrix.boxes[self.rank])]
@@ -153,7 +158,8 @@ class Stepper:
         self, items: Sequence[tuple[int, Task, Box]]
     ) -> tuple[Tensor, list[int], list[tuple[Task, Box, Tensor]]]:
         """Room for pieces, by the other rank and then in the plan's order. Also each rank's size, and each piece."""
-        items, sizes = sorted(items, key=lambda item: item[0]), [0] * self.ranks
+        items = sorted(items, key=lambda item: item[0])
+        sizes = [0] * self.ranks
         for rank, _, box in items:
             sizes[rank] += volume(box)
         flat = self._empty((range(sum(sizes)),))

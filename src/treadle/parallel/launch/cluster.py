@@ -48,7 +48,8 @@ class SlurmTask:
 def find_place(env: Mapping[str, str] = os.environ) -> Place:
     """Return this process's place. That of a Slurm task is among the tasks, which have yet to share the ranks out."""
     if "RANK" in env and "WORLD_SIZE" in env:
-        rank, world = int(env["RANK"]), int(env["WORLD_SIZE"])
+        rank = int(env["RANK"])
+        world = int(env["WORLD_SIZE"])
         address = env.get(ADDRESS) or (f"file://{env[STORE]}" if STORE in env else "env://")
         return Place(rank, world, int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1)), address)
     if task := find_slurm_task(env):

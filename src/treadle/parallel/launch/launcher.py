@@ -167,7 +167,8 @@ def saving() -> Iterator[None]:
 
 def serve(work: Callable[[str], object]) -> NoReturn:
     """One rank's side of `launch`."""
-    folder, rank = Path(os.environ[STORE]).parent, os.environ["RANK"]
+    folder = Path(os.environ[STORE]).parent
+    rank = os.environ["RANK"]
     end_with_parent()
     status = 0
     try:
@@ -175,9 +176,11 @@ def serve(work: Callable[[str], object]) -> NoReturn:
             work((folder / "job").read_text(encoding="utf-8"))
     except BaseException as error:
         if isinstance(error, TreadleError | Stopped):
-            status, message = error.status, error.detail if isinstance(error, Stopped) else str(error)
+            status = error.status
+            message = error.detail if isinstance(error, Stopped) else str(error)
         else:
-            status, message = CRASHED, f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"
+            status = CRASHED
+            message = f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"
         try:
             (folder / f"{rank}.tmp").write_text(json.dumps([time.time(), status, message]))
             (folder / f"{rank}.tmp").rename(folder / f"{rank}.error")

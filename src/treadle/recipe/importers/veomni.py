@@ -22,7 +22,8 @@ from treadle.recipe.importers.value_types import (
     texts,
 )
 
-FSDP, LORA = "train.accelerator.fsdp_config", "model.lora_config"
+FSDP = "train.accelerator.fsdp_config"
+LORA = "model.lora_config"
 OFFLOAD = """train.accelerator.offload_config.enable_activation train.accelerator.offload.enable_activation
     train.enable_activation_offload"""
 
@@ -268,7 +269,8 @@ def _steps(ledger: KeyTracker, diffusion: bool) -> None:
     packed = ledger.take("train.dyn_bsz", "batch.tokens", flag, True) and (any(flat) or not older)
     if packed and diffusion:
         ledger.refuse("train.dyn_bsz", "dFactory's rows all have one length; set it to false")
-    ours, length = "batch.tokens" if packed else "batch.rows", ledger.settings["data.max_length"]
+    ours = "batch.tokens" if packed else "batch.rows"
+    length = ledger.settings["data.max_length"]
     micro = ledger.take("train.micro_batch_size", ours, count, 1)
     size = ledger.take("train.global_batch_size", ours, count, micro)
     if not ledger.has("train.global_batch_size"):

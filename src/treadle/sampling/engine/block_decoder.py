@@ -89,7 +89,8 @@ class BlockDecoder:
 
     def _open_block(self, row: Row) -> None:
         size = self._size(row)
-        row.block, row.step = len(row.tokens) // size * size, 0
+        row.block = len(row.tokens) // size * size
+        row.step = 0
         row.tokens += [self.blocks.mask] * (row.block + size - len(row.tokens))
 
     def _open(self, row: Row) -> list[int]:
@@ -105,7 +106,8 @@ class BlockDecoder:
         A finished block must be run once more, since its keys were computed from masks. It rides along with the next
         block's first pass, as the prompt does with the first block's.
         """
-        device, calls = self.model.device, itertools.count(0, 2)
+        device = self.model.device
+        calls = itertools.count(0, 2)
         spans = [torch.arange(row.kept, len(row.tokens), device=device) for row in rows]
         lengths = list(map(len, spans))
         masks = [
@@ -114,7 +116,8 @@ class BlockDecoder:
         ]
 
         def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-            call, found = next(calls), []
+            call = next(calls)
+            found = []
             parts = zip(*(x.transpose(0, 1).split(lengths, 1) for x in (query, key, value)), strict=True)
             for row, mask, (q, *new) in zip(rows, masks, parts, strict=True):
                 if len(row.cache) == call:
@@ -143,7 +146,8 @@ class BlockDecoder:
         return found
 
     def _fill(self, row: Row, logits: Tensor) -> None:
-        places, size = self._open(row), self._size(row)
+        places = self._open(row)
+        size = self._size(row)
         steps = min(self.steps or size, size)
         tokens, confidences = candidates(logits, self.sampling, row.stream, never=self.blocks.mask)
         for index in accepted(confidences, self.threshold, size // steps + (row.step < size % steps)):
@@ -154,7 +158,8 @@ class BlockDecoder:
         answer = list(itertools.takewhile(lambda token: token not in self.stops, final[: row.limit]))
         row.stopped = len(answer) < len(final[: row.limit])
         if row.stopped or len(answer) == row.limit:
-            row.answer, row.cache = answer, []
+            row.answer = answer
+            row.cache = []
         elif row.prompt + len(final) == len(row.tokens):
             self._open_block(row)
 

@@ -22,10 +22,12 @@ def rounded(size: int, least: int, most: int) -> int:
 def capture_on(device: torch.device) -> Capture | None:
     if device.type != "cuda":
         return None
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+    pool = torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream(device)
 
     def capture(work: Callable[[], object]) -> Callable[[], object]:
-        graph, mode = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
+        graph = torch.cuda.CUDAGraph()
+        mode = torch.cuda.get_sync_debug_mode()
         stream.wait_stream(torch.cuda.current_stream(device))
         # A rehearsal on the same stream. A wait for the device is found here, since it would wreck a capture.
         with torch.cuda.stream(stream), warnings.catch_warnings(record=True) as caught:

@@ -77,7 +77,10 @@ class SlotDecoder:
 
     def __init__(self, towers: Towers, attend: Attend, dtype: torch.dtype, slots: int, length: int) -> None:
         self.model = model = towers.model
-        self.towers, self.attend, self.slots, self.length = towers, attend, slots, length
+        self.towers = towers
+        self.attend = attend
+        self.slots = slots
+        self.length = length
         self.device = model.get_input_embeddings().weight.device
         self.running = functools.partial(running, self.device, dtype)
         # Keys and values in turn, for each call of attention: [slots, heads, length, size]. The first prompt shows how
@@ -93,11 +96,10 @@ class SlotDecoder:
         spans = [
             range(past[0].shape[1] if past else 0, len(prompt)) for prompt, past in zip(prompts, pasts, strict=True)
         ]
-        lengths, kept = list(map(len, spans)), list[list[Tensor]]()
-        own, whole = (
-            AttentionLayout.of(lengths).to(self.device),
-            AttentionLayout.of(list(map(len, prompts))).to(self.device),
-        )
+        lengths = list(map(len, spans))
+        kept = list[list[Tensor]]()
+        own = AttentionLayout.of(lengths).to(self.device)
+        whole = AttentionLayout.of(list(map(len, prompts))).to(self.device)
 
         def keeping(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
             for tensor in (key, value):
@@ -114,7 +116,8 @@ class SlotDecoder:
         with self.running():
             pairs = [(prompt[place], place) for prompt, span in zip(prompts, spans, strict=True) for place in span]
             tokens, positions = torch.tensor(pairs, device=self.device).T
-            spots, shifts = list[tuple[Media, int]](), []
+            spots = list[tuple[Media, int]]()
+            shifts = []
             for some, past, end, length in zip(media, pasts, itertools.accumulate(lengths), lengths, strict=True):
                 spots += [(dataclasses.replace(one, start=one.start + end - length), end) for one in some if not past]
                 shifts += [self.towers.shift(some) if past else 0] * length  # a past holds all the media
@@ -135,7 +138,8 @@ class SlotDecoder:
         self.place(target, [store[source, :, :length] for store in self.cache])
 
     def decode(self, tokens: Sequence[int], positions: Sequence[int], shifts: Sequence[float]) -> Tensor:
-        count, longest = len(tokens), max(positions) + 1
+        count = len(tokens)
+        longest = max(positions) + 1
         inputs = [torch.tensor([tokens, positions]), *[torch.tensor(shifts, dtype=torch.float32)] * any(shifts)]
         with torch.inference_mode():
             if not (self.graphs and self.graphs.usable):
@@ -147,7 +151,9 @@ class SlotDecoder:
 
     def _advance(self, longest: int, given: Tensor, shifts: Tensor | None = None) -> Tensor:
         """`given` is the tokens and their places, [2, slots]. Nothing here may wait for the device."""
-        stores, count, (ids, places) = iter(self.cache), given.shape[1], given
+        stores = iter(self.cache)
+        count = given.shape[1]
+        (ids, places) = given
         slots = torch.arange(count, device=self.device)
         behind = places[:, None] - torch.arange(longest, device=self.device)
 
@@ -156,8 +162,10 @@ class SlotDecoder:
             return ((behind >= 0) & (behind < (window or longest)))[:, None, None]
 
         def cached(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-            keys, values = next(stores)[:count, :, :longest], next(stores)[:count, :, :longest]
-            keys[slots, :, places], values[slots, :, places] = key, value
+            keys = next(stores)[:count, :, :longest]
+            values = next(stores)[:count, :, :longest]
+            keys[slots, :, places] = key
+            values[slots, :, places] = value
             query = query.unflatten(1, (key.shape[1], -1))  # heads that share keys take the place of a sequence
             if rule.cap or rule.sinks is not None:
                 found = attention.explicit(query, keys, values, visible(rule.window), rule, (key.shape[1], -1))
@@ -174,7 +182,9 @@ class StockDecoder:
     """For a model that is recurrent or cannot be packed: each slot has the model's own cache, and its own pass."""
 
     def __init__(self, towers: Towers, dtype: torch.dtype) -> None:
-        self.towers, self.model, self.dtype = towers, towers.model, dtype
+        self.towers = towers
+        self.model = towers.model
+        self.dtype = dtype
         self.device = self.model.get_input_embeddings().weight.device
         self.states: dict[int, tuple[list[int], dict[str, Any]]] = {}
 
@@ -212,7 +222,8 @@ class StockDecoder:
         self, tokens: Sequence[int], cache: dict[str, Any], media: Sequence[Media] = ()
     ) -> tuple[Tensor, dict[str, Any]]:
         """A model takes its cache under the name by which it returns it. Without one, it reads all the tokens again."""
-        spots, places = [(one, len(tokens)) for one in media], torch.arange(len(tokens), device=self.device)
+        spots = [(one, len(tokens)) for one in media]
+        places = torch.arange(len(tokens), device=self.device)
         with running(self.device, self.dtype), self.towers.feeding(spots, places):
             output = self.model(input_ids=torch.tensor([tokens], device=self.device), use_cache=True, **cache)
             names = ("cache", "past_key_values", "cache_params", "state")

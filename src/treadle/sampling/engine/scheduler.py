@@ -42,7 +42,10 @@ class _Row:
 
 class Engine:
     def __init__(self, decoder: Decoder, slots: int, settings: SamplingSettings, stops: Collection[int]) -> None:
-        self.decoder, self.slots, self.settings, self.stops = decoder, slots, settings, frozenset(stops)
+        self.decoder = decoder
+        self.slots = slots
+        self.settings = settings
+        self.stops = frozenset(stops)
         self._waiting: deque[_Row] = deque()
         self._running: dict[int, _Row] = {}  # by slot
         self._pasts: dict[tuple[object, ...], Any] = {}  # of episodes that wait for their tools, the latest last
@@ -120,7 +123,8 @@ class Engine:
         tokens, log_probs = draw(logits, self.settings, [row.stream for row in rows], seen)
         going = []
         for row, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
-            completion, job = row.completion, row.job
+            completion = row.completion
+            job = row.job
             completion.tokens.append(token)
             completion.log_probs.append(log_prob)
             completion.truncated = token not in self.stops and len(completion.tokens) == job.request.max_tokens

@@ -62,7 +62,8 @@ def _race(shares: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
 
     It is held twice, among blocks of tokens and then inside the winner, which takes few random numbers.
     """
-    rows, size = len(shares), math.isqrt(shares.shape[1] - 1) + 1
+    rows = len(shares)
+    size = math.isqrt(shares.shape[1] - 1) + 1
     noise = np.stack([stream.standard_exponential((2, size), np.float32) for stream in streams])
     clocks = torch.from_numpy(noise).to(shares.device).clamp(min=1e-30)
     blocks = F.pad(shares, (0, size * size - shares.shape[1])).view(rows, size, size)

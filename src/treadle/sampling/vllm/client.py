@@ -40,7 +40,8 @@ FLAGS = {
 class _Refused(RequestFailed):
     def __init__(self, route: str, status: int, body: str) -> None:
         super().__init__(f"{route} answered {status}: {printable(body[:300])}")
-        self.route, self.status = route, status
+        self.route = route
+        self.status = status
 
 
 class _Stay(urllib.request.HTTPRedirectHandler):
@@ -51,14 +52,18 @@ class _Stay(urllib.request.HTTPRedirectHandler):
 class VllmSampler:
     def __init__(self, order: SamplerConfig, source: SourceModel, folder: Path) -> None:
         """Checks the server, so it is made before any weight is read."""
-        self.order, self.source, self.settings = order, source, order.recipe.sampler
+        self.order = order
+        self.source = source
+        self.settings = order.recipe.sampler
         self.url = str(self.settings.url).rstrip("/").removesuffix("/v1")
         self.name = f"treadle-{secrets.token_hex(4)}"  # the server caches by name and path, so neither is used twice
         self._parent = Path(self.settings.weights_dir or folder)
         self._folder: Path | None = None  # made in `_parent` for the first transfer
         self.adapters = order.recipe.lora is not None and self.settings.adapters
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _Stay)
-        self._lock, self._users, self._loads = threading.Lock(), Counter[str](), 0
+        self._lock = threading.Lock()
+        self._users = Counter[str]()
+        self._loads = 0
         self._heard = time.monotonic()  # of any completion
         if source.pieces is None and not self.adapters:
             raise InputError("sampler.url: treadle cannot write this model's tensors as vLLM reads them; use lora")
@@ -151,7 +156,8 @@ class VllmSampler:
             raise SamplerLost(str(error)) from None
 
     def _collect(self, lines: Iterable[bytes], request: Request) -> list[Completion]:
-        completions, reasons = [Completion() for _ in range(request.count)], dict[int, Any]()
+        completions = [Completion() for _ in range(request.count)]
+        reasons = dict[int, Any]()
         try:
             for line in lines:
                 if not line.startswith(b"data: {"):
@@ -191,7 +197,8 @@ class VllmSampler:
             if self.adapters:
                 self._call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
                 with self._lock:
-                    self.model, self._users[name] = name, 0
+                    self.model = name
+                    self._users[name] = 0
                 self._unload(keep=name)
             else:
                 self._call("/pause?mode=keep", {})  # it also clears the prefix cache

@@ -42,7 +42,8 @@ def _starts_alike(ours: TensorEntry, served: TensorEntry) -> bool:
     if ours.shape[1:] != served.shape[1:]:  # an embedding may be padded with more rows
         return False
     first_row = (slice(0, 1),) * (len(ours.shape) - 1)
-    expected, found = ours.read(first_row).double(), served.read(first_row).double()
+    expected = ours.read(first_row).double()
+    found = served.read(first_row).double()
     if expected.shape != found.shape:
         return False
     if ours.dtype == served.dtype:

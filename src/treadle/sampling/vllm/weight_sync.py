@@ -35,7 +35,8 @@ def write_weights(folder: Path, chunks: Chunks, source: SourceModel, recipe: Rec
 
 
 def _as_stored(chunks: Chunks, source: SourceModel, recipe: Recipe) -> Iterator[tuple[str, Tensor]]:
-    model, pieces = source.skeleton(), source.pieces or {}
+    model = source.skeleton()
+    pieces = source.pieces or {}
     wholes = (pair for chunk in chunks for pair in chunk.items())
     trained = {name: tensor.cpu() for name, tensor in wholes} if recipe.lora else {}
     values = (

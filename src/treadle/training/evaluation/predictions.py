@@ -41,8 +41,13 @@ class Predictor:
     def __init__(
         self, recipe: Recipe, inputs: RunInputs, trainer: Trainer, display: Display, memory: int, stack: ExitStack
     ) -> None:
-        self.recipe, self.inputs, self.trainer, self.display = recipe, inputs, trainer, display
-        data, settings, self.mesh = inputs.data, recipe.eval, trainer.model.mesh
+        self.recipe = recipe
+        self.inputs = inputs
+        self.trainer = trainer
+        self.display = display
+        data = inputs.data
+        settings = recipe.eval
+        self.mesh = trainer.model.mesh
         assert data.held_out
         rows = list(zip(data.held_out.samples, data.held_out.prompts, strict=True))[:: trainer.packer.together]
         rows = [(sample, prompt) for sample, prompt in rows if sample.values.get(GOOD, 1)][: settings.rows]
@@ -68,7 +73,9 @@ class Predictor:
         stack.callback(lambda: self._loop.is_running() or self._loop.close())
 
     def _question(self, sample: Sample, prompt: Prompt) -> "_Question":
-        encoder, noise, response = self.inputs.data.encoder, self.inputs.data.noise, sample.response
+        encoder = self.inputs.data.encoder
+        noise = self.inputs.data.noise
+        response = sample.response
         limit = encoder.positions or 2**62
         if noise:
             size = noise.settings.block_size
@@ -92,8 +99,11 @@ class Predictor:
         return self.mesh.on_rank0(lambda: self._scored(self._answers(), done))
 
     def _answers(self) -> list[list[int]]:
-        order, noise, seed = self.order, self.inputs.data.noise, seed_of(self.recipe.train.seed, "eval")
-        prompts, limits = [q.ids for q in self.questions], [q.room for q in self.questions]
+        order = self.order
+        noise = self.inputs.data.noise
+        seed = seed_of(self.recipe.train.seed, "eval")
+        prompts = [q.ids for q in self.questions]
+        limits = [q.room for q in self.questions]
         frozen = self.trainer.frozen_wholes()
         with closing(
             BuiltinSampler(
@@ -120,7 +130,8 @@ class Predictor:
             return [future.result()[0].tokens for future in futures]
 
     def _scored(self, answers: list[list[int]], done: int) -> Metrics:
-        tokenizer, scores = self.inputs.data.encoder.tokenizer, defaultdict(list)
+        tokenizer = self.inputs.data.encoder.tokenizer
+        scores = defaultdict(list)
         lines = [
             {"prompt": tokenizer.decode(question.ids), "predict": self._text(answer), "label": question.label}
             for question, answer in zip(self.questions, answers, strict=True)

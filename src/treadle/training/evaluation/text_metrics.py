@@ -19,13 +19,17 @@ def _f_score(shared: int, predicted: int, wanted: int) -> float:
 
 
 def rouge(prediction: str, label: str) -> dict[str, float]:
-    ours, theirs, scores = WORD.findall(prediction), WORD.findall(label), {}
+    ours = WORD.findall(prediction)
+    theirs = WORD.findall(label)
+    scores = {}
     for size in (1, 2):
-        predicted, wanted = _grams(ours, size).keys(), _grams(theirs, size).keys()
+        predicted = _grams(ours, size).keys()
+        wanted = _grams(theirs, size).keys()
         scores[f"rouge-{size}"] = _f_score(len(predicted & wanted), len(predicted), len(wanted))
     longest = [0] * (len(theirs) + 1)  # common subsequences, with each start of the label
     for word in ours:
-        above, longest = longest, [0]
+        above = longest
+        longest = [0]
         for place, other in enumerate(theirs):
             longest.append(above[place] + 1 if word == other else max(above[place + 1], longest[place]))
     return scores | {"rouge-l": _f_score(longest[-1], len(ours), len(theirs))}
@@ -35,7 +39,8 @@ def bleu(prediction: str, label: str) -> dict[str, float]:
     """On characters, with NLTK's third smoothing."""
     if not set(prediction) & set(label):
         return {"bleu-4": 0.0}
-    product, misses = 1.0, 0
+    product = 1.0
+    misses = 0
     for size in range(1, 5):
         predicted = _grams(prediction, size)
         matches = (predicted & _grams(label, size)).total()

@@ -43,9 +43,12 @@ class RunData:
 
     @classmethod
     def read(cls, recipe: Recipe) -> Self:
-        data, settings, seed = recipe.data, recipe.objective, recipe.train.seed
+        data = recipe.data
+        settings = recipe.objective
+        seed = recipe.train.seed
         asking = Toolbox.load(settings.sampling).asking if settings.sampling else Asking(settings.reads)
-        encoder, noise = Encoder.load(recipe.model, data, recipe.media), None
+        encoder = Encoder.load(recipe.model, data, recipe.media)
+        noise = None
         trained_as = hub.read_diffusion(hub.fetch(recipe.model, weights=False))
         if isinstance(settings, DiffusionSettings):
             encoder, noise = _for_diffusion(recipe, settings, encoder, trained_as)
@@ -63,7 +66,8 @@ class RunData:
         if held_out and (settings.sampling or recipe.eval.generate):
             held_out = held_out.with_prompts()
         if noise:
-            train, held_out = train.changed(noise.filled), held_out and held_out.changed(noise.filled)
+            train = train.changed(noise.filled)
+            held_out = held_out and held_out.changed(noise.filled)
         self = cls(encoder, train, held_out, noise, Loader(encoder.processor, workers), data.stream)
         if self.kinds and recipe.sampler.url:
             raise InputError("sampler.url: a server is sent tokens only, and the rows have media")
@@ -79,12 +83,15 @@ class RunData:
     @property
     def unused_senses(self) -> list[str]:
         """The towers to freeze, since no row trains them. None in a stream, whose later rows are not known."""
-        kinds, heard = self.train.kinds, self.encoder.processor.media_store.settings.video_sound
+        kinds = self.train.kinds
+        heard = self.encoder.processor.media_store.settings.video_sound
         used = {"vision": kinds - {"audio"}, "audio": kinds & {"audio", "video" if heard else ""}}
         return [f"all {sense}" for sense, some in used.items() if not some and not self.streamed]
 
     def source(self, recipe: Recipe) -> DataSource | StreamSource:
-        train, noise, workers = self.train, self.noise, self.loader.workers
+        train = self.train
+        noise = self.noise
+        workers = self.loader.workers
         if self.streamed and workers:
             vary: Vary | None = noise and (lambda sample, epoch, index: noise(noise.filled(sample), epoch, index))
             return StreamSource(recipe, train, workers, Asking(recipe.objective.reads), vary)
@@ -136,7 +143,8 @@ class RunData:
 
     def longest(self, recipe: Recipe) -> int:
         """The most tokens that a sample can have."""
-        encoder, settings = self.encoder, recipe.objective
+        encoder = self.encoder
+        settings = recipe.objective
         longest = self.positions
         if sampling := settings.sampling:
             if sampling.environment_factory:  # it may add to a prompt

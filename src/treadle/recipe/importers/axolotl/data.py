@@ -43,16 +43,21 @@ class _Dataset:
     """One entry of a list of data sets."""
 
     def __init__(self, ledger: KeyTracker, key: str, ours: str) -> None:
-        self.ledger, self.key, self.ours = ledger, key, ours
+        self.ledger = ledger
+        self.key = key
+        self.ours = ours
         self.layout: str | None = None  # "" if it uses the recipe's template, and None if it uses none
 
     def take(self, names: str, kind: Kind = text, default: Any = None) -> Any:
         return self.ledger.take(" ".join(f"{self.key}.{name}" for name in names.split()), self.ours, kind, default)
 
     def files(self) -> list[dict[str, Any]]:
-        ledger, reading = self.ledger, self._reading()
-        path, files = ledger.require(f"{self.key}.path", self.ours, ledger.path, ""), self.take("data_files", texts, [])
-        hub, place = HUB_NAME.fullmatch(path), {"split": self.take("split")}
+        ledger = self.ledger
+        reading = self._reading()
+        path = ledger.require(f"{self.key}.path", self.ours, ledger.path, "")
+        files = self.take("data_files", texts, [])
+        hub = HUB_NAME.fullmatch(path)
+        place = {"split": self.take("split")}
         if hub:
             split = place["split"] or ("test" if self.ours == "data.eval" and not files else "train")
             place = {"subset": self.take("name"), "split": split, "revision": self.take("revision")}
@@ -62,7 +67,8 @@ class _Dataset:
 
     def _reading(self) -> dict[str, Any]:
         """How its rows are read, by its type."""
-        objective, kind = self.ledger.settings["objective.name"], self.take("type", text, "")
+        objective = self.ledger.settings["objective.name"]
+        kind = self.take("type", text, "")
         family, _, variant = kind.partition(".")
         judged = objective not in ("sft", "dft", "grpo")
         if self.ledger.inside(f"{self.key}.type"):

@@ -46,7 +46,8 @@ DEFAULTS = {
 def choose(ledger: KeyTracker, key: str, name: str, only_as_fallback: bool = False) -> None:
     """Use the model's own template if the name is its family's. Otherwise supply the layout, or refuse."""
     model = str(ledger.settings["model.name"]).lower().rstrip("/").rpartition("/")[2]
-    named, actual = _family(name), _family(model)
+    named = _family(name)
+    actual = _family(model)
     fallback = next((layout for pattern, layout in FALLBACKS.items() if re.fullmatch(pattern, name)), None)
     layout = {"chatml": "chatml", "default": DEFAULTS.get(ledger.tool)}.get(name)
     stem = re.split(r"[^a-z]", name)[0]

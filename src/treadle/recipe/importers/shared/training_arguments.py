@@ -9,7 +9,8 @@ ADAM = "deepspeed.optimizer.params"
 SCHEDULER = "deepspeed.scheduler"
 RATE = f"learning_rate {ADAM}.lr {SCHEDULER}.params.warmup_max_lr"
 WARMUP_STEPS = f"warmup_steps {SCHEDULER}.params.warmup_num_steps"
-BF16, FP16 = "bf16 deepspeed.bf16.enabled", "fp16 deepspeed.fp16.enabled"
+BF16 = "bf16 deepspeed.bf16.enabled"
+FP16 = "fp16 deepspeed.fp16.enabled"
 
 RULES = (
     KeyRule("trust_remote_code", "model.trust_remote_code", flag),
