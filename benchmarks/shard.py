@@ -16,7 +16,8 @@ WATCHED = """
 import json, re, sys
 from pathlib import Path
 import treadle
-from treadle.training import learner, materials, rank
+from treadle.training import rank, trainer
+from treadle.training.inputs import run_inputs
 
 def resident(kind):
     return int(re.findall(kind + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[0]) / 1024
@@ -36,9 +37,9 @@ def watch(owner, name, label):
 
 found = {}
 watch(rank, "build_learner", "build")
-watch(learner.Learner, "load", "load")
+watch(trainer.Trainer, "load", "load")
 watch(rank, "train_steps", "train")
-watch(materials.Materials, "export", "export")
+watch(run_inputs.RunInputs, "export", "export")
 treadle.train(sys.argv[1], sys.argv[2:])
 print(json.dumps(found))
 """

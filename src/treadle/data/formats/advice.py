@@ -27,7 +27,7 @@ def transform(row):
 
 # A stream resumes in the middle of a file, so this may not rely on having seen the earlier rows.
 FROM_TREE = """\
-from treadle.data.containers import Reader
+from treadle.data.readers.reader import Reader
 
 FILES = [{path}]  # every file that is trained or evaluated on
 ROWS = {{row.get({own}): row for file in FILES for _, row in Reader(file) if isinstance(row, dict)}}
