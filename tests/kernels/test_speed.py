@@ -38,9 +38,7 @@ def train_compiled(recipe):
     step, graphs = loop._train_step, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "BACKEND", "inductor" if SLOW else "aot_eager")
-        patch.setattr(
-            loop, "_train_step", lambda *a: [step(*a), cuda_graphs.append(counters["stats"]["unique_graphs"])][0]
-        )
+        patch.setattr(loop, "_train_step", lambda *a: [step(*a), graphs.append(counters["stats"]["unique_graphs"])][0])
         return treadle.train(recipe, ["train.compile=true"]).folder, graphs
 
 

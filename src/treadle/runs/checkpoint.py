@@ -15,14 +15,14 @@ from torch import Tensor
 
 from treadle.data.sources.source import Position
 from treadle.models.weights.storage import Piece, read_header, read_into, write_file
+from treadle.optim.loss_scale import LossScale
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
-from treadle.runtime.errors import InputError, TreadleError, first_line
 from treadle.runs import checkpoint_files, format1
 from treadle.runs.checkpoint_files import STATE
 from treadle.runs.input_record import InputRecord
 from treadle.runs.ownership import flush
-from treadle.optim.loss_scale import LossScale
+from treadle.runtime.errors import InputError, TreadleError, first_line
 
 FORMAT = 2
 MODEL = "model/"

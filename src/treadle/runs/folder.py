@@ -17,11 +17,11 @@ from typing import Any
 import yaml
 
 from treadle.recipe.settings import Recipe
-from treadle.runtime.errors import InputError
 from treadle.runs import checkpoint_files, format1
 from treadle.runs.checkpoint import Checkpoint
 from treadle.runs.checkpoint_files import saved_steps
 from treadle.runs.ownership import PRIVATE, REPORT, NotOurs, OwnFiles, flush, write_private
+from treadle.runtime.errors import InputError
 
 HEADER = "# Written by treadle: every setting of this run.\n"
 RECIPE = "recipe.yaml"

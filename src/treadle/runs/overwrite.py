@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from treadle.recipe.settings import Recipe
-from treadle.runtime.errors import InputError, TreadleError
 from treadle.runs import checkpoint_files
 from treadle.runs.checkpoint_files import saved_steps
 from treadle.runs.folder import RECIPE, RunFolder
 from treadle.runs.ownership import REPORT
+from treadle.runtime.errors import InputError, TreadleError
 
 NOTES = ("held-out", "predictions")  # those that describe a run
 

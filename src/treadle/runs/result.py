@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.runtime.errors import InputError
-from treadle.runtime.machine import cache_folder
 from treadle.runs.best import result_of
 from treadle.runs.export.writer import export_run, stamp_of
 from treadle.runs.folder import RunFolder
+from treadle.runtime.errors import InputError
+from treadle.runtime.machine import cache_folder
 
 
 @dataclass(frozen=True)

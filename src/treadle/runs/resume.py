@@ -11,10 +11,10 @@ from treadle.data.readers.stream_edits import was_mended
 from treadle.optim.schedule import learning_rate
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
-from treadle.runtime.errors import InputError
 from treadle.runs.checkpoint import Checkpoint, Damaged
 from treadle.runs.checkpoint_files import saved_steps
 from treadle.runs.input_record import InputRecord
+from treadle.runtime.errors import InputError
 
 # The keys that may change in the middle of a run.
 FREE = (

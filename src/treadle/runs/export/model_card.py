@@ -8,11 +8,11 @@ import yaml
 
 from treadle import hub
 from treadle.recipe.settings import Recipe
-from treadle.runtime.terminal import printable
 from treadle.runs.checkpoint import Checkpoint
+from treadle.runs.export.shared_settings import MetricNames, shared_settings, without_folder
 from treadle.runs.folder import Metrics, RunFolder
 from treadle.runs.held_out_scores import is_unscored_count, score_text
-from treadle.runs.export.shared_settings import MetricNames, shared_settings, without_folder
+from treadle.runtime.terminal import printable
 
 SECTIONS = ("model", "lora", "data", "objective", "optimizer", "batch", "train")
 RARE_SECTIONS = ("towers", "media", "moe")  # shown only where they were changed

@@ -11,19 +11,19 @@ from pathlib import Path
 from treadle import hub
 from treadle.data.formats.prompting import Prompting
 from treadle.hub.llada2 import TYPES, is_llada2
-from treadle.models.export.writer import DTYPES, Trained
 from treadle.models.export.source_files import copy_prompting_files
+from treadle.models.export.writer import DTYPES, Trained
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
-from treadle.runtime.errors import InputError, TreadleError
 from treadle.runs.best import ResultStep, result_of
-from treadle.runs.export.model_card import model_card
 from treadle.runs.checkpoint import Checkpoint, Damaged
 from treadle.runs.checkpoint_files import pinned, saved_steps
+from treadle.runs.export.model_card import model_card
 from treadle.runs.folder import RunFolder
-from treadle.training.inputs.run_inputs import source_of
 from treadle.runs.ownership import CARD, STAMP, NotOurs, is_empty, move_in, staging_folder
+from treadle.runtime.errors import InputError, TreadleError
+from treadle.training.inputs.run_inputs import source_of
 
 
 @dataclass(frozen=True)

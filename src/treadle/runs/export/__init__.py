@@ -1,0 +1,1 @@
+"""Exporting a checkpoint, with its model card."""
