@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.recipe.sections.rl import GrpoSettings
+from treadle.recipe.sections.rl import RolloutSettings
 
 Array = NDArray[np.float64]
 
@@ -27,7 +27,7 @@ def std(values: Array, axis: int | None = None) -> Array:
     return np.sqrt(np.nansum((values - mean(values, axis)) ** 2, axis, keepdims=True) / np.maximum(1, count - 1))
 
 
-def advantages(rewards: Array, weights: Array, settings: GrpoSettings) -> Array:
+def advantages(rewards: Array, weights: Array, settings: RolloutSettings) -> Array:
     """[groups, completions]. Exactly 0 for an unscored completion, and in a group whose totals are all equal."""
     if settings.multi_objective_aggregation == "normalize_then_sum":
         scores = totals((rewards - mean(rewards, 1)) / (std(rewards, 1) + EPS), weights)

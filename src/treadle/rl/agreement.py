@@ -12,7 +12,7 @@ from treadle.kernels.head import Head
 from treadle.objectives.grpo import SAMPLED
 from treadle.objectives.objective import Scorer
 from treadle.parallel.mesh import Mesh
-from treadle.recipe.sections.rl import GrpoSettings
+from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl.replay import sample_of
 from treadle.rl.rollouts import seed_of
@@ -38,7 +38,7 @@ class AgreementCheck:
     def __init__(
         self,
         recipe: Recipe,
-        settings: GrpoSettings,
+        settings: RolloutSettings,
         prompts: Sequence[Sample],
         server: VllmSampler | None,
         scorer: Scorer,

@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle.data.sources.prepare import Prepared
 from treadle.data.sources.source import Position, Step
-from treadle.recipe.sections.rl import GrpoSettings
+from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl import metrics
 from treadle.rl.advantages import advantages
@@ -25,7 +25,7 @@ class Batches:
     def __init__(
         self,
         recipe: Recipe,
-        settings: GrpoSettings,
+        settings: RolloutSettings,
         producer: Producer,
         data: Prepared,
         position: Position | None,

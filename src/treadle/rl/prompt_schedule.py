@@ -6,18 +6,20 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from treadle.data.sources.source import Position, order_of
-from treadle.recipe.sections.rl import GrpoSettings
+from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.settings import Recipe
 
 
-def count_steps(recipe: Recipe, settings: GrpoSettings, prompts: int) -> int:
+def count_steps(recipe: Recipe, settings: RolloutSettings, prompts: int) -> int:
     """Every batch is full, so an epoch's last one goes on into the next epoch."""
     batches = math.ceil(round((recipe.train.epochs or 1) * prompts / (recipe.batch.rows or 1), 6))
     return recipe.train.steps or max(1, batches) * settings.num_iterations
 
 
 class PromptSchedule:
-    def __init__(self, recipe: Recipe, settings: GrpoSettings, sizes: Sequence[int], position: Position | None) -> None:
+    def __init__(
+        self, recipe: Recipe, settings: RolloutSettings, sizes: Sequence[int], position: Position | None
+    ) -> None:
         """`sizes` has the number of prompts in each of the recipe's paths."""
         prompts = sum(sizes)
         self.settings = settings

@@ -9,14 +9,14 @@ import numpy as np
 
 from treadle.data.sample import Media, Sample
 from treadle.objectives.grpo import ADVANTAGE, SAMPLED
-from treadle.recipe.sections.rl import GrpoSettings
+from treadle.recipe.sections.rl import RolloutSettings
 from treadle.rl.advantages import Array, std
 from treadle.rl.rollouts import Episode, seed_of
 
 Rollout = dict[str, Any]  # an episode as the loss needs it, and as a checkpoint stores it: plain JSON
 
 
-def rollout_of(episode: Episode, advantage: float, settings: GrpoSettings) -> Rollout:
+def rollout_of(episode: Episode, advantage: float, settings: RolloutSettings) -> Rollout:
     masked = episode.truncated and settings.mask_truncated_completions
     return {
         "context": list(episode.context),
@@ -48,7 +48,7 @@ def score_of(advantages: Sequence[float], rewards: Array) -> float:
 
 
 class Replay:
-    def __init__(self, settings: GrpoSettings, seed: int, entries: Sequence[dict[str, Any]] = ()) -> None:
+    def __init__(self, settings: RolloutSettings, seed: int, entries: Sequence[dict[str, Any]] = ()) -> None:
         self.settings = settings
         self.seed = seed
         self.entries = list(entries)

@@ -15,7 +15,7 @@ from treadle.data.chat.tool_calls import Dialect
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.messages.conversation import ToolCall
 from treadle.data.rows import BadRow, mended
-from treadle.recipe.sections.rl import GrpoSettings
+from treadle.recipe.sections.rl import RolloutSettings
 from treadle.rl.tools import Function, Toolbox
 from treadle.runtime.errors import first_line
 from treadle.runtime.user_calls import call
@@ -52,7 +52,7 @@ def seed_of(*parts: object) -> int:
 
 
 class RolloutRunner:
-    def __init__(self, settings: GrpoSettings, encoder: Encoder, toolbox: Toolbox, length: int) -> None:
+    def __init__(self, settings: RolloutSettings, encoder: Encoder, toolbox: Toolbox, length: int) -> None:
         """`length` is the most tokens in a prompt and its completion."""
         self.settings = settings
         self.encoder = encoder

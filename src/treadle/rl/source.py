@@ -11,7 +11,7 @@ from treadle.data.sample import Sample
 from treadle.data.sources.prepare import Prepared
 from treadle.data.sources.source import Position, Step
 from treadle.parallel.mesh import Mesh
-from treadle.recipe.sections.rl import GrpoSettings
+from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl import metrics
 from treadle.rl.agreement import AgreementCheck
@@ -29,7 +29,7 @@ AT_ONCE = 128  # held-out prompts. Each may hold a connection and an environment
 @dataclasses.dataclass
 class RlSource:
     recipe: Recipe
-    settings: GrpoSettings
+    settings: RolloutSettings
     total: int
     train: Prepared
     held_out: Prepared | None

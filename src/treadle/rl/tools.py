@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from treadle.data.formats.prompt_rows import Asking
-from treadle.recipe.sections.rl import GrpoSettings
+from treadle.recipe.sections.rl import RolloutSettings
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.user_imports import import_callable
 
@@ -22,7 +22,7 @@ class Toolbox:
     asking: Asking
 
     @classmethod
-    def load(cls, settings: GrpoSettings) -> Self:
+    def load(cls, settings: RolloutSettings) -> Self:
         tools = [import_callable(path, "objective.tools") for path in settings.tools]
         factory = None
         methods = []

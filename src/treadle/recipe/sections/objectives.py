@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, JsonValue, model_validator
 from treadle.recipe.sections.defaults import default_beta
 from treadle.recipe.sections.model import AnotherModel
 from treadle.recipe.sections.reference import Reference, ReferenceSettings
-from treadle.recipe.sections.rl import GrpoSettings, ImportPath
+from treadle.recipe.sections.rl import GrpoSettings, ImportPath, RolloutSettings
 from treadle.recipe.sections.values import Count, Name, NonNegative, ObjectiveSection, Positive, Rows, Share
 
 
@@ -50,9 +50,15 @@ class DistillSettings(ObjectiveSection):
         return self.teacher
 
     @property
-    def sampling(self) -> GrpoSettings | None:
-        given = self.model_dump(include={"temperature", "num_generations", "max_completion_length"})
-        return GrpoSettings.model_construct(name="grpo", max_staleness=0, **given) if self.on_policy else None
+    def sampling(self) -> RolloutSettings | None:
+        if not self.on_policy:
+            return None
+        return RolloutSettings(
+            temperature=self.temperature,
+            num_generations=self.num_generations,
+            max_completion_length=self.max_completion_length,
+            max_staleness=0,
+        )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

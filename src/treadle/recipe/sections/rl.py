@@ -82,9 +82,9 @@ class SamplingSettings(Section):
         return self.changed("top_p", "top_k", "min_p", "repetition_penalty")
 
 
-class GrpoSettings(SamplingSettings, ReferenceSettings):
-    name: Literal["grpo"]
-    """Reinforcement learning on groups of sampled completions. See [rl.md](rl.md)."""
+class RolloutSettings(SamplingSettings):
+    """How an objective that trains on the model's own samples has them generated and rewarded."""
+
     rewards: Annotated[tuple[Reward, ...], BeforeValidator(listed)] = ()
     """A list of functions, or of `{function, args}`."""
     reward_weights: Annotated[tuple[Number, ...], BeforeValidator(listed)] | None = None
@@ -98,7 +98,7 @@ class GrpoSettings(SamplingSettings, ReferenceSettings):
     multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
     """The second standardises each reward within its group first, and ignores `scale_rewards`."""
 
-    num_generations: Annotated[Count, Field(ge=2)] = 8
+    num_generations: Count = 1
     """Completions of each prompt."""
     num_generations_eval: Count = 1
     """Completions of each held-out prompt."""
@@ -106,6 +106,47 @@ class GrpoSettings(SamplingSettings, ReferenceSettings):
     """The most tokens in a completion, with its tools' results."""
     mask_truncated_completions: bool = False
     """Do not train on a completion that was cut off. Its reward still counts in its group."""
+    num_iterations: Count = 1
+    """Optimizer steps on each batch."""
+
+    max_staleness: Natural = 1
+    """How many batches sampling may run ahead of training. 0 is synchronous."""
+    sync_interval: Count = 1
+    """Batches between transfers of the weights to the sampler."""
+    replay_buffer_size: Natural = 0
+    """Keep this many groups, to train on in place of groups whose rewards are all equal."""
+    replay_max_age: Count = 16
+    """Batches after which a kept group expires."""
+    reroll_start_fraction: Share = 1.0
+    """From this share of the run on, try again the prompts whose rewards were all 0. 1 is never."""
+    reroll_max_groups: Count = 1
+    """The most such prompts in a batch."""
+
+    tools: Annotated[tuple[ImportPath, ...], BeforeValidator(listed)] = ()
+    """Functions that the model may call, each as `file.py:function`."""
+    environment_factory: ImportPath | None = None
+    """Makes an object for each episode, whose public methods are tools."""
+    max_tool_calling_iterations: Count | None = None
+    """The most rounds of calls in an episode."""
+    tool_timeout: Positive = 60
+    """Seconds for one call of a tool or of the environment."""
+    log_groups: Natural = 1
+    """Groups of each batch that are written to `completions.jsonl`."""
+
+    @model_validator(mode="after")
+    def _rollouts_consistent(self) -> Self:
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
+            raise ValueError(f"objective.reward_weights needs one number for each of the {len(self.rewards)} rewards")
+        if self.sync_interval > self.max_staleness + 1:
+            raise ValueError("objective.sync_interval is above max_staleness + 1, so the sampler would wait for ever")
+        return self
+
+
+class GrpoSettings(RolloutSettings, ReferenceSettings):
+    name: Literal["grpo"]
+    """Reinforcement learning on groups of sampled completions. See [rl.md](rl.md)."""
+    num_generations: Annotated[Count, Field(ge=2)] = 8
+    """Completions of each prompt."""
 
     loss_type: Literal["dapo", "bnpo", "grpo", "dr_grpo", "luspo", "cispo", "sapo", "vespo"] = "dapo"
     """The policy loss."""
@@ -133,8 +174,6 @@ class GrpoSettings(SamplingSettings, ReferenceSettings):
     """The weight of the KL divergence from the reference model, which is loaded only if this is above 0."""
     use_bias_correction_kl: bool = True
     """Multiply each token's KL term by its ratio."""
-    num_iterations: Count = 1
-    """Optimizer steps on each batch."""
 
     old: Literal["trainer", "sampler"] = "trainer"
     """Whose log-probabilities the ratio starts from. With `sampler` there is no further correction."""
@@ -147,36 +186,13 @@ class GrpoSettings(SamplingSettings, ReferenceSettings):
     off_policy_mask_threshold: NonNegative | None = None
     """Leave out a completion of negative advantage whose mean log-probability has fallen by more than this."""
 
-    max_staleness: Natural = 1
-    """How many batches sampling may run ahead of training. 0 is synchronous."""
-    sync_interval: Count = 1
-    """Batches between transfers of the weights to the sampler."""
     shared_prompt: bool = True
     """Compute a group's prompt once. It changes only speed."""
     skip_zero_advantage: bool = True
     """Do not compute completions that add nothing to the loss. It changes only speed."""
-    replay_buffer_size: Natural = 0
-    """Keep this many groups, to train on in place of groups whose rewards are all equal."""
-    replay_max_age: Count = 16
-    """Batches after which a kept group expires."""
-    reroll_start_fraction: Share = 1.0
-    """From this share of the run on, try again the prompts whose rewards were all 0. 1 is never."""
-    reroll_max_groups: Count = 1
-    """The most such prompts in a batch."""
-
-    tools: Annotated[tuple[ImportPath, ...], BeforeValidator(listed)] = ()
-    """Functions that the model may call, each as `file.py:function`."""
-    environment_factory: ImportPath | None = None
-    """Makes an object for each episode, whose public methods are tools."""
-    max_tool_calling_iterations: Count | None = None
-    """The most rounds of calls in an episode."""
-    tool_timeout: Positive = 60
-    """Seconds for one call of a tool or of the environment."""
-    log_groups: Natural = 1
-    """Groups of each batch that are written to `completions.jsonl`."""
 
     @property
-    def sampling(self) -> Self:
+    def sampling(self) -> RolloutSettings:
         return self
 
     @property
@@ -192,12 +208,8 @@ class GrpoSettings(SamplingSettings, ReferenceSettings):
     def _consistent(self) -> Self:
         if not self.rewards and not self.environment_factory:
             raise ValueError("objective.rewards is required with grpo, unless an environment gives the reward")
-        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
-            raise ValueError(f"objective.reward_weights needs one number for each of the {len(self.rewards)} rewards")
         if not self.beta and not isinstance(self.reference, str):
             raise ValueError("objective.reference has no effect with objective.beta: 0; set a beta, such as 0.04")
-        if self.sync_interval > self.max_staleness + 1:
-            raise ValueError("objective.sync_interval is above max_staleness + 1, so the sampler would wait for ever")
         for name in self.changed(*READERS):
             if self.loss_type not in READERS[name]:
                 raise ValueError(f"objective.{name} has no effect with objective.loss_type: {self.loss_type}")

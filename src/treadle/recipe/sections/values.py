@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 
 if TYPE_CHECKING:
     from treadle.recipe.sections.reference import Reference
+    from treadle.recipe.sections.rl import RolloutSettings
 
 
 def _not_boolean(value: Any) -> Any:
@@ -74,6 +75,8 @@ class Section(BaseModel):
 
 
 class ObjectiveSection(Section):
+    name: str  # declared here so that it is written first
+
     @property
     def code(self) -> list[tuple[str, str]]:
         """The user's own that it names, each with its key."""
@@ -93,6 +96,6 @@ class ObjectiveSection(Section):
         return 2 if self.reads == "pairs" else 1
 
     @property
-    def sampling(self) -> Any:
-        """If it trains on the model's own samples: how they are made, as `GrpoSettings`."""
+    def sampling(self) -> "RolloutSettings | None":
+        """How the model's own samples are made, or None if the objective trains on the rows as they are."""
         return None

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.messages.literals import lookup
 from treadle.data.rows import Row
-from treadle.recipe.sections.rl import GrpoSettings
+from treadle.recipe.sections.rl import RolloutSettings
 from treadle.rl.rewards.builtin_rewards import BUILTIN_REWARDS, GOLD_TESTS, last_text
 from treadle.rl.rewards.functions import ALWAYS, KEY, Golds, RewardCall, Verdict, load, name_of
 from treadle.rl.rewards.gold_answers import column_advice, find_column
@@ -39,7 +39,7 @@ class Scored:
 class Rewards:
     def __init__(
         self,
-        settings: GrpoSettings,
+        settings: RolloutSettings,
         prompts: Sequence[Prompt],
         environment: str | None,
         key: str = KEY,
