@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 import treadle
 from job import LR, WARM_UP
 from treadle.parallel import devices
-from treadle.training.run import Run
+from treadle.training.saving import Checkpointer
 
 # Llama 3.2's
 SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
@@ -72,7 +72,7 @@ def treadle_run(folder, count, device, overrides):
             "parallel": {"processes": 1},
             "output": {"dir": out},
         }
-        with mock.patch.object(Run, "save", side_effect=Timed), contextlib.suppress(Timed):
+        with mock.patch.object(Checkpointer, "save", side_effect=Timed), contextlib.suppress(Timed):
             treadle.train(recipe, overrides)
         metrics = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
     for line in printed.getvalue().splitlines() if not overrides else ():

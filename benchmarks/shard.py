@@ -16,8 +16,7 @@ WATCHED = """
 import json, re, sys
 from pathlib import Path
 import treadle
-from treadle.training import rank, trainer
-from treadle.training.inputs import run_inputs
+from treadle.training import policy, rank
 
 def resident(kind):
     return int(re.findall(kind + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[0]) / 1024
@@ -36,10 +35,10 @@ def watch(owner, name, label):
     setattr(owner, name, outer)
 
 found = {}
-watch(rank, "build_learner", "build")
-watch(trainer.Trainer, "load", "load")
+watch(rank, "build_policy", "build")
+watch(policy.Policy, "load", "load")
 watch(rank, "train_steps", "train")
-watch(run_inputs.RunInputs, "export", "export")
+watch(rank, "export_step", "export")
 treadle.train(sys.argv[1], sys.argv[2:])
 print(json.dumps(found))
 """

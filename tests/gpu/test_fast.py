@@ -10,7 +10,7 @@ import tiny
 import treadle
 from treadle.kernels import attention, slots
 from treadle.parallel import activation_offload
-from treadle.training.trainer import Trainer
+from treadle.training.loss import StepLoss
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*(is passed over|without CUDA graphs)")]
 
@@ -80,17 +80,17 @@ def test_offloaded_activations_change_no_bit(gradient, monkeypatch):
 
 
 def test_packs_are_pinned_and_none_waits_for_the_device(gradient, monkeypatch):
-    score, seen = Trainer.score, []
+    score, seen = StepLoss.accumulate, []
 
-    def strictly(trainer, packs, *args, **kwargs):
+    def strictly(loss, packs, *args, **kwargs):
         seen.extend(pack.tokens.is_pinned() and pack.layout.bounds.is_pinned() for pack in packs)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return score(trainer, packs, *args, **kwargs)
+            return score(loss, packs, *args, **kwargs)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Trainer, "score", strictly)
+    monkeypatch.setattr(StepLoss, "accumulate", strictly)
     gradient("llama", "batch.micro_tokens=200")
     assert len(seen) > 1
     assert all(seen)

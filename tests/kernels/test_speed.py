@@ -23,7 +23,7 @@ from treadle.sampling.engine.decoder import decoder_of
 from treadle.sampling.engine.scheduler import Engine
 from treadle.sampling.sampler import Request
 from treadle.training import loop
-from treadle.training.trainer import Trainer
+from treadle.training.loss import StepLoss
 
 CPU = torch.device("cpu")
 # Generating code takes a minute, so unless this is set the traced graphs run on torch's own kernels.
@@ -148,13 +148,13 @@ WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount",
     ],
 )
 def test_no_pack_of_a_dense_model_waits_for_the_device(family, sections, waits, make_recipe, monkeypatch):
-    operators, score = Operators(), Trainer.score
+    operators, score = Operators(), StepLoss.accumulate
 
     def watched(*args, **kwargs):
         with operators, Methods(operators.seen):
             return score(*args, **kwargs)
 
-    monkeypatch.setattr(Trainer, "score", watched)
+    monkeypatch.setattr(StepLoss, "accumulate", watched)
     monkeypatch.setattr("treadle.parallel.model.add_rows_in_place", lambda embedding: None)  # only a CPU does that
     treadle.train(
         make_recipe(family, batch={"micro_tokens": 40}, **sections), ["train.steps=1", "kernels.linear=reference"]

@@ -21,7 +21,7 @@ from treadle.kernels.head import LogitTransform, ReferenceHead
 from treadle.objectives.build import objective_of
 from treadle.objectives.preference import kto_losses, pair_losses
 from treadle.training.reference import ForwardScorer
-from treadle.training.trainer import Trainer
+from treadle.training.policy import Policy
 
 EXAMPLES = Path(__file__).parents[2] / "examples/objectives"
 TOKENIZER = tiny.tokenizer()
@@ -301,9 +301,9 @@ def test_distillation_on_the_students_own_samples(make_recipe, tiny_model, tmp_p
     }
     recipe = make_recipe("qwen2", rows, objective=objective, batch={"rows": 2})
     recipe["data"]["eval"] = str(shutil.copyfile(recipe["data"]["train"], tmp_path / "eval.jsonl"))
-    steps, pack = [], Trainer.pack
+    steps, pack = [], Policy.pack
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "pack", lambda self, samples: steps.append(samples) or pack(self, samples))
+        patch.setattr(Policy, "pack", lambda self, samples: steps.append(samples) or pack(self, samples))
         result = treadle.train(recipe)
     steps = [[{"input_ids": sample.tokens.tolist(), "labels": sample.labels} for sample in step] for step in steps]
     expected = plain_objectives.train(

@@ -15,7 +15,7 @@ from treadle.parallel.mesh import MeshSizes
 from treadle.planning.memory_estimate import MemoryEstimator
 from treadle.training import loop
 from treadle.training.inputs.run_data import RunData
-from treadle.training.trainer import Trainer
+from treadle.training.policy import Policy
 
 LEAN, FAST = FsdpPolicy(True, True), FsdpPolicy(False, False)
 LENGTH = 192
@@ -30,7 +30,7 @@ def footprint_of(recipe, kind="cpu", **sizes):
 
 def really_held(recipe, monkeypatch):
     """The allocator's own record of a step's peak, and the bytes of the weights and moments that were there before."""
-    found, step, load = {}, loop._train_step, Trainer.load
+    found, step, load = {}, loop._train_step, Policy.load
 
     def watched(*args):
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
@@ -39,14 +39,14 @@ def really_held(recipe, monkeypatch):
         found["passing"] = max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
         return row
 
-    def loaded(trainer, *args):
-        load(trainer, *args)
-        found["weights"] = sum(shard.local.nbytes for shard in trainer.model.shards)
-        found["optimizer state"] = sum(shard.local.nbytes for shard in trainer.optimizer.state())
+    def loaded(policy, *args):
+        load(policy, *args)
+        found["weights"] = sum(shard.local.nbytes for shard in policy.model.shards)
+        found["optimizer state"] = sum(shard.local.nbytes for shard in policy.optimizer.state())
 
     monkeypatch.setattr("treadle.kernels.cpu.buffers.LARGE", math.inf)  # torch's record lacks what NumPy allocates
     monkeypatch.setattr(loop, "_train_step", watched)
-    monkeypatch.setattr(Trainer, "load", loaded)
+    monkeypatch.setattr(Policy, "load", loaded)
     treadle.train(recipe)
     return found
 

@@ -31,7 +31,7 @@ def lengths(monkeypatch):
         seen, loop = defaultdict(int), rank.train_steps
 
         def watched(run):
-            for name, module in run.trainer.model.network.model.named_modules():
+            for name, module in run.trainer.policy.model.network.model.named_modules():
                 if name.endswith("up_proj"):
                     module.register_forward_pre_hook(lambda _, x, n=name: seen.update({n: seen[n] + x[0].shape[1]}))
             loop(run)

@@ -21,7 +21,7 @@ import treadle
 from faults import at_call, folder_of, names, poison
 from treadle.runs import checkpoint
 from treadle.training import stopping
-from treadle.training.trainer import Trainer
+from treadle.training.policy import Policy
 
 
 @pytest.mark.parametrize(("family", "more"), [("qwen3_moe", {}), ("llama", {"lora": {"rank": 2, "dropout": 0.2}})])
@@ -243,9 +243,9 @@ def test_old_checkpoints_do_not_pile_up_and_no_export_is_missed(make_recipe):
 
 
 def test_a_moment_that_is_missing_is_an_error(make_recipe, monkeypatch):
-    state = Trainer.state
+    state = Policy.state
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "state", lambda self: state(self)[:-1])
+        patch.setattr(Policy, "state", lambda self: state(self)[:-1])
         treadle.train(recipe := make_recipe(train={"steps": 1}))
     with pytest.raises(treadle.InputError, match="has no tensor exp_avg_sq/"):
         treadle.train(recipe, ["train.steps=2"])

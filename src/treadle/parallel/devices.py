@@ -127,11 +127,17 @@ def working_on(device: torch.device, deterministic: bool) -> Iterator[None]:
     # which would fill half a gigabyte.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY") if device.type == "cpu" else ():
         os.environ.setdefault(cache, "64")
-    indices = [] if device.index is None else [device.index]
-    if indices:
+    if device.index is not None:
         torch.get_device_module(device).reset_peak_memory_stats(device)
-    with torch.random.fork_rng(indices, device_type=device.type if indices else "cuda"), _deterministic(deterministic):
+    with forked_rng(device), _deterministic(deterministic):
         yield
+
+
+def forked_rng(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Return a context that puts back the random state of the host and of this device when it ends."""
+    if device.index is None:
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device.index], device_type=device.type)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import json
 import secrets
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -17,23 +18,34 @@ from treadle.runs.export.shared_settings import MetricNames, shared_settings
 from treadle.runs.folder import COMPLETIONS, METRICS, OVERVIEW, Metrics, RunFolder, with_speed
 from treadle.runs.ownership import REPORT
 from treadle.runtime.errors import RankError
-from treadle.training.inputs.run_inputs import RunInputs
 
 PATIENCE = 60  # seconds for the trackers to finish
 
 
+@dataclass(frozen=True)
+class RunOverview:
+    """What the log must know of a run's inputs."""
+
+    total: int  # steps
+    excerpts: list[list[tuple[str, bool]]]  # of the first samples: stretches of text, and whether each is supervised
+    train_sets: list[str]  # the names of the data sources
+    held_out_sets: list[str]
+
+
 class Log:
-    def __init__(self, recipe: Recipe, inputs: RunInputs, display: Display) -> None:
+    """Writes each step's metrics to the run folder, the terminal and the trackers, and keeps the report fresh."""
+
+    def __init__(self, recipe: Recipe, overview: RunOverview, display: Display) -> None:
         """Take up the run's logs, which `RunFolder.begin` must have made."""
         self.folder = RunFolder.of(recipe)
         self.display = display
-        self.total = inputs.total
+        self.total = overview.total
         self._alarms = Alarms()
         history = self.folder.metrics()
         for row in history:
             self._alarms.see(row)
         name = (self.folder.overview().get("id") if history else None) or secrets.token_hex(4)
-        self._overview = {"id": name, "total": self.total, "facts": display.facts, "excerpts": inputs.excerpts()}
+        self._overview = {"id": name, "total": self.total, "facts": display.facts, "excerpts": overview.excerpts}
         self._experts: Tensor | None = None  # [layers, experts], their tokens since the last report
         self._due = 0.0  # the time of the next report
         self._closed = False
@@ -41,8 +53,7 @@ class Log:
         done = history[-1]["step"] if history else 0
         settings = shared_settings(recipe.model_dump(mode="json"))
         tracked = Tracked(self.folder.path, name, recipe.output.project, recipe.output.entity, settings, done)
-        held_out = inputs.data.held_out
-        self._names = MetricNames(recipe, inputs.data.train.sets, held_out.sets if held_out else ())
+        self._names = MetricNames(recipe, overview.train_sets, overview.held_out_sets)
         self._trackers = Trackers(recipe.output.trackers, tracked, display.warn)
 
     def count_experts(self, counts: Tensor) -> None:

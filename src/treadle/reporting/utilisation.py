@@ -1,7 +1,7 @@
-"""How much arithmetic a step takes, how much the device could do, and a trace of where the time goes."""
+"""Counting a step's FLOPs, the model FLOPs utilisation (MFU) that follows, and profiler traces."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
@@ -15,7 +15,7 @@ from treadle.models.stock import Model, layers_of, stored_names
 from treadle.parallel import devices
 from treadle.runs.folder import Metrics, RunFolder
 from treadle.runs.ownership import OwnFiles, staging_folder
-from treadle.training.trainer import Trainer
+from treadle.parallel.mesh import Mesh
 
 # Dense 16-bit TFLOPS with fp32 sums, by the makers' figures. The first that fits the device's name counts.
 PEAKS = {
@@ -36,79 +36,101 @@ PEAKS = {
 
 
 def peak_of(name: str, dtype: torch.dtype) -> float | None:
-    """A device's operations in a second."""
-    known = (peak for pattern, peak in PEAKS.items() if re.search(rf"\b{pattern}\b(?! Laptop)", name))
-    return next((peak * 1e12 for peak in known if dtype.itemsize == 2), None)
+    """Return a device's peak FLOP/s, or None for an unknown device or a dtype that is not 16-bit."""
+    if dtype.itemsize != 2:
+        return None
+    for pattern, teraflops in PEAKS.items():
+        if re.search(rf"\b{pattern}\b(?! Laptop)", name):
+            return teraflops * 1e12
+    return None
 
 
 @dataclass(frozen=True)
 class FlopCounter:
-    """The operations of the decoder's products, forward and backward, with a multiply-add as two.
+    """Counts the FLOPs of the decoder's matmuls, forward and backward, with a multiply-add as two.
 
-    A weight takes 2 on the way forward, 2 for its input's gradient and, if it is trained, 2 for its own.
+    For each token, a weight takes 2 on the way forward, 2 for its input's gradient and, if it is trained, 2 for its own.
     """
 
-    of_token: float
-    of_target: float
+    per_token: float  # of the layers' weights
+    per_target: float  # of the head
     calls: list[AttentionCall]
     sharers: int  # ranks that have the same packs
-    peak: float | None  # of all ranks
+    peak: float | None  # FLOP/s of all ranks
 
     @classmethod
-    def of(cls, trainer: Trainer, model: Model) -> Self:
-        """`model` is whole, and has no adapters. All ranks call it."""
-        mesh = trainer.model.mesh
-        layers = layers_of(model)
-        own = {shard.name: shard.whole for shard in trainer.changing if shard.tensor.requires_grad}
-        trained = {name: shape for rank in mesh.gather(own) for name, shape in rank.items()}
+    def of(
+        cls,
+        model: Model,
+        trained: Mapping[str, tuple[int, ...]],
+        calls: list[AttentionCall],
+        mesh: Mesh,
+        dtype: torch.dtype,
+    ) -> Self:
+        """Build the counter of a whole model without adapters. `trained` has each trained weight's shape."""
         paths = {module: name for name, module in model.named_modules()}
-        picks = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
-        shares = {f"{name}.": picks / stack.num_experts for name, stack in experts_of(model).items()}
-        stock = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
-        of_token = sum(
-            (4 + 2 * (name in trained)) * torch.Size(shape).numel() * _share(name, shares)
-            for name, shape in (trained | stock).items()
-            if name.startswith(f"{paths[layers]}.") and len(shape) > 1
+        layers_prefix = f"{paths[layers_of(model)]}."
+        top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+        routed = {f"{name}.": top_k / stack.num_experts for name, stack in experts_of(model).items()}
+        shapes = dict(trained) | {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+
+        def flops_per_weight(name: str) -> int:
+            return 6 if name in trained else 4
+
+        per_token = sum(
+            flops_per_weight(name) * torch.Size(shape).numel() * _token_share(name, routed)
+            for name, shape in shapes.items()
+            if name.startswith(layers_prefix) and len(shape) > 1
         )
         head = model.get_output_embeddings()
-        of_target = (4 + 2 * (stored_names(model)[f"{paths[head]}.weight"] in trained)) * head.weight.numel()
-        peak = peak_of(devices.describe(mesh.device), trainer.model.network.dtype)
-        return cls(of_token, of_target, trainer.traits.calls, mesh.world // mesh.data.size, peak and peak * mesh.world)
+        head_name = stored_names(model)[f"{paths[head]}.weight"]
+        per_target = flops_per_weight(head_name) * head.weight.numel()
+        peak = peak_of(devices.describe(mesh.device), dtype)
+        return cls(per_token, per_target, calls, mesh.world // mesh.data.size, peak and peak * mesh.world)
 
     def share(self, packs: Sequence[Pack]) -> float:
-        """This rank's addend. A prefix that samples share counts once, and padding not at all."""
-        widths: dict[int | None, int] = {}
+        """Return this rank's addend of a step's FLOPs. A shared prefix counts once, and padding not at all."""
+        per_pair: dict[int | None, int] = {}  # the FLOPs of a query and a key in all layers, by sliding window
         for call in self.calls:
-            width = 6 * call.heads * (call.key_size + call.value_size)
-            widths[call.rule.window] = widths.get(call.rule.window, 0) + width
+            flops = 6 * call.heads * (call.key_size + call.value_size)
+            per_pair[call.rule.window] = per_pair.get(call.rule.window, 0) + flops
         total = 0.0
         for pack in packs:
-            layout = pack.layout
-            segments = list(zip(layout.lengths, layout.key_lengths, strict=True))
-            if pack.rows > 1:  # each sample is followed by its padding
-                segments = [(len(sample), len(sample)) for sample in pack.samples]
-            elif layout.padded:
-                segments.pop()
-            total += len(pack.weights) * self.of_target
-            for own, keys in segments:
-                total += own * self.of_token
-                total += sum(width * (_pairs(keys, w) - _pairs(keys - own, w)) for w, width in widths.items())
+            total += len(pack.weights) * self.per_target
+            for queries, keys in _segments(pack):
+                total += queries * self.per_token
+                total += sum(
+                    flops * (_pairs(keys, window) - _pairs(keys - queries, window))
+                    for window, flops in per_pair.items()
+                )
         return total / self.sharers
 
     def utilisation(self, flops: float, seconds: float) -> Metrics:
+        """Return the FLOP/s of a step and, on a known device, its MFU."""
         rate = flops / seconds
-        return {"time/flops_per_second": rate, **({"time/mfu": rate / self.peak} if self.peak else {})}
+        metrics = {"time/flops_per_second": rate}
+        if self.peak:
+            metrics["time/mfu"] = rate / self.peak
+        return metrics
 
 
-def _share(name: str, shares: dict[str, float]) -> float:
-    """Of the tokens that meet this weight."""
-    return next((share for stack, share in shares.items() if name.startswith(stack)), 1)
+def _segments(pack: Pack) -> list[tuple[int, int]]:
+    """Return the number of queries and of keys in each of a pack's segments, without padding."""
+    if pack.rows > 1:  # each sample is followed by its padding
+        return [(len(sample), len(sample)) for sample in pack.samples]
+    segments = list(zip(pack.layout.lengths, pack.layout.key_lengths, strict=True))
+    return segments[:-1] if pack.layout.padded else segments
+
+
+def _token_share(name: str, routed: dict[str, float]) -> float:
+    """Return the share of the tokens that meet this weight: all, unless it is an expert's."""
+    return next((share for stack, share in routed.items() if name.startswith(stack)), 1)
 
 
 def _pairs(length: int, window: int | None) -> int:
-    """Of a query and a key that it sees."""
-    seen = min(length, window or length)
-    return seen * (seen + 1) // 2 + (length - seen) * seen
+    """Return how many pairs of a query and a key causal attention has in a sequence."""
+    visible = min(length, window or length)
+    return visible * (visible + 1) // 2 + (length - visible) * visible
 
 
 @contextmanager

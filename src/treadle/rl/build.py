@@ -22,7 +22,7 @@ from treadle.sampling.sampler import Sampler
 from treadle.sampling.vllm.client import VllmSampler
 from treadle.sampling.weight_gather import WeightGatherer
 from treadle.training.inputs.run_inputs import RunInputs
-from treadle.training.trainer import Trainer
+from treadle.training.policy import Policy
 
 
 def start_rewards(settings: GrpoSettings, inputs: RunInputs, stack: ExitStack) -> tuple[RolloutRunner, Rewards]:
@@ -34,14 +34,14 @@ def start_rewards(settings: GrpoSettings, inputs: RunInputs, stack: ExitStack) -
 
 
 def open_source(
-    recipe: Recipe, inputs: RunInputs, trainer: Trainer, display: Display, memory: int, stack: ExitStack
+    recipe: Recipe, inputs: RunInputs, policy: Policy, display: Display, memory: int, stack: ExitStack
 ) -> Callable[[], RlSource]:
     """All that can be refused is tried now. The result finishes the work, once the learner has its weights."""
     settings = recipe.objective.sampling
-    mesh = trainer.model.mesh
+    mesh = policy.model.mesh
     started = list[Any]()
     assert settings
-    order = _order(recipe, settings, inputs, trainer, memory)
+    order = _order(recipe, settings, inputs, policy, memory)
 
     def start() -> None:
         runner, rewards = start_rewards(settings, inputs, stack)
@@ -53,21 +53,21 @@ def open_source(
 
     def produce() -> Producer:
         runner, rewards, remote = started
-        kept = trainer.frozen_wholes() if not remote else {}
+        kept = policy.frozen_wholes() if not remote else {}
         sampler = remote or stack.enter_context(
-            closing(BuiltinSampler(order, inputs.model, trainer.traits, mesh.device, kept, inputs.data.loader))
+            closing(BuiltinSampler(order, inputs.model, policy.traits, mesh.device, kept, inputs.data.loader))
         )
         producer = Producer(sampler, runner, rewards, recipe.train.seed, inputs.total, display.tell)
         return stack.enter_context(closing(producer))
 
     def finish() -> RlSource:
         producer = mesh.on_all_ranks(lambda: produce() if mesh.rank == 0 else None)
-        weights = WeightGatherer(trainer.changing, mesh, order.dtype, recipe.sampler.chunk_mb * 2**20)
+        weights = WeightGatherer(policy.changing, mesh, order.dtype, recipe.sampler.chunk_mb * 2**20)
         agreement = None
         if recipe.sampler.backend == "vllm":
             server = producer.sampler if producer and isinstance(producer.sampler, VllmSampler) else None
             prompts = inputs.data.train.samples
-            agreement = AgreementCheck(recipe, settings, prompts, server, trainer.scoring, trainer.packer, mesh)
+            agreement = AgreementCheck(recipe, settings, prompts, server, policy.scorer, policy.packer, mesh)
         return RlSource(
             recipe,
             settings,
@@ -91,13 +91,13 @@ def open_source(
     return finish
 
 
-def _order(recipe: Recipe, settings: GrpoSettings, inputs: RunInputs, trainer: Trainer, memory: int) -> SamplerConfig:
-    dtype = trainer.model.network.dtype
+def _order(recipe: Recipe, settings: GrpoSettings, inputs: RunInputs, policy: Policy, memory: int) -> SamplerConfig:
+    dtype = policy.model.network.dtype
     slots = recipe.sampler.rows
     if slots == "auto":
         slots = min(
             (recipe.batch.rows or 1) * settings.num_generations,
-            trainer.traits.slots_in(memory, inputs.longest, dtype),
+            policy.traits.slots_in(memory, inputs.longest, dtype),
         )
     sampling = SamplingSettings(**settings.model_dump(include=set(SamplingSettings.model_fields)))
     encoder = inputs.data.encoder

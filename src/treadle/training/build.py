@@ -1,4 +1,4 @@
-"""Putting a learner together: all but the weights' values, so that any refusal comes before they are read."""
+"""Putting a policy together: all but the weights' values, so that any refusal comes before they are read."""
 
 from collections.abc import Callable
 
@@ -34,12 +34,12 @@ from treadle.runs.checkpoint import Checkpoint
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.run_inputs import RunInputs, reference_key
 from treadle.training.reference import ForwardScorer, FrozenModel, StartingValues, frozen_like
-from treadle.training.trainer import Trainer
+from treadle.training.policy import Policy
 
 
-def build_trainer(
+def build_policy(
     recipe: Recipe, inputs: RunInputs, mesh: Mesh, memory: int, display: Display, trains: bool = True
-) -> Trainer:
+) -> Policy:
     device = mesh.device
     source = inputs.model
     lora = recipe.lora
@@ -122,17 +122,30 @@ def build_trainer(
     scoring = ForwardScorer(parallel, _reference_of(parallel, work, packer, reach), packer)
     sources = list(inputs.data.train.sets) if recipe.data.train[1:] and not recipe.objective.sampling else []
     optimizer = Optimizer(parallel.shards if trains else [], recipe.optimizer, muon, mesh, ratio)
-    return Trainer(parallel, scoring, traits, packer, objective, balance, optimizer, qk_clip, bool(lora), sources)
+    return Policy(
+        recipe=recipe,
+        inputs=inputs,
+        model=parallel,
+        scorer=scoring,
+        traits=traits,
+        packer=packer,
+        objective=objective,
+        balance=balance,
+        optimizer=optimizer,
+        qk_clip=qk_clip,
+        memory=memory,
+        source_names=sources,
+    )
 
 
-def lone_trainer(recipe: Recipe, inputs: RunInputs, checkpoint: Checkpoint | None = None) -> Trainer:
-    """Build a learner in this process, silently, with its first weights or those of a checkpoint."""
+def lone_policy(recipe: Recipe, inputs: RunInputs, checkpoint: Checkpoint | None = None) -> Policy:
+    """Build a policy in this process, silently, with its first weights or those of a checkpoint."""
     device = devices.claim(recipe.train.device, 0)
     mesh = Mesh(recipe.parallel, device)
     memory = devices.memory(device, 1)
-    trainer = build_trainer(recipe, inputs, mesh, memory, Display(speaks=False))
-    trainer.load(recipe, inputs, checkpoint)
-    return trainer
+    policy = build_policy(recipe, inputs, mesh, memory, Display(speaks=False))
+    policy.load(checkpoint)
+    return policy
 
 
 def _reference_of(

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from treadle.models.weights.source_model import SourceModel
-from treadle.optim.loss_scale import LossScale
 from treadle.parallel import devices
 from treadle.parallel.heap import tuned_heap
 from treadle.parallel.launch.cluster import Place, find_place, joined
@@ -18,25 +17,28 @@ from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
 from treadle.reporting import alarms
 from treadle.reporting.display import Display
-from treadle.reporting.log import Log
+from treadle.reporting.log import Log, RunOverview
 from treadle.reporting.utilisation import FlopCounter
 from treadle.rl.build import open_source
 from treadle.runs.best import ResultStep, last_finite, result_of
-from treadle.runs.checkpoint import FORMAT, Checkpoint, CheckpointSaver
+from treadle.runs.checkpoint import Checkpoint, CheckpointSaver
 from treadle.runs.checkpoint_files import saved_steps
 from treadle.runs.export.writer import export_step
 from treadle.runs.folder import RunFolder
 from treadle.runs.held_out import SetHistory, feature_predictions, report_evaluation
 from treadle.runs.retention import Retention
 from treadle.runtime.errors import MEMORY_ADVICE, RankError, TreadleError, first_line
-from treadle.training.build import build_trainer
+from treadle.training.build import build_policy
 from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.evaluation.predictions import Predictor
 from treadle.training.inputs.run_inputs import RunInputs
-from treadle.training.loop import not_finite, train_steps
+from treadle.training.loop import train_steps
 from treadle.training.opening import OpenedRun, open_run
-from treadle.training.run import Run
-from treadle.training.start import Job
+from treadle.training.run import Run, not_finite
+from treadle.training.saving import Checkpointer
+from treadle.training.trainer import Trainer
+from treadle.training.policy import Policy
+from treadle.training.job import Job
 from treadle.training.stopping import Stop
 
 
@@ -73,7 +75,7 @@ def _train(job: Job, opened: OpenedRun, memory: int) -> None:
             evaluation = _assemble(job, opened.inputs, mesh, opened.checkpoint, display, memory, helpers)
             run = _begin(job, opened, evaluation, helpers)
             # It buys speed with memory, so not while loading, and not where FSDP was told to save memory.
-            roomy = mesh.device.type == "cpu" and not run.trainer.model.sharding.fsdp_policy.reshard
+            roomy = mesh.device.type == "cpu" and not run.trainer.policy.model.sharding.fsdp_policy.reshard
             with tuned_heap(memory if roomy else 0):
                 train_steps(run)
                 helpers.close()
@@ -163,17 +165,17 @@ def _assemble(
         display.fact("data", f"warning: {warning}")
     if data.streamed:
         display.fact("data", "those are the first rows; the rest are read as the run goes")
-    trainer = build_trainer(recipe, inputs, mesh, memory, display, trains=not job.evaluating)
-    sampling = open_source(recipe, inputs, trainer, display, memory, helpers) if recipe.objective.sampling else None
-    predictor = Predictor(recipe, inputs, trainer, display, memory, helpers) if recipe.eval.generate else None
-    mesh.on_all_ranks(lambda: trainer.load(recipe, inputs, checkpoint))
-    if trainer.objective.needs.cached:
+    policy = build_policy(recipe, inputs, mesh, memory, display, trains=not job.evaluating)
+    sampling = open_source(recipe, inputs, policy, display, memory, helpers) if recipe.objective.sampling else None
+    predictor = Predictor(recipe, inputs, policy, display, memory, helpers) if recipe.eval.generate else None
+    mesh.on_all_ranks(lambda: policy.load(checkpoint))
+    if policy.objective.needs.cached:
         display.say("Scoring the rows with the reference model.")
         steps = itertools.islice(data.source(recipe).steps(None), 0 if job.evaluating else inputs.total)
-        held_out = map(trainer.packer.parts_of, data.held_out_sets().values())
-        trainer.objective.cache(itertools.chain((step.samples for step in steps), *held_out), trainer.scoring)
-        trainer.scoring.drop_reference()
-    return Evaluator(data, trainer, sampling and sampling(), predictor)
+        held_out = map(policy.packer.parts_of, data.held_out_sets().values())
+        policy.objective.cache(itertools.chain((step.samples for step in steps), *held_out), policy.scorer)
+        policy.scorer.drop_reference()
+    return Evaluator(data, policy, sampling and sampling(), predictor)
 
 
 def _begin(job: Job, opened: OpenedRun, evaluation: Evaluator, helpers: ExitStack) -> Run:
@@ -183,12 +185,12 @@ def _begin(job: Job, opened: OpenedRun, evaluation: Evaluator, helpers: ExitStac
     mesh = opened.mesh
     display = opened.display
     inputs = opened.inputs
-    trainer = evaluation.trainer
+    policy = evaluation.policy
     checkpoint = opened.checkpoint
 
     def begin() -> Log:
         opened.prepare_folder(job)
-        log = Log(recipe, inputs, display)
+        log = Log(recipe, _overview(inputs), display)
         helpers.callback(log.close, patience=1)  # after a failure
         return log
 
@@ -199,34 +201,46 @@ def _begin(job: Job, opened: OpenedRun, evaluation: Evaluator, helpers: ExitStac
         display.say("The held-out set has changed, so eval.best compares only the steps that are measured from now on.")
 
     state = checkpoint.state if checkpoint else None
-    size = sum(shard.local.nbytes for shard in trainer.state() if shard.owner)
+    size = sum(shard.local.nbytes for shard in policy.state() if shard.owner)
     saver = CheckpointSaver(folder.checkpoints, mesh, recipe.parallel.offload, size)
     interim = {state.step} if state and state.interim else set()
-    loss_scale = (state and state.loss_scale) or LossScale()
     stop = Stop(mesh, display, saver, job.deadline, recipe.output.save_interval, job.callbacks, bool(job.overwrite))
     if evaluation.sampled:
         evaluation.sampled.stop_on(lambda: stop.received)
+    trainer = Trainer.of(policy, state)
+    retention = Retention(folder.checkpoints, recipe.output.keep, opened.finite_step, opened.best.step, interim)
     return Run(
         recipe=recipe,
-        inputs=inputs,
         mesh=mesh,
         trainer=trainer,
         source=evaluation.sampled or inputs.data.source(recipe),
-        evaluation=evaluation,
+        position=state.position if state else None,
+        unlogged=opened.unlogged,
+        evaluator=evaluation,
         best=opened.best,
         folder=folder,
+        checkpointer=Checkpointer(trainer, folder, saver, retention, opened.best, display, opened.unlogged),
+        stop=stop,
         display=display,
         log=log,
-        saver=saver,
-        retention=Retention(folder.checkpoints, recipe.output.keep, opened.finite_step, opened.best.step, interim),
-        stop=stop,
-        flop_counter=FlopCounter.of(trainer, inputs.model.skeleton()),
-        done=opened.done,
-        position=state.position if state else None,
-        scale=loss_scale if trainer.model.network.dtype == torch.float16 else None,
-        first_format=state.first_format if state else FORMAT,
-        last=opened.unlogged,
+        flop_counter=_flop_counter(policy),
     )
+
+
+def _overview(inputs: RunInputs) -> RunOverview:
+    held_out = inputs.data.held_out
+    return RunOverview(
+        total=inputs.total,
+        excerpts=inputs.excerpts(),
+        train_sets=list(inputs.data.train.sets),
+        held_out_sets=list(held_out.sets) if held_out else [],
+    )
+
+
+def _flop_counter(policy: Policy) -> FlopCounter:
+    trained = policy.shapes_on_all_ranks([shard for shard in policy.changing if shard.tensor.requires_grad])
+    whole_model = policy.inputs.model.skeleton()
+    return FlopCounter.of(whole_model, trained, policy.traits.calls, policy.mesh, policy.model.network.dtype)
 
 
 def _serve(text: str) -> None:

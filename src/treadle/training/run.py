@@ -1,175 +1,231 @@
-"""A run in progress, and what it writes as it goes."""
+"""The bookkeeping of a run in progress, which `loop.py` calls around each step. All ranks make the same calls."""
 
+import itertools
+import shlex
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 from treadle.data.sources.source import Position, Source
-from treadle.optim.loss_scale import LossScale
-from treadle.parallel.launch.launcher import saving
+from treadle.parallel import devices
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
 from treadle.reporting.log import Log
 from treadle.reporting.utilisation import FlopCounter, traced
-from treadle.runs.best import Best
-from treadle.runs.checkpoint import CheckpointSaver, TrainState
-from treadle.runs.export.writer import export_step
-from treadle.runs.folder import Metrics, RunFolder, finite
+from treadle.runs.best import Best, result_of
+from treadle.runs.folder import Metrics, RunFolder
 from treadle.runs.held_out import feature_predictions, keep_evaluation
-from treadle.runs.retention import Retention
-from treadle.runtime.errors import RankError
+from treadle.runtime.errors import RankError, TreadleError
+from treadle.runtime.signals import on_signals
 from treadle.training.evaluation.evaluator import Evaluator
-from treadle.training.inputs.run_inputs import RunInputs
-from treadle.training.stopping import Stop
-from treadle.training.trainer import Trainer
+from treadle.training.saving import Checkpointer, FinishedStep
+from treadle.training.stopping import Stop, watchdog
+from treadle.training.trainer import PackedStep, Trainer
 
-PEER_WAIT = 2.0  # seconds at least that a rank waits for the others' parts of an emergency checkpoint
+T = TypeVar("T")
 
-
-@dataclass
-class FinishedStep:
-    """A step whose update is done."""
-
-    row: Metrics
-    completions: Sequence[Mapping[str, Any]]
-    position: Position | None  # None where the source cannot be resumed
-    saved: bool = False
-    logged: bool = False
-
-    @property
-    def number(self) -> int:
-        return int(self.row["step"])
+MOST_SKIPS = 3  # in a row: one bad batch is survived, but a run that has diverged ends
+# The first keys of a line of metrics.jsonl.
+LEADING_METRICS = ("step", "loss", "grad_norm", "lr", "tokens", "trained_tokens", "seconds", "peak_memory_mb", "flops")
 
 
 @dataclass
 class Run:
-    """What the loop works with."""
+    """A trainer with its data source, evaluation, checkpoints and log."""
 
     recipe: Recipe
-    inputs: RunInputs
     mesh: Mesh
     trainer: Trainer
     source: Source
-    evaluation: Evaluator
+    position: Position | None  # of the source, when this process began
+    unlogged: FinishedStep | None  # the resumed step, if its evaluation and its metrics are still owed
+    evaluator: Evaluator
     best: Best
     folder: RunFolder
+    checkpointer: Checkpointer
+    stop: Stop
     display: Display
     log: Log | None  # on rank 0
-    saver: CheckpointSaver
-    retention: Retention
-    stop: Stop
     flop_counter: FlopCounter
-    done: int  # steps, when this process began
-    position: Position | None
-    scale: LossScale | None  # in fp16
-    first_format: int
-    last: FinishedStep | None  # the step whose weights the model has; None during an update
 
-    def profiling(self, step: int) -> AbstractContextManager[None]:
-        if step not in self.recipe.output.profile:
+    _skips: int = 0  # the latest steps that were skipped, in a row
+    _save_owed: bool = False  # a save fell due, and no step since could be resumed from
+    _step_began: float = 0.0
+
+    @contextmanager
+    def guarded(self) -> Iterator[Callable[[], None]]:
+        """Take signals, show progress and save on an error. Yields the heartbeat of `recovery.step_timeout`."""
+        with (
+            on_signals(self.stop.take),
+            self.display.live(self.trainer.step, self.source.total),
+            watchdog(self.recipe.recovery.step_timeout) as heartbeat,
+            self.checkpointer.saving_on_error(),
+        ):
+            yield heartbeat
+
+    def batches(self) -> Iterator[PackedStep]:
+        """Return the remaining steps, each packed while the one before is trained if the source allows that."""
+        remaining = self.source.total - self.trainer.step
+        batches = map(self.trainer.pack, itertools.islice(self.source.steps(self.position), remaining))
+        self._step_began = time.perf_counter()
+        return _prefetched(batches) if self.source.independent else batches
+
+    def profiling(self) -> AbstractContextManager[None]:
+        """Trace the coming step, if `output.profile` names it."""
+        number = self.trainer.step + 1
+        if number not in self.recipe.output.profile:
             return nullcontext()
-        return traced(self.folder, f"profiles/step-{step}-rank-{self.mesh.rank}.json.gz", self.display.warn)
+        return traced(self.folder, f"profiles/step-{number}-rank-{self.mesh.rank}.json.gz", self.display.warn)
+
+    def before_update(self) -> None:
+        """Get ready for the weights to change."""
+        backward = self.trainer.pending
+        assert backward
+        if backward.finite:
+            self.checkpointer.retention.finite_step = self.trainer.step + 1
+        if self.checkpointer.saver.borrows:
+            self.checkpointer.finish()
+        self.checkpointer.current = None
+        if self.log:
+            self.log.count_experts(backward.expert_counts)
+
+    def after_update(self, batch: PackedStep, metrics: Metrics) -> FinishedStep:
+        """Agree with the other ranks on stopping and saving, and add the step's time and memory to its metrics."""
+        is_last = self.trainer.step == self.source.total
+        status = _RankStatus(
+            peak_memory_mb=devices.peak_memory_mb(self.mesh.device),
+            flops=self.flop_counter.share(batch.packs),
+            saving=self.checkpointer.saver.busy,
+            stop_flags=self.stop.flags(is_last),
+        )
+        ranks = self.mesh.gather(status)
+        self.stop.agree([rank.stop_flags for rank in ranks])
+
+        metrics = dict.fromkeys(LEADING_METRICS) | metrics
+        now = time.perf_counter()
+        metrics["seconds"] = now - self._step_began
+        metrics["peak_memory_mb"] = round(max(rank.peak_memory_mb for rank in ranks), 1)
+        metrics["flops"] = round(sum(rank.flops for rank in ranks))
+        metrics |= self.flop_counter.utilisation(metrics["flops"], metrics["seconds"])
+        self._step_began = now
+
+        step = FinishedStep(metrics, batch.step.completions, batch.step.position)
+        self.checkpointer.current = step
+        if not any(rank.saving for rank in ranks):
+            self.checkpointer.finish()
+        return step
+
+    def evaluation_is_due(self, step: FinishedStep) -> bool:
+        return self.recipe.data.evaluates and self._is_due(step, self.recipe.train.eval_every)
 
     def evaluate(self, step: FinishedStep) -> None:
-        """Add the held-out metrics to the step's."""
-        step.row |= self.evaluation(step.number)
+        """Add the held-out metrics to the step's. A save that is due comes first: this may run out of memory."""
+        if self._save_is_due(step):
+            self._save(step)
+            self.checkpointer.finish()
+        step.metrics |= self.evaluator(step.number)
+        step.evaluated = True
 
-    def record(self, step: FinishedStep, evaluated: bool) -> bool:
-        """Log the step, with the answers of its evaluation. Returns whether `eval.best` needs it saved."""
-        needed = self.best.see(step.row, eligible=step.position is not None)
+    def record(self, step: FinishedStep) -> None:
+        """Log the step with the answers of its evaluation, and show it to `eval.best` and to the callbacks."""
+        self._skips = self._skips + 1 if step.metrics.get("skipped") else 0
+        resumable = step.position is not None
+        if self.best.see(step.metrics, eligible=resumable):
+            self._save_owed = True
         if self.log:
-            if evaluated and self.evaluation.answers:
+            if step.evaluated and self.evaluator.answers:
                 self._keep_answers(step)
-            self.log.step(step.row, step.completions)
+            self.log.step(step.metrics, step.completions)
         step.logged = True
-        return needed
+        self.stop.after_step(step.metrics, resumable)
+
+    def save_if_due(self, step: FinishedStep) -> None:
+        """Begin a checkpoint if the schedule, `eval.best`, a stop or the clock asks for one."""
+        if self._diverged:
+            if self.trainer.policy.optimizer.updates:
+                self._save(step)
+        elif self._save_is_due(step):
+            self._save(step)
+            self._save_owed = not step.saved
+        elif self.stop.overdue:
+            self._save(step, interim=True)
+
+    def ends_after(self, step: FinishedStep) -> bool:
+        """Return whether the run ends before its last step: it has diverged, been stopped or run out of patience."""
+        return self._diverged or (self.stop.wanted and step.saved) or self.best.ended
+
+    def finish_saving(self) -> None:
+        """Wait for the last checkpoint, and delete those that are no longer needed."""
+        self.checkpointer.finish()
+        self.checkpointer.prune(finished=not self._skips and not self.stop.wanted)
+
+    def conclude(self, step: FinishedStep) -> None:
+        """Close the log, and raise if the run is to have no result."""
+        # The other ranks wait for the log, since a launcher ends them all soon after the first has left.
+        self.mesh.on_rank0(self.log.close if self.log else lambda: None)
+        if self._diverged:
+            raise not_finite(self.folder, self._skips)
+        if self.stop.wanted:
+            self.stop.end(step.number)
+        if self.best.exhausted:
+            self.display.say(f"Stopping early: {self.recipe.eval.best} has not improved since step {self.best.step}.")
+
+    @property
+    def _diverged(self) -> bool:
+        return self._skips == min(MOST_SKIPS, self.source.total)
+
+    def _is_due(self, step: FinishedStep, every: int | None) -> bool:
+        return step.number == self.source.total or (every is not None and step.number % every == 0)
+
+    def _save_is_due(self, step: FinishedStep) -> bool:
+        return self._save_owed or self._is_due(step, self.recipe.output.save_every) or self.stop.wanted
+
+    def _save(self, step: FinishedStep, interim: bool = False) -> None:
+        if self.checkpointer.save(step, interim):
+            self.stop.saved_now()
 
     def _keep_answers(self, step: FinishedStep) -> None:
-        held = self.best.sets.at(step.number)
-        assert held
-        metrics = {name: value for name, value in step.row.items() if name.startswith("eval/")}
+        held_out_set = self.best.sets.at(step.number)
+        assert held_out_set
+        metrics = {name: value for name, value in step.metrics.items() if name.startswith("eval/")}
         try:
-            keep_evaluation(self.folder, step.number, held, metrics, self.evaluation.answers)
+            keep_evaluation(self.folder, step.number, held_out_set, metrics, self.evaluator.answers)
             if self.best.step in (None, step.number):
-                feature_predictions(self.folder, step.number, held)
+                feature_predictions(self.folder, step.number, held_out_set)
         except OSError as error:
             raise RankError(f"The answers of step {step.number} could not be written: {error}.") from None
 
-    def save(self, step: FinishedStep, interim: bool = False) -> None:
-        """Begin to save the step, unless it is saved already or cannot be resumed from. All ranks call it."""
-        if step.saved or step.position is None:
-            return
-        self.finish_saving()
-        self._start_saving(step, interim)
 
-    def _start_saving(self, step: FinishedStep, interim: bool) -> None:
-        assert step.position is not None
-        step.saved = True
-        self.stop.saved_now()
-        if interim:
-            self.retention.interim.add(step.number)
-        state = TrainState(
-            step=step.number,
-            updates=self.trainer.optimizer.updates,
-            position=step.position,
-            expert_shares=self.trainer.balance.shares.tolist(),
-            inputs=self.inputs.record,
-            roles=self.trainer.optimizer.roles,
-            loss_scale=self.scale,
-            first_format=self.first_format,
-            interim=interim,
-            unlogged=None if step.logged else finite({"metrics": step.row, "completions": list(step.completions)}),
-        )
-        if self.log:
-            self.folder.flush_logs()
-        self.saver.start(state, self.trainer.state())
+@dataclass(frozen=True)
+class _RankStatus:
+    """What each rank tells the others after a step. It travels between the hosts, so no device is waited for."""
 
-    def finish_saving(self) -> None:
-        """Wait for the checkpoint being written, if any, delete old ones, and export it if asked. All ranks call it."""
-        saved = self.saver.finish()
-        if saved is None:
-            return
-        self.prune()
-        if self.recipe.output.export_every_save and saved not in self.retention.interim:
-            note = self.mesh.on_rank0(lambda: export_step(self.recipe, self.inputs.model, self.folder, saved))
-            self.display.tell(note or "")
+    peak_memory_mb: float
+    flops: float
+    saving: bool  # its part of a checkpoint is still being written
+    stop_flags: list[bool]
 
-    def prune(self, finished: bool = False) -> None:
-        self.mesh.on_rank0(lambda: self.retention.prune(self.best.step, finished))
 
-    @contextmanager
-    def saving_on_error(self) -> Iterator[None]:
-        """Save the last finished step before an error ends the run."""
-        try:
-            yield
-        except Exception:
-            with saving(), suppress(Exception):  # the first error is the one to tell
-                self._save_alone()
-            raise
+def not_finite(folder: RunFolder, skips: int) -> TreadleError:
+    """Return the failure of a run whose last steps were skipped."""
+    steps = f"the last {skips} steps, so they were" if skips > 1 else "the last step, so it was"
+    message = f"The loss or gradient was not finite in {steps} skipped."
+    if result := result_of(folder):
+        message += f" `treadle export {shlex.quote(str(folder.path))} --out DIR` writes {result}."
+    return TreadleError(
+        f"{message} To train again, try train.precision: fp32 or a lower optimizer.lr, with --overwrite or in a new "
+        "output.dir."
+    )
 
-    def _save_alone(self) -> None:
-        """Save with no collective, since the other ranks may be waiting in one. Each does this as it fails in turn."""
-        self.saver.finish_alone()
-        step = self.last
-        if step is None or step.position is None:
-            return
-        if not step.saved:
-            try:
-                self._start_saving(step, interim=False)
-                self.saver.finish_alone()
-            except Exception:
-                self.saver.discard(step.number)
-                raise
-        # torchrun ends every rank soon after the first has left.
-        deadline = time.monotonic() + (max(PEER_WAIT, self.saver.seconds) if self.mesh.world > 1 else 0)
-        while not (whole := self.saver.publish(step.number)) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        if whole:
-            self.display.say(f"Step {step.number} is saved; the run can go on from there.")
 
-    def close_log(self) -> None:
-        """The other ranks wait for the log, since a launcher ends them all soon after the first has left."""
-        self.mesh.on_rank0(self.log.close if self.log else lambda: None)
+def _prefetched(items: Iterator[T]) -> Iterator[T]:
+    """Yield the items, and make each next one in a thread while this one is used."""
+    with ThreadPoolExecutor(1) as thread:
+        upcoming = thread.submit(next, items, None)
+        while (item := upcoming.result()) is not None:
+            upcoming = thread.submit(next, items, None)
+            yield item

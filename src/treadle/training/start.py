@@ -9,20 +9,10 @@ from treadle.parallel.launch import slurm
 from treadle.parallel.launch.cluster import Place, find_place, find_slurm_task
 from treadle.parallel.launch.launcher import launch
 from treadle.parallel.mesh import MeshSizes
-from treadle.recipe.sections.values import Section
+from treadle.training.job import Job
 from treadle.recipe.settings import ParallelSettings, Recipe
 from treadle.runtime import terminal
 from treadle.runtime.errors import InputError
-
-
-class Job(Section):
-    recipe: Recipe
-    evaluating: bool = False  # and not training
-    step: int | None = None  # the checkpoint to evaluate
-    quiet: bool = False
-    callbacks: tuple[str, ...] = ()  # as `treadle.runtime.caller` names them
-    deadline: float | None = None  # of the time limit, in seconds since the epoch
-    overwrite: str | None = None  # set by --overwrite: a token for this command, the same after a restart
 
 
 def start(recipe: Recipe, **task: Any) -> None:

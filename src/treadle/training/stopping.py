@@ -65,7 +65,7 @@ class Stop:
     def flags(self, last: bool) -> list[bool]:
         """Return this rank's flags: one for each reason to stop, then whether the clock asks for a save.
 
-        To go on, a run needs time for this step, the next one and a save.
+        To go on, a run needs time for another step and a save, each with a margin.
         """
         now = time.time()
         needed = 2 * max(self._longest, now - self._began) + 2 * self.saver.seconds + MARGIN
@@ -73,11 +73,11 @@ class Stop:
         overdue = now - self._saved_at >= self.save_interval
         return [*(self.received == number for number in STOPPING), late, overdue]
 
-    def agree(self, sums: Sequence[float]) -> None:
-        """`sums` are the flags of all ranks."""
-        *stops, overdue = sums
+    def agree(self, flags_by_rank: Sequence[Sequence[bool]]) -> None:
+        """Take in the flags of all ranks. One rank's reason is enough."""
+        *stops, overdue = map(any, zip(*flags_by_rank, strict=True))
         self._agreed = next((reason for reason, flag in zip(REASONS, stops, strict=True) if flag), self._agreed)
-        self.overdue = bool(overdue)
+        self.overdue = overdue
 
     def saved_now(self) -> None:
         """Start the interval between saves again."""

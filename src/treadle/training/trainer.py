@@ -1,209 +1,179 @@
-"""The model, its objective and its optimizer, on this rank. `assembly.py` puts them together."""
+"""`Trainer` owns one optimizer step. The built-in loop, `verify` and a user's own loop all call it."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+import math
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from treadle.data.packing.pack import Pack
-from treadle.data.packing.packer import Packer
-from treadle.data.sample import Sample
-from treadle.kernels.head import Head
-from treadle.models.lora.adapters import first_value
-from treadle.models.lora.init_adapter import InitAdapter
-from treadle.models.probe import ModelTraits
-from treadle.objectives.metrics import Measure, MetricAccumulator, metrics_of
-from treadle.objectives.moe_balance import MoeBalance
-from treadle.objectives.objective import Objective
-from treadle.optim.optimizer import Optimizer
-from treadle.optim.qk_clip import ShardedQKClip
+from treadle.data.sources.source import Position, Step
+from treadle.objectives.metrics import metrics_of
+from treadle.optim.loss_scale import LossScale
+from treadle.optim.schedule import learning_rate
 from treadle.parallel import devices
-from treadle.parallel.model import ParallelModel
-from treadle.parallel.shard import Shard
-from treadle.recipe.settings import Recipe
-from treadle.runs.checkpoint import MODEL, Checkpoint
+from treadle.runs.checkpoint import FORMAT, TrainState
 from treadle.runs.folder import Metrics
-from treadle.runtime.errors import InputError, RankError
-from treadle.training.inputs.run_inputs import RunInputs
-from treadle.training.reference import ForwardScorer, FrozenModel, StartingValues
-
-
-class _LossSums:
-    """Joins the losses of several batches into the loss that they would have as one."""
-
-    def __init__(self) -> None:
-        self._sums: dict[str, float] = defaultdict(float)
-        self._divisors: dict[str, float] = defaultdict(float)
-
-    def add(self, term: str, value: float, divisor: float) -> None:
-        self._sums[term] += value * max(1, divisor)
-        self._divisors[term] += divisor
-
-    @property
-    def loss(self) -> float:
-        return sum(total / max(1, self._divisors[term]) for term, total in self._sums.items())
+from treadle.training.loss import StepLoss
+from treadle.training.policy import Policy
 
 
 @dataclass(frozen=True)
-class Trainer:
-    model: ParallelModel
-    scoring: ForwardScorer
-    traits: ModelTraits
-    packer: Packer
-    objective: Objective
-    balance: MoeBalance
-    optimizer: Optimizer
-    qk_clip: ShardedQKClip | None
-    adapters_only: bool
-    sources: Sequence[str] = ()  # the names of the recipe's paths, if each is to have a loss of its own
+class PackedStep:
+    """A step, with this rank's micro-batches of it."""
 
-    def load(self, recipe: Recipe, inputs: RunInputs, checkpoint: Checkpoint | None) -> None:
-        """Give the model and its reference their weights: the first ones, or the checkpoint's."""
-        source = inputs.model
-        reference = self.scoring.reference
-        needs_first_values = checkpoint is None or isinstance(reference, StartingValues)
-        earlier = {}
-        if recipe.lora and recipe.lora.init and needs_first_values:
-            held = self.model.mesh.gather({shard.name: shard.whole for shard in self.changing})
-            shapes = {name: shape for rank in held for name, shape in rank.items()}
-            earlier = InitAdapter.open(recipe.lora).read(shapes, source)
+    step: Step
+    packs: list[Pack]
 
-        def first(shard: Shard) -> Tensor | None:
-            if shard.name in earlier:
-                return earlier[shard.name]
-            return first_value(shard.name, shard.whole, source, recipe.train.seed)
 
-        self.model.load(source, first, skip=lambda shard: not needs_first_values and self._changes(shard))
-        if isinstance(reference, StartingValues):
-            reference.remember()
-        elif isinstance(reference, FrozenModel):
-            reference.load()
-        if checkpoint:
-            for name, role in self.optimizer.roles.items():
-                if (saved := checkpoint.state.roles.get(name)) != role:
-                    raise InputError(f"optimizer.muon: {checkpoint.folder} has ({saved}) for {name}, and not ({role})")
-            checkpoint.restore(self.state(live=True))
-            self.optimizer.updates = checkpoint.state.updates
-            self.balance.shares.copy_(torch.tensor(checkpoint.state.expert_shares))
+@dataclass(frozen=True)
+class Backward:
+    """What `forward_backward` leaves for `optim_step`, beside the gradients. All ranks have the same."""
 
-    def state(self, live: bool = False) -> list[Shard]:
-        """Return every tensor that training changes, under its name in a checkpoint.
-
-        A checkpoint is written while the next step runs, so weights that the reference pass overwrites are copied,
-        unless `live` ones are asked for.
-        """
-        copied = isinstance(self.scoring.reference, StartingValues) and not live
-        weights = [
-            shard.holding(MODEL + shard.name, shard.local.detach().clone() if copied else shard.local)
-            for shard in self.changing
-        ]
-        return weights + self.optimizer.state()
+    step: Step
+    terms: dict[str, float]  # of the loss
+    grad_norm: float
+    loss_scale: LossScale | None  # at which the gradients did not overflow
+    expert_counts: Tensor  # [layers, experts]
 
     @property
-    def changing(self) -> list[Shard]:
-        return list(filter(self._changes, self.model.shards))
+    def loss(self) -> float:
+        return sum(self.terms.values())
 
-    def frozen_wholes(self) -> dict[str, Tensor]:
-        """The tensors that never change, as far as this rank has them whole on its device."""
-        fixed = {shard: shard.local for shard in self.model.shards if not self._changes(shard)}
-        return {
-            s.name: t.detach() for s, t in fixed.items() if t.shape == s.whole and t.device == self.model.mesh.device
-        }
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.grad_norm + self.loss)
 
-    def _changes(self, shard: Shard) -> bool:
-        return shard.tensor.requires_grad or not (self.adapters_only or isinstance(shard.tensor, nn.Parameter))
 
-    def skips(self, sample: Sample) -> bool:
-        return self.objective.adds_nothing(sample) and not self.balance.counts_every_token
+class Trainer:
+    @classmethod
+    def of(cls, policy: Policy, resumed: TrainState | None = None) -> Self:
+        """Return the trainer of a policy that has its weights. The caller keeps the process group and the folder."""
+        trainer = cls.__new__(cls)
+        trainer._attach(policy, resumed)
+        return trainer
 
-    def pack(self, samples: Sequence[Sample]) -> list[Pack]:
-        packs = self.packer([sample for sample in samples if not self.skips(sample)])
-        self.model.expect(packs)
-        return [pack.mapped(lambda tensor: devices.pinned(tensor, self.model.mesh.device)) for pack in packs]
+    def _attach(self, policy: Policy, resumed: TrainState | None) -> None:
+        self.policy = policy
+        self.step = resumed.step if resumed else 0  # optimizer steps so far
+        self.pending: Backward | None = None  # between `forward_backward` and `optim_step`
+        self._first_format = resumed.first_format if resumed else FORMAT
+        self._loss_scale: LossScale | None = None
+        if policy.model.network.dtype == torch.float16:
+            self._loss_scale = (resumed and resumed.loss_scale) or LossScale()
 
-    def score(
-        self, packs: Sequence[Pack], samples: Sequence[Sample], *, train: bool, scale: float = 1.0
-    ) -> tuple[dict[str, Tensor], MetricAccumulator]:
-        """This rank's addend of the loss's terms and of the metrics. With `train`, gradients are left in place.
+    def pack(self, step: Step) -> PackedStep:
+        """Cut a step into micro-batches. Another thread may do so while the step before is trained."""
+        return PackedStep(step, self.policy.pack(step.samples))
 
-        They are `scale` times as large only on their way through the model.
+    def forward_backward(self, batch: PackedStep) -> Metrics:
+        """Compute the loss of one step's rows and its gradient, and return the metrics, among them `loss`."""
+        policy = self.policy
+        step = batch.step
+        if policy.balance.needs_counts_first:
+            policy.balance.observe(self._count_experts(batch.packs), step.samples)
+
+        scale = self._loss_scale
+        while True:  # once, unless fp16 overflows
+            loss = StepLoss(policy, step.samples, train=True, scale=scale.value if scale else 1.0)
+            with self._seeded():
+                terms = loss.accumulate(batch.packs)
+            # One all-reduce, which is the step's one wait for the device.
+            addends = torch.stack([policy.model.squared_norm(), *terms.values()])
+            squared_norm, *term_values = policy.mesh.sum(addends).tolist()
+            if not (scale and scale.too_high(sum(term_values), squared_norm)):
+                break
+            scale = scale.halved()
+            policy.optimizer.clear_gradients()
+
+        self.pending = Backward(
+            step=step,
+            terms=dict(zip(terms, term_values, strict=True)),
+            grad_norm=math.sqrt(squared_norm),
+            loss_scale=scale,
+            expert_counts=policy.model.expert_counts(),
+        )
+        return self._metrics(self.pending, loss)
+
+    def optim_step(self, lr: float | None = None) -> Metrics:
+        """Clip the gradient, update the weights, and return the metrics, among them `grad_norm` before clipping.
+
+        `lr` replaces the recipe's schedule for this step. If the loss or the gradient is not finite, the weights stay
+        as they are, and the metrics have `skipped`.
         """
-        mesh = self.model.mesh
-        accumulator = MetricAccumulator()
-        divisors = self.objective.divisors(samples) | (self.balance.divisors(samples) if train else {})
-        zero = torch.zeros((), device=mesh.device)
-        parts = {name: [zero] for name in divisors}
+        policy = self.policy
+        backward = self.pending
+        assert backward
+        if lr is None:
+            lr = learning_rate(policy.recipe.optimizer, self.step + 1, policy.inputs.total)
+        if policy.objective.needs.every_gradient:
+            policy.model.require_gradients()
 
-        def score(pack: Pack, head: Head | None) -> Tensor:
-            loss = zero
-            noted = torch.full_like(pack.weights, torch.nan) if train and self.sources else None
-            head = head.noting(noted) if head and noted is not None else head
-            # Tensor-parallel ranks all find the same numbers. So do those that slice a pack, but for the balance.
-            for sums, counted in (
-                (self.objective.terms(pack, head) if head else {}, mesh.tensor.index == mesh.sequence.index == 0),
-                (self.balance.terms(pack) if train else {}, mesh.tensor.index == 0),
-            ):
-                for name, value in sums.items():
-                    if isinstance(value, Measure):
-                        if counted:
-                            accumulator.add(name, value)
-                        continue
-                    if name not in divisors:
-                        raise RankError(
-                            f"The objective's term {name} has no divisor. A metric must be a treadle.Measure."
-                        )
-                    loss = loss + (term := value / max(1, divisors[name]))
-                    parts[name].append(term.detach() if counted else zero)
-            if noted is not None and mesh.tensor.index == 0:
-                origins = torch.tensor([sample.source for sample in pack.samples])
-                origins = origins.to(mesh.device, non_blocking=True)[pack.owners]
-                for index, name in enumerate(self.sources):
-                    where = (origins == index) & ~noted.isnan()
-                    accumulator.add(f"data/{name}/loss", Measure(-noted * pack.weights, where=where))
-            return loss * scale
+        if backward.finite:
+            policy.optimizer.step(lr, backward.grad_norm)
+        policy.optimizer.clear_gradients()
+        self.pending = None
+        self.step += 1
 
-        self.objective.prepare(samples, packs, self.scoring)
-        self.model.network.train(train and self.objective.needs.dropout)
-        gain = scale / max([1, *divisors.values()]) if self.model.network.dtype == torch.float16 else 1.0
-        self.model.run(packs, score, backward=train, gain=gain)
-        if scale != 1:
-            self.optimizer.scale_gradients(1 / scale)
-        return {name: torch.stack(values).sum() for name, values in parts.items()}, accumulator
+        metrics: Metrics = {"step": self.step, "grad_norm": backward.grad_norm, "lr": lr}
+        if policy.qk_clip:
+            metrics |= policy.qk_clip.apply(policy.model.shards, backward.finite)
+        if not backward.finite:
+            return metrics | {"skipped": True}
+        policy.balance.observe(backward.expert_counts, backward.step.samples)
+        policy.balance.move_bias(backward.expert_counts)
+        if backward.loss_scale:
+            self._loss_scale = backward.loss_scale.after_step()
+        return metrics
 
-    def evaluate(self, sets: Mapping[str, Iterable[Sample]]) -> Metrics:
-        """Measure each set as if it were one step, and all sets together as one too. A large set is scored in parts."""
-        mesh = self.model.mesh
-        overall = _LossSums()
-        found: dict[str, float] = {}
-        rank_totals = []
-        for name, samples in sets.items():
-            own = _LossSums()
-            for part in self.packer.parts_of(samples):
-                packs = self.packer([sample for sample in part if not self.skips(sample)])
-                terms, accumulator = self.score(packs, part, train=False)
-                values = mesh.sum(torch.stack(list(terms.values()))).tolist()
-                divisors = self.objective.divisors(part)
-                for term, value in zip(terms, values, strict=True):
-                    own.add(term, value, divisors[term])
-                    overall.add(term, value, divisors[term])
-                rank_totals += mesh.gather(accumulator.totals())
-            if len(sets) > 1:
-                found[f"{name}/loss"] = own.loss
-        metrics = {"loss": overall.loss, **found, **metrics_of(rank_totals)}
-        return {f"eval/{name}": value for name, value in metrics.items()}
+    def train_state(self, position: Position) -> TrainState:
+        """Return what a checkpoint holds beside the tensors. `position` is the data source's."""
+        policy = self.policy
+        return TrainState(
+            step=self.step,
+            updates=policy.optimizer.updates,
+            position=position,
+            expert_shares=policy.balance.shares.tolist(),
+            inputs=policy.inputs.record,
+            roles=policy.optimizer.roles,
+            loss_scale=self._loss_scale,
+            first_format=self._first_format,
+        )
 
-    def update(self, lr: float, grad_norm: float, finite: bool) -> Metrics:
-        """Use up the gradients. If they are not finite, the weights stay as they are."""
-        if self.objective.needs.every_gradient:
-            self.model.require_gradients()
-        if finite:
-            self.optimizer.step(lr, grad_norm)
-        self.optimizer.clear_gradients()
-        return self.qk_clip.apply(self.model.shards, finite) if self.qk_clip else {}
+    @contextmanager
+    def _seeded(self) -> Iterator[None]:
+        """Seed dropout from the step's number, so that there is no random state to save, and restore the caller's."""
+        mesh = self.policy.mesh
+        group = mesh.rank // mesh.tensor.size  # tensor-parallel ranks must drop the same activations
+        seed = zlib.crc32(f"{self.policy.recipe.train.seed} {self.step + 1} {group}".encode())
+        with devices.forked_rng(mesh.device):
+            torch.manual_seed(seed)
+            yield
 
-    def count_experts(self, packs: Sequence[Pack]) -> Tensor:
-        self.model.network.train(self.objective.needs.dropout)
-        self.model.run(packs, lambda pack, head: pack.weights.new_zeros(()), backward=False)
-        return self.model.expert_counts()
+    def _count_experts(self, packs: list[Pack]) -> Tensor:
+        """Return how often the step picks each expert, from a forward pass with the step's own dropout."""
+        model = self.policy.model
+        model.network.train(self.policy.objective.needs.dropout)
+        with self._seeded():
+            model.run(packs, lambda pack, head: pack.weights.new_zeros(()), backward=False)
+        return model.expert_counts()
+
+    def _metrics(self, backward: Backward, loss: StepLoss) -> Metrics:
+        policy = self.policy
+        step = backward.step
+        metrics: Metrics = {"loss": backward.loss, "tokens": step.tokens, "trained_tokens": step.trained_tokens}
+        if backward.loss_scale:
+            metrics["loss_scale"] = backward.loss_scale.value
+        if len(backward.terms) > 1:
+            metrics |= {f"loss/{name}": value for name, value in backward.terms.items()}
+        metrics |= step.metrics
+        metrics |= step.counts(policy.source_names)
+        if "reward" in step.metrics:
+            metrics["pipeline/skipped"] = sum(map(policy.skips, step.samples))
+        metrics |= metrics_of(policy.mesh.gather(loss.metrics.totals()))
+        metrics |= policy.balance.metrics(backward.expert_counts)
+        return metrics

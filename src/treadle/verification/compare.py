@@ -10,7 +10,8 @@ from torch import Tensor
 from treadle.parallel import devices
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
-from treadle.training.build import lone_trainer
+from treadle.training.build import lone_policy
+from treadle.training.trainer import Trainer
 from treadle.training.inputs.run_data import RunData
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.verification.differences import GRADIENT, LOSS, Check, differences_of, judged
@@ -60,12 +61,13 @@ def _step(recipe: Recipe, kind: str, precision: str, kernels: dict[str, str]) ->
     settings["kernels"] = kernels
     settings["optimizer"] = {}
     inputs = RunInputs.read(recipe := Recipe.model_validate(settings))
-    trainer = lone_trainer(recipe, inputs)
-    trained = [shard for shard in trainer.model.shards if shard.tensor.requires_grad]
+    policy = lone_policy(recipe, inputs)
+    trained = [shard for shard in policy.model.shards if shard.tensor.requires_grad]
     for shard in trained:
         if not shard.local.any():  # half of an adapter, which would leave the other half without a gradient
             noise = torch.randn(shard.whole, generator=torch.Generator().manual_seed(0))
             shard.local.detach().copy_(0.01 * noise)
-    samples = next(inputs.data.source(recipe).steps(None)).samples
-    terms, _ = trainer.score(trainer.pack(samples), samples, train=True)
-    return sum(map(float, terms.values())), {s.name: None if s.grad is None else s.grad.float().cpu() for s in trained}
+    trainer = Trainer.of(policy)
+    step = next(inputs.data.source(recipe).steps(None))
+    loss = trainer.forward_backward(trainer.pack(step))["loss"]
+    return loss, {s.name: None if s.grad is None else s.grad.float().cpu() for s in trained}

@@ -11,7 +11,7 @@ from treadle.data.sample import Sample
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.folder import RunFolder
-from treadle.training.build import lone_trainer
+from treadle.training.build import lone_policy
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.verification import oracle
 from treadle.verification.differences import LOSS, Check, judged
@@ -22,13 +22,13 @@ def check_reference(recipe: Recipe, run: RunFolder, tokens: list[int]) -> Check:
     inputs = RunInputs.read(recipe)
     if inputs.model.new_tokens:
         return Check("reference", "skipped", "stock code has no rows for the tokens that this run adds")
-    trainer = lone_trainer(recipe, inputs, run.open())
-    if not trainer.objective.needs.reference:
+    policy = lone_policy(recipe, inputs, run.open())
+    if not policy.objective.needs.reference:
         return Check("reference", "skipped", "the objective uses no reference")
     scored: list[Tensor] = []
     pack = Pack.of([[Sample.from_labels(tokens, [1] * len(tokens))]])
-    trainer.scoring.visit([pack], lambda _, head: scored.append(head.scores().log_probs.cpu()), reference=True)
-    del trainer  # before the stock model is loaded
+    policy.scorer.visit([pack], lambda _, head: scored.append(head.scores().log_probs.cpu()), reference=True)
+    del policy  # before the stock model is loaded
 
     base = Path(recipe.model.name)
     reference = recipe.objective.reference_model

@@ -25,11 +25,11 @@ from treadle.runs.checkpoint import Checkpoint
 from treadle.runs.export.writer import export_run
 from treadle.runs.folder import RunFolder
 from treadle.runtime.errors import InputError, TreadleError
-from treadle.training.build import lone_trainer
+from treadle.training.build import lone_policy
 from treadle.training.inputs.run_data import RunData
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.start import start
-from treadle.training.trainer import Trainer
+from treadle.training.policy import Policy
 from treadle.verification import media, muon, oracle
 from treadle.verification.differences import GRADIENT, LOSS, Check, compared, judged, rounding_of, worst_of
 from treadle.verification.miniature import Miniature
@@ -92,17 +92,17 @@ class Trial:
         recipe = self.small.recipe
         inputs = RunInputs.read(recipe)
         inputs = replace(inputs, data=replace(inputs.data, loader=own.loader))
-        trainer = lone_trainer(recipe, inputs)
-        checks = [self._packing(trainer, inputs), *([self._muon(trainer, run)] if trainer.optimizer.muon else ())]
-        balance = trainer.balance.weight
+        policy = lone_policy(recipe, inputs)
+        checks = [self._packing(policy, inputs), *([self._muon(policy, run)] if policy.optimizer.muon else ())]
+        balance = policy.balance.weight
         seen = [
             s if s.trained else replace(Sample.from_labels([*s.tokens, 0], [0] * len(s) + [1]), media=s.media)
             for s in media.chosen(own.train.samples)
         ]
         packed = (
-            _log_probs(trainer, [Pack.of([[sample] for sample in seen], batch=trainer.packer.batch)]) if seen else None
+            _log_probs(policy, [Pack.of([[sample] for sample in seen], batch=policy.packer.batch)]) if seen else None
         )
-        del trainer  # before the stock model is loaded
+        del policy  # before the stock model is loaded
         yield from checks
         if packed is not None:
             stock = oracle.load(Path(recipe.model.name), Path(recipe.model.name), recipe.model.trust_remote_code)
@@ -112,22 +112,22 @@ class Trial:
             yield judged("media", f"{len(seen)} rows in one pack against stock transformers on each", difference)
         yield from self._against_stock(run, balance)
 
-    def _packing(self, trainer: Trainer, inputs: RunInputs) -> Check:
+    def _packing(self, policy: Policy, inputs: RunInputs) -> Check:
         first = next(inputs.data.source(self.small.recipe).steps(None))
         samples = sorted(filter(lambda sample: sample.trained, first.samples), key=len, reverse=True)
-        packs = trainer.pack(samples)
-        packed = _log_probs(trainer, packs)
-        alone = _log_probs(trainer, [Pack.of([[sample]]) for pack in packs for sample in pack.samples])
+        packs = policy.pack(samples)
+        packed = _log_probs(policy, packs)
+        alone = _log_probs(policy, [Pack.of([[sample]]) for pack in packs for sample in pack.samples])
         difference = {"log-probabilities": (((packed - alone).norm() / alone.norm()).item(), LOSS)}
         what = f"{len(samples)} samples in {len(packs)} packs against each alone"
         return judged("packing", what.replace(" 1 packs", " one pack"), difference)
 
-    def _muon(self, trainer: Trainer, run: RunFolder) -> Check:
+    def _muon(self, policy: Policy, run: RunFolder) -> Check:
         """Step 2 of one weight of each shape, from the saved momentum. QK-clip's weights have more done to them."""
-        stepper = trainer.optimizer.muon
+        stepper = policy.optimizer.muon
         settings = self.small.recipe.optimizer
         assert stepper and settings.muon
-        layers = trainer.qk_clip.clip.layers if trainer.qk_clip else []
+        layers = policy.qk_clip.clip.layers if policy.qk_clip else []
         clipped = {f"{scaling.projection}.weight" for layer in layers for scaling in layer.scalings}
         kinds = {(m.shape, m.blocks): m for m in stepper.matrices.values() if m.name not in clipped}
         found = {}
@@ -219,9 +219,9 @@ class Trial:
         return StepResult(float("nan") if row["loss"] is None else row["loss"], norm, grads)
 
 
-def _log_probs(trainer: Trainer, packs: list[Pack]) -> Tensor:
+def _log_probs(policy: Policy, packs: list[Pack]) -> Tensor:
     found: list[Tensor] = []
-    trainer.scoring.visit(packs, lambda pack, head: found.append(head.scores().log_probs.cpu()), reference=False)
+    policy.scorer.visit(packs, lambda pack, head: found.append(head.scores().log_probs.cpu()), reference=False)
     return torch.cat(found)
 
 

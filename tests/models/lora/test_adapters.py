@@ -104,7 +104,7 @@ def test_quantised_layers_take_under_30_percent_and_the_sampler_has_the_same(
     monkeypatch.setattr(
         rank,
         "train_steps",
-        lambda run: held.update({s.name: s.local.nbytes for s in run.trainer.model.shards}) or loop(run),
+        lambda run: held.update({s.name: s.local.nbytes for s in run.trainer.policy.model.shards}) or loop(run),
     )
     recipe = make_rl(
         tiny_model(**WIDE), objective={"beta": 0.1}, lora={"quantize": "nf4"}, train={"precision": precision}

@@ -8,13 +8,14 @@ from treadle.rl.source import RlSource
 from treadle.runs.folder import Metrics
 from treadle.training.evaluation.predictions import Predictor
 from treadle.training.inputs.run_data import RunData
-from treadle.training.trainer import Trainer
+from treadle.training.evaluation.held_out_loss import held_out_loss
+from treadle.training.policy import Policy
 
 
 @dataclass(frozen=True)
 class Evaluator:
     data: RunData
-    trainer: Trainer
+    policy: Policy
     sampled: RlSource | None
     predictor: Predictor | None
 
@@ -22,8 +23,8 @@ class Evaluator:
         """After `done` steps. All ranks call it, and get the same."""
         if self.sampled:
             metrics, samples = self.sampled.evaluate(done)
-            return metrics if "eval/reward" in metrics else self.trainer.evaluate({"": samples}) | metrics
-        return self.trainer.evaluate(self.data.held_out_sets()) | (self.predictor(done) if self.predictor else {})
+            return metrics if "eval/reward" in metrics else held_out_loss(self.policy, {"": samples}) | metrics
+        return held_out_loss(self.policy, self.data.held_out_sets()) | (self.predictor(done) if self.predictor else {})
 
     @property
     def answers(self) -> Sequence[dict[str, Any]]:

@@ -24,7 +24,7 @@ from treadle.sampling.sampler import Request
 from treadle.sampling.weight_gather import WeightGatherer
 from treadle.training.evaluation.text_metrics import METRICS
 from treadle.training.inputs.run_inputs import RunInputs
-from treadle.training.trainer import Trainer
+from treadle.training.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -39,29 +39,29 @@ class Predictor:
     """The sampler's copy of the model exists only during an evaluation."""
 
     def __init__(
-        self, recipe: Recipe, inputs: RunInputs, trainer: Trainer, display: Display, memory: int, stack: ExitStack
+        self, recipe: Recipe, inputs: RunInputs, policy: Policy, display: Display, memory: int, stack: ExitStack
     ) -> None:
         self.recipe = recipe
         self.inputs = inputs
-        self.trainer = trainer
+        self.policy = policy
         self.display = display
         data = inputs.data
         settings = recipe.eval
-        self.mesh = trainer.model.mesh
+        self.mesh = policy.model.mesh
         assert data.held_out
-        rows = list(zip(data.held_out.samples, data.held_out.prompts, strict=True))[:: trainer.packer.together]
+        rows = list(zip(data.held_out.samples, data.held_out.prompts, strict=True))[:: policy.packer.together]
         rows = [(sample, prompt) for sample, prompt in rows if sample.values.get(GOOD, 1)][: settings.rows]
         self.questions = [self._question(*row) for row in rows]
         self.latest: list[dict[str, str]] = []  # the last evaluation's prompt, predict and label; on rank 0 only
 
         length = max((len(question.ids) + question.room for question in self.questions), default=1)
-        dtype = trainer.model.network.dtype
+        dtype = policy.model.network.dtype
         sampling = SamplingSettings.model_construct(temperature=settings.temperature)
-        slots = min(len(rows) or 1, 64, trainer.traits.slots_in(memory, length, dtype))
+        slots = min(len(rows) or 1, 64, policy.traits.slots_in(memory, length, dtype))
         self.order = SamplerConfig(
             recipe, sampling, data.encoder.stop_ids, slots, length, dtype, data.encoder.new_tokens
         )
-        self.weights = WeightGatherer(trainer.changing, self.mesh, dtype, recipe.sampler.chunk_mb * 2**20)
+        self.weights = WeightGatherer(policy.changing, self.mesh, dtype, recipe.sampler.chunk_mb * 2**20)
 
         def start() -> Rewards:
             scoring = GrpoSettings.model_construct(rewards=settings.scorers)
@@ -104,10 +104,10 @@ class Predictor:
         seed = seed_of(self.recipe.train.seed, "eval")
         prompts = [q.ids for q in self.questions]
         limits = [q.room for q in self.questions]
-        frozen = self.trainer.frozen_wholes()
+        frozen = self.policy.frozen_wholes()
         with closing(
             BuiltinSampler(
-                order, self.inputs.model, self.trainer.traits, self.mesh.device, frozen, self.inputs.data.loader
+                order, self.inputs.model, self.policy.traits, self.mesh.device, frozen, self.inputs.data.loader
             )
         ) as sampler:
             sampler.load(self.weights.chunks(), 0)

@@ -1,0 +1,134 @@
+"""The model that is trained, with all that belongs to it on this rank. `build.py` puts it together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from treadle.data.packing.pack import Pack
+from treadle.data.packing.packer import Packer
+from treadle.data.sample import Sample
+from treadle.models.lora.adapters import first_value
+from treadle.models.lora.init_adapter import InitAdapter
+from treadle.models.probe import ModelTraits
+from treadle.objectives.moe_balance import MoeBalance
+from treadle.objectives.objective import Objective
+from treadle.optim.optimizer import Optimizer
+from treadle.optim.qk_clip import ShardedQKClip
+from treadle.parallel import devices
+from treadle.parallel.mesh import Mesh
+from treadle.parallel.model import ParallelModel
+from treadle.parallel.shard import Shard
+from treadle.recipe.settings import Recipe
+from treadle.runs.checkpoint import MODEL, Checkpoint
+from treadle.runtime.errors import InputError
+from treadle.training.inputs.run_inputs import RunInputs
+from treadle.training.reference import ForwardScorer, FrozenModel, StartingValues
+
+
+@dataclass(frozen=True)
+class Policy:
+    """This rank's shards of the model, with its objective, reference and optimizer. `Trainer` takes steps with it."""
+
+    recipe: Recipe
+    inputs: RunInputs
+    model: ParallelModel
+    scorer: ForwardScorer
+    traits: ModelTraits
+    packer: Packer
+    objective: Objective
+    balance: MoeBalance
+    optimizer: Optimizer
+    qk_clip: ShardedQKClip | None
+    memory: int  # the bytes of the device that are this rank's
+    source_names: Sequence[str] = ()  # of the recipe's data sources, if each is to have a loss of its own
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.model.mesh
+
+    def load(self, checkpoint: Checkpoint | None) -> None:
+        """Give the model and its reference their weights: the initial ones, or the checkpoint's."""
+        source = self.inputs.model
+        reference = self.scorer.reference
+        needs_initial_values = checkpoint is None or isinstance(reference, StartingValues)
+        init_adapter = self._read_init_adapter() if needs_initial_values else {}
+
+        def initial_value(shard: Shard) -> Tensor | None:
+            if shard.name in init_adapter:
+                return init_adapter[shard.name]
+            return first_value(shard.name, shard.whole, source, self.recipe.train.seed)
+
+        self.model.load(source, initial_value, skip=lambda shard: not needs_initial_values and self._changes(shard))
+        if isinstance(reference, StartingValues):
+            reference.remember()
+        elif isinstance(reference, FrozenModel):
+            reference.load()
+        if checkpoint:
+            self._restore(checkpoint)
+
+    def _read_init_adapter(self) -> dict[str, Tensor]:
+        """Return the whole tensors of `lora.init`, if the recipe has one."""
+        lora = self.recipe.lora
+        if not lora or not lora.init:
+            return {}
+        return InitAdapter.open(lora).read(self.shapes_on_all_ranks(self.changing), self.inputs.model)
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        for name, role in self.optimizer.roles.items():
+            saved_role = checkpoint.state.roles.get(name)
+            if saved_role != role:
+                raise InputError(f"optimizer.muon: {checkpoint.folder} has ({saved_role}) for {name}, and not ({role})")
+        checkpoint.restore(self.state(live=True))
+        self.optimizer.updates = checkpoint.state.updates
+        self.balance.shares.copy_(torch.tensor(checkpoint.state.expert_shares))
+
+    def state(self, live: bool = False) -> list[Shard]:
+        """Return every tensor that training changes, with the optimizer state, under its name in a checkpoint."""
+        return self.weights(live) + self.optimizer.state()
+
+    def weights(self, live: bool = False) -> list[Shard]:
+        """Return the model's tensors that training changes, under their names in a checkpoint.
+
+        A checkpoint is written while the next step runs, so weights that the reference pass overwrites are copied,
+        unless `live` ones are asked for.
+        """
+        copied = isinstance(self.scorer.reference, StartingValues) and not live
+        return [
+            shard.holding(MODEL + shard.name, shard.local.detach().clone() if copied else shard.local)
+            for shard in self.changing
+        ]
+
+    @property
+    def changing(self) -> list[Shard]:
+        """The shards of the trained weights and, without LoRA, of the buffers."""
+        return [shard for shard in self.model.shards if self._changes(shard)]
+
+    def _changes(self, shard: Shard) -> bool:
+        is_buffer = not isinstance(shard.tensor, nn.Parameter)
+        return shard.tensor.requires_grad or (is_buffer and not self.recipe.lora)
+
+    def shapes_on_all_ranks(self, shards: Sequence[Shard]) -> dict[str, tuple[int, ...]]:
+        """Return the whole shape of each tensor that any rank names. All ranks call it."""
+        by_rank = self.mesh.gather({shard.name: shard.whole for shard in shards})
+        return {name: shape for shapes in by_rank for name, shape in shapes.items()}
+
+    def frozen_wholes(self) -> dict[str, Tensor]:
+        """Return the tensors that never change, as far as this rank has them whole on its device."""
+        tensors = {}
+        for shard in self.model.shards:
+            is_whole = shard.local.shape == shard.whole
+            if not self._changes(shard) and is_whole and shard.local.device == self.mesh.device:
+                tensors[shard.name] = shard.local.detach()
+        return tensors
+
+    def skips(self, sample: Sample) -> bool:
+        """Return whether a sample changes no result, and so needs no forward pass."""
+        return self.objective.adds_nothing(sample) and not self.balance.counts_every_token
+
+    def pack(self, samples: Sequence[Sample]) -> list[Pack]:
+        """Return this rank's micro-batches of a step's samples, and start to decode their media."""
+        packs = self.packer([sample for sample in samples if not self.skips(sample)])
+        self.model.expect(packs)
+        return [pack.mapped(lambda tensor: devices.pinned(tensor, self.mesh.device)) for pack in packs]
