@@ -20,8 +20,8 @@ from treadle.kernels.chunked_head import ChunkedHead
 from treadle.kernels.head import LogitTransform, ReferenceHead
 from treadle.objectives.build import objective_of
 from treadle.objectives.preference import kto_losses, pair_losses
-from treadle.training.reference import ForwardScorer
 from treadle.training.policy import Policy
+from treadle.training.reference import ForwardScorer
 
 EXAMPLES = Path(__file__).parents[2] / "examples/objectives"
 TOKENIZER = tiny.tokenizer()

@@ -13,9 +13,9 @@ from treadle.kernels.attention import AttentionCall
 from treadle.models.moe import experts_of
 from treadle.models.stock import Model, layers_of, stored_names
 from treadle.parallel import devices
+from treadle.parallel.mesh import Mesh
 from treadle.runs.folder import Metrics, RunFolder
 from treadle.runs.ownership import OwnFiles, staging_folder
-from treadle.parallel.mesh import Mesh
 
 # Dense 16-bit TFLOPS with fp32 sums, by the makers' figures. The first that fits the device's name counts.
 PEAKS = {
@@ -49,7 +49,7 @@ def peak_of(name: str, dtype: torch.dtype) -> float | None:
 class FlopCounter:
     """Counts the FLOPs of the decoder's matmuls, forward and backward, with a multiply-add as two.
 
-    For each token, a weight takes 2 on the way forward, 2 for its input's gradient and, if it is trained, 2 for its own.
+    Per token, a weight takes 2 on the way forward, 2 for its input's gradient and, if it is trained, 2 for its own.
     """
 
     per_token: float  # of the layers' weights

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from treadle.parallel.mesh import Mesh
-from treadle.recipe.sections.rl import GrpoSettings, SamplingSettings
+from treadle.recipe.sections.rl import RolloutSettings, SamplingSettings
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
 from treadle.rl.agreement import AgreementCheck
@@ -25,7 +25,7 @@ from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.policy import Policy
 
 
-def start_rewards(settings: GrpoSettings, inputs: RunInputs, stack: ExitStack) -> tuple[RolloutRunner, Rewards]:
+def start_rewards(settings: RolloutSettings, inputs: RunInputs, stack: ExitStack) -> tuple[RolloutRunner, Rewards]:
     toolbox = Toolbox.load(settings)
     runner = RolloutRunner(settings, inputs.data.encoder, toolbox, inputs.longest)
     held_out = inputs.data.held_out.prompts if inputs.data.held_out else ()
@@ -91,7 +91,7 @@ def open_source(
     return finish
 
 
-def _order(recipe: Recipe, settings: GrpoSettings, inputs: RunInputs, policy: Policy, memory: int) -> SamplerConfig:
+def _order(recipe: Recipe, settings: RolloutSettings, inputs: RunInputs, policy: Policy, memory: int) -> SamplerConfig:
     dtype = policy.model.network.dtype
     slots = recipe.sampler.rows
     if slots == "auto":

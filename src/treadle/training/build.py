@@ -33,8 +33,8 @@ from treadle.reporting.display import Display
 from treadle.runs.checkpoint import Checkpoint
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.run_inputs import RunInputs, reference_key
-from treadle.training.reference import ForwardScorer, FrozenModel, StartingValues, frozen_like
 from treadle.training.policy import Policy
+from treadle.training.reference import ForwardScorer, FrozenModel, StartingValues, frozen_like
 
 
 def build_policy(

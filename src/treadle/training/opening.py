@@ -18,8 +18,8 @@ from treadle.runs.resume import OTHER_WAYS, check_resumable, check_settings, lat
 from treadle.runtime.errors import InputError, TreadleError, first_line
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.inputs.tokenizer_files import save_tokenizer
-from treadle.training.saving import FinishedStep
 from treadle.training.job import Job
+from treadle.training.saving import FinishedStep
 
 
 @dataclass(frozen=True)

@@ -32,14 +32,14 @@ from treadle.training.build import build_policy
 from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.evaluation.predictions import Predictor
 from treadle.training.inputs.run_inputs import RunInputs
+from treadle.training.job import Job
 from treadle.training.loop import train_steps
 from treadle.training.opening import OpenedRun, open_run
+from treadle.training.policy import Policy
 from treadle.training.run import Run, not_finite
 from treadle.training.saving import Checkpointer
-from treadle.training.trainer import Trainer
-from treadle.training.policy import Policy
-from treadle.training.job import Job
 from treadle.training.stopping import Stop
+from treadle.training.trainer import Trainer
 
 
 def run_rank(job: Job, place: Place, device: torch.device) -> None:

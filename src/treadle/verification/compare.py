@@ -11,9 +11,9 @@ from treadle.parallel import devices
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
 from treadle.training.build import lone_policy
-from treadle.training.trainer import Trainer
 from treadle.training.inputs.run_data import RunData
 from treadle.training.inputs.run_inputs import RunInputs
+from treadle.training.trainer import Trainer
 from treadle.verification.differences import GRADIENT, LOSS, Check, differences_of, judged
 from treadle.verification.miniature import Miniature
 

@@ -28,8 +28,8 @@ from treadle.runtime.errors import InputError, TreadleError
 from treadle.training.build import lone_policy
 from treadle.training.inputs.run_data import RunData
 from treadle.training.inputs.run_inputs import RunInputs
-from treadle.training.start import start
 from treadle.training.policy import Policy
+from treadle.training.start import start
 from treadle.verification import media, muon, oracle
 from treadle.verification.differences import GRADIENT, LOSS, Check, compared, judged, rounding_of, worst_of
 from treadle.verification.miniature import Miniature

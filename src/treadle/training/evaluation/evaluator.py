@@ -6,9 +6,9 @@ from typing import Any
 
 from treadle.rl.source import RlSource
 from treadle.runs.folder import Metrics
+from treadle.training.evaluation.held_out_loss import held_out_loss
 from treadle.training.evaluation.predictions import Predictor
 from treadle.training.inputs.run_data import RunData
-from treadle.training.evaluation.held_out_loss import held_out_loss
 from treadle.training.policy import Policy
 
 
