@@ -29,7 +29,7 @@ def start_rewards(settings: RolloutSettings, inputs: RunInputs, stack: ExitStack
     toolbox = Toolbox.load(settings)
     runner = RolloutRunner(settings, inputs.data.encoder, toolbox, inputs.longest)
     held_out = inputs.data.held_out.prompts if inputs.data.held_out else ()
-    rewards = Rewards(settings, inputs.data.train.prompts, toolbox.reward, held_out=held_out)
+    rewards = Rewards.from_settings(settings, inputs.data.train.prompts, toolbox.reward, held_out=held_out)
     return runner, stack.enter_context(closing(rewards))
 
 

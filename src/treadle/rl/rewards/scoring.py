@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.messages.literals import lookup
 from treadle.data.rows import Row
-from treadle.recipe.sections.rl import RolloutSettings
+from treadle.recipe.sections.rl import Reward, RolloutSettings
 from treadle.rl.rewards.builtin_rewards import BUILTIN_REWARDS, GOLD_TESTS, last_text
 from treadle.rl.rewards.functions import ALWAYS, KEY, Golds, RewardCall, Verdict, load, name_of
 from treadle.rl.rewards.gold_answers import column_advice, find_column
@@ -25,6 +24,7 @@ from treadle.runtime import caller, user_calls
 from treadle.runtime.background import in_thread
 from treadle.runtime.errors import InputError
 
+DEFAULT_TIMEOUT = 60  # seconds for one call of the rewards
 GOLDS_CHECKED = 500  # at the start, spread evenly over the rows
 
 
@@ -37,24 +37,36 @@ class Scored:
 
 
 class Rewards:
+    """A list of reward functions, loaded and checked against the rows. Close it to end its workers."""
+
     def __init__(
         self,
-        settings: RolloutSettings,
+        functions: Sequence[Reward],
         prompts: Sequence[Prompt],
-        environment: str | None,
+        *,
         key: str = KEY,
         held_out: Sequence[Prompt] = (),
+        weights: Sequence[float] | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        num_workers: int = 1,
+        has_tools: bool = False,
+        has_environment: bool = False,
+        environment_reward: str | None = None,
     ) -> None:
-        """Load and check the rewards. `environment` names the reward that episodes bring with them, if they do."""
-        self.settings = settings
-        self.environment = environment
+        """Errors name the recipe's `key`. `environment_reward` names the reward that episodes bring with them."""
+        self.functions = functions
         self.key = key
+        self.timeout = timeout
+        self.has_environment = has_environment
+        self.environment_reward = environment_reward
         columns = dict.fromkeys(name for prompt in (*prompts, *held_out) for name in prompt.row)
         self.columns = [name for name in columns if name not in ("prompt", *ALWAYS)]
-        names = [name_of(reward.function) for reward in settings.rewards] + ([environment] if environment else [])
-        self.names = [name if Counter(names)[name] == 1 else f"{name}_{i + 1}" for i, name in enumerate(names)]
+        names = [name_of(reward.function) for reward in functions]
+        if environment_reward:
+            names.append(environment_reward)
+        self.names = [name if names.count(name) == 1 else f"{name}_{i + 1}" for i, name in enumerate(names)]
         self.weights = np.ones(len(names))
-        self.weights[: len(settings.rewards)] = settings.reward_weights or 1
+        self.weights[: len(functions)] = weights or 1
 
         self._gold_columns: dict[int, str] = {}  # by the reward's index
         self._plain_workers: list[PlainWorker] = []
@@ -62,13 +74,34 @@ class Rewards:
         self._here: dict[int, Callable[..., Any]] = {}  # the functions that run in this process
         try:
             with self._under_key():
-                self._start(self._find_golds(prompts, held_out))
+                self._start(self._find_golds(prompts, held_out), num_workers, has_tools)
         except BaseException:
             self.close()
             raise
         self._idle: asyncio.Queue[PlainWorker] = asyncio.Queue()
         for worker in self._plain_workers:
             self._idle.put_nowait(worker)
+
+    @classmethod
+    def from_settings(
+        cls,
+        settings: RolloutSettings,
+        prompts: Sequence[Prompt],
+        environment_reward: str | None,
+        held_out: Sequence[Prompt] = (),
+    ) -> Self:
+        """Load the rewards of an RL objective."""
+        return cls(
+            settings.rewards,
+            prompts,
+            held_out=held_out,
+            weights=settings.reward_weights,
+            timeout=settings.reward_timeout,
+            num_workers=settings.reward_num_workers,
+            has_tools=bool(settings.tools),
+            has_environment=bool(settings.environment_factory),
+            environment_reward=environment_reward,
+        )
 
     def _find_golds(self, prompts: Sequence[Prompt], held_out: Sequence[Prompt]) -> list[Golds]:
         """Choose the column of each reward that needs golds. Return samples of them, for a worker to check."""
@@ -77,36 +110,35 @@ class Rewards:
         if held_out and len(self.names) == 1:  # with more rewards, the held-out rows may be meant for another one
             sets["held-out rows"] = [prompt.row for prompt in held_out]
         samples = []
-        for index, reward in enumerate(self.settings.rewards):
+        for index, reward in enumerate(self.functions):
             if reward.function in GOLD_TESTS and rows:
                 column = self._gold_columns[index] = find_column(reward.args, rows, KEY)
                 samples += [_sample_golds(reward.function, column, name, found) for name, found in sets.items()]
         return samples
 
-    def _start(self, golds: list[Golds]) -> None:
+    def _start(self, golds: list[Golds], num_workers: int, has_tools: bool) -> None:
         """Give each function a place to run."""
-        settings = self.settings
-        rewards = {index: (reward.function, reward.args) for index, reward in enumerate(settings.rewards)}
-        columns = [*self.columns, *(["environments"] if settings.environment_factory else [])]
+        rewards = {index: (reward.function, reward.args) for index, reward in enumerate(self.functions)}
+        columns = [*self.columns, *(["environments"] if self.has_environment else [])]
 
         def can_leave(path: str) -> bool:
             """An environment stays in this process, and so do the functions that may look at it."""
-            return path in BUILTIN_REWARDS or not (settings.environment_factory or path.startswith(caller.PREFIX))
+            return path in BUILTIN_REWARDS or not (self.has_environment or path.startswith(caller.PREFIX))
 
         sent = {index: reward for index, reward in rewards.items() if can_leave(reward[0])}
-        setup = Setup(sent, columns, settings.reward_timeout, golds)
+        setup = Setup(sent, columns, self.timeout, golds)
         if sent:
-            self._plain_workers = [PlainWorker(setup) for _ in range(settings.reward_num_workers)]
+            self._plain_workers = [PlainWorker(setup) for _ in range(num_workers)]
         placed = {index for worker in self._plain_workers for index in worker.ready()}
         if not placed:
             self.close()
         awaited = {index: reward for index, reward in sent.items() if index not in placed}
-        if awaited and not settings.tools:  # with tools they stay here, where they can read what those have noted
+        if awaited and not has_tools:  # with tools they stay here, where they can read what those have noted
             self._async_worker = AsyncWorker(dataclasses.replace(setup, rewards=awaited, golds=(), runs_async=True))
             self._async_worker.ready()
             placed |= set(awaited)
         for index in rewards.keys() - placed:
-            self._here[index] = load(*rewards[index], columns, settings.reward_timeout)
+            self._here[index] = load(*rewards[index], columns, self.timeout)
 
     @contextlib.contextmanager
     def _under_key(self) -> Iterator[None]:
@@ -138,7 +170,7 @@ class Rewards:
                 continue
             for function, values in verdict.values.items():
                 scored.rewards[indices, function] = values
-            if self.environment:
+            if self.environment_reward:
                 scored.rewards[indices, -1] = [episodes[index].own_reward for index in indices]
             scored.metrics.extend(verdict.metrics)
             for column, values in verdict.extras.items():
@@ -156,7 +188,7 @@ class Rewards:
             "trainer_state": state,
         }
         shipped: dict[int, dict[str, Any]] = {}
-        for index, reward in enumerate(self.settings.rewards):
+        for index, reward in enumerate(self.functions):
             if reward.function in BUILTIN_REWARDS:
                 texts = [episode.prefill + last_text(episode.completion) for episode in episodes]
                 shipped[index] = {"completions": texts, "completion_ids": token_ids}
@@ -180,10 +212,10 @@ class Rewards:
     async def _call_here(self, index: int, call: RewardCall, episodes: Sequence[Episode]) -> Verdict:
         verdict = Verdict()
         arguments = call.copy().arguments_for(index, verdict)
-        if self.settings.environment_factory:
+        if self.has_environment:
             arguments["environments"] = [episode.environment for episode in episodes]
-        timeout = self.settings.reward_timeout
-        if caller.is_remote(self.settings.rewards[index].function):
+        timeout = self.timeout
+        if caller.is_remote(self.functions[index].function):
             timeout = 4 * timeout + 1  # the other process keeps the time, and may have to move the call once
         with verdict.catching(self.names[index]):
             result = await user_calls.call(self._here[index], arguments, timeout, repeatable=True)

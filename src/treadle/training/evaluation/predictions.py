@@ -1,6 +1,5 @@
 """Answering the held-out prompts, and scoring the answers. Rank 0 does it, with the weights gathered from all."""
 
-import asyncio
 import itertools
 from collections import defaultdict, deque
 from contextlib import ExitStack, closing
@@ -10,14 +9,14 @@ import numpy as np
 
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.sample import GOOD, Sample
-from treadle.recipe.sections.rl import GrpoSettings, SamplingSettings
+from treadle.recipe.sections.rl import SamplingSettings
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
 from treadle.rl.metrics import describe_scores
 from treadle.rl.rewards.scoring import Rewards
 from treadle.rl.rollouts import Episode, seed_of
 from treadle.runs.folder import Metrics
-from treadle.runtime.background import in_thread
+from treadle.runtime import event_loop
 from treadle.sampling.builtin import BuiltinSampler, SamplerConfig
 from treadle.sampling.engine.block_decoder import BlockConfig, BlockDecoder
 from treadle.sampling.sampler import Request
@@ -64,13 +63,10 @@ class Predictor:
         self.weights = WeightGatherer(policy.changing, self.mesh, dtype, recipe.sampler.chunk_mb * 2**20)
 
         def start() -> Rewards:
-            scoring = GrpoSettings.model_construct(rewards=settings.scorers)
             prompts = [q.prompt for q in self.questions]
-            return stack.enter_context(closing(Rewards(scoring, prompts, None, "eval.scorers")))
+            return stack.enter_context(closing(Rewards(settings.scorers, prompts, key="eval.scorers")))
 
         self.scorers = self.mesh.on_all_ranks(lambda: start() if settings.scorers and self.mesh.rank == 0 else None)
-        self._loop = asyncio.new_event_loop()  # the scorers' queue belongs to one
-        stack.callback(lambda: self._loop.is_running() or self._loop.close())
 
     def _question(self, sample: Sample, prompt: Prompt) -> "_Question":
         encoder = self.inputs.data.encoder
@@ -150,8 +146,7 @@ class Predictor:
                 self._episode(question, answer, line["predict"])
                 for question, answer, line in zip(self.questions, answers, lines, strict=True)
             ]
-            # In a thread, since a notebook's own has an event loop already.
-            values = in_thread(self._loop.run_until_complete, self._by_scorers(self.scorers, episodes, done)).result()
+            values = event_loop.submit(self._by_scorers(self.scorers, episodes, done)).result()
             found |= describe_scores(self.scorers.names, values)
         return found
 
