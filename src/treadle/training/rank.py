@@ -239,7 +239,7 @@ def _overview(inputs: RunInputs) -> RunOverview:
 
 def _flop_counter(policy: Policy) -> FlopCounter:
     trained = policy.shapes_on_all_ranks([shard for shard in policy.changing if shard.tensor.requires_grad])
-    whole_model = policy.inputs.model.skeleton()
+    whole_model = policy.inputs.model.architecture
     return FlopCounter.of(whole_model, trained, policy.traits.calls, policy.mesh, policy.model.network.dtype)
 
 

@@ -112,6 +112,11 @@ class SourceModel:
             weight.requires_grad_(parts.isdisjoint(self.frozen))
         return model
 
+    @cached_property
+    def architecture(self) -> Model:
+        """A skeleton that is built once and shared. Read its structure, but never change it."""
+        return self.skeleton()
+
     def prepared(self, tokens: Sequence[int], quantised: bool, frozen: Sequence[str] = ()) -> Self:
         """As a run uses it."""
         packed = nf4.names_in(self.skeleton()) if quantised else frozenset()
