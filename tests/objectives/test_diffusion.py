@@ -25,7 +25,7 @@ from treadle.kernels.head import LogitTransform, ReferenceHead
 from treadle.kernels.layout import AttentionLayout
 from treadle.objectives.diffusion import Diffusion
 from treadle.parallel import devices
-from treadle.recipe.sections.objectives import DiffusionSettings
+from treadle.recipe.objectives.diffusion import DiffusionSettings
 from treadle.training.inputs.run_data import RunData
 
 CONFIDENT = {"block_size": 4, "confidence_loss": 2.0}

@@ -14,7 +14,7 @@ import treadle
 from standin import Standin
 from treadle.data.packing.pack import Pack
 from treadle.objectives.grpo import Grpo, losses
-from treadle.recipe.sections.rl import GrpoSettings
+from treadle.recipe.objectives.grpo import GrpoSettings
 from treadle.rl.advantages import advantages
 from treadle.rl.replay import sample_of, score_of
 

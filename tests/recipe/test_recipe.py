@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from treadle import InputError, Recipe, load_recipe
 from treadle.recipe.load import keys
+from treadle.recipe.objectives.registry import OBJECTIVES
 from treadle.recipe.sections.defaults import DEFAULTS
-from treadle.recipe.sections.objectives import OBJECTIVES
 
 BASE = "model: {name: owner/model}\ndata: {train: rows.jsonl}\n"
 

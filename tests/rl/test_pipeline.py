@@ -12,7 +12,7 @@ import plain
 import ranks
 import tiny
 import treadle
-from treadle.recipe.sections.rl import GrpoSettings
+from treadle.recipe.objectives.grpo import GrpoSettings
 from treadle.rl import producer
 from treadle.rl.replay import Replay
 from treadle.sampling.process import ProcessSampler

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.data.sample import IGNORE, Sample
-from treadle.recipe.sections.objectives import DiffusionSettings
+from treadle.recipe.objectives.diffusion import DiffusionSettings
 
 RESPONSE = "response"  # a sample's value: the length of its response, masked or not
 

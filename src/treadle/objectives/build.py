@@ -6,25 +6,29 @@ from treadle.objectives.grpo import Grpo
 from treadle.objectives.objective import Objective
 from treadle.objectives.preference import Kto, Pairs
 from treadle.objectives.sft import Sft
-from treadle.recipe.sections import objectives
-from treadle.recipe.sections.rl import GrpoSettings
+from treadle.recipe.objectives.diffusion import DiffusionSettings
+from treadle.recipe.objectives.distill import DistillSettings
+from treadle.recipe.objectives.grpo import GrpoSettings
+from treadle.recipe.objectives.preference import DpoSettings, KtoSettings, OrpoSettings, SimpoSettings
+from treadle.recipe.objectives.registry import ObjectiveSettings
+from treadle.recipe.objectives.sft import AsftSettings, SftSettings
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.user_imports import import_callable
 
 
-def objective_of(settings: objectives.ObjectiveSettings, max_length: int) -> Objective:
+def objective_of(settings: ObjectiveSettings, max_length: int) -> Objective:
     match settings:
-        case objectives.SftSettings() | objectives.AsftSettings():
+        case SftSettings() | AsftSettings():
             return Sft(settings)
-        case objectives.DistillSettings():
+        case DistillSettings():
             return Distill(settings)
-        case objectives.DpoSettings() | objectives.SimpoSettings() | objectives.OrpoSettings():
+        case DpoSettings() | SimpoSettings() | OrpoSettings():
             return Pairs(settings)
-        case objectives.KtoSettings():
+        case KtoSettings():
             return Kto(settings, max_length)
         case GrpoSettings():
             return Grpo(settings)
-        case objectives.DiffusionSettings():
+        case DiffusionSettings():
             return Diffusion(settings)
     kind = import_callable(settings.path, "objective.path")
     if not (isinstance(kind, type) and issubclass(kind, Objective)):

@@ -11,7 +11,7 @@ from treadle.data.sample import Sample
 from treadle.kernels.head import Head
 from treadle.objectives.metrics import Measure
 from treadle.objectives.objective import Needs, Objective
-from treadle.recipe.sections.objectives import DiffusionSettings
+from treadle.recipe.objectives.diffusion import DiffusionSettings
 
 
 class Diffusion(Objective):

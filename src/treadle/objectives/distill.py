@@ -12,7 +12,7 @@ from treadle.kernels.head import FLOOR, Head
 from treadle.objectives.grpo import SAMPLED, gaps
 from treadle.objectives.metrics import Measure
 from treadle.objectives.objective import Needs, Objective
-from treadle.recipe.sections.objectives import DistillSettings
+from treadle.recipe.objectives.distill import DistillSettings
 
 
 def divergence(first: Tensor, second: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from treadle.data.sample import Sample
 from treadle.kernels.head import Head
 from treadle.objectives.metrics import Kind, Measure
 from treadle.objectives.objective import Needs, Objective, Scorer
-from treadle.recipe.sections.rl import CLIPPED, GrpoSettings
+from treadle.recipe.objectives.grpo import CLIPPED, GrpoSettings
 
 ADVANTAGE, SAMPLED = "advantage", "sampled"  # a sample's values
 

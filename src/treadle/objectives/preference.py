@@ -14,7 +14,7 @@ from treadle.data.sample import GOOD, Sample
 from treadle.kernels.head import Head
 from treadle.objectives.metrics import Measure
 from treadle.objectives.objective import Needs, Objective, Scorer
-from treadle.recipe.sections.objectives import DpoSettings, KtoSettings, OrpoSettings, SimpoSettings
+from treadle.recipe.objectives.preference import DpoSettings, KtoSettings, OrpoSettings, SimpoSettings
 
 PairSettings = DpoSettings | SimpoSettings | OrpoSettings
 

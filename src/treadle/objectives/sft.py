@@ -11,7 +11,7 @@ from treadle.kernels.head import Head
 from treadle.objectives.distill import divergence
 from treadle.objectives.metrics import Measure
 from treadle.objectives.objective import Needs, Objective
-from treadle.recipe.sections.objectives import AsftSettings, SftSettings
+from treadle.recipe.objectives.sft import AsftSettings, SftSettings
 
 
 class Sft(Objective):

@@ -17,7 +17,8 @@ from treadle.optim.muon.plan import Matrix
 from treadle.optim.muon.step import Held, Stepper
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
-from treadle.recipe.settings import MuonSettings, OptimizerSettings, Recipe
+from treadle.recipe.sections.optimizer import MuonSettings, OptimizerSettings
+from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
 from treadle.runtime.extras import require
 

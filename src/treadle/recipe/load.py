@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from treadle.recipe.importers import tool_of
+from treadle.recipe.objectives.registry import OBJECTIVES
 from treadle.recipe.parse import assign, parse, read_mapping, with_types
 from treadle.recipe.paths import anchored
-from treadle.recipe.sections.objectives import OBJECTIVES
 from treadle.recipe.sections.values import null_is_a_value
 from treadle.recipe.settings import Recipe
 from treadle.runtime import terminal

@@ -5,8 +5,9 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from treadle.recipe.sections.data import DataFile
+from treadle.recipe.sections.optimizer import OptimizerSettings
 from treadle.recipe.sections.rl import Reward
-from treadle.recipe.settings import OptimizerSettings, Recipe
+from treadle.recipe.settings import Recipe
 
 TEXT = {"type": "string"}
 FLAG = {"type": "boolean"}

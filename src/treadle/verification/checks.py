@@ -6,7 +6,7 @@ from pathlib import Path
 
 from treadle.data.sample import IGNORE
 from treadle.data.sources.prepare import Prepared
-from treadle.recipe.sections.rl import GrpoSettings
+from treadle.recipe.objectives.grpo import GrpoSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.folder import RunFolder
 from treadle.training.inputs.run_data import RunData

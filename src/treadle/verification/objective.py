@@ -8,9 +8,9 @@ from typing import Any
 
 from treadle.data.chat.encoder import Encoder
 from treadle.data.sources.prepare import Prepared
+from treadle.recipe.objectives.distill import DistillSettings
+from treadle.recipe.objectives.grpo import GrpoSettings
 from treadle.recipe.sections.model import ModelSettings
-from treadle.recipe.sections.objectives import DistillSettings
-from treadle.recipe.sections.rl import GrpoSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl.rewards.scoring import Rewards
 from treadle.rl.rollouts import RolloutRunner
@@ -32,7 +32,7 @@ SMALL = {
 def check_rewards(settings: GrpoSettings, encoder: Encoder, data: Prepared) -> Check:
     toolbox = Toolbox.load(settings)
     RolloutRunner(settings, encoder, toolbox, encoder.max_length)
-    with closing(Rewards(settings, data.prompts, toolbox.reward)) as rewards:
+    with closing(Rewards.from_settings(settings, data.prompts, toolbox.reward)) as rewards:
         return Check("rewards", "pass", f"{', '.join(rewards.names)}: imported, and able to take the rows' columns")
 
 

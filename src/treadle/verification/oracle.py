@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from treadle.data.noise import Draw
 from treadle.hub import DIFFUSION, auto_class, read_config
-from treadle.recipe.sections.objectives import DiffusionSettings
+from treadle.recipe.objectives.diffusion import DiffusionSettings
 from treadle.runtime.extras import import_bitsandbytes
 
 Rows = list[dict[str, list[int]]]

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from treadle.recipe.sections.rl import ImportPath
-from treadle.recipe.sections.values import Auto, Count, Name, Names, Natural, Positive, Section, listed
+from treadle.recipe.sections.values import Auto, Count, ImportPath, Name, Names, Natural, Positive, Section, listed
 
 PROMPTS = [{"user"}, {"prompt"}]  # columns that give no answer
 JUDGEMENTS = {"chosen", "rejected", "label"}
@@ -204,6 +203,16 @@ class DataSettings(Section):
     @property
     def evaluates(self) -> bool:
         return bool(self.eval or self.held_out)
+
+    @property
+    def files(self) -> list[DataFile]:
+        """The training paths, and then the held-out ones."""
+        return [*self.train, *(self.eval or ())]
+
+    @property
+    def supervises_prompts(self) -> bool:
+        """Whether `supervise: all` is set, here or for any path."""
+        return "all" in {self.supervise, *(file.supervise for file in self.files)}
 
     @property
     def code(self) -> list[tuple[str, str]]:

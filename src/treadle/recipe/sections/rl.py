@@ -3,43 +3,23 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
-from treadle.recipe.sections.defaults import default_beta
-from treadle.recipe.sections.reference import Reference, ReferenceSettings
 from treadle.recipe.sections.values import (
     Auto,
     Count,
+    ImportPath,
     Name,
     Natural,
-    NonNegative,
     Number,
     Positive,
     Section,
     Share,
+    check_import_path,
     listed,
 )
 
 SHIPPED_REWARDS = ("math", "exact_match", "format", "length")
-CLIPPED = ("dapo", "bnpo", "grpo", "dr_grpo", "luspo")
-# The losses that read each setting.
-READERS = {
-    "epsilon": CLIPPED,
-    "delta": CLIPPED,
-    "epsilon_high": (*CLIPPED, "cispo"),
-    **dict.fromkeys(["sapo_temperature_pos", "sapo_temperature_neg"], ("sapo",)),
-    **dict.fromkeys(["vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"], ("vespo",)),
-}
-
-
-def _import_path(value: str) -> str:
-    where, _, name = value.rpartition(":")
-    if not where or not all(part.isidentifier() for part in name.split(".")):
-        raise ValueError(f"should be file.py:name or package.module:name, not {value!r}")
-    return value
-
-
-ImportPath = Annotated[Name, AfterValidator(_import_path)]
 
 
 class Reward(Section):
@@ -58,7 +38,7 @@ class Reward(Section):
         if self.function not in SHIPPED_REWARDS:
             if ":" not in self.function:
                 raise ValueError(f"{self.function!r} is not file.py:function, or one of {', '.join(SHIPPED_REWARDS)}")
-            _import_path(self.function)
+            check_import_path(self.function)
         return self
 
 
@@ -142,84 +122,7 @@ class RolloutSettings(SamplingSettings):
         return self
 
 
-class GrpoSettings(RolloutSettings, ReferenceSettings):
-    name: Literal["grpo"]
-    """Reinforcement learning on groups of sampled completions. See [rl.md](rl.md)."""
-    num_generations: Annotated[Count, Field(ge=2)] = 8
-    """Completions of each prompt."""
-
-    loss_type: Literal["dapo", "bnpo", "grpo", "dr_grpo", "luspo", "cispo", "sapo", "vespo"] = "dapo"
-    """The policy loss."""
-    importance_sampling_level: Literal["token", "sequence"] = "token"
-    """With `sequence` a completion's tokens share one ratio, their geometric mean. `luspo` always does."""
-    epsilon: NonNegative = 0.2
-    """The ratio is clipped below at `1 - epsilon`."""
-    epsilon_high: NonNegative | None = None
-    """And above at `1 + epsilon_high`; `epsilon` if absent. With `cispo` it caps the ratio itself, at 5 if absent."""
-    delta: Positive | None = None
-    """A cap on the unclipped ratio."""
-    sapo_temperature_pos: Positive = 1.0
-    """`sapo`'s temperature for positive advantages."""
-    sapo_temperature_neg: Positive = 1.05
-    """And for the others."""
-    vespo_k_pos: NonNegative = 2.0
-    """`vespo`'s power for advantages of 0 or more."""
-    vespo_lambda_pos: NonNegative = 3.0
-    """And its rate of decay."""
-    vespo_k_neg: NonNegative = 3.0
-    """The power for negative advantages."""
-    vespo_lambda_neg: NonNegative = 2.0
-    """And its rate of decay."""
-    beta: NonNegative = default_beta("grpo")
-    """The weight of the KL divergence from the reference model, which is loaded only if this is above 0."""
-    use_bias_correction_kl: bool = True
-    """Multiply each token's KL term by its ratio."""
-
-    old: Literal["trainer", "sampler"] = "trainer"
-    """Whose log-probabilities the ratio starts from. With `sampler` there is no further correction."""
-    correction: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"] = "token_truncate"
-    """Weigh tokens by the trainer's probability over the sampler's, and clamp or zero weights that are out of range."""
-    correction_low: NonNegative = 0
-    """The low end of that range."""
-    correction_high: Positive = 3.0
-    """Its high end."""
-    off_policy_mask_threshold: NonNegative | None = None
-    """Leave out a completion of negative advantage whose mean log-probability has fallen by more than this."""
-
-    shared_prompt: bool = True
-    """Compute a group's prompt once. It changes only speed."""
-    skip_zero_advantage: bool = True
-    """Do not compute completions that add nothing to the loss. It changes only speed."""
-
-    @property
-    def sampling(self) -> RolloutSettings:
-        return self
-
-    @property
-    def reference_model(self) -> Reference | None:
-        return self.reference if self.beta else None
-
-    @property
-    def code(self) -> list[tuple[str, str]]:
-        factory = [("environment_factory", self.environment_factory)] if self.environment_factory else []
-        return [*(("rewards", r.function) for r in self.rewards), *(("tools", tool) for tool in self.tools), *factory]
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if not self.rewards and not self.environment_factory:
-            raise ValueError("objective.rewards is required with grpo, unless an environment gives the reward")
-        if not self.beta and not isinstance(self.reference, str):
-            raise ValueError("objective.reference has no effect with objective.beta: 0; set a beta, such as 0.04")
-        for name in self.changed(*READERS):
-            if self.loss_type not in READERS[name]:
-                raise ValueError(f"objective.{name} has no effect with objective.loss_type: {self.loss_type}")
-        if self.loss_type == "vespo" and self.correction.startswith("sequence"):
-            raise ValueError("objective.correction must be a token one with vespo, which forms the product itself")
-        if self.old == "sampler" and self.correction not in ("token_truncate", "none"):
-            raise ValueError("objective.correction has no effect with objective.old: sampler")
-        if self.correction_low > self.correction_high:
-            raise ValueError("objective.correction_low is above objective.correction_high")
-        return self
+GrpoSettings = RolloutSettings
 
 
 class SamplerSettings(Section):

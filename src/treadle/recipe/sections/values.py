@@ -2,14 +2,18 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    model_validator,
+)
 from pydantic.fields import FieldInfo
-
-if TYPE_CHECKING:
-    from treadle.recipe.sections.reference import Reference
-    from treadle.recipe.sections.rl import RolloutSettings
 
 
 def _not_boolean(value: Any) -> Any:
@@ -26,6 +30,14 @@ def _text(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
+def check_import_path(value: str) -> str:
+    """Return the value if it names a function or class in a file or module."""
+    where, _, name = value.rpartition(":")
+    if not where or not all(part.isidentifier() for part in name.split(".")):
+        raise ValueError(f"should be file.py:name or package.module:name, not {value!r}")
+    return value
+
+
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean)]
@@ -34,6 +46,7 @@ NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
 BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_boolean)]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+ImportPath = Annotated[Name, AfterValidator(check_import_path)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(listed)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Round = tuple[Number, Number, Number]
@@ -72,30 +85,3 @@ class Section(BaseModel):
     def changed(self, *names: str) -> list[str]:
         """Those of these keys that do not have their default."""
         return [name for name in names if getattr(self, name) != type(self).model_fields[name].default]
-
-
-class ObjectiveSection(Section):
-    name: str  # declared here so that it is written first
-
-    @property
-    def code(self) -> list[tuple[str, str]]:
-        """The user's own that it names, each with its key."""
-        return []
-
-    @property
-    def reads(self) -> Rows:
-        return "prompts" if self.sampling else "answers"
-
-    @property
-    def reference_model(self) -> "Reference | None":
-        """The frozen model that the loss compares with: `start`, `base`, another model, or None if there is none."""
-        return None
-
-    @property
-    def samples_in_row(self) -> int:
-        return 2 if self.reads == "pairs" else 1
-
-    @property
-    def sampling(self) -> "RolloutSettings | None":
-        """How the model's own samples are made, or None if the objective trains on the rows as they are."""
-        return None

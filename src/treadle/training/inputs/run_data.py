@@ -21,7 +21,7 @@ from treadle.data.sources.source import DataSource, Vary, unvaried
 from treadle.data.sources.store import add_to
 from treadle.data.sources.stream import StreamSource
 from treadle.data.workers import Loader, Workers
-from treadle.recipe.sections.objectives import DiffusionSettings
+from treadle.recipe.objectives.diffusion import DiffusionSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl.prompt_schedule import count_steps
 from treadle.rl.tools import Toolbox

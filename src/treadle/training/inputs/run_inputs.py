@@ -9,8 +9,8 @@ from treadle import hub
 from treadle.data.sample import IGNORE, Sample
 from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.source_model import SourceModel
+from treadle.recipe.objectives.distill import DistillSettings
 from treadle.recipe.sections.model import ModelSettings
-from treadle.recipe.sections.objectives import DistillSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.input_record import InputRecord
 from treadle.runtime.errors import InputError

@@ -1,0 +1,123 @@
+"""The `moe`, `batch`, `train` and `eval` sections: what a step is, how many there are, and how they are evaluated."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from treadle.recipe.sections.rl import Reward
+from treadle.recipe.sections.values import Auto, Count, Name, Natural, NonNegative, Positive, Section, Share, listed
+
+
+class MoeSettings(Section):
+    balance_loss: NonNegative | Auto = "auto"
+    """The weight of the router's balance loss. `auto` is the model's `router_aux_loss_coef` for `sft`, or else 0."""
+    counts: Literal["previous", "exact"] = "previous"
+    """Take expert counts from the previous step, or from an extra forward pass (equal to transformers' loss)."""
+    bias_rate: NonNegative = 0
+    """How far each step moves a DeepSeek-style router's bias; 0.001 is usual. 0 keeps it frozen."""
+
+
+def _one_of(section: str, value: Any, usual: str, default: int, other: str) -> Any:
+    """Two keys that say the same thing: refuse both, and fill in the usual one if there is neither."""
+    if not isinstance(value, Mapping):
+        return value
+    if value.get(other) is None:
+        return {**value, usual: default} if value.get(usual) is None else value
+    if value.get(usual) is not None:
+        raise ValueError(f"{section}.{usual} and {section}.{other} contradict each other; remove one or set it to null")
+    return {**value, usual: None}
+
+
+class BatchSettings(Section):
+    rows: Count | None = 16
+    """Samples, pairs or prompts in one optimizer step, over all ranks."""
+    tokens: Count | None = None
+    """In place of `rows`: a step takes as many samples as fit in this many tokens."""
+    warmup: Natural = 0
+    """Steps over which the budget grows to `tokens`."""
+    warmup_from: Count | None = None
+    """The first step's budget. A tenth of `tokens` if absent."""
+    micro_tokens: Count | Auto = "auto"
+    """The most tokens in one forward pass. A longer sample goes alone. It changes only speed and memory."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_size(cls, value: Any) -> Any:
+        return _one_of("batch", value, "rows", 16, "tokens")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.warmup and not self.tokens) or (self.warmup_from and not self.warmup):
+            raise ValueError("batch.warmup needs batch.tokens, and batch.warmup_from needs both")
+        if (self.warmup_from or 0) > (self.tokens or 0):
+            raise ValueError("batch.warmup_from is above batch.tokens")
+        return self
+
+    def budget(self, done: int) -> int:
+        """The tokens, or else the rows, of the step that follows `done` others."""
+        full = self.tokens or self.rows or 1
+        first = self.warmup_from or max(1, full // 10)
+        return first + (full - first) * done // self.warmup if done < self.warmup else full
+
+
+class TrainSettings(Section):
+    epochs: Positive | None = 1
+    """Passes over the data."""
+    steps: Count | None = None
+    """In place of `epochs`: optimizer steps."""
+    seed: Natural = 0
+    """Fixes the order of the data, the adapters' first values and dropout."""
+    eval_every: Count | None = None
+    """Steps between held-out losses. There is always one at the last step."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
+    """`auto` is bf16 where the hardware has it. fp16 scales the loss; fp8 is bf16 with fp8 products in the blocks."""
+    device: Literal["auto", "cpu", "cuda", "npu", "mps"] = "auto"
+    """`auto` takes the first of CUDA, Ascend and CPU that is there."""
+    recompute: Literal["auto", "none", "selective", "full"] = "auto"
+    """Recompute activations in the backward pass. `selective` keeps the matrix products."""
+    compile: bool | Auto = "auto"
+    """Compile each block with `torch.compile`. `auto` does so only for fp8 on a GPU."""
+    deterministic: bool = False
+    """Use only kernels that give the same bits in every run."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_length(cls, value: Any) -> Any:
+        return _one_of("train", value, "epochs", 1, "steps")
+
+
+class EvalSettings(Section):
+    generate: bool = False
+    """Also answer the held-out prompts, into `generated_predictions.jsonl`, and score the answers."""
+    metrics: Annotated[tuple[Literal["rouge", "bleu", "exact_match"], ...], BeforeValidator(listed)] = (
+        "rouge",
+        "bleu",
+        "exact_match",
+    )
+    """Which of `rouge`, `bleu` and `exact_match` compare each answer with its label."""
+    scorers: Annotated[tuple[Reward, ...], BeforeValidator(listed)] = ()
+    """Reward functions that score the answers too, given as in `objective.rewards`."""
+    rows: Count | None = None
+    """Answer only this many of the first prompts."""
+    max_tokens: Count = 256
+    """The longest answer."""
+    temperature: NonNegative = 0
+    """0 takes the likeliest token."""
+    threshold: Share = 0.95
+    """A diffusion model accepts tokens that are likelier than this."""
+    show: Natural = 1
+    """Answers that are printed at each evaluation."""
+    best: Name | None = None
+    """A held-out metric, such as `loss` or `rouge-l`. Its best step's checkpoint is kept, and becomes the result."""
+    patience: Count | None = None
+    """Stop after this many evaluations in a row that are not the best."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        idle = self.changed("metrics", "scorers", "rows", "max_tokens", "temperature", "threshold")
+        if idle and not self.generate:
+            raise ValueError(f"eval.{idle[0]} has no effect without eval.generate: true")
+        if self.patience and not self.best:
+            raise ValueError("eval.patience needs eval.best, such as loss")
+        return self
