@@ -57,11 +57,9 @@ def against_generate(folder, args):
     import torch
     from transformers import AutoModelForCausalLM
 
-    from treadle.recipe.sections.rl import SamplingSettings
     from treadle.sampling.chat import Chat
-    from treadle.sampling.engine.decoder import decoder_of
-    from treadle.sampling.engine.scheduler import Engine
-    from treadle.sampling.sampler import Request
+    from treadle.sampling.engine.build import build_engine
+    from treadle.sampling.sampler import Request, complete
 
     chat = Chat(args.model, False, device="cpu")
     stock, tokenizer = AutoModelForCausalLM.from_pretrained(args.model, dtype=chat.dtype), chat.tokenizer
@@ -70,13 +68,14 @@ def against_generate(folder, args):
             [{"role": "user", "content": json.loads(line)["question"]}] for line in itertools.islice(file, PROMPTS)
         ]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    decoder = decoder_of(chat.model, chat.attention, chat.dtype, PROMPTS * GROUP, max(map(len, prompts)) + NEW_TOKENS)
+    engine = build_engine(chat.model, chat.attention, chat.dtype, PROMPTS * GROUP, max(map(len, prompts)) + NEW_TOKENS)
 
     def ours():
-        engine = Engine(decoder, PROMPTS * GROUP, SamplingSettings(), chat.stop_ids)
-        groups = [engine.add(Request(prompt, NEW_TOKENS, GROUP * index, GROUP)) for index, prompt in enumerate(prompts)]
-        while engine.busy:
-            engine.step()
+        requests = [
+            Request(prompt, NEW_TOKENS, GROUP * index, GROUP, stop_ids=chat.stop_ids)
+            for index, prompt in enumerate(prompts)
+        ]
+        groups = complete(engine, requests)
         return sum(len(completion.tokens) for group in groups for completion in group)
 
     def theirs():

@@ -133,12 +133,14 @@ class _Handler(BaseHTTPRequestHandler):
                 standin.closing.wait(60)
             return self.send_error(error.args[0]) if isinstance(error.args[0], int) else None
         text = answer if isinstance(answer, str) else json.dumps(answer)
-        if body and body.get("stream"):
+        streams = body and body.get("stream")
+        if streams:
             events = [json.dumps({"choices": [part]}) for choice in answer["choices"] for part in _parts(choice)]
             events = events[:-1] if fault == "cut" else ['{"choices": 7}'] if fault == "garbage" else events
             text = "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"])
         with contextlib.suppress(ConnectionError):
             self.send_response(200)
+            self.send_header("Content-Type", "text/event-stream" if streams else "application/json")
             self.end_headers()
             self.wfile.write(text.encode())
 

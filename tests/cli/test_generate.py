@@ -43,13 +43,13 @@ def command(capsys):
 def requests(monkeypatch):
     """The tokens of each prompt that reaches the sampler."""
     seen = []
-    add = Engine.add
+    submit = Engine.submit
 
     def recording(engine, request):
         seen.append(list(request.prompt))
-        return add(engine, request)
+        return submit(engine, request)
 
-    monkeypatch.setattr(Engine, "add", recording)
+    monkeypatch.setattr(Engine, "submit", recording)
     return seen
 
 

@@ -17,11 +17,9 @@ import tiny
 import treadle
 from treadle.kernels import compiler, linear
 from treadle.parallel import activation_offload
-from treadle.recipe.sections.rl import SamplingSettings
 from treadle.sampling.engine import cuda_graphs
-from treadle.sampling.engine.decoder import decoder_of
-from treadle.sampling.engine.scheduler import Engine
-from treadle.sampling.sampler import Request
+from treadle.sampling.engine.build import build_engine
+from treadle.sampling.sampler import Request, complete
 from treadle.training import loop
 from treadle.training.loss import StepLoss
 
@@ -193,12 +191,13 @@ def test_decoding_in_graphs_of_a_few_shapes(fault, tiny_model, monkeypatch):
 
     monkeypatch.setattr(cuda_graphs, "capture_on", lambda device: capture)
     stock, model = (plain.load(tiny_model("mistral")) for _ in range(2))
-    engine = Engine(decoder_of(model, "sdpa", torch.float32, 7, 280), 7, SamplingSettings(), range(2, 40))
-    requests = [Request([50 + i % 99 for i in range(length)], 12, length, 3) for length in (1, 9, 252, 17)]
-    groups = [engine.add(request) for request in requests]
+    engine = build_engine(model, "sdpa", torch.float32, 7, 280)
+    requests = [
+        Request([50 + i % 99 for i in range(length)], 12, length, 3, stop_ids=range(2, 40))
+        for length in (1, 9, 252, 17)
+    ]
     with pytest.warns(UserWarning, match="without CUDA graphs") if fault else contextlib.nullcontext():
-        while engine.busy:
-            engine.step()
+        groups = complete(engine, requests)
     assert len(captured) == 1 if fault else 2 < len(captured) <= 6
     for request, group in zip(requests, groups, strict=True):
         for completion in group:

@@ -16,12 +16,18 @@ import tiny
 import treadle
 from plain_diffusion import MASK
 from treadle.cli import main
-from treadle.sampling.chat import GenerationOptions
-from treadle.sampling.engine.block_decoder import BlockConfig, BlockDecoder, Row
+from treadle.sampling.engine.block_decoder import BlockConfig, BlockDecoder, BlockSequence
+from treadle.sampling.engine.requests import PendingRequest
 from treadle.sampling.engine.token_sampling import candidates
+from treadle.sampling.sampler import Request, SamplingParams, complete
 
-GREEDY = GenerationOptions().sampling
+GREEDY = SamplingParams(temperature=0)
 PROMPTS = [[5], [7, 2, 9, 10], list(range(20, 31)), [40, 41]]  # one has a stop token, and one ends with a block
+
+
+def greedy(prompt, max_tokens, threshold, steps, stop_ids=(), **more):
+    params = SamplingParams(temperature=0, threshold=threshold, block_passes=steps)
+    return Request(prompt, max_tokens, 0, params=params, stop_ids=stop_ids, **more)
 
 
 @pytest.mark.parametrize(
@@ -30,16 +36,15 @@ PROMPTS = [[5], [7, 2, 9, 10], list(range(20, 31)), [40, 41]]  # one has a stop 
 def test_the_vector_of_a_step(threshold, steps, expected):
     logits = torch.tensor([[5.0, 0, 0, 9], [0, 3, 0, 9], [0, 0, 4, 9]])  # the mask is token 3, and never chosen
     assert candidates(logits, GREEDY, None, 3)[1] == pytest.approx([0.986703, 0.909443, 0.964663], abs=1e-6)
-    row = Row([1, 3, 3, 3], 1, 9, None)
-    BlockDecoder(None, torch.float32, BlockConfig(3, 4), [2], GREEDY, threshold, steps)._fill(row, logits)
-    assert (row.tokens, row.answer) == (expected, None)
+    pending = PendingRequest(greedy([1], 9, threshold, steps, [2]), None, [], 1)
+    sequence = BlockSequence(pending, 0, BlockConfig(3, 4))
+    sequence.fill(logits)
+    assert (sequence.tokens, sequence.finished) == (expected, False)
 
 
 def test_a_drawn_tokens_confidence_is_its_share_after_the_filters():
     logits = torch.tensor([[2.0, 1, 0, 9]] * 99)
-    tokens, confidences = candidates(
-        logits, GenerationOptions(temperature=1, top_k=2).sampling, np.random.default_rng(0), 3
-    )
+    tokens, confidences = candidates(logits, SamplingParams(top_k=2), np.random.default_rng(0), 3)
     assert dict(zip(tokens, confidences, strict=True)) == pytest.approx({0: 0.731059, 1: 0.268941}, abs=1e-6)
 
 
@@ -55,16 +60,38 @@ def test_cached_and_batched_equals_uncached_and_alone(family, size, steps, shift
 
     model, stops, threshold = load(), [2, *range(100, 112)], 0.03
     expected = [plain_diffusion.decode(model, prompt, 18, size, shift, threshold, steps, stops) for prompt in PROMPTS]
-    decoder = BlockDecoder(load(), torch.float32, BlockConfig(MASK, size, shift), stops, GREEDY, threshold, steps)
-    assert [(row.answer, row.passes) for row in decoder.decode(PROMPTS, [18] * 4, 0)] == expected
+    decoder = BlockDecoder(load(), torch.float32, BlockConfig(MASK, size, shift), len(PROMPTS))
+    groups = complete(decoder, [greedy(prompt, 18, threshold, steps, stops) for prompt in PROMPTS])
+    assert [(completion.before_stop, completion.passes) for (completion,) in groups] == expected
     assert max(len(answer) for answer, _ in expected) > 8
 
 
 def test_a_pass_reads_only_the_current_block_and_the_one_just_finished(tiny_model):
     model, lengths = plain.load(tiny_model(vocab_size=264)), []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, output: lengths.append(output.shape[1]))
-    BlockDecoder(model, torch.float32, BlockConfig(MASK, 4), [], GREEDY, 1, 2).decode([[5] * 8], [12], 0)
+    complete(BlockDecoder(model, torch.float32, BlockConfig(MASK, 4), 1), [greedy([5] * 8, 12, 1, 2)])
     assert lengths == [12, 4, 8, 4, 8, 4]
+
+
+def test_each_request_in_a_batch_keeps_its_own_parameters_and_stop_tokens(tiny_model):
+    model = plain.load(tiny_model(vocab_size=264))
+    settings = [(1, 4, []), (1, 2, []), (0, 4, []), (1, 4, range(200))]
+    expected = [plain_diffusion.decode(model, [5, 6], 10, 4, False, *setting) for setting in settings]
+    decoder = BlockDecoder(model, torch.float32, BlockConfig(MASK, 4), 4)
+    groups = complete(decoder, [greedy([5, 6], 10, *setting) for setting in settings])
+    assert [(completion.before_stop, completion.passes) for (completion,) in groups] == expected
+    assert len({passes for _, passes in expected}) == 4
+
+
+def test_a_cancelled_request_frees_its_slot(tiny_model):
+    decoder = BlockDecoder(plain.load(tiny_model(vocab_size=264)), torch.float32, BlockConfig(MASK, 4), 1)
+    masks = []
+    running = decoder.submit(greedy([5], 99, 1, 4, on_tokens=lambda _, tokens: masks.append(tokens.count(MASK))))
+    waiting = decoder.submit(greedy([5], 3, 0, 4))
+    decoder.step()
+    running.cancel()
+    decoder.step()
+    assert (masks, len(waiting.result(timeout=0)[0].tokens), decoder.step()) == ([2], 3, False)
 
 
 def test_generate_reads_a_llada2_folder(llada2, tmp_path, capsys):

@@ -1,5 +1,9 @@
 """The built-in sampler against stock transformers."""
 
+import concurrent.futures
+import dataclasses
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -11,28 +15,28 @@ import tiny
 import treadle
 from treadle.models.probe import probe
 from treadle.models.replacements.kernel_slots import fill_slots
-from treadle.recipe.sections.rl import SamplingSettings
 from treadle.recipe.settings import KernelSettings
-from treadle.sampling.engine.decoder import decoder_of
-from treadle.sampling.engine.scheduler import Engine
+from treadle.sampling.engine.build import build_engine
 from treadle.sampling.engine.token_sampling import draw
-from treadle.sampling.sampler import Request, chunked
+from treadle.sampling.sampler import Request, SamplingParams, chunked, complete
 
 CPU, STOPS = torch.device("cpu"), range(2, 40)  # many stops, so that rows end at different times
-REQUESTS = [Request(list(range(50, 50 + length)), 12, 100 * length, 3) for length in (1, 9, 4, 17)]
+request_for = functools.partial(Request, params=SamplingParams(temperature=0.8), stop_ids=STOPS)
+REQUESTS = [request_for(list(range(50, 50 + length)), 12, 100 * length, 3) for length in (1, 9, 4, 17)]
 
 
 def engine_of(folder, slots):
     model = plain.load(folder)
-    entry = fill_slots(model, probe(model.config, False, 30, CPU), KernelSettings(), CPU, torch.float32).attention
-    return Engine(decoder_of(model, entry, torch.float32, slots, 30), slots, SamplingSettings(temperature=0.8), STOPS)
+    attention = fill_slots(model, probe(model.config, False, 30, CPU), KernelSettings(), CPU, torch.float32).attention
+    return build_engine(model, attention, torch.float32, slots, 30)
 
 
 def sample(engine, requests=REQUESTS):
-    found = [engine.add(request) for request in requests]
-    while engine.busy:
-        engine.step()
-    return found
+    return complete(engine, requests)
+
+
+def tokens_of(groups):
+    return [[completion.tokens for completion in group] for group in groups]
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -51,14 +55,63 @@ def test_log_probabilities_are_the_stock_models(family, tiny_model):
 
 def test_a_completion_depends_on_its_seed_alone(tiny_model):
     def tokens(slots, requests):
-        return [
-            [completion.tokens for completion in group] for group in sample(engine_of(tiny_model(), slots), requests)
-        ]
+        return tokens_of(sample(engine_of(tiny_model(), slots), requests))
 
     together = tokens(12, REQUESTS)
     assert together == tokens(1, REQUESTS) == tokens(5, REQUESTS[::-1])[::-1]
-    assert tokens(1, [Request(REQUESTS[1].prompt, 12, REQUESTS[1].seed + 2)]) == [together[1][2:]]
+    assert tokens(1, [request_for(REQUESTS[1].prompt, 12, REQUESTS[1].seed + 2)]) == [together[1][2:]]
     assert len({tuple(completion) for group in together for completion in group}) == 12
+
+
+def test_each_request_in_a_batch_keeps_its_own_parameters_and_stop_tokens(tiny_model):
+    settings = [
+        (SamplingParams(temperature=0), ()),
+        (SamplingParams(temperature=0, repetition_penalty=5), ()),
+        (SamplingParams(temperature=0.5), ()),
+        (SamplingParams(top_k=3), ()),
+        (SamplingParams(top_p=0.5, repetition_penalty=2), ()),
+        (SamplingParams(), ()),
+        (SamplingParams(), range(100)),
+    ]
+    requests = [Request([50, 51, 52], 12, 7, 2, params, stop_ids) for params, stop_ids in settings]
+    engine = engine_of(tiny_model(), 14)
+    together = tokens_of(complete(engine, requests))
+    assert together == [tokens_of(complete(engine, [request]))[0] for request in requests]
+    assert len(set(map(str, together))) == len(requests)
+    stock = plain.load(tiny_model())
+    for group, penalty in zip(together, [1.0, 5.0], strict=False):
+        options = {"max_new_tokens": 12, "do_sample": False, "repetition_penalty": penalty, "eos_token_id": None}
+        assert group[0] == stock.generate(torch.tensor([[50, 51, 52]]), **options)[0, 3:].tolist()
+
+
+def test_a_cancelled_request_frees_its_slots_and_disturbs_no_other(tiny_model):
+    engine = engine_of(tiny_model(), 3)
+    streamed = []
+    requests = [
+        Request([50, 51], 25, 0, 2, on_tokens=lambda index, tokens: streamed.append(len(tokens))),
+        Request([60], 4, 1),
+        Request([70], 25, 2),
+        Request([80, 81], 3, 3, 2),
+    ]
+    running, kept, waiting, later = futures = [engine.submit(request) for request in requests]
+    engine.step()
+    assert (running.cancel(), waiting.cancel()) == (True, True)
+    engine.step()
+    engine.step()
+    assert not concurrent.futures.wait(futures, timeout=0).not_done
+    assert (max(streamed), engine.step()) == (2, False)
+    assert tokens_of([kept.result(), later.result()]) == tokens_of(complete(engine, requests[1::2]))
+
+
+def test_a_request_streams_each_token_and_may_be_cancelled_meanwhile(tiny_model):
+    engine = engine_of(tiny_model(), 2)
+    streamed = [[], [], []]
+    request = dataclasses.replace(REQUESTS[1], on_tokens=lambda index, tokens: streamed[index].append(list(tokens)))
+    (group,) = complete(engine, [request])
+    assert streamed == [[one.tokens[: end + 1] for end in range(len(one.tokens))] for one in group]
+    for max_tokens in (1, 9):  # with its last token, and before that
+        future = engine.submit(Request([50], max_tokens, 0, on_tokens=lambda *_: future.cancel()))  # noqa: B023
+        assert (engine.step(), engine.step(), future.cancelled()) == (True, False, True)
 
 
 def test_prompts_are_read_once_slots_stay_full_and_the_cache_stays_put(tiny_model):
@@ -86,25 +139,28 @@ def test_prompts_are_read_once_slots_stay_full_and_the_cache_stays_put(tiny_mode
 @torch.no_grad()
 def test_a_later_turn_reads_only_what_is_new(family, tiny_model):
     engine, stock, read = engine_of(tiny_model(family), 4), plain.load(tiny_model(family)), []
-    (group,) = sample(engine, [Request([50, 51, 52], 12, 7, 4, goes_on=True)])
+    (group,) = sample(engine, [request_for([50, 51, 52], 12, 7, 4, keep_cache=True)])
     starts = [[50, 51, 52, *one.tokens] for one in group if len(one.tokens) > 1 and not one.truncated]
-    requests = [Request([*start, 60, 61], 5, 0, known=len(start)) for start in starts] + [Request([70, 71], 5, 0)]
+    requests = [request_for([*start, 60, 61], 5, 0, cached_prefix=len(start)) for start in starts] + [
+        request_for([70, 71], 5, 0)
+    ]
     engine.decoder.model.get_input_embeddings().register_forward_hook(lambda _, x, y: read.append(y.shape[1]))
     for request, (completion,) in zip(requests, sample(engine, requests[:4]), strict=False):
         expected = plain_grpo.log_probs(stock, request.prompt, completion.tokens, 0.8)
         assert completion.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
     assert starts
-    assert family == "lfm2" or read[0] == sum(3 if request.known else 2 for request in requests[:4])
+    assert family == "lfm2" or read[0] == sum(3 if request.cached_prefix else 2 for request in requests[:4])
 
 
 def test_no_completion_starts_from_a_prompt_read_with_older_weights(tiny_model):
     engine = engine_of(tiny_model(), 1)
-    completions = engine.add(Request([50, 51], 3, 0, 3))
+    future = engine.submit(request_for([50, 51], 3, 0, 3))
     engine.step()
     with torch.no_grad():
         engine.decoder.model.model.norm.weight *= 3
-    engine.forget_prompts()
+    engine.clear_prefix_cache()
     sample(engine, [])
+    completions = future.result()
     stock = plain.load(tiny_model())
     stock.model.norm.weight.data *= 3
     expected = plain_grpo.log_probs(stock, [50, 51], completions[-1].tokens, 0.8)
@@ -125,7 +181,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(given, processo
     logits, seen, count = torch.linspace(-1, 2, 11)[torch.arange(11) * 4 % 11], [0, 8], 20_000
     expected = LogitsProcessorList(processors)(torch.tensor([seen]), logits[None].clone()).softmax(-1)[0]
     stream = np.random.default_rng(0)
-    tokens, _ = draw(logits.expand(count, -1), SamplingSettings(**given), [stream] * count, [seen] * count)
+    tokens, _ = draw(logits.expand(count, -1), SamplingParams(**given), [stream] * count, [seen] * count)
     errors = torch.bincount(tokens, minlength=11) / count - expected
     assert (errors.abs() <= 4 * (expected * (1 - expected) / count).sqrt()).all()
 
@@ -133,7 +189,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(given, processo
 def test_the_recorded_log_probability_is_after_the_temperature_and_before_filters():
     for given, expected in [({}, -1.407606), ({"temperature": 0.5}, -2.142932), ({"top_k": 2}, -1.407606)]:
         streams = [np.random.default_rng(seed) for seed in range(50)]
-        tokens, log_probs = draw(torch.tensor([[2.0, 1, 0]] * 50), SamplingSettings(**given), streams)
+        tokens, log_probs = draw(torch.tensor([[2.0, 1, 0]] * 50), SamplingParams(**given), streams)
         assert log_probs[tokens == 1][0].item() == pytest.approx(expected, abs=1e-6)
 
 

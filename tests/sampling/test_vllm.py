@@ -1,5 +1,6 @@
 """The vLLM client against a stand-in. `scripts/test-vllm.sh` tries a real server."""
 
+import concurrent.futures
 import json
 import shutil
 import socket
@@ -14,7 +15,11 @@ import plain_grpo
 import ranks
 import treadle
 from standin import Standin
+from treadle.models.weights.source_model import SourceModel
+from treadle.recipe.load import load_recipe
 from treadle.rl import producer
+from treadle.sampling.sampler import Request, SamplingParams
+from treadle.sampling.vllm.client import VllmSampler
 
 GAP = "sampling/sampling_logp_difference/max"
 SAMPLE, RELOAD = "/v1/completions", "/collective_rpc"
@@ -67,6 +72,25 @@ def test_experts_go_under_their_stored_names(make_rl, tiny_model):
         treadle.train(make_rl("qwen3_moe", sampler={"url": server.url}, train={"steps": 1}))
     sent = {name: tensor for part in server.sent for name, tensor in part.items()}
     torch.testing.assert_close(sent, load_file(tiny_model("qwen3_moe") / "model.safetensors"), rtol=0, atol=0)
+
+
+def test_a_request_brings_its_settings_streams_its_tokens_and_can_be_cancelled(server, make_rl, tmp_path):
+    recipe = load_recipe(make_rl(sampler={"url": server.url}))
+    sampler = VllmSampler(recipe, SourceModel.open(recipe.model), tmp_path, SamplingParams(), 20)
+    streamed = []
+    params = SamplingParams(temperature=0.5, top_k=7)
+    request = Request([5, 6], 4, 0, 1, params, [1], on_tokens=lambda _, tokens: streamed.append(list(tokens)))
+    (completion,) = sampler.submit(request).result()
+    assert streamed == [completion.tokens[:end] for end in (1, 2, 3, 4)]
+    assert [server.calls[-1][1][key] for key in ("temperature", "top_k", "stop_token_ids")] == [0.5, 7, [1]]
+
+    streamed.clear()
+    server.running.clear()
+    future = sampler.submit(request)
+    assert future.cancel()
+    server.running.set()
+    assert (concurrent.futures.wait([future], 30).done, streamed) == ({future}, [])
+    sampler.close()
 
 
 def test_failed_requests_are_tried_again_with_other_seeds(server, make_rl):

@@ -129,10 +129,10 @@ def _converse(chat: "Chat", options: "GenerationOptions", media: Media) -> None:
 
 
 def _reply(chat: "Chat", prompt: str, options: "GenerationOptions", media: Media) -> None:
-    with _filling() if chat.diffusion else _streaming() as show:
+    with _filling() if chat.blocks else _streaming() as show:
         answer = chat.answer(prompt, options, show, media)
         show(answer.text, True)
-    if chat.diffusion:
+    if chat.blocks:
         terminal.say(f"{answer.tokens / answer.passes:.2f} tokens for each forward pass", err=True)
 
 

@@ -17,7 +17,7 @@ from treadle.recipe.settings import Recipe
 from treadle.rl.replay import sample_of
 from treadle.rl.rollouts import seed_of
 from treadle.runtime.errors import InputError
-from treadle.sampling.sampler import Request, RequestFailed, SamplerLost
+from treadle.sampling.sampler import Request, RequestFailed, SamplerLost, SamplingParams
 from treadle.sampling.vllm.client import VllmSampler
 
 PROMPTS = 4
@@ -40,6 +40,7 @@ class AgreementCheck:
         recipe: Recipe,
         settings: RolloutSettings,
         prompts: Sequence[Sample],
+        stop_ids: Sequence[int],
         server: VllmSampler | None,
         scorer: Scorer,
         packer: Packer,
@@ -49,6 +50,7 @@ class AgreementCheck:
         self._recipe = recipe
         self._settings = settings
         self._prompts = [prompts[row * len(prompts) // PROMPTS].tokens.tolist() for row in range(PROMPTS)]
+        self._stop_ids = stop_ids
         self._server = server
         self._scorer = scorer
         self._packer = packer
@@ -73,8 +75,9 @@ class AgreementCheck:
         """Return the server's completions, or none if it fails or leaves values out. Then the check stays due."""
         assert self._server
         length = min(TOKENS, self._settings.max_completion_length)
+        params = SamplingParams.from_settings(self._settings)
         requests = [
-            Request(prompt, length, seed_of("agreement", self._transfers, index), COMPLETIONS)
+            Request(prompt, length, seed_of("agreement", self._transfers, index), COMPLETIONS, params, self._stop_ids)
             for index, prompt in enumerate(self._prompts)
         ]
         futures = [self._server.submit(request, is_check=True) for request in requests]

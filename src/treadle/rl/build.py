@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from treadle.parallel.mesh import Mesh
-from treadle.recipe.sections.rl import RolloutSettings, SamplingSettings
+from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
 from treadle.rl.agreement import AgreementCheck
@@ -18,7 +18,7 @@ from treadle.rl.tools import Toolbox
 from treadle.runs.folder import RunFolder
 from treadle.sampling.builtin import BuiltinSampler, SamplerConfig
 from treadle.sampling.process import ProcessSampler
-from treadle.sampling.sampler import Sampler
+from treadle.sampling.sampler import SamplingParams, SyncedSampler
 from treadle.sampling.vllm.client import VllmSampler
 from treadle.sampling.weight_gather import WeightGatherer
 from treadle.training.inputs.run_inputs import RunInputs
@@ -45,7 +45,7 @@ def open_source(
 
     def start() -> None:
         runner, rewards = start_rewards(settings, inputs, stack)
-        remote = _remote(order, inputs, mesh)
+        remote = _remote(order, SamplingParams.from_settings(settings), inputs, mesh)
         started.extend([runner, rewards, remote and stack.enter_context(closing(remote))])
         terms = (f"{weight:g} x {name}" for name, weight in zip(rewards.names, rewards.weights, strict=True))
         if rewards.names:
@@ -67,7 +67,9 @@ def open_source(
         if recipe.sampler.backend == "vllm":
             server = producer.sampler if producer and isinstance(producer.sampler, VllmSampler) else None
             prompts = inputs.data.train.samples
-            agreement = AgreementCheck(recipe, settings, prompts, server, policy.scorer, policy.packer, mesh)
+            agreement = AgreementCheck(
+                recipe, settings, prompts, inputs.data.encoder.stop_ids, server, policy.scorer, policy.packer, mesh
+            )
         return RlSource(
             recipe,
             settings,
@@ -82,7 +84,7 @@ def open_source(
         )
 
     mesh.on_rank0(start)
-    where = f"{order.slots} completions at once, of up to {order.length:,} tokens with the prompt"
+    where = f"{order.slots} completions at once, of up to {order.max_length:,} tokens with the prompt"
     if recipe.sampler.url:
         where = urlsplit(recipe.sampler.url).netloc  # the report shows this line, and a path may hold a key
     display.fact("sampler", f"{recipe.sampler.backend}: {where}; staleness up to {settings.max_staleness}")
@@ -99,14 +101,11 @@ def _order(recipe: Recipe, settings: RolloutSettings, inputs: RunInputs, policy:
             (recipe.batch.rows or 1) * settings.num_generations,
             policy.traits.slots_in(memory, inputs.longest, dtype),
         )
-    sampling = SamplingSettings(**settings.model_dump(include=set(SamplingSettings.model_fields)))
     encoder = inputs.data.encoder
     model = inputs.model
     processor = encoder.processor if inputs.data.kinds else None
     return SamplerConfig(
         recipe,
-        sampling,
-        encoder.stop_ids,
         slots,
         inputs.longest,
         dtype,
@@ -117,8 +116,8 @@ def _order(recipe: Recipe, settings: RolloutSettings, inputs: RunInputs, policy:
     )
 
 
-def _remote(order: SamplerConfig, inputs: RunInputs, mesh: Mesh) -> Sampler | None:
+def _remote(order: SamplerConfig, params: SamplingParams, inputs: RunInputs, mesh: Mesh) -> SyncedSampler | None:
     settings = order.recipe.sampler
     if settings.backend == "vllm":
-        return VllmSampler(order, inputs.model, RunFolder.of(order.recipe).path)
+        return VllmSampler(order.recipe, inputs.model, RunFolder.of(order.recipe).path, params, order.max_length)
     return ProcessSampler(order, settings.device or str(mesh.device)) if settings.backend == "process" else None

@@ -18,7 +18,7 @@ from treadle.rl.rewards.scoring import Rewards, Scored
 from treadle.rl.rollouts import Episode, RolloutRunner, seed_of
 from treadle.runtime.background import in_thread
 from treadle.runtime.errors import Stopped, TreadleError
-from treadle.sampling.sampler import Completion, Request, RequestFailed, Sampler, SamplerLost
+from treadle.sampling.sampler import Completion, Request, RequestFailed, SamplerLost, SyncedSampler
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class Group:
 class Producer:
     def __init__(
         self,
-        sampler: Sampler,
+        sampler: SyncedSampler,
         runner: RolloutRunner,
         rewards: Rewards,
         seed: int,
@@ -101,7 +101,7 @@ class Producer:
         """
         while not self._lost:
             self._check_stop()
-            if self.sampler.work():
+            if self.sampler.step():
                 continue
             done, left = concurrent.futures.wait(futures, 0.005, concurrent.futures.FIRST_EXCEPTION)
             for future in done:

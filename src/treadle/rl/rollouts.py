@@ -19,7 +19,7 @@ from treadle.recipe.sections.rl import RolloutSettings
 from treadle.rl.tools import Function, Toolbox
 from treadle.runtime.errors import first_line
 from treadle.runtime.user_calls import call
-from treadle.sampling.sampler import Completion, Request
+from treadle.sampling.sampler import Completion, Request, SamplingParams
 
 Submit = Callable[[Request], Awaitable[list[Completion]]]
 
@@ -58,6 +58,7 @@ class RolloutRunner:
         self.encoder = encoder
         self.toolbox = toolbox
         self.length = length
+        self.params = SamplingParams.from_settings(settings)
         self.dialect = Dialect.of(encoder, toolbox.asking.tools) if toolbox.asking.tools else None
 
     async def play(
@@ -73,12 +74,13 @@ class RolloutRunner:
             indices = [index for index, _ in run]
             request = Request(
                 shared,
-                self.settings.max_completion_length,
-                seed + indices[0],
-                len(indices),
-                bool(self.dialect),
-                0,
-                prompt.media,
+                max_tokens=self.settings.max_completion_length,
+                seed=seed + indices[0],
+                count=len(indices),
+                params=self.params,
+                stop_ids=self.encoder.stop_ids,
+                media=prompt.media,
+                keep_cache=bool(self.dialect),
             )
             turns.append(submit(request))
         firsts = itertools.chain(*await asyncio.gather(*turns))
@@ -140,17 +142,17 @@ class RolloutRunner:
             episode.messages += [
                 {"role": "tool", "name": c.name, "content": r} for c, r in zip(calls, results, strict=True)
             ]
-            (turn,) = await submit(
-                Request(
-                    [*episode.context, *episode.tokens],
-                    room,
-                    seed_of(seed, rounds),
-                    1,
-                    True,
-                    known,
-                    episode.prompt.media,
-                )
+            request = Request(
+                [*episode.context, *episode.tokens],
+                max_tokens=room,
+                seed=seed_of(seed, rounds),
+                params=self.params,
+                stop_ids=self.encoder.stop_ids,
+                media=episode.prompt.media,
+                keep_cache=True,
+                cached_prefix=known,
             )
+            (turn,) = await submit(request)
         if self.toolbox.reward:
             try:
                 reward = await call(episode.environment.get_reward, {}, self.settings.reward_timeout)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,15 +23,12 @@ from treadle.data.sample import Media
 from treadle.data.workers import Loader
 from treadle.parallel import devices
 from treadle.recipe.sections.model import ModelSettings
-from treadle.recipe.sections.rl import SamplingSettings
 from treadle.runtime.errors import InputError
 from treadle.runtime.machine import cache_folder
-from treadle.sampling.engine.block_decoder import BlockConfig, BlockDecoder
-from treadle.sampling.engine.block_decoder import Row as BlockRow
-from treadle.sampling.engine.decoder import decoder_of
-from treadle.sampling.engine.scheduler import Engine
+from treadle.sampling.engine.block_decoder import BlockConfig
+from treadle.sampling.engine.build import build_engine
 from treadle.sampling.loading import PRECISIONS, load_model
-from treadle.sampling.sampler import Request
+from treadle.sampling.sampler import Request, SamplingParams, complete
 
 ROWS = 32  # prompts that are answered at once
 
@@ -48,8 +46,14 @@ class GenerationOptions:
     steps: int | None = None
 
     @property
-    def sampling(self) -> SamplingSettings:
-        return SamplingSettings.model_construct(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p)
+    def params(self) -> SamplingParams:
+        return SamplingParams(
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            threshold=SamplingParams.threshold if self.threshold is None else self.threshold,
+            block_passes=self.steps,
+        )
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ class Chat:
         self.attention = loaded.attention
         self.dtype = loaded.dtype
         self.tokenizer = loaded.tokenizer
-        self.diffusion = loaded.diffusion
+        self.blocks = _block_config(loaded.diffusion, self.tokenizer) if loaded.diffusion else None
         self.limit = loaded.max_length
 
         home = loaded.tokenizer_folder
@@ -163,59 +167,54 @@ class Chat:
         return encoded
 
     def _answers(self, prompts: Sequence[_Encoded], options: GenerationOptions, show: Show | None) -> list[Answer]:
+        self._check_options(options)
         seed = int(torch.randint(2**62, ()))
-        asked = [prompt.ids for prompt in prompts]
-        limits = [min(options.max_tokens, (self.limit or 2**62) - len(ids)) for ids in asked]
-        if self.diffusion:
-            return self._by_blocks(asked, limits, seed, options, show)
-        if options.threshold is not None or options.steps:
-            raise InputError("A threshold and a number of steps are for diffusion models, and this is none")
-        length = max(len(ids) + limit for ids, limit in zip(asked, limits, strict=True))
-        decoder = decoder_of(self.model, self.attention, self.dtype, len(asked), length, self.loader)
-        engine = Engine(decoder, len(asked), options.sampling, self.stop_ids)
-        found = [
-            engine.add(Request(prompt.ids, limit, seed + index, media=prompt.media))[0]
-            for index, (prompt, limit) in enumerate(zip(prompts, limits, strict=True))
+        requests = [
+            Request(
+                prompt.ids,
+                max_tokens=min(options.max_tokens, (self.limit or 2**62) - len(prompt.ids)),
+                seed=seed + index,
+                params=options.params,
+                stop_ids=self.stop_ids,
+                media=prompt.media,
+                on_tokens=(lambda _, tokens: show(self._text(tokens))) if show else None,
+            )
+            for index, prompt in enumerate(prompts)
         ]
-        while engine.busy:
-            engine.step()
-            if show:
-                show(self._text(found[0].tokens))
-        return [Answer(self._text(one.tokens), len(one.tokens), len(one.tokens)) for one in found]
+        length = max(len(request.prompt) + request.max_tokens for request in requests)
+        sampler = build_engine(self.model, self.attention, self.dtype, len(requests), length, self.loader, self.blocks)
+        return [
+            Answer(self._text(completion.tokens), len(completion.tokens), completion.passes or len(completion.tokens))
+            for (completion,) in complete(sampler, requests)
+        ]
 
-    def _by_blocks(
-        self, asked: list[list[int]], limits: list[int], seed: int, options: GenerationOptions, show: Show | None
-    ) -> list[Answer]:
-        settings = self.diffusion or {}
-        mask = self.tokenizer.get_vocab().get(settings.get("mask_token", "<|mask|>"))
-        size = settings.get("block_size")
-        shift = settings.get("shift")
-        if mask is None or not isinstance(size, int | None) or (size or 1) < 1 or not isinstance(shift, bool):
-            raise InputError(f"{hub.DIFFUSION} must give a block_size, shift, and a mask_token that the tokenizer has")
-        if size and (options.steps or 1) > size:
-            raise InputError(f"The number of steps must not exceed the block size, {size}")
+    def _check_options(self, options: GenerationOptions) -> None:
+        if not self.blocks:
+            if options.threshold is not None or options.steps:
+                raise InputError("A threshold and a number of steps are for diffusion models, and this is none")
+        elif self.blocks.size and (options.steps or 1) > self.blocks.size:
+            raise InputError(f"The number of steps must not exceed the block size, {self.blocks.size}")
 
-        def watch(rows: list[BlockRow]) -> None:
-            tokens = itertools.takewhile(lambda token: token not in self.stop_ids, rows[0].tokens[rows[0].prompt :])
-            runs = ((masked, list(run)) for masked, run in itertools.groupby(tokens, lambda token: token == mask))
-            if show:
-                show("".join("\N{LIGHT SHADE}" * len(run) if masked else self._text(run) for masked, run in runs))
+    def _text(self, tokens: Sequence[int]) -> str:
+        """Return an answer's text. A diffusion model's masks are shown as shaded cells."""
+        if not self.blocks:
+            return self.reasoning.decode(tokens)
+        mask = self.blocks.mask
+        pieces = []
+        answer = (token for token in tokens if token not in self.stop_ids)
+        for is_masked, group in itertools.groupby(answer, lambda token: token == mask):
+            run = list(group)
+            pieces.append("\N{LIGHT SHADE}" * len(run) if is_masked else self.reasoning.decode(run))
+        return "".join(pieces)
 
-        threshold = BlockDecoder.threshold if options.threshold is None else options.threshold
-        decoder = BlockDecoder(
-            self.model,
-            self.dtype,
-            BlockConfig(mask, size, shift),
-            self.stop_ids,
-            options.sampling,
-            threshold,
-            options.steps,
-        )
-        rows = decoder.decode(asked, limits, seed, watch)
-        return [Answer(self._text(row.answer or []), len(row.answer or []) + row.stopped, row.passes) for row in rows]
 
-    def _text(self, tokens: list[int]) -> str:
-        return self.reasoning.decode(tokens)
+def _block_config(settings: dict[str, Any], tokenizer: Any) -> BlockConfig:
+    mask = tokenizer.get_vocab().get(settings.get("mask_token", "<|mask|>"))
+    size = settings.get("block_size")
+    shift = settings.get("shift")
+    if mask is None or not isinstance(size, int | None) or (size or 1) < 1 or not isinstance(shift, bool):
+        raise InputError(f"{hub.DIFFUSION} must give a block_size, shift, and a mask_token that the tokenizer has")
+    return BlockConfig(mask, size, shift)
 
 
 def _chosen_prompting(trained: Prompting, system: str | None, raw: bool | None, has_template: bool) -> Prompting:

@@ -1,11 +1,13 @@
 """The built-in sampler in a process of its own, so that it works while the trainer does."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 import threading
 import time
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
@@ -30,16 +32,16 @@ HEARTBEAT = 0.25
 class _Link:
     """One life of the process."""
 
-    def __init__(self, order: SamplerConfig, device: str) -> None:
+    def __init__(self, config: SamplerConfig, device: str) -> None:
         self.child = Child("treadle.sampling.process")
-        self.timeout = order.recipe.sampler.timeout
+        self.timeout = config.recipe.sampler.timeout
         self.end: Exception | None = None
         self._waiting: dict[int, Future[Any]] = {}
         self._numbers = itertools.count()
         self._sending = threading.Lock()
         self._ending = threading.Lock()
         in_thread(self._listen)
-        self.ready = self.ask("start", (order, device))
+        self.ready = self.ask("start", (config, device))
 
     def ask(self, kind: str, payload: Any) -> Future[Any]:
         future = promise()
@@ -75,20 +77,23 @@ class _Link:
 
 
 class ProcessSampler:
-    def __init__(self, order: SamplerConfig, device: str) -> None:
-        self.order = order
+    def __init__(self, config: SamplerConfig, device: str) -> None:
+        self.config = config
         self.device = device
-        self.link = _Link(order, device)
+        self.link = _Link(config, device)
 
     def submit(self, request: Request) -> Future[list[Completion]]:
-        return self.link.ask("sample", request)
+        future = self.link.ask("sample", dataclasses.replace(request, on_tokens=None))  # a callback stays here
+        if request.on_tokens:
+            future.add_done_callback(functools.partial(_stream_whole, request.on_tokens))
+        return future
 
-    def work(self) -> bool:
+    def step(self) -> bool:
         return False
 
     def load(self, chunks: Iterable[Mapping[str, Tensor]], version: int) -> None:
         if self.link.end and not isinstance(self.link.end, InputError):
-            self.link = _Link(self.order, self.device)
+            self.link = _Link(self.config, self.device)
         self.link.ready.result()
         for chunk in chunks:
             self.link.ask("weights", safetensors.torch.save({n: t.contiguous() for n, t in chunk.items()})).result()
@@ -98,6 +103,12 @@ class ProcessSampler:
         self.link.child.kill()
 
 
+def _stream_whole(on_tokens: Callable[[int, Sequence[int]], object], future: Future[list[Completion]]) -> None:
+    if not future.cancelled() and not future.exception():
+        for index, completion in enumerate(future.result()):
+            on_tokens(index, completion.tokens)
+
+
 def _messages(connection: Connection, wait: float) -> Iterator[tuple[int, str, Any]]:
     while connection.poll(wait):
         yield connection.recv()
@@ -105,7 +116,7 @@ def _messages(connection: Connection, wait: float) -> Iterator[tuple[int, str, A
 
 
 def _serve(connection: Connection) -> None:
-    number, _, (order, name) = connection.recv()
+    number, _, (config, name) = connection.recv()
     kind, _, index = name.partition(":")
     try:
         if int(index or 0) >= devices.count(devices.kind_of(kind)):
@@ -113,19 +124,19 @@ def _serve(connection: Connection) -> None:
     except InputError:
         raise InputError(f"sampler.device: this machine has no {name}") from None
     device = devices.claim(kind, int(index or 0))
-    source = SourceModel.open(order.recipe.model)
-    source = source.prepared(order.new_tokens, order.recipe.quantised, order.frozen).adapted(order.adaptation)
+    source = SourceModel.open(config.recipe.model)
+    source = source.prepared(config.new_tokens, config.recipe.quantised, config.frozen).adapted(config.adaptation)
     if kind == "cpu":  # the other half is the trainer's
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
-    traits = probe(source.config, source.trust_remote_code, order.length, device)
-    sampler = BuiltinSampler(order, source, traits, device, {}, order.processor and Loader(order.processor))
+    traits = probe(source.config, source.trust_remote_code, config.max_length, device)
+    sampler = BuiltinSampler(config, source, traits, device, {}, config.processor and Loader(config.processor))
     paused = True
     heard = 0.0
     connection.send((number, None))
     while True:
-        for number, kind, payload in _messages(connection, 0 if not paused and sampler.work() else HEARTBEAT):
+        for number, kind, payload in _messages(connection, 0 if not paused and sampler.step() else HEARTBEAT):
             if kind == "sample":
-                sampler.engine.add(payload, lambda found, number=number: connection.send((number, found)))  # type: ignore[misc]
+                sampler.submit(payload).add_done_callback(lambda done, n=number: connection.send((n, done.result())))  # type: ignore[misc]
                 continue
             if paused := kind == "weights":
                 sampler.load([safetensors.torch.load(payload)], 0)

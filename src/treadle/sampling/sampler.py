@@ -1,68 +1,135 @@
-"""What a sampler is asked for, and what it gives: token ids both ways, never text."""
+"""The `Sampler` protocol: requests go in and completions come out, both as token ids and never as text."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from dataclasses import dataclass, field, fields
+from typing import Protocol, Self, TypeVar
 
 from torch import Tensor
 
 from treadle.data.sample import Media
+from treadle.recipe.sections.rl import SamplingSettings
 
 T = TypeVar("T")
+
+FILTERS = ("top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How a request's tokens are drawn. A temperature of 0 takes the likeliest token."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    # Only the block decoder reads these two.
+    threshold: float = 0.95  # a pass accepts every token that is likelier than this
+    block_passes: int | None = None  # the most forward passes for one block; its size if absent
+
+    @classmethod
+    def from_settings(cls, settings: SamplingSettings) -> Self:
+        return cls(**settings.model_dump(include=set(SamplingSettings.model_fields)))
+
+    @property
+    def filters(self) -> list[str]:
+        """The names of the filters in use. They change what is drawn, but not the recorded log-probability."""
+        return [one.name for one in fields(self) if one.name in FILTERS and getattr(self, one.name) != one.default]
 
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt, with everything that decides its completions.
+
+    `on_tokens` streams them. It gets a completion's index and all its tokens so far, whenever they have changed. The
+    block decoder gives the mask token for places that are still open. A sampler process calls it only at the end.
+    """
+
     prompt: Sequence[int]
     max_tokens: int
     seed: int  # completion i is drawn with seed + i
     count: int = 1
-    # Hints for a turn of an episode.
-    goes_on: bool = False  # a later prompt may start with this one and a completion of it
-    known: int = 0  # this prompt's first tokens are such a start
-    media: tuple[Media, ...] = ()  # in the prompt
+    params: SamplingParams = SamplingParams()
+    stop_ids: Collection[int] = ()
+    media: tuple[Media, ...] = ()  # the images and clips in the prompt
+    on_tokens: Callable[[int, Sequence[int]], object] | None = None
+    # Hints that let a later turn of an episode reuse the KV cache of the one before.
+    keep_cache: bool = False  # a later prompt may start with this prompt and one of its completions
+    cached_prefix: int = 0  # this many of the prompt's first tokens are such a start
 
 
 @dataclass
 class Completion:
+    """One answer to a request."""
+
     tokens: list[int] = field(default_factory=list)  # with the stop token
     log_probs: list[float] = field(default_factory=list)  # after the temperature, before any filter; NaN if unknown
-    truncated: bool = False
+    truncated: bool = False  # it reached `max_tokens` without a stop token
+    passes: int | None = None  # the block decoder's forward passes; other samplers make one for each token
+
+    @property
+    def before_stop(self) -> list[int]:
+        """The tokens without the stop token."""
+        return self.tokens if self.truncated else self.tokens[:-1]
 
 
 class RequestFailed(Exception):
-    """The sampler is well, and the request may be tried again."""
+    """One request failed. The sampler is healthy, and the request may be tried again."""
 
 
 class SamplerLost(Exception):
-    """The sampler may have lost its weights, or hold mixed ones. It needs a whole transfer."""
+    """The sampler may have lost its weights, or hold a mix of old and new ones. It needs all of them again."""
 
 
 class Sampler(Protocol):
-    def submit(self, request: Request) -> Future[list[Completion]]:
-        """From any thread."""
+    """Anything that generates tokens: the engine, the block decoder, a sampler process or a vLLM server."""
 
-    def work(self) -> bool:
-        """Lend it the main thread for a moment. False if it had no use for it."""
+    def submit(self, request: Request) -> Future[list[Completion]]:
+        """Queue a request, from any thread. Cancelling the future drops the request and frees its slots."""
+
+    def step(self) -> bool:
+        """Run one decoding step on the calling thread. Return False if it is idle, or decodes somewhere else."""
+
+
+class SyncedSampler(Sampler, Protocol):
+    """A sampler with its own copy of the policy, which the trainer updates."""
 
     def load(self, chunks: Iterable[Mapping[str, Tensor]], version: int) -> None:
-        """Pause between tokens, take these weights, and go on. It is restarted first if it was lost."""
+        """Replace the weights between two tokens. A sampler that was lost is restarted first."""
 
     def close(self) -> None: ...
 
 
+def complete(sampler: Sampler, requests: Iterable[Request]) -> list[list[Completion]]:
+    """Submit the requests together, and return the completions of each once all have ended."""
+    futures = [sampler.submit(request) for request in requests]
+    try:
+        while sampler.step():
+            pass
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def resolve(future: Future[T], result: T) -> None:
+    """Give a request's future its result, unless the request was cancelled."""
+    if future.set_running_or_notify_cancel():
+        future.set_result(result)
+
+
 def chunked(items: Iterable[tuple[T, int]], limit: float = math.inf) -> Iterator[list[T]]:
-    """In order, with sizes that add up to at most `limit`. A larger item goes alone."""
+    """Group (item, size) pairs in order, into chunks of at most `limit` in size. A larger item goes alone."""
     chunk: list[T] = []
-    held = 0
+    total = 0
     for item, size in items:
-        if chunk and held + size > limit:
+        if chunk and total + size > limit:
             yield chunk
             chunk = []
-            held = 0
+            total = 0
         chunk.append(item)
-        held += size
+        total += size
     if chunk:
         yield chunk

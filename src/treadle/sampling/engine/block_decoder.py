@@ -1,8 +1,11 @@
 """The block decoder: each block starts as masks, and is filled in by confidence over a few forward passes."""
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+import math
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,157 +18,198 @@ from treadle.kernels.layout import AttentionLayout
 from treadle.models.attention import use_packed
 from treadle.models.network import logits_at
 from treadle.models.stock import Model
-from treadle.recipe.sections.rl import SamplingSettings
-from treadle.sampling.engine.decoder import for_decoding, running
+from treadle.sampling.engine.decoder import inference, use_decoding_kernels
+from treadle.sampling.engine.requests import PendingRequest, RequestQueue
 from treadle.sampling.engine.token_sampling import candidates
+from treadle.sampling.sampler import Completion, Request
 
 
 @dataclass(frozen=True)
 class BlockConfig:
-    """How a model was trained."""
+    """How a block-diffusion model was trained."""
 
     mask: int
     size: int | None = 32  # None: the whole sequence is one block
-    shift: bool = False
+    shift: bool = False  # a place's token is predicted from the place before it
 
 
-@dataclass(eq=False)
-class Row:
-    tokens: list[int]  # the prompt, and then the answer up to the end of the current block
-    prompt: int
-    limit: int  # of the answer's tokens
-    stream: np.random.Generator
-    block: int = 0  # where the current one starts
-    step: int = 0  # within it
-    passes: int = 0
-    answer: list[int] | None = None  # once it has ended; without the stop token
-    stopped: bool = False
-    kept: int = 0  # the tokens whose keys and values are final
-    cache: list[Tensor] = field(default_factory=list)  # keys and values in turn, [heads, length, size]
-    first: Tensor | None = None  # with shifted labels: the logits for the block's first token
+class BlockSequence:
+    """One completion in progress."""
+
+    def __init__(self, pending: PendingRequest, index: int, config: BlockConfig) -> None:
+        self.pending = pending
+        self.index = index  # among the request's completions
+        self.request = pending.request
+        self.mask = config.mask
+        self.rng = np.random.default_rng(self.request.seed + index)
+        self.tokens = list(self.request.prompt)  # then the answer, up to the end of the current block
+        self.prompt_length = len(self.tokens)
+        self.block_size = config.size or self.prompt_length + self.request.max_tokens
+        self.block_start = 0
+        self.block_passes = 0  # the forward passes on the current block
+        self.passes = 0
+        self.finished = False
+        self.cached = 0  # the number of tokens whose keys and values are final
+        self.kv_cache: list[Tensor] = []  # keys and values in turn, [heads, length, head size]
+        self.first_logits: Tensor | None = None  # with shifted labels: those for the block's first token
+        self._open_block()
+
+    def open_places(self) -> list[int]:
+        """Return the places of the current block that are still masked."""
+        start = max(self.block_start, self.prompt_length)
+        return [place for place in range(start, len(self.tokens)) if self.tokens[place] == self.mask]
+
+    def fill(self, logits: Tensor) -> None:
+        """Accept the most confident tokens. `logits` has a row for each open place."""
+        params = self.request.params
+        places = self.open_places()
+        budget = min(params.block_passes or self.block_size, self.block_size)
+        quota = self.block_size // budget + (self.block_passes < self.block_size % budget)
+        tokens, confidences = candidates(logits, params, self.rng, self.mask)
+        for index in _accepted(confidences, params.threshold, quota):
+            self.tokens[places[index]] = tokens[index]
+        self.block_passes += 1
+        self.passes += 1
+
+        answer = self.tokens[self.prompt_length :]
+        if self.request.on_tokens:
+            self.request.on_tokens(self.index, self._through_stop(answer))
+        settled = list(itertools.takewhile(lambda token: token != self.mask, answer))
+        kept = self._through_stop(settled[: self.request.max_tokens])
+        stopped = bool(kept) and kept[-1] in self.request.stop_ids
+        if stopped or len(kept) == self.request.max_tokens:
+            self._finish(Completion(kept, [math.nan] * len(kept), not stopped, self.passes))
+        elif len(settled) == len(answer):
+            self._open_block()
+
+    def _through_stop(self, tokens: list[int]) -> list[int]:
+        """Return the tokens up to and including the first stop token."""
+        ends = (place + 1 for place, token in enumerate(tokens) if token in self.request.stop_ids)
+        return tokens[: next(ends, len(tokens))]
+
+    def _open_block(self) -> None:
+        self.block_start = len(self.tokens) // self.block_size * self.block_size
+        self.block_passes = 0
+        self.tokens += [self.mask] * (self.block_start + self.block_size - len(self.tokens))
+
+    def _finish(self, completion: Completion) -> None:
+        self.finished = True
+        self.pending.completions[self.index] = completion
+        self.pending.finish_one()
 
 
-def accepted(confidences: Sequence[float], threshold: float, quota: int) -> list[int]:
-    """All above the threshold, or else the `quota` most confident. The earliest wins a tie."""
+class BlockDecoder:
+    """The `Sampler` for block-diffusion models.
+
+    Completions start in batches of up to `slots`, and share each forward pass until all of the batch have ended.
+    """
+
+    def __init__(self, model: Model, dtype: torch.dtype, config: BlockConfig, slots: int) -> None:
+        use_decoding_kernels(model, dtype)
+        use_packed(model.eval())
+        self.model = model
+        self.dtype = dtype
+        self.config = config
+        self.slots = slots
+        self._requests = RequestQueue()
+        self._waiting: deque[BlockSequence] = deque()
+        self._running: list[BlockSequence] = []
+
+    def submit(self, request: Request) -> Future[list[Completion]]:
+        return self._requests.submit(request)
+
+    def step(self) -> bool:
+        """Run one forward pass, which fills in at least one token of each running completion."""
+        self._update_requests()
+        if not self._running:
+            self._running = [self._waiting.popleft() for _ in range(min(len(self._waiting), self.slots))]
+        if not self._running:
+            return False
+        with inference(self.model.device, self.dtype):
+            for sequence, logits in zip(self._running, self._forward(self._running), strict=True):
+                sequence.fill(logits)
+        self._running = [sequence for sequence in self._running if not sequence.finished]
+        return True
+
+    def _update_requests(self) -> None:
+        for pending in self._requests.take_submitted():
+            self._waiting += [BlockSequence(pending, index, self.config) for index in range(pending.request.count)]
+        if cancelled := self._requests.take_cancelled():
+            self._waiting = deque(sequence for sequence in self._waiting if sequence.pending not in cancelled)
+            self._running = [sequence for sequence in self._running if sequence.pending not in cancelled]
+
+    def _forward(self, sequences: list[BlockSequence]) -> list[Tensor]:
+        """Return the logits for each sequence's open places.
+
+        A finished block must be run once more, since its keys were computed from masks. It joins the next block's
+        first pass, as the prompt joins the first block's.
+        """
+        device = self.model.device
+        positions = [torch.arange(sequence.cached, len(sequence.tokens), device=device) for sequence in sequences]
+        lengths = list(map(len, positions))
+        tokens = [token for sequence in sequences for token in sequence.tokens[sequence.cached :]]
+        # The places whose outputs predict the open ones. With a shift, the first may lie before this pass's tokens.
+        sources = [[place - self.config.shift for place in sequence.open_places()] for sequence in sequences]
+        offsets = itertools.accumulate(lengths, initial=0)
+        outputs = [
+            [offset + place - sequence.cached for place in places if place >= sequence.cached]
+            for sequence, places, offset in zip(sequences, sources, offsets, strict=False)
+        ]
+        all_logits = logits_at(
+            self.model,
+            torch.tensor(tokens, device=device),
+            torch.cat(positions),
+            AttentionLayout.of(lengths),
+            _cached_attention(sequences, positions),
+            torch.tensor(list(itertools.chain(*outputs)), dtype=torch.int64, device=device),
+        )
+        results = []
+        for sequence, places, logits in zip(sequences, sources, all_logits.split(list(map(len, outputs))), strict=True):
+            if places[0] < sequence.cached and sequence.first_logits is not None:
+                logits = torch.cat([sequence.first_logits, logits])
+            sequence.first_logits = logits[:1].clone()
+            sequence.cached = sequence.block_start
+            results.append(logits)
+        return results
+
+
+def _accepted(confidences: Sequence[float], threshold: float, quota: int) -> list[int]:
+    """Return the indices above the threshold, and at least the `quota` most confident. The earliest wins a tie."""
     ranked = sorted(range(len(confidences)), key=lambda index: -confidences[index])
     return ranked[: max(quota, sum(confidence > threshold for confidence in confidences))]
 
 
-@dataclass(frozen=True)
-class BlockDecoder:
-    model: Model
-    dtype: torch.dtype
-    blocks: BlockConfig
-    stops: Collection[int]
-    sampling: SamplingSettings
-    threshold: float = 0.95
-    steps: int | None = None  # the most passes for a block; its size if absent
+def _cached_attention(sequences: list[BlockSequence], positions: list[Tensor]) -> attention.Attend:
+    """Return the attention function for one forward pass. A token sees its own block and all earlier ones."""
+    lengths = list(map(len, positions))
+    cache_indices = itertools.count(0, 2)
+    masks = []
+    for sequence, queried in zip(sequences, positions, strict=True):
+        key_blocks = torch.arange(len(sequence.tokens), device=queried.device) // sequence.block_size
+        masks.append(key_blocks <= queried[:, None] // sequence.block_size)
 
-    def decode(
-        self,
-        prompts: Sequence[Sequence[int]],
-        limits: Sequence[int],
-        seed: int,
-        watch: Callable[[list[Row]], object] = len,
-    ) -> list[Row]:
-        """All rows share each forward pass, wherever they stand. `watch` sees them after each."""
-        for_decoding(self.model, self.dtype)
-        use_packed(self.model.eval())
-        rows = [
-            Row(list(prompt), len(prompt), limit, np.random.default_rng(seed + index))
-            for index, (prompt, limit) in enumerate(zip(prompts, limits, strict=True))
-        ]
-        for row in rows:
-            self._open_block(row)
-        while going := [row for row in rows if row.answer is None]:
-            with running(self.model.device, self.dtype):
-                for row, logits in zip(going, self._forward(going), strict=True):
-                    self._fill(row, logits)
-            watch(rows)
-        return rows
+    def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
+        index = next(cache_indices)
+        parts = (tensor.transpose(0, 1).split(lengths, 1) for tensor in (query, key, value))
+        outputs = []
+        for sequence, mask, q, new_k, new_v in zip(sequences, masks, *parts, strict=True):
+            if len(sequence.kv_cache) == index:
+                capacity = sequence.prompt_length + sequence.request.max_tokens + sequence.block_size
+                sequence.kv_cache += [x.new_empty(len(x), capacity, x.shape[2]) for x in (new_k, new_v)]
+            k = sequence.kv_cache[index][None, :, : len(sequence.tokens)]
+            v = sequence.kv_cache[index + 1][None, :, : len(sequence.tokens)]
+            k[0, :, sequence.cached :] = new_k
+            v[0, :, sequence.cached :] = new_v
+            outputs.append(_masked_attention(q[None], k, v, mask, rule)[0].transpose(0, 1))
+        return torch.cat(outputs)
 
-    def _size(self, row: Row) -> int:
-        return self.blocks.size or row.prompt + row.limit
-
-    def _open_block(self, row: Row) -> None:
-        size = self._size(row)
-        row.block = len(row.tokens) // size * size
-        row.step = 0
-        row.tokens += [self.blocks.mask] * (row.block + size - len(row.tokens))
-
-    def _open(self, row: Row) -> list[int]:
-        return [
-            place
-            for place in range(max(row.block, row.prompt), len(row.tokens))
-            if row.tokens[place] == self.blocks.mask
-        ]
-
-    def _forward(self, rows: list[Row]) -> list[Tensor]:
-        """The logits for each row's masks.
-
-        A finished block must be run once more, since its keys were computed from masks. It rides along with the next
-        block's first pass, as the prompt does with the first block's.
-        """
-        device = self.model.device
-        calls = itertools.count(0, 2)
-        spans = [torch.arange(row.kept, len(row.tokens), device=device) for row in rows]
-        lengths = list(map(len, spans))
-        masks = [
-            torch.arange(len(row.tokens), device=device) // self._size(row) <= span[:, None] // self._size(row)
-            for row, span in zip(rows, spans, strict=True)
-        ]
-
-        def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-            call = next(calls)
-            found = []
-            parts = zip(*(x.transpose(0, 1).split(lengths, 1) for x in (query, key, value)), strict=True)
-            for row, mask, (q, *new) in zip(rows, masks, parts, strict=True):
-                if len(row.cache) == call:
-                    row.cache += [
-                        x.new_empty(len(x), row.prompt + row.limit + self._size(row), x.shape[2]) for x in new
-                    ]
-                k, v = (store[None, :, : len(row.tokens)] for store in row.cache[call : call + 2])
-                k[0, :, row.kept :], v[0, :, row.kept :] = new
-                found.append(_attention(q[None], k, v, mask, rule)[0].transpose(0, 1))
-            return torch.cat(found)
-
-        reads = [[place - self.blocks.shift for place in self._open(row)] for row in rows]
-        starts = itertools.accumulate(lengths, initial=0)
-        places = [
-            [at + p - row.kept for p in read if p >= row.kept]
-            for row, read, at in zip(rows, reads, starts, strict=False)
-        ]
-        tokens = torch.tensor([token for row in rows for token in row.tokens[row.kept :]], device=device)
-        wanted = torch.tensor(list(itertools.chain(*places)), dtype=torch.int64, device=device)
-        logits = logits_at(self.model, tokens, torch.cat(spans), AttentionLayout.of(lengths), attend, wanted)
-        found = list(logits.split(list(map(len, places))))
-        for index, (row, read) in enumerate(zip(rows, reads, strict=True)):
-            if read[0] < row.kept and row.first is not None:
-                found[index] = torch.cat([row.first, found[index]])
-            row.first, row.kept = found[index][:1].clone(), row.block
-        return found
-
-    def _fill(self, row: Row, logits: Tensor) -> None:
-        places = self._open(row)
-        size = self._size(row)
-        steps = min(self.steps or size, size)
-        tokens, confidences = candidates(logits, self.sampling, row.stream, never=self.blocks.mask)
-        for index in accepted(confidences, self.threshold, size // steps + (row.step < size % steps)):
-            row.tokens[places[index]] = tokens[index]
-        row.step, row.passes = row.step + 1, row.passes + 1
-
-        final = list(itertools.takewhile(lambda token: token != self.blocks.mask, row.tokens[row.prompt :]))
-        answer = list(itertools.takewhile(lambda token: token not in self.stops, final[: row.limit]))
-        row.stopped = len(answer) < len(final[: row.limit])
-        if row.stopped or len(answer) == row.limit:
-            row.answer = answer
-            row.cache = []
-        elif row.prompt + len(final) == len(row.tokens):
-            self._open_block(row)
+    return attend
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:
+def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:
     if not rule.cap and rule.sinks is None:
         return F.scaled_dot_product_attention(q, k, v, mask, scale=rule.scale, enable_gqa=True)
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    repeats = q.shape[1] // k.shape[1]
+    k = k.repeat_interleave(repeats, 1)
+    v = v.repeat_interleave(repeats, 1)
     return attention.explicit(q, k, v, mask, rule, sinks=(-1, 1))

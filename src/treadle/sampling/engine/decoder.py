@@ -1,4 +1,4 @@
-"""A stock model with a key-value cache of numbered slots, one for each completion in progress."""
+"""A stock model with a KV cache of numbered slots, one for each completion in progress."""
 
 import copy
 import dataclasses
@@ -27,43 +27,48 @@ from treadle.sampling.engine import cuda_graphs
 
 
 class Decoder(Protocol):
+    """Runs the model for the engine, and holds the state (the KV cache) of each slot."""
+
     towers: Towers
 
     def prefill(
-        self, prompts: Sequence[Sequence[int]], pasts: Sequence[Any], media: Sequence[Sequence[Media]]
+        self, prompts: Sequence[Sequence[int]], prefixes: Sequence[Any], media: Sequence[Sequence[Media]]
     ) -> tuple[Tensor, list[Any]]:
-        """The logits that follow each prompt, and its state. A past, unless None, is the state of its start."""
+        """Return the logits after each prompt, and its state. A prefix is the state of the prompt's start, or None."""
 
     def state(self, slot: int, length: int) -> Any:
-        """A copy, to serve as a past. None if that cannot be."""
+        """Return a copy of a slot's state for use as a prefix, or None if the decoder takes no prefixes."""
 
     def place(self, slot: int, state: Any) -> None:
         """Start a slot from a prompt's state, which can be used again."""
 
-    def move(self, source: int, target: int, length: int) -> None: ...
+    def move(self, source: int, target: int, length: int) -> None:
+        """Move the state of a slot with `length` tokens to another slot."""
 
     def decode(self, tokens: Sequence[int], positions: Sequence[int], shifts: Sequence[float]) -> Tensor:
-        """One more token for each of the first slots. Returns the logits that follow."""
+        """Feed one token to each of the first slots, and return the logits that follow."""
 
 
-def decoder_of(
-    model: Model, entry: str, dtype: torch.dtype, slots: int, length: int, loader: Loader | None = None
+def build_decoder(
+    model: Model, backend: str, dtype: torch.dtype, slots: int, length: int, loader: Loader | None = None
 ) -> Decoder:
-    """`entry` is that of the attention slot."""
-    for_decoding(model, dtype)
+    """Build the fastest decoder that the model allows. `backend` names its attention back end."""
+    use_decoding_kernels(model, dtype)
     towers = Towers(model.eval(), loader)
-    if entry in attention.BACKENDS and not recurrent_of(model):
-        return SlotDecoder(towers, attention.BACKENDS[entry], dtype, slots, length)
+    if backend in attention.BACKENDS and not recurrent_of(model):
+        return SlotDecoder(towers, attention.BACKENDS[backend], dtype, slots, length)
     return StockDecoder(towers, dtype)
 
 
-def for_decoding(model: Model, dtype: torch.dtype) -> None:
+def use_decoding_kernels(model: Model, dtype: torch.dtype) -> None:
+    """Switch the linear layers to the faster matmul kernel, if there is one for this device and dtype."""
     if entry_pays(model, model.device, dtype):
         use_entry(model)
 
 
 @contextmanager
-def running(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+def inference(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Run the model without gradients, in the compute dtype."""
     with torch.inference_mode(), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         yield
 
@@ -73,16 +78,17 @@ def _shifted(places: Tensor, shifts: Sequence[float]) -> Tensor:
 
 
 class SlotDecoder:
-    """All slots advance in one forward pass, as a pack of one-token samples whose attention looks into the cache."""
+    """Advances all slots in one forward pass, as a pack of one-token samples that attend to the KV cache."""
 
     def __init__(self, towers: Towers, attend: Attend, dtype: torch.dtype, slots: int, length: int) -> None:
-        self.model = model = towers.model
+        model = towers.model
+        self.model = model
         self.towers = towers
         self.attend = attend
         self.slots = slots
         self.length = length
         self.device = model.get_input_embeddings().weight.device
-        self.running = functools.partial(running, self.device, dtype)
+        self.inference = functools.partial(inference, self.device, dtype)
         # Keys and values in turn, for each call of attention: [slots, heads, length, size]. The first prompt shows how
         # many there are.
         self.cache: list[Tensor] = []
@@ -91,40 +97,47 @@ class SlotDecoder:
         self.graphs = cuda_graphs.Graphs(self._advance, capture, self.device) if capture else None
 
     def prefill(
-        self, prompts: Sequence[Sequence[int]], pasts: Sequence[Any], media: Sequence[Sequence[Media]]
+        self, prompts: Sequence[Sequence[int]], prefixes: Sequence[Any], media: Sequence[Sequence[Media]]
     ) -> tuple[Tensor, list[Any]]:
-        spans = [
-            range(past[0].shape[1] if past else 0, len(prompt)) for prompt, past in zip(prompts, pasts, strict=True)
-        ]
+        starts = [prefix[0].shape[1] if prefix else 0 for prefix in prefixes]
+        spans = [range(start, len(prompt)) for start, prompt in zip(starts, prompts, strict=True)]
         lengths = list(map(len, spans))
-        kept = list[list[Tensor]]()
-        own = AttentionLayout.of(lengths).to(self.device)
-        whole = AttentionLayout.of(list(map(len, prompts))).to(self.device)
+        new_layout = AttentionLayout.of(lengths).to(self.device)
+        full_layout = AttentionLayout.of(list(map(len, prompts))).to(self.device)
+        recorded: list[list[Tensor]] = []  # as `self.cache`, with a tensor for each prompt
 
-        def keeping(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
+        def record(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
             for tensor in (key, value):
-                parts = zip(pasts, tensor.transpose(0, 1).split(lengths, 1), strict=True)
-                kept.append([torch.cat([past[len(kept)], new], 1) if past else new for past, new in parts])
-            if not any(pasts):
+                index = len(recorded)
+                parts = zip(prefixes, tensor.transpose(0, 1).split(lengths, 1), strict=True)
+                recorded.append([torch.cat([prefix[index], new], 1) if prefix else new for prefix, new in parts])
+            if not any(prefixes):
                 return self.attend(query, key, value, layout, rule)
-            key, value = (torch.cat(parts, 1).transpose(0, 1) for parts in kept[-2:])
-            longer = dataclasses.replace(layout, key_lengths=whole.lengths, key_bounds=whole.bounds)
-            # The fast kernels have been tried only on as many keys as queries.
-            plain = attention.reference if rule.cap or rule.sinks is not None else attention.sdpa
-            return plain(query, key, value, longer, rule)
+            key = torch.cat(recorded[-2], 1).transpose(0, 1)
+            value = torch.cat(recorded[-1], 1).transpose(0, 1)
+            layout = dataclasses.replace(layout, key_lengths=full_layout.lengths, key_bounds=full_layout.bounds)
+            # The fast kernels have been tested only with as many keys as queries.
+            attend = attention.reference if rule.cap or rule.sinks is not None else attention.sdpa
+            return attend(query, key, value, layout, rule)
 
-        with self.running():
+        placed_media: list[tuple[Media, int]] = []
+        shifts: list[float] = []
+        for items, prefix, end, length in zip(media, prefixes, itertools.accumulate(lengths), lengths, strict=True):
+            if prefix:  # it holds all the media
+                shifts += [self.towers.shift(items)] * length
+            else:
+                shifts += [0] * length
+                placed_media += [(dataclasses.replace(item, start=item.start + end - length), end) for item in items]
+
+        with self.inference():
             pairs = [(prompt[place], place) for prompt, span in zip(prompts, spans, strict=True) for place in span]
-            tokens, positions = torch.tensor(pairs, device=self.device).T
-            spots = list[tuple[Media, int]]()
-            shifts = []
-            for some, past, end, length in zip(media, pasts, itertools.accumulate(lengths), lengths, strict=True):
-                spots += [(dataclasses.replace(one, start=one.start + end - length), end) for one in some if not past]
-                shifts += [self.towers.shift(some) if past else 0] * length  # a past holds all the media
-            with self.towers.feeding(spots, positions := _shifted(positions, shifts)):
-                logits = logits_at(self.model, tokens, positions, own, keeping, own.bounds[1:].long() - 1)
-            self.cache = self.cache or [x.new_zeros(self.slots, len(x), self.length, x.shape[2]) for x, *_ in kept]
-            return logits, list(zip(*kept, strict=True))
+            tokens, places = torch.tensor(pairs, device=self.device).T
+            positions = _shifted(places, shifts)
+            with self.towers.feeding(placed_media, positions):
+                logits = logits_at(self.model, tokens, positions, new_layout, record, new_layout.bounds[1:].long() - 1)
+            if not self.cache:
+                self.cache = [x.new_zeros(self.slots, len(x), self.length, x.shape[2]) for x, *_ in recorded]
+            return logits, list(zip(*recorded, strict=True))
 
     @torch.inference_mode()
     def place(self, slot: int, state: Any) -> None:
@@ -140,7 +153,9 @@ class SlotDecoder:
     def decode(self, tokens: Sequence[int], positions: Sequence[int], shifts: Sequence[float]) -> Tensor:
         count = len(tokens)
         longest = max(positions) + 1
-        inputs = [torch.tensor([tokens, positions]), *[torch.tensor(shifts, dtype=torch.float32)] * any(shifts)]
+        inputs = [torch.tensor([tokens, positions])]
+        if any(shifts):
+            inputs.append(torch.tensor(shifts, dtype=torch.float32))
         with torch.inference_mode():
             if not (self.graphs and self.graphs.usable):
                 return self._advance(longest, *(tensor.to(self.device) for tensor in inputs))
@@ -149,17 +164,20 @@ class SlotDecoder:
             padded = (F.pad(tensor, (0, spare)) for tensor in inputs)
             return self.graphs(cuda_graphs.rounded(longest, 256, self.length), *padded)[:count]
 
-    def _advance(self, longest: int, given: Tensor, shifts: Tensor | None = None) -> Tensor:
-        """`given` is the tokens and their places, [2, slots]. Nothing here may wait for the device."""
+    def _advance(self, longest: int, inputs: Tensor, shifts: Tensor | None = None) -> Tensor:
+        """Run one token for each slot. `inputs` has the tokens and their places, [2, slots].
+
+        A CUDA graph captures this, so nothing here may wait for the device.
+        """
         stores = iter(self.cache)
-        count = given.shape[1]
-        (ids, places) = given
+        count = inputs.shape[1]
+        ids, places = inputs
         slots = torch.arange(count, device=self.device)
-        behind = places[:, None] - torch.arange(longest, device=self.device)
+        distance = places[:, None] - torch.arange(longest, device=self.device)
 
         @functools.cache
         def visible(window: int | None) -> Tensor:
-            return ((behind >= 0) & (behind < (window or longest)))[:, None, None]
+            return ((distance >= 0) & (distance < (window or longest)))[:, None, None]
 
         def cached(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
             keys = next(stores)[:count, :, :longest]
@@ -168,18 +186,18 @@ class SlotDecoder:
             values[slots, :, places] = value
             query = query.unflatten(1, (key.shape[1], -1))  # heads that share keys take the place of a sequence
             if rule.cap or rule.sinks is not None:
-                found = attention.explicit(query, keys, values, visible(rule.window), rule, (key.shape[1], -1))
+                output = attention.explicit(query, keys, values, visible(rule.window), rule, (key.shape[1], -1))
             else:
-                found = F.scaled_dot_product_attention(query, keys, values, visible(rule.window), scale=rule.scale)
-            return found.flatten(1, 2)
+                output = F.scaled_dot_product_attention(query, keys, values, visible(rule.window), scale=rule.scale)
+            return output.flatten(1, 2)
 
-        with self.running():
+        with self.inference():
             positions = places if shifts is None else places + shifts
             return run_flat(self.model, ids, positions, AttentionLayout.of([1] * count), cached).logits[0]
 
 
 class StockDecoder:
-    """For a model that is recurrent or cannot be packed: each slot has the model's own cache, and its own pass."""
+    """Decodes a model that is recurrent or cannot be packed: each slot has a stock cache and its own forward pass."""
 
     def __init__(self, towers: Towers, dtype: torch.dtype) -> None:
         self.towers = towers
@@ -189,11 +207,10 @@ class StockDecoder:
         self.states: dict[int, tuple[list[int], dict[str, Any]]] = {}
 
     def prefill(
-        self, prompts: Sequence[Sequence[int]], pasts: Sequence[Any], media: Sequence[Sequence[Media]]
+        self, prompts: Sequence[Sequence[int]], prefixes: Sequence[Any], media: Sequence[Sequence[Media]]
     ) -> tuple[Tensor, list[Any]]:
-        logits, caches = zip(
-            *(self._run(prompt, {}, some) for prompt, some in zip(prompts, media, strict=True)), strict=True
-        )
+        results = [self._run(prompt, {}, items) for prompt, items in zip(prompts, media, strict=True)]
+        logits, caches = zip(*results, strict=True)
         return torch.stack(logits), list(zip(map(list, prompts), caches, strict=True))
 
     @torch.inference_mode()
@@ -207,24 +224,26 @@ class StockDecoder:
         self.states[target] = self.states.pop(source)
 
     def decode(self, tokens: Sequence[int], positions: Sequence[int], shifts: Sequence[float]) -> Tensor:
-        found = []
+        all_logits = []
         for slot, token in enumerate(tokens):
-            before, cache = self.states[slot]
-            # A model with towers would find its place from the last prompt that it saw, which may be another's.
-            place = _shifted(torch.tensor([[len(before)]], device=self.device), shifts[slot : slot + 1])
-            given = cache | ({"position_ids": place} if cache and self.towers.modules else {})
-            logits, cache = self._run([token] if cache else [*before, token], given)
-            self.states[slot] = [*before, token], cache
-            found.append(logits)
-        return torch.stack(found)
+            earlier, cache = self.states[slot]
+            arguments = dict(cache)
+            # A model with towers would derive the position from the last prompt that it saw, which may be another's.
+            if cache and self.towers.modules:
+                place = torch.tensor([[len(earlier)]], device=self.device)
+                arguments["position_ids"] = _shifted(place, shifts[slot : slot + 1])
+            logits, cache = self._run([token] if cache else [*earlier, token], arguments)
+            self.states[slot] = [*earlier, token], cache
+            all_logits.append(logits)
+        return torch.stack(all_logits)
 
     def _run(
         self, tokens: Sequence[int], cache: dict[str, Any], media: Sequence[Media] = ()
     ) -> tuple[Tensor, dict[str, Any]]:
-        """A model takes its cache under the name by which it returns it. Without one, it reads all the tokens again."""
-        spots = [(one, len(tokens)) for one in media]
+        """Return the last logits and the cache, which a model takes back under the name by which it returns it."""
+        placed_media = [(item, len(tokens)) for item in media]
         places = torch.arange(len(tokens), device=self.device)
-        with running(self.device, self.dtype), self.towers.feeding(spots, places):
+        with inference(self.device, self.dtype), self.towers.feeding(placed_media, places):
             output = self.model(input_ids=torch.tensor([tokens], device=self.device), use_cache=True, **cache)
             names = ("cache", "past_key_values", "cache_params", "state")
             return output.logits[0, -1].clone(), {name: output[name] for name in output if name in names}

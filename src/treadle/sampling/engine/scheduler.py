@@ -1,8 +1,8 @@
 """Continuous batching: a finished completion's slot goes to a waiting one before the next token."""
 
 import itertools
-from collections import deque
-from collections.abc import Callable, Collection
+from collections import defaultdict, deque
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,126 +10,170 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.recipe.sections.rl import SamplingSettings
 from treadle.sampling.engine.decoder import Decoder
+from treadle.sampling.engine.requests import PendingRequest, RequestQueue
 from treadle.sampling.engine.token_sampling import draw
-from treadle.sampling.sampler import Completion, Request, chunked
+from treadle.sampling.sampler import Completion, Request, SamplingParams, chunked
 
 PREFILL_TOKENS = 4096  # in one forward pass
 
 
-@dataclass
-class _Job:
-    request: Request
-    done: Callable[[list[Completion]], object]
-    completions: list[Completion]
-    unfinished: int
-    prefilled: tuple[Tensor, Any] | None = None  # the logits and the state after the prompt
-    shift: float = 0  # of positions from places, after its media
+@dataclass(frozen=True)
+class _Prefill:
+    """What the model made of a prompt. All completions of the request start from it."""
+
+    logits: Tensor  # for the first token
+    state: Any  # the decoder's
 
 
 @dataclass
-class _Row:
-    job: _Job
-    completion: Completion
-    stream: np.random.Generator
+class _Sequence:
+    """One completion in progress."""
+
+    pending: PendingRequest
+    index: int  # among the request's completions
+    rng: np.random.Generator
+    position_shift: float = 0  # a token's position minus its index, after the prompt's media
+
+    @property
+    def request(self) -> Request:
+        return self.pending.request
+
+    @property
+    def completion(self) -> Completion:
+        return self.pending.completions[self.index]
 
     @property
     def cached(self) -> int:
-        """The newest token has yet to go through the model."""
-        return len(self.job.request.prompt) + len(self.completion.tokens) - 1
+        """The number of tokens in the KV cache. The newest token has yet to go through the model."""
+        return len(self.request.prompt) + len(self.completion.tokens) - 1
+
+    def append(self, token: int, log_prob: float) -> bool:
+        """Add a token, and return whether the completion continues."""
+        request = self.request
+        completion = self.completion
+        completion.tokens.append(token)
+        completion.log_probs.append(log_prob)
+        stopped = token in request.stop_ids
+        completion.truncated = not stopped and len(completion.tokens) == request.max_tokens
+        if request.on_tokens:
+            request.on_tokens(self.index, tuple(completion.tokens))
+        if stopped or completion.truncated:
+            self.pending.finish_one()
+            return False
+        return True
 
 
 class Engine:
-    def __init__(self, decoder: Decoder, slots: int, settings: SamplingSettings, stops: Collection[int]) -> None:
+    """The `Sampler` for autoregressive models. It decodes up to `slots` completions at once."""
+
+    def __init__(self, decoder: Decoder, slots: int) -> None:
         self.decoder = decoder
         self.slots = slots
-        self.settings = settings
-        self.stops = frozenset(stops)
-        self._waiting: deque[_Row] = deque()
-        self._running: dict[int, _Row] = {}  # by slot
-        self._pasts: dict[tuple[object, ...], Any] = {}  # of episodes that wait for their tools, the latest last
+        self._requests = RequestQueue()
+        self._waiting: deque[_Sequence] = deque()
+        self._running: dict[int, _Sequence] = {}  # by slot
+        self._prefills: dict[PendingRequest, _Prefill] = {}  # of requests that still have completions to start
+        self._prefixes: dict[tuple[object, ...], Any] = {}  # of episodes that wait for their tools, the latest last
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._waiting or self._running)
+    def submit(self, request: Request) -> Future[list[Completion]]:
+        return self._requests.submit(request)
 
-    def add(self, request: Request, done: Callable[[list[Completion]], object] = len) -> list[Completion]:
-        """The completions grow with each `step`, and go to `done` when all have ended."""
-        job = _Job(request, done, [Completion() for _ in range(request.count)], request.count)
-        self._waiting += [_Row(job, c, np.random.default_rng(request.seed + i)) for i, c in enumerate(job.completions)]
-        return job.completions
-
-    def forget_prompts(self) -> None:
-        """After a change of weights, no new completion starts from the old ones."""
-        self._pasts.clear()
-        for row in self._waiting:
-            row.job.prefilled = None
-
-    def step(self) -> None:
+    def step(self) -> bool:
+        """Fill the free slots, and draw one token for each slot in use."""
+        self._update_requests()
+        if not self._waiting and not self._running:
+            return False
         while self._waiting and len(self._running) < self.slots:
-            self._admit(
-                [self._waiting.popleft() for _ in range(min(len(self._waiting), self.slots - len(self._running)))]
-            )
-        count = len(self._running)
-        for hole, slot in zip(self._free(), [slot for slot in self._running if slot >= count], strict=False):
-            self._running[hole] = self._running.pop(slot)
-            self.decoder.move(slot, hole, self._running[hole].cached)
-        if rows := [self._running[slot] for slot in range(count)]:
-            logits = self.decoder.decode(
-                [row.completion.tokens[-1] for row in rows],
-                [row.cached for row in rows],
-                [row.job.shift for row in rows],
-            )
-            self._running = {slot: rows[slot] for slot, going in enumerate(self._extend(rows, logits)) if going}
-            for slot, row in enumerate(rows):
-                if slot not in self._running and row.job.request.goes_on and not row.completion.truncated:
-                    self._keep(slot, row)
+            count = min(len(self._waiting), self.slots - len(self._running))
+            self._admit([self._waiting.popleft() for _ in range(count)])
+        self._compact()
+        if self._running:
+            self._decode()
+        return True
 
-    def _keep(self, slot: int, row: _Row) -> None:
-        """So that an episode's next turn need not read it all again. They take at most as much room as the cache."""
-        self._pasts[(row.job.request.media, *row.job.request.prompt, *row.completion.tokens)] = self.decoder.state(
-            slot, row.cached
-        )
-        if len(self._pasts) > self.slots:
-            del self._pasts[next(iter(self._pasts))]
+    def clear_prefix_cache(self) -> None:
+        """Forget the prompts that were read, so that no new completion starts from weights that have changed since."""
+        self._prefixes.clear()
+        self._prefills.clear()
 
-    def _free(self) -> list[int]:
+    def _update_requests(self) -> None:
+        for pending in self._requests.take_submitted():
+            for index in range(pending.request.count):
+                self._waiting.append(_Sequence(pending, index, np.random.default_rng(pending.request.seed + index)))
+        if cancelled := self._requests.take_cancelled():
+            self._waiting = deque(one for one in self._waiting if one.pending not in cancelled)
+            self._running = {slot: one for slot, one in self._running.items() if one.pending not in cancelled}
+            for pending in cancelled:
+                self._prefills.pop(pending, None)
+
+    def _free_slots(self) -> list[int]:
         return [slot for slot in range(self.slots) if slot not in self._running]
 
-    def _admit(self, rows: list[_Row]) -> None:
-        fresh = {id(row.job): row.job for row in rows if row.job.prefilled is None}.values()
-        for jobs in chunked(((job, len(job.request.prompt)) for job in fresh), PREFILL_TOKENS):
-            prompts = [job.request.prompt for job in jobs]
-            pasts = [self._pasts.get((job.request.media, *job.request.prompt[: job.request.known])) for job in jobs]
-            media = [job.request.media for job in jobs]
-            for job, *prefilled in zip(jobs, *self.decoder.prefill(prompts, pasts, media), strict=True):
-                job.prefilled, job.shift = tuple(prefilled), self.decoder.towers.shift(job.request.media)
-        starts = [row.job.prefilled for row in rows if row.job.prefilled]
-        going = self._extend(rows, torch.stack([logits for logits, _ in starts]))
-        for slot, (row, (_, state)) in zip(
-            self._free(), itertools.compress(zip(rows, starts, strict=True), going), strict=False
-        ):
-            self.decoder.place(slot, state)
-            self._running[slot] = row
-        for row in rows:
-            if row.completion is row.job.completions[-1]:
-                row.job.prefilled = None
+    def _admit(self, sequences: list[_Sequence]) -> None:
+        """Draw each sequence's first token, and give a slot to those that continue."""
+        requests = dict.fromkeys(sequence.pending for sequence in sequences)
+        unread = [(pending, len(pending.request.prompt)) for pending in requests if pending not in self._prefills]
+        for chunk in chunked(unread, PREFILL_TOKENS):
+            self._prefill(chunk)
+        logits = torch.stack([self._prefills[sequence.pending].logits for sequence in sequences])
+        continuing = itertools.compress(sequences, self._extend(sequences, logits))
+        for slot, sequence in zip(self._free_slots(), continuing, strict=False):
+            self.decoder.place(slot, self._prefills[sequence.pending].state)
+            sequence.position_shift = self.decoder.towers.shift(sequence.request.media)
+            self._running[slot] = sequence
+        for sequence in sequences:
+            if sequence.index == sequence.request.count - 1:
+                del self._prefills[sequence.pending]
 
-    def _extend(self, rows: list[_Row], logits: Tensor) -> list[bool]:
-        """Draw a token for each row. Returns which of them go on."""
-        penalised = rows if self.settings.repetition_penalty != 1 else ()
-        seen = [[*row.job.request.prompt, *row.completion.tokens] for row in penalised]
-        tokens, log_probs = draw(logits, self.settings, [row.stream for row in rows], seen)
-        going = []
-        for row, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
-            completion = row.completion
-            job = row.job
-            completion.tokens.append(token)
-            completion.log_probs.append(log_prob)
-            completion.truncated = token not in self.stops and len(completion.tokens) == job.request.max_tokens
-            going.append(token not in self.stops and not completion.truncated)
-            job.unfinished -= not going[-1]
-            if not job.unfinished:
-                job.done(job.completions)
-        return going
+    def _prefill(self, chunk: list[PendingRequest]) -> None:
+        requests = [pending.request for pending in chunk]
+        prompts = [request.prompt for request in requests]
+        prefixes = [self._prefixes.get((one.media, *one.prompt[: one.cached_prefix])) for one in requests]
+        media = [request.media for request in requests]
+        all_logits, states = self.decoder.prefill(prompts, prefixes, media)
+        for pending, logits, state in zip(chunk, all_logits, states, strict=True):
+            self._prefills[pending] = _Prefill(logits, state)
+
+    def _compact(self) -> None:
+        """Move the running sequences into the first slots, which are the ones that the decoder advances."""
+        outside = [slot for slot in self._running if slot >= len(self._running)]
+        for target, source in zip(self._free_slots(), outside, strict=False):
+            self._running[target] = self._running.pop(source)
+            self.decoder.move(source, target, self._running[target].cached)
+
+    def _decode(self) -> None:
+        sequences = [self._running[slot] for slot in range(len(self._running))]
+        logits = self.decoder.decode(
+            [sequence.completion.tokens[-1] for sequence in sequences],
+            [sequence.cached for sequence in sequences],
+            [sequence.position_shift for sequence in sequences],
+        )
+        continues = self._extend(sequences, logits)
+        self._running = {slot: sequence for slot, sequence in enumerate(sequences) if continues[slot]}
+        for slot, sequence in enumerate(sequences):
+            if not continues[slot] and sequence.request.keep_cache and not sequence.completion.truncated:
+                self._keep_prefix(slot, sequence)
+
+    def _keep_prefix(self, slot: int, sequence: _Sequence) -> None:
+        """Copy a slot's KV cache for the episode's next turn. The copies take at most as much memory as the slots."""
+        key = (sequence.request.media, *sequence.request.prompt, *sequence.completion.tokens)
+        self._prefixes[key] = self.decoder.state(slot, sequence.cached)
+        if len(self._prefixes) > self.slots:
+            del self._prefixes[next(iter(self._prefixes))]
+
+    def _extend(self, sequences: list[_Sequence], logits: Tensor) -> list[bool]:
+        """Draw a token for each sequence, with its own request's parameters. Return which of them continue."""
+        groups: dict[SamplingParams, list[int]] = defaultdict(list)
+        for row, sequence in enumerate(sequences):
+            groups[sequence.request.params].append(row)
+        continues = [False] * len(sequences)
+        for params, rows in groups.items():
+            group = [sequences[row] for row in rows]
+            penalised = group if params.repetition_penalty != 1 else ()
+            seen = [[*sequence.request.prompt, *sequence.completion.tokens] for sequence in penalised]
+            group_logits = logits if len(groups) == 1 else logits[rows]
+            tokens, log_probs = draw(group_logits, params, [sequence.rng for sequence in group], seen)
+            for row, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
+                continues[row] = sequences[row].append(token, log_prob)
+        return continues

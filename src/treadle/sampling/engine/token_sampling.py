@@ -1,4 +1,4 @@
-"""From logits to tokens. Each row has its own random stream, so its neighbours in the batch do not matter."""
+"""From logits to tokens. Each row has its own random generator, so its neighbours in the batch do not matter."""
 
 import math
 from collections.abc import Sequence
@@ -8,64 +8,84 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.recipe.sections.rl import SamplingSettings
+from treadle.sampling.sampler import SamplingParams
 
 
 def draw(
     logits: Tensor,
-    settings: SamplingSettings,
-    streams: Sequence[np.random.Generator],
+    params: SamplingParams,
+    rngs: Sequence[np.random.Generator],
     seen: Sequence[Sequence[int]] = (),
 ) -> tuple[Tensor, Tensor]:
-    """Each row's token, and its log-probability before any filter. Temperature 0 takes the likeliest.
+    """Return each row's token, and its log-probability before any filter.
 
-    Only a penalty reads `seen`, the tokens so far.
+    `seen` has each row's tokens so far. Only the repetition penalty reads it.
     """
     logits = logits.float()
-    log_probs = (logits if settings.temperature in (0, 1) else logits / settings.temperature).log_softmax(-1)
-    if settings.temperature:
-        tokens = _race(_filtered(logits, settings, seen) if settings.filters else log_probs.exp(), streams)
-    else:
+    tempered = logits if params.temperature in (0, 1) else logits / params.temperature
+    log_probs = tempered.log_softmax(-1)
+    if params.repetition_penalty != 1:
+        logits = _penalised(logits, params.repetition_penalty, seen)
+    if not params.temperature:
         tokens = logits.argmax(-1)
+    elif params.filters:
+        tokens = _categorical(_filtered(logits, params), rngs)
+    else:
+        tokens = _categorical(log_probs.exp(), rngs)
     return tokens, log_probs.gather(1, tokens[:, None]).squeeze(1)
 
 
 def candidates(
-    logits: Tensor, settings: SamplingSettings, stream: np.random.Generator, never: int
+    logits: Tensor, params: SamplingParams, rng: np.random.Generator, mask: int
 ) -> tuple[list[int], list[float]]:
-    """For diffusion: each row's token, and its probability in the distribution that it was drawn from."""
-    logits = logits.float().index_fill(1, torch.tensor([never], device=logits.device), -torch.inf)
-    shares = _filtered(logits, settings, [[]] * len(logits)) if settings.temperature else logits.softmax(-1)
-    tokens = _race(shares, [stream] * len(logits)) if settings.temperature else logits.argmax(-1)
-    return tokens.tolist(), (shares.gather(1, tokens[:, None]).squeeze(1) / shares.sum(-1)).tolist()
+    """Return a token for each open place of a diffusion block, and its probability after the filters.
 
-
-def _filtered(logits: Tensor, settings: SamplingSettings, seen: Sequence[Sequence[int]]) -> Tensor:
-    """Probabilities, up to a factor. The order is transformers'."""
-    if (penalty := settings.repetition_penalty) != 1:
-        logits = logits.clone()
-        for row, tokens in zip(logits, seen, strict=True):
-            row[tokens] = torch.where(row[tokens] > 0, row[tokens] / penalty, row[tokens] * penalty)
-    shares = (logits / settings.temperature).softmax(-1)
-    if 0 < settings.top_k < shares.shape[1]:
-        shares = shares.where(shares >= shares.topk(settings.top_k).values[:, -1:], 0)
-    if settings.top_p < 1:
-        ranked = shares.sort(descending=True).values
-        totals = ranked.cumsum(-1)
-        last = (totals < settings.top_p * totals[:, -1:]).sum(-1, keepdim=True)
-        shares = shares.where(shares >= ranked.gather(1, last), 0)
-    return shares.where(shares >= settings.min_p * shares.amax(-1, keepdim=True), 0)
-
-
-def _race(shares: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
-    """The largest `share / Exp(1)` is an exact draw. Unlike a cumulative sum's, rounding hardly ever changes it.
-
-    It is held twice, among blocks of tokens and then inside the winner, which takes few random numbers.
+    The `mask` token is never drawn, and there is no repetition penalty.
     """
-    rows = len(shares)
-    size = math.isqrt(shares.shape[1] - 1) + 1
-    noise = np.stack([stream.standard_exponential((2, size), np.float32) for stream in streams])
-    clocks = torch.from_numpy(noise).to(shares.device).clamp(min=1e-30)
-    blocks = F.pad(shares, (0, size * size - shares.shape[1])).view(rows, size, size)
-    block = (blocks.sum(-1) / clocks[:, 0]).argmax(-1)
-    return block * size + (blocks[torch.arange(rows), block] / clocks[:, 1]).argmax(-1)
+    logits = logits.float().index_fill(1, torch.tensor([mask], device=logits.device), -torch.inf)
+    if params.temperature:
+        probs = _filtered(logits, params)
+        tokens = _categorical(probs, [rng] * len(logits))
+    else:
+        probs = logits.softmax(-1)
+        tokens = logits.argmax(-1)
+    confidences = probs.gather(1, tokens[:, None]).squeeze(1) / probs.sum(-1)
+    return tokens.tolist(), confidences.tolist()
+
+
+def _penalised(logits: Tensor, penalty: float, seen: Sequence[Sequence[int]]) -> Tensor:
+    logits = logits.clone()
+    for row, tokens in zip(logits, seen, strict=True):
+        row[tokens] = torch.where(row[tokens] > 0, row[tokens] / penalty, row[tokens] * penalty)
+    return logits
+
+
+def _filtered(logits: Tensor, params: SamplingParams) -> Tensor:
+    """Return unnormalised probabilities after the temperature, top-k, top-p and min-p, in transformers' order."""
+    probs = (logits / params.temperature).softmax(-1)
+    if 0 < params.top_k < probs.shape[1]:
+        probs = probs.where(probs >= probs.topk(params.top_k).values[:, -1:], 0)
+    if params.top_p < 1:
+        ranked = probs.sort(descending=True).values
+        totals = ranked.cumsum(-1)
+        last = (totals < params.top_p * totals[:, -1:]).sum(-1, keepdim=True)
+        probs = probs.where(probs >= ranked.gather(1, last), 0)
+    return probs.where(probs >= params.min_p * probs.amax(-1, keepdim=True), 0)
+
+
+def _categorical(probs: Tensor, rngs: Sequence[np.random.Generator]) -> Tensor:
+    """Draw one token for each row of unnormalised probabilities, by the exponential form of the Gumbel-max trick.
+
+        token = argmax_i p_i / e_i
+
+    p_i is token i's probability and each e_i is drawn from Exp(1). Rounding hardly ever changes this result, as it
+    would with a cumulative sum. It picks a block of tokens and then a token inside it, which needs few random numbers.
+    """
+    rows, vocabulary = probs.shape
+    size = math.isqrt(vocabulary - 1) + 1
+    draws = np.stack([rng.standard_exponential((2, size), np.float32) for rng in rngs])
+    noise = torch.from_numpy(draws).to(probs.device).clamp(min=1e-30)
+    blocks = F.pad(probs, (0, size * size - vocabulary)).view(rows, size, size)
+    block = (blocks.sum(-1) / noise[:, 0]).argmax(-1)
+    offset = (blocks[torch.arange(rows), block] / noise[:, 1]).argmax(-1)
+    return block * size + offset

@@ -1,216 +1,183 @@
 """A vLLM server as the sampler. `docs/vllm.md` says how to start one."""
 
 import contextlib
-import http.client
-import json
+import itertools
 import math
-import os
 import secrets
 import shutil
 import tempfile
 import threading
-import time
-import urllib.error
-import urllib.request
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 from torch import Tensor
 
 from treadle.models.weights.source_model import SourceModel
-from treadle.recipe.sections.rl import SamplingSettings
+from treadle.recipe.settings import Recipe
 from treadle.runtime.background import in_thread
-from treadle.runtime.errors import InputError, TreadleError, first_line
+from treadle.runtime.errors import InputError, TreadleError
 from treadle.runtime.terminal import printable
-from treadle.sampling.builtin import SamplerConfig
-from treadle.sampling.sampler import Completion, Request, RequestFailed, SamplerLost
+from treadle.sampling.sampler import Completion, Request, RequestFailed, SamplerLost, SamplingParams, resolve
+from treadle.sampling.vllm.completions import read_completions, request_body
 from treadle.sampling.vllm.served_model import differing_tensor
+from treadle.sampling.vllm.server import COMPLETIONS, ErrorStatus, Server
 from treadle.sampling.vllm.weight_sync import write_adapter, write_weights
 
+# What the server must be started with to have each route.
 FLAGS = {
     "/v1/load_lora_adapter": "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, or set sampler.adapters: false",
     "/pause?mode=keep": "VLLM_SERVER_DEV_MODE=1",
 }
 
 
-class _Refused(RequestFailed):
-    def __init__(self, route: str, status: int, body: str) -> None:
-        super().__init__(f"{route} answered {status}: {printable(body[:300])}")
-        self.route = route
-        self.status = status
-
-
-class _Stay(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *args: Any) -> None:
-        """The key goes to the recipe's server alone."""
-
-
 class VllmSampler:
-    def __init__(self, order: SamplerConfig, source: SourceModel, folder: Path) -> None:
-        """Checks the server, so it is made before any weight is read."""
-        self.order = order
+    """A `SyncedSampler` on a vLLM server, which reads new weights from a folder that both can see."""
+
+    def __init__(
+        self, recipe: Recipe, source: SourceModel, folder: Path, params: SamplingParams, max_length: int
+    ) -> None:
+        """Check that the server can serve requests with `params`, of up to `max_length` tokens. No weight is read."""
+        self.recipe = recipe
         self.source = source
-        self.settings = order.recipe.sampler
-        self.url = str(self.settings.url).rstrip("/").removesuffix("/v1")
+        settings = recipe.sampler
+        self.server = Server(str(settings.url), settings.timeout)
         self.name = f"treadle-{secrets.token_hex(4)}"  # the server caches by name and path, so neither is used twice
-        self._parent = Path(self.settings.weights_dir or folder)
+        self.adapters = recipe.lora is not None and settings.adapters
+        self._parent = Path(settings.weights_dir or folder)
         self._folder: Path | None = None  # made in `_parent` for the first transfer
-        self.adapters = order.recipe.lora is not None and self.settings.adapters
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _Stay)
         self._lock = threading.Lock()
-        self._users = Counter[str]()
+        self._in_flight = Counter[str]()  # requests, by the name of the model or adapter that serves them
         self._loads = 0
-        self._heard = time.monotonic()  # of any completion
         if source.pieces is None and not self.adapters:
             raise InputError("sampler.url: treadle cannot write this model's tensors as vLLM reads them; use lora")
-        if self.adapters and (why := source.adaptation.beyond_plain_lora):
+        if self.adapters and (reason := source.adaptation.beyond_plain_lora):
             raise InputError(
-                f"sampler.adapters: vLLM takes only plain adapters, and {why}; set sampler.adapters: false"
+                f"sampler.adapters: vLLM takes only plain adapters, and {reason}; set sampler.adapters: false"
             )
         try:
-            served = next(model for model in self._call("/v1/models", timeout=10)["data"] if not model.get("parent"))
-            self.base = self.model = served["id"]
+            models = self.server.call("/v1/models", timeout=10)["data"]
+            served = next(model for model in models if not model.get("parent"))
+            self.base = served["id"]
+            self.model = self.base
             self._check_files(str(served.get("root") or self.base))
-            self._check(served.get("max_model_len") or math.inf)
+            self._check_length(served.get("max_model_len") or math.inf, max_length)
+            self._check_log_probs(params)
         except (RequestFailed, SamplerLost) as error:
-            raise InputError(f"sampler.url: no usable vLLM server at {self.url}: {error}") from None
+            raise InputError(f"sampler.url: no usable vLLM server at {self.server.url}: {error}") from None
         except (LookupError, TypeError, AttributeError, StopIteration):
-            raise InputError(f"sampler.url: {self.url} does not answer as vLLM does") from None
+            raise InputError(f"sampler.url: {self.server.url} does not answer as vLLM does") from None
 
     def _check_files(self, root: str) -> None:
-        """Adapters go on the server's own weights, so those must be the source model's."""
-        name = self.order.recipe.model.name
+        """Refuse a server with other base weights than the source model's, if adapters are to go on them."""
+        name = self.recipe.model.name
         if self.adapters and root != name and (tensor := differing_tensor(root, self.source)):
             raise InputError(
                 f"sampler.url: the server does not serve this recipe's model: it has loaded {printable(root)}, "
                 f"whose {tensor} differs. Start it again with `vllm serve {name}`."
             )
 
-    def _check(self, context: float) -> None:
-        if context < self.order.length:
-            raise InputError(
-                f"sampler.url: the server takes {context} tokens; start it with --max-model-len {self.order.length}"
-            )
-        settings = self.order.settings
-        if settings.temperature == 1 and not settings.filters:
-            return  # the two modes agree
+    def _check_length(self, served: float, needed: int) -> None:
+        if served < needed:
+            raise InputError(f"sampler.url: the server takes {served} tokens; start it with --max-model-len {needed}")
+
+    def _check_log_probs(self, params: SamplingParams) -> None:
+        """Refuse a server whose log-probabilities would not be those after the temperature and before any filter."""
+        if params.temperature == 1 and not params.filters:
+            return  # its raw and processed modes agree
         # With one token left by the filter, a processed log-probability is 0.
-        trial = {
-            "model": self.base,
-            "prompt": [1, 2, 3],
-            "max_tokens": 4,
-            "top_k": 1,
-            "logprobs": 0,
-            "ignore_eos": True,
-        }
-        processed = not any(self._call("/v1/completions", trial)["choices"][0]["logprobs"]["token_logprobs"])
-        if settings.filters and (processed or settings.temperature != 1):
+        body = {"model": self.base, "prompt": [1, 2, 3], "max_tokens": 4, "top_k": 1, "logprobs": 0, "ignore_eos": True}
+        processed = not any(self.server.call(COMPLETIONS, body)["choices"][0]["logprobs"]["token_logprobs"])
+        if params.filters and (processed or params.temperature != 1):
             raise InputError(
-                f"objective.{settings.filters[0]}: vLLM reports the log-probabilities from before a filter only at "
+                f"objective.{params.filters[0]}: vLLM reports the log-probabilities from before a filter only at "
                 "objective.temperature: 1, and with --logprobs-mode raw_logprobs"
             )
-        if settings.temperature != 1 and not processed:
+        if params.temperature != 1 and not processed:
             raise InputError(
                 "objective.temperature: the server's log-probabilities ignore it; start it with "
                 "--logprobs-mode processed_logprobs"
             )
 
     def submit(self, request: Request, is_check: bool = False) -> Future[list[Completion]]:
-        """A check is marked as such, for whoever reads the server's log."""
+        """Send a request from a thread of its own. `is_check` marks it as treadle's own check in the server's log."""
+        future: Future[list[Completion]] = Future()
         with self._lock:
-            self._users[self.model] += 1
-            return in_thread(self._sample, request, self.model, is_check)
+            self._in_flight[self.model] += 1
+            in_thread(self._run, future, request, self.model, is_check)
+        return future
 
-    def work(self) -> bool:
+    def step(self) -> bool:
         return False
 
-    def _sample(self, request: Request, model: str, is_check: bool) -> list[Completion]:
-        body = {
-            **{"model": model, "prompt": list(request.prompt), "n": request.count, "max_tokens": request.max_tokens},
-            **{"seed": request.seed, "stop_token_ids": self.order.stops, "logprobs": 0, "return_token_ids": True},
-            # All of them, or the server would take its own from the model's generation_config.json.
-            **self.order.settings.model_dump(include=set(SamplingSettings.model_fields)),
-            "stream": True,  # otherwise one NaN fails the whole request, and a long one looks like silence
-        }
+    def _run(self, future: Future[list[Completion]], request: Request, model: str, is_check: bool) -> None:
+        try:
+            completions = self._sample(future, request, model, is_check)
+        except Exception as error:
+            if future.set_running_or_notify_cancel():
+                future.set_exception(error)
+        else:
+            resolve(future, completions)
+
+    def _sample(
+        self, future: Future[list[Completion]], request: Request, model: str, is_check: bool
+    ) -> list[Completion]:
+        body = request_body(request, model)
         if is_check:
             body["request_id"] = f"treadle-check-{secrets.token_hex(8)}"
         try:
-            return self._collect(self._lines("/v1/completions", body, self.settings.timeout), request)
+            # vLLM aborts a request whose connection closes.
+            with contextlib.closing(self.server.stream_completions(body)) as stream:
+                events = itertools.takewhile(lambda _: not future.cancelled(), stream)
+                return read_completions(events, request, self.source.config.get_text_config().vocab_size)
         except RequestFailed as error:
-            if isinstance(error, _Refused) and error.status == 404:  # it has restarted, and lost the adapter
+            if isinstance(error, ErrorStatus) and error.status == 404:  # it has restarted, and lost the adapter
                 raise SamplerLost(str(error)) from None
-            self._call_health()
+            if not future.cancelled():
+                self.server.check_health()
             raise
         finally:
             with self._lock:
-                self._users[model] -= 1
-
-    def _call_health(self) -> None:
-        try:
-            self._call("/health", timeout=min(10, self.settings.timeout))
-        except RequestFailed as error:
-            raise SamplerLost(str(error)) from None
-
-    def _collect(self, lines: Iterable[bytes], request: Request) -> list[Completion]:
-        completions = [Completion() for _ in range(request.count)]
-        reasons = dict[int, Any]()
-        try:
-            for line in lines:
-                if not line.startswith(b"data: {"):
-                    continue
-                if "error" in (event := json.loads(line[6:])):
-                    raise RequestFailed(f"the server says: {printable(str(event['error'])[:300])}")
-                for choice in event["choices"]:
-                    tokens = choice["token_ids"] or []
-                    given = (choice.get("logprobs") or {}).get("token_logprobs") or []
-                    completion = completions[choice["index"]]
-                    completion.tokens += tokens
-                    completion.log_probs += map(_log_prob, given if len(given) == len(tokens) else [None] * len(tokens))
-                    reasons[choice["index"]] = choice.get("finish_reason") or reasons.get(choice["index"])
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise RequestFailed(f"its answer cannot be read ({type(error).__name__}: {first_line(error)})") from None
-        vocabulary = self.source.config.get_text_config().vocab_size
-        for index, completion in enumerate(completions):
-            completion.truncated = reasons.get(index) == "length"
-            if reasons.get(index) not in ("stop", "length"):
-                raise RequestFailed(f"a completion ended with the reason {reasons.get(index)!r}")
-            known = all(type(token) is int and 0 <= token < vocabulary for token in completion.tokens)
-            if not known or not 0 < len(completion.tokens) <= request.max_tokens:
-                raise RequestFailed("a completion has too few or too many tokens, or ids that this model lacks")
-        return completions
+                self._in_flight[model] -= 1
 
     def load(self, chunks: Iterable[Mapping[str, Tensor]], version: int) -> None:
         self._loads += 1
         name = f"{self.name}-{version}-{self._loads}"
+        write = write_adapter if self.adapters else write_weights
         try:
             folder = self._own_folder() / name
             folder.mkdir()
-            (write_adapter if self.adapters else write_weights)(folder, chunks, self.source, self.order.recipe)
+            write(folder, chunks, self.source, self.recipe)
         except (OSError, SafetensorError) as error:
             raise TreadleError(f"sampler.weights_dir: cannot write to {self._parent}: {error}") from None
         try:
-            self._await_health()
+            self.server.wait_until_healthy()
             if self.adapters:
-                self._call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
-                with self._lock:
-                    self.model = name
-                    self._users[name] = 0
-                self._unload(keep=name)
+                self._load_adapter(name, folder)
             else:
-                self._call("/pause?mode=keep", {})  # it also clears the prefix cache
-                self._call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
-                self._call("/resume", {})  # never after a failure, when the next token would kill the server
+                self._load_weights(folder)
         except RequestFailed as error:
-            if isinstance(error, _Refused) and error.status == 404 and error.route in FLAGS and self._loads == 1:
+            if isinstance(error, ErrorStatus) and error.status == 404 and error.route in FLAGS and self._loads == 1:
                 raise InputError(f"sampler.url: {error}. Start the server with {FLAGS[error.route]}") from None
             raise SamplerLost(f"the weights did not arrive: {error}") from None
         finally:
             if self.model != name:
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def _load_adapter(self, name: str, folder: Path) -> None:
+        self.server.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+        with self._lock:
+            self.model = name
+            self._in_flight[name] = 0
+            idle = [other for other, requests in self._in_flight.items() if other != name and not requests]
+        self._unload(idle)
+
+    def _load_weights(self, folder: Path) -> None:
+        self.server.call("/pause?mode=keep", {})  # it also clears the prefix cache
+        self.server.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+        self.server.call("/resume", {})  # never after a failure, when the next token would kill the server
 
     def _own_folder(self) -> Path:
         """Return a folder that nobody else has written in, so that all of it may be deleted."""
@@ -221,59 +188,21 @@ class VllmSampler:
                 self._folder.chmod(self._parent.stat().st_mode & 0o2755 | 0o700)
         return self._folder
 
-    def _await_health(self) -> None:
-        """A server that is being restarted takes a minute or two."""
-        deadline = time.monotonic() + self.settings.timeout
-        while True:
-            try:
-                return self._call_health()
-            except SamplerLost:
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(min(1, self.settings.timeout / 10))
-
-    def _unload(self, keep: str | None) -> None:
-        with self._lock:
-            idle = [
-                name for name, users in self._users.items() if name not in (keep, self.base) and not (keep and users)
-            ]
-            for name in idle:
-                del self._users[name]
-        for name in idle:
+    def _unload(self, names: Iterable[str]) -> None:
+        """Remove adapters from the server, and delete their folders."""
+        for name in names:
+            if name == self.base:
+                continue
+            with self._lock:
+                del self._in_flight[name]
             with contextlib.suppress(RequestFailed, SamplerLost):
-                self._call("/v1/unload_lora_adapter", {"lora_name": name}, timeout=min(10, self.settings.timeout))
+                self.server.call("/v1/unload_lora_adapter", {"lora_name": name}, min(10, self.server.timeout))
             shutil.rmtree(self._own_folder() / name, ignore_errors=True)
 
     def close(self) -> None:
-        self._unload(keep=None)
+        with self._lock:
+            names = list(self._in_flight)
+        self._unload(names)
+        self.server.close()
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _call(self, route: str, body: Any = None, timeout: float | None = None) -> Any:
-        text = b"".join(self._lines(route, body, timeout or self.settings.timeout))
-        with contextlib.suppress(ValueError):  # some routes answer in plain text
-            return json.loads(text)
-
-    def _lines(self, route: str, body: Any, timeout: float) -> Iterable[bytes]:
-        key = os.environ.get("VLLM_API_KEY")
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        request = urllib.request.Request(self.url + route, None if body is None else json.dumps(body).encode(), headers)
-        try:
-            with self._opener.open(request, timeout=timeout) as response:
-                for line in response:
-                    self._heard = time.monotonic() if route == "/v1/completions" else self._heard
-                    yield line
-        except urllib.error.HTTPError as error:
-            with error:
-                raise _Refused(route, error.code, error.read(4096).decode(errors="replace")) from None
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            reason = getattr(error, "reason", error)
-            if not isinstance(reason, TimeoutError):
-                raise SamplerLost(f"{route}: {first_line(reason)}") from None
-            silent = time.monotonic() - self._heard >= 0.9 * timeout  # for the other requests too
-            raise (SamplerLost if silent else RequestFailed)(f"{route} was silent for {timeout:g} seconds") from None
-
-
-def _log_prob(value: Any) -> float:
-    """vLLM writes NaN as null, and minus infinity as -9999."""
-    return float(value) if isinstance(value, int | float) and -9999 < value < math.inf else math.nan

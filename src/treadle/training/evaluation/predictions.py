@@ -1,7 +1,7 @@
-"""Answering the held-out prompts, and scoring the answers. Rank 0 does it, with the weights gathered from all."""
+"""`eval.generate`: answering the held-out prompts, and scoring the answers."""
 
 import itertools
-from collections import defaultdict, deque
+from collections import defaultdict
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,6 @@ import numpy as np
 
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.sample import GOOD, Sample
-from treadle.recipe.sections.rl import SamplingSettings
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
 from treadle.rl.metrics import describe_scores
@@ -17,148 +16,111 @@ from treadle.rl.rewards.scoring import Rewards
 from treadle.rl.rollouts import Episode, seed_of
 from treadle.runs.folder import Metrics
 from treadle.runtime import event_loop
-from treadle.sampling.builtin import BuiltinSampler, SamplerConfig
-from treadle.sampling.engine.block_decoder import BlockConfig, BlockDecoder
-from treadle.sampling.sampler import Request
-from treadle.sampling.weight_gather import WeightGatherer
+from treadle.sampling.sampler import Completion, Request, SamplingParams
 from treadle.training.evaluation.text_metrics import METRICS
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.policy import Policy
+from treadle.training.policy_sampler import PolicySampler
+
+SCORER_BATCH = 16  # answers in one call of the scorers
 
 
 @dataclass(frozen=True)
-class _Question:
+class _Example:
+    """A held-out row, cut before its last answer."""
+
     ids: list[int]
-    room: int  # for the answer
-    label: str
+    label: str  # that answer
     prompt: Prompt  # as the scorers get it
 
 
 class Predictor:
-    """The sampler's copy of the model exists only during an evaluation."""
+    """Generates an answer to each held-out prompt, and measures the answers. All ranks make it and call it."""
 
     def __init__(
         self, recipe: Recipe, inputs: RunInputs, policy: Policy, display: Display, memory: int, stack: ExitStack
     ) -> None:
-        self.recipe = recipe
-        self.inputs = inputs
         self.policy = policy
+        self.settings = policy.recipe.eval
+        self.encoder = policy.inputs.data.encoder
         self.display = display
-        data = inputs.data
-        settings = recipe.eval
-        self.mesh = policy.model.mesh
-        assert data.held_out
-        rows = list(zip(data.held_out.samples, data.held_out.prompts, strict=True))[:: policy.packer.together]
-        rows = [(sample, prompt) for sample, prompt in rows if sample.values.get(GOOD, 1)][: settings.rows]
-        self.questions = [self._question(*row) for row in rows]
+        self.examples = self._examples()
         self.latest: list[dict[str, str]] = []  # the last evaluation's prompt, predict and label; on rank 0 only
+        self.sampler = PolicySampler(policy)
+        self.scorers = policy.mesh.on_all_ranks(lambda: self._start_scorers(stack))
 
-        length = max((len(question.ids) + question.room for question in self.questions), default=1)
-        dtype = policy.model.network.dtype
-        sampling = SamplingSettings.model_construct(temperature=settings.temperature)
-        slots = min(len(rows) or 1, 64, policy.traits.slots_in(memory, length, dtype))
-        self.order = SamplerConfig(
-            recipe, sampling, data.encoder.stop_ids, slots, length, dtype, data.encoder.new_tokens
-        )
-        self.weights = WeightGatherer(policy.changing, self.mesh, dtype, recipe.sampler.chunk_mb * 2**20)
-
-        def start() -> Rewards:
-            prompts = [q.prompt for q in self.questions]
-            return stack.enter_context(closing(Rewards(settings.scorers, prompts, key="eval.scorers")))
-
-        self.scorers = self.mesh.on_all_ranks(lambda: start() if settings.scorers and self.mesh.rank == 0 else None)
-
-    def _question(self, sample: Sample, prompt: Prompt) -> "_Question":
-        encoder = self.inputs.data.encoder
-        noise = self.inputs.data.noise
-        response = sample.response
-        limit = encoder.positions or 2**62
-        if noise:
-            size = noise.settings.block_size
-            limit = limit - limit % size if size else noise.max_length
-        label = self._text(sample.tokens[response].tolist())
-        room = max(1, min(self.recipe.eval.max_tokens, limit - response.start))
-        return _Question(
-            sample.tokens[: response.start].tolist(), room, label, replace(prompt, row={"label": label, **prompt.row})
-        )
-
-    def _text(self, tokens: list[int]) -> str:
-        """Up to the first stop."""
-        encoder = self.inputs.data.encoder
-        said = list(itertools.takewhile(lambda token: token not in encoder.stop_ids, tokens))
-        return encoder.reasoning.decode(said)
-
-    def __call__(self, done: int) -> Metrics:
-        """All ranks call it."""
-        if self.mesh.rank:
-            deque(self.weights.chunks(), 0)
-        return self.mesh.on_rank0(lambda: self._scored(self._answers(), done))
-
-    def _answers(self) -> list[list[int]]:
-        order = self.order
-        noise = self.inputs.data.noise
-        seed = seed_of(self.recipe.train.seed, "eval")
-        prompts = [q.ids for q in self.questions]
-        limits = [q.room for q in self.questions]
-        frozen = self.policy.frozen_wholes()
-        with closing(
-            BuiltinSampler(
-                order, self.inputs.model, self.policy.traits, self.mesh.device, frozen, self.inputs.data.loader
+    def __call__(self, step: int) -> Metrics:
+        """Return the metrics of the answers after `step` optimizer steps."""
+        seed = seed_of(self.policy.recipe.train.seed, "eval")
+        params = SamplingParams(temperature=self.settings.temperature, threshold=self.settings.threshold)
+        requests = [
+            Request(
+                example.ids,
+                max_tokens=self.sampler.room_after(example.ids, self.settings.max_tokens),
+                seed=seed + index,
+                params=params,
+                stop_ids=self.encoder.stop_ids,
+                media=example.prompt.media,
             )
-        ) as sampler:
-            sampler.load(self.weights.chunks(), 0)
-            if noise:
-                blocks = BlockConfig(noise.mask, noise.settings.block_size, noise.settings.shift)
-                decoder = BlockDecoder(
-                    sampler.model, order.dtype, blocks, order.stops, order.settings, self.recipe.eval.threshold
-                )
-                parts = [slice(start, start + order.slots) for start in range(0, len(prompts), order.slots)]
-                return [
-                    row.answer or [] for at in parts for row in decoder.decode(prompts[at], limits[at], seed + at.start)
-                ]
-            asked = enumerate(zip(prompts, limits, strict=True))
-            futures = [
-                sampler.submit(Request(ids, limit, seed + index, media=self.questions[index].prompt.media))
-                for index, (ids, limit) in asked
-            ]
-            while sampler.work():
-                pass
-            return [future.result()[0].tokens for future in futures]
-
-    def _scored(self, answers: list[list[int]], done: int) -> Metrics:
-        tokenizer = self.inputs.data.encoder.tokenizer
-        scores = defaultdict(list)
-        lines = [
-            {"prompt": tokenizer.decode(question.ids), "predict": self._text(answer), "label": question.label}
-            for question, answer in zip(self.questions, answers, strict=True)
+            for index, example in enumerate(self.examples)
         ]
-        self.latest = lines
-        for line in lines[: self.recipe.eval.show]:
+        answers = [completion for (completion,) in self.sampler.complete(requests)]
+        return self.policy.mesh.on_rank0(lambda: self._measure(answers, step))
+
+    def _examples(self) -> list[_Example]:
+        """Return the rows to answer: of a preference pair only the first, and none that is labelled as bad."""
+        held_out = self.policy.inputs.data.held_out
+        assert held_out
+        rows = list(zip(held_out.samples, held_out.prompts, strict=True))[:: self.policy.packer.together]
+        good = [(sample, prompt) for sample, prompt in rows if sample.values.get(GOOD, 1)]
+        return [self._example(sample, prompt) for sample, prompt in good[: self.settings.rows]]
+
+    def _example(self, sample: Sample, prompt: Prompt) -> _Example:
+        response = sample.tokens[sample.response].tolist()
+        before_stop = itertools.takewhile(lambda token: token not in self.encoder.stop_ids, response)
+        label = self.encoder.reasoning.decode(list(before_stop))
+        ids = sample.tokens[: sample.response.start].tolist()
+        return _Example(ids, label, replace(prompt, row={"label": label, **prompt.row}))
+
+    def _start_scorers(self, stack: ExitStack) -> Rewards | None:
+        if not self.settings.scorers or self.policy.mesh.rank:
+            return None
+        prompts = [example.prompt for example in self.examples]
+        return stack.enter_context(closing(Rewards(self.settings.scorers, prompts, key="eval.scorers")))
+
+    def _measure(self, answers: list[Completion], step: int) -> Metrics:
+        texts = [self.encoder.reasoning.decode(answer.before_stop) for answer in answers]
+        self.latest = [
+            {"prompt": self.encoder.tokenizer.decode(example.ids), "predict": text, "label": example.label}
+            for example, text in zip(self.examples, texts, strict=True)
+        ]
+        for line in self.latest[: self.settings.show]:
             self.display.say(f"  ...{line['prompt'][-80:]}")
             self.display.say(f"  answer: {line['predict'][:300]}")
             self.display.say(f"  label:  {line['label'][:300]}")
-        for line, metric in ((line, metric) for line in lines for metric in self.recipe.eval.metrics):
+
+        scores = defaultdict(list)
+        for line, metric in itertools.product(self.latest, self.settings.metrics):
             for name, value in METRICS[metric](line["predict"], line["label"]).items():
                 scores[name].append(round(value, 4))
-        found = {f"eval/{name}": sum(values) / len(values) for name, values in scores.items()}
-        if self.scorers and lines:
-            episodes = [
-                self._episode(question, answer, line["predict"])
-                for question, answer, line in zip(self.questions, answers, lines, strict=True)
-            ]
-            values = event_loop.submit(self._by_scorers(self.scorers, episodes, done)).result()
-            found |= describe_scores(self.scorers.names, values)
-        return found
+        metrics = {f"eval/{name}": sum(values) / len(values) for name, values in scores.items()}
+        if self.scorers and answers:
+            episodes = list(map(self._episode, self.examples, answers, texts))
+            metrics |= describe_scores(self.scorers.names, self._score(self.scorers, episodes, step))
+        return metrics
 
-    def _episode(self, question: _Question, answer: list[int], text: str) -> Episode:
-        prefill = self.inputs.data.encoder.reasoning.prefill(question.ids)
+    def _episode(self, example: _Example, answer: Completion, text: str) -> Episode:
+        tokens = answer.before_stop if self.sampler.blocks else answer.tokens  # in diffusion, stop tokens are padding
+        prefill = self.encoder.reasoning.prefill(example.ids)
         messages = [{"role": "assistant", "content": text}]
-        return Episode(question.prompt, question.ids, answer, messages=messages, prefill=prefill)
+        return Episode(example.prompt, example.ids, tokens, messages=messages, prefill=prefill)
 
-    async def _by_scorers(self, scorers: Rewards, episodes: list[Episode], done: int) -> np.ndarray:
-        parts = [
-            await scorers.score(episodes[at : at + 16], done, self.inputs.total) for at in range(0, len(episodes), 16)
-        ]
+    def _score(self, scorers: Rewards, episodes: list[Episode], step: int) -> np.ndarray:
+        """Return the scorers' values, [answers, scorers]."""
+        parts = []
+        for start in range(0, len(episodes), SCORER_BATCH):
+            scoring = scorers.score(episodes[start : start + SCORER_BATCH], step, self.policy.inputs.total)
+            parts.append(event_loop.submit(scoring).result())
         if errors := [error for part in parts for error in part.errors]:
             self.display.tell(f"{errors[0]}\n{len(errors)} such answers count as unscored.")
         return np.concatenate([part.rewards for part in parts])

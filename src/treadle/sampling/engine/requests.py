@@ -1,0 +1,63 @@
+"""The queue between the threads that submit or cancel requests and the one thread that decodes."""
+
+import queue
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
+
+from treadle.sampling.sampler import Completion, Request, resolve
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class PendingRequest:
+    """A request that has been submitted and has not ended."""
+
+    request: Request
+    future: Future[list[Completion]]
+    completions: list[Completion]
+    unfinished: int
+
+    def finish_one(self) -> None:
+        """Count one completion as ended. The last one resolves the future."""
+        self.unfinished -= 1
+        if not self.unfinished:
+            resolve(self.future, self.completions)
+
+
+class RequestQueue:
+    """Collects submissions and cancellations, which the decoding thread takes between two steps."""
+
+    def __init__(self) -> None:
+        self._submitted: queue.SimpleQueue[PendingRequest] = queue.SimpleQueue()
+        self._ended: queue.SimpleQueue[Future[list[Completion]]] = queue.SimpleQueue()
+        self._active: dict[Future[list[Completion]], PendingRequest] = {}
+
+    def submit(self, request: Request) -> Future[list[Completion]]:
+        future: Future[list[Completion]] = Future()
+        completions = [Completion() for _ in range(request.count)]
+        self._submitted.put(PendingRequest(request, future, completions, request.count))
+        return future
+
+    def take_submitted(self) -> list[PendingRequest]:
+        """Return the new requests, oldest first."""
+        submitted = list(_drain(self._submitted))
+        for pending in submitted:
+            self._active[pending.future] = pending
+            pending.future.add_done_callback(self._ended.put)
+        return submitted
+
+    def take_cancelled(self) -> set[PendingRequest]:
+        """Return the requests that were taken and have been cancelled since, and wake those who wait for them."""
+        ended = [self._active.pop(future) for future in _drain(self._ended)]
+        cancelled = {pending for pending in ended if pending.unfinished}
+        for pending in cancelled:
+            pending.future.set_running_or_notify_cancel()
+        return cancelled
+
+
+def _drain(items: queue.SimpleQueue[T]) -> Iterator[T]:
+    while not items.empty():
+        yield items.get()
