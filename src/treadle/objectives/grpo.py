@@ -1,8 +1,4 @@
-"""GRPO and its relatives. `docs/rl.md` has the formulas.
-
-A token has up to four log-probabilities: `lp` under the policy, `old` under the weights that first met its batch,
-`sampled` as the sampler recorded it (NaN if it did not), and `reference` under the reference model.
-"""
+"""GRPO and its relatives: DAPO, Dr. GRPO, GSPO, LUSPO, CISPO, SAPO and VESPO."""
 
 import math
 from collections.abc import Sequence
@@ -13,19 +9,34 @@ from torch import Tensor
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels.head import Head
-from treadle.objectives.metrics import Kind, Measure
+from treadle.objectives.metrics import Measure
 from treadle.objectives.objective import Needs, Objective, Scorer
+from treadle.objectives.rollout_values import ADVANTAGE, SAMPLED, sampler_gap
 from treadle.recipe.objectives.grpo import CLIPPED, GrpoSettings
-
-ADVANTAGE, SAMPLED = "advantage", "sampled"  # a sample's values
 
 
 class Grpo(Objective):
+    """A policy gradient on each completion's advantage within its group. A token's loss is
+
+        w * surrogate(r, A) + beta * (exp(ref - lp) - (ref - lp) - 1)
+
+        r = exp(lp - old)        the policy ratio
+        w = exp(old - sampled)   the importance weight, clamped or masked as `correction` says
+
+    A is the advantage. The token's log-probability is lp under the policy, old under the weights that first met its
+    batch, sampled as the sampler recorded it, and ref under the reference. `use_bias_correction_kl` multiplies the KL
+    term by the token's r. `_surrogate` has each `loss_type`.
+    """
+
     def __init__(self, settings: GrpoSettings) -> None:
         self.settings = settings
-        family = settings.num_generations
-        shares = settings.shared_prompt
-        self.needs = Needs(reference=settings.beta > 0, dropout=False, balance=False, family=family, shares=shares)
+        self.needs = Needs(
+            reference=settings.beta > 0,
+            dropout=False,
+            balance=False,
+            family=settings.num_generations,
+            shares=settings.shared_prompt,
+        )
         # Kept through a batch's steps, whose packs are the same.
         self._batch: Sequence[Sample] = ()
         self._old: dict[tuple[Sample, ...], Tensor] = {}
@@ -43,8 +54,9 @@ class Grpo(Objective):
         return dict.fromkeys(["policy", "kl_penalty"] if self.settings.beta else ["policy"], count)
 
     def adds_nothing(self, sample: Sample) -> bool:
-        idle = self.settings.skip_zero_advantage and not self.settings.beta and not sample.values[ADVANTAGE].any()
-        return idle or not sample.trained
+        if not sample.trained:
+            return True
+        return self.settings.skip_zero_advantage and not self.settings.beta and not sample.values[ADVANTAGE].any()
 
     def prepare(self, samples: Sequence[Sample], packs: Sequence[Pack], scorer: Scorer) -> None:
         def keep(pack: Pack, head: Head) -> None:
@@ -67,79 +79,100 @@ class Grpo(Objective):
 
 
 def losses(
-    settings: GrpoSettings, pack: Pack, lp: Tensor, old: Tensor, reference: Tensor | None
+    settings: GrpoSettings, pack: Pack, log_probs: Tensor, old: Tensor, reference: Tensor | None
 ) -> dict[str, Tensor | Measure]:
+    """Return a pack's terms and metrics. Each tensor of log-probabilities is [targets]."""
     advantage = pack.values[ADVANTAGE][pack.owners]
     sampled = pack.values[SAMPLED]
     known = ~sampled.isnan()
     lengths = pack.sums(torch.ones_like(old))[pack.owners]
-    gap = (old - sampled).where(known, 0)  # never by a product, since NaN * 0 is NaN
-    weight, modified = _correction(settings, pack, gap)
-    measured = gaps(old, sampled)
+    gap = (old - sampled).where(known, 0)  # not a multiplication, since NaN * 0 is NaN
+    weight, out_of_range = _importance_weight(settings, pack, gap)
+    gap_metrics = sampler_gap(old, sampled)
     if settings.old == "sampler":
-        old = sampled.where(known, lp.detach())
-    change = lp - old
-    whole = settings.importance_sampling_level == "sequence" or settings.loss_type == "luspo"
-    ratio = (pack.sums(change)[pack.owners] / lengths if whole else change).exp()
+        old = sampled.where(known, log_probs.detach())
+    log_ratio = log_probs - old
+    if settings.importance_sampling_level == "sequence" or settings.loss_type == "luspo":
+        ratio = (pack.sums(log_ratio)[pack.owners] / lengths).exp()
+    else:
+        ratio = log_ratio.exp()
 
-    loss, low, high = _surrogate(settings, pack, lp, change, ratio, advantage, weight)
-    if (threshold := settings.off_policy_mask_threshold) is not None:
-        drift = pack.sums((sampled - lp.detach()).where(known, 0))[pack.owners] / lengths
-        loss = loss.where((advantage >= 0) | (drift <= threshold), 0)
+    loss, clipped_low, clipped_high = _surrogate(settings, pack, log_probs, log_ratio, ratio, advantage, weight)
+    if settings.off_policy_mask_threshold is not None:
+        drift = pack.sums((sampled - log_probs.detach()).where(known, 0))[pack.owners] / lengths
+        loss = loss.where((advantage >= 0) | (drift <= settings.off_policy_mask_threshold), 0)
     share = 1 / lengths if settings.loss_type in ("grpo", "sapo") else 1
     terms: dict[str, Tensor | Measure] = {"policy": (loss * share).sum()}
     if reference is not None:
-        kl = (reference - lp).expm1() - (reference - lp)
-        kl = kl * change.exp() if settings.use_bias_correction_kl else kl
-        terms |= {"kl_penalty": settings.beta * (kl * share).sum(), "kl": Measure(kl)}
+        kl = (reference - log_probs).expm1() - (reference - log_probs)
+        if settings.use_bias_correction_kl:
+            kl = kl * log_ratio.exp()
+        terms["kl_penalty"] = settings.beta * (kl * share).sum()
+        terms["kl"] = Measure(kl)
     if settings.loss_type in CLIPPED or settings.loss_type == "cispo":
-        shares = {"low": low, "high": high, "region": low | high}
-        terms |= {f"clip_ratio/{name}_mean": Measure(clipped) for name, clipped in shares.items()}
+        terms["clip_ratio/low_mean"] = Measure(clipped_low)
+        terms["clip_ratio/high_mean"] = Measure(clipped_high)
+        terms["clip_ratio/region_mean"] = Measure(clipped_low | clipped_high)
     return terms | {
-        **measured,
+        **gap_metrics,
         "sampling/importance_sampling_ratio/min": Measure(weight, "min", known),
         "sampling/importance_sampling_ratio/mean": Measure(weight, "mean", known),
         "sampling/importance_sampling_ratio/max": Measure(weight, "max", known),
-        "sampling/frac_modified_importance_sampling_ratio": Measure(modified, "mean", known),
+        "sampling/frac_modified_importance_sampling_ratio": Measure(out_of_range, "mean", known),
     }
 
 
-def gaps(trainer: Tensor, sampled: Tensor) -> dict[str, Measure]:
-    gap = (trainer - sampled).abs()
-    kinds = list[Kind](["mean", "max"])
-    return {f"sampling/sampling_logp_difference/{kind}": Measure(gap, kind, ~sampled.isnan()) for kind in kinds}
-
-
-def _correction(settings: GrpoSettings, pack: Pack, gap: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's weight, and whether it was out of range."""
+def _importance_weight(settings: GrpoSettings, pack: Pack, gap: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each token's correction for the sampler's distribution, and whether it was out of range."""
     if settings.correction == "none" or settings.old == "sampler":
         return torch.ones_like(gap), torch.zeros_like(gap)
-    raw = (pack.sums(gap)[pack.owners] if settings.correction.startswith("sequence") else gap).exp()
+    if settings.correction.startswith("sequence"):
+        gap = pack.sums(gap)[pack.owners]
+    raw = gap.exp()
     clamped = raw.clamp(settings.correction_low, settings.correction_high)
-    return clamped.where(clamped == raw, 0) if settings.correction.endswith("mask") else clamped, clamped != raw
+    weight = clamped.where(clamped == raw, 0) if settings.correction.endswith("mask") else clamped
+    return weight, clamped != raw
 
 
 def _surrogate(
-    s: GrpoSettings, pack: Pack, lp: Tensor, change: Tensor, ratio: Tensor, advantage: Tensor, weight: Tensor
+    settings: GrpoSettings,
+    pack: Pack,
+    log_probs: Tensor,
+    log_ratio: Tensor,
+    ratio: Tensor,
+    advantage: Tensor,
+    weight: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each token's weighted loss, and whether it is clipped from below and from above."""
+    """Return each token's weighted loss, and whether it is clipped from below and from above.
+
+        cispo:   -stop_gradient(min(r, epsilon_high)) * A * lp
+        sapo:    -A * (4 / tau) * sigmoid(tau * (r - 1))
+        vespo:   -stop_gradient(W^k * exp(lambda * (1 - W))) * A * lp
+        others:  -min(r * A, clamp(r, 1 - epsilon, 1 + epsilon_high) * A)
+
+    r is the ratio, A the advantage and lp the log-probability. W is the product of a completion's ratios and weights.
+    tau, k and lambda are settings that depend on the sign of A.
+    """
     never = torch.zeros_like(advantage, dtype=torch.bool)
-    if s.loss_type == "cispo":
-        cap = 5.0 if s.epsilon_high is None else s.epsilon_high
-        return -ratio.detach().clamp(max=cap) * advantage * lp * weight, never, (ratio > cap) & (advantage > 0)
-    if s.loss_type == "sapo":
-        tau = torch.where(advantage > 0, s.sapo_temperature_pos, s.sapo_temperature_neg)
-        return -advantage * (4 / tau) * torch.sigmoid(tau * (ratio - 1)) * weight, never, never
-    if s.loss_type == "vespo":
+    if settings.loss_type == "cispo":
+        cap = 5.0 if settings.epsilon_high is None else settings.epsilon_high
+        loss = -ratio.detach().clamp(max=cap) * advantage * log_probs * weight
+        return loss, never, (ratio > cap) & (advantage > 0)
+    if settings.loss_type == "sapo":
+        tau = torch.where(advantage > 0, settings.sapo_temperature_pos, settings.sapo_temperature_neg)
+        loss = -advantage * (4 / tau) * torch.sigmoid(tau * (ratio - 1)) * weight
+        return loss, never, never
+    if settings.loss_type == "vespo":
         floor = math.log(1e-8)
         kept = weight > 0
-        logs = (change.detach().clamp(-20, 20) + weight.log().clamp(floor, 20)).where(kept, 0)
-        total = pack.sums(logs).clamp(floor, 20)[pack.owners]
-        power = torch.where(advantage >= 0, s.vespo_k_pos, s.vespo_k_neg)
-        decay = torch.where(advantage >= 0, s.vespo_lambda_pos, s.vespo_lambda_neg)
-        return -(power * total - decay * total.expm1()).exp() * advantage * lp * kept, never, never
-    low = 1 - s.epsilon
-    high = 1 + (s.epsilon if s.epsilon_high is None else s.epsilon_high)
-    free = ratio if s.delta is None else ratio.clamp(max=s.delta)
-    loss = -torch.minimum(free * advantage, ratio.clamp(low, high) * advantage)
+        token_logs = (log_ratio.detach().clamp(-20, 20) + weight.log().clamp(floor, 20)).where(kept, 0)
+        log_product = pack.sums(token_logs).clamp(floor, 20)[pack.owners]
+        power = torch.where(advantage >= 0, settings.vespo_k_pos, settings.vespo_k_neg)
+        decay = torch.where(advantage >= 0, settings.vespo_lambda_pos, settings.vespo_lambda_neg)
+        loss = -(power * log_product - decay * log_product.expm1()).exp() * advantage * log_probs * kept
+        return loss, never, never
+    low = 1 - settings.epsilon
+    high = 1 + (settings.epsilon if settings.epsilon_high is None else settings.epsilon_high)
+    unclipped = ratio if settings.delta is None else ratio.clamp(max=settings.delta)
+    loss = -torch.minimum(unclipped * advantage, ratio.clamp(low, high) * advantage)
     return loss * weight, (ratio < low) & (advantage < 0), (ratio > high) & (advantage > 0)

@@ -1,9 +1,4 @@
-"""Keeping a mixture's experts evenly used, in a way that no split of the step can change.
-
-The balance loss is `weight * E * sum_e f_e * P_e`, where f is how often an expert is picked and P its mean
-probability, both over all tokens and layers. A product of two means depends on the split. With f fixed before the
-step it becomes a plain sum over tokens.
-"""
+"""MoE load balancing that no split of the step can change."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +14,14 @@ from treadle.runtime.errors import InputError
 
 
 class MoeBalance:
+    """The router's auxiliary balance loss, DeepSeek-V3's bias update, and the experts' load metrics.
+
+        loss = weight * E * sum over e of f_e * P_e
+
+    E is the number of experts, f_e how often expert e is picked and P_e its mean probability, both over all tokens and
+    layers. A product of two means depends on the split, so f is fixed before the step, which leaves a sum over tokens.
+    """
+
     def __init__(self, routing: Routing, settings: MoeSettings, config: Any, by_default: bool = True) -> None:
         self.routing = routing
         self.settings = settings
@@ -41,29 +44,33 @@ class MoeBalance:
 
     @property
     def needs_counts_first(self) -> bool:
+        """Whether an extra forward pass must count the experts before the step."""
         return bool(self.weight) and self.settings.counts == "exact"
 
     @property
     def counts_every_token(self) -> bool:
+        """Whether every sample matters to the balance, so that none may be skipped."""
         return bool(self.weight or self.settings.bias_rate)
 
     def divisors(self, samples: Sequence[Sample]) -> dict[str, float]:
-        return {"balance": self._rows(samples)} if self.weight else {}
+        return {"balance": self._routed_tokens(samples)} if self.weight else {}
 
     def terms(self, pack: Pack) -> dict[str, Tensor]:
         if not self.weight or not self.routing.logits:
             return {}
-        rows = [logits.flatten(0, -2).float().softmax(-1) * pack.copies[:, None] for logits in self.routing.logits]
-        probability = torch.stack([layer.sum(0) for layer in rows]).sum(0)
+        layers = [logits.flatten(0, -2).float().softmax(-1) * pack.copies[:, None] for logits in self.routing.logits]
+        probability = torch.stack([layer.sum(0) for layer in layers]).sum(0)
         return {"balance": self.weight * self.routing.experts * (self.shares * probability).sum()}
 
     def observe(self, counts: Tensor, samples: Sequence[Sample]) -> None:
-        """`counts` is [layers, experts], summed over the whole step."""
-        self.shares = counts.sum(0).float() / max(1, self._rows(samples))
+        """Set f from `counts`, which is [layers, experts] and summed over the whole step."""
+        self.shares = counts.sum(0).float() / max(1, self._routed_tokens(samples))
 
     def move_bias(self, counts: Tensor) -> None:
-        """DeepSeek-V3's balancing: raise the bias of idle experts and lower that of busy ones."""
-        for layer, router in self.routing.biased.items() if self.settings.bias_rate else ():
+        """Raise the bias of idle experts and lower that of busy ones, as DeepSeek-V3 does."""
+        if not self.settings.bias_rate:
+            return
+        for layer, router in self.routing.biased.items():
             change = self.settings.bias_rate * torch.sign(counts[layer].sum() - counts[layer] * counts.shape[1])
             router.e_score_correction_bias += change - change.mean()
 
@@ -77,5 +84,5 @@ class MoeBalance:
             "moe/idle_experts": int((counts == 0).sum()),
         }
 
-    def _rows(self, samples: Sequence[Sample]) -> int:
+    def _routed_tokens(self, samples: Sequence[Sample]) -> int:
         return self.routing.layers * sum(map(len, samples))

@@ -19,47 +19,56 @@ from treadle.recipe.objectives.preference import DpoSettings, KtoSettings, OrpoS
 PairSettings = DpoSettings | SimpoSettings | OrpoSettings
 
 
-class _Anchored(Objective):
-    """It knows the reference's summed log-probability of each answer: the step's, or with the cache the whole run's."""
+class _PreferenceObjective(Objective):
+    """Holds the reference's summed log-probability of each answer: the step's, or with the cache the whole run's."""
 
     def __init__(self, settings: PairSettings | KtoSettings) -> None:
-        anchored = isinstance(settings, DpoSettings | KtoSettings)
-        cached = isinstance(settings, DpoSettings | KtoSettings) and settings.cache_reference
-        self.needs = Needs(reference=anchored, cached=cached, dropout=False, balance=False)
+        self.needs = Needs(
+            reference=settings.reference_model is not None,
+            cached=settings.caches_reference,
+            dropout=False,
+            balance=False,
+        )
         self._name = f"{settings.name} (beta {settings.beta:g})"
-        self._known = dict[bytes, float]()
+        self._reference_sums = dict[bytes, float]()
 
     def __str__(self) -> str:
         return self._name
 
     def cache(self, steps: Iterable[Sequence[Sample]], scorer: Scorer) -> None:
         for samples in steps:
-            self._learn([*samples, *self._beside(samples)], scorer)
+            self._score_with_reference([*samples, *self._extra_samples(samples)], scorer)
 
     def prepare(self, samples: Sequence[Sample], packs: Sequence[Pack], scorer: Scorer) -> None:
         if self.needs.reference and not self.needs.cached:
-            self._known.clear()
+            self._reference_sums.clear()
             self.cache([samples], scorer)
 
-    def _beside(self, samples: Sequence[Sample]) -> list[Sample]:
-        """Other samples that a step has scored."""
+    def _extra_samples(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Return the samples that a step scores besides its own."""
         return []
 
-    def _learn(self, samples: Sequence[Sample], scorer: Scorer) -> None:
-        rows = [samples[start : start + scorer.together] for start in range(0, len(samples), scorer.together)]
-        if new := [sample for row in rows if any(_key(one) not in self._known for one in row) for sample in row]:
-            self._known.update(zip(map(_key, new), scorer.log_probs(new, reference=True), strict=True))
+    def _score_with_reference(self, samples: Sequence[Sample], scorer: Scorer) -> None:
+        """Have the reference score each row that it has not scored yet."""
+        unscored: list[Sample] = []
+        for start in range(0, len(samples), scorer.together):
+            row = samples[start : start + scorer.together]
+            if any(_key(sample) not in self._reference_sums for sample in row):
+                unscored += row
+        if unscored:
+            log_probs = scorer.log_probs(unscored, reference=True)
+            self._reference_sums.update(zip(map(_key, unscored), log_probs, strict=True))
 
-    def _anchors(self, samples: Sequence[Sample]) -> Tensor:
-        return torch.tensor([self._known[_key(sample)] for sample in samples])
+    def _reference_sums_of(self, samples: Sequence[Sample]) -> Tensor:
+        return torch.tensor([self._reference_sums[_key(sample)] for sample in samples])
 
 
 def _key(sample: Sample) -> bytes:
     return hashlib.blake2b(sample.seen + sample.targets.tobytes(), digest_size=16).digest()
 
 
-class Pairs(_Anchored):
-    """A pack holds whole pairs, each as the chosen answer and then the rejected one."""
+class Pairs(_PreferenceObjective):
+    """DPO, IPO, SimPO or ORPO. A pack holds whole pairs, each as the chosen answer and then the rejected one."""
 
     def __init__(self, settings: PairSettings) -> None:
         super().__init__(settings)
@@ -75,10 +84,15 @@ class Pairs(_Anchored):
     def terms(self, pack: Pack, head: Head) -> dict[str, Tensor | Measure]:
         sums = pack.sums(head.scores().log_probs).view(-1, 2)
         lengths = pack.sums(pack.weights).view(-1, 2)
-        ratios = sums - self._anchors(pack.samples).to(sums).view(-1, 2) if self.needs.reference else None
-        chosen, rejected = (self.settings.beta * (sums / lengths if ratios is None else ratios)).unbind(1)
+        if self.needs.reference:
+            log_ratios = sums - self._reference_sums_of(pack.samples).to(sums).view(-1, 2)
+            rewards = self.settings.beta * log_ratios
+        else:
+            log_ratios = None
+            rewards = self.settings.beta * (sums / lengths)
+        chosen, rejected = rewards.unbind(1)
         terms: dict[str, Tensor | Measure] = {
-            "preference": pair_losses(self.settings, sums, lengths, ratios).sum(),
+            "preference": pair_losses(self.settings, sums, lengths, log_ratios).sum(),
             "rewards/chosen": Measure(chosen),
             "rewards/rejected": Measure(rejected),
             "rewards/margins": Measure(chosen - rejected),
@@ -91,8 +105,17 @@ class Pairs(_Anchored):
         return terms
 
 
-def pair_losses(settings: PairSettings, sums: Tensor, lengths: Tensor, ratios: Tensor | None) -> Tensor:
-    """Each is [pairs, 2]. `ratios` are the sums less the reference's."""
+def pair_losses(settings: PairSettings, sums: Tensor, lengths: Tensor, log_ratios: Tensor | None) -> Tensor:
+    """Return each pair's loss. Each argument is [pairs, 2], with the chosen answer first.
+
+        dpo:    -(1 - e) * log sigmoid(beta * d(r)) - e * log sigmoid(-beta * d(r))
+        ipo:    (d(r / n) - 1 / (2 * beta))^2
+        simpo:  -log sigmoid(beta * d(a) - gamma)
+        orpo:   -a_chosen - beta * log sigmoid(d(a - log(1 - exp(a))))
+
+    An answer has n tokens. a is their mean log-probability, and r their summed one minus the reference's.
+    d(x) is x_chosen - x_rejected, and e is `label_smoothing`.
+    """
 
     def margin(values: Tensor) -> Tensor:
         return values[:, 0] - values[:, 1]
@@ -103,15 +126,17 @@ def pair_losses(settings: PairSettings, sums: Tensor, lengths: Tensor, ratios: T
     if isinstance(settings, OrpoSettings):
         capped = means.clamp(max=-1e-7)
         return -means[:, 0] - settings.beta * F.logsigmoid(margin(capped - (-capped.expm1()).log()))
-    assert ratios is not None
+    assert log_ratios is not None
     if settings.name == "ipo":
-        return (margin(ratios / lengths) - 1 / (2 * settings.beta)).square()
-    lead = settings.beta * margin(ratios)
-    doubt = settings.label_smoothing
-    return -(1 - doubt) * F.logsigmoid(lead) - doubt * F.logsigmoid(-lead)
+        return (margin(log_ratios / lengths) - 1 / (2 * settings.beta)).square()
+    logits = settings.beta * margin(log_ratios)
+    smoothing = settings.label_smoothing
+    return -(1 - smoothing) * F.logsigmoid(logits) - smoothing * F.logsigmoid(-logits)
 
 
-class Kto(_Anchored):
+class Kto(_PreferenceObjective):
+    """KTO, on single answers that are labelled good or bad. `kto_losses` has the formula."""
+
     def __init__(self, settings: KtoSettings, max_length: int) -> None:
         super().__init__(settings)
         self.settings = settings
@@ -121,46 +146,63 @@ class Kto(_Anchored):
     def divisors(self, samples: Sequence[Sample]) -> dict[str, float]:
         return {"kto": len(samples)}
 
-    def _beside(self, samples: Sequence[Sample]) -> list[Sample]:
-        """Each prompt with the answer before its own."""
-        mismatched = []
-        for index, sample in enumerate(samples if len(samples) > 1 else ()):
-            other = samples[index - 1]
-            start, theirs = (int(np.argmax(one.weights > 0)) + 1 for one in (sample, other))
-            tokens = np.concatenate([sample.tokens[:start], other.tokens[theirs:]])
-            weights = np.concatenate([np.zeros(start), other.weights[theirs - 1 : -1]])
-            crossed = Sample.from_labels(tokens[: self.max_length], weights[: self.max_length])
-            mismatched.append(
-                replace(crossed, values=sample.values, media=tuple(m for m in sample.media if m.end <= start))
-            )
-        return mismatched
+    def _extra_samples(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Return each prompt joined to the answer of the sample before it, for the KL baseline."""
+        if len(samples) < 2:
+            return []
+        return [self._mismatched(sample, samples[index - 1]) for index, sample in enumerate(samples)]
+
+    def _mismatched(self, sample: Sample, other: Sample) -> Sample:
+        """Return a sample with the prompt of `sample` and the answer of `other`."""
+        prompt_end = _answer_start(sample)
+        answer_start = _answer_start(other)
+        tokens = np.concatenate([sample.tokens[:prompt_end], other.tokens[answer_start:]])
+        weights = np.concatenate([np.zeros(prompt_end), other.weights[answer_start - 1 : -1]])
+        joined = Sample.from_labels(tokens[: self.max_length], weights[: self.max_length])
+        prompt_media = tuple(media for media in sample.media if media.end <= prompt_end)
+        return replace(joined, values=sample.values, media=prompt_media)
 
     def prepare(self, samples: Sequence[Sample], packs: Sequence[Pack], scorer: Scorer) -> None:
-        """The baseline estimates the KL divergence from the reference, over the whole step."""
+        """Estimate the KL baseline over the whole step."""
         super().prepare(samples, packs, scorer)
         self.baseline = 0.0
-        if others := self._beside(samples):
-            ratios = torch.tensor(scorer.log_probs(others, reference=False)) - self._anchors(others)
-            self.baseline = max(0.0, ratios.mean().item())
+        if mismatched := self._extra_samples(samples):
+            log_ratios = torch.tensor(scorer.log_probs(mismatched, reference=False)) - self._reference_sums_of(
+                mismatched
+            )
+            self.baseline = max(0.0, log_ratios.mean().item())
 
     def terms(self, pack: Pack, head: Head) -> dict[str, Tensor | Measure]:
         sums = pack.sums(head.scores().log_probs)
         if not pack.samples:
             return {"kto": sums.sum()}
-        ratios = sums - self._anchors(pack.samples).to(sums)
+        log_ratios = sums - self._reference_sums_of(pack.samples).to(sums)
         good = pack.values[GOOD] > 0
         return {
-            "kto": kto_losses(self.settings, ratios, good, self.baseline).sum(),
-            "kl": Measure(torch.full_like(ratios, self.baseline)),
-            "rewards/chosen": Measure(self.settings.beta * ratios, where=good),
-            "rewards/rejected": Measure(self.settings.beta * ratios, where=~good),
+            "kto": kto_losses(self.settings, log_ratios, good, self.baseline).sum(),
+            "kl": Measure(torch.full_like(log_ratios, self.baseline)),
+            "rewards/chosen": Measure(self.settings.beta * log_ratios, where=good),
+            "rewards/rejected": Measure(self.settings.beta * log_ratios, where=~good),
             "logps/chosen": Measure(sums, where=good),
             "logps/rejected": Measure(sums, where=~good),
         }
 
 
-def kto_losses(settings: KtoSettings, ratios: Tensor, good: Tensor, baseline: float) -> Tensor:
-    gain = settings.beta * (ratios - baseline)
+def _answer_start(sample: Sample) -> int:
+    return int(np.argmax(sample.weights > 0)) + 1
+
+
+def kto_losses(settings: KtoSettings, log_ratios: Tensor, good: Tensor, baseline: float) -> Tensor:
+    """Return each answer's loss.
+
+        good:  desirable_weight * sigmoid(beta * (z - r))
+        bad:   undesirable_weight * sigmoid(beta * (r - z))
+
+    r is the answer's summed log-probability minus the reference's. z is KTO's KL baseline:
+
+        z = max(0, mean of r over the step's prompts, each with another prompt's answer)
+    """
+    gain = settings.beta * (log_ratios - baseline)
     return torch.where(
         good, settings.desirable_weight * (-gain).sigmoid(), settings.undesirable_weight * gain.sigmoid()
     )

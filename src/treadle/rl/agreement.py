@@ -9,8 +9,8 @@ from treadle.data.packing.pack import Pack
 from treadle.data.packing.packer import Packer
 from treadle.data.sample import Sample
 from treadle.kernels.head import Head
-from treadle.objectives.grpo import SAMPLED
 from treadle.objectives.objective import Scorer
+from treadle.objectives.rollout_values import SAMPLED
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.settings import Recipe

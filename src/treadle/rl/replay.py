@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from treadle.data.sample import Media, Sample
-from treadle.objectives.grpo import ADVANTAGE, SAMPLED
+from treadle.objectives.rollout_values import ADVANTAGE, SAMPLED
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.rl.advantages import Array, std
 from treadle.rl.rollouts import Episode, seed_of
