@@ -153,7 +153,9 @@ def test_no_pack_of_a_dense_model_waits_for_the_device(family, sections, waits, 
             return score(*args, **kwargs)
 
     monkeypatch.setattr(StepLoss, "accumulate", watched)
-    monkeypatch.setattr("treadle.parallel.model.add_rows_in_place", lambda embedding: None)  # only a CPU does that
+    monkeypatch.setattr(
+        "treadle.parallel.parallelize.add_rows_in_place", lambda embedding: None
+    )  # only a CPU does that
     treadle.train(
         make_recipe(family, batch={"micro_tokens": 40}, **sections), ["train.steps=1", "kernels.linear=reference"]
     )

@@ -18,6 +18,7 @@ from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.adaptation import adaptation_of
+from treadle.training.inputs.row_stats import row_stats_of
 from treadle.training.inputs.run_data import RunData
 from treadle.verification.miniature import WIDTHS
 
@@ -33,12 +34,12 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool) -> t
         length = reach = max_length_of(recipe.data, source.config)
         needs = objective_of(objective, length).needs
         longest = 2 * length if needs.blocks else length  # diffusion adds a noisy copy
-        rows = RowStats(longest, longest, media=float(bool(towers_of(source.skeleton()))))
+        rows = RowStats(longest, longest, media=float(bool(towers_of(source.architecture))))
         source = source.prepared((), recipe.quantised, recipe.towers.freeze)
         said = f"every sample is taken to have {length:,} tokens{', all for media' * bool(rows.media)}, since {unread}"
     else:
         data = RunData.read(recipe)
-        rows = RowStats.of(data, recipe)
+        rows = row_stats_of(data, recipe)
         needs = objective_of(objective, data.encoder.max_length).needs
         source = source.prepared((), recipe.quantised, (*recipe.towers.freeze, *data.unused_senses))
         if recipe.lora and any(source.folder.glob("model*.safetensors")):  # only weights tell which rows are untrained
@@ -76,7 +77,7 @@ def _why_unread(recipe: Recipe, source: SourceModel) -> str | None:
 def _traits(source: SourceModel, reach: int) -> ModelTraits:
     """The probe computes with real numbers, so it gets few layers, narrow MLPs and a short vocabulary."""
     config = copy.deepcopy(source.config)
-    count = len(layers_of(source.skeleton()))
+    count = len(layers_of(source.architecture))
     text = config.get_text_config()
     depth = min(count, PROBED)
     if getattr(text, "num_kv_shared_layers", 0):  # they count from the last layer

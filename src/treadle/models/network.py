@@ -15,6 +15,7 @@ from treadle.kernels.head import Head, LogitTransform, ReferenceHead
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.attention import attending, use_packed
 from treadle.models.linears import entry_in
+from treadle.models.moe import Routing
 from treadle.models.stock import Model, intercepting
 from treadle.models.towers import Towers
 from treadle.models.weights.token_rows import weight_of
@@ -55,12 +56,6 @@ def logits_at(
     return run_flat(model, tokens, positions, layout, attend).logits[0, places]
 
 
-def lower_stream(model: Model, dtype: torch.dtype) -> None:
-    """Autocast alone would leave the residual stream in fp32."""
-    if dtype != torch.float32:
-        model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.to(dtype))
-
-
 class Network(nn.Module):
     """The loss is computed inside `forward`, because only there does FSDP hold the head's weight whole."""
 
@@ -68,14 +63,18 @@ class Network(nn.Module):
         self,
         model: Model,
         attend: Attend | None,
+        head_backend: str,
         logit_transform: LogitTransform | None,
+        device: torch.device,
         dtype: torch.dtype,
         loader: Loader | None = None,
     ) -> None:
         super().__init__()
         self.towers = Towers(model, loader, remembers=True)
         self.model = model
+        self.routing = Routing(model, device)
         self.attend = attend
+        self.head_backend = head_backend
         self.logit_transform = logit_transform
         self.dtype = dtype
         # Activations in transit between pipeline stages: `incoming` on all but the first, `outgoing` but the last.
@@ -84,7 +83,6 @@ class Network(nn.Module):
         self.has_head = True
         if attend is not None:
             use_packed(model)
-        lower_stream(model, dtype)
 
     def forward(self, pack: Pack, score: Score, incoming: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The pack's share of the loss, and the activations for the next stage if there is one."""

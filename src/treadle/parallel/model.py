@@ -1,104 +1,39 @@
-"""A network laid out on a mesh, from the outside. With one process, each step here does nothing."""
+"""This rank's part of a network that `parallelize` has laid out on a mesh: loading it and running packs through it."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from treadle.data.packing.pack import Pack
 from treadle.kernels.backends import backend_of
 from treadle.kernels.chunked_head import ChunkedHead
 from treadle.kernels.head import Head
 from treadle.kernels.layout import AttentionLayout
-from treadle.models.linears import add_rows_in_place, entry_pays, use_entry
-from treadle.models.moe import Routing
 from treadle.models.network import Network, Score
-from treadle.models.replacements.activation_checkpoint import recompute_layers
-from treadle.models.replacements.block_compile import compile_layers
-from treadle.models.stock import allocate, stored_names, tensors_of
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import region
-from treadle.parallel.activation_offload import offload_activations
-from treadle.parallel.expert import split_experts
-from treadle.parallel.fsdp import FsdpPolicy, Sharding
+from treadle.parallel.fsdp import Sharding
 from treadle.parallel.mesh import Mesh
-from treadle.parallel.pipeline import keep_stage, run_packs
-from treadle.parallel.sequence import WholeHead, across_ranks, split_recurrent
-from treadle.parallel.shard import Cut, Shard
-from treadle.parallel.tensor import split_layers
-from treadle.recipe.settings import ParallelSettings
+from treadle.parallel.pipeline import run_packs
+from treadle.parallel.sequence import WholeHead
+from treadle.parallel.shard import Shard
 from treadle.runtime.errors import RankError
 
 
 class ParallelModel:
+    """A network on a mesh, with this rank's shards of its tensors."""
+
     def __init__(
-        self,
-        network: Network,
-        routing: Routing,
-        mesh: Mesh,
-        settings: ParallelSettings,
-        fsdp_policy: FsdpPolicy,
-        recompute: str,
-        head: str = "chunked",
-        compiled: bool = False,
+        self, network: Network, mesh: Mesh, sharding: Sharding, shards: list[Shard], adds_in_place: bool
     ) -> None:
-        """The network arrives on the meta device, and only this rank's shards are ever given memory."""
         self.network = network
-        self.routing = routing
         self.mesh = mesh
-        self.head = head
+        self.sharding = sharding
+        self.shards = shards
+        self.adds_in_place = adds_in_place  # matmuls add their weight gradients straight into `.grad`
         self._layouts: tuple[AttentionLayout, ...] = ()  # the last pack's, on the host and on the device
-        model = network.model
-        names = stored_names(model)
-        tied = set(model.get_input_embeddings().parameters()) & set(model.get_output_embeddings().parameters())
-        ends = {names[path] for path, tensor in tensors_of(model) if tensor in tied}
-
-        cuts: dict[str, Cut] = {}
-        partial: set[str] = set()
-        if mesh.tensor.size > 1:
-            cuts, partial = split_layers(model, mesh.tensor)
-        if mesh.tensor.size * mesh.expert.size > 1:
-            cuts |= split_experts(model, mesh.expert, mesh.tensor)
-        if mesh.sequence.size > 1 and network.attend:
-            network.attend = across_ranks(network.attend, mesh.sequence)
-            split_recurrent(model, mesh.sequence)
-        own_products = entry_pays(model, mesh.device, network.dtype)
-        self.adds_in_place = own_products and mesh.dense is None
-        if compiled:
-            compile_layers(network)
-        elif own_products:
-            use_entry(model, self.adds_in_place)
-        recompute_layers(model, recompute)
-        if settings.offload_activations:
-            offload_activations(model, mesh.device)
-        if mesh.pipeline.size > 1:
-            keep_stage(network, mesh.pipeline)
-        elif ends and mesh.device.type == "cpu":
-            add_rows_in_place(model.get_input_embeddings())
-        self.sharding = Sharding(network, mesh, settings, fsdp_policy)
-
-        allocate(model, mesh.device, torch.device("cpu") if settings.offload else mesh.device)
-        shards = {
-            names[path]: self._shard(names[path], tensor, cuts.get(path), path in partial, names[path] in ends)
-            for path, tensor in tensors_of(model)
-        }
-        self.shards = list(shards.values())
-
-    def _shard(self, name: str, tensor: Tensor, cut: Cut | None, partial: bool, tied: bool) -> Shard:
-        mesh = self.mesh
-        offset = [0] * tensor.ndim
-        if isinstance(tensor, DTensor):
-            offset = list(tensor.__create_chunk_list__()[0].offsets)
-            first = tensor.device_mesh.ndim == 1 or tensor.device_mesh.get_local_rank("replicate") == 0
-        else:
-            first = mesh.data.index == mesh.sequence.index == 0
-        if cut:
-            offset[cut.dim] += cut.start
-        owner = first and (cut is not None or mesh.tensor.index == 0) and not (tied and mesh.ends.index)
-        across = mesh.tensor if partial else mesh.ends if tied and mesh.ends.size > 1 else None
-        return Shard(name, tensor, cut.whole if cut else tuple(tensor.shape), tuple(offset), owner, across)
 
     @torch.no_grad()
     def load(self, source: SourceModel, given: Callable[[Shard], Tensor | None], skip: Callable[[Shard], bool]) -> None:
@@ -124,7 +59,9 @@ class ParallelModel:
 
         def whole(pack: Pack, head: Head | None) -> Tensor:
             if isinstance(head, ChunkedHead):
-                head = backend_of("head", self.head)(**vars(head) | {"gain": gain, "adds_in_place": self.adds_in_place})
+                head = backend_of("head", network.head_backend)(
+                    **vars(head) | {"gain": gain, "adds_in_place": self.adds_in_place}
+                )
             return score(pack, WholeHead(head, pack, slices) if head and slices.size > 1 else head)
 
         def forward(pack: Pack, incoming: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -132,14 +69,14 @@ class ParallelModel:
             if not self._layouts or not self._layouts[0].same_as(pack.layout):  # or its masks serve again
                 self._layouts = pack.layout, pack.layout.to(device)
             pack = pack.to(device, self._layouts[1])
-            with self.routing.recording(pack.copies):
+            with network.routing.recording(pack.copies):
                 return network(pack, whole, incoming)
 
         def blank(pack: Pack) -> Tensor:
             width = network.model.config.get_text_config().hidden_size
             return torch.empty(pack.rows, len(pack.tokens) // pack.rows, width, dtype=network.dtype, device=device)
 
-        self.routing.counts.zero_()
+        network.routing.counts.zero_()
         with torch.set_grad_enabled(backward):
             run_packs(packs, forward, self.sharding.before_backward if backward else None, self.mesh.pipeline, blank)
         self.sharding.release()
@@ -148,7 +85,7 @@ class ParallelModel:
 
     def expert_counts(self) -> Tensor:
         """[layers, experts]: how often the last `run` picked each expert, on all ranks."""
-        counts = self.routing.counts * (self.mesh.tensor.index == 0)
+        counts = self.network.routing.counts * (self.mesh.tensor.index == 0)
         return self.mesh.sum(counts) if counts.numel() else counts
 
     def squared_norm(self) -> Tensor:

@@ -6,25 +6,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
-from treadle.kernels import attention
 from treadle.kernels.chunked_head import ChunkedHead, chunk_logits
 from treadle.kernels.head import Head
+from treadle.models.build import ModelSpec, build_model
 from treadle.models.linears import entry_pays, use_entry
-from treadle.models.lora.adapters import add_adapters
-from treadle.models.network import Network
 from treadle.models.replacements.activation_checkpoint import recompute_layers
-from treadle.models.replacements.kernel_slots import fill_slots
-from treadle.models.stock import Model, layers_of, lower_frozen, replace_parameters, tower_blocks
+from treadle.models.stock import Model, layers_of, replace_parameters, tower_blocks
 from treadle.optim.muon import roles
 from treadle.optim.optimizer import muon_roles
-from treadle.parallel.expert import split_experts
 from treadle.parallel.mesh import Axis, MeshSizes
-from treadle.parallel.sequence import across_ranks, split_recurrent
-from treadle.parallel.tensor import split_layers
+from treadle.parallel.parallelize import split_within_layers
 from treadle.planning.memory_trace import Stretch, Trace, make_fake, trace
 from treadle.planning.workload import Workload
 from treadle.recipe.settings import KernelSettings
@@ -38,46 +33,35 @@ class FakeModel:
 
     def __init__(self, work: Workload, sizes: MeshSizes, gathers: bool) -> None:
         """With `gathers`, FSDP hands the modules their weights in the compute dtype."""
-        recipe = work.recipe
-        dtype = work.dtype
-        model = work.model.skeleton()
         self.work = work
         self.sizes = sizes
-        self.model = model
         self.untraced: str | None = None  # why its activations are only reckoned from its matrices
         self._traces: dict[tuple[int, str], Trace] = {}
-        # An accelerator's kernels keep what the CPU's own keep, but for attention.
-        plain = {slot: entry for slot, entry in vars(recipe.kernels).items() if entry in ("reference", "stock")}
-        plain["linear"] = recipe.kernels.linear if work.device == CPU else "reference"
-        kernels = fill_slots(model, work.traits, KernelSettings(**plain), CPU, dtype, work.needs.blocks)
-        if recipe.lora:
-            add_adapters(model, recipe.lora, work.model, dtype)
-        lower_frozen(model, dtype)
+
+        spec = _cpu_spec(work)
+        network = build_model(spec).network()
+        model = network.model
+        self.model = model
         self.muon = _orthogonal(model, work)
         self.whole = {name: weight.numel() for name, weight in model.named_parameters()}
 
-        attend = attention.BACKENDS.get(kernels.attention)
-        if attend and work.device != CPU and "attention" not in plain:
-            attend = _flash
-        if sizes.tensor > 1:
-            split_layers(model, _axis(sizes.tensor))
-        if sizes.tensor * sizes.expert > 1:
-            split_experts(model, _axis(sizes.expert), _axis(sizes.tensor))
-        if attend and sizes.sequence > 1:
-            attend = across_ranks(attend, _axis(sizes.sequence))
-            split_recurrent(model, _axis(sizes.sequence))
-        if entry_pays(model, work.device, dtype) and not work.compiled:
+        if network.attend and work.device != CPU and spec.kernels.attention == "auto":
+            network.attend = _flash
+        split_within_layers(network, _axis(sizes.tensor), _axis(sizes.expert), _axis(sizes.sequence))
+        if entry_pays(model, work.device, work.dtype) and not work.compiled:
             use_entry(model)
         self.stored = {name: weight.element_size() for name, weight in model.named_parameters()}
         if gathers:
-            replace_parameters(model, {w: w.detach().to(dtype) for w in model.parameters() if w.dtype != dtype})
+            cast = {
+                weight: weight.detach().to(work.dtype) for weight in model.parameters() if weight.dtype != work.dtype
+            }
+            replace_parameters(model, cast)
         self._mode = make_fake(model)
         embedding = model.get_input_embeddings()
         if work.device == CPU and sizes.pipeline == 1 and embedding.weight is model.get_output_embeddings().weight:
             # There a tied embedding adds only its few rows to the head's gradient.
-            embedding.register_forward_hook(lambda _, tokens, rows: rows.detach().requires_grad_(rows.requires_grad))
-        logit_transform = None if kernels.head == "reference" else work.traits.logit_transform
-        self._network = Network(model, attend, logit_transform, dtype).train(work.needs.dropout)
+            embedding.register_forward_hook(_detach_output, prepend=True)
+        self._network = network.train(work.needs.dropout)
 
     def trace(self, tokens: int, recompute: str) -> Trace:
         """Of a pack of the longest samples, in which every token is a target."""
@@ -173,6 +157,26 @@ class FakeModel:
             if sides and any(weight.requires_grad for weight in block.parameters()):
                 kept += {"none": 2 * sum(sides), "selective": sum(sides) + sides[0], "full": sides[0]}[recompute]
         return kept, passing
+
+
+def _cpu_spec(work: Workload) -> ModelSpec:
+    """Describe the run's model on CPU kernels. Except in attention, they save the same tensors as a GPU's."""
+    recipe = work.recipe
+    kernels = {slot: backend for slot, backend in vars(recipe.kernels).items() if backend in ("reference", "stock")}
+    kernels["linear"] = recipe.kernels.linear if work.device == CPU else "reference"
+    return ModelSpec(
+        work.model,
+        work.traits,
+        CPU,
+        work.dtype,
+        kernels=KernelSettings(**kernels),
+        lora=recipe.lora,
+        block_attention=work.needs.blocks,
+    )
+
+
+def _detach_output(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    return output.detach().requires_grad_(output.requires_grad)
 
 
 def _offloaded(found: Trace) -> Trace:

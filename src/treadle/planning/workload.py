@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 
@@ -11,7 +10,6 @@ from treadle.models.weights.source_model import SourceModel
 from treadle.objectives.objective import Needs
 from treadle.parallel.mesh import MeshSizes
 from treadle.recipe.settings import Recipe
-from treadle.training.inputs.run_data import RunData
 
 
 @dataclass(frozen=True)
@@ -23,17 +21,6 @@ class RowStats:
     deviation: float = 0
     media: float = 0  # the share of a pack's tokens that may stand for media
     common: int = 0  # tokens that they all begin with
-
-    @classmethod
-    def of(cls, data: RunData, recipe: Recipe) -> Self:
-        longest = data.longest(recipe)
-        samples = data.train.samples
-        if data.streamed:
-            return cls(longest, longest, media=float(bool(data.kinds)), common=data.common_start)
-        shares = (sum(one.length for one in sample.media) / len(sample) for sample in samples[:256])
-        media = (max(shares) or 1) if data.train.kinds else 0
-        mean = float(samples.lengths.mean()) + longest - data.positions
-        return cls(longest, mean, float(samples.lengths.std()), media, data.common_start)
 
 
 @dataclass(frozen=True)

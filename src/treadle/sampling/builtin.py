@@ -10,11 +10,9 @@ from torch import Tensor
 
 from treadle.data.media.processor import Processor
 from treadle.data.workers import Loader
-from treadle.models.lora.adapters import add_adapters
-from treadle.models.network import lower_stream
+from treadle.models.build import ModelSpec, build_model
 from treadle.models.probe import ModelTraits
-from treadle.models.replacements.kernel_slots import fill_slots
-from treadle.models.stock import allocate, lower_frozen, stored_names, tensors_of, tower_weights
+from treadle.models.stock import allocate, stored_names, tensors_of, tower_weights
 from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.settings import Recipe
@@ -52,24 +50,21 @@ class BuiltinSampler:
         loader: Loader | None = None,
     ) -> None:
         """`frozen` has the trainer's own whole tensors that never change. They are used as they are."""
-        model = source.skeleton()
         lora = config.recipe.lora
-        kernels = fill_slots(model, traits, config.recipe.kernels, device, config.dtype)
-        if lora:
-            add_adapters(model, lora, source, config.dtype)
+        built = build_model(ModelSpec(source, traits, device, config.dtype, config.recipe.kernels, lora, frozen=True))
+        model = built.model
         names = stored_names(model)
-        sent = {names[path] for path, tensor in tensors_of(model) if tensor.requires_grad}
-        held = {name for name, _, _ in tower_weights(model)}
-        lower_frozen(model.requires_grad_(False), config.dtype)
-        lower_stream(model, config.dtype)
-        allocate(
-            model, device, device, {t: frozen[names[path]] for path, t in tensors_of(model) if names[path] in frozen}
-        )
+        borrowed = {tensor: frozen[names[path]] for path, tensor in tensors_of(model) if names[path] in frozen}
+        allocate(model, device, device, borrowed)
         self.tensors = {names[path]: tensor for path, tensor in tensors_of(model)}
-        unsent = [name for name in self.tensors if (lora or name in held) and name not in frozen and name not in sent]
+
+        # What the trainer neither lends nor sends is read from the source model.
+        tower_names = {name for name, _, _ in tower_weights(model)}
+        provided = frozen.keys() | built.trained_names
+        unsent = [name for name in self.tensors if (lora or name in tower_names) and name not in provided]
         source.fill([(name, self.tensors[name], (0,) * self.tensors[name].ndim) for name in unsent])
         self.engine = build_engine(
-            model, kernels.attention, config.dtype, config.slots, config.max_length, loader, config.blocks
+            model, built.kernels.attention, config.dtype, config.slots, config.max_length, loader, config.blocks
         )
 
     def submit(self, request: Request) -> Future[list[Completion]]:

@@ -8,14 +8,13 @@ import torch
 
 from treadle import hub
 from treadle.data.chat.encoder import positions_of
+from treadle.models.build import ModelSpec, build_model
 from treadle.models.probe import ModelTraits, probe
-from treadle.models.replacements.kernel_slots import fill_slots
 from treadle.models.stock import Model
 from treadle.models.weights.extra_tensors import allowed_by
 from treadle.models.weights.source_model import SourceModel
 from treadle.parallel import devices
 from treadle.recipe.sections.model import ModelSettings
-from treadle.recipe.settings import KernelSettings
 from treadle.runtime.errors import InputError
 from treadle.runtime.extras import import_bitsandbytes
 
@@ -49,20 +48,15 @@ def load_model(folder: Path, trust_remote_code: bool, device: torch.device, prec
     positions = positions_of(source.config)
     traits = probe(source.config, trust_remote_code, positions or 1, device)
     dtype = _compute_dtype(precision, device, folder, source)
-    model = source.load_whole(dtype)
-    for name in source.nf4:
-        weight = model.get_parameter(name).data
-        weight.copy_(source.as_seen(name, weight))
-    attention = fill_slots(model, traits, KernelSettings(), device, dtype).attention
-    if adapter:
-        model = _with_adapter(model, folder)
+    built = build_model(ModelSpec(source, traits, device, dtype, load_weights=True))
+    model = _with_adapter(built.model, folder) if adapter else built.model
     model.to(device).eval()
 
     diffusion = hub.read_diffusion(folder)
     if diffusion is None:
         diffusion = hub.read_diffusion(source.folder)
     max_length = _diffusion_length(diffusion, positions, traits) if diffusion else positions
-    return LoadedModel(model, attention, dtype, tokenizer, home, source.folder, diffusion, max_length)
+    return LoadedModel(model, built.kernels.attention, dtype, tokenizer, home, source.folder, diffusion, max_length)
 
 
 def _base_settings(folder: Path, adapter: dict[str, Any], trust_remote_code: bool) -> ModelSettings:

@@ -11,21 +11,17 @@ from torch import Tensor
 from treadle.data.packing.pack import Pack
 from treadle.data.packing.packer import Packer
 from treadle.data.sample import Sample
-from treadle.kernels import attention
 from treadle.kernels.head import Head
-from treadle.models.last_layer import prune_last_layer
+from treadle.models.build import ModelSpec, build_model
 from treadle.models.lora.adapters import adapters_off
-from treadle.models.moe import Routing
-from treadle.models.network import Network
 from treadle.models.probe import probe
-from treadle.models.replacements.kernel_slots import fill_slots
-from treadle.models.stock import lower_frozen
-from treadle.models.weights import nf4
 from treadle.models.weights.source_model import SourceModel
 from treadle.parallel.fit import check_fit
 from treadle.parallel.model import ParallelModel
+from treadle.parallel.parallelize import parallelize
 from treadle.parallel.shard import Shard
-from treadle.recipe.settings import KernelSettings, Recipe
+from treadle.planning.workload import Workload
+from treadle.recipe.settings import KernelSettings
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.run_inputs import reference_key
 
@@ -119,28 +115,29 @@ class ForwardScorer:
         gc.collect()
 
 
-def frozen_like(
-    policy: ParallelModel, source: SourceModel, recipe: Recipe, kernels: KernelSettings, longest: int
-) -> FrozenModel:
-    """Build a reference or a teacher, split as the policy is, which can read the policy's packs."""
+def build_reference(policy: ParallelModel, workload: Workload, positions: int) -> FrozenModel | StartingValues | None:
+    """Build the reference or the teacher, laid out as the policy is, so that it can read the policy's packs.
+
+    `positions` is the most that a sample has. Returns None if there is no reference, or if it is the policy with its
+    adapters off.
+    """
+    if workload.reference_is_init:
+        return StartingValues(policy)
+    source = workload.reference
+    if source is None:
+        return None
+    recipe = workload.recipe
     mesh = policy.mesh
-    dtype = policy.network.dtype
-    model = source.skeleton().requires_grad_(False)
-    traits = probe(source.config, source.trust_remote_code, longest, mesh.device)
-    check_fit(model, traits, mesh.sizes)
-    if traits.unpackable and policy.network.attend:
+    packed = policy.network.attend is not None
+    traits = probe(source.config, source.trust_remote_code, positions, mesh.device)
+    check_fit(source.architecture, traits, mesh.sizes)
+    if traits.unpackable and packed:
         raise InputError(
             f"{reference_key(recipe)}: it cannot be packed, since {traits.unpackable}; set kernels.attention: stock"
         )
-    filled = fill_slots(model, traits, kernels, mesh.device, dtype)
-    nf4.pack_layers(model, source.nf4, dtype)
-    lower_frozen(model, dtype)
-    logit_transform = None if filled.head == "reference" else traits.logit_transform
-    network = Network(
-        model, attention.BACKENDS.get(filled.attention), logit_transform, dtype, policy.network.towers.loader
-    ).eval()
-    if traits.prunable:
-        prune_last_layer(model)
-    routing = Routing(model, mesh.device)
-    fsdp_policy = policy.sharding.fsdp_policy
-    return FrozenModel(ParallelModel(network, routing, mesh, recipe.parallel, fsdp_policy, "none", filled.head), source)
+    kernels = recipe.kernels
+    if workload.other:  # another model chooses its own kernels, but must take samples in the same form
+        kernels = KernelSettings(attention="auto" if packed else "stock")
+    spec = ModelSpec(source, traits, mesh.device, workload.dtype, kernels, frozen=True, prune_last_layer=True)
+    network = build_model(spec).network(policy.network.towers.loader).eval()
+    return FrozenModel(parallelize(network, mesh, recipe.parallel, policy.sharding.fsdp_policy), source)

@@ -16,7 +16,6 @@ from treadle.models.linears import entry_in, is_plain
 from treadle.models.moe import experts_of
 from treadle.models.replacements import experts
 from treadle.models.stock import Model, layers_of, towers_of
-from treadle.models.weights import nf4
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import Shape, read_whole
 from treadle.models.weights.token_rows import ROWS, train_rows
@@ -59,7 +58,7 @@ def peft_config(model: Model, settings: LoraSettings, **more: Any) -> Any:
     )
 
 
-def add_adapters(model: Model, settings: LoraSettings, source: SourceModel, dtype: torch.dtype) -> str:
+def add_adapters(model: Model, settings: LoraSettings, source: SourceModel) -> str:
     """Freeze the model and adapt its targets. Returns a line that says what was adapted."""
     import_bitsandbytes()
     from peft import inject_adapter_in_model
@@ -87,7 +86,6 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel, dtyp
     for weight in whole:
         weight.requires_grad_()
     trains_rows = bool(source.trained_tokens) and train_rows(model, source.trained_tokens)
-    nf4.pack_layers(model, source.nf4, dtype)
     kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in targets | stacks))
     parts = {
         f"rank {settings.rank} on {len(targets | stacks)} layers ({kinds})": True,

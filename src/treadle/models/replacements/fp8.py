@@ -16,11 +16,16 @@ MULTIPLE = 16  # of both sizes of a matrix
 ROUNDING = 0.15  # of a product: gradients have two bits of mantissa
 
 
-def lower_products(model: Model, device: torch.device, parts: int) -> str:
-    """`parts` is the tensor-parallel size. Returns a line that says what was done."""
+def check_device(device: torch.device) -> None:
+    """Refuse fp8 if torchao is missing, or if the device has no fp8 matmul. A CPU emulates one."""
     require("torchao", "train.precision: fp8")
     if device.type != "cpu" and not (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)):
         raise InputError("train.precision: fp8 needs a GPU of compute capability 8.9 or more; use bf16")
+
+
+def lower_products(model: Model, device: torch.device, parts: int) -> str:
+    """`parts` is the tensor-parallel size. Returns a line that says what was done."""
+    check_device(device)
     routers = {child for stack in experts_of(model).values() for child in parent_of(model, stack).children()}
     linear = {module for module in layers_of(model).modules() if type(module) is nn.Linear} - routers
     chosen = {module for module in linear if not any(size % (MULTIPLE * parts) for size in module.weight.shape)}

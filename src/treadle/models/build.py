@@ -1,0 +1,143 @@
+"""Building a model: a stock transformers class, with the module replacements of `REPLACEMENTS` applied in order.
+
+The trainer, the reference model, the sampler, `generate` and the planner all call `build_model`. They differ only in
+their `ModelSpec`. To train or score, wrap the result with `BuiltModel.network` and pass that to `parallelize`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from treadle.data.workers import Loader
+from treadle.kernels import attention
+from treadle.kernels.slots import Kernels
+from treadle.models.last_layer import prune_last_layer
+from treadle.models.lora.adapters import add_adapters
+from treadle.models.network import Network
+from treadle.models.probe import ModelTraits
+from treadle.models.replacements import fp8
+from treadle.models.replacements.block_compile import for_compiler
+from treadle.models.replacements.kernel_slots import fill_slots
+from treadle.models.stock import Model, lower_frozen, stored_names, tensors_of
+from treadle.models.weights import nf4
+from treadle.models.weights.source_model import SourceModel
+from treadle.recipe.sections.model import LoraSettings
+from treadle.recipe.settings import KernelSettings
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A description of the model to build."""
+
+    source: SourceModel
+    traits: ModelTraits  # from `probe`
+    device: torch.device  # kernels are chosen for it; the weights are not moved to it
+    dtype: torch.dtype  # the compute dtype
+    kernels: KernelSettings = field(default_factory=KernelSettings)
+    lora: LoraSettings | None = None
+    frozen: bool = False  # no weight takes a gradient, so all matrices are held in the compute dtype
+    load_weights: bool = False  # read the whole model onto the CPU, instead of leaving it on the meta device
+    block_attention: bool = False  # the attention back end must support block diffusion's masks
+    prune_last_layer: bool = False  # only the outputs at a pack's targets are used
+    compiled: bool = False  # `parallelize` compiles each layer
+    fp8: bool = False
+    tensor_parallel_size: int = 1  # fp8 needs to know, as each rank's part of a matrix must be aligned
+
+
+@dataclass
+class BuiltModel:
+    """A model with its replacements, and a record of what they did."""
+
+    spec: ModelSpec
+    model: Model
+    kernels: Kernels = field(init=False)  # the back end in each slot
+    trained_names: frozenset[str] = frozenset()  # stored names of the weights that training changes, even if `frozen`
+    fp8_summary: str | None = None
+    lora_summary: str | None = None
+
+    def network(self, loader: Loader | None = None) -> Network:
+        """Wrap the model so that it runs on packs. `loader` decodes their media."""
+        spec = self.spec
+        attend = attention.BACKENDS.get(self.kernels.attention)
+        logit_transform = None if self.kernels.head == "reference" else spec.traits.logit_transform
+        return Network(self.model, attend, self.kernels.head, logit_transform, spec.device, spec.dtype, loader)
+
+
+def build_model(spec: ModelSpec) -> BuiltModel:
+    """Build the model that `spec` describes. Unless it asks for weights, none is read and none takes memory."""
+    model = _load_whole(spec) if spec.load_weights else spec.source.skeleton()
+    built = BuiltModel(spec, model)
+    for replace in REPLACEMENTS:
+        replace(built)
+    return built
+
+
+def _load_whole(spec: ModelSpec) -> Model:
+    """Load the model with its weights. Those that training held in NF4 get the same rounding, but stay unpacked."""
+    model = spec.source.load_whole(spec.dtype)
+    for name in spec.source.nf4:
+        weight = model.get_parameter(name).data
+        weight.copy_(spec.source.as_seen(name, weight))
+    return model
+
+
+def _use_fp8(built: BuiltModel) -> None:
+    spec = built.spec
+    if spec.fp8:
+        built.fp8_summary = fp8.lower_products(built.model, spec.device, spec.tensor_parallel_size)
+
+
+def _use_kernels(built: BuiltModel) -> None:
+    spec = built.spec
+    wanted = for_compiler(spec.kernels, spec.device) if spec.compiled else spec.kernels
+    built.kernels = fill_slots(built.model, spec.traits, wanted, spec.device, spec.dtype, spec.block_attention)
+
+
+def _add_lora(built: BuiltModel) -> None:
+    spec = built.spec
+    if spec.lora:
+        built.lora_summary = add_adapters(built.model, spec.lora, spec.source)
+
+
+def _quantize(built: BuiltModel) -> None:
+    spec = built.spec
+    if not spec.load_weights:
+        nf4.pack_layers(built.model, spec.source.nf4, spec.dtype)
+
+
+def _freeze(built: BuiltModel) -> None:
+    names = stored_names(built.model)
+    built.trained_names = frozenset(names[path] for path, tensor in tensors_of(built.model) if tensor.requires_grad)
+    if built.spec.frozen:
+        built.model.requires_grad_(False)
+
+
+def _cast_frozen_weights(built: BuiltModel) -> None:
+    lower_frozen(built.model, built.spec.dtype)
+
+
+def _cast_residual_stream(built: BuiltModel) -> None:
+    """Cast the embedding's output to the compute dtype. Autocast alone would leave the residual stream in fp32."""
+    dtype = built.spec.dtype
+    if dtype != torch.float32:
+        built.model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.to(dtype))
+
+
+def _prune_last_layer(built: BuiltModel) -> None:
+    spec = built.spec
+    needs_one_shape = spec.compiled or spec.fp8  # for all layers
+    if spec.prune_last_layer and spec.traits.prunable and not needs_one_shape:
+        prune_last_layer(built.model)
+
+
+REPLACEMENTS: tuple[Callable[[BuiltModel], None], ...] = (
+    _use_fp8,  # first, as it swaps whole linear layers for new ones
+    _use_kernels,  # before LoRA, as it recognises modules by their stock structure
+    _add_lora,
+    _quantize,  # after LoRA, as PEFT sizes its adapters from unpacked layers
+    _freeze,  # after every step that adds a weight
+    _cast_frozen_weights,
+    _cast_residual_stream,
+    _prune_last_layer,  # last, as it wraps the forward passes that the others have set
+)

@@ -1,0 +1,89 @@
+"""The lines that describe a run before its first step: its model, kernels, memory, loss and optimizer."""
+
+from treadle.models.build import BuiltModel
+from treadle.models.stock import tower_weights, towers_of
+from treadle.objectives.moe_balance import MoeBalance
+from treadle.objectives.objective import Objective
+from treadle.optim.optimizer import MuonSplit
+from treadle.optim.qk_clip import ShardedQKClip
+from treadle.parallel import devices
+from treadle.parallel.mesh import Mesh
+from treadle.planning.memory_plan import MemoryPlan
+from treadle.planning.workload import Workload
+from treadle.recipe.sections.model import ModelSettings
+from treadle.recipe.settings import Recipe
+from treadle.reporting.display import Display
+from treadle.training.inputs.run_inputs import RunInputs, reference_key
+
+SHOWN_TOKENS = 8
+
+
+def describe_model(display: Display, recipe: Recipe, inputs: RunInputs, built: BuiltModel) -> None:
+    """Show the model, and which of its weights are trained."""
+    model = built.model
+    source = inputs.model
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    display.fact("model", f"{recipe.model.name} ({type(model).__name__}), training {trained:,} weights")
+    if towers_of(model):
+        present = {part for _, _, parts in tower_weights(model) for part in parts}
+        frozen = dict.fromkeys(part.removeprefix("all ") for part in source.frozen if part in present)
+        display.fact("model", f"towers that are frozen, or that no row uses: {', '.join(frozen) or 'none'}")
+    if source.new_tokens:
+        display.fact("model", f"new tokens, which start as the mean of the others: {len(source.new_tokens)}")
+    if built.lora_summary:
+        display.fact("lora", built.lora_summary)
+    if tokens := source.adaptation.token_rows:
+        names = ", ".join(inputs.data.encoder.tokenizer.convert_ids_to_tokens(list(tokens[:SHOWN_TOKENS])))
+        if len(tokens) > SHOWN_TOKENS:
+            names += f" and {len(tokens) - SHOWN_TOKENS:,} more"
+        display.fact("lora", f"tokens that the base model never learned, or whose rows lora.init has: {names}")
+    if change := source.adaptation.base_change:
+        display.fact("lora", f"the adapted weights are {change.method}'s residuals, as when PEFT loads lora.init")
+
+
+def describe_compute(display: Display, built: BuiltModel, mesh: Mesh, unshared_reason: str | None) -> None:
+    """Show the device and the kernels. `unshared_reason` says why samples cannot share a prefix, if they cannot."""
+    spec = built.spec
+    dtype = str(spec.dtype).removeprefix("torch.")
+    display.fact("device", f"{devices.describe(mesh.device)}; {dtype} compute; {mesh.sizes}")
+    display.fact("kernels", ", ".join(f"{slot} {backend}" for slot, backend in vars(built.kernels).items()))
+    if built.fp8_summary:
+        display.fact("kernels", built.fp8_summary)
+    if spec.compiled:
+        display.fact("kernels", "each block is compiled, which the first step waits for")
+    if spec.traits.unpackable:
+        display.fact("kernels", f"samples go through the model one at a time, since {spec.traits.unpackable}")
+    elif unshared_reason and built.kernels.attention != "stock":
+        display.fact("kernels", f"each sample computes its own prompt, since with shared ones {unshared_reason}")
+
+
+def describe_memory(display: Display, workload: Workload, memory_plan: MemoryPlan, mesh: Mesh) -> None:
+    """Show the settings that save memory, and the estimate."""
+    display.fact("memory", memory_plan.describe(sharded=mesh.dense is not None))
+    if workload.model.pieces is None and mesh.world > 1:
+        display.fact("memory", "transformers must rearrange this model's tensors, so each rank reads it whole")
+
+
+def describe_loss(display: Display, workload: Workload, objective: Objective, balance: MoeBalance) -> None:
+    """Show the loss's terms, and the reference model if there is one."""
+    display.fact("loss", f"{objective} + {balance}" if balance.weight else str(objective))
+    if objective.needs.reference and reference_key(workload.recipe) == "objective.reference":
+        display.fact("loss", f"the reference is {_reference_name(workload)}")
+
+
+def describe_optimizer(display: Display, muon: MuonSplit | None, qk_clip: ShardedQKClip | None) -> None:
+    """Show which weights get Muon, and what QK-clip does. Plain AdamW has no line."""
+    if muon:
+        for line in muon.describe():
+            display.fact("optimizer", line)
+    if qk_clip:
+        display.fact("optimizer", qk_clip.describe())
+
+
+def _reference_name(workload: Workload) -> str:
+    reference = workload.recipe.objective.reference_model
+    if isinstance(reference, ModelSettings):
+        return reference.name
+    if workload.reference_is_init:
+        return "the model with the adapter of lora.init"
+    return "the model without any adapter" if workload.recipe.lora else "the model as this run begins"
