@@ -2,12 +2,12 @@
 
 import tiny
 import tiny_media
-from treadle.kernels import cpu as native
+from treadle.kernels import cpu
 
 # Each has a tiny model in `tiny.py` or `tiny_media.py`. The rest is the best attention that it can have on a CPU,
 # whether it has stacked experts, and whether its norms, MLPs and rotations are of the usual kinds.
 USUAL = {
-    "attention": "sdpa" if native.lacking() else "native",
+    "attention": "sdpa" if cpu.missing_requirement() else "native",
     "experts": False,
     "rms_norm": True,
     "swiglu": True,

@@ -12,7 +12,7 @@ import treadle
 from treadle.kernels import attention
 from treadle.verification.compare import compare_devices
 
-# An entry that fails its trial is passed over with a warning, and a run goes on. A test must not.
+# A back end that fails its self-test is passed over with a warning, and a run goes on. A test must not.
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*(is passed over|without CUDA graphs)")]
 
 BALANCED = ("qwen3_moe", "mixtral", "gpt_oss")

@@ -1,4 +1,4 @@
-"""Each entry and setting that is there for speed, asked for by name, against a run with the reference kernels."""
+"""Each back end and setting that is there for speed, asked for by name, against a run with the reference kernels."""
 
 import importlib.util
 
@@ -34,27 +34,27 @@ def distance(found, expected):
     return (found - expected).norm() / expected.norm()
 
 
-def needs(entry):
-    if reason := slots.lacking(entry, CUDA):
+def needs(backend):
+    if reason := slots.missing_requirement(backend, CUDA):
         pytest.skip(reason)
 
 
-@pytest.mark.parametrize("entry", ["flash3", "flash2", "varlen", "flex"])
-def test_attention_with_a_shared_prefix_and_all_that_an_entry_serves(entry):
-    needs(entry)
-    serves = attention.SERVES[entry]
+@pytest.mark.parametrize("backend", ["flash3", "flash2", "varlen", "flex"])
+def test_attention_with_a_shared_prefix_and_all_that_an_entry_serves(backend):
+    needs(backend)
+    serves = attention.FEATURES[backend]
     rule = attention.AttentionRule(
         1, 99, 30.0 if "cap" in serves else None, torch.ones(8) if "sinks" in serves else None
     )
     call = attention.AttentionCall(rule, 8, 64, 64, 2)
-    assert attention.disagreement(attention.BACKENDS[entry], call, CUDA, torch.bfloat16, forest=True) is None
+    assert attention.disagreement(attention.BACKENDS[backend], call, CUDA, torch.bfloat16, forest=True) is None
 
 
-@pytest.mark.parametrize("entry", ["triton", "liger"])
+@pytest.mark.parametrize("backend", ["triton", "liger"])
 @pytest.mark.parametrize("recompute", ["none", "selective"])
-def test_a_run_with_one_makers_kernels(entry, recompute, gradient):
-    needs(entry)
-    found = gradient("qwen3", f"train.recompute={recompute}", *(f"kernels.{slot}={entry}" for slot in SLOTS))
+def test_a_run_with_one_makers_kernels(backend, recompute, gradient):
+    needs(backend)
+    found = gradient("qwen3", f"train.recompute={recompute}", *(f"kernels.{slot}={backend}" for slot in SLOTS))
     assert distance(found, gradient("qwen3", *PLAINEST, "train.precision=fp32")) < 0.05
 
 

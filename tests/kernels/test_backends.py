@@ -1,4 +1,4 @@
-"""What a CPU can show of the accelerators' entries. Stand-ins follow each library's documented rules."""
+"""What a CPU can show of the accelerators' back ends. Stand-ins follow each library's documented rules."""
 
 import functools
 import itertools
@@ -62,15 +62,15 @@ def stand_ins(monkeypatch):
     sys.modules.pop("treadle.kernels.libraries.ascend", None)
 
 
-@pytest.mark.parametrize("entry", ["flash3", "flash2", "varlen", "ascend"])
-def test_variable_length_kernels_are_called_rightly(entry, stand_ins):
-    cap = 30.0 if "cap" in attention.SERVES[entry] else None
+@pytest.mark.parametrize("backend", ["flash3", "flash2", "varlen", "ascend"])
+def test_variable_length_kernels_are_called_rightly(backend, stand_ins):
+    cap = 30.0 if "cap" in attention.FEATURES[backend] else None
     for forest, rule, value_size in itertools.product(
         [False, True], [AttentionRule(1), AttentionRule(1, 99, cap)], [16, 8]
     ):
         assert (
             attention.disagreement(
-                attention.BACKENDS[entry], AttentionCall(rule, 4, 16, value_size, 2), CPU, FP32, forest
+                attention.BACKENDS[backend], AttentionCall(rule, 4, 16, value_size, 2), CPU, FP32, forest
             )
             is None
         )
@@ -137,28 +137,30 @@ def test_the_rope_slot_changes_one_model_and_not_its_logits(family, tiny_model):
 
 
 @pytest.mark.parametrize("slot", ["rms_norm", "swiglu"])
-def test_auto_passes_over_an_entry_that_fails_its_trial(slot, monkeypatch):
+def test_auto_passes_over_an_entry_that_fails_its_self_test(slot, monkeypatch):
     right = getattr(elementwise, slot)
 
-    def kernel(entry, x, *more):
-        if entry == "triton":
+    def kernel(backend, x, *more):
+        if backend == "triton":
             raise RuntimeError("no such instruction")
         return right(0.9 * x + 0.1 * x.detach(), *more)  # only its gradient is wrong
 
     monkeypatch.setattr(
-        backends, "lacking", lambda entry, device: None if entry in ("triton", "liger") else "it is absent"
+        backends,
+        "missing_requirement",
+        lambda backend, device: None if backend in ("triton", "liger") else "it is absent",
     )
-    monkeypatch.setattr(backends, "entry_of", lambda slot, entry: functools.partial(kernel, entry))
-    obstacles = backends.unsupported_reasons(slot, [8], CPU, torch.bfloat16)
+    monkeypatch.setattr(backends, "backend_of", lambda slot, backend: functools.partial(kernel, backend))
+    reasons = backends.unsupported_reasons(slot, [8], CPU, torch.bfloat16)
     with pytest.warns(UserWarning, match="is passed over") as caught:
-        assert slots.choose(slot, "auto", obstacles) == "fused"
+        assert slots.choose(slot, "auto", reasons) == "fused"
     assert ["no such instruction" in str(one.message) for one in caught] == [True, False]
     with pytest.raises(InputError, match=f"kernels.{slot}: liger cannot run here, because it differs"):
-        slots.choose(slot, "liger", obstacles)
+        slots.choose(slot, "liger", reasons)
 
 
-def test_the_trial_of_grouped_products(monkeypatch):
-    assert experts.trial(CPU, FP32) is None
+def test_the_self_test_of_grouped_matmuls(monkeypatch):
+    assert experts.self_test(CPU, FP32) is None
     right = torch._grouped_mm
     monkeypatch.setattr(torch, "_grouped_mm", lambda rows, weight, ends: right(rows, weight.roll(1, 0), ends))
-    assert "differs" in experts.trial(CPU, FP32)
+    assert "differs" in experts.self_test(CPU, FP32)

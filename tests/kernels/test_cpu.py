@@ -13,25 +13,24 @@ import torch.nn.functional as F
 import plain
 import ranks
 import treadle
-from treadle.kernels import attention, linear
-from treadle.kernels import cpu as native
+from treadle.kernels import attention, cpu, linear
 from treadle.kernels.cpu import buffers, elementwise, matmul
 from treadle.kernels.layout import AttentionLayout
 
-pytestmark = pytest.mark.skipif(bool(native.lacking()), reason=str(native.lacking()))
+pytestmark = pytest.mark.skipif(bool(cpu.missing_requirement()), reason=str(cpu.missing_requirement()))
 
 
 @pytest.fixture
 def unloaded():
-    native.library.cache_clear()
+    cpu.library.cache_clear()
     yield
-    native.library.cache_clear()
+    cpu.library.cache_clear()
 
 
 @pytest.fixture(params=[(8, 3), (16, 2)], ids=["8 lanes, 3 threads", "16 lanes, 2 threads"])
 def _variant(request, unloaded, monkeypatch):
     (lanes, threads), before = request.param, torch.get_num_threads()
-    monkeypatch.setattr(native, "FLAGS", f"{native.FLAGS} -DLANES={lanes}")
+    monkeypatch.setattr(cpu, "FLAGS", f"{cpu.FLAGS} -DLANES={lanes}")
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     yield
@@ -58,20 +57,20 @@ def framed(rows, columns, order, dtype=torch.float32):
 
 
 @pytest.mark.usefixtures("_variant")
-def test_products_of_any_sizes_and_strides():
+def test_matmuls_of_any_sizes_and_strides():
     draw, sizes = random.Random(0), [1, 3, 6, 7, 16, 33, 64, 65, 145, 289, 801]
     for _ in range(200):
         rows, depth, columns = draw.choice(sizes), draw.choice([*sizes, 2400]), draw.choice(sizes)
         shapes = (rows, depth), (depth, columns), (rows, columns)
         (_, a), (_, b), (frame, c) = (framed(*s, draw.choice(["rows", "columns", "gaps"])) for s in shapes)
         exact, before, limit = a.double() @ b.double(), c.double(), 2e-6 * (depth + 4) ** 0.5 * 4
-        assert (matmul.product(a, b) - exact).abs().max() < limit, shapes
-        assert (matmul.product(a, b, c) - before - exact).abs().max() < limit, shapes
+        assert (matmul.native_matmul(a, b) - exact).abs().max() < limit, shapes
+        assert (matmul.native_matmul(a, b, c) - before - exact).abs().max() < limit, shapes
         assert frame.isfinite().sum() == c.numel()
 
 
 @pytest.mark.usefixtures("_variant")
-def test_products_in_bf16_round_each_factor_and_the_result_once():
+def test_matmuls_in_bf16_round_each_factor_and_the_result_once():
     draw, sizes, kinds = (
         random.Random(0),
         [1, 3, 12, 13, 33, 64, 65, 97, 576, 577, 1201],
@@ -82,45 +81,45 @@ def test_products_in_bf16_round_each_factor_and_the_result_once():
         given = (rows, depth, kinds[0]), (depth, columns, draw.choice(kinds)), (rows, columns, draw.choice(kinds))
         (_, a), (_, b), (frame, c) = (framed(m, n, draw.choice(["rows", "columns", "gaps"]), k) for m, n, k in given)
         exact, before, noise = a.double() @ b.bfloat16().double(), c.double(), 8e-6 * (depth + 4) ** 0.5
-        for found, expected in (matmul.product(a, b), exact), (matmul.product(a, b, c), before + exact):
+        for found, expected in (matmul.native_matmul(a, b), exact), (matmul.native_matmul(a, b, c), before + exact):
             rounding = 2**-8 * expected.abs() * (found.dtype == torch.bfloat16)
             assert ((found - expected).abs() <= rounding + noise).all(), given
         assert frame.isfinite().sum() == c.numel()
 
 
-@pytest.mark.parametrize("entry", linear.ENTRIES)
-def test_a_layer_in_bf16_sums_its_gradient_in_fp32(entry):
+@pytest.mark.parametrize("backend", linear.ENTRIES)
+def test_a_layer_in_bf16_sums_its_gradient_in_fp32(backend):
     """In bf16, 256 + 1 is 256."""
     weight = torch.full((70, 9), 1 + 2**-10, requires_grad=True)
     for rows in (256, 1):
         x = torch.ones(rows, 9, dtype=torch.bfloat16, requires_grad=True)
-        (result := linear.linear(x, weight, None, entry, in_place=True)).sum().backward()
+        (result := linear.linear(x, weight, None, backend, in_place=True)).sum().backward()
         assert (result.dtype, result.unique().item(), x.grad.unique().item()) == (torch.bfloat16, 9, 70)
     assert weight.grad.unique().item() == 257
 
 
 @pytest.mark.usefixtures("_variant")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_no_bit_of_a_product_depends_on_the_threads(dtype):
+def test_no_bit_of_a_matmul_depends_on_the_threads(dtype):
     a, b = torch.randn(301, 700).to(dtype), torch.randn(700, 450)
-    together = matmul.product(a, b)
+    together = matmul.native_matmul(a, b)
     torch.set_num_threads(1)
-    assert torch.equal(together, matmul.product(a, b))
+    assert torch.equal(together, matmul.native_matmul(a, b))
 
 
-@pytest.mark.parametrize("entry", linear.ENTRIES)
+@pytest.mark.parametrize("backend", linear.ENTRIES)
 @pytest.mark.parametrize("rows", [0, 3, 200])
-def test_a_layer_with_a_bias_and_an_adapter(entry, rows):
+def test_a_layer_with_a_bias_and_an_adapter(backend, rows):
     shapes = (1, rows, 90), (100, 90), (100,), (4, 90), (100, 4)
     given = [torch.randn(shape, requires_grad=True) for shape in shapes]
     x, weight, bias, a, b = given
     expected = F.linear(x, weight + b @ a, bias)
     grads = torch.autograd.grad(expected, given, outer := torch.randn_like(expected))
     for in_place in (False, True, True):
-        linear.linear(x, weight, bias, entry, (a, b), in_place).backward(outer)
+        linear.linear(x, weight, bias, backend, (a, b), in_place).backward(outer)
     torch.testing.assert_close([each.grad / 3 for each in given], list(grads), rtol=1e-4, atol=1e-3)
     with torch.no_grad():
-        torch.testing.assert_close(linear.linear(x, weight, bias, entry, (a, b)), expected, rtol=1e-4, atol=1e-3)
+        torch.testing.assert_close(linear.linear(x, weight, bias, backend, (a, b)), expected, rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.usefixtures("_variant")
@@ -172,24 +171,24 @@ def test_a_nan_is_passed_on(dtype):
     good, bad = torch.ones(2, 1, 8, dtype=dtype), torch.ones(2, 1, 8, dtype=dtype)
     bad[1] = torch.nan
     attended = attention.native(good, bad, good, AttentionLayout.of([2]), attention.AttentionRule(1))
-    multiplied = matmul.product(bad[:, 0], torch.ones(8, 8))[:, None]
+    multiplied = matmul.native_matmul(bad[:, 0], torch.ones(8, 8))[:, None]
     for result in (elementwise.swiglu(bad, good), elementwise.rms_norm(bad, torch.ones(8), 0.1), attended, multiplied):
         assert torch.equal(result.isnan(), bad.isnan())
 
 
 def test_a_profile_shows_the_kernels():
     with torch.profiler.profile() as profile:
-        matmul.product(torch.ones(2, 2), torch.ones(2, 2))
-    assert "treadle::product" in {event.name for event in profile.events()}
+        matmul.native_matmul(torch.ones(2, 2), torch.ones(2, 2))
+    assert "treadle::matmul" in {event.name for event in profile.events()}
 
 
-@pytest.mark.parametrize("dtype", buffers.CARRIERS)
+@pytest.mark.parametrize("dtype", buffers.NUMPY_DTYPES)
 def test_results_are_aligned(dtype):
     results = [buffers.empty(torch.ones((), dtype=dtype), rows, buffers.LARGE + 1) for rows in range(1, 9)]
     assert {result.data_ptr() % 64 for result in results} == {0}
 
 
-def test_a_run_on_native_products_equals_the_stock_model(make_recipe, tiny_model, steps, monkeypatch):
+def test_a_run_on_native_matmuls_equals_the_stock_model(make_recipe, tiny_model, steps, monkeypatch):
     monkeypatch.setattr(buffers, "LARGE", 1)
     run = treadle.train(make_recipe("qwen2", kernels={"linear": "native"}, batch={"micro_tokens": 40})).folder
     plain.assert_same(plain.history(run), plain.train(plain.load(tiny_model("qwen2")), steps))
@@ -197,7 +196,7 @@ def test_a_run_on_native_products_equals_the_stock_model(make_recipe, tiny_model
 
 @pytest.mark.parametrize("shard", [1, 2])
 @pytest.mark.parametrize("lora", [{}, {"lora": {"rank": 4}}], ids=["full", "lora"])
-def test_a_run_on_bf16_products_is_close_to_fp32_and_resumes_bit_for_bit(lora, shard, make_recipe):
+def test_a_run_on_bf16_matmuls_is_close_to_fp32_and_resumes_bit_for_bit(lora, shard, make_recipe):
     def recipe(steps):
         sections = {"kernels": {"linear": "native"}, "batch": {"micro_tokens": 40}, "parallel": {"shard": shard}}
         return make_recipe("qwen2", train={"precision": "bf16", "steps": steps}, **sections, **lora)
@@ -222,7 +221,7 @@ def test_a_run_does_without_a_compiler(gcc, make_recipe, tiny_model, steps, tmp_
         (tmp_path / "gcc").write_text("#!/bin/sh\necho 'fatal error: omp.h' >&2\nexit 1\n")
         (tmp_path / "gcc").chmod(0o755)
         monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(linear, "_trial", linear._trial.__wrapped__)
+    monkeypatch.setattr(linear, "_self_test", linear._self_test.__wrapped__)
     run = treadle.train(make_recipe()).folder
     assert "attention sdpa, linear reference, rms_norm fused, swiglu fused, rope fused" in capsys.readouterr().out
     assert any("omp.h" in str(warning.message) for warning in recwarn) == (gcc == "broken")
@@ -237,7 +236,7 @@ def test_a_cache_that_is_spoilt_or_cannot_be_written(tmp_path, monkeypatch):
 
     def works_with(cache):
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / cache))
-        native.library.cache_clear()
+        cpu.library.cache_clear()
         return torch.allclose(elementwise.swiglu(x, x), F.silu(x) * x)
 
     assert works_with("fresh")

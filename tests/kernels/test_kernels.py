@@ -1,4 +1,4 @@
-"""Each entry against its formula, and the memory that it is there to save."""
+"""Each back end against its formula, and the memory that it is there to save."""
 
 import pytest
 import torch
@@ -67,8 +67,8 @@ def test_the_head_adds_to_its_weights_gradient_in_place(count, monkeypatch):
     found = []
     for in_place in (False, True):
         own, x = weight.clone().requires_grad_(), hidden.clone().requires_grad_()
-        entry = chunked_head.ChunkedHead(x, targets, own, None, head.LogitTransform(0.5, 3.0), adds_in_place=in_place)
-        for loss in (entry.cross_entropy(torch.ones(count)), entry.scores().entropy.sum()):
+        backend = chunked_head.ChunkedHead(x, targets, own, None, head.LogitTransform(0.5, 3.0), adds_in_place=in_place)
+        for loss in (backend.cross_entropy(torch.ones(count)), backend.scores().entropy.sum()):
             (loss / 3).backward()
         found.append((own.grad, x.grad))
     torch.testing.assert_close(*found)
@@ -79,8 +79,8 @@ def test_entropy_survives_an_impossible_token():
     chunked = chunked_head.ChunkedHead(
         torch.zeros(1, 2), torch.tensor([1]), torch.ones(3, 2), bias, head.LogitTransform()
     )
-    for entry in (chunked, head.ReferenceHead(bias[None], torch.tensor([1]))):
-        entropy = entry.scores().entropy
+    for backend in (chunked, head.ReferenceHead(bias[None], torch.tensor([1]))):
+        entropy = backend.scores().entropy
         assert entropy.item() == pytest.approx(0.090095, abs=1e-6)
         assert torch.autograd.grad(entropy, bias)[0].isfinite().all()
 
@@ -104,9 +104,9 @@ def test_full_logits_never_exist(method, monkeypatch):
     assert max(sizes) == 128 * 500
 
 
-@pytest.mark.parametrize("entry", ["sdpa", "reference"])
+@pytest.mark.parametrize("backend", ["sdpa", "reference"])
 @pytest.mark.parametrize("window", [None, 4])
-def test_attention_stays_inside_each_sample_and_window(entry, window):
+def test_attention_stays_inside_each_sample_and_window(backend, window):
     layout = attention.Layout.of((12, 1, 6))
     sample, place = torch.tensor([0] * 12 + [1] + [2] * 6), torch.arange(19)
     behind = place[:, None] - place
@@ -117,7 +117,7 @@ def test_attention_stays_inside_each_sample_and_window(entry, window):
         return F.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True).transpose(0, 1)
 
     def packed(*inputs):
-        return attention.BACKENDS[entry](*inputs, layout, attention.AttentionRule(0.3, window))
+        return attention.BACKENDS[backend](*inputs, layout, attention.AttentionRule(0.3, window))
 
     assert_same_function(packed, dense, (19, 4, 8), (19, 2, 8), (19, 2, 6))
     first = [torch.randn(19, 2, 8) for _ in range(3)]
@@ -125,9 +125,9 @@ def test_attention_stays_inside_each_sample_and_window(entry, window):
     assert torch.equal(packed(*first)[12:], packed(*second)[12:])
 
 
-@pytest.mark.parametrize("entry", ["sdpa", "reference"])
+@pytest.mark.parametrize("backend", ["sdpa", "reference"])
 @pytest.mark.parametrize("window", [None, 4])
-def test_a_segment_sees_its_ancestors_and_windows_go_by_position(entry, window):
+def test_a_segment_sees_its_ancestors_and_windows_go_by_position(backend, window):
     layout = attention.Layout.of((3, 2, 4, 1, 2), (None, 0, 0, 2, None))
     segment, position = (
         torch.tensor([0, 0, 0, 1, 1, 2, 2, 2, 2, 3, 4, 4]),
@@ -142,7 +142,7 @@ def test_a_segment_sees_its_ancestors_and_windows_go_by_position(entry, window):
         return F.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True).transpose(0, 1)
 
     def packed(*inputs):
-        return attention.BACKENDS[entry](*inputs, layout, attention.AttentionRule(0.3, window))
+        return attention.BACKENDS[backend](*inputs, layout, attention.AttentionRule(0.3, window))
 
     assert_same_function(packed, dense, (12, 4, 8), (12, 2, 8), (12, 2, 6))
 
@@ -153,14 +153,14 @@ def test_tiles_of_queries_give_the_whole_segments_result(monkeypatch, window, pa
     monkeypatch.setitem(attention.TILES, "cpu", (4, 15))
     layout, rule = AttentionLayout.of((13, 1, 18, 4), parents), attention.AttentionRule(0.3, window)
     inputs, outer = [torch.randn(36, heads, 8, requires_grad=True) for heads in (4, 2, 2)], torch.randn(36, 4, 8)
-    results = (entry(*inputs, layout, rule) for entry in (attention.sdpa, attention.reference))
+    results = (backend(*inputs, layout, rule) for backend in (attention.sdpa, attention.reference))
     torch.testing.assert_close(*([result, *torch.autograd.grad(result, inputs, outer)] for result in results))
 
 
 def test_an_entry_is_tried_before_it_is_trusted():
-    def tried(entry):
+    def tried(backend):
         return attention.disagreement(
-            entry,
+            backend,
             attention.AttentionCall(attention.AttentionRule(1, 99), 4, 16, 8),
             torch.device("cpu"),
             torch.bfloat16,
@@ -171,4 +171,4 @@ def test_an_entry_is_tried_before_it_is_trusted():
         lambda q, k, v, layout, rule: attention.sdpa(q, k, v, layout, attention.AttentionRule(rule.scale, 6))
     )
     assert "differs" in tried(lambda q, k, v, *rest: attention.sdpa(q, 0.5 * (k + k.detach()), v, *rest))
-    assert "fails a trial" in tried(attention.varlen)  # it has no CPU kernel
+    assert "fails its self-test" in tried(attention.varlen)  # it has no CPU kernel

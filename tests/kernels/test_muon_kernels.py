@@ -1,4 +1,4 @@
-"""Every entry of the symmetric and max_logits slots. Triton's run on a GPU, or else in its interpreter."""
+"""Every back end of the symmetric and max_logits slots. Triton's run on a GPU, or else in its interpreter."""
 
 import importlib
 import importlib.util
@@ -31,7 +31,7 @@ def check_symmetric(product, device, dtype):
             assert (found - expected).norm() <= limit * expected.norm()
 
 
-def check_max_logits(entry, device, dtype):
+def check_max_logits(backend, device, dtype):
     torch.manual_seed(0)
     shapes = [((150, 1, 60, 9), False), ((2, 1, 3, 2), False), ((5,), False), ((100, 40, 3, 2), True)]
     for (lengths, shared), window, size in itertools.product(shapes, [None, 2], [16, 24]):
@@ -44,13 +44,13 @@ def check_max_logits(entry, device, dtype):
         distance, related = position[:, None] - position, (segment[:, None] == segment) | (shared & (segment == 0))
         seen = related & (segment[:, None] < len(lengths) - 1) & (distance >= 0) & (distance < (window or 999))
         logits = 0.3 * torch.einsum("qhd,khd->hqk", query.float(), key.float().repeat_interleave(2, 1))
-        found = entry(query, key, layout, AttentionRule(0.3, window))
+        found = backend(query, key, layout, AttentionRule(0.3, window))
         torch.testing.assert_close(found, logits.masked_fill(~seen, -torch.inf).amax((1, 2)))
 
 
 def check_triton(device, dtype):
-    check_symmetric(importlib.import_module("treadle.kernels.triton.symmetric").product, device, dtype)
-    check_max_logits(max_logits.tiles, device, dtype)
+    check_symmetric(importlib.import_module("treadle.kernels.triton.symmetric").symmetric_matmul, device, dtype)
+    check_max_logits(max_logits.with_triton, device, dtype)
 
 
 def compile_ahead():
@@ -76,9 +76,9 @@ def apart(code, **env):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("entry", ["strips", "reference"])
-def test_symmetric_products(entry):
-    check_symmetric(symmetric.ENTRIES[entry], "cpu", torch.float32)
+@pytest.mark.parametrize("backend", ["strips", "reference"])
+def test_symmetric_matmuls(backend):
+    check_symmetric(symmetric.ENTRIES[backend], "cpu", torch.float32)
 
 
 @pytest.mark.parametrize("logits", [max_logits.LOGITS, 4000])

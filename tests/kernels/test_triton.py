@@ -1,4 +1,4 @@
-"""The Triton and Liger entries against their references: on a GPU, or else in Triton's interpreter."""
+"""The Triton and Liger back ends against their references: on a GPU, or else in Triton's interpreter."""
 
 import functools
 import importlib.util
@@ -66,7 +66,7 @@ def check_head(device, dtype):
 
         def results(make, *inputs, weights=weights):
             noted = torch.zeros_like(weights)
-            scores, loss = make(*inputs).scores(0.7), make(*inputs).noting(noted).cross_entropy(weights)
+            scores, loss = make(*inputs).scores(0.7), make(*inputs).recording(noted).cross_entropy(weights)
             return [scores.log_probs, scores.entropy, loss, noted + scores.log_probs]
 
         with (  # three tiles of words, and two chunks of targets
@@ -98,9 +98,9 @@ def interpret():
     if importlib.util.find_spec("liger_kernel"):  # its other kernels, and its cap, do not run in the interpreter
         assert backends.self_test("rope", "liger", [16], cpu, torch.float32) is None
         assert backends.self_test("head", "liger", [head.LogitTransform(0.5)], cpu, torch.float32) is None
-    assert max_logits.trial(cpu, torch.float16, 24) is None
-    with mock.patch.object(symmetric, "TRITON_FROM", 128):
-        assert symmetric.trial(cpu, torch.float16) is None
+    assert max_logits.self_test(cpu, torch.float16, 24) is None
+    with mock.patch.object(symmetric, "MIN_TRITON_ROWS", 128):
+        assert symmetric.self_test(cpu, torch.float16) is None
 
 
 def compile_ahead():

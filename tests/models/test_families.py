@@ -17,7 +17,7 @@ import tiny
 import tiny_media
 import treadle
 from treadle.kernels import linear
-from treadle.kernels.slots import PLATFORMS, Kernels, lacking
+from treadle.kernels.slots import PLATFORMS, Kernels, missing_requirement
 from treadle.recipe.settings import KernelSettings
 
 # Read from the settings, so that a new entry is tested as soon as it can be asked for.
@@ -26,14 +26,18 @@ ENTRIES = {
     for slot in Kernels.__annotations__
 }
 CPU = torch.device("cpu")
-ENTRIES["linear"].sort(key=list(linear.obstacles(CPU, torch.float32)).index)  # the processor decides which is first
+ENTRIES["linear"].sort(
+    key=list(linear.unsupported_reasons(CPU, torch.float32)).index
+)  # the processor decides which is first
 
 
 def choices(family):
     """Every attention that it can have, each beside another entry of every other slot, until all have had a turn."""
     own, usable = families.FAMILIES[family], {}
     for slot, entries in ENTRIES.items():
-        entries = [entry for entry in entries if entry not in PLATFORMS or not lacking(entry, CPU)]  # or tests/gpu
+        entries = [
+            entry for entry in entries if entry not in PLATFORMS or not missing_requirement(entry, CPU)
+        ]  # or tests/gpu
         lacks = own.get(slot) is False
         usable[slot] = (
             ["reference"] if lacks else entries[entries.index(own[slot]) :] if slot == "attention" else entries

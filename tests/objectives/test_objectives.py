@@ -62,7 +62,7 @@ def test_the_vectors_of_the_token_objectives(objective, weights, expected, chunk
             else ReferenceHead(logits, pack.targets)
         )
 
-    made._frozen = {pack.samples: head([[1, 1, 1], [0, 2, 1]]).kept(None)}
+    made._frozen = {pack.samples: head([[1, 1, 1], [0, 2, 1]]).detached(None)}
     for grad in (True, False):
         with torch.set_grad_enabled(grad):
             terms = made.terms(pack, head([[2, 1, 0], [0, 1, 3]]))

@@ -270,7 +270,7 @@ def applied_twice(patch):
 
 def keys_from_the_future(patch):
     def unmasked(query, key, layout, rule):
-        return rule.scale * torch.einsum("qhd,khd->hqk", query, attention.repeated(key, query.shape[1])).amax((1, 2))
+        return rule.scale * torch.einsum("qhd,khd->hqk", query, attention.repeat_kv(key, query.shape[1])).amax((1, 2))
 
     patch.setitem(max_logits.ENTRIES, "reference", unmasked)
 

@@ -1,4 +1,4 @@
-"""Attention under a pack's layout. Queries, keys, values and results are [tokens, heads, size]."""
+"""The back ends of the attention slot. Queries, keys, values and outputs are [tokens, heads, head size]."""
 
 import functools
 import importlib
@@ -13,63 +13,73 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.kernels import self_test
-from treadle.kernels.cpu import attention as in_c
+from treadle.kernels.cpu.attention import native_attention
 from treadle.kernels.layout import AttentionLayout, visible
-from treadle.kernels.slots import PLATFORMS, UnsupportedReason, lacking
+from treadle.kernels.slots import PLATFORMS, UnsupportedReason, missing_requirement
 
-# The fewest queries in a tile, and the length up to which the causal kernel skips less than tiles do.
+# How SDPA splits a segment's queries into tiles, by device type. The first number is the fewest queries in a tile. Up
+# to the second, a segment's length, tiles skip more masked work than SDPA's own causal kernel does.
 TILES = {"cpu": (96, 1024)}
 
 
 @dataclass(frozen=True)
 class AttentionRule:
-    """One layer's way of scoring keys."""
+    """The settings of one layer's attention."""
 
     scale: float
-    window: int | None = None  # a token sees this many, itself included
-    cap: float | None = None  # scores become cap * tanh(score / cap)
-    sinks: Tensor | None = None  # [heads], one more score that takes a share of the softmax and has no value
+    window: int | None = None  # the sliding window: a token attends to this many tokens, itself included
+    cap: float | None = None  # the soft cap: scores become cap * tanh(score / cap)
+    sinks: Tensor | None = None  # [heads], an extra logit that takes part in the softmax and has no value
     dropout: float = 0.0
-    caller: Any = None  # the attention module
+    module: Any = None  # the attention module
 
 
 Attend = Callable[[Tensor, Tensor, Tensor, AttentionLayout, AttentionRule], Tensor]
 
 
 def reference(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-    key = repeated(key, query.shape[1])
-    value = repeated(value, query.shape[1])
+    """Compute eager attention, one segment at a time."""
+    key = repeat_kv(key, query.shape[1])
+    value = repeat_kv(value, query.shape[1])
     results = []
     for index, (q, k, v) in enumerate(_segments(layout, query, key, value)):
         if layout.blocks is None:
             mask = visible(q.shape[2], k.shape[2], rule.window, q.device)
         else:
             mask = layout.block_masks(torch.float32)[index] == 0
-        results.append(explicit(q, k, v, mask, rule, sinks=(-1, 1)))
-    return _joined(results)
+        results.append(explicit(q, k, v, mask, rule, (-1, 1)))
+    return _concatenate(results)
 
 
 def explicit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: AttentionRule, sinks: tuple[int, int]) -> Tensor:
-    """The formula, on [batch, heads, length, size]. `sinks` is their shape along the two middle dimensions."""
+    """Compute attention with the full score matrix, on [batch, heads, length, head size].
+
+        softmax(scale * q @ k.T) @ v
+
+    `mask` is true where a query may attend. `sinks` is the shape of the sinks along the two middle dimensions.
+    """
     scores = (q @ k.mT).float() * rule.scale
     if rule.cap:
         scores = rule.cap * torch.tanh(scores / rule.cap)
     scores = scores.masked_fill(~mask, -torch.inf)
     if rule.sinks is not None:
-        scores = torch.cat([scores, rule.sinks.float().view(*sinks, 1).expand(*scores.shape[:-1], 1)], dim=-1)
-    return F.dropout(scores.softmax(-1)[..., : k.shape[2]], rule.dropout).to(v.dtype) @ v
+        sink_logits = rule.sinks.float().view(*sinks, 1).expand(*scores.shape[:-1], 1)
+        scores = torch.cat([scores, sink_logits], dim=-1)
+    probs = scores.softmax(-1)[..., : k.shape[2]]
+    return F.dropout(probs, rule.dropout).to(v.dtype) @ v
 
 
 def sdpa(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
+    """Run torch's `scaled_dot_product_attention` on each segment, or on each tile of one."""
     dtype = value.dtype
     on_cpu = query.device.type == "cpu"
-    if on_cpu:  # there the fp32 kernel is the faster one
+    if on_cpu:  # on a CPU the fp32 kernel is the fastest
         query = query.float()
         key = key.float()
         value = value.float()
-    else:  # there grouped heads can rule out the memory-efficient kernel
-        key = repeated(key, query.shape[1])
-        value = repeated(value, query.shape[1])
+    else:  # on an accelerator, grouped-query attention can rule out the memory-efficient kernel
+        key = repeat_kv(key, query.shape[1])
+        value = repeat_kv(value, query.shape[1])
     with torch.autocast(query.device.type, enabled=False):
         results = [
             F.scaled_dot_product_attention(
@@ -77,72 +87,83 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rul
             )
             for q, k, v, mask in _tiles(layout, query, key, value, rule.window)
         ]
-    return _joined(results).to(dtype)
+    return _concatenate(results).to(dtype)
 
 
 def _tiles(
     layout: AttentionLayout, query: Tensor, key: Tensor, value: Tensor, window: int | None
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
-    """Runs of queries, with the keys in their reach and their mask. A kernel computes all that a mask hides."""
-    least, short = TILES.get(query.device.type, (1024, 0))
-    rows = max(least, max(layout.lengths) // 16)
+    """Yield tiles of queries, each with the keys and values that it can reach, and its mask (None for causal).
+
+    SDPA computes every score that a mask hides, so each tile is given only the keys that it needs.
+    """
+    min_tile_rows, max_tiled_length = TILES.get(query.device.type, (1024, 0))
+    tile_rows = max(min_tile_rows, max(layout.lengths) // 16)
     for index, (q, k, v) in enumerate(_segments(layout, query, key, value)):
         queries = q.shape[2]
         keys = k.shape[2]
+        # With more keys than queries, is_causal would align their starts instead of their ends.
+        is_causal = queries == keys and keys <= (window or keys)
+        tiles_are_faster = tile_rows < queries <= max_tiled_length
         if layout.blocks is not None:
             yield q, k, v, layout.block_masks(q.dtype)[index]
-        # With more keys than queries, is_causal would align their starts, and not their ends.
-        elif queries == keys <= (window or keys) and not rows < queries <= short:
+        elif is_causal and not tiles_are_faster:
             yield q, k, v, None
         else:
             end = keys - queries
-            corner = layout.causal_mask(rows, window, q.dtype)
-            for tile in q.chunk(math.ceil(queries / rows), 2):
+            mask = layout.causal_mask(tile_rows, window, q.dtype)
+            for tile in q.chunk(math.ceil(queries / tile_rows), 2):
                 start = max(0, end + 1 - window) if window else 0
                 end = end + tile.shape[2]
-                yield tile, k[:, :, start:end], v[:, :, start:end], corner[-tile.shape[2] :, start - end :]
+                yield tile, k[:, :, start:end], v[:, :, start:end], mask[-tile.shape[2] :, start - end :]
 
 
 def _variable_length(kernel: Attend) -> Attend:
-    """Such kernels take each segment's keys end to end, and want the values as wide as the keys."""
+    """Adapt a varlen kernel: lay each segment's keys end to end, and pad the values to the head size of the keys."""
 
     @functools.wraps(kernel)
     def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-        key, value, size = layout.along_paths(key), layout.along_paths(value), value.shape[-1]
-        if size == query.shape[-1]:
+        key = layout.along_paths(key)
+        value = layout.along_paths(value)
+        value_size = value.shape[-1]
+        if value_size == query.shape[-1]:
             return kernel(query, key, value, layout, rule)
-        return kernel(query, key, F.pad(value, (0, query.shape[-1] - size)), layout, rule)[..., :size]
+        value = F.pad(value, (0, query.shape[-1] - value_size))
+        return kernel(query, key, value, layout, rule)[..., :value_size]
 
     return attend
 
 
-def _bounds(layout: AttentionLayout) -> tuple[Tensor, Tensor, int, int]:
+def _varlen_arguments(layout: AttentionLayout) -> tuple[Tensor, Tensor, int, int]:
+    """Return flash attention's `cu_seqlens_q`, `cu_seqlens_k`, `max_seqlen_q` and `max_seqlen_k`."""
     return layout.bounds, layout.key_bounds, max(layout.lengths), max(layout.key_lengths)
 
 
 @_variable_length
 def varlen(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
+    """Run torch's own variable-length flash attention."""
     from torch.nn.attention.varlen import varlen_attn
 
     options: dict = {"scale": rule.scale, "window_size": (rule.window - 1 if rule.window else -1, 0)}
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:
         options["enable_gqa"] = True
     else:
-        key = repeated(key, query.shape[1])
-        value = repeated(value, query.shape[1])
-    result = varlen_attn(query, key, value, *_bounds(layout), **options)
+        key = repeat_kv(key, query.shape[1])
+        value = repeat_kv(value, query.shape[1])
+    result = varlen_attn(query, key, value, *_varlen_arguments(layout), **options)
     assert isinstance(result, Tensor)
     return result
 
 
 def _flash(
-    entry: str, query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule
+    backend: str, query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule
 ) -> Tensor:
-    result = importlib.import_module(PLATFORMS[entry].module).flash_attn_varlen_func(
+    """Run the flash-attention package, in the version that `backend` names."""
+    result = importlib.import_module(PLATFORMS[backend].module).flash_attn_varlen_func(
         query,
         key,
         value,
-        *_bounds(layout),
+        *_varlen_arguments(layout),
         softmax_scale=rule.scale,
         causal=True,
         window_size=(rule.window - 1, 0) if rule.window else (-1, -1),
@@ -166,29 +187,36 @@ def flex(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rul
 
 
 def native(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-    return in_c.attention(query, key, value, layout, rule.scale, rule.window)
+    return native_attention(query, key, value, layout, rule.scale, rule.window)
 
 
+# Fastest first.
 BACKENDS: dict[str, Attend] = {
-    **{entry: _variable_length(functools.partial(_flash, entry)) for entry in ("flash3", "flash2")},
-    **{"varlen": varlen, "ascend": ascend, "flex": flex, "native": native, "sdpa": sdpa, "reference": reference},
+    "flash3": _variable_length(functools.partial(_flash, "flash3")),
+    "flash2": _variable_length(functools.partial(_flash, "flash2")),
+    "varlen": varlen,
+    "ascend": ascend,
+    "flex": flex,
+    "native": native,
+    "sdpa": sdpa,
+    "reference": reference,
 }
-# What each can do beyond causal attention in a window. `odd` is a head size that the flash kernels lack.
-SERVES = {
+# What each back end supports beyond causal attention in a sliding window.
+FEATURES = {
     "flash3": {"cap"},
     "flash2": {"cap"},
     "varlen": set(),
     "ascend": set(),
     "flex": {"cap", "sinks", "blocks"},
     "native": {"fp32"},
-    "sdpa": {"blocks", "fp32", "dropout", "odd"},
-    "reference": {"cap", "sinks", "blocks", "fp32", "dropout", "odd"},
+    "sdpa": {"blocks", "fp32", "dropout", "any_head_size"},
+    "reference": {"cap", "sinks", "blocks", "fp32", "dropout", "any_head_size"},
 }
 
 
 @dataclass(frozen=True)
 class AttentionCall:
-    """What a layer was seen to ask for."""
+    """The settings and shapes of one layer's attention, as observed in a forward pass."""
 
     rule: AttentionRule
     heads: int
@@ -197,43 +225,58 @@ class AttentionCall:
     key_heads: int = 1
 
 
-def obstacles(
+def unsupported_reasons(
     calls: list[AttentionCall], device: torch.device, dtype: torch.dtype, blocks: bool = False
 ) -> dict[str, UnsupportedReason]:
-    asked = {
+    """Return why each back end cannot run these layers. `blocks` asks for block diffusion's attention."""
+    features = {
         "blocks": (blocks, "it cannot attend by blocks"),
         "cap": (any(call.rule.cap for call in calls), "the model caps its attention scores"),
         "sinks": (any(call.rule.sinks is not None for call in calls), "the model has attention sinks"),
         "fp32": (dtype == torch.float32, "it needs bf16 or fp16"),
         "dropout": (any(call.rule.dropout for call in calls), "the model has attention dropout"),
-        "odd": (
+        "any_head_size": (
             any(call.key_size % 8 or not call.value_size <= call.key_size <= 256 for call in calls),
             "it needs a head size that is a multiple of 8, up to 256",
         ),
     }
 
-    def unsupported_reason(entry: str) -> UnsupportedReason:
-        unserved = next((why for need, (applies, why) in asked.items() if applies and need not in SERVES[entry]), None)
-        if entry not in PLATFORMS:
-            return unserved
-        tried = functools.partial(_trial, entry, calls, device, dtype, forest=blocks, blocks=blocks)
-        return lacking(entry, device) or unserved or tried
+    def unsupported_reason(backend: str) -> UnsupportedReason:
+        missing = [
+            reason for feature, (needed, reason) in features.items() if needed and feature not in FEATURES[backend]
+        ]
+        reason = missing[0] if missing else None
+        if backend not in PLATFORMS:  # plain torch, which runs everywhere and needs no self-test
+            return reason
+        test = functools.partial(_self_test, backend, calls, device, dtype, forest=blocks, blocks=blocks)
+        return missing_requirement(backend, device) or reason or test
 
-    return {entry: unsupported_reason(entry) for entry in BACKENDS}
+    return {backend: unsupported_reason(backend) for backend in BACKENDS}
 
 
 def forest_unsupported_reason(
-    entry: str, calls: list[AttentionCall], device: torch.device, dtype: torch.dtype
+    backend: str, calls: list[AttentionCall], device: torch.device, dtype: torch.dtype
 ) -> str | None:
-    """Why segments cannot have parents with this entry, if they cannot."""
-    if entry not in BACKENDS:
+    """Return why this back end cannot run segments that have parents, as shared prefixes do, or None if it can."""
+    if backend not in BACKENDS:
         return "samples go through the model one at a time"
-    return _trial(entry, calls, device, dtype, forest=True) if entry in PLATFORMS else None
+    return _self_test(backend, calls, device, dtype, forest=True) if backend in PLATFORMS else None
 
 
-def _trial(entry: str, calls: list[AttentionCall], device: torch.device, dtype: torch.dtype, **how: bool) -> str | None:
-    kinds = {(call.rule.window is None, call.key_size, call.value_size): call for call in calls}
-    return next(filter(None, (disagreement(BACKENDS[entry], c, device, dtype, **how) for c in kinds.values())), None)
+def _self_test(
+    backend: str,
+    calls: list[AttentionCall],
+    device: torch.device,
+    dtype: torch.dtype,
+    forest: bool,
+    blocks: bool = False,
+) -> str | None:
+    """Test a back end on one layer of each kind, and return the first failure."""
+    distinct = {(call.rule.window is None, call.key_size, call.value_size): call for call in calls}
+    for call in distinct.values():
+        if failure := disagreement(BACKENDS[backend], call, device, dtype, forest, blocks):
+            return failure
+    return None
 
 
 def disagreement(
@@ -244,35 +287,45 @@ def disagreement(
     forest: bool = False,
     blocks: bool = False,
 ) -> str | None:
-    """Try an entry on what a layer asks for. The window and the cap are made small enough to matter."""
+    """Compare a back end with the reference on a layer's settings. Return what went wrong, or None if they agree."""
     lengths = (149, 1, 118)
-    window = None if blocks else call.rule.window and 5
-    cap = call.rule.cap and 1.0
-    labels = torch.arange(sum(lengths)) // 4 if blocks else None
-    layout = AttentionLayout.of(lengths, (None, 0, 0) if forest else (), blocks=labels).to(device)
+    tokens = sum(lengths)
+    # The window and the cap are made small enough to change the result.
+    window = 5 if call.rule.window and not blocks else None
+    cap = 1.0 if call.rule.cap else None
+    labels = torch.arange(tokens) // 4 if blocks else None
+    parents = (None, 0, 0) if forest else ()
+    layout = AttentionLayout.of(lengths, parents, blocks=labels).to(device)
 
-    def run(entry: Attend, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
-        return entry(query, key, value, layout, AttentionRule(0.5 * call.key_size**-0.5, window, cap, sinks))
+    def run(function: Attend, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return function(query, key, value, layout, AttentionRule(0.5 * call.key_size**-0.5, window, cap, sinks))
 
-    sizes = (call.heads, call.key_size), (call.key_heads, call.key_size), (call.key_heads, call.value_size)
-    shapes = [*((sum(lengths), *size) for size in sizes), *[(call.heads,)] * (call.rule.sinks is not None)]
+    shapes: list[tuple[int, ...]] = [
+        (tokens, call.heads, call.key_size),
+        (tokens, call.key_heads, call.key_size),
+        (tokens, call.key_heads, call.value_size),
+    ]
+    if call.rule.sinks is not None:
+        shapes.append((call.heads,))
     return self_test.disagreement(
         functools.partial(run, attend), functools.partial(run, reference), shapes, device, dtype
     )
 
 
-def repeated(shared: Tensor, heads: int) -> Tensor:
-    """Each key or value head as often as it takes to make `heads`, next to its copies."""
-    times = heads // shared.shape[1]
-    return shared if times == 1 else shared[:, :, None].expand(-1, -1, times, -1).flatten(1, 2)
+def repeat_kv(kv: Tensor, heads: int) -> Tensor:
+    """Repeat each key or value head until there are `heads` of them, with the copies of a head side by side."""
+    repeats = heads // kv.shape[1]
+    return kv if repeats == 1 else kv[:, :, None].expand(-1, -1, repeats, -1).flatten(1, 2)
 
 
 def _segments(layout: AttentionLayout, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Each as [1, heads, length, size]. One split has a cheap backward pass, where a slice for each has not."""
-    seen = (layout.along_paths(tensor).split(list(layout.key_lengths)) for tensor in (key, value))
-    for pieces in zip(query.split(list(layout.lengths)), *seen, strict=True):
+    """Yield each segment's queries, keys and values, as [1, heads, length, head size]."""
+    # One split has a cheap backward pass. A slice for each segment would not.
+    keys, values = (layout.along_paths(tensor).split(list(layout.key_lengths)) for tensor in (key, value))
+    for pieces in zip(query.split(list(layout.lengths)), keys, values, strict=True):
         yield tuple(piece.unsqueeze(0).transpose(1, 2) for piece in pieces)
 
 
-def _joined(results: list[Tensor]) -> Tensor:
+def _concatenate(results: list[Tensor]) -> Tensor:
+    """Join the segments' outputs into [tokens, heads, head size]."""
     return torch.cat([result.transpose(1, 2).squeeze(0) for result in results])

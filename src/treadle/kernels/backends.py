@@ -1,4 +1,4 @@
-"""The entries of the slots rms_norm, swiglu, rope and head, fastest first, and the trial of each slot."""
+"""The back ends of the rms_norm, swiglu, rope and head slots, fastest first, and each slot's self-test."""
 
 import functools
 import importlib
@@ -12,46 +12,67 @@ from torch import Tensor
 from treadle.kernels.elementwise import rope_formula
 from treadle.kernels.head import Head, LogitTransform, ReferenceHead
 from treadle.kernels.self_test import Function, disagreement
-from treadle.kernels.slots import PLATFORMS, UnsupportedReason, lacking
+from treadle.kernels.slots import PLATFORMS, UnsupportedReason, missing_requirement
 
-# Each entry's module, which has a function named as the slot is, or the name given here.
+# Where each back end is, under `treadle.kernels`: "module:name", or "module" if its function has the slot's name.
 _ELEMENTWISE = {
     "triton": "triton.elementwise",
     "liger": "libraries.liger",
     "ascend": "libraries.ascend",
     "native": "cpu.elementwise",
+    "fused": "elementwise",
 }
 BACKENDS = {
-    **dict.fromkeys(["rms_norm", "swiglu", "rope"], _ELEMENTWISE | {"fused": "elementwise"}),
-    "head": {"triton": "triton.head:Head", "liger": "libraries.liger:Head", "chunked": "chunked_head:ChunkedHead"},
+    "rms_norm": _ELEMENTWISE,
+    "swiglu": _ELEMENTWISE,
+    "rope": _ELEMENTWISE,
+    "head": {
+        "triton": "triton.head:TritonHead",
+        "liger": "libraries.liger:LigerHead",
+        "chunked": "chunked_head:ChunkedHead",
+    },
 }
-TOKENS = 37
+TOKENS = 37  # in a self-test
 
-Case = tuple[Function, Function, list[tuple[int, ...]]]  # the entry, its reference, and the shapes of their inputs
+Case = tuple[Function, Function, list[tuple[int, ...]]]  # the back end, its reference, and the shapes of their inputs
 
 
-def backend_of(slot: str, entry: str) -> Any:
-    module, _, name = BACKENDS[slot][entry].partition(":")
+def backend_of(slot: str, backend: str) -> Any:
+    """Import a back end, and return its function or class."""
+    module, _, name = BACKENDS[slot][backend].partition(":")
     return getattr(importlib.import_module(f"treadle.kernels.{module}"), name or slot)
 
 
 def unsupported_reasons(
-    slot: str, kinds: Collection[Any], device: torch.device, dtype: torch.dtype
+    slot: str, variants: Collection[Any], device: torch.device, dtype: torch.dtype
 ) -> dict[str, UnsupportedReason]:
-    """`kinds` are the widths of the model's layers, or its head's squash."""
-    return {
-        entry: lacking(entry, device) or functools.partial(self_test, slot, entry, kinds, device, dtype)
-        if entry in PLATFORMS
-        else None
-        for entry in BACKENDS[slot]
-    }
+    """Return why each of a slot's back ends cannot run here.
+
+    `variants` has what the self-tests must cover: the widths of the model's layers, or the head's `LogitTransform`.
+    """
+    reasons: dict[str, UnsupportedReason] = {}
+    for backend in BACKENDS[slot]:
+        if backend in PLATFORMS:
+            reasons[backend] = missing_requirement(backend, device) or functools.partial(
+                self_test, slot, backend, variants, device, dtype
+            )
+        else:  # plain torch, which runs everywhere
+            reasons[backend] = None
+    return reasons
 
 
-def self_test(slot: str, entry: str, kinds: Collection[Any], device: torch.device, dtype: torch.dtype) -> str | None:
-    def kernel(*arguments: Any) -> Any:  # so that its import is part of the trial
-        return backend_of(slot, entry)(*arguments)
+def self_test(
+    slot: str, backend: str, variants: Collection[Any], device: torch.device, dtype: torch.dtype
+) -> str | None:
+    """Compare a back end with its reference on each variant, and return the first failure."""
 
-    return next(filter(None, (disagreement(*_CASES[slot](kernel, kind), device, dtype) for kind in kinds)), None)
+    def kernel(*arguments: Any) -> Any:  # imports lazily, so that a failed import is a failed self-test
+        return backend_of(slot, backend)(*arguments)
+
+    for variant in variants:
+        if failure := disagreement(*_CASES[slot](kernel, variant), device, dtype):
+            return failure
+    return None
 
 
 def _rms_norm(kernel: Any, width: int) -> Case:
@@ -67,30 +88,38 @@ def _swiglu(kernel: Any, width: int) -> Case:
 
 
 def _rope(kernel: Any, size: int) -> Case:
-    def turned(function: Any, query: Tensor, key: Tensor) -> list[Tensor]:
-        """Whole heads, and their first halves."""
-        angles = (torch.arange(TOKENS * n).view(TOKENS, n).repeat(1, 2).to(key.device) for n in (size // 2, size // 4))
-        return [x for table in angles for x in function(query, key, table.cos().to(key), table.sin().to(key))]
+    def rotate(function: Any, query: Tensor, key: Tensor) -> list[Tensor]:
+        """Rotate whole heads, and then only the first half of each head."""
+        outputs = []
+        for pairs in (size // 2, size // 4):
+            angles = torch.arange(TOKENS * pairs).view(TOKENS, pairs).repeat(1, 2).to(key.device)
+            outputs.extend(function(query, key, angles.cos().to(key), angles.sin().to(key)))
+        return outputs
 
     return (
-        functools.partial(turned, kernel),
-        functools.partial(turned, rope_formula),
+        functools.partial(rotate, kernel),
+        functools.partial(rotate, rope_formula),
         [(TOKENS, 6, size), (TOKENS, 2, size)],
     )
 
 
 def _head(kernel: Any, logit_transform: LogitTransform) -> Case:
-    words = 9001  # more than a kernel takes at a time
+    vocabulary = 9001  # more than one tile of a kernel
 
-    def results(make: Callable[..., Head], hidden: Tensor, weight: Tensor) -> list[Tensor]:
-        places = torch.arange(TOKENS, device=hidden.device)
-        scores = (head := make(hidden / 2, places * 249, weight, None, logit_transform)).scores(0.7)
-        return [scores.log_probs, scores.entropy, head.cross_entropy(places / TOKENS)]
+    def results(make_head: Callable[..., Head], hidden: Tensor, weight: Tensor) -> list[Tensor]:
+        positions = torch.arange(TOKENS, device=hidden.device)
+        head = make_head(hidden / 2, positions * 249, weight, None, logit_transform)
+        scores = head.scores(0.7)
+        return [scores.log_probs, scores.entropy, head.cross_entropy(positions / TOKENS)]
 
-    def plain(hidden: Tensor, targets: Tensor, weight: Tensor, *_: Any) -> Head:
+    def reference_head(hidden: Tensor, targets: Tensor, weight: Tensor, *_: Any) -> Head:
         return ReferenceHead(logit_transform(F.linear(hidden, weight)), targets)
 
-    return functools.partial(results, kernel), functools.partial(results, plain), [(TOKENS, 8), (words, 8)]
+    return (
+        functools.partial(results, kernel),
+        functools.partial(results, reference_head),
+        [(TOKENS, 8), (vocabulary, 8)],
+    )
 
 
 _CASES: dict[str, Callable[[Any, Any], Case]] = {"rms_norm": _rms_norm, "swiglu": _swiglu, "rope": _rope, "head": _head}

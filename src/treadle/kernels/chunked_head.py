@@ -1,4 +1,4 @@
-"""The head that forms its logits a chunk at a time, and never keeps them all."""
+"""The chunked LM head, a fused linear cross-entropy: it computes the logits a chunk of rows at a time."""
 
 import contextlib
 import math
@@ -13,37 +13,38 @@ from torch import Tensor
 from treadle.kernels.head import FLOOR, Head, LogitTransform, Scores, TokenLoss
 from treadle.kernels.linear import ENTRIES, add_to_gradient, linear
 
-PIECES = 4  # autograd holds several copies of a chunk, so its chunks are smaller by this much
+PIECES = 4  # autograd holds several copies of a chunk, so the chunks that go through it are this many times smaller
 
 
 def chunk_logits(device: torch.device) -> int:
-    """How many logits exist at a time: enough rows for an efficient product, and no more."""
+    """Return how many logits may exist at a time: enough rows for an efficient matmul, and no more."""
     return 1 << (24 if device.type == "cpu" else 28)
 
 
 @dataclass(frozen=True)
 class ChunkedHead:
+    """A `Head` that never holds the logits of all targets at once."""
+
     hidden: Tensor  # [targets, width], in the compute dtype
     targets: Tensor
     weight: Tensor  # [vocabulary, width]
     bias: Tensor | None
     logit_transform: LogitTransform
-    entry: str = "reference"  # of the linear slot
-    noted: Tensor | None = None
-    # About what the backward pass will multiply a sum by. Gradients that are formed before it include this factor, so
-    # that in fp16 they underflow and overflow as the loss scale intends.
+    linear_backend: str = "reference"
+    log_probs_out: Tensor | None = None  # [targets], where the targets' log-probabilities are also written
+    # Roughly the factor that the backward pass will multiply a sum by, such as the loss scale. Gradients computed in
+    # the forward pass include it, so that in fp16 they underflow and overflow as the loss scale intends.
     gain: float = 1.0
-    adds_in_place: bool = False  # the backward pass may write to `weight.grad` itself
+    adds_in_place: bool = False  # whether the backward pass may accumulate into `weight.grad` directly
 
     def scores(self, temperature: float = 1.0) -> Scores:
-        return Scores(*_Scores.apply(self.hidden, self.weight, self.bias, self.tempered(temperature)))
+        return Scores(*_Scores.apply(self.hidden, self.weight, self.bias, self.with_temperature(temperature)))
 
-    def tempered(self, temperature: float) -> Self:
-        logit_transform = LogitTransform(
-            self.logit_transform.scale / temperature,
-            self.logit_transform.cap and self.logit_transform.cap / temperature,
-        )
-        return replace(self, logit_transform=logit_transform)
+    def with_temperature(self, temperature: float) -> Self:
+        """Return this head with its logits divided by `temperature`."""
+        scale = self.logit_transform.scale / temperature
+        cap = self.logit_transform.cap / temperature if self.logit_transform.cap else None
+        return replace(self, logit_transform=LogitTransform(scale, cap))
 
     def cross_entropy(self, weights: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
@@ -51,86 +52,102 @@ class ChunkedHead:
         return _CrossEntropy.apply(self.hidden, self.weight, self.bias, self, weights)
 
     def sums(self, loss: TokenLoss, weights: Tensor, frozen: Head | None = None) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = {}
+        totals: dict[str, Tensor] = {}
 
-        def weighted(rows: slice, logits: Tensor) -> Tensor:
-            if self.noted is not None:
-                self.noted[rows] = -F.cross_entropy(logits.detach(), self.targets[rows], reduction="none")
+        def chunk_loss(rows: slice, logits: Tensor) -> Tensor:
+            """Add one chunk's terms to `totals`, and return their sum."""
+            if self.log_probs_out is not None:
+                self.log_probs_out[rows] = -F.cross_entropy(logits.detach(), self.targets[rows], reduction="none")
             terms = loss(logits, self.targets[rows], frozen.logits(rows) if frozen else None)
             sums = {name: (weights[rows] * term).sum() for name, term in terms.items()}
-            found.update({name: value.detach() + found.get(name, 0) for name, value in sums.items()})
+            for name, value in sums.items():
+                totals[name] = value.detach() + totals.get(name, 0)
             return torch.stack(list(sums.values())).sum()
 
         if not torch.is_grad_enabled():
-            low = replace(self, weight=self.weight.to(self.hidden.dtype))
+            cast_head = replace(self, weight=self.weight.to(self.hidden.dtype))
             for rows in self.chunks(PIECES):
-                weighted(rows, low.logits(rows))
-            return found
-        total = _Sum.apply(self.hidden, self.weight, self.bias, self, weighted)
-        first = next(iter(found))
-        return found | {first: found[first] + (total - total.detach())}
+                chunk_loss(rows, cast_head.logits(rows))
+            return totals
+        total = _Sum.apply(self.hidden, self.weight, self.bias, self, chunk_loss)
+        # The first term carries the gradient of them all, without a change of its value.
+        first = next(iter(totals))
+        return totals | {first: totals[first] + (total - total.detach())}
 
     def logits(self, rows: slice, weight: Tensor | None = None) -> Tensor:
         weight = self.weight.to(self.hidden.dtype) if weight is None else weight
-        return self.logit_transform(self.raw(rows, weight).float())
+        return self.logit_transform(self.raw_logits(rows, weight).float())
 
-    def raw(self, rows: slice, weight: Tensor) -> Tensor:
-        return linear(self.hidden[rows], weight, None if self.bias is None else self.bias.to(weight.dtype), self.entry)
+    def raw_logits(self, rows: slice, weight: Tensor) -> Tensor:
+        """Return the logits of some rows before the logit transform, in the compute dtype."""
+        bias = None if self.bias is None else self.bias.to(weight.dtype)
+        return linear(self.hidden[rows], weight, bias, self.linear_backend)
 
-    def noting(self, log_probs: Tensor) -> Head:
-        return replace(self, noted=log_probs)
+    def recording(self, log_probs: Tensor) -> Head:
+        return replace(self, log_probs_out=log_probs)
 
-    def kept(self, like: Head | None) -> Head:
+    def detached(self, like: Head | None) -> Head:
         if isinstance(like, ChunkedHead):
             return replace(like, hidden=self.hidden.detach(), targets=self.targets)
-        # Copies, since FSDP frees what it has gathered.
+        # These are copies, because FSDP frees the parameters that it has gathered.
         weight = self.weight.detach().to(self.hidden.dtype, copy=True)
         bias = None if self.bias is None else self.bias.detach().clone()
-        return ChunkedHead(self.hidden.detach(), self.targets, weight, bias, self.logit_transform, self.entry)
+        return ChunkedHead(self.hidden.detach(), self.targets, weight, bias, self.logit_transform, self.linear_backend)
 
-    def slope(self, logits: Tensor) -> Tensor | None:
+    def cap_derivative(self, logits: Tensor) -> Tensor | None:
+        """Return the derivative of the soft cap at these capped logits, or None if there is no cap."""
         return 1 - (logits / self.logit_transform.cap).square() if self.logit_transform.cap else None
 
     def chunks(self, pieces: int = 1) -> list[slice]:
-        """Of even size, and one even without targets: every rank must give the weight a gradient."""
+        """Split the targets into chunks of even size, each `1 / pieces` of the usual size.
+
+        With no targets there is still one chunk, because every rank must give the weight a gradient.
+        """
         count = len(self.targets)
-        most = max(128, chunk_logits(self.hidden.device) // len(self.weight) // pieces)
-        size = math.ceil(count / math.ceil(count / most)) if count else 1
+        max_rows = max(128, chunk_logits(self.hidden.device) // len(self.weight) // pieces)
+        size = math.ceil(count / math.ceil(count / max_rows)) if count else 1
         return [slice(start, start + size) for start in range(0, max(count, 1), size)]
 
     def log_softmax(self, rows: slice, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-        """[rows, vocabulary], and the slope of the cap if there is one. Not for autograd."""
+        """Return a chunk's log-probabilities, [rows, vocabulary], and its `cap_derivative`. Not differentiable."""
         logits = self.logits(rows, weight)
-        slope = self.slope(logits)
+        cap_derivative = self.cap_derivative(logits)
         log_probs = torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None)
-        if self.noted is not None:
-            self.noted[rows] = log_probs.gather(1, self.targets[rows, None]).squeeze(1)
-        return log_probs, slope
+        if self.log_probs_out is not None:
+            self.log_probs_out[rows] = log_probs.gather(1, self.targets[rows, None]).squeeze(1)
+        return log_probs, cap_derivative
 
 
-class Gradients:
-    """Those of the hidden states, the weight and the bias, built up from the logits' a chunk at a time."""
+class HeadGradients:
+    """The gradients of the hidden states, the weight and the bias, accumulated from one chunk of logits at a time."""
 
-    def __init__(self, head: ChunkedHead, needed: tuple[bool, ...], gain: float = 1.0) -> None:
+    def __init__(self, head: ChunkedHead, needs_grad: tuple[bool, ...], gain: float = 1.0) -> None:
         self.gain = gain
-        self.product = ENTRIES[head.entry]
+        self.matmul = ENTRIES[head.linear_backend]
         self.head = head
-        self.low = head.weight.to(head.hidden.dtype)
-        self.trains_weight = needed[1]
+        self.cast_weight = head.weight.to(head.hidden.dtype)
+        self.trains_weight = needs_grad[1]
         self.hidden = torch.empty_like(head.hidden)
         self.weight: Tensor | None = None
-        self.bias = self.hidden.new_zeros(len(self.low), dtype=torch.float32) if needed[2] else None
-        # With few targets the two factors of the weight's gradient are smaller than it, so they are kept instead.
+        self.bias = self.hidden.new_zeros(len(self.cast_weight), dtype=torch.float32) if needs_grad[2] else None
+        # With few targets, the two factors of the weight's gradient are smaller than their matmul, so they are kept and
+        # multiplied in the backward pass.
         self.defers = head.adds_in_place and head.weight.is_leaf and len(head.hidden) <= head.hidden.shape[1]
         self.factors: list[tuple[Tensor, Tensor]] = []
 
-    def add(self, rows: slice, grad: Tensor, slope: Tensor | None, scale: Tensor | float) -> None:
-        """The squashed logits' gradient is `scale * grad`. The scale is applied to the narrow side of each product."""
+    def add(self, rows: slice, grad: Tensor, cap_derivative: Tensor | None, scale: Tensor | float) -> None:
+        """Add a chunk. The gradient of its transformed logits is `scale * grad`.
+
+        The scale is applied to the narrow operand or result of each matmul, where it costs least.
+        """
         hidden = self.head.hidden[rows]
         scale = scale * self.head.logit_transform.scale
-        grad = grad if slope is None else grad.mul_(slope)
-        grad = (grad if self.gain == 1 else grad * self.gain).to(hidden.dtype)
-        self.hidden[rows] = self.product(grad, self.low) * scale
+        if cap_derivative is not None:
+            grad = grad.mul_(cap_derivative)
+        if self.gain != 1:
+            grad = grad * self.gain
+        grad = grad.to(hidden.dtype)
+        self.hidden[rows] = self.matmul(grad, self.cast_weight) * scale
         if self.trains_weight and self.defers:
             self.factors.append((grad.T, hidden * scale))
         elif self.trains_weight:
@@ -144,108 +161,129 @@ class Gradients:
         if self.weight is None:
             self.weight = (left @ right).float()
         else:
-            self.product(left, right, self.weight)
+            self.matmul(left, right, self.weight)
 
-    def handed(self, outer: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        """To autograd, times `outer`. They are scaled in place, so this works only once."""
+    def finish(self, grad_output: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        """Return the three gradients for autograd, times `grad_output`. They are scaled in place, so call it once."""
         weight = self.head.weight
         grads = (self.hidden, self.weight, self.bias)
         for left, right in self.factors:
-            add_to_gradient(weight, left, right if outer is None else right * outer, self.head.entry)
-        return tuple(grad if grad is None or outer is None else grad.mul_(outer) for grad in grads)
+            add_to_gradient(
+                weight, left, right if grad_output is None else right * grad_output, self.head.linear_backend
+            )
+        if grad_output is None:
+            return grads
+        return tuple(None if grad is None else grad.mul_(grad_output) for grad in grads)
 
 
 class _Scores(torch.autograd.Function):
-    """The backward pass forms the logits again, but for the last chunk's, which are still at hand."""
+    """Per-target scores. The backward pass recomputes the logits of every chunk but the last, which is kept."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: ChunkedHead) -> tuple[Tensor, ...]:
-        low = weight.to(hidden.dtype)
-        picked, entropy, correct = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
+        cast_weight = weight.to(hidden.dtype)
+        target_log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
+        entropy = torch.empty_like(target_log_probs)
+        correct = torch.empty_like(target_log_probs)
         for rows in head.chunks():
-            ctx.last = log_probs = None  # before the next chunk's are made
-            ctx.last = log_probs, _ = head.log_softmax(rows, low)
-            picked[rows] = log_probs.gather(1, head.targets[rows, None]).squeeze(1)
+            ctx.last_chunk = log_probs = None  # free the previous chunk before the next is allocated
+            ctx.last_chunk = head.log_softmax(rows, cast_weight)
+            log_probs = ctx.last_chunk[0]
+            target_log_probs[rows] = log_probs.gather(1, head.targets[rows, None]).squeeze(1)
             correct[rows] = log_probs.argmax(-1) == head.targets[rows]
             entropy[rows] = -log_probs.exp().mul_(log_probs.clamp_(min=FLOOR)).sum(-1)
         ctx.head = head
         ctx.save_for_backward(entropy)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(correct)
-        return picked, entropy, correct
+        return target_log_probs, entropy, correct
 
     @staticmethod
-    def backward(ctx: Any, of_picked: Tensor | None, of_entropy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, grad_log_probs: Tensor | None, grad_entropy: Tensor | None, _: None
+    ) -> tuple[Tensor | None, ...]:
+        """Recompute each chunk, and accumulate the gradients that follow from that of its logits z:
+
+            dz = a * one_hot(target) - p * (a + b * (log p + H))
+
+        Here p is the softmax, H its entropy, and a and b the gradients of the target's log-probability and of H.
+        """
         head = ctx.head
         (entropy,) = ctx.saved_tensors
-        grads = Gradients(head, ctx.needs_input_grad)
-        of_picked = torch.zeros_like(entropy) if of_picked is None else of_picked
+        grads = HeadGradients(head, ctx.needs_input_grad)
+        grad_log_probs = torch.zeros_like(entropy) if grad_log_probs is None else grad_log_probs
         for rows in reversed(head.chunks()):
-            (log_probs, slope) = ctx.last or head.log_softmax(rows, grads.low)
-            ctx.last = None
-            factor = outer = of_picked[rows, None]
-            if of_entropy is not None:
-                factor = (log_probs.clamp_(min=FLOOR) + entropy[rows, None]).mul_(of_entropy[rows, None]).add_(outer)
-            grads.add(rows, log_probs.exp_().mul_(factor).scatter_add_(1, head.targets[rows, None], -outer), slope, -1)
-            del log_probs, slope, factor
-        return *grads.handed(), None
+            log_probs, cap_derivative = ctx.last_chunk or head.log_softmax(rows, grads.cast_weight)
+            ctx.last_chunk = None
+            factor = grad_target = grad_log_probs[rows, None]
+            if grad_entropy is not None:
+                factor = (
+                    (log_probs.clamp_(min=FLOOR) + entropy[rows, None]).mul_(grad_entropy[rows, None]).add_(grad_target)
+                )
+            minus_grad = log_probs.exp_().mul_(factor).scatter_add_(1, head.targets[rows, None], -grad_target)
+            grads.add(rows, minus_grad, cap_derivative, -1)
+            del log_probs, cap_derivative, factor, minus_grad
+        return *grads.finish(), None
 
 
 class EarlyGradients(torch.autograd.Function):
-    """A sum whose forward pass leaves its gradients in `ctx.grads`, times the head's gain."""
+    """A sum that computes its gradients in the forward pass, times the head's gain, and leaves them in `ctx.grads`."""
 
     @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         grads = ctx.grads
         ctx.grads = None
-        return *grads.handed(outer / grads.head.gain), None, None
+        return *grads.finish(grad_output / grads.head.gain), None, None
 
 
 class _CrossEntropy(EarlyGradients):
-    """The loss is linear in the log-probabilities, so a chunk's gradient is known while its logits are at hand."""
+    """Weighted cross-entropy. It is linear in the log-probabilities, so a chunk's gradient is known at once."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: ChunkedHead, scales: Tensor
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: ChunkedHead, weights: Tensor
     ) -> Tensor:
-        loss = scales.new_zeros(())
-        grads = Gradients(head, ctx.needs_input_grad, head.gain)
+        loss = weights.new_zeros(())
+        grads = HeadGradients(head, ctx.needs_input_grad, head.gain)
         for rows in head.chunks():
             targets = head.targets[rows, None]
-            scale = scales[rows, None]
-            log_probs, slope = head.log_softmax(rows, grads.low)
-            picked = log_probs.gather(1, targets)
-            loss -= (scale * picked).sum()
-            grads.add(
-                rows, log_probs.exp_().scatter_(1, targets, picked.expm1()), slope, scale
-            )  # softmax minus one-hot
-            del log_probs, slope  # before the next chunk's are made
+            scale = weights[rows, None]
+            log_probs, cap_derivative = head.log_softmax(rows, grads.cast_weight)
+            target_log_probs = log_probs.gather(1, targets)
+            loss -= (scale * target_log_probs).sum()
+            grad = log_probs.exp_().scatter_(1, targets, target_log_probs.expm1())  # softmax - one_hot(target)
+            grads.add(rows, grad, cap_derivative, scale)
+            del log_probs, cap_derivative, grad  # free this chunk before the next is allocated
         ctx.grads = grads
         return loss
 
 
 class _Sum(EarlyGradients):
-    """The same for any sum over tokens, whose gradient in a chunk's logits autograd finds."""
+    """Any sum over tokens. Autograd finds the gradient of each chunk's logits, within the forward pass."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: ChunkedHead, weighted: Any
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: ChunkedHead, chunk_loss: Any
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
-        grads = Gradients(head, ctx.needs_input_grad, head.gain)
+        grads = HeadGradients(head, ctx.needs_input_grad, head.gain)
         for rows in head.chunks(PIECES):
-            logits = head.logits(rows, grads.low).requires_grad_()
+            logits = head.logits(rows, grads.cast_weight).requires_grad_()
             with torch.enable_grad():
-                (grad,) = torch.autograd.grad(loss := weighted(rows, logits), logits)
+                loss = chunk_loss(rows, logits)
+                (grad,) = torch.autograd.grad(loss, logits)
             total += loss
-            grads.add(rows, grad, head.slope(logits), 1)
+            grads.add(rows, grad, head.cap_derivative(logits), 1)
             del logits, grad, loss
         ctx.grads = grads
         return total
 
 
 def _mapped_zeros(rows: int, columns: int) -> Tensor:
-    """In pages of its own. The heap seldom has so large a hole among the activations, and would grow by one again."""
+    """Return an fp32 matrix of zeros in memory pages of its own.
+
+    The heap seldom has a gap this large between the activations, so it would grow for each such matrix.
+    """
     pages = mmap.mmap(-1, 4 * rows * columns, mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)

@@ -1,4 +1,7 @@
-"""RMSNorm, SwiGLU and RoPE that make few passes over memory, and keep at most their inputs for the backward pass."""
+"""The `fused` back ends of RMSNorm, SwiGLU and RoPE, in plain torch.
+
+They make few passes over memory, and save at most their inputs for the backward pass.
+"""
 
 from typing import Any
 
@@ -23,38 +26,53 @@ def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
 
 
 def rope_formula(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """On [tokens, heads, size]. The tables are [tokens, width], with each angle in both halves. The rest stays."""
+    """Apply the rotary embedding to [tokens, heads, head size]. This is the reference.
 
-    def turned(x: Tensor) -> Tensor:
+        (a, b) -> (a cos - b sin, b cos + a sin)
+
+    `cos` and `sin` are [tokens, rotary size], with each angle in both halves. a and b are the two halves of a head's
+    first `rotary size` dimensions. Its other dimensions are unchanged.
+    """
+
+    def rotate(x: Tensor) -> Tensor:
         half = cos.shape[1] // 2
-        (a, b, rest) = x.split([half, half, x.shape[2] - 2 * half], 2)
+        a, b, rest = x.split([half, half, x.shape[2] - 2 * half], 2)
         c = cos[:, None, :half]
         s = sin[:, None, :half]
         return torch.cat([a * c - b * s, b * c + a * s, rest], 2)
 
-    return turned(query), turned(key)
+    return rotate(query), rotate(key)
 
 
 class _RmsNorm(torch.autograd.Function):
+    """RMSNorm in fp32. With r = rsqrt(mean(x^2) + eps) and g the output's gradient:
+
+    y = x * r * weight
+    dx = r * (g * weight - x * r * mean(g * weight * x * r))
+    """
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = x.float()
-        inverse = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-        ctx.save_for_backward(x, weight, inverse)
-        return (wide * inverse).mul_(weight).to(x.dtype)
+        x_fp32 = x.float()
+        inverse_rms = torch.rsqrt(x_fp32.square().mean(-1, keepdim=True) + eps)
+        ctx.save_for_backward(x, weight, inverse_rms)
+        return (x_fp32 * inverse_rms).mul_(weight).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, weight, inverse = ctx.saved_tensors
-        unit = x * inverse
+        x, weight, inverse_rms = ctx.saved_tensors
+        normed = x * inverse_rms
         scale = weight.float()
-        product = grad * unit
-        grad_weight = product.reshape(-1, len(weight)).sum(0) if ctx.needs_input_grad[1] else None
-        along = (product @ scale).unsqueeze(-1)
-        return (grad * scale).addcmul_(unit, along, value=-1 / len(weight)).mul_(inverse), grad_weight, None
+        grad_times_normed = grad * normed
+        grad_weight = grad_times_normed.reshape(-1, len(weight)).sum(0) if ctx.needs_input_grad[1] else None
+        projection = (grad_times_normed @ scale).unsqueeze(-1)
+        grad_x = (grad * scale).addcmul_(normed, projection, value=-1 / len(weight)).mul_(inverse_rms)
+        return grad_x, grad_weight, None
 
 
 class _SwiGlu(torch.autograd.Function):
+    """`silu(gate) * up`, which recomputes the activation in the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
@@ -67,24 +85,24 @@ class _SwiGlu(torch.autograd.Function):
 
 
 class _Rope(torch.autograd.Function):
-    """The gradient is the opposite turn."""
+    """The rotary embedding. Its backward pass is the opposite rotation."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turned(x, cos, sin, 1)
+        return _rotate(x, cos, sin, 1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _turned(grad, cos, sin, -1), None, None
+        return _rotate(grad, cos, sin, -1), None, None
 
 
-def _turned(x: Tensor, cos: Tensor, sin: Tensor, way: int) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     width = cos.shape[1]
-    half = cos.shape[1] // 2
+    half = width // 2
     result = x * F.pad(cos, (0, x.shape[2] - width), value=1)[:, None]
     sin = sin[:, None, :half]
-    result[..., :half].addcmul_(x[..., half:width], sin, value=-way)
-    result[..., half:width].addcmul_(x[..., :half], sin, value=way)
+    result[..., :half].addcmul_(x[..., half:width], sin, value=-sign)
+    result[..., half:width].addcmul_(x[..., :half], sin, value=sign)
     return result

@@ -1,7 +1,7 @@
-"""The linear slot, whose entries are matrix products, and a linear layer on any of them.
+"""The linear slot, whose back ends are matmuls, and a linear layer that runs on any of them.
 
-The layer adds an adapter's thin products into the wide ones' results, both ways. It can also sum its weight's gradient
-over packs inside the product, so that no pack has a copy of its own.
+The layer accumulates LoRA's low-rank matmuls into the outputs of the full ones, forward and backward. It can also
+accumulate its weight's gradient inside the matmul, so that a micro-batch allocates no gradient of its own.
 """
 
 import functools
@@ -14,82 +14,107 @@ from torch import Tensor
 from treadle.kernels.cpu import matmul
 from treadle.kernels.cpu.buffers import empty
 from treadle.kernels.self_test import disagreement
-from treadle.kernels.slots import UnsupportedReason, lacking
+from treadle.kernels.slots import UnsupportedReason, missing_requirement
 from treadle.runtime.machine import processor_info
 
-FEW_ROWS = 128
+FEW_ROWS = 128  # up to this many rows, MKL is faster with the operands transposed
 
 
 def reference(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
-    """`left @ right` in the dtype of `left`. It is added in place to `total`, which may be wider, if there is one."""
+    """Return `left @ right` in the dtype of `left`, or add it in place to `total`, which may have a wider dtype."""
     right = right.to(left.dtype)
-    tuned = left.is_cpu and left.dtype == torch.float32 and not torch.compiler.is_compiling()
-    if tuned and len(left) <= FEW_ROWS and right.stride(0) == 1:
+    eager_cpu_fp32 = left.is_cpu and left.dtype == torch.float32 and not torch.compiler.is_compiling()
+    if eager_cpu_fp32 and len(left) <= FEW_ROWS and right.stride(0) == 1:
         result = (right.T @ left.T).T  # up to twice as fast: for `x W`, MKL first repacks W
         return result.contiguous() if total is None else total.add_(result)
     if total is not None:
         return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
-    return torch.mm(left, right, out=empty(left, len(left), right.shape[1])) if tuned else left @ right
+    if eager_cpu_fp32:
+        return torch.mm(left, right, out=empty(left, len(left), right.shape[1]))
+    return left @ right
 
 
 def native(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
-    return (matmul.product if matmul.serves(left, right) else reference)(left, right, total)
+    """Do as `reference` does, with the C kernel where it supports the operands."""
+    if matmul.supports(left, right):
+        return matmul.native_matmul(left, right, total)
+    return reference(left, right, total)
 
 
 ENTRIES = {"native": native, "reference": reference}
 
 
-def obstacles(device: torch.device, dtype: torch.dtype) -> dict[str, UnsupportedReason]:
-    """torch's products are MKL's and oneDNN's, which are tuned for Intel's processors. So there they come first."""
-    unfit = lacking("native", device) or ("it needs fp32 or bf16" if dtype == torch.float16 else None)
-    ranked = ENTRIES if processor_info("vendor_id") == "AuthenticAMD" else reversed(ENTRIES)
-    return {entry: unfit or functools.partial(_trial, dtype) if entry == "native" else None for entry in ranked}
+def unsupported_reasons(device: torch.device, dtype: torch.dtype) -> dict[str, UnsupportedReason]:
+    """Return why each back end cannot run here, with the fastest back end first."""
+    reason: UnsupportedReason
+    if missing := missing_requirement("native", device):
+        reason = missing
+    elif dtype == torch.float16:
+        reason = "it needs fp32 or bf16"
+    else:
+        reason = functools.partial(_self_test, dtype)
+    # torch's matmuls come from MKL and oneDNN, which are tuned for Intel processors.
+    if processor_info("vendor_id") == "AuthenticAMD":
+        return {"native": reason, "reference": None}
+    return {"reference": None, "native": reason}
 
 
 @functools.cache
-def _trial(dtype: torch.dtype) -> str | None:
-    """With few rows and with many, and in sizes that leave partial tiles."""
-    layer = functools.partial(linear, entry="native")
+def _self_test(dtype: torch.dtype) -> str | None:
+    """Compare the native layer with torch's, on few rows and on many, in sizes that leave partial tiles."""
+    layer = functools.partial(linear, backend="native")
     cpu = torch.device("cpu")
-    shapes = ([(rows, 301), (131, 301), (131,)] for rows in (5, 149))
-    return next(filter(None, (disagreement(layer, F.linear, some, cpu, dtype) for some in shapes)), None)
+    for rows in (5, 149):
+        if failure := disagreement(layer, F.linear, [(rows, 301), (131, 301), (131,)], cpu, dtype):
+            return failure
+    return None
 
 
-def add_to_gradient(weight: Tensor, left: Tensor, right: Tensor, entry: str) -> None:
+def add_to_gradient(weight: Tensor, left: Tensor, right: Tensor, backend: str) -> None:
+    """Add `left @ right` to `weight.grad`."""
     if weight.grad is None and weight.dtype != left.dtype:
         weight.grad = empty(weight, *weight.shape).zero_()
-    weight.grad = ENTRIES[entry](left, right, weight.grad)
+    weight.grad = ENTRIES[backend](left, right, weight.grad)
 
 
 def linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    entry: str,
+    backend: str,
     adapter: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
     in_place: bool = False,
 ) -> Tensor:
-    """`x W' + bias + x A' B'`, in the dtype of `x`. Only `weight` may have another, and is then rounded as it is read.
+    """Apply a linear layer, and the LoRA matrices `adapter = (A, B)` if given.
 
-    With `in_place` the backward pass writes to `weight.grad` itself, so no hook on the weight is called.
+        x @ weight.T + bias + (x @ A.T) @ B.T
+
+    The result has the dtype of `x`. Only `weight` may have another dtype, and it is then rounded as it is read. With
+    `in_place` the backward pass adds to `weight.grad` directly, so no hook on the weight is called.
     """
     rows = x.reshape(-1, x.shape[-1])
-    (a, b) = adapter
+    a, b = adapter
     if torch.is_grad_enabled():
-        result = _Linear.apply(rows, weight, bias, a, b, entry, in_place)
+        result = _Linear.apply(rows, weight, bias, a, b, backend, in_place)
     else:
-        result = _affine(rows, weight, bias, None if a is None else ENTRIES[entry](rows, a.T), b, entry)
+        low_rank = None if a is None else ENTRIES[backend](rows, a.T)
+        result = _affine(rows, weight, bias, low_rank, b, backend)
     return result.view(*x.shape[:-1], len(weight))
 
 
 def _affine(
-    x: Tensor, weight: Tensor, bias: Tensor | None, thin: Tensor | None, b: Tensor | None, entry: str
+    x: Tensor, weight: Tensor, bias: Tensor | None, low_rank: Tensor | None, b: Tensor | None, backend: str
 ) -> Tensor:
-    result = ENTRIES[entry](x, weight.T, None if bias is None else bias.repeat(x.shape[0], 1))
-    return result if thin is None or b is None else ENTRIES[entry](thin, b.T, result)
+    """Return `x @ weight.T + bias + low_rank @ b.T`."""
+    initial = None if bias is None else bias.repeat(x.shape[0], 1)
+    result = ENTRIES[backend](x, weight.T, initial)
+    if low_rank is None or b is None:
+        return result
+    return ENTRIES[backend](low_rank, b.T, result)
 
 
-# One operator, so that selective recomputation keeps its result, and sees no product changed in place.
+# This is one operator so that selective activation checkpointing saves its output, and never sees a matmul's output
+# changed in place.
 torch.library.define("treadle::affine", torch.library.infer_schema(_affine, mutates_args=()))
 torch.library.impl("treadle::affine", "CompositeExplicitAutograd", _affine)
 AFFINE = torch.ops.treadle.affine.default
@@ -104,28 +129,31 @@ class _Linear(torch.autograd.Function):
         bias: Tensor | None,
         a: Tensor | None,
         b: Tensor | None,
-        entry: str,
+        backend: str,
         in_place: bool,
     ) -> Tensor:
-        thin = None if a is None else ENTRIES[entry](x, a.T)
-        ctx.save_for_backward(x if a is not None or weight.requires_grad else None, weight, a, b, thin)
-        ctx.entry = entry
-        ctx.owner = weight if in_place else None
-        return AFFINE(x, weight, bias, thin, b, entry)
+        low_rank = None if a is None else ENTRIES[backend](x, a.T)
+        needs_x = a is not None or weight.requires_grad
+        ctx.save_for_backward(x if needs_x else None, weight, a, b, low_rank)
+        ctx.backend = backend
+        ctx.in_place_weight = weight if in_place else None
+        return AFFINE(x, weight, bias, low_rank, b, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, a, b, thin) = ctx.saved_tensors
-        product = ENTRIES[ctx.entry]
-        of_x = product(grad, weight) if ctx.needs_input_grad[0] else None
-        of_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        of_weight = of_a = of_b = None
-        if ctx.needs_input_grad[1] and ctx.owner is not None:
-            add_to_gradient(ctx.owner, grad.T, x, ctx.entry)
+        x, weight, a, b, low_rank = ctx.saved_tensors
+        multiply = ENTRIES[ctx.backend]
+        grad_x = multiply(grad, weight) if ctx.needs_input_grad[0] else None
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        grad_weight = grad_a = grad_b = None
+        if ctx.needs_input_grad[1] and ctx.in_place_weight is not None:
+            add_to_gradient(ctx.in_place_weight, grad.T, x, ctx.backend)
         elif ctx.needs_input_grad[1]:
-            of_weight = product(grad.T, x)
+            grad_weight = multiply(grad.T, x)
         if a is not None:
-            of_thin = product(grad, b)
-            of_x = None if of_x is None else product(of_thin, a, of_x)
-            of_a, of_b = product(of_thin.T, x), product(thin.T, grad).T  # twice as fast as `grad.T @ thin`
-        return of_x, of_weight, of_bias, of_a, of_b, None, None
+            grad_low_rank = multiply(grad, b)
+            if grad_x is not None:
+                grad_x = multiply(grad_low_rank, a, grad_x)
+            grad_a = multiply(grad_low_rank.T, x)
+            grad_b = multiply(low_rank.T, grad).T  # twice as fast as `grad.T @ low_rank`
+        return grad_x, grad_weight, grad_bias, grad_a, grad_b, None, None

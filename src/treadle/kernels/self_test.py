@@ -1,4 +1,4 @@
-"""An entry is tried against its reference on the run's own device, forward and backward, before it is trusted."""
+"""The self-test: before a back end is used, it is compared with its reference on the run's own device."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,7 +11,7 @@ Function = Callable[..., Tensor | Sequence[Tensor]]
 
 
 def disagreement(
-    entry: Function,
+    backend: Function,
     reference: Function,
     shapes: Sequence[Sequence[int]],
     device: torch.device,
@@ -19,25 +19,32 @@ def disagreement(
     limit: float | None = None,
     backward: bool = True,
 ) -> str | None:
-    """Both get the same random tensors of these shapes, and the reference gets them in fp32."""
+    """Compare outputs, and gradients too if `backward`. Return what went wrong, or None if the two agree.
+
+    Both functions get the same random inputs of these shapes, and the reference gets them in fp32. `limit` is the
+    largest relative error allowed.
+    """
     limit = limit or (1e-4 if dtype == torch.float32 else 0.02)
 
     @torch.inference_mode(False)  # which also turns gradients on
-    def results(function: Function, kind: torch.dtype) -> list[Tensor]:
+    def results(function: Function, input_dtype: torch.dtype) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)
 
-        def noise(shape: Sequence[int]) -> Tensor:
-            return torch.randn(shape, generator=generator).to(dtype).to(device, kind)
+        def random(shape: Sequence[int]) -> Tensor:
+            return torch.randn(shape, generator=generator).to(dtype).to(device, input_dtype)
 
-        leaves = [noise(shape).requires_grad_(backward) for shape in shapes]
-        outputs = [found] if isinstance(found := function(*leaves), Tensor) else list(found)
-        outers = [noise(output.shape).to(output.dtype) for output in outputs]
-        kept = [output.detach().clone() for output in outputs]
-        return [*kept, *torch.autograd.grad(outputs, leaves, outers)] if backward else kept
+        inputs = [random(shape).requires_grad_(backward) for shape in shapes]
+        returned = function(*inputs)
+        outputs = [returned] if isinstance(returned, Tensor) else list(returned)
+        grad_outputs = [random(output.shape).to(output.dtype) for output in outputs]
+        values = [output.detach().clone() for output in outputs]
+        if not backward:
+            return values
+        return [*values, *torch.autograd.grad(outputs, inputs, grad_outputs)]
 
     try:
-        pairs = zip(results(entry, dtype), results(reference, torch.float32), strict=True)
-        agrees = all((found - expected).norm() <= limit * expected.norm() for found, expected in pairs)
+        pairs = zip(results(backend, dtype), results(reference, torch.float32), strict=True)
+        agrees = all((actual - expected).norm() <= limit * expected.norm() for actual, expected in pairs)
     except Exception as error:  # each compiler and library has errors of its own
-        return f"it fails a trial: {first_line(error)}"
-    return None if agrees else "it differs from the reference in a trial"
+        return f"it fails its self-test: {first_line(error)}"
+    return None if agrees else "it differs from the reference in its self-test"

@@ -1,4 +1,4 @@
-"""Which entry fills each slot."""
+"""The choice of a back end for each kernel slot."""
 
 import importlib.util
 import warnings
@@ -7,15 +7,18 @@ from dataclasses import dataclass
 
 import torch
 
-from treadle.kernels import cpu as native
+from treadle.kernels import cpu
 from treadle.runtime.errors import InputError
 
-# Why an entry cannot run, if it cannot; or a trial that will tell, which is run only if the entry's turn comes.
+# Why a back end cannot run, or None if it can. A callable is a self-test that returns the same, and it is run only if
+# that back end is about to be chosen.
 UnsupportedReason = str | Callable[[], str | None] | None
 
 
 @dataclass(frozen=True)
 class Kernels:
+    """The name of the back end that fills each of a model's slots."""
+
     attention: str
     linear: str
     rms_norm: str
@@ -27,12 +30,15 @@ class Kernels:
 
 @dataclass(frozen=True)
 class Platform:
+    """What a back end needs from the machine."""
+
     device: str
-    module: str = "torch"
-    install: str = ""
-    generations: range = range(8, 99)  # of CUDA devices: 8 is Ampere, and 9 Hopper
+    module: str = "torch"  # which must be installed
+    install: str = ""  # how to install it
+    generations: range = range(8, 99)  # major CUDA compute capabilities: 8 is Ampere, and 9 is Hopper
 
 
+# A back end that is not listed is plain torch: it runs everywhere, and needs no self-test.
 PLATFORMS = {
     "flash3": Platform("cuda", "flash_attn_interface", "a build of flash-attention's hopper folder", range(9, 10)),
     "flash2": Platform("cuda", "flash_attn", "`pip install flash-attn --no-build-isolation`"),
@@ -45,25 +51,33 @@ PLATFORMS = {
 }
 
 
-def lacking(entry: str, device: torch.device) -> str | None:
-    """What this machine lacks for one of the entries that do not run everywhere."""
-    platform = PLATFORMS[entry]
+def missing_requirement(backend: str, device: torch.device) -> str | None:
+    """Return what this machine lacks for a back end in `PLATFORMS`, or None if it lacks nothing."""
+    platform = PLATFORMS[backend]
     if device.type != platform.device:
         return f"it needs train.device: {platform.device}"
-    if entry == "native":
-        return native.lacking()
-    if device.type == "cuda" and (found := torch.cuda.get_device_capability(device)[0]) not in platform.generations:
-        return f"it does not serve GPUs of compute capability {found}"
+    if backend == "native":
+        return cpu.missing_requirement()
+    if device.type == "cuda":
+        capability = torch.cuda.get_device_capability(device)[0]
+        if capability not in platform.generations:
+            return f"it does not support GPUs of compute capability {capability}"
     return None if importlib.util.find_spec(platform.module) else f"it needs {platform.install}"
 
 
-def choose(slot: str, wanted: str, obstacles: Mapping[str, UnsupportedReason]) -> str:
-    """`obstacles` lists the entries, fastest first."""
-    for entry in obstacles if wanted == "auto" else [wanted]:
-        unsupported_reason = obstacles[entry]
-        if not (reason := unsupported_reason() if callable(unsupported_reason) else unsupported_reason):
-            return entry
-        if wanted == "auto" and callable(unsupported_reason):
-            warnings.warn(f"kernels.{slot}: {entry} is passed over, because {reason}", stacklevel=2)
-    usable = ", ".join(name for name, other in obstacles.items() if name != wanted and not isinstance(other, str))
+def choose(slot: str, wanted: str, reasons: Mapping[str, UnsupportedReason]) -> str:
+    """Return the back end `wanted`, or for `auto` the first in `reasons` that can run.
+
+    `auto` warns when it skips a back end that fails its self-test. Naming one that cannot run is an error.
+    """
+    candidates = list(reasons) if wanted == "auto" else [wanted]
+    for backend in candidates:
+        reason = reasons[backend]
+        if callable(reason):
+            reason = reason()
+            if reason and wanted == "auto":
+                warnings.warn(f"kernels.{slot}: {backend} is passed over, because {reason}", stacklevel=2)
+        if not reason:
+            return backend
+    usable = ", ".join(name for name, other in reasons.items() if name != wanted and not isinstance(other, str))
     raise InputError(f"kernels.{slot}: {wanted} cannot run here, because {reason}. These can: {usable}")

@@ -1,4 +1,4 @@
-"""A layout as one range of keys for each query, which is how tiled kernels read it."""
+"""An attention layout as one range of keys for each query, which is the form that tiled kernels read."""
 
 import torch
 from torch import Tensor
@@ -7,12 +7,17 @@ from treadle.kernels.layout import AttentionLayout
 
 
 def spans(layout: AttentionLayout, window: int | None) -> tuple[Tensor, Tensor]:
-    """The first and last key that each token may see, among the keys along the paths. Each is [tokens], int32."""
-    places = torch.arange(sum(layout.lengths), dtype=torch.int32, device=layout.bounds.device)
-    ends = torch.searchsorted(layout.bounds, places, right=True)
-    firsts = layout.key_bounds[ends - 1]
-    lasts = layout.key_bounds[ends] - 1
-    if layout.blocks is not None:  # their labels decide the rest
+    """Return the first and the last key that each token may attend to, as indices into `layout.along_paths(keys)`.
+
+    Each is [tokens], int32.
+    """
+    positions = torch.arange(sum(layout.lengths), dtype=torch.int32, device=layout.bounds.device)
+    next_segment = torch.searchsorted(layout.bounds, positions, right=True)
+    firsts = layout.key_bounds[next_segment - 1]
+    lasts = layout.key_bounds[next_segment] - 1
+    if layout.blocks is not None:  # within the path, the block labels decide
         return firsts, lasts
-    lasts = lasts - (layout.bounds[ends] - 1 - places)
-    return torch.maximum(firsts, lasts - (window - 1)) if window else firsts, lasts
+    lasts = lasts - (layout.bounds[next_segment] - 1 - positions)
+    if window:
+        firsts = torch.maximum(firsts, lasts - (window - 1))
+    return firsts, lasts

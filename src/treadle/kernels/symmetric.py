@@ -1,7 +1,10 @@
-"""`beta * addend + alpha * left @ right` for a batch whose results are known to be symmetric.
+"""The symmetric slot: Muon's batched matmul, for results that are known to be symmetric.
 
-The sum is formed inside the product: rounding the two apart gives Muon's iteration two to three times the error. Nor
-may a factor stand in for its transpose: it is symmetric only to rounding, and the Gram iteration magnifies the rest.
+    beta * addend + alpha * left @ right
+
+The addition happens inside the matmul, because rounding the two terms separately gives the Newton-Schulz iteration two
+to three times the error. An operand is never used in place of its transpose: it is symmetric only up to rounding, and
+the Gram iteration magnifies the difference.
 """
 
 import functools
@@ -15,11 +18,11 @@ from treadle.kernels import triton
 from treadle.kernels.self_test import disagreement
 from treadle.kernels.slots import choose
 
-Product = Callable[..., Tensor]
+Matmul = Callable[..., Tensor]
 
-STRIP = 144  # the fewest rows in a strip; with fewer, the products lose more speed than they save work
-MOST_STRIPS = 8
-TRITON_FROM = 1024  # rows; below it the library's whole product is as quick
+MIN_STRIP_ROWS = 144  # the fewest rows in a strip; narrower matmuls lose more speed than they save work
+MAX_STRIPS = 8
+MIN_TRITON_ROWS = 1024  # for smaller matrices, torch's full matmul is as fast
 
 
 def reference(left: Tensor, right: Tensor, addend: Tensor | None = None, beta: float = 1, alpha: float = 1) -> Tensor:
@@ -29,40 +32,49 @@ def reference(left: Tensor, right: Tensor, addend: Tensor | None = None, beta: f
 
 
 def strips(left: Tensor, right: Tensor, addend: Tensor | None = None, beta: float = 1, alpha: float = 1) -> Tensor:
-    """Each strip of rows up to the diagonal, mirrored above it."""
+    """Compute the lower triangle in strips of rows, and mirror each strip above the diagonal."""
     size = left.shape[1]
-    if (count := min(size // STRIP, MOST_STRIPS)) < 2:
+    count = min(size // MIN_STRIP_ROWS, MAX_STRIPS)
+    if count < 2:
         return reference(left, right, addend, beta, alpha)
     out = left.new_empty(len(left), size, size)
-    for start, end in itertools.pairwise([*(size * i // count // 16 * 16 for i in range(count)), size]):
+    starts = [size * i // count // 16 * 16 for i in range(count)]
+    for start, end in itertools.pairwise([*starts, size]):
         part = None if addend is None else addend[:, start:end, :end]
-        out[:, start:end, :end] = strip = reference(left[:, start:end], right[:, :, :end], part, beta, alpha)
+        strip = reference(left[:, start:end], right[:, :, :end], part, beta, alpha)
+        out[:, start:end, :end] = strip
         out[:, :start, start:end] = strip[:, :, :start].mT
     return out
 
 
-def tiles(left: Tensor, right: Tensor, addend: Tensor | None = None, beta: float = 1, alpha: float = 1) -> Tensor:
-    from treadle.kernels.triton.symmetric import product
+def with_triton(left: Tensor, right: Tensor, addend: Tensor | None = None, beta: float = 1, alpha: float = 1) -> Tensor:
+    from treadle.kernels.triton.symmetric import symmetric_matmul
 
-    return (product if left.shape[1] >= TRITON_FROM else reference)(left, right, addend, beta, alpha)
-
-
-ENTRIES: dict[str, Product] = {"triton": tiles, "strips": strips, "reference": reference}
-
-
-def trial(device: torch.device, dtype: torch.dtype) -> str | None:
-    def products(product: Product, x: Tensor) -> list[Tensor]:
-        square = product(x / 8, x.mT / 8)
-        return [square, product(square, square, square, -3, 0.5)]
-
-    entry, plain = (functools.partial(products, product) for product in (tiles, reference))
-    return disagreement(entry, plain, [(1, TRITON_FROM + 8, 72)], device, dtype, backward=False)
+    if left.shape[1] < MIN_TRITON_ROWS:
+        return reference(left, right, addend, beta, alpha)
+    return symmetric_matmul(left, right, addend, beta, alpha)
 
 
-def pick(wanted: str, device: torch.device, dtype: torch.dtype) -> str:
-    obstacles = {
-        "triton": triton.unsupported_reason(device, dtype) or functools.partial(trial, device, dtype),
+ENTRIES: dict[str, Matmul] = {"triton": with_triton, "strips": strips, "reference": reference}
+
+
+def self_test(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Compare the Triton kernel with the reference, with and without an addend."""
+
+    def outputs(matmul: Matmul, x: Tensor) -> list[Tensor]:
+        square = matmul(x / 8, x.mT / 8)
+        return [square, matmul(square, square, square, -3, 0.5)]
+
+    backend = functools.partial(outputs, with_triton)
+    expected = functools.partial(outputs, reference)
+    return disagreement(backend, expected, [(1, MIN_TRITON_ROWS + 8, 72)], device, dtype, backward=False)
+
+
+def choose_backend(wanted: str, device: torch.device, dtype: torch.dtype) -> str:
+    """Return the name of the back end to use. `wanted` is a name or `auto`."""
+    reasons = {
+        "triton": triton.unsupported_reason(device, dtype) or functools.partial(self_test, device, dtype),
         "strips": None if device.type == "cpu" else "it is for a CPU",
         "reference": None,
     }
-    return choose("symmetric", wanted, obstacles)
+    return choose("symmetric", wanted, reasons)

@@ -90,7 +90,7 @@ def _leak(model: Model, alone: Pack, packed: Pack, calls: list[AttentionCall]) -
 
     def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
         calls.append(
-            AttentionCall(replace(rule, caller=None), query.shape[1], key.shape[-1], value.shape[-1], key.shape[1])
+            AttentionCall(replace(rule, module=None), query.shape[1], key.shape[-1], value.shape[-1], key.shape[1])
         )
         return reference(query, key, value, layout, rule)
 

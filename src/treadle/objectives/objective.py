@@ -64,7 +64,7 @@ class Objective(ABC):
 
         def keep(pack: Pack, head: Head) -> None:
             nonlocal like
-            like = head.kept(like)
+            like = head.detached(like)
             self._frozen = {**self._frozen, pack.samples: like}
 
         if self.needs.reference:

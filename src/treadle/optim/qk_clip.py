@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels import max_logits
-from treadle.kernels.attention import Attend, AttentionRule, repeated
+from treadle.kernels.attention import Attend, AttentionRule, repeat_kv
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.attention import use_packed
 from treadle.models.network import run_stock
@@ -42,7 +42,7 @@ class ShardedQKClip:
         _try_out(self.clip, with_random_weights(source.skeleton(), mesh.device).eval(), mesh.device)
         widest = max(call.key_size for call in traits.calls)
         self.mesh = mesh
-        self.kernel = max_logits.pick(recipe.kernels.max_logits, mesh.device, dtype, widest)
+        self.kernel = max_logits.choose_backend(recipe.kernels.max_logits, mesh.device, dtype, widest)
         self.numbers = {model.get_submodule(layer.path): index for index, layer in enumerate(self.clip.layers)}
         self.peaks = torch.full(self.clip.shape, -torch.inf, device=mesh.device)
 
@@ -57,7 +57,7 @@ class ShardedQKClip:
 
         def watched(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
             if torch.is_grad_enabled():  # only training counts; a recomputed layer finds the same again
-                number = self.numbers[rule.caller]
+                number = self.numbers[rule.module]
                 heads = query.shape[1]
                 first = part * heads % self.clip.layers[number].heads
                 with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
@@ -92,8 +92,8 @@ def _try_out(clip: QKClip, model: Model, device: torch.device) -> None:
         found = {}
 
         def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-            found[rule.caller] = torch.einsum("qhd,khd->hqk", query, repeated(key, query.shape[1]))
-            return repeated(value, query.shape[1])  # so that later layers' inputs do not depend on the logits
+            found[rule.module] = torch.einsum("qhd,khd->hqk", query, repeat_kv(key, query.shape[1]))
+            return repeat_kv(value, query.shape[1])  # so that later layers' inputs do not depend on the logits
 
         run_stock(model, pack, attend)
         return found

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.data.packing.pack import Pack
-from treadle.kernels.attention import Attend, AttentionRule, repeated
+from treadle.kernels.attention import Attend, AttentionRule, repeat_kv
 from treadle.kernels.head import Head, Scores, TokenLoss
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.families.gated_deltanet import Heads, recurrent_of
@@ -20,7 +20,7 @@ from treadle.parallel.mesh import Axis
 
 def _by_heads(axis: Axis, x: Tensor) -> Tensor:  # [tokens / ranks, heads, size] -> [tokens, heads / ranks, size]
     # Key-value heads are repeated until they go round. Each copy still lies with the queries that use it.
-    x = repeated(x, math.lcm(axis.size, x.shape[1]))
+    x = repeat_kv(x, math.lcm(axis.size, x.shape[1]))
     return exchange(x.unflatten(1, (axis.size, -1)).transpose(0, 1), axis).flatten(0, 1)
 
 
@@ -67,8 +67,8 @@ class WholeHead:
     def logits(self, rows: slice) -> Tensor:
         return self.head.logits(rows)
 
-    def noting(self, log_probs: Tensor) -> Head:
-        return dataclasses.replace(self, head=self.head.noting(log_probs[self.pack.mine]))
+    def recording(self, log_probs: Tensor) -> Head:
+        return dataclasses.replace(self, head=self.head.recording(log_probs[self.pack.mine]))
 
-    def kept(self, like: Head | None) -> Head:
-        return dataclasses.replace(self, head=self.head.kept(like.head if isinstance(like, WholeHead) else None))
+    def detached(self, like: Head | None) -> Head:
+        return dataclasses.replace(self, head=self.head.detached(like.head if isinstance(like, WholeHead) else None))

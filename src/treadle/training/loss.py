@@ -55,7 +55,7 @@ class StepLoss:
         log_probs = None
         if head and self._train and policy.source_names:
             log_probs = torch.full_like(pack.weights, torch.nan)
-            head = head.noting(log_probs)
+            head = head.recording(log_probs)
         objective_terms = policy.objective.terms(pack, head) if head else {}
         balance_terms = policy.balance.terms(pack) if self._train else {}
 

@@ -1,4 +1,4 @@
-"""Kernels in C, for x86 processors. Each file is compiled for the processor at hand on first use, and then cached."""
+"""The `native` back ends: C kernels for x86 processors, compiled for this processor on first use and then cached."""
 
 import ctypes
 import functools
@@ -20,7 +20,7 @@ from torch.profiler import record_function
 
 from treadle.runtime.machine import cache_folder, processor_info
 
-# No OpenMP library is linked, so the calls go to the one that torch has loaded. Two would fight over the cores.
+# No OpenMP library is linked, so the kernels use the one that torch has loaded. Two would compete for the cores.
 FLAGS = (
     "-O3 -march=native -mprefer-vector-width=512 -ffp-contract=fast -fno-math-errno -fno-trapping-math "
     "-fopenmp -shared -fPIC -nodefaultlibs"
@@ -28,7 +28,8 @@ FLAGS = (
 SOURCES = Path(__file__).parent
 
 
-def lacking() -> str | None:
+def missing_requirement() -> str | None:
+    """Return what this machine lacks to build the kernels, or None if it lacks nothing."""
     if platform.libc_ver()[0] != "glibc" or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return "it needs Linux, and a processor with AVX2"
     return None if shutil.which("gcc") else "it needs gcc"
@@ -36,62 +37,63 @@ def lacking() -> str | None:
 
 @functools.cache
 def library(name: str, *defines: str) -> ctypes.CDLL:
+    """Load the library built from `name`.c with these preprocessor symbols. Compile it first if it is not cached."""
     source = SOURCES / f"{name}.c"
     options = [*FLAGS.split(), *(f"-D{define}" for define in defines)]
-    if torch.backends.cpu.get_cpu_capability() == "AVX2":  # also where ATEN_CPU_CAPABILITY holds torch back
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":  # also when ATEN_CPU_CAPABILITY limits torch to AVX2
         options.append("-mno-avx512f")
     texts = [path.read_text() for path in (source, *sorted(SOURCES.glob("*.h")))]
-    machine = [processor_info("model name"), processor_info("flags"), platform.libc_ver()]  # a home may be shared
-    kept = (
-        cache_folder()
-        / "kernels"
-        / f"{name}-{hashlib.sha256(repr([texts, options, machine]).encode()).hexdigest()[:16]}.so"
-    )
+    # The cache folder may be shared by machines of different kinds.
+    machine = [processor_info("model name"), processor_info("flags"), platform.libc_ver()]
+    digest = hashlib.sha256(repr([texts, options, machine]).encode()).hexdigest()
+    cached = cache_folder() / "kernels" / f"{name}-{digest[:16]}.so"
     with suppress(OSError):
-        return ctypes.CDLL(str(kept))
+        return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory(prefix="treadle-") as folder:
-        built = Path(folder, kept.name)
-        done = subprocess.run(["gcc", *options, source, "-o", built, "-lm", "-lc"], capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(f"gcc says: {(re.findall('.*error.*', done.stderr) or [done.stderr])[0]}")
-        with suppress(OSError):  # without a cache, each process compiles
-            _keep(built.read_bytes(), kept)
-            return ctypes.CDLL(str(kept))
+        built = Path(folder, cached.name)
+        gcc = subprocess.run(["gcc", *options, source, "-o", built, "-lm", "-lc"], capture_output=True, text=True)
+        if gcc.returncode:
+            errors = re.findall(".*error.*", gcc.stderr)
+            raise RuntimeError(f"gcc says: {errors[0] if errors else gcc.stderr}")
+        with suppress(OSError):  # if the cache cannot be written, each process compiles its own
+            _write_atomically(built.read_bytes(), cached)
+            return ctypes.CDLL(str(cached))
         return ctypes.CDLL(str(built))
 
 
-def _keep(content: bytes, path: Path) -> None:
-    """Whole or not at all: to load half a library would crash the process."""
+def _write_atomically(content: bytes, path: Path) -> None:
+    """Write a file atomically, because loading half a library would crash the process."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(dir=path.parent) as folder,
-        (partial := Path(folder, "partial")).open("wb") as file,
-    ):
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        partial = Path(folder, "partial")
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
         partial.replace(path)
 
 
 def is_real(tensor: Tensor) -> bool:
-    """The estimate of memory runs the kernels on tensors that have no values."""
+    """Return whether a tensor has values. The memory estimate runs the kernels on fake and meta tensors."""
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
-def labelled(function: Any) -> AbstractContextManager[Any]:
-    """For a profile, which would not show a call that is none of torch's operators."""
+def profiler_label(function: Any) -> AbstractContextManager[Any]:
+    """Return a context that names a C call in torch's profiler, which otherwise shows only torch's operators."""
     return record_function(f"treadle::{function.__name__}") if torch.autograd._profiler_enabled() else nullcontext()
 
 
 def call(function: Any, *arguments: Tensor | int | float) -> None:
-    """Each is passed as a pointer, a long or a float. The first is a tensor."""
+    """Call a C function with tensors as pointers, ints as longs, and floats. The first argument must be a tensor."""
     assert isinstance(arguments[0], Tensor)
     if is_real(arguments[0]):
-        with labelled(function):
-            function(*map(_for_c, arguments))
+        with profiler_label(function):
+            function(*map(_to_ctype, arguments))
 
 
-def _for_c(value: Tensor | int | float) -> Any:
+def _to_ctype(value: Tensor | int | float) -> Any:
     if isinstance(value, int):
         return ctypes.c_long(value)
-    return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_void_p(value.data_ptr())
+    if isinstance(value, float):
+        return ctypes.c_float(value)
+    return ctypes.c_void_p(value.data_ptr())

@@ -1,4 +1,4 @@
-"""The native entry of the attention slot. It reads shared keys where they lie, and keeps what flash attention keeps."""
+"""The native back end of the attention slot: flash attention in C. It reads shared keys in place, without a copy."""
 
 import ctypes
 import math
@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.kernels.cpu import is_real, labelled, library
+from treadle.kernels.cpu import is_real, library, profiler_label
 from treadle.kernels.layout import AttentionLayout
 
-MOST_PARTS = 16  # of the keys' gradients, each of which takes their memory
-POINTERS = "query key value result totals of_result of_query of_key of_value bounds key_bounds paths"
+MAX_PARTS = 16  # partial sums of the keys' and values' gradients. Each is as large as the whole gradient
+# The fields of `Job` in attention.c.
+POINTERS = "query key value result logsumexp grad_result grad_query grad_key grad_value bounds key_bounds paths"
 SIZES = "segments keys key_heads group key_size value_size window parts"
 
 
@@ -23,48 +24,54 @@ class _Job(ctypes.Structure):
     )
 
 
-def attention(
+def native_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, scale: float, window: int | None
 ) -> Tensor:
     keys = sum(layout.key_lengths) if layout.paths is None else len(query)
-    assert len(query) == sum(layout.lengths) and key.shape[:2] == value.shape[:2] and len(key) == keys
-    assert (
-        query.shape[1] % key.shape[1] == 0
-        and key.shape[2] == query.shape[2]
-        and max(key.shape[2], value.shape[2]) <= 256
-    )
+    # The C code checks no bounds.
+    assert len(query) == sum(layout.lengths)
+    assert len(key) == keys
+    assert key.shape[:2] == value.shape[:2]
+    assert query.shape[1] % key.shape[1] == 0
+    assert key.shape[2] == query.shape[2]
+    assert max(key.shape[2], value.shape[2]) <= 256
     return _Attention.apply(query, key, value, layout, scale, min(window or keys, keys))
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *rule: Any) -> Tensor:
-        totals = query.new_empty(query.shape[:2], dtype=torch.float32)
-        result = totals.new_empty(*totals.shape, value.shape[2])
-        _attend([query, key, value, result, totals], torch.get_num_threads(), *rule)
-        ctx.save_for_backward(query, key, value, result, totals)
+        logsumexp = query.new_empty(query.shape[:2], dtype=torch.float32)
+        result = logsumexp.new_empty(*logsumexp.shape, value.shape[2])
+        _attend([query, key, value, result, logsumexp], torch.get_num_threads(), *rule)
+        ctx.save_for_backward(query, key, value, result, logsumexp)
         ctx.rule = rule
         return result.to(value.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, result, totals = ctx.saved_tensors
+        query, key, value, result, logsumexp = ctx.saved_tensors
         threads = torch.get_num_threads()
-        parts = min(MOST_PARTS, threads // math.gcd(threads, key.shape[1]))  # so that each thread has as many tasks
-        grads = (
-            totals.new_empty(query.shape),
-            totals.new_zeros(parts, *key.shape),
-            totals.new_zeros(parts, *value.shape),
-        )
-        _attend([query, key, value, result, totals, grad, *grads], parts, *ctx.rule)
-        return grads[0], grads[1].sum(0), grads[2].sum(0), None, None, None
+        # So that all threads get equally many tasks.
+        parts = min(MAX_PARTS, threads // math.gcd(threads, key.shape[1]))
+        grad_query = logsumexp.new_empty(query.shape)
+        grad_key = logsumexp.new_zeros(parts, *key.shape)
+        grad_value = logsumexp.new_zeros(parts, *value.shape)
+        _attend([query, key, value, result, logsumexp, grad, grad_query, grad_key, grad_value], parts, *ctx.rule)
+        return grad_query, grad_key.sum(0), grad_value.sum(0), None, None, None
 
 
 def _attend(tensors: list[Tensor], parts: int, layout: AttentionLayout, scale: float, window: int) -> None:
-    query, key, value, *_ = tensors = [tensor.float().contiguous() for tensor in tensors]
-    if is_real(query):
-        pointers = [tensor.data_ptr() for tensor in tensors] + [None] * (9 - len(tensors))
-        pointers += [None if x is None else x.data_ptr() for x in (layout.bounds, layout.key_bounds, layout.paths)]
-        sizes = len(layout.lengths), *key.shape[:2], query.shape[1] // key.shape[1], key.shape[2], value.shape[2]
-        with labelled(attend := library("attention").attend):
-            attend(ctypes.byref(_Job(*pointers, *sizes, window, parts, scale)))
+    """Run the forward pass on the first five tensors of `POINTERS`, or the backward pass on the first nine."""
+    tensors = [tensor.float().contiguous() for tensor in tensors]
+    query, key, value = tensors[:3]
+    if not is_real(query):
+        return
+    pointers = [tensor.data_ptr() for tensor in tensors] + [None] * (9 - len(tensors))
+    pointers += [None if x is None else x.data_ptr() for x in (layout.bounds, layout.key_bounds, layout.paths)]
+    keys, key_heads, key_size = key.shape
+    group = query.shape[1] // key_heads
+    job = _Job(*pointers, len(layout.lengths), keys, key_heads, group, key_size, value.shape[2], window, parts, scale)
+    attend = library("attention").attend
+    with profiler_label(attend):
+        attend(ctypes.byref(job))

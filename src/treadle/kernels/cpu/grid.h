@@ -1,4 +1,4 @@
-// How threads divide a product's result: in the grid in which each has the least to copy.
+// How threads divide a matmul's output: into the grid that leaves each thread the least to copy.
 
 #include <omp.h>
 
@@ -6,13 +6,17 @@
 
 typedef struct {
     long i, j, rows, columns;  // a size is 0 or less for a thread that has no work
-} Share;
+} ThreadBlock;
 
-static inline Share share_of(long rows, long columns, long tile_rows) {
-    long threads = omp_get_num_threads(), me = omp_get_thread_num(), side = 1;
+// Return the calling thread's block of the output. `grid_columns` threads lie side by side.
+static inline ThreadBlock thread_block(long rows, long columns, long tile_rows) {
+    long threads = omp_get_num_threads(), thread = omp_get_thread_num(), grid_columns = 1;
     for (long n = 2; n <= threads && n * COLUMNS <= columns; n++)
-        if (threads % n == 0 && rows * n / threads + columns / n < rows * side / threads + columns / side) side = n;
-    long high = tile_rows * pieces(pieces(rows, tile_rows), threads / side), i = me / side * high;
-    long wide = COLUMNS * pieces(pieces(columns, COLUMNS), side), j = me % side * wide;
-    return (Share){i, j, min(high, rows - i), min(wide, columns - j)};
+        if (threads % n == 0 &&
+            rows * n / threads + columns / n < rows * grid_columns / threads + columns / grid_columns)
+            grid_columns = n;
+    long height = tile_rows * ceil_div(ceil_div(rows, tile_rows), threads / grid_columns);
+    long width = COLUMNS * ceil_div(ceil_div(columns, COLUMNS), grid_columns);
+    long i = thread / grid_columns * height, j = thread % grid_columns * width;
+    return (ThreadBlock){i, j, min(height, rows - i), min(width, columns - j)};
 }

@@ -1,4 +1,4 @@
-"""Ascend's fused operators, as entries."""
+"""Back ends on the fused operators of Ascend NPUs."""
 
 import functools
 import itertools
@@ -9,7 +9,9 @@ from torch import Tensor
 
 from treadle.kernels.layout import AttentionLayout
 
-CAUSAL, BAND = 3, 4  # its sparse modes that align the last query with the last key
+# torch_npu's sparse modes that align the last query with the last key.
+CAUSAL = 3
+BAND = 4
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -21,35 +23,37 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    def turned(x: Tensor) -> Tensor:
+    def rotate(x: Tensor) -> Tensor:
         tables = (table[None, :, None].to(x.dtype) for table in (cos, sin))
         width = cos.shape[-1]
-        front = torch_npu.npu_rotary_mul(x[None, ..., :width], *tables).squeeze(0)
-        return front if width == x.shape[-1] else torch.cat([front, x[..., width:]], -1)
+        rotated = torch_npu.npu_rotary_mul(x[None, ..., :width], *tables).squeeze(0)
+        return rotated if width == x.shape[-1] else torch.cat([rotated, x[..., width:]], -1)
 
-    return turned(query), turned(key)
+    return rotate(query), rotate(key)
 
 
 def attention(
     query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, scale: float, window: int | None
 ) -> Tensor:
-    band = {"sparse_mode": BAND, "pre_tockens": window - 1, "next_tockens": 0} if window else {"sparse_mode": CAUSAL}
+    sparsity = (
+        {"sparse_mode": BAND, "pre_tockens": window - 1, "next_tockens": 0} if window else {"sparse_mode": CAUSAL}
+    )
     return torch_npu.npu_fusion_attention(
         query,
         key,
         value,
         query.shape[1],
         input_layout="TND",
-        atten_mask=_triangle(query.device),
+        atten_mask=_causal_mask(query.device),
         scale=scale,
         actual_seq_qlen=tuple(itertools.accumulate(layout.lengths)),
         actual_seq_kvlen=tuple(itertools.accumulate(layout.key_lengths)),
-        **band,
+        **sparsity,
     )[0]
 
 
 @functools.cache
-@torch.inference_mode(False)  # a sampler may be the first to ask
-def _triangle(device: torch.device) -> Tensor:
-    """It takes this one mask for all lengths."""
+@torch.inference_mode(False)  # a sampler may call this first, and training reuses the cached tensor
+def _causal_mask(device: torch.device) -> Tensor:
+    """Return the causal mask that torch_npu takes for all lengths."""
     return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)

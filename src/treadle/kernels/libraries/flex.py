@@ -1,4 +1,4 @@
-"""Flex attention: any layout, with windows, caps and sinks."""
+"""The FlexAttention back end. It supports every layout, sliding windows, soft caps and sinks."""
 
 import functools
 from collections.abc import Callable
@@ -16,12 +16,12 @@ from treadle.kernels.spans import spans
 
 TILE = 128
 
-_masks = WeakIdKeyDictionary()  # for each layout and window, so that the layers share one
+_masks = WeakIdKeyDictionary()  # {layout: {window: block mask}}, so that all layers share a mask
 
 
 @functools.cache
 def kernel() -> Callable[..., Any]:
-    return compiled(flex_attention, whole=True)
+    return compiled(flex_attention, fullgraph=True)
 
 
 def attention(
@@ -38,7 +38,8 @@ def attention(
         assert cap
         return cap * torch.tanh(score / cap)
 
-    if window not in (masks := _masks.setdefault(layout, {})):
+    masks = _masks.setdefault(layout, {})
+    if window not in masks:
         masks[window] = block_mask(layout, window)
     inputs = (x.contiguous()[None].transpose(1, 2) for x in (query, layout.along_paths(key), layout.along_paths(value)))
     with torch.autocast(query.device.type, enabled=False):
@@ -48,47 +49,54 @@ def attention(
             block_mask=masks[window],
             scale=scale,
             enable_gqa=True,
-            kernel_options={"FORCE_USE_FLEX_ATTENTION": True},  # or short packs get a second kernel
+            # Otherwise short packs compile a second, decoding kernel.
+            kernel_options={"FORCE_USE_FLEX_ATTENTION": True},
             return_aux=AuxRequest(lse=sinks is not None),
         )
-    if sinks is not None:  # the share of the softmax that the sink leaves
+    if sinks is not None:  # scale by the share of the softmax that the sink does not take
         result = (result * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(result.dtype)
     return result.squeeze(0).transpose(0, 1)
 
 
 def block_mask(layout: AttentionLayout, window: int | None) -> BlockMask:
-    """From the ends of each query's span, so that no [queries, keys] tensor is ever made."""
+    """Build the block mask from each query's range of keys, without ever making a [queries, keys] tensor."""
     queries = sum(layout.lengths)
     keys = sum(layout.key_lengths)
-    firsts = _tiled(spans(layout, window)[0], keys)
-    lasts = _tiled(spans(layout, window)[1], -1)
-    starts = torch.arange(0, keys, TILE, device=firsts.device)
-    (earliest, latest), (shortest, longest) = (x.view(-1, TILE).aminmax(dim=1, keepdim=True) for x in (firsts, lasts))
-    touched = (earliest < starts + TILE) & (starts <= longest)
-    full = (latest <= starts) & (starts + TILE - 1 <= shortest)
+    firsts, lasts = spans(layout, window)
+    firsts = _pad_to_tiles(firsts, keys)
+    lasts = _pad_to_tiles(lasts, -1)
+    starts = torch.arange(0, keys, TILE, device=firsts.device)  # of the tiles of keys
+    min_first, max_first = firsts.view(-1, TILE).aminmax(dim=1, keepdim=True)
+    min_last, max_last = lasts.view(-1, TILE).aminmax(dim=1, keepdim=True)
+    touched = (min_first < starts + TILE) & (starts <= max_last)  # tiles in which some query attends to some key
+    full = (max_first <= starts) & (starts + TILE - 1 <= min_last)  # tiles that need no mask
 
-    def within(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    def in_range(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
         return (firsts[q] <= k) & (k <= lasts[q])
 
-    sees = within
+    mask_mod = in_range
     if layout.blocks is not None:
-        own = _tiled(layout.blocks, 0)
-        others = _tiled(layout.along_paths(layout.blocks), 0)
+        query_labels = _pad_to_tiles(layout.blocks, 0)
+        key_labels = _pad_to_tiles(layout.along_paths(layout.blocks), 0)
         full = full & False
 
-        def sees(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
-            return within(batch, head, q, k) & sees_block(own[q], others[k])
+        def mask_mod(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+            return in_range(batch, head, q, k) & sees_block(query_labels[q], key_labels[k])
 
     return BlockMask.from_kv_blocks(
-        *_listed(touched & ~full), *_listed(full), BLOCK_SIZE=TILE, mask_mod=sees, seq_lengths=(queries, keys)
+        *_counts_and_indices(touched & ~full),
+        *_counts_and_indices(full),
+        BLOCK_SIZE=TILE,
+        mask_mod=mask_mod,
+        seq_lengths=(queries, keys),
     )
 
 
-def _tiled(values: Tensor, fill: int) -> Tensor:
+def _pad_to_tiles(values: Tensor, fill: int) -> Tensor:
     return F.pad(values, (0, -len(values) % TILE), value=fill)
 
 
-def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
-    """How many each row has, and which."""
+def _counts_and_indices(tiles: Tensor) -> tuple[Tensor, Tensor]:
+    """Return how many tiles are set in each row, and their indices, as `BlockMask.from_kv_blocks` takes them."""
     tiles = tiles[None, None].int()
     return tiles.sum(-1, dtype=torch.int32), tiles.argsort(dim=-1, descending=True, stable=True).int()

@@ -1,4 +1,4 @@
-"""Liger's kernels, as entries. None writes over a gradient that it is given, which a residual may share."""
+"""Back ends on Liger's kernels. None overwrites the gradient that it is given, which a residual path may share."""
 
 import torch
 from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
@@ -23,15 +23,20 @@ def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
     return query.squeeze(1), key.squeeze(1)
 
 
-class Head(ChunkedHead):
-    """Liger has only the loss. With a weight for each target, it forms the logits twice, and waits for the device."""
+class LigerHead(ChunkedHead):
+    """The chunked head with Liger's fused linear cross-entropy.
+
+    With a weight for each target, Liger computes the logits twice and synchronises with the device.
+    """
 
     def cross_entropy(self, weights: Tensor) -> Tensor:
-        if not len(weights) or self.bias is not None:  # it would leave these without gradients, or unscaled
+        # Liger would give no gradient without targets, and would not scale the bias.
+        if not len(weights) or self.bias is not None:
             return super().cross_entropy(weights)
         inputs = self.hidden * self.logit_transform.scale, self.weight.to(self.hidden.dtype), self.targets
+        # bias, class weights, ignore_index, z-loss, label smoothing, reduction, soft cap, return z-loss, sum's dtype
         options = None, None, -100, 0.0, 0.0, "none", self.logit_transform.cap, False, torch.float32
         losses = LigerFusedLinearCrossEntropyFunction.apply(*inputs, *options)[0]
-        if self.noted is not None:
-            self.noted.copy_(-losses.detach())
+        if self.log_probs_out is not None:
+            self.log_probs_out.copy_(-losses.detach())
         return (weights * losses).sum()

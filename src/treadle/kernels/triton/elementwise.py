@@ -1,4 +1,7 @@
-"""RMSNorm, SwiGLU and RoPE, each in one pass over its tensors. They compute in fp32, and write over no input."""
+"""RMSNorm, SwiGLU and RoPE in Triton, each in one pass over its tensors.
+
+They compute in fp32 and overwrite no input.
+"""
 
 from typing import Any
 
@@ -9,8 +12,8 @@ from torch import Tensor
 
 from treadle.kernels.triton import launch
 
-TILE = 4096  # elements that a program takes at a time, unless one row has more
-PARTS = 512  # of a norm weight's gradient. They are added up afterwards, in a fixed order
+TILE = 4096  # elements that a program handles at a time, unless one row has more
+PARTS = 512  # partial sums of a norm weight's gradient, which are added afterwards in a deterministic order
 
 
 @triton.jit
@@ -26,12 +29,12 @@ def norm_forward(
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, PADDED)[None, :]
-    places = rows * width + columns
-    inside = (rows < count) & (columns < width)
-    values = tl.load(x + places, mask=inside, other=0.0).to(tl.float32)
-    inverse = tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + eps)
+    offsets = rows * width + columns
+    in_bounds = (rows < count) & (columns < width)
+    values = tl.load(x + offsets, mask=in_bounds, other=0.0).to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + eps)
     scale = tl.load(weight + columns, mask=columns < width, other=0.0).to(tl.float32)
-    tl.store(out + places, values * inverse * scale, mask=inside)
+    tl.store(out + offsets, values * inverse_rms * scale, mask=in_bounds)
 
 
 @triton.jit
@@ -39,8 +42,8 @@ def norm_backward(
     x: tl.tensor,
     weight: tl.tensor,
     grad: tl.tensor,
-    of_x: tl.tensor,
-    parts: tl.tensor,
+    grad_x: tl.tensor,
+    partial_sums: tl.tensor,
     count: int,
     width: int,
     eps: float,
@@ -53,24 +56,24 @@ def norm_backward(
     total = tl.zeros((ROWS, PADDED), tl.float32)
     for start in range(part * ROWS, count, tl.num_programs(0) * ROWS):
         rows = (start + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        places = rows * width + columns
-        inside = (rows < count) & (columns < width)
-        values = tl.load(x + places, mask=inside, other=0.0).to(tl.float32)
-        outer = tl.load(grad + places, mask=inside, other=0.0).to(tl.float32)
-        inverse = tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + eps)
-        unit = values * inverse
-        along = tl.sum(outer * scale * unit, 1)[:, None] / width
-        tl.store(of_x + places, (outer * scale - unit * along) * inverse, mask=inside)
-        total += outer * unit
-    tl.store(parts + part * width + columns, tl.sum(total, 0)[None, :], mask=columns < width)
+        offsets = rows * width + columns
+        in_bounds = (rows < count) & (columns < width)
+        values = tl.load(x + offsets, mask=in_bounds, other=0.0).to(tl.float32)
+        grad_out = tl.load(grad + offsets, mask=in_bounds, other=0.0).to(tl.float32)
+        inverse_rms = tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + eps)
+        normed = values * inverse_rms
+        projection = tl.sum(grad_out * scale * normed, 1)[:, None] / width
+        tl.store(grad_x + offsets, (grad_out * scale - normed * projection) * inverse_rms, mask=in_bounds)
+        total += grad_out * normed
+    tl.store(partial_sums + part * width + columns, tl.sum(total, 0)[None, :], mask=columns < width)
 
 
 @triton.jit
 def swiglu_forward(gate: tl.tensor, up: tl.tensor, out: tl.tensor, count: int, TILE: tl.constexpr) -> None:
-    places = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    g = tl.load(gate + places, mask=places < count, other=0.0).to(tl.float32)
-    u = tl.load(up + places, mask=places < count, other=0.0).to(tl.float32)
-    tl.store(out + places, g * tl.sigmoid(g) * u, mask=places < count)
+    offsets = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    g = tl.load(gate + offsets, mask=offsets < count, other=0.0).to(tl.float32)
+    u = tl.load(up + offsets, mask=offsets < count, other=0.0).to(tl.float32)
+    tl.store(out + offsets, g * tl.sigmoid(g) * u, mask=offsets < count)
 
 
 @triton.jit
@@ -78,18 +81,18 @@ def swiglu_backward(
     gate: tl.tensor,
     up: tl.tensor,
     grad: tl.tensor,
-    of_gate: tl.tensor,
-    of_up: tl.tensor,
+    grad_gate: tl.tensor,
+    grad_up: tl.tensor,
     count: int,
     TILE: tl.constexpr,
 ) -> None:
-    places = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    g = tl.load(gate + places, mask=places < count, other=0.0).to(tl.float32)
-    u = tl.load(up + places, mask=places < count, other=0.0).to(tl.float32)
-    outer = tl.load(grad + places, mask=places < count, other=0.0).to(tl.float32)
-    share = tl.sigmoid(g)
-    tl.store(of_gate + places, outer * u * share * (1 + g * (1 - share)), mask=places < count)
-    tl.store(of_up + places, outer * g * share, mask=places < count)
+    offsets = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    g = tl.load(gate + offsets, mask=offsets < count, other=0.0).to(tl.float32)
+    u = tl.load(up + offsets, mask=offsets < count, other=0.0).to(tl.float32)
+    grad_out = tl.load(grad + offsets, mask=offsets < count, other=0.0).to(tl.float32)
+    sigmoid = tl.sigmoid(g)
+    tl.store(grad_gate + offsets, grad_out * u * sigmoid * (1 + g * (1 - sigmoid)), mask=offsets < count)
+    tl.store(grad_up + offsets, grad_out * g * sigmoid, mask=offsets < count)
 
 
 @triton.jit
@@ -102,24 +105,25 @@ def rotate(
     heads: int,
     sign: float,
     SIZE: tl.constexpr,
-    HALF: tl.constexpr,  # of the part of a head that turns
+    HALF: tl.constexpr,  # half of the rotary size
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, PADDED)[None, :]
-    places = rows * SIZE + columns
+    offsets = rows * SIZE + columns
     angles = rows // heads * (2 * HALF) + columns
-    inside = (rows < count) & (columns < HALF)
-    a = tl.load(x + places, mask=inside, other=0.0).to(tl.float32)
-    b = tl.load(x + places + HALF, mask=inside, other=0.0).to(tl.float32)
-    c = tl.load(cos + angles, mask=inside, other=0.0).to(tl.float32)
-    s = tl.load(sin + angles, mask=inside, other=0.0).to(tl.float32) * sign
-    tl.store(out + places, a * c - b * s, mask=inside)
-    tl.store(out + places + HALF, b * c + a * s, mask=inside)
+    in_bounds = (rows < count) & (columns < HALF)
+    a = tl.load(x + offsets, mask=in_bounds, other=0.0).to(tl.float32)
+    b = tl.load(x + offsets + HALF, mask=in_bounds, other=0.0).to(tl.float32)
+    c = tl.load(cos + angles, mask=in_bounds, other=0.0).to(tl.float32)
+    s = tl.load(sin + angles, mask=in_bounds, other=0.0).to(tl.float32) * sign
+    tl.store(out + offsets, a * c - b * s, mask=in_bounds)
+    tl.store(out + offsets + HALF, b * c + a * s, mask=in_bounds)
 
 
-def _tile(width: int) -> tuple[int, int]:
+def _tile_shape(width: int) -> tuple[int, int]:
+    """Return the rows in a tile, and the width rounded up to a power of two."""
     padded = triton.next_power_of_2(width)
     return max(1, TILE // padded), padded
 
@@ -129,29 +133,28 @@ class _RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(x)
         count = x.numel() // len(weight)
-        tile = _tile(len(weight))
+        tile_rows, padded = _tile_shape(len(weight))
         ctx.save_for_backward(x, weight)
-        ctx.sizes = (count, len(weight), eps, *tile)
-        ctx.tiles = triton.cdiv(count, tile[0])
+        ctx.sizes = (count, len(weight), eps, tile_rows, padded)
+        ctx.tiles = triton.cdiv(count, tile_rows)
         launch(norm_forward, (ctx.tiles,), x, weight, out, *ctx.sizes)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight = ctx.saved_tensors
-        of_x = torch.empty_like(x)
-        parts = x.new_empty(min(ctx.tiles, PARTS), len(weight), dtype=torch.float32)
-        launch(norm_backward, (len(parts),), x, weight, grad.contiguous(), of_x, parts, *ctx.sizes)
-        return of_x, parts.sum(0), None
+        grad_x = torch.empty_like(x)
+        partial_sums = x.new_empty(min(ctx.tiles, PARTS), len(weight), dtype=torch.float32)
+        launch(norm_backward, (len(partial_sums),), x, weight, grad.contiguous(), grad_x, partial_sums, *ctx.sizes)
+        return grad_x, partial_sums.sum(0), None
 
 
 class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        launch(
-            swiglu_forward, (triton.cdiv(up.numel(), TILE),), gate, up, out := torch.empty_like(up), up.numel(), TILE
-        )
+        out = torch.empty_like(up)
+        launch(swiglu_forward, (triton.cdiv(up.numel(), TILE),), gate, up, out, up.numel(), TILE)
         return out
 
     @staticmethod
@@ -163,16 +166,19 @@ class _SwiGlu(torch.autograd.Function):
 
 
 class _Rope(torch.autograd.Function):
-    """The backward pass is the same turn, the other way."""
+    """The rotary embedding. Its backward pass is the opposite rotation."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        ctx.sign, x, (tokens, heads, size), half = sign, x.contiguous(), x.shape, cos.shape[1] // 2
+        ctx.sign = sign
+        x = x.contiguous()
+        tokens, heads, size = x.shape
+        half = cos.shape[1] // 2
         out = torch.empty_like(x) if size == 2 * half else x.clone()
-        tile = _tile(half)
-        grid = (triton.cdiv(tokens * heads, tile[0]),)
-        launch(rotate, grid, x, cos, sin, out, tokens * heads, heads, sign, size, half, *tile)
+        tile_rows, padded = _tile_shape(half)
+        grid = (triton.cdiv(tokens * heads, tile_rows),)
+        launch(rotate, grid, x, cos, sin, out, tokens * heads, heads, sign, size, half, tile_rows, padded)
         return out
 
     @staticmethod

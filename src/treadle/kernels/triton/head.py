@@ -1,4 +1,7 @@
-"""The chunked head with its softmax in two kernels. Logits stay in the compute dtype, and become their own gradient."""
+"""The chunked head with its softmax in Triton.
+
+The logits stay in the compute dtype, and are overwritten with their own gradient.
+"""
 
 from typing import Any
 
@@ -8,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.kernels.chunked_head import ChunkedHead, EarlyGradients, Gradients
+from treadle.kernels.chunked_head import ChunkedHead, EarlyGradients, HeadGradients
 from treadle.kernels.head import Scores
 from treadle.kernels.triton import launch
 
@@ -16,133 +19,144 @@ TILE = 8192
 
 
 @triton.jit
-def _squashed(raw: tl.tensor, scale: float, cap: float, CAPS: tl.constexpr) -> tl.tensor:
-    z = raw.to(tl.float32) * scale
+def _transform(logits: tl.tensor, scale: float, cap: float, CAPS: tl.constexpr) -> tl.tensor:
+    """Apply the `LogitTransform`, in fp32."""
+    z = logits.to(tl.float32) * scale
     if CAPS:
         z = cap * (2 * tl.sigmoid(2 * z / cap) - 1)
     return tl.where(z < -1e30, -1e30, z)  # zero times -inf would be NaN
 
 
 @triton.jit
-def measure(
+def softmax_forward(
     logits: tl.tensor,
     targets: tl.tensor,
-    found: tl.tensor,  # [rows, 4]: the target's log-probability, the entropy, whether it is likeliest, logsumexp
+    stats: tl.tensor,  # [rows, 4]: the target's log-probability, entropy, whether the target is the arg-max, logsumexp
     width: int,
     scale: float,
     cap: float,
     CAPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Compute one row's statistics with an online softmax."""
     row = tl.program_id(0).to(tl.int64)
-    top = tl.full((), -1e30, tl.float32)
-    best = tl.zeros((), tl.int32)
-    mass, moment = tl.zeros((), tl.float32), tl.zeros((), tl.float32)  # the sums of exp(z - top), and of z times that
+    running_max = tl.full((), -1e30, tl.float32)
+    argmax = tl.zeros((), tl.int32)
+    exp_sum = tl.zeros((), tl.float32)  # sum(exp(z - running_max))
+    weighted_sum = tl.zeros((), tl.float32)  # sum(z * exp(z - running_max))
     for start in range(0, width, TILE):
         columns = start + tl.arange(0, TILE)
-        raw = tl.load(logits + row * width + columns, mask=columns < width, other=0.0)
-        z = tl.where(columns < width, _squashed(raw, scale, cap, CAPS), -1e30)
-        highest = tl.max(z)
-        best = tl.where(highest > top, tl.min(tl.where(z == highest, columns, width)), best)
-        highest = tl.maximum(top, highest)
-        shrink = tl.exp(top - highest)
-        shares = tl.exp(z - highest)
-        mass = mass * shrink + tl.sum(shares)
-        moment = moment * shrink + tl.sum(shares * z)
-        top = highest
+        values = tl.load(logits + row * width + columns, mask=columns < width, other=0.0)
+        z = tl.where(columns < width, _transform(values, scale, cap, CAPS), -1e30)
+        new_max = tl.max(z)
+        argmax = tl.where(new_max > running_max, tl.min(tl.where(z == new_max, columns, width)), argmax)
+        new_max = tl.maximum(running_max, new_max)
+        rescale = tl.exp(running_max - new_max)
+        exps = tl.exp(z - new_max)
+        exp_sum = exp_sum * rescale + tl.sum(exps)
+        weighted_sum = weighted_sum * rescale + tl.sum(exps * z)
+        running_max = new_max
     target = tl.load(targets + row)
-    total = top + tl.log(mass)
-    tl.store(found + 4 * row, _squashed(tl.load(logits + row * width + target), scale, cap, CAPS) - total)
-    tl.store(found + 4 * row + 1, total - moment / mass)
-    tl.store(found + 4 * row + 2, (best == target).to(tl.float32))
-    tl.store(found + 4 * row + 3, total)
+    logsumexp = running_max + tl.log(exp_sum)
+    tl.store(stats + 4 * row, _transform(tl.load(logits + row * width + target), scale, cap, CAPS) - logsumexp)
+    tl.store(stats + 4 * row + 1, logsumexp - weighted_sum / exp_sum)
+    tl.store(stats + 4 * row + 2, (argmax == target).to(tl.float32))
+    tl.store(stats + 4 * row + 3, logsumexp)
 
 
 @triton.jit
-def differentiate(
+def softmax_backward(
     logits: tl.tensor,
     targets: tl.tensor,
-    found: tl.tensor,
-    outer: tl.tensor,  # [rows, 4]: the gradient of `found`, of which the first two count
+    stats: tl.tensor,
+    grad_stats: tl.tensor,  # [rows, 4]: the gradient of `stats`, of which only the first two columns are used
     width: int,
     scale: float,
     cap: float,
     CAPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Overwrite one tile of a row's logits with their gradient."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    places = logits + row * width + columns
-    z = _squashed(tl.load(places, mask=columns < width, other=0.0), scale, cap, CAPS)
-    log_probs = z - tl.load(found + 4 * row + 3)
+    pointers = logits + row * width + columns
+    z = _transform(tl.load(pointers, mask=columns < width, other=0.0), scale, cap, CAPS)
+    log_probs = z - tl.load(stats + 4 * row + 3)
     probs = tl.exp(log_probs)
-    hit = (columns == tl.load(targets + row)).to(tl.float32)
-    grad = tl.load(outer + 4 * row) * (hit - probs)
-    grad -= tl.load(outer + 4 * row + 1) * (probs * (log_probs + tl.load(found + 4 * row + 1)))
+    one_hot = (columns == tl.load(targets + row)).to(tl.float32)
+    grad = tl.load(grad_stats + 4 * row) * (one_hot - probs)
+    grad -= tl.load(grad_stats + 4 * row + 1) * (probs * (log_probs + tl.load(stats + 4 * row + 1)))
     if CAPS:
         grad *= 1 - (z / cap) * (z / cap)
-    tl.store(places, grad, mask=columns < width)
+    tl.store(pointers, grad, mask=columns < width)
 
 
-class Head(ChunkedHead):
+class TritonHead(ChunkedHead):
+    """The chunked head with its softmax and the softmax's gradient in one kernel each."""
+
     def scores(self, temperature: float = 1.0) -> Scores:
-        found = _Scores.apply(self.hidden, self.weight, self.bias, self.tempered(temperature))
-        return Scores(found[:, 0], found[:, 1], found[:, 2].detach())
+        stats = _Scores.apply(self.hidden, self.weight, self.bias, self.with_temperature(temperature))
+        return Scores(stats[:, 0], stats[:, 1], stats[:, 2].detach())
 
     def cross_entropy(self, weights: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
             return super().cross_entropy(weights)
         return _CrossEntropy.apply(self.hidden, self.weight, self.bias, self, weights)
 
-    def measured(self, rows: slice, logits: Tensor) -> Tensor:
-        self._launch(measure, 1, logits, rows, found := logits.new_empty(len(logits), 4, dtype=torch.float32))
-        if self.noted is not None:
-            self.noted[rows] = found[:, 0]
-        return found
+    def statistics(self, rows: slice, logits: Tensor) -> Tensor:
+        """Return the statistics of a chunk's raw logits, [rows, 4]."""
+        stats = logits.new_empty(len(logits), 4, dtype=torch.float32)
+        self._launch(softmax_forward, 1, logits, rows, stats)
+        if self.log_probs_out is not None:
+            self.log_probs_out[rows] = stats[:, 0]
+        return stats
 
-    def gradient(self, rows: slice, logits: Tensor, found: Tensor, outer: Tensor) -> Tensor:
-        self._launch(differentiate, triton.cdiv(logits.shape[1], TILE), logits, rows, found, outer.contiguous())
+    def gradient(self, rows: slice, logits: Tensor, stats: Tensor, grad_stats: Tensor) -> Tensor:
+        """Overwrite a chunk's raw logits with their gradient, and return them."""
+        self._launch(softmax_backward, triton.cdiv(logits.shape[1], TILE), logits, rows, stats, grad_stats.contiguous())
         return logits
 
-    def _launch(self, kernel: Any, across: int, logits: Tensor, rows: slice, *tensors: Tensor) -> None:
-        logit_transform = (
-            float(self.logit_transform.scale),
-            float(self.logit_transform.cap or 0),
-            bool(self.logit_transform.cap),
-        )
-        launch(
-            kernel, (len(logits), across), logits, self.targets[rows], *tensors, logits.shape[1], *logit_transform, TILE
-        )
+    def _launch(self, kernel: Any, tiles_per_row: int, logits: Tensor, rows: slice, *tensors: Tensor) -> None:
+        scale = float(self.logit_transform.scale)
+        cap = float(self.logit_transform.cap or 0)
+        grid = (len(logits), tiles_per_row)
+        launch(kernel, grid, logits, self.targets[rows], *tensors, logits.shape[1], scale, cap, bool(cap), TILE)
 
 
 class _Scores(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head) -> Tensor:
-        low = weight.to(hidden.dtype)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: TritonHead) -> Tensor:
+        cast_weight = weight.to(hidden.dtype)
         ctx.head = head
-        ctx.save_for_backward(found := torch.cat([head.measured(rows, head.raw(rows, low)) for rows in head.chunks()]))
-        return found
+        stats = torch.cat([head.statistics(rows, head.raw_logits(rows, cast_weight)) for rows in head.chunks()])
+        ctx.save_for_backward(stats)
+        return stats
 
     @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_stats: Tensor) -> tuple[Tensor | None, ...]:
         head = ctx.head
-        (found,) = ctx.saved_tensors
-        grads = Gradients(ctx.head, ctx.needs_input_grad)
+        (stats,) = ctx.saved_tensors
+        grads = HeadGradients(ctx.head, ctx.needs_input_grad)
         for rows in head.chunks():
-            grads.add(rows, head.gradient(rows, head.raw(rows, grads.low), found[rows], outer[rows]), None, 1)
-        return *grads.handed(), None
+            logits = head.raw_logits(rows, grads.cast_weight)
+            grads.add(rows, head.gradient(rows, logits, stats[rows], grad_stats[rows]), None, 1)
+            del logits  # free this chunk before the next is allocated
+        return *grads.finish(), None
 
 
 class _CrossEntropy(EarlyGradients):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, scales: Tensor) -> Tensor:
-        loss = scales.new_zeros(())
-        grads = Gradients(head, ctx.needs_input_grad)
-        outer = F.pad(scales[:, None] * -head.gain, (0, 3)).float()
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: TritonHead, weights: Tensor
+    ) -> Tensor:
+        loss = weights.new_zeros(())
+        grads = HeadGradients(head, ctx.needs_input_grad)
+        grad_stats = F.pad(weights[:, None] * -head.gain, (0, 3)).float()
         for rows in head.chunks():
-            found = head.measured(rows, logits := head.raw(rows, grads.low))
-            loss -= (scales[rows] * found[:, 0]).sum()
-            grads.add(rows, head.gradient(rows, logits, found, outer[rows]), None, 1)
-            del logits  # before the next chunk's are made
+            logits = head.raw_logits(rows, grads.cast_weight)
+            stats = head.statistics(rows, logits)
+            loss -= (weights[rows] * stats[:, 0]).sum()
+            grads.add(rows, head.gradient(rows, logits, stats, grad_stats[rows]), None, 1)
+            del logits  # free this chunk before the next is allocated
         ctx.grads = grads
         return loss

@@ -1,4 +1,4 @@
-"""Each head's largest attention logit: the first product of flash attention, and a running maximum."""
+"""Each head's largest attention logit in Triton: flash attention's first matmul, and a running maximum."""
 
 import torch
 import triton
@@ -31,24 +31,25 @@ def kernel(
     head = tl.program_id(1)
     rows = tile * QUERIES + tl.arange(0, QUERIES)
     dims = tl.arange(0, PADDED)
-    first = tl.load(ranges + 2 * rows, mask=rows < tokens, other=2**31 - 1)  # of the keys that each query sees
+    # The range of keys that each query attends to.
+    first = tl.load(ranges + 2 * rows, mask=rows < tokens, other=2**31 - 1)
     last = tl.load(ranges + 2 * rows + 1, mask=rows < tokens, other=-1)
-    places = (rows[:, None].to(tl.int64) * heads + head) * SIZE + dims[None, :]
-    q = tl.load(query + places, mask=(rows[:, None] < tokens) & (dims[None, :] < SIZE), other=0.0)
-    best = tl.full((QUERIES,), float("-inf"), tl.float32)
+    offsets = (rows[:, None].to(tl.int64) * heads + head) * SIZE + dims[None, :]
+    q = tl.load(query + offsets, mask=(rows[:, None] < tokens) & (dims[None, :] < SIZE), other=0.0)
+    maxima = tl.full((QUERIES,), float("-inf"), tl.float32)
     end = tl.max(last) + 1
     for start in range(tl.min(first), end, KEYS):
         columns = start + tl.arange(0, KEYS)
         keys = key + (columns[None, :].to(tl.int64) * key_heads + head // (heads // key_heads)) * SIZE + dims[:, None]
         k = tl.load(keys, mask=(columns[None, :] < end) & (dims[:, None] < SIZE), other=0.0)
-        seen = (first[:, None] <= columns[None, :]) & (columns[None, :] <= last[:, None])
-        best = tl.maximum(best, tl.max(tl.where(seen, tl.dot(q, k), float("-inf")), 1))
-    tl.store(out + tile * heads + head, tl.max(best))
+        allowed = (first[:, None] <= columns[None, :]) & (columns[None, :] <= last[:, None])
+        maxima = tl.maximum(maxima, tl.max(tl.where(allowed, tl.dot(q, k), float("-inf")), 1))
+    tl.store(out + tile * heads + head, tl.max(maxima))
 
 
 def max_logits(query: Tensor, key: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     tokens = sum(layout.lengths[: len(layout.lengths) - layout.padded])
-    (_, heads, size) = query.shape
+    _, heads, size = query.shape
     if not tokens:
         return query.new_full((heads,), -torch.inf, dtype=torch.float32)
     out = query.new_empty(triton.cdiv(tokens, QUERIES), heads, dtype=torch.float32)

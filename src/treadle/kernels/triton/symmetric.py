@@ -1,4 +1,4 @@
-"""The symmetric product: one triangle of tiles is computed, and each tile is stored twice."""
+"""The symmetric matmul in Triton: it computes one triangle of tiles, and stores each tile twice."""
 
 import torch
 import triton
@@ -17,8 +17,8 @@ def kernel(
     out: tl.tensor,
     size: int,
     inner: int,
-    right_down: int,  # its strides; each matrix is dense, by rows or by columns
-    right_across: int,
+    right_row_stride: int,  # strides of `right`, which is row-major or column-major
+    right_column_stride: int,
     beta: float,
     alpha: float,
     ADDS: tl.constexpr,
@@ -28,47 +28,55 @@ def kernel(
     tiles = tl.cdiv(size, TILE)
     count = tiles * (tiles + 1) // 2
     matrix = (tl.program_id(0) // count).to(tl.int64)
-    place = tl.program_id(0) % count
-    # The triangle is folded into a rectangle: a short row of tiles is followed by the long one that makes it up.
-    down = place // (tiles + 1)
-    across = place % (tiles + 1)
-    folded = across >= tiles - down
-    row = tl.where(folded, down, tiles - 1 - down)
-    column = tl.where(folded, across - (tiles - down), across)
+    tile_index = tl.program_id(0) % count
+    # The triangle is folded into a rectangular grid: each long row of tiles is paired with a short one.
+    grid_row = tile_index // (tiles + 1)
+    grid_column = tile_index % (tiles + 1)
+    folded = grid_column >= tiles - grid_row
+    row = tl.where(folded, grid_row, tiles - 1 - grid_row)
+    column = tl.where(folded, grid_column - (tiles - grid_row), grid_column)
 
     rows = row * TILE + tl.arange(0, TILE)
     columns = column * TILE + tl.arange(0, TILE)
     depth = tl.arange(0, DEPTH)
-    # Rows past the edge wrap round, which is cheaper than a mask; their results are not stored.
-    lefts = left + (matrix * size + rows[:, None] % size) * inner + depth[None, :]
-    rights = right + matrix * size * inner + (columns[None, :] % size) * right_across + depth[:, None] * right_down
+    # Rows past the edge wrap around, which is cheaper than a mask. Their results are not stored.
+    left_pointers = left + (matrix * size + rows[:, None] % size) * inner + depth[None, :]
+    right_pointers = (
+        right
+        + matrix * size * inner
+        + (columns[None, :] % size) * right_column_stride
+        + depth[:, None] * right_row_stride
+    )
     total = tl.zeros((TILE, TILE), tl.float32)
     for start in range(0, inner, DEPTH):
-        a = tl.load(lefts, mask=depth[None, :] < inner - start, other=0.0)
-        b = tl.load(rights, mask=depth[:, None] < inner - start, other=0.0)
+        a = tl.load(left_pointers, mask=depth[None, :] < inner - start, other=0.0)
+        b = tl.load(right_pointers, mask=depth[:, None] < inner - start, other=0.0)
         total = tl.dot(a, b, total)
-        lefts += DEPTH
-        rights += DEPTH * right_down
+        left_pointers += DEPTH
+        right_pointers += DEPTH * right_row_stride
 
-    places = (matrix * size + rows[:, None]) * size + columns[None, :]
-    inside = (rows[:, None] < size) & (columns[None, :] < size)
+    offsets = (matrix * size + rows[:, None]) * size + columns[None, :]
+    in_bounds = (rows[:, None] < size) & (columns[None, :] < size)
     total *= alpha
     if ADDS:
-        total += beta * tl.load(addend + places, mask=inside).to(tl.float32)
+        total += beta * tl.load(addend + offsets, mask=in_bounds).to(tl.float32)
     result = total.to(out.dtype.element_ty)
-    tl.store(out + places, result, mask=inside)
+    tl.store(out + offsets, result, mask=in_bounds)
     if row != column:
         mirrored = (matrix * size + columns[:, None]) * size + rows[None, :]
         tl.store(out + mirrored, tl.trans(result), mask=(columns[:, None] < size) & (rows[None, :] < size))
 
 
-def product(left: Tensor, right: Tensor, addend: Tensor | None = None, beta: float = 1, alpha: float = 1) -> Tensor:
+def symmetric_matmul(
+    left: Tensor, right: Tensor, addend: Tensor | None = None, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    """Return `beta * addend + alpha * left @ right` for a batch of symmetric results."""
     count, size, inner = left.shape
     out = left.new_empty(count, size, size)
     tiles = triton.cdiv(size, TILE)
     right = right if right.mT.is_contiguous() else right.contiguous()
     tensors = left.contiguous(), right, out if addend is None else addend.contiguous(), out
-    numbers = size, inner, *right.stride()[1:], float(beta), float(alpha)
+    scalars = size, inner, *right.stride()[1:], float(beta), float(alpha)
     with torch.cuda.device_of(left):
-        kernel[(count * tiles * (tiles + 1) // 2,)](*tensors, *numbers, addend is not None, TILE, DEPTH, num_warps=4)
+        kernel[(count * tiles * (tiles + 1) // 2,)](*tensors, *scalars, addend is not None, TILE, DEPTH, num_warps=4)
     return out

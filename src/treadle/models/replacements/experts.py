@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.kernels.experts import Groups, accumulating, product, routed
+from treadle.kernels.experts import ExpertGroups, accumulating_matmul, grouped_matmul, run_routed
 from treadle.models.stock import twin
 
 A, B = "_lora_A", "_lora_B"  # after a stack's name: [experts, rank, inputs] and [experts, outputs, rank]
@@ -56,24 +56,24 @@ def _stock(stack: Any, dtype: torch.dtype, hidden: Tensor, *routing: Any, **name
 
 
 def _grouped(stack: Any, dtype: torch.dtype, hidden: Tensor, *routing: Any, **named: Any) -> Tensor:
-    def linear(name: str, rows: Tensor, groups: Groups) -> Tensor:
+    def linear(name: str, rows: Tensor, groups: ExpertGroups) -> Tensor:
         weight = _upright(stack, getattr(stack, name))
         owned = weight.is_leaf and weight.requires_grad and weight.dtype == dtype
         in_place = owned and getattr(stack, "adds_in_place", False)
-        result = accumulating(rows, weight, groups) if in_place else product(rows, weight.mT, groups)
+        result = accumulating_matmul(rows, weight, groups) if in_place else grouped_matmul(rows, weight.mT, groups)
         if adapter := _adapter(stack, name):
-            thin = product(rows, adapter[0].mT, groups) * stack.lora_scale
-            result = result + product(thin, adapter[1].mT, groups)
+            thin = grouped_matmul(rows, adapter[0].mT, groups) * stack.lora_scale
+            result = result + grouped_matmul(thin, adapter[1].mT, groups)
         return result + getattr(stack, f"{name}_bias").to(dtype)[groups.experts] if stack.has_bias else result
 
-    def run(rows: Tensor, groups: Groups) -> Tensor:
+    def run(rows: Tensor, groups: ExpertGroups) -> Tensor:
         if stack.has_gate:
             return linear("down_proj", stack._apply_gate(linear("gate_up_proj", rows, groups)), groups)
         return linear("down_proj", stack.act_fn(linear("up_proj", rows, groups)), groups)
 
     picked, shares = *routing, *named.values()
     with torch.autocast(hidden.device.type, enabled=False):
-        return routed(hidden.to(dtype), picked, shares, stack.num_experts, run)
+        return run_routed(hidden.to(dtype), picked, shares, stack.num_experts, run)
 
 
 def peft_keys(path: str, stack: Any) -> Iterator[tuple[str, str]]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from treadle.kernels import attention, backends, linear
 from treadle.kernels.elementwise import rms_norm, swiglu
-from treadle.kernels.experts import trial as try_products
+from treadle.kernels.experts import self_test
 from treadle.kernels.slots import Kernels, UnsupportedReason, choose
 from treadle.models.linears import note_entry
 from treadle.models.moe import experts_of
@@ -47,11 +47,11 @@ def fill_slots(
         obstacles = backends.unsupported_reasons(slot, kinds, device, dtype)
         return choose(slot, getattr(wanted, slot), {e: unfit or o for e, o in obstacles.items()} | {"reference": None})
 
-    packed = attention.obstacles(traits.calls, device, dtype, blocks)
+    packed = attention.unsupported_reasons(traits.calls, device, dtype, blocks)
     if traits.unpackable:
         packed = dict.fromkeys(packed, f"the model cannot be packed: {traits.unpackable}")
     unusual = None if traits.logit_transform else "the model's head is more than a linear layer, a scale and a cap"
-    note_entry(model, products := choose("linear", wanted.linear, linear.obstacles(device, dtype)))
+    note_entry(model, products := choose("linear", wanted.linear, linear.unsupported_reasons(device, dtype)))
     return Kernels(
         attention=choose("attention", wanted.attention, {**packed, "stock": None}),
         linear=products,
@@ -127,7 +127,7 @@ def _fill_experts(model: Model, wanted: str, device: torch.device, dtype: torch.
     elif any(size % 8 for stack in stacks for p in stack.parameters() if p.ndim == 3 for size in p.shape[1:]):
         unsupported_reason = "it needs expert sizes that are multiples of 8"
     elif device.type == "cuda":
-        unsupported_reason = functools.partial(try_products, device, dtype)
+        unsupported_reason = functools.partial(self_test, device, dtype)
     entry = choose("experts", wanted, {"grouped": unsupported_reason, "reference": None})
     if stacks:
         model.set_experts_implementation("grouped_mm" if entry == "grouped" else "eager")

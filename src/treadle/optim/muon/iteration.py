@@ -63,7 +63,7 @@ class Iteration:
             raise ValueError(f"coefficients: {coefficients} is not one of {', '.join(SCHEDULES)}")
         # The Gram matrix squares the condition number, which takes more digits than bf16 has. A CPU's fp16 is slow.
         finer = dtype if dtype != torch.bfloat16 else None if device.type == "cpu" else torch.float16
-        return cls(rounds, margin, dtype, finer if gram else None, symmetric.pick(kernel, device, dtype))
+        return cls(rounds, margin, dtype, finer if gram else None, symmetric.choose_backend(kernel, device, dtype))
 
     def cost(self, rows: int, columns: int) -> int:
         """FLOPs with whole products. The same for every dtype and device, so that all ranks plan alike."""
