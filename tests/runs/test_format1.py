@@ -3,10 +3,9 @@
 import json
 import os
 import shutil
-import tarfile
-import zlib
 from pathlib import Path
 
+import old_runs
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -14,22 +13,11 @@ from safetensors.torch import load_file, save_file
 import plain
 import treadle
 
-MADE_IN = "/tmp/format1"
-
 
 @pytest.fixture(autouse=True)
 def old_folder(tmp_path, monkeypatch):
-    """Unpack the runs, and make their absolute paths those of this folder, as if they had been trained here."""
-    with tarfile.open(Path(__file__).with_name("samples") / "format1.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    old_runs.unpack("format1", tmp_path)
     monkeypatch.chdir(tmp_path)
-    for pattern in ("state.json", "recipe.yaml", "adapter_config.json"):
-        for path in tmp_path.rglob(pattern):
-            path.write_text(path.read_text().replace(MADE_IN, str(tmp_path)))
-    for path in tmp_path.rglob("rank-0.json"):
-        sums = json.loads(path.read_text())
-        sums["crc32"]["state.json"] = f"{zlib.crc32(path.with_name('state.json').read_bytes()):08x}"
-        path.write_text(json.dumps(sums))
 
 
 def contents(folder):
