@@ -1,8 +1,8 @@
-"""YAML as people save it: the same values as from a clean file, or at once an error that says where."""
+"""Parses the YAML and JSON of recipes and overrides, within limits, and with errors that say where the fault is."""
 
-import codecs
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +16,9 @@ MAX_VALUES = 50_000  # a few YAML aliases can stand for billions of values
 EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]+)?")  # as JSON writes one
 FREE_FORM = ("config", "args", "template_args", "processor")  # the mappings whose values have no declared type
+TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+NOT_TEXT = "not UTF-8 text; save it as UTF-8"
+LONE_SURROGATE = "holds half of a character, which is not text"
 
 
 class _Exponent(str):
@@ -29,13 +32,14 @@ def _refuse(problem: str, mark: Any) -> NoReturn:
 
 
 class _Loader(yaml.SafeLoader):
-    """Keeps to the limits, refuses a repeated key, and reads no surprises: `010`, `1:30` and dates stay text."""
+    """A YAML loader that enforces the limits and refuses a repeated key. `010`, `1:30` and dates stay text."""
 
-    depth = values = 0
+    depth = 0
+    values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()
-        self.depth = self.depth + 1
+        self.depth += 1
         aliased = self.anchors.get(event.anchor) if isinstance(event, yaml.AliasEvent) else None
         if aliased and not aliased.end_mark:
             _refuse(f"aliases expand for ever: *{event.anchor} is inside itself", event.start_mark)
@@ -45,15 +49,19 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def count(self, node: yaml.Node | None, depth: int, mark: Any) -> None:
-        """An alias counts as all that it stands for."""
+        """Count one value against the limits. An alias counts as all the values that it expands to."""
         self.values += 1
         if depth > MAX_DEPTH:
-            _refuse(f"nested more than {MAX_DEPTH} levels deep", mark)
+            _refuse(TOO_DEEP, mark)
         if self.values > MAX_VALUES:
             _refuse(f"more than {MAX_VALUES:,} values, counting what aliases expand to", mark)
-        for item in node.value if isinstance(node, yaml.CollectionNode) else ():
-            for inner in item if isinstance(item, tuple) else [item]:
-                self.count(inner, depth + 1, mark)
+        if isinstance(node, yaml.SequenceNode):
+            for item in node.value:
+                self.count(item, depth + 1, mark)
+        elif isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                self.count(key, depth + 1, mark)
+                self.count(value, depth + 1, mark)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -73,13 +81,13 @@ class _Loader(yaml.SafeLoader):
         return self.construct_yaml_int(node) if node.tag.endswith("int") else self.construct_yaml_float(node)
 
     def construct_text(self, node: yaml.ScalarNode) -> str:
-        """JSON spells an emoji as two escapes, which YAML leaves as two halves."""
+        """Return a string. An emoji that is escaped as in JSON, as a surrogate pair, becomes one character."""
         if node.style is None and EXPONENT.fullmatch(node.value):
             return _Exponent(node.value)
         try:
             return str(self.construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError:
-            _refuse("holds half of a character, which is not text", node.start_mark)
+            _refuse(LONE_SURROGATE, node.start_mark)
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
@@ -88,37 +96,82 @@ _Loader.add_constructor("tag:yaml.org,2002:str", _Loader.construct_text)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_text)
 
 
-def parse(text: str, where: str) -> Any:
+def parse(source: str | bytes, where: str) -> Any:
+    """Parse YAML. PyYAML decodes bytes as UTF-8, or as UTF-16 after a byte order mark. Errors start with `where`."""
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(source, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        odd = re.search(r"[^\S \t\r\n]", text)  # from a web page; YAML stumbles only some lines later
-        hint = f"; line {len(text[: odd.end()].splitlines())} has U+{ord(odd[0]):04X}, not a plain space" if odd else ""
-        if "'\\t'" in str(error.problem):
-            hint = "; use spaces, not tabs"
-        raise InputError(f"{where}{line}: {', '.join(filter(None, [error.context, error.problem]))}{hint}") from None
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise InputError(f"{where}{line}: {problem}{_whitespace_hint(error)}") from None
     except (yaml.YAMLError, ValueError, LookupError, TypeError) as error:  # the last from `!!tags`
+        # Either a byte could not be decoded, or there is a NUL, as in UTF-16 without a byte order mark.
+        if isinstance(error, yaml.reader.ReaderError) and (error.encoding != "unicode" or error.character == 0):
+            raise InputError(f"{where}: {NOT_TEXT}") from None
         raise InputError(f"{where}: not valid YAML ({first_line(error)})") from None
 
 
+def _whitespace_hint(error: yaml.MarkedYAMLError) -> str:
+    """Name a tab, or an unusual space as copied from a web page, which YAML may stumble over only some lines later."""
+    if "'\\t'" in str(error.problem):
+        return "; use spaces, not tabs"
+    mark = error.problem_mark
+    text = mark.buffer if mark and mark.buffer else ""
+    space = re.search(r"[^\S \t\r\n]", text)
+    if not space:
+        return ""
+    line = len(text[: space.end()].splitlines())
+    return f"; line {line} has U+{ord(space[0]):04X}, not a plain space"
+
+
+def _parse_json(source: bytes, where: str) -> Any:
+    """Parse JSON within the same limits as YAML. Errors start with `where`."""
+    try:
+        tree = json.loads(source, object_pairs_hook=_without_repeats)
+        if _count_values(tree, depth=1) > MAX_VALUES:
+            raise ValueError(f"more than {MAX_VALUES:,} values")
+    except json.JSONDecodeError as error:
+        raise InputError(f"{where}, line {error.lineno}: not valid JSON ({error.msg})") from None
+    except UnicodeError:
+        raise InputError(f"{where}: {NOT_TEXT}") from None
+    except RecursionError:
+        raise InputError(f"{where}: {TOO_DEEP}") from None
+    except ValueError as error:
+        raise InputError(f"{where}: {first_line(error)}") from None
+    return tree
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{key} is given twice")
+    return dict(pairs)
+
+
+def _count_values(value: Any, depth: int) -> int:
+    """Count the keys and values in parsed JSON. Raises ValueError if it nests too deeply or has a lone surrogate."""
+    if depth > MAX_DEPTH:
+        raise ValueError(TOO_DEEP)
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        raise ValueError(LONE_SURROGATE)
+    if isinstance(value, dict):
+        value = [*value.keys(), *value.values()]
+    if isinstance(value, list):
+        return 1 + sum(_count_values(item, depth + 1) for item in value)
+    return 1
+
+
 def read_mapping(path: Path, otherwise: str = "should hold a mapping") -> dict[str, Any]:
+    """Read a YAML or JSON file. `otherwise` is the error for one that does not hold a mapping."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+            source = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    if len(raw) > MAX_BYTES:
+    if len(source) > MAX_BYTES:
         raise InputError(f"{path}: over {MAX_BYTES:,} bytes, too large to be a recipe")
-    try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:  # as in UTF-16 without its mark
-        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8")
-    if path.suffix.lower() == ".json":  # it is YAML too, but for the tabs between its values
-        text = text.replace("\t", " ")
-    tree = parse(text, str(path))
+    parser = _parse_json if path.suffix.lower() == ".json" else parse
+    tree = parser(source, str(path))
     if not isinstance(tree, dict):
         raise InputError(f"{path}: {otherwise}")
     return tree
@@ -149,6 +202,7 @@ def with_types(value: Any, mapping: str | None = None) -> Any:
 
 
 def assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key in the tree, creating the mappings on the way to it."""
     *parents, last = key.split(".")
     for depth, name in enumerate(parents):
         child = tree.get(name)

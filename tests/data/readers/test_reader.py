@@ -22,7 +22,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import treadle
-from treadle.data.readers import reader
+from treadle.data.readers import hub_files, reader
 from treadle.data.readers.reader import Reader
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.run_data import RunData
@@ -238,6 +238,23 @@ def test_a_reader_gives_every_row_once_also_from_where_another_stopped(tmp_path,
     assert before + list(Reader(str(path), wanted, json.loads(json.dumps(first.mark)))) == whole
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize(
+    ("kind", "text", "marks"),
+    [
+        ("jsonl", '{"text": "é"}\r\n{"text": "茶"}\r\n', {"8": [1, 19, 0], "16": [1, 32, 0], "32": [1, 64, 0]}),
+        ("json", '[{"text": "é"},{"text": "茶"}]', {"8": [1, 0, 15], "16": [1, 0, 15], "32": [1, 0, 15]}),
+        ("csv", "text\r\né\r\n茶\r\n", {"8": [2, 13, 0], "16": [2, 20, 0], "32": [2, 40, 0]}),
+    ],
+    ids=["jsonl", "json", "csv"],
+)
+def test_a_format_1_position_resumes_in_a_file_with_a_byte_order_mark(tmp_path, encoding, kind, text, marks):
+    """The marks are those that the release with format 1 gave after the first row."""
+    (path := tmp_path / f"rows.{kind}").write_bytes(f"\ufeff{text}".encode(encoding))
+    mark = marks[encoding.split("-")[1]]
+    assert list(Reader(str(path), frozenset(["text"]), mark)) == [(mark[0] + 1, {"text": "茶"})]
+
+
 @settings(SEEDED, max_examples=200)
 @given(rows=TABLES, kind=KINDS, at=st.floats(0, 1), junk=st.binary(max_size=4), cut=st.booleans())
 def test_a_damaged_file_gives_an_account_or_a_clear_error(saved, rows, kind, at, junk, cut):
@@ -296,7 +313,7 @@ def mock_hub(smol, tmp_path, monkeypatch):
     entries = [{"type": "file", "path": path, "size": len(raw), "oid": "2" * 40} for path, raw in files.items()]
     entries.append({"type": "directory", "path": "data", "oid": "3" * 40})
 
-    hub = SimpleNamespace(online=True)
+    hub = SimpleNamespace(online=True, lists_whole_tree=True)
 
     def answer(request):
         path = request.url.path
@@ -312,6 +329,8 @@ def mock_hub(smol, tmp_path, monkeypatch):
             return web.Response(200, json=[e for e in entries if e["path"].split("/")[-1] in request.read().decode()])
         if tree := re.search("/tree/[^/]+/?(.*)", path):
             deep = request.url.params.get("recursive", "").lower() == "true"
+            if deep and not tree[1] and not hub.lists_whole_tree:
+                return web.Response(404)
             inside = [e for e in entries if e["path"].rpartition("/")[0] == tree[1] or (deep and not tree[1])]
             return web.Response(200, json=inside)
         if re.fullmatch("/api/datasets/shop/orders(/revision/.*)?", path):
@@ -352,6 +371,16 @@ def test_a_hub_split_cannot_be_both_trained_on_and_held_out(mock_hub, smol):
     with pytest.raises(InputError, match=r"is in data\.train too"):
         read("train[:1]")
     assert len(read("test").held_out.samples) == 1
+
+
+def test_a_half_filled_cache_does_not_pass_for_a_whole_data_set(mock_hub):
+    files = [hub_files.HubFile("shop/orders", "1" * 40, f"data/train-0000{n}-of-00002.parquet") for n in range(2)]
+    huggingface_hub.hf_hub_download("shop/orders", files[0].name, repo_type="dataset")
+    mock_hub.lists_whole_tree = False
+    with pytest.raises(ConnectionError, match="did not list"):
+        hub_files._download(files)
+    mock_hub.lists_whole_tree = True
+    assert [len(list(Reader(path))) for path in hub_files._download(files)] == [2, len(ROWS) - 2]
 
 
 def test_a_downloaded_hub_data_set_is_read_offline(run, mock_hub, tmp_path):

@@ -1,1 +1,1 @@
-"""From paths to files, and from files to rows."""
+"""Finds the files that a recipe's data paths name, and reads their rows."""

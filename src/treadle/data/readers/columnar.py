@@ -5,7 +5,7 @@ from typing import IO, Any
 
 from treadle.data.rows import MAX_ROW, BadRow, Row, checked
 
-MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")  # Parquet, and Arrow's file and stream layouts
+COLUMNAR_MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")  # Parquet, and Arrow's file and stream layouts
 BATCH_ROWS = 32  # few, since a value that Parquet stores once may be large and in every row
 BATCH_BYTES = 8 << 20
 
@@ -25,8 +25,8 @@ def columnar_rows(file: IO[bytes], magic: bytes, skip: int) -> Iterator[Row]:
         if magic.startswith(b"PAR1"):
             batches, skip = _parquet_batches(file, skip)
         elif magic.startswith(b"ARROW1"):
-            whole = pa.ipc.open_file(file)
-            batches = map(whole.get_batch, range(whole.num_record_batches))
+            arrow_file = pa.ipc.open_file(file)
+            batches = map(arrow_file.get_batch, range(arrow_file.num_record_batches))
         else:
             batches = pa.ipc.open_stream(file)
         for batch in batches:
@@ -64,8 +64,8 @@ def _rows_of(batch: Any) -> Iterator[Row]:
     if batch.nbytes <= min(BATCH_BYTES, MAX_ROW):
         yield from (_without_nulls(checked(row)) for row in batch.to_pylist())
         return
-    for place in range(len(batch)):
-        row = batch.slice(place, 1)
+    for index in range(len(batch)):
+        row = batch.slice(index, 1)
         if sum(map(_size, row.columns)) > MAX_ROW:
             raise RowTooLarge
         yield _without_nulls(checked(row.to_pylist()[0]))

@@ -1,4 +1,4 @@
-"""Digests of data files, by which the token cache and a resume know them wherever they lie."""
+"""Digests of data files, by which the token cache and a resume recognise them under any path."""
 
 import hashlib
 import json
@@ -13,8 +13,8 @@ from typing import Any
 from treadle.data.readers.reader import open_bytes
 from treadle.runtime.errors import InputError, first_line
 
-REMEMBERED = 8 << 20  # bytes. A larger file's digest is remembered for as long as its size and times stay
-SETTLED = 2  # seconds. A younger file could change again within the resolution of its times
+CACHED_DIGEST_BYTES = 8 << 20  # a larger file's digest is cached while its size and times stay the same
+SETTLE_SECONDS = 2  # a younger file could change again within the resolution of its times
 
 Stamp = list[int] | None
 
@@ -39,20 +39,22 @@ class FileVersion:
 
     @property
     def identity(self) -> str:
+        """The digest of the content and the transforms together."""
         return hashlib.sha256((self.digest + self.transforms).encode()).hexdigest() if self.transforms else self.digest
 
     @classmethod
     def of(cls, path: str, cache: Path) -> "FileVersion":
+        """Hash a file, or look up the digest of a large one in `cache`."""
         stamp = stamp_of(path)
-        if not stamp or stamp[0] <= REMEMBERED or time.time() - stamp[2] / 1e9 < SETTLED:
+        if not stamp or not _is_worth_caching(stamp):
             return cls(path, _sha256(path), stamp)
-        memo = cache / "digests" / hashlib.sha256(json.dumps([path, stamp]).encode()).hexdigest()
-        if memo.is_file() and len(known := memo.read_text()) == 64:
+        cached = cache / "digests" / hashlib.sha256(json.dumps([path, stamp]).encode()).hexdigest()
+        if cached.is_file() and len(known := cached.read_text()) == 64:
             return cls(path, known, stamp)
         digest = _sha256(path)
         with suppress(OSError):
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            memo.write_text(digest)
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            cached.write_text(digest)
         return cls(path, digest, stamp)
 
     def check_unchanged(self) -> None:
@@ -68,6 +70,11 @@ class FileVersion:
                 "another in a new output.dir."
             )
         self.stamp = stamp
+
+
+def _is_worth_caching(stamp: list[int]) -> bool:
+    size, _, changed_ns = stamp
+    return size > CACHED_DIGEST_BYTES and time.time() - changed_ns / 1e9 >= SETTLE_SECONDS
 
 
 def versions_of(paths: list[str], cache: Path) -> dict[str, FileVersion]:
@@ -87,7 +94,7 @@ def outline_digest(path: str) -> str:
 
 def _sha256(path: str) -> str:
     try:
-        if path.startswith("hf://") and (known := _told_by_hub(path)):
+        if path.startswith("hf://") and (known := _hub_sha256(path)):
             return known
         digest = hashlib.sha256()
         with open_bytes(path) as file:
@@ -98,9 +105,9 @@ def _sha256(path: str) -> str:
         raise InputError(f"{path}: {error.strerror or first_line(error)}") from None
 
 
-def _told_by_hub(address: str) -> str | None:
+def _hub_sha256(address: str) -> str | None:
     """Return the SHA-256 that the hub keeps of each large file, so that a stream need not download it first."""
     from huggingface_hub import HfFileSystem
 
-    large: Any = HfFileSystem().info(address).get("lfs")
-    return str(large["sha256"]) if large else None
+    lfs: Any = HfFileSystem().info(address).get("lfs")
+    return str(lfs["sha256"]) if lfs else None

@@ -1,4 +1,4 @@
-"""From the paths in a recipe to the files that they name. Light, so that a wrong path is refused at once."""
+"""Resolves a recipe's data paths to files. It imports nothing heavy, so that a wrong path is refused at once."""
 
 import glob
 import json
@@ -18,7 +18,7 @@ SPLIT_FOLDERS = {"data"}.union(*splits.KEYWORDS.values())
 
 @dataclass(frozen=True)
 class Found:
-    """Files that are read in one way."""
+    """The files that one of the recipe's paths names and that share the settings in `file`."""
 
     file: DataFile
     paths: tuple[str, ...]  # on this machine, or hf:// addresses
@@ -38,7 +38,7 @@ def check_files(files: tuple[DataFile, ...], key: str) -> None:
     for file in files:
         for entry in _entries(file):
             if not on_hub(entry.path):
-                _local(entry, key)
+                _local_files(entry, key)
 
 
 def find(file: DataFile, key: str, download: bool = True) -> list[Found]:
@@ -49,19 +49,20 @@ def find(file: DataFile, key: str, download: bool = True) -> list[Found]:
             names = hub_files(entry, key, download)
             found.append(Found(entry, tuple(names), hub_names=names))
             continue
-        paths, others = _local(entry, key)
+        paths, others = _local_files(entry, key)
         left_out = tuple(map(str, others))
-        plain = entry is not file or file.columns or file.keys
-        own = [entry if plain else _as_listed(path, entry) for path in paths]
-        if all(other is entry for other in own):
+        has_mapping = entry is not file or file.columns or file.keys
+        per_path = [entry if has_mapping else _as_listed(path, entry) for path in paths]
+        if all(settings is entry for settings in per_path):
             found.append(Found(entry, tuple(map(str, paths)), left_out))
         else:
-            found += [Found(other, (str(path),), left_out) for other, path in zip(own, paths, strict=True)]
+            for settings, path in zip(per_path, paths, strict=True):
+                found.append(Found(settings, (str(path),), left_out))
     return found
 
 
 def on_hub(path: str) -> bool:
-    """A loaded recipe's local paths are absolute."""
+    """Return whether a path is a hub name. A loaded recipe's local paths are absolute, so they never look like one."""
     return bool(HUB_NAME.fullmatch(path)) and not Path(path).exists()
 
 
@@ -70,16 +71,20 @@ def _has_suffix(path: str) -> bool:
 
 
 def _entries(file: DataFile) -> list[DataFile]:
-    if (info := Path(file.path)).name != INFO:
+    """Expand a `dataset_info.json` into the data sets that it lists. Any other path stands for itself."""
+    info = Path(file.path)
+    if info.name != INFO:
         return [file]
-    if not (names := [file.subset] if file.subset else list(read_info(info))):
+    names = [file.subset] if file.subset else list(read_info(info))
+    if not names:
         raise InputError(f"{info} has no entry with a file_name or an hf_hub_url")
     return [described(info, name, file) for name in names]
 
 
 def _as_listed(path: Path, file: DataFile) -> DataFile:
-    """With the columns and tags that a `dataset_info.json` beside it gives it, if any."""
-    entries = read_info(info) if (info := path.with_name(INFO)).is_file() else {}
+    """Return `file` with the columns and tags that a `dataset_info.json` beside `path` gives it, if any."""
+    info = path.with_name(INFO)
+    entries = read_info(info) if info.is_file() else {}
     names = [name for name, entry in entries.items() if entry.get("file_name") == path.name]
     if len(names) != 1 or not entries[names[0]].keys() & {"columns", "tags"}:
         return file
@@ -87,11 +92,11 @@ def _as_listed(path: Path, file: DataFile) -> DataFile:
     return file.model_copy(update={"columns": listed.columns, "keys": listed.keys})
 
 
-def _local(file: DataFile, key: str) -> tuple[list[Path], list[Path]]:
+def _local_files(file: DataFile, key: str) -> tuple[list[Path], list[Path]]:
     """Return the data files of a file, folder or glob in order of name, and those that its split leaves out."""
     path = Path(file.path)
-    if idle := file.changed("subset", "revision"):
-        raise InputError(f"{key}: {path} is not on the hub, so it has no {idle[0]}")
+    if hub_only := file.changed("subset", "revision"):
+        raise InputError(f"{key}: {path} is not on the hub, so it has no {hub_only[0]}")
     try:
         if (path / "dataset_dict.json").is_file():
             saved = json.loads((path / "dataset_dict.json").read_bytes())["splits"]
@@ -100,16 +105,16 @@ def _local(file: DataFile, key: str) -> tuple[list[Path], list[Path]]:
         if path.is_dir() and not file.files:
             root = path
             names = _in_folder(path, key)
-            chosen = _split_of_folder(names, file, key)
+            selected = _split_of_folder(names, file, key)
         else:
-            root, names = _named(path, file.files, key)
-            chosen = _split_of_glob(names, file, key)
+            root, names = _matching_files(path, file.files, key)
+            selected = _split_of_glob(names, file, key)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{key}: cannot look at {path}: {getattr(error, 'strerror', error)}") from None
-    for name in chosen:
+    for name in selected:
         if (suffix := name.suffix.lower()) in OTHER_SUFFIXES:
             raise InputError(f"{key}: {root / name} is a {suffix} file; unpack it, or save it as CSV, JSONL or Parquet")
-    return sorted(root / name for name in chosen), sorted(root / name for name in set(names) - set(chosen))
+    return sorted(root / name for name in selected), sorted(root / name for name in set(names) - set(selected))
 
 
 def _in_folder(folder: Path, key: str) -> list[PurePath]:
@@ -125,7 +130,7 @@ def _in_folder(folder: Path, key: str) -> list[PurePath]:
 
 
 def _directly_in(folder: Path) -> list[Path]:
-    saved = (folder / "state.json").is_file() and any(folder.glob("data-*.arrow"))  # beside them lie old caches
+    saved = (folder / "state.json").is_file() and any(folder.glob("data-*.arrow"))  # by `save_to_disk`, among caches
     return [path for path in folder.glob("data-*.arrow" if saved else "*") if _has_suffix(path.name) and _is_data(path)]
 
 
@@ -133,26 +138,28 @@ def _split_of_folder(names: list[PurePath], file: DataFile, key: str) -> list[Pu
     """Choose the files of the split. Where none is named for training, those that are named for no split are."""
     named = splits.by_split(names)
     direct = [name for name in names if len(name.parts) == 1]
-    split = splits.split_name(file) or ("train" if key == "data.train" else None)
+    split = splits.split_name(file)
+    if not split:
+        split = "train" if key == "data.train" else None
     if split is None:  # a folder that is held out as a whole
         mixed = any("train" in name for name in named) or (not direct and len(named) > 1)
-        chosen = [] if mixed else direct or names
+        selected = [] if mixed else direct or names
     else:
-        chosen = splits.in_split(direct, split) or splits.in_split(names, split)
-    if not chosen and split == "train" and not any("train" in name for name in named):
-        chosen = splits.unnamed(direct) or splits.unnamed(names)
-    if not chosen:
+        selected = splits.in_split(direct, split) or splits.in_split(names, split)
+    if not selected and split == "train" and not any("train" in name for name in named):
+        selected = splits.unnamed(direct) or splits.unnamed(names)
+    if not selected:
         raise splits.no_such_split(file, key, named or ["train"])
-    if len(homes := sorted(set(map(splits.home, chosen)))) > 1:
+    if len(roots := sorted(set(map(splits.split_root, selected)))) > 1:
         folder = Path(file.path)
         raise InputError(
             f"{key}: {folder} holds several data sets; name one, or list those to read: "
-            + ", ".join(str(folder / home) for home in homes[:5])
+            + ", ".join(str(folder / split_root) for split_root in roots[:5])
         )
-    return chosen
+    return selected
 
 
-def _named(path: Path, patterns: tuple[str, ...], key: str) -> tuple[Path, list[PurePath]]:
+def _matching_files(path: Path, patterns: tuple[str, ...], key: str) -> tuple[Path, list[PurePath]]:
     """List the files that a file's name, a glob or the `files` of a folder match, and the folder they start from."""
     if path.is_file() and not patterns:
         return path.parent, [PurePath(path.name)]
@@ -172,9 +179,9 @@ def _split_of_glob(names: list[PurePath], file: DataFile, key: str) -> list[Pure
         return names
     if split == "train":  # also the way to slice any file, as in `train[:5%]`
         return sorted({*splits.in_split(names, split), *splits.unnamed(names)}) or names
-    if not (chosen := splits.in_split(names, split)):
+    if not (selected := splits.in_split(names, split)):
         raise InputError(f"{key}: no file of {file.path} is named for the split {split}; name that file, with no split")
-    return chosen
+    return selected
 
 
 def _fixed_part(pattern: Path) -> Path:

@@ -4,7 +4,7 @@ import glob
 import hashlib
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -22,6 +22,8 @@ SHARD_NUMBER = re.compile(r"(.*)-\d{5}-of-(\d{5})")
 
 @dataclass(frozen=True)
 class HubFile:
+    """One file of a data set on the hub, at a fixed commit."""
+
     repo: str
     commit: str
     name: str
@@ -30,12 +32,8 @@ class HubFile:
     def address(self) -> str:
         return f"hf://datasets/{self.repo}@{self.commit}/{self.name}"
 
-    def downloaded(self) -> str:
-        from huggingface_hub import hf_hub_download
-
-        return str(hf_hub_download(self.repo, self.name, repo_type="dataset", revision=self.commit))
-
     def cached(self) -> Path:
+        """Return the file's path in the hub's cache, whether or not it has been downloaded."""
         return _repo_cache(self.repo) / "snapshots" / self.commit / self.name
 
 
@@ -46,19 +44,37 @@ def hub_files(file: DataFile, key: str, download: bool) -> dict[str, str]:
     """Map the path of each file of a split to its name on the hub. Without `download` a path is an hf:// address."""
     require("datasets", f"{key}: {file.path}, as a hub name,")
     try:
-        listing = _ask_hub(file, key)
+        listing = _list_on_hub(file, key)
         files = listing[choose_split(file, key, list(listing))]
-        _remember(file, listing)
-        paths = [one.downloaded() if download else one.address for one in files]
+        _save_listing(file, listing)
+        paths = _download(files) if download else [hub_file.address for hub_file in files]
     except InputError:
         raise
     except Exception as error:  # two libraries and the network
         files = _from_cache(file, key, error)
-        paths = [str(one.cached()) for one in files]
-    return {path: f"{one.repo}/{one.name}" for path, one in zip(paths, files, strict=True)}
+        paths = [str(hub_file.cached()) for hub_file in files]
+    return {path: f"{hub_file.repo}/{hub_file.name}" for path, hub_file in zip(paths, files, strict=True)}
 
 
-def _ask_hub(file: DataFile, key: str) -> Listing:
+def _download(files: list[HubFile]) -> list[str]:
+    """Download the files into the hub's cache, and return their paths."""
+    from huggingface_hub import snapshot_download
+
+    patterns = defaultdict(list)  # by repository and commit, since `files` may name those of other data sets
+    for hub_file in files:
+        patterns[hub_file.repo, hub_file.commit].append(glob.escape(hub_file.name))
+    folders = {
+        (repo, commit): snapshot_download(repo, repo_type="dataset", revision=commit, allow_patterns=names)
+        for (repo, commit), names in patterns.items()
+    }
+    paths = [Path(folders[hub_file.repo, hub_file.commit], hub_file.name) for hub_file in files]
+    # If the hub does not list the commit, `snapshot_download` returns whatever the cache has.
+    if not all(path.is_file() for path in paths):
+        raise ConnectionError("it did not list the data set's files")
+    return list(map(str, paths))
+
+
+def _list_on_hub(file: DataFile, key: str) -> Listing:
     """List each split's files. `datasets` only names them: its reader passes JSON through Arrow, which changes rows."""
     from huggingface_hub import HfFileSystem, dataset_info
     from huggingface_hub.errors import HfHubHTTPError
@@ -78,33 +94,35 @@ def _ask_hub(file: DataFile, key: str) -> Listing:
         raise InputError(f"{key}: {file.path} is a {builder.name} data set, and not one of rows in files")
     resolve: Any = HfFileSystem().resolve_path
     return {
-        str(split): [HubFile(place.repo_id, place.revision, place.path_in_repo) for place in map(resolve, addresses)]
+        str(split): [
+            HubFile(resolved.repo_id, resolved.revision, resolved.path_in_repo) for resolved in map(resolve, addresses)
+        ]
         for split, addresses in builder.config.data_files.items()
     }
 
 
 def _from_cache(file: DataFile, key: str, error: Exception) -> list[HubFile]:
     """Return the split's files if all of them have been downloaded, and else explain why the hub gave none."""
-    remembered = _remembered(file)
-    listing = remembered or _in_snapshot(file)
+    saved = _saved_listing(file)
+    listing = saved or _list_in_cache(file)
     files = []
-    lack = "it has not been downloaded"
+    reason = "it has not been downloaded"
     try:
         files = listing[choose_split(file, key, list(listing))]
     except InputError:
-        if remembered:  # these are all the splits that it has
+        if saved:  # these are all the splits that it has
             raise
         if listing:
-            lack = f"only these of its splits have been downloaded: {', '.join(listing)}"
-    if missing := [one.name for one in files if not one.cached().is_file()]:
-        lack = f"{missing[0]} has not been downloaded"
-    elif not (remembered or file.files or _all_shards(files)):
-        lack = "some of its shards have not been downloaded"
+            reason = f"only these of its splits have been downloaded: {', '.join(listing)}"
+    if missing := [hub_file.name for hub_file in files if not hub_file.cached().is_file()]:
+        reason = f"{missing[0]} has not been downloaded"
+    elif not (saved or file.files or _has_all_shards(files)):
+        reason = "some of its shards have not been downloaded"
     elif files:
         return files
     if isinstance(error, ConnectionError):
         raise InputError(
-            f"{key}: {file.path} is no file, the hub cannot be reached ({first_line(error)}), and {lack}. "
+            f"{key}: {file.path} is no file, the hub cannot be reached ({first_line(error)}), and {reason}. "
             "Run `treadle preview` once with a network, and without HF_HUB_OFFLINE or data.stream, to download it."
         ) from None
     advice = ""
@@ -115,24 +133,24 @@ def _from_cache(file: DataFile, key: str, error: Exception) -> list[HubFile]:
     ) from None
 
 
-def _note(file: DataFile) -> Path:
+def _listing_path(file: DataFile) -> Path:
     """Return where the hub's last answer about these files is kept."""
-    asked = hashlib.sha256(json.dumps([file.subset, file.revision, file.files]).encode()).hexdigest()[:16]
-    return cache_folder() / "hub" / file.path / f"{'some' if file.files else 'all'}-{asked}.json"
+    request = hashlib.sha256(json.dumps([file.subset, file.revision, file.files]).encode()).hexdigest()[:16]
+    return cache_folder() / "hub" / file.path / f"{'some' if file.files else 'all'}-{request}.json"
 
 
-def _remember(file: DataFile, listing: Listing) -> None:
+def _save_listing(file: DataFile, listing: Listing) -> None:
     with suppress(OSError):
-        _note(file).parent.mkdir(parents=True, exist_ok=True)
-        _note(file).write_text(json.dumps(listing, default=asdict))
+        _listing_path(file).parent.mkdir(parents=True, exist_ok=True)
+        _listing_path(file).write_text(json.dumps(listing, default=asdict))
 
 
-def _remembered(file: DataFile) -> Listing:
+def _saved_listing(file: DataFile) -> Listing:
     try:
-        noted = json.loads(_note(file).read_bytes())
+        saved = json.loads(_listing_path(file).read_bytes())
     except (OSError, ValueError):
         return {}
-    return {split: [HubFile(**fields) for fields in files] for split, files in noted.items()}
+    return {split: [HubFile(**fields) for fields in files] for split, files in saved.items()}
 
 
 def _repo_cache(repo: str) -> Path:
@@ -141,19 +159,19 @@ def _repo_cache(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE, f"datasets--{repo.replace('/', '--')}")
 
 
-def _in_snapshot(file: DataFile) -> Listing:
+def _list_in_cache(file: DataFile) -> Listing:
     """List what another program has downloaded, such as `load_dataset` or `hf download`."""
     if not (snapshot := _snapshot(file)):
         return {}
-    if not file.files and any(_note(file).parent.glob("some-*")):  # they would pass for the whole set
+    if not file.files and any(_listing_path(file).parent.glob("some-*")):  # they would pass for the whole set
         return {}
     try:
         folder, patterns = _patterns(snapshot, file)
     except (OSError, ValueError, KeyError):
         return {}
     listing = {}
-    for split, own in patterns.items():
-        names = [Path(folder, name) for pattern in own for name in _matching(snapshot / folder, pattern)]
+    for split, split_patterns in patterns.items():
+        names = [Path(folder, name) for pattern in split_patterns for name in _matching(snapshot / folder, pattern)]
         data = [name for name in dict.fromkeys(names) if name.suffix in SUFFIXES and "dataset_info" not in name.name]
         if data:
             listing[str(split)] = [HubFile(file.path, snapshot.name, name.as_posix()) for name in data]
@@ -162,10 +180,13 @@ def _in_snapshot(file: DataFile) -> Listing:
 
 def _matching(folder: Path, pattern: str) -> list[str]:
     """Expand a pattern. A plain name stays even if it is absent, so that its absence is noticed."""
-    return sorted(glob.glob(pattern, root_dir=folder, recursive=True)) if glob.has_magic(pattern) else [pattern]  # noqa: PTH207
+    if not glob.has_magic(pattern):
+        return [pattern]
+    return sorted(glob.glob(pattern, root_dir=folder, recursive=True))  # noqa: PTH207
 
 
 def _snapshot(file: DataFile) -> Path | None:
+    """Return the cache's folder for the data set's revision, or None if it is absent or ambiguous."""
     repo = _repo_cache(file.path)
     reference = repo / "refs" / (file.revision or "main")
     if reference.is_file():
@@ -191,7 +212,8 @@ def _patterns(snapshot: Path, file: DataFile) -> tuple[str, dict[str, list[str]]
     return folder, sanitize_patterns(given) if given else get_data_patterns(str(snapshot / folder))
 
 
-def _all_shards(files: list[HubFile]) -> bool:
-    """Check names such as `train-00000-of-00004` against the number of files."""
-    counts = Counter(shard.groups() for one in files if (shard := SHARD_NUMBER.match(one.name)))
+def _has_all_shards(files: list[HubFile]) -> bool:
+    """Return whether no shard is missing, going by names such as `train-00000-of-00004`."""
+    shards = [SHARD_NUMBER.match(hub_file.name) for hub_file in files]
+    counts = Counter(shard.groups() for shard in shards if shard)
     return all(count >= int(total) for (_, total), count in counts.items())

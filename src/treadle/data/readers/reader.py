@@ -1,6 +1,5 @@
-"""From a file to its rows, a few at a time, and from any place at which an earlier reader has stopped."""
+"""Reads the rows of one data file in constant memory, from its start or from a saved position."""
 
-import codecs
 import gzip
 import io
 import json
@@ -11,22 +10,21 @@ from contextlib import ExitStack
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-from treadle.data.readers.columnar import MAGIC, RowTooLarge, columnar_rows
-from treadle.data.readers.tables import HEAD, Header, table_in_text
+from treadle.data.readers.columnar import COLUMNAR_MAGIC, RowTooLarge, columnar_rows
+from treadle.data.readers.tables import HEADER_LINES, Header, table_in_text
 from treadle.data.rows import DECODER, MAX_ROW, NOT_TEXT, BadRow, Row, explain, is_text, row_of
 from treadle.runtime.errors import InputError, first_line
 
-Mark = list[int]  # the last row's number, and for text its place: a `tell` and characters after that
+# A position in a file: the last row's number and, in a text file, a `tell()` value and the characters after that.
+Mark = list[int]
 Numbered = tuple[int, Row | BadRow]
 
-# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
-ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
+GZIP_MAGIC = b"\x1f\x8b"
+UNSUPPORTED_MAGIC = {
+    b"PK\x03\x04": "zip or Excel",
+    b"version https://git-lfs": "Git LFS pointer",
+    b"\x28\xb5\x2f\xfd": "zstd",
 }
-UNREAD = {b"PK\x03\x04": "zip or Excel", b"version https://git-lfs": "Git LFS pointer", b"\x28\xb5\x2f\xfd": "zstd"}
 SPACE = re.compile(r"[\s\ufeff]*")  # joining files leaves byte order marks between rows
 CHUNK = 1 << 20  # characters
 TOO_LARGE = (
@@ -36,6 +34,7 @@ JSON_START = re.compile(r'\[?\s*+\{\s*+"')
 
 
 def open_bytes(path: str) -> IO[bytes]:
+    """Open a local file or an hf:// address."""
     if not path.startswith("hf://"):
         return Path(path).open("rb")
     from huggingface_hub import HfFileSystem
@@ -44,38 +43,43 @@ def open_bytes(path: str) -> IO[bytes]:
     return remote
 
 
-def as_text(file: IO[bytes], name: str) -> IO[str]:
+def open_text(file: IO[bytes], name: str) -> IO[str]:
     """Decode a file. Any line end becomes \\n. A bad byte becomes a surrogate, so it spoils only its own row."""
     start = file.read(32)
     file.seek(0)
-    if kind := next((kind for magic, kind in UNREAD.items() if start.startswith(magic)), None):
-        raise InputError(f"{name}: this is a {kind} file; give JSON, JSONL, CSV, text, Parquet or Arrow")
-    if encoding := next((encoding for mark, encoding in ENCODINGS.items() if start.startswith(mark)), None):
-        return io.TextIOWrapper(file, encoding, "surrogatepass")
-    if b"\0" in start[:4]:
+    for magic, kind in UNSUPPORTED_MAGIC.items():
+        if start.startswith(magic):
+            raise InputError(f"{name}: this is a {kind} file; give JSON, JSONL, CSV, text, Parquet or Arrow")
+
+    # Checkpoints hold positions from a codec that has no state and counts the byte order mark as a character.
+    # So the byte order is part of the codec's name, and "utf-8-sig" will not do.
+    encoding = json.detect_encoding(start)
+    if encoding in ("utf-16", "utf-32"):
+        return io.TextIOWrapper(file, encoding + ("-le" if start[0] == 0xFF else "-be"), "surrogatepass")
+    if b"\0" in start[:4]:  # `detect_encoding` would guess, which is safe only if the text starts with ASCII
         raise InputError(f"{name}: binary, or UTF-16 without a byte order mark; save it as UTF-8")
     return io.TextIOWrapper(file, "utf-8", "surrogateescape")
 
 
 class Reader:
-    """The rows of one file, each with its number: its line in a text file, and else its place, from 1.
+    """An iterable of one file's rows, each with its number from 1: its line number, or its index in an array.
 
-    A bad row is given as a BadRow. A file in which the next row cannot be found raises InputError.
+    A bad row is yielded as a BadRow. A file in which the next row cannot be found raises InputError.
     """
 
     def __init__(self, path: str, wanted: frozenset[str] = frozenset(), start: Mark | None = None) -> None:
-        """The `wanted` columns help to find a table's header."""
+        """Start reading at `start`, if given. The `wanted` columns help to find a table's header."""
         self.path = path
         self.wanted = wanted
         self.start = start
         self.number = start[0] if start else 0
-        self.remark = ""  # on what was passed over
-        self._place: Callable[[], list[int]] = list
+        self.remark = ""  # for the summary, on any lines that were skipped above the header
+        self._text_position: Callable[[], list[int]] = list
 
     @property
     def mark(self) -> Mark:
-        """A reader that starts there gives the rows that this one has yet to give."""
-        return [self.number, *self._place()]
+        """The current position. A reader that starts there yields the rows that this one has not yet yielded."""
+        return [self.number, *self._text_position()]
 
     def __iter__(self) -> Iterator[Numbered]:
         try:
@@ -87,26 +91,28 @@ class Reader:
 
     def _rows(self, stack: ExitStack) -> Iterator[Numbered]:
         file: Any = stack.enter_context(open_bytes(self.path))
-        if (magic := file.read(8)).startswith(b"\x1f\x8b"):
+        magic = file.read(8)
+        if magic.startswith(GZIP_MAGIC):
             file.seek(0)
-            magic = (file := stack.enter_context(gzip.GzipFile(fileobj=file))).read(8)
+            file = stack.enter_context(gzip.GzipFile(fileobj=file))
+            magic = file.read(8)
         file.seek(0)
-        if magic.startswith(MAGIC):
+        if magic.startswith(COLUMNAR_MAGIC):
             return self._columnar(file, magic)
-        text = stack.enter_context(as_text(file, self.path))
-        self._place = lambda: [text.tell(), 0]
+        text = stack.enter_context(open_text(file, self.path))
+        self._text_position = lambda: [text.tell(), 0]
         suffix = PurePath(self.path.lower().removesuffix(".gz")).suffix
         if suffix in (".csv", ".tsv"):
             return self._table(text, Header.find(_first_lines(text), self.wanted, self.path))
         head = ""
         while not head and (more := text.read(200)):
-            head = more[_skip(more, 0) :]
+            head = more[_skip_space(more, 0) :]
         head += text.read(200)
-        plain = suffix == ".txt" and not JSON_START.match(head)
-        if plain and (header := table_in_text(_first_lines(text), self.wanted, self.path)):
+        is_plain_text = suffix == ".txt" and not JSON_START.match(head)
+        if is_plain_text and (header := table_in_text(_first_lines(text), self.wanted, self.path)):
             return self._table(text, header)
         text.seek(self.start[1] if self.start else 0)
-        if plain:
+        if is_plain_text:
             return self._lines(text, lambda line: {"text": line} if is_text(line) else BadRow(NOT_TEXT))
         if head.startswith("["):
             return self._array(text)
@@ -118,14 +124,16 @@ class Reader:
 
     def _line(self, text: IO[str]) -> str:
         # Not splitlines(): JSON strings may hold U+2028 and its like unescaped.
-        if len(line := text.readline(MAX_ROW + 1)) > MAX_ROW:
+        line = text.readline(MAX_ROW + 1)
+        if len(line) > MAX_ROW:
             raise InputError(f"{self.path}, row {self.number + 1}: {TOO_LARGE}")
-        self.number += bool(line)
+        if line:
+            self.number += 1
         return line.lstrip("\ufeff") or line
 
     def _lines(self, text: IO[str], read: Callable[[str], Row | BadRow]) -> Iterator[Numbered]:
         while line := self._line(text):
-            if _skip(line, 0) < len(line):
+            if _skip_space(line, 0) < len(line):
                 yield self.number, read(line.removesuffix("\n"))
 
     def _table(self, text: IO[str], header: Header | None) -> Iterator[Numbered]:
@@ -136,7 +144,8 @@ class Reader:
         text.seek(self.start[1] if self.start else 0)
         for _ in range(0 if self.start else header.lines):
             self._line(text)
-        first, size = self.number + 1, 0  # the first line of the row that is being read, and its characters so far
+        first = self.number + 1  # the first line of the row that is being read
+        size = 0  # its characters so far
 
         def lines() -> Iterator[str]:
             nonlocal size
@@ -156,9 +165,9 @@ class Reader:
             raise InputError(f"{self.path}, row {first}: {problem}") from None
 
     def _array(self, text: IO[str]) -> Iterator[Numbered]:
-        """One element at a time, so that a fault has a row number."""
+        """Parse a JSON array one element at a time, so that memory stays small and a fault has a row number."""
         window = _Window(text, self.start[2] if self.start else 0)
-        self._place = window.place
+        self._text_position = window.position
         if not self.start:
             window.take("[")
         while not window.take("]"):
@@ -172,7 +181,7 @@ class Reader:
             except BadRow as problem:
                 raise InputError(f"{self.path}, row {self.number}: {problem}") from None
             yield self.number, row
-        if window.next():
+        if window.peek():
             raise InputError(f"{self.path}: more follows the closing ]; write one array, or one object on each line")
 
     def _columnar(self, file: IO[bytes], magic: bytes) -> Iterator[Numbered]:
@@ -188,37 +197,49 @@ class Reader:
 
 
 class _Window:
-    """The part of a long text that is being parsed."""
+    """A sliding window on a long JSON text. `at` is the index of the next character in it."""
 
     def __init__(self, file: IO[str], at: int) -> None:
-        self.file, self.text, self.at, self.chunks = file, "", at, list[tuple[int, int]]()  # their places and lengths
-        self._more(at + CHUNK)
+        self.file = file
+        self.text = ""
+        self.at = at
+        self.chunks: list[tuple[int, int]] = []  # the `tell()` value and the length of each read that `text` holds
+        self._read_more(at + CHUNK)
 
-    def place(self) -> list[int]:
+    def position(self) -> list[int]:
         return [self.chunks[0][0], self.at]
 
-    def _more(self, size: int) -> bool:
-        self.chunks.append((self.file.tell(), len(more := self.file.read(size))))
+    def _read_more(self, size: int) -> bool:
+        """Read on, and drop the chunks that have been parsed. Return False at the end of the file."""
+        offset = self.file.tell()
+        more = self.file.read(size)
+        self.chunks.append((offset, len(more)))
         self.text += more
-        while len(self.chunks) > 1 and self.at >= (length := self.chunks[0][1]):
-            self.text, self.at, self.chunks = self.text[length:], self.at - length, self.chunks[1:]
+        while len(self.chunks) > 1 and self.at >= self.chunks[0][1]:
+            _, length = self.chunks.pop(0)
+            self.text = self.text[length:]
+            self.at -= length
         return bool(more)
 
-    def next(self) -> str:
-        while (at := _skip(self.text, self.at)) == len(self.text):
+    def peek(self) -> str:
+        """Skip white space and return the next character, or "" at the end of the file."""
+        while (at := _skip_space(self.text, self.at)) == len(self.text):
             self.at = at
-            if not self._more(CHUNK):
+            if not self._read_more(CHUNK):
                 return ""
         self.at = at
         return self.text[at]
 
-    def take(self, mark: str) -> bool:
-        found = self.next() == mark
-        self.at += found
+    def take(self, character: str) -> bool:
+        """Consume the next character if it is this one, and return whether it was."""
+        found = self.peek() == character
+        if found:
+            self.at += 1
         return found
 
     def value(self) -> tuple[Any, str]:
-        self.next()
+        """Parse the next value, and return it with its source text."""
+        self.peek()
         while True:
             try:
                 value, end = DECODER.raw_decode(self.text, self.at)
@@ -228,12 +249,12 @@ class _Window:
                 self.at = end
                 return value, source
             except (ValueError, RecursionError) as error:
-                cut = isinstance(error, json.JSONDecodeError) and (
+                truncated = isinstance(error, json.JSONDecodeError) and (
                     error.pos > len(self.text) - 16 or error.msg.startswith("Unterminated")
                 )
-                if cut and len(self.text) - self.at > MAX_ROW:
+                if truncated and len(self.text) - self.at > MAX_ROW:
                     raise BadRow(TOO_LARGE) from None
-                if not cut or not self._more(max(CHUNK, len(self.text) - self.at)):
+                if not truncated or not self._read_more(max(CHUNK, len(self.text) - self.at)):
                     raise BadRow(explain(error)) from None
 
 
@@ -241,20 +262,20 @@ def _first_lines(text: IO[str]) -> list[str]:
     """Read the lines in which a table's header may be. A very long one is cut, and is the last."""
     text.seek(0)
     lines: list[str] = []
-    while len(lines) < HEAD and (line := text.readline(CHUNK)):
+    while len(lines) < HEADER_LINES and (line := text.readline(CHUNK)):
         lines.append(line.lstrip("\ufeff"))
         if not line.endswith("\n"):
             break
     return lines
 
 
-def _skip(text: str, at: int) -> int:
+def _skip_space(text: str, at: int) -> int:
     space = SPACE.match(text, at)
     return space.end() if space else at
 
 
 def _json_line(line: str) -> Row | BadRow:
     try:
-        return row_of(DECODER.decode(line[_skip(line, 0) :]), line)
+        return row_of(DECODER.decode(line[_skip_space(line, 0) :]), line)
     except (ValueError, RecursionError) as error:
         return BadRow(explain(error))

@@ -20,19 +20,22 @@ HUB_SHARD = re.compile(r"data/(?P<split>[^/]+)-\d{5}-of-\d{5}[^/]*")
 
 def split_name(file: DataFile) -> str | None:
     """Return the split that the recipe asks for, without its slice."""
-    return file.split and file.split.partition("[")[0]
+    return None if file.split is None else file.split.partition("[")[0]
 
 
 def choose_split(file: DataFile, key: str, splits: list[str]) -> str:
     """Pick one of a data set's splits. Held-out rows have no default, since that would be the training rows."""
     defaults_to_train = key == "data.train" or (len(splits) == 1 and bool(file.files))
-    name = split_name(file) or ("train" if defaults_to_train else None)
+    name = split_name(file)
+    if not name and defaults_to_train:
+        name = "train"
     if name is None or name not in splits:
         raise no_such_split(file, key, splits)
     return name
 
 
 def no_such_split(file: DataFile, key: str, splits: Iterable[str]) -> InputError:
+    """Return the error for a path that needs a split, with the splits that it has."""
     return InputError(f"{key}: give {file.path} a split, as in {{path: ..., split: ...}}: {', '.join(splits)}")
 
 
@@ -61,7 +64,8 @@ def _split_of(name: PurePath) -> str | None:
 
 def in_split(names: list[PurePath], split: str) -> list[PurePath]:
     """Return the paths that are named for a split. Any word of a name can serve as one, such as `dev` or `holdout`."""
-    if split in (splits := by_split(names)) or split in KEYWORDS:
+    splits = by_split(names)
+    if split in splits or split in KEYWORDS:
         return splits.get(split, [])
     if split in SPLIT_OF:
         names = splits.get(SPLIT_OF[split], names)
@@ -75,7 +79,7 @@ def unnamed(names: list[PurePath]) -> list[PurePath]:
     return [name for name in names if name not in named]
 
 
-def home(name: PurePath) -> PurePath:
+def split_root(name: PurePath) -> PurePath:
     """Return the folder in which a path's split lies: `en` for both `en/train/0.jsonl` and `en/train.jsonl`."""
     return PurePath(*name.parts[: name.parts.index(_naming_part(name))])
 

@@ -1,4 +1,4 @@
-"""The one edit after which a stream may resume: the user has mended the bad row at which it stopped, or its transform.
+"""Lets a stream resume after the user has fixed the bad row at which it stopped, or its transform.
 
 A stream that stops at a bad row leaves a note in the cache, with a digest of the rows that it had taken from that file.
 """
@@ -26,7 +26,7 @@ class _Start:
     last_row: int
 
     def digest(self, recipe: Recipe, path: str) -> str:
-        """Hash the rows, and their places in the file, at one of which the stream resumes."""
+        """Hash the rows, and their positions in the file, at one of which the stream resumes."""
         digest = hashlib.sha256()
         reader = Reader(path, frozenset(self.wanted))
         transform = recipe.data.train[self.source].transform or recipe.data.transform
@@ -58,7 +58,7 @@ def forget_bad_row(recipe: Recipe, digest: str) -> None:
 
 
 def was_mended(recipe: Recipe, path: str, digest_before: str) -> bool:
-    """Tell whether the run stopped at a bad row of the earlier file, and the rows that it had taken are unchanged."""
+    """Return whether the run stopped at a bad row of the earlier file, and the rows that it had taken are unchanged."""
     try:
         note = json.loads(_note(recipe, digest_before).read_bytes())
         return bool(note["digest"] == _Start(**note["start"]).digest(recipe, path))

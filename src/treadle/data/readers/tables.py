@@ -11,7 +11,7 @@ from treadle.data.messages.saved_messages import parsed_cell
 from treadle.data.rows import MAX_ROW, NOT_TEXT, BadRow, Row, brief, folded, is_text, printable
 from treadle.runtime.errors import InputError
 
-HEAD = 40  # lines in which the header is looked for
+HEADER_LINES = 40  # lines in which the header is looked for
 DELIMITERS = ",;\t|"
 COLUMN_NAME = re.compile(r"[^\W\d][\w-]{0,30}( [\w-]{1,30})?")
 QUOTING = 'put a cell that holds a quote in quotes, and write that quote twice, as in "5"" wide"'
@@ -30,11 +30,11 @@ class _Record:
         return sum(bool(cell.strip()) for cell in self.cells)
 
     def quotes(self, cell: str) -> bool:
-        """Tell whether one of its cells was written in quotes."""
+        """Return whether one of its cells was written in quotes."""
         return '"' + cell.replace('"', '""') + '"' in "".join(self.lines)
 
     def has_quote_after_space(self) -> bool:
-        """Tell whether a cell starts as in `a, "b"`. The parser takes that space and the quotes for text."""
+        """Return whether a cell starts as in `a, "b"`. The parser takes that space and the quotes for text."""
         suspects = [cell for cell in self.cells if cell.startswith(" ") and cell.lstrip(" ").startswith('"')]
         return not all(map(self.quotes, suspects[:8]))
 
@@ -48,12 +48,12 @@ class _Record:
 def _records(lines: Iterable[str], delimiter: str, spaced: bool = False, strict: bool = False) -> Iterator[_Record]:
     taken: list[str] = []
 
-    def noted() -> Iterator[str]:
+    def recording() -> Iterator[str]:
         for line in lines:
             taken.append(line)
             yield line
 
-    reader = csv.reader(noted(), delimiter=delimiter, skipinitialspace=spaced, strict=strict)
+    reader = csv.reader(recording(), delimiter=delimiter, skipinitialspace=spaced, strict=strict)
     for cells in reader:
         yield _Record(cells, taken.copy(), reader.line_num)
         taken.clear()
@@ -66,7 +66,7 @@ class Header:
     names: tuple[str, ...]
     delimiter: str
     lines: int  # up to its end
-    remark: str
+    remark: str  # for the summary, on a title above it
     spaced: bool  # the spaces after a delimiter are not part of the next cell
     padded: bool  # nor are those before a delimiter part of the cell before it
     quotes_cells: bool  # its first rows show that whatever wrote it knew how to quote
@@ -85,15 +85,18 @@ class Header:
         options = [option for delimiter in delimiters for option in _candidates(head, delimiter, known)]
         if not options:
             return None
-        return max(options, key=lambda option: (option[1].known, option[1].fits, -option[0]))[1]
+        _, header = max(options, key=lambda option: (option[1].known, option[1].fits, -option[0]))
+        return header
 
     def check(self, name: str) -> None:
         """Refuse a header whose names cannot be told apart."""
         if not is_text("".join(self.names)):
             raise InputError(f"{name}, row {self.lines}: {NOT_TEXT}")
         counts = Counter(folded(cell) for cell in self.names if cell.strip())
-        if twice := next((cell for cell, count in counts.items() if count > 1), None):
-            raise InputError(f"{name}, row {self.lines}: the header names the column {brief(twice)} twice; rename one")
+        if repeated := next((cell for cell, count in counts.items() if count > 1), None):
+            raise InputError(
+                f"{name}, row {self.lines}: the header names the column {brief(repeated)} twice; rename one"
+            )
 
     def rows(self, lines: Iterator[str]) -> Iterator[Row | BadRow | None]:
         """Yield each row, or None for an empty one. Raises BadRow if the next row's start cannot be known."""
@@ -118,10 +121,11 @@ class Header:
             return BadRow(NOT_TEXT)
         if self.delimiter != "\t" and record.has_quote_after_space():
             return BadRow("has a space before a cell's opening quote, unlike the first rows; remove that space")
-        named = max(place for place, name in enumerate(self.names, 1) if name.strip())
+        named = max(number for number, name in enumerate(self.names, 1) if name.strip())
         if len(cells) < named or any(cell.strip() for cell in cells[named:]):
+            noun = "cells" if len(cells) > 1 else "cell"
             return BadRow(
-                f"has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {named}, in the line "
+                f"has {len(cells)} {noun}, but the header has {named}, in the line "
                 f"{brief(record.lines[0].rstrip())}; put a cell that holds {brief(self.delimiter)} "
                 "or a line end in quotes"
             )
@@ -149,42 +153,41 @@ def table_in_text(head: list[str], wanted: frozenset[str], name: str) -> Header 
 
 
 def _has_even_rows(head: list[str], header: Header) -> bool:
-    """Tell whether all rows below a header of tabs are as wide as it is, either line by line or with quoted cells."""
+    """Return whether all rows below a header of tabs are as wide as it is, either line by line or with quoted cells."""
     lines = [line.split("\t") for line in head[header.lines :] if line.strip()]
     records = [record.cells for record in _first_records(head[header.lines :], "\t", spaced=False)]
-    if len(head) == HEAD:
+    if len(head) == HEADER_LINES:
         records = records[:-1]  # it may have been cut
     return any({len(cells) for cells in rows} == {len(header.names)} for rows in (lines, records))
 
 
 def _candidates(head: list[str], delimiter: str, known: set[str]) -> Iterator[tuple[int, Header]]:
-    """Yield each record that could be the header, with its place. Narrower records above it are a title."""
+    """Yield each record that could be the header, with its index. Narrower records above it are a title."""
     records = _first_records(head, delimiter, spaced=False)
     spaced_records = _first_records(head, delimiter, spaced=True)
     quotes_after_spaces = delimiter != "\t" and any(record.has_quote_after_space() for record in records)
-    for place, record in enumerate(spaced_records[:8]):
+    for index, record in enumerate(spaced_records[:8]):
         hits = sum(folded(cell) in known for cell in record.cells)
-        if not all(above.filled < record.filled or record.filled == hits == 1 for above in spaced_records[:place]):
+        if not all(above.filled < record.filled or record.filled == hits == 1 for above in spaced_records[:index]):
             continue
         spaced = quotes_after_spaces or _is_usual(_Record.has_space_after_delimiter, records, record.end)
         below = [other for other in (spaced_records if spaced else records) if other.end > record.end]
         width = len(record.cells)
         alike = sum(len(other.cells) == width for other in below)
-        yield (
-            place,
-            Header(
-                names=tuple(record.cells),
-                delimiter=delimiter,
-                lines=record.end,
-                remark=f"below the title {brief(''.join(spaced_records[0].cells).strip())}" if place else "",
-                spaced=spaced,
-                padded=_is_usual(_Record.has_space_before_delimiter, spaced_records, record.end),
-                quotes_cells=delimiter != "\t"
-                and any(_quoted_on_purpose(other, delimiter, spaced, width) for other in below[:-1]),
-                known=hits,
-                fits=record.filled > 1 and 2 * alike >= len(below),
-            ),
+        title = "".join(spaced_records[0].cells).strip()
+        quotes_cells = any(_quoted_on_purpose(other, delimiter, spaced, width) for other in below[:-1])
+        header = Header(
+            names=tuple(record.cells),
+            delimiter=delimiter,
+            lines=record.end,
+            remark=f"below the title {brief(title)}" if index else "",
+            spaced=spaced,
+            padded=_is_usual(_Record.has_space_before_delimiter, spaced_records, record.end),
+            quotes_cells=delimiter != "\t" and quotes_cells,
+            known=hits,
+            fits=record.filled > 1 and 2 * alike >= len(below),
         )
+        yield index, header
 
 
 def _first_records(head: list[str], delimiter: str, spaced: bool) -> list[_Record]:
@@ -196,22 +199,22 @@ def _first_records(head: list[str], delimiter: str, spaced: bool) -> list[_Recor
     return records
 
 
-def _is_usual(habit: Callable[[_Record], bool], records: list[_Record], header_end: int) -> bool:
-    """Tell whether the header and at least half of the rows below it are written in some way."""
-    header = [habit(record) for record in records if record.end == header_end]
-    below = [habit(record) for record in records if record.end > header_end]
+def _is_usual(has_style: Callable[[_Record], bool], records: list[_Record], header_end: int) -> bool:
+    """Return whether the header and at least half of the rows below it are written in some way."""
+    header = [has_style(record) for record in records if record.end == header_end]
+    below = [has_style(record) for record in records if record.end > header_end]
     return any(header) and 2 * sum(below) >= len(below)
 
 
 def _quoted_on_purpose(record: _Record, delimiter: str, spaced: bool, width: int) -> bool:
-    """Tell whether a row was quoted on purpose: it doubles a quote, or has a cell of several lines."""
+    """Return whether a row was quoted on purpose: it doubles a quote, or has a cell of several lines."""
     if len(record.lines) > 1:
         return len(record.cells) == width and not _joins_rows(record, delimiter, spaced, width)
     return any('"' in cell and record.quotes(cell) for cell in record.cells[:99])
 
 
 def _joins_rows(record: _Record, delimiter: str, spaced: bool, width: int) -> bool:
-    """Tell whether two stray quotes may have joined several rows: its first and its last line would be whole rows."""
+    """Return whether two stray quotes may have joined several rows: its first and its last line would be whole rows."""
     lines = [line for line in record.lines if line.strip()]
     if len(lines) < 2 or width < 2 or any(line.count(delimiter) != width - 1 for line in (lines[0], lines[-1])):
         return False

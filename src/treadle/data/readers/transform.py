@@ -8,7 +8,7 @@ from treadle.data.rows import MAX_DEPTH, BadRow, LeftOut, Row, brief, printable
 from treadle.runtime.errors import first_line
 from treadle.runtime.user_imports import import_callable
 
-# A row's number in its file, its place among the rows that the transform made of it, and the row.
+# A row's number in its file, its index among the rows that the transform made of it, and the row.
 Transformed = tuple[int, int, Row | BadRow]
 
 
@@ -16,27 +16,30 @@ def transformed(rows: Iterable[tuple[int, Row | BadRow]], path: str | None) -> I
     """Apply the function at `path` to each row, in order. Every row gives at least one item, so that it is counted."""
     function = import_callable(path, "data.transform") if path else None
     for number, row in rows:
-        made = [row] if function is None or isinstance(row, BadRow) else _apply(function, row)
-        for part, one in enumerate(made):
-            yield number, part, one
+        results = [row] if function is None or isinstance(row, BadRow) else _apply(function, row)
+        for part, result_row in enumerate(results):
+            yield number, part, result_row
 
 
 def _apply(function: Callable[[Row], Any], row: Row) -> list[Row | BadRow]:
+    """Call the user's function on one row. Its errors, and results that are not rows, become BadRow."""
     try:
         result = function(row)
         if isinstance(result, Iterator):
             result = list(result)
     except (Exception, SystemExit) as error:
-        return [BadRow(f"data.transform raised {_described(error)}; mend the function, or return None for such a row")]
+        return [BadRow(f"data.transform raised {_describe(error)}; mend the function, or return None for such a row")]
     results = result if isinstance(result, list | tuple) else [result]
-    return [_checked(one) for one in results if one is not None] or [LeftOut("the function returned no row")]
+    return [_checked(result_row) for result_row in results if result_row is not None] or [
+        LeftOut("the function returned no row")
+    ]
 
 
-def _described(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     """Name an exception, and the line of the user's function at which it arose."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [frame for frame in frames if frame.filename == frames[0].filename]
-    where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    user_frames = [frame for frame in frames if frame.filename == frames[0].filename]
+    where = f" ({user_frames[-1].filename}, line {user_frames[-1].lineno})" if user_frames else ""
     return printable(f"{type(error).__name__}: {first_line(error)[:300]}{where}")
 
 
