@@ -1,4 +1,4 @@
-"""Rank 0's side of the source: it issues tickets as far ahead as staleness allows, and makes steps of scored groups."""
+"""Rank 0's side of the RL source: from scheduled prompts to the samples of a step."""
 
 import time
 from collections import defaultdict
@@ -11,17 +11,19 @@ from treadle.data.sources.prepare import Prepared
 from treadle.data.sources.source import Position, Step
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.settings import Recipe
-from treadle.rl import metrics
-from treadle.rl.advantages import advantages
-from treadle.rl.producer import Group, Producer, Ticket
+from treadle.rl.advantages import Array, advantages
+from treadle.rl.metrics import completion_records, describe
+from treadle.rl.producer import Group, GroupRequest, Producer
 from treadle.rl.prompt_schedule import PromptSchedule
 from treadle.rl.replay import Replay, rollout_of, sample_of
 from treadle.runtime.errors import TreadleError
 
-MOST_UNSCORED = 3  # batches in a row, of which over half has no score
+MAX_UNSCORED_BATCHES = 3  # in a row, in each of which over half of the completions have no score
 
 
-class Batches:
+class BatchBuilder:
+    """Starts rollouts as far ahead as staleness allows, and turns each batch of scored groups into a `Step`."""
+
     def __init__(
         self,
         recipe: Recipe,
@@ -31,85 +33,100 @@ class Batches:
         position: Position | None,
         say: Callable[[str], None],
     ) -> None:
+        saved = position or {}
         self.settings = settings
         self.producer = producer
         self.data = data
         self.say = say
-        self.tickets = PromptSchedule(recipe, settings, data.sizes, position)
-        self.replay = Replay(settings, recipe.train.seed, (position or {}).get("replay", ()))
-        self._tokens: int = (position or {}).get("tokens", 0)
-        self._issued: dict[int, list[Future[Group]]] = {}
+        self.total_batches = producer.total // settings.num_iterations
+        self.schedule = PromptSchedule(recipe, settings, data.sizes, position)
+        self.replay = Replay(settings, recipe.train.seed, saved.get("replay", ()))
+        self._tokens: int = saved.get("tokens", 0)
+        self._submitted: dict[int, list[Future[Group]]] = {}  # by batch
         self._first_error: str | None = None
-        self._unscored = 0
+        self._unscored_batches = 0
 
-    def issue(self, held: int) -> None:
-        """`held` is the version that the sampler has."""
-        last = min(held + self.settings.max_staleness, self.producer.total // self.settings.num_iterations - 1)
-        for batch in range(self.tickets.version + len(self._issued), last + 1):
-            rows = enumerate(self.tickets.rows(batch), batch * self.tickets.size)
-            self._issued[batch] = self.producer.issue(
-                [ticket(self.data, *pair, self.settings.num_generations) for pair in rows]
-            )
-
-    def take(self) -> Step | None:
-        """The next batch, or None if the sampler needs its weights again first."""
-        version = self.tickets.version
-        rewards = self.producer.rewards
-        began = time.monotonic()
-        groups = self.producer.collect(self._issued[version])
-        self.producer.spent["trainer_wait"] += time.monotonic() - began
+    def next_step(self, sampler_version: int) -> Step | None:
+        """Return the next batch, or None if the sampler needs its weights again first."""
+        self._submit_ahead(sampler_version)
+        version = self.schedule.version
+        start = time.monotonic()
+        groups = self.producer.collect(self._submitted[version])
+        self.producer.stats["trainer_wait"] += time.monotonic() - start
         if groups is None:
             return None
-        del self._issued[version]
-        found = metrics.describe(groups, self.producer)
-        self._watch_errors(groups, found.get("pipeline/unscored", 0))
+        del self._submitted[version]
+        return self._step_of(groups, version)
+
+    def _submit_ahead(self, sampler_version: int) -> None:
+        first = self.schedule.version + len(self._submitted)
+        last = min(sampler_version + self.settings.max_staleness, self.total_batches - 1)
+        for batch in range(first, last + 1):
+            numbered = enumerate(self.schedule.rows(batch), batch * self.schedule.batch_size)
+            count = self.settings.num_generations
+            requests = [GroupRequest.of(self.data, row, number, count) for number, row in numbered]
+            self._submitted[batch] = self.producer.submit(requests)
+
+    def _step_of(self, groups: list[Group], version: int) -> Step:
+        rewards = self.producer.rewards
+        metrics = describe(groups, self.producer)
+        self._check_errors(groups, metrics.get("pipeline/unscored", 0))
 
         values = np.stack([group.scored.rewards for group in groups])
-        given = advantages(values, rewards.weights, self.settings)
-        fresh = [
-            [rollout_of(*pair, self.settings) for pair in zip(group.episodes, row, strict=True)]
-            for group, row in zip(groups, given.tolist(), strict=True)
-        ]
+        batch_advantages = advantages(values, rewards.weights, self.settings)
+        fresh = []
+        for group, group_advantages in zip(groups, batch_advantages.tolist(), strict=True):
+            pairs = zip(group.episodes, group_advantages, strict=True)
+            fresh.append([rollout_of(episode, advantage, self.settings) for episode, advantage in pairs])
         mixed = self.replay.mix(fresh, values, version)
         samples = [sample_of(rollout) for group in mixed for rollout in group]
-        zeros = [not np.isnan(group).all() and not (np.abs(group) > 1e-6).any() for group in values]
-        rerolled = self.tickets.retire(row for row, zero in zip(self.tickets.rows(version), zeros, strict=True) if zero)
-        self._tokens += sum(len(e.context) + len(e.tokens) for group in groups for e in group.episodes)
+        rows = zip(self.schedule.rows(version), values, strict=True)
+        rerolled = self.schedule.advance([row for row, group_values in rows if _all_zero(group_values)])
+        self._tokens += sum(len(one.context) + len(one.tokens) for group in groups for one in group.episodes)
 
+        if rewards.names:
+            metrics["frac_reward_zero_std"] = float((~batch_advantages.any(1)).mean())
         lags = [version - group.version for group in groups]
-        found |= {
-            **({"frac_reward_zero_std": float((~given.any(1)).mean())} if rewards.names else {}),
+        metrics |= {
             "num_tokens": self._tokens,
             "pipeline/lag_mean": sum(lags) / len(lags),
             "pipeline/lag_max": max(lags),
-            "pipeline/queue_depth": sum(future.done() for batch in self._issued.values() for future in batch),
+            "pipeline/queue_depth": sum(future.done() for batch in self._submitted.values() for future in batch),
             "pipeline/replayed": sum(old is not new for old, new in zip(fresh, mixed, strict=True)),
             "pipeline/rerolled": rerolled,
-            **self._spending(),
         }
-        position = {**self.tickets.position, "tokens": self._tokens, "replay": list(self.replay.entries)}
-        return Step(samples, position, found, metrics.records(groups[: self.settings.log_groups], given, rewards))
+        metrics |= self._take_stats()
+        position = {**self.schedule.position, "tokens": self._tokens, "replay": list(self.replay.entries)}
+        completions = completion_records(groups[: self.settings.log_groups], batch_advantages, rewards)
+        return Step(samples, position, metrics, completions)
 
-    def _watch_errors(self, groups: Sequence[Group], unscored: float) -> None:
-        if not self._first_error and (errors := [error for group in groups for error in group.scored.errors]):
+    def _check_errors(self, groups: Sequence[Group], unscored: float) -> None:
+        """Show the first error of a reward, and end the run if most completions keep going without a score."""
+        errors = [error for group in groups for error in group.scored.errors]
+        if errors and not self._first_error:
             self._first_error = errors[0]
             self.say(f"{errors[0]}\nSuch completions are not trained on. pipeline/unscored counts them.")
-        self._unscored = self._unscored + 1 if unscored > len(groups) * self.settings.num_generations / 2 else 0
-        if self._unscored == min(MOST_UNSCORED, self.producer.total // self.settings.num_iterations):
+        mostly_unscored = unscored > len(groups) * self.settings.num_generations / 2
+        self._unscored_batches = self._unscored_batches + 1 if mostly_unscored else 0
+        if self._unscored_batches == min(MAX_UNSCORED_BATCHES, self.total_batches):
             cause = self._first_error or "The rewards returned None or NaN."
-            raise TreadleError(f"Over half of the completions had no score, {self._unscored} batches in a row. {cause}")
+            raise TreadleError(
+                f"Over half of the completions had no score, {self._unscored_batches} batches in a row. {cause}"
+            )
 
-    def _spending(self) -> dict[str, float]:
-        spent = self.producer.spent
-        self.producer.spent = defaultdict(float)
-        return {
-            "pipeline/retries": int(spent["retries"]),
-            "pipeline/restarts": int(spent["restarts"]),
-            **{f"time/{name}": spent[name] for name in ("trainer_wait", "sampler_wait", "sync")},
-            **({"time/reward": spent["reward"] / spent["groups"]} if spent["groups"] else {}),
-            **({"time/sampled_tokens_per_second": spent["tokens"] / spent["sampling"]} if spent["tokens"] else {}),
-        }
+    def _take_stats(self) -> dict[str, float]:
+        """Return the producer's counts and times since the last batch, and reset them."""
+        stats = self.producer.stats
+        self.producer.stats = defaultdict(float)
+        metrics: dict[str, float] = {f"pipeline/{name}": int(stats[name]) for name in ("retries", "restarts")}
+        metrics |= {f"time/{name}": stats[name] for name in ("trainer_wait", "sampler_wait", "sync")}
+        if stats["groups"]:
+            metrics["time/reward"] = stats["reward"] / stats["groups"]
+        if stats["tokens"]:
+            metrics["time/sampled_tokens_per_second"] = stats["tokens"] / stats["sampling"]
+        return metrics
 
 
-def ticket(data: Prepared, name: object, row: int, count: int) -> Ticket:
-    return Ticket(name, data.prompts[row], data.samples[row].tokens.tolist(), count)
+def _all_zero(rewards: Array) -> bool:
+    """Return whether a group has scores, and all of them are 0."""
+    return not np.isnan(rewards).all() and not (np.abs(rewards) > 1e-6).any()

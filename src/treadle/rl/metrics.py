@@ -1,4 +1,4 @@
-"""What a batch of scored groups shows. The names are TRL's where it has one."""
+"""The metrics of a batch of scored groups. The names are TRL's where it has one."""
 
 import math
 from collections import defaultdict
@@ -13,66 +13,66 @@ from treadle.rl.rewards.scoring import Rewards
 
 
 def describe(groups: Sequence[Group], producer: Producer) -> dict[str, float]:
-    rewards = producer.rewards
-    tools = producer.runner.dialect is not None
-    values = np.stack([group.scored.rewards for group in groups])
-    scores = totals(values, rewards.weights)
+    """Return the metrics of the groups' rewards, lengths and tool calls, and those that the rewards logged."""
     episodes = [episode for group in groups for episode in group.episodes]
     lengths = [sum(episode.sampled) for episode in episodes]
-    found = (
-        {
-            "reward": mean(scores).item(),
-            "reward_std": std(scores).item(),
-            "pipeline/unscored": int(np.isnan(scores).sum()),
-        }
-        if rewards.names
-        else {}
-    )
-    for name, column in zip(rewards.names, np.moveaxis(values, -1, 0), strict=True):
-        found |= {f"rewards/{name}/mean": mean(column).item(), f"rewards/{name}/std": std(column).item()}
-        found[f"rewards/{name}/unscored"] = int(np.isnan(column).sum())
-    logged = defaultdict(list)
-    for name, value in (pair for group in groups for pair in group.scored.metrics):
-        logged[name].append(value)
-    calls = sum(episode.calls for episode in episodes)
-    failed = sum(episode.failed_calls for episode in episodes)
-    return {
-        **found,
+    metrics = _describe_rewards(groups, producer.rewards)
+    metrics |= {
         "completions/mean_length": sum(lengths) / len(lengths),
         "completions/min_length": min(lengths),
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": sum(episode.truncated for episode in episodes) / len(episodes),
-        **(
-            {"tools/call_frequency": calls / len(episodes), "tools/failure_frequency": failed / max(1, calls)}
-            if tools
-            else {}
-        ),
-        "pipeline/nan_logprobs": sum(math.isnan(value) for episode in episodes for value in episode.log_probs),
-        **{f"logged/{name}": sum(given) / len(given) for name, given in logged.items()},
     }
+    if producer.runner.parser:
+        calls = sum(episode.calls for episode in episodes)
+        metrics["tools/call_frequency"] = calls / len(episodes)
+        metrics["tools/failure_frequency"] = sum(episode.failed_calls for episode in episodes) / max(1, calls)
+    metrics["pipeline/nan_logprobs"] = sum(math.isnan(value) for episode in episodes for value in episode.log_probs)
+    logged = defaultdict(list)
+    for group in groups:
+        for name, value in group.scored.metrics:
+            logged[name].append(value)
+    return metrics | {f"logged/{name}": sum(values) / len(values) for name, values in logged.items()}
+
+
+def _describe_rewards(groups: Sequence[Group], rewards: Rewards) -> dict[str, float]:
+    if not rewards.names:
+        return {}
+    values = np.stack([group.scored.rewards for group in groups])
+    scores = totals(values, rewards.weights)
+    metrics = {
+        "reward": mean(scores).item(),
+        "reward_std": std(scores).item(),
+        "pipeline/unscored": int(np.isnan(scores).sum()),
+    }
+    for name, column in zip(rewards.names, np.moveaxis(values, -1, 0), strict=True):
+        metrics[f"rewards/{name}/mean"] = mean(column).item()
+        metrics[f"rewards/{name}/std"] = std(column).item()
+        metrics[f"rewards/{name}/unscored"] = int(np.isnan(column).sum())
+    return metrics
 
 
 def describe_held_out(groups: Sequence[Group], producer: Producer) -> dict[str, float]:
     """Return `describe`'s metrics under `eval/`, with what `coverage` reads."""
     rewards = producer.rewards
-    found = describe(groups, producer)
+    metrics = describe(groups, producer)
     if rewards.names:
         values = np.concatenate([group.scored.rewards for group in groups])
-        found["completions/count"] = len(values)
-        found["reward_min"] = _lowest(totals(values, rewards.weights))
+        metrics["completions/count"] = len(values)
+        metrics["reward_min"] = _lowest(totals(values, rewards.weights))
         for name, column in zip(rewards.names, values.T, strict=True):
-            found[f"rewards/{name}/min"] = _lowest(column)
-    return {f"eval/{name}": value for name, value in found.items()}
+            metrics[f"rewards/{name}/min"] = _lowest(column)
+    return {f"eval/{name}": value for name, value in metrics.items()}
 
 
 def describe_scores(names: Sequence[str], values: Array) -> dict[str, float]:
     """Return the metrics of `eval.scorers`. `values` is [answers, scorers], and NaN where there is no score."""
-    found: dict[str, float] = {"eval/completions/count": len(values)}
+    metrics: dict[str, float] = {"eval/completions/count": len(values)}
     for name, column in zip(names, values.T, strict=True):
-        found[f"eval/scores/{name}"] = mean(column).item()
-        found[f"eval/scores/{name}/unscored"] = int(np.isnan(column).sum())
-        found[f"eval/scores/{name}/min"] = _lowest(column)
-    return found
+        metrics[f"eval/scores/{name}"] = mean(column).item()
+        metrics[f"eval/scores/{name}/unscored"] = int(np.isnan(column).sum())
+        metrics[f"eval/scores/{name}/min"] = _lowest(column)
+    return metrics
 
 
 def coverage(row: Mapping[str, Any], name: str) -> tuple[float, float] | None:
@@ -97,21 +97,22 @@ def _lowest(values: Array) -> float:
     return float(np.fmin.reduce(values))
 
 
-def records(groups: Sequence[Group], advantages: Array, rewards: Rewards) -> list[dict[str, Any]]:
-    """Lines for `completions.jsonl`."""
-    return [
-        {
-            "ticket": group.ticket.name,
-            "prompt": episode.prompt.shown,
-            "completion": episode.completion,
-            "reward": totals(values, rewards.weights).item(),
-            "rewards": dict(zip(rewards.names, values.tolist(), strict=True)),
-            "advantage": advantage,
-            "truncated": episode.truncated,
-            **({"extra": extra} if extra else {}),
-        }
-        for group, row in zip(groups, advantages.tolist(), strict=False)
-        for episode, values, extra, advantage in zip(
-            group.episodes, group.scored.rewards, group.scored.extras, row, strict=True
-        )
-    ]
+def completion_records(groups: Sequence[Group], advantages: Array, rewards: Rewards) -> list[dict[str, Any]]:
+    """Return a line of `completions.jsonl` for each of the groups' episodes."""
+    records = []
+    for group, group_advantages in zip(groups, advantages.tolist(), strict=False):
+        columns = (group.episodes, group.scored.rewards, group.scored.extras, group_advantages)
+        for episode, values, extra, advantage in zip(*columns, strict=True):
+            record = {
+                "ticket": group.request.id,
+                "prompt": episode.prompt.shown,
+                "completion": episode.completion,
+                "reward": totals(values, rewards.weights).item(),
+                "rewards": dict(zip(rewards.names, values.tolist(), strict=True)),
+                "advantage": advantage,
+                "truncated": episode.truncated,
+            }
+            if extra:
+                record["extra"] = extra
+            records.append(record)
+    return records

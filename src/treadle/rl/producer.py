@@ -1,4 +1,4 @@
-"""Prompts -> sampler -> rewards, on an event loop in the background. Only rank 0 has one, and it knows of no other."""
+"""From prompts through the sampler to rewards, on an event loop in the background. Only rank 0 has a producer."""
 
 import asyncio
 import concurrent.futures
@@ -9,11 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from torch import Tensor
 
 from treadle.data.formats.prompt_rows import Prompt
+from treadle.data.sources.prepare import Prepared
 from treadle.rl.rewards.scoring import Rewards, Scored
 from treadle.rl.rollouts import Episode, RolloutRunner, seed_of
 from treadle.runtime.background import in_thread
@@ -22,8 +23,8 @@ from treadle.sampling.sampler import Completion, Request, RequestFailed, Sampler
 
 T = TypeVar("T")
 
-TRIES = 3  # after the first
-BACK_OFF = 1.0  # seconds before the first of them, and twice as long before each next one
+RETRIES = 3
+BACK_OFF = 1.0  # seconds before the first retry, and twice as long before each next one
 STOP_PATIENCE = 10.0  # seconds for which groups are still awaited after a signal to stop
 
 
@@ -35,22 +36,32 @@ class Interrupted(Stopped, Exception):
 
 
 @dataclass(frozen=True)
-class Ticket:
-    name: object  # a number in training
+class GroupRequest:
+    """A prompt to roll out `count` times."""
+
+    id: object  # it seeds the group: a running number in training, and a text for a held-out prompt
     prompt: Prompt
-    context: Sequence[int]
+    context: Sequence[int]  # the prompt's tokens
     count: int
+
+    @classmethod
+    def of(cls, data: Prepared, row: int, id: object, count: int) -> Self:
+        return cls(id, data.prompts[row], data.samples[row].tokens.tolist(), count)
 
 
 @dataclass(frozen=True)
 class Group:
-    ticket: Ticket
-    version: int  # the oldest that may have made any of its tokens
+    """The scored rollouts of one prompt."""
+
+    request: GroupRequest
+    version: int  # of the oldest weights that may have made any of its tokens
     episodes: list[Episode]
     scored: Scored
 
 
 class Producer:
+    """Turns prompts into scored groups in the background. It retries failed requests, and notices a lost sampler."""
+
     def __init__(
         self,
         sampler: SyncedSampler,
@@ -66,11 +77,14 @@ class Producer:
         self.seed = seed
         self.total = total
         self.say = say
-        self.version = self.step = 0  # of the sampler's weights, and the trainer's
-        self.spent: dict[str, float] = defaultdict(float)  # seconds and counts, until someone takes them
+        self.version = 0  # of the sampler's weights
+        self.step = 0  # the trainer's
+        self.stats: dict[str, float] = defaultdict(float)  # seconds and counts, since the last batch
         self.stop_signal: Callable[[], int | None] = lambda: None  # gives the signal that has asked the run to stop
         self._stop_at = math.inf
-        self._loads = self._losses = self._requests = 0
+        self._loads = 0
+        self._losses = 0  # of the sampler, in a row
+        self._in_flight = 0  # requests at the sampler
         self._lost: SamplerLost | None = None
         self._since = time.monotonic()
         self._loop = asyncio.new_event_loop()
@@ -83,11 +97,11 @@ class Producer:
 
     # On the main thread.
 
-    def issue(self, tickets: Sequence[Ticket]) -> list[Future[Group]]:
-        """On return the sampler has all their requests, so that its batches do not depend on timing."""
+    def submit(self, requests: Sequence[GroupRequest]) -> list[Future[Group]]:
+        """Start the groups. On return the sampler has all their requests, so its batches do not depend on timing."""
 
         async def start() -> list[Future[Group]]:
-            futures = [asyncio.run_coroutine_threadsafe(self._group(ticket), self._loop) for ticket in tickets]
+            futures = [asyncio.run_coroutine_threadsafe(self._group(request), self._loop) for request in requests]
             for _ in range(2):  # one turn of the loop makes the tasks, and the next runs each to its first wait
                 await asyncio.sleep(0)
             return futures
@@ -95,18 +109,18 @@ class Producer:
         return self._on_loop(start())
 
     def collect(self, futures: Sequence[Future[Group]]) -> list[Group] | None:
-        """None if the sampler needs its weights again first.
+        """Wait for the groups, and return them. Return None if the sampler needs its weights again first.
 
-        A sampler that shares this thread is let finish later batches too. Their rewards then overlap the training.
+        A sampler that shares this thread also finishes later batches, whose rewards then overlap the training.
         """
         while not self._lost:
             self._check_stop()
             if self.sampler.step():
                 continue
-            done, left = concurrent.futures.wait(futures, 0.005, concurrent.futures.FIRST_EXCEPTION)
+            done, pending = concurrent.futures.wait(futures, 0.005, concurrent.futures.FIRST_EXCEPTION)
             for future in done:
                 future.result()  # raises what went wrong
-            if not left:
+            if not pending:
                 self._losses = 0
                 return [future.result() for future in futures]
             self._check_loop()
@@ -114,7 +128,7 @@ class Producer:
         return None
 
     def load(self, chunks: Iterator[Mapping[str, Tensor]], version: int) -> bool:
-        """False if the transfer broke. Nothing more is sampled until one succeeds."""
+        """Send new weights, and return whether they arrived. If not, nothing is sampled until a transfer succeeds."""
         try:
             self.sampler.load(chunks, version)
         except SamplerLost as error:
@@ -123,7 +137,9 @@ class Producer:
             return False
 
         async def resume() -> None:
-            self.version, self._loads, self._lost = version, self._loads + 1, None
+            self.version = version
+            self._loads += 1
+            self._lost = None
             self._loaded.set()
 
         self._on_loop(resume())
@@ -137,14 +153,14 @@ class Producer:
 
     def _count_loss(self, error: SamplerLost) -> None:
         self._losses += 1
-        self.spent["restarts"] += 1
-        if self._losses > TRIES:
+        self.stats["restarts"] += 1
+        if self._losses > RETRIES:
             raise TreadleError(f"The sampler was lost {self._losses} times in a row. The last time: {error}")
         self.say(f"The sampler was lost, and gets its weights again: {error}")
         time.sleep(BACK_OFF * (2 ** (self._losses - 1) - 1))
 
     def _check_stop(self) -> None:
-        """Slow rollouts, or a reward that times out again and again, must not keep a stopped run from saving."""
+        """Give up soon after a stop signal, so that slow rollouts or rewards cannot keep the run from saving."""
         if number := self.stop_signal():
             self._stop_at = min(self._stop_at, time.monotonic() + STOP_PATIENCE)
             if time.monotonic() >= self._stop_at:
@@ -164,44 +180,46 @@ class Producer:
             if tasks:
                 self._loop.run_until_complete(asyncio.wait(tasks, timeout=2))
 
-    async def _group(self, ticket: Ticket) -> Group:
+    async def _group(self, request: GroupRequest) -> Group:
         attempt = 0
         while True:
             await self._loaded.wait()
             version = self.version
             loads = self._loads
-            seed = seed_of(self.seed, ticket.name, attempt)
+            seed = seed_of(self.seed, request.id, attempt)
             try:
-                episodes = await self.runner.play(ticket.prompt, ticket.context, ticket.count, seed, self._submit)
+                episodes = await self.runner.run(request.prompt, request.context, request.count, seed, self._sample)
                 break
             except SamplerLost as error:
-                if loads == self._loads and self._loaded.is_set():  # or it has been seen to already
+                if loads == self._loads and self._loaded.is_set():  # otherwise this loss is known already
                     self._loaded.clear()
                     self._lost = error
             except RequestFailed as error:
-                if (attempt := attempt + 1) > TRIES:
+                attempt += 1
+                if attempt > RETRIES:
                     raise TreadleError(f"Sampling a prompt failed {attempt} times. The last time: {error}") from None
-                self.spent["retries"] += 1
+                self.stats["retries"] += 1
                 await asyncio.sleep(BACK_OFF * 2 ** (attempt - 1))
-        began = time.monotonic()
+        start = time.monotonic()
         scored = await self.rewards.score(episodes, self.step, self.total)
-        self.spent["reward"] += time.monotonic() - began
-        self.spent["groups"] += 1
-        return Group(ticket, version, episodes, scored)
+        self.stats["reward"] += time.monotonic() - start
+        self.stats["groups"] += 1
+        return Group(request, version, episodes, scored)
 
-    def _submit(self, request: Request) -> asyncio.Future[list[Completion]]:
+    def _sample(self, request: Request) -> asyncio.Future[list[Completion]]:
         def ended(future: asyncio.Future[list[Completion]]) -> None:
-            self._clock(-1)
+            self._track_time(-1)
             if not future.cancelled() and not future.exception():
-                self.spent["tokens"] += sum(len(completion.tokens) for completion in future.result())
+                self.stats["tokens"] += sum(len(completion.tokens) for completion in future.result())
 
-        self._clock(+1)
+        self._track_time(+1)
         future = asyncio.wrap_future(self.sampler.submit(request))
         future.add_done_callback(ended)
         return future
 
-    def _clock(self, change: int) -> None:
+    def _track_time(self, change: int) -> None:
+        """Count the time since the last call as busy or idle, and change the number of requests in flight."""
         now = time.monotonic()
-        self.spent["sampling" if self._requests else "sampler_wait"] += now - self._since
-        self._requests = self._requests + change
+        self.stats["sampling" if self._in_flight else "sampler_wait"] += now - self._since
+        self._in_flight += change
         self._since = now

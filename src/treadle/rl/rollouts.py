@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.data.chat.encoder import Encoder
-from treadle.data.chat.tool_calls import Dialect
+from treadle.data.chat.tool_calls import ToolCallParser
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.messages.conversation import ToolCall
 from treadle.data.rows import BadRow, mended
@@ -26,10 +26,12 @@ Submit = Callable[[Request], Awaitable[list[Completion]]]
 
 @dataclass
 class Episode:
+    """One rollout of a prompt: the model's turns, and the results of the tools that it called between them."""
+
     prompt: Prompt
     context: Sequence[int]  # the prompt's tokens
     tokens: list[int] = field(default_factory=list)  # all that follows them
-    sampled: list[bool] = field(default_factory=list)  # for each of these. The others are tools' results
+    sampled: list[bool] = field(default_factory=list)  # for each of these; the others are tools' results
     log_probs: list[float] = field(default_factory=list)  # of the sampled ones
     truncated: bool = False
     messages: list[dict[str, Any]] = field(default_factory=list)
@@ -42,68 +44,75 @@ class Episode:
 
     @property
     def completion(self) -> Any:
-        """As rewards get it."""
-        return "".join(m["content"] for m in self.messages) if isinstance(self.prompt.asked, str) else self.messages
+        """The completion as rewards get it: text after a raw prompt, and otherwise a list of messages."""
+        if isinstance(self.prompt.asked, str):
+            return "".join(message["content"] for message in self.messages)
+        return self.messages
 
 
 def seed_of(*parts: object) -> int:
-    """Wide enough that the seeds of two requests' completions never meet."""
+    """Return a 62-bit hash of the parts, which is wide enough that two requests' completions never share a seed."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 2
 
 
 class RolloutRunner:
-    def __init__(self, settings: RolloutSettings, encoder: Encoder, toolbox: Toolbox, length: int) -> None:
-        """`length` is the most tokens in a prompt and its completion."""
+    """Runs episodes: it samples a turn, calls the tools that the turn asks for, and samples again."""
+
+    def __init__(self, settings: RolloutSettings, encoder: Encoder, tools: Toolbox, max_length: int) -> None:
+        """`max_length` is the most tokens in a prompt with its completion."""
         self.settings = settings
         self.encoder = encoder
-        self.toolbox = toolbox
-        self.length = length
+        self.tools = tools
+        self.max_length = max_length
         self.params = SamplingParams.from_settings(settings)
-        self.dialect = Dialect.of(encoder, toolbox.asking.tools) if toolbox.asking.tools else None
+        self.parser = ToolCallParser.of(encoder, tools.asking.tools) if tools.asking.tools else None
 
-    async def play(
-        self, prompt: Prompt, context: Sequence[int], count: int, seed: int, submit: Submit
-    ) -> list[Episode]:
-        """Without an environment, the request is submitted before anything is awaited."""
+    async def run(self, prompt: Prompt, context: Sequence[int], count: int, seed: int, submit: Submit) -> list[Episode]:
+        """Return `count` episodes of a prompt. Without an environment, they are submitted before the first `await`."""
         episodes = [Episode(prompt, context) for _ in range(count)]
-        if self.toolbox.factory:
+        if self.tools.factory:
             await asyncio.gather(*map(self._reset, episodes))
         ready = [episode for episode in episodes if not episode.error]
-        turns = []
-        for shared, run in itertools.groupby(enumerate(ready), key=lambda pair: pair[1].context):
-            indices = [index for index, _ in run]
+
+        # Neighbours with the same prompt share one request, so that it is read once.
+        submitted = []
+        for shared_context, group in itertools.groupby(enumerate(ready), key=lambda pair: pair[1].context):
+            indices = [index for index, _ in group]
             request = Request(
-                shared,
+                shared_context,
                 max_tokens=self.settings.max_completion_length,
                 seed=seed + indices[0],
                 count=len(indices),
                 params=self.params,
                 stop_ids=self.encoder.stop_ids,
                 media=prompt.media,
-                keep_cache=bool(self.dialect),
+                keep_cache=bool(self.parser),
             )
-            turns.append(submit(request))
-        firsts = itertools.chain(*await asyncio.gather(*turns))
-        rest = [
-            asyncio.ensure_future(self._go_on(episode, first, seed + index, submit))
-            for index, (episode, first) in enumerate(zip(ready, firsts, strict=True))
+            submitted.append(submit(request))
+        first_turns = itertools.chain(*await asyncio.gather(*submitted))
+
+        tasks = [
+            asyncio.ensure_future(self._finish(episode, turn, seed + index, submit))
+            for index, (episode, turn) in enumerate(zip(ready, first_turns, strict=True))
         ]
         try:
-            await asyncio.gather(*rest)
+            await asyncio.gather(*tasks)
         finally:
-            for task in rest:
+            for task in tasks:
                 task.cancel()
         return episodes
 
     async def _reset(self, episode: Episode) -> None:
-        assert self.toolbox.factory
+        """Give the episode a new environment, whose `reset` may add text to the prompt."""
+        assert self.tools.factory
         try:
-            episode.environment = await call(self.toolbox.factory, {}, self.settings.tool_timeout)
+            episode.environment = await call(self.tools.factory, {}, self.settings.tool_timeout)
             row = copy.deepcopy({**episode.prompt.row, "prompt": episode.prompt.shown})  # it may change them
-            if more := await call(episode.environment.reset, row, self.settings.tool_timeout):
-                episode.prompt = episode.prompt.extended(more)
+            observation = await call(episode.environment.reset, row, self.settings.tool_timeout)
+            if observation:
+                episode.prompt = episode.prompt.extended(observation)
                 context = self.encoder.prompt_ids(episode.prompt.asked)
-                if len(context) + self.settings.max_completion_length > self.length:
+                if len(context) + self.settings.max_completion_length > self.max_length:
                     raise BadRow(
                         "with the text from reset, data.max_length leaves no room for the completion; raise it"
                     )
@@ -111,64 +120,78 @@ class RolloutRunner:
         except Exception:
             episode.error = f"The environment could not be reset:\n{traceback.format_exc().rstrip()}"
 
-    async def _go_on(self, episode: Episode, turn: Completion, seed: int, submit: Submit) -> None:
-        limit = self.settings.max_completion_length
-        tools = self.toolbox.of(episode.environment)
-        for rounds in itertools.count():
-            prompt = [*episode.context, *episode.tokens]
-            episode.prefill = self.encoder.reasoning.prefill(prompt)
-            said = self.encoder.reasoning.decode(turn.tokens)
-            calls: tuple[ToolCall, ...] = ()
-            if self.dialect and not turn.truncated:
-                said, calls = self.dialect.read(turn.tokens, prompt)
-            episode.tokens += turn.tokens
-            episode.sampled += [True] * len(turn.tokens)
-            episode.log_probs += turn.log_probs
-            spelt = [{"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in calls]
-            episode.messages.append({"role": "assistant", "content": said, **({"tool_calls": spelt} if calls else {})})
-            episode.truncated = turn.truncated or bool(calls)  # until another turn has ended
-            if not self.dialect or not calls or rounds == self.settings.max_tool_calling_iterations:
+    async def _finish(self, episode: Episode, turn: Completion, seed: int, submit: Submit) -> None:
+        """Run an episode from its first turn to its end."""
+        functions = self.tools.of(episode.environment)
+        for iteration in itertools.count():
+            calls = self._add_turn(episode, turn)
+            if not self.parser or not calls or iteration == self.settings.max_tool_calling_iterations:
                 break
-            results = [await self._use(tools, one, episode) for one in calls]  # in order, since they may have effects
+            # In order, since they may have side effects.
+            results = [await self._call_tool(functions, tool_call, episode) for tool_call in calls]
             try:
-                tokens = self.dialect.results(calls, results)
+                tokens = self.parser.encode_results(calls, results)
             except BadRow:  # a template may refuse two calls in one turn
                 break
-            if (room := limit - len(episode.tokens) - len(tokens)) < 1:
+            room = self.settings.max_completion_length - len(episode.tokens) - len(tokens)
+            if room < 1:
                 break
-            known = len(episode.context) + len(episode.tokens)
+            cached_prefix = len(episode.context) + len(episode.tokens)
             episode.tokens += tokens
             episode.sampled += [False] * len(tokens)
-            episode.messages += [
-                {"role": "tool", "name": c.name, "content": r} for c, r in zip(calls, results, strict=True)
-            ]
+            for tool_call, result in zip(calls, results, strict=True):
+                episode.messages.append({"role": "tool", "name": tool_call.name, "content": result})
             request = Request(
                 [*episode.context, *episode.tokens],
                 max_tokens=room,
-                seed=seed_of(seed, rounds),
+                seed=seed_of(seed, iteration),
                 params=self.params,
                 stop_ids=self.encoder.stop_ids,
                 media=episode.prompt.media,
                 keep_cache=True,
-                cached_prefix=known,
+                cached_prefix=cached_prefix,
             )
             (turn,) = await submit(request)
-        if self.toolbox.reward:
-            try:
-                reward = await call(episode.environment.get_reward, {}, self.settings.reward_timeout)
-                if reward is not None and math.isinf(float(reward)):
-                    raise ValueError("the reward is infinite")
-                episode.own_reward = math.nan if reward is None else float(reward)
-            except Exception:
-                episode.error = f"{self.toolbox.reward}.get_reward failed:\n{traceback.format_exc().rstrip()}"
+        if self.tools.reward:
+            await self._get_reward(episode)
 
-    async def _use(self, tools: dict[str, Function], one: ToolCall, episode: Episode) -> str:
+    def _add_turn(self, episode: Episode, turn: Completion) -> tuple[ToolCall, ...]:
+        """Append a sampled turn to the episode, and return its tool calls."""
+        prompt = [*episode.context, *episode.tokens]
+        if self.parser and not turn.truncated:
+            content, calls = self.parser.parse(turn.tokens, prompt)
+        else:
+            content = self.encoder.reasoning.decode(turn.tokens)
+            calls = ()
+        message: dict[str, Any] = {"role": "assistant", "content": content}
+        if calls:
+            functions = [{"name": tool_call.name, "arguments": tool_call.arguments} for tool_call in calls]
+            message["tool_calls"] = [{"type": "function", "function": function} for function in functions]
+        episode.messages.append(message)
+        episode.prefill = self.encoder.reasoning.prefill(prompt)
+        episode.tokens += turn.tokens
+        episode.sampled += [True] * len(turn.tokens)
+        episode.log_probs += turn.log_probs
+        episode.truncated = turn.truncated or bool(calls)  # until another turn has ended
+        return calls
+
+    async def _call_tool(self, functions: dict[str, Function], tool_call: ToolCall, episode: Episode) -> str:
+        """Return the tool's result or its error, as the text that the model reads."""
         episode.calls += 1
         try:
-            if one.name not in tools:
-                raise LookupError(f"there is no tool {one.name}; there are {', '.join(tools)}")
-            result = str(await call(tools[one.name], one.arguments, self.settings.tool_timeout))
+            if tool_call.name not in functions:
+                raise LookupError(f"there is no tool {tool_call.name}; there are {', '.join(functions)}")
+            result = str(await call(functions[tool_call.name], tool_call.arguments, self.settings.tool_timeout))
         except Exception as error:
             episode.failed_calls += 1
             result = f"{type(error).__name__}: {first_line(error)}"
         return mended(result)
+
+    async def _get_reward(self, episode: Episode) -> None:
+        try:
+            reward = await call(episode.environment.get_reward, {}, self.settings.reward_timeout)
+            if reward is not None and math.isinf(float(reward)):
+                raise ValueError("the reward is infinite")
+            episode.own_reward = math.nan if reward is None else float(reward)
+        except Exception:
+            episode.error = f"{self.tools.reward}.get_reward failed:\n{traceback.format_exc().rstrip()}"

@@ -1,11 +1,13 @@
-"""The source that the loop sees, on every rank. Whatever needs all ranks happens here, on the main thread."""
+"""The RL source, which the loop sees on every rank. Whatever needs all ranks happens here, on the main thread."""
 
 import dataclasses
+import functools
 import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from concurrent.futures import Future
+from typing import TypeVar
 
 from treadle.data.sample import Sample
 from treadle.data.sources.prepare import Prepared
@@ -13,24 +15,26 @@ from treadle.data.sources.source import Position, Step
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.settings import Recipe
-from treadle.rl import metrics
 from treadle.rl.agreement import AgreementCheck
-from treadle.rl.batches import Batches, ticket
-from treadle.rl.producer import Group, Interrupted, Producer
+from treadle.rl.batches import BatchBuilder
+from treadle.rl.metrics import describe_held_out
+from treadle.rl.producer import Group, GroupRequest, Interrupted, Producer
 from treadle.rl.replay import rollout_of, sample_of
 from treadle.runtime.errors import TreadleError
 from treadle.sampling.weight_gather import WeightGatherer
 
 T = TypeVar("T")
 
-AT_ONCE = 128  # held-out prompts. Each may hold a connection and an environment
+EVAL_BATCH = 128  # held-out prompts in progress at once. Each may hold a connection and an environment
 
 
 @dataclasses.dataclass
 class RlSource:
+    """A source whose steps are rollouts of the policy. It also sends the trainer's weights to the sampler."""
+
     recipe: Recipe
     settings: RolloutSettings
-    total: int
+    total: int  # steps
     train: Prepared
     held_out: Prepared | None
     mesh: Mesh
@@ -44,63 +48,82 @@ class RlSource:
     def steps(self, position: Position | None) -> Iterator[Step]:
         settings = self.settings
         first = position["version"] if position else 0
-        batches: Any = self.producer and Batches(self.recipe, settings, self.producer, self.train, position, self.say)
-        initial: dict[str, float] = {}
-        if self.held_out and not first and (settings.rewards or settings.environment_factory):
-            found, _ = self.evaluate(0)
-            initial["eval/initial_reward"] = found["eval/reward"]
-            initial["eval/initial_unscored"] = found["eval/pipeline/unscored"]
+        builder = None
+        if self.producer:
+            builder = BatchBuilder(self.recipe, settings, self.producer, self.train, position, self.say)
+
+        def next_step(sampler_version: int) -> Step | None:
+            assert builder
+            return builder.next_step(sampler_version)
+
+        initial_metrics = {} if first else self._initial_metrics()
         for version in itertools.count(first):
             done = version * settings.num_iterations
             if version == first or version % settings.sync_interval == 0:
-                self._send(done)
+                self._sync_weights(done)
             if self.producer:
                 self.producer.step = done
-            held = max(first, version - version % settings.sync_interval)
-            step = self._wait(lambda: batches.issue(held) or batches.take(), done)  # noqa: B023 (called at once)
-            steps = [dataclasses.replace(step, metrics={**step.metrics, **initial})]
-            initial = {}
-            steps += [Step(step.samples, step.position)] * (settings.num_iterations - 1)
-            # A run can be resumed only between batches.
-            yield from (dataclasses.replace(early, position=None) for early in steps[:-1])
+            sampler_version = max(first, version - version % settings.sync_interval)
+            batch = self._wait(functools.partial(next_step, sampler_version), done)
+            steps = [dataclasses.replace(batch, metrics={**batch.metrics, **initial_metrics})]
+            initial_metrics = {}
+            steps += [Step(batch.samples, batch.position)] * (settings.num_iterations - 1)
+            for step in steps[:-1]:
+                yield dataclasses.replace(step, position=None)  # a run can be resumed only between batches
             yield steps[-1]
 
+    def _initial_metrics(self) -> dict[str, float]:
+        """Return the held-out reward before training, if there is one."""
+        if not self.held_out or not (self.settings.rewards or self.settings.environment_factory):
+            return {}
+        metrics, _ = self.evaluate(0)
+        return {
+            "eval/initial_reward": metrics["eval/reward"],
+            "eval/initial_unscored": metrics["eval/pipeline/unscored"],
+        }
+
     def evaluate(self, done: int) -> tuple[dict[str, float], list[Sample]]:
-        """The held-out prompts' metrics and, if there are no rewards, samples. Their seeds are the same each time."""
+        """Roll out the held-out prompts, with the same seeds each time.
+
+        Return their metrics and, if there are no rewards, their samples, whose loss is then the measure.
+        """
         assert self.held_out
-        self._send(done)
+        self._sync_weights(done)
         data = self.held_out
         count = self.settings.num_generations_eval
         producer = self.producer
-        futures = list[Any]()
+        # These two outlive an attempt that a lost sampler cuts short.
+        futures: list[Future[Group]] = []
         groups: list[Group] = []
 
-        def scored() -> tuple[dict[str, float], list[Sample]] | None:
+        def attempt() -> tuple[dict[str, float], list[Sample]] | None:
             assert producer
-            while (start := len(groups)) < len(data.samples):
-                rows = range(start, min(start + AT_ONCE, len(data.samples)))
-                futures[:] = futures or producer.issue([ticket(data, f"eval {row}", row, count) for row in rows])
-                if not (more := producer.collect(futures)):
+            while len(groups) < len(data.samples):
+                if not futures:
+                    rows = range(len(groups), min(len(groups) + EVAL_BATCH, len(data.samples)))
+                    futures.extend(producer.submit([GroupRequest.of(data, row, f"eval {row}", count) for row in rows]))
+                finished = producer.collect(futures)
+                if finished is None:
                     return None
-                groups.extend(more)
+                groups.extend(finished)
                 futures.clear()
             episodes = [] if producer.rewards.names else [episode for group in groups for episode in group.episodes]
-            found = metrics.describe_held_out(groups, producer)
-            return found, [sample_of(rollout_of(episode, 0, self.settings)) for episode in episodes]
+            samples = [sample_of(rollout_of(episode, 0, self.settings)) for episode in episodes]
+            return describe_held_out(groups, producer), samples
 
-        return self._wait(scored, done)
+        return self._wait(attempt, done)
 
     def stop_on(self, stop_signal: Callable[[], int | None]) -> None:
         """Give up waiting for rollouts soon after `stop_signal` begins to return a signal's number."""
         if self.producer:
             self.producer.stop_signal = stop_signal
 
-    def _wait(self, work: Callable[[], T | None], done: int) -> T:
-        """Return rank 0's result of `work`. While that is None, the sampler gets its weights again."""
+    def _wait(self, produce: Callable[[], T | None], done: int) -> T:
+        """Return rank 0's result of `produce`. While that is None, the sampler gets its weights again."""
 
         def attempt() -> tuple[T | None, int | None]:
             try:
-                return work(), None
+                return produce(), None
             except Interrupted as stop:
                 return None, stop.status - 128
 
@@ -111,14 +134,14 @@ class RlSource:
             if result is not None:
                 return result
             self._sent = None
-            self._send(done)
+            self._sync_weights(done)
 
-    def _send(self, done: int) -> None:
+    def _sync_weights(self, done: int) -> None:
         """Give the sampler the weights that the trainer has after `done` steps."""
 
         def send() -> bool:
             chunks = self.weights.chunks()
-            began = time.monotonic()
+            start = time.monotonic()
             try:
                 arrived = not self.producer or self.producer.load(chunks, done // self.settings.num_iterations)
             except TreadleError:
@@ -126,7 +149,7 @@ class RlSource:
                 raise
             deque(chunks, 0)  # after a broken transfer too, since the other ranks are still sending
             if self.producer:
-                self.producer.spent["sync"] += time.monotonic() - began
+                self.producer.stats["sync"] += time.monotonic() - start
             return arrived
 
         if self._sent == done:

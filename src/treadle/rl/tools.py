@@ -12,44 +12,60 @@ from treadle.runtime.user_imports import import_callable
 
 Function = Callable[..., Any]
 
+FACTORY_KEY = "objective.environment_factory"
+
 
 @dataclass(frozen=True)
 class Toolbox:
+    """What the model may call in an episode: plain functions, and the methods of an environment."""
+
     functions: dict[str, Function]
-    factory: Function | None
+    factory: Function | None  # makes an environment for each episode
     methods: tuple[str, ...]  # the environment's tools
     reward: str | None  # the name of the environment's own reward, if it has one
     asking: Asking
 
     @classmethod
     def load(cls, settings: RolloutSettings) -> Self:
-        tools = [import_callable(path, "objective.tools") for path in settings.tools]
+        """Import the recipe's tools and environment, and check them."""
+        functions = [import_callable(path, "objective.tools") for path in settings.tools]
         factory = None
-        methods = []
+        methods: list[Function] = []
         reward = None
-        key = "objective.environment_factory"
         if settings.environment_factory:
-            factory = import_callable(settings.environment_factory, key)
-            try:
-                trial = factory()
-            except Exception as error:
-                raise InputError(f"{key}: calling it raises {type(error).__name__}: {first_line(error)}") from None
-            names = [name for name, _ in inspect.getmembers(type(trial), inspect.isfunction)]  # runs no property
-            if "reset" not in names:
-                raise InputError(f"{key}: {type(trial).__name__} has no method reset; add reset(self, **row)")
-            if "get_reward" not in names and not settings.rewards:
-                raise InputError(f"objective.rewards is required, since {type(trial).__name__} has no get_reward")
-            methods = [getattr(trial, name) for name in names if name not in ("reset", "get_reward") and name[0] != "_"]
-            reward = type(trial).__name__ if "get_reward" in names else None
-        schemas = tuple(map(_schema, [*tools, *methods]))
+            factory = import_callable(settings.environment_factory, FACTORY_KEY)
+            methods, reward = _inspect_environment(factory, has_rewards=bool(settings.rewards))
+        schemas = tuple(map(_schema, [*functions, *methods]))
         names = [schema["function"]["name"] for schema in schemas]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise InputError(f"objective.tools: two tools are named {twice}; rename or remove one")
-        asking = Asking("prompts", settings.max_completion_length, schemas)
-        return cls(dict(zip(names, tools, strict=False)), factory, tuple(names[len(tools) :]), reward, asking)
+        if duplicates := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"objective.tools: two tools are named {duplicates[0]}; rename or remove one")
+        return cls(
+            functions=dict(zip(names, functions, strict=False)),
+            factory=factory,
+            methods=tuple(names[len(functions) :]),
+            reward=reward,
+            asking=Asking("prompts", settings.max_completion_length, schemas),
+        )
 
     def of(self, environment: Any) -> dict[str, Function]:
+        """Return the tools of an episode with this environment, by name."""
         return self.functions | {name: getattr(environment, name) for name in self.methods}
+
+
+def _inspect_environment(factory: Function, has_rewards: bool) -> tuple[list[Function], str | None]:
+    """Make one environment, and return its tools and the name of its reward, if it has one."""
+    try:
+        environment = factory()
+    except Exception as error:
+        raise InputError(f"{FACTORY_KEY}: calling it raises {type(error).__name__}: {first_line(error)}") from None
+    class_name = type(environment).__name__
+    names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]  # runs no property
+    if "reset" not in names:
+        raise InputError(f"{FACTORY_KEY}: {class_name} has no method reset; add reset(self, **row)")
+    if "get_reward" not in names and not has_rewards:
+        raise InputError(f"objective.rewards is required, since {class_name} has no get_reward")
+    tools = [name for name in names if name not in ("reset", "get_reward") and not name.startswith("_")]
+    return [getattr(environment, name) for name in tools], class_name if "get_reward" in names else None
 
 
 def _schema(tool: Function) -> dict[str, Any]:
