@@ -30,8 +30,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (train.train, preview.preview, verify.verify, compare.compare, generate.generate, export.export):
-    app.command()(command)
+app.command()(train.train)
+app.command()(preview.preview)
+app.command()(verify.verify)
+app.command()(compare.compare)
+app.command()(generate.generate)
+app.command()(export.export)
 app.command()(plan.plan)
 app.command()(report.report)
 app.command("eval")(evaluate.evaluate)
@@ -41,6 +45,7 @@ app.command()(schema.schema)
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run a command, and turn treadle's own errors into one message and an exit status."""
     if not terminal.is_terminal(sys.stderr):
         os.environ.setdefault("TQDM_DISABLE", "1")  # transformers draws its bars into a log too
     try:

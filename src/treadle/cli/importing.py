@@ -8,7 +8,7 @@ import typer
 from treadle.cli.arguments import Overrides
 from treadle.runtime.errors import InputError
 
-ForeignFile = Annotated[Path, typer.Argument(metavar="FOREIGN.yaml", help="The other tool's.", show_default=False)]
+ForeignFile = Annotated[Path, typer.Argument(metavar="FOREIGN.yaml", help="Another tool's recipe.", show_default=False)]
 
 
 def import_recipe(recipe: ForeignFile, overrides: Overrides = None) -> None:
@@ -17,7 +17,8 @@ def import_recipe(recipe: ForeignFile, overrides: Overrides = None) -> None:
 
     from treadle.recipe.load import load
 
-    if not (loaded := load(recipe, overrides or ())).account:
+    loaded = load(recipe, overrides or ())
+    if not loaded.account:
         raise InputError(f"{recipe} is a treadle recipe already")
     settings = yaml.safe_dump(loaded.tree, sort_keys=False, allow_unicode=True, width=120)
     typer.echo(f"{settings}\n{loaded.account.comments()}".encode(), nl=False)  # UTF-8, whatever the console has

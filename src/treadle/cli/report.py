@@ -16,12 +16,14 @@ def report(
     ] = None,
 ) -> None:
     """Compare runs: print their results and the settings that differ, and draw their curves on one page."""
-    from treadle.reporting.report import comparison, page
+    from treadle.reporting.report import page
+    from treadle.reporting.report_tables import comparison
     from treadle.runs.folder import RunFolder
     from treadle.runs.ownership import REPORT, NotOurs, write_page
 
     folders = [RunFolder(path) for path in dict.fromkeys(run.resolve() for run in runs)]
-    out = out or (Path("comparison.html") if folders[1:] else folders[0].path / REPORT)
+    if out is None:
+        out = Path("comparison.html") if len(folders) > 1 else folders[0].path / REPORT
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out: {out} should end in .html")
     try:

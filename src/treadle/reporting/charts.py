@@ -2,24 +2,29 @@
 
 import html
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from treadle.runtime.terminal import printable
 
 COLOURS = ("#2b6fd6", "#e0701a", "#1f9e6e", "#c2458f", "#8062d0", "#9a8a12", "#1b9db3", "#d23f3f")
+# The edges of a chart's plotting area, in the SVG's units.
 LEFT = 52
 RIGHT = 328
 TOP = 10
 BOTTOM = 160
-POINTS = 200  # in a curve. More steps are averaged, with a band from their least to their greatest
+MAX_POINTS = 200  # in a curve. More steps are averaged in groups, with a band from their minimum to their maximum
+MAX_MARKERS = 30  # a longer curve marks only its last point
 
 
 @dataclass(frozen=True)
 class Curve:
+    """One run's values of one metric."""
+
     label: str
     colour: str
-    points: Sequence[tuple[int, float]]  # not empty
+    points: Sequence[tuple[int, float]]  # steps and values; never empty
 
 
 def escape(name: str) -> str:
@@ -27,7 +32,8 @@ def escape(name: str) -> str:
     return html.escape(printable(name))
 
 
-def short(value: float) -> str:
+def format_number(value: float) -> str:
+    """Return a number to four digits, from 10,000 on with an SI suffix."""
     for size, suffix in ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if max(size, 1e4) <= abs(value) < 1e18:
             return f"{value / size:.4g}{suffix}"
@@ -35,67 +41,106 @@ def short(value: float) -> str:
 
 
 def swatch(colour: str) -> str:
+    """Return the HTML of a small square of this colour."""
     return f'<span style="color:{colour}">&#9632;</span> '
 
 
+@dataclass(frozen=True)
+class _Axes:
+    """The steps and values that a chart spans, and their SVG coordinates."""
+
+    first: int
+    last: int
+    low: float
+    high: float
+
+    @classmethod
+    def around(cls, curves: Sequence[Curve]) -> Self:
+        steps = [step for curve in curves for step, _ in curve.points]
+        values = [value for curve in curves for _, value in curve.points]
+        low = min(values)
+        high = max(values)
+        if high - low <= max(1e-9 * abs(high), 1e-30):  # a constant is drawn in the middle
+            margin = abs(high) / 2 if abs(high) > 1e-30 else 1
+            low -= margin
+            high += margin
+        return cls(min(steps), max(steps), low, high)
+
+    def x(self, step: float) -> str:
+        share = (step - self.first) / (self.last - self.first) if self.last > self.first else 0.5
+        return f"{LEFT + (RIGHT - LEFT) * share:.1f}"
+
+    def y(self, value: float) -> str:
+        share = (value - self.low) / (self.high - self.low)
+        return f"{BOTTOM - (BOTTOM - TOP) * share:.1f}"
+
+
 def chart(title: str, curves: Sequence[Curve]) -> str:
-    steps, values = zip(*(point for curve in curves for point in curve.points), strict=True)
-    first = min(steps)
-    last = max(steps)
-    low = min(values)
-    high = max(values)
-    if high - low <= max(1e-9 * abs(high), 1e-30):
-        low = low - (room := abs(high) / 2 if abs(high) > 1e-30 else 1)
-        high = high + room
-
-    def x(step: float) -> str:
-        return f"{LEFT + (RIGHT - LEFT) * ((step - first) / (last - first) if last > first else 0.5):.1f}"
-
-    def y(value: float) -> str:
-        return f"{BOTTOM - (BOTTOM - TOP) * ((value - low) / (high - low)):.1f}"
-
-    parts = [
-        f'<path class="grid" d="M{LEFT} {y(tick)}H{RIGHT}"/>'
-        f'<text x="{LEFT - 5}" y="{y(tick)}" dy="4" text-anchor="end">{short(tick)}</text>'
-        for tick in _ticks(low, high)
-    ]
-    parts += [
-        f'<text x="{x(tick)}" y="{BOTTOM + 17}" text-anchor="middle">{short(tick)}</text>'
-        for tick in _ticks(first, last, least=1)
-    ]
+    """Return an HTML figure of the curves, with each one's latest value in the caption."""
+    axes = _Axes.around(curves)
+    shapes = list(_grid(axes))
+    latest = []
     for curve in curves:
-        size = math.ceil(len(curve.points) / POINTS)
-        groups = [list(zip(*curve.points[at : at + size], strict=True)) for at in range(0, len(curve.points), size)]
-        spots = [(x(sum(at) / len(at)), found) for at, found in groups]
-        if size > 1:
-            edge = [f"{at},{y(max(found))}" for at, found in spots] + [f"{a},{y(min(f))}" for a, f in spots[::-1]]
-            parts.append(f'<polygon fill="{curve.colour}" stroke="{curve.colour}" points="{" ".join(edge)}"/>')
-        line = " ".join(f"{at},{y(sum(found) / len(found))}" for at, found in spots)
-        parts.append(f'<polyline stroke="{curve.colour}" points="{line}"/>')
-        parts += [
-            f'<circle cx="{x(step)}" cy="{y(value)}" r="2.5" fill="{curve.colour}">'
-            f"<title>{escape(curve.label)}, step {step}: {short(value)}</title></circle>"
-            for step, value in (curve.points if len(curve.points) <= 30 else curve.points[-1:])
-        ]
-    latest = " ".join(f"{swatch(c.colour) if curves[1:] else ''}{short(c.points[-1][1])}" for c in curves)
+        shapes += _line(curve, axes)
+        shapes += _markers(curve, axes)
+        _, value = curve.points[-1]
+        legend = swatch(curve.colour) if len(curves) > 1 else ""
+        latest.append(legend + format_number(value))
     return (
-        f"<figure><figcaption>{escape(title)}: <span>{latest}</span></figcaption>"
-        f'<svg viewBox="0 0 344 184" role="img" aria-label="{escape(title)} by step">{"".join(parts)}</svg></figure>'
+        f"<figure><figcaption>{escape(title)}: <span>{' '.join(latest)}</span></figcaption>"
+        f'<svg viewBox="0 0 344 184" role="img" aria-label="{escape(title)} by step">{"".join(shapes)}</svg></figure>'
     )
 
 
-def _ticks(low: float, high: float, least: float = 0) -> list[float]:
-    """Round numbers, at most six."""
-    rough = max(least, (high - low) / 5)
-    if not 0 < rough < math.inf:
+def _grid(axes: _Axes) -> Iterator[str]:
+    """Yield the horizontal grid lines, and the labels of both axes."""
+    for tick in _ticks(axes.low, axes.high):
+        yield f'<path class="grid" d="M{LEFT} {axes.y(tick)}H{RIGHT}"/>'
+        yield f'<text x="{LEFT - 5}" y="{axes.y(tick)}" dy="4" text-anchor="end">{format_number(tick)}</text>'
+    for tick in _ticks(axes.first, axes.last, min_gap=1):
+        yield f'<text x="{axes.x(tick)}" y="{BOTTOM + 17}" text-anchor="middle">{format_number(tick)}</text>'
+
+
+def _line(curve: Curve, axes: _Axes) -> Iterator[str]:
+    """Yield a curve's line and, where its points are averaged, the band around it."""
+    group_size = math.ceil(len(curve.points) / MAX_POINTS)
+    means = []
+    maxima = []
+    minima = []
+    for start in range(0, len(curve.points), group_size):
+        steps, values = zip(*curve.points[start : start + group_size], strict=True)
+        x = axes.x(sum(steps) / len(steps))
+        means.append(f"{x},{axes.y(sum(values) / len(values))}")
+        maxima.append(f"{x},{axes.y(max(values))}")
+        minima.append(f"{x},{axes.y(min(values))}")
+    if group_size > 1:
+        outline = " ".join(maxima + minima[::-1])
+        yield f'<polygon fill="{curve.colour}" stroke="{curve.colour}" points="{outline}"/>'
+    yield f'<polyline stroke="{curve.colour}" points="{" ".join(means)}"/>'
+
+
+def _markers(curve: Curve, axes: _Axes) -> Iterator[str]:
+    """Yield dots that show their step and value under the pointer."""
+    marked = curve.points if len(curve.points) <= MAX_MARKERS else curve.points[-1:]
+    for step, value in marked:
+        yield (
+            f'<circle cx="{axes.x(step)}" cy="{axes.y(value)}" r="2.5" fill="{curve.colour}">'
+            f"<title>{escape(curve.label)}, step {step}: {format_number(value)}</title></circle>"
+        )
+
+
+def _ticks(low: float, high: float, min_gap: float = 0) -> list[float]:
+    """Return at most six round numbers between `low` and `high`."""
+    rough_gap = max(min_gap, (high - low) / 5)
+    if not 0 < rough_gap < math.inf:
         return []
-    unit = 10.0 ** math.floor(math.log10(rough))
-    gap = next(size * unit for size in (1, 2, 5, 10, 20) if size * unit >= rough)
+    unit = 10.0 ** math.floor(math.log10(rough_gap))
+    gap = next(size * unit for size in (1, 2, 5, 10, 20) if size * unit >= rough_gap)
     return [number * gap for number in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
 
 
 def heat_map(counts: Sequence[Sequence[int]]) -> str:
-    """A row for each layer and a column for each expert."""
+    """Return an SVG of each expert's tokens over its layer's mean: a row for each layer, a column for each expert."""
     cells = []
     for layer, row in enumerate(counts):
         mean = sum(row) / len(row) or 1
