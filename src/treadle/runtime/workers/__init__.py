@@ -1,0 +1,1 @@
+"""Worker processes: an object lives in another process, and each call of one of its methods returns a future."""
