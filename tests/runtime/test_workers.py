@@ -107,7 +107,7 @@ def test_the_start_has_its_own_time_out(start):
 def test_a_worker_that_exits_reports_its_own_status(start):
     worker = start(Plain)
     for future in (worker.call("exit", 3), worker.call("add", 1)):
-        with pytest.raises(WorkerLost, match="its process ended with status 3"):
+        with pytest.raises(WorkerLost, match="the worker process ended with status 3"):
             future.result()
 
 
@@ -216,7 +216,7 @@ def test_a_pool_replaces_lost_workers_and_fails_no_other_call(pool):
     lost = [pool.call("exit", 3), pool.call("hang", timeout=0.2)]
     others = [pool.call("echo", number) for number in range(4)]
     assert [str(future.exception()) for future in lost] == [
-        "its process ended with status 3",
+        "the worker process ended with status 3",
         "no result after 0.2 seconds",
     ]
     assert [future.result() for future in others] == [0, 1, 2, 3]

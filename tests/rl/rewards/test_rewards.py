@@ -21,9 +21,7 @@ import treadle
 import user_code
 from treadle.rl.metrics import coverage
 from treadle.rl.rewards import builtin_rewards
-from treadle.rl.rewards.workers import Setup
 from treadle.runtime import caller, user_calls
-from treadle.runtime.background import Child
 from treadle.runtime.errors import Stopped
 
 HELD_OUT = [{"prompt": f"Held out {number}", "number": number} for number in range(1, 6)]
@@ -148,22 +146,6 @@ def test_ctrl_c_saves_while_a_reward_hangs(make_rl, monkeypatch):
 def test_a_worker_outlives_the_signals_that_stop_a_run(make_rl):
     (row,) = treadle.train(make_rl(rewards=["signals_itself"], train={"steps": 1})).metrics
     assert row["pipeline/unscored"] == 0
-
-
-def test_a_helper_that_is_still_starting_outlives_them_too():
-    child = Child("treadle.rl.rewards.workers")
-    child.process.send_signal(signal.SIGHUP)
-    child.connection.send(Setup({0: ("format", {})}, [], 1))
-    assert child.connection.recv() == [0]
-    child.kill()
-
-
-def test_a_helpers_own_exit_status_is_reported():
-    child = Child("treadle.rl.rewards.workers")
-    child.connection.send("not a setup")
-    with pytest.raises(EOFError):
-        child.connection.recv()
-    assert child.kill() == "status 1"
 
 
 def test_a_held_out_mean_comes_with_the_count_that_it_leaves_out(make_rl):

@@ -1,4 +1,4 @@
-"""The rewards that come with treadle. Each reads the last thing that the assistant said."""
+"""The built-in rewards. Each reads the assistant's last message, and returns a value for each completion."""
 
 import re
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 from treadle.rl.rewards import math_answers
 from treadle.rl.rewards.gold_answers import alternatives
 
-Rewards = list[float | None]
+RewardValues = list[float | None]
 
 
 def last_text(completion: Any) -> str:
@@ -21,9 +21,9 @@ def _answer(completion: Any) -> str:
     return "" if answer.lstrip().startswith("<think>") else answer
 
 
-def math(completions: list[Any], answers: list[Any]) -> Rewards:
-    """1 if the final answer equals the gold, or one of a list of golds. None where no gold can be read."""
-    rewards: Rewards = []
+def math(completions: list[Any], answers: list[Any]) -> RewardValues:
+    """Return 1 if the final answer equals the gold, or one of a list of golds. None where no gold can be read."""
+    rewards: RewardValues = []
     for completion, value in zip(completions, answers, strict=True):
         golds = [str(gold) for gold in alternatives(value) if math_answers.is_readable(str(gold))]
         answer = _answer(completion)
@@ -31,8 +31,8 @@ def math(completions: list[Any], answers: list[Any]) -> Rewards:
     return rewards
 
 
-def exact_match(completions: list[Any], answers: list[Any], ignore_case: bool = False) -> Rewards:
-    """1 if the answer is the gold, or one of a list of golds, apart from space around it. None where there is none."""
+def exact_match(completions: list[Any], answers: list[Any], ignore_case: bool = False) -> RewardValues:
+    """Return 1 if the stripped answer is the gold, or one of a list of golds. None where the row has no gold."""
 
     def equals(gold: Any, answer: str) -> bool:
         if isinstance(gold, float):  # it has lost its spelling: the file may have said 0.00001, or 4 beside a gap
@@ -45,7 +45,7 @@ def exact_match(completions: list[Any], answers: list[Any], ignore_case: bool = 
             return text.casefold() == answer.casefold()
         return text == answer
 
-    rewards: Rewards = []
+    rewards: RewardValues = []
     for completion, value in zip(completions, answers, strict=True):
         golds = alternatives(value)
         answer = _answer(completion).strip()
@@ -53,17 +53,20 @@ def exact_match(completions: list[Any], answers: list[Any], ignore_case: bool = 
     return rewards
 
 
-def format(completions: list[Any], pattern: str = r"\s*<think>.*?</think>\s*\S.*") -> Rewards:
-    """1 if the whole text matches the regular expression, whose dots match line breaks too."""
+def format(completions: list[Any], pattern: str = r"\s*<think>.*?</think>\s*\S.*") -> RewardValues:
+    """Return 1 if the whole text matches the regular expression, whose dots match line breaks too."""
     return [float(bool(re.fullmatch(pattern, last_text(completion), re.DOTALL))) for completion in completions]
 
 
-def length(completion_ids: list[list[int]], limit: int, margin: int | None = None) -> Rewards:
-    """DAPO's penalty: 0 up to `limit - margin` tokens, falling to -1 at `limit`. The margin is by default all of it."""
+def length(completion_ids: list[list[int]], limit: int, margin: int | None = None) -> RewardValues:
+    """Return DAPO's overlong penalty, for a completion of n tokens. `margin` is by default the whole `limit`.
+
+    penalty = -clip(1 + (n - limit) / margin, 0, 1)
+    """
     return [-min(1.0, max(0.0, 1 + (len(ids) - limit) / (margin or limit))) for ids in completion_ids]
 
 
-BUILTIN_REWARDS: dict[str, Callable[..., Rewards]] = {f.__name__: f for f in (math, exact_match, format, length)}
+BUILTIN_REWARDS: dict[str, Callable[..., RewardValues]] = {f.__name__: f for f in (math, exact_match, format, length)}
 
 # The rewards that need a gold answer, each with its test of whether a gold is of the kind that it compares.
 GOLD_TESTS: dict[str, Callable[[str], bool]] = {"math": math_answers.is_mathematical, "exact_match": bool}

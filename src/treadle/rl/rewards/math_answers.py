@@ -52,6 +52,8 @@ def _parse_gold(gold: str) -> list[Any]:
 
 
 def _in_decimals(text: str) -> str:
+    """Return the text with scientific notation written out as decimals."""
+
     def written_out(found: re.Match[str]) -> str:
         return format(Decimal(f"{found[1]}e{found[2]}"), "f")
 
@@ -59,7 +61,7 @@ def _in_decimals(text: str) -> str:
 
 
 def _decimals_for(expected: list[Any]) -> int:
-    """Keep three significant digits of a small gold, which would otherwise equal every other small number."""
+    """Return how many decimals to compare: enough for three significant digits of a small gold."""
     try:
         return max(DECIMALS, 2 - math.floor(math.log10(abs(float(expected[0])))))
     except (IndexError, TypeError, ValueError, OverflowError):  # not a number, or zero

@@ -1,8 +1,7 @@
-"""Scoring a group with all the rewards, each in a worker process where it can be."""
+"""Scoring episodes with a list of reward functions, which run in worker processes where they can."""
 
 import asyncio
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -16,12 +15,19 @@ from treadle.data.messages.literals import lookup
 from treadle.data.rows import Row
 from treadle.recipe.sections.rl import Reward, RolloutSettings
 from treadle.rl.rewards.builtin_rewards import BUILTIN_REWARDS, GOLD_TESTS, last_text
-from treadle.rl.rewards.functions import ALWAYS, KEY, Golds, RewardCall, Verdict, load, name_of
+from treadle.rl.rewards.functions import (
+    KEY,
+    STANDARD_ARGUMENTS,
+    GoldSample,
+    RewardCall,
+    RewardResult,
+    load_reward,
+    name_of,
+)
 from treadle.rl.rewards.gold_answers import column_advice, find_column
-from treadle.rl.rewards.workers import AsyncWorker, PlainWorker, Setup
+from treadle.rl.rewards.workers import AsyncRewardWorkers, PlainRewardWorkers, RewardWorkerConfig
 from treadle.rl.rollouts import Episode
 from treadle.runtime import caller, user_calls
-from treadle.runtime.background import in_thread
 from treadle.runtime.errors import InputError
 
 DEFAULT_TIMEOUT = 60  # seconds for one call of the rewards
@@ -30,6 +36,8 @@ GOLDS_CHECKED = 500  # at the start, spread evenly over the rows
 
 @dataclass(frozen=True)
 class Scored:
+    """The rewards of some episodes, and what the functions logged about them."""
+
     rewards: NDArray[np.float64]  # [episodes, functions], NaN where there is none
     errors: list[str]  # of the episodes that are unscored because something failed
     metrics: list[tuple[str, float]]
@@ -60,7 +68,7 @@ class Rewards:
         self.has_environment = has_environment
         self.environment_reward = environment_reward
         columns = dict.fromkeys(name for prompt in (*prompts, *held_out) for name in prompt.row)
-        self.columns = [name for name in columns if name not in ("prompt", *ALWAYS)]
+        self.columns = [name for name in columns if name not in ("prompt", *STANDARD_ARGUMENTS)]
         names = [name_of(reward.function) for reward in functions]
         if environment_reward:
             names.append(environment_reward)
@@ -69,18 +77,14 @@ class Rewards:
         self.weights[: len(functions)] = weights or 1
 
         self._gold_columns: dict[int, str] = {}  # by the reward's index
-        self._plain_workers: list[PlainWorker] = []
-        self._async_worker: AsyncWorker | None = None
-        self._here: dict[int, Callable[..., Any]] = {}  # the functions that run in this process
+        self._workers: list[PlainRewardWorkers | AsyncRewardWorkers] = []
+        self._in_process: dict[int, Callable[..., Any]] = {}  # the functions that no worker runs
         try:
             with self._under_key():
                 self._start(self._find_golds(prompts, held_out), num_workers, has_tools)
         except BaseException:
             self.close()
             raise
-        self._idle: asyncio.Queue[PlainWorker] = asyncio.Queue()
-        for worker in self._plain_workers:
-            self._idle.put_nowait(worker)
 
     @classmethod
     def from_settings(
@@ -103,7 +107,7 @@ class Rewards:
             environment_reward=environment_reward,
         )
 
-    def _find_golds(self, prompts: Sequence[Prompt], held_out: Sequence[Prompt]) -> list[Golds]:
+    def _find_golds(self, prompts: Sequence[Prompt], held_out: Sequence[Prompt]) -> list[GoldSample]:
         """Choose the column of each reward that needs golds. Return samples of them, for a worker to check."""
         rows = [prompt.row for prompt in prompts]
         sets = {"rows": rows}
@@ -116,64 +120,75 @@ class Rewards:
                 samples += [_sample_golds(reward.function, column, name, found) for name, found in sets.items()]
         return samples
 
-    def _start(self, golds: list[Golds], num_workers: int, has_tools: bool) -> None:
-        """Give each function a place to run."""
+    def _start(self, golds: list[GoldSample], num_workers: int, has_tools: bool) -> None:
+        """Load each function where it will run: in the plain workers, the async worker or this process."""
         rewards = {index: (reward.function, reward.args) for index, reward in enumerate(self.functions)}
         columns = [*self.columns, *(["environments"] if self.has_environment else [])]
 
-        def can_leave(path: str) -> bool:
-            """An environment stays in this process, and so do the functions that may look at it."""
+        def can_run_in_worker(path: str) -> bool:
+            """Return False for a function given from Python, and for one that may look at an environment."""
             return path in BUILTIN_REWARDS or not (self.has_environment or path.startswith(caller.PREFIX))
 
-        sent = {index: reward for index, reward in rewards.items() if can_leave(reward[0])}
-        setup = Setup(sent, columns, self.timeout, golds)
-        if sent:
-            self._plain_workers = [PlainWorker(setup) for _ in range(num_workers)]
-        placed = {index for worker in self._plain_workers for index in worker.ready()}
-        if not placed:
-            self.close()
-        awaited = {index: reward for index, reward in sent.items() if index not in placed}
-        if awaited and not has_tools:  # with tools they stay here, where they can read what those have noted
-            self._async_worker = AsyncWorker(dataclasses.replace(setup, rewards=awaited, golds=(), runs_async=True))
-            self._async_worker.ready()
-            placed |= set(awaited)
-        for index in rewards.keys() - placed:
-            self._here[index] = load(*rewards[index], columns, self.timeout)
+        portable = {index: reward for index, reward in rewards.items() if can_run_in_worker(reward[0])}
+        placed: list[int] = []
+        if portable:
+            config = RewardWorkerConfig(portable, columns, self.timeout, golds)
+            placed += self._add_workers(PlainRewardWorkers(config, num_workers))
+        async_rewards = {index: reward for index, reward in portable.items() if index not in placed}
+        if async_rewards and not has_tools:  # with tools they stay here, where they can read what those have recorded
+            placed += self._add_workers(AsyncRewardWorkers(RewardWorkerConfig(async_rewards, columns, self.timeout)))
+        for index, (path, args) in rewards.items():
+            if index not in placed:
+                self._in_process[index] = load_reward(path, args, columns, self.timeout)
+
+    def _add_workers(self, workers: PlainRewardWorkers | AsyncRewardWorkers) -> list[int]:
+        """Start the workers, and keep them if they have a function to run. Return the indices of those functions."""
+        self._workers.append(workers)
+        indices = workers.start()
+        if not indices:
+            self._workers.pop().close()
+        return indices
 
     @contextlib.contextmanager
     def _under_key(self) -> Iterator[None]:
+        """Make errors name the key that these rewards have in the recipe."""
         try:
             yield
         except InputError as error:
             raise InputError(str(error).replace(KEY, self.key, 1)) from None
 
     def close(self) -> None:
-        while self._plain_workers:
-            self._plain_workers.pop().close()
-        if self._async_worker:
-            self._async_worker.close()
+        for workers in self._workers:
+            workers.close()
 
     async def score(self, episodes: Sequence[Episode], step: int, total: int) -> Scored:
-        """After a failure each episode is tried alone. If it fails again it has no score: a part would look low."""
+        """Score the episodes with every function, at this step of `total`.
+
+        After a failure each episode is tried alone. One that fails again gets no score at all, because the sum of only
+        some rewards would look low.
+        """
         state = SimpleNamespace(global_step=step, max_steps=total)
-        playable = [index for index, episode in enumerate(episodes) if not episode.error]
-        verdicts = [(playable, await self._call([episodes[index] for index in playable], state))] if playable else []
-        if verdicts and verdicts[0][1].error:
-            alone = await asyncio.gather(*(self._call([episodes[index]], state) for index in playable))
-            verdicts = [([index], verdict) for index, verdict in zip(playable, alone, strict=True)]
+        valid = [index for index, episode in enumerate(episodes) if not episode.error]
+        results = []  # each with the indices of its episodes
+        if valid:
+            together = await self._call([episodes[index] for index in valid], state)
+            results = [(valid, together)]
+            if together.error:
+                alone = await asyncio.gather(*(self._call([episodes[index]], state) for index in valid))
+                results = [([index], result) for index, result in zip(valid, alone, strict=True)]
 
         errors = [episode.error for episode in episodes if episode.error]
         scored = Scored(np.full((len(episodes), len(self.names)), np.nan), errors, [], [{} for _ in episodes])
-        for indices, verdict in verdicts:
-            if verdict.error:
-                scored.errors.append(verdict.error)
+        for indices, result in results:
+            if result.error:
+                scored.errors.append(result.error)
                 continue
-            for function, values in verdict.values.items():
+            for function, values in result.values.items():
                 scored.rewards[indices, function] = values
             if self.environment_reward:
                 scored.rewards[indices, -1] = [episodes[index].own_reward for index in indices]
-            scored.metrics.extend(verdict.metrics)
-            for column, values in verdict.extras.items():
+            scored.metrics.extend(result.metrics)
+            for column, values in result.extras.items():
                 for index, value in zip(indices, values, strict=False):
                     scored.extras[index][column] = value
         return scored
@@ -187,49 +202,39 @@ class Rewards:
             "completion_ids": token_ids,
             "trainer_state": state,
         }
-        shipped: dict[int, dict[str, Any]] = {}
+        builtin_arguments: dict[int, dict[str, Any]] = {}
         for index, reward in enumerate(self.functions):
             if reward.function in BUILTIN_REWARDS:
                 texts = [episode.prefill + last_text(episode.completion) for episode in episodes]
-                shipped[index] = {"completions": texts, "completion_ids": token_ids}
+                builtin_arguments[index] = {"completions": texts, "completion_ids": token_ids}
             if column := self._gold_columns.get(index):
-                shipped[index]["answers"] = [lookup(episode.prompt.row, column) for episode in episodes]
-        return RewardCall(len(episodes), arguments, shipped)
+                builtin_arguments[index]["answers"] = [lookup(episode.prompt.row, column) for episode in episodes]
+        return RewardCall(len(episodes), arguments, builtin_arguments)
 
-    async def _call(self, episodes: Sequence[Episode], state: SimpleNamespace) -> Verdict:
+    async def _call(self, episodes: Sequence[Episode], state: SimpleNamespace) -> RewardResult:
         call = self._inputs(episodes, state)
-        parts = [self._call_here(index, call, episodes) for index in sorted(self._here)]
-        if self._async_worker:
-            parts.append(self._async_worker.ask(call))
-        if self._plain_workers:
-            parts.append(self._call_plain(call))
-        verdict = Verdict()
+        parts = [self._call_in_process(index, call, episodes) for index in self._in_process]
+        parts += [workers.score(call) for workers in reversed(self._workers)]  # async ones first
+        result = RewardResult()
         with self._under_key():
             for part in await asyncio.gather(*parts):
-                verdict.merge(part)
-        return verdict
+                result.merge(part)
+        return result
 
-    async def _call_here(self, index: int, call: RewardCall, episodes: Sequence[Episode]) -> Verdict:
-        verdict = Verdict()
-        arguments = call.copy().arguments_for(index, verdict)
+    async def _call_in_process(self, index: int, call: RewardCall, episodes: Sequence[Episode]) -> RewardResult:
+        result = RewardResult()
+        arguments = call.copy().arguments_for(index, result)
         if self.has_environment:
             arguments["environments"] = [episode.environment for episode in episodes]
         timeout = self.timeout
         if caller.is_remote(self.functions[index].function):
             timeout = 4 * timeout + 1  # the other process keeps the time, and may have to move the call once
-        with verdict.catching(self.names[index]):
-            result = await user_calls.call(self._here[index], arguments, timeout, repeatable=True)
-            verdict.take(index, self.names[index], result, call.count)
-        return verdict
-
-    async def _call_plain(self, call: RewardCall) -> Verdict:
-        worker = await self._idle.get()
-        try:
-            return await asyncio.wrap_future(in_thread(worker.ask, call))
-        finally:
-            self._idle.put_nowait(worker)
+        with result.catching(self.names[index]):
+            returned = await user_calls.call(self._in_process[index], arguments, timeout, repeatable=True)
+            result.record(index, self.names[index], returned, call.count)
+        return result
 
 
-def _sample_golds(reward: str, column: str, name: str, rows: Sequence[Row]) -> Golds:
+def _sample_golds(reward: str, column: str, name: str, rows: Sequence[Row]) -> GoldSample:
     values = [value for row in rows if (value := lookup(row, column)) not in (None, "", [])]
-    return Golds(reward, column, name, values[:: 1 + len(values) // GOLDS_CHECKED], column_advice(rows))
+    return GoldSample(reward, column, name, values[:: 1 + len(values) // GOLDS_CHECKED], column_advice(rows))

@@ -1,276 +1,160 @@
-"""The processes that run reward functions. Run as a module, it is one of them; so it imports nothing heavy.
+"""The workers that run reward functions. They import this module, so it imports nothing heavy.
 
-Only a process can be killed when it hangs, and only its main thread can use `signal.alarm`.
+Rewards get processes because only a process can be killed when it hangs, and only its main thread can use
+`signal.alarm`.
 """
 
 import asyncio
-import contextlib
-import itertools
-import sys
-import threading
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
+from dataclasses import dataclass
 from typing import Any
 
-from treadle.rl.rewards.functions import KEY, Golds, RewardCall, Verdict, check_golds, load, name_of
-from treadle.runtime.background import Child, in_thread, parent, promise
-from treadle.runtime.errors import InputError
+from treadle.rl.rewards.functions import KEY, GoldSample, RewardCall, RewardResult, check_golds, load_reward, name_of
+from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.user_calls import is_async, timed_out
+from treadle.runtime.workers.pool import WorkerPool
+from treadle.runtime.workers.worker import Worker, WorkerLost
 
-IMPORTING = 600  # seconds for a worker to import the rewards
-
-Functions = Mapping[int, Callable[..., Any]]
+IMPORT_TIMEOUT = 600  # seconds for a worker to import the rewards
 
 
 @dataclass(frozen=True)
-class Setup:
-    """What a worker needs to start."""
+class RewardWorkerConfig:
+    """What a reward worker needs to start."""
 
     rewards: Mapping[int, tuple[str, Mapping[str, Any]]]  # each function's path and args, by its index
     columns: list[str]
     timeout: float
-    golds: Sequence[Golds] = ()  # to check
-    runs_async: bool = False  # it runs the `async` functions, and not the plain ones
-    import_path: list[str] = field(default_factory=lambda: list(sys.path))
+    golds: Sequence[GoldSample] = ()  # to check
 
 
-class _Process:
-    """One life of a worker."""
+class PlainRewardWorkers:
+    """A pool that runs the plain functions, with one call at a time in each worker."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.child = Child("treadle.rl.rewards.workers")
-        self._indices: list[int] | None = None
-        in_thread(self.child.connection.send, setup)  # a large one waits for the process to start
+    def __init__(self, config: RewardWorkerConfig, size: int) -> None:
+        self._timeout = config.timeout
+        self._pool = WorkerPool(functools.partial(Worker, _PlainService, config, start_timeout=IMPORT_TIMEOUT), size)
 
-    def ready(self) -> list[int]:
-        """Wait until it has imported the rewards. Return the indices of those that it runs."""
-        if self._indices is None:
-            try:
-                self._indices = self.receive(IMPORTING)
-            except (EOFError, OSError) as error:
-                raise InputError(f"{KEY}: importing them failed: {self.end(error)}") from None
-        return list(self._indices or ())
+    def start(self) -> list[int]:
+        """Import the rewards in every worker. Return the indices of those that are plain functions."""
 
-    def receive(self, timeout: float) -> Any:
-        if not self.child.connection.poll(timeout):
-            raise timed_out(timeout)
-        if isinstance(answer := self.child.connection.recv(), InputError):
-            raise answer
-        return answer
+        def start_all() -> Future[list[int]]:
+            self._pool.start_all()
+            return self._pool.call("indices")
 
-    def end(self, error: Exception) -> str:
-        """Kill it after `error`, and return the cause."""
-        how = self.child.kill()
-        return str(error) if isinstance(error, TimeoutError) else f"their process ended with {how}"
+        return _imported(start_all)
 
-
-class PlainWorker:
-    """Runs the plain functions, one call at a time. It is replaced if it hangs or dies."""
-
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self._process = _Process(setup)
-        self._closed = False
-
-    def ready(self) -> list[int]:
-        return self._process.ready()
-
-    def ask(self, call: RewardCall) -> Verdict:
-        process = self._process
-        process.ready()
+    async def score(self, call: RewardCall) -> RewardResult:
         try:
-            process.child.connection.send(call)
-            verdict: Verdict = process.receive(self._setup.timeout)
-        except (EOFError, OSError) as error:
-            verdict = Verdict(error=f"The rewards failed: {process.end(error)}.")
-            process.child.connection.close()
-            if not self._closed:
-                self._process = _Process(self._setup)
-        return verdict
+            return await asyncio.wrap_future(self._pool.call("score", call, timeout=self._timeout))
+        except WorkerLost as lost:
+            return _lost_result(lost)
 
     def close(self) -> None:
-        self._closed = True
-        self._process.child.kill()
+        self._pool.close()
 
 
-class _Lost(Exception):
-    """A worker has blocked or died. Any of its calls may be the cause, unless it had only one."""
-
-    def __init__(self, cause: str, calls: int) -> None:
-        super().__init__(cause)
-        self.calls = calls
-
-
-class _AsyncProcess(_Process):
-    """One life of a worker that awaits many calls at once. It is killed if its event loop falls silent."""
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.failure: Exception | None = None
-        self._waiting: dict[int, Future[Verdict]] = {}
-        self._numbers = itertools.count()
-        self._sending = threading.Lock()
-        self._ending = threading.Lock()
-        self.started = in_thread(self.ready)
-        in_thread(self._listen, setup.timeout)
-
-    def submit(self, call: RewardCall) -> Future[Verdict]:
-        future = promise()
-        with self._ending:
-            if self.failure:
-                future.set_exception(self.failure)
-                return future
-            number = next(self._numbers)
-            self._waiting[number] = future
-        in_thread(self._send, (number, call))  # a blocked process does not read
-        return future
-
-    def _send(self, message: tuple[int, RewardCall]) -> None:
-        self.started.result()
-        with self._sending:
-            self.child.connection.send(message)
-
-    def _listen(self, timeout: float) -> None:
-        failure: Exception
-        try:
-            self.started.result()
-            while True:
-                if answer := self.receive(timeout):  # None is a heartbeat
-                    number, verdict = answer
-                    self._waiting.pop(number).set_result(verdict)
-        except InputError as error:
-            failure = error
-        except (EOFError, OSError) as error:
-            failure = _Lost(self.end(error), len(self._waiting))
-        with self._ending:
-            self.failure = failure
-            for future in self._waiting.values():
-                future.set_exception(failure)
-
-
-class AsyncWorker:
-    """Runs the `async` functions: all calls together, on one event loop.
+class AsyncRewardWorkers:
+    """Runs the `async` functions: all calls together, on one worker's event loop.
 
     A call that blocks the loop or ends the process takes the others with it. So those are made again one at a time, in
-    a spare process, where only the call that was the cause fails.
+    a spare worker, where only the call that was the cause fails.
     """
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self._processes = {"shared": _AsyncProcess(setup)}
-        self._spare_is_free = asyncio.Lock()
+    def __init__(self, config: RewardWorkerConfig) -> None:
+        self._timeout = config.timeout
+        self._start_worker = functools.partial(Worker, _AsyncService, config, start_timeout=IMPORT_TIMEOUT)
+        self._shared = self._start_worker()
+        self._spare = WorkerPool(self._start_worker, 1)
         self._closed = False
 
-    def ready(self) -> None:
-        self._processes["shared"].started.result()
+    def start(self) -> list[int]:
+        """Wait for the rewards to be imported. Return the indices of those that are `async`."""
+        return _imported(lambda: self._shared.call("indices"))
 
-    async def ask(self, call: RewardCall) -> Verdict:
+    async def score(self, call: RewardCall) -> RewardResult:
+        if self._shared.failure and not self._closed:
+            self._shared = self._start_worker()
         try:
-            return await self._ask("shared", call)
-        except _Lost as lost:
-            if lost.calls == 1:
-                return Verdict(error=f"The rewards failed: {lost}.")
-        async with self._spare_is_free:
-            try:
-                return await self._ask("spare", call)
-            except _Lost as lost:
-                return Verdict(error=f"The rewards failed: {lost}.")
-
-    async def _ask(self, role: str, call: RewardCall) -> Verdict:
-        if self._closed:
-            raise _Lost("the run has ended", 1)
-        process = self._processes.get(role)
-        if process is None or isinstance(process.failure, _Lost):
-            process = self._processes[role] = _AsyncProcess(self._setup)
-        return await asyncio.wrap_future(process.submit(call))
+            return await asyncio.wrap_future(self._shared.call("score", call, timeout=self._timeout))
+        except WorkerLost as lost:
+            if lost.calls == 1 or self._closed:
+                return _lost_result(lost)
+        try:
+            return await asyncio.wrap_future(self._spare.call("score", call, timeout=self._timeout))
+        except WorkerLost as lost:
+            return _lost_result(lost)
 
     def close(self) -> None:
         self._closed = True
-        for process in list(self._processes.values()):
-            process.child.kill()
+        self._shared.close()
+        self._spare.close()
 
 
-# In the worker.
+def _imported(start: Callable[[], Future[list[int]]]) -> list[int]:
+    """Return the result of a worker's first call. Whatever stops it from starting is an InputError."""
+    try:
+        return start().result()
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{KEY}: importing them failed: {first_line(error)}") from None
 
 
-def _serve(connection: Connection) -> None:
-    setup: Setup = connection.recv()
-    sys.path[:] = setup.import_path
-    loaded = {index: load(path, args, setup.columns) for index, (path, args) in setup.rewards.items()}
-    for golds in setup.golds:
-        check_golds(golds)
-    functions = {index: function for index, function in loaded.items() if is_async(function) == setup.runs_async}
-    connection.send(list(functions))
-    if setup.runs_async:
-        _serve_async(connection, setup, functions)
-    else:
-        _serve_plain(connection, setup, functions)
+def _lost_result(lost: WorkerLost) -> RewardResult:
+    return RewardResult(error=f"The rewards failed: {lost}.")
 
 
-def _serve_plain(connection: Connection, setup: Setup, functions: Functions) -> None:
-    while True:
-        call: RewardCall = connection.recv()
-        verdict = Verdict()
-        for index, function in functions.items():
-            name = name_of(setup.rewards[index][0])
-            with verdict.catching(name):
-                verdict.take(index, name, function(**call.arguments_for(index, verdict)), call.count)
-            if verdict.error:
+class _Service:
+    """The object in a reward worker. It loads all the rewards, and keeps either the plain or the `async` ones."""
+
+    runs_async: bool
+
+    def __init__(self, config: RewardWorkerConfig) -> None:
+        self.timeout = config.timeout
+        self.names = {index: name_of(path) for index, (path, _) in config.rewards.items()}
+        loaded = {index: load_reward(path, args, config.columns) for index, (path, args) in config.rewards.items()}
+        self.functions = {index: found for index, found in loaded.items() if is_async(found) == self.runs_async}
+        for golds in config.golds:
+            check_golds(golds)
+
+    def indices(self) -> list[int]:
+        return list(self.functions)
+
+
+class _PlainService(_Service):
+    runs_async = False
+
+    def score(self, call: RewardCall) -> RewardResult:
+        result = RewardResult()
+        for index, function in self.functions.items():
+            with result.catching(self.names[index]):
+                returned = function(**call.arguments_for(index, result))
+                result.record(index, self.names[index], returned, call.count)
+            if result.error:
                 break
-        connection.send(verdict)
+        return result
 
 
-def _serve_async(connection: Connection, setup: Setup, functions: Functions) -> None:
-    loop = asyncio.new_event_loop()
-    tasks: set[asyncio.Task[None]] = set()
+class _AsyncService(_Service):
+    runs_async = True
 
-    async def score(index: int, call: RewardCall, verdict: Verdict) -> None:
-        name = name_of(setup.rewards[index][0])
-        with verdict.catching(name):
+    async def score(self, call: RewardCall) -> RewardResult:
+        result = RewardResult()
+        await asyncio.gather(*(self._score_one(index, call, result) for index in self.functions))
+        return result
+
+    async def _score_one(self, index: int, call: RewardCall, result: RewardResult) -> None:
+        with result.catching(self.names[index]):
             try:
-                async with asyncio.timeout(setup.timeout) as limit:
-                    result = await functions[index](**call.copy().arguments_for(index, verdict))
+                async with asyncio.timeout(self.timeout) as limit:
+                    returned = await self.functions[index](**call.copy().arguments_for(index, result))
             except TimeoutError:
                 if limit.expired():
-                    raise timed_out(setup.timeout) from None
+                    raise timed_out(self.timeout) from None
                 raise
-            except asyncio.CancelledError as error:  # of a task of the function's own: nothing cancels this one
+            except asyncio.CancelledError as error:  # perhaps a task that the function itself had started
                 raise RuntimeError("it was cancelled") from error
-            verdict.take(index, name, result, call.count)
-
-    async def answer(number: int, call: RewardCall) -> None:
-        verdict = Verdict()
-        try:
-            await asyncio.gather(*(score(index, call, verdict) for index in functions))
-        except InputError as error:
-            connection.send(error)
-        else:
-            connection.send((number, verdict))
-
-    def receive() -> None:
-        try:
-            task = loop.create_task(answer(*connection.recv()))
-        except (EOFError, ConnectionError):
-            loop.stop()
-            return
-        tasks.add(task)  # the loop holds only weak references
-        task.add_done_callback(tasks.discard)
-
-    def beat() -> None:
-        connection.send(None)
-        loop.call_later(min(1.0, setup.timeout / 10), beat)
-
-    loop.add_reader(connection.fileno(), receive)
-    loop.call_soon(beat)
-    loop.run_forever()
-
-
-if __name__ == "__main__":
-    trainer = parent()
-    with contextlib.suppress(EOFError, ConnectionError):
-        try:
-            _serve(trainer)
-        except InputError as refusal:
-            trainer.send(refusal)
+            result.record(index, self.names[index], returned, call.count)

@@ -129,7 +129,7 @@ class Worker:
         try:
             message = receive(connection) if connection.poll(0 if expired else TIMEOUT_POLL) else None
         except (EOFError, OSError):
-            raise WorkerLost(f"its process ended with {self._process.kill()}", len(self._pending)) from None
+            raise WorkerLost(f"the worker process ended with {self._process.kill()}", len(self._pending)) from None
         if message:
             self._heard_at = time.monotonic()
         elif expired:
