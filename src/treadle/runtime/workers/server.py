@@ -23,7 +23,7 @@ from treadle.runtime.workers.messages import (
 )
 from treadle.runtime.workers.process import connect_to_parent
 
-HEARTBEATS_PER_TIMEOUT = 10
+HEARTBEAT = 0.25  # seconds between heartbeats, unless a time-out is so short that it needs more of them
 
 
 def serve(connection: Connection) -> None:
@@ -82,8 +82,9 @@ class _AsyncServer:
         task = self._loop.create_task(self._run(call))
         task.add_done_callback(functools.partial(self._reply, call.number))
         self._tasks[call.number] = task
-        if call.timeout and call.timeout / HEARTBEATS_PER_TIMEOUT < self._interval:
-            self._interval = call.timeout / HEARTBEATS_PER_TIMEOUT
+        interval = min(HEARTBEAT, call.timeout / 10) if call.timeout else math.inf
+        if interval < self._interval:
+            self._interval = interval
             self._schedule_heartbeat()
 
     async def _run(self, call: Call) -> Any:
