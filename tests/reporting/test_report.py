@@ -185,16 +185,16 @@ def test_a_tracker_that_raises_crashes_or_hangs_does_not_stop_the_run(make_recip
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     close = log.Trackers.close
 
-    def once_two_have_failed(self, patience):
-        for tracker in self._each[:2]:
-            tracker.thread.join(60)
+    def once_two_have_failed(self, timeout):
+        for name in self._workers.keys() - {"tensorboard"}:
+            self._workers[name].call("finish").exception(60)
         close(self, 0)
 
     monkeypatch.setattr(log.Trackers, "close", once_two_have_failed)
     assert len(treadle.train(make_recipe(output={"trackers": ["wandb", "trackio", "tensorboard"]})).metrics) == 3
     assert dict(re.findall(r"warning: the tracker (\w+) failed \((.*?)\)", capsys.readouterr().out)) == {
         "wandb": "ConnectionError: no way",
-        "trackio": "its process has ended",
+        "trackio": "the worker process ended with status 9",
         "tensorboard": "it had not finished after 0 seconds",
     }
 

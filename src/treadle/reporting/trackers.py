@@ -1,163 +1,157 @@
 """TensorBoard, Weights & Biases and Trackio. Each has a process, so it can fail, hang or crash without harm to the run.
 
-Run as a module, this is that process; so it imports nothing heavy.
+Their workers import this module, so it imports nothing heavy.
 """
 
+import concurrent.futures
 import contextlib
 import importlib
 import math
 import os
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.runtime.background import Child, parent
-from treadle.runtime.errors import first_line
+from treadle.runtime.errors import TreadleError, first_line
+from treadle.runtime.workers.worker import Worker
 
-Send = Callable[[int, dict[str, float]], object]
+LogMetrics = Callable[[int, dict[str, float]], object]  # takes a step and its metrics
 
 
 @dataclass(frozen=True)
 class Tracked:
-    """A run, as a tracker knows it."""
+    """What the trackers are told about a run."""
 
     folder: Path
     id: str  # the same after a resume
     project: str | None
     entity: str | None  # the user or team in wandb
     settings: dict[str, Any]  # only those that may be shared
-    done: int  # steps
+    done: int  # steps that were finished before this start
 
 
 class Trackers:
+    """The run's trackers. A tracker that fails gives one warning, and nothing here raises or waits until `close`."""
+
     def __init__(self, names: Sequence[str], run: Tracked, warn: Callable[[str], None]) -> None:
-        self._each = [_Tracker(name, run, warn) for name in dict.fromkeys(names)]
+        self._warn = warn
+        self._silenced: set[str] = set()  # the trackers that get no further warning
+        self._lock = threading.Lock()
+        self._workers: dict[str, Worker] = {}
+        for name in dict.fromkeys(names):
+            try:
+                self._workers[name] = Worker(_TrackerService, name, run)
+            except OSError as error:
+                self._warn_once(name, first_line(error))
+            else:
+                self._watch(name, self._workers[name].started)
 
     def send(self, row: Mapping[str, Any]) -> None:
-        numbers = {name: float(v) for name, v in row.items() if isinstance(v, int | float) and math.isfinite(v)}
-        for tracker in self._each:
-            if tracker.thread.is_alive():
-                tracker.waiting.put((int(numbers["step"]), {n: v for n, v in numbers.items() if n != "step"}))
+        """Queue the finite numbers of one step's metrics for every tracker."""
+        metrics = {key: float(value) for key, value in row.items() if _is_finite_number(value)}
+        step = int(metrics.pop("step"))
+        for name, worker in self._workers.items():
+            self._watch(name, worker.call("log", step, metrics))
 
-    def close(self, patience: float) -> None:
-        """They have this many seconds to send what is left."""
-        deadline = time.monotonic() + patience
-        each = self._each
-        self._each = []
+    def close(self, timeout: float) -> None:
+        """Give the trackers this many seconds to send what is left, and end them."""
+        workers = self._workers
+        self._workers = {}
         try:
-            for tracker in each:
-                tracker.waiting.put(None)
-            for tracker in each:
-                tracker.thread.join(max(0, deadline - time.monotonic()))
-                if tracker.thread.is_alive():
-                    tracker.fail(f"it had not finished after {patience:g} seconds")
+            finishing = {name: worker.call("finish") for name, worker in workers.items()}
+            concurrent.futures.wait(finishing.values(), timeout)
+            for name, future in finishing.items():
+                if not future.done():
+                    self._warn_once(name, f"it had not finished after {timeout:g} seconds")
+                elif error := future.exception():
+                    self._warn_once(name, str(error))
         finally:
-            for tracker in each:
-                tracker.failed = True  # its end is no news
-                tracker.end()
+            self._silenced.update(workers)
+            for worker in workers.values():
+                worker.close()
+
+    def _watch(self, name: str, future: Future[None]) -> None:
+        def warn_if_failed(done: Future[None]) -> None:
+            if error := done.exception():
+                self._warn_once(name, str(error))
+
+        future.add_done_callback(warn_if_failed)
+
+    def _warn_once(self, name: str, problem: str) -> None:
+        with self._lock:
+            if name in self._silenced:
+                return
+            self._silenced.add(name)
+        self._warn(f"the tracker {name} failed ({problem}). Training goes on, and metrics.jsonl is whole.")
 
 
-class _Tracker:
-    def __init__(self, name: str, run: Tracked, warn: Callable[[str], None]) -> None:
-        self.name = name
-        self.warn = warn
-        self.failed = False
-        self.waiting: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.waiting.put((name, vars(run)))
-        self.child: Child | None = None
-        self.thread = threading.Thread(target=self._forward, daemon=True)
-        try:
-            self.child = Child("treadle.reporting.trackers")
-        except OSError as error:
-            self.fail(first_line(error))
-        self.thread.start()
-
-    def _forward(self) -> None:
-        try:
-            while self.child:
-                self.child.connection.send(message := self.waiting.get())
-                if problem := self.child.connection.recv():
-                    self.fail(problem)
-                if message is None:
-                    break
-        except (EOFError, OSError):
-            self.fail("its process has ended")
-
-    def fail(self, problem: str) -> None:
-        if not self.failed:
-            self.failed = True
-            self.warn(f"the tracker {self.name} failed ({problem}). Training goes on, and metrics.jsonl is whole.")
-
-    def end(self) -> None:
-        if self.child:
-            self.child.kill()
+def _is_finite_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
 
 
 @contextlib.contextmanager
-def _tensorboard(run: Tracked) -> Iterator[Send]:
+def _tensorboard(run: Tracked) -> Iterator[LogMetrics]:
     events = importlib.import_module("tensorboard.compat.proto.event_pb2")
     writers = importlib.import_module("tensorboard.summary.writer.event_file_writer")
 
-    def send(step: int, numbers: dict[str, float]) -> None:
-        values = [{"tag": name, "simple_value": value} for name, value in numbers.items()]
+    def log(step: int, metrics: dict[str, float]) -> None:
+        values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
         writer.add_event(events.Event(wall_time=time.time(), step=step, summary={"value": values}))
         writer.flush()
 
     with contextlib.closing(writers.EventFileWriter(str(run.folder / "tensorboard"))) as writer:
-        # It hides the later steps that a lost run had logged.
+        # This hides any later steps that were logged before a resume.
         writer.add_event(events.Event(wall_time=time.time(), step=run.done + 1, session_log={"status": "START"}))
-        yield send
+        yield log
 
 
 @contextlib.contextmanager
-def _wandb(run: Tracked) -> Iterator[Send]:
+def _wandb(run: Tracked) -> Iterator[LogMetrics]:
     project = run.project or os.environ.get("WANDB_PROJECT") or "treadle"
-    given = {"name": run.folder.name, "id": run.id, "resume": "allow", "dir": str(run.folder), "config": run.settings}
-    tracker = importlib.import_module("wandb").init(project=project, entity=run.entity, allow_val_change=True, **given)
+    options = {"name": run.folder.name, "id": run.id, "resume": "allow", "dir": str(run.folder), "config": run.settings}
+    tracker = importlib.import_module("wandb").init(project=project, entity=run.entity, allow_val_change=True, **options)
     tracker.define_metric("*", step_metric="step")  # its own counter cannot go back to a checkpoint
-    yield lambda step, numbers: tracker.log({"step": step, **numbers})
+    yield lambda step, metrics: tracker.log({"step": step, **metrics})
     tracker.finish()
 
 
 @contextlib.contextmanager
-def _trackio(run: Tracked) -> Iterator[Send]:
+def _trackio(run: Tracked) -> Iterator[LogMetrics]:
     trackio = importlib.import_module("trackio")
     name = f"{run.folder.name}-{run.id}"
     trackio.init(project=run.project or "treadle", name=name, config=run.settings, resume="allow")
-    yield lambda step, numbers: trackio.log(numbers, step=step)
+    yield lambda step, metrics: trackio.log(metrics, step=step)
     trackio.finish()
 
 
-SINKS = {"tensorboard": _tensorboard, "wandb": _wandb, "trackio": _trackio}
+BACKENDS = {"tensorboard": _tensorboard, "wandb": _wandb, "trackio": _trackio}
 
 
-def _serve() -> None:
-    """It answers each message with what went wrong, if anything. A row that fails does not end it."""
-    connection = parent()
-    name, run = connection.recv()
+class _TrackerService:
+    """The object in a tracker's worker. A row that fails does not end it."""
+
+    def __init__(self, name: str, run: Tracked) -> None:
+        self._stack = contextlib.ExitStack()
+        with _errors_as_text():
+            self._log = self._stack.enter_context(BACKENDS[name](run))
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        with _errors_as_text():
+            self._log(step, metrics)
+
+    def finish(self) -> None:
+        with _errors_as_text():
+            self._stack.close()
+
+
+@contextlib.contextmanager
+def _errors_as_text() -> Iterator[None]:
+    """Replace a library's exception with its description, since unpickling it would import that library."""
     try:
-        with SINKS[name](Tracked(**run)) as send:
-            connection.send(None)
-            while message := connection.recv():
-                try:
-                    send(*message)
-                except Exception as error:
-                    connection.send(_described(error))
-                else:
-                    connection.send(None)
-        connection.send(None)
+        yield
     except Exception as error:
-        connection.send(_described(error))
-
-
-def _described(error: Exception) -> str:
-    return f"{type(error).__name__}: {first_line(error)}"
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(EOFError, ConnectionError):
-        _serve()
+        raise TreadleError(f"{type(error).__name__}: {first_line(error)}") from None
