@@ -178,7 +178,7 @@ def test_a_sampler_process_that_dies_or_goes_silent_is_replaced(make_rl, monkeyp
     submit, pids, faults = ProcessSampler.submit, [], {3: psutil.Process.kill, 7: psutil.Process.suspend}
 
     def sabotaged(self, request):
-        pids.append(self.link.child.process.pid)
+        pids.append(self.worker.pid)
         faults.get(len(pids), id)(psutil.Process(pids[-1]))
         return submit(self, request)
 

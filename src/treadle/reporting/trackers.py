@@ -113,7 +113,9 @@ def _tensorboard(run: Tracked) -> Iterator[LogMetrics]:
 def _wandb(run: Tracked) -> Iterator[LogMetrics]:
     project = run.project or os.environ.get("WANDB_PROJECT") or "treadle"
     options = {"name": run.folder.name, "id": run.id, "resume": "allow", "dir": str(run.folder), "config": run.settings}
-    tracker = importlib.import_module("wandb").init(project=project, entity=run.entity, allow_val_change=True, **options)
+    tracker = importlib.import_module("wandb").init(
+        project=project, entity=run.entity, allow_val_change=True, **options
+    )
     tracker.define_metric("*", step_metric="step")  # its own counter cannot go back to a checkpoint
     yield lambda step, metrics: tracker.log({"step": step, **metrics})
     tracker.finish()

@@ -1,15 +1,10 @@
 """The built-in sampler in a process of its own, so that it works while the trainer does."""
 
-import contextlib
+import asyncio
 import dataclasses
 import functools
-import itertools
-import threading
-import time
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from multiprocessing.connection import Connection
 from typing import Any
 
 import safetensors.torch
@@ -20,70 +15,26 @@ from treadle.data.workers import Loader
 from treadle.models.probe import probe
 from treadle.models.weights.source_model import SourceModel
 from treadle.parallel import devices
-from treadle.runtime.background import Child, in_thread, parent, promise
+from treadle.runtime import event_loop
 from treadle.runtime.errors import InputError
+from treadle.runtime.workers.worker import Worker, WorkerLost
 from treadle.sampling.builtin import BuiltinSampler, SamplerConfig
 from treadle.sampling.sampler import Completion, Request, SamplerLost
 
-STARTING = 1800  # seconds in which the model must load
-HEARTBEAT = 0.25
-
-
-class _Link:
-    """One life of the process."""
-
-    def __init__(self, config: SamplerConfig, device: str) -> None:
-        self.child = Child("treadle.sampling.process")
-        self.timeout = config.recipe.sampler.timeout
-        self.end: Exception | None = None
-        self._waiting: dict[int, Future[Any]] = {}
-        self._numbers = itertools.count()
-        self._sending = threading.Lock()
-        self._ending = threading.Lock()
-        in_thread(self._listen)
-        self.ready = self.ask("start", (config, device))
-
-    def ask(self, kind: str, payload: Any) -> Future[Any]:
-        future = promise()
-        with self._ending:
-            if self.end:
-                future.set_exception(self.end)
-                return future
-            self._waiting[number := next(self._numbers)] = future
-        with self._sending, contextlib.suppress(OSError):  # the listener finds out why
-            self.child.connection.send((number, kind, payload))
-        return future
-
-    def _listen(self) -> None:
-        patience = max(STARTING, self.timeout)
-        end = None
-        try:
-            while self.child.connection.poll(patience):
-                (number, answer) = self.child.connection.recv()
-                patience = self.timeout
-                if isinstance(answer, Exception):
-                    end = answer
-                    break
-                if number is not None:
-                    self._waiting.pop(number).set_result(answer)
-            end = end or SamplerLost(f"its process was silent for {patience:g} seconds")
-        except (EOFError, OSError):
-            pass
-        how = self.child.kill()
-        with self._ending:
-            self.end = end or SamplerLost(f"its process ended with {how}")
-            for future in self._waiting.values():
-                future.set_exception(self.end)
+START_TIMEOUT = 1800  # seconds in which the model must load
+LOOP_TURNS = 3  # of the worker's event loop between two decoding steps: enough to take in a call, or to send a result
 
 
 class ProcessSampler:
+    """A `BuiltinSampler` in a worker process. If that is lost, the next `load` starts another."""
+
     def __init__(self, config: SamplerConfig, device: str) -> None:
         self.config = config
         self.device = device
-        self.link = _Link(config, device)
+        self._start_worker()
 
     def submit(self, request: Request) -> Future[list[Completion]]:
-        future = self.link.ask("sample", dataclasses.replace(request, on_tokens=None))  # a callback stays here
+        future = self._call("sample", dataclasses.replace(request, on_tokens=None))  # a callback stays here
         if request.on_tokens:
             future.add_done_callback(functools.partial(_stream_whole, request.on_tokens))
         return future
@@ -92,15 +43,37 @@ class ProcessSampler:
         return False
 
     def load(self, chunks: Iterable[Mapping[str, Tensor]], version: int) -> None:
-        if self.link.end and not isinstance(self.link.end, InputError):
-            self.link = _Link(self.config, self.device)
-        self.link.ready.result()
+        if self.worker.failure and not isinstance(self.worker.failure, InputError):
+            self._start_worker()
         for chunk in chunks:
-            self.link.ask("weights", safetensors.torch.save({n: t.contiguous() for n, t in chunk.items()})).result()
-        self.link.ask("resume", None).result()
+            tensors = {name: tensor.contiguous() for name, tensor in chunk.items()}
+            self._call("load_chunk", safetensors.torch.save(tensors)).result()
+        self._call("resume").result()
 
     def close(self) -> None:
-        self.link.child.kill()
+        self.worker.close()
+
+    def _start_worker(self) -> None:
+        start_timeout = max(START_TIMEOUT, self.config.recipe.sampler.timeout)
+        self.worker = Worker(_SamplerService, self.config, self.device, start_timeout=start_timeout)
+        self._call("decode_forever")
+
+    def _call(self, method: str, *args: Any) -> Future[Any]:
+        return event_loop.submit(_call_or_lose(self.worker, method, args, self.config.recipe.sampler.timeout))
+
+
+async def _call_or_lose(worker: Worker, method: str, args: tuple[Any, ...], timeout: float) -> Any:
+    """Call the worker. Any failure ends it, and is raised as SamplerLost unless the user's input is at fault."""
+    try:
+        return await asyncio.wrap_future(worker.call(method, *args, timeout=timeout))
+    except InputError as error:
+        worker.close(error)
+        raise
+    except WorkerLost as error:
+        raise SamplerLost(str(error)) from None
+    except Exception as error:
+        worker.close(error)
+        raise SamplerLost(f"its process failed:\n{error.__cause__ or error}") from None
 
 
 def _stream_whole(on_tokens: Callable[[int, Sequence[int]], object], future: Future[list[Completion]]) -> None:
@@ -109,14 +82,38 @@ def _stream_whole(on_tokens: Callable[[int, Sequence[int]], object], future: Fut
             on_tokens(index, completion.tokens)
 
 
-def _messages(connection: Connection, wait: float) -> Iterator[tuple[int, str, Any]]:
-    while connection.poll(wait):
-        yield connection.recv()
-        wait = 0
+class _SamplerService:
+    """The object in the sampler's worker. It decodes only while it holds a whole set of weights."""
+
+    def __init__(self, config: SamplerConfig, device: str) -> None:
+        self._sampler = _build_sampler(config, device)
+        self._paused = True
+        self._may_have_work = asyncio.Event()
+
+    async def decode_forever(self) -> None:
+        while True:
+            await self._may_have_work.wait()
+            if self._paused or not self._sampler.step():
+                self._may_have_work.clear()
+            for _ in range(LOOP_TURNS):
+                await asyncio.sleep(0)
+
+    async def sample(self, request: Request) -> list[Completion]:
+        future = self._sampler.submit(request)
+        self._may_have_work.set()
+        return await asyncio.wrap_future(future)
+
+    def load_chunk(self, serialised: bytes) -> None:
+        self._paused = True
+        self._sampler.load([safetensors.torch.load(serialised)], 0)
+
+    def resume(self) -> None:
+        self._paused = False
+        self._may_have_work.set()
 
 
-def _serve(connection: Connection) -> None:
-    number, _, (config, name) = connection.recv()
+def _build_sampler(config: SamplerConfig, name: str) -> BuiltinSampler:
+    """Build the sampler on the device of this name, such as `cuda:1`."""
     kind, _, index = name.partition(":")
     try:
         if int(index or 0) >= devices.count(devices.kind_of(kind)):
@@ -129,29 +126,4 @@ def _serve(connection: Connection) -> None:
     if kind == "cpu":  # the other half is the trainer's
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     traits = probe(source.config, source.trust_remote_code, config.max_length, device)
-    sampler = BuiltinSampler(config, source, traits, device, {}, config.processor and Loader(config.processor))
-    paused = True
-    heard = 0.0
-    connection.send((number, None))
-    while True:
-        for number, kind, payload in _messages(connection, 0 if not paused and sampler.step() else HEARTBEAT):
-            if kind == "sample":
-                sampler.submit(payload).add_done_callback(lambda done, n=number: connection.send((n, done.result())))  # type: ignore[misc]
-                continue
-            if paused := kind == "weights":
-                sampler.load([safetensors.torch.load(payload)], 0)
-            connection.send((number, None))
-        if time.monotonic() > heard + HEARTBEAT:
-            connection.send((None, None))
-            heard = time.monotonic()
-
-
-if __name__ == "__main__":
-    trainer = parent()
-    try:
-        _serve(trainer)
-    except (EOFError, ConnectionError):
-        pass
-    except Exception as error:
-        cause = SamplerLost(f"its process failed:\n{traceback.format_exc().rstrip()}")
-        trainer.send((None, error if isinstance(error, InputError) else cause))
+    return BuiltinSampler(config, source, traits, device, {}, config.processor and Loader(config.processor))
