@@ -1,15 +1,14 @@
-"""From prompts through the sampler to rewards, on an event loop in the background. Only rank 0 has a producer."""
+"""From prompts through the sampler to rewards, on the background event loop. Only rank 0 has a producer."""
 
 import asyncio
 import concurrent.futures
-import contextlib
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -17,14 +16,13 @@ from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.sources.prepare import Prepared
 from treadle.rl.rewards.scoring import Rewards, Scored
 from treadle.rl.rollouts import Episode, RolloutRunner, seed_of
-from treadle.runtime.background import in_thread
+from treadle.runtime import event_loop
 from treadle.runtime.errors import Stopped, TreadleError
 from treadle.sampling.sampler import Completion, Request, RequestFailed, SamplerLost, SyncedSampler
 
-T = TypeVar("T")
-
 RETRIES = 3
 BACK_OFF = 1.0  # seconds before the first retry, and twice as long before each next one
+CLOSE_TIMEOUT = 2.0  # seconds for cancelled groups to end
 STOP_PATIENCE = 10.0  # seconds for which groups are still awaited after a signal to stop
 
 
@@ -87,13 +85,12 @@ class Producer:
         self._in_flight = 0  # requests at the sampler
         self._lost: SamplerLost | None = None
         self._since = time.monotonic()
-        self._loop = asyncio.new_event_loop()
         self._loaded = asyncio.Event()
-        self._running = in_thread(self._run)
+        self._tasks: set[asyncio.Task[Any]] = set()  # one for each group that is under way
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        concurrent.futures.wait([self._running], 5)
+        """Cancel the groups that are under way."""
+        concurrent.futures.wait([event_loop.submit(self._cancel_groups())], CLOSE_TIMEOUT)
 
     # On the main thread.
 
@@ -101,12 +98,12 @@ class Producer:
         """Start the groups. On return the sampler has all their requests, so its batches do not depend on timing."""
 
         async def start() -> list[Future[Group]]:
-            futures = [asyncio.run_coroutine_threadsafe(self._group(request), self._loop) for request in requests]
+            futures = [event_loop.submit(self._group(request)) for request in requests]
             for _ in range(2):  # one turn of the loop makes the tasks, and the next runs each to its first wait
                 await asyncio.sleep(0)
             return futures
 
-        return self._on_loop(start())
+        return event_loop.submit(start()).result()
 
     def collect(self, futures: Sequence[Future[Group]]) -> list[Group] | None:
         """Wait for the groups, and return them. Return None if the sampler needs its weights again first.
@@ -123,7 +120,6 @@ class Producer:
             if not pending:
                 self._losses = 0
                 return [future.result() for future in futures]
-            self._check_loop()
         self._count_loss(self._lost)
         return None
 
@@ -132,24 +128,11 @@ class Producer:
         try:
             self.sampler.load(chunks, version)
         except SamplerLost as error:
-            self._loop.call_soon_threadsafe(self._loaded.clear)
+            event_loop.submit(self._pause())
             self._count_loss(error)
             return False
-
-        async def resume() -> None:
-            self.version = version
-            self._loads += 1
-            self._lost = None
-            self._loaded.set()
-
-        self._on_loop(resume())
+        event_loop.submit(self._resume(version)).result()
         return True
-
-    def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        while concurrent.futures.wait([future], 1).not_done:
-            self._check_loop()
-        return future.result()
 
     def _count_loss(self, error: SamplerLost) -> None:
         self._losses += 1
@@ -166,21 +149,27 @@ class Producer:
             if time.monotonic() >= self._stop_at:
                 raise Interrupted(number)
 
-    def _check_loop(self) -> None:
-        if self._running.done():
-            raise TreadleError(f"A reward or tool ended the producer: {self._running.exception()!r}")
-
     # On the event loop.
 
-    def _run(self) -> None:
-        with contextlib.closing(self._loop):
-            self._loop.run_forever()
-            for task in (tasks := asyncio.all_tasks(self._loop)):
-                task.cancel()
-            if tasks:
-                self._loop.run_until_complete(asyncio.wait(tasks, timeout=2))
+    async def _pause(self) -> None:
+        self._loaded.clear()
+
+    async def _resume(self, version: int) -> None:
+        self.version = version
+        self._loads += 1
+        self._lost = None
+        self._loaded.set()
+
+    async def _cancel_groups(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _group(self, request: GroupRequest) -> Group:
+        task = asyncio.current_task()
+        assert task
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
         attempt = 0
         while True:
             await self._loaded.wait()
