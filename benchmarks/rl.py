@@ -62,7 +62,7 @@ def against_generate(folder, args):
     from treadle.sampling.sampler import Request, complete
 
     chat = Chat(args.model, False, device="cpu")
-    stock, tokenizer = AutoModelForCausalLM.from_pretrained(args.model, dtype=chat.dtype), chat.tokenizer
+    stock, tokenizer = AutoModelForCausalLM.from_pretrained(args.model, dtype=chat.dtype), chat.encoder.tokenizer
     with Path(args.data).open(encoding="utf-8") as file:
         chats = [
             [{"role": "user", "content": json.loads(line)["question"]}] for line in itertools.islice(file, PROMPTS)
@@ -72,7 +72,7 @@ def against_generate(folder, args):
 
     def ours():
         requests = [
-            Request(prompt, NEW_TOKENS, GROUP * index, GROUP, stop_ids=chat.stop_ids)
+            Request(prompt, NEW_TOKENS, GROUP * index, GROUP, stop_ids=chat.encoder.stop_ids)
             for index, prompt in enumerate(prompts)
         ]
         groups = complete(engine, requests)
@@ -82,7 +82,7 @@ def against_generate(folder, args):
         batch = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
         options = {"do_sample": True, "top_k": 0, "num_return_sequences": GROUP, "max_new_tokens": NEW_TOKENS}
         stops = torch.isin(
-            stock.generate(**batch, **options)[:, batch["input_ids"].shape[1] :], torch.tensor(chat.stop_ids)
+            stock.generate(**batch, **options)[:, batch["input_ids"].shape[1] :], torch.tensor(chat.encoder.stop_ids)
         )
         return int((stops.cumsum(1) - stops.long() == 0).sum())
 

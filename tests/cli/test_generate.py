@@ -13,6 +13,9 @@ import pytest
 import tiny
 import treadle
 from treadle.cli import main
+from treadle.data.chat.encoder import Encoder
+from treadle.recipe.sections.data import DataSettings
+from treadle.recipe.sections.model import ModelSettings
 from treadle.sampling.engine.scheduler import Engine
 
 SYSTEM = "Answer as the mill's clerk."
@@ -227,3 +230,14 @@ def test_a_file_that_cannot_be_read_is_refused_with_a_way_on(tiny_model, command
     Path("rows.jsonl").write_text(lines(CHAT) + '{"messages": [\n')
     status, out, errors = command("generate", model, "--file", "rows.jsonl")
     assert (status, out, "rows.jsonl, row 2: not valid JSON" in errors) == (2, "", True)
+
+
+def test_a_model_stops_where_its_template_ends_an_answer_as_in_training(tiny_model, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<|im_start|>{% endfor %}")
+    stops = []
+    submit = Engine.submit
+    monkeypatch.setattr(Engine, "submit", lambda self, request: stops.extend(request.stop_ids) or submit(self, request))
+    treadle.generate(folder, "ping", max_tokens=1)
+    assert stops == Encoder.load(ModelSettings(name=str(folder)), DataSettings(train="unread.jsonl")).stop_ids
+    assert tiny.tokenizer().decode(stops) == "<|im_end|><|im_start|>"

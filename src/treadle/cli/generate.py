@@ -10,21 +10,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from treadle.runtime import terminal
-from treadle.runtime.errors import InputError
+from treadle.runtime.errors import InputError, ModelSettingError
 
 if TYPE_CHECKING:
     from treadle.data.formats.prompting import Question
     from treadle.sampling.chat import Chat, GenerationOptions
 
-Media = dict[str, list[str] | None]
-REWORDED = {
-    "set model.trust_remote_code: true": "give --trust-remote-code",
-    ", or override keys with model.config": "",
-    "set model.extra_tensors: ": "write this into a file extra_tensors.json in that folder: ",
-}
+MediaPaths = dict[str, list[str] | None]
 
 
-def _medium(what: str) -> Any:
+def _media_option(what: str) -> Any:
     return typer.Option(metavar="PATH", help=f"{what} for the first prompt. It may be given several times.")
 
 
@@ -37,9 +32,9 @@ def generate(
     column: Annotated[
         str | None, typer.Option(metavar="NAME", help="The file's column with the prompts, if it is not detected.")
     ] = None,
-    image: Annotated[list[str] | None, _medium("An image")] = None,
-    video: Annotated[list[str] | None, _medium("A video")] = None,
-    audio: Annotated[list[str] | None, _medium("A sound")] = None,
+    image: Annotated[list[str] | None, _media_option("An image")] = None,
+    video: Annotated[list[str] | None, _media_option("A video")] = None,
+    audio: Annotated[list[str] | None, _media_option("A sound")] = None,
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A system message, in place of that of training.")
     ] = None,
@@ -76,7 +71,7 @@ def generate(
     options = GenerationOptions(max_tokens, temperature, top_k, top_p, threshold, steps)
     chat_settings = {"system": system, "device": device, "precision": precision, "raw": raw}
     media_dir = file.absolute().parent if file else None
-    with _advising_options(), open_chat(model, trust_remote_code, media_dir=media_dir, **chat_settings) as chat:
+    with _without_recipe_keys(), open_chat(model, trust_remote_code, media_dir=media_dir, **chat_settings) as chat:
         if file:
             _answer_file(chat, file, column, options, media)
         elif prompt is not None:
@@ -86,27 +81,31 @@ def generate(
 
 
 @contextmanager
-def _advising_options() -> Iterator[None]:
-    """Reword errors that were written for a recipe, since this command has none."""
+def _without_recipe_keys() -> Iterator[None]:
+    """Keep a recipe's keys out of the errors about the model, since this command has no recipe."""
     try:
         yield
+    except ModelSettingError as error:
+        raise InputError(error.without_recipe) from None
     except InputError as error:
-        message = str(error).removeprefix("model.name: ")
-        for in_recipe, here in REWORDED.items():
-            message = message.replace(in_recipe, here)
-        raise InputError(message) from None
+        raise InputError(str(error).removeprefix("model.name: ")) from None
 
 
-def _answer_file(chat: "Chat", file: Path, column: str | None, options: "GenerationOptions", media: Media) -> None:
+def _answer_file(chat: "Chat", file: Path, column: str | None, options: "GenerationOptions", media: MediaPaths) -> None:
     from treadle.data.formats.questions import read_questions
 
     questions = read_questions(file, chat.prompting, column)
     for question, answer in zip(questions, chat.answer_each(questions, options, media), strict=True):
-        line = {"prompt": _shown(question), "answer": answer.text, "tokens": answer.tokens, "passes": answer.passes}
+        line = {
+            "prompt": _prompt_for_output(question),
+            "answer": answer.text,
+            "tokens": answer.tokens,
+            "passes": answer.passes,
+        }
         terminal.output(json.dumps(line))
 
 
-def _shown(question: "Question") -> str | list[dict[str, str]]:
+def _prompt_for_output(question: "Question") -> str | list[dict[str, str]]:
     """Return a prompt as its text or, if it has several messages, as a list of them."""
     from treadle.data.messages.parts import SPOT
 
@@ -114,7 +113,7 @@ def _shown(question: "Question") -> str | list[dict[str, str]]:
     return messages[0]["content"] if len(messages) == 1 else messages
 
 
-def _converse(chat: "Chat", options: "GenerationOptions", media: Media) -> None:
+def _converse(chat: "Chat", options: "GenerationOptions", media: MediaPaths) -> None:
     interactive = terminal.is_terminal(sys.stdin)
     if interactive:
         terminal.say("Ctrl-D ends the chat.")
@@ -128,16 +127,17 @@ def _converse(chat: "Chat", options: "GenerationOptions", media: Media) -> None:
             media = {}
 
 
-def _reply(chat: "Chat", prompt: str, options: "GenerationOptions", media: Media) -> None:
+def _reply(chat: "Chat", prompt: str, options: "GenerationOptions", media: MediaPaths) -> None:
     with _filling() if chat.blocks else _streaming() as show:
         answer = chat.answer(prompt, options, show, media)
-        show(answer.text, True)
+        show(answer.text, final=True)
     if chat.blocks:
         terminal.say(f"{answer.tokens / answer.passes:.2f} tokens for each forward pass", err=True)
 
 
 @contextmanager
 def _streaming() -> Iterator[Callable[..., None]]:
+    """Print an answer word by word, as it is generated."""
     shown = 0
 
     def show(text: str, final: bool = False) -> None:
@@ -156,8 +156,15 @@ def _filling() -> Iterator[Callable[..., None]]:
     from rich.live import Live
     from rich.text import Text
 
+    def show_final(text: str, final: bool = False) -> None:
+        if final:
+            terminal.output_verbatim(text)
+
+    def redraw(text: str, final: bool = False) -> None:
+        live.update(Text(terminal.printable_lines(text)), refresh=True)
+
     if not sys.stdout.isatty():
-        yield lambda text, final=False: terminal.output_verbatim(text) if final else None
+        yield show_final
         return
     with Live(auto_refresh=False) as live:
-        yield lambda text, final=False: live.update(Text(terminal.printable_lines(text)), refresh=True)
+        yield redraw

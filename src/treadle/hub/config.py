@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from treadle.hub import llada2
 from treadle.hub.json_files import read_object
 from treadle.hub.overrides import check_in_effect, overridden
-from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.errors import InputError, ModelSettingError, first_line
 
 WITH_TOWERS = ("qwen3_5", "qwen3_5_moe")  # their class for causal language models leaves the towers out
 
@@ -59,9 +59,7 @@ def _stored_config(folder: Path, trust_remote_code: bool) -> Any:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
-            raise InputError(
-                f"model.name: {folder} needs its own Python code. Read it, then set model.trust_remote_code: true"
-            ) from None
+            raise needs_remote_code(str(folder)) from None
         raise InputError(f"model.name: {first_line(error)}") from None
     vars(config).pop("from_llada2", None)  # a translated config that stock code has saved
     return config
@@ -81,3 +79,12 @@ def _with_overrides(folder: Path, config: Any, overrides: Mapping[str, Any]) -> 
     rebuilt.name_or_path = config.name_or_path  # where a model's own code is found
     check_in_effect(rebuilt, overrides)
     return rebuilt
+
+
+def needs_remote_code(what: str) -> ModelSettingError:
+    """Return the error for a model or a tokenizer that brings code which the user has not allowed."""
+    return ModelSettingError.of(
+        f"{what} needs its own Python code.",
+        "Read it, then set model.trust_remote_code: true",
+        without_recipe="Read it, then give --trust-remote-code",
+    )

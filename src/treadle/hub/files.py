@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoTokenizer, GenerationConfig
 
-from treadle.hub.config import llada2_config
+from treadle.hub.config import llada2_config, needs_remote_code
 from treadle.hub.json_files import read_object
 from treadle.recipe.sections.media import MediaSettings
 from treadle.runtime.errors import InputError, first_line
@@ -46,10 +46,7 @@ def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **known)
     except Exception as error:  # the tokenizers library raises plain Exception
         if "trust_remote_code" in str(error):
-            raise InputError(
-                f"model.name: the tokenizer in {folder} needs its own Python code. Read it, then set "
-                "model.trust_remote_code: true"
-            ) from None
+            raise needs_remote_code(f"the tokenizer in {folder}") from None
         reason = first_line(error) + _if_cached(folder)
         raise InputError(f"model.name: cannot load a tokenizer from {folder}: {reason}") from None
     # Given only a config, transformers makes a tokenizer of nothing but special tokens.

@@ -20,6 +20,19 @@ class InputError(TreadleError):
     status = 2
 
 
+class ModelSettingError(InputError):
+    """A problem with the model that a key of the recipe solves. A command without a recipe needs other advice."""
+
+    def __init__(self, message: str, without_recipe: str = "") -> None:
+        super().__init__(message)
+        self.without_recipe = without_recipe or message
+
+    @classmethod
+    def of(cls, problem: str, advice: str, without_recipe: str) -> "ModelSettingError":
+        """Return the error for a problem, with the advice for a recipe and that for a command's options."""
+        return cls(f"model.name: {problem} {advice}", f"{problem} {without_recipe}")
+
+
 class RankError(TreadleError):
     """A failure of one rank, of which the others know nothing."""
 

@@ -10,13 +10,9 @@ from typing import Any
 import torch
 
 from treadle import hub
-from treadle.data.chat.encoder import encode_prompt, encode_raw_prompt, named_stops
-from treadle.data.chat.reasoning import ReasoningMarks
-from treadle.data.chat.template import Template
+from treadle.data.chat.encoder import Encoder
 from treadle.data.formats.answer_rows import conversation_of
 from treadle.data.formats.prompting import Prompting, Question
-from treadle.data.media.decoders import MediaStore
-from treadle.data.media.processor import FILES, Processor
 from treadle.data.messages.conversation import Conversation, Message
 from treadle.data.rows import BadRow, Row, mended
 from treadle.data.sample import Media
@@ -24,19 +20,20 @@ from treadle.data.workers import Loader
 from treadle.parallel import devices
 from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.errors import InputError
-from treadle.runtime.machine import cache_folder
 from treadle.sampling.engine.block_decoder import BlockConfig
 from treadle.sampling.engine.build import build_engine
 from treadle.sampling.loading import PRECISIONS, load_model
 from treadle.sampling.sampler import Request, SamplingParams, complete
 
-ROWS = 32  # prompts that are answered at once
+BATCH_SIZE = 32  # prompts that are answered at once
 
 Show = Callable[[str], object]
 
 
 @dataclass(frozen=True)
 class GenerationOptions:
+    """The options of `generate` that decide an answer."""
+
     max_tokens: int = 256
     temperature: float = 0.0
     top_k: int = 0
@@ -60,17 +57,17 @@ class GenerationOptions:
 class Answer:
     text: str
     tokens: int  # with the stop token
-    passes: int  # of the model
+    passes: int  # forward passes
 
 
 @dataclass(frozen=True)
-class _Encoded:
+class _EncodedPrompt:
     ids: list[int]
     media: tuple[Media, ...]
 
 
 class Chat:
-    """It asks a model as the model was asked in training, if its folder records that."""
+    """A loaded model that is prompted as it was in training, as far as its folder records that."""
 
     def __init__(
         self,
@@ -99,22 +96,25 @@ class Chat:
         self.model = loaded.model
         self.attention = loaded.attention
         self.dtype = loaded.dtype
-        self.tokenizer = loaded.tokenizer
-        self.blocks = _block_config(loaded.diffusion, self.tokenizer) if loaded.diffusion else None
-        self.limit = loaded.max_length
+        self.blocks = _block_config(loaded.diffusion, loaded.tokenizer) if loaded.diffusion else None
+        self.max_length = loaded.max_length
 
-        home = loaded.tokenizer_folder
-        self.stop_ids = named_stops(self.tokenizer, hub.read_generation_config(home, self.model.config))
-        trained = prompting or Prompting.read(home) or Prompting()
-        self.prompting = _chosen_prompting(trained, system, raw, bool(self.tokenizer.chat_template))
-        self.template = self._probe_template(home) if self.prompting.templated else None
-        self.reasoning = self.template.reasoning if self.template else ReasoningMarks(self.tokenizer)
+        trained = prompting or Prompting.read(loaded.tokenizer_folder) or Prompting()
+        self.prompting = _with_overrides(trained, system, raw, bool(loaded.tokenizer.chat_template))
+        try:
+            self.encoder = Encoder.for_inference(
+                loaded.tokenizer,
+                loaded.tokenizer_folder,
+                self.model.config,
+                self.prompting,
+                weights_folder=loaded.weights_folder,
+                trust_remote_code=trust_remote_code,
+                media_dir=media_dir,
+            )
+        except BadRow as problem:
+            raise InputError(f"{loaded.tokenizer_folder}: {problem}; to do without the template, give --raw") from None
+        self.loader = Loader(self.encoder.processor)
         self.history: list[Message] = []
-
-        limits = hub.read_media(home).model_copy(update={"dir": str(media_dir) if media_dir else None})
-        processor_folder = home if any((home / file).is_file() for file in FILES) else loaded.weights_folder
-        shows = self.template.shows if self.template else None
-        self.loader = Loader(Processor(processor_folder, trust_remote_code, MediaStore(limits, cache_folder()), shows))
 
     def answer(
         self, prompt: str, options: GenerationOptions, show: Show | None = None, media: Row | None = None
@@ -128,54 +128,44 @@ class Chat:
         messages = (*self.history, *turn.conversation.messages)
         encoded = self._encode(Question(Conversation(messages)))
         (answer,) = self._answers([encoded], options, show)
-        if self.template:
+        if self.prompting.templated:
             # With the think block that the prompt opened, the template treats the reasoning as it did in training.
-            self.history = [*messages, Message("assistant", self.reasoning.prefill(encoded.ids) + answer.text)]
+            text = self.encoder.reasoning.prefill(encoded.ids) + answer.text
+            self.history = [*messages, Message("assistant", text)]
         return answer
 
     def answer_each(
         self, questions: Sequence[Question], options: GenerationOptions, media: Row | None = None
     ) -> Iterator[Answer]:
         """Answer independent prompts, in batches."""
-        for start in range(0, len(questions), ROWS):
-            batch = [self._encode(_with_media(question, media)) for question in questions[start : start + ROWS]]
+        for start in range(0, len(questions), BATCH_SIZE):
+            batch = [self._encode(_with_media(question, media)) for question in questions[start : start + BATCH_SIZE]]
             yield from self._answers(batch, options, None)
 
-    def _probe_template(self, folder: Path) -> Template:
-        variables = hub.read_object(folder / hub.TEMPLATE_ARGS)
-        escape = self.prompting.control_tokens == "text"
+    def _encode(self, question: Question) -> _EncodedPrompt:
         try:
-            return Template.probe(self.tokenizer, variables, self.stop_ids, escape=escape)
-        except BadRow as problem:
-            raise InputError(f"{folder}: {problem}; to do without the template, give --raw") from None
-
-    def _encode(self, question: Question) -> _Encoded:
-        try:
-            asked = self.prompting.apply(question)
-            if isinstance(asked, str):
-                encoded = _Encoded(encode_raw_prompt(asked, self.tokenizer), ())
-            else:
-                assert self.template
-                encoded = _Encoded(*encode_prompt(asked, self.template, self.loader.processor))
+            encoded = _EncodedPrompt(*self.encoder.encode_prompt(self.prompting.apply(question)))
         except BadRow as problem:
             raise InputError(f"{question.where}: {problem}") from None
-        limit = self.limit or math.inf
+        limit = self.max_length or math.inf
         if not 0 < len(encoded.ids) < limit:
             raise InputError(
                 f"{question.where}: it has {len(encoded.ids):,} tokens; this model takes from 1 to {limit:,}"
             )
         return encoded
 
-    def _answers(self, prompts: Sequence[_Encoded], options: GenerationOptions, show: Show | None) -> list[Answer]:
+    def _answers(
+        self, prompts: Sequence[_EncodedPrompt], options: GenerationOptions, show: Show | None
+    ) -> list[Answer]:
         self._check_options(options)
         seed = int(torch.randint(2**62, ()))
         requests = [
             Request(
                 prompt.ids,
-                max_tokens=min(options.max_tokens, (self.limit or 2**62) - len(prompt.ids)),
+                max_tokens=min(options.max_tokens, (self.max_length or 2**62) - len(prompt.ids)),
                 seed=seed + index,
                 params=options.params,
-                stop_ids=self.stop_ids,
+                stop_ids=self.encoder.stop_ids,
                 media=prompt.media,
                 on_tokens=(lambda _, tokens: show(self._text(tokens))) if show else None,
             )
@@ -198,13 +188,13 @@ class Chat:
     def _text(self, tokens: Sequence[int]) -> str:
         """Return an answer's text. A diffusion model's masks are shown as shaded cells."""
         if not self.blocks:
-            return self.reasoning.decode(tokens)
+            return self.encoder.reasoning.decode(tokens)
         mask = self.blocks.mask
         pieces = []
-        answer = (token for token in tokens if token not in self.stop_ids)
+        answer = (token for token in tokens if token not in self.encoder.stop_ids)
         for is_masked, group in itertools.groupby(answer, lambda token: token == mask):
             run = list(group)
-            pieces.append("\N{LIGHT SHADE}" * len(run) if is_masked else self.reasoning.decode(run))
+            pieces.append("\N{LIGHT SHADE}" * len(run) if is_masked else self.encoder.reasoning.decode(run))
         return "".join(pieces)
 
 
@@ -217,7 +207,7 @@ def _block_config(settings: dict[str, Any], tokenizer: Any) -> BlockConfig:
     return BlockConfig(mask, size, shift)
 
 
-def _chosen_prompting(trained: Prompting, system: str | None, raw: bool | None, has_template: bool) -> Prompting:
+def _with_overrides(trained: Prompting, system: str | None, raw: bool | None, has_template: bool) -> Prompting:
     """Return the prompting of training, changed as the user asks."""
     if raw is False and not has_template:
         raise InputError("The model has no chat template; leave out --no-raw")
@@ -228,11 +218,11 @@ def _chosen_prompting(trained: Prompting, system: str | None, raw: bool | None, 
         changes = {"raw": raw, "prompt_format": None}
     if system is not None:
         changes |= {"system": mended(system), "system_withheld": False}
-    chosen = trained.model_copy(update=changes)
-    if system and chosen.raw:
+    prompting = trained.model_copy(update=changes)
+    if system and prompting.raw:
         advice = "give --no-raw, or put" if has_template else "put"
         raise InputError(f"A system message needs a chat template, and none is in use; {advice} its text in the prompt")
-    return chosen
+    return prompting
 
 
 def _with_media(question: Question, media: Row | None) -> Question:

@@ -24,8 +24,10 @@ PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A model that is ready for inference, with its tokenizer."""
+
     model: Model
-    attention: str  # the kernel's name
+    attention: str  # the back end's name
     dtype: torch.dtype
     tokenizer: Any
     tokenizer_folder: Path
@@ -35,11 +37,12 @@ class LoadedModel:
 
 
 def load_model(folder: Path, trust_remote_code: bool, device: torch.device, precision: str) -> LoadedModel:
+    """Load the model or adapter in a folder. `precision` is one of `PRECISIONS`."""
     adapter = hub.read_object(folder / ADAPTER)
     base = _base_settings(folder, adapter, trust_remote_code)
     source = SourceModel.open(base)
-    home = folder if (folder / "tokenizer_config.json").is_file() else hub.fetch(base, weights=False)
-    tokenizer = hub.read_tokenizer(home, trust_remote_code)
+    tokenizer_folder = folder if (folder / "tokenizer_config.json").is_file() else hub.fetch(base, weights=False)
+    tokenizer = hub.read_tokenizer(tokenizer_folder, trust_remote_code)
     if adapter:  # it brings the rows of any tokens that were added
         added = range(source.config.get_text_config().vocab_size, len(tokenizer))
         has_rows = adapter.get("trainable_token_indices") or adapter.get("modules_to_save")
@@ -56,14 +59,16 @@ def load_model(folder: Path, trust_remote_code: bool, device: torch.device, prec
     if diffusion is None:
         diffusion = hub.read_diffusion(source.folder)
     max_length = _diffusion_length(diffusion, positions, traits) if diffusion else positions
-    return LoadedModel(model, built.kernels.attention, dtype, tokenizer, home, source.folder, diffusion, max_length)
+    return LoadedModel(
+        model, built.kernels.attention, dtype, tokenizer, tokenizer_folder, source.folder, diffusion, max_length
+    )
 
 
 def _base_settings(folder: Path, adapter: dict[str, Any], trust_remote_code: bool) -> ModelSettings:
     """Return the model whose weights are loaded: the folder itself, or an adapter's base as it was in training."""
-    # A format-1 run passed over every spare tensor, and its exports have no record of their prompting.
-    of_format_1 = (folder / "treadle.json").is_file() and not (folder / hub.PROMPTING).is_file()
-    extra_tensors = ("*",) if of_format_1 else allowed_by(folder)
+    # A format-1 run ignored every extra tensor, and its exports have no record of their prompting.
+    is_format_1 = (folder / "treadle.json").is_file() and not (folder / hub.PROMPTING).is_file()
+    extra_tensors = ("*",) if is_format_1 else allowed_by(folder)
     if not adapter:
         return ModelSettings(name=str(folder), trust_remote_code=trust_remote_code, extra_tensors=extra_tensors)
     base = adapter.get("base_model_name_or_path")
@@ -105,6 +110,7 @@ def _with_adapter(model: Model, folder: Path) -> Model:
 
 
 def _diffusion_length(settings: dict[str, Any], positions: int | None, traits: ModelTraits) -> int | None:
+    """Return the most tokens that the block decoder can take. It has no sliding window."""
     size = settings.get("block_size")
     windows = (call.rule.window for call in traits.calls)
     trained_length = None if size else settings.get("max_length")

@@ -5,7 +5,7 @@ import hashlib
 import inspect
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +18,7 @@ from treadle.data.chat.frames import Frames
 from treadle.data.chat.reasoning import ReasoningMarks
 from treadle.data.chat.template import CHATML, Template
 from treadle.data.chat.tokenising import Encoded, Needed, TextTokenizer
+from treadle.data.formats.prompting import Prompting
 from treadle.data.media.decoders import MediaStore
 from treadle.data.media.processor import FILES, Processor
 from treadle.data.messages.conversation import Conversation
@@ -36,34 +37,6 @@ SPECIAL = re.compile(r"<\|.*\|>")
 LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 # A config with one of these computes its positions; any other is taken to look them up in a table.
 COMPUTED_POSITION_KEYS = ("rope_parameters", "rope_theta", "rotary_dim", "rotary_pct", "alibi")
-
-
-def encode_prompt(
-    conversation: Conversation, template: Template, processor: Processor
-) -> tuple[list[int], tuple[Media, ...]]:
-    """Return the tokens that ask for the conversation's next answer, as in training, and its media among them.
-
-    Raises BadRow if the template or the processor refuses the conversation.
-    """
-    passage = _prompt_passage(conversation, template, processor)
-    check_text(passage.text)
-    expanded = processor.expand(passage, "", [])
-    ids = template.text_tokenizer.ids(expanded.passage.text)
-    return ids, expanded.placed(ids)
-
-
-def encode_raw_prompt(text: str, tokenizer: Any) -> list[int]:
-    """Return the tokens of a prompt that no template wrote, as in training. Raises BadRow if it is not text."""
-    check_text(text)
-    ids = TextTokenizer(tokenizer).ids(text)
-    start = _start_ids(tokenizer)
-    return ids if ids[: len(start)] == start else [*start, *ids]
-
-
-def _prompt_passage(conversation: Conversation, template: Template, processor: Processor) -> Passage:
-    processor.check(conversation.media)
-    conversation = template.adapt(conversation)
-    return Passage(template.render(conversation, len(conversation.messages)), (), conversation.media)
 
 
 @dataclass(frozen=True)
@@ -92,9 +65,8 @@ class Encoder:
         wanted = data.chat_template or (None if tokenizer.chat_template else data.fallback_template)
         texts = (*data.add_tokens, *(CHATML_TOKENS if wanted == "chatml" else ()))
         new = [token for text in texts for token in _add(tokenizer, text, bool(SPECIAL.fullmatch(text)), vocabulary)]
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
-        named = named_stops(tokenizer, hub.read_generation_config(folder, whole))
+        named = _named_stops(tokenizer, hub.read_generation_config(folder, whole))
         stop_ids = [*named, *(_token_id(tokenizer, token, "data.stop_tokens") for token in data.stop_tokens)]
         stop_texts = list(data.stop_tokens)
         if wanted == "chatml":
@@ -103,27 +75,72 @@ class Encoder:
         elif wanted:
             tokenizer.chat_template = wanted if is_jinja(wanted) else _read_template(Path(wanted))
         template = _probe(tokenizer, data, wanted, named, stop_texts)
-        if isinstance(template, Template):
-            stops = (stop for stop in template.stops if stop not in template.inner_stops)
-            stop_ids += [tokenizer.encode(stop, add_special_tokens=False)[-1] for stop in stops]
+        media_store = MediaStore(media or MediaSettings(), Path(data.cache) if data.cache else cache_folder())
+        return cls._build(
+            tokenizer,
+            template,
+            whole,
+            stop_ids=[*stop_ids, *_template_stops(template)],
+            processor=Processor(folder, model.trust_remote_code, media_store, _shows(template)),
+            max_length=max_length_of(data, whole),
+            new_tokens=tuple(dict.fromkeys(new)),
+        )
 
+    @classmethod
+    def for_inference(
+        cls,
+        tokenizer: Any,
+        folder: Path,
+        config: Any,
+        prompting: Prompting,
+        *,
+        weights_folder: Path,
+        trust_remote_code: bool,
+        media_dir: Path | None = None,
+    ) -> Self:
+        """Return the encoder of an export or a hub model, whose tokenizer is in `folder`.
+
+        An export gets what its run had, and a hub model what a run would give it. Raises BadRow for a template that
+        cannot be used.
+        """
+        stop_ids = _named_stops(tokenizer, hub.read_generation_config(folder, config))
+        template: Template | str = "the chat template is not in use"
+        if prompting.templated:
+            variables = hub.read_object(folder / hub.TEMPLATE_ARGS)
+            template = Template.probe(tokenizer, variables, stop_ids, escape=prompting.control_tokens == "text")
+        is_export = (folder / hub.PROMPTING).is_file()
+        if not is_export:  # which names all the stop tokens of its run
+            stop_ids += _template_stops(template)
+        media = hub.read_media(folder).model_copy(update={"dir": str(media_dir) if media_dir else None})
+        processor_folder = folder if any((folder / file).is_file() for file in FILES) else weights_folder
+        processor = Processor(processor_folder, trust_remote_code, MediaStore(media, cache_folder()), _shows(template))
+        return cls._build(tokenizer, template, config, stop_ids, processor, positions_of(config) or USUAL_LENGTH)
+
+    @classmethod
+    def _build(
+        cls,
+        tokenizer: Any,
+        template: Template | str,
+        config: Any,
+        stop_ids: list[int],
+        processor: Processor,
+        max_length: int,
+        new_tokens: tuple[int, ...] = (),
+    ) -> Self:
+        text_config = config.get_text_config()
+        vocabulary = getattr(text_config, "vocab_size", None) or len(tokenizer)
         return cls(
             tokenizer=tokenizer,
             template=template,
-            processor=Processor(
-                folder,
-                model.trust_remote_code,
-                MediaStore(media or MediaSettings(), Path(data.cache) if data.cache else cache_folder()),
-                template.shows if isinstance(template, Template) else None,
-            ),
+            processor=processor,
             stop_ids=list(dict.fromkeys(stop_ids)),
-            start_ids=start_ids,
-            special=any_of(special),
-            max_length=max_length_of(data, whole),
-            vocabulary=max([vocabulary, *(token + 1 for token in new)]),
-            positions=positions_of(whole),
-            position_table=not any(getattr(config, key, None) for key in COMPUTED_POSITION_KEYS),
-            new_tokens=tuple(dict.fromkeys(new)),
+            start_ids=_start_ids(tokenizer),
+            special=any_of(token.content for token in tokenizer.added_tokens_decoder.values() if token.special),
+            max_length=max_length,
+            vocabulary=max([vocabulary, *(token + 1 for token in new_tokens)]),
+            positions=positions_of(config),
+            position_table=not any(getattr(text_config, key, None) for key in COMPUTED_POSITION_KEYS),
+            new_tokens=new_tokens,
         )
 
     def with_mask(self, token: str) -> Self:
@@ -139,13 +156,31 @@ class Encoder:
 
     def prompt_passage(self, asked: str | Conversation) -> Passage:
         """Return all that comes before an answer, as text."""
-        return Passage(asked) if isinstance(asked, str) else _prompt_passage(asked, self._template(), self.processor)
+        if isinstance(asked, str):
+            return Passage(asked)
+        template = self._template()
+        self.processor.check(asked.media)
+        conversation = template.adapt(asked)
+        return Passage(template.render(conversation, len(conversation.messages)), (), conversation.media)
+
+    def encode_prompt(self, asked: str | Conversation) -> tuple[list[int], tuple[Media, ...]]:
+        """Return all that comes before an answer as tokens, and the media at their places among them.
+
+        Raises BadRow if the template or the processor refuses the prompt.
+        """
+        passage = self.prompt_passage(asked)
+        check_text(passage.text)
+        if isinstance(asked, str):
+            ids = TextTokenizer(self.tokenizer).ids(asked)
+            has_start = ids[: len(self.start_ids)] == self.start_ids
+            return (ids if has_start else [*self.start_ids, *ids]), ()
+        expanded = self.processor.expand(passage, "", [])
+        ids = self.text_tokenizer.ids(expanded.passage.text)
+        return ids, expanded.placed(ids)
 
     def prompt_ids(self, asked: str | Conversation) -> list[int]:
         """Return all that comes before an answer, as tokens."""
-        if isinstance(asked, str):
-            return encode_raw_prompt(asked, self.tokenizer)
-        return encode_prompt(asked, self._template(), self.processor)[0]
+        return self.encode_prompt(asked)[0]
 
     def started(self, raw: Encoded) -> Encoded:
         """Give text that no template wrote the tokenizer's own start, unless it has that already."""
@@ -227,7 +262,20 @@ def max_length_of(data: DataSettings, config: Any) -> int:
     return min(USUAL_LENGTH, positions_of(config) or USUAL_LENGTH) if data.max_length == "auto" else data.max_length
 
 
-def named_stops(tokenizer: Any, generation_config: Any) -> list[int]:
+def _shows(template: Template | str) -> Callable[[str], str] | None:
+    return template.shows if isinstance(template, Template) else None
+
+
+def _template_stops(template: Template | str) -> list[int]:
+    """Return the tokens with which the chat template ends an answer."""
+    if isinstance(template, str):
+        return []
+    stops = [stop for stop in template.stops if stop not in template.inner_stops]
+    return [template.tokenizer.encode(stop, add_special_tokens=False)[-1] for stop in stops]
+
+
+def _named_stops(tokenizer: Any, generation_config: Any) -> list[int]:
+    """Return the EOS tokens that the tokenizer and the generation config name."""
     named = generation_config.eos_token_id
     stops = [tokenizer.eos_token_id, *(named if isinstance(named, list | tuple) else [named])]
     return [stop for stop in stops if stop is not None and stop >= 0 and tokenizer.decode([stop])]

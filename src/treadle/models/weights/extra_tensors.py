@@ -8,7 +8,7 @@ from pathlib import Path
 
 from treadle.models.stock import Model
 from treadle.models.weights.storage import TensorEntry
-from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.errors import InputError, ModelSettingError, first_line
 
 FILE = "extra_tensors.json"  # in an export: the `model.extra_tensors` of its run
 
@@ -38,10 +38,13 @@ def check_extras(model: Model, spare: Sequence[TensorEntry], allowed: Sequence[s
     ]
     if unknown:
         more = f" and {len(unknown) - 3:,} more" if unknown[3:] else ""
-        raise InputError(
-            f"model.name: {folder} has tensors that its config has no place for: {', '.join(unknown[:3])}{more}. "
+        patterns = json.dumps(_patterns_for(unknown))
+        raise ModelSettingError.of(
+            f"{folder} has tensors that its config has no place for: {', '.join(unknown[:3])}{more}.",
             "Correct its config.json, or override keys with model.config. If the model is meant to run without "
-            f"them, set model.extra_tensors: {json.dumps(_patterns_for(unknown))}"
+            f"them, set model.extra_tensors: {patterns}",
+            without_recipe="Correct its config.json. If the model is meant to run without them, write this into a "
+            f"file extra_tensors.json in that folder: {patterns}",
         )
 
 

@@ -40,7 +40,7 @@ from treadle.models.weights.residuals import original_of, residual_of
 from treadle.models.weights.storage import Piece, Shape, TensorEntry, extent, read_header, read_into, region
 from treadle.models.weights.token_rows import ends_of, with_new_rows
 from treadle.recipe.sections.model import ModelSettings
-from treadle.runtime.errors import InputError
+from treadle.runtime.errors import InputError, ModelSettingError
 
 RowReader = Callable[[slice], Tensor]  # from a span of a matrix's rows to their values in fp32
 
@@ -95,9 +95,10 @@ class SourceModel:
                     "config.json and any model.config describe them"
                 )
             if extent(pieces[name]) != weight.shape:
-                raise InputError(
-                    f"model.name: {name} is {extent(pieces[name])}, but its config says {(*weight.shape,)}. "
-                    "Correct its config.json, or override keys with model.config"
+                raise ModelSettingError.of(
+                    f"{name} is {extent(pieces[name])}, but its config says {(*weight.shape,)}.",
+                    "Correct its config.json, or override keys with model.config",
+                    without_recipe="Correct its config.json",
                 )
         return replace(source, pieces={name: own for name, own in pieces.items() if own})
 

@@ -10,7 +10,7 @@ from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import TensorEntry, read_header
 from treadle.runtime.errors import InputError
 
-COMPARED = 512  # the most tensors, of which only the first row is read
+MAX_TENSORS = 512  # that are compared, of which only the first row is read
 
 
 def differing_tensor(root: str, source: SourceModel) -> str | None:
@@ -19,9 +19,11 @@ def differing_tensor(root: str, source: SourceModel) -> str | None:
     The result is None if they agree, and also if the files cannot tell: when they are on another machine, or quantised.
     This finds a fine-tune that is too close to its base for log-probabilities to tell the two apart.
     """
-    theirs = _unquantised_entries(root)
-    pairs = [(ours, theirs[ours.key]) for ours in source.entries if ours.key in theirs and not ours.scales]
-    for ours, served in pairs[:: 1 + len(pairs) // COMPARED]:
+    served_entries = _unquantised_entries(root)
+    pairs = [
+        (ours, served_entries[ours.key]) for ours in source.entries if ours.key in served_entries and not ours.scales
+    ]
+    for ours, served in pairs[:: 1 + len(pairs) // MAX_TENSORS]:
         if not _starts_alike(ours.as_stored(), served):
             return ours.key
     return None
@@ -39,13 +41,14 @@ def _unquantised_entries(root: str) -> dict[str, TensorEntry]:
 
 
 def _starts_alike(ours: TensorEntry, served: TensorEntry) -> bool:
+    """Return whether two tensors have the same first row."""
     if ours.shape[1:] != served.shape[1:]:  # an embedding may be padded with more rows
         return False
     first_row = (slice(0, 1),) * (len(ours.shape) - 1)
     expected = ours.read(first_row).double()
-    found = served.read(first_row).double()
-    if expected.shape != found.shape:
+    actual = served.read(first_row).double()
+    if expected.shape != actual.shape:
         return False
     if ours.dtype == served.dtype:
-        return torch.equal(expected, found)
-    return torch.allclose(expected, found, rtol=2**-7, atol=1e-7)  # one may be the other, rounded to 16 bits
+        return torch.equal(expected, actual)
+    return torch.allclose(expected, actual, rtol=2**-7, atol=1e-7)  # one may be the other, rounded to 16 bits

@@ -1,6 +1,5 @@
 """The policy's weights as files for another engine: named and stored as the source model's are."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -8,9 +7,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from treadle.models.lora import adapter_files, adapters, merging
-from treadle.models.stock import stored_names
+from treadle.models.stock import Model, stored_names
 from treadle.models.weights.source_model import SourceModel
-from treadle.models.weights.storage import region
+from treadle.models.weights.storage import TensorEntry, region
+from treadle.recipe.sections.model import LoraSettings
 from treadle.recipe.settings import Recipe
 from treadle.sampling.sampler import chunked
 
@@ -18,6 +18,7 @@ Chunks = Iterable[Mapping[str, Tensor]]
 
 
 def write_adapter(folder: Path, chunks: Chunks, source: SourceModel, recipe: Recipe) -> None:
+    """Write the adapter as a PEFT folder."""
     assert recipe.lora
     adapters.peft_config(source.skeleton(), recipe.lora).save_pretrained(folder)
     tensors = {adapter_files.key_of(name): tensor.contiguous() for chunk in chunks for name, tensor in chunk.items()}
@@ -25,34 +26,45 @@ def write_adapter(folder: Path, chunks: Chunks, source: SourceModel, recipe: Rec
 
 
 def write_weights(folder: Path, chunks: Chunks, source: SourceModel, recipe: Recipe) -> None:
-    """A file for each chunk. Adapters are merged in a temporary: merging and unmerging would erode a 16-bit base."""
+    """Write the whole model, with any adapters merged, as a file for each `sampler.chunk_mb`."""
     sized = (((key, tensor), tensor.nbytes) for key, tensor in _as_stored(chunks, source, recipe))
     for number, chunk in enumerate(chunked(sized, recipe.sampler.chunk_mb * 2**20)):
-        save_file(
-            {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in chunk},
-            folder / f"model-{number}.safetensors",
-        )
+        tensors = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in chunk}
+        save_file(tensors, folder / f"model-{number}.safetensors")
 
 
 def _as_stored(chunks: Chunks, source: SourceModel, recipe: Recipe) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors under the keys, and in the formats, of the source model's files."""
     model = source.skeleton()
     pieces = source.pieces or {}
-    wholes = (pair for chunk in chunks for pair in chunk.items())
-    trained = {name: tensor.cpu() for name, tensor in wholes} if recipe.lora else {}
-    values = (
-        (name, piece.entry, whole[region(piece.offset, piece.size)].reshape(piece.entry.shape))
-        for name, whole in (trained.items() or wholes)
-        for piece in pieces.get(name, ())
-    )
-    merged = (
-        (name, piece.entry, merging.merged(piece.entry.read(), name, trained, source, model, settings, piece.offset))
-        for name in pieces
-        if (settings := recipe.lora) and name not in trained
-        for piece in pieces[name]
-    )
     # Without its own copy of a tied head, vLLM on a CPU keeps the old one and reports success.
     ties = {name: path for path, name in stored_names(model).items() if path != name and len(pieces[name]) == 1}
-    for name, entry, value in itertools.chain(values, merged):
+    for name, entry, value in _current_values(chunks, source, model, recipe.lora):
         yield from entry.stored(value).items()
         if name in ties:
             yield ties[name], value
+
+
+def _current_values(
+    chunks: Chunks, source: SourceModel, model: Model, lora: LoraSettings | None
+) -> Iterator[tuple[str, TensorEntry, Tensor]]:
+    """Yield each stored tensor's name in the model, its entry in the files, and the value that it has now.
+
+    Adapters are merged into a copy of the base weight, since merging and unmerging would erode a 16-bit one.
+    """
+    pieces = source.pieces or {}
+    sent: Iterable[tuple[str, Tensor]] = (pair for chunk in chunks for pair in chunk.items())
+    trained: dict[str, Tensor] = {}
+    if lora:
+        trained = {name: tensor.cpu() for name, tensor in sent}
+        sent = trained.items()
+    for name, whole in sent:
+        for piece in pieces.get(name, ()):
+            yield name, piece.entry, whole[region(piece.offset, piece.size)].reshape(piece.entry.shape)
+    if not lora:
+        return
+    for name in pieces:
+        if name not in trained:
+            for piece in pieces[name]:
+                merged = merging.merged(piece.entry.read(), name, trained, source, model, lora, piece.offset)
+                yield name, piece.entry, merged
