@@ -16,7 +16,7 @@ torch.set_num_threads(1)  # a pool of threads does not survive a fork
 import_bitsandbytes()
 for name in (
     "peft",
-    "treadle.api.commands",
+    "treadle.api.train",
     "treadle.training.rank",
     *(
         f"transformers.models.{f}.modeling_{f}"

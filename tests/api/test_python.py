@@ -15,7 +15,7 @@ import plain
 import ranks
 import tiny
 import treadle
-from treadle.api.commands import checked
+from treadle.api.recipes import load_checked
 from treadle.data.readers.reader import Reader
 from treadle.parallel.launch import launcher
 
@@ -37,7 +37,9 @@ def test_rows_and_data_sets_train_as_their_file_does(make_recipe, tmp_path):
 
 def test_rows_arrive_as_they_were_given(make_recipe):
     def stored(given):
-        return [[row for _, row in Reader(f.path)] for f in checked(make_recipe(data={"train": given}), ()).data.train]
+        return [
+            [row for _, row in Reader(f.path)] for f in load_checked(make_recipe(data={"train": given}), ()).data.train
+        ]
 
     calls = [{"text": "é\n", "path": "a", "call": {"a": 1}}, {"text": "b", "path": "b", "call": {"b": "x"}}]
     assert stored(calls) == stored(datasets.Dataset.from_list(calls)) == [calls]

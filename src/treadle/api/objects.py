@@ -1,12 +1,9 @@
 """Python objects in a recipe. Rows become a file and functions get a name, so that the rest sees a plain recipe."""
 
-import base64
 import functools
 import hashlib
-import io
 import itertools
 import json
-import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,14 +12,13 @@ from typing import IO, Any
 
 import yaml
 
-from treadle.recipe.load import NO_DEFAULTS, RecipeLike, load_recipe
+from treadle.data.readers.python_rows import as_json, json_lines
+from treadle.recipe.load import NO_DEFAULTS, Overrides, RecipeLike, load_recipe, require_data
 from treadle.recipe.sections.data import Columns, DataFile
 from treadle.recipe.settings import Recipe
 from treadle.runtime.caller import PREFIX, Function
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.machine import cache_folder
-
-Overrides = Iterable[str] | Mapping[str, Any]
 
 ROWS = ("data.train", "data.eval")
 FUNCTIONS = ("objective.rewards", "eval.scorers")
@@ -41,6 +37,7 @@ class Objects:
         if isinstance(overrides, Mapping):
             overrides = [f"{key}={_as_yaml(self._plain(key, value), key)}" for key, value in overrides.items()]
         recipe = load_recipe(self._plain("", source), overrides, defaults or NO_DEFAULTS)
+        require_data(recipe)
         if not self._rows:
             return recipe
         cache = Path(recipe.data.cache or cache_folder()) / "rows"
@@ -81,7 +78,7 @@ class Objects:
 
 def _as_yaml(value: Any, key: str) -> str:
     try:
-        return yaml.safe_dump(json.loads(json.dumps(value, default=_as_json)))
+        return yaml.safe_dump(json.loads(json.dumps(value, default=as_json)))
     except (TypeError, ValueError) as error:
         raise InputError(f"{key}: {first_line(error)}") from None
 
@@ -127,26 +124,5 @@ def _write_arrow(dataset: Any, file: IO[bytes]) -> None:
 
 
 def _write_json(rows: Iterable[Any], file: IO[bytes], key: str) -> None:
-    for number, row in enumerate(rows, 1):
-        try:
-            if not isinstance(row, Mapping):
-                raise TypeError(f"a row is a mapping, not {row!r:.60}")
-            file.write(json.dumps(row, default=_as_json).encode() + b"\n")
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"{key}, row {number}: {first_line(error)}") from None
-
-
-def _as_json(value: Any) -> Any:
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    if hasattr(value, "tolist"):  # numpy's and torch's
-        return value.tolist()
-    if hasattr(value, "getexif"):  # Pillow's
-        picture = value if value.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else value.convert("RGB")
-        picture.save(stored := io.BytesIO(), "PNG", compress_level=1, exif=value.getexif())
-        value = stored.getvalue()
-    if isinstance(value, bytes):
-        return "data:;base64," + base64.b64encode(value).decode()
-    raise TypeError(f"a {type(value).__name__} cannot be stored as JSON")
+    for line in json_lines(rows, key):
+        file.write(line.encode() + b"\n")

@@ -16,9 +16,9 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Compare a step's loss and gradients on an accelerator with the CPU's, and name the weights that differ."""
-    from treadle.api.commands import checked
+    from treadle.api.recipes import load_checked
 
-    settings = checked(recipe, overrides or ())
+    settings = load_checked(recipe, overrides or ())
     from treadle.verification.compare import compare_devices
 
     report(compare_devices(settings, device, precision), as_json)

@@ -19,9 +19,9 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print only the metrics, as JSON.")] = False,
 ) -> None:
     """Measure a run's model on the held-out rows; before any training, the source model."""
-    from treadle.api import commands as api
+    import treadle
 
-    metrics = api.evaluate(recipe, overrides or (), step=step, quiet=as_json)
+    metrics = treadle.evaluate(recipe, overrides or (), step=step, quiet=as_json)
     if rank_among("run"):
         return
     if as_json:

@@ -22,7 +22,7 @@ def export(
     experts: Annotated[str | None, typer.Option(metavar="LAYOUT", help="LLaDA2's: per-expert or merged.")] = None,
 ) -> None:
     """Write a run's result as a transformers or PEFT folder."""
-    from treadle.api import commands as api
+    import treadle
 
     options: dict[str, Any] = {"dtype": dtype, "model": model, "experts": experts}
-    terminal.output(f"The model is in {api.export(run, out, step=step, merge=merge, **options)}")
+    terminal.output(f"The model is in {treadle.export(run, out, step=step, merge=merge, **options)}")

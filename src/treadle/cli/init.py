@@ -37,11 +37,12 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write a commented recipe for a model and a data file. The rows decide the objective."""
-    from treadle.recipe.load import load
+    from treadle.recipe.load import load, require_data
 
     given = overrides or []
     start: dict[str, Any] = {"model": {"name": model}, "data": {"train": data}} | ({"lora": {}} if lora else {})
     plain = load(start, [override for override in given if override.startswith(("model", "data.train", "lora"))]).recipe
+    require_data(plain)
     if Path(plain.model.name).is_absolute() and not Path(plain.model.name, "config.json").is_file():
         raise InputError(f"{plain.model.name} has no config.json, so it is not a model's folder")
     start["output"] = {"dir": str(out.parent / "runs" / (Path(plain.data.train[0].path).stem.strip("*?") or "default"))}

@@ -26,15 +26,15 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
     """Predict each rank's memory, and pick a layout that fits. It needs only the model's config."""
-    from treadle.api import commands as api
+    import treadle
 
     try:
-        found = api.plan(recipe, overrides or (), device=device, memory=memory, data=data)
+        found = treadle.plan(recipe, overrides or (), device=device, memory=memory, data=data)
     except InputError as error:
         if str(error) != "data.train: is required":
             raise
         overrides = [*(overrides or ()), "data.train=none.jsonl"]
-        found = api.plan(recipe, overrides, device=device, memory=memory, data=False)
+        found = treadle.plan(recipe, overrides, device=device, memory=memory, data=False)
     if as_json:
         terminal.output(json.dumps(found))
         return

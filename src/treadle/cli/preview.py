@@ -28,9 +28,9 @@ def preview(
     """Show the supervised tokens and the row counts, without loading weights."""
     import json
 
-    from treadle.api.commands import checked
+    from treadle.api.recipes import load_checked
 
-    settings = checked(recipe, overrides or ())
+    settings = load_checked(recipe, overrides or ())
     from treadle.training.inputs.run_data import RunData
 
     data = RunData.read(settings)

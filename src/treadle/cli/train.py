@@ -15,6 +15,6 @@ def train(
     ] = False,
 ) -> None:
     """Train a model. The same command again resumes the run."""
-    from treadle.api import commands as api
+    import treadle
 
-    api.train(recipe, overrides or (), overwrite=overwrite)
+    treadle.train(recipe, overrides or (), overwrite=overwrite)

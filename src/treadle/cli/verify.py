@@ -16,9 +16,9 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check that a recipe trains right: against stock transformers, in its layout, and through a resume."""
-    from treadle.api.commands import checked
+    from treadle.api.recipes import load_checked
 
-    settings = checked(recipe, overrides or ())
+    settings = load_checked(recipe, overrides or ())
     from treadle.verification.checks import run_checks
 
     report(run_checks(settings), as_json)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from treadle.recipe.importers.key_report import KeyReport
 
 RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
+Overrides = Iterable[str] | Mapping[str, Any]
 
 NO_DEFAULTS: Mapping[str, Any] = MappingProxyType({})
 # Keys whose default depends on other keys, so that the usual value may have been chosen on purpose.
@@ -99,6 +100,12 @@ def load(source: RecipeLike, overrides: Iterable[str] = (), defaults: Mapping[st
         return Loaded(Recipe.model_validate(tree), tree, account)
     except ValidationError as error:
         raise InputError(account.traced(_explain(error)) if account else _explain(error)) from None
+
+
+def require_data(recipe: Recipe) -> None:
+    """Refuse a recipe without training rows, which only a `Trainer` can use."""
+    if not recipe.data.train:
+        raise InputError("data.train: is required")
 
 
 def _changes(overrides: Iterable[str]) -> dict[str, Any]:
@@ -219,7 +226,7 @@ def _explain(error: ValidationError) -> str:
             message = f"should be one of {problem['ctx']['expected_tags']}"
             problem["input"] = problem["ctx"]["tag"]
         if problem["type"] == "missing" and not isinstance(problem["loc"][-1], int):
-            key = {"model": "model.name", "data": "data.train"}.get(key, key)
+            key = "model.name" if key == "model" else key
             message = "is required"
         elif problem["type"] in ("model_type", "model_attributes_type"):
             inside = [k.rpartition(".")[2] for k in known if k.rpartition(".")[0] == key]

@@ -29,7 +29,7 @@ class Recipe(Section):
     model: ModelSettings
     lora: LoraSettings | None = None
     towers: TowerSettings = Field(default_factory=TowerSettings)
-    data: DataSettings
+    data: DataSettings = Field(default_factory=DataSettings)
     media: MediaSettings = Field(default_factory=MediaSettings)
     objective: ObjectiveSettings = Field(default_factory=SftSettings)
     sampler: SamplerSettings = Field(default_factory=SamplerSettings)

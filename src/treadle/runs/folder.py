@@ -49,6 +49,12 @@ OTHER_TRAINERS = (
 )
 
 Metrics = dict[str, Any]
+LEADING_METRICS = ("step", "loss", "grad_norm", "lr", "tokens", "trained_tokens", "seconds", "peak_memory_mb", "flops")
+
+
+def leading_first(metrics: Metrics) -> Metrics:
+    """Return a step's metrics in the order of a line of `metrics.jsonl`."""
+    return {name: metrics[name] for name in LEADING_METRICS if name in metrics} | metrics
 
 
 def with_speed(row: Metrics) -> Metrics:

@@ -92,6 +92,14 @@ def check_resumable(checkpoint: Checkpoint, now: InputRecord, evaluating: bool, 
 def check_settings(checkpoint: Checkpoint, new: Recipe, evaluating: bool) -> None:
     """Refuse a change to a key that the steps so far depend on. This needs neither the data nor the model."""
     old = Recipe.model_validate(checkpoint.state.inputs.recipe)
+    if bool(old.data.train) != bool(new.data.train):
+        writer = "`treadle train`" if old.data.train else "a loop that called treadle.Trainer"
+        run = shlex.quote(str(checkpoint.folder.parent.parent))
+        key = "lora.init" if old.lora else "model.name"
+        raise InputError(
+            f"output.dir: {checkpoint.folder} was saved by {writer}, and only that can resume it; {OTHER_WAYS}. "
+            f"To start from its weights, run `treadle export {run} --out DIR`, and set {key} to DIR."
+        )
     free = (*FREE, "data.held_out") if _evaluates_another_file(old, new, evaluating) else FREE
     recorded = ""
     if checkpoint.format == 1:
@@ -178,7 +186,7 @@ def _data_changes(then: InputRecord, now: InputRecord, files: list[tuple[str, st
 
 def _length_changes(before: int, after: int, old: Recipe, new: Recipe, step: int) -> Iterator[str]:
     key = "train.steps" if new.train.steps else "train.epochs"
-    if after < step:
+    if after and after < step:  # a `Trainer` need not plan a length
         yield f"{key} ends the run at step {after}, which is already past"
     steps = range(1, step + 1)
     if any(learning_rate(old.optimizer, done, before) != learning_rate(new.optimizer, done, after) for done in steps):

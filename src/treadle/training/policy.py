@@ -48,6 +48,12 @@ class Policy:
     def mesh(self) -> Mesh:
         return self.model.mesh
 
+    @property
+    def heap_to_keep(self) -> int:
+        """The bytes of freed memory that a CPU's heap may keep for speed: none where FSDP was told to save memory."""
+        keeps = self.mesh.device.type == "cpu" and not self.model.sharding.fsdp_policy.reshard
+        return self.memory if keeps else 0
+
     def load(self, checkpoint: Checkpoint | None) -> None:
         """Give the model and its reference their weights: the initial ones, or the checkpoint's."""
         source = self.inputs.model

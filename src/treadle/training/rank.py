@@ -2,9 +2,7 @@
 
 import gc
 import itertools
-import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import torch
 
@@ -27,7 +25,7 @@ from treadle.runs.export.writer import export_step
 from treadle.runs.folder import RunFolder
 from treadle.runs.held_out import SetHistory, feature_predictions, report_evaluation
 from treadle.runs.retention import Retention
-from treadle.runtime.errors import MEMORY_ADVICE, RankError, TreadleError, first_line
+from treadle.runtime.errors import TreadleError
 from treadle.training.build import build_policy
 from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.evaluation.predictions import Predictor
@@ -35,6 +33,7 @@ from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.job import Job
 from treadle.training.loop import train_steps
 from treadle.training.opening import OpenedRun, open_run
+from treadle.training.out_of_memory import explaining_memory
 from treadle.training.policy import Policy
 from treadle.training.run import Run, not_finite
 from treadle.training.saving import Checkpointer
@@ -45,7 +44,7 @@ from treadle.training.trainer import Trainer
 def run_rank(job: Job, place: Place, device: torch.device) -> None:
     """Train or evaluate, as one of the ranks."""
     recipe = job.recipe
-    with _explaining_memory(), ExitStack() as stack:
+    with explaining_memory(), ExitStack() as stack:
         stack.enter_context(devices.working_on(device, recipe.train.deterministic))
         stack.enter_context(joined(place, devices.BACKENDS.get(device.type), recipe.parallel))
         mesh = Mesh(recipe.parallel, device)
@@ -74,9 +73,7 @@ def _train(job: Job, opened: OpenedRun, memory: int) -> None:
         with ExitStack() as helpers:  # a sampler, and the rewards' and trackers' processes
             evaluation = _assemble(job, opened.inputs, mesh, opened.checkpoint, display, memory, helpers)
             run = _begin(job, opened, evaluation, helpers)
-            # It buys speed with memory, so not while loading, and not where FSDP was told to save memory.
-            roomy = mesh.device.type == "cpu" and not run.trainer.policy.model.sharding.fsdp_policy.reshard
-            with tuned_heap(memory if roomy else 0):
+            with tuned_heap(run.trainer.policy.heap_to_keep):
                 train_steps(run)
                 helpers.close()
                 del run, evaluation
@@ -130,19 +127,6 @@ def _evaluate(job: Job, opened: OpenedRun, memory: int) -> None:
             raise TreadleError(f"output.dir: the evaluation could not be written: {error}") from None
 
     display.tell(mesh.on_rank0(write))
-
-
-@contextmanager
-def _explaining_memory() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        # Only CUDA's allocator has an error of its own. The CPU's, Ascend's and Apple's are known by their words.
-        words = re.search(r"DefaultCPUAllocator: [^.]*|std::bad_alloc|.*\bout of memory[^.]*", str(error))
-        if not words and not isinstance(error, MemoryError | torch.OutOfMemoryError):
-            raise
-        said = words[0] if words and not isinstance(error, torch.OutOfMemoryError) else first_line(error)
-        raise RankError(f"Out of memory ({said.partition('. GPU')[0]}). {MEMORY_ADVICE}") from None
 
 
 def _assemble(

@@ -17,7 +17,7 @@ from treadle.reporting.display import Display
 from treadle.reporting.log import Log
 from treadle.reporting.utilisation import FlopCounter, traced
 from treadle.runs.best import Best, result_of
-from treadle.runs.folder import Metrics, RunFolder
+from treadle.runs.folder import Metrics, RunFolder, leading_first
 from treadle.runs.held_out import feature_predictions, keep_evaluation
 from treadle.runtime.errors import RankError, TreadleError
 from treadle.runtime.signals import on_signals
@@ -29,8 +29,6 @@ from treadle.training.trainer import PackedStep, Trainer
 T = TypeVar("T")
 
 MOST_SKIPS = 3  # in a row: one bad batch is survived, but a run that has diverged ends
-# The first keys of a line of metrics.jsonl.
-LEADING_METRICS = ("step", "loss", "grad_norm", "lr", "tokens", "trained_tokens", "seconds", "peak_memory_mb", "flops")
 
 
 @dataclass
@@ -105,7 +103,6 @@ class Run:
         ranks = self.mesh.gather(status)
         self.stop.agree([rank.stop_flags for rank in ranks])
 
-        metrics = dict.fromkeys(LEADING_METRICS) | metrics
         now = time.perf_counter()
         metrics["seconds"] = now - self._step_began
         metrics["peak_memory_mb"] = round(max(rank.peak_memory_mb for rank in ranks), 1)
@@ -113,7 +110,7 @@ class Run:
         metrics |= self.flop_counter.utilisation(metrics["flops"], metrics["seconds"])
         self._step_began = now
 
-        step = FinishedStep(metrics, batch.step.completions, batch.step.position)
+        step = FinishedStep(leading_first(metrics), batch.step.completions, batch.step.position)
         self.checkpointer.current = step
         if not any(rank.saving for rank in ranks):
             self.checkpointer.finish()

@@ -18,7 +18,7 @@ from treadle.training.job import Job
 def start(recipe: Recipe, **task: Any) -> None:
     job = Job(recipe=recipe, **task)
     kind = devices.kind_of(recipe.train.device)
-    places = _given_places(recipe.parallel, kind)
+    places = given_places(recipe.parallel, kind)
     restarts = 0 if job.evaluating else recipe.recovery.restarts
     if places:
         watched = False
@@ -38,7 +38,7 @@ def start(recipe: Recipe, **task: Any) -> None:
     run_rank(job, places[0], devices.claim(kind, places[0].local_rank))
 
 
-def _given_places(settings: ParallelSettings, kind: str) -> list[Place]:
+def given_places(settings: ParallelSettings, kind: str) -> list[Place]:
     """Return the ranks that fall to this process if the caller, torchrun or Slurm has started several; or else none."""
     place = find_place()
     if dist.is_initialized():

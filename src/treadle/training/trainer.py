@@ -1,11 +1,15 @@
 """`Trainer` owns one optimizer step. The built-in loop, `verify` and a user's own loop all call it."""
 
+import gc
 import math
+import os
+import shlex
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Self
+from pathlib import Path
+from typing import Any, Self, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -16,10 +20,17 @@ from treadle.objectives.metrics import metrics_of
 from treadle.optim.loss_scale import LossScale
 from treadle.optim.schedule import learning_rate
 from treadle.parallel import devices
+from treadle.recipe.load import Overrides, RecipeLike
+from treadle.recipe.sections.values import ExportDtype
 from treadle.runs.checkpoint import FORMAT, TrainState
 from treadle.runs.folder import Metrics
+from treadle.runtime.errors import InputError, TreadleError
+from treadle.training.evaluation.held_out_loss import held_out_loss
+from treadle.training.inputs.given_rows import Rows
 from treadle.training.loss import StepLoss
+from treadle.training.out_of_memory import explaining_memory
 from treadle.training.policy import Policy
+from treadle.training.standalone import Standalone, open_standalone
 
 
 @dataclass(frozen=True)
@@ -35,21 +46,39 @@ class Backward:
     """What `forward_backward` leaves for `optim_step`, beside the gradients. All ranks have the same."""
 
     step: Step
-    terms: dict[str, float]  # of the loss
+    metrics: Metrics
     grad_norm: float
     loss_scale: LossScale | None  # at which the gradients did not overflow
     expert_counts: Tensor  # [layers, experts]
 
     @property
-    def loss(self) -> float:
-        return sum(self.terms.values())
-
-    @property
     def finite(self) -> bool:
-        return math.isfinite(self.grad_norm + self.loss)
+        return math.isfinite(self.grad_norm + self.metrics["loss"])
 
 
 class Trainer:
+    """Trains a model one step at a time, on rows that the caller gives it.
+
+        with treadle.Trainer({"model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}}) as trainer:
+            for rows in batches:
+                trainer.forward_backward(rows)
+                trainer.optim_step()
+            trainer.export("tuned")
+
+    Under torchrun every rank makes the same calls with the same arguments, and gets the same results.
+    """
+
+    def __init__(self, recipe: RecipeLike, overrides: Overrides = (), *, overwrite: bool = False) -> None:
+        """Build the recipe's model, and resume it if `output.dir` has a checkpoint. The recipe needs no `data`.
+
+        With `overwrite` it starts from the recipe's model, and its first `save` replaces the earlier run.
+        """
+        with explaining_memory(), ExitStack() as stack:
+            standalone = open_standalone(recipe, overrides, overwrite, stack)
+            self._attach(standalone.policy, standalone.resumed)
+            self._standalone: Standalone | None = standalone
+            self._resources = stack.pop_all()
+
     @classmethod
     def of(cls, policy: Policy, resumed: TrainState | None = None) -> Self:
         """Return the trainer of a policy that has its weights. The caller keeps the process group and the folder."""
@@ -58,7 +87,10 @@ class Trainer:
         return trainer
 
     def _attach(self, policy: Policy, resumed: TrainState | None) -> None:
-        self.policy = policy
+        self._policy: Policy | None = policy
+        self._standalone = None
+        self._resources = ExitStack()
+        self.rank = policy.mesh.rank
         self.step = resumed.step if resumed else 0  # optimizer steps so far
         self.pending: Backward | None = None  # between `forward_backward` and `optim_step`
         self._first_format = resumed.first_format if resumed else FORMAT
@@ -66,12 +98,50 @@ class Trainer:
         if policy.model.network.dtype == torch.float16:
             self._loss_scale = (resumed and resumed.loss_scale) or LossScale()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        self._policy = None
+        self._standalone = None
+        self.pending = None
+        self._resources.__exit__(kind, error, traceback)
+        gc.collect()  # a model's hooks are cycles
+
+    def close(self) -> None:
+        """Free the model, and leave the process group. The end of a `with` block does the same."""
+        self.__exit__(None, None, None)
+
+    @property
+    def policy(self) -> Policy:
+        if self._policy is None:
+            raise InputError("This Trainer is closed. Call it inside its `with` block, or make a new one.")
+        return self._policy
+
     def pack(self, step: Step) -> PackedStep:
         """Cut a step into micro-batches. Another thread may do so while the step before is trained."""
         return PackedStep(step, self.policy.pack(step.samples))
 
-    def forward_backward(self, batch: PackedStep) -> Metrics:
-        """Compute the loss of one step's rows and its gradient, and return the metrics, among them `loss`."""
+    def forward_backward(self, rows: Rows | PackedStep) -> Metrics:
+        """Compute the loss of one step's rows and its gradient, and return the metrics, among them `loss`.
+
+        The rows may be in any supported format. They are cut into micro-batches, and shared among the ranks, here.
+        """
+        if self.pending:
+            raise InputError(
+                "forward_backward was called twice without optim_step. Give it all of a step's rows at once: it cuts "
+                "them into micro-batches itself. For a loss without a gradient, call evaluate."
+            )
+        batch = rows if isinstance(rows, PackedStep) else self.pack(self._own.rows.step(rows, self.step + 1))
+        try:
+            with explaining_memory():
+                self.pending = self._backward(batch)
+        except BaseException:
+            self.policy.optimizer.clear_gradients()  # or the next step would add to a part of this one's
+            raise
+        return dict(self.pending.metrics)
+
+    def _backward(self, batch: PackedStep) -> Backward:
         policy = self.policy
         step = batch.step
         if policy.balance.needs_counts_first:
@@ -90,14 +160,11 @@ class Trainer:
             scale = scale.halved()
             policy.optimizer.clear_gradients()
 
-        self.pending = Backward(
-            step=step,
-            terms=dict(zip(terms, term_values, strict=True)),
-            grad_norm=math.sqrt(squared_norm),
-            loss_scale=scale,
-            expert_counts=policy.model.expert_counts(),
-        )
-        return self._metrics(self.pending, loss)
+        expert_counts = policy.model.expert_counts()
+        metrics = self._metrics(step, dict(zip(terms, term_values, strict=True)), scale)
+        metrics |= metrics_of(policy.mesh.gather(loss.metrics.totals()))
+        metrics |= policy.balance.metrics(expert_counts)
+        return Backward(step, metrics, math.sqrt(squared_norm), scale, expert_counts)
 
     def optim_step(self, lr: float | None = None) -> Metrics:
         """Clip the gradient, update the weights, and return the metrics, among them `grad_norm` before clipping.
@@ -107,14 +174,15 @@ class Trainer:
         """
         policy = self.policy
         backward = self.pending
-        assert backward
-        if lr is None:
-            lr = learning_rate(policy.recipe.optimizer, self.step + 1, policy.inputs.total)
+        if backward is None:
+            raise InputError("optim_step has no gradient to apply; call forward_backward first")
+        lr = self._scheduled_lr() if lr is None else _checked_lr(lr)
         if policy.objective.needs.every_gradient:
             policy.model.require_gradients()
 
         if backward.finite:
-            policy.optimizer.step(lr, backward.grad_norm)
+            with explaining_memory():
+                policy.optimizer.step(lr, backward.grad_norm)
         policy.optimizer.clear_gradients()
         self.pending = None
         self.step += 1
@@ -122,13 +190,43 @@ class Trainer:
         metrics: Metrics = {"step": self.step, "grad_norm": backward.grad_norm, "lr": lr}
         if policy.qk_clip:
             metrics |= policy.qk_clip.apply(policy.model.shards, backward.finite)
-        if not backward.finite:
-            return metrics | {"skipped": True}
-        policy.balance.observe(backward.expert_counts, backward.step.samples)
-        policy.balance.move_bias(backward.expert_counts)
-        if backward.loss_scale:
-            self._loss_scale = backward.loss_scale.after_step()
+        if backward.finite:
+            policy.balance.observe(backward.expert_counts, backward.step.samples)
+            policy.balance.move_bias(backward.expert_counts)
+            self._loss_scale = backward.loss_scale and backward.loss_scale.after_step()
+        else:
+            metrics["skipped"] = True
+        if self._standalone:
+            self._standalone.run.record(backward.metrics | metrics)
         return metrics
+
+    def evaluate(self, rows: Rows) -> Metrics:
+        """Return the objective's metrics on the rows, among them `loss`, without a gradient or dropout."""
+        step = self._own.rows.step(rows, number=None)
+        with explaining_memory():
+            metrics = held_out_loss(self.policy, {"": step.samples})
+        return {name.removeprefix("eval/"): value for name, value in metrics.items()} | dict(step.metrics)
+
+    def save(self) -> Path:
+        """Write a checkpoint to `output.dir`, from which a new `Trainer` resumes, and return its folder."""
+        return self._own.run.save(self.train_state({}), self.policy.state(), self._own.rows)
+
+    def export(self, dir: str | os.PathLike[str], *, merge: bool = False, dtype: ExportDtype | None = None) -> Path:
+        """Write the model into a new or empty folder that stock transformers loads, and return its path.
+
+        With LoRA that is an adapter for PEFT, unless it is merged. If the export fails, the step is saved instead.
+        """
+        out = Path(dir).absolute()
+        run = self._own.run
+        if out.is_relative_to(run.folder.path):  # only a run's folder may hold an export
+            self.save()
+        try:
+            run.export(self.train_state({}), self.policy.weights(), self._own.rows, out, merge, dtype)
+        except TreadleError as error:
+            self.save()
+            command = f"treadle export {shlex.quote(str(run.folder.path))} --out DIR"
+            raise type(error)(f"{error}\nStep {self.step} is saved, and `{command}` writes it.") from None
+        return out
 
     def train_state(self, position: Position) -> TrainState:
         """Return what a checkpoint holds beside the tensors. `position` is the data source's."""
@@ -143,6 +241,22 @@ class Trainer:
             loss_scale=self._loss_scale,
             first_format=self._first_format,
         )
+
+    @property
+    def _own(self) -> Standalone:
+        """The parts that only a user's own loop has."""
+        assert self.policy and self._standalone
+        return self._standalone
+
+    def _scheduled_lr(self) -> float:
+        settings = self.policy.recipe.optimizer
+        total = self.policy.inputs.total
+        if settings.schedule != "constant" and self.step >= total:
+            raise InputError(
+                f"train.steps: the {settings.schedule} schedule ended with step {total}. "
+                "Give optim_step an lr, or plan for more steps."
+            )
+        return learning_rate(settings, self.step + 1, total)
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:
@@ -162,18 +276,21 @@ class Trainer:
             model.run(packs, lambda pack, head: pack.weights.new_zeros(()), backward=False)
         return model.expert_counts()
 
-    def _metrics(self, backward: Backward, loss: StepLoss) -> Metrics:
-        policy = self.policy
-        step = backward.step
-        metrics: Metrics = {"loss": backward.loss, "tokens": step.tokens, "trained_tokens": step.trained_tokens}
-        if backward.loss_scale:
-            metrics["loss_scale"] = backward.loss_scale.value
-        if len(backward.terms) > 1:
-            metrics |= {f"loss/{name}": value for name, value in backward.terms.items()}
+    def _metrics(self, step: Step, terms: dict[str, float], scale: LossScale | None) -> Metrics:
+        """Return the loss with its terms, and the counts of the step's samples."""
+        metrics: Metrics = {"loss": sum(terms.values()), "tokens": step.tokens, "trained_tokens": step.trained_tokens}
+        if scale:
+            metrics["loss_scale"] = scale.value
+        if len(terms) > 1:
+            metrics |= {f"loss/{name}": value for name, value in terms.items()}
         metrics |= step.metrics
-        metrics |= step.counts(policy.source_names)
+        metrics |= step.counts(self.policy.source_names)
         if "reward" in step.metrics:
-            metrics["pipeline/skipped"] = sum(map(policy.skips, step.samples))
-        metrics |= metrics_of(policy.mesh.gather(loss.metrics.totals()))
-        metrics |= policy.balance.metrics(backward.expert_counts)
+            metrics["pipeline/skipped"] = sum(map(self.policy.skips, step.samples))
         return metrics
+
+
+def _checked_lr(lr: Any) -> float:
+    if isinstance(lr, bool) or not isinstance(lr, SupportsFloat) or not 0 <= float(lr) < math.inf:
+        raise InputError(f"lr: should be a number that is not below 0, not {lr!r:.60}")
+    return float(lr)

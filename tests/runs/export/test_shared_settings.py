@@ -118,7 +118,7 @@ def test_a_crash_shows_escape_codes_as_text(monkeypatch, capsys):
         raise OSError(f"cannot use {ESCAPE}")
 
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
-    monkeypatch.setattr(importlib.import_module("treadle.api.commands"), "train", crash)
+    monkeypatch.setattr(importlib.import_module("treadle.api.train"), "train", crash)
     with pytest.raises(OSError) as caught:
         main(["train", "job.yaml"])
     sys.excepthook(caught.type, caught.value, caught.tb)

@@ -40,15 +40,15 @@ class Prompting(Section):
     @classmethod
     def of(cls, data: DataSettings, file: DataFile | None = None, raw: bool = False) -> Self:
         """Return the prompting of one of the training paths, by default the first."""
-        file = file or data.train[0]
+        file = file or next(iter(data.train), None)
         return cls(
             system=None if raw else data.system,
             system_role=data.system_role,
             control_tokens=data.control_tokens,
-            prompt_format=file.prompt_format,
+            prompt_format=file.prompt_format if file else None,
             raw=raw,
-            columns=file.columns or data.columns,
-            keys=file.keys,
+            columns=(file and file.columns) or data.columns,
+            keys=file.keys if file else None,
         )
 
     @classmethod

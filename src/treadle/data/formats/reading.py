@@ -38,20 +38,30 @@ class Reading:
 
     @classmethod
     def detect(
-        cls, path: str, file: DataFile, data: DataSettings, asking: Asking, prints_calls: bool = True
+        cls,
+        path: str,
+        file: DataFile,
+        data: DataSettings,
+        asking: Asking,
+        prints_calls: bool = True,
+        given: Iterable[Numbered] | None = None,
     ) -> "Reading":
-        """Find a file's layout from its first rows. `prints_calls` tells whether the chat template shows tool calls."""
+        """Find a file's layout from its first rows. `prints_calls` tells whether the chat template shows tool calls.
+
+        Rows that are `given` stand in for the file, and `path` then only names them.
+        """
         self = cls(path, file, data, asking)
-        reader = self.rows()
+        reader = self.rows() if given is None else given
         numbered = list(islice(self._readable(reader), DETECTION_ROWS))
         if not numbered:
             return self
         rows = [row for _, row in numbered]
         self = replace(self, layout=self._layout(rows, f"{path}, row {numbered[0][0]}", prints_calls))
+        remark = reader.remark if isinstance(reader, Reader) else ""
         has_media = any(map(self._has_media, rows))
-        return replace(self, remark=reader.remark, has_media=has_media, unused=self._unused(rows))
+        return replace(self, remark=remark, has_media=has_media, unused=self._unused(rows))
 
-    def _readable(self, reader: Reader) -> Iterator[tuple[int, Row]]:
+    def _readable(self, reader: Iterable[Numbered]) -> Iterator[tuple[int, Row]]:
         """Yield the file's first readable rows. A transform may leave out any number of rows before them."""
         bad = 0
         found = False

@@ -197,7 +197,7 @@ def prepare(
     empty = [
         file.path for file, span in zip(files, sets.values(), strict=True) if file.weight and span.start == span.stop
     ]
-    if empty or not samples:
+    if empty or (files and not samples):
         what = f"of {empty[0]}, which has a weight" if empty else f"of {account.read:,} rows"
         raise InputError("\n".join([f"{key}: no sample remains {what}", *prepared.summary()[1:]]))
     return prepared

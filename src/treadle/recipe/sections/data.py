@@ -150,8 +150,9 @@ DataFiles = Annotated[tuple[DataFile, ...], BeforeValidator(listed), Field(min_l
 
 
 class DataSettings(Section):
-    train: DataFiles
-    """A file, folder, glob or hub name; or a list of these, or of `{path, weight, columns, ...}`."""
+    train: Annotated[tuple[DataFile, ...], BeforeValidator(listed)] = ()
+    """A file, folder, glob or hub name; or a list of these, or of `{path, weight, columns, ...}`. All but
+    `treadle.Trainer` require it."""
     eval: DataFiles | None = None
     """Held-out rows, given in the same way."""
     held_out: Positive | None = None

@@ -46,7 +46,7 @@ def model_card(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe, kind: 
         "Started from": start,
         "Objective": recipe.objective.name,
         "Trained": _trained(recipe, merged),
-        "Steps": f"{step:,} of {inputs.total:,}",
+        "Steps": f"{step:,} of {inputs.total:,}" if inputs.total else f"{step:,}",
         **_training_results(rows, step),
         **_held_out_results(rows, MetricNames(recipe)),
         "Exported with": ", ".join(f"{each} {_version(each)}" for each in ("treadle", "torch", "transformers")),

@@ -46,10 +46,7 @@ def export_run(
 
     `model` is where the source model has moved to.
     """
-    if dtype is not None and dtype not in DTYPES:
-        raise InputError(f"dtype: {dtype} is not one of {', '.join(DTYPES)}")
-    if os.path.lexists(out) and not (out.is_dir() and is_empty(out)):
-        raise InputError(f"{out} exists and is not an empty folder; choose another")
+    check_destination(out, dtype)
     if experts is not None and experts not in TYPES:
         raise InputError(f"experts: {experts} is not one of {', '.join(TYPES)}")
     folder = RunFolder(run)
@@ -69,6 +66,14 @@ def export_run(
             note = _fill(staging, folder, checkpoint, source, recipe, merge, dtype or recipe.output.dtype, experts)
             move_in(staging, out.resolve())
     return Exported(out, chosen, note)
+
+
+def check_destination(out: Path, dtype: str | None) -> None:
+    """Refuse an unknown dtype, or a folder that holds something already."""
+    if dtype is not None and dtype not in DTYPES:
+        raise InputError(f"dtype: {dtype} is not one of {', '.join(DTYPES)}")
+    if os.path.lexists(out) and not (out.is_dir() and is_empty(out)):
+        raise InputError(f"{out} exists and is not an empty folder; choose another")
 
 
 @contextmanager

@@ -54,6 +54,10 @@ def _special_tokens_in_use(recipe: Recipe, data: RunData) -> tuple[set[int], set
 
     inputs = among("tokens")
     targets = among("targets")
+    if not recipe.data.train:  # a `Trainer` gets its rows later, and they may show any of the template's tokens
+        template = str(encoder.tokenizer.chat_template)
+        added = encoder.tokenizer.added_tokens_decoder
+        inputs.update(number for number, token in added.items() if token.content in template)
     if recipe.objective.sampling or data.streamed or data.noise:  # not all of their targets are in the stored rows
         targets.update(encoder.stop_ids)
     if encoder.mask is not None:

@@ -39,7 +39,8 @@ class RunData:
     held_out: Prepared | None
     noise: Noise | None
     loader: Loader
-    streamed: bool
+    streamed: bool  # the rows are not known beforehand: they are a stream's, or are given to a `Trainer`
+    asking: Asking
 
     @classmethod
     def read(cls, recipe: Recipe) -> Self:
@@ -68,7 +69,8 @@ class RunData:
         if noise:
             train = train.changed(noise.filled)
             held_out = held_out and held_out.changed(noise.filled)
-        self = cls(encoder, train, held_out, noise, Loader(encoder.processor, workers), data.stream)
+        streamed = data.stream or not data.train
+        self = cls(encoder, train, held_out, noise, Loader(encoder.processor, workers), streamed, asking)
         if self.kinds and recipe.sampler.url:
             raise InputError("sampler.url: a server is sent tokens only, and the rows have media")
         if not self.kinds and not data.stream:
@@ -96,6 +98,13 @@ class RunData:
             vary: Vary | None = noise and (lambda sample, epoch, index: noise(noise.filled(sample), epoch, index))
             return StreamSource(recipe, train, workers, Asking(recipe.objective.reads), vary)
         return DataSource(train.samples, train.samples.lengths, recipe, train.sizes, noise)
+
+    def varied(self, samples: list[Sample], step: int | None) -> list[Sample]:
+        """Return what the objective makes of given rows' samples in a training step, or with None in an evaluation."""
+        noise = self.noise
+        if not noise:
+            return samples
+        return [noisy for index, sample in enumerate(samples) for noisy in noise(noise.filled(sample), step, index)]
 
     def held_out_sets(self) -> dict[str, Iterator[Sample]]:
         """Return each held-out set's samples, read one at a time. Their noise is the same at each evaluation."""
@@ -126,6 +135,9 @@ class RunData:
         return digest.hexdigest()
 
     def steps(self, recipe: Recipe) -> int:
+        """Return the length of the run. It is 0 for a `Trainer` that plans none."""
+        if not recipe.data.train:
+            return recipe.train.steps or 0
         sampling = recipe.objective.sampling
         return count_steps(recipe, sampling, len(self.train.samples)) if sampling else self.source(recipe).total
 

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -16,14 +16,19 @@ from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.formats.prompting import Prompting
 from treadle.data.formats.reading import DETECTION_ROWS, Reading, first_answer
 from treadle.data.messages.conversation import Conversation
+from treadle.data.readers.reader import Numbered
 from treadle.data.rows import BadRow
+from treadle.recipe.sections.data import DataFile, DataSettings
 from treadle.training.inputs.run_inputs import RunInputs
 
 Asked = Conversation | str  # a conversation, with its answers if it has any, or a raw prompt
 
 
-def save_tokenizer(inputs: RunInputs, out: Path) -> None:
-    """Write the tokenizer files, as they were used in training, into the folder `out`."""
+def save_tokenizer(inputs: RunInputs, out: Path, given: tuple[Reading, Iterable[Numbered]] | None = None) -> None:
+    """Write the tokenizer files, as they were used in training, into the folder `out`.
+
+    How the model was prompted is taken from the first training rows: those that are `given`, or else the recipe's.
+    """
     encoder = inputs.data.encoder
     encoder.tokenizer.save_pretrained(out)
     encoder.processor.save(out)
@@ -33,10 +38,11 @@ def save_tokenizer(inputs: RunInputs, out: Path) -> None:
         more = {"mask_token_id": noise.mask, "new_tokens": inputs.model.new_tokens, "max_length": noise.max_length}
         (out / hub.DIFFUSION).write_text(json.dumps(settings | more, indent=2) + "\n")
 
-    reading, examples = _first_prompts(inputs.data.train.readings)
-    raw = not reading.file.prompt_format and _mostly_raw(examples, encoder)
-    Prompting.of(reading.data, reading.file, raw).write(out)
-    variables = _implied_variables(examples, encoder) | reading.data.template_args
+    data = DataSettings.model_validate(inputs.record.recipe["data"])
+    file, examples = (given[0].file, list(_prompts(*given))) if given else _first_prompts(inputs.data.train.readings)
+    raw = not (file and file.prompt_format) and _mostly_raw(examples, encoder)
+    Prompting.of(data, file, raw).write(out)
+    variables = _implied_variables(examples, encoder) | data.template_args
     (out / hub.TEMPLATE_ARGS).write_text(json.dumps(variables) + "\n")
 
 
@@ -48,19 +54,19 @@ def _save_stop_tokens(inputs: RunInputs, out: Path) -> None:
     generation.to_json_file(out / "generation_config.json")
 
 
-def _first_prompts(readings: list[Reading]) -> tuple[Reading, list[Asked]]:
+def _first_prompts(readings: list[Reading]) -> tuple[DataFile | None, list[Asked]]:
     """Return the first training path that has prompts, and its first ones. Documents and token ids have none."""
     seen = set()
     for reading in readings:
         if reading.file.path not in seen:  # one shard of each path tells
             seen.add(reading.file.path)
-            if examples := list(_prompts(reading)):
-                return reading, examples
-    return readings[0], []
+            if examples := list(_prompts(reading, reading.rows())):
+                return reading.file, examples
+    return (readings[0].file if readings else None), []
 
 
-def _prompts(reading: Reading) -> Iterator[Asked]:
-    for _, _, row in islice(reading.transformed(reading.rows()), DETECTION_ROWS):
+def _prompts(reading: Reading, rows: Iterable[Numbered]) -> Iterator[Asked]:
+    for _, _, row in islice(reading.transformed(rows), DETECTION_ROWS):
         with suppress(BadRow):
             match first_answer(reading.record(reading.ours(row))):
                 case Prompt(asked=asked) | PromptCompletion(prompt=asked) | (Conversation() as asked):

@@ -1,0 +1,150 @@
+"""Setting up a `Trainer` for a user's own loop: its recipe, its place among the ranks and its model."""
+
+import json
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.data.readers.python_rows import as_json
+from treadle.parallel import devices
+from treadle.parallel.heap import tuned_heap
+from treadle.parallel.launch.cluster import Place, joined
+from treadle.parallel.mesh import Mesh
+from treadle.recipe.load import Overrides, RecipeLike, load_recipe
+from treadle.recipe.settings import Recipe
+from treadle.reporting.display import Display
+from treadle.runs.checkpoint import TrainState
+from treadle.runtime.errors import InputError, first_line
+from treadle.training.build import build_policy
+from treadle.training.inputs.given_rows import GivenRows
+from treadle.training.inputs.run_inputs import RunInputs
+from treadle.training.own_run import OwnRun
+from treadle.training.policy import Policy
+from treadle.training.start import given_places
+
+# The keys that tell the built-in loop which rows to read, and when to stop, evaluate and save.
+LOOP_KEYS = {
+    "data": ("train", "eval", "held_out", "shuffle", "stream", "buffer"),
+    "train": ("epochs", "eval_every"),
+    "eval": (
+        "generate",
+        "metrics",
+        "scorers",
+        "rows",
+        "max_tokens",
+        "temperature",
+        "threshold",
+        "show",
+        "best",
+        "patience",
+    ),
+    "output": ("save_every", "save_interval", "export_every_save", "trackers", "project", "entity", "profile"),
+    "recovery": ("restarts", "step_timeout", "time_limit"),
+}
+
+
+@dataclass(frozen=True)
+class Standalone:
+    """What a `Trainer` needs when no built-in loop stands around it."""
+
+    policy: Policy
+    resumed: TrainState | None
+    run: OwnRun
+    rows: GivenRows
+
+
+def open_standalone(source: RecipeLike, overrides: Overrides, overwrite: bool, stack: ExitStack) -> Standalone:
+    """Join the other ranks, build the policy, and load its weights. They last as long as `stack`."""
+    recipe, unused_keys = _load(source, overrides)
+    kind = devices.kind_of(recipe.train.device)
+    place = _place(recipe, kind)
+    device = devices.claim(kind, place.local_rank)
+    stack.enter_context(devices.working_on(device, recipe.train.deterministic))
+    stack.enter_context(joined(place, devices.BACKENDS.get(device.type), recipe.parallel))
+    mesh = Mesh(recipe.parallel, device)
+    display = Display(speaks=mesh.rank == 0)
+    if unused_keys:
+        display.say(f"Your own loop takes the place of these keys, so they are not used: {', '.join(unused_keys)}.")
+
+    inputs = mesh.on_all_ranks(lambda: RunInputs.read(recipe))
+    run = OwnRun(recipe, mesh, display, stack)
+    checkpoint = run.resume(inputs, overwrite)
+    if checkpoint:
+        inputs = inputs.as_recorded(checkpoint.state.inputs)
+    policy = build_policy(recipe, inputs, mesh, devices.memory(device, place.local_world), display)
+    if policy.objective.needs.cached:
+        raise InputError("objective.cache_reference needs all the rows beforehand, which a Trainer lacks; remove it")
+    mesh.on_all_ranks(lambda: policy.load(checkpoint))
+    if checkpoint:
+        display.say(f"Resuming from {checkpoint.folder}; pass overwrite=True to start again.")
+    stack.enter_context(tuned_heap(policy.heap_to_keep))
+    run.start_clock()
+    return Standalone(policy, checkpoint.state if checkpoint else None, run, GivenRows(recipe, inputs, mesh, display))
+
+
+def _load(source: RecipeLike, overrides: Overrides) -> tuple[Recipe, list[str]]:
+    """Return the recipe without the built-in loop's keys, and those of them that it had set."""
+    if isinstance(overrides, str):
+        raise InputError(f"overrides: give a list or a mapping, such as [{overrides!r}]")
+    if isinstance(overrides, Mapping):
+        overrides = [_override(key, value) for key, value in overrides.items()]
+    if isinstance(source, Mapping) and isinstance(data := source.get("data"), Mapping):
+        # These keys may hold rows, as for `treadle.train`. They are not read, so any path can stand in.
+        paths = {key: "unread.jsonl" for key in ("train", "eval") if data.get(key) is not None}
+        source = {**source, "data": {**data, **paths}}
+    recipe = load_recipe(source, overrides)
+    _check_objective(recipe)
+    _check_schedule(recipe)
+
+    given = recipe.model_dump(mode="json", exclude_unset=True)
+    unused = [f"{name}.{key}" for name, keys in LOOP_KEYS.items() for key in keys if _is_set(recipe, name, key)]
+    for name, keys in LOOP_KEYS.items():
+        given[name] = {key: value for key, value in given.get(name, {}).items() if key not in keys}
+    return Recipe.model_validate(given), unused
+
+
+def _override(key: str, value: Any) -> str:
+    try:
+        return f"{key}={json.dumps(value, default=as_json, ensure_ascii=False)}"
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{key}: {first_line(error)}") from None
+
+
+def _is_set(recipe: Recipe, name: str, key: str) -> bool:
+    section = getattr(recipe, name)
+    return key in section.model_fields_set and bool(section.changed(key))
+
+
+def _check_objective(recipe: Recipe) -> None:
+    if recipe.objective.sampling:
+        raise InputError(
+            f"objective.name: {recipe.objective.name} makes its own rollouts, which only treadle.train does. In your "
+            "own loop, call trainer.sample, and train on its answers with sft or an objective of your own."
+        )
+
+
+def _check_schedule(recipe: Recipe) -> None:
+    optimizer = recipe.optimizer
+    if not recipe.train.steps and (optimizer.schedule != "constant" or 0 < optimizer.warmup < 1):
+        key = "warmup" if optimizer.schedule == "constant" else "schedule"
+        raise InputError(
+            f"optimizer.{key}: {getattr(optimizer, key)} needs the length of the run. Set train.steps, or remove the "
+            "key and give each rate to optim_step(lr=...)."
+        )
+
+
+def _place(recipe: Recipe, kind: str) -> Place:
+    """Return this process's place among the ranks. A `Trainer` starts no process of its own."""
+    places = given_places(recipe.parallel, kind)
+    if len(places) > 1:
+        raise InputError("A Trainer needs a process for each rank: give srun a task for each device, or use torchrun.")
+    if places:
+        return places[0]
+    needed = recipe.parallel.fewest if recipe.parallel.processes == "auto" else recipe.parallel.processes
+    if needed > 1:
+        raise InputError(
+            f"parallel: this layout needs {needed} processes, and a Trainer starts none. Run your script with "
+            f"`torchrun --standalone --nproc-per-node {needed} SCRIPT`, or leave parallel at its defaults."
+        )
+    return Place()
