@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import treadle
+from treadle.api.plan_report import plan_recipe
 from treadle.cli import main
-from treadle.planning.layout_search import plan_recipe
 
 CLUSTER = Path(__file__).parents[2] / "examples" / "cluster"
 # 60M weights, of which there is only the config.

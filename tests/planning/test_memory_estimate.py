@@ -22,7 +22,7 @@ LENGTH = 192
 ROWS = [{"input_ids": [3 + (row * 7 + place) % 250 for place in range(LENGTH)]} for row in range(2)]
 
 
-def footprint_of(recipe, kind="cpu", **sizes):
+def estimator_of(recipe, kind="cpu", **sizes):
     return MemoryEstimator(
         workload_of(treadle.load_recipe(recipe), kind, 2**36, reads_data=True)[0], MeshSizes(**sizes)
     )
@@ -64,9 +64,9 @@ def really_held(recipe, monkeypatch):
 def test_it_agrees_with_the_allocator(family, recompute, sections, make_recipe, monkeypatch):
     train = {"steps": 1, "recompute": recompute} | sections.get("train", {})
     recipe = make_recipe(family, ROWS, batch={"rows": 2, "micro_tokens": LENGTH}, **sections | {"train": train})
-    footprint = footprint_of(recipe)
-    parts, held = footprint.peak(LENGTH, recompute, LEAN).parts, really_held(recipe, monkeypatch)
-    assert footprint.dummy.untraced is None
+    estimator = estimator_of(recipe)
+    parts, held = estimator.peak(LENGTH, recompute, LEAN).parts, really_held(recipe, monkeypatch)
+    assert estimator.fake_model.trace_error is None
     for name in ("weights", "optimizer state"):
         assert parts.pop(name) == held[name]
     assert sum(parts.values()) - parts["interpreter"] == pytest.approx(held["passing"], rel=0.1)
@@ -76,9 +76,9 @@ def test_it_agrees_with_the_allocator(family, recompute, sections, make_recipe, 
 def test_each_kind_of_parallelism_saves_what_it_should(kind, make_recipe):
     recipe = make_recipe("qwen3_moe", ROWS, batch={"rows": 1})
     base, split = {"shard": 2} if kind == "expert" else {}, {kind: 2}
-    footprints = footprint_of(recipe, "cuda", **base), footprint_of(recipe, "cuda", **base, **split)
-    whole, part = (footprint.peak(LENGTH, "none", FAST).parts for footprint in footprints)
-    assert footprints[1].dummy.untraced is None
+    estimators = estimator_of(recipe, "cuda", **base), estimator_of(recipe, "cuda", **base, **split)
+    whole, part = (estimator.peak(LENGTH, "none", FAST).parts for estimator in estimators)
+    assert estimators[1].fake_model.trace_error is None
     if kind == "expert":  # the shards are as large, but only a rank's own experts are gathered, and tokens are copied
         assert part["weights"] == whole["weights"]
         assert part["gathered weights"] < 0.75 * whole["gathered weights"]
@@ -90,7 +90,7 @@ def test_each_kind_of_parallelism_saves_what_it_should(kind, make_recipe):
 
 def test_a_reference_and_a_sampler_are_copies_unless_lora_lends_its_weights(make_rl):
     full, lora = (
-        footprint_of(make_rl(objective={"beta": 0.1}, **more)).peak(64, None, LEAN).parts
+        estimator_of(make_rl(objective={"beta": 0.1}, **more)).peak(64, None, LEAN).parts
         for more in ({}, {"lora": {"rank": 1}})
     )
     for name in ("reference model", "sampler"):
@@ -100,7 +100,7 @@ def test_a_reference_and_a_sampler_are_copies_unless_lora_lends_its_weights(make
 def test_a_first_stage_as_the_reference_costs_adapters_and_a_named_one_its_own_weights(make_rl, tiny_model):
     def reference(lora=None, **objective):
         recipe = make_rl(objective={"beta": 0.1, **objective}, lora={"rank": 1, **(lora or {})})
-        return footprint_of(recipe).peak(64, None, LEAN).parts["reference model"]
+        return estimator_of(recipe).peak(64, None, LEAN).parts["reference model"]
 
     lent, other = reference(), tiny_model("qwen2")
     adapters = 4 * (4 * 64 + 2 * (64 + 32) + 3 * (64 + 96))  # four layers of rank 1
@@ -111,30 +111,30 @@ def test_a_first_stage_as_the_reference_costs_adapters_and_a_named_one_its_own_w
 
 def test_towers_keep_activations_only_if_they_train(make_recipe, tiny_model):
     def kept(freeze):
-        footprint = footprint_of(make_recipe(tiny_model("qwen2_vl"), towers={"freeze": freeze}, data={"train": "no"}))
-        found = footprint.dummy.trace(512, "none")
-        assert footprint.dummy.untraced is None
-        return found.forward[0].end
+        estimator = estimator_of(make_recipe(tiny_model("qwen2_vl"), towers={"freeze": freeze}, data={"train": "no"}))
+        found = estimator.fake_model.trace(512, "none")
+        assert estimator.fake_model.trace_error is None
+        return found.forward[0].retained
 
     assert kept(False) > 5 * kept(True)
 
 
-def test_a_model_that_needs_real_values_is_reckoned(make_recipe):
+def test_a_model_that_needs_real_values_is_estimated_by_formula(make_recipe):
     recipe = make_recipe("qwen3_moe", ROWS)
-    traced, reckoned = footprint_of(recipe), footprint_of(recipe | {"kernels": {"experts": "reference"}})
-    first, second = (each.peak(LENGTH, "none", LEAN).parts["activations"] for each in (traced, reckoned))
-    assert reckoned.dummy.untraced
+    traced, estimated = estimator_of(recipe), estimator_of(recipe | {"kernels": {"experts": "reference"}})
+    first, second = (each.peak(LENGTH, "none", LEAN).parts["activations"] for each in (traced, estimated))
+    assert estimated.fake_model.trace_error
     assert 0.7 < second / first < 1.5
 
 
 def test_no_step_has_a_larger_pack_than_is_planned_for(make_recipe):
 
     recipe = treadle.load_recipe(make_recipe(rows=tiny.token_rows(96), batch={"rows": 12}, train={"steps": 8}))
-    work, steps = workload_of(recipe, "cpu", 2**36, True)[0], RunData.read(recipe).source(recipe).steps(None)
+    workload, steps = workload_of(recipe, "cpu", 2**36, True)[0], RunData.read(recipe).source(recipe).steps(None)
     steps = list(itertools.islice(steps, 8))
     for ranks, capacity in itertools.product((1, 3), (1, 64, 4096)):
         packs = [
             pack for step in steps for rank in range(ranks) for pack in Packer(capacity, rank, ranks)(step.samples)
         ]
         largest = max(len(pack.tokens) for pack in packs)
-        assert largest <= work.load(MeshSizes(shard=ranks), capacity).tokens <= 1.5 * largest
+        assert largest <= workload.rank_load(MeshSizes(shard=ranks), capacity).tokens <= 1.5 * largest

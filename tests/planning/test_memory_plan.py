@@ -16,24 +16,24 @@ RECIPE = {"model": {"name": str(MODEL)}, "data": {"train": "absent.jsonl"}, "bat
 
 
 @pytest.fixture(scope="module")
-def work():
+def workload():
     return workload_of(load_recipe(RECIPE), "cuda", 70 * 2**30, reads_data=False)[0]
 
 
-def test_less_room_gives_smaller_packs_then_more_communication_then_recomputation(work):
-    footprint, plans = MemoryEstimator(work, MeshSizes(shard=8)), []
+def test_less_room_gives_smaller_packs_then_more_communication_then_recomputation(workload):
+    estimator, plans = MemoryEstimator(workload, MeshSizes(shard=8)), []
     for gib in (400, 110, 50, 30):
-        footprint.work = dataclasses.replace(work, memory=gib * 2**30)  # its traces serve again
-        plans.append(fastest_fit(footprint))
+        estimator.workload = dataclasses.replace(workload, memory=gib * 2**30)  # its traces serve again
+        plans.append(fastest_fit(estimator))
     assert all(chosen.peak.total <= chosen.available for chosen in plans)
     assert [chosen.micro_tokens for chosen in plans[:2]] == [16384, 8192]
     assert [chosen.fsdp_policy.reduce_each_pack for chosen in plans] == [False, False, True, True]
     assert [chosen.recompute for chosen in plans] == ["none", "none", "none", "full"]
 
 
-def test_given_settings_are_kept_and_what_cannot_fit_is_said(work):
+def test_given_settings_are_kept_and_what_cannot_fit_is_said(workload):
     recipe = load_recipe(RECIPE, ["train.recompute=none", "batch.micro_tokens=100"])
-    chosen = plan(dataclasses.replace(work, recipe=recipe), MeshSizes())
+    chosen = plan(dataclasses.replace(workload, recipe=recipe), MeshSizes())
     assert (chosen.micro_tokens, chosen.recompute) == (100, "none")
     assert chosen.peak.total > 16 * 8e9
     assert "may run out" in chosen.describe(sharded=False)

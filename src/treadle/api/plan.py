@@ -16,6 +16,6 @@ def plan(
 ) -> dict[str, Any]:
     """Predict each rank's memory, and pick a layout. `device` is a kind, and `memory` the GB of one."""
     loaded = Objects().load(recipe, overrides)
-    from treadle.planning.layout_search import plan_recipe
+    from treadle.api.plan_report import plan_recipe
 
     return plan_recipe(loaded, device=device, memory=memory, data=data)

@@ -34,10 +34,14 @@ class ModelTraits:
     plain_layers: bool  # each layer gives the next just one tensor
     prunable: bool = False  # its last layer can leave out the tokens without targets
 
+    @property
+    def kv_elements_per_token(self) -> int:
+        """The size of one token's keys and values, over all layers."""
+        return sum(call.key_heads * (call.key_size + call.value_size) for call in self.calls)
+
     def slots_in(self, memory: float, length: int, dtype: torch.dtype) -> int:
-        """How many sequences' keys and values fit in a fifth of a device."""
-        numbers = sum(call.key_heads * (call.key_size + call.value_size) for call in self.calls)
-        return max(1, int(0.2 * memory / max(1, numbers * dtype.itemsize * length)))
+        """Return how many sequences' KV caches fit in a fifth of a device's memory."""
+        return max(1, int(0.2 * memory / max(1, self.kv_elements_per_token * dtype.itemsize * length)))
 
 
 def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.device) -> ModelTraits:

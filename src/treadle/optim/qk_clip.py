@@ -22,7 +22,6 @@ from treadle.optim.muon.clip import Layer, QKClip
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
 from treadle.recipe.settings import Recipe
-from treadle.runs.folder import Metrics
 from treadle.runtime.errors import InputError
 
 
@@ -75,7 +74,7 @@ class ShardedQKClip:
             dist.all_reduce(peaks, dist.ReduceOp.MAX)
         return peaks.cpu()
 
-    def apply(self, shards: Sequence[Shard], updated: bool) -> Metrics:
+    def apply(self, shards: Sequence[Shard], updated: bool) -> dict[str, float]:
         peaks = self._collect()
         clipped = self.clip.apply(peaks, {shard.name: (shard.local, shard.box) for shard in shards}) if updated else 0
         mean = peaks[peaks > -torch.inf].mean().item()

@@ -1,7 +1,8 @@
-"""One rank's model as a run would build it, with its kernels, adapters and cuts, but without memory or peers."""
+"""One rank's model as a run would build it, with its kernels, adapters and splits, but on fake tensors."""
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,10 @@ from treadle.models.replacements.activation_checkpoint import recompute_layers
 from treadle.models.stock import Model, layers_of, replace_parameters, tower_blocks
 from treadle.optim.muon import roles
 from treadle.optim.optimizer import muon_roles
-from treadle.parallel.mesh import Axis, MeshSizes
+from treadle.parallel.mesh import MeshSizes
 from treadle.parallel.parallelize import split_within_layers
-from treadle.planning.memory_trace import Stretch, Trace, make_fake, trace
+from treadle.planning.memory_trace import Phase, Trace, make_fake, trace_memory
+from treadle.planning.stand_ins import fake_axis, fake_flash_attention
 from treadle.planning.workload import Workload
 from treadle.recipe.settings import KernelSettings
 from treadle.runtime.errors import first_line
@@ -29,149 +31,160 @@ CPU = torch.device("cpu")
 
 
 class FakeModel:
-    """It has all the layers, and whole weights: what pipelines and FSDP do to memory is arithmetic."""
+    """A model whose activations can be traced without memory or peers.
 
-    def __init__(self, work: Workload, sizes: MeshSizes, gathers: bool) -> None:
-        """With `gathers`, FSDP hands the modules their weights in the compute dtype."""
-        self.work = work
+    It has all the layers and no FSDP, since `MemoryEstimator` works out what pipelines and FSDP do to memory.
+    """
+
+    def __init__(self, workload: Workload, sizes: MeshSizes, uses_fsdp: bool) -> None:
+        self.workload = workload
         self.sizes = sizes
-        self.untraced: str | None = None  # why its activations are only reckoned from its matrices
+        self.trace_error: str | None = None  # why its activations are estimated by formula instead
         self._traces: dict[tuple[int, str], Trace] = {}
 
-        spec = _cpu_spec(work)
+        spec = _cpu_spec(workload)
         network = build_model(spec).network()
         model = network.model
         self.model = model
-        self.muon = _orthogonal(model, work)
-        self.whole = {name: weight.numel() for name, weight in model.named_parameters()}
+        self.muon_weights = _muon_weights(model, workload)
+        self.whole_counts = {name: weight.numel() for name, weight in model.named_parameters()}
 
-        if network.attend and work.device != CPU and spec.kernels.attention == "auto":
-            network.attend = _flash
-        split_within_layers(network, _axis(sizes.tensor), _axis(sizes.expert), _axis(sizes.sequence))
-        if entry_pays(model, work.device, work.dtype) and not work.compiled:
+        if network.attend and workload.device != CPU and spec.kernels.attention == "auto":
+            network.attend = fake_flash_attention
+        split_within_layers(network, fake_axis(sizes.tensor), fake_axis(sizes.expert), fake_axis(sizes.sequence))
+        if entry_pays(model, workload.device, workload.dtype) and not workload.compiled:
             use_entry(model)
-        self.stored = {name: weight.element_size() for name, weight in model.named_parameters()}
-        if gathers:
+        self.element_bytes = {name: weight.element_size() for name, weight in model.named_parameters()}
+        if uses_fsdp:  # it hands the modules their weights in the compute dtype
             cast = {
-                weight: weight.detach().to(work.dtype) for weight in model.parameters() if weight.dtype != work.dtype
+                weight: weight.detach().to(workload.dtype)
+                for weight in model.parameters()
+                if weight.dtype != workload.dtype
             }
             replace_parameters(model, cast)
         self._mode = make_fake(model)
         embedding = model.get_input_embeddings()
-        if work.device == CPU and sizes.pipeline == 1 and embedding.weight is model.get_output_embeddings().weight:
-            # There a tied embedding adds only its few rows to the head's gradient.
+        if workload.device == CPU and sizes.pipeline == 1 and embedding.weight is model.get_output_embeddings().weight:
+            # On a CPU a tied embedding adds only its few rows to the head's gradient.
             embedding.register_forward_hook(_detach_output, prepend=True)
-        self._network = network.train(work.needs.dropout)
+        self._network = network.train(workload.needs.dropout)
 
     def trace(self, tokens: int, recompute: str) -> Trace:
-        """Of a pack of the longest samples, in which every token is a target."""
+        """Return the memory trace of a pack of the longest samples, in which every token is a target."""
         if (tokens, recompute) not in self._traces:
-            found = self._traced(tokens, recompute) or self._reckoned(tokens, recompute)
-            if self.work.recipe.parallel.offload_activations and self.work.device != CPU:
-                found = _offloaded(found)
-            self._traces[tokens, recompute] = self._with_rest(found, tokens / self.sizes.sequence, recompute)
+            trace = self._measure(tokens, recompute) or self._estimate(tokens, recompute)
+            if self.workload.recipe.parallel.offload_activations and self.workload.device != CPU:
+                trace = _with_offloaded_activations(trace)
+            self._traces[tokens, recompute] = self._with_untraced_parts(trace, tokens / self.sizes.sequence, recompute)
         return self._traces[tokens, recompute]
 
-    def _traced(self, tokens: int, recompute: str) -> Trace | None:
-        length = max(self.work.rows.longest, tokens // 8)
+    def _measure(self, tokens: int, recompute: str) -> Trace | None:
+        """Trace a forward and a backward pass. Returns None if the model cannot run on fake tensors."""
+        length = max(self.workload.rows.longest, tokens // 8)
         lengths = [min(length, tokens - start) for start in range(0, tokens, length)]
         samples = [[Sample.from_labels(np.zeros(count), np.ones(count))] for count in lengths]
-        pack = Pack.of(samples, 0, self.sizes.sequence, batch=not self.work.packable)
+        pack = Pack.of(samples, 0, self.sizes.sequence, batch=not self.workload.packable)
         forwards = {module: module.forward for module in self.model.modules()}
         recompute_layers(self.model, recompute)
         log = logging.getLogger("torch._subclasses.fake_tensor")  # it would print what it then raises
-        was = log.disabled
+        was_disabled = log.disabled
         log.disabled = True
         try:
-            return trace(self.model, self._mode, lambda: self._network(pack, self._score)[0])
+            return trace_memory(self.model, self._mode, lambda: self._network(pack, self._score)[0])
         except Exception as error:  # whatever a model does with values that are not there
-            self.untraced = first_line(error)
+            self.trace_error = first_line(error)
             return None
         finally:
-            log.disabled = was
-            for module in (module for module, forward in forwards.items() if module.forward != forward):
-                vars(module)["forward"] = forwards[module]
+            log.disabled = was_disabled
+            for module, forward in forwards.items():  # undo the activation checkpointing
+                if module.forward != forward:
+                    vars(module)["forward"] = forward
 
     def _score(self, pack: Pack, head: Head | None) -> Tensor:
         assert head is not None
         count = len(pack.targets)
-        if isinstance(head, ChunkedHead) and len(chunks := head.chunks()) > 2:  # later ones add nothing
-            count = chunks[1].stop
+        if isinstance(head, ChunkedHead) and len(head.chunks()) > 2:  # later chunks add nothing to the peak
+            count = head.chunks()[1].stop
             head = dataclasses.replace(head, hidden=head.hidden[:count], targets=head.targets[:count])
-        if self.work.recipe.objective.name == "sft":
+        if self.workload.recipe.objective.name == "sft":
             return head.cross_entropy(torch.ones(count))
         return head.scores().log_probs.sum()
 
-    def _reckoned(self, tokens: int, recompute: str) -> Trace:
-        """A layer keeps its matrices' results, and more than as much again."""
+    def _estimate(self, tokens: int, recompute: str) -> Trace:
+        """Estimate a trace by formula: a layer saves 2.6 times the size of its matmuls' outputs."""
         config: Any = self.model.config.get_text_config()
         head = self.model.get_output_embeddings().weight
-        low = self.work.dtype.itemsize
-        count = tokens / self.sizes.sequence
-        picks = getattr(config, "num_experts_per_tok", None) or 1
-        inputs = count * head.shape[1] * low
-        forward = [Stretch()]
-        backward = [Stretch()]
+        itemsize = self.workload.dtype.itemsize
+        own_tokens = tokens / self.sizes.sequence
+        top_k = getattr(config, "num_experts_per_tok", None) or 1
+        inputs = own_tokens * head.shape[1] * itemsize
+        forward = [Phase()]
+        backward = [Phase()]
         for layer in layers_of(self.model):
-            rows = sum(w.shape[-2] * (picks if w.ndim == 3 else 1) for w in layer.parameters() if w.ndim in (2, 3))
-            whole = 2.6 * count * rows * low
-            if not self.work.packable:
-                whole += 10 * count * self.work.rows.longest * getattr(config, "num_attention_heads", 0)
-            kept = {"none": whole, "selective": inputs + count * rows * low, "full": inputs}[recompute]
-            forward.append(Stretch(whole, kept, made=whole))
-            backward.append(Stretch(2 * whole - kept, -kept))
-        logits = (
-            count * len(head) if self._network.logit_transform is None else min(count * len(head), chunk_logits(CPU))
-        )
-        scoring = Stretch(12 * logits + 8 * head.numel() * head.requires_grad)
-        return Trace([*forward, scoring], [*backward, Stretch()])
-
-    def _with_rest(self, found: Trace, tokens: float, recompute: str) -> Trace:
-        """What a CPU does not show on text: an accelerator's larger chunks of logits, and the towers."""
-        logits = tokens * len(self.model.get_output_embeddings().weight)
-        larger = 0.0
+            features = sum(weight.shape[0] for weight in layer.parameters() if weight.ndim == 2)
+            features += sum(weight.shape[1] * top_k for weight in layer.parameters() if weight.ndim == 3)
+            whole = 2.6 * own_tokens * features * itemsize
+            if not self.workload.packable:  # stock attention saves its scores
+                whole += 10 * own_tokens * self.workload.rows.longest * getattr(config, "num_attention_heads", 0)
+            saved = {"none": whole, "selective": inputs + own_tokens * features * itemsize, "full": inputs}[recompute]
+            forward.append(Phase(whole, saved, allocated=whole))
+            backward.append(Phase(2 * whole - saved, -saved))
+        logits = own_tokens * len(head)
         if self._network.logit_transform is not None:
-            larger = 12 * (min(logits, chunk_logits(self.work.device)) - min(logits, chunk_logits(CPU)))
-        kept, passing = self._towers(tokens * self.work.rows.media, recompute)
+            logits = min(logits, chunk_logits(CPU))
+        head_gradient = 8 * head.numel() if head.requires_grad else 0
+        return Trace([*forward, Phase(12 * logits + head_gradient)], [*backward, Phase()])
 
-        def added(stretches: Any, peak: float, end: float) -> list[Stretch]:
-            first, *layers, head = stretches
-            return [
-                dataclasses.replace(first, peak=first.peak + peak, end=first.end + end, made=first.made + peak),
-                *layers,
-                dataclasses.replace(head, peak=head.peak + larger),
-            ]
+    def _with_untraced_parts(self, trace: Trace, tokens: float, recompute: str) -> Trace:
+        """Add what a trace of text on a CPU does not show: an accelerator's larger chunks of logits, and the towers."""
+        logits = tokens * len(self.model.get_output_embeddings().weight)
+        larger_chunks = 0.0
+        if self._network.logit_transform is not None:
+            larger_chunks = 12 * (min(logits, chunk_logits(self.workload.device)) - min(logits, chunk_logits(CPU)))
+        saved, transient = self._tower_activations(tokens * self.workload.rows.media, recompute)
 
-        return Trace(added(found.forward, kept + passing, kept), added(found.backward, passing, -kept))
+        def added(phases: Sequence[Phase], peak: float, retained: float) -> list[Phase]:
+            first, *layers, head = phases
+            first = dataclasses.replace(
+                first, peak=first.peak + peak, retained=first.retained + retained, allocated=first.allocated + peak
+            )
+            return [first, *layers, dataclasses.replace(head, peak=head.peak + larger_chunks)]
 
-    def _towers(self, tokens: float, recompute: str) -> tuple[float, float]:
-        """What they keep, and what one block needs in passing. Their inputs are a processor's, so this is reckoned."""
+        return Trace(added(trace.forward, saved + transient, saved), added(trace.backward, transient, -saved))
+
+    def _tower_activations(self, tokens: float, recompute: str) -> tuple[float, float]:
+        """Estimate the bytes that the towers save, and those that one block needs briefly.
+
+        They cannot be traced, because their inputs come from a processor.
+        """
         config = self.model.config
-        merged = getattr(getattr(config, "vision_config", None), "spatial_merge_size", None)
-        patches = tokens * (merged or getattr(config, "scale_factor", 2)) ** 2
-        kept = 0.0
-        passing = 0.0
+        merge_size = getattr(getattr(config, "vision_config", None), "spatial_merge_size", None)
+        patches = tokens * (merge_size or getattr(config, "scale_factor", 2)) ** 2
+        saved = 0.0
+        transient = 0.0
         for block in tower_blocks(self.model):
-            sides = [len(w) * patches * self.work.dtype.itemsize for w in block.parameters() if w.ndim == 2]
-            passing = max(passing, 2 * sum(sides))
-            if sides and any(weight.requires_grad for weight in block.parameters()):
-                kept += {"none": 2 * sum(sides), "selective": sum(sides) + sides[0], "full": sides[0]}[recompute]
-        return kept, passing
+            matrices = [weight for weight in block.parameters() if weight.ndim == 2]
+            outputs = [len(weight) * patches * self.workload.dtype.itemsize for weight in matrices]
+            whole = 2 * sum(outputs)
+            transient = max(transient, whole)
+            if outputs and any(weight.requires_grad for weight in block.parameters()):
+                saved += {"none": whole, "selective": sum(outputs) + outputs[0], "full": outputs[0]}[recompute]
+        return saved, transient
 
 
-def _cpu_spec(work: Workload) -> ModelSpec:
+def _cpu_spec(workload: Workload) -> ModelSpec:
     """Describe the run's model on CPU kernels. Except in attention, they save the same tensors as a GPU's."""
-    recipe = work.recipe
+    recipe = workload.recipe
     kernels = {slot: backend for slot, backend in vars(recipe.kernels).items() if backend in ("reference", "stock")}
-    kernels["linear"] = recipe.kernels.linear if work.device == CPU else "reference"
+    kernels["linear"] = recipe.kernels.linear if workload.device == CPU else "reference"
     return ModelSpec(
-        work.model,
-        work.traits,
+        workload.model,
+        workload.traits,
         CPU,
-        work.dtype,
+        workload.dtype,
         kernels=KernelSettings(**kernels),
         lora=recipe.lora,
-        block_attention=work.needs.blocks,
+        block_attention=workload.needs.blocks,
     )
 
 
@@ -179,59 +192,23 @@ def _detach_output(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     return output.detach().requires_grad_(output.requires_grad)
 
 
-def _offloaded(found: Trace) -> Trace:
-    """What a layer keeps leaves the device after its forward pass, and comes back for its backward pass."""
-    forward = list(found.forward)
-    backward = list(found.backward)
-    for place in range(1, len(forward) - 1):
-        there = forward[place]
-        back = backward[place]
-        gone = there.end - there.lapsing
-        forward[place] = dataclasses.replace(there, end=there.lapsing)
-        backward[place] = dataclasses.replace(back, peak=back.peak + gone, end=back.end + gone)
+def _with_offloaded_activations(trace: Trace) -> Trace:
+    """Return the trace in which a layer's saved tensors leave the device between its forward and backward pass."""
+    forward = list(trace.forward)
+    backward = list(trace.backward)
+    for layer in range(1, len(forward) - 1):
+        offloaded = forward[layer].retained - forward[layer].autocast_copies
+        forward[layer] = dataclasses.replace(forward[layer], retained=forward[layer].autocast_copies)
+        phase = backward[layer]
+        backward[layer] = dataclasses.replace(phase, peak=phase.peak + offloaded, retained=phase.retained + offloaded)
     return Trace(forward, backward)
 
 
-def _orthogonal(model: Model, work: Workload) -> set[str]:
-    """The weights that get Muon."""
-    if not (muon := work.recipe.optimizer.muon):
+def _muon_weights(model: Model, workload: Workload) -> set[str]:
+    """Return the paths of the weights that get Muon."""
+    settings = workload.recipe.optimizer.muon
+    if not settings:
         return set()
-    assigned = muon_roles(model, muon)
-    return {path for path, w in model.named_parameters() if w.requires_grad and assigned[roles.plain_name(path)].blocks}
-
-
-class _Echo:
-    """In place of a process group: every peer sends what this rank does."""
-
-    def allreduce(self, *_: Any) -> None:
-        pass
-
-    def all_to_all_single(self, received: Tensor, sent: Tensor, *_: Any) -> None:
-        if received.shape == sent.shape:
-            received.copy_(sent)
-
-    alltoall_base = all_to_all_single  # its name in earlier releases
-
-
-def _axis(size: int) -> Axis:
-    group: Any = _Echo()
-    return Axis(tuple(range(size)), 0, group)
-
-
-class _Flash(torch.autograd.Function):
-    """Keeps what a flash kernel keeps: its inputs, its result, and a number for each head and token."""
-
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        result = query.new_empty(*query.shape[:2], value.shape[2])
-        ctx.save_for_backward(query, key, value, result, query.new_empty(query.shape[:2], dtype=torch.float32))
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        query, key, value, *_ = ctx.saved_tensors
-        return torch.empty_like(query, dtype=torch.float32), torch.empty_like(key), torch.empty_like(value)
-
-
-def _flash(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
-    return _Flash.apply(query, key, value)
+    assigned = muon_roles(model, settings)
+    trained = (path for path, weight in model.named_parameters() if weight.requires_grad)
+    return {path for path in trained if assigned[roles.plain_name(path)].blocks}

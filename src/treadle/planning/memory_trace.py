@@ -1,7 +1,6 @@
 """How memory rises and falls in a forward and a backward pass, seen by running the real modules on fake tensors.
 
-Fake tensors have shapes and no values, so neither the model's size nor the pack's costs anything. Of layers that are
-alike, only one is run.
+Fake tensors have shapes and no values, so neither the model's size nor the pack's costs anything.
 """
 
 import functools
@@ -24,24 +23,25 @@ aten = torch.ops.aten
 
 
 @dataclass
-class Stretch:
-    """Bytes, counted from its start."""
+class Phase:
+    """The memory of one part of a pass, in bytes, counted from the level at its start."""
 
     peak: float = 0
-    end: float = 0
-    lapsing: float = 0  # of `end`, what goes once the last layer has run: autocast's copies of the weights
-    made: float = 0  # all that is allocated, however briefly
+    retained: float = 0  # the level at its end
+    autocast_copies: float = 0  # the part of `retained` that is freed once the last layer has run
+    allocated: float = 0  # all that is allocated, however briefly
 
 
 @dataclass(frozen=True)
 class Trace:
-    """Each has a stretch for all before the layers, one for each layer, and one for the head.
+    """The memory of a forward and a backward pass.
 
-    The weights have gradients already, as in a step's second pack, and neither are counted.
+    Phase 0 of each pass is all that comes before the layers. Each layer has the next phase, and the head the last.
+    The weights have gradients already, as in a step's second pack. Neither weights nor gradients are counted.
     """
 
-    forward: Sequence[Stretch]
-    backward: Sequence[Stretch]
+    forward: Sequence[Phase]
+    backward: Sequence[Phase]
 
 
 def make_fake(model: Model) -> FakeTensorMode:
@@ -50,9 +50,9 @@ def make_fake(model: Model) -> FakeTensorMode:
 
     @functools.cache
     def fake(weight: nn.Parameter) -> nn.Parameter:
-        made = nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.requires_grad)
-        made.grad = torch.empty_like(made) if made.requires_grad else None
-        return made
+        parameter = nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.requires_grad)
+        parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
+        return parameter
 
     with mode:
         for module in model.modules():
@@ -60,105 +60,121 @@ def make_fake(model: Model) -> FakeTensorMode:
     return mode
 
 
-def trace(model: Model, mode: FakeTensorMode, loss: Callable[[], Tensor]) -> Trace:
+def trace_memory(model: Model, mode: FakeTensorMode, loss: Callable[[], Tensor]) -> Trace:
+    """Run `loss` and its backward pass on fake tensors. Of layers that are alike, only one is run."""
     layers = layers_of(model)
-    like = _stand_ins(layers)
+    representative = _representatives(layers)
     head = len(layers) + 1
-    ledger = _Ledger(head, [tensor for w in model.parameters() for tensor in (w, w.grad) if tensor is not None])
-    latest: list[Any] = [None]
+    weights = list(model.parameters())
+    tracker = _AllocationTracker(head, weights + [weight.grad for weight in weights if weight.grad is not None])
+    last_output = None  # a skipped layer passes it on
 
-    def on_gradient(values: Any, place: int) -> None:
-        if (hidden := tree_leaves(values)[0]).requires_grad:
-            hidden.register_hook(lambda _: ledger.begin(ledger.backward, place))
+    def begin_backward_at(values: Any, phase: int) -> None:
+        hidden = tree_leaves(values)[0]
+        if hidden.requires_grad:
+            hidden.register_hook(lambda _: tracker.begin(tracker.backward, phase))
 
-    def run(place: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if like[place] != place:
-            return latest[0]
-        if place == 1:
-            on_gradient((args, kwargs), 0)
-        ledger.begin(ledger.forward, place)
+    def run(phase: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal last_output
+        if representative[phase] != phase:
+            return last_output
+        if phase == 1:
+            begin_backward_at((args, kwargs), 0)
+        tracker.begin(tracker.forward, phase)
         result = forward(*args, **kwargs)
-        on_gradient(result, place)
-        latest[0] = result if place < len(layers) else None
-        if place == len(layers):
-            ledger.begin(ledger.forward, head)
+        begin_backward_at(result, phase)
+        last_output = result if phase < len(layers) else None
+        if phase == len(layers):
+            tracker.begin(tracker.forward, head)
         return result
 
     with ExitStack() as stack:
-        for place, layer in enumerate(layers, 1):
+        for phase, layer in enumerate(layers, 1):
             stack.callback(setattr, layer, "forward", layer.forward)
-            vars(layer)["forward"] = functools.partial(run, place, layer.forward)
-        with torch.random.fork_rng([]), torch.enable_grad(), torch.compiler.set_stance("force_eager"), mode, ledger:
+            vars(layer)["forward"] = functools.partial(run, phase, layer.forward)
+        with torch.random.fork_rng([]), torch.enable_grad(), torch.compiler.set_stance("force_eager"), mode, tracker:
             total = loss()
-            ledger.begin(ledger.backward, head)
+            tracker.begin(tracker.backward, head)
             total.backward()
-    ledger.begin(defaultdict(Stretch), 0)  # whatever is freed later belongs to no stretch
-    return Trace([ledger.forward[place] for place in like], [ledger.backward[place] for place in like])
+    tracker.begin(defaultdict(Phase), 0)  # whatever is freed later belongs to no phase
+    return Trace(
+        [tracker.forward[phase] for phase in representative], [tracker.backward[phase] for phase in representative]
+    )
 
 
-def _stand_ins(layers: nn.ModuleList) -> list[int]:
-    """For each stretch, the one that is run in its place. The first and the last layer may do less than others."""
+def _representatives(layers: nn.ModuleList) -> list[int]:
+    """Return, for each phase, the phase that is run for it. The first and last layer may do less, so both run."""
 
-    def kind(layer: nn.Module) -> object:
-        settings = [(k, v) for m in layer.modules() for k, v in vars(m).items() if isinstance(v, bool | str)]
-        return *settings, *((name, w.shape, w.requires_grad) for name, w in layer.named_parameters())
-
-    first: dict[object, int] = {}
-    ends = (1, len(layers))
-    inner = [place if place in ends else first.setdefault(kind(layer), place) for place, layer in enumerate(layers, 1)]
-    return [0, *inner, len(layers) + 1]
+    first_of_kind: dict[object, int] = {}
+    phases = [0]
+    for phase, layer in enumerate(layers, 1):
+        at_an_end = phase in (1, len(layers))
+        phases.append(phase if at_an_end else first_of_kind.setdefault(_kind_of(layer), phase))
+    return [*phases, len(layers) + 1]
 
 
-class _Ledger(TorchDispatchMode):
-    """Enters each new storage, and its end, in the current stretch."""
+def _kind_of(layer: nn.Module) -> object:
+    """Return a key that is equal for layers with the same settings and the same shapes of weights."""
+    attributes = (item for module in layer.modules() for item in vars(module).items())
+    settings = [(name, value) for name, value in attributes if isinstance(value, bool | str)]
+    weights = [(name, weight.shape, weight.requires_grad) for name, weight in layer.named_parameters()]
+    return *settings, *weights
+
+
+class _AllocationTracker(TorchDispatchMode):
+    """Records each storage that is allocated or freed in the current phase."""
 
     def __init__(self, head: int, known: Sequence[Tensor]) -> None:
         super().__init__()
-        self.forward = defaultdict[int, Stretch](Stretch)
-        self.backward = defaultdict[int, Stretch](Stretch)
-        self._head, self._now, self._place = self.forward[head], self.forward[0], 0
+        self.forward = defaultdict[int, Phase](Phase)
+        self.backward = defaultdict[int, Phase](Phase)
+        self._head = self.forward[head]
+        self._current = self.forward[0]
+        self._index = 0
         self._known = {id(tensor.untyped_storage()) for tensor in known}
 
-    def begin(self, stretches: defaultdict[int, Stretch], place: int) -> None:
-        self._now = stretches[place]
-        self._place = place
+    def begin(self, phases: defaultdict[int, Phase], phase: int) -> None:
+        self._current = phases[phase]
+        self._index = phase
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        if given and not any(isinstance(tensor, FakeTensor) or tensor.is_floating_point() for tensor in given):
+        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if inputs and not any(isinstance(tensor, FakeTensor) or tensor.is_floating_point() for tensor in inputs):
             with _disable_current_modes():  # positions and counts keep their values, since code branches on them
                 return func(*args, **kwargs)
-        result = _ANSWERS.get(func, func)(*args, **kwargs)
+        result = _FAKE_KERNELS.get(func, func)(*args, **kwargs)
         for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, FakeTensor)):
             if id(storage) not in self._known:
                 self._known.add(id(storage))
-                self._now.made += storage.nbytes()
-                self._now.end += storage.nbytes()
-                self._now.peak = max(self._now.peak, self._now.end)
-                weakref.finalize(storage, self._free, id(storage), storage.nbytes(), self._now, self._place)
+                self._current.allocated += storage.nbytes()
+                self._current.retained += storage.nbytes()
+                self._current.peak = max(self._current.peak, self._current.retained)
+                weakref.finalize(storage, self._free, id(storage), storage.nbytes(), self._current, self._index)
         return result
 
-    def _free(self, key: int, size: int, born: Stretch, place: int) -> None:
+    def _free(self, key: int, size: int, allocated_in: Phase, phase: int) -> None:
         self._known.discard(key)
-        if self._now is self._head and born is not self._head and place:
-            born.lapsing += size
+        if self._current is self._head and allocated_in is not self._head and phase:
+            allocated_in.autocast_copies += size
         else:
-            self._now.end -= size
+            self._current.retained -= size
 
 
-def _grouped_product(left: Tensor, right: Tensor, ends: Tensor, *_: Any) -> Tensor:
-    """torch's own rule for its shape insists on bf16."""
-    return left.new_empty((len(ends),) * (right.ndim == 2) + (len(left), right.shape[-1]))
+def _fake_grouped_mm(left: Tensor, right: Tensor, ends: Tensor, *_: Any) -> Tensor:
+    """Return an empty result of the right shape. torch's own fake kernel insists on bf16."""
+    if right.ndim == 2:  # a weight's gradient, one matrix for each group
+        return left.new_empty(len(ends), len(left), right.shape[-1])
+    return left.new_empty(len(left), right.shape[-1])
 
 
 def _even_counts(picked: Tensor, weights: None = None, bins: int = 1) -> Tensor:
-    """Every expert gets its share of the tokens."""
+    """Return the counts of a routing that gives every expert the same share of the tokens."""
     with _disable_current_modes():
         return (torch.arange(bins + 1) * picked.numel() // bins).diff()
 
 
-_ANSWERS: dict[Any, Callable[..., Tensor]] = {
-    aten._grouped_mm.default: _grouped_product,
+_FAKE_KERNELS: dict[Any, Callable[..., Tensor]] = {
+    aten._grouped_mm.default: _fake_grouped_mm,
     aten.bincount.default: _even_counts,
 }

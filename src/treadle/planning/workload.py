@@ -1,4 +1,4 @@
-"""All that decides a run's memory, but for its layout and the settings that save memory."""
+"""What decides a run's memory, apart from its layout and the settings that save memory."""
 
 import math
 from dataclasses import dataclass
@@ -14,26 +14,28 @@ from treadle.recipe.settings import Recipe
 
 @dataclass(frozen=True)
 class RowStats:
-    """The samples' tokens. A sampled answer counts as the longest that it may be."""
+    """The samples' lengths in tokens. A rollout counts as the longest that it may be."""
 
     longest: int
     mean: float
-    deviation: float = 0
+    deviation: float = 0  # the standard deviation
     media: float = 0  # the share of a pack's tokens that may stand for media
-    common: int = 0  # tokens that they all begin with
+    common: int = 0  # the length of the prefix that all samples have in common
 
 
 @dataclass(frozen=True)
-class Load:
+class RankLoad:
     """The most that a rank gets in a step, before `parallel.sequence` slices it."""
 
-    tokens: int  # in a pack
+    tokens: int  # in one pack
     packs: int
-    total: float  # tokens in all of them
+    total_tokens: float  # in all of them
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A run as the planner sees it: no weights, no rows and no ranks."""
+
     recipe: Recipe
     model: SourceModel  # none of its tensors are read
     other: SourceModel | None  # a teacher, or a reference that the recipe names
@@ -48,6 +50,7 @@ class Workload:
 
     @property
     def packable(self) -> bool:
+        """Whether several samples can share a forward pass."""
         return not self.traits.unpackable and self.recipe.kernels.attention != "stock"
 
     @property
@@ -62,48 +65,60 @@ class Workload:
         if not self.needs.reference or self.reference_is_init:
             return None
         lora = self.recipe.lora
+        if self.other:
+            return self.other
         adapters_off_is_base = lora and not lora.modules_to_save and not self.model.adaptation.base_change
-        return self.other or (None if adapters_off_is_base else self.model.bare())
+        return None if adapters_off_is_base else self.model.bare()
 
     @property
-    def family(self) -> int:
-        """The samples that one row gives."""
+    def group_size(self) -> int:
+        """The number of samples that one row gives."""
         return max(self.recipe.objective.samples_in_row, self.needs.family)
 
     @property
-    def family_tokens(self) -> int:
-        """Of the answers to one prompt, if they share it, and else 0."""
-        if not (sampling := self.recipe.objective.sampling) or not (self.shares and self.packable and self.family > 1):
+    def group_tokens(self) -> int:
+        """The tokens of one prompt with all its rollouts, or 0 unless they share the prompt."""
+        sampling = self.recipe.objective.sampling
+        if not sampling or not self.shares or not self.packable or self.group_size <= 1:
             return 0
-        return self.rows.longest + (self.family - 1) * (sampling.max_completion_length + 1)
+        return self.rows.longest + (self.group_size - 1) * (sampling.max_completion_length + 1)
 
     @property
     def sharing_tokens(self) -> int:
-        """A pack of this size gains most of what sharing a prefix can give."""
-        return max(self.family_tokens, 5 * self.rows.common * (self.shares and self.packable))
+        """The pack size that gains most of what prefix sharing can give."""
+        if not self.shares or not self.packable:
+            return 0
+        return max(self.group_tokens, 5 * self.rows.common)
 
     @property
     def bundles(self) -> int:
-        """How many parts of a step can go to different ranks."""
+        """The number of bundles in a step. A bundle is a sample, or samples that must stay in one pack."""
         batch = self.recipe.batch
-        together = self.recipe.objective.samples_in_row
+        bundle_size = self.recipe.objective.samples_in_row
         if batch.tokens:
-            return max(1, int(batch.tokens / self.rows.mean / together))
+            return max(1, int(batch.tokens / self.rows.mean / bundle_size))
         sampling = self.recipe.objective.sampling
         return (batch.rows or 1) * (sampling.num_generations if sampling else 1)
 
-    def load(self, sizes: MeshSizes, capacity: int) -> Load:
+    def rank_load(self, sizes: MeshSizes, micro_tokens: int) -> RankLoad:
+        """Bound what one rank gets in a step, to three standard deviations of the samples' total length."""
         rows = self.rows
-        together = self.recipe.objective.samples_in_row
-        count = math.ceil(self.bundles / (sizes.replicate * sizes.shard))
-        largest = together * rows.longest
-        usual = count * together * rows.mean
-        margin = 3 * together * rows.deviation * math.sqrt(count)
-        if self.family_tokens:
-            usual = min(usual, math.ceil(count / self.family) * self.family_tokens)
-        most = max(largest, min(count * largest, usual + margin))
-        capacity = capacity if self.packable else 1
+        bundle_size = self.recipe.objective.samples_in_row
+        bundles = math.ceil(self.bundles / (sizes.replicate * sizes.shard))
+        largest_bundle = bundle_size * rows.longest
+        expected = bundles * bundle_size * rows.mean
+        margin = 3 * bundle_size * rows.deviation * math.sqrt(bundles)
+        if self.group_tokens:
+            expected = min(expected, math.ceil(bundles / self.group_size) * self.group_tokens)
+        total = max(largest_bundle, min(bundles * largest_bundle, expected + margin))
+
         # The fewest packs are the fullest. A pipeline cuts a step finer, to stay busy.
-        fewest = min(count, max(1, sizes.fewest_packs, math.ceil((usual - margin) / capacity)))
-        tokens = min(capacity, math.ceil(count / fewest) * largest, (most + (fewest - 1) * largest) / fewest)
-        return Load(max(largest, math.ceil(tokens)), min(count, max(fewest, math.ceil(most / capacity))), most)
+        capacity = micro_tokens if self.packable else 1
+        fewest_packs = min(bundles, max(1, sizes.fewest_packs, math.ceil((expected - margin) / capacity)))
+        most_packs = min(bundles, max(fewest_packs, math.ceil(total / capacity)))
+        tokens = min(
+            capacity,
+            math.ceil(bundles / fewest_packs) * largest_bundle,
+            (total + (fewest_packs - 1) * largest_bundle) / fewest_packs,
+        )
+        return RankLoad(max(largest_bundle, math.ceil(tokens)), most_packs, total)

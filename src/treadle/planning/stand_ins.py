@@ -1,0 +1,47 @@
+"""Stand-ins for what a memory trace on one CPU lacks: the other ranks, and a flash attention kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.parallel.mesh import Axis
+
+
+class _EchoGroup:
+    """A process group in which every peer sends what this rank does."""
+
+    def allreduce(self, *_: Any) -> None:
+        pass
+
+    def all_to_all_single(self, received: Tensor, sent: Tensor, *_: Any) -> None:
+        if received.shape == sent.shape:
+            received.copy_(sent)
+
+    alltoall_base = all_to_all_single  # its name in earlier releases of torch
+
+
+def fake_axis(size: int) -> Axis:
+    """Return a mesh axis of this size, as its first rank sees it, whose collectives need no peers."""
+    group: Any = _EchoGroup()
+    return Axis(tuple(range(size)), 0, group)
+
+
+class _FakeFlashAttention(torch.autograd.Function):
+    """Saves what a flash kernel saves: its inputs, its output, and the log-sum-exp of each head and token."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        output = query.new_empty(*query.shape[:2], value.shape[2])
+        ctx.save_for_backward(query, key, value, output, query.new_empty(query.shape[:2], dtype=torch.float32))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        query, key, value, *_ = ctx.saved_tensors
+        return torch.empty_like(query, dtype=torch.float32), torch.empty_like(key), torch.empty_like(value)
+
+
+def fake_flash_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    """Allocate as flash attention does, and compute nothing."""
+    return _FakeFlashAttention.apply(query, key, value)
