@@ -26,6 +26,8 @@ FUNCTIONS = ("objective.rewards", "eval.scorers")
 
 @dataclass
 class Objects:
+    """Stands names in for the rows and functions of a recipe that is given in Python."""
+
     functions: dict[str, Function] = field(default_factory=dict)  # by the names that the recipe has for them
     _rows: dict[str, Any] = field(default_factory=dict)  # by the path that stands in for them
     _files: dict[tuple[str, str], Path] = field(default_factory=dict)  # by that path and the recipe's key
@@ -54,7 +56,7 @@ class Objects:
         return recipe.model_copy(update={"data": recipe.data.model_copy(update=files)})
 
     def name(self, function: Function) -> str:
-        """By its own name, which the metrics show and a resume compares."""
+        """Register a function and return its path. That has its own name, which metrics show and a resume compares."""
         inner: Any = function
         while isinstance(inner, functools.partial):
             inner = inner.func
@@ -65,6 +67,7 @@ class Objects:
         return path
 
     def _plain(self, key: str, value: Any) -> Any:
+        """Return a part of a recipe with paths in place of its rows and functions."""
         if key.removesuffix(".path") in ROWS and _is_rows(value, key):
             path = next((path for path, rows in self._rows.items() if rows is value), f"/<rows {len(self._rows)}>")
             self._rows[path] = value
@@ -84,7 +87,7 @@ def _as_yaml(value: Any, key: str) -> str:
 
 
 def _is_rows(value: Any, key: str) -> bool:
-    """Or else it names files."""
+    """Return whether a value of `data.train` or `data.eval` holds rows, rather than naming files."""
     if hasattr(value, "column_names"):
         if isinstance(value, Mapping):
             raise InputError(f"{key}: give one split of the data set: {', '.join(map(str, value))}")
@@ -93,12 +96,14 @@ def _is_rows(value: Any, key: str) -> bool:
         return True
     if not (isinstance(value, list | tuple) and value and isinstance(value[0], Mapping)):
         return isinstance(value, Iterator)
-    odd = value[0].keys() - DataFile.model_fields.keys()  # one may be a misspelt key
-    return key.endswith(".path") or "path" not in value[0] or len(odd) > 1 or bool(odd & Columns.model_fields.keys())
+    if key.endswith(".path") or "path" not in value[0]:
+        return True
+    unknown_keys = value[0].keys() - DataFile.model_fields.keys()  # a single one may be a misspelt key of a path
+    return len(unknown_keys) > 1 or bool(unknown_keys & Columns.model_fields.keys())
 
 
 def _write(rows: Any, key: str, cache: Path) -> Path:
-    """Named by its contents, so that the same rows are the same file to a resume and to the cache of tokens."""
+    """Write rows to a file that is named by its contents, so that a resume and the token cache know it again."""
     # Arrow's own values are not the rows where a transform, or a column of JSON, stands between.
     columnar = hasattr(rows, "with_format") and rows.format["type"] != "custom" and "Json(" not in str(rows.features)
     try:
@@ -106,11 +111,16 @@ def _write(rows: Any, key: str, cache: Path) -> Path:
         with tempfile.TemporaryDirectory(dir=cache) as folder:
             partial = Path(folder, key.removeprefix("data.") + (".arrow" if columnar else ".jsonl"))
             with partial.open("w+b") as file:
-                _write_arrow(rows, file) if columnar else _write_json(rows, file, key)
+                if columnar:
+                    _write_arrow(rows, file)
+                else:
+                    _write_json(rows, file, key)
                 file.seek(0)
                 path = cache / hashlib.file_digest(file, "sha256").hexdigest()[:32] / partial.name
             path.parent.mkdir(exist_ok=True)
-            return path if path.exists() and path.stat().st_size == partial.stat().st_size else partial.replace(path)
+            if not path.exists() or path.stat().st_size != partial.stat().st_size:
+                partial.replace(path)
+            return path
     except OSError as error:
         raise InputError(f"data.cache: cannot write the rows to {cache}: {error}") from None
 

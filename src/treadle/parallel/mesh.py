@@ -27,6 +27,8 @@ _groups: weakref.WeakKeyDictionary[ProcessGroup, dict[Any, ProcessGroup]] = weak
 
 @dataclass(frozen=True)
 class MeshSizes:
+    """The degree of each kind of parallelism."""
+
     replicate: int = 1
     shard: int = 1
     tensor: int = 1
@@ -36,6 +38,7 @@ class MeshSizes:
 
     @classmethod
     def of(cls, settings: ParallelSettings, processes: int) -> "MeshSizes":
+        """Return the sizes that the settings give with this many processes."""
         if settings.processes not in ("auto", processes):
             raise InputError(f"parallel.processes is {settings.processes}, but the launcher started {processes}")
         try:
@@ -50,17 +53,17 @@ class MeshSizes:
 
     @property
     def weight_shards(self) -> int:
-        """Ranks that split a pack's tokens need the same weights, so they shard them too."""
+        """The ranks that FSDP shards a weight over. Sequence-parallel ranks need the same weights, so they join in."""
         return self.shard * self.sequence
 
     @property
     def expert_shards(self) -> int:
-        """What is left of `weight_shards` for each expert, once the experts are dealt out."""
+        """The ranks that FSDP shards an expert over: what expert parallelism leaves of `weight_shards`."""
         return self.weight_shards // math.gcd(self.weight_shards, self.expert)
 
     @property
     def fewest_packs(self) -> int:
-        """In a step. So many leave each stage of a pipeline idle for at most a fifth of it."""
+        """The fewest micro-batches in a step. They keep the pipeline bubble to at most a fifth of it."""
         return 4 * (self.pipeline - 1)
 
     def __str__(self) -> str:
@@ -81,45 +84,49 @@ class Axis:
 
 
 class Mesh:
-    """With one process it has no groups, and its collectives do nothing."""
+    """This rank's place on each axis of parallelism. With one process, its collectives do nothing."""
 
     def __init__(self, settings: ParallelSettings, device: torch.device) -> None:
         self.device = device
         self.timeout = timedelta(seconds=settings.timeout)
-        self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self.sizes = sizes = MeshSizes.of(settings, self.world)
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.world = dist.get_world_size() if dist.is_initialized() else 1
+        sizes = MeshSizes.of(settings, self.world)
+        self.sizes = sizes
 
         def grid(*middle: int) -> Tensor:
             return torch.arange(self.world).view(sizes.pipeline, *middle, sizes.tensor)
 
         # Small Python values travel between the hosts, without a wait for the device or a short time limit.
         self._hosts = _group((tuple(range(self.world)),), PATIENCE, "gloo") if self.world > 1 else None
-        samples, experts = grid(-1, sizes.sequence), grid(-1, sizes.expert_shards, sizes.expert)
-        self.pipeline = self._axis(samples, 0)
-        self.data = self._axis(samples, 1)
-        self.sequence = self._axis(samples, 2)
-        self.tensor = self._axis(samples, 3)
-        self.expert = self._axis(experts, 3)
-        self.ends = self._axis(samples[sorted({0, sizes.pipeline - 1})], 0)  # the two stages that hold a tied weight
+        dense_grid, expert_grid = grid(-1, sizes.sequence), grid(-1, sizes.expert_shards, sizes.expert)
+        self.pipeline = self._axis(dense_grid, 0)
+        self.data = self._axis(dense_grid, 1)
+        self.sequence = self._axis(dense_grid, 2)
+        self.tensor = self._axis(dense_grid, 3)
+        self.expert = self._axis(expert_grid, 3)
+        self.ends = self._axis(dense_grid[sorted({0, sizes.pipeline - 1})], 0)  # the two stages that hold a tied weight
         if self.pipeline.group:  # NCCL wants every member in a group's first call, which a send would not have
             dist.all_reduce(torch.zeros(1, device=device), group=self.pipeline.group)
-        # FSDP's meshes of (replicate, shard), for experts and for the other weights. None where it has no work.
-        self.dense = self.sparse = None
+        # FSDP's meshes of (replicate, shard), for the dense weights and for the experts. None where it has no work.
+        self.dense: DeviceMesh | None = None
+        self.sparse: DeviceMesh | None = None
         if self.data.size * self.sequence.size > 1 or settings.offload:
             self.dense = self._fsdp(grid(sizes.replicate, sizes.weight_shards))
-            self.sparse = self._fsdp(experts)
+            self.sparse = self._fsdp(expert_grid)
 
     def stage(self) -> Axis:
-        """The ranks of this pipeline stage. All ranks call it."""
+        """Return the ranks of this pipeline stage. All ranks call it."""
         return self._axis(torch.arange(self.world).view(self.sizes.pipeline, -1), 1)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Over all ranks, in place."""
+        """Sum a tensor over all ranks, in place, and return it."""
         if self.world > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def gather(self, value: T) -> list[T]:
+        """Return each rank's value, to every rank. It travels between the hosts, so keep it small."""
         values: list[Any] = [value] * self.world
         if self.world > 1:
             dist.all_gather_object(values, value, group=self._hosts)
@@ -143,14 +150,15 @@ class Mesh:
         return self.gather(result)[0]
 
     def _axis(self, grid: Tensor, dim: int, always: bool = False) -> Axis:
+        """Return this rank's line along a dimension of the grid. A line of one gets a group only if `always`."""
         rows = tuple(tuple(row) for row in grid.movedim(dim, -1).reshape(-1, grid.shape[dim]).tolist())
-        mine = next((row for row in rows if self.rank in row), (self.rank,))
+        own_row = next((row for row in rows if self.rank in row), (self.rank,))
         if len(rows[0]) == 1 and not always:
-            return Axis(mine, 0, None)
-        return Axis(mine, mine.index(self.rank), _group(rows, self.timeout, None))
+            return Axis(own_row, 0, None)
+        return Axis(own_row, own_row.index(self.rank), _group(rows, self.timeout, None))
 
     def _fsdp(self, grid: Tensor) -> DeviceMesh:
-        """Dimensions 1 and 2 of the grid are replicas and shards."""
+        """Return this rank's FSDP mesh, from a grid whose dimensions 1 and 2 are replicas and shards."""
         stage, _, _, *rest = (grid == self.rank).nonzero()[0].tolist()
         ranks = grid[(stage, slice(None), slice(None), *rest)]
         groups: list[Any] = [self._axis(grid, dim, always=True).group for dim in (1, 2)]
@@ -162,8 +170,8 @@ class Mesh:
 def _group(rows: tuple[tuple[int, ...], ...], timeout: timedelta, backend: str | None) -> ProcessGroup:
     """Make a group of each row, and return this rank's."""
     assert dist.group.WORLD is not None
-    known = _groups.setdefault(dist.group.WORLD, {})
+    made = _groups.setdefault(dist.group.WORLD, {})
     key = (rows, timeout, backend)
-    if key not in known:
-        known[key], _ = dist.new_subgroups_by_enumeration(list(map(list, rows)), timeout, backend)
-    return known[key]
+    if key not in made:
+        made[key], _ = dist.new_subgroups_by_enumeration(list(map(list, rows)), timeout, backend)
+    return made[key]

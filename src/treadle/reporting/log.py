@@ -44,23 +44,26 @@ class Log:
         history = self.folder.metrics()
         for row in history:
             self._alarms.see(row)
-        name = (self.folder.overview().get("id") if history else None) or secrets.token_hex(4)
-        self._overview = {"id": name, "total": self.total, "facts": display.facts, "excerpts": overview.excerpts}
+        earlier_id = self.folder.overview().get("id") if history else None
+        run_id = earlier_id or secrets.token_hex(4)
+        self._overview = {"id": run_id, "total": self.total, "facts": display.facts, "excerpts": overview.excerpts}
         self._experts: Tensor | None = None  # [layers, experts], their tokens since the last report
-        self._due = 0.0  # the time of the next report
+        self._next_report = 0.0  # on the monotonic clock
         self._closed = False
         self._warned = False
         done = history[-1]["step"] if history else 0
         settings = shared_settings(recipe.model_dump(mode="json"))
-        tracked = Tracked(self.folder.path, name, recipe.output.project, recipe.output.entity, settings, done)
+        tracked = Tracked(self.folder.path, run_id, recipe.output.project, recipe.output.entity, settings, done)
         self._names = MetricNames(recipe, overview.train_sets, overview.held_out_sets)
         self._trackers = Trackers(recipe.output.trackers, tracked, display.warn)
 
     def count_experts(self, counts: Tensor) -> None:
+        """Add a step's tokens per expert, [layers, experts], to the report's heat map."""
         if counts.numel():
             self._experts = counts + (0 if self._experts is None else self._experts)
 
     def step(self, row: Metrics, completions: Sequence[Mapping[str, Any]]) -> None:
+        """Log one step, and write the report if that is due."""
         try:
             self.folder.append(COMPLETIONS, [{"step": row["step"], **completion} for completion in completions])
             self.folder.append(METRICS, [row])
@@ -69,9 +72,8 @@ class Log:
         self.display.step(row, self.total)
         for warning in self._alarms.see(row):
             self.display.warn(warning)
-        numbers = with_speed(row)
-        self._trackers.send({shared: numbers[name] for name in numbers if (shared := self._names.shared(name))})
-        if row["step"] < self.total and time.monotonic() > self._due:
+        self._trackers.send(self._shareable(with_speed(row)))
+        if row["step"] < self.total and time.monotonic() > self._next_report:
             self._report(running=True)
 
     def close(self, patience: float = PATIENCE) -> None:
@@ -80,6 +82,14 @@ class Log:
             self._closed = True
             self._report(running=False)
         self._trackers.close(patience)
+
+    def _shareable(self, metrics: Metrics) -> Metrics:
+        """Return the metrics that may leave the run folder, under the names that they have outside it."""
+        shareable = {}
+        for name, value in metrics.items():
+            if shared_name := self._names.shared(name):
+                shareable[shared_name] = value
+        return shareable
 
     def _report(self, running: bool) -> None:
         began = time.monotonic()
@@ -94,4 +104,4 @@ class Log:
                 self.display.warn(f"{REPORT} could not be written: {error}. Training goes on.")
             self._warned = True
         # The page of a long run is slow to make, and may take no more than a two-hundredth of the time.
-        self._due = time.monotonic() + max(REFRESH, 200 * (time.monotonic() - began))
+        self._next_report = time.monotonic() + max(REFRESH, 200 * (time.monotonic() - began))

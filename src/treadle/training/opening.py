@@ -47,7 +47,7 @@ class OpenedRun:
     @property
     def logged(self) -> int:
         """The number of steps whose metrics stand."""
-        return self.done - bool(self.unlogged)
+        return self.done - 1 if self.unlogged else self.done
 
     @property
     def changes_set(self) -> bool:
@@ -96,8 +96,9 @@ def open_run(job: Job, mesh: Mesh, display: Display, stack: ExitStack) -> Opened
     unlogged = _unlogged(checkpoint, history)
     digest = inputs.data.held_out_digest
     held_out = HeldOutSet.of(recipe, digest) if digest else None
-    before = Recipe.model_validate(checkpoint.state.inputs.recipe) if checkpoint else None
-    sets = mesh.on_rank0(lambda: SetHistory.read(folder)).continued(done - bool(unlogged), held_out, before, recipe)
+    saved_recipe = Recipe.model_validate(checkpoint.state.inputs.recipe) if checkpoint else None
+    logged = done - 1 if unlogged else done
+    sets = mesh.on_rank0(lambda: SetHistory.read(folder)).continued(logged, held_out, saved_recipe, recipe)
     saved = mesh.on_rank0(lambda: list(saved_steps(folder.checkpoints)))
     best = Best(recipe.eval.best, recipe.eval.patience, sets).recall(history, saved)
 
@@ -106,7 +107,7 @@ def open_run(job: Job, mesh: Mesh, display: Display, stack: ExitStack) -> Opened
         has_work = check_resumable(checkpoint, inputs.record, job.evaluating, best.exhausted) or bool(unlogged)
         inputs = inputs.as_recorded(checkpoint.state.inputs)
     if has_work and not job.evaluating:
-        mesh.on_rank0(lambda: _check_room(folder))
+        mesh.on_rank0(lambda: _check_replaceable(folder))
     return OpenedRun(
         folder=folder,
         mesh=mesh,
@@ -141,14 +142,14 @@ def _unlogged(checkpoint: Checkpoint | None, history: list[Metrics]) -> Finished
     if checkpoint is None or checkpoint.state.unlogged is None:
         return None
     state = checkpoint.state
-    kept = checkpoint.state.unlogged
+    unlogged = checkpoint.state.unlogged
     if history and history[-1]["step"] == state.step:
         return None
-    row = {name: math.nan if value is None else value for name, value in kept["metrics"].items()}
-    return FinishedStep(row, kept["completions"], state.position, saved=True)
+    metrics = {name: math.nan if value is None else value for name, value in unlogged["metrics"].items()}
+    return FinishedStep(metrics, unlogged["completions"], state.position, saved=True)
 
 
-def _check_room(folder: RunFolder) -> None:
+def _check_replaceable(folder: RunFolder) -> None:
     """Refuse now, and not after the training, a file of the user's that the result would have to replace."""
     try:
         for out in (folder.model, folder.tokenizer):

@@ -16,21 +16,22 @@ from treadle.training.job import Job
 
 
 def start(recipe: Recipe, **task: Any) -> None:
+    """Run a job to its end, in this process if it can. `task` has the other fields of `Job`."""
     job = Job(recipe=recipe, **task)
     kind = devices.kind_of(recipe.train.device)
     places = given_places(recipe.parallel, kind)
     restarts = 0 if job.evaluating else recipe.recovery.restarts
     if places:
-        watched = False
+        needs_launcher = False
         if restarts and places[0].rank == 0:
             terminal.say("warning: recovery.restarts is left to whatever started the ranks: torchrun or Slurm")
         restarts = 0
     else:
         places = _own_places(recipe.parallel, kind)
-        # Only from outside can a lone process be started again, or be ended for hanging without the caller's own.
-        watched = bool(restarts or (recipe.recovery.step_timeout and not job.evaluating))
+        # Only a launcher can restart a lone rank, or end one that hangs without ending the caller's process too.
+        needs_launcher = bool(restarts or (recipe.recovery.step_timeout and not job.evaluating))
     MeshSizes.of(recipe.parallel, places[0].world)
-    if len(places) > 1 or watched:
+    if len(places) > 1 or needs_launcher:
         launch("treadle.training.rank", job.model_dump_json(), places, restarts)
         return
     from treadle.training.rank import run_rank  # only now: a launcher has no need of transformers
@@ -50,6 +51,7 @@ def given_places(settings: ParallelSettings, kind: str) -> list[Place]:
 
 
 def _own_places(settings: ParallelSettings, kind: str) -> list[Place]:
+    """Return the ranks that treadle starts on this machine."""
     processes = count_processes(settings, kind)
     MeshSizes.of(settings, processes)
     # On Ascend a given number is trusted, because counting can fail there.
