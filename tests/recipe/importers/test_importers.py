@@ -271,8 +271,10 @@ def test_an_earlier_adapter_describes_itself(imported, tmp_path):
 
 @pytest.mark.parametrize("tool", [LF, V1, AXOLOTL, VEOMNI])
 def test_any_value_of_any_key_gives_a_recipe_or_a_clear_error(foreign, tool, monkeypatch):
-    spellings, close = set(), KeyTracker.close
-    monkeypatch.setattr(KeyTracker, "close", lambda self, ours: (spellings.update(self.known), close(self, ours)))
+    spellings, refuse = set(), KeyTracker.refuse_remaining
+    monkeypatch.setattr(
+        KeyTracker, "refuse_remaining", lambda self, ours: (spellings.update(self.known), refuse(self, ours))
+    )
     starts = [mapping(theirs) for name, theirs, _ in MEANINGS if name == tool]
     for start in starts:
         load_recipe(foreign(tool, start))

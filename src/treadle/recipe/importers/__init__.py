@@ -1,4 +1,4 @@
-"""Other trainers' recipes as ours. This file is all that loads for a recipe of our own."""
+"""Translates other trainers' recipes into treadle's. For a treadle recipe, only this file is loaded."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -7,7 +7,7 @@ Tool = Literal["LLaMA-Factory", "LLaMA-Factory v1", "axolotl", "VeOmni"]
 
 
 def tool_of(tree: Mapping[str, Any]) -> Tool | None:
-    """Whose recipe it is, if not ours."""
+    """Return the trainer that a recipe was written for, or None if it is treadle."""
 
     def has(section: str, *names: str) -> bool:
         return isinstance(tree.get(section), Mapping) and any(name in tree[section] for name in names)

@@ -1,17 +1,18 @@
-"""The kinds of value that other tools' keys take. Each gives the value as we hold it, or raises a ValueError."""
+"""Converters for the values of other tools' keys. Each returns the value as treadle holds it, or raises ValueError."""
 
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-Kind = Callable[[Any], Any]
+Converter = Callable[[Any], Any]
 
 
 def number(value: Any) -> float:
-    """YAML 1.1 reads `2e-5` as text."""
+    """Return a number of 0 or more. It may be given as text, which is how YAML 1.1 reads `2e-5`."""
     with suppress(ValueError, TypeError, OverflowError):
-        if not isinstance(value, bool) and 0 <= (found := float(value)) < 2**63:
+        found = float(value)
+        if not isinstance(value, bool) and 0 <= found < 2**63:
             return int(found) if found.is_integer() else found
     raise ValueError(f"should be a number of 0 or more, not {value!r:.80}")
 
@@ -29,8 +30,10 @@ def count(value: Any) -> int:
 
 
 def limit(value: Any) -> int | None:
-    """A count, of which 0 and -1 mean that there is none."""
-    return None if value in (-1, "-1") else natural(value) or None
+    """Return a count, or None for 0 and -1, which mean no limit."""
+    if value in (-1, "-1"):
+        return None
+    return natural(value) or None
 
 
 def share(value: Any) -> float:
@@ -40,7 +43,8 @@ def share(value: Any) -> float:
 
 
 def flag(value: Any) -> bool:
-    if (found := {"true": True, "false": False, "1": True, "0": False}.get(str(value).lower())) is None:
+    found = {"true": True, "false": False, "1": True, "0": False}.get(str(value).lower())
+    if found is None:
         raise ValueError(f"should be true or false, not {value!r:.80}")
     return found
 
@@ -56,8 +60,10 @@ def texts(value: Any) -> list[str]:
 
 
 def commas(value: Any) -> list[str]:
-    """A list, or text with commas."""
-    if not (found := [part.strip() for item in texts(value) for part in item.split(",") if part.strip()]):
+    """Return the items of a list, or of a text with commas between them."""
+    parts = ",".join(texts(value)).split(",")
+    found = [part.strip() for part in parts if part.strip()]
+    if not found:
         raise ValueError("names nothing")
     return found
 
@@ -70,19 +76,20 @@ def anything(value: Any) -> Any:
     return value
 
 
-def one_of(*same: str, **renamed: Any) -> Kind:
-    """Words that we spell alike, and words with what we make of them. Letter case does not count."""
+def one_of(*same: str, **renamed: Any) -> Converter:
+    """Return a converter that keeps the words in `same` and maps those in `renamed`, in any letter case."""
     known: Mapping[str, Any] = {word: word for word in same} | renamed
 
-    def kind(value: Any) -> Any:
+    def convert(value: Any) -> Any:
         if (word := str(value).lower()) not in known:
             raise ValueError(f"{value!s:.80} is not supported; treadle can import {', '.join(known)}")
         return known[word]
 
-    return kind
+    return convert
 
 
 def rounded_down(ratio: float, steps: int) -> int:
+    """Return `ratio` of the steps, rounded down, ignoring floating-point error."""
     return math.floor(round(ratio * steps, 6))
 
 

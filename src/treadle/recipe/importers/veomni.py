@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, SPEED, KeyRule, KeyTracker
+from treadle.recipe.importers.key_tracker import LOGGING, NO_EFFECT, SPEED, UNSUPPORTED, KeyRule, KeyTracker
 from treadle.recipe.importers.shared import adapters, model_config, sharding, templates, training_arguments
 from treadle.recipe.importers.value_types import (
     commas,
@@ -88,7 +88,7 @@ FIXED = {
     **{f"{LORA}.is_trainable": True, f"{LORA}.bias": "none", "model.ops_implementation.qat_implementation": "none"},
 }
 REFUSED = {
-    LACKING: f"""train.optimizer.muon_lr dpo_config.reference_free model.encoders model.decoders
+    UNSUPPORTED: f"""train.optimizer.muon_lr dpo_config.reference_free model.encoders model.decoders
         {LORA}.share_expert_lora {LORA}.exclude_modules {LORA}.*_pattern data.train_path.schedule.*""",
 }
 APPROXIMATED = {
@@ -116,205 +116,221 @@ DROPPED = {
         {_checkpoint("save_async")} {_checkpoint("save_hf_weights")}""",
     "checkpoints come at the end, and every output.save_every steps": _checkpoint("save_epochs"),
     "VeOmni's trainers do not read it; to evaluate, set data.eval": "data.eval_path train.eval_steps train.eval_epochs",
-    IDLE: f"""{_optimizer("lr_min")} data.train_size data.train_sample train.bsz_warmup_* data.chat_template
+    NO_EFFECT: f"""{_optimizer("lr_min")} data.train_size data.train_sample train.bsz_warmup_* data.chat_template
         data.text_keys train.block_size train.vit_lr train.freeze_vit train.freeze_audio_tower dpo_config""",
 }
 
 
-def translate(ledger: KeyTracker) -> None:
-    ledger.apply(RULES)
-    config = _model(ledger)
-    diffusion = ledger.has(DFACTORY) or "llada" in ledger.settings["model.name"].lower().rpartition("/")[2]
+def translate_veomni(tracker: KeyTracker) -> None:
+    """Translate a recipe of VeOmni or dFactory."""
+    tracker.apply(RULES)
+    config = _model(tracker)
+    diffusion = tracker.has(DFACTORY) or "llada" in tracker.settings["model.name"].lower().rpartition("/")[2]
     if config and diffusion:  # dFactory's config names its own classes, and their settings
-        ledger.approximate("model.config_path", "the config that lies beside the weights is used")
+        tracker.approximate("model.config_path", "the config that lies beside the weights is used")
     elif config:
-        model_config.separate_config(ledger, "model.config_path", config)
-    kinds = one_of("conversation", "plaintext", "dpo", "tokenid")
-    rows = ledger.take("data.data_type", "objective.name", kinds, "conversation")
-    ledger.settings["objective.name"] = "sft"
+        model_config.separate_config(tracker, "model.config_path", config)
+    data_types = one_of("conversation", "plaintext", "dpo", "tokenid")
+    data_type = tracker.take("data.data_type", "objective.name", data_types, "conversation")
+    tracker.settings["objective.name"] = "sft"
     if diffusion:
-        _diffusion(ledger)
-    elif rows == "dpo":
-        _dpo(ledger)
-    _data(ledger, rows, diffusion)
-    if ledger.inside(LORA):
-        _lora(ledger)
-    adapters.reference_without_adapter(ledger)
-    _config_overrides(ledger)
-    _towers(ledger)
-    _steps(ledger, diffusion)
-    _rates(ledger, diffusion)
+        _diffusion(tracker)
+    elif data_type == "dpo":
+        _dpo(tracker)
+    _data(tracker, data_type, diffusion)
+    if tracker.inside(LORA):
+        _lora(tracker)
+    adapters.reference_without_adapter(tracker)
+    _config_overrides(tracker)
+    _towers(tracker)
+    _steps(tracker, diffusion)
+    _optimizer_settings(tracker, diffusion)
 
-    mixed = ledger.take(f"{FSDP}.mixed_precision.enable train.enable_mixed_precision", "train.precision", flag, True)
-    ledger.settings["train.precision"] = "fp32"
+    mixed = tracker.take(f"{FSDP}.mixed_precision.enable train.enable_mixed_precision", "train.precision", flag, True)
+    tracker.settings["train.precision"] = "fp32"
     if mixed:
-        ledger.copy(
-            f"{FSDP}.mixed_precision.param_dtype", "train.precision", dtype, "auto"
-        )  # a CPU may only emulate bf16
-        sharding.reduce_dtype(ledger, f"{FSDP}.mixed_precision.reduce_dtype")
+        # The default is auto and not bf16, which a CPU may only emulate.
+        tracker.copy(f"{FSDP}.mixed_precision.param_dtype", "train.precision", dtype, "auto")
+        sharding.reduce_dtype(tracker, f"{FSDP}.mixed_precision.reduce_dtype")
     splits = (
         "train.accelerator.ulysses_size train.ulysses_parallel_size",
         "train.accelerator.cp_size train.context_parallel_size",
     )
-    if (sequence := math.prod(ledger.take(key, "parallel.sequence", count, 1) for key in splits)) > 1:
-        ledger.settings["parallel.sequence"] = sequence
-    training_arguments.compiling(ledger, "train.torch_compile.enable train.enable_compile")
-    ledger.settings["output.keep"] = None
-    training_arguments.resume(ledger, "train.checkpoint.load_path train.load_checkpoint_path")
-    ledger.fix(FIXED)
-    ledger.settle("refused", REFUSED)
-    ledger.settle("approximated", APPROXIMATED)
-    ledger.settle("dropped", DROPPED)
+    sequence = math.prod(tracker.take(key, "parallel.sequence", count, 1) for key in splits)
+    if sequence > 1:
+        tracker.settings["parallel.sequence"] = sequence
+    training_arguments.torch_compile(tracker, "train.torch_compile.enable train.enable_compile")
+    tracker.settings["output.keep"] = None
+    training_arguments.resume(tracker, "train.checkpoint.load_path train.load_checkpoint_path")
+    tracker.allow_only(FIXED)
+    tracker.mark_remaining("refused", REFUSED)
+    tracker.mark_remaining("approximated", APPROXIMATED)
+    tracker.mark_remaining("dropped", DROPPED)
 
 
-def _model(ledger: KeyTracker) -> str | None:
+def _model(tracker: KeyTracker) -> str | None:
     """Set the model. Return the path of its config, if that is kept apart from the weights."""
-    weights, config = (ledger.take(f"model.{key}_path", "model.name", ledger.path) for key in ("model", "config"))
-    name = ledger.settings["model.name"] = weights or (config or "").removesuffix("/config.json")
+    weights = tracker.take("model.model_path", "model.name", tracker.path)
+    config = tracker.take("model.config_path", "model.name", tracker.path)
+    name = weights or (config or "").removesuffix("/config.json")
+    tracker.settings["model.name"] = name
     if not name:
-        ledger.refuse("model.model_path", "is required", "model.name")
+        tracker.refuse("model.model_path", "is required", "model.name")
     elif not weights:
-        ledger.settings["model.init_seed"] = ledger.settings["train.seed"]
-    if ledger.take("model.tokenizer_path", "model.name", ledger.path, name) != name:
-        ledger.refuse("model.tokenizer_path", "treadle takes the tokenizer from the model's folder; copy it there")
+        tracker.settings["model.init_seed"] = tracker.settings["train.seed"]
+    if tracker.take("model.tokenizer_path", "model.name", tracker.path, name) != name:
+        tracker.refuse("model.tokenizer_path", "treadle takes the tokenizer from the model's folder; copy it there")
     return config if weights and config not in (None, weights, f"{weights}/config.json") else None
 
 
-def _config_overrides(ledger: KeyTracker) -> None:
-    """VeOmni builds DPO's reference without them."""
-    reference = {"name": ledger.settings["model.name"], "config": ledger.settings.get("model.config", {})}
-    overrides = model_config.overrides(ledger, "model.model_config")
-    if overrides and ledger.settings["objective.name"] in adapters.WITH_REFERENCE:
-        ledger.settings["objective.reference"] = reference
+def _config_overrides(tracker: KeyTracker) -> None:
+    """Import the overrides of the model's config. VeOmni builds DPO's reference without them."""
+    reference = {"name": tracker.settings["model.name"], "config": tracker.settings.get("model.config", {})}
+    overrides = model_config.overrides(tracker, "model.model_config")
+    if overrides and tracker.settings["objective.name"] in adapters.WITH_REFERENCE:
+        tracker.settings["objective.reference"] = reference
 
 
-def _diffusion(ledger: KeyTracker) -> None:
-    ledger.tool = "dFactory"
-    ledger.settings |= {"objective.name": "diffusion", "objective.fill": "max_length", "objective.block_size": None}
-    ledger.apply(DIFFUSION)
-    if ledger.take("train.block_diffusion_mode", "objective.block_size", flag):
-        ledger.copy("train.block_size", "objective.block_size", count, 32)
-        if ledger.settings["objective.shift"]:
-            ledger.approximate("train.same_token_labels", "a block's first token is read from the clean copy")
-    ledger.settings["objective.normalisation"] = "sample"
-    if ledger.take("train.micro_batch_size", "objective.normalisation", count, 1) > 1:
-        ledger.approximate("train.micro_batch_size", "the loss is a mean over samples, as with a micro batch of 1")
+def _diffusion(tracker: KeyTracker) -> None:
+    tracker.tool = "dFactory"
+    tracker.settings |= {"objective.name": "diffusion", "objective.fill": "max_length", "objective.block_size": None}
+    tracker.apply(DIFFUSION)
+    if tracker.take("train.block_diffusion_mode", "objective.block_size", flag):
+        tracker.copy("train.block_size", "objective.block_size", count, 32)
+        if tracker.settings["objective.shift"]:
+            tracker.approximate("train.same_token_labels", "a block's first token is read from the clean copy")
+    tracker.settings["objective.normalisation"] = "sample"
+    if tracker.take("train.micro_batch_size", "objective.normalisation", count, 1) > 1:
+        tracker.approximate("train.micro_batch_size", "the loss is a mean over samples, as with a micro-batch of 1")
 
 
-def _dpo(ledger: KeyTracker) -> None:
-    ledger.apply(DPO)
-    ipo = ledger.settings["objective.name"] == "ipo"
-    if ledger.take("dpo_config.average_log_prob", "objective.name", flag, False) != ipo:
-        ledger.refuse(
+def _dpo(tracker: KeyTracker) -> None:
+    tracker.apply(DPO)
+    ipo = tracker.settings["objective.name"] == "ipo"
+    if tracker.take("dpo_config.average_log_prob", "objective.name", flag, False) != ipo:
+        tracker.refuse(
             "dpo_config.average_log_prob", "treadle averages over an answer's tokens with ipo, and sums with dpo"
         )
 
 
-def _data(ledger: KeyTracker, rows: str, diffusion: bool) -> None:
+def _data(tracker: KeyTracker, data_type: str, diffusion: bool) -> None:
     key = "data.train_path"
-    paths = ledger.require(key, "data.train", commas, [""])
+    paths = tracker.require(key, "data.train", commas, [""])
     weights = []
     if paths[0].endswith((".yaml", ".yml")):
-        if not ledger.include(key, "data.train"):
-            ledger.refuse(key, f"there is no file {paths[0]}")
-        paths = ledger.take(f"{key}.sources", "data.train", texts, [])
-        weights = ledger.take(f"{key}.schedule.0.weights", "data.train", numbers, [1] * len(paths))
+        if not tracker.include(key, "data.train"):
+            tracker.refuse(key, f"there is no file {paths[0]}")
+        paths = tracker.take(f"{key}.sources", "data.train", texts, [])
+        weights = tracker.take(f"{key}.schedule.0.weights", "data.train", numbers, [1] * len(paths))
         if len(weights) != len(paths):
-            ledger.refuse(f"{key}.schedule.0.weights", "needs one number for each source")
-    files: list[dict[str, Any]] = [{"path": ledger.find(path) or path} for path in paths]
+            tracker.refuse(f"{key}.schedule.0.weights", "needs one number for each source")
+    files: list[dict[str, Any]] = [{"path": tracker.find(path) or path} for path in paths]
     for file, weight in zip(files, weights, strict=False):
         file["weight"] = weight
-    ledger.settings["data.train"] = [file for file in files if file.get("weight") != 0]
-    ledger.copy("data.datasets_type", "data.stream", one_of(mapping=None, iterable=True))
+    tracker.settings["data.train"] = [file for file in files if file.get("weight") != 0]
+    tracker.copy("data.datasets_type", "data.stream", one_of(mapping=None, iterable=True))
 
-    if rows == "plaintext":
-        ledger.settings["data.columns"] = {"text": ledger.take("data.text_keys", "data.columns", text, "content_split")}
-    elif rows == "conversation" and (column := ledger.take("data.text_keys", "data.columns", text)):
-        ledger.settings["data.columns"] = {"messages": column}
-    ledger.settings["data.overlong"] = "keep_end" if rows in ("conversation", "dpo") and not diffusion else "truncate"
-    if rows in ("conversation", "dpo") and not diffusion:
+    if data_type == "plaintext":
+        tracker.settings["data.columns"] = {
+            "text": tracker.take("data.text_keys", "data.columns", text, "content_split")
+        }
+    elif data_type == "conversation" and (column := tracker.take("data.text_keys", "data.columns", text)):
+        tracker.settings["data.columns"] = {"messages": column}
+    tracker.settings["data.overlong"] = (
+        "keep_end" if data_type in ("conversation", "dpo") and not diffusion else "truncate"
+    )
+    if data_type in ("conversation", "dpo") and not diffusion:
         key = "data.chat_template"
-        if (name := ledger.take(key, key, text, "default")) not in ("tokenizer", "gpt_oss"):
-            templates.choose(ledger, key, name)
-        ledger.approximate(key, "the assistant's header is not supervised")
+        name = tracker.take(key, key, text, "default")
+        if name not in ("tokenizer", "gpt_oss"):
+            templates.choose(tracker, key, name)
+        tracker.approximate(key, "the assistant's header is not supervised")
 
 
-def _lora(ledger: KeyTracker) -> None:
-    ledger.apply(ADAPTER)
-    adapters.dropout(ledger, f"{LORA}.dropout {LORA}.lora_dropout")
-    modules = adapters.targets(ledger, f"{LORA}.lora_modules {LORA}.target_modules")
-    ledger.settings["lora.targets"] = modules + adapters.experts(ledger, f"{LORA}.target_parameters")
-    adapters.go_on_from(ledger, f"{LORA}.lora_adapter")
+def _lora(tracker: KeyTracker) -> None:
+    tracker.apply(ADAPTER)
+    adapters.dropout(tracker, f"{LORA}.dropout {LORA}.lora_dropout")
+    modules = adapters.targets(tracker, f"{LORA}.lora_modules {LORA}.target_modules")
+    tracker.settings["lora.targets"] = modules + adapters.experts(tracker, f"{LORA}.target_parameters")
+    adapters.init_from(tracker, f"{LORA}.lora_adapter")
 
 
-def _towers(ledger: KeyTracker) -> None:
+def _towers(tracker: KeyTracker) -> None:
     frozen = []
-    if not ledger.inside(LORA):  # with LoRA, VeOmni lets the targets alone decide
-        omni = "omni" in ledger.settings["model.name"].lower().rpartition("/")[2]
-        if ledger.take("train.freeze_vit", "towers.freeze", flag):
+    if not tracker.inside(LORA):  # with LoRA, VeOmni lets the targets alone decide
+        omni = "omni" in tracker.settings["model.name"].lower().rpartition("/")[2]
+        if tracker.take("train.freeze_vit", "towers.freeze", flag):
             frozen += ["vision"] if omni else ["vision", "projector"]  # an Omni model's merger still trains
-        if ledger.take("train.freeze_audio_tower", "towers.freeze", flag):
+        if tracker.take("train.freeze_audio_tower", "towers.freeze", flag):
             frozen += ["audio"]
     if frozen:
-        ledger.settings["towers.freeze"] = frozen
+        tracker.settings["towers.freeze"] = frozen
     if "vision" not in frozen:
-        sees = templates.MEDIA.search(str(ledger.given.get("data.chat_template"))) or ledger.inside("data.mm_configs")
-        ledger.copy("train.vit_lr", "towers.lr", number, 1e-6 if sees and not ledger.inside(LORA) else None)
+        has_vision = templates.MEDIA.search(str(tracker.given.get("data.chat_template"))) or tracker.inside(
+            "data.mm_configs"
+        )
+        tracker.copy("train.vit_lr", "towers.lr", number, 1e-6 if has_vision and not tracker.inside(LORA) else None)
 
 
-def _steps(ledger: KeyTracker, diffusion: bool) -> None:
-    """With packing or a stream, an epoch is a number of steps that the recipe gives, and not a pass over the rows."""
-    flat = [ledger.take(key, "batch.tokens", flag) for key in ("train.rmpad", "train.rmpad_with_pos_ids")]
-    older = any(on is not None for on in flat) or (ledger.has("train.lr") and not ledger.has("train.dyn_bsz"))
-    packed = ledger.take("train.dyn_bsz", "batch.tokens", flag, True) and (any(flat) or not older)
+def _steps(tracker: KeyTracker, diffusion: bool) -> None:
+    """Set the batch size and the run's length.
+
+    With packing or a stream, an epoch is a number of steps that the recipe gives, and not a pass over the rows.
+    """
+    rmpad = [tracker.take(key, "batch.tokens", flag) for key in ("train.rmpad", "train.rmpad_with_pos_ids")]
+    flat_layout = any(on is not None for on in rmpad) or (tracker.has("train.lr") and not tracker.has("train.dyn_bsz"))
+    packed = tracker.take("train.dyn_bsz", "batch.tokens", flag, True) and (any(rmpad) or not flat_layout)
     if packed and diffusion:
-        ledger.refuse("train.dyn_bsz", "dFactory's rows all have one length; set it to false")
+        tracker.refuse("train.dyn_bsz", "dFactory's rows all have one length; set it to false")
     ours = "batch.tokens" if packed else "batch.rows"
-    length = ledger.settings["data.max_length"]
-    micro = ledger.take("train.micro_batch_size", ours, count, 1)
-    size = ledger.take("train.global_batch_size", ours, count, micro)
-    if not ledger.has("train.global_batch_size"):
-        training_arguments.one_device(ledger, "train.micro_batch_size", ours)
-    ledger.settings[ours] = size * (length if packed else 1)
+    length = tracker.settings["data.max_length"]
+    micro = tracker.take("train.micro_batch_size", ours, count, 1)
+    size = tracker.take("train.global_batch_size", ours, count, micro)
+    if not tracker.has("train.global_batch_size"):
+        training_arguments.note_one_device(tracker, "train.micro_batch_size", ours)
+    tracker.settings[ours] = size * (length if packed else 1)
 
-    cap = ledger.take("train.max_steps", "train.steps", limit)
+    max_steps = tracker.take("train.max_steps", "train.steps", limit)
     if packed:
-        ratio = ledger.take("train.bsz_warmup_ratio", "batch.warmup", number, 0)
-        tokens = ledger.take("data.train_size", "train.steps", count, 10_000_000)
-        epoch = min(math.ceil(tokens * (1 + ratio / 2) / (size * length)), cap or math.inf)
+        ratio = tracker.take("train.bsz_warmup_ratio", "batch.warmup", number, 0)
+        tokens = tracker.take("data.train_size", "train.steps", count, 10_000_000)
+        epoch = min(math.ceil(tokens * (1 + ratio / 2) / (size * length)), max_steps or math.inf)
         if warmup := rounded_down(ratio, int(epoch)):
-            first = ledger.take("train.bsz_warmup_init_mbtoken", "batch.warmup_from", count, 200) * size // micro
-            ledger.settings |= {"batch.warmup": warmup, "batch.warmup_from": min(first, size * length)}
-    elif ledger.settings.get("data.stream"):
-        epoch = min(math.ceil(ledger.take("data.train_sample", "train.steps", count, 10_000) / size), cap or math.inf)
-    elif epoch := cap:
-        ledger.approximate(
+            first = tracker.take("train.bsz_warmup_init_mbtoken", "batch.warmup_from", count, 200) * size // micro
+            tracker.settings |= {"batch.warmup": warmup, "batch.warmup_from": min(first, size * length)}
+    elif tracker.settings.get("data.stream"):
+        epoch = min(
+            math.ceil(tracker.take("data.train_sample", "train.steps", count, 10_000) / size), max_steps or math.inf
+        )
+    elif max_steps:
+        epoch = max_steps
+        tracker.approximate(
             "train.max_steps", "each epoch is taken to have this many steps, even if the rows make fewer"
         )
     else:
-        ledger.copy("train.num_train_epochs", "train.epochs", count, 1)
-        ledger.approximate("train.num_train_epochs", "an epoch's last step is kept, though it may be short")
+        tracker.copy("train.num_train_epochs", "train.epochs", count, 1)
+        tracker.approximate("train.num_train_epochs", "an epoch's last step is kept, though it may be short")
         return
-    ledger.settings["train.steps"] = epoch * ledger.take("train.num_train_epochs", "train.steps", count, 1)
+    tracker.settings["train.steps"] = epoch * tracker.take("train.num_train_epochs", "train.steps", count, 1)
 
 
-def _rates(ledger: KeyTracker, diffusion: bool) -> None:
+def _optimizer_settings(tracker: KeyTracker, diffusion: bool) -> None:
     key = "train.optimizer.type train.optimizer"
-    if ledger.copy(key, "optimizer.name", one_of("adamw", "muon", anyprecision_adamw="adamw"), "adamw") == "muon":
-        training_arguments.muon(ledger, key)
-        ledger.copy("train.optimizer.muon_momentum", "optimizer.muon.momentum", share)
-        ledger.copy("train.optimizer.muon_nesterov", "optimizer.muon.nesterov", flag)
-    elif "anyprecision_adamw" in map(ledger.given.get, key.split()):
-        ledger.approximate(key, "plain AdamW, whose state takes more memory; optimizer.bits=8 saves it")
-    usual = {"train.beta1": 0.9, "train.beta2": 0.999 if diffusion else 0.95}
-    betas = [ledger.take(key, "optimizer.betas", number, default) for key, default in usual.items()]
-    ledger.copy("train.optimizer.betas", "optimizer.betas", numbers, betas)
-    if ledger.settings["optimizer.weight_decay"]:
-        ledger.approximate(_optimizer("weight_decay"), "treadle spares biases and norm weights, and nothing else")
-    if ledger.settings["optimizer.schedule"] == "cosine":
-        ledger.copy(_optimizer("lr_min"), "optimizer.min_lr", number, min(1e-7, ledger.settings["optimizer.lr"]))
-    ratio = ledger.copy(_optimizer("lr_warmup_ratio"), "optimizer.warmup", share, 0)
-    if steps := ledger.settings.get("train.steps"):
-        ledger.settings["optimizer.warmup"] = rounded_down(ratio, steps)
+    if tracker.copy(key, "optimizer.name", one_of("adamw", "muon", anyprecision_adamw="adamw"), "adamw") == "muon":
+        training_arguments.muon(tracker, key)
+        tracker.copy("train.optimizer.muon_momentum", "optimizer.muon.momentum", share)
+        tracker.copy("train.optimizer.muon_nesterov", "optimizer.muon.nesterov", flag)
+    elif "anyprecision_adamw" in map(tracker.given.get, key.split()):
+        tracker.approximate(key, "plain AdamW, whose state takes more memory; optimizer.bits=8 saves it")
+    defaults = {"train.beta1": 0.9, "train.beta2": 0.999 if diffusion else 0.95}
+    betas = [tracker.take(key, "optimizer.betas", number, default) for key, default in defaults.items()]
+    tracker.copy("train.optimizer.betas", "optimizer.betas", numbers, betas)
+    if tracker.settings["optimizer.weight_decay"]:
+        tracker.approximate(_optimizer("weight_decay"), "treadle spares biases and norm weights, and nothing else")
+    if tracker.settings["optimizer.schedule"] == "cosine":
+        tracker.copy(_optimizer("lr_min"), "optimizer.min_lr", number, min(1e-7, tracker.settings["optimizer.lr"]))
+    ratio = tracker.copy(_optimizer("lr_warmup_ratio"), "optimizer.warmup", share, 0)
+    if steps := tracker.settings.get("train.steps"):
+        tracker.settings["optimizer.warmup"] = rounded_down(ratio, steps)
     elif ratio:
-        ledger.approximate(_optimizer("lr_warmup_ratio"), "its steps are rounded up, not down")
+        tracker.approximate(_optimizer("lr_warmup_ratio"), "its steps are rounded up, not down")

@@ -2,13 +2,13 @@
 
 import math
 
-from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, SPEED, KeyRule, KeyTracker
+from treadle.recipe.importers.key_tracker import LOGGING, NO_EFFECT, SPEED, UNSUPPORTED, KeyRule, KeyTracker
 from treadle.recipe.importers.value_types import anything, count, flag, limit, natural, number, one_of, text, texts
 
 RULES = (
     *(
-        KeyRule(f"trl.{name} trl.generation_kwargs.{name}", f"objective.{name}", kind, default)
-        for name, kind, default in (
+        KeyRule(f"trl.{name} trl.generation_kwargs.{name}", f"objective.{name}", convert, default)
+        for name, convert, default in (
             ("temperature", number, 1.0),
             ("top_p", number, None),
             ("top_k", limit, None),
@@ -17,8 +17,8 @@ RULES = (
         )
     ),
     *(
-        KeyRule(f"trl.{name}", f"objective.{name}", kind, default)
-        for name, kind, default in (
+        KeyRule(f"trl.{name}", f"objective.{name}", convert, default)
+        for name, convert, default in (
             ("reward_weights", anything, None),
             ("reward_num_workers", count, None),
             ("num_generations", count, 8),
@@ -41,67 +41,70 @@ RULES = (
 )
 CORRECTIONS = one_of("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 REFUSED = {
-    LACKING: "trl.rollout_func trl.sync_ref_model trl.generation_kwargs trl.vllm_guided_decoding_regex",
+    UNSUPPORTED: "trl.rollout_func trl.sync_ref_model trl.generation_kwargs trl.vllm_guided_decoding_regex",
 }
 DROPPED = {
     "treadle samples by itself; to use a vLLM server, set sampler.url": """trl.use_vllm trl.vllm_mode trl.vllm_server_*
         trl.vllm_lora_sync trl.vllm_enable_sleep_mode vllm""",
     SPEED: "trl.streaming_partial_batch trl.streaming_min_groups trl.use_liger_loss",
     LOGGING: "trl.log_completions trl.num_completions_to_print",
-    IDLE: """trl.ref_model_mixup_alpha trl.ref_model_sync_steps trl.prefetch_depth trl.vllm_sync_interval
+    NO_EFFECT: """trl.ref_model_mixup_alpha trl.ref_model_sync_steps trl.prefetch_depth trl.vllm_sync_interval
         trl.vllm_importance_sampling_mode trl.vllm_importance_sampling_cap""",
 }
 
 
-def translate(ledger: KeyTracker, completions: int) -> None:
-    """`completions` is the size of axolotl's batch."""
-    ledger.apply(RULES)
-    gdpo = "normalize_then_sum" if str(ledger.given["rl"]).lower() == "gdpo" else None
-    ledger.copy("trl.multi_objective_aggregation", "objective.multi_objective_aggregation", text, gdpo)
-    rewards = ledger.require("trl.reward_funcs", "objective.rewards", texts, [])
-    ledger.settings["objective.rewards"] = [_function(ledger, name) for name in rewards]
+def translate_grpo(tracker: KeyTracker, completions: int) -> None:
+    """Import the GRPO settings. `completions` is axolotl's batch size, which counts completions."""
+    tracker.apply(RULES)
+    gdpo = "normalize_then_sum" if str(tracker.given["rl"]).lower() == "gdpo" else None
+    tracker.copy("trl.multi_objective_aggregation", "objective.multi_objective_aggregation", text, gdpo)
+    rewards = tracker.require("trl.reward_funcs", "objective.rewards", texts, [])
+    tracker.settings["objective.rewards"] = [_function(tracker, name) for name in rewards]
 
-    group = ledger.settings["objective.num_generations"]
-    ledger.settings["batch.rows"] = math.ceil(completions / group)
+    group = tracker.settings["objective.num_generations"]
+    tracker.settings["batch.rows"] = math.ceil(completions / group)
     if completions % group:
-        ledger.approximate("trl.num_generations", f"a step's {completions} completions are rounded up to whole groups")
-    if ledger.take("trl.generation_batch_size", "batch.rows", count, completions) != completions:
-        ledger.approximate("trl.generation_batch_size", "each step has a batch of its own, sampled for it")
+        tracker.approximate("trl.num_generations", f"a step's {completions} completions are rounded up to whole groups")
+    if tracker.take("trl.generation_batch_size", "batch.rows", count, completions) != completions:
+        tracker.approximate("trl.generation_batch_size", "each step has a batch of its own, sampled for it")
     # sequence_len limits the prompt there, and data.max_length the whole sample here.
-    ledger.settings["data.max_length"] += ledger.settings["objective.max_completion_length"]
-    if ledger.settings.get("objective.replay_buffer_size"):
-        ledger.approximate("trl.replay_buffer_size", "a kept group expires after objective.replay_max_age batches")
-    _staleness(ledger)
-    _correction(ledger)
-    ledger.fix({"trl.replay_recompute_logps": True})
-    ledger.settle("refused", REFUSED)
-    ledger.settle("dropped", DROPPED)
+    tracker.settings["data.max_length"] += tracker.settings["objective.max_completion_length"]
+    if tracker.settings.get("objective.replay_buffer_size"):
+        tracker.approximate("trl.replay_buffer_size", "a kept group expires after objective.replay_max_age batches")
+    _staleness(tracker)
+    _correction(tracker)
+    tracker.allow_only({"trl.replay_recompute_logps": True})
+    tracker.mark_remaining("refused", REFUSED)
+    tracker.mark_remaining("dropped", DROPPED)
 
 
-def _function(ledger: KeyTracker, name: str) -> str:
-    """axolotl imports `module.function` from the working directory."""
+def _function(tracker: KeyTracker, name: str) -> str:
+    """Return the import path of a reward function. axolotl imports `module.function` from the working directory."""
     module, _, function = name.rpartition(".")
     if not module or not all(part.isidentifier() for part in name.split(".")):
-        ledger.refuse("trl.reward_funcs", f"{name} is not module.function, and reward models are not supported")
-    return f"{ledger.find(module.replace('.', '/') + '.py') or module}:{function}"
+        tracker.refuse("trl.reward_funcs", f"{name} is not module.function, and reward models are not supported")
+    return f"{tracker.find(module.replace('.', '/') + '.py') or module}:{function}"
 
 
-def _staleness(ledger: KeyTracker) -> None:
+def _staleness(tracker: KeyTracker) -> None:
     ours = "objective.max_staleness"
-    ahead, produced = (ledger.take(f"trl.{name}", ours, flag) for name in ("async_prefetch", "use_data_producer"))
-    depth = ledger.take("trl.prefetch_depth", ours, count, 1) if ahead else 0
-    interval = ledger.copy("trl.vllm_sync_interval", "objective.sync_interval", count, 1) if ahead or produced else 1
-    ledger.settings[ours] = depth + interval - 1
+    prefetches = tracker.take("trl.async_prefetch", ours, flag)
+    has_producer = tracker.take("trl.use_data_producer", ours, flag)
+    depth = tracker.take("trl.prefetch_depth", ours, count, 1) if prefetches else 0
+    interval = (
+        tracker.copy("trl.vllm_sync_interval", "objective.sync_interval", count, 1) if prefetches or has_producer else 1
+    )
+    tracker.settings[ours] = depth + interval - 1
 
 
-def _correction(ledger: KeyTracker) -> None:
+def _correction(tracker: KeyTracker) -> None:
     key = "trl.vllm_importance_sampling"
-    if not ledger.take(f"{key}_correction", "objective.correction", flag, True):
-        ledger.settings["objective.correction"] = "none"
+    if not tracker.take(f"{key}_correction", "objective.correction", flag, True):
+        tracker.settings["objective.correction"] = "none"
         return
-    mode = ledger.copy(f"{key}_mode", "objective.correction", CORRECTIONS, "token_truncate")
-    cap = ledger.copy(f"{key}_cap", "objective.correction_high", number, 3.0)
+    mode = tracker.copy(f"{key}_mode", "objective.correction", CORRECTIONS, "token_truncate")
+    cap = tracker.copy(f"{key}_cap", "objective.correction_high", number, 3.0)
     if mode.endswith("mask"):
-        ledger.approximate(f"{key}_mode", "a weight above the cap becomes 0, not 1 / cap")
+        tracker.approximate(f"{key}_mode", "a weight above the cap becomes 0, not 1 / cap")
     elif cap:
-        ledger.settings["objective.correction_low"] = 1 / cap
+        tracker.settings["objective.correction_low"] = 1 / cap

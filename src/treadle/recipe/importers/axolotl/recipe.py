@@ -1,10 +1,11 @@
 """axolotl's recipes."""
 
+import math
 import re
 
-from treadle.recipe.importers.axolotl import data as axolotl_data
-from treadle.recipe.importers.axolotl import grpo as axolotl_grpo
-from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, OFF, SPEED, KeyRule, KeyTracker
+from treadle.recipe.importers.axolotl.data import translate_data
+from treadle.recipe.importers.axolotl.grpo import translate_grpo
+from treadle.recipe.importers.key_tracker import LOGGING, NO_EFFECT, OFF, SPEED, UNSUPPORTED, KeyRule, KeyTracker
 from treadle.recipe.importers.shared import adapters, model_config, sharding, training_arguments
 from treadle.recipe.importers.value_types import count, flag, natural, number, one_of, rounded_down, share, text, texts
 
@@ -47,8 +48,8 @@ HARMLESS_PLUGINS = ("cut_cross_entropy", "liger", "kernels", "expert_parallel", 
 
 FIXED = {"peft_init_lora_weights": True, "pretrain_multipack_attn": True, "rpo_alpha": 0}
 REFUSED = {
-    LACKING: """qat ebft quantization quantize_moe_experts relora relora_* jagged_restart_* lisa_* diffusion diffusion_*
-        reward_model process_reward_model num_labels center_rewards_coefficient use_eaft gptq peft
+    UNSUPPORTED: """qat ebft quantization quantize_moe_experts relora relora_* jagged_restart_* lisa_* diffusion
+        diffusion_* reward_model process_reward_model num_labels center_rewards_coefficient use_eaft gptq peft
         peft_layers_to_transform peft_layer_replication peft_trainable_token_indices lora_rank_pattern trainer_cls
         lora_alpha_pattern lr_groups embedding_lr embedding_lr_scale lr_quadratic_warmup cosine_constant_lr_ratio
         dpo_use_weighting dpo_loss_weights dpo_norm_loss
@@ -88,7 +89,7 @@ DROPPED = {
     "axolotl does not read it either": "max_prompt_len",
     "axolotl adds it to no row; to train with a system message, set data.system": "default_system_message",
     "the same command again always resumes treadle's own run": "auto_resume_from_checkpoints",
-    IDLE: """lora_r lora_alpha lora_dropout lora_target_modules lora_target_linear lora_target_parameters rl_beta
+    NO_EFFECT: """lora_r lora_alpha lora_dropout lora_target_modules lora_target_linear lora_target_parameters rl_beta
         lora_modules_to_save peft_use_rslora peft_use_dora loraplus_lr_ratio orpo_alpha simpo_gamma dpo_loss_type
         dpo_label_smoothing kto_desirable_weight kto_undesirable_weight precompute_ref_log_probs cosine_min_lr_ratio
         eaft_* train_on_inputs sample_packing chat_template chat_template_jinja saves_per_epoch evals_per_epoch trl vllm
@@ -96,145 +97,162 @@ DROPPED = {
 }
 
 
-def translate(ledger: KeyTracker) -> None:
-    sharding.deepspeed(ledger)
-    ledger.settings["model.name"] = ledger.require("base_model", "model.name", ledger.path, "")
+def translate_axolotl(tracker: KeyTracker) -> None:
+    """Translate a recipe of axolotl."""
+    sharding.deepspeed(tracker)
+    tracker.settings["model.name"] = tracker.require("base_model", "model.name", tracker.path, "")
     for key in ("base_model_config", "tokenizer_config"):
-        if ledger.given.get(key) == ledger.given.get("base_model"):
-            ledger.drop(key, "treadle does the same")
-    ledger.settings["optimizer.lr"] = ledger.require(training_arguments.RATE, "optimizer.lr", number, 0)
-    name = _objective(ledger)
-    ledger.apply(RULES)
+        if tracker.given.get(key) == tracker.given.get("base_model"):
+            tracker.drop(key, "treadle does the same")
+    tracker.settings["optimizer.lr"] = tracker.require(training_arguments.RATE, "optimizer.lr", number, 0)
+    name = _objective(tracker)
+    tracker.apply(RULES)
     for key in ("model_config", "overrides_of_model_config"):
-        model_config.overrides(ledger, key)
+        model_config.overrides(tracker, key)
     for key in ("model_type", "type_of_model"):
-        if str(ledger.given.get(key)).endswith("Classification"):
-            ledger.refuse(key, "treadle trains language models; remove it to train this one as such")
-    axolotl_data.translate(ledger)
-    if adapter := ledger.take("adapter", "lora", one_of("lora", "qlora")):
-        _lora(ledger, adapter)
-    _unfrozen(ledger)
+        if str(tracker.given.get(key)).endswith("Classification"):
+            tracker.refuse(key, "treadle trains language models; remove it to train this one as such")
+    translate_data(tracker)
+    if adapter := tracker.take("adapter", "lora", one_of("lora", "qlora")):
+        _lora(tracker, adapter)
+    _unfrozen(tracker)
 
-    steps = training_arguments.duration(ledger, "num_epochs", 1)
-    packed = name in ("sft", "dft") and ledger.take("sample_packing", "batch.tokens", flag)
-    if shard := ledger.take("dp_shard_size", "parallel.shard", count):  # there, experts have an axis of their own
-        ledger.settings["parallel.shard"] = shard * ledger.settings.get("parallel.expert", 1)
-    sizes = [ledger.settings.get(key) for key in ("parallel.shard", "parallel.replicate")]
-    ranks = (sizes[0] or 1) * (sizes[1] or 1) if any(sizes) else None
-    size = training_arguments.batch(ledger, "micro_batch_size", 1, packed, ranks, "batch_size")
+    steps = training_arguments.duration(tracker, "num_epochs", 1)
+    packed = name in ("sft", "dft") and tracker.take("sample_packing", "batch.tokens", flag)
+    if shard := tracker.take("dp_shard_size", "parallel.shard", count):  # there, experts have an axis of their own
+        tracker.settings["parallel.shard"] = shard * tracker.settings.get("parallel.expert", 1)
+    sizes = [tracker.settings.get(key) for key in ("parallel.shard", "parallel.replicate")]
+    ranks = math.prod(filter(None, sizes)) if any(sizes) else None
+    size = training_arguments.batch(tracker, "micro_batch_size", 1, packed, ranks, "batch_size")
     if name == "grpo":
-        axolotl_grpo.translate(ledger, size)
-    training_arguments.optimizer(ledger, "optimizer")
-    training_arguments.schedule(ledger, "lr_scheduler", "cosine", _warmup(ledger, steps))
-    _precision(ledger)
-    sharding.fsdp(ledger)
-    _intervals(ledger)
+        translate_grpo(tracker, size)
+    training_arguments.optimizer(tracker, "optimizer")
+    training_arguments.schedule(tracker, "lr_scheduler", "cosine", _warmup(tracker, steps))
+    _precision(tracker)
+    sharding.fsdp(tracker)
+    _intervals(tracker)
 
-    plugins = ledger.take("plugins", "", texts, [])
-    if odd := [plugin for plugin in plugins if not any(f".{name}." in plugin for name in HARMLESS_PLUGINS)]:
-        ledger.refuse("plugins", f"{odd[0]} may change the result, and treadle has no such plugin")
-    ledger.drop("plugins", SPEED)
-    training_arguments.translate(ledger)
-    ledger.fix(FIXED)
-    ledger.settle("refused", REFUSED)
-    ledger.settle("approximated", APPROXIMATED)
-    ledger.settle("dropped", DROPPED)
+    plugins = tracker.take("plugins", "", texts, [])
+    unknown = [plugin for plugin in plugins if not any(f".{name}." in plugin for name in HARMLESS_PLUGINS)]
+    if unknown:
+        tracker.refuse("plugins", f"{unknown[0]} may change the result, and treadle has no such plugin")
+    tracker.drop("plugins", SPEED)
+    training_arguments.translate(tracker)
+    tracker.allow_only(FIXED)
+    tracker.mark_remaining("refused", REFUSED)
+    tracker.mark_remaining("approximated", APPROXIMATED)
+    tracker.mark_remaining("dropped", DROPPED)
 
 
-def _objective(ledger: KeyTracker) -> str:
-    name = ledger.take("rl", "objective.name", one_of(*OBJECTIVES, "grpo", gdpo="grpo", false="sft"), "sft")
+def _objective(tracker: KeyTracker) -> str:
+    name = tracker.take("rl", "objective.name", one_of(*OBJECTIVES, "grpo", gdpo="grpo", false="sft"), "sft")
     if name == "dpo":
         loss = one_of("ipo", sigmoid="dpo")
-        name = ledger.take("dpo_loss_type", "objective.name", lambda value: loss("+".join(texts(value))), name)
-    if name == "sft" and ledger.take("use_dft", "objective.name", flag):
+        name = tracker.take("dpo_loss_type", "objective.name", lambda value: loss("+".join(texts(value))), name)
+    if name == "sft" and tracker.take("use_dft", "objective.name", flag):
         name = "dft"
-    ledger.settings["objective.name"] = name
-    ledger.apply(OBJECTIVES.get(name, ()))
+    tracker.settings["objective.name"] = name
+    tracker.apply(OBJECTIVES.get(name, ()))
     if name not in ("sft", "dft"):
-        _beta(ledger, 0 if name == "grpo" else 0.1)
+        _beta(tracker, 0 if name == "grpo" else 0.1)
     return str(name)
 
 
-def _beta(ledger: KeyTracker, default: float) -> None:
-    first, *others = [key for key in BETAS if ledger.has(key)] or BETAS[:1]
-    ledger.copy(first, "objective.beta", number, default)
+def _beta(tracker: KeyTracker, default: float) -> None:
+    first, *others = [key for key in BETAS if tracker.has(key)] or BETAS[:1]
+    tracker.copy(first, "objective.beta", number, default)
     for key in others:
-        ledger.drop(key, f"{first} overrides it")
+        tracker.drop(key, f"{first} overrides it")
 
 
-def _lora(ledger: KeyTracker, adapter: str) -> None:
+def _lora(tracker: KeyTracker, adapter: str) -> None:
     for key, ours in (("lora_r", "lora.rank"), ("lora_alpha", "lora.alpha")):
-        ledger.copy(key, ours, number)
-    adapters.dropout(ledger, "lora_dropout")
-    if ledger.take("lora_target_linear", "lora.targets", flag):
+        tracker.copy(key, ours, number)
+    adapters.dropout(tracker, "lora_dropout")
+    if tracker.take("lora_target_linear", "lora.targets", flag):
         modules = ["all-linear"]
-        if {"embed_tokens", "lm_head"} & set(ledger.take("lora_target_modules", "lora.targets", texts, [])):
-            ledger.refuse("lora_target_modules", "treadle cannot adapt embeddings; use lora_modules_to_save")
+        if {"embed_tokens", "lm_head"} & set(tracker.take("lora_target_modules", "lora.targets", texts, [])):
+            tracker.refuse("lora_target_modules", "treadle cannot adapt embeddings; use lora_modules_to_save")
     else:
-        modules = adapters.targets(ledger, "lora_target_modules")
-    if targets := modules + adapters.experts(ledger, "lora_target_parameters"):
-        ledger.settings["lora.targets"] = targets
+        modules = adapters.targets(tracker, "lora_target_modules")
+    if targets := modules + adapters.experts(tracker, "lora_target_parameters"):
+        tracker.settings["lora.targets"] = targets
     else:
-        ledger.settings["lora.targets"] = ["q_proj", "v_proj"]
-        ledger.approximate("lora_target_modules", "PEFT's choice for most families, q_proj and v_proj")
-    ledger.apply(LORA)
-    adapters.go_on_from(ledger, "lora_model_dir")
-    if ledger.has("lora_model_dir") and (name := ledger.settings["objective.name"]) in ("dpo", "ipo", "kto"):
-        ledger.refuse(
+        tracker.settings["lora.targets"] = ["q_proj", "v_proj"]
+        tracker.approximate("lora_target_modules", "PEFT's choice for most families, q_proj and v_proj")
+    tracker.apply(LORA)
+    adapters.init_from(tracker, "lora_model_dir")
+    name = tracker.settings["objective.name"]
+    if tracker.has("lora_model_dir") and name in ("dpo", "ipo", "kto"):
+        tracker.refuse(
             "lora_model_dir",
             f"with {name}, axolotl does not load it, and starts a new adapter; add lora_model_dir=null to do the same, "
             "or lora.init=FOLDER to go on from it",
         )
     for key, ours in (("lora_r", "lora.rank"), ("lora_alpha", "lora.alpha")):
-        if ours not in ledger.settings:
-            ledger.refuse(key, "is required with an adapter", ours)
-    if ledger.take("load_in_8bit", "lora.quantize", flag):
-        adapters.quantise(ledger, "load_in_8bit", 8)
-    if ledger.take("load_in_4bit", "lora.quantize", flag, adapter == "qlora"):
-        adapters.quantise(ledger, "load_in_4bit", 4)
+        if ours not in tracker.settings:
+            tracker.refuse(key, "is required with an adapter", ours)
+    if tracker.take("load_in_8bit", "lora.quantize", flag):
+        adapters.quantise(tracker, "load_in_8bit", 8)
+    if tracker.take("load_in_4bit", "lora.quantize", flag, adapter == "qlora"):
+        adapters.quantise(tracker, "load_in_4bit", 4)
 
 
-def _unfrozen(ledger: KeyTracker) -> None:
-    """Its usual use is to train a vision model's language part."""
+def _unfrozen(tracker: KeyTracker) -> None:
+    """Import `unfrozen_parameters`, whose usual use is to train only the language model of a vision model."""
     key = "unfrozen_parameters"
-    if parts := {re.sub(r"^\^?(model\.)?|\.?\.\*$", "", name) for name in ledger.take(key, "towers.freeze", texts, [])}:
-        ledger.settings["towers.freeze"] = True
+    patterns = tracker.take(key, "towers.freeze", texts, [])
+    parts = {re.sub(r"^\^?(model\.)?|\.?\.\*$", "", pattern) for pattern in patterns}
+    if parts:
+        tracker.settings["towers.freeze"] = True
         if parts - {"embed_tokens"} != {"language_model", "lm_head"}:
-            ledger.refuse(key, "treadle can train the whole language model, or adapters; it cannot pick single layers")
+            tracker.refuse(key, "treadle can train the whole language model, or adapters; it cannot pick single layers")
 
 
-def _warmup(ledger: KeyTracker, steps: int | None) -> float:
-    """Rounded down, and never one step. Without the number of steps, it stays a share."""
-    given = ledger.take(training_arguments.WARMUP_STEPS, "optimizer.warmup", number)
+def _warmup(tracker: KeyTracker, steps: int | None) -> float:
+    """Return the warm-up as axolotl counts it: rounded down, and never one step.
+
+    If the number of steps is not known, it stays a share of the run.
+    """
+    given = tracker.take(training_arguments.WARMUP_STEPS, "optimizer.warmup", number)
     key = "warmup_ratio" if given is None else training_arguments.WARMUP_STEPS
-    warmup = ledger.take(key, "optimizer.warmup", share, 0.03) if given is None else given
+    warmup = tracker.take(key, "optimizer.warmup", share, 0.03) if given is None else given
     if 0 < warmup < 1 and not steps:
-        cap = "" if ledger.has(key) else "; nor is 100 the most"
-        ledger.approximate(key, f"its steps are rounded up, not down, and 1 does not become 2{cap}")
+        cap = "" if tracker.has(key) else "; nor is 100 the most"
+        tracker.approximate(key, f"its steps are rounded up, not down, and 1 does not become 2{cap}")
         return float(warmup)
     if 0 < warmup < 1 and steps:
-        warmup = rounded_down(warmup, steps) if ledger.has(key) else min(100, rounded_down(warmup, steps))
+        warmup = rounded_down(warmup, steps) if tracker.has(key) else min(100, rounded_down(warmup, steps))
     return 2 if warmup == 1 else warmup
 
 
-def _precision(ledger: KeyTracker) -> None:
-    keys = (f"{training_arguments.BF16} bfloat16", f"{training_arguments.FP16} float16", "float32")
-    bf16, fp16, fp32 = (ledger.take(key, "train.precision", one_of(auto=None, true=True, false=False)) for key in keys)
+def _precision(tracker: KeyTracker) -> None:
+    switch = one_of(auto=None, true=True, false=False)
+    bf16 = tracker.take(f"{training_arguments.BF16} bfloat16", "train.precision", switch)
+    fp16 = tracker.take(f"{training_arguments.FP16} float16", "train.precision", switch)
+    fp32 = tracker.take("float32", "train.precision", switch)
     if bf16 and fp16:
-        ledger.refuse(training_arguments.FP16, "contradicts bf16")
-    half = "bf16" if bf16 else "fp16" if fp16 else "fp32" if bf16 is False else "auto"
-    ledger.settings["train.precision"] = "fp32" if fp32 else half
+        tracker.refuse(training_arguments.FP16, "contradicts bf16")
+    if fp32:
+        precision = "fp32"
+    elif bf16:
+        precision = "bf16"
+    elif fp16:
+        precision = "fp16"
+    else:
+        precision = "fp32" if bf16 is False else "auto"
+    tracker.settings["train.precision"] = precision
 
 
-def _intervals(ledger: KeyTracker) -> None:
+def _intervals(tracker: KeyTracker) -> None:
     def per_epoch(key: str, ours: str) -> None:
-        """axolotl turns it into a share of the run."""
-        epochs = ledger.take("num_epochs", "train.epochs", number, 1) or 1
-        if times := ledger.take(key, ours, natural):
-            training_arguments.every_so_often(ledger, key, ours, min(1 / (times * epochs), 1 - 1e-12))
+        """Import a number of times in each epoch, which axolotl turns into a share of the run."""
+        epochs = tracker.take("num_epochs", "train.epochs", number, 1) or 1
+        if times := tracker.take(key, ours, natural):
+            training_arguments.set_interval(tracker, key, ours, min(1 / (times * epochs), 1 - 1e-12))
 
-    if ledger.settings.keys() & {"data.eval", "data.held_out"}:
+    if tracker.settings.keys() & {"data.eval", "data.held_out"}:
         per_epoch("evals_per_epoch", "train.eval_every")
-    training_arguments.evaluating(ledger, "early_stopping_patience", "steps" if ledger.has("eval_steps") else "no")
-    training_arguments.saving(ledger)
+    training_arguments.eval_strategy(tracker, "early_stopping_patience", "steps" if tracker.has("eval_steps") else "no")
+    training_arguments.save_strategy(tracker)
     per_epoch("saves_per_epoch", "output.save_every")

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, SPEED, KeyRule, KeyTracker
-from treadle.recipe.importers.llamafactory import data as llamafactory_data
-from treadle.recipe.importers.llamafactory.data import FROZEN, MEDIA
+from treadle.recipe.importers.key_tracker import LOGGING, NO_EFFECT, SPEED, UNSUPPORTED, KeyRule, KeyTracker
+from treadle.recipe.importers.llamafactory.data import FROZEN, MEDIA, translate_data
 from treadle.recipe.importers.shared import adapters, model_config, sharding, training_arguments
 from treadle.recipe.importers.value_types import commas, count, dtype, flag, natural, number, one_of, share, text
 from treadle.runtime.errors import InputError
@@ -45,8 +44,8 @@ FIXED = {
     **{"pref_ftx": 0, "pref_bco_weight": 0, "ignore_pad_token_for_loss": True},
 }
 REFUSED = {
-    LACKING: """use_eaft_loss use_galore use_apollo use_badam use_adam_mini use_llama_pro pissa_init mixture_of_depths
-        ld_alpha shift_attn split_special_tokens new_special_tokens_config
+    UNSUPPORTED: """use_eaft_loss use_galore use_apollo use_badam use_adam_mini use_llama_pro pissa_init
+        mixture_of_depths ld_alpha shift_attn split_special_tokens new_special_tokens_config
         freeze_language_model adapter_folder tool_format preserve_thinking kt_use_lora_experts""",
     "merge the earlier adapter with treadle export --merge, and name the result as the model": "create_new_adapter",
     "treadle needs an adapter for this; set finetuning_type: lora": "quantization_bit adapter_name_or_path",
@@ -67,7 +66,7 @@ DROPPED = {
         skip_special_tokens""",
     "log in with `hf auth login`": "*_hub_token",
     "not about training": "infer_* vllm_* sglang_* export_*",
-    IDLE: """lora_rank lora_alpha lora_dropout lora_target use_rslora use_dora loraplus_lr_ratio additional_target
+    NO_EFFECT: """lora_rank lora_alpha lora_dropout lora_target use_rslora use_dora loraplus_lr_ratio additional_target
         pissa_* oft_* module_dropout freeze_trainable_* freeze_extra_modules galore_* apollo_* badam_* ppo_* eaft_alpha
         reward_model* asft_alpha use_dft_loss use_asft_loss pref_beta pref_loss dpo_label_smoothing simpo_gamma
         kto_chosen_weight kto_rejected_weight quantization_method quantization_type double_quantization buffer_size
@@ -78,130 +77,133 @@ DROPPED = {
 }
 
 
-def translate(ledger: KeyTracker) -> None:
-    if not ledger.take("do_train", "objective.name", flag):
+def translate_llamafactory(tracker: KeyTracker) -> None:
+    """Translate a recipe of LLaMA-Factory."""
+    if not tracker.take("do_train", "objective.name", flag):
         raise InputError(
             "do_train: it is not true, so LLaMA-Factory would not train from this file. To export, chat or predict, "
             "see treadle export, treadle generate and treadle eval"
         )
-    sharding.deepspeed(ledger)
-    ledger.settings["model.name"] = ledger.require("model_name_or_path", "model.name", ledger.path, "")
-    if ledger.take("train_from_scratch", "model.init_seed", flag):
-        ledger.copy("seed", "model.init_seed", natural, 42)
-    stage = ledger.take("stage", "objective.name", one_of("sft", "pt", "dpo", "kto"), "sft")
-    _objective(ledger, stage)
-    llamafactory_data.translate(ledger, stage)
-    ledger.apply(RULES)
-    model_config.rope_scaling(ledger, "rope_scaling")
-    if ledger.take("finetuning_type", "lora", one_of("lora", "full"), "lora") == "lora":
-        _lora(ledger)
-    _steps(ledger, stage)
-    _precision(ledger)
-    sharding.fsdp(ledger)
-    if ledger.take("use_hyper_parallel", "parallel", flag):
-        _hyper_parallel(ledger)
-    training_arguments.saving(ledger)
-    if training_arguments.evaluating(ledger, "early_stopping_steps", "no") and stage == "sft":
-        _predictions(ledger)
-    training_arguments.translate(ledger)
-    _reference(ledger)
-    if ledger.take("overwrite_output_dir", "", flag):
-        ledger.approximate("overwrite_output_dir", "the same command resumes the run; add --overwrite to start again")
+    sharding.deepspeed(tracker)
+    tracker.settings["model.name"] = tracker.require("model_name_or_path", "model.name", tracker.path, "")
+    if tracker.take("train_from_scratch", "model.init_seed", flag):
+        tracker.copy("seed", "model.init_seed", natural, 42)
+    stage = tracker.take("stage", "objective.name", one_of("sft", "pt", "dpo", "kto"), "sft")
+    _objective(tracker, stage)
+    translate_data(tracker, stage)
+    tracker.apply(RULES)
+    model_config.rope_scaling(tracker, "rope_scaling")
+    if tracker.take("finetuning_type", "lora", one_of("lora", "full"), "lora") == "lora":
+        _lora(tracker)
+    _steps(tracker, stage)
+    _precision(tracker)
+    sharding.fsdp(tracker)
+    if tracker.take("use_hyper_parallel", "parallel", flag):
+        _hyper_parallel(tracker)
+    training_arguments.save_strategy(tracker)
+    if training_arguments.eval_strategy(tracker, "early_stopping_steps", "no") and stage == "sft":
+        _predictions(tracker)
+    training_arguments.translate(tracker)
+    _reference(tracker)
+    if tracker.take("overwrite_output_dir", "", flag):
+        tracker.approximate("overwrite_output_dir", "the same command resumes the run; add --overwrite to start again")
     else:
-        ledger.drop("overwrite_output_dir", "treadle does the same")
-    ledger.fix(FIXED)
-    ledger.settle("refused", REFUSED)
-    ledger.settle("approximated", APPROXIMATED)
-    ledger.settle("dropped", DROPPED)
+        tracker.drop("overwrite_output_dir", "treadle does the same")
+    tracker.allow_only(FIXED)
+    tracker.mark_remaining("refused", REFUSED)
+    tracker.mark_remaining("approximated", APPROXIMATED)
+    tracker.mark_remaining("dropped", DROPPED)
 
 
-def _objective(ledger: KeyTracker, stage: str) -> None:
+def _objective(tracker: KeyTracker, stage: str) -> None:
     name = "kto" if stage == "kto" else "sft"
     if stage == "dpo":
-        name = ledger.take("pref_loss", "objective.name", one_of("ipo", "orpo", "simpo", sigmoid="dpo"), "dpo")
-    for variant in ("asft", "dft") if stage == "sft" else ():  # with both, LLaMA-Factory takes the last
-        name = variant if ledger.take(f"use_{variant}_loss", "objective.name", flag) else name
-    ledger.settings["objective.name"] = name
-    ledger.apply(OBJECTIVES.get(name, ()))
+        name = tracker.take("pref_loss", "objective.name", one_of("ipo", "orpo", "simpo", sigmoid="dpo"), "dpo")
+    if stage == "sft":
+        for variant in ("asft", "dft"):  # with both, LLaMA-Factory takes the last
+            if tracker.take(f"use_{variant}_loss", "objective.name", flag):
+                name = variant
+    tracker.settings["objective.name"] = name
+    tracker.apply(OBJECTIVES.get(name, ()))
 
 
-def _reference(ledger: KeyTracker) -> None:
-    """Unless `ref_model` names one, LLaMA-Factory's reference is the model without its adapter."""
+def _reference(tracker: KeyTracker) -> None:
+    """Import the reference model. Unless `ref_model` names one, it is the model without its adapter."""
     ours = "objective.reference"
-    if ledger.settings["objective.name"] not in adapters.WITH_REFERENCE:
+    if tracker.settings["objective.name"] not in adapters.WITH_REFERENCE:
         return
-    adapters.reference_without_adapter(ledger)
-    if not (name := ledger.take("ref_model", ours, ledger.path)):
+    adapters.reference_without_adapter(tracker)
+    if not (name := tracker.take("ref_model", ours, tracker.path)):
         return
-    same_model = name == ledger.settings["model.name"]
+    same_model = name == tracker.settings["model.name"]
     if not same_model:  # LLaMA-Factory loads it with the model's own arguments
-        inherited = [key for key in ("revision", "trust_remote_code", "config") if f"model.{key}" in ledger.settings]
-        ledger.settings[ours] = {"name": name} | {key: ledger.settings[f"model.{key}"] for key in inherited}
-    if folders := ledger.take("ref_model_adapters", ours, commas):
-        if same_model and [ledger.path(folder) for folder in folders] == [ledger.settings.get("lora.init")]:
-            ledger.settings[ours] = "start"
+        inherited = [key for key in ("revision", "trust_remote_code", "config") if f"model.{key}" in tracker.settings]
+        tracker.settings[ours] = {"name": name} | {key: tracker.settings[f"model.{key}"] for key in inherited}
+    if folders := tracker.take("ref_model_adapters", ours, commas):
+        if same_model and [tracker.path(folder) for folder in folders] == [tracker.settings.get("lora.init")]:
+            tracker.settings[ours] = "start"
         else:
             advice = "merge them into a model, and add objective.reference=FOLDER"
-            ledger.refuse("ref_model_adapters", f"the reference can have only the adapter that is trained; {advice}")
-    if ledger.take("ref_model_quantization_bit", ours, count):
-        ledger.approximate("ref_model_quantization_bit", "the reference is not quantised apart from the trained model")
+            tracker.refuse("ref_model_adapters", f"the reference can have only the adapter that is trained; {advice}")
+    if tracker.take("ref_model_quantization_bit", ours, count):
+        tracker.approximate("ref_model_quantization_bit", "the reference is not quantised apart from the trained model")
 
 
-def _lora(ledger: KeyTracker) -> None:
-    rank = ledger.copy("lora_rank", "lora.rank", count, 8)
-    ledger.copy("lora_alpha", "lora.alpha", number, 2 * rank)
-    adapters.dropout(ledger, "lora_dropout")
-    ledger.settings["lora.targets"] = adapters.targets(ledger, "lora_target") or ["all-linear"]
-    ledger.apply(LORA)
-    adapters.go_on_from(ledger, "adapter_name_or_path")
-    if "data.add_tokens" in ledger.settings and not ledger.has("additional_target adapter_name_or_path"):
-        ledger.approximate(
+def _lora(tracker: KeyTracker) -> None:
+    rank = tracker.copy("lora_rank", "lora.rank", count, 8)
+    tracker.copy("lora_alpha", "lora.alpha", number, 2 * rank)
+    adapters.dropout(tracker, "lora_dropout")
+    tracker.settings["lora.targets"] = adapters.targets(tracker, "lora_target") or ["all-linear"]
+    tracker.apply(LORA)
+    adapters.init_from(tracker, "adapter_name_or_path")
+    if "data.add_tokens" in tracker.settings and not tracker.has("additional_target adapter_name_or_path"):
+        tracker.approximate(
             "add_tokens add_special_tokens",
             "only the new tokens' rows train; for all, as there, add additional_target=embed_tokens,lm_head",
         )
-    if bits := ledger.take("quantization_bit", "lora.quantize", lambda bits: bits != "none" and count(bits)):
-        adapters.quantise(ledger, "quantization_bit", bits)
-        for key, same in (("quantization_method", ("bnb", "bitsandbytes")), ("quantization_type", ("nf4",))):
-            if ledger.take(key, "lora.quantize", text, same[0]) not in same and bits == 4:
-                ledger.approximate(key, "treadle quantises to nf4")
-        ledger.take("double_quantization", "lora.quantize", flag)
+    if bits := tracker.take("quantization_bit", "lora.quantize", lambda bits: bits != "none" and count(bits)):
+        adapters.quantise(tracker, "quantization_bit", bits)
+        for key, supported in (("quantization_method", ("bnb", "bitsandbytes")), ("quantization_type", ("nf4",))):
+            if tracker.take(key, "lora.quantize", text, supported[0]) not in supported and bits == 4:
+                tracker.approximate(key, "treadle quantises to nf4")
+        tracker.take("double_quantization", "lora.quantize", flag)
 
 
-def _steps(ledger: KeyTracker, stage: str) -> None:
-    training_arguments.duration(ledger, "num_train_epochs", 3)
-    packed = stage in ("sft", "pt") and ledger.take("packing", "batch.tokens", flag, stage == "pt")
-    neat = stage == "sft" and ledger.take("neat_packing", "batch.tokens", flag)
+def _steps(tracker: KeyTracker, stage: str) -> None:
+    training_arguments.duration(tracker, "num_train_epochs", 3)
+    packed = stage in ("sft", "pt") and tracker.take("packing", "batch.tokens", flag, stage == "pt")
+    neat = stage == "sft" and tracker.take("neat_packing", "batch.tokens", flag)
     if packed and not neat:
-        ledger.approximate("packing", "rows in a pack do not attend to each other")
-    training_arguments.batch(ledger, "per_device_train_batch_size", 8, packed or neat)
-    training_arguments.optimizer(ledger, "optim")
-    if ledger.take("use_muon", "optimizer.name", flag):
-        training_arguments.muon(ledger, "use_muon")
-    warmup = ledger.take(training_arguments.WARMUP_STEPS, "optimizer.warmup", number)
-    warmup = warmup or ledger.take("warmup_ratio", "optimizer.warmup", share, 0)
-    training_arguments.schedule(ledger, "lr_scheduler_type", "linear", warmup)
+        tracker.approximate("packing", "rows in a pack do not attend to each other")
+    training_arguments.batch(tracker, "per_device_train_batch_size", 8, packed or neat)
+    training_arguments.optimizer(tracker, "optim")
+    if tracker.take("use_muon", "optimizer.name", flag):
+        training_arguments.muon(tracker, "use_muon")
+    warmup = tracker.take(training_arguments.WARMUP_STEPS, "optimizer.warmup", number)
+    warmup = warmup or tracker.take("warmup_ratio", "optimizer.warmup", share, 0)
+    training_arguments.schedule(tracker, "lr_scheduler_type", "linear", warmup)
 
 
-def _precision(ledger: KeyTracker) -> None:
+def _precision(tracker: KeyTracker) -> None:
     keys = {training_arguments.FP16: "fp16", training_arguments.BF16: "bf16", "pure_bf16": "bf16"}
-    on = {key: name for key, name in keys.items() if ledger.take(key, "train.precision", flag)}
-    ledger.settings["train.precision"] = next(iter(on.values()), "fp32")
-    if len(set(on.values())) > 1:
-        ledger.refuse(training_arguments.FP16, "contradicts bf16")
-    if "pure_bf16" in on:
-        ledger.approximate("pure_bf16", "trained weights stay in fp32, which takes more memory")
+    enabled = {key: name for key, name in keys.items() if tracker.take(key, "train.precision", flag)}
+    tracker.settings["train.precision"] = next(iter(enabled.values()), "fp32")
+    if len(set(enabled.values())) > 1:
+        tracker.refuse(training_arguments.FP16, "contradicts bf16")
+    if "pure_bf16" in enabled:
+        tracker.approximate("pure_bf16", "trained weights stay in fp32, which takes more memory")
 
 
-def _hyper_parallel(ledger: KeyTracker) -> None:
+def _hyper_parallel(tracker: KeyTracker) -> None:
     key = "hyper_parallel_args"
-    if key in ledger.given and not ledger.include(key, "parallel"):
-        ledger.refuse(key, "should be a mapping, or the path of a JSON file that holds one")
-    ledger.copy(f"{key}.tp_size", "parallel.tensor", count)
-    ledger.copy(f"{key}.device_type", "train.device", one_of("auto", "cpu", "cuda", "npu"))
-    ledger.copy(f"{key}.param_dtype", "train.precision", dtype)
-    ledger.copy(f"{key}.reshard_after_forward", sharding.RESHARD, _boolean)
-    sharding.reduce_dtype(ledger, f"{key}.reduce_dtype")
-    ledger.settle("dropped", {"LLaMA-Factory ignores it too": f"{key}.*"})
+    if key in tracker.given and not tracker.include(key, "parallel"):
+        tracker.refuse(key, "should be a mapping, or the path of a JSON file that holds one")
+    tracker.copy(f"{key}.tp_size", "parallel.tensor", count)
+    tracker.copy(f"{key}.device_type", "train.device", one_of("auto", "cpu", "cuda", "npu"))
+    tracker.copy(f"{key}.param_dtype", "train.precision", dtype)
+    tracker.copy(f"{key}.reshard_after_forward", sharding.RESHARD, _boolean)
+    sharding.reduce_dtype(tracker, f"{key}.reduce_dtype")
+    tracker.mark_remaining("dropped", {"LLaMA-Factory ignores it too": f"{key}.*"})
 
 
 def _boolean(value: Any) -> bool:
@@ -210,12 +212,12 @@ def _boolean(value: Any) -> bool:
     return value
 
 
-def _predictions(ledger: KeyTracker) -> None:
-    if not ledger.copy("predict_with_generate", "eval.generate", flag):
+def _predictions(tracker: KeyTracker) -> None:
+    if not tracker.copy("predict_with_generate", "eval.generate", flag):
         return
-    ledger.take("do_predict", "eval.generate", flag)
-    ledger.settings["eval.metrics"] = ["rouge", "bleu"]
-    ledger.copy("max_new_tokens", "eval.max_tokens", count, 1024)
-    if ledger.take("do_sample", "eval.temperature", flag, True):
-        ledger.copy("temperature", "eval.temperature", number, 0.95)
-        ledger.approximate("top_p top_k", "answers are sampled from all tokens")
+    tracker.take("do_predict", "eval.generate", flag)
+    tracker.settings["eval.metrics"] = ["rouge", "bleu"]
+    tracker.copy("max_new_tokens", "eval.max_tokens", count, 1024)
+    if tracker.take("do_sample", "eval.temperature", flag, True):
+        tracker.copy("temperature", "eval.temperature", number, 0.95)
+        tracker.approximate("top_p top_k", "answers are sampled from all tokens")

@@ -1,4 +1,4 @@
-"""Other tools' changes to a model's config, as `model.config`."""
+"""Imports other tools' changes to a model's config as `model.config`."""
 
 import json
 import math
@@ -22,54 +22,55 @@ BOOKKEEPING = {
 }
 
 
-def overrides(ledger: KeyTracker, key: str) -> dict[str, Any]:
+def overrides(tracker: KeyTracker, key: str) -> dict[str, Any]:
     """Copy a mapping of overrides to `model.config`, and return it."""
-    if config := ledger.take_mapping(key, "model.config"):
-        ledger.settings["model.config"] = ledger.settings.get("model.config", {}) | config
+    if config := tracker.take_mapping(key, "model.config"):
+        tracker.settings["model.config"] = tracker.settings.get("model.config", {}) | config
     return config
 
 
-def rope_scaling(ledger: KeyTracker, key: str) -> None:
+def rope_scaling(tracker: KeyTracker, key: str) -> None:
     """Scale RoPE as LLaMA-Factory does: by the least whole factor that covers `data.max_length`."""
-    if not (rope_type := ledger.take(key, "model.config", ROPE_TYPES)):
+    if not (rope_type := tracker.take(key, "model.config", ROPE_TYPES)):
         return
     try:
-        config = read_config(ledger.settings["model.name"], ledger.settings.get("model.revision"))
+        config = read_config(tracker.settings["model.name"], tracker.settings.get("model.revision"))
         current = config.get("rope_parameters") or config.get("rope_scaling") or {}
         original = int(current.get("original_max_position_embeddings") or config["max_position_embeddings"])
-        factor = float(math.ceil(ledger.settings["data.max_length"] / original))
+        factor = float(math.ceil(tracker.settings["data.max_length"] / original))
     except Exception as error:  # the hub client's errors share no base class
-        ledger.refuse(
+        tracker.refuse(
             key,
             f"its factor needs max_position_embeddings from the model's config.json ({first_line(error)}); "
             f"give the scaling, as in 'model.config={{rope_scaling: {{rope_type: {rope_type}, factor: 4.0}}}}'",
         )
         return
     if factor <= 1:
-        ledger.drop(key, f"cutoff_len is within the model's {original:,} positions, so LLaMA-Factory does not scale")
+        tracker.drop(key, f"cutoff_len is within the model's {original:,} positions, so LLaMA-Factory does not scale")
         return
     scaling = {"rope_type": rope_type, "factor": factor}
     if rope_type != "linear":
         scaling["original_max_position_embeddings"] = original
     if rope_type == "llama3":
         scaling |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    ledger.settings["model.config"] = {"rope_scaling": scaling, "max_position_embeddings": int(original * factor)}
+    tracker.settings["model.config"] = {"rope_scaling": scaling, "max_position_embeddings": int(original * factor)}
 
 
-def separate_config(ledger: KeyTracker, key: str, path: str) -> None:
+def separate_config(tracker: KeyTracker, key: str, path: str) -> None:
     """Import a config that is kept apart from the weights, as its differences from theirs."""
-    model = ledger.settings["model.name"]
+    model = tracker.settings["model.name"]
     try:
         wanted = read_config(path)
-        own = read_config(model)
+        stored = read_config(model)
     except Exception as error:  # the hub client's errors share no base class
-        ledger.approximate(
+        tracker.approximate(
             key, f"the config beside the weights is used: the two cannot be compared ({first_line(error)})"
         )
         return
-    if changed := {name: value for name, value in wanted.items() if name not in BOOKKEEPING and value != own.get(name)}:
-        ledger.take(key, "model.config", ledger.path)
-        ledger.settings["model.config"] = changed
+    changed = {name: value for name, value in wanted.items() if name not in BOOKKEEPING and value != stored.get(name)}
+    if changed:
+        tracker.take(key, "model.config", tracker.path)
+        tracker.settings["model.config"] = changed
 
 
 def read_config(model: str, revision: str | None = None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a named chat template means, judged from names alone."""
+"""Imports a chat template that is given by name, judging only from its name and the model's."""
 
 import re
 
@@ -43,37 +43,39 @@ DEFAULTS = {
 }
 
 
-def choose(ledger: KeyTracker, key: str, name: str, only_as_fallback: bool = False) -> None:
+def choose(tracker: KeyTracker, key: str, name: str, only_as_fallback: bool = False) -> None:
     """Use the model's own template if the name is its family's. Otherwise supply the layout, or refuse."""
-    model = str(ledger.settings["model.name"]).lower().rstrip("/").rpartition("/")[2]
-    named = _family(name)
-    actual = _family(model)
+    model = str(tracker.settings["model.name"]).lower().rstrip("/").rpartition("/")[2]
+    template_family = _family(name)
+    model_family = _family(model)
     fallback = next((layout for pattern, layout in FALLBACKS.items() if re.fullmatch(pattern, name)), None)
-    layout = {"chatml": "chatml", "default": DEFAULTS.get(ledger.tool)}.get(name)
+    layout = {"chatml": "chatml", "default": DEFAULTS.get(tracker.tool)}.get(name)
     stem = re.split(r"[^a-z]", name)[0]
+    is_models_own = model_family in (template_family, None) if template_family else bool(stem) and stem in model
     if only_as_fallback:
         if layout or fallback:
-            ledger.settings["data.fallback_template"] = layout or fallback
+            tracker.settings["data.fallback_template"] = layout or fallback
         else:
-            ledger.approximate(key, f"treadle lacks the layout {name}, so the model must have its own template")
+            tracker.approximate(key, f"treadle lacks the layout {name}, so the model must have its own template")
     elif layout:
-        ledger.settings["data.chat_template"] = layout
-    elif (actual in (named, None)) if named else (stem and stem in model):
-        doubt = "" if actual or not named else f", taking it to be a {name} model"
-        ledger.approximate(key, f"the model's own template is used{doubt}; tokens may differ slightly")
+        tracker.settings["data.chat_template"] = layout
+    elif is_models_own:
+        assumption = "" if model_family or not template_family else f", taking it to be a {name} model"
+        tracker.approximate(key, f"the model's own template is used{assumption}; tokens may differ slightly")
         if fallback:
-            ledger.settings["data.fallback_template"] = fallback
+            tracker.settings["data.fallback_template"] = fallback
     elif fallback == "chatml" and not MEDIA.search(name):
-        ledger.settings["data.chat_template"] = fallback
-        ledger.approximate(key, "the model is of another family, so it gets plain ChatML, with no default system text")
+        tracker.settings["data.chat_template"] = fallback
+        tracker.approximate(key, "the model is of another family, so it gets plain ChatML, with no default system text")
     else:
         problem = f"{name} does not seem to be this model's own layout, and treadle cannot supply it"
-        ledger.refuse(key, f"{problem}; add data.chat_template=FILE.jinja, or =null for the model's own")
+        tracker.refuse(key, f"{problem}; add data.chat_template=FILE.jinja, or =null for the model's own")
     if name.endswith("_nothink"):
-        ledger.settings["data.template_args.enable_thinking"] = False
+        tracker.settings["data.template_args.enable_thinking"] = False
 
 
 def _family(name: str) -> str | None:
-    """The first that is named: DeepSeek-R1-Distill-Qwen has DeepSeek's template."""
-    found = [(match.start(), family) for family in FAMILIES if (match := re.search(family, name))]
+    """Return the first family in a name. DeepSeek-R1-Distill-Qwen has DeepSeek's template."""
+    matches = {family: re.search(family, name) for family in FAMILIES}
+    found = [(match.start(), family) for family, match in matches.items() if match]
     return min(found)[1] if found else None

@@ -1,4 +1,4 @@
-"""Where else the metrics go."""
+"""Imports the choice of experiment trackers, such as TensorBoard and W&B."""
 
 from treadle.recipe.importers.key_tracker import LOGGING, KeyTracker
 from treadle.recipe.importers.value_types import commas, flag, text
@@ -14,19 +14,20 @@ PROJECTS = {
 }
 
 
-def translate(ledger: KeyTracker) -> None:
-    """Before the tool's own keys, whose tables drop the rest of these trackers' options."""
-    named = ledger.take("report_to", "output.trackers", lambda value: commas(value) if value else None, [])
-    if ledger.tool == "axolotl":  # there, to name a project is to switch its tracker on
-        named += [name for name, key in PROJECTS.items() if ledger.has(key)]
-    on = [name for name, key in SWITCHES.items() if ledger.take(key, "output.trackers", flag, name in named)]
-    if "wandb" in on and str(ledger.given.get("wandb_mode", "online")).lower() not in ("online", "shared"):
-        on.remove("wandb")  # nothing is to leave the machine
-    if "wandb" in on:
-        ledger.copy("wandb_entity", "output.entity", text)
-    if on:
-        ledger.settings["output.trackers"] = on
-    if set(named) - set(on):
-        ledger.drop("report_to", f"only {' and '.join(on)} can be imported" if on else LOGGING)
-    if project := next((key for name, key in PROJECTS.items() if name in on and ledger.has(key)), None):
-        ledger.copy(project, "output.project", text)
+def translate_report_to(tracker: KeyTracker) -> None:
+    """Set `output.trackers`. Call it before the tool's own tables, which drop these trackers' other options."""
+    named = tracker.take("report_to", "output.trackers", lambda value: commas(value) if value else None, [])
+    if tracker.tool == "axolotl":  # there, to name a project is to switch its tracker on
+        named += [name for name, key in PROJECTS.items() if tracker.has(key)]
+    enabled = [name for name, key in SWITCHES.items() if tracker.take(key, "output.trackers", flag, name in named)]
+    if "wandb" in enabled and str(tracker.given.get("wandb_mode", "online")).lower() not in ("online", "shared"):
+        enabled.remove("wandb")  # nothing is to leave the machine
+    if "wandb" in enabled:
+        tracker.copy("wandb_entity", "output.entity", text)
+    if enabled:
+        tracker.settings["output.trackers"] = enabled
+    if set(named) - set(enabled):
+        tracker.drop("report_to", f"only {' and '.join(enabled)} can be imported" if enabled else LOGGING)
+    projects = [key for name, key in PROJECTS.items() if name in enabled and tracker.has(key)]
+    if projects:
+        tracker.copy(projects[0], "output.project", text)

@@ -1,8 +1,8 @@
-"""The arguments of transformers' Trainer, on which LLaMA-Factory and axolotl are built, and DeepSpeed's for them."""
+"""Imports transformers' `TrainingArguments`, which LLaMA-Factory and axolotl share, and their DeepSpeed spellings."""
 
 import math
 
-from treadle.recipe.importers.key_tracker import IDLE, LACKING, LOGGING, SPEED, KeyRule, KeyTracker
+from treadle.recipe.importers.key_tracker import LOGGING, NO_EFFECT, SPEED, UNSUPPORTED, KeyRule, KeyTracker
 from treadle.recipe.importers.value_types import anything, count, flag, limit, natural, number, numbers, one_of, text
 
 ADAM = "deepspeed.optimizer.params"
@@ -21,9 +21,11 @@ RULES = (
     KeyRule("full_determinism", "train.deterministic", flag),
 )
 PLAIN_ADAMW = "adamw_torch adamw_torch_fused adamw_hf adamw_apex_fused adamw_torch_npu_fused paged_adamw_32bit"
-ROUNDED_ADAMW = """adamw_bnb_8bit adamw_8bit paged_adamw_8bit adamw_torch_8bit adamw_torch_4bit ao_adamw_8bit
+LOW_BIT_ADAMW = """adamw_bnb_8bit adamw_8bit paged_adamw_8bit adamw_torch_8bit adamw_torch_4bit ao_adamw_8bit
     ao_adamw_4bit ao_adamw_fp8 adamw_anyprecision optimi_adamw flash_adamw"""
-OPTIMIZERS = one_of("muon", **dict.fromkeys(PLAIN_ADAMW.split(), "adamw") | dict.fromkeys(ROUNDED_ADAMW.split(), "8"))
+OPTIMIZERS = one_of(
+    "muon", **dict.fromkeys(PLAIN_ADAMW.split(), "adamw") | dict.fromkeys(LOW_BIT_ADAMW.split(), "low_bit")
+)
 SCHEDULES = one_of("linear", "cosine", "constant", "constant_with_warmup", cosine_with_min_lr="cosine")
 DEEPSPEED_SCHEDULES = one_of(warmuplr="constant_with_warmup", warmupdecaylr="linear", warmupcosinelr="cosine")
 
@@ -37,7 +39,8 @@ FIXED = {
     "average_tokens_across_devices": True,
 }
 REFUSED = {
-    LACKING: f"optim_args optim_target_modules lr_scheduler_kwargs auto_find_batch_size data_seed {SCHEDULER}.params",
+    UNSUPPORTED: f"""optim_args optim_target_modules lr_scheduler_kwargs auto_find_batch_size data_seed
+        {SCHEDULER}.params""",
 }
 APPROXIMATED = {
     "rows are not grouped by length; steps have no padding to save": "group_by_length",
@@ -53,156 +56,181 @@ DROPPED = {
         wandb_project wandb_entity wandb_name wandb_run_id wandb_mode wandb_watch wandb_log_model
         save_only_model save_safetensors save_on_each_node disable_tqdm include_*tokens* eval_on_start do_eval""",
     "nothing is uploaded": "push_to_hub hub_*",
-    IDLE: "eval_steps metric_for_best_model greater_is_better load_best_model_at_end",
+    NO_EFFECT: "eval_steps metric_for_best_model greater_is_better load_best_model_at_end",
 }
 
 
-def translate(ledger: KeyTracker) -> None:
-    """The keys that both tools spell alike. It comes last."""
-    ledger.apply(RULES)
-    betas = [ledger.take(f"adam_beta{n}", "optimizer.betas", number, usual) for n, usual in ((1, 0.9), (2, 0.999))]
-    if ledger.copy(f"{ADAM}.betas", "optimizer.betas", numbers, betas) != betas and ledger.has("adam_beta1 adam_beta2"):
-        ledger.refuse(f"{ADAM}.betas", "contradicts adam_beta1 and adam_beta2")
-    ledger.take("deepspeed.optimizer.type", "optimizer.name", one_of("adamw", "adam"))
-    if ledger.take("fp8", "train.precision", flag):
-        ledger.settings["train.precision"] = "fp8"
-        ledger.approximate("fp8", "treadle chooses the layers and the scaling itself")
-    compiling(ledger, "torch_compile")
-    ledger.settings["output.keep"] = ledger.take("save_total_limit", "output.keep", limit)
-    resume(ledger, "resume_from_checkpoint")
-    ledger.fix(FIXED)
-    ledger.settle("refused", REFUSED)
-    ledger.settle("approximated", APPROXIMATED)
-    ledger.settle("dropped", DROPPED)
+def translate(tracker: KeyTracker) -> None:
+    """Import the keys that both tools spell alike. Call it after the tool's own keys."""
+    tracker.apply(RULES)
+    betas = [
+        tracker.take("adam_beta1", "optimizer.betas", number, 0.9),
+        tracker.take("adam_beta2", "optimizer.betas", number, 0.999),
+    ]
+    if tracker.copy(f"{ADAM}.betas", "optimizer.betas", numbers, betas) != betas and tracker.has(
+        "adam_beta1 adam_beta2"
+    ):
+        tracker.refuse(f"{ADAM}.betas", "contradicts adam_beta1 and adam_beta2")
+    tracker.take("deepspeed.optimizer.type", "optimizer.name", one_of("adamw", "adam"))
+    if tracker.take("fp8", "train.precision", flag):
+        tracker.settings["train.precision"] = "fp8"
+        tracker.approximate("fp8", "treadle chooses the layers and the scaling itself")
+    torch_compile(tracker, "torch_compile")
+    tracker.settings["output.keep"] = tracker.take("save_total_limit", "output.keep", limit)
+    resume(tracker, "resume_from_checkpoint")
+    tracker.allow_only(FIXED)
+    tracker.mark_remaining("refused", REFUSED)
+    tracker.mark_remaining("approximated", APPROXIMATED)
+    tracker.mark_remaining("dropped", DROPPED)
 
 
-def compiling(ledger: KeyTracker, key: str) -> None:
-    """After the adapter's keys: a quantised base cannot be compiled, and then the key is dropped."""
-    if "lora.quantize" not in ledger.settings:
-        ledger.copy(key, "train.compile", one_of("auto", true=True, false=False))
+def torch_compile(tracker: KeyTracker, key: str) -> None:
+    """Import `torch.compile`'s switch. Call it after the adapter's keys: a quantised base cannot be compiled."""
+    if "lora.quantize" not in tracker.settings:
+        tracker.copy(key, "train.compile", one_of("auto", true=True, false=False))
 
 
-def duration(ledger: KeyTracker, epochs: str, default: float) -> int | None:
-    """Gives the number of steps, if the recipe tells it."""
-    if steps := ledger.copy(f"max_steps {SCHEDULER}.params.total_num_steps", "train.steps", limit):
-        ledger.drop(epochs, "max_steps overrides it")
+def duration(tracker: KeyTracker, epochs: str, default: float) -> int | None:
+    """Import the run's length, and return its number of steps if the recipe gives that."""
+    if steps := tracker.copy(f"max_steps {SCHEDULER}.params.total_num_steps", "train.steps", limit):
+        tracker.drop(epochs, "max_steps overrides it")
         return int(steps)
-    ledger.copy(epochs, "train.epochs", number, default)
+    tracker.copy(epochs, "train.epochs", number, default)
     return None
 
 
-def optimizer(ledger: KeyTracker, key: str) -> None:
-    name = ledger.take(key, "optimizer.name", OPTIMIZERS, "adamw")
-    ledger.settings["optimizer.name"] = "adamw"
-    if name == "8":
-        ledger.approximate(key, "plain AdamW, whose state takes more memory; optimizer.bits=8 saves it")
+def optimizer(tracker: KeyTracker, key: str) -> None:
+    """Import the optimizer's name."""
+    name = tracker.take(key, "optimizer.name", OPTIMIZERS, "adamw")
+    tracker.settings["optimizer.name"] = "adamw"
+    if name == "low_bit":
+        tracker.approximate(key, "plain AdamW, whose state takes more memory; optimizer.bits=8 saves it")
     elif name == "muon":
-        muon(ledger, key)
+        muon(tracker, key)
 
 
-def muon(ledger: KeyTracker, key: str) -> None:
-    """After the adapter's keys."""
-    ledger.settings["optimizer.name"] = "muon"
-    if "lora.rank" in ledger.settings:
-        ledger.settings["optimizer.muon.include"] = ["lora"]
-    ledger.approximate(key, "treadle's Muon, with its own iteration and choice of weights")
+def muon(tracker: KeyTracker, key: str) -> None:
+    """Choose Muon. Call it after the adapter's keys."""
+    tracker.settings["optimizer.name"] = "muon"
+    if "lora.rank" in tracker.settings:
+        tracker.settings["optimizer.muon.include"] = ["lora"]
+    tracker.approximate(key, "treadle's Muon, with its own iteration and choice of weights")
 
 
-def schedule(ledger: KeyTracker, key: str, default: str, warmup: float) -> None:
-    """After the learning rate."""
-    name = ledger.take(key, "optimizer.schedule", SCHEDULES, default)
-    if own := ledger.take(f"{SCHEDULER}.type", "optimizer.schedule", DEEPSPEED_SCHEDULES):
-        ledger.drop(key, "the DeepSpeed file's scheduler overrides it")
-        ledger.approximate(f"{SCHEDULER}.type", "the warm-up is linear")
-        name = own
+def schedule(tracker: KeyTracker, key: str, default: str, warmup: float) -> None:
+    """Import the learning-rate schedule. Call it after the learning rate."""
+    name = tracker.take(key, "optimizer.schedule", SCHEDULES, default)
+    if deepspeed_name := tracker.take(f"{SCHEDULER}.type", "optimizer.schedule", DEEPSPEED_SCHEDULES):
+        tracker.drop(key, "the DeepSpeed file's scheduler overrides it")
+        tracker.approximate(f"{SCHEDULER}.type", "the warm-up is linear")
+        name = deepspeed_name
     if name == "constant":
-        ledger.drop(f"{WARMUP_STEPS} warmup_ratio", "constant has no warm-up, unlike constant_with_warmup")
-    ledger.settings["optimizer.schedule"] = name.removesuffix("_with_warmup")
-    ledger.settings["optimizer.warmup"] = 0 if name == "constant" else warmup
+        tracker.drop(f"{WARMUP_STEPS} warmup_ratio", "constant has no warm-up, unlike constant_with_warmup")
+    tracker.settings["optimizer.schedule"] = name.removesuffix("_with_warmup")
+    tracker.settings["optimizer.warmup"] = 0 if name == "constant" else warmup
     if name == "cosine":
-        ratio = ledger.take("cosine_min_lr_ratio lr_scheduler_kwargs.min_lr_rate", "optimizer.min_lr", number)
-        floor = ratio and float(f"{ratio * ledger.settings['optimizer.lr']:.12g}")
-        ledger.copy("lr_scheduler_kwargs.min_lr", "optimizer.min_lr", number, floor)
+        ratio = tracker.take("cosine_min_lr_ratio lr_scheduler_kwargs.min_lr_rate", "optimizer.min_lr", number)
+        floor = float(f"{ratio * tracker.settings['optimizer.lr']:.12g}") if ratio else ratio
+        tracker.copy("lr_scheduler_kwargs.min_lr", "optimizer.min_lr", number, floor)
 
 
-def batch(ledger: KeyTracker, micro: str, default: int, packed: bool, ranks: int | None = None, both: str = "") -> int:
-    """With packing, the sizes count full-length packs. `both` is a key for micro batch times accumulation."""
+def batch(
+    tracker: KeyTracker, micro: str, default: int, packed: bool, ranks: int | None = None, total: str = ""
+) -> int:
+    """Import the batch size, and return it in rows or, with packing, in full-length packs.
+
+    `micro` is the key of the micro-batch size, and `total` a key for that size times gradient accumulation.
+    """
     ours = "batch.tokens" if packed else "batch.rows"
     micro = f"{micro} deepspeed.train_micro_batch_size_per_gpu"
-    size = ledger.take(micro, ours, count, default)
-    size *= ledger.take("gradient_accumulation_steps deepspeed.gradient_accumulation_steps", ours, count, 1)
-    size = ledger.take(both, ours, count, size) * (ranks or 1)
-    if not ranks and not ledger.has("deepspeed.train_batch_size"):
-        one_device(ledger, both if ledger.has(both) else micro, ours)
-    size = ledger.take("deepspeed.train_batch_size", ours, count, size)
-    ledger.settings[ours] = size * (ledger.settings["data.max_length"] if packed else 1)
+    size = tracker.take(micro, ours, count, default)
+    size *= tracker.take("gradient_accumulation_steps deepspeed.gradient_accumulation_steps", ours, count, 1)
+    size = tracker.take(total, ours, count, size) * (ranks or 1)
+    if not ranks and not tracker.has("deepspeed.train_batch_size"):
+        note_one_device(tracker, total if tracker.has(total) else micro, ours)
+    size = tracker.take("deepspeed.train_batch_size", ours, count, size)
+    tracker.settings[ours] = size * (tracker.settings["data.max_length"] if packed else 1)
     return int(size)
 
 
-def one_device(ledger: KeyTracker, key: str, ours: str) -> None:
-    ledger.approximate(
+def note_one_device(tracker: KeyTracker, key: str, ours: str) -> None:
+    """Note that the imported batch size is that of one device."""
+    tracker.approximate(
         key, f"{ours} is one device's batch; to match a run on N data-parallel devices, multiply it by N"
     )
 
 
-def interval(ledger: KeyTracker, key: str, ours: str, default: float | None = None) -> None:
-    """A number of steps or, below 1, a share of the run. After the duration."""
-    every_so_often(ledger, key, ours, ledger.take(key, ours, number, default))
+def interval(tracker: KeyTracker, key: str, ours: str, default: float | None = None) -> None:
+    """Import an interval that is a number of steps or, below 1, a share of the run. Call it after `duration`."""
+    set_interval(tracker, key, ours, tracker.take(key, ours, number, default))
 
 
-def every_so_often(ledger: KeyTracker, key: str, ours: str, every: float | None) -> None:
-    if every and every >= 1:
-        ledger.settings[ours] = int(every)
-    elif every and (steps := ledger.settings.get("train.steps")):
-        ledger.settings[ours] = math.ceil(every * steps)
-    elif every:
-        by_epoch(ledger, key, ours)
-
-
-def by_epoch(ledger: KeyTracker, key: str, ours: str) -> None:
-    ledger.drop(key, f"the number of steps is not known without the data; set {ours} in steps")
-
-
-def saving(ledger: KeyTracker) -> None:
-    strategy = one_of("steps", "epoch", "best", "no", false="no")
-    if (saves := ledger.take("save_strategy", "output.save_every", strategy, "steps")) == "steps":
-        interval(ledger, "save_steps", "output.save_every", 500)
-    elif saves == "no":
-        ledger.settings["output.save_every"] = None
+def set_interval(tracker: KeyTracker, key: str, ours: str, every: float | None) -> None:
+    """Set `ours` to an interval in steps, from a number of steps or a share of the run."""
+    if not every:
+        return
+    steps = tracker.settings.get("train.steps")
+    if every >= 1:
+        tracker.settings[ours] = int(every)
+    elif steps:
+        tracker.settings[ours] = math.ceil(every * steps)
     else:
-        by_epoch(ledger, "save_strategy", "output.save_every")
-    ledger.settle("dropped", {IDLE: "save_steps"})
+        drop_interval(tracker, key, ours)
 
 
-def evaluating(ledger: KeyTracker, patience: str, usual: str) -> bool:
-    """After the data. Says whether there are held-out rows. `usual` is the tool's strategy."""
+def drop_interval(tracker: KeyTracker, key: str, ours: str) -> None:
+    """Drop an interval that cannot be given in steps."""
+    tracker.drop(key, f"the number of steps is not known without the data; set {ours} in steps")
+
+
+def save_strategy(tracker: KeyTracker) -> None:
+    """Import when checkpoints are saved."""
+    strategy = one_of("steps", "epoch", "best", "no", false="no")
+    saves = tracker.take("save_strategy", "output.save_every", strategy, "steps")
+    if saves == "steps":
+        interval(tracker, "save_steps", "output.save_every", 500)
+    elif saves == "no":
+        tracker.settings["output.save_every"] = None
+    else:
+        drop_interval(tracker, "save_strategy", "output.save_every")
+    tracker.mark_remaining("dropped", {NO_EFFECT: "save_steps"})
+
+
+def eval_strategy(tracker: KeyTracker, patience: str, default: str) -> bool:
+    """Import when to evaluate and stop early, and return whether there are held-out rows. Call it after the data.
+
+    `patience` is the key for early stopping, and `default` the tool's default strategy.
+    """
     key = "eval_strategy evaluation_strategy"
-    if not ledger.settings.keys() & {"data.eval", "data.held_out"}:
-        ledger.settle("dropped", {"there are no held-out rows": f"{key} {patience} eval_steps evals_per_epoch"})
+    if not tracker.settings.keys() & {"data.eval", "data.held_out"}:
+        tracker.mark_remaining(
+            "dropped", {"there are no held-out rows": f"{key} {patience} eval_steps evals_per_epoch"}
+        )
         return False
-    strategy = ledger.take(key, "train.eval_every", one_of("steps", "epoch", "no", false="no"), usual)
+    strategy = tracker.take(key, "train.eval_every", one_of("steps", "epoch", "no", false="no"), default)
     if strategy == "steps":
-        interval(ledger, "eval_steps" if ledger.has("eval_steps") else "logging_steps", "train.eval_every")
+        interval(tracker, "eval_steps" if tracker.has("eval_steps") else "logging_steps", "train.eval_every")
     elif strategy == "epoch":
-        by_epoch(ledger, key, "train.eval_every")
-    stops = ledger.copy(patience, "eval.patience", limit)
-    if ledger.take("load_best_model_at_end", "eval.best", flag) or stops:
-        metric = ledger.copy(
+        drop_interval(tracker, key, "train.eval_every")
+    stops_early = tracker.copy(patience, "eval.patience", limit)
+    if tracker.take("load_best_model_at_end", "eval.best", flag) or stops_early:
+        metric = tracker.copy(
             "metric_for_best_model", "eval.best", lambda name: text(name).removeprefix("eval_"), "loss"
         )
         higher = not metric.endswith("loss")
-        if ledger.take("greater_is_better", "eval.best", flag, higher) != higher:
+        if tracker.take("greater_is_better", "eval.best", flag, higher) != higher:
             best = "highest" if higher else "lowest"
-            ledger.refuse("greater_is_better", f"treadle keeps the step with the {best} {metric}; remove it to do so")
-        if "train.eval_every" not in ledger.settings:
-            ledger.approximate(f"{patience} load_best_model_at_end", "it has no effect until train.eval_every is set")
+            tracker.refuse("greater_is_better", f"treadle keeps the step with the {best} {metric}; remove it to do so")
+        if "train.eval_every" not in tracker.settings:
+            tracker.approximate(f"{patience} load_best_model_at_end", "it has no effect until train.eval_every is set")
     return True
 
 
-def resume(ledger: KeyTracker, key: str) -> None:
-    if str(ledger.take(key, "", anything, False)).lower() in ("true", "false", "auto"):
-        ledger.drop(key, "the same command again always resumes treadle's own run")
+def resume(tracker: KeyTracker, key: str) -> None:
+    """Drop a request to resume the run itself, and refuse one that names the other tool's checkpoint."""
+    if str(tracker.take(key, "", anything, False)).lower() in ("true", "false", "auto"):
+        tracker.drop(key, "the same command again always resumes treadle's own run")
     else:
-        ledger.refuse(
+        tracker.refuse(
             key, "treadle cannot read this tool's checkpoints; remove it, and name the checkpoint as the model"
         )
