@@ -63,7 +63,7 @@ RECIPES = {
 
 def write_inputs():
     """Write the tiny models, the rows and the reward function into the working directory."""
-    sys.path.append(str(ROOT / "tests"))
+    sys.path.append(str(ROOT / "tests/support"))
     import tiny
 
     for family in ("llama", "qwen3", "qwen3_moe"):

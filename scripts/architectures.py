@@ -21,7 +21,7 @@ import treadle
 from treadle.models.stock import skeleton
 from treadle.verification.miniature import without_dropout
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 import plain
 import tiny
 

@@ -2,4 +2,4 @@
 # Kills runs at random moments, and checks that each ends with the unbroken run's weights. --help lists the options.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-OMP_NUM_THREADS=1 PYTHONPATH="src:tests" exec "${PYTHON:-.venv/bin/python}" scripts/fault_trial.py "$@"
+OMP_NUM_THREADS=1 PYTHONPATH="src:tests/support" exec "${PYTHON:-.venv/bin/python}" scripts/fault_trial.py "$@"

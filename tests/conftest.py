@@ -15,7 +15,7 @@ import plain
 import tiny
 import tiny_media
 
-USER_CODE = Path(__file__).with_name("user_code.py")
+USER_CODE = Path(__file__).with_name("support") / "user_code.py"
 
 transformers.logging.disable_progress_bar()
 

@@ -5,7 +5,7 @@ import tarfile
 import zlib
 from pathlib import Path
 
-SAMPLES = Path(__file__).with_name("runs") / "samples"
+SAMPLES = Path(__file__).parents[1] / "runs" / "samples"
 
 
 def unpack(name, folder):
