@@ -31,16 +31,16 @@ def plain_loop(path):
     data, length = RunData.read(recipe), recipe.data.max_length
     model = AutoModelForCausalLM.from_pretrained(recipe.model.name, dtype=torch.float32)
     mean = model.get_input_embeddings().weight.detach().mean(0)
-    model.resize_token_embeddings(data.encoder.vocabulary, mean_resizing=False).weight.data[data.noise.mask] = mean
+    model.resize_token_embeddings(data.encoder.vocabulary, mean_resizing=False).weight.data[data.encoder.mask] = mean
     optimizer = torch.optim.AdamW(model.parameters(), LR, weight_decay=0, fused=True)
     positions, clean = torch.arange(length).repeat(2), torch.arange(2 * length) >= length
     block = positions // BLOCK
     seen = (clean & (block < block[:, None])) | ((clean == clean[:, None]) & (block == block[:, None]))
     mask = torch.zeros(seen.shape).masked_fill(~seen, -torch.inf)[None, None]
     for index, sample in enumerate(data.train.samples):
-        began, (draw,) = time.perf_counter(), data.noise.draws(sample, 0, index)
+        began, (draw,) = time.perf_counter(), data.transform.draws(sample, 0, index)
         tokens, masked = torch.tensor(draw.tokens).long(), torch.tensor(draw.masked)
-        ids = torch.cat([tokens.masked_fill(masked, data.noise.mask), tokens])[None]
+        ids = torch.cat([tokens.masked_fill(masked, data.encoder.mask), tokens])[None]
         with torch.autocast("cpu", enabled=compute_dtype("auto", cpu) != torch.float32):
             logits = model(input_ids=ids, position_ids=positions[None], attention_mask=mask, use_cache=False).logits
         loss = F.cross_entropy(logits[0, :length].float(), tokens.where(masked, -100))

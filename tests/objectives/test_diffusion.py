@@ -16,7 +16,6 @@ import tiny
 import treadle
 from plain_diffusion import MASK
 from treadle.cli import main
-from treadle.data.noise import Draw, Noise
 from treadle.data.packing import pack as packing
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
@@ -24,6 +23,7 @@ from treadle.kernels.chunked_head import ChunkedHead
 from treadle.kernels.head import LogitTransform, ReferenceHead
 from treadle.kernels.layout import AttentionLayout
 from treadle.objectives.diffusion import Diffusion
+from treadle.objectives.noise import Draw, Noise
 from treadle.parallel import devices
 from treadle.recipe.objectives.diffusion import DiffusionSettings
 from treadle.training.inputs.run_data import RunData
@@ -79,7 +79,7 @@ def test_the_vectors_of_the_losses(normalisation, expected, chunked):
 def test_fills_and_noise():
     sample = Sample.from_labels(range(10, 22), [0, 0, 1, 1, 0, 0, 0, 1, 1, 1, 1, 0])
     for fill, length in (("block", 16), ("max_length", 64)):
-        filled = noise(block_size=4, fill=fill).filled(sample)
+        filled = noise(block_size=4, fill=fill).prepare(sample)
         assert filled.labels == [-100] * 7 + [17, 18, 19, 20, 21] + [2] * (length - 12)
     pairs = [noise(complementary=True).draws(filled, epoch, index) for epoch in (0, 1, None) for index in range(100)]
     assert len({pair[0].masked.tobytes() for pair in pairs}) == 300
@@ -100,7 +100,7 @@ def diffuse(make_recipe):
 
 def expected_of(model, recipe):
     data = RunData.read(treadle.load_recipe(recipe))
-    draws = [data.noise.draws(sample, 0, index) for index, sample in enumerate(data.train.samples)]
+    draws = [data.transform.draws(sample, 0, index) for index, sample in enumerate(data.train.samples)]
     steps = [
         [
             (d.tokens.tolist(), np.flatnonzero(d.masked).tolist(), d.start, d.rate)

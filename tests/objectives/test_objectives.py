@@ -52,7 +52,7 @@ def settings(**objective):
 )
 def test_the_vectors_of_the_token_objectives(objective, weights, expected, chunked):
     samples = [Sample.from_labels([2, 0, 1], [0, *weights])]
-    pack, made = Pack.of([samples]), objective_of(settings(**objective), 9)
+    pack, made = Pack.of([samples]), objective_of(settings(**objective))
 
     def head(logits):
         logits = torch.tensor(logits, dtype=torch.float32, requires_grad=True)

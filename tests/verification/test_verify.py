@@ -11,11 +11,11 @@ from transformers import AutoConfig
 import tiny
 import treadle
 from treadle.cli import main
-from treadle.data.noise import Noise
 from treadle.kernels import attention, max_logits
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.export.writer import Trained
 from treadle.models.lora.adapters import adapters_off
+from treadle.objectives.noise import Noise
 from treadle.objectives.preference import Pairs
 from treadle.objectives.sft import Sft
 from treadle.optim.muon.step import Stepper

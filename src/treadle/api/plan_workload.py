@@ -32,7 +32,7 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool) -> t
     objective = recipe.objective
     if unread := _why_unread(recipe, source) if reads_data else "the rows were not read":
         length = reach = max_length_of(recipe.data, source.config)
-        needs = objective_of(objective, length).needs
+        needs = objective_of(objective).needs
         longest = 2 * length if needs.blocks else length  # diffusion adds a noisy copy
         rows = RowStats(longest, longest, media=float(bool(towers_of(source.architecture))))
         source = source.prepared((), recipe.quantised, recipe.towers.freeze)
@@ -40,12 +40,12 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool) -> t
     else:
         data = RunData.read(recipe)
         rows = row_stats_of(data, recipe)
-        needs = objective_of(objective, data.encoder.max_length).needs
+        needs = data.objective.needs
         source = source.prepared((), recipe.quantised, (*recipe.towers.freeze, *data.unused_senses))
         if recipe.lora and any(source.folder.glob("model*.safetensors")):  # only weights tell which rows are untrained
             whole = SourceModel.open(recipe.model).prepared(data.encoder.new_tokens, quantised=False)
             source = dataclasses.replace(source, adaptation=adaptation_of(recipe, data, whole))
-        reach = data.positions if data.noise else rows.longest
+        reach = data.context_length(recipe)
         said = f"samples have {rows.mean:,.0f} tokens on average, and at most {rows.longest:,}"
     named = objective.reference_model
     other = _from_config(named) if isinstance(named, ModelSettings) else None

@@ -101,7 +101,13 @@ def _check_rows(recipe: "Recipe") -> str:
     from treadle.data.rows import BadRow, LeftOut
 
     first = find(recipe.data.train[0], "data.train")[0]
-    reading = Reading.detect(first.paths[0], first.file, recipe.data, Asking(recipe.objective.reads))
+    row_format = None
+    if recipe.objective.code:  # the user's code may define one; the import takes seconds
+        from treadle.objectives.build import objective_of, row_format_of
+
+        row_format = row_format_of(objective_of(recipe.objective), recipe.objective)
+    asking = Asking(recipe.objective.reads, row_format=row_format)
+    reading = Reading.detect(first.paths[0], first.file, recipe.data, asking)
     for number, _, row in reading.transformed(reading.rows()):
         try:
             reading.record(reading.ours(row))

@@ -42,8 +42,11 @@ def preview(
             {"input_ids": sample.tokens.tolist(), "labels": sample.labels} | _spans(sample)
             for sample in train.samples[:rows]
         ]
-        for index, shown in enumerate(samples if data.noise else ()):
-            shown["noisy_ids"] = _noised(data, index)
+        for index, shown in enumerate(samples):
+            if noisy := _noisy_tokens(data, index):
+                shown["noisy_ids"] = noisy
+            if values := _own_values(data, index):
+                shown["values"] = values
         typer.echo(
             json.dumps(_counts(train) | {"samples": samples} | ({"eval": _counts(held_out)} if held_out else {}))
         )
@@ -60,8 +63,10 @@ def preview(
                 bold=True,
             )
             typer.echo("".join(_marked(sample, encoder.tokenizer)) + "\n")
-            if data.noise:
-                response = _noised(data, index)[-sample.trained :]
+            if values := _own_values(data, index):
+                typer.echo(_plain(", ".join(f"{name}: {value:g}" for name, value in values.items())) + "\n")
+            if noisy := _noisy_tokens(data, index):
+                response = noisy[-sample.trained :]
                 typer.secho("Its response in the first epoch's noisy copy, whose masks are the targets:", bold=True)
                 typer.echo(_plain(encoder.tokenizer.decode(response)) + "\n")
     if data.streamed:
@@ -70,10 +75,16 @@ def preview(
         terminal.say(line, err=as_json)
 
 
-def _noised(data: "RunData", index: int) -> list[int]:
-    assert data.noise
-    draw = data.noise.draws(data.train.samples[index], 0, index)[0]
-    return [data.noise.mask if masked else int(token) for token, masked in zip(draw.tokens, draw.masked, strict=True)]
+def _noisy_tokens(data: "RunData", index: int) -> list[int] | None:
+    """Return a training sample's tokens with the first epoch's noise, if the objective adds any."""
+    return data.transform.noisy_tokens(data.train.samples[index], index) if data.transform else None
+
+
+def _own_values(data: "RunData", index: int) -> dict[str, float]:
+    """Return the numbers of a training sample, if the objective has its own row format."""
+    if not data.asking.row_format:
+        return {}
+    return {name: value.item() for name, value in data.train.samples[index].values.items()}
 
 
 def _plain(text: str) -> str:

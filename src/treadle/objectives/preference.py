@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.data.chat.encoder import Encoder
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import GOOD, Sample
 from treadle.kernels.head import Head
@@ -137,11 +138,15 @@ def pair_losses(settings: PairSettings, sums: Tensor, lengths: Tensor, log_ratio
 class Kto(_PreferenceObjective):
     """KTO, on single answers that are labelled good or bad. `kto_losses` has the formula."""
 
-    def __init__(self, settings: KtoSettings, max_length: int) -> None:
+    def __init__(self, settings: KtoSettings) -> None:
         super().__init__(settings)
         self.settings = settings
-        self.max_length = max_length
+        self.max_length: int | None = None  # at which a mismatched sample is cut
         self.baseline = 0.0
+
+    def adapt_encoder(self, encoder: Encoder) -> Encoder:
+        self.max_length = encoder.max_length
+        return encoder
 
     def divisors(self, samples: Sequence[Sample]) -> dict[str, float]:
         return {"kto": len(samples)}

@@ -9,7 +9,6 @@ from treadle.models.families.gated_deltanet import recurrent_of
 from treadle.models.probe import ModelTraits, probe
 from treadle.models.replacements import fp8
 from treadle.models.stock import Model
-from treadle.objectives.build import objective_of
 from treadle.objectives.moe_balance import MoeBalance
 from treadle.objectives.objective import Needs
 from treadle.optim.optimizer import MuonSplit, Optimizer
@@ -37,7 +36,7 @@ def build_policy(
     recipe: Recipe, inputs: RunInputs, mesh: Mesh, memory: int, display: Display, trains: bool = True
 ) -> Policy:
     """Build this rank's model, reference, objective and optimizer. `memory` is the bytes that the rank may use."""
-    objective = objective_of(recipe.objective, inputs.data.encoder.max_length)
+    objective = inputs.data.objective
     if inputs.other and not objective.needs.reference:
         raise InputError(
             "objective.reference: this objective uses no reference. Remove the key, or give its class "
@@ -45,7 +44,7 @@ def build_policy(
         )
 
     # Build the whole model, on the meta device.
-    positions = inputs.data.positions if inputs.data.noise else inputs.longest  # two copies share their positions
+    positions = inputs.data.context_length(recipe)
     spec = _policy_spec(recipe, inputs, mesh, objective.needs, positions)
     lr_multiplier = lr_multipliers(recipe, spec.source.architecture)
     built = build_model(spec)

@@ -10,10 +10,11 @@ from treadle.parallel import devices
 from treadle.parallel.mesh import Mesh
 from treadle.planning.memory_plan import MemoryPlan
 from treadle.planning.workload import Workload
+from treadle.recipe.objectives.section import REFERENCE
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
-from treadle.training.inputs.run_inputs import RunInputs, reference_key
+from treadle.training.inputs.run_inputs import RunInputs
 
 SHOWN_TOKENS = 8
 
@@ -67,7 +68,7 @@ def describe_memory(display: Display, workload: Workload, memory_plan: MemoryPla
 def describe_loss(display: Display, workload: Workload, objective: Objective, balance: MoeBalance) -> None:
     """Show the loss's terms, and the reference model if there is one."""
     display.fact("loss", f"{objective} + {balance}" if balance.weight else str(objective))
-    if objective.needs.reference and reference_key(workload.recipe) == "objective.reference":
+    if objective.needs.reference and workload.recipe.objective.frozen_role == REFERENCE:
         display.fact("loss", f"the reference is {_reference_name(workload)}")
 
 

@@ -6,6 +6,7 @@ from contextlib import closing
 
 from torch import Tensor
 
+from treadle import hub
 from treadle.sampling.builtin import BuiltinSampler, SamplerConfig
 from treadle.sampling.engine.block_decoder import BlockConfig
 from treadle.sampling.sampler import Completion, Request, complete
@@ -26,11 +27,13 @@ class PolicySampler:
         self.dtype = policy.model.network.dtype
         self.blocks: BlockConfig | None = None
         self.max_length = policy.inputs.data.encoder.positions  # of a prompt with its answer, if there is a limit
-        if noise := policy.inputs.data.noise:
-            size = noise.settings.block_size
-            self.blocks = BlockConfig(noise.mask, size, noise.settings.shift)
+        # The policy is decoded as its export would be.
+        data = policy.inputs.data
+        if decoding := data.objective.export_files(data.encoder).get(hub.DIFFUSION):
+            size = decoding["block_size"]
+            self.blocks = BlockConfig(decoding["mask_token_id"], size, decoding["shift"])
             if not size:
-                self.max_length = noise.max_length
+                self.max_length = decoding["max_length"]
             elif self.max_length:
                 self.max_length -= self.max_length % size  # the last block is decoded at its full width
         chunk_bytes = policy.recipe.sampler.chunk_mb * 2**20

@@ -23,7 +23,6 @@ from treadle.parallel.shard import Shard
 from treadle.planning.workload import Workload
 from treadle.recipe.settings import KernelSettings
 from treadle.runtime.errors import InputError
-from treadle.training.inputs.run_inputs import reference_key
 
 
 @dataclass(frozen=True)
@@ -133,7 +132,8 @@ def build_reference(policy: ParallelModel, workload: Workload, positions: int) -
     check_fit(source.architecture, traits, mesh.sizes)
     if traits.unpackable and packed:
         raise InputError(
-            f"{reference_key(recipe)}: it cannot be packed, since {traits.unpackable}; set kernels.attention: stock"
+            f"{recipe.objective.reference_key}: it cannot be packed, since {traits.unpackable}; "
+            "set kernels.attention: stock"
         )
     kernels = recipe.kernels
     if workload.other:  # another model chooses its own kernels, but must take samples in the same form

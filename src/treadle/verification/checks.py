@@ -3,74 +3,80 @@
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from treadle.data.sample import IGNORE
 from treadle.data.sources.prepare import Prepared
-from treadle.recipe.objectives.grpo import GrpoSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.folder import RunFolder
 from treadle.training.inputs.run_data import RunData
 from treadle.verification.differences import Check
+from treadle.verification.formulas import check_formulas
 from treadle.verification.miniature import MOST_TOKENS, Miniature
 from treadle.verification.objective import check_objective, check_rewards
 from treadle.verification.trial import Trial
 
 
 def run_checks(recipe: Recipe) -> Iterator[Check]:
+    """Yield the result of each check of `treadle verify` as soon as it is known."""
     data = RunData.read(recipe)
-    objective = recipe.objective
-    if isinstance(objective, GrpoSettings):
-        yield check_rewards(objective, data.encoder, data.train)
+    sampling = recipe.objective.sampling
+    if sampling and (sampling.rewards or sampling.environment_factory):
+        yield check_rewards(sampling, data.encoder, data.train)
     with tempfile.TemporaryDirectory(prefix="treadle-verify-") as name:
-        small = Miniature.of(recipe, data, Path(name))
-        trial = Trial(small, Path(name))
+        folder = Path(name)
+        small = Miniature.of(recipe, data, folder)
+        trial = Trial(small, folder)
         if recipe.optimizer.qk_clip:
             trial = trial.clipping_some_heads()
         base = trial.train("base")
-        yield _visibility(data.train, trial, base)
-        yield from trial.against_formulas(base, data)
+        yield _check_visibility(data.train, trial.small, base)
+        yield from check_formulas(trial, base, data)
+
         # On the real model `auto` may choose settings that save memory, which it never would on this one.
-        auto = recipe.train.recompute == "auto"
-        recompute = {"recompute": "selective" if small.selective else "full"} if auto else {}
+        recompute = {}
+        if recipe.train.recompute == "auto":
+            recompute["recompute"] = "selective" if small.selective else "full"
         what = "a pack for each sample against one for all"
         yield trial.same_run("layout", what, base, batch={"micro_tokens": 1}, train=recompute)
 
         resume_from = base
         how = "resumed from step 1"
-        changes = None
-        cut = "" if small.sizes == small.wanted else f"cut down from {small.wanted} to "
-        if small.sizes.processes > 1 or recipe.parallel.offload:
-            layout = {**recipe.parallel.model_dump(), **vars(small.sizes), "processes": small.sizes.processes}
-            layout["reduce_dtype"] = "fp32"
-            lean = {"reshard_after_forward": True, "reduce_every": "pack"}
-            layout |= {key: value for key, value in lean.items() if layout[key] == "auto"}
-            changes = {
-                "parallel": layout,
-                "train": {"device": small.layout_device} | ({"recompute": "full"} if auto else {}),
-                "batch": {"micro_tokens": MOST_TOKENS},
-            }
-            yield trial.same_run(
-                "parallel", f"{cut}{small.sizes} on {small.layout_device} against one process", base, **changes
-            )
-            if (ranks := RunFolder(Path(name) / "parallel")).open():
-                resume_from = ranks
+        layout = _layout_changes(recipe, small)
+        if layout:
+            cut = "" if small.sizes == small.wanted else f"cut down from {small.wanted} to "
+            what = f"{cut}{small.sizes} on {small.layout_device} against one process"
+            yield trial.same_run("parallel", what, base, **layout)
+            parallel_run = RunFolder(folder / "parallel")
+            if parallel_run.open():
+                resume_from = parallel_run
                 how = "saved by those ranks at step 1 and resumed in one process"
         else:
             yield Check("parallel", "skipped", "the recipe has one process")
         yield trial.resumed("resume", how, resume_from, base)
-        if objective != small.recipe.objective and objective.name != "diffusion":
-            yield from check_objective(recipe, trial, data, changes)
-        if not objective.sampling:
-            yield Check("sampler", "skipped", f"{objective.name} has no sampler")
+        if not small.oracle.covers(recipe, small.recipe):
+            yield from check_objective(recipe, trial, data, layout)
+        if not sampling:
+            yield Check("sampler", "skipped", f"{recipe.objective.name} has no sampler")
 
 
-def _visibility(data: Prepared, trial: Trial, run: RunFolder) -> Check:
-    shown = [sum(label != IGNORE for row in rows for label in row["labels"][1:]) for rows in trial.small.steps]
-    if trial.small.recipe.objective.name == "diffusion":
-        shown = [sum(int(draw.masked.sum()) for draw in trial.draws(step)) for step in range(2)]
+def _layout_changes(recipe: Recipe, small: Miniature) -> dict[str, Any] | None:
+    """Return the sections that put the miniature on the recipe's layout, or None if that is one plain process."""
+    if small.sizes.processes == 1 and not recipe.parallel.offload:
+        return None
+    parallel = {**recipe.parallel.model_dump(), **vars(small.sizes), "processes": small.sizes.processes}
+    parallel["reduce_dtype"] = "fp32"
+    least_memory = {"reshard_after_forward": True, "reduce_every": "pack"}
+    parallel |= {key: value for key, value in least_memory.items() if parallel[key] == "auto"}
+    train = {"device": small.layout_device}
+    if recipe.train.recompute == "auto":
+        train["recompute"] = "full"
+    return {"parallel": parallel, "train": train, "batch": {"micro_tokens": MOST_TOKENS}}
+
+
+def _check_visibility(data: Prepared, small: Miniature, run: RunFolder) -> Check:
+    """Check that a run trains as many targets as its rows show."""
+    shown = small.oracle.targets(small.recipe, small.steps)
     trained = [row["trained_tokens"] for row in run.metrics()]
-    whole = shown == trained
-    account = data.account
-    counts = f"{account.read:,} rows read, {account.kept:,} kept; the trial shows {sum(shown)} targets"
-    counts += f" and trains {sum(trained)}"
-    return Check("visibility", "pass" if whole else "fail", counts)
+    counts = f"{data.account.read:,} rows read, {data.account.kept:,} kept"
+    detail = f"{counts}; the trial shows {sum(shown)} targets and trains {sum(trained)}"
+    return Check("visibility", "pass" if shown == trained else "fail", detail)

@@ -14,7 +14,7 @@ from treadle.training.build import lone_policy
 from treadle.training.inputs.run_data import RunData
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.trainer import Trainer
-from treadle.verification.differences import GRADIENT, LOSS, Check, differences_of, judged
+from treadle.verification.differences import GRADIENT, LOSS, Check, check_limits, differences_of
 from treadle.verification.miniature import Miniature
 
 LIMITS = {"fp32": (LOSS, GRADIENT), "bf16": (0.01, 0.1)}  # of the loss, and of each weight's gradient
@@ -22,45 +22,52 @@ PLAIN = dict.fromkeys(["linear", "rms_norm", "swiglu", "rope", "head", "experts"
 
 
 def compare_devices(recipe: Recipe, kind: str, precision: str) -> Iterator[Check]:
-    """The CPU computes in fp32, with the plainest kernels."""
+    """Compare a step on a `kind` of device with the same step on the CPU, in fp32 with the reference kernels."""
     if precision not in LIMITS:
         raise InputError(f"The precision {precision} is not one of {', '.join(LIMITS)}")
-    if (found := devices.kind_of(kind)) == "cpu" and kind == "auto":
+    device = devices.kind_of(kind)
+    if device == "cpu" and kind == "auto":
         raise InputError("torch finds no accelerator on this machine; --device cpu compares the CPU's own kernels")
     with tempfile.TemporaryDirectory(prefix="treadle-compare-") as name:
         alone = recipe.model_copy(update={"parallel": type(recipe.parallel)(processes=1)})
         small = Miniature.of(alone, RunData.read(recipe), Path(name))
         expected_loss, expected = _step(small.recipe, "cpu", "fp32", PLAIN)
-        loss, grads = _step(small.recipe, found, precision, recipe.kernels.model_dump())
+        loss, grads = _step(small.recipe, device, precision, recipe.kernels.model_dump())
 
-    what = "; ".join([*small.notes, f"{found} in {precision} against the CPU"])
-    of_loss, of_gradient = LIMITS[precision]
-    yield judged("loss", what, {"difference": (abs(loss - expected_loss) / (abs(expected_loss) or 1), of_loss)})
-    missing = {
-        name: "the CPU" if grad is None else found
-        for name, grad in expected.items()
-        if grad is None or grads[name] is None
-    }
+    what = "; ".join([*small.notes, f"{device} in {precision} against the CPU"])
+    loss_limit, gradient_limit = LIMITS[precision]
+    yield check_limits(
+        "loss", what, {"difference": (abs(loss - expected_loss) / (abs(expected_loss) or 1), loss_limit)}
+    )
+    missing = {}  # the weights without a gradient, each with the side on which it has none
+    for name, grad in expected.items():
+        if grad is None:
+            missing[name] = "the CPU"
+        elif grads[name] is None:
+            missing[name] = device
     for name, where in missing.items():
         yield Check("gradient", "fail", f"{name} has none on {where}: it is frozen, or cut off from the loss")
-    pairs = [
-        {name: grad for name, grad in side.items() if grad is not None and name not in missing}
-        for side in (grads, expected)
-    ]
-    differences = differences_of(pairs[0], pairs[1]) if pairs[1] else {}
+    found = {name: grad for name, grad in grads.items() if grad is not None and name not in missing}
+    wanted = {name: grad for name, grad in expected.items() if grad is not None and name not in missing}
+    differences = differences_of(found, wanted) if wanted else {}
     for name, difference in sorted(differences.items(), key=lambda pair: -pair[1]):
-        if difference > of_gradient:
-            yield judged("gradient", name, {"difference": (difference, of_gradient)})
-    if not missing and (worst := max(differences.values())) <= of_gradient:
-        yield judged("gradient", f"all {len(differences)} weights", {"largest difference": (worst, of_gradient)})
+        if difference > gradient_limit:
+            yield check_limits("gradient", name, {"difference": (difference, gradient_limit)})
+    worst = max(differences.values(), default=0)
+    if not missing and worst <= gradient_limit:
+        yield check_limits(
+            "gradient", f"all {len(differences)} weights", {"largest difference": (worst, gradient_limit)}
+        )
 
 
 def _step(recipe: Recipe, kind: str, precision: str, kernels: dict[str, str]) -> tuple[float, dict[str, Tensor | None]]:
+    """Return the loss of the first step, and each trained weight's gradient."""
     settings = recipe.model_dump()
     settings["train"] |= {"device": kind, "precision": precision}
     settings["kernels"] = kernels
     settings["optimizer"] = {}
-    inputs = RunInputs.read(recipe := Recipe.model_validate(settings))
+    recipe = Recipe.model_validate(settings)
+    inputs = RunInputs.read(recipe)
     policy = lone_policy(recipe, inputs)
     trained = [shard for shard in policy.model.shards if shard.tensor.requires_grad]
     for shard in trained:

@@ -13,17 +13,25 @@ Differences = dict[str, tuple[float, float]]  # what was compared: the differenc
 
 @dataclass(frozen=True)
 class Check:
+    """The result of one check, as `treadle verify --json` prints it."""
+
     name: str
     status: str  # pass, fail or skipped
     detail: str
 
 
 def rounding_of(weight: Tensor) -> float:
-    """An update is a difference of fp32 weights, so one smaller than this ends in those weights' rounding."""
+    """Return the size below which an update, a difference of fp32 weights, is lost in their rounding."""
     return weight.float().norm().item() * torch.finfo().eps / GRADIENT
 
 
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """Return the norm of the difference, over that of `expected`."""
+    return ((found - expected).norm() / expected.norm()).item()
+
+
 def compared(found: StepResult, expected: StepResult) -> Differences:
+    """Return the relative differences of two steps' losses, gradient norms and least alike gradients."""
     worst, name = worst_of(found.grads, expected.grads)
     return {
         "loss": (abs(found.loss - expected.loss) / (abs(expected.loss) or 1), LOSS),
@@ -35,13 +43,14 @@ def compared(found: StepResult, expected: StepResult) -> Differences:
 def worst_of(
     found: dict[str, Tensor], expected: dict[str, Tensor], floors: dict[str, float] | None = None
 ) -> tuple[float, str]:
+    """Return the largest of `differences_of`, and its tensor's name."""
     return max((difference, name) for name, difference in differences_of(found, expected, floors).items())
 
 
 def differences_of(
     found: dict[str, Tensor], expected: dict[str, Tensor], floors: dict[str, float] | None = None
 ) -> dict[str, float]:
-    """Each tensor's relative difference. One that is zero but for rounding is measured against the rest."""
+    """Return each tensor's relative difference. One that is zero but for rounding is measured against the rest."""
     norms = {name: tensor.detach().float().norm().item() for name, tensor in expected.items()}
     floor = 1e-3 * max(norms.values()) or 1.0
     differences = {}
@@ -52,10 +61,11 @@ def differences_of(
     return differences
 
 
-def judged(name: str, what: str, differences: Differences) -> Check:
-    figures = [
-        f"{key} {value:.1e}" + ("" if value <= limit else f" (over {limit:g})")
-        for key, (value, limit) in differences.items()
-    ]
+def check_limits(name: str, what: str, differences: Differences) -> Check:
+    """Return a check that passes if every difference is within its limit."""
+    figures = []
+    for key, (value, limit) in differences.items():
+        over = "" if value <= limit else f" (over {limit:g})"
+        figures.append(f"{key} {value:.1e}{over}")
     passed = all(value <= limit for value, limit in differences.values())
     return Check(name, "pass" if passed else "fail", f"{what}: {', '.join(figures)}")

@@ -15,8 +15,9 @@ from treadle.data.sample import Sample
 ROWS = 2
 
 
-def chosen(samples: Sequence[Sample]) -> list[Sample]:
-    """The shortest of the first rows. Stock code takes a row's videos either all with sound or all without."""
+def pick_samples(samples: Sequence[Sample]) -> list[Sample]:
+    """Return the shortest of the first rows for each mix of media, and at least two rows."""
+    # One video at most: stock code takes a row's videos either all with sound or all without.
     rows = [sample for sample in samples[:1000] if sample.media and sum(m.kind == "video" for m in sample.media) < 2]
     kinds = {frozenset(media.kind for media in row.media): row for row in sorted(rows, key=len, reverse=True)}
     picked = [*kinds.values(), *(row for row in sorted(rows, key=len) if row not in kinds.values())]
@@ -25,15 +26,16 @@ def chosen(samples: Sequence[Sample]) -> list[Sample]:
 
 @torch.no_grad()
 def stock_log_probs(model: Any, sample: Sample, processor: Processor) -> Tensor:
+    """Return the log-probabilities of a sample's targets, from the stock model's own forward pass."""
     parts = defaultdict(list)
     types = np.zeros(len(sample), np.int64)
     sound = False
     for media in sample.media:
-        done = processor.load(media)
-        sound |= media.kind == "video" and "input_features" in done.inputs
-        for name, value in done.inputs.items():
+        loaded = processor.load(media)
+        sound |= media.kind == "video" and "input_features" in loaded.inputs
+        for name, value in loaded.inputs.items():
             if name == "mm_token_type_ids":
-                types[media.start : media.end] = value[0, done.span]
+                types[media.start : media.end] = value[0, loaded.span]
             elif name != "attention_mask":
                 parts[name].append(value)
     tokens = torch.from_numpy(sample.tokens).long()[None]
@@ -46,6 +48,6 @@ def stock_log_probs(model: Any, sample: Sample, processor: Processor) -> Tensor:
 
 
 def _joined(values: list[Any]) -> Any:
-    """Padded alike, as the processor does for a batch."""
+    """Pad the arrays to one shape and join them, as the processor does for a batch."""
     shape = np.max([value.shape for value in values], 0)
     return np.concatenate([np.pad(v, [(0, 0), *((0, gap) for gap in (shape - v.shape)[1:])]) for v in values])

@@ -26,6 +26,8 @@ from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.run_data import RunData
 from treadle.training.start import count_processes
+from treadle.verification.objective_table import Oracle, checks_for
+from treadle.verification.oracle import Rows
 
 MOST_WEIGHTS = 300_000_000  # summed over the ranks
 MOST_RANKS = 8
@@ -43,8 +45,11 @@ WIDTHS = {
 
 @dataclass(frozen=True)
 class Miniature:
+    """A small recipe that has the user's architecture, with its rows and the layout to try it on."""
+
     recipe: Recipe  # two fp32 steps in one process, each in one pack
-    steps: list[list[dict[str, list[int]]]]  # the rows of each, as `input_ids` and `labels`
+    oracle: Oracle  # of that recipe's loss
+    steps: list[Rows]  # the rows of each, as `input_ids` and `labels`
     sizes: MeshSizes  # the layout to try
     wanted: MeshSizes  # the recipe's own
     layout_device: str
@@ -53,7 +58,9 @@ class Miniature:
 
     @classmethod
     def of(cls, recipe: Recipe, data: RunData, folder: Path) -> Self:
+        """Write the miniature's model and rows into `folder`."""
         trust = recipe.model.trust_remote_code
+        oracle = checks_for(recipe).oracle
         notes = []
         samples = list(data.train.samples[:64])
         if recipe.objective.sampling:  # the model and the layout are checked by learning the prompts themselves
@@ -69,7 +76,9 @@ class Miniature:
 
         sizes = _fewer_ranks(wanted)
         weights = sum(weight.numel() for weight in model.parameters())
-        small = _shrunk(model, sizes, windows=not data.noise) if weights * sizes.processes > MOST_WEIGHTS else None
+        small = None
+        if weights * sizes.processes > MOST_WEIGHTS:
+            small = _shrunk(model, sizes, oracle.shrinks_window)
         traits = probe(small or config, trust, data.longest(recipe), torch.device("cpu"))
         check_fit(model, traits, wanted)
         if small:
@@ -85,51 +94,13 @@ class Miniature:
         size = max(3, sizes.replicate * sizes.shard + 1)  # so that ranks get unequal shares
         rows = [_row(samples[index % len(samples)], index) for index in range(2 * size)]
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        given = recipe.model_dump(mode="json")
-        if recipe.lora and data.kinds:  # these rows have no media, so the towers are frozen
-            given["lora"]["targets"] = ["all-linear", *{"experts"} & set(recipe.lora.targets)]
-            notes.append("with adapters on all the decoder's layers")
-        if named := {slot: "auto" for slot, entry in given["kernels"].items() if entry in PLATFORMS}:
-            given["kernels"] |= named
-            notes.append("with the kernels that `auto` takes in fp32")
-        if muon := given["optimizer"]["muon"]:
-            # Five rounds magnify the rounding in a gradient's smallest singular values 500 times.
-            rounds = muon["coefficients"]
-            muon |= {"dtype": "fp32", "coefficients": (SCHEDULES[rounds][0] if isinstance(rounds, str) else rounds)[:3]}
-        objective = {"name": "sft"}
-        lengths = {}
-        if data.noise:
-            objective = given["objective"]
-            block = min(data.noise.settings.block_size or 1, MOST_TOKENS // 4)
-            objective["block_size"] = objective["block_size"] and block
-            lengths = {"max_length": min(data.noise.max_length, MOST_TOKENS + block) // block * block}
-            given["moe"]["balance_loss"] = 0  # the oracle would count the tokens that are trimmed
-        extra_tensors = recipe.model.extra_tensors
-        small_recipe = {
-            **given,
-            "model": {"name": str(folder / "model"), "trust_remote_code": trust, "extra_tensors": extra_tensors},
-            "lora": recipe.lora and {**given["lora"], "dropout": 0, "quantize": None, "init": None},
-            "data": {
-                "train": str(folder / "rows.jsonl"),
-                "shuffle": False,
-                "add_tokens": recipe.data.add_tokens,
-                **lengths,
-            },
-            "objective": objective,
-            "sampler": {},
-            "recovery": {},
-            "towers": {},
-            "eval": {},
-            # Near a zero gradient, Adam with its usual eps turns rounding into whole steps.
-            "optimizer": {**given["optimizer"], "lr": 1e-3, "eps": 1e-2, "bits": 32, "betas": (0.5, 0.9), **_CONSTANT},
-            "batch": {"rows": size, "micro_tokens": size * MOST_TOKENS * (6 if data.noise else 1)},
-            "train": {"steps": 2, "precision": "fp32", "device": kind, "recompute": recipe.train.recompute},
-            "parallel": {"processes": 1},
-            "output": {"save_every": 1, "dtype": "fp32"},
-        }
+        settings = _small_settings(recipe, folder, size, kind)
+        notes += _simplify(settings, recipe, has_media=bool(data.kinds))
+        oracle.adapt(settings, recipe, data, MOST_TOKENS)
         enough = kind == "cpu" or devices.count(kind) >= sizes.processes
         return cls(
-            Recipe.model_validate(small_recipe),
+            Recipe.model_validate(settings),
+            oracle,
             [rows[:size], rows[size:]],
             sizes,
             wanted,
@@ -139,11 +110,54 @@ class Miniature:
         )
 
 
-_CONSTANT = {"schedule": "constant", "warmup": 0, "decay": None, "min_lr": 0}
+def _small_settings(recipe: Recipe, folder: Path, rows_in_step: int, device: str) -> dict[str, Any]:
+    """Return the recipe's settings for two fp32 steps in one process, on the model and the rows in `folder`."""
+    given = recipe.model_dump(mode="json")
+    model = {
+        "name": str(folder / "model"),
+        "trust_remote_code": recipe.model.trust_remote_code,
+        "extra_tensors": recipe.model.extra_tensors,
+    }
+    constant_rate = {"lr": 1e-3, "schedule": "constant", "warmup": 0, "decay": None, "min_lr": 0}
+    return {
+        **given,
+        "model": model,
+        "lora": recipe.lora and {**given["lora"], "dropout": 0, "quantize": None, "init": None},
+        "data": {"train": str(folder / "rows.jsonl"), "shuffle": False, "add_tokens": recipe.data.add_tokens},
+        "sampler": {},
+        "recovery": {},
+        "towers": {},
+        "eval": {},
+        # Near a zero gradient, Adam with its usual eps turns rounding into whole steps.
+        "optimizer": {**given["optimizer"], **constant_rate, "eps": 1e-2, "bits": 32, "betas": (0.5, 0.9)},
+        "batch": {"rows": rows_in_step, "micro_tokens": rows_in_step * MOST_TOKENS},
+        "train": {"steps": 2, "precision": "fp32", "device": device, "recompute": recipe.train.recompute},
+        "parallel": {"processes": 1},
+        "output": {"save_every": 1, "dtype": "fp32"},
+    }
+
+
+def _simplify(settings: dict[str, Any], recipe: Recipe, has_media: bool) -> list[str]:
+    """Replace the settings that cannot be compared in fp32 on text. Returns notes on that for the user."""
+    notes = []
+    if recipe.lora and has_media:  # the miniature's rows have none, so the towers are frozen
+        settings["lora"]["targets"] = ["all-linear", *{"experts"} & set(recipe.lora.targets)]
+        notes.append("with adapters on all the decoder's layers")
+    platform_slots = [slot for slot, backend in settings["kernels"].items() if backend in PLATFORMS]
+    if platform_slots:
+        settings["kernels"] |= dict.fromkeys(platform_slots, "auto")
+        notes.append("with the kernels that `auto` takes in fp32")
+    if muon := settings["optimizer"]["muon"]:
+        rounds = muon["coefficients"]
+        if isinstance(rounds, str):
+            rounds = SCHEDULES[rounds][0]
+        # Five rounds magnify the rounding in a gradient's smallest singular values 500 times.
+        muon |= {"dtype": "fp32", "coefficients": rounds[:3]}
+    return notes
 
 
 def _row(sample: Sample, index: int) -> dict[str, list[int]]:
-    """A stretch that has targets. The lengths differ, or a mean taken in the wrong place would not show."""
+    """Return a stretch that has targets. The lengths differ, or a mean taken in the wrong place would not show."""
     labels = sample.labels
     length = MOST_TOKENS - 7 * (index % 8)
     first = next(place for place, label in enumerate(labels) if label != IGNORE)
@@ -152,18 +166,24 @@ def _row(sample: Sample, index: int) -> dict[str, list[int]]:
 
 
 def _fewer_ranks(sizes: MeshSizes) -> MeshSizes:
-    """Every kind of parallelism at its smallest size; then, if need be, without replicas and plain shards."""
+    """Cut each kind of parallelism down to its smallest size and then, if need be, drop replicas and plain shards."""
     if sizes.processes <= MOST_RANKS:
         return sizes
-    least = {name: next((d for d in range(2, size + 1) if size % d == 0), 1) for name, size in vars(sizes).items()}
+    least = {name: _smallest_factor(size) for name, size in vars(sizes).items()}
     sizes = MeshSizes(**least | {name: min(2, least[name]) for name in ("replicate", "shard", "pipeline")})
     for name in ("replicate", "shard"):
-        sizes = dataclasses.replace(sizes, **{name: 1}) if sizes.processes > MOST_RANKS else sizes
+        if sizes.processes > MOST_RANKS:
+            sizes = dataclasses.replace(sizes, **{name: 1})
     short = sizes.expert // math.gcd(sizes.expert, sizes.replicate * sizes.weight_shards)
     return dataclasses.replace(sizes, shard=sizes.shard * short)
 
 
+def _smallest_factor(size: int) -> int:
+    return next((factor for factor in range(2, size + 1) if size % factor == 0), 1)
+
+
 def _shrunk(model: Model, sizes: MeshSizes, windows: bool) -> Any:
+    """Return the model's config with few and narrow layers. With `windows` its sliding window shrinks too."""
     config = type(model.config).from_dict(model.config.to_dict())
     text = config.get_text_config()
     layers = layers_of(model)
@@ -190,7 +210,7 @@ def _shrunk(model: Model, sizes: MeshSizes, windows: bool) -> Any:
 
 
 def _fit_towers(config: Any, text: Any) -> None:
-    """Few blocks, and results as wide as the decoder now is."""
+    """Give the towers two blocks each, and outputs as wide as the decoder now is."""
     if "mrope_section" in (getattr(text, "rope_parameters", None) or {}) and not vars(text).get("head_dim"):
         text.rope_parameters["mrope_section"] = [2, 1, 1]
     for tower in filter(None, (getattr(config, f"{kind}_config", None) for kind in ("vision", "audio"))):
@@ -203,6 +223,7 @@ def _fit_towers(config: Any, text: Any) -> None:
 
 
 def _write_random(config: Any, trust_remote_code: bool, folder: Path) -> int:
+    """Save a model with random weights, and return their number."""
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         model = hub.auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
@@ -223,6 +244,8 @@ def _link(model: ModelSettings, folder: Path) -> None:
 
 
 def without_dropout(path: Path) -> None:
+    """Set every dropout and jitter in a `config.json` to 0."""
+
     def zeroed(config: dict[str, Any]) -> dict[str, Any]:
         random = ("dropout", "pdrop", "layerdrop", "jitter_noise", "dropout_prob", "dropout_rate")
         return {

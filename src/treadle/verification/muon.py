@@ -15,7 +15,12 @@ WATCHED = "treadle_verify"
 
 
 def update(direction: Tensor, blocks: MatrixBlocks, rounds: Sequence[Sequence[float]]) -> Tensor:
-    """The step for a rate of 1, in float64, from each block's singular values."""
+    """Return Muon's step for a learning rate of 1, in float64. A block U S V^T of the direction becomes
+
+        0.2 * sqrt(max(rows, columns)) * U f(S / |S|) V^T
+
+    where f applies `a s + b s^3 + c s^5` to each singular value s, once for each round (a, b, c).
+    """
     result = direction.double()
     for view, (rows, columns) in zip(blocks.views(result), blocks.shapes(result.shape), strict=True):
         left, values, right = torch.linalg.svd(view.reshape(-1, rows, columns), full_matrices=False)
@@ -28,7 +33,7 @@ def update(direction: Tensor, blocks: MatrixBlocks, rounds: Sequence[Sequence[fl
 
 @torch.no_grad()
 def max_logits(model: Any, rows: Rows) -> Tensor:
-    """Of every head, under transformers' own masks."""
+    """Return each head's largest attention logit over the rows, under transformers' own masks."""
     peaks: dict[nn.Module, Tensor] = {}
 
     def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> tuple[Tensor, None]:

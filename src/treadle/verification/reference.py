@@ -14,7 +14,7 @@ from treadle.runs.folder import RunFolder
 from treadle.training.build import lone_policy
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.verification import oracle
-from treadle.verification.differences import LOSS, Check, judged
+from treadle.verification.differences import LOSS, Check, check_limits, relative_error
 
 
 def check_reference(recipe: Recipe, run: RunFolder, tokens: list[int]) -> Check:
@@ -43,5 +43,7 @@ def check_reference(recipe: Recipe, run: RunFolder, tokens: list[int]) -> Check:
         folder = base
     logits = oracle.logits(oracle.load(folder, base, recipe.model.trust_remote_code), {"input_ids": tokens})
     expected = logits[:-1].log_softmax(-1).gather(1, torch.tensor(tokens[1:])[:, None]).squeeze(1)
-    difference = ((scored[0] - expected).norm() / expected.norm()).item()
-    return judged("reference", f"{what}, after training, against stock code", {"log-probabilities": (difference, LOSS)})
+    difference = relative_error(scored[0], expected)
+    return check_limits(
+        "reference", f"{what}, after training, against stock code", {"log-probabilities": (difference, LOSS)}
+    )

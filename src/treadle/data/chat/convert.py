@@ -31,6 +31,7 @@ from treadle.data.formats.preference_rows import PreferenceLayout, PreferenceRow
 from treadle.data.formats.pretokenised import Tokens
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.formats.reading import Reading, first_answer
+from treadle.data.formats.row_format import ValuedRow
 from treadle.data.media.processor import Expanded
 from treadle.data.messages.conversation import Conversation
 from treadle.data.messages.passage import Passage, Span
@@ -69,8 +70,10 @@ def convert(encoder: Encoder, reading: Reading, rows: list[Transformed]) -> list
         conversion.render(row, wanted)
     passages = ((one.passage, conversion.needed(one)) for conversion in conversions for one in conversion.passages)
     encodings = encoder.encode(passages)
-    for conversion in conversions:
+    for conversion, (_, _, row) in zip(conversions, rows, strict=True):
         conversion.finish(list(islice(encodings, len(conversion.passages))))
+        if isinstance(row, ValuedRow):
+            conversion.outcome.samples = [row.add_values(sample) for sample in conversion.outcome.samples]
     return [conversion.outcome for conversion in conversions]
 
 

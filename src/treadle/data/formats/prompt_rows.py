@@ -7,6 +7,7 @@ from typing import Any
 from treadle.data.formats import advice
 from treadle.data.formats.answer_rows import asked_in, check_raw_text, check_unweighted, conversation_of
 from treadle.data.formats.columns import Selection, columns_of
+from treadle.data.formats.row_format import RowFormat
 from treadle.data.messages.conversation import Conversation, Message, read_messages
 from treadle.data.messages.parts import KINDS, MEDIA, SPOT, Given
 from treadle.data.messages.vendors.turns import CHATS
@@ -24,6 +25,12 @@ class Asking:
     rows: Rows = "answers"
     room: int = 0  # tokens after a prompt, for its completion
     tools: tuple[dict[str, Any], ...] = ()
+    row_format: RowFormat | None = None  # the objective's own
+
+    @property
+    def cache_key(self) -> dict[str, Any]:
+        """All of it that the samples depend on, as JSON."""
+        return vars(self) | {"row_format": self.row_format.digest if self.row_format else None}
 
 
 @dataclass(frozen=True, slots=True)

@@ -133,8 +133,9 @@ class Reading:
         return Reader(self.path, self.wanted | {"question", "answer", "response", "context"}, start)
 
     def transformed(self, rows: Iterable[Numbered]) -> Iterator[Transformed]:
-        """Pass the file's rows through the recipe's transform, if it has one."""
-        return transformed(rows, self.transform)
+        """Pass the file's rows through the recipe's transform and then the objective's row format, if there are any."""
+        results = transformed(rows, self.transform)
+        return self.asking.row_format.apply(results) if self.asking.row_format else results
 
     def ours(self, row: Row | BadRow, wanted: frozenset[str] | None = None) -> Row:
         """Return a row with its columns and message keys spelt as we read them. Raises a row that is bad already."""

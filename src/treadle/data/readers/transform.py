@@ -28,14 +28,15 @@ def _apply(function: Callable[[Row], Any], row: Row) -> list[Row | BadRow]:
         if isinstance(result, Iterator):
             result = list(result)
     except (Exception, SystemExit) as error:
-        return [BadRow(f"data.transform raised {_describe(error)}; mend the function, or return None for such a row")]
+        return [
+            BadRow(f"data.transform raised {describe_error(error)}; mend the function, or return None for such a row")
+        ]
     results = result if isinstance(result, list | tuple) else [result]
-    return [_checked(result_row) for result_row in results if result_row is not None] or [
-        LeftOut("the function returned no row")
-    ]
+    rows = [checked_row(result_row, "data.transform") for result_row in results if result_row is not None]
+    return rows or [LeftOut("the function returned no row")]
 
 
-def _describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Name an exception, and the line of the user's function at which it arose."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     user_frames = [frame for frame in frames if frame.filename == frames[0].filename]
@@ -43,13 +44,13 @@ def _describe(error: BaseException) -> str:
     return printable(f"{type(error).__name__}: {first_line(error)[:300]}{where}")
 
 
-def _checked(result: Any) -> Row | BadRow:
+def checked_row(result: Any, function: str) -> Row | BadRow:
     if not isinstance(result, Mapping):
-        return BadRow(f"data.transform should return a dict, a list of dicts or None, not {brief(result)}")
+        return BadRow(f"{function} should return a dict, a list of dicts or None, not {brief(result)}")
     try:
         row: Row = _copied(result, MAX_DEPTH)
     except BadRow as problem:
-        return BadRow(f"data.transform returned a row that {problem}")
+        return BadRow(f"{function} returned a row that {problem}")
     return row
 
 

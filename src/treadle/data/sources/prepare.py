@@ -165,6 +165,9 @@ def prepare(
 
     if glance:  # a resume cannot compare all of a stream's samples, so it compares what makes them
         _add_transforms(versions, found_files, data)
+    if glance and asking.row_format:
+        for version in versions.values():
+            version.transforms += asking.row_format.digest
 
     stores: list[tuple[Store, str, int]] = []
     readings: list[Reading] = []
@@ -283,7 +286,7 @@ def _store(
         reading.transform_digest,
         reading.file.model_dump(mode="json", exclude=CHOOSING_IN_PATH),
         reading.data.model_dump(mode="json", exclude=CHOOSING | IN_ENCODER),
-        vars(reading.asking),
+        reading.asking.cache_key,
         skip,
         limit,
     ]

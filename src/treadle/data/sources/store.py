@@ -26,8 +26,8 @@ from treadle.data.sources.mapped import map_array
 from treadle.data.sources.row_counts import RowCounts
 from treadle.runtime.errors import InputError
 
-COLUMNS = {"tokens": np.int32, "targets": np.int32, "weights": np.float32, "media": np.uint8}
-INDEX = np.dtype([("end", "i8"), ("media", "i8"), ("row", "i8"), ("part", "i8"), ("good", "i4"), ("trained", "i4")])
+COLUMNS = {"tokens": np.int32, "targets": np.int32, "weights": np.float32, "media": np.uint8, "values": np.float32}
+INDEX = np.dtype([("end", "i8"), ("media", "i8"), ("row", "i8"), ("part", "i8"), ("trained", "i8")])
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Store:
 
     arrays: dict[str, NDArray[Any]]
     account: RowCounts
-    facts: dict[str, Any]  # the digest of its samples, and their kinds of media
+    facts: dict[str, Any]  # the digest of its samples, their kinds of media, and the names of their values
 
     @classmethod
     def small(cls, outcomes: Iterable[Outcome]) -> Self:
@@ -87,14 +87,16 @@ class Store:
     def sample(self, number: int, source: int) -> Sample:
         before, own = self.arrays["index"][number : number + 2].tolist()
         start, first, *_ = before
-        end, last, *_, good, _ = own
+        end, last, *_ = own
         tokens, targets, weights = (np.array(self.arrays[name][start:end]) for name in list(COLUMNS)[:3])
         media = json.loads(self.arrays["media"][first:last].tobytes() or "[]")
+        names = self.facts["values"]
+        values = np.array(self.arrays["values"][number * len(names) : (number + 1) * len(names)])
         return Sample(
             tokens,
             targets,
             weights,
-            {} if good < 0 else {GOOD: np.array([good], np.float32)},
+            {name: values[place : place + 1] for place, name in enumerate(names)},
             media=tuple(Media.of(*fields) for fields in media),
             source=source,
         )
@@ -130,6 +132,7 @@ def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ())
     account = RowCounts()
     digest = hashlib.sha256()
     kinds = set[str]()
+    value_names: list[str] = []  # the same for all samples, with one number each
     end = 0
     with contextlib.ExitStack() as stack:
         files = {
@@ -148,14 +151,24 @@ def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ())
                     files["media"].write(json.dumps(list(map(dataclasses.astuple, sample.media))).encode())
                     kinds.update(media.kind for media in sample.media)
                 end += len(sample)
-                good = int(sample.values[GOOD][0]) if sample.values else -1
-                entry = (end, files["media"].tell(), outcome.number, outcome.part, good, sample.trained)
+                value_names = list(sample.values)
+                for name, value in sample.values.items():
+                    files["values"].write(value.data)
+                    if name != GOOD:  # checkpoints record the digest, and have never had this one in it
+                        digest.update(name.encode() + value.tobytes())
+                entry = (end, files["media"].tell(), outcome.number, outcome.part, sample.trained)
                 files["index"].write(np.array(entry, INDEX).data)
         sizes = {name: file.tell() for name, file in files.items() if name != "looked"}
         for file in files.values() if bases else ():
             file.flush()
             os.fsync(file.fileno())
-    facts = {"digest": digest.hexdigest(), "kinds": sorted(kinds), "sizes": sizes, "bases": bases}
+    facts = {
+        "digest": digest.hexdigest(),
+        "kinds": sorted(kinds),
+        "values": value_names,
+        "sizes": sizes,
+        "bases": bases,
+    }
     (folder / "facts.json").write_text(json.dumps(facts | {"account": vars(account)}))
 
 

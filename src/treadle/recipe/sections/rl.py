@@ -122,9 +122,6 @@ class RolloutSettings(SamplingSettings):
         return self
 
 
-GrpoSettings = RolloutSettings
-
-
 class SamplerSettings(Section):
     backend: Literal["builtin", "process", "vllm"] = "builtin"
     """`builtin` takes turns with rank 0 on its device; `process` is the same in a process of its own."""

@@ -16,7 +16,9 @@ CHUNK = 2**22  # tokens that are scanned at once
 
 
 def adaptation_of(recipe: Recipe, data: RunData, source: SourceModel) -> Adaptation:
-    if not (lora := recipe.lora):
+    """Return the token rows that LoRA trains, and how `lora.init` changes the base model."""
+    lora = recipe.lora
+    if not lora:
         return Adaptation()
     tokens = set()
     if lora.untrained_tokens == "train":
@@ -44,7 +46,7 @@ def _special_tokens_in_use(recipe: Recipe, data: RunData) -> tuple[set[int], set
     encoder = data.encoder
     special = np.array(sorted({*encoder.tokenizer.added_tokens_decoder, *encoder.stop_ids}), dtype=np.int32)
 
-    def among(column: str) -> set[int]:
+    def special_tokens_in(column: str) -> set[int]:
         found = set()
         for store, _, _ in data.train.samples.stores:
             tokens = store.arrays[column]
@@ -52,13 +54,13 @@ def _special_tokens_in_use(recipe: Recipe, data: RunData) -> tuple[set[int], set
                 found.update(special[np.isin(special, tokens[start : start + CHUNK], kind="table")].tolist())
         return found
 
-    inputs = among("tokens")
-    targets = among("targets")
+    inputs = special_tokens_in("tokens")
+    targets = special_tokens_in("targets")
     if not recipe.data.train:  # a `Trainer` gets its rows later, and they may show any of the template's tokens
         template = str(encoder.tokenizer.chat_template)
         added = encoder.tokenizer.added_tokens_decoder
         inputs.update(number for number, token in added.items() if token.content in template)
-    if recipe.objective.sampling or data.streamed or data.noise:  # not all of their targets are in the stored rows
+    if recipe.objective.sampling or data.streamed or data.transform:  # then not all targets are in the stored rows
         targets.update(encoder.stop_ids)
     if encoder.mask is not None:
         inputs.add(encoder.mask)

@@ -9,7 +9,6 @@ from treadle import hub
 from treadle.data.sample import IGNORE, Sample
 from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.source_model import SourceModel
-from treadle.recipe.objectives.distill import DistillSettings
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.input_record import InputRecord
@@ -32,17 +31,17 @@ class RunInputs:
 
     @classmethod
     def read(cls, recipe: Recipe) -> "RunInputs":
+        """Read the rows and open the models' files. No weight is loaded yet."""
         data = RunData.read(recipe)
         new_tokens = data.encoder.new_tokens
         frozen = (*recipe.towers.freeze, *data.unused_senses)
         model = SourceModel.open(recipe.model).prepared(new_tokens, recipe.quantised, frozen)
         adaptation = adaptation_of(recipe, data, model)
         other = _other_model(recipe, data, model)
-        teaches = isinstance(recipe.objective, DistillSettings)
-        digests = {
-            "lora.init": adaptation.init_digest,
-            "objective.reference": other.fingerprint if other and not teaches else None,
-        }
+        digests = {"lora.init": adaptation.init_digest}
+        if other:
+            digests[recipe.objective.reference_key] = other.fingerprint
+        teacher = digests.pop("objective.teacher", None)  # checkpoints have a field of its own for this one
         from_hub = not Path(recipe.model.name).is_dir() and recipe.model.init_seed is None
         record = InputRecord(
             recipe=recipe.model_dump(mode="json"),
@@ -52,7 +51,7 @@ class RunInputs:
             files=list(data.train.digests.items()),
             tokens=data.train.tokens,
             new_tokens=new_tokens,
-            teacher=other.fingerprint if other and teaches else None,
+            teacher=teacher,
             frozen=frozen,
             digests={key: digest for key, digest in digests.items() if digest},
             adaptation=adaptation.model_dump(mode="json"),
@@ -60,7 +59,7 @@ class RunInputs:
         return cls(model.adapted(adaptation), other, data, data.longest(recipe), record)
 
     def as_recorded(self, recorded: InputRecord) -> "RunInputs":
-        """Return the materials for resuming a run, which keeps the adaptation that it began with."""
+        """Return the inputs for resuming a run, which keeps the adaptation that it began with."""
         model = self.model.adapted(Adaptation.model_validate(recorded.adaptation))
         digests = {**recorded.digests, **self.record.digests}
         return replace(self, model=model, record=replace(self.record, digests=digests, adaptation=recorded.adaptation))
@@ -71,10 +70,13 @@ class RunInputs:
         return self.record.total
 
     def excerpts(self) -> list[Excerpt]:
+        """Return the text of the first samples, for the report."""
+
         def excerpt(sample: Sample) -> Excerpt:
             pairs = zip(sample.tokens.tolist(), sample.labels, strict=True)
             stretches = itertools.groupby(pairs, key=lambda pair: pair[1] != IGNORE)
-            return [(self.data.encoder.tokenizer.decode([token for token, _ in part]), on) for on, part in stretches]
+            decode = self.data.encoder.tokenizer.decode
+            return [(decode([token for token, _ in stretch]), supervised) for supervised, stretch in stretches]
 
         return [excerpt(sample) for sample in self.data.train.samples[:3]]
 
@@ -85,31 +87,27 @@ def source_of(settings: ModelSettings, recipe: Recipe, record: InputRecord) -> S
     return source.adapted(Adaptation.model_validate(record.adaptation))
 
 
-def reference_key(recipe: Recipe) -> str:
-    """Return the key of the recipe that says which frozen model the objective compares with."""
-    return "objective.teacher" if isinstance(recipe.objective, DistillSettings) else "objective.reference"
-
-
 def _other_model(recipe: Recipe, data: RunData, trained: SourceModel) -> SourceModel | None:
     """Open the teacher or the named reference, and check that it can read the trained model's samples."""
     settings = recipe.objective.reference_model
     if not isinstance(settings, ModelSettings):
         return None
-    key = reference_key(recipe)
-    teaches = isinstance(recipe.objective, DistillSettings)
+    key = recipe.objective.reference_key
+    role = recipe.objective.frozen_role
     try:
         theirs = hub.read_tokenizer(hub.fetch(settings, weights=False), settings.trust_remote_code).get_vocab()
         ours = data.encoder.tokenizer.get_vocab()
-        # A reference gets the tokens that this run adds in the same way. A teacher would have nothing to teach of them.
-        lacking = set() if teaches else set(trained.new_tokens) - set(theirs.values())
-        if odd := [token for token, number in ours.items() if theirs.get(token) != number and number not in lacking]:
+        added = set(trained.new_tokens) - set(theirs.values()) if role.gains_new_tokens else set()
+        differing = [token for token, number in ours.items() if theirs.get(token) != number and number not in added]
+        if differing:
             raise InputError(
-                f"{key}: its tokenizer is not the {'student' if teaches else 'policy'}'s: {min(odd)!r} is another "
-                "token there. Name a model with the same tokenizer"
+                f"{key}: its tokenizer is not the {role.trained_name}'s: {min(differing)!r} is another token there. "
+                "Name a model with the same tokenizer"
             )
         other = SourceModel.open(settings)
-        rowless = {token for token in trained.new_tokens if token >= other.config.get_text_config().vocab_size}
-        other = other.prepared(sorted(lacking | rowless), quantised=False)
+        vocabulary = other.config.get_text_config().vocab_size
+        without_row = {token for token in trained.new_tokens if token >= vocabulary}
+        other = other.prepared(sorted(added | without_row), quantised=False)
     except InputError as error:
         message = str(error).replace("model.name", key, 1)
         raise InputError(re.sub(r"\bmodel\.(?=config|extra_tensors|trust_remote_code)", f"{key}.", message)) from None

@@ -33,10 +33,8 @@ def save_tokenizer(inputs: RunInputs, out: Path, given: tuple[Reading, Iterable[
     encoder.tokenizer.save_pretrained(out)
     encoder.processor.save(out)
     _save_stop_tokens(inputs, out)
-    if noise := inputs.data.noise:
-        settings = noise.settings.model_dump(include={"block_size", "shift", "mask_token"})
-        more = {"mask_token_id": noise.mask, "new_tokens": inputs.model.new_tokens, "max_length": noise.max_length}
-        (out / hub.DIFFUSION).write_text(json.dumps(settings | more, indent=2) + "\n")
+    for name, content in inputs.data.objective.export_files(encoder).items():
+        (out / name).write_text(json.dumps(content, indent=2) + "\n")
 
     data = DataSettings.model_validate(inputs.record.recipe["data"])
     file, examples = (given[0].file, list(_prompts(*given))) if given else _first_prompts(inputs.data.train.readings)

@@ -1,0 +1,45 @@
+"""An objective's own head: a trained module on the hidden states at the targets, beside the model's own head."""
+
+import copy
+from dataclasses import dataclass, replace
+
+from torch import Tensor, nn
+
+from treadle.kernels.head import Head, Scores, TokenLoss
+from treadle.models.stock import replace_parameters
+
+PREFIX = "objective_head."  # of its tensors' names in a checkpoint
+
+
+def on_meta_device(module: nn.Module) -> nn.Module:
+    """Return a copy whose weights have no memory yet, as the model's have none before they are sharded."""
+    module = copy.deepcopy(module)
+    replace_parameters(module, {weight: weight.to("meta") for weight in module.parameters()})
+    return module
+
+
+@dataclass(frozen=True)
+class HeadWithOutputs:
+    """The model's head, with what the objective's own head gave for the same targets."""
+
+    head: Head
+    outputs: Tensor  # [targets, ...], in fp32
+
+    def scores(self, temperature: float = 1.0) -> Scores:
+        return self.head.scores(temperature)
+
+    def cross_entropy(self, weights: Tensor) -> Tensor:
+        return self.head.cross_entropy(weights)
+
+    def sums(self, loss: TokenLoss, weights: Tensor, frozen: Head | None = None) -> dict[str, Tensor]:
+        return self.head.sums(loss, weights, frozen)
+
+    def logits(self, rows: slice) -> Tensor:
+        return self.head.logits(rows)
+
+    def recording(self, log_probs: Tensor) -> Head:
+        return replace(self, head=self.head.recording(log_probs))
+
+    def detached(self, like: Head | None) -> Head:
+        """Keep only the model's head: a reference has no outputs of the objective's own."""
+        return self.head.detached(like)
