@@ -21,12 +21,13 @@ def verify(
     settings = load_checked(recipe, overrides or ())
     from treadle.verification.checks import run_checks
 
-    report(run_checks(settings), as_json)
+    print_checks(run_checks(settings), as_json)
 
 
-def report(coming: Iterable[Any], as_json: bool) -> None:
+def print_checks(results: Iterable[Any], as_json: bool) -> None:
+    """Print each check as it finishes, and exit with status 1 if any has failed."""
     checks = []
-    for check in coming:
+    for check in results:
         checks.append(check)
         terminal.say(f"{check.status:<8}{check.name:<12}{check.detail}", err=as_json)
     if as_json:

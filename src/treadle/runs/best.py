@@ -1,4 +1,4 @@
-"""Which step is a run's result. Every command asks here, so all mean the same step by a run."""
+"""Which step is a run's result. Every command asks here, so all of them use the same step."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -8,6 +8,7 @@ from treadle.rl.metrics import coverage
 from treadle.runs.checkpoint_files import saved_steps
 from treadle.runs.folder import Metrics, RunFolder
 from treadle.runs.held_out import HeldOutSet, SetHistory
+from treadle.runs.retention import last_sound
 from treadle.runtime.errors import InputError
 
 
@@ -19,67 +20,70 @@ class Best:
         self.patience = patience
         self.sets = sets
         self._best: Metrics | None = None
-        self._held: HeldOutSet | None = None  # the set of the latest evaluation
-        self._since = 0  # evaluations since the best
-        self._floor = 0.0  # what an unscored completion counts as: the lowest score seen, and at most 0
-        self._names: list[str] = []  # of an evaluation that lacks the metric
+        self._held_out: HeldOutSet | None = None  # the set of the latest evaluation
+        self._evaluations_since_best = 0
+        self._unscored_value = 0.0  # what an unscored completion counts as: the lowest score seen, at most 0
+        self._available_metrics: list[str] = []  # set by an evaluation that lacks the metric
 
     def recall(self, history: Iterable[Metrics], saved: Collection[int]) -> "Best":
-        """Go through a run's metrics so far. A step whose checkpoint is gone cannot be the result."""
+        """Replay a run's metrics so far. A step whose checkpoint is gone cannot be the result."""
         for row in history:
             self.see(row, eligible=row["step"] in saved)
-        self._names = []
+        self._available_metrics = []
         return self
 
     @property
     def step(self) -> int | None:
+        """The best step so far, if there is one."""
         return self._best["step"] if self._best else None
 
     def see(self, row: Metrics, eligible: bool = True) -> bool:
-        """Take in a step's metrics. Returns whether the step must be saved."""
+        """Record a step's metrics. Returns whether the step must be saved."""
         names = [name.removeprefix("eval/") for name in row if name.startswith("eval/")]
         names = [name for name in names if not name.startswith("initial_")]
         if not self.metric or not names:
             return False
         if self.metric not in names:
-            self._names = names
+            self._available_metrics = names
             return True
 
-        held = self.sets.at(row["step"])
-        if held and self._held and not held.same_for(self._held, self.metric):
+        held_out = self.sets.at(row["step"])
+        if held_out and self._held_out and not held_out.same_for(self._held_out, self.metric):
             self._best = None
-            self._since = 0
-            self._floor = 0.0
-        self._held = held
+            self._evaluations_since_best = 0
+            self._unscored_value = 0.0
+        self._held_out = held_out
         if covered := coverage(row, f"eval/{self.metric}"):
-            lowest = covered[1]
-            self._floor = self._floor if math.isnan(lowest) else min(self._floor, lowest)
-        self._since += 1
-        if eligible and self._merit(row) > self._merit(self._best):
+            _, lowest = covered
+            if not math.isnan(lowest):
+                self._unscored_value = min(self._unscored_value, lowest)
+        self._evaluations_since_best += 1
+        if eligible and self._score(row) > self._score(self._best):
             self._best = row
-            self._since = 0
-        return self._since in (0, self.patience)
+            self._evaluations_since_best = 0
+        return self._evaluations_since_best in (0, self.patience)
 
-    def _merit(self, row: Metrics | None) -> float:
+    def _score(self, row: Metrics | None) -> float:
         """Return a step's score, signed so that higher is better."""
         name = f"eval/{self.metric}"
         if row is None or row[name] is None or not math.isfinite(row[name]):
             return -math.inf
         if covered := coverage(row, name):
-            unscored = covered[0]
-            return (1 - unscored) * row[name] + unscored * self._floor
+            unscored_share, _ = covered
+            return (1 - unscored_share) * row[name] + unscored_share * self._unscored_value
         return -row[name] if name.endswith("loss") else row[name]
 
     @property
     def ended(self) -> bool:
-        return bool(self._names) or self.exhausted
+        """Whether the run must stop: its patience has run out, or an evaluation lacks the metric."""
+        return bool(self._available_metrics) or self.exhausted
 
     @property
     def exhausted(self) -> bool:
         """Whether `eval.patience` has run out. A missing metric is raised only here, after the step has been saved."""
-        if self._names:
-            raise InputError(f"eval.best: there is no {self.metric}; there are {', '.join(self._names)}")
-        return self.patience is not None and self._since >= self.patience
+        if self._available_metrics:
+            raise InputError(f"eval.best: there is no {self.metric}; there are {', '.join(self._available_metrics)}")
+        return self.patience is not None and self._evaluations_since_best >= self.patience
 
 
 def last_finite(history: Sequence[Metrics]) -> int:
@@ -87,13 +91,10 @@ def last_finite(history: Sequence[Metrics]) -> int:
     return next((row["step"] for row in reversed(history) if not row.get("skipped")), 0)
 
 
-def last_sound(saved: Iterable[int], finite_step: int) -> int | None:
-    """Return the last checkpoint that a finite step followed. Later ones may hold weights that have diverged."""
-    return max((step for step in saved if step < finite_step), default=None)
-
-
 @dataclass(frozen=True)
 class ResultStep:
+    """The step that is a run's result, and why, in words."""
+
     step: int
     reason: str
 
@@ -102,15 +103,16 @@ class ResultStep:
 
 
 def result_of(folder: RunFolder, latest: int | None = None) -> ResultStep | None:
-    """Return the step that a run stands for, or None before its first save. Steps after `latest` are damaged."""
+    """Return the step that is a run's result, or None before its first save. Steps after `latest` are damaged."""
     saved = [step for step in saved_steps(folder.checkpoints) if latest is None or step <= latest]
     if not saved:
         return None
     history = folder.metrics()
     metric = folder.best_metric()
     checkpointed = [row for row in history if row["step"] <= saved[-1]]
-    if best := Best(metric, None, SetHistory.read(folder)).recall(checkpointed, saved).step:
-        return ResultStep(best, f"the best by held-out {metric}")
+    best = Best(metric, None, SetHistory.read(folder)).recall(checkpointed, saved)
+    if best.step:
+        return ResultStep(best.step, f"the best by held-out {metric}")
     if history and history[-1].get("skipped"):
         if sound := last_sound(saved, last_finite(history)):
             return ResultStep(sound, "the last that a finite step followed")

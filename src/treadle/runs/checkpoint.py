@@ -26,7 +26,7 @@ from treadle.runtime.errors import InputError, TreadleError, first_line
 
 FORMAT = 2
 MODEL = "model/"
-SLOW_DISK = 100e6  # bytes in a second from one rank, until a save has been timed
+SLOW_DISK = 100e6  # bytes per second from one rank; assumed until a save has been timed
 
 
 class Damaged(InputError):
@@ -35,6 +35,8 @@ class Damaged(InputError):
 
 @dataclass(frozen=True)
 class TrainState:
+    """The contents of `state.json`: all that a resume needs apart from tensors."""
+
     step: int
     updates: int  # steps that were not skipped
     position: Position
@@ -43,12 +45,14 @@ class TrainState:
     roles: dict[str, str]  # with Muon: each weight's optimizer and blocks
     loss_scale: LossScale | None = None  # in fp16
     first_format: int = FORMAT  # of the run's first checkpoint
-    interim: bool = False  # it was saved by the clock alone, so the next checkpoint replaces it
+    interim: bool = False  # saved only because of `output.save_interval`, so the next checkpoint replaces it
     unlogged: dict[str, Any] | None = None  # the step's `metrics` and `completions`, if it was saved before its log
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint on disk, with its state and the index of its tensors. No tensor is read until it is restored."""
+
     folder: Path
     state: TrainState
     tensors: dict[str, list[Piece]]
@@ -56,25 +60,24 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
+        """Read a checkpoint's state and its files' headers. Raises `Damaged` if they cannot be read."""
         try:
             saved = json.loads((folder / STATE).read_bytes())
-            if (version := saved.pop("format")) in (1, FORMAT):
-                saved = format1.upgraded_state(saved) if version == 1 else saved
-                tensors = defaultdict(list)
-                for rank in range(saved.pop("ranks")):
-                    entries, metadata = read_header(folder / _file(rank))
-                    offsets = json.loads(metadata["offsets"])
-                    for entry in entries:
-                        tensors[entry.key].append(Piece(entry, tuple(offsets[entry.key])))
-                scale = saved.get("loss_scale")
-                typed = {"inputs": InputRecord(**saved["inputs"]), "loss_scale": scale and LossScale(**scale)}
-                return cls(folder, TrainState(**saved | typed), dict(tensors), version)
+            version = saved.pop("format")
+            if version == 1:
+                saved = format1.upgraded_state(saved)
+            if version in (1, FORMAT):
+                tensors = _tensor_index(folder, saved.pop("ranks"))
+                saved["inputs"] = InputRecord(**saved["inputs"])
+                if saved.get("loss_scale"):
+                    saved["loss_scale"] = LossScale(**saved["loss_scale"])
+                return cls(folder, TrainState(**saved), tensors, version)
         except (InputError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"{folder} is damaged ({first_line(error).removeprefix(f'{folder}/')})") from None
         raise InputError(f"{folder} has format {version}, and this treadle reads 1 to {FORMAT}; upgrade treadle")
 
     def verify(self, part: int = 0, parts: int = 1) -> Self:
-        """Read the files through, or a rank's part of them, and compare their checksums."""
+        """Compare the files with their checksums. Ranks share the work by each checking one `part` of `parts`."""
         try:
             for sums in sorted(self.folder.glob("rank-*.json"))[part::parts]:
                 for name, expected in json.loads(sums.read_bytes())["crc32"].items():
@@ -86,20 +89,35 @@ class Checkpoint:
 
     @property
     def model_tensors(self) -> dict[str, list[Piece]]:
+        """The weights, without the optimizer state, by their names in the model."""
         return {name.removeprefix(MODEL): pieces for name, pieces in self.tensors.items() if name.startswith(MODEL)}
 
     def restore(self, shards: Sequence[Shard]) -> None:
+        """Read each shard's values into it, from whichever layout saved them."""
         for shard in shards:
             if shard.name not in self.tensors:
                 raise InputError(f"{self.folder} has no tensor {shard.name}")
             read_into(shard.local, shard.offset, self.tensors[shard.name])
 
 
+def _tensor_index(folder: Path, ranks: int) -> dict[str, list[Piece]]:
+    """Return the stored pieces of each tensor."""
+    tensors = defaultdict(list)
+    for rank in range(ranks):
+        entries, metadata = read_header(folder / _file(rank))
+        offsets = json.loads(metadata["offsets"])
+        for entry in entries:
+            tensors[entry.key].append(Piece(entry, tuple(offsets[entry.key])))
+    return dict(tensors)
+
+
 def _file(rank: int) -> str:
+    """Return the name of a rank's file of tensors."""
     return f"rank-{rank}.safetensors"
 
 
 def _checksum(path: Path) -> str:
+    """Return a file's CRC-32 in hexadecimal."""
     total = 0
     block = memoryview(bytearray(1 << 20))
     with path.open("rb", buffering=0) as file:
@@ -109,14 +127,17 @@ def _checksum(path: Path) -> str:
 
 
 class CheckpointSaver:
-    """Writes in a thread while the next step runs. The folder gets its name when every rank's file is whole."""
+    """Writes checkpoints in a thread while the next step runs.
+
+    A checkpoint is written as `step-N.partial`, and renamed once every rank's file is whole.
+    """
 
     def __init__(self, checkpoints: Path, mesh: Mesh, offload: bool, size: int) -> None:
         """`size` is the bytes that this rank writes."""
         self.checkpoints = checkpoints
         self.mesh = mesh
         self.step: int | None = None  # the one being written
-        self.seconds = size / SLOW_DISK  # that the last save took
+        self.seconds = size / SLOW_DISK  # how long the last save took
         self.borrows = offload or mesh.device.type == "cpu"  # it reads the live tensors, which must not change yet
         self._writing: Future[None] | None = None
 
@@ -127,12 +148,12 @@ class CheckpointSaver:
     def start(self, state: TrainState, shards: Sequence[Shard]) -> None:
         """Begin to write this rank's part of a checkpoint."""
         assert self.step is None
-        mine = [shard for shard in shards if shard.owner and shard.local.numel()]
-        # From an accelerator this is a copy. On the host it is none, which would double the run's memory.
-        tensors = {shard.name: shard.local.detach().cpu() for shard in mine}
+        owned = [shard for shard in shards if shard.owner and shard.local.numel()]
+        # This copies from an accelerator. Host tensors are not copied, since that would double the run's memory.
+        tensors = {shard.name: shard.local.detach().cpu() for shard in owned}
         self.step = state.step
         thread = ThreadPoolExecutor(1)
-        self._writing = thread.submit(self._write, state, tensors, {shard.name: shard.offset for shard in mine})
+        self._writing = thread.submit(self._write, state, tensors, {shard.name: shard.offset for shard in owned})
         thread.shutdown(wait=False)
 
     def finish(self) -> int | None:
@@ -151,7 +172,7 @@ class CheckpointSaver:
         return step
 
     def finish_alone(self) -> None:
-        """Wait for this rank's part, without a word to the other ranks."""
+        """Wait for this rank's part, without communicating with the other ranks."""
         step = self.step
         writing = self._writing
         self.step = None
@@ -164,7 +185,7 @@ class CheckpointSaver:
             raise TreadleError(f"Step {step} could not be saved: {error}. Earlier checkpoints are intact.") from None
 
     def publish(self, step: int) -> bool:
-        """Give the checkpoint its name if every rank's part is whole. Returns whether it has its name."""
+        """Rename the checkpoint if every rank's part is whole. Returns whether it now has its final name."""
         partial = self._partial(step)
         with contextlib.suppress(FileNotFoundError):  # another rank was quicker
             if all((partial / _file(rank)).exists() for rank in range(self.mesh.world)):
@@ -182,7 +203,7 @@ class CheckpointSaver:
 
     def _write(self, state: TrainState, tensors: dict[str, Tensor], offsets: dict[str, tuple[int, ...]]) -> None:
         for name, tensor in tensors.items():
-            if name.startswith(MODEL) and not _finite(tensor):
+            if name.startswith(MODEL) and not _is_finite(tensor):
                 raise TreadleError(
                     f"{name.removeprefix(MODEL)} is not finite, so step {state.step} was not saved. Earlier "
                     "checkpoints are intact. To train again, try a lower optimizer.lr or optimizer.weight_decay, with "
@@ -199,7 +220,8 @@ class CheckpointSaver:
         shapes = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
         write_file(file.with_suffix(".tmp"), shapes, lambda name: [tensors.pop(name)], {"offsets": json.dumps(offsets)})
         sums = {file.name: _checksum(file.with_suffix(".tmp"))}
-        sums |= {STATE: _checksum(folder / STATE)} if self.mesh.rank == 0 else {}
+        if self.mesh.rank == 0:
+            sums[STATE] = _checksum(folder / STATE)
         file.with_suffix(".json").write_text(json.dumps({"crc32": sums}) + "\n")
         flush(file.with_suffix(".json"))
         file.with_suffix(".tmp").rename(file)
@@ -207,5 +229,5 @@ class CheckpointSaver:
         self.seconds = time.monotonic() - began
 
 
-def _finite(tensor: Tensor) -> bool:
+def _is_finite(tensor: Tensor) -> bool:
     return not tensor.is_floating_point() or all(extreme.isfinite() for extreme in tensor.aminmax())

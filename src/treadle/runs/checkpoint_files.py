@@ -53,7 +53,7 @@ def erase(folder: Path) -> None:
 
 
 def delete(folder: Path) -> bool:
-    """Delete a whole checkpoint, unless an export is reading it or it is a link. Returns whether it went."""
+    """Delete a whole checkpoint, unless an export is reading it or it is a link. Returns whether it was deleted."""
     if folder.is_symlink():
         return False
     with ExitStack() as stack:
@@ -70,7 +70,7 @@ def delete(folder: Path) -> bool:
 
 @contextmanager
 def pinned(folder: Path) -> Iterator[bool]:
-    """Keep a running job from deleting this checkpoint. Gives whether it is still there."""
+    """Keep a running job from deleting this checkpoint. Yields whether it is still there."""
     with ExitStack() as stack:
         with suppress(OSError):  # it is gone or damaged, or the disk has no locks
             fcntl.flock(stack.enter_context((folder / STATE).open("rb")), fcntl.LOCK_SH)

@@ -23,7 +23,7 @@ class HeldOutSet:
 
     rows: str  # a digest
     generation: str  # a digest of the settings that change a score of the same model on the same rows
-    name: str  # for people
+    name: str  # as shown to the user
 
     @classmethod
     def of(cls, recipe: Recipe, rows: str) -> Self:
@@ -40,7 +40,7 @@ class HeldOutSet:
         return hashlib.sha256(f"{self.rows} {self.generation}".encode()).hexdigest()[:8]
 
     def same_for(self, other: "HeldOutSet", metric: str) -> bool:
-        """Whether this metric's scores on the two sets can be compared. A loss needs no generation."""
+        """Return whether this metric's scores on the two sets can be compared. A loss needs no generation."""
         return self.rows == other.rows and (metric.endswith("loss") or self.generation == other.generation)
 
 
@@ -92,7 +92,7 @@ def _same_file(old: DataFile, new: DataFile) -> bool:
     return before.name == after.name
 
 
-def _stem(step: int, held: HeldOutSet) -> str:
+def _file_stem(step: int, held: HeldOutSet) -> str:
     return f"{EVALUATIONS}/step-{step}-{held.id}"
 
 
@@ -100,7 +100,7 @@ def keep_evaluation(
     folder: RunFolder, step: int, held: HeldOutSet, metrics: Metrics, answers: Sequence[dict[str, Any]]
 ) -> Path:
     """Write an evaluation's metrics and answers under the name of its step and set. Returns the metrics' file."""
-    stem = _stem(step, held)
+    stem = _file_stem(step, held)
     if answers:
         folder.write(f"{stem}.jsonl", "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in answers))
     labelled = {"step": step, "data": held.name, **metrics}
@@ -109,8 +109,8 @@ def keep_evaluation(
 
 
 def feature_predictions(folder: RunFolder, step: int, held: HeldOutSet) -> None:
-    """Make a kept evaluation's answers, if it has any, those of `generated_predictions.jsonl` and the report."""
-    name = f"{_stem(step, held)}.jsonl"
+    """Show a kept evaluation's answers, if it has any, in `generated_predictions.jsonl` and the report."""
+    name = f"{_file_stem(step, held)}.jsonl"
     note = {"file": name, "label": f"step {step:,}, on {held.name}"}
     if not (folder.path / name).is_file():
         return

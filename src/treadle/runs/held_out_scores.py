@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-COUNTS = {"eval/reward": "eval/pipeline/unscored", "eval/initial_reward": "eval/initial_unscored"}
+UNSCORED_COUNTS = {"eval/reward": "eval/pipeline/unscored", "eval/initial_reward": "eval/initial_unscored"}
 
 
 def is_unscored_count(name: str) -> bool:
+    """Return whether a metric counts the completions that a mean leaves out."""
     return name.endswith(("/unscored", "_unscored"))
 
 
@@ -14,5 +15,5 @@ def score_text(row: Mapping[str, Any], name: str, spec: str) -> str:
     """Return the row's metric `name` in the format `spec`, such as "0.81 (3 unscored)"."""
     value = row.get(name)
     text = format(value, spec) if isinstance(value, int | float) else "none"  # NaN is logged as null
-    unscored = row.get(COUNTS.get(name) or f"{name.removesuffix('/mean')}/unscored")
+    unscored = row.get(UNSCORED_COUNTS.get(name) or f"{name.removesuffix('/mean')}/unscored")
     return f"{text} ({unscored} unscored)" if unscored else text

@@ -16,7 +16,7 @@ NOTES = ("held-out", "predictions")  # those that describe a run
 
 
 def is_due(folder: RunFolder, token: str | None) -> bool:
-    """Whether the folder has yet to be cleared. `token` stands for one command, whose ranks may start many times."""
+    """Return whether the folder has yet to be cleared. `token` identifies one command, whose ranks may restart."""
     cleared_by = folder.note("overwrite")
     # torchrun and Slurm run the whole command again, which then has another token.
     restarted = any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
@@ -25,7 +25,7 @@ def is_due(folder: RunFolder, token: str | None) -> bool:
 
 @contextmanager
 def advising_resume(folder: RunFolder, token: str | None) -> Iterator[None]:
-    """Add to an error that the new run is resumed without --overwrite. Advice to run it again would else delete it."""
+    """Add to any error that the new run resumes without --overwrite, since repeating the command would delete it."""
     try:
         yield
     except TreadleError as error:
@@ -35,14 +35,15 @@ def advising_resume(folder: RunFolder, token: str | None) -> Iterator[None]:
 
 
 def check(folder: RunFolder, recipe: Recipe, data_files: Mapping[str, Sequence[str]]) -> None:
-    """Refuse to clear what the new run reads, or checkpoints that lie elsewhere. `data_files` are by their key."""
+    """Refuse to clear what the new run reads, or linked checkpoints. `data_files` has the paths of each key."""
     for linked in saved_steps(folder.checkpoints).values():
         if linked.is_symlink():
             raise InputError(f"--overwrite: {linked} is a link of your own; remove it first")
-    doomed = [path.resolve() for path in folder.own_files().under(folder.path) if path.name != RECIPE]
+    to_delete = [path.resolve() for path in folder.own_files().under(folder.path) if path.name != RECIPE]
     for key, name in _inputs(recipe, data_files):
         read = Path(name).resolve()
-        if any(path == read or path.parent == read != folder.path.resolve() for path in doomed):
+        loses_a_file = read != folder.path.resolve() and any(path.parent == read for path in to_delete)
+        if read in to_delete or loses_a_file:
             raise InputError(
                 f"{key}: --overwrite would delete {name}, which this run reads. Copy it out of {folder.path} first, "
                 "or choose another output.dir."

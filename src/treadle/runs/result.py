@@ -1,4 +1,4 @@
-"""From the name that a user gives a command to the folder of the model that it means."""
+"""Resolves the model name that a user gives a command: a run folder, an export or a hub name."""
 
 import tempfile
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ from treadle.runtime.machine import cache_folder
 
 @dataclass(frozen=True)
 class ModelToAsk:
+    """A model that can be loaded, and the run that it is from."""
+
     name: str  # a folder that transformers or PEFT loads, or a hub name
     run: Path | None = None  # the run whose folder holds it
     note: str | None = None  # which step that is
@@ -22,7 +24,7 @@ class ModelToAsk:
 
 @contextmanager
 def model_to_ask(name: str) -> Iterator[ModelToAsk]:
-    """Resolve a run folder, an export or a hub name. A run whose `model/` is not its result is exported for now."""
+    """Resolve a run folder, an export or a hub name. A run whose `model/` is not its result gets a temporary export."""
     folder = RunFolder(Path(name).expanduser())
     if not folder.is_run:
         yield ModelToAsk(name, _run_around(folder.path))

@@ -1,4 +1,4 @@
-"""Which checkpoint a run goes on from, and whether it can: only if the steps so far would have been the same."""
+"""Which checkpoint a run resumes from, and whether it can: only if the steps so far would have been the same."""
 
 import functools
 import shlex
@@ -17,7 +17,7 @@ from treadle.runs.input_record import InputRecord
 from treadle.runtime.errors import InputError
 
 # The keys that may change in the middle of a run.
-FREE = (
+CHANGEABLE = (
     # Hardware, speed and logging.
     *("parallel", "kernels", "output", "recovery", "sampler", "batch.micro_tokens"),
     *("train.precision", "train.device", "train.recompute", "train.deterministic", "train.compile"),
@@ -38,7 +38,10 @@ OTHER_WAYS = "choose another output.dir, or start again with --overwrite"
 
 
 def latest_whole(checkpoints: Path, mesh: Mesh, warn: Callable[[str], None]) -> Checkpoint | None:
-    """The ranks share the reading. With only damaged ones the run does not start afresh: they may yet be restored."""
+    """Return the latest undamaged checkpoint, or None if there is no checkpoint. The ranks share the checking.
+
+    If all are damaged it raises, rather than let the run start afresh, since the user may yet restore one.
+    """
 
     def read(folder: Path) -> Checkpoint | str:
         try:
@@ -49,12 +52,13 @@ def latest_whole(checkpoints: Path, mesh: Mesh, warn: Callable[[str], None]) -> 
     problems: list[str] = []
     for folder in reversed(mesh.on_rank0(lambda: saved_steps(checkpoints)).values()):
         found = mesh.on_all_ranks(functools.partial(read, folder))
-        seen = list(filter(None, mesh.gather(found if isinstance(found, str) else "")))
-        if isinstance(found, Checkpoint) and not seen:
+        own_damage = found if isinstance(found, str) else ""
+        damage = [text for text in mesh.gather(own_damage) if text]
+        if isinstance(found, Checkpoint) and not damage:
             for problem in problems:
                 warn(f"{problem}; falling back to {folder.name}")
             return found
-        problems.append(seen[0])
+        problems.append(damage[0])
     if problems:
         raise InputError(f"{', and '.join(problems)}. None is whole: restore one, {OTHER_WAYS}.")
     return None
@@ -100,17 +104,21 @@ def check_settings(checkpoint: Checkpoint, new: Recipe, evaluating: bool) -> Non
             f"output.dir: {checkpoint.folder} was saved by {writer}, and only that can resume it; {OTHER_WAYS}. "
             f"To start from its weights, run `treadle export {run} --out DIR`, and set {key} to DIR."
         )
-    free = (*FREE, "data.held_out") if _evaluates_another_file(old, new, evaluating) else FREE
+    changeable = (*CHANGEABLE, "data.held_out") if _evaluates_another_file(old, new, evaluating) else CHANGEABLE
     recorded = ""
     if checkpoint.format == 1:
-        free = (*free, "data.columns", "data.train.columns")  # the way to keep its tokens, which are compared too
+        changeable = (
+            *changeable,
+            "data.columns",
+            "data.train.columns",
+        )  # the way to keep its tokens, which are compared too
         recipe = shlex.quote(str(checkpoint.folder.parent.parent / "recipe.yaml"))
         recorded = f" If your recipe is another tool's and is unchanged, go on with `treadle train {recipe}`."
-    _refuse(checkpoint, _settings_changes(old, new, free), recorded)
+    _refuse(checkpoint, _settings_changes(old, new, changeable), recorded)
 
 
 def _evaluates_another_file(old: Recipe, new: Recipe, evaluating: bool) -> bool:
-    """Such an evaluation holds no rows out, which would also make an epoch longer."""
+    """Return whether `treadle eval` measures a file in place of `data.held_out`, which makes an epoch look longer."""
     return evaluating and bool(old.data.held_out and new.data.eval)
 
 
@@ -126,13 +134,14 @@ def way_on(checkpoint: Checkpoint) -> str:
 
 
 def _refuse(checkpoint: Checkpoint, changes: Iterator[str], more_advice: str = "") -> None:
+    """Raise an `InputError` for the first of the changes, if there is any."""
     if change := next(changes, None):
         problem = f"{change}, so {checkpoint.folder} cannot be resumed."
         raise InputError(f"{problem} Undo the change, {OTHER_WAYS}.{more_advice}")
 
 
-def _settings_changes(old: Recipe, new: Recipe, free: tuple[str, ...]) -> Iterator[str]:
-    if changed := list(_differences("", old.model_dump(mode="json"), new.model_dump(mode="json"), free)):
+def _settings_changes(old: Recipe, new: Recipe, changeable: tuple[str, ...]) -> Iterator[str]:
+    if changed := list(_differences("", old.model_dump(mode="json"), new.model_dump(mode="json"), changeable)):
         yield ", and ".join(changed)
     if old.model.config != new.model.config:
         yield f"model.config was {old.model.config} and is now {new.model.config}"
@@ -146,11 +155,13 @@ def _model_changes(then: InputRecord, now: InputRecord, old: Recipe, new: Recipe
     if then.digests.get("objective.reference") != now.digests.get("objective.reference"):
         yield "objective.reference has other weights or another config than it had"
 
-    before, after = (recipe.lora.init if recipe.lora else None for recipe in (old, new))
+    before = old.lora.init if old.lora else None
+    after = new.lora.init if new.lora else None
     if "lora.init" in then.digests and "lora.init" in now.digests:
         same_adapter = then.digests["lora.init"] == now.digests["lora.init"]
-    else:  # the adapter is gone, or format 1 recorded its path alone, which is then free only for a move
-        same_adapter = before == after or bool(before and "lora.init" in now.digests and not Path(before).exists())
+    else:  # the adapter is gone, or format 1 recorded only its path, which may then change only by a move
+        moved = bool(before) and "lora.init" in now.digests and not Path(str(before)).exists()
+        same_adapter = before == after or moved
     if not same_adapter:
         yield f"lora.init: {after or 'no adapter'} is not what the run began with ({before or 'no adapter'})"
 
@@ -169,7 +180,7 @@ def _files_in_todays_terms(checkpoint: Checkpoint, now: InputRecord, new: Recipe
 
 
 def _read_differently(then: InputRecord, now: InputRecord, files: list[tuple[str, str]]) -> bool:
-    """Whether the same files, or those of them that still count as training data, give other tokens."""
+    """Return whether the same files, or those of them that still count as training data, give other tokens."""
     no_new_file = {digest for _, digest in now.files} <= {digest for _, digest in files}
     return no_new_file and then.tokens != now.tokens
 
@@ -193,8 +204,9 @@ def _length_changes(before: int, after: int, old: Recipe, new: Recipe, step: int
         yield f"{key} changes the length from {before} to {after} steps, and with it the rates already used"
 
 
-def _differences(key: str, old: Any, new: Any, free: tuple[str, ...]) -> Iterator[str]:
-    if key in free or old == new:
+def _differences(key: str, old: Any, new: Any, changeable: tuple[str, ...]) -> Iterator[str]:
+    """Yield, in words, each change under `key` that a resume does not allow."""
+    if key in changeable or old == new:
         return
     if key == "objective" and old["name"] != new["name"]:
         yield f"objective.name was {old['name']} and is now {new['name']}"
@@ -204,14 +216,14 @@ def _differences(key: str, old: Any, new: Any, free: tuple[str, ...]) -> Iterato
         return  # the same tokens: only `auto` stops when it loses too many
     elif isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
-            yield from _differences(f"{key}.{name}".lstrip("."), old.get(name), new.get(name), free)
+            yield from _differences(f"{key}.{name}".lstrip("."), old.get(name), new.get(name), changeable)
     elif key in ("data.train", "objective.rewards", "objective.tools") and len(old) == len(new):
         for before, after in zip(old, new, strict=True):
-            yield from _differences(key, before, after, free)
+            yield from _differences(key, before, after, changeable)
     elif not _same_function(old, new):
         yield f"{key} was {old} and is now {new}"
 
 
 def _same_function(old: Any, new: Any) -> bool:
-    """Whether both name one function in a file of the user's, which may move, and change."""
+    """Return whether both name one function in a file of the user's, which may move, and change."""
     return isinstance(old, str) and ".py:" in old and Path(old).name == Path(str(new)).name

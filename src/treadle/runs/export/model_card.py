@@ -16,7 +16,7 @@ from treadle.runtime.terminal import printable
 
 SECTIONS = ("model", "lora", "data", "objective", "optimizer", "batch", "train")
 RARE_SECTIONS = ("towers", "media", "moe")  # shown only where they were changed
-USES = {
+USAGE = {
     "model": 'from transformers import {kind}\n\nmodel = {kind}.from_pretrained("PATH")',
     "adapter": (
         "from peft import PeftModel\nfrom transformers import {kind}\n\n"
@@ -49,18 +49,19 @@ def model_card(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe, kind: 
         "Steps": f"{step:,} of {inputs.total:,}" if inputs.total else f"{step:,}",
         **_training_results(rows, step),
         **_held_out_results(rows, MetricNames(recipe)),
-        "Exported with": ", ".join(f"{each} {_version(each)}" for each in ("treadle", "torch", "transformers")),
+        "Exported with": ", ".join(f"{name} {_version(name)}" for name in ("treadle", "torch", "transformers")),
     }
+    table = ["| | |", "|---|---|", *(f"| {key} | {value} |" for key, value in facts.items())]
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_code(folder.path.name)}",
         f"{'An adapter' if adapter else 'A model'} trained with treadle. Its base model's and data's licences apply.",
-        "\n".join(["| | |", "|---|---|", *(f"| {key} | {value} |" for key, value in facts.items())]),
+        "\n".join(table),
         "## Use",
         _block("sh", 'treadle generate PATH --prompt "Hello"'),
     ]
     if kind:
-        parts.append(_block("python", USES["adapter" if adapter else "model"].format(kind=kind, base=base)))
+        parts.append(_block("python", USAGE["adapter" if adapter else "model"].format(kind=kind, base=base)))
     if recipe.data.system:
         parts.append("It was trained with a system message, which is not in this folder. Ask it with the same one.")
     if any(file.prompt_format for file in recipe.data.train):
@@ -117,6 +118,7 @@ def _code(text: str) -> str:
 
 
 def _block(language: str, text: str) -> str:
+    """Return a fenced code block that no backticks in the text can close."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from treadle.recipe.settings import Recipe
 
-# A function that returns what may be shown of a value (None for nothing), or a rule for each key inside it.
-Rule = Callable[[Any], Any] | Mapping[str, Any]
+# A function that returns what may be shown of a value (None for nothing), or a filter for each key inside it.
+Filter = Callable[[Any], Any] | Mapping[str, Any]
 SET_METRIC = re.compile(r"(data|eval)/(.+)/(loss|samples|tokens)")  # of one path among several
 
 
@@ -25,7 +25,7 @@ def _function_name(path: Any) -> str:
     return str(path).rpartition(":")[2]
 
 
-def _as_is(names: str) -> dict[str, Rule]:
+def _as_is(names: str) -> dict[str, Filter]:
     return dict.fromkeys(names.split(), lambda value: value)
 
 
@@ -79,7 +79,7 @@ OBJECTIVE = {
     "environment_factory": _function_name,
     "path": _function_name,
 }
-SHARED: dict[str, Rule] = {
+SHARED: dict[str, Filter] = {
     **_as_is("version"),
     "model": MODEL,
     "lora": {
@@ -123,17 +123,18 @@ def reported_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return dict(_pick(REPORTED, settings) or {})
 
 
-def _pick(rule: Rule, value: Any) -> Any:
+def _pick(allowed: Filter, value: Any) -> Any:
+    """Return the part of a setting that the filter lets through, or None."""
     if value is None:
         return None
-    if callable(rule):
-        return rule(value)
+    if callable(allowed):
+        return allowed(value)
     if isinstance(value, list):
-        items = [_pick(rule, item) or {} for item in value]
+        items = [_pick(allowed, item) or {} for item in value]
         return items if any(items) else None
     if not isinstance(value, Mapping):
         return None
-    picked = {key: _pick(rule[key], item) for key, item in value.items() if key in rule}
+    picked = {key: _pick(allowed[key], item) for key, item in value.items() if key in allowed}
     return {key: item for key, item in picked.items() if item not in (None, {}, [])}
 
 
@@ -141,13 +142,13 @@ class MetricNames:
     """The metrics' names as they are shared. A path's metrics are named after its file, unless it has a `name`."""
 
     def __init__(self, recipe: Recipe, train_sets: Iterable[str] = (), eval_sets: Iterable[str] = ()) -> None:
-        self._given = {file.name for file in (*recipe.data.train, *(recipe.data.eval or ()))}
+        self._explicit_names = {file.name for file in (*recipe.data.train, *(recipe.data.eval or ()))}
         self._sets = {"data": list(train_sets), "eval": list(eval_sets)}
 
     def shared(self, name: str) -> str | None:
         """Return the name with the path's number in place of its file, or None if that number is not known."""
         match = SET_METRIC.fullmatch(name)
-        if not match or match[2] in self._given:
+        if not match or match[2] in self._explicit_names:
             return name
         group, data_set, metric = match.groups()
         if data_set not in self._sets[group]:
