@@ -1,5 +1,6 @@
-"""Work on rows and media in the background: in processes, or in threads where those would not repay their start."""
+"""Tokenising rows and decoding media in the background: in worker processes, or in threads for small jobs."""
 
+import functools
 import os
 import threading
 import weakref
@@ -11,142 +12,126 @@ from typing import Any, TypeVar
 
 from treadle.data.media.processor import Processed, Processor
 from treadle.data.sample import Media
-from treadle.runtime.background import Child, in_thread, parent
-from treadle.runtime.errors import InputError, TreadleError
+from treadle.runtime.background import in_thread
+from treadle.runtime.errors import InputError
 from treadle.runtime.machine import cores
+from treadle.runtime.workers.pool import WorkerPool
+from treadle.runtime.workers.worker import Worker, WorkerLost
 
 T = TypeVar("T")
-POOL = "TOKENIZERS_PARALLELISM"
-HELD = 16_384  # tokens of decoded media. Each stands for 20 to 50 kB
 
-
-class Crashed(TreadleError):
-    """A worker's process ended. A decoder can do that on a damaged file."""
+TOKENIZER_THREADS = "TOKENIZERS_PARALLELISM"
+SINGLE_THREADED = {"OMP_NUM_THREADS": "1", TOKENIZER_THREADS: "false"}
+MAX_AUTO_WORKERS = 8
+CACHED_TOKENS = 16_384  # of decoded media. Each token stands for 20 to 50 kB
 
 
 @contextmanager
 def unpooled() -> Iterator[None]:
-    """Each thread tokenises its own rows. The tokenizer's pool would starve the one that holds Python's lock."""
-    given = POOL in os.environ
-    os.environ.setdefault(POOL, "false")
+    """Turn off the tokenizer's own thread pool, unless the user has set it.
+
+    Each of our threads tokenises its own rows, and that pool would starve the one that holds the GIL.
+    """
+    was_set = TOKENIZER_THREADS in os.environ
+    os.environ.setdefault(TOKENIZER_THREADS, "false")
     try:
         yield
     finally:
-        if not given:
-            os.environ.pop(POOL, None)
+        if not was_set:
+            os.environ.pop(TOKENIZER_THREADS, None)
 
 
 class Workers:
-    """Each call is `function(state, *arguments)`. A process gets the state once, and starts only when it is needed."""
+    """Threads and worker processes that run `function(state, *args)`.
+
+    A process starts only when it is needed, and gets the state once. If it crashes, as a decoder can on a damaged file,
+    its call fails with WorkerLost.
+    """
 
     def __init__(self, state: Any, count: int | str) -> None:
-        own = cores(sharers=int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        """`count` is the number of processes, or "auto"."""
+        if not isinstance(count, int):
+            count = min(MAX_AUTO_WORKERS, cores(sharers=int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
         self.state = state
-        self.count = count if isinstance(count, int) else min(8, own)
-        self._threads = ThreadPoolExecutor(max(2, self.count))
-        self._idle: deque[Child] = deque()
-        self._room = threading.Semaphore(self.count)
-        weakref.finalize(self, _end, self._idle)
+        self.count = count
+        self._threads = ThreadPoolExecutor(max(2, count))
+        self._processes = WorkerPool(functools.partial(Worker, _Service, state, env=SINGLE_THREADED), max(1, count))
+        weakref.finalize(self, self._processes.close)
 
-    def submit(self, apart: bool, function: Callable[..., T], *arguments: Any) -> Future[T]:
-        if apart and self.count:
-            return self._threads.submit(self._in_process, function, arguments)
-        return self._threads.submit(function, self.state, *arguments)
+    def submit(self, use_process: bool, function: Callable[..., T], *args: Any) -> Future[T]:
+        """Start a call: in a process if that is asked for and `count` allows any, and otherwise in a thread."""
+        if use_process and self.count:
+            return self._processes.call("run", function, *args)
+        return self._threads.submit(function, self.state, *args)
 
-    def in_order(self, futures: Iterable[T]) -> Iterator[T]:
-        """Takes items, and so starts their work, a few ahead of the one that it gives."""
+    def in_order(self, tasks: Iterable[T]) -> Iterator[T]:
+        """Yield the tasks in order, but take them from the iterable, which starts them, a few ahead."""
         started: deque[T] = deque()
-        for future in futures:
-            started.append(future)
+        for task in tasks:
+            started.append(task)
             if len(started) > max(2, self.count):
                 yield started.popleft()
         yield from started
 
     def rest(self) -> None:
-        _end(self._idle)
-
-    def _in_process(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        with self._room:
-            try:
-                child = self._idle.pop()
-                first = []
-            except IndexError:
-                alone = {"OMP_NUM_THREADS": "1", POOL: "false"}
-                child = Child("treadle.data.workers", alone)
-                first = [self.state]
-            try:
-                for message in (*first, (function, arguments)):
-                    child.connection.send(message)
-                result: T = child.connection.recv()
-            except (EOFError, OSError):
-                raise Crashed(f"its worker's process ended with {child.kill()}") from None
-            self._idle.append(child)
-        if isinstance(result, Exception):
-            raise result
-        return result
+        """End the idle processes, to free their memory. Later calls start new ones."""
+        self._processes.release_idle()
 
 
-def _end(children: deque[Child]) -> None:
-    while children:
-        children.pop().kill()
+class _Service:
+    """The object in a data worker."""
+
+    def __init__(self, state: Any) -> None:
+        self.state = state
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        return function(self.state, *args)
 
 
 class Loader:
-    """Decoded media: those that packs are about to need, and the latest few."""
+    """Decodes images and clips ahead of the packs that need them, and caches the latest few."""
 
     def __init__(self, processor: Processor, workers: Workers | None = None) -> None:
-        """The workers' state has the processor."""
+        """The state of the `workers` must have the same processor. Without them, nothing is decoded ahead."""
         self.processor = processor
         self.workers = workers
-        self._held: OrderedDict[tuple[str, str], tuple[int, Future[Processed]]] = OrderedDict()
+        self._cache: OrderedDict[tuple[str, str], tuple[int, Future[Processed]]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def expect(self, coming: Iterable[Media]) -> None:
-        room = HELD // 2
-        for media in coming if self.workers else ():
+    def expect(self, upcoming: Iterable[Media]) -> None:
+        """Start decoding the first of these, up to half of the cache."""
+        if not self.workers:
+            return
+        room = CACHED_TOKENS // 2
+        for media in upcoming:
             self._future(media)
-            if (room := room - media.length) <= 0:
+            room -= media.length
+            if room <= 0:
                 break
 
     def __call__(self, media: Media) -> Processed:
         try:
             return self._future(media).result()
-        except Crashed as error:
+        except WorkerLost as error:
             raise InputError(f"{media.files[0]}: {error}") from None
 
     def _future(self, media: Media) -> Future[Processed]:
+        """Return the cached decoding, or start one. The least recently used ones make room."""
         with self._lock:
-            held = self._held.pop(media.key, None) or (media.length, self._start(media))
-            while self._held and sum(length for length, _ in self._held.values()) + media.length > HELD:
-                self._held.popitem(last=False)
-            self._held[media.key] = held
-        return held[1]
+            length, future = self._cache.pop(media.key, None) or (media.length, self._start(media))
+            while self._cache and self._cached_tokens() + media.length > CACHED_TOKENS:
+                self._cache.popitem(last=False)
+            self._cache[media.key] = (length, future)
+        return future
+
+    def _cached_tokens(self) -> int:
+        return sum(length for length, _ in self._cache.values())
 
     def _start(self, media: Media) -> Future[Processed]:
-        return self.workers.submit(True, _load, media) if self.workers else in_thread(self.processor.load, media)
+        if self.workers:
+            return self.workers.submit(True, _load, media)
+        return in_thread(self.processor.load, media)
 
 
 def _load(state: Any, media: Media) -> Processed:
     return state.processor.load(media)
-
-
-def _serve() -> None:
-    from transformers.dynamic_module_utils import init_hf_modules
-
-    connection = parent()
-    init_hf_modules()  # where a tokenizer's own code lies, if the user has allowed any
-    state = connection.recv()
-    while True:
-        function, arguments = connection.recv()
-        try:
-            result = function(state, *arguments)
-        except Exception as error:
-            result = error
-        connection.send(result)
-
-
-if __name__ == "__main__":
-    try:
-        _serve()
-    except (EOFError, ConnectionError):
-        os._exit(0)

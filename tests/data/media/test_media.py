@@ -126,7 +126,7 @@ def test_a_process_decodes_what_a_thread_does(read):
     apart, here = (read(rows, "qwen2_5_omni", workers=workers) for workers in (1, 0))
     for one in here.train.samples[3].media:
         np.testing.assert_equal(apart.loader(one).inputs, here.loader(one).inputs)
-    assert apart.loader.workers._idle and not here.loader.workers._idle
+    assert (len(apart.loader.workers._processes), len(here.loader.workers._processes)) == (1, 0)
 
 
 @pytest.mark.parametrize(

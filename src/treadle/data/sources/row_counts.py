@@ -26,7 +26,8 @@ from treadle.data.formats.reading import Reading
 from treadle.data.readers.reader import Numbered
 from treadle.data.readers.transform import Transformed
 from treadle.data.rows import printable
-from treadle.data.workers import Crashed, Workers
+from treadle.data.workers import Workers
+from treadle.runtime.workers.worker import WorkerLost
 from treadle.runtime.errors import InputError
 
 EXAMPLES = 3
@@ -148,9 +149,9 @@ def outcomes(reading: Reading, rows: Iterable[Numbered], workers: Workers) -> It
     def finish(batch: list[Transformed], future: Future[list[Outcome]]) -> list[Outcome]:
         try:
             return future.result()
-        except Crashed as error:
+        except WorkerLost as error:
             if not reading.has_media:
-                raise Crashed(f"{reading.path}, near row {batch[0][0]}: {error}") from None
+                raise WorkerLost(f"{reading.path}, near row {batch[0][0]}: {error}") from None
             if len(batch) == 1:
                 return [Outcome(batch[0][0], reason=BAD_MEDIA, detail=str(error), part=batch[0][1])]
             return [outcome for row in batch for outcome in finish(*start([row]))]
