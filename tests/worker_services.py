@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import importlib
 import os
 import signal
 import subprocess
@@ -33,6 +34,9 @@ class Plain:
 
     def echo(self, value):
         return value
+
+    def file_of(self, module):
+        return importlib.import_module(module).__file__
 
     def surroundings(self):
         asyncio.run(asyncio.sleep(0))  # fails if a loop is running

@@ -55,6 +55,15 @@ def test_a_call_runs_on_the_main_thread_of_a_process_without_heavy_imports(start
     assert start(Plain, env={"FLAVOUR": "mint"}).call("surroundings").result() == (True, "mint", set())
 
 
+def test_a_worker_finds_its_parents_modules_but_they_hide_no_installed_one(start, tmp_path, monkeypatch):
+    for name in ("mine", "psutil"):
+        (tmp_path / f"{name}.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    worker = start(Plain)
+    assert worker.call("file_of", "mine").result() == str(tmp_path / "mine.py")
+    assert worker.call("file_of", "psutil").result() == psutil.__file__
+
+
 def test_a_large_call_to_a_busy_worker_does_not_hold_the_caller_up(start):
     worker = start(Plain)
     payload = os.urandom(2**23)

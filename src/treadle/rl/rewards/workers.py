@@ -6,9 +6,10 @@ Rewards get processes because only a process can be killed when it hangs, and on
 
 import asyncio
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.rl.rewards.functions import KEY, GoldSample, RewardCall, RewardResult, check_golds, load_reward, name_of
@@ -28,6 +29,7 @@ class RewardWorkerConfig:
     columns: list[str]
     timeout: float
     golds: Sequence[GoldSample] = ()  # to check
+    import_path: list[str] = field(default_factory=lambda: list(sys.path))
 
 
 class PlainRewardWorkers:
@@ -113,6 +115,7 @@ class _Service:
     runs_async: bool
 
     def __init__(self, config: RewardWorkerConfig) -> None:
+        sys.path[:] = config.import_path  # so that a reward's imports find what they would in the trainer
         self.timeout = config.timeout
         self.names = {index: name_of(path) for index, (path, _) in config.rewards.items()}
         loaded = {index: load_reward(path, args, config.columns) for index, (path, args) in config.rewards.items()}

@@ -28,7 +28,8 @@ HEARTBEAT = 0.25  # seconds between heartbeats, unless a time-out is so short th
 
 def serve(connection: Connection) -> None:
     """Build the object that the parent asks for, and answer its calls until it disconnects."""
-    sys.path[:] = receive(connection)
+    # The parent's folders come last, so that a torch.py in the user's folder does not stand in for the real one.
+    sys.path.extend([folder for folder in receive(connection) if folder not in sys.path])
     try:
         factory = receive(connection)
         service = factory(*receive(connection).args)
