@@ -118,7 +118,8 @@ class Loader:
     def _future(self, media: Media) -> Future[Processed]:
         """Return the cached decoding, or start one. The least recently used ones make room."""
         with self._lock:
-            length, future = self._cache.pop(media.key, None) or (media.length, self._start(media))
+            cached = self._cache.pop(media.key, None)
+            length, future = cached if cached else (media.length, self._start(media))
             while self._cache and self._cached_tokens() + media.length > CACHED_TOKENS:
                 self._cache.popitem(last=False)
             self._cache[media.key] = (length, future)

@@ -1,25 +1,24 @@
 """Functions that were handed to the Python API. They stay in the caller's process, where they see its variables.
 
 A recipe names one as `<python>:name`. Ranks that the caller has started reach it through a socket in the launcher's
-private folder.
+private folder, with the same messages as workers use.
 """
 
-import asyncio
 import functools
 import inspect
 import os
-import pickle
 import socket
 import socketserver
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any
 
-from treadle.runtime import user_calls
+from treadle.runtime import event_loop, user_calls
 from treadle.runtime.background import in_thread
 from treadle.runtime.errors import InputError
+from treadle.runtime.workers.messages import Call, Failure, Reply, answer, encode, receive, send_reply
 
 PREFIX = "<python>:"
 ADDRESS = "TREADLE_CALLER"
@@ -54,76 +53,86 @@ def find(path: str, key: str, timeout: float | None = None) -> Function:
         name = path.removeprefix(PREFIX)
         raise InputError(f"{key}: {name} was a function given from Python, so give it from Python again")
 
-    def remote(*args: Any, **kwargs: Any) -> Any:
-        # An argument such as `log_metric` cannot travel. Its calls are noted there, and made here.
+    def proxy(*args: Any, **kwargs: Any) -> Any:
+        # An argument such as `log_metric` cannot be pickled. Its calls are recorded there, and replayed here.
         hooks = [name for name, value in kwargs.items() if callable(value)]
-        result, calls = _ask("call", path, args, kwargs | dict.fromkeys(hooks), hooks, timeout)
-        for name, positional, named in calls:
-            kwargs[name](*positional, **named)
+        result, hook_calls = _request("call", path, args, kwargs | dict.fromkeys(hooks), hooks, timeout)
+        for name, hook_args, hook_kwargs in hook_calls:
+            kwargs[name](*hook_args, **hook_kwargs)
         return result
 
-    vars(remote)["__signature__"] = _ask("signature", path)
-    return remote
+    vars(proxy)["__signature__"] = _request("signature", path)
+    return proxy
 
 
-def _ask(*request: Any) -> Any:
-    with socket.socket(socket.AF_UNIX) as link:
-        link.connect(os.environ[ADDRESS])
-        link.sendall(pickle.dumps(request))
-        with link.makefile("rb") as file:
-            failure, answer = pickle.load(file)
-    if failure:
-        raise RuntimeError(f"in the process that called treadle:\n{failure}")
-    return answer
+def _request(method: str, *args: Any) -> Any:
+    """Call a method of the `_Service` in the process that called treadle, over a connection of its own."""
+    with Client(os.environ[ADDRESS], "AF_UNIX") as connection:
+        connection.send_bytes(encode(Call(0, method, args)))
+        reply: Reply = receive(connection)
+    if reply.failure:
+        raise RuntimeError(f"in the process that called treadle:\n{reply.failure.traceback}")
+    return reply.result
 
 
 @contextmanager
 def serving(folder: Path) -> Iterator[dict[str, str]]:
-    """Gives the variables by which a rank finds the functions."""
+    """Serve the functions on a socket in this private folder. Yield the variables by which a rank finds it."""
     if not _lent:
         yield {}
         return
-
-    class Handler(socketserver.StreamRequestHandler):
-        def handle(self) -> None:
-            try:
-                kind, path, *arguments = pickle.load(self.rfile)
-                found = _signature(_lent[path]) if kind == "signature" else _call(_lent[path], *arguments)
-                answer = pickle.dumps((None, found))
-            except (Exception, SystemExit):
-                answer = pickle.dumps((traceback.format_exc().rstrip(), None))
-            with suppress(OSError):  # the rank has gone
-                self.wfile.write(answer)
-
-    with socketserver.ThreadingUnixStreamServer(str(folder / "caller"), Handler) as server:
-        server.daemon_threads = True
-        server.socket.listen(socket.SOMAXCONN)
+    address = str(folder / "caller")
+    with _Server(address, _Handler) as server:
         in_thread(server.serve_forever, 0.05)
         try:
-            yield {ADDRESS: str(folder / "caller")}
+            yield {ADDRESS: address}
         finally:
             server.shutdown()
 
 
-def _signature(function: Function) -> inspect.Signature | None:
-    """Without defaults and annotations, which may be anything."""
-    try:
-        given = inspect.signature(function).parameters.values()
-    except ValueError:  # not everything has one
-        return None
-    return inspect.Signature(
-        [p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else None) for p in given]
-    )
+class _Server(socketserver.ThreadingUnixStreamServer):
+    daemon_threads = True
+    request_queue_size = socket.SOMAXCONN
 
 
-def _call(function: Function, args: Any, kwargs: Any, hooks: list[str], timeout: float | None) -> Any:
-    calls: list[Any] = []
+class _Handler(socketserver.BaseRequestHandler):
+    def handle(self) -> None:
+        with Connection(os.dup(self.request.fileno())) as connection, suppress(EOFError, OSError):  # the rank has gone
+            try:
+                reply = answer(_Service(), receive(connection))
+            except Exception as error:  # an argument could not be unpickled
+                reply = Reply(0, failure=Failure.of(error))
+            send_reply(connection, reply)
 
-    def note(hook: str, /, *positional: Any, **named: Any) -> None:
-        calls.append((hook, positional, named))
 
-    arguments = kwargs | {hook: functools.partial(note, hook) for hook in hooks}
-    result = asyncio.run(user_calls.call(functools.partial(function, *args), arguments, timeout, repeatable=True))
-    if inspect.iscoroutine(coroutine := result):  # from a plain function that wraps an async one
-        result = asyncio.run(user_calls.call_async(lambda: coroutine, timeout))
-    return list(result) if isinstance(result, Iterator) else result, calls
+class _Service:
+    """What a rank can ask about a function."""
+
+    def signature(self, path: str) -> inspect.Signature | None:
+        """Return its signature without annotations, and with None for each default: those may not be picklable."""
+        try:
+            parameters = inspect.signature(_lent[path]).parameters.values()
+        except ValueError:  # not everything has one
+            return None
+        stripped = []
+        for parameter in parameters:
+            default = parameter.empty if parameter.default is parameter.empty else None
+            stripped.append(parameter.replace(annotation=parameter.empty, default=default))
+        return inspect.Signature(stripped)
+
+    def call(self, path: str, args: Any, kwargs: Any, hooks: list[str], timeout: float | None) -> tuple[Any, list[Any]]:
+        """Return its result, and the calls that it made of the arguments named in `hooks`."""
+        hook_calls: list[Any] = []
+
+        def record(hook: str, /, *hook_args: Any, **hook_kwargs: Any) -> None:
+            hook_calls.append((hook, hook_args, hook_kwargs))
+
+        function = functools.partial(_lent[path], *args)
+        arguments = kwargs | {hook: functools.partial(record, hook) for hook in hooks}
+        result = event_loop.submit(user_calls.call(function, arguments, timeout, repeatable=True)).result()
+        if inspect.iscoroutine(result):  # from a plain function that wraps an async one
+            coroutine = result
+            result = event_loop.submit(user_calls.call_async(lambda: coroutine, timeout)).result()
+        if isinstance(result, Iterator):
+            result = list(result)
+        return result, hook_calls

@@ -27,8 +27,8 @@ from treadle.data.readers.reader import Numbered
 from treadle.data.readers.transform import Transformed
 from treadle.data.rows import printable
 from treadle.data.workers import Workers
-from treadle.runtime.workers.worker import WorkerLost
 from treadle.runtime.errors import InputError
+from treadle.runtime.workers.worker import WorkerLost
 
 EXAMPLES = 3
 ROWS, ROWS_WITH_MEDIA = 256, 8  # in one task

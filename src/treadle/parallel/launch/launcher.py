@@ -16,10 +16,10 @@ from typing import IO, NoReturn
 
 from treadle.parallel.launch.cluster import ADDRESS, STORE, Place
 from treadle.runtime import caller, terminal
-from treadle.runtime.background import end_with_parent
 from treadle.runtime.errors import MEMORY_ADVICE, InputError, RankError, Stopped, TreadleError
 from treadle.runtime.machine import cores
 from treadle.runtime.signals import STOPPING, on_signals, stop_now
+from treadle.runtime.workers.process import end_with_parent
 
 GRACE = 2.0  # seconds between the first failure and the end of the other ranks
 SAVING_GRACE = 900.0  # in place of GRACE, while one of the other ranks is writing a checkpoint
