@@ -81,9 +81,9 @@ def test_symmetric_matmuls(backend):
     check_symmetric(symmetric.ENTRIES[backend], "cpu", torch.float32)
 
 
-@pytest.mark.parametrize("logits", [max_logits.LOGITS, 4000])
+@pytest.mark.parametrize("logits", [max_logits.CHUNK_LOGITS, 4000])
 def test_max_logits(logits, monkeypatch):
-    monkeypatch.setattr(max_logits, "LOGITS", logits)
+    monkeypatch.setattr(max_logits, "CHUNK_LOGITS", logits)
     check_max_logits(max_logits.reference, "cpu", torch.float32)
 
 

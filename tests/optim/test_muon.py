@@ -105,7 +105,7 @@ def test_every_way_of_iterating_gives_the_formula(shape, options):
 @pytest.mark.parametrize("kernel", ["reference", "strips"])
 def test_the_gram_iteration_in_fp16_is_closer_than_the_plain_one_in_bf16(kernel, monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr("treadle.kernels.symmetric.STRIP", 16)
+    monkeypatch.setattr("treadle.kernels.symmetric.MIN_STRIP_ROWS", 16)
     left, _, right = torch.linalg.svd(torch.randn(64, 256), full_matrices=False)
     matrix = (left * torch.logspace(0, -4, 64) @ right).bfloat16()
     gram, whole = (Iteration(*SCHEDULES["tuned"], torch.bfloat16, d, kernel) for d in (torch.float16, None))

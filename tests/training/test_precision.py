@@ -61,7 +61,7 @@ def test_the_heads_early_gradients_follow_the_scale(method):
 
 
 def test_the_scale_grows_and_resumes(make_recipe, monkeypatch):
-    monkeypatch.setattr(loss_scale, "PATIENCE", 2)
+    monkeypatch.setattr(loss_scale, "GROWTH_INTERVAL", 2)
     unbroken = treadle.train(make_recipe("qwen2", train=FP16))
     first, second, third = (row["loss_scale"] for row in unbroken.metrics)
     assert first == second == third / 2

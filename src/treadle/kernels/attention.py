@@ -47,11 +47,13 @@ def reference(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout
             mask = visible(q.shape[2], k.shape[2], rule.window, q.device)
         else:
             mask = layout.block_masks(torch.float32)[index] == 0
-        results.append(explicit(q, k, v, mask, rule, (-1, 1)))
+        results.append(eager_attention(q, k, v, mask, rule, (-1, 1)))
     return _concatenate(results)
 
 
-def explicit(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: AttentionRule, sinks: tuple[int, int]) -> Tensor:
+def eager_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: AttentionRule, sinks: tuple[int, int]
+) -> Tensor:
     """Compute attention with the full score matrix, on [batch, heads, length, head size].
 
         softmax(scale * q @ k.T) @ v

@@ -1,4 +1,4 @@
-"""AdamW. It works element by element, so each rank updates its own pieces and needs no other."""
+"""AdamW. It is elementwise, so each rank updates its own shards without communication."""
 
 import torch
 from torch import Tensor
@@ -6,9 +6,13 @@ from torch.optim.adamw import adamw
 
 
 def decays(name: str, ndim: int) -> bool:
-    """Biases and norm weights do not, also where a stack of experts or of heads gives them two dimensions."""
+    """Return whether a parameter gets weight decay.
+
+    Biases and norm weights do not, even where a stack of experts or of heads gives them two dimensions.
+    """
     *parents, leaf = name.lower().split(".")
-    return ndim > 1 and not leaf.endswith("bias") and "norm" not in "".join(parents[-1:])
+    in_norm = bool(parents) and "norm" in parents[-1]
+    return ndim > 1 and not leaf.endswith("bias") and not in_norm
 
 
 def adamw_step(
@@ -16,21 +20,21 @@ def adamw_step(
     grads: list[Tensor],
     exp_avgs: list[Tensor],
     exp_avg_sqs: list[Tensor],
-    counts: list[Tensor],
+    step_counts: list[Tensor],
     *,
     lr: float,
     betas: tuple[float, float],
     eps: float,
     weight_decay: float,
 ) -> None:
-    """All on one device. It advances the `counts` of steps."""
+    """Apply one AdamW update in place, and increment `step_counts`. All tensors are on one device."""
     adamw(
         weights,
         grads,
         exp_avgs,
         exp_avg_sqs,
         [],
-        counts,
+        step_counts,
         fused=is_fused(weights[0]) or None,
         amsgrad=False,
         beta1=betas[0],
@@ -42,11 +46,12 @@ def adamw_step(
     )
 
 
-def new_counts(weight: Tensor, count: float, number: int) -> list[Tensor]:
-    """Where `adamw_step` wants them: the fused kernel reads them on the device, and the others on the host."""
+def new_step_counts(weight: Tensor, count: float, number: int) -> list[Tensor]:
+    """Return `number` step counters for `adamw_step`: on the device for the fused kernel, and otherwise on the host."""
     device = weight.device if is_fused(weight) else "cpu"
     return list(torch.full((number,), float(count), dtype=torch.float32, device=device))
 
 
 def is_fused(weight: Tensor) -> bool:
+    """Return whether torch has a fused AdamW kernel for this weight's device."""
     return weight.device.type in ("cpu", "cuda", "mps")

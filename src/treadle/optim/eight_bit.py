@@ -1,6 +1,6 @@
-"""A moment in 8 bits, with bitsandbytes' dynamic codes.
+"""8-bit optimizer state, with bitsandbytes' blockwise dynamic quantisation.
 
-Blocks lie along the rows, and not along the flattened shard, so the state is the same on every layout.
+Blocks lie along a matrix's rows, not along the flattened shard, so the state is the same in every parallel layout.
 """
 
 import dataclasses
@@ -17,7 +17,10 @@ BLOCK = 64
 
 
 def fits(shard: Shard) -> bool:
-    """Vectors, and matrices whose rows are not whole blocks, stay in fp32."""
+    """Return whether a weight's state can be 8-bit.
+
+    Vectors, and matrices whose rows are not whole blocks, stay fp32.
+    """
     if len(shard.whole) < 2 or shard.whole[-1] % BLOCK:
         return False
     if shard.local.shape[-1] % BLOCK:
@@ -29,33 +32,40 @@ def fits(shard: Shard) -> bool:
 
 
 @functools.cache
-def _codes(signed: bool, device: torch.device) -> Tensor:
-    import_bitsandbytes()  # every Moment comes through here before it imports anything else
+def _code_table(signed: bool, device: torch.device) -> Tensor:
+    import_bitsandbytes()  # every `QuantisedState` calls this before it imports bitsandbytes itself
     from bitsandbytes.functional import create_dynamic_map
 
     return create_dynamic_map(signed).to(device)
 
 
-class Moment:
+class QuantisedState:
+    """One of AdamW's two state tensors for one weight: a byte for each element, and a scale for each block."""
+
     def __init__(self, like: Tensor, signed: bool) -> None:
-        self.table = _codes(signed, like.device)
+        self.table = _code_table(signed, like.device)
         self.codes = torch.zeros_like(like, dtype=torch.uint8)
         self.scales = like.new_zeros(*like.shape[:-1], like.shape[-1] // BLOCK)
 
-    def read(self) -> Tensor:
+    def dequantise(self) -> Tensor:
+        """Return the state in fp32."""
         from bitsandbytes.functional import dequantize_blockwise
 
         return dequantize_blockwise(self.codes, absmax=self.scales.flatten(), code=self.table, blocksize=BLOCK)
 
-    def write(self, values: Tensor) -> None:
+    def quantise(self, values: Tensor) -> None:
         from bitsandbytes.functional import quantize_blockwise
 
         self.codes, state = quantize_blockwise(values, self.table, blocksize=BLOCK)
         self.scales = state.absmax.view(self.scales.shape)
 
     def shards(self, kind: str, weight: Shard) -> list[Shard]:
-        offset, whole = ((*sizes[:-1], sizes[-1] // BLOCK) for sizes in (weight.offset, weight.whole))
-        scales = dataclasses.replace(
-            weight.holding(f"{kind}_scales/{weight.name}", self.scales), offset=offset, whole=whole
-        )
-        return [weight.holding(f"{kind}_codes/{weight.name}", self.codes), scales]
+        """Return the codes and the scales as shards for a checkpoint. `kind` is `exp_avg` or `exp_avg_sq`."""
+        codes = weight.holding(f"{kind}_codes/{weight.name}", self.codes)
+        scales = weight.holding(f"{kind}_scales/{weight.name}", self.scales)
+        scales = dataclasses.replace(scales, offset=_in_blocks(weight.offset), whole=_in_blocks(weight.whole))
+        return [codes, scales]
+
+
+def _in_blocks(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return (*sizes[:-1], sizes[-1] // BLOCK)

@@ -1,4 +1,4 @@
-"""A run's optimizer, on this rank's shards: Muon for the weights that have that role, and AdamW for the rest."""
+"""The optimizer of a run, on this rank's shards: Muon for the weights that are assigned to it, AdamW for the rest."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from treadle.optim import eight_bit
-from treadle.optim.adamw import adamw_step, decays, new_counts
+from treadle.optim.adamw import adamw_step, decays, new_step_counts
 from treadle.optim.muon import roles
 from treadle.optim.muon.blocks import MatrixBlocks
 from treadle.optim.muon.iteration import Iteration
 from treadle.optim.muon.plan import Matrix
-from treadle.optim.muon.step import Held, Stepper
+from treadle.optim.muon.step import LocalParam, Stepper
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
 from treadle.recipe.sections.optimizer import MuonSettings, OptimizerSettings
@@ -22,8 +22,11 @@ from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
 from treadle.runtime.extras import require
 
+ADAMW_STATE = ("exp_avg", "exp_avg_sq")
+
 
 def muon_roles(model: nn.Module, settings: MuonSettings) -> dict[str, roles.Role]:
+    """Assign each trained weight to Muon or AdamW, as the recipe says."""
     try:
         return roles.assign(model, settings.include, settings.exclude, settings.split_fused)
     except ValueError as error:
@@ -31,13 +34,18 @@ def muon_roles(model: nn.Module, settings: MuonSettings) -> dict[str, roles.Role
 
 
 def muon_dtype(settings: MuonSettings, compute: torch.dtype) -> torch.dtype:
-    compute = torch.float32 if compute == torch.float16 else compute  # an unscaled gradient is too small for fp16
+    """Return the dtype of the Newton-Schulz iteration, given the run's compute dtype."""
+    if compute == torch.float16:  # an unscaled gradient would underflow in fp16
+        compute = torch.float32
     return {"auto": compute, "fp32": torch.float32, "bf16": torch.bfloat16}[settings.dtype]
 
 
 @dataclass(frozen=True)
 class MuonSplit:
-    """Made before the model is split, so that every rank knows every weight's role."""
+    """Which weights get Muon, and with what settings.
+
+    It is built before the model is sharded, so that every rank knows every weight's role.
+    """
 
     settings: MuonSettings
     roles: dict[str, roles.Role]
@@ -45,7 +53,9 @@ class MuonSplit:
 
     @classmethod
     def of(cls, model: nn.Module, recipe: Recipe, mesh: Mesh, compute: torch.dtype) -> Self | None:
-        if not (settings := recipe.optimizer.muon):
+        """Build the split, or return None if the recipe does not use Muon."""
+        settings = recipe.optimizer.muon
+        if not settings:
             return None
         assigned = muon_roles(model, settings)
         dtype = muon_dtype(settings, compute)
@@ -56,9 +66,11 @@ class MuonSplit:
 
     @property
     def blocks(self) -> dict[str, MatrixBlocks]:
+        """The matrices inside each weight that gets Muon, by the weight's name."""
         return {name: role.blocks for name, role in self.roles.items() if role.blocks}
 
     def describe(self) -> list[str]:
+        """Return the lines that a run prints about its optimizer."""
         dtype = str(self.iteration.dtype).removeprefix("torch.")
         return [
             f"Muon in {dtype}, symmetric {self.iteration.kernel}, for {roles.summary(self.roles, muon=True)}",
@@ -66,109 +78,145 @@ class MuonSplit:
         ]
 
     def stepper(self, shards: Sequence[Shard], mesh: Mesh) -> Stepper:
-        """Each pipeline stage plans alone."""
+        """Build Muon's step for the ranks of this pipeline stage. Every rank must call this."""
         stage = mesh.stage()
         blocks = self.blocks
-        settings = self.settings
-        mine = [shard for shard in shards if shard.name in blocks]
-        boxes = mesh.gather({shard.name: shard.box for shard in mine})
-        matrices = {
-            s.name: Matrix(s.name, s.whole, blocks[s.name], tuple(boxes[rank][s.name] for rank in stage.ranks))
-            for s in mine
-        }
-        exchange = settings.chunk_size, settings.warmup_step, settings.share_replicas
-        return Stepper(matrices, self.iteration, mesh.device, stage.group, *exchange)
+        muon_shards = [shard for shard in shards if shard.name in blocks]
+        boxes_by_rank = mesh.gather({shard.name: shard.box for shard in muon_shards})
+        matrices = {}
+        for shard in muon_shards:
+            boxes = tuple(boxes_by_rank[rank][shard.name] for rank in stage.ranks)
+            matrices[shard.name] = Matrix(shard.name, shard.whole, blocks[shard.name], boxes)
+        return Stepper(
+            matrices,
+            self.iteration,
+            mesh.device,
+            stage.group,
+            chunk_size=self.settings.chunk_size,
+            warmup_step=self.settings.warmup_step,
+            share_replicas=self.settings.share_replicas,
+        )
 
 
 class Optimizer:
+    """Clips the gradients and updates this rank's shards of the trained weights. It holds their optimizer state.
+
+    `lr_ratio` maps a weight's name to the factor on its learning rate.
+    """
+
     def __init__(
         self,
         shards: Sequence[Shard],
         settings: OptimizerSettings,
         split: MuonSplit | None,
         mesh: Mesh,
-        ratio: Callable[[str], float] = lambda name: 1,
+        lr_ratio: Callable[[str], float] = lambda name: 1,
     ) -> None:
-        """`ratio` multiplies a weight's learning rate."""
-        self.ratio = ratio
-        self.narrow = dict[str, dict[str, eight_bit.Moment]]()
         if settings.bits == 8:
             require("bitsandbytes", "optimizer.bits: 8")
         self.shards = [shard for shard in shards if shard.tensor.requires_grad]
         self.settings = settings
-        self.updates = 0
+        self.lr_ratio = lr_ratio
+        self.updates = 0  # optimizer steps taken
         self.roles = {name: str(role) for name, role in split.roles.items()} if split else {}
         self.muon = split.stepper(self.shards, mesh) if split else None
-        self.moments: dict[str, dict[str, Tensor]] = {"momentum_buffer": {}, "exp_avg": {}, "exp_avg_sq": {}}
+        # {kind of state: {weight's name: tensor}}
+        self.fp32_state: dict[str, dict[str, Tensor]] = {"momentum_buffer": {}, "exp_avg": {}, "exp_avg_sq": {}}
+        # {weight's name: {kind of state: 8-bit tensor}}
+        self.quantised_state: dict[str, dict[str, eight_bit.QuantisedState]] = {}
         for shard in self.shards:
-            orthogonal = self.muon and shard.name in self.muon.matrices
-            if not orthogonal and settings.bits == 8 and eight_bit.fits(shard):
-                self.narrow[shard.name] = {
-                    kind: eight_bit.Moment(shard.local, kind == "exp_avg") for kind in ("exp_avg", "exp_avg_sq")
-                }
-                continue
-            for kind in ("momentum_buffer",) if orthogonal else ("exp_avg", "exp_avg_sq"):
-                self.moments[kind][shard.name] = torch.zeros_like(shard.local)
+            self._create_state(shard)
+
+    def _create_state(self, shard: Shard) -> None:
+        if self.muon and shard.name in self.muon.matrices:
+            self.fp32_state["momentum_buffer"][shard.name] = torch.zeros_like(shard.local)
+        elif self.settings.bits == 8 and eight_bit.fits(shard):
+            self.quantised_state[shard.name] = {
+                kind: eight_bit.QuantisedState(shard.local, signed=kind == "exp_avg") for kind in ADAMW_STATE
+            }
+        else:
+            for kind in ADAMW_STATE:
+                self.fp32_state[kind][shard.name] = torch.zeros_like(shard.local)
 
     def state(self) -> list[Shard]:
-        """The moments, each placed like its weight."""
-        narrow = [
-            part for s in self.shards for kind, m in self.narrow.get(s.name, {}).items() for part in m.shards(kind, s)
-        ]
-        return narrow + [
-            shard.holding(f"{kind}/{shard.name}", values[shard.name])
-            for kind, values in self.moments.items()
-            for shard in self.shards
-            if shard.name in values
-        ]
+        """Return the optimizer state for a checkpoint. Each tensor is sharded like its weight."""
+        state = []
+        for shard in self.shards:
+            for kind, quantised in self.quantised_state.get(shard.name, {}).items():
+                state += quantised.shards(kind, shard)
+        for kind, tensors in self.fp32_state.items():
+            for shard in self.shards:
+                if shard.name in tensors:
+                    state.append(shard.holding(f"{kind}/{shard.name}", tensors[shard.name]))
+        return state
 
     @torch.no_grad()
     def step(self, lr: float, grad_norm: float) -> None:
-        grads = {shard: grad for shard in self.shards if (grad := shard.grad) is not None}
+        """Clip the gradients and update the weights. `grad_norm` is the norm over all ranks."""
         clip = self.settings.clip
-        filled = {shard: grad for shard, grad in grads.items() if grad.numel()}
         if clip and grad_norm + 1e-6 > clip:
             self.scale_gradients(clip / (grad_norm + 1e-6))
-        self._adamw(
-            {shard: grad for shard, grad in filled.items() if shard.name in self.moments["exp_avg"]}, lr, self.moments
-        )
-        for shard in (shard for shard in filled if shard.name in self.narrow):  # only one weight's are wide at a time
-            wide = {kind: {shard.name: moment.read()} for kind, moment in self.narrow[shard.name].items()}
-            self._adamw({shard: filled[shard]}, lr, wide)
-            for kind, moment in self.narrow[shard.name].items():
-                moment.write(wide[kind][shard.name])
-        if self.muon and (muon := self.settings.muon):
-            buffers = self.moments["momentum_buffer"]
-            common = (self.settings.weight_decay, muon.momentum, muon.nesterov)
-            self.muon.step(
-                {
-                    s.name: Held(s.local, g, buffers[s.name], lr * self.ratio(s.name), *common)
-                    for s, g in grads.items()
-                    if s.name in buffers
-                }
-            )
+        grads = self._gradients()
+        non_empty = {shard: grad for shard, grad in grads.items() if grad.numel()}
+        fp32_grads = {shard: grad for shard, grad in non_empty.items() if shard.name in self.fp32_state["exp_avg"]}
+        self._adamw(fp32_grads, lr, self.fp32_state)
+        for shard, grad in non_empty.items():
+            if shard.name in self.quantised_state:
+                self._adamw_8bit(shard, grad, lr)
+        self._muon(grads, lr)  # with empty shards too, since every rank joins its collectives
         self.updates += 1
 
-    def _adamw(self, grads: Mapping[Shard, Tensor], lr: float, moments: Mapping[str, Mapping[str, Tensor]]) -> None:
+    def _gradients(self) -> dict[Shard, Tensor]:
+        return {shard: grad for shard in self.shards if (grad := shard.grad) is not None}
+
+    def _adamw(self, grads: Mapping[Shard, Tensor], lr: float, state: Mapping[str, Mapping[str, Tensor]]) -> None:
         groups = defaultdict(list)
         for shard in grads:
-            groups[decays(shard.name, len(shard.whole)), self.ratio(shard.name)].append(shard)
-        for (decayed, times), shards in groups.items():
+            groups[decays(shard.name, len(shard.whole)), self.lr_ratio(shard.name)].append(shard)
+        for (decayed, lr_ratio), shards in groups.items():
             adamw_step(
                 [shard.local for shard in shards],
                 [grads[shard] for shard in shards],
-                [moments["exp_avg"][shard.name] for shard in shards],
-                [moments["exp_avg_sq"][shard.name] for shard in shards],
-                new_counts(shards[0].local, self.updates, len(shards)),
-                lr=lr * times,
+                [state["exp_avg"][shard.name] for shard in shards],
+                [state["exp_avg_sq"][shard.name] for shard in shards],
+                new_step_counts(shards[0].local, self.updates, len(shards)),
+                lr=lr * lr_ratio,
                 betas=self.settings.betas,
                 eps=self.settings.eps,
                 weight_decay=self.settings.weight_decay if decayed else 0.0,
             )
 
+    def _adamw_8bit(self, shard: Shard, grad: Tensor, lr: float) -> None:
+        """Update one weight, so that only its state is in fp32 at a time."""
+        quantised = self.quantised_state[shard.name]
+        state = {kind: {shard.name: quantised[kind].dequantise()} for kind in ADAMW_STATE}
+        self._adamw({shard: grad}, lr, state)
+        for kind in ADAMW_STATE:
+            quantised[kind].quantise(state[kind][shard.name])
+
+    def _muon(self, grads: Mapping[Shard, Tensor], lr: float) -> None:
+        settings = self.settings.muon
+        if not self.muon or not settings:
+            return
+        buffers = self.fp32_state["momentum_buffer"]
+        params = {
+            shard.name: LocalParam(
+                weight=shard.local,
+                grad=grad,
+                buffer=buffers[shard.name],
+                lr=lr * self.lr_ratio(shard.name),
+                weight_decay=self.settings.weight_decay,
+                momentum=settings.momentum,
+                nesterov=settings.nesterov,
+            )
+            for shard, grad in grads.items()
+            if shard.name in buffers
+        }
+        self.muon.step(params)
+
     @torch.no_grad()
     def scale_gradients(self, factor: float) -> None:
-        if grads := [grad for shard in self.shards if (grad := shard.grad) is not None and grad.numel()]:
+        if grads := [grad for grad in self._gradients().values() if grad.numel()]:
             torch._foreach_mul_(grads, factor)
 
     def clear_gradients(self) -> None:

@@ -10,46 +10,54 @@ from treadle.parallel.mesh import Axis
 
 
 def fan_out(x: Tensor, axis: Axis) -> Tensor:
-    """Every rank has the same `x` and does its own part of the work on it, so their gradients add up."""
-    return _Sum.apply(x, axis, False) if axis.size > 1 and x.requires_grad else x
+    """Identity forward, all-reduce backward: Megatron's copy into a tensor-parallel region.
+
+    Every rank has the same `x` and does its own part of the work on it, so the ranks' gradients add up.
+    """
+    return _AllReduce.apply(x, axis, False) if axis.size > 1 and x.requires_grad else x
 
 
 def fan_in(x: Tensor, axis: Axis) -> Tensor:
-    """Add up the ranks' parts. What follows is the same on every rank, and so is its gradient."""
-    return _Sum.apply(x, axis, True) if axis.size > 1 else x
+    """All-reduce forward, identity backward: Megatron's reduction out of a tensor-parallel region.
+
+    What follows is the same on every rank, and so is its gradient.
+    """
+    return _AllReduce.apply(x, axis, True) if axis.size > 1 else x
 
 
 def exchange(x: Tensor, axis: Axis, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
-    """All-to-all along the first dimension, in equal parts unless their sizes are given."""
-    return _Exchange.apply(x, axis, sent, received) if axis.size > 1 else x
+    """Run an all-to-all along the first dimension. The parts are equal unless their sizes are given."""
+    return _AllToAll.apply(x, axis, sent, received) if axis.size > 1 else x
 
 
-def _summed(x: Tensor, axis: Axis) -> Tensor:
+def _all_reduce(x: Tensor, axis: Axis) -> Tensor:
     x = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(x, group=axis.group)
     return x
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
+    """An all-reduce in the forward pass or in the backward pass, and the identity in the other."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, axis: Axis, forwards: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, axis: Axis, in_forward: bool) -> Tensor:
         ctx.axis = axis
-        ctx.forwards = forwards
-        return _summed(x, axis) if forwards else x.view_as(x)
+        ctx.in_forward = in_forward
+        return _all_reduce(x, axis) if in_forward else x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad if ctx.forwards else _summed(grad, ctx.axis), None, None
+        return grad if ctx.in_forward else _all_reduce(grad, ctx.axis), None, None
 
 
-class _Exchange(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, axis: Axis, sent: list[int] | None, received: list[int] | None) -> Tensor:
-        ctx.back = axis, received, sent
+        ctx.reverse = axis, received, sent
         result = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
         dist.all_to_all_single(result, x.contiguous(), received, sent, group=axis.group)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Exchange.apply(grad, *ctx.back), None, None, None
+        return _AllToAll.apply(grad, *ctx.reverse), None, None, None

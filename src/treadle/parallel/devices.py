@@ -1,4 +1,4 @@
-"""All that treadle knows about kinds of device."""
+"""Everything that depends on the kind of device: CPU, CUDA, Ascend NPU or MPS."""
 
 import contextlib
 import importlib
@@ -18,12 +18,14 @@ from treadle.runtime.errors import InputError
 from treadle.runtime.machine import processor_info
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
-# Of a device's memory, or a host's. The rest is for the driver, the allocator's spare blocks and other programs.
+# The fraction of a device's or host's memory that a run plans with. The rest is for the driver, the allocator's spare
+# blocks and other programs.
 USABLE = {"cuda": 0.88, "npu": 0.88, "cpu": 0.7, "mps": 0.7}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 def kind_of(wanted: str) -> str:
+    """Return the device type to use: `wanted` if it is available, or for `auto` the best one that is."""
     if wanted == "auto":
         return next(kind for kind in ("cuda", "npu", "cpu") if _present(kind))
     if wanted not in (*BACKENDS, "mps"):
@@ -43,13 +45,16 @@ def _present(kind: str) -> bool:
 
 
 def count(kind: str) -> int:
+    """Return how many devices of this type are visible. A CPU counts as one."""
     if kind == "npu":
         return count_npus()
     return torch.cuda.device_count() if kind == "cuda" else 1
 
 
 def count_npus() -> int:
-    if (visible := os.environ.get("ASCEND_RT_VISIBLE_DEVICES")) and visible.strip(", "):
+    """Count the NPUs from the environment, or else from torch, or else from `npu-smi`."""
+    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "")
+    if visible.strip(", "):
         return len([device for device in visible.split(",") if device.strip()])
     if hasattr(torch, "npu") and (found := torch.npu.device_count()):
         return int(found)
@@ -64,6 +69,7 @@ def count_npus() -> int:
 
 
 def claim(kind: str, local_rank: int) -> torch.device:
+    """Make a rank's device the current one, and return it."""
     if kind in ("cpu", "mps"):
         return torch.device(kind)
     module = torch.get_device_module(kind)
@@ -74,43 +80,49 @@ def claim(kind: str, local_rank: int) -> torch.device:
 
 
 def pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From such memory a copy to the device does not hold up the host."""
+    """Return the tensor in pinned memory, from which a copy to `device` does not block the host."""
     if device.type not in ("cuda", "npu"):
         return tensor
-    with torch.get_device_module(device).device(device):  # a new thread would open the first one
+    with torch.get_device_module(device).device(device):  # a new thread would otherwise create a context on device 0
         return tensor.pin_memory()
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """Return the dtype for `train.precision`. `auto` is bf16 where the hardware supports it, and otherwise fp32."""
     if precision != "auto":
         return DTYPES[precision]
     if device.type == "cpu":  # without these instructions bf16 is emulated, several times slower than fp32
-        native = torch.cpu._is_avx512_bf16_supported()
+        has_bf16 = torch.cpu._is_avx512_bf16_supported()
+    elif device.type == "cuda":
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = (
-            torch.cuda.is_bf16_supported(including_emulation=False) if device.type == "cuda" else device.type == "npu"
-        )
-    return torch.bfloat16 if native else torch.float32
+        has_bf16 = device.type == "npu"
+    return torch.bfloat16 if has_bf16 else torch.float32
 
 
 def describe(device: torch.device) -> str:
+    """Return the device's name, for people to read."""
     if device.type in ("cuda", "npu"):
         return str(torch.get_device_module(device).get_device_name(device))
     name = processor_info("model name") or platform.processor() or platform.machine()
     return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else name
 
 
-def memory(device: torch.device, sharers: int) -> int:
-    """The bytes that one rank may plan with. From the total, not what is free now, so that runs repeat."""
+def memory(device: torch.device, ranks_on_host: int) -> int:
+    """Return the bytes that one rank may plan with, when `ranks_on_host` ranks share the host's memory.
+
+    It depends on the total memory and not on what is free now, so that a run's plan is repeatable.
+    """
     if device.type in ("cuda", "npu"):
         return int(USABLE[device.type] * torch.get_device_module(device).get_device_properties(device).total_memory)
     total = psutil.virtual_memory().total
     with contextlib.suppress(OSError, ValueError):
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return int(USABLE[device.type] * total / sharers)
+    return int(USABLE[device.type] * total / ranks_on_host)
 
 
 def peak_memory_mb(device: torch.device) -> float:
+    """Return the peak of allocated device memory or, on a CPU, the peak resident size."""
     if device.type in ("cuda", "npu"):
         return float(torch.get_device_module(device).max_memory_allocated(device) / 2**20)
     with contextlib.suppress(OSError, IndexError):  # unlike getrusage, this does not inherit the parent's peak
@@ -122,11 +134,12 @@ def peak_memory_mb(device: torch.device) -> float:
 
 @contextlib.contextmanager
 def working_on(device: torch.device, deterministic: bool) -> Iterator[None]:
-    """The process's settings for a run. The caller's random state is put back afterwards."""
-    # oneDNN keeps code and buffers for 1,024 shapes of a bf16 product. Packs and experts bring new ones all the time,
-    # which would fill half a gigabyte.
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY") if device.type == "cpu" else ():
-        os.environ.setdefault(cache, "64")
+    """Set up the process for a run on `device`, and restore the caller's random state afterwards."""
+    if device.type == "cpu":
+        # By default oneDNN caches code and buffers for 1,024 shapes of a bf16 matmul. Packs and experts bring new
+        # shapes all the time, which would fill half a gigabyte.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
     if device.index is not None:
         torch.get_device_module(device).reset_peak_memory_stats(device)
     with forked_rng(device), _deterministic(deterministic):

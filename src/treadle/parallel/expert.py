@@ -1,7 +1,7 @@
-"""Expert parallelism: each rank keeps some experts, and tokens travel to theirs and back.
+"""Expert parallelism: each rank keeps some experts, and tokens go to their experts and back by all-to-all.
 
-Tensor-parallel ranks split the experts further. They hold the same tokens, so each serves the picks of its own block
-of experts, and their results add up.
+Tensor-parallel ranks split the experts further. They all hold the same tokens, so each computes the outputs of its own
+block of experts, and the results are summed.
 """
 
 import functools
@@ -20,6 +20,7 @@ from treadle.parallel.shard import Cut, cut
 
 
 def split_experts(model: Model, expert: Axis, tensor: Axis) -> dict[str, Cut]:
+    """Keep only this rank's experts in each MoE layer, and add the token dispatch. Return the cuts by weight name."""
     cuts = {}
     parts = expert.size * tensor.size
     for path, stack in experts_of(model).items():
@@ -31,23 +32,38 @@ def split_experts(model: Model, expert: Axis, tensor: Axis) -> dict[str, Cut]:
 
 
 def _dispatch(
-    expert: Axis, tensor: Axis, held: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any
+    expert: Axis, tensor: Axis, local_experts: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any
 ) -> Tensor:
-    hidden, picked, weights = *args, *kwargs.values()  # [tokens, width], [tokens, picks], [tokens, picks]
+    """Run an MoE layer's experts across ranks. `forward` runs this rank's `local_experts` experts."""
+    hidden, top_k_index, top_k_weights = *args, *kwargs.values()  # [tokens, width], [tokens, k], [tokens, k]
     hidden = fan_out(hidden, tensor)
-    weights = fan_out(weights, tensor)
-    block = expert.size * held
-    counts = torch.bincount(picked.flatten(), minlength=tensor.size * block).view(tensor.size, block)
-    arriving = exchange(counts[tensor.index], expert)  # [sender x my expert]
-    before = int(counts[: tensor.index].sum())
-    sent = counts[tensor.index].view(-1, held).sum(1).tolist()
-    received = arriving.view(-1, held).sum(1).tolist()
-    order = picked.flatten().argsort(stable=True)[before : before + sum(sent)]
-    tokens = order // picked.shape[1]
+    top_k_weights = fan_out(top_k_weights, tensor)
 
+    # Tell each rank how many rows it will get for each of its experts.
+    block = expert.size * local_experts  # the experts of one tensor-parallel rank
+    counts = torch.bincount(top_k_index.flatten(), minlength=tensor.size * block).view(tensor.size, block)
+    incoming_counts = exchange(counts[tensor.index], expert)  # [senders x local experts]
+    offset = int(counts[: tensor.index].sum())
+    sent = counts[tensor.index].view(-1, local_experts).sum(1).tolist()
+    received = incoming_counts.view(-1, local_experts).sum(1).tolist()
+
+    # Dispatch the tokens, sorted by expert.
+    order = top_k_index.flatten().argsort(stable=True)[offset : offset + sum(sent)]
+    tokens = order // top_k_index.shape[1]
     rows = exchange(hidden.index_select(0, tokens), expert, sent, received)
-    ids = torch.arange(held, device=rows.device).repeat(expert.size).repeat_interleave(arriving, output_size=len(rows))
-    # One more row, dropped again, keeps a rank that got no tokens in the graph: it must join the backward exchanges.
-    results = forward(F.pad(rows, (0, 0, 0, 1)), F.pad(ids, (0, 1))[:, None], rows.new_ones(len(rows) + 1, 1))[:-1]
-    results = exchange(results, expert, received, sent) * weights.flatten().index_select(0, order)[:, None].float()
-    return fan_in(results.new_zeros(hidden.shape).index_add_(0, tokens, results).to(hidden.dtype), tensor)
+    expert_ids = (
+        torch.arange(local_experts, device=rows.device)
+        .repeat(expert.size)
+        .repeat_interleave(incoming_counts, output_size=len(rows))
+    )
+
+    # One padding row keeps a rank that got no tokens in the autograd graph: it must join the backward all-to-alls.
+    outputs = forward(F.pad(rows, (0, 0, 0, 1)), F.pad(expert_ids, (0, 1))[:, None], rows.new_ones(len(rows) + 1, 1))[
+        :-1
+    ]
+
+    # Send the outputs back, and sum each token's by routing weight.
+    outputs = exchange(outputs, expert, received, sent)
+    outputs = outputs * top_k_weights.flatten().index_select(0, order)[:, None].float()
+    combined = outputs.new_zeros(hidden.shape).index_add_(0, tokens, outputs).to(hidden.dtype)
+    return fan_in(combined, tensor)

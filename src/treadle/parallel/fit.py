@@ -1,4 +1,4 @@
-"""Refusing a layout that does not fit the model, before any weight is read."""
+"""Checks that a parallel layout suits the model, before any weight is read."""
 
 from collections.abc import Callable, Iterable
 
@@ -14,34 +14,47 @@ from treadle.runtime.errors import InputError
 
 
 def check_fit(model: Model, traits: ModelTraits, sizes: MeshSizes) -> None:
+    """Raise InputError if the model cannot be split this way. The message lists the sizes that would work."""
+
     def require(key: str, fits: Callable[[int], bool], reason: str) -> None:
-        if not fits(size := getattr(sizes, key)):
-            others = ", ".join(str(other) for other in range(1, 65) if other == 1 or fits(other))
-            raise InputError(f"parallel.{key}: {size} does not fit this model: {reason}. These do: {others}")
+        size = getattr(sizes, key)
+        if not fits(size):
+            valid = ", ".join(str(other) for other in range(1, 65) if other == 1 or fits(other))
+            raise InputError(f"parallel.{key}: {size} does not fit this model: {reason}. These do: {valid}")
 
     def divides(counts: Iterable[int]) -> Callable[[int], bool]:
         return lambda size: bool(counts) and all(count % size == 0 for count in counts)
 
     experts = {stack.num_experts for stack in experts_of(model).values()}
-    # FSDP adds up the gradients that exist, in order, so ranks with different idle experts would mix theirs up.
+    # FSDP reduces the gradients that exist, in order. Ranks whose idle experts differ would mix them up.
     if any(isinstance(part, nn.ModuleList) and "expert" in name for name, part in layers_of(model).named_modules()):
         for key in ("replicate", "shard", "sequence"):
             require(key, lambda size: size == 1, "its experts are separate modules, and not one stack")
     if sizes.tensor > 1:
         widths = tensor.must_divide(model)
-        widths |= {"experts": min(experts)} if widths and experts else {}
+        if widths and experts:
+            widths["experts"] = min(experts)
         uneven = [f"its {name} ({width})" for name, width in widths.items() if width % sizes.tensor]
         reason = f"it must divide {', '.join(uneven)}" if widths else "it has no tensor-parallel plan"
         require("tensor", divides(widths.values()), reason)
     if sizes.expert > 1:
-        held = {count // sizes.tensor for count in experts}
-        reason = f"it must divide its {min(held)} experts{_each(sizes)}" if held else "it has no stacked experts"
-        require("expert", divides(held), reason)
+        per_rank = {count // sizes.tensor for count in experts}
+        reason = (
+            f"it must divide its {min(per_rank)} experts{_per_tensor_rank(sizes)}"
+            if per_rank
+            else "it has no stacked experts"
+        )
+        require("expert", divides(per_rank), reason)
     if sizes.sequence > 1:
         require("sequence", lambda _: not traits.unpackable, f"its samples cannot be split, since {traits.unpackable}")
-        heads = {call.heads // (sizes.tensor if tensor.splits_heads(model) else 1) for call in traits.calls}
+        head_shards = sizes.tensor if tensor.splits_heads(model) else 1
+        heads = {call.heads // head_shards for call in traits.calls}
         heads |= {module.num_k_heads for module in recurrent_of(model)}
-        require("sequence", divides(heads), f"it must divide its {min(heads, default=0)} attention heads{_each(sizes)}")
+        require(
+            "sequence",
+            divides(heads),
+            f"it must divide its {min(heads, default=0)} attention heads{_per_tensor_rank(sizes)}",
+        )
     if sizes.pipeline > 1:
         require(
             "pipeline",
@@ -52,5 +65,5 @@ def check_fit(model: Model, traits: ModelTraits, sizes: MeshSizes) -> None:
         require("pipeline", lambda size: size <= count, f"it has {count} layers")
 
 
-def _each(sizes: MeshSizes) -> str:
+def _per_tensor_rank(sizes: MeshSizes) -> str:
     return " on each tensor-parallel rank" if sizes.tensor > 1 else ""

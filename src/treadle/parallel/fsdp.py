@@ -1,4 +1,4 @@
-"""Replicas, FSDP2 and HSDP are one thing: `fully_shard` on a mesh of (replicate, shard)."""
+"""Data parallelism. DDP, FSDP2 and HSDP are all `fully_shard` on a mesh of (replicate, shard)."""
 
 import functools
 import warnings
@@ -21,19 +21,23 @@ from treadle.recipe.settings import ParallelSettings
 
 @dataclass(frozen=True)
 class FsdpPolicy:
-    """Memory saved at the price of communication."""
+    """Choices that save memory at the price of more communication."""
 
-    reshard: bool  # free a layer's whole weights after each use, rather than at the end of the step
-    reduce_each_pack: bool  # keep only a shard of the gradients, rather than whole ones until the end of the step
+    reshard: bool  # free a layer's gathered weights after each use, instead of at the end of the step
+    reduce_each_pack: bool  # reduce-scatter the gradients after each micro-batch, instead of at the end of the step
 
 
 def _placement(ranks: int, weight: nn.Parameter) -> Shard:
-    """A stack of fewer experts than ranks is split within each expert, or some ranks would hold it all."""
-    return Shard(1 if weight.ndim == 3 and weight.shape[0] % ranks and not weight.shape[1] % ranks else 0)
+    """Shard along dimension 0, except that experts which do not divide among the ranks are sharded along 1."""
+    uneven_stack = weight.ndim == 3 and weight.shape[0] % ranks != 0
+    return Shard(1 if uneven_stack and weight.shape[1] % ranks == 0 else 0)
 
 
 def _hide_hooks(unit: nn.Module) -> None:
-    """Selective recomputation wants a layer to repeat its operations, and the hooks of a unit inside it do not."""
+    """Hide a nested FSDP unit's hooks from dispatch modes.
+
+    Selective activation checkpointing needs a layer to repeat the same operations, and these hooks do not.
+    """
     hidden = ExitStack()
 
     def hide(*_: object) -> None:
@@ -45,47 +49,56 @@ def _hide_hooks(unit: nn.Module) -> None:
 
 
 class Sharding:
-    """Where the mesh gives FSDP no work, it has no units and does nothing."""
+    """Applies FSDP to a network, and tells it when to reduce and reshard. It does nothing if the mesh needs no FSDP."""
 
     def __init__(self, network: Network, mesh: Mesh, settings: ParallelSettings, fsdp_policy: FsdpPolicy) -> None:
         self.network = network
         self.fsdp_policy = fsdp_policy
         if mesh.dense is not None:
-            reduce_dtype = torch.bfloat16 if settings.reduce_dtype == "bf16" else torch.float32
-            apply = functools.partial(
-                fully_shard,
-                mp_policy=MixedPrecisionPolicy(network.dtype, reduce_dtype, cast_forward_inputs=False),
-                offload_policy=CPUOffloadPolicy(mesh.device.type != "cpu") if settings.offload else OffloadPolicy(),
-            )
-
-            def split(module: nn.Module, over: DeviceMesh | None, reshard: bool) -> None:
-                assert over is not None
-                placement = functools.partial(_placement, over.size(over.ndim - 1))
-                apply(module, mesh=over, reshard_after_forward=reshard, shard_placement_fn=placement)
-
-            for stack in experts_of(network).values() if mesh.expert.size > 1 else ():
-                split(stack, mesh.sparse, fsdp_policy.reshard)
-                _hide_hooks(stack)
-            for layer in layers_of(network.model):
-                if next(layer.parameters(), None) is not None:
-                    split(layer, mesh.dense, fsdp_policy.reshard)
-            split(network, mesh.dense, False)  # the backward pass starts with its weights
-            # About views that are later changed in place, which ours are not.
-            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+            self._shard(mesh, settings)
         self.units = [module for module in network.modules() if isinstance(module, FSDPModule)]
-        for unit in self.units:  # the loss is already divided by the whole step's count, so gradients just add up
+        for unit in self.units:  # the loss is already divided by the whole step's count, so gradients are summed
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
 
+    def _shard(self, mesh: Mesh, settings: ParallelSettings) -> None:
+        network = self.network
+        reduce_dtype = torch.bfloat16 if settings.reduce_dtype == "bf16" else torch.float32
+        mp_policy = MixedPrecisionPolicy(network.dtype, reduce_dtype, cast_forward_inputs=False)
+        offload_policy = CPUOffloadPolicy(mesh.device.type != "cpu") if settings.offload else OffloadPolicy()
+
+        def shard(module: nn.Module, device_mesh: DeviceMesh | None, reshard: bool) -> None:
+            assert device_mesh is not None
+            fully_shard(
+                module,
+                mesh=device_mesh,
+                reshard_after_forward=reshard,
+                shard_placement_fn=functools.partial(_placement, device_mesh.size(device_mesh.ndim - 1)),
+                mp_policy=mp_policy,
+                offload_policy=offload_policy,
+            )
+
+        if mesh.expert.size > 1:
+            for stack in experts_of(network).values():
+                shard(stack, mesh.sparse, self.fsdp_policy.reshard)
+                _hide_hooks(stack)
+        for layer in layers_of(network.model):
+            if next(layer.parameters(), None) is not None:  # other pipeline stages' layers have none
+                shard(layer, mesh.dense, self.fsdp_policy.reshard)
+        shard(network, mesh.dense, reshard=False)  # the backward pass needs the root's weights first
+        # This warns of views that are later changed in place, which ours are not.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+
     def before_backward(self, last: bool) -> None:
+        """Set what the next backward pass communicates. `last` is true for the step's last micro-batch."""
         root: nn.Module = self.network
         if isinstance(root, FSDPModule):
             root.set_is_last_backward(last)
             root.set_reshard_after_backward(last or self.fsdp_policy.reshard)
             root.set_requires_gradient_sync(last or self.fsdp_policy.reduce_each_pack)
-            root.set_requires_all_reduce(last)  # replicas meet once a step in any case, which costs no memory
+            root.set_requires_all_reduce(last)  # replicas all-reduce only once a step, which costs no extra memory
 
     def release(self) -> None:
-        """Drop the gathered weights, which the next update would leave stale."""
+        """Free the gathered weights, which the next update would make stale."""
         for unit in self.units:
             unit.reshard()

@@ -1,4 +1,4 @@
-"""Tuning glibc's allocator, which is where a CPU's tensors live."""
+"""Tunes glibc's allocator, which holds the tensors of a CPU run."""
 
 import ctypes
 import mmap
@@ -6,21 +6,22 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# mallopt's option: its value during training, and glibc's default.
+# {mallopt's option: (its value during training, glibc's default)}
 FAST = {
-    -4: (0, 65536),  # M_MMAP_MAX: no fresh pages for each large tensor, which cost a fault for every 4 KiB
-    -1: (-1, 128 << 10),  # M_TRIM_THRESHOLD: keep what is freed
-    1: (0, 128),  # M_MXFAST: the scraps left by aligning must merge again, or they wedge the heap apart
+    -4: (0, 65536),  # M_MMAP_MAX: do not map fresh pages for each large tensor, at a page fault per 4 KiB
+    -1: (-1, 128 << 10),  # M_TRIM_THRESHOLD: keep freed memory for reuse
+    1: (0, 128),  # M_MXFAST: let the small gaps left by alignment merge again, or they fragment the heap
 }
-# M_MMAP_THRESHOLD. Unless it is set, glibc raises it to 32 MB, and freed layers leave holes that it keeps.
+# M_MMAP_THRESHOLD. Unless it is set, glibc raises it to 32 MB, and then keeps the gaps that freed layers leave.
 FRUGAL = {-3: (128 << 10, 128 << 10)}
 
 
 @contextmanager
 def tuned_heap(expected: int) -> Iterator[None]:
-    """Reuse freed memory, and ask for huge pages under the next `expected` bytes.
+    """Tune the allocator for a run that will use about `expected` bytes: reuse freed memory, and use huge pages.
 
-    With 0, give each freed tensor back to the system at once. Either way, all that is free goes back at the end.
+    With `expected=0`, each freed tensor goes back to the system at once. Either way, all free memory goes back when the
+    context ends.
     """
     if platform.libc_ver()[0] != "glibc":
         yield

@@ -1,10 +1,11 @@
-"""Pipeline parallelism on the 1F1B schedule. Plain gradient accumulation is its case of one stage.
+"""Pipeline parallelism with the 1F1B schedule. With one stage, it is plain gradient accumulation.
 
-Every stage runs the stock model's forward pass, with the other stages' modules hollowed out. Stages cut the step in the
-same way, so each knows the shape of what it will receive, and packs need no padding to a fixed length. That is why the
-schedule is not torch.distributed.pipelining's, which fixes one shape and one number of packs.
+Every stage runs the stock model's forward pass, with the other stages' modules emptied. All stages split a step into
+the same packs, so each knows the shape of what it will receive, and packs need no padding to a fixed length. That is
+why this does not use torch.distributed.pipelining, which fixes one shape and one number of micro-batches.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,11 +19,12 @@ from treadle.models.network import Network
 from treadle.models.stock import Model, layers_of
 from treadle.parallel.mesh import Axis
 
+# (pack, the previous stage's activations) -> (this stage's loss, the activations for the next stage)
 Forward = Callable[[Pack, Tensor | None], tuple[Tensor, Tensor | None]]
 
 
 def splittable(model: Model) -> bool:
-    """Whether its own plan says that it is an embedding, layers and a norm, and it has no other weights."""
+    """Return whether the model's `base_model_pp_plan` is an embedding, layers and a norm, with no other weights."""
     decoder = model.get_decoder()
     plan = list(getattr(decoder.config, "base_model_pp_plan", None) or ())
     if len(plan) != 3 or getattr(decoder, plan[1], None) is not layers_of(model):
@@ -32,13 +34,14 @@ def splittable(model: Model) -> bool:
 
 
 def stage_layers(layers: int, stage: int, stages: int) -> range:
-    """Earlier stages take the odd layers, since the last also has the head."""
-    return range(-(-layers * stage // stages), -(-layers * (stage + 1) // stages))
+    """Return a stage's layers. Earlier stages take the remainder, because the last one also has the head."""
+    return range(math.ceil(layers * stage / stages), math.ceil(layers * (stage + 1) / stages))
 
 
 def keep_stage(network: Network, axis: Axis) -> None:
+    """Empty the modules that belong to other stages, in place."""
     model = network.model
-    layers = layers_of(network.model)
+    layers = layers_of(model)
     own = stage_layers(len(layers), axis.index, axis.size)
 
     def receive(*args: Any, **kwargs: Any) -> Tensor | None:
@@ -50,12 +53,12 @@ def keep_stage(network: Network, axis: Axis) -> None:
 
     for index, layer in enumerate(layers):
         if index not in own:
-            _hollow(layer, receive if index < own.start else send)
+            _empty_module(layer, receive if index < own.start else send)
     if axis.index > 0:
-        _hollow(model.get_input_embeddings(), lambda tokens: torch.zeros_like(receive()))  # type: ignore[arg-type]
+        _empty_module(model.get_input_embeddings(), lambda tokens: torch.zeros_like(receive()))  # type: ignore[arg-type]
     if axis.index < axis.size - 1:
-        _hollow(_final_norm(model), lambda hidden: hidden)
-        _hollow(model.get_output_embeddings(), None)
+        _empty_module(_final_norm(model), lambda hidden: hidden)
+        _empty_module(model.get_output_embeddings(), None)
         network.has_head = False
 
 
@@ -64,12 +67,26 @@ def _final_norm(model: Model) -> nn.Module:
     return decoder.get_submodule(list(decoder.config.base_model_pp_plan)[2])
 
 
-def _hollow(module: nn.Module, forward: Callable[..., Any] | None) -> None:
-    """It stays in place, so that all names, and the attributes that the model reads, are as they were."""
+def _empty_module(module: nn.Module, forward: Callable[..., Any] | None) -> None:
+    """Remove a module's weights and children, and replace its forward pass.
+
+    The module itself stays, so that all names, and the attributes that the model reads, are unchanged.
+    """
     for name, _ in [*module.named_children(), *module.named_parameters(recurse=False)]:
         setattr(module, name, None)
     if forward:
         vars(module)["forward"] = forward
+
+
+def _one_f_one_b(count: int, axis: Axis) -> list[tuple[bool, int]]:
+    """Return this stage's order of work on `count` packs, as (whether it is a forward pass, the pack's index)."""
+    warmup = min(axis.size - axis.index, count)
+    order = [(True, index) for index in range(warmup)]
+    for index in range(count):
+        order.append((False, index))
+        if index + warmup < count:
+            order.append((True, index + warmup))
+    return order
 
 
 def run_packs(
@@ -77,48 +94,53 @@ def run_packs(
     forward: Forward,
     before_backward: Callable[[bool], None] | None,
     axis: Axis,
-    blank: Callable[[Pack], Tensor],
+    new_buffer: Callable[[Pack], Tensor],
 ) -> None:
-    """Forward only if `before_backward` is None. `blank` makes room for a pack's activations, or their gradient."""
+    """Run this stage's forward and backward passes on a step's packs.
+
+    `before_backward` is told whether a backward pass is the last. If it is None, only forward passes run. `new_buffer`
+    allocates a tensor to receive a pack's activations or their gradient.
+    """
     has_previous = axis.index > 0
     has_next = axis.index < axis.size - 1
-    lead = min(axis.size - axis.index, len(packs)) if before_backward else len(packs)  # forwards before a backward
-    order = [(True, i) for i in range(lead)]
-    for i in range(len(packs) if before_backward else 0):
-        order += [(False, i), (True, i + lead)] if i + lead < len(packs) else [(False, i)]
+    order = _one_f_one_b(len(packs), axis) if before_backward else [(True, index) for index in range(len(packs))]
 
     in_flight: deque[tuple[Tensor | None, Tensor, Tensor | None]] = deque()
-    sending: list[dist.P2POp] = []
+    transfers: list[dist.P2POp] = []
 
-    def transfer(kind: Callable[..., Any], tensor: Tensor, direction: int) -> dist.P2POp:
-        return dist.P2POp(kind, tensor.detach(), axis.ranks[axis.index + direction], axis.group)
+    def transfer(operation: Callable[..., Any], tensor: Tensor, direction: int) -> dist.P2POp:
+        return dist.P2POp(operation, tensor.detach(), axis.ranks[axis.index + direction], axis.group)
 
-    for forwards, index in order:
-        # The last send and the next receive go as one batch: two neighbours that both send first would deadlock.
-        arrived = blank(packs[index]) if (has_previous if forwards else has_next) else None
-        _complete([*sending, *([] if arrived is None else [transfer(dist.irecv, arrived, -1 if forwards else 1)])])
-        sending = []
-        if forwards:
-            incoming = None if arrived is None else arrived.requires_grad_(torch.is_grad_enabled())
+    for is_forward, index in order:
+        # The last send and the next receive go in one batch: two neighbours that both send first would deadlock.
+        received = None
+        if has_previous if is_forward else has_next:
+            received = new_buffer(packs[index])
+            transfers.append(transfer(dist.irecv, received, -1 if is_forward else 1))
+        _run_transfers(transfers)
+        transfers = []
+        if is_forward:
+            incoming = None if received is None else received.requires_grad_(torch.is_grad_enabled())
             loss, outgoing = forward(packs[index], incoming)
             if before_backward:
                 in_flight.append((incoming, loss, outgoing))
             if outgoing is not None:
-                sending = [transfer(dist.isend, outgoing.contiguous(), 1)]
+                transfers = [transfer(dist.isend, outgoing.contiguous(), 1)]
         elif before_backward:
             incoming, loss, outgoing = in_flight.popleft()
             before_backward(index == len(packs) - 1)
             roots = [
                 (root, grad)
-                for root, grad in ((loss, None), (outgoing, arrived))
+                for root, grad in ((loss, None), (outgoing, received))
                 if root is not None and root.requires_grad
             ]
             torch.autograd.backward([root for root, _ in roots], [grad for _, grad in roots])
             if incoming is not None and incoming.grad is not None:
-                sending = [transfer(dist.isend, incoming.grad.contiguous(), -1)]
-    _complete(sending)
+                transfers = [transfer(dist.isend, incoming.grad.contiguous(), -1)]
+    _run_transfers(transfers)
 
 
-def _complete(transfers: list[dist.P2POp]) -> None:
-    for work in dist.batch_isend_irecv(transfers) if transfers else ():
-        work.wait()
+def _run_transfers(transfers: list[dist.P2POp]) -> None:
+    if transfers:
+        for work in dist.batch_isend_irecv(transfers):
+            work.wait()

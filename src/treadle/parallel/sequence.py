@@ -1,4 +1,8 @@
-"""Ulysses: around attention, a rank trades its slice of the tokens for all tokens and a slice of the heads."""
+"""Ulysses sequence parallelism.
+
+Each rank holds a slice of the tokens. Around attention, an all-to-all trades that for all tokens and a slice of the
+heads.
+"""
 
 import dataclasses
 import math
@@ -18,51 +22,55 @@ from treadle.parallel.collectives import exchange, fan_in
 from treadle.parallel.mesh import Axis
 
 
-def _by_heads(axis: Axis, x: Tensor) -> Tensor:  # [tokens / ranks, heads, size] -> [tokens, heads / ranks, size]
-    # Key-value heads are repeated until they go round. Each copy still lies with the queries that use it.
+def _scatter_heads(axis: Axis, x: Tensor) -> Tensor:
+    """Turn [tokens / ranks, heads, size] into [tokens, heads / ranks, size]."""
+    # Key-value heads are repeated until every rank gets some. Each copy goes to the rank of the queries that use it.
     x = repeat_kv(x, math.lcm(axis.size, x.shape[1]))
     return exchange(x.unflatten(1, (axis.size, -1)).transpose(0, 1), axis).flatten(0, 1)
 
 
-def _by_tokens(axis: Axis, x: Tensor) -> Tensor:
+def _gather_heads(axis: Axis, x: Tensor) -> Tensor:
+    """Turn [tokens, heads / ranks, size] into [tokens / ranks, heads, size]."""
     return exchange(x.unflatten(0, (axis.size, -1)), axis).transpose(0, 1).flatten(1, 2)
 
 
 def split_recurrent(model: Model, axis: Axis) -> None:
-    """Recurrent layers make the same trade."""
+    """Give the model's recurrent layers the same all-to-alls as attention has."""
     for module in recurrent_of(model):
-        module.treadle_heads = Heads(axis.index, axis.size, partial(_by_heads, axis), partial(_by_tokens, axis))
+        module.treadle_heads = Heads(axis.index, axis.size, partial(_scatter_heads, axis), partial(_gather_heads, axis))
 
 
 def across_ranks(attend: Attend, axis: Axis) -> Attend:
+    """Wrap an attention back end in Ulysses' all-to-alls."""
+
     def ulysses(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
         if rule.sinks is not None:
             rule = dataclasses.replace(rule, sinks=rule.sinks.chunk(axis.size)[axis.index])
-        query, key, value = (_by_heads(axis, tensor) for tensor in (query, key, value))
-        return _by_tokens(axis, attend(query, key, value, layout, rule))
+        query, key, value = (_scatter_heads(axis, tensor) for tensor in (query, key, value))
+        return _gather_heads(axis, attend(query, key, value, layout, rule))
 
     return ulysses
 
 
 @dataclasses.dataclass(frozen=True)
 class WholeHead:
-    """The head of a whole pack, from each rank's head of its slice. So an objective need not know of slices."""
+    """The `Head` of a whole pack, made from each rank's head of its slice. With it, an objective never sees slices."""
 
     head: Head
     pack: Pack
     axis: Axis
 
     def scores(self, temperature: float = 1.0) -> Scores:
-        own = torch.stack(list(vars(self.head.scores(temperature)).values()))
+        local = torch.stack(list(vars(self.head.scores(temperature)).values()))
         mine = self.pack.mine
-        return Scores(*fan_in(F.pad(own, (mine.start, len(self.pack.weights) - mine.stop)), self.axis))
+        return Scores(*fan_in(F.pad(local, (mine.start, len(self.pack.weights) - mine.stop)), self.axis))
 
     def cross_entropy(self, weights: Tensor) -> Tensor:
         return fan_in(self.head.cross_entropy(weights[self.pack.mine]), self.axis)
 
     def sums(self, loss: TokenLoss, weights: Tensor, frozen: Head | None = None) -> dict[str, Tensor]:
-        own = self.head.sums(loss, weights[self.pack.mine], frozen)
-        return dict(zip(own, fan_in(torch.stack(list(own.values())), self.axis), strict=True))
+        local = self.head.sums(loss, weights[self.pack.mine], frozen)
+        return dict(zip(local, fan_in(torch.stack(list(local.values())), self.axis), strict=True))
 
     def logits(self, rows: slice) -> Tensor:
         return self.head.logits(rows)

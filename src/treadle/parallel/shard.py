@@ -1,4 +1,4 @@
-"""This rank's piece of a tensor, whatever the layout."""
+"""This rank's shard of a tensor, described in the same way for every parallel layout."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -14,14 +14,15 @@ from treadle.parallel.mesh import Axis
 
 @dataclass(frozen=True)
 class Cut:
-    """A weight that tensor or expert parallelism has narrowed to one of several equal parts."""
+    """Which part of a weight this rank keeps, after tensor or expert parallelism has cut it into equal parts."""
 
-    whole: Shape
+    whole: Shape  # the shape before the cut
     dim: int
     start: int
 
 
 def cut(module: nn.Module, name: str, dim: int, part: int, parts: int) -> Cut:
+    """Replace a module's parameter by part number `part` of `parts`, along `dim`."""
     weight = module.get_parameter(name)
     size = weight.shape[dim] // parts
     setattr(module, name, nn.Parameter(weight.narrow(dim, part * size, size).contiguous(), weight.requires_grad))
@@ -30,12 +31,14 @@ def cut(module: nn.Module, name: str, dim: int, part: int, parts: int) -> Cut:
 
 @dataclass(frozen=True, eq=False)
 class Shard:
+    """This rank's part of a named tensor."""
+
     name: str  # the same in every layout
     tensor: Tensor  # as the model holds it: a DTensor under FSDP
-    whole: Shape
-    offset: Shape  # of the local piece in the whole
-    owner: bool  # true on one of the ranks that hold this same piece: it is counted and saved there
-    partial: Axis | None = None  # ranks that each find only a part of this piece's gradient
+    whole: Shape  # the global shape
+    offset: Shape  # where the local part starts in the whole tensor
+    owner: bool  # true on one of the ranks that hold this same part. That rank counts it in norms, and saves it
+    partial: Axis | None = None  # the ranks that each compute only a partial sum of this part's gradient
 
     @property
     def local(self) -> Tensor:
@@ -47,10 +50,11 @@ class Shard:
 
     @property
     def box(self) -> tuple[range, ...]:
+        """The indices of the local part in each dimension of the whole tensor."""
         return tuple(range(start, start + size) for start, size in zip(self.offset, self.local.shape, strict=True))
 
     def holding(self, name: str, local: Tensor) -> Self:
-        """Another tensor that is placed like this one."""
+        """Return the shard of another tensor that is sharded like this one, such as its optimizer state."""
         return dataclasses.replace(self, name=name, tensor=local)
 
 

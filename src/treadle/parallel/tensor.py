@@ -1,8 +1,9 @@
-"""Tensor parallelism, from the model's own plan.
+"""Tensor parallelism, following the model's own `base_model_tp_plan`.
 
-A block (attention, or an MLP) splits its first projections by output and its last by input, so each rank finds one
-addend of the block's result. One sum at the block's end and one at its start, in the backward pass, is all it takes.
-A weight inside that is not split (a per-head norm, a latent projection, half of an adapter) gets a partial gradient.
+A block (attention or an MLP) splits its first projections column-wise and its last row-wise, so each rank computes a
+partial sum of the block's output. That takes one all-reduce at the block's end, and one at its start in the backward
+pass. A weight in the block that is not split (a per-head norm, a latent projection, one of LoRA's two matrices) gets a
+partial gradient.
 """
 
 import functools
@@ -20,35 +21,40 @@ from treadle.parallel.collectives import fan_in, fan_out
 from treadle.parallel.mesh import Axis
 from treadle.parallel.shard import Cut, cut
 
-# Transformers' styles, with the dimension of the weight that each splits.
+# The styles of transformers' plans, each with the dimension of the weight that it splits.
 STYLES = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
 
 
-def planned(model: Model) -> dict[str, str]:
-    """The linear layers to split, each with its style. Empty if the model has no plan that can be followed."""
+def layer_styles(model: Model) -> dict[str, str]:
+    """Return the style of each linear layer to split, by name. It is empty if the model's plan cannot be followed."""
     plan = getattr(model.config.get_text_config(), "base_model_tp_plan", None) or {}
-    patterns = {r"(.*\.)?" + re.escape(key).replace(r"\*", r"\d+"): style for key, style in plan.items()}
-    prefix = next(name for name, module in model.named_modules() if module is model.get_decoder())
-    styles = {
-        name: style
-        for name, module in model.named_modules()
-        if name.startswith(prefix) and isinstance(getattr(module, "base_layer", module), nn.Linear)
-        for pattern, style in patterns.items()
-        if style in STYLES and re.fullmatch(pattern, name)
+    patterns = {
+        r"(.*\.)?" + re.escape(key).replace(r"\*", r"\d+"): style for key, style in plan.items() if style in STYLES
     }
-    stacked = {weight for stack in experts_of(model).values() for weight in stack.parameters()}  # split on their own
-    bare = (name for name, weight in layers_of(model).named_parameters(prefix="layers") if weight not in stacked)
-    if any(style in STYLES and re.fullmatch(pattern, name) for name in bare for pattern, style in patterns.items()):
-        return {}  # it also splits a weight that is no linear layer's, such as attention sinks
-    blocks = {_block(name) for name, style in styles.items() if STYLES[style]}
-    if any(block.rpartition(".")[2].isdigit() for block in blocks):  # a whole layer has a residual, which is no addend
+    prefix = next(name for name, module in model.named_modules() if module is model.get_decoder())
+    styles = {}
+    for name, module in model.named_modules():
+        if name.startswith(prefix) and isinstance(getattr(module, "base_layer", module), nn.Linear):
+            for pattern, style in patterns.items():
+                if re.fullmatch(pattern, name):
+                    styles[name] = style
+
+    # The plan cannot be followed if it names a bare parameter, such as attention sinks. Experts are split elsewhere.
+    experts = {weight for stack in experts_of(model).values() for weight in stack.parameters()}
+    for name, weight in layers_of(model).named_parameters(prefix="layers"):
+        if weight not in experts and any(re.fullmatch(pattern, name) for pattern in patterns):
+            return {}
+
+    # A block is the parent of a row-wise layer. It cannot be a whole decoder layer, whose residual is no partial sum.
+    blocks = {_block(name) for name, style in styles.items() if STYLES[style] == 1}
+    if any(block.rpartition(".")[2].isdigit() for block in blocks):
         return {}
     return {name: style for name, style in styles.items() if _block(name) in blocks}
 
 
 def must_divide(model: Model) -> dict[str, int]:
-    """The sizes that the tensor-parallel size must divide, by description."""
-    styles = planned(model)
+    """Return the sizes that the tensor-parallel size must divide, each under a name for an error message."""
+    styles = layer_styles(model)
     config = model.config.get_text_config()
     sizes = {name.rpartition(".")[2]: model.get_submodule(name).weight.shape[STYLES[s]] for name, s in styles.items()}
     if splits_heads(model):
@@ -58,33 +64,36 @@ def must_divide(model: Model) -> dict[str, int]:
 
 
 def splits_heads(model: Model) -> bool:
+    """Return whether the plan splits the attention heads."""
     return any(
-        style == "rowwise" and "att" in _block(name).rpartition(".")[2] for name, style in planned(model).items()
+        style == "rowwise" and "att" in _block(name).rpartition(".")[2] for name, style in layer_styles(model).items()
     )
 
 
 def split_layers(model: Model, axis: Axis) -> tuple[dict[str, Cut], set[str]]:
-    """Returns the weights that were cut, and those whose gradient is partial."""
-    styles = planned(model)
+    """Split the planned layers in place. Return the cuts by weight name, and the weights whose gradient is partial."""
+    styles = layer_styles(model)
     cuts = {}
     for name, style in styles.items():
         layer = model.get_submodule(name)
         dim = STYLES[style]
         base = getattr(layer, "base_layer", layer)
-        # Of an adapter, the half that faces the split side is split with it.
-        adapter = getattr(layer, ("lora_B", "lora_A")[dim], {})
+        # LoRA's B has the layer's outputs and its A the inputs. The one with the split dimension is split too.
+        adapter = getattr(layer, "lora_B" if dim == 0 else "lora_A", {})
         paths = {module: f"{name}.{path}".rstrip(".") for path, module in layer.named_modules()}
         for linear in (base, *adapter.values()):
-            for kind in ("weight", "bias") if linear.bias is not None and dim == 0 else ("weight",):
-                cuts[f"{paths[linear]}.{kind}"] = cut(linear, kind, dim, axis.index, axis.size)
+            cuts[f"{paths[linear]}.weight"] = cut(linear, "weight", dim, axis.index, axis.size)
+            if dim == 0 and linear.bias is not None:
+                cuts[f"{paths[linear]}.bias"] = cut(linear, "bias", dim, axis.index, axis.size)
         if dim == 1 and base.bias is not None:
-            vars(base)["forward"] = functools.partial(_with_share_of_bias, base, axis)
-        if style in EDGES:
-            wrap_forward(layer, functools.partial(EDGES[style], axis))
+            vars(base)["forward"] = functools.partial(_with_split_bias, base, axis)
+        if style in WRAPPERS:
+            wrap_forward(layer, functools.partial(WRAPPERS[style], axis))
     blocks = {_block(name) for name in styles}
+    # Only the outermost blocks are wrapped.
     blocks = {block for block in blocks if not any(block.startswith(f"{outer}.") for outer in blocks)}
     for block in blocks:
-        wrap_forward(model.get_submodule(block), functools.partial(_as_addend, axis))
+        wrap_forward(model.get_submodule(block), functools.partial(_run_parallel_block, axis))
     inside = {f"{block}.{name}" for block in blocks for name, _ in model.get_submodule(block).named_parameters()}
     return cuts, inside - set(cuts)
 
@@ -93,27 +102,35 @@ def _block(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _as_addend(axis: Axis, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _run_parallel_block(axis: Axis, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run a block that computes a partial sum, with the all-reduces at its start and end."""
+
     def enter(value: Any) -> Any:
         return fan_out(value, axis) if torch.is_tensor(value) else value
 
     output = forward(*map(enter, args), **{name: enter(value) for name, value in kwargs.items()})
-    return (fan_in(output[0], axis), *output[1:]) if isinstance(output, tuple) else fan_in(output, axis)
+    if isinstance(output, tuple):
+        return (fan_in(output[0], axis), *output[1:])
+    return fan_in(output, axis)
 
 
-def _with_share_of_bias(linear: nn.Linear, axis: Axis, x: Tensor) -> Tensor:
+def _with_split_bias(linear: nn.Linear, axis: Axis, x: Tensor) -> Tensor:
+    """Run a row-wise layer. Each rank adds a share of the bias, so that the all-reduce adds it once."""
     return twin(linear, bias=linear.bias / axis.size).forward(x)
 
 
-def _gathering(axis: Axis, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _gather_output(axis: Axis, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Run a column-wise layer, and gather its output on every rank."""
     part = forward(x)
     width = part.shape[-1]
-    return fan_out(fan_in(F.pad(part, (axis.index * width, (axis.size - 1 - axis.index) * width)), axis), axis)
+    padded = F.pad(part, (axis.index * width, (axis.size - 1 - axis.index) * width))
+    return fan_out(fan_in(padded, axis), axis)
 
 
-def _splitting(axis: Axis, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _split_input(axis: Axis, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Run a row-wise layer on this rank's part of a whole input."""
     return forward(x.chunk(axis.size, dim=-1)[axis.index])
 
 
-# For fused projections, whose output the model slices and so must see whole.
-EDGES = {"colwise_gather_output": _gathering, "rowwise_split_input": _splitting}
+# Wrappers for fused projections, whose output the model slices and so must see whole.
+WRAPPERS = {"colwise_gather_output": _gather_output, "rowwise_split_input": _split_input}

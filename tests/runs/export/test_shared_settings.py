@@ -159,7 +159,7 @@ def test_importing_bitsandbytes_asks_the_hub_for_no_kernel(sections, make_recipe
     monkeypatch.setitem(sys.modules, "real_bitsandbytes", bitsandbytes)
 
     monkeypatch.delitem(sys.modules, "bitsandbytes")
-    eight_bit._codes.cache_clear()  # as in a new process
+    eight_bit._code_table.cache_clear()  # as in a new process
     result = treadle.train(make_recipe("qwen2", train={"steps": 1}, **sections))
     assert requested == [] and sys.modules["bitsandbytes"] is bitsandbytes
     if "lora" in sections:

@@ -1,1 +1,1 @@
-"""Muon and QK-clip. They know no recipe and no transformers, so that `treadle.Muon` serves in anyone's loop."""
+"""Muon and QK-clip. They import neither recipes nor transformers, so that `treadle.Muon` works in any loop."""

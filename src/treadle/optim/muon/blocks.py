@@ -1,4 +1,7 @@
-"""The matrices that lie in one parameter. Each is orthogonalised and scaled alone, as if it were stored alone."""
+"""The matrices inside one parameter, such as a fused QKV projection.
+
+Muon orthogonalises and scales each of them as if it were a parameter of its own.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +12,18 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class MatrixBlocks:
-    """The default is one whole matrix or, in three dimensions, a stack of them."""
+    """How a parameter splits into matrices.
 
-    sizes: tuple[int, ...] = ()  # the blocks take turns, each with this many rows; if they repeat, they interleave
-    columns: bool = False  # the turns are of columns
-    flatten: bool = False  # one matrix of [first dimension, all others]: a convolution
+    The default is one whole matrix or, in three dimensions, a stack of them.
+    """
+
+    # The rows of each block, in order. If they add up to less than the parameter has, the pattern repeats.
+    sizes: tuple[int, ...] = ()
+    columns: bool = False  # whether `sizes` counts columns instead of rows
+    flatten: bool = False  # whether it is one matrix of [first dimension, all the others], as for a convolution
 
     def check(self, name: str, shape: Sequence[int]) -> None:
+        """Raise ValueError if a parameter of this shape does not split into these blocks."""
         if len(shape) < 2 or (len(shape) > 3 and not self.flatten):
             raise ValueError(f"{name} has the shape {tuple(shape)}, which is no matrix and no stack of matrices")
         if self.sizes and (self.flatten or min(self.sizes) < 1 or shape[self.dim] % sum(self.sizes)):
@@ -23,32 +31,38 @@ class MatrixBlocks:
 
     @property
     def dim(self) -> int:
+        """The dimension that `sizes` splits."""
         return -1 if self.columns else -2
 
     def stacked(self, shape: Sequence[int]) -> bool:
+        """Return whether a parameter of this shape is a stack of matrices, such as an MoE layer's experts."""
         return len(shape) == 3 and not self.flatten
 
     def shapes(self, shape: Sequence[int]) -> list[tuple[int, int]]:
-        """Of the blocks of one matrix."""
+        """Return the (rows, columns) of each block of one matrix."""
         if self.flatten:
             return [(shape[0], math.prod(shape[1:]))]
-        lengths = [shape[self.dim] // sum(self.sizes) * size for size in self.sizes] or [shape[self.dim]]
+        length = shape[self.dim]
+        lengths = [length // sum(self.sizes) * size for size in self.sizes] if self.sizes else [length]
         return [(shape[-2], length) if self.columns else (length, shape[-1]) for length in lengths]
 
     def views(self, tensor: Tensor) -> list[Tensor]:
-        """For each block, a view whose elements in order are those of [matrices, rows, columns]."""
+        """Return a view of each block. Its elements, in order, are those of [matrices, rows, columns]."""
         if not self.sizes:
             return [tensor]
         return list(tensor.unflatten(self.dim, (-1, sum(self.sizes))).split(list(self.sizes), self.dim))
 
     def scales(self, shape: Sequence[int], like: Tensor) -> Tensor:
-        """0.2 sqrt(the block's longer side), which gives the update AdamW's size, for each element."""
+        """Return the factor on each element's update, which gives the update the RMS of AdamW's (Moonlight).
+
+        0.2 * sqrt(max(rows, columns)), for the block that the element is in
+        """
         values = [0.2 * math.sqrt(max(sides)) for sides in self.shapes(shape)]
         if len(set(values)) == 1:
             return like.new_tensor(values[0]).expand(*shape)
-        turn = [value for value, size in zip(values, self.sizes, strict=True) for _ in range(size)]
-        line = like.new_tensor(turn).repeat(shape[self.dim] // len(turn))
-        return (line if self.columns else line[:, None]).expand(*shape)
+        pattern = [value for value, size in zip(values, self.sizes, strict=True) for _ in range(size)]
+        along_dim = like.new_tensor(pattern).repeat(shape[self.dim] // len(pattern))
+        return (along_dim if self.columns else along_dim[:, None]).expand(*shape)
 
     def __str__(self) -> str:
         if self.sizes:

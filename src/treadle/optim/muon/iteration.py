@@ -1,4 +1,12 @@
-"""Newton-Schulz: each round maps a matrix's singular values s to a s + b s^3 + c s^5, which takes them all near 1."""
+"""The Newton-Schulz iteration, which orthogonalises Muon's update.
+
+A round with the coefficients (a, b, c) maps the matrix X, and so each of its singular values s, as follows:
+
+    X -> a X + (b R + c R^2) X,    where R = X X^T
+    s -> a s + b s^3 + c s^5
+
+X is first divided by its Frobenius norm. A few rounds then take all singular values near 1.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +19,7 @@ from treadle.kernels import symmetric
 
 Rounds = tuple[tuple[float, float, float], ...]
 
-# Each schedule's rounds, and the margin on the norm that the matrix is first divided by.
+# Each schedule's coefficients, and the safety factor on the norm that the matrix is first divided by.
 SCHEDULES: dict[str, tuple[Rounds, float]] = {
     "tuned": (
         (
@@ -39,11 +47,13 @@ SCHEDULES: dict[str, tuple[Rounds, float]] = {
 
 @dataclass(frozen=True)
 class Iteration:
+    """A configured Newton-Schulz iteration. Call it on a batch of matrices."""
+
     rounds: Rounds
     margin: float
-    dtype: torch.dtype  # of what comes in and goes out, and so of what ranks send each other
-    gram_dtype: torch.dtype | None  # None: no Gram iteration
-    kernel: str
+    dtype: torch.dtype  # of the input and output, and so of what the ranks send each other
+    gram_dtype: torch.dtype | None  # of the Gram iteration, or None to do without it
+    kernel: str  # the back end of the symmetric slot
 
     @classmethod
     def of(
@@ -54,6 +64,7 @@ class Iteration:
         gram: bool = True,
         kernel: str = "auto",
     ) -> Self:
+        """Build the iteration from a schedule's name, or from a list of (a, b, c)."""
         if not isinstance(coefficients, str):
             rounds = tuple((float(a), float(b), float(c)) for a, b, c in coefficients)
             margin = 1.0
@@ -61,52 +72,67 @@ class Iteration:
             rounds, margin = SCHEDULES[coefficients]
         else:
             raise ValueError(f"coefficients: {coefficients} is not one of {', '.join(SCHEDULES)}")
-        # The Gram matrix squares the condition number, which takes more digits than bf16 has. A CPU's fp16 is slow.
-        finer = dtype if dtype != torch.bfloat16 else None if device.type == "cpu" else torch.float16
-        return cls(rounds, margin, dtype, finer if gram else None, symmetric.choose_backend(kernel, device, dtype))
+        # The Gram matrix squares the condition number, which needs more precision than bf16 has. fp16 has enough, but
+        # is slow on a CPU.
+        gram_dtype: torch.dtype | None = dtype
+        if dtype == torch.bfloat16:
+            gram_dtype = None if device.type == "cpu" else torch.float16
+        backend = symmetric.choose_backend(kernel, device, dtype)
+        return cls(rounds, margin, dtype, gram_dtype if gram else None, backend)
 
     def cost(self, rows: int, columns: int) -> int:
-        """FLOPs with whole products. The same for every dtype and device, so that all ranks plan alike."""
+        """Return the FLOPs for one matrix, counting full matmuls. The owner plan balances this over the ranks."""
         m, n = sorted((rows, columns))
-        return 8 * m * m * n + 28 * m**3 if self._wide(m, n) else 20 * m * m * n + 10 * m**3
+        return 8 * m * m * n + 28 * m**3 if self._uses_gram(m, n) else 20 * m * m * n + 10 * m**3
 
     def __call__(self, batch: Tensor) -> Tensor:
-        """[count, rows, columns] with rows <= columns. Zero gives zero."""
-        exact = torch.promote_types(batch.dtype, torch.float32)
-        # Row by row first: on a CPU one fp32 sum over millions of squares is off in the fourth digit.
-        norms = torch.linalg.vector_norm(batch, dim=2, keepdim=True, dtype=exact).norm(dim=1, keepdim=True)
-        gram = self.gram_dtype if self._wide(*batch.shape[1:]) else None
+        """Orthogonalise [count, rows, columns], where rows <= columns. A zero matrix stays zero."""
+        norm_dtype = torch.promote_types(batch.dtype, torch.float32)
+        # The norm goes row by row first: on a CPU, one fp32 sum of millions of squares is off in the fourth digit.
+        norms = torch.linalg.vector_norm(batch, dim=2, keepdim=True, dtype=norm_dtype).norm(dim=1, keepdim=True)
+        gram = self.gram_dtype if self._uses_gram(*batch.shape[1:]) else None
         x = torch.div(batch, self.margin * norms + 1e-7, out=torch.empty_like(batch, dtype=gram or self.dtype))
         if not gram:
-            return self._plain(x)
-        for rounds in filter(None, (self.rounds[:2], self.rounds[2:5], *zip(self.rounds[5:]))):
-            x = self._gram(x, rounds)  # starting afresh, before rounding's negative eigenvalues have grown
+            return self._standard(x)
+        # Restart after rounds 2 and 5 and after each later one, before negative eigenvalues from rounding can grow.
+        runs = [self.rounds[:2], self.rounds[2:5], *((later,) for later in self.rounds[5:])]
+        for rounds in runs:
+            if rounds:
+                x = self._gram(x, rounds)
         return x.to(self.dtype)
 
-    def _wide(self, m: int, n: int) -> bool:
+    def _uses_gram(self, m: int, n: int) -> bool:
+        """Return whether an m x n matrix is wide enough for the Gram iteration to be cheaper."""
         return self.gram_dtype is not None and n > 1.5 * m
 
-    def _plain(self, x: Tensor) -> Tensor:
-        product = symmetric.ENTRIES[self.kernel]
+    def _standard(self, x: Tensor) -> Tensor:
+        matmul = symmetric.ENTRIES[self.kernel]
         for a, b, c in self.rounds:
-            square = product(x, x.mT)
-            x = torch.baddbmm(x, product(square, square, square, b, c), x, beta=a)
+            square = matmul(x, x.mT)
+            x = torch.baddbmm(x, matmul(square, square, square, b, c), x, beta=a)
         return x
 
     def _gram(self, x: Tensor, rounds: Rounds) -> Tensor:
-        """The same rounds on the small square R = X X^T (Dao-AILab). All its polynomials commute, and are symmetric."""
-        product = symmetric.ENTRIES[self.kernel]
-        r = product(x, x.mT)
+        """Run rounds on the small square matrix R = X X^T in place of X (Gram Newton-Schulz, from Dao-AILab).
+
+            P = a I + b R + c R^2    the factor that a round multiplies X by
+            Q <- Q P                 the product of the factors so far
+            R <- P R P
+
+        The result is Q X. All of these are polynomials in R, so they are symmetric and commute.
+        """
+        matmul = symmetric.ENTRIES[self.kernel]
+        r = matmul(x, x.mT)
         q = None
         for number, (a, b, c) in enumerate(rounds, 1):
-            z = product(r, r, r, b, c)  # a round multiplies X by P = a I + Z
+            z = matmul(r, r, r, b, c)  # P = a I + Z
             if q is None:
                 q = z.clone()
                 q.diagonal(dim1=1, dim2=2).add_(a)
             else:
-                q = product(q, z, q, a)
+                q = matmul(q, z, q, a)
             if number < len(rounds):
-                half = product(r, z, r, a)
-                r = product(z, half, half, a)  # P R P
+                rp = matmul(r, z, r, a)  # R P
+                r = matmul(z, rp, rp, a)  # P R P
         assert q is not None
         return torch.bmm(q, x)

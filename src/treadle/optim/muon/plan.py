@@ -1,4 +1,7 @@
-"""Who orthogonalises what, and when. A pure function of names, shapes and boxes, so all ranks agree without talking."""
+"""Muon's owner plan: which rank orthogonalises each matrix, and when.
+
+The plan is a pure function of names, shapes and boxes, so all ranks compute the same one without communication.
+"""
 
 import itertools
 import math
@@ -8,21 +11,21 @@ from dataclasses import dataclass
 
 from treadle.optim.muon.blocks import MatrixBlocks
 
-Box = tuple[range, ...]  # a rectangular part of a tensor
+Box = tuple[range, ...]  # a rectangular part of a tensor: a range of indices in each dimension
 
-RUN = 2**24  # the most elements in a run of experts, unless one expert has more
+MAX_TASK_ELEMENTS = 2**24  # the most elements in one task's experts, unless a single expert has more
 
 
-def sides(box: Box) -> tuple[int, ...]:
+def box_shape(box: Box) -> tuple[int, ...]:
     return tuple(map(len, box))
 
 
 def volume(box: Box) -> int:
-    return math.prod(sides(box))
+    return math.prod(box_shape(box))
 
 
-def within(box: Box, outer: Box | None = None) -> tuple[slice, ...]:
-    """The index of a box in a tensor that holds `outer`, or else the whole."""
+def index_of(box: Box, outer: Box | None = None) -> tuple[slice, ...]:
+    """Return the index of `box` in a tensor that holds the box `outer`, or by default the whole."""
     origin = [span.start for span in outer] if outer else [0] * len(box)
     return tuple(slice(span.start - start, span.stop - start) for span, start in zip(box, origin, strict=True))
 
@@ -39,69 +42,107 @@ class Matrix:
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """A whole matrix, or a run of whole experts, with its owner."""
+    """The orthogonalisation of one whole matrix, or of several consecutive experts, by one rank: its owner."""
 
     matrix: Matrix
     box: Box
     owner: int
-    sources: tuple[int, ...]  # the ranks that send the owner their pieces: one copy of each
-    pieces: dict[int, Box]  # the ranks that get an update back, the sources among them
+    sources: tuple[int, ...]  # the ranks that send their pieces to the owner, one rank for each distinct piece
+    pieces: dict[int, Box]  # the piece of each rank that gets an update back, including the sources
 
 
 @dataclass(frozen=True)
 class OwnerPlan:
-    chunks: list[list[Task]]  # each takes two all-to-alls
-    alone: list[Task]  # their owners need no other rank
+    """All the tasks of one step."""
+
+    chunks: list[list[Task]]  # each chunk takes two all-to-alls: a gather and a scatter
+    local_tasks: list[Task]  # tasks that need no communication
+
+
+@dataclass(frozen=True)
+class _Work:
+    """A task that has no owner yet."""
+
+    flops: int
+    matrix: Matrix
+    box: Box
+    pieces: dict[int, Box]
+    teams: list[tuple[int, ...]]  # the sets of ranks that need the result. Each set holds one whole copy
 
 
 def make_plan(
     matrices: Sequence[Matrix], cost: Callable[[int, int], int], chunk_size: int, share_replicas: bool
 ) -> OwnerPlan:
-    """Dearest first, each to the least loaded of the ranks that hold a piece of it."""
-    work = []
-    for matrix in matrices:
-        each = sum(cost(*block) for block in matrix.blocks.shapes(matrix.shape))
-        for box, pieces in _parts(matrix):
-            teams = _teams(pieces)
-            count = len(box[0]) if matrix.blocks.stacked(matrix.shape) else 1
-            work += [(each * count, matrix, box, pieces, some) for some in ([teams] if share_replicas else zip(teams))]
+    """Give each task, most expensive first, to the least loaded of the ranks that hold a piece of it.
 
+    `cost` returns the FLOPs for a matrix of (rows, columns). With `share_replicas` one owner serves all replicas of a
+    matrix. Without it, each replica computes its own update.
+    """
+    work = [item for matrix in matrices for item in _work_of(matrix, cost, share_replicas)]
+    work.sort(key=_priority)
     loads: Counter[int] = Counter()
     queues: dict[int, list[Task]] = defaultdict(list)
-    alone: list[Task] = []
-    # Work that only one rank can do comes first, so that the rest evens it out.
-    work.sort(key=lambda w: (sum(map(len, w[4])) > 1, -w[0], w[1].name, w[2][0].start))
-    for price, matrix, box, pieces, some in work:
-        _, owner, team = min((loads[rank], rank, team) for team in some for rank in team)
-        loads[owner] += price
-        task = Task(matrix, box, owner, team, {rank: pieces[rank] for team in some for rank in team})
-        (queues[owner] if len(task.pieces) > 1 else alone).append(task)
+    local_tasks: list[Task] = []
+    for item in work:
+        _, owner, sources = min((loads[rank], rank, team) for team in item.teams for rank in team)
+        loads[owner] += item.flops
+        receivers = {rank: item.pieces[rank] for team in item.teams for rank in team}
+        task = Task(item.matrix, item.box, owner, sources, receivers)
+        if len(receivers) > 1:
+            queues[owner].append(task)
+        else:
+            local_tasks.append(task)
+    return OwnerPlan(_chunks(queues, chunk_size), local_tasks)
 
-    # A chunk takes the same number of tasks from every owner, which keeps all busy and bounds each one's memory.
-    turn = max(1, chunk_size // max(1, len(queues)))
+
+def _work_of(matrix: Matrix, cost: Callable[[int, int], int], share_replicas: bool) -> Iterator[_Work]:
+    flops_per_matrix = sum(cost(*block) for block in matrix.blocks.shapes(matrix.shape))
+    for box, pieces in _parts(matrix):
+        count = len(box[0]) if matrix.blocks.stacked(matrix.shape) else 1
+        teams = _teams(pieces)
+        if share_replicas:
+            yield _Work(flops_per_matrix * count, matrix, box, pieces, teams)
+        else:
+            for team in teams:
+                yield _Work(flops_per_matrix * count, matrix, box, pieces, [team])
+
+
+def _priority(item: _Work) -> tuple[bool, int, str, int]:
+    """Sort first the work that only one rank can do, so that the rest can even out the loads."""
+    has_choice = sum(map(len, item.teams)) > 1
+    return has_choice, -item.flops, item.matrix.name, item.box[0].start
+
+
+def _chunks(queues: dict[int, list[Task]], chunk_size: int) -> list[list[Task]]:
+    """Take the same number of tasks from every owner for each chunk. This keeps all busy, and bounds their memory."""
+    per_owner = max(1, chunk_size // max(1, len(queues)))
+    longest = max(map(len, queues.values()), default=0)
     chunks = []
-    for start in range(0, max(map(len, queues.values()), default=0), turn):
-        tasks = [task for owner in sorted(queues) for task in queues[owner][start : start + turn]]
+    for start in range(0, longest, per_owner):
+        tasks = [task for owner in sorted(queues) for task in queues[owner][start : start + per_owner]]
         chunks += [tasks[first : first + chunk_size] for first in range(0, len(tasks), chunk_size)]
-    return OwnerPlan(chunks, alone)
+    return chunks
 
 
 def _parts(matrix: Matrix) -> Iterator[tuple[Box, dict[int, Box]]]:
-    """The parts that can be worked on apart, and each rank's piece of them."""
+    """Yield the boxes that can be orthogonalised independently, each with every rank's piece of it."""
     whole = tuple(map(range, matrix.shape))
     held = {rank: box for rank, box in enumerate(matrix.boxes) if volume(box)}
     if not matrix.blocks.stacked(matrix.shape):
         yield whole, held
         return
-    for low, high in itertools.pairwise(sorted({end for box in held.values() for end in (box[0].start, box[0].stop)})):
+    # A stack splits between experts: wherever some rank's experts start or end, and further to spread the work.
+    bounds = sorted({bound for box in held.values() for bound in (box[0].start, box[0].stop)})
+    for low, high in itertools.pairwise(bounds):
         holders = {rank: box for rank, box in held.items() if low in box[0]}
-        length = max(1, min(RUN // volume(whole[1:]), (high - low) // len(holders)))
-        for run in (range(start, min(high, start + length)) for start in range(low, high, length)):
-            yield (run, *whole[1:]), {rank: (run, *box[1:]) for rank, box in holders.items()}
+        length = max(1, min(MAX_TASK_ELEMENTS // volume(whole[1:]), (high - low) // len(holders)))
+        for start in range(low, high, length):
+            experts = range(start, min(high, start + length))
+            yield (experts, *whole[1:]), {rank: (experts, *box[1:]) for rank, box in holders.items()}
 
 
 def _teams(pieces: dict[int, Box]) -> list[tuple[int, ...]]:
-    """Sets of ranks that each hold one whole copy: the first holder of each piece, the second, and so on."""
+    """Group the ranks into teams that each hold one whole copy: every piece's first holder, its second, and so on."""
     holders: dict[Box, list[int]] = defaultdict(list)
     for rank, box in pieces.items():
         holders[box].append(rank)

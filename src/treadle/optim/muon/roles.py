@@ -1,4 +1,4 @@
-"""Which weights get Muon and which AdamW. The module that owns a weight decides, never its number of dimensions."""
+"""Which weights get Muon and which AdamW. It depends on the module that owns a weight, not on its shape alone."""
 
 import fnmatch
 import re
@@ -12,73 +12,97 @@ from torch import Tensor, nn
 from treadle.optim.adamw import decays
 from treadle.optim.muon.blocks import MatrixBlocks
 
-BY_DEFAULT = ("projections", "experts")
-HEADS = {"lm_head", "embed_out", "score", "classifier", "head", "v_head", "value_head", "reward_head"}
+MUON_KINDS = ("projections", "experts")  # the kinds of weight that get Muon unless they are excluded
+HEAD_NAMES = {"lm_head", "embed_out", "score", "classifier", "head", "v_head", "value_head", "reward_head"}
 WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|base_layer)\.|(?<=\.lora_[AB]\.)default\.")
 
 
-def _in_turn(attention: Any, weight: Tensor) -> MatrixBlocks:
+def _concatenated_qkv(attention: Any, weight: Tensor) -> MatrixBlocks:
+    """Split all queries, then all keys, then all values."""
     keys = attention.num_key_value_heads * attention.head_dim
     return MatrixBlocks((len(weight) - 2 * keys, keys, keys))
 
 
-def _by_head(attention: Any, weight: Tensor) -> MatrixBlocks:
+def _interleaved_qkv(attention: Any, weight: Tensor) -> MatrixBlocks:
+    """Split a query, a key and a value for each head in turn."""
     return MatrixBlocks((getattr(attention, "head_size", None) or attention.head_dim,) * 3)
 
 
-# Fused query, key and value projections, by the attention's class and the weight's name in it. Others stay whole.
-FUSED: dict[tuple[str, str], Callable[[Any, Tensor], MatrixBlocks]] = {
-    ("Phi3Attention", "qkv_proj.weight"): _in_turn,
-    ("Phi4MultimodalAttention", "qkv_proj.weight"): _in_turn,
-    ("GPTNeoXAttention", "query_key_value.weight"): _by_head,
-    ("BloomAttention", "query_key_value.weight"): _by_head,
-    ("PersimmonAttention", "query_key_value.weight"): _by_head,
-    ("GPT2Attention", "c_attn.weight"): lambda _, w: MatrixBlocks((len(w),) * (w.shape[1] // len(w)), columns=True),
-    ("MultiheadAttention", "in_proj_weight"): lambda _, w: MatrixBlocks((len(w) // 3,) * 3),
+def _gpt2_qkv(attention: Any, weight: Tensor) -> MatrixBlocks:
+    """Split a weight that is stored as [inputs, outputs] into square blocks."""
+    inputs, outputs = weight.shape
+    return MatrixBlocks((inputs,) * (outputs // inputs), columns=True)
+
+
+def _equal_thirds(attention: Any, weight: Tensor) -> MatrixBlocks:
+    return MatrixBlocks((len(weight) // 3,) * 3)
+
+
+# How to split a fused QKV projection, by the attention's class and the weight's name in it. Others stay whole.
+FUSED_QKV: dict[tuple[str, str], Callable[[Any, Tensor], MatrixBlocks]] = {
+    ("Phi3Attention", "qkv_proj.weight"): _concatenated_qkv,
+    ("Phi4MultimodalAttention", "qkv_proj.weight"): _concatenated_qkv,
+    ("GPTNeoXAttention", "query_key_value.weight"): _interleaved_qkv,
+    ("BloomAttention", "query_key_value.weight"): _interleaved_qkv,
+    ("PersimmonAttention", "query_key_value.weight"): _interleaved_qkv,
+    ("GPT2Attention", "c_attn.weight"): _gpt2_qkv,
+    ("MultiheadAttention", "in_proj_weight"): _equal_thirds,
 }
 
 
 @dataclass(frozen=True)
 class Role:
+    """The kind of a weight, and how it is optimised."""
+
     kind: str
-    blocks: MatrixBlocks | None  # None: AdamW
+    blocks: MatrixBlocks | None  # the matrices that Muon finds in it, or None for AdamW
 
     def __str__(self) -> str:
         return "adamw" if self.blocks is None else f"muon, {self.blocks}"
 
 
 def plain_name(path: str) -> str:
-    """Without the names that compilation, recomputation and PEFT put in."""
+    """Return a parameter's name without the parts that `torch.compile`, activation checkpointing and PEFT add."""
     return WRAPPERS.sub("", path)
 
 
 def assign(
     model: nn.Module, include: Sequence[str] = (), exclude: Sequence[str] = (), split_fused: bool = True
 ) -> dict[str, Role]:
-    """A role for each trained weight. `include` and `exclude` hold kinds and name patterns; `exclude` wins."""
-    head = getattr(getattr(model, "get_output_embeddings", lambda: None)(), "weight", None)
-    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    words = {len(table) for table in tables}
+    """Return the role of each trained weight. `include` and `exclude` hold kinds and name patterns; `exclude` wins."""
+    get_head = getattr(model, "get_output_embeddings", None)
+    head = getattr(get_head(), "weight", None) if get_head else None
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    vocabulary_sizes = {len(table) for table in embeddings}
     roles = {}
     used = set()
     for path, weight in model.named_parameters():
         if not weight.requires_grad:
             continue
         name = plain_name(path)
-        kind = "embeddings" if weight in tables else "heads" if weight is head else _kind(model, path, weight, words)
-        hits = {word for word in (*include, *exclude) if word == kind or _matches(name, word)}
-        possible = kind != "vectors" and (weight.ndim == 2 or kind in ("experts", "convolutions"))
-        used |= hits if possible else hits & set(exclude)
-        wanted = possible and (kind in BY_DEFAULT or hits & set(include)) and not hits & set(exclude)
-        blocks = (
-            blocks_of(model, path)
-            if split_fused and kind in BY_DEFAULT
-            else MatrixBlocks(flatten=kind == "convolutions")
-        )
-        roles[name] = Role(kind, blocks if wanted else None)
+        if weight in embeddings:
+            kind = "embeddings"
+        elif weight is head:
+            kind = "heads"
+        else:
+            kind = _kind(model, path, weight, vocabulary_sizes)
+        included = {pattern for pattern in include if pattern == kind or _matches(name, pattern)}
+        excluded = {pattern for pattern in exclude if pattern == kind or _matches(name, pattern)}
+        is_matrix = kind != "vectors" and (weight.ndim == 2 or kind in ("experts", "convolutions"))
+        used |= excluded
+        if is_matrix:
+            used |= included
+        if not is_matrix or excluded or not (kind in MUON_KINDS or included):
+            blocks = None
+        elif split_fused and kind in MUON_KINDS:
+            blocks = blocks_of(model, path)
+        else:
+            blocks = MatrixBlocks(flatten=kind == "convolutions")
+        roles[name] = Role(kind, blocks)
+
     kinds = ", ".join(sorted({role.kind for role in roles.values()} - {"vectors"}))
-    for key, given in (("include", include), ("exclude", exclude)):
-        if unused := [word for word in given if word not in used]:
+    for key, patterns in (("include", include), ("exclude", exclude)):
+        if unused := [pattern for pattern in patterns if pattern not in used]:
             raise ValueError(f"{key}: {unused[0]} matches no trained matrix; the kinds here are {kinds}")
     if all(role.blocks is None for role in roles.values()):
         raise ValueError(
@@ -88,31 +112,36 @@ def assign(
 
 
 def summary(roles: Mapping[str, Role], muon: bool) -> str:
+    """Count by kind the weights that get Muon, or with `muon=False` those that get AdamW."""
     counts = Counter(role.kind for role in roles.values() if (role.blocks is not None) == muon)
     return ", ".join(f"{kind} {count}" for kind, count in counts.items()) or "nothing"
 
 
 def blocks_of(model: nn.Module, path: str) -> MatrixBlocks:
+    """Return how the weight at `path` splits: into gate and up, into query, key and value, or not at all."""
     weight = model.get_parameter(path)
-    (*parents, leaf) = path.split(".")
+    *parents, leaf = path.split(".")
     if weight.ndim == 3:
         stack: Any = model.get_submodule(".".join(parents))
         if leaf != "gate_up_proj":
             return MatrixBlocks()
-        columns = getattr(stack, "is_transposed", _is(stack, "Llama4TextExperts"))
-        half = weight.shape[2 if columns else 1] // 2 if getattr(stack, "is_concatenated", True) else 1
+        columns = getattr(stack, "is_transposed", _is_instance(stack, "Llama4TextExperts"))
+        if not getattr(stack, "is_concatenated", True):  # gate and up are interleaved
+            return MatrixBlocks((1, 1), columns)
+        half = weight.shape[2 if columns else 1] // 2
         return MatrixBlocks((half, half), columns)
     if path.endswith(".gate_up_proj.weight"):
         return MatrixBlocks((len(weight) // 2,) * 2)
-    for (owner, ending), blocks in FUSED.items():
+    for (class_name, ending), blocks in FUSED_QKV.items():
         if f".{path}".endswith(f".{ending}"):
             attention = model.get_submodule(path.removesuffix(ending).rstrip("."))
-            if _is(attention, owner):
+            if _is_instance(attention, class_name):
                 return blocks(attention, weight)
     return MatrixBlocks()
 
 
-def _kind(model: nn.Module, path: str, weight: Tensor, words: set[int]) -> str:
+def _kind(model: nn.Module, path: str, weight: Tensor, vocabulary_sizes: set[int]) -> str:
+    """Return the kind of a weight that is neither an embedding table nor the declared output head."""
     parents = path.split(".")[:-1]
     module = model.get_submodule(".".join(parents))
     if not decays(path, weight.ndim):
@@ -125,21 +154,29 @@ def _kind(model: nn.Module, path: str, weight: Tensor, words: set[int]) -> str:
         return "lora"
     if "patch_embed" in path:
         return "convolutions"
-    if HEADS & set(parents) or (len(weight) in words and not any(map(str.isdigit, parents))):
+    in_a_layer = any(part.isdigit() for part in parents)
+    if HEAD_NAMES & set(parents) or (len(weight) in vocabulary_sizes and not in_a_layer):
         return "heads"
     for depth, part in enumerate(parents):
         if part in ("gate", "router") and hasattr(model.get_submodule(".".join(parents[:depth])), "experts"):
             return "routers"
     if weight.ndim == 3 and "expert" in f"{type(module).__name__.lower()} {path}":
         return "experts"
-    return "projections" if _is(module, "Linear", "Conv1D", "MultiheadAttention") and weight.ndim == 2 else "others"
+    return (
+        "projections"
+        if _is_instance(module, "Linear", "Conv1D", "MultiheadAttention") and weight.ndim == 2
+        else "others"
+    )
 
 
-def _is(module: nn.Module, *classes: str) -> bool:
-    """By name, so that transformers need not be installed."""
+def _is_instance(module: nn.Module, *classes: str) -> bool:
+    """Return whether a module is of one of these classes.
+
+    It goes by name, so that transformers need not be installed.
+    """
     return any(base.__name__ in classes for base in type(module).__mro__)
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """Whole parts of the name: `q_proj`, `layers.0` or `layers.*.mlp`."""
+    """Return whether a pattern, such as `q_proj`, `layers.0` or `layers.*.mlp`, matches whole parts of a name."""
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")

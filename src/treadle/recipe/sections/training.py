@@ -71,11 +71,11 @@ class TrainSettings(Section):
     eval_every: Count | None = None
     """Steps between held-out losses. There is always one at the last step."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
-    """`auto` is bf16 where the hardware has it. fp16 scales the loss; fp8 is bf16 with fp8 products in the blocks."""
+    """`auto` is bf16 where the hardware has it. fp16 scales the loss; fp8 is bf16 with fp8 matmuls in the blocks."""
     device: Literal["auto", "cpu", "cuda", "npu", "mps"] = "auto"
     """`auto` takes the first of CUDA, Ascend and CPU that is there."""
     recompute: Literal["auto", "none", "selective", "full"] = "auto"
-    """Recompute activations in the backward pass. `selective` keeps the matrix products."""
+    """Recompute activations in the backward pass. `selective` keeps the matmuls."""
     compile: bool | Auto = "auto"
     """Compile each block with `torch.compile`. `auto` does so only for fp8 on a GPU."""
     deterministic: bool = False

@@ -212,4 +212,4 @@ def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: Atten
     repeats = q.shape[1] // k.shape[1]
     k = k.repeat_interleave(repeats, 1)
     v = v.repeat_interleave(repeats, 1)
-    return attention.explicit(q, k, v, mask, rule, sinks=(-1, 1))
+    return attention.eager_attention(q, k, v, mask, rule, sinks=(-1, 1))

@@ -186,7 +186,7 @@ class SlotDecoder:
             values[slots, :, places] = value
             query = query.unflatten(1, (key.shape[1], -1))  # heads that share keys take the place of a sequence
             if rule.cap or rule.sinks is not None:
-                output = attention.explicit(query, keys, values, visible(rule.window), rule, (key.shape[1], -1))
+                output = attention.eager_attention(query, keys, values, visible(rule.window), rule, (key.shape[1], -1))
             else:
                 output = F.scaled_dot_product_attention(query, keys, values, visible(rule.window), scale=rule.scale)
             return output.flatten(1, 2)
