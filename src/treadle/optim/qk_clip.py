@@ -1,4 +1,4 @@
-"""QK-clip in a run: the largest attention logit of each head is noted in every training pack, on every rank."""
+"""QK-clip in a run. Every rank records each head's largest attention logit in every training micro-batch."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -26,76 +26,96 @@ from treadle.runtime.errors import InputError
 
 
 class ShardedQKClip:
-    """Made before the model is split, so that every rank numbers the layers and heads alike."""
+    """Records the largest logits during a step, and clips this rank's shards after it.
+
+    It is built before the model is sharded, so that all ranks number the layers and heads alike.
+    """
 
     def __init__(
         self, model: Model, source: SourceModel, traits: ModelTraits, recipe: Recipe, mesh: Mesh, dtype: torch.dtype
     ) -> None:
         assert recipe.optimizer.qk_clip
         if traits.unpackable:
-            raise InputError(f"optimizer.qk_clip: this model's attention logits are out of reach: {traits.unpackable}")
+            raise InputError(f"optimizer.qk_clip: this model's attention logits cannot be read: {traits.unpackable}")
         try:
             self.clip = QKClip(model, recipe.optimizer.qk_clip)
         except ValueError as error:
             raise InputError(f"optimizer.{error}") from None
-        _try_out(self.clip, with_random_weights(source.skeleton(), mesh.device).eval(), mesh.device)
-        widest = max(call.key_size for call in traits.calls)
+        _check_scalings(self.clip, with_random_weights(source.skeleton(), mesh.device).eval(), mesh.device)
+        max_head_size = max(call.key_size for call in traits.calls)
         self.mesh = mesh
-        self.kernel = max_logits.choose_backend(recipe.kernels.max_logits, mesh.device, dtype, widest)
-        self.numbers = {model.get_submodule(layer.path): index for index, layer in enumerate(self.clip.layers)}
-        self.peaks = torch.full(self.clip.shape, -torch.inf, device=mesh.device)
+        self.kernel = max_logits.choose_backend(recipe.kernels.max_logits, mesh.device, dtype, max_head_size)
+        self.layer_index = {model.get_submodule(layer.path): index for index, layer in enumerate(self.clip.layers)}
+        self.maxima = torch.full(self.clip.shape, -torch.inf, device=mesh.device)
 
     def describe(self) -> str:
-        normed = sum(not layer.scalings for layer in self.clip.layers)
-        logged = f"; {normed} of {len(self.clip.layers)} layers have QK-norm, and are only logged" if normed else ""
-        return f"QK-clip at {self.clip.threshold:g}, max_logits {self.kernel}{logged}"
+        """Return the line that a run prints about QK-clip."""
+        with_qk_norm = sum(not layer.scalings for layer in self.clip.layers)
+        note = f"; {with_qk_norm} of {len(self.clip.layers)} layers have QK-norm, and are only logged" if with_qk_norm else ""
+        return f"QK-clip at {self.clip.threshold:g}, max_logits {self.kernel}{note}"
 
     def watching(self, attend: Attend) -> Attend:
-        """It goes inside sequence parallelism, where a rank has all the tokens of some heads."""
-        part = self.mesh.tensor.index * self.mesh.sequence.size + self.mesh.sequence.index
+        """Wrap an attention back end so that it records the largest logits.
 
-        def watched(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-            if torch.is_grad_enabled():  # only training counts; a recomputed layer finds the same again
-                number = self.numbers[rule.module]
+        The wrapper goes inside sequence parallelism, where a rank has all the tokens of some heads.
+        """
+        head_shard = self.mesh.tensor.index * self.mesh.sequence.size + self.mesh.sequence.index
+
+        def attend_and_record(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
+            # Only training counts. Activation checkpointing finds the same maxima a second time.
+            if torch.is_grad_enabled():
+                index = self.layer_index[rule.module]
                 heads = query.shape[1]
-                first = part * heads % self.clip.layers[number].heads
+                first = head_shard * heads % self.clip.layers[index].heads
                 with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
-                    peaks = self.peaks[number, first : first + heads]
-                    torch.maximum(peaks, max_logits.ENTRIES[self.kernel](query, key, layout, rule), out=peaks)
+                    maxima = self.maxima[index, first : first + heads]
+                    torch.maximum(maxima, max_logits.ENTRIES[self.kernel](query, key, layout, rule), out=maxima)
             return attend(query, key, value, layout, rule)
 
-        return watched
+        return attend_and_record
 
-    def _collect(self) -> Tensor:
-        """The step's maxima over all ranks, [layers, heads]. The next step starts afresh."""
-        peaks = self.peaks.nan_to_num(torch.inf, torch.inf, -torch.inf)  # what MAX makes of NaN is not defined
-        self.peaks.fill_(-torch.inf)
+    def _reduce_maxima(self) -> Tensor:
+        """Return the step's maxima over all ranks, [layers, heads], and reset them for the next step."""
+        maxima = self.maxima.nan_to_num(torch.inf, torch.inf, -torch.inf)  # an all-reduce's MAX of NaN is undefined
+        self.maxima.fill_(-torch.inf)
         if self.mesh.world > 1:
-            dist.all_reduce(peaks, dist.ReduceOp.MAX)
-        return peaks.cpu()
+            dist.all_reduce(maxima, dist.ReduceOp.MAX)
+        return maxima.cpu()
 
+<<<<<<< /tmp/s18/w/prose/src/treadle/optim/qk_clip.py
     def apply(self, shards: Sequence[Shard], updated: bool) -> dict[str, float]:
         peaks = self._collect()
         clipped = self.clip.apply(peaks, {shard.name: (shard.local, shard.box) for shard in shards}) if updated else 0
         mean = peaks[peaks > -torch.inf].mean().item()
         return {"qk/max_logit": peaks.max().item(), "qk/mean_max_logit": mean, "qk/clipped_heads": clipped}
+=======
+    def apply(self, shards: Sequence[Shard], updated: bool) -> Metrics:
+        """Clip the weights if the optimizer has `updated` them, and return the step's metrics."""
+        maxima = self._reduce_maxima()
+        clipped = self.clip.apply(maxima, {shard.name: (shard.local, shard.box) for shard in shards}) if updated else 0
+        mean = maxima[maxima > -torch.inf].mean().item()
+        return {"qk/max_logit": maxima.max().item(), "qk/mean_max_logit": mean, "qk/clipped_heads": clipped}
+>>>>>>> /tmp/s18/prose_tools/new
 
 
 @torch.no_grad()
-def _try_out(clip: QKClip, model: Model, device: torch.device) -> None:
-    """The rules go by names. See on random weights that each head's logits do shrink by its factor."""
+def _check_scalings(clip: QKClip, model: Model, device: torch.device) -> None:
+    """Check on random weights that the scalings shrink each head's logits by its factor.
+
+    The scalings are derived from the names of modules, so an unknown architecture could break them silently.
+    """
     use_packed(model)
     pack = Pack.of([[Sample.from_labels(np.arange(3, 9), np.ones(6))]]).to(device)
 
     def logits() -> dict[nn.Module, Tensor]:
-        found = {}
+        by_module = {}
 
         def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-            found[rule.module] = torch.einsum("qhd,khd->hqk", query, repeat_kv(key, query.shape[1]))
+            by_module[rule.module] = torch.einsum("qhd,khd->hqk", query, repeat_kv(key, query.shape[1]))
             return repeat_kv(value, query.shape[1])  # so that later layers' inputs do not depend on the logits
 
         run_stock(model, pack, attend)
-        return found
+        return by_module
 
     before = logits()
     gammas = torch.linspace(0.2, 0.9, clip.shape[0] * clip.shape[1]).view(clip.shape)
@@ -104,16 +124,16 @@ def _try_out(clip: QKClip, model: Model, device: torch.device) -> None:
             for scaling in layer.scalings:
                 factors = scaling.factors(gamma).float().to(device)
                 projection = model.get_submodule(scaling.projection)
-                hooks.enter_context(projection.register_forward_hook(lambda _, x, y, by=factors: y * by))
+                hooks.enter_context(projection.register_forward_hook(lambda _, x, y, factors=factors: y * factors))
         after = logits()
     known = {model.get_submodule(layer.path): (layer, gamma) for layer, gamma in zip(clip.layers, gammas, strict=True)}
 
-    def follows(module: nn.Module, layer: Layer, gamma: Tensor) -> bool:
+    def scales_as_expected(module: nn.Module, layer: Layer, gamma: Tensor) -> bool:
         if layer.heads != len(after[module]):
             return False
         expected = before[module] * gamma[: layer.heads, None, None].to(device)
         return not layer.scalings or bool((after[module] - expected).norm() <= 1e-3 * expected.norm())
 
     for module in after:
-        if module not in known or not follows(module, *known[module]):
+        if module not in known or not scales_as_expected(module, *known[module]):
             raise InputError(f"optimizer.qk_clip: it does not know how to scale the heads of {type(module).__name__}")
