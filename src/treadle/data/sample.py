@@ -1,4 +1,4 @@
-"""The unit that every source yields and every objective scores."""
+"""`Sample`: one tokenised sequence. Every source yields samples, and every objective scores them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,23 +7,23 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-IGNORE = -100
-GOOD = "good"  # a labelled sample's value
+IGNORE = -100  # the target of a position that is not scored, as in transformers
+GOOD = "good"  # the key in `Sample.values` of a labelled sample's label: 1 if it is desirable, and 0 if not
 
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    """An image, a video or a sound. It is decoded only when a pack needs it."""
+    """A reference to an image, a video or an audio clip. It is decoded only when a pack needs it."""
 
     kind: str
-    files: tuple[str, ...]  # several: a video's frames
-    digest: str  # of their bytes
-    length: int  # tokens
-    start: int = 0  # among a sample's, or a pack's
+    files: tuple[str, ...]  # one file, or the frames of a video
+    digest: str  # of the files' bytes
+    length: int  # how many tokens it takes
+    start: int = 0  # the index of its first token, in a sample or in a pack
 
     @classmethod
     def of(cls, kind: str, files: list[str], *rest: Any) -> Self:
-        """From its fields as JSON has them."""
+        """Build it from the list of its fields that JSON holds."""
         return cls(kind, tuple(files), *rest)
 
     @property
@@ -32,54 +32,64 @@ class Media:
 
     @property
     def key(self) -> tuple[str, str]:
+        """What identifies its content."""
         return self.kind, self.digest
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Sample:
-    """One unpadded sequence. Position t is scored on `targets[t]`, so no later cut or join can shift a label."""
+    """One unpadded sequence of tokens, with its targets.
+
+    The targets are already shifted: position t is scored on `targets[t]`. So no later cut or concatenation can misalign
+    a label.
+    """
 
     tokens: NDArray[np.int32]  # [length]
     targets: NDArray[np.int32]  # [length], IGNORE where nothing is scored
-    weights: NDArray[np.float32]  # [length], 0 exactly where nothing is scored
-    # For the objective: each has one number for each target, or one for the sample.
+    weights: NDArray[np.float32]  # [length], each target's weight in the loss; 0 exactly where nothing is scored
+    # The objective's own data. Each array has one number for each target, or one for the whole sample.
     values: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
     positions: NDArray[np.int64] | None = None  # [length], if they are not 0, 1, 2, ...
-    blocks: NDArray[np.int64] | None = None  # [length], if attention goes by blocks: see `Layout`
+    blocks: NDArray[np.int64] | None = None  # [length], block diffusion's labels: see `AttentionLayout`
     media: tuple[Media, ...] = ()
-    source: int = 0  # which of the recipe's paths it is from
+    source: int = 0  # the index of the path in `data.train` that it comes from
 
     @classmethod
     def from_labels(cls, tokens: ArrayLike, weights: ArrayLike, labels: ArrayLike | None = None) -> Self:
-        """From unshifted values: `weights[t]` scales the loss of predicting `labels[t]` (by default, token t)."""
+        """Build a sample from unshifted labels, which are by default the tokens themselves.
+
+        `weights[t]` scales the loss of predicting `labels[t]`.
+        """
         ids = np.asarray(tokens, dtype=np.int32)
         targets = np.full(len(ids), IGNORE, dtype=np.int32)
-        scales = np.zeros(len(ids), dtype=np.float32)
+        shifted_weights = np.zeros(len(ids), dtype=np.float32)
         targets[:-1] = (ids if labels is None else np.asarray(labels))[1:]
-        scales[:-1] = np.asarray(weights)[1:]
-        scales[targets == IGNORE] = 0
-        targets[scales == 0] = IGNORE
-        return cls(ids, targets, scales)
+        shifted_weights[:-1] = np.asarray(weights)[1:]
+        shifted_weights[targets == IGNORE] = 0
+        targets[shifted_weights == 0] = IGNORE
+        return cls(ids, targets, shifted_weights)
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     @property
     def seen(self) -> bytes:
-        """All that the model sees of it."""
+        """The model's input as bytes: the tokens, and the position and digest of each image or clip."""
         return self.tokens.tobytes() + "".join(f"{media.start}{media.digest}" for media in self.media).encode()
 
     @property
     def trained(self) -> int:
+        """The number of supervised tokens."""
         return int(np.count_nonzero(self.weights))
 
     @property
     def response(self) -> slice:
-        """The tokens of the last supervised stretch."""
-        last = int(np.flatnonzero(self.weights)[-1])
-        return slice(int(np.flatnonzero(np.append(0, self.weights[:last]) == 0)[-1]) + 1, last + 2)
+        """The slice of `tokens` that holds the last run of supervised tokens."""
+        last_scored = int(np.flatnonzero(self.weights)[-1])
+        first_scored = int(np.flatnonzero(np.append(0, self.weights[:last_scored]) == 0)[-1])
+        return slice(first_scored + 1, last_scored + 2)  # position t is scored on token t + 1
 
     @property
     def labels(self) -> list[int]:
-        """Unshifted, as transformers takes them."""
+        """The unshifted labels, as transformers takes them."""
         return [IGNORE, *self.targets[:-1].tolist()]

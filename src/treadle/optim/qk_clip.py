@@ -51,7 +51,11 @@ class ShardedQKClip:
     def describe(self) -> str:
         """Return the line that a run prints about QK-clip."""
         with_qk_norm = sum(not layer.scalings for layer in self.clip.layers)
-        note = f"; {with_qk_norm} of {len(self.clip.layers)} layers have QK-norm, and are only logged" if with_qk_norm else ""
+        note = (
+            f"; {with_qk_norm} of {len(self.clip.layers)} layers have QK-norm, and are only logged"
+            if with_qk_norm
+            else ""
+        )
         return f"QK-clip at {self.clip.threshold:g}, max_logits {self.kernel}{note}"
 
     def watching(self, attend: Attend) -> Attend:
@@ -61,7 +65,9 @@ class ShardedQKClip:
         """
         head_shard = self.mesh.tensor.index * self.mesh.sequence.size + self.mesh.sequence.index
 
-        def attend_and_record(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
+        def attend_and_record(
+            query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule
+        ) -> Tensor:
             # Only training counts. Activation checkpointing finds the same maxima a second time.
             if torch.is_grad_enabled():
                 index = self.layer_index[rule.module]
@@ -82,20 +88,12 @@ class ShardedQKClip:
             dist.all_reduce(maxima, dist.ReduceOp.MAX)
         return maxima.cpu()
 
-<<<<<<< /tmp/s18/w/prose/src/treadle/optim/qk_clip.py
     def apply(self, shards: Sequence[Shard], updated: bool) -> dict[str, float]:
-        peaks = self._collect()
-        clipped = self.clip.apply(peaks, {shard.name: (shard.local, shard.box) for shard in shards}) if updated else 0
-        mean = peaks[peaks > -torch.inf].mean().item()
-        return {"qk/max_logit": peaks.max().item(), "qk/mean_max_logit": mean, "qk/clipped_heads": clipped}
-=======
-    def apply(self, shards: Sequence[Shard], updated: bool) -> Metrics:
         """Clip the weights if the optimizer has `updated` them, and return the step's metrics."""
         maxima = self._reduce_maxima()
         clipped = self.clip.apply(maxima, {shard.name: (shard.local, shard.box) for shard in shards}) if updated else 0
         mean = maxima[maxima > -torch.inf].mean().item()
         return {"qk/max_logit": maxima.max().item(), "qk/mean_max_logit": mean, "qk/clipped_heads": clipped}
->>>>>>> /tmp/s18/prose_tools/new
 
 
 @torch.no_grad()

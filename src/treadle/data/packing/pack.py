@@ -1,4 +1,4 @@
-"""The input of a forward pass: samples laid end to end, with what they begin with alike laid down once."""
+"""`Pack`: a micro-batch of unpadded samples, laid end to end. A prefix that samples share is stored once."""
 
 import dataclasses
 import itertools
@@ -13,35 +13,36 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.data.packing.prefixes import common
+from treadle.data.packing.prefixes import shared_prefix_lengths
 from treadle.data.sample import Media, Sample
 from treadle.kernels.layout import AttentionLayout, each_tensor
 
-TILE = 256  # tokens in a segment of blocks
+TILE = 256  # tokens in one segment of a block-diffusion sample
 
 
 @dataclass(frozen=True)
 class Pack:
-    """The input of one forward pass."""
+    """The input of one forward pass: a micro-batch of unpadded samples."""
 
-    # What an objective sees. It is the whole pack's, also under sequence parallelism.
+    # What the objective sees. These describe the whole pack, also under sequence parallelism.
     samples: tuple[Sample, ...]
     weights: Tensor  # [targets]
-    owners: Tensor  # [targets], the sample that each belongs to
-    values: dict[str, Tensor]  # the samples' own, joined: [targets] or [samples]
-    # What the model sees. Under sequence parallelism all but the layout is this rank's slice.
+    owners: Tensor  # [targets], the index of the sample that each target belongs to
+    values: dict[str, Tensor]  # the samples' `values`, concatenated: [targets] or [samples]
+
+    # What the model sees. Under sequence parallelism, all but `layout` and `media` describe this rank's slice.
     layout: AttentionLayout
     tokens: Tensor  # [length]
     positions: Tensor  # [length], from 0 in each sample
     copies: Tensor  # [length], how many samples a token stands for: 0 in padding, and several in a shared prefix
-    scored: Tensor  # the place of each target. Several may have the same, in a shared prefix
-    wanted: Tensor  # those places, each once
-    targets: Tensor
-    mine: slice  # where these lie among all the pack's targets
-    # At their places in the whole pack, each with the end of those that see it.
+    scored: Tensor  # the token index at which each target is scored. In a shared prefix, several have the same index
+    wanted: Tensor  # the distinct values of `scored`: the only positions whose hidden states the head needs
+    targets: Tensor  # the token id of each target
+    mine: slice  # which of the whole pack's targets these are
+    # Each image or clip at its index in the whole pack, with the end of the tokens that attend to it.
     media: tuple[tuple[Media, int], ...] = ()
-    first: int = 0  # the place of this slice
-    rows: int = 1  # for a model that cannot be packed: its samples are padded to one length, and go as a batch
+    first: int = 0  # the index of this slice's first token in the whole pack
+    rows: int = 1  # over 1 for a model that cannot be packed: its samples are padded to one length, and run as a batch
 
     @classmethod
     def of(
@@ -53,35 +54,48 @@ class Pack:
         share: bool = False,
         batch: bool = False,
     ) -> Self:
-        """Slice `part` of `parts` equal ones. No samples give a pack of padding, which changes nothing."""
+        """Pack the samples of `rows`, and return slice number `part` of `parts` equal slices.
+
+        With `share`, a prefix that consecutive samples have in common is stored once. With `batch`, all samples are
+        padded to one length. With no samples the pack is all padding, and changes nothing in a step.
+        """
         samples = tuple(itertools.chain(*rows))
-        # A slice has a run of the targets, which it would not if their places went back into a prefix.
-        segments, paths = _forest(samples, common(samples, targets=parts == 1) if share else [0] * len(samples))
-        if (height := len(segments) if batch and segments else 1) > 1:
+        # A slice must hold consecutive targets. So with several slices, no target may lie in a shared prefix.
+        prefix_lengths = shared_prefix_lengths(samples, share_targets=parts == 1) if share else [0] * len(samples)
+        segments, paths = _forest(samples, prefix_lengths)
+        batch_rows = len(segments) if batch and segments else 1
+        if batch_rows > 1:
             longest = max(segment.end for segment in segments)
-            segments = [part for segment in segments for part in (segment, _padding(longest - segment.end))]
-        real = sum(segment.end - segment.start for segment in segments)
-        size = max(1, math.ceil(real / parts))
-        if padding := size * parts - real:
+            segments = [piece for segment in segments for piece in (segment, _padding(longest - segment.end))]
+        total = sum(segment.end - segment.start for segment in segments)
+        slice_length = max(1, math.ceil(total / parts))
+        padding = slice_length * parts - total
+        if padding:
             segments.append(_padding(padding))
 
         def joined(name: str) -> Tensor:
-            """Positions count up unless given. So do the blocks of padding, which then see little but themselves."""
-            given = ((s, getattr(s.sample, name)) for s in segments)
-            return torch.from_numpy(
-                np.concatenate([(np.arange(s.end) if a is None else a)[s.start : s.end] for s, a in given])
-            )
+            """Concatenate an array of the samples over all segments. An absent array counts up from 0.
 
-        def at_targets(values: Iterable[NDArray[Any]], kind: Any) -> Tensor:
-            kept = (own[sample.weights > 0] for own, sample in zip(values, samples, strict=True))
-            return torch.from_numpy(np.concatenate([np.empty(0, kind), *kept], dtype=kind))
+            That is the default for positions. For the block labels of padding, it makes a token attend to few others.
+            """
+            pieces = []
+            for segment in segments:
+                array = getattr(segment.sample, name)
+                pieces.append((np.arange(segment.end) if array is None else array)[segment.start : segment.end])
+            return torch.from_numpy(np.concatenate(pieces))
+
+        def at_targets(arrays: Iterable[NDArray[Any]], dtype: Any) -> Tensor:
+            """Concatenate one array for each sample, keeping only the scored positions."""
+            pieces = (array[sample.weights > 0] for array, sample in zip(arrays, samples, strict=True))
+            return torch.from_numpy(np.concatenate([np.empty(0, dtype), *pieces], dtype=dtype))
 
         lengths = [segment.end - segment.start for segment in segments]
-        places = dict(zip(segments, np.split(np.arange(size * parts), np.cumsum(lengths[:-1])), strict=True))
-        blocks = joined("blocks") if samples and samples[0].blocks is not None else None
-        scored = at_targets((np.concatenate([places[segment] for segment in path]) for path in paths), np.int64)
-        here = slice(part * size, (part + 1) * size)
+        token_indices = np.split(np.arange(slice_length * parts), np.cumsum(lengths[:-1]))
+        indices_of = dict(zip(segments, token_indices, strict=True))
+        scored = at_targets((np.concatenate([indices_of[segment] for segment in path]) for path in paths), np.int64)
+        here = slice(part * slice_length, (part + 1) * slice_length)
         mine = slice(*torch.searchsorted(scored, torch.tensor([here.start, here.stop])).tolist())
+        blocks = joined("blocks") if samples and samples[0].blocks is not None else None
         names = samples[0].values if samples else ()
         return cls(
             samples=samples,
@@ -96,20 +110,21 @@ class Pack:
             wanted=scored[mine].unique() - here.start,
             targets=at_targets((sample.targets for sample in samples), np.int64)[mine],
             mine=mine,
-            media=_spots(segments),
+            media=_place_media(segments),
             first=here.start,
-            rows=height,
+            rows=batch_rows,
         )
 
     def sums(self, values: Tensor) -> Tensor:
-        """[targets] -> [samples]"""
+        """Sum a value for each target, [targets], into one for each sample, [samples]."""
         return values.new_zeros(len(self.samples)).index_add(0, self.owners, values)
 
     def to(self, device: torch.device, layout: AttentionLayout | None = None) -> Self:
-        """`layout` is its own, if that is there already."""
+        """Return the pack on `device`. Pass `layout` if an equal one is on that device already."""
         return self.mapped(lambda tensor: tensor.to(device, non_blocking=True), layout)
 
     def mapped(self, move: Callable[[Tensor], Tensor], layout: AttentionLayout | None = None) -> Self:
+        """Return a copy with `move` applied to each tensor."""
         layout = layout or self.layout.mapped(move)
         values = each_tensor(self.values, move)
         return dataclasses.replace(self, layout=layout, values=values, **each_tensor(vars(self), move))
@@ -117,20 +132,23 @@ class Pack:
 
 @dataclass(frozen=True, eq=False)
 class _Segment:
+    """The tokens `start:end` of a sample: one node of the attention layout's forest."""
+
     sample: Sample
     start: int
     end: int
-    parent: int | None = None
-    copies: int = 1
+    parent: int | None = None  # the index of its parent segment
+    copies: int = 1  # how many samples share it
 
 
 def _padding(length: int) -> _Segment:
     return _Segment(Sample.from_labels(np.zeros(length), np.zeros(length)), 0, length, copies=0)
 
 
-def _spots(segments: list[_Segment]) -> tuple[tuple[Media, int], ...]:
-    """A segment's descendants follow it directly."""
+def _place_media(segments: list[_Segment]) -> tuple[tuple[Media, int], ...]:
+    """Return each image or clip at its index in the pack, with the end of the tokens that attend to it."""
     starts = [0, *itertools.accumulate(segment.end - segment.start for segment in segments)]
+    # A segment's descendants come directly after it, so the tokens that attend to it are one range.
     reach = starts[1:]
     for index, segment in reversed(list(enumerate(segments))):
         if segment.parent is not None:
@@ -144,39 +162,49 @@ def _spots(segments: list[_Segment]) -> tuple[tuple[Media, int], ...]:
 
 
 def _forest(samples: Sequence[Sample], shared: list[int]) -> tuple[list[_Segment], list[list[_Segment]]]:
-    """The segments, and those that make up each sample. `shared` is what each has in common with the one before."""
-    segments = list[_Segment]()
-    paths = list[list[_Segment]]()
-    waiting: list[tuple[int, int, list[int]]] = [(0, len(samples), [])] if samples else []
-    while waiting:  # samples from `low` to `high`, and the numbers of the segments that they all begin with
-        low, high, above = waiting.pop()
-        start, parent = (segments[above[-1]].end, above[-1]) if above else (0, None)
+    """Build the prefix tree of the samples. Return all segments, and for each sample those that make it up.
+
+    `shared[i]` is the length of the prefix that sample i has in common with sample i - 1.
+    """
+    segments: list[_Segment] = []
+    paths: list[list[_Segment]] = []
+    # Each item is the samples `low:high`, and the indices of the segments that they all begin with.
+    stack: list[tuple[int, int, list[int]]] = [(0, len(samples), [])] if samples else []
+    while stack:
+        low, high, ancestors = stack.pop()
+        parent = ancestors[-1] if ancestors else None
+        start = 0 if parent is None else segments[parent].end
         if high - low == 1:
-            own = _tiles(samples[low], start, parent, len(segments))
-            paths.append([segments[number] for number in above] + own)
+            own = _own_segments(samples[low], start, parent, len(segments))
+            paths.append([segments[index] for index in ancestors] + own)
             segments += own
             continue
-        if (end := min(shared[low + 1 : high])) > start:
-            above = [*above, len(segments)]
+        end = min(shared[low + 1 : high])
+        if end > start:
+            ancestors = [*ancestors, len(segments)]
             segments.append(_Segment(samples[low], start, end, parent, copies=high - low))
-        cuts = [low, *(at for at in range(low + 1, high) if shared[at] == end), high]
-        waiting += reversed([(first, last, above) for first, last in itertools.pairwise(cuts)])
+        branches = [low, *(index for index in range(low + 1, high) if shared[index] == end), high]
+        stack += reversed([(first, last, ancestors) for first, last in itertools.pairwise(branches)])
     return segments, paths
 
 
-def _tiles(sample: Sample, start: int, parent: int | None, number: int) -> list[_Segment]:
-    """A sample from `start` on. `number` is that of its first segment in the pack.
+def _own_segments(sample: Sample, start: int, parent: int | None, first_index: int) -> list[_Segment]:
+    """Return the segments of a sample from token `start` on. The first will have the index `first_index` in the pack.
 
-    Diffusion's clean copy is a chain, and each stretch of the noisy copy a child of the last clean tile that it needs.
+    Most samples are one segment. A long block-diffusion sample is split into tiles of whole blocks. The tiles of its
+    clean copy form a chain, and each tile of its noisy copy is a child of the last clean tile that it attends to.
     """
     if sample.blocks is None or len(sample) - start <= 2 * TILE:
         return [_Segment(sample, start, len(sample), parent)]
     noisy = sample.blocks % 2
     block = sample.blocks // 2
-    label = 2 * (block // max(1, TILE // int(np.sum(sample.blocks == sample.blocks[-1])))) + noisy
-    starts = [start, *(np.flatnonzero(np.diff(label[start:])) + start + 1).tolist()]
-    clean = [label[at] for at in starts if not noisy[at]]
-    return [
-        _Segment(sample, at, end, number + earlier - 1 if (earlier := bisect_left(clean, label[at])) else parent)
-        for at, end in itertools.pairwise([*starts, len(sample)])
-    ]
+    block_size = int(np.sum(sample.blocks == sample.blocks[-1]))
+    tile_label = 2 * (block // max(1, TILE // block_size)) + noisy
+    starts = [start, *(np.flatnonzero(np.diff(tile_label[start:])) + start + 1).tolist()]
+    clean_labels = [tile_label[index] for index in starts if not noisy[index]]
+    segments = []
+    for tile_start, tile_end in itertools.pairwise([*starts, len(sample)]):
+        clean_tiles_before = bisect_left(clean_labels, tile_label[tile_start])
+        tile_parent = first_index + clean_tiles_before - 1 if clean_tiles_before else parent
+        segments.append(_Segment(sample, tile_start, tile_end, tile_parent))
+    return segments

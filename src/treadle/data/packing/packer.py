@@ -1,4 +1,4 @@
-"""Cutting a step into packs, evenly over ranks and forward passes."""
+"""Splits a step's samples into packs (micro-batches), balanced over the ranks and over the forward passes."""
 
 import heapq
 import itertools
@@ -9,54 +9,71 @@ from dataclasses import dataclass
 import numpy as np
 
 from treadle.data.packing.pack import Pack
-from treadle.data.packing.prefixes import common, order_key
+from treadle.data.packing.prefixes import order_key, shared_prefix_lengths
 from treadle.data.sample import Sample
 
-Row = Sequence[Sample]  # neighbours that stay in one pack, in their order
-KEYS = 1 / 16  # of a token's memory, which each sample that shares it still takes for its keys and values
-WORTH = 0.02  # of a step's tokens. To spare fewer does not repay attention's extra work
-KIN = 32  # tokens in common, beyond those that all have, for which rows are kept together
-PART_SAMPLES, PART_TOKENS = 1024, 1 << 19  # in one part of a large set. A token takes about 70 bytes in a pack
+Row = Sequence[Sample]  # consecutive samples that stay in one pack, in order, such as a preference pair
+
+# The fraction of a token's memory that each sample sharing it still needs, for its copy of the keys and values.
+KV_FRACTION = 1 / 16
+# Prefix sharing is skipped for a step where it would save less than this fraction of the tokens.
+MIN_SAVING = 0.02
+# Rows are kept in one pack if they share this many tokens beyond the prefix that all rows share.
+MIN_SHARED_TOKENS = 32
+# The most samples and tokens in one part of a large set. A token takes about 70 bytes in a pack.
+PART_SAMPLES = 1024
+PART_TOKENS = 1 << 19
 
 
 @dataclass(frozen=True)
 class _Bundle:
-    """Rows that go into one pack."""
+    """Consecutive rows that share a prefix, and so go into one pack."""
 
     rows: range
-    cost: float  # tokens, without those that all rows of the step begin with
+    cost: float  # in tokens, without the prefix that all rows of the step share
 
 
 @dataclass(frozen=True)
 class Packer:
-    """This rank's share of a step. Every rank works out the same split, so none has to be told."""
+    """Turns a step's samples into this rank's packs. Every rank computes the same split, without communication."""
 
-    capacity: int  # tokens in a pack; a longer sample goes alone
-    rank: int = 0  # among those that take different samples
+    capacity: int  # tokens in a pack. A longer sample gets a pack of its own
+    rank: int = 0  # the data-parallel rank
     ranks: int = 1
-    part: int = 0  # among those that take slices of the same packs
+    part: int = 0  # the sequence-parallel rank, which takes one slice of each pack
     parts: int = 1
-    at_least: int = 1  # packs, as far as the samples go round: a pipeline needs several to stay busy
-    share: bool = False  # compute the samples' common prefixes once
-    together: int = 1  # samples in a row: 2 for pairs
-    batch: bool = False  # the model cannot be packed
+    at_least: int = 1  # the fewest packs, if there are enough samples: a pipeline needs several to stay busy
+    share: bool = False  # whether to compute shared prefixes once
+    together: int = 1  # samples in a row: 2 for preference pairs
+    batch: bool = False  # whether to pad samples into a batch, for a model that cannot be packed
 
     def __call__(self, samples: Sequence[Sample]) -> list[Pack]:
-        rows, spared = self._ordered([samples[at : at + self.together] for at in range(0, len(samples), self.together)])
-        root = min(spared[1:], default=0)  # each pack has this once
-        room = max(1, self.capacity - root)
-        shares = _spread(self._bundles(rows, spared, root, room), self.ranks)
-        needed = max(math.ceil(sum(min(bundle.cost, room) for bundle in share) / room) for share in shares)
-        count = max(1, needed, min(self.at_least, max(map(len, shares))))  # on every rank: each pack has collectives
-        while any(group[1:] and _cost(group) > room for share in shares for group in _spread(share, count)):
+        """Return this rank's packs. All ranks get equally many, because each forward pass has collectives."""
+        rows = [samples[start : start + self.together] for start in range(0, len(samples), self.together)]
+        rows, saved = self._order_for_sharing(rows)
+        common_prefix = min(saved[1:], default=0)  # the prefix that all samples share, which each pack holds once
+        room = max(1, self.capacity - common_prefix)
+        by_rank = _balance(self._bundles(rows, saved, common_prefix, room), self.ranks)
+        groups = _balance(by_rank[self.rank], self._pack_count(by_rank, room))
+        # Longest first: the later packs' activations then fit in the gaps that the first one's leave in the heap.
+        groups.sort(key=_cost, reverse=True)
+        packs = []
+        for group in groups:
+            indices = sorted(index for bundle in group for index in bundle.rows)
+            pack_rows = [rows[index] for index in indices]
+            packs.append(Pack.of(pack_rows, self.part, self.parts, share=any(saved), batch=self.batch))
+        return packs
+
+    def _pack_count(self, by_rank: list[list[_Bundle]], room: float) -> int:
+        """Return the fewest packs per rank at which only a pack with a single bundle can cost more than `room`."""
+        needed = max(math.ceil(sum(min(bundle.cost, room) for bundle in bundles) / room) for bundles in by_rank)
+        count = max(1, needed, min(self.at_least, max(map(len, by_rank))))
+        while any(len(group) > 1 and _cost(group) > room for bundles in by_rank for group in _balance(bundles, count)):
             count += 1
-        # Longest first: the later packs' activations then fit the holes that its own leave among the gradients.
-        groups = sorted(_spread(shares[self.rank], count), key=_cost, reverse=True)
-        chosen = ([rows[at] for at in sorted(at for bundle in group for at in bundle.rows)] for group in groups)
-        return [Pack.of(own, self.part, self.parts, share=any(spared), batch=self.batch) for own in chosen]
+        return count
 
     def parts_of(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-        """Cut a large set into parts of whole rows, so that only one part is in memory. No samples give one part."""
+        """Split a large set into parts of whole rows, so that only one is in memory. No samples give one empty part."""
         part: list[Sample] = []
         tokens = 0
         for sample in samples:
@@ -69,35 +86,48 @@ class Packer:
         yield part
 
     def in_parts(self, samples: Sequence[Sample]) -> list[Pack]:
-        """Pack more samples than a step has. The search for the fewest packs grows faster than they do."""
+        """Pack a large set, a part at a time. The search for the fewest packs would be too slow on all of it."""
         return [pack for part in self.parts_of(samples) for pack in self(part)]
 
-    def _ordered(self, rows: list[Row]) -> tuple[list[Row], list[float]]:
-        """With the tokens that each sample is spared by the one before it."""
+    def _order_for_sharing(self, rows: list[Row]) -> tuple[list[Row], list[float]]:
+        """Sort the rows by prefix if sharing pays. Also return the tokens that sharing saves for each sample."""
         if self.share:
             ordered = sorted(rows, key=lambda row: order_key(row[0]))
-            shared = common(samples := list(itertools.chain(*ordered)), targets=self.parts == 1)
-            if sum(shared) >= WORTH * sum(map(len, samples)):
-                return ordered, [(1 - KEYS) * length for length in shared]
+            samples = list(itertools.chain(*ordered))
+            shared = shared_prefix_lengths(samples, share_targets=self.parts == 1)
+            if sum(shared) >= MIN_SAVING * sum(map(len, samples)):
+                return ordered, [(1 - KV_FRACTION) * length for length in shared]
         return rows, [0] * sum(map(len, rows))
 
-    def _bundles(self, rows: list[Row], spared: list[float], root: float, room: float) -> list[_Bundle]:
-        """Kin that are too many for a pack, or for one rank's share, are split. Each part repeats their prefix."""
+    def _bundles(self, rows: list[Row], saved: list[float], common_prefix: float, room: float) -> list[_Bundle]:
+        """Group consecutive rows that share a long prefix.
+
+        A group that is too large for a pack, or for one rank's fair share, is split. Each part then repeats the prefix.
+        """
         lengths = [len(sample) for row in rows for sample in row]
-        kinship = spared[:: self.together]
-        ends = np.append(0, np.subtract(lengths, spared).reshape(-1, self.together).sum(1).cumsum()).tolist()
+        shared_with_previous = saved[:: self.together]
+        row_costs = np.subtract(lengths, saved).reshape(-1, self.together).sum(1)
+        cumulative = np.append(0, row_costs.cumsum()).tolist()
 
         def bundle(low: int, high: int) -> _Bundle:
-            return _Bundle(range(low, high), ends[high] - ends[low] + kinship[low] - root)
+            return _Bundle(
+                range(low, high), cumulative[high] - cumulative[low] + shared_with_previous[low] - common_prefix
+            )
 
-        apart = (at for at, row in enumerate(rows) if kinship[at] - root < min(KIN, (len(row[0]) - root) / 4))
-        fair = max(1, ends[-1] - root) / (self.ranks * max(1, self.at_least))
-        bundles = list[_Bundle]()
-        for low, high in itertools.pairwise([*apart, len(rows)]):
-            for count in range(min(high - low, max(1, round(bundle(low, high).cost / fair))), high - low + 1):
-                cuts = (low + (high - low) * part // count for part in range(count + 1))
+        group_starts = [
+            index
+            for index, row in enumerate(rows)
+            if shared_with_previous[index] - common_prefix < min(MIN_SHARED_TOKENS, (len(row[0]) - common_prefix) / 4)
+        ]
+        fair_share = max(1, cumulative[-1] - common_prefix) / (self.ranks * max(1, self.at_least))
+        bundles: list[_Bundle] = []
+        for low, high in itertools.pairwise([*group_starts, len(rows)]):
+            size = high - low
+            fewest = min(size, max(1, round(bundle(low, high).cost / fair_share)))
+            for count in range(fewest, size + 1):
+                cuts = (low + size * part // count for part in range(count + 1))
                 split = list(itertools.starmap(bundle, itertools.pairwise(cuts)))
-                if all(len(one.rows) == 1 or one.cost <= room for one in split):
+                if all(len(piece.rows) == 1 or piece.cost <= room for piece in split):
                     break
             bundles += split
         return bundles
@@ -107,8 +137,8 @@ def _cost(group: Sequence[_Bundle]) -> float:
     return sum(bundle.cost for bundle in group)
 
 
-def _spread(bundles: Sequence[_Bundle], count: int) -> list[list[_Bundle]]:
-    """Longest first, each into the lightest group."""
+def _balance(bundles: Sequence[_Bundle], count: int) -> list[list[_Bundle]]:
+    """Split bundles into `count` groups of similar cost: the most expensive first, each into the lightest group."""
     groups: list[list[_Bundle]] = [[] for _ in range(count)]
     loads = [(0.0, index) for index in range(count)]
     for bundle in sorted(bundles, key=lambda bundle: -bundle.cost):

@@ -1,4 +1,4 @@
-"""What samples begin with alike: a system prompt, examples, earlier turns, or the prompt of several answers."""
+"""Finds the prefixes that samples share: a system prompt, few-shot examples, or the prompt of several answers."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from treadle.data.sample import Sample
 
 
-def _seen(sample: Sample) -> NDArray[np.int64]:
-    """Its tokens, with each medium's first one standing for its content."""
+def _content(sample: Sample) -> NDArray[np.int64]:
+    """Return a sample's tokens, with the first token of each image or clip replaced by a hash of its content."""
     tokens = sample.tokens.astype(np.int64)
     for media in sample.media:
         tokens[media.start] = -1 - int(media.digest[:15], 16)
@@ -18,25 +18,35 @@ def _seen(sample: Sample) -> NDArray[np.int64]:
 
 
 def order_key(sample: Sample) -> bytes:
-    """In this order, each sample is next to the one with which it has most in common."""
-    return _seen(sample).tobytes()
+    """Return a sort key that puts each sample next to the one with which it shares the longest prefix."""
+    return _content(sample).tobytes()
 
 
-def common(samples: Sequence[Sample], targets: bool = True) -> list[int]:
-    """How many first tokens each can take from the one before it. Without `targets`, none of them has a target."""
-    pairs = itertools.pairwise((sample, _seen(sample)[: _reach(sample, targets)]) for sample in samples)
-    lengths = [0][: len(samples)]
-    for (_, before), (sample, own) in pairs:
-        size = min(len(before), len(own))
-        length = int(np.append(before[:size] != own[:size], True).argmax())
-        if sample.blocks is not None:  # a token sees the rest of its block
+def shared_prefix_lengths(samples: Sequence[Sample], share_targets: bool = True) -> list[int]:
+    """Return the length of the prefix that each sample can share with the one before it.
+
+    Without `share_targets`, a shared prefix ends before the first scored position.
+    """
+    shareable = ((sample, _content(sample)[: _max_prefix(sample, share_targets)]) for sample in samples)
+    lengths = [0] if samples else []
+    for (_, previous), (sample, tokens) in itertools.pairwise(shareable):
+        size = min(len(previous), len(tokens))
+        length = int(np.append(previous[:size] != tokens[:size], True).argmax())  # the first difference
+        if sample.blocks is not None:  # a token attends to the rest of its block, so only whole blocks are shared
             length = int(np.argmax(sample.blocks == sample.blocks[length]))
-        lengths.append(next((media.start for media in sample.media if media.start < length < media.end), length))
+        for media in sample.media:  # and only whole images or clips
+            if media.start < length < media.end:
+                length = media.start
+                break
+        lengths.append(length)
     return lengths
 
 
-def _reach(sample: Sample, targets: bool) -> int:
-    """Each keeps a token of its own, and all of diffusion's noisy copy."""
-    barred = np.arange(len(sample)) == len(sample) - 1
-    barred |= sample.blocks is not None and sample.blocks % 2 == 1
-    return int((barred if targets else barred | (sample.weights > 0)).argmax())
+def _max_prefix(sample: Sample, share_targets: bool) -> int:
+    """Return the longest prefix that a sample may share. It keeps its last token, and diffusion's noisy copy."""
+    unshareable = np.arange(len(sample)) == len(sample) - 1
+    if sample.blocks is not None:
+        unshareable |= sample.blocks % 2 == 1
+    if not share_targets:
+        unshareable |= sample.weights > 0
+    return int(unshareable.argmax())

@@ -8,30 +8,36 @@ from treadle.runtime.errors import InputError
 
 
 def check_apart(train: Prepared, held_out: Prepared, streamed: bool) -> None:
-    """Refuse a file that gives the same row to both sets, by whatever paths. Slices that do not meet are fine."""
+    """Raise InputError if a row of a file is in both sets, even under different paths. Disjoint slices are fine."""
     trained = _identities(train)
-    held = _identities(held_out)
+    held_identities = _identities(held_out)
     paths = {identity: path for path, identity in trained.items()}
-    shared = paths.keys() & set(held.values())
+    shared = paths.keys() & set(held_identities.values())
     if not shared:
         return
     trained_rows = _rows(train, trained, shared)
-    for identity, numbers in _rows(held_out, held, shared).items():
-        both = numbers if streamed else np.intersect1d(numbers, trained_rows.get(identity, []))
+    for identity, held_rows in _rows(held_out, held_identities, shared).items():
+        both = held_rows if streamed else np.intersect1d(held_rows, trained_rows.get(identity, []))
         if len(both):
-            path = next(path for path in held if held[path] == identity)
+            path = next(path for path in held_identities if held_identities[path] == identity)
             raise _refusal(path, paths[identity], int(both.min()), streamed)
 
 
 def _identities(prepared: Prepared) -> dict[str, str]:
-    return {path: found.identity(path) for own in prepared.found for found in own for path in found.paths}
+    """Return the digest that identifies each file's content, by path."""
+    return {
+        path: found.identity(path)
+        for found_in_path in prepared.found
+        for found in found_in_path
+        for path in found.paths
+    }
 
 
 def _rows(prepared: Prepared, identities: dict[str, str], wanted: set[str]) -> dict[str, NDArray[np.int64]]:
     """Return the numbers of the rows that gave samples, for each of the `wanted` files."""
     rows: dict[str, NDArray[np.int64]] = {}
-    for which, _, entries in prepared.samples.by_store():
-        if (identity := identities[prepared.readings[which].path]) in wanted:
+    for store_index, _, entries in prepared.samples.by_store():
+        if (identity := identities[prepared.readings[store_index].path]) in wanted:
             rows[identity] = np.union1d(rows.get(identity, entries["row"][:0]), entries["row"])
     return rows
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-MOST_MAPS = 30_000  # Linux allows a process 65,530 by default. Further files are read into memory
+MAX_MAPS = 30_000  # Linux allows a process 65,530 by default. Further files are read into memory
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -22,7 +22,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 class FileMap:
-    """A file's bytes in memory, for as long as an array refers to them."""
+    """A memory map of a file. It stays mapped for as long as an array refers to it."""
 
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
@@ -39,7 +39,8 @@ _maps = weakref.WeakSet[FileMap]()
 
 def map_array(path: Path, dtype: Any) -> NDArray[Any]:
     """Return a file as an array. It stays valid if the file is deleted or replaced."""
-    if path.stat().st_size < mmap.PAGESIZE or len(_maps) >= MOST_MAPS:
+    if path.stat().st_size < mmap.PAGESIZE or len(_maps) >= MAX_MAPS:
         return np.fromfile(path, dtype)
-    _maps.add(file_map := FileMap(path))
+    file_map = FileMap(path)
+    _maps.add(file_map)
     return np.asarray(file_map).view(dtype)

@@ -1,4 +1,4 @@
-"""Sources cut samples into optimizer steps. Nothing here depends on the hardware."""
+"""A source yields optimizer steps. What a step holds depends on the recipe alone, never on the hardware."""
 
 import itertools
 import math
@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from treadle.data.sample import Sample
 from treadle.recipe.settings import Recipe
 
-LOOKAHEAD = 256  # rows among which a token budget's last gap is filled
-Position = dict[str, Any]  # JSON
+LOOKAHEAD = 256  # how many rows ahead are searched for one that fills the rest of a step's token budget
+Position = dict[str, Any]  # where a source stands, as JSON for a checkpoint
 Vary = Callable[[Sample, int, int], list[Sample]]  # what a row becomes, given the epoch and the row's number
 
 
@@ -22,10 +22,10 @@ class Step:
     """All the samples of one optimizer step, on all ranks."""
 
     samples: Sequence[Sample]
-    # Where the source stands once this step is trained, however far it has been read ahead. None if it cannot be saved.
+    # The source's position once this step is trained, however far it has read ahead. None if it cannot be saved.
     position: Position | None
-    metrics: Mapping[str, float] = field(default_factory=dict)  # the source's own
-    completions: Sequence[Mapping[str, Any]] = ()  # for the run folder
+    metrics: Mapping[str, float] = field(default_factory=dict)  # from the source itself
+    completions: Sequence[Mapping[str, Any]] = ()  # RL's completions, for the run folder
 
     @property
     def tokens(self) -> int:
@@ -36,25 +36,28 @@ class Step:
         return sum(sample.trained for sample in self.samples)
 
     def counts(self, sources: Sequence[str]) -> dict[str, int]:
-        own = {name: [len(s) for s in self.samples if s.source == index] for index, name in enumerate(sources)}
-        return {
-            f"data/{name}/{what}": count(own[name])
-            for name in own
-            for what, count in (("samples", len), ("tokens", sum))
-        }
+        """Return the step's samples and tokens from each path of `data.train`, as metrics."""
+        counts = {}
+        for index, name in enumerate(sources):
+            lengths = [len(sample) for sample in self.samples if sample.source == index]
+            counts[f"data/{name}/samples"] = len(lengths)
+            counts[f"data/{name}/tokens"] = sum(lengths)
+        return counts
 
 
 class Source(Protocol):
+    """Where the training loop gets its steps: a data set, a stream, or RL's rollouts."""
+
     @property
     def total(self) -> int:
         """The number of steps in the run."""
 
     @property
     def independent(self) -> bool:
-        """Whether a step can be made, in another thread, before the last one is trained."""
+        """Whether the next step can be prepared, in another thread, before the current one is trained."""
 
     def steps(self, position: Position | None) -> Iterator[Step]:
-        """The steps that follow a saved position, without end."""
+        """Yield the steps that follow a saved position, or all steps for None. It never ends."""
 
 
 def unvaried(sample: Sample, epoch: int | None, index: int) -> list[Sample]:
@@ -62,14 +65,18 @@ def unvaried(sample: Sample, epoch: int | None, index: int) -> list[Sample]:
 
 
 def drawn(key: Sequence[int], count: int) -> NDArray[np.int64]:
-    """A permutation. numpy promises a stable stream for its bit generators, but not for its shuffles."""
+    """Return a random permutation of `range(count)`, seeded by `key`.
+
+    NumPy keeps its bit generators stable across versions, but not its shuffles, so this sorts raw random bits.
+    """
     return np.argsort(np.random.PCG64(key).random_raw(count), kind="stable")
 
 
 def order_of(recipe: Recipe, sizes: Sequence[int], epoch: int) -> NDArray[np.int64]:
-    """An epoch's rows. `sizes` has the number in each of the recipe's paths.
+    """Return the order of the rows in an epoch. `sizes` has the number of rows in each path of `data.train`.
 
-    With weights an epoch is as long, but each path goes through its rows at its own pace, evenly spread.
+    If the paths have weights, an epoch keeps its length and each path fills its weight's share of it, evenly spread.
+    Each path then cycles through its own rows, independently of the epochs.
     """
     seed = recipe.train.seed
     total = sum(sizes)
@@ -80,21 +87,23 @@ def order_of(recipe: Recipe, sizes: Sequence[int], epoch: int) -> NDArray[np.int
     times = []
     edges = np.round(np.cumsum([0, *weights]) / sum(weights) * total).astype(int)
     for source, (size, count) in enumerate(zip(sizes, np.diff(edges).tolist(), strict=True)):
+        # This epoch takes the next `count` rows of the path's endless sequence of passes.
         passes = range(epoch * count // size, (epoch + 1) * count // size + 1)
-        own = [drawn([seed, n, source, 0, 1], size) if recipe.data.shuffle else np.arange(size) for n in passes]
-        rows.append(sum(sizes[:source]) + np.concatenate(own)[epoch * count % size :][:count])
+        orders = [drawn([seed, n, source, 0, 1], size) if recipe.data.shuffle else np.arange(size) for n in passes]
+        start = epoch * count % size
+        rows.append(sum(sizes[:source]) + np.concatenate(orders)[start : start + count])
         times.append((np.arange(count) + 0.5) / max(1, count))
     return np.concatenate(rows)[np.argsort(np.concatenate(times), kind="stable")]
 
 
 def best_fit(sizes: ArrayLike, room: int) -> int | None:
-    """The first of the largest that fit."""
+    """Return the index of the largest size that fits in `room`, the first if several do, or None if none does."""
     fitting = np.where(np.less_equal(sizes, room), sizes, 0)
     return int(fitting.argmax()) if fitting.any() else None
 
 
 class DataSource:
-    """Epoch after epoch of a data set. A step never spans two, so an epoch's last step may be short."""
+    """The steps of a data set, epoch after epoch. A step never spans two epochs, so an epoch's last may be short."""
 
     independent = True
 
@@ -129,36 +138,51 @@ class DataSource:
             done = 0
 
     def _epochs(self, first: int) -> Iterator[tuple[int, NDArray[np.int64], Sequence[int]]]:
-        """Each with its order, and where its steps end in that."""
-        done = 0
+        """Yield each epoch from `first` on: its number, its order of rows, and where each step ends in that order."""
+        done = 0  # steps so far, which set the token budget during the batch size's warm-up
         batch = self.recipe.batch
         for epoch in itertools.count():
             if epoch >= first or done < batch.warmup:
                 order = order_of(self.recipe, self.sizes, epoch)
                 size = batch.rows or 1
-                ends = self._filled(order, done) if batch.tokens else [*range(size, len(order), size), len(order)]
+                ends = (
+                    self._step_ends_by_tokens(order, done)
+                    if batch.tokens
+                    else [*range(size, len(order), size), len(order)]
+                )
                 done += len(ends)
                 if epoch >= first:
                     yield epoch, order, ends
 
-    def _filled(self, order: NDArray[np.int64], done: int) -> list[int]:
-        """In a shuffled order, rows from a little further on move up to fill the gap at a step's end."""
+    def _step_ends_by_tokens(self, order: NDArray[np.int64], done: int) -> list[int]:
+        """Cut an epoch into steps by the token budget, and return where each ends. `done` steps came before it.
+
+        With shuffling, a row from a little further on may fill the gap at a step's end. That changes `order` in place.
+        """
         lengths = self.lengths[order]
-        ends = list[int]()
+        ends: list[int] = []
         end = 0
         while end < len(order):
             room = self.recipe.batch.budget(done + len(ends))
-            held = np.cumsum(lengths[end : end + max(1, room // 2)])
-            count = max(1, int(np.searchsorted(held, room, "right")))
+            cumulative = np.cumsum(lengths[end : end + max(1, room // 2)])
+            count = max(1, int(np.searchsorted(cumulative, room, "right")))
             end = end + count
-            room = room - held[count - 1]
-            while self.recipe.data.shuffle and (later := best_fit(lengths[end : end + LOOKAHEAD], room)) is not None:
+            room = room - cumulative[count - 1]
+            while self.recipe.data.shuffle:
+                later = best_fit(lengths[end : end + LOOKAHEAD], room)
+                if later is None:
+                    break
                 for values in (order, lengths):
                     values[[end, end + later]] = values[[end + later, end]]
-                end, room = end + 1, room - lengths[end]
+                room = room - lengths[end]
+                end = end + 1
             ends.append(end)
         return ends
 
     def _steps_in(self, epochs: float) -> int:
-        whole = itertools.islice(self._epochs(0), math.ceil(epochs))
-        return max(1, sum(math.ceil(round(min(1, epochs - epoch) * len(ends), 6)) for epoch, _, ends in whole))
+        """Return the number of steps in a number of epochs, which may be fractional."""
+        steps = 0
+        for epoch, _, ends in itertools.islice(self._epochs(0), math.ceil(epochs)):
+            fraction = min(1, epochs - epoch)
+            steps += math.ceil(round(fraction * len(ends), 6))
+        return max(1, steps)

@@ -1,4 +1,4 @@
-"""Rows that are read as the run goes. They are shuffled a buffer at a time, so a resume reads just one buffer again."""
+"""Streaming: rows are read as the run goes, and shuffled a buffer at a time, so a resume rereads only one buffer."""
 
 import itertools
 import threading
@@ -22,22 +22,26 @@ from treadle.recipe.settings import Recipe
 from treadle.runtime.background import in_thread
 from treadle.runtime.errors import InputError
 
-OPEN_FILES = 8  # at a time, however many paths are mixed
-ENOUGH_ROWS = 256  # to judge how much of a stream is too long
+OPEN_FILES = 8  # the most that are open at a time, however many paths are mixed
+ENOUGH_ROWS = 256  # rows to read before judging how much of a stream is too long
 
 
 class _Shard(NamedTuple):
-    source: int  # which of the recipe's paths it is from
+    """One file of a stream."""
+
+    source: int  # the index of its path in `data.train`
     file: DataFile
     path: str
 
 
 @dataclass(frozen=True)
 class _Buffer:
-    start: dict[str, Any]  # the epoch, the number of the buffer in it, of its first file, and that file's mark
-    following: dict[str, Any]
+    """One shuffle buffer of converted rows."""
+
+    start: dict[str, Any]  # its epoch, its number in that epoch, its first file, and the reader's mark in that file
+    following: dict[str, Any]  # the `start` of the next buffer
     rows: list[list[Sample]]
-    accounts: list[tuple[str, RowCounts]]  # of each file that it was read from
+    accounts: list[tuple[str, RowCounts]]  # for each file that it was read from
 
     @property
     def dropped(self) -> int:
@@ -45,7 +49,7 @@ class _Buffer:
 
 
 class _Stream:
-    """Files, epoch after epoch. Its position is a buffer's start and the rows taken from that buffer."""
+    """The rows of some files, epoch after epoch. Its position is a buffer's start and the rows taken from it."""
 
     def __init__(self, source: "StreamSource", files: list[_Shard], saved: Position | None) -> None:
         self.source = source
@@ -54,7 +58,8 @@ class _Stream:
         self.saved = saved or {"start": {"epoch": 0, "buffer": 0, "file": 0, "mark": None}, "next": 0, "early": []}
         self._enter(self._read(self.saved["start"]))
         self.next: int = self.saved["next"]  # the first row of the buffer that has not been taken
-        self.early: list[int] = list(self.saved["early"])  # later rows that were taken to fill a token budget
+        # Later rows that were taken out of order, to fill a token budget.
+        self.early: list[int] = list(self.saved["early"])
         self.dropped = self.saved.get("dropped", self.buffer.dropped)
 
     @property
@@ -62,32 +67,35 @@ class _Stream:
         return {"start": self.buffer.start, "next": self.next, "early": list(self.early), "dropped": self.dropped}
 
     def waiting(self) -> list[int]:
-        """Return the places of the next rows in the buffer, going on to the next buffer if it is used up."""
-        began = self.buffer.start["epoch"]
-        while not (places := [p for p in range(self.next, len(self.buffer.rows))[:LOOKAHEAD] if p not in self.early]):
-            self._enter(self._coming.result())
+        """Return the indices of the next rows in the buffer. Move to the next buffer if this one is used up."""
+        first_epoch = self.buffer.start["epoch"]
+        while True:
+            ahead = range(self.next, len(self.buffer.rows))[:LOOKAHEAD]
+            if indices := [index for index in ahead if index not in self.early]:
+                return indices
+            self._enter(self._next_buffer.result())
             self.next = 0
             self.early = []
             self.dropped += self.buffer.dropped
-            if self.buffer.start["epoch"] > began + 1:
+            if self.buffer.start["epoch"] > first_epoch + 1:
                 raise InputError(f"data.train: no sample remains of {self.files[0].path}")
-        return places
 
-    def take(self, place: int) -> list[Sample]:
-        self.early.append(place)
+    def take(self, index: int) -> list[Sample]:
+        """Return the buffer's row at this index, and mark it as taken."""
+        self.early.append(index)
         while self.next in self.early:
             self.early.remove(self.next)
             self.next += 1
-        return self.buffer.rows[place]
+        return self.buffer.rows[index]
 
     def _enter(self, buffer: _Buffer) -> None:
-        """Go on to a buffer, and start to read the next. Stop if the length limit is losing much of the data."""
+        """Move to a buffer, and start to read the next one. Stop the run if the length limit loses too much data."""
         for path, account in buffer.accounts:
             self.account.add(account, path)
         if self.source.recipe.data.overlong == "auto" and self.account.read >= ENOUGH_ROWS:
             check_length_loss(self.account, self.source.workers.state, "data.train", self.source.asking.room)
         self.buffer = buffer
-        self._coming: Future[_Buffer] = in_thread(self._read, buffer.following)
+        self._next_buffer: Future[_Buffer] = in_thread(self._read, buffer.following)
 
     def _read(self, start: dict[str, Any]) -> _Buffer:
         """Read and shuffle the next `data.buffer` rows, or those that are left of the epoch."""
@@ -101,9 +109,9 @@ class _Stream:
         following = {"epoch": epoch + 1, "buffer": 0, "file": 0, "mark": None}
         rows: list[list[Sample]] = []
         accounts = []
-        room = data.buffer  # in rows as the files have them, before a transform
-        for place in range(start["file"], len(self.files)):
-            shard = self.files[order[place]]
+        room = data.buffer  # counted in the files' own rows, before any transform
+        for file_index in range(start["file"], len(self.files)):
+            shard = self.files[order[file_index]]
             account = RowCounts()
             converted, reached = self.source.read(shard, mark, room, epoch)
             for outcome in converted:
@@ -113,7 +121,7 @@ class _Stream:
             accounts.append((shard.path, account))
             room -= account.read - account.added
             if not room:
-                following = {"epoch": epoch, "buffer": start["buffer"] + 1, "file": place, "mark": reached}
+                following = {"epoch": epoch, "buffer": start["buffer"] + 1, "file": file_index, "mark": reached}
                 break
             mark = None
         if data.shuffle:
@@ -145,12 +153,12 @@ class StreamSource:
         version = self.versions[path]
         with self._open_files:
             reader = Reading(path, file, self.recipe.data, self.asking).rows(mark)
-            rows = iter(reader)  # it keeps the file open, which the mark needs
+            rows = iter(reader)  # the iterator keeps the file open, which `reader.mark` needs
             try:
                 reading = self._reading(path, file)
                 converted = list(outcomes(reading, itertools.islice(rows, count), self.workers))
             except InputError:
-                version.check_unchanged()  # an edit is the real cause of what looks like a bad row
+                version.check_unchanged()  # if the file was edited, that is the real cause of what looks like a bad row
                 if epoch == 0:
                     stream_edits.note_bad_row(self.recipe, reader, source, version.identity)
                 raise
