@@ -11,7 +11,7 @@ from treadle import hub
 from treadle.data.chat.encoder import Encoder
 from treadle.data.formats.prompt_rows import Asking
 from treadle.data.messages.parts import MEDIA
-from treadle.data.packing.prefixes import common
+from treadle.data.packing.prefixes import shared_prefix_lengths
 from treadle.data.sample import Sample
 from treadle.data.sample_transform import SampleTransform
 from treadle.data.sources.held_out_overlap import check_apart
@@ -150,7 +150,7 @@ class RunData:
     @property
     def common_start(self) -> int:
         """How many tokens the first samples all begin with."""
-        return min(common(list(self.train.samples[:64]))[1:], default=0)
+        return min(shared_prefix_lengths(list(self.train.samples[:64]))[1:], default=0)
 
     def context_length(self, recipe: Recipe) -> int:
         """Return how many of the model's positions a sample can use, with its completion if it gets one."""
