@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
+from torch import nn
 
 from treadle.data.workers import Loader
 from treadle.kernels import attention
@@ -15,6 +16,7 @@ from treadle.kernels.slots import Kernels
 from treadle.models.last_layer import prune_last_layer
 from treadle.models.lora.adapters import add_adapters
 from treadle.models.network import Network
+from treadle.models.objective_head import on_meta_device
 from treadle.models.probe import ModelTraits
 from treadle.models.replacements import fp8
 from treadle.models.replacements.block_compile import for_compiler
@@ -36,6 +38,7 @@ class ModelSpec:
     dtype: torch.dtype  # the compute dtype
     kernels: KernelSettings = field(default_factory=KernelSettings)
     lora: LoraSettings | None = None
+    objective_head: nn.Module | None = None  # with its initial values; the network gets a copy without them
     frozen: bool = False  # no weight takes a gradient, so all matrices are held in the compute dtype
     load_weights: bool = False  # read the whole model onto the CPU, instead of leaving it on the meta device
     block_attention: bool = False  # the attention back end must support block diffusion's masks
@@ -61,7 +64,8 @@ class BuiltModel:
         spec = self.spec
         attend = attention.BACKENDS.get(self.kernels.attention)
         logit_transform = None if self.kernels.head == "reference" else spec.traits.logit_transform
-        return Network(self.model, attend, self.kernels.head, logit_transform, spec.device, spec.dtype, loader)
+        head = None if spec.objective_head is None else on_meta_device(spec.objective_head)
+        return Network(self.model, attend, self.kernels.head, logit_transform, spec.device, spec.dtype, loader, head)
 
 
 def build_model(spec: ModelSpec) -> BuiltModel:

@@ -16,6 +16,7 @@ from treadle.kernels.layout import AttentionLayout
 from treadle.models.attention import attending, use_packed
 from treadle.models.linears import entry_in
 from treadle.models.moe import Routing
+from treadle.models.objective_head import with_outputs
 from treadle.models.stock import Model, intercepting
 from treadle.models.towers import Towers
 from treadle.models.weights.token_rows import weight_of
@@ -68,10 +69,12 @@ class Network(nn.Module):
         device: torch.device,
         dtype: torch.dtype,
         loader: Loader | None = None,
+        objective_head: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.towers = Towers(model, loader, remembers=True)
         self.model = model
+        self.objective_head = objective_head  # beside the model, so that no replacement or export takes it for a layer
         self.routing = Routing(model, device)
         self.attend = attend
         self.head_backend = head_backend
@@ -98,14 +101,25 @@ class Network(nn.Module):
         return score(pack, head), outgoing
 
     def _head(self, pack: Pack) -> Head | None:
-        if self.has_head and self.logit_transform is None:
-            return ReferenceHead(
-                run_stock(self.model, pack, self.attend).logits.flatten(0, 1)[pack.scored], pack.targets
-            )
+        """Run the model, and return its head for the pack's targets, or None on a pipeline stage before the last."""
         linear = self.model.get_output_embeddings()
+        head: Head
+        if self.has_head and self.logit_transform is None:
+            inputs: list[Tensor] = []
+            with linear.register_forward_pre_hook(lambda module, arguments: inputs.extend(arguments)):
+                logits = run_stock(self.model, pack, self.attend).logits
+            head = ReferenceHead(logits.flatten(0, 1)[pack.scored], pack.targets)
+            if self.objective_head is None:
+                return head
+            return with_outputs(head, self.objective_head, self._at_targets(inputs[0], pack))
+
         with intercepting(linear, pack.weights.new_zeros(1, 1, linear.out_features)) as inputs:
             run_stock(self.model, pack, self.attend)
         if not self.has_head or self.logit_transform is None:
             return None
-        hidden = inputs[0].flatten(0, 1).index_select(0, pack.scored).to(self.dtype)
-        return ChunkedHead(hidden, pack.targets, weight_of(linear), linear.bias, self.logit_transform, entry_in(linear))
+        hidden = self._at_targets(inputs[0], pack)
+        head = ChunkedHead(hidden, pack.targets, weight_of(linear), linear.bias, self.logit_transform, entry_in(linear))
+        return head if self.objective_head is None else with_outputs(head, self.objective_head, hidden)
+
+    def _at_targets(self, hidden: Tensor, pack: Pack) -> Tensor:
+        return hidden.flatten(0, 1).index_select(0, pack.scored).to(self.dtype)

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from treadle.kernels.head import Head, Scores, TokenLoss
 from treadle.models.stock import replace_parameters
+from treadle.runtime.errors import RankError
 
-PREFIX = "objective_head."  # of its tensors' names in a checkpoint
+HEAD_PREFIX = "objective_head."  # of its tensors' names in a checkpoint
 
 
 def on_meta_device(module: nn.Module) -> nn.Module:
@@ -16,6 +17,15 @@ def on_meta_device(module: nn.Module) -> nn.Module:
     module = copy.deepcopy(module)
     replace_parameters(module, {weight: weight.to("meta") for weight in module.parameters()})
     return module
+
+
+def with_outputs(head: Head, module: nn.Module, hidden: Tensor) -> "HeadWithOutputs":
+    """Run the objective's head on the hidden states at the targets, [targets, hidden size]."""
+    outputs = module(hidden)
+    if not isinstance(outputs, Tensor) or outputs.shape[:1] != hidden.shape[:1]:
+        found = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
+        raise RankError(f"The objective's head must give one row for each target, {len(hidden)}, but it gave {found}.")
+    return HeadWithOutputs(head, outputs.float())
 
 
 @dataclass(frozen=True)

@@ -94,4 +94,6 @@ def initial_head(objective: Objective, hidden_size: int, seed: int) -> nn.Module
             raise InputError(
                 f"objective.path: the head's {name} is a scalar, which cannot be sharded; give it shape [1]"
             )
+    if len(list(head.parameters())) < len(list(head.named_parameters(remove_duplicate=False))):
+        raise InputError("objective.path: the head holds one weight under two names; keep one, and use it twice")
     return head.to("cpu", torch.float32)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.data.packing.pack import Pack
@@ -12,8 +13,10 @@ from treadle.kernels.chunked_head import ChunkedHead
 from treadle.kernels.head import Head
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.network import Network, Score
+from treadle.models.objective_head import HeadWithOutputs
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import region
+from treadle.parallel.collectives import fan_in
 from treadle.parallel.fsdp import Sharding
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.pipeline import run_packs
@@ -54,15 +57,10 @@ class ParallelModel:
         """Score each pack. With `backward`, the shards then hold the gradient of the sum over all ranks' packs."""
         network = self.network
         device = self.mesh.device
-        slices = self.mesh.sequence
         places = {id(pack): place for place, pack in enumerate(packs)}
 
         def whole(pack: Pack, head: Head | None) -> Tensor:
-            if isinstance(head, ChunkedHead):
-                head = backend_of("head", network.head_backend)(
-                    **vars(head) | {"gain": gain, "adds_in_place": self.adds_in_place}
-                )
-            return score(pack, WholeHead(head, pack, slices) if head and slices.size > 1 else head)
+            return score(pack, self._for_whole_pack(head, pack, gain) if head else None)
 
         def forward(pack: Pack, incoming: Tensor | None) -> tuple[Tensor, Tensor | None]:
             self.expect(packs[places[id(pack)] :])
@@ -82,6 +80,20 @@ class ParallelModel:
         self.sharding.release()
         if backward:
             self._complete_gradients()
+
+    def _for_whole_pack(self, head: Head, pack: Pack, gain: float) -> Head:
+        """Give a head its back end and, under sequence parallelism, the targets of the other ranks' slices."""
+        slices = self.mesh.sequence
+        if isinstance(head, HeadWithOutputs):
+            outputs = head.outputs
+            if slices.size > 1:
+                padding = (0, 0) * (outputs.ndim - 1) + (pack.mine.start, len(pack.weights) - pack.mine.stop)
+                outputs = fan_in(F.pad(outputs, padding), slices)
+            return HeadWithOutputs(self._for_whole_pack(head.head, pack, gain), outputs)
+        if isinstance(head, ChunkedHead):
+            backend = backend_of("head", self.network.head_backend)
+            head = backend(**vars(head) | {"gain": gain, "adds_in_place": self.adds_in_place})
+        return WholeHead(head, pack, slices) if slices.size > 1 else head
 
     def expert_counts(self) -> Tensor:
         """[layers, experts]: how often the last `run` picked each expert, on all ranks."""
@@ -107,6 +119,10 @@ class ParallelModel:
             )
 
     def _complete_gradients(self) -> None:
+        for shard in self.shards:
+            # The last stage's copy of a tied embedding has none if the objective uses only its own head.
+            if shard.partial is self.mesh.ends and shard.tensor.requires_grad and shard.grad is None:
+                shard.tensor.grad = torch.zeros_like(shard.tensor)
         for axis in (self.mesh.tensor, self.mesh.ends):
             grads = [grad for shard in self.shards if shard.partial is axis and (grad := shard.grad) is not None]
             if grads:

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from treadle.models.linears import add_rows_in_place, entry_pays, use_entry
 from treadle.models.network import Network
+from treadle.models.objective_head import HEAD_PREFIX
 from treadle.models.replacements.activation_checkpoint import recompute_layers
 from treadle.models.replacements.block_compile import compile_layers
 from treadle.models.stock import allocate, stored_names, tensors_of
@@ -63,14 +64,22 @@ def parallelize(
         keep_stage(network, mesh.pipeline)
     elif tied_names and mesh.device.type == "cpu":
         add_rows_in_place(model.get_input_embeddings())
+    if not network.has_head:
+        network.objective_head = None
     sharding = Sharding(network, mesh, settings, fsdp_policy)
 
-    allocate(model, mesh.device, torch.device("cpu") if settings.offload else mesh.device)
+    home = torch.device("cpu") if settings.offload else mesh.device
+    allocate(model, mesh.device, home)
     shards = {}  # by name, so that a tied weight comes once
     for path, tensor in tensors_of(model):
         name = names[path]
         partial = path in split.partial_gradients
         shards[name] = _shard(name, tensor, mesh, split.cuts.get(path), partial, tied=name in tied_names)
+    if network.objective_head is not None:
+        allocate(network.objective_head, mesh.device, home)
+        for path, tensor in tensors_of(network.objective_head):
+            name = HEAD_PREFIX + path
+            shards[name] = _shard(name, tensor, mesh, cut=None, partial=False, tied=False)
     return ParallelModel(network, mesh, sharding, list(shards.values()), adds_in_place)
 
 

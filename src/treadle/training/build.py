@@ -6,9 +6,11 @@ from treadle.data.packing.packer import Packer
 from treadle.kernels import attention
 from treadle.models.build import BuiltModel, ModelSpec, build_model
 from treadle.models.families.gated_deltanet import recurrent_of
+from treadle.models.objective_head import HEAD_PREFIX
 from treadle.models.probe import ModelTraits, probe
 from treadle.models.replacements import fp8
 from treadle.models.stock import Model
+from treadle.objectives.build import initial_head
 from treadle.objectives.moe_balance import MoeBalance
 from treadle.objectives.objective import Needs
 from treadle.optim.optimizer import MuonSplit, Optimizer
@@ -102,6 +104,7 @@ def build_policy(
         optimizer=Optimizer(parallel.shards if trains else [], recipe.optimizer, muon, mesh, lr_multiplier),
         qk_clip=qk_clip,
         memory=memory,
+        initial_head={} if spec.objective_head is None else spec.objective_head.state_dict(prefix=HEAD_PREFIX),
         source_names=list(inputs.data.train.sets) if loss_per_source else [],
     )
 
@@ -127,6 +130,7 @@ def _policy_spec(recipe: Recipe, inputs: RunInputs, mesh: Mesh, needs: Needs, po
     uses_fp8 = recipe.train.precision == "fp8"
     if uses_fp8:
         fp8.check_device(mesh.device)
+    hidden_size = source.architecture.get_output_embeddings().in_features
     return ModelSpec(
         source,
         traits,
@@ -134,6 +138,7 @@ def _policy_spec(recipe: Recipe, inputs: RunInputs, mesh: Mesh, needs: Needs, po
         dtype,
         kernels=recipe.kernels,
         lora=recipe.lora,
+        objective_head=initial_head(inputs.data.objective, hidden_size, recipe.train.seed),
         block_attention=needs.blocks,
         prune_last_layer=True,
         compiled=all(mesh.gather(_should_compile(recipe, mesh.device))),

@@ -25,6 +25,9 @@ def describe_model(display: Display, recipe: Recipe, inputs: RunInputs, built: B
     source = inputs.model
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     display.fact("model", f"{recipe.model.name} ({type(model).__name__}), training {trained:,} weights")
+    if built.spec.objective_head is not None:
+        count = sum(weight.numel() for weight in built.spec.objective_head.parameters() if weight.requires_grad)
+        display.fact("model", f"the objective's own head, training {count:,} weights")
     if towers_of(model):
         present = {part for _, _, parts in tower_weights(model) for part in parts}
         frozen = dict.fromkeys(part.removeprefix("all ") for part in source.frozen if part in present)

@@ -1,6 +1,6 @@
 """The model that is trained, with all that belongs to it on this rank. `build.py` puts it together."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -42,6 +42,7 @@ class Policy:
     optimizer: Optimizer
     qk_clip: ShardedQKClip | None
     memory: int  # the bytes of the device that are this rank's
+    initial_head: Mapping[str, Tensor]  # the whole tensors of the objective's own head, by their shards' names
     source_names: Sequence[str] = ()  # of the recipe's data sources, if each is to have a loss of its own
 
     @property
@@ -64,6 +65,8 @@ class Policy:
         def initial_value(shard: Shard) -> Tensor | None:
             if shard.name in init_adapter:
                 return init_adapter[shard.name]
+            if shard.name in self.initial_head:
+                return self.initial_head[shard.name]
             return first_value(shard.name, shard.whole, source, self.recipe.train.seed)
 
         self.model.load(source, initial_value, skip=lambda shard: not needs_initial_values and self._changes(shard))
@@ -95,7 +98,7 @@ class Policy:
         return self.weights(live) + self.optimizer.state()
 
     def weights(self, live: bool = False) -> list[Shard]:
-        """Return the model's tensors that training changes, under their names in a checkpoint.
+        """Return the tensors that training changes, with the objective's head, under their names in a checkpoint.
 
         A checkpoint is written while the next step runs, so weights that the reference pass overwrites are copied,
         unless `live` ones are asked for.
@@ -103,15 +106,18 @@ class Policy:
         copied = isinstance(self.scorer.reference, StartingValues) and not live
         return [
             shard.holding(MODEL + shard.name, shard.local.detach().clone() if copied else shard.local)
-            for shard in self.changing
+            for shard in self.model.shards
+            if self._changes(shard)
         ]
 
     @property
     def changing(self) -> list[Shard]:
-        """The shards of the trained weights and, without LoRA, of the buffers."""
-        return [shard for shard in self.model.shards if self._changes(shard)]
+        """The model's trained weights and, without LoRA, its buffers. The objective's head is no part of the model."""
+        return [shard for shard in self.model.shards if self._changes(shard) and shard.name not in self.initial_head]
 
     def _changes(self, shard: Shard) -> bool:
+        if shard.name in self.initial_head:  # an export has no other source for any of it
+            return True
         is_buffer = not isinstance(shard.tensor, nn.Parameter)
         return shard.tensor.requires_grad or (is_buffer and not self.recipe.lora)
 
