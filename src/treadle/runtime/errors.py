@@ -48,6 +48,6 @@ class Stopped(BaseException):
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote in one of ours."""
+    """Return the first line of another library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__

@@ -9,6 +9,7 @@ from treadle.runtime.errors import InputError
 
 
 def require(package: str, key: str, module: str | None = None) -> None:
+    """Raise InputError if the package, which the recipe's `key` needs, is not installed."""
     if not importlib.util.find_spec(module or package.replace("-", "_")):
         raise InputError(f"{key} needs {package}; install it with `pip install {package}`")
 

@@ -11,19 +11,21 @@ def cache_folder() -> Path:
 
 
 def cores(sharers: int) -> int:
-    """One rank's share of those that it may use."""
+    """Return one rank's share of the CPU cores that this process may use, if `sharers` ranks divide them."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, count // sharers)
 
 
 def processor_info(field: str) -> str:
-    """What Linux says of the first processor. Elsewhere it is empty."""
+    """Return a field of /proc/cpuinfo for the first CPU. It is empty except on Linux."""
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        return next((found[1] for line in lines if (found := re.match(rf"{field}\s*: (.*)", line))), "")
+        for line in lines:
+            if found := re.match(rf"{field}\s*: (.*)", line):
+                return found[1]
     return ""
 
 
 def rank_among(scope: str) -> int:
-    """Among the ranks of the `run`, or of the `machine`."""
+    """Return this process's rank in the "run" or on the "machine", from the variables of torchrun or Slurm."""
     torchrun, slurm = {"run": ("RANK", "SLURM_PROCID"), "machine": ("LOCAL_RANK", "SLURM_LOCALID")}[scope]
     return int(os.environ.get(torchrun) or os.environ.get(slurm) or 0)

@@ -26,4 +26,5 @@ def on_signals(handle: Callable[[int], None]) -> Iterator[None]:
 
 
 def stop_now(number: int) -> NoReturn:
+    """Raise Stopped. As the handler of `on_signals`, it ends a command without saving."""
     raise Stopped(number)

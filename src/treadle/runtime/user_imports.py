@@ -15,11 +15,14 @@ from treadle.runtime.errors import InputError, first_line
 
 
 def check_exists(path: str, key: str) -> None:
-    if (file := path.rpartition(":")[0]).endswith(".py") and not Path(file).is_file():
+    """Raise InputError if the path names a Python file that does not exist."""
+    file = path.rpartition(":")[0]
+    if file.endswith(".py") and not Path(file).is_file():
         raise InputError(f"{key}: there is no file {file}")
 
 
 def import_callable(path: str, key: str) -> Any:
+    """Import the function or class that the path names. Errors name the recipe's `key`."""
     check_exists(path, key)
     where, _, name = path.rpartition(":")
     try:
@@ -51,7 +54,10 @@ def source_digest(path: str, key: str) -> str:
 
 
 def _run_file(file: Path) -> ModuleType:
-    """Once for each text that it has had. It can import its neighbours, but they hide no installed package."""
+    """Import a Python file, and again only if its text has changed.
+
+    It can import the files beside it, but those hide no installed package.
+    """
     text = file.read_bytes()
     name = f"treadle_user_{zlib.crc32(bytes(file) + text):x}"
     if name not in sys.modules:

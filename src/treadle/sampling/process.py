@@ -126,4 +126,5 @@ def _build_sampler(config: SamplerConfig, name: str) -> BuiltinSampler:
     if kind == "cpu":  # the other half is the trainer's
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     traits = probe(source.config, source.trust_remote_code, config.max_length, device)
-    return BuiltinSampler(config, source, traits, device, {}, config.processor and Loader(config.processor))
+    loader = Loader(config.processor) if config.processor else None
+    return BuiltinSampler(config, source, traits, device, {}, loader)

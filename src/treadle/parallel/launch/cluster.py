@@ -18,13 +18,15 @@ from treadle.runtime.errors import InputError
 
 STORE = "TREADLE_STORE"  # set by our own launcher: a file through which its ranks meet, so no port is opened for it
 ADDRESS = "TREADLE_ADDRESS"  # set by it too, if they meet other launchers' ranks, and so not through that file
-START = timedelta(minutes=30)  # for the last rank to start
+START_TIMEOUT = timedelta(minutes=30)  # for the last rank to start
 
 _runs = itertools.count()
 
 
 @dataclass(frozen=True)
 class Place:
+    """A rank's number and the number of ranks, both in the whole run and on its own machine."""
+
     rank: int = 0
     world: int = 1
     local_rank: int = 0
@@ -39,18 +41,19 @@ class SlurmTask:
     index: int
     count: int
     node: int
-    step: str  # tells the step from every other
+    step: str  # a unique name of the job step
     gpus: int | None  # of its own, with --gpus-per-task
     host: str | None  # where the tasks meet; None if all are on this node
     port: int  # 0 is any free one
 
 
 def find_place(env: Mapping[str, str] = os.environ) -> Place:
-    """Return this process's place. That of a Slurm task is among the tasks, which have yet to share the ranks out."""
+    """Return this process's place. A Slurm task gets its place among the tasks, which are not yet ranks."""
     if "RANK" in env and "WORLD_SIZE" in env:
         rank = int(env["RANK"])
         world = int(env["WORLD_SIZE"])
-        address = env.get(ADDRESS) or (f"file://{env[STORE]}" if STORE in env else "env://")
+        default = f"file://{env[STORE]}" if STORE in env else "env://"
+        address = env.get(ADDRESS) or default
         return Place(rank, world, int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1)), address)
     if task := find_slurm_task(env):
         local_world = math.ceil(task.count / int(env.get("SLURM_STEP_NUM_NODES", 1)))
@@ -59,7 +62,7 @@ def find_place(env: Mapping[str, str] = os.environ) -> Place:
 
 
 def find_slurm_task(env: Mapping[str, str] = os.environ) -> SlurmTask | None:
-    """Return None unless other tasks run the same command. A batch script, for one, has no step's variables."""
+    """Return this process's Slurm task, or None if no other task runs the same command, as in a batch script."""
     count = int(env.get("SLURM_STEP_NUM_TASKS", 1))
     if count == 1 or _runs_alone(env):
         return None
@@ -100,12 +103,12 @@ def _runs_alone(env: Mapping[str, str]) -> bool:
 
 
 def first_host(nodes: str) -> str:
-    """`gpu[03-05,07],other` gives `gpu03`."""
+    """Return the first host of a Slurm node list: `gpu[03-05,07],other` gives `gpu03`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
 def on_loopback() -> dict[str, str]:
-    """The variables that keep one machine's ranks off its other interfaces, unless the user has set them."""
+    """Return the variables that keep one machine's ranks on its loopback interface. The user's values win."""
     name = next((name for _, name in socket.if_nameindex() if re.fullmatch(r"lo\d?", name)), "lo")
     keys = [f"{backend}_SOCKET_IFNAME" for backend in ("GLOO", "NCCL", "HCCL")]
     return {key: os.environ.get(key, name) for key in keys}
@@ -113,7 +116,7 @@ def on_loopback() -> dict[str, str]:
 
 @contextmanager
 def joined(place: Place, backend: str | None, settings: ParallelSettings) -> Iterator[None]:
-    """A process group for the run. One that the caller has made is used as it is."""
+    """Create the run's process group, and destroy it afterwards. One that the caller has made is used as it is."""
     import torch.distributed as dist
 
     if dist.is_initialized() or (place.world == 1 and not settings.offload):
@@ -127,15 +130,15 @@ def joined(place: Place, backend: str | None, settings: ParallelSettings) -> Ite
     if place.world > 1 and place.address:
         address = urlsplit(place.address)
         if address.scheme == "tcp":  # Slurm's first task serves it, and the path names the run
-            store = dist.TCPStore(str(address.hostname), int(address.port or 0), timeout=START)
+            store = dist.TCPStore(str(address.hostname), int(address.port or 0), timeout=START_TIMEOUT)
             run = address.path
         else:
-            store = next(dist.rendezvous(place.address, place.rank, place.world, timeout=START))[0]
+            store = next(dist.rendezvous(place.address, place.rank, place.world, timeout=START_TIMEOUT))[0]
             # torchrun's store outlives a run, and a restart.
             run = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_runs)}"
         store = dist.PrefixStore(f"treadle/{run}", store)
         store.set(f"ready/{place.rank}", "")
-        store.wait([f"ready/{rank}" for rank in range(place.world)], START)
+        store.wait([f"ready/{rank}" for rank in range(place.world)], START_TIMEOUT)
     timeout = timedelta(seconds=settings.timeout)
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world, timeout=timeout)
     try:

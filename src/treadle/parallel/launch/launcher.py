@@ -28,31 +28,33 @@ CRASHED = 0  # in a rank's report, in place of the status of an error that tread
 Statuses = dict[int, int | None]  # by rank; None while it runs
 
 
-class _Accident(TreadleError):
+class _Restartable(TreadleError):
     """A rank was killed, crashed or hung, which need not happen again."""
 
 
 def launch(module: str, job: str, places: Sequence[Place], restarts: int = 0) -> None:
-    """Run `python -m module`, which calls `serve`, as the rank at each place. Raises the error that was the cause."""
+    """Run `python -m module`, which calls `serve`, as the rank at each place, and wait for them all.
+
+    If they fail, raise the error that was the cause. After a crash or a hang they start again, up to `restarts` times.
+    """
     for attempt in range(1, restarts + 2):
         signals: list[int] = []
         try:
             return _attempt(module, job, places, signals)
-        except _Accident as error:
+        except _Restartable as error:
             if attempt > restarts or signals:
                 raise RankError(str(error)) from None
             terminal.say(f"treadle: {error}\nStarting again: restart {attempt} of {restarts}.", err=True)
 
 
 def _attempt(module: str, job: str, places: Sequence[Place], signals: list[int]) -> None:
-    with tempfile.TemporaryDirectory(prefix="treadle-") as name, caller.serving(folder := Path(name)) as functions:
+    """Run the ranks once. The stop signals that were forwarded to them are appended to `signals`."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="treadle-")))
         (folder / "job").write_text(job, encoding="utf-8")
-        shared = {
-            **({"OMP_NUM_THREADS": str(cores(len(places)))} if len(places) > 1 else {}),
-            **os.environ,
-            **functions,
-            STORE: str(folder / "store"),
-        }
+        env = {**os.environ, **stack.enter_context(caller.serving(folder)), STORE: str(folder / "store")}
+        if len(places) > 1:
+            env.setdefault("OMP_NUM_THREADS", str(cores(len(places))))
         ranks: dict[int, subprocess.Popen[bytes]] = {}
 
         def forward(number: int) -> None:
@@ -62,7 +64,7 @@ def _attempt(module: str, job: str, places: Sequence[Place], signals: list[int])
 
         try:
             for place in places:
-                ranks[place.rank] = _start(module, shared | _variables(place))
+                ranks[place.rank] = _start(module, env | _variables(place))
             with on_signals(forward):
                 statuses = _watch(ranks, folder)
         finally:
@@ -111,37 +113,49 @@ def _watch(ranks: Mapping[int, subprocess.Popen[bytes]], folder: Path) -> Status
 
 
 def _cause(folder: Path, statuses: Statuses) -> TreadleError | Stopped:
-    """A rank that hung or died without a word, or else the first to fail: the others only lost their connection."""
-    if stacks := {int(path.stem): text for path in folder.glob("*.stack") if (text := path.read_text())}:
+    """Return the error that caused the failure, since most ranks only lost their connection to the one that failed.
+
+    A rank that hung or died without a report is the cause. Otherwise it is the first to have reported an error.
+    """
+    stacks = {int(path.stem): path.read_text() for path in folder.glob("*.stack")}
+    if any(stacks.values()):
         where = [f"  rank {rank}: {_innermost(stacks.get(rank, ''))}" for rank in statuses]
-        return _Accident("\n".join(["A step took longer than recovery.step_timeout. The ranks were here:", *where]))
+        return _Restartable("\n".join(["A step took longer than recovery.step_timeout. The ranks were here:", *where]))
     reports = {int(path.stem): json.loads(path.read_bytes()) for path in folder.glob("*.error")}
     for rank, status in statuses.items():
         if status and rank not in reports:
-            if -status in STOPPING:
-                return Stopped(-status)
-            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-            advice = f" The kernel does that when memory runs out. {MEMORY_ADVICE}" if -status == signal.SIGKILL else ""
-            return _Accident(f"Rank {rank} {how}.{advice}")
+            return _unreported_death(rank, status)
     _, status, message = min(reports.values())
     if status == CRASHED:
         silent = [str(rank) for rank, status in statuses.items() if status is None and rank not in reports]
         if silent and re.search(r"Timed out waiting|collective operation timeout", message):  # Gloo's and NCCL's
-            return _Accident(f"Rank {', '.join(silent)} hung: the others waited for longer than parallel.timeout.")
-        return _Accident(message)
+            return _Restartable(f"Rank {', '.join(silent)} hung: the others waited for longer than parallel.timeout.")
+        return _Restartable(message)
     if status > 128:
         return Stopped(status - 128, message)
     return InputError(message) if status == InputError.status else RankError(message)
 
 
+def _unreported_death(rank: int, status: int) -> TreadleError | Stopped:
+    """Return the error for a rank that ended without a report. A negative status is a signal's number."""
+    if status > 0:
+        return _Restartable(f"Rank {rank} ended with status {status}.")
+    if -status in STOPPING:
+        return Stopped(-status)
+    message = f"Rank {rank} was killed by {signal.Signals(-status).name}."
+    if -status == signal.SIGKILL:
+        message += f" The kernel does that when memory runs out. {MEMORY_ADVICE}"
+    return _Restartable(message)
+
+
 def _innermost(stacks: str) -> str:
-    """The main thread's last calls. faulthandler lists that thread last."""
+    """Return the main thread's innermost calls from a dump by faulthandler, which lists that thread last."""
     calls = re.findall(r'File ".*?([^/]*/[^/]*)", line (\d+) in (.*)', stacks.rpartition("\nThread ")[2])
     return ", from ".join(f"{name} ({file}:{line})" for file, line, name in calls[:4]) or "not known"
 
 
 def stack_file() -> IO[bytes]:
-    """Where a rank that hangs writes its stacks: for `launch` to read, or else to standard error."""
+    """Open the file for the stacks of a rank that hangs: one that `launch` reads, or else standard error."""
     if STORE not in os.environ:
         return os.fdopen(os.dup(2), "wb")
     return Path(os.environ[STORE]).with_name(f"{os.environ['RANK']}.stack").open("wb")
@@ -165,15 +179,15 @@ def saving() -> Iterator[None]:
         marker.unlink(missing_ok=True)
 
 
-def serve(work: Callable[[str], object]) -> NoReturn:
-    """One rank's side of `launch`."""
+def serve(run_job: Callable[[str], object]) -> NoReturn:
+    """Run the job as one rank of `launch`, report any error to the launcher, and exit."""
     folder = Path(os.environ[STORE]).parent
     rank = os.environ["RANK"]
     end_with_parent()
     status = 0
     try:
         with on_signals(stop_now):
-            work((folder / "job").read_text(encoding="utf-8"))
+            run_job((folder / "job").read_text(encoding="utf-8"))
     except BaseException as error:
         if isinstance(error, TreadleError | Stopped):
             status = error.status

@@ -1,4 +1,4 @@
-"""The tasks of a Slurm step meet, and share the ranks out among them by the devices that each was given."""
+"""The rendezvous of a Slurm step's tasks, which divide the ranks among them by the devices that each has."""
 
 import concurrent.futures
 import functools
@@ -14,13 +14,13 @@ from dataclasses import asdict, dataclass
 import torch.distributed as dist
 
 from treadle.parallel import devices
-from treadle.parallel.launch.cluster import START, Place, SlurmTask
+from treadle.parallel.launch.cluster import START_TIMEOUT, Place, SlurmTask
 from treadle.recipe.settings import ParallelSettings
 from treadle.runtime import terminal
 from treadle.runtime.background import in_thread
 from treadle.runtime.errors import InputError, RankError, first_line
 
-QUIET = 20  # seconds for which a task waits for the others before it says so
+NOTICE_AFTER = 20  # seconds for which a task waits for the others before it says so
 LOOPBACK = "127.0.0.1"
 
 _runs = itertools.count()  # a script may train several times
@@ -28,7 +28,7 @@ _runs = itertools.count()  # a script may train several times
 
 @dataclass(frozen=True)
 class Offer:
-    """What a task tells the others."""
+    """The devices that a task can use. Each task sends this to all the others."""
 
     node: int
     visible: int  # the devices that it sees
@@ -41,7 +41,7 @@ def places_of(task: SlurmTask, settings: ParallelSettings, kind: str) -> list[Pl
     visible = settings.processes if kind == "npu" and settings.processes != "auto" else devices.count(kind)
     offer = Offer(task.node, visible, exclusive=visible == task.gpus)
     meeting = in_thread(_meet, task, offer, f"run-{next(_runs)}")  # in a thread, so that Ctrl-C ends the wait
-    if concurrent.futures.wait([meeting], QUIET).not_done:
+    if concurrent.futures.wait([meeting], NOTICE_AFTER).not_done:
         terminal.say(
             f"Task {task.index} is waiting for the rest of this Slurm step's {task.count} tasks to start treadle. "
             "If they will not, put `env -u SLURM_STEP_NUM_TASKS` before the command, and this one runs alone.",
@@ -72,16 +72,18 @@ def _rank_counts(offers: Sequence[Offer], settings: ParallelSettings, kind: str)
     tasks = len(offers)
     has_devices = kind in ("cuda", "npu")
     sharers = [1 if offer.exclusive else sum(other.node == offer.node for other in offers) for offer in offers]
-    given = [max(1, offer.visible // count) for offer, count in zip(offers, sharers, strict=True)]
-    if settings.processes == "auto":
-        wanted = max(sum(given) if settings.shard == "auto" else tasks, settings.fewest)
-    else:
+    device_counts = [max(1, offer.visible // count) for offer, count in zip(offers, sharers, strict=True)]
+    if settings.processes != "auto":
         wanted = settings.processes
-    if wanted == sum(given):
-        return given
-    if wanted % tasks == 0 and (not has_devices or wanted // tasks <= min(given)):
+    elif settings.shard == "auto":
+        wanted = max(sum(device_counts), settings.fewest)
+    else:
+        wanted = max(tasks, settings.fewest)
+    if wanted == sum(device_counts):
+        return device_counts
+    if wanted % tasks == 0 and (not has_devices or wanted // tasks <= min(device_counts)):
         return [wanted // tasks] * tasks
-    devices_given = f", with {sum(given)} devices" if has_devices else ""
+    devices_given = f", with {sum(device_counts)} devices" if has_devices else ""
     raise InputError(
         f"parallel.processes: the layout needs {wanted} ranks, and Slurm started {tasks} tasks{devices_given}. "
         f"Give srun --ntasks={wanted}{' and a device for each' if has_devices else ''}, "
@@ -98,21 +100,28 @@ def _meet(task: SlurmTask, offer: Offer, run: str) -> tuple[str, list[Offer]]:
     # Task 0 may refuse the layout and end, with the store, so it waits until the others have read the offers.
     store.set(f"{keys[task.index]}/read", "")
     if task.index == 0:
-        store.wait([f"{key}/read" for key in keys], START)
+        store.wait([f"{key}/read" for key in keys], START_TIMEOUT)
     return f"tcp://{store.host}:{store.port}/{run}", offers
 
 
 @functools.cache
 def _open_store(task: SlurmTask) -> dist.TCPStore:
-    """Task 0 serves the store for as long as it lives, and the others connect to it."""
+    """Return the tasks' store. Task 0 serves it for as long as it lives, and the others connect to it."""
     if task.host is not None:
-        return dist.TCPStore(task.host, task.port, is_master=task.index == 0, timeout=START, wait_for_workers=False)
+        return dist.TCPStore(
+            task.host, task.port, is_master=task.index == 0, timeout=START_TIMEOUT, wait_for_workers=False
+        )
     if task.index:
-        return dist.TCPStore(LOOPBACK, task.port or _ask_for_port(task), timeout=START)
+        return dist.TCPStore(LOOPBACK, task.port or _ask_for_port(task), timeout=START_TIMEOUT)
     listener = socket.create_server((LOOPBACK, task.port))  # torch's own would listen on every interface
     port = listener.getsockname()[1]
     store = dist.TCPStore(
-        LOOPBACK, port, is_master=True, timeout=START, wait_for_workers=False, master_listen_fd=listener.detach()
+        LOOPBACK,
+        port,
+        is_master=True,
+        timeout=START_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
     )
     if not task.port:
         _tell_port(task, port)
@@ -120,36 +129,39 @@ def _open_store(task: SlurmTask) -> dist.TCPStore:
 
 
 def _socket_name(task: SlurmTask) -> str:
-    """An abstract Unix socket has no file, so a killed run leaves nothing behind to mislead the next."""
+    """Return the name of an abstract Unix socket. It has no file, so a killed run leaves nothing behind."""
     return f"\0treadle-{os.getuid()}-{task.step}"
 
 
 def _tell_port(task: SlurmTask, port: int) -> None:
+    """Send the store's port to each of the other tasks, which are all on this node."""
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(_socket_name(task))
         server.listen(task.count)
-        server.settimeout(START.total_seconds())
+        server.settimeout(START_TIMEOUT.total_seconds())
         told = 0
         while told < task.count - 1:
-            with server.accept()[0] as link:
-                if _is_same_user(link):
-                    link.sendall(str(port).encode())
+            with server.accept()[0] as connection:
+                if _is_same_user(connection):
+                    connection.sendall(str(port).encode())
                     told += 1
 
 
 def _ask_for_port(task: SlurmTask) -> int:
-    deadline = time.monotonic() + START.total_seconds()
+    deadline = time.monotonic() + START_TIMEOUT.total_seconds()
     while time.monotonic() < deadline:
-        with socket.socket(socket.AF_UNIX) as link:
-            if link.connect_ex(_socket_name(task)) == 0:
-                if not _is_same_user(link):
+        with socket.socket(socket.AF_UNIX) as connection:
+            if connection.connect_ex(_socket_name(task)) == 0:
+                if not _is_same_user(connection):
                     raise PermissionError("another user's program answers in place of task 0")
-                if port := link.recv(16):
+                if port := connection.recv(16):
                     return int(port)
         time.sleep(0.1)
     raise TimeoutError("task 0 did not start")
 
 
-def _is_same_user(link: socket.socket) -> bool:
-    _, user, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i")))
+def _is_same_user(connection: socket.socket) -> bool:
+    _, user, _ = struct.unpack(
+        "3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+    )
     return bool(user == os.getuid())
