@@ -24,8 +24,8 @@ USUAL = (
 SUGGESTED = {"data.held_out": 0.05, "train.eval_every": 100, "output.save_every": 100}
 
 
-class BadFirstRow(InputError):
-    """The file has the objective's columns, but its first row cannot be read."""
+class BadFirstPair(InputError):
+    """The file has the columns of preference pairs, but its first row cannot be read."""
 
 
 def init(
@@ -82,7 +82,7 @@ def _fitting(start: dict[str, Any], overrides: list[str], plain: "Recipe") -> "L
             return attempt(name)
         except InputError as error:
             problem = error
-        if name == "dpo" and isinstance(problem, BadFirstRow):
+        if isinstance(problem, BadFirstPair):
             bad_pair = problem
         # The readers never guess at columns, but they advise. In a file, the user can see what was taken.
         if isinstance(problem, UnknownLayout) and (columns := problem.columns) and not bad_pair:
@@ -114,7 +114,8 @@ def _check_rows(recipe: "Recipe") -> str:
             return str(reading)
         except BadRow as problem:
             if recipe.data.bad_rows == "error" and not isinstance(problem, LeftOut):
-                raise BadFirstRow(f"{reading.path}, row {number}: {problem}") from None
+                error = BadFirstPair if asking.rows == "pairs" else InputError
+                raise error(f"{reading.path}, row {number}: {problem}") from None
     raise InputError(f"{reading.path} has no rows")
 
 

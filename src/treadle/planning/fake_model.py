@@ -106,7 +106,7 @@ class FakeModel:
         if isinstance(head, ChunkedHead) and len(head.chunks()) > 2:  # later chunks add nothing to the peak
             count = head.chunks()[1].stop
             head = dataclasses.replace(head, hidden=head.hidden[:count], targets=head.targets[:count])
-        if self.workload.recipe.objective.name == "sft":
+        if self.workload.recipe.objective.is_cross_entropy:
             return head.cross_entropy(torch.ones(count))
         return head.scores().log_probs.sum()
 

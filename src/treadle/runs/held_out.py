@@ -29,7 +29,7 @@ class HeldOutSet:
     def of(cls, recipe: Recipe, rows: str) -> Self:
         settings = recipe.eval.model_dump(mode="json", include={"rows", "max_tokens", "temperature", "threshold"})
         settings["scorers"] = [scorer.args for scorer in recipe.eval.scorers if scorer.args]
-        settings["completions"] = getattr(recipe.objective, "num_generations_eval", None)
+        settings["completions"] = recipe.objective.eval_generations
         generation = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
         name = ", ".join(Path(file.path).name for file in recipe.data.eval or ()) or "the rows of data.held_out"
         return cls(rows, generation, name)

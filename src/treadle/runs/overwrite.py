@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs import checkpoint_files
 from treadle.runs.checkpoint_files import saved_steps
@@ -55,8 +56,9 @@ def _inputs(recipe: Recipe, data_files: Mapping[str, Sequence[str]]) -> list[tup
     inputs = [("model.name", recipe.model.name), ("data.chat_template", recipe.data.chat_template)]
     if recipe.lora:
         inputs.append(("lora.init", recipe.lora.init))
-    for key in ("teacher", "reference"):
-        inputs.append((f"objective.{key}", getattr(getattr(recipe.objective, key, None), "name", None)))
+    frozen_model = recipe.objective.reference_model
+    if isinstance(frozen_model, ModelSettings):
+        inputs.append((recipe.objective.reference_key, frozen_model.name))
     inputs += [(key, path) for key, paths in data_files.items() for path in paths]
     return [(key, name) for key, name in inputs if name and os.path.exists(name)]  # noqa: PTH110 (never raises)
 

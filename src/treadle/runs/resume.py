@@ -16,21 +16,19 @@ from treadle.runs.checkpoint_files import saved_steps
 from treadle.runs.input_record import InputRecord
 from treadle.runtime.errors import InputError
 
-# The keys that may change in the middle of a run.
+# The keys that may change in the middle of a run. An objective adds its own, in `free_on_resume`.
 CHANGEABLE = (
     # Hardware, speed and logging.
     *("parallel", "kernels", "output", "recovery", "sampler", "batch.micro_tokens"),
     *("train.precision", "train.device", "train.recompute", "train.deterministic", "train.compile"),
     *(f"data.{key}" for key in ("cache", "workers", "bad_rows", "train.name")),
     *(f"optimizer.muon.{key}" for key in ("dtype", "gram", "chunk_size", "warmup_step", "share_replicas")),
-    *(f"objective.{key}" for key in ("cache_reference", "log_groups", "reward_num_workers")),
-    *(f"objective.{key}" for key in ("reward_timeout", "tool_timeout", "shared_prompt", "skip_zero_advantage")),
     # Evaluation.
-    *("eval", "data.eval", "train.eval_every", "objective.num_generations_eval"),
+    *("eval", "data.eval", "train.eval_every"),
     # The length of the run, which is checked by its effect on the rate.
     *("train.steps", "train.epochs"),
     # Where things are, which is checked by their contents.
-    *("model", "lora.init", "objective.teacher"),
+    *("model", "lora.init"),
     *(f"data.{key}" for key in ("train.path", "train.split", "train.files", "chat_template", "fallback_template")),
     *(f"media.{key}" for key in ("dir", "max_mb", "max_seconds")),
 )
@@ -141,6 +139,7 @@ def _refuse(checkpoint: Checkpoint, changes: Iterator[str], more_advice: str = "
 
 
 def _settings_changes(old: Recipe, new: Recipe, changeable: tuple[str, ...]) -> Iterator[str]:
+    changeable += tuple(f"objective.{key}" for key in new.objective.free_on_resume)
     if changed := list(_differences("", old.model_dump(mode="json"), new.model_dump(mode="json"), changeable)):
         yield ", and ".join(changed)
     if old.model.config != new.model.config:

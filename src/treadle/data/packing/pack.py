@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -127,6 +128,8 @@ class Pack:
         """Return a copy with `move` applied to each tensor."""
         layout = layout or self.layout.mapped(move)
         values = each_tensor(self.values, move)
+        if not self.samples:  # an objective may still look its values up, and finds each of them empty
+            values = defaultdict(move(self.weights).clone)
         return dataclasses.replace(self, layout=layout, values=values, **each_tensor(vars(self), move))
 
 
