@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 from treadle.data.media.processor import Processed, Processor
 from treadle.data.sample import Media
-from treadle.runtime.background import in_thread
 from treadle.runtime.errors import InputError
 from treadle.runtime.machine import cores
+from treadle.runtime.threads import in_thread
 from treadle.runtime.workers.pool import WorkerPool
 from treadle.runtime.workers.worker import Worker, WorkerLost
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle.runtime import event_loop, user_calls
-from treadle.runtime.background import in_thread
 from treadle.runtime.errors import InputError
+from treadle.runtime.threads import in_thread
 from treadle.runtime.workers.messages import Call, Failure, Reply, answer, encode, receive, send_reply
 
 PREFIX = "<python>:"

@@ -11,7 +11,7 @@ from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from treadle.runtime.background import in_thread, promise
+from treadle.runtime.threads import in_thread, promise
 
 T = TypeVar("T")
 

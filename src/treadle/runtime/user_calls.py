@@ -13,8 +13,8 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from treadle.runtime.background import in_thread, promise
 from treadle.runtime.event_loop import EventLoop, SharedLoop
+from treadle.runtime.threads import in_thread, promise
 
 PING_TIMEOUT = 0.5  # seconds in which a loop must respond after a call has timed out, or it counts as blocked
 

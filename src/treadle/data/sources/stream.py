@@ -19,8 +19,8 @@ from treadle.data.sources.source import LOOKAHEAD, Position, Step, Vary, best_fi
 from treadle.data.workers import Workers
 from treadle.recipe.sections.data import DataFile
 from treadle.recipe.settings import Recipe
-from treadle.runtime.background import in_thread
 from treadle.runtime.errors import InputError
+from treadle.runtime.threads import in_thread
 
 OPEN_FILES = 8  # the most that are open at a time, however many paths are mixed
 ENOUGH_ROWS = 256  # rows to read before judging how much of a stream is too long

@@ -17,8 +17,8 @@ from treadle.parallel import devices
 from treadle.parallel.launch.cluster import START_TIMEOUT, Place, SlurmTask
 from treadle.recipe.settings import ParallelSettings
 from treadle.runtime import terminal
-from treadle.runtime.background import in_thread
 from treadle.runtime.errors import InputError, RankError, first_line
+from treadle.runtime.threads import in_thread
 
 NOTICE_AFTER = 20  # seconds for which a task waits for the others before it says so
 LOOPBACK = "127.0.0.1"

@@ -13,8 +13,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.runtime.background import in_thread
 from treadle.runtime.errors import TreadleError
+from treadle.runtime.threads import in_thread
 from treadle.runtime.workers.messages import START, Call, Cancel, Reply, encode, receive
 from treadle.runtime.workers.process import WorkerProcess
 

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.settings import Recipe
-from treadle.runtime.background import in_thread
 from treadle.runtime.errors import InputError, TreadleError
 from treadle.runtime.terminal import printable
+from treadle.runtime.threads import in_thread
 from treadle.sampling.sampler import Completion, Request, RequestFailed, SamplerLost, SamplingParams, resolve
 from treadle.sampling.vllm.completions import read_completions, request_body
 from treadle.sampling.vllm.served_model import differing_tensor
