@@ -7,11 +7,11 @@ import threading
 
 import pytest
 
-from treadle.runtime import event_loop, user_calls
+from treadle.runtime import event_loop, timed_calls
 
 
 def call(function, timeout=10, **options):
-    return event_loop.submit(user_calls.call(function, {}, timeout, **options))
+    return event_loop.submit(timed_calls.call(function, {}, timeout, **options))
 
 
 async def running_loop():

@@ -18,7 +18,7 @@ from treadle.data.rows import BadRow, mended
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.rl.tools import Function, Toolbox
 from treadle.runtime.errors import first_line
-from treadle.runtime.user_calls import call
+from treadle.runtime.timed_calls import call
 from treadle.sampling.sampler import Completion, Request, SamplingParams
 
 Submit = Callable[[Request], Awaitable[list[Completion]]]

@@ -15,7 +15,7 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any
 
-from treadle.runtime import event_loop, user_calls
+from treadle.runtime import event_loop, timed_calls
 from treadle.runtime.errors import InputError
 from treadle.runtime.threads import in_thread
 from treadle.runtime.workers.messages import Call, Failure, Reply, answer, encode, receive, send_reply
@@ -129,10 +129,10 @@ class _Service:
 
         function = functools.partial(_lent[path], *args)
         arguments = kwargs | {hook: functools.partial(record, hook) for hook in hooks}
-        result = event_loop.submit(user_calls.call(function, arguments, timeout, repeatable=True)).result()
+        result = event_loop.submit(timed_calls.call(function, arguments, timeout, repeatable=True)).result()
         if inspect.iscoroutine(result):  # from a plain function that wraps an async one
             coroutine = result
-            result = event_loop.submit(user_calls.call_async(lambda: coroutine, timeout)).result()
+            result = event_loop.submit(timed_calls.call_async(lambda: coroutine, timeout)).result()
         if isinstance(result, Iterator):
             result = list(result)
         return result, hook_calls

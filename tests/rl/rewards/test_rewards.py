@@ -21,7 +21,7 @@ import treadle
 import user_code
 from treadle.rl.metrics import coverage
 from treadle.rl.rewards import builtin_rewards
-from treadle.runtime import caller, user_calls
+from treadle.runtime import caller, timed_calls
 from treadle.runtime.errors import Stopped
 
 HELD_OUT = [{"prompt": f"Held out {number}", "number": number} for number in range(1, 6)]
@@ -120,7 +120,7 @@ def test_calls_that_each_block_briefly_do_not_time_out_in_the_queue():
         return 1
 
     async def many():
-        return await asyncio.gather(*(user_calls.call(brief, {}, 0.5) for _ in range(8)))
+        return await asyncio.gather(*(timed_calls.call(brief, {}, 0.5) for _ in range(8)))
 
     assert asyncio.run(many()) == [1] * 8
 

@@ -27,7 +27,7 @@ from treadle.rl.rewards.functions import (
 from treadle.rl.rewards.gold_answers import column_advice, find_column
 from treadle.rl.rewards.workers import AsyncRewardWorkers, PlainRewardWorkers, RewardWorkerConfig
 from treadle.rl.rollouts import Episode
-from treadle.runtime import caller, user_calls
+from treadle.runtime import caller, timed_calls
 from treadle.runtime.errors import InputError
 
 DEFAULT_TIMEOUT = 60  # seconds for one call of the rewards
@@ -230,7 +230,7 @@ class Rewards:
         if caller.is_remote(self.functions[index].function):
             timeout = 4 * timeout + 1  # the other process keeps the time, and may have to move the call once
         with result.catching(self.names[index]):
-            returned = await user_calls.call(self._in_process[index], arguments, timeout, repeatable=True)
+            returned = await timed_calls.call(self._in_process[index], arguments, timeout, repeatable=True)
             result.record(index, self.names[index], returned, call.count)
         return result
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from treadle.rl.rewards.functions import KEY, GoldSample, RewardCall, RewardResult, check_golds, load_reward, name_of
 from treadle.runtime.errors import InputError, first_line
-from treadle.runtime.user_calls import is_async, timed_out
+from treadle.runtime.timed_calls import is_async, timed_out
 from treadle.runtime.workers.pool import WorkerPool
 from treadle.runtime.workers.worker import Worker, WorkerLost
 
