@@ -1,123 +1,176 @@
-"""Assembling the source of a run that samples its own data."""
+"""Building the source of a run that samples its own data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import urlsplit
 
+import torch
+from torch import Tensor
+
+from treadle.data.chat.encoder import Encoder
+from treadle.data.packing.packer import Packer
+from treadle.data.sources.prepare import Prepared
+from treadle.data.workers import Loader
+from treadle.models.probe import ModelTraits
+from treadle.models.weights.source_model import SourceModel
+from treadle.objectives.objective import Scorer
 from treadle.parallel.mesh import Mesh
+from treadle.parallel.shard import Shard
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.settings import Recipe
-from treadle.reporting.display import Display
 from treadle.rl.agreement import AgreementCheck
 from treadle.rl.producer import Producer
 from treadle.rl.rewards.scoring import Rewards
 from treadle.rl.rollouts import RolloutRunner
 from treadle.rl.source import RlSource
 from treadle.rl.tools import Toolbox
-from treadle.runs.folder import RunFolder
 from treadle.sampling.builtin import BuiltinSampler, SamplerConfig
 from treadle.sampling.process import ProcessSampler
 from treadle.sampling.sampler import SamplingParams, SyncedSampler
 from treadle.sampling.vllm.client import VllmSampler
 from treadle.sampling.weight_gather import WeightGatherer
-from treadle.training.inputs.run_inputs import RunInputs
-from treadle.training.policy import Policy
 
 
-def start_rewards(settings: RolloutSettings, inputs: RunInputs, stack: ExitStack) -> tuple[RolloutRunner, Rewards]:
-    toolbox = Toolbox.load(settings)
-    runner = RolloutRunner(settings, inputs.data.encoder, toolbox, inputs.longest)
-    held_out = inputs.data.held_out.prompts if inputs.data.held_out else ()
-    rewards = Rewards.from_settings(settings, inputs.data.train.prompts, toolbox.reward, held_out=held_out)
-    return runner, stack.enter_context(closing(rewards))
+@dataclass(frozen=True)
+class RolloutData:
+    """The prompts of a run, and what encodes them."""
+
+    train: Prepared
+    held_out: Prepared | None
+    encoder: Encoder
+    loader: Loader
+    has_media: bool
+    max_length: int  # of a prompt with its completion
+    total_steps: int
 
 
-def open_source(
-    recipe: Recipe, inputs: RunInputs, policy: Policy, display: Display, memory: int, stack: ExitStack
-) -> Callable[[], RlSource]:
-    """All that can be refused is tried now. The result finishes the work, once the learner has its weights."""
-    settings = recipe.objective.sampling
-    mesh = policy.model.mesh
-    started = list[Any]()
-    assert settings
-    order = _order(recipe, settings, inputs, policy, memory)
+@dataclass(frozen=True)
+class RolloutModel:
+    """What rollouts need of the model that is trained."""
 
-    def start() -> None:
-        runner, rewards = start_rewards(settings, inputs, stack)
-        remote = _remote(order, SamplingParams.from_settings(settings), inputs, mesh)
-        started.extend([runner, rewards, remote and stack.enter_context(closing(remote))])
-        terms = (f"{weight:g} x {name}" for name, weight in zip(rewards.names, rewards.weights, strict=True))
-        if rewards.names:
-            display.fact("reward", " + ".join(terms))
+    source: SourceModel
+    traits: ModelTraits
+    mesh: Mesh
+    dtype: torch.dtype
+    memory: int  # the bytes of the device that are this rank's
+    changing: Sequence[Shard]  # the weights that the sampler is sent
+    frozen: Callable[[], Mapping[str, Tensor]]  # returns those that it may share, once they are loaded
+    scorer: Scorer  # with `packer`, for checking a server's log-probabilities
+    packer: Packer
 
-    def produce() -> Producer:
-        runner, rewards, remote = started
-        kept = policy.frozen_wholes() if not remote else {}
-        sampler = remote or stack.enter_context(
-            closing(BuiltinSampler(order, inputs.model, policy.traits, mesh.device, kept, inputs.data.loader))
-        )
-        producer = Producer(sampler, runner, rewards, recipe.train.seed, inputs.total, display.tell)
-        return stack.enter_context(closing(producer))
 
-    def finish() -> RlSource:
-        producer = mesh.on_all_ranks(lambda: produce() if mesh.rank == 0 else None)
-        weights = WeightGatherer(policy.changing, mesh, order.dtype, recipe.sampler.chunk_mb * 2**20)
-        agreement = None
-        if recipe.sampler.backend == "vllm":
-            server = producer.sampler if producer and isinstance(producer.sampler, VllmSampler) else None
-            prompts = inputs.data.train.samples
-            agreement = AgreementCheck(
-                recipe, settings, prompts, inputs.data.encoder.stop_ids, server, policy.scorer, policy.packer, mesh
-            )
+class RlSourceBuilder:
+    """Builds an `RlSource` in two stages, so that bad rewards or a bad server are refused before any weight is read.
+
+    All ranks make it and call it alike. What it starts lasts as long as `stack`.
+    """
+
+    def __init__(
+        self, recipe: Recipe, data: RolloutData, model: RolloutModel, run_folder: Path, stack: ExitStack
+    ) -> None:
+        assert recipe.objective.sampling
+        self.recipe = recipe
+        self.settings: RolloutSettings = recipe.objective.sampling
+        self.params = SamplingParams.from_settings(self.settings)
+        self.data = data
+        self.model = model
+        self.stack = stack
+        self.config = self._sampler_config()
+        # These three are on rank 0 only.
+        self._runner: RolloutRunner | None = None
+        self._rewards: Rewards | None = None
+        self._remote: SyncedSampler | None = None
+        model.mesh.on_rank0(lambda: self._start(run_folder))
+
+    def describe(self) -> Iterator[tuple[str, str]]:
+        """Yield a topic and a line for each thing that the user is told about the rollouts."""
+        if self._rewards and self._rewards.names:
+            terms = zip(self._rewards.names, self._rewards.weights, strict=True)
+            yield "reward", " + ".join(f"{weight:g} x {name}" for name, weight in terms)
+        sampler = self.recipe.sampler
+        detail = f"{self.config.slots} completions at once, of up to {self.config.max_length:,} tokens with the prompt"
+        if sampler.url:
+            detail = urlsplit(sampler.url).netloc  # the report shows this line, and a path may hold a key
+        yield "sampler", f"{sampler.backend}: {detail}; staleness up to {self.settings.max_staleness}"
+        if self.params.filters:
+            yield "sampler", f"warning: the bias of {' and '.join(self.params.filters)} is not corrected"
+
+    def build(self, say: Callable[[str], None]) -> RlSource:
+        """Return the source. The model must have its weights by now. `say` shows a message to the user."""
+        data = self.data
+        model = self.model
+        mesh = model.mesh
+        producer = mesh.on_all_ranks(lambda: self._start_producer(say) if mesh.rank == 0 else None)
+        weights = WeightGatherer(model.changing, mesh, model.dtype, self.recipe.sampler.chunk_mb * 2**20)
         return RlSource(
-            recipe,
-            settings,
-            inputs.total,
-            inputs.data.train,
-            inputs.data.held_out,
-            mesh,
-            weights,
-            producer,
-            display.tell,
-            agreement,
+            recipe=self.recipe,
+            settings=self.settings,
+            total=data.total_steps,
+            train=data.train,
+            held_out=data.held_out,
+            mesh=mesh,
+            weights=weights,
+            producer=producer,
+            say=say,
+            agreement=self._agreement_check(),
         )
 
-    mesh.on_rank0(start)
-    where = f"{order.slots} completions at once, of up to {order.max_length:,} tokens with the prompt"
-    if recipe.sampler.url:
-        where = urlsplit(recipe.sampler.url).netloc  # the report shows this line, and a path may hold a key
-    display.fact("sampler", f"{recipe.sampler.backend}: {where}; staleness up to {settings.max_staleness}")
-    if settings.filters:
-        display.fact("sampler", f"warning: the bias of {' and '.join(settings.filters)} is not corrected")
-    return finish
-
-
-def _order(recipe: Recipe, settings: RolloutSettings, inputs: RunInputs, policy: Policy, memory: int) -> SamplerConfig:
-    dtype = policy.model.network.dtype
-    slots = recipe.sampler.rows
-    if slots == "auto":
-        slots = min(
-            (recipe.batch.rows or 1) * settings.num_generations,
-            policy.traits.slots_in(memory, inputs.longest, dtype),
+    def _sampler_config(self) -> SamplerConfig:
+        model = self.model
+        slots = self.recipe.sampler.rows
+        if slots == "auto":
+            whole_batch = (self.recipe.batch.rows or 1) * self.settings.num_generations
+            slots = min(whole_batch, model.traits.slots_in(model.memory, self.data.max_length, model.dtype))
+        return SamplerConfig(
+            self.recipe,
+            slots,
+            self.data.max_length,
+            model.dtype,
+            new_tokens=model.source.new_tokens,
+            frozen=model.source.frozen,
+            processor=self.data.encoder.processor if self.data.has_media else None,
+            adaptation=model.source.adaptation,
         )
-    encoder = inputs.data.encoder
-    model = inputs.model
-    processor = encoder.processor if inputs.data.kinds else None
-    return SamplerConfig(
-        recipe,
-        slots,
-        inputs.longest,
-        dtype,
-        new_tokens=model.new_tokens,
-        frozen=model.frozen,
-        processor=processor,
-        adaptation=model.adaptation,
-    )
 
+    def _start(self, run_folder: Path) -> None:
+        """Load the tools, start the rewards, and start or reach a sampler that is outside this process."""
+        data = self.data
+        tools = Toolbox.load(self.settings)
+        self._runner = RolloutRunner(self.settings, data.encoder, tools, data.max_length)
+        held_out = data.held_out.prompts if data.held_out else ()
+        self._rewards = Rewards.from_settings(self.settings, data.train.prompts, tools.reward, held_out=held_out)
+        self.stack.callback(self._rewards.close)
+        sampler = self.recipe.sampler
+        if sampler.backend == "vllm":
+            self._remote = VllmSampler(self.recipe, self.model.source, run_folder, self.params, data.max_length)
+        elif sampler.backend == "process":
+            self._remote = ProcessSampler(self.config, sampler.device or str(self.model.mesh.device))
+        if self._remote:
+            self.stack.callback(self._remote.close)
 
-def _remote(order: SamplerConfig, params: SamplingParams, inputs: RunInputs, mesh: Mesh) -> SyncedSampler | None:
-    settings = order.recipe.sampler
-    if settings.backend == "vllm":
-        return VllmSampler(order.recipe, inputs.model, RunFolder.of(order.recipe).path, params, order.max_length)
-    return ProcessSampler(order, settings.device or str(mesh.device)) if settings.backend == "process" else None
+    def _start_producer(self, say: Callable[[str], None]) -> Producer:
+        assert self._runner and self._rewards
+        model = self.model
+        sampler = self._remote
+        if sampler is None:
+            device = model.mesh.device
+            sampler = BuiltinSampler(self.config, model.source, model.traits, device, model.frozen(), self.data.loader)
+            self.stack.callback(sampler.close)
+        producer = Producer(sampler, self._runner, self._rewards, self.recipe.train.seed, self.data.total_steps, say)
+        return self.stack.enter_context(closing(producer))
+
+    def _agreement_check(self) -> AgreementCheck | None:
+        if self.recipe.sampler.backend != "vllm":
+            return None
+        return AgreementCheck(
+            self.recipe,
+            self.settings,
+            prompts=self.data.train.samples,
+            stop_ids=self.data.encoder.stop_ids,
+            server=self._remote if isinstance(self._remote, VllmSampler) else None,
+            scorer=self.model.scorer,
+            packer=self.model.packer,
+            mesh=self.model.mesh,
+        )

@@ -17,7 +17,6 @@ from treadle.reporting import alarms
 from treadle.reporting.display import Display
 from treadle.reporting.log import Log, RunOverview
 from treadle.reporting.utilisation import FlopCounter
-from treadle.rl.build import open_source
 from treadle.runs.best import ResultStep, last_finite, result_of
 from treadle.runs.checkpoint import Checkpoint, CheckpointSaver
 from treadle.runs.checkpoint_files import saved_steps
@@ -35,6 +34,7 @@ from treadle.training.loop import train_steps
 from treadle.training.opening import OpenedRun, open_run
 from treadle.training.out_of_memory import explaining_memory
 from treadle.training.policy import Policy
+from treadle.training.rollout_source import start_rollouts
 from treadle.training.run import Run, not_finite
 from treadle.training.saving import Checkpointer
 from treadle.training.stopping import Stop
@@ -150,8 +150,8 @@ def _assemble(
     if data.streamed:
         display.fact("data", "those are the first rows; the rest are read as the run goes")
     policy = build_policy(recipe, inputs, mesh, memory, display, trains=not job.evaluating)
-    sampling = open_source(recipe, inputs, policy, display, memory, helpers) if recipe.objective.sampling else None
-    predictor = Predictor(recipe, inputs, policy, display, memory, helpers) if recipe.eval.generate else None
+    rollouts = start_rollouts(policy, display, helpers) if recipe.objective.sampling else None
+    predictor = Predictor(policy, display, helpers) if recipe.eval.generate else None
     mesh.on_all_ranks(lambda: policy.load(checkpoint))
     if policy.objective.needs.cached:
         display.say("Scoring the rows with the reference model.")
@@ -159,7 +159,7 @@ def _assemble(
         held_out = map(policy.packer.parts_of, data.held_out_sets().values())
         policy.objective.cache(itertools.chain((step.samples for step in steps), *held_out), policy.scorer)
         policy.scorer.drop_reference()
-    return Evaluator(data, policy, sampling and sampling(), predictor)
+    return Evaluator(policy, rollouts.build(display.tell) if rollouts else None, predictor)
 
 
 def _begin(job: Job, opened: OpenedRun, evaluation: Evaluator, helpers: ExitStack) -> Run:
@@ -189,15 +189,15 @@ def _begin(job: Job, opened: OpenedRun, evaluation: Evaluator, helpers: ExitStac
     saver = CheckpointSaver(folder.checkpoints, mesh, recipe.parallel.offload, size)
     interim = {state.step} if state and state.interim else set()
     stop = Stop(mesh, display, saver, job.deadline, recipe.output.save_interval, job.callbacks, bool(job.overwrite))
-    if evaluation.sampled:
-        evaluation.sampled.stop_on(lambda: stop.received)
+    if evaluation.rollouts:
+        evaluation.rollouts.stop_on(lambda: stop.received)
     trainer = Trainer.of(policy, state)
     retention = Retention(folder.checkpoints, recipe.output.keep, opened.finite_step, opened.best.step, interim)
     return Run(
         recipe=recipe,
         mesh=mesh,
         trainer=trainer,
-        source=evaluation.sampled or inputs.data.source(recipe),
+        source=evaluation.rollouts or inputs.data.source(recipe),
         position=state.position if state else None,
         unlogged=opened.unlogged,
         evaluator=evaluation,

@@ -8,23 +8,28 @@ from treadle.rl.source import RlSource
 from treadle.runs.folder import Metrics
 from treadle.training.evaluation.held_out_loss import held_out_loss
 from treadle.training.evaluation.predictions import Predictor
-from treadle.training.inputs.run_data import RunData
 from treadle.training.policy import Policy
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    data: RunData
+    """Measures the policy on the held-out rows: by rollouts in RL, and otherwise by the loss and `eval.generate`."""
+
     policy: Policy
-    sampled: RlSource | None
+    rollouts: RlSource | None
     predictor: Predictor | None
 
-    def __call__(self, done: int) -> Metrics:
-        """After `done` steps. All ranks call it, and get the same."""
-        if self.sampled:
-            metrics, samples = self.sampled.evaluate(done)
-            return metrics if "eval/reward" in metrics else held_out_loss(self.policy, {"": samples}) | metrics
-        return held_out_loss(self.policy, self.data.held_out_sets()) | (self.predictor(done) if self.predictor else {})
+    def __call__(self, step: int) -> Metrics:
+        """Return the metrics after `step` optimizer steps. All ranks call it, and get the same."""
+        if self.rollouts:
+            metrics, samples = self.rollouts.evaluate(step)
+            if "eval/reward" in metrics:
+                return metrics
+            return held_out_loss(self.policy, {"": samples}) | metrics
+        metrics = held_out_loss(self.policy, self.policy.inputs.data.held_out_sets())
+        if self.predictor:
+            metrics |= self.predictor(step)
+        return metrics
 
     @property
     def answers(self) -> Sequence[dict[str, Any]]:

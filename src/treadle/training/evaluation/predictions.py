@@ -9,7 +9,6 @@ import numpy as np
 
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.sample import GOOD, Sample
-from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
 from treadle.rl.metrics import describe_scores
 from treadle.rl.rewards.scoring import Rewards
@@ -18,7 +17,6 @@ from treadle.runs.folder import Metrics
 from treadle.runtime import event_loop
 from treadle.sampling.sampler import Completion, Request, SamplingParams
 from treadle.training.evaluation.text_metrics import METRICS
-from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.policy import Policy
 from treadle.training.policy_sampler import PolicySampler
 
@@ -37,9 +35,7 @@ class _Example:
 class Predictor:
     """Generates an answer to each held-out prompt, and measures the answers. All ranks make it and call it."""
 
-    def __init__(
-        self, recipe: Recipe, inputs: RunInputs, policy: Policy, display: Display, memory: int, stack: ExitStack
-    ) -> None:
+    def __init__(self, policy: Policy, display: Display, stack: ExitStack) -> None:
         self.policy = policy
         self.settings = policy.recipe.eval
         self.encoder = policy.inputs.data.encoder
