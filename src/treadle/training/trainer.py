@@ -26,10 +26,12 @@ from treadle.runs.checkpoint import FORMAT, TrainState
 from treadle.runs.folder import Metrics
 from treadle.runtime.errors import InputError, TreadleError
 from treadle.training.evaluation.held_out_loss import held_out_loss
+from treadle.training.inputs.given_prompts import Prompts
 from treadle.training.inputs.given_rows import Rows
 from treadle.training.loss import StepLoss
 from treadle.training.out_of_memory import explaining_memory
 from treadle.training.policy import Policy
+from treadle.training.prompt_sampler import PromptSampler
 from treadle.training.standalone import Standalone, open_standalone
 
 
@@ -89,6 +91,7 @@ class Trainer:
     def _attach(self, policy: Policy, resumed: TrainState | None) -> None:
         self._policy: Policy | None = policy
         self._standalone = None
+        self._sampler: PromptSampler | None = None  # made by the first `sample`
         self._resources = ExitStack()
         self.rank = policy.mesh.rank
         self.step = resumed.step if resumed else 0  # optimizer steps so far
@@ -104,6 +107,7 @@ class Trainer:
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         self._policy = None
         self._standalone = None
+        self._sampler = None
         self.pending = None
         self._resources.__exit__(kind, error, traceback)
         gc.collect()  # a model's hooks are cycles
@@ -206,6 +210,27 @@ class Trainer:
         with explaining_memory():
             metrics = held_out_loss(self.policy, {"": step.samples})
         return {name.removeprefix("eval/"): value for name, value in metrics.items()} | dict(step.metrics)
+
+    def sample(
+        self,
+        prompts: Prompts,
+        *,
+        max_tokens: int = 256,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> list[str]:
+        """Return one answer to each prompt, from the weights as they are now. A temperature of 0 is greedy.
+
+        A prompt is a string (the user's turn), a list of messages, or a row in any supported format of prompts.
+        Without `seed`, each call and each repeat of a prompt gets a new draw. The draws follow from `train.seed`, the
+        step and the prompt, so a resumed loop repeats them, on any number of ranks.
+        """
+        if self._sampler is None:
+            self._sampler = PromptSampler(self.policy)
+        with explaining_memory():
+            return self._sampler.sample(prompts, self.step, max_tokens, temperature, top_k, top_p, seed)
 
     def save(self) -> Path:
         """Write a checkpoint to `output.dir`, from which a new `Trainer` resumes, and return its folder."""
