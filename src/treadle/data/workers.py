@@ -27,7 +27,7 @@ CACHED_TOKENS = 16_384  # of decoded media. Each token stands for 20 to 50 kB
 
 
 @contextmanager
-def unpooled() -> Iterator[None]:
+def tokenizer_pool_disabled() -> Iterator[None]:
     """Turn off the tokenizer's own thread pool, unless the user has set it.
 
     Each of our threads tokenises its own rows, and that pool would starve the one that holds the GIL.
@@ -41,7 +41,7 @@ def unpooled() -> Iterator[None]:
             os.environ.pop(TOKENIZER_THREADS, None)
 
 
-class Workers:
+class DataWorkers:
     """Threads and worker processes that run `function(state, *args)`.
 
     A process starts only when it is needed, and gets the state once. If it crashes, as a decoder can on a damaged file,
@@ -73,7 +73,7 @@ class Workers:
                 yield started.popleft()
         yield from started
 
-    def rest(self) -> None:
+    def release_idle(self) -> None:
         """End the idle processes, to free their memory. Later calls start new ones."""
         self._processes.release_idle()
 
@@ -91,7 +91,7 @@ class _Service:
 class Loader:
     """Decodes images and clips ahead of the packs that need them, and caches the latest few."""
 
-    def __init__(self, processor: Processor, workers: Workers | None = None) -> None:
+    def __init__(self, processor: Processor, workers: DataWorkers | None = None) -> None:
         """The state of the `workers` must have the same processor. Without them, nothing is decoded ahead."""
         self.processor = processor
         self.workers = workers

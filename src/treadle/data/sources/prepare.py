@@ -27,7 +27,7 @@ from treadle.data.sample import Sample
 from treadle.data.sources.row_counts import RowCounts, check_length_loss, outcomes
 from treadle.data.sources.source import drawn
 from treadle.data.sources.store import Samples, Store
-from treadle.data.workers import Workers, unpooled
+from treadle.data.workers import DataWorkers, tokenizer_pool_disabled
 from treadle.recipe.sections.data import SPLIT, DataFile, DataSettings
 from treadle.runtime.errors import InputError
 from treadle.runtime.user_imports import source_digest
@@ -147,7 +147,7 @@ class Prepared:
 def prepare(
     files: tuple[DataFile, ...],
     data: DataSettings,
-    workers: Workers,
+    workers: DataWorkers,
     key: str,
     asking: Asking = Asking(),  # noqa: B008
     seed: int = 0,
@@ -224,7 +224,7 @@ def _stores(
     versions: dict[str, FileVersion],
     data: DataSettings,
     asking: Asking,
-    workers: Workers,
+    workers: DataWorkers,
     glance: int | None,
 ) -> Iterator[tuple[Reading, Store]]:
     """Yield the store of each file that has rows within the slice."""
@@ -268,7 +268,7 @@ def _drawn(samples: Samples, count: int, seed: int) -> NDArray[np.int64]:
 
 
 def _store(
-    reading: Reading, version: FileVersion, skip: int, limit: int | None, workers: Workers, cached: bool
+    reading: Reading, version: FileVersion, skip: int, limit: int | None, workers: DataWorkers, cached: bool
 ) -> Store:
     """Convert `limit` rows of a file, after its first `skip`, or find them in the cache."""
 
@@ -293,7 +293,7 @@ def _store(
     key = hashlib.sha256(json.dumps(depends_on).encode()).hexdigest()[:32]
     media_store = workers.state.processor.media_store
     bases = [str(media_store.settings.dir), str(Path(reading.path).parent)]
-    with unpooled():
+    with tokenizer_pool_disabled():
         return Store.cached(media_store.cache / "tokens" / key, converted, bases)
 
 

@@ -26,7 +26,7 @@ from treadle.data.formats.reading import Reading
 from treadle.data.readers.reader import Numbered
 from treadle.data.readers.transform import Transformed
 from treadle.data.rows import printable
-from treadle.data.workers import Workers
+from treadle.data.workers import DataWorkers
 from treadle.runtime.errors import InputError
 from treadle.runtime.workers.worker import WorkerLost
 
@@ -136,7 +136,7 @@ def _for_prompts(lengths: dict[int, int], limit: int, room: int) -> str:
     return f"Or lower objective.max_completion_length from {room} to {left}, which keeps {kept}. {drop}"
 
 
-def outcomes(reading: Reading, rows: Iterable[Numbered], workers: Workers) -> Iterator[Outcome]:
+def outcomes(reading: Reading, rows: Iterable[Numbered], workers: DataWorkers) -> Iterator[Outcome]:
     """Yield each row's outcome, in order. Raises InputError at the first row that must stop the run."""
     # With few cores, threads keep them all busy: the tokenizer works outside Python's lock.
     large = workers.count > 2 and (not os.path.isfile(reading.path) or os.path.getsize(reading.path) > LARGE)  # noqa: PTH113, PTH202

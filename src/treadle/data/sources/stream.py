@@ -16,7 +16,7 @@ from treadle.data.sample import Sample
 from treadle.data.sources.prepare import Prepared
 from treadle.data.sources.row_counts import RowCounts, check_length_loss, outcomes
 from treadle.data.sources.source import LOOKAHEAD, Position, Step, Vary, best_fit, drawn, unvaried
-from treadle.data.workers import Workers
+from treadle.data.workers import DataWorkers
 from treadle.recipe.sections.data import DataFile
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
@@ -135,7 +135,7 @@ class StreamSource:
     independent = True
 
     def __init__(
-        self, recipe: Recipe, first_rows: Prepared, workers: Workers, asking: Asking, vary: Vary | None = None
+        self, recipe: Recipe, first_rows: Prepared, workers: DataWorkers, asking: Asking, vary: Vary | None = None
     ) -> None:
         self.recipe = recipe
         self.found = first_rows.found

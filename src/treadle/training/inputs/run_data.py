@@ -19,7 +19,7 @@ from treadle.data.sources.prepare import Prepared, prepare
 from treadle.data.sources.source import DataSource
 from treadle.data.sources.store import add_to
 from treadle.data.sources.stream import StreamSource
-from treadle.data.workers import Loader, Workers
+from treadle.data.workers import DataWorkers, Loader
 from treadle.objectives.build import objective_of, row_format_of
 from treadle.objectives.objective import Objective
 from treadle.recipe.settings import Recipe
@@ -53,7 +53,7 @@ class RunData:
         objective.check_model(recipe.model.name, hub.fetch(recipe.model, weights=False))
         encoder = objective.adapt_encoder(encoder)
         transform = objective.sample_transform(encoder, recipe.train.seed)
-        workers = Workers(encoder, data.workers)
+        workers = DataWorkers(encoder, data.workers)
         train, held_out = _read_rows(recipe, workers, asking)
         if transform:
             train = train.changed(transform.prepare)
@@ -63,7 +63,7 @@ class RunData:
         if self.kinds and recipe.sampler.url:
             raise InputError("sampler.url: a server is sent tokens only, and the rows have media")
         if not self.kinds and not data.stream:
-            workers.rest()
+            workers.release_idle()
         return self
 
     @property
@@ -174,7 +174,7 @@ def asking_of(recipe: Recipe, objective: Objective) -> Asking:
     return replace(asking, row_format=row_format_of(objective, settings))
 
 
-def _read_rows(recipe: Recipe, workers: Workers, asking: Asking) -> tuple[Prepared, Prepared | None]:
+def _read_rows(recipe: Recipe, workers: DataWorkers, asking: Asking) -> tuple[Prepared, Prepared | None]:
     """Return the training and the held-out samples, with their prompts if answers will be sampled."""
     data = recipe.data
     seed = recipe.train.seed
