@@ -26,7 +26,7 @@ import treadle
 from treadle.optim.muon.blocks import MatrixBlocks
 from treadle.optim.muon.iteration import Iteration
 from treadle.optim.muon.plan import Matrix, make_plan, volume
-from treadle.parallel.launch.cluster import find_place, joined
+from treadle.parallel.launch.cluster import find_place, process_group
 from treadle.recipe.settings import ParallelSettings
 
 MESHES = [(8, 1, 1), (1, 8, 1), (2, 4, 1), (1, 1, 8), (1, 4, 2), (2, 2, 2)]  # replicate, shard, tensor
@@ -201,7 +201,7 @@ def cases(folder):
 
 def run_cases(folder):
     failures = {}
-    with joined(find_place(), "gloo", ParallelSettings(timeout=60)):
+    with process_group(find_place(), "gloo", ParallelSettings(timeout=60)):
         for name, work in cases(folder).items():
             try:
                 work()

@@ -9,7 +9,7 @@ import torch
 from treadle.models.weights.source_model import SourceModel
 from treadle.parallel import devices
 from treadle.parallel.heap import tuned_heap
-from treadle.parallel.launch.cluster import Place, find_place, joined
+from treadle.parallel.launch.cluster import Place, find_place, process_group
 from treadle.parallel.launch.launcher import serve
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
@@ -46,7 +46,7 @@ def run_rank(job: Job, place: Place, device: torch.device) -> None:
     recipe = job.recipe
     with explaining_memory(), ExitStack() as stack:
         stack.enter_context(devices.working_on(device, recipe.train.deterministic))
-        stack.enter_context(joined(place, devices.BACKENDS.get(device.type), recipe.parallel))
+        stack.enter_context(process_group(place, devices.BACKENDS.get(device.type), recipe.parallel))
         mesh = Mesh(recipe.parallel, device)
         display = Display(speaks=mesh.rank == 0 and not job.quiet)
         opened = open_run(job, mesh, display, stack)

@@ -9,7 +9,7 @@ from typing import Any
 from treadle.data.readers.python_rows import as_json
 from treadle.parallel import devices
 from treadle.parallel.heap import tuned_heap
-from treadle.parallel.launch.cluster import Place, joined
+from treadle.parallel.launch.cluster import Place, process_group
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.load import Overrides, RecipeLike, load_recipe
 from treadle.recipe.settings import Recipe
@@ -61,7 +61,7 @@ def open_standalone(source: RecipeLike, overrides: Overrides, overwrite: bool, s
     place = _place(recipe, kind)
     device = devices.claim(kind, place.local_rank)
     stack.enter_context(devices.working_on(device, recipe.train.deterministic))
-    stack.enter_context(joined(place, devices.BACKENDS.get(device.type), recipe.parallel))
+    stack.enter_context(process_group(place, devices.BACKENDS.get(device.type), recipe.parallel))
     mesh = Mesh(recipe.parallel, device)
     display = Display(speaks=mesh.rank == 0)
     if unused_keys:

@@ -115,7 +115,7 @@ def on_loopback() -> dict[str, str]:
 
 
 @contextmanager
-def joined(place: Place, backend: str | None, settings: ParallelSettings) -> Iterator[None]:
+def process_group(place: Place, backend: str | None, settings: ParallelSettings) -> Iterator[None]:
     """Create the run's process group, and destroy it afterwards. One that the caller has made is used as it is."""
     import torch.distributed as dist
 
