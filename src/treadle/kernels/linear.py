@@ -15,7 +15,7 @@ from treadle.kernels.cpu import matmul
 from treadle.kernels.cpu.buffers import empty
 from treadle.kernels.self_test import disagreement
 from treadle.kernels.slots import UnsupportedReason, missing_requirement
-from treadle.runtime.machine import processor_info
+from treadle.runtime.machine import cpu_info
 
 FEW_ROWS = 128  # up to this many rows, MKL is faster with the operands transposed
 
@@ -54,7 +54,7 @@ def unsupported_reasons(device: torch.device, dtype: torch.dtype) -> dict[str, U
     else:
         reason = functools.partial(_self_test, dtype)
     # torch's matmuls come from MKL and oneDNN, which are tuned for Intel processors.
-    if processor_info("vendor_id") == "AuthenticAMD":
+    if cpu_info("vendor_id") == "AuthenticAMD":
         return {"native": reason, "reference": None}
     return {"reference": None, "native": reason}
 

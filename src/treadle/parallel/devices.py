@@ -15,7 +15,7 @@ import psutil
 import torch
 
 from treadle.runtime.errors import InputError
-from treadle.runtime.machine import processor_info
+from treadle.runtime.machine import cpu_info
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 # The fraction of a device's or host's memory that a run plans with. The rest is for the driver, the allocator's spare
@@ -104,7 +104,7 @@ def describe(device: torch.device) -> str:
     """Return the device's name, for people to read."""
     if device.type in ("cuda", "npu"):
         return str(torch.get_device_module(device).get_device_name(device))
-    name = processor_info("model name") or platform.processor() or platform.machine()
+    name = cpu_info("model name") or platform.processor() or platform.machine()
     return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else name
 
 

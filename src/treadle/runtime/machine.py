@@ -16,7 +16,7 @@ def cores(sharers: int) -> int:
     return max(1, count // sharers)
 
 
-def processor_info(field: str) -> str:
+def cpu_info(field: str) -> str:
     """Return a field of /proc/cpuinfo for the first CPU. It is empty except on Linux."""
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         for line in lines:

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.profiler import record_function
 
-from treadle.runtime.machine import cache_folder, processor_info
+from treadle.runtime.machine import cache_folder, cpu_info
 
 # No OpenMP library is linked, so the kernels use the one that torch has loaded. Two would compete for the cores.
 FLAGS = (
@@ -44,7 +44,7 @@ def library(name: str, *defines: str) -> ctypes.CDLL:
         options.append("-mno-avx512f")
     texts = [path.read_text() for path in (source, *sorted(SOURCES.glob("*.h")))]
     # The cache folder may be shared by machines of different kinds.
-    machine = [processor_info("model name"), processor_info("flags"), platform.libc_ver()]
+    machine = [cpu_info("model name"), cpu_info("flags"), platform.libc_ver()]
     digest = hashlib.sha256(repr([texts, options, machine]).encode()).hexdigest()
     cached = cache_folder() / "kernels" / f"{name}-{digest[:16]}.so"
     with suppress(OSError):
