@@ -58,7 +58,7 @@ class Display:
         if not (self.speaks and terminal.is_terminal(sys.stdout)):
             yield
             return
-        console = Console(file=cast(TextIO, terminal.Unfailing(sys.stdout)))
+        console = Console(file=cast(TextIO, terminal.BestEffortStream(sys.stdout)))
         columns = [BarColumn(bar_width=16), TextColumn("{task.description}", markup=False)]
         with Progress(*columns, console=console, refresh_per_second=2) as bar:
             bar.add_task(f"step {done}/{total}", total=total, completed=done)

@@ -13,7 +13,7 @@ from treadle.recipe.settings import Recipe
 from treadle.reporting.alarms import Alarms
 from treadle.reporting.display import Display
 from treadle.reporting.report import REFRESH, page
-from treadle.reporting.trackers import Tracked, Trackers
+from treadle.reporting.trackers import TrackedRun, Trackers
 from treadle.runs.export.shared_settings import MetricNames, shared_settings
 from treadle.runs.folder import COMPLETIONS, METRICS, OVERVIEW, Metrics, RunFolder, with_speed
 from treadle.runs.ownership import REPORT
@@ -53,7 +53,7 @@ class Log:
         self._warned = False
         done = history[-1]["step"] if history else 0
         settings = shared_settings(recipe.model_dump(mode="json"))
-        tracked = Tracked(self.folder.path, run_id, recipe.output.project, recipe.output.entity, settings, done)
+        tracked = TrackedRun(self.folder.path, run_id, recipe.output.project, recipe.output.entity, settings, done)
         self._names = MetricNames(recipe, overview.train_sets, overview.held_out_sets)
         self._trackers = Trackers(recipe.output.trackers, tracked, display.warn)
 

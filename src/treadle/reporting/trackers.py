@@ -23,7 +23,7 @@ LogMetrics = Callable[[int, dict[str, float]], object]  # takes a step and its m
 
 
 @dataclass(frozen=True)
-class Tracked:
+class TrackedRun:
     """What the trackers are told about a run."""
 
     folder: Path
@@ -37,7 +37,7 @@ class Tracked:
 class Trackers:
     """The run's trackers. A tracker that fails gives one warning, and nothing here raises or waits until `close`."""
 
-    def __init__(self, names: Sequence[str], run: Tracked, warn: Callable[[str], None]) -> None:
+    def __init__(self, names: Sequence[str], run: TrackedRun, warn: Callable[[str], None]) -> None:
         self._warn = warn
         self._silenced: set[str] = set()  # the trackers that get no further warning
         self._lock = threading.Lock()
@@ -94,7 +94,7 @@ def _is_finite_number(value: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _tensorboard(run: Tracked) -> Iterator[LogMetrics]:
+def _tensorboard(run: TrackedRun) -> Iterator[LogMetrics]:
     events = importlib.import_module("tensorboard.compat.proto.event_pb2")
     writers = importlib.import_module("tensorboard.summary.writer.event_file_writer")
 
@@ -110,7 +110,7 @@ def _tensorboard(run: Tracked) -> Iterator[LogMetrics]:
 
 
 @contextlib.contextmanager
-def _wandb(run: Tracked) -> Iterator[LogMetrics]:
+def _wandb(run: TrackedRun) -> Iterator[LogMetrics]:
     project = run.project or os.environ.get("WANDB_PROJECT") or "treadle"
     options = {"name": run.folder.name, "id": run.id, "resume": "allow", "dir": str(run.folder), "config": run.settings}
     tracker = importlib.import_module("wandb").init(
@@ -122,7 +122,7 @@ def _wandb(run: Tracked) -> Iterator[LogMetrics]:
 
 
 @contextlib.contextmanager
-def _trackio(run: Tracked) -> Iterator[LogMetrics]:
+def _trackio(run: TrackedRun) -> Iterator[LogMetrics]:
     trackio = importlib.import_module("trackio")
     name = f"{run.folder.name}-{run.id}"
     trackio.init(project=run.project or "treadle", name=name, config=run.settings, resume="allow")
@@ -136,7 +136,7 @@ BACKENDS = {"tensorboard": _tensorboard, "wandb": _wandb, "trackio": _trackio}
 class _TrackerService:
     """The object in a tracker's worker. A row that fails does not end it."""
 
-    def __init__(self, name: str, run: Tracked) -> None:
+    def __init__(self, name: str, run: TrackedRun) -> None:
         self._stack = contextlib.ExitStack()
         with _errors_as_text():
             self._log = self._stack.enter_context(BACKENDS[name](run))

@@ -38,7 +38,7 @@ def say(text: str, *, err: bool = False) -> None:
     """Print a message, on standard error if `err`. It never raises: a run must outlive its terminal."""
     stream = sys.stderr if err else sys.stdout
     if stream is not None:  # Python has no stream for a descriptor that was closed at its start
-        Unfailing(stream).write(_encodable(text, stream) + "\n")
+        BestEffortStream(stream).write(_encodable(text, stream) + "\n")
 
 
 def interject(text: str) -> None:
@@ -56,7 +56,7 @@ def is_terminal(stream: TextIO | None) -> bool:
     return stream is not None and stream.isatty()
 
 
-class Unfailing:
+class BestEffortStream:
     """A stream that discards its text once the terminal is closed, the pipe is broken or the log's disk is full."""
 
     def __init__(self, stream: TextIO) -> None:
