@@ -98,7 +98,7 @@ class BatchBuilder:
         metrics |= self._take_stats()
         position = {**self.schedule.position, "tokens": self._tokens, "replay": list(self.replay.entries)}
         completions = completion_records(groups[: self.settings.log_groups], batch_advantages, rewards)
-        return Step(samples, position, metrics, completions)
+        return Step(samples, position, metrics, completions, rewarded=bool(rewards.names))
 
     def _check_errors(self, groups: Sequence[Group], unscored: float) -> None:
         """Show the first error of a reward, and end the run if most completions keep going without a score."""

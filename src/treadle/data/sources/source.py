@@ -26,6 +26,7 @@ class Step:
     position: Position | None
     metrics: Mapping[str, float] = field(default_factory=dict)  # from the source itself
     completions: Sequence[Mapping[str, Any]] = ()  # RL's completions, for the run folder
+    rewarded: bool = False  # a new batch of scored rollouts, whose metrics count those that the trainer skips
 
     @property
     def tokens(self) -> int:
