@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from treadle.api.export import export as export
     from treadle.api.generate import generate as generate
     from treadle.api.plan import plan as plan
+    from treadle.api.read_rows import read_rows as read_rows
     from treadle.api.train import Result as Result
     from treadle.api.train import train as train
     from treadle.api.verify import verify as verify
@@ -38,6 +39,7 @@ _MODULES = {
     "generate": "treadle.api.generate",
     "load_recipe": "treadle.recipe.load",
     "plan": "treadle.api.plan",
+    "read_rows": "treadle.api.read_rows",
     "train": "treadle.api.train",
     "verify": "treadle.api.verify",
 }

@@ -1,4 +1,4 @@
-"""From a model's name to a folder on this machine, and the config, tokenizer and other small files in it."""
+"""Resolves a model's name to a local folder, and reads its config, tokenizer and other small files."""
 
 from treadle.hub.config import auto_class, config_json, read_config
 from treadle.hub.download import LICENCES, NAMED_TEMPLATES, SMALL_FILES

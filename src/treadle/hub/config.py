@@ -11,6 +11,7 @@ from treadle.hub import llada2
 from treadle.hub.json_files import read_object
 from treadle.hub.overrides import check_in_effect, overridden
 from treadle.runtime.errors import InputError, ModelSettingError, first_line
+from treadle.runtime.file_names import ADAPTER_CONFIG
 
 WITH_TOWERS = ("qwen3_5", "qwen3_5_moe")  # their class for causal language models leaves the towers out
 
@@ -36,8 +37,8 @@ def auto_class(config: Any) -> Any:
     from transformers.models.auto import modeling_auto as auto
 
     causal = config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and config.model_type not in WITH_TOWERS
-    sees = config.model_type in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return auto.AutoModelForImageTextToText if sees and not causal else auto.AutoModelForCausalLM
+    takes_images = config.model_type in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return auto.AutoModelForImageTextToText if takes_images and not causal else auto.AutoModelForCausalLM
 
 
 def llada2_config(folder: Path) -> Any:
@@ -50,7 +51,7 @@ def llada2_config(folder: Path) -> Any:
 
 def _stored_config(folder: Path, trust_remote_code: bool) -> Any:
     if not (folder / "config.json").is_file():
-        adapter = (folder / "adapter_config.json").is_file()
+        adapter = (folder / ADAPTER_CONFIG).is_file()
         advice = "; it is an adapter, so merge it first with `treadle export --merge`" if adapter else ""
         raise InputError(f"model.name: {folder} has no config.json{advice}")
     if config := llada2_config(folder):

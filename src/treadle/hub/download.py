@@ -1,4 +1,4 @@
-"""Downloading a model from the hub, or finding it in the cache when the hub does not answer."""
+"""Downloads a model from the hub, or finds it in the cache when the hub does not answer."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +12,7 @@ from huggingface_hub.utils import disable_progress_bars, filter_repo_objects
 from treadle.hub.json_files import read_object
 from treadle.runtime import terminal
 from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.file_names import ADAPTER_CONFIG
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "spk_dict.pt"]  # the last is only copied
 NAMED_TEMPLATES = "additional_chat_templates"  # a sub-folder, with a Jinja file for each
@@ -21,7 +22,7 @@ LICENCES = [
     for spelling in (name.upper(), name.capitalize(), name)
 ]
 WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]  # other formats are pickles
-CONFIGS = ("config.json", "adapter_config.json")
+CONFIGS = ("config.json", ADAPTER_CONFIG)
 TIMEOUT = 30  # seconds for the hub's first answer
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
@@ -32,6 +33,8 @@ class NotOnHub(Exception):
 
 @dataclass(frozen=True)
 class _Snapshot:
+    """One revision of a model on the hub."""
+
     folder: Path  # in the cache. Its name is the commit, which then holds even if the branch moves
     files: list[str]  # of the repository; empty if the hub did not answer
     failure: Exception | None = None  # why it did not
@@ -51,9 +54,8 @@ def download(name: str, revision: str | None, *, weights: bool) -> Path:
     try:
         with disable_progress_bars():
             _download_files(name, snapshot, _top_level(snapshot, SMALL_FILES) + templates)
-        if weights:
-            whole = (snapshot.folder / "model.safetensors").exists()  # some repositories have shards as well
-            _download_files(name, snapshot, [] if whole else _top_level(snapshot, WEIGHTS))
+        if weights and not (snapshot.folder / "model.safetensors").exists():  # some repositories have shards as well
+            _download_files(name, snapshot, _top_level(snapshot, WEIGHTS))
     except Exception as error:  # the client's errors share no base
         raise InputError(f"model.name: {name} could not be downloaded: {_explain(error, name)}") from None
     if weights:
@@ -62,11 +64,16 @@ def download(name: str, revision: str | None, *, weights: bool) -> Path:
 
 
 def _top_level(snapshot: _Snapshot, patterns: list[str]) -> list[str]:
+    """Return the repository's files that match a pattern and are in no sub-folder."""
     return list(filter_repo_objects(snapshot.files, allow_patterns=patterns, ignore_patterns="*/*"))
 
 
 def _download_files(name: str, snapshot: _Snapshot, files: list[str]) -> None:
-    """File by file: where a mirror cannot list a commit, `snapshot_download` takes a half-filled cache for whole."""
+    """Download the files of the snapshot's commit.
+
+    `snapshot_download` lists the repository by commit, which some mirrors answer only for a branch. With those it
+    fails on an empty cache, and returns a half-filled one as if it were whole.
+    """
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda file: hf_hub_download(name, file, revision=snapshot.folder.name), files))
 
@@ -82,6 +89,7 @@ def _download_licences(name: str, snapshot: _Snapshot) -> None:
 
 @functools.cache
 def _snapshot(name: str, revision: str | None) -> _Snapshot:
+    """List a revision's files on the hub or, if the hub does not answer, find its folder in the cache."""
     try:
         # This fails at once without a network; the next call would try again and again.
         model_info(name, revision=revision, timeout=TIMEOUT)
@@ -97,6 +105,7 @@ def _snapshot(name: str, revision: str | None) -> _Snapshot:
 
 
 def _cached_snapshot(name: str, revision: str | None, failure: Exception) -> _Snapshot:
+    """Return the revision's folder in the cache, or raise an error that explains the hub's `failure`."""
     for config in CONFIGS:
         path = try_to_load_from_cache(name, config, revision=revision)
         if isinstance(path, str):
@@ -121,7 +130,7 @@ def _lacks_weights(folder: Path) -> bool:
 
 
 def _is_refusal(error: BaseException | None) -> bool:
-    """The hub answers alike for a model that is private and one that does not exist; mirrors use any of these."""
+    """Return whether the hub denied the model. It answers alike for a private one and one that does not exist."""
     return isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import transformers
 from transformers import AutoTokenizer, GenerationConfig
 
 from treadle.hub.config import llada2_config, needs_remote_code
@@ -28,6 +29,7 @@ def read_diffusion(folder: Path) -> dict[str, Any] | None:
 
 
 def read_media(folder: Path) -> MediaSettings:
+    """Return the media limits that an export was trained with, or the defaults for any other model."""
     try:
         return MediaSettings.model_validate(read_object(folder / MEDIA))
     except ValueError as error:
@@ -35,15 +37,18 @@ def read_media(folder: Path) -> MediaSettings:
 
 
 def read_generation_config(folder: Path, config: Any) -> Any:
+    """Return the folder's generation config, or the one that the model's config implies."""
     if (folder / "generation_config.json").is_file():
         return GenerationConfig.from_pretrained(folder)
     return GenerationConfig.from_model_config(config)
 
 
 def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    known = {"config": config} if (config := llada2_config(folder)) else {}
+    """Load the folder's tokenizer, with its processor's chat template if it has one."""
+    config = llada2_config(folder)
+    options = {"config": config} if config else {}
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **known)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
     except Exception as error:  # the tokenizers library raises plain Exception
         if "trust_remote_code" in str(error):
             raise needs_remote_code(f"the tokenizer in {folder}") from None
@@ -72,18 +77,22 @@ def _if_cached(folder: Path) -> str:
 
 
 def read_processor(folder: Path, trust_remote_code: bool, changes: dict[str, Any]) -> Any:
-    import transformers
-
+    """Load the folder's processor. `changes` override its saved settings."""
     options = {"trust_remote_code": trust_remote_code, **changes}
     try:
         if importlib.util.find_spec("torchvision"):
             return transformers.AutoProcessor.from_pretrained(folder, **options)
-        # Only its part for video needs torchvision, so images and sound do without.
-        files = sorted(folder.glob("*process*_config.json"))
-        name = next(filter(None, (read_object(file).get("processor_class") for file in files)))
-        unchecked = {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__}
-        lenient: Any = type(name, (getattr(transformers, name),), unchecked)
-        absent = {"video_processor": SimpleNamespace()} if "video_processor" in lenient.get_attributes() else {}
-        return lenient.from_pretrained(folder, **absent, **options)
-    except Exception as error:  # four kinds of part, each with its own
+        return _processor_without_video(folder, options)
+    except Exception as error:  # each part of a processor raises its own kinds
         raise InputError(f"model.name: cannot load the processor in {folder}: {first_line(error)}") from None
+
+
+def _processor_without_video(folder: Path, options: dict[str, Any]) -> Any:
+    """Load a processor with a placeholder for its video part, which is the only part that needs torchvision."""
+    configs = [read_object(file) for file in sorted(folder.glob("*process*_config.json"))]
+    name = next(config["processor_class"] for config in configs if config.get("processor_class"))
+    without_checks = {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__}
+    processor_class: Any = type(name, (getattr(transformers, name),), without_checks)
+    if "video_processor" in processor_class.get_attributes():
+        options = options | {"video_processor": SimpleNamespace()}
+    return processor_class.from_pretrained(folder, **options)

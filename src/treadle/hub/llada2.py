@@ -1,4 +1,4 @@
-"""LLaDA2's config as that of stock GLM-4 MoE, which computes the same function under another attention mask."""
+"""Translates LLaDA2's config to stock GLM-4 MoE's, which computes the same function under another attention mask."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from transformers import Glm4MoeConfig
 from treadle.runtime.errors import InputError
 
 TYPES = {"per-expert": "llada2_moe", "merged": "llada2_moe_veomni"}  # by the layout of the experts
-SAME = [
+SAME_NAMES = [
     *("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size"),
     *("intermediate_size", "moe_intermediate_size", "num_experts_per_tok", "n_group", "topk_group"),
     *("routed_scaling_factor", "first_k_dense_replace", "rms_norm_eps", "max_position_embeddings"),
@@ -25,22 +25,27 @@ FIXED = {
 
 def translate(given: dict[str, Any], where: str) -> Any:
     """Return the stock config for LLaDA2's JSON. Errors start with `where`."""
-    if missing := [name for name in [*SAME, *RENAMED, "rope_theta"] if given.get(name) is None]:
+    missing = [name for name in [*SAME_NAMES, *RENAMED, "rope_theta"] if given.get(name) is None]
+    if missing:
         raise InputError(f"{where} has no {missing[0]}")
-    size = given.get("head_dim") or given["hidden_size"] // given["num_attention_heads"]
-    factor = given.get("partial_rotary_factor", 0.5)
-    for name, value in {**FIXED, "rotary_dim": int(size * factor)}.items():
+    head_dim = given.get("head_dim") or given["hidden_size"] // given["num_attention_heads"]
+    rotary_share = given.get("partial_rotary_factor", 0.5)
+    for name, value in {**FIXED, "rotary_dim": int(head_dim * rotary_share)}.items():
         if given.get(name, value) != value:
             raise InputError(f"{where} has {name}: {given[name]!r}, and only {value!r} is supported")
     return Glm4MoeConfig(
-        **{name: given[name] for name in [*SAME, *OPTIONAL] if name in given},
+        **{name: given[name] for name in [*SAME_NAMES, *OPTIONAL] if name in given},
         **{ours: given[theirs] for theirs, ours in RENAMED.items()},
-        head_dim=size,
+        head_dim=head_dim,
         attention_bias=given.get("use_qkv_bias", False),
         tie_word_embeddings=given.get("tie_word_embeddings", False),
         norm_topk_prob=given.get("norm_topk_prob", True) and given["num_experts_per_tok"] > 1,
-        rope_parameters={"rope_type": "default", "rope_theta": given["rope_theta"], "partial_rotary_factor": factor},
-        partial_rotary_factor=factor,
+        rope_parameters={
+            "rope_type": "default",
+            "rope_theta": given["rope_theta"],
+            "partial_rotary_factor": rotary_share,
+        },
+        partial_rotary_factor=rotary_share,
         use_qk_norm=True,  # always, whatever its config says
         num_mtp_layers=0,
         from_llada2=True,

@@ -1,4 +1,4 @@
-"""Checking `model.config`, and writing it into the JSON of a model's config.
+"""Checks `model.config`, and writes it into the JSON of a model's config.
 
 transformers stores any key that it is given and ignores most, so a misspelt one would silently change nothing.
 """
@@ -16,7 +16,7 @@ from treadle.hub.llada2 import is_llada2
 from treadle.runtime.errors import InputError
 
 KEY = "model.config"
-FIXED = {
+PROTECTED = {
     **dict.fromkeys(["model_type", "architectures", "auto_map"], "name another model in model.name"),
     **dict.fromkeys(["dtype", "torch_dtype"], "set train.precision or output.dtype"),
     **dict.fromkeys(["attn_implementation", "_attn_implementation"], "set kernels.attention"),
@@ -29,7 +29,7 @@ ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_fa
 ROPE_BASICS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved", "interleaved")
 # Those that transformers reads and does not declare, each with a value of its type.
 ROPE_EXTRAS = {"mscale": 1.0, "mscale_all_dim": 1.0, "truncate": True}
-KINDS = {bool: "true or false", int: "a number", float: "a number", str: "text"}
+TYPE_NAMES = {bool: "true or false", int: "a number", float: "a number", str: "text"}
 
 
 def overridden(stored: Mapping[str, Any], config: Any, overrides: Mapping[str, Any], path: str = KEY) -> dict[str, Any]:
@@ -38,13 +38,13 @@ def overridden(stored: Mapping[str, Any], config: Any, overrides: Mapping[str, A
     rope = getattr(config, "rope_parameters", None)
     for key, value in _nested(config, overrides).items():
         where = f"{path}.{key}"
-        if key in FIXED:
-            raise InputError(f"{where} cannot be overridden; {FIXED[key]}")
+        if key in PROTECTED:
+            raise InputError(f"{where} cannot be overridden; {PROTECTED[key]}")
         if is_llada2(config):
             _check_known(key, stored, where)
-            changed[key] = _typed(value, stored[key], where)
+            changed[key] = _check_type(value, stored[key], where)
         elif isinstance(getattr(config, key, None), PreTrainedConfig):
-            inner = _mapping(value, where)
+            inner = _check_mapping(value, where)
             changed[key] = overridden(_stored_part(changed, config, key), getattr(config, key), inner, where)
         elif key in ROPE_KEYS and rope:
             rope = _changed_rope(rope, key, value, path)
@@ -52,7 +52,7 @@ def overridden(stored: Mapping[str, Any], config: Any, overrides: Mapping[str, A
         else:
             _check_known(key, _keys(config), where)
             name = config.attribute_map.get(key, key)
-            changed[name] = _typed(value, getattr(config, name, None), where)
+            changed[name] = _check_type(value, getattr(config, name, None), where)
             if key in changed:  # stored under both spellings
                 changed[key] = changed[name]
     return changed
@@ -64,7 +64,7 @@ def check_in_effect(config: Any, overrides: Mapping[str, Any], path: str = KEY) 
         found = getattr(config, key, None)
         if isinstance(found, PreTrainedConfig):
             check_in_effect(found, value, f"{path}.{key}")
-        elif key not in ROPE_KEYS and type(value) in KINDS and found != value:
+        elif key not in ROPE_KEYS and type(value) in TYPE_NAMES and found != value:
             switch = f"; set {path}.use_{key}: true as well" if hasattr(config, f"use_{key}") else "; remove it"
             raise InputError(f"{path}.{key} has no effect: {type(config).__name__} makes it {found}{switch}")
 
@@ -79,11 +79,11 @@ def _nested(config: Any, overrides: Mapping[str, Any]) -> Mapping[str, Any]:
     if part is None:
         return overrides
     only_outside = _keys(config) - _keys(getattr(config, part)) - set(ROPE_KEYS)
-    own = {*type(config).__dataclass_fields__, *only_outside, *FIXED, part}
-    kept = {key: value for key, value in overrides.items() if key in own}
-    moved = {key: value for key, value in overrides.items() if key not in own}
+    outer_keys = {*type(config).__dataclass_fields__, *only_outside, *PROTECTED, part}
+    kept = {key: value for key, value in overrides.items() if key in outer_keys}
+    moved = {key: value for key, value in overrides.items() if key not in outer_keys}
     if moved:
-        kept[part] = {**moved, **_mapping(kept.get(part, {}), f"{KEY}.{part}")}
+        kept[part] = {**moved, **_check_mapping(kept.get(part, {}), f"{KEY}.{part}")}
     return kept
 
 
@@ -99,16 +99,16 @@ def _check_known(key: str, known: Collection[str], where: str) -> None:
         raise InputError(f"{where}: the model's config has no such key; {advice}")
 
 
-def _typed(value: Any, present: Any, where: str) -> Any:
+def _check_type(value: Any, current: Any, where: str) -> Any:
     """Return the value, if it is of the same kind as the one that it replaces. transformers checks the finer types."""
-    wanted = KINDS.get(type(present))
-    given = KINDS.get(type(value))
+    wanted = TYPE_NAMES.get(type(current))
+    given = TYPE_NAMES.get(type(value))
     if wanted and given and wanted != given:
         raise InputError(f"{where}: should be {wanted}, not {json.dumps(value)}")
-    return float(value) if isinstance(present, float) and isinstance(value, int) else value
+    return float(value) if isinstance(current, float) and isinstance(value, int) else value
 
 
-def _mapping(value: Any, where: str) -> Mapping[str, Any]:
+def _check_mapping(value: Any, where: str) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise InputError(f"{where}: should be a mapping of keys, not {json.dumps(value)}")
     return value
@@ -128,7 +128,7 @@ def _changed_rope(rope: Mapping[str, Any], key: str, value: Any, path: str) -> d
         given: Mapping[str, Any] = {key: value}
     else:
         where = f"{path}.{key}"
-        given = {"rope_type": "default"} if value is None else _mapping(value, where)
+        given = {"rope_type": "default"} if value is None else _check_mapping(value, where)
     if not _is_per_layer_type(rope):
         return _merged_rope(rope, given, where)
 
@@ -140,7 +140,7 @@ def _changed_rope(rope: Mapping[str, Any], key: str, value: Any, path: str) -> d
                 f"{inside}: this model has RoPE parameters for each type of layer; "
                 f"set them in {path}.rope_parameters, under {' or '.join(rope)}"
             )
-        changed[layer_type] = _merged_rope(rope[layer_type] or {}, _mapping(inner, inside), inside)
+        changed[layer_type] = _merged_rope(rope[layer_type] or {}, _check_mapping(inner, inside), inside)
     return changed
 
 
@@ -155,26 +155,26 @@ def _with_rope(stored: Mapping[str, Any], rope: Mapping[str, Any]) -> dict[str, 
     return {**rest, **outside, "rope_scaling": None if scaling == {"rope_type": "default"} else scaling}
 
 
-def _merged_rope(present: Mapping[str, Any], given: Mapping[str, Any], where: str) -> dict[str, Any]:
+def _merged_rope(current: Mapping[str, Any], given: Mapping[str, Any], where: str) -> dict[str, Any]:
     """Return the RoPE parameters after a change. A new type of scaling drops the old type's parameters."""
     given = {"rope_type" if name == "type" else name: value for name, value in given.items()}
-    examples = dict(present) | _rope_examples()
+    examples = dict(current) | _rope_examples()
     for name, value in given.items():
         _check_known(name, examples, f"{where}.{name}")
-        if type(examples[name]) in KINDS and type(value) not in KINDS:
-            raise InputError(f"{where}.{name}: should be {KINDS[type(examples[name])]}, not {json.dumps(value)}")
-    changes = {name: _typed(value, examples[name], f"{where}.{name}") for name, value in given.items()}
+        if type(examples[name]) in TYPE_NAMES and type(value) not in TYPE_NAMES:
+            raise InputError(f"{where}.{name}: should be {TYPE_NAMES[type(examples[name])]}, not {json.dumps(value)}")
+    changes = {name: _check_type(value, examples[name], f"{where}.{name}") for name, value in given.items()}
 
-    old_type = present.get("rope_type", "default")
+    old_type = current.get("rope_type", "default")
     new_type = changes.get("rope_type", old_type)
     if new_type not in (old_type, "default", *ROPE_INIT_FUNCTIONS):
         raise InputError(f"{where}.rope_type: should be one of default, {', '.join(ROPE_INIT_FUNCTIONS)}")
-    idle = [name for name in changes if name not in (*ROPE_BASICS, "rope_type")]
-    if new_type == "default" and idle:
-        raise InputError(f"{where}.{idle[0]} has no effect without a rope_type, such as linear or yarn")
+    scaling_keys = [name for name in changes if name not in (*ROPE_BASICS, "rope_type")]
+    if new_type == "default" and scaling_keys:
+        raise InputError(f"{where}.{scaling_keys[0]} has no effect without a rope_type, such as linear or yarn")
     if new_type != old_type:
-        present = {name: value for name, value in present.items() if name in ROPE_BASICS}
-    return {**present, **changes}
+        current = {name: value for name, value in current.items() if name in ROPE_BASICS}
+    return {**current, **changes}
 
 
 def _rope_examples() -> dict[str, Any]:

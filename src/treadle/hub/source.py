@@ -1,4 +1,4 @@
-"""Where a model's files come from: a folder, the hub, or a seed."""
+"""Finds a model's files: in a local folder, on the hub, or made with random weights from a seed."""
 
 import difflib
 import fcntl
@@ -77,12 +77,12 @@ def _random_model(small_files: Path, model: ModelSettings) -> Path:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not folder.is_dir():
                 torch.default_generator.manual_seed(model.init_seed or 0)
-                made = auto_class(config).from_config(
+                random_model = auto_class(config).from_config(
                     config, dtype=torch.float32, trust_remote_code=model.trust_remote_code
                 )
                 partial = folder.with_suffix(".partial")
                 shutil.rmtree(partial, ignore_errors=True)
-                made.save_pretrained(partial)
+                random_model.save_pretrained(partial)
                 partial.rename(folder)
     except (OSError, ValueError) as error:
         raise InputError(f"model.init_seed: cannot make the model in {folder}: {first_line(error)}") from None

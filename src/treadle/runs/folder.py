@@ -22,6 +22,7 @@ from treadle.runs.checkpoint import Checkpoint
 from treadle.runs.checkpoint_files import saved_steps
 from treadle.runs.ownership import PRIVATE, REPORT, NotOurs, OwnFiles, flush, write_private
 from treadle.runtime.errors import InputError
+from treadle.runtime.file_names import ADAPTER_CONFIG
 
 HEADER = "# Written by treadle: every setting of this run.\n"
 RECIPE = "recipe.yaml"
@@ -35,7 +36,7 @@ OVERVIEW = "report.json"  # what the report shows beyond the logs
 RESERVED = (RECIPE, METRICS, COMPLETIONS, "checkpoints", "tokenizer", "model", "exports", REPORT, OVERVIEW)
 # What transformers' Trainer, TRL, LLaMA-Factory, axolotl, VeOmni and verl leave in their output folder.
 OTHER_TRAINERS = (
-    "adapter_config.json",
+    ADAPTER_CONFIG,
     "adapter_model.*",
     "model.safetensors*",
     "model-*-of-*.safetensors",

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle.runs.checkpoint_files import STATE, saved_steps
-from treadle.runs.ownership import ANY_CONTENTS, CARD, PRIVATE, STAMP, OwnFiles, files_under, fingerprint
+from treadle.runs.ownership import ANY_CONTENTS, CARD, PRIVATE, OwnFiles, files_under, fingerprint
+from treadle.runtime.file_names import EXPORT_STAMP
 
 # The keys whose default has changed since. A run goes on with the values that it recorded.
 CHANGED_DEFAULTS = (
@@ -107,7 +108,7 @@ def _is_edited(path: Path, folder: Path, tokenizer: Path) -> bool:
     """Return whether the user has changed or added a file since its export was written."""
     if (original := tokenizer / path.relative_to(folder)).is_file():
         return not filecmp.cmp(path, original, shallow=False)
-    if not (folder / STAMP).is_file() or WEIGHTS.fullmatch(path.name):
+    if not (folder / EXPORT_STAMP).is_file() or WEIGHTS.fullmatch(path.name):
         return False
     # The stamp was written last. A plain copy of the folder gives new times, in any order, but close together.
     written = max(file.stat().st_mtime for file in folder.iterdir() if WEIGHTS.fullmatch(file.name))
@@ -117,7 +118,7 @@ def _is_edited(path: Path, folder: Path, tokenizer: Path) -> bool:
 
 def _has_our_name(path: Path, folder: Path) -> bool:
     if path == folder / CARD:
-        return (folder / STAMP).is_file()
+        return (folder / EXPORT_STAMP).is_file()
     if path.parent == folder / "additional_chat_templates":
         return path.suffix == ".jinja"
     return path.parent == folder and bool(MODEL_FILE.fullmatch(path.name))

@@ -14,13 +14,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from treadle.runtime.file_names import ADAPTER_CONFIG, EXPORT_STAMP
+
 PRIVATE = ".treadle"
-STAMP = "treadle.json"  # the last file of an export, so one that has it is whole
 CARD = "README.md"  # where the user has written their own, it stays in place of ours
 # A loader would prefer one of these to the files of an export that lacks it.
 SHADOWING = (
     "config.json",
-    "adapter_config.json",
+    ADAPTER_CONFIG,
     "adapter_model.safetensors",
     "model.safetensors",
     "model.safetensors.index.json",
@@ -128,7 +129,7 @@ def staging_folder(out: Path) -> Iterator[Path]:
 
 def move_in(staging: Path, out: Path) -> None:
     """Move the staged files into `out`, with an export's stamp last. A file that is there already stays."""
-    staged = sorted(files_under(staging), key=lambda path: path.name == STAMP)
+    staged = sorted(files_under(staging), key=lambda path: path.name == EXPORT_STAMP)
     for path in staged:
         flush(path)
     if not os.path.lexists(out):
@@ -208,7 +209,7 @@ class OwnFiles:
 
     def remove(self, paths: Sequence[Path]) -> None:
         """Delete those of these files that are ours, and the folders that this empties. A stamp goes first."""
-        for path in sorted(paths, key=lambda path: path.name != STAMP):
+        for path in sorted(paths, key=lambda path: path.name != EXPORT_STAMP):
             if not self.owns(path):
                 continue
             path.unlink()
@@ -245,4 +246,4 @@ class OwnFiles:
 
 def _unchanged(path: Path, new_mark: str | None) -> bool:
     """Whether an old file can stay, for whoever is reading it. Weights never do: only part of them is compared."""
-    return path.name != STAMP and path.suffix != ".safetensors" and fingerprint(path) == new_mark
+    return path.name != EXPORT_STAMP and path.suffix != ".safetensors" and fingerprint(path) == new_mark

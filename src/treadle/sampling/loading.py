@@ -17,8 +17,8 @@ from treadle.parallel import devices
 from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.errors import InputError
 from treadle.runtime.extras import import_bitsandbytes
+from treadle.runtime.file_names import ADAPTER_CONFIG, EXPORT_STAMP
 
-ADAPTER = "adapter_config.json"
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 
 
@@ -38,7 +38,7 @@ class LoadedModel:
 
 def load_model(folder: Path, trust_remote_code: bool, device: torch.device, precision: str) -> LoadedModel:
     """Load the model or adapter in a folder. `precision` is one of `PRECISIONS`."""
-    adapter = hub.read_object(folder / ADAPTER)
+    adapter = hub.read_object(folder / ADAPTER_CONFIG)
     base = _base_settings(folder, adapter, trust_remote_code)
     source = SourceModel.open(base)
     tokenizer_folder = folder if (folder / "tokenizer_config.json").is_file() else hub.fetch(base, weights=False)
@@ -67,17 +67,17 @@ def load_model(folder: Path, trust_remote_code: bool, device: torch.device, prec
 def _base_settings(folder: Path, adapter: dict[str, Any], trust_remote_code: bool) -> ModelSettings:
     """Return the model whose weights are loaded: the folder itself, or an adapter's base as it was in training."""
     # A format-1 run ignored every extra tensor, and its exports have no record of their prompting.
-    is_format_1 = (folder / "treadle.json").is_file() and not (folder / hub.PROMPTING).is_file()
+    is_format_1 = (folder / EXPORT_STAMP).is_file() and not (folder / hub.PROMPTING).is_file()
     extra_tensors = ("*",) if is_format_1 else allowed_by(folder)
     if not adapter:
         return ModelSettings(name=str(folder), trust_remote_code=trust_remote_code, extra_tensors=extra_tensors)
     base = adapter.get("base_model_name_or_path")
     if not base:
-        raise InputError(f"{folder / ADAPTER} names no base model; set its base_model_name_or_path")
+        raise InputError(f"{folder / ADAPTER_CONFIG} names no base model; set its base_model_name_or_path")
     if Path(base).is_absolute() and not Path(base).exists():
         raise InputError(
             f"{folder} is an adapter for {base}, and there is no such folder. If it has moved, ask the result of "
-            f"`treadle export RUN --model PLACE --out DIR`, or set base_model_name_or_path in a copy's {ADAPTER}"
+            f"`treadle export RUN --model PLACE --out DIR`, or set base_model_name_or_path in a copy's {ADAPTER_CONFIG}"
         )
     return ModelSettings(
         name=base,
@@ -90,7 +90,7 @@ def _base_settings(folder: Path, adapter: dict[str, Any], trust_remote_code: boo
 
 def _compute_dtype(precision: str, device: torch.device, folder: Path, source: SourceModel) -> torch.dtype:
     """Return the dtype to compute in. `auto` keeps an fp32 export in fp32, as 16 bits could round its training away."""
-    exported = (folder / "treadle.json").is_file() and (folder / "config.json").is_file()
+    exported = (folder / EXPORT_STAMP).is_file() and (folder / "config.json").is_file()
     fits = 4 * source.size < 0.75 * devices.memory(device, 1)  # the rest is for the KV cache
     if precision == "auto" and exported and source.config.dtype == torch.float32 and fits:
         return torch.float32

@@ -13,9 +13,10 @@ from treadle.runs.checkpoint import Checkpoint, Damaged
 from treadle.runs.checkpoint_files import saved_steps
 from treadle.runs.folder import Metrics, RunFolder
 from treadle.runs.held_out import HeldOutSet, SetHistory, forget_evaluations
-from treadle.runs.ownership import SHADOWING, STAMP, NotOurs, staging_folder
+from treadle.runs.ownership import SHADOWING, NotOurs, staging_folder
 from treadle.runs.resume import OTHER_WAYS, check_resumable, check_settings, latest_whole, way_on
 from treadle.runtime.errors import InputError, TreadleError, first_line
+from treadle.runtime.file_names import EXPORT_STAMP
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.inputs.tokenizer_files import save_tokenizer
 from treadle.training.job import Job
@@ -88,7 +89,7 @@ def open_run(job: Job, mesh: Mesh, display: Display, stack: ExitStack) -> Opened
     if overwrites:
         data_files = {rows.key: list(rows.digests) for rows in (inputs.data.train, inputs.data.held_out) if rows}
         mesh.on_rank0(lambda: overwrite.check(folder, recipe, data_files))
-    elif checkpoint is None and any((folder.model / name).exists() for name in (STAMP, *SHADOWING)):
+    elif checkpoint is None and any((folder.model / name).exists() for name in (EXPORT_STAMP, *SHADOWING)):
         raise InputError(f"output.dir: {folder.path} has a model but no checkpoint to go on from; {OTHER_WAYS}")
 
     done = checkpoint.state.step if checkpoint else 0

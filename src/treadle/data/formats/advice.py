@@ -27,10 +27,10 @@ def transform(row):
 
 # A stream resumes in the middle of a file, so this may not rely on having seen the earlier rows.
 FROM_TREE = """\
-from treadle.data.readers.reader import Reader
+import treadle
 
 FILES = [{path}]  # every file that is trained or evaluated on
-ROWS = {{row.get({own}): row for file in FILES for _, row in Reader(file) if isinstance(row, dict)}}
+ROWS = {{row.get({own}): row for file in FILES for row in treadle.read_rows(file)}}
 
 def conversation(row):
     role = "assistant" if row["role"] == "assistant" else "user"

@@ -1,20 +1,22 @@
-"""Fetching an image, a video or a sound from its address."""
+"""Downloads an image, a video or a sound from its URL."""
 
-import http.client
+import functools
 import socket
 import ssl
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from treadle.data.rows import BadRow, printable
-from treadle.runtime.errors import first_line
+import httpx2
 
-PATIENCE = 30  # seconds of a server's silence
+from treadle.data.rows import BadRow
+from treadle.runtime.errors import first_line
+from treadle.runtime.terminal import printable
+
+TIMEOUT = 30  # seconds of a server's silence
 WAITS = (0.25, 1, 3)  # seconds before each further attempt
-PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
+TRANSIENT_STATUSES = {408, 425, 429, 500, 502, 503, 504}
+TRANSIENT_ERRORS = (httpx2.TimeoutException, httpx2.NetworkError, httpx2.RemoteProtocolError, httpx2.ProxyError)
 
 
 def is_address(value: str) -> bool:
@@ -22,19 +24,19 @@ def is_address(value: str) -> bool:
 
 
 def download(url: str, most: int) -> bytes:
-    """Return the body, or its first `most` + 1 bytes if it is longer. A failure that may pass is tried again."""
+    """Return the body, or its first `most` + 1 bytes if it is longer. A transient failure is retried."""
     remaining = list(WAITS)
     while True:
         try:
             return _get(url, most)
-        except Exception as error:  # sockets, TLS and HTTP each have their own
-            if not remaining or not _may_pass(error):
-                raise BadRow(f"{printable(url[:300])} cannot be fetched: {printable(_explained(error))}") from None
-            time.sleep(max(remaining.pop(0), _asked_wait(error)))
+        except Exception as error:  # a malformed URL raises more than httpx2's own errors
+            if not remaining or not _is_transient(error):
+                raise BadRow(f"{printable(url[:300])} cannot be fetched: {printable(_describe(error))}") from None
+            time.sleep(max(remaining.pop(0), _retry_after(error)))
 
 
 def any_answers(urls: Iterable[str]) -> bool:
-    """Tell whether any of these addresses, all of which have failed before, gives its first byte now."""
+    """Return whether any of these addresses, all of which have failed before, gives its first byte now."""
 
     def answers(url: str) -> bool:
         try:
@@ -50,29 +52,46 @@ def any_answers(urls: Iterable[str]) -> bool:
 
 
 def _get(url: str, most: int) -> bytes:
-    with urllib.request.urlopen(url, timeout=PATIENCE) as answer:
-        content: bytes = answer.read(most + 1)
-        if answer.length and len(content) <= most:  # http.client checks the length only in a read without a limit
-            raise http.client.IncompleteRead(content, answer.length)
-    return content
+    headers = {"Accept-Encoding": "identity"}  # a compressed body could unpack to any size
+    body = bytearray()
+    with httpx2.stream("GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT, verify=_tls()) as response:
+        response.raise_for_status()
+        for chunk in response.iter_raw():
+            body += chunk
+            if len(body) > most:
+                break
+    return bytes(body[: most + 1])
 
 
-def _may_pass(error: Exception) -> bool:
-    if isinstance(error, urllib.error.HTTPError):
-        return error.code in PASSING_STATUSES
-    cause = error.reason if isinstance(error, urllib.error.URLError) else error
-    if isinstance(cause, socket.gaierror):
-        return cause.errno == socket.EAI_AGAIN
-    if isinstance(cause, ssl.SSLCertVerificationError | http.client.InvalidURL):
-        return False
-    return isinstance(cause, OSError | http.client.HTTPException)
+@functools.cache
+def _tls() -> ssl.SSLContext:
+    """Load the trusted certificates once, since that can take longer than a download."""
+    return httpx2.create_ssl_context()
 
 
-def _asked_wait(error: Exception) -> int:
-    """Return the seconds in a Retry-After header, within reason."""
-    seconds = error.headers.get("Retry-After", "") if isinstance(error, urllib.error.HTTPError) else ""
-    return min(int(seconds), PATIENCE) if seconds.isdecimal() else 0
+def _is_transient(error: Exception) -> bool:
+    """Return whether another attempt may succeed. It will not for an unknown host or a bad certificate."""
+    if isinstance(error, httpx2.HTTPStatusError):
+        return error.response.status_code in TRANSIENT_STATUSES
+    cause: BaseException = error
+    while inner := cause.__cause__ or cause.__context__:
+        cause = inner
+        if isinstance(cause, socket.gaierror):
+            return cause.errno == socket.EAI_AGAIN
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return False
+    return isinstance(error, TRANSIENT_ERRORS)
 
 
-def _explained(error: Exception) -> str:
-    return "the download was cut short" if isinstance(error, http.client.IncompleteRead) else first_line(error)
+def _retry_after(error: Exception) -> int:
+    """Return the seconds in a Retry-After header, up to the time-out."""
+    seconds = error.response.headers.get("Retry-After", "") if isinstance(error, httpx2.HTTPStatusError) else ""
+    return min(int(seconds), TIMEOUT) if seconds.isdecimal() else 0
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, httpx2.HTTPStatusError):
+        return f"HTTP Error {error.response.status_code}: {error.response.reason_phrase}"
+    if isinstance(error, httpx2.RemoteProtocolError):
+        return f"the download was cut short ({first_line(error)})"
+    return first_line(error)

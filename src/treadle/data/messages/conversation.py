@@ -1,4 +1,4 @@
-"""The one form that every chat row takes, and how messages in OpenAI's layout are read into it."""
+"""`Conversation`, the form that every chat row takes, and the reading of messages and tools into it."""
 
 import re
 from dataclasses import dataclass, replace
@@ -21,6 +21,8 @@ ANSWER_KEYS = ("function_call", "tool_calls", *REASONING_KEYS)
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """The assistant's call of a function."""
+
     id: str
     name: str
     arguments: dict[str, Any]
@@ -28,6 +30,8 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """One turn of a conversation. `weight` scales its tokens' loss, and `stretches` override that for parts of it."""
+
     role: str
     content: str
     weight: float = 0
@@ -40,14 +44,18 @@ class Message:
 
     @property
     def supervised(self) -> bool:
+        """Whether any of its text counts in the loss."""
         return bool(self.weight) or any(weight for _, _, weight in self.stretches)
 
     def as_context(self) -> "Message":
+        """Return the message with none of its text supervised."""
         return replace(self, weight=0, stretches=())
 
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
+    """The messages of a row, and the tools that the assistant may call."""
+
     messages: tuple[Message, ...]
     tools: tuple[dict[str, Any], ...] = ()
 
@@ -65,7 +73,8 @@ def read_messages(value: Any, column: str) -> list[Message]:
     try:
         turns: list[tuple[int, Row]] = []  # each with its number in the file's list
         for number, item in enumerate(items, 1):
-            for turn in [item] if _plain(item) else standard_messages(item):
+            pieces = [item] if _plain_message(item) else standard_messages(item)
+            for turn in pieces:
                 if turns and belongs_with(turns[-1][1], turn):
                     turn = joined(turns.pop()[1], turn)
                 turns.append((number, turn))
@@ -94,10 +103,14 @@ def read_history(value: Any) -> list[Message]:
         return read_messages(history, "history")
     if not all(isinstance(turns, list) and len(turns) == 2 for turns in history):
         raise BadRow(f"history should be a list of [user, assistant], not {brief(history)}")
-    return [message for turns in history for message in exchange(*(text_of(text, "history") for text in turns))]
+    messages = []
+    for user, reply in history:
+        messages += exchange(text_of(user, "history"), text_of(reply, "history"))
+    return messages
 
 
 def exchange(user: str, reply: str) -> list[Message]:
+    """Return a user's message and a supervised reply."""
     return [Message("user", user), Message("assistant", reply, 1)]
 
 
@@ -113,7 +126,8 @@ def with_usual_keys(row: Row, keys: MessageKeys) -> Row:
         if (role := role_of(item)) is None:
             return item
         others = {key: value for key, value in item.items() if key not in names}
-        return others | {names[key]: item[key] for key in names.keys() & item} | {"role": keys.roles.get(role, role)}
+        renamed = {names[key]: item[key] for key in names.keys() & item}
+        return others | renamed | {"role": keys.roles.get(role, role)}
 
     def column(value: Any) -> Any:
         items = parsed_list(value)
@@ -137,7 +151,7 @@ def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
     return tuple(tools)
 
 
-def _plain(item: Any) -> Message | None:
+def _plain_message(item: Any) -> Message | None:
     """Read a message that has only a usual role and text. Most are such, and this takes a tenth of the time."""
     if not isinstance(item, dict) or len(item) != 2:
         return None
@@ -150,15 +164,15 @@ def _plain(item: Any) -> Message | None:
 
 def _message(item: Row, number: int, unanswered: list[ToolCall]) -> Message:
     """Read one message. `unanswered` holds the last answer's calls that have no result yet, and is kept up to date."""
-    if message := _plain(item):
+    if message := _plain_message(item):
         if message.role == "assistant":
             unanswered.clear()
         return message
     role = _checked_role(item)
     name = None if item.get("name") is None else text_of(item["name"], "name")
     value = first(item, "content", "value")
-    wordless = value is None and any(map(item.get, ANSWER_KEYS))
-    content = read_content("" if wordless else value, first(item, *DETAIL_KEYS))
+    has_no_text = value is None and any(map(item.get, ANSWER_KEYS))
+    content = read_content("" if has_no_text else value, first(item, *DETAIL_KEYS))
     if role in ("assistant", CALLER):
         message = _answer(item, content, role == CALLER, number)
         unanswered[:] = message.calls
@@ -167,7 +181,8 @@ def _message(item: Row, number: int, unanswered: list[ToolCall]) -> Message:
     if content.reasoning or content.calls:
         raise BadRow(f"reasoning and calls are not supported in a message of role {role}; give them to the assistant")
     call_id = None if item.get("tool_call_id") is None else str(item["tool_call_id"])
-    if role == "tool" and (candidates := [call for call in unanswered if call_id in (None, call.id)]):
+    candidates = [call for call in unanswered if call_id in (None, call.id)]
+    if role == "tool" and candidates:
         call = next((call for call in candidates if call.name == name), candidates[0])
         unanswered.remove(call)
         name = name or call.name
@@ -188,28 +203,32 @@ def _checked_role(item: Row) -> str:
     spelling = first(item, "role", "from")
     if not isinstance(spelling, str):
         raise BadRow("role is missing; if another key holds it, set keys: {role: KEY} beside the path in data.train")
-    if (role := ROLES.get(spelling.strip().lower())) is None:
+    role = ROLES.get(spelling.strip().lower())
+    if role is None:
         raise BadRow(
             f"unknown role {brief(spelling)}; use system, user, assistant or tool, or say which it is beside the path "
             f"in data.train, as in keys: {{roles: {{{brief(spelling)}: assistant}}}}"
         )
     if UNFINISHED in item:
         raise BadRow("it is reasoning or a preamble, and no answer follows it; add one on the channel final")
-    if key := next((key for key in MEDIA_KEYS if item.get(key)), None):
-        raise BadRow(f"{key} is not supported as a message's key; give media as parts of its content; {TRANSFORM}")
-    if role not in ("assistant", CALLER) and (key := next((key for key in ANSWER_KEYS if item.get(key)), None)):
-        raise BadRow(f"{key} is not supported in a message of role {role}; give it to the assistant")
+    for key in MEDIA_KEYS:
+        if item.get(key):
+            raise BadRow(f"{key} is not supported as a message's key; give media as parts of its content; {TRANSFORM}")
+    for key in ANSWER_KEYS:
+        if item.get(key) and role not in ("assistant", CALLER):
+            raise BadRow(f"{key} is not supported in a message of role {role}; give it to the assistant")
     return role
 
 
 def _answer(item: Row, content: Content, calling: bool, number: int) -> Message:
     """Read the assistant's message. In one that is `calling`, as ShareGPT's `function_call`, the text is calls."""
-    reasoning = text_of(next((item[key] for key in REASONING_KEYS if item.get(key)), content.reasoning), "reasoning")
+    given_reasoning = next((item[key] for key in REASONING_KEYS if item.get(key)), content.reasoning)
+    reasoning = text_of(given_reasoning, "reasoning")
     text = content.text
-    written = content.calls
+    call_texts = content.calls
     if calling:
-        text, written = _cut_calls(text)
-    calls = [call for one in written for call in listed(structured(one, "a function_call"))]
+        text, call_texts = _split_calls(text)
+    calls = [call for one in call_texts for call in listed(structured(one, "a function_call"))]
     calls = calls or list_of(item.get("tool_calls"), "tool_calls")
 
     weight = weight_of(item)
@@ -228,13 +247,13 @@ def _answer(item: Row, content: Content, calling: bool, number: int) -> Message:
     )
 
 
-def _cut_calls(text: str) -> tuple[str, list[str]]:
+def _split_calls(text: str) -> tuple[str, list[str]]:
     """Split a text into its words and its calls, which may be in tags and may follow a think block."""
     thought = ""
     if not text.lstrip().startswith(("{", "[")):
-        *block, rest = text.partition("</think>")
-        if all(block):
-            thought = "".join(block)
+        before, tag, rest = text.partition("</think>")
+        if before and tag:
+            thought = before + tag
             text = rest
     if "<tool_call>" not in text:
         return thought, [text]

@@ -8,7 +8,7 @@ from typing import Any
 from treadle.data.messages.literals import structured
 from treadle.data.rows import TRANSFORM, BadRow, Row, brief, printable
 
-SPOT = "\ufdd0"  # in a message's text, where one of its media goes. Unicode keeps it free for such use
+SPOT = "\ufdd0"  # in a message's text, the place of an image, video or sound. Unicode keeps it free for such use
 KINDS = ("image", "video", "audio")
 MEDIA = {column: kind for kind in KINDS for column in (f"{kind}s", kind)}
 PART_KINDS = {spelling: kind for kind in KINDS for spelling in (kind, f"{kind}_url", f"input_{kind}")}
@@ -20,17 +20,21 @@ DETAIL_KEYS = ("train_detail", "training_detail")
 WEIGHT_WORDS = frozenset({"loss", "mask", "masks", "masked", "train", "trainable", "weight", "weights"})
 BY_LETTERS = {key.replace("_", ""): key for key in (*WEIGHT_KEYS, *DETAIL_KEYS)}
 WORD_BREAK = re.compile(r"[\s.-]+|(?<=[a-z])(?=[A-Z])")
-Stretch = tuple[int, int, float]  # characters that have a weight of their own
+Stretch = tuple[int, int, float]  # the start, end and weight of characters that have a weight of their own
 
 
 @dataclass(frozen=True, slots=True)
 class Given:
+    """An image, video or sound as a row gives it, before it is loaded."""
+
     kind: str
-    value: Any  # a path, address or bytes, or a list of frames. None: the next of the row's
+    value: Any  # a path, URL or bytes, or a list of frames. None stands for the next one in the row's columns
 
 
 @dataclass
 class Content:
+    """A message's content, with its parts sorted by type."""
+
     text: str = ""
     media: list[Given] = field(default_factory=list)
     stretches: list[Stretch] = field(default_factory=list)
@@ -48,6 +52,7 @@ def first(item: dict[str, Any], *keys: str) -> Any:
 
 
 def text_of(value: Any, what: str) -> str:
+    """Return the value if it is text. `what` names it in the error."""
     if not isinstance(value, str):
         raise BadRow(f"{what} is missing" if value is None else f"{what} should be text, not {brief(value)}")
     return value
@@ -108,8 +113,10 @@ def _is_about_training(key: str) -> bool:
 def read_content(value: Any, details: Any = None) -> Content:
     """Read a message's content, which is text or a list of parts. `details` are axolotl's weights by offset."""
     content = Content("" if isinstance(value, list) else text_of(value, "content"))
-    for part in value if isinstance(value, list) else ():
-        if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
+    parts = value if isinstance(value, list) else []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if not isinstance(kind, str):
             raise BadRow(f"a content part should be an object with type and text, not {brief(part)}")
         if kind in PART_KINDS:
             content.text += SPOT
@@ -128,15 +135,24 @@ def read_content(value: Any, details: Any = None) -> Content:
             if (weight := weight_of(part)) is not None:
                 content.stretches.append((len(content.text), len(content.text) + len(text), weight))
             content.text += text
-    for detail in [] if not details else details if isinstance(details, list) else [{}]:
-        start, end = (detail.get(key) if isinstance(detail, dict) else None for key in ("begin_offset", "end_offset"))
-        if type(start) is not int or type(end) is not int or not 0 <= start <= min(end, len(content.text) - 1):
-            raise BadRow(f"{brief(detail)} should have a begin_offset and an end_offset inside the text, and train")
-        content.stretches.append((start, min(end + 1, len(content.text)), weight_of({**detail}) or 0.0))
+    if details:
+        details = details if isinstance(details, list) else [{}]  # which is then refused
+        content.stretches += [_weighted_range(detail, len(content.text)) for detail in details]
     return content
 
 
+def _weighted_range(detail: Any, length: int) -> Stretch:
+    """Read one of axolotl's weights by offset, for a text of `length` characters. Its end is inclusive."""
+    offsets = detail if isinstance(detail, dict) else {}
+    start = offsets.get("begin_offset")
+    end = offsets.get("end_offset")
+    if type(start) is not int or type(end) is not int or not 0 <= start <= min(end, length - 1):
+        raise BadRow(f"{brief(detail)} should have a begin_offset and an end_offset inside the text, and train")
+    return start, min(end + 1, length), weight_of(offsets) or 0.0
+
+
 def _source(part: dict[str, Any], spelling: str) -> Any:
+    """Return the path, URL or data that a media part holds, or None if it is a bare placeholder."""
     value = first(part, spelling, PART_KINDS[spelling], "url", "path", "value")
     if isinstance(value, dict) and first(value, "url", "data") is not None:
         part = {"base64": value.get("data")}
@@ -165,26 +181,30 @@ class Supply:
             if kind not in self.left and (values := media_in(row, column)):
                 self.left[kind] = values
         self.counts = {kind: len(values) for kind, values in self.left.items()}
-        self.asked = dict.fromkeys(KINDS, 0)
+        self.requested = dict.fromkeys(KINDS, 0)
         self.tags = re.compile("|".join([SPOT, *(f"<{kind}>" for kind in self.left)]))
 
     def fill(self, text: str, parts: tuple[Given, ...]) -> tuple[str, tuple[Given, ...]]:
         """Return a message's text and media. A tag is ordinary text unless the row has a column for it."""
-        own = iter(parts)
+        own_media = iter(parts)
         media = []
         for tag in self.tags.findall(text):
-            if (given := next(own, None) if tag == SPOT else Given(tag[1:-1], None)) is None:
+            given = next(own_media, None) if tag == SPOT else Given(tag[1:-1], None)
+            if given is None:
                 raise BadRow("holds U+FDD0, which is not a character, beside media; remove it")
             if given.value is None:
-                self.asked[given.kind] += 1
-                given = Given(given.kind, (self.left.get(given.kind) or [None]).pop(0))
+                self.requested[given.kind] += 1
+                remaining = self.left.get(given.kind)
+                given = Given(given.kind, remaining.pop(0) if remaining else None)
             media.append(given)
         return self.tags.sub(SPOT, text), tuple(media)
 
     def check(self) -> None:
-        for kind, asked in self.asked.items():
-            if asked != (count := self.counts.get(kind, 0)):
+        """Refuse a row whose placeholders and media differ in number."""
+        for kind, requested in self.requested.items():
+            count = self.counts.get(kind, 0)
+            if requested != count:
                 raise BadRow(
-                    f"the messages have {asked} <{kind}> placeholders, but the row has {count} {kind}s; "
+                    f"the messages have {requested} <{kind}> placeholders, but the row has {count} {kind}s; "
                     f"write one <{kind}> for each, or none to put them all in front"
                 )

@@ -9,6 +9,8 @@ from treadle.data.messages.parts import Given
 
 @dataclass(frozen=True, slots=True)
 class Span:
+    """A range of supervised characters, and the weight of their loss."""
+
     start: int
     end: int
     weight: float = 1
@@ -16,6 +18,8 @@ class Span:
 
 @dataclass(frozen=True, slots=True)
 class Passage:
+    """A rendered sequence that is ready to tokenise."""
+
     text: str
     spans: tuple[Span, ...] = ()
     media: tuple[Given, ...] = ()

@@ -36,8 +36,8 @@ def _dropped(message: Message) -> Message:
     kept = ""
     text = message.content
     while pieces := _around(text, THINK_TAGS):
-        kept += pieces[0]
-        text = pieces[2]
+        before, _, text = pieces
+        kept += before
     text = message.content if text == message.content else (kept + text).lstrip()
     return _with_text(message, text, "")
 

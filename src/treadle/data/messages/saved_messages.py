@@ -1,4 +1,4 @@
-"""Messages that were saved as text, and how they are told from an answer that merely is JSON."""
+"""Parses messages that were saved as text, and tells them from an answer that merely is JSON."""
 
 import re
 from contextlib import suppress
@@ -16,7 +16,7 @@ ROLE_KEY = re.compile(r"""['"](?:role|from)['"]: ?['"](?:system|user|human|assis
 
 
 def holds_messages(value: Any) -> bool:
-    """Tell whether a value is a list of messages, whose roles may have the file's own names, or one answer."""
+    """Return whether a value is a list of messages, whose roles may have the file's own names, or one answer."""
     head = value[0] if isinstance(value, list) and value else value
     if not isinstance(head, dict) or head.keys().isdisjoint({"content", "value", "parts", "tool_calls"}):
         return False
@@ -52,12 +52,16 @@ def with_messages(row: Row) -> Row:
         if role is None:
             continue
         # A dialogue that does not hold the question is an answer to it: the task is to write dialogues.
-        if in_chat or question is None or role == "assistant" or any(str(question).strip() in _said(t) for t in turns):
+        if in_chat or question is None or role == "assistant" or _holds_question(turns, question):
             row = row | {name: turns}
     return row
 
 
-def _said(message: Any) -> str:
+def _holds_question(turns: list[Any], question: Any) -> bool:
+    return any(str(question).strip() in _message_text(turn) for turn in turns)
+
+
+def _message_text(message: Any) -> str:
     content = first(message, "content", "value") if isinstance(message, dict) else None
     if isinstance(content, list):
         return "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
@@ -66,7 +70,8 @@ def _said(message: Any) -> str:
 
 def _turns(value: Any, column: str) -> Any:
     """Return the message or the list of messages that a text spells, or None if it is any other text."""
-    if not isinstance(value, str) or not (text := value.strip()).startswith(("[", "{")) or text[-1] not in "]}":
+    text = value.strip() if isinstance(value, str) else ""
+    if not text.startswith(("[", "{")) or not text.endswith(("]", "}")):
         return None
     try:
         parsed = structured(text, column)

@@ -21,8 +21,9 @@ from treadle.runs.checkpoint import Checkpoint, Damaged
 from treadle.runs.checkpoint_files import pinned, saved_steps
 from treadle.runs.export.model_card import model_card
 from treadle.runs.folder import RunFolder
-from treadle.runs.ownership import CARD, STAMP, NotOurs, is_empty, move_in, staging_folder
+from treadle.runs.ownership import CARD, NotOurs, is_empty, move_in, staging_folder
 from treadle.runtime.errors import InputError, TreadleError
+from treadle.runtime.file_names import ADAPTER_CONFIG, EXPORT_STAMP
 from treadle.training.inputs.run_inputs import source_of
 
 
@@ -147,14 +148,14 @@ def export_step(
 
 def _base_has_moved(out: Path, recipe: Recipe) -> bool:
     """Return whether an exported adapter names a base model's folder that is gone, and the recipe names another."""
-    base = str(hub.read_object(out / "adapter_config.json").get("base_model_name_or_path"))
+    base = str(hub.read_object(out / ADAPTER_CONFIG).get("base_model_name_or_path"))
     return base != recipe.model.name and Path(base).is_absolute() and not Path(base).exists()
 
 
 def stamp_of(out: Path) -> dict[str, object]:
     """Return the `step` and `dtype` of a whole export, or else nothing."""
     try:
-        return dict(json.loads((out / STAMP).read_bytes()))
+        return dict(json.loads((out / EXPORT_STAMP).read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
 
@@ -180,7 +181,7 @@ def _fill(
     (Prompting.read(folder.tokenizer) or Prompting.of(recipe.data)).shared().write(staging)
     card = model_card(folder, checkpoint, recipe, _loader(source, recipe), merge)
     (staging / CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
-    (staging / STAMP).write_text(json.dumps({"step": checkpoint.state.step, "dtype": dtype}) + "\n")
+    (staging / EXPORT_STAMP).write_text(json.dumps({"step": checkpoint.state.step, "dtype": dtype}) + "\n")
     return note
 
 

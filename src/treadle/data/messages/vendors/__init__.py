@@ -1,7 +1,9 @@
 """Turns each vendor's and trainer's layout into OpenAI's, which is the one that the rest of treadle reads.
 
 A layout has a module, and a line in each table below that concerns it. Each function knows its own layout by its
-keys, and leaves anything else alone. Only `hermes.row` is called apart, since it depends on the chat template.
+keys, and leaves anything else alone. `row` converts a whole row, `message` one item of a conversation, `block` one
+part of a message's content, and `tool` one tool's definition. Only `hermes.row` is called apart, since it depends on
+the chat template.
 """
 
 from typing import Any
@@ -29,13 +31,13 @@ def standard_messages(item: Any) -> list[Row]:
     given = object_of(item, "it")
     messages = [{usual_key(key): value for key, value in given.items()}]  # or a `lossScale: 0` would be passed over
     for convert in MESSAGES:
-        messages = [made for message in messages for made in convert(message)]
-    return [made for message in messages for made in with_blocks(message, BLOCKS)]
+        messages = [converted for message in messages for converted in convert(message)]
+    return [converted for message in messages for converted in with_blocks(message, BLOCKS)]
 
 
 def standard_tools(item: Any) -> list[Row]:
     """Return the function definitions that one item of a list of tools stands for."""
     tools = [item if isinstance(item, dict) else object_of(item, "a tool")]
     for convert in TOOLS:
-        tools = [made for tool in tools for made in convert(tool)]
+        tools = [converted for tool in tools for converted in convert(tool)]
     return tools

@@ -21,12 +21,13 @@ SYSTEM = ("systemInstruction", "system_instruction")
 
 
 def row(given: Row) -> Row:
-    if (system := first(given, *SYSTEM)) is not None and "system" not in given:
+    system = first(given, *SYSTEM)
+    if system is not None and "system" not in given:
         if isinstance(system, str) and system.lstrip().startswith(('{"', "{'")) and "parts" in system:
             system = object_of(system, "systemInstruction")
-        given = without(given, *SYSTEM) | {
-            "system": system.get("parts", [system]) if isinstance(system, dict) else system
-        }
+        if isinstance(system, dict):
+            system = system.get("parts", [system])
+        given = without(given, *SYSTEM) | {"system": system}
     contents = parsed_list(given.get("contents"))
     if not contents or given.keys() & CHATS or not (isinstance(contents[0], dict) and "parts" in contents[0]):
         return given
@@ -84,7 +85,7 @@ def _function(declaration: Row) -> Row:
 
 
 def _json_schema(schema: Any) -> Any:
-    """Gemini writes its types in capitals, as in `OBJECT`."""
+    """Return a schema with its types in lower case. Gemini writes them in capitals, as in `OBJECT`."""
     if isinstance(schema, list):
         return [_json_schema(item) for item in schema]
     if not isinstance(schema, dict):

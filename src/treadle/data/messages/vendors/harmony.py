@@ -57,7 +57,8 @@ def message(given: Row) -> list[Row]:
         return [given | {"name": given["name"].removeprefix(NAMESPACE)}]
     if role == "assistant":
         return [_answer(given)]
-    if (parts := _parts(given)) and all(part.get("type") == "system_content" for part in parts):
+    parts = _parts(given)
+    if parts and all(part.get("type") == "system_content" for part in parts):
         for part in parts:
             _check_settings(part)
         return []
@@ -71,14 +72,14 @@ def _answer(given: Row) -> Row:
     recipient = given.get("recipient") or "all"
     if not given.get("channel") and not str(recipient).startswith(NAMESPACE):
         return given  # not Harmony's, so its recipient is no tool
-    spoken = recipient in ("all", "user")
-    if spoken and (channel == "final" or (channel == "commentary" and given.get("tool_calls"))):
+    to_user = recipient in ("all", "user")
+    if to_user and (channel == "final" or (channel == "commentary" and given.get("tool_calls"))):
         return given
     content = read_content(first(given, "content", "value") or "")
     if content.stretches or any(part.get("channel") not in (None, channel) for part in _parts(given)):
         raise BadRow(f"it is on the channel {channel}, so its parts cannot have weights or channels; remove theirs")
     piece = without(given, "content", "value", "recipient")
-    if spoken:
+    if to_user:
         return piece | {"thinking" if channel == "analysis" else PREAMBLE: content.text, UNFINISHED: True}
     return piece | {"tool_calls": [call(str(recipient).removeprefix(NAMESPACE), content.text)], CONTINUES: True}
 

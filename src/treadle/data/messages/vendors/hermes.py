@@ -11,9 +11,10 @@ from treadle.data.rows import BadRow, Row
 from treadle.recipe.sections.values import listed
 
 COLUMNS = (*CHATS, "prompt", "completion", "chosen", "rejected")
-TOOLS, CALL, RESULT = (
-    re.compile(rf"<{tag}>((?:(?!</?{tag}>).)*+)</{tag}>", re.DOTALL) for tag in ("tools", "tool_call", "tool_response")
-)
+TAGGED = r"<{tag}>((?:(?!</?{tag}>).)*+)</{tag}>"
+TOOLS = re.compile(TAGGED.format(tag="tools"), re.DOTALL)
+CALL = re.compile(TAGGED.format(tag="tool_call"), re.DOTALL)
+RESULT = re.compile(TAGGED.format(tag="tool_response"), re.DOTALL)
 EXAMPLE = re.compile(r"<tool_call>\s*+\{(?:(?!</?tool_call>).)*+</tool_call>\n?", re.DOTALL)
 SENTENCE_END = re.compile(r"(?<=[.:]\s)|(?<=\n)")
 
@@ -24,7 +25,8 @@ def row(given: Row) -> Row:
     Any other row is left as it was written: it has no tools for the template, and explains its own tags.
     """
     columns = {name: turns for name in COLUMNS if (turns := _tagged(given, name))}
-    if "<tools>" in _text(system := {"role": "system", "content": given.get("system")}):
+    system = {"role": "system", "content": given.get("system")}
+    if "<tools>" in _text(system):
         columns["system"] = [system]
     if not columns:
         return given
@@ -32,7 +34,9 @@ def row(given: Row) -> Row:
     messages = [message for turns in columns.values() for message in turns]
     if not tools and not any(role_of(message) == "tool" and _results(_text(message)) for message in messages):
         return given
-    converted = {name: [new for old in turns for new in _untagged(old, tools)] for name, turns in columns.items()}
+    converted = {}
+    for name, turns in columns.items():
+        converted[name] = [message for turn in turns for message in _untagged(turn, tools)]
     if "system" in converted:
         given = given | {"system": "".join(map(_text, converted.pop("system")))}
     return given | converted | {"tools": tools}
@@ -83,7 +87,8 @@ def _calls(text: str) -> tuple[str, list[Any]]:
     calls: list[Any] = []
     end = len(text)
     for block in reversed(list(CALL.finditer(text))):
-        if text[block.end() : end].strip() or not (found := _functions(block[1])):
+        found = _functions(block[1])
+        if text[block.end() : end].strip() or not found:
             break
         calls += reversed(found)
         end = block.start()

@@ -30,7 +30,7 @@ def row(given: Row) -> Row:
 
 
 def _has_items(given: Row) -> bool:
-    """Tell whether a row's conversation is in the Responses API's form."""
+    """Return whether a row's conversation is in the Responses API's form."""
     return any(isinstance(one, dict) and one.get("type") in ITEM_TYPES for one in parsed_list(first(given, *CHATS)))
 
 
@@ -70,6 +70,6 @@ def _reasoning(item: Row) -> list[Row]:
 
 
 def tool(given: Row) -> list[Row]:
-    """The Responses API writes a function's keys beside `type`."""
+    """Remove the `type` that the Responses API writes beside a function's keys."""
     flat = given.get("type") == "function" and "function" not in given
     return [without(given, "type") if flat else given]

@@ -1,6 +1,6 @@
 """ms-swift: calls as messages of the role `tool_call`, and turns as `{human, assistant}`.
 
-Its `loss` and `loss_scale` are among the weights in `parts.py`, and its `rejected_response` is read in `judged.py`.
+Its `loss` and `loss_scale` are among the weights in `parts.py`; `preference_rows.py` reads `rejected_response`.
 """
 
 from treadle.data.messages.literals import structured

@@ -1,4 +1,4 @@
-"""What the layouts share: the names of roles, and how calls, results and pieces of an answer become messages."""
+"""What the vendors' layouts share: the names of roles, and how calls, results and pieces of answers become messages."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -37,7 +37,8 @@ def role_of(message: Any) -> str | None:
 
 def object_of(value: Any, what: str) -> Row:
     """Return an object without its null members, parsing it first if it is text."""
-    if not isinstance(value := structured(value, what), dict):
+    value = structured(value, what)
+    if not isinstance(value, dict):
         raise BadRow(f"{what} should be an object, not {brief(value)}")
     return {key: member for key, member in value.items() if member is not None}
 
@@ -86,10 +87,12 @@ def media_part(kind: str, address: Any = None, data: Any = None) -> Row:
 
 
 def call(name: Any, arguments: Any, call_id: Any = None) -> Row:
+    """Return a tool call in OpenAI's layout."""
     return {"id": call_id, "function": {"name": name, "arguments": arguments}}
 
 
 def result(content: Any, call_id: Any = None, name: Any = None) -> Row:
+    """Return a tool's result as a message in OpenAI's layout."""
     return {"role": "tool", "content": content, "tool_call_id": call_id, "name": name}
 
 
@@ -102,12 +105,12 @@ def with_blocks(message: Row, readers: Sequence[BlockReader]) -> list[Row]:
     calls: list[Row] = []
     results: list[Row] = []
     for block in message[key]:
-        made = _read_block(block, readers)
-        if made is None:
+        converted = _read_block(block, readers)
+        if converted is None:
             parts.append(block)
             continue
         own_weight = weight_keys(block)
-        for item in made:
+        for item in converted:
             if "role" in item:
                 results += with_blocks(item | own_weight, readers)
             elif "function" in item:
@@ -128,11 +131,15 @@ def _read_block(block: Any, readers: Sequence[BlockReader]) -> list[Row] | None:
     if not isinstance(block, dict):
         return None
     block = object_of(block, "a part")
-    return next((made for read in readers if (made := read(block)) is not None), None)
+    for read in readers:
+        converted = read(block)
+        if converted is not None:
+            return converted
+    return None
 
 
 def belongs_with(previous: Row, message: Row) -> bool:
-    """Tell whether a message is a further piece of the answer before it."""
+    """Return whether a message is a further piece of the answer before it."""
     answers = role_of(previous) == role_of(message) == "assistant"
     return answers and (UNFINISHED in previous or CONTINUES in message)
 
@@ -145,7 +152,8 @@ def joined(previous: Row, message: Row) -> Row:
         before = after  # reasoning is trained if its answer is
     if after is None and previous.get("tool_calls"):
         after = before  # ms-swift reads the weight of several calls from the first
-    before, after = (1.0 if weight is None else weight for weight in (before, after))
+    before = 1.0 if before is None else before
+    after = 1.0 if after is None else after
 
     content = first(message if UNFINISHED in previous else previous, "content", "value")
     if before != after:
@@ -154,7 +162,7 @@ def joined(previous: Row, message: Row) -> Row:
         content = [text_part(content) | {"weight": before}]
     whole = without(previous, UNFINISHED, *WEIGHT_KEYS) | without(message, CONTINUES, *WEIGHT_KEYS)
     whole |= {"content": content, "weight": after}
-    whole["tool_calls"] = [one for piece in (previous, message) for one in list_of(piece.get("tool_calls"), "calls")]
+    whole["tool_calls"] = list_of(previous.get("tool_calls"), "calls") + list_of(message.get("tool_calls"), "calls")
     for key in ("thinking", PREAMBLE):
         if UNFINISHED in previous and previous.get(key) and message.get(key):
             whole[key] = f"{previous[key]}\n\n{message[key]}"

@@ -6,6 +6,7 @@ from pathlib import Path
 from treadle.recipe.importers.key_tracker import KeyTracker
 from treadle.recipe.importers.value_types import anything, commas, number, texts
 from treadle.recipe.parse import read_mapping
+from treadle.runtime.file_names import ADAPTER_CONFIG
 
 # A pattern is tried on these names, since there is no model to try it on.
 DECODER_PREFIXES = ("model", "model.language_model", "language_model.model", "model.text_model", "thinker.model")
@@ -89,8 +90,8 @@ def init_from(tracker: KeyTracker, key: str) -> None:
     if folders[1:]:
         tracker.refuse(key, "treadle goes on from one adapter; merge the others into the model first")
     tracker.settings["lora.init"] = tracker.find(folders[0]) or folders[0]
-    if not (found := tracker.find(f"{folders[0]}/adapter_config.json")):
-        tracker.approximate(key, "its adapter_config.json is not here, so the recipe's LoRA keys must describe it")
+    if not (found := tracker.find(f"{folders[0]}/{ADAPTER_CONFIG}")):
+        tracker.approximate(key, f"its {ADAPTER_CONFIG} is not here, so the recipe's LoRA keys must describe it")
         return
     saved = read_mapping(Path(found))
     if tracker.settings["objective.name"] in WITHOUT_DROPOUT:
