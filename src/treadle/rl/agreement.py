@@ -59,9 +59,13 @@ class AgreementCheck:
         self._due = True
 
     def after_transfer(self, was_lost: bool) -> None:
+        """Run the check if it is due. Raises InputError if the server disagrees with the trainer."""
         self._transfers += 1
         self._due = self._due or was_lost or self._transfers.bit_count() == 1
-        if not self._due or not (samples := self._mesh.on_rank0(self._sample)):
+        if not self._due:
+            return
+        samples = self._mesh.on_rank0(self._sample)
+        if not samples:
             return
         self._due = False
         gap = self._mean_gap(samples)
@@ -112,9 +116,8 @@ class AgreementCheck:
         return mesh.sum(total).item() / sum(sample.trained for sample in samples)
 
     def _refusal(self, gap: float, limit: float) -> str:
-        cause = (
-            "does not serve this recipe's model" if self._transfers == 1 else "does not follow the trainer's weights"
-        )
+        is_first = self._transfers == 1
+        cause = "does not serve this recipe's model" if is_first else "does not follow the trainer's weights"
         overrides = ", and model.config as --hf-overrides" if self._recipe.model.config else ""
         return (
             f"sampler.url: the server {cause}: its log-probabilities differ from the trainer's by {gap:.2f} "

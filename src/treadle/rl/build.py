@@ -25,7 +25,7 @@ from treadle.rl.producer import Producer
 from treadle.rl.rewards.scoring import Rewards
 from treadle.rl.rollouts import RolloutRunner
 from treadle.rl.source import RlSource
-from treadle.rl.tools import Toolbox
+from treadle.rl.tools import RolloutTools
 from treadle.sampling.builtin import BuiltinSampler, SamplerConfig
 from treadle.sampling.process import ProcessSampler
 from treadle.sampling.sampler import SamplingParams, SyncedSampler
@@ -137,7 +137,7 @@ class RlSourceBuilder:
     def _start(self, run_folder: Path) -> None:
         """Load the tools, start the rewards, and start or reach a sampler that is outside this process."""
         data = self.data
-        tools = Toolbox.load(self.settings)
+        tools = RolloutTools.load(self.settings)
         self._runner = RolloutRunner(self.settings, data.encoder, tools, data.max_length)
         held_out = data.held_out.prompts if data.held_out else ()
         self._rewards = Rewards.from_settings(self.settings, data.train.prompts, tools.reward, held_out=held_out)

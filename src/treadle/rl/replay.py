@@ -1,4 +1,4 @@
-"""Groups that had signal, kept to stand in for those that have none."""
+"""Rollouts as samples, and a replay buffer whose groups stand in for those whose advantages are all 0."""
 
 import dataclasses
 import math
@@ -17,6 +17,7 @@ Rollout = dict[str, Any]  # an episode as the loss needs it, and as a checkpoint
 
 
 def rollout_of(episode: Episode, advantage: float, settings: RolloutSettings) -> Rollout:
+    """Return what the loss needs of an episode."""
     masked = episode.truncated and settings.mask_truncated_completions
     return {
         "context": list(episode.context),
@@ -29,46 +30,55 @@ def rollout_of(episode: Episode, advantage: float, settings: RolloutSettings) ->
 
 
 def sample_of(rollout: Rollout) -> Sample:
+    """Return a rollout as a sample, with its advantage and the sampler's log-probabilities."""
     context = rollout["context"]
-    sampled = rollout["trained"]
-    plain = Sample.from_labels([*context, *rollout["tokens"]], [0] * len(context) + sampled)
-    values = {ADVANTAGE: [rollout["advantage"]], SAMPLED: rollout["log_probs"][: plain.trained]}
-    return Sample(
-        plain.tokens,
-        plain.targets,
-        plain.weights,
-        {n: np.array(v, np.float32) for n, v in values.items()},
-        media=tuple(Media.of(*fields) for fields in rollout.get("media", ())),
-    )
+    sample = Sample.from_labels([*context, *rollout["tokens"]], [0] * len(context) + rollout["trained"])
+    values = {
+        ADVANTAGE: np.array([rollout["advantage"]], np.float32),
+        SAMPLED: np.array(rollout["log_probs"][: sample.trained], np.float32),
+    }
+    media = tuple(Media.of(*fields) for fields in rollout.get("media", ()))
+    return Sample(sample.tokens, sample.targets, sample.weights, values, media=media)
 
 
 def score_of(advantages: Sequence[float], rewards: Array) -> float:
-    """`rewards` is [completions, functions]."""
+    """Return a group's priority in the buffer. `rewards` is [completions, functions].
+
+        score = sum_i |A_i| * sum_f std(r_f)
+
+    A_i is completion i's advantage, and r_f has the group's rewards from function f.
+    """
     return float(np.abs(advantages).sum() * std(rewards, 0).sum())
 
 
 class Replay:
+    """The replay buffer. Its draws follow from the seed and the batch's version, so it has no random state."""
+
     def __init__(self, settings: RolloutSettings, seed: int, entries: Sequence[dict[str, Any]] = ()) -> None:
         self.settings = settings
         self.seed = seed
         self.entries = list(entries)
 
     def mix(self, groups: list[list[Rollout]], rewards: Array, version: int) -> list[list[Rollout]]:
-        """The batch to train on. Its draws follow from the seed and the version, so there is no random state."""
+        """Keep the groups that have an advantage, and return the batch with each other one replaced by a kept group."""
         self.entries = [entry for entry in self.entries if version - entry["version"] <= self.settings.replay_max_age]
         advantages = [[rollout["advantage"] for rollout in group] for group in groups]
-        for group, found, given in zip(groups, advantages, rewards, strict=True):
-            if any(found) and self.settings.replay_buffer_size:
-                self.entries.append({"score": score_of(found, given), "version": version, "rollouts": group})
-                if len(self.entries) > self.settings.replay_buffer_size:  # of equals, the newcomer goes
-                    del self.entries[min(reversed(range(len(self.entries))), key=lambda i: self.entries[i]["score"])]
+        for group, group_advantages, group_rewards in zip(groups, advantages, rewards, strict=True):
+            if any(group_advantages) and self.settings.replay_buffer_size:
+                self._add({"score": score_of(group_advantages, group_rewards), "version": version, "rollouts": group})
         if not self.entries:
             return groups
-        odds = np.array([max(entry["score"], 1e-8) for entry in self.entries])
-        drawn = np.random.default_rng(seed_of(self.seed, "replay", version)).choice(
-            len(odds), len(groups), p=odds / odds.sum()
-        )
+        scores = np.array([max(entry["score"], 1e-8) for entry in self.entries])
+        rng = np.random.default_rng(seed_of(self.seed, "replay", version))
+        drawn = rng.choice(len(scores), len(groups), p=scores / scores.sum())
         return [
-            group if any(found) else self.entries[index]["rollouts"]
-            for group, found, index in zip(groups, advantages, drawn, strict=True)
+            group if any(group_advantages) else self.entries[index]["rollouts"]
+            for group, group_advantages, index in zip(groups, advantages, drawn, strict=True)
         ]
+
+    def _add(self, entry: dict[str, Any]) -> None:
+        """Add a group. If the buffer is full, the lowest score goes, and of equal ones the newest."""
+        self.entries.append(entry)
+        if len(self.entries) > self.settings.replay_buffer_size:
+            newest_first = reversed(range(len(self.entries)))
+            del self.entries[min(newest_first, key=lambda index: self.entries[index]["score"])]

@@ -16,7 +16,7 @@ from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.messages.conversation import ToolCall
 from treadle.data.rows import BadRow, mended
 from treadle.recipe.sections.rl import RolloutSettings
-from treadle.rl.tools import Function, Toolbox
+from treadle.rl.tools import Function, RolloutTools
 from treadle.runtime.errors import first_line
 from treadle.runtime.timed_calls import call
 from treadle.sampling.sampler import Completion, Request, SamplingParams
@@ -58,7 +58,7 @@ def seed_of(*parts: object) -> int:
 class RolloutRunner:
     """Runs episodes: it samples a turn, calls the tools that the turn asks for, and samples again."""
 
-    def __init__(self, settings: RolloutSettings, encoder: Encoder, tools: Toolbox, max_length: int) -> None:
+    def __init__(self, settings: RolloutSettings, encoder: Encoder, tools: RolloutTools, max_length: int) -> None:
         """`max_length` is the most tokens in a prompt with its completion."""
         self.settings = settings
         self.encoder = encoder

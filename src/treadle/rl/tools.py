@@ -16,7 +16,7 @@ FACTORY_KEY = "objective.environment_factory"
 
 
 @dataclass(frozen=True)
-class Toolbox:
+class RolloutTools:
     """What the model may call in an episode: plain functions, and the methods of an environment."""
 
     functions: dict[str, Function]

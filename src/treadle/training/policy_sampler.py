@@ -7,6 +7,7 @@ from contextlib import closing
 from torch import Tensor
 
 from treadle import hub
+from treadle.runtime.errors import TreadleError
 from treadle.sampling.builtin import BuiltinSampler, SamplerConfig
 from treadle.sampling.engine.block_decoder import BlockConfig
 from treadle.sampling.sampler import Completion, Request, complete
@@ -53,7 +54,15 @@ class PolicySampler:
         chunks = self._weights.chunks()
         if mesh.rank:
             deque(chunks, 0)
-        return mesh.on_rank0(lambda: self._decode(requests, chunks))
+
+        def decode() -> list[list[Completion]]:
+            try:
+                return self._decode(requests, chunks)
+            except TreadleError:
+                deque(chunks, 0)  # the other ranks hear of the error only once they have sent everything
+                raise
+
+        return mesh.on_rank0(decode)
 
     def _decode(self, requests: Sequence[Request], chunks: Iterable[Mapping[str, Tensor]]) -> list[list[Completion]]:
         policy = self.policy

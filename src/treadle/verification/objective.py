@@ -15,7 +15,7 @@ from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl.rewards.scoring import Rewards
 from treadle.rl.rollouts import RolloutRunner
-from treadle.rl.tools import Toolbox
+from treadle.rl.tools import RolloutTools
 from treadle.runs.folder import RunFolder
 from treadle.training.inputs.run_data import RunData
 from treadle.verification.differences import GRADIENT, Check, check_limits
@@ -29,9 +29,9 @@ ROWS_IN_STEP = 3
 
 def check_rewards(settings: RolloutSettings, encoder: Encoder, data: Prepared) -> Check:
     """Load the rewards and the tools as a run does, which raises an InputError if they do not fit the rows."""
-    toolbox = Toolbox.load(settings)
-    RolloutRunner(settings, encoder, toolbox, encoder.max_length)
-    with closing(Rewards.from_settings(settings, data.prompts, toolbox.reward)) as rewards:
+    tools = RolloutTools.load(settings)
+    RolloutRunner(settings, encoder, tools, encoder.max_length)
+    with closing(Rewards.from_settings(settings, data.prompts, tools.reward)) as rewards:
         return Check("rewards", "pass", f"{', '.join(rewards.names)}: imported, and able to take the rows' columns")
 
 

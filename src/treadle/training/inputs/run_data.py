@@ -24,7 +24,7 @@ from treadle.objectives.build import objective_of, row_format_of
 from treadle.objectives.objective import Objective
 from treadle.recipe.settings import Recipe
 from treadle.rl.prompt_schedule import count_steps
-from treadle.rl.tools import Toolbox
+from treadle.rl.tools import RolloutTools
 from treadle.runtime.errors import InputError
 
 STREAM_PREVIEW_ROWS = 256  # rows of a stream that are read before the run
@@ -170,7 +170,7 @@ class RunData:
 def asking_of(recipe: Recipe, objective: Objective) -> Asking:
     """Return what the objective wants of the rows: their kind, its own format, and room and tools for rollouts."""
     settings = recipe.objective
-    asking = Toolbox.load(settings.sampling).asking if settings.sampling else Asking(settings.reads)
+    asking = RolloutTools.load(settings.sampling).asking if settings.sampling else Asking(settings.reads)
     return replace(asking, row_format=row_format_of(objective, settings))
 
 
