@@ -310,7 +310,7 @@ class Trainer:
             metrics |= {f"loss/{name}": value for name, value in terms.items()}
         metrics |= step.metrics
         metrics |= step.counts(self.policy.source_names)
-        if "reward" in step.metrics:
+        if step.rewarded:
             metrics["pipeline/skipped"] = sum(map(self.policy.skips, step.samples))
         return metrics
 
