@@ -59,6 +59,7 @@ def leading_first(metrics: Metrics) -> Metrics:
 
 
 def with_speed(row: Metrics) -> Metrics:
+    """Return a step's metrics with `tokens/s`, if the step was timed."""
     tokens = row.get("tokens")
     seconds = row.get("seconds")
     timed = isinstance(tokens, int) and isinstance(seconds, int | float) and seconds > 0
@@ -67,6 +68,8 @@ def with_speed(row: Metrics) -> Metrics:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """A run's `output.dir`: its paths, its lock, its recipe and its logs."""
+
     path: Path
 
     @classmethod
@@ -79,7 +82,7 @@ class RunFolder:
 
     @property
     def tokenizer(self) -> Path:
-        """With the template and stop tokens used in training, for exports."""
+        """The folder of the tokenizer, with the template and stop tokens used in training, for exports."""
         return self.path / "tokenizer"
 
     @property
@@ -95,7 +98,7 @@ class RunFolder:
         return recipe.is_file() and recipe.read_bytes().startswith(HEADER.encode())
 
     def own_files(self) -> OwnFiles:
-        """Return the way to change this folder's files."""
+        """Return the record of which files here treadle wrote, through which all changes go."""
         own = OwnFiles(self.path)
         if not own.records.is_dir():
             format1.record_files(own, self.is_run)
@@ -112,6 +115,7 @@ class RunFolder:
         return None
 
     def write_note(self, name: str, value: Any) -> None:
+        """Replace one of the JSON notes that treadle keeps for itself."""
         if value != self.note(name):
             write_private(self.path / PRIVATE / f"{name}.json", json.dumps(value) + "\n")
 
@@ -139,11 +143,15 @@ class RunFolder:
             results.append(self.path / PREDICTIONS)
         if results:
             raise InputError(f"output.dir: {self.path} holds another program's results ({results[0].name}). {advice}")
-        if not self.is_run and (taken := [name for name in RESERVED if os.path.lexists(self.path / name)]):
+        taken = [name for name in RESERVED if os.path.lexists(self.path / name)]
+        if taken and not self.is_run:
             raise InputError(f"output.dir: {self.path} has a {taken[0]} that is not from a run. {advice}")
 
     def _has_foreign_predictions(self) -> bool:
-        """LLaMA-Factory's have the name of ours. `treadle eval` writes ours also where no run has begun."""
+        """Return whether another program wrote the predictions file here.
+
+        LLaMA-Factory uses the same name, and `treadle eval` writes ours even where no run has begun.
+        """
         own = OwnFiles(self.path)
         if own.records.is_dir():
             return own.is_foreign(self.path / PREDICTIONS)
@@ -176,7 +184,7 @@ class RunFolder:
         return done
 
     def begin(self, recipe: Recipe, step: int) -> None:
-        """Record the recipe, and take the logs back to the end of `step`."""
+        """Record the recipe, and truncate the logs to the end of `step`."""
         self.write_recipe(recipe)
         own = self.own_files()
         logs = [METRICS]
@@ -211,9 +219,11 @@ class RunFolder:
         return section.get("best") if isinstance(section, dict) else None
 
     def metrics(self) -> list[Metrics]:
+        """Return each logged step's metrics."""
         return [row for row in self.read(METRICS) if isinstance(row.get("step"), int)]
 
     def overview(self) -> dict[str, Any]:
+        """Return what the report shows beyond the logs."""
         return next(iter(self.read(OVERVIEW)), {})
 
     def predictions(self) -> tuple[str, list[dict[str, Any]]]:
@@ -223,16 +233,18 @@ class RunFolder:
         return "an evaluation whose step was not recorded", self.read(PREDICTIONS)
 
     def flush_logs(self) -> None:
-        """Before a checkpoint, so that after a power cut they reach as far as it does."""
+        """Flush the logs to disk before a checkpoint, so that after a power cut they reach as far as it does."""
         for name in (METRICS, COMPLETIONS):
-            with suppress(OSError):  # the save will tell of a disk that has failed
+            with suppress(OSError):  # the save will report a disk that has failed
                 flush(self.path / name)
 
     def read(self, name: str, last_bytes: int = 0) -> list[dict[str, Any]]:
-        """A log's rows, or only those at its end. One that a crash cut short is left out."""
+        """Return a log's rows, or only those in its `last_bytes`. A row that a crash cut short is left out."""
         rows = []
         with suppress(FileNotFoundError), (self.path / name).open("rb") as file:
-            file.seek(max(0, file.seek(0, 2) - last_bytes) if last_bytes else 0)
+            if last_bytes:
+                size = file.seek(0, os.SEEK_END)
+                file.seek(max(0, size - last_bytes))
             for line in file:
                 with suppress(ValueError):
                     rows.append(json.loads(line))
@@ -255,7 +267,7 @@ def _parse_settings(text: bytes) -> dict[str, Any]:
 
 
 def finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Return the value with None for each NaN or infinity in it, since JSON has neither."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list):

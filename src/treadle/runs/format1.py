@@ -53,9 +53,10 @@ def upgraded_state(saved: dict[str, Any]) -> dict[str, Any]:
 def recorded_defaults(run: Path, objective: str) -> dict[str, Any]:
     """Return the values of `CHANGED_DEFAULTS` in a run of this objective that began in format 1, or else nothing."""
     for folder in reversed(saved_steps(run / "checkpoints").values()):
-        with suppress(OSError, ValueError, KeyError, TypeError):  # a resume will tell of the damage
+        with suppress(OSError, ValueError, KeyError, TypeError):  # a resume will report the damage
             saved = json.loads((folder / STATE).read_bytes())
-            saved = upgraded_state(saved) if saved["format"] == 1 else saved
+            if saved["format"] == 1:
+                saved = upgraded_state(saved)
             recipe = saved["inputs"]["recipe"]
             if saved["first_format"] != 1 or recipe["objective"]["name"] != objective:
                 return {}
@@ -106,7 +107,8 @@ def _written(run: Path, is_run: bool) -> Iterator[tuple[Path, bool]]:
 
 def _is_edited(path: Path, folder: Path, tokenizer: Path) -> bool:
     """Return whether the user has changed or added a file since its export was written."""
-    if (original := tokenizer / path.relative_to(folder)).is_file():
+    original = tokenizer / path.relative_to(folder)
+    if original.is_file():
         return not filecmp.cmp(path, original, shallow=False)
     if not (folder / EXPORT_STAMP).is_file() or WEIGHTS.fullmatch(path.name):
         return False
@@ -125,12 +127,12 @@ def _has_our_name(path: Path, folder: Path) -> bool:
 
 
 def _has_comments(recipe: Path) -> bool:
-    """Whether the user has added comments below the first line, which is treadle's."""
+    """Return whether the user has added comments below the first line, which is treadle's."""
     return b"#" in recipe.read_bytes().partition(b"\n")[2]
 
 
 def is_evaluation(path: Path) -> bool:
-    """Whether a file is an `eval.json` that treadle wrote."""
+    """Return whether a file is an `eval.json` that treadle wrote."""
     with suppress(OSError, ValueError, TypeError, AttributeError):
         if path.stat().st_size < 1 << 20:
             names = json.loads(path.read_bytes()).keys()

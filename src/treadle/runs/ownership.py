@@ -1,6 +1,6 @@
 """Writing and deleting files, without ever replacing or deleting one that treadle did not write.
 
-Every command changes a run folder or an export through this module, or through `checkpoint_files.py`.
+Every command changes a run folder or an export through this module, or through `checkpoint/files.py`.
 Names that start with `.treadle` are ours. Any other file is ours only while it has contents that we recorded.
 """
 
@@ -33,7 +33,7 @@ PAGE_START = b"""<!doctype html><html lang="en"><meta charset="utf-8">
 
 ANY_CONTENTS = "log"  # in a record, for a file that grows
 BLOCK = 1 << 20
-BLOCKS = 64
+BLOCKS = 64  # how many a fingerprint reads
 
 
 class NotOurs(FileExistsError):
@@ -72,12 +72,12 @@ def files_under(folder: Path) -> list[Path]:
 
 
 def is_empty(folder: Path) -> bool:
-    """Whether a folder holds nothing but what a file system, or an export that was killed, leaves there."""
+    """Return whether a folder holds nothing but what a file system, or an export that was killed, leaves there."""
     return all(path.name == "lost+found" or path.name == f"{PRIVATE}.partial" for path in folder.iterdir())
 
 
 def is_page(path: Path) -> bool:
-    """Whether a file is one of treadle's reports."""
+    """Return whether a file is one of treadle's reports."""
     if path.suffix.lower() not in (".html", ".htm") or path.is_symlink() or not path.is_file():
         return False
     with path.open("rb") as file:
@@ -166,25 +166,25 @@ class OwnFiles:
         record = self._record_of(path)
         return record.read_text(errors="replace").split() if record.is_file() else []
 
-    def record(self, path: Path, mark: str) -> None:
+    def record(self, path: Path, checksum: str) -> None:
         """Note that treadle writes contents with this fingerprint at this path."""
-        if mark not in self.recorded(path):
+        if checksum not in self.recorded(path):
             record = self._record_of(path)
             record.parent.mkdir(parents=True, exist_ok=True)
             with record.open("a") as file:
-                file.write(f"\n{mark}")
+                file.write(f"\n{checksum}")
 
     def owns(self, path: Path) -> bool:
-        """Whether this is a file that treadle wrote, and that nobody has changed."""
+        """Return whether this is a file that treadle wrote, and that nobody has changed."""
         if path.is_symlink() or not path.is_file():
             return False
         if path == self.root / REPORT:
             return is_page(path)
-        marks = self.recorded(path)
-        return bool(marks) and (ANY_CONTENTS in marks or fingerprint(path) in marks)
+        checksums = self.recorded(path)
+        return bool(checksums) and (ANY_CONTENTS in checksums or fingerprint(path) in checksums)
 
     def is_foreign(self, path: Path) -> bool:
-        """Whether something that is not ours is at this path."""
+        """Return whether something that is not ours is at this path."""
         return os.path.lexists(path) and not self.owns(path)
 
     def under(self, folder: Path) -> list[Path]:
@@ -232,18 +232,20 @@ class OwnFiles:
         new = {out / path.relative_to(staging): fingerprint(path) for path in files_under(staging)}
         if out.is_dir():
             self.check_replaceable(out)
-        for path, mark in new.items():
-            if self.is_foreign(path) and path.name != CARD and not (path.is_file() and fingerprint(path) == mark):
+        for path, checksum in new.items():
+            if path.name == CARD or not self.is_foreign(path):
+                continue
+            if not path.is_file() or fingerprint(path) != checksum:
                 raise NotOurs(path)
 
         # All old files go before a new one comes, so that a kill cannot leave a mix of two models.
         self.remove([path for path in self.under(out) if not _unchanged(path, new.get(path))])
-        for path, mark in new.items():
+        for path, checksum in new.items():
             if not os.path.lexists(path):
-                self.record(path, mark)
+                self.record(path, checksum)
         move_in(staging, out)
 
 
-def _unchanged(path: Path, new_mark: str | None) -> bool:
-    """Whether an old file can stay, for whoever is reading it. Weights never do: only part of them is compared."""
-    return path.name != EXPORT_STAMP and path.suffix != ".safetensors" and fingerprint(path) == new_mark
+def _unchanged(path: Path, new_fingerprint: str | None) -> bool:
+    """Return whether an old file can stay in place for its readers. Weights never can: their fingerprint is partial."""
+    return path.name != EXPORT_STAMP and path.suffix != ".safetensors" and fingerprint(path) == new_fingerprint

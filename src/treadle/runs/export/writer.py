@@ -1,4 +1,4 @@
-"""From a checkpoint to a folder that stock transformers or PEFT loads. It needs no device and no other rank."""
+"""Writes a checkpoint as a folder that stock transformers or PEFT loads. It needs no device and no other rank."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from treadle.data.formats.prompting import Prompting
 from treadle.hub.llada2 import TYPES, is_llada2
 from treadle.models.export.source_files import copy_prompting_files
 from treadle.models.export.writer import DTYPES, Trained
+from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
@@ -21,14 +22,16 @@ from treadle.runs.checkpoint import Checkpoint, Damaged
 from treadle.runs.checkpoint_files import pinned, saved_steps
 from treadle.runs.export.model_card import model_card
 from treadle.runs.folder import RunFolder
+from treadle.runs.input_record import InputRecord
 from treadle.runs.ownership import CARD, NotOurs, is_empty, move_in, staging_folder
 from treadle.runtime.errors import InputError, TreadleError
 from treadle.runtime.file_names import ADAPTER_CONFIG, EXPORT_STAMP
-from treadle.training.inputs.run_inputs import source_of
 
 
 @dataclass(frozen=True)
 class Exported:
+    """An export that has been written."""
+
     path: Path
     step: ResultStep | None  # None for a model that was only converted
     note: str | None  # about its dtype
@@ -54,17 +57,19 @@ def export_run(
     if (run / "config.json").is_file() and not folder.checkpoints.exists() and step is None:
         return Exported(out, None, _convert(run, out.resolve(), dtype or "auto", experts))
 
-    with _chosen(folder, step) as (checkpoint, chosen):
+    with _pinned_checkpoint(folder, step) as (checkpoint, chosen):
         recipe = Recipe.model_validate(checkpoint.state.inputs.recipe)
         if experts and recipe.lora and not merge:
             raise InputError("experts: an adapter has no experts; merge it")
-        where = {"name": model, "revision": None} if model else {"revision": checkpoint.state.inputs.commit}
-        settings = recipe.model.model_copy(update=where)
-        source = _check_experts(_source(settings, recipe, checkpoint), experts)
+        location = {"name": model, "revision": None} if model else {"revision": checkpoint.state.inputs.commit}
+        settings = recipe.model.model_copy(update=location)
+        source = _check_experts(_unchanged_source(settings, recipe, checkpoint), experts)
         if model:
             recipe = recipe.model_copy(update={"model": settings})
         with _staging(out.resolve(), checkpoint.folder, source) as staging:
-            note = _fill(staging, folder, checkpoint, source, recipe, merge, dtype or recipe.output.dtype, experts)
+            note = _write_files(
+                staging, folder, checkpoint, source, recipe, merge, dtype or recipe.output.dtype, experts
+            )
             move_in(staging, out.resolve())
     return Exported(out, chosen, note)
 
@@ -78,14 +83,14 @@ def check_destination(out: Path, dtype: str | None) -> None:
 
 
 @contextmanager
-def _chosen(folder: RunFolder, step: int | None) -> Iterator[tuple[Checkpoint, ResultStep]]:
+def _pinned_checkpoint(folder: RunFolder, step: int | None) -> Iterator[tuple[Checkpoint, ResultStep]]:
     """Open and verify a checkpoint, and keep a running job from deleting it meanwhile."""
     while True:
         chosen = result_of(folder) if step is None else ResultStep(step, "as asked")
         if chosen is None:
             raise InputError(f"{folder.path} is not a run folder with a checkpoint")
-        with pinned(folder.checkpoints / f"step-{chosen.step}") as there:
-            if not there and step is None:  # the job has just replaced it
+        with pinned(folder.checkpoints / f"step-{chosen.step}") as exists:
+            if not exists and step is None:  # the job has just replaced it
                 continue
             try:
                 checkpoint = folder.open(chosen.step)
@@ -98,7 +103,14 @@ def _chosen(folder: RunFolder, step: int | None) -> Iterator[tuple[Checkpoint, R
             return
 
 
-def _source(settings: ModelSettings, recipe: Recipe, checkpoint: Checkpoint) -> SourceModel:
+def source_of(settings: ModelSettings, recipe: Recipe, record: InputRecord) -> SourceModel:
+    """Open the model that `settings` names, as the run with this recipe and these inputs used it."""
+    source = SourceModel.open(settings).prepared(record.new_tokens, recipe.quantised, record.frozen)
+    return source.adapted(Adaptation.model_validate(record.adaptation))
+
+
+def _unchanged_source(settings: ModelSettings, recipe: Recipe, checkpoint: Checkpoint) -> SourceModel:
+    """Open the run's source model, and refuse one that differs from what the run started from."""
     try:
         source = source_of(settings, recipe, checkpoint.state.inputs)
         if source.fingerprint != checkpoint.state.inputs.model:
@@ -129,7 +141,7 @@ def export_step(
 ) -> str | None:
     """Write a step's checkpoint to `exports/`, or as the `final` one to `model/`. Returns a note for the user.
 
-    An `old` one has lain on the disk: it may have been exported already, or have been damaged.
+    An `old` checkpoint is from an earlier command, so it may have been exported already, or have been damaged since.
     """
     out = folder.model if final else folder.path / "exports" / f"step-{step}"
     if old and stamp_of(out) == {"step": step, "dtype": recipe.output.dtype} and not _base_has_moved(out, recipe):
@@ -140,10 +152,12 @@ def export_step(
         checkpoint.verify()
     with _staging(out, checkpoint.folder, source) as staging:
         own = folder.own_files()
-        note = _fill(staging, folder, checkpoint, source, recipe, False, recipe.output.dtype, None)
+        note = _write_files(staging, folder, checkpoint, source, recipe, False, recipe.output.dtype, None)
         own.replace_folder(staging, out)
-    kept_card = f"{out / CARD} is yours, so it stays in place of a new model card." * own.is_foreign(out / CARD)
-    return "\n".join(filter(None, [note, kept_card])) or None
+    notes = [note] if note else []
+    if own.is_foreign(out / CARD):
+        notes.append(f"{out / CARD} is yours, so it stays in place of a new model card.")
+    return "\n".join(notes) or None
 
 
 def _base_has_moved(out: Path, recipe: Recipe) -> bool:
@@ -160,7 +174,7 @@ def stamp_of(out: Path) -> dict[str, object]:
         return {}
 
 
-def _fill(
+def _write_files(
     staging: Path,
     folder: RunFolder,
     checkpoint: Checkpoint,
@@ -178,28 +192,30 @@ def _fill(
         note = trained.write_model(staging, DTYPES[dtype], experts)
         source.folder.stat()  # if it has gone, its optional files were silently left out
     shutil.copytree(folder.tokenizer, staging, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    (Prompting.read(folder.tokenizer) or Prompting.of(recipe.data)).shared().write(staging)
-    card = model_card(folder, checkpoint, recipe, _loader(source, recipe), merge)
+    prompting = Prompting.read(folder.tokenizer) or Prompting.of(recipe.data)
+    prompting.shared().write(staging)
+    card = model_card(folder, checkpoint, recipe, _loader_class(source, recipe), merge)
     (staging / CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
     (staging / EXPORT_STAMP).write_text(json.dumps({"step": checkpoint.state.step, "dtype": dtype}) + "\n")
     return note
 
 
-def _loader(source: SourceModel, recipe: Recipe) -> str | None:
-    """transformers' class for it, unless that would need the model's own code or would decode it wrongly."""
+def _loader_class(source: SourceModel, recipe: Recipe) -> str | None:
+    """Return the name of the transformers class that loads the export, or None if no stock class runs it correctly."""
     unusual = source.trust_remote_code or is_llada2(source.config) or recipe.objective.name == "diffusion"
     return None if unusual else str(hub.auto_class(source.config).__name__)
 
 
 @contextmanager
 def _staging(out: Path, origin: Path, source: SourceModel) -> Iterator[Path]:
-    """Give an empty folder for the files of `out`, and name the cause if they cannot be written."""
+    """Yield an empty folder for the files of `out`, and name the cause if they cannot be written."""
     try:
         with staging_folder(out) as staging:
             yield staging
     except (OSError, InputError) as error:
-        unread = Path(getattr(error, "filename", None) or out).is_relative_to(source.folder)
-        if not source.folder.is_dir() or (unread and not out.is_relative_to(source.folder)):
+        failed_path = Path(getattr(error, "filename", None) or out)
+        source_unreadable = failed_path.is_relative_to(source.folder) and not out.is_relative_to(source.folder)
+        if source_unreadable or not source.folder.is_dir():
             raise TreadleError(
                 f"model.name: the source model was moved or deleted from {source.folder}, and the export needs it. "
                 f"{origin} is intact. Put it back, or give its new place as model.name, and run the command again."

@@ -81,12 +81,6 @@ class RunInputs:
         return [excerpt(sample) for sample in self.data.train.samples[:3]]
 
 
-def source_of(settings: ModelSettings, recipe: Recipe, record: InputRecord) -> SourceModel:
-    """Open the model that `settings` names, as the run with this recipe and these inputs used it."""
-    source = SourceModel.open(settings).prepared(record.new_tokens, recipe.quantised, record.frozen)
-    return source.adapted(Adaptation.model_validate(record.adaptation))
-
-
 def _other_model(recipe: Recipe, data: RunData, trained: SourceModel) -> SourceModel | None:
     """Open the teacher or the named reference, and check that it can read the trained model's samples."""
     settings = recipe.objective.reference_model
