@@ -23,7 +23,7 @@ TAGS = {f"{tag}_tag": role for tag, role in (ROLES | {"function": "function_call
 
 
 def read_info(path: Path) -> dict[str, dict[str, Any]]:
-    """Empty for the file of the same name that the datasets library writes."""
+    """Return the entries by name. There are none in the file of the same name that the datasets library writes."""
     try:
         given = {**json.loads(path.read_bytes())}
     except (OSError, ValueError, TypeError, RecursionError) as error:
@@ -32,8 +32,9 @@ def read_info(path: Path) -> dict[str, dict[str, Any]]:
 
 
 def described(path: Path, name: str, file: DataFile) -> DataFile:
-    """The entry `name`. What the recipe says of it wins."""
-    if name not in (entries := read_info(path)):
+    """Return the entry `name` as a path of the recipe. The keys that `file` sets replace the entry's."""
+    entries = read_info(path)
+    if name not in entries:
         close = "".join(f" Did you mean {other}?" for other in difflib.get_close_matches(name, entries, 1))
         raise InputError(f"{path} has no entry {name}.{close}")
     try:
@@ -51,7 +52,7 @@ def described(path: Path, name: str, file: DataFile) -> DataFile:
 
 
 def described_columns(path: Path, names: list[str]) -> set[str] | None:
-    """Our names for the columns that these entries read. None if the file does not tell."""
+    """Return our names for the columns that these entries read, or None if the file does not tell."""
     try:
         files = [described(path, name, DataFile(path=str(path))) for name in names]
     except InputError:
@@ -60,15 +61,18 @@ def described_columns(path: Path, names: list[str]) -> set[str] | None:
 
 
 def _translated(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Return the keys of a `DataFile` for one entry, or raise a ValueError."""
     entry = {key: value for key, value in entry.items() if value is not None}
     columns = entry.get("columns")
     tags = entry.get("tags", {})
     for given, known in ((entry, KEYS), (columns or {}, COLUMNS), (tags, {*TAGS, "role_tag", "content_tag"})):
-        if odd := given.keys() - set(known):
-            raise ValueError(f"unknown key {min(odd)}")
-    if (source := next(key for key in SOURCES if key in entry)) not in (SOURCES[0], SOURCES[-1]):
+        if unknown := given.keys() - set(known):
+            raise ValueError(f"unknown key {min(unknown)}")
+    source = next(key for key in SOURCES if key in entry)
+    if source not in ("hf_hub_url", "file_name"):
         raise ValueError(f"{source} is not supported; download the rows, and give file_name")
-    if (formatting := entry.get("formatting", "alpaca")) not in ("alpaca", "sharegpt", "openai"):
+    formatting = entry.get("formatting", "alpaca")
+    if formatting not in ("alpaca", "sharegpt", "openai"):
         raise ValueError(f"formatting should be alpaca, sharegpt or openai, not {formatting}")
     chat = formatting != "alpaca"
     if columns is None:

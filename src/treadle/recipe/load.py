@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
 Overrides = Iterable[str] | Mapping[str, Any]
+Location = tuple[int | str, ...]  # of an error, as pydantic gives it
 
 NO_DEFAULTS: Mapping[str, Any] = MappingProxyType({})
 # Keys whose default depends on other keys, so that the usual value may have been chosen on purpose.
@@ -53,6 +54,8 @@ SYNONYMS = {
 
 @dataclass(frozen=True)
 class Loaded:
+    """A checked recipe, with what it was made from."""
+
     recipe: Recipe
     tree: dict[str, Any]  # the keys that were set, with absolute paths
     account: "KeyReport | None"  # of a foreign recipe's keys
@@ -71,6 +74,7 @@ def load_recipe(source: RecipeLike, overrides: Iterable[str] = (), defaults: Map
 
 
 def load(source: RecipeLike, overrides: Iterable[str] = (), defaults: Mapping[str, Any] = NO_DEFAULTS) -> Loaded:
+    """Do what `load_recipe` does, silently, and also return the keys that were set."""
     if isinstance(source, Recipe):
         tree = _given(source, [*DEPENDENT, *defaults])
         base = Path.cwd()
@@ -109,6 +113,7 @@ def require_data(recipe: Recipe) -> None:
 
 
 def _changes(overrides: Iterable[str]) -> dict[str, Any]:
+    """Parse `key=value` overrides into YAML values by dotted key."""
     changes = {}
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -123,7 +128,7 @@ def _changes(overrides: Iterable[str]) -> dict[str, Any]:
 
 
 def keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every dotted key with its pydantic field, sections included."""
+    """Yield every dotted key with its pydantic field, sections included."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
         for inner in sections_of(field.annotation):
@@ -131,6 +136,7 @@ def keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[
 
 
 def sections_of(annotation: Any) -> list[type[BaseModel]]:
+    """Return the section classes that a field's annotation allows."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return [annotation]
     return [section for part in get_args(annotation) for section in sections_of(part)]
@@ -168,7 +174,7 @@ def _override(tree: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _is_unset(tree: dict[str, Any], key: str) -> bool:
-    """Whether this recipe has a place for the dotted key, and leaves it at its default."""
+    """Return whether this recipe has a place for the dotted key, and leaves it at its default."""
     *parents, last = key.split(".")
     section: type[BaseModel] = Recipe
     for name in parents:
@@ -187,6 +193,7 @@ def _is_unset(tree: dict[str, Any], key: str) -> bool:
 
 
 def _nearest(key: str, known: list[str]) -> str:
+    """Return the known key that a misspelt one most likely means."""
     section, _, name = key.rpartition(".")
 
     def score(candidate: tuple[str, str]) -> float:
@@ -199,42 +206,64 @@ def _nearest(key: str, known: list[str]) -> str:
 
 
 def _explain(error: ValidationError) -> str:
-    """One line for each bad key. Unknown keys come alone: they are the usual cause of the rest."""
+    """Return one line for each bad key. Unknown keys come alone: they are the usual cause of the rest."""
     known = list(dict.fromkeys(key for key, _ in keys()))
     unknown = []
     reasons = dict[str, list[str]]()
     values = {}
     for problem in error.errors():
-        key = ""
-        loc = problem["loc"]
-        objective = loc[1] if loc[:1] == ("objective",) and len(loc) > 1 else None
-        loc = (loc[0], *loc[2:]) if objective else loc
-        for part in loc:  # it also holds list positions and the names of union members
-            if (longer := f"{key}.{part}".lstrip(".")) in known:
-                key = longer
-        message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        if problem["type"] in ("extra_forbidden", "invalid_key"):
-            *parents, name = loc
-            key = ".".join([*(part for part in parents if isinstance(part, str)), str(name)])
-            advice = f"write it nested, not as {name!r}" if key in known else f"did you mean {_nearest(key, known)}?"
-            if objective and key in known:
-                advice = f"objective.name: {objective} does not have it"
-            unknown.append(f"{key}: unknown key; {advice}")
+        kind = problem["type"]
+        location, objective = _without_objective_name(problem["loc"])
+        if kind in ("extra_forbidden", "invalid_key"):
+            unknown.append(_unknown_key(location, objective, known))
             continue
-        if problem["type"] == "union_tag_invalid":
+        key = _key_at(location, known)
+        value = problem["input"]
+        message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if kind == "union_tag_invalid":
             key = "objective.name"
             message = f"should be one of {problem['ctx']['expected_tags']}"
-            problem["input"] = problem["ctx"]["tag"]
-        if problem["type"] == "missing" and not isinstance(problem["loc"][-1], int):
+            value = problem["ctx"]["tag"]
+        elif kind == "missing" and not isinstance(problem["loc"][-1], int):
             key = "model.name" if key == "model" else key
             message = "is required"
-        elif problem["type"] in ("model_type", "model_attributes_type"):
-            inside = [k.rpartition(".")[2] for k in known if k.rpartition(".")[0] == key]
+        elif kind in ("model_type", "model_attributes_type"):
+            inside = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == key]
             message = f"should be a mapping with keys such as {', '.join(inside[:3])}"
-        elif problem["type"] == "too_short" and any(k == key or k.startswith(f"{key}.") for k in reasons):
-            continue
-        if problem["type"] not in ("missing", "value_error"):
-            values[key] = f", not {problem['input']!r:.80}"
+        elif kind == "too_short" and any(other == key or other.startswith(f"{key}.") for other in reasons):
+            continue  # the list is short only because its items were refused
+        if kind not in ("missing", "value_error"):
+            values[key] = f", not {value!r:.80}"
         reasons.setdefault(key, []).append(message)
     lines = [f"{key}: {' or '.join(dict.fromkeys(texts))}{values.get(key, '')}" for key, texts in reasons.items()]
     return "\n".join(unknown or [line.removeprefix(": ") for line in lines])
+
+
+def _without_objective_name(location: Location) -> tuple[Location, str | None]:
+    """Take the objective's name out of an error's location, where pydantic puts it after `objective`."""
+    if location[:1] == ("objective",) and len(location) > 1:
+        return (location[0], *location[2:]), str(location[1])
+    return location, None
+
+
+def _key_at(location: Location, known: list[str]) -> str:
+    """Return the dotted key of an error's location, which also holds list positions and the names of union members."""
+    key = ""
+    for part in location:
+        longer = f"{key}.{part}".lstrip(".")
+        if longer in known:
+            key = longer
+    return key
+
+
+def _unknown_key(location: Location, objective: str | None, known: list[str]) -> str:
+    """Return the message for an unknown key, with advice."""
+    *parents, name = location
+    key = ".".join([*(part for part in parents if isinstance(part, str)), str(name)])
+    if key not in known:
+        advice = f"did you mean {_nearest(key, known)}?"
+    elif objective:
+        advice = f"objective.name: {objective} does not have it"
+    else:
+        advice = f"write it nested, not as {name!r}"
+    return f"{key}: unknown key; {advice}"

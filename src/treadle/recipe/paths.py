@@ -16,6 +16,7 @@ def anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
         return value
 
     def rows(value: Any) -> Any:
+        """Anchor the paths of `data.train` or `data.eval`, and leave hub names as they are."""
         if isinstance(value, list | tuple):
             return [rows(item) for item in value]
         if isinstance(value, dict) and "path" in value:
@@ -31,6 +32,7 @@ def anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
         return value if value == "chatml" or is_jinja(str(value)) else path(value)
 
     def model(value: Any) -> Any:
+        """Anchor a model's folder, and leave a hub name as it is."""
         if isinstance(value, dict) and "name" in value:
             return {**value, "name": model(value["name"])}
         local = isinstance(value, Path) or str(value).startswith((".", "~", "/")) or os.path.isdir(base / str(value))  # noqa: PTH112
@@ -40,6 +42,7 @@ def anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
         return value if value in ("start", "base") else model(value)
 
     def code(value: Any) -> Any:
+        """Anchor the file of `file.py:name`, and leave `package.module:name` as it is."""
         if isinstance(value, list | tuple):
             return [code(item) for item in value]
         if isinstance(value, dict) and "function" in value:

@@ -16,12 +16,14 @@ BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exc
 
 
 class _WithShortForms(GenerateJsonSchema):
+    """Adds the short forms, such as a single path in place of a list."""
+
     def function_before_schema(self, schema: Any) -> JsonSchemaValue:
         full = super().function_before_schema(schema)
         forms: dict[str, list[Any]] = {
             "listed": [full.get("items")],
             "_parts": [full.get("items"), FLAG],
-            "_from_name": [TEXT] * ("$ref" in full),  # a field's validator, not a section's
+            "_from_name": [TEXT] if "$ref" in full else [],  # a field's validator, not a section's
             "_seconds": [TEXT],
         }
         short = forms.get(schema["function"]["function"].__name__)
@@ -49,12 +51,13 @@ def _or_null(key: JsonSchemaValue) -> JsonSchemaValue:
 
 
 def json_schema() -> dict[str, Any]:
+    """Return the schema that editors use to complete and check a recipe."""
     schema = Recipe.model_json_schema(schema_generator=_WithShortForms)
     return {"$schema": _WithShortForms.schema_dialect, **_standard(schema)}
 
 
 def _standard(part: Any) -> Any:
-    """A bound that is put on top of a validator keeps pydantic's name for it."""
+    """Rename pydantic's bounds, such as `ge`, which keep its own names when they are put on top of a validator."""
     if isinstance(part, dict):
         return {BOUNDS.get(key, key): _standard(value) for key, value in part.items()}
     return [_standard(item) for item in part] if isinstance(part, list) else part

@@ -17,9 +17,7 @@ from treadle.recipe.sections.optimizer import OptimizerSettings
 from treadle.recipe.sections.output import OutputSettings, RecoverySettings
 from treadle.recipe.sections.rl import SamplerSettings
 from treadle.recipe.sections.training import BatchSettings, EvalSettings, MoeSettings, TrainSettings
-from treadle.recipe.sections.values import (
-    Section,
-)
+from treadle.recipe.sections.values import Section
 
 
 class Recipe(Section):
@@ -45,6 +43,7 @@ class Recipe(Section):
 
     @property
     def quantised(self) -> bool:
+        """Whether the frozen weights are held in 4 bits (QLoRA)."""
         return bool(self.lora and self.lora.quantize)
 
     @field_validator("optimizer", mode="wrap")

@@ -20,6 +20,8 @@ Supervise = Literal["answers", "last", "all"]
 
 
 class Columns(Section):
+    """Which column of a file holds what."""
+
     system: Name | Literal[False] | None = None
     """The column with the system message. One named `system` or `system_prompt` is used unless this is `false`."""
     user: Name | None = None
@@ -67,8 +69,9 @@ class Columns(Section):
     def _one_format(self) -> Self:
         given = self.named
         formats = [{"user", "assistant"}, {"prompt", "completion"}, *PROMPTS, set(), {"messages"}, {"text"}]
-        stray = ((self.input or self.history) and self.messages) or (self.text and len(given) > 1)
-        if not self.model_dump(exclude_none=True) or self.core not in formats or stray:
+        beside_messages = (self.input or self.history) and self.messages
+        beside_text = self.text and len(given) > 1
+        if not self.model_dump(exclude_none=True) or self.core not in formats or beside_messages or beside_text:
             raise ValueError(
                 f"names {', '.join(given) or 'nothing'}; give user and assistant, or messages (either may have "
                 "system), or prompt and completion, or text"
@@ -88,6 +91,8 @@ OptionalColumns = Annotated[Columns | None, BeforeValidator(_unless_all_null)]
 
 
 class MessageKeys(Section):
+    """A file's own keys and role names inside its messages."""
+
     role: Name | None = None
     """A message's key for its role, if not `role` or `from`."""
     content: Name | None = None
@@ -103,6 +108,8 @@ class MessageKeys(Section):
 
 
 class PromptFormat(Section):
+    """A layout that writes an instruction as raw text."""
+
     text: Name
     """The prompt, with `{instruction}` and `{input}` in it."""
     without_input: Name | None = None
@@ -112,6 +119,8 @@ class PromptFormat(Section):
 
 
 class DataFile(Section):
+    """One path of `data.train` or `data.eval`."""
+
     path: Name
     """A file, folder, glob, `dataset_info.json` or hub name."""
     name: Name | None = None
@@ -150,6 +159,8 @@ DataFiles = Annotated[tuple[DataFile, ...], BeforeValidator(listed), Field(min_l
 
 
 class DataSettings(Section):
+    """The `data` section."""
+
     train: Annotated[tuple[DataFile, ...], BeforeValidator(listed)] = ()
     """A file, folder, glob or hub name; or a list of these, or of `{path, weight, columns, ...}`. All but
     `treadle.Trainer` require it."""
@@ -193,7 +204,7 @@ class DataSettings(Section):
     chat_template: Name | None = None
     """`chatml`, a Jinja file or Jinja text, in place of the model's own template."""
     fallback_template: Name | None = None
-    """The same, for use only if the model has no template."""
+    """A template, given like `chat_template`, for use only if the model has none."""
     template_args: dict[str, bool | int | float | str] = {}
     """Variables for the template, such as `{enable_thinking: false}`."""
     stop_tokens: Names = ()
@@ -203,6 +214,7 @@ class DataSettings(Section):
 
     @property
     def evaluates(self) -> bool:
+        """Whether there are held-out rows."""
         return bool(self.eval or self.held_out)
 
     @property
@@ -248,5 +260,5 @@ class DataSettings(Section):
 
 
 def is_jinja(template: str) -> bool:
-    """Tell whether a value of `chat_template` is Jinja text, and not a name or a path."""
+    """Return whether a value of `chat_template` is Jinja text, and not a name or a path."""
     return "{{" in template or "{%" in template

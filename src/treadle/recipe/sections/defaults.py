@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ObjectiveDefaults:
+    """One objective's row of the table."""
+
     lr: float
     lora_lr: float  # ten times `lr`, as TRL's guide to PEFT advises
     source: str

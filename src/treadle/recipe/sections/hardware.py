@@ -14,6 +14,8 @@ from treadle.recipe.sections.values import (
 
 
 class ParallelSettings(Section):
+    """The `parallel` section: the sizes of the device mesh, and how FSDP saves memory."""
+
     processes: Count | Auto = "auto"
     """replicate x shard x tensor x sequence x pipeline. `auto` is one for each accelerator, or what the sizes need."""
     replicate: Count = 1
@@ -53,7 +55,7 @@ class ParallelSettings(Section):
         return math.lcm(self.fixed, self.expert * self.tensor * self.pipeline)
 
     def shard_for(self, processes: int) -> int:
-        """The shard size at this rank count, or a ValueError if the sizes do not multiply to it."""
+        """Return the shard size at this rank count, or raise a ValueError if the sizes do not multiply to it."""
         if processes % self.fixed or (self.shard != "auto" and processes != self.fixed):
             raise ValueError(
                 f"parallel.processes is {processes}, but replicate x shard x tensor x sequence x pipeline is "
@@ -74,6 +76,8 @@ class ParallelSettings(Section):
 
 
 class KernelSettings(Section):
+    """The `kernels` section: the back end of each slot."""
+
     attention: Literal[
         "auto", "flash3", "flash2", "varlen", "ascend", "flex", "native", "sdpa", "reference", "stock"
     ] = "auto"

@@ -9,6 +9,8 @@ from treadle.recipe.sections.values import BelowOne, Count, Name, Names, Natural
 
 
 class ModelSettings(Section):
+    """Which model to load: the `model` section, a teacher or a reference."""
+
     name: Name
     """A hub name or a folder."""
     revision: Name | None = None
@@ -25,6 +27,8 @@ class ModelSettings(Section):
 
 
 class LoraSettings(Section):
+    """The `lora` section."""
+
     rank: Count = 16
     """The rank of each adapter."""
     alpha: Positive = 32
@@ -51,6 +55,7 @@ class LoraSettings(Section):
 
     @property
     def scale(self) -> float:
+        """The factor on the adapter's output."""
         return float(self.alpha / self.rank ** (0.5 if self.rslora else 1))
 
     @model_validator(mode="after")

@@ -10,6 +10,8 @@ from treadle.recipe.sections.values import BelowOne, Count, Names, NonNegative, 
 
 
 class MuonSettings(Section):
+    """The keys of `optimizer.muon`."""
+
     momentum: BelowOne = 0.95
     """The decay rate of the sum of gradients."""
     nesterov: bool = True
@@ -35,6 +37,8 @@ class MuonSettings(Section):
 
 
 class OptimizerSettings(Section):
+    """The `optimizer` section."""
+
     name: Literal["adamw", "muon"] = "adamw"
     """With `muon`, AdamW still takes the embeddings, the head and all vectors."""
     lr: NonNegative = default_lr("sft", lora=False)
@@ -58,7 +62,7 @@ class OptimizerSettings(Section):
     qk_clip: Positive | None = None
     """After each step, shrink the heads whose largest attention logit was above this. `true` is 100."""
     bits: Literal[32, 8] = 32
-    """Of AdamW's moments."""
+    """The bits of each value of AdamW's state."""
     muon: MuonSettings | None = None
 
     @classmethod

@@ -11,6 +11,7 @@ UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def _seconds(value: Any) -> Any:
+    """Turn a length of time, such as `90m` or `23:30:00`, into seconds."""
     if not isinstance(value, str):
         return value
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value):  # as Slurm writes it
@@ -24,6 +25,8 @@ Duration = Annotated[Positive, BeforeValidator(_seconds)]
 
 
 class OutputSettings(Section):
+    """The `output` section: the run folder, checkpoints, exports and trackers."""
+
     dir: Name = "runs/default"
     """The run folder."""
     save_every: Count | None = 500
@@ -48,6 +51,8 @@ class OutputSettings(Section):
 
 
 class RecoverySettings(Section):
+    """The `recovery` section: restarts and time limits."""
+
     restarts: Natural = 0
     """How often the ranks are started again, from the latest checkpoint, after one has crashed, been killed or hung."""
     step_timeout: Duration | None = None

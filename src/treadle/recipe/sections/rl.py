@@ -1,4 +1,4 @@
-"""The settings of reinforcement learning. Where TRL or axolotl has a name for one, it has that name."""
+"""The settings of rollouts, rewards and the sampler. Where TRL or axolotl has a name for one, it has that name."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -23,6 +23,8 @@ SHIPPED_REWARDS = ("math", "exact_match", "format", "length")
 
 
 class Reward(Section):
+    """A reward function, with its arguments."""
+
     function: Name
     """`file.py:function`, `package.module:function`, or one of `math`, `exact_match`, `format` and `length`."""
     args: dict[str, JsonValue] = {}
@@ -58,7 +60,7 @@ class SamplingSettings(Section):
 
     @property
     def filters(self) -> list[str]:
-        """Those in use. They change what is drawn, but not the log-probability that is recorded."""
+        """The filters in use. They change what is drawn, but not the log-probability that is recorded."""
         return self.changed("top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -123,6 +125,8 @@ class RolloutSettings(SamplingSettings):
 
 
 class SamplerSettings(Section):
+    """The `sampler` section: where rollouts are generated."""
+
     backend: Literal["builtin", "process", "vllm"] = "builtin"
     """`builtin` takes turns with rank 0 on its device; `process` is the same in a process of its own."""
     device: Annotated[str, Field(pattern=r"^(cpu|mps|(cuda|npu)(:\d+)?)$")] | None = None
@@ -153,9 +157,9 @@ class SamplerSettings(Section):
     def _consistent(self) -> Self:
         if (self.backend == "vllm") != (self.url is not None):
             raise ValueError("sampler.url and sampler.backend: vllm need each other")
-        owners = {"device": ["process"], "rows": ["builtin", "process"]}
-        owners |= {name: ["vllm"] for name in ("adapters", "weights_dir", "max_logprob_gap")}
-        for name, backends in owners.items():
+        read_by = {"device": ["process"], "rows": ["builtin", "process"]}
+        read_by |= {name: ["vllm"] for name in ("adapters", "weights_dir", "max_logprob_gap")}
+        for name, backends in read_by.items():
             if self.backend not in backends and self.changed(name):
                 raise ValueError(f"sampler.{name} has no effect with sampler.backend: {self.backend}")
         return self

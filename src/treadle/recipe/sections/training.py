@@ -10,6 +10,8 @@ from treadle.recipe.sections.values import Auto, Count, Name, Natural, NonNegati
 
 
 class MoeSettings(Section):
+    """The `moe` section: load balancing between experts."""
+
     balance_loss: NonNegative | Auto = "auto"
     """The weight of the router's balance loss. `auto` is the model's `router_aux_loss_coef` for `sft`, or else 0."""
     counts: Literal["previous", "exact"] = "previous"
@@ -19,7 +21,7 @@ class MoeSettings(Section):
 
 
 def _one_of(section: str, value: Any, usual: str, default: int, other: str) -> Any:
-    """Two keys that say the same thing: refuse both, and fill in the usual one if there is neither."""
+    """Refuse both of two keys that say the same thing, and fill in the usual one if there is neither."""
     if not isinstance(value, Mapping):
         return value
     if value.get(other) is None:
@@ -30,6 +32,8 @@ def _one_of(section: str, value: Any, usual: str, default: int, other: str) -> A
 
 
 class BatchSettings(Section):
+    """The `batch` section: the size of an optimizer step, and of a micro-batch."""
+
     rows: Count | None = 16
     """Samples, pairs or prompts in one optimizer step, over all ranks."""
     tokens: Count | None = None
@@ -39,7 +43,7 @@ class BatchSettings(Section):
     warmup_from: Count | None = None
     """The first step's budget. A tenth of `tokens` if absent."""
     micro_tokens: Count | Auto = "auto"
-    """The most tokens in one forward pass. A longer sample goes alone. It changes only speed and memory."""
+    """The most tokens in a micro-batch. A longer sample goes alone. It changes only speed and memory."""
 
     @model_validator(mode="before")
     @classmethod
@@ -55,13 +59,17 @@ class BatchSettings(Section):
         return self
 
     def budget(self, done: int) -> int:
-        """The tokens, or else the rows, of the step that follows `done` others."""
+        """Return the tokens, or else the rows, of the step that follows `done` others."""
         full = self.tokens or self.rows or 1
         first = self.warmup_from or max(1, full // 10)
-        return first + (full - first) * done // self.warmup if done < self.warmup else full
+        if done < self.warmup:
+            return first + (full - first) * done // self.warmup
+        return full
 
 
 class TrainSettings(Section):
+    """The `train` section."""
+
     epochs: Positive | None = 1
     """Passes over the data."""
     steps: Count | None = None
@@ -75,7 +83,7 @@ class TrainSettings(Section):
     device: Literal["auto", "cpu", "cuda", "npu", "mps"] = "auto"
     """`auto` takes the first of CUDA, Ascend and CPU that is there."""
     recompute: Literal["auto", "none", "selective", "full"] = "auto"
-    """Recompute activations in the backward pass. `selective` keeps the matmuls."""
+    """Activation checkpointing: recompute activations in the backward pass. `selective` keeps the matmuls."""
     compile: bool | Auto = "auto"
     """Compile each block with `torch.compile`. `auto` does so only for fp8 on a GPU."""
     deterministic: bool = False
@@ -88,6 +96,8 @@ class TrainSettings(Section):
 
 
 class EvalSettings(Section):
+    """The `eval` section: generation on held-out prompts, and the choice of the best step."""
+
     generate: bool = False
     """Also answer the held-out prompts, into `generated_predictions.jsonl`, and score the answers."""
     metrics: Annotated[tuple[Literal["rouge", "bleu", "exact_match"], ...], BeforeValidator(listed)] = (
@@ -115,9 +125,9 @@ class EvalSettings(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        idle = self.changed("metrics", "scorers", "rows", "max_tokens", "temperature", "threshold")
-        if idle and not self.generate:
-            raise ValueError(f"eval.{idle[0]} has no effect without eval.generate: true")
+        changed = self.changed("metrics", "scorers", "rows", "max_tokens", "temperature", "threshold")
+        if changed and not self.generate:
+            raise ValueError(f"eval.{changed[0]} has no effect without eval.generate: true")
         if self.patience and not self.best:
             raise ValueError("eval.patience needs eval.best, such as loss")
         return self

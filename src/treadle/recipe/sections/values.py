@@ -23,6 +23,7 @@ def _not_boolean(value: Any) -> Any:
 
 
 def listed(value: Any) -> Any:
+    """Wrap a single value in a list, so that a key takes either."""
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -49,17 +50,19 @@ Name = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 ImportPath = Annotated[Name, AfterValidator(check_import_path)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(listed)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
-Round = tuple[Number, Number, Number]
+Round = tuple[Number, Number, Number]  # the coefficients of one round of Muon's iteration
 Rows = Literal["answers", "prompts", "pairs", "labelled"]
 ExportDtype = Literal["auto", "fp32", "bf16", "fp16"]
 
 
 def null_is_a_value(field: FieldInfo) -> bool:
-    """Whether null means something of its own for this key, as "no clipping" does, rather than the default."""
+    """Return whether null has a meaning of its own for this key, such as "no clipping", and is not the default."""
     return field.default is not None and type(None) in get_args(field.annotation)
 
 
 class Section(BaseModel):
+    """A mapping in a recipe: frozen, without unknown keys, and with null standing for a default."""
+
     # Validators are built on first use, once for the whole recipe, which keeps start-up short.
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
@@ -83,5 +86,5 @@ class Section(BaseModel):
         return section
 
     def changed(self, *names: str) -> list[str]:
-        """Those of these keys that do not have their default."""
+        """Return those of these keys that do not have their default."""
         return [name for name in names if getattr(self, name) != type(self).model_fields[name].default]
