@@ -18,7 +18,7 @@ import tiny_media
 import treadle
 from treadle.kernels import linear
 from treadle.kernels.slots import PLATFORMS, Kernels, missing_requirement
-from treadle.recipe.settings import KernelSettings
+from treadle.recipe.sections.hardware import KernelSettings
 
 # Read from the settings, so that a new entry is tested as soon as it can be asked for.
 ENTRIES = {

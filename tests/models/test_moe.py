@@ -10,7 +10,7 @@ from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.models.moe import Routing
 from treadle.objectives.moe_balance import MoeBalance
-from treadle.recipe.settings import MoeSettings
+from treadle.recipe.sections.training import MoeSettings
 
 
 def balance_of(family, settings, **shape):

@@ -27,7 +27,7 @@ from treadle.optim.muon.blocks import MatrixBlocks
 from treadle.optim.muon.iteration import Iteration
 from treadle.optim.muon.plan import Matrix, make_plan, volume
 from treadle.parallel.launch.cluster import find_place, process_group
-from treadle.recipe.settings import ParallelSettings
+from treadle.recipe.sections.hardware import ParallelSettings
 
 MESHES = [(8, 1, 1), (1, 8, 1), (2, 4, 1), (1, 1, 8), (1, 4, 2), (2, 2, 2)]  # replicate, shard, tensor
 # Four heads of 12 on 8 ranks: shards end inside heads. 18 rows give 3, 3, 3, 3, 3, 3, 0 and 0.

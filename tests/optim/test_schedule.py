@@ -5,7 +5,7 @@ import transformers
 import plain
 import treadle
 from treadle.optim.schedule import learning_rate
-from treadle.recipe.settings import OptimizerSettings
+from treadle.recipe.sections.optimizer import OptimizerSettings
 
 
 @pytest.mark.parametrize(

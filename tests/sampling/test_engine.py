@@ -15,7 +15,7 @@ import tiny
 import treadle
 from treadle.models.probe import probe
 from treadle.models.replacements.kernel_slots import fill_slots
-from treadle.recipe.settings import KernelSettings
+from treadle.recipe.sections.hardware import KernelSettings
 from treadle.sampling.engine.build import build_engine
 from treadle.sampling.engine.token_sampling import draw
 from treadle.sampling.sampler import Request, SamplingParams, chunked, complete

@@ -24,8 +24,8 @@ from treadle.models.replacements.kernel_slots import fill_slots
 from treadle.models.stock import Model, lower_frozen, stored_names, tensors_of
 from treadle.models.weights import nf4
 from treadle.models.weights.source_model import SourceModel
+from treadle.recipe.sections.hardware import KernelSettings
 from treadle.recipe.sections.model import LoraSettings
-from treadle.recipe.settings import KernelSettings
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.models.moe import Routing
-from treadle.recipe.settings import MoeSettings
+from treadle.recipe.sections.training import MoeSettings
 from treadle.runtime.errors import InputError
 
 

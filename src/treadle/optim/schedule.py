@@ -2,7 +2,7 @@
 
 import math
 
-from treadle.recipe.settings import OptimizerSettings
+from treadle.recipe.sections.optimizer import OptimizerSettings
 
 
 def learning_rate(settings: OptimizerSettings, step: int, total: int) -> float:

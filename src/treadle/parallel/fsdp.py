@@ -16,7 +16,7 @@ from treadle.models.moe import experts_of
 from treadle.models.network import Network
 from treadle.models.stock import layers_of
 from treadle.parallel.mesh import Mesh
-from treadle.recipe.settings import ParallelSettings
+from treadle.recipe.sections.hardware import ParallelSettings
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from treadle.recipe.settings import ParallelSettings
+from treadle.recipe.sections.hardware import ParallelSettings
 from treadle.runtime.errors import InputError, TreadleError
 
 T = TypeVar("T")

@@ -21,7 +21,7 @@ from treadle.parallel.pipeline import keep_stage
 from treadle.parallel.sequence import across_ranks, split_recurrent
 from treadle.parallel.shard import Cut, Shard
 from treadle.parallel.tensor import split_layers
-from treadle.recipe.settings import ParallelSettings
+from treadle.recipe.sections.hardware import ParallelSettings
 
 
 @dataclass

@@ -24,7 +24,7 @@ from treadle.parallel.parallelize import split_within_layers
 from treadle.planning.memory_trace import Phase, Trace, make_fake, trace_memory
 from treadle.planning.stand_ins import fake_axis, fake_flash_attention
 from treadle.planning.workload import Workload
-from treadle.recipe.settings import KernelSettings
+from treadle.recipe.sections.hardware import KernelSettings
 from treadle.runtime.errors import first_line
 
 CPU = torch.device("cpu")

@@ -11,7 +11,7 @@ from treadle.parallel.mesh import MeshSizes
 from treadle.planning.memory_estimate import MemoryEstimator
 from treadle.planning.memory_plan import MemoryPlan, fastest_fit
 from treadle.planning.workload import Workload
-from treadle.recipe.settings import ParallelSettings
+from treadle.recipe.sections.hardware import ParallelSettings
 from treadle.runtime.errors import InputError
 
 SEARCHED_AXES = ("expert", "sequence", "tensor", "pipeline")  # cheapest first

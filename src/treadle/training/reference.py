@@ -21,7 +21,7 @@ from treadle.parallel.model import ParallelModel
 from treadle.parallel.parallelize import parallelize
 from treadle.parallel.shard import Shard
 from treadle.planning.workload import Workload
-from treadle.recipe.settings import KernelSettings
+from treadle.recipe.sections.hardware import KernelSettings
 from treadle.runtime.errors import InputError
 
 

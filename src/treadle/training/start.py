@@ -9,7 +9,8 @@ from treadle.parallel.launch import slurm
 from treadle.parallel.launch.cluster import Place, find_place, find_slurm_task
 from treadle.parallel.launch.launcher import launch
 from treadle.parallel.mesh import MeshSizes
-from treadle.recipe.settings import ParallelSettings, Recipe
+from treadle.recipe.sections.hardware import ParallelSettings
+from treadle.recipe.settings import Recipe
 from treadle.runtime import terminal
 from treadle.runtime.errors import InputError
 from treadle.training.job import Job

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from treadle.recipe.settings import ParallelSettings
+from treadle.recipe.sections.hardware import ParallelSettings
 from treadle.runtime.errors import InputError
 
 STORE = "TREADLE_STORE"  # set by our own launcher: a file through which its ranks meet, so no port is opened for it

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from treadle.parallel import devices
 from treadle.parallel.launch.cluster import START_TIMEOUT, Place, SlurmTask
-from treadle.recipe.settings import ParallelSettings
+from treadle.recipe.sections.hardware import ParallelSettings
 from treadle.runtime import terminal
 from treadle.runtime.errors import InputError, RankError, first_line
 from treadle.runtime.threads import in_thread
