@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from treadle.recipe.load import Loaded
     from treadle.recipe.settings import Recipe
 
+# The keys that a new recipe spells out even at their defaults, and those that it offers as comments.
 USUAL = (
     *("lora.rank", "lora.alpha", "data.max_length", "objective.beta", "optimizer.lr"),
     *("batch.rows", "train.epochs", "train.steps"),
@@ -39,27 +40,33 @@ def init(
     """Write a commented recipe for a model and a data file. The rows decide the objective."""
     from treadle.recipe.load import load, require_data
 
-    given = overrides or []
-    start: dict[str, Any] = {"model": {"name": model}, "data": {"train": data}} | ({"lora": {}} if lora else {})
-    plain = load(start, [override for override in given if override.startswith(("model", "data.train", "lora"))]).recipe
-    require_data(plain)
-    if Path(plain.model.name).is_absolute() and not Path(plain.model.name, "config.json").is_file():
-        raise InputError(f"{plain.model.name} has no config.json, so it is not a model's folder")
-    start["output"] = {"dir": str(out.parent / "runs" / (Path(plain.data.train[0].path).stem.strip("*?") or "default"))}
-    loaded = _fitting(start, given, plain)
-    text = _written(loaded.tree, loaded.recipe, out.absolute().parent)
+    overrides = overrides or []
+    tree: dict[str, Any] = {"model": {"name": model}, "data": {"train": data}}
+    if lora:
+        tree["lora"] = {}
+    # The other overrides may be valid only with an objective, which is not chosen yet.
+    input_overrides = [override for override in overrides if override.startswith(("model", "data.train", "lora"))]
+    draft = load(tree, input_overrides).recipe
+    require_data(draft)
+    if Path(draft.model.name).is_absolute() and not Path(draft.model.name, "config.json").is_file():
+        raise InputError(f"{draft.model.name} has no config.json, so it is not a model's folder")
+    data_path = draft.data.train[0].path
+    run_name = Path(data_path).stem.strip("*?") or "default"
+    tree["output"] = {"dir": str(out.parent / "runs" / run_name)}
+    loaded = _with_objective(tree, overrides, data_path)
+    text = _recipe_text(loaded.tree, loaded.recipe, out.absolute().parent)
     try:
         with out.open("w" if force else "x", encoding="utf-8") as file:
             file.write(text)
     except OSError as error:
-        advice = "; give another --out, or --force to replace it" * isinstance(error, FileExistsError)
+        advice = "; give another --out, or --force to replace it" if isinstance(error, FileExistsError) else ""
         raise InputError(f"{out}: {error.strerror}{advice}") from None
     name = shlex.quote(str(out))
     terminal.say(f"Wrote {name}, for {loaded.recipe.objective.name}. Next:")
     terminal.say(f"  treadle preview {name}\n  treadle train {name}")
 
 
-def _fitting(start: dict[str, Any], overrides: list[str], plain: "Recipe") -> "Loaded":
+def _with_objective(start: dict[str, Any], overrides: list[str], data_path: str) -> "Loaded":
     """Load the recipe with the objective that is named, or else with the first that can read the rows."""
     from treadle.data.formats.advice import UnknownLayout
     from treadle.data.formats.columns import spell
@@ -74,21 +81,22 @@ def _fitting(start: dict[str, Any], overrides: list[str], plain: "Recipe") -> "L
             terminal.say(f"The rows are read as {_check_rows(loaded.recipe)}.")
         return loaded
 
-    remote = on_hub(plain.data.train[0].path)
+    remote = on_hub(data_path)
     named = [override.partition("=")[2] for override in overrides if override.startswith("objective.name=")]
+    candidates = ["sft"] if remote else ["dpo", "kto", "sft"]
     bad_pair = None
-    for name in named or (["sft"] if remote else ["dpo", "kto", "sft"]):
+    for name in named or candidates:
         try:
             return attempt(name)
         except InputError as error:
             problem = error
         if isinstance(problem, BadFirstPair):
             bad_pair = problem
-        # The readers never guess at columns, but they advise. In a file, the user can see what was taken.
-        if isinstance(problem, UnknownLayout) and (columns := problem.columns) and not bad_pair:
+        # A reader only suggests columns. Here they can be used, since the user sees them in the recipe.
+        if isinstance(problem, UnknownLayout) and problem.columns and not bad_pair:
             with suppress(InputError):
-                loaded = attempt(name, columns=columns)
-                terminal.say(f"The columns are taken to be {spell(columns)}. Check them in the preview.")
+                loaded = attempt(name, columns=problem.columns)
+                terminal.say(f"The columns are taken to be {spell(problem.columns)}. Check them in the preview.")
                 return loaded
     raise bad_pair or problem
 
@@ -119,27 +127,30 @@ def _check_rows(recipe: "Recipe") -> str:
     raise InputError(f"{reading.path} has no rows")
 
 
-def _written(tree: dict[str, Any], recipe: "Recipe", folder: Path) -> str:
-    """Write the keys that were set and those that people usually change, each below its meaning."""
+def _recipe_text(tree: dict[str, Any], recipe: "Recipe", folder: Path) -> str:
+    """Return YAML with the keys that were set and those that people usually change, each below its meaning."""
     lines = ["# Any key can be overridden on the command line, as in optimizer.lr=1e-4. Paths start from this folder."]
     for title, section in recipe:
+        given = tree.get(title) or {}
         block = []
-        for name, field in type(section).model_fields.items() if hasattr(type(section), "model_fields") else ():
+        for name, field in getattr(type(section), "model_fields", {}).items():
             key = f"{title}.{name}"
-            own = tree.get(title) or {}
-            if name in own or (key in USUAL and getattr(section, name) is not None):
-                setting = f"{name}: {_spelt(own.get(name, getattr(section, name)), folder)}"
+            value = getattr(section, name)
+            if name in given or (key in USUAL and value is not None):
+                setting = f"{name}: {_inline_yaml(given.get(name, value), folder)}"
             elif key in SUGGESTED and not (key == "data.held_out" and recipe.data.eval):
                 setting = f"# {name}: {SUGGESTED[key]}"
             else:
                 continue
-            block += [*(f"  # {line}" for line in textwrap.wrap(field.description or "", 116)), f"  {setting}"]
-        lines += ["", f"{title}:", *block] if block else []
+            block += [f"  # {line}" for line in textwrap.wrap(field.description or "", 116)]
+            block.append(f"  {setting}")
+        if block:
+            lines += ["", f"{title}:", *block]
     return "\n".join(lines) + "\n"
 
 
-def _spelt(value: Any, folder: Path) -> str:
-    """Write a value as YAML on one line. A path inside the recipe's folder is relative, so both can move together."""
+def _inline_yaml(value: Any, folder: Path) -> str:
+    """Return a value as one line of YAML. A path in the recipe's folder is relative, so both can move together."""
     import yaml
 
     if isinstance(value, str) and Path(value).is_relative_to(folder):

@@ -1,5 +1,8 @@
 """`treadle preview`: what the model will be trained on, without loading its weights."""
 
+import json
+import os
+import sys
 from collections.abc import Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
@@ -26,53 +29,61 @@ def preview(
     as_json: Annotated[bool, typer.Option("--json", help="Print the counts, ids and labels as JSON.")] = False,
 ) -> None:
     """Show the supervised tokens and the row counts, without loading weights."""
-    import json
-
     from treadle.api.recipes import load_checked
 
     settings = load_checked(recipe, overrides or ())
     from treadle.training.inputs.run_data import RunData
 
     data = RunData.read(settings)
-    encoder = data.encoder
-    train = data.train
-    held_out = data.held_out
     if as_json:
-        samples = [
-            {"input_ids": sample.tokens.tolist(), "labels": sample.labels} | _spans(sample)
-            for sample in train.samples[:rows]
-        ]
-        for index, shown in enumerate(samples):
-            if noisy := _noisy_tokens(data, index):
-                shown["noisy_ids"] = noisy
-            if values := _own_values(data, index):
-                shown["values"] = values
-        typer.echo(
-            json.dumps(_counts(train) | {"samples": samples} | ({"eval": _counts(held_out)} if held_out else {}))
-        )
+        _print_json(data, rows)
     else:
-        typer.echo(
-            "What the model samples after these prompts is trained.\n"
-            if settings.objective.sampling
-            else "Supervised tokens are between [[ and ]].\n"
-        )
-        for index, sample in enumerate(train.samples[: SHOWN if rows is None else rows]):
-            origin = "{}, row {}".format(*train.samples.origin(index))
-            typer.secho(
-                _plain(f"{terminal.printable(origin)}: {len(sample):,} tokens, {sample.trained:,} supervised"),
-                bold=True,
-            )
-            typer.echo("".join(_marked(sample, encoder.tokenizer)) + "\n")
-            if values := _own_values(data, index):
-                typer.echo(_plain(", ".join(f"{name}: {value:g}" for name, value in values.items())) + "\n")
-            if noisy := _noisy_tokens(data, index):
-                response = noisy[-sample.trained :]
-                typer.secho("Its response in the first epoch's noisy copy, whose masks are the targets:", bold=True)
-                typer.echo(_plain(encoder.tokenizer.decode(response)) + "\n")
+        if settings.objective.sampling:
+            typer.echo("What the model samples after these prompts is trained.\n")
+        else:
+            typer.echo("Supervised tokens are between [[ and ]].\n")
+        _print_samples(data, SHOWN if rows is None else rows)
     if data.streamed:
         terminal.say("These counts are of the stream's first rows.", err=as_json)
-    for line in train.summary() + (held_out.summary() if held_out else []):
+    summary = data.train.summary()
+    if data.held_out:
+        summary = summary + data.held_out.summary()
+    for line in summary:
         terminal.say(line, err=as_json)
+
+
+def _print_json(data: "RunData", count: int | None) -> None:
+    """Print the row counts and the first `count` samples, or all of them, as JSON."""
+    samples = []
+    for index, sample in enumerate(data.train.samples[:count]):
+        entry: dict[str, Any] = {"input_ids": sample.tokens.tolist(), "labels": sample.labels}
+        if sample.media:
+            entry["media"] = _media_spans(sample)
+        if noisy := _noisy_tokens(data, index):
+            entry["noisy_ids"] = noisy
+        if values := _own_values(data, index):
+            entry["values"] = values
+        samples.append(entry)
+    result = _counts(data.train) | {"samples": samples}
+    if data.held_out:
+        result["eval"] = _counts(data.held_out)
+    typer.echo(json.dumps(result))
+
+
+def _print_samples(data: "RunData", count: int) -> None:
+    """Print the first `count` samples as text, with their supervised tokens marked."""
+    tokenizer = data.encoder.tokenizer
+    for index, sample in enumerate(data.train.samples[:count]):
+        file, row = data.train.samples.origin(index)
+        origin = terminal.printable(f"{file}, row {row}")
+        typer.secho(_plain(f"{origin}: {len(sample):,} tokens, {sample.trained:,} supervised"), bold=True)
+        typer.echo("".join(_marked(sample, tokenizer)) + "\n")
+        if values := _own_values(data, index):
+            typer.echo(_plain(", ".join(f"{name}: {value:g}" for name, value in values.items())) + "\n")
+        if noisy := _noisy_tokens(data, index):
+            response = noisy[-sample.trained :]
+            typer.secho("Its response in the first epoch's noisy copy, whose masks are the targets:", bold=True)
+            typer.echo(_plain(tokenizer.decode(response)) + "\n")
 
 
 def _noisy_tokens(data: "RunData", index: int) -> list[int] | None:
@@ -88,15 +99,15 @@ def _own_values(data: "RunData", index: int) -> dict[str, float]:
 
 
 def _plain(text: str) -> str:
-    import sys
-
+    """Return the text with control characters, and any that the terminal cannot encode, spelt out."""
     encoding = sys.stdout.encoding or "utf-8"
     return terminal.printable_lines(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _spans(sample: "Sample") -> dict[str, Any]:
-    spans = [{"kind": m.kind, "start": m.start, "length": m.length, "files": m.files} for m in sample.media]
-    return {"media": spans} if spans else {}
+def _media_spans(sample: "Sample") -> list[dict[str, Any]]:
+    return [
+        {"kind": span.kind, "start": span.start, "length": span.length, "files": span.files} for span in sample.media
+    ]
 
 
 def _counts(prepared: "Prepared") -> dict[str, Any]:
@@ -104,24 +115,31 @@ def _counts(prepared: "Prepared") -> dict[str, Any]:
 
 
 def _marked(sample: "Sample", tokenizer: Any) -> Iterator[str]:
-    """Yield the sample's text, in runs of equal weight. A medium's tokens are only counted."""
-    import os
-
+    """Yield the sample's text, in spans of equal weight. The tokens of an image or clip are only counted."""
     ids = sample.tokens.tolist()
-    context = start = 0
-    kinds: list[Any] = [0.0, *sample.weights[:-1].tolist()]
+    # Each token's loss weight, or the image or clip that it belongs to.
+    tags: list[Any] = [0.0, *sample.weights[:-1].tolist()]
     for media in sample.media:
-        kinds[media.start : media.end] = [media] * media.length
-    for weight, run in groupby(kinds):
-        end = start + len(list(run))
-        # Decoded together with the run before, because many tokenizers drop the space before a first token.
-        before = tokenizer.decode(ids[context:start], clean_up_tokenization_spaces=False)
-        text = _plain(tokenizer.decode(ids[context:end], clean_up_tokenization_spaces=False)[len(before) :])
-        context = start
+        tags[media.start : media.end] = [media] * media.length
+    previous_start = 0
+    start = 0
+    for tag, span in groupby(tags):
+        end = start + len(list(span))
+        if isinstance(tag, float):
+            # Decoded together with the span before, because many tokenizers drop the space before a first token.
+            before = tokenizer.decode(ids[previous_start:start], clean_up_tokenization_spaces=False)
+            both = tokenizer.decode(ids[previous_start:end], clean_up_tokenization_spaces=False)
+            yield _with_weight(_plain(both[len(before) :]), tag)
+        else:
+            name = os.path.basename(tag.files[0])[:40]  # noqa: PTH119
+            yield _plain(f"<<{tag.kind} {name}: {tag.length:,} tokens>>")
+        previous_start = start
         start = end
-        if not isinstance(weight, float):
-            yield _plain(f"<<{weight.kind} {os.path.basename(weight.files[0])[:40]}: {weight.length:,} tokens>>")  # noqa: PTH119
-            continue
-        if weight:
-            text = f"[[{text}]]" + ("" if weight == 1 else f"(weight {weight:g})")
-        yield typer.style(text, fg="green") if weight and not os.environ.get("NO_COLOR") else text
+
+
+def _with_weight(text: str, weight: float) -> str:
+    """Return supervised text in brackets and in green, with its weight unless that is 1."""
+    if not weight:
+        return text
+    text = f"[[{text}]]" if weight == 1 else f"[[{text}]](weight {weight:g})"
+    return text if os.environ.get("NO_COLOR") else typer.style(text, fg="green")
