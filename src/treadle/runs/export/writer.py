@@ -13,8 +13,12 @@ from treadle.data.formats.prompting import Prompting
 from treadle.hub.llada2 import TYPES, is_llada2
 from treadle.models.export.source_files import copy_prompting_files
 from treadle.models.export.writer import DTYPES, Trained
+from treadle.models.objective_head import HEAD_PREFIX
 from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.source_model import SourceModel
+from treadle.models.weights.storage import read_whole
+from treadle.objectives.build import export_class
+from treadle.objectives.objective import HEAD_FILE
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.best import ResultStep, result_of
@@ -126,6 +130,9 @@ def _convert(model: Path, out: Path, dtype: str, experts: str | None) -> str | N
     with _staging(out, model, source) as staging:
         note = Trained(source, {}, None).write_model(staging, DTYPES[dtype], experts)
         copy_prompting_files(model, staging)
+        if (model / HEAD_FILE).is_file():
+            (staging / HEAD_FILE).parent.mkdir()
+            shutil.copyfile(model / HEAD_FILE, staging / HEAD_FILE)
         move_in(staging, out)
     return note
 
@@ -185,7 +192,9 @@ def _write_files(
     experts: str | None,
 ) -> str | None:
     """Write all of an export's files. Returns a note about its dtype."""
-    trained = Trained(source, checkpoint.model_tensors, recipe.lora)
+    tensors = checkpoint.model_tensors
+    head = {name: tensors.pop(name) for name in list(tensors) if name.startswith(HEAD_PREFIX)}
+    trained = Trained(source, tensors, recipe.lora)
     if recipe.lora and not merge:
         note = trained.write_adapter(staging, recipe.model, DTYPES[dtype])
     else:
@@ -194,6 +203,9 @@ def _write_files(
     shutil.copytree(folder.tokenizer, staging, dirs_exist_ok=True, copy_function=shutil.copyfile)
     prompting = Prompting.read(folder.tokenizer) or Prompting.of(recipe.data)
     prompting.shared().write(staging)
+    if head:
+        weights = {name.removeprefix(HEAD_PREFIX): read_whole(pieces) for name, pieces in head.items()}
+        export_class(recipe.objective).export_head(weights, staging)
     card = model_card(folder, checkpoint, recipe, _loader_class(source, recipe), merge)
     (staging / CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
     (staging / EXPORT_STAMP).write_text(json.dumps({"step": checkpoint.state.step, "dtype": dtype}) + "\n")
@@ -202,7 +214,7 @@ def _write_files(
 
 def _loader_class(source: SourceModel, recipe: Recipe) -> str | None:
     """Return the name of the transformers class that loads the export, or None if no stock class runs it correctly."""
-    unusual = source.trust_remote_code or is_llada2(source.config) or recipe.objective.name == "diffusion"
+    unusual = source.trust_remote_code or is_llada2(source.config) or not recipe.objective.autoregressive
     return None if unusual else str(hub.auto_class(source.config).__name__)
 
 
