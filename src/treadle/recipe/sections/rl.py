@@ -58,11 +58,6 @@ class SamplingSettings(Section):
     repetition_penalty: Positive = 1.0
     """Divides the positive logits, and multiplies the negative ones, of tokens that have occurred."""
 
-    @property
-    def filters(self) -> list[str]:
-        """The filters in use. They change what is drawn, but not the log-probability that is recorded."""
-        return self.changed("top_p", "top_k", "min_p", "repetition_penalty")
-
 
 class RolloutSettings(SamplingSettings):
     """How an objective that trains on the model's own samples has them generated and rewarded."""
