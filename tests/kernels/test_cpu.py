@@ -87,7 +87,7 @@ def test_matmuls_in_bf16_round_each_factor_and_the_result_once():
         assert frame.isfinite().sum() == c.numel()
 
 
-@pytest.mark.parametrize("backend", linear.ENTRIES)
+@pytest.mark.parametrize("backend", linear.BACKENDS)
 def test_a_layer_in_bf16_sums_its_gradient_in_fp32(backend):
     """In bf16, 256 + 1 is 256."""
     weight = torch.full((70, 9), 1 + 2**-10, requires_grad=True)
@@ -107,7 +107,7 @@ def test_no_bit_of_a_matmul_depends_on_the_threads(dtype):
     assert torch.equal(together, matmul.native_matmul(a, b))
 
 
-@pytest.mark.parametrize("backend", linear.ENTRIES)
+@pytest.mark.parametrize("backend", linear.BACKENDS)
 @pytest.mark.parametrize("rows", [0, 3, 200])
 def test_a_layer_with_a_bias_and_an_adapter(backend, rows):
     shapes = (1, rows, 90), (100, 90), (100,), (4, 90), (100, 4)

@@ -78,7 +78,7 @@ def apart(code, **env):
 
 @pytest.mark.parametrize("backend", ["strips", "reference"])
 def test_symmetric_matmuls(backend):
-    check_symmetric(symmetric.ENTRIES[backend], "cpu", torch.float32)
+    check_symmetric(symmetric.BACKENDS[backend], "cpu", torch.float32)
 
 
 @pytest.mark.parametrize("logits", [max_logits.CHUNK_LOGITS, 4000])

@@ -171,7 +171,7 @@ def test_selective_recomputation_keeps_an_adapted_product(make_recipe, monkeypat
             shapes.append(right.shape)
             return linear.reference(left, right, total)
 
-        monkeypatch.setitem(linear.ENTRIES, "reference", product)
+        monkeypatch.setitem(linear.BACKENDS, "reference", product)
         train = {"recompute": recompute, "steps": 1}
         treadle.train(make_recipe(lora={"rank": 4}, train=train, kernels={"linear": "reference"}))
         return sum(4 not in shape for shape in shapes)

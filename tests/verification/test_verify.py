@@ -272,7 +272,7 @@ def keys_from_the_future(patch):
     def unmasked(query, key, layout, rule):
         return rule.scale * torch.einsum("qhd,khd->hqk", query, attention.repeat_kv(key, query.shape[1])).amax((1, 2))
 
-    patch.setitem(max_logits.ENTRIES, "reference", unmasked)
+    patch.setitem(max_logits.BACKENDS, "reference", unmasked)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.kernels.head import FLOOR, Head, LogitTransform, Scores, TokenLoss
-from treadle.kernels.linear import ENTRIES, add_to_gradient, linear
+from treadle.kernels.linear import BACKENDS, add_to_gradient, linear
 
 PIECES = 4  # autograd holds several copies of a chunk, so the chunks that go through it are this many times smaller
 
@@ -123,7 +123,7 @@ class HeadGradients:
 
     def __init__(self, head: ChunkedHead, needs_grad: tuple[bool, ...], gain: float = 1.0) -> None:
         self.gain = gain
-        self.matmul = ENTRIES[head.linear_backend]
+        self.matmul = BACKENDS[head.linear_backend]
         self.head = head
         self.cast_weight = head.weight.to(head.hidden.dtype)
         self.trains_weight = needs_grad[1]

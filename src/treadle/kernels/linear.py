@@ -41,7 +41,7 @@ def native(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
     return reference(left, right, total)
 
 
-ENTRIES = {"native": native, "reference": reference}
+BACKENDS = {"native": native, "reference": reference}
 
 
 def unsupported_reasons(device: torch.device, dtype: torch.dtype) -> dict[str, UnsupportedReason]:
@@ -74,7 +74,7 @@ def add_to_gradient(weight: Tensor, left: Tensor, right: Tensor, backend: str) -
     """Add `left @ right` to `weight.grad`."""
     if weight.grad is None and weight.dtype != left.dtype:
         weight.grad = empty(weight, *weight.shape).zero_()
-    weight.grad = ENTRIES[backend](left, right, weight.grad)
+    weight.grad = BACKENDS[backend](left, right, weight.grad)
 
 
 def linear(
@@ -97,7 +97,7 @@ def linear(
     if torch.is_grad_enabled():
         result = _Linear.apply(rows, weight, bias, a, b, backend, in_place)
     else:
-        low_rank = None if a is None else ENTRIES[backend](rows, a.T)
+        low_rank = None if a is None else BACKENDS[backend](rows, a.T)
         result = _affine(rows, weight, bias, low_rank, b, backend)
     return result.view(*x.shape[:-1], len(weight))
 
@@ -107,10 +107,10 @@ def _affine(
 ) -> Tensor:
     """Return `x @ weight.T + bias + low_rank @ b.T`."""
     initial = None if bias is None else bias.repeat(x.shape[0], 1)
-    result = ENTRIES[backend](x, weight.T, initial)
+    result = BACKENDS[backend](x, weight.T, initial)
     if low_rank is None or b is None:
         return result
-    return ENTRIES[backend](low_rank, b.T, result)
+    return BACKENDS[backend](low_rank, b.T, result)
 
 
 # This is one operator so that selective activation checkpointing saves its output, and never sees a matmul's output
@@ -132,7 +132,7 @@ class _Linear(torch.autograd.Function):
         backend: str,
         in_place: bool,
     ) -> Tensor:
-        low_rank = None if a is None else ENTRIES[backend](x, a.T)
+        low_rank = None if a is None else BACKENDS[backend](x, a.T)
         needs_x = a is not None or weight.requires_grad
         ctx.save_for_backward(x if needs_x else None, weight, a, b, low_rank)
         ctx.backend = backend
@@ -142,7 +142,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, a, b, low_rank = ctx.saved_tensors
-        multiply = ENTRIES[ctx.backend]
+        multiply = BACKENDS[ctx.backend]
         grad_x = multiply(grad, weight) if ctx.needs_input_grad[0] else None
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         grad_weight = grad_a = grad_b = None

@@ -50,7 +50,7 @@ def with_triton(query: Tensor, key: Tensor, layout: AttentionLayout, rule: Atten
     return max_logits(query, key, layout, rule)
 
 
-ENTRIES: dict[str, MaxLogits] = {"triton": with_triton, "reference": reference}
+BACKENDS: dict[str, MaxLogits] = {"triton": with_triton, "reference": reference}
 
 
 def self_test(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:

@@ -55,7 +55,7 @@ def with_triton(left: Tensor, right: Tensor, addend: Tensor | None = None, beta:
     return symmetric_matmul(left, right, addend, beta, alpha)
 
 
-ENTRIES: dict[str, Matmul] = {"triton": with_triton, "strips": strips, "reference": reference}
+BACKENDS: dict[str, Matmul] = {"triton": with_triton, "strips": strips, "reference": reference}
 
 
 def self_test(device: torch.device, dtype: torch.dtype) -> str | None:

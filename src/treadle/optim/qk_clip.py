@@ -75,7 +75,7 @@ class ShardedQKClip:
                 first = head_shard * heads % self.clip.layers[index].heads
                 with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
                     maxima = self.maxima[index, first : first + heads]
-                    torch.maximum(maxima, max_logits.ENTRIES[self.kernel](query, key, layout, rule), out=maxima)
+                    torch.maximum(maxima, max_logits.BACKENDS[self.kernel](query, key, layout, rule), out=maxima)
             return attend(query, key, value, layout, rule)
 
         return attend_and_record

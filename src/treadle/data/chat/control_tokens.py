@@ -1,7 +1,7 @@
-"""Control tokens that a message spells out. They are escaped, so that text cannot end its turn or forge another.
+"""Escapes the control tokens that a message's text contains, so that it cannot end its own turn or forge another.
 
-An escaped token has `ESCAPE` after its first character. Neither the template nor the tokenizer recognises it then,
-and `TextTokenizer` removes the mark as it tokenises the text.
+An escaped token has `ESCAPE` after its first character. Neither the template nor the tokenizer then recognises it, and
+`TextTokenizer` removes the mark as it tokenises the text.
 """
 
 import functools
@@ -19,9 +19,10 @@ ESCAPE = "zqxliteralxqz"  # plain letters, which pass through a template's JSON 
 
 @dataclass(frozen=True)
 class ControlTokens:
-    """A user's or a tool's text can hold none of them.
+    """The tokens that a chat template gives a meaning to, and that are therefore escaped in messages.
 
-    System messages and answers may hold those that do not frame a turn, such as <think> and <tool_call>.
+    All of them are escaped in user and tool messages. System messages and answers may use those that do not frame a
+    turn, such as <think> and <tool_call>.
     """
 
     tokens: tuple[str, ...] = ()
@@ -30,10 +31,10 @@ class ControlTokens:
 
     @classmethod
     def find(cls, tokenizer: Any, stops: Sequence[str], plain_turns: str, written: str) -> Self:
-        """Pick them from the tokenizer's added tokens.
+        """Find the control tokens among the tokenizer's added tokens.
 
-        `plain_turns` is a rendered conversation of text only. `written` has all else that the template may write.
-        Other added tokens, such as those for bounding boxes, are vocabulary that any message may use.
+        `plain_turns` is a rendered conversation of text only. `written` has everything else that the template may
+        write. Other added tokens, such as those for bounding boxes, are vocabulary that any message may use.
         """
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if _is_markup(token)]
         named = {str(token) for token in tokenizer.special_tokens_map.values()}
@@ -56,20 +57,22 @@ class ControlTokens:
         return replace(conversation, messages=messages, tools=tools)
 
     def _escape_message(self, message: Message) -> Message:
-        every, framing = self._patterns
-        pattern = every if message.role in ("user", "tool") else framing
+        all_tokens, framing = self._patterns
+        pattern = all_tokens if message.role in ("user", "tool") else framing
         end = len(message.content)
-        if message.role == "assistant" and (text := message.content.rstrip()).endswith(self.stops):
-            # Data sets often end their answers with the stop token, and mean it.
-            end = len(text) - max(len(stop) for stop in self.stops if text.endswith(stop))
-        message = escape_content(message, _starts(pattern, message.content, end))
+        if message.role == "assistant":
+            text = message.content.rstrip()
+            if text.endswith(self.stops):
+                # Data sets often end their answers with the stop token on purpose, so that one is not escaped.
+                end = len(text) - max(len(stop) for stop in self.stops if text.endswith(stop))
+        message = escape_content(message, _find_starts(pattern, message.content, end))
         if not (message.reasoning or message.calls or message.name or message.call_id):
             return message
         calls = tuple(
             replace(
                 call,
-                id=_escape_value(call.id, every),
-                name=_escape_value(call.name, every),
+                id=_escape_value(call.id, all_tokens),
+                name=_escape_value(call.name, all_tokens),
                 arguments=_escape_value(call.arguments, framing),
             )
             for call in message.calls
@@ -78,34 +81,37 @@ class ControlTokens:
             message,
             reasoning=_escape_value(message.reasoning, framing),
             calls=calls,
-            name=_escape_value(message.name, every),
-            call_id=_escape_value(message.call_id, every),
+            name=_escape_value(message.name, all_tokens),
+            call_id=_escape_value(message.call_id, all_tokens),
         )
 
 
-# Escapes the mark itself where a message spells it. That must come before any other escaping.
+# Escapes the mark itself where a message contains it. This must be applied before any other escaping.
 LITERAL_MARK = ControlTokens(tokens=(ESCAPE,), framing=(ESCAPE,))
 
 
 def escape_content(message: Message, starts: Sequence[int]) -> Message:
-    """Escape the tokens that start at these characters of the content. Weighted parts keep their text."""
+    """Escape the tokens that start at these character offsets. The message's weighted parts move with their text."""
     if not starts:
         return message
 
-    def moved(place: int) -> int:
-        return place + len(ESCAPE) * bisect_right(starts, place - 1)
+    def moved(offset: int) -> int:
+        return offset + len(ESCAPE) * bisect_right(starts, offset - 1)
 
     stretches = tuple((moved(start), moved(end), weight) for start, end, weight in message.stretches)
-    return replace(message, content=_marked(message.content, starts), stretches=stretches)
+    return replace(message, content=_insert_escapes(message.content, starts), stretches=stretches)
 
 
 def _is_markup(token: Any) -> bool:
-    """Words and runs of whitespace can be added tokens too. DeepSeek's role headers are not marked as special."""
+    """Return whether an added token looks like markup, and not like a word or a run of whitespace.
+
+    The `special` flag is not enough: DeepSeek's role headers do not have it.
+    """
     text = token.content.strip()
     return len(text) > 1 and (token.special or not (text[0].isalnum() or text[-1].isalnum()))
 
 
-def _starts(pattern: re.Pattern[str], text: str, end: int) -> list[int]:
+def _find_starts(pattern: re.Pattern[str], text: str, end: int) -> list[int]:
     """Return where the pattern's tokens start in `text[:end]`, also where they overlap."""
     starts: list[int] = []
     while match := pattern.search(text, starts[-1] + 1 if starts else 0, end):
@@ -113,7 +119,8 @@ def _starts(pattern: re.Pattern[str], text: str, end: int) -> list[int]:
     return starts
 
 
-def _marked(text: str, starts: Iterable[int]) -> str:
+def _insert_escapes(text: str, starts: Iterable[int]) -> str:
+    """Insert `ESCAPE` after the first character of each token that starts at one of these offsets."""
     cuts = [start + 1 for start in starts]
     return ESCAPE.join(text[low:high] for low, high in zip([0, *cuts], [*cuts, len(text)], strict=True))
 
@@ -121,7 +128,7 @@ def _marked(text: str, starts: Iterable[int]) -> str:
 def _escape_value(value: Any, pattern: re.Pattern[str]) -> Any:
     """Escape each string in a JSON value."""
     if isinstance(value, str):
-        return _marked(value, _starts(pattern, value, len(value))) if pattern.search(value) else value
+        return _insert_escapes(value, _find_starts(pattern, value, len(value))) if pattern.search(value) else value
     if isinstance(value, dict):
         return {_escape_value(key, pattern): _escape_value(item, pattern) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""From rows to samples. Each row ends with some, or with a reason to drop it."""
+"""Converts rows to samples. Each row ends with its samples, or with a reason to drop it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -41,6 +41,7 @@ from treadle.data.rows import BadRow, LeftOut, Row, check_text
 from treadle.data.sample import Sample
 from treadle.runtime.errors import InputError
 
+# Notes on a kept row that also cause a warning.
 UNTEMPLATED = "prompt without the chat template"
 RAW_PROMPT = "asked without the chat template"
 RAW_PAIR = "pair without the chat template"
@@ -59,16 +60,16 @@ WARNINGS = {
 
 
 class _Dropped(Exception):
-    """Its arguments are the reason and the detail."""
+    """Raised to drop a row. Its arguments are the reason and the detail."""
 
 
 def convert(encoder: Encoder, reading: Reading, rows: list[Transformed]) -> list[Outcome]:
-    """Render each row, tokenise them all together, and fit each to the length limit."""
+    """Render each row as text, tokenise all the texts in one batch, and fit each to the length limit."""
     wanted = reading.wanted
     conversions = [_Conversion(encoder, reading, Outcome(number, part=part)) for number, part, _ in rows]
     for conversion, (_, _, row) in zip(conversions, rows, strict=True):
         conversion.render(row, wanted)
-    passages = ((one.passage, conversion.needed(one)) for conversion in conversions for one in conversion.passages)
+    passages = ((item.passage, conversion.needed(item)) for conversion in conversions for item in conversion.passages)
     encodings = encoder.encode(passages)
     for conversion, (_, _, row) in zip(conversions, rows, strict=True):
         conversion.finish(list(islice(encodings, len(conversion.passages))))
@@ -79,7 +80,7 @@ def convert(encoder: Encoder, reading: Reading, rows: list[Transformed]) -> list
 
 @dataclass(slots=True)
 class _Conversion:
-    """One row on its way to samples."""
+    """The state of one row's conversion: `render` it, tokenise its `passages`, and then `finish` it."""
 
     encoder: Encoder
     reading: Reading
@@ -89,27 +90,28 @@ class _Conversion:
     passages: list[Expanded] = field(default_factory=list)
 
     def render(self, row: Row | BadRow, wanted: frozenset[str]) -> None:
-        """Read the row, and write it as text with spans."""
-        stage = UNREADABLE
+        """Parse the row, and render it as passages: texts with their supervised spans."""
+        stage = UNREADABLE  # the reason to drop the row, if the next statement fails
         try:
             row = self.reading.ours(row, wanted)
             stage = MALFORMED
-            self.record = record = self.reading.record(row)
+            record = self.reading.record(row)
+            self.record = record
             stage = REFUSED
             answers = record.answers if isinstance(record, PreferenceRow) else [record]
-            passages = [passage for one in answers for passage in self._passages(one)]
+            passages = [passage for item in answers for passage in self._passages(item)]
             if isinstance(record, PreferenceRow) and len(passages) != len(answers):
                 raise BadRow("an answer has no supervised turn, or the chat template cannot show all its turns at once")
             stage = MALFORMED
             for passage in passages:
                 check_text(passage.text)
             stage = BAD_MEDIA
-            self.passages = [self._expanded(passage) for passage in passages]
+            self.passages = [self._expand_media(passage) for passage in passages]
         except BadRow as problem:
             self._drop(LEFT_OUT if isinstance(problem, LeftOut) else stage, str(problem))
 
     def needed(self, expanded: Expanded) -> Needed | None:
-        """Return which of a passage's tokens may be kept. None stands for all."""
+        """Return which of a passage's tokens might be kept, or None for all of them."""
         if isinstance(self.record, Document):
             return None
         from_end = self.reading.data.overlong == "keep_end" and not expanded.measured
@@ -120,7 +122,7 @@ class _Conversion:
         if self.outcome.reason:
             return
         try:
-            self.outcome.samples = self._fitted(list(self._uncut(self.passages, encodings)))
+            self.outcome.samples = self._fit(list(self._uncut_sequences(self.passages, encodings)))
         except BadRow as problem:
             self._drop(BAD_MEDIA, str(problem))
         except _Dropped as dropped:
@@ -132,6 +134,7 @@ class _Conversion:
         self.outcome.notes.clear()
 
     def _passages(self, record: Record | Prompt) -> list[Passage]:
+        """Render a record as passages, and add the notes that apply to it."""
         encoder = self.encoder
         reading = self.reading
         chat_model = not isinstance(encoder.template, str)
@@ -139,12 +142,14 @@ class _Conversion:
         passages = []
         match record:
             case Conversation(messages, tools):
-                self.conversation = self._adapted(record)
+                self.conversation = self._adapt(record)
                 passages = self._chat_passages(self.conversation)
                 notes = {
                     "extra sequence": len(passages) > 1,
                     "empty answer": any(m.weight and not (m.content.strip() or m.calls) for m in messages),
-                    TOOLS_UNSHOWN: any(_unshown(tool["function"], p.text) for tool in tools for p in passages[:1]),
+                    TOOLS_UNSHOWN: any(
+                        _tool_is_missing(tool["function"], p.text) for tool in tools for p in passages[:1]
+                    ),
                     "control token read as text": any(ESCAPE in passage.text for passage in passages),
                 }
             case PromptCompletion(prompt, completion):
@@ -158,21 +163,22 @@ class _Conversion:
             case Document(text) if text.strip():
                 passages = [Passage(text, (Span(0, len(text)),))]
             case Segments(segments):
-                passages = [Passage(text, (Span(0, len(text)),) * supervised) for text, supervised in segments]
-            case Prompt(asked):
-                if isinstance(asked, Conversation):
-                    self._check_media(asked)
-                passages = [encoder.prompt_passage(asked)]
-                if isinstance(asked, str):
-                    notes = {RAW_PROMPT: chat_model and not encoder.special.search(asked)}
-                elif asked.tools:
-                    notes = {TOOLS_UNSHOWN: _unshown(asked.tools[0]["function"], passages[0].text)}
+                passages = [Passage(text, (Span(0, len(text)),) if supervised else ()) for text, supervised in segments]
+            case Prompt(prompt_input):
+                if isinstance(prompt_input, Conversation):
+                    self._check_media(prompt_input)
+                passages = [encoder.prompt_passage(prompt_input)]
+                if isinstance(prompt_input, str):
+                    notes = {RAW_PROMPT: chat_model and not encoder.special.search(prompt_input)}
+                elif prompt_input.tools:
+                    notes = {TOOLS_UNSHOWN: _tool_is_missing(prompt_input.tools[0]["function"], passages[0].text)}
             case Tokens(samples):
                 notes = {"unpacked": len(samples) > 1}
         self.outcome.notes.update(note for note, applies in notes.items() if applies)
         return passages
 
-    def _adapted(self, conversation: Conversation) -> Conversation:
+    def _adapt(self, conversation: Conversation) -> Conversation:
+        """Return the conversation as the recipe and the chat template need it."""
         template = self.encoder.template
         if isinstance(template, str):
             raise InputError(f"{self.reading.path}, row {self.outcome.number}: this is a conversation, but {template}")
@@ -184,11 +190,11 @@ class _Conversion:
         return template.adapt(conversation)
 
     def _check_media(self, conversation: Conversation) -> None:
-        for given in conversation.media:
+        for media in conversation.media:
             try:
-                self.encoder.processor.check([given])
+                self.encoder.processor.check([media])
             except BadRow as problem:
-                advice = f"if that is a column and not for the model, set data.columns.{given.kind}s: false"
+                advice = f"if that is a column and not for the model, set data.columns.{media.kind}s: false"
                 raise BadRow(f"{problem}; {advice}") from None
 
     def _chat_passages(self, conversation: Conversation) -> list[Passage]:
@@ -198,14 +204,16 @@ class _Conversion:
             passages[0] = replace(passages[0], spans=(Span(0, len(passages[0].text)),))
         return passages
 
-    def _expanded(self, passage: Passage) -> Expanded:
+    def _expand_media(self, passage: Passage) -> Expanded:
+        """Load a passage's media, and expand each placeholder to its tokens."""
         if not passage.media:
             return Expanded(passage)
         if self.encoder.mask is not None:
             raise InputError("objective.name: diffusion takes text only, and the rows have media")
         return self.encoder.processor.expand(passage, str(Path(self.reading.path).parent), self.outcome.looked)
 
-    def _uncut(self, passages: list[Expanded], encodings: list[Encoded]) -> Iterator[Uncut]:
+    def _uncut_sequences(self, passages: list[Expanded], encodings: list[Encoded]) -> Iterator[Uncut]:
+        """Yield the row's sequences before the length limit is applied."""
         assert self.record is not None
         record = first_answer(self.record)
         if isinstance(record, Tokens):
@@ -230,18 +238,21 @@ class _Conversion:
             turns = tuple(index for index, _ in expanded.passage.turns)
             yield Uncut(replace(sample, media=placed) if placed else sample, encoded.omitted, turns, encoded.turn_ends)
 
-    def _fitted(self, sequences: list[Uncut]) -> list[Sample]:
-        """Fit the row's sequences to the model and the length limit, or raise `_Dropped`."""
+    def _fit(self, sequences: list[Uncut]) -> list[Sample]:
+        """Check the row's sequences against the model, and fit them to the length limit.
+
+        Raise `_Dropped` if it fails.
+        """
         record = self.record
         if isinstance(record, Prompt):
-            return self._fitted_prompt(sequences[0])
+            return self._fit_prompt(sequences[0])
         sequences = [uncut for uncut in sequences if uncut.sample.trained or uncut.omitted]
         if not sequences:
             raise _Dropped("no supervised token", "nothing in it is supervised")
         samples = [uncut.sample for uncut in sequences]
         self._check_ids(samples)
         if max(map(len, sequences)) > self.encoder.max_length:
-            samples = self._shortened(sequences)
+            samples = self._shorten(sequences)
         self._check_positions(max(map(len, samples)))
         if not isinstance(record, PreferenceRow):
             return samples
@@ -257,8 +268,8 @@ class _Conversion:
     def _keeps_whole_turns(self) -> bool:
         return self.reading.data.overlong in ("auto", "turns")
 
-    def _fitted_prompt(self, prompt: Uncut) -> list[Sample]:
-        """A prompt is never cut."""
+    def _fit_prompt(self, prompt: Uncut) -> list[Sample]:
+        """Return the prompt if it leaves room for a completion. A prompt is never cut."""
         if not len(prompt):
             raise _Dropped("empty prompt", "it has no tokens")
         self._check_ids([prompt.sample])
@@ -271,13 +282,14 @@ class _Conversion:
             raise _Dropped(TOO_LONG, f"{lengths}, but data.max_length and the model allow {limit:,}")
         return [prompt.sample]
 
-    def _shortened(self, sequences: list[Uncut]) -> list[Sample]:
+    def _shorten(self, sequences: list[Uncut]) -> list[Sample]:
         """Apply `data.overlong` to a row that has a sequence over the limit."""
         limit = self.encoder.max_length
         overlong = self.reading.data.overlong
         longest = max(map(len, sequences))
-        all_tokens = isinstance(self.record, Tokens) and all(u.sample.trained == len(u) - 1 for u in sequences)
-        if isinstance(self.record, Document) or (all_tokens and self._keeps_whole_turns):
+        # Pre-tokenised rows in which every token is supervised are split like documents.
+        all_supervised = isinstance(self.record, Tokens) and all(u.sample.trained == len(u) - 1 for u in sequences)
+        if isinstance(self.record, Document) or (all_supervised and self._keeps_whole_turns):
             self.outcome.notes.add("split")
             return [piece for uncut in sequences for piece in pieces(uncut.sample, limit) if piece.trained]
         detail = f"{longest:,} tokens, and data.max_length is {limit:,}"
@@ -286,19 +298,21 @@ class _Conversion:
             self.outcome.length = longest
             if not samples:
                 raise _Dropped(TOO_LONG, detail)
-            self.outcome.notes.update([SHORTENED] if self.outcome.lost else [])
+            if self.outcome.lost:
+                self.outcome.notes.add(SHORTENED)
             return samples
         keeps_start = isinstance(self.record, PreferenceRow) or any(expanded.measured for expanded in self.passages)
         if overlong in ("drop", "error") or (overlong == "keep_end" and keeps_start):
             raise _Dropped(TOO_LONG, detail)
         cut = [truncated(uncut.sample, limit, overlong == "keep_end") for uncut in sequences]
-        if not (samples := [sample for sample in cut if sample.trained]):
+        samples = [sample for sample in cut if sample.trained]
+        if not samples:
             raise _Dropped(NOTHING_LEFT, detail)
         self.outcome.notes.add(TRUNCATED)
         return samples
 
     def _whole_answers(self, sequences: list[Uncut]) -> tuple[list[Sample], float]:
-        """Return the samples with only the answers that end within the limit, and the share of answers lost."""
+        """Return the samples with only the answers that end within the limit, and the fraction of answers lost."""
         limit = self.encoder.max_length
         conversation = self.conversation
         if conversation is None:
@@ -310,29 +324,30 @@ class _Conversion:
                 return [], 1
             return [truncated(uncut.sample, limit) for uncut in sequences], 0
         else:
-            kept = [one for uncut in sequences for one in whole_turns(conversation, uncut, limit, self._encoded)]
-            samples = [one.sample for one in kept if one.sample.trained]
+            kept = [item for uncut in sequences for item in whole_turns(conversation, uncut, limit, self._encode_again)]
+            samples = [item.sample for item in kept if item.sample.trained]
             answers = {index for index, message in enumerate(conversation.messages) if message.supervised}
-            lost = len(answers.difference(*(one.turns for one in kept))) / len(answers)
+            lost = len(answers.difference(*(item.turns for item in kept))) / len(answers)
         return ([], 1) if lost and isinstance(self.record, PreferenceRow) else (samples, lost)
 
-    def _encoded(self, conversation: Conversation) -> list[Uncut]:
+    def _encode_again(self, conversation: Conversation) -> list[Uncut]:
+        """Render and tokenise a shortened conversation."""
         try:
             passages = self._chat_passages(conversation)
         except BadRow as problem:
             raise _Dropped(REFUSED, str(problem)) from None
-        expanded = [self._expanded(passage) for passage in passages]
-        encodings = self.encoder.encode((one.passage, self.needed(one)) for one in expanded)
-        return list(self._uncut(expanded, list(encodings)))
+        expanded = [self._expand_media(passage) for passage in passages]
+        encodings = self.encoder.encode((item.passage, self.needed(item)) for item in expanded)
+        return list(self._uncut_sequences(expanded, list(encodings)))
 
     def _check_ids(self, samples: list[Sample]) -> None:
         encoder = self.encoder
-        top = max(sample.tokens.max() for sample in samples)
+        max_id = max(sample.tokens.max() for sample in samples)
         if isinstance(self.record, Tokens):
-            top = max(top, *(sample.targets.max() for sample in samples))
-        if top >= encoder.vocabulary:
+            max_id = max(max_id, *(sample.targets.max() for sample in samples))
+        if max_id >= encoder.vocabulary:
             raise _Dropped(
-                UNKNOWN_ID, f"the token id {top} is outside the model's vocabulary of {encoder.vocabulary:,}"
+                UNKNOWN_ID, f"the token id {max_id} is outside the model's vocabulary of {encoder.vocabulary:,}"
             )
         if encoder.mask is not None and any(encoder.mask in sample.tokens for sample in samples):
             raise _Dropped(
@@ -352,19 +367,21 @@ class _Conversion:
 
 
 def _raw_note(reading: Reading) -> str:
-    """Return the note on a text that gets no chat template. Its advice depends on the columns that the file has."""
+    """Return the note for text that gets no chat template. Its advice depends on the file's columns."""
     if not isinstance(reading.layout, PreferenceLayout):
         return UNTEMPLATED
     return RAW_PROMPT if reading.layout.prompted else RAW_PAIR
 
 
 def _last_answer(conversation: Conversation) -> Conversation:
+    """Cut a conversation after its last supervised message, and supervise only that one."""
     last = max((index for index, message in enumerate(conversation.messages) if message.supervised), default=0)
     *earlier, answer = conversation.messages[: last + 1]
     return replace(conversation, messages=(*(message.as_context() for message in earlier), answer))
 
 
-def _unshown(function: Row, text: str) -> bool:
-    # The name alone proves nothing, since a call prints it too.
+def _tool_is_missing(function: Row, text: str) -> bool:
+    """Return whether a tool's definition is missing from the rendered text."""
+    # The name alone proves nothing, because a call prints it too.
     words = [function["name"], *filter(str.isalnum, str(function.get("description") or "").split())]
     return not all(word in text for word in words if word.isascii())

@@ -1,4 +1,4 @@
-"""A model's tokenizer, template and limits, and the step from text with spans to tokens with weights."""
+"""`Encoder`: a model's tokenizer, chat template, stop tokens and length limits, in one place."""
 
 import functools
 import hashlib
@@ -31,59 +31,66 @@ from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.errors import InputError
 from treadle.runtime.machine import cache_folder
 
-USUAL_LENGTH = 4096
+USUAL_LENGTH = 4096  # the default for `data.max_length`, unless the model has fewer positions
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 SPECIAL = re.compile(r"<\|.*\|>")
 LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
-# A config with one of these computes its positions; any other is taken to look them up in a table.
+# A config with one of these keys computes its positions. Any other is assumed to look them up in a table.
 COMPUTED_POSITION_KEYS = ("rope_parameters", "rope_theta", "rotary_dim", "rotary_pct", "alibi")
 
 
 @dataclass(frozen=True)
 class Encoder:
+    """Turns messages and text into tokens. Training, rollouts, evaluation and `generate` all use it."""
+
     tokenizer: Any
-    template: Template | str  # or why there is none, which matters only once a row needs it
+    template: Template | str  # or the reason why there is none, which is an error only once a row needs it
     processor: Processor
-    stop_ids: list[int]  # those that end generation
-    start_ids: list[int]  # what the tokenizer puts before raw text
+    stop_ids: list[int]  # the tokens that end generation
+    start_ids: list[int]  # what the tokenizer puts before raw text, such as BOS
     special: re.Pattern[str]  # finds special tokens in text
     max_length: int
     vocabulary: int
     positions: int | None  # the longest sequence that the model was made for
-    position_table: bool  # a longer one would not even run
-    mask: int | None = None  # diffusion's token, which no text may hold
-    new_tokens: tuple[int, ...] = ()  # those that the model has never seen
+    position_table: bool  # whether positions are looked up in a table, so that a longer sequence cannot even run
+    mask: int | None = None  # diffusion's mask token, which no text may contain
+    new_tokens: tuple[int, ...] = ()  # added tokens that the model has never seen
 
     @classmethod
     def load(cls, model: ModelSettings, data: DataSettings, media: MediaSettings | None = None) -> Self:
+        """Build the encoder of a run. It adds the recipe's tokens and template to the model's tokenizer."""
         folder = hub.fetch(model, weights=False)
-        whole = hub.model_config(model)
-        config = whole.get_text_config()
+        full_config = hub.model_config(model)
+        config = full_config.get_text_config()
         tokenizer = hub.read_tokenizer(folder, model.trust_remote_code)
         start_ids = _start_ids(tokenizer)
         vocabulary = getattr(config, "vocab_size", None) or len(tokenizer)
-        wanted = data.chat_template or (None if tokenizer.chat_template else data.fallback_template)
-        texts = (*data.add_tokens, *(CHATML_TOKENS if wanted == "chatml" else ()))
-        new = [token for text in texts for token in _add(tokenizer, text, bool(SPECIAL.fullmatch(text)), vocabulary)]
+        chosen_template = data.chat_template or (None if tokenizer.chat_template else data.fallback_template)
+        texts = (*data.add_tokens, *(CHATML_TOKENS if chosen_template == "chatml" else ()))
+        new_tokens = [
+            token for text in texts for token in _add_token(tokenizer, text, bool(SPECIAL.fullmatch(text)), vocabulary)
+        ]
 
-        named = _named_stops(tokenizer, hub.read_generation_config(folder, whole))
-        stop_ids = [*named, *(_token_id(tokenizer, token, "data.stop_tokens") for token in data.stop_tokens)]
+        eos_ids = _named_stops(tokenizer, hub.read_generation_config(folder, full_config))
+        stop_ids = [*eos_ids, *(_token_id(tokenizer, token, "data.stop_tokens") for token in data.stop_tokens)]
         stop_texts = list(data.stop_tokens)
-        if wanted == "chatml":
+        if chosen_template == "chatml":
             stop_texts.append(CHATML_TOKENS[1])
             tokenizer.chat_template = tokenizer.decode(start_ids) + CHATML
-        elif wanted:
-            tokenizer.chat_template = wanted if is_jinja(wanted) else _read_template(Path(wanted))
-        template = _probe(tokenizer, data, wanted, named, stop_texts)
+        elif chosen_template:
+            tokenizer.chat_template = (
+                chosen_template if is_jinja(chosen_template) else _read_template(Path(chosen_template))
+            )
+        template = _probe(tokenizer, data, chosen_template, eos_ids, stop_texts)
         media_store = MediaStore(media or MediaSettings(), Path(data.cache) if data.cache else cache_folder())
         return cls._build(
             tokenizer,
             template,
-            whole,
+            full_config,
             stop_ids=[*stop_ids, *_template_stops(template)],
             processor=Processor(folder, model.trust_remote_code, media_store, _shows(template)),
-            max_length=max_length_of(data, whole),
-            new_tokens=tuple(dict.fromkeys(new)),
+            max_length=max_length_of(data, full_config),
+            new_tokens=tuple(dict.fromkeys(new_tokens)),
         )
 
     @classmethod
@@ -144,60 +151,61 @@ class Encoder:
         )
 
     def with_mask(self, token: str) -> Self:
-        new = _add(self.tokenizer, token, True, self.vocabulary)
+        """Return this encoder with diffusion's mask token, which is added to the tokenizer if it is new."""
+        new = _add_token(self.tokenizer, token, True, self.vocabulary)
         mask = self.tokenizer.convert_tokens_to_ids(token)
         if mask in self.stop_ids:
             raise InputError(f"objective.mask_token: {token} is a stop token; choose another, such as <|mask|>")
         return replace(self, mask=mask, new_tokens=(*self.new_tokens, *new), vocabulary=max(self.vocabulary, mask + 1))
 
     def encode(self, passages: Iterable[tuple[Passage, Needed | None]]) -> Iterator[Encoded]:
-        """Tokenise passages, each as far as it is needed."""
+        """Tokenise passages. A long one may be tokenised only as far as it is needed."""
         return self.text_tokenizer.encode(passages, self.max_length)
 
-    def prompt_passage(self, asked: str | Conversation) -> Passage:
+    def prompt_passage(self, prompt: str | Conversation) -> Passage:
         """Return all that comes before an answer, as text."""
-        if isinstance(asked, str):
-            return Passage(asked)
+        if isinstance(prompt, str):
+            return Passage(prompt)
         template = self._template()
-        self.processor.check(asked.media)
-        conversation = template.adapt(asked)
+        self.processor.check(prompt.media)
+        conversation = template.adapt(prompt)
         return Passage(template.render(conversation, len(conversation.messages)), (), conversation.media)
 
-    def encode_prompt(self, asked: str | Conversation) -> tuple[list[int], tuple[Media, ...]]:
+    def encode_prompt(self, prompt: str | Conversation) -> tuple[list[int], tuple[Media, ...]]:
         """Return all that comes before an answer as tokens, and the media at their places among them.
 
         Raises BadRow if the template or the processor refuses the prompt.
         """
-        passage = self.prompt_passage(asked)
+        passage = self.prompt_passage(prompt)
         check_text(passage.text)
-        if isinstance(asked, str):
-            ids = TextTokenizer(self.tokenizer).ids(asked)
+        if isinstance(prompt, str):
+            ids = TextTokenizer(self.tokenizer).ids(prompt)
             has_start = ids[: len(self.start_ids)] == self.start_ids
             return (ids if has_start else [*self.start_ids, *ids]), ()
         expanded = self.processor.expand(passage, "", [])
         ids = self.text_tokenizer.ids(expanded.passage.text)
         return ids, expanded.placed(ids)
 
-    def prompt_ids(self, asked: str | Conversation) -> list[int]:
+    def prompt_ids(self, prompt: str | Conversation) -> list[int]:
         """Return all that comes before an answer, as tokens."""
-        return self.encode_prompt(asked)[0]
+        return self.encode_prompt(prompt)[0]
 
     def started(self, raw: Encoded) -> Encoded:
-        """Give text that no template wrote the tokenizer's own start, unless it has that already."""
+        """Put `start_ids` before raw text, unless it begins with them already."""
         if raw.ids[: len(self.start_ids)].tolist() == self.start_ids:
             return raw
         ids = np.concatenate([self.start_ids, raw.ids], dtype=np.int32)
         return replace(raw, ids=ids, weights=np.pad(raw.weights, (len(self.start_ids), 0)))
 
     def enclose(self, raw: Encoded) -> Encoded:
-        """Give text that no template wrote the tokenizer's own start, and a supervised EOS, each only once."""
+        """Put `start_ids` before raw text and a supervised EOS after it, unless it has them already."""
         if not self.stop_ids:
             raise InputError("the model names no EOS token to end raw text with; name one in data.stop_tokens")
-        whole = self.started(raw)
+        with_start = self.started(raw)
         if raw.ids[-1:].tolist() == self.stop_ids[:1] and raw.weights[-1]:
-            return whole
-        ids = np.append(whole.ids, np.int32(self.stop_ids[0]))
-        return replace(whole, ids=ids, weights=np.append(whole.weights, np.float32(1)))
+            return with_start
+        ids = np.append(with_start.ids, np.int32(self.stop_ids[0]))
+        return replace(with_start, ids=ids, weights=np.append(with_start.weights, np.float32(1)))
 
     @property
     def text_tokenizer(self) -> TextTokenizer:
@@ -205,7 +213,7 @@ class Encoder:
 
     @functools.cached_property
     def reasoning(self) -> ReasoningMarks:
-        """Reads the model's reasoning from its tokens."""
+        """The marks around the model's reasoning, for reading it from sampled tokens."""
         return self.template.reasoning if isinstance(self.template, Template) else ReasoningMarks(self.tokenizer)
 
     @property
@@ -220,18 +228,27 @@ class Encoder:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A digest of all in it that a sample depends on."""
+        """A digest of everything in the encoder that a sample depends on. It is part of the token cache's key."""
         tokenizer = self.tokenizer
         processor = self.processor
-        words = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+        vocabulary = (
+            tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+        )
         template = {} if isinstance(self.template, str) else vars(self.template)
         public = {name: value for name, value in (vars(self) | template).items() if not name.startswith("_")}
         plain: dict[str, Any] = {k: v for k, v in public.items() if isinstance(v, int | str | list | tuple | dict)}
         plain["controls"] = template.get("controls")
         files = [path.read_text() for name in FILES if (path := processor.folder / name).is_file()]
-        given = [type(tokenizer).__name__, words, tokenizer.chat_template, tokenizer.special_tokens_map, plain, files]
+        contents = [
+            type(tokenizer).__name__,
+            vocabulary,
+            tokenizer.chat_template,
+            tokenizer.special_tokens_map,
+            plain,
+            files,
+        ]
         settings = processor.media_store.settings.model_dump(mode="json", exclude={"dir"})
-        return hashlib.sha256(json.dumps([given, settings], default=str).encode()).hexdigest()
+        return hashlib.sha256(json.dumps([contents, settings], default=str).encode()).hexdigest()
 
     def _template(self) -> Template:
         if isinstance(self.template, str):
@@ -239,8 +256,8 @@ class Encoder:
         return self.template
 
 
-def _add(tokenizer: Any, token: str, special: bool, vocabulary: int) -> list[int]:
-    """Its id, if the model has never seen it."""
+def _add_token(tokenizer: Any, token: str, special: bool, vocabulary: int) -> list[int]:
+    """Add a token to the tokenizer. Return its id in a list if the model has never seen it, and otherwise []."""
     if (known := tokenizer.get_vocab().get(token)) is not None:
         return [known] if known >= vocabulary else []
     tokenizer.add_tokens([AddedToken(token, special=special, normalized=False)], special_tokens=special)
@@ -248,18 +265,23 @@ def _add(tokenizer: Any, token: str, special: bool, vocabulary: int) -> list[int
 
 
 def _start_ids(tokenizer: Any) -> list[int]:
+    """Return the tokens that the tokenizer puts before a text."""
     bare = tokenizer.encode("a", add_special_tokens=False)
-    whole = tokenizer.encode("a")
-    return list(whole[: whole.index(bare[0])]) if bare and bare[0] in whole else []
+    with_special = tokenizer.encode("a")
+    return list(with_special[: with_special.index(bare[0])]) if bare and bare[0] in with_special else []
 
 
 def positions_of(config: Any) -> int | None:
+    """Return the model's context length, or None if its config does not give one."""
     limits = (getattr(config.get_text_config(), key, None) for key in LENGTH_KEYS)
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
 def max_length_of(data: DataSettings, config: Any) -> int:
-    return min(USUAL_LENGTH, positions_of(config) or USUAL_LENGTH) if data.max_length == "auto" else data.max_length
+    """Return `data.max_length`, with `auto` resolved."""
+    if data.max_length != "auto":
+        return data.max_length
+    return min(USUAL_LENGTH, positions_of(config) or USUAL_LENGTH)
 
 
 def _shows(template: Template | str) -> Callable[[str], str] | None:
@@ -299,16 +321,19 @@ def _read_template(path: Path) -> str:
 
 
 def _probe(
-    tokenizer: Any, data: DataSettings, wanted: str | None, stop_ids: list[int], stop_texts: list[str]
+    tokenizer: Any, data: DataSettings, chosen_template: str | None, stop_ids: list[int], stop_texts: list[str]
 ) -> Template | str:
+    """Probe the chat template. If the model's own is unusable, return the reason. If the recipe's is, raise."""
     for name in data.template_args:
         if name == "messages" or name in inspect.signature(tokenizer.apply_chat_template).parameters:
             raise InputError(f"data.template_args: {name} is not a template's variable, and cannot be set; remove it")
     try:
         if not tokenizer.chat_template:
-            raise BadRow("the file is empty" if wanted else "the model has no chat template")
+            raise BadRow("the file is empty" if chosen_template else "the model has no chat template")
         return Template.probe(tokenizer, data.template_args, stop_ids, stop_texts, data.control_tokens == "text")
     except BadRow as problem:
-        if wanted:
-            raise InputError(f"data.chat_template: {'its text' if is_jinja(wanted) else wanted}: {problem}") from None
+        if chosen_template:
+            raise InputError(
+                f"data.chat_template: {'its text' if is_jinja(chosen_template) else chosen_template}: {problem}"
+            ) from None
         return f"{problem}; set data.chat_template to chatml or a Jinja file"

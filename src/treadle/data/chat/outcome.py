@@ -25,12 +25,12 @@ SHORTENED = "cut to whole turns"
 class Outcome:
     """What became of one row."""
 
-    number: int
+    number: int  # the row's number in its file
     samples: list[Sample] = field(default_factory=list)
-    notes: set[str] = field(default_factory=set)
-    reason: str = ""  # to drop it
+    notes: set[str] = field(default_factory=set)  # how a kept row was changed
+    reason: str = ""  # why it is dropped, if it is
     detail: str = ""
-    looked: list[str] = field(default_factory=list)  # paths at which its media were sought
-    part: int = 0  # its place among the rows that data.transform made of one
-    lost: float = 0  # the share of its answers that the length limit took
-    length: int = 0  # the limit that would have kept them
+    looked: list[str] = field(default_factory=list)  # the paths that were searched for its media
+    part: int = 0  # its index among the rows that data.transform made from one
+    lost: float = 0  # the fraction of its answers that were lost to the length limit
+    length: int = 0  # the limit that would have kept them all

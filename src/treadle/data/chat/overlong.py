@@ -12,12 +12,12 @@ from treadle.data.sample import Sample
 
 @dataclass(frozen=True, slots=True)
 class Uncut:
-    """A sample before it meets the limit. Of a very long text it holds only the tokens that might be kept."""
+    """A sample before the length limit is applied. For a very long text it holds only the tokens that might be kept."""
 
     sample: Sample
-    omitted: int = 0  # the text's other tokens
-    turns: tuple[int, ...] = ()  # the messages that it supervises
-    turn_ends: dict[int, int] = field(default_factory=dict)  # where those end, if it is too long
+    omitted: int = 0  # how many more tokens the text has
+    turns: tuple[int, ...] = ()  # the indices of the messages that it supervises
+    turn_ends: dict[int, int] = field(default_factory=dict)  # the token at which each of those ends, if it is too long
 
     def __len__(self) -> int:
         return len(self.sample) + self.omitted
@@ -34,7 +34,7 @@ def whole_turns(
         yield uncut
         return
     turns = [index for index in uncut.turns if uncut.turn_ends[index] <= limit]
-    if len(turns) == len(uncut.turns):  # only text after the last answer is too much
+    if len(turns) == len(uncut.turns):  # only the text after the last answer is over the limit
         yield Uncut(truncated(uncut.sample, max(uncut.turn_ends.values())), turns=uncut.turns)
         return
     while turns and conversation.messages[turns[-1]].role != "assistant":
@@ -45,8 +45,8 @@ def whole_turns(
     messages = conversation.messages[: turns[-1] + 1]
     messages = tuple(message if index in kept else message.as_context() for index, message in enumerate(messages))
     shorter = replace(conversation, messages=messages)
-    for one in encode(shorter):
-        yield from whole_turns(shorter, one, limit, encode)
+    for sequence in encode(shorter):
+        yield from whole_turns(shorter, sequence, limit, encode)
 
 
 def whole_stretches(sample: Sample, limit: int) -> Sample | None:
@@ -59,22 +59,23 @@ def whole_stretches(sample: Sample, limit: int) -> Sample | None:
 
 
 def pieces(sample: Sample, limit: int) -> list[Sample]:
-    """Cut a document into samples of at most `limit` tokens."""
+    """Split a document into samples of at most `limit` tokens."""
     cuts = [*range(0, len(sample), limit), len(sample)]
     if len(cuts) > 2 and cuts[-1] - cuts[-2] == 1:
         cuts[-2] -= 1  # alone in a piece, the EOS would not be predicted
-    return [_sliced(sample, start, end) for start, end in pairwise(cuts)]
+    return [_slice(sample, start, end) for start, end in pairwise(cuts)]
 
 
 def truncated(sample: Sample, limit: int, keep_end: bool = False) -> Sample:
     """Keep at most `limit` tokens, from the start or from the end. A cut never falls inside an image or a clip."""
     limit = next((media.start for media in sample.media if media.start < limit < media.end), limit)
     start = max(len(sample) - limit, 0) if keep_end else 0
-    cut = _sliced(sample, start, start + limit)
+    cut = _slice(sample, start, start + limit)
     return replace(cut, media=tuple(media for media in sample.media if media.end <= limit))
 
 
-def _sliced(sample: Sample, start: int, end: int) -> Sample:
+def _slice(sample: Sample, start: int, end: int) -> Sample:
+    """Return the tokens `start:end` as a sample. Its last token has no target."""
     tokens = sample.tokens[start:end].copy()
     scored = slice(start, start + max(len(tokens) - 1, 0))
     weights = np.append(0, sample.weights[scored])[: len(tokens)]

@@ -13,7 +13,8 @@ from treadle.data.rows import BadRow
 
 OPEN = "<think>"
 CLOSE = "</think>"
-# Where a closing tag that nothing opened ends reasoning. Anywhere else, the answer only names the tag.
+# Matches where a closing tag without an opening one ends the reasoning. Anywhere else, the answer only mentions the
+# tag.
 BLOCK_END = re.compile(
     r"""(?<![^.!?][ ]) </think> [ \t\r]* (?:\n|\Z|<answer>)  # it ends a line, and not as a word of a sentence
     | (?<=[\n.!?\u3002]) </think> [\w<]  # no space parts it from two sentences, as DeepSeek V3.1 writes it
@@ -30,7 +31,7 @@ def split_think(text: str, calls_follow: bool = False) -> tuple[str, str] | None
     before, _, after = text.partition(CLOSE)
     if before.lstrip().startswith(OPEN):
         return before.lstrip().removeprefix(OPEN), after
-    # The opening tag is often missing, because a prompt had supplied it. But an answer may also just name the tag.
+    # The opening tag is often missing, because the prompt supplied it. But an answer may also just mention the tag.
     in_code = len(CODE_FENCE.findall(before)) % 2
     answered = after.strip() or calls_follow
     if OPEN in before or in_code or not answered or not BLOCK_END.match(text, len(before)):
@@ -39,6 +40,7 @@ def split_think(text: str, calls_follow: bool = False) -> tuple[str, str] | None
 
 
 def has_reasoning(message: Message) -> bool:
+    """Return whether a message has reasoning, in its own field or in a think block."""
     if message.reasoning:
         return True
     block = split_think(message.content, bool(message.calls)) if message.role == "assistant" else None
@@ -66,10 +68,10 @@ def with_think_block(answer: Message, as_field: bool) -> Message:
         if answer.reasoning and thought.strip() not in ("", answer.reasoning.strip()):
             raise BadRow(f"the answer has one reasoning in a {OPEN} block and another under its own key; keep one")
         if as_field or answer.reasoning:
-            answer = _with_end(answer, len(text) - len(rest.lstrip()))
+            answer = _replace_start(answer, len(text) - len(rest.lstrip()))
             answer = replace(answer, content=rest.strip(), reasoning=thought.strip() or answer.reasoning)
         else:
-            answer = _with_end(answer, len(text) - len(rest), OPEN + thought + CLOSE)
+            answer = _replace_start(answer, len(text) - len(rest), OPEN + thought + CLOSE)
             start = len(answer.content) - len(rest)
     return escape_content(answer, [start + tag.start() for tag in re.finditer(CLOSE, answer.content[start:])])
 
@@ -81,8 +83,8 @@ def with_words_as_reasoning(message: Message) -> Message:
     return replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}".rstrip())
 
 
-def _with_end(answer: Message, start: int, head: str = "") -> Message:
-    """Replace the content before `start` by `head`, and move the weighted parts with their text."""
+def _replace_start(answer: Message, start: int, head: str = "") -> Message:
+    """Replace the content before `start` with `head`. The message's weighted parts move with their text."""
     if answer.content[:start] == head:
         return answer
     if any(low < start and weight != answer.weight for low, _, weight in answer.stretches):
@@ -102,7 +104,7 @@ class ReasoningMarks:
     tokenizer: Any
     opening: str = OPEN
     closing: str = CLOSE
-    plain: str = ""  # before an answer that has no reasoning
+    plain: str = ""  # what comes before an answer that has no reasoning
 
     def prefill(self, prompt: Sequence[int]) -> str:
         """Return the start of a think block that the prompt has opened for the model, or ""."""
@@ -113,8 +115,11 @@ class ReasoningMarks:
         special = [self._special[token] for token in set(tokens) if token in self._special]
         if not any(token in self.opening + self.closing + self.plain for token in special):
             return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True))
-        spelling = dict.fromkeys(filter(None, [*special, self.plain]), "") | {self.opening: OPEN, self.closing: CLOSE}
-        return any_of(spelling).sub(lambda mark: spelling[mark[0]], self.tokenizer.decode(list(tokens)))
+        replacements = dict.fromkeys(filter(None, [*special, self.plain]), "") | {
+            self.opening: OPEN,
+            self.closing: CLOSE,
+        }
+        return any_of(replacements).sub(lambda mark: replacements[mark[0]], self.tokenizer.decode(list(tokens)))
 
     @functools.cached_property
     def _special(self) -> dict[int, str]:

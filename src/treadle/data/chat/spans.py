@@ -1,8 +1,8 @@
-"""Which characters of a rendered conversation the model must write itself.
+"""Finds the supervised spans of a rendered conversation: the characters that the model must write itself.
 
 Templates rewrite history, so a prefix of a conversation need not render as a prefix of its text. Instead, the
-conversation is rendered once more with markers around all that the assistant did not say. Each answer lies in a gap
-between markers: it starts where the generation prompt ends, and ends with a stop token.
+conversation is rendered a second time with markers around everything that the assistant did not say. Each answer lies
+in a gap between markers: it starts where the generation prompt ends, and ends with a stop token.
 """
 
 import functools
@@ -20,14 +20,17 @@ from treadle.data.messages.parts import SPOT
 from treadle.data.messages.passage import Passage, Span
 from treadle.data.rows import BadRow
 
-# Work that is done for each answer, on all that comes before it, is quadratic. Past this many it is cut short.
+# Rendering the history once for each answer takes quadratic time. Beyond this many answers, shortcuts are taken.
 FEW = 32
 
 
 def find_passages(conversation: Conversation, template: Template, limit: int | None = None) -> list[Passage]:
-    """Return the whole conversation, then shorter ones for turns that the template shows in full only in last place.
+    """Return the passages that train a conversation's supervised turns.
 
-    With a `limit`, shorter ones whose answer starts after that many tokens may be left out, except for the longest.
+    The first is the whole conversation. Some templates show a turn in full, with its reasoning for example, only when
+    it is the last. Each such turn gets a shorter passage that ends with it.
+
+    With a `limit`, shorter passages whose answer starts after that many tokens may be left out, except the longest.
     """
     passages = []
     turns = [index for index, message in enumerate(conversation.messages) if message.supervised]
@@ -49,15 +52,16 @@ class _Rendering:
 
     def __init__(self, conversation: Conversation, template: Template) -> None:
         self.template = template
-        self.messages = messages = conversation.messages
+        messages = conversation.messages
+        self.messages = messages
         self.text = template.render(conversation)
-        self.stem = "Zq7Mark"
-        while self.stem in self.text:
-            self.stem += "X"
-        marked = tuple(_mark(messages, index, self.stem) for index in range(len(messages)))
+        self.marker_stem = "Zq7Mark"  # of the markers. It must not occur in the text
+        while self.marker_stem in self.text:
+            self.marker_stem += "X"
+        marked = tuple(_mark(messages, index, self.marker_stem) for index in range(len(messages)))
         self.marked = replace(conversation, messages=marked)
-        self.places = _places(template.render(self.marked), self.text, self.stem)
-        self.ordered = sorted((at, index) for (index, _), at in self.places.items())
+        self.offsets = _marker_offsets(template.render(self.marked), self.text, self.marker_stem)
+        self.ordered = sorted((at, index) for (index, _), at in self.offsets.items())
         self.settled = template.settled_from(conversation)
         self.questions = [index for index, message in enumerate(messages) if message.role == "user"]
         self.answers = [index for index, message in enumerate(messages) if message.role == "assistant"]
@@ -70,23 +74,24 @@ class _Rendering:
         postponed = []
         for index, message in enumerate(self.messages):
             if message.role != "assistant":
-                if index in turns and message.content.strip() and (index, "a") in self.places:
-                    start = self.places[index, "a"]
-                    end = self.places[index, "z"]
-                    spans += _weighted(self.text, start, start, end, message)
+                if index in turns and message.content.strip() and (index, "a") in self.offsets:
+                    start = self.offsets[index, "a"]
+                    end = self.offsets[index, "z"]
+                    spans += _weighted_spans(self.text, start, start, end, message)
                     ends.append((index, end))
                 continue
             low, high = self._gap(index)
             last = index == len(self.messages) - 1
             if self.marked.messages[index] is not message:  # another answer follows, and shares its gap
-                postponed += [index] * (index in turns)
+                if index in turns:
+                    postponed.append(index)
             elif index not in turns:
-                if not _holds_calls(self.text[low:high], message):
+                if not _shows_calls(self.text[low:high], message):
                     raise BadRow(f"the chat template leaves out a tool call of message {index + 1}")
-            elif not last and (index < self.settled or _missing(self.text[low:high], message)):
+            elif not last and (index < self.settled or _missing_part(self.text[low:high], message)):
                 postponed.append(index)
             elif found := self._answer(index, low, high):
-                spans += _weighted(self.text, low, *found, message)
+                spans += _weighted_spans(self.text, low, *found, message)
                 ends.append((index, found[1]))
             else:
                 postponed.append(index)
@@ -103,18 +108,24 @@ class _Rendering:
         return [index for index in turns if self._gap(index)[0] <= reach or index == longest]
 
     def _check_shown(self) -> None:
+        """Raise BadRow if the template leaves out a message."""
         for index, message in enumerate(self.marked.messages):
-            if message is self.messages[index] or {(index, "a"), (index, "z")} <= self.places.keys():
+            if message is self.messages[index] or {(index, "a"), (index, "z")} <= self.offsets.keys():
                 continue
             # At inference too, such a template drops the system text once a tool's result follows the question.
-            unasked = self.template.system_place == "open_question" and self.questions[-1:] < [len(self.messages) - 2]
-            if not (index == 0 and message.role in SYSTEM_ROLES and unasked):
+            drops_system = self.template.system_place == "open_question" and self.questions[-1:] < [
+                len(self.messages) - 2
+            ]
+            if not (index == 0 and message.role in SYSTEM_ROLES and drops_system):
                 advice = "; set data.system_role: fold" if index == 0 and message.role in SYSTEM_ROLES else ""
                 raise BadRow(f"the chat template leaves out message {index + 1}, of role {message.role}{advice}")
 
     def _gap(self, index: int) -> tuple[int, int]:
-        """An answer ends at the nearest marker. That need not be the next message's, since system text may move."""
-        low = self.places.get((index - 1, "z"), 0)
+        """Return the range of text, between two markers, in which an answer lies.
+
+        It ends at the nearest marker. That need not be the next message's, because a template may move the system text.
+        """
+        low = self.offsets.get((index - 1, "z"), 0)
         following = bisect_right(self.ordered, (low, index))
         return low, self.ordered[following][0] if following < len(self.ordered) else len(self.text)
 
@@ -126,21 +137,22 @@ class _Rendering:
         last = index == len(self.messages) - 1
         template = self.template
         message = self.messages[index]
-        prompt = self._prompt(index, True) if FEW < index < self.answers[-1] and self._abridging_is_safe else None
+        abridged = FEW < index < self.answers[-1] and self._abridging_is_safe
+        prompt = self._prompt(index, abridged=True) if abridged else None
         if prompt is None:
-            prompt = self._prompt(index, False)
+            prompt = self._prompt(index, abridged=False)
         if prompt is None:
             raise BadRow(f"the chat template leaves message {index} out of the prompt for the next")
-        start = low + _start(self.text[low:high], prompt, message, template.stop_pattern)
-        end = _end(self.text, start, high, template.stop_pattern)
+        start = low + _answer_start(self.text[low:high], prompt, message, template.stop_pattern)
+        end = _answer_end(self.text, start, high, template.stop_pattern)
         stop = template.after_call if message.calls else template.after_answer
         if end is None and stop and last:
             self.text += stop  # the template would write it only as the next message's header
             end = len(self.text)
-        missing = _missing(self.text[start : end or high], message)
+        missing = _missing_part(self.text[start : end or high], message)
         if missing and not last:
             return None
-        if missing and _missing(self.text[start:high], message):
+        if missing and _missing_part(self.text[start:high], message):
             advice = "; to train without it, set data.reasoning: drop" if missing == "the reasoning" else ""
             raise BadRow(f"the chat template leaves out or changes {missing} of message {index + 1}{advice}")
         if end is None or missing:  # the rest of it comes after its last stop
@@ -151,7 +163,10 @@ class _Rendering:
         return start, end
 
     def _prompt(self, index: int, abridged: bool) -> str | None:
-        """Return what the prompt for an answer has after the message before it, or None if it lacks that message."""
+        """Return the text between the previous message and an answer, in the generation prompt for that answer.
+
+        It is None if that prompt lacks the previous message. With `abridged`, only the nearby messages are rendered.
+        """
         if not abridged:
             text = self.template.render(self.marked, upto=index)
         else:
@@ -160,11 +175,11 @@ class _Rendering:
                 text = self.template.render(replace(self.marked, messages=nearby), upto=len(nearby) - 1)
             except BadRow:
                 return None
-        _, marker, prompt = text.rpartition(f"{self.stem}{index - 1}z")
+        _, marker, prompt = text.rpartition(f"{self.marker_stem}{index - 1}z")
         return prompt if marker else None
 
     def _nearby(self, index: int) -> list[int]:
-        """Return the system message, the last question, the last call since then with its results, and the answer."""
+        """Return the indices of the system message, the last question, the last call and its results, and `index`."""
         question = self.questions[max(bisect_left(self.questions, index) - 1, 0)] if self.questions else 0
         previous = self.answers[max(bisect_left(self.answers, index) - 1, 0)]
         system = [0] if self.messages[0].role in SYSTEM_ROLES else []
@@ -172,16 +187,24 @@ class _Rendering:
 
     @functools.cached_property
     def _abridging_is_safe(self) -> bool:
-        """Whether the nearby messages give the prompt that all do. An earlier one may hold a switch like /no_think."""
-        return self._prompt(self.answers[-1], True) == self._prompt(self.answers[-1], False)
+        """Whether the nearby messages give the same prompt as all do.
+
+        An earlier one may have a switch like /no_think.
+        """
+        last = self.answers[-1]
+        return self._prompt(last, abridged=True) == self._prompt(last, abridged=False)
 
 
-def _weighted(text: str, low: int, start: int, end: int, message: Message) -> list[Span]:
-    """Return a message's span, cut where its parts have their own weights. Its text may start as early as `low`."""
+def _weighted_spans(text: str, low: int, start: int, end: int, message: Message) -> list[Span]:
+    """Return a message's span `start:end`, split where its parts have their own weights.
+
+    The message's text is searched for from `low` on.
+    """
     if not message.stretches:
         return [Span(start, end, message.weight)]
     core = message.content.strip()
-    if (found := text.rfind(core, low, end)) < 0:
+    found = text.rfind(core, low, end)
+    if found < 0:
         raise BadRow("parts of a message have weights, but the chat template does not show its text in one piece")
     shift = found - message.content.index(core)
 
@@ -202,8 +225,11 @@ def _weighted(text: str, low: int, start: int, end: int, message: Message) -> li
     return spans
 
 
-def _mark(messages: tuple[Message, ...], index: int, stem: str) -> Message:
-    """Markers go inside the outer whitespace, which templates trim, and after leading media, which some look for."""
+def _mark(messages: tuple[Message, ...], index: int, marker_stem: str) -> Message:
+    """Return a message with markers around its text. An answer is returned unchanged, unless another follows it.
+
+    The markers go inside the outer whitespace, which templates trim, and after leading media, which some look for.
+    """
     message = messages[index]
     following = messages[index + 1].role if index + 1 < len(messages) else None
     if message.role == "assistant" and following != "assistant":
@@ -212,43 +238,54 @@ def _mark(messages: tuple[Message, ...], index: int, stem: str) -> Message:
     if not core and message.role in SYSTEM_ROLES and following != "assistant":
         return message  # it borders no gap, and templates often test whether it is empty
     before, _, after = message.content.rpartition(core) if core else (message.content, "", "")
-    return replace(message, content=f"{before}{stem}{index}a{core}{stem}{index}z{after}")
+    return replace(message, content=f"{before}{marker_stem}{index}a{core}{marker_stem}{index}z{after}")
 
 
-def _places(marked: str, text: str, stem: str) -> dict[tuple[int, str], int]:
-    """Return where in the text each message starts (a) and ends (z)."""
-    pieces = re.split(rf"{stem}(\d+)([az])", marked)
+def _marker_offsets(marked: str, text: str, marker_stem: str) -> dict[tuple[int, str], int]:
+    """Return {(message index, "a" for its start or "z" for its end): offset in `text`}, from the marked rendering."""
+    pieces = re.split(rf"{marker_stem}(\d+)([az])", marked)
     if "".join(pieces[::3]) != text:
         raise BadRow("the chat template's layout depends on the text of a message, so its answers cannot be located")
-    places = {}
+    offsets = {}
     at = 0
     for piece, index, side in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
         at += len(piece)
-        places[int(index), side] = at
-    return places
+        offsets[int(index), side] = at
+    return offsets
 
 
-def _start(gap: str, prompt: str, message: Message, stops: re.Pattern[str]) -> int:
-    """Return where the gap stops following the generation prompt."""
+def _answer_start(gap: str, prompt: str, message: Message, stops: re.Pattern[str]) -> int:
+    """Return the offset in the gap at which the answer starts: where the gap stops matching the generation prompt."""
     if gap.startswith(prompt):
         return len(prompt)
-    # The turn before may close with one stop in last place and another elsewhere, so compare what follows them.
-    ours = stops.search(gap)
-    theirs = stops.search(prompt)
-    if ours and theirs and not _missing(gap[ours.end() :], message) and _end(gap, ours.end(), len(gap), stops):
-        rest = gap[ours.end() :].lstrip()
-        return len(gap) - len(rest) + _start(rest, prompt[theirs.end() :].lstrip(), message, stops)
+    # The previous turn may end with one stop token when it is last and with another otherwise, so compare what follows
+    # them.
+    gap_stop = stops.search(gap)
+    prompt_stop = stops.search(prompt)
+    if (
+        gap_stop
+        and prompt_stop
+        and not _missing_part(gap[gap_stop.end() :], message)
+        and _answer_end(gap, gap_stop.end(), len(gap), stops)
+    ):
+        rest = gap[gap_stop.end() :].lstrip()
+        return len(gap) - len(rest) + _answer_start(rest, prompt[prompt_stop.end() :].lstrip(), message, stops)
     start = next((i for i, (a, b) in enumerate(zip(gap, prompt, strict=False)) if a != b), len(gap))
     # The two may agree a little further by chance, as <think> does with <tool_call> or an answer's first letters.
     opening = message.reasoning.strip() or _own_text(message)
-    if opening and 0 <= (found := gap.find(opening, max(start - len(opening), 0))) < start:
-        return found
+    if opening:
+        found = gap.find(opening, max(start - len(opening), 0))
+        if 0 <= found < start:
+            return found
     tag = re.search(r"<[^<>\s]*\Z", gap[:start])
     return tag.start() if tag else start
 
 
-def _end(text: str, start: int, high: int, stops: re.Pattern[str]) -> int | None:
-    """Return the end of the last stop, as an answer may have several parts. A run of stops counts as its first."""
+def _answer_end(text: str, start: int, high: int, stops: re.Pattern[str]) -> int | None:
+    """Return where an answer ends: after the last stop token in `start:high`, since an answer may have several parts.
+
+    Consecutive stop tokens count as the first of them.
+    """
     end = previous = None
     for stop in stops.finditer(text, start, high):
         if previous is None or text[previous : stop.start()].strip():
@@ -262,36 +299,44 @@ def _own_text(message: Message) -> str:
     return message.content.strip().removeprefix(OPEN).lstrip()
 
 
-def _missing(text: str, message: Message) -> str | None:
+def _missing_part(text: str, message: Message) -> str | None:
     """Name the part of an answer that the text lacks, if any."""
     _, found, rest = text.partition(message.reasoning) if message.reasoning else ("", "", text)
     if found != message.reasoning:
         return "the reasoning"
     if _own_text(message) not in rest:
         return "the text"
-    return None if _holds_calls(text, message) else "a tool call"
+    return None if _shows_calls(text, message) else "a tool call"
 
 
-def _holds_calls(text: str, message: Message) -> bool:
-    """Each template has its own syntax for a call, but names and plain words pass through all of them."""
+def _shows_calls(text: str, message: Message) -> bool:
+    """Return whether the text shows a message's tool calls.
+
+    Each template has its own syntax for a call, but names and plain words pass through all of them unchanged.
+    """
     at = 0
     for call in message.calls:
-        if (at := text.find(call.name, at) + 1) == 0 or not _holds_words(text, _words(call.arguments)):
+        at = text.find(call.name, at) + 1
+        if at == 0 or not _contains_words(text, _words(call.arguments)):
             return False
     return True
 
 
-def _holds_words(text: str, words: Iterator[str]) -> bool:
-    """Words mostly keep their order, so each is first sought after the last: long arguments take linear time."""
+def _contains_words(text: str, words: Iterator[str]) -> bool:
+    """Return whether the text contains all the words."""
     at = 0
     for word in words:
-        if (found := text.find(word, at)) < 0 and (found := text.find(word)) < 0:
+        # Words mostly keep their order. Searching from the previous one first keeps long arguments linear in time.
+        at = text.find(word, at)
+        if at < 0:
+            at = text.find(word)
+        if at < 0:
             return False
-        at = found
     return True
 
 
 def _words(value: Any) -> Iterator[str]:
+    """Yield the alphanumeric words of the strings and integers in a JSON value."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _words(item)

@@ -1,4 +1,7 @@
-"""A model's chat template, and what a few tiny conversations show about the input it wants and the stops it writes."""
+"""A model's chat template, with what probing it shows: the input that it expects and the stop tokens that it writes.
+
+To probe a template is to render a few tiny conversations and look at the text.
+"""
 
 import functools
 import re
@@ -19,7 +22,7 @@ from treadle.data.chat.reasoning import (
     with_think_block,
     with_words_as_reasoning,
 )
-from treadle.data.chat.template_messages import Spelling
+from treadle.data.chat.template_messages import MessageFormat
 from treadle.data.chat.tokenising import TextTokenizer
 from treadle.data.messages.conversation import REASONING_KEYS, Conversation, Message, ToolCall
 from treadle.data.messages.parts import KINDS, SPOT, Given
@@ -34,8 +37,8 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
-# Some templates print today's date, and then no run would repeat. transformers passes a template nothing but plain
-# values, so a macro in front of the source hides its clock.
+# Some templates print today's date, which would make runs unrepeatable. transformers passes a template only plain
+# values, so a macro before its source replaces `strftime_now`.
 TODAY = datetime(2026, 1, 1)
 _FIELDS = [f"%{code}" for code in "aAbBdHIjmMpSyYzZ"]
 _VALUES = {code: TODAY.strftime(code) for code in _FIELDS} | {"%-d": "1", "%-m": "1", "%e": " 1", "%F": "2026-01-01"}
@@ -43,6 +46,8 @@ _FILTERS = "".join(f" | replace('{code}', '{value}')" for code, value in _VALUES
 CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILTERS + " }}{% endmacro %}"
 
 SYSTEM_ROLES = ("system", "developer")
+
+# The probe messages. Their texts are easy to find in a rendering.
 RULE = Message("system", "ProbeRule")
 QUESTION = Message("user", "ProbeQuestion")
 FOLLOW_UP = Message("user", "ProbeFollowUp")
@@ -60,24 +65,24 @@ THOUGHT_CHANNEL = ("<|channel>thought\n", "\n<channel|>")
 
 @dataclass(frozen=True)
 class Template:
-    """Pass a conversation through `adapt`, then `render` it, and tokenise the text with `text_tokenizer`."""
+    """A probed chat template. Pass a conversation through `adapt`, `render` it, and tokenise with `text_tokenizer`."""
 
     tokenizer: Any
     variables: Mapping[str, Any] = field(default_factory=dict)
-    spelling: Spelling = field(default_factory=Spelling)
-    inline_reasoning: bool = False  # it has no key for reasoning, but strips or prefills think blocks
+    spelling: MessageFormat = field(default_factory=MessageFormat)
+    inline_reasoning: bool = False  # it has no field for reasoning, but strips or prefills think blocks
     drops_reasoning: bool = False  # it strips them even from a last answer
-    # What goes around a last answer's reasoning, if the template prints that only beside a call, or never.
+    # The marks around a last answer's reasoning, if the template prints reasoning only beside a tool call, or never.
     unprinted_marks: tuple[str, str] | None = None
     thinking_flags: tuple[str, ...] = ("enable_thinking",)  # the variables that ask for reasoning
     takes_system: bool = True
     # Mistral's templates put the system text in the last user turn, and some only while that turn is unanswered.
     system_place: Literal["start", "last_question", "open_question"] = "start"
-    tools_move: bool = False  # the tools go before the last user turn
+    tools_move: bool = False  # the tools' definitions go before the last user turn
     stops: tuple[str, ...] = ()  # each may end an answer in a rendered conversation
     inner_stops: tuple[str, ...] = ()  # those that also come inside an answer, and so must not end generation
-    after_answer: str | None = None  # the stop that comes once another message follows
-    after_call: str | None = None
+    after_answer: str | None = None  # the stop that ends an answer when another message follows
+    after_call: str | None = None  # the same for a tool call
     controls: ControlTokens = field(default_factory=ControlTokens)
 
     @classmethod
@@ -93,8 +98,12 @@ class Template:
 
         Raises BadRow if the template cannot show even one question and its answer.
         """
-        self = cls(tokenizer, variables)._probe_content()._probe_calls()._probe_reasoning()._probe_roles()
-        # Ordinary text may stop generation, but it also stands between turns, so it cannot tell where an answer ends.
+        self = cls(tokenizer, variables)._probe_content()
+        self = self._probe_calls()
+        self = self._probe_reasoning()
+        self = self._probe_roles()
+        # Only added tokens count. Ordinary text may stop generation, but it also occurs between turns, so it cannot
+        # show where an answer ends.
         added = tokenizer.added_tokens_decoder
         stops = [tokenizer.decode([token]).strip() for token in stop_ids if token in added]
         self = self._probe_stops([stop for stop in (*stops, *stop_texts) if stop.strip()])
@@ -114,7 +123,7 @@ class Template:
         return self._prints_arguments() and RESULT.content in self._try(QUESTION, CALL, RESULT, ANSWER)
 
     @functools.cached_property
-    def _wordless_calls(self) -> bool:
+    def _calls_drop_text(self) -> bool:
         """Whether a call may have reasoning or text, but not both. gpt-oss prints either one as its analysis."""
         thinking = replace(CALL, reasoning=THINKING.reasoning)
         both = replace(thinking, content=ANSWER.content)
@@ -130,18 +139,17 @@ class Template:
         if not before.startswith(prompt) or not opening or not closing or CLOSE in closing:
             return ReasoningMarks(self.tokenizer)
         plain = self._try(QUESTION, ANSWER).partition(ANSWER.content)[0]
-        return ReasoningMarks(
-            self.tokenizer, opening, closing, plain[len(prompt) :] if plain.startswith(prompt) else ""
-        )
+        before_plain_answer = plain[len(prompt) :] if plain.startswith(prompt) else ""
+        return ReasoningMarks(self.tokenizer, opening, closing, before_plain_answer)
 
     def adapt(self, conversation: Conversation) -> Conversation:
         """Return the conversation with its greeting, think blocks and control tokens as this template needs them."""
         conversation = LITERAL_MARK.escape(conversation)
-        messages = self._greeted(conversation.messages)
+        messages = self._adapt_greeting(conversation.messages)
         as_field = bool(self.spelling.reasoning_key)
         if as_field or self.inline_reasoning:
             messages = tuple(with_think_block(m, as_field) if m.role == "assistant" else m for m in messages)
-        if self._wordless_calls:
+        if self._calls_drop_text:
             messages = tuple(map(with_words_as_reasoning, messages))
         conversation = replace(conversation, messages=messages)
         escaped = self.controls.escape(conversation)
@@ -150,9 +158,9 @@ class Template:
         return escaped
 
     def render(self, conversation: Conversation, upto: int | None = None) -> str:
-        """Return the whole conversation, or the messages before `upto` and the generation prompt.
+        """Render the whole conversation, or the messages before `upto` followed by the generation prompt.
 
-        A last answer comes after the prompt that it would get at inference, also where the template itself would
+        A last answer always follows the prompt that it would get at inference, even where the template itself would
         lose its reasoning or the system text.
         """
         messages = conversation.messages
@@ -175,7 +183,11 @@ class Template:
         return {**dict.fromkeys(self.thinking_flags if thinks else (), True), **self.variables}
 
     def settled_from(self, conversation: Conversation) -> int:
-        """Return the index from which answers follow the system text and the tools, as they would at inference."""
+        """Return the index of the first message that comes after the system text and the tools, as it does at
+        inference.
+
+        Some templates move those to the last user turn. Earlier answers then need a passage of their own.
+        """
         messages = conversation.messages
         has_system = messages[0].role in SYSTEM_ROLES
         if has_system and self.system_place == "open_question":
@@ -185,11 +197,14 @@ class Template:
         return 0
 
     def shows(self, kind: str) -> str:
-        """Return the text for a message with one image, video or sound."""
+        """Render a message with one image, video or audio clip."""
         return self.render(Conversation((Message("user", f"Probe{SPOT}Probe", media=(Given(kind, None),)),)))
 
-    def _greeted(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
-        """Make an answer that nothing prompts context. Templates that insist on a user first get an empty turn."""
+    def _adapt_greeting(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
+        """Handle a conversation that the assistant opens with a greeting.
+
+        A greeting that no prompt precedes is not supervised. A template that needs the user first gets an empty turn.
+        """
         first = next((index for index, message in enumerate(messages) if message.role not in SYSTEM_ROLES), 0)
         if messages[first].role != "assistant":
             return messages
@@ -201,7 +216,10 @@ class Template:
         return (*messages[:first], *opener, messages[first].as_context(), *messages[first + 1 :])
 
     def _with_reasoning(self, conversation: Conversation, thought: str, rest: str) -> str | None:
-        """Put the last answer's think block after the generation prompt. None: the template's own text stands."""
+        """Put the last answer's think block after the generation prompt.
+
+        Return None if the template's text is right.
+        """
         *earlier, answer = conversation.messages
         prompt = self._apply(conversation, len(earlier))
         bare = replace(answer, content=ANCHOR + rest, reasoning="")
@@ -220,6 +238,7 @@ class Template:
         return prompt + opening + conversation.messages[-1].reasoning + closing + text[len(prompt) :]
 
     def _apply(self, conversation: Conversation, upto: int | None = None) -> str:
+        """Run the template itself. Raise BadRow if it fails."""
         tools = list(conversation.tools) or None
         messages = conversation.messages[:upto]
         if self.drops_reasoning:  # a block would leave its line breaks behind
@@ -242,50 +261,57 @@ class Template:
         return text
 
     def _try(self, *messages: Message, upto: int | None = None, tools: bool = False) -> str:
-        """Render probe messages. Returns "" if the template refuses them."""
+        """Render probe messages. Return "" if the template refuses them."""
         tools = tools or any(message.calls for message in messages)
         try:
             return self.render(Conversation(messages, (TOOL,) if tools else ()), upto)
         except BadRow:
             return ""
 
-    def _spelt(self, **changes: Any) -> Self:
+    def _with_format(self, **changes: Any) -> Self:
+        """Return this template with changes to its message format."""
         return replace(self, spelling=replace(self.spelling, **changes))
 
     def _probe_content(self) -> Self:
+        """Find whether content must be a string or a list of parts."""
         plain = self._try(QUESTION, ANSWER)
         if QUESTION.content in plain and ANSWER.content in plain:
             return self
-        if ANSWER.content in self._spelt(parts=True)._try(QUESTION, ANSWER):
-            return self._spelt(parts=True)
+        if ANSWER.content in self._with_format(parts=True)._try(QUESTION, ANSWER):
+            return self._with_format(parts=True)
         self.render(Conversation((QUESTION, ANSWER)))  # its own error says more than ours
         raise BadRow("the chat template does not print the messages")
 
     def _probe_calls(self) -> Self:
-        forms = (self._spelt(text_arguments=text, no_content=none) for text in (False, True) for none in ("", None))
+        """Find the form in which the template takes tool calls, and where it puts the tools' definitions."""
+        forms = (
+            self._with_format(text_arguments=text, no_content=none) for text in (False, True) for none in ("", None)
+        )
         form = next((form for form in forms if form._prints_arguments()), None)
         if form is None:
             return self
         long_id = replace(CALL, calls=(replace(CALL.calls[0], id=LONG_ID),))
         takes_any = form._try(QUESTION, long_id, replace(RESULT, call_id=LONG_ID), ANSWER)
         after_answer = form._try(QUESTION, ANSWER, FOLLOW_UP, ANSWER, tools=True).partition(ANSWER.content)[2]
-        return replace(form._spelt(short_ids=not takes_any), tools_move="probe_tool" in after_answer)
+        return replace(form._with_format(short_ids=not takes_any), tools_move="probe_tool" in after_answer)
 
     def _prints_arguments(self) -> bool:
+        """Return whether the template prints a call's arguments correctly."""
         text = self._try(QUESTION, CALL, RESULT, ANSWER).partition(QUESTION.content)[2]
-        # The last three are a null, Python's spelling of an object, and JSON that was escaped twice.
+        # These would be a printed null, a Python dict's repr, and JSON that was escaped twice.
         return "ProbeValue" in text and not any(wrong in text for wrong in ("None", "{'key'", '\\"key'))
 
     def _probe_reasoning(self) -> Self:
+        """Find how the template takes reasoning: in a field, in a think block within the content, or not at all."""
         for key in REASONING_KEYS:
-            if THINKING.reasoning in self._spelt(reasoning_key=key)._try(QUESTION, THINKING):
-                return self._spelt(reasoning_key=key)
+            if THINKING.reasoning in self._with_format(reasoning_key=key)._try(QUESTION, THINKING):
+                return self._with_format(reasoning_key=key)
         for key in REASONING_KEYS:
-            if marks := self._spelt(reasoning_key=key)._marks_beside_call():
-                return replace(self._spelt(reasoning_key=key), unprinted_marks=marks)
+            if marks := self._with_format(reasoning_key=key)._marks_beside_call():
+                return replace(self._with_format(reasoning_key=key), unprinted_marks=marks)
         source = str(self.tokenizer.chat_template)
         if THOUGHT_CHANNEL[1].strip() in source:
-            return replace(self._spelt(reasoning_key=REASONING_KEYS[0]), unprinted_marks=THOUGHT_CHANNEL)
+            return replace(self._with_format(reasoning_key=REASONING_KEYS[0]), unprinted_marks=THOUGHT_CHANNEL)
         if "think>" not in source:
             return self
         drops = THINKING.reasoning not in self._try(QUESTION, THINKING)
@@ -296,26 +322,27 @@ class Template:
 
     def _marks_beside_call(self) -> tuple[str, str] | None:
         """Return what the template writes before and after the reasoning of a call, or None if it prints none."""
-        asked = replace(self, variables={**self.variables, **dict.fromkeys(self.thinking_flags, True)})
-        prompt = asked._try(QUESTION, CALL, upto=1)
-        call = asked._try(QUESTION, CALL).removeprefix(prompt)
-        text = asked._try(QUESTION, replace(CALL, reasoning=THINKING.reasoning))
+        thinking = replace(self, variables={**self.variables, **dict.fromkeys(self.thinking_flags, True)})
+        prompt = thinking._try(QUESTION, CALL, upto=1)
+        call = thinking._try(QUESTION, CALL).removeprefix(prompt)
+        text = thinking._try(QUESTION, replace(CALL, reasoning=THINKING.reasoning))
         opening, found, closing = text.removeprefix(prompt).removesuffix(call).partition(THINKING.reasoning)
         return (opening, closing) if found and opening and text.startswith(prompt) and text.endswith(call) else None
 
     def _probe_roles(self) -> Self:
-        asked = self._try(RULE, QUESTION, ANSWER, FOLLOW_UP, upto=4)
-        self = replace(self, takes_system=RULE.content in asked)
-        if RULE.content in asked.partition(ANSWER.content)[2]:
+        """Find whether and where the template prints system text, and whether it knows the developer role."""
+        prompt = self._try(RULE, QUESTION, ANSWER, FOLLOW_UP, upto=4)
+        self = replace(self, takes_system=RULE.content in prompt)
+        if RULE.content in prompt.partition(ANSWER.content)[2]:
             answered = self._try(RULE, QUESTION, ANSWER)
             self = replace(self, system_place="last_question" if RULE.content in answered else "open_question")
         if re.search("""["']developer["']""", str(self.tokenizer.chat_template)):
-            known = self._spelt(developer=True)
+            known = self._with_format(developer=True)
             return known if RULE.content in known._try(replace(RULE, role="developer"), QUESTION, ANSWER) else self
         return self
 
     def _probe_stops(self, stops: list[str]) -> Self:
-        """Add the token that ends an answer, in last place and before another turn, where it is not a stop yet."""
+        """Find the tokens that end an answer, as the last message and before another one, and add them to `stops`."""
         special = any_of(token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
         last = self._try(QUESTION, ANSWER).partition(ANSWER.content)[2]
         earlier = self._try(QUESTION, ANSWER, QUESTION, ANSWER).partition(ANSWER.content)[2]
@@ -328,12 +355,14 @@ class Template:
                 inner.append(token[0])  # gpt-oss ends both its reasoning and an earlier answer with <|end|>
             stops.append(token[0])
         call = self._try(QUESTION, CALL, RESULT).partition("ProbeValue")[2].partition(RESULT.content)[0]
-        after_answer, after_call = (next(iter(any_of(stops).findall(tail)), None) for tail in (earlier, call))
+        after_answer = next(iter(any_of(stops).findall(earlier)), None)
+        after_call = next(iter(any_of(stops).findall(call)), None)
         return replace(
             self, stops=tuple(stops), inner_stops=tuple(inner), after_answer=after_answer, after_call=after_call
         )
 
     def _probe_controls(self) -> Self:
+        """Find the control tokens that must be escaped in messages."""
         plain_turns = self._try(QUESTION, ANSWER, FOLLOW_UP) + self._try(RULE, QUESTION, ANSWER, FOLLOW_UP)
         # A template may also build a token from pieces, such as a role's name, so its source is not enough.
         written = [

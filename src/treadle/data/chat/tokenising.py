@@ -1,4 +1,4 @@
-"""From passages to tokens with weights, in memory that follows what is kept and not the length of the text."""
+"""Tokenises passages into tokens with weights. Memory use depends on the tokens that are kept, not on the text."""
 
 import functools
 import json
@@ -15,11 +15,11 @@ from tokenizers import Tokenizer
 from treadle.data.chat.control_tokens import ESCAPE
 from treadle.data.messages.passage import Passage, Span
 
-# The tokenizer takes about 200 bytes for each character that it is given at once.
-WINDOW = 1 << 16  # characters of one text
-BATCH = 1 << 18  # characters of several
+# The tokenizer needs about 200 bytes for each character that it is given at once, so it gets bounded amounts.
+WINDOW = 1 << 16  # the most characters of one text
+BATCH = 1 << 18  # the most characters of a batch of texts
 OVERLAP = 1 << 12  # characters of context on each side of the seam between two windows
-COUNTED = 1 << 17  # tokens that are counted exactly, though they are not kept
+MAX_COUNTED = 1 << 17  # up to this many tokens, a text's length is counted exactly. Beyond it, it is estimated
 
 # Returns a span's first token, the token after its last, and whether a token lies across its start.
 Locate = Callable[[Span], tuple[int, int, bool]]
@@ -27,7 +27,10 @@ Locate = Callable[[Span], tuple[int, int, bool]]
 
 @dataclass(frozen=True, slots=True)
 class Needed:
-    """Which tokens of a text may be kept. Of a long text, only about these are returned."""
+    """How many tokens of a text might be kept, and from which end.
+
+    Little more than these is returned for a long text.
+    """
 
     count: int
     from_end: bool = False
@@ -35,22 +38,28 @@ class Needed:
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
+    """A tokenised passage."""
+
     ids: NDArray[np.int32]  # [length]
     weights: NDArray[np.float32]  # [length], unshifted
-    merged: bool = False  # a token lies across the start of a span
-    omitted: int = 0  # how many more tokens the text has. It is an estimate past `COUNTED`
-    turn_ends: dict[int, int] = field(default_factory=dict)  # in tokens, by message. Only if the text is too long
+    merged: bool = False  # whether a token lies across the start of a span
+    omitted: int = 0  # how many more tokens the text has. It is an estimate beyond `MAX_COUNTED`
+    # The token at which each message ends. Only set if the text is too long.
+    turn_ends: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
-class _Tokens:
+class _Window:
+    """The tokens of one window of a long text."""
+
     ids: NDArray[np.int32]  # [length]
     offsets: NDArray[np.int32]  # [length, 2], in characters
 
-    def __getitem__(self, part: slice) -> "_Tokens":
-        return _Tokens(self.ids[part], self.offsets[part])
+    def __getitem__(self, part: slice) -> "_Window":
+        return _Window(self.ids[part], self.offsets[part])
 
     def first_from(self, character: int) -> int:
+        """Return the index of the first token that starts at or after this character."""
         return int(np.searchsorted(self.offsets[:, 0], character))
 
 
@@ -76,8 +85,8 @@ class TextTokenizer:
             else:
                 for (passage, _), encoding in zip(batch, self._encodings(texts), strict=True):
                     ids = np.array(encoding.ids, np.int32)
-                    locate = functools.partial(_by_offsets, encoding.token_to_chars, len(ids))
-                    yield _weighted(passage, ids, locate, limit)
+                    locate = functools.partial(_locate_by_offsets, encoding.token_to_chars, len(ids))
+                    yield _with_weights(passage, ids, locate, limit)
 
     def ids(self, text: str) -> list[int]:
         """Return all the tokens of a text."""
@@ -87,7 +96,7 @@ class TextTokenizer:
         return [token for window in self._windows(text) for token in window.ids.tolist()]
 
     def reach(self, text: str, count: int) -> int:
-        """Return a number of characters that holds more than the text's first `count` tokens, or all of them."""
+        """Return a length of text, in characters, that has more than `count` tokens or else covers the whole text."""
         size = count
         while size < len(text) and len(self.ids(text[:size])) <= count:
             size += size // 4 + 1
@@ -107,18 +116,18 @@ class TextTokenizer:
 
     @functools.cached_property
     def _unescaping(self) -> Any:
-        """A copy of the back end that removes `ESCAPE` once it has looked for the added tokens."""
+        """A copy of the fast tokenizer that removes `ESCAPE` after it has matched the added tokens."""
         config = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
         for token in config["added_tokens"]:
             if token["content"] in self.escaped:
-                token["normalized"] = False  # or it would be looked for after the normaliser has run
+                token["normalized"] = False  # otherwise it would be matched after the normaliser has removed `ESCAPE`
         remove = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
         steps = [step for step in (remove, config["normalizer"]) if step]
         backend = Tokenizer.from_str(json.dumps(config | {"normalizer": {"type": "Sequence", "normalizers": steps}}))
-        spelt = (
+        encodings = (
             (token, backend.encode(token[0] + ESCAPE + token[1:], add_special_tokens=False)) for token in self.escaped
         )
-        if not any(token in encoding.tokens for token, encoding in spelt):
+        if not any(token in encoding.tokens for token, encoding in encodings):
             return backend
         # A Unigram model makes such a token from plain text too, unless its word is split.
         split = {"type": "Split", "pattern": {"String": ESCAPE}, "behavior": "Removed", "invert": False}
@@ -126,28 +135,30 @@ class TextTokenizer:
         return Tokenizer.from_str(json.dumps(config | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}))
 
     def _encode_long(self, passage: Passage, needed: Needed | None, limit: int) -> Encoded:
-        kept: deque[_Tokens] = deque()
-        held = total = 0
+        """Tokenise a long text a window at a time, and keep only the windows that are needed."""
+        kept: deque[_Window] = deque()
+        held = 0  # tokens in `kept`
+        total = 0
         for window in self._windows(passage.text):
             total += len(window.ids)
             if needed is None or needed.from_end or held <= needed.count:
                 kept.append(window)
                 held += len(window.ids)
-            elif total > COUNTED:
-                # With a margin, so that the length which is advised for such a row is enough.
+            elif total > MAX_COUNTED:
+                # Estimate the rest, with a margin, so that the length limit which is advised for this row is enough.
                 total = int(1.05 * total * len(passage.text) / int(window.offsets[-1, 1]))
                 break
             while needed and needed.from_end and held - len(kept[0].ids) > needed.count:
                 held -= len(kept.popleft().ids)
         ids = np.concatenate([window.ids for window in kept])
         offsets = np.concatenate([window.offsets for window in kept])
-        locate = functools.partial(_by_offsets, lambda token: offsets[token].tolist(), held)
-        return _weighted(passage, ids, locate, limit, total - held)
+        locate = functools.partial(_locate_by_offsets, lambda token: offsets[token].tolist(), held)
+        return _with_weights(passage, ids, locate, limit, total - held)
 
-    def _windows(self, text: str) -> Iterator[_Tokens]:
-        """Yield the text's tokens, a window at a time.
+    def _windows(self, text: str) -> Iterator[_Window]:
+        """Yield a text's tokens, a window at a time.
 
-        They are those of the whole text unless a token depends on text over `OVERLAP` characters further on.
+        They equal those of the whole text, unless a token depends on text more than `OVERLAP` characters away.
         """
         start = 0
         end = WINDOW
@@ -161,49 +172,61 @@ class TextTokenizer:
                 window, start, lead = following
                 end = start + WINDOW
                 done = seam
-            else:
+            else:  # no next window agrees at the seam, so this one doubles
                 end += end - start
                 window = self._window(text, start, end, lead)
         yield window[window.first_from(done) :]
 
-    def _next_window(self, text: str, window: _Tokens, seam: int) -> tuple[_Tokens, int, str] | None:
-        """Return a window that agrees with this one on the tokens around the seam, with its start and lead."""
+    def _next_window(self, text: str, window: _Window, seam: int) -> tuple[_Window, int, str] | None:
+        """Return a next window that agrees with this one on the tokens around the seam, with its start and its lead.
+
+        The lead is text that is put before the window. The result is None if no window agrees.
+        """
         at = window.first_from(seam)
         if at == len(window.ids):
             return None
         start = int(window.offsets[window.first_from(seam - OVERLAP), 0])
-        ours = window[at - 2 : at + 2]
-        # SentencePiece puts a space before a text. A line break takes it, where it would shift a run of one letter.
+        old = window[at - 2 : at + 2]
+        # SentencePiece puts a space before a text, which would shift the tokens of a run of one letter. A leading line
+        # break absorbs it.
         for lead in ("", "\n"):
             following = self._window(text, start, start + WINDOW, lead)
             at = following.first_from(seam)
-            theirs = following[at - 2 : at + 2]
-            if len(ours.ids) and np.array_equal(ours.ids, theirs.ids) and np.array_equal(ours.offsets, theirs.offsets):
+            new = following[at - 2 : at + 2]
+            if len(old.ids) and np.array_equal(old.ids, new.ids) and np.array_equal(old.offsets, new.offsets):
                 return following, start, lead
         return None
 
-    def _window(self, text: str, start: int, end: int, lead: str) -> _Tokens:
+    def _window(self, text: str, start: int, end: int, lead: str) -> _Window:
         (encoding,) = self._encodings([lead + text[start:end]])
         offsets = np.array(encoding.offsets, np.int32).reshape(-1, 2)
-        return _Tokens(np.array(encoding.ids, np.int32), offsets + (start - len(lead)))
+        return _Window(np.array(encoding.ids, np.int32), offsets + (start - len(lead)))
 
     def _encode_without_offsets(self, passage: Passage, needed: Needed | None, limit: int) -> Encoded:
-        """A span starts where the text's tokens stop being those of the text before the span."""
+        """Tokenise with a slow tokenizer, which gives no offsets.
+
+        A span starts where the whole text's tokens first differ from those of the text before the span.
+        """
         ids = self.ids(passage.text)
         reach = self.reach(passage.text, needed.count) if needed and not needed.from_end else len(passage.text)
 
-        def shared(characters: int) -> tuple[int, bool]:
+        def common_tokens(characters: int) -> tuple[int, bool]:
+            """Return how many tokens the first characters share with the whole text, and whether a token is split."""
             if characters >= len(passage.text) or characters > reach:
                 return len(ids), False
-            own = self.ids(passage.text[:characters])
-            count = next((i for i, (a, b) in enumerate(zip(ids, own, strict=False)) if a != b), min(len(ids), len(own)))
-            return count, count < len(own)
+            prefix_ids = self.ids(passage.text[:characters])
+            count = next(
+                (i for i, (a, b) in enumerate(zip(ids, prefix_ids, strict=False)) if a != b),
+                min(len(ids), len(prefix_ids)),
+            )
+            return count, count < len(prefix_ids)
 
         def locate(span: Span) -> tuple[int, int, bool]:
-            first, across = shared(span.start)
-            return first, sum(shared(span.end)), across
+            first, across = common_tokens(span.start)
+            end, end_is_inside_token = common_tokens(span.end)
+            return first, end + end_is_inside_token, across
 
-        return _weighted(passage, np.array(ids, np.int32), locate, limit)
+        return _with_weights(passage, np.array(ids, np.int32), locate, limit)
 
 
 def _batches(passages: Iterable[tuple[Passage, Needed | None]]) -> Iterator[list[tuple[Passage, Needed | None]]]:
@@ -222,7 +245,8 @@ def _batches(passages: Iterable[tuple[Passage, Needed | None]]) -> Iterator[list
         yield batch
 
 
-def _weighted(passage: Passage, ids: NDArray[np.int32], locate: Locate, limit: int, omitted: int = 0) -> Encoded:
+def _with_weights(passage: Passage, ids: NDArray[np.int32], locate: Locate, limit: int, omitted: int = 0) -> Encoded:
+    """Give each token the weight of the span that it lies in."""
     weights = np.zeros(len(ids), np.float32)
     merged = False
     for span in passage.spans:
@@ -233,8 +257,9 @@ def _weighted(passage: Passage, ids: NDArray[np.int32], locate: Locate, limit: i
     return Encoded(ids, weights, merged, omitted, {index: locate(Span(0, end))[1] for index, end in turns})
 
 
-def _by_offsets(offsets: Callable[[int], Sequence[int]], count: int, span: Span) -> tuple[int, int, bool]:
+def _locate_by_offsets(offsets: Callable[[int], Sequence[int]], count: int, span: Span) -> tuple[int, int, bool]:
+    """Locate a span among `count` tokens by their character offsets. See `Locate`."""
     first = bisect_right(range(count), span.start, key=lambda token: offsets(token)[1])
     end = bisect_left(range(count), span.end, key=lambda token: offsets(token)[0])
-    # Judged by where the token before ends, since some tokenizers leave a leading space out of a token's offsets.
+    # This goes by where the previous token ends, because some tokenizers leave a leading space out of the offsets.
     return first, end, first < end and (offsets(first - 1)[1] if first else 0) < span.start

@@ -1,4 +1,4 @@
-"""From a recipe's paths to their samples, through the cache."""
+"""From a recipe's data paths to their tokenised samples, through the token cache."""
 
 import functools
 import hashlib
@@ -32,40 +32,42 @@ from treadle.recipe.sections.data import SPLIT, DataFile, DataSettings
 from treadle.runtime.errors import InputError
 from treadle.runtime.user_imports import source_digest
 
-SMALL = 256 << 10  # bytes. Such a file of text is tokenised faster than it is worth keeping
-# The keys of `data` and of a path that only choose or order rows. Any other key is part of the cache's key.
-CHOOSING = {"train", "eval", "held_out", "shuffle", "stream", "buffer", "cache", "workers", "transform"}
-CHOOSING_IN_PATH = {"path", "name", "weight", "subset", "split", "revision", "files", "rows", "draw", "transform"}
-IN_ENCODER = {"chat_template", "fallback_template"}  # these may be paths; the encoder's fingerprint has their text
+SMALL = 256 << 10  # bytes. A smaller text file is tokenised so fast that it is not cached
+# The keys of `data`, and of one of its paths, that only select or order rows. Every other key is part of the cache key.
+SELECTION_KEYS = {"train", "eval", "held_out", "shuffle", "stream", "buffer", "cache", "workers", "transform"}
+PATH_SELECTION_KEYS = {"path", "name", "weight", "subset", "split", "revision", "files", "rows", "draw", "transform"}
+# These may be paths, so the encoder's fingerprint covers their text instead.
+TEMPLATE_KEYS = {"chat_template", "fallback_template"}
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """The samples of `data.train` or of the held-out set, with the account of how they were read."""
+    """The tokenised samples of `data.train` or of the held-out set, with a record of how they were read."""
 
-    key: str
+    key: str  # the recipe's key, for messages
     samples: Samples
     account: RowCounts
-    sets: dict[str, slice]  # the samples of each path in the recipe, by a short name
+    sets: dict[str, slice]  # the range of samples from each path in the recipe, by a short name
     found: list[list[Found]]  # the files of each path in the recipe
-    readings: list[Reading]  # one for each of the samples' stores
+    readings: list[Reading]  # one for each store of `samples`
     versions: dict[str, FileVersion]  # by file
     warnings: list[str]
-    prompts: list[Prompt] = field(default_factory=list)  # one for each sample, if they were asked for
+    prompts: list[Prompt] = field(default_factory=list)  # one for each sample, after `with_prompts`
 
     @property
     def digests(self) -> dict[str, str]:
-        """The digest by which a resume knows each file."""
+        """The digest by which a resume recognises each file."""
         return {path: version.identity for path, version in self.versions.items()}
 
     @property
     def tokens(self) -> str:
-        """The digest of the samples. Checkpoints record it, so equal samples must keep their value."""
+        """The digest of the samples. Checkpoints record it, so its value for given samples must never change."""
         each = [store.facts["digest"] for store, _, _ in self.samples.stores]
         return each[0] if len(each) == 1 else hashlib.sha256("".join(each).encode()).hexdigest()
 
     @property
     def sizes(self) -> list[int]:
+        """The number of samples from each path in the recipe."""
         return [span.stop - span.start for span in self.sets.values()]
 
     @property
@@ -74,65 +76,82 @@ class Prepared:
         return {kind for store, _, _ in self.samples.stores for kind in store.facts["kinds"]}
 
     def summary(self) -> list[str]:
-        account = self.account
+        """Return the lines that a run prints about this data: what was read, kept and dropped, and why."""
+        counts = self.account
         tokens = self.samples.lengths.sum()
         trained = self.samples.trained
-        held = (
-            f"prompts, {tokens:,} tokens"
-            if self.samples and not trained
-            else f"samples, {tokens:,} tokens, {trained:,} supervised"
-        )
-        files = list(dict.fromkeys(f"  {reading.path}: {reading}" for reading in self.readings))
+        if self.samples and not trained:
+            contents = f"prompts, {tokens:,} tokens"
+        else:
+            contents = f"samples, {tokens:,} tokens, {trained:,} supervised"
         lines = [
-            f"{self.key}: {account.read:,} rows read, {account.kept:,} kept, {account.read - account.kept:,} dropped; "
-            f"{len(self.samples):,} {held}",
-            *(files if len(files) <= 10 else [*files[:8], f"  and {len(files) - 8:,} more files"]),
+            f"{self.key}: {counts.read:,} rows read, {counts.kept:,} kept, {counts.read - counts.kept:,} dropped; "
+            f"{len(self.samples):,} {contents}"
         ]
+        files = list(dict.fromkeys(f"  {reading.path}: {reading}" for reading in self.readings))
+        lines += files if len(files) <= 10 else [*files[:8], f"  and {len(files) - 8:,} more files"]
         if left_out := self._left_out():
             more = f" and {len(left_out) - 5:,} more" if len(left_out) > 5 else ""
             lines.append(f"  not read, since their names are not of this split: {', '.join(left_out[:5])}{more}")
-        for name, span in self.sets.items() if len(self.sets) > 1 else ():
-            lines.append(f"  {name}: {span.stop - span.start:,} samples, {self.samples.lengths[span].sum():,} tokens")
-        for reason, count in account.dropped.items():
-            lines += [f"  dropped, {reason}: {count:,}", *(f"    {example}" for example in account.examples[reason])]
-        lines += [f"  kept, {note}: {count:,}" for note, count in account.notes.items()]
-        return [printable(line) for line in lines + [f"  warning: {warning}" for warning in self.warnings]]
+        if len(self.sets) > 1:
+            for name, span in self.sets.items():
+                set_tokens = self.samples.lengths[span].sum()
+                lines.append(f"  {name}: {span.stop - span.start:,} samples, {set_tokens:,} tokens")
+        for reason, count in counts.dropped.items():
+            lines.append(f"  dropped, {reason}: {count:,}")
+            lines += [f"    {example}" for example in counts.examples[reason]]
+        lines += [f"  kept, {note}: {count:,}" for note, count in counts.notes.items()]
+        lines += [f"  warning: {warning}" for warning in self.warnings]
+        return [printable(line) for line in lines]
 
     def _left_out(self) -> list[str]:
-        paths = dict.fromkeys(path for own in self.found for found in own for path in found.left_out)
+        """Return the names of the files that were skipped because they belong to another split."""
+        paths = dict.fromkeys(
+            path for found_in_path in self.found for found in found_in_path for path in found.left_out
+        )
         return [Path(path).name for path in paths if path not in self.versions]
 
     def changed(self, change: Callable[[Sample], Sample]) -> "Prepared":
+        """Return this data with `change` applied to each sample as it is read."""
         return replace(self, samples=replace(self.samples, change=change))
 
     def split(self, share: float, seed: int) -> tuple["Prepared", "Prepared"]:
-        """Hold out a share or a number of the rows, and return the rest and those. A row's samples stay together."""
-        rows, places = np.unique(self.samples.rows, return_inverse=True)
-        if (count := int(share) if share >= 1 else max(1, round(share * len(rows)))) >= len(rows):
-            raise InputError(f"data.held_out: it takes {count:,} rows of {len(rows):,}, and leaves none to train on")
-        held = np.isin(places, drawn([seed, 0, 0, 1], len(rows))[:count])
-        rest = replace(self.account, notes={**self.account.notes, "held out": count})
-        apart = replace(self._only(held), key="data.held_out", account=RowCounts(count), warnings=[])
-        return replace(self._only(~held), account=rest), apart
+        """Hold out a fraction, or a number, of the rows. Return the remaining rows and the held-out ones.
 
-    def _only(self, kept: NDArray[np.bool_]) -> "Prepared":
+        The samples of a row stay together.
+        """
+        rows, row_of_sample = np.unique(self.samples.rows, return_inverse=True)
+        count = int(share) if share >= 1 else max(1, round(share * len(rows)))
+        if count >= len(rows):
+            raise InputError(f"data.held_out: it takes {count:,} rows of {len(rows):,}, and leaves none to train on")
+        is_held_out = np.isin(row_of_sample, drawn([seed, 0, 0, 1], len(rows))[:count])
+        train_counts = replace(self.account, notes={**self.account.notes, "held out": count})
+        train = replace(self._select(~is_held_out), account=train_counts)
+        held_out = replace(self._select(is_held_out), key="data.held_out", account=RowCounts(count), warnings=[])
+        return train, held_out
+
+    def _select(self, kept: NDArray[np.bool_]) -> "Prepared":
+        """Return the samples where `kept` is true."""
         before = np.append(0, np.cumsum(kept)).tolist()
         sets = {name: slice(before[span.start], before[span.stop]) for name, span in self.sets.items()}
         return replace(self, samples=replace(self.samples, picks=self.samples.picks[kept]), sets=sets)
 
     def with_prompts(self) -> "Prepared":
-        """Add each sample's prompt. Rewards get a row's other columns too, so the rows are read once more."""
+        """Return this data with `prompts` filled in.
+
+        The rows are read again, because rewards get their other columns.
+        """
         prompts = {}
-        for which, places, entries in self.samples.by_store():
-            reading = self.readings[which]
+        for store_index, indices, entries in self.samples.by_store():
+            reading = self.readings[store_index]
             waiting: dict[tuple[int, int], list[int]] = {}
-            for place, number, part in zip(
-                places.tolist(), entries["row"].tolist(), entries["part"].tolist(), strict=True
+            for index, number, part in zip(
+                indices.tolist(), entries["row"].tolist(), entries["part"].tolist(), strict=True
             ):
-                waiting.setdefault((number, part), []).append(place)
+                waiting.setdefault((number, part), []).append(index)
             for number, part, row in reading.transformed(reading.rows()):
-                for place in waiting.pop((number, part), ()):
-                    prompts[place] = prompt_of(reading, row, self.samples[place])
+                for index in waiting.pop((number, part), ()):
+                    prompts[index] = prompt_of(reading, row, self.samples[index])
                 if not waiting:
                     break
             self.versions[reading.path].check_unchanged()
@@ -141,7 +160,7 @@ class Prepared:
                     f"{reading.path}, row {min(waiting)[0]}: data.transform gave other rows for it the second time; "
                     "make its result depend on the row alone"
                 )
-        return replace(self, prompts=[prompts[place] for place in range(len(self.samples))])
+        return replace(self, prompts=[prompts[index] for index in range(len(self.samples))])
 
 
 def prepare(
@@ -151,21 +170,21 @@ def prepare(
     key: str,
     asking: Asking = Asking(),  # noqa: B008
     seed: int = 0,
-    glance: int | None = None,
+    first_rows: int | None = None,
 ) -> Prepared:
-    """Read and tokenise the rows of some paths. The workers' state is the encoder.
+    """Read and tokenise the rows of these paths. `workers.state` is the `Encoder`.
 
-    A prompt's sample has no targets. A pair gives two samples, the chosen one first.
-    For a stream, `glance` is the number of rows to take from each path. They are not cached.
+    A prompt's sample has no targets. A preference pair gives two samples, the chosen one first. For a stream,
+    `first_rows` is the number of rows to take from each path, and those are not cached.
     """
     encoder: Encoder = workers.state
-    found_files = [find(file, key, download=not glance) for file in files]
-    paths = [path for own in found_files for found in own for path in found.paths]
+    found_files = [find(file, key, download=not first_rows) for file in files]
+    paths = [path for found_in_path in found_files for found in found_in_path for path in found.paths]
     versions = versions_of(paths, encoder.processor.media_store.cache)
 
-    if glance:  # a resume cannot compare all of a stream's samples, so it compares what makes them
+    if first_rows:  # a resume cannot compare all of a stream's samples, so it compares the code that makes them
         _add_transforms(versions, found_files, data)
-    if glance and asking.row_format:
+    if first_rows and asking.row_format:
         for version in versions.values():
             version.transforms += asking.row_format.digest
 
@@ -174,19 +193,22 @@ def prepare(
     picks = [np.empty(0, np.int64)]
     account = RowCounts()
     sets = {}
-    stored = picked = 0  # samples so far
+    stored = 0  # samples in the stores so far
+    picked = 0  # how many of those are used, counting repeats
     for source, name in enumerate(names_of(files)):
         start = picked
         for found in found_files[source]:
             first = stored
-            for reading, store in _stores(found, versions, data, asking, workers, glance):
+            for reading, store in _stores(found, versions, data, asking, workers, first_rows):
                 stores.append((store, reading.path, source))
                 readings.append(reading)
                 account.add(store.account, reading.path)
                 stored += len(store)
-            own = np.arange(first, stored)
-            picks.append(_drawn(Samples(stores, own), found.file.draw, seed) if found.file.draw and len(own) else own)
-            picked += len(picks[-1])
+            indices = np.arange(first, stored)
+            if found.file.draw and len(indices):
+                indices = _draw_rows(Samples(stores, indices), found.file.draw, seed)
+            picks.append(indices)
+            picked += len(indices)
         sets[name] = slice(start, picked)
 
     warnings = [WARNINGS[note] for note in account.notes if note in WARNINGS]
@@ -207,11 +229,13 @@ def prepare(
 
 
 def names_of(files: tuple[DataFile, ...]) -> list[str]:
+    """Return a short name for each path, for summaries and metrics. Equal names get a number."""
     names = [file.name or file.subset or Path(file.path.removesuffix(".gz")).stem for file in files]
-    return [name if names.count(name) == 1 else f"{name}-{place}" for place, name in enumerate(names, 1)]
+    return [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]
 
 
 def _add_transforms(versions: dict[str, FileVersion], found_files: list[list[Found]], data: DataSettings) -> None:
+    """Make the source of each file's `data.transform` part of that file's identity."""
     for found in chain.from_iterable(found_files):
         if transform := found.file.transform or data.transform:
             digest = source_digest(transform, "data.transform")
@@ -225,67 +249,77 @@ def _stores(
     data: DataSettings,
     asking: Asking,
     workers: DataWorkers,
-    glance: int | None,
+    first_rows: int | None,
 ) -> Iterator[tuple[Reading, Store]]:
     """Yield the store of each file that has rows within the slice."""
-    skip, limit = _range(found)
-    limit = glance or limit
+    skip, limit = _row_range(found)
+    limit = first_rows or limit
     for path in found.paths:
         if limit == 0:
             return
-        if skip and skip >= (count := _count(path)):
-            skip -= count
-            continue
+        if skip:
+            count = _count_rows(path)
+            if skip >= count:
+                skip -= count
+                continue
         reading = Reading.detect(path, found.file, data, asking, workers.state.prints_calls)
-        store = _store(reading, versions[path], skip, limit, workers, cached=not glance)
+        store = _store(reading, versions[path], skip, limit, workers, cached=not first_rows)
         yield reading, store
         skip = 0
         if limit is not None:
             limit -= store.account.read - store.account.added
 
 
-def _count(path: str) -> int:
+def _count_rows(path: str) -> int:
     return sum(1 for _ in Reader(path))
 
 
-def _range(found: Found) -> tuple[int, int | None]:
-    """Return how many rows are passed over, and how many are read."""
+def _row_range(found: Found) -> tuple[int, int | None]:
+    """Return how many rows to skip, and how many to read (None for all), from a path's `split` and `rows`."""
     match = SPLIT.fullmatch(found.file.split or "train")
-    rows = found.file.rows
     assert match
     bounds = match.groups()[1:]
-    total = sum(map(_count, found.paths)) if any(bound and not bound.isdigit() for bound in bounds) else 2**62
-    numbers: Any = (b and (round(int(b[:-1]) * total / 100) if "%" in b else int(b)) for b in bounds)
-    kept = range(total)[slice(*numbers)][:rows]
+    # Only percentages and negative bounds need the rows to be counted.
+    needs_count = any(bound and not bound.isdigit() for bound in bounds)
+    total = sum(map(_count_rows, found.paths)) if needs_count else 2**62
+    kept = range(total)[slice(*(_row_index(bound, total) for bound in bounds))][: found.file.rows]
     return kept.start, len(kept) if len(kept) < 2**61 else None
 
 
-def _drawn(samples: Samples, count: int, seed: int) -> NDArray[np.int64]:
-    """Draw the samples of `count` rows. A row that is drawn twice has all its samples twice, in their order."""
+def _row_index(bound: str | None, total: int) -> int | None:
+    """Turn a bound of a split's slice, such as `100` or `90%`, into an index."""
+    if not bound:
+        return None
+    return round(int(bound[:-1]) * total / 100) if "%" in bound else int(bound)
+
+
+def _draw_rows(samples: Samples, count: int, seed: int) -> NDArray[np.int64]:
+    """Draw `count` rows, and return the indices of their samples. Rows repeat only if there are fewer than that."""
     rows = np.split(samples.picks, np.flatnonzero(np.diff(samples.rows)) + 1)
-    again = np.random.PCG64([seed, 0, 0, 2]).random_raw(max(0, count - len(rows))) % len(rows)
-    return np.concatenate([rows[row] for row in [*sorted(drawn([seed, 0, 0, 3], len(rows))[:count]), *again.tolist()]])
+    distinct = sorted(drawn([seed, 0, 0, 3], len(rows))[:count])
+    repeats = np.random.PCG64([seed, 0, 0, 2]).random_raw(max(0, count - len(rows))) % len(rows)
+    return np.concatenate([rows[row] for row in [*distinct, *repeats.tolist()]])
 
 
 def _store(
     reading: Reading, version: FileVersion, skip: int, limit: int | None, workers: DataWorkers, cached: bool
 ) -> Store:
-    """Convert `limit` rows of a file, after its first `skip`, or find them in the cache."""
+    """Convert `limit` rows of a file after its first `skip`, or load them from the cache."""
 
     def converted() -> Iterator[Outcome]:
         yield from outcomes(reading, islice(reading.rows(), skip, None if limit is None else skip + limit), workers)
-        version.check_unchanged()  # or the cache would keep these samples under another content's key
+        version.check_unchanged()  # otherwise the cache would keep these samples under the old content's key
 
     if not cached or (Path(reading.path).stat().st_size < SMALL and not reading.has_media):
         return Store.small(converted())
     depends_on = [
-        _code(),
+        _code_digest(),
         version.digest,
         Path(reading.path).suffixes,
         workers.state.fingerprint,
         reading.transform_digest,
-        reading.file.model_dump(mode="json", exclude=CHOOSING_IN_PATH),
-        reading.data.model_dump(mode="json", exclude=CHOOSING | IN_ENCODER),
+        reading.file.model_dump(mode="json", exclude=PATH_SELECTION_KEYS),
+        reading.data.model_dump(mode="json", exclude=SELECTION_KEYS | TEMPLATE_KEYS),
         reading.asking.cache_key,
         skip,
         limit,
@@ -298,7 +332,7 @@ def _store(
 
 
 @functools.cache
-def _code() -> str:
-    """Hash the code that makes samples, so that no upgrade finds an earlier one's."""
+def _code_digest() -> str:
+    """Hash the code that makes samples, so that an upgrade never reuses an earlier version's cache."""
     sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     return hashlib.sha256(b"".join(sources) + transformers.__version__.encode()).hexdigest()

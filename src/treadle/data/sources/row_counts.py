@@ -1,4 +1,4 @@
-"""Converting a file's rows in the background, with an account of each: rows read = rows kept + rows dropped."""
+"""Converts a file's rows in the background, and counts what becomes of each: rows read = kept + dropped."""
 
 import os
 from collections import Counter
@@ -30,11 +30,13 @@ from treadle.data.workers import DataWorkers
 from treadle.runtime.errors import InputError
 from treadle.runtime.workers.worker import WorkerLost
 
-EXAMPLES = 3
-ROWS, ROWS_WITH_MEDIA = 256, 8  # in one task
-CHARACTERS = 1 << 22  # in one task, unless a single row has more
-LARGE = 64 << 20  # bytes of a file for which processes repay their start
-MOST_LOST = 0.25  # the share of the data that `data.overlong: auto` may lose
+EXAMPLES = 3  # dropped rows that are shown for each reason
+# The size of one worker task.
+ROWS = 256
+ROWS_WITH_MEDIA = 8
+CHARACTERS = 1 << 22  # unless a single row has more
+LARGE = 64 << 20  # bytes. For a larger file, worker processes are worth their start-up time
+MAX_LOST_FRACTION = 0.25  # the largest fraction of the data that `data.overlong: auto` may lose
 WHOLE_TURNS = "To train on only the whole turns that fit, set data.overlong: turns."
 # The reasons that stop the run unless `data.bad_rows` is `drop`, each with a way to keep the row.
 REMEDIES = {
@@ -49,13 +51,16 @@ REMEDIES = {
 
 @dataclass
 class RowCounts:
+    """How many rows were read, dropped and changed, and why."""
+
     read: int = 0
     dropped: dict[str, int] = field(default_factory=Counter)  # rows, by reason
-    notes: dict[str, int] = field(default_factory=Counter)  # kept rows to which something happened
+    notes: dict[str, int] = field(default_factory=Counter)  # kept rows that were changed, by the kind of change
     examples: dict[str, list[str]] = field(default_factory=dict)  # the first dropped rows, by reason
-    added: int = 0  # rows that data.transform made, beyond one for each of the file's
+    added: int = 0  # extra rows that data.transform made, beyond one for each row of the file
     lost: float = 0  # rows lost to the length limit. A row that keeps one of its four answers counts as 0.75
-    lengths: dict[str, int] = field(default_factory=Counter)  # those rows, by the limit that would keep them whole
+    # The rows that lost something, by the length limit that would keep them whole.
+    lengths: dict[str, int] = field(default_factory=Counter)
 
     @property
     def kept(self) -> int:
@@ -68,6 +73,7 @@ class RowCounts:
         return cut + sum(self.dropped.get(reason, 0) for reason in (TOO_LONG, NOTHING_LEFT))
 
     def count(self, outcome: Outcome) -> None:
+        """Count one row."""
         self.read += 1
         self.added += outcome.part > 0
         if outcome.lost:
@@ -81,7 +87,7 @@ class RowCounts:
                 self.examples.setdefault(outcome.reason, []).append(f"row {outcome.number}: {outcome.detail}")
 
     def add(self, other: "RowCounts", path: str) -> None:
-        """Add the account of one file."""
+        """Add the counts of the file at `path`."""
         self.read += other.read
         self.added += other.added
         self.lost += other.lost
@@ -92,41 +98,41 @@ class RowCounts:
             self.examples[reason] = [*self.examples.get(reason, ()), *(f"{path}, {e}" for e in examples)][:EXAMPLES]
 
 
-def check_length_loss(account: RowCounts, encoder: Encoder, key: str, room: int) -> None:
+def check_length_loss(counts: RowCounts, encoder: Encoder, key: str, room: int) -> None:
     """Raise InputError if the length limit loses much of the data, and name the limit that would keep it.
 
     If the rows are prompts, `room` is the number of tokens that each must leave for its completion.
     """
-    usable = account.kept + account.dropped.get(TOO_LONG, 0)
-    if account.lost <= MOST_LOST * usable:
+    usable = counts.kept + counts.dropped.get(TOO_LONG, 0)
+    if counts.lost <= MAX_LOST_FRACTION * usable:
         return
-    lengths = {int(length): count for length, count in account.lengths.items()}
+    lengths = {int(length): count for length, count in counts.lengths.items()}
     longest = max(lengths)
     positions = encoder.positions
     advice = f"Set data.max_length: {longest} to keep them all."
     if positions and longest > positions:
         within = [length for length in lengths if length <= positions]
-        some = (
-            f"data.max_length: {max(within)} keeps {sum(map(lengths.__getitem__, within)):,} of them. "
-            if within
-            else ""
-        )
+        partial_advice = ""
+        if within:
+            partial_advice = (
+                f"data.max_length: {max(within)} keeps {sum(lengths[length] for length in within):,} of them. "
+            )
         advice = (
-            f"{some}Keeping all takes data.max_length: {longest}, which is beyond the {positions:,} positions that the "
+            f"{partial_advice}Keeping all takes data.max_length: {longest}, which is beyond the {positions:,} positions that the "
             "model was made for: choose a model with a longer context, or split those rows with data.transform."
         )
     limit = min(encoder.max_length, positions or encoder.max_length) if room else encoder.max_length
-    other = _for_prompts(lengths, limit, room) if room else WHOLE_TURNS
+    alternatives = _prompt_advice(lengths, limit, room) if room else WHOLE_TURNS
     lines = [
         f"{key}: {sum(lengths.values()):,} of {usable:,} rows are too long for the limit of {limit:,} "
-        f"tokens, and {account.lost / usable:.0%} of the data would be lost. {advice} {other}",
-        *(f"  {printable(example)}" for example in account.examples.get(TOO_LONG, ())),
+        f"tokens, and {counts.lost / usable:.0%} of the data would be lost. {advice} {alternatives}",
+        *(f"  {printable(example)}" for example in counts.examples.get(TOO_LONG, ())),
     ]
     raise InputError("\n".join(lines))
 
 
-def _for_prompts(lengths: dict[int, int], limit: int, room: int) -> str:
-    """Return the other ways to go on with prompts. Each of the `lengths` includes the `room` for a completion."""
+def _prompt_advice(lengths: dict[int, int], limit: int, room: int) -> str:
+    """Return the advice for prompts that are too long. Each of the `lengths` includes the `room` for a completion."""
     drop = "To train without those prompts, set data.overlong: drop."
     fitting = [length for length in lengths if length - room < limit]
     if not fitting:
@@ -137,7 +143,7 @@ def _for_prompts(lengths: dict[int, int], limit: int, room: int) -> str:
 
 
 def outcomes(reading: Reading, rows: Iterable[Numbered], workers: DataWorkers) -> Iterator[Outcome]:
-    """Yield each row's outcome, in order. Raises InputError at the first row that must stop the run."""
+    """Yield each row's outcome, in order. Raise InputError at the first row that must stop the run."""
     # With few cores, threads keep them all busy: the tokenizer works outside Python's lock.
     large = workers.count > 2 and (not os.path.isfile(reading.path) or os.path.getsize(reading.path) > LARGE)  # noqa: PTH113, PTH202
     apart = reading.has_media or large or reading.data.workers not in ("auto", 0)
@@ -169,14 +175,14 @@ def outcomes(reading: Reading, rows: Iterable[Numbered], workers: DataWorkers) -
             raise InputError(f"{reading.path}, row {outcome.number}: {outcome.detail} ({advice})")
 
 
-def _batches(rows: Iterable[Transformed], most: int) -> Iterator[list[Transformed]]:
-    """Group rows into tasks. Several tasks are held at once, so long rows make smaller ones."""
+def _batches(rows: Iterable[Transformed], max_rows: int) -> Iterator[list[Transformed]]:
+    """Group rows into worker tasks. Several tasks are in memory at once, so a task of long rows has fewer."""
     batch = []
     size = 0
     for row in rows:
         batch.append(row)
         size += _size(row[2])
-        if len(batch) == most or size >= CHARACTERS:
+        if len(batch) == max_rows or size >= CHARACTERS:
             yield batch
             batch = []
             size = 0

@@ -1,4 +1,4 @@
-"""A file's samples as flat arrays on disk, mapped into memory, under a key of all that they depend on."""
+"""The token cache: a file's samples as flat arrays on disk, memory-mapped, under a key of all that they depend on."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,11 @@ from treadle.data.sources.mapped import map_array
 from treadle.data.sources.row_counts import RowCounts
 from treadle.runtime.errors import InputError
 
-COLUMNS = {"tokens": np.int32, "targets": np.int32, "weights": np.float32, "media": np.uint8, "values": np.float32}
+TOKEN_COLUMNS = {"tokens": np.int32, "targets": np.int32, "weights": np.float32}  # each has one value for each token
+# `media` is JSON. `values` has the same number of values for each sample.
+COLUMNS = TOKEN_COLUMNS | {"media": np.uint8, "values": np.float32}
+# One record for each sample, after a first record of zeros. `end` and `media` are where the sample ends in the token
+# columns and in the media column.
 INDEX = np.dtype([("end", "i8"), ("media", "i8"), ("row", "i8"), ("part", "i8"), ("trained", "i8")])
 
 
@@ -47,15 +51,16 @@ class Store:
 
     @classmethod
     def cached(cls, folder: Path, outcomes: Callable[[], Iterable[Outcome]], bases: list[str]) -> Self:
-        """Open the store in `folder`, writing it first if it is absent, damaged or out of date.
+        """Open the store in `folder`. Write it first if it is absent, damaged or out of date.
 
-        Whoever comes first writes it. The others wait on a file's lock, which has no time limit.
-        `bases` are the folders from which relative paths of media start.
+        The first process to come writes it, and the others wait on a file lock, without a time limit. `bases` are the
+        folders that relative media paths start from.
         """
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with folder.with_suffix(".lock").open("w") as lock:
-                with contextlib.suppress(OSError):  # some network disks have no locks; each then writes its own
+                # Some network file systems have no locks. Each process then writes its own.
+                with contextlib.suppress(OSError):
                     fcntl.flock(lock, fcntl.LOCK_EX)
                 with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                     store = cls._open(folder, map_array)
@@ -76,7 +81,7 @@ class Store:
     @classmethod
     def _open(cls, folder: Path, read: Callable[[Path, Any], NDArray[Any]]) -> Self:
         facts = json.loads((folder / "facts.json").read_bytes())
-        arrays = {name: read(folder / name, kind) for name, kind in (COLUMNS | {"index": INDEX}).items()}
+        arrays = {name: read(folder / name, dtype) for name, dtype in (COLUMNS | {"index": INDEX}).items()}
         if {name: array.nbytes for name, array in arrays.items()} != facts["sizes"]:
             raise ValueError("a file is cut short")
         return cls(arrays, RowCounts(**facts["account"]), facts)
@@ -85,11 +90,12 @@ class Store:
         return len(self.arrays["index"]) - 1
 
     def sample(self, number: int, source: int) -> Sample:
-        before, own = self.arrays["index"][number : number + 2].tolist()
-        start, first, *_ = before
-        end, last, *_ = own
-        tokens, targets, weights = (np.array(self.arrays[name][start:end]) for name in list(COLUMNS)[:3])
-        media = json.loads(self.arrays["media"][first:last].tobytes() or "[]")
+        """Read one sample. `source` is the index of the store's path in `data.train`."""
+        previous, record = self.arrays["index"][number : number + 2].tolist()
+        start, media_start, *_ = previous
+        end, media_end, *_ = record
+        tokens, targets, weights = (np.array(self.arrays[name][start:end]) for name in TOKEN_COLUMNS)
+        media = json.loads(self.arrays["media"][media_start:media_end].tobytes() or "[]")
         names = self.facts["values"]
         values = np.array(self.arrays["values"][number * len(names) : (number + 1) * len(names)])
         return Sample(
@@ -103,19 +109,23 @@ class Store:
 
 
 def _media_unchanged(looked: Path, same_bases: bool) -> bool:
-    """Tell whether each path is as it was when the rows were read, and each address that failed still fails."""
+    """Return whether every media file is as it was when the rows were read, and every URL that failed still fails.
+
+    `looked` is the store's file that lists them.
+    """
     if not looked.stat().st_size:
         return True
     if not same_bases:
         return False
     failed = set()
     with looked.open() as lines:
-        for place, stamp in map(json.loads, lines):
-            if is_address(place):
-                failed.add(place)
-            elif stamp_of(place) != stamp:
+        for path, stamp in map(json.loads, lines):
+            if is_address(path):
+                failed.add(path)
+            elif stamp_of(path) != stamp:
                 return False
-    if not failed or _touched_by_another_rank(looked):  # all ranks must drop the same rows, so only one of them asks
+    # All ranks must drop the same rows, so only one retries the URLs.
+    if not failed or _touched_by_another_rank(looked):
         return True
     if any_answers(failed):
         return False
@@ -129,6 +139,7 @@ def _touched_by_another_rank(file: Path) -> bool:
 
 
 def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ()) -> None:
+    """Write a store's files. A store for the cache has `bases`, and is synced to the disk."""
     account = RowCounts()
     digest = hashlib.sha256()
     kinds = set[str]()
@@ -145,7 +156,7 @@ def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ())
                 files["looked"].write(json.dumps([path, stamp_of(path)]).encode() + b"\n")
             for sample in outcome.samples:
                 add_to(digest, sample)
-                for name in list(COLUMNS)[:3]:
+                for name in TOKEN_COLUMNS:
                     files[name].write(getattr(sample, name).data)
                 if sample.media:
                     files["media"].write(json.dumps(list(map(dataclasses.astuple, sample.media))).encode())
@@ -156,12 +167,13 @@ def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ())
                     files["values"].write(value.data)
                     if name != GOOD:  # checkpoints record the digest, and have never had this one in it
                         digest.update(name.encode() + value.tobytes())
-                entry = (end, files["media"].tell(), outcome.number, outcome.part, sample.trained)
-                files["index"].write(np.array(entry, INDEX).data)
+                record = (end, files["media"].tell(), outcome.number, outcome.part, sample.trained)
+                files["index"].write(np.array(record, INDEX).data)
         sizes = {name: file.tell() for name, file in files.items() if name != "looked"}
-        for file in files.values() if bases else ():
-            file.flush()
-            os.fsync(file.fileno())
+        if bases:
+            for file in files.values():
+                file.flush()
+                os.fsync(file.fileno())
     facts = {
         "digest": digest.hexdigest(),
         "kinds": sorted(kinds),
@@ -173,24 +185,26 @@ def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ())
 
 
 def add_to(digest: Any, sample: Sample) -> None:
+    """Add a sample to a hash. Checkpoints record the result, so what is hashed must never change."""
     digest.update(len(sample).to_bytes(8) + sample.seen + sample.targets.tobytes() + sample.weights.tobytes())
 
 
 @dataclass(frozen=True)
 class Samples(Sequence[Sample]):
-    """Some of the samples of several stores. Each is read when it is asked for."""
+    """A selection of the samples of several stores. A sample is read only when it is indexed."""
 
-    stores: Sequence[tuple[Store, str, int]]  # each with its file and its source
-    picks: NDArray[np.int64]  # numbered through all the stores
-    change: Callable[[Sample], Sample] | None = None
+    stores: Sequence[tuple[Store, str, int]]  # each with its file's path, and that path's index in the recipe
+    picks: NDArray[np.int64]  # the selected samples, as indices into all the stores laid end to end
+    change: Callable[[Sample], Sample] | None = None  # applied to each sample as it is read
 
     @functools.cached_property
     def _starts(self) -> NDArray[np.int64]:
         return np.cumsum([0, *(len(store) for store, _, _ in self.stores)])
 
-    def _place(self, index: int) -> tuple[int, int]:
-        which = int(np.searchsorted(self._starts, self.picks[index], "right")) - 1
-        return which, int(self.picks[index] - self._starts[which])
+    def _locate(self, index: int) -> tuple[int, int]:
+        """Return which store holds a sample, and its index in that store."""
+        store_index = int(np.searchsorted(self._starts, self.picks[index], "right")) - 1
+        return store_index, int(self.picks[index] - self._starts[store_index])
 
     def __len__(self) -> int:
         return len(self.picks)
@@ -202,8 +216,8 @@ class Samples(Sequence[Sample]):
     def __getitem__(self, index: int | slice) -> Sample | Self:
         if isinstance(index, slice):
             return dataclasses.replace(self, picks=self.picks[index])
-        which, number = self._place(index)
-        store, _, source = self.stores[which]
+        store_index, number = self._locate(index)
+        store, _, source = self.stores[store_index]
         sample = store.sample(number, source)
         return self.change(sample) if self.change else sample
 
@@ -212,21 +226,22 @@ class Samples(Sequence[Sample]):
 
     def origin(self, index: int) -> tuple[str, int]:
         """Return a sample's file and row."""
-        which, number = self._place(index)
-        store, path, _ = self.stores[which]
+        store_index, number = self._locate(index)
+        store, path, _ = self.stores[store_index]
         return path, int(store.arrays["index"]["row"][number + 1])
 
     def by_store(self) -> Iterator[tuple[int, NDArray[np.int64], NDArray[Any]]]:
-        """Yield each store's number, the places of its samples among these, and their entries in its index."""
+        """Yield each store's index, the indices of its samples in this selection, and their `INDEX` records."""
         order = np.argsort(self.picks, kind="stable")
         edges = np.searchsorted(self.picks[order], self._starts)
-        for which, (store, _, _) in enumerate(self.stores):
-            places = order[edges[which] : edges[which + 1]]
-            if len(places):
-                yield which, places, store.arrays["index"][self.picks[places] - self._starts[which] + 1]
+        for store_index, (store, _, _) in enumerate(self.stores):
+            indices = order[edges[store_index] : edges[store_index + 1]]
+            if len(indices):
+                yield store_index, indices, store.arrays["index"][self.picks[indices] - self._starts[store_index] + 1]
 
     @functools.cached_property
     def lengths(self) -> NDArray[np.int64]:
+        """The number of tokens in each sample."""
         if self.change:
             return np.fromiter(map(len, self), np.int64, len(self))
         return np.concatenate([np.diff(store.arrays["index"]["end"]) for store, _, _ in self.stores])[self.picks]
@@ -239,8 +254,8 @@ class Samples(Sequence[Sample]):
 
     @property
     def trained(self) -> int:
+        """The number of supervised tokens in all samples."""
         if self.change:
             return sum(sample.trained for sample in self)
-        return int(
-            np.concatenate([store.arrays["index"]["trained"][1:] for store, _, _ in self.stores])[self.picks].sum()
-        )
+        per_sample = np.concatenate([store.arrays["index"]["trained"][1:] for store, _, _ in self.stores])
+        return int(per_sample[self.picks].sum())

@@ -106,7 +106,7 @@ class Iteration:
         return self.gram_dtype is not None and n > 1.5 * m
 
     def _standard(self, x: Tensor) -> Tensor:
-        matmul = symmetric.ENTRIES[self.kernel]
+        matmul = symmetric.BACKENDS[self.kernel]
         for a, b, c in self.rounds:
             square = matmul(x, x.mT)
             x = torch.baddbmm(x, matmul(square, square, square, b, c), x, beta=a)
@@ -121,7 +121,7 @@ class Iteration:
 
         The result is Q X. All of these are polynomials in R, so they are symmetric and commute.
         """
-        matmul = symmetric.ENTRIES[self.kernel]
+        matmul = symmetric.BACKENDS[self.kernel]
         r = matmul(x, x.mT)
         q = None
         for number, (a, b, c) in enumerate(rounds, 1):

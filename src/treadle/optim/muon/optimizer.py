@@ -61,7 +61,7 @@ class Muon(torch.optim.Optimizer):
             coefficients=len(coefficients) > 0,
             dtype=dtype in (None, torch.bfloat16, torch.float32, torch.float64),
             qk_clip=qk_clip is None or (qk_clip > 0 and qk_clip is not True),
-            kernel=kernel in ("auto", *symmetric.ENTRIES),
+            kernel=kernel in ("auto", *symmetric.BACKENDS),
             chunk_size=chunk_size is None or chunk_size >= 1,
             warmup_step=warmup_step >= 1,
         )
