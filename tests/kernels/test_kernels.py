@@ -107,7 +107,7 @@ def test_full_logits_never_exist(method, monkeypatch):
 @pytest.mark.parametrize("backend", ["sdpa", "reference"])
 @pytest.mark.parametrize("window", [None, 4])
 def test_attention_stays_inside_each_sample_and_window(backend, window):
-    layout = attention.Layout.of((12, 1, 6))
+    layout = AttentionLayout.of((12, 1, 6))
     sample, place = torch.tensor([0] * 12 + [1] + [2] * 6), torch.arange(19)
     behind = place[:, None] - place
     mask = (sample[:, None] == sample) & (behind >= 0) & (behind < (window or 99))
@@ -128,7 +128,7 @@ def test_attention_stays_inside_each_sample_and_window(backend, window):
 @pytest.mark.parametrize("backend", ["sdpa", "reference"])
 @pytest.mark.parametrize("window", [None, 4])
 def test_a_segment_sees_its_ancestors_and_windows_go_by_position(backend, window):
-    layout = attention.Layout.of((3, 2, 4, 1, 2), (None, 0, 0, 2, None))
+    layout = AttentionLayout.of((3, 2, 4, 1, 2), (None, 0, 0, 2, None))
     segment, position = (
         torch.tensor([0, 0, 0, 1, 1, 2, 2, 2, 2, 3, 4, 4]),
         torch.tensor([0, 1, 2, 3, 4, 3, 4, 5, 6, 7, 0, 1]),

@@ -80,7 +80,7 @@ def test_a_cut_down_layout_keeps_every_kind_that_it_can():
 
 def leak(patch):
     def one_segment(query, key, value, layout, rule):
-        return attention.sdpa(query, key, value, attention.Layout.of([len(query)]), rule)
+        return attention.sdpa(query, key, value, AttentionLayout.of([len(query)]), rule)
 
     patch.setitem(attention.BACKENDS, "sdpa", one_segment)
 

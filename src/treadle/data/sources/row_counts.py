@@ -118,8 +118,9 @@ def check_length_loss(counts: RowCounts, encoder: Encoder, key: str, room: int) 
                 f"data.max_length: {max(within)} keeps {sum(lengths[length] for length in within):,} of them. "
             )
         advice = (
-            f"{partial_advice}Keeping all takes data.max_length: {longest}, which is beyond the {positions:,} positions that the "
-            "model was made for: choose a model with a longer context, or split those rows with data.transform."
+            f"{partial_advice}Keeping all takes data.max_length: {longest}, which is beyond the {positions:,} "
+            "positions that the model was made for: choose a model with a longer context, or split those rows with "
+            "data.transform."
         )
     limit = min(encoder.max_length, positions or encoder.max_length) if room else encoder.max_length
     alternatives = _prompt_advice(lengths, limit, room) if room else WHOLE_TURNS
