@@ -5,10 +5,8 @@ cd "$(dirname "$0")/.."
 [ -x .venv/bin/python ] || python3 -m venv .venv
 .venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".${1:-}"
 
-# The tests of video need torchvision. PyPI's is built for CUDA: beside a CPU-only torch its compiled operators do not
-# load, and registering their shapes then stops the import. The processors use none of them.
+# The tests of video need torchvision. tests/startup/cpu_torchvision.py says why it has a folder of its own.
 if [ "${1:-}" = "[dev]" ]; then
-  .venv/bin/python -m pip install --quiet --constraint constraints.txt torchvision
-  .venv/bin/python -c "import torchvision" 2>/dev/null ||
-    : > "$(echo .venv/lib/python*/site-packages)/torchvision/_meta_registrations.py"
+  .venv/bin/python -m pip install --quiet --constraint constraints.txt \
+    --no-deps --upgrade --target .venv/test-packages torchvision
 fi
