@@ -22,6 +22,10 @@ for name, part in (("train", list(pairs.values())[:256]), ("eval", list(pairs.va
             {"prompt": p, "completion": [bad, good][i % 2], "label": bool(i % 2)}
             for i, (p, good, bad) in enumerate(part)
         ],
+        "graded": [
+            {"question": p[-1]["content"], "reply": [bad, good][i % 2][0]["content"], "grade": i % 2}
+            for i, (p, good, bad) in enumerate(part)
+        ],
     }
     for kind, rows in kinds.items():
         Path(__file__).with_name(f"{kind}-{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
