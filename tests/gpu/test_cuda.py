@@ -34,8 +34,6 @@ def test_fp32_equals_stock_transformers_on_the_cpu(family, make_recipe, tiny_mod
 )
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text", "gpt2", "qwen3_moe", "deepseek_v3"])
 def test_bf16_with_the_flash_kernel_is_close_to_fp32(family, more, make_recipe, tiny_model, capsys):
-    if family == "deepseek_v3" and "lora" in more:
-        pytest.importorskip("peft", "0.22", "an older PEFT takes its dense MLPs for stacked experts")
     model = tiny_model(family, **tiny.EVERY_EXPERT.get(family, {}))
 
     def first_step(train):

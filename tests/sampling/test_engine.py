@@ -14,7 +14,7 @@ import plain_grpo
 import tiny
 import treadle
 from treadle.models.probe import probe
-from treadle.models.replacements.kernel_slots import fill_slots
+from treadle.models.replacements.kernel_slots import apply_kernels
 from treadle.recipe.sections.hardware import KernelSettings
 from treadle.sampling.engine.build import build_engine
 from treadle.sampling.engine.token_sampling import draw
@@ -27,7 +27,9 @@ REQUESTS = [request_for(list(range(50, 50 + length)), 12, 100 * length, 3) for l
 
 def engine_of(folder, slots):
     model = plain.load(folder)
-    attention = fill_slots(model, probe(model.config, False, 30, CPU), KernelSettings(), CPU, torch.float32).attention
+    attention = apply_kernels(
+        model, probe(model.config, False, 30, CPU), KernelSettings(), CPU, torch.float32
+    ).attention
     return build_engine(model, attention, torch.float32, slots, 30)
 
 

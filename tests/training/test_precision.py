@@ -89,7 +89,7 @@ def test_fp8_is_near_bf16_and_resumes(family, recompute, layers, make_recipe, ti
     pytest.importorskip("torchao")
     model, train = tiny_model(family, **tiny.EVERY_EXPERT.get(family, {})), {"precision": "fp8", "recompute": recompute}
     unbroken = treadle.train(make_recipe(model, train=train | {"steps": 2}))
-    assert f"fp8 products in {layers} of" in capsys.readouterr().out
+    assert f"fp8 matmuls in {layers} of" in capsys.readouterr().out
     low = plain.history(unbroken.folder)
     high = plain.history(treadle.train(make_recipe(model, train={"precision": "bf16", "steps": 1})).folder)
     assert low.losses[0] == pytest.approx(high.losses[0], rel=0.02)

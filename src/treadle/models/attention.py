@@ -17,7 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from treadle.kernels.attention import Attend, AttentionRule
 from treadle.kernels.layout import AttentionLayout
-from treadle.models.families.gated_deltanet import recurrent_of, run_apart
+from treadle.models.families.gated_deltanet import recurrent_of, run_packed
 from treadle.models.stock import Model, parent_of, towers_of
 
 PACKED = "treadle"
@@ -29,9 +29,11 @@ class Unpackable(Exception):
 
 @dataclass(frozen=True)
 class _Mask:
+    """What the model passes to its layers in place of a mask tensor."""
+
     layout: AttentionLayout
     attend: Attend
-    wanted: Tensor | None = None  # the only places whose results are used
+    wanted: Tensor | None = None  # the indices of the only tokens whose outputs are used
     window: int | None = None
 
 
@@ -40,6 +42,7 @@ _current: ContextVar[_Mask] = ContextVar("mask")
 
 @contextmanager
 def attending(layout: AttentionLayout, attend: Attend, wanted: Tensor | None = None) -> Iterator[None]:
+    """Make the forward passes inside use this layout and this attention back end."""
     token = _current.set(_Mask(layout, attend, wanted))
     try:
         yield
@@ -47,27 +50,27 @@ def attending(layout: AttentionLayout, attend: Attend, wanted: Tensor | None = N
         _current.reset(token)
 
 
-def places_wanted(arguments: Iterable[Any]) -> Tensor | None:
-    """Given a layer's arguments."""
-    return next((given.wanted for given in arguments if isinstance(given, _Mask)), None)
+def wanted_tokens(arguments: Iterable[Any]) -> Tensor | None:
+    """Return the indices of the tokens whose outputs are used, kwargs a layer's arguments. None means all."""
+    return next((argument.wanted for argument in arguments if isinstance(argument, _Mask)), None)
 
 
 def use_packed(model: Model) -> None:
-    """The towers keep their own attention."""
+    """Switch the decoder to packed attention. The towers keep their own."""
     model.set_attn_implementation({"text_config": PACKED} if towers_of(model) else PACKED)
     for module in recurrent_of(model):
         if "forward" not in vars(module):
-            parent_of(model, module).register_forward_pre_hook(_lend_layout, with_kwargs=True)
-            vars(module)["forward"] = functools.partial(_recur, module)
+            parent_of(model, module).register_forward_pre_hook(_pass_layout, with_kwargs=True)
+            vars(module)["forward"] = functools.partial(_recurrent_forward, module)
 
 
-def _lend_layout(layer: nn.Module, args: tuple[Any, ...], given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A recurrent layer gets no mask from the model."""
-    return args, given | {"attention_mask": _current.get()}
+def _pass_layout(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Pass the layout to a recurrent layer, which gets no mask from the model."""
+    return args, kwargs | {"attention_mask": _current.get()}
 
 
-def _recur(module: nn.Module, hidden_states: Tensor, attention_mask: _Mask, **_: Any) -> Tensor:
-    return run_apart(module, hidden_states, attention_mask.layout)
+def _recurrent_forward(module: nn.Module, hidden_states: Tensor, attention_mask: _Mask, **_: Any) -> Tensor:
+    return run_packed(module, hidden_states, attention_mask.layout)
 
 
 def _mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Mask:
@@ -88,7 +91,7 @@ def _attention(
     s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    # A tensor such as a position bias, or the keys that an indexer picked, would be ignored without a word.
+    # A tensor such as a position bias, or the keys that an indexer picked, would be ignored silently.
     extra = [name for name, option in options.items() if isinstance(option, Tensor) and "position_ids" not in name]
     if extra or not isinstance(attention_mask, _Mask):
         raise Unpackable(f"its attention takes its own {extra[0] if extra else 'mask'}")

@@ -19,9 +19,9 @@ from treadle.models.network import Network
 from treadle.models.objective_head import on_meta_device
 from treadle.models.probe import ModelTraits
 from treadle.models.replacements import fp8
-from treadle.models.replacements.block_compile import for_compiler
-from treadle.models.replacements.kernel_slots import fill_slots
-from treadle.models.stock import Model, lower_frozen, stored_names, tensors_of
+from treadle.models.replacements.block_compile import kernels_for_compile
+from treadle.models.replacements.kernel_slots import apply_kernels
+from treadle.models.stock import Model, cast_frozen_weights, stored_names, tensors_of
 from treadle.models.weights import nf4
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.sections.hardware import KernelSettings
@@ -89,13 +89,13 @@ def _load_whole(spec: ModelSpec) -> Model:
 def _use_fp8(built: BuiltModel) -> None:
     spec = built.spec
     if spec.fp8:
-        built.fp8_summary = fp8.lower_products(built.model, spec.device, spec.tensor_parallel_size)
+        built.fp8_summary = fp8.convert_to_fp8(built.model, spec.device, spec.tensor_parallel_size)
 
 
 def _use_kernels(built: BuiltModel) -> None:
     spec = built.spec
-    wanted = for_compiler(spec.kernels, spec.device) if spec.compiled else spec.kernels
-    built.kernels = fill_slots(built.model, spec.traits, wanted, spec.device, spec.dtype, spec.block_attention)
+    wanted = kernels_for_compile(spec.kernels, spec.device) if spec.compiled else spec.kernels
+    built.kernels = apply_kernels(built.model, spec.traits, wanted, spec.device, spec.dtype, spec.block_attention)
 
 
 def _add_lora(built: BuiltModel) -> None:
@@ -118,7 +118,7 @@ def _freeze(built: BuiltModel) -> None:
 
 
 def _cast_frozen_weights(built: BuiltModel) -> None:
-    lower_frozen(built.model, built.spec.dtype)
+    cast_frozen_weights(built.model, built.spec.dtype)
 
 
 def _cast_residual_stream(built: BuiltModel) -> None:

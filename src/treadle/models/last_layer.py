@@ -5,31 +5,35 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle.models.attention import places_wanted
+from treadle.models.attention import wanted_tokens
+from treadle.models.families.names import AFTER_ATTENTION
 from treadle.models.moe import experts_of
-from treadle.models.stock import Model, layers_of, wrap_forward
-
-AFTER_ATTENTION = ("o_proj", "mlp")  # they go token by token. The probe checks that
+from treadle.models.patching import wrap_forward
+from treadle.models.stock import Model, layers_of
 
 
 def prune_last_layer(model: Model) -> None:
-    """But for a mixture's, whose balance counts every token."""
-    layer = layers_of(model)[-1]
-    wanted = list[Tensor | None]([None])
-    if set(experts_of(model).values()) & set(layer.modules()):
-        return
+    """Make the last layer skip the tokens without a target, after attention.
 
-    def noting(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:  # again in a recomputation
-        wanted[0] = places_wanted([*args, *kwargs.values()])
+    An MoE layer is left alone, because its balance loss counts every token.
+    """
+    layer = layers_of(model)[-1]
+    if experts_of(layer):
+        return
+    wanted: Tensor | None = None
+
+    def record_wanted(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal wanted  # activation checkpointing sets it again when it recomputes the layer
+        wanted = wanted_tokens([*args, *kwargs.values()])
         return forward(*args, **kwargs)
 
-    def only_there(forward: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if (places := wanted[0]) is None:
+    def on_wanted_only(forward: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if wanted is None:
             return forward(x, *args, **kwargs)
-        y = forward(x.index_select(1, places), *args, **kwargs)
-        return y.new_zeros(*x.shape[:2], y.shape[2]).index_copy(1, places, y)
+        y = forward(x.index_select(1, wanted), *args, **kwargs)
+        return y.new_zeros(*x.shape[:2], y.shape[2]).index_copy(1, wanted, y)
 
-    wrap_forward(layer, noting)
+    wrap_forward(layer, record_wanted)
     for name, module in layer.named_modules():
         if name.rpartition(".")[2] in AFTER_ATTENTION:
-            wrap_forward(module, only_there)
+            wrap_forward(module, on_wanted_only)

@@ -1,4 +1,4 @@
-"""A model's linear layers on the linear slot's entry, and gradients that are summed over packs where they are made."""
+"""Running linear layers on the linear slot's back end, and accumulating weight gradients in place."""
 
 import functools
 from typing import Any
@@ -8,33 +8,38 @@ from torch import Tensor, nn
 
 from treadle.kernels.linear import linear
 from treadle.models.moe import experts_of
-from treadle.models.stock import Model, layers_of, twin
+from treadle.models.patching import shallow_copy
+from treadle.models.stock import Model, layers_of
 
 
-def note_entry(model: Model, entry: str) -> None:
-    """Adapters and the head follow it at once, and plain layers after `use_entry`."""
+def set_linear_backend(model: Model, backend: str) -> None:
+    """Record the back end on each linear layer. Adapters and the head then use it; other layers do not yet."""
     for module in model.modules():
         if isinstance(module, nn.Linear):
-            vars(module)["treadle_entry"] = entry
+            vars(module)["treadle_backend"] = backend
 
 
-def entry_in(module: nn.Module) -> str:
-    return str(getattr(module, "treadle_entry", "reference"))
+def linear_backend_of(module: nn.Module) -> str:
+    """Return the back end that is recorded on a linear layer."""
+    return str(getattr(module, "treadle_backend", "reference"))
 
 
 def is_plain(module: nn.Module) -> bool:
-    """A linear layer that has not been given some other forward pass."""
-    own = vars(module).get("forward")
-    return type(module) is nn.Linear and (own is None or getattr(own, "func", None) is _forward)
+    """Return whether the module is an `nn.Linear` whose forward pass is still just a matmul and a bias."""
+    replaced = vars(module).get("forward")
+    return type(module) is nn.Linear and (replaced is None or getattr(replaced, "func", None) is _forward)
 
 
-def entry_pays(model: Model, device: torch.device, dtype: torch.dtype) -> bool:
-    """Otherwise plain layers are best left to autocast, which rounds a weight once for both passes."""
-    return device.type == "cpu" and (dtype == torch.float32 or "native" in map(entry_in, model.modules()))
+def linear_backend_is_faster(model: Model, device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether the back end beats autocast, which casts a weight only once for both passes."""
+    return device.type == "cpu" and (dtype == torch.float32 or "native" in map(linear_backend_of, model.modules()))
 
 
-def use_entry(model: Model, in_place: bool = False) -> None:
-    """`in_place` is for weights that FSDP does not manage."""
+def use_linear_backend(model: Model, in_place: bool = False) -> None:
+    """Run the plain linear layers on their back end.
+
+    With `in_place`, the decoder's matmuls add their weight gradients straight into `.grad`. FSDP does not allow that.
+    """
     inside = set(layers_of(model).modules()) if in_place else set()
     for module in filter(is_plain, model.modules()):
         vars(module)["forward"] = functools.partial(_forward, module, module in inside)
@@ -43,13 +48,13 @@ def use_entry(model: Model, in_place: bool = False) -> None:
 
 
 def _forward(module: Any, in_place: bool, x: Tensor) -> Tensor:
-    low = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
-    bias = None if module.bias is None else module.bias.to(low)
-    return linear(x.to(low), module.weight, bias, entry_in(module), in_place=in_place)
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+    bias = None if module.bias is None else module.bias.to(dtype)
+    return linear(x.to(dtype), module.weight, bias, linear_backend_of(module), in_place=in_place)
 
 
 def add_rows_in_place(embedding: Any) -> None:
-    """For a tied embedding: its few rows go straight into the head's gradient, where autograd would copy the whole."""
+    """Make a tied embedding add its sparse gradient into the head's, where autograd would allocate a dense one."""
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         weight = embedding.weight
@@ -60,7 +65,7 @@ def add_rows_in_place(embedding: Any) -> None:
 
         table = weight.detach().requires_grad_()
         table.register_post_accumulate_grad_hook(add)
-        return twin(embedding, weight=table, sparse=True).forward(*args, **kwargs)
+        return shallow_copy(embedding, weight=table, sparse=True).forward(*args, **kwargs)
 
     if embedding.weight.requires_grad:
         vars(embedding)["forward"] = forward

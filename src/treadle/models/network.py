@@ -14,10 +14,11 @@ from treadle.kernels.chunked_head import ChunkedHead
 from treadle.kernels.head import Head, LogitTransform, ReferenceHead
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.attention import attending, use_packed
-from treadle.models.linears import entry_in
+from treadle.models.linears import linear_backend_of
 from treadle.models.moe import Routing
 from treadle.models.objective_head import with_outputs
-from treadle.models.stock import Model, intercepting
+from treadle.models.patching import intercepting
+from treadle.models.stock import Model
 from treadle.models.towers import Towers
 from treadle.models.weights.token_rows import weight_of
 
@@ -72,7 +73,7 @@ class Network(nn.Module):
         objective_head: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.towers = Towers(model, loader, remembers=True)
+        self.towers = Towers(model, loader, cache=True)
         self.model = model
         self.objective_head = objective_head  # beside the model, so that no replacement or export takes it for a layer
         self.routing = Routing(model, device)
@@ -118,7 +119,9 @@ class Network(nn.Module):
         if not self.has_head or self.logit_transform is None:
             return None
         hidden = self._at_targets(inputs[0], pack)
-        head = ChunkedHead(hidden, pack.targets, weight_of(linear), linear.bias, self.logit_transform, entry_in(linear))
+        head = ChunkedHead(
+            hidden, pack.targets, weight_of(linear), linear.bias, self.logit_transform, linear_backend_of(linear)
+        )
         return head if self.objective_head is None else with_outputs(head, self.objective_head, hidden)
 
     def _at_targets(self, hidden: Tensor, pack: Pack) -> Tensor:

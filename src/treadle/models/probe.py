@@ -21,16 +21,19 @@ from treadle.models.attention import Unpackable, use_packed
 from treadle.models.last_layer import prune_last_layer
 from treadle.models.moe import experts_of
 from treadle.models.network import run_stock
-from treadle.models.stock import Model, intercepting, layers_of, replace_parameters, skeleton
+from treadle.models.patching import intercepting
+from treadle.models.stock import Model, layers_of, replace_parameters, skeleton
 from treadle.runtime.errors import first_line
 
 
 @dataclass(frozen=True)
 class ModelTraits:
+    """What `probe` found out about an architecture."""
+
     calls: list[AttentionCall]  # what its layers ask of attention
     unpackable: str | None  # why samples cannot share a forward pass
     logit_transform: LogitTransform | None  # None if the head is more than a linear layer, a scale and a cap
-    edits_products: bool  # it changes a matrix product in place, so that one cannot be kept for recomputation
+    edits_products: bool  # it changes a matmul's output in place, which selective checkpointing cannot save
     plain_layers: bool  # each layer gives the next just one tensor
     prunable: bool = False  # its last layer can leave out the tokens without targets
 
@@ -45,22 +48,27 @@ class ModelTraits:
 
 
 def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.device) -> ModelTraits:
-    """`longest` is the length of the longest sample."""
+    """Run the architecture on a few tokens, and return its traits. `longest` is the length of the longest sample."""
     model = with_random_weights(skeleton(config, trust_remote_code), device).eval()
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    first, second = (Sample.from_labels((np.arange(n) * n + 11) % vocabulary, np.ones(n)) for n in (5, 7))
-    alone = Pack.of([[second]]).to(device)
-    packed = Pack.of([[first], [second]]).to(device)
+
+    def sample(length: int) -> Sample:
+        return Sample.from_labels((np.arange(length) * length + 11) % vocabulary, np.ones(length))
+
+    alone = Pack.of([[sample(7)]]).to(device)
+    packed = Pack.of([[sample(5)], [sample(7)]]).to(device)
     calls: list[AttentionCall] = []
     with torch.no_grad():
-        edits_products, plain_layers = _habits(model, alone)
-        logit_transform = _squash(model, alone)
-        unpackable = _length_dependence(config.get_text_config(), longest) or _leak(model, alone, packed, calls)
+        edits_products, plain_layers = _watch_layers(model, alone)
+        logit_transform = _find_logit_transform(model, alone)
+        unpackable = _length_dependence(config.get_text_config(), longest)
+        unpackable = unpackable or _unpackable_reason(model, alone, packed, calls)
         prunable = not unpackable and _prunable(model, device)
     return ModelTraits(calls, unpackable, logit_transform, edits_products, plain_layers, prunable)
 
 
 def with_random_weights(model: Model, device: torch.device) -> Model:
+    """Give a skeleton random weights on `device`. Weights of one shape share their memory."""
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(100_003, generator=generator).to(device)  # a prime, so that rows do not repeat
 
@@ -76,21 +84,27 @@ def with_random_weights(model: Model, device: torch.device) -> Model:
     return model.to(device)
 
 
-def _habits(model: Model, pack: Pack) -> tuple[bool, bool]:
-    products: list[tuple[Tensor, int]] = []
-    results: list[Any] = []
+def _watch_layers(model: Model, pack: Pack) -> tuple[bool, bool]:
+    """Return whether the layers change a matmul's output in place, and whether each of them returns one tensor."""
+    matmul_outputs: list[tuple[Tensor, int]] = []  # each with its version counter when it was made
+    layer_outputs: list[Any] = []
     with ExitStack() as hooks:
         for layer in layers_of(model):
-            hooks.enter_context(layer.register_forward_hook(lambda _, inputs, result: results.append(result)))
+            hooks.enter_context(layer.register_forward_hook(lambda _, x, y: layer_outputs.append(y)))
             for linear in (module for module in layer.modules() if type(module) is nn.Linear):
-                hooks.enter_context(linear.register_forward_hook(lambda _, inputs, y: products.append((y, y._version))))
+                hook = linear.register_forward_hook(lambda _, x, y: matmul_outputs.append((y, y._version)))
+                hooks.enter_context(hook)
         run_stock(model, pack, None)
-    biased = any(stack.has_bias for stack in experts_of(model).values())  # added to the grouped product in place
-    return biased or any(y._version != made for y, made in products), all(map(torch.is_tensor, results))
+    expert_bias = any(stack.has_bias for stack in experts_of(model).values())  # added to the grouped matmul in place
+    modified = any(output._version != version for output, version in matmul_outputs)
+    return expert_bias or modified, all(map(torch.is_tensor, layer_outputs))
 
 
-def _leak(model: Model, alone: Pack, packed: Pack, calls: list[AttentionCall]) -> str | None:
-    """Does a sample that follows another get the logits that it has alone, under the model's own attention?"""
+def _unpackable_reason(model: Model, alone: Pack, packed: Pack, calls: list[AttentionCall]) -> str | None:
+    """Return why the model cannot be packed, or None, and collect its attention calls in `calls`.
+
+    A sample that follows another in a pack must get the logits that it has alone, under the model's own attention.
+    """
 
     def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
         calls.append(
@@ -116,6 +130,7 @@ def _leak(model: Model, alone: Pack, packed: Pack, calls: list[AttentionCall]) -
 
 
 def _prunable(model: Model, device: torch.device) -> bool:
+    """Return whether `prune_last_layer` leaves the logits at the targets as they are."""
     pack = Pack.of([[Sample.from_labels(np.arange(3, 9), [0, 0, 1, 0, 1, 1])]]).to(device)
     expected = run_stock(model.eval(), pack, reference).logits[0, pack.scored]
     prune_last_layer(model)
@@ -127,7 +142,10 @@ def _prunable(model: Model, device: torch.device) -> bool:
 
 
 def _length_dependence(config: Any, longest: int) -> str | None:
-    """Some rotary tables change with the longest sample in the forward pass, past a limit too far off to probe."""
+    """Return why packing would change the rotary table, or None.
+
+    Some tables depend on the longest sample of a forward pass, but only past a length that is too great to probe.
+    """
     rope = getattr(config, "rope_parameters", None) or {}
     for table in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         kind = table.get("rope_type")
@@ -138,8 +156,8 @@ def _length_dependence(config: Any, longest: int) -> str | None:
     return None
 
 
-def _squash(model: Model, pack: Pack) -> LogitTransform | None:
-    """Answer for the output layer with known logits, and see what the model makes of them."""
+def _find_logit_transform(model: Model, pack: Pack) -> LogitTransform | None:
+    """Find the scale and the soft cap that follow the output layer, by making that layer return known logits."""
     linear = model.get_output_embeddings()
     if type(linear) is not nn.Linear:
         return None
@@ -150,6 +168,6 @@ def _squash(model: Model, pack: Pack) -> LogitTransform | None:
     if [hidden.shape[:-1] for hidden in inputs] != [(1, len(pack.tokens))] or logits.shape != known.shape:
         return None
     scale = logits[0].item() * 2**10
-    top = logits[1].item()
-    logit_transform = LogitTransform(scale, top if top < scale * 2**29 else None)
+    cap = logits[1].item()
+    logit_transform = LogitTransform(scale, cap if cap < scale * 2**29 else None)
     return logit_transform if torch.allclose(logit_transform(known), logits, rtol=1e-5, atol=1e-5) else None

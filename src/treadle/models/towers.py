@@ -1,12 +1,11 @@
-"""Media in a forward pass, for any family: the stock model turns each into rows, and we put those where they belong.
+"""Images and clips in a forward pass, for any family: the stock model embeds each, and a hook puts the rows in place.
 
-The model's own wrapper runs on one medium, as far as its call of the decoder. What it would pass is kept. The pack then
-goes through as text, and a hook on the decoder writes the rows in. So rows go by place and never by token id, a rank
-computes only the media in its slice, and a shared prompt's are computed once.
+The model's own wrapper runs on one image or clip, up to its call of the decoder, whose arguments are kept. The pack
+then goes through as text, and a hook on the decoder writes the rows in. So rows are placed by index and never by token
+id, a rank embeds only the media in its slice of the sequence, and a shared prompt's media are embedded once.
 """
 
 import inspect
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,31 +17,35 @@ from torch import Tensor, nn
 from treadle.data.media.processor import Processed
 from treadle.data.sample import Media
 from treadle.data.workers import Loader
-from treadle.models.stock import Model, intercepting, language_model_of, parent_of, towers_of
+from treadle.models.families.names import DEEPSTACK_FEATURES, DEEPSTACK_MASK
+from treadle.models.patching import intercepting
+from treadle.models.stock import Model, language_model_of, parent_of, towers_of
 from treadle.runtime.errors import InputError
 
-DEEP, DEEP_MASK = "deepstack_visual_embeds", "visual_pos_masks"  # Qwen3-VL adds features after its first layers too
-PASSED = ("inputs_embeds", "position_ids", "cache_position", DEEP, DEEP_MASK)
-KEPT = 1 << 30  # bytes of frozen towers' results, in the host's memory
+# The decoder arguments for media that are understood. Any other tensor would be dropped, so it is refused.
+KNOWN_ARGUMENTS = ("inputs_embeds", "position_ids", "cache_position", DEEPSTACK_FEATURES, DEEPSTACK_MASK)
+CACHE_BYTES = 1 << 30  # for the outputs of frozen towers, in the host's memory
 
 
 @dataclass(frozen=True)
 class _Features:
-    places: Tensor  # [rows], from the medium's start, on the host
+    """The towers' output for one image or clip."""
+
+    places: Tensor  # [rows], token indices from its start, on the host
     rows: Tensor  # [rows, width]
-    visual: Tensor  # [rows], on the host: which have deep features
+    visual: Tensor  # [rows], on the host: which rows have DeepStack features
     deep: list[Tensor]  # [visual rows, width], for each of the first layers
 
     def to(self, device: torch.device | str) -> "_Features":
         return _Features(self.places, self.rows.to(device), self.visual, [layer.to(device) for layer in self.deep])
 
 
-class _Reached(Exception):
-    """The wrapper has come to the decoder, with these arguments."""
+class _DecoderReached(Exception):
+    """Stops the wrapper at its call of the decoder, and carries that call's arguments."""
 
 
 class _Anchor(torch.autograd.Function):
-    """Zero, with a gradient of zero. A rank that has no media must still go backward, and reduce every gradient."""
+    """A zero that depends on the towers' weights, so that a rank without media still reduces all their gradients."""
 
     @staticmethod
     def forward(ctx: Any, *weights: Tensor) -> Tensor:
@@ -55,14 +58,16 @@ class _Anchor(torch.autograd.Function):
 
 
 class Towers:
-    def __init__(self, model: Model, loader: Loader | None, remembers: bool = False) -> None:
-        """With `remembers`, weights that need no gradient are taken never to change."""
+    """Runs a model's vision and audio towers, and feeds their output to its decoder."""
+
+    def __init__(self, model: Model, loader: Loader | None, cache: bool = False) -> None:
+        """With `cache`, the outputs of towers that take no gradient are kept, since they never change."""
         self.model = model
         self.loader = loader
         self.modules = list(towers_of(model).values())
-        self.remembers = remembers and not self._trained()
-        self._kept: OrderedDict[tuple[str, str], _Features] = OrderedDict()
-        self._size = 0
+        self.caches = cache and not self._trained()
+        self._cache: dict[tuple[str, str], _Features] = {}
+        self._cache_bytes = 0
         if self.modules:
             self.decoder = language_model_of(model)
             self.wrapper = parent_of(model, self.decoder)
@@ -71,17 +76,21 @@ class Towers:
     def _trained(self) -> list[Tensor]:
         return [weight for module in self.modules for weight in module.parameters() if weight.requires_grad]
 
-    def expect(self, coming: Iterator[Media]) -> None:
+    def expect(self, upcoming: Iterator[Media]) -> None:
+        """Have the loader start decoding the media that will be needed next."""
         if self.loader:
-            self.loader.expect(media for media in coming if self._rope or media.key not in self._kept)
+            self.loader.expect(media for media in upcoming if self._rope or media.key not in self._cache)
 
     def shift(self, media: Sequence[Media]) -> float:
-        """How far the positions of the text after these media are from its places."""
+        """Return position minus token index for the text after these media. Only multi-axis RoPE makes them differ."""
         return sum(self._positions(one)[1] for one in media) if self._rope else 0
 
     @contextmanager
     def feeding(self, spots: Sequence[tuple[Media, int]], positions: Tensor, first: int = 0) -> Iterator[None]:
-        """Around a forward pass on the tokens from `first` on. Each medium comes with the end of those that see it."""
+        """Feed media into the forward pass inside, which runs on a pack's tokens from index `first` on.
+
+        `spots` has each image or clip, with the end of the tokens that attend to it.
+        """
         if spots and not self.modules:
             raise InputError(f"model.name: {type(self.model).__name__} takes no {spots[0][0].kind}")
         trained = self._trained() if torch.is_grad_enabled() else []
@@ -89,26 +98,34 @@ class Towers:
             yield
             return
         window = range(first, first + len(positions))
-        found = dict[object, _Features]()
-        here = [media for media, _ in spots if media.start < window.stop and media.end > window.start]
-        for media in here:
-            found[media.key] = found.get(media.key) or self._features(media, positions.device)
-        parts = [_clipped(found[media.key], media.start - first, len(window)) for media in here]
-        axes = self._axes(spots, window).to(positions.device) + positions if spots and self._rope else None
+        features: dict[object, _Features] = {}
+        in_window = [media for media, _ in spots if media.start < window.stop and media.end > window.start]
+        for media in in_window:
+            features[media.key] = features.get(media.key) or self._features(media, positions.device)
+        parts = [_clipped(features[media.key], media.start - first, len(window)) for media in in_window]
+        deepstack = [part for part in parts if part.deep]
+        axes = None
+        if spots and self._rope:
+            axes = self._axes(spots, window).to(positions.device) + positions
 
-        def feed(decoder: nn.Module, args: tuple[Any, ...], given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-            embedded = given["inputs_embeds"]
-            rows = embedded.flatten(0, 1) + _Anchor.apply(*trained).to(embedded) if trained else embedded.flatten(0, 1)
+        def feed(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            embedded = kwargs["inputs_embeds"]
+            rows = embedded.flatten(0, 1)
+            if trained:
+                rows = rows + _Anchor.apply(*trained).to(embedded)
             if parts:
                 places = torch.cat([part.places for part in parts]).to(rows.device)
                 rows = rows.index_copy(0, places, torch.cat([part.rows for part in parts]).to(rows.dtype))
-            given = given | {"inputs_embeds": rows.view_as(embedded)}
-            if deep := [part for part in parts if part.deep]:
+            kwargs = kwargs | {"inputs_embeds": rows.view_as(embedded)}
+            if deepstack:
                 mask = torch.zeros(len(rows), dtype=torch.bool)
-                mask[torch.cat([part.places[part.visual] for part in deep])] = True
-                given[DEEP_MASK] = mask.view(embedded.shape[:2]).to(rows.device)
-                given[DEEP] = [torch.cat(layer) for layer in zip(*(part.deep for part in deep), strict=True)]
-            return args, given if axes is None else given | {"position_ids": axes.view(3, *embedded.shape[:2])}
+                mask[torch.cat([part.places[part.visual] for part in deepstack])] = True
+                kwargs[DEEPSTACK_MASK] = mask.view(embedded.shape[:2]).to(rows.device)
+                by_layer = zip(*(part.deep for part in deepstack), strict=True)
+                kwargs[DEEPSTACK_FEATURES] = [torch.cat(layer) for layer in by_layer]
+            if axes is not None:
+                kwargs["position_ids"] = axes.view(3, *embedded.shape[:2])
+            return args, kwargs
 
         with self.decoder.register_forward_pre_hook(feed, with_kwargs=True):
             yield
@@ -118,56 +135,64 @@ class Towers:
         return self.loader(media)
 
     def _features(self, media: Media, device: torch.device) -> _Features:
-        if media.key in self._kept:
-            return self._kept[media.key].to(device)
-        done = self._loaded(media)
+        """Run the towers on one image or clip, or return their cached output."""
+        if media.key in self._cache:
+            return self._cache[media.key].to(device)
+        processed = self._loaded(media)
         embedding = self.model.get_input_embeddings()
-        ids = torch.from_numpy(done.ids)[None].to(device)
-        slots = torch.from_numpy(done.slots)
-        inputs = {name: torch.from_numpy(value).to(device) for name, value in done.inputs.items()}
+        ids = torch.from_numpy(processed.ids)[None].to(device)
+        slots = torch.from_numpy(processed.slots)
+        inputs = {name: torch.from_numpy(value).to(device) for name, value in processed.inputs.items()}
 
-        def stop(decoder: nn.Module, args: tuple[Any, ...], given: dict[str, Any]) -> None:
-            raise _Reached(given)
+        def stop(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            raise _DecoderReached(kwargs)
 
-        known = inspect.signature(self.wrapper.forward).parameters  # any other would be passed on to the decoder
-        inputs = {name: value for name, value in inputs.items() if name in known and name != "attention_mask"}
+        accepted = inspect.signature(self.wrapper.forward).parameters  # any other would be passed on to the decoder
+        inputs = {name: value for name, value in inputs.items() if name in accepted and name != "attention_mask"}
         blank = torch.zeros(*ids.shape, embedding.embedding_dim, device=device)
         try:
             with intercepting(embedding, blank), self.decoder.register_forward_pre_hook(stop, with_kwargs=True):
                 self.wrapper(input_ids=ids, position_ids=torch.zeros_like(ids), use_cache=False, **inputs)
-        except _Reached as reached:
-            given = reached.args[0]
+        except _DecoderReached as reached:
+            kwargs = reached.args[0]
             reached.__traceback__ = None
             reached.args = ()
-        if odd := [k for k, value in given.items() if isinstance(value, Tensor | dict | list) and k not in PASSED]:
-            raise InputError(f"model.name: its decoder takes its own {odd[0]} for media; train it on text only")
-        visual = torch.zeros_like(slots) if given.get(DEEP_MASK) is None else given[DEEP_MASK].flatten().cpu()
+        for name, value in kwargs.items():
+            if isinstance(value, Tensor | dict | list) and name not in KNOWN_ARGUMENTS:
+                raise InputError(f"model.name: its decoder takes its own {name} for media; train it on text only")
+        mask = kwargs.get(DEEPSTACK_MASK)
+        visual = torch.zeros_like(slots) if mask is None else mask.flatten().cpu()
         places = slots.nonzero().squeeze(1)
-        rows = given["inputs_embeds"][0].index_select(0, places.to(device))
-        features = _Features(places - done.span.start, rows, visual[slots], list(given.get(DEEP) or ()))
-        if self.remembers and self._size < KEPT:  # the first stay: each epoch would push out all of the last
-            self._kept[media.key] = features.to("cpu")
-            self._size += sum(tensor.nbytes for tensor in (rows, *features.deep))
+        rows = kwargs["inputs_embeds"][0].index_select(0, places.to(device))
+        features = _Features(
+            places - processed.span.start, rows, visual[slots], list(kwargs.get(DEEPSTACK_FEATURES) or ())
+        )
+        if self.caches and self._cache_bytes < CACHE_BYTES:  # no eviction: LRU never hits on an epoch that is larger
+            self._cache[media.key] = features.to("cpu")
+            self._cache_bytes += sum(tensor.nbytes for tensor in (rows, *features.deep))
         return features
 
     def _positions(self, media: Media) -> tuple[Tensor, float]:
-        """How far its tokens' positions on each axis are from their places, and how far those of later tokens are."""
+        """Return position minus token index: on each RoPE axis for its own tokens, and for the tokens after it."""
         assert self._rope
-        done = self._loaded(media)
-        given: dict[str, Any] = {name: torch.from_numpy(value) for name, value in done.inputs.items()}
-        heard = given.get("feature_attention_mask")
-        given |= {
-            "input_ids": torch.from_numpy(done.ids)[None],
-            "audio_seqlens": None if heard is None else heard.sum(1),
-            "use_audio_in_video": heard is not None and media.kind == "video",
-            "second_per_grids": given.get("video_second_per_grid"),
+        processed = self._loaded(media)
+        kwargs: dict[str, Any] = {name: torch.from_numpy(value) for name, value in processed.inputs.items()}
+        audio_mask = kwargs.get("feature_attention_mask")
+        kwargs |= {
+            "input_ids": torch.from_numpy(processed.ids)[None],
+            "audio_seqlens": None if audio_mask is None else audio_mask.sum(1),
+            "use_audio_in_video": audio_mask is not None and media.kind == "video",
+            "second_per_grids": kwargs.get("video_second_per_grid"),
         }
-        known = inspect.signature(self._rope).parameters
-        axes = self._rope(**{name: value for name, value in given.items() if name in known})[0][:, 0].float()
+        accepted = inspect.signature(self._rope).parameters
+        axes = self._rope(**{name: value for name, value in kwargs.items() if name in accepted})[0][:, 0].float()
         # Text goes on from the closing token, which in some versions of transformers lies before a long video's end.
-        return (axes - torch.arange(len(done.ids)))[:, done.span], axes[:, -1].max().item() + 1 - len(done.ids)
+        return (axes - torch.arange(len(processed.ids)))[:, processed.span], axes[:, -1].max().item() + 1 - len(
+            processed.ids
+        )
 
     def _axes(self, spots: Sequence[tuple[Media, int]], window: range) -> Tensor:
+        """Return what the media add to the positions of the tokens in `window`, as [3, tokens]."""
         shifts = torch.zeros(3, max(window.stop, *(reach for _, reach in spots)))
         for media, reach in spots:
             if media.start < window.stop and reach > window.start:
@@ -178,7 +203,7 @@ class Towers:
 
 
 def _clipped(features: _Features, start: int, length: int) -> _Features:
-    """Those among `length` tokens, if the medium starts at `start` of them."""
+    """Return the rows that fall within `length` tokens, if their image or clip starts at index `start` of those."""
     places = features.places + start
     low, high = torch.searchsorted(places, torch.tensor([0, length])).tolist()
     deep = slice(int(features.visual[:low].sum()), int(features.visual[:high].sum()))

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.models.stock import Model, layers_of, wrap_forward
+from treadle.models.patching import wrap_forward
+from treadle.models.stock import Model, layers_of
 
 SMALLEST = 2**20  # bytes; a smaller tensor is not worth a copy
 

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.models.moe import experts_of
-from treadle.models.stock import Model, wrap_forward
+from treadle.models.patching import wrap_forward
+from treadle.models.stock import Model
 from treadle.parallel.collectives import exchange, fan_in, fan_out
 from treadle.parallel.mesh import Axis
 from treadle.parallel.shard import Cut, cut

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from treadle.models.linears import add_rows_in_place, entry_pays, use_entry
+from treadle.models.linears import add_rows_in_place, linear_backend_is_faster, use_linear_backend
 from treadle.models.network import Network
 from treadle.models.objective_head import HEAD_PREFIX
-from treadle.models.replacements.activation_checkpoint import recompute_layers
+from treadle.models.replacements.activation_checkpoint import apply_activation_checkpointing
 from treadle.models.replacements.block_compile import compile_layers
 from treadle.models.stock import allocate, stored_names, tensors_of
 from treadle.parallel.activation_offload import offload_activations
@@ -51,13 +51,13 @@ def parallelize(
     tied_names = {names[path] for path, tensor in tensors_of(model) if tensor in tied_weights}
 
     split = split_within_layers(network, mesh.tensor, mesh.expert, mesh.sequence)
-    own_matmuls = entry_pays(model, mesh.device, network.dtype)
+    own_matmuls = linear_backend_is_faster(model, mesh.device, network.dtype)
     adds_in_place = own_matmuls and mesh.dense is None
     if compiled:
         compile_layers(network)
     elif own_matmuls:
-        use_entry(model, adds_in_place)
-    recompute_layers(model, recompute)
+        use_linear_backend(model, adds_in_place)
+    apply_activation_checkpointing(model, recompute)
     if settings.offload_activations:
         offload_activations(model, mesh.device)
     if mesh.pipeline.size > 1:

@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.models.moe import experts_of
-from treadle.models.stock import Model, layers_of, twin, wrap_forward
+from treadle.models.patching import shallow_copy, wrap_forward
+from treadle.models.stock import Model, layers_of
 from treadle.parallel.collectives import fan_in, fan_out
 from treadle.parallel.mesh import Axis
 from treadle.parallel.shard import Cut, cut
@@ -116,7 +117,7 @@ def _run_parallel_block(axis: Axis, forward: Callable[..., Any], *args: Any, **k
 
 def _with_split_bias(linear: nn.Linear, axis: Axis, x: Tensor) -> Tensor:
     """Run a row-wise layer. Each rank adds a share of the bias, so that the all-reduce adds it once."""
-    return twin(linear, bias=linear.bias / axis.size).forward(x)
+    return shallow_copy(linear, bias=linear.bias / axis.size).forward(x)
 
 
 def _gather_output(axis: Axis, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from treadle.data.sample import Sample
 from treadle.kernels.chunked_head import ChunkedHead, chunk_logits
 from treadle.kernels.head import Head
 from treadle.models.build import ModelSpec, build_model
-from treadle.models.linears import entry_pays, use_entry
-from treadle.models.replacements.activation_checkpoint import recompute_layers
+from treadle.models.linears import linear_backend_is_faster, use_linear_backend
+from treadle.models.replacements.activation_checkpoint import apply_activation_checkpointing
 from treadle.models.stock import Model, layers_of, replace_parameters, tower_blocks
 from treadle.optim.muon import roles
 from treadle.optim.optimizer import muon_roles
@@ -52,8 +52,8 @@ class FakeModel:
         if network.attend and workload.device != CPU and spec.kernels.attention == "auto":
             network.attend = fake_flash_attention
         split_within_layers(network, fake_axis(sizes.tensor), fake_axis(sizes.expert), fake_axis(sizes.sequence))
-        if entry_pays(model, workload.device, workload.dtype) and not workload.compiled:
-            use_entry(model)
+        if linear_backend_is_faster(model, workload.device, workload.dtype) and not workload.compiled:
+            use_linear_backend(model)
         self.element_bytes = {name: weight.element_size() for name, weight in model.named_parameters()}
         if uses_fsdp:  # it hands the modules their weights in the compute dtype
             cast = {
@@ -85,7 +85,7 @@ class FakeModel:
         samples = [[Sample.from_labels(np.zeros(count), np.ones(count))] for count in lengths]
         pack = Pack.of(samples, 0, self.sizes.sequence, batch=not self.workload.packable)
         forwards = {module: module.forward for module in self.model.modules()}
-        recompute_layers(self.model, recompute)
+        apply_activation_checkpointing(self.model, recompute)
         log = logging.getLogger("torch._subclasses.fake_tensor")  # it would print what it then raises
         was_disabled = log.disabled
         log.disabled = True

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from treadle.models.lora.adapters import is_b
+from treadle.models.lora.adapters import is_lora_b
 from treadle.models.stock import Model, tower_weights, towers_of
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
@@ -21,7 +21,7 @@ def lr_multipliers(recipe: Recipe, model: Model) -> Callable[[str], float]:
         ratio = 1.0
         if tower_lr is not None and name.startswith(tower_prefixes):
             ratio = tower_lr / recipe.optimizer.lr
-        if recipe.lora and is_b(name):
+        if recipe.lora and is_lora_b(name):
             ratio *= recipe.lora.lr_ratio
         return ratio
 

@@ -107,7 +107,7 @@ def test_an_export_reads_a_band_of_rows_at_a_time(family, lora, make_recipe, tmp
 
 @pytest.mark.parametrize("lora", [{}, {"lora": {"rank": 2}}], ids=["full", "lora"])
 def test_a_model_that_transformers_must_rearrange_trains_and_exports_alike(lora, make_recipe, tmp_path, monkeypatch):
-    source, place = tiny.save(tiny.build("qwen3_moe"), tmp_path / "source"), source_model._place
+    source, place = tiny.save(tiny.build("qwen3_moe"), tmp_path / "source"), source_model.place_entries
     rewrite(source, lambda tensors: tensors | {"mtp.0.weight": torch.randn(3, 2)})
 
     def exported(name):
@@ -115,7 +115,7 @@ def test_a_model_that_transformers_must_rearrange_trains_and_exports_alike(lora,
         return stored(treadle.export(run, tmp_path / name, merge=True))
 
     sliced = exported("sliced")
-    monkeypatch.setattr(source_model, "_place", lambda model, entries: (None, place(model, entries)[1]))
+    monkeypatch.setattr(source_model, "place_entries", lambda model, entries: (None, place(model, entries)[1]))
     torch.testing.assert_close(exported("whole"), sliced, rtol=0, atol=0)
     assert torch.equal(*(plain.load(tmp_path / name)(TOKENS).logits for name in ("whole", "sliced")))
 

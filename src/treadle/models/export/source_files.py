@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from treadle import hub
+from treadle.models.families.names import EXTRA_FILES
 from treadle.models.weights import extra_tensors
 
 CONFIGS = (
@@ -31,7 +32,6 @@ VOCABULARIES = (
     "tiktoken.model",
     "*.tiktoken",
 )
-SPEAKERS = "spk_dict.pt"  # Qwen-Omni's voices. It is a pickle, and is only copied
 # How a model is to be prompted. An export of a run takes these from the run, and not from its source.
 PROMPTING = (
     "chat_template.jinja",
@@ -49,7 +49,7 @@ RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+\(?([\w\s,]*?)(?:[)
 
 def copy_model_files(folder: Path, out: Path) -> None:
     """Copy the model's configs, vocabulary, own code and licence, except those that `out` has already."""
-    _copy(folder, out, [*CONFIGS, *VOCABULARIES, SPEAKERS, extra_tensors.FILE, *_code_files(folder)])
+    _copy(folder, out, [*CONFIGS, *VOCABULARIES, *EXTRA_FILES, extra_tensors.FILE, *_code_files(folder)])
     copy_licences(folder, out)
 
 

@@ -13,12 +13,12 @@ PEFT = "base_model.model."  # before each name in an adapter's file
 
 
 def key_of(name: str) -> str:
-    """A tensor's name in an adapter's file."""
+    """Return a tensor's name in an adapter's file."""
     return PEFT + (name.removesuffix(".weight") if name.endswith(MAGNITUDE) else name)
 
 
 def peft_names(model: Model, names: Mapping[str, str]) -> dict[str, str]:
-    """From paths in the model to keys in an adapter's file, each with the name under which it is stored."""
+    """Given stored names by their paths in the model, return them by their keys in an adapter's file."""
     stacked = {
         ours: theirs for path, stack in experts_of(model).items() for ours, theirs in experts.peft_keys(path, stack)
     }
@@ -26,4 +26,5 @@ def peft_names(model: Model, names: Mapping[str, str]) -> dict[str, str]:
 
 
 def to_peft(name: str, tensor: Tensor) -> Tensor:
+    """Return a tensor in the shape that PEFT stores."""
     return experts.to_peft(name, tensor) if name.endswith((experts.A, experts.B)) else tensor

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.kernels.linear import linear
-from treadle.models.linears import entry_in, is_plain
+from treadle.models.families.names import ROUTERS
+from treadle.models.linears import is_plain, linear_backend_of
 from treadle.models.moe import experts_of
 from treadle.models.replacements import experts
 from treadle.models.stock import Model, layers_of, towers_of
@@ -28,22 +29,20 @@ B = ".lora_B.weight"
 MAGNITUDE = ".lora_magnitude_vector.weight"
 
 
-def peft_config(model: Model, settings: LoraSettings, **more: Any) -> Any:
+def peft_config(model: Model, settings: LoraSettings, **options: Any) -> Any:
+    """Return the `LoraConfig` with which PEFT adapts the same layers of this model."""
     import_bitsandbytes()
     from peft import LoraConfig  # a second or two, so only when it is needed
 
     modules, stacks = targets_in(model, settings)
     kinds = {name.rpartition(".")[2] for name in modules}
-    # Whole names where short ones would say more. Beside stacked experts, PEFT takes `up_proj` to mean those too.
+    # Short names serve only if they match nothing else. Beside stacked experts, PEFT takes `up_proj` to mean those too.
     namesakes = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in kinds]
     short = len(namesakes) == len(modules) and not experts_of(model)
-    stacked = sorted(
-        {
-            f"{'.'.join(path.split('.')[-2:])}.{name}"
-            for path, stack in stacks.items()
-            for name in experts.matrices_of(stack)
-        }
-    )
+    stacked = set()
+    for path, stack in stacks.items():
+        ending = ".".join(path.split(".")[-2:])
+        stacked |= {f"{ending}.{name}" for name in experts.matrices_of(stack)}
     return LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,
@@ -51,10 +50,10 @@ def peft_config(model: Model, settings: LoraSettings, **more: Any) -> Any:
         use_rslora=settings.rslora,
         use_dora=settings.dora,
         target_modules=sorted(kinds if short else modules),
-        **({"target_parameters": stacked} if stacked else {}),
+        target_parameters=sorted(stacked) or None,
         fan_in_fan_out=bool(modules) and all(isinstance(module, Conv1D) for module in modules.values()),
         task_type="CAUSAL_LM",
-        **more,
+        **options,
     )
 
 
@@ -63,7 +62,7 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel) -> s
     import_bitsandbytes()
     from peft import inject_adapter_in_model
 
-    (targets, stacks) = targets_in(model, settings)
+    targets, stacks = targets_in(model, settings)
     whole = _trained_whole(model, settings, source)
     if settings.dora and any(isinstance(module, Conv1D) for module in targets.values()):
         raise InputError(
@@ -74,31 +73,29 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel) -> s
     model.requires_grad_(False)
     if targets:
         inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
-    expected = {name + part for name in targets for part in (A, B, MAGNITUDE)[: 2 + settings.dora]}
-    if odd := expected ^ {name.replace(".default", "") for name, w in model.named_parameters() if w.requires_grad}:
-        raise InputError(
-            f"lora.targets: this PEFT misreads them (at {min(odd)}); install 0.22 or later, or name others"
-        )
-    for layer in () if settings.dora else map(model.get_submodule, targets):
-        vars(layer)["forward"] = functools.partial(_adapted, layer)
+    if not settings.dora:
+        for layer in map(model.get_submodule, targets):
+            vars(layer)["forward"] = functools.partial(_lora_forward, layer)
     for stack in stacks.values():
         experts.adapt(stack, settings.rank, settings.scale)
     for weight in whole:
         weight.requires_grad_()
     trains_rows = bool(source.trained_tokens) and train_rows(model, source.trained_tokens)
     kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in targets | stacks))
-    parts = {
-        f"rank {settings.rank} on {len(targets | stacks)} layers ({kinds})": True,
-        f"{len(whole)} weights are trained whole": whole,
-        "some rows of the embedding and the head are trained": trains_rows,
-        f"{len(source.nf4)} layers are in nf4": source.nf4,
-        "stacked experts stay frozen, unless lora.targets has experts": experts_of(model) and not stacks,
-    }
-    return "; ".join(part for part, applies in parts.items() if applies)
+    summary = [f"rank {settings.rank} on {len(targets | stacks)} layers ({kinds})"]
+    if whole:
+        summary.append(f"{len(whole)} weights are trained whole")
+    if trains_rows:
+        summary.append("some rows of the embedding and the head are trained")
+    if source.nf4:
+        summary.append(f"{len(source.nf4)} layers are in nf4")
+    if experts_of(model) and not stacks:
+        summary.append("stacked experts stay frozen, unless lora.targets has experts")
+    return "; ".join(summary)
 
 
-def _adapted(layer: Any, x: Tensor) -> Tensor:
-    """PEFT's own pass widens the input to fp32, and goes over the result twice more."""
+def _lora_forward(layer: Any, x: Tensor) -> Tensor:
+    """Run a LoRA layer. PEFT's own forward pass casts the input to fp32, and goes over the result twice options."""
     base = layer.base_layer
     a = layer.lora_A.default
     b = layer.lora_B.default
@@ -107,21 +104,25 @@ def _adapted(layer: Any, x: Tensor) -> Tensor:
         return base(x)
     scale = layer.scaling["default"]
     if is_plain(base) and not (layer.training and isinstance(dropout, nn.Dropout)):
-        low = base.weight.dtype
-        adapter = (a.weight * scale).to(low), b.weight.to(low)
-        return linear(x.to(low), base.weight, None if base.bias is None else base.bias.to(low), entry_in(base), adapter)
-    result = base(rows := x.reshape(-1, x.shape[-1]))
+        dtype = base.weight.dtype
+        adapter = (a.weight * scale).to(dtype), b.weight.to(dtype)
+        bias = None if base.bias is None else base.bias.to(dtype)
+        return linear(x.to(dtype), base.weight, bias, linear_backend_of(base), adapter)
+    rows = x.reshape(-1, x.shape[-1])
+    result = base(rows)
     result = torch.addmm(result, a(dropout(rows)).to(result.dtype), b.weight.T.to(result.dtype), alpha=scale)
     return result.view(*x.shape[:-1], result.shape[1])
 
 
 def _trained_whole(model: Model, settings: LoraSettings, source: SourceModel) -> set[nn.Parameter]:
+    """Return the weights of `lora.modules_to_save`."""
     targets, stacks = targets_in(model, settings)
     taken = {*(f"{name}.weight" for name in targets), *(f"{name}.down_proj" for name in stacks), *source.nf4}
-    chosen = set()
+    selected = set()
     for ending in settings.modules_to_save:
         modules = [(name, module) for name, module in model.named_modules() if f".{name}".endswith(f".{ending}")]
-        if not (weights := {key: w for name, module in modules for key, w in module.named_parameters(name)}):
+        weights = {path: weight for name, module in modules for path, weight in module.named_parameters(name)}
+        if not weights:
             kinds = {name.split(".")[-2] for name, _ in model.named_parameters() if "." in name}
             raise InputError(
                 f"lora.modules_to_save: {ending} matches no module that has weights; "
@@ -132,13 +133,13 @@ def _trained_whole(model: Model, settings: LoraSettings, source: SourceModel) ->
                 f"lora.modules_to_save: {min(both)} is adapted or quantised, so it cannot be trained whole; "
                 "leave it out of lora.targets, and do without lora.quantize"
             )
-        chosen |= set(weights.values())
-    return chosen
+        selected |= set(weights.values())
+    return selected
 
 
 @contextmanager
 def adapters_off(model: Model) -> Iterator[None]:
-    """PEFT's own switch also freezes the adapters, which FSDP must not see."""
+    """Run the model without its adapters. PEFT's own switch also freezes them, which FSDP must not see."""
     layers = [
         module
         for module in model.modules()
@@ -153,12 +154,16 @@ def adapters_off(model: Model) -> Iterator[None]:
             layer._disable_adapters = False
 
 
-def is_b(name: str) -> bool:
+def is_lora_b(name: str) -> bool:
+    """Return whether this is the stored name of an adapter's B matrix."""
     return name.endswith((B, experts.B))
 
 
 def first_value(name: str, shape: Shape, source: SourceModel, seed: int) -> Tensor | None:
-    """As in PEFT: A uniform within 1 / sqrt(inputs), B zero, and DoRA's lengths the weight's own."""
+    """Return the initial value of an adapter's tensor, or None for any other tensor.
+
+    As in PEFT, A is uniform within 1 / sqrt(inputs), B is zero, and DoRA's magnitudes are the weight's row norms.
+    """
     if name.endswith(ROWS):
         return source.first_rows(name.removesuffix(ROWS))
     if name.endswith(MAGNITUDE):
@@ -166,8 +171,10 @@ def first_value(name: str, shape: Shape, source: SourceModel, seed: int) -> Tens
         if source.pieces is None:
             raise InputError("lora.dora: treadle cannot read single tensors of this model; remove lora.dora")
         return read_whole(source.pieces[weight]).float().norm(dim=1)
+    if is_lora_b(name):
+        return torch.zeros(shape)
     if not name.endswith((A, experts.A)):
-        return torch.zeros(shape) if is_b(name) else None
+        return None
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     return (2 * torch.rand(shape, generator=generator) - 1) * shape[-1] ** -0.5
 
@@ -177,28 +184,35 @@ def targets_in(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Modul
     inside = set(layers_of(model).modules())
     stacks = experts_of(model)
     towers = {module for tower in towers_of(model).values() for module in tower.modules()}
-    routers = tuple(f"{name.rpartition('.')[0]}.{router}." for name in stacks for router in ("gate", "router"))
-    linear = {
-        name: module
-        for name, module in model.named_modules()
-        if type(module) in (nn.Linear, Conv1D)
-        and (module in inside or (module in towers and all(weight.requires_grad for weight in module.parameters())))
-        and not f"{name}.".startswith(routers)
-    }
-    words = {
+    routers = tuple(f"{name.rpartition('.')[0]}.{router}." for name in stacks for router in ROUTERS)
+
+    def adaptable(name: str, module: nn.Module) -> bool:
+        if type(module) not in (nn.Linear, Conv1D) or f"{name}.".startswith(routers):
+            return False
+        return module in inside or (module in towers and all(weight.requires_grad for weight in module.parameters()))
+
+    linear = {name: module for name, module in model.named_modules() if adaptable(name, module)}
+    keywords = {
         "all-linear": set(linear),
         "towers": {name for name in linear if linear[name] in towers},
         "experts": set(stacks),
     }
-    chosen: set[str] = set()
+    selected: set[str] = set()
     for target in settings.targets:
-        if not (matches := words.get(target, {name for name in linear if f".{name}".endswith(f".{target}")})):
-            kinds = sorted({name.rpartition(".")[2] for name in linear} | {word for word in words if words[word]})
-            close = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(target, kinds, 1))
+        matches = keywords.get(target, {name for name in linear if f".{name}".endswith(f".{target}")})
+        if not matches:
+            kinds = sorted(
+                {name.rpartition(".")[2] for name in linear} | {keyword for keyword in keywords if keywords[keyword]}
+            )
+            close = difflib.get_close_matches(target, kinds, 1)
+            suggestion = "".join(f" Did you mean {name}?" for name in close)
             frozen = ", and towers that are frozen or that no row uses" if towers else ""
             raise InputError(
-                f"lora.targets: {target} matches nothing; this model has {', '.join(kinds)}.{close} Embeddings, the "
-                f"output head and routers cannot be adapted{frozen}."
+                f"lora.targets: {target} matches nothing; this model has {', '.join(kinds)}.{suggestion} "
+                f"Embeddings, the output head and routers cannot be adapted{frozen}."
             )
-        chosen |= matches
-    return {n: module for n, module in linear.items() if n in chosen}, {n: s for n, s in stacks.items() if n in chosen}
+        selected |= matches
+    return (
+        {name: module for name, module in linear.items() if name in selected},
+        {name: stack for name, stack in stacks.items() if name in selected},
+    )

@@ -24,22 +24,25 @@ from treadle.models.weights.storage import Shape, TensorEntry, read_header
 from treadle.models.weights.token_rows import ROWS
 from treadle.recipe.sections.model import LoraSettings
 from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.file_names import ADAPTER_CONFIG
 
 # The keys of `lora` that must describe the adapter, with their names in PEFT.
-DESCRIBING = {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
+PEFT_KEYS = {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
 # With the tensors, these keys of its config decide what an adapter computes.
-DECIDING = ("init_lora_weights", "loftq_config", "rank_pattern", "alpha_pattern", "trainable_token_indices")
+DIGEST_KEYS = ("init_lora_weights", "loftq_config", "rank_pattern", "alpha_pattern", "trainable_token_indices")
 # The values of `init_lora_weights` with which PEFT loads an adapter onto the base as it is.
 SAME_BASE = ("true", "false", "gaussian", "orthogonal", "eva", "mica", "nora", "lora_ga")
 # PEFT's variants of LoRA that have another forward pass.
 VARIANTS = ("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "use_bdlora", "use_qalora")
 
-MERGE = "merge it with PEFT's merge_and_unload, and give the result as model.name"
-CONVERT = "convert it to plain LoRA with path_initial_model_for_weight_conversion in PEFT's save_pretrained"
+MERGE_ADVICE = "merge it with PEFT's merge_and_unload, and give the result as model.name"
+CONVERT_ADVICE = "convert it to plain LoRA with path_initial_model_for_weight_conversion in PEFT's save_pretrained"
 
 
 @dataclass(frozen=True)
 class InitAdapter:
+    """A PEFT adapter on disk, with the recipe's settings for it."""
+
     folder: Path
     settings: LoraSettings
     config: dict[str, Any]
@@ -50,17 +53,17 @@ class InitAdapter:
         """Read the adapter's config and header, and check that the recipe describes it."""
         folder = Path(settings.init or "")
         try:
-            config = {**json.loads((folder / "adapter_config.json").read_bytes())}
+            config = {**json.loads((folder / ADAPTER_CONFIG).read_bytes())}
         except (OSError, ValueError, TypeError) as error:
             raise InputError(
-                f"lora.init: {folder} has no readable adapter_config.json ({first_line(error)}). Give the adapter's "
+                f"lora.init: {folder} has no readable {ADAPTER_CONFIG} ({first_line(error)}). Give the adapter's "
                 "own folder, which in a run folder is model/"
             ) from None
         if config.get("peft_type") != "LORA":
-            raise InputError(f"lora.init: {folder} is not a LoRA adapter; {MERGE}")
+            raise InputError(f"lora.init: {folder} is not a LoRA adapter; {MERGE_ADVICE}")
         if variant := next((key for key in VARIANTS if config.get(key)), None):
-            raise InputError(f"lora.init: {folder} uses {variant}, which treadle does not compute; {MERGE}")
-        needed = {ours: config.get(theirs, False) for ours, theirs in DESCRIBING.items()}
+            raise InputError(f"lora.init: {folder} uses {variant}, which treadle does not compute; {MERGE_ADVICE}")
+        needed = {ours: config.get(theirs, False) for ours, theirs in PEFT_KEYS.items()}
         needed["rank"] = max([needed["rank"], *(config.get("rank_pattern") or {}).values()])
         if wrong := [key for key, value in needed.items() if getattr(settings, key) != value]:
             keys = " and ".join(f"lora.{key}: {json.dumps(needed[key])}" for key in wrong)
@@ -72,7 +75,7 @@ class InitAdapter:
         """Identify the adapter by what it computes, and not by where it or its base model lies."""
         with (self.folder / "adapter_model.safetensors").open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
-        digest.update(json.dumps([self.config.get(key) or None for key in DECIDING], sort_keys=True).encode())
+        digest.update(json.dumps([self.config.get(key) or None for key in DIGEST_KEYS], sort_keys=True).encode())
         return digest.hexdigest()
 
     @property
@@ -99,12 +102,12 @@ class InitAdapter:
         method = re.sub(r"^pissa_niter_\d+$", "pissa", given)
         problem = f"lora.init: {self.folder} was made with {given}, which changes the base model"
         if method not in ("pissa", "olora", "loftq"):
-            raise InputError(f"{problem} in a way that the adapter's files do not tell; {CONVERT}")
-        layers, stacks = adapters.targets_in(source.skeleton(), self.settings)
+            raise InputError(f"{problem} in a way that the adapter's files do not tell; {CONVERT_ADVICE}")
+        layers, stacks = adapters.targets_in(source.architecture, self.settings)
         if self.settings.quantize:
-            raise InputError(f"{problem}, and so cannot be used with lora.quantize. Remove that key, or {MERGE}")
-        if stacks or source.pieces is None or self._varies:
-            raise InputError(f"{problem}, and treadle cannot repeat that for these layers; {MERGE}")
+            raise InputError(f"{problem}, and so cannot be used with lora.quantize. Remove that key, or {MERGE_ADVICE}")
+        if stacks or source.pieces is None or self._has_layer_patterns:
+            raise InputError(f"{problem}, and treadle cannot repeat that for these layers; {MERGE_ADVICE}")
         loftq = self.config.get("loftq_config") or {}
         return BaseChange(
             method=method,  # type: ignore[arg-type]
@@ -117,38 +120,40 @@ class InitAdapter:
 
     def read(self, shapes: Mapping[str, Shape], source: SourceModel) -> dict[str, Tensor]:
         """Return the adapter's tensors by their names in the model. `shapes` are those of all the trained ones."""
-        model = source.skeleton()
+        model = source.architecture
         ties = {path: name for path, name in stored_names(model).items() if name in shapes}
         names = peft_names(model, {name: name for name in shapes} | ties)
         found = {}
         for entry in self.entries:
             name = names.get(entry.key)
-            value = self._placed(entry, name, shapes[name], source) if name else None
+            value = self._in_model_form(entry, name, shapes[name], source) if name else None
             if name is None or value is None:
                 raise InputError(
                     f"lora.init: {entry.key} has no place here; match lora.targets and lora.modules_to_save to it"
                 )
             found[name] = value
         missing = [name for name in shapes if "lora_" in name and name not in found]
-        if self._varies:  # EVA leaves out the layers to which it gives no rank. They start as new adapters do.
+        if (
+            self._has_layer_patterns
+        ):  # EVA leaves out the layers to which it gives no rank. They start as new adapters do.
             kinds = {_kind(name) for name in found}
             missing = [name for name in missing if _kind(name) not in kinds]
         if missing:
             raise InputError(f"lora.init: {self.folder} has no {missing[0]}; match lora.targets to it")
         return found
 
-    def _placed(self, entry: TensorEntry, name: str, shape: Shape, source: SourceModel) -> Tensor | None:
+    def _in_model_form(self, entry: TensorEntry, name: str, shape: Shape, source: SourceModel) -> Tensor | None:
         """Return a stored tensor in the form that the model holds, or None if it does not fit."""
         value = entry.read()
         if name.endswith(ROWS):
             return self._among_rows(value, name.removesuffix(ROWS), source)
-        if name.endswith((adapters.A, adapters.B)) and self._varies:
+        if name.endswith((adapters.A, adapters.B)) and self._has_layer_patterns:
             value = self._at_common_rank(value, entry.key.removeprefix(PEFT))
         if value.shape != to_peft(name, torch.empty(shape, device="meta")).shape:
             return None
         if not name.endswith((experts.A, experts.B)):
             return value
-        return None if self._varies else experts.from_peft(name, value, shape[0])
+        return None if self._has_layer_patterns else experts.from_peft(name, value, shape[0])
 
     def _among_rows(self, value: Tensor, module: str, source: SourceModel) -> Tensor | None:
         """Put the adapter's token rows among those that this run trains, which may be more."""
@@ -162,7 +167,7 @@ class InitAdapter:
         return rows
 
     @property
-    def _varies(self) -> bool:
+    def _has_layer_patterns(self) -> bool:
         """Whether its layers have ranks or alphas of their own, as after EVA."""
         return bool(self.config.get("rank_pattern") or self.config.get("alpha_pattern"))
 

@@ -24,7 +24,10 @@ def merged(
     settings: LoraSettings,
     offset: Shape = (0, 0),
 ) -> Tensor:
-    """Whole rows of a weight, from `offset` on, with what a run has added to them, in fp32 if there is any."""
+    """Return `base` with the run's adapter merged in, in fp32 if the weight has one.
+
+    `base` is whole rows of the weight `name`, from `offset` on.
+    """
     module = name.removesuffix(".weight")
     base = source.as_seen(name, base)
     if module + ROWS in trained:
@@ -33,10 +36,11 @@ def merged(
             if offset[0] <= token < offset[0] + len(base):
                 base[token - offset[0]] = row
     if name + experts.A in trained:
-        some, *rest = region(offset, (1,) * (3 - base.ndim) + base.shape)
-        halves = (trained[name + half][some].float() for half in (experts.A, experts.B))
-        change = experts.change(model.get_submodule(name.rpartition(".")[0]), *halves)[:, rest[0], rest[1]]
-        return base.float() + settings.scale * change.view_as(base)
+        which_experts, rows, columns = region(offset, (1,) * (3 - base.ndim) + base.shape)
+        a = trained[name + experts.A][which_experts].float()
+        b = trained[name + experts.B][which_experts].float()
+        delta = experts.lora_delta(model.get_submodule(name.rpartition(".")[0]), a, b)[:, rows, columns]
+        return base.float() + settings.scale * delta.view_as(base)
     if module + A not in trained:
         return base
     left = trained[module + B].float()
@@ -45,9 +49,11 @@ def merged(
         left, right = right.T, left.T
     rows, columns = region(offset, base.shape)
     value = base.float() + (left[rows] @ right[:, columns]).mul_(settings.scale)
-    return value * (trained[module + MAGNITUDE][rows] / value.norm(dim=1))[:, None] if settings.dora else value
+    if settings.dora:
+        return value * (trained[module + MAGNITUDE][rows] / value.norm(dim=1))[:, None]
+    return value
 
 
 def beside(name: str, trained: Iterable[str]) -> list[str]:
-    """The trained tensors that change this weight."""
+    """Return the names of the trained tensors that change this weight."""
     return [key for key in trained if key.startswith((name.removesuffix(".weight") + ".", name + "_lora_"))]

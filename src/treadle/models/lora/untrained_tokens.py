@@ -9,27 +9,28 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from treadle.models.families.names import PLACEHOLDER_TOKEN_KEYS
 from treadle.models.weights.source_model import RowReader, SourceModel
 from treadle.models.weights.storage import bands
 
 # Two rows count as copies below this distance, as a share of the rows' spread around their mean. The end of turn is at
 # 0.02 in SmolLM2-135M, and at 0.2 in its instruct model. Ordinary tokens are at 0.5 or more.
 ALIKE = 0.1
-PLACEHOLDERS = [f"{kind}_token_{ending}" for kind in ("image", "video", "audio") for ending in ("id", "index")]
 
 
 def untrained_tokens(source: SourceModel, inputs: Collection[int], targets: Collection[int]) -> set[int]:
     """Return the `inputs` whose rows in the embedding were never trained, and the `targets` whose rows in the head."""
-    model = source.skeleton()
+    model = source.architecture
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
     names = {weight: name for name, weight in model.named_parameters()}
-    placeholders = {getattr(source.config, key, None) for key in PLACEHOLDERS}  # a tower's output replaces their rows
+    placeholders = {getattr(source.config, key, None) for key in PLACEHOLDER_TOKEN_KEYS}
     wanted = {embedding.weight: set(inputs) - placeholders}
     wanted.setdefault(head.weight, set()).update(targets)
     found = set()
     for weight, tokens in wanted.items():
-        if candidates := sorted(token for token in tokens - set(source.new_tokens) if token < len(weight)):
+        candidates = sorted(token for token in tokens - set(source.new_tokens) if token < len(weight))
+        if candidates:
             padding = getattr(embedding, "padding_idx", None) if weight is embedding.weight else None
             read = source.row_reader(names[weight])
             found |= _featureless(read, tuple(weight.shape), candidates, padding)

@@ -10,14 +10,18 @@ from treadle.kernels import compiler
 from treadle.models.families.gated_deltanet import recurrent_of
 from treadle.models.moe import experts_of
 from treadle.models.network import Network
-from treadle.models.stock import layers_of, parent_of, wrap_forward
+from treadle.models.patching import wrap_forward
+from treadle.models.stock import layers_of, parent_of
 from treadle.recipe.conflicts import FUSED_BY_COMPILER
 from treadle.recipe.settings import KernelSettings
 from treadle.runtime.errors import InputError, first_line
 
 
-def for_compiler(wanted: KernelSettings, device: torch.device) -> KernelSettings:
-    """The compiler fuses the model's own element-wise code with its neighbours, which it cannot do for a kernel."""
+def kernels_for_compile(wanted: KernelSettings, device: torch.device) -> KernelSettings:
+    """Return the kernels to use with `torch.compile`, or refuse a device on which it cannot run.
+
+    The compiler fuses the model's own element-wise code with its neighbours, which it cannot do for a custom kernel.
+    """
     if device.type not in ("cpu", "cuda"):
         raise InputError("train.compile needs a CPU or CUDA")
     if device.type == "cpu":
@@ -31,13 +35,16 @@ def for_compiler(wanted: KernelSettings, device: torch.device) -> KernelSettings
 
 
 def compile_layers(network: Network) -> None:
-    """What depends on a pack's layout or routing stays outside, or each new one would be compiled afresh."""
+    """Compile each layer.
+
+    Attention, recurrent layers and MoE blocks stay eager, since each new layout or routing would recompile them.
+    """
     model = network.model
-    plainly = torch.compiler.disable(_call)
+    eagerly = torch.compiler.disable(_call)
     if network.attend:
-        network.attend = functools.partial(plainly, network.attend)
+        network.attend = functools.partial(eagerly, network.attend)
     for module in {*recurrent_of(model), *(parent_of(model, stack) for stack in experts_of(model).values())}:
-        wrap_forward(module, plainly)
+        wrap_forward(module, eagerly)
     for layer in layers_of(model):
         vars(layer)["forward"] = compiler.compiled(layer.forward)
 

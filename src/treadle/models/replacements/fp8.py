@@ -1,4 +1,4 @@
-"""The blocks' matrix products in fp8, through torchao. Weights, and all else, stay as they are under bf16."""
+"""The layers' matmuls in fp8, through torchao. Weights, and all else, stay as they are under bf16."""
 
 import functools
 
@@ -12,8 +12,8 @@ from treadle.models.stock import Model, layers_of, parent_of
 from treadle.runtime.errors import InputError
 from treadle.runtime.extras import require
 
-MULTIPLE = 16  # of both sizes of a matrix
-ROUNDING = 0.15  # of a product: gradients have two bits of mantissa
+ALIGNMENT = 16  # both sizes of a matrix must be multiples of this
+TOLERANCE = 0.15  # a matmul's relative error in the self-test: gradients have two bits of mantissa
 
 
 def check_device(device: torch.device) -> None:
@@ -23,36 +23,39 @@ def check_device(device: torch.device) -> None:
         raise InputError("train.precision: fp8 needs a GPU of compute capability 8.9 or more; use bf16")
 
 
-def lower_products(model: Model, device: torch.device, parts: int) -> str:
-    """`parts` is the tensor-parallel size. Returns a line that says what was done."""
+def convert_to_fp8(model: Model, device: torch.device, tensor_parallel_size: int) -> str:
+    """Convert the layers' linear modules, except routers, to fp8. Returns a line that says what was done."""
     check_device(device)
     routers = {child for stack in experts_of(model).values() for child in parent_of(model, stack).children()}
     linear = {module for module in layers_of(model).modules() if type(module) is nn.Linear} - routers
-    chosen = {module for module in linear if not any(size % (MULTIPLE * parts) for size in module.weight.shape)}
-    if not chosen:
-        raise InputError(f"train.precision: fp8 needs linear layers whose sizes are multiples of {MULTIPLE * parts}")
+    multiple = ALIGNMENT * tensor_parallel_size
+    eligible = {module for module in linear if all(size % multiple == 0 for size in module.weight.shape)}
+    if not eligible:
+        raise InputError(f"train.precision: fp8 needs linear layers whose sizes are multiples of {multiple}")
     if reason := unsupported_reason(device):
         raise InputError(f"train.precision: fp8 cannot run here, because {reason}")
-    _convert(model, chosen, device)
-    return f"fp8 products in {len(chosen)} of {len(linear)} linear layers" + ", emulated" * (device.type == "cpu")
+    _convert(model, eligible, device)
+    emulated = ", emulated" if device.type == "cpu" else ""
+    return f"fp8 matmuls in {len(eligible)} of {len(linear)} linear layers{emulated}"
 
 
 def unsupported_reason(device: torch.device, compiled: bool = False) -> str | None:
+    """Self-test one fp8 layer, and return why it fails, or None."""
     layer = nn.Linear(64, 32, bias=False, device="meta")
-    low = _convert(layer, {layer}, device)
-    forward = compiler.compiled(low.forward) if compiled else low.forward
+    converted = _convert(layer, {layer}, device)
+    forward = compiler.compiled(converted.forward) if compiled else converted.forward
 
-    def product(x: Tensor, weight: Tensor) -> Tensor:
-        vars(low)["_parameters"]["weight"] = weight
+    def matmul(x: Tensor, weight: Tensor) -> Tensor:
+        vars(converted)["_parameters"]["weight"] = weight
         return forward(x)
 
-    tried = functools.partial(disagreement, product, nn.functional.linear, [(37, 64), (32, 64)])
-    return tried(device, torch.bfloat16, ROUNDING)
+    self_test = functools.partial(disagreement, matmul, nn.functional.linear, [(37, 64), (32, 64)])
+    return self_test(device, torch.bfloat16, TOLERANCE)
 
 
-def _convert(model: nn.Module, chosen: set[nn.Linear], device: torch.device) -> nn.Module:
+def _convert(model: nn.Module, eligible: set[nn.Linear], device: torch.device) -> nn.Module:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     # A pack's length is the inner size of a weight's gradient.
     config = Float8LinearConfig(pad_inner_dim=True, emulate=device.type == "cpu")
-    return convert_to_float8_training(model, config=config, module_filter_fn=lambda module, name: module in chosen)
+    return convert_to_float8_training(model, config=config, module_filter_fn=lambda module, name: module in eligible)

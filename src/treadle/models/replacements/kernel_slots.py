@@ -12,11 +12,12 @@ from treadle.kernels import attention, backends, linear
 from treadle.kernels.elementwise import rms_norm, swiglu
 from treadle.kernels.experts import self_test
 from treadle.kernels.slots import Kernels, UnsupportedReason, choose
-from treadle.models.linears import note_entry
+from treadle.models.linears import set_linear_backend
 from treadle.models.moe import experts_of
+from treadle.models.patching import shallow_copy, wrap_forward
 from treadle.models.probe import ModelTraits
 from treadle.models.replacements import experts, rotary
-from treadle.models.stock import Model, twin, wrap_forward
+from treadle.models.stock import Model
 from treadle.recipe.settings import KernelSettings
 
 Forward = Callable[..., Any]
@@ -24,47 +25,59 @@ Forward = Callable[..., Any]
 
 @dataclass(frozen=True)
 class _Swap:
-    width: int  # at which an entry is tried
-    forward: Callable[[Any], Forward]  # the module's, given an entry
+    """How to run one module on a slot's kernel."""
+
+    width: int  # at which a back end is self-tested
+    forward: Callable[[Any], Forward]  # from the kernel to the module's new forward pass
 
 
-def fill_slots(
+def apply_kernels(
     model: Model,
     traits: ModelTraits,
     wanted: KernelSettings,
     device: torch.device,
     dtype: torch.dtype,
-    blocks: bool = False,
+    block_attention: bool = False,
 ) -> Kernels:
+    """Choose a back end for each slot, and install those that replace a module's forward pass."""
+
+    def pick(slot: str, cases: set[Any], model_reason: str | None) -> str:
+        reasons = backends.unsupported_reasons(slot, cases, device, dtype)
+        if model_reason:
+            reasons = dict.fromkeys(reasons, model_reason)
+        return choose(slot, getattr(wanted, slot), {**reasons, "reference": None})
+
     def swap(slot: str, match: Callable[[nn.Module], _Swap | None]) -> str:
-        found = {module: swap for module in model.modules() if (swap := match(module))}
-        entry = pick(slot, {swap.width for swap in found.values()}, None if found else "the model has no such layer")
-        for module, swap in found.items() if entry != "reference" else ():
-            vars(module)["forward"] = swap.forward(backends.backend_of(slot, entry))
-        return entry
+        swaps = {module: matched for module in model.modules() if (matched := match(module))}
+        widths = {matched.width for matched in swaps.values()}
+        backend = pick(slot, widths, None if swaps else "the model has no such layer")
+        if backend != "reference":
+            for module, matched in swaps.items():
+                vars(module)["forward"] = matched.forward(backends.backend_of(slot, backend))
+        return backend
 
-    def pick(slot: str, kinds: set[Any], unfit: str | None) -> str:
-        obstacles = backends.unsupported_reasons(slot, kinds, device, dtype)
-        return choose(slot, getattr(wanted, slot), {e: unfit or o for e, o in obstacles.items()} | {"reference": None})
-
-    packed = attention.unsupported_reasons(traits.calls, device, dtype, blocks)
+    attention_reasons = attention.unsupported_reasons(traits.calls, device, dtype, block_attention)
     if traits.unpackable:
-        packed = dict.fromkeys(packed, f"the model cannot be packed: {traits.unpackable}")
-    unusual = None if traits.logit_transform else "the model's head is more than a linear layer, a scale and a cap"
-    note_entry(model, products := choose("linear", wanted.linear, linear.unsupported_reasons(device, dtype)))
-    return Kernels(
-        attention=choose("attention", wanted.attention, {**packed, "stock": None}),
-        linear=products,
+        attention_reasons = dict.fromkeys(attention_reasons, f"the model cannot be packed: {traits.unpackable}")
+    head_reason = None if traits.logit_transform else "the model's head is more than a linear layer, a scale and a cap"
+    linear_backend = choose("linear", wanted.linear, linear.unsupported_reasons(device, dtype))
+    set_linear_backend(model, linear_backend)
+    kernels = Kernels(
+        attention=choose("attention", wanted.attention, {**attention_reasons, "stock": None}),
+        linear=linear_backend,
         rms_norm=swap("rms_norm", _fused_norm),
         swiglu=swap("swiglu", _fused_mlp),
         rope=swap("rope", _fused_rope),
-        head=pick("head", {traits.logit_transform}, unusual),
+        head=pick("head", {traits.logit_transform}, head_reason),
         experts=_fill_experts(model, wanted.experts, device, dtype),
     )
+    if dtype != torch.float32:
+        _keep_biased_routers_out_of_autocast(model, device)
+    return kernels
 
 
-def _trial(width: int) -> Tensor:
-    # Rows of very different sizes, so that a misplaced epsilon or a clamp shows.
+def _test_input(width: int) -> Tensor:
+    """Return rows of very different sizes, so that a misplaced epsilon or a clamp shows."""
     return torch.linspace(-1, 2, width) * torch.tensor([1e-3, 1, 50]).view(1, 3, 1)
 
 
@@ -81,16 +94,17 @@ def _takes_one_input(module: nn.Module) -> bool:
 
 
 def _fused_norm(module: Any) -> _Swap | None:
+    """Match a module that computes RMSNorm, with a scale of `weight` or of `1 + weight`."""
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     shapes = {name: weight.shape for name, weight in module.named_parameters()} if eps else {}
     if list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or not _takes_one_input(module):
         return None
     assert eps is not None
-    x = _trial(len(module.weight))
+    x = _test_input(len(module.weight))
     weight = torch.linspace(0.5, 1.5, len(module.weight))
-    if _agrees(twin(module, weight=weight), x, rms_norm(x, weight, eps)):
+    if _agrees(shallow_copy(module, weight=weight), x, rms_norm(x, weight, eps)):
         return _Swap(len(weight), lambda norm: lambda hidden_states: norm(hidden_states, module.weight, eps))
-    if _agrees(twin(module, weight=weight), x, rms_norm(x, 1 + weight, eps)):  # Gemma's
+    if _agrees(shallow_copy(module, weight=weight), x, rms_norm(x, 1 + weight, eps)):  # Gemma's
         return _Swap(
             len(weight), lambda norm: lambda hidden_states: norm(hidden_states, 1 + module.weight.float(), eps)
         )
@@ -98,11 +112,12 @@ def _fused_norm(module: Any) -> _Swap | None:
 
 
 def _fused_mlp(module: Any) -> _Swap | None:
+    """Match a SwiGLU MLP, by running it with known functions in place of its projections."""
     projections = {"gate_proj": torch.neg, "up_proj": torch.exp2, "down_proj": torch.asinh}
     if {name for name, _ in module.named_children()} != {*projections, "act_fn"} or not _takes_one_input(module):
         return None
-    x = _trial(8) / 4
-    if not _agrees(twin(module, training=True, **projections), x, swiglu(-x, x.exp2()).asinh()):
+    x = _test_input(8) / 4
+    if not _agrees(shallow_copy(module, training=True, **projections), x, swiglu(-x, x.exp2()).asinh()):
         return None
 
     def forward(kernel: Any, hidden_states: Tensor) -> Tensor:
@@ -112,12 +127,16 @@ def _fused_mlp(module: Any) -> _Swap | None:
 
 
 def _fused_rope(module: Any) -> _Swap | None:
-    if not (size := getattr(module, "head_dim", None)) or not (stock := rotary.stock_rotation(module)):
+    """Match an attention module that applies the usual RoPE."""
+    size = getattr(module, "head_dim", None)
+    stock = rotary.stock_rotation(module) if size else None
+    if not size or not stock:
         return None
     return _Swap(size, lambda kernel: rotary.rotating_with(kernel, module, stock))
 
 
 def _fill_experts(model: Model, wanted: str, device: torch.device, dtype: torch.dtype) -> str:
+    """Choose the experts' back end, and install it."""
     stacks = set(experts_of(model).values())
     unsupported_reason: UnsupportedReason = None
     if not stacks:
@@ -128,18 +147,21 @@ def _fill_experts(model: Model, wanted: str, device: torch.device, dtype: torch.
         unsupported_reason = "it needs expert sizes that are multiples of 8"
     elif device.type == "cuda":
         unsupported_reason = functools.partial(self_test, device, dtype)
-    entry = choose("experts", wanted, {"grouped": unsupported_reason, "reference": None})
+    backend = choose("experts", wanted, {"grouped": unsupported_reason, "reference": None})
     if stacks:
-        model.set_experts_implementation("grouped_mm" if entry == "grouped" else "eager")
-
+        model.set_experts_implementation("grouped_mm" if backend == "grouped" else "eager")
     for stack in stacks:
-        experts.install(stack, entry == "grouped", dtype)
+        experts.install(stack, backend == "grouped", dtype)
+    return backend
 
-    def in_own_dtype(router: Any, forward: Forward, hidden: Tensor) -> Any:
+
+def _keep_biased_routers_out_of_autocast(model: Model, device: torch.device) -> None:
+    """Let DeepSeek-style routers score in fp32, as their stock code means to."""
+
+    def without_autocast(router: Any, forward: Forward, hidden: Tensor) -> Any:
         with torch.autocast(device.type, enabled=False):
             return forward(hidden.to(router.weight.dtype))
 
-    for module in model.modules() if dtype != torch.float32 else ():
+    for module in model.modules():
         if hasattr(module, "e_score_correction_bias") and hasattr(module, "weight") and _takes_one_input(module):
-            wrap_forward(module, functools.partial(in_own_dtype, module))  # DeepSeek scores in fp32
-    return entry
+            wrap_forward(module, functools.partial(without_autocast, module))

@@ -11,37 +11,43 @@ from torch import Tensor, nn
 
 from treadle.kernels.elementwise import rope_formula
 
-NAME = "apply_rotary_pos_emb"
+ROPE_FUNCTION = "apply_rotary_pos_emb"
 
 
 def stock_rotation(module: nn.Module) -> Callable[..., Any] | None:
-    """The function that the module calls, if that is seen to be the usual rotation."""
+    """Return the RoPE function that the module calls, if it is the usual rotation and can be replaced."""
     forward = inspect.unwrap(type(module).forward)
-    if NAME not in forward.__code__.co_names or not callable(stock := forward.__globals__.get(NAME)):
+    stock = forward.__globals__.get(ROPE_FUNCTION)
+    if ROPE_FUNCTION not in forward.__code__.co_names or not callable(stock):
         return None
     return stock if _is_usual(stock) and _rebound(type(module).forward, stock) else None
 
 
 def rotating_with(kernel: Any, module: nn.Module, stock: Callable[..., Any]) -> Callable[..., Any]:
-    def rotation(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:
-        if more or named or query.ndim != 4 or cos.ndim != 3 or cos.requires_grad:  # a call that was not examined
-            return stock(query, key, cos, sin, *more, **named)
+    """Return a forward pass for the module that calls `kernel` where its own calls `stock`."""
+
+    def rotation(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or query.ndim != 4 or cos.ndim != 3 or cos.requires_grad:  # a call that was not examined
+            return stock(query, key, cos, sin, *args, **kwargs)
         return _on_tokens(kernel, query, key, cos, sin)
 
     return functools.partial(_rebound(type(module).forward, rotation), module)
 
 
 def _on_tokens(kernel: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    """From and to [batch, heads, length, size]. These are views, since the heads lie side by side in memory."""
+    """Run a kernel for [tokens, heads, size] on [batch, heads, length, size]. The conversions are only views."""
     batch = len(query)
     tables = (table.expand(batch, -1, -1).flatten(0, 1) for table in (cos, sin))
-    turned = kernel(*(x.transpose(1, 2).flatten(0, 1) for x in (query, key)), *tables)
-    return tuple(x.unflatten(0, (batch, -1)).transpose(1, 2) for x in turned)
+    rotated = kernel(*(x.transpose(1, 2).flatten(0, 1) for x in (query, key)), *tables)
+    return tuple(x.unflatten(0, (batch, -1)).transpose(1, 2) for x in rotated)
 
 
 @functools.cache
 def _is_usual(stock: Callable[..., Any]) -> bool:
-    """It may refuse a table that is narrower than the heads, since then it never gets one."""
+    """Return whether `stock` computes the usual rotation.
+
+    It may raise on a table that is narrower than the heads, since its model then never passes one.
+    """
     query, key = torch.arange(96.0).sin().view(1, 4, 3, 8).split([3, 1], 1)
 
     def agrees(half: int) -> bool | None:
@@ -57,15 +63,18 @@ def _is_usual(stock: Callable[..., Any]) -> bool:
 
 
 def _rebound(function: Any, rotation: Callable[..., Any]) -> Any:
-    """A copy that finds `rotation` under NAME, inside copies of its decorators. None if they hide it."""
+    """Return a copy of `function` and its decorators that calls `rotation`, or None if a decorator hides it."""
     names = function.__globals__
     cells = function.__closure__
     if inner := getattr(function, "__wrapped__", None):
-        if not any(cell.cell_contents is inner for cell in cells or ()) or not (copy := _rebound(inner, rotation)):
+        if not any(cell.cell_contents is inner for cell in cells or ()):
+            return None
+        copy = _rebound(inner, rotation)
+        if not copy:
             return None
         cells = tuple(CellType(copy) if cell.cell_contents is inner else cell for cell in cells)
     else:
-        names = names | {NAME: rotation}
+        names = names | {ROPE_FUNCTION: rotation}
     copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy

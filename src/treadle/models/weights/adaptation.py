@@ -19,6 +19,8 @@ class BaseChange(BaseModel):
 
 
 class Adaptation(BaseModel):
+    """How a LoRA run differs from plain adapters on the source model."""
+
     model_config = ConfigDict(frozen=True)
 
     token_rows: tuple[int, ...] = ()  # tokens of the source model whose rows in the embedding and the head are trained

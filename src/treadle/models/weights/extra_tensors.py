@@ -6,23 +6,12 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from treadle.models.families.names import MULTI_TOKEN_LAYER_KEYS, TOWER_TENSOR_PATTERN, UNUSED_TENSOR_PATTERNS
 from treadle.models.stock import Model
 from treadle.models.weights.storage import TensorEntry
 from treadle.runtime.errors import InputError, ModelSettingError, first_line
 
 FILE = "extra_tensors.json"  # in an export: the `model.extra_tensors` of its run
-
-# Beside those that the model's class names itself. None of them is part of the next token's logits.
-KNOWN = (
-    r"(^|\.)(mtp\w*|nextn\w*|medusa_head|v_head|value_head)\.",  # multi-token and value heads
-    r"(^|\.)(inv_freq|cos_cached|sin_cached|masked_bias|causal_mask|(attn|attention)\.bias)$",  # once stored buffers
-    r"\.(input|k|v|kv)_scale$",  # for quantised activations and KV caches
-    r"^(talker|token2wav|code2wav)\.",  # an omni model's speech
-)
-# The towers of a model whose class for causal language models holds only the decoder.
-TOWERS = r"(^|\.)(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector)\."
-# Config keys that count the multi-token layers, which are stored after the last ordinary one.
-MULTI_TOKEN_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
 def check_extras(model: Model, spare: Sequence[TensorEntry], allowed: Sequence[str], folder: Path) -> None:
@@ -59,11 +48,11 @@ def allowed_by(folder: Path) -> tuple[str, ...]:
 
 
 def _known_patterns(model: Model) -> list[str]:
-    patterns = [*KNOWN, *(model._keys_to_ignore_on_load_unexpected or ())]
+    patterns = [*UNUSED_TENSOR_PATTERNS, *(model._keys_to_ignore_on_load_unexpected or ())]
     text = model.config.get_text_config()
     if text is model.config:
-        patterns.append(TOWERS)
-    for key in MULTI_TOKEN_LAYERS:
+        patterns.append(TOWER_TENSOR_PATTERN)
+    for key in MULTI_TOKEN_LAYER_KEYS:
         for layer in range(getattr(text, key, None) or 0):
             patterns.append(rf"(^|\.)layers\.{text.num_hidden_layers + layer}\.")
     return patterns

@@ -21,6 +21,8 @@ STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 @dataclass(frozen=True)
 class _Place:
+    """A part of a tensor of the stock class, and the stored rows that hold it."""
+
     name: str  # in the stock class
     offset: Shape
     key: str  # in the files
@@ -29,6 +31,7 @@ class _Place:
 
 
 def _places(model: Model, merged: bool) -> Iterator[_Place]:
+    """Yield the place of every tensor. With `merged` a layer's experts are stored as one stack, else one by one."""
     rows: dict[str, int] = {}
     names = stored_names(model)
     for name, tensor in tensors_of(model):
@@ -46,18 +49,20 @@ def _places(model: Model, merged: bool) -> Iterator[_Place]:
         for half, part in enumerate(STACKS[leaf]):
             if merged:
                 yield _Place(name, (0, half * height, 0), f"{stack}.{part}", 0, (experts, height, width))
-            for expert in range(0 if merged else experts):
+                continue
+            for expert in range(experts):
                 yield _Place(name, (expert, half * height, 0), f"{stack}.{expert}.{part}.weight", 0, (height, width))
 
 
 def place(model: Model, entries: list[TensorEntry], folder: Path) -> dict[str, list[Piece]]:
-    """The layout of the experts is told by their names. Nothing may be missing or left over."""
+    """Return the stored pieces of each tensor. The keys tell the experts' layout. None may be missing or left over."""
     stored = {entry.key: entry for entry in entries}
     places = list(_places(model, merged=any(key.endswith(".experts.down_proj") for key in stored)))
     shapes = {place.key: (place.start + place.shape[0], *place.shape[1:]) for place in places}
-    if odd := sorted(stored.keys() ^ shapes.keys(), key=lambda key: (key in stored, key)):
-        problem = "an unknown tensor" if odd[0] in stored else "no tensor"
-        raise InputError(f"model.name: {folder} has {problem} {odd[0]}")
+    if missing := shapes.keys() - stored.keys():
+        raise InputError(f"model.name: {folder} has no tensor {min(missing)}")
+    if unknown := stored.keys() - shapes.keys():
+        raise InputError(f"model.name: {folder} has an unknown tensor {min(unknown)}")
     for key, shape in shapes.items():
         if stored[key].shape != shape:
             raise InputError(f"model.name: {key} is {stored[key].shape}, but its config says {shape}")
@@ -65,7 +70,7 @@ def place(model: Model, entries: list[TensorEntry], folder: Path) -> dict[str, l
 
 
 def arranged(model: Model, pieces: dict[str, list[Piece]], merged: bool) -> dict[str, list[Piece]]:
-    """The pieces of a folder to be written in this layout. Each tensor keeps its file and its dtype."""
+    """Return the pieces of a folder to be written in this layout. Each tensor keeps its file and its dtype."""
     return _pieces(list(_places(model, merged)), lambda place: pieces[place.name][0].entry)
 
 

@@ -16,13 +16,13 @@ from treadle.models.stock import Model, layers_of
 from treadle.runtime.errors import InputError
 from treadle.runtime.extras import import_bitsandbytes, require
 
-BLOCK = 64
-CODES = 32
-BYTES = 36
+BLOCK = 64  # weights
+CODE_BYTES = 32
+BLOCK_BYTES = 36
 
 
 def names_in(model: Model) -> frozenset[str]:
-    """The weights that are quantised: those of the blocks' linear layers, where the rows are whole blocks."""
+    """Return the names of the weights to quantise: the decoder layers' linear ones, where rows are whole blocks."""
     require("bitsandbytes", "lora.quantize")
     if experts_of(model):
         raise InputError(
@@ -31,7 +31,8 @@ def names_in(model: Model) -> frozenset[str]:
         )
     inside = set(layers_of(model).modules())
     linear = [(name, m) for name, m in model.named_modules() if type(m) is nn.Linear and m in inside]
-    if not (names := frozenset(f"{name}.weight" for name, module in linear if module.in_features % BLOCK == 0)):
+    names = frozenset(f"{name}.weight" for name, module in linear if module.in_features % BLOCK == 0)
+    if not names:
         raise InputError(
             f"lora.quantize: the model has no linear layer whose inputs are a multiple of {BLOCK}; remove lora.quantize"
         )
@@ -39,50 +40,56 @@ def names_in(model: Model) -> frozenset[str]:
 
 
 def pack(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Quantise a matrix, and return its rows of blocks viewed as `dtype`."""
     import_bitsandbytes()
     from bitsandbytes.functional import quantize_4bit
 
     codes, state = quantize_4bit(weight.float().contiguous(), blocksize=BLOCK, quant_type="nf4")
-    blocks = torch.cat([codes.view(-1, CODES), state.absmax.view(torch.uint8).view(-1, BYTES - CODES)], 1)
+    blocks = torch.cat(
+        [codes.view(-1, CODE_BYTES), state.absmax.view(torch.uint8).view(-1, BLOCK_BYTES - CODE_BYTES)], 1
+    )
     return blocks.view(len(weight), -1).view(dtype)
 
 
 def unpack(packed: Tensor) -> Tensor:
+    """Dequantise a packed matrix to the dtype that it is viewed as."""
     import_bitsandbytes()
     from bitsandbytes.functional import QuantState, dequantize_4bit
 
-    blocks = packed.detach().view(torch.uint8).view(-1, BYTES)
-    scales = blocks[:, CODES:].contiguous().view(torch.float32).flatten()
+    blocks = packed.detach().view(torch.uint8).view(-1, BLOCK_BYTES)
+    scales = blocks[:, CODE_BYTES:].contiguous().view(torch.float32).flatten()
     shape = torch.Size([len(packed), len(blocks) // len(packed) * BLOCK])
     state = QuantState(scales, shape, blocksize=BLOCK, quant_type="nf4", dtype=packed.dtype)
-    return dequantize_4bit(blocks[:, :CODES].reshape(-1, 1), state).view(shape)
+    return dequantize_4bit(blocks[:, :CODE_BYTES].reshape(-1, 1), state).view(shape)
 
 
 def columns(packed: int, dtype: torch.dtype) -> int:
-    """The weights that this many elements of a packed row stand for."""
-    if packed * dtype.itemsize % BYTES:
+    """Return the number of weights that this many elements of a packed row hold."""
+    if packed * dtype.itemsize % BLOCK_BYTES:
         raise InputError(f"parallel.tensor: with lora.quantize, each rank's inputs must be a multiple of {BLOCK}")
-    return packed * dtype.itemsize // BYTES * BLOCK
+    return packed * dtype.itemsize // BLOCK_BYTES * BLOCK
 
 
 def pack_layers(model: Model, names: Collection[str], dtype: torch.dtype) -> None:
-    """Of a skeleton, with or without adapters."""
+    """Turn the skeleton's linear layers that own these weights into `Nf4Linear`. They may have adapters."""
     for name in names:
         layer = model.get_submodule(name.removesuffix(".weight"))
         layer = getattr(layer, "base_layer", layer)
-        shape = layer.out_features, layer.in_features // BLOCK * BYTES // dtype.itemsize
+        shape = layer.out_features, layer.in_features // BLOCK * BLOCK_BYTES // dtype.itemsize
         layer.__class__ = Nf4Linear
         layer.weight = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False)
 
 
 class Nf4Linear(nn.Linear):
+    """A frozen linear layer whose weight is packed."""
+
     def forward(self, input: Tensor) -> Tensor:
-        product = _Product.apply(input.to(self.weight.dtype), self.weight)
-        return product if self.bias is None else product + self.bias.to(product.dtype)
+        output = _Nf4Matmul.apply(input.to(self.weight.dtype), self.weight)
+        return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
-class _Product(torch.autograd.Function):
-    """The backward pass unpacks the weight again, so that only one layer's is ever whole."""
+class _Nf4Matmul(torch.autograd.Function):
+    """A matmul that unpacks its weight again in the backward pass, so that only one layer's is ever unpacked."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, packed: Tensor) -> Tensor:

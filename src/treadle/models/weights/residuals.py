@@ -63,6 +63,7 @@ class Residual(TensorEntry):
 
 
 def residual_of(entry: TensorEntry, change: BaseChange, transposed: bool) -> Residual:
+    """Return an entry that reads as the stored matrix minus the adapter's first value."""
     return Residual(
         entry.file,
         entry.key,
@@ -78,6 +79,7 @@ def residual_of(entry: TensorEntry, change: BaseChange, transposed: bool) -> Res
 
 
 def original_of(entry: TensorEntry) -> TensorEntry:
+    """Undo `residual_of`. Any other entry is returned as it is."""
     return entry.original if isinstance(entry, Residual) else entry
 
 

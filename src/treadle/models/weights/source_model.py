@@ -1,6 +1,6 @@
 """The source model's files, and where each of their tensors belongs in the model in memory.
 
-The mapping comes from transformers' own conversion rules, and serves both ways: to load slices and to export.
+The mapping serves both ways: to load slices and to export.
 """
 
 import copy
@@ -17,8 +17,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from transformers import FineGrainedFP8Config
-from transformers import core_model_loading as rules
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
 from treadle import hub
@@ -26,8 +24,8 @@ from treadle.hub.llada2 import is_llada2
 from treadle.models.stock import (
     Model,
     allocate,
+    cast_frozen_weights,
     fp8_block,
-    lower_frozen,
     skeleton,
     stored_names,
     tensors_of,
@@ -36,9 +34,10 @@ from treadle.models.stock import (
 from treadle.models.weights import llada2, nf4
 from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.extra_tensors import check_extras
+from treadle.models.weights.placement import place_entries
 from treadle.models.weights.residuals import original_of, residual_of
 from treadle.models.weights.storage import Piece, Shape, TensorEntry, extent, read_header, read_into, region
-from treadle.models.weights.token_rows import ends_of, with_new_rows
+from treadle.models.weights.token_rows import embedding_and_head_of, with_new_rows
 from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.errors import InputError, ModelSettingError
 
@@ -47,6 +46,8 @@ RowReader = Callable[[slice], Tensor]  # from a span of a matrix's rows to their
 
 @dataclass(frozen=True)
 class SourceModel:
+    """The model that a run starts from, as files. No weight is loaded until it is asked for."""
+
     folder: Path
     config: Any
     trust_remote_code: bool
@@ -63,12 +64,19 @@ class SourceModel:
 
     @classmethod
     def open(cls, settings: ModelSettings) -> Self:
+        """Fetch the model's files, and check that their tensors match its config."""
         config = hub.model_config(settings)
         model = skeleton(config, settings.trust_remote_code)
         folder = hub.fetch(settings, weights=True)
         entries = [entry for path in _weight_files(folder) for entry in read_header(path)[0]]
-        entries = _with_scales(entries, block) if (block := fp8_block(config)) else entries
-        placed, spare = (llada2.place(model, entries, folder), []) if is_llada2(config) else _place(model, entries)
+        if block := fp8_block(config):
+            entries = _with_scales(entries, block)
+        placed: dict[str, list[Piece]] | None
+        spare: list[TensorEntry] = []
+        if is_llada2(config):
+            placed = llada2.place(model, entries, folder)
+        else:
+            placed, spare = place_entries(model, entries)
         check_extras(model, spare, settings.extra_tensors, folder)
         source = cls(
             folder,
@@ -108,6 +116,7 @@ class SourceModel:
         return sum(math.prod(entry.shape) for entry in self.entries)
 
     def skeleton(self) -> Model:
+        """Build a new stock model on the meta device, with the frozen parts of its towers frozen."""
         model = skeleton(self.config, self.trust_remote_code)
         for _, weight, parts in tower_weights(model):
             weight.requires_grad_(parts.isdisjoint(self.frozen))
@@ -119,8 +128,8 @@ class SourceModel:
         return self.skeleton()
 
     def prepared(self, tokens: Sequence[int], quantised: bool, frozen: Sequence[str] = ()) -> Self:
-        """As a run uses it."""
-        packed = nf4.names_in(self.skeleton()) if quantised else frozenset()
+        """Return the model as a run uses it: with new tokens, NF4 weights and frozen parts of its towers."""
+        packed = nf4.names_in(self.architecture) if quantised else frozenset()
         return replace(self._with_tokens(tokens), nf4=packed, frozen=tuple(frozen))
 
     def adapted(self, adaptation: Adaptation) -> Self:
@@ -128,7 +137,7 @@ class SourceModel:
         source = replace(self.bare(), adaptation=adaptation)
         if not (change := adaptation.base_change):
             return source
-        model = self.skeleton()
+        model = self.architecture
         pieces = dict(source.pieces or {})
         for name in change.weights:
             (piece,) = pieces[name]
@@ -149,18 +158,19 @@ class SourceModel:
         return (*self.new_tokens, *self.adaptation.token_rows)
 
     def as_seen(self, name: str, rows: Tensor) -> Tensor:
-        """Whole rows of a weight, as the model in memory computes with them."""
+        """Return whole rows of a weight as the model computes with them: rounded to NF4, if the weight is quantised."""
         return nf4.unpack(nf4.pack(rows, torch.float32)) if name in self.nf4 else rows
 
     def _with_tokens(self, tokens: Sequence[int]) -> Self:
-        """The model with rows for these new tokens. It grows only if they lie outside it."""
+        """Return the model with rows for these new tokens. It grows only if they lie outside it."""
         if not tokens:
             return self
         if self.pieces is None:
             raise InputError("model.name: treadle cannot add a token to a model whose tensors transformers rearranges")
         config = copy.deepcopy(self.config)
-        ends = ends_of(self.skeleton())
-        size = config.get_text_config().vocab_size = max(config.get_text_config().vocab_size, max(tokens) + 1)
+        ends = embedding_and_head_of(self.architecture)
+        size = max(config.get_text_config().vocab_size, max(tokens) + 1)
+        config.get_text_config().vocab_size = size
         pieces = {
             name: [part for piece in stored for part in with_new_rows(piece.entry, tokens, size)]
             for name, stored in self.pieces.items()
@@ -174,6 +184,7 @@ class SourceModel:
         return torch.cat([read(slice(token, token + 1)) for token in self.trained_tokens])
 
     def row_reader(self, name: str) -> RowReader:
+        """Return a function that reads a span of this matrix's rows."""
         if self.pieces is None:
             whole = self.load_whole().get_parameter(name).detach()
             return lambda span: whole[span].float()
@@ -187,14 +198,18 @@ class SourceModel:
         return read
 
     def load_whole(self, dtype: torch.dtype | str = "auto") -> Model:
+        """Load the whole stock model onto the CPU."""
         beyond_transformers = is_llada2(self.config) or self.new_tokens or self.adaptation.base_change
         if isinstance(dtype, torch.dtype) and beyond_transformers:
             model = self.skeleton().requires_grad_(False)
             cpu = torch.device("cpu")
-            lower_frozen(model, dtype)
+            cast_frozen_weights(model, dtype)
             allocate(model, cpu, cpu)
             self.fill([(name, tensor, (0,) * tensor.ndim) for name, tensor in tensors_of(model)])
             return model
+        options = {}
+        if fp8_block(self.config):
+            options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
         model, report = hub.auto_class(self.config).from_pretrained(
             self.folder,
             config=copy.deepcopy(self.config),
@@ -202,7 +217,7 @@ class SourceModel:
             trust_remote_code=self.trust_remote_code,
             use_safetensors=True,
             output_loading_info=True,
-            **({"quantization_config": FineGrainedFP8Config(dequantize=True)} if fp8_block(self.config) else {}),
+            **options,
         )
         if report["missing_keys"]:
             raise InputError(f"model.name: {self.folder} has no tensor for {min(report['missing_keys'])}")
@@ -210,7 +225,10 @@ class SourceModel:
 
     @torch.no_grad()
     def fill(self, targets: list[tuple[str, Tensor, Shape]]) -> None:
-        """Each target is a stored name, a tensor and its offset. A buffer that the files lack stays as built."""
+        """Read values into each target: a stored name, a tensor, and that tensor's offset in the whole.
+
+        A buffer that the files lack stays as it was built.
+        """
         whole = dict(tensors_of(self.load_whole(torch.float32))) if self.pieces is None and targets else {}
 
         def read(name: str, tensor: Tensor, offset: Shape) -> Tensor:
@@ -224,13 +242,14 @@ class SourceModel:
             if name not in self.nf4:
                 read(name, tensor, offset)
             elif tensor.numel():
-                start, width = (nf4.columns(size, tensor.dtype) for size in (offset[1], tensor.shape[1]))
-                wide = read(name, tensor.new_empty(len(tensor), width, dtype=torch.float32), (offset[0], start))
-                tensor.copy_(nf4.pack(wide, tensor.dtype))
+                start = nf4.columns(offset[1], tensor.dtype)
+                width = nf4.columns(tensor.shape[1], tensor.dtype)
+                unpacked = read(name, tensor.new_empty(len(tensor), width, dtype=torch.float32), (offset[0], start))
+                tensor.copy_(nf4.pack(unpacked, tensor.dtype))
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells one model from another without reading it all: its config, and the first rows of some tensors."""
+        """A digest that tells one model from another cheaply, from its config and the first rows of some tensors."""
         config = json.loads((self.folder / "config.json").read_bytes())
         config.pop("transformers_version", None)
         digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
@@ -259,10 +278,11 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _with_scales(entries: list[TensorEntry], block: Shape) -> list[TensorEntry]:
-    """An fp8 tensor and its scales become one entry, which is exported in bf16."""
+    """Join each fp8 tensor and its scales into one entry, which is exported in bf16."""
     scales = {entry.key.removesuffix("_scale_inv"): entry for entry in entries if entry.key.endswith("_scale_inv")}
-    if bare := next((e for e in entries if e.dtype == torch.float8_e4m3fn and e.key not in scales), None):
-        raise InputError(f"model.name: {bare.key} is in fp8, and has no {bare.key}_scale_inv")
+    for entry in entries:
+        if entry.dtype == torch.float8_e4m3fn and entry.key not in scales:
+            raise InputError(f"model.name: {entry.key} is in fp8, and has no {entry.key}_scale_inv")
     return [
         replace(entry, dtype=torch.bfloat16, scales=scales[entry.key], block=block) if entry.key in scales else entry
         for entry in entries
@@ -270,66 +290,8 @@ def _with_scales(entries: list[TensorEntry], block: Shape) -> list[TensorEntry]:
     ]
 
 
-def _place(model: Model, entries: list[TensorEntry]) -> tuple[dict[str, list[Piece]] | None, list[TensorEntry]]:
-    transforms = get_model_conversion_mapping(model)
-    renamings = [rule for rule in transforms if isinstance(rule, rules.WeightRenaming)]
-    converters = [rule for rule in transforms if isinstance(rule, rules.WeightConverter)]
-    held = dict(tensors_of(model))
-    placed: dict[str, list[Piece]] = {}
-    spare = []
-    parts: dict[str, dict[str, list[TensorEntry]]] = defaultdict(lambda: defaultdict(list))
-    for entry in sorted(entries, key=lambda entry: rules.dot_natural_key(entry.key)):
-        path, pattern = rules.rename_source_key(entry.key, renamings, converters, model.base_model_prefix, held)
-        if path not in held and entry.key in held:
-            path = entry.key
-            pattern = None
-        if path in held and pattern is None:
-            placed[path] = [Piece(entry, (0,) * len(entry.shape))]
-        elif path in held:
-            parts[path][pattern].append(entry)
-        else:
-            spare.append(entry)
-    for path, groups in parts.items():
-        converter = next(rule for rule in converters if set(groups) <= set(rule.source_patterns))
-        kinds = [type(operation).__name__ for operation in converter.operations]
-        entry, *others = (entry for group in groups.values() for entry in group)
-        if (
-            kinds == ["Transpose"]
-            and not others
-            and getattr(converter.operations[0], "check_dims", False)
-            and len(entry.shape) == 3
-        ):
-            # Qwen3-VL's experts. As transformers does, take it for turned unless its shape is right.
-            turned = replace(entry, turned=True).as_stored().shape
-            placed[path] = [
-                Piece(
-                    entry if entry.shape == held[path].shape else replace(entry, shape=turned, turned=True), (0, 0, 0)
-                )
-            ]
-            continue
-        if kinds not in (["MergeModulelist"], ["MergeModulelist", "Concatenate"]) or converter.operations[0].dim:
-            return None, spare
-        placed[path] = _stacked(
-            [groups[p] for p in converter.source_patterns if p in groups], converter.operations[-1].dim
-        )
-    return placed, spare
-
-
-def _stacked(groups: list[list[TensorEntry]], dim: int) -> list[Piece]:
-    """Each group is stacked along a new first dimension, and the groups lie side by side along `dim`."""
-    pieces = []
-    start = 0
-    for group in groups:
-        for index, entry in enumerate(group):
-            offset = [index] + [0] * len(entry.shape)
-            offset[dim] += start
-            pieces.append(Piece(entry, tuple(offset)))
-        start += pieces[-1].size[dim]
-    return pieces
-
-
 def _stored_untied(model: Model, placed: dict[str, list[Piece]]) -> bool:
-    """A config may say "tied" over two different matrices. Like transformers, believe the matrices."""
+    """Return whether weights that the config ties are stored with different values. As in transformers, those win."""
     pairs = [(path, name) for path, name in stored_names(model).items() if path != name]
     rows = (slice(0, 1024),)
     return any(

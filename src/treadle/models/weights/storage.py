@@ -23,7 +23,7 @@ from treadle.runtime.errors import InputError, first_line
 
 Shape = tuple[int, ...]
 
-BAND = 2**21
+BAND = 2**21  # elements in a band: a run of whole rows that is read or written at once
 
 DTYPES = {
     "F64": torch.float64,
@@ -54,6 +54,7 @@ class TensorEntry:
     turned: bool = False  # it is stored with its last two dimensions swapped
 
     def read(self, region: tuple[slice, ...] = ()) -> Tensor:
+        """Read a region of it, or all of it. fp8 is dequantised to fp32."""
         if self.turned:
             *outer, rows, columns = *region, *[slice(None)] * (len(self.shape) - len(region))
             return self.as_stored().read((*outer, columns, rows)).mT
@@ -63,27 +64,33 @@ class TensorEntry:
         # Opened anew each time: the pages of a mapped file count as this process's memory until it is closed.
         with safe_open(self.file, "pt") as file:
             values = file.get_slice(self.key)[region] if region else file.get_tensor(self.key)
-        return values.float() * self._spread(self.scales.read().float(), region) if self.scales else values
+        if self.scales:
+            return values.float() * self._expand_scales(self.scales.read().float(), region)
+        return values
 
     def as_stored(self) -> "TensorEntry":
-        return replace(self, shape=(*self.shape[:-2], *self.shape[:-3:-1]), turned=False) if self.turned else self
+        """Return the entry with its dimensions in the file's order."""
+        if not self.turned:
+            return self
+        *outer, rows, columns = self.shape
+        return replace(self, shape=(*outer, columns, rows), turned=False)
 
     def stored(self, values: Tensor) -> dict[str, Tensor]:
-        """The tensors of a file that holds these values in this entry's place."""
+        """Return the tensors of a file that holds these values in this entry's place."""
         if self.turned:
             return self.as_stored().stored(values.mT.contiguous())
         if not self.scales:
             return {self.key: values}
-        (rows, columns) = self.block
-        kind = torch.float8_e4m3fn
+        rows, columns = self.block
+        fp8 = torch.float8_e4m3fn
         values = values.float().cpu()
         padded = F.pad(values.abs(), (0, -self.shape[-1] % columns, 0, -self.shape[-2] % rows))
         largest = padded.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows)).amax((-1, -3))
-        scales = largest.clamp(min=1e-12) / torch.finfo(kind).max
-        return {self.key: (values / self._spread(scales, ())).to(kind), self.scales.key: scales}
+        scales = largest.clamp(min=1e-12) / torch.finfo(fp8).max
+        return {self.key: (values / self._expand_scales(scales, ())).to(fp8), self.scales.key: scales}
 
-    def _spread(self, scales: Tensor, region: tuple[slice, ...]) -> Tensor:
-        """One for each element of the region."""
+    def _expand_scales(self, scales: Tensor, region: tuple[slice, ...]) -> Tensor:
+        """Return the fp8 scale of each element of the region."""
         sizes = (1,) * (len(self.shape) - len(self.block)) + self.block
         for dim, size in enumerate(sizes):
             scales = scales.index_select(dim, torch.arange(self.shape[dim])[region[dim : dim + 1]] // size)
@@ -103,11 +110,12 @@ class Piece:
 
 
 def region(offset: Shape, size: Shape) -> tuple[slice, ...]:
+    """Return the slices that select `size` elements from `offset` on."""
     return tuple(slice(start, start + length) for start, length in zip(offset, size, strict=True))
 
 
 def extent(pieces: list[Piece]) -> Shape:
-    """The shape of the whole."""
+    """Return the shape of the whole tensor."""
     return tuple(max(p.offset[dim] + p.size[dim] for p in pieces) for dim in range(len(pieces[0].offset)))
 
 
@@ -130,7 +138,7 @@ def read_into(target: Tensor, offset: Shape, pieces: list[Piece]) -> None:
 
 
 def bands(shape: Shape) -> list[tuple[slice, ...]]:
-    """Regions that cut a tensor into runs of whole rows, none much larger than `BAND` elements."""
+    """Return regions that cut a tensor into runs of whole rows, none much larger than `BAND` elements."""
     if math.prod(shape) <= BAND:
         return [region((0,) * len(shape), shape)]
     rows = max(1, BAND // math.prod(shape[1:]))
@@ -139,12 +147,14 @@ def bands(shape: Shape) -> list[tuple[slice, ...]]:
 
 
 def read_whole(pieces: list[Piece]) -> Tensor:
+    """Read a whole tensor, in its stored dtype."""
     whole = torch.empty(extent(pieces), dtype=pieces[0].entry.dtype)
     read_into(whole, (0,) * whole.ndim, pieces)
     return whole
 
 
 def read_header(path: Path) -> tuple[list[TensorEntry], dict[str, str]]:
+    """Return the entries and the metadata of a safetensors file."""
     try:
         with safe_open(path, "pt") as file:
             slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
@@ -168,14 +178,14 @@ def write_file(
     for key in order:
         shape, dtype = shapes[key]
         start = end
-        end = end + math.prod(shape) * dtype.itemsize
+        end += math.prod(shape) * dtype.itemsize
         header[key] = {"dtype": names[dtype], "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for key in order:
-            (shape, dtype) = shapes[key]
+            shape, dtype = shapes[key]
             written = 0
             for band in produce(key):
                 assert (band.shape[1:], band.dtype) == (shape[1:], dtype), key

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.models.stock import Model, twin
+from treadle.models.patching import shallow_copy
+from treadle.models.stock import Model
 from treadle.models.weights.storage import Piece, TensorEntry, bands
 
 ROWS = ".token_adapter.trainable_tokens_delta"  # PEFT's name. It holds the rows themselves
@@ -16,6 +17,8 @@ ROWS = ".token_adapter.trainable_tokens_delta"  # PEFT's name. It holds the rows
 
 @dataclass(frozen=True)
 class _MeanRow(TensorEntry):
+    """One row that reads as the mean of a stored tensor's rows."""
+
     rows: int = 0  # of the stored tensor
 
     def read(self, region: tuple[slice, ...] = ()) -> Tensor:
@@ -28,7 +31,7 @@ def _mean(entry: TensorEntry) -> Tensor:
 
 
 def with_new_rows(entry: TensorEntry, tokens: Sequence[int], size: int) -> list[Piece]:
-    """A stored tensor, grown to `size` rows if need be, in which these tokens' rows are the mean of the stored ones."""
+    """Return the pieces of a stored tensor, grown to `size` rows, in which these tokens' rows are the mean row."""
     stored = entry.shape[0]
     new = {*tokens, *range(stored, size)}
     starts = sorted({0, *new, *(row + 1 for row in new)} - {max(size, stored)})
@@ -41,8 +44,8 @@ def with_new_rows(entry: TensorEntry, tokens: Sequence[int], size: int) -> list[
     return pieces
 
 
-def ends_of(model: Model) -> dict[str, Any]:
-    """The embedding and the head, by name."""
+def embedding_and_head_of(model: Model) -> dict[str, Any]:
+    """Return the embedding and the head, by name."""
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     return {name: module for end in ends for name, module in model.named_modules() if module is end}
 
@@ -53,7 +56,8 @@ def train_rows(model: Model, tokens: Sequence[int]) -> bool:
     Tied weights share their rows.
     """
     shared: dict[Tensor, nn.Parameter] = {}
-    for module in (module for module in ends_of(model).values() if not module.weight.requires_grad):
+    frozen = (module for module in embedding_and_head_of(model).values() if not module.weight.requires_grad)
+    for module in frozen:
         module.token_adapter = nn.Module()
         rows = nn.Parameter(torch.empty(len(tokens), module.weight.shape[1], device="meta"))
         module.token_adapter.trainable_tokens_delta = shared.setdefault(module.weight, rows)
@@ -63,10 +67,12 @@ def train_rows(model: Model, tokens: Sequence[int]) -> bool:
 
 
 def weight_of(module: Any) -> Tensor:
-    if (adapter := getattr(module, "token_adapter", None)) is None or getattr(module, "_disable_adapters", False):
+    """Return the weight of an embedding or a head, with its trained rows written in."""
+    adapter = getattr(module, "token_adapter", None)
+    if adapter is None or getattr(module, "_disable_adapters", False):
         return module.weight
     return module.weight.index_copy(0, adapter.tokens, adapter.trainable_tokens_delta.to(module.weight.dtype))
 
 
 def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return twin(module, weight=weight_of(module)).forward(*args, **kwargs)
+    return shallow_copy(module, weight=weight_of(module)).forward(*args, **kwargs)

@@ -19,7 +19,7 @@ from treadle.kernels.attention import Attend, AttentionRule
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.attention import use_packed
 from treadle.models.families.gated_deltanet import recurrent_of
-from treadle.models.linears import entry_pays, use_entry
+from treadle.models.linears import linear_backend_is_faster, use_linear_backend
 from treadle.models.network import logits_at, run_flat
 from treadle.models.stock import Model
 from treadle.models.towers import Towers
@@ -62,8 +62,8 @@ def build_decoder(
 
 def use_decoding_kernels(model: Model, dtype: torch.dtype) -> None:
     """Switch the linear layers to the faster matmul kernel, if there is one for this device and dtype."""
-    if entry_pays(model, model.device, dtype):
-        use_entry(model)
+    if linear_backend_is_faster(model, model.device, dtype):
+        use_linear_backend(model)
 
 
 @contextmanager

@@ -1,0 +1,41 @@
+"""Changing what one module instance computes, without touching its class or any tensor's name."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Call `wrapper(forward, ...)` in place of `forward(...)`. Unlike a wrapping module, this changes no names."""
+    vars(module)["forward"] = functools.partial(wrapper, module.forward)
+
+
+def shallow_copy(module: nn.Module, **attributes: Any) -> Any:
+    """Return a copy of the module that runs its class's `forward`, with these weights or children replaced."""
+    copy = object.__new__(type(module))  # FSDP's classes cannot be copied in the usual way
+    vars(copy).update(vars(module) | attributes)
+    vars(copy).pop("forward", None)
+    return copy
+
+
+@contextmanager
+def intercepting(module: nn.Module, output: Tensor) -> Iterator[list[Tensor]]:
+    """Make the module return `output` without running, and yield the list that collects its inputs."""
+    inputs: list[Tensor] = []
+
+    def forward(hidden: Tensor) -> Tensor:
+        inputs.append(hidden)
+        return output
+
+    previous = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield inputs
+    finally:
+        if previous is None:
+            del vars(module)["forward"]
+        else:
+            vars(module)["forward"] = previous
