@@ -79,7 +79,7 @@ def test_diffusion_is_as_on_the_cpu(make_recipe, llada2):
 @pytest.mark.parametrize(("window", "value_size"), [(None, 64), (5, 64), (None, 32)])
 def test_varlen_equals_the_reference_and_keeps_samples_apart(window, value_size, parents):
     torch.manual_seed(0)
-    layout = attention.Layout.of((130, 1, 69), parents).to(torch.device("cuda"))
+    layout = AttentionLayout.of((130, 1, 69), parents).to(torch.device("cuda"))
     rule = attention.AttentionRule(0.2, window)
     low = [torch.randn(200, *shape, device="cuda").bfloat16() for shape in ((8, 64), (2, 64), (2, value_size))]
     outer = torch.randn(200, 8, value_size, device="cuda")

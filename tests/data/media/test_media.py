@@ -173,7 +173,7 @@ def test_an_image_that_changes_is_noticed(read, media, tmp_path):
 
 def test_frames_have_their_own_times_and_limits(read, tmp_path):
     tiny_media.write_clip(tmp_path / "uneven.mkv", tiny_media.pixels(6, 8, 16), stamps=[0, 1, 2, 40, 70, 80])
-    clip = decoders.clip(str(tmp_path / "uneven.mkv"), MediaSettings(max_frames=4))
+    clip = decoders.decode_video(str(tmp_path / "uneven.mkv"), MediaSettings(max_frames=4))
     assert clip.times == pytest.approx([0, 0.2, 4, 4])
     assert np.array_equal(clip.frames, tiny_media.pixels(6, 8, 16)[[0, 2, 3, 3]])
     data = read([row("<video>", "a", videos=["uneven.mkv"])], limits={"max_frames": 4})
@@ -181,7 +181,9 @@ def test_frames_have_their_own_times_and_limits(read, tmp_path):
         "0.1",
         "4.0",
     ]
-    assert decoders.clip(str(tmp_path / "uneven.mkv"), MediaSettings(video_max_pixels=32)).frames.shape[1:3] == (4, 8)
+    assert decoders.decode_video(str(tmp_path / "uneven.mkv"), MediaSettings(video_max_pixels=32)).frames.shape[
+        1:3
+    ] == (4, 8)
 
 
 def test_a_list_of_frames_is_a_video(read):
@@ -196,7 +198,7 @@ def test_a_list_of_frames_is_a_video(read):
 def test_sound_is_resampled_and_its_channels_are_mixed(tmp_path, rate):
     tone = tiny_media.tone(1, rate)
     tiny_media.write_sound(tmp_path / "a.wav", np.stack([2 * tone, 0 * tone], 1), rate)
-    heard = decoders.sound(str(tmp_path / "a.wav"), 16000, 9)
+    heard = decoders.decode_audio(str(tmp_path / "a.wav"), 16000, 9)
     assert len(heard) == 16000
     np.testing.assert_allclose(heard[99:-99], tiny_media.tone(1)[99:-99] / 32768, atol=1e-3)
 
@@ -206,7 +208,7 @@ def test_a_picture_is_upright_opaque_and_within_its_limit(tmp_path):
     exif[0x0112] = 6
     Image.new("RGBA", (40, 10)).save(file := io.BytesIO(), "PNG", exif=exif)
     (tmp_path / "a.png").write_bytes(file.getvalue())
-    picture = decoders.picture(str(tmp_path / "a.png"), 100)
+    picture = decoders.decode_image(str(tmp_path / "a.png"), 100)
     assert (picture.size, picture.getpixel((0, 0))) == ((5, 20), (255, 255, 255))
 
 

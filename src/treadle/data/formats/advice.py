@@ -1,4 +1,4 @@
-"""The refusal of rows whose layout is not known: a mapping that would read them, and a transform to start from."""
+"""Errors for rows in an unknown format. Each suggests a column mapping, and a transform function to start from."""
 
 import json
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from treadle.runtime.errors import InputError
 
 QUESTIONS = ("instruction", "question", "query", "problem", "prompt", "input", "user")
 ANSWERS = ("output", "answer", "response", "solution", "completion", "assistant", "target", "chosen", "chosen_response")
-Keys = tuple[str | int, ...]  # the way to a value in a nested row
+Keys = tuple[str | int, ...]  # the path to a value in a nested row
 PAIRS = "the rows hold preference pairs, which are for objective.name: dpo; supervised tuning takes one answer"
 LABELLED = "the rows hold answers labelled good or bad, and supervised tuning would learn the bad ones too"
 
@@ -25,7 +25,7 @@ def transform(row):
     label = row.pop({label})
     return row if str(label).lower() in ("true", "1", "1.0") else None"""
 
-# A stream resumes in the middle of a file, so this may not rely on having seen the earlier rows.
+# A stream resumes in the middle of a file, so this transform must not rely on having seen the earlier rows.
 FROM_TREE = """\
 import treadle
 
@@ -48,7 +48,7 @@ def transform(row):
 
 
 class UnknownLayout(InputError):
-    """Rows that the objective cannot read as they are. `columns` is a mapping that it could read them with."""
+    """The objective cannot read these rows as they are. `columns` is a mapping that would work, if one is known."""
 
     def __init__(self, message: str, columns: dict[str, str] | None = None) -> None:
         super().__init__(message)
@@ -58,17 +58,18 @@ class UnknownLayout(InputError):
 def refusal(
     where: str, problem: str, rows: list[Row], advice: str, columns: dict[str, str] | None = None
 ) -> InputError:
+    """Return the error for unreadable rows: the problem, the rows' columns, and the advice."""
     have = listed(columns_of(rows)) or "none"
     return UnknownLayout(f"{where}: {problem}. Its columns are: {have}. {advice}", columns)
 
 
 def unknown(where: str, problem: str, rows: list[Row], reads: Rows, columns: dict[str, str] | None) -> InputError:
-    """Refuse rows, with the mapping `columns` if there is one, and a transform that is written for their columns."""
+    """Return the error for an unknown format. It suggests `columns` if given, and a transform for these rows."""
     if columns:
         advice = f"To train on them, set data.columns: {spell(columns)}\nOr reshape them with a function."
     else:
         advice = f"Name them in data.columns, as in {spell(EXAMPLES[reads])}, or reshape the rows with a function."
-    return refusal(where, problem, rows, f"{advice} {with_code(_starter(rows, reads))}", columns)
+    return refusal(where, problem, rows, f"{advice} {with_code(_starter_transform(rows, reads))}", columns)
 
 
 EXAMPLES: dict[Rows, dict[str, str]] = {
@@ -80,19 +81,22 @@ EXAMPLES: dict[Rows, dict[str, str]] = {
 
 
 def judged_mapping(mapping: dict[str, str], rows: list[Row], where: str) -> InputError:
-    """Refuse pairs or labelled answers whose mapping comes from a `dataset_info.json`. Only a path's own beats that."""
+    """Return the error for supervised fine-tuning on preference rows whose mapping is from a `dataset_info.json`.
+
+    Only a mapping on the path itself overrides that one, so the advice names it.
+    """
     columns = {name: column for name, column in mapping.items() if name not in JUDGEMENTS}
     if "chosen" in mapping:
         columns = {"prompt" if name == "messages" else name: column for name, column in columns.items()}
         columns["assistant" if "user" in columns else "completion"] = mapping["chosen"]
-    own = f"set columns: {spell(columns)} beside the path in data.train"
+    set_columns = f"set columns: {spell(columns)} beside the path in data.train"
     if "label" in mapping:
-        return refusal(where, LABELLED, rows, _for_labelled(mapping["label"], f", and {own}"))
-    return refusal(where, PAIRS, rows, f"To train on the chosen one, {own}")
+        return refusal(where, LABELLED, rows, _for_labelled(mapping["label"], f", and {set_columns}"))
+    return refusal(where, PAIRS, rows, f"To train on the chosen one, {set_columns}")
 
 
 def unsupervised(name: str | None, rows: list[Row], selected: list[Row], where: str) -> InputError:
-    """Say what rows are that supervised tuning cannot read, and how to go on."""
+    """Return the error for rows that supervised fine-tuning cannot read. `name` is their format, if it is known."""
     if name == "KTO":
         return refusal(where, LABELLED, rows, _for_labelled("kto_tag" if "kto_tag" in rows[0] else "label"))
     if name == "single messages":
@@ -100,8 +104,8 @@ def unsupervised(name: str | None, rows: list[Row], selected: list[Row], where: 
         return refusal(where, problem, rows, _for_single_messages(rows, where.rpartition(", row ")[0]))
     if name == "preference":
         columns = likely_mapping(selected)
-        way = f"To train on the chosen one, set data.columns: {spell(columns or EXAMPLES['answers'])}"
-        return refusal(where, PAIRS, rows, way, columns)
+        advice = f"To train on the chosen one, set data.columns: {spell(columns or EXAMPLES['answers'])}"
+        return refusal(where, PAIRS, rows, advice, columns)
     columns = likely_mapping(rows)
     problem = "the rows hold more than one conversation each" if name else "the rows' format is not known"
     if not columns and "prompt" in selected[0]:
@@ -110,6 +114,7 @@ def unsupervised(name: str | None, rows: list[Row], selected: list[Row], where: 
 
 
 def with_code(code: str) -> str:
+    """Return the advice to save `code` as a transform."""
     return f"Start from this one: save it as transform.py, and set data.transform: transform.py:transform\n\n{code}"
 
 
@@ -124,16 +129,17 @@ def _for_single_messages(rows: list[Row], path: str) -> str:
     names = columns_of(rows)
     text = find_column(names, ("text", "content")) or "text"
     documents = f"To train on each message as a document, set data.columns: {spell({'text': text})}"
-    if not (own := find_column(names, ("message_id", "id"))) or "parent_id" not in names:
+    id_column = find_column(names, ("message_id", "id"))
+    if not id_column or "parent_id" not in names:
         return f"Group them, so that each row has one conversation in the column messages. {documents}"
     path = path if path.startswith("hf://") else str(Path(path).absolute())
-    code = FROM_TREE.format(path=repr(path), text=json.dumps(text), own=json.dumps(own))
+    code = FROM_TREE.format(path=repr(path), text=json.dumps(text), own=json.dumps(id_column))
     return f"{documents}\nTo train on conversations, follow parent_id with a function. {with_code(code)}"
 
 
 def likely_question(rows: list[Row]) -> dict[str, str] | None:
-    """Return the mapping of a column that looks like the user's turn, or else holds messages that end with one."""
-    if question := _find(_values(rows), QUESTIONS, (str,)):
+    """Guess the prompt's mapping: a column that looks like the user's turn, or else messages that end with one."""
+    if question := _find(_example_values(rows), QUESTIONS, (str,)):
         return {"user": question}
     for row in rows:
         for name, value in row.items():
@@ -145,8 +151,8 @@ def likely_question(rows: list[Row]) -> dict[str, str] | None:
 
 
 def likely_mapping(rows: list[Row]) -> dict[str, str] | None:
-    """Return a mapping with which supervised tuning could read the rows, where their names or values give one away."""
-    values = _values(rows)
+    """Guess from the rows' names and values a mapping with which supervised fine-tuning could read them."""
+    values = _example_values(rows)
     names = [*filter(None, [find_column(values, (*CHATS, "chosen", "chosen_messages"))]), *values]
     options = [
         {"messages": next((name for name in names if is_answered(values[name], whole=True)), None)},
@@ -163,16 +169,16 @@ def likely_mapping(rows: list[Row]) -> dict[str, str] | None:
 
 
 def is_answered(value: Any, whole: bool = False) -> bool:
-    """Tell whether a value is messages that end with an answer. A `whole` conversation has a turn before that."""
+    """Return whether a value is messages that end with an answer. With `whole`, a turn must come before that."""
     try:
         messages = read_messages(value, "")
     except BadRow:
         return False
-    return messages[-1].role == "assistant" and len(messages) > whole
+    return messages[-1].role == "assistant" and (len(messages) > 1 or not whole)
 
 
 def _find(values: Row, wanted: tuple[str, ...], kinds: tuple[type, ...], nested: bool = True) -> str | None:
-    """Return the path with the earliest of the `wanted` names whose value is of one of the kinds."""
+    """Return the least nested path with the earliest of the `wanted` names, among values of these types."""
 
     def fits(value: Any) -> bool:
         head = value[0] if isinstance(value, list) and value else value
@@ -183,7 +189,7 @@ def _find(values: Row, wanted: tuple[str, ...], kinds: tuple[type, ...], nested:
     return min(paths, key=lambda path: (path.count("."), wanted.index(folded(path.rpartition(".")[2]))), default=None)
 
 
-def _values(rows: list[Row]) -> Row:
+def _example_values(rows: list[Row]) -> Row:
     """Return one value for each column, and for each dotted path into its objects."""
     values: Row = {}
     for row in rows:
@@ -194,7 +200,7 @@ def _values(rows: list[Row]) -> Row:
 
 
 def _walk(value: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
-    """Yield what a row holds, down to three levels and in the first two items of each list."""
+    """Yield the path and value of everything in a row, three levels deep and in the first two items of each list."""
     if keys and value is not None:
         yield keys, value
     if len(keys) < 3 and isinstance(value, dict | list):
@@ -202,21 +208,23 @@ def _walk(value: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
             yield from _walk(inner, (*keys, key))
 
 
-def _starter(rows: list[Row], reads: Rows) -> str:
-    """Write a transform that takes the likeliest texts of the first row for the question and the answers."""
+def _starter_transform(rows: list[Row], reads: Rows) -> str:
+    """Return the source of a transform that uses the first row's likeliest texts as the question and the answers."""
     texts = {keys: value for keys, value in _walk(rows[0], ()) if isinstance(value, str | int | float)}
 
     def take(names: tuple[str, ...]) -> str | None:
         """Return the expression for an unused text under one of the names, or their plurals."""
-        usable = [keys for keys in texts if not _is_bookkeeping(keys)]
+        usable = [keys for keys in texts if not _is_metadata(keys)]
         found = (
             keys for name in names for keys in usable if any(folded(str(key)) in (name, f"{name}s") for key in keys)
         )
-        return expression(keys) if (keys := next(found, None)) else None
+        keys = next(found, None)
+        return expression(keys) if keys else None
 
     def take_any() -> str:
-        words = (keys for keys in texts if isinstance(texts[keys], str) and not _is_bookkeeping(keys))
-        return expression(keys) if (keys := next(words, None)) else '"..."'
+        words = (keys for keys in texts if isinstance(texts[keys], str) and not _is_metadata(keys))
+        keys = next(words, None)
+        return expression(keys) if keys else '"..."'
 
     def expression(keys: Keys) -> str:
         source = "row" + "".join(f"[{json.dumps(key)}]" for key in keys)
@@ -240,5 +248,6 @@ def _starter(rows: list[Row], reads: Rows) -> str:
     return "\n".join([*lines, f"    return {results[reads]}"])
 
 
-def _is_bookkeeping(keys: Keys) -> bool:
+def _is_metadata(keys: Keys) -> bool:
+    """Return whether a value is an id, a role or the like, and so not text to train on."""
     return folded(str(keys[-1])).rpartition("_")[2] in ("id", "uuid", "role", "speaker", "type", "source")

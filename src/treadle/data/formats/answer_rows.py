@@ -1,4 +1,7 @@
-"""Which format a file's rows have, and what each row then means. A new format is a reader and a line in `FORMATS`."""
+"""Rows for supervised fine-tuning: detects a file's format, and reads each row into a record.
+
+To add a format, write its reader, list it in `FORMATS`, and teach `detect_format` its columns.
+"""
 
 import re
 from collections import Counter
@@ -20,34 +23,40 @@ from treadle.recipe.sections.data import JUDGEMENTS, PromptFormat
 
 @dataclass(frozen=True, slots=True)
 class PromptCompletion:
+    """Raw text, without a chat template. By default only the completion is supervised."""
+
     prompt: str
     completion: str
 
 
 @dataclass(frozen=True, slots=True)
 class Document:
+    """Raw text in which every token is supervised, as in pre-training."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Segments:
-    pieces: tuple[tuple[str, bool], ...]  # each is tokenised alone, and supervised or not
+    """Raw text in pieces, each tokenised separately."""
+
+    pieces: tuple[tuple[str, bool], ...]  # (text, whether it is supervised)
 
 
 Record = Conversation | PromptCompletion | Document | Segments | Tokens
 
 _TASK = "Below is an instruction that describes a task"
-_WISH = "Write a response that appropriately completes the request"
+_REQUEST = "Write a response that appropriately completes the request"
 ALPACA = PromptFormat(
-    text=f"{_TASK}, paired with an input that provides further context. {_WISH}.\n\n"
+    text=f"{_TASK}, paired with an input that provides further context. {_REQUEST}.\n\n"
     "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n",
-    without_input=f"{_TASK}. {_WISH}.\n\n### Instruction:\n{{instruction}}\n\n### Response:\n",
+    without_input=f"{_TASK}. {_REQUEST}.\n\n### Instruction:\n{{instruction}}\n\n### Response:\n",
     system="{system}\n\n",
 )
 
 
 def conversation_of(row: Row, messages: list[Message]) -> Conversation:
-    """Complete messages with the row's system text, media and tools."""
+    """Build a conversation from messages and the row's system text, media and tools."""
     if row.get("system") and messages[0].role not in ("system", "developer"):
         messages = [*_system(row["system"]), *messages]
     if not MEDIA.keys().isdisjoint(row) or any(message.media for message in messages):
@@ -63,7 +72,7 @@ def _system(value: Any) -> list[Message]:
 
 
 def _with_media(row: Row, messages: list[Message]) -> list[Message]:
-    """Give each placeholder its image, video or sound. A kind with none goes before the user's first words."""
+    """Give each placeholder its image, video or audio. Media with no placeholder go before the user's first words."""
     supply = Supply(row)
     placed = {given.kind for message in messages for given in message.media if given.value is None}
     in_front = "".join(
@@ -88,8 +97,9 @@ def _with_media(row: Row, messages: list[Message]) -> list[Message]:
 
 
 def check_raw_text(row: Row) -> None:
-    """Refuse a row that is read without a chat template, if it has a column that needs one."""
-    if column := needs_conversation(row) or next((key for key in MEDIA if media_in(row, key)), None):
+    """Raise BadRow if a row that is read without a chat template has a column that needs one."""
+    column = needs_conversation(row) or next((key for key in MEDIA if media_in(row, key)), None)
+    if column:
         key = f"{MEDIA[column]}s" if column in MEDIA else column
         raise BadRow(
             f"has the column {column}, which needs a conversation; name the user's turn in data.columns.user, "
@@ -98,7 +108,7 @@ def check_raw_text(row: Row) -> None:
 
 
 def row_weight(row: Row) -> float:
-    """Return the factor that a row's own `loss`, `loss_scale` or the like puts on all that it trains."""
+    """Return the factor that a row's own `loss`, `loss_scale` or similar column puts on its loss."""
     weight = 1.0
     for key in ROW_WEIGHTS:
         value = row.get(key)
@@ -106,7 +116,7 @@ def row_weight(row: Row) -> float:
             continue
         value = scalar(value)
         if key in SWITCHES and value not in (True, False):
-            continue  # a measurement, or a name
+            continue  # any other value is a measurement or a name, not a switch
         if key == "weight" and value not in (True, False):
             raise BadRow(
                 f"the column weight is {brief(value)}, which may be a weight in the loss or a measurement; in a "
@@ -124,7 +134,7 @@ def row_weight(row: Row) -> float:
 
 
 def check_unweighted(row: Row, loss: str) -> None:
-    """Refuse a row that has a weight of its own, under a `loss` that has no place for one."""
+    """Raise BadRow if a row has a weight of its own. `loss` names the loss that cannot use it, for the message."""
     if (weight := row_weight(row)) != 1:
         raise BadRow(
             f"the row has a weight of {weight:g}, which {loss} cannot use; in a data.transform, "
@@ -132,7 +142,8 @@ def check_unweighted(row: Row, loss: str) -> None:
         )
 
 
-def _weighted(record: Record, weight: float) -> Record:
+def _with_row_weight(record: Record, weight: float) -> Record:
+    """Multiply all of a record's loss weights by the row's weight."""
     if weight == 1:
         return record
     if not isinstance(record, Conversation):
@@ -142,27 +153,28 @@ def _weighted(record: Record, weight: float) -> Record:
         )
     messages = []
     for message in record.messages:
-        stretches = tuple((start, end, own * weight) for start, end, own in message.stretches)
+        stretches = tuple((start, end, part_weight * weight) for start, end, part_weight in message.stretches)
         messages.append(replace(message, weight=message.weight * weight, stretches=stretches))
     return replace(record, messages=tuple(messages))
 
 
-def _words(row: Row, name: str) -> str:
-    # A whole number has only one spelling, which is not so for 1.50 or true.
+def _text_in(row: Row, name: str) -> str:
+    """Return a column as text. An integer is accepted, because it has only one spelling, unlike 1.50 or true."""
     return str(row[name]) if type(row.get(name)) is int else text_of(row.get(name, ""), name)
 
 
 def asked_in(row: Row, name: str) -> list[Message]:
-    """Return Alpaca's history and its last question, whose instruction is in the column `name`."""
+    """Return the prompt of an Alpaca-style row: its history, then the instruction in column `name` with its input."""
     if holds_messages(row.get(name)):
         return [message.as_context() for message in read_messages(row[name], name)]
-    question = "\n".join(filter(None, (_words(row, name), _words(row, "input"))))
+    question = "\n".join(filter(None, (_text_in(row, name), _text_in(row, "input"))))
     return [*history_of(row), Message("user", question)]
 
 
-def _exchange(row: Row, user: str = "user", assistant: str = "assistant") -> Record:
-    given = row[assistant]
-    answer = read_answer(given if holds_messages(given) else _words(row, assistant), assistant)
+def _read_exchange(row: Row, user: str = "user", assistant: str = "assistant") -> Record:
+    """Read a row with one question and one answer, in these columns."""
+    value = row[assistant]
+    answer = read_answer(value if holds_messages(value) else _text_in(row, assistant), assistant)
     if answer[0].role != "assistant":
         raise BadRow(f"{assistant} holds a whole conversation; name its column alone, in data.columns.messages")
     return conversation_of(row, [*asked_in(row, user), *answer])
@@ -171,36 +183,39 @@ def _exchange(row: Row, user: str = "user", assistant: str = "assistant") -> Rec
 def formatted_prompt(layout: PromptFormat | str, instruction: str, input: str = "", system: str = "") -> str:
     """Write a prompt as raw text in a `prompt_format`, which is a `PromptFormat` or "alpaca"."""
     layout = ALPACA if isinstance(layout, str) else layout
-    text = layout.text if input else layout.without_input or layout.text
+    text = layout.text
+    if not input and layout.without_input:
+        text = layout.without_input
     if system:
         text = layout.system + text
     fields = {"instruction": instruction, "input": input, "system": system}
     return re.sub(r"\{(\w+)\}", lambda name: fields.get(name[1], name[0]), text)
 
 
-def _messages(row: Row) -> Record:
-    if (column := next((name for name in CHATS if name in row), None)) is None:
+def _read_messages(row: Row) -> Record:
+    column = next((name for name in CHATS if name in row), None)
+    if column is None:
         raise BadRow('the column "messages" is missing or null; fill it in')
     return conversation_of(row, read_messages(row[column], column))
 
 
-def _completion_messages(row: Row) -> Record:
-    given = row["prompt"]
-    prompt = [Message("user", given)] if isinstance(given, str) else read_messages(given, "prompt")
+def _read_completion_messages(row: Row) -> Record:
+    value = row["prompt"]
+    prompt = [Message("user", value)] if isinstance(value, str) else read_messages(value, "prompt")
     context = [message.as_context() for message in prompt]
     return conversation_of(row, context + read_answer(row["completion"], "completion"))
 
 
-def _completion_text(row: Row) -> Record:
+def _read_completion_text(row: Row) -> Record:
     check_raw_text(row)
     return PromptCompletion(text_of(row["prompt"], "prompt"), text_of(row["completion"], "completion"))
 
 
-def _document(row: Row) -> Record:
+def _read_document(row: Row) -> Record:
     return Document(text_of(first(row, "text", "content_split"), "text"))
 
 
-def _segments(row: Row) -> Record:
+def _read_segments(row: Row) -> Record:
     pieces = structured(row["segments"], "segments")
     if not isinstance(pieces, list) or not all(isinstance(p, dict) and p.get("label") in (0, 1) for p in pieces):
         raise BadRow(f"segments should be a list of {{text, label}}, each label true or false, not {brief(pieces)}")
@@ -209,21 +224,23 @@ def _segments(row: Row) -> Record:
 
 @dataclass(frozen=True)
 class Format:
+    """A row format: the columns that a row must have, and the function that reads it."""
+
     needs: tuple[str, ...]
     read: Callable[[Row], Record]
 
 
 FORMATS = {
     "pre-tokenised": Format(("input_ids",), pretokenised.read_tokens),
-    "messages": Format((), _messages),
-    "Alpaca": Format(("instruction", "output"), lambda row: _exchange(row, "instruction", "output")),
-    "user/assistant": Format(("user", "assistant"), _exchange),
-    "prompt/completion messages": Format(("prompt", "completion"), _completion_messages),
-    "prompt/completion text": Format(("prompt", "completion"), _completion_text),
-    "segments": Format(("segments",), _segments),
-    "text": Format((), _document),
+    "messages": Format((), _read_messages),
+    "Alpaca": Format(("instruction", "output"), lambda row: _read_exchange(row, "instruction", "output")),
+    "user/assistant": Format(("user", "assistant"), _read_exchange),
+    "prompt/completion messages": Format(("prompt", "completion"), _read_completion_messages),
+    "prompt/completion text": Format(("prompt", "completion"), _read_completion_text),
+    "segments": Format(("segments",), _read_segments),
+    "text": Format((), _read_document),
 }
-# The columns that are known by name, however a file spells them.
+# The columns that are recognised by name, whatever their case or spelling in a file.
 KNOWN = frozenset(
     {*pretokenised.COLUMNS, *CHATS, "system", "tools", *MEDIA, "instruction", "input", "history", "output"}
     | {"prompt", "completion", "segments", "text", "content_split"}
@@ -231,10 +248,11 @@ KNOWN = frozenset(
 )
 
 
-def shape(row: Row) -> str | None:
-    """Return the first format that a row's columns fit.
+def detect_format(row: Row) -> str | None:
+    """Return the name of the first format that a row's columns fit.
 
-    Shapes that supervised tuning does not read are named too, so that a stray `text` or `prompt` is not trained on.
+    It also names formats that supervised fine-tuning does not read, such as preference pairs. Otherwise a stray `text`
+    or `prompt` column in such a row would be trained on.
     """
     chats = row.keys() & CHATS
     if "input_ids" in row:
@@ -261,49 +279,56 @@ def shape(row: Row) -> str | None:
 
 @dataclass(frozen=True)
 class AnswerLayout:
-    """How supervised tuning reads one file."""
+    """How supervised fine-tuning reads one file."""
 
     format: str
     selection: Selection
     prompt_format: PromptFormat | str | None = None
-    system: str = ""  # for the prompt_format of a row that has none
+    system: str = ""  # the system text in a `prompt_format`, for rows that have none
 
     @classmethod
     def detect(cls, rows: list[Row], selection: Selection, where: str) -> "AnswerLayout":
         """Choose the format that most of a file's first rows have. `where` names the file and the first of them."""
         mapping = selection.mapping
         selected = selection.readable(rows)
-        shapes = Counter(filter(None, map(shape, selected)))
+        formats = Counter(filter(None, map(detect_format, selected)))
         if mapping.keys() & JUDGEMENTS:
             raise advice.judged_mapping(mapping, rows, where)
         if "user" in mapping:
             return cls("user/assistant", selection)
         if not selected:
             return cls("messages", selection)  # each row will be refused for its own reason
-        # A column that is empty all the way down still shows the format, and is then refused by name.
-        name = shapes.most_common(1)[0][0] if shapes else shape(dict.fromkeys([*rows[0], *mapping], "") | selected[0])
+        if formats:
+            name: str | None = formats.most_common(1)[0][0]
+        else:  # a column that is empty in every row still shows the format, so that the error can name it
+            name = detect_format(dict.fromkeys([*rows[0], *mapping], "") | selected[0])
         if name not in FORMATS:
             raise advice.unsupervised(name, rows, selected, where)
         return cls(name, selection)
 
-    def read(self, given: Row) -> Record:
-        row = self.selection.apply(given)
-        kind = FORMATS[self.format]
-        if not self.selection.exclusive and (found := shape(row)) not in (self.format, None):
-            raise BadRow(f"has the format {found}, but the file's is {self.format}; give each format its own file")
-        for name in kind.needs:
+    def read(self, raw_row: Row) -> Record:
+        row = self.selection.apply(raw_row)
+        row_format = FORMATS[self.format]
+        if not self.selection.exclusive:
+            found = detect_format(row)
+            if found not in (self.format, None):
+                raise BadRow(f"has the format {found}, but the file's is {self.format}; give each format its own file")
+        for name in row_format.needs:
             if name not in row:
                 raise self.selection.missing(name)
-        record = self._formatted(row, self.prompt_format, *kind.needs) if self.prompt_format else kind.read(row)
-        return _weighted(record, row_weight(row))
+        record = (
+            self._formatted(row, self.prompt_format, *row_format.needs) if self.prompt_format else row_format.read(row)
+        )
+        return _with_row_weight(record, row_weight(row))
 
     def _formatted(self, row: Row, layout: PromptFormat | str, user: str, assistant: str) -> Record:
+        """Read a row as raw text in a `prompt_format`."""
         if history_of(row):
             raise BadRow("has a history, for which prompt_format has no place; remove prompt_format")
         check_raw_text({column: row[column] for column in MEDIA if column in row})
-        system = _words(row, "system") or self.system
-        prompt = formatted_prompt(layout, _words(row, user), _words(row, "input"), system)
-        return PromptCompletion(prompt, _words(row, assistant))
+        system = _text_in(row, "system") or self.system
+        prompt = formatted_prompt(layout, _text_in(row, user), _text_in(row, "input"), system)
+        return PromptCompletion(prompt, _text_in(row, assistant))
 
     def __str__(self) -> str:
         raw = ", as raw text in its prompt_format" if self.prompt_format else ""

@@ -1,7 +1,7 @@
-"""From a file's columns to ours, in the same way for every objective.
+"""Maps a file's columns to treadle's, in the same way for every objective.
 
-A row goes through the recipe's mapping, then through its vendor's layout. Then the columns that belong in the prompt,
-such as `system` and `context`, are gathered under one name each.
+A row first goes through the recipe's `data.columns`, and then through its vendor's layout. Then the columns that belong
+in the prompt, such as `system` and `context`, are gathered under one name each.
 """
 
 import json
@@ -26,7 +26,7 @@ from treadle.runtime.errors import InputError
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
 CONTEXTS = ("context", "contexts", "passage")
 INPUTS = ("input", *CONTEXTS)
-SWITCHES = ("loss", "train", "trainable")  # they weigh a row only when true or false
+SWITCHES = ("loss", "train", "trainable")  # these weight a row only when they are true or false
 ROW_WEIGHTS = (*SWITCHES, "weight", "loss_scale", "loss_weight", "loss_weights", "loss_mask", "sample_weight")
 IN_PROMPT = frozenset({*SYSTEMS, *INPUTS, "history"})
 # The file's columns that each of these keys of `data.columns` replaces, or switches off with `false`.
@@ -40,31 +40,34 @@ FOUND_BY_NAME = {
 KEPT_BESIDE_A_MAPPING = IN_PROMPT | {"tools", *MEDIA, *ROW_WEIGHTS}
 RESPELT = IN_PROMPT | {"response", *ROW_WEIGHTS}
 PROMPT_SOURCES = frozenset({*QUESTIONS, *CHATS})
-QUOTING_SHARE = 0.9  # of a file's first rows, whose questions must hold a column's text for the file to quote it
+QUOTING_FRACTION = 0.9  # A file's questions quote a column if they contain its text in this fraction of the first rows.
 
 
 @dataclass(frozen=True)
 class Selection:
     """Which of a file's columns are read, and under which names."""
 
-    mapping: dict[str, str]  # our name for a column -> the file's name or dotted path
+    mapping: dict[str, str]  # treadle's name for a column -> the file's name or dotted path
     unread: frozenset[str]  # columns that the mapping has replaced or switched off
-    exclusive: bool  # the mapping settles the format, so only what belongs in the prompt is kept beside it
-    prints_calls: bool  # the chat template has a syntax of its own for tool calls
-    chat_prompts: bool = False  # a text prompt is the user's turn, since the file has more that needs a conversation
-    quoted: frozenset[tuple[str, str]] = frozenset()  # each question's column, with a column that it holds already
+    exclusive: bool  # whether the mapping decides the format, so that only the prompt's columns are kept beside it
+    prints_calls: bool  # whether the chat template has its own syntax for tool calls
+    chat_prompts: bool = False  # whether a text prompt is the user's turn, as other columns need a conversation
+    quoted: frozenset[tuple[str, str]] = frozenset()  # (a question's column, a column whose text it already has)
 
     @classmethod
     def detect(
-        cls, rows: list[Row], columns: Columns | None, where: str, judged: bool, prints_calls: bool
+        cls, rows: list[Row], columns: Columns | None, where: str, preference: bool, prints_calls: bool
     ) -> "Selection":
-        """Check the recipe's mapping against a file's first rows. `judged` rows may have only some columns mapped."""
+        """Build the selection from the recipe's mapping and a file's first rows. Raise InputError if they disagree.
+
+        With `preference`, the mapping may name only some of the columns.
+        """
         mapping = columns.named if columns else {}
-        given = columns.model_dump(exclude_none=True) if columns else {}
-        unread = {column for name in given for column in FOUND_BY_NAME.get(name, ())}
+        settings = columns.model_dump(exclude_none=True) if columns else {}
+        unread = {column for name in settings for column in FOUND_BY_NAME.get(name, ())}
         if mapping.keys() & PROMPT_SOURCES:
             unread |= PROMPT_SOURCES
-        exclusive = not judged and any(name not in (*BESIDE, "input", "history") for name in mapping)
+        exclusive = not preference and any(name not in (*BESIDE, "input", "history") for name in mapping)
         self = cls(mapping, frozenset(unread), exclusive, prints_calls)
 
         selected = self.readable(rows)
@@ -101,46 +104,47 @@ class Selection:
                 selected.append(self.apply(row))
         return selected
 
-    def apply(self, given: Row) -> Row:
-        """Return a row's columns under our names. Null is the same as absent."""
-        named = self._named(given)
+    def apply(self, raw_row: Row) -> Row:
+        """Return a row with its columns under treadle's names. A null column counts as absent."""
+        named = self._named(raw_row)
         row = self._with_text_prompt(named) if isinstance(named.get("prompt"), str) else named
         if "user" in self.mapping:
             return self._with_question(row, "user")
-        if "instruction" in given and "instruction" not in self.unread:
+        if "instruction" in raw_row and "instruction" not in self.unread:
             return self._with_question(row, "instruction")
         return row
 
-    def _named(self, given: Row) -> Row:
-        row = self._mapped(given)
+    def _named(self, raw_row: Row) -> Row:
+        row = self._mapped(raw_row)
         row = _with_system(row)
         row = with_messages(row)
         return hermes.row(row) if self.prints_calls else row
 
-    def _mapped(self, given: Row) -> Row:
-        row = {key: value for key, value in given.items() if value is not None and key != "user"}
+    def _mapped(self, raw_row: Row) -> Row:
+        """Apply the recipe's mapping and the vendor's layout."""
+        row = {key: value for key, value in raw_row.items() if value is not None and key != "user"}
         if not self.mapping and not self.unread:
             return standard_row(respelt(row, RESPELT))
-        named = {name: value for name, path in self.mapping.items() if (value := lookup(given, path)) is not None}
-        entered = IN_PROMPT & {path.partition(".")[0] for path in self.mapping.values()}
-        rest = respelt(without(row, *self.mapping, *self.mapping.values(), *entered), RESPELT)
+        named = {name: value for name, path in self.mapping.items() if (value := lookup(raw_row, path)) is not None}
+        nested_parents = IN_PROMPT & {path.partition(".")[0] for path in self.mapping.values()}
+        rest = respelt(without(row, *self.mapping, *self.mapping.values(), *nested_parents), RESPELT)
         row = standard_row(without(rest, *self.unread) | named)
         # A mapping may also name a column that only the vendor's layout has made, such as `chosen`.
-        made = {
-            name: row[path] for name, path in self.mapping.items() if path in row.keys() - given.keys() - set(named)
+        derived = {
+            name: row[path] for name, path in self.mapping.items() if path in row.keys() - raw_row.keys() - set(named)
         }
         if self.exclusive:
             kept = KEPT_BESIDE_A_MAPPING | set(named)
             row = {key: value for key, value in row.items() if key in kept}
-        return without(row, *self.unread.difference(named)) | made
+        return without(row, *self.unread.difference(named)) | derived
 
     def _with_question(self, row: Row, name: str) -> Row:
-        """Gather under `input` all that follows the question, which is in the column `name`, in the user's turn."""
-        if not isinstance(row.get(name), list):  # a list of messages is taken as whole
+        """Gather under `input` the texts that follow the question, in column `name`, in the user's turn."""
+        if not isinstance(row.get(name), list):  # a list of messages is complete as it is
             finished = self.mapping.get(name) == "prompt" or (name != "user" and row.keys() & {"prompt", *CHATS})
             row = row | {"input": self._inputs(row, name, strict=not finished)}
         if name == "user" and "history" not in self.mapping and not parsed_list(row.get("history")):
-            row = without(row, "history")  # such as a patient's
+            row = without(row, "history")  # it is no conversation, but something like a patient's history
         if row.get("input"):
             row = {name: ""} | row
         if "response" in row and name == "instruction" and not row.keys() & {"output", "completion"}:
@@ -148,6 +152,7 @@ class Selection:
         return row
 
     def _with_text_prompt(self, row: Row) -> Row:
+        """Add the row's input, context and history to a prompt that is a string."""
         prompt = row["prompt"]
         inputs = self._inputs(row, "prompt", strict=False)
         if isinstance(row.get("system"), str) and self._is_quoted(row, "prompt", "system", row["system"]):
@@ -159,9 +164,10 @@ class Selection:
         return row | {"prompt": f"{inputs}\n{prompt}"} if inputs else row
 
     def _inputs(self, row: Row, question: str, strict: bool) -> str:
-        """Return the text of a row's input and context columns, less those that the file's questions hold already.
+        """Return the text of a row's input and context columns, except those that the question already quotes.
 
-        Beside a finished prompt a value that is not text is for the rewards. Beside a bare question it is refused.
+        With `strict`, as beside a bare question, a value that is not text is refused. Beside a finished prompt it is
+        left for the reward functions.
         """
         texts = []
         for name in INPUTS:
@@ -184,6 +190,7 @@ class Selection:
         return brief(self.mapping.get(name, name))
 
     def missing(self, name: str) -> BadRow:
+        """Return the error for a row that lacks this column."""
         return BadRow(f"the column {self.column(name)} is missing or null; fill it in, or name another in data.columns")
 
     def __str__(self) -> str:
@@ -191,7 +198,7 @@ class Selection:
 
 
 def needs_conversation(row: Row) -> str | None:
-    """Name a column for which a row's text prompt has no place: its system text, its history or its media."""
+    """Return a column that a raw-text prompt has no place for (system text, history or media), or None."""
     if not isinstance(row.get("prompt"), str):
         return None
     if str(row.get("system", "")).strip():
@@ -209,7 +216,7 @@ def history_of(row: Row) -> list[Message]:
 
 
 def _earlier_turns(row: Row) -> list[Row]:
-    """Return the history before a text prompt, as a file would spell its messages."""
+    """Return the history before a text prompt, as message dictionaries."""
     history = parsed_list(row.get("history"))
     if all(isinstance(turn, dict) for turn in history):
         return history
@@ -217,7 +224,7 @@ def _earlier_turns(row: Row) -> list[Row]:
 
 
 def scalar(value: Any) -> Any:
-    """Return the number or the truth value that a table's cell spells. Any other value stays as it is."""
+    """Parse a table cell's text as a number or a boolean. Return any other value unchanged."""
     if isinstance(value, str):
         with suppress(BadRow):
             return parse_json(value.lower())
@@ -225,12 +232,13 @@ def scalar(value: Any) -> Any:
 
 
 def _is_measurement(weight: Any) -> bool:
-    """Tell whether a row's `weight` cannot be a share of the loss, and so is something else, such as kilograms."""
+    """Return whether a row's `weight` cannot be a loss weight, and so is something else, such as kilograms."""
     number = scalar(weight)
     return not isinstance(number, int | float) or not 0 <= number <= 1
 
 
 def _with_system(row: Row) -> Row:
+    """Put a row's system text under `system`, whichever of its usual names the column has."""
     system = next((row[name] for name in SYSTEMS if row.get(name) not in (None, "", [])), None)
     if system is None:
         return without(row, "system") if "system" in row else row
@@ -255,21 +263,24 @@ def _passages(row: Row, name: str) -> list[str] | None:
 
 
 def _quoted_columns(rows: list[Row], names: tuple[str, ...]) -> frozenset[tuple[str, str]]:
-    """Return each question's column with those of the `names` whose text it holds already, in nearly all rows."""
+    """Return the pairs (question's column, one of `names`) where nearly every question contains the other's text."""
     quoted = set()
     for question, name in product(QUESTIONS, names):
-        asking = [row for row in rows if isinstance(row.get(question), str)]
-        given = [(text.strip(), row[question]) for row in asking for text in _passages(row, name) or ()]
-        found = [(text, asked) for text, asked in given if text in asked]
+        with_question = [row for row in rows if isinstance(row.get(question), str)]
+        pairs = [(text.strip(), row[question]) for row in with_question for text in _passages(row, name) or ()]
+        found = [(text, question_text) for text, question_text in pairs if text in question_text]
         # A word or two may be there by chance, as `negative` is in "Is it positive or negative?".
         many = len({text for text, _ in found}) >= 5
-        deliberate = many or any(len(text) >= 20 or f"\n{text}\n" in f"\n{asked}\n" for text, asked in found)
-        if deliberate and len(found) >= QUOTING_SHARE * len(given):
+        deliberate = many or any(
+            len(text) >= 20 or f"\n{text}\n" in f"\n{question_text}\n" for text, question_text in found
+        )
+        if deliberate and len(found) >= QUOTING_FRACTION * len(pairs):
             quoted.add((question, name))
     return frozenset(quoted)
 
 
 def columns_of(rows: Iterable[Row]) -> list[str]:
+    """Return the names of all the rows' columns, in order of first appearance."""
     return list(dict.fromkeys(key for row in rows for key in row))
 
 
@@ -280,7 +291,7 @@ def find_column(names: Iterable[str], wanted: Iterable[str]) -> str | None:
 
 
 def spell(mapping: dict[str, str]) -> str:
-    """Write a mapping as a recipe would have it."""
+    """Format a column mapping as it is written in a recipe."""
     return "{" + ", ".join(f"{name}: {_yaml(column)}" for name, column in mapping.items()) + "}"
 
 
@@ -290,6 +301,6 @@ def _yaml(column: str) -> str:
 
 
 def listed(columns: list[str] | tuple[str, ...]) -> str:
-    """Write columns' names for a message."""
+    """Format column names for an error message."""
     names = [printable(name) if name.isidentifier() and len(name) < 60 else brief(name) for name in columns[:20]]
     return ", ".join(names) + (", ..." if len(columns) > 20 else "")

@@ -1,4 +1,4 @@
-"""Rows that come as token ids, with the masks and positions that other trainers write beside them."""
+"""Pre-tokenised rows: token ids, with the masks and positions that other trainers write beside them."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,54 +16,62 @@ COLUMNS = ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
+    """The samples of a pre-tokenised row."""
+
     samples: tuple[Sample, ...]  # several, if the row was packed
 
 
 def read_tokens(row: Row) -> Tokens:
+    """Read a pre-tokenised row: apply its loss masks, remove its padding, and split it if it was packed."""
     ids = _integers(row, "input_ids")
     labels = _integers(row, "labels", len(ids)) if "labels" in row else ids.copy()
     for key in LOSS_MASKS:
         labels[~_mask(row, key, len(ids))] = IGNORE
-    prompt = structured(row.get("prompt_lengths", 0), "prompt_lengths")
-    if type(prompt) is not int or not 0 <= prompt <= len(ids):
-        raise BadRow(f"prompt_lengths should be a number from 0 to {len(ids)}, not {brief(prompt)}")
-    labels[:prompt] = IGNORE
-    real = np.flatnonzero(_mask(row, "attention_mask", len(ids)))
-    if (np.diff(real) != 1).any():
+    prompt_length = structured(row.get("prompt_lengths", 0), "prompt_lengths")
+    if type(prompt_length) is not int or not 0 <= prompt_length <= len(ids):
+        raise BadRow(f"prompt_lengths should be a number from 0 to {len(ids)}, not {brief(prompt_length)}")
+    labels[:prompt_length] = IGNORE
+    unpadded = np.flatnonzero(_mask(row, "attention_mask", len(ids)))
+    if (np.diff(unpadded) != 1).any():
         raise BadRow("attention_mask has zeros between its ones; padding goes at the ends")
-    starts = _starts(row, len(ids), real)
-    ids = ids[real]
-    labels = labels[real]
+    starts = _starts(row, len(ids), unpadded)
+    ids = ids[unpadded]
+    labels = labels[unpadded]
     if (ids < 0).any() or ((labels < 0) & (labels != IGNORE)).any():
         raise BadRow(f"token ids cannot be negative, except for {IGNORE} in labels")
     scored = np.flatnonzero(labels[:-1] != IGNORE)
     if len(scored) > 1 and (labels[scored] != ids[scored]).any() and (labels[scored] == ids[scored + 1]).all():
         raise BadRow("labels are already shifted by one; give each label at the place of its own token")
-    cuts = pairwise([*starts, len(ids)])
-    return Tokens(tuple(Sample.from_labels(ids[a:b], np.ones(b - a), labels[a:b]) for a, b in cuts if b > a))
+    samples = [
+        Sample.from_labels(ids[start:end], np.ones(end - start), labels[start:end])
+        for start, end in pairwise([*starts, len(ids)])
+        if end > start
+    ]
+    return Tokens(tuple(samples))
 
 
-def _starts(row: Row, length: int, real: NDArray[np.intp]) -> list[int]:
-    """Return where each sequence of a packed row begins, once padding is gone."""
+def _starts(row: Row, length: int, unpadded: NDArray[np.intp]) -> list[int]:
+    """Return where each sequence of a packed row begins, among its tokens that are not padding."""
     if "position_ids" in row:
-        positions = _integers(row, "position_ids", length)[real]
+        positions = _integers(row, "position_ids", length)[unpadded]
         if positions[:1].any() or ((np.diff(positions) != 1) & (positions[1:] != 0)).any():
             raise BadRow("position_ids should count up from 0, and go back to 0 where a new sequence starts")
         return np.flatnonzero(positions == 0).tolist()
     if "seq_lengths" in row:
         lengths = _integers(row, "seq_lengths")
-        if (lengths < 1).any() or lengths.sum() != len(real):
-            raise BadRow(f"seq_lengths should be positive and add up to the {len(real)} tokens")
+        if (lengths < 1).any() or lengths.sum() != len(unpadded):
+            raise BadRow(f"seq_lengths should be positive and add up to the {len(unpadded)} tokens")
         return (np.cumsum(lengths) - lengths).tolist()
     return [0]
 
 
-def _integers(row: Row, key: str, length: int | None = None, kinds: tuple[type, ...] = (int,)) -> NDArray[np.int64]:
+def _integers(row: Row, key: str, length: int | None = None, types: tuple[type, ...] = (int,)) -> NDArray[np.int64]:
+    """Return a column as an array of integers. Raise BadRow if it is anything else, or not of this `length`."""
     values = structured(row.get(key), key)
     if not isinstance(values, list):
         raise BadRow(f"{key} should be a list of whole numbers, not {brief(values)}")
     for value in values:
-        if type(value) not in kinds or abs(value) >= 2**31:
+        if type(value) not in types or abs(value) >= 2**31:
             raise BadRow(f"{key} should hold whole numbers below 2^31, not {brief(value)}")
     if length is not None and len(values) != length:
         raise BadRow(f"{key} has {len(values)} values, but input_ids has {length}")
@@ -71,6 +79,7 @@ def _integers(row: Row, key: str, length: int | None = None, kinds: tuple[type, 
 
 
 def _mask(row: Row, key: str, length: int) -> NDArray[np.bool_]:
+    """Return a column of zeros and ones as booleans. An absent column is all true."""
     values = _integers(row, key, length, (int, bool)) if key in row else np.ones(length, dtype=np.int64)
     if ((values != 0) & (values != 1)).any():
         raise BadRow(f"{key} should hold only 0 and 1")

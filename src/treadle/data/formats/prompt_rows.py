@@ -1,4 +1,4 @@
-"""Rows that are only asked, and whose answers will be sampled. Their other columns are for the rewards."""
+"""Prompt-only rows, whose answers will be sampled. Their other columns are passed to the reward functions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,49 +15,56 @@ from treadle.data.rows import BadRow, Row
 from treadle.data.sample import Media
 from treadle.recipe.sections.values import Rows
 
-ASKED = frozenset({"prompt", *CHATS, "instruction", "system", "tools", *MEDIA})  # rewards get any other as it is spelt
+# The columns that make up a prompt. Rewards get every other column under the name that the file gives it.
+ASKED = frozenset({"prompt", *CHATS, "instruction", "system", "tools", *MEDIA})
 
 
 @dataclass(frozen=True)
 class Asking:
-    """What is wanted of the rows."""
+    """What an objective needs from the rows."""
 
-    rows: Rows = "answers"
-    room: int = 0  # tokens after a prompt, for its completion
-    tools: tuple[dict[str, Any], ...] = ()
-    row_format: RowFormat | None = None  # the objective's own
+    rows: Rows = "answers"  # which kind of row it reads
+    room: int = 0  # the tokens that a prompt must leave free for its completion
+    tools: tuple[dict[str, Any], ...] = ()  # tool definitions, to add to each prompt
+    row_format: RowFormat | None = None  # the objective's own row format, if it has one
 
     @property
     def cache_key(self) -> dict[str, Any]:
-        """All of it that the samples depend on, as JSON."""
+        """Everything in it that the samples depend on, as JSON."""
         return vars(self) | {"row_format": self.row_format.digest if self.row_format else None}
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    asked: str | Conversation
-    shown: Any  # the same as rewards get it: text, or a list of messages
+    """One prompt, with the row that it came from."""
+
+    asked: str | Conversation  # raw text, or a conversation for the chat template
+    shown: Any  # the prompt as reward functions get it: text, or a list of messages
     row: Row
-    media: tuple[Media, ...] = ()  # at their places among its tokens
+    media: tuple[Media, ...] = ()  # at their indices among its tokens
 
     @classmethod
     def before(cls, record: object, row: Row) -> "Prompt":
-        """Return what comes before a row's last answer."""
+        """Return the prompt of a row that has an answer: everything before its last supervised message."""
         if not isinstance(record, Conversation):
-            return cls(text := getattr(record, "prompt", ""), text, row)
-        asked = record.messages[: max(index for index, message in enumerate(record.messages) if message.supervised)]
-        return cls(replace(record, messages=asked), _shown(asked), row)
+            text = getattr(record, "prompt", "")
+            return cls(text, text, row)
+        last_answer = max(index for index, message in enumerate(record.messages) if message.supervised)
+        messages = record.messages[:last_answer]
+        return cls(replace(record, messages=messages), _for_rewards(messages), row)
 
     def with_files(self, media: tuple[Media, ...]) -> "Prompt":
-        """Return the prompt with its media as the paths of their files, in its conversation and in its columns."""
+        """Return the prompt with its media replaced by their files' paths, in its conversation and its columns."""
         if isinstance(self.asked, str) or not self.asked.media:
             return self
         files = {
-            kind: [list(m.files) if m.files[1:] else m.files[0] for m in media if m.kind == kind] for kind in KINDS
+            kind: [list(m.files) if len(m.files) > 1 else m.files[0] for m in media if m.kind == kind] for kind in KINDS
         }
-        left = {kind: iter(paths) for kind, paths in files.items()}
+        remaining = {kind: iter(paths) for kind, paths in files.items()}
         messages = tuple(
-            replace(message, media=tuple(Given(given.kind, next(left[given.kind], None)) for given in message.media))
+            replace(
+                message, media=tuple(Given(given.kind, next(remaining[given.kind], None)) for given in message.media)
+            )
             for message in self.asked.messages
         )
         row = {key: value for key, value in self.row.items() if key not in MEDIA}
@@ -70,10 +77,14 @@ class Prompt:
             return Prompt(self.asked + text, self.asked + text, self.row)
         *earlier, last = self.asked.messages
         asked = replace(self.asked, messages=(*earlier, replace(last, content=last.content + text)))
-        return replace(self, asked=asked, shown=[*self.shown[:-1], self.shown[-1] | _shown(asked.messages[-1:])[0]])
+        return replace(
+            self, asked=asked, shown=[*self.shown[:-1], self.shown[-1] | _for_rewards(asked.messages[-1:])[0]]
+        )
 
 
-def _shown(messages: Sequence[Message]) -> list[dict[str, str]]:
+def _for_rewards(messages: Sequence[Message]) -> list[dict[str, str]]:
+    """Return messages as reward functions get them: role and content, with a tag such as <image> for media."""
+
     def tagged(message: Message) -> str:
         texts = message.content.split(SPOT, len(message.media))
         return texts[0] + "".join(f"<{given.kind}>{text}" for given, text in zip(message.media, texts[1:], strict=True))
@@ -91,8 +102,9 @@ class PromptLayout:
 
     @classmethod
     def detect(cls, rows: list[Row], selection: Selection, where: str, asking: Asking) -> "PromptLayout":
+        """Find the prompt's column from a file's first rows. `where` names the file and the first of them."""
         selected = selection.readable(rows)
-        # A column that is empty all the way down comes last, and is then refused by name.
+        # A column that is empty in every row is tried last, so that the error can name it.
         for names in (selection.mapping, columns_of(selected), set(columns_of(rows)) - {"user"}):
             if name := next((name for name in ("prompt", "user", *CHATS, "instruction") if name in names), None):
                 return cls(name, selection, asking.tools)
@@ -101,25 +113,25 @@ class PromptLayout:
         problem = "the rows have no column named prompt"
         raise advice.unknown(where, problem, rows, "prompts", advice.likely_question(rows))
 
-    def read(self, given: Row) -> Prompt:
-        row = self.selection.apply(given)
+    def read(self, raw_row: Row) -> Prompt:
+        row = self.selection.apply(raw_row)
         check_unweighted(row, "an objective that samples")
         if (value := row.get(self.name)) is None:
             raise self.selection.missing(self.name)
         if self.name == "prompt" and isinstance(value, str):
-            return self._raw(row, given)
+            return self._raw_text_prompt(row, raw_row)
         messages = self._messages(row, value)
         asked = conversation_of(row, messages)
-        shown = _shown(asked.messages)
+        shown = _for_rewards(asked.messages)
         if self.name == "prompt" and not asked.media:  # rewards get the row's own messages, with all their keys
             shown = shown[: len(asked.messages) - len(messages)] + value
-        return Prompt(replace(asked, tools=self.tools or asked.tools), shown, given)
+        return Prompt(replace(asked, tools=self.tools or asked.tools), shown, raw_row)
 
-    def _raw(self, row: Row, given: Row) -> Prompt:
+    def _raw_text_prompt(self, row: Row, raw_row: Row) -> Prompt:
         if self.tools:
             raise BadRow("with tools a prompt must be a list of messages; or set data.columns: {user: prompt}")
         check_raw_text(row)
-        return Prompt(row["prompt"], row["prompt"], given)
+        return Prompt(row["prompt"], row["prompt"], raw_row)
 
     def _messages(self, row: Row, value: Any) -> list[Message]:
         messages = asked_in(row, self.name) if self.name in ("user", "instruction") else read_messages(value, self.name)

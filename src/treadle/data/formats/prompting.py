@@ -1,4 +1,4 @@
-"""How a model was asked in training. A run records it, so that `generate` asks in the same way."""
+"""How a model was prompted in training. A run records it, so that `generate` prompts it in the same way."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,11 +22,11 @@ class Question:
 
     conversation: Conversation
     where: str = "The prompt"  # for errors
-    input: str = ""  # Alpaca's input. The last message ends with it, but a prompt format has a place of its own for it
+    input: str = ""  # Alpaca's input. The last message ends with it, but a prompt format puts it in its own place
 
 
 class Prompting(Section):
-    """The keys are those of the recipe's `data`."""
+    """The settings that turn a question into a prompt. They have the same names as in the recipe's `data`."""
 
     system: str | None = None
     system_withheld: bool = False  # there was a system message, which this record leaves out
@@ -75,10 +75,11 @@ class Prompting(Section):
 
     @property
     def templated(self) -> bool:
+        """Whether prompts go through the chat template."""
         return not (self.raw or self.prompt_format)
 
     def apply(self, question: Question) -> Conversation | str:
-        """Return the conversation for the chat template, or the text to continue. Raises BadRow."""
+        """Return the conversation for the chat template, or the text to continue. Raise BadRow if neither fits."""
         if self.templated:
             return with_system(question.conversation, self.system, self.system_role)
         if question.conversation.media:

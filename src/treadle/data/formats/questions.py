@@ -1,4 +1,4 @@
-"""The prompts in a file that `generate` is to answer: the rows of a data file, or the lines of a plain text."""
+"""Reads the prompts that `generate` is to answer: the rows of a data file, or the lines of a text file."""
 
 import re
 import shutil
@@ -26,7 +26,7 @@ ANSWER_KEYS = {"assistant", "completion", *JUDGEMENTS}  # of `data.columns`
 
 
 def read_questions(path: Path, prompting: Prompting, column: str | None = None) -> list[Question]:
-    """Return each row's prompt, without its answer. `column` holds the prompts, if that is not to be detected."""
+    """Return each row's prompt, without its answer. `column` names the prompts' column, which is otherwise detected."""
     with _as_data_file(path) as readable:
         try:
             reading = _detect(str(readable), prompting, column)
@@ -37,7 +37,10 @@ def read_questions(path: Path, prompting: Prompting, column: str | None = None) 
 
 @contextmanager
 def _as_data_file(path: Path) -> Iterator[Path]:
-    """The readers need to seek, and to know the suffix. So a pipe, or a file of another name, is copied to a .txt."""
+    """Yield a path that the readers can open. They need to seek and to know the suffix.
+
+    A pipe, or a file with an unknown suffix, is copied to a temporary .txt file.
+    """
     if path.suffix.lower() in SUFFIXES and path.is_file():
         yield path
         return
@@ -68,7 +71,7 @@ def _detect(path: str, prompting: Prompting, column: str | None) -> Reading:
 
 
 def _candidates(rows: list[Row], prompting: Prompting, column: str | None) -> Iterator[tuple[Rows, Columns | None]]:
-    """Yield what the rows may hold and in which columns, the likeliest first. A given `column` is the only one."""
+    """Yield each kind of row and column mapping to try, the likeliest first. A given `column` is the only one."""
     if column:
         yield "prompts", _mapping_of(column, rows, prompting.raw)
         return
@@ -98,6 +101,7 @@ def _as_in_training(rows: list[Row], prompting: Prompting) -> Columns | None:
 
 
 def _first(rows: list[Row], column: str) -> object:
+    """Return the first value in a column that is not null."""
     return next((value for row in rows if (value := lookup(row, column)) is not None), None)
 
 
@@ -123,19 +127,19 @@ def _without_settings(problem: str) -> str:
     return "; ".join([cause, *kept])
 
 
-def _question(reading: Reading, given: Row | BadRow, where: str) -> Question:
+def _question(reading: Reading, raw_row: Row | BadRow, where: str) -> Question:
     try:
-        row = {key: value for key, value in reading.ours(given).items() if folded(key) not in ROW_WEIGHTS}
+        row = {key: value for key, value in reading.ours(raw_row).items() if folded(key) not in ROW_WEIGHTS}
         record = first_answer(reading.record(row))
     except BadRow as problem:
         raise InputError(f"{where}: {_without_settings(str(problem))}") from None
     if isinstance(record, Document):
-        asked: str | Conversation = record.text
+        prompt: str | Conversation = record.text
     else:
-        asked = (record if isinstance(record, Prompt) else Prompt.before(record, row)).asked
-    if isinstance(asked, str):
-        return Question(Conversation((Message("user", asked),)), where)
+        prompt = (record if isinstance(record, Prompt) else Prompt.before(record, row)).asked
+    if isinstance(prompt, str):
+        return Question(Conversation((Message("user", prompt),)), where)
     layout = reading.layout
     if isinstance(layout, PromptLayout) and layout.name in ("user", "instruction"):
-        return Question(asked, where, str(layout.selection.apply(row).get("input", "")))
-    return Question(asked, where)
+        return Question(prompt, where, str(layout.selection.apply(row).get("input", "")))
+    return Question(prompt, where)

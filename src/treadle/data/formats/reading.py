@@ -1,4 +1,4 @@
-"""How one file's rows become records: its format, its keys and the recipe's system prompt."""
+"""Parses one file's rows into records, by its detected format, its message keys and the recipe's system prompt."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -19,13 +19,13 @@ from treadle.data.sample import Sample
 from treadle.recipe.sections.data import Columns, DataFile, DataSettings
 from treadle.runtime.user_imports import source_digest
 
-DETECTION_ROWS = 100
-MAX_COLUMNS = 50  # that are tried for whether they are used
+DETECTION_ROWS = 100  # how many of a file's first rows decide its format
+MAX_COLUMNS = 50  # the most columns that are checked for being unused
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How one file's rows are read."""
+    """Parses the rows of one file. Build it with `detect`."""
 
     path: str
     file: DataFile
@@ -33,8 +33,8 @@ class Reading:
     asking: Asking
     layout: AnswerLayout | PromptLayout | PreferenceLayout | None = None  # None if no row is readable
     remark: str = ""
-    has_media: bool = False  # in its first rows
-    unused: tuple[str, ...] = ()  # columns that change nothing in its first rows
+    has_media: bool = False  # whether its first rows have any
+    unused: tuple[str, ...] = ()  # the columns that make no difference to its first rows
 
     @classmethod
     def detect(
@@ -46,9 +46,9 @@ class Reading:
         prints_calls: bool = True,
         given: Iterable[Numbered] | None = None,
     ) -> "Reading":
-        """Find a file's layout from its first rows. `prints_calls` tells whether the chat template shows tool calls.
+        """Find a file's layout from its first rows. `prints_calls` is whether the chat template prints tool calls.
 
-        Rows that are `given` stand in for the file, and `path` then only names them.
+        If rows are `given`, they are used in place of the file, and `path` only names them in messages.
         """
         self = cls(path, file, data, asking)
         reader = self.rows() if given is None else given
@@ -82,12 +82,12 @@ class Reading:
     def _layout(
         self, rows: list[Row], where: str, prints_calls: bool
     ) -> AnswerLayout | PromptLayout | PreferenceLayout:
-        reads = self.asking.rows
-        judged = reads in ("pairs", "labelled")
-        selection = Selection.detect(rows, self.columns, where, judged, prints_calls)
-        if judged:
-            return PreferenceLayout.detect(rows, selection, where, paired=reads == "pairs")
-        if reads == "prompts":
+        kind = self.asking.rows
+        is_preference = kind in ("pairs", "labelled")
+        selection = Selection.detect(rows, self.columns, where, is_preference, prints_calls)
+        if is_preference:
+            return PreferenceLayout.detect(rows, selection, where, paired=kind == "pairs")
+        if kind == "prompts":
             return PromptLayout.detect(rows, selection, where, self.asking)
         layout = AnswerLayout.detect(rows, selection, where)
         if self.file.prompt_format and layout.format not in ("Alpaca", "user/assistant"):
@@ -96,7 +96,7 @@ class Reading:
         return replace(layout, prompt_format=self.file.prompt_format, system=self.data.system or "")
 
     def _unused(self, rows: list[Row]) -> tuple[str, ...]:
-        """Return the columns without which the rows would be read the same. Beside a prompt, rewards get them all."""
+        """Return the columns without which the rows would parse the same. Beside a prompt, rewards get every column."""
         if self.layout is None or isinstance(self.layout, PromptLayout):
             return ()
         if isinstance(self.layout, AnswerLayout) and self.layout.format == "pre-tokenised":
@@ -104,12 +104,16 @@ class Reading:
         unused = []
         for column in columns_of(rows)[:MAX_COLUMNS]:
             values = {repr(row[column])[:100]: row for row in rows if row.get(column) not in (None, "", [], "[]")}
-            trials = list(values.values())[:3]
-            if trials and all(self._try(row) == self._try(without(row, column)) is not None for row in trials):
+            examples = list(values.values())[:3]
+            if examples and all(self._parses_same_without(row, column) for row in examples):
                 unused.append(column)
         return tuple(unused)
 
-    def _try(self, row: Row) -> Record | Prompt | PreferenceRow | None:
+    def _parses_same_without(self, row: Row, column: str) -> bool:
+        record = self._try_record(row)
+        return record is not None and record == self._try_record(without(row, column))
+
+    def _try_record(self, row: Row) -> Record | Prompt | PreferenceRow | None:
         try:
             return self.record(row)
         except BadRow:
@@ -125,11 +129,12 @@ class Reading:
 
     @property
     def wanted(self) -> frozenset[str]:
-        """The names of the columns that are known however the file spells them."""
+        """The columns that are recognised by name, whatever their case or spelling in the file."""
         named = self.columns.named.values() if self.columns else ()
         return (ASKED if self.asking.rows == "prompts" else KNOWN).union(named)
 
     def rows(self, start: list[int] | None = None) -> Reader:
+        """Open the file, at its beginning or at a reader's mark."""
         return Reader(self.path, self.wanted | {"question", "answer", "response", "context"}, start)
 
     def transformed(self, rows: Iterable[Numbered]) -> Iterator[Transformed]:
@@ -138,31 +143,35 @@ class Reading:
         return self.asking.row_format.apply(results) if self.asking.row_format else results
 
     def ours(self, row: Row | BadRow, wanted: frozenset[str] | None = None) -> Row:
-        """Return a row with its columns and message keys spelt as we read them. Raises a row that is bad already."""
+        """Return a row with its columns and message keys under their usual names. If it is a `BadRow`, raise it."""
         if isinstance(row, BadRow):
             raise row
         row = respelt(row, wanted or self.wanted)
         return with_usual_keys(row, self.file.keys) if self.file.keys else row
 
     def record(self, row: Row) -> Record | Prompt | PreferenceRow:
+        """Parse a normalised row. Raise BadRow if it does not fit the file's layout."""
         if self.layout is None:
             raise BadRow("no format is known, since none of the file's first rows is readable")
         record = self.layout.read(row)
         if isinstance(record, PreferenceRow):
             return replace(
-                record, answers=tuple(self._adjusted(a) if isinstance(a, Conversation) else a for a in record.answers)
+                record,
+                answers=tuple(self._apply_settings(a) if isinstance(a, Conversation) else a for a in record.answers),
             )
         if isinstance(record, Prompt) and isinstance(record.asked, Conversation):
-            return replace(record, asked=self._adjusted(record.asked))
-        return self._adjusted(record) if isinstance(record, Conversation) else record
+            return replace(record, asked=self._apply_settings(record.asked))
+        return self._apply_settings(record) if isinstance(record, Conversation) else record
 
     def _has_media(self, row: Row) -> bool:
-        if (record := self._try(row)) is None:
+        record = self._try_record(row)
+        if record is None:
             return False
         answer = first_answer(record)
         return bool(getattr(getattr(answer, "asked", answer), "media", ()))
 
-    def _adjusted(self, conversation: Conversation) -> Conversation:
+    def _apply_settings(self, conversation: Conversation) -> Conversation:
+        """Apply the recipe's settings for reasoning and for the system prompt."""
         if self.data.reasoning == "split":
             conversation = split_reasoning(conversation)
         elif self.data.reasoning == "drop":
@@ -189,12 +198,12 @@ def with_system(conversation: Conversation, system: str | None, system_role: str
     if system and messages[0].role not in ("system", "developer"):
         messages = (Message("system", system), *messages)
     if system_role != "keep" and len(messages) > 1 and messages[0].role in ("system", "developer"):
-        messages = _folded(messages[0], messages[1:]) if system_role == "fold" else messages[1:]
+        messages = _fold_system(messages[0], messages[1:]) if system_role == "fold" else messages[1:]
     return conversation if messages is conversation.messages else replace(conversation, messages=messages)
 
 
-def _folded(system: Message, messages: tuple[Message, ...]) -> tuple[Message, ...]:
-    """Join a system message to the user's first turn. Before a greeting, it becomes a turn of the user's itself."""
+def _fold_system(system: Message, messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """Join a system message to the user's first turn. If the assistant speaks first, it becomes a user turn."""
     user = messages[0]
     if user.role != "user":
         return (replace(system, role="user"), *messages)
@@ -205,10 +214,13 @@ def _folded(system: Message, messages: tuple[Message, ...]) -> tuple[Message, ..
 
 
 def first_answer(record: Record | Prompt | PreferenceRow) -> Record | Prompt:
+    """Return a preference row's first answer, or any other record itself."""
     return record.answers[0] if isinstance(record, PreferenceRow) else record
 
 
 def prompt_of(reading: Reading, row: Row | BadRow, sample: Sample) -> Prompt:
     """Return the prompt of a row that was kept."""
-    record = first_answer(reading.record(ours := reading.ours(row)))
-    return (record if isinstance(record, Prompt) else Prompt.before(record, ours)).with_files(sample.media)
+    row = reading.ours(row)
+    record = first_answer(reading.record(row))
+    prompt = record if isinstance(record, Prompt) else Prompt.before(record, row)
+    return prompt.with_files(sample.media)
