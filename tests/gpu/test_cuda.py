@@ -10,6 +10,7 @@ import plain_muon
 import tiny
 import treadle
 from treadle.kernels import attention
+from treadle.kernels.layout import AttentionLayout
 from treadle.verification.compare import compare_devices
 
 # A back end that fails its self-test is passed over with a warning, and a run goes on. A test must not.
