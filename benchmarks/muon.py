@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import LlamaConfig, LlamaModel
 
 import treadle
-from treadle.optim.muon.iteration import SCHEDULES, Iteration
+from treadle.optim.muon.iteration import SCHEDULES, NewtonSchulz
 from treadle.parallel import devices
 from treadle.parallel.launch.cluster import on_loopback
 
@@ -133,7 +133,7 @@ def measure(args, model, options, device):
     dtype, layers = options["dtype"], len(model.layers)
     steps = {"treadle": (treadle.Muon(model, **options).step, 1)}
     if WORLD > 1 and not args.skip_rivals:  # with treadle's own iteration, so that only the sharing of work is compared
-        iteration = Iteration.of("tuned", dtype, device)
+        iteration = NewtonSchulz.of("tuned", dtype, device)
         steps["all-gather"] = baseline(model, dtype, lambda x: iteration(x.contiguous()[None])[0]), 1
     elif not args.skip_rivals:
         steps["treadle, whole products"] = treadle.Muon(model, **options, kernel="reference").step, 1

@@ -15,8 +15,8 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from treadle import hub
 from treadle.data.chat.encoder import Encoder
-from treadle.data.formats.prompt_rows import Asking
-from treadle.data.sources.prepare import Prepared, prepare
+from treadle.data.formats.prompt_rows import RowSpec
+from treadle.data.sources.prepare import PreparedData, prepare
 from treadle.data.workers import DataWorkers
 from treadle.recipe.sections.data import DataSettings
 from treadle.recipe.sections.model import ModelSettings
@@ -25,7 +25,7 @@ from treadle.runtime.errors import InputError
 
 @dataclass
 class Result:
-    prepared: Prepared
+    prepared: PreparedData
     encoder: Encoder
 
     @property
@@ -103,7 +103,7 @@ def run(tmp_path, smol):
             key: settings[key] for key in settings.keys() - {"train", "columns", "transform", "overlong", "bad_rows"}
         }
         encoder = _encoder(model, json.dumps(own, sort_keys=True, default=str))
-        prepared = prepare(data.train, data, DataWorkers(encoder, data.workers), "data.train", Asking(reads))
+        prepared = prepare(data.train, data, DataWorkers(encoder, data.workers), "data.train", RowSpec(reads))
         assert "transform" in settings or prepared.account.kept == len(set(prepared.samples.rows))
         return Result(prepared, encoder)
 

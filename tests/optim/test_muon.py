@@ -15,7 +15,7 @@ import tiny
 import treadle
 from treadle.optim.muon import roles
 from treadle.optim.muon.clip import QKClip
-from treadle.optim.muon.iteration import SCHEDULES, Iteration
+from treadle.optim.muon.iteration import SCHEDULES, NewtonSchulz
 
 LLAMA4 = {"head_dim": 16, "num_local_experts": 4, "intermediate_size_mlp": 96, "use_qk_norm": False}
 
@@ -108,7 +108,7 @@ def test_the_gram_iteration_in_fp16_is_closer_than_the_plain_one_in_bf16(kernel,
     monkeypatch.setattr("treadle.kernels.symmetric.MIN_STRIP_ROWS", 16)
     left, _, right = torch.linalg.svd(torch.randn(64, 256), full_matrices=False)
     matrix = (left * torch.logspace(0, -4, 64) @ right).bfloat16()
-    gram, whole = (Iteration(*SCHEDULES["tuned"], torch.bfloat16, d, kernel) for d in (torch.float16, None))
+    gram, whole = (NewtonSchulz(*SCHEDULES["tuned"], torch.bfloat16, d, kernel) for d in (torch.float16, None))
     errors = [gap(each(matrix[None])[0].double(), plain_muon.orth(matrix)) for each in (gram, whole)]
     assert errors[0] < 0.03 < errors[1]
 

@@ -24,7 +24,7 @@ import ranks
 import tiny
 import treadle
 from treadle.optim.muon.blocks import MatrixBlocks
-from treadle.optim.muon.iteration import Iteration
+from treadle.optim.muon.iteration import NewtonSchulz
 from treadle.optim.muon.plan import Matrix, make_plan, volume
 from treadle.parallel.launch.cluster import find_place, process_group
 from treadle.recipe.sections.hardware import ParallelSettings
@@ -234,7 +234,7 @@ def test_the_plan_for_a_real_model_is_even_and_bounds_each_ranks_memory(chunk_si
         )
         for layer, (i, (m, n)) in itertools.product(range(30), enumerate(shapes))
     ]
-    cost = Iteration.of("tuned", torch.float32, torch.device("cpu")).cost
+    cost = NewtonSchulz.of("tuned", torch.float32, torch.device("cpu")).cost
     plan, again = (make_plan(given, cost, chunk_size, True) for given in (matrices, matrices[::-1]))
     tasks = list(itertools.chain(*plan.chunks))
     assert [(t.matrix, t.owner) for t in tasks] == [(t.matrix, t.owner) for t in itertools.chain(*again.chunks)]

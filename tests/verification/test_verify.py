@@ -18,7 +18,7 @@ from treadle.models.lora.adapters import adapters_off
 from treadle.objectives.noise import Noise
 from treadle.objectives.preference import Pairs
 from treadle.objectives.sft import Sft
-from treadle.optim.muon.step import Stepper
+from treadle.optim.muon.step import ShardedMuon
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.mesh import MeshSizes
 from treadle.runs.checkpoint import Checkpoint
@@ -264,8 +264,8 @@ def test_compare_names_the_weights_that_differ_or_have_no_gradient(make_recipe, 
 
 
 def applied_twice(patch):
-    apply = Stepper._apply
-    patch.setattr(Stepper, "_apply", lambda self, updates, held: apply(self, [*updates, *updates], held))
+    apply = ShardedMuon._apply
+    patch.setattr(ShardedMuon, "_apply", lambda self, updates, held: apply(self, [*updates, *updates], held))
 
 
 def keys_from_the_future(patch):

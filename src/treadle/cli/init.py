@@ -103,8 +103,8 @@ def _with_objective(start: dict[str, Any], overrides: list[str], data_path: str)
 
 def _check_rows(recipe: "Recipe") -> str:
     """Return how the rows are read. Refuses a file whose first row the objective cannot read."""
-    from treadle.data.formats.prompt_rows import Asking
-    from treadle.data.formats.reading import Reading
+    from treadle.data.formats.prompt_rows import RowSpec
+    from treadle.data.formats.reading import RowParser
     from treadle.data.readers.files import find
     from treadle.data.rows import BadRow, LeftOut
 
@@ -114,8 +114,8 @@ def _check_rows(recipe: "Recipe") -> str:
         from treadle.objectives.build import objective_of, row_format_of
 
         row_format = row_format_of(objective_of(recipe.objective), recipe.objective)
-    asking = Asking(recipe.objective.reads, row_format=row_format)
-    reading = Reading.detect(first.paths[0], first.file, recipe.data, asking)
+    asking = RowSpec(recipe.objective.reads, row_format=row_format)
+    reading = RowParser.detect(first.paths[0], first.file, recipe.data, asking)
     for number, _, row in reading.transformed(reading.rows()):
         try:
             reading.record(reading.ours(row))

@@ -14,7 +14,7 @@ from treadle.runtime import terminal
 
 if TYPE_CHECKING:
     from treadle.data.sample import Sample
-    from treadle.data.sources.prepare import Prepared
+    from treadle.data.sources.prepare import PreparedData
     from treadle.training.inputs.run_data import RunData
 
 SHOWN = 3
@@ -110,7 +110,7 @@ def _media_spans(sample: "Sample") -> list[dict[str, Any]]:
     ]
 
 
-def _counts(prepared: "Prepared") -> dict[str, Any]:
+def _counts(prepared: "PreparedData") -> dict[str, Any]:
     return {"read": prepared.account.read, "kept": prepared.account.kept, "dropped": dict(prepared.account.dropped)}
 
 

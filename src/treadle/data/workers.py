@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from treadle.data.media.processor import Processed, Processor
+from treadle.data.media.processor import MediaProcessor, ProcessedMedia
 from treadle.data.sample import Media
 from treadle.runtime.errors import InputError
 from treadle.runtime.machine import cores
@@ -91,11 +91,11 @@ class _Service:
 class Loader:
     """Decodes images and clips ahead of the packs that need them, and caches the latest few."""
 
-    def __init__(self, processor: Processor, workers: DataWorkers | None = None) -> None:
+    def __init__(self, processor: MediaProcessor, workers: DataWorkers | None = None) -> None:
         """The state of the `workers` must have the same processor. Without them, nothing is decoded ahead."""
         self.processor = processor
         self.workers = workers
-        self._cache: OrderedDict[tuple[str, str], tuple[int, Future[Processed]]] = OrderedDict()
+        self._cache: OrderedDict[tuple[str, str], tuple[int, Future[ProcessedMedia]]] = OrderedDict()
         self._lock = threading.Lock()
 
     def expect(self, upcoming: Iterable[Media]) -> None:
@@ -109,13 +109,13 @@ class Loader:
             if room <= 0:
                 break
 
-    def __call__(self, media: Media) -> Processed:
+    def __call__(self, media: Media) -> ProcessedMedia:
         try:
             return self._future(media).result()
         except WorkerLost as error:
             raise InputError(f"{media.files[0]}: {error}") from None
 
-    def _future(self, media: Media) -> Future[Processed]:
+    def _future(self, media: Media) -> Future[ProcessedMedia]:
         """Return the cached decoding, or start one. The least recently used ones make room."""
         with self._lock:
             cached = self._cache.pop(media.key, None)
@@ -128,11 +128,11 @@ class Loader:
     def _cached_tokens(self) -> int:
         return sum(length for length, _ in self._cache.values())
 
-    def _start(self, media: Media) -> Future[Processed]:
+    def _start(self, media: Media) -> Future[ProcessedMedia]:
         if self.workers:
             return self.workers.submit(True, _load, media)
         return in_thread(self.processor.load, media)
 
 
-def _load(state: Any, media: Media) -> Processed:
+def _load(state: Any, media: Media) -> ProcessedMedia:
     return state.processor.load(media)

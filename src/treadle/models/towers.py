@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.data.media.processor import Processed
+from treadle.data.media.processor import ProcessedMedia
 from treadle.data.sample import Media
 from treadle.data.workers import Loader
 from treadle.models.families.names import DEEPSTACK_FEATURES, DEEPSTACK_MASK
@@ -130,7 +130,7 @@ class Towers:
         with self.decoder.register_forward_pre_hook(feed, with_kwargs=True):
             yield
 
-    def _loaded(self, media: Media) -> Processed:
+    def _loaded(self, media: Media) -> ProcessedMedia:
         assert self.loader
         return self.loader(media)
 

@@ -12,9 +12,9 @@ from treadle.optim import eight_bit
 from treadle.optim.adamw import adamw_step, decays, new_step_counts
 from treadle.optim.muon import roles
 from treadle.optim.muon.blocks import MatrixBlocks
-from treadle.optim.muon.iteration import Iteration
+from treadle.optim.muon.iteration import NewtonSchulz
 from treadle.optim.muon.plan import Matrix
-from treadle.optim.muon.step import LocalParam, Stepper
+from treadle.optim.muon.step import LocalParam, ShardedMuon
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
 from treadle.recipe.sections.optimizer import MuonSettings, OptimizerSettings
@@ -49,7 +49,7 @@ class MuonSplit:
 
     settings: MuonSettings
     roles: dict[str, roles.Role]
-    iteration: Iteration
+    iteration: NewtonSchulz
 
     @classmethod
     def of(cls, model: nn.Module, recipe: Recipe, mesh: Mesh, compute: torch.dtype) -> Self | None:
@@ -61,7 +61,7 @@ class MuonSplit:
         dtype = muon_dtype(settings, compute)
         if mesh.pipeline.size > 1 and any(role.kind == "embeddings" and role.blocks for role in assigned.values()):
             raise InputError("optimizer.muon.include: embeddings cannot get Muon with parallel.pipeline")
-        iteration = Iteration.of(settings.coefficients, dtype, mesh.device, settings.gram, recipe.kernels.symmetric)
+        iteration = NewtonSchulz.of(settings.coefficients, dtype, mesh.device, settings.gram, recipe.kernels.symmetric)
         return cls(settings, assigned, iteration)
 
     @property
@@ -77,7 +77,7 @@ class MuonSplit:
             f"AdamW for {roles.summary(self.roles, muon=False)}",
         ]
 
-    def stepper(self, shards: Sequence[Shard], mesh: Mesh) -> Stepper:
+    def stepper(self, shards: Sequence[Shard], mesh: Mesh) -> ShardedMuon:
         """Build Muon's step for the ranks of this pipeline stage. Every rank must call this."""
         stage = mesh.stage()
         blocks = self.blocks
@@ -87,7 +87,7 @@ class MuonSplit:
         for shard in muon_shards:
             boxes = tuple(boxes_by_rank[rank][shard.name] for rank in stage.ranks)
             matrices[shard.name] = Matrix(shard.name, shard.whole, blocks[shard.name], boxes)
-        return Stepper(
+        return ShardedMuon(
             matrices,
             self.iteration,
             mesh.device,

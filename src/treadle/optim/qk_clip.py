@@ -18,7 +18,7 @@ from treadle.models.network import run_stock
 from treadle.models.probe import ModelTraits, with_random_weights
 from treadle.models.stock import Model
 from treadle.models.weights.source_model import SourceModel
-from treadle.optim.muon.clip import Layer, QKClip
+from treadle.optim.muon.clip import ClipLayer, QKClip
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
 from treadle.recipe.settings import Recipe
@@ -126,7 +126,7 @@ def _check_scalings(clip: QKClip, model: Model, device: torch.device) -> None:
         after = logits()
     known = {model.get_submodule(layer.path): (layer, gamma) for layer, gamma in zip(clip.layers, gammas, strict=True)}
 
-    def scales_as_expected(module: nn.Module, layer: Layer, gamma: Tensor) -> bool:
+    def scales_as_expected(module: nn.Module, layer: ClipLayer, gamma: Tensor) -> bool:
         if layer.heads != len(after[module]):
             return False
         expected = before[module] * gamma[: layer.heads, None, None].to(device)

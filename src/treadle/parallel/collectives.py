@@ -9,7 +9,7 @@ from torch import Tensor
 from treadle.parallel.mesh import Axis
 
 
-def fan_out(x: Tensor, axis: Axis) -> Tensor:
+def all_reduce_gradient(x: Tensor, axis: Axis) -> Tensor:
     """Identity forward, all-reduce backward: Megatron's copy into a tensor-parallel region.
 
     Every rank has the same `x` and does its own part of the work on it, so the ranks' gradients add up.
@@ -17,7 +17,7 @@ def fan_out(x: Tensor, axis: Axis) -> Tensor:
     return _AllReduce.apply(x, axis, False) if axis.size > 1 and x.requires_grad else x
 
 
-def fan_in(x: Tensor, axis: Axis) -> Tensor:
+def all_reduce(x: Tensor, axis: Axis) -> Tensor:
     """All-reduce forward, identity backward: Megatron's reduction out of a tensor-parallel region.
 
     What follows is the same on every rank, and so is its gradient.
@@ -25,7 +25,7 @@ def fan_in(x: Tensor, axis: Axis) -> Tensor:
     return _AllReduce.apply(x, axis, True) if axis.size > 1 else x
 
 
-def exchange(x: Tensor, axis: Axis, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
+def all_to_all(x: Tensor, axis: Axis, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
     """Run an all-to-all along the first dimension. The parts are equal unless their sizes are given."""
     return _AllToAll.apply(x, axis, sent, received) if axis.size > 1 else x
 

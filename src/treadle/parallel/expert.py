@@ -15,7 +15,7 @@ from torch import Tensor
 from treadle.models.moe import experts_of
 from treadle.models.patching import wrap_forward
 from treadle.models.stock import Model
-from treadle.parallel.collectives import exchange, fan_in, fan_out
+from treadle.parallel.collectives import all_reduce, all_reduce_gradient, all_to_all
 from treadle.parallel.mesh import Axis
 from treadle.parallel.shard import Cut, cut
 
@@ -37,13 +37,13 @@ def _dispatch(
 ) -> Tensor:
     """Run an MoE layer's experts across ranks. `forward` runs this rank's `local_experts` experts."""
     hidden, top_k_index, top_k_weights = *args, *kwargs.values()  # [tokens, width], [tokens, k], [tokens, k]
-    hidden = fan_out(hidden, tensor)
-    top_k_weights = fan_out(top_k_weights, tensor)
+    hidden = all_reduce_gradient(hidden, tensor)
+    top_k_weights = all_reduce_gradient(top_k_weights, tensor)
 
     # Tell each rank how many rows it will get for each of its experts.
     block = expert.size * local_experts  # the experts of one tensor-parallel rank
     counts = torch.bincount(top_k_index.flatten(), minlength=tensor.size * block).view(tensor.size, block)
-    incoming_counts = exchange(counts[tensor.index], expert)  # [senders x local experts]
+    incoming_counts = all_to_all(counts[tensor.index], expert)  # [senders x local experts]
     offset = int(counts[: tensor.index].sum())
     sent = counts[tensor.index].view(-1, local_experts).sum(1).tolist()
     received = incoming_counts.view(-1, local_experts).sum(1).tolist()
@@ -51,7 +51,7 @@ def _dispatch(
     # Dispatch the tokens, sorted by expert.
     order = top_k_index.flatten().argsort(stable=True)[offset : offset + sum(sent)]
     tokens = order // top_k_index.shape[1]
-    rows = exchange(hidden.index_select(0, tokens), expert, sent, received)
+    rows = all_to_all(hidden.index_select(0, tokens), expert, sent, received)
     expert_ids = (
         torch.arange(local_experts, device=rows.device)
         .repeat(expert.size)
@@ -64,7 +64,7 @@ def _dispatch(
     ]
 
     # Send the outputs back, and sum each token's by routing weight.
-    outputs = exchange(outputs, expert, received, sent)
+    outputs = all_to_all(outputs, expert, received, sent)
     outputs = outputs * top_k_weights.flatten().index_select(0, order)[:, None].float()
     combined = outputs.new_zeros(hidden.shape).index_add_(0, tokens, outputs).to(hidden.dtype)
-    return fan_in(combined, tensor)
+    return all_reduce(combined, tensor)

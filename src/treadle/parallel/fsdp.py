@@ -48,7 +48,7 @@ def _hide_hooks(unit: nn.Module) -> None:
         register(lambda *_: hidden.close())
 
 
-class Sharding:
+class FsdpUnits:
     """Applies FSDP to a network, and tells it when to reduce and reshard. It does nothing if the mesh needs no FSDP."""
 
     def __init__(self, network: Network, mesh: Mesh, settings: ParallelSettings, fsdp_policy: FsdpPolicy) -> None:

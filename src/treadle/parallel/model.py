@@ -16,11 +16,11 @@ from treadle.models.network import Network, Score
 from treadle.models.objective_head import HeadWithOutputs
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import region
-from treadle.parallel.collectives import fan_in
-from treadle.parallel.fsdp import Sharding
+from treadle.parallel.collectives import all_reduce
+from treadle.parallel.fsdp import FsdpUnits
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.pipeline import run_packs
-from treadle.parallel.sequence import WholeHead
+from treadle.parallel.sequence import SequenceParallelHead
 from treadle.parallel.shard import Shard
 from treadle.runtime.errors import RankError
 
@@ -29,7 +29,7 @@ class ParallelModel:
     """A network on a mesh, with this rank's shards of its tensors."""
 
     def __init__(
-        self, network: Network, mesh: Mesh, sharding: Sharding, shards: list[Shard], adds_in_place: bool
+        self, network: Network, mesh: Mesh, sharding: FsdpUnits, shards: list[Shard], adds_in_place: bool
     ) -> None:
         self.network = network
         self.mesh = mesh
@@ -88,12 +88,12 @@ class ParallelModel:
             outputs = head.outputs
             if slices.size > 1:
                 padding = (0, 0) * (outputs.ndim - 1) + (pack.mine.start, len(pack.weights) - pack.mine.stop)
-                outputs = fan_in(F.pad(outputs, padding), slices)
+                outputs = all_reduce(F.pad(outputs, padding), slices)
             return HeadWithOutputs(self._for_whole_pack(head.head, pack, gain), outputs)
         if isinstance(head, ChunkedHead):
             backend = backend_of("head", self.network.head_backend)
             head = backend(**vars(head) | {"gain": gain, "adds_in_place": self.adds_in_place})
-        return WholeHead(head, pack, slices) if slices.size > 1 else head
+        return SequenceParallelHead(head, pack, slices) if slices.size > 1 else head
 
     def expert_counts(self) -> Tensor:
         """[layers, experts]: how often the last `run` picked each expert, on all ranks."""

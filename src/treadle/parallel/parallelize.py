@@ -14,11 +14,11 @@ from treadle.models.replacements.block_compile import compile_layers
 from treadle.models.stock import allocate, stored_names, tensors_of
 from treadle.parallel.activation_offload import offload_activations
 from treadle.parallel.expert import split_experts
-from treadle.parallel.fsdp import FsdpPolicy, Sharding
+from treadle.parallel.fsdp import FsdpPolicy, FsdpUnits
 from treadle.parallel.mesh import Axis, Mesh
 from treadle.parallel.model import ParallelModel
 from treadle.parallel.pipeline import keep_stage
-from treadle.parallel.sequence import across_ranks, split_recurrent
+from treadle.parallel.sequence import split_recurrent, with_ulysses
 from treadle.parallel.shard import Cut, Shard
 from treadle.parallel.tensor import split_layers
 from treadle.recipe.sections.hardware import ParallelSettings
@@ -66,7 +66,7 @@ def parallelize(
         add_rows_in_place(model.get_input_embeddings())
     if not network.has_head:
         network.objective_head = None
-    sharding = Sharding(network, mesh, settings, fsdp_policy)
+    sharding = FsdpUnits(network, mesh, settings, fsdp_policy)
 
     home = torch.device("cpu") if settings.offload else mesh.device
     allocate(model, mesh.device, home)
@@ -95,7 +95,7 @@ def split_within_layers(network: Network, tensor: Axis, expert: Axis, sequence: 
     if tensor.size * expert.size > 1:
         split.cuts |= split_experts(model, expert, tensor)
     if sequence.size > 1 and network.attend:
-        network.attend = across_ranks(network.attend, sequence)
+        network.attend = with_ulysses(network.attend, sequence)
         split_recurrent(model, sequence)
     return split
 

@@ -18,7 +18,7 @@ from treadle.kernels.head import Head, Scores, TokenLoss
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.families.gated_deltanet import Heads, recurrent_of
 from treadle.models.stock import Model
-from treadle.parallel.collectives import exchange, fan_in
+from treadle.parallel.collectives import all_reduce, all_to_all
 from treadle.parallel.mesh import Axis
 
 
@@ -26,12 +26,12 @@ def _scatter_heads(axis: Axis, x: Tensor) -> Tensor:
     """Turn [tokens / ranks, heads, size] into [tokens, heads / ranks, size]."""
     # Key-value heads are repeated until every rank gets some. Each copy goes to the rank of the queries that use it.
     x = repeat_kv(x, math.lcm(axis.size, x.shape[1]))
-    return exchange(x.unflatten(1, (axis.size, -1)).transpose(0, 1), axis).flatten(0, 1)
+    return all_to_all(x.unflatten(1, (axis.size, -1)).transpose(0, 1), axis).flatten(0, 1)
 
 
 def _gather_heads(axis: Axis, x: Tensor) -> Tensor:
     """Turn [tokens, heads / ranks, size] into [tokens / ranks, heads, size]."""
-    return exchange(x.unflatten(0, (axis.size, -1)), axis).transpose(0, 1).flatten(1, 2)
+    return all_to_all(x.unflatten(0, (axis.size, -1)), axis).transpose(0, 1).flatten(1, 2)
 
 
 def split_recurrent(model: Model, axis: Axis) -> None:
@@ -40,7 +40,7 @@ def split_recurrent(model: Model, axis: Axis) -> None:
         module.treadle_heads = Heads(axis.index, axis.size, partial(_scatter_heads, axis), partial(_gather_heads, axis))
 
 
-def across_ranks(attend: Attend, axis: Axis) -> Attend:
+def with_ulysses(attend: Attend, axis: Axis) -> Attend:
     """Wrap an attention back end in Ulysses' all-to-alls."""
 
     def ulysses(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
@@ -53,7 +53,7 @@ def across_ranks(attend: Attend, axis: Axis) -> Attend:
 
 
 @dataclasses.dataclass(frozen=True)
-class WholeHead:
+class SequenceParallelHead:
     """The `Head` of a whole pack, made from each rank's head of its slice. With it, an objective never sees slices."""
 
     head: Head
@@ -63,14 +63,14 @@ class WholeHead:
     def scores(self, temperature: float = 1.0) -> Scores:
         local = torch.stack(list(vars(self.head.scores(temperature)).values()))
         mine = self.pack.mine
-        return Scores(*fan_in(F.pad(local, (mine.start, len(self.pack.weights) - mine.stop)), self.axis))
+        return Scores(*all_reduce(F.pad(local, (mine.start, len(self.pack.weights) - mine.stop)), self.axis))
 
     def cross_entropy(self, weights: Tensor) -> Tensor:
-        return fan_in(self.head.cross_entropy(weights[self.pack.mine]), self.axis)
+        return all_reduce(self.head.cross_entropy(weights[self.pack.mine]), self.axis)
 
     def sums(self, loss: TokenLoss, weights: Tensor, frozen: Head | None = None) -> dict[str, Tensor]:
         local = self.head.sums(loss, weights[self.pack.mine], frozen)
-        return dict(zip(local, fan_in(torch.stack(list(local.values())), self.axis), strict=True))
+        return dict(zip(local, all_reduce(torch.stack(list(local.values())), self.axis), strict=True))
 
     def logits(self, rows: slice) -> Tensor:
         return self.head.logits(rows)
@@ -79,4 +79,6 @@ class WholeHead:
         return dataclasses.replace(self, head=self.head.recording(log_probs[self.pack.mine]))
 
     def detached(self, like: Head | None) -> Head:
-        return dataclasses.replace(self, head=self.head.detached(like.head if isinstance(like, WholeHead) else None))
+        return dataclasses.replace(
+            self, head=self.head.detached(like.head if isinstance(like, SequenceParallelHead) else None)
+        )

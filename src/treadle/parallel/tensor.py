@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from treadle.models.moe import experts_of
 from treadle.models.patching import shallow_copy, wrap_forward
 from treadle.models.stock import Model, layers_of
-from treadle.parallel.collectives import fan_in, fan_out
+from treadle.parallel.collectives import all_reduce, all_reduce_gradient
 from treadle.parallel.mesh import Axis
 from treadle.parallel.shard import Cut, cut
 
@@ -107,12 +107,12 @@ def _run_parallel_block(axis: Axis, forward: Callable[..., Any], *args: Any, **k
     """Run a block that computes a partial sum, with the all-reduces at its start and end."""
 
     def enter(value: Any) -> Any:
-        return fan_out(value, axis) if torch.is_tensor(value) else value
+        return all_reduce_gradient(value, axis) if torch.is_tensor(value) else value
 
     output = forward(*map(enter, args), **{name: enter(value) for name, value in kwargs.items()})
     if isinstance(output, tuple):
-        return (fan_in(output[0], axis), *output[1:])
-    return fan_in(output, axis)
+        return (all_reduce(output[0], axis), *output[1:])
+    return all_reduce(output, axis)
 
 
 def _with_split_bias(linear: nn.Linear, axis: Axis, x: Tensor) -> Tensor:
@@ -125,7 +125,7 @@ def _gather_output(axis: Axis, forward: Callable[[Tensor], Tensor], x: Tensor) -
     part = forward(x)
     width = part.shape[-1]
     padded = F.pad(part, (axis.index * width, (axis.size - 1 - axis.index) * width))
-    return fan_out(fan_in(padded, axis), axis)
+    return all_reduce_gradient(all_reduce(padded, axis), axis)
 
 
 def _split_input(axis: Axis, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

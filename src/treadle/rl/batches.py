@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from treadle.data.sources.prepare import Prepared
+from treadle.data.sources.prepare import PreparedData
 from treadle.data.sources.source import Position, Step
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.settings import Recipe
@@ -29,7 +29,7 @@ class BatchBuilder:
         recipe: Recipe,
         settings: RolloutSettings,
         producer: Producer,
-        data: Prepared,
+        data: PreparedData,
         position: Position | None,
         say: Callable[[str], None],
     ) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from treadle.data.chat.encoder import Encoder
 from treadle.data.packing.packer import Packer
-from treadle.data.sources.prepare import Prepared
+from treadle.data.sources.prepare import PreparedData
 from treadle.data.workers import Loader
 from treadle.models.probe import ModelTraits
 from treadle.models.weights.source_model import SourceModel
@@ -37,8 +37,8 @@ from treadle.sampling.weight_gather import WeightGatherer
 class RolloutData:
     """The prompts of a run, and what encodes them."""
 
-    train: Prepared
-    held_out: Prepared | None
+    train: PreparedData
+    held_out: PreparedData | None
     encoder: Encoder
     loader: Loader
     has_media: bool

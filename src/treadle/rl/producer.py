@@ -13,7 +13,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from treadle.data.formats.prompt_rows import Prompt
-from treadle.data.sources.prepare import Prepared
+from treadle.data.sources.prepare import PreparedData
 from treadle.rl.rewards.scoring import Rewards, Scored
 from treadle.rl.rollouts import Episode, RolloutRunner, seed_of
 from treadle.runtime import event_loop
@@ -43,7 +43,7 @@ class GroupRequest:
     count: int
 
     @classmethod
-    def of(cls, data: Prepared, row: int, id: object, count: int) -> Self:
+    def of(cls, data: PreparedData, row: int, id: object, count: int) -> Self:
         return cls(id, data.prompts[row], data.samples[row].tokens.tolist(), count)
 
 

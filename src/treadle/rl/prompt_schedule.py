@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from treadle.data.sources.source import Position, order_of
+from treadle.data.sources.source import Position, epoch_order
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.settings import Recipe
 
@@ -28,7 +28,7 @@ class PromptSchedule:
         self.batch_size = recipe.batch.rows or 1
         total_steps = count_steps(recipe, settings, self.prompts)
         self.reroll_from = max(1, math.floor(total_steps * settings.reroll_start_fraction))  # a step
-        self._order = functools.lru_cache(1)(lambda epoch: order_of(recipe, sizes, epoch).tolist())
+        self._order = functools.lru_cache(1)(lambda epoch: epoch_order(recipe, sizes, epoch).tolist())
         saved = position or {}
         self.version: int = saved.get("version", 0)  # batches trained
         self.drawn: int = saved.get("drawn", 0)  # prompts taken from the data, over all epochs

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from treadle.data.sample import Sample
-from treadle.data.sources.prepare import Prepared
+from treadle.data.sources.prepare import PreparedData
 from treadle.data.sources.source import Position, Step
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.sections.rl import RolloutSettings
@@ -35,8 +35,8 @@ class RlSource:
     recipe: Recipe
     settings: RolloutSettings
     total: int  # steps
-    train: Prepared
-    held_out: Prepared | None
+    train: PreparedData
+    held_out: PreparedData | None
     mesh: Mesh
     weights: WeightGatherer
     producer: Producer | None  # on rank 0

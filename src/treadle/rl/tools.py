@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from treadle.data.formats.prompt_rows import Asking
+from treadle.data.formats.prompt_rows import RowSpec
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.user_imports import import_callable
@@ -23,7 +23,7 @@ class RolloutTools:
     factory: Function | None  # makes an environment for each episode
     methods: tuple[str, ...]  # the environment's tools
     reward: str | None  # the name of the environment's own reward, if it has one
-    asking: Asking
+    asking: RowSpec
 
     @classmethod
     def load(cls, settings: RolloutSettings) -> Self:
@@ -44,7 +44,7 @@ class RolloutTools:
             factory=factory,
             methods=tuple(names[len(functions) :]),
             reward=reward,
-            asking=Asking("prompts", settings.max_completion_length, schemas),
+            asking=RowSpec("prompts", settings.max_completion_length, schemas),
         )
 
     def of(self, environment: Any) -> dict[str, Function]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from treadle.data.media.processor import Processor
+from treadle.data.media.processor import MediaProcessor
 from treadle.data.workers import Loader
 from treadle.models.build import ModelSpec, build_model
 from treadle.models.probe import ModelTraits
@@ -32,7 +32,7 @@ class SamplerConfig:
     dtype: torch.dtype
     new_tokens: tuple[int, ...] = ()
     frozen: tuple[str, ...] = ()  # parts of the towers
-    processor: Processor | None = None  # if the prompts have media
+    processor: MediaProcessor | None = None  # if the prompts have media
     adaptation: Adaptation = field(default_factory=Adaptation)
     blocks: BlockConfig | None = None  # for a block-diffusion model
 

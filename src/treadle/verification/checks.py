@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from treadle.data.sources.prepare import Prepared
+from treadle.data.sources.prepare import PreparedData
 from treadle.recipe.settings import Recipe
 from treadle.runs.folder import RunFolder
 from treadle.training.inputs.run_data import RunData
@@ -73,7 +73,7 @@ def _layout_changes(recipe: Recipe, small: Miniature) -> dict[str, Any] | None:
     return {"parallel": parallel, "train": train, "batch": {"micro_tokens": MOST_TOKENS}}
 
 
-def _check_visibility(data: Prepared, small: Miniature, run: RunFolder) -> Check:
+def _check_visibility(data: PreparedData, small: Miniature, run: RunFolder) -> Check:
     """Check that a run trains as many targets as its rows show."""
     shown = small.oracle.targets(small.recipe, small.steps)
     trained = [row["trained_tokens"] for row in run.metrics()]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.data.media.processor import Processor
+from treadle.data.media.processor import MediaProcessor
 from treadle.data.sample import Sample
 
 ROWS = 2
@@ -25,7 +25,7 @@ def pick_samples(samples: Sequence[Sample]) -> list[Sample]:
 
 
 @torch.no_grad()
-def stock_log_probs(model: Any, sample: Sample, processor: Processor) -> Tensor:
+def stock_log_probs(model: Any, sample: Sample, processor: MediaProcessor) -> Tensor:
     """Return the log-probabilities of a sample's targets, from the stock model's own forward pass."""
     parts = defaultdict(list)
     types = np.zeros(len(sample), np.int64)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.data.chat.encoder import Encoder
-from treadle.data.sources.prepare import Prepared
+from treadle.data.sources.prepare import PreparedData
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.settings import Recipe
@@ -27,7 +27,7 @@ GAP = "sampling/sampling_logp_difference/max"
 ROWS_IN_STEP = 3
 
 
-def check_rewards(settings: RolloutSettings, encoder: Encoder, data: Prepared) -> Check:
+def check_rewards(settings: RolloutSettings, encoder: Encoder, data: PreparedData) -> Check:
     """Load the rewards and the tools as a run does, which raises an InputError if they do not fit the rows."""
     tools = RolloutTools.load(settings)
     RolloutRunner(settings, encoder, tools, encoder.max_length)

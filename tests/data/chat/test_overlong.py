@@ -10,7 +10,7 @@ import tiny
 import tiny_media
 import treadle
 from treadle.data.chat import tokenising
-from treadle.data.formats.prompt_rows import Asking
+from treadle.data.formats.prompt_rows import RowSpec
 from treadle.data.sources.prepare import prepare
 from treadle.data.workers import DataWorkers
 from treadle.recipe.sections.data import DataSettings
@@ -117,7 +117,7 @@ def test_prompts_that_leave_no_room_are_offered_a_shorter_completion(run, chat, 
 
     def account(room, overlong="drop"):
         data = DataSettings(train=result.prepared.readings[0].path, max_length=60, overlong=overlong)
-        return prepare(data.train, data, DataWorkers(result.encoder, 0), "data.train", Asking("prompts", room)).account
+        return prepare(data.train, data, DataWorkers(result.encoder, 0), "data.train", RowSpec("prompts", room)).account
 
     left = 60 - len(result.pairs[0][0])
     advice = rf"lower objective\.max_completion_length from 32 to {left}, which keeps them all\. .*overlong: drop"

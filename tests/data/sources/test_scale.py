@@ -24,7 +24,7 @@ import tiny
 import treadle
 from treadle.data.packing import packer
 from treadle.data.sources import prepare, row_counts
-from treadle.data.sources.store import Store
+from treadle.data.sources.store import SampleStore
 from treadle.runtime.user_imports import import_callable
 from treadle.training.inputs.run_data import RunData
 
@@ -131,7 +131,7 @@ def test_held_out_rows_are_packed_a_part_at_a_time(make_recipe, tmp_path, monkey
     held_out = tiny.write_rows(tmp_path / "held.jsonl", tiny.token_rows(40, seed=5))
     recipe = make_recipe(data={"eval": held_out})
     expected = treadle.evaluate(recipe, step=0)["eval/loss"]
-    made, in_memory, read_sample = [], [], Store.sample
+    made, in_memory, read_sample = [], [], SampleStore.sample
 
     def counted(*arguments):
         sample = read_sample(*arguments)
@@ -140,7 +140,7 @@ def test_held_out_rows_are_packed_a_part_at_a_time(make_recipe, tmp_path, monkey
         return sample
 
     monkeypatch.setattr(packer, "PART_SAMPLES", 3, raising=False)
-    monkeypatch.setattr(Store, "sample", counted)
+    monkeypatch.setattr(SampleStore, "sample", counted)
     assert treadle.evaluate(recipe, step=0)["eval/loss"] == pytest.approx(expected, rel=1e-5)
     assert max(in_memory) < 30
 

@@ -22,17 +22,17 @@ from treadle.data.chat.outcome import (
     TRUNCATED,
     UNKNOWN_ID,
     UNREADABLE,
-    Outcome,
+    RowOutcome,
 )
-from treadle.data.chat.overlong import Uncut, pieces, truncated, whole_stretches, whole_turns
-from treadle.data.chat.tokenising import Encoded, Needed
+from treadle.data.chat.overlong import UncutSample, pieces, truncated, whole_stretches, whole_turns
+from treadle.data.chat.tokenising import EncodedPassage, TokensNeeded
 from treadle.data.formats.answer_rows import Document, PromptCompletion, Record, Segments
 from treadle.data.formats.preference_rows import PreferenceLayout, PreferenceRow
-from treadle.data.formats.pretokenised import Tokens
+from treadle.data.formats.pretokenised import Pretokenised
 from treadle.data.formats.prompt_rows import Prompt
-from treadle.data.formats.reading import Reading, first_answer
+from treadle.data.formats.reading import RowParser, first_answer
 from treadle.data.formats.row_format import ValuedRow
-from treadle.data.media.processor import Expanded
+from treadle.data.media.processor import ExpandedPassage
 from treadle.data.messages.conversation import Conversation
 from treadle.data.messages.passage import Passage, Span
 from treadle.data.messages.reasoning_field import without_reasoning
@@ -63,10 +63,10 @@ class _Dropped(Exception):
     """Raised to drop a row. Its arguments are the reason and the detail."""
 
 
-def convert(encoder: Encoder, reading: Reading, rows: list[Transformed]) -> list[Outcome]:
+def convert(encoder: Encoder, reading: RowParser, rows: list[Transformed]) -> list[RowOutcome]:
     """Render each row as text, tokenise all the texts in one batch, and fit each to the length limit."""
     wanted = reading.wanted
-    conversions = [_Conversion(encoder, reading, Outcome(number, part=part)) for number, part, _ in rows]
+    conversions = [_Conversion(encoder, reading, RowOutcome(number, part=part)) for number, part, _ in rows]
     for conversion, (_, _, row) in zip(conversions, rows, strict=True):
         conversion.render(row, wanted)
     passages = ((item.passage, conversion.needed(item)) for conversion in conversions for item in conversion.passages)
@@ -83,11 +83,11 @@ class _Conversion:
     """The state of one row's conversion: `render` it, tokenise its `passages`, and then `finish` it."""
 
     encoder: Encoder
-    reading: Reading
-    outcome: Outcome
+    reading: RowParser
+    outcome: RowOutcome
     record: Record | Prompt | PreferenceRow | None = None
     conversation: Conversation | None = None  # as it was rendered
-    passages: list[Expanded] = field(default_factory=list)
+    passages: list[ExpandedPassage] = field(default_factory=list)
 
     def render(self, row: Row | BadRow, wanted: frozenset[str]) -> None:
         """Parse the row, and render it as passages: texts with their supervised spans."""
@@ -110,14 +110,14 @@ class _Conversion:
         except BadRow as problem:
             self._drop(LEFT_OUT if isinstance(problem, LeftOut) else stage, str(problem))
 
-    def needed(self, expanded: Expanded) -> Needed | None:
+    def needed(self, expanded: ExpandedPassage) -> TokensNeeded | None:
         """Return which of a passage's tokens might be kept, or None for all of them."""
         if isinstance(self.record, Document):
             return None
         from_end = self.reading.data.overlong == "keep_end" and not expanded.measured
-        return Needed(self.encoder.max_length + expanded.longest_media, from_end)
+        return TokensNeeded(self.encoder.max_length + expanded.longest_media, from_end)
 
-    def finish(self, encodings: list[Encoded]) -> None:
+    def finish(self, encodings: list[EncodedPassage]) -> None:
         """Make the row's samples from its passages' tokens."""
         if self.outcome.reason:
             return
@@ -172,7 +172,7 @@ class _Conversion:
                     notes = {RAW_PROMPT: chat_model and not encoder.special.search(prompt_input)}
                 elif prompt_input.tools:
                     notes = {TOOLS_UNSHOWN: _tool_is_missing(prompt_input.tools[0]["function"], passages[0].text)}
-            case Tokens(samples):
+            case Pretokenised(samples):
                 notes = {"unpacked": len(samples) > 1}
         self.outcome.notes.update(note for note, applies in notes.items() if applies)
         return passages
@@ -204,25 +204,27 @@ class _Conversion:
             passages[0] = replace(passages[0], spans=(Span(0, len(passages[0].text)),))
         return passages
 
-    def _expand_media(self, passage: Passage) -> Expanded:
+    def _expand_media(self, passage: Passage) -> ExpandedPassage:
         """Load a passage's media, and expand each placeholder to its tokens."""
         if not passage.media:
-            return Expanded(passage)
+            return ExpandedPassage(passage)
         if self.encoder.mask is not None:
             raise InputError("objective.name: diffusion takes text only, and the rows have media")
         return self.encoder.processor.expand(passage, str(Path(self.reading.path).parent), self.outcome.looked)
 
-    def _uncut_sequences(self, passages: list[Expanded], encodings: list[Encoded]) -> Iterator[Uncut]:
+    def _uncut_sequences(
+        self, passages: list[ExpandedPassage], encodings: list[EncodedPassage]
+    ) -> Iterator[UncutSample]:
         """Yield the row's sequences before the length limit is applied."""
         assert self.record is not None
         record = first_answer(self.record)
-        if isinstance(record, Tokens):
-            yield from map(Uncut, record.samples)
+        if isinstance(record, Pretokenised):
+            yield from map(UncutSample, record.samples)
             return
         if isinstance(record, Segments):
             ids = np.concatenate([[], *(encoded.ids for encoded in encodings)])
             weights = np.concatenate([[], *(encoded.weights for encoded in encodings)])
-            yield Uncut(Sample.from_labels(ids, weights), sum(encoded.omitted for encoded in encodings))
+            yield UncutSample(Sample.from_labels(ids, weights), sum(encoded.omitted for encoded in encodings))
             return
         for expanded, encoded in zip(passages, encodings, strict=True):
             if encoded.merged:
@@ -236,9 +238,11 @@ class _Conversion:
                 encoded.weights[media.start : media.end] = 0
             sample = Sample.from_labels(encoded.ids, encoded.weights)
             turns = tuple(index for index, _ in expanded.passage.turns)
-            yield Uncut(replace(sample, media=placed) if placed else sample, encoded.omitted, turns, encoded.turn_ends)
+            yield UncutSample(
+                replace(sample, media=placed) if placed else sample, encoded.omitted, turns, encoded.turn_ends
+            )
 
-    def _fit(self, sequences: list[Uncut]) -> list[Sample]:
+    def _fit(self, sequences: list[UncutSample]) -> list[Sample]:
         """Check the row's sequences against the model, and fit them to the length limit.
 
         Raise `_Dropped` if it fails.
@@ -268,7 +272,7 @@ class _Conversion:
     def _keeps_whole_turns(self) -> bool:
         return self.reading.data.overlong in ("auto", "turns")
 
-    def _fit_prompt(self, prompt: Uncut) -> list[Sample]:
+    def _fit_prompt(self, prompt: UncutSample) -> list[Sample]:
         """Return the prompt if it leaves room for a completion. A prompt is never cut."""
         if not len(prompt):
             raise _Dropped("empty prompt", "it has no tokens")
@@ -282,13 +286,15 @@ class _Conversion:
             raise _Dropped(TOO_LONG, f"{lengths}, but data.max_length and the model allow {limit:,}")
         return [prompt.sample]
 
-    def _shorten(self, sequences: list[Uncut]) -> list[Sample]:
+    def _shorten(self, sequences: list[UncutSample]) -> list[Sample]:
         """Apply `data.overlong` to a row that has a sequence over the limit."""
         limit = self.encoder.max_length
         overlong = self.reading.data.overlong
         longest = max(map(len, sequences))
         # Pre-tokenised rows in which every token is supervised are split like documents.
-        all_supervised = isinstance(self.record, Tokens) and all(u.sample.trained == len(u) - 1 for u in sequences)
+        all_supervised = isinstance(self.record, Pretokenised) and all(
+            u.sample.trained == len(u) - 1 for u in sequences
+        )
         if isinstance(self.record, Document) or (all_supervised and self._keeps_whole_turns):
             self.outcome.notes.add("split")
             return [piece for uncut in sequences for piece in pieces(uncut.sample, limit) if piece.trained]
@@ -311,7 +317,7 @@ class _Conversion:
         self.outcome.notes.add(TRUNCATED)
         return samples
 
-    def _whole_answers(self, sequences: list[Uncut]) -> tuple[list[Sample], float]:
+    def _whole_answers(self, sequences: list[UncutSample]) -> tuple[list[Sample], float]:
         """Return the samples with only the answers that end within the limit, and the fraction of answers lost."""
         limit = self.encoder.max_length
         conversation = self.conversation
@@ -330,7 +336,7 @@ class _Conversion:
             lost = len(answers.difference(*(item.turns for item in kept))) / len(answers)
         return ([], 1) if lost and isinstance(self.record, PreferenceRow) else (samples, lost)
 
-    def _encode_again(self, conversation: Conversation) -> list[Uncut]:
+    def _encode_again(self, conversation: Conversation) -> list[UncutSample]:
         """Render and tokenise a shortened conversation."""
         try:
             passages = self._chat_passages(conversation)
@@ -343,7 +349,7 @@ class _Conversion:
     def _check_ids(self, samples: list[Sample]) -> None:
         encoder = self.encoder
         max_id = max(sample.tokens.max() for sample in samples)
-        if isinstance(self.record, Tokens):
+        if isinstance(self.record, Pretokenised):
             max_id = max(max_id, *(sample.targets.max() for sample in samples))
         if max_id >= encoder.vocabulary:
             raise _Dropped(
@@ -366,7 +372,7 @@ class _Conversion:
         self.outcome.notes.add(BEYOND_CONTEXT)
 
 
-def _raw_note(reading: Reading) -> str:
+def _raw_note(reading: RowParser) -> str:
     """Return the note for text that gets no chat template. Its advice depends on the file's columns."""
     if not isinstance(reading.layout, PreferenceLayout):
         return UNTEMPLATED

@@ -14,13 +14,13 @@ import numpy as np
 from transformers import AddedToken
 
 from treadle import hub
-from treadle.data.chat.frames import Frames
+from treadle.data.chat.frames import FrameCache
 from treadle.data.chat.reasoning import ReasoningMarks
-from treadle.data.chat.template import CHATML, Template
-from treadle.data.chat.tokenising import Encoded, Needed, TextTokenizer
+from treadle.data.chat.template import CHATML, ChatTemplate
+from treadle.data.chat.tokenising import EncodedPassage, TextTokenizer, TokensNeeded
 from treadle.data.formats.prompting import Prompting
 from treadle.data.media.decoders import MediaStore
-from treadle.data.media.processor import FILES, Processor
+from treadle.data.media.processor import FILES, MediaProcessor
 from treadle.data.messages.conversation import Conversation
 from treadle.data.messages.passage import Passage, any_of
 from treadle.data.rows import BadRow, check_text
@@ -44,8 +44,8 @@ class Encoder:
     """Turns messages and text into tokens. Training, rollouts, evaluation and `generate` all use it."""
 
     tokenizer: Any
-    template: Template | str  # or the reason why there is none, which is an error only once a row needs it
-    processor: Processor
+    template: ChatTemplate | str  # or the reason why there is none, which is an error only once a row needs it
+    processor: MediaProcessor
     stop_ids: list[int]  # the tokens that end generation
     start_ids: list[int]  # what the tokenizer puts before raw text, such as BOS
     special: re.Pattern[str]  # finds special tokens in text
@@ -88,7 +88,7 @@ class Encoder:
             template,
             full_config,
             stop_ids=[*stop_ids, *_template_stops(template)],
-            processor=Processor(folder, model.trust_remote_code, media_store, _shows(template)),
+            processor=MediaProcessor(folder, model.trust_remote_code, media_store, _shows(template)),
             max_length=max_length_of(data, full_config),
             new_tokens=tuple(dict.fromkeys(new_tokens)),
         )
@@ -111,26 +111,28 @@ class Encoder:
         cannot be used.
         """
         stop_ids = _named_stops(tokenizer, hub.read_generation_config(folder, config))
-        template: Template | str = "the chat template is not in use"
+        template: ChatTemplate | str = "the chat template is not in use"
         if prompting.templated:
             variables = hub.read_object(folder / hub.TEMPLATE_ARGS)
-            template = Template.probe(tokenizer, variables, stop_ids, escape=prompting.control_tokens == "text")
+            template = ChatTemplate.probe(tokenizer, variables, stop_ids, escape=prompting.control_tokens == "text")
         is_export = (folder / hub.PROMPTING).is_file()
         if not is_export:  # which names all the stop tokens of its run
             stop_ids += _template_stops(template)
         media = hub.read_media(folder).model_copy(update={"dir": str(media_dir) if media_dir else None})
         processor_folder = folder if any((folder / file).is_file() for file in FILES) else weights_folder
-        processor = Processor(processor_folder, trust_remote_code, MediaStore(media, cache_folder()), _shows(template))
+        processor = MediaProcessor(
+            processor_folder, trust_remote_code, MediaStore(media, cache_folder()), _shows(template)
+        )
         return cls._build(tokenizer, template, config, stop_ids, processor, positions_of(config) or USUAL_LENGTH)
 
     @classmethod
     def _build(
         cls,
         tokenizer: Any,
-        template: Template | str,
+        template: ChatTemplate | str,
         config: Any,
         stop_ids: list[int],
-        processor: Processor,
+        processor: MediaProcessor,
         max_length: int,
         new_tokens: tuple[int, ...] = (),
     ) -> Self:
@@ -158,7 +160,7 @@ class Encoder:
             raise InputError(f"objective.mask_token: {token} is a stop token; choose another, such as <|mask|>")
         return replace(self, mask=mask, new_tokens=(*self.new_tokens, *new), vocabulary=max(self.vocabulary, mask + 1))
 
-    def encode(self, passages: Iterable[tuple[Passage, Needed | None]]) -> Iterator[Encoded]:
+    def encode(self, passages: Iterable[tuple[Passage, TokensNeeded | None]]) -> Iterator[EncodedPassage]:
         """Tokenise passages. A long one may be tokenised only as far as it is needed."""
         return self.text_tokenizer.encode(passages, self.max_length)
 
@@ -190,14 +192,14 @@ class Encoder:
         """Return all that comes before an answer, as tokens."""
         return self.encode_prompt(prompt)[0]
 
-    def started(self, raw: Encoded) -> Encoded:
+    def started(self, raw: EncodedPassage) -> EncodedPassage:
         """Put `start_ids` before raw text, unless it begins with them already."""
         if raw.ids[: len(self.start_ids)].tolist() == self.start_ids:
             return raw
         ids = np.concatenate([self.start_ids, raw.ids], dtype=np.int32)
         return replace(raw, ids=ids, weights=np.pad(raw.weights, (len(self.start_ids), 0)))
 
-    def enclose(self, raw: Encoded) -> Encoded:
+    def enclose(self, raw: EncodedPassage) -> EncodedPassage:
         """Put `start_ids` before raw text and a supervised EOS after it, unless it has them already."""
         if not self.stop_ids:
             raise InputError("the model names no EOS token to end raw text with; name one in data.stop_tokens")
@@ -209,22 +211,24 @@ class Encoder:
 
     @property
     def text_tokenizer(self) -> TextTokenizer:
-        return self.template.text_tokenizer if isinstance(self.template, Template) else TextTokenizer(self.tokenizer)
+        return (
+            self.template.text_tokenizer if isinstance(self.template, ChatTemplate) else TextTokenizer(self.tokenizer)
+        )
 
     @functools.cached_property
     def reasoning(self) -> ReasoningMarks:
         """The marks around the model's reasoning, for reading it from sampled tokens."""
-        return self.template.reasoning if isinstance(self.template, Template) else ReasoningMarks(self.tokenizer)
+        return self.template.reasoning if isinstance(self.template, ChatTemplate) else ReasoningMarks(self.tokenizer)
 
     @property
     def prints_calls(self) -> bool:
         """Whether the chat template prints tool calls and their results."""
-        return isinstance(self.template, Template) and self.template.prints_calls
+        return isinstance(self.template, ChatTemplate) and self.template.prints_calls
 
     @functools.cached_property
-    def frames(self) -> Frames:
-        assert isinstance(self.template, Template)
-        return Frames(self.template)
+    def frames(self) -> FrameCache:
+        assert isinstance(self.template, ChatTemplate)
+        return FrameCache(self.template)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -250,7 +254,7 @@ class Encoder:
         settings = processor.media_store.settings.model_dump(mode="json", exclude={"dir"})
         return hashlib.sha256(json.dumps([contents, settings], default=str).encode()).hexdigest()
 
-    def _template(self) -> Template:
+    def _template(self) -> ChatTemplate:
         if isinstance(self.template, str):
             raise BadRow(f"this is a conversation, but {self.template}")
         return self.template
@@ -284,11 +288,11 @@ def max_length_of(data: DataSettings, config: Any) -> int:
     return min(USUAL_LENGTH, positions_of(config) or USUAL_LENGTH)
 
 
-def _shows(template: Template | str) -> Callable[[str], str] | None:
-    return template.shows if isinstance(template, Template) else None
+def _shows(template: ChatTemplate | str) -> Callable[[str], str] | None:
+    return template.shows if isinstance(template, ChatTemplate) else None
 
 
-def _template_stops(template: Template | str) -> list[int]:
+def _template_stops(template: ChatTemplate | str) -> list[int]:
     """Return the tokens with which the chat template ends an answer."""
     if isinstance(template, str):
         return []
@@ -322,7 +326,7 @@ def _read_template(path: Path) -> str:
 
 def _probe(
     tokenizer: Any, data: DataSettings, chosen_template: str | None, stop_ids: list[int], stop_texts: list[str]
-) -> Template | str:
+) -> ChatTemplate | str:
     """Probe the chat template. If the model's own is unusable, return the reason. If the recipe's is, raise."""
     for name in data.template_args:
         if name == "messages" or name in inspect.signature(tokenizer.apply_chat_template).parameters:
@@ -330,7 +334,7 @@ def _probe(
     try:
         if not tokenizer.chat_template:
             raise BadRow("the file is empty" if chosen_template else "the model has no chat template")
-        return Template.probe(tokenizer, data.template_args, stop_ids, stop_texts, data.control_tokens == "text")
+        return ChatTemplate.probe(tokenizer, data.template_args, stop_ids, stop_texts, data.control_tokens == "text")
     except BadRow as problem:
         if chosen_template:
             raise InputError(

@@ -14,7 +14,7 @@ import jinja2
 
 from treadle.data.chat.reasoning import CLOSE, OPEN
 from treadle.data.chat.spans import FEW, find_passages
-from treadle.data.chat.template import Template
+from treadle.data.chat.template import ChatTemplate
 from treadle.data.messages.conversation import Conversation, Message
 from treadle.data.messages.passage import Passage, Span, any_of
 from treadle.data.rows import BadRow
@@ -33,10 +33,10 @@ class _Frame:
     spans: list[tuple[int, int, int, float]]
 
 
-class Frames:
+class FrameCache:
     """A cache of one template's frames, by the messages' roles and weights."""
 
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self._known: dict[tuple[tuple[str, float], ...], _Frame | None] = {}
         # A message that contains one of the template's own string literals, such as /no_think, might change the frame.

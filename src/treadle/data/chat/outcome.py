@@ -22,7 +22,7 @@ SHORTENED = "cut to whole turns"
 
 
 @dataclass(slots=True)
-class Outcome:
+class RowOutcome:
     """What became of one row."""
 
     number: int  # the row's number in its file

@@ -11,7 +11,7 @@ from treadle.data.sample import Sample
 
 
 @dataclass(frozen=True, slots=True)
-class Uncut:
+class UncutSample:
     """A sample before the length limit is applied. For a very long text it holds only the tokens that might be kept."""
 
     sample: Sample
@@ -24,8 +24,8 @@ class Uncut:
 
 
 def whole_turns(
-    conversation: Conversation, uncut: Uncut, limit: int, encode: Callable[[Conversation], list[Uncut]]
-) -> Iterator[Uncut]:
+    conversation: Conversation, uncut: UncutSample, limit: int, encode: Callable[[Conversation], list[UncutSample]]
+) -> Iterator[UncutSample]:
     """Yield the sequence with only the turns that end within the limit, or nothing if no answer does.
 
     The shorter conversation is rendered again, since templates may write a last answer in its own way.
@@ -35,7 +35,7 @@ def whole_turns(
         return
     turns = [index for index in uncut.turns if uncut.turn_ends[index] <= limit]
     if len(turns) == len(uncut.turns):  # only the text after the last answer is over the limit
-        yield Uncut(truncated(uncut.sample, max(uncut.turn_ends.values())), turns=uncut.turns)
+        yield UncutSample(truncated(uncut.sample, max(uncut.turn_ends.values())), turns=uncut.turns)
         return
     while turns and conversation.messages[turns[-1]].role != "assistant":
         turns.pop()

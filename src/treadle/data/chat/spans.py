@@ -14,7 +14,7 @@ from itertools import groupby, pairwise
 from typing import Any
 
 from treadle.data.chat.reasoning import OPEN
-from treadle.data.chat.template import SYSTEM_ROLES, Template
+from treadle.data.chat.template import SYSTEM_ROLES, ChatTemplate
 from treadle.data.messages.conversation import Conversation, Message
 from treadle.data.messages.parts import SPOT
 from treadle.data.messages.passage import Passage, Span
@@ -24,7 +24,7 @@ from treadle.data.rows import BadRow
 FEW = 32
 
 
-def find_passages(conversation: Conversation, template: Template, limit: int | None = None) -> list[Passage]:
+def find_passages(conversation: Conversation, template: ChatTemplate, limit: int | None = None) -> list[Passage]:
     """Return the passages that train a conversation's supervised turns.
 
     The first is the whole conversation. Some templates show a turn in full, with its reasoning for example, only when
@@ -50,7 +50,7 @@ def find_passages(conversation: Conversation, template: Template, limit: int | N
 class _Rendering:
     """A conversation's text, and where its messages lie in it."""
 
-    def __init__(self, conversation: Conversation, template: Template) -> None:
+    def __init__(self, conversation: Conversation, template: ChatTemplate) -> None:
         self.template = template
         messages = conversation.messages
         self.messages = messages

@@ -25,7 +25,7 @@ from treadle.data.chat.reasoning import (
 from treadle.data.chat.template_messages import MessageFormat
 from treadle.data.chat.tokenising import TextTokenizer
 from treadle.data.messages.conversation import REASONING_KEYS, Conversation, Message, ToolCall
-from treadle.data.messages.parts import KINDS, SPOT, Given
+from treadle.data.messages.parts import KINDS, SPOT, MediaReference
 from treadle.data.messages.passage import any_of
 from treadle.data.rows import BadRow, printable
 from treadle.runtime.errors import first_line
@@ -64,7 +64,7 @@ THOUGHT_CHANNEL = ("<|channel>thought\n", "\n<channel|>")
 
 
 @dataclass(frozen=True)
-class Template:
+class ChatTemplate:
     """A probed chat template. Pass a conversation through `adapt`, `render` it, and tokenise with `text_tokenizer`."""
 
     tokenizer: Any
@@ -198,7 +198,7 @@ class Template:
 
     def shows(self, kind: str) -> str:
         """Render a message with one image, video or audio clip."""
-        return self.render(Conversation((Message("user", f"Probe{SPOT}Probe", media=(Given(kind, None),)),)))
+        return self.render(Conversation((Message("user", f"Probe{SPOT}Probe", media=(MediaReference(kind, None),)),)))
 
     def _adapt_greeting(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
         """Handle a conversation that the assistant opens with a greeting.

@@ -26,7 +26,7 @@ Locate = Callable[[Span], tuple[int, int, bool]]
 
 
 @dataclass(frozen=True, slots=True)
-class Needed:
+class TokensNeeded:
     """How many tokens of a text might be kept, and from which end.
 
     Little more than these is returned for a long text.
@@ -37,7 +37,7 @@ class Needed:
 
 
 @dataclass(frozen=True, slots=True)
-class Encoded:
+class EncodedPassage:
     """A tokenised passage."""
 
     ids: NDArray[np.int32]  # [length]
@@ -70,7 +70,7 @@ class TextTokenizer:
     tokenizer: Any
     escaped: tuple[str, ...] = ()  # the tokens that a text may hold in escaped form
 
-    def encode(self, passages: Iterable[tuple[Passage, Needed | None]], limit: int) -> Iterator[Encoded]:
+    def encode(self, passages: Iterable[tuple[Passage, TokensNeeded | None]], limit: int) -> Iterator[EncodedPassage]:
         """Tokenise each passage. A token is supervised if any of its characters is.
 
         A passage with more than `limit` tokens also gets the ends of its turns.
@@ -134,7 +134,7 @@ class TextTokenizer:
         steps = [step for step in (config["pre_tokenizer"], split) if step]
         return Tokenizer.from_str(json.dumps(config | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}))
 
-    def _encode_long(self, passage: Passage, needed: Needed | None, limit: int) -> Encoded:
+    def _encode_long(self, passage: Passage, needed: TokensNeeded | None, limit: int) -> EncodedPassage:
         """Tokenise a long text a window at a time, and keep only the windows that are needed."""
         kept: deque[_Window] = deque()
         held = 0  # tokens in `kept`
@@ -202,7 +202,7 @@ class TextTokenizer:
         offsets = np.array(encoding.offsets, np.int32).reshape(-1, 2)
         return _Window(np.array(encoding.ids, np.int32), offsets + (start - len(lead)))
 
-    def _encode_without_offsets(self, passage: Passage, needed: Needed | None, limit: int) -> Encoded:
+    def _encode_without_offsets(self, passage: Passage, needed: TokensNeeded | None, limit: int) -> EncodedPassage:
         """Tokenise with a slow tokenizer, which gives no offsets.
 
         A span starts where the whole text's tokens first differ from those of the text before the span.
@@ -229,9 +229,11 @@ class TextTokenizer:
         return _with_weights(passage, np.array(ids, np.int32), locate, limit)
 
 
-def _batches(passages: Iterable[tuple[Passage, Needed | None]]) -> Iterator[list[tuple[Passage, Needed | None]]]:
+def _batches(
+    passages: Iterable[tuple[Passage, TokensNeeded | None]],
+) -> Iterator[list[tuple[Passage, TokensNeeded | None]]]:
     """Group passages in their order. One that is longer than a window is a batch of its own."""
-    batch: list[tuple[Passage, Needed | None]] = []
+    batch: list[tuple[Passage, TokensNeeded | None]] = []
     size = 0
     for passage, needed in passages:
         cost = len(passage.text) if len(passage.text) <= WINDOW else BATCH + 1
@@ -245,7 +247,9 @@ def _batches(passages: Iterable[tuple[Passage, Needed | None]]) -> Iterator[list
         yield batch
 
 
-def _with_weights(passage: Passage, ids: NDArray[np.int32], locate: Locate, limit: int, omitted: int = 0) -> Encoded:
+def _with_weights(
+    passage: Passage, ids: NDArray[np.int32], locate: Locate, limit: int, omitted: int = 0
+) -> EncodedPassage:
     """Give each token the weight of the span that it lies in."""
     weights = np.zeros(len(ids), np.float32)
     merged = False
@@ -254,7 +258,7 @@ def _with_weights(passage: Passage, ids: NDArray[np.int32], locate: Locate, limi
         weights[first:end] = span.weight
         merged |= across
     turns = passage.turns if len(ids) > limit else ()
-    return Encoded(ids, weights, merged, omitted, {index: locate(Span(0, end))[1] for index, end in turns})
+    return EncodedPassage(ids, weights, merged, omitted, {index: locate(Span(0, end))[1] for index, end in turns})
 
 
 def _locate_by_offsets(offsets: Callable[[int], Sequence[int]], count: int, span: Span) -> tuple[int, int, bool]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from treadle.data.chat.encoder import Encoder
-from treadle.data.chat.template import CALL, QUESTION, RESULT, Template
+from treadle.data.chat.template import CALL, QUESTION, RESULT, ChatTemplate
 from treadle.data.messages.conversation import Conversation, Message, ToolCall
 from treadle.data.rows import BadRow, mended
 from treadle.runtime.errors import InputError
@@ -22,7 +22,7 @@ class ToolCallParser:
     """Reads the tool calls in a sampled turn, and writes their results, both in the chat template's own format."""
 
     encoder: Encoder
-    template: Template
+    template: ChatTemplate
     tools: tuple[dict[str, Any], ...]
     opening: str = ""  # what the template writes before a call, such as <tool_call>
 
@@ -107,7 +107,7 @@ class ToolCallParser:
         return value
 
 
-def _example_turn(template: Template, tools: tuple[dict[str, Any], ...]) -> str:
+def _example_turn(template: ChatTemplate, tools: tuple[dict[str, Any], ...]) -> str:
     """Return what the template writes for an answer that makes one call."""
     conversation = Conversation((QUESTION, CALL), tools)
     text = template.render(conversation)

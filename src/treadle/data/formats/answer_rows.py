@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.data.formats import advice, pretokenised
-from treadle.data.formats.columns import ROW_WEIGHTS, SWITCHES, Selection, history_of, needs_conversation, scalar
-from treadle.data.formats.pretokenised import Tokens
+from treadle.data.formats.columns import ROW_WEIGHTS, SWITCHES, ColumnSelection, history_of, needs_conversation, scalar
+from treadle.data.formats.pretokenised import Pretokenised
 from treadle.data.messages.conversation import Conversation, Message, read_answer, read_messages, read_tools
 from treadle.data.messages.literals import structured
-from treadle.data.messages.parts import MEDIA, Supply, check_weight, first, media_in, text_of
+from treadle.data.messages.parts import MEDIA, MediaQueue, check_weight, first, media_in, text_of
 from treadle.data.messages.saved_messages import holds_messages
 from treadle.data.messages.vendors.turns import CHATS, role_of
 from treadle.data.rows import BadRow, Row, brief
@@ -43,7 +43,7 @@ class Segments:
     pieces: tuple[tuple[str, bool], ...]  # (text, whether it is supervised)
 
 
-Record = Conversation | PromptCompletion | Document | Segments | Tokens
+Record = Conversation | PromptCompletion | Document | Segments | Pretokenised
 
 _TASK = "Below is an instruction that describes a task"
 _REQUEST = "Write a response that appropriately completes the request"
@@ -73,7 +73,7 @@ def _system(value: Any) -> list[Message]:
 
 def _with_media(row: Row, messages: list[Message]) -> list[Message]:
     """Give each placeholder its image, video or audio. Media with no placeholder go before the user's first words."""
-    supply = Supply(row)
+    supply = MediaQueue(row)
     placed = {given.kind for message in messages for given in message.media if given.value is None}
     in_front = "".join(
         f"<{kind}>" * count
@@ -223,7 +223,7 @@ def _read_segments(row: Row) -> Record:
 
 
 @dataclass(frozen=True)
-class Format:
+class AnswerFormat:
     """A row format: the columns that a row must have, and the function that reads it."""
 
     needs: tuple[str, ...]
@@ -231,14 +231,14 @@ class Format:
 
 
 FORMATS = {
-    "pre-tokenised": Format(("input_ids",), pretokenised.read_tokens),
-    "messages": Format((), _read_messages),
-    "Alpaca": Format(("instruction", "output"), lambda row: _read_exchange(row, "instruction", "output")),
-    "user/assistant": Format(("user", "assistant"), _read_exchange),
-    "prompt/completion messages": Format(("prompt", "completion"), _read_completion_messages),
-    "prompt/completion text": Format(("prompt", "completion"), _read_completion_text),
-    "segments": Format(("segments",), _read_segments),
-    "text": Format((), _read_document),
+    "pre-tokenised": AnswerFormat(("input_ids",), pretokenised.read_tokens),
+    "messages": AnswerFormat((), _read_messages),
+    "Alpaca": AnswerFormat(("instruction", "output"), lambda row: _read_exchange(row, "instruction", "output")),
+    "user/assistant": AnswerFormat(("user", "assistant"), _read_exchange),
+    "prompt/completion messages": AnswerFormat(("prompt", "completion"), _read_completion_messages),
+    "prompt/completion text": AnswerFormat(("prompt", "completion"), _read_completion_text),
+    "segments": AnswerFormat(("segments",), _read_segments),
+    "text": AnswerFormat((), _read_document),
 }
 # The columns that are recognised by name, whatever their case or spelling in a file.
 KNOWN = frozenset(
@@ -282,12 +282,12 @@ class AnswerLayout:
     """How supervised fine-tuning reads one file."""
 
     format: str
-    selection: Selection
+    selection: ColumnSelection
     prompt_format: PromptFormat | str | None = None
     system: str = ""  # the system text in a `prompt_format`, for rows that have none
 
     @classmethod
-    def detect(cls, rows: list[Row], selection: Selection, where: str) -> "AnswerLayout":
+    def detect(cls, rows: list[Row], selection: ColumnSelection, where: str) -> "AnswerLayout":
         """Choose the format that most of a file's first rows have. `where` names the file and the first of them."""
         mapping = selection.mapping
         selected = selection.readable(rows)

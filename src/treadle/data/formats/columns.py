@@ -44,7 +44,7 @@ QUOTING_FRACTION = 0.9  # A file's questions quote a column if they contain its 
 
 
 @dataclass(frozen=True)
-class Selection:
+class ColumnSelection:
     """Which of a file's columns are read, and under which names."""
 
     mapping: dict[str, str]  # treadle's name for a column -> the file's name or dotted path
@@ -57,7 +57,7 @@ class Selection:
     @classmethod
     def detect(
         cls, rows: list[Row], columns: Columns | None, where: str, preference: bool, prints_calls: bool
-    ) -> "Selection":
+    ) -> "ColumnSelection":
         """Build the selection from the recipe's mapping and a file's first rows. Raise InputError if they disagree.
 
         With `preference`, the mapping may name only some of the columns.

@@ -16,7 +16,7 @@ from treadle.data.formats.answer_rows import (
     check_unweighted,
     conversation_of,
 )
-from treadle.data.formats.columns import Selection, columns_of, scalar
+from treadle.data.formats.columns import ColumnSelection, columns_of, scalar
 from treadle.data.messages.conversation import Conversation, Message, read_answer, read_messages
 from treadle.data.messages.literals import structured
 from treadle.data.messages.parts import first
@@ -57,13 +57,13 @@ class PreferenceLayout:
     """How a preference objective reads one file."""
 
     paired: bool
-    selection: Selection
+    selection: ColumnSelection
     # Whether the file has a prompt column. If so, a row's prompt is never inferred from its answers.
     prompted: bool = False
     has_chosen: bool = True  # if not, the row's own answer is the chosen one, as in ms-swift
 
     @classmethod
-    def detect(cls, rows: list[Row], selection: Selection, where: str, paired: bool) -> "PreferenceLayout":
+    def detect(cls, rows: list[Row], selection: ColumnSelection, where: str, paired: bool) -> "PreferenceLayout":
         """Find the layout from a file's first rows. `where` names the file and the first of them, for errors."""
         self = cls(paired, selection)
         selected = [self._with_usual_names(row) for row in selection.readable(rows)]

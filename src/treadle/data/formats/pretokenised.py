@@ -15,13 +15,13 @@ COLUMNS = ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths
 
 
 @dataclass(frozen=True, slots=True)
-class Tokens:
+class Pretokenised:
     """The samples of a pre-tokenised row."""
 
     samples: tuple[Sample, ...]  # several, if the row was packed
 
 
-def read_tokens(row: Row) -> Tokens:
+def read_tokens(row: Row) -> Pretokenised:
     """Read a pre-tokenised row: apply its loss masks, remove its padding, and split it if it was packed."""
     ids = _integers(row, "input_ids")
     labels = _integers(row, "labels", len(ids)) if "labels" in row else ids.copy()
@@ -47,7 +47,7 @@ def read_tokens(row: Row) -> Tokens:
         for start, end in pairwise([*starts, len(ids)])
         if end > start
     ]
-    return Tokens(tuple(samples))
+    return Pretokenised(tuple(samples))
 
 
 def _starts(row: Row, length: int, unpadded: NDArray[np.intp]) -> list[int]:

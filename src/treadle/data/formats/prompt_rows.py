@@ -6,10 +6,10 @@ from typing import Any
 
 from treadle.data.formats import advice
 from treadle.data.formats.answer_rows import asked_in, check_raw_text, check_unweighted, conversation_of
-from treadle.data.formats.columns import Selection, columns_of
+from treadle.data.formats.columns import ColumnSelection, columns_of
 from treadle.data.formats.row_format import RowFormat
 from treadle.data.messages.conversation import Conversation, Message, read_messages
-from treadle.data.messages.parts import KINDS, MEDIA, SPOT, Given
+from treadle.data.messages.parts import KINDS, MEDIA, SPOT, MediaReference
 from treadle.data.messages.vendors.turns import CHATS
 from treadle.data.rows import BadRow, Row
 from treadle.data.sample import Media
@@ -20,7 +20,7 @@ ASKED = frozenset({"prompt", *CHATS, "instruction", "system", "tools", *MEDIA})
 
 
 @dataclass(frozen=True)
-class Asking:
+class RowSpec:
     """What an objective needs from the rows."""
 
     rows: Rows = "answers"  # which kind of row it reads
@@ -63,7 +63,8 @@ class Prompt:
         remaining = {kind: iter(paths) for kind, paths in files.items()}
         messages = tuple(
             replace(
-                message, media=tuple(Given(given.kind, next(remaining[given.kind], None)) for given in message.media)
+                message,
+                media=tuple(MediaReference(given.kind, next(remaining[given.kind], None)) for given in message.media),
             )
             for message in self.asked.messages
         )
@@ -97,11 +98,11 @@ class PromptLayout:
     """How an objective that samples reads one file."""
 
     name: str  # of the column that holds the prompt
-    selection: Selection
+    selection: ColumnSelection
     tools: tuple[dict[str, Any], ...]
 
     @classmethod
-    def detect(cls, rows: list[Row], selection: Selection, where: str, asking: Asking) -> "PromptLayout":
+    def detect(cls, rows: list[Row], selection: ColumnSelection, where: str, asking: RowSpec) -> "PromptLayout":
         """Find the prompt's column from a file's first rows. `where` names the file and the first of them."""
         selected = selection.readable(rows)
         # A column that is empty in every row is tried last, so that the error can name it.

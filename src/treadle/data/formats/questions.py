@@ -11,9 +11,9 @@ from pathlib import Path
 from treadle.data.formats import advice
 from treadle.data.formats.answer_rows import Document
 from treadle.data.formats.columns import ROW_WEIGHTS, columns_of, listed
-from treadle.data.formats.prompt_rows import Asking, Prompt, PromptLayout
+from treadle.data.formats.prompt_rows import Prompt, PromptLayout, RowSpec
 from treadle.data.formats.prompting import Prompting, Question
-from treadle.data.formats.reading import DETECTION_ROWS, Reading, first_answer
+from treadle.data.formats.reading import DETECTION_ROWS, RowParser, first_answer
 from treadle.data.messages.conversation import Conversation, Message
 from treadle.data.messages.literals import lookup
 from treadle.data.messages.saved_messages import ROLE_KEY
@@ -54,18 +54,18 @@ def _as_data_file(path: Path) -> Iterator[Path]:
         yield Path(copy.name)
 
 
-def _detect(path: str, prompting: Prompting, column: str | None) -> Reading:
+def _detect(path: str, prompting: Prompting, column: str | None) -> RowParser:
     """Return the first way of reading the file that finds prompts in it."""
     file = DataFile(path=path, keys=prompting.keys)
     data = DataSettings(train=(file,))
-    unknown = Reading(path, file, data, Asking("prompts"))
+    unknown = RowParser(path, file, data, RowSpec("prompts"))
     rows = [row for _, row in islice(unknown.rows(), DETECTION_ROWS) if not isinstance(row, BadRow)]
     if not rows:
         return unknown  # each row is then refused for its own reason
 
     for kind, columns in _candidates(rows, prompting, column):
         with suppress(InputError):
-            return Reading.detect(path, file.model_copy(update={"columns": columns}), data, Asking(kind))
+            return RowParser.detect(path, file.model_copy(update={"columns": columns}), data, RowSpec(kind))
     problem = f"there is no column {column}" if column else "it is not known which column holds the prompts"
     raise InputError(f"{path}: {problem}. Its columns are: {listed(columns_of(rows))}. Name one with --column")
 
@@ -127,7 +127,7 @@ def _without_settings(problem: str) -> str:
     return "; ".join([cause, *kept])
 
 
-def _question(reading: Reading, raw_row: Row | BadRow, where: str) -> Question:
+def _question(reading: RowParser, raw_row: Row | BadRow, where: str) -> Question:
     try:
         row = {key: value for key, value in reading.ours(raw_row).items() if folded(key) not in ROW_WEIGHTS}
         record = first_answer(reading.record(row))

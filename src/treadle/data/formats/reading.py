@@ -6,9 +6,9 @@ from itertools import islice
 
 from treadle.data.formats import advice, pretokenised
 from treadle.data.formats.answer_rows import KNOWN, AnswerLayout, Record
-from treadle.data.formats.columns import Selection, columns_of, listed
+from treadle.data.formats.columns import ColumnSelection, columns_of, listed
 from treadle.data.formats.preference_rows import PreferenceLayout, PreferenceRow
-from treadle.data.formats.prompt_rows import ASKED, Asking, Prompt, PromptLayout
+from treadle.data.formats.prompt_rows import ASKED, Prompt, PromptLayout, RowSpec
 from treadle.data.messages.conversation import Conversation, Message, with_usual_keys
 from treadle.data.messages.reasoning_field import split_reasoning, without_reasoning
 from treadle.data.messages.vendors.turns import without
@@ -24,13 +24,13 @@ MAX_COLUMNS = 50  # the most columns that are checked for being unused
 
 
 @dataclass(frozen=True)
-class Reading:
+class RowParser:
     """Parses the rows of one file. Build it with `detect`."""
 
     path: str
     file: DataFile
     data: DataSettings
-    asking: Asking
+    asking: RowSpec
     layout: AnswerLayout | PromptLayout | PreferenceLayout | None = None  # None if no row is readable
     remark: str = ""
     has_media: bool = False  # whether its first rows have any
@@ -42,10 +42,10 @@ class Reading:
         path: str,
         file: DataFile,
         data: DataSettings,
-        asking: Asking,
+        asking: RowSpec,
         prints_calls: bool = True,
         given: Iterable[Numbered] | None = None,
-    ) -> "Reading":
+    ) -> "RowParser":
         """Find a file's layout from its first rows. `prints_calls` is whether the chat template prints tool calls.
 
         If rows are `given`, they are used in place of the file, and `path` only names them in messages.
@@ -84,7 +84,7 @@ class Reading:
     ) -> AnswerLayout | PromptLayout | PreferenceLayout:
         kind = self.asking.rows
         is_preference = kind in ("pairs", "labelled")
-        selection = Selection.detect(rows, self.columns, where, is_preference, prints_calls)
+        selection = ColumnSelection.detect(rows, self.columns, where, is_preference, prints_calls)
         if is_preference:
             return PreferenceLayout.detect(rows, selection, where, paired=kind == "pairs")
         if kind == "prompts":
@@ -218,7 +218,7 @@ def first_answer(record: Record | Prompt | PreferenceRow) -> Record | Prompt:
     return record.answers[0] if isinstance(record, PreferenceRow) else record
 
 
-def prompt_of(reading: Reading, row: Row | BadRow, sample: Sample) -> Prompt:
+def prompt_of(reading: RowParser, row: Row | BadRow, sample: Sample) -> Prompt:
     """Return the prompt of a row that was kept."""
     row = reading.ours(row)
     record = first_answer(reading.record(row))

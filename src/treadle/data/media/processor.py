@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 from treadle import hub
 from treadle.data.media import decoders
 from treadle.data.media.decoders import MediaStore, digest_of
-from treadle.data.messages.parts import KINDS, Given
+from treadle.data.messages.parts import KINDS, MediaReference
 from treadle.data.messages.passage import Passage, Span, any_of
 from treadle.data.rows import BadRow, printable
 from treadle.data.sample import Media
@@ -39,7 +39,7 @@ OWN_ATTENTION = {"token_type_ids", "cross_attention_mask"}
 
 
 @dataclass(frozen=True)
-class Processed:
+class ProcessedMedia:
     """What the model's processor makes of one image or clip."""
 
     ids: NDArray[np.int64]  # the tokens that its placeholder expands to
@@ -54,11 +54,11 @@ class _Measured:
 
     media: Media
     text: str
-    ids: NDArray[np.int64]  # only those of `Processed.span`
+    ids: NDArray[np.int64]  # only those of `ProcessedMedia.span`
 
 
 @dataclass(frozen=True)
-class Expanded:
+class ExpandedPassage:
     """A passage in which each media placeholder has been expanded to all its tokens."""
 
     passage: Passage
@@ -89,7 +89,7 @@ class Expanded:
 
 
 @dataclass(frozen=True)
-class Processor:
+class MediaProcessor:
     """A wrapper of the model's transformers processor, which is loaded only once a row has media."""
 
     folder: Path
@@ -127,20 +127,20 @@ class Processor:
                     placeholders[kind] = found[0]
         return placeholders
 
-    def check(self, media: Sequence[Given]) -> None:
+    def check(self, media: Sequence[MediaReference]) -> None:
         """Raise BadRow if the model does not take these media. The template's own error would say less."""
         if kind := next((given.kind for given in media if given.kind not in self.placeholders), None):
             raise BadRow(
                 f"has {kind}, and the model with its chat template takes {' and '.join(self.placeholders) or 'text'}"
             )
 
-    def expand(self, passage: Passage, folder: str, looked: list[str]) -> Expanded:
+    def expand(self, passage: Passage, folder: str, looked: list[str]) -> ExpandedPassage:
         """Expand each placeholder to its tokens' text, and move the passage's spans to match.
 
         `folder` and `looked` are as for `MediaStore.locate`.
         """
         if not passage.media:
-            return Expanded(passage)
+            return ExpandedPassage(passage)
         waiting = {
             placeholder: deque(g for g in passage.media if g.kind == kind)
             for kind, placeholder in self.placeholders.items()
@@ -171,9 +171,9 @@ class Processor:
 
         spans = tuple(Span(moved(span.start), moved(span.end), span.weight) for span in passage.spans)
         turns = tuple((index, moved(end)) for index, end in passage.turns)
-        return Expanded(Passage("".join([*pieces, text[copied:]]), spans, turns=turns), tuple(measured))
+        return ExpandedPassage(Passage("".join([*pieces, text[copied:]]), spans, turns=turns), tuple(measured))
 
-    def _measure(self, given: Given, folder: str, looked: list[str]) -> _Measured:
+    def _measure(self, given: MediaReference, folder: str, looked: list[str]) -> _Measured:
         """Locate and process one image or clip, to find how many tokens it takes."""
         values = [given.value]
         if given.kind == "video" and isinstance(given.value, list) and given.value:
@@ -185,7 +185,7 @@ class Processor:
         ids = processed.ids[processed.span]
         return _Measured(Media(given.kind, files, digest_of(files), len(ids)), text, ids)
 
-    def load(self, media: Media) -> Processed:
+    def load(self, media: Media) -> ProcessedMedia:
         """Decode and process an image or clip for a forward pass. Raise InputError if its file has changed."""
         try:
             if digest_of(media.files) != media.digest:
@@ -194,7 +194,7 @@ class Processor:
         except BadRow as problem:
             raise InputError(str(problem)) from None
 
-    def _process(self, kind: str, files: tuple[str, ...]) -> Processed:
+    def _process(self, kind: str, files: tuple[str, ...]) -> ProcessedMedia:
         arguments = self._decode(kind, files)
         stock = self.stock
         try:
@@ -215,7 +215,7 @@ class Processor:
         slots = np.isin(ids, [known.get(str(getattr(stock, f"{kind}_token", None)), -1) for kind in KINDS])
         if not slots.any():
             raise BadRow(f"{printable(files[0])} is too small to give the model a token")
-        return Processed(ids, slice(special[0], special[-1] + 1), slots, inputs)
+        return ProcessedMedia(ids, slice(special[0], special[-1] + 1), slots, inputs)
 
     def _decode(self, kind: str, files: tuple[str, ...]) -> dict[str, Any]:
         """Decode an image or clip, and return it as keyword arguments for the processor."""

@@ -5,7 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.data.messages.literals import structured
-from treadle.data.messages.parts import DETAIL_KEYS, Content, Given, Stretch, first, read_content, text_of, weight_of
+from treadle.data.messages.parts import (
+    DETAIL_KEYS,
+    Content,
+    MediaReference,
+    Stretch,
+    first,
+    read_content,
+    text_of,
+    weight_of,
+)
 from treadle.data.messages.vendors import standard_messages, standard_tools
 from treadle.data.messages.vendors.turns import CALLER, ROLES, UNFINISHED, belongs_with, joined, list_of, parsed_list
 from treadle.data.rows import TRANSFORM, BadRow, Row, brief
@@ -39,7 +48,7 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
     name: str | None = None
     call_id: str | None = None  # of the call that a tool's result answers
-    media: tuple[Given, ...] = ()  # one for each `SPOT` in the content
+    media: tuple[MediaReference, ...] = ()  # one for each `SPOT` in the content
     stretches: tuple[Stretch, ...] = ()
 
     @property
@@ -60,7 +69,7 @@ class Conversation:
     tools: tuple[dict[str, Any], ...] = ()
 
     @property
-    def media(self) -> tuple[Given, ...]:
+    def media(self) -> tuple[MediaReference, ...]:
         return tuple(given for message in self.messages for given in message.media)
 
 

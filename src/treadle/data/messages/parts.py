@@ -24,7 +24,7 @@ Stretch = tuple[int, int, float]  # the start, end and weight of characters that
 
 
 @dataclass(frozen=True, slots=True)
-class Given:
+class MediaReference:
     """An image, video or sound as a row gives it, before it is loaded."""
 
     kind: str
@@ -36,7 +36,7 @@ class Content:
     """A message's content, with its parts sorted by type."""
 
     text: str = ""
-    media: list[Given] = field(default_factory=list)
+    media: list[MediaReference] = field(default_factory=list)
     stretches: list[Stretch] = field(default_factory=list)
     reasoning: str = ""
     calls: list[str] = field(default_factory=list)
@@ -120,7 +120,7 @@ def read_content(value: Any, details: Any = None) -> Content:
             raise BadRow(f"a content part should be an object with type and text, not {brief(part)}")
         if kind in PART_KINDS:
             content.text += SPOT
-            content.media.append(Given(PART_KINDS[kind], _source(part, kind)))
+            content.media.append(MediaReference(PART_KINDS[kind], _source(part, kind)))
             continue
         if kind not in ("text", "input_text", "output_text", "reasoning", "tool_call"):
             raise BadRow(f"has a part of type {brief(kind)}; use text, image, video or audio; {TRANSFORM}")
@@ -172,7 +172,7 @@ def media_in(row: Row, column: str) -> list[Any]:
     return list(value) if isinstance(value, list) else [value]
 
 
-class Supply:
+class MediaQueue:
     """The media in a row's columns, which its placeholders and bare parts take in turn."""
 
     def __init__(self, row: Row) -> None:
@@ -184,18 +184,18 @@ class Supply:
         self.requested = dict.fromkeys(KINDS, 0)
         self.tags = re.compile("|".join([SPOT, *(f"<{kind}>" for kind in self.left)]))
 
-    def fill(self, text: str, parts: tuple[Given, ...]) -> tuple[str, tuple[Given, ...]]:
+    def fill(self, text: str, parts: tuple[MediaReference, ...]) -> tuple[str, tuple[MediaReference, ...]]:
         """Return a message's text and media. A tag is ordinary text unless the row has a column for it."""
         own_media = iter(parts)
         media = []
         for tag in self.tags.findall(text):
-            given = next(own_media, None) if tag == SPOT else Given(tag[1:-1], None)
+            given = next(own_media, None) if tag == SPOT else MediaReference(tag[1:-1], None)
             if given is None:
                 raise BadRow("holds U+FDD0, which is not a character, beside media; remove it")
             if given.value is None:
                 self.requested[given.kind] += 1
                 remaining = self.left.get(given.kind)
-                given = Given(given.kind, remaining.pop(0) if remaining else None)
+                given = MediaReference(given.kind, remaining.pop(0) if remaining else None)
             media.append(given)
         return self.tags.sub(SPOT, text), tuple(media)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from treadle.data.messages.parts import Given
+from treadle.data.messages.parts import MediaReference
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class Passage:
 
     text: str
     spans: tuple[Span, ...] = ()
-    media: tuple[Given, ...] = ()
+    media: tuple[MediaReference, ...] = ()
     turns: tuple[tuple[int, int], ...] = ()  # each supervised message's index, and the character at which it ends
 
 

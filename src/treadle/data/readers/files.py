@@ -17,7 +17,7 @@ SPLIT_FOLDERS = {"data"}.union(*splits.KEYWORDS.values())
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundFiles:
     """The files that one of the recipe's paths names and that share the settings in `file`."""
 
     file: DataFile
@@ -41,23 +41,23 @@ def check_files(files: tuple[DataFile, ...], key: str) -> None:
                 _local_files(entry, key)
 
 
-def find(file: DataFile, key: str, download: bool = True) -> list[Found]:
+def find(file: DataFile, key: str, download: bool = True) -> list[FoundFiles]:
     """List the files that one of the recipe's paths names. Without `download`, the hub's are left where they are."""
     found = []
     for entry in _entries(file):
         if on_hub(entry.path):
             names = hub_files(entry, key, download)
-            found.append(Found(entry, tuple(names), hub_names=names))
+            found.append(FoundFiles(entry, tuple(names), hub_names=names))
             continue
         paths, others = _local_files(entry, key)
         left_out = tuple(map(str, others))
         has_mapping = entry is not file or file.columns or file.keys
         per_path = [entry if has_mapping else _as_listed(path, entry) for path in paths]
         if all(settings is entry for settings in per_path):
-            found.append(Found(entry, tuple(map(str, paths)), left_out))
+            found.append(FoundFiles(entry, tuple(map(str, paths)), left_out))
         else:
             for settings, path in zip(per_path, paths, strict=True):
-                found.append(Found(settings, (str(path),), left_out))
+                found.append(FoundFiles(settings, (str(path),), left_out))
     return found
 
 

@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.data.sources.prepare import Prepared
+from treadle.data.sources.prepare import PreparedData
 from treadle.runtime.errors import InputError
 
 
-def check_apart(train: Prepared, held_out: Prepared, streamed: bool) -> None:
+def check_no_overlap(train: PreparedData, held_out: PreparedData, streamed: bool) -> None:
     """Raise InputError if a row of a file is in both sets, even under different paths. Disjoint slices are fine."""
     trained = _identities(train)
     held_identities = _identities(held_out)
@@ -23,7 +23,7 @@ def check_apart(train: Prepared, held_out: Prepared, streamed: bool) -> None:
             raise _refusal(path, paths[identity], int(both.min()), streamed)
 
 
-def _identities(prepared: Prepared) -> dict[str, str]:
+def _identities(prepared: PreparedData) -> dict[str, str]:
     """Return the digest that identifies each file's content, by path."""
     return {
         path: found.identity(path)
@@ -33,7 +33,7 @@ def _identities(prepared: Prepared) -> dict[str, str]:
     }
 
 
-def _rows(prepared: Prepared, identities: dict[str, str], wanted: set[str]) -> dict[str, NDArray[np.int64]]:
+def _rows(prepared: PreparedData, identities: dict[str, str], wanted: set[str]) -> dict[str, NDArray[np.int64]]:
     """Return the numbers of the rows that gave samples, for each of the `wanted` files."""
     rows: dict[str, NDArray[np.int64]] = {}
     for store_index, _, entries in prepared.samples.by_store():

@@ -15,17 +15,17 @@ from numpy.typing import NDArray
 
 from treadle.data.chat.convert import WARNINGS
 from treadle.data.chat.encoder import Encoder
-from treadle.data.chat.outcome import Outcome
-from treadle.data.formats.prompt_rows import Asking, Prompt
-from treadle.data.formats.reading import Reading, prompt_of
+from treadle.data.chat.outcome import RowOutcome
+from treadle.data.formats.prompt_rows import Prompt, RowSpec
+from treadle.data.formats.reading import RowParser, prompt_of
 from treadle.data.readers.digests import FileVersion, versions_of
-from treadle.data.readers.files import Found, find
+from treadle.data.readers.files import FoundFiles, find
 from treadle.data.readers.reader import Reader
 from treadle.data.rows import printable
 from treadle.data.sample import Sample
-from treadle.data.sources.row_counts import RowCounts, check_length_loss, outcomes
-from treadle.data.sources.source import drawn
-from treadle.data.sources.store import Samples, Store
+from treadle.data.sources.row_counts import RowCounts, check_length_loss, convert_rows
+from treadle.data.sources.source import permutation
+from treadle.data.sources.store import SampleStore, StoredSamples
 from treadle.data.workers import DataWorkers, tokenizer_pool_disabled
 from treadle.recipe.sections.data import SPLIT, DataFile, DataSettings
 from treadle.runtime.errors import InputError
@@ -40,15 +40,15 @@ TEMPLATE_KEYS = {"chat_template", "fallback_template"}
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedData:
     """The tokenised samples of `data.train` or of the held-out set, with a record of how they were read."""
 
     key: str  # the recipe's key, for messages
-    samples: Samples
+    samples: StoredSamples
     account: RowCounts
     sets: dict[str, slice]  # the range of samples from each path in the recipe, by a short name
-    found: list[list[Found]]  # the files of each path in the recipe
-    readings: list[Reading]  # one for each store of `samples`
+    found: list[list[FoundFiles]]  # the files of each path in the recipe
+    readings: list[RowParser]  # one for each store of `samples`
     versions: dict[str, FileVersion]  # by file
     warnings: list[str]
     prompts: list[Prompt] = field(default_factory=list)  # one for each sample, after `with_prompts`
@@ -110,11 +110,11 @@ class Prepared:
         )
         return [Path(path).name for path in paths if path not in self.versions]
 
-    def changed(self, change: Callable[[Sample], Sample]) -> "Prepared":
+    def changed(self, change: Callable[[Sample], Sample]) -> "PreparedData":
         """Return this data with `change` applied to each sample as it is read."""
         return replace(self, samples=replace(self.samples, change=change))
 
-    def split(self, share: float, seed: int) -> tuple["Prepared", "Prepared"]:
+    def split(self, share: float, seed: int) -> tuple["PreparedData", "PreparedData"]:
         """Hold out a fraction, or a number, of the rows. Return the remaining rows and the held-out ones.
 
         The samples of a row stay together.
@@ -123,19 +123,19 @@ class Prepared:
         count = int(share) if share >= 1 else max(1, round(share * len(rows)))
         if count >= len(rows):
             raise InputError(f"data.held_out: it takes {count:,} rows of {len(rows):,}, and leaves none to train on")
-        is_held_out = np.isin(row_of_sample, drawn([seed, 0, 0, 1], len(rows))[:count])
+        is_held_out = np.isin(row_of_sample, permutation([seed, 0, 0, 1], len(rows))[:count])
         train_counts = replace(self.account, notes={**self.account.notes, "held out": count})
         train = replace(self._select(~is_held_out), account=train_counts)
         held_out = replace(self._select(is_held_out), key="data.held_out", account=RowCounts(count), warnings=[])
         return train, held_out
 
-    def _select(self, kept: NDArray[np.bool_]) -> "Prepared":
+    def _select(self, kept: NDArray[np.bool_]) -> "PreparedData":
         """Return the samples where `kept` is true."""
         before = np.append(0, np.cumsum(kept)).tolist()
         sets = {name: slice(before[span.start], before[span.stop]) for name, span in self.sets.items()}
         return replace(self, samples=replace(self.samples, picks=self.samples.picks[kept]), sets=sets)
 
-    def with_prompts(self) -> "Prepared":
+    def with_prompts(self) -> "PreparedData":
         """Return this data with `prompts` filled in.
 
         The rows are read again, because rewards get their other columns.
@@ -167,10 +167,10 @@ def prepare(
     data: DataSettings,
     workers: DataWorkers,
     key: str,
-    asking: Asking = Asking(),  # noqa: B008
+    asking: RowSpec = RowSpec(),  # noqa: B008
     seed: int = 0,
     first_rows: int | None = None,
-) -> Prepared:
+) -> PreparedData:
     """Read and tokenise the rows of these paths. `workers.state` is the `Encoder`.
 
     A prompt's sample has no targets. A preference pair gives two samples, the chosen one first. For a stream,
@@ -187,8 +187,8 @@ def prepare(
         for version in versions.values():
             version.transforms += asking.row_format.digest
 
-    stores: list[tuple[Store, str, int]] = []
-    readings: list[Reading] = []
+    stores: list[tuple[SampleStore, str, int]] = []
+    readings: list[RowParser] = []
     picks = [np.empty(0, np.int64)]
     account = RowCounts()
     sets = {}
@@ -205,7 +205,7 @@ def prepare(
                 stored += len(store)
             indices = np.arange(first, stored)
             if found.file.draw and len(indices):
-                indices = _draw_rows(Samples(stores, indices), found.file.draw, seed)
+                indices = _draw_rows(StoredSamples(stores, indices), found.file.draw, seed)
             picks.append(indices)
             picked += len(indices)
         sets[name] = slice(start, picked)
@@ -214,8 +214,8 @@ def prepare(
     for variable in data.template_args:
         if not re.search(rf"\b{re.escape(variable)}\b", str(encoder.tokenizer.chat_template)):
             warnings.append(f"the chat template never reads data.template_args.{variable}")
-    samples = Samples(stores or [(Store.small([]), "", 0)], np.concatenate(picks))
-    prepared = Prepared(key, samples, account, sets, found_files, readings, versions, warnings)
+    samples = StoredSamples(stores or [(SampleStore.small([]), "", 0)], np.concatenate(picks))
+    prepared = PreparedData(key, samples, account, sets, found_files, readings, versions, warnings)
     if data.overlong == "auto":
         check_length_loss(account, encoder, key, asking.room)
     empty = [
@@ -233,7 +233,7 @@ def names_of(files: tuple[DataFile, ...]) -> list[str]:
     return [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]
 
 
-def _add_transforms(versions: dict[str, FileVersion], found_files: list[list[Found]], data: DataSettings) -> None:
+def _add_transforms(versions: dict[str, FileVersion], found_files: list[list[FoundFiles]], data: DataSettings) -> None:
     """Make the source of each file's `data.transform` part of that file's identity."""
     for found in chain.from_iterable(found_files):
         if transform := found.file.transform or data.transform:
@@ -243,13 +243,13 @@ def _add_transforms(versions: dict[str, FileVersion], found_files: list[list[Fou
 
 
 def _stores(
-    found: Found,
+    found: FoundFiles,
     versions: dict[str, FileVersion],
     data: DataSettings,
-    asking: Asking,
+    asking: RowSpec,
     workers: DataWorkers,
     first_rows: int | None,
-) -> Iterator[tuple[Reading, Store]]:
+) -> Iterator[tuple[RowParser, SampleStore]]:
     """Yield the store of each file that has rows within the slice."""
     skip, limit = _row_range(found)
     limit = first_rows or limit
@@ -261,7 +261,7 @@ def _stores(
             if skip >= count:
                 skip -= count
                 continue
-        reading = Reading.detect(path, found.file, data, asking, workers.state.prints_calls)
+        reading = RowParser.detect(path, found.file, data, asking, workers.state.prints_calls)
         store = _store(reading, versions[path], skip, limit, workers, cached=not first_rows)
         yield reading, store
         skip = 0
@@ -273,7 +273,7 @@ def _count_rows(path: str) -> int:
     return sum(1 for _ in Reader(path))
 
 
-def _row_range(found: Found) -> tuple[int, int | None]:
+def _row_range(found: FoundFiles) -> tuple[int, int | None]:
     """Return how many rows to skip, and how many to read (None for all), from a path's `split` and `rows`."""
     match = SPLIT.fullmatch(found.file.split or "train")
     assert match
@@ -292,25 +292,25 @@ def _row_index(bound: str | None, total: int) -> int | None:
     return round(int(bound[:-1]) * total / 100) if "%" in bound else int(bound)
 
 
-def _draw_rows(samples: Samples, count: int, seed: int) -> NDArray[np.int64]:
+def _draw_rows(samples: StoredSamples, count: int, seed: int) -> NDArray[np.int64]:
     """Draw `count` rows, and return the indices of their samples. Rows repeat only if there are fewer than that."""
     rows = np.split(samples.picks, np.flatnonzero(np.diff(samples.rows)) + 1)
-    distinct = sorted(drawn([seed, 0, 0, 3], len(rows))[:count])
+    distinct = sorted(permutation([seed, 0, 0, 3], len(rows))[:count])
     repeats = np.random.PCG64([seed, 0, 0, 2]).random_raw(max(0, count - len(rows))) % len(rows)
     return np.concatenate([rows[row] for row in [*distinct, *repeats.tolist()]])
 
 
 def _store(
-    reading: Reading, version: FileVersion, skip: int, limit: int | None, workers: DataWorkers, cached: bool
-) -> Store:
+    reading: RowParser, version: FileVersion, skip: int, limit: int | None, workers: DataWorkers, cached: bool
+) -> SampleStore:
     """Convert `limit` rows of a file after its first `skip`, or load them from the cache."""
 
-    def converted() -> Iterator[Outcome]:
-        yield from outcomes(reading, islice(reading.rows(), skip, None if limit is None else skip + limit), workers)
+    def converted() -> Iterator[RowOutcome]:
+        yield from convert_rows(reading, islice(reading.rows(), skip, None if limit is None else skip + limit), workers)
         version.check_unchanged()  # otherwise the cache would keep these samples under the old content's key
 
     if not cached or (Path(reading.path).stat().st_size < SMALL and not reading.has_media):
-        return Store.small(converted())
+        return SampleStore.small(converted())
     depends_on = [
         _code_digest(),
         version.digest,
@@ -327,7 +327,7 @@ def _store(
     media_store = workers.state.processor.media_store
     bases = [str(media_store.settings.dir), str(Path(reading.path).parent)]
     with tokenizer_pool_disabled():
-        return Store.cached(media_store.cache / "tokens" / key, converted, bases)
+        return SampleStore.cached(media_store.cache / "tokens" / key, converted, bases)
 
 
 @functools.cache

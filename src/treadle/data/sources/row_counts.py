@@ -20,9 +20,9 @@ from treadle.data.chat.outcome import (
     TRUNCATED,
     UNKNOWN_ID,
     UNREADABLE,
-    Outcome,
+    RowOutcome,
 )
-from treadle.data.formats.reading import Reading
+from treadle.data.formats.reading import RowParser
 from treadle.data.readers.reader import Numbered
 from treadle.data.readers.transform import Transformed
 from treadle.data.rows import printable
@@ -72,7 +72,7 @@ class RowCounts:
         cut = sum(self.notes.get(note, 0) for note in (TRUNCATED, SHORTENED))
         return cut + sum(self.dropped.get(reason, 0) for reason in (TOO_LONG, NOTHING_LEFT))
 
-    def count(self, outcome: Outcome) -> None:
+    def count(self, outcome: RowOutcome) -> None:
         """Count one row."""
         self.read += 1
         self.added += outcome.part > 0
@@ -143,24 +143,24 @@ def _prompt_advice(lengths: dict[int, int], limit: int, room: int) -> str:
     return f"Or lower objective.max_completion_length from {room} to {left}, which keeps {kept}. {drop}"
 
 
-def outcomes(reading: Reading, rows: Iterable[Numbered], workers: DataWorkers) -> Iterator[Outcome]:
+def convert_rows(reading: RowParser, rows: Iterable[Numbered], workers: DataWorkers) -> Iterator[RowOutcome]:
     """Yield each row's outcome, in order. Raise InputError at the first row that must stop the run."""
     # With few cores, threads keep them all busy: the tokenizer works outside Python's lock.
     large = workers.count > 2 and (not os.path.isfile(reading.path) or os.path.getsize(reading.path) > LARGE)  # noqa: PTH113, PTH202
     apart = reading.has_media or large or reading.data.workers not in ("auto", 0)
     data = reading.data
 
-    def start(batch: list[Transformed]) -> tuple[list[Transformed], Future[list[Outcome]]]:
+    def start(batch: list[Transformed]) -> tuple[list[Transformed], Future[list[RowOutcome]]]:
         return batch, workers.submit(apart, convert, reading, batch)
 
-    def finish(batch: list[Transformed], future: Future[list[Outcome]]) -> list[Outcome]:
+    def finish(batch: list[Transformed], future: Future[list[RowOutcome]]) -> list[RowOutcome]:
         try:
             return future.result()
         except WorkerLost as error:
             if not reading.has_media:
                 raise WorkerLost(f"{reading.path}, near row {batch[0][0]}: {error}") from None
             if len(batch) == 1:
-                return [Outcome(batch[0][0], reason=BAD_MEDIA, detail=str(error), part=batch[0][1])]
+                return [RowOutcome(batch[0][0], reason=BAD_MEDIA, detail=str(error), part=batch[0][1])]
             return [outcome for row in batch for outcome in finish(*start([row]))]
 
     batches = _batches(reading.transformed(rows), ROWS_WITH_MEDIA if reading.has_media else ROWS)

@@ -14,7 +14,7 @@ from treadle.recipe.settings import Recipe
 
 LOOKAHEAD = 256  # how many rows ahead are searched for one that fills the rest of a step's token budget
 Position = dict[str, Any]  # where a source stands, as JSON for a checkpoint
-Vary = Callable[[Sample, int, int], list[Sample]]  # what a row becomes, given the epoch and the row's number
+SampleVariation = Callable[[Sample, int, int], list[Sample]]  # what a row becomes, given the epoch and the row's number
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def unvaried(sample: Sample, epoch: int | None, index: int) -> list[Sample]:
     return [sample]
 
 
-def drawn(key: Sequence[int], count: int) -> NDArray[np.int64]:
+def permutation(key: Sequence[int], count: int) -> NDArray[np.int64]:
     """Return a random permutation of `range(count)`, seeded by `key`.
 
     NumPy keeps its bit generators stable across versions, but not its shuffles, so this sorts raw random bits.
@@ -73,7 +73,7 @@ def drawn(key: Sequence[int], count: int) -> NDArray[np.int64]:
     return np.argsort(np.random.PCG64(key).random_raw(count), kind="stable")
 
 
-def order_of(recipe: Recipe, sizes: Sequence[int], epoch: int) -> NDArray[np.int64]:
+def epoch_order(recipe: Recipe, sizes: Sequence[int], epoch: int) -> NDArray[np.int64]:
     """Return the order of the rows in an epoch. `sizes` has the number of rows in each path of `data.train`.
 
     If the paths have weights, an epoch keeps its length and each path fills its weight's share of it, evenly spread.
@@ -83,14 +83,16 @@ def order_of(recipe: Recipe, sizes: Sequence[int], epoch: int) -> NDArray[np.int
     total = sum(sizes)
     weights = [file.weight or 0 for file in recipe.data.train]
     if len(sizes) == 1 or not any(weights):
-        return drawn([seed, epoch], total) if recipe.data.shuffle else np.arange(total)
+        return permutation([seed, epoch], total) if recipe.data.shuffle else np.arange(total)
     rows = []
     times = []
     edges = np.round(np.cumsum([0, *weights]) / sum(weights) * total).astype(int)
     for source, (size, count) in enumerate(zip(sizes, np.diff(edges).tolist(), strict=True)):
         # This epoch takes the next `count` rows of the path's endless sequence of passes.
         passes = range(epoch * count // size, (epoch + 1) * count // size + 1)
-        orders = [drawn([seed, n, source, 0, 1], size) if recipe.data.shuffle else np.arange(size) for n in passes]
+        orders = [
+            permutation([seed, n, source, 0, 1], size) if recipe.data.shuffle else np.arange(size) for n in passes
+        ]
         start = epoch * count % size
         rows.append(sum(sizes[:source]) + np.concatenate(orders)[start : start + count])
         times.append((np.arange(count) + 0.5) / max(1, count))
@@ -114,7 +116,7 @@ class DataSource:
         lengths: ArrayLike,
         recipe: Recipe,
         sizes: Sequence[int] = (),
-        vary: Vary | None = None,
+        vary: SampleVariation | None = None,
     ) -> None:
         """`sizes` has the number of samples in each of the recipe's paths."""
         self.samples = samples
@@ -144,7 +146,7 @@ class DataSource:
         batch = self.recipe.batch
         for epoch in itertools.count():
             if epoch >= first or done < batch.warmup:
-                order = order_of(self.recipe, self.sizes, epoch)
+                order = epoch_order(self.recipe, self.sizes, epoch)
                 size = batch.rows or 1
                 ends = (
                     self._step_ends_by_tokens(order, done)

@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from treadle.data.chat.outcome import Outcome
+from treadle.data.chat.outcome import RowOutcome
 from treadle.data.media.downloads import any_answers, is_address
 from treadle.data.readers.digests import stamp_of
 from treadle.data.sample import GOOD, Media, Sample
@@ -35,7 +35,7 @@ INDEX = np.dtype([("end", "i8"), ("media", "i8"), ("row", "i8"), ("part", "i8"),
 
 
 @dataclass(frozen=True)
-class Store:
+class SampleStore:
     """The samples of one data file."""
 
     arrays: dict[str, NDArray[Any]]
@@ -43,14 +43,14 @@ class Store:
     facts: dict[str, Any]  # the digest of its samples, their kinds of media, and the names of their values
 
     @classmethod
-    def small(cls, outcomes: Iterable[Outcome]) -> Self:
+    def small(cls, outcomes: Iterable[RowOutcome]) -> Self:
         """Build a store that is kept in memory and not in the cache."""
         with tempfile.TemporaryDirectory(prefix="treadle-") as name:
             _write(Path(name), outcomes)
             return cls._open(Path(name), np.fromfile)
 
     @classmethod
-    def cached(cls, folder: Path, outcomes: Callable[[], Iterable[Outcome]], bases: list[str]) -> Self:
+    def cached(cls, folder: Path, outcomes: Callable[[], Iterable[RowOutcome]], bases: list[str]) -> Self:
         """Open the store in `folder`. Write it first if it is absent, damaged or out of date.
 
         The first process to come writes it, and the others wait on a file lock, without a time limit. `bases` are the
@@ -138,7 +138,7 @@ def _touched_by_another_rank(file: Path) -> bool:
     return ranks > 1 and file.stat().st_mtime >= psutil.Process().create_time()
 
 
-def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ()) -> None:
+def _write(folder: Path, outcomes: Iterable[RowOutcome], bases: Sequence[str] = ()) -> None:
     """Write a store's files. A store for the cache has `bases`, and is synced to the disk."""
     account = RowCounts()
     digest = hashlib.sha256()
@@ -155,7 +155,7 @@ def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ())
             for path in outcome.looked:
                 files["looked"].write(json.dumps([path, stamp_of(path)]).encode() + b"\n")
             for sample in outcome.samples:
-                add_to(digest, sample)
+                add_to_digest(digest, sample)
                 for name in TOKEN_COLUMNS:
                     files[name].write(getattr(sample, name).data)
                 if sample.media:
@@ -184,16 +184,16 @@ def _write(folder: Path, outcomes: Iterable[Outcome], bases: Sequence[str] = ())
     (folder / "facts.json").write_text(json.dumps(facts | {"account": vars(account)}))
 
 
-def add_to(digest: Any, sample: Sample) -> None:
+def add_to_digest(digest: Any, sample: Sample) -> None:
     """Add a sample to a hash. Checkpoints record the result, so what is hashed must never change."""
     digest.update(len(sample).to_bytes(8) + sample.seen + sample.targets.tobytes() + sample.weights.tobytes())
 
 
 @dataclass(frozen=True)
-class Samples(Sequence[Sample]):
+class StoredSamples(Sequence[Sample]):
     """A selection of the samples of several stores. A sample is read only when it is indexed."""
 
-    stores: Sequence[tuple[Store, str, int]]  # each with its file's path, and that path's index in the recipe
+    stores: Sequence[tuple[SampleStore, str, int]]  # each with its file's path, and that path's index in the recipe
     picks: NDArray[np.int64]  # the selected samples, as indices into all the stores laid end to end
     change: Callable[[Sample], Sample] | None = None  # applied to each sample as it is read
 

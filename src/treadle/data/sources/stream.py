@@ -7,15 +7,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from treadle.data.chat.outcome import Outcome
-from treadle.data.formats.prompt_rows import Asking
-from treadle.data.formats.reading import Reading
+from treadle.data.chat.outcome import RowOutcome
+from treadle.data.formats.prompt_rows import RowSpec
+from treadle.data.formats.reading import RowParser
 from treadle.data.readers import stream_edits
 from treadle.data.readers.reader import Mark
 from treadle.data.sample import Sample
-from treadle.data.sources.prepare import Prepared
-from treadle.data.sources.row_counts import RowCounts, check_length_loss, outcomes
-from treadle.data.sources.source import LOOKAHEAD, Position, Step, Vary, best_fit, drawn, unvaried
+from treadle.data.sources.prepare import PreparedData
+from treadle.data.sources.row_counts import RowCounts, check_length_loss, convert_rows
+from treadle.data.sources.source import LOOKAHEAD, Position, SampleVariation, Step, best_fit, permutation, unvaried
 from treadle.data.workers import DataWorkers
 from treadle.recipe.sections.data import DataFile
 from treadle.recipe.settings import Recipe
@@ -105,7 +105,7 @@ class _Stream:
         width = recipe.objective.samples_in_row
         epoch = start["epoch"]
         mark = start["mark"]
-        order = drawn([seed, epoch, 0, 4], len(self.files)) if data.shuffle else range(len(self.files))
+        order = permutation([seed, epoch, 0, 4], len(self.files)) if data.shuffle else range(len(self.files))
         following = {"epoch": epoch + 1, "buffer": 0, "file": 0, "mark": None}
         rows: list[list[Sample]] = []
         accounts = []
@@ -125,7 +125,10 @@ class _Stream:
                 break
             mark = None
         if data.shuffle:
-            rows = [rows[index] for index in drawn([seed, epoch, start["buffer"], 5 + self.files[0].source], len(rows))]
+            rows = [
+                rows[index]
+                for index in permutation([seed, epoch, start["buffer"], 5 + self.files[0].source], len(rows))
+            ]
         return _Buffer(start, following, rows, accounts)
 
 
@@ -135,7 +138,12 @@ class StreamSource:
     independent = True
 
     def __init__(
-        self, recipe: Recipe, first_rows: Prepared, workers: DataWorkers, asking: Asking, vary: Vary | None = None
+        self,
+        recipe: Recipe,
+        first_rows: PreparedData,
+        workers: DataWorkers,
+        asking: RowSpec,
+        vary: SampleVariation | None = None,
     ) -> None:
         self.recipe = recipe
         self.found = first_rows.found
@@ -144,19 +152,19 @@ class StreamSource:
         self.asking = asking
         self.vary = vary or unvaried
         self.total = recipe.train.steps or 1
-        self._readings: dict[tuple[str, str], Reading] = {}
+        self._readings: dict[tuple[str, str], RowParser] = {}
         self._open_files = threading.Semaphore(OPEN_FILES)
 
-    def read(self, shard: _Shard, mark: Mark | None, count: int, epoch: int) -> tuple[list[Outcome], Mark]:
+    def read(self, shard: _Shard, mark: Mark | None, count: int, epoch: int) -> tuple[list[RowOutcome], Mark]:
         """Convert up to `count` rows of a file from `mark` on, and return them with the mark after them."""
         source, file, path = shard
         version = self.versions[path]
         with self._open_files:
-            reader = Reading(path, file, self.recipe.data, self.asking).rows(mark)
+            reader = RowParser(path, file, self.recipe.data, self.asking).rows(mark)
             rows = iter(reader)  # the iterator keeps the file open, which `reader.mark` needs
             try:
                 reading = self._reading(path, file)
-                converted = list(outcomes(reading, itertools.islice(rows, count), self.workers))
+                converted = list(convert_rows(reading, itertools.islice(rows, count), self.workers))
             except InputError:
                 version.check_unchanged()  # if the file was edited, that is the real cause of what looks like a bad row
                 if epoch == 0:
@@ -166,9 +174,9 @@ class StreamSource:
             at_end = sum(outcome.part == 0 for outcome in converted) < count
             return converted, [] if at_end else reader.mark
 
-    def _reading(self, path: str, file: DataFile) -> Reading:
+    def _reading(self, path: str, file: DataFile) -> RowParser:
         if (key := (path, file.model_dump_json())) not in self._readings:
-            self._readings[key] = Reading.detect(
+            self._readings[key] = RowParser.detect(
                 path, file, self.recipe.data, self.asking, self.workers.state.prints_calls
             )
         return self._readings[key]

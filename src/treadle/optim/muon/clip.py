@@ -36,7 +36,7 @@ class HeadScaling:
 
 
 @dataclass(frozen=True)
-class Layer:
+class ClipLayer:
     """One attention layer, and the projections that QK-clip scales in it."""
 
     path: str
@@ -94,10 +94,10 @@ class QKClip:
                 yield f"{prefix}bias", 0, factors
 
 
-def _layer(model: nn.Module, path: str, attention: Any) -> Layer:
+def _layer(model: nn.Module, path: str, attention: Any) -> ClipLayer:
     """Work out the scalings of the attention module at `path`."""
     if any(type(attention._modules.get(name)) not in (type(None), nn.Identity) for name in NORMS):
-        return Layer(path, getattr(attention, "num_heads", None) or attention.config.num_attention_heads, ())
+        return ClipLayer(path, getattr(attention, "num_heads", None) or attention.config.num_attention_heads, ())
     if hasattr(attention, "kv_b_proj"):
         return _latent_layer(path, attention)
 
@@ -112,27 +112,27 @@ def _layer(model: nn.Module, path: str, attention: Any) -> Layer:
     raise ValueError(f"qk_clip: it does not know where the heads lie in {path} ({type(attention).__name__})")
 
 
-def _latent_layer(path: str, attention: Any) -> Layer:
+def _latent_layer(path: str, attention: Any) -> ClipLayer:
     """Scale multi-head latent attention. All heads share the rotary key, so the rotary query takes the whole factor."""
     nope = attention.qk_nope_head_dim
     rope = attention.qk_rope_head_dim
     q_proj = "q_b_proj" if getattr(attention, "q_b_proj", None) else "q_proj"
     query = _scaling(path, attention, q_proj, [(nope, 0.5), (rope, 1)])
     key_value = _scaling(path, attention, "kv_b_proj", [(nope, 0.5), (attention.v_head_dim, 0)])
-    return Layer(path, _outputs(path, attention, q_proj) // (nope + rope), (query, key_value))
+    return ClipLayer(path, _outputs(path, attention, q_proj) // (nope + rope), (query, key_value))
 
 
-def _separate_layer(path: str, attention: Any, head_size: int) -> Layer:
+def _separate_layer(path: str, attention: Any, head_size: int) -> ClipLayer:
     """Scale separate query and key projections."""
     queries = _outputs(path, attention, "q_proj")
     key_power = _key_power(attention, queries, _outputs(path, attention, "k_proj"))
     scalings = [_scaling(path, attention, "q_proj", [(head_size, 1 - key_power)])]
     if key_power:
         scalings.append(_scaling(path, attention, "k_proj", [(head_size, key_power)]))
-    return Layer(path, queries // head_size, tuple(scalings))
+    return ClipLayer(path, queries // head_size, tuple(scalings))
 
 
-def _fused_layer(path: str, attention: Any, head_size: int, name: str, blocks: MatrixBlocks) -> Layer:
+def _fused_layer(path: str, attention: Any, head_size: int, name: str, blocks: MatrixBlocks) -> ClipLayer:
     """Scale the query and key blocks of a fused QKV projection."""
     key_power = _key_power(attention, blocks.sizes[0], blocks.sizes[1])
     outputs = torch.arange(_outputs(path, attention, name))
@@ -143,7 +143,7 @@ def _fused_layer(path: str, attention: Any, head_size: int, name: str, blocks: M
         heads[rows.flatten()] = torch.arange(rows.numel()) // head_size
         powers[rows.flatten()] = power
     scaling = HeadScaling(f"{path}.{name}".lstrip("."), heads, powers, blocks.columns)
-    return Layer(path, int(heads.max()) + 1, (scaling,))
+    return ClipLayer(path, int(heads.max()) + 1, (scaling,))
 
 
 def _key_power(attention: Any, queries: int, keys: int) -> float:

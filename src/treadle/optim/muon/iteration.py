@@ -46,7 +46,7 @@ SCHEDULES: dict[str, tuple[Rounds, float]] = {
 
 
 @dataclass(frozen=True)
-class Iteration:
+class NewtonSchulz:
     """A configured Newton-Schulz iteration. Call it on a batch of matrices."""
 
     rounds: Rounds

@@ -15,10 +15,10 @@ from treadle.optim.adamw import adamw_step, decays, is_fused, new_step_counts
 from treadle.optim.muon import roles
 from treadle.optim.muon.blocks import MatrixBlocks
 from treadle.optim.muon.clip import QKClip
-from treadle.optim.muon.iteration import Iteration
+from treadle.optim.muon.iteration import NewtonSchulz
 from treadle.optim.muon.placements import boxes_of, device_of, group_of, local, own_box
 from treadle.optim.muon.plan import Matrix
-from treadle.optim.muon.step import LocalParam, Stepper
+from treadle.optim.muon.step import LocalParam, ShardedMuon
 from treadle.parallel.devices import compute_dtype
 
 
@@ -82,7 +82,7 @@ class Muon(torch.optim.Optimizer):
         self._names: dict[Tensor, str] = {}
         # A copy of the roles in `state`, which Distributed Checkpoint overwrites in place.
         self._roles: dict[Tensor, str] = {}
-        self._steppers: dict[DeviceMesh | torch.device, Stepper] = {}
+        self._steppers: dict[DeviceMesh | torch.device, ShardedMuon] = {}
         defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
         super().__init__(params, {**defaults, "betas": betas, "eps": eps, "muon": True})
 
@@ -152,15 +152,15 @@ class Muon(torch.optim.Optimizer):
         self.clipped_heads = 0 if max_logits is None else self._apply_clip(max_logits)
         return loss
 
-    def _stepper(self, weight: Tensor) -> Stepper:
+    def _stepper(self, weight: Tensor) -> ShardedMuon:
         """Return the stepper for a weight's device mesh or device, and build it on first use."""
         mesh = _mesh_or_device(weight)
         if mesh not in self._steppers:
             device = mesh if isinstance(mesh, torch.device) else device_of(mesh)
             group = None if isinstance(mesh, torch.device) else group_of(mesh)
             dtype = self._dtype or compute_dtype("auto", device)
-            iteration = Iteration.of(self._coefficients, dtype, device, self._gram, self._kernel)
-            self._steppers[mesh] = Stepper(
+            iteration = NewtonSchulz.of(self._coefficients, dtype, device, self._gram, self._kernel)
+            self._steppers[mesh] = ShardedMuon(
                 {}, iteration, device, group, self._chunk_size, self._warmup_step, self._share_replicas
             )
         return self._steppers[mesh]

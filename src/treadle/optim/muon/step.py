@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from treadle.optim.muon.iteration import Iteration
+from treadle.optim.muon.iteration import NewtonSchulz
 from treadle.optim.muon.plan import Box, Matrix, OwnerPlan, Task, box_shape, index_of, make_plan, volume
 
 # The most elements in one batch of equal-shaped matrices. A CPU needs them to fit its cache, and an accelerator needs
@@ -49,11 +49,11 @@ class _Transfer:
 
 
 @dataclass
-class Stepper:
+class ShardedMuon:
     """Runs Muon's step on the matrices that one process group holds."""
 
     matrices: dict[str, Matrix]
-    iteration: Iteration
+    iteration: NewtonSchulz
     device: torch.device  # where the iteration runs. Offloaded shards are copied there
     group: dist.ProcessGroup | None = None
     chunk_size: int | None = None

@@ -6,9 +6,9 @@ from typing import Any
 from treadle.data.chat.convert import convert
 from treadle.data.chat.encoder import Encoder
 from treadle.data.chat.outcome import TOO_LONG
-from treadle.data.formats.prompt_rows import Asking
+from treadle.data.formats.prompt_rows import RowSpec
 from treadle.data.formats.questions import ANSWER_KEYS
-from treadle.data.formats.reading import Reading
+from treadle.data.formats.reading import RowParser
 from treadle.data.readers.python_rows import numbered_rows
 from treadle.data.readers.reader import Numbered
 from treadle.data.sample import Sample
@@ -55,7 +55,7 @@ def _as_row(prompt: object, number: int, encoder: Encoder) -> Mapping[str, Any]:
 def _encode(row: Numbered, encoder: Encoder, data: DataSettings) -> Sample:
     """Encode one row. Each has its format detected alone, so a call may mix formats."""
     where = f"{NAME}, row {row[0]}"
-    reading = Reading.detect(NAME, DataFile(path=NAME), data, Asking("prompts", room=1), encoder.prints_calls, [row])
+    reading = RowParser.detect(NAME, DataFile(path=NAME), data, RowSpec("prompts", room=1), encoder.prints_calls, [row])
     outcomes = convert(encoder, reading, list(reading.transformed([row])))
     if len(outcomes) != 1:
         raise InputError(f"{where}: data.transform makes {len(outcomes)} rows of it, and a prompt must stay one")

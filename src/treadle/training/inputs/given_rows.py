@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from treadle.data.chat.convert import WARNINGS
-from treadle.data.formats.reading import DETECTION_ROWS, Reading
+from treadle.data.formats.reading import DETECTION_ROWS, RowParser
 from treadle.data.readers.python_rows import numbered_rows
 from treadle.data.readers.reader import Numbered
 from treadle.data.sample import Sample
-from treadle.data.sources.row_counts import RowCounts, outcomes
+from treadle.data.sources.row_counts import RowCounts, convert_rows
 from treadle.data.sources.source import Step
-from treadle.data.sources.store import add_to
+from treadle.data.sources.store import add_to_digest
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.sections.data import DataFile
 from treadle.recipe.settings import Recipe
@@ -29,7 +29,7 @@ class GivenRows:
 
     def __init__(self, recipe: Recipe, inputs: RunInputs, mesh: Mesh, display: Display) -> None:
         self.inputs = inputs
-        self.first_rows: tuple[Reading, list[Numbered]] | None = None  # they show an export how to prompt the model
+        self.first_rows: tuple[RowParser, list[Numbered]] | None = None  # they show an export how to prompt the model
         self._recipe = recipe
         self._mesh = mesh
         self._display = display
@@ -47,12 +47,12 @@ class GivenRows:
         if not numbered:
             raise InputError(f"{NAME}: the list is empty; skip the step when there is nothing to train on")
         file = DataFile(path=NAME)
-        reading = Reading.detect(NAME, file, self._recipe.data, data.asking, data.encoder.prints_calls, numbered)
+        reading = RowParser.detect(NAME, file, self._recipe.data, data.asking, data.encoder.prints_calls, numbered)
 
         counts = RowCounts()
         samples: list[Sample] = []
         assert data.loader.workers
-        for outcome in outcomes(reading, numbered, data.loader.workers):
+        for outcome in convert_rows(reading, numbered, data.loader.workers):
             counts.count(outcome)
             samples += outcome.samples
         if not samples:
@@ -63,7 +63,7 @@ class GivenRows:
             self.first_rows = (reading, numbered[:DETECTION_ROWS])
         return data.varied(samples, number), counts
 
-    def _report(self, reading: Reading, counts: RowCounts) -> None:
+    def _report(self, reading: RowParser, counts: RowCounts) -> None:
         """Print the rows' format, and each reason to drop or change a row, the first time that it comes up."""
         self._say_once(str(reading), f"{NAME}: {reading}")
         for reason in counts.dropped:
@@ -83,7 +83,7 @@ class GivenRows:
             return
         digest = hashlib.sha256()
         for sample in samples:
-            add_to(digest, sample)
+            add_to_digest(digest, sample)
             digest.update(b"".join(value.tobytes() for value in sample.values.values()))
         digests = self._mesh.gather(digest.digest())
         if len(set(digests)) > 1:

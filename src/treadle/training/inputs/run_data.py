@@ -9,15 +9,15 @@ from typing import Self
 
 from treadle import hub
 from treadle.data.chat.encoder import Encoder
-from treadle.data.formats.prompt_rows import Asking
+from treadle.data.formats.prompt_rows import RowSpec
 from treadle.data.messages.parts import MEDIA
 from treadle.data.packing.prefixes import shared_prefix_lengths
 from treadle.data.sample import Sample
 from treadle.data.sample_transform import SampleTransform
-from treadle.data.sources.held_out_overlap import check_apart
-from treadle.data.sources.prepare import Prepared, prepare
+from treadle.data.sources.held_out_overlap import check_no_overlap
+from treadle.data.sources.prepare import PreparedData, prepare
 from treadle.data.sources.source import DataSource
-from treadle.data.sources.store import add_to
+from treadle.data.sources.store import add_to_digest
 from treadle.data.sources.stream import StreamSource
 from treadle.data.workers import DataWorkers, Loader
 from treadle.objectives.build import objective_of, row_format_of
@@ -35,11 +35,11 @@ class RunData:
     """The training and held-out samples of a recipe, and what makes and decodes them."""
 
     objective: Objective
-    asking: Asking  # what the objective wants of the rows
+    asking: RowSpec  # what the objective wants of the rows
     encoder: Encoder
     transform: SampleTransform | None  # the objective's; `train` and `held_out` have had its `prepare`
-    train: Prepared  # of a stream, its first rows
-    held_out: Prepared | None
+    train: PreparedData  # of a stream, its first rows
+    held_out: PreparedData | None
     loader: Loader
     streamed: bool  # the rows are not known beforehand: they are a stream's, or are given to a `Trainer`
 
@@ -125,7 +125,7 @@ class RunData:
             return None
         digest = hashlib.sha256()
         for sample in self.held_out.samples:
-            add_to(digest, sample)
+            add_to_digest(digest, sample)
             digest.update(b"".join(value.tobytes() for value in sample.values.values()))
         if not self.held_out.samples.trained:  # prompts, whose gold answers are in their other columns
             for prompt in self.held_out.prompts:
@@ -167,14 +167,14 @@ class RunData:
         return self.transform.longest(length) if self.transform else length
 
 
-def asking_of(recipe: Recipe, objective: Objective) -> Asking:
+def asking_of(recipe: Recipe, objective: Objective) -> RowSpec:
     """Return what the objective wants of the rows: their kind, its own format, and room and tools for rollouts."""
     settings = recipe.objective
-    asking = RolloutTools.load(settings.sampling).asking if settings.sampling else Asking(settings.reads)
+    asking = RolloutTools.load(settings.sampling).asking if settings.sampling else RowSpec(settings.reads)
     return replace(asking, row_format=row_format_of(objective, settings))
 
 
-def _read_rows(recipe: Recipe, workers: DataWorkers, asking: Asking) -> tuple[Prepared, Prepared | None]:
+def _read_rows(recipe: Recipe, workers: DataWorkers, asking: RowSpec) -> tuple[PreparedData, PreparedData | None]:
     """Return the training and the held-out samples, with their prompts if answers will be sampled."""
     data = recipe.data
     seed = recipe.train.seed
@@ -183,7 +183,7 @@ def _read_rows(recipe: Recipe, workers: DataWorkers, asking: Asking) -> tuple[Pr
     train = prepare(data.train, data, workers, "data.train", asking, seed, first_rows)
     held_out = prepare(data.eval, data, workers, "data.eval", asking, seed) if data.eval else None
     if held_out:
-        check_apart(train, held_out, data.stream)
+        check_no_overlap(train, held_out, data.stream)
     if data.held_out:
         train, held_out = train.split(data.held_out, seed)
     if samples_answers:

@@ -10,11 +10,11 @@ from typing import Any
 
 from treadle import hub
 from treadle.data.chat.encoder import Encoder
-from treadle.data.chat.template import Template
+from treadle.data.chat.template import ChatTemplate
 from treadle.data.formats.answer_rows import PromptCompletion
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.formats.prompting import Prompting
-from treadle.data.formats.reading import DETECTION_ROWS, Reading, first_answer
+from treadle.data.formats.reading import DETECTION_ROWS, RowParser, first_answer
 from treadle.data.messages.conversation import Conversation
 from treadle.data.readers.reader import Numbered
 from treadle.data.rows import BadRow
@@ -24,7 +24,7 @@ from treadle.training.inputs.run_inputs import RunInputs
 Asked = Conversation | str  # a conversation, with its answers if it has any, or a raw prompt
 
 
-def save_tokenizer(inputs: RunInputs, out: Path, given: tuple[Reading, Iterable[Numbered]] | None = None) -> None:
+def save_tokenizer(inputs: RunInputs, out: Path, given: tuple[RowParser, Iterable[Numbered]] | None = None) -> None:
     """Write the tokenizer files, as they were used in training, into the folder `out`.
 
     How the model was prompted is taken from the first training rows: those that are `given`, or else the recipe's.
@@ -52,7 +52,7 @@ def _save_stop_tokens(inputs: RunInputs, out: Path) -> None:
     generation.to_json_file(out / "generation_config.json")
 
 
-def _first_prompts(readings: list[Reading]) -> tuple[DataFile | None, list[Asked]]:
+def _first_prompts(readings: list[RowParser]) -> tuple[DataFile | None, list[Asked]]:
     """Return the first training path that has prompts, and its first ones. Documents and token ids have none."""
     seen = set()
     for reading in readings:
@@ -63,7 +63,7 @@ def _first_prompts(readings: list[Reading]) -> tuple[DataFile | None, list[Asked
     return (readings[0].file if readings else None), []
 
 
-def _prompts(reading: Reading, rows: Iterable[Numbered]) -> Iterator[Asked]:
+def _prompts(reading: RowParser, rows: Iterable[Numbered]) -> Iterator[Asked]:
     for _, _, row in islice(reading.transformed(rows), DETECTION_ROWS):
         with suppress(BadRow):
             match first_answer(reading.record(reading.ours(row))):
@@ -80,7 +80,7 @@ def _mostly_raw(examples: list[Asked], encoder: Encoder) -> bool:
 def _implied_variables(examples: list[Asked], encoder: Encoder) -> dict[str, Any]:
     """Return the template variables that most rows were rendered with, such as the flag that reasoning turns on."""
     template = encoder.template
-    if not isinstance(template, Template):
+    if not isinstance(template, ChatTemplate):
         return {}
     found = [template.variables_for(asked) for asked in examples if isinstance(asked, Conversation)]
     return max(found, key=found.count, default={})
