@@ -104,7 +104,7 @@ def run(tmp_path, smol):
         }
         encoder = _encoder(model, json.dumps(own, sort_keys=True, default=str))
         prepared = prepare(data.train, data, DataWorkers(encoder, data.workers), "data.train", RowSpec(reads))
-        assert "transform" in settings or prepared.account.kept == len(set(prepared.samples.rows))
+        assert "transform" in settings or prepared.counts.kept == len(set(prepared.samples.rows))
         return Result(prepared, encoder)
 
     return run

@@ -115,16 +115,16 @@ def _check_rows(recipe: "Recipe") -> str:
 
         row_format = row_format_of(objective_of(recipe.objective), recipe.objective)
     asking = RowSpec(recipe.objective.reads, row_format=row_format)
-    reading = RowParser.detect(first.paths[0], first.file, recipe.data, asking)
-    for number, _, row in reading.transformed(reading.rows()):
+    parser = RowParser.detect(first.paths[0], first.file, recipe.data, asking)
+    for number, _, row in parser.transformed(parser.rows()):
         try:
-            reading.record(reading.ours(row))
-            return str(reading)
+            parser.record(parser.normalise(row))
+            return str(parser)
         except BadRow as problem:
             if recipe.data.bad_rows == "error" and not isinstance(problem, LeftOut):
                 error = BadFirstPair if asking.rows == "pairs" else InputError
-                raise error(f"{reading.path}, row {number}: {problem}") from None
-    raise InputError(f"{reading.path} has no rows")
+                raise error(f"{parser.path}, row {number}: {problem}") from None
+    raise InputError(f"{parser.path} has no rows")
 
 
 def _recipe_text(tree: dict[str, Any], recipe: "Recipe", folder: Path) -> str:

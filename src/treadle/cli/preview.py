@@ -93,7 +93,7 @@ def _noisy_tokens(data: "RunData", index: int) -> list[int] | None:
 
 def _own_values(data: "RunData", index: int) -> dict[str, float]:
     """Return the numbers of a training sample, if the objective has its own row format."""
-    if not data.asking.row_format:
+    if not data.row_spec.row_format:
         return {}
     return {name: value.item() for name, value in data.train.samples[index].values.items()}
 
@@ -111,7 +111,7 @@ def _media_spans(sample: "Sample") -> list[dict[str, Any]]:
 
 
 def _counts(prepared: "PreparedData") -> dict[str, Any]:
-    return {"read": prepared.account.read, "kept": prepared.account.kept, "dropped": dict(prepared.account.dropped)}
+    return {"read": prepared.counts.read, "kept": prepared.counts.kept, "dropped": dict(prepared.counts.dropped)}
 
 
 def _marked(sample: "Sample", tokenizer: Any) -> Iterator[str]:

@@ -73,7 +73,7 @@ class Sample:
         return len(self.tokens)
 
     @property
-    def seen(self) -> bytes:
+    def input_bytes(self) -> bytes:
         """The model's input as bytes: the tokens, and the position and digest of each image or clip."""
         return self.tokens.tobytes() + "".join(f"{media.start}{media.digest}" for media in self.media).encode()
 

@@ -30,7 +30,7 @@ def run_stock(model: Model, pack: Pack, attend: Attend | None) -> Any:
     """The model's own forward pass. Without `attend` it uses its own attention, and the pack must be one sample."""
     if attend is None:
         return model(input_ids=pack.tokens.view(pack.rows, -1), use_cache=False)
-    return run_flat(model, pack.tokens, pack.positions, pack.layout, attend, pack.wanted)
+    return run_flat(model, pack.tokens, pack.positions, pack.layout, attend, pack.scored_unique)
 
 
 def run_flat(
@@ -93,7 +93,7 @@ class Network(nn.Module):
         self.incoming = incoming
         with (
             torch.autocast(pack.tokens.device.type, self.dtype, enabled=self.dtype != torch.float32),
-            self.towers.feeding(pack.media, pack.positions, pack.first),
+            self.towers.feeding(pack.media, pack.positions, pack.offset),
         ):
             head = self._head(pack)
         outgoing = self.outgoing

@@ -27,7 +27,7 @@ class Scorer(Protocol):
     """Runs the policy or the frozen reference without gradients. All ranks must call it alike."""
 
     @property
-    def together(self) -> int:
+    def samples_in_row(self) -> int:
         """How many samples make a row."""
 
     def visit(self, packs: Sequence[Pack], visit: Callable[[Pack, Head], None], *, reference: bool) -> None:

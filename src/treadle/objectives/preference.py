@@ -52,8 +52,8 @@ class _PreferenceObjective(Objective):
     def _score_with_reference(self, samples: Sequence[Sample], scorer: Scorer) -> None:
         """Have the reference score each row that it has not scored yet."""
         unscored: list[Sample] = []
-        for start in range(0, len(samples), scorer.together):
-            row = samples[start : start + scorer.together]
+        for start in range(0, len(samples), scorer.samples_in_row):
+            row = samples[start : start + scorer.samples_in_row]
             if any(_key(sample) not in self._reference_sums for sample in row):
                 unscored += row
         if unscored:
@@ -65,7 +65,7 @@ class _PreferenceObjective(Objective):
 
 
 def _key(sample: Sample) -> bytes:
-    return hashlib.blake2b(sample.seen + sample.targets.tobytes(), digest_size=16).digest()
+    return hashlib.blake2b(sample.input_bytes + sample.targets.tobytes(), digest_size=16).digest()
 
 
 class Pairs(_PreferenceObjective):

@@ -21,7 +21,7 @@ def fits(shard: Shard) -> bool:
 
     Vectors, and matrices whose rows are not whole blocks, stay fp32.
     """
-    if len(shard.whole) < 2 or shard.whole[-1] % BLOCK:
+    if len(shard.global_shape) < 2 or shard.global_shape[-1] % BLOCK:
         return False
     if shard.local.shape[-1] % BLOCK:
         raise InputError(
@@ -61,9 +61,11 @@ class QuantisedState:
 
     def shards(self, kind: str, weight: Shard) -> list[Shard]:
         """Return the codes and the scales as shards for a checkpoint. `kind` is `exp_avg` or `exp_avg_sq`."""
-        codes = weight.holding(f"{kind}_codes/{weight.name}", self.codes)
-        scales = weight.holding(f"{kind}_scales/{weight.name}", self.scales)
-        scales = dataclasses.replace(scales, offset=_in_blocks(weight.offset), whole=_in_blocks(weight.whole))
+        codes = weight.with_tensor(f"{kind}_codes/{weight.name}", self.codes)
+        scales = weight.with_tensor(f"{kind}_scales/{weight.name}", self.scales)
+        scales = dataclasses.replace(
+            scales, offset=_in_blocks(weight.offset), global_shape=_in_blocks(weight.global_shape)
+        )
         return [codes, scales]
 
 

@@ -86,7 +86,7 @@ class MuonSplit:
         matrices = {}
         for shard in muon_shards:
             boxes = tuple(boxes_by_rank[rank][shard.name] for rank in stage.ranks)
-            matrices[shard.name] = Matrix(shard.name, shard.whole, blocks[shard.name], boxes)
+            matrices[shard.name] = Matrix(shard.name, shard.global_shape, blocks[shard.name], boxes)
         return ShardedMuon(
             matrices,
             self.iteration,
@@ -147,7 +147,7 @@ class Optimizer:
         for kind, tensors in self.fp32_state.items():
             for shard in self.shards:
                 if shard.name in tensors:
-                    state.append(shard.holding(f"{kind}/{shard.name}", tensors[shard.name]))
+                    state.append(shard.with_tensor(f"{kind}/{shard.name}", tensors[shard.name]))
         return state
 
     @torch.no_grad()
@@ -172,7 +172,7 @@ class Optimizer:
     def _adamw(self, grads: Mapping[Shard, Tensor], lr: float, state: Mapping[str, Mapping[str, Tensor]]) -> None:
         groups = defaultdict(list)
         for shard in grads:
-            groups[decays(shard.name, len(shard.whole)), self.lr_ratio(shard.name)].append(shard)
+            groups[decays(shard.name, len(shard.global_shape)), self.lr_ratio(shard.name)].append(shard)
         for (decayed, lr_ratio), shards in groups.items():
             adamw_step(
                 [shard.local for shard in shards],

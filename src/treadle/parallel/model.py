@@ -87,7 +87,10 @@ class ParallelModel:
         if isinstance(head, HeadWithOutputs):
             outputs = head.outputs
             if slices.size > 1:
-                padding = (0, 0) * (outputs.ndim - 1) + (pack.mine.start, len(pack.weights) - pack.mine.stop)
+                padding = (0, 0) * (outputs.ndim - 1) + (
+                    pack.target_slice.start,
+                    len(pack.weights) - pack.target_slice.stop,
+                )
                 outputs = all_reduce(F.pad(outputs, padding), slices)
             return HeadWithOutputs(self._for_whole_pack(head.head, pack, gain), outputs)
         if isinstance(head, ChunkedHead):

@@ -119,5 +119,5 @@ def _shard(name: str, tensor: Tensor, mesh: Mesh, cut: Cut | None, partial: bool
         summed_over = mesh.tensor
     elif tied and mesh.ends.size > 1:
         summed_over = mesh.ends
-    whole_shape = cut.whole if cut else tuple(tensor.shape)
+    whole_shape = cut.global_shape if cut else tuple(tensor.shape)
     return Shard(name, tensor, whole_shape, tuple(offset), owner, summed_over)

@@ -62,21 +62,23 @@ class SequenceParallelHead:
 
     def scores(self, temperature: float = 1.0) -> Scores:
         local = torch.stack(list(vars(self.head.scores(temperature)).values()))
-        mine = self.pack.mine
-        return Scores(*all_reduce(F.pad(local, (mine.start, len(self.pack.weights) - mine.stop)), self.axis))
+        target_slice = self.pack.target_slice
+        return Scores(
+            *all_reduce(F.pad(local, (target_slice.start, len(self.pack.weights) - target_slice.stop)), self.axis)
+        )
 
     def cross_entropy(self, weights: Tensor) -> Tensor:
-        return all_reduce(self.head.cross_entropy(weights[self.pack.mine]), self.axis)
+        return all_reduce(self.head.cross_entropy(weights[self.pack.target_slice]), self.axis)
 
     def sums(self, loss: TokenLoss, weights: Tensor, frozen: Head | None = None) -> dict[str, Tensor]:
-        local = self.head.sums(loss, weights[self.pack.mine], frozen)
+        local = self.head.sums(loss, weights[self.pack.target_slice], frozen)
         return dict(zip(local, all_reduce(torch.stack(list(local.values())), self.axis), strict=True))
 
     def logits(self, rows: slice) -> Tensor:
         return self.head.logits(rows)
 
     def recording(self, log_probs: Tensor) -> Head:
-        return dataclasses.replace(self, head=self.head.recording(log_probs[self.pack.mine]))
+        return dataclasses.replace(self, head=self.head.recording(log_probs[self.pack.target_slice]))
 
     def detached(self, like: Head | None) -> Head:
         return dataclasses.replace(

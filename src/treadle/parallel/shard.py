@@ -16,7 +16,7 @@ from treadle.parallel.mesh import Axis
 class Cut:
     """Which part of a weight this rank keeps, after tensor or expert parallelism has cut it into equal parts."""
 
-    whole: Shape  # the shape before the cut
+    global_shape: Shape  # the shape before the cut
     dim: int
     start: int
 
@@ -35,7 +35,7 @@ class Shard:
 
     name: str  # the same in every layout
     tensor: Tensor  # as the model holds it: a DTensor under FSDP
-    whole: Shape  # the global shape
+    global_shape: Shape  # the global shape
     offset: Shape  # where the local part starts in the whole tensor
     owner: bool  # true on one of the ranks that hold this same part. That rank counts it in norms, and saves it
     partial: Axis | None = None  # the ranks that each compute only a partial sum of this part's gradient
@@ -53,7 +53,7 @@ class Shard:
         """The indices of the local part in each dimension of the whole tensor."""
         return tuple(range(start, start + size) for start, size in zip(self.offset, self.local.shape, strict=True))
 
-    def holding(self, name: str, local: Tensor) -> Self:
+    def with_tensor(self, name: str, local: Tensor) -> Self:
         """Return the shard of another tensor that is sharded like this one, such as its optimizer state."""
         return dataclasses.replace(self, name=name, tensor=local)
 

@@ -105,7 +105,7 @@ def completion_records(groups: Sequence[Group], advantages: Array, rewards: Rewa
         for episode, values, extra, advantage in zip(*columns, strict=True):
             record = {
                 "ticket": group.request.id,
-                "prompt": episode.prompt.shown,
+                "prompt": episode.prompt.for_rewards,
                 "completion": episode.completion,
                 "reward": totals(values, rewards.weights).item(),
                 "rewards": dict(zip(rewards.names, values.tolist(), strict=True)),

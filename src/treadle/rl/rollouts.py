@@ -45,7 +45,7 @@ class Episode:
     @property
     def completion(self) -> Any:
         """The completion as rewards get it: text after a raw prompt, and otherwise a list of messages."""
-        if isinstance(self.prompt.asked, str):
+        if isinstance(self.prompt.content, str):
             return "".join(message["content"] for message in self.messages)
         return self.messages
 
@@ -107,11 +107,11 @@ class RolloutRunner:
         assert self.tools.factory
         try:
             episode.environment = await call(self.tools.factory, {}, self.settings.tool_timeout)
-            row = copy.deepcopy({**episode.prompt.row, "prompt": episode.prompt.shown})  # it may change them
+            row = copy.deepcopy({**episode.prompt.row, "prompt": episode.prompt.for_rewards})  # it may change them
             observation = await call(episode.environment.reset, row, self.settings.tool_timeout)
             if observation:
                 episode.prompt = episode.prompt.extended(observation)
-                context = self.encoder.prompt_ids(episode.prompt.asked)
+                context = self.encoder.prompt_ids(episode.prompt.content)
                 if len(context) + self.settings.max_completion_length > self.max_length:
                     raise BadRow(
                         "with the text from reset, data.max_length leaves no room for the completion; raise it"

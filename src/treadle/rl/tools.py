@@ -23,7 +23,7 @@ class RolloutTools:
     factory: Function | None  # makes an environment for each episode
     methods: tuple[str, ...]  # the environment's tools
     reward: str | None  # the name of the environment's own reward, if it has one
-    asking: RowSpec
+    row_spec: RowSpec
 
     @classmethod
     def load(cls, settings: RolloutSettings) -> Self:
@@ -44,7 +44,7 @@ class RolloutTools:
             factory=factory,
             methods=tuple(names[len(functions) :]),
             reward=reward,
-            asking=RowSpec("prompts", settings.max_completion_length, schemas),
+            row_spec=RowSpec("prompts", settings.max_completion_length, schemas),
         )
 
     def of(self, environment: Any) -> dict[str, Function]:

@@ -33,7 +33,9 @@ class WeightGatherer:
         self.mesh = mesh
         self._shards = {shard.name: shard for shard in shards if shard.owner and shard.local.numel()}
         own_parts = {
-            name: _Part(mesh.rank, shard.whole, _sent_dtype(shard, dtype), shard.offset, tuple(shard.local.shape))
+            name: _Part(
+                mesh.rank, shard.global_shape, _sent_dtype(shard, dtype), shard.offset, tuple(shard.local.shape)
+            )
             for name, shard in self._shards.items()
         }
         self._parts: dict[str, list[_Part]] = defaultdict(list)
@@ -85,5 +87,5 @@ class WeightGatherer:
 
 def _sent_dtype(shard: Shard, compute_dtype: torch.dtype) -> torch.dtype:
     """Return the dtype to send a shard in. Vectors and buffers keep theirs, since the trainer computes in it."""
-    is_trained_matrix = len(shard.whole) > 1 and shard.tensor.requires_grad
+    is_trained_matrix = len(shard.global_shape) > 1 and shard.tensor.requires_grad
     return compute_dtype if is_trained_matrix else shard.local.dtype

@@ -182,8 +182,8 @@ def _packer(built: BuiltModel, workload: Workload, micro_tokens: int, mesh: Mesh
         ranks=mesh.data.size,
         part=mesh.sequence.index,
         parts=mesh.sequence.size,
-        at_least=mesh.sizes.fewest_packs,
+        min_packs=mesh.sizes.fewest_packs,
         share=workload.shares,
-        together=workload.recipe.objective.samples_in_row,
+        samples_in_row=workload.recipe.objective.samples_in_row,
         batch=stock_attention,
     )

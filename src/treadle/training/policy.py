@@ -67,7 +67,7 @@ class Policy:
                 return init_adapter[shard.name]
             if shard.name in self.initial_head:
                 return self.initial_head[shard.name]
-            return first_value(shard.name, shard.whole, source, self.recipe.train.seed)
+            return first_value(shard.name, shard.global_shape, source, self.recipe.train.seed)
 
         self.model.load(source, initial_value, skip=lambda shard: not needs_initial_values and self._changes(shard))
         if isinstance(reference, StartingValues):
@@ -105,7 +105,7 @@ class Policy:
         """
         copied = isinstance(self.scorer.reference, StartingValues) and not live
         return [
-            shard.holding(MODEL + shard.name, shard.local.detach().clone() if copied else shard.local)
+            shard.with_tensor(MODEL + shard.name, shard.local.detach().clone() if copied else shard.local)
             for shard in self.model.shards
             if self._changes(shard)
         ]
@@ -123,14 +123,14 @@ class Policy:
 
     def shapes_on_all_ranks(self, shards: Sequence[Shard]) -> dict[str, tuple[int, ...]]:
         """Return the whole shape of each tensor that any rank names. All ranks call it."""
-        by_rank = self.mesh.gather({shard.name: shard.whole for shard in shards})
+        by_rank = self.mesh.gather({shard.name: shard.global_shape for shard in shards})
         return {name: shape for shapes in by_rank for name, shape in shapes.items()}
 
     def frozen_wholes(self) -> dict[str, Tensor]:
         """Return the tensors that never change, as far as this rank has them whole on its device."""
         tensors = {}
         for shard in self.model.shards:
-            is_whole = shard.local.shape == shard.whole
+            is_whole = shard.local.shape == shard.global_shape
             if not self._changes(shard) and is_whole and shard.local.device == self.mesh.device:
                 tensors[shard.name] = shard.local.detach()
         return tensors

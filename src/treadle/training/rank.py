@@ -144,8 +144,8 @@ def _assemble(
     for topic, prepared in (("data", data.train), ("held out", data.held_out)):
         for line in prepared.summary() if prepared else ():
             display.fact(topic, line)
-    account = data.train.account
-    if warning := alarms.of_rows(account.read, account.overlong):
+    counts = data.train.counts
+    if warning := alarms.of_rows(counts.read, counts.overlong):
         display.fact("data", f"warning: {warning}")
     if data.streamed:
         display.fact("data", "those are the first rows; the rest are read as the run goes")

@@ -77,8 +77,8 @@ class ForwardScorer:
     packer: Packer
 
     @property
-    def together(self) -> int:
-        return self.packer.together
+    def samples_in_row(self) -> int:
+        return self.packer.samples_in_row
 
     def visit(self, packs: Sequence[Pack], visit: Callable[[Pack, Head], None], *, reference: bool) -> None:
         def score(pack: Pack, head: Head | None) -> Tensor:

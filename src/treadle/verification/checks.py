@@ -77,6 +77,6 @@ def _check_visibility(data: PreparedData, small: Miniature, run: RunFolder) -> C
     """Check that a run trains as many targets as its rows show."""
     shown = small.oracle.targets(small.recipe, small.steps)
     trained = [row["trained_tokens"] for row in run.metrics()]
-    counts = f"{data.account.read:,} rows read, {data.account.kept:,} kept"
+    counts = f"{data.counts.read:,} rows read, {data.counts.kept:,} kept"
     detail = f"{counts}; the trial shows {sum(shown)} targets and trains {sum(trained)}"
     return Check("visibility", "pass" if shown == trained else "fail", detail)

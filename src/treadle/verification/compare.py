@@ -72,7 +72,7 @@ def _step(recipe: Recipe, kind: str, precision: str, kernels: dict[str, str]) ->
     trained = [shard for shard in policy.model.shards if shard.tensor.requires_grad]
     for shard in trained:
         if not shard.local.any():  # half of an adapter, which would leave the other half without a gradient
-            noise = torch.randn(shard.whole, generator=torch.Generator().manual_seed(0))
+            noise = torch.randn(shard.global_shape, generator=torch.Generator().manual_seed(0))
             shard.local.detach().copy_(0.01 * noise)
     trainer = Trainer.of(policy)
     step = next(inputs.data.source(recipe).steps(None))

@@ -38,7 +38,7 @@ def check_rewards(settings: RolloutSettings, encoder: Encoder, data: PreparedDat
 def check_objective(recipe: Recipe, trial: Trial, data: RunData, layout: dict[str, Any] | None) -> Iterator[Check]:
     """Check the user's own objective against itself: in other packs, on the `layout`, and after a resume."""
     objective = recipe.objective
-    if data.asking.row_format and data.kinds:
+    if data.row_spec.row_format and data.kinds:
         yield Check("own packs", "skipped", "the objective reads its own rows, and the miniature takes no media")
         return
     checks = checks_for(recipe)
@@ -72,7 +72,7 @@ def check_objective(recipe: Recipe, trial: Trial, data: RunData, layout: dict[st
 
 def _use_suitable_rows(settings: dict[str, Any], recipe: Recipe, data: RunData, folder: Path) -> None:
     """Replace the miniature's token ids with rows that the objective can read, if it cannot read those."""
-    if data.asking.row_format:  # only the user's own rows have its columns
+    if data.row_spec.row_format:  # only the user's own rows have its columns
         settings["data"] = recipe.data.model_dump() | {"eval": None, "held_out": None}
     elif recipe.objective.reads != "answers":
         samples = data.train.samples

@@ -29,8 +29,8 @@ def test_the_whole_turns_that_fit_are_kept_and_other_rows_are_counted(run, chat,
     short = [chat("q", "a")] * 8
     result = run([chat("q", "a", "r", "b", "s", LONG, "t", "d"), chat("q", LONG), *short], model, max_length=80)
     assert result.pairs == run([chat("q", "a", "r", "b"), *short], model).pairs
-    account = result.prepared.account
-    assert (account.dropped, account.notes) == ({"too long": 1}, {"cut to whole turns": 1})
+    counts = result.prepared.counts
+    assert (counts.dropped, counts.notes) == ({"too long": 1}, {"cut to whole turns": 1})
 
 
 @pytest.mark.parametrize("name", ["qwen3", "glm4_7"])
@@ -54,14 +54,14 @@ def test_at_any_limit_each_answer_is_whole_or_absent(run, chat, byte_model, real
 def test_only_text_after_the_last_answer_is_cut(run, chat, model):
     result = run([chat("q", "a", LONG)], model, max_length=30)
     assert result.texts == ["<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\na<|im_end|>"]
-    assert not result.prepared.account.notes
+    assert not result.prepared.counts.notes
 
 
 def test_supervising_all_tokens_or_the_last_answer(run, chat, model):
     rows = [chat("q", "a", "r", LONG), chat("q", "a")]
     everything = run(rows, model, max_length=60, overlong="turns", supervise="all")
     assert everything.pairs == run(rows[1:] * 2, model, supervise="all").pairs
-    assert run(rows, model, max_length=60, overlong="turns", supervise="last").prepared.account.kept == 1
+    assert run(rows, model, max_length=60, overlong="turns", supervise="last").prepared.counts.kept == 1
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -73,8 +73,8 @@ def test_a_run_that_would_lose_much_stops_and_names_the_length(make_recipe, chat
     needed = int(re.search(r"Set data\.max_length: (\d+)", str(refusal.value))[1])
 
     def counts(**data):
-        account = RunData.read(treadle.load_recipe(recipe | {"data": recipe["data"] | data})).train.account
-        return account.kept, account.overlong
+        counts = RunData.read(treadle.load_recipe(recipe | {"data": recipe["data"] | data})).train.counts
+        return counts.kept, counts.overlong
 
     assert (counts(max_length=needed), counts(overlong="turns")) == ((3, 0), (2, 2))
     assert treadle.train(recipe | {"data": recipe["data"] | {"max_length": needed}}).metrics[0]["trained_tokens"] == 306
@@ -84,14 +84,14 @@ def test_a_length_that_the_model_cannot_take_is_not_the_only_advice(run, chat, m
     rows = [chat("q", "a"), chat("q", LONG), chat("q", "x" * 9000)]
     with pytest.raises(InputError, match=r"data\.max_length: 222 keeps 1 of them.* beyond the 8,192 positions"):
         run(rows, model, max_length=60)
-    assert run(rows, model, max_length=222, overlong="turns").prepared.account.kept == 2
+    assert run(rows, model, max_length=222, overlong="turns").prepared.counts.kept == 2
 
 
 def test_prompts_that_are_too_long_stop_the_run_too(run, chat, model):
     rows = [chat("q", "a"), chat(LONG, "a")]
     with pytest.raises(InputError, match=r"Set data\.max_length: 219 "):
         run(rows, model, reads="prompts", max_length=60)
-    assert run(rows, model, reads="prompts", max_length=219).prepared.account.kept == 2
+    assert run(rows, model, reads="prompts", max_length=219).prepared.counts.kept == 2
 
 
 @pytest.mark.parametrize("templated", [False, True])
@@ -99,31 +99,31 @@ def test_judged_answers_are_whole_and_pairs_differ(run, chat, model, templated):
     prompt = chat("q")["messages"] if templated else "q"
     answers = [(LONG + "a", LONG + "b"), ("a", LONG), ("a", "a"), *[("a", "b")] * 6]
     result = run([{"prompt": prompt, "chosen": a, "rejected": b} for a, b in answers], model, "pairs", max_length=60)
-    assert result.prepared.account.dropped == {"too long": 2, "pair without a difference": 1}
+    assert result.prepared.counts.dropped == {"too long": 2, "pair without a difference": 1}
     assert [span[:2] for (span,) in result.supervised] == ["a<", "b<"] * 6
 
     rows = [{"prompt": prompt, "completion": text, "label": True} for text in (LONG, "a", "a", "a")]
-    assert run(rows, model, "labelled", max_length=60).prepared.account.dropped == {"too long": 1}
+    assert run(rows, model, "labelled", max_length=60).prepared.counts.dropped == {"too long": 1}
 
 
 def test_a_cut_that_was_asked_for_keeps_and_counts_a_pair_without_a_difference(run, chat, model):
     rows = [{"prompt": chat("q")["messages"], "chosen": LONG + "a", "rejected": LONG + "b"}]
-    account = run(rows, model, "pairs", max_length=60, overlong="truncate").prepared.account
-    assert (account.kept, account.notes["pair without a difference"]) == (1, 1)
+    counts = run(rows, model, "pairs", max_length=60, overlong="truncate").prepared.counts
+    assert (counts.kept, counts.notes["pair without a difference"]) == (1, 1)
 
 
 def test_prompts_that_leave_no_room_are_offered_a_shorter_completion(run, chat, model):
     result = run([chat("x" * 30), chat("x" * 20), chat("q")], model, "prompts", max_length=60)
 
-    def account(room, overlong="drop"):
-        data = DataSettings(train=result.prepared.readings[0].path, max_length=60, overlong=overlong)
-        return prepare(data.train, data, DataWorkers(result.encoder, 0), "data.train", RowSpec("prompts", room)).account
+    def counts(room, overlong="drop"):
+        data = DataSettings(train=result.prepared.parsers[0].path, max_length=60, overlong=overlong)
+        return prepare(data.train, data, DataWorkers(result.encoder, 0), "data.train", RowSpec("prompts", room)).counts
 
     left = 60 - len(result.pairs[0][0])
     advice = rf"lower objective\.max_completion_length from 32 to {left}, which keeps them all\. .*overlong: drop"
     with pytest.raises(InputError, match=advice):
-        account(32, "auto")
-    assert [account(room).kept for room in (left, left + 1, 32)] == [3, 2, 1]
+        counts(32, "auto")
+    assert [counts(room).kept for room in (left, left + 1, 32)] == [3, 2, 1]
 
 
 def test_tokens_and_segments_keep_whole_stretches_and_documents_are_split(run, model):
@@ -147,7 +147,7 @@ def test_the_media_of_lost_turns_go_with_them(tiny_model, media, tmp_path):
     cut, short = RunData.read(
         treadle.load_recipe({"model": {"name": tiny_model("qwen3_vl")}, "data": data})
     ).train.samples
-    assert (cut.seen, cut.labels, len(cut.media)) == (short.seen, short.labels, 1)
+    assert (cut.input_bytes, cut.labels, len(cut.media)) == (short.input_bytes, short.labels, 1)
 
 
 @pytest.fixture

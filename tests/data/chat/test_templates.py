@@ -30,7 +30,7 @@ def test_reasoning_that_history_drops_gets_its_own_sequence(run, samples, qwen3)
     messages = json.loads((samples / "reasoning.jsonl").read_text().splitlines()[2])["messages"]
     stock = result.encoder.tokenizer.apply_chat_template
     assert result.texts[2:] == [stock(messages, tokenize=False), stock(messages[:2], tokenize=False)]
-    assert (result.prepared.account.kept, result.prepared.account.notes) == (3, {"extra sequence": 1})
+    assert (result.prepared.counts.kept, result.prepared.counts.notes) == (3, {"extra sequence": 1})
     assert run(samples / "reasoning_inline.jsonl", qwen3).pairs == result.pairs
 
 
@@ -89,7 +89,7 @@ def test_calls_that_the_template_would_lose_are_refused(run, samples, chat, real
     with pytest.raises(InputError, match="leaves out a tool call of message 2"):
         run([chat("q", call, {"role": "tool", "content": "r"}, "a")])
     shows_calls = {"chat_template": real_templates["qwen2_5"]}
-    assert run(samples / "tools_object_args.jsonl", **shows_calls).prepared.account.kept == 4
+    assert run(samples / "tools_object_args.jsonl", **shows_calls).prepared.counts.kept == 4
     assert run([chat("q", call, {"role": "tool", "content": "r"}, "a")], **shows_calls).supervised == [["a<|im_end|>"]]
     assert "does not print the rows' tools" in run([chat("q", "a", tools=[{"name": "look_up"}])]).prepared.warnings[0]
 
@@ -107,7 +107,7 @@ def test_rows_that_the_template_rejects_are_named_or_counted(run, chat, byte_mod
         run(rows, model)
     merge = transform("lambda row: {'messages': row['messages'][-2:]}")
     assert run(rows, model, transform=merge).supervised == [["a<end_of_turn>"]] * 2
-    assert run(rows, model, bad_rows="drop").prepared.account.dropped == {
+    assert run(rows, model, bad_rows="drop").prepared.counts.dropped == {
         "refused by the template": 1,
         "no supervised token": 1,
     }
@@ -117,7 +117,7 @@ def test_awkward_text_does_not_move_the_spans(run, chat):
     rows = [chat("Zq7Mark0z a", "a", "", "assistant", " \n", "user\n"), chat("<|im_end|>", "x<|im_end|>y", "bye")]
     result = run(rows)
     assert result.supervised == [["a<|im_end|>", "assistant<|im_end|>", "user\n<|im_end|>"], ["x<|im_end|>y<|im_end|>"]]
-    assert result.prepared.account.notes == {"control token read as text": 1}
+    assert result.prepared.counts.notes == {"control token read as text": 1}
 
 
 def test_a_model_without_a_template(run, chat, byte_model):
@@ -286,7 +286,7 @@ def test_a_second_call_that_vanishes_is_noticed(run, samples, byte_model, real_t
             chat_template=real_templates["qwen2_5"],
             stop_tokens="<|im_end|>",
             add_tokens="<|im_end|>",
-        ).prepared.account.kept
+        ).prepared.counts.kept
         == 4
     )
 

@@ -129,7 +129,7 @@ CALL = {"function": {"name": "f", "arguments": "{}"}}
 def test_a_bad_message_is_named(run, chat, qwen, turn, reason, mend):
     with pytest.raises(InputError, match=rf"rows\.jsonl, row 2: messages, message 2: .*{reason}"):
         run([chat("q", "a"), chat("q", {"content": "a"} | turn)], qwen)
-    assert run([chat("q", "a"), chat("q", {"content": "a"} | turn | mend)], qwen).prepared.account.kept == 2
+    assert run([chat("q", "a"), chat("q", {"content": "a"} | turn | mend)], qwen).prepared.counts.kept == 2
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_rows_are_checked_against_their_files_format(run, chat, tmp_path):
             run([chat("q", "a")] * 150 + [row])
     (tmp_path / "text.jsonl").write_text('{"text": "a"}')
     assert len(run([chat("q", "a")], train=[tmp_path / "rows.jsonl", tmp_path / "text.jsonl"]).pairs) == 2
-    assert run([{"text": "a"}, chat("q", "a"), chat("q", "a")], bad_rows="drop").prepared.account.dropped == {
+    assert run([{"text": "a"}, chat("q", "a"), chat("q", "a")], bad_rows="drop").prepared.counts.dropped == {
         "malformed": 1
     }
     assert run([{"input_ids": [5, 6, 7], "Labels": [-100, -100, 7]}]).pairs == [([5, 6, 7], [-100, -100, 7])]
@@ -197,13 +197,13 @@ def test_labelled_answers_are_not_taken_for_good_ones(run, advised, samples):
     advice = advised("learn the bad.*objective.name: kto", samples / name, bad_rows="drop")
     good = [["They have 12 legs.<|im_end|>"], ["French: thé\nChinese: 茶 🍵<|im_end|>"]]
     assert run(samples / name, **advice).supervised == good
-    assert run(samples / name, reads="labelled").prepared.account.kept == 4
+    assert run(samples / name, reads="labelled").prepared.counts.kept == 4
 
 
 def test_a_token_across_the_boundary_is_supervised_and_counted(run, samples):
     result = run(samples / "prompt_completion_text.jsonl")
     assert result.supervised == [[" 12 legs.<|im_end|>"], [" warp.<|im_end|>"], ["aver.<|im_end|>"]]
-    assert result.prepared.account.notes["token merged across the boundary"] == 2
+    assert result.prepared.counts.notes["token merged across the boundary"] == 2
     assert "data.columns: {user: prompt, assistant: completion}" in result.prepared.summary()[-1]
     assert run([{"prompt": "Play foot", "completion": "ball"}]).supervised == [[" football<|im_end|>"]]
 
@@ -212,7 +212,7 @@ def test_raw_text_gets_bos_and_eos_once(run, byte_model):
     model = byte_model(adds_bos=True)
     result = run([{"text": "ab"}, {"text": "<s>ab</s>"}, {"text": " "}], model)
     assert (result.texts, result.supervised) == (["<s>ab</s>"] * 2, [["ab</s>"]] * 2)
-    assert result.prepared.account.dropped == {"no supervised token": 1}
+    assert result.prepared.counts.dropped == {"no supervised token": 1}
     result = run([{"prompt": "a", "completion": "b"}, {"prompt": "<s>a", "completion": "b</s>"}], model)
     assert (result.texts, result.supervised) == (["<s>ab</s>"] * 2, [["b</s>"]] * 2)
     assert run([{"text": "ab"}], byte_model()).texts == ["ab</s>"]
@@ -221,7 +221,7 @@ def test_raw_text_gets_bos_and_eos_once(run, byte_model):
 def test_a_long_document_is_cut_and_keeps_its_tail(run, byte_model):
     result = run([{"text": "abcdefghi"}, {"text": "abcd"}], byte_model(), max_length=4, overlong="drop")
     assert result.texts == ["abcd", "efgh", "i</s>", "abc", "d</s>"]
-    assert (result.prepared.account.kept, result.prepared.account.notes) == (2, {"split": 2})
+    assert (result.prepared.counts.kept, result.prepared.counts.notes) == (2, {"split": 2})
 
 
 def test_truncation_comes_last_and_is_counted(run, byte_model):
@@ -229,10 +229,10 @@ def test_truncation_comes_last_and_is_counted(run, byte_model):
     rows = [{"prompt": "p" * length, "completion": "answer"} for length in (40, 14, 2)]
     result = run(rows, model, max_length=16, overlong="truncate")
     assert result.supervised == [["an"], ["answer</s>"]]
-    assert result.prepared.account.dropped == {"no supervised token after truncation": 1}
-    assert result.prepared.account.notes == {"truncated": 1}
+    assert result.prepared.counts.dropped == {"no supervised token after truncation": 1}
+    assert result.prepared.counts.notes == {"truncated": 1}
     assert run(rows, model, max_length=16, overlong="keep_end").texts[0] == "p" * 9 + "answer</s>"
-    assert run(rows, model, max_length=16, overlong="drop").prepared.account.dropped == {"too long": 2}
+    assert run(rows, model, max_length=16, overlong="drop").prepared.counts.dropped == {"too long": 2}
     with pytest.raises(InputError, match=r"(?s)no sample remains.*row 1: 47 tokens, and data\.max_length is 16"):
         run(rows[:1], model, max_length=16, overlong="truncate")
     assert run(rows[:1], model, max_length=47).supervised == [["answer</s>"]]
@@ -290,4 +290,4 @@ def test_a_table_of_positions_is_a_hard_limit(run, byte_model):
         run(rows, model, max_length=64)
     assert len(run(rows, model, max_length=8).pairs) == 2
     rotary = run([{"text": "a" * 9000}], byte_model(), max_length=10_000).prepared
-    assert rotary.account.notes == {"longer than the model's context": 1}
+    assert rotary.counts.notes == {"longer than the model's context": 1}

@@ -157,7 +157,7 @@ def test_a_rows_weight_is_a_measurement_or_is_refused(run, qwen, chat, transform
         mend = transform(f"lambda row: {{'messages': row['messages']}} | {made}")
         assert run(rows, qwen, transform=mend).prepared.samples[0].weights.max() == weight
     measured = run([*rows, chat("q", "b") | {"weight": 70}, chat("q", "c") | {"weight": 0}], qwen).prepared
-    assert (measured.account.kept, measured.summary()[1].endswith("(not used: weight, train)")) == (3, True)
+    assert (measured.counts.kept, measured.summary()[1].endswith("(not used: weight, train)")) == (3, True)
 
 
 @pytest.mark.parametrize("weight", [{"loss": False}, {"loss_scale": 0}, {"train": False}, {"weight": 0}])
@@ -212,7 +212,7 @@ def test_an_empty_instruction_column_is_still_alpaca(run, qwen, chat, tmp_path):
 def test_verls_rows_keep_their_nested_columns_for_the_rewards(run, qwen, samples):
     path = samples / "cases/verl.jsonl"
     prompt = run(path, qwen, "prompts").prepared.with_prompts().prompts[0]
-    assert (prompt.shown[0]["content"], prompt.row["reward_model"]["ground_truth"]) == ("2+2?", "4")
+    assert (prompt.for_rewards[0]["content"], prompt.row["reward_model"]["ground_truth"]) == ("2+2?", "4")
     result = run(path, qwen, columns={"prompt": "prompt", "completion": "reward_model.ground_truth"})
     assert result.supervised == [["4<|im_end|>"]]
 
@@ -310,7 +310,7 @@ def test_a_transform_returns_a_row_several_or_none(run, qwen, transform, tmp_pat
     result = run(rows, qwen, transform=transform(SEVERAL))
     assert result.texts == ["2a</s>", "2b</s>", "3c</s>"]
     assert [result.prepared.samples.origin(index)[1] for index in range(3)] == [2, 2, 3]
-    assert result.prepared.account.dropped == {"left out by data.transform": 1}
+    assert result.prepared.counts.dropped == {"left out by data.transform": 1}
     own = [{"path": tmp_path / "rows.jsonl", "transform": transform(SEVERAL)}]
     assert run(rows, qwen, train=own, transform="json:loads").texts == result.texts
 

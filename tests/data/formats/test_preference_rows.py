@@ -64,7 +64,7 @@ def test_a_column_that_is_nearly_a_known_one_is_not_passed_over(read):
 def test_a_pair_is_kept_or_dropped_whole(read):
     rows = [{"prompt": "a b c d e f" * n, "chosen": " g", "rejected": " h i j k l m n"} for n in (1, 2)]
     found, prepared = read(rows, max_length=9, overlong="truncate")
-    assert ([answer for _, answer in found], prepared.account.dropped) == (
+    assert ([answer for _, answer in found], prepared.counts.dropped) == (
         [" g<|im_end|>", " h i j"],
         {"no supervised token after truncation": 1},
     )
@@ -104,7 +104,7 @@ def test_a_bad_row_is_named(run, qwen, reads, row, message, mend):
     good = {"prompt": "a", "chosen": " b", "rejected": " c", "completion": " b", "label": "True"}
     with pytest.raises(treadle.InputError, match=rf"rows\.jsonl, row 2: {message}"):
         run([good, row], qwen, reads)
-    assert run([good, row | mend], qwen, reads).prepared.account.kept == 2
+    assert run([good, row | mend], qwen, reads).prepared.counts.kept == 2
 
 
 @pytest.mark.parametrize("name", ["dpo", "orpo"])

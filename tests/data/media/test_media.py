@@ -109,7 +109,7 @@ def test_a_failed_download_is_not_cached(read, flaky, monkeypatch):
     url, faults = flaky
 
     def kept():
-        return read([row("q", "a"), row("<image>", "a", images=[url])], bad_rows="drop").train.account.kept
+        return read([row("q", "a"), row("<image>", "a", images=[url])], bad_rows="drop").train.counts.kept
 
     faults += [404] * 2
     assert (kept(), kept()) == (1, 1)
@@ -154,7 +154,7 @@ def test_bad_media_are_named_by_file_and_row(read, media, tmp_path, bad, limits,
         Image.new("1", (12_000, 12_000)).save(tmp_path / "huge.png")
     with pytest.raises(treadle.InputError, match=rf"rows\.jsonl, row 2: .*{message}"):
         read([row("q", "a"), bad], "qwen2_5_omni", limits)
-    assert read([row("q", "a"), bad], "qwen2_5_omni", limits, bad_rows="drop").train.account.kept == 1
+    assert read([row("q", "a"), bad], "qwen2_5_omni", limits, bad_rows="drop").train.counts.kept == 1
 
 
 def test_a_kind_that_the_model_does_not_take(read):

@@ -291,7 +291,7 @@ def test_the_responses_apis_instructions_are_the_system_message(run, qwen):
 
 def test_an_xlam_row_without_a_call_is_counted(run, qwen):
     rows = [{"query": "q", "answers": answers, "tools": "[]"} for answers in ("[]", '[{"name": "f"}]', [])]
-    assert run(rows, qwen).prepared.account.dropped == {"no supervised token": 2}
+    assert run(rows, qwen).prepared.counts.dropped == {"no supervised token": 2}
 
 
 def test_an_unknown_key_about_training_is_refused_by_its_own_spelling(run, qwen, chat, tmp_path):
@@ -351,7 +351,7 @@ def test_words_before_a_call_keep_their_own_loss(run, qwen):
 def test_a_rows_weight_that_cannot_be_honoured_is_refused(run, qwen, transform, row, reason):
     with pytest.raises(InputError, match=f"row 1: .*{reason}.*remove .* in a data.transform"):
         run([row], qwen)
-    assert run([row], qwen, transform=transform("lambda row: row | {'loss_scale': None}")).prepared.account.kept == 1
+    assert run([row], qwen, transform=transform("lambda row: row | {'loss_scale': None}")).prepared.counts.kept == 1
 
 
 def test_ms_swifts_exchanges(run, qwen, chat):

@@ -62,7 +62,7 @@ def test_a_broken_line_is_named_or_counted(run, line, reason):
     with pytest.raises(InputError, match=rf"rows\.jsonl, row 3: .*{reason}"):
         run(raw)
     prepared = run(raw, bad_rows="drop").prepared
-    assert (prepared.account.read, prepared.account.kept) == (3, 2)
+    assert (prepared.counts.read, prepared.counts.kept) == (3, 2)
     assert any("rows.jsonl, row 3: " in line and reason in line for line in prepared.summary())
 
 

@@ -192,7 +192,7 @@ def test_a_row_has_a_largest_size(saved, monkeypatch, kind, large):
     rows = [{"instruction": "a", "output": "茶" * 70}, {"instruction": large, "output": large}]
     with pytest.raises(InputError, match=r"row [123]( or one of the next 1)?: over .* the limit for a row; split it"):
         saved(written(rows, kind), f"rows.{kind}", bad_rows="drop")
-    assert saved(written([rows[0]] * 9, kind), f"rows.{kind}").prepared.account.kept == 9
+    assert saved(written([rows[0]] * 9, kind), f"rows.{kind}").prepared.counts.kept == 9
 
 
 def test_the_size_of_an_arrow_row_counts_all_that_it_nests(tmp_path, monkeypatch):
@@ -265,7 +265,7 @@ def test_a_damaged_file_gives_an_account_or_a_clear_error(saved, rows, kind, at,
         assert all(line.isprintable() for line in str(error).split("\n"))
         assert f"rows.{kind}" in str(error)
     else:
-        assert prepared.account.read == len(set(prepared.samples.rows)) + sum(prepared.account.dropped.values())
+        assert prepared.counts.read == len(set(prepared.samples.rows)) + sum(prepared.counts.dropped.values())
 
 
 def test_arrow_does_not_give_one_call_the_keys_of_another(run, saved, chat, byte_model, real_templates):

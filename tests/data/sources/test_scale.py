@@ -77,7 +77,7 @@ def test_the_cache_is_keyed_on_content(read, converted, chat, tiny_model, tmp_pa
     assert converted() == 3
     again = read(shutil.copy(path, tmp_path / "moved.jsonl"), "train.seed=1", bad_rows="drop")[0].train
     assert converted() == 0
-    assert (again.tokens, again.account.dropped) == (first.tokens, {"malformed": 1})
+    assert (again.tokens, again.counts.dropped) == (first.tokens, {"malformed": 1})
     with pytest.raises(treadle.InputError, match="row 3"):
         read(path)
 
@@ -187,7 +187,7 @@ def test_a_transform_gives_several_rows_or_none_in_slices_streams_and_prompts(re
 
     grpo = "objective={name: grpo, rewards: [math], max_completion_length: 8}"
     prompts = read(folder, grpo, transform=f"{tmp_path}/prompt.py:rows")[0].train.prompts
-    assert [prompt.shown for prompt in prompts] == [f"{number} x" for number in TRANSFORMED]
+    assert [prompt.for_rewards for prompt in prompts] == [f"{number} x" for number in TRANSFORMED]
 
 
 def test_processes_give_what_threads_do(read, chat, tmp_path):

@@ -92,7 +92,7 @@ def test_with_shared_prefixes_each_target_sees_just_its_own_sample(rows, capacit
         assert not pairs or all(step[step.index(a) + 1] is b for a, b in zip(*[iter(whole.samples)] * 2, strict=True))
         paths = whole.layout.along_paths(torch.arange(len(tokens))).split(whole.layout.key_lengths)
         seen = {int(path[at]): tokens[path[: at + 1]].tolist() for path in paths for at in range(len(path))}
-        found = [seen[place + pack.first] for pack in slices for place in pack.scored.tolist()]
+        found = [seen[place + pack.offset] for pack in slices for place in pack.scored.tolist()]
         assert found == [s.tokens[: at + 1].tolist() for s in whole.samples for at in np.flatnonzero(s.weights)]
 
 

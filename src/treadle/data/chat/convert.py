@@ -63,10 +63,10 @@ class _Dropped(Exception):
     """Raised to drop a row. Its arguments are the reason and the detail."""
 
 
-def convert(encoder: Encoder, reading: RowParser, rows: list[Transformed]) -> list[RowOutcome]:
+def convert(encoder: Encoder, parser: RowParser, rows: list[Transformed]) -> list[RowOutcome]:
     """Render each row as text, tokenise all the texts in one batch, and fit each to the length limit."""
-    wanted = reading.wanted
-    conversions = [_Conversion(encoder, reading, RowOutcome(number, part=part)) for number, part, _ in rows]
+    wanted = parser.wanted
+    conversions = [_Conversion(encoder, parser, RowOutcome(number, part=part)) for number, part, _ in rows]
     for conversion, (_, _, row) in zip(conversions, rows, strict=True):
         conversion.render(row, wanted)
     passages = ((item.passage, conversion.needed(item)) for conversion in conversions for item in conversion.passages)
@@ -83,7 +83,7 @@ class _Conversion:
     """The state of one row's conversion: `render` it, tokenise its `passages`, and then `finish` it."""
 
     encoder: Encoder
-    reading: RowParser
+    parser: RowParser
     outcome: RowOutcome
     record: Record | Prompt | PreferenceRow | None = None
     conversation: Conversation | None = None  # as it was rendered
@@ -93,9 +93,9 @@ class _Conversion:
         """Parse the row, and render it as passages: texts with their supervised spans."""
         stage = UNREADABLE  # the reason to drop the row, if the next statement fails
         try:
-            row = self.reading.ours(row, wanted)
+            row = self.parser.normalise(row, wanted)
             stage = MALFORMED
-            record = self.reading.record(row)
+            record = self.parser.record(row)
             self.record = record
             stage = REFUSED
             answers = record.answers if isinstance(record, PreferenceRow) else [record]
@@ -114,7 +114,7 @@ class _Conversion:
         """Return which of a passage's tokens might be kept, or None for all of them."""
         if isinstance(self.record, Document):
             return None
-        from_end = self.reading.data.overlong == "keep_end" and not expanded.measured
+        from_end = self.parser.data.overlong == "keep_end" and not expanded.measured
         return TokensNeeded(self.encoder.max_length + expanded.longest_media, from_end)
 
     def finish(self, encodings: list[EncodedPassage]) -> None:
@@ -136,7 +136,7 @@ class _Conversion:
     def _passages(self, record: Record | Prompt) -> list[Passage]:
         """Render a record as passages, and add the notes that apply to it."""
         encoder = self.encoder
-        reading = self.reading
+        parser = self.parser
         chat_model = not isinstance(encoder.template, str)
         notes: dict[str, bool] = {}
         passages = []
@@ -153,12 +153,12 @@ class _Conversion:
                     "control token read as text": any(ESCAPE in passage.text for passage in passages),
                 }
             case PromptCompletion(prompt, completion):
-                start = 0 if reading.supervise == "all" else len(prompt)
+                start = 0 if parser.supervise == "all" else len(prompt)
                 passages = [Passage(prompt + completion, (Span(start, len(prompt) + len(completion)),))]
-                raw = chat_model and not reading.file.prompt_format and not encoder.special.search(prompt)
+                raw = chat_model and not parser.file.prompt_format and not encoder.special.search(prompt)
                 notes = {
                     "empty answer": not completion.strip(),
-                    _raw_note(reading): raw,
+                    _raw_note(parser): raw,
                 }
             case Document(text) if text.strip():
                 passages = [Passage(text, (Span(0, len(text)),))]
@@ -181,11 +181,11 @@ class _Conversion:
         """Return the conversation as the recipe and the chat template need it."""
         template = self.encoder.template
         if isinstance(template, str):
-            raise InputError(f"{self.reading.path}, row {self.outcome.number}: this is a conversation, but {template}")
+            raise InputError(f"{self.parser.path}, row {self.outcome.number}: this is a conversation, but {template}")
         self._check_media(conversation)
-        if self.encoder.mask is not None or self.reading.supervise == "last":  # diffusion has only one response
+        if self.encoder.mask is not None or self.parser.supervise == "last":  # diffusion has only one response
             conversation = _last_answer(conversation)
-        if self.reading.data.reasoning == "split" and not template.spelling.reasoning_key:
+        if self.parser.data.reasoning == "split" and not template.message_format.reasoning_key:
             conversation = without_reasoning(conversation)
         return template.adapt(conversation)
 
@@ -198,9 +198,9 @@ class _Conversion:
                 raise BadRow(f"{problem}; {advice}") from None
 
     def _chat_passages(self, conversation: Conversation) -> list[Passage]:
-        limit = None if self.reading.data.overlong == "keep_end" else self.encoder.max_length
+        limit = None if self.parser.data.overlong == "keep_end" else self.encoder.max_length
         passages = self.encoder.frames.passages(conversation, limit)
-        if passages and self.reading.supervise == "all":
+        if passages and self.parser.supervise == "all":
             passages[0] = replace(passages[0], spans=(Span(0, len(passages[0].text)),))
         return passages
 
@@ -210,7 +210,7 @@ class _Conversion:
             return ExpandedPassage(passage)
         if self.encoder.mask is not None:
             raise InputError("objective.name: diffusion takes text only, and the rows have media")
-        return self.encoder.processor.expand(passage, str(Path(self.reading.path).parent), self.outcome.looked)
+        return self.encoder.processor.expand(passage, str(Path(self.parser.path).parent), self.outcome.looked)
 
     def _uncut_sequences(
         self, passages: list[ExpandedPassage], encodings: list[EncodedPassage]
@@ -231,7 +231,7 @@ class _Conversion:
                 self.outcome.notes.add("token merged across the boundary")
             if isinstance(record, PromptCompletion | Document):
                 encoded = self.encoder.enclose(encoded)
-            elif isinstance(record, Prompt) and isinstance(record.asked, str):
+            elif isinstance(record, Prompt) and isinstance(record.content, str):
                 encoded = self.encoder.started(encoded)
             placed = expanded.placed(encoded.ids, whole=not encoded.omitted)
             for media in placed:
@@ -262,7 +262,7 @@ class _Conversion:
             return samples
         if len(samples) < len(record.answers):
             raise _Dropped(NOTHING_LEFT, "nothing is left of one of its answers")
-        if len(samples) == 2 and samples[0].seen == samples[1].seen:
+        if len(samples) == 2 and samples[0].input_bytes == samples[1].input_bytes:
             if self._keeps_whole_turns:
                 raise _Dropped(NO_DIFFERENCE, "the chosen and the rejected answer have the same tokens")
             self.outcome.notes.add(NO_DIFFERENCE)
@@ -270,14 +270,14 @@ class _Conversion:
 
     @property
     def _keeps_whole_turns(self) -> bool:
-        return self.reading.data.overlong in ("auto", "turns")
+        return self.parser.data.overlong in ("auto", "turns")
 
     def _fit_prompt(self, prompt: UncutSample) -> list[Sample]:
         """Return the prompt if it leaves room for a completion. A prompt is never cut."""
         if not len(prompt):
             raise _Dropped("empty prompt", "it has no tokens")
         self._check_ids([prompt.sample])
-        room = self.reading.asking.room
+        room = self.parser.row_spec.room
         limit = min(self.encoder.max_length, self.encoder.positions or self.encoder.max_length)
         if len(prompt) + room > limit:
             self.outcome.lost = 1
@@ -289,7 +289,7 @@ class _Conversion:
     def _shorten(self, sequences: list[UncutSample]) -> list[Sample]:
         """Apply `data.overlong` to a row that has a sequence over the limit."""
         limit = self.encoder.max_length
-        overlong = self.reading.data.overlong
+        overlong = self.parser.data.overlong
         longest = max(map(len, sequences))
         # Pre-tokenised rows in which every token is supervised are split like documents.
         all_supervised = isinstance(self.record, Pretokenised) and all(
@@ -366,17 +366,17 @@ class _Conversion:
             return
         if self.encoder.position_table:
             raise InputError(
-                f"{self.reading.path}, row {self.outcome.number}: {longest:,} tokens, but the model has only "
+                f"{self.parser.path}, row {self.outcome.number}: {longest:,} tokens, but the model has only "
                 f"{positions:,} positions; set data.max_length to {positions} or less"
             )
         self.outcome.notes.add(BEYOND_CONTEXT)
 
 
-def _raw_note(reading: RowParser) -> str:
+def _raw_note(parser: RowParser) -> str:
     """Return the note for text that gets no chat template. Its advice depends on the file's columns."""
-    if not isinstance(reading.layout, PreferenceLayout):
+    if not isinstance(parser.layout, PreferenceLayout):
         return UNTEMPLATED
-    return RAW_PROMPT if reading.layout.prompted else RAW_PAIR
+    return RAW_PROMPT if parser.layout.prompted else RAW_PAIR
 
 
 def _last_answer(conversation: Conversation) -> Conversation:

@@ -69,7 +69,7 @@ class ChatTemplate:
 
     tokenizer: Any
     variables: Mapping[str, Any] = field(default_factory=dict)
-    spelling: MessageFormat = field(default_factory=MessageFormat)
+    message_format: MessageFormat = field(default_factory=MessageFormat)
     inline_reasoning: bool = False  # it has no field for reasoning, but strips or prefills think blocks
     drops_reasoning: bool = False  # it strips them even from a last answer
     # The marks around a last answer's reasoning, if the template prints reasoning only beside a tool call, or never.
@@ -146,7 +146,7 @@ class ChatTemplate:
         """Return the conversation with its greeting, think blocks and control tokens as this template needs them."""
         conversation = LITERAL_MARK.escape(conversation)
         messages = self._adapt_greeting(conversation.messages)
-        as_field = bool(self.spelling.reasoning_key)
+        as_field = bool(self.message_format.reasoning_key)
         if as_field or self.inline_reasoning:
             messages = tuple(with_think_block(m, as_field) if m.role == "assistant" else m for m in messages)
         if self._calls_drop_text:
@@ -169,7 +169,7 @@ class ChatTemplate:
             return text
         if self.unprinted_marks and messages[-1].reasoning:
             return self._with_marks(conversation, text, *self.unprinted_marks)
-        if self.inline_reasoning and (block := split_think(self.spelling.content(messages[-1]))):
+        if self.inline_reasoning and (block := split_think(self.message_format.content(messages[-1]))):
             return self._with_reasoning(conversation, *block) or text
         if self.system_place == "open_question" and messages[0].role in SYSTEM_ROLES:
             without_system = self._apply(replace(conversation, messages=messages[1:]), len(messages) - 2)
@@ -246,7 +246,7 @@ class ChatTemplate:
         try:
             source = self.tokenizer.get_chat_template(None, tools)
             text: str = self.tokenizer.apply_chat_template(
-                [self.spelling.message(message) for message in messages],
+                [self.message_format.message(message) for message in messages],
                 tools=tools,
                 chat_template=CLOCK + source if "strftime_now" in source else source,
                 add_generation_prompt=upto is not None,
@@ -270,7 +270,7 @@ class ChatTemplate:
 
     def _with_format(self, **changes: Any) -> Self:
         """Return this template with changes to its message format."""
-        return replace(self, spelling=replace(self.spelling, **changes))
+        return replace(self, message_format=replace(self.message_format, **changes))
 
     def _probe_content(self) -> Self:
         """Find whether content must be a string or a list of parts."""

@@ -55,7 +55,7 @@ class UnknownLayout(InputError):
         self.columns = columns
 
 
-def refusal(
+def format_error(
     where: str, problem: str, rows: list[Row], advice: str, columns: dict[str, str] | None = None
 ) -> InputError:
     """Return the error for unreadable rows: the problem, the rows' columns, and the advice."""
@@ -63,13 +63,15 @@ def refusal(
     return UnknownLayout(f"{where}: {problem}. Its columns are: {have}. {advice}", columns)
 
 
-def unknown(where: str, problem: str, rows: list[Row], reads: Rows, columns: dict[str, str] | None) -> InputError:
+def unknown_format_error(
+    where: str, problem: str, rows: list[Row], reads: Rows, columns: dict[str, str] | None
+) -> InputError:
     """Return the error for an unknown format. It suggests `columns` if given, and a transform for these rows."""
     if columns:
         advice = f"To train on them, set data.columns: {spell(columns)}\nOr reshape them with a function."
     else:
         advice = f"Name them in data.columns, as in {spell(EXAMPLES[reads])}, or reshape the rows with a function."
-    return refusal(where, problem, rows, f"{advice} {with_code(_starter_transform(rows, reads))}", columns)
+    return format_error(where, problem, rows, f"{advice} {with_code(_starter_transform(rows, reads))}", columns)
 
 
 EXAMPLES: dict[Rows, dict[str, str]] = {
@@ -80,7 +82,7 @@ EXAMPLES: dict[Rows, dict[str, str]] = {
 }
 
 
-def judged_mapping(mapping: dict[str, str], rows: list[Row], where: str) -> InputError:
+def preference_mapping_error(mapping: dict[str, str], rows: list[Row], where: str) -> InputError:
     """Return the error for supervised fine-tuning on preference rows whose mapping is from a `dataset_info.json`.
 
     Only a mapping on the path itself overrides that one, so the advice names it.
@@ -91,26 +93,26 @@ def judged_mapping(mapping: dict[str, str], rows: list[Row], where: str) -> Inpu
         columns["assistant" if "user" in columns else "completion"] = mapping["chosen"]
     set_columns = f"set columns: {spell(columns)} beside the path in data.train"
     if "label" in mapping:
-        return refusal(where, LABELLED, rows, _for_labelled(mapping["label"], f", and {set_columns}"))
-    return refusal(where, PAIRS, rows, f"To train on the chosen one, {set_columns}")
+        return format_error(where, LABELLED, rows, _for_labelled(mapping["label"], f", and {set_columns}"))
+    return format_error(where, PAIRS, rows, f"To train on the chosen one, {set_columns}")
 
 
-def unsupervised(name: str | None, rows: list[Row], selected: list[Row], where: str) -> InputError:
+def not_sft_error(name: str | None, rows: list[Row], selected: list[Row], where: str) -> InputError:
     """Return the error for rows that supervised fine-tuning cannot read. `name` is their format, if it is known."""
     if name == "KTO":
-        return refusal(where, LABELLED, rows, _for_labelled("kto_tag" if "kto_tag" in rows[0] else "label"))
+        return format_error(where, LABELLED, rows, _for_labelled("kto_tag" if "kto_tag" in rows[0] else "label"))
     if name == "single messages":
         problem = "each row is a single message of a conversation or a message tree, and not a whole one"
-        return refusal(where, problem, rows, _for_single_messages(rows, where.rpartition(", row ")[0]))
+        return format_error(where, problem, rows, _for_single_messages(rows, where.rpartition(", row ")[0]))
     if name == "preference":
         columns = likely_mapping(selected)
         advice = f"To train on the chosen one, set data.columns: {spell(columns or EXAMPLES['answers'])}"
-        return refusal(where, PAIRS, rows, advice, columns)
+        return format_error(where, PAIRS, rows, advice, columns)
     columns = likely_mapping(rows)
     problem = "the rows hold more than one conversation each" if name else "the rows' format is not known"
     if not columns and "prompt" in selected[0]:
         problem += "; prompts with no answer are for objective.name: grpo"
-    return unknown(where, problem, rows, "answers", columns)
+    return unknown_format_error(where, problem, rows, "answers", columns)
 
 
 def with_code(code: str) -> str:

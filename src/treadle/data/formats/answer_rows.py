@@ -163,7 +163,7 @@ def _text_in(row: Row, name: str) -> str:
     return str(row[name]) if type(row.get(name)) is int else text_of(row.get(name, ""), name)
 
 
-def asked_in(row: Row, name: str) -> list[Message]:
+def alpaca_prompt(row: Row, name: str) -> list[Message]:
     """Return the prompt of an Alpaca-style row: its history, then the instruction in column `name` with its input."""
     if holds_messages(row.get(name)):
         return [message.as_context() for message in read_messages(row[name], name)]
@@ -177,7 +177,7 @@ def _read_exchange(row: Row, user: str = "user", assistant: str = "assistant") -
     answer = read_answer(value if holds_messages(value) else _text_in(row, assistant), assistant)
     if answer[0].role != "assistant":
         raise BadRow(f"{assistant} holds a whole conversation; name its column alone, in data.columns.messages")
-    return conversation_of(row, [*asked_in(row, user), *answer])
+    return conversation_of(row, [*alpaca_prompt(row, user), *answer])
 
 
 def formatted_prompt(layout: PromptFormat | str, instruction: str, input: str = "", system: str = "") -> str:
@@ -293,7 +293,7 @@ class AnswerLayout:
         selected = selection.readable(rows)
         formats = Counter(filter(None, map(detect_format, selected)))
         if mapping.keys() & JUDGEMENTS:
-            raise advice.judged_mapping(mapping, rows, where)
+            raise advice.preference_mapping_error(mapping, rows, where)
         if "user" in mapping:
             return cls("user/assistant", selection)
         if not selected:
@@ -303,7 +303,7 @@ class AnswerLayout:
         else:  # a column that is empty in every row still shows the format, so that the error can name it
             name = detect_format(dict.fromkeys([*rows[0], *mapping], "") | selected[0])
         if name not in FORMATS:
-            raise advice.unsupervised(name, rows, selected, where)
+            raise advice.not_sft_error(name, rows, selected, where)
         return cls(name, selection)
 
     def read(self, raw_row: Row) -> Record:

@@ -11,7 +11,7 @@ import numpy as np
 from treadle.data.formats import advice
 from treadle.data.formats.answer_rows import (
     PromptCompletion,
-    asked_in,
+    alpaca_prompt,
     check_raw_text,
     check_unweighted,
     conversation_of,
@@ -80,12 +80,12 @@ class PreferenceLayout:
             needed = ["chosen", "rejected"]
         reads: Any = "pairs" if paired else "labelled"
         if missing := [name for name in needed if name not in names]:
-            raise advice.unknown(where, f"the objective needs a column {missing[0]}", rows, reads, None)
+            raise advice.unknown_format_error(where, f"the objective needs a column {missing[0]}", rows, reads, None)
         prompted = not names.isdisjoint(PROMPTS)
         question = advice.likely_question(rows)
         if question and not prompted and not any(advice.is_answered(row.get("chosen"), whole=True) for row in selected):
             columns = selection.mapping | question
-            raise advice.unknown(where, "no column is read as the prompt", rows, reads, columns)
+            raise advice.unknown_format_error(where, "no column is read as the prompt", rows, reads, columns)
         return replace(self, prompted=prompted, has_chosen=has_chosen)
 
     def _with_usual_names(self, row: Row) -> Row:
@@ -143,7 +143,7 @@ def _context(row: Row) -> Turns | str | None:
     if name is None:
         return None
     if name in ("user", "instruction"):
-        return asked_in(row, name)
+        return alpaca_prompt(row, name)
     value = row[name]
     if isinstance(value, str) and name == "prompt":
         return value

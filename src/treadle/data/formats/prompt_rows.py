@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.data.formats import advice
-from treadle.data.formats.answer_rows import asked_in, check_raw_text, check_unweighted, conversation_of
+from treadle.data.formats.answer_rows import alpaca_prompt, check_raw_text, check_unweighted, conversation_of
 from treadle.data.formats.columns import ColumnSelection, columns_of
 from treadle.data.formats.row_format import RowFormat
 from treadle.data.messages.conversation import Conversation, Message, read_messages
@@ -38,8 +38,8 @@ class RowSpec:
 class Prompt:
     """One prompt, with the row that it came from."""
 
-    asked: str | Conversation  # raw text, or a conversation for the chat template
-    shown: Any  # the prompt as reward functions get it: text, or a list of messages
+    content: str | Conversation  # raw text, or a conversation for the chat template
+    for_rewards: Any  # the prompt as reward functions get it: text, or a list of messages
     row: Row
     media: tuple[Media, ...] = ()  # at their indices among its tokens
 
@@ -55,7 +55,7 @@ class Prompt:
 
     def with_files(self, media: tuple[Media, ...]) -> "Prompt":
         """Return the prompt with its media replaced by their files' paths, in its conversation and its columns."""
-        if isinstance(self.asked, str) or not self.asked.media:
+        if isinstance(self.content, str) or not self.content.media:
             return self
         files = {
             kind: [list(m.files) if len(m.files) > 1 else m.files[0] for m in media if m.kind == kind] for kind in KINDS
@@ -66,20 +66,22 @@ class Prompt:
                 message,
                 media=tuple(MediaReference(given.kind, next(remaining[given.kind], None)) for given in message.media),
             )
-            for message in self.asked.messages
+            for message in self.content.messages
         )
         row = {key: value for key, value in self.row.items() if key not in MEDIA}
         row |= {f"{kind}s": paths for kind, paths in files.items() if paths}
-        return Prompt(replace(self.asked, messages=messages), self.shown, row, media[: len(self.asked.media)])
+        return Prompt(replace(self.content, messages=messages), self.for_rewards, row, media[: len(self.content.media)])
 
     def extended(self, text: str) -> "Prompt":
         """Return the prompt with more text at its end."""
-        if isinstance(self.asked, str):
-            return Prompt(self.asked + text, self.asked + text, self.row)
-        *earlier, last = self.asked.messages
-        asked = replace(self.asked, messages=(*earlier, replace(last, content=last.content + text)))
+        if isinstance(self.content, str):
+            return Prompt(self.content + text, self.content + text, self.row)
+        *earlier, last = self.content.messages
+        content = replace(self.content, messages=(*earlier, replace(last, content=last.content + text)))
         return replace(
-            self, asked=asked, shown=[*self.shown[:-1], self.shown[-1] | _for_rewards(asked.messages[-1:])[0]]
+            self,
+            content=content,
+            for_rewards=[*self.for_rewards[:-1], self.for_rewards[-1] | _for_rewards(content.messages[-1:])[0]],
         )
 
 
@@ -102,17 +104,17 @@ class PromptLayout:
     tools: tuple[dict[str, Any], ...]
 
     @classmethod
-    def detect(cls, rows: list[Row], selection: ColumnSelection, where: str, asking: RowSpec) -> "PromptLayout":
+    def detect(cls, rows: list[Row], selection: ColumnSelection, where: str, row_spec: RowSpec) -> "PromptLayout":
         """Find the prompt's column from a file's first rows. `where` names the file and the first of them."""
         selected = selection.readable(rows)
         # A column that is empty in every row is tried last, so that the error can name it.
         for names in (selection.mapping, columns_of(selected), set(columns_of(rows)) - {"user"}):
             if name := next((name for name in ("prompt", "user", *CHATS, "instruction") if name in names), None):
-                return cls(name, selection, asking.tools)
+                return cls(name, selection, row_spec.tools)
         if not selected:
-            return cls("prompt", selection, asking.tools)  # each row will be refused for its own reason
+            return cls("prompt", selection, row_spec.tools)  # each row will be refused for its own reason
         problem = "the rows have no column named prompt"
-        raise advice.unknown(where, problem, rows, "prompts", advice.likely_question(rows))
+        raise advice.unknown_format_error(where, problem, rows, "prompts", advice.likely_question(rows))
 
     def read(self, raw_row: Row) -> Prompt:
         row = self.selection.apply(raw_row)
@@ -122,11 +124,11 @@ class PromptLayout:
         if self.name == "prompt" and isinstance(value, str):
             return self._raw_text_prompt(row, raw_row)
         messages = self._messages(row, value)
-        asked = conversation_of(row, messages)
-        shown = _for_rewards(asked.messages)
-        if self.name == "prompt" and not asked.media:  # rewards get the row's own messages, with all their keys
-            shown = shown[: len(asked.messages) - len(messages)] + value
-        return Prompt(replace(asked, tools=self.tools or asked.tools), shown, raw_row)
+        content = conversation_of(row, messages)
+        for_rewards = _for_rewards(content.messages)
+        if self.name == "prompt" and not content.media:  # rewards get the row's own messages, with all their keys
+            for_rewards = for_rewards[: len(content.messages) - len(messages)] + value
+        return Prompt(replace(content, tools=self.tools or content.tools), for_rewards, raw_row)
 
     def _raw_text_prompt(self, row: Row, raw_row: Row) -> Prompt:
         if self.tools:
@@ -135,7 +137,9 @@ class PromptLayout:
         return Prompt(row["prompt"], row["prompt"], raw_row)
 
     def _messages(self, row: Row, value: Any) -> list[Message]:
-        messages = asked_in(row, self.name) if self.name in ("user", "instruction") else read_messages(value, self.name)
+        messages = (
+            alpaca_prompt(row, self.name) if self.name in ("user", "instruction") else read_messages(value, self.name)
+        )
         while self.name in CHATS and messages and messages[-1].role == "assistant":
             messages.pop()
         if not messages:

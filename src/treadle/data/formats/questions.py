@@ -29,8 +29,8 @@ def read_questions(path: Path, prompting: Prompting, column: str | None = None) 
     """Return each row's prompt, without its answer. `column` names the prompts' column, which is otherwise detected."""
     with _as_data_file(path) as readable:
         try:
-            reading = _detect(str(readable), prompting, column)
-            return [_question(reading, row, f"{path}, row {number}") for number, row in reading.rows()]
+            parser = _detect(str(readable), prompting, column)
+            return [_question(parser, row, f"{path}, row {number}") for number, row in parser.rows()]
         except InputError as error:
             raise InputError(str(error).replace(str(readable), str(path))) from None
 
@@ -127,19 +127,19 @@ def _without_settings(problem: str) -> str:
     return "; ".join([cause, *kept])
 
 
-def _question(reading: RowParser, raw_row: Row | BadRow, where: str) -> Question:
+def _question(parser: RowParser, raw_row: Row | BadRow, where: str) -> Question:
     try:
-        row = {key: value for key, value in reading.ours(raw_row).items() if folded(key) not in ROW_WEIGHTS}
-        record = first_answer(reading.record(row))
+        row = {key: value for key, value in parser.normalise(raw_row).items() if folded(key) not in ROW_WEIGHTS}
+        record = first_answer(parser.record(row))
     except BadRow as problem:
         raise InputError(f"{where}: {_without_settings(str(problem))}") from None
     if isinstance(record, Document):
         prompt: str | Conversation = record.text
     else:
-        prompt = (record if isinstance(record, Prompt) else Prompt.before(record, row)).asked
+        prompt = (record if isinstance(record, Prompt) else Prompt.before(record, row)).content
     if isinstance(prompt, str):
         return Question(Conversation((Message("user", prompt),)), where)
-    layout = reading.layout
+    layout = parser.layout
     if isinstance(layout, PromptLayout) and layout.name in ("user", "instruction"):
         return Question(prompt, where, str(layout.selection.apply(row).get("input", "")))
     return Question(prompt, where)

@@ -30,7 +30,7 @@ class RowParser:
     path: str
     file: DataFile
     data: DataSettings
-    asking: RowSpec
+    row_spec: RowSpec
     layout: AnswerLayout | PromptLayout | PreferenceLayout | None = None  # None if no row is readable
     remark: str = ""
     has_media: bool = False  # whether its first rows have any
@@ -42,7 +42,7 @@ class RowParser:
         path: str,
         file: DataFile,
         data: DataSettings,
-        asking: RowSpec,
+        row_spec: RowSpec,
         prints_calls: bool = True,
         given: Iterable[Numbered] | None = None,
     ) -> "RowParser":
@@ -50,7 +50,7 @@ class RowParser:
 
         If rows are `given`, they are used in place of the file, and `path` only names them in messages.
         """
-        self = cls(path, file, data, asking)
+        self = cls(path, file, data, row_spec)
         reader = self.rows() if given is None else given
         numbered = list(islice(self._readable(reader), DETECTION_ROWS))
         if not numbered:
@@ -67,7 +67,7 @@ class RowParser:
         found = False
         for number, _, row in self.transformed(reader):
             try:
-                yield number, self.ours(row)
+                yield number, self.normalise(row)
                 found = True
                 continue
             except LeftOut:
@@ -82,17 +82,19 @@ class RowParser:
     def _layout(
         self, rows: list[Row], where: str, prints_calls: bool
     ) -> AnswerLayout | PromptLayout | PreferenceLayout:
-        kind = self.asking.rows
+        kind = self.row_spec.rows
         is_preference = kind in ("pairs", "labelled")
         selection = ColumnSelection.detect(rows, self.columns, where, is_preference, prints_calls)
         if is_preference:
             return PreferenceLayout.detect(rows, selection, where, paired=kind == "pairs")
         if kind == "prompts":
-            return PromptLayout.detect(rows, selection, where, self.asking)
+            return PromptLayout.detect(rows, selection, where, self.row_spec)
         layout = AnswerLayout.detect(rows, selection, where)
         if self.file.prompt_format and layout.format not in ("Alpaca", "user/assistant"):
             problem = f"prompt_format is for instructions, but the rows' format is {layout.format}"
-            raise advice.refusal(where, problem, rows, "Remove prompt_format, or name user and assistant in columns.")
+            raise advice.format_error(
+                where, problem, rows, "Remove prompt_format, or name user and assistant in columns."
+            )
         return replace(layout, prompt_format=self.file.prompt_format, system=self.data.system or "")
 
     def _unused(self, rows: list[Row]) -> tuple[str, ...]:
@@ -131,7 +133,7 @@ class RowParser:
     def wanted(self) -> frozenset[str]:
         """The columns that are recognised by name, whatever their case or spelling in the file."""
         named = self.columns.named.values() if self.columns else ()
-        return (ASKED if self.asking.rows == "prompts" else KNOWN).union(named)
+        return (ASKED if self.row_spec.rows == "prompts" else KNOWN).union(named)
 
     def rows(self, start: list[int] | None = None) -> Reader:
         """Open the file, at its beginning or at a reader's mark."""
@@ -140,9 +142,9 @@ class RowParser:
     def transformed(self, rows: Iterable[Numbered]) -> Iterator[Transformed]:
         """Pass the file's rows through the recipe's transform and then the objective's row format, if there are any."""
         results = transformed(rows, self.transform)
-        return self.asking.row_format.apply(results) if self.asking.row_format else results
+        return self.row_spec.row_format.apply(results) if self.row_spec.row_format else results
 
-    def ours(self, row: Row | BadRow, wanted: frozenset[str] | None = None) -> Row:
+    def normalise(self, row: Row | BadRow, wanted: frozenset[str] | None = None) -> Row:
         """Return a row with its columns and message keys under their usual names. If it is a `BadRow`, raise it."""
         if isinstance(row, BadRow):
             raise row
@@ -159,8 +161,8 @@ class RowParser:
                 record,
                 answers=tuple(self._apply_settings(a) if isinstance(a, Conversation) else a for a in record.answers),
             )
-        if isinstance(record, Prompt) and isinstance(record.asked, Conversation):
-            return replace(record, asked=self._apply_settings(record.asked))
+        if isinstance(record, Prompt) and isinstance(record.content, Conversation):
+            return replace(record, content=self._apply_settings(record.content))
         return self._apply_settings(record) if isinstance(record, Conversation) else record
 
     def _has_media(self, row: Row) -> bool:
@@ -168,7 +170,8 @@ class RowParser:
         if record is None:
             return False
         answer = first_answer(record)
-        return bool(getattr(getattr(answer, "asked", answer), "media", ()))
+        content = answer.content if isinstance(answer, Prompt) else answer
+        return isinstance(content, Conversation) and bool(content.media)
 
     def _apply_settings(self, conversation: Conversation) -> Conversation:
         """Apply the recipe's settings for reasoning and for the system prompt."""
@@ -218,9 +221,9 @@ def first_answer(record: Record | Prompt | PreferenceRow) -> Record | Prompt:
     return record.answers[0] if isinstance(record, PreferenceRow) else record
 
 
-def prompt_of(reading: RowParser, row: Row | BadRow, sample: Sample) -> Prompt:
+def prompt_of(parser: RowParser, row: Row | BadRow, sample: Sample) -> Prompt:
     """Return the prompt of a row that was kept."""
-    row = reading.ours(row)
-    record = first_answer(reading.record(row))
+    row = parser.normalise(row)
+    record = first_answer(parser.record(row))
     prompt = record if isinstance(record, Prompt) else Prompt.before(record, row)
     return prompt.with_files(sample.media)

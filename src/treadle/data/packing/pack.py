@@ -37,12 +37,12 @@ class Pack:
     positions: Tensor  # [length], from 0 in each sample
     copies: Tensor  # [length], how many samples a token stands for: 0 in padding, and several in a shared prefix
     scored: Tensor  # the token index at which each target is scored. In a shared prefix, several have the same index
-    wanted: Tensor  # the distinct values of `scored`: the only positions whose hidden states the head needs
+    scored_unique: Tensor  # the distinct values of `scored`: the only positions whose hidden states the head needs
     targets: Tensor  # the token id of each target
-    mine: slice  # which of the whole pack's targets these are
+    target_slice: slice  # which of the whole pack's targets these are
     # Each image or clip at its index in the whole pack, with the end of the tokens that attend to it.
     media: tuple[tuple[Media, int], ...] = ()
-    first: int = 0  # the index of this slice's first token in the whole pack
+    offset: int = 0  # the index of this slice's first token in the whole pack
     rows: int = 1  # over 1 for a model that cannot be packed: its samples are padded to one length, and run as a batch
 
     @classmethod
@@ -95,7 +95,7 @@ class Pack:
         indices_of = dict(zip(segments, token_indices, strict=True))
         scored = at_targets((np.concatenate([indices_of[segment] for segment in path]) for path in paths), np.int64)
         here = slice(part * slice_length, (part + 1) * slice_length)
-        mine = slice(*torch.searchsorted(scored, torch.tensor([here.start, here.stop])).tolist())
+        target_slice = slice(*torch.searchsorted(scored, torch.tensor([here.start, here.stop])).tolist())
         blocks = joined("blocks") if samples and samples[0].blocks is not None else None
         names = samples[0].values if samples else ()
         return cls(
@@ -107,12 +107,12 @@ class Pack:
             tokens=joined("tokens")[here].long(),
             positions=joined("positions")[here],
             copies=torch.from_numpy(np.repeat([segment.copies for segment in segments], lengths))[here],
-            scored=scored[mine] - here.start,
-            wanted=scored[mine].unique() - here.start,
-            targets=at_targets((sample.targets for sample in samples), np.int64)[mine],
-            mine=mine,
+            scored=scored[target_slice] - here.start,
+            scored_unique=scored[target_slice].unique() - here.start,
+            targets=at_targets((sample.targets for sample in samples), np.int64)[target_slice],
+            target_slice=target_slice,
             media=_place_media(segments),
-            first=here.start,
+            offset=here.start,
             rows=batch_rows,
         )
 

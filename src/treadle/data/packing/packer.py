@@ -42,14 +42,14 @@ class Packer:
     ranks: int = 1
     part: int = 0  # the sequence-parallel rank, which takes one slice of each pack
     parts: int = 1
-    at_least: int = 1  # the fewest packs, if there are enough samples: a pipeline needs several to stay busy
+    min_packs: int = 1  # the fewest packs, if there are enough samples: a pipeline needs several to stay busy
     share: bool = False  # whether to compute shared prefixes once
-    together: int = 1  # samples in a row: 2 for preference pairs
+    samples_in_row: int = 1  # samples in a row: 2 for preference pairs
     batch: bool = False  # whether to pad samples into a batch, for a model that cannot be packed
 
     def __call__(self, samples: Sequence[Sample]) -> list[Pack]:
         """Return this rank's packs. All ranks get equally many, because each forward pass has collectives."""
-        rows = [samples[start : start + self.together] for start in range(0, len(samples), self.together)]
+        rows = [samples[start : start + self.samples_in_row] for start in range(0, len(samples), self.samples_in_row)]
         rows, saved = self._order_for_sharing(rows)
         common_prefix = min(saved[1:], default=0)  # the prefix that all samples share, which each pack holds once
         room = max(1, self.capacity - common_prefix)
@@ -67,7 +67,7 @@ class Packer:
     def _pack_count(self, by_rank: list[list[_Bundle]], room: float) -> int:
         """Return the fewest packs per rank at which only a pack with a single bundle can cost more than `room`."""
         needed = max(math.ceil(sum(min(bundle.cost, room) for bundle in bundles) / room) for bundles in by_rank)
-        count = max(1, needed, min(self.at_least, max(map(len, by_rank))))
+        count = max(1, needed, min(self.min_packs, max(map(len, by_rank))))
         while any(len(group) > 1 and _cost(group) > room for bundles in by_rank for group in _balance(bundles, count)):
             count += 1
         return count
@@ -77,7 +77,7 @@ class Packer:
         part: list[Sample] = []
         tokens = 0
         for sample in samples:
-            if (len(part) >= PART_SAMPLES or tokens >= PART_TOKENS) and len(part) % self.together == 0:
+            if (len(part) >= PART_SAMPLES or tokens >= PART_TOKENS) and len(part) % self.samples_in_row == 0:
                 yield part
                 part = []
                 tokens = 0
@@ -105,8 +105,8 @@ class Packer:
         A group that is too large for a pack, or for one rank's fair share, is split. Each part then repeats the prefix.
         """
         lengths = [len(sample) for row in rows for sample in row]
-        shared_with_previous = saved[:: self.together]
-        row_costs = np.subtract(lengths, saved).reshape(-1, self.together).sum(1)
+        shared_with_previous = saved[:: self.samples_in_row]
+        row_costs = np.subtract(lengths, saved).reshape(-1, self.samples_in_row).sum(1)
         cumulative = np.append(0, row_costs.cumsum()).tolist()
 
         def bundle(low: int, high: int) -> _Bundle:
@@ -119,7 +119,7 @@ class Packer:
             for index, row in enumerate(rows)
             if shared_with_previous[index] - common_prefix < min(MIN_SHARED_TOKENS, (len(row[0]) - common_prefix) / 4)
         ]
-        fair_share = max(1, cumulative[-1] - common_prefix) / (self.ranks * max(1, self.at_least))
+        fair_share = max(1, cumulative[-1] - common_prefix) / (self.ranks * max(1, self.min_packs))
         bundles: list[_Bundle] = []
         for low, high in itertools.pairwise([*group_starts, len(rows)]):
             size = high - low

@@ -37,7 +37,7 @@ def _rows(prepared: PreparedData, identities: dict[str, str], wanted: set[str]) 
     """Return the numbers of the rows that gave samples, for each of the `wanted` files."""
     rows: dict[str, NDArray[np.int64]] = {}
     for store_index, _, entries in prepared.samples.by_store():
-        if (identity := identities[prepared.readings[store_index].path]) in wanted:
+        if (identity := identities[prepared.parsers[store_index].path]) in wanted:
             rows[identity] = np.union1d(rows.get(identity, entries["row"][:0]), entries["row"])
     return rows
 

@@ -45,10 +45,10 @@ class PreparedData:
 
     key: str  # the recipe's key, for messages
     samples: StoredSamples
-    account: RowCounts
+    counts: RowCounts
     sets: dict[str, slice]  # the range of samples from each path in the recipe, by a short name
     found: list[list[FoundFiles]]  # the files of each path in the recipe
-    readings: list[RowParser]  # one for each store of `samples`
+    parsers: list[RowParser]  # one for each store of `samples`
     versions: dict[str, FileVersion]  # by file
     warnings: list[str]
     prompts: list[Prompt] = field(default_factory=list)  # one for each sample, after `with_prompts`
@@ -76,7 +76,7 @@ class PreparedData:
 
     def summary(self) -> list[str]:
         """Return the lines that a run prints about this data: what was read, kept and dropped, and why."""
-        counts = self.account
+        counts = self.counts
         tokens = self.samples.lengths.sum()
         trained = self.samples.trained
         if self.samples and not trained:
@@ -87,7 +87,7 @@ class PreparedData:
             f"{self.key}: {counts.read:,} rows read, {counts.kept:,} kept, {counts.read - counts.kept:,} dropped; "
             f"{len(self.samples):,} {contents}"
         ]
-        files = list(dict.fromkeys(f"  {reading.path}: {reading}" for reading in self.readings))
+        files = list(dict.fromkeys(f"  {parser.path}: {parser}" for parser in self.parsers))
         lines += files if len(files) <= 10 else [*files[:8], f"  and {len(files) - 8:,} more files"]
         if left_out := self._left_out():
             more = f" and {len(left_out) - 5:,} more" if len(left_out) > 5 else ""
@@ -124,9 +124,9 @@ class PreparedData:
         if count >= len(rows):
             raise InputError(f"data.held_out: it takes {count:,} rows of {len(rows):,}, and leaves none to train on")
         is_held_out = np.isin(row_of_sample, permutation([seed, 0, 0, 1], len(rows))[:count])
-        train_counts = replace(self.account, notes={**self.account.notes, "held out": count})
-        train = replace(self._select(~is_held_out), account=train_counts)
-        held_out = replace(self._select(is_held_out), key="data.held_out", account=RowCounts(count), warnings=[])
+        train_counts = replace(self.counts, notes={**self.counts.notes, "held out": count})
+        train = replace(self._select(~is_held_out), counts=train_counts)
+        held_out = replace(self._select(is_held_out), key="data.held_out", counts=RowCounts(count), warnings=[])
         return train, held_out
 
     def _select(self, kept: NDArray[np.bool_]) -> "PreparedData":
@@ -142,21 +142,21 @@ class PreparedData:
         """
         prompts = {}
         for store_index, indices, entries in self.samples.by_store():
-            reading = self.readings[store_index]
+            parser = self.parsers[store_index]
             waiting: dict[tuple[int, int], list[int]] = {}
             for index, number, part in zip(
                 indices.tolist(), entries["row"].tolist(), entries["part"].tolist(), strict=True
             ):
                 waiting.setdefault((number, part), []).append(index)
-            for number, part, row in reading.transformed(reading.rows()):
+            for number, part, row in parser.transformed(parser.rows()):
                 for index in waiting.pop((number, part), ()):
-                    prompts[index] = prompt_of(reading, row, self.samples[index])
+                    prompts[index] = prompt_of(parser, row, self.samples[index])
                 if not waiting:
                     break
-            self.versions[reading.path].check_unchanged()
+            self.versions[parser.path].check_unchanged()
             if waiting:
                 raise InputError(
-                    f"{reading.path}, row {min(waiting)[0]}: data.transform gave other rows for it the second time; "
+                    f"{parser.path}, row {min(waiting)[0]}: data.transform gave other rows for it the second time; "
                     "make its result depend on the row alone"
                 )
         return replace(self, prompts=[prompts[index] for index in range(len(self.samples))])
@@ -167,7 +167,7 @@ def prepare(
     data: DataSettings,
     workers: DataWorkers,
     key: str,
-    asking: RowSpec = RowSpec(),  # noqa: B008
+    row_spec: RowSpec = RowSpec(),  # noqa: B008
     seed: int = 0,
     first_rows: int | None = None,
 ) -> PreparedData:
@@ -183,14 +183,14 @@ def prepare(
 
     if first_rows:  # a resume cannot compare all of a stream's samples, so it compares the code that makes them
         _add_transforms(versions, found_files, data)
-    if first_rows and asking.row_format:
+    if first_rows and row_spec.row_format:
         for version in versions.values():
-            version.transforms += asking.row_format.digest
+            version.transforms += row_spec.row_format.digest
 
     stores: list[tuple[SampleStore, str, int]] = []
-    readings: list[RowParser] = []
+    parsers: list[RowParser] = []
     picks = [np.empty(0, np.int64)]
-    account = RowCounts()
+    counts = RowCounts()
     sets = {}
     stored = 0  # samples in the stores so far
     picked = 0  # how many of those are used, counting repeats
@@ -198,10 +198,10 @@ def prepare(
         start = picked
         for found in found_files[source]:
             first = stored
-            for reading, store in _stores(found, versions, data, asking, workers, first_rows):
-                stores.append((store, reading.path, source))
-                readings.append(reading)
-                account.add(store.account, reading.path)
+            for parser, store in _stores(found, versions, data, row_spec, workers, first_rows):
+                stores.append((store, parser.path, source))
+                parsers.append(parser)
+                counts.add(store.counts, parser.path)
                 stored += len(store)
             indices = np.arange(first, stored)
             if found.file.draw and len(indices):
@@ -210,19 +210,19 @@ def prepare(
             picked += len(indices)
         sets[name] = slice(start, picked)
 
-    warnings = [WARNINGS[note] for note in account.notes if note in WARNINGS]
+    warnings = [WARNINGS[note] for note in counts.notes if note in WARNINGS]
     for variable in data.template_args:
         if not re.search(rf"\b{re.escape(variable)}\b", str(encoder.tokenizer.chat_template)):
             warnings.append(f"the chat template never reads data.template_args.{variable}")
     samples = StoredSamples(stores or [(SampleStore.small([]), "", 0)], np.concatenate(picks))
-    prepared = PreparedData(key, samples, account, sets, found_files, readings, versions, warnings)
+    prepared = PreparedData(key, samples, counts, sets, found_files, parsers, versions, warnings)
     if data.overlong == "auto":
-        check_length_loss(account, encoder, key, asking.room)
+        check_length_loss(counts, encoder, key, row_spec.room)
     empty = [
         file.path for file, span in zip(files, sets.values(), strict=True) if file.weight and span.start == span.stop
     ]
     if empty or (files and not samples):
-        what = f"of {empty[0]}, which has a weight" if empty else f"of {account.read:,} rows"
+        what = f"of {empty[0]}, which has a weight" if empty else f"of {counts.read:,} rows"
         raise InputError("\n".join([f"{key}: no sample remains {what}", *prepared.summary()[1:]]))
     return prepared
 
@@ -246,7 +246,7 @@ def _stores(
     found: FoundFiles,
     versions: dict[str, FileVersion],
     data: DataSettings,
-    asking: RowSpec,
+    row_spec: RowSpec,
     workers: DataWorkers,
     first_rows: int | None,
 ) -> Iterator[tuple[RowParser, SampleStore]]:
@@ -261,12 +261,12 @@ def _stores(
             if skip >= count:
                 skip -= count
                 continue
-        reading = RowParser.detect(path, found.file, data, asking, workers.state.prints_calls)
-        store = _store(reading, versions[path], skip, limit, workers, cached=not first_rows)
-        yield reading, store
+        parser = RowParser.detect(path, found.file, data, row_spec, workers.state.prints_calls)
+        store = _store(parser, versions[path], skip, limit, workers, cached=not first_rows)
+        yield parser, store
         skip = 0
         if limit is not None:
-            limit -= store.account.read - store.account.added
+            limit -= store.counts.read - store.counts.added
 
 
 def _count_rows(path: str) -> int:
@@ -301,31 +301,31 @@ def _draw_rows(samples: StoredSamples, count: int, seed: int) -> NDArray[np.int6
 
 
 def _store(
-    reading: RowParser, version: FileVersion, skip: int, limit: int | None, workers: DataWorkers, cached: bool
+    parser: RowParser, version: FileVersion, skip: int, limit: int | None, workers: DataWorkers, cached: bool
 ) -> SampleStore:
     """Convert `limit` rows of a file after its first `skip`, or load them from the cache."""
 
     def converted() -> Iterator[RowOutcome]:
-        yield from convert_rows(reading, islice(reading.rows(), skip, None if limit is None else skip + limit), workers)
+        yield from convert_rows(parser, islice(parser.rows(), skip, None if limit is None else skip + limit), workers)
         version.check_unchanged()  # otherwise the cache would keep these samples under the old content's key
 
-    if not cached or (Path(reading.path).stat().st_size < SMALL and not reading.has_media):
+    if not cached or (Path(parser.path).stat().st_size < SMALL and not parser.has_media):
         return SampleStore.small(converted())
     depends_on = [
         _code_digest(),
         version.digest,
-        Path(reading.path).suffixes,
+        Path(parser.path).suffixes,
         workers.state.fingerprint,
-        reading.transform_digest,
-        reading.file.model_dump(mode="json", exclude=PATH_SELECTION_KEYS),
-        reading.data.model_dump(mode="json", exclude=SELECTION_KEYS | TEMPLATE_KEYS),
-        reading.asking.cache_key,
+        parser.transform_digest,
+        parser.file.model_dump(mode="json", exclude=PATH_SELECTION_KEYS),
+        parser.data.model_dump(mode="json", exclude=SELECTION_KEYS | TEMPLATE_KEYS),
+        parser.row_spec.cache_key,
         skip,
         limit,
     ]
     key = hashlib.sha256(json.dumps(depends_on).encode()).hexdigest()[:32]
     media_store = workers.state.processor.media_store
-    bases = [str(media_store.settings.dir), str(Path(reading.path).parent)]
+    bases = [str(media_store.settings.dir), str(Path(parser.path).parent)]
     with tokenizer_pool_disabled():
         return SampleStore.cached(media_store.cache / "tokens" / key, converted, bases)
 

@@ -143,27 +143,27 @@ def _prompt_advice(lengths: dict[int, int], limit: int, room: int) -> str:
     return f"Or lower objective.max_completion_length from {room} to {left}, which keeps {kept}. {drop}"
 
 
-def convert_rows(reading: RowParser, rows: Iterable[Numbered], workers: DataWorkers) -> Iterator[RowOutcome]:
+def convert_rows(parser: RowParser, rows: Iterable[Numbered], workers: DataWorkers) -> Iterator[RowOutcome]:
     """Yield each row's outcome, in order. Raise InputError at the first row that must stop the run."""
     # With few cores, threads keep them all busy: the tokenizer works outside Python's lock.
-    large = workers.count > 2 and (not os.path.isfile(reading.path) or os.path.getsize(reading.path) > LARGE)  # noqa: PTH113, PTH202
-    apart = reading.has_media or large or reading.data.workers not in ("auto", 0)
-    data = reading.data
+    large = workers.count > 2 and (not os.path.isfile(parser.path) or os.path.getsize(parser.path) > LARGE)  # noqa: PTH113, PTH202
+    apart = parser.has_media or large or parser.data.workers not in ("auto", 0)
+    data = parser.data
 
     def start(batch: list[Transformed]) -> tuple[list[Transformed], Future[list[RowOutcome]]]:
-        return batch, workers.submit(apart, convert, reading, batch)
+        return batch, workers.submit(apart, convert, parser, batch)
 
     def finish(batch: list[Transformed], future: Future[list[RowOutcome]]) -> list[RowOutcome]:
         try:
             return future.result()
         except WorkerLost as error:
-            if not reading.has_media:
-                raise WorkerLost(f"{reading.path}, near row {batch[0][0]}: {error}") from None
+            if not parser.has_media:
+                raise WorkerLost(f"{parser.path}, near row {batch[0][0]}: {error}") from None
             if len(batch) == 1:
                 return [RowOutcome(batch[0][0], reason=BAD_MEDIA, detail=str(error), part=batch[0][1])]
             return [outcome for row in batch for outcome in finish(*start([row]))]
 
-    batches = _batches(reading.transformed(rows), ROWS_WITH_MEDIA if reading.has_media else ROWS)
+    batches = _batches(parser.transformed(rows), ROWS_WITH_MEDIA if parser.has_media else ROWS)
     for task in workers.in_order(map(start, batches)):
         for outcome in finish(*task):
             if outcome.reason in REMEDIES and data.bad_rows == "error":
@@ -173,7 +173,7 @@ def convert_rows(reading: RowParser, rows: Iterable[Numbered], workers: DataWork
             else:
                 yield outcome
                 continue
-            raise InputError(f"{reading.path}, row {outcome.number}: {outcome.detail} ({advice})")
+            raise InputError(f"{parser.path}, row {outcome.number}: {outcome.detail} ({advice})")
 
 
 def _batches(rows: Iterable[Transformed], max_rows: int) -> Iterator[list[Transformed]]:

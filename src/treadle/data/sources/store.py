@@ -39,7 +39,7 @@ class SampleStore:
     """The samples of one data file."""
 
     arrays: dict[str, NDArray[Any]]
-    account: RowCounts
+    counts: RowCounts
     facts: dict[str, Any]  # the digest of its samples, their kinds of media, and the names of their values
 
     @classmethod
@@ -84,7 +84,7 @@ class SampleStore:
         arrays = {name: read(folder / name, dtype) for name, dtype in (COLUMNS | {"index": INDEX}).items()}
         if {name: array.nbytes for name, array in arrays.items()} != facts["sizes"]:
             raise ValueError("a file is cut short")
-        return cls(arrays, RowCounts(**facts["account"]), facts)
+        return cls(arrays, RowCounts(**facts["counts"]), facts)
 
     def __len__(self) -> int:
         return len(self.arrays["index"]) - 1
@@ -140,7 +140,7 @@ def _touched_by_another_rank(file: Path) -> bool:
 
 def _write(folder: Path, outcomes: Iterable[RowOutcome], bases: Sequence[str] = ()) -> None:
     """Write a store's files. A store for the cache has `bases`, and is synced to the disk."""
-    account = RowCounts()
+    counts = RowCounts()
     digest = hashlib.sha256()
     kinds = set[str]()
     value_names: list[str] = []  # the same for all samples, with one number each
@@ -151,7 +151,7 @@ def _write(folder: Path, outcomes: Iterable[RowOutcome], bases: Sequence[str] = 
         }
         files["index"].write(bytes(INDEX.itemsize))
         for outcome in outcomes:
-            account.count(outcome)
+            counts.count(outcome)
             for path in outcome.looked:
                 files["looked"].write(json.dumps([path, stamp_of(path)]).encode() + b"\n")
             for sample in outcome.samples:
@@ -181,12 +181,12 @@ def _write(folder: Path, outcomes: Iterable[RowOutcome], bases: Sequence[str] = 
         "sizes": sizes,
         "bases": bases,
     }
-    (folder / "facts.json").write_text(json.dumps(facts | {"account": vars(account)}))
+    (folder / "facts.json").write_text(json.dumps(facts | {"counts": vars(counts)}))
 
 
 def add_to_digest(digest: Any, sample: Sample) -> None:
     """Add a sample to a hash. Checkpoints record the result, so what is hashed must never change."""
-    digest.update(len(sample).to_bytes(8) + sample.seen + sample.targets.tobytes() + sample.weights.tobytes())
+    digest.update(len(sample).to_bytes(8) + sample.input_bytes + sample.targets.tobytes() + sample.weights.tobytes())
 
 
 @dataclass(frozen=True)

@@ -41,11 +41,11 @@ class _Buffer:
     start: dict[str, Any]  # its epoch, its number in that epoch, its first file, and the reader's mark in that file
     following: dict[str, Any]  # the `start` of the next buffer
     rows: list[list[Sample]]
-    accounts: list[tuple[str, RowCounts]]  # for each file that it was read from
+    counts_by_file: list[tuple[str, RowCounts]]  # for each file that it was read from
 
     @property
     def dropped(self) -> int:
-        return sum(account.read - account.kept for _, account in self.accounts)
+        return sum(counts.read - counts.kept for _, counts in self.counts_by_file)
 
 
 class _Stream:
@@ -54,7 +54,7 @@ class _Stream:
     def __init__(self, source: "StreamSource", files: list[_Shard], saved: Position | None) -> None:
         self.source = source
         self.files = files
-        self.account = RowCounts()  # of the buffers since the start, or since a resume
+        self.counts = RowCounts()  # of the buffers since the start, or since a resume
         self.saved = saved or {"start": {"epoch": 0, "buffer": 0, "file": 0, "mark": None}, "next": 0, "early": []}
         self._enter(self._read(self.saved["start"]))
         self.next: int = self.saved["next"]  # the first row of the buffer that has not been taken
@@ -90,10 +90,10 @@ class _Stream:
 
     def _enter(self, buffer: _Buffer) -> None:
         """Move to a buffer, and start to read the next one. Stop the run if the length limit loses too much data."""
-        for path, account in buffer.accounts:
-            self.account.add(account, path)
-        if self.source.recipe.data.overlong == "auto" and self.account.read >= ENOUGH_ROWS:
-            check_length_loss(self.account, self.source.workers.state, "data.train", self.source.asking.room)
+        for path, counts in buffer.counts_by_file:
+            self.counts.add(counts, path)
+        if self.source.recipe.data.overlong == "auto" and self.counts.read >= ENOUGH_ROWS:
+            check_length_loss(self.counts, self.source.workers.state, "data.train", self.source.row_spec.room)
         self.buffer = buffer
         self._next_buffer: Future[_Buffer] = in_thread(self._read, buffer.following)
 
@@ -108,18 +108,18 @@ class _Stream:
         order = permutation([seed, epoch, 0, 4], len(self.files)) if data.shuffle else range(len(self.files))
         following = {"epoch": epoch + 1, "buffer": 0, "file": 0, "mark": None}
         rows: list[list[Sample]] = []
-        accounts = []
+        counts_by_file = []
         room = data.buffer  # counted in the files' own rows, before any transform
         for file_index in range(start["file"], len(self.files)):
             shard = self.files[order[file_index]]
-            account = RowCounts()
+            counts = RowCounts()
             converted, reached = self.source.read(shard, mark, room, epoch)
             for outcome in converted:
                 samples = [replace(sample, source=shard.source) for sample in outcome.samples]
                 rows += [samples[at : at + width] for at in range(0, len(samples), width)]
-                account.count(outcome)
-            accounts.append((shard.path, account))
-            room -= account.read - account.added
+                counts.count(outcome)
+            counts_by_file.append((shard.path, counts))
+            room -= counts.read - counts.added
             if not room:
                 following = {"epoch": epoch, "buffer": start["buffer"] + 1, "file": file_index, "mark": reached}
                 break
@@ -129,7 +129,7 @@ class _Stream:
                 rows[index]
                 for index in permutation([seed, epoch, start["buffer"], 5 + self.files[0].source], len(rows))
             ]
-        return _Buffer(start, following, rows, accounts)
+        return _Buffer(start, following, rows, counts_by_file)
 
 
 class StreamSource:
@@ -142,17 +142,17 @@ class StreamSource:
         recipe: Recipe,
         first_rows: PreparedData,
         workers: DataWorkers,
-        asking: RowSpec,
+        row_spec: RowSpec,
         vary: SampleVariation | None = None,
     ) -> None:
         self.recipe = recipe
         self.found = first_rows.found
         self.versions = first_rows.versions
         self.workers = workers
-        self.asking = asking
+        self.row_spec = row_spec
         self.vary = vary or unvaried
         self.total = recipe.train.steps or 1
-        self._readings: dict[tuple[str, str], RowParser] = {}
+        self._parsers: dict[tuple[str, str], RowParser] = {}
         self._open_files = threading.Semaphore(OPEN_FILES)
 
     def read(self, shard: _Shard, mark: Mark | None, count: int, epoch: int) -> tuple[list[RowOutcome], Mark]:
@@ -160,11 +160,11 @@ class StreamSource:
         source, file, path = shard
         version = self.versions[path]
         with self._open_files:
-            reader = RowParser(path, file, self.recipe.data, self.asking).rows(mark)
+            reader = RowParser(path, file, self.recipe.data, self.row_spec).rows(mark)
             rows = iter(reader)  # the iterator keeps the file open, which `reader.mark` needs
             try:
-                reading = self._reading(path, file)
-                converted = list(convert_rows(reading, itertools.islice(rows, count), self.workers))
+                parser = self._parser(path, file)
+                converted = list(convert_rows(parser, itertools.islice(rows, count), self.workers))
             except InputError:
                 version.check_unchanged()  # if the file was edited, that is the real cause of what looks like a bad row
                 if epoch == 0:
@@ -174,12 +174,12 @@ class StreamSource:
             at_end = sum(outcome.part == 0 for outcome in converted) < count
             return converted, [] if at_end else reader.mark
 
-    def _reading(self, path: str, file: DataFile) -> RowParser:
-        if (key := (path, file.model_dump_json())) not in self._readings:
-            self._readings[key] = RowParser.detect(
-                path, file, self.recipe.data, self.asking, self.workers.state.prints_calls
+    def _parser(self, path: str, file: DataFile) -> RowParser:
+        if (key := (path, file.model_dump_json())) not in self._parsers:
+            self._parsers[key] = RowParser.detect(
+                path, file, self.recipe.data, self.row_spec, self.workers.state.prints_calls
             )
-        return self._readings[key]
+        return self._parsers[key]
 
     def steps(self, position: Position | None) -> Iterator[Step]:
         data = self.recipe.data

@@ -197,7 +197,7 @@ class Rewards:
         token_ids = [episode.tokens for episode in episodes]
         arguments = {
             **{name: [episode.prompt.row.get(name) for episode in episodes] for name in self.columns},
-            "prompts": [episode.prompt.shown for episode in episodes],
+            "prompts": [episode.prompt.for_rewards for episode in episodes],
             "completions": [episode.completion for episode in episodes],
             "completion_ids": token_ids,
             "trainer_state": state,

@@ -67,7 +67,7 @@ class Predictor:
         """Return the rows to answer: of a preference pair only the first, and none that is labelled as bad."""
         held_out = self.policy.inputs.data.held_out
         assert held_out
-        rows = list(zip(held_out.samples, held_out.prompts, strict=True))[:: self.policy.packer.together]
+        rows = list(zip(held_out.samples, held_out.prompts, strict=True))[:: self.policy.packer.samples_in_row]
         good = [(sample, prompt) for sample, prompt in rows if sample.values.get(GOOD, 1)]
         return [self._example(sample, prompt) for sample, prompt in good[: self.settings.rows]]
 

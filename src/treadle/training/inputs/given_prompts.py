@@ -55,8 +55,8 @@ def _as_row(prompt: object, number: int, encoder: Encoder) -> Mapping[str, Any]:
 def _encode(row: Numbered, encoder: Encoder, data: DataSettings) -> Sample:
     """Encode one row. Each has its format detected alone, so a call may mix formats."""
     where = f"{NAME}, row {row[0]}"
-    reading = RowParser.detect(NAME, DataFile(path=NAME), data, RowSpec("prompts", room=1), encoder.prints_calls, [row])
-    outcomes = convert(encoder, reading, list(reading.transformed([row])))
+    parser = RowParser.detect(NAME, DataFile(path=NAME), data, RowSpec("prompts", room=1), encoder.prints_calls, [row])
+    outcomes = convert(encoder, parser, list(parser.transformed([row])))
     if len(outcomes) != 1:
         raise InputError(f"{where}: data.transform makes {len(outcomes)} rows of it, and a prompt must stay one")
     (outcome,) = outcomes

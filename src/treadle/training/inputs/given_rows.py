@@ -47,25 +47,25 @@ class GivenRows:
         if not numbered:
             raise InputError(f"{NAME}: the list is empty; skip the step when there is nothing to train on")
         file = DataFile(path=NAME)
-        reading = RowParser.detect(NAME, file, self._recipe.data, data.asking, data.encoder.prints_calls, numbered)
+        parser = RowParser.detect(NAME, file, self._recipe.data, data.row_spec, data.encoder.prints_calls, numbered)
 
         counts = RowCounts()
         samples: list[Sample] = []
         assert data.loader.workers
-        for outcome in convert_rows(reading, numbered, data.loader.workers):
+        for outcome in convert_rows(parser, numbered, data.loader.workers):
             counts.count(outcome)
             samples += outcome.samples
         if not samples:
             examples = [example for reason in counts.dropped for example in counts.examples[reason]]
             raise InputError("\n  ".join([f"{NAME}: no sample remains of {counts.read:,} rows", *examples]))
-        self._report(reading, counts)
+        self._report(parser, counts)
         if number and not self.first_rows:
-            self.first_rows = (reading, numbered[:DETECTION_ROWS])
+            self.first_rows = (parser, numbered[:DETECTION_ROWS])
         return data.varied(samples, number), counts
 
-    def _report(self, reading: RowParser, counts: RowCounts) -> None:
+    def _report(self, parser: RowParser, counts: RowCounts) -> None:
         """Print the rows' format, and each reason to drop or change a row, the first time that it comes up."""
-        self._say_once(str(reading), f"{NAME}: {reading}")
+        self._say_once(str(parser), f"{NAME}: {parser}")
         for reason in counts.dropped:
             example = counts.examples[reason][0]
             self._say_once(reason, f"warning: rows are dropped, {reason} ({example}); dropped_rows counts them")

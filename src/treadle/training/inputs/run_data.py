@@ -35,7 +35,7 @@ class RunData:
     """The training and held-out samples of a recipe, and what makes and decodes them."""
 
     objective: Objective
-    asking: RowSpec  # what the objective wants of the rows
+    row_spec: RowSpec  # what the objective wants of the rows
     encoder: Encoder
     transform: SampleTransform | None  # the objective's; `train` and `held_out` have had its `prepare`
     train: PreparedData  # of a stream, its first rows
@@ -48,18 +48,18 @@ class RunData:
         """Build the objective and the encoder, and tokenise the rows or find them in the cache."""
         data = recipe.data
         objective = objective_of(recipe.objective)
-        asking = asking_of(recipe, objective)
+        row_spec = asking_of(recipe, objective)
         encoder = Encoder.load(recipe.model, data, recipe.media)
         objective.check_model(recipe.model.name, hub.fetch(recipe.model, weights=False))
         encoder = objective.adapt_encoder(encoder)
         transform = objective.sample_transform(encoder, recipe.train.seed)
         workers = DataWorkers(encoder, data.workers)
-        train, held_out = _read_rows(recipe, workers, asking)
+        train, held_out = _read_rows(recipe, workers, row_spec)
         if transform:
             train = train.changed(transform.prepare)
             held_out = held_out and held_out.changed(transform.prepare)
         loader = Loader(encoder.processor, workers)
-        self = cls(objective, asking, encoder, transform, train, held_out, loader, data.stream or not data.train)
+        self = cls(objective, row_spec, encoder, transform, train, held_out, loader, data.stream or not data.train)
         if self.kinds and recipe.sampler.url:
             raise InputError("sampler.url: a server is sent tokens only, and the rows have media")
         if not self.kinds and not data.stream:
@@ -86,7 +86,7 @@ class RunData:
         train = self.train
         workers = self.loader.workers
         if self.streamed and workers:
-            return StreamSource(recipe, train, workers, self.asking, self._transformed)
+            return StreamSource(recipe, train, workers, self.row_spec, self._transformed)
         vary = self.transform.vary if self.transform else None
         return DataSource(train.samples, train.samples.lengths, recipe, train.sizes, vary)
 
@@ -170,18 +170,18 @@ class RunData:
 def asking_of(recipe: Recipe, objective: Objective) -> RowSpec:
     """Return what the objective wants of the rows: their kind, its own format, and room and tools for rollouts."""
     settings = recipe.objective
-    asking = RolloutTools.load(settings.sampling).asking if settings.sampling else RowSpec(settings.reads)
-    return replace(asking, row_format=row_format_of(objective, settings))
+    row_spec = RolloutTools.load(settings.sampling).row_spec if settings.sampling else RowSpec(settings.reads)
+    return replace(row_spec, row_format=row_format_of(objective, settings))
 
 
-def _read_rows(recipe: Recipe, workers: DataWorkers, asking: RowSpec) -> tuple[PreparedData, PreparedData | None]:
+def _read_rows(recipe: Recipe, workers: DataWorkers, row_spec: RowSpec) -> tuple[PreparedData, PreparedData | None]:
     """Return the training and the held-out samples, with their prompts if answers will be sampled."""
     data = recipe.data
     seed = recipe.train.seed
     samples_answers = bool(recipe.objective.sampling)
     first_rows = STREAM_PREVIEW_ROWS if data.stream else None
-    train = prepare(data.train, data, workers, "data.train", asking, seed, first_rows)
-    held_out = prepare(data.eval, data, workers, "data.eval", asking, seed) if data.eval else None
+    train = prepare(data.train, data, workers, "data.train", row_spec, seed, first_rows)
+    held_out = prepare(data.eval, data, workers, "data.eval", row_spec, seed) if data.eval else None
     if held_out:
         check_no_overlap(train, held_out, data.stream)
     if data.held_out:

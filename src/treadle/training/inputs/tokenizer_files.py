@@ -37,7 +37,7 @@ def save_tokenizer(inputs: RunInputs, out: Path, given: tuple[RowParser, Iterabl
         (out / name).write_text(json.dumps(content, indent=2) + "\n")
 
     data = DataSettings.model_validate(inputs.record.recipe["data"])
-    file, examples = (given[0].file, list(_prompts(*given))) if given else _first_prompts(inputs.data.train.readings)
+    file, examples = (given[0].file, list(_prompts(*given))) if given else _first_prompts(inputs.data.train.parsers)
     raw = not (file and file.prompt_format) and _mostly_raw(examples, encoder)
     Prompting.of(data, file, raw).write(out)
     variables = _implied_variables(examples, encoder) | data.template_args
@@ -52,22 +52,22 @@ def _save_stop_tokens(inputs: RunInputs, out: Path) -> None:
     generation.to_json_file(out / "generation_config.json")
 
 
-def _first_prompts(readings: list[RowParser]) -> tuple[DataFile | None, list[Asked]]:
+def _first_prompts(parsers: list[RowParser]) -> tuple[DataFile | None, list[Asked]]:
     """Return the first training path that has prompts, and its first ones. Documents and token ids have none."""
     seen = set()
-    for reading in readings:
-        if reading.file.path not in seen:  # one shard of each path tells
-            seen.add(reading.file.path)
-            if examples := list(_prompts(reading, reading.rows())):
-                return reading.file, examples
-    return (readings[0].file if readings else None), []
+    for parser in parsers:
+        if parser.file.path not in seen:  # one shard of each path tells
+            seen.add(parser.file.path)
+            if examples := list(_prompts(parser, parser.rows())):
+                return parser.file, examples
+    return (parsers[0].file if parsers else None), []
 
 
-def _prompts(reading: RowParser, rows: Iterable[Numbered]) -> Iterator[Asked]:
-    for _, _, row in islice(reading.transformed(rows), DETECTION_ROWS):
+def _prompts(parser: RowParser, rows: Iterable[Numbered]) -> Iterator[Asked]:
+    for _, _, row in islice(parser.transformed(rows), DETECTION_ROWS):
         with suppress(BadRow):
-            match first_answer(reading.record(reading.ours(row))):
-                case Prompt(asked=asked) | PromptCompletion(prompt=asked) | (Conversation() as asked):
+            match first_answer(parser.record(parser.normalise(row))):
+                case Prompt(content=asked) | PromptCompletion(prompt=asked) | (Conversation() as asked):
                     yield asked
 
 
