@@ -1,4 +1,4 @@
-"""One row, exactly as it was written: key order, types and nulls stay."""
+"""A row of a data file, its errors, and its parsing from JSON. A row keeps its key order, types and nulls."""
 
 import functools
 import json
@@ -18,7 +18,7 @@ TRANSFORM = "a data.transform can rewrite such rows"  # the advice where no sett
 
 
 class BadRow(Exception):
-    """What is wrong with one row. Whoever catches it knows the file and the row's number."""
+    """A fault in one row. The code that catches it adds the file and the row's number."""
 
 
 class LeftOut(BadRow):
@@ -26,47 +26,52 @@ class LeftOut(BadRow):
 
 
 def brief(value: Any) -> str:
-    """A value as its file spells it, short and safe to print."""
+    """Return a value as JSON for a message: shortened, and safe to print."""
     text = json.dumps(value, ensure_ascii=False, default=lambda other: f"<{type(other).__name__}>")
     return printable(text if len(text) <= 60 else text[:57] + "...")
 
 
 def mended(text: str) -> str:
-    """Without halves of characters, which cannot be tokenised."""
+    """Return the text with `?` for each lone surrogate, which a tokenizer would refuse."""
     return SURROGATE.sub("?", text)
 
 
 def is_text(text: str) -> bool:
+    """Return whether a string is free of lone surrogates, which bad bytes and bad JSON escapes leave."""
     return text.isascii() or not SURROGATE.search(text)
 
 
 def check_text(text: str) -> None:
-    if not text.isascii() and (half := SURROGATE.search(text)):
-        raise BadRow(f"holds {brief(half[0])}, a lone surrogate: half of a character, which is not text")
+    """Raise BadRow if a string holds a lone surrogate."""
+    surrogate = None if text.isascii() else SURROGATE.search(text)
+    if surrogate:
+        raise BadRow(f"holds {brief(surrogate[0])}, a lone surrogate: half of a character, which is not text")
 
 
 def folded(name: str) -> str:
-    """A column's name without its letter case and spaces."""
+    """Return a column's name in lower case and with underscores for spaces, for comparing spellings."""
     return "_".join(name.replace("\ufeff", "").lower().split())
 
 
 def respelt(row: Row, wanted: frozenset[str]) -> Row:
-    """With the columns that are `wanted` under those very names, however the file spells them."""
+    """Return the row with each `wanted` column under that exact name, however the file spells it."""
     names = _spellings(tuple(row), wanted)
     return row if names is None else dict(zip(names, row.values(), strict=True))
 
 
 @functools.lru_cache(64)
 def _spellings(columns: tuple[str, ...], wanted: frozenset[str]) -> tuple[str, ...] | None:
+    """Return the columns' names with the `wanted` spellings, or None if none changes."""
     ours = {folded(name): name for name in sorted(wanted)}
     names = tuple(column if column in wanted else ours.get(folded(column), column) for column in columns)
-    if twins := [column for column, name in zip(columns, names, strict=True) if names.count(name) > 1]:
+    twins = [column for column, name in zip(columns, names, strict=True) if names.count(name) > 1]
+    if twins:
         raise BadRow(f"the columns {brief(twins[0])} and {brief(twins[1])} differ only in their spelling; rename one")
     return None if names == columns else names
 
 
 def parse_json(text: str) -> Any:
-    """One JSON value, such as a line of a file or a column that holds JSON as text."""
+    """Parse one JSON value, such as a column that holds JSON as text. Raises BadRow."""
     try:
         return checked(DECODER.decode(text))
     except (ValueError, RecursionError) as error:
@@ -74,6 +79,7 @@ def parse_json(text: str) -> Any:
 
 
 def row_of(value: Any, source: str) -> Row | BadRow:
+    """Return a value that `DECODER` parsed from `source` as a row, or the reason why it is none."""
     if not is_text(source):
         return BadRow(NOT_TEXT)
     try:
@@ -85,8 +91,10 @@ def row_of(value: Any, source: str) -> Row | BadRow:
 
 def _object(pairs: list[tuple[str, Any]]) -> Row | BadRow:
     # Returned, not raised: the parser must reach the row's end for the next row to be found.
-    if len(members := dict(pairs)) < len(pairs):
-        return BadRow(f"the key {brief(Counter(key for key, _ in pairs).most_common(1)[0][0])} is given twice")
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        repeated, _ = Counter(key for key, _ in pairs).most_common(1)[0]
+        return BadRow(f"the key {brief(repeated)} is given twice")
     return members
 
 
@@ -94,21 +102,26 @@ DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
 def checked(value: Any) -> Any:
-    """The value, unless it repeats a key or nests too deeply for the code that walks it later."""
+    """Return a parsed value. Raises BadRow if it repeats a key, or nests too deeply for the code that walks it."""
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH + 1):
         below: list[Any] = []
         for item in level:
-            if (kind := type(item)) is BadRow:
+            kind = type(item)
+            if kind is BadRow:
                 raise item
-            if kind is dict or kind is list:
-                below += item.values() if kind is dict else item
-        if not (level := below):
+            if kind is dict:
+                below += item.values()
+            elif kind is list:
+                below += item
+        if not below:
             return value
+        level = below
     raise BadRow(f"nested more than {MAX_DEPTH} levels deep")
 
 
 def explain(error: Exception) -> str:
+    """Return the message for an error of the JSON parser."""
     if isinstance(error, RecursionError):
         return f"nested more than {MAX_DEPTH} levels deep"
     if isinstance(error, json.JSONDecodeError):

@@ -131,7 +131,8 @@ def _parse_json(source: bytes, where: str) -> Any:
         if _count_values(tree, depth=1) > MAX_VALUES:
             raise ValueError(f"more than {MAX_VALUES:,} values")
     except json.JSONDecodeError as error:
-        raise InputError(f"{where}, line {error.lineno}: not valid JSON ({error.msg})") from None
+        advice = "JSON allows no comments, trailing commas or text around it"
+        raise InputError(f"{where}, line {error.lineno}: not valid JSON ({error.msg}); {advice}") from None
     except UnicodeError:
         raise InputError(f"{where}: {NOT_TEXT}") from None
     except RecursionError:
