@@ -19,7 +19,7 @@ import ranks
 import tiny
 import treadle
 from faults import at_call, folder_of, names, poison
-from treadle.runs import checkpoint
+from treadle.runs.checkpoint import format as checkpoint
 from treadle.training import stopping
 from treadle.training.policy import Policy
 

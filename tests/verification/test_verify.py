@@ -21,7 +21,7 @@ from treadle.objectives.sft import Sft
 from treadle.optim.muon.step import ShardedMuon
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.mesh import MeshSizes
-from treadle.runs.checkpoint import Checkpoint
+from treadle.runs.checkpoint.format import Checkpoint
 from treadle.sampling.builtin import BuiltinSampler
 from treadle.sampling.engine.scheduler import Engine
 from treadle.training.reference import ForwardScorer

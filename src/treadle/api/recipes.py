@@ -7,7 +7,7 @@ from treadle.data.readers.files import check_files
 from treadle.parallel.launch.cluster import find_place
 from treadle.recipe.load import Overrides, RecipeLike
 from treadle.recipe.settings import Recipe
-from treadle.runs.format1 import recorded_defaults
+from treadle.runs.checkpoint.format1 import recorded_defaults
 from treadle.runtime.user_imports import check_exists
 
 

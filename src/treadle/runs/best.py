@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from treadle.rl.metrics import coverage
-from treadle.runs.checkpoint_files import saved_steps
+from treadle.runs.checkpoint.files import saved_steps
+from treadle.runs.checkpoint.retention import last_sound
 from treadle.runs.folder import Metrics, RunFolder
 from treadle.runs.held_out import HeldOutSet, SetHistory
-from treadle.runs.retention import last_sound
 from treadle.runtime.errors import InputError
 
 

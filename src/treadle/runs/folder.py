@@ -17,9 +17,9 @@ from typing import Any
 import yaml
 
 from treadle.recipe.settings import Recipe
-from treadle.runs import checkpoint_files, format1
-from treadle.runs.checkpoint import Checkpoint
-from treadle.runs.checkpoint_files import saved_steps
+from treadle.runs.checkpoint import files, format1
+from treadle.runs.checkpoint.files import saved_steps
+from treadle.runs.checkpoint.format import Checkpoint
 from treadle.runs.ownership import PRIVATE, REPORT, NotOurs, OwnFiles, flush, write_private
 from treadle.runtime.errors import InputError
 from treadle.runtime.file_names import ADAPTER_CONFIG
@@ -170,13 +170,13 @@ class RunFolder:
         """Clear away unfinished checkpoints, and the damaged ones that follow `step`. Returns what was done."""
         done = []
         for folder in sorted(self.checkpoints.glob("step-*.partial")):
-            checkpoint_files.erase(folder)
+            files.erase(folder)
             done.append(f"Removed {folder.name}, a checkpoint that was not finished.")
         for number, folder in saved_steps(self.checkpoints).items():
             if number > step:
                 aside = folder.with_suffix(".damaged")
-                checkpoint_files.erase(aside)
-                checkpoint_files.move(folder, aside)
+                files.erase(aside)
+                files.move(folder, aside)
                 done.append(f"Set {folder.name} aside as {aside.name}, which you may delete.")
         for pattern in (f"{PRIVATE}-*.partial", f"evaluations/{PRIVATE}-*.partial"):
             for staged in filter(Path.is_file, self.path.glob(pattern)):  # a kill came before its rename

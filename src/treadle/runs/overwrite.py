@@ -7,8 +7,8 @@ from pathlib import Path
 
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
-from treadle.runs import checkpoint_files
-from treadle.runs.checkpoint_files import saved_steps
+from treadle.runs.checkpoint import files
+from treadle.runs.checkpoint.files import saved_steps
 from treadle.runs.folder import RECIPE, RunFolder
 from treadle.runs.ownership import REPORT
 from treadle.runtime.errors import InputError, TreadleError
@@ -68,11 +68,11 @@ def clear(folder: RunFolder, token: str) -> None:
     own = folder.own_files()
     own.remove(own.under(folder.model) + own.under(folder.path / "exports"))
     for checkpoint in saved_steps(folder.checkpoints).values():
-        if not checkpoint_files.delete(checkpoint):
+        if not files.delete(checkpoint):
             raise InputError(f"--overwrite: an export is reading {checkpoint}; wait for it to end")
     for pattern in ("step-*.partial", "step-*.damaged"):
         for leftover in folder.checkpoints.glob(pattern):
-            checkpoint_files.erase(leftover)
+            files.erase(leftover)
     # The recipe stays until the new one replaces it, since it marks the folder as a run's.
     own.remove([path for path in [*own.under(folder.path), folder.path / REPORT] if path.name != RECIPE])
     for name in NOTES:

@@ -24,7 +24,7 @@ from treadle.planning.workload import Workload
 from treadle.recipe.conflicts import compile_unsupported_reason
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
-from treadle.runs.checkpoint import Checkpoint
+from treadle.runs.checkpoint.format import Checkpoint
 from treadle.runtime.errors import InputError
 from treadle.training import description
 from treadle.training.inputs.row_stats import row_stats_of

@@ -9,12 +9,12 @@ from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
 from treadle.runs import overwrite
 from treadle.runs.best import Best, last_finite
-from treadle.runs.checkpoint import Checkpoint, Damaged
-from treadle.runs.checkpoint_files import saved_steps
+from treadle.runs.checkpoint.files import saved_steps
+from treadle.runs.checkpoint.format import Checkpoint, Damaged
+from treadle.runs.checkpoint.resume import OTHER_WAYS, check_resumable, check_settings, latest_whole, way_on
 from treadle.runs.folder import Metrics, RunFolder
 from treadle.runs.held_out import HeldOutSet, SetHistory, forget_evaluations
 from treadle.runs.ownership import SHADOWING, NotOurs, staging_folder
-from treadle.runs.resume import OTHER_WAYS, check_resumable, check_settings, latest_whole, way_on
 from treadle.runtime.errors import InputError, TreadleError, first_line
 from treadle.runtime.file_names import EXPORT_STAMP
 from treadle.training.inputs.run_inputs import RunInputs

@@ -15,13 +15,13 @@ from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
 from treadle.runs import overwrite
 from treadle.runs.best import last_finite
-from treadle.runs.checkpoint import Checkpoint, CheckpointSaver, TrainState
-from treadle.runs.checkpoint_files import saved_steps
+from treadle.runs.checkpoint.files import saved_steps
+from treadle.runs.checkpoint.format import Checkpoint, CheckpointSaver, TrainState
+from treadle.runs.checkpoint.resume import check_resumable, latest_whole
+from treadle.runs.checkpoint.retention import Retention
 from treadle.runs.export.writer import check_destination, export_run
 from treadle.runs.folder import METRICS, Metrics, RunFolder, leading_first
 from treadle.runs.ownership import PRIVATE, staging_folder
-from treadle.runs.resume import check_resumable, latest_whole
-from treadle.runs.retention import Retention
 from treadle.runtime.errors import InputError, TreadleError, first_line
 from treadle.training.inputs.given_rows import GivenRows
 from treadle.training.inputs.run_inputs import RunInputs

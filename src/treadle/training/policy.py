@@ -21,7 +21,7 @@ from treadle.parallel.mesh import Mesh
 from treadle.parallel.model import ParallelModel
 from treadle.parallel.shard import Shard
 from treadle.recipe.settings import Recipe
-from treadle.runs.checkpoint import MODEL, Checkpoint
+from treadle.runs.checkpoint.format import MODEL, Checkpoint
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.reference import ForwardScorer, FrozenModel, StartingValues

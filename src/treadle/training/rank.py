@@ -18,12 +18,12 @@ from treadle.reporting.display import Display
 from treadle.reporting.log import Log, RunOverview
 from treadle.reporting.utilisation import FlopCounter
 from treadle.runs.best import ResultStep, last_finite, result_of
-from treadle.runs.checkpoint import Checkpoint, CheckpointSaver
-from treadle.runs.checkpoint_files import saved_steps
+from treadle.runs.checkpoint.files import saved_steps
+from treadle.runs.checkpoint.format import Checkpoint, CheckpointSaver
+from treadle.runs.checkpoint.retention import Retention
 from treadle.runs.export.writer import export_step
 from treadle.runs.folder import RunFolder
 from treadle.runs.held_out import SetHistory, feature_predictions, report_evaluation
-from treadle.runs.retention import Retention
 from treadle.runtime.errors import TreadleError
 from treadle.training.build import build_policy
 from treadle.training.evaluation.evaluator import Evaluator

@@ -10,10 +10,10 @@ from treadle.data.sources.source import Position
 from treadle.parallel.launch.launcher import saving
 from treadle.reporting.display import Display
 from treadle.runs.best import Best
-from treadle.runs.checkpoint import CheckpointSaver
+from treadle.runs.checkpoint.format import CheckpointSaver
+from treadle.runs.checkpoint.retention import Retention
 from treadle.runs.export.writer import export_step
 from treadle.runs.folder import Metrics, RunFolder, finite
-from treadle.runs.retention import Retention
 from treadle.training.trainer import Trainer
 
 PEER_WAIT = 2.0  # seconds at least that a rank waits for the others' parts of an emergency checkpoint

@@ -14,7 +14,7 @@ from treadle.parallel.mesh import Mesh
 from treadle.recipe.load import Overrides, RecipeLike, load_recipe
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
-from treadle.runs.checkpoint import TrainState
+from treadle.runs.checkpoint.format import TrainState
 from treadle.runtime.errors import InputError, first_line
 from treadle.training.build import build_policy
 from treadle.training.inputs.given_rows import GivenRows

@@ -22,7 +22,7 @@ from treadle.optim.schedule import learning_rate
 from treadle.parallel import devices
 from treadle.recipe.load import Overrides, RecipeLike
 from treadle.recipe.sections.values import ExportDtype
-from treadle.runs.checkpoint import FORMAT, TrainState
+from treadle.runs.checkpoint.format import FORMAT, TrainState
 from treadle.runs.folder import Metrics
 from treadle.runtime.errors import InputError, TreadleError
 from treadle.training.evaluation.held_out_loss import held_out_loss

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from treadle.models.weights.storage import read_whole
 from treadle.recipe.settings import Recipe
-from treadle.runs.checkpoint import Checkpoint
+from treadle.runs.checkpoint.format import Checkpoint
 from treadle.runs.folder import RunFolder
 from treadle.runtime.errors import InputError, TreadleError
 from treadle.training.start import start

@@ -8,7 +8,7 @@ import yaml
 
 from treadle import hub
 from treadle.recipe.settings import Recipe
-from treadle.runs.checkpoint import Checkpoint
+from treadle.runs.checkpoint.format import Checkpoint
 from treadle.runs.export.shared_settings import MetricNames, shared_settings, without_folder
 from treadle.runs.folder import Metrics, RunFolder
 from treadle.runs.held_out_scores import is_unscored_count, score_text

@@ -22,11 +22,11 @@ from treadle.objectives.objective import HEAD_FILE
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.best import ResultStep, result_of
-from treadle.runs.checkpoint import Checkpoint, Damaged
-from treadle.runs.checkpoint_files import pinned, saved_steps
+from treadle.runs.checkpoint.files import pinned, saved_steps
+from treadle.runs.checkpoint.format import Checkpoint, Damaged
+from treadle.runs.checkpoint.input_record import InputRecord
 from treadle.runs.export.model_card import model_card
 from treadle.runs.folder import RunFolder
-from treadle.runs.input_record import InputRecord
 from treadle.runs.ownership import CARD, NotOurs, is_empty, move_in, staging_folder
 from treadle.runtime.errors import InputError, TreadleError
 from treadle.runtime.file_names import ADAPTER_CONFIG, EXPORT_STAMP

@@ -11,7 +11,7 @@ from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
-from treadle.runs.input_record import InputRecord
+from treadle.runs.checkpoint.input_record import InputRecord
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.adaptation import adaptation_of
 from treadle.training.inputs.run_data import RunData

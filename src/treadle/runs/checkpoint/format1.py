@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from treadle.runs.checkpoint_files import STATE, saved_steps
+from treadle.runs.checkpoint.files import STATE, saved_steps
 from treadle.runs.ownership import ANY_CONTENTS, CARD, PRIVATE, OwnFiles, files_under, fingerprint
 from treadle.runtime.file_names import EXPORT_STAMP
 

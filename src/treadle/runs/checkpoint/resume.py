@@ -11,9 +11,9 @@ from treadle.data.readers.stream_edits import was_mended
 from treadle.optim.schedule import learning_rate
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
-from treadle.runs.checkpoint import Checkpoint, Damaged
-from treadle.runs.checkpoint_files import saved_steps
-from treadle.runs.input_record import InputRecord
+from treadle.runs.checkpoint.files import saved_steps
+from treadle.runs.checkpoint.format import Checkpoint, Damaged
+from treadle.runs.checkpoint.input_record import InputRecord
 from treadle.runtime.errors import InputError
 
 # The keys that may change in the middle of a run. An objective adds its own, in `free_on_resume`.

@@ -18,9 +18,9 @@ from treadle.models.weights.storage import Piece, read_header, read_into, write_
 from treadle.optim.loss_scale import LossScale
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
-from treadle.runs import checkpoint_files, format1
-from treadle.runs.checkpoint_files import STATE
-from treadle.runs.input_record import InputRecord
+from treadle.runs.checkpoint import files, format1
+from treadle.runs.checkpoint.files import STATE
+from treadle.runs.checkpoint.input_record import InputRecord
 from treadle.runs.ownership import flush
 from treadle.runtime.errors import InputError, TreadleError, first_line
 
@@ -190,13 +190,13 @@ class CheckpointSaver:
         with contextlib.suppress(FileNotFoundError):  # another rank was quicker
             if all((partial / _file(rank)).exists() for rank in range(self.mesh.world)):
                 flush(partial)
-                checkpoint_files.move(partial, partial.with_suffix(""))
+                files.move(partial, partial.with_suffix(""))
                 flush(self.checkpoints)
         return (partial.with_suffix("") / STATE).is_file()
 
     def discard(self, step: int) -> None:
         """Delete what has been written of a checkpoint that cannot be finished."""
-        checkpoint_files.erase(self._partial(step))
+        files.erase(self._partial(step))
 
     def _partial(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}.partial"

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from treadle.runs import checkpoint_files
-from treadle.runs.checkpoint_files import saved_steps
+from treadle.runs.checkpoint import files
+from treadle.runs.checkpoint.files import saved_steps
 
 
 def last_sound(saved: Iterable[int], finite_step: int) -> int | None:
@@ -36,4 +36,4 @@ class Retention:
             kept.add(last_sound(saved, self.finite_step))
         for step, folder in saved.items():
             if step not in kept:
-                checkpoint_files.delete(folder)
+                files.delete(folder)

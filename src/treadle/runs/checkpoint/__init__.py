@@ -1,0 +1,1 @@
+"""Checkpoints: their format, and saving, keeping and resuming from them."""
