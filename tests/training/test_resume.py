@@ -19,7 +19,7 @@ import ranks
 import tiny
 import treadle
 from faults import at_call, folder_of, names, poison
-from treadle.runs.checkpoint import format as checkpoint
+from treadle.runs.checkpoint import saver
 from treadle.training import stopping
 from treadle.training.policy import Policy
 
@@ -131,7 +131,7 @@ def test_a_failed_save_loses_nothing(make_recipe, monkeypatch, capsys):
     unbroken, recipe, write = (
         treadle.train(make_recipe()).folder,
         make_recipe(output={"keep": 1}),
-        checkpoint.write_file,
+        saver.write_file,
     )
 
     def full_disk(path, *arguments):
@@ -144,7 +144,7 @@ def test_a_failed_save_loses_nothing(make_recipe, monkeypatch, capsys):
         monkeypatch.context() as patch,
         pytest.raises(treadle.TreadleError, match=r"Step 2 could not be saved.*No space"),
     ):
-        patch.setattr(checkpoint, "write_file", full_disk)
+        patch.setattr(saver, "write_file", full_disk)
         treadle.train(recipe)
     assert names(folder_of(recipe)) == ["step-1"]
     (folder_of(recipe) / "checkpoints/step-2.partial").mkdir()  # as after a kill in the middle of a save
@@ -159,7 +159,7 @@ def test_a_slow_save_holds_the_weights_of_its_own_step(make_recipe, monkeypatch)
     """It is written while the next step runs, from the live tensors."""
     import threading
 
-    expected, write, next_step = treadle.train(make_recipe()).folder, checkpoint.write_file, threading.Event()
+    expected, write, next_step = treadle.train(make_recipe()).folder, saver.write_file, threading.Event()
     at_call(monkeypatch, [2], lambda loss: next_step.set() or loss)
 
     def slow(*arguments):
@@ -167,7 +167,7 @@ def test_a_slow_save_holds_the_weights_of_its_own_step(make_recipe, monkeypatch)
         threading.Event().wait(0.3)
         write(*arguments)
 
-    monkeypatch.setattr(checkpoint, "write_file", slow)
+    monkeypatch.setattr(saver, "write_file", slow)
     torch.testing.assert_close(
         plain.saved(treadle.train(make_recipe()).folder, 1), plain.saved(expected, 1), rtol=0, atol=0
     )
@@ -341,7 +341,7 @@ def train_with_a_fault_on_rank_1(recipe, fault):
     if os.environ["RANK"] == "1" and fault == "nan":
         at_call(pytest.MonkeyPatch(), [2], poison)
     elif os.environ["RANK"] == "1":
-        checkpoint.write_file = lambda path, *_: Path("/dev/full").write_text("x")
+        saver.write_file = lambda path, *_: Path("/dev/full").write_text("x")
     return treadle.train(recipe).metrics
 
 

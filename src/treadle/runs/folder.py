@@ -135,7 +135,7 @@ class RunFolder:
                     raise InputError(f"output.dir: another run is using {self.path}") from None
             yield
 
-    def refuse_strangers(self) -> None:
+    def refuse_foreign_files(self) -> None:
         """Refuse a folder in which another program has left results, or files with the names that a run needs."""
         advice = "Choose another output.dir, or move that away; --overwrite clears only what treadle wrote."
         results = [path for pattern in OTHER_TRAINERS for path in sorted(self.path.glob(pattern))]

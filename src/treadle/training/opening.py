@@ -10,8 +10,14 @@ from treadle.reporting.display import Display
 from treadle.runs import overwrite
 from treadle.runs.best import Best, last_finite
 from treadle.runs.checkpoint.files import saved_steps
-from treadle.runs.checkpoint.format import Checkpoint, Damaged
-from treadle.runs.checkpoint.resume import OTHER_WAYS, check_resumable, check_settings, latest_whole, way_on
+from treadle.runs.checkpoint.format import Checkpoint, DamagedCheckpoint
+from treadle.runs.checkpoint.resume import (
+    RESTART_ADVICE,
+    check_resumable,
+    check_settings,
+    earlier_release_advice,
+    latest_intact,
+)
 from treadle.runs.folder import Metrics, RunFolder
 from treadle.runs.held_out import HeldOutSet, SetHistory, forget_evaluations
 from treadle.runs.ownership import SHADOWING, NotOurs, staging_folder
@@ -80,17 +86,17 @@ def open_run(job: Job, mesh: Mesh, display: Display, stack: ExitStack) -> Opened
     """Read the inputs, lock the folder for as long as `stack` lasts, and check that its run can go on."""
     recipe = job.recipe
     folder = RunFolder.of(job.recipe)
-    mesh.on_rank0(folder.refuse_strangers)
+    mesh.on_rank0(folder.refuse_foreign_files)
     inputs = mesh.on_all_ranks(lambda: _read_inputs(job, folder))
     mesh.on_rank0(lambda: stack.enter_context(folder.locked()))
 
     overwrites = mesh.on_rank0(lambda: overwrite.is_due(folder, job.overwrite))
-    checkpoint = None if overwrites else latest_whole(folder.checkpoints, mesh, display.warn)
+    checkpoint = None if overwrites else latest_intact(folder.checkpoints, mesh, display.warn)
     if overwrites:
         data_files = {rows.key: list(rows.digests) for rows in (inputs.data.train, inputs.data.held_out) if rows}
         mesh.on_rank0(lambda: overwrite.check(folder, recipe, data_files))
     elif checkpoint is None and any((folder.model / name).exists() for name in (EXPORT_STAMP, *SHADOWING)):
-        raise InputError(f"output.dir: {folder.path} has a model but no checkpoint to go on from; {OTHER_WAYS}")
+        raise InputError(f"output.dir: {folder.path} has a model but no checkpoint to go on from; {RESTART_ADVICE}")
 
     done = checkpoint.state.step if checkpoint else 0
     history = mesh.on_rank0(lambda: [row for row in folder.metrics() if row["step"] <= done])
@@ -130,11 +136,11 @@ def _read_inputs(job: Job, folder: RunFolder) -> RunInputs:
     try:
         return RunInputs.read(job.recipe)
     except InputError as error:
-        with suppress(Damaged):
+        with suppress(DamagedCheckpoint):
             if not job.overwrite and (checkpoint := folder.open()):
                 check_settings(checkpoint, job.recipe, job.evaluating)  # a changed key is the likelier cause
                 if checkpoint.format == 1 and not str(error).startswith("data.eval"):  # that may change
-                    raise InputError(f"{error}\n{way_on(checkpoint)}") from None
+                    raise InputError(f"{error}\n{earlier_release_advice(checkpoint)}") from None
         raise
 
 

@@ -16,9 +16,10 @@ from treadle.reporting.display import Display
 from treadle.runs import overwrite
 from treadle.runs.best import last_finite
 from treadle.runs.checkpoint.files import saved_steps
-from treadle.runs.checkpoint.format import Checkpoint, CheckpointSaver, TrainState
-from treadle.runs.checkpoint.resume import check_resumable, latest_whole
+from treadle.runs.checkpoint.format import Checkpoint, TrainState
+from treadle.runs.checkpoint.resume import check_resumable, latest_intact
 from treadle.runs.checkpoint.retention import Retention
+from treadle.runs.checkpoint.saver import CheckpointSaver
 from treadle.runs.export.writer import check_destination, export_run
 from treadle.runs.folder import METRICS, Metrics, RunFolder, leading_first
 from treadle.runs.ownership import PRIVATE, staging_folder
@@ -50,7 +51,7 @@ class OwnRun:
         """Return the checkpoint to go on from, if the folder has one and it is not to be overwritten."""
         mesh = self._mesh
         folder = self.folder
-        mesh.on_rank0(folder.refuse_strangers)
+        mesh.on_rank0(folder.refuse_foreign_files)
         if not mesh.on_rank0(lambda: bool(saved_steps(folder.checkpoints))):
             return None
         mesh.on_rank0(self._lock)
@@ -60,7 +61,7 @@ class OwnRun:
                 mesh.on_rank0(lambda: overwrite.check(folder, self._recipe, {}))
                 self._overwrite_token = token
                 return None
-            checkpoint = latest_whole(folder.checkpoints, mesh, self._display.warn)
+            checkpoint = latest_intact(folder.checkpoints, mesh, self._display.warn)
             assert checkpoint
             check_resumable(checkpoint, inputs.record, evaluating=False, stopped_early=False)
         step = self._saved = checkpoint.state.step
@@ -128,7 +129,7 @@ class OwnRun:
     def _begin(self) -> None:
         folder = self.folder
         self._lock()
-        folder.refuse_strangers()
+        folder.refuse_foreign_files()
         if self._overwrite_token:
             overwrite.clear(folder, self._overwrite_token)
         elif self._saved is None and saved_steps(folder.checkpoints):

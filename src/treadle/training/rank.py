@@ -19,8 +19,9 @@ from treadle.reporting.log import Log, RunOverview
 from treadle.reporting.utilisation import FlopCounter
 from treadle.runs.best import ResultStep, last_finite, result_of
 from treadle.runs.checkpoint.files import saved_steps
-from treadle.runs.checkpoint.format import Checkpoint, CheckpointSaver
+from treadle.runs.checkpoint.format import Checkpoint
 from treadle.runs.checkpoint.retention import Retention
+from treadle.runs.checkpoint.saver import CheckpointSaver
 from treadle.runs.export.writer import export_step
 from treadle.runs.folder import RunFolder
 from treadle.runs.held_out import SetHistory, feature_predictions, report_evaluation

@@ -85,7 +85,7 @@ class Run:
         assert backward
         if backward.finite:
             self.checkpointer.retention.finite_step = self.trainer.step + 1
-        if self.checkpointer.saver.borrows:
+        if self.checkpointer.saver.reads_live_tensors:
             self.checkpointer.finish()
         self.checkpointer.current = None
         if self.log:

@@ -10,8 +10,8 @@ from treadle.data.sources.source import Position
 from treadle.parallel.launch.launcher import saving
 from treadle.reporting.display import Display
 from treadle.runs.best import Best
-from treadle.runs.checkpoint.format import CheckpointSaver
 from treadle.runs.checkpoint.retention import Retention
+from treadle.runs.checkpoint.saver import CheckpointSaver
 from treadle.runs.export.writer import export_step
 from treadle.runs.folder import Metrics, RunFolder, finite
 from treadle.training.trainer import Trainer

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from treadle.parallel.launch.launcher import stack_file
 from treadle.parallel.mesh import Mesh
 from treadle.reporting.display import Display
-from treadle.runs.checkpoint.format import CheckpointSaver
+from treadle.runs.checkpoint.saver import CheckpointSaver
 from treadle.runs.folder import Metrics
 from treadle.runtime import caller
 from treadle.runtime.errors import Stopped, TreadleError

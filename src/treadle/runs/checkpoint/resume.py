@@ -12,7 +12,7 @@ from treadle.optim.schedule import learning_rate
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
 from treadle.runs.checkpoint.files import saved_steps
-from treadle.runs.checkpoint.format import Checkpoint, Damaged
+from treadle.runs.checkpoint.format import Checkpoint, DamagedCheckpoint
 from treadle.runs.checkpoint.input_record import InputRecord
 from treadle.runtime.errors import InputError
 
@@ -32,10 +32,10 @@ CHANGEABLE = (
     *(f"data.{key}" for key in ("train.path", "train.split", "train.files", "chat_template", "fallback_template")),
     *(f"media.{key}" for key in ("dir", "max_mb", "max_seconds")),
 )
-OTHER_WAYS = "choose another output.dir, or start again with --overwrite"
+RESTART_ADVICE = "choose another output.dir, or start again with --overwrite"
 
 
-def latest_whole(checkpoints: Path, mesh: Mesh, warn: Callable[[str], None]) -> Checkpoint | None:
+def latest_intact(checkpoints: Path, mesh: Mesh, warn: Callable[[str], None]) -> Checkpoint | None:
     """Return the latest undamaged checkpoint, or None if there is no checkpoint. The ranks share the checking.
 
     If all are damaged it raises, rather than let the run start afresh, since the user may yet restore one.
@@ -44,7 +44,7 @@ def latest_whole(checkpoints: Path, mesh: Mesh, warn: Callable[[str], None]) -> 
     def read(folder: Path) -> Checkpoint | str:
         try:
             return Checkpoint.open(folder).verify(mesh.rank, mesh.world)
-        except Damaged as error:
+        except DamagedCheckpoint as error:
             return str(error)
 
     problems: list[str] = []
@@ -58,7 +58,7 @@ def latest_whole(checkpoints: Path, mesh: Mesh, warn: Callable[[str], None]) -> 
             return found
         problems.append(damage[0])
     if problems:
-        raise InputError(f"{', and '.join(problems)}. None is whole: restore one, {OTHER_WAYS}.")
+        raise InputError(f"{', and '.join(problems)}. None is whole: restore one, {RESTART_ADVICE}.")
     return None
 
 
@@ -83,7 +83,7 @@ def check_resumable(checkpoint: Checkpoint, now: InputRecord, evaluating: bool, 
             "These rows give other tokens than when the run began. Either their template, tokenizer or media have "
             "changed, or this release has mended how such rows are read (see CHANGELOG.md). If the prompts have only "
             "gained a system, input or context column, the run goes on with data.columns.system=false "
-            f"data.columns.input=false. {way_on(checkpoint)}"
+            f"data.columns.input=false. {earlier_release_advice(checkpoint)}"
         )
     _refuse(checkpoint, _data_changes(then, now, files))
     if not _evaluates_another_file(old, new, evaluating):
@@ -99,7 +99,7 @@ def check_settings(checkpoint: Checkpoint, new: Recipe, evaluating: bool) -> Non
         run = shlex.quote(str(checkpoint.folder.parent.parent))
         key = "lora.init" if old.lora else "model.name"
         raise InputError(
-            f"output.dir: {checkpoint.folder} was saved by {writer}, and only that can resume it; {OTHER_WAYS}. "
+            f"output.dir: {checkpoint.folder} was saved by {writer}, and only that can resume it; {RESTART_ADVICE}. "
             f"To start from its weights, run `treadle export {run} --out DIR`, and set {key} to DIR."
         )
     changeable = (*CHANGEABLE, "data.held_out") if _evaluates_another_file(old, new, evaluating) else CHANGEABLE
@@ -120,7 +120,7 @@ def _evaluates_another_file(old: Recipe, new: Recipe, evaluating: bool) -> bool:
     return evaluating and bool(old.data.held_out and new.data.eval)
 
 
-def way_on(checkpoint: Checkpoint) -> str:
+def earlier_release_advice(checkpoint: Checkpoint) -> str:
     """Return the advice for a run of an earlier release whose rows this one reads differently, or refuses."""
     run = shlex.quote(str(checkpoint.folder.parent.parent))
     key = "lora.init" if checkpoint.state.inputs.recipe["lora"] else "model.name"
@@ -135,7 +135,7 @@ def _refuse(checkpoint: Checkpoint, changes: Iterator[str], more_advice: str = "
     """Raise an `InputError` for the first of the changes, if there is any."""
     if change := next(changes, None):
         problem = f"{change}, so {checkpoint.folder} cannot be resumed."
-        raise InputError(f"{problem} Undo the change, {OTHER_WAYS}.{more_advice}")
+        raise InputError(f"{problem} Undo the change, {RESTART_ADVICE}.{more_advice}")
 
 
 def _settings_changes(old: Recipe, new: Recipe, changeable: tuple[str, ...]) -> Iterator[str]:

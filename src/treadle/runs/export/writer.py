@@ -23,7 +23,7 @@ from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.best import ResultStep, result_of
 from treadle.runs.checkpoint.files import pinned, saved_steps
-from treadle.runs.checkpoint.format import Checkpoint, Damaged
+from treadle.runs.checkpoint.format import Checkpoint, DamagedCheckpoint
 from treadle.runs.checkpoint.input_record import InputRecord
 from treadle.runs.export.model_card import model_card
 from treadle.runs.folder import RunFolder
@@ -100,7 +100,7 @@ def _pinned_checkpoint(folder: RunFolder, step: int | None) -> Iterator[tuple[Ch
                 checkpoint = folder.open(chosen.step)
                 assert checkpoint is not None
                 checkpoint.verify()
-            except Damaged as error:
+            except DamagedCheckpoint as error:
                 steps = ", ".join(map(str, saved_steps(folder.checkpoints)))
                 raise InputError(f"{error}. Name another with --step; the run has {steps}") from None
             yield checkpoint, chosen
