@@ -11,14 +11,14 @@ import socket
 import socketserver
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any
 
 from treadle.runtime import event_loop, timed_calls
 from treadle.runtime.errors import InputError
 from treadle.runtime.threads import in_thread
-from treadle.runtime.workers.messages import Call, Failure, Reply, answer, encode, receive, send_reply
+from treadle.runtime.workers.connection import Connection, encode
+from treadle.runtime.workers.messages import Call, Failure, Reply, answer, send_reply
 
 PREFIX = "<python>:"
 ADDRESS = "TREADLE_CALLER"
@@ -67,9 +67,11 @@ def find(path: str, key: str, timeout: float | None = None) -> Function:
 
 def _request(method: str, *args: Any) -> Any:
     """Call a method of the `_Service` in the process that called treadle, over a connection of its own."""
-    with Client(os.environ[ADDRESS], "AF_UNIX") as connection:
-        connection.send_bytes(encode(Call(0, method, args)))
-        reply: Reply = receive(connection)
+    with socket.socket(socket.AF_UNIX) as stream:
+        connection = Connection(stream)
+        stream.connect(os.environ[ADDRESS])
+        connection.send(encode(Call(0, method, args)))
+        reply: Reply = connection.receive()
     if reply.failure:
         raise RuntimeError(f"in the process that called treadle:\n{reply.failure.traceback}")
     return reply.result
@@ -97,9 +99,10 @@ class _Server(socketserver.ThreadingUnixStreamServer):
 
 class _Handler(socketserver.BaseRequestHandler):
     def handle(self) -> None:
-        with Connection(os.dup(self.request.fileno())) as connection, suppress(EOFError, OSError):  # the rank has gone
+        connection = Connection(self.request)
+        with suppress(OSError):  # the rank has gone
             try:
-                reply = answer(_Service(), receive(connection))
+                reply = answer(_Service(), connection.receive())
             except Exception as error:  # an argument could not be unpickled
                 reply = Reply(0, failure=Failure.of(error))
             send_reply(connection, reply)

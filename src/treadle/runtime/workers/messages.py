@@ -4,10 +4,10 @@ import contextlib
 import pickle
 import traceback
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from typing import Any, Self
 
 from treadle.runtime.errors import first_line
+from treadle.runtime.workers.connection import Connection, encode
 
 START = 0  # the number of the call that builds the worker's object
 
@@ -83,18 +83,10 @@ def answer(service: object, call: Call) -> Reply:
         return Reply(call.number, failure=Failure.of(error))
 
 
-def encode(message: object) -> bytes:
-    return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-
-
-def receive(connection: Connection) -> Any:
-    return pickle.loads(connection.recv_bytes())
-
-
 def send_reply(connection: Connection, reply: Reply) -> None:
     """Send the reply. A result that cannot be pickled becomes the failure of its call."""
     try:
         encoded = encode(reply)
     except Exception as error:
         encoded = encode(Reply(reply.number, failure=Failure.of(error)))
-    connection.send_bytes(encoded)
+    connection.send(encoded)

@@ -9,9 +9,9 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from multiprocessing.connection import Connection
 
 from treadle.runtime.signals import STOPPING
+from treadle.runtime.workers.connection import Connection
 
 SERVER = "treadle.runtime.workers.server"
 
@@ -23,7 +23,7 @@ class WorkerProcess:
         ours, theirs = socket.socketpair()
         with theirs, _stop_signals_blocked():
             self._popen = _spawn(theirs.fileno(), {**os.environ, **env})
-        self.connection = Connection(ours.detach())
+        self.connection = Connection(ours)
         self.pid = self._popen.pid
 
     def kill(self) -> str:
@@ -65,7 +65,7 @@ def connect_to_parent(descriptor: int) -> Connection:
     # The descriptor itself stays open until the process has ended. If the parent saw it close any earlier, it would
     # kill the process, and report its own signal in place of the exit status.
     os.set_inheritable(descriptor, False)
-    return Connection(os.dup(descriptor))
+    return Connection(socket.socket(fileno=os.dup(descriptor)))
 
 
 def _ignore_stop_signals() -> None:

@@ -6,9 +6,9 @@ import functools
 import inspect
 import math
 import sys
-from multiprocessing.connection import Connection
 from typing import Any
 
+from treadle.runtime.workers.connection import Connection, encode
 from treadle.runtime.workers.messages import (
     START,
     Call,
@@ -17,8 +17,6 @@ from treadle.runtime.workers.messages import (
     Heartbeat,
     Reply,
     answer,
-    encode,
-    receive,
     send_reply,
 )
 from treadle.runtime.workers.process import connect_to_parent
@@ -29,10 +27,10 @@ HEARTBEAT = 0.25  # seconds between heartbeats, unless a time-out is so short th
 def serve(connection: Connection) -> None:
     """Build the object that the parent asks for, and answer its calls until it disconnects."""
     # The parent's folders come last, so that a torch.py in the user's folder does not stand in for the real one.
-    sys.path.extend([folder for folder in receive(connection) if folder not in sys.path])
+    sys.path.extend([folder for folder in connection.receive() if folder not in sys.path])
     try:
-        factory = receive(connection)
-        service = factory(*receive(connection).args)
+        factory = connection.receive()
+        service = factory(*connection.receive().args)
     except Exception as error:
         send_reply(connection, Reply(START, failure=Failure.of(error)))
         return
@@ -46,7 +44,7 @@ def serve(connection: Connection) -> None:
 def _serve_in_order(connection: Connection, service: object) -> None:
     """Answer one call at a time. No event loop runs, so the user's code may start its own."""
     while True:
-        message = receive(connection)
+        message = connection.receive()
         if isinstance(message, Call):  # a Cancel comes after its call, which has ended by then
             send_reply(connection, answer(service, message))
 
@@ -63,13 +61,13 @@ class _AsyncServer:
         self._next_heartbeat: asyncio.TimerHandle | None = None
 
     def run(self) -> None:
-        self._loop.add_reader(self._connection.fileno(), self._receive)
+        self._loop.add_reader(self._connection.socket, self._receive)
         self._loop.run_forever()
 
     def _receive(self) -> None:
         try:
             while self._connection.poll():
-                message = receive(self._connection)
+                message = self._connection.receive()
                 if isinstance(message, Call):
                     self._start(message)
                 elif isinstance(message, Cancel) and message.number in self._tasks:
@@ -107,7 +105,7 @@ class _AsyncServer:
 
     def _send_heartbeat(self) -> None:
         if self._tasks:
-            self._connection.send_bytes(encode(Heartbeat()))
+            self._connection.send(encode(Heartbeat()))
             self._schedule_heartbeat()
         else:
             self._interval = math.inf

@@ -15,7 +15,8 @@ from typing import Any
 
 from treadle.runtime.errors import TreadleError
 from treadle.runtime.threads import in_thread
-from treadle.runtime.workers.messages import START, Call, Cancel, Reply, encode, receive
+from treadle.runtime.workers.connection import encode
+from treadle.runtime.workers.messages import START, Call, Cancel, Reply
 from treadle.runtime.workers.process import WorkerProcess
 
 TIMEOUT_POLL = 0.25  # seconds between checks for an overdue call
@@ -108,7 +109,7 @@ class Worker:
         with contextlib.closing(self._process.connection) as connection:
             while encoded := self._outbox.get():
                 with contextlib.suppress(OSError):  # the receiving thread finds out why
-                    connection.send_bytes(encoded)
+                    connection.send(encoded)
                 del encoded  # it may be a large chunk of weights
 
     def _receive_all(self) -> None:
@@ -127,7 +128,7 @@ class Worker:
         # Checked before the poll, so that a reply is not missed if it is this process that was held up, as by Ctrl-Z.
         expired = self._expired_timeout()
         try:
-            message = receive(connection) if connection.poll(0 if expired else TIMEOUT_POLL) else None
+            message = connection.receive() if connection.poll(0 if expired else TIMEOUT_POLL) else None
         except (EOFError, OSError):
             raise WorkerLost(f"the worker process ended with {self._process.kill()}", len(self._pending)) from None
         if message:
