@@ -122,23 +122,27 @@ class DataSource:
         self.samples = samples
         self.recipe = recipe
         self.vary = vary or unvaried
-        self.width = recipe.objective.samples_in_row
-        self.sizes = [size // self.width for size in sizes or [len(samples)]]
-        self.lengths = np.reshape(lengths, (-1, self.width)).sum(1)
+        self.samples_in_row = recipe.objective.samples_in_row
+        self.sizes = [size // self.samples_in_row for size in sizes or [len(samples)]]
+        self.lengths = np.reshape(lengths, (-1, self.samples_in_row)).sum(1)
         self.total = recipe.train.steps or self._steps_in(recipe.train.epochs or 1)
 
     def steps(self, position: Position | None) -> Iterator[Step]:
-        first, done = (position["epoch"], position["sample"]) if position else (0, 0)
-        for epoch, order, ends in self._epochs(first):
+        first_epoch = position["epoch"] if position else 0
+        done = position["sample"] if position else 0  # rows of the epoch that are already trained
+        for epoch, order, ends in self._epochs(first_epoch):
             for end in ends:
                 if end > done:
-                    rows = (
-                        (row, row * self.width + part) for row in order[done:end].tolist() for part in range(self.width)
-                    )
-                    samples = [sample for row, at in rows for sample in self.vary(self.samples[at], epoch, row)]
-                    yield Step(samples, {"epoch": epoch, "sample": end})
+                    yield Step(self._samples_of(order[done:end].tolist(), epoch), {"epoch": epoch, "sample": end})
                     done = end
             done = 0
+
+    def _samples_of(self, rows: list[int], epoch: int) -> list[Sample]:
+        samples = []
+        for row in rows:
+            for index in range(row * self.samples_in_row, (row + 1) * self.samples_in_row):
+                samples += self.vary(self.samples[index], epoch, row)
+        return samples
 
     def _epochs(self, first: int) -> Iterator[tuple[int, NDArray[np.int64], Sequence[int]]]:
         """Yield each epoch from `first` on: its number, its order of rows, and where each step ends in that order."""
@@ -147,12 +151,11 @@ class DataSource:
         for epoch in itertools.count():
             if epoch >= first or done < batch.warmup:
                 order = epoch_order(self.recipe, self.sizes, epoch)
-                size = batch.rows or 1
-                ends = (
-                    self._step_ends_by_tokens(order, done)
-                    if batch.tokens
-                    else [*range(size, len(order), size), len(order)]
-                )
+                if batch.tokens:
+                    ends = self._step_ends_by_tokens(order, done)
+                else:
+                    size = batch.rows or 1
+                    ends = [*range(size, len(order), size), len(order)]
                 done += len(ends)
                 if epoch >= first:
                     yield epoch, order, ends

@@ -125,10 +125,8 @@ class _Stream:
                 break
             mark = None
         if data.shuffle:
-            rows = [
-                rows[index]
-                for index in permutation([seed, epoch, start["buffer"], 5 + self.files[0].source], len(rows))
-            ]
+            shuffled = permutation([seed, epoch, start["buffer"], 5 + self.files[0].source], len(rows))
+            rows = [rows[index] for index in shuffled]
         return _Buffer(start, following, rows, counts_by_file)
 
 
@@ -175,42 +173,53 @@ class StreamSource:
             return converted, [] if at_end else reader.mark
 
     def _parser(self, path: str, file: DataFile) -> RowParser:
-        if (key := (path, file.model_dump_json())) not in self._parsers:
+        key = (path, file.model_dump_json())
+        if key not in self._parsers:
             self._parsers[key] = RowParser.detect(
                 path, file, self.recipe.data, self.row_spec, self.workers.state.prints_calls
             )
         return self._parsers[key]
 
     def steps(self, position: Position | None) -> Iterator[Step]:
-        data = self.recipe.data
-        batch = self.recipe.batch
+        """Yield the steps that follow a saved position. Paths with weights are a stream each, and others one in all."""
         for version in self.versions.values():
             stream_edits.forget_bad_row(self.recipe, version.identity)
-        each = [
-            [_Shard(source, found.file, path) for found in own for path in found.paths]
-            for source, own in enumerate(self.found)
+        shards_by_path = [
+            [_Shard(source, found.file, path) for found in found_in_path for path in found.paths]
+            for source, found_in_path in enumerate(self.found)
         ]
-        weights = [file.weight for file in data.train if file.weight] or [1.0]
-        groups = each if len(weights) > 1 else [list(itertools.chain(*each))]
+        weights = [file.weight for file in self.recipe.data.train if file.weight] or [1.0]
+        groups = shards_by_path if len(weights) > 1 else [list(itertools.chain(*shards_by_path))]
         saved = position or {"step": 0, "counts": [0] * len(groups), "streams": [None] * len(groups)}
-        streams = [_Stream(self, files, at) for files, at in zip(groups, saved["streams"], strict=True)]
-        counts = list(saved["counts"])
+        streams = [_Stream(self, files, start) for files, start in zip(groups, saved["streams"], strict=True)]
+        taken = list(saved["counts"])  # rows so far, from each stream
         for done in itertools.count(saved["step"]):
-            samples = list[Sample]()
-            room = batch.budget(done)
-            while room > 0:
-                which = min(range(len(streams)), key=lambda index: (counts[index] + 0.5) / weights[index])
-                places = streams[which].waiting()
-                rows = streams[which].buffer.rows
-                sizes = [sum(map(len, rows[places[0]])) if batch.tokens else 1]
-                if samples and sizes[0] > room and data.shuffle:
-                    sizes = [sum(map(len, rows[place])) for place in places]
-                if (choice := best_fit(sizes, room) if samples else 0) is None:
-                    break
-                # A row's noise follows from its number among all that the run has taken.
-                samples += [s for one in streams[which].take(places[choice]) for s in self.vary(one, 0, sum(counts))]
-                counts[which] = counts[which] + 1
-                room = room - sizes[choice]
-            reached = {"step": done + 1, "counts": list(counts), "streams": [stream.position for stream in streams]}
-            metrics = {"data/dropped": sum(stream.dropped for stream in streams)}
-            yield Step(samples, reached, metrics | {"data/epoch": min(s.buffer.start["epoch"] for s in streams)})
+            samples = self._fill_step(streams, weights, taken, self.recipe.batch.budget(done))
+            reached = {"step": done + 1, "counts": list(taken), "streams": [stream.position for stream in streams]}
+            metrics = {
+                "data/dropped": sum(stream.dropped for stream in streams),
+                "data/epoch": min(stream.buffer.start["epoch"] for stream in streams),
+            }
+            yield Step(samples, reached, metrics)
+
+    def _fill_step(self, streams: list[_Stream], weights: list[float], taken: list[int], room: int) -> list[Sample]:
+        """Take one step's rows, and count them in `taken`. `room` is the step's budget, in rows or in tokens."""
+        samples: list[Sample] = []
+        while room > 0:
+            # The next row comes from the stream that is furthest behind its weight.
+            which = min(range(len(streams)), key=lambda index: (taken[index] + 0.5) / weights[index])
+            stream = streams[which]
+            candidates = stream.waiting()
+            rows = stream.buffer.rows
+            sizes = [sum(map(len, rows[candidates[0]])) if self.recipe.batch.tokens else 1]
+            if samples and sizes[0] > room and self.recipe.data.shuffle:  # a later row may still fit
+                sizes = [sum(map(len, rows[index])) for index in candidates]
+            choice = best_fit(sizes, room) if samples else 0
+            if choice is None:
+                break
+            for sample in stream.take(candidates[choice]):
+                # A row's noise is seeded by its number among all the rows that the run has taken.
+                samples += self.vary(sample, 0, sum(taken))
+            taken[which] += 1
+            room -= sizes[choice]
+        return samples
