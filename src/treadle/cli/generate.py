@@ -107,9 +107,11 @@ def _answer_file(chat: "Chat", file: Path, column: str | None, options: "Generat
 
 def _prompt_for_output(question: "Question") -> str | list[dict[str, str]]:
     """Return a prompt as its text or, if it has several messages, as a list of them."""
-    from treadle.data.messages.parts import SPOT
+    from treadle.data.messages.parts import MEDIA_MARKER
 
-    messages = [{"role": one.role, "content": one.content.replace(SPOT, "")} for one in question.conversation.messages]
+    messages = [
+        {"role": one.role, "content": one.content.replace(MEDIA_MARKER, "")} for one in question.conversation.messages
+    ]
     return messages[0]["content"] if len(messages) == 1 else messages
 
 

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from treadle.runtime.terminal import printable as printable
+from treadle.runtime.terminal import printable
 
 Row = dict[str, Any]
 
@@ -14,7 +14,7 @@ MAX_DEPTH = 64
 MAX_ROW = 64 << 20  # characters
 SURROGATE = re.compile("[\ud800-\udfff]")
 NOT_TEXT = "holds bytes that are not valid text; save the file as UTF-8"
-TRANSFORM = "a data.transform can rewrite such rows"  # the advice where no setting would help
+TRANSFORM_ADVICE = "a data.transform can rewrite such rows"  # the advice where no setting would help
 
 
 class BadRow(Exception):
@@ -31,7 +31,7 @@ def brief(value: Any) -> str:
     return printable(text if len(text) <= 60 else text[:57] + "...")
 
 
-def mended(text: str) -> str:
+def replace_surrogates(text: str) -> str:
     """Return the text with `?` for each lone surrogate, which a tokenizer would refuse."""
     return SURROGATE.sub("?", text)
 
@@ -53,7 +53,7 @@ def folded(name: str) -> str:
     return "_".join(name.replace("\ufeff", "").lower().split())
 
 
-def respelt(row: Row, wanted: frozenset[str]) -> Row:
+def with_wanted_names(row: Row, wanted: frozenset[str]) -> Row:
     """Return the row with each `wanted` column under that exact name, however the file spells it."""
     names = _spellings(tuple(row), wanted)
     return row if names is None else dict(zip(names, row.values(), strict=True))

@@ -14,7 +14,7 @@ from treadle.data.chat.encoder import Encoder
 from treadle.data.chat.tool_calls import ToolCallParser
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.messages.conversation import ToolCall
-from treadle.data.rows import BadRow, mended
+from treadle.data.rows import BadRow, replace_surrogates
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.rl.tools import Function, RolloutTools
 from treadle.runtime.errors import first_line
@@ -185,7 +185,7 @@ class RolloutRunner:
         except Exception as error:
             episode.failed_calls += 1
             result = f"{type(error).__name__}: {first_line(error)}"
-        return mended(result)
+        return replace_surrogates(result)
 
     async def _get_reward(self, episode: Episode) -> None:
         try:

@@ -14,7 +14,7 @@ from treadle.data.chat.encoder import Encoder
 from treadle.data.formats.answer_rows import conversation_of
 from treadle.data.formats.prompting import Prompting, Question
 from treadle.data.messages.conversation import Conversation, Message
-from treadle.data.rows import BadRow, Row, mended
+from treadle.data.rows import BadRow, Row, replace_surrogates
 from treadle.data.sample import Media
 from treadle.data.workers import Loader
 from treadle.parallel import devices
@@ -124,7 +124,7 @@ class Chat:
         `show` gets the text so far, again and again; a diffusion model's has its masks. `media` has lists of `images`,
         `videos` and `audios`.
         """
-        turn = _with_media(Question(Conversation((Message("user", mended(prompt)),))), media)
+        turn = _with_media(Question(Conversation((Message("user", replace_surrogates(prompt)),))), media)
         messages = (*self.history, *turn.conversation.messages)
         encoded = self._encode(Question(Conversation(messages)))
         (answer,) = self._answers([encoded], options, show)
@@ -217,7 +217,7 @@ def _with_overrides(trained: Prompting, system: str | None, raw: bool | None, ha
     if raw is not None:
         changes = {"raw": raw, "prompt_format": None}
     if system is not None:
-        changes |= {"system": mended(system), "system_withheld": False}
+        changes |= {"system": replace_surrogates(system), "system_withheld": False}
     prompting = trained.model_copy(update=changes)
     if system and prompting.raw:
         advice = "give --no-raw, or put" if has_template else "put"

@@ -98,8 +98,8 @@ def escape_content(message: Message, starts: Sequence[int]) -> Message:
     def moved(offset: int) -> int:
         return offset + len(ESCAPE) * bisect_right(starts, offset - 1)
 
-    stretches = tuple((moved(start), moved(end), weight) for start, end, weight in message.stretches)
-    return replace(message, content=_insert_escapes(message.content, starts), stretches=stretches)
+    ranges = tuple((moved(start), moved(end), weight) for start, end, weight in message.ranges)
+    return replace(message, content=_insert_escapes(message.content, starts), ranges=ranges)
 
 
 def _is_markup(token: Any) -> bool:

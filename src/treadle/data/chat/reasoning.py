@@ -78,7 +78,7 @@ def with_think_block(answer: Message, as_field: bool) -> Message:
 
 def with_words_as_reasoning(message: Message) -> Message:
     """Move the text before a call to the end of the call's reasoning, if it has both."""
-    if not (message.calls and message.reasoning and message.content) or message.stretches or message.media:
+    if not (message.calls and message.reasoning and message.content) or message.ranges or message.media:
         return message
     return replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}".rstrip())
 
@@ -87,14 +87,14 @@ def _replace_start(answer: Message, start: int, head: str = "") -> Message:
     """Replace the content before `start` with `head`. The message's weighted parts move with their text."""
     if answer.content[:start] == head:
         return answer
-    if any(low < start and weight != answer.weight for low, _, weight in answer.stretches):
+    if any(low < start and weight != answer.weight for low, _, weight in answer.ranges):
         raise BadRow(
             f"a weighted part holds the {OPEN} block, which this chat template writes in its own way; "
             "move the reasoning to the key reasoning_content"
         )
     shift = len(head) - start
-    stretches = tuple((max(low, start) + shift, max(high, start) + shift, w) for low, high, w in answer.stretches)
-    return replace(answer, content=head + answer.content[start:], stretches=stretches)
+    ranges = tuple((max(low, start) + shift, max(high, start) + shift, w) for low, high, w in answer.ranges)
+    return replace(answer, content=head + answer.content[start:], ranges=ranges)
 
 
 @dataclass(frozen=True)

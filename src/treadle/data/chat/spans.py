@@ -16,7 +16,7 @@ from typing import Any
 from treadle.data.chat.reasoning import OPEN
 from treadle.data.chat.template import SYSTEM_ROLES, ChatTemplate
 from treadle.data.messages.conversation import Conversation, Message
-from treadle.data.messages.parts import SPOT
+from treadle.data.messages.parts import MEDIA_MARKER
 from treadle.data.messages.passage import Passage, Span
 from treadle.data.rows import BadRow
 
@@ -200,7 +200,7 @@ def _weighted_spans(text: str, low: int, start: int, end: int, message: Message)
 
     The message's text is searched for from `low` on.
     """
-    if not message.stretches:
+    if not message.ranges:
         return [Span(start, end, message.weight)]
     core = message.content.strip()
     found = text.rfind(core, low, end)
@@ -211,7 +211,7 @@ def _weighted_spans(text: str, low: int, start: int, end: int, message: Message)
     def placed(character: int) -> int:
         return min(max(character + shift, found, start), found + len(core))
 
-    parts = [(placed(first), placed(last), weight) for first, last, weight in message.stretches]
+    parts = [(placed(first), placed(last), weight) for first, last, weight in message.ranges]
     edges = sorted({start, end, *(edge for first, last, _ in parts for edge in (first, last))})
     weights = [message.weight] * (len(edges) - 1)
     for first, last, weight in parts:
@@ -234,7 +234,7 @@ def _mark(messages: tuple[Message, ...], index: int, marker_stem: str) -> Messag
     following = messages[index + 1].role if index + 1 < len(messages) else None
     if message.role == "assistant" and following != "assistant":
         return message
-    core = (message.content.lstrip(SPOT) if message.media else message.content).strip()
+    core = (message.content.lstrip(MEDIA_MARKER) if message.media else message.content).strip()
     if not core and message.role in SYSTEM_ROLES and following != "assistant":
         return message  # it borders no gap, and templates often test whether it is empty
     before, _, after = message.content.rpartition(core) if core else (message.content, "", "")

@@ -25,10 +25,11 @@ from treadle.data.chat.reasoning import (
 from treadle.data.chat.template_messages import MessageFormat
 from treadle.data.chat.tokenising import TextTokenizer
 from treadle.data.messages.conversation import REASONING_KEYS, Conversation, Message, ToolCall
-from treadle.data.messages.parts import KINDS, SPOT, MediaReference
+from treadle.data.messages.parts import KINDS, MEDIA_MARKER, MediaReference
 from treadle.data.messages.passage import any_of
-from treadle.data.rows import BadRow, printable
+from treadle.data.rows import BadRow
 from treadle.runtime.errors import first_line
+from treadle.runtime.terminal import printable
 
 CHATML = (
     "{% for message in messages %}"
@@ -198,7 +199,9 @@ class ChatTemplate:
 
     def shows(self, kind: str) -> str:
         """Render a message with one image, video or audio clip."""
-        return self.render(Conversation((Message("user", f"Probe{SPOT}Probe", media=(MediaReference(kind, None),)),)))
+        return self.render(
+            Conversation((Message("user", f"Probe{MEDIA_MARKER}Probe", media=(MediaReference(kind, None),)),))
+        )
 
     def _adapt_greeting(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
         """Handle a conversation that the assistant opens with a greeting.

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.data.chat.reasoning import CLOSE, OPEN
 from treadle.data.messages.conversation import Message, ToolCall
-from treadle.data.messages.parts import SPOT
+from treadle.data.messages.parts import MEDIA_MARKER
 
 SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
@@ -33,7 +33,7 @@ class MessageFormat:
             fields[self.reasoning_key] = message.reasoning
         fields["content"] = [{"type": "text", "text": content}] if self.parts else content
         if message.media:
-            first, *others = ({"type": "text", "text": text} for text in content.split(SPOT))
+            first, *others = ({"type": "text", "text": text} for text in content.split(MEDIA_MARKER))
             parts = [first]
             for media, text in zip(message.media, others, strict=True):
                 parts += [{"type": media.kind}, text]

@@ -10,7 +10,7 @@ from typing import Any, Self
 from treadle.data.chat.encoder import Encoder
 from treadle.data.chat.template import CALL, QUESTION, RESULT, ChatTemplate
 from treadle.data.messages.conversation import Conversation, Message, ToolCall
-from treadle.data.rows import BadRow, mended
+from treadle.data.rows import BadRow, replace_surrogates
 from treadle.runtime.errors import InputError
 
 FUNCTION = re.compile(r"<function=([^>\n]+)>(.*?)</function>", re.DOTALL)
@@ -59,7 +59,9 @@ class ToolCallParser:
             return self.encoder.reasoning.decode(turn), ()
         content = self.encoder.special.sub("", text.partition(self.opening or "{")[0]).strip()
         numbered = enumerate(calls)
-        return content, tuple(ToolCall(f"call{i:05}", mended(name), arguments) for i, (name, arguments) in numbered)
+        return content, tuple(
+            ToolCall(f"call{i:05}", replace_surrogates(name), arguments) for i, (name, arguments) in numbered
+        )
 
     def encode_results(self, calls: Sequence[ToolCall], results: Sequence[str]) -> list[int]:
         """Return the tokens from after a turn's stop token up to the next answer, which hold the calls' results.

@@ -89,7 +89,7 @@ def _with_media(row: Row, messages: list[Message]) -> list[Message]:
         text, media = supply.fill(text, message.media)
         if media and message.role == "assistant":
             raise BadRow("an answer holds media, which no model could write; move them to the user's turn")
-        if message.stretches and text != message.content:
+        if message.ranges and text != message.content:
             raise BadRow("a message has both placeholders and weighted parts; give its media as parts too")
         filled.append(replace(message, content=text, media=media))
     supply.check()
@@ -153,8 +153,8 @@ def _with_row_weight(record: Record, weight: float) -> Record:
         )
     messages = []
     for message in record.messages:
-        stretches = tuple((start, end, part_weight * weight) for start, end, part_weight in message.stretches)
-        messages.append(replace(message, weight=message.weight * weight, stretches=stretches))
+        ranges = tuple((start, end, part_weight * weight) for start, end, part_weight in message.ranges)
+        messages.append(replace(message, weight=message.weight * weight, ranges=ranges))
     return replace(record, messages=tuple(messages))
 
 

@@ -19,9 +19,10 @@ from treadle.data.messages.parts import MEDIA, media_in
 from treadle.data.messages.saved_messages import ANSWERS, QUESTIONS, holds_messages, with_messages
 from treadle.data.messages.vendors import hermes, standard_row
 from treadle.data.messages.vendors.turns import CHATS, parsed_list, without
-from treadle.data.rows import BadRow, Row, brief, folded, parse_json, printable, respelt
+from treadle.data.rows import BadRow, Row, brief, folded, parse_json, with_wanted_names
 from treadle.recipe.sections.data import BESIDE, Columns
 from treadle.runtime.errors import InputError
+from treadle.runtime.terminal import printable
 
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
 CONTEXTS = ("context", "contexts", "passage")
@@ -124,10 +125,10 @@ class ColumnSelection:
         """Apply the recipe's mapping and the vendor's layout."""
         row = {key: value for key, value in raw_row.items() if value is not None and key != "user"}
         if not self.mapping and not self.unread:
-            return standard_row(respelt(row, RESPELT))
+            return standard_row(with_wanted_names(row, RESPELT))
         named = {name: value for name, path in self.mapping.items() if (value := lookup(raw_row, path)) is not None}
         nested_parents = IN_PROMPT & {path.partition(".")[0] for path in self.mapping.values()}
-        rest = respelt(without(row, *self.mapping, *self.mapping.values(), *nested_parents), RESPELT)
+        rest = with_wanted_names(without(row, *self.mapping, *self.mapping.values(), *nested_parents), RESPELT)
         row = standard_row(without(rest, *self.unread) | named)
         # A mapping may also name a column that only the vendor's layout has made, such as `chosen`.
         derived = {

@@ -21,7 +21,7 @@ from treadle.data.messages.conversation import Conversation, Message, read_answe
 from treadle.data.messages.literals import structured
 from treadle.data.messages.parts import first
 from treadle.data.messages.vendors.turns import CHATS
-from treadle.data.rows import TRANSFORM, BadRow, Row, brief
+from treadle.data.rows import TRANSFORM_ADVICE, BadRow, Row, brief
 from treadle.data.sample import GOOD, Sample
 
 # The names that each column may have. The first one that a row has is used.
@@ -110,7 +110,7 @@ class PreferenceLayout:
         if "rejected" not in row:
             raise self.selection.missing("rejected")
         if key := next((key for key in ("rejected_images", "rejected_tools") if row.get(key)), None):
-            raise BadRow(f"has {key}, but both answers of a pair share one prompt; {TRANSFORM}")
+            raise BadRow(f"has {key}, but both answers of a pair share one prompt; {TRANSFORM_ADVICE}")
         chosen = row.get("chosen")
         if not self.has_chosen:
             chosen = row.get("completion", first(row, *CHATS))
@@ -123,7 +123,7 @@ class PreferenceLayout:
     def _labelled(self, row: Row, context: Turns | str | None) -> PreferenceRow:
         label = scalar(row.get("label"))
         if label not in (True, False):
-            raise BadRow(f"the label should be true or false, not {brief(row.get('label'))}; {TRANSFORM}")
+            raise BadRow(f"the label should be true or false, not {brief(row.get('label'))}; {TRANSFORM_ADVICE}")
         if "completion" in row:
             return PreferenceRow(_join_answers(row, context, {"completion": row["completion"]}), bool(label))
         if not isinstance(context, list) or context[-1].role != "assistant":
@@ -288,9 +288,9 @@ def _join(row: Row, prompt: Turns, answer: Turns) -> Conversation:
     if not prompt or not answer or answer[-1].role != "assistant":
         raise BadRow(
             "each answer needs a prompt that it shares with the other, and must end with the assistant's turn; "
-            f"{TRANSFORM}"
+            f"{TRANSFORM_ADVICE}"
         )
-    weights = {weight for message in answer for weight in (message.weight, *(part[2] for part in message.stretches))}
+    weights = {weight for message in answer for weight in (message.weight, *(part[2] for part in message.ranges))}
     if weights - {0, 1}:
         raise BadRow(
             f"an answer has a weight of {max(weights - {0, 1}):g}, and a preference loss can use only 0 and 1; "

@@ -9,7 +9,7 @@ from treadle.data.formats.answer_rows import alpaca_prompt, check_raw_text, chec
 from treadle.data.formats.columns import ColumnSelection, columns_of
 from treadle.data.formats.row_format import RowFormat
 from treadle.data.messages.conversation import Conversation, Message, read_messages
-from treadle.data.messages.parts import KINDS, MEDIA, SPOT, MediaReference
+from treadle.data.messages.parts import KINDS, MEDIA, MEDIA_MARKER, MediaReference
 from treadle.data.messages.vendors.turns import CHATS
 from treadle.data.rows import BadRow, Row
 from treadle.data.sample import Media
@@ -89,7 +89,7 @@ def _for_rewards(messages: Sequence[Message]) -> list[dict[str, str]]:
     """Return messages as reward functions get them: role and content, with a tag such as <image> for media."""
 
     def tagged(message: Message) -> str:
-        texts = message.content.split(SPOT, len(message.media))
+        texts = message.content.split(MEDIA_MARKER, len(message.media))
         return texts[0] + "".join(f"<{given.kind}>{text}" for given, text in zip(message.media, texts[1:], strict=True))
 
     return [{"role": message.role, "content": tagged(message)} for message in messages]

@@ -14,7 +14,7 @@ from treadle.data.messages.reasoning_field import split_reasoning, without_reaso
 from treadle.data.messages.vendors.turns import without
 from treadle.data.readers.reader import Numbered, Reader
 from treadle.data.readers.transform import Transformed, transformed
-from treadle.data.rows import BadRow, LeftOut, Row, respelt
+from treadle.data.rows import BadRow, LeftOut, Row, with_wanted_names
 from treadle.data.sample import Sample
 from treadle.recipe.sections.data import Columns, DataFile, DataSettings
 from treadle.runtime.user_imports import source_digest
@@ -148,7 +148,7 @@ class RowParser:
         """Return a row with its columns and message keys under their usual names. If it is a `BadRow`, raise it."""
         if isinstance(row, BadRow):
             raise row
-        row = respelt(row, wanted or self.wanted)
+        row = with_wanted_names(row, wanted or self.wanted)
         return with_usual_keys(row, self.file.keys) if self.file.keys else row
 
     def record(self, row: Row) -> Record | Prompt | PreferenceRow:
@@ -211,8 +211,8 @@ def _fold_system(system: Message, messages: tuple[Message, ...]) -> tuple[Messag
     if user.role != "user":
         return (replace(system, role="user"), *messages)
     lead = f"{system.content}\n\n"
-    stretches = tuple((start + len(lead), end + len(lead), weight) for start, end, weight in user.stretches)
-    user = replace(user, content=lead + user.content, media=system.media + user.media, stretches=stretches)
+    ranges = tuple((start + len(lead), end + len(lead), weight) for start, end, weight in user.ranges)
+    user = replace(user, content=lead + user.content, media=system.media + user.media, ranges=ranges)
     return (user, *messages[1:])
 
 

@@ -19,9 +19,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.data.media.downloads import download, is_address
-from treadle.data.rows import BadRow, brief, printable
+from treadle.data.rows import BadRow, brief
 from treadle.recipe.sections.media import MediaSettings
 from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.terminal import printable
 
 MAX_PIXELS = 1 << 27  # a small file can claim an image that no machine could hold
 IMAGE_FORMATS = (

@@ -21,10 +21,11 @@ from treadle.data.media import decoders
 from treadle.data.media.decoders import MediaStore, digest_of
 from treadle.data.messages.parts import KINDS, MediaReference
 from treadle.data.messages.passage import Passage, Span, any_of
-from treadle.data.rows import BadRow, printable
+from treadle.data.rows import BadRow
 from treadle.data.sample import Media
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.extras import require
+from treadle.runtime.terminal import printable
 
 # The processor's components, each with the file that holds its settings in older model folders.
 PARTS = {

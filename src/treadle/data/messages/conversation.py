@@ -9,7 +9,7 @@ from treadle.data.messages.parts import (
     DETAIL_KEYS,
     Content,
     MediaReference,
-    Stretch,
+    WeightedRange,
     first,
     read_content,
     text_of,
@@ -17,7 +17,7 @@ from treadle.data.messages.parts import (
 )
 from treadle.data.messages.vendors import standard_messages, standard_tools
 from treadle.data.messages.vendors.turns import CALLER, ROLES, UNFINISHED, belongs_with, joined, list_of, parsed_list
-from treadle.data.rows import TRANSFORM, BadRow, Row, brief
+from treadle.data.rows import TRANSFORM_ADVICE, BadRow, Row, brief
 from treadle.recipe.sections.data import MessageKeys
 from treadle.recipe.sections.values import listed
 
@@ -39,7 +39,7 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """One turn of a conversation. `weight` scales its tokens' loss, and `stretches` override that for parts of it."""
+    """One turn of a conversation. `weight` scales its tokens' loss, and `ranges` override that for parts of it."""
 
     role: str
     content: str
@@ -48,17 +48,17 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
     name: str | None = None
     call_id: str | None = None  # of the call that a tool's result answers
-    media: tuple[MediaReference, ...] = ()  # one for each `SPOT` in the content
-    stretches: tuple[Stretch, ...] = ()
+    media: tuple[MediaReference, ...] = ()  # one for each `MEDIA_MARKER` in the content
+    ranges: tuple[WeightedRange, ...] = ()
 
     @property
     def supervised(self) -> bool:
         """Whether any of its text counts in the loss."""
-        return bool(self.weight) or any(weight for _, _, weight in self.stretches)
+        return bool(self.weight) or any(weight for _, _, weight in self.ranges)
 
     def as_context(self) -> "Message":
         """Return the message with none of its text supervised."""
-        return replace(self, weight=0, stretches=())
+        return replace(self, weight=0, ranges=())
 
 
 @dataclass(frozen=True, slots=True)
@@ -203,7 +203,7 @@ def _message(item: Row, number: int, unanswered: list[ToolCall]) -> Message:
         name=name,
         call_id=call_id,
         media=tuple(content.media),
-        stretches=tuple(content.stretches),
+        ranges=tuple(content.ranges),
     )
 
 
@@ -222,7 +222,9 @@ def _checked_role(item: Row) -> str:
         raise BadRow("it is reasoning or a preamble, and no answer follows it; add one on the channel final")
     for key in MEDIA_KEYS:
         if item.get(key):
-            raise BadRow(f"{key} is not supported as a message's key; give media as parts of its content; {TRANSFORM}")
+            raise BadRow(
+                f"{key} is not supported as a message's key; give media as parts of its content; {TRANSFORM_ADVICE}"
+            )
     for key in ANSWER_KEYS:
         if item.get(key) and role not in ("assistant", CALLER):
             raise BadRow(f"{key} is not supported in a message of role {role}; give it to the assistant")
@@ -252,7 +254,7 @@ def _answer(item: Row, content: Content, calling: bool, number: int) -> Message:
         reasoning.strip(),
         tuple(_call(call, number, index) for index, call in enumerate(calls)),
         media=tuple(content.media),
-        stretches=tuple(content.stretches),
+        ranges=tuple(content.ranges),
     )
 
 

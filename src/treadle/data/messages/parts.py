@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.data.messages.literals import structured
-from treadle.data.rows import TRANSFORM, BadRow, Row, brief, printable
+from treadle.data.rows import TRANSFORM_ADVICE, BadRow, Row, brief
+from treadle.runtime.terminal import printable
 
-SPOT = "\ufdd0"  # in a message's text, the place of an image, video or sound. Unicode keeps it free for such use
+MEDIA_MARKER = (
+    "\ufdd0"  # in a message's text, the place of an image, video or sound. Unicode keeps it free for such use
+)
 KINDS = ("image", "video", "audio")
 MEDIA = {column: kind for kind in KINDS for column in (f"{kind}s", kind)}
 PART_KINDS = {spelling: kind for kind in KINDS for spelling in (kind, f"{kind}_url", f"input_{kind}")}
@@ -20,7 +23,7 @@ DETAIL_KEYS = ("train_detail", "training_detail")
 WEIGHT_WORDS = frozenset({"loss", "mask", "masks", "masked", "train", "trainable", "weight", "weights"})
 BY_LETTERS = {key.replace("_", ""): key for key in (*WEIGHT_KEYS, *DETAIL_KEYS)}
 WORD_BREAK = re.compile(r"[\s.-]+|(?<=[a-z])(?=[A-Z])")
-Stretch = tuple[int, int, float]  # the start, end and weight of characters that have a weight of their own
+WeightedRange = tuple[int, int, float]  # the start, end and weight of characters that have a weight of their own
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +40,7 @@ class Content:
 
     text: str = ""
     media: list[MediaReference] = field(default_factory=list)
-    stretches: list[Stretch] = field(default_factory=list)
+    ranges: list[WeightedRange] = field(default_factory=list)
     reasoning: str = ""
     calls: list[str] = field(default_factory=list)
     other_weights: list[float | None] = field(default_factory=list)  # of its reasoning and its calls
@@ -119,11 +122,11 @@ def read_content(value: Any, details: Any = None) -> Content:
         if not isinstance(kind, str):
             raise BadRow(f"a content part should be an object with type and text, not {brief(part)}")
         if kind in PART_KINDS:
-            content.text += SPOT
+            content.text += MEDIA_MARKER
             content.media.append(MediaReference(PART_KINDS[kind], _source(part, kind)))
             continue
         if kind not in ("text", "input_text", "output_text", "reasoning", "tool_call"):
-            raise BadRow(f"has a part of type {brief(kind)}; use text, image, video or audio; {TRANSFORM}")
+            raise BadRow(f"has a part of type {brief(kind)}; use text, image, video or audio; {TRANSFORM_ADVICE}")
         text = text_of(first(part, "text", "value", "content"), "a part's text")
         if kind in ("reasoning", "tool_call"):
             content.other_weights.append(weight_of(part))
@@ -133,15 +136,15 @@ def read_content(value: Any, details: Any = None) -> Content:
             content.calls.append(text)
         else:
             if (weight := weight_of(part)) is not None:
-                content.stretches.append((len(content.text), len(content.text) + len(text), weight))
+                content.ranges.append((len(content.text), len(content.text) + len(text), weight))
             content.text += text
     if details:
         details = details if isinstance(details, list) else [{}]  # which is then refused
-        content.stretches += [_weighted_range(detail, len(content.text)) for detail in details]
+        content.ranges += [_weighted_range(detail, len(content.text)) for detail in details]
     return content
 
 
-def _weighted_range(detail: Any, length: int) -> Stretch:
+def _weighted_range(detail: Any, length: int) -> WeightedRange:
     """Read one of axolotl's weights by offset, for a text of `length` characters. Its end is inclusive."""
     offsets = detail if isinstance(detail, dict) else {}
     start = offsets.get("begin_offset")
@@ -182,14 +185,14 @@ class MediaQueue:
                 self.left[kind] = values
         self.counts = {kind: len(values) for kind, values in self.left.items()}
         self.requested = dict.fromkeys(KINDS, 0)
-        self.tags = re.compile("|".join([SPOT, *(f"<{kind}>" for kind in self.left)]))
+        self.tags = re.compile("|".join([MEDIA_MARKER, *(f"<{kind}>" for kind in self.left)]))
 
     def fill(self, text: str, parts: tuple[MediaReference, ...]) -> tuple[str, tuple[MediaReference, ...]]:
         """Return a message's text and media. A tag is ordinary text unless the row has a column for it."""
         own_media = iter(parts)
         media = []
         for tag in self.tags.findall(text):
-            given = next(own_media, None) if tag == SPOT else MediaReference(tag[1:-1], None)
+            given = next(own_media, None) if tag == MEDIA_MARKER else MediaReference(tag[1:-1], None)
             if given is None:
                 raise BadRow("holds U+FDD0, which is not a character, beside media; remove it")
             if given.value is None:
@@ -197,7 +200,7 @@ class MediaQueue:
                 remaining = self.left.get(given.kind)
                 given = MediaReference(given.kind, remaining.pop(0) if remaining else None)
             media.append(given)
-        return self.tags.sub(SPOT, text), tuple(media)
+        return self.tags.sub(MEDIA_MARKER, text), tuple(media)
 
     def check(self) -> None:
         """Refuse a row whose placeholders and media differ in number."""

@@ -50,7 +50,7 @@ def _around(text: str, tags: tuple[str, str]) -> tuple[str, str, str] | None:
 
 
 def _with_text(message: Message, text: str, reasoning: str) -> Message:
-    if message.stretches and text != message.content:
+    if message.ranges and text != message.content:
         raise BadRow(
             "parts of an answer have weights, so data.reasoning cannot change its text; "
             "give its reasoning in reasoning_content, or set data.reasoning: keep"

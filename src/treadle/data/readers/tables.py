@@ -8,8 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from treadle.data.messages.saved_messages import parsed_cell
-from treadle.data.rows import MAX_ROW, NOT_TEXT, BadRow, Row, brief, folded, is_text, printable
+from treadle.data.rows import MAX_ROW, NOT_TEXT, BadRow, Row, brief, folded, is_text
 from treadle.runtime.errors import InputError
+from treadle.runtime.terminal import printable
 
 HEADER_LINES = 40  # lines in which the header is looked for
 DELIMITERS = ",;\t|"

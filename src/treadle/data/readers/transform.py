@@ -4,8 +4,9 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from treadle.data.rows import MAX_DEPTH, BadRow, LeftOut, Row, brief, printable
+from treadle.data.rows import MAX_DEPTH, BadRow, LeftOut, Row, brief
 from treadle.runtime.errors import first_line
+from treadle.runtime.terminal import printable
 from treadle.runtime.user_imports import import_callable
 
 # A row's number in its file, its index among the rows that the transform made of it, and the row.

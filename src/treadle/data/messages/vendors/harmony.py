@@ -16,7 +16,7 @@ from treadle.data.messages.vendors.turns import (
     text_part,
     without,
 )
-from treadle.data.rows import TRANSFORM, BadRow, Row, brief
+from treadle.data.rows import TRANSFORM_ADVICE, BadRow, Row, brief
 
 NAMESPACE = "functions."
 # What gpt-oss's chat template writes into its own system message.
@@ -76,7 +76,7 @@ def _answer(given: Row) -> Row:
     if to_user and (channel == "final" or (channel == "commentary" and given.get("tool_calls"))):
         return given
     content = read_content(first(given, "content", "value") or "")
-    if content.stretches or any(part.get("channel") not in (None, channel) for part in _parts(given)):
+    if content.ranges or any(part.get("channel") not in (None, channel) for part in _parts(given)):
         raise BadRow(f"it is on the channel {channel}, so its parts cannot have weights or channels; remove theirs")
     piece = without(given, "content", "value", "recipient")
     if to_user:
@@ -93,7 +93,7 @@ def _check_settings(part: Row) -> None:
                 f"set data.template_args.{key}, and remove the message in a data.transform"
             )
     if part.get("tools"):
-        raise BadRow(f"it asks for built-in tools, which need definitions in the column tools; {TRANSFORM}")
+        raise BadRow(f"it asks for built-in tools, which need definitions in the column tools; {TRANSFORM_ADVICE}")
 
 
 def block(given: Row) -> list[Row] | None:

@@ -6,14 +6,14 @@ Its `loss` and `loss_scale` are among the weights in `parts.py`; `preference_row
 from treadle.data.messages.literals import structured
 from treadle.data.messages.parts import first
 from treadle.data.messages.vendors.turns import CONTINUES, without
-from treadle.data.rows import TRANSFORM, BadRow, Row
+from treadle.data.rows import TRANSFORM_ADVICE, BadRow, Row
 from treadle.recipe.sections.values import listed
 
 
 def row(given: Row) -> Row:
     if "objects" in given and any(tag in str(given.get("messages")) for tag in ("<bbox>", "<ref-object>")):
         raise BadRow(
-            f"<bbox> and <ref-object> stand for its objects, which each model writes in its own way; {TRANSFORM}"
+            f"<bbox> and <ref-object> stand for its objects, which each model writes in its own way; {TRANSFORM_ADVICE}"
         )
     return given
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.data.messages.literals import structured
 from treadle.data.messages.parts import KINDS, WEIGHT_KEYS, first, weight_keys, weight_of
-from treadle.data.rows import TRANSFORM, BadRow, Row, brief
+from treadle.data.rows import TRANSFORM_ADVICE, BadRow, Row, brief
 
 CALLER = "function_call"  # ShareGPT's role for a turn whose text is a call
 ROLES = {
@@ -80,7 +80,9 @@ def text_part(text: Any, kind: str = "text") -> Row:
 def media_part(kind: str, address: Any = None, data: Any = None) -> Row:
     """Return the part for an image, video or sound that is given by its address, or as bytes or base64."""
     if kind not in KINDS:
-        raise BadRow(f"holds a file of type {brief(kind)}, and models take only images, video and sound; {TRANSFORM}")
+        raise BadRow(
+            f"holds a file of type {brief(kind)}, and models take only images, video and sound; {TRANSFORM_ADVICE}"
+        )
     if address is None and data is None:
         raise BadRow(f"holds {kind} with neither data nor an address; give one of them")
     return {"type": kind, "base64": data} if isinstance(data, str) else {"type": kind, "value": address or data}
@@ -121,7 +123,7 @@ def with_blocks(message: Row, readers: Sequence[BlockReader]) -> list[Row]:
     if calls:
         rest["tool_calls"] = [*list_of(message.get("tool_calls"), "tool_calls"), *calls]
     if results and role_of(message) == "assistant":
-        raise BadRow(f"an answer holds a tool's result, which belongs in a message of its own; {TRANSFORM}")
+        raise BadRow(f"an answer holds a tool's result, which belongs in a message of its own; {TRANSFORM_ADVICE}")
     weights = weight_keys(message)
     results = [weights | one for one in results]
     return [*results, rest] if parts or calls or not results else results
