@@ -65,7 +65,7 @@ class RolloutRunner:
         self.tools = tools
         self.max_length = max_length
         self.params = SamplingParams.from_settings(settings)
-        self.parser = ToolCallParser.of(encoder, tools.asking.tools) if tools.asking.tools else None
+        self.parser = ToolCallParser.of(encoder, tools.row_spec.tools) if tools.row_spec.tools else None
 
     async def run(self, prompt: Prompt, context: Sequence[int], count: int, seed: int, submit: Submit) -> list[Episode]:
         """Return `count` episodes of a prompt. Without an environment, they are submitted before the first `await`."""

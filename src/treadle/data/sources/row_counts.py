@@ -145,22 +145,24 @@ def _prompt_advice(lengths: dict[int, int], limit: int, room: int) -> str:
 
 def convert_rows(parser: RowParser, rows: Iterable[Numbered], workers: DataWorkers) -> Iterator[RowOutcome]:
     """Yield each row's outcome, in order. Raise InputError at the first row that must stop the run."""
-    # With few cores, threads keep them all busy: the tokenizer works outside Python's lock.
+    # With few cores, threads are enough to keep them busy, because the tokenizer releases the GIL.
     large = workers.count > 2 and (not os.path.isfile(parser.path) or os.path.getsize(parser.path) > LARGE)  # noqa: PTH113, PTH202
-    apart = parser.has_media or large or parser.data.workers not in ("auto", 0)
+    use_processes = parser.has_media or large or parser.data.workers not in ("auto", 0)
     data = parser.data
 
     def start(batch: list[Transformed]) -> tuple[list[Transformed], Future[list[RowOutcome]]]:
-        return batch, workers.submit(apart, convert, parser, batch)
+        return batch, workers.submit(use_processes, convert, parser, batch)
 
     def finish(batch: list[Transformed], future: Future[list[RowOutcome]]) -> list[RowOutcome]:
+        """Return a task's outcomes. If a decoder killed the worker, retry row by row to find the bad one."""
         try:
             return future.result()
         except WorkerLost as error:
+            number, part, _ = batch[0]
             if not parser.has_media:
-                raise WorkerLost(f"{parser.path}, near row {batch[0][0]}: {error}") from None
+                raise WorkerLost(f"{parser.path}, near row {number}: {error}") from None
             if len(batch) == 1:
-                return [RowOutcome(batch[0][0], reason=BAD_MEDIA, detail=str(error), part=batch[0][1])]
+                return [RowOutcome(number, reason=BAD_MEDIA, detail=str(error), part=part)]
             return [outcome for row in batch for outcome in finish(*start([row]))]
 
     batches = _batches(parser.transformed(rows), ROWS_WITH_MEDIA if parser.has_media else ROWS)
