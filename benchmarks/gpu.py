@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 import treadle
 from job import LR, WARM_UP
 from treadle.parallel import devices
-from treadle.training.saving import Checkpointer
+from treadle.training.run.saving import Checkpointer
 
 # Llama 3.2's
 SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}

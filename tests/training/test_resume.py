@@ -20,8 +20,8 @@ import tiny
 import treadle
 from faults import at_call, folder_of, names, poison
 from treadle.runs.checkpoint import saver
-from treadle.training import stopping
 from treadle.training.policy import Policy
+from treadle.training.run import stopping
 
 
 @pytest.mark.parametrize(("family", "more"), [("qwen3_moe", {}), ("llama", {"lora": {"rank": 2, "dropout": 0.2}})])

@@ -13,8 +13,8 @@ import ranks
 import tiny
 import treadle
 from faults import at_call, folder_of, listing, names, poison
-from treadle.training import stopping
 from treadle.training.evaluation.evaluator import Evaluator
+from treadle.training.run import stopping
 
 
 class Killed(BaseException):

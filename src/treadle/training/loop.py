@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from treadle.training.run import Run
-from treadle.training.saving import FinishedStep
+from treadle.training.run.bookkeeping import Run
+from treadle.training.run.saving import FinishedStep
 from treadle.training.trainer import PackedStep
 
 

@@ -30,15 +30,15 @@ from treadle.training.build import build_policy
 from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.evaluation.predictions import Predictor
 from treadle.training.inputs.run_inputs import RunInputs
-from treadle.training.job import Job
 from treadle.training.loop import train_steps
-from treadle.training.opening import OpenedRun, open_run
 from treadle.training.out_of_memory import explaining_memory
 from treadle.training.policy import Policy
-from treadle.training.rollout_source import start_rollouts
-from treadle.training.run import Run, not_finite
-from treadle.training.saving import Checkpointer
-from treadle.training.stopping import Stop
+from treadle.training.run.bookkeeping import Run, not_finite
+from treadle.training.run.job import Job
+from treadle.training.run.opening import OpenedRun, open_run
+from treadle.training.run.rollout_source import start_rollouts
+from treadle.training.run.saving import Checkpointer
+from treadle.training.run.stopping import Stop
 from treadle.training.trainer import Trainer
 
 

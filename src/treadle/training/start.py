@@ -13,7 +13,7 @@ from treadle.recipe.sections.hardware import ParallelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runtime import terminal
 from treadle.runtime.errors import InputError
-from treadle.training.job import Job
+from treadle.training.run.job import Job
 
 
 def start(recipe: Recipe, **task: Any) -> None:

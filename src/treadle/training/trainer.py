@@ -26,13 +26,13 @@ from treadle.runs.checkpoint.format import FORMAT, TrainState
 from treadle.runs.folder import Metrics
 from treadle.runtime.errors import InputError, TreadleError
 from treadle.training.evaluation.held_out_loss import held_out_loss
-from treadle.training.inputs.given_prompts import Prompts
-from treadle.training.inputs.given_rows import Rows
 from treadle.training.loss import StepLoss
 from treadle.training.out_of_memory import explaining_memory
+from treadle.training.own_loop.given_prompts import Prompts
+from treadle.training.own_loop.given_rows import Rows
+from treadle.training.own_loop.prompt_sampler import PromptSampler
+from treadle.training.own_loop.setup import Standalone, open_standalone
 from treadle.training.policy import Policy
-from treadle.training.prompt_sampler import PromptSampler
-from treadle.training.standalone import Standalone, open_standalone
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,8 @@ from treadle.runtime.errors import InputError, TreadleError, first_line
 from treadle.runtime.file_names import EXPORT_STAMP
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.inputs.tokenizer_files import save_tokenizer
-from treadle.training.job import Job
-from treadle.training.saving import FinishedStep
+from treadle.training.run.job import Job
+from treadle.training.run.saving import FinishedStep
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from treadle.data.sample import Sample
 from treadle.rl.rollouts import seed_of
 from treadle.runtime.errors import InputError
 from treadle.sampling.sampler import Request, SamplingParams
-from treadle.training.inputs.given_prompts import Prompts, encode_prompts
+from treadle.training.own_loop.given_prompts import Prompts, encode_prompts
 from treadle.training.policy import Policy
 from treadle.training.policy_sampler import PolicySampler
 

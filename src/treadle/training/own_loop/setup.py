@@ -17,9 +17,9 @@ from treadle.reporting.display import Display
 from treadle.runs.checkpoint.format import TrainState
 from treadle.runtime.errors import InputError, first_line
 from treadle.training.build import build_policy
-from treadle.training.inputs.given_rows import GivenRows
 from treadle.training.inputs.run_inputs import RunInputs
-from treadle.training.own_run import OwnRun
+from treadle.training.own_loop.folder import OwnRun
+from treadle.training.own_loop.given_rows import GivenRows
 from treadle.training.policy import Policy
 from treadle.training.start import given_places
 

@@ -22,8 +22,8 @@ from treadle.runs.held_out import feature_predictions, keep_evaluation
 from treadle.runtime.errors import RankError, TreadleError
 from treadle.runtime.signals import on_signals
 from treadle.training.evaluation.evaluator import Evaluator
-from treadle.training.saving import Checkpointer, FinishedStep
-from treadle.training.stopping import Stop, watchdog
+from treadle.training.run.saving import Checkpointer, FinishedStep
+from treadle.training.run.stopping import Stop, watchdog
 from treadle.training.trainer import PackedStep, Trainer
 
 T = TypeVar("T")

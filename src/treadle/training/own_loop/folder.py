@@ -24,9 +24,9 @@ from treadle.runs.export.writer import check_destination, export_run
 from treadle.runs.folder import METRICS, Metrics, RunFolder, leading_first
 from treadle.runs.ownership import PRIVATE, staging_folder
 from treadle.runtime.errors import InputError, TreadleError, first_line
-from treadle.training.inputs.given_rows import GivenRows
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.inputs.tokenizer_files import save_tokenizer
+from treadle.training.own_loop.given_rows import GivenRows
 
 
 class OwnRun:

@@ -1,0 +1,1 @@
+"""What stands around the built-in loop: opening a run, its bookkeeping, its checkpoints and its stops."""
