@@ -17,6 +17,7 @@ import json, re, sys
 from pathlib import Path
 import treadle
 from treadle.training import policy, rank
+from treadle.training.run import setup
 
 def resident(kind):
     return int(re.findall(kind + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[0]) / 1024
@@ -35,7 +36,7 @@ def watch(owner, name, label):
     setattr(owner, name, outer)
 
 found = {}
-watch(rank, "build_policy", "build")
+watch(setup, "build_policy", "build")
 watch(policy.Policy, "load", "load")
 watch(rank, "train_steps", "train")
 watch(rank, "export_step", "export")

@@ -7,11 +7,11 @@ import torch
 from treadle.api.plan_workload import workload_of
 from treadle.parallel import devices
 from treadle.parallel.devices import USABLE
+from treadle.parallel.launch.places import count_processes
 from treadle.parallel.mesh import MeshSizes
 from treadle.planning.layout_search import SEARCHED_AXES, layout_notes, search_layouts
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
-from treadle.training.start import count_processes
 
 MB = 2**20
 

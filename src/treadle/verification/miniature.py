@@ -20,12 +20,12 @@ from treadle.models.weights.source_model import SourceModel
 from treadle.optim.muon.iteration import SCHEDULES
 from treadle.parallel import devices
 from treadle.parallel.fit import check_fit
+from treadle.parallel.launch.places import count_processes
 from treadle.parallel.mesh import MeshSizes
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.run_data import RunData
-from treadle.training.start import count_processes
 from treadle.verification.objective_table import Oracle, checks_for
 from treadle.verification.oracle import Rows
 

@@ -10,6 +10,7 @@ from treadle.data.readers.python_rows import as_json
 from treadle.parallel import devices
 from treadle.parallel.heap import tuned_heap
 from treadle.parallel.launch.cluster import Place, process_group
+from treadle.parallel.launch.places import given_places
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.load import Overrides, RecipeLike, load_recipe
 from treadle.recipe.settings import Recipe
@@ -21,7 +22,6 @@ from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.own_loop.folder import OwnRun
 from treadle.training.own_loop.given_rows import GivenRows
 from treadle.training.policy import Policy
-from treadle.training.start import given_places
 
 # The keys that tell the built-in loop which rows to read, and when to stop, evaluate and save.
 LOOP_KEYS = {

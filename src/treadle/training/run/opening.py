@@ -4,6 +4,7 @@ import math
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
+from treadle.parallel import devices
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
@@ -31,10 +32,11 @@ from treadle.training.run.saving import FinishedStep
 
 @dataclass(frozen=True)
 class OpenedRun:
-    """A run whose folder is locked, and not yet changed. All ranks have the same."""
+    """A run whose folder is locked, and not yet changed. All ranks agree on it."""
 
     folder: RunFolder
     mesh: Mesh
+    memory: int  # the bytes of the device that are this rank's
     display: Display
     inputs: RunInputs
     checkpoint: Checkpoint | None
@@ -82,7 +84,7 @@ class OpenedRun:
             raise TreadleError(f"output.dir: cannot write to {folder.path}: {first_line(error)}") from None
 
 
-def open_run(job: Job, mesh: Mesh, display: Display, stack: ExitStack) -> OpenedRun:
+def open_run(job: Job, mesh: Mesh, local_ranks: int, display: Display, stack: ExitStack) -> OpenedRun:
     """Read the inputs, lock the folder for as long as `stack` lasts, and check that its run can go on."""
     recipe = job.recipe
     folder = RunFolder.of(job.recipe)
@@ -118,6 +120,7 @@ def open_run(job: Job, mesh: Mesh, display: Display, stack: ExitStack) -> Opened
     return OpenedRun(
         folder=folder,
         mesh=mesh,
+        memory=devices.memory(mesh.device, local_ranks),
         display=display,
         inputs=inputs,
         checkpoint=checkpoint,
