@@ -281,6 +281,7 @@ def _self_test(
     return None
 
 
+@functools.cache  # a run's policy, reference and sampler ask for the same
 def disagreement(
     attend: Attend,
     call: AttentionCall,

@@ -65,14 +65,18 @@ def self_test(
     slot: str, backend: str, variants: Collection[Any], device: torch.device, dtype: torch.dtype
 ) -> str | None:
     """Compare a back end with its reference on each variant, and return the first failure."""
+    for variant in variants:
+        if failure := _test_variant(slot, backend, variant, device, dtype):
+            return failure
+    return None
 
+
+@functools.cache  # a run's policy, reference and sampler ask for the same
+def _test_variant(slot: str, backend: str, variant: Any, device: torch.device, dtype: torch.dtype) -> str | None:
     def kernel(*arguments: Any) -> Any:  # imports lazily, so that a failed import is a failed self-test
         return backend_of(slot, backend)(*arguments)
 
-    for variant in variants:
-        if failure := disagreement(*_CASES[slot](kernel, variant), device, dtype):
-            return failure
-    return None
+    return disagreement(*_CASES[slot](kernel, variant), device, dtype)
 
 
 def _rms_norm(kernel: Any, width: int) -> Case:

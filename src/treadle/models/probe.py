@@ -22,7 +22,7 @@ from treadle.models.last_layer import prune_last_layer
 from treadle.models.moe import experts_of
 from treadle.models.network import run_stock
 from treadle.models.patching import intercepting
-from treadle.models.stock import Model, layers_of, replace_parameters, skeleton
+from treadle.models.stock import ConfigKey, Model, layers_of, replace_parameters, skeleton
 from treadle.runtime.errors import first_line
 
 
@@ -49,7 +49,13 @@ class ModelTraits:
 
 def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.device) -> ModelTraits:
     """Run the architecture on a few tokens, and return its traits. `longest` is the length of the longest sample."""
-    model = with_random_weights(skeleton(config, trust_remote_code), device).eval()
+    length_dependence = _length_dependence(config.get_text_config(), longest)
+    return _probe(ConfigKey.of(config, trust_remote_code), length_dependence, device)
+
+
+@functools.cache  # a run's policy, reference and sampler mostly share one config
+def _probe(key: ConfigKey, length_dependence: str | None, device: torch.device) -> ModelTraits:
+    model = with_random_weights(skeleton(key.config, key.trust_remote_code), device).eval()
     vocabulary = model.get_input_embeddings().weight.shape[0]
 
     def sample(length: int) -> Sample:
@@ -61,8 +67,7 @@ def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.devi
     with torch.no_grad():
         edits_products, plain_layers = _watch_layers(model, alone)
         logit_transform = _find_logit_transform(model, alone)
-        unpackable = _length_dependence(config.get_text_config(), longest)
-        unpackable = unpackable or _unpackable_reason(model, alone, packed, calls)
+        unpackable = length_dependence or _unpackable_reason(model, alone, packed, calls)
         prunable = not unpackable and _prunable(model, device)
     return ModelTraits(calls, unpackable, logit_transform, edits_products, plain_layers, prunable)
 

@@ -3,7 +3,8 @@
 import copy
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -15,6 +16,19 @@ from treadle.models.families.names import PROJECTOR_PATTERN
 from treadle.runtime.errors import InputError, first_line
 
 Model = Any  # a transformers PreTrainedModel
+
+
+@dataclass(frozen=True)
+class ConfigKey:
+    """A config as the key of a cache. Two keys are equal if their configs had the same class and values."""
+
+    config: Any = field(compare=False)
+    trust_remote_code: bool
+    contents: tuple[type, str]
+
+    @classmethod
+    def of(cls, config: Any, trust_remote_code: bool) -> Self:
+        return cls(config, trust_remote_code, (type(config), repr(config.to_dict())))
 
 
 def skeleton(config: Any, trust_remote_code: bool) -> Model:

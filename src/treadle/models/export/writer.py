@@ -18,7 +18,7 @@ from treadle.models.export import rounding, source_files
 from treadle.models.lora import adapter_files, merging
 from treadle.models.lora import adapters as lora
 from treadle.models.lora.init_adapter import InitAdapter
-from treadle.models.stock import Model, stored_names, tensors_of
+from treadle.models.stock import stored_names, tensors_of
 from treadle.models.weights import extra_tensors, llada2
 from treadle.models.weights.residuals import original_of
 from treadle.models.weights.source_model import SourceModel
@@ -68,14 +68,19 @@ class Trained:
         assert self.adapter is not None
         tokens = list(self.source.trained_tokens)
         rows = {name.removesuffix(ROWS): tokens for name in self.tensors if name.endswith(ROWS)}
-        whole = {path: name for path, name in stored_names(self._skeleton).items() if name in self.tensors}
+        whole = {path: name for path, name in stored_names(self.source.architecture).items() if name in self.tensors}
         more = {
             "trainable_token_indices": rows or None,
             "modules_to_save": sorted({path.rpartition(".")[0] for path in whole}) or None,
         }
         tied = {"ensure_weight_tying": True} if any(path != name for path, name in whole.items()) else {}
         config = lora.peft_config(
-            self._skeleton, self.adapter, base_model_name_or_path=base.name, revision=base.revision, **more, **tied
+            self.source.architecture,
+            self.adapter,
+            base_model_name_or_path=base.name,
+            revision=base.revision,
+            **more,
+            **tied,
         )
         if self.adapter.quantize:
             (out / hub.QUANTISED).write_text(json.dumps({"quantize": self.adapter.quantize}) + "\n")
@@ -86,7 +91,7 @@ class Trained:
         config.inference_mode = True
         config.save_pretrained(out)
         kind = dtype or torch.float32
-        spelt = adapter_files.peft_names(self._skeleton, {**{name: name for name in self.tensors}, **whole})
+        spelt = adapter_files.peft_names(self.source.architecture, {**{name: name for name in self.tensors}, **whole})
 
         def values(key: str) -> list[Tensor]:
             return [_cast(key, adapter_files.to_peft(spelt[key], read_whole(self.tensors[spelt[key]])), kind)]
@@ -189,7 +194,7 @@ class Trained:
             return None
 
     def _changed_weights(self) -> list[str]:
-        names = (name for name, _ in self._skeleton.named_parameters())
+        names = (name for name, _ in self.source.architecture.named_parameters())
         return [name for name in names if name in self.tensors or (self.adapter and merging.beside(name, self.tensors))]
 
     def _parts_on_disk(self, pieces: dict[str, list[Piece]]) -> Iterator[_Part]:
@@ -215,10 +220,10 @@ class Trained:
     ) -> None:
         places = stored
         if is_llada2(self.source.config):
-            places = llada2.arranged(self._skeleton, stored, merged=experts == "merged")
+            places = llada2.arranged(self.source.architecture, stored, merged=experts == "merged")
         homes = {piece.entry: (name, piece) for name, pieces in places.items() for piece in pieces}
         readable = {piece.entry for pieces in stored.values() for piece in pieces}
-        buffers = dict(self._skeleton.named_buffers())
+        buffers = dict(self.source.architecture.named_buffers())
 
         def kind(entry: TensorEntry) -> torch.dtype:
             if not dtype or not entry.dtype.is_floating_point:
@@ -266,11 +271,7 @@ class Trained:
 
     def _merged(self, base: Tensor, name: str, adapters: dict[str, Tensor], offset: Shape) -> Tensor:
         assert self.adapter is not None
-        return merging.merged(base, name, adapters, self.source, self._skeleton, self.adapter, offset)
-
-    @functools.cached_property
-    def _skeleton(self) -> Model:
-        return self.source.skeleton()
+        return merging.merged(base, name, adapters, self.source, self.source.architecture, self.adapter, offset)
 
     @torch.no_grad()
     def _write_through_transformers(self, out: Path, dtype: torch.dtype | None) -> None:

@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,6 +22,7 @@ from transformers.pytorch_utils import Conv1D
 from treadle import hub
 from treadle.hub.llada2 import is_llada2
 from treadle.models.stock import (
+    ConfigKey,
     Model,
     allocate,
     cast_frozen_weights,
@@ -66,7 +67,7 @@ class SourceModel:
     def open(cls, settings: ModelSettings) -> Self:
         """Fetch the model's files, and check that their tensors match its config."""
         config = hub.model_config(settings)
-        model = skeleton(config, settings.trust_remote_code)
+        model = _shared_skeleton(ConfigKey.of(config, settings.trust_remote_code), frozen=())
         folder = hub.fetch(settings, weights=True)
         entries = [entry for path in _weight_files(folder) for entry in read_header(path)[0]]
         if block := fp8_block(config):
@@ -92,7 +93,7 @@ class SourceModel:
             return source
         if _stored_untied(model, placed):
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-            model = skeleton(config, settings.trust_remote_code)
+            model = _shared_skeleton(ConfigKey.of(config, settings.trust_remote_code), frozen=())
         pieces: dict[str, list[Piece]] = defaultdict(list)
         for path, name in stored_names(model).items():
             pieces[name] += placed.get(path, [])
@@ -117,15 +118,12 @@ class SourceModel:
 
     def skeleton(self) -> Model:
         """Build a new stock model on the meta device, with the frozen parts of its towers frozen."""
-        model = skeleton(self.config, self.trust_remote_code)
-        for _, weight, parts in tower_weights(model):
-            weight.requires_grad_(parts.isdisjoint(self.frozen))
-        return model
+        return _with_frozen_towers(skeleton(self.config, self.trust_remote_code), self.frozen)
 
     @cached_property
     def architecture(self) -> Model:
         """A skeleton that is built once and shared. Read its structure, but never change it."""
-        return self.skeleton()
+        return _shared_skeleton(ConfigKey.of(self.config, self.trust_remote_code), frozen=self.frozen)
 
     def prepared(self, tokens: Sequence[int], quantised: bool, frozen: Sequence[str] = ()) -> Self:
         """Return the model as a run uses it: with new tokens, NF4 weights and frozen parts of its towers."""
@@ -260,6 +258,17 @@ class SourceModel:
             first = entry.read((slice(0, 1),) * (len(entry.shape) - 1))
             digest.update(entry.key.encode() + first.flatten().view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()
+
+
+@lru_cache(maxsize=8)  # a run makes several `SourceModel`s of one config, and a large skeleton takes seconds
+def _shared_skeleton(key: ConfigKey, *, frozen: tuple[str, ...]) -> Model:
+    return _with_frozen_towers(skeleton(key.config, key.trust_remote_code), frozen)
+
+
+def _with_frozen_towers(model: Model, frozen: tuple[str, ...]) -> Model:
+    for _, weight, parts in tower_weights(model):
+        weight.requires_grad_(parts.isdisjoint(frozen))
+    return model
 
 
 def _weight_files(folder: Path) -> list[Path]:
