@@ -6,18 +6,23 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import shortcuts
 import torch
 import transformers
 from extended import is_extended
 from huggingface_hub.constants import HF_HOME
 
 import plain
+import ranks
 import tiny
 import tiny_media
+from treadle.kernels import attention, backends, linear
+from treadle.models import probe
 
 USER_CODE = Path(__file__).with_name("support") / "user_code.py"
 
 transformers.logging.disable_progress_bar()
+shortcuts.install()
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses among them
@@ -30,6 +35,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_sessionfinish():
+    ranks.kill_idle_ranks()
     gc.unfreeze()  # or Triton's bindings report leaks
 
 
@@ -38,6 +44,17 @@ def _frozen_heap():
     """A run ends with a collection, which would take longer than the run if it had to look at all that is imported."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def monkeypatch(monkeypatch):
+    """Forget the results of probes and self-tests, so that a planted fault meets them and leaves nothing behind."""
+    caches = [probe._probe, attention.disagreement, backends._test_variant, linear._self_test]
+    for cache in caches:
+        cache.cache_clear()
+    yield monkeypatch
+    for cache in caches:
+        cache.cache_clear()
 
 
 @pytest.fixture(scope="session")
@@ -57,8 +74,14 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    """Ours goes into the tests' folder. The hub's stays where it is."""
-    with mock.patch.dict(os.environ, HF_HOME=HF_HOME, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache"))):
+    """Put treadle's cache into the tests' folder, and leave the hub's where it is. Workers share compiled kernels."""
+    own = tmp_path_factory.getbasetemp()
+    kernels = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels"
+    kernels.mkdir(exist_ok=True)
+    cache = tmp_path_factory.mktemp("cache")
+    (cache / "treadle").mkdir()
+    (cache / "treadle" / "kernels").symlink_to(kernels)
+    with mock.patch.dict(os.environ, HF_HOME=HF_HOME, XDG_CACHE_HOME=str(cache)):
         yield
 
 

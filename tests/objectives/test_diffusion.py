@@ -152,7 +152,7 @@ def test_training_equals_the_dense_oracle(family, objective, tile, diffuse, tiny
 )
 def test_llada2_on_every_layout(layout, diffuse, llada2):
     recipe = diffuse(llada2, CONFIDENT, parallel=layout)
-    seen = ranks.train(max(layout.values(), default=1), recipe)
+    seen = ranks.train(max(layout.values(), default=1), recipe, ranks.observed)
     run, expected = recipe["output"]["dir"], expected_of(plain_diffusion.load_llada2(llada2), recipe)
     plain.assert_same(plain.history(run), expected)
     assert plain.metrics(run)[-1]["loss/confidence"] > 0

@@ -192,7 +192,7 @@ def test_sharing_computes_less_and_routers_count_a_shared_token_for_each_sample(
     for shared in (True, False):
         sections = {"moe": {"balance_loss": 0.1}, "optimizer": {"qk_clip": 2.0}, "train": {"steps": 2}}
         recipe = make_rl("qwen3_moe", objective={"shared_prompt": shared}, **sections)
-        (seen,) = ranks.train(1, recipe)
+        (seen,) = ranks.train(1, recipe, ranks.observed)
         runs[shared] = recipe["output"]["dir"], [shape[1] for shape in seen["Embedding"] if shape[1] > 21]
     plain.assert_same(*(plain.history(run) for run, _ in runs.values()))
     (ours, computed), (theirs, unshared) = ((plain.metrics(run)[0], shapes[0]) for run, shapes in runs.values())

@@ -57,7 +57,7 @@ def both(make_recipe, family, layout, tmp_path, **sections):
     alone = treadle.train(make_recipe(family, ROWS, data=held_out, **sections))
     sections["batch"] = {"micro_tokens": 32}
     recipe = make_recipe(family, ROWS, data=held_out, parallel=layout, **sections)
-    seen, run = ranks.train(count(layout), recipe), recipe["output"]["dir"]
+    seen, run = ranks.train(count(layout), recipe, ranks.observed), recipe["output"]["dir"]
     expected = plain.history(alone.folder)
     assert max(expected.norms) > plain.ADAM["clip"]
     plain.assert_same(plain.history(run), expected)

@@ -23,7 +23,7 @@ class Command:
     """Like `subprocess.Popen` with pipes for text. `before` is called in the process, to plant a fault."""
 
     def __init__(self, *arguments, module="treadle", env=(), before=()):
-        ranks.run(0, None)  # starts the server
+        ranks.start_server()
         pipes = [ranks.CONTEXT.Pipe(duplex=False) for _ in range(2)]
         given = module, list(map(str, arguments)), {**os.environ, **dict(env)}, [end for _, end in pipes], before
         self._process = ranks.CONTEXT.Process(target=_command, args=given)

@@ -1,5 +1,7 @@
 """Real processes for the ranks. They are forked from one server that has done the slow imports."""
 
+import gc
+import itertools
 import multiprocessing
 import os
 import runpy
@@ -14,50 +16,101 @@ from unittest import mock
 import torch
 
 import treadle
+from treadle.parallel.launch import cluster
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["ranks", "warm", "pytest"])
 
 
-def run(count, work, *arguments, timeout=120):
-    """Call `work(*arguments)` as each of `count` ranks. Returns their results, or the TreadleErrors they raised."""
+class Rank:
+    """A process that takes one call after another, each as a rank of a new process group."""
+
+    def __init__(self):
+        start_server()
+        self.pipe, theirs = CONTEXT.Pipe()
+        self.process = CONTEXT.Process(target=_serve, args=(theirs,))
+        self.process.start()
+        theirs.close()
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+
+
+_idle_ranks = []
+
+
+def start_server():
+    """Start the fork server, unless it is running. This does not wait for its imports."""
     paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):  # the server is not given sys.path
         forkserver.ensure_running()
-    with tempfile.TemporaryDirectory() as folder:
-        pipes = [CONTEXT.Pipe(duplex=False) for _ in range(count)]
-        processes = [
-            CONTEXT.Process(target=_rank, args=(rank, count, folder, pipe, work, arguments))
-            for rank, (_, pipe) in enumerate(pipes)
-        ]
-        try:
-            for process, (_, pipe) in zip(processes, pipes, strict=True):
-                process.start()
-                pipe.close()
-            waiting, results = {pipe: rank for rank, (pipe, _) in enumerate(pipes)}, {}
-            while waiting:
-                ready = wait(list(waiting), timeout=timeout)
-                assert ready, f"ranks {list(waiting.values())} hang"
-                for pipe in ready:
-                    failure, results[waiting.pop(pipe)] = pipe.recv()
-                    assert failure is None, failure
-            return [results[rank] for rank in range(count)]
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
 
 
-def _rank(rank, count, folder, pipe, work, arguments):
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
-    os.environ.update({name: str(value) for name, value in place.items()}, TREADLE_STORE=f"{folder}/store")
-    torch.set_num_threads(1)
+def kill_idle_ranks():
+    while _idle_ranks:
+        _idle_ranks.pop().kill()
+
+
+def run(count, work, *arguments, timeout=120):
+    """Call `work(*arguments)` as each of `count` ranks. Return their results, or the TreadleErrors they raised.
+
+    The processes are used again by later calls, since a process's first run takes several times as long as its next.
+    A test file's own function (see `call`) may plant a fault, so it gets new ones. No process is kept after an error.
+    """
+    pool = [] if work is call else _idle_ranks
+    ranks = [pool.pop(0) if pool else Rank() for _ in range(count)]
+    reusable = False
     try:
-        pipe.send((None, work(*arguments)))
-    except treadle.TreadleError as error:
-        pipe.send((None, error))
-    except BaseException:
-        pipe.send((f"rank {rank}: {traceback.format_exc()}", None))
+        with tempfile.TemporaryDirectory() as folder:
+            for number, rank in enumerate(ranks):
+                place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+                env = {name: str(value) for name, value in place.items()} | {"TREADLE_STORE": f"{folder}/store"}
+                rank.pipe.send((os.environ | env, Path.cwd(), work, arguments))
+            results = _collect(ranks, timeout)
+        reusable = work is not call and not any(isinstance(result, Exception) for result in results)
+        return results
+    finally:
+        if reusable:
+            pool[:0] = ranks
+        else:
+            for rank in ranks:
+                rank.kill()
+
+
+def _collect(ranks, timeout):
+    waiting = {rank.pipe: number for number, rank in enumerate(ranks)}
+    results = [None] * len(ranks)
+    while waiting:
+        ready = wait(list(waiting), timeout=timeout)
+        assert ready, f"ranks {list(waiting.values())} hang"
+        for pipe in ready:
+            failure, result = pipe.recv()
+            assert failure is None, failure
+            results[waiting.pop(pipe)] = result
+    return results
+
+
+def _serve(pipe):
+    torch.set_num_threads(1)
+    while True:
+        try:
+            env, directory, work, arguments = pipe.recv()
+        except EOFError:
+            return
+        os.environ.clear()
+        os.environ.update(env)
+        os.chdir(directory)
+        cluster._runs = itertools.count()  # ranks meet under the number of their run, and some have had more runs
+        try:
+            pipe.send((None, work(*arguments)))
+        except treadle.TreadleError as error:
+            pipe.send((None, error))
+        except BaseException:
+            pipe.send((f"rank {env['RANK']}: {traceback.format_exc()}", None))
+        gc.collect()
+        gc.freeze()
 
 
 def observed(recipe):
@@ -76,13 +129,14 @@ def observed(recipe):
         with torch.nn.modules.module.register_module_forward_pre_hook(note):
             loop(run)
 
-    rank.train_steps = watched
-    treadle.train(recipe)
+    with mock.patch.object(rank, "train_steps", watched):
+        treadle.train(recipe)
     return dict(seen)
 
 
-def train(count, recipe):
-    results = run(count, observed, recipe)
+def train(count, recipe, work=treadle.train):
+    """Train on `count` ranks, and return what `work` returns on each. An error on one of them is raised."""
+    results = run(count, work, recipe)
     for result in results:
         if isinstance(result, Exception):
             raise result
@@ -94,5 +148,5 @@ def train_each(recipes):
 
 
 def call(path, name, *arguments):
-    """A function of a test file, which a rank cannot import by name."""
+    """Call a function of a test file, which a rank cannot import by name."""
     return runpy.run_path(path)[name](*arguments)

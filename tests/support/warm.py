@@ -3,6 +3,7 @@
 import gc
 import importlib
 
+import shortcuts
 import torch
 from transformers import LlamaConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -13,6 +14,7 @@ from treadle.models.stock import skeleton
 from treadle.runtime.extras import import_bitsandbytes
 
 torch.set_num_threads(1)  # a pool of threads does not survive a fork
+shortcuts.install()
 import_bitsandbytes()
 for name in (
     "peft",

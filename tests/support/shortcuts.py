@@ -1,0 +1,34 @@
+"""Shortcuts through other libraries, for costs that a real run never notices but that thousands of tiny runs add up.
+
+None of them replaces treadle's own code, and none changes a result.
+"""
+
+import functools
+import gc
+import importlib.metadata
+import os
+
+import yaml
+
+
+def install():
+    """Apply the shortcuts to this process."""
+    os.fsync = os.fstat  # no test cuts the power, and a closed descriptor is still an error
+    importlib.metadata.version = functools.cache(importlib.metadata.version)
+    yaml.safe_dump = _cached_by_repr(yaml.safe_dump)
+    gc.set_threshold(20_000)
+
+
+def _cached_by_repr(dump):
+    """Cache `yaml.safe_dump`, which is slow and gets the same settings for most reports and model cards."""
+    texts = {}
+
+    def cached(data, stream=None, **options):
+        if stream is not None:
+            return dump(data, stream, **options)
+        key = repr((data, options))
+        if key not in texts:
+            texts[key] = dump(data, **options)
+        return texts[key]
+
+    return cached
