@@ -9,22 +9,20 @@ import numpy as np
 
 from treadle.data.chat.control_tokens import ESCAPE
 from treadle.data.chat.encoder import Encoder
+from treadle.data.chat.fitting import RowDropped, RowFitter
 from treadle.data.chat.outcome import (
     BAD_MEDIA,
     LEFT_OUT,
     MALFORMED,
-    MASKED,
-    NO_DIFFERENCE,
-    NOTHING_LEFT,
+    RAW_PAIR,
+    RAW_PROMPT,
     REFUSED,
-    SHORTENED,
-    TOO_LONG,
-    TRUNCATED,
-    UNKNOWN_ID,
+    TOOLS_UNSHOWN,
     UNREADABLE,
+    UNTEMPLATED,
     RowOutcome,
 )
-from treadle.data.chat.overlong import UncutSample, pieces, truncated, whole_stretches, whole_turns
+from treadle.data.chat.overlong import UncutSample
 from treadle.data.chat.tokenising import EncodedPassage, TokensNeeded
 from treadle.data.formats.answer_rows import Document, PromptCompletion, Record, Segments
 from treadle.data.formats.preference_rows import PreferenceLayout, PreferenceRow
@@ -40,27 +38,6 @@ from treadle.data.readers.transform import Transformed
 from treadle.data.rows import BadRow, LeftOut, Row, check_text
 from treadle.data.sample import Sample
 from treadle.runtime.errors import InputError
-
-# Notes on a kept row that also cause a warning.
-UNTEMPLATED = "prompt without the chat template"
-RAW_PROMPT = "asked without the chat template"
-RAW_PAIR = "pair without the chat template"
-TOOLS_UNSHOWN = "tools that the template does not show"
-BEYOND_CONTEXT = "longer than the model's context"
-WARNINGS = {
-    RAW_PROMPT: "string prompts are continued as raw text, though this is a chat model; to ask each as the user's "
-    "turn, set data.columns: {user: prompt}",
-    UNTEMPLATED: "string prompts are trained as raw text, though this is a chat model; to make each row a chat, set "
-    "data.columns: {user: prompt, assistant: completion}",
-    RAW_PAIR: "pairs of whole texts are trained as raw text, though this is a chat model; to use its template, make "
-    "chosen and rejected lists of messages in a data.transform",
-    TOOLS_UNSHOWN: "the chat template does not print the rows' tools, so the model will not see their definitions",
-    BEYOND_CONTEXT: "data.max_length lets samples be longer than the model was made for",
-}
-
-
-class _Dropped(Exception):
-    """Raised to drop a row. Its arguments are the reason and the detail."""
 
 
 def convert(encoder: Encoder, parser: RowParser, rows: list[Transformed]) -> list[RowOutcome]:
@@ -91,7 +68,7 @@ class _Conversion:
 
     def render(self, row: Row | BadRow, wanted: frozenset[str]) -> None:
         """Parse the row, and render it as passages: texts with their supervised spans."""
-        stage = UNREADABLE  # the reason to drop the row, if the next statement fails
+        stage = UNREADABLE  # the reason to drop the row, if this stage fails
         try:
             row = self.parser.normalise(row, wanted)
             stage = MALFORMED
@@ -121,11 +98,15 @@ class _Conversion:
         """Make the row's samples from its passages' tokens."""
         if self.outcome.reason:
             return
+        has_media = any(expanded.measured for expanded in self.passages)
+        fitter = RowFitter(
+            self.encoder, self.parser, self.outcome, self.record, self.conversation, has_media, self._encode_again
+        )
         try:
-            self.outcome.samples = self._fit(list(self._uncut_sequences(self.passages, encodings)))
+            self.outcome.samples = fitter.fit(list(self._uncut_sequences(self.passages, encodings)))
         except BadRow as problem:
             self._drop(BAD_MEDIA, str(problem))
-        except _Dropped as dropped:
+        except RowDropped as dropped:
             self._drop(*dropped.args)
 
     def _drop(self, reason: str, detail: str) -> None:
@@ -237,139 +218,20 @@ class _Conversion:
             for media in placed:
                 encoded.weights[media.start : media.end] = 0
             sample = Sample.from_labels(encoded.ids, encoded.weights)
+            if placed:
+                sample = replace(sample, media=placed)
             turns = tuple(index for index, _ in expanded.passage.turns)
-            yield UncutSample(
-                replace(sample, media=placed) if placed else sample, encoded.omitted, turns, encoded.turn_ends
-            )
-
-    def _fit(self, sequences: list[UncutSample]) -> list[Sample]:
-        """Check the row's sequences against the model, and fit them to the length limit.
-
-        Raise `_Dropped` if it fails.
-        """
-        record = self.record
-        if isinstance(record, Prompt):
-            return self._fit_prompt(sequences[0])
-        sequences = [uncut for uncut in sequences if uncut.sample.trained or uncut.omitted]
-        if not sequences:
-            raise _Dropped("no supervised token", "nothing in it is supervised")
-        samples = [uncut.sample for uncut in sequences]
-        self._check_ids(samples)
-        if max(map(len, sequences)) > self.encoder.max_length:
-            samples = self._shorten(sequences)
-        self._check_positions(max(map(len, samples)))
-        if not isinstance(record, PreferenceRow):
-            return samples
-        if len(samples) < len(record.answers):
-            raise _Dropped(NOTHING_LEFT, "nothing is left of one of its answers")
-        if len(samples) == 2 and samples[0].input_bytes == samples[1].input_bytes:
-            if self._keeps_whole_turns:
-                raise _Dropped(NO_DIFFERENCE, "the chosen and the rejected answer have the same tokens")
-            self.outcome.notes.add(NO_DIFFERENCE)
-        return record.marked(samples)
-
-    @property
-    def _keeps_whole_turns(self) -> bool:
-        return self.parser.data.overlong in ("auto", "turns")
-
-    def _fit_prompt(self, prompt: UncutSample) -> list[Sample]:
-        """Return the prompt if it leaves room for a completion. A prompt is never cut."""
-        if not len(prompt):
-            raise _Dropped("empty prompt", "it has no tokens")
-        self._check_ids([prompt.sample])
-        room = self.parser.row_spec.room
-        limit = min(self.encoder.max_length, self.encoder.positions or self.encoder.max_length)
-        if len(prompt) + room > limit:
-            self.outcome.lost = 1
-            self.outcome.length = len(prompt) + room
-            lengths = f"{len(prompt):,} tokens and objective.max_completion_length of {room:,}"
-            raise _Dropped(TOO_LONG, f"{lengths}, but data.max_length and the model allow {limit:,}")
-        return [prompt.sample]
-
-    def _shorten(self, sequences: list[UncutSample]) -> list[Sample]:
-        """Apply `data.overlong` to a row that has a sequence over the limit."""
-        limit = self.encoder.max_length
-        overlong = self.parser.data.overlong
-        longest = max(map(len, sequences))
-        # Pre-tokenised rows in which every token is supervised are split like documents.
-        all_supervised = isinstance(self.record, Pretokenised) and all(
-            u.sample.trained == len(u) - 1 for u in sequences
-        )
-        if isinstance(self.record, Document) or (all_supervised and self._keeps_whole_turns):
-            self.outcome.notes.add("split")
-            return [piece for uncut in sequences for piece in pieces(uncut.sample, limit) if piece.trained]
-        detail = f"{longest:,} tokens, and data.max_length is {limit:,}"
-        if self._keeps_whole_turns:
-            samples, self.outcome.lost = self._whole_answers(sequences)
-            self.outcome.length = longest
-            if not samples:
-                raise _Dropped(TOO_LONG, detail)
-            if self.outcome.lost:
-                self.outcome.notes.add(SHORTENED)
-            return samples
-        keeps_start = isinstance(self.record, PreferenceRow) or any(expanded.measured for expanded in self.passages)
-        if overlong in ("drop", "error") or (overlong == "keep_end" and keeps_start):
-            raise _Dropped(TOO_LONG, detail)
-        cut = [truncated(uncut.sample, limit, overlong == "keep_end") for uncut in sequences]
-        samples = [sample for sample in cut if sample.trained]
-        if not samples:
-            raise _Dropped(NOTHING_LEFT, detail)
-        self.outcome.notes.add(TRUNCATED)
-        return samples
-
-    def _whole_answers(self, sequences: list[UncutSample]) -> tuple[list[Sample], float]:
-        """Return the samples with only the answers that end within the limit, and the fraction of answers lost."""
-        limit = self.encoder.max_length
-        conversation = self.conversation
-        if conversation is None:
-            samples = [sample for uncut in sequences if (sample := whole_stretches(uncut.sample, limit))]
-            total = sum(uncut.sample.trained + uncut.omitted for uncut in sequences)
-            lost = 1 - sum(sample.trained for sample in samples) / total
-        elif isinstance(self.record, PreferenceRow):
-            if any(end > limit for uncut in sequences for end in uncut.turn_ends.values()):
-                return [], 1
-            return [truncated(uncut.sample, limit) for uncut in sequences], 0
-        else:
-            kept = [item for uncut in sequences for item in whole_turns(conversation, uncut, limit, self._encode_again)]
-            samples = [item.sample for item in kept if item.sample.trained]
-            answers = {index for index, message in enumerate(conversation.messages) if message.supervised}
-            lost = len(answers.difference(*(item.turns for item in kept))) / len(answers)
-        return ([], 1) if lost and isinstance(self.record, PreferenceRow) else (samples, lost)
+            yield UncutSample(sample, encoded.omitted, turns, encoded.turn_ends)
 
     def _encode_again(self, conversation: Conversation) -> list[UncutSample]:
         """Render and tokenise a shortened conversation."""
         try:
             passages = self._chat_passages(conversation)
         except BadRow as problem:
-            raise _Dropped(REFUSED, str(problem)) from None
+            raise RowDropped(REFUSED, str(problem)) from None
         expanded = [self._expand_media(passage) for passage in passages]
         encodings = self.encoder.encode((item.passage, self.needed(item)) for item in expanded)
         return list(self._uncut_sequences(expanded, list(encodings)))
-
-    def _check_ids(self, samples: list[Sample]) -> None:
-        encoder = self.encoder
-        max_id = max(sample.tokens.max() for sample in samples)
-        if isinstance(self.record, Pretokenised):
-            max_id = max(max_id, *(sample.targets.max() for sample in samples))
-        if max_id >= encoder.vocabulary:
-            raise _Dropped(
-                UNKNOWN_ID, f"the token id {max_id} is outside the model's vocabulary of {encoder.vocabulary:,}"
-            )
-        if encoder.mask is not None and any(encoder.mask in sample.tokens for sample in samples):
-            raise _Dropped(
-                MASKED, f"it holds {encoder.tokenizer.decode([encoder.mask])}, which is objective.mask_token"
-            )
-
-    def _check_positions(self, longest: int) -> None:
-        positions = self.encoder.positions
-        if not positions or longest <= positions:
-            return
-        if self.encoder.position_table:
-            raise InputError(
-                f"{self.parser.path}, row {self.outcome.number}: {longest:,} tokens, but the model has only "
-                f"{positions:,} positions; set data.max_length to {positions} or less"
-            )
-        self.outcome.notes.add(BEYOND_CONTEXT)
 
 
 def _raw_note(parser: RowParser) -> str:

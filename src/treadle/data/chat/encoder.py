@@ -17,6 +17,7 @@ from treadle import hub
 from treadle.data.chat.frames import FrameCache
 from treadle.data.chat.reasoning import ReasoningMarks
 from treadle.data.chat.template import CHATML, ChatTemplate
+from treadle.data.chat.template_probe import probe_template
 from treadle.data.chat.tokenising import EncodedPassage, TextTokenizer, TokensNeeded
 from treadle.data.formats.prompting import Prompting
 from treadle.data.media.decoders import MediaStore
@@ -114,7 +115,7 @@ class Encoder:
         template: ChatTemplate | str = "the chat template is not in use"
         if prompting.templated:
             variables = hub.read_object(folder / hub.TEMPLATE_ARGS)
-            template = ChatTemplate.probe(tokenizer, variables, stop_ids, escape=prompting.control_tokens == "text")
+            template = probe_template(tokenizer, variables, stop_ids, escape=prompting.control_tokens == "text")
         is_export = (folder / hub.PROMPTING).is_file()
         if not is_export:  # which names all the stop tokens of its run
             stop_ids += _template_stops(template)
@@ -334,7 +335,7 @@ def _probe(
     try:
         if not tokenizer.chat_template:
             raise BadRow("the file is empty" if chosen_template else "the model has no chat template")
-        return ChatTemplate.probe(tokenizer, data.template_args, stop_ids, stop_texts, data.control_tokens == "text")
+        return probe_template(tokenizer, data.template_args, stop_ids, stop_texts, data.control_tokens == "text")
     except BadRow as problem:
         if chosen_template:
             raise InputError(

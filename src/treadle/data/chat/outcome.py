@@ -20,6 +20,23 @@ NO_DIFFERENCE = "pair without a difference"
 TRUNCATED = "truncated"
 SHORTENED = "cut to whole turns"
 
+# Notes on a kept row that also cause a warning.
+UNTEMPLATED = "prompt without the chat template"
+RAW_PROMPT = "asked without the chat template"
+RAW_PAIR = "pair without the chat template"
+TOOLS_UNSHOWN = "tools that the template does not show"
+BEYOND_CONTEXT = "longer than the model's context"
+WARNINGS = {
+    RAW_PROMPT: "string prompts are continued as raw text, though this is a chat model; to ask each as the user's "
+    "turn, set data.columns: {user: prompt}",
+    UNTEMPLATED: "string prompts are trained as raw text, though this is a chat model; to make each row a chat, set "
+    "data.columns: {user: prompt, assistant: completion}",
+    RAW_PAIR: "pairs of whole texts are trained as raw text, though this is a chat model; to use its template, make "
+    "chosen and rejected lists of messages in a data.transform",
+    TOOLS_UNSHOWN: "the chat template does not print the rows' tools, so the model will not see their definitions",
+    BEYOND_CONTEXT: "data.max_length lets samples be longer than the model was made for",
+}
+
 
 @dataclass(slots=True)
 class RowOutcome:

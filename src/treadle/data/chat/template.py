@@ -1,15 +1,11 @@
-"""A model's chat template, with what probing it shows: the input that it expects and the stop tokens that it writes.
-
-To probe a template is to render a few tiny conversations and look at the text.
-"""
+"""A model's chat template, with the quirks that `template_probe.py` has found in it."""
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from treadle.data.chat.control_tokens import ESCAPE, LITERAL_MARK, ControlTokens
 from treadle.data.chat.reasoning import (
@@ -24,8 +20,8 @@ from treadle.data.chat.reasoning import (
 )
 from treadle.data.chat.template_messages import MessageFormat
 from treadle.data.chat.tokenising import TextTokenizer
-from treadle.data.messages.conversation import REASONING_KEYS, Conversation, Message, ToolCall
-from treadle.data.messages.parts import KINDS, MEDIA_MARKER, MediaReference
+from treadle.data.messages.conversation import Conversation, Message, ToolCall
+from treadle.data.messages.parts import MEDIA_MARKER, MediaReference
 from treadle.data.messages.passage import any_of
 from treadle.data.rows import BadRow
 from treadle.runtime.errors import first_line
@@ -58,10 +54,7 @@ CALL = Message("assistant", "", calls=(ToolCall("call00001", "probe_tool", {"key
 RESULT = Message("tool", "ProbeResult", name="probe_tool", call_id="call00001")
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": _PARAMETERS}}
-LONG_ID = "call_0123456789abcdefghijklmn"  # as OpenAI writes them
 ANCHOR = "Zq7Anchor"
-# Gemma 4's first templates never print these marks, and only strip them from an answer's text.
-THOUGHT_CHANNEL = ("<|channel>thought\n", "\n<channel|>")
 
 
 @dataclass(frozen=True)
@@ -86,30 +79,6 @@ class ChatTemplate:
     after_call: str | None = None  # the same for a tool call
     controls: ControlTokens = field(default_factory=ControlTokens)
 
-    @classmethod
-    def probe(
-        cls,
-        tokenizer: Any,
-        variables: Mapping[str, Any],
-        stop_ids: Sequence[int],
-        stop_texts: Sequence[str] = (),
-        escape: bool = True,
-    ) -> Self:
-        """Find out how the tokenizer's template works. With `escape`, control tokens in messages are read as text.
-
-        Raises BadRow if the template cannot show even one question and its answer.
-        """
-        self = cls(tokenizer, variables)._probe_content()
-        self = self._probe_calls()
-        self = self._probe_reasoning()
-        self = self._probe_roles()
-        # Only added tokens count. Ordinary text may stop generation, but it also occurs between turns, so it cannot
-        # show where an answer ends.
-        added = tokenizer.added_tokens_decoder
-        stops = [tokenizer.decode([token]).strip() for token in stop_ids if token in added]
-        self = self._probe_stops([stop for stop in (*stops, *stop_texts) if stop.strip()])
-        return self._probe_controls() if escape else self
-
     @functools.cached_property
     def text_tokenizer(self) -> TextTokenizer:
         return TextTokenizer(self.tokenizer, (*self.controls.tokens, CLOSE))
@@ -121,25 +90,25 @@ class ChatTemplate:
     @property
     def prints_calls(self) -> bool:
         """Whether the template prints tool calls and their results."""
-        return self._prints_arguments() and RESULT.content in self._try(QUESTION, CALL, RESULT, ANSWER)
+        return self.prints_arguments() and RESULT.content in self.try_render(QUESTION, CALL, RESULT, ANSWER)
 
     @functools.cached_property
     def _calls_drop_text(self) -> bool:
         """Whether a call may have reasoning or text, but not both. gpt-oss prints either one as its analysis."""
         thinking = replace(CALL, reasoning=THINKING.reasoning)
         both = replace(thinking, content=ANSWER.content)
-        return THINKING.reasoning in self._try(QUESTION, thinking) and not self._try(QUESTION, both)
+        return THINKING.reasoning in self.try_render(QUESTION, thinking) and not self.try_render(QUESTION, both)
 
     @functools.cached_property
     def reasoning(self) -> ReasoningMarks:
         """What the model writes around its reasoning."""
-        prompt = self._try(QUESTION, THINKING, upto=1)
-        before, _, after = self._try(QUESTION, THINKING).partition(THINKING.reasoning)
+        prompt = self.try_render(QUESTION, THINKING, upto=1)
+        before, _, after = self.try_render(QUESTION, THINKING).partition(THINKING.reasoning)
         opening = before.removeprefix(prompt).rstrip()
         closing = after.partition(ANSWER.content)[0].strip()
         if not before.startswith(prompt) or not opening or not closing or CLOSE in closing:
             return ReasoningMarks(self.tokenizer)
-        plain = self._try(QUESTION, ANSWER).partition(ANSWER.content)[0]
+        plain = self.try_render(QUESTION, ANSWER).partition(ANSWER.content)[0]
         before_plain_answer = plain[len(prompt) :] if plain.startswith(prompt) else ""
         return ReasoningMarks(self.tokenizer, opening, closing, before_plain_answer)
 
@@ -212,7 +181,7 @@ class ChatTemplate:
         if messages[first].role != "assistant":
             return messages
         system = (RULE,) if first else ()
-        greets = ANSWER.content in self._try(*system, ANSWER, QUESTION, replace(ANSWER, content="Probe"))
+        greets = ANSWER.content in self.try_render(*system, ANSWER, QUESTION, replace(ANSWER, content="Probe"))
         if system and greets:
             return messages
         opener = () if greets else (Message("user", ""),)
@@ -263,7 +232,7 @@ class ChatTemplate:
             raise BadRow(f"the chat template says: {reason}{advice}") from None
         return text
 
-    def _try(self, *messages: Message, upto: int | None = None, tools: bool = False) -> str:
+    def try_render(self, *messages: Message, upto: int | None = None, tools: bool = False) -> str:
         """Render probe messages. Return "" if the template refuses them."""
         tools = tools or any(message.calls for message in messages)
         try:
@@ -271,109 +240,8 @@ class ChatTemplate:
         except BadRow:
             return ""
 
-    def _with_format(self, **changes: Any) -> Self:
-        """Return this template with changes to its message format."""
-        return replace(self, message_format=replace(self.message_format, **changes))
-
-    def _probe_content(self) -> Self:
-        """Find whether content must be a string or a list of parts."""
-        plain = self._try(QUESTION, ANSWER)
-        if QUESTION.content in plain and ANSWER.content in plain:
-            return self
-        if ANSWER.content in self._with_format(parts=True)._try(QUESTION, ANSWER):
-            return self._with_format(parts=True)
-        self.render(Conversation((QUESTION, ANSWER)))  # its own error says more than ours
-        raise BadRow("the chat template does not print the messages")
-
-    def _probe_calls(self) -> Self:
-        """Find the form in which the template takes tool calls, and where it puts the tools' definitions."""
-        forms = (
-            self._with_format(text_arguments=text, no_content=none) for text in (False, True) for none in ("", None)
-        )
-        form = next((form for form in forms if form._prints_arguments()), None)
-        if form is None:
-            return self
-        long_id = replace(CALL, calls=(replace(CALL.calls[0], id=LONG_ID),))
-        takes_any = form._try(QUESTION, long_id, replace(RESULT, call_id=LONG_ID), ANSWER)
-        after_answer = form._try(QUESTION, ANSWER, FOLLOW_UP, ANSWER, tools=True).partition(ANSWER.content)[2]
-        return replace(form._with_format(short_ids=not takes_any), tools_move="probe_tool" in after_answer)
-
-    def _prints_arguments(self) -> bool:
+    def prints_arguments(self) -> bool:
         """Return whether the template prints a call's arguments correctly."""
-        text = self._try(QUESTION, CALL, RESULT, ANSWER).partition(QUESTION.content)[2]
+        text = self.try_render(QUESTION, CALL, RESULT, ANSWER).partition(QUESTION.content)[2]
         # These would be a printed null, a Python dict's repr, and JSON that was escaped twice.
         return "ProbeValue" in text and not any(wrong in text for wrong in ("None", "{'key'", '\\"key'))
-
-    def _probe_reasoning(self) -> Self:
-        """Find how the template takes reasoning: in a field, in a think block within the content, or not at all."""
-        for key in REASONING_KEYS:
-            if THINKING.reasoning in self._with_format(reasoning_key=key)._try(QUESTION, THINKING):
-                return self._with_format(reasoning_key=key)
-        for key in REASONING_KEYS:
-            if marks := self._with_format(reasoning_key=key)._marks_beside_call():
-                return replace(self._with_format(reasoning_key=key), unprinted_marks=marks)
-        source = str(self.tokenizer.chat_template)
-        if THOUGHT_CHANNEL[1].strip() in source:
-            return replace(self._with_format(reasoning_key=REASONING_KEYS[0]), unprinted_marks=THOUGHT_CHANNEL)
-        if "think>" not in source:
-            return self
-        drops = THINKING.reasoning not in self._try(QUESTION, THINKING)
-        inline = replace(self, inline_reasoning=True, drops_reasoning=drops)
-        if self._try(QUESTION, THINKING, upto=1).rstrip().endswith(CLOSE):  # DeepSeek V3.1 has a flag of its own
-            return replace(inline, thinking_flags=(*self.thinking_flags, "thinking"))
-        return inline
-
-    def _marks_beside_call(self) -> tuple[str, str] | None:
-        """Return what the template writes before and after the reasoning of a call, or None if it prints none."""
-        thinking = replace(self, variables={**self.variables, **dict.fromkeys(self.thinking_flags, True)})
-        prompt = thinking._try(QUESTION, CALL, upto=1)
-        call = thinking._try(QUESTION, CALL).removeprefix(prompt)
-        text = thinking._try(QUESTION, replace(CALL, reasoning=THINKING.reasoning))
-        opening, found, closing = text.removeprefix(prompt).removesuffix(call).partition(THINKING.reasoning)
-        return (opening, closing) if found and opening and text.startswith(prompt) and text.endswith(call) else None
-
-    def _probe_roles(self) -> Self:
-        """Find whether and where the template prints system text, and whether it knows the developer role."""
-        prompt = self._try(RULE, QUESTION, ANSWER, FOLLOW_UP, upto=4)
-        self = replace(self, takes_system=RULE.content in prompt)
-        if RULE.content in prompt.partition(ANSWER.content)[2]:
-            answered = self._try(RULE, QUESTION, ANSWER)
-            self = replace(self, system_place="last_question" if RULE.content in answered else "open_question")
-        if re.search("""["']developer["']""", str(self.tokenizer.chat_template)):
-            known = self._with_format(developer=True)
-            return known if RULE.content in known._try(replace(RULE, role="developer"), QUESTION, ANSWER) else self
-        return self
-
-    def _probe_stops(self, stops: list[str]) -> Self:
-        """Find the tokens that end an answer, as the last message and before another one, and add them to `stops`."""
-        special = any_of(token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
-        last = self._try(QUESTION, ANSWER).partition(ANSWER.content)[2]
-        earlier = self._try(QUESTION, ANSWER, QUESTION, ANSWER).partition(ANSWER.content)[2]
-        earlier = earlier.partition(QUESTION.content)[0]
-        inner = []
-        if not any_of(stops).search(last) and (token := special.search(last)):
-            stops.append(token[0])
-        if not any_of(stops).search(earlier) and (token := special.search(earlier)):
-            if any_of(stops).search(last) and token[0] in self.reasoning.closing:
-                inner.append(token[0])  # gpt-oss ends both its reasoning and an earlier answer with <|end|>
-            stops.append(token[0])
-        call = self._try(QUESTION, CALL, RESULT).partition("ProbeValue")[2].partition(RESULT.content)[0]
-        after_answer = next(iter(any_of(stops).findall(earlier)), None)
-        after_call = next(iter(any_of(stops).findall(call)), None)
-        return replace(
-            self, stops=tuple(stops), inner_stops=tuple(inner), after_answer=after_answer, after_call=after_call
-        )
-
-    def _probe_controls(self) -> Self:
-        """Find the control tokens that must be escaped in messages."""
-        plain_turns = self._try(QUESTION, ANSWER, FOLLOW_UP) + self._try(RULE, QUESTION, ANSWER, FOLLOW_UP)
-        # A template may also build a token from pieces, such as a role's name, so its source is not enough.
-        written = [
-            str(self.tokenizer.chat_template),
-            self._try(QUESTION, THINKING),
-            self._try(QUESTION, CALL, RESULT, upto=3),
-        ]
-        for kind in KINDS:
-            with suppress(BadRow):
-                written.append(self.shows(kind))
-        return replace(self, controls=ControlTokens.find(self.tokenizer, self.stops, plain_turns, "\n".join(written)))

@@ -13,9 +13,8 @@ import numpy as np
 import transformers
 from numpy.typing import NDArray
 
-from treadle.data.chat.convert import WARNINGS
 from treadle.data.chat.encoder import Encoder
-from treadle.data.chat.outcome import RowOutcome
+from treadle.data.chat.outcome import WARNINGS, RowOutcome
 from treadle.data.formats.prompt_rows import Prompt, RowSpec
 from treadle.data.formats.reading import RowParser, prompt_of
 from treadle.data.readers.digests import FileVersion, versions_of
