@@ -5,11 +5,11 @@ import os
 import shutil
 from pathlib import Path
 
-import old_runs
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import old_runs
 import plain
 import treadle
 

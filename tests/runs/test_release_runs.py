@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-import old_runs
 import pytest
 import torch
 from safetensors.torch import load_file
 
+import old_runs
 import plain
 import treadle
 
