@@ -52,6 +52,7 @@ class ChunkedHead:
         return _CrossEntropy.apply(self.hidden, self.weight, self.bias, self, weights)
 
     def sums(self, loss: TokenLoss, weights: Tensor, frozen: Head | None = None) -> dict[str, Tensor]:
+        """Return the weighted sum of each term of `loss`, computed a chunk at a time. See `Head.sums`."""
         totals: dict[str, Tensor] = {}
 
         def chunk_loss(rows: slice, logits: Tensor) -> Tensor:

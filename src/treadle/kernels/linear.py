@@ -121,6 +121,8 @@ AFFINE = torch.ops.treadle.affine.default
 
 
 class _Linear(torch.autograd.Function):
+    """A linear layer with an optional LoRA adapter, on one back end's matmuls."""
+
     @staticmethod
     def forward(
         ctx: Any,

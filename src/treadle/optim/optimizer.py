@@ -170,6 +170,7 @@ class Optimizer:
         return {shard: grad for shard in self.shards if (grad := shard.grad) is not None}
 
     def _adamw(self, grads: Mapping[Shard, Tensor], lr: float, state: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Update weights with one fused call for each combination of weight decay and learning rate."""
         groups = defaultdict(list)
         for shard in grads:
             groups[decays(shard.name, len(shard.global_shape)), self.lr_ratio(shard.name)].append(shard)

@@ -62,6 +62,7 @@ class FsdpUnits:
             unit.set_force_sum_reduction_for_comms(True)
 
     def _shard(self, mesh: Mesh, settings: ParallelSettings) -> None:
+        """Apply `fully_shard` from the inside out: expert stacks, decoder layers, and then the root."""
         network = self.network
         reduce_dtype = torch.bfloat16 if settings.reduce_dtype == "bf16" else torch.float32
         mp_policy = MixedPrecisionPolicy(network.dtype, reduce_dtype, cast_forward_inputs=False)

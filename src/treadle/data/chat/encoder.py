@@ -108,7 +108,7 @@ class Encoder:
     ) -> Self:
         """Return the encoder of an export or a hub model, whose tokenizer is in `folder`.
 
-        An export gets what its run had, and a hub model what a run would give it. Raises BadRow for a template that
+        An export gets what its run had, and a hub model what a run would give it. Raise BadRow for a template that
         cannot be used.
         """
         stop_ids = _named_stops(tokenizer, hub.read_generation_config(folder, config))
@@ -177,7 +177,7 @@ class Encoder:
     def encode_prompt(self, prompt: str | Conversation) -> tuple[list[int], tuple[Media, ...]]:
         """Return all that comes before an answer as tokens, and the media at their places among them.
 
-        Raises BadRow if the template or the processor refuses the prompt.
+        Raise BadRow if the template or the processor refuses the prompt.
         """
         passage = self.prompt_passage(prompt)
         check_text(passage.text)

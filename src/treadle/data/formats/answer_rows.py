@@ -307,6 +307,7 @@ class AnswerLayout:
         return cls(name, selection)
 
     def read(self, raw_row: Row) -> Record:
+        """Parse one row in this file's format, and apply its weight."""
         row = self.selection.apply(raw_row)
         row_format = FORMATS[self.format]
         if not self.selection.exclusive:

@@ -117,6 +117,7 @@ class PromptLayout:
         raise advice.unknown_format_error(where, problem, rows, "prompts", advice.likely_question(rows))
 
     def read(self, raw_row: Row) -> Prompt:
+        """Parse one row into its prompt."""
         row = self.selection.apply(raw_row)
         check_unweighted(row, "an objective that samples")
         if (value := row.get(self.name)) is None:

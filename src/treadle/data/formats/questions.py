@@ -128,6 +128,7 @@ def _without_settings(problem: str) -> str:
 
 
 def _question(parser: RowParser, raw_row: Row | BadRow, where: str) -> Question:
+    """Parse one row, and return its prompt without any answer."""
     try:
         row = {key: value for key, value in parser.normalise(raw_row).items() if folded(key) not in ROW_WEIGHTS}
         record = first_answer(parser.record(row))

@@ -82,6 +82,7 @@ class RowParser:
     def _layout(
         self, rows: list[Row], where: str, prints_calls: bool
     ) -> AnswerLayout | PromptLayout | PreferenceLayout:
+        """Detect the layout for the kind of row that the objective reads."""
         kind = self.row_spec.rows
         is_preference = kind in ("pairs", "labelled")
         selection = ColumnSelection.detect(rows, self.columns, where, is_preference, prints_calls)

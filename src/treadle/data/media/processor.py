@@ -196,6 +196,7 @@ class MediaProcessor:
             raise InputError(str(problem)) from None
 
     def _process(self, kind: str, files: tuple[str, ...]) -> ProcessedMedia:
+        """Decode one image or clip, and run the processor on it with only its placeholder as the text."""
         arguments = self._decode(kind, files)
         stock = self.stock
         try:

@@ -36,9 +36,9 @@ def _identities(prepared: PreparedData) -> dict[str, str]:
 def _rows(prepared: PreparedData, identities: dict[str, str], wanted: set[str]) -> dict[str, NDArray[np.int64]]:
     """Return the numbers of the rows that gave samples, for each of the `wanted` files."""
     rows: dict[str, NDArray[np.int64]] = {}
-    for store_index, _, entries in prepared.samples.by_store():
+    for store_index, _, records in prepared.samples.by_store():
         if (identity := identities[prepared.parsers[store_index].path]) in wanted:
-            rows[identity] = np.union1d(rows.get(identity, entries["row"][:0]), entries["row"])
+            rows[identity] = np.union1d(rows.get(identity, records["row"][:0]), records["row"])
     return rows
 
 

@@ -140,11 +140,11 @@ class PreparedData:
         The rows are read again, because rewards get their other columns.
         """
         prompts = {}
-        for store_index, indices, entries in self.samples.by_store():
+        for store_index, indices, records in self.samples.by_store():
             parser = self.parsers[store_index]
             waiting: dict[tuple[int, int], list[int]] = {}
             for index, number, part in zip(
-                indices.tolist(), entries["row"].tolist(), entries["part"].tolist(), strict=True
+                indices.tolist(), records["row"].tolist(), records["part"].tolist(), strict=True
             ):
                 waiting.setdefault((number, part), []).append(index)
             for number, part, row in parser.transformed(parser.rows()):

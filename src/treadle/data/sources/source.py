@@ -128,6 +128,7 @@ class DataSource:
         self.total = recipe.train.steps or self._steps_in(recipe.train.epochs or 1)
 
     def steps(self, position: Position | None) -> Iterator[Step]:
+        """Yield the steps that follow a saved position, or all steps for None."""
         first_epoch = position["epoch"] if position else 0
         done = position["sample"] if position else 0  # rows of the epoch that are already trained
         for epoch, order, ends in self._epochs(first_epoch):

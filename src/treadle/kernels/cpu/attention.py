@@ -27,6 +27,7 @@ class _Job(ctypes.Structure):
 def native_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, scale: float, window: int | None
 ) -> Tensor:
+    """Compute causal attention under a layout, in fp32. `window` is the size of a sliding window."""
     keys = sum(layout.key_lengths) if layout.paths is None else len(query)
     # The C code checks no bounds.
     assert len(query) == sum(layout.lengths)

@@ -35,6 +35,7 @@ def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
 def attention(
     query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, scale: float, window: int | None
 ) -> Tensor:
+    """Run variable-length causal attention with `npu_fusion_attention`."""
     sparsity = (
         {"sparse_mode": BAND, "pre_tockens": window - 1, "next_tockens": 0} if window else {"sparse_mode": CAUSAL}
     )

@@ -34,6 +34,8 @@ def attention(
     cap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
+    """Run compiled FlexAttention with the layout's block mask."""
+
     def capped(score: Tensor, *_: Tensor) -> Tensor:
         assert cap
         return cap * torch.tanh(score / cap)

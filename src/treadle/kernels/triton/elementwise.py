@@ -27,6 +27,7 @@ def norm_forward(
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
+    """Normalise one tile of rows."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, PADDED)[None, :]
     offsets = rows * width + columns
@@ -50,6 +51,7 @@ def norm_backward(
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
+    """Compute the input's gradient for some tiles of rows, and one partial sum of the weight's gradient."""
     part = tl.program_id(0)
     columns = tl.arange(0, PADDED)[None, :]
     scale = tl.load(weight + columns, mask=columns < width, other=0.0).to(tl.float32)
@@ -109,6 +111,7 @@ def rotate(
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
+    """Apply the rotary embedding to one tile of heads. A `sign` of -1 gives the opposite rotation."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, PADDED)[None, :]
     offsets = rows * SIZE + columns

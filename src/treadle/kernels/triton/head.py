@@ -124,6 +124,8 @@ class TritonHead(ChunkedHead):
 
 
 class _Scores(torch.autograd.Function):
+    """Per-target statistics. The backward pass recomputes each chunk's logits."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: TritonHead) -> Tensor:
         cast_weight = weight.to(hidden.dtype)
@@ -145,6 +147,8 @@ class _Scores(torch.autograd.Function):
 
 
 class _CrossEntropy(EarlyGradients):
+    """Weighted cross-entropy, with each chunk's gradient computed in the forward pass."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: TritonHead, weights: Tensor

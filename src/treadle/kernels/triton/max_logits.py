@@ -27,6 +27,7 @@ def kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    """Compute the largest logit of one head over one tile of queries."""
     tile = tl.program_id(0)
     head = tl.program_id(1)
     rows = tile * QUERIES + tl.arange(0, QUERIES)
@@ -48,6 +49,7 @@ def kernel(
 
 
 def max_logits(query: Tensor, key: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
+    """Return each head's largest scaled logit, [heads]."""
     tokens = sum(layout.lengths[: len(layout.lengths) - layout.padded])
     _, heads, size = query.shape
     if not tokens:

@@ -25,6 +25,7 @@ def kernel(
     TILE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """Compute one tile of the lower triangle, and store it and its mirror image."""
     tiles = tl.cdiv(size, TILE)
     count = tiles * (tiles + 1) // 2
     matrix = (tl.program_id(0) // count).to(tl.int64)
