@@ -53,9 +53,8 @@ def unsupported_reasons(
     reasons: dict[str, UnsupportedReason] = {}
     for backend in BACKENDS[slot]:
         if backend in PLATFORMS:
-            reasons[backend] = missing_requirement(backend, device) or functools.partial(
-                self_test, slot, backend, variants, device, dtype
-            )
+            test = functools.partial(self_test, slot, backend, variants, device, dtype)
+            reasons[backend] = missing_requirement(backend, device) or test
         else:  # plain torch, which runs everywhere
             reasons[backend] = None
     return reasons

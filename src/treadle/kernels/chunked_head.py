@@ -169,9 +169,8 @@ class HeadGradients:
         weight = self.head.weight
         grads = (self.hidden, self.weight, self.bias)
         for left, right in self.factors:
-            add_to_gradient(
-                weight, left, right if grad_output is None else right * grad_output, self.head.linear_backend
-            )
+            scaled = right if grad_output is None else right * grad_output
+            add_to_gradient(weight, left, scaled, self.head.linear_backend)
         if grad_output is None:
             return grads
         return tuple(None if grad is None else grad.mul_(grad_output) for grad in grads)
@@ -218,9 +217,8 @@ class _Scores(torch.autograd.Function):
             ctx.last_chunk = None
             factor = grad_target = grad_log_probs[rows, None]
             if grad_entropy is not None:
-                factor = (
-                    (log_probs.clamp_(min=FLOOR) + entropy[rows, None]).mul_(grad_entropy[rows, None]).add_(grad_target)
-                )
+                factor = log_probs.clamp_(min=FLOOR) + entropy[rows, None]
+                factor.mul_(grad_entropy[rows, None]).add_(grad_target)
             minus_grad = log_probs.exp_().mul_(factor).scatter_add_(1, head.targets[rows, None], -grad_target)
             grads.add(rows, minus_grad, cap_derivative, -1)
             del log_probs, cap_derivative, factor, minus_grad

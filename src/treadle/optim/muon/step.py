@@ -153,8 +153,8 @@ class ShardedMuon:
         for task, matrix in matrices.items():
             # Rounding may depend on the batch. Replicas that compute their own updates must not drift apart, so each of
             # their tasks is a batch of its own.
-            blocks = task.matrix.blocks
             own_batch = None if self.share_replicas else task
+            blocks = task.matrix.blocks
             for view, (rows, columns) in zip(blocks.views(matrix), blocks.shapes(matrix.shape), strict=True):
                 by_shape[min(rows, columns), max(rows, columns), own_batch].append((view, rows > columns))
         for (m, n, _), views in by_shape.items():
@@ -196,11 +196,8 @@ class ShardedMuon:
             sizes[rank] += volume(box)
         flat = self._empty((range(sum(sizes)),))
         parts = flat.split([volume(box) for _, _, box in items]) if items else ()
-        return (
-            flat,
-            sizes,
-            [(task, box, p.view(box_shape(box))) for (_, task, box), p in zip(items, parts, strict=True)],
-        )
+        views = [(task, box, part.view(box_shape(box))) for (_, task, box), part in zip(items, parts, strict=True)]
+        return flat, sizes, views
 
     def _all_to_all(self, sent: Tensor, sizes: list[int], incoming: list[tuple[int, Task, Box]]) -> _Transfer:
         received, expected, parts = self._allocate(incoming)
