@@ -104,7 +104,7 @@ def _with_objective(start: dict[str, Any], overrides: list[str], data_path: str)
 def _check_rows(recipe: "Recipe") -> str:
     """Return how the rows are read. Refuses a file whose first row the objective cannot read."""
     from treadle.data.formats.prompt_rows import RowSpec
-    from treadle.data.formats.reading import RowParser
+    from treadle.data.formats.row_parser import RowParser
     from treadle.data.readers.files import find
     from treadle.data.rows import BadRow, LeftOut
 

@@ -28,8 +28,8 @@ from treadle.data.formats.answer_rows import Document, PromptCompletion, Record,
 from treadle.data.formats.preference_rows import PreferenceLayout, PreferenceRow
 from treadle.data.formats.pretokenised import Pretokenised
 from treadle.data.formats.prompt_rows import Prompt
-from treadle.data.formats.reading import RowParser, first_answer
 from treadle.data.formats.row_format import ValuedRow
+from treadle.data.formats.row_parser import RowParser, first_answer
 from treadle.data.media.processor import ExpandedPassage
 from treadle.data.messages.conversation import Conversation
 from treadle.data.messages.passage import Passage, Span

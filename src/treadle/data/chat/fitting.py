@@ -20,7 +20,7 @@ from treadle.data.formats.answer_rows import Document, Record
 from treadle.data.formats.preference_rows import PreferenceRow
 from treadle.data.formats.pretokenised import Pretokenised
 from treadle.data.formats.prompt_rows import Prompt
-from treadle.data.formats.reading import RowParser
+from treadle.data.formats.row_parser import RowParser
 from treadle.data.messages.conversation import Conversation
 from treadle.data.sample import Sample
 from treadle.runtime.errors import InputError

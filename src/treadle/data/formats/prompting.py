@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from treadle import hub
 from treadle.data.formats.answer_rows import formatted_prompt
-from treadle.data.formats.reading import with_system
+from treadle.data.formats.row_parser import with_system
 from treadle.data.messages.conversation import Conversation
 from treadle.data.rows import BadRow
 from treadle.recipe.sections.data import Columns, DataFile, DataSettings, MessageKeys, PromptFormat

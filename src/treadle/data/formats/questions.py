@@ -13,7 +13,7 @@ from treadle.data.formats.answer_rows import Document
 from treadle.data.formats.columns import ROW_WEIGHTS, columns_of, listed
 from treadle.data.formats.prompt_rows import Prompt, PromptLayout, RowSpec
 from treadle.data.formats.prompting import Prompting, Question
-from treadle.data.formats.reading import DETECTION_ROWS, RowParser, first_answer
+from treadle.data.formats.row_parser import DETECTION_ROWS, RowParser, first_answer
 from treadle.data.messages.conversation import Conversation, Message
 from treadle.data.messages.literals import lookup
 from treadle.data.messages.saved_messages import ROLE_KEY

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from treadle.data.chat.encoder import Encoder
 from treadle.data.chat.outcome import WARNINGS, RowOutcome
 from treadle.data.formats.prompt_rows import Prompt, RowSpec
-from treadle.data.formats.reading import RowParser, prompt_of
+from treadle.data.formats.row_parser import RowParser, prompt_of
 from treadle.data.readers.digests import FileVersion, versions_of
 from treadle.data.readers.files import FoundFiles, find
 from treadle.data.readers.reader import Reader

@@ -22,7 +22,7 @@ from treadle.data.chat.outcome import (
     UNREADABLE,
     RowOutcome,
 )
-from treadle.data.formats.reading import RowParser
+from treadle.data.formats.row_parser import RowParser
 from treadle.data.readers.reader import Numbered
 from treadle.data.readers.transform import Transformed
 from treadle.data.rows import printable

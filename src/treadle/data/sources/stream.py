@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from treadle.data.chat.outcome import RowOutcome
 from treadle.data.formats.prompt_rows import RowSpec
-from treadle.data.formats.reading import RowParser
+from treadle.data.formats.row_parser import RowParser
 from treadle.data.readers import stream_edits
 from treadle.data.readers.reader import Mark
 from treadle.data.sample import Sample

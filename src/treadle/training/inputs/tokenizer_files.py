@@ -14,7 +14,7 @@ from treadle.data.chat.template import ChatTemplate
 from treadle.data.formats.answer_rows import PromptCompletion
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.formats.prompting import Prompting
-from treadle.data.formats.reading import DETECTION_ROWS, RowParser, first_answer
+from treadle.data.formats.row_parser import DETECTION_ROWS, RowParser, first_answer
 from treadle.data.messages.conversation import Conversation
 from treadle.data.readers.reader import Numbered
 from treadle.data.rows import BadRow

@@ -8,7 +8,7 @@ from treadle.data.chat.encoder import Encoder
 from treadle.data.chat.outcome import TOO_LONG
 from treadle.data.formats.prompt_rows import RowSpec
 from treadle.data.formats.questions import ANSWER_KEYS
-from treadle.data.formats.reading import RowParser
+from treadle.data.formats.row_parser import RowParser
 from treadle.data.readers.python_rows import numbered_rows
 from treadle.data.readers.reader import Numbered
 from treadle.data.sample import Sample

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from treadle.data.chat.outcome import WARNINGS
-from treadle.data.formats.reading import DETECTION_ROWS, RowParser
+from treadle.data.formats.row_parser import DETECTION_ROWS, RowParser
 from treadle.data.readers.python_rows import numbered_rows
 from treadle.data.readers.reader import Numbered
 from treadle.data.sample import Sample
