@@ -14,7 +14,7 @@ import psutil
 
 import ranks
 from treadle.parallel.launch import launcher
-from treadle.runtime import caller
+from treadle.runtime import api_functions
 
 atexit.register(gc.unfreeze)  # in a server that imports this; or Triton's bindings report leaks
 
@@ -122,7 +122,7 @@ class Rank:
                 os.dup2(theirs, 0)
                 for lifeline in self.lifelines:
                     os.close(lifeline)
-                caller._lent.clear()  # as in a new process
+                api_functions._registered.clear()  # as in a new process
                 _run(module, [], env)
             finally:
                 os._exit(70)

@@ -6,7 +6,7 @@ from typing import Any
 from treadle.api.objects import Objects
 from treadle.api.recipes import load_checked
 from treadle.recipe.load import Overrides, RecipeLike
-from treadle.runtime.caller import lending
+from treadle.runtime.api_functions import registered
 from treadle.runtime.errors import InputError
 
 
@@ -21,7 +21,7 @@ def evaluate(
     from treadle.runs.folder import RunFolder
     from treadle.training.start import start
 
-    with lending(objects.functions):
+    with registered(objects.functions):
         start(loaded, evaluating=True, step=step, quiet=quiet)
     return dict(RunFolder.of(loaded).note("evaluation"))
 

@@ -16,7 +16,7 @@ from treadle.data.readers.python_rows import as_json, json_lines
 from treadle.recipe.load import NO_DEFAULTS, Overrides, RecipeLike, load_recipe, require_data
 from treadle.recipe.sections.data import Columns, DataFile
 from treadle.recipe.settings import Recipe
-from treadle.runtime.caller import PREFIX, Function
+from treadle.runtime.api_functions import PREFIX, Function
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.machine import cache_folder
 

@@ -10,7 +10,7 @@ from typing import Any
 from treadle.api.objects import Objects
 from treadle.api.recipes import load_checked
 from treadle.recipe.load import Overrides, RecipeLike
-from treadle.runtime.caller import lending
+from treadle.runtime.api_functions import registered
 from treadle.runtime.errors import InputError
 from treadle.runtime.extras import require
 
@@ -50,6 +50,6 @@ def train(
     names = list(map(objects.name, callbacks))
     token = secrets.token_hex(8) if overwrite else None
     folder = RunFolder.of(loaded)
-    with lending(objects.functions), advising_resume(folder, token):
+    with registered(objects.functions), advising_resume(folder, token):
         start(loaded, callbacks=names, deadline=limit and began + limit, overwrite=token)
     return Result(folder.path, folder.model, folder.metrics())

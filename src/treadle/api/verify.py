@@ -3,7 +3,7 @@
 from treadle.api.objects import Objects
 from treadle.api.recipes import load_checked
 from treadle.recipe.load import Overrides, RecipeLike
-from treadle.runtime.caller import lending
+from treadle.runtime.api_functions import registered
 
 
 def verify(recipe: RecipeLike, overrides: Overrides = ()) -> list[dict[str, str]]:
@@ -12,5 +12,5 @@ def verify(recipe: RecipeLike, overrides: Overrides = ()) -> list[dict[str, str]
     loaded = load_checked(recipe, overrides, objects)
     from treadle.verification.checks import run_checks
 
-    with lending(objects.functions):
+    with registered(objects.functions):
         return [vars(check) for check in run_checks(loaded)]

@@ -21,7 +21,7 @@ import treadle
 import user_code
 from treadle.rl.metrics import coverage
 from treadle.rl.rewards import builtin_rewards
-from treadle.runtime import caller, timed_calls
+from treadle.runtime import api_functions, timed_calls
 from treadle.runtime.errors import Stopped
 
 HELD_OUT = [{"prompt": f"Held out {number}", "number": number} for number in range(1, 6)]
@@ -103,7 +103,10 @@ def test_an_async_reward_from_python_that_blocks_fails_no_other_completion(proce
         (row,) = treadle.train(recipe).metrics
     else:
         recipe["objective"]["rewards"] = [{"function": "<python>:flawed_async", "args": arguments}]
-        with caller.lending({"<python>:flawed_async": user_code.flawed_async}), caller.serving(tmp_path) as variables:
+        with (
+            api_functions.registered({"<python>:flawed_async": user_code.flawed_async}),
+            api_functions.serving(tmp_path) as variables,
+        ):
             ranks.run(1, ranks.call, __file__, "train_with", variables, recipe)
         (row,) = plain.metrics(recipe["output"]["dir"])
     assert row["pipeline/unscored"] == 1

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, NoReturn
 
 from treadle.parallel.launch.cluster import ADDRESS, STORE, Place
-from treadle.runtime import caller, terminal
+from treadle.runtime import api_functions, terminal
 from treadle.runtime.errors import MEMORY_ADVICE, InputError, RankError, Stopped, TreadleError
 from treadle.runtime.machine import cores
 from treadle.runtime.signals import STOPPING, on_signals, stop_now
@@ -52,7 +52,7 @@ def _attempt(module: str, job: str, places: Sequence[Place], signals: list[int])
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="treadle-")))
         (folder / "job").write_text(job, encoding="utf-8")
-        env = {**os.environ, **stack.enter_context(caller.serving(folder)), STORE: str(folder / "store")}
+        env = {**os.environ, **stack.enter_context(api_functions.serving(folder)), STORE: str(folder / "store")}
         if len(places) > 1:
             env.setdefault("OMP_NUM_THREADS", str(cores(len(places))))
         ranks: dict[int, subprocess.Popen[bytes]] = {}

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from treadle.rl.rewards.builtin_rewards import BUILTIN_REWARDS, GOLD_TESTS
 from treadle.rl.rewards.gold_answers import alternatives
-from treadle.runtime import caller
+from treadle.runtime import api_functions
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.extras import require
 from treadle.runtime.user_imports import import_callable
@@ -132,7 +132,9 @@ def load_reward(
         require("math-verify", f"{KEY}: math")
     if path in BUILTIN_REWARDS:
         return _load_builtin(path, args)
-    function = caller.find(path, KEY, timeout) if path.startswith(caller.PREFIX) else import_callable(path, KEY)
+    function = (
+        api_functions.find(path, KEY, timeout) if path.startswith(api_functions.PREFIX) else import_callable(path, KEY)
+    )
     if clashing := args.keys() & {*STANDARD_ARGUMENTS, *columns}:
         raise InputError(f"{KEY}: {name_of(path)} gets {min(clashing)} from the rows, so args cannot give it")
     try:

@@ -27,7 +27,7 @@ from treadle.rl.rewards.functions import (
 from treadle.rl.rewards.gold_answers import column_advice, find_column
 from treadle.rl.rewards.workers import AsyncRewardWorkers, PlainRewardWorkers, RewardWorkerConfig
 from treadle.rl.rollouts import Episode
-from treadle.runtime import caller, timed_calls
+from treadle.runtime import api_functions, timed_calls
 from treadle.runtime.errors import InputError
 
 DEFAULT_TIMEOUT = 60  # seconds for one call of the rewards
@@ -127,7 +127,7 @@ class Rewards:
 
         def can_run_in_worker(path: str) -> bool:
             """Return False for a function given from Python, and for one that may look at an environment."""
-            return path in BUILTIN_REWARDS or not (self.has_environment or path.startswith(caller.PREFIX))
+            return path in BUILTIN_REWARDS or not (self.has_environment or path.startswith(api_functions.PREFIX))
 
         portable = {index: reward for index, reward in rewards.items() if can_run_in_worker(reward[0])}
         placed: list[int] = []
@@ -227,7 +227,7 @@ class Rewards:
         if self.has_environment:
             arguments["environments"] = [episode.environment for episode in episodes]
         timeout = self.timeout
-        if caller.is_remote(self.functions[index].function):
+        if api_functions.is_remote(self.functions[index].function):
             timeout = 4 * timeout + 1  # the other process keeps the time, and may have to move the call once
         with result.catching(self.names[index]):
             returned = await timed_calls.call(self._in_process[index], arguments, timeout, repeatable=True)

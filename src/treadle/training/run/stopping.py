@@ -12,7 +12,7 @@ from treadle.parallel.mesh import Mesh
 from treadle.reporting.display import Display
 from treadle.runs.checkpoint.saver import CheckpointSaver
 from treadle.runs.folder import Metrics
-from treadle.runtime import caller
+from treadle.runtime import api_functions
 from treadle.runtime.errors import Stopped, TreadleError
 from treadle.runtime.signals import STOPPING
 
@@ -38,7 +38,7 @@ class Stop:
         self.display = display
         self.saver = saver
         self.deadline = deadline
-        self.callbacks = [caller.find(path, "callbacks") for path in callbacks]
+        self.callbacks = [api_functions.find(path, "callbacks") for path in callbacks]
         self.received: int | None = None  # the signal that this rank has got
         self._agreed_signal: int | None = None
         self._callback_result: str | None = None  # by a callback: "stop", or how it failed

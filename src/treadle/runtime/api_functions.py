@@ -25,30 +25,30 @@ ADDRESS = "TREADLE_CALLER"
 
 Function = Callable[..., Any]
 
-_lent: dict[str, Function] = {}
+_registered: dict[str, Function] = {}
 
 
 @contextmanager
-def lending(functions: Mapping[str, Function]) -> Iterator[None]:
-    before = dict(_lent)  # a callback may itself call the API
-    _lent.update(functions)
+def registered(functions: Mapping[str, Function]) -> Iterator[None]:
+    before = dict(_registered)  # a callback may itself call the API
+    _registered.update(functions)
     try:
         yield
     finally:
         for path in functions:
-            del _lent[path]
-        _lent.update(before)
+            del _registered[path]
+        _registered.update(before)
 
 
 def is_remote(path: str) -> bool:
     """Return whether the path names a function of another process."""
-    return path.startswith(PREFIX) and path not in _lent
+    return path.startswith(PREFIX) and path not in _registered
 
 
 def find(path: str, key: str, timeout: float | None = None) -> Function:
     """Return the function, or a proxy for it. `timeout` limits each call through a proxy."""
-    if path in _lent:
-        return _lent[path]
+    if path in _registered:
+        return _registered[path]
     if ADDRESS not in os.environ:
         name = path.removeprefix(PREFIX)
         raise InputError(f"{key}: {name} was a function given from Python, so give it from Python again")
@@ -80,7 +80,7 @@ def _request(method: str, *args: Any) -> Any:
 @contextmanager
 def serving(folder: Path) -> Iterator[dict[str, str]]:
     """Serve the functions on a socket in this private folder. Yield the variables by which a rank finds it."""
-    if not _lent:
+    if not _registered:
         yield {}
         return
     address = str(folder / "caller")
@@ -114,7 +114,7 @@ class _Service:
     def signature(self, path: str) -> inspect.Signature | None:
         """Return its signature without annotations, and with None for each default: those may not be picklable."""
         try:
-            parameters = inspect.signature(_lent[path]).parameters.values()
+            parameters = inspect.signature(_registered[path]).parameters.values()
         except ValueError:  # not everything has one
             return None
         stripped = []
@@ -130,7 +130,7 @@ class _Service:
         def record(hook: str, /, *hook_args: Any, **hook_kwargs: Any) -> None:
             hook_calls.append((hook, hook_args, hook_kwargs))
 
-        function = functools.partial(_lent[path], *args)
+        function = functools.partial(_registered[path], *args)
         arguments = kwargs | {hook: functools.partial(record, hook) for hook in hooks}
         result = event_loop.submit(timed_calls.call(function, arguments, timeout, repeatable=True)).result()
         if inspect.iscoroutine(result):  # from a plain function that wraps an async one
