@@ -206,7 +206,9 @@ def test_a_layout_that_does_not_fit_is_refused_with_those_that_do(family, layout
 
 def test_models_that_a_layout_would_get_wrong_are_refused():
     def check(model, **sizes):
-        check_fit(model, ModelTraits([], None, None, edits_products=False, plain_layers=False), MeshSizes(**sizes))
+        check_fit(
+            model, ModelTraits([], None, None, modifies_matmul_outputs=False, plain_layers=False), MeshSizes(**sizes)
+        )
 
     model = tiny.build("llama")
     with pytest.raises(treadle.InputError, match="not just an embedding, layers and a norm"):

@@ -13,7 +13,7 @@ import treadle
 from treadle.cli import main
 from treadle.kernels import attention, max_logits
 from treadle.kernels.layout import AttentionLayout
-from treadle.models.export.writer import Trained
+from treadle.models.export.writer import TrainedWeights
 from treadle.models.lora.adapters import adapters_off
 from treadle.objectives.noise import Noise
 from treadle.objectives.preference import Pairs
@@ -112,7 +112,7 @@ def _count_only_upwards_by_steps(optimizer, value):
 
 
 def unmerged(patch):
-    patch.setattr(Trained, "_value", lambda self, name, offset, size, original: original())
+    patch.setattr(TrainedWeights, "_value", lambda self, name, offset, size, original: original())
 
 
 def rounded_export(patch):

@@ -55,7 +55,7 @@ def wanted_tokens(arguments: Iterable[Any]) -> Tensor | None:
     return next((argument.wanted for argument in arguments if isinstance(argument, _Mask)), None)
 
 
-def use_packed(model: Model) -> None:
+def use_packed_attention(model: Model) -> None:
     """Switch the decoder to packed attention. The towers keep their own."""
     model.set_attn_implementation({"text_config": PACKED} if towers_of(model) else PACKED)
     for module in recurrent_of(model):

@@ -82,7 +82,7 @@ def _load_whole(spec: ModelSpec) -> Model:
     model = spec.source.load_whole(spec.dtype)
     for name in spec.source.nf4:
         weight = model.get_parameter(name).data
-        weight.copy_(spec.source.as_seen(name, weight))
+        weight.copy_(spec.source.with_nf4_rounding(name, weight))
     return model
 
 

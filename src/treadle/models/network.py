@@ -13,7 +13,7 @@ from treadle.kernels.attention import Attend
 from treadle.kernels.chunked_head import ChunkedHead
 from treadle.kernels.head import Head, LogitTransform, ReferenceHead
 from treadle.kernels.layout import AttentionLayout
-from treadle.models.attention import attending, use_packed
+from treadle.models.attention import attending, use_packed_attention
 from treadle.models.linears import linear_backend_of
 from treadle.models.moe import Routing
 from treadle.models.objective_head import with_outputs
@@ -22,12 +22,12 @@ from treadle.models.stock import Model
 from treadle.models.towers import Towers
 from treadle.models.weights.token_rows import weight_of
 
-# A pack's share of the step's loss. A pipeline stage before the last has no head.
+# Returns a pack's share of the step's loss. A pipeline stage before the last has no head.
 Score = Callable[[Pack, Head | None], Tensor]
 
 
 def run_stock(model: Model, pack: Pack, attend: Attend | None) -> Any:
-    """The model's own forward pass. Without `attend` it uses its own attention, and the pack must be one sample."""
+    """Run the model's own forward pass. Without `attend` it uses its own attention, on one sample in each row."""
     if attend is None:
         return model(input_ids=pack.tokens.view(pack.rows, -1), use_cache=False)
     return run_flat(model, pack.tokens, pack.positions, pack.layout, attend, pack.scored_unique)
@@ -40,26 +40,31 @@ def run_flat(
     layout: AttentionLayout,
     attend: Attend,
     wanted: Tensor | None = None,
-    **more: Any,
+    **kwargs: Any,
 ) -> Any:
+    """Run the model on unpadded tokens, [tokens]. `wanted` has the indices of the only outputs that are used."""
     with attending(layout, attend, wanted):
         # Given a padding mask, transformers does not search the positions for boundaries, which waits for the device.
-        everything = torch.ones_like(tokens, dtype=torch.bool)[None]
+        no_padding = torch.ones_like(tokens, dtype=torch.bool)[None]
         return model(
-            input_ids=tokens[None], position_ids=positions[None], attention_mask=everything, use_cache=False, **more
+            input_ids=tokens[None], position_ids=positions[None], attention_mask=no_padding, use_cache=False, **kwargs
         )
 
 
 def logits_at(
-    model: Model, tokens: Tensor, positions: Tensor, layout: AttentionLayout, attend: Attend, places: Tensor
+    model: Model, tokens: Tensor, positions: Tensor, layout: AttentionLayout, attend: Attend, indices: Tensor
 ) -> Tensor:
+    """Return the logits at these token indices, without computing the others if the model allows."""
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
-        return run_flat(model, tokens, positions, layout, attend, logits_to_keep=places).logits[0]
-    return run_flat(model, tokens, positions, layout, attend).logits[0, places]
+        return run_flat(model, tokens, positions, layout, attend, logits_to_keep=indices).logits[0]
+    return run_flat(model, tokens, positions, layout, attend).logits[0, indices]
 
 
 class Network(nn.Module):
-    """The loss is computed inside `forward`, because only there does FSDP hold the head's weight whole."""
+    """A model that takes packs and returns their loss. It is FSDP's root module.
+
+    The loss is computed inside `forward`, because only there does FSDP hold the head's weight whole.
+    """
 
     def __init__(
         self,
@@ -81,15 +86,15 @@ class Network(nn.Module):
         self.head_backend = head_backend
         self.logit_transform = logit_transform
         self.dtype = dtype
-        # Activations in transit between pipeline stages: `incoming` on all but the first, `outgoing` but the last.
+        # Activations from the previous pipeline stage, and for the next.
         self.incoming: Tensor | None = None
         self.outgoing: Tensor | None = None
         self.has_head = True
         if attend is not None:
-            use_packed(model)
+            use_packed_attention(model)
 
     def forward(self, pack: Pack, score: Score, incoming: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """The pack's share of the loss, and the activations for the next stage if there is one."""
+        """Return the pack's share of the loss, and the activations for the next stage if there is one."""
         self.incoming = incoming
         with (
             torch.autocast(pack.tokens.device.type, self.dtype, enabled=self.dtype != torch.float32),

@@ -17,7 +17,7 @@ from treadle.data.sample import Sample
 from treadle.kernels.attention import AttentionCall, AttentionRule, reference
 from treadle.kernels.head import LogitTransform
 from treadle.kernels.layout import AttentionLayout
-from treadle.models.attention import Unpackable, use_packed
+from treadle.models.attention import Unpackable, use_packed_attention
 from treadle.models.last_layer import prune_last_layer
 from treadle.models.moe import experts_of
 from treadle.models.network import run_stock
@@ -33,7 +33,7 @@ class ModelTraits:
     calls: list[AttentionCall]  # what its layers ask of attention
     unpackable: str | None  # why samples cannot share a forward pass
     logit_transform: LogitTransform | None  # None if the head is more than a linear layer, a scale and a cap
-    edits_products: bool  # it changes a matmul's output in place, which selective checkpointing cannot save
+    modifies_matmul_outputs: bool  # it changes a matmul's output in place, which selective checkpointing cannot save
     plain_layers: bool  # each layer gives the next just one tensor
     prunable: bool = False  # its last layer can leave out the tokens without targets
 
@@ -65,11 +65,11 @@ def _probe(key: ConfigKey, length_dependence: str | None, device: torch.device) 
     packed = Pack.of([[sample(5)], [sample(7)]]).to(device)
     calls: list[AttentionCall] = []
     with torch.no_grad():
-        edits_products, plain_layers = _watch_layers(model, alone)
+        modifies_matmul_outputs, plain_layers = _watch_layers(model, alone)
         logit_transform = _find_logit_transform(model, alone)
         unpackable = length_dependence or _unpackable_reason(model, alone, packed, calls)
         prunable = not unpackable and _prunable(model, device)
-    return ModelTraits(calls, unpackable, logit_transform, edits_products, plain_layers, prunable)
+    return ModelTraits(calls, unpackable, logit_transform, modifies_matmul_outputs, plain_layers, prunable)
 
 
 def with_random_weights(model: Model, device: torch.device) -> Model:
@@ -121,7 +121,7 @@ def _unpackable_reason(model: Model, alone: Pack, packed: Pack, calls: list[Atte
         return "it has its own attention code"
     expected = run_stock(model, alone, None).logits[0]
     try:
-        use_packed(model)
+        use_packed_attention(model)
         found = run_stock(model, packed, attend).logits[0, -len(expected) :]
         calls.clear()
         run_stock(model.train(), packed, attend)  # shows whether it asks for dropout

@@ -13,7 +13,7 @@ from treadle.data.sample import Sample
 from treadle.kernels import max_logits
 from treadle.kernels.attention import Attend, AttentionRule, repeat_kv
 from treadle.kernels.layout import AttentionLayout
-from treadle.models.attention import use_packed
+from treadle.models.attention import use_packed_attention
 from treadle.models.network import run_stock
 from treadle.models.probe import ModelTraits, with_random_weights
 from treadle.models.stock import Model
@@ -102,7 +102,7 @@ def _check_scalings(clip: QKClip, model: Model, device: torch.device) -> None:
 
     The scalings are derived from the names of modules, so an unknown architecture could break them silently.
     """
-    use_packed(model)
+    use_packed_attention(model)
     pack = Pack.of([[Sample.from_labels(np.arange(3, 9), np.ones(6))]]).to(device)
 
     def logits() -> dict[nn.Module, Tensor]:

@@ -39,47 +39,57 @@ class ParallelModel:
         self._layouts: tuple[AttentionLayout, ...] = ()  # the last pack's, on the host and on the device
 
     @torch.no_grad()
-    def load(self, source: SourceModel, given: Callable[[Shard], Tensor | None], skip: Callable[[Shard], bool]) -> None:
-        """`given` has the whole first value of a tensor that does not come from the source."""
-        stock = []
-        for shard in (shard for shard in self.shards if not skip(shard)):
-            if (whole := given(shard)) is None:
-                stock.append((shard.name, shard.local, shard.offset))
+    def load(
+        self, source: SourceModel, initial_value: Callable[[Shard], Tensor | None], skip: Callable[[Shard], bool]
+    ) -> None:
+        """Fill the shards. `initial_value` returns a shard's whole tensor, or None to read it from the source."""
+        from_source = []
+        for shard in self.shards:
+            if skip(shard):
+                continue
+            whole = initial_value(shard)
+            if whole is None:
+                from_source.append((shard.name, shard.local, shard.offset))
             else:
                 shard.local.copy_(whole[region(shard.offset, shard.local.shape)])
-        source.fill(stock)
+        source.fill(from_source)
 
     def expect(self, packs: Sequence[Pack]) -> None:
-        """Have the workers decode the first of their media."""
+        """Have the workers start decoding these packs' media."""
         self.network.towers.expect(media for pack in packs for media, _ in pack.media)
 
     def run(self, packs: Sequence[Pack], score: Score, *, backward: bool, gain: float = 1.0) -> None:
-        """Score each pack. With `backward`, the shards then hold the gradient of the sum over all ranks' packs."""
+        """Score each pack. With `backward`, the shards then hold the gradient of the sum over all ranks' packs.
+
+        `gain` is passed to `ChunkedHead`, to keep its fp16 gradients in range.
+        """
         network = self.network
         device = self.mesh.device
-        places = {id(pack): place for place, pack in enumerate(packs)}
+        indices = {id(pack): index for index, pack in enumerate(packs)}
 
-        def whole(pack: Pack, head: Head | None) -> Tensor:
+        def score_whole_pack(pack: Pack, head: Head | None) -> Tensor:
             return score(pack, self._for_whole_pack(head, pack, gain) if head else None)
 
         def forward(pack: Pack, incoming: Tensor | None) -> tuple[Tensor, Tensor | None]:
-            self.expect(packs[places[id(pack)] :])
-            if not self._layouts or not self._layouts[0].same_as(pack.layout):  # or its masks serve again
+            self.expect(packs[indices[id(pack)] :])
+            # A layout that repeats is reused, with the masks that were built for it.
+            if not self._layouts or not self._layouts[0].same_as(pack.layout):
                 self._layouts = pack.layout, pack.layout.to(device)
             pack = pack.to(device, self._layouts[1])
             with network.routing.recording(pack.copies):
-                return network(pack, whole, incoming)
+                return network(pack, score_whole_pack, incoming)
 
-        def blank(pack: Pack) -> Tensor:
+        def receive_buffer(pack: Pack) -> Tensor:
             width = network.model.config.get_text_config().hidden_size
             return torch.empty(pack.rows, len(pack.tokens) // pack.rows, width, dtype=network.dtype, device=device)
 
         network.routing.counts.zero_()
         with torch.set_grad_enabled(backward):
-            run_packs(packs, forward, self.sharding.before_backward if backward else None, self.mesh.pipeline, blank)
+            before_backward = self.sharding.before_backward if backward else None
+            run_packs(packs, forward, before_backward, self.mesh.pipeline, receive_buffer)
         self.sharding.release()
         if backward:
-            self._complete_gradients()
+            self._reduce_partial_gradients()
 
     def _for_whole_pack(self, head: Head, pack: Pack, gain: float) -> Head:
         """Give a head its back end and, under sequence parallelism, the targets of the other ranks' slices."""
@@ -87,10 +97,8 @@ class ParallelModel:
         if isinstance(head, HeadWithOutputs):
             outputs = head.outputs
             if slices.size > 1:
-                padding = (0, 0) * (outputs.ndim - 1) + (
-                    pack.target_slice.start,
-                    len(pack.weights) - pack.target_slice.stop,
-                )
+                own = pack.target_slice
+                padding = (0, 0) * (outputs.ndim - 1) + (own.start, len(pack.weights) - own.stop)
                 outputs = all_reduce(F.pad(outputs, padding), slices)
             return HeadWithOutputs(self._for_whole_pack(head.head, pack, gain), outputs)
         if isinstance(head, ChunkedHead):
@@ -99,13 +107,14 @@ class ParallelModel:
         return SequenceParallelHead(head, pack, slices) if slices.size > 1 else head
 
     def expert_counts(self) -> Tensor:
-        """[layers, experts]: how often the last `run` picked each expert, on all ranks."""
+        """Return how often the last `run` picked each expert, summed over all ranks, as [layers, experts]."""
         counts = self.network.routing.counts * (self.mesh.tensor.index == 0)
         return self.mesh.sum(counts) if counts.numel() else counts
 
     def squared_norm(self) -> Tensor:
-        """This rank's addend of the squared gradient norm. Each element counts on one rank."""
-        grads = [grad for shard in self.shards if shard.owner and (grad := shard.grad) is not None and grad.numel()]
+        """Return this rank's part of the squared gradient norm. Each element counts on one rank."""
+        owned = (shard.grad for shard in self.shards if shard.owner)
+        grads = [grad for grad in owned if grad is not None and grad.numel()]
         if not grads:
             return torch.zeros((), device=self.mesh.device)
         if grads[0].device.type == "cpu":  # there one fp32 sum over millions of squares is off in the fourth digit
@@ -115,19 +124,23 @@ class ParallelModel:
         return norms.square().sum().float().to(self.mesh.device)
 
     def require_gradients(self) -> None:
-        if names := [shard.name for shard in self.shards if shard.tensor.requires_grad and shard.grad is None]:
+        """Raise an error if a trained weight got no gradient."""
+        names = [shard.name for shard in self.shards if shard.tensor.requires_grad and shard.grad is None]
+        if names:
             raise RankError(
                 f"{names[0]} got no gradient ({len(names)} weights in all). Either something has frozen it, or "
                 "the loss does not depend on it."
             )
 
-    def _complete_gradients(self) -> None:
+    def _reduce_partial_gradients(self) -> None:
+        """All-reduce the partial gradients: over tensor-parallel ranks, and over the two stages of a tied weight."""
         for shard in self.shards:
             # The last stage's copy of a tied embedding has none if the objective uses only its own head.
             if shard.partial is self.mesh.ends and shard.tensor.requires_grad and shard.grad is None:
                 shard.tensor.grad = torch.zeros_like(shard.tensor)
         for axis in (self.mesh.tensor, self.mesh.ends):
-            grads = [grad for shard in self.shards if shard.partial is axis and (grad := shard.grad) is not None]
+            partial = (shard.grad for shard in self.shards if shard.partial is axis)
+            grads = [grad for grad in partial if grad is not None]
             if grads:
                 flat = torch.cat([grad.flatten() for grad in grads]).to(self.mesh.device)
                 dist.all_reduce(flat, group=axis.group)

@@ -76,7 +76,7 @@ def fastest_fit(estimator: MemoryEstimator) -> MemoryPlan:
 def _options(workload: Workload, sizes: MeshSizes) -> Iterator[tuple[int, str, FsdpPolicy]]:
     """Yield each (micro_tokens, recompute, FSDP policy) that the recipe allows, fastest first."""
     recipe = workload.recipe
-    selective = not (workload.traits.edits_products or workload.compiled)
+    selective = not (workload.traits.modifies_matmul_outputs or workload.compiled)
     if recipe.train.recompute == "selective" and not selective:
         raise InputError(
             "train.recompute: this model changes its matmuls' outputs in place, so use full in place of selective"

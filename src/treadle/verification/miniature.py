@@ -105,7 +105,7 @@ class Miniature:
             sizes,
             wanted,
             kind if enough else "cpu",
-            not traits.edits_products,
+            not traits.modifies_matmul_outputs,
             notes,
         )
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 # An export is to keep 90% of what was learned. Half of the rest is a margin, since the loss is not measured itself.
-MOST_LOST = 0.05
+MAX_LOST = 0.05
 
 
 @dataclass
@@ -42,8 +42,11 @@ class RoundingLoss:
 
     @property
     def share(self) -> float:
-        """Return the mean over tensors of min(1, |error|^2 / |update|^2), weighted by their changed elements.
+        """The share of the update that is lost: a mean over tensors, weighted by their changed elements, of
 
+            min(1, |error|^2 / |update|^2)
+
+        where `update` is the trained tensor minus its start, and `error` is the rounding error of the changed elements.
         One ratio over the whole model would let a few tensors that moved far hide all the others.
         """
         moved = [sums for sums in self._sums.values() if sums.update]
@@ -52,21 +55,21 @@ class RoundingLoss:
 
 
 def choose_dtype(
-    asked: torch.dtype | None, narrow: torch.dtype, lost: float | None
+    requested: torch.dtype | None, narrow: torch.dtype, lost: float | None
 ) -> tuple[torch.dtype | None, str | None]:
     """Return the dtype to write (None: as the source), and a note for the user.
 
     `lost` is the share of the update that rounding to `narrow` loses, or None if that could not be measured.
     """
-    if lost is not None and lost <= MOST_LOST:
-        return asked, None
+    if lost is not None and lost <= MAX_LOST:
+        return requested, None
     if lost is None:
-        harm = "an unknown share of this run's update (lora.init is not known to be as it was at the start)"
+        amount = "an unknown share of this run's update (lora.init is not known to be as it was at the start)"
     else:
-        harm = f"about {lost:.0%} of this run's update"
-    if asked:
-        return asked, f"Rounding to {NAMES[narrow]} has lost {harm}. With dtype auto or fp32 the export keeps it."
+        amount = f"about {lost:.0%} of this run's update"
+    if requested:
+        return requested, f"Rounding to {NAMES[narrow]} has lost {amount}. With dtype auto or fp32 the export keeps it."
     return torch.float32, (
-        f"The weights are in fp32, because rounding them to {NAMES[narrow]} would lose {harm}. "
+        f"The weights are in fp32, because rounding them to {NAMES[narrow]} would lose {amount}. "
         f"Loading them in {NAMES[narrow]} loses the same, so load them in float32."
     )

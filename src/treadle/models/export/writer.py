@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from treadle import hub
-from treadle.hub.llada2 import TYPES, is_llada2
-from treadle.models.export import rounding, source_files
-from treadle.models.lora import adapter_files, merging
-from treadle.models.lora import adapters as lora
+from treadle.hub.llada2 import is_llada2
+from treadle.models.export import metadata, rounding, source_files
+from treadle.models.lora import adapter_files, adapters, merging
 from treadle.models.lora.init_adapter import InitAdapter
 from treadle.models.stock import stored_names, tensors_of
 from treadle.models.weights import extra_tensors, llada2
@@ -28,7 +27,6 @@ from treadle.models.weights.storage import (
     TensorEntry,
     bands,
     extent,
-    read_header,
     read_into,
     read_whole,
     region,
@@ -39,7 +37,6 @@ from treadle.recipe.sections.model import LoraSettings, ModelSettings
 from treadle.runtime.errors import InputError, TreadleError
 
 DTYPES = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-INDEX = "model.safetensors.index.json"
 MEASURED_BANDS = 4  # of each stored tensor, evenly spaced, on which the rounding is measured
 
 
@@ -55,8 +52,8 @@ class _Part:
 
 
 @dataclass(frozen=True)
-class Trained:
-    """What a run changed: whole weights, or adapters."""
+class TrainedWeights:
+    """The tensors that a run trained (whole weights, or adapters), with the source model that they belong to."""
 
     source: SourceModel
     tensors: dict[str, list[Piece]]
@@ -69,18 +66,14 @@ class Trained:
         tokens = list(self.source.trained_tokens)
         rows = {name.removesuffix(ROWS): tokens for name in self.tensors if name.endswith(ROWS)}
         whole = {path: name for path, name in stored_names(self.source.architecture).items() if name in self.tensors}
-        more = {
-            "trainable_token_indices": rows or None,
-            "modules_to_save": sorted({path.rpartition(".")[0] for path in whole}) or None,
-        }
-        tied = {"ensure_weight_tying": True} if any(path != name for path, name in whole.items()) else {}
-        config = lora.peft_config(
+        config = adapters.peft_config(
             self.source.architecture,
             self.adapter,
             base_model_name_or_path=base.name,
             revision=base.revision,
-            **more,
-            **tied,
+            trainable_token_indices=rows or None,
+            modules_to_save=sorted({path.rpartition(".")[0] for path in whole}) or None,
+            ensure_weight_tying=any(path != name for path, name in whole.items()),
         )
         if self.adapter.quantize:
             (out / hub.QUANTISED).write_text(json.dumps({"quantize": self.adapter.quantize}) + "\n")
@@ -90,19 +83,22 @@ class Trained:
                 config.loftq_config = {"loftq_bits": change.bits, "loftq_iter": change.iterations}
         config.inference_mode = True
         config.save_pretrained(out)
-        kind = dtype or torch.float32
-        spelt = adapter_files.peft_names(self.source.architecture, {**{name: name for name in self.tensors}, **whole})
+        dtype = dtype or torch.float32
+        names = adapter_files.peft_names(self.source.architecture, {name: name for name in self.tensors} | whole)
 
         def values(key: str) -> list[Tensor]:
-            return [_cast(key, adapter_files.to_peft(spelt[key], read_whole(self.tensors[spelt[key]])), kind)]
+            tensor = read_whole(self.tensors[names[key]])
+            return [_cast(key, adapter_files.to_peft(names[key], tensor), dtype)]
 
-        blanks = {key: torch.empty(extent(self.tensors[name]), device="meta") for key, name in spelt.items()}
-        shapes = {key: (tuple(adapter_files.to_peft(spelt[key], blank).shape), kind) for key, blank in blanks.items()}
+        shapes = {}
+        for key, name in names.items():
+            blank = torch.empty(extent(self.tensors[name]), device="meta")
+            shapes[key] = tuple(adapter_files.to_peft(name, blank).shape), dtype
         write_file(out / "adapter_model.safetensors", shapes, values, {})
         source_files.copy_licences(self.source.folder, out)
         self._write_extra_tensors(out)
 
-        notes = [self._adapter_rounding_note(kind)]
+        notes = [self._adapter_rounding_note(dtype)]
         if overrides := self.source.overrides:
             (out / hub.CONFIG_OVERRIDES).write_text(json.dumps(overrides, indent=2) + "\n")
             notes.append(f"PEFT does not apply model.config: load the base with {hub.CONFIG_OVERRIDES}, or merge.")
@@ -128,11 +124,13 @@ class Trained:
         if self.source.extra_tensors and self.source.spare:
             (out / extra_tensors.FILE).write_text(json.dumps(self.source.extra_tensors) + "\n")
 
-    def _choose_dtype(self, asked: torch.dtype | None, parts: Iterable[_Part]) -> tuple[torch.dtype | None, str | None]:
-        narrow = asked or self._narrow_source_dtype
+    def _choose_dtype(
+        self, requested: torch.dtype | None, parts: Iterable[_Part]
+    ) -> tuple[torch.dtype | None, str | None]:
+        narrow = requested or self._narrow_source_dtype
         if narrow is None or narrow not in rounding.NAMES or not self.tensors:
-            return asked, None
-        return rounding.choose_dtype(asked, narrow, self._rounding_loss(narrow, parts))
+            return requested, None
+        return rounding.choose_dtype(requested, narrow, self._rounding_loss(narrow, parts))
 
     @property
     def _narrow_source_dtype(self) -> torch.dtype | None:
@@ -147,13 +145,14 @@ class Trained:
 
         After `lora.init` there are two updates, and the worse counts: from the source, and from that adapter.
         """
-        if (start := self._start) is None:
+        start = self._init_adapter
+        if start is None:
             return None
         from_source = rounding.RoundingLoss(dtype)
         from_start = rounding.RoundingLoss(dtype)
         for part in parts:
             after = self._value(part.name, part.offset, part.base.shape, part.base.detach)
-            from_source.add(part.name, self.source.as_seen(part.name, part.stored), after, part.stands_for)
+            from_source.add(part.name, self.source.with_nf4_rounding(part.name, part.stored), after, part.stands_for)
             if part.name in start:
                 before = start[part.name][region(part.offset, part.base.shape)]
             elif start and self.adapter:
@@ -164,10 +163,11 @@ class Trained:
         return max(from_source.share, from_start.share)
 
     def _adapter_rounding_note(self, dtype: torch.dtype) -> str | None:
-        """Say what an adapter in 16 bits loses. A new B starts at zero and is safe, but other tensors do not."""
+        """Return a note on what an adapter in 16 bits loses. A new B starts at zero and is safe; others are not."""
         if dtype not in rounding.NAMES:
             return None
-        if (start := self._start) is None:
+        start = self._init_adapter
+        if start is None:
             return rounding.choose_dtype(dtype, dtype, None)[1]
         loss = rounding.RoundingLoss(dtype)
         for name, pieces in self.tensors.items():
@@ -181,7 +181,7 @@ class Trained:
         return rounding.choose_dtype(dtype, dtype, loss.share)[1]
 
     @functools.cached_property
-    def _start(self) -> dict[str, Tensor] | None:
+    def _init_adapter(self) -> dict[str, Tensor] | None:
         """The tensors of `lora.init`: empty without one, and None if it is no longer what the run started from."""
         if not self.adapter or not self.adapter.init:
             return {}
@@ -200,14 +200,14 @@ class Trained:
     def _parts_on_disk(self, pieces: dict[str, list[Piece]]) -> Iterator[_Part]:
         for name in self._changed_weights():
             for piece in pieces[name]:
-                every = bands(piece.entry.shape)
-                chosen = every[:: math.ceil(len(every) / MEASURED_BANDS)]
-                for band in chosen:
+                all_bands = bands(piece.entry.shape)
+                measured = all_bands[:: math.ceil(len(all_bands) / MEASURED_BANDS)]
+                for band in measured:
                     offset, size = _place_of(piece, band)
                     base = piece.entry.read(band).reshape(size)
                     original = original_of(piece.entry)
                     stored = base if original is piece.entry else original.read(band)
-                    yield _Part(name, offset, stored, base, len(every) / len(chosen))
+                    yield _Part(name, offset, stored, base, len(all_bands) / len(measured))
 
     def _parts_in_memory(self) -> Iterator[_Part]:
         model = self.source.load_whole()
@@ -218,48 +218,53 @@ class Trained:
     def _write_in_bands(
         self, out: Path, stored: dict[str, list[Piece]], dtype: torch.dtype | None, experts: str | None
     ) -> None:
+        """Write each of the source's files again, one band of rows at a time."""
         places = stored
         if is_llada2(self.source.config):
             places = llada2.arranged(self.source.architecture, stored, merged=experts == "merged")
-        homes = {piece.entry: (name, piece) for name, pieces in places.items() for piece in pieces}
+        owners = {piece.entry: (name, piece) for name, pieces in places.items() for piece in pieces}
         readable = {piece.entry for pieces in stored.values() for piece in pieces}
         buffers = dict(self.source.architecture.named_buffers())
 
-        def kind(entry: TensorEntry) -> torch.dtype:
+        def dtype_of(entry: TensorEntry) -> torch.dtype:
             if not dtype or not entry.dtype.is_floating_point:
                 return entry.dtype
             # A buffer is never narrowed: in 16 bits, DeepSeek's router bias would pick other experts.
-            buffer = entry in homes and homes[entry][0] in buffers
+            buffer = entry in owners and owners[entry][0] in buffers
             return torch.promote_types(dtype, entry.dtype) if buffer else dtype
 
         def values(entry: TensorEntry, band: tuple[slice, ...]) -> Tensor:
-            if entry not in homes:
-                return entry.read(band).to(kind(entry))
-            name, piece = homes[entry]
+            if entry not in owners:  # a tensor that the model does not use
+                return entry.read(band).to(dtype_of(entry))
+            name, piece = owners[entry]
             offset, size = _place_of(piece, band)
             shape = size[len(size) - len(band) :]
-            original = (
-                functools.partial(entry.read, band) if entry in readable else lambda: _read(stored[name], offset, size)
-            )
-            return _cast(entry.key, self._value(name, offset, size, original).view(shape), kind(entry))
+
+            def original() -> Tensor:
+                return entry.read(band) if entry in readable else _read(stored[name], offset, size)
+
+            return _cast(entry.key, self._value(name, offset, size, original).view(shape), dtype_of(entry))
 
         def produce(tensors: dict[str, list[TensorEntry]], key: str) -> Iterator[Tensor]:
-            found = ((part, values(part, band)) for part in tensors[key] for band in bands(part.shape))
-            return (band.mT if part.turned else band for part, band in found)
+            for entry in tensors[key]:
+                for band in bands(entry.shape):
+                    rows = values(entry, band)
+                    yield rows.mT if entry.stored_transposed else rows
 
         files: dict[str, dict[str, list[TensorEntry]]] = defaultdict(lambda: defaultdict(list))
-        for entry in sorted([*homes, *self.source.spare], key=lambda entry: (entry.key, entry.start or 0)):
+        for entry in sorted([*owners, *self.source.spare], key=lambda entry: (entry.key, entry.start or 0)):
             files[entry.file.name][entry.key].append(entry)
         for name, tensors in files.items():
             shapes = {
-                key: (_joined_shape([part.as_stored() for part in parts]), kind(parts[0]))
+                key: (_joined_shape([part.as_stored() for part in parts]), dtype_of(parts[0]))
                 for key, parts in tensors.items()
             }
             write_file(out / name, shapes, functools.partial(produce, tensors), {})
-        _write_index(out)
-        self._correct_config(out / "config.json", dtype, experts)
+        metadata.write_index(out)
+        metadata.write_config(out, self.source, dtype, experts)
 
     def _value(self, name: str, offset: Shape, size: Shape, original: Callable[[], Tensor]) -> Tensor:
+        """Return a region of a tensor as the run left it. `original` reads that region of the source's."""
         if name in self.tensors:
             return _read(self.tensors[name], offset, size)
         if self.adapter is None:
@@ -269,43 +274,28 @@ class Trained:
             self._adapters[name] = {key: read_whole(self.tensors[key]) for key in merging.beside(name, self.tensors)}
         return self._merged(original(), name, self._adapters[name], offset)
 
-    def _merged(self, base: Tensor, name: str, adapters: dict[str, Tensor], offset: Shape) -> Tensor:
+    def _merged(self, base: Tensor, name: str, tensors: dict[str, Tensor], offset: Shape) -> Tensor:
         assert self.adapter is not None
-        return merging.merged(base, name, adapters, self.source, self.source.architecture, self.adapter, offset)
+        return merging.merged(base, name, tensors, self.source, self.source.architecture, self.adapter, offset)
 
     @torch.no_grad()
     def _write_through_transformers(self, out: Path, dtype: torch.dtype | None) -> None:
+        """Load the whole model and have transformers save it, for a layout that pieces cannot express."""
         model = self.source.load_whole(dtype or "auto")
         names = stored_names(model)
         for path, tensor in tensors_of(model):
             if names[path] == path:
-                tensor.copy_(
-                    _cast(path, self._value(path, (0,) * tensor.ndim, tensor.shape, tensor.detach), tensor.dtype)
-                )
+                value = self._value(path, (0,) * tensor.ndim, tensor.shape, tensor.detach)
+                tensor.copy_(_cast(path, value, tensor.dtype))
         model.generation_config = hub.read_generation_config(out, model.config)
         model.save_pretrained(out)
-        if spare := {entry.key: entry for entry in self.source.spare}:
+        spare = {entry.key: entry for entry in self.source.spare}
+        if spare:
             if (out / "model.safetensors").exists():
                 (out / "model.safetensors").rename(out / "model-trained.safetensors")
             shapes = {key: (entry.shape, entry.dtype) for key, entry in spare.items()}
             write_file(out / "model-spare.safetensors", shapes, lambda key: [spare[key].read()], {})
-            _write_index(out)
-
-    def _correct_config(self, path: Path, dtype: torch.dtype | None, experts: str | None) -> None:
-        config = hub.config_json(self.source.folder, self.source.trust_remote_code, self.source.overrides)
-        if is_llada2(self.source.config):
-            config["model_type"] = TYPES[experts or "per-expert"]
-        thinker = config.get("thinker_config") or config
-        if self.source.new_tokens:
-            (thinker.get("text_config") or thinker)["vocab_size"] = self.source.config.get_text_config().vocab_size
-        config.pop("quantization_config", None)  # fp8 weights have been widened
-        for part in (config, thinker, *(thinker.get(f"{kind}_config") or {} for kind in ("text", "vision", "audio"))):
-            if dtype:
-                part.pop("torch_dtype", None)
-                part["dtype"] = str(dtype).removeprefix("torch.")
-            if part.get("tie_word_embeddings"):
-                part["tie_word_embeddings"] = self.source.config.tie_word_embeddings
-        path.write_text(json.dumps(config, indent=2) + "\n")
+            metadata.write_index(out)
 
 
 def _place_of(piece: Piece, band: tuple[slice, ...]) -> tuple[Shape, Shape]:
@@ -323,14 +313,6 @@ def _read(pieces: list[Piece], offset: Shape, size: Shape) -> Tensor:
 
 def _joined_shape(parts: list[TensorEntry]) -> Shape:
     return (sum(part.shape[0] for part in parts), *parts[0].shape[1:]) if parts[0].shape else ()
-
-
-def _write_index(out: Path) -> None:
-    if not (out / "model.safetensors").exists():
-        entries = [entry for path in sorted(out.glob("*.safetensors")) for entry in read_header(path)[0]]
-        size = sum(math.prod(entry.shape) * entry.dtype.itemsize for entry in entries)
-        where = {entry.key: entry.file.name for entry in entries}
-        (out / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": where}, indent=2))
 
 
 def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,16 +10,16 @@ QUERY_PROJECTIONS = ("q_proj", "q_b_proj")
 FUSED_QKV_PROJECTIONS = ("qkv_proj", "query_key_value", "c_attn")
 # How a fused projection orders its outputs, by the attention's class and the weight's name in it. Muon and QK-clip
 # split the weight accordingly. An unlisted one stays whole.
-#   "grouped": all queries, then all keys, then all values, with fewer key-value heads than query heads allowed
-#   "by_head": the query, key and value of each head in turn
-#   "thirds":  three equal parts
-#   "columns": square parts side by side, in a weight that is stored as [inputs, outputs]
+#   "concatenated": all queries, then all keys, then all values, where there may be fewer key-value heads
+#   "interleaved":  the query, key and value of each head in turn
+#   "thirds":       three equal parts
+#   "columns":      square parts side by side, in a weight that is stored as [inputs, outputs]
 FUSED_QKV_LAYOUTS = {
-    ("Phi3Attention", "qkv_proj.weight"): "grouped",
-    ("Phi4MultimodalAttention", "qkv_proj.weight"): "grouped",
-    ("GPTNeoXAttention", "query_key_value.weight"): "by_head",
-    ("BloomAttention", "query_key_value.weight"): "by_head",
-    ("PersimmonAttention", "query_key_value.weight"): "by_head",
+    ("Phi3Attention", "qkv_proj.weight"): "concatenated",
+    ("Phi4MultimodalAttention", "qkv_proj.weight"): "concatenated",
+    ("GPTNeoXAttention", "query_key_value.weight"): "interleaved",
+    ("BloomAttention", "query_key_value.weight"): "interleaved",
+    ("PersimmonAttention", "query_key_value.weight"): "interleaved",
     ("GPT2Attention", "c_attn.weight"): "columns",
     ("MultiheadAttention", "in_proj_weight"): "thirds",
 }

@@ -57,7 +57,7 @@ def _converted(converter: Any, groups: dict[str, list[TensorEntry]], target: Ten
         # Qwen3-VL's experts. As transformers does, take the stack for transposed unless its shape is right.
         if entry.shape != target.shape:
             experts, rows, columns = entry.shape
-            entry = replace(entry, shape=(experts, columns, rows), turned=True)
+            entry = replace(entry, shape=(experts, columns, rows), stored_transposed=True)
         return [Piece(entry, (0, 0, 0))]
     return None
 

@@ -155,7 +155,7 @@ class SourceModel:
         """The tokens whose rows in the embedding and the head are trained under LoRA."""
         return (*self.new_tokens, *self.adaptation.token_rows)
 
-    def as_seen(self, name: str, rows: Tensor) -> Tensor:
+    def with_nf4_rounding(self, name: str, rows: Tensor) -> Tensor:
         """Return whole rows of a weight as the model computes with them: rounded to NF4, if the weight is quantised."""
         return nf4.unpack(nf4.pack(rows, torch.float32)) if name in self.nf4 else rows
 

@@ -51,11 +51,11 @@ class TensorEntry:
     scales: "TensorEntry | None" = None  # it is stored in fp8, with one of these for each `block` of it
     block: Shape = ()
     start: int | None = None  # it is only some rows of the stored tensor, from this one on
-    turned: bool = False  # it is stored with its last two dimensions swapped
+    stored_transposed: bool = False  # it is stored with its last two dimensions swapped
 
     def read(self, region: tuple[slice, ...] = ()) -> Tensor:
         """Read a region of it, or all of it. fp8 is dequantised to fp32."""
-        if self.turned:
+        if self.stored_transposed:
             *outer, rows, columns = *region, *[slice(None)] * (len(self.shape) - len(region))
             return self.as_stored().read((*outer, columns, rows)).mT
         if self.start is not None:
@@ -70,14 +70,14 @@ class TensorEntry:
 
     def as_stored(self) -> "TensorEntry":
         """Return the entry with its dimensions in the file's order."""
-        if not self.turned:
+        if not self.stored_transposed:
             return self
         *outer, rows, columns = self.shape
-        return replace(self, shape=(*outer, columns, rows), turned=False)
+        return replace(self, shape=(*outer, columns, rows), stored_transposed=False)
 
     def stored(self, values: Tensor) -> dict[str, Tensor]:
         """Return the tensors of a file that holds these values in this entry's place."""
-        if self.turned:
+        if self.stored_transposed:
             return self.as_stored().stored(values.mT.contiguous())
         if not self.scales:
             return {self.key: values}

@@ -13,12 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.models.families.names import FUSED_QKV_PROJECTIONS, QUERY_NORMS, QUERY_PROJECTIONS
 from treadle.optim.muon.blocks import MatrixBlocks
 from treadle.optim.muon.plan import Box
 from treadle.optim.muon.roles import blocks_of, plain_name
-
-FUSED_QKV_NAMES = ("qkv_proj", "query_key_value", "c_attn")
-NORMS = ("q_norm", "q_layernorm", "query_layernorm", "qk_norm")
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class QKClip:
             _layer(model, path, module)
             for path, module in model.named_modules()
             if module in in_decoder
-            and any(module._modules.get(name) for name in ("q_proj", "q_b_proj", *FUSED_QKV_NAMES))
+            and any(module._modules.get(name) for name in (*QUERY_PROJECTIONS, *FUSED_QKV_PROJECTIONS))
         ]
         if not self.layers:
             raise ValueError("qk_clip: the model has no query projections of a kind that it knows")
@@ -96,13 +94,13 @@ class QKClip:
 
 def _layer(model: nn.Module, path: str, attention: Any) -> ClipLayer:
     """Work out the scalings of the attention module at `path`."""
-    if any(type(attention._modules.get(name)) not in (type(None), nn.Identity) for name in NORMS):
+    if any(type(attention._modules.get(name)) not in (type(None), nn.Identity) for name in QUERY_NORMS):
         return ClipLayer(path, getattr(attention, "num_heads", None) or attention.config.num_attention_heads, ())
     if hasattr(attention, "kv_b_proj"):
         return _latent_layer(path, attention)
 
     head_size = getattr(attention, "head_dim", None) or getattr(attention, "head_size", None)
-    fused = next((name for name in FUSED_QKV_NAMES if hasattr(attention, name)), None)
+    fused = next((name for name in FUSED_QKV_PROJECTIONS if hasattr(attention, name)), None)
     if head_size and fused:
         blocks = blocks_of(model, f"{path}.{fused}.weight".lstrip("."))
         if len(blocks.sizes) == 3:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from treadle.models.families.names import FUSED_QKV_LAYOUTS, ROUTERS
 from treadle.optim.adamw import decays
 from treadle.optim.muon.blocks import MatrixBlocks
 
@@ -38,15 +39,12 @@ def _equal_thirds(attention: Any, weight: Tensor) -> MatrixBlocks:
     return MatrixBlocks((len(weight) // 3,) * 3)
 
 
-# How to split a fused QKV projection, by the attention's class and the weight's name in it. Others stay whole.
-FUSED_QKV: dict[tuple[str, str], Callable[[Any, Tensor], MatrixBlocks]] = {
-    ("Phi3Attention", "qkv_proj.weight"): _concatenated_qkv,
-    ("Phi4MultimodalAttention", "qkv_proj.weight"): _concatenated_qkv,
-    ("GPTNeoXAttention", "query_key_value.weight"): _interleaved_qkv,
-    ("BloomAttention", "query_key_value.weight"): _interleaved_qkv,
-    ("PersimmonAttention", "query_key_value.weight"): _interleaved_qkv,
-    ("GPT2Attention", "c_attn.weight"): _gpt2_qkv,
-    ("MultiheadAttention", "in_proj_weight"): _equal_thirds,
+# How to split a fused QKV projection, for each value of `FUSED_QKV_LAYOUTS`.
+QKV_SPLITS: dict[str, Callable[[Any, Tensor], MatrixBlocks]] = {
+    "concatenated": _concatenated_qkv,
+    "interleaved": _interleaved_qkv,
+    "columns": _gpt2_qkv,
+    "thirds": _equal_thirds,
 }
 
 
@@ -132,11 +130,11 @@ def blocks_of(model: nn.Module, path: str) -> MatrixBlocks:
         return MatrixBlocks((half, half), columns)
     if path.endswith(".gate_up_proj.weight"):
         return MatrixBlocks((len(weight) // 2,) * 2)
-    for (class_name, ending), blocks in FUSED_QKV.items():
+    for (class_name, ending), layout in FUSED_QKV_LAYOUTS.items():
         if f".{path}".endswith(f".{ending}"):
             attention = model.get_submodule(path.removesuffix(ending).rstrip("."))
             if _is_instance(attention, class_name):
-                return blocks(attention, weight)
+                return QKV_SPLITS[layout](attention, weight)
     return MatrixBlocks()
 
 
@@ -158,7 +156,7 @@ def _kind(model: nn.Module, path: str, weight: Tensor, vocabulary_sizes: set[int
     if HEAD_NAMES & set(parents) or (len(weight) in vocabulary_sizes and not in_a_layer):
         return "heads"
     for depth, part in enumerate(parents):
-        if part in ("gate", "router") and hasattr(model.get_submodule(".".join(parents[:depth])), "experts"):
+        if part in ROUTERS and hasattr(model.get_submodule(".".join(parents[:depth])), "experts"):
             return "routers"
     if weight.ndim == 3 and "expert" in f"{type(module).__name__.lower()} {path}":
         return "experts"

@@ -12,7 +12,7 @@ from treadle import hub
 from treadle.data.formats.prompting import Prompting
 from treadle.hub.llada2 import TYPES, is_llada2
 from treadle.models.export.source_files import copy_prompting_files
-from treadle.models.export.writer import DTYPES, Trained
+from treadle.models.export.writer import DTYPES, TrainedWeights
 from treadle.models.objective_head import HEAD_PREFIX
 from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.source_model import SourceModel
@@ -128,7 +128,7 @@ def _convert(model: Path, out: Path, dtype: str, experts: str | None) -> str | N
     """Write a model's folder again, in another dtype or layout."""
     source = _check_experts(SourceModel.open(ModelSettings(name=str(model.resolve()))), experts)
     with _staging(out, model, source) as staging:
-        note = Trained(source, {}, None).write_model(staging, DTYPES[dtype], experts)
+        note = TrainedWeights(source, {}, None).write_model(staging, DTYPES[dtype], experts)
         copy_prompting_files(model, staging)
         if (model / HEAD_FILE).is_file():
             (staging / HEAD_FILE).parent.mkdir()
@@ -194,7 +194,7 @@ def _write_files(
     """Write all of an export's files. Returns a note about its dtype."""
     tensors = checkpoint.model_tensors
     head = {name: tensors.pop(name) for name in list(tensors) if name.startswith(HEAD_PREFIX)}
-    trained = Trained(source, tensors, recipe.lora)
+    trained = TrainedWeights(source, tensors, recipe.lora)
     if recipe.lora and not merge:
         note = trained.write_adapter(staging, recipe.model, DTYPES[dtype])
     else:

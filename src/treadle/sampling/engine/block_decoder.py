@@ -15,7 +15,7 @@ from torch import Tensor
 from treadle.kernels import attention
 from treadle.kernels.attention import AttentionRule
 from treadle.kernels.layout import AttentionLayout
-from treadle.models.attention import use_packed
+from treadle.models.attention import use_packed_attention
 from treadle.models.network import logits_at
 from treadle.models.stock import Model
 from treadle.sampling.engine.decoder import inference, use_decoding_kernels
@@ -106,7 +106,7 @@ class BlockDecoder:
 
     def __init__(self, model: Model, dtype: torch.dtype, config: BlockConfig, slots: int) -> None:
         use_decoding_kernels(model, dtype)
-        use_packed(model.eval())
+        use_packed_attention(model.eval())
         self.model = model
         self.dtype = dtype
         self.config = config

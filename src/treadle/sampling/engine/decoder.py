@@ -17,7 +17,7 @@ from treadle.data.workers import Loader
 from treadle.kernels import attention
 from treadle.kernels.attention import Attend, AttentionRule
 from treadle.kernels.layout import AttentionLayout
-from treadle.models.attention import use_packed
+from treadle.models.attention import use_packed_attention
 from treadle.models.families.gated_deltanet import recurrent_of
 from treadle.models.linears import linear_backend_is_faster, use_linear_backend
 from treadle.models.network import logits_at, run_flat
@@ -92,7 +92,7 @@ class SlotDecoder:
         # Keys and values in turn, for each call of attention: [slots, heads, length, size]. The first prompt shows how
         # many there are.
         self.cache: list[Tensor] = []
-        use_packed(model)
+        use_packed_attention(model)
         capture = cuda_graphs.capture_on(self.device)
         self.graphs = cuda_graphs.Graphs(self._advance, capture, self.device) if capture else None
 
