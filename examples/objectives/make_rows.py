@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 COLOURS = ["red", "blue", "green", "white", "black", "grey", "pink", "brown"]
+VAGUE = ["Some hats.", "A few hats.", "Enough hats."]  # replies that give no count
 
 draw, pairs = random.Random(0), {}
 while len(pairs) < 320:
@@ -23,8 +24,8 @@ for name, part in (("train", list(pairs.values())[:256]), ("eval", list(pairs.va
             for i, (p, good, bad) in enumerate(part)
         ],
         "graded": [
-            {"question": p[-1]["content"], "reply": [bad, good][i % 2][0]["content"], "grade": i % 2}
-            for i, (p, good, bad) in enumerate(part)
+            {"question": p[-1]["content"], "reply": good[0]["content"] if i % 2 else VAGUE[i % 3], "grade": i % 2}
+            for i, (p, good, _) in enumerate(part)
         ],
     }
     for kind, rows in kinds.items():

@@ -44,6 +44,32 @@ class Rater(treadle.Objective):
             terms["language"] = self.language * head.cross_entropy(pack.weights)
         return terms
 """
+MARGIN = """
+import torch
+
+import treadle
+
+
+class Margin(treadle.Objective):
+    needs = treadle.Needs(reference=True)
+
+    def read_row(self, row):
+        return {"prompt": row["ask"], "chosen": row["better"], "rejected": row["worse"]}, {"margin": row["by"]}
+
+    def build_head(self, hidden_size):
+        head = torch.nn.Linear(hidden_size, 1, bias=False)
+        torch.nn.init.zeros_(head.weight)
+        return head
+
+    def divisors(self, samples):
+        return {"ranking": len(samples) // 2}
+
+    def terms(self, pack, head):
+        chosen, rejected = pack.sums(head.outputs[:, 0]).view(-1, 2).unbind(1)
+        losses = -torch.nn.functional.logsigmoid(chosen - rejected - pack.values["margin"].view(-1, 2).mean(1))
+        drift = head.scores().log_probs - self.reference(pack).scores().log_probs
+        return {"ranking": losses.sum(), "drift": treadle.Measure(drift.abs(), "max")}
+"""
 HEAD = "objective_head."
 SEED = 7
 
@@ -197,6 +223,25 @@ def test_a_trainer_takes_its_rows_and_still_samples(rater, tiny_model):
     expected = plain_run(model, new_head(model), STEPS)
     assert [row["loss"] for row in history] == pytest.approx(expected.losses, rel=1e-5)
     assert [row["grad_norm"] for row in history] == pytest.approx(expected.norms, rel=1e-4)
+
+
+@pytest.mark.parametrize("sections", [{"train": {"precision": "bf16"}}, {"lora": {"quantize": "nf4"}}], ids=str)
+def test_the_head_is_trained_and_exported_in_fp32_at_lower_precision(sections, rater, tiny_model):
+    run = train(1, rater(**sections))
+    first = new_head(plain.load(tiny_model())).state_dict()
+    trained = load_file(run / "model/head/model.safetensors")
+    torch.testing.assert_close(trained, plain.saved(run, 3, f"model/{HEAD}"), rtol=0, atol=0)
+    assert all(trained[name].dtype == torch.float32 and not trained[name].equal(first[name]) for name in first)
+
+
+def test_both_samples_of_a_pair_get_its_numbers_beside_a_reference(make_recipe, tmp_path):
+    (tmp_path / "margin.py").write_text(MARGIN)
+    rows = [{"ask": f"Fibre {number}?", "better": " Flax.", "worse": " Door.", "by": number} for number in range(5)]
+    objective = {"name": "custom", "path": f"{tmp_path}/margin.py:Margin", "rows": "pairs"}
+    first, second, _ = plain.metrics(train(1, make_recipe(rows=rows, objective=objective, lora={"rank": 4})))
+    assert first["loss"] == pytest.approx(F.softplus(torch.arange(5.0)).mean().item(), rel=1e-5)  # all scores are 0
+    assert second["loss"] < first["loss"]
+    assert first["drift"] == pytest.approx(0, abs=1e-5)
 
 
 def test_held_out_rows_are_scored_with_the_head(rater, tmp_path):

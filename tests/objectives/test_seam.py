@@ -15,7 +15,7 @@ MAY_ASK = (
     "objectives/",
     "recipe/objectives/",
     "recipe/importers/",  # other trainers' recipes name their methods
-    "runs/format1.py",  # what old run folders meant
+    "runs/checkpoint/format1.py",  # what old run folders meant
     "verification/objective_table.py",  # oracles share no code with the objectives
 )
 DEFAULT_OBJECTIVE = ("recipe/settings.py", "SftSettings")
