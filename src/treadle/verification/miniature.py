@@ -192,21 +192,28 @@ def _shrunk(model: Model, sizes: MeshSizes, windows: bool) -> Any:
         (kind, *(name for name, _ in layer.named_parameters())) for kind, layer in zip(types, layers, strict=False)
     ]
     depth = min(len(layers), max(2, sizes.pipeline, 1 + max(map(kinds.index, kinds))))  # one layer of each kind
+    limits = {name: width * sizes.tensor for name, width in WIDTHS.items() if name != "sliding_window"}
+    if windows:
+        limits["sliding_window"] = WIDTHS["sliding_window"]
     for name, value in vars(text).items():
-        if name in WIDTHS and isinstance(value, int) and (windows or name != "sliding_window"):
-            vars(text)[name] = min(value, WIDTHS[name] * (1 if name == "sliding_window" else sizes.tensor))
+        if name in limits and isinstance(value, int):
+            vars(text)[name] = min(value, limits[name])
         elif isinstance(value, list) and len(value) == len(layers) and "token" not in name:
             vars(text)[name] = value[:depth]
     text.num_hidden_layers = depth
     if heads := getattr(text, "num_attention_heads", None):
-        text.hidden_size = min(text.hidden_size, 8 * heads)
-        for name, value in (getattr(text, "rope_parameters", None) or {}).items():
-            if name.endswith("_factor") and isinstance(value, list) and not vars(text).get("head_dim"):
-                text.rope_parameters[name] = value[
-                    : len(value) * text.hidden_size // model.config.get_text_config().hidden_size
-                ]
+        _narrow(text, min(text.hidden_size, 8 * heads))
         _fit_towers(config, text)
     return config
+
+
+def _narrow(text: Any, hidden_size: int) -> None:
+    """Set the hidden size, and cut the rotary scaling's lists to match if the head size follows from it."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    for name, value in rope.items():
+        if name.endswith("_factor") and isinstance(value, list) and not vars(text).get("head_dim"):
+            rope[name] = value[: len(value) * hidden_size // text.hidden_size]
+    text.hidden_size = hidden_size
 
 
 def _fit_towers(config: Any, text: Any) -> None:
@@ -215,9 +222,8 @@ def _fit_towers(config: Any, text: Any) -> None:
         text.rope_parameters["mrope_section"] = [2, 1, 1]
     for tower in filter(None, (getattr(config, f"{kind}_config", None) for kind in ("vision", "audio"))):
         widths = ("hidden_size",) if hasattr(tower, "embed_dim") else ("out_hidden_size", "output_dim")
-        small = {"deepstack_visual_indexes": [0, 1], "fullatt_block_indexes": [1]} | dict.fromkeys(
-            widths, text.hidden_size
-        )
+        small: dict[str, Any] = {"deepstack_visual_indexes": [0, 1], "fullatt_block_indexes": [1]}
+        small |= dict.fromkeys(widths, text.hidden_size)
         small |= dict.fromkeys(["depth", "num_hidden_layers", "encoder_layers"], 2)
         vars(tower).update({name: value for name, value in small.items() if name in vars(tower)})
 

@@ -13,7 +13,7 @@ from treadle.models.network import Network
 from treadle.models.patching import wrap_forward
 from treadle.models.stock import layers_of, parent_of
 from treadle.recipe.conflicts import FUSED_BY_COMPILER
-from treadle.recipe.settings import KernelSettings
+from treadle.recipe.sections.hardware import KernelSettings
 from treadle.runtime.errors import InputError, first_line
 
 

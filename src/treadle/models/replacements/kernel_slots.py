@@ -18,7 +18,7 @@ from treadle.models.patching import shallow_copy, wrap_forward
 from treadle.models.probe import ModelTraits
 from treadle.models.replacements import experts, rotary
 from treadle.models.stock import Model
-from treadle.recipe.settings import KernelSettings
+from treadle.recipe.sections.hardware import KernelSettings
 
 Forward = Callable[..., Any]
 
