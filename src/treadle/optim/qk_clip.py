@@ -106,6 +106,7 @@ def _check_scalings(clip: QKClip, model: Model, device: torch.device) -> None:
     pack = Pack.of([[Sample.from_labels(np.arange(3, 9), np.ones(6))]]).to(device)
 
     def logits() -> dict[nn.Module, Tensor]:
+        """Return every layer's attention logits, [heads, queries, keys]."""
         by_module = {}
 
         def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:

@@ -160,7 +160,7 @@ def small_windows():
         return encodings(self, texts)
 
     with (
-        mock.patch.multiple(tokenising, WINDOW=1024, OVERLAP=128, COUNTED=1000),
+        mock.patch.multiple(tokenising, WINDOW=1024, OVERLAP=128, MAX_COUNTED=1000),
         mock.patch.object(tokenising.TextTokenizer, "_encodings", watched),
     ):
         yield sizes
