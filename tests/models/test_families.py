@@ -4,6 +4,7 @@ import functools
 import typing
 from pathlib import Path
 
+import own_loop
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -26,18 +27,16 @@ ENTRIES = {
     for slot in Kernels.__annotations__
 }
 CPU = torch.device("cpu")
-ENTRIES["linear"].sort(
-    key=list(linear.unsupported_reasons(CPU, torch.float32)).index
-)  # the processor decides which is first
+# The processor decides which is first.
+ENTRIES["linear"].sort(key=list(linear.unsupported_reasons(CPU, torch.float32)).index)
 
 
 def choices(family):
     """Every attention that it can have, each beside another entry of every other slot, until all have had a turn."""
     own, usable = families.FAMILIES[family], {}
     for slot, entries in ENTRIES.items():
-        entries = [
-            entry for entry in entries if entry not in PLATFORMS or not missing_requirement(entry, CPU)
-        ]  # or tests/gpu
+        # The others are in tests/gpu.
+        entries = [entry for entry in entries if entry not in PLATFORMS or not missing_requirement(entry, CPU)]
         lacks = own.get(slot) is False
         usable[slot] = (
             ["reference"] if lacks else entries[entries.index(own[slot]) :] if slot == "attention" else entries
@@ -72,11 +71,14 @@ def ids(value):
 
 @pytest.mark.parametrize(("family", "kernels"), [(f, k) for f in families.FAMILIES for k in choices(f)], ids=ids)
 def test_two_steps_equal_the_stock_model(family, kernels, recipe_for, expected, capsys):
+    """The kernels that `auto` picks get a whole run."""
     best = kernels == choices(family)[0]
     recompute = "full" if kernels["attention"] == "reference" else "none"
-    result = treadle.train(recipe_for(family, kernels={} if best else kernels, train={"recompute": recompute}))
+    recipe = recipe_for(family, kernels={} if best else kernels, train={"recompute": recompute})
+    rows = families.rows(family)
+    found = plain.history(treadle.train(recipe).folder) if best else own_loop.train(recipe, [rows[:3], rows[3:]])
     assert ", ".join(f"{slot} {entry}" for slot, entry in kernels.items()) in capsys.readouterr().out
-    plain.assert_same(plain.history(result.folder), expected(family))
+    plain.assert_same(found, expected(family))
 
 
 @pytest.mark.parametrize("family", families.FAMILIES)
@@ -84,8 +86,9 @@ def test_bf16_is_close_to_the_stock_model(family, recipe_for, tiny_model):
     # Rounding flips a near tie between experts, in stock transformers too. One that picks them all shows the rounding.
     every = {"num_experts_per_tok": 4} if families.FAMILIES[family]["experts"] else {}
     model = tiny_model(family, **tiny.EVERY_EXPERT.get(family, every))
-    (row,) = treadle.train(recipe_for(family, model, train={"precision": "bf16", "steps": 1})).metrics
-    stock = plain_media.train(plain.load(model), model, [families.rows(family)[:3]])
+    steps = [families.rows(family)[:3]]
+    (row,) = own_loop.train(recipe_for(family, model, train={"precision": "bf16"}), steps).metrics
+    stock = plain_media.train(plain.load(model), model, steps)
     assert row["loss"] != pytest.approx(stock.losses[0], rel=1e-7)
     assert row["loss"] == pytest.approx(stock.losses[0], rel=0.01)
     assert row["grad_norm"] == pytest.approx(stock.norms[0], rel=0.03)
@@ -152,9 +155,8 @@ def test_a_change_to_one_sample_leaves_its_neighbours_alone(family, make_recipe,
     else:
         first, rest = [{"input_ids": [*range(9, 48), token, 5]} for token in (6, 7)], tiny.token_rows(2)
         first = [row | {"labels": row["input_ids"]} for row in first]
-    sections = {"train": {"steps": 1}, "media": {"dir": str(media)}, "data": {"workers": 0}}
-    for row in first:
-        treadle.train(make_recipe(family, [row, *rest], **sections))
+    sections = {"optimizer": {"lr": 0}, "media": {"dir": str(media)}, "data": {"workers": 0}}
+    own_loop.train(make_recipe(family, **sections), [[row, *rest] for row in first])
     (pack, one), (_, other) = seen
     assert len(pack.samples) == 3
     changed = (one - other).abs().amax(1) > 1e-5

@@ -1,5 +1,6 @@
 """Invariants 2 and 6, and 1 across pack sizes: `treadle.train` against a plain transformers loop."""
 
+import own_loop
 import pytest
 import torch
 
@@ -36,20 +37,20 @@ def test_an_unlisted_family_trains_like_stock_transformers(family, make_recipe, 
 )
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
 def test_speed_settings_leave_the_maths_alone(family, sections, make_recipe, tiny_model, steps):
-    result = treadle.train(make_recipe(family, moe={"counts": "exact"}, **sections))
-    expected = plain.train(plain.load(tiny_model(family)), steps, balance=family in BALANCED)
-    plain.assert_same(plain.history(result.folder), expected)
+    found = own_loop.train(make_recipe(family, moe={"counts": "exact"}, **sections), steps)
+    plain.assert_same(found, plain.train(plain.load(tiny_model(family)), steps, balance=family in BALANCED))
 
 
 @pytest.mark.parametrize(
     ("family", "recompute"), [("llama", "none"), ("llama", "full"), ("gpt2", "none"), ("deepseek_v3", "selective")]
 )
-def test_lora_trains_like_stock_peft(family, recompute, make_recipe, tiny_model, steps):
+def test_lora_trains_like_stock_peft(family, recompute, make_recipe, tiny_model, steps, tmp_path):
     lora = {"rank": 4, "alpha": 12}
-    start = treadle.train(make_recipe(family, lora=lora, optimizer={"lr": 0}, train={"steps": 1}))
-    result = treadle.train(make_recipe(family, lora=lora, train={"recompute": recompute}, batch={"micro_tokens": 40}))
-    expected = plain.train(plain.with_adapter(tiny_model(family), start.model), steps)
-    found = plain.history(result.folder)
+    recipe = make_recipe(family, lora=lora, train={"recompute": recompute}, batch={"micro_tokens": 40})
+    with treadle.Trainer(recipe) as trainer:
+        start = trainer.export(tmp_path / "start")
+    expected = plain.train(plain.with_adapter(tiny_model(family), start), steps)
+    found = own_loop.train(recipe, steps)
     plain.assert_same(found, expected)
     assert found.weights.keys() == expected.weights.keys()
     assert all(weight.any() for weight in found.weights.values())
@@ -57,11 +58,11 @@ def test_lora_trains_like_stock_peft(family, recompute, make_recipe, tiny_model,
 
 @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "qwen3_moe", "deepseek_v3"])
-def test_bf16_compute_is_close_to_fp32(family, lora, make_recipe, tiny_model):
+def test_bf16_compute_is_close_to_fp32(family, lora, make_recipe, tiny_model, steps):
     model = tiny_model(family, **tiny.EVERY_EXPERT.get(family, {}))
     more = {"lora": lora} if lora else {}
     low, high = (
-        treadle.train(make_recipe(model, train={"steps": 1, "precision": precision}, **more)).metrics[0]
+        own_loop.train(make_recipe(model, train={"precision": precision}, **more), steps[:1]).metrics[0]
         for precision in ("bf16", "fp32")
     )
     assert low["loss"] != high["loss"]

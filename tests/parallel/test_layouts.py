@@ -2,6 +2,7 @@
 
 import math
 
+import own_loop
 import pytest
 import torch
 
@@ -19,6 +20,8 @@ ROWS = [
     {"input_ids": list(range(3, 34)), "labels": [-100] * 30 + [33]},
     *tiny.token_rows(1, seed=2),
 ]
+STEPS = [ROWS[:5], ROWS[5:10], ROWS[10:]]
+HELD_OUT = tiny.token_rows(3, seed=5)
 
 LAYOUTS = [
     *(("llama", {kind: size}) for kind in ("replicate", "shard", "sequence", "pipeline") for size in (2, 4)),
@@ -52,25 +55,64 @@ def count(layout):
     )
 
 
-def both(make_recipe, family, layout, tmp_path, **sections):
-    held_out = {"eval": str(tiny.write_rows(tmp_path / "held.jsonl", tiny.token_rows(3, seed=5)))}
-    alone = treadle.train(make_recipe(family, ROWS, data=held_out, **sections))
-    sections["batch"] = {"micro_tokens": 32}
-    recipe = make_recipe(family, ROWS, data=held_out, parallel=layout, **sections)
-    seen, run = ranks.train(count(layout), recipe, ranks.observed), recipe["output"]["dir"]
-    expected = plain.history(alone.folder)
+@pytest.fixture(scope="module")
+def baselines():
+    """What one process made of each model and settings. Several layouts are compared with each."""
+    return {}
+
+
+@pytest.fixture
+def compare_runs(make_recipe, baselines, tmp_path):
+    """Compare a whole run on a layout with one process's. Returns what each rank computed, and the two folders."""
+
+    def compare(family, layout, **sections):
+        sections["data"] = {"eval": str(tiny.write_rows(tmp_path / "held.jsonl", HELD_OUT))}
+        key = repr(("run", family, sections | {"data": None}))
+        if key not in baselines:
+            baselines[key] = treadle.train(make_recipe(family, ROWS, **sections)).folder
+        alone = baselines[key]
+        recipe = make_recipe(family, ROWS, parallel=layout, batch={"micro_tokens": 32}, **sections)
+        seen = ranks.train(count(layout), recipe, ranks.observed)
+        run = recipe["output"]["dir"]
+        assert_same(plain.history(run), plain.history(alone))
+        assert_same_metrics(plain.metrics(run), plain.metrics(alone))
+        return seen, run, alone
+
+    return compare
+
+
+@pytest.fixture
+def compare_steps(make_recipe, baselines):
+    """Compare a `Trainer`'s steps on a layout with one process's."""
+
+    def compare(family, layout, **sections):
+        key = repr(("steps", family, sections))
+        if key not in baselines:
+            baselines[key] = own_loop.train(make_recipe(family, **sections), STEPS, held_out=HELD_OUT)
+        recipe = make_recipe(family, parallel=layout, batch={"micro_tokens": 32}, **sections)
+        found = own_loop.train(recipe, STEPS, count(layout), HELD_OUT)
+        assert_same(found, baselines[key])
+        assert_same_metrics(found.metrics, baselines[key].metrics)
+
+    return compare
+
+
+def assert_same(found, expected):
     assert max(expected.norms) > plain.ADAM["clip"]
-    plain.assert_same(plain.history(run), expected)
-    for ours, theirs in zip(plain.metrics(run), alone.metrics, strict=True):
+    plain.assert_same(found, expected)
+
+
+def assert_same_metrics(found, expected):
+    assert "eval/loss" in expected[-1]
+    for ours, theirs in zip(found, expected, strict=True):
         same = [key for key in theirs if not key.startswith(("seconds", "peak_memory_mb", "grad_norm", "time/"))]
         assert [ours[key] for key in same] == pytest.approx([theirs[key] for key in same], rel=1e-5)
-    return seen, run, alone.folder
 
 
 @pytest.mark.parametrize(("family", "layout"), LAYOUTS, ids=str)
-def test_full_tuning(family, layout, make_recipe, tiny_model, tmp_path):
+def test_full_tuning(family, layout, compare_runs, tiny_model):
     moe = {"bias_rate": 0.01} if family == "deepseek_v3" else {}
-    seen, run, alone = both(make_recipe, family, layout, tmp_path, moe=moe)
+    seen, run, alone = compare_runs(family, layout, moe=moe)
     plain.assert_close(plain.load(f"{run}/model").state_dict(), plain.load(alone / "model").state_dict(), 1e-5)
 
     # Ranks that each did all the work would match too, so look at what each one held and computed.
@@ -90,7 +132,7 @@ def test_full_tuning(family, layout, make_recipe, tiny_model, tmp_path):
     (layer,) = {name for name in seen[0] if name.endswith("DecoderLayer")}
     config, tokens = (
         plain.load(tiny_model(family)).config,
-        sum(len(row["input_ids"]) for row in ROWS + tiny.token_rows(3, seed=5)),
+        sum(len(row["input_ids"]) for row in ROWS + HELD_OUT),
     )
     work = [sum(shape[1] for shape in shapes[layer]) for shapes in seen]
     once = tokens * config.num_hidden_layers * size["tensor"]
@@ -99,8 +141,8 @@ def test_full_tuning(family, layout, make_recipe, tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "layout"), LORA_LAYOUTS, ids=str)
-def test_lora(family, layout, make_recipe, tmp_path):
-    _, run, _ = both(make_recipe, family, layout, tmp_path, lora={"rank": 3, "alpha": 24})  # 3 rows over 4 ranks
+def test_lora(family, layout, compare_runs):
+    _, run, _ = compare_runs(family, layout, lora={"rank": 3, "alpha": 24})  # 3 rows over 4 ranks
     assert all(".lora_" in name for name in plain.pieces(run, 3))
 
 
@@ -115,23 +157,24 @@ def test_lora(family, layout, make_recipe, tmp_path):
     ],
     ids=str,
 )
-def test_memory_settings_with_exact_expert_counts(layout, recompute, make_recipe, tmp_path):
-    both(make_recipe, "qwen3_moe", layout, tmp_path, train={"recompute": recompute}, moe={"counts": "exact"})
+def test_memory_settings_with_exact_expert_counts(layout, recompute, compare_runs, compare_steps):
+    compare = compare_runs if layout.get("offload") else compare_steps  # offloading also changes how a step is saved
+    compare("qwen3_moe", layout, train={"recompute": recompute}, moe={"counts": "exact"})
 
 
 @pytest.mark.parametrize("reshard", [False, True])
-def test_selective_recomputation_goes_on_past_split_experts(reshard, make_recipe, tmp_path):
+def test_selective_recomputation_goes_on_past_split_experts(reshard, compare_steps):
     layout = {"shard": 2, "expert": 2, "reshard_after_forward": reshard}
-    both(make_recipe, "deepseek_v3", layout, tmp_path, train={"recompute": "selective"})  # its shared expert comes last
+    compare_steps("deepseek_v3", layout, train={"recompute": "selective"})  # its shared expert comes last
 
 
 @pytest.mark.parametrize("experts", ["grouped", "reference"])
-def test_idle_experts_and_idle_ranks(experts, make_recipe, tmp_path):
+def test_idle_experts_and_idle_ranks(experts, compare_runs, tmp_path):
     model = tiny.build("deepseek_v3")
     for layer in model.model.layers[1:]:
         layer.mlp.gate.e_score_correction_bias[:2] = 10  # every token goes to experts 0 and 1, both on rank 0
     folder = tiny.save(model, tmp_path / "lopsided")
-    seen, run, _ = both(make_recipe, folder, {"shard": 2, "expert": 2}, tmp_path, kernels={"experts": experts})
+    seen, run, _ = compare_runs(folder, {"shard": 2, "expert": 2}, kernels={"experts": experts})
     assert [(row["moe/idle_experts"], row["moe/max_load"]) for row in plain.metrics(run)] == [(12, 4.0)] * 3
     grad = plain.history(run).grads[0]["model.layers.1.mlp.experts.down_proj"]
     assert [bool(expert.any()) for expert in grad] == [True, True] + [False] * 6
@@ -142,14 +185,14 @@ def test_idle_experts_and_idle_ranks(experts, make_recipe, tmp_path):
 @pytest.mark.parametrize(
     "layout", [{"shard": 2, "expert": 2, "pipeline": 2, "reduce_dtype": "bf16"}, {"tensor": 2, "sequence": 2}], ids=str
 )
-def test_bf16_compute_is_close_to_fp32(layout, lora, make_recipe, tiny_model):
+def test_bf16_compute_is_close_to_fp32(layout, lora, make_recipe, tiny_model, steps):
     model = tiny_model("deepseek_v3", **tiny.EVERY_EXPERT["deepseek_v3"])
     recipe = make_recipe(
         model, parallel=layout, train={"precision": "bf16", "steps": 2}, batch={"micro_tokens": 32}, **lora
     )
-    ranks.train(count(layout), recipe)
-    high = treadle.train(make_recipe(model, train={"steps": 2}, **lora)).metrics
-    for low, expected in zip(plain.metrics(recipe["output"]["dir"]), high, strict=True):
+    found = own_loop.train(recipe, steps[:2], count(layout)).metrics
+    high = own_loop.train(make_recipe(model, **lora), steps[:2]).metrics
+    for low, expected in zip(found, high, strict=True):
         assert low["loss"] == pytest.approx(expected["loss"], rel=0.01)
         assert low["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.03)
 
@@ -179,10 +222,9 @@ def test_with_dropout_a_resumed_run_repeats_bit_for_bit(make_recipe, tiny_model)
 def test_ranks_draw_their_own_dropout(make_recipe, tiny_model):
     """Two copies of a row on two ranks: with one shared mask, their mean would be the loss of rank 0's copy."""
     model, row = tiny_model("llama", attention_dropout=0.3), tiny.token_rows(1)
-    recipe = make_recipe(model, row * 2, parallel={"replicate": 2}, train={"steps": 1})
-    ranks.train(2, recipe)
-    alone = treadle.train(make_recipe(model, row, train={"steps": 1})).metrics[0]["loss"]
-    assert plain.metrics(recipe["output"]["dir"])[0]["loss"] != pytest.approx(alone, rel=1e-4)
+    recipe = make_recipe(model, parallel={"replicate": 2})
+    alone = own_loop.train(make_recipe(model), [row])
+    assert own_loop.train(recipe, [row * 2], 2).losses[0] != pytest.approx(alone.losses[0], rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -224,5 +266,5 @@ def test_models_that_a_layout_would_get_wrong_are_refused():
 
 def test_one_process_is_the_plain_loop_on_these_rows(make_recipe, tiny_model):
     found = plain.history(treadle.train(make_recipe("llama", ROWS)).folder)
-    plain.assert_same(found, plain.train(plain.load(tiny_model()), [ROWS[:5], ROWS[5:10], ROWS[10:]]))
+    plain.assert_same(found, plain.train(plain.load(tiny_model()), STEPS))
     assert not torch.equal(found.grads[0]["model.norm.weight"], found.grads[1]["model.norm.weight"])

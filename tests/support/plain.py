@@ -85,28 +85,29 @@ def train(model, steps, balance=False, schedule=None, optimizer=None):
     return history
 
 
-def pieces(run, step):
+def pieces(run, step, prefix=""):
     """For each tensor of a checkpoint, the (rank, offset, values) of each piece."""
     found = {}
     for path in sorted(Path(run, "checkpoints", f"step-{step}").glob("rank-*.safetensors")):
         with safe_open(path, "pt") as file:
             for name, offset in json.loads(file.metadata()["offsets"]).items():
-                found.setdefault(name, []).append((int(path.stem[5:]), offset, file.get_tensor(name)))
+                if name.startswith(prefix):
+                    found.setdefault(name, []).append((int(path.stem[5:]), offset, file.get_tensor(name)))
     return found
 
 
+def joined(name, parts):
+    """The whole tensor of these pieces, which must cover it exactly once."""
+    shape = [max(at[d] + part.shape[d] for _, at, part in parts) for d in range(parts[0][2].ndim)]
+    whole = torch.full(shape, torch.nan)
+    for _, at, part in parts:
+        whole[tuple(slice(start, start + size) for start, size in zip(at, part.shape, strict=True))] = part
+    assert sum(part.numel() for _, _, part in parts) == whole.numel(), f"{name} is stored more or less than once"
+    return whole
+
+
 def saved(run, step, prefix=""):
-    tensors = {}
-    for name, parts in pieces(run, step).items():
-        if name.startswith(prefix):
-            shape = [max(at[d] + part.shape[d] for _, at, part in parts) for d in range(parts[0][2].ndim)]
-            whole = tensors[name.removeprefix(prefix)] = torch.full(shape, torch.nan)
-            for _, at, part in parts:
-                whole[tuple(slice(start, start + size) for start, size in zip(at, part.shape, strict=True))] = part
-            assert sum(part.numel() for _, _, part in parts) == whole.numel(), (
-                f"{name} is stored more or less than once"
-            )
-    return tensors
+    return {name.removeprefix(prefix): joined(name, parts) for name, parts in pieces(run, step, prefix).items()}
 
 
 def metrics(run):
