@@ -17,7 +17,7 @@ class Connection:
     """One end of a stream socket. One thread may send while another receives.
 
     multiprocessing's class of this name reads a message in small pieces, and waits for the GIL after each. This one
-    reads it in one system call, which matters for decoded media while the trainer's thread is busy.
+    sends or reads it in one system call, which matters for decoded media while the trainer's thread is busy.
     """
 
     def __init__(self, stream: socket.socket) -> None:
@@ -25,8 +25,11 @@ class Connection:
         self.socket = stream
 
     def send(self, encoded: bytes) -> None:
-        self.socket.sendall(HEADER.pack(len(encoded)))
-        self.socket.sendall(encoded)
+        header = HEADER.pack(len(encoded))
+        sent = self.socket.sendmsg([header, encoded])
+        if sent < HEADER.size + len(encoded):  # a signal has interrupted the call, or the message is over 2 GB
+            self.socket.sendall(header[sent:])
+            self.socket.sendall(memoryview(encoded)[max(0, sent - HEADER.size) :])
 
     def poll(self, timeout: float = 0) -> bool:
         """Return whether a message, or the end of the stream, arrives within `timeout` seconds."""
@@ -41,7 +44,7 @@ class Connection:
         self.socket.close()
 
     def _read(self, length: int) -> bytes:
-        pieces = []  # more than one only if a signal interrupts the call
+        pieces = []  # more than one only after a signal, or for a message of over 2 GB
         while length:
             piece = self.socket.recv(length, socket.MSG_WAITALL)
             if not piece:
