@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from treadle.data.workers import Loader
+from treadle.data.media.loader import MediaLoader
 from treadle.kernels import attention
 from treadle.kernels.slots import Kernels
 from treadle.models.last_layer import prune_last_layer
@@ -59,7 +59,7 @@ class BuiltModel:
     fp8_summary: str | None = None
     lora_summary: str | None = None
 
-    def network(self, loader: Loader | None = None) -> Network:
+    def network(self, loader: MediaLoader | None = None) -> Network:
         """Wrap the model so that it runs on packs. `loader` decodes their media."""
         spec = self.spec
         attend = attention.BACKENDS.get(self.kernels.attention)

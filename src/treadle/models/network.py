@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.data.media.loader import MediaLoader
 from treadle.data.packing.pack import Pack
-from treadle.data.workers import Loader
 from treadle.kernels.attention import Attend
 from treadle.kernels.chunked_head import ChunkedHead
 from treadle.kernels.head import Head, LogitTransform, ReferenceHead
@@ -74,7 +74,7 @@ class Network(nn.Module):
         logit_transform: LogitTransform | None,
         device: torch.device,
         dtype: torch.dtype,
-        loader: Loader | None = None,
+        loader: MediaLoader | None = None,
         objective_head: nn.Module | None = None,
     ) -> None:
         super().__init__()

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.data.media.loader import MediaLoader
 from treadle.data.media.processor import ProcessedMedia
 from treadle.data.sample import Media
-from treadle.data.workers import Loader
 from treadle.models.families.names import DEEPSTACK_FEATURES, DEEPSTACK_MASK
 from treadle.models.patching import intercepting
 from treadle.models.stock import Model, language_model_of, parent_of, towers_of
@@ -60,7 +60,7 @@ class _Anchor(torch.autograd.Function):
 class Towers:
     """Runs a model's vision and audio towers, and feeds their output to its decoder."""
 
-    def __init__(self, model: Model, loader: Loader | None, cache: bool = False) -> None:
+    def __init__(self, model: Model, loader: MediaLoader | None, cache: bool = False) -> None:
         """With `cache`, the outputs of towers that take no gradient are kept, since they never change."""
         self.model = model
         self.loader = loader
@@ -79,7 +79,7 @@ class Towers:
     def expect(self, upcoming: Iterator[Media]) -> None:
         """Have the loader start decoding the media that will be needed next."""
         if self.loader:
-            self.loader.expect(media for media in upcoming if self._rope or media.key not in self._cache)
+            self.loader.prefetch(media for media in upcoming if self._rope or media.key not in self._cache)
 
     def shift(self, media: Sequence[Media]) -> float:
         """Return position minus token index for the text after these media. Only multi-axis RoPE makes them differ."""

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from treadle.data.chat.encoder import Encoder
+from treadle.data.media.loader import MediaLoader
 from treadle.data.packing.packer import Packer
 from treadle.data.sources.prepare import PreparedData
-from treadle.data.workers import Loader
 from treadle.models.probe import ModelTraits
 from treadle.models.weights.source_model import SourceModel
 from treadle.objectives.objective import Scorer
@@ -40,7 +40,7 @@ class RolloutData:
     train: PreparedData
     held_out: PreparedData | None
     encoder: Encoder
-    loader: Loader
+    loader: MediaLoader
     has_media: bool
     max_length: int  # of a prompt with its completion
     total_steps: int

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from treadle.data.media.loader import MediaLoader
 from treadle.data.media.processor import MediaProcessor
-from treadle.data.workers import Loader
 from treadle.models.build import ModelSpec, build_model
 from treadle.models.probe import ModelTraits
 from treadle.models.stock import allocate, stored_names, tensors_of, tower_weights
@@ -47,7 +47,7 @@ class BuiltinSampler:
         traits: ModelTraits,
         device: torch.device,
         frozen: Mapping[str, Tensor],
-        loader: Loader | None = None,
+        loader: MediaLoader | None = None,
     ) -> None:
         """`frozen` has the trainer's own whole tensors that never change. They are used as they are."""
         lora = config.recipe.lora

@@ -13,10 +13,10 @@ from treadle import hub
 from treadle.data.chat.encoder import Encoder
 from treadle.data.formats.answer_rows import conversation_of
 from treadle.data.formats.prompting import Prompting, Question
+from treadle.data.media.loader import MediaLoader
 from treadle.data.messages.conversation import Conversation, Message
 from treadle.data.rows import BadRow, Row, replace_surrogates
 from treadle.data.sample import Media
-from treadle.data.workers import Loader
 from treadle.parallel import devices
 from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.errors import InputError
@@ -113,7 +113,7 @@ class Chat:
             )
         except BadRow as problem:
             raise InputError(f"{loaded.tokenizer_folder}: {problem}; to do without the template, give --raw") from None
-        self.loader = Loader(self.encoder.processor)
+        self.loader = MediaLoader(self.encoder.processor)
         self.history: list[Message] = []
 
     def answer(

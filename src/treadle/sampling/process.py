@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from treadle.data.workers import Loader
+from treadle.data.media.loader import MediaLoader
 from treadle.models.probe import probe
 from treadle.models.weights.source_model import SourceModel
 from treadle.parallel import devices
@@ -126,5 +126,5 @@ def _build_sampler(config: SamplerConfig, name: str) -> BuiltinSampler:
     if kind == "cpu":  # the other half is the trainer's
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     traits = probe(source.config, source.trust_remote_code, config.max_length, device)
-    loader = Loader(config.processor) if config.processor else None
+    loader = MediaLoader(config.processor) if config.processor else None
     return BuiltinSampler(config, source, traits, device, {}, loader)

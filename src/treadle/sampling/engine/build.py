@@ -2,7 +2,7 @@
 
 import torch
 
-from treadle.data.workers import Loader
+from treadle.data.media.loader import MediaLoader
 from treadle.models.stock import Model
 from treadle.sampling.engine.block_decoder import BlockConfig, BlockDecoder
 from treadle.sampling.engine.decoder import build_decoder
@@ -15,7 +15,7 @@ def build_engine(
     dtype: torch.dtype,
     slots: int,
     max_length: int,
-    loader: Loader | None = None,
+    loader: MediaLoader | None = None,
     blocks: BlockConfig | None = None,
 ) -> Engine | BlockDecoder:
     """Build a sampler for `slots` completions at once, each of up to `max_length` tokens with its prompt.

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.data.media.loader import MediaLoader
 from treadle.data.sample import Media
-from treadle.data.workers import Loader
 from treadle.kernels import attention
 from treadle.kernels.attention import Attend, AttentionRule
 from treadle.kernels.layout import AttentionLayout
@@ -50,7 +50,7 @@ class Decoder(Protocol):
 
 
 def build_decoder(
-    model: Model, backend: str, dtype: torch.dtype, slots: int, length: int, loader: Loader | None = None
+    model: Model, backend: str, dtype: torch.dtype, slots: int, length: int, loader: MediaLoader | None = None
 ) -> Decoder:
     """Build the fastest decoder that the model allows. `backend` names its attention back end."""
     use_decoding_kernels(model, dtype)

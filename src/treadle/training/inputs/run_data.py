@@ -10,6 +10,7 @@ from typing import Self
 from treadle import hub
 from treadle.data.chat.encoder import Encoder
 from treadle.data.formats.prompt_rows import RowSpec
+from treadle.data.media.loader import MediaLoader
 from treadle.data.messages.parts import MEDIA
 from treadle.data.packing.prefixes import shared_prefix_lengths
 from treadle.data.sample import Sample
@@ -19,7 +20,7 @@ from treadle.data.sources.prepare import PreparedData, prepare
 from treadle.data.sources.source import DataSource
 from treadle.data.sources.store import add_to_digest
 from treadle.data.sources.stream import StreamSource
-from treadle.data.workers import DataWorkers, Loader
+from treadle.data.workers import DataWorkers
 from treadle.objectives.build import objective_of, row_format_of
 from treadle.objectives.objective import Objective
 from treadle.recipe.settings import Recipe
@@ -40,7 +41,7 @@ class RunData:
     transform: SampleTransform | None  # the objective's; `train` and `held_out` have had its `prepare`
     train: PreparedData  # of a stream, its first rows
     held_out: PreparedData | None
-    loader: Loader
+    loader: MediaLoader
     streamed: bool  # the rows are not known beforehand: they are a stream's, or are given to a `Trainer`
 
     @classmethod
@@ -58,7 +59,7 @@ class RunData:
         if transform:
             train = train.changed(transform.prepare)
             held_out = held_out and held_out.changed(transform.prepare)
-        loader = Loader(encoder.processor, workers)
+        loader = MediaLoader(encoder.processor, workers)
         self = cls(objective, row_spec, encoder, transform, train, held_out, loader, data.stream or not data.train)
         if self.kinds and recipe.sampler.url:
             raise InputError("sampler.url: a server is sent tokens only, and the rows have media")
