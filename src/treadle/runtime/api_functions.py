@@ -30,6 +30,7 @@ _registered: dict[str, Function] = {}
 
 @contextmanager
 def registered(functions: Mapping[str, Function]) -> Iterator[None]:
+    """Make the functions available to `find`, each under its path, for the length of one API call."""
     before = dict(_registered)  # a callback may itself call the API
     _registered.update(functions)
     try:
