@@ -223,7 +223,7 @@ def test_a_faulty_reward_is_reported_before_the_first_step(reward, message, advi
 
 
 def test_a_reward_can_end_its_own_helpers_and_squeeze_its_result(make_rl, monkeypatch):
-    monkeypatch.setattr("treadle.rl.source.AT_ONCE", 4)
+    monkeypatch.setattr("treadle.rl.source.EVAL_BATCH", 4)
     recipe = make_rl(rewards=["runs_code"], objective={"reward_timeout": 5}, train={"steps": 1})
     recipe["data"]["eval"] = str(tiny.write_rows(Path(recipe["data"]["train"]).with_name("held.jsonl"), HELD_OUT))
     (row,) = treadle.train(recipe).metrics
