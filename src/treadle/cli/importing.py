@@ -18,7 +18,7 @@ def import_recipe(recipe: ForeignFile, overrides: Overrides = None) -> None:
     from treadle.recipe.load import load
 
     loaded = load(recipe, overrides or ())
-    if not loaded.account:
+    if not loaded.report:
         raise InputError(f"{recipe} is a treadle recipe already")
     settings = yaml.safe_dump(loaded.tree, sort_keys=False, allow_unicode=True, width=120)
-    typer.echo(f"{settings}\n{loaded.account.comments()}".encode(), nl=False)  # UTF-8, whatever the console has
+    typer.echo(f"{settings}\n{loaded.report.comments()}".encode(), nl=False)  # UTF-8, whatever the console has

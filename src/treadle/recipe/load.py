@@ -58,7 +58,7 @@ class Loaded:
 
     recipe: Recipe
     tree: dict[str, Any]  # the keys that were set, with absolute paths
-    account: "KeyReport | None"  # of a foreign recipe's keys
+    report: "KeyReport | None"  # of a foreign recipe's keys
 
 
 def load_recipe(source: RecipeLike, overrides: Iterable[str] = (), defaults: Mapping[str, Any] = NO_DEFAULTS) -> Recipe:
@@ -68,8 +68,8 @@ def load_recipe(source: RecipeLike, overrides: Iterable[str] = (), defaults: Map
     `defaults` has dotted keys, and replaces the usual default of those that the recipe and the overrides leave unset.
     """
     loaded = load(source, overrides, defaults)
-    if loaded.account and rank_among("run") == 0:
-        terminal.say(loaded.account.brief(), err=True)
+    if loaded.report and rank_among("run") == 0:
+        terminal.say(loaded.report.brief(), err=True)
     return loaded.recipe
 
 
@@ -85,11 +85,11 @@ def load(source: RecipeLike, overrides: Iterable[str] = (), defaults: Mapping[st
         tree = read_mapping(Path(source), "a recipe is a YAML mapping with at least model.name and data.train")
         base = Path(source).absolute().parent
     changes = _changes(overrides)
-    account = None
+    report = None
     if tool := tool_of(tree):
         from treadle.recipe.importers.translate import translate
 
-        tree, changes, account = translate(tool, tree, base, changes, dict(keys()))
+        tree, changes, report = translate(tool, tree, base, changes, dict(keys()))
     else:
         tree = anchored(tree, base)
     for key, value in changes.items():
@@ -101,9 +101,9 @@ def load(source: RecipeLike, overrides: Iterable[str] = (), defaults: Mapping[st
         if _is_unset(tree, key):
             assign(tree, key, value)
     try:
-        return Loaded(Recipe.model_validate(tree), tree, account)
+        return Loaded(Recipe.model_validate(tree), tree, report)
     except ValidationError as error:
-        raise InputError(account.traced(_explain(error)) if account else _explain(error)) from None
+        raise InputError(report.traced(_explain(error)) if report else _explain(error)) from None
 
 
 def require_data(recipe: Recipe) -> None:

@@ -7,7 +7,6 @@ import io
 import json
 import re
 import shutil
-import sys
 import threading
 from pathlib import Path
 
@@ -87,7 +86,7 @@ def flaky(media, monkeypatch):
             self.end_headers()
             self.wfile.write(raw[:-8] if fault == "cut" else raw)  # an image still decodes without its last bytes
 
-    monkeypatch.setattr(sys.modules.get("treadle.data.media.downloads", decoders), "WAITS", (0, 0), raising=False)
+    monkeypatch.setattr("treadle.data.media.downloads.WAITS", (0, 0))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield f"http://127.0.0.1:{server.server_port}/wide.png", faults

@@ -8,7 +8,6 @@ import itertools
 import json
 import re
 import shutil
-import sys
 import time
 from types import SimpleNamespace
 
@@ -18,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub.utils import _http
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import treadle
@@ -188,7 +187,7 @@ def test_a_table_with_unknown_columns_needs_a_mapping(saved):
 @pytest.mark.parametrize("large", ["a\n" * 160, "a" * 5000], ids=["two cells", "far over"])
 def test_a_row_has_a_largest_size(saved, monkeypatch, kind, large):
     for name in ("treadle.data.readers.reader", "treadle.data.readers.columnar"):
-        monkeypatch.setattr(sys.modules.get(name, reader), "MAX_ROW", 500)
+        monkeypatch.setattr(f"{name}.MAX_ROW", 500)
     rows = [{"instruction": "a", "output": "茶" * 70}, {"instruction": large, "output": large}]
     with pytest.raises(InputError, match=r"row [123]( or one of the next 1)?: over .* the limit for a row; split it"):
         saved(written(rows, kind), f"rows.{kind}", bad_rows="drop")
@@ -196,7 +195,7 @@ def test_a_row_has_a_largest_size(saved, monkeypatch, kind, large):
 
 
 def test_the_size_of_an_arrow_row_counts_all_that_it_nests(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys.modules.get("treadle.data.readers.columnar", reader), "MAX_ROW", 500)
+    monkeypatch.setattr("treadle.data.readers.columnar.MAX_ROW", 500)
     for large in ([{"content": "a" * 300}] * 2, [{"bytes": bytes(600)}], [[1] * 300] * 2):
         (path := tmp_path / "rows.arrow").write_bytes(written([{"x": large[:0]}, {"x": large}], "arrow"))
         with pytest.raises(InputError, match="row 2: over"):
@@ -257,6 +256,7 @@ def test_a_format_1_position_resumes_in_a_file_with_a_byte_order_mark(tmp_path, 
 
 @settings(SEEDED, max_examples=200)
 @given(rows=TABLES, kind=KINDS, at=st.floats(0, 1), junk=st.binary(max_size=4), cut=st.booleans())
+@example(rows=[{"instruction": "x", "output": "x"}], kind="parquet", at=0.5703125, junk=b"\0", cut=False)
 def test_a_damaged_file_gives_an_account_or_a_clear_error(saved, rows, kind, at, junk, cut):
     at = int(at * len(raw := written(rows, kind)))
     try:

@@ -213,7 +213,7 @@ MEANINGS = [
 def test_a_key_means_what_it_means_there(imported, tool, theirs, ours):
     loaded = imported(tool, mapping(theirs))
     assert {key: setting(loaded.recipe, key) for key in mapping(ours)} == mapping(ours)
-    comments = re.split(r"[\s,:]+", loaded.account.comments())
+    comments = re.split(r"[\s,:]+", loaded.report.comments())
     assert all(key in comments for key, _ in flattened(mapping(theirs)))
 
 

@@ -115,4 +115,4 @@ def test_what_cannot_be_honoured_is_refused_by_name_with_advice_that_works(impor
     keys = yaml.safe_load(f"{{{theirs}}}")
     with pytest.raises(InputError, match=re.escape(message)):
         imported(tool, keys)
-    assert imported(tool, keys, *advice).account
+    assert imported(tool, keys, *advice).report

@@ -14,6 +14,7 @@ from treadle.data.readers.columnar import COLUMNAR_MAGIC, RowTooLarge, columnar_
 from treadle.data.readers.tables import HEADER_LINES, Header, table_in_text
 from treadle.data.rows import DECODER, MAX_ROW, NOT_TEXT, BadRow, Row, explain, is_text, row_of
 from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.terminal import printable
 
 # A position in a file: the last row's number and, in a text file, a `tell()` value and the characters after that.
 Mark = list[int]
@@ -87,7 +88,8 @@ class Reader:
                 yield from self._rows(stack)
         except (OSError, EOFError, zlib.error, UnicodeError) as error:
             where = f", after row {self.number}" if self.number else ""
-            raise InputError(f"{self.path}{where}: {getattr(error, 'strerror', None) or first_line(error)}") from None
+            reason = getattr(error, "strerror", None) or first_line(error)
+            raise InputError(f"{self.path}{where}: {printable(reason)}") from None
 
     def _rows(self, stack: ExitStack) -> Iterator[Numbered]:
         file: Any = stack.enter_context(open_bytes(self.path))
@@ -193,7 +195,8 @@ class Reader:
             among = f" or one of the next {problem.rows - 1:,}" if problem.rows > 1 else ""
             raise InputError(f"{self.path}, row {self.number + 1}{among}: {TOO_LARGE}") from None
         except BadRow as problem:
-            raise InputError(f"{self.path}: not a readable Parquet or Arrow file ({first_line(problem)})") from None
+            reason = printable(first_line(problem))  # pyarrow may quote the damaged bytes
+            raise InputError(f"{self.path}: not a readable Parquet or Arrow file ({reason})") from None
 
 
 class _Window:
