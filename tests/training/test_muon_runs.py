@@ -143,7 +143,7 @@ def test_refusals(family, sections, message, make_recipe):
 
 
 def test_a_norm_under_an_unknown_name_is_found_by_trial(make_recipe, monkeypatch):
-    monkeypatch.setattr(clip, "NORMS", ())
+    monkeypatch.setattr(clip, "QUERY_NORMS", ())
     with pytest.raises(treadle.InputError, match="how to scale the heads of Qwen3Attention"):
         treadle.train(make_recipe("qwen3", optimizer={"qk_clip": 100}))
 
