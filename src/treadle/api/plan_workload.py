@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 
 import torch
 
@@ -27,43 +28,70 @@ PROBED = 8  # layers: enough to meet each kind
 
 
 def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool) -> tuple[Workload, str]:
-    """With a line that says which lengths it assumes."""
+    """Return the recipe's workload on a kind of device, and a line that says which sample lengths it assumes."""
     source = _from_config(recipe.model)
-    objective = recipe.objective
-    if unread := _why_unread(recipe, source) if reads_data else "the rows were not read":
-        length = reach = max_length_of(recipe.data, source.config)
-        needs = objective_of(objective).needs
-        longest = 2 * length if needs.blocks else length  # diffusion adds a noisy copy
-        rows = RowStats(longest, longest, media=float(bool(towers_of(source.architecture))))
+    unread_reason = _why_unread(recipe, source) if reads_data else "the rows were not read"
+    if unread_reason:
+        positions = max_length_of(recipe.data, source.config)
+        needs = objective_of(recipe.objective).needs
+        longest = 2 * positions if needs.blocks else positions  # diffusion adds a noisy copy
+        has_towers = bool(towers_of(source.architecture))
+        rows = RowStats(longest, longest, media=float(has_towers))
         source = source.prepared((), recipe.quantised, recipe.towers.freeze)
-        said = f"every sample is taken to have {length:,} tokens{', all for media' * bool(rows.media)}, since {unread}"
+        all_media = ", all for media" if has_towers else ""
+        assumption = f"every sample is taken to have {positions:,} tokens{all_media}, since {unread_reason}"
     else:
         data = RunData.read(recipe)
-        rows = row_stats_of(data, recipe)
+        positions = data.context_length(recipe)
         needs = data.objective.needs
-        source = source.prepared((), recipe.quantised, (*recipe.towers.freeze, *data.unused_senses))
-        if recipe.lora and any(source.folder.glob("model*.safetensors")):  # only weights tell which rows are untrained
-            whole = SourceModel.open(recipe.model).prepared(data.encoder.new_tokens, quantised=False)
-            source = dataclasses.replace(source, adaptation=adaptation_of(recipe, data, whole))
-        reach = data.context_length(recipe)
-        said = f"samples have {rows.mean:,.0f} tokens on average, and at most {rows.longest:,}"
-    named = objective.reference_model
-    other = _from_config(named) if isinstance(named, ModelSettings) else None
+        rows = row_stats_of(data, recipe)
+        source = _prepared_for(recipe, data, source)
+        assumption = f"samples have {rows.mean:,.0f} tokens on average, and at most {rows.longest:,}"
+
+    reference = recipe.objective.reference_model
     device = torch.device("cuda" if kind == "npu" else kind)  # torch may not know npu
-    precision = recipe.train.precision
-    absent = precision == "auto" and kind in ("cuda", "npu") and not torch.cuda.is_available()
-    dtype = torch.bfloat16 if absent else devices.compute_dtype(precision, device)
-    compiled = recipe.train.compile is True or (recipe.train.compile, precision, kind) == ("auto", "fp8", "cuda")
-    traits = _traits(source, reach)
-    return Workload(recipe, source, other, traits, needs, rows, device, dtype, memory, needs.shares, compiled), said
+    compiles_for_fp8 = recipe.train.compile == "auto" and recipe.train.precision == "fp8" and kind == "cuda"
+    workload = Workload(
+        recipe=recipe,
+        model=source,
+        other=_from_config(reference) if isinstance(reference, ModelSettings) else None,
+        traits=_traits(source, positions),
+        needs=needs,
+        rows=rows,
+        device=device,
+        dtype=_compute_dtype(recipe.train.precision, device),
+        memory=memory,
+        shares=needs.shares,
+        compiled=recipe.train.compile is True or compiles_for_fp8,
+    )
+    return workload, assumption
+
+
+def _prepared_for(recipe: Recipe, data: RunData, source: SourceModel) -> SourceModel:
+    """Return the model as a run on these rows would have it: with its frozen towers and its trained token rows."""
+    source = source.prepared((), recipe.quantised, (*recipe.towers.freeze, *data.unused_senses))
+    has_weights = any(source.folder.glob("model*.safetensors"))
+    if not recipe.lora or not has_weights:  # only weights tell which token rows are untrained
+        return source
+    with_weights = SourceModel.open(recipe.model).prepared(data.encoder.new_tokens, quantised=False)
+    return dataclasses.replace(source, adaptation=adaptation_of(recipe, data, with_weights))
+
+
+def _compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """Return the compute dtype. An accelerator that is not on this machine is taken to have bf16."""
+    if precision == "auto" and device.type == "cuda" and not torch.cuda.is_available():
+        return torch.bfloat16
+    return devices.compute_dtype(precision, device)
 
 
 def _from_config(settings: ModelSettings) -> SourceModel:
+    """Return a model that has its config and no weights."""
     folder = hub.fetch(settings, weights=False)
     return SourceModel(folder, hub.model_config(settings), settings.trust_remote_code, [], [], None)
 
 
 def _why_unread(recipe: Recipe, source: SourceModel) -> str | None:
+    """Return why the rows cannot be read on this machine, or None if they can."""
     if any(on_hub(file.path) for file in recipe.data.train):
         return "the rows are not on this machine"
     try:
@@ -74,23 +102,23 @@ def _why_unread(recipe: Recipe, source: SourceModel) -> str | None:
     return None
 
 
-def _traits(source: SourceModel, reach: int) -> ModelTraits:
-    """The probe computes with real numbers, so it gets few layers, narrow MLPs and a short vocabulary."""
+def _traits(source: SourceModel, positions: int) -> ModelTraits:
+    """Probe a small copy of the model, with few layers, narrow MLPs and a short vocabulary, then scale it up."""
     config = copy.deepcopy(source.config)
-    count = len(layers_of(source.architecture))
+    layers = len(layers_of(source.architecture))
     text = config.get_text_config()
-    depth = min(count, PROBED)
+    depth = min(layers, PROBED)
     if getattr(text, "num_kv_shared_layers", 0):  # they count from the last layer
-        depth = count
+        depth = layers
     for name, value in vars(text).items():
         if name in WIDTHS and isinstance(value, int) and ("size" in name or "ffn" in name):
             vars(text)[name] = min(value, WIDTHS[name])
-        elif isinstance(value, list) and len(value) == count and "token" not in name:
+        elif isinstance(value, list) and len(value) == layers and "token" not in name:
             vars(text)[name] = value[:depth]
-    if depth < count:
+    if depth < layers:
         text.num_hidden_layers = depth
     text.vocab_size = min(text.vocab_size, 1024)
     text.pad_token_id = 0
-    traits = probe(config, source.trust_remote_code, reach, CPU)
-    calls = traits.calls * -(-count // depth)
-    return dataclasses.replace(traits, calls=calls[: len(traits.calls) * count // depth])
+    traits = probe(config, source.trust_remote_code, positions, CPU)
+    calls = traits.calls * math.ceil(layers / depth)
+    return dataclasses.replace(traits, calls=calls[: len(traits.calls) * layers // depth])
