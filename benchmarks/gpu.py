@@ -31,8 +31,11 @@ PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12, "H100": 98
 SHARE, TIMES = 0.5, 1.3  # the targets: of the peak, and of the stock loop's best with Liger
 
 
-class Timed(Exception):
-    """Ends a run at its last step, since its checkpoint of 15 GB takes longer than its steps."""
+class Timed(BaseException):
+    """Ends a run at its last step, since its checkpoint of 15 GB takes longer than its steps.
+
+    It is no `Exception`, because a run saves its last step before one of those ends it.
+    """
 
 
 def has(module):

@@ -1,6 +1,7 @@
-"""The memory that one long sample takes beyond weights, gradients and moments, beside TRL. Both recompute each layer.
+"""The memory that one long sample takes beyond weights, gradients and optimizer state, beside TRL.
 
-That is a step's peak less the peak with a sample of 64 tokens. The second step counts, since it has the moments.
+Both checkpoint each layer's activations. The figure is a step's peak less the peak with a sample of 64 tokens. The
+second step counts, since it has the optimizer state.
 """
 
 import argparse

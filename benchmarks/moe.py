@@ -1,4 +1,4 @@
-"""A mixture of 64 experts, from a config, beside stock transformers. The reference job's rows; Linux, an idle CPU."""
+"""An MoE of 64 experts, from a config, beside stock transformers. The reference job's rows; Linux, an idle CPU."""
 
 import argparse
 import itertools

@@ -90,7 +90,7 @@ def baseline(model, dtype, orth):
 
 
 def verify(args, model, options, device):
-    """One step with QK-clip, against the sequential step with whole products and no Gram iteration."""
+    """One step with QK-clip, against the sequential step with full matmuls and no Gram iteration."""
     whole = build(args, device, sharded=False)
     start = copy.deepcopy(whole.state_dict())
     heads = len(model.layers), model.config.num_attention_heads
@@ -136,7 +136,7 @@ def measure(args, model, options, device):
         iteration = NewtonSchulz.of("tuned", dtype, device)
         steps["all-gather"] = baseline(model, dtype, lambda x: iteration(x.contiguous()[None])[0]), 1
     elif not args.skip_rivals:
-        steps["treadle, whole products"] = treadle.Muon(model, **options, kernel="reference").step, 1
+        steps["treadle, full matmuls"] = treadle.Muon(model, **options, kernel="reference").step, 1
         steps["plain iteration"] = baseline(model, dtype, plain_orth), 1
         # It has only bf16, which takes many minutes on a processor without the instructions.
         times = 1 if devices.compute_dtype("auto", device) == torch.bfloat16 else layers

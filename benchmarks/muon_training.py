@@ -56,7 +56,7 @@ def main():
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--adamw", type=float, nargs="*", default=[1e-3, 3e-3, 1e-2], help="rates")
     parser.add_argument("--muon", type=float, nargs="*", default=[3e-3, 1e-2, 3e-2], help="rates")
-    parser.add_argument("--high", type=float, nargs="*", default=[0.1], help="rates for QK-clip's trial")
+    parser.add_argument("--high", type=float, nargs="*", default=[0.1], help="rates at which to try QK-clip")
     parser.add_argument("--threshold", type=float, default=100)
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()

@@ -81,7 +81,7 @@ def main():
                 )
             print(f"Two ranks are {rates[1] / rates[0]:.2f} times as fast as one")
         if args.only != "speed":
-            print("MB on the fullest rank:  weights and moments   peak loading   peak training   peak exporting")
+            print("MB on the fullest rank:  weights + optimizer   peak loading   peak training   peak exporting")
             for ranks in (1, 2, 4):
                 state, load, train, export = memory(recipe, folder / f"memory-{ranks}", ranks)
                 print(f"shard {ranks}{state:37.0f}{load:15.0f}{train:16.0f}{export:17.0f}", flush=True)

@@ -60,7 +60,7 @@ def test_the_sampler_agrees_with_the_trainer(precision, limit, sampler, make_rl,
     assert "its own prompt" not in capsys.readouterr().out
 
 
-def test_qlora_and_8_bit_moments_with_a_reference(make_recipe):
+def test_qlora_and_8_bit_optimizer_state_with_a_reference(make_recipe):
     pytest.importorskip("bitsandbytes")
     sections = {"objective": {"name": "asft"}, "lora": {"quantize": "nf4"}, "optimizer": {"bits": 8}}
     found, expected = (

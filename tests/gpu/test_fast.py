@@ -40,11 +40,11 @@ def needs(backend):
 
 
 @pytest.mark.parametrize("backend", ["flash3", "flash2", "varlen", "flex"])
-def test_attention_with_a_shared_prefix_and_all_that_an_entry_serves(backend):
+def test_attention_with_a_shared_prefix_and_every_feature_of_the_back_end(backend):
     needs(backend)
-    serves = attention.FEATURES[backend]
+    features = attention.FEATURES[backend]
     rule = attention.AttentionRule(
-        1, 99, 30.0 if "cap" in serves else None, torch.ones(8) if "sinks" in serves else None
+        1, 99, 30.0 if "cap" in features else None, torch.ones(8) if "sinks" in features else None
     )
     call = attention.AttentionCall(rule, 8, 64, 64, 2)
     assert attention.disagreement(attention.BACKENDS[backend], call, CUDA, torch.bfloat16, forest=True) is None
@@ -52,7 +52,7 @@ def test_attention_with_a_shared_prefix_and_all_that_an_entry_serves(backend):
 
 @pytest.mark.parametrize("backend", ["triton", "liger"])
 @pytest.mark.parametrize("recompute", ["none", "selective"])
-def test_a_run_with_one_makers_kernels(backend, recompute, gradient):
+def test_a_run_with_one_back_end_in_every_slot(backend, recompute, gradient):
     needs(backend)
     found = gradient("qwen3", f"train.recompute={recompute}", *(f"kernels.{slot}={backend}" for slot in SLOTS))
     assert distance(found, gradient("qwen3", *PLAINEST, "train.precision=fp32")) < 0.05
@@ -80,13 +80,13 @@ def test_offloaded_activations_change_no_bit(gradient, monkeypatch):
 
 
 def test_packs_are_pinned_and_none_waits_for_the_device(gradient, monkeypatch):
-    score, seen = StepLoss.accumulate, []
+    accumulate, seen = StepLoss.accumulate, []
 
     def strictly(loss, packs, *args, **kwargs):
         seen.extend(pack.tokens.is_pinned() and pack.layout.bounds.is_pinned() for pack in packs)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return score(loss, packs, *args, **kwargs)
+            return accumulate(loss, packs, *args, **kwargs)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

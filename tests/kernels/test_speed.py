@@ -94,11 +94,7 @@ def test_offload_frees_activations_leaves_weights_and_fetches_one_block_ahead(mo
     monkeypatch.setattr(activation_offload, "SMALLEST", 1)
     model, made, moves = tiny.build("llama"), [], []
     move = activation_offload._HostStore.move
-    monkeypatch.setattr(
-        activation_offload._HostStore,
-        "move",
-        lambda media_store, to: [moves.append(media_store), move(media_store, to)],
-    )
+    monkeypatch.setattr(activation_offload._HostStore, "move", lambda store, to: [moves.append(store), move(store, to)])
     activation_offload.offload_activations(model, CPU)
     for layer in model.model.layers:
         layer.mlp.up_proj.register_forward_hook(lambda _, x, y: made.append(weakref.ref(y.untyped_storage())))
@@ -106,7 +102,7 @@ def test_offload_frees_activations_leaves_weights_and_fetches_one_block_ahead(mo
     model.model.layers[3].mlp.up_proj.weight.register_hook(lambda _: fetched.extend(moves[4:]))
     loss = model(torch.arange(5)[None], use_cache=False).logits.sum()
     assert [storage() for storage in made] == [None] * 4
-    assert max(len(store) for media_store in moves for store in media_store.stores.values()) == 5 * 96 * 4
+    assert max(len(storage) for store in moves for storage in store.storages.values()) == 5 * 96 * 4
     loss.backward()
     assert fetched == [moves[3], moves[2]]
 

@@ -49,7 +49,7 @@ class DataWorkers:
         self.state = state
         self.count = count
         self._threads = ThreadPoolExecutor(max(2, count))
-        self._processes = WorkerPool(functools.partial(Worker, _Service, state, env=SINGLE_THREADED), max(1, count))
+        self._processes = WorkerPool(functools.partial(Worker, _DataService, state, env=SINGLE_THREADED), max(1, count))
         weakref.finalize(self, self._processes.close)
 
     def submit(self, use_process: bool, function: Callable[..., T], *args: Any) -> Future[T]:
@@ -72,7 +72,7 @@ class DataWorkers:
         self._processes.release_idle()
 
 
-class _Service:
+class _DataService:
     """The object in a data worker."""
 
     def __init__(self, state: Any) -> None:

@@ -67,7 +67,7 @@ def find(path: str, key: str, timeout: float | None = None) -> Function:
 
 
 def _request(method: str, *args: Any) -> Any:
-    """Call a method of the `_Service` in the process that called treadle, over a connection of its own."""
+    """Call a method of the `_FunctionService` in the process that called treadle, over a connection of its own."""
     with socket.socket(socket.AF_UNIX) as stream:
         connection = Connection(stream)
         stream.connect(os.environ[ADDRESS])
@@ -103,13 +103,13 @@ class _Handler(socketserver.BaseRequestHandler):
         connection = Connection(self.request)
         with suppress(OSError):  # the rank has gone
             try:
-                reply = answer(_Service(), connection.receive())
+                reply = answer(_FunctionService(), connection.receive())
             except Exception as error:  # an argument could not be unpickled
                 reply = Reply(0, failure=Failure.of(error))
             send_reply(connection, reply)
 
 
-class _Service:
+class _FunctionService:
     """What a rank can ask about a function."""
 
     def signature(self, path: str) -> inspect.Signature | None:

@@ -16,7 +16,7 @@ from treadle.sampling.sampler import chunked
 
 
 @dataclass(frozen=True)
-class _Part:
+class _RankShard:
     """One rank's shard of a tensor."""
 
     rank: int
@@ -33,12 +33,12 @@ class WeightGatherer:
         self.mesh = mesh
         self._shards = {shard.name: shard for shard in shards if shard.owner and shard.local.numel()}
         own_parts = {
-            name: _Part(
+            name: _RankShard(
                 mesh.rank, shard.global_shape, _sent_dtype(shard, dtype), shard.offset, tuple(shard.local.shape)
             )
             for name, shard in self._shards.items()
         }
-        self._parts: dict[str, list[_Part]] = defaultdict(list)
+        self._parts: dict[str, list[_RankShard]] = defaultdict(list)
         for rank_parts in mesh.gather(own_parts):
             for name, part in rank_parts.items():
                 self._parts[name].append(part)

@@ -168,7 +168,7 @@ class Reader:
 
     def _array(self, text: IO[str]) -> Iterator[Numbered]:
         """Parse a JSON array one element at a time, so that memory stays small and a fault has a row number."""
-        window = _Window(text, self.start[2] if self.start else 0)
+        window = _JsonWindow(text, self.start[2] if self.start else 0)
         self._text_position = window.position
         if not self.start:
             window.take("[")
@@ -199,7 +199,7 @@ class Reader:
             raise InputError(f"{self.path}: not a readable Parquet or Arrow file ({reason})") from None
 
 
-class _Window:
+class _JsonWindow:
     """A sliding window on a long JSON text. `at` is the index of the next character in it."""
 
     def __init__(self, file: IO[str], at: int) -> None:

@@ -109,7 +109,7 @@ def _lost_result(lost: WorkerLost) -> RewardResult:
     return RewardResult(error=f"The rewards failed: {lost}.")
 
 
-class _Service:
+class _RewardService:
     """The object in a reward worker. It loads all the rewards, and keeps either the plain or the `async` ones."""
 
     runs_async: bool
@@ -127,7 +127,7 @@ class _Service:
         return list(self.functions)
 
 
-class _PlainService(_Service):
+class _PlainService(_RewardService):
     runs_async = False
 
     def score(self, call: RewardCall) -> RewardResult:
@@ -141,7 +141,7 @@ class _PlainService(_Service):
         return result
 
 
-class _AsyncService(_Service):
+class _AsyncService(_RewardService):
     runs_async = True
 
     async def score(self, call: RewardCall) -> RewardResult:
