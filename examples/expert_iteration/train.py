@@ -38,12 +38,12 @@ def make_questions(count, seed):
 
 
 def right_answers(trainer, questions, temperature):
-    """Answer each question, and return as rows those whose only number is the right one."""
+    """Answer each question, and return as rows the whole answers whose only number is the right one."""
     answers = trainer.sample([question for question, _ in questions], max_tokens=12, temperature=temperature)
     return [
         {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
         for (question, number), answer in zip(questions, answers, strict=True)
-        if re.findall(r"\d+", answer) == [str(number)]
+        if not answer.truncated and re.findall(r"\d+", answer) == [str(number)]
     ]
 
 
@@ -60,10 +60,10 @@ def report_accuracy(trainer):
 def main():
     with treadle.Trainer(RECIPE, sys.argv[1:]) as trainer:
         report_accuracy(trainer)
-        for number in range(trainer.step, ROUNDS):
-            rows = right_answers(trainer, make_questions(QUESTIONS, seed=number) * ATTEMPTS, temperature=1)
-            report(trainer, f"round {number + 1}: {len(rows)} of {QUESTIONS * ATTEMPTS} samples are right")
-            if rows:
+        for _ in range(trainer.step, ROUNDS):
+            rows = right_answers(trainer, make_questions(QUESTIONS, seed=trainer.step) * ATTEMPTS, temperature=1)
+            report(trainer, f"step {trainer.step + 1}: {len(rows)} of {QUESTIONS * ATTEMPTS} samples are right")
+            if rows:  # or else the next round asks the same questions again
                 trainer.forward_backward(rows)
                 trainer.optim_step()
                 trainer.save()

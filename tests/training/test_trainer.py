@@ -2,7 +2,9 @@
 
 import json
 import math
-import random
+import pickle
+import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,10 +13,12 @@ from typer.testing import CliRunner
 
 import plain
 import ranks
+import tiny
 import tiny_media
 import treadle
 from faults import at_call, names, poison
 from treadle.cli import app
+from treadle.optim.optimizer import Optimizer
 
 CHATS = [tiny_media.row(f"Name fibre {number}.", fibre) for number, fibre in enumerate(["Flax.", "Wool.", "Hemp."])]
 PAIRS = [{"prompt": f"Fibre {number}?", "chosen": " Flax.", "rejected": f" Door {number}."} for number in range(4)]
@@ -132,19 +136,100 @@ def test_an_export_needs_no_run_folder_and_an_adapter_merges(own_recipe, tiny_mo
         assert model(**plain.padded(steps[1])).loss.item() == pytest.approx(loss, rel=1e-5)
 
 
-def test_a_refused_export_saves_the_step_and_its_advice_works(own_recipe, steps, tmp_path):
+def test_a_refused_export_goes_beside_its_folder_and_changes_no_run(make_recipe, own_recipe, steps, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/notes.txt").write_text("mine")
-    recipe = own_recipe()
-    with treadle.Trainer(recipe) as trainer:
-        trainer.forward_backward(steps[0])
-        trainer.optim_step()
-        with pytest.raises(treadle.InputError, match=r"(?s)not an empty folder.*Step 1 is saved") as caught:
-            trainer.export(tmp_path / "out")
-    words = str(caught.value).split("`")[1].replace("DIR", str(tmp_path / "again")).split()[1:]
-    assert CliRunner().invoke(app, words).exit_code == 0
-    assert (tmp_path / "again/model.safetensors").is_file()
+    run = treadle.train(make_recipe(train={"steps": 1})).folder
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    with treadle.Trainer(own_recipe(output={"dir": str(run)}), overwrite=True) as trainer:
+        for out, options, problem, spare in [
+            (tmp_path / "out", {}, "not an empty folder", tmp_path / "out-step-0"),
+            (tmp_path / "out", {"dtype": "float16"}, "dtype: float16", tmp_path / "out-step-0-2"),
+            (run, {}, "belongs to the run", Path(f"{run}-step-0")),
+            (run / "model", {"dtype": "bf16"}, "belongs to the run", Path(f"{run}-step-0-2")),
+        ]:
+            with pytest.raises(treadle.InputError, match=f"{problem}.* exported to {spare}$"):
+                trainer.export(out, **options)
+            assert (spare / "model.safetensors").is_file()
+    assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["notes.txt"]
+
+
+def test_exports_inside_the_run_folder_leave_it_resumable(own_recipe, steps):
+    recipe = own_recipe(train={"steps": 1})  # a constant rate goes on past the planned length
+    run = Path(recipe["output"]["dir"])
+    for done in range(3):
+        with treadle.Trainer(recipe) as trainer:
+            assert trainer.step == done
+            trainer.forward_backward(steps[done])
+            trainer.optim_step()
+            trainer.export(run / f"checkpoint-{trainer.step}")
+            trainer.export(run / "model")
+    torch.testing.assert_close(*(plain.load(run / name).state_dict() for name in ("model", "checkpoint-3")))
+
+
+def test_a_result_without_checkpoints_is_refused_or_overwritten(make_recipe, own_recipe):
+    run = treadle.train(make_recipe(train={"steps": 1})).folder
+    shutil.rmtree(run / "checkpoints")
+    recipe = own_recipe(output={"dir": str(run)})
+    with pytest.raises(treadle.InputError, match=r"a model but no checkpoint.*overwrite=True"):
+        treadle.Trainer(recipe)
+    with treadle.Trainer(recipe, overwrite=True) as trainer:
+        trainer.save()
+    assert not (run / "model/model.safetensors").exists()
+
+
+def test_ctrl_c_waits_for_the_update_and_a_failed_update_is_never_saved(own_recipe, tiny_model, steps, monkeypatch):
+    recipe = own_recipe()
+    update = Optimizer.step
+    with treadle.Trainer(recipe) as trainer:
+        monkeypatch.setattr(Optimizer, "step", lambda *args: signal.raise_signal(signal.SIGINT) or update(*args))
+        trainer.forward_backward(steps[0])
+        with pytest.raises(KeyboardInterrupt):
+            trainer.optim_step()
+        trainer.save()
+        monkeypatch.setattr(Optimizer, "step", lambda *args: 1 / 0)
+        trainer.forward_backward(steps[1])
+        with pytest.raises(ZeroDivisionError):
+            trainer.optim_step()
+        for call in (trainer.save, trainer.optim_step, lambda: trainer.forward_backward(steps[1])):
+            with pytest.raises(treadle.TreadleError, match="An update failed part of the way through"):
+                call()
+    plain.assert_same(plain.history(recipe["output"]["dir"]), plain.train(plain.load(tiny_model()), steps[:1]))
+
+
+def test_a_fractional_divisor_divides_and_bad_terms_are_named(own_recipe, steps, tmp_path):
+    (tmp_path / "scaled.py").write_text(
+        "import treadle\n"
+        "class Scaled(treadle.Objective):\n"
+        "    def __init__(self, divisor, summed=True): self.divisor, self.summed = divisor, summed\n"
+        "    def divisors(self, samples): return {'nll': self.divisor}\n"
+        "    def terms(self, pack, head):\n"
+        "        return {'nll': head.cross_entropy(pack.weights) if self.summed else head.scores().log_probs}\n"
+    )
+
+    def losses(**args):
+        objective = {"name": "custom", "path": f"{tmp_path}/scaled.py:Scaled", "args": args}
+        with treadle.Trainer(own_recipe(objective=objective)) as trainer:
+            return [trainer.forward_backward(steps[0])["loss"], trainer.evaluate(steps[0])["loss"]]
+
+    assert losses(divisor=0.25) == pytest.approx([4 * loss for loss in losses(divisor=1)], rel=1e-5)
+    with pytest.raises(treadle.TreadleError, match="divisor of nll is -1"):
+        losses(divisor=-1)
+    with pytest.raises(treadle.TreadleError, match="Return its sum over the pack"):
+        losses(divisor=1, summed=False)
+
+
+def test_an_answer_has_its_tokens_and_can_be_trained_on_as_it_was_sampled(own_recipe):
+    with treadle.Trainer(own_recipe()) as trainer:
+        (answer,) = trainer.sample(["Name a fibre."], max_tokens=5, seed=0)
+        assert (answer.truncated, len(answer.token_ids)) == (True, 5)
+        labels = [-100] * len(answer.prompt_ids) + answer.token_ids
+        row = {"input_ids": answer.prompt_ids + answer.token_ids, "labels": labels}
+        assert trainer.forward_backward([row])["trained_tokens"] == 5
+    asked = tiny.tokenizer().apply_chat_template(CHATS[0]["messages"][:1], add_generation_prompt=True, tokenize=False)
+    assert tiny.tokenizer().decode(answer.prompt_ids) == asked.replace("fibre 0", "a fibre")
+    assert pickle.loads(pickle.dumps(answer)).token_ids == answer.token_ids
 
 
 def test_the_commands_open_its_folder_and_ask_as_it_was_trained(own_recipe, tmp_path):
@@ -220,13 +305,19 @@ def test_a_step_that_fails_or_is_not_finite_leaves_nothing_behind(own_recipe, ti
         assert trainer.optim_step()["grad_norm"] == pytest.approx(expected.norms[0], rel=1e-4)
 
 
-def test_the_callers_random_numbers_are_left_alone(own_recipe, steps):
-    with treadle.Trainer(own_recipe(lora={"dropout": 0.5})) as trainer:
-        state = torch.get_rng_state(), random.getstate()
+def test_the_callers_random_numbers_are_neither_drawn_nor_rewound(own_recipe, steps):
+    torch.manual_seed(5)
+    expected = torch.rand(3).tolist()
+    recipe = own_recipe(lora={"dropout": 0.5})
+    torch.manual_seed(5)
+    with treadle.Trainer(recipe) as trainer:
+        drawn = [torch.rand(1).item()]
         trainer.forward_backward(steps[0])
         trainer.optim_step()
-        assert torch.equal(torch.get_rng_state(), state[0])
-        assert random.getstate() == state[1]
+        trainer.sample(["Hello"], max_tokens=2)
+        trainer.save()
+        drawn.append(torch.rand(1).item())
+    assert [*drawn, torch.rand(1).item()] == expected
 
 
 def test_bad_calls_are_refused_by_name_and_the_trainer_goes_on(own_recipe, steps):
@@ -287,9 +378,13 @@ def with_own_share(recipe, steps):
             trainer.forward_backward(steps[trainer.rank])
         with pytest.raises(treadle.InputError, match="the list is empty"):
             trainer.forward_backward(steps[0] * trainer.rank)
-        return trainer.forward_backward(steps[0])["loss"]
+        with pytest.raises(treadle.InputError, match="Rank 0 called save while rank 1 called evaluate"):
+            trainer.evaluate(steps[0]) if trainer.rank else trainer.save()
+        second = treadle.Trainer(recipe)
+    with second:  # it outlives the one that made the process group
+        return second.forward_backward(steps[0])["loss"]
 
 
-def test_ranks_that_get_different_rows_are_all_told(own_recipe, tiny_model, steps):
+def test_ranks_that_make_different_calls_are_all_told(own_recipe, tiny_model, steps):
     expected = plain.train(plain.load(tiny_model()), steps[:1]).losses
     assert on_ranks(2, "with_own_share", own_recipe(), steps) == pytest.approx(expected * 2, rel=1e-5)

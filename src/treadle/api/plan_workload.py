@@ -69,7 +69,7 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool) -> t
 
 def _prepared_for(recipe: Recipe, data: RunData, source: SourceModel) -> SourceModel:
     """Return the model as a run on these rows would have it: with its frozen towers and its trained token rows."""
-    source = source.prepared((), recipe.quantised, (*recipe.towers.freeze, *data.unused_senses))
+    source = source.prepared((), recipe.quantised, (*recipe.towers.freeze, *data.unused_towers))
     has_weights = any(source.folder.glob("model*.safetensors"))
     if not recipe.lora or not has_weights:  # only weights tell which token rows are untrained
         return source

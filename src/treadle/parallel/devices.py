@@ -134,7 +134,7 @@ def peak_memory_mb(device: torch.device) -> float:
 
 @contextlib.contextmanager
 def working_on(device: torch.device, deterministic: bool) -> Iterator[None]:
-    """Set up the process for a run on `device`, and restore the caller's random state afterwards."""
+    """Set up the process for a run on `device`."""
     if device.type == "cpu":
         # By default oneDNN caches code and buffers for 1,024 shapes of a bf16 matmul. Packs and experts bring new
         # shapes all the time, which would fill half a gigabyte.
@@ -142,7 +142,7 @@ def working_on(device: torch.device, deterministic: bool) -> Iterator[None]:
         os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
     if device.index is not None:
         torch.get_device_module(device).reset_peak_memory_stats(device)
-    with forked_rng(device), _deterministic(deterministic):
+    with _deterministic(deterministic):
         yield
 
 

@@ -20,9 +20,10 @@ from treadle.recipe.settings import Recipe
 from treadle.runs.checkpoint import files, format1
 from treadle.runs.checkpoint.files import saved_steps
 from treadle.runs.checkpoint.format import Checkpoint
-from treadle.runs.ownership import PRIVATE, REPORT, NotOurs, OwnFiles, flush, write_private
+from treadle.runs.checkpoint.resume import RESTART_ADVICE
+from treadle.runs.ownership import PRIVATE, REPORT, SHADOWING, NotOurs, OwnFiles, flush, write_private
 from treadle.runtime.errors import InputError
-from treadle.runtime.file_names import ADAPTER_CONFIG
+from treadle.runtime.file_names import ADAPTER_CONFIG, EXPORT_STAMP
 
 HEADER = "# Written by treadle: every setting of this run.\n"
 RECIPE = "recipe.yaml"
@@ -132,13 +133,15 @@ class RunFolder:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:  # some network disks have no locks at all
                 if error.errno in (errno.EAGAIN, errno.EACCES):
-                    raise InputError(f"output.dir: another run is using {self.path}") from None
+                    advice = "Wait for it to end; if it is a Trainer of this program, close() it."
+                    raise InputError(f"output.dir: another run is using {self.path}. {advice}") from None
             yield
 
     def refuse_foreign_files(self) -> None:
         """Refuse a folder in which another program has left results, or files with the names that a run needs."""
         advice = "Choose another output.dir, or move that away; --overwrite clears only what treadle wrote."
         results = [path for pattern in OTHER_TRAINERS for path in sorted(self.path.glob(pattern))]
+        results = [path for path in results if not (path / EXPORT_STAMP).is_file()]  # unless `Trainer.export` made it
         if not self.is_run and self._has_foreign_predictions():
             results.append(self.path / PREDICTIONS)
         if results:
@@ -146,6 +149,11 @@ class RunFolder:
         taken = [name for name in RESERVED if os.path.lexists(self.path / name)]
         if taken and not self.is_run:
             raise InputError(f"output.dir: {self.path} has a {taken[0]} that is not from a run. {advice}")
+
+    def refuse_orphaned_model(self) -> None:
+        """Refuse a result whose checkpoints are gone, which a new run would be mistaken for."""
+        if any((self.model / name).exists() for name in (EXPORT_STAMP, *SHADOWING)):
+            raise InputError(f"output.dir: {self.path} has a model but no checkpoint to go on from; {RESTART_ADVICE}")
 
     def _has_foreign_predictions(self) -> bool:
         """Return whether another program wrote the predictions file here.

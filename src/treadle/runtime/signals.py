@@ -25,6 +25,18 @@ def on_signals(handle: Callable[[int], None]) -> Iterator[None]:
             signal.signal(number, old)
 
 
+@contextmanager
+def deferring_signals() -> Iterator[None]:
+    """Hold stopping signals back until the block has ended, so that they cannot leave its work half done."""
+    received: list[int] = []
+    try:
+        with on_signals(received.append):
+            yield
+    finally:
+        for number in dict.fromkeys(received):
+            signal.raise_signal(number)
+
+
 def stop_now(number: int) -> NoReturn:
     """Raise Stopped. As the handler of `on_signals`, it ends a command without saving."""
     raise Stopped(number)

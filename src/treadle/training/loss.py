@@ -26,6 +26,9 @@ class StepLoss:
         self.divisors = policy.objective.divisors(samples)
         if train:
             self.divisors = self.divisors | policy.balance.divisors(samples)
+        for name, divisor in self.divisors.items():
+            if not divisor >= 0:
+                raise RankError(f"The objective's divisor of {name} is {divisor}; it must not be below 0.")
         self.metrics = MetricAccumulator()
         self._policy = policy
         self._samples = samples
@@ -77,7 +80,11 @@ class StepLoss:
                 continue
             if name not in self.divisors:
                 raise RankError(f"The objective's term {name} has no divisor. A metric must be a treadle.Measure.")
-            term = value / max(1, self.divisors[name])
+            if value.numel() != 1:
+                raise RankError(
+                    f"The objective's term {name} has the shape {list(value.shape)}. Return its sum over the pack."
+                )
+            term = value.reshape(()) / (self.divisors[name] or 1)  # with a divisor of 0 there is nothing to sum
             loss = loss + term
             self._addends[name].append(term.detach() if reported else self._zero)
         return loss

@@ -24,7 +24,7 @@ from treadle.training.out_of_memory import explaining_memory
 from treadle.training.run.bookkeeping import not_finite
 from treadle.training.run.job import Job
 from treadle.training.run.opening import OpenedRun, open_run
-from treadle.training.run.setup import build_evaluator, build_run
+from treadle.training.run.setup import build_run, load_policy_and_evaluator
 
 
 def run_rank(job: Job, place: Place, device: torch.device) -> None:
@@ -32,6 +32,7 @@ def run_rank(job: Job, place: Place, device: torch.device) -> None:
     recipe = job.recipe
     with explaining_memory(), ExitStack() as stack:
         stack.enter_context(devices.working_on(device, recipe.train.deterministic))
+        stack.enter_context(devices.forked_rng(device))
         stack.enter_context(process_group(place, devices.BACKENDS.get(device.type), recipe.parallel))
         mesh = Mesh(recipe.parallel, device)
         display = Display(speaks=mesh.rank == 0 and not job.quiet)
@@ -103,7 +104,7 @@ def _evaluate(job: Job, opened: OpenedRun) -> None:
     held_out_set = opened.held_out
     assert held_out_set is not None
     with ExitStack() as workers:
-        evaluator = build_evaluator(job, opened, checkpoint, workers)
+        evaluator = load_policy_and_evaluator(job, opened, checkpoint, workers)
         display.say(f"Evaluating {evaluated}, on {held_out_set.name}.")
         metrics = evaluator(evaluated.step)
 

@@ -3,7 +3,6 @@
 import gc
 import math
 import os
-import shlex
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,13 +24,14 @@ from treadle.recipe.sections.values import ExportDtype
 from treadle.runs.checkpoint.format import FORMAT, TrainState
 from treadle.runs.folder import Metrics
 from treadle.runtime.errors import InputError, TreadleError
+from treadle.runtime.signals import deferring_signals
 from treadle.training.evaluation.held_out_loss import held_out_loss
 from treadle.training.loss import StepLoss
 from treadle.training.out_of_memory import explaining_memory
 from treadle.training.own_loop.given_prompts import Prompts
 from treadle.training.own_loop.given_rows import Rows
-from treadle.training.own_loop.prompt_sampler import PromptSampler
-from treadle.training.own_loop.setup import Standalone, open_standalone
+from treadle.training.own_loop.prompt_sampler import Answer, PromptSampler
+from treadle.training.own_loop.setup import OwnLoop, open_own_loop
 from treadle.training.policy import Policy
 
 
@@ -68,6 +68,8 @@ class Trainer:
             trainer.export("tuned")
 
     Under torchrun every rank makes the same calls with the same arguments, and gets the same results.
+
+    `of`, `policy`, `pack`, `pending` and `train_state` are for the built-in loop, and are not public.
     """
 
     def __init__(self, recipe: RecipeLike, overrides: Overrides = (), *, overwrite: bool = False) -> None:
@@ -76,9 +78,9 @@ class Trainer:
         With `overwrite` it starts from the recipe's model, and its first `save` replaces the earlier run.
         """
         with explaining_memory(), ExitStack() as stack:
-            standalone = open_standalone(recipe, overrides, overwrite, stack)
-            self._attach(standalone.policy, standalone.resumed)
-            self._standalone: Standalone | None = standalone
+            own_loop = open_own_loop(recipe, overrides, overwrite, stack)
+            self._attach(own_loop.policy, own_loop.resumed)
+            self._own_loop: OwnLoop | None = own_loop
             self._resources = stack.pop_all()
 
     @classmethod
@@ -90,12 +92,13 @@ class Trainer:
 
     def _attach(self, policy: Policy, resumed: TrainState | None) -> None:
         self._policy: Policy | None = policy
-        self._standalone = None
+        self._own_loop = None
         self._sampler: PromptSampler | None = None  # made by the first `sample`
         self._resources = ExitStack()
         self.rank = policy.mesh.rank
         self.step = resumed.step if resumed else 0  # optimizer steps so far
         self.pending: Backward | None = None  # between `forward_backward` and `optim_step`
+        self._torn = False  # an update failed after it had changed some of the weights
         self._first_format = resumed.first_format if resumed else FORMAT
         self._loss_scale: LossScale | None = None
         if policy.model.network.dtype == torch.float16:
@@ -105,12 +108,16 @@ class Trainer:
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        self._policy = None
-        self._standalone = None
-        self._sampler = None
-        self.pending = None
-        self._resources.__exit__(kind, error, traceback)
-        gc.collect()  # a model's hooks are cycles
+        try:
+            if self._own_loop and error is None:
+                self._own_loop.check_same_call("close")
+        finally:
+            self._policy = None
+            self._own_loop = None
+            self._sampler = None
+            self.pending = None
+            self._resources.__exit__(kind, error, traceback)
+            gc.collect()  # a model's hooks are cycles
 
     def close(self) -> None:
         """Free the model, and leave the process group. The end of a `with` block does the same."""
@@ -118,8 +125,7 @@ class Trainer:
 
     @property
     def policy(self) -> Policy:
-        if self._policy is None:
-            raise InputError("This Trainer is closed. Call it inside its `with` block, or make a new one.")
+        assert self._policy
         return self._policy
 
     def pack(self, step: Step) -> PackedStep:
@@ -131,12 +137,16 @@ class Trainer:
 
         The rows may be in any supported format. They are cut into micro-batches, and shared among the ranks, here.
         """
+        self._check_usable()
         if self.pending:
             raise InputError(
                 "forward_backward was called twice without optim_step. Give it all of a step's rows at once: it cuts "
                 "them into micro-batches itself. For a loss without a gradient, call evaluate."
             )
-        batch = rows if isinstance(rows, PackedStep) else self.pack(self._own.rows.step(rows, self.step + 1))
+        if isinstance(rows, PackedStep):
+            batch = rows
+        else:
+            batch = self.pack(self._begin_call("forward_backward").rows.step(rows, self.step + 1))
         try:
             with explaining_memory():
                 self.pending = self._backward(batch)
@@ -176,6 +186,8 @@ class Trainer:
         `lr` replaces the recipe's schedule for this step. If the loss or the gradient is not finite, the weights stay
         as they are, and the metrics have `skipped`.
         """
+        self._check_usable()
+        own_loop = self._begin_call("optim_step") if self._own_loop else None
         policy = self.policy
         backward = self.pending
         if backward is None:
@@ -183,10 +195,17 @@ class Trainer:
         lr = self._scheduled_lr() if lr is None else _checked_lr(lr)
         if policy.objective.needs.every_gradient:
             policy.model.require_gradients()
+        if not own_loop:
+            return self._update(policy, backward, lr)
+        with deferring_signals(), explaining_memory():  # the built-in loop has its own handlers for both
+            metrics = self._update(policy, backward, lr)
+            own_loop.folder.record(backward.metrics | metrics)
+        return metrics
 
+    def _update(self, policy: Policy, backward: Backward, lr: float) -> Metrics:
+        self._torn = True
         if backward.finite:
-            with explaining_memory():
-                policy.optimizer.step(lr, backward.grad_norm)
+            policy.optimizer.step(lr, backward.grad_norm)
         policy.optimizer.clear_gradients()
         self.pending = None
         self.step += 1
@@ -200,13 +219,12 @@ class Trainer:
             self._loss_scale = backward.loss_scale and backward.loss_scale.after_step()
         else:
             metrics["skipped"] = True
-        if self._standalone:
-            self._standalone.run.record(backward.metrics | metrics)
+        self._torn = False
         return metrics
 
     def evaluate(self, rows: Rows) -> Metrics:
         """Return the objective's metrics on the rows, among them `loss`, without a gradient or dropout."""
-        step = self._own.rows.step(rows, number=None)
+        step = self._begin_call("evaluate").rows.step(rows, number=None)
         with explaining_memory():
             metrics = held_out_loss(self.policy, {"": step.samples})
         return {name.removeprefix("eval/"): value for name, value in metrics.items()} | dict(step.metrics)
@@ -220,13 +238,14 @@ class Trainer:
         top_k: int = 0,
         top_p: float = 1.0,
         seed: int | None = None,
-    ) -> list[str]:
+    ) -> list[Answer]:
         """Return one answer to each prompt, from the weights as they are now. A temperature of 0 is greedy.
 
         A prompt is a string (the user's turn), a list of messages, or a row in any supported format of prompts.
         Without `seed`, each call and each repeat of a prompt gets a new draw. The draws follow from `train.seed`, the
         step and the prompt, so a resumed loop repeats them, on any number of ranks.
         """
+        self._begin_call("sample")
         if self._sampler is None:
             self._sampler = PromptSampler(self.policy)
         with explaining_memory():
@@ -234,23 +253,22 @@ class Trainer:
 
     def save(self) -> Path:
         """Write a checkpoint to `output.dir`, from which a new `Trainer` resumes, and return its folder."""
-        return self._own.run.save(self.train_state({}), self.policy.state(), self._own.rows)
+        own_loop = self._begin_call("save")
+        return own_loop.folder.save(self.train_state({}), self.policy.state(), own_loop.rows)
 
     def export(self, dir: str | os.PathLike[str], *, merge: bool = False, dtype: ExportDtype | None = None) -> Path:
         """Write the model into a new or empty folder that stock transformers loads, and return its path.
 
-        With LoRA that is an adapter for PEFT, unless it is merged. If the export fails, the step is saved instead.
+        With LoRA that is an adapter for PEFT, unless it is merged. `model/` in `output.dir` is the run's result, so an
+        export to it saves the step too, and replaces an earlier one.
         """
-        out = Path(dir).absolute()
-        run = self._own.run
-        if out.is_relative_to(run.folder.path):  # only a run's folder may hold an export
+        own_loop = self._begin_call("export")
+        out = Path(dir).resolve()
+        if out == own_loop.folder.result and not merge and dtype is None:
             self.save()
-        try:
-            run.export(self.train_state({}), self.policy.weights(), self._own.rows, out, merge, dtype)
-        except TreadleError as error:
-            self.save()
-            command = f"treadle export {shlex.quote(str(run.folder.path))} --out DIR"
-            raise type(error)(f"{error}\nStep {self.step} is saved, and `{command}` writes it.") from None
+            own_loop.folder.export_result(self.policy.inputs)
+        else:
+            own_loop.folder.export(self.train_state({}), self.policy.weights(), own_loop.rows, out, merge, dtype)
         return out
 
     def train_state(self, position: Position) -> TrainState:
@@ -267,11 +285,18 @@ class Trainer:
             first_format=self._first_format,
         )
 
-    @property
-    def _own(self) -> Standalone:
-        """The parts that only a user's own loop has."""
-        assert self.policy and self._standalone
-        return self._standalone
+    def _begin_call(self, name: str) -> OwnLoop:
+        """Check that a user's call can go ahead on all ranks, and return the parts that only their own loop has."""
+        self._check_usable()
+        assert self._own_loop
+        self._own_loop.check_same_call(name)
+        return self._own_loop
+
+    def _check_usable(self) -> None:
+        if self._policy is None:
+            raise InputError("This Trainer is closed. Call it inside its `with` block, or make a new one.")
+        if self._torn:
+            raise TreadleError("An update failed part of the way through. Make a new Trainer, to resume the last save.")
 
     def _scheduled_lr(self) -> float:
         settings = self.policy.recipe.optimizer

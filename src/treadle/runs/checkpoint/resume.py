@@ -98,9 +98,12 @@ def check_settings(checkpoint: Checkpoint, new: Recipe, evaluating: bool) -> Non
         writer = "`treadle train`" if old.data.train else "a loop that called treadle.Trainer"
         run = shlex.quote(str(checkpoint.folder.parent.parent))
         key = "lora.init" if old.lora else "model.name"
+        problem = (
+            "so measure it with trainer.evaluate" if evaluating else f"and only that can resume it; {RESTART_ADVICE}"
+        )
         raise InputError(
-            f"output.dir: {checkpoint.folder} was saved by {writer}, and only that can resume it; {RESTART_ADVICE}. "
-            f"To start from its weights, run `treadle export {run} --out DIR`, and set {key} to DIR."
+            f"output.dir: {checkpoint.folder} was saved by {writer}, {problem}. To use its weights here, run "
+            f"`treadle export {run} --out DIR`, and set {key} to DIR, in another output.dir."
         )
     changeable = (*CHANGEABLE, "data.held_out") if _evaluates_another_file(old, new, evaluating) else CHANGEABLE
     recorded = ""
@@ -196,7 +199,7 @@ def _data_changes(then: InputRecord, now: InputRecord, files: list[tuple[str, st
 
 def _length_changes(before: int, after: int, old: Recipe, new: Recipe, step: int) -> Iterator[str]:
     key = "train.steps" if new.train.steps else "train.epochs"
-    if after and after < step:  # a `Trainer` need not plan a length
+    if after < step and new.data.train:  # a loop over a `Trainer` may go on past the planned length
         yield f"{key} ends the run at step {after}, which is already past"
     steps = range(1, step + 1)
     if any(learning_rate(old.optimizer, done, before) != learning_rate(new.optimizer, done, after) for done in steps):

@@ -20,12 +20,12 @@ class _LossSums:
         self._divisors: dict[str, float] = defaultdict(float)
 
     def add(self, term: str, value: float, divisor: float) -> None:
-        self._sums[term] += value * max(1, divisor)
+        self._sums[term] += value * (divisor or 1)
         self._divisors[term] += divisor
 
     @property
     def loss(self) -> float:
-        return sum(total / max(1, self._divisors[term]) for term, total in self._sums.items())
+        return sum(total / (self._divisors[term] or 1) for term, total in self._sums.items())
 
 
 def held_out_loss(policy: Policy, sets: Mapping[str, Iterable[Sample]]) -> Metrics:

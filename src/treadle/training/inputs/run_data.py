@@ -49,7 +49,7 @@ class RunData:
         """Build the objective and the encoder, and tokenise the rows or find them in the cache."""
         data = recipe.data
         objective = objective_of(recipe.objective)
-        row_spec = asking_of(recipe, objective)
+        row_spec = row_spec_of(recipe, objective)
         encoder = Encoder.load(recipe.model, data, recipe.media)
         objective.check_model(recipe.model.name, hub.fetch(recipe.model, weights=False))
         encoder = objective.adapt_encoder(encoder)
@@ -73,7 +73,7 @@ class RunData:
         return self.train.kinds | (self.held_out.kinds if self.held_out else set())
 
     @property
-    def unused_senses(self) -> list[str]:
+    def unused_towers(self) -> list[str]:
         """The towers to freeze, since no row trains them. None in a stream, whose later rows are not known."""
         if self.streamed:
             return []
@@ -168,7 +168,7 @@ class RunData:
         return self.transform.longest(length) if self.transform else length
 
 
-def asking_of(recipe: Recipe, objective: Objective) -> RowSpec:
+def row_spec_of(recipe: Recipe, objective: Objective) -> RowSpec:
     """Return what the objective wants of the rows: their kind, its own format, and room and tools for rollouts."""
     settings = recipe.objective
     row_spec = RolloutTools.load(settings.sampling).row_spec if settings.sampling else RowSpec(settings.reads)

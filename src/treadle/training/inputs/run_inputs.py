@@ -34,7 +34,7 @@ class RunInputs:
         """Read the rows and open the models' files. No weight is loaded yet."""
         data = RunData.read(recipe)
         new_tokens = data.encoder.new_tokens
-        frozen = (*recipe.towers.freeze, *data.unused_senses)
+        frozen = (*recipe.towers.freeze, *data.unused_towers)
         model = SourceModel.open(recipe.model).prepared(new_tokens, recipe.quantised, frozen)
         adaptation = adaptation_of(recipe, data, model)
         other = _other_model(recipe, data, model)

@@ -1,5 +1,7 @@
 """The run folder of a user's own loop. Nothing is written to it before the first `Trainer.save`."""
 
+import itertools
+import os
 import secrets
 import shutil
 import tempfile
@@ -8,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from treadle.models.export.writer import DTYPES
 from treadle.parallel import devices
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
@@ -20,8 +23,8 @@ from treadle.runs.checkpoint.format import Checkpoint, TrainState
 from treadle.runs.checkpoint.resume import check_resumable, latest_intact
 from treadle.runs.checkpoint.retention import Retention
 from treadle.runs.checkpoint.saver import CheckpointSaver
-from treadle.runs.export.writer import check_destination, export_run
-from treadle.runs.folder import METRICS, Metrics, RunFolder, leading_first
+from treadle.runs.export.writer import check_destination, export_run, export_step
+from treadle.runs.folder import METRICS, RESERVED, Metrics, RunFolder, leading_first
 from treadle.runs.ownership import PRIVATE, staging_folder
 from treadle.runtime.errors import InputError, TreadleError, first_line
 from treadle.training.inputs.run_inputs import RunInputs
@@ -29,12 +32,13 @@ from treadle.training.inputs.tokenizer_files import save_tokenizer
 from treadle.training.own_loop.given_rows import GivenRows
 
 
-class OwnRun:
+class OwnLoopFolder:
     """Resumes, saves and exports for a `Trainer`, in the same formats as `treadle train`. All ranks call it."""
 
     def __init__(self, recipe: Recipe, mesh: Mesh, display: Display, stack: ExitStack) -> None:
-        """The folder's lock, once it is taken, lasts as long as `stack`."""
-        self.folder = RunFolder.of(recipe)
+        """Take the recipe's folder. Its lock, once it is needed, lasts as long as `stack`."""
+        self.folder = RunFolder(Path(recipe.output.dir).resolve())
+        self.result = self.folder.model
         self._recipe = recipe
         self._mesh = mesh
         self._display = display
@@ -51,18 +55,20 @@ class OwnRun:
         """Return the checkpoint to go on from, if the folder has one and it is not to be overwritten."""
         mesh = self._mesh
         folder = self.folder
-        mesh.on_rank0(folder.refuse_foreign_files)
-        if not mesh.on_rank0(lambda: bool(saved_steps(folder.checkpoints))):
-            return None
-        mesh.on_rank0(self._lock)
         token = secrets.token_hex(8) if overwrites else None
         with _python_advice():
+            mesh.on_rank0(folder.refuse_foreign_files)
+            if not mesh.on_rank0(lambda: folder.is_run):
+                return None
+            mesh.on_rank0(self._lock)
             if mesh.on_rank0(lambda: overwrite.is_due(folder, token)):
                 mesh.on_rank0(lambda: overwrite.check(folder, self._recipe, {}))
                 self._overwrite_token = token
                 return None
             checkpoint = latest_intact(folder.checkpoints, mesh, self._display.warn)
-            assert checkpoint
+            if checkpoint is None:
+                mesh.on_rank0(folder.refuse_orphaned_model)
+                return None
             check_resumable(checkpoint, inputs.record, evaluating=False, stopped_early=False)
         step = self._saved = checkpoint.state.step
         self._history = mesh.on_rank0(lambda: [row for row in folder.metrics() if row["step"] <= step])
@@ -90,12 +96,49 @@ class OwnRun:
             self._mesh.on_rank0(self._prune)
         return self.folder.checkpoints / f"step-{state.step}"
 
+    def export_result(self, inputs: RunInputs) -> None:
+        """Export the step that has just been saved to `model/`, as `treadle train` does at its end."""
+        step = self._saved
+        assert step is not None
+        note = self._mesh.on_rank0(lambda: export_step(self._recipe, inputs.model, self.folder, step, final=True))
+        self._display.tell(note or "")
+
     def export(
         self, state: TrainState, weights: list[Shard], rows: GivenRows, out: Path, merge: bool, dtype: str | None
     ) -> None:
-        """Export the present weights, by way of a scratch run folder beside `out`, where all ranks can write."""
+        """Export the present weights. If `out` or `dtype` is refused, export them beside it before raising."""
+        try:
+            self._mesh.on_rank0(lambda: self._check_destination(out, dtype))
+        except InputError as error:
+            spare = self._mesh.on_rank0(lambda: self._spare_destination(out, state.step))
+            self._write_export(state, weights, rows, spare, merge, dtype if dtype in DTYPES else None)
+            raise InputError(f"{error}. So that nothing is lost, the model was exported to {spare}") from None
+        self._write_export(state, weights, rows, out, merge, dtype)
+
+    def _check_destination(self, out: Path, dtype: str | None) -> None:
+        if self._is_reserved(out):
+            raise InputError(
+                f"{out} belongs to the run in output.dir. Export to a folder with another name, or to "
+                f"{self.folder.model} without merge or dtype"
+            )
+        check_destination(out, dtype)
+
+    def _is_reserved(self, out: Path) -> bool:
+        """Return whether an export to `out` would get in the way of the run folder's own files."""
+        run = self.folder.path
+        return out == run or any(out.is_relative_to(run / name) for name in RESERVED)
+
+    def _spare_destination(self, out: Path, step: int) -> Path:
+        """Return an unused path beside `out` or, where that is not allowed, beside the run folder."""
+        base = self.folder.path if self._is_reserved(out) else out
+        names = (f"{base.name}-step-{step}" + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
+        return next(path for name in names if not os.path.lexists(path := base.parent / name))
+
+    def _write_export(
+        self, state: TrainState, weights: list[Shard], rows: GivenRows, out: Path, merge: bool, dtype: str | None
+    ) -> None:
+        """Export by way of a scratch run folder beside `out`, where all ranks can write."""
         mesh = self._mesh
-        mesh.on_rank0(lambda: check_destination(out, dtype))
         scratch = mesh.on_rank0(lambda: _scratch_beside(out))
         try:
             staged = RunFolder(scratch / self.folder.path.name)  # the model card is titled by that name

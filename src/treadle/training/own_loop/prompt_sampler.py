@@ -9,10 +9,18 @@ from typing import Any
 from treadle.data.sample import Sample
 from treadle.rl.rollouts import seed_of
 from treadle.runtime.errors import InputError
-from treadle.sampling.sampler import Request, SamplingParams
+from treadle.sampling.sampler import Completion, Request, SamplingParams
 from treadle.training.own_loop.given_prompts import Prompts, encode_prompts
 from treadle.training.policy import Policy
 from treadle.training.policy_sampler import PolicySampler
+
+
+class Answer(str):
+    """The text of a sampled answer, with the tokens that it was decoded from."""
+
+    prompt_ids: list[int]
+    token_ids: list[int]  # as they were sampled, with the stop token if there was one
+    truncated: bool  # it reached `max_tokens` without a stop token
 
 
 class PromptSampler:
@@ -35,7 +43,7 @@ class PromptSampler:
         top_k: int,
         top_p: float,
         seed: int | None,
-    ) -> list[str]:
+    ) -> list[Answer]:
         """Return an answer for each prompt, after `step` optimizer steps."""
         self._mesh.on_all_ranks(lambda: _check_arguments(max_tokens, temperature, top_k, top_p, seed))
         samples = self._mesh.on_all_ranks(lambda: encode_prompts(prompts, self._encoder, self._recipe.data))
@@ -55,12 +63,17 @@ class PromptSampler:
             requests.append(
                 Request(ids, room, request_seed, params=params, stop_ids=self._encoder.stop_ids, media=sample.media)
             )
+        results = self._sampler.complete(requests)
+        return [self._answer(request, completion) for request, (completion,) in zip(requests, results, strict=True)]
+
+    def _answer(self, request: Request, completion: Completion) -> Answer:
         reasoning = self._encoder.reasoning
         # With the think block that the prompt opened, an answer can be trained on as it is.
-        return [
-            reasoning.prefill(request.prompt) + reasoning.decode(completion.before_stop)
-            for request, (completion,) in zip(requests, self._sampler.complete(requests), strict=True)
-        ]
+        answer = Answer(reasoning.prefill(request.prompt) + reasoning.decode(completion.before_stop))
+        answer.prompt_ids = list(request.prompt)
+        answer.token_ids = list(completion.tokens)
+        answer.truncated = completion.truncated
+        return answer
 
     def _next_seeds(self, hashes: Sequence[int], step: int) -> list[int]:
         """Return a seed for each prompt, from the run's seed, the step, the prompt and how often the step has had it.

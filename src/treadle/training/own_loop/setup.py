@@ -1,8 +1,8 @@
 """Setting up a `Trainer` for a user's own loop: its recipe, its place among the ranks and its model."""
 
 import json
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +13,14 @@ from treadle.parallel.launch.cluster import Place, process_group
 from treadle.parallel.launch.places import given_places
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.load import Overrides, RecipeLike, load_recipe
+from treadle.recipe.sections.hardware import ParallelSettings
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
 from treadle.runs.checkpoint.format import TrainState
 from treadle.runtime.errors import InputError, first_line
 from treadle.training.build import build_policy
 from treadle.training.inputs.run_inputs import RunInputs
-from treadle.training.own_loop.folder import OwnRun
+from treadle.training.own_loop.folder import OwnLoopFolder
 from treadle.training.own_loop.given_rows import GivenRows
 from treadle.training.policy import Policy
 
@@ -45,42 +46,79 @@ LOOP_KEYS = {
 
 
 @dataclass(frozen=True)
-class Standalone:
+class OwnLoop:
     """What a `Trainer` needs when no built-in loop stands around it."""
 
     policy: Policy
     resumed: TrainState | None
-    run: OwnRun
+    folder: OwnLoopFolder
     rows: GivenRows
 
+    def check_same_call(self, name: str) -> None:
+        """Refuse a call that the other ranks are not making, since it would wait for them or pair with another."""
+        names = self.policy.mesh.gather(name)
+        if len(set(names)) > 1:
+            other = next(rank for rank, theirs in enumerate(names) if theirs != names[0])
+            raise InputError(
+                f"Rank 0 called {names[0]} while rank {other} called {names[other]}. Make each call on every rank, "
+                "also save and export: each rank holds a part of the model."
+            )
 
-def open_standalone(source: RecipeLike, overrides: Overrides, overwrite: bool, stack: ExitStack) -> Standalone:
+
+class _SharedProcessGroup:
+    """One process group for all the open `Trainer`s of this process. It lasts until the last of them closes."""
+
+    def __init__(self) -> None:
+        self._users = 0
+        self._groups = ExitStack()
+
+    @contextmanager
+    def joined(self, place: Place, backend: str | None, settings: ParallelSettings) -> Iterator[None]:
+        self._groups.enter_context(process_group(place, backend, settings))  # it keeps one that exists
+        self._users += 1
+        with ExitStack() as leaving:
+            try:
+                yield
+            finally:
+                self._users -= 1
+                if not self._users:
+                    leaving.enter_context(self._groups.pop_all())
+
+
+_PROCESS_GROUP = _SharedProcessGroup()
+
+
+def open_own_loop(source: RecipeLike, overrides: Overrides, overwrite: bool, stack: ExitStack) -> OwnLoop:
     """Join the other ranks, build the policy, and load its weights. They last as long as `stack`."""
     recipe, unused_keys = _load(source, overrides)
     kind = devices.kind_of(recipe.train.device)
     place = _place(recipe, kind)
     device = devices.claim(kind, place.local_rank)
     stack.enter_context(devices.working_on(device, recipe.train.deterministic))
-    stack.enter_context(process_group(place, devices.BACKENDS.get(device.type), recipe.parallel))
+    stack.enter_context(_PROCESS_GROUP.joined(place, devices.BACKENDS.get(device.type), recipe.parallel))
     mesh = Mesh(recipe.parallel, device)
     display = Display(speaks=mesh.rank == 0)
     if unused_keys:
         display.say(f"Your own loop takes the place of these keys, so they are not used: {', '.join(unused_keys)}.")
+    with devices.forked_rng(device):
+        return _build(recipe, mesh, place, display, overwrite, stack)
 
+
+def _build(recipe: Recipe, mesh: Mesh, place: Place, display: Display, overwrite: bool, stack: ExitStack) -> OwnLoop:
     inputs = mesh.on_all_ranks(lambda: RunInputs.read(recipe))
-    run = OwnRun(recipe, mesh, display, stack)
-    checkpoint = run.resume(inputs, overwrite)
+    folder = OwnLoopFolder(recipe, mesh, display, stack)
+    checkpoint = folder.resume(inputs, overwrite)
     if checkpoint:
         inputs = inputs.as_recorded(checkpoint.state.inputs)
-    policy = build_policy(recipe, inputs, mesh, devices.memory(device, place.local_world), display)
+    policy = build_policy(recipe, inputs, mesh, devices.memory(mesh.device, place.local_world), display)
     if policy.objective.needs.cached:
         raise InputError("objective.cache_reference needs all the rows beforehand, which a Trainer lacks; remove it")
     mesh.on_all_ranks(lambda: policy.load(checkpoint))
     if checkpoint:
         display.say(f"Resuming from {checkpoint.folder}; pass overwrite=True to start again.")
     stack.enter_context(tuned_heap(policy.heap_to_keep))
-    run.start_clock()
-    return Standalone(policy, checkpoint.state if checkpoint else None, run, GivenRows(recipe, inputs, mesh, display))
+    folder.start_clock()
+    return OwnLoop(policy, checkpoint.state if checkpoint else None, folder, GivenRows(recipe, inputs, mesh, display))
 
 
 def _load(source: RecipeLike, overrides: Overrides) -> tuple[Recipe, list[str]]:

@@ -13,7 +13,6 @@ from treadle.runs.best import Best, last_finite
 from treadle.runs.checkpoint.files import saved_steps
 from treadle.runs.checkpoint.format import Checkpoint, DamagedCheckpoint
 from treadle.runs.checkpoint.resume import (
-    RESTART_ADVICE,
     check_resumable,
     check_settings,
     earlier_release_advice,
@@ -21,9 +20,8 @@ from treadle.runs.checkpoint.resume import (
 )
 from treadle.runs.folder import Metrics, RunFolder
 from treadle.runs.held_out import HeldOutSet, SetHistory, forget_evaluations
-from treadle.runs.ownership import SHADOWING, NotOurs, staging_folder
+from treadle.runs.ownership import NotOurs, staging_folder
 from treadle.runtime.errors import InputError, TreadleError, first_line
-from treadle.runtime.file_names import EXPORT_STAMP
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.inputs.tokenizer_files import save_tokenizer
 from treadle.training.run.job import Job
@@ -97,8 +95,8 @@ def open_run(job: Job, mesh: Mesh, local_ranks: int, display: Display, stack: Ex
     if overwrites:
         data_files = {rows.key: list(rows.digests) for rows in (inputs.data.train, inputs.data.held_out) if rows}
         mesh.on_rank0(lambda: overwrite.check(folder, recipe, data_files))
-    elif checkpoint is None and any((folder.model / name).exists() for name in (EXPORT_STAMP, *SHADOWING)):
-        raise InputError(f"output.dir: {folder.path} has a model but no checkpoint to go on from; {RESTART_ADVICE}")
+    elif checkpoint is None:
+        folder.refuse_orphaned_model()
 
     done = checkpoint.state.step if checkpoint else 0
     history = mesh.on_rank0(lambda: [row for row in folder.metrics() if row["step"] <= done])

@@ -25,8 +25,10 @@ from treadle.training.run.stopping import Stop
 from treadle.training.trainer import Trainer
 
 
-def build_evaluator(job: Job, opened: OpenedRun, checkpoint: Checkpoint | None, workers: ExitStack) -> Evaluator:
-    """Build the policy and all that measures it, then load its weights. Worker processes last as long as `workers`."""
+def load_policy_and_evaluator(
+    job: Job, opened: OpenedRun, checkpoint: Checkpoint | None, workers: ExitStack
+) -> Evaluator:
+    """Build the policy and all that measures it, then load its weights. Its workers last as long as `workers`."""
     recipe = job.recipe
     display = opened.display
     _describe_data(opened.inputs.data, display)
@@ -45,7 +47,7 @@ def build_run(job: Job, opened: OpenedRun, workers: ExitStack) -> Run:
     recipe = job.recipe
     mesh = opened.mesh
     display = opened.display
-    evaluator = build_evaluator(job, opened, opened.checkpoint, workers)
+    evaluator = load_policy_and_evaluator(job, opened, opened.checkpoint, workers)
     log = mesh.on_all_ranks(lambda: _start_log(job, opened, workers) if mesh.rank == 0 else None)
     if opened.checkpoint:
         display.say(f"Resuming from {opened.checkpoint.folder}")
