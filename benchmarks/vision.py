@@ -22,10 +22,10 @@ def trl(folder, steps, micro_batch):
     import torch
     from transformers import AutoModelForImageTextToText, AutoProcessor
     from trl import SFTTrainer
-    from trl_sft import settings
 
     from announce import Announce
     from treadle.parallel.devices import compute_dtype
+    from trl_sft import settings
 
     rows = [
         {

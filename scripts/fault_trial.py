@@ -13,9 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import forked
 import transformers
 
+import forked
 import plain
 import ranks
 import tiny

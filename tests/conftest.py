@@ -6,20 +6,22 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import shortcuts
 import torch
 import transformers
-from extended import is_extended
 from huggingface_hub.constants import HF_HOME
 
 import plain
 import ranks
+import shortcuts
 import tiny
 import tiny_media
+from extended import is_extended
 from treadle.kernels import attention, backends, linear
 from treadle.models import probe
 
 USER_CODE = Path(__file__).with_name("support") / "user_code.py"
+# The files in these folders are short. They run last, so that no worker is left to finish a long one alone.
+QUICK_FOLDERS = {"data", "hub", "recipe", "runtime"}
 
 transformers.logging.disable_progress_bar()
 shortcuts.install()
@@ -27,6 +29,7 @@ shortcuts.install()
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses among them
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not QUICK_FOLDERS.isdisjoint(item.nodeid.split("/")))
     for item in items:
         if is_extended(item.nodeid):
             item.add_marker(pytest.mark.extended)
@@ -58,16 +61,27 @@ def monkeypatch(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    """The folder of a family's tiny model. It is shared, so leave it as it is."""
-
+def saved_model(tmp_path_factory):
     @functools.cache
-    def folder(family="llama", **changes):
+    def folder(family, **changes):
         out = tmp_path_factory.mktemp("tiny") / family  # not numbered: importers would read llama3 as a family
         out.mkdir()
         if family in tiny_media.FAMILIES:
             return tiny_media.save(family, out, **changes)
         return tiny.save(tiny.build(family, **changes), out)
+
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tiny_model(saved_model, request):
+    """The folder of a family's tiny model. It is shared, so leave it as it is."""
+    depth = request.node.get_closest_marker("llama_layers")
+
+    def folder(family="llama", **changes):
+        if depth and family == "llama":
+            changes.setdefault("num_hidden_layers", *depth.args)
+        return saved_model(family, **changes)
 
     return folder
 

@@ -6,11 +6,11 @@ import os
 from pathlib import Path
 
 import datasets
-import forked
 import numpy as np
 import pytest
 from PIL import Image
 
+import forked
 import plain
 import ranks
 import tiny
@@ -18,6 +18,8 @@ import treadle
 from treadle.api.recipes import load_checked
 from treadle.data.readers.reader import Reader
 from treadle.parallel.launch import launcher
+
+pytestmark = pytest.mark.llama_layers(1)
 
 
 def test_rows_and_data_sets_train_as_their_file_does(make_recipe, tmp_path):

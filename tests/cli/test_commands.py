@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import pty
 import re
 import runpy
 import subprocess
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import forked
 import plain
 import treadle
 from treadle.cli import main
@@ -88,15 +88,8 @@ def test_bad_input_is_one_line_and_status_2(command, recipe_file, tmp_path):
 
 
 def test_a_terminal_gets_one_live_line(recipe_file):
-    ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "treadle", "train", recipe_file()[0]]
-    with subprocess.Popen(command, stdout=theirs, env={**os.environ, "TERM": "xterm"}) as process:
-        os.close(theirs)
-        shown = b""
-        with os.fdopen(ours, "rb", buffering=0) as terminal, pytest.raises(OSError, match="Input/output"):
-            while True:
-                shown += terminal.read(4096)
-    assert process.returncode == 0
+    status, shown, _ = forked.in_terminal("train", recipe_file()[0])
+    assert status == 0
     assert re.search(rb"\r\x1b\[2K[^\n]*step 3/3  loss [\d.]+  [\d,]+ tokens/s  0:00:00 left", shown)
 
 

@@ -14,6 +14,8 @@ import tiny_media
 import treadle
 from treadle.cli import app
 
+pytestmark = pytest.mark.llama_layers(1)
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The other pages need a cluster, a server or real weights.

@@ -4,13 +4,13 @@ import functools
 import typing
 from pathlib import Path
 
-import own_loop
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoProcessor
 
 import families
+import own_loop
 import plain
 import plain_media
 import ranks

@@ -1,10 +1,10 @@
 """Invariants 2 and 6, and 1 across pack sizes: `treadle.train` against a plain transformers loop."""
 
-import own_loop
 import pytest
 import torch
 
 import families
+import own_loop
 import plain
 import tiny
 import treadle

@@ -104,7 +104,10 @@ class Pair:
 
 
 def dense(sizes, family="llama", stages=1, **options):
-    whole = tiny.build(family, **SMALL | ({"intermediate_size": 40} if sizes[2] > 1 else {}))
+    changes = SMALL | ({"intermediate_size": 40} if sizes[2] > 1 else {})
+    if family == "llama" and "chunk_size" not in options:  # only the cases of chunk sizes need many matrices
+        changes["num_hidden_layers"] = 2
+    whole = tiny.build(family, **changes)
     Pair(whole, sharded(whole, sizes, stages), **options).run()
 
 

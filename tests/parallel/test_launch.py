@@ -9,10 +9,10 @@ import sys
 import time
 from pathlib import Path
 
-import forked
 import psutil
 import pytest
 
+import forked
 import plain
 import ranks
 import treadle
@@ -24,6 +24,8 @@ from treadle.parallel.launch.places import count_processes
 from treadle.parallel.launch.slurm import Offer, places_for
 from treadle.recipe.sections.hardware import ParallelSettings
 from treadle.runtime.errors import MEMORY_ADVICE
+
+pytestmark = pytest.mark.llama_layers(2)
 
 
 @pytest.fixture

@@ -2,10 +2,10 @@
 
 import math
 
-import own_loop
 import pytest
 import torch
 
+import own_loop
 import plain
 import ranks
 import tiny

@@ -22,6 +22,8 @@ from treadle.reporting import log, utilisation
 from treadle.reporting.alarms import GAP, Alarms
 from treadle.reporting.charts import TOP, Curve, chart
 
+pytestmark = pytest.mark.llama_layers(1)
+
 MARKUP = '</pre><script>alert(1)</script><img src=x onerror="alert(2)">&amp;'
 CHATS = [
     {"messages": [{"role": "user", "content": MARKUP}, {"role": "assistant", "content": answer}]}

@@ -17,6 +17,8 @@ from treadle.rl import producer
 from treadle.rl.replay import Replay
 from treadle.sampling.process import ProcessSampler
 
+pytestmark = pytest.mark.llama_layers(2)
+
 GAP = "sampling/sampling_logp_difference/max"
 LORA = {"lora": {"rank": 4}}
 

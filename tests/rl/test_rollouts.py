@@ -13,6 +13,8 @@ import user_code
 from standin import Standin
 from treadle.rl import batches
 
+pytestmark = pytest.mark.llama_layers(1)
+
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 TOKENIZER = tiny.tokenizer()
 HEADER = TOKENIZER.encode("<|im_start|>assistant")

@@ -20,6 +20,8 @@ from treadle.runs import ownership
 from treadle.runs.export import writer as export
 from treadle.runs.folder import RunFolder
 
+pytestmark = pytest.mark.llama_layers(1)
+
 CHATS = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": q * 2}]} for q in "abc"]
 
 

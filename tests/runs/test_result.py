@@ -12,6 +12,8 @@ import treadle
 from faults import at_call, folder_of, names
 from treadle.cli import main
 
+pytestmark = pytest.mark.llama_layers(1)
+
 # A model learns this row's start first, and then overfits to its end.
 TRAINED, SIMILAR = ({"input_ids": [5, 6, 7, 8, 9, 10, last]} for last in (11, 12))
 CHATS = [{"messages": [{"role": "user", "content": "ping"}, {"role": "assistant", "content": "pong"}]}]

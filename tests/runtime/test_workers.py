@@ -12,11 +12,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-import worker_services
-from worker_services import Async, Plain
 
+import worker_services
 from treadle.runtime.workers.pool import WorkerPool
 from treadle.runtime.workers.worker import Worker, WorkerLost
+from worker_services import Async, Plain
 
 
 @pytest.fixture

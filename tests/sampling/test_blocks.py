@@ -1,15 +1,12 @@
 """The block decoder against one that has no cache and no batch."""
 
 import json
-import os
-import pty
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 
+import forked
 import plain
 import plain_diffusion
 import tiny
@@ -110,17 +107,8 @@ def test_generate_reads_a_llada2_folder(llada2, tmp_path, capsys):
 
 
 def test_a_terminal_shows_the_blocks_filling_in(llada2):
-    ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "treadle", "generate", llada2, "--prompt", "Hi", "--max-tokens", "8"]
-    with subprocess.Popen(
-        command, stdout=theirs, stderr=subprocess.PIPE, env={**os.environ, "TERM": "xterm"}
-    ) as process:
-        os.close(theirs)
-        shown = b""
-        with os.fdopen(ours, "rb", buffering=0) as terminal, pytest.raises(OSError, match="Input/output"):
-            while True:
-                shown += terminal.read(4096)
-        assert b"tokens for each forward pass" in process.stderr.read()
+    _, shown, errors = forked.in_terminal("generate", llada2, "--prompt", "Hi", "--max-tokens", "8")
+    assert "tokens for each forward pass" in errors
     masks = [frame.count("\N{LIGHT SHADE}") for frame in shown.decode().split("\r\x1b[2K")]
     assert (len(set(masks)) > 5, masks[-1]) == (True, 0)
 

@@ -5,6 +5,7 @@ import json
 import shutil
 import socket
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -21,13 +22,21 @@ from treadle.rl import producer
 from treadle.sampling.sampler import Request, SamplingParams
 from treadle.sampling.vllm.client import VllmSampler
 
+pytestmark = pytest.mark.llama_layers(2)
+
 GAP = "sampling/sampling_logp_difference/max"
 SAMPLE, RELOAD = "/v1/completions", "/collective_rpc"
 
 
 @pytest.fixture(autouse=True)
-def no_back_off(monkeypatch):
-    monkeypatch.setattr(producer, "BACK_OFF", 0.01)
+def no_back_off():
+    with mock.patch.object(producer, "BACK_OFF", 0.01):
+        yield
+
+
+def train_without_back_off(recipe):
+    producer.BACK_OFF = 0.01
+    return treadle.train(recipe)
 
 
 @pytest.fixture
@@ -122,14 +131,15 @@ def test_after_a_broken_transfer_the_server_stays_paused_until_a_whole_one(serve
     ("fault", "message"),
     [(500, "failed 4 times.*answered 500"), ("drop", "lost 4 times"), ("hang", "lost 4 times.*silent")],
 )
-def test_a_hopeless_server_ends_the_run_on_every_rank(fault, message, server, make_rl, monkeypatch):
+def test_a_hopeless_server_ends_the_run_on_every_rank(fault, message, server, make_rl):
     failing(server, SAMPLE, *[fault] * 99)
     recipe = make_rl(sampler={"url": server.url, "timeout": 0.5 if fault == "hang" else 30}, batch={"rows": 1})
     with pytest.raises(treadle.TreadleError, match=message) as error:
         treadle.train(recipe)
     assert error.value.status == 1
     if fault == "drop":
-        assert [str(found) for found in ranks.run(2, treadle.train, recipe)] == [str(error.value)] * 2
+        errors = ranks.run(2, ranks.call, __file__, "train_without_back_off", recipe)
+        assert list(map(str, errors)) == [str(error.value)] * 2
 
 
 def test_a_server_that_ignores_the_new_weights_is_refused(server, make_rl):

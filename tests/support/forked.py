@@ -3,12 +3,14 @@
 import atexit
 import gc
 import os
+import pty
 import runpy
 import signal
 import sys
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 
@@ -58,6 +60,32 @@ class Command:
         """With all that it has started."""
         if self.returncode is None:
             send(signal.SIGKILL, family(self.process))
+
+
+def in_terminal(*arguments):
+    """Run the command with a terminal as its standard output. Return its status, what was shown, and its errors."""
+    ours, theirs = pty.openpty()
+    before = (__file__, "_write_to", os.ttyname(theirs))
+    command = Command(*arguments, env={"TERM": "xterm"}, before=before)
+    with ThreadPoolExecutor(1) as thread:
+        shown = thread.submit(_read_terminal, ours)
+        try:
+            _, errors = command.communicate(timeout=120)
+        finally:
+            os.close(theirs)
+        return command.returncode, shown.result(), errors
+
+
+def _write_to(terminal):
+    os.dup2(os.open(terminal, os.O_WRONLY | os.O_NOCTTY), 1)
+
+
+def _read_terminal(descriptor):
+    shown = b""
+    with os.fdopen(descriptor, "rb", buffering=0) as terminal, suppress(OSError):  # a terminal's end is an I/O error
+        while chunk := terminal.read(4096):
+            shown += chunk
+    return shown
 
 
 def family(process):

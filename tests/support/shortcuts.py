@@ -9,6 +9,7 @@ import importlib.metadata
 import os
 
 import yaml
+from transformers import PreTrainedConfig
 
 
 def install():
@@ -16,6 +17,7 @@ def install():
     os.fsync = os.fstat  # no test cuts the power, and a closed descriptor is still an error
     importlib.metadata.version = functools.cache(importlib.metadata.version)
     yaml.safe_dump = _cached_by_repr(yaml.safe_dump)
+    PreTrainedConfig.__repr__ = object.__repr__  # each load formats the config for a log line that nobody sees
     gc.set_threshold(20_000)
 
 

@@ -3,11 +3,11 @@
 import gc
 import importlib
 
-import shortcuts
 import torch
 from transformers import LlamaConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+import shortcuts
 import treadle
 from families import FAMILIES
 from treadle.models.stock import skeleton

@@ -23,6 +23,8 @@ from treadle.runs.checkpoint import saver
 from treadle.training.policy import Policy
 from treadle.training.run import stopping
 
+pytestmark = pytest.mark.llama_layers(2)
+
 
 @pytest.mark.parametrize(("family", "more"), [("qwen3_moe", {}), ("llama", {"lora": {"rank": 2, "dropout": 0.2}})])
 def test_resuming_from_every_step_of_three_epochs_gives_the_same_bits(family, more, make_recipe, tmp_path):

@@ -16,6 +16,8 @@ from faults import at_call, folder_of, listing, names, poison
 from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.run import stopping
 
+pytestmark = pytest.mark.llama_layers(1)
+
 
 class Killed(BaseException):
     """Like a kill, it leaves the run no chance to save."""

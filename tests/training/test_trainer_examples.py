@@ -6,9 +6,9 @@ import shutil
 import sys
 from pathlib import Path
 
-import forked
 import pytest
 
+import forked
 import plain
 import tiny_media
 import treadle

@@ -27,6 +27,8 @@ from treadle.sampling.engine.scheduler import Engine
 from treadle.training.reference import ForwardScorer
 from treadle.verification import miniature
 
+pytestmark = pytest.mark.llama_layers(2)
+
 # A fault in one of these reaches the run. Other entries have a trial, which would catch it first.
 UNTRIED = {"attention": "sdpa", "rms_norm": "fused", "swiglu": "fused"}
 

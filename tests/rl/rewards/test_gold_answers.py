@@ -11,6 +11,8 @@ from standin import Standin
 from treadle.data.messages.literals import lookup
 from treadle.rl.rewards import builtin_rewards, gold_answers
 
+pytestmark = pytest.mark.llama_layers(1)
+
 CASES = Path(__file__).parents[2] / "data" / "samples" / "cases"
 
 

@@ -5,8 +5,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import threading
 import time
 from pathlib import Path
@@ -14,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import forked
 import plain
 import ranks
 import tiny
@@ -23,6 +22,8 @@ from treadle.rl.metrics import coverage
 from treadle.rl.rewards import builtin_rewards
 from treadle.runtime import api_functions, timed_calls
 from treadle.runtime.errors import Stopped
+
+pytestmark = pytest.mark.llama_layers(1)
 
 HELD_OUT = [{"prompt": f"Held out {number}", "number": number} for number in range(1, 6)]
 
@@ -251,12 +252,14 @@ def test_an_error_on_import_names_its_line(make_rl, tmp_path):
 def test_a_stuck_worker_ends_with_a_killed_trainer(make_rl, tmp_path):
     recipe = make_rl(rewards=[with_args("flawed", how="hangs", pids=str(pid := tmp_path / "pid"))])
     (tmp_path / "job.yaml").write_text(json.dumps(recipe))
-    with subprocess.Popen([sys.executable, "-m", "treadle", "train", tmp_path / "job.yaml"]) as trainer:
-        while trainer.poll() is None and not (pid.exists() and pid.read_text()):
+    trainer = forked.Command("train", tmp_path / "job.yaml")
+    try:
+        while trainer.returncode is None and not (pid.exists() and pid.read_text()):
             time.sleep(0.1)
         worker = psutil.Process(int(pid.read_text()))
         time.sleep(0.2)
-        trainer.kill()
+    finally:
+        forked.send(signal.SIGKILL, [trainer.process])  # and not what it has started
     deadline = time.monotonic() + 10
     while worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE:
         assert time.monotonic() < deadline or worker.kill()

@@ -13,6 +13,8 @@ import user_code
 from treadle.cli import main
 from treadle.training.evaluation.text_metrics import bleu, rouge
 
+pytestmark = pytest.mark.llama_layers(2)
+
 ASKED = {"ping": "pong", "tick": "tock é", "one": "two and three"}
 CHATS = [
     {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}], "size": len(q)}
