@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Runs the tests of fp8, and those of compilation with generated code. It needs a C++ compiler. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/install.sh "[dev]"
+# torchao stays out of .venv: wherever it is installed, transformers imports it in every process.
+.venv/bin/python -m pip install --quiet --constraint constraints.txt --no-deps --upgrade --target build/torchao torchao
+export PYTHONPATH="$PWD/build/torchao${PYTHONPATH:+:$PYTHONPATH}" TREADLE_SLOW_TESTS=1 OMP_NUM_THREADS=1
+.venv/bin/python -m pytest -q tests/training/test_precision.py tests/kernels/test_speed.py -k "fp8_is or compiled" "$@"
