@@ -3,10 +3,30 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [ -x .venv/bin/python ] || python3 -m venv .venv
-.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".${1:-}"
+
+# uv is several times as fast as pip, and is used if .venv has it. It does not read pip's settings, so it is given them.
+uv=()
+if [ -x .venv/bin/uv ]; then
+  uv=(.venv/bin/uv pip install --python .venv/bin/python)
+  settings=$(.venv/bin/python -m pip config list)
+  for option in index-url find-links; do
+    for place in $(sed -n "s/^[^=]*\.$option='\(.*\)'$/\1/p" <<<"$settings" | sed -n 1p); do
+      uv+=("--$option" "$place")
+    done
+  done
+fi
+
+install() {
+  local arguments=(--quiet --constraint constraints.txt "$@")
+  if [ -x .venv/bin/uv ] && "${uv[@]}" "${arguments[@]}"; then
+    return
+  fi
+  .venv/bin/python -m pip install "${arguments[@]}"
+}
+
+install --editable ".${1:-}"
 
 # The tests of video need torchvision. tests/startup/cpu_torchvision.py says why it has a folder of its own.
 if [ "${1:-}" = "[dev]" ]; then
-  .venv/bin/python -m pip install --quiet --constraint constraints.txt \
-    --no-deps --upgrade --target .venv/test-packages torchvision
+  install --no-deps --upgrade --target .venv/test-packages torchvision
 fi

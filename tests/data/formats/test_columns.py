@@ -116,7 +116,7 @@ def test_a_column_that_is_not_for_the_model_can_be_switched_off(run, qwen, reads
     answers = {"pairs": {"chosen": "a", "rejected": "b"}, "labelled": {"output": "a", "label": "1.0"}}
     rows = [{"system": "s", "instruction": "q"} | column | answers.get(reads, {"output": "a"})]
     with pytest.raises(InputError, match=rf"row 1: .*data\.columns\.{key}: false"):
-        run(rows, qwen, reads)
+        run(rows, qwen, reads, workers=0)
     assert run(rows, qwen, reads, columns={key: False}).texts[0].removesuffix("a<|im_end|>\n") == asked("s", "q")
 
 
