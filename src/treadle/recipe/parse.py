@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,9 +15,7 @@ MAX_VALUES = 50_000  # a few YAML aliases can stand for billions of values
 EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]+)?")  # as JSON writes one
 FREE_FORM = ("config", "args", "template_args", "processor")  # the mappings whose values have no declared type
-TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 NOT_TEXT = "not UTF-8 text; save it as UTF-8"
-LONE_SURROGATE = "holds half of a character, which is not text"
 
 
 class _Exponent(str):
@@ -52,7 +49,7 @@ class _Loader(yaml.SafeLoader):
         """Count one value against the limits. An alias counts as all the values that it expands to."""
         self.values += 1
         if depth > MAX_DEPTH:
-            _refuse(TOO_DEEP, mark)
+            _refuse(f"nested more than {MAX_DEPTH} levels deep", mark)
         if self.values > MAX_VALUES:
             _refuse(f"more than {MAX_VALUES:,} values, counting what aliases expand to", mark)
         if isinstance(node, yaml.SequenceNode):
@@ -87,7 +84,7 @@ class _Loader(yaml.SafeLoader):
         try:
             return str(self.construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError:
-            _refuse(LONE_SURROGATE, node.start_mark)
+            _refuse("holds half of a character, which is not text", node.start_mark)
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
@@ -124,46 +121,16 @@ def _whitespace_hint(error: yaml.MarkedYAMLError) -> str:
     return f"; line {line} has U+{ord(space[0]):04X}, not a plain space"
 
 
-def _parse_json(source: bytes, where: str) -> Any:
-    """Parse JSON within the same limits as YAML. Errors start with `where`."""
+def _without_tabs(source: bytes, where: str) -> str:
+    """Decode JSON, with spaces for its tabs, which YAML refuses. A tab inside a JSON string is an escape, and stays."""
     try:
-        tree = json.loads(source, object_pairs_hook=_without_repeats)
-        if _count_values(tree, depth=1) > MAX_VALUES:
-            raise ValueError(f"more than {MAX_VALUES:,} values")
-    except json.JSONDecodeError as error:
-        advice = "JSON allows no comments, trailing commas or text around it"
-        raise InputError(f"{where}, line {error.lineno}: not valid JSON ({error.msg}); {advice}") from None
+        return source.decode(json.detect_encoding(source)).replace("\t", " ")
     except UnicodeError:
         raise InputError(f"{where}: {NOT_TEXT}") from None
-    except RecursionError:
-        raise InputError(f"{where}: {TOO_DEEP}") from None
-    except ValueError as error:
-        raise InputError(f"{where}: {first_line(error)}") from None
-    return tree
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"{key} is given twice")
-    return dict(pairs)
-
-
-def _count_values(value: Any, depth: int) -> int:
-    """Count the keys and values in parsed JSON. Raises ValueError if it nests too deeply or has a lone surrogate."""
-    if depth > MAX_DEPTH:
-        raise ValueError(TOO_DEEP)
-    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
-        raise ValueError(LONE_SURROGATE)
-    if isinstance(value, dict):
-        value = [*value.keys(), *value.values()]
-    if isinstance(value, list):
-        return 1 + sum(_count_values(item, depth + 1) for item in value)
-    return 1
 
 
 def read_mapping(path: Path, otherwise: str = "should hold a mapping") -> dict[str, Any]:
-    """Read a YAML or JSON file. `otherwise` is the error for one that does not hold a mapping."""
+    """Read a YAML or JSON file, either as YAML. `otherwise` is the error for one that does not hold a mapping."""
     try:
         with path.open("rb") as file:
             source = file.read(MAX_BYTES + 1)
@@ -171,8 +138,8 @@ def read_mapping(path: Path, otherwise: str = "should hold a mapping") -> dict[s
         raise InputError(f"{path}: {error.strerror}") from None
     if len(source) > MAX_BYTES:
         raise InputError(f"{path}: over {MAX_BYTES:,} bytes, too large to be a recipe")
-    parser = _parse_json if path.suffix.lower() == ".json" else parse
-    tree = parser(source, str(path))
+    is_json = path.suffix.lower() == ".json"
+    tree = parse(_without_tabs(source, str(path)) if is_json else source, str(path))
     if not isinstance(tree, dict):
         raise InputError(f"{path}: {otherwise}")
     return tree
