@@ -377,10 +377,14 @@ def test_a_half_filled_cache_does_not_pass_for_a_whole_data_set(mock_hub):
     files = [hub_files.HubFile("shop/orders", "1" * 40, f"data/train-0000{n}-of-00002.parquet") for n in range(2)]
     huggingface_hub.hf_hub_download("shop/orders", files[0].name, repo_type="dataset")
     mock_hub.lists_whole_tree = False
-    with pytest.raises(ConnectionError, match="did not list"):
-        hub_files._download(files)
-    mock_hub.lists_whole_tree = True
     assert [len(list(Reader(path))) for path in hub_files._download(files)] == [2, len(ROWS) - 2]
+
+
+def test_downloaded_files_are_found_without_listing_the_repository(mock_hub, monkeypatch):
+    files = [hub_files.HubFile("shop/orders", "1" * 40, "data/test-00000-of-00001.parquet")]
+    hub_files._download(files)
+    monkeypatch.setattr(_http.get_session(), "send", lambda request, **_: pytest.fail(f"asked for {request.url}"))
+    assert hub_files._download(files) == [str(files[0].cached())]
 
 
 def test_a_downloaded_hub_data_set_is_read_offline(run, mock_hub, tmp_path):

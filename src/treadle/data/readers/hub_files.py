@@ -4,7 +4,8 @@ import glob
 import hashlib
 import json
 import re
-from collections import Counter, defaultdict
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -57,21 +58,17 @@ def hub_files(file: DataFile, key: str, download: bool) -> dict[str, str]:
 
 
 def _download(files: list[HubFile]) -> list[str]:
-    """Download the files into the hub's cache, and return their paths."""
-    from huggingface_hub import snapshot_download
+    """Download the files into the hub's cache, and return their paths. A file that is there costs no request.
 
-    patterns = defaultdict(list)  # by repository and commit, since `files` may name those of other data sets
-    for hub_file in files:
-        patterns[hub_file.repo, hub_file.commit].append(glob.escape(hub_file.name))
-    folders = {
-        (repo, commit): snapshot_download(repo, repo_type="dataset", revision=commit, allow_patterns=names)
-        for (repo, commit), names in patterns.items()
-    }
-    paths = [Path(folders[hub_file.repo, hub_file.commit], hub_file.name) for hub_file in files]
-    # If the hub does not list the commit, `snapshot_download` returns whatever the cache has.
-    if not all(path.is_file() for path in paths):
-        raise ConnectionError("it did not list the data set's files")
-    return list(map(str, paths))
+    `snapshot_download` would match each name, as a pattern, against every file of the repository.
+    """
+    from huggingface_hub import hf_hub_download
+
+    def download(file: HubFile) -> str:
+        return str(hf_hub_download(file.repo, file.name, repo_type="dataset", revision=file.commit))
+
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(download, files))
 
 
 def _list_on_hub(file: DataFile, key: str) -> Listing:
