@@ -82,7 +82,7 @@ class AsyncRewardWorkers:
         try:
             return await asyncio.wrap_future(self._shared.call("score", call, timeout=self._timeout))
         except WorkerLost as lost:
-            if lost.calls == 1 or self._closed:
+            if lost.starting or lost.calls == 1 or self._closed:
                 return _lost_result(lost)
         try:
             return await asyncio.wrap_future(self._spare.call("score", call, timeout=self._timeout))
@@ -102,10 +102,17 @@ def _imported(start: Callable[[], Future[list[int]]]) -> list[int]:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"{KEY}: importing them failed: {first_line(error)}") from None
+        raise _import_error(error) from None
+
+
+def _import_error(cause: Exception) -> InputError:
+    return InputError(f"{KEY}: importing them failed: {first_line(cause)}")
 
 
 def _lost_result(lost: WorkerLost) -> RewardResult:
+    """Return the result of a call whose worker was lost. If that was still importing the rewards, stop the run."""
+    if lost.starting:
+        raise _import_error(lost) from None
     return RewardResult(error=f"The rewards failed: {lost}.")
 
 

@@ -25,9 +25,10 @@ TIMEOUT_POLL = 0.25  # seconds between checks for an overdue call
 class WorkerLost(TreadleError):
     """A worker's process has ended, or was killed for not answering in time."""
 
-    def __init__(self, cause: str, calls: int = 0) -> None:
+    def __init__(self, cause: str, calls: int = 0, starting: bool = False) -> None:
         super().__init__(cause)
         self.calls = calls  # that were unanswered. Any of them may be the cause
+        self.starting = starting  # it was lost before its object had been built, so no call is the cause
 
 
 @dataclass(frozen=True)
@@ -130,13 +131,16 @@ class Worker:
         try:
             message = connection.receive() if connection.poll(0 if expired else TIMEOUT_POLL) else None
         except (EOFError, OSError):
-            raise WorkerLost(f"the worker process ended with {self._process.kill()}", len(self._pending)) from None
+            raise self._lost(f"the worker process ended with {self._process.kill()}") from None
         if message:
             self._heard_at = time.monotonic()
         elif expired:
-            raise WorkerLost(f"no result after {expired:g} seconds", len(self._pending))
+            raise self._lost(f"no result after {expired:g} seconds")
         if isinstance(message, Reply):
             self._resolve(message)
+
+    def _lost(self, cause: str) -> WorkerLost:
+        return WorkerLost(cause, len(self._pending), starting=START in self._pending)
 
     def _expired_timeout(self) -> float | None:
         """Return the oldest call's time-out, if the worker has been silent for longer than that."""
