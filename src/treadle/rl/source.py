@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
@@ -21,7 +20,7 @@ from treadle.rl.metrics import describe_held_out
 from treadle.rl.producer import Group, GroupRequest, Interrupted, Producer
 from treadle.rl.replay import rollout_of, sample_of
 from treadle.runtime.errors import TreadleError
-from treadle.sampling.weight_gather import WeightGatherer
+from treadle.sampling.weight_gather import WeightGatherer, drain
 
 T = TypeVar("T")
 
@@ -145,9 +144,9 @@ class RlSource:
             try:
                 arrived = not self.producer or self.producer.load(chunks, done // self.settings.num_iterations)
             except TreadleError:
-                deque(chunks, 0)
+                drain(chunks)
                 raise
-            deque(chunks, 0)  # after a broken transfer too, since the other ranks are still sending
+            drain(chunks)  # after a broken transfer too, since the other ranks are still sending
             if self.producer:
                 self.producer.stats["sync"] += time.monotonic() - start
             return arrived

@@ -1,6 +1,8 @@
 """The background event loop, on which all of treadle's own coroutines run.
 
-Nothing on it may block. The user's `async` functions might, so they run on a second `EventLoop`, which can be replaced.
+Nothing on it may wait for a file, a socket or a process's answer. Short work is allowed, such as pickling a request or
+spawning a worker, which does not wait for its imports. The user's `async` functions might block, so they run on a
+second `EventLoop`, which can be replaced.
 """
 
 import asyncio

@@ -17,6 +17,7 @@ from treadle.models.weights.source_model import SourceModel
 from treadle.parallel import devices
 from treadle.runtime import event_loop
 from treadle.runtime.errors import InputError
+from treadle.runtime.threads import in_thread
 from treadle.runtime.workers.worker import Worker, WorkerLost
 from treadle.sampling.builtin import BuiltinSampler, SamplerConfig
 from treadle.sampling.sampler import Completion, Request, SamplerLost
@@ -56,24 +57,34 @@ class ProcessSampler:
     def _start_worker(self) -> None:
         start_timeout = max(START_TIMEOUT, self.config.recipe.sampler.timeout)
         self.worker = Worker(_SamplerService, self.config, self.device, start_timeout=start_timeout)
+        # This never returns. If decoding fails, `_call` ends the worker, and every other call gets the error.
         self._call("decode_forever")
 
     def _call(self, method: str, *args: Any) -> Future[Any]:
-        return event_loop.submit(_call_or_lose(self.worker, method, args, self.config.recipe.sampler.timeout))
+        """Call the worker. The arguments are pickled in the caller's thread, since they may be a chunk of weights."""
+        reply = self.worker.call(method, *args, timeout=self.config.recipe.sampler.timeout)
+        future = event_loop.submit(_await_reply(self.worker, reply))
+        future.add_done_callback(lambda _: reply.cancel())  # it may be cancelled before the coroutine has started
+        return future
 
 
-async def _call_or_lose(worker: Worker, method: str, args: tuple[Any, ...], timeout: float) -> Any:
-    """Call the worker. Any failure ends it, and is raised as SamplerLost unless the user's input is at fault."""
+async def _await_reply(worker: Worker, reply: Future[Any]) -> Any:
+    """Return a call's result. Any failure ends the worker, and is raised as SamplerLost unless input is at fault."""
     try:
-        return await asyncio.wrap_future(worker.call(method, *args, timeout=timeout))
+        return await asyncio.wrap_future(reply)
     except InputError as error:
-        worker.close(error)
+        await _close(worker, error)
         raise
     except WorkerLost as error:
         raise SamplerLost(str(error)) from None
     except Exception as error:
-        worker.close(error)
+        await _close(worker, error)
         raise SamplerLost(f"its process failed:\n{error.__cause__ or error}") from None
+
+
+async def _close(worker: Worker, error: Exception) -> None:
+    """Close the worker from another thread, since a killed process may take seconds to free its GPU."""
+    await asyncio.wrap_future(in_thread(worker.close, error))
 
 
 def _stream_whole(on_tokens: Callable[[int, Sequence[int]], object], future: Future[list[Completion]]) -> None:

@@ -85,6 +85,12 @@ class WeightGatherer:
         return whole
 
 
+def drain(chunks: Iterator[object]) -> None:
+    """Read and discard the remaining chunks, so that no other rank is left waiting in a transfer."""
+    for _ in chunks:
+        pass
+
+
 def _sent_dtype(shard: Shard, compute_dtype: torch.dtype) -> torch.dtype:
     """Return the dtype to send a shard in. Vectors and buffers keep theirs, since the trainer computes in it."""
     is_trained_matrix = len(shard.global_shape) > 1 and shard.tensor.requires_grad

@@ -1,6 +1,5 @@
 """Sampling from the weights that are being trained, on any parallel layout."""
 
-from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 
@@ -11,7 +10,7 @@ from treadle.runtime.errors import TreadleError
 from treadle.sampling.builtin import BuiltinSampler, SamplerConfig
 from treadle.sampling.engine.block_decoder import BlockConfig
 from treadle.sampling.sampler import Completion, Request, complete
-from treadle.sampling.weight_gather import WeightGatherer
+from treadle.sampling.weight_gather import WeightGatherer, drain
 from treadle.training.policy import Policy
 
 MAX_SLOTS = 64  # completions in progress at once
@@ -53,13 +52,13 @@ class PolicySampler:
         mesh = self.policy.mesh
         chunks = self._weights.chunks()
         if mesh.rank:
-            deque(chunks, 0)
+            drain(chunks)
 
         def decode() -> list[list[Completion]]:
             try:
                 return self._decode(requests, chunks)
             except TreadleError:
-                deque(chunks, 0)  # the other ranks hear of the error only once they have sent everything
+                drain(chunks)  # the other ranks hear of the error only once they have sent everything
                 raise
 
         return mesh.on_rank0(decode)

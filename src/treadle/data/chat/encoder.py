@@ -117,7 +117,7 @@ class Encoder:
             variables = hub.read_object(folder / hub.TEMPLATE_ARGS)
             template = probe_template(tokenizer, variables, stop_ids, escape=prompting.control_tokens == "text")
         is_export = (folder / hub.PROMPTING).is_file()
-        if not is_export:  # which names all the stop tokens of its run
+        if not is_export:  # an export's generation config already names all the stop tokens of its run
             stop_ids += _template_stops(template)
         media = hub.read_media(folder).model_copy(update={"dir": str(media_dir) if media_dir else None})
         processor_folder = folder if any((folder / file).is_file() for file in FILES) else weights_folder
