@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from treadle.runtime.terminal import printable
+from treadle.runtime.terminal import printable, without_userinfo
 
 Row = dict[str, Any]
 
@@ -28,6 +28,7 @@ class LeftOut(BadRow):
 def brief(value: Any) -> str:
     """Return a value as JSON for a message: shortened, and safe to print."""
     text = json.dumps(value, ensure_ascii=False, default=lambda other: f"<{type(other).__name__}>")
+    text = without_userinfo(text)
     return printable(text if len(text) <= 60 else text[:57] + "...")
 
 

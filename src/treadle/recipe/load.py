@@ -233,7 +233,7 @@ def _explain(error: ValidationError) -> str:
         elif kind == "too_short" and any(other == key or other.startswith(f"{key}.") for other in reasons):
             continue  # the list is short only because its items were refused
         if kind not in ("missing", "value_error"):
-            values[key] = f", not {value!r:.80}"
+            values[key] = f", not {terminal.without_userinfo(repr(value)):.80}"
         reasons.setdefault(key, []).append(message)
     lines = [f"{key}: {' or '.join(dict.fromkeys(texts))}{values.get(key, '')}" for key, texts in reasons.items()]
     return "\n".join(unknown or [line.removeprefix(": ") for line in lines])

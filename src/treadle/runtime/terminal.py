@@ -4,6 +4,7 @@ Names of files, runs and keys come from outside and may hold escape codes, so co
 """
 
 import os
+import re
 import sys
 import traceback
 from contextlib import suppress
@@ -19,6 +20,11 @@ def printable(text: str) -> str:
 def printable_lines(text: str) -> str:
     """Like `printable`, but keep the line breaks."""
     return "\n".join(map(printable, text.split("\n")))
+
+
+def without_userinfo(text: str) -> str:
+    """Return the text without the `user:password@` of any URL in it."""
+    return re.sub(r'(?<=://)[^/?#"]*@', "", text)
 
 
 def output(text: str, end: str = "\n") -> None:

@@ -22,7 +22,7 @@ from treadle.data.media.downloads import download, is_address
 from treadle.data.rows import BadRow, brief
 from treadle.recipe.sections.media import MediaSettings
 from treadle.runtime.errors import InputError, first_line
-from treadle.runtime.terminal import printable
+from treadle.runtime.terminal import printable, without_userinfo
 
 MAX_PIXELS = 1 << 27  # a small file can claim an image that no machine could hold
 IMAGE_FORMATS = (
@@ -92,7 +92,7 @@ class MediaStore:
         except BadRow:
             looked.append(url)
             raise
-        self._check_size(len(content), url)
+        self._check_size(len(content), without_userinfo(url))
         return content
 
     def _write_to_cache(self, content: bytes) -> str:

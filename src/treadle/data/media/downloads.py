@@ -4,17 +4,19 @@ import functools
 import socket
 import ssl
 import time
+import urllib.request
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 
 from treadle.data.rows import BadRow
-from treadle.runtime.errors import first_line
-from treadle.runtime.terminal import printable
+from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.terminal import printable, without_userinfo
 
 TIMEOUT = 30  # seconds of a server's silence
 WAITS = (0.25, 1, 3)  # seconds before each further attempt
+MAX_REDIRECTS = 10
 TRANSIENT_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 TRANSIENT_ERRORS = (httpx2.TimeoutException, httpx2.NetworkError, httpx2.RemoteProtocolError, httpx2.ProxyError)
 
@@ -29,9 +31,12 @@ def download(url: str, most: int) -> bytes:
     while True:
         try:
             return _get(url, most)
+        except InputError:
+            raise
         except Exception as error:  # a malformed URL raises more than httpx2's own errors
             if not remaining or not _is_transient(error):
-                raise BadRow(f"{printable(url[:300])} cannot be fetched: {printable(_describe(error))}") from None
+                name = printable(without_userinfo(url)[:300])
+                raise BadRow(f"{name} cannot be fetched: {printable(_describe(error))}") from None
             time.sleep(max(remaining.pop(0), _retry_after(error)))
 
 
@@ -52,21 +57,55 @@ def any_answers(urls: Iterable[str]) -> bool:
 
 
 def _get(url: str, most: int) -> bytes:
-    headers = {"Accept-Encoding": "identity"}  # a compressed body could unpack to any size
+    """Follow redirects here, because httpx2 would read and decompress the whole body of each."""
+    target = httpx2.URL(url)
+    for _ in range(MAX_REDIRECTS + 1):
+        with httpx2.stream(
+            "GET",
+            target,
+            headers={"Accept-Encoding": "identity"},
+            timeout=TIMEOUT,
+            verify=_tls(),
+            proxy=_proxy_for(target),
+            trust_env=False,
+        ) as response:
+            if response.next_request is None:
+                response.raise_for_status()
+                return _read(response, most + 1)
+            target = response.next_request.url
+    raise httpx2.TooManyRedirects(f"it redirects more than {MAX_REDIRECTS} times")
+
+
+def _read(response: httpx2.Response, size: int) -> bytes:
+    """Return the body's first `size` bytes. They are never decompressed, since they could unpack to any size."""
     body = bytearray()
-    with httpx2.stream("GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT, verify=_tls()) as response:
-        response.raise_for_status()
-        for chunk in response.iter_raw():
-            body += chunk
-            if len(body) > most:
-                break
-    return bytes(body[: most + 1])
+    for chunk in response.iter_raw():
+        body += chunk
+        if len(body) >= size:
+            break
+    return bytes(body[:size])
+
+
+def _proxy_for(url: httpx2.URL) -> str | None:
+    """Return the proxy from HTTP_PROXY, HTTPS_PROXY and NO_PROXY. httpx2 would also fail on a SOCKS ALL_PROXY."""
+    proxy = urllib.request.getproxies().get(url.scheme)
+    if not proxy or urllib.request.proxy_bypass(url.netloc.decode()):
+        return None
+    if "://" not in proxy:
+        return f"http://{proxy}"
+    if not is_address(proxy):
+        variable = f"{url.scheme}_proxy"
+        raise InputError(
+            f"{variable.upper()} (or {variable}): media can be fetched only through an http:// or https:// proxy; "
+            f"name one, unset the variable, or add {printable(url.host)} to NO_PROXY"
+        )
+    return proxy
 
 
 @functools.cache
 def _tls() -> ssl.SSLContext:
     """Load the trusted certificates once, since that can take longer than a download."""
-    return httpx2.create_ssl_context()
+    return ssl.create_default_context()  # httpx2's own fails if SSL_CERT_FILE names no file
 
 
 def _is_transient(error: Exception) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx2
 
-from treadle.runtime.errors import first_line
+from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.terminal import printable
 from treadle.sampling.sampler import RequestFailed, SamplerLost
 
@@ -26,15 +26,22 @@ class ErrorStatus(RequestFailed):
         self.status = status
 
 
+def _authorization() -> dict[str, str]:
+    """Return the header for VLLM_API_KEY, if it is set. It is checked here, because httpx2's error would quote it."""
+    key = os.environ.get("VLLM_API_KEY", "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InputError("VLLM_API_KEY: use a key of printable ASCII characters, here and on the server")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 class Server:
     """A vLLM server's routes. `timeout` is the default number of seconds for which a call may be silent."""
 
     def __init__(self, url: str, timeout: float) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         self.timeout = timeout
-        key = os.environ.get("VLLM_API_KEY")
         self._client = httpx2.Client(
-            headers={"Authorization": f"Bearer {key}"} if key else {},
+            headers=_authorization(),
             # The key goes to this server alone: not to a proxy, and not to where a redirect points.
             trust_env=False,
             follow_redirects=False,
@@ -53,7 +60,8 @@ class Server:
     def stream_completions(self, body: Any) -> Generator[str, None, None]:
         """Yield the data of each server-sent event as it arrives."""
         with self._response(COMPLETIONS, body, self.timeout) as response:
-            for event in httpx2.EventSource(response):
+            response.headers["Content-Type"] = "text/event-stream"  # a gateway may have changed it
+            for event in httpx2.EventSource(response, max_event_size=None):  # the first echoes the prompt's token ids
                 self._last_token = time.monotonic()
                 yield event.data
 
