@@ -111,6 +111,12 @@ def llada2(tmp_path_factory):
     return tiny.save_llada2(tmp_path_factory.mktemp("llada2"))
 
 
+@pytest.fixture(scope="module")
+def baselines():
+    """A place for results that several of a file's tests compare with, such as those of one process."""
+    return {}
+
+
 @pytest.fixture
 def make_recipe(tiny_model, tmp_path):
     """Three fp32 steps of five rows in file order, each saved, in a new run folder. Sections are merged in."""

@@ -174,9 +174,12 @@ def test_each_loss_is_the_plain_loops_on_any_split(loss_type, against_oracle):
 
 
 @pytest.mark.parametrize("axis", ["shard", "sequence", "tensor", "pipeline"])
-def test_a_sequence_level_loss_with_a_reference_on_every_layout(axis, against_oracle):
+def test_a_sequence_level_loss_with_a_reference_on_every_layout(axis, against_oracle, baselines):
     objective = {"loss_type": "grpo", "beta": 0.3, "temperature": 0.7, **SEQUENCE}
-    alone, split = (against_oracle(objective, layout) for layout in [(1, {}), (2, {"parallel": {axis: 2}})])
+    if "sequence level" not in baselines:
+        baselines["sequence level"] = against_oracle(objective, (1, {}))
+    alone = baselines["sequence level"]
+    split = against_oracle(objective, (2, {"parallel": {axis: 2}}))
     for name in ("kl", "entropy", "clip_ratio/low_mean", "sampling/sampling_logp_difference/max"):
         assert [row[name] for row in split] == pytest.approx([row[name] for row in alone], rel=1e-3, abs=1e-7)
     assert alone[0]["kl"] == 0 < alone[-1]["kl"]

@@ -32,6 +32,7 @@ from treadle.recipe.sections.hardware import ParallelSettings
 MESHES = [(8, 1, 1), (1, 8, 1), (2, 4, 1), (1, 1, 8), (1, 4, 2), (2, 2, 2)]  # replicate, shard, tensor
 # Four heads of 12 on 8 ranks: shards end inside heads. 18 rows give 3, 3, 3, 3, 3, 3, 0 and 0.
 SMALL = {"hidden_size": 48, "intermediate_size": 18, "num_key_value_heads": 4}
+DEEP = {"num_hidden_layers": 8, "attention_bias": False, "mlp_bias": False}  # each rank can get one of each matrix
 THRESHOLD = 100
 
 mesh_of = functools.cache(functools.partial(init_device_mesh, "cpu"))
@@ -103,12 +104,28 @@ class Pair:
                 assert ((local(ours[key]) - local(piece(theirs[key], shard))).abs() <= limit).all(), (name, key)
 
 
+@functools.cache
+def built(family, sizes, stages, **changes):
+    """A whole model and two copies, one of them sharded. Sharding takes as long as a case, so the cases share them."""
+    first = tiny.build(family, **changes)
+    return first, copy.deepcopy(first), sharded(first, sizes, stages)
+
+
+def whole_and_sharded(family, sizes, stages=1, **changes):
+    """A whole model and its sharded copy, with their first weights."""
+    first, whole, model = built(family, sizes, stages, **changes)
+    for value, weight, shard in zip(first.parameters(), whole.parameters(), model.parameters(), strict=True):
+        with torch.no_grad():
+            weight.copy_(value)
+            local(shard).copy_(local(piece(value, shard)))
+    return whole, model
+
+
 def dense(sizes, family="llama", stages=1, **options):
     changes = SMALL | ({"intermediate_size": 40} if sizes[2] > 1 else {})
     if family == "llama" and "chunk_size" not in options:  # only the cases of chunk sizes need many matrices
         changes["num_hidden_layers"] = 2
-    whole = tiny.build(family, **changes)
-    Pair(whole, sharded(whole, sizes, stages), **options).run()
+    Pair(*whole_and_sharded(family, sizes, stages, **changes), **options).run()
 
 
 def experts(family, shape, placements):
@@ -154,17 +171,26 @@ def resume(first, second, folder):
     pair.run(range(2, 4))
 
 
+def flops_of_a_step(model, share_replicas=True):
+    for weight in model.parameters():
+        weight.grad = torch.ones_like(weight)
+    optimizer = treadle.Muon(model, dtype=torch.float32, share_replicas=share_replicas)
+    with FlopCounterMode(display=False) as counter:
+        optimizer.step()
+    return counter.get_total_flops()
+
+
+@functools.cache
+def sequential_flops():
+    """Rank 0 counts them for all."""
+    flops = [flops_of_a_step(tiny.build("llama", **DEEP)) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(flops)
+    return flops[0]
+
+
 def work_is_shared(sizes, share_replicas, times):
-    whole = tiny.build("llama", num_hidden_layers=8)
-    flops = []
-    for model in (whole, sharded(whole, sizes)):
-        for weight in model.parameters():
-            weight.grad = torch.ones_like(weight)
-        optimizer = treadle.Muon(model, dtype=torch.float32, share_replicas=share_replicas)
-        with FlopCounterMode(display=False) as counter:
-            optimizer.step()
-        flops.append(counter.get_total_flops())
-    assert 0.9 * times / 8 <= flops[1] / flops[0] <= 1.1 * times / 8
+    _, model = whole_and_sharded("llama", sizes, **DEEP)
+    assert 0.9 * times / 8 <= flops_of_a_step(model, share_replicas) / sequential_flops() <= 1.1 * times / 8
 
 
 def partial_is_refused():

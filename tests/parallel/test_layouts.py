@@ -55,12 +55,6 @@ def count(layout):
     )
 
 
-@pytest.fixture(scope="module")
-def baselines():
-    """What one process made of each model and settings. Several layouts are compared with each."""
-    return {}
-
-
 @pytest.fixture
 def compare_runs(make_recipe, baselines, tmp_path):
     """Compare a whole run on a layout with one process's. Returns what each rank computed, and the two folders."""

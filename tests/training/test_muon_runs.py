@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import own_loop
 import plain
 import plain_muon
 import ranks
@@ -18,7 +19,7 @@ ROWS = tiny.token_rows(11)  # step 3 is one row, so that most ranks have only pa
 
 def middle(make_recipe, model):
     """A threshold that some heads pass and others do not."""
-    pilot = treadle.train(make_recipe(model, ROWS, optimizer={"qk_clip": 1e9}, train={"steps": 1})).metrics[0]
+    pilot = own_loop.train(make_recipe(model, optimizer={"qk_clip": 1e9}), [ROWS[:5]]).metrics[0]
     assert pilot["qk/clipped_heads"] == 0
     return pilot["qk/mean_max_logit"]
 
@@ -35,9 +36,9 @@ def test_it_is_the_plain_loop(family, changes, make_recipe, tiny_model, steps, c
     model = tiny_model(family, **changes)
     threshold = middle(make_recipe, model)
     recipe = make_recipe(model, optimizer=MUON | {"qk_clip": threshold}, batch={"micro_tokens": 40})
-    result = treadle.train(recipe | {"moe": {"balance_loss": 0}})
+    result = own_loop.train(recipe | {"moe": {"balance_loss": 0}}, steps)
     oracle = plain_muon.Muon(stock := plain.load(model), threshold)
-    plain.assert_same(plain.history(result.folder), plain.train(stock, steps, optimizer=oracle))
+    plain.assert_same(result, plain.train(stock, steps, optimizer=oracle))
     for row, maxima in zip(result.metrics, map(torch.stack, oracle.maxima), strict=True):
         assert row["qk/max_logit"] == pytest.approx(maxima.max().item(), rel=1e-4)
         assert row["qk/mean_max_logit"] == pytest.approx(maxima.mean().item(), rel=1e-4)

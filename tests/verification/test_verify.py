@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+import forked
 import tiny
 import treadle
 from treadle.cli import main
@@ -66,7 +67,9 @@ def test_a_large_model_is_shrunk_without_its_weights_and_tried_in_its_layout(mak
     config.save_pretrained(tmp_path / "30b")
     tiny.tokenizer().save_pretrained(tmp_path / "30b")
     recipe = make_recipe(tmp_path / "30b", parallel={"shard": 64, "expert": 8})
-    checks = treadle.verify(recipe)
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    command = forked.Command("verify", tmp_path / "recipe.yaml", "--json")  # whose ranks need no imports
+    checks = json.loads(command.communicate(timeout=300)[0])["checks"]
     assert failures(checks) == {}
     details = {check["name"]: check["detail"] for check in checks}
     assert re.search(r"shrunk from 3\d(,\d{3}){3} weights", details["parity"])
