@@ -118,6 +118,7 @@ def on_loopback() -> dict[str, str]:
 def process_group(place: Place, backend: str | None, settings: ParallelSettings) -> Iterator[None]:
     """Create the run's process group, and destroy it afterwards. One that the caller has made is used as it is."""
     import torch.distributed as dist
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
     if dist.is_initialized() or (place.world == 1 and not settings.offload):
         yield
@@ -140,6 +141,7 @@ def process_group(place: Place, backend: str | None, settings: ParallelSettings)
         store.set(f"ready/{place.rank}", "")
         store.wait([f"ready/{rank}" for rank in range(place.world)], START_TIMEOUT)
     timeout = timedelta(seconds=settings.timeout)
+    _clear_sharding_prop_cache()  # or DTensor hands out an earlier run's equal mesh, whose groups are destroyed
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world, timeout=timeout)
     try:
         yield
