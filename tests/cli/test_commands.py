@@ -16,6 +16,8 @@ import plain
 import treadle
 from treadle.cli import main
 
+pytestmark = pytest.mark.llama_layers(2)
+
 ROOT = Path(__file__).parents[2]
 CHATS = [
     {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}

@@ -18,6 +18,8 @@ from treadle.recipe.sections.data import DataSettings
 from treadle.recipe.sections.model import ModelSettings
 from treadle.sampling.engine.scheduler import Engine
 
+pytestmark = pytest.mark.llama_layers(2)
+
 SYSTEM = "Answer as the mill's clerk."
 CHAT = {"messages": [{"role": "user", "content": "ping"}, {"role": "assistant", "content": "pong"}]}
 ALPACA = {"instruction": "ping", "output": "pong"}

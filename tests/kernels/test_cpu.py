@@ -53,7 +53,7 @@ def framed(rows, columns, order, dtype=torch.float32):
     step = 1 + (order == "gaps")
     frame = torch.full((columns + 2, rows + 2) if order == "columns" else (rows + 2, step * columns + 2), torch.nan)
     frame = frame.to(dtype)
-    return frame, (frame.T if order == "columns" else frame)[1:-1, 1:-1:step].normal_()
+    return frame, (frame.T if order == "columns" else frame)[1:-1, 1:-1:step].copy_(torch.randn(rows, columns))
 
 
 @pytest.mark.usefixtures("_variant")

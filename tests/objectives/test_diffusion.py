@@ -28,6 +28,8 @@ from treadle.parallel import devices
 from treadle.recipe.objectives.diffusion import DiffusionSettings
 from treadle.training.inputs.run_data import RunData
 
+pytestmark = pytest.mark.llama_layers(2)
+
 CONFIDENT = {"block_size": 4, "confidence_loss": 2.0}
 
 
@@ -224,8 +226,8 @@ def test_masks_are_built_once_for_all_layers_and_serve_an_unchanged_layout(make_
             rows=rows()[:1] * 10 + rows()[:5], objective={"name": "diffusion", "block_size": 4, "noise_low": 0.8}
         )
     )
-    # Two equal steps and another. Each has five rows, in four layers; equal rows also have the start that they share.
-    assert [sum(found is first for found in masks) for first in (masks[0], masks[-1])] == [2 * 6 * 4, 5 * 4]
+    # Two equal steps and another. Each has five rows, in two layers; equal rows also have the start that they share.
+    assert [sum(found is first for found in masks) for first in (masks[0], masks[-1])] == [2 * 6 * 2, 5 * 2]
 
 
 def test_a_weight_without_a_gradient_is_named(diffuse, monkeypatch):

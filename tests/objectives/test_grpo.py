@@ -18,6 +18,8 @@ from treadle.recipe.objectives.grpo import GrpoSettings
 from treadle.rl.advantages import advantages
 from treadle.rl.replay import sample_of, score_of
 
+pytestmark = pytest.mark.llama_layers(2)
+
 LP, OLD = [-0.5, -1.0, -2.0, -1.5, -0.3, -0.7], [-0.9, -1.0, -1.7, -1.1, -1.0, -0.6]
 REFERENCE = [-0.6, -1.2, -1.5, -1.0, -0.5, -0.9]
 ROLLOUTS = [(1.0, [-1.0, None, -3.2]), (-0.5, [-0.3, -0.9]), (-0.5, [-0.7])]

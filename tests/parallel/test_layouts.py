@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 import own_loop
 import plain
@@ -56,16 +57,29 @@ def count(layout):
 
 
 @pytest.fixture
-def compare_runs(make_recipe, baselines, tmp_path):
+def model_for(tiny_model):
+    """The model to try a layout on. Only a pipeline needs more than two layers of one kind."""
+
+    def model(family, layout):
+        if family in ("llama", "qwen3", "qwen3_moe") and "pipeline" not in layout:
+            return tiny_model(family, num_hidden_layers=2)
+        return family
+
+    return model
+
+
+@pytest.fixture
+def compare_runs(make_recipe, model_for, baselines, tmp_path):
     """Compare a whole run on a layout with one process's. Returns what each rank computed, and the two folders."""
 
     def compare(family, layout, **sections):
+        model = model_for(family, layout)
         sections["data"] = {"eval": str(tiny.write_rows(tmp_path / "held.jsonl", HELD_OUT))}
-        key = repr(("run", family, sections | {"data": None}))
+        key = repr(("run", model, sections | {"data": None}))
         if key not in baselines:
-            baselines[key] = treadle.train(make_recipe(family, ROWS, **sections)).folder
+            baselines[key] = treadle.train(make_recipe(model, ROWS, **sections)).folder
         alone = baselines[key]
-        recipe = make_recipe(family, ROWS, parallel=layout, batch={"micro_tokens": 32}, **sections)
+        recipe = make_recipe(model, ROWS, parallel=layout, batch={"micro_tokens": 32}, **sections)
         seen = ranks.train(count(layout), recipe, ranks.observed)
         run = recipe["output"]["dir"]
         assert_same(plain.history(run), plain.history(alone))
@@ -76,14 +90,15 @@ def compare_runs(make_recipe, baselines, tmp_path):
 
 
 @pytest.fixture
-def compare_steps(make_recipe, baselines):
+def compare_steps(make_recipe, model_for, baselines):
     """Compare a `Trainer`'s steps on a layout with one process's."""
 
     def compare(family, layout, **sections):
-        key = repr(("steps", family, sections))
+        model = model_for(family, layout)
+        key = repr(("steps", model, sections))
         if key not in baselines:
-            baselines[key] = own_loop.train(make_recipe(family, **sections), STEPS, held_out=HELD_OUT)
-        recipe = make_recipe(family, parallel=layout, batch={"micro_tokens": 32}, **sections)
+            baselines[key] = own_loop.train(make_recipe(model, **sections), STEPS, held_out=HELD_OUT)
+        recipe = make_recipe(model, parallel=layout, batch={"micro_tokens": 32}, **sections)
         found = own_loop.train(recipe, STEPS, count(layout), HELD_OUT)
         assert_same(found, baselines[key])
         assert_same_metrics(found.metrics, baselines[key].metrics)
@@ -104,7 +119,7 @@ def assert_same_metrics(found, expected):
 
 
 @pytest.mark.parametrize(("family", "layout"), LAYOUTS, ids=str)
-def test_full_tuning(family, layout, compare_runs, tiny_model):
+def test_full_tuning(family, layout, compare_runs):
     moe = {"bias_rate": 0.01} if family == "deepseek_v3" else {}
     seen, run, alone = compare_runs(family, layout, moe=moe)
     plain.assert_close(plain.load(f"{run}/model").state_dict(), plain.load(alone / "model").state_dict(), 1e-5)
@@ -125,7 +140,7 @@ def test_full_tuning(family, layout, compare_runs, tiny_model):
 
     (layer,) = {name for name in seen[0] if name.endswith("DecoderLayer")}
     config, tokens = (
-        plain.load(tiny_model(family)).config,
+        AutoConfig.from_pretrained(alone / "model"),
         sum(len(row["input_ids"]) for row in ROWS + HELD_OUT),
     )
     work = [sum(shape[1] for shape in shapes[layer]) for shapes in seen]

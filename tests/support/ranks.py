@@ -53,13 +53,15 @@ def kill_idle_ranks():
         _idle_ranks.pop().kill()
 
 
-def run(count, work, *arguments, timeout=120):
+def run(count, work, *arguments, timeout=120, reuse=False):
     """Call `work(*arguments)` as each of `count` ranks. Return their results, or the TreadleErrors they raised.
 
     The processes are used again by later calls, since a process's first run takes several times as long as its next.
-    A test file's own function (see `call`) may plant a fault, so it gets new ones. No process is kept after an error.
+    A test file's own function (see `call`) may plant a fault, so it gets new ones, unless `reuse` is set.
+    No process is kept after an error.
     """
-    pool = [] if work is call else _idle_ranks
+    reuse = reuse or work is not call
+    pool = _idle_ranks if reuse else []
     ranks = [pool.pop(0) if pool else Rank() for _ in range(count)]
     reusable = False
     try:
@@ -69,7 +71,7 @@ def run(count, work, *arguments, timeout=120):
                 env = {name: str(value) for name, value in place.items()} | {"TREADLE_STORE": f"{folder}/store"}
                 rank.pipe.send((os.environ | env, Path.cwd(), work, arguments))
             results = _collect(ranks, timeout)
-        reusable = work is not call and not any(isinstance(result, Exception) for result in results)
+        reusable = reuse and not any(isinstance(result, Exception) for result in results)
         return results
     finally:
         if reusable:

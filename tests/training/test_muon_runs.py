@@ -13,6 +13,8 @@ import tiny
 import treadle
 from treadle.optim.muon import clip
 
+pytestmark = pytest.mark.llama_layers(2)
+
 MUON = {"name": "muon"}
 ROWS = tiny.token_rows(11)  # step 3 is one row, so that most ranks have only padding
 
@@ -122,7 +124,7 @@ def test_a_skipped_step_clips_nothing_and_leaves_no_maximum_behind(make_recipe, 
     norms, real = iter([math.nan, 1, 1]), ParallelModel.squared_norm
     monkeypatch.setattr(ParallelModel, "squared_norm", lambda model: real(model) * next(norms))
     rows = treadle.train(make_recipe(optimizer=MUON | {"qk_clip": 0.1})).metrics
-    assert [row["qk/clipped_heads"] for row in rows[:2]] == [0, 16]
+    assert [row["qk/clipped_heads"] for row in rows[:2]] == [0, 8]
     assert (rows[1]["loss"], rows[1]["qk/mean_max_logit"]) == (second["loss"], second["qk/mean_max_logit"])
 
 

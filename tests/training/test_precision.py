@@ -13,6 +13,8 @@ import treadle
 from treadle.kernels import chunked_head, head
 from treadle.optim import loss_scale
 
+pytestmark = pytest.mark.llama_layers(2)
+
 FP16 = {"precision": "fp16"}
 ROUNDING = 0.01  # of a gradient, in fp16
 PAIRS = [{"prompt": f"Say {n}", "chosen": str(n), "rejected": "no" * n} for n in range(1, 6)]

@@ -20,6 +20,8 @@ from faults import at_call, names, poison
 from treadle.cli import app
 from treadle.optim.optimizer import Optimizer
 
+pytestmark = pytest.mark.llama_layers(2)
+
 CHATS = [tiny_media.row(f"Name fibre {number}.", fibre) for number, fibre in enumerate(["Flax.", "Wool.", "Hemp."])]
 PAIRS = [{"prompt": f"Fibre {number}?", "chosen": " Flax.", "rejected": f" Door {number}."} for number in range(4)]
 
@@ -51,7 +53,7 @@ def own_loop(recipe, steps, out=None, **export):
 def on_ranks(count, name, *arguments):
     if count == 1:
         return [globals()[name](*arguments)]
-    return ranks.run(count, ranks.call, __file__, name, *arguments)
+    return ranks.run(count, ranks.call, __file__, name, *arguments, reuse=True)
 
 
 @pytest.mark.parametrize("layout", [{}, {"shard": 2}, {"tensor": 2}, {"pipeline": 2}], ids=str)
@@ -102,7 +104,8 @@ def test_rows_may_hold_images_and_arrays(make_recipe, own_recipe, media):
 
     picture = next(media.glob("*.png"))
     row = tiny_media.row("<image>What is it?", "A square.")
-    expected = treadle.train(make_recipe("idefics3", [row | {"images": [str(picture)]}], train={"steps": 1}))
+    rows = [row | {"images": [str(picture)]}]
+    expected = treadle.train(make_recipe("idefics3", rows, data={"workers": 0}, train={"steps": 1}))
     with treadle.Trainer(own_recipe("idefics3", data={"workers": 0})) as trainer:
         assert trainer.forward_backward([row | {"images": [Image.open(picture)]}])["loss"] == pytest.approx(
             expected.metrics[0]["loss"], rel=1e-5

@@ -13,6 +13,8 @@ import tiny_media
 import treadle
 from treadle.sampling.engine.scheduler import Engine
 
+pytestmark = pytest.mark.llama_layers(2)
+
 ROWS = [tiny_media.row(f"Name fibre {number}.", fibre) for number, fibre in enumerate(["Flax.", "Wool.", "Hemp."])]
 QUESTIONS = ["Name fibre 0.", "Hi", "What is the weather like?"]
 
@@ -48,7 +50,7 @@ def prompts_seen(monkeypatch):
 def on_ranks(count, name, *arguments):
     if count == 1:
         return [globals()[name](*arguments)]
-    return ranks.run(count, ranks.call, __file__, name, *arguments)
+    return ranks.run(count, ranks.call, __file__, name, *arguments, reuse=True)
 
 
 def chatml(*messages):
@@ -148,7 +150,7 @@ def test_prompts_of_any_format_are_rendered_as_in_training(recipe_for, prompts_s
 def test_a_prompt_may_hold_an_image(recipe_for, tiny_model, media):
     folder = tiny_model("idefics3")
     rows = [tiny_media.row("<image>What?", images=[name]) for name in ("wide.png", "other.png")]
-    with treadle.Trainer(recipe_for("idefics3", media={"dir": str(media)})) as trainer:
+    with treadle.Trainer(recipe_for("idefics3", data={"workers": 0}, media={"dir": str(media)})) as trainer:
         answers = trainer.sample(rows, max_tokens=8, temperature=0)
         tokenizer = trainer.policy.inputs.data.encoder.tokenizer
     for row, answer in zip(rows, answers, strict=True):

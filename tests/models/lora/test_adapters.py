@@ -13,6 +13,8 @@ import tiny
 import treadle
 from treadle.training import rank
 
+pytestmark = pytest.mark.llama_layers(2)
+
 WIDE = {"intermediate_size": 128, "hidden_size": 128}  # two blocks in a row, for tensor parallelism to split
 TOKENS = torch.arange(3, 30)[None]
 

@@ -13,6 +13,8 @@ import ranks
 import tiny
 import treadle
 
+pytestmark = pytest.mark.llama_layers(2)
+
 ROWS = tiny.token_rows(5)
 LORA = {"rank": 4, "alpha": 8}
 
