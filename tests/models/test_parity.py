@@ -145,7 +145,7 @@ def test_rotary_tables_that_depend_on_length_keep_samples_apart(make_recipe, tmp
         ("gemma2", {"kernels": {"swiglu": "fused"}}, "kernels.swiglu: fused cannot run here"),
         ("llama", {"lora": {"targets": ["q_proj", "v_prj"]}}, "lora.targets: v_prj.*Did you mean v_proj"),
         ("llama", {"lora": {"targets": ["lm_head"]}}, "lora.targets: lm_head.*output head"),
-        ("gpt_oss", {"train": {"recompute": "selective"}}, "train.recompute: this model changes its products"),
+        ("gpt_oss", {"train": {"recompute": "selective"}}, "train.recompute: this model changes its matmuls"),
         ("llama", {"moe": {"balance_loss": 0.1}}, "moe.balance_loss"),
         ("qwen3_moe", {"moe": {"bias_rate": 0.1}}, "moe.bias_rate"),
     ],

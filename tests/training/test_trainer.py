@@ -182,7 +182,9 @@ def test_a_result_without_checkpoints_is_refused_or_overwritten(make_recipe, own
     assert not (run / "model/model.safetensors").exists()
 
 
-def test_ctrl_c_waits_for_the_update_and_a_failed_update_is_never_saved(own_recipe, tiny_model, steps, monkeypatch):
+def test_ctrl_c_waits_for_an_update_and_a_failed_one_is_not_saved(own_recipe, tiny_model, steps, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     recipe = own_recipe()
     update = Optimizer.step
     with treadle.Trainer(recipe) as trainer:
