@@ -69,6 +69,7 @@ def residual_of(entry: TensorEntry, change: BaseChange, transposed: bool) -> Res
         entry.key,
         entry.shape,
         entry.dtype,
+        entry.span,
         scales=entry.scales,
         block=entry.block,
         start=entry.start,

@@ -41,6 +41,28 @@ DTYPES = {
 
 
 @dataclass(frozen=True)
+class Span:
+    """The bytes that a tensor takes in its file, with the shape and dtype that the file's header gives them."""
+
+    start: int
+    shape: Shape
+    dtype: torch.dtype
+
+    @property
+    def end(self) -> int:
+        return self.start + math.prod(self.shape) * self.dtype.itemsize
+
+    def map(self, file: Path) -> Tensor:
+        """Map the tensor into memory. Writing to it leaves the file as it is.
+
+        A file is not kept open, since its pages count as this process's memory until they are unmapped. And
+        `safe_open` would parse the header for each tensor, of which one file of an MoE model has over a thousand.
+        """
+        storage = torch.UntypedStorage.from_file(str(file), shared=False, nbytes=self.end)
+        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage[self.start :], 0, self.shape)
+
+
+@dataclass(frozen=True)
 class TensorEntry:
     """One tensor in one file, or a run of its rows."""
 
@@ -48,6 +70,7 @@ class TensorEntry:
     key: str
     shape: Shape
     dtype: torch.dtype
+    span: Span
     scales: "TensorEntry | None" = None  # it is stored in fp8, with one of these for each `block` of it
     block: Shape = ()
     start: int | None = None  # it is only some rows of the stored tensor, from this one on
@@ -61,9 +84,7 @@ class TensorEntry:
         if self.start is not None:
             first, end, _ = (region[0] if region else slice(None)).indices(self.shape[0])
             region = (slice(self.start + first, self.start + end), *region[1:])
-        # Opened anew each time: the pages of a mapped file count as this process's memory until it is closed.
-        with safe_open(self.file, "pt") as file:
-            values = file.get_slice(self.key)[region] if region else file.get_tensor(self.key)
+        values = self.span.map(self.file)[region]
         if self.scales:
             return values.float() * self._expand_scales(self.scales.read().float(), region)
         return values
@@ -154,14 +175,22 @@ def read_whole(pieces: list[Piece]) -> Tensor:
 
 
 def read_header(path: Path) -> tuple[list[TensorEntry], dict[str, str]]:
-    """Return the entries and the metadata of a safetensors file."""
+    """Return the entries of a safetensors file, sorted by key, and its metadata."""
     try:
         with safe_open(path, "pt") as file:
-            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
-            entries = [TensorEntry(path, key, tuple(s.get_shape()), DTYPES[s.get_dtype()]) for key, s in slices.items()]
-            return entries, file.metadata() or {}
+            slices = {key: file.get_slice(key) for key in file.offset_keys()}
+            layouts = {key: (tuple(part.get_shape()), DTYPES[part.get_dtype()]) for key, part in slices.items()}
+            metadata = file.metadata() or {}
     except (OSError, SafetensorError, KeyError) as error:
         raise InputError(f"{path}: not a readable safetensors file ({first_line(error)})") from None
+    # `safe_open` has checked that the tensors follow one another without a gap, up to the end of the file.
+    start = path.stat().st_size - sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts.values())
+    entries = []
+    for key, (shape, dtype) in layouts.items():
+        span = Span(start, shape, dtype)
+        entries.append(TensorEntry(path, key, shape, dtype, span))
+        start = span.end
+    return sorted(entries, key=lambda entry: entry.key), metadata
 
 
 def write_file(

@@ -19,10 +19,8 @@ ROWS = ".token_adapter.trainable_tokens_delta"  # PEFT's name. It holds the rows
 class _MeanRow(TensorEntry):
     """One row that reads as the mean of a stored tensor's rows."""
 
-    rows: int = 0  # of the stored tensor
-
     def read(self, region: tuple[slice, ...] = ()) -> Tensor:
-        return _mean(TensorEntry(self.file, self.key, (self.rows, *self.shape[1:]), self.dtype))[region]
+        return _mean(TensorEntry(self.file, self.key, self.span.shape, self.dtype, self.span))[region]
 
 
 def _mean(entry: TensorEntry) -> Tensor:
@@ -39,7 +37,7 @@ def with_new_rows(entry: TensorEntry, tokens: Sequence[int], size: int) -> list[
     for start, end in zip(starts, [*starts[1:], max(size, stored)], strict=True):
         part = replace(entry, shape=(end - start, *entry.shape[1:]), start=start)
         if start in new:
-            part = _MeanRow(part.file, part.key, part.shape, part.dtype, start=start, rows=stored)
+            part = _MeanRow(part.file, part.key, part.shape, part.dtype, part.span, start=start)
         pieces.append(Piece(part, (start, *(0 for _ in entry.shape[1:]))))
     return pieces
 
