@@ -18,7 +18,7 @@ import ranks
 import treadle
 from treadle.objectives.sft import Sft
 from treadle.parallel import devices
-from treadle.parallel.launch import launcher as launch
+from treadle.parallel.launch import launcher
 from treadle.parallel.launch.cluster import Place, find_place, first_host, on_loopback
 from treadle.parallel.launch.places import count_processes
 from treadle.parallel.launch.slurm import Offer, places_for

@@ -19,6 +19,9 @@ def install():
     yaml.safe_dump = _cached_by_repr(yaml.safe_dump)
     PreTrainedConfig.__repr__ = object.__repr__  # each load formats the config for a log line that nobody sees
     gc.set_threshold(20_000)
+    if hasattr(os, "SCHED_BATCH"):
+        # With more ranks than cores, gloo's network thread preempts the thread that holds its lock, and then spins.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _cached_by_repr(dump):
