@@ -32,10 +32,10 @@ pytestmark = pytest.mark.llama_layers(2)
 def spawn(tmp_path):
     started = []
 
-    def spawn(recipe, *launcher, **options):
+    def spawn(recipe, *command, **options):
         path = tmp_path / f"recipe-{len(started)}.yaml"
         path.write_text(json.dumps(recipe))
-        started.append(forked.Command(*(launcher or ["train"]), path, **options))
+        started.append(forked.Command(*(command or ["train"]), path, **options))
         return started[-1]
 
     yield spawn
@@ -265,13 +265,13 @@ def save_slowly_beside_a_failure(mark):
             while not list(Path(os.environ["TREADLE_STORE"]).parent.glob("*.saving")):
                 time.sleep(0.01)
             raise treadle.InputError("a bad row")
-        with launch.saving():
+        with launcher.saving():
             time.sleep(1)
             mark.touch()
 
-    forked._run = lambda module, arguments, env: os.environ.update(env) or launch.serve(work)
-    launch._start, launch.GRACE = forked.Rank, 0.2
-    launch.launch("", "", [Place(rank, 2, rank, 2) for rank in range(2)])
+    forked._run = lambda module, arguments, env: os.environ.update(env) or launcher.serve(work)
+    launcher._start, launcher.GRACE = forked.Rank, 0.2
+    launcher.launch("", "", [Place(rank, 2, rank, 2) for rank in range(2)])
 
 
 def test_a_rank_that_is_saving_outlives_anothers_failure(tmp_path):
