@@ -1,4 +1,4 @@
-"""The tour of the code names only what exists."""
+"""The tour of the code names only what exists, and the source keeps the rules that no linter knows."""
 
 import re
 from pathlib import Path
@@ -23,3 +23,8 @@ def test_its_names_are_in_the_source():
 
 def test_it_lists_every_package():
     assert {f"{file.parent.name}/" for file in PACKAGE.glob("*/__init__.py")} <= set(QUOTED)
+
+
+def test_no_pattern_repeats_a_group_possessively():
+    """Before 3.11.5, as in Debian 12, Python matches `(?:...)*+` wrongly. `(?>(?:...)*)` means the same."""
+    assert [file.name for file in PACKAGE.rglob("*.py") if re.search(r"(?<!\\)\)[*+?]\+", file.read_text())] == []

@@ -1,7 +1,7 @@
 """The archives in `runs/samples/`, which hold run folders that earlier releases wrote."""
 
 import json
-import tarfile
+import shutil
 import zlib
 from pathlib import Path
 
@@ -10,8 +10,7 @@ SAMPLES = Path(__file__).parents[1] / "runs" / "samples"
 
 def unpack(name, folder):
     """Unpack the archive that was made in /tmp/NAME, and rewrite its paths as if it had been made in `folder`."""
-    with tarfile.open(SAMPLES / f"{name}.tar.gz") as archive:
-        archive.extractall(folder, filter="data")
+    shutil.unpack_archive(SAMPLES / f"{name}.tar.gz", folder)
     for pattern in ("state.json", "recipe.yaml", "adapter_config.json"):
         for path in folder.rglob(pattern):
             path.write_text(path.read_text().replace(f"/tmp/{name}", str(folder)))

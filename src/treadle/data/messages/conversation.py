@@ -268,7 +268,10 @@ def _split_calls(text: str) -> tuple[str, list[str]]:
             text = rest
     if "<tool_call>" not in text:
         return thought, [text]
-    return (thought + TAGGED_CALL.sub("", text)).strip(), TAGGED_CALL.findall(text) or [text]
+    # Search only up to the last closing tag. After it, each opening tag would cost a scan to the end of the text.
+    before, tag, after = text.rpartition("</tool_call>")
+    words = thought + TAGGED_CALL.sub("", before + tag) + after
+    return words.strip(), TAGGED_CALL.findall(before + tag) or [text]
 
 
 def _call(item: Any, number: int, index: int) -> ToolCall:

@@ -11,7 +11,7 @@ from treadle.data.rows import BadRow, Row, brief, parse_json
 _ESCAPE = r"""\\(?:[\\'"abfnrtv]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|U0010[0-9a-fA-F]{4})"""
 TOKEN = re.compile(
     rf"""\s*+(?:
-        (?P<string>'(?:[^'\\\n\r\0]++|{_ESCAPE})*+'|"(?:[^"\\\n\r\0]++|{_ESCAPE})*+")
+        (?P<string>'(?>(?:[^'\\\n\r\0]++|{_ESCAPE})*)'|"(?>(?:[^"\\\n\r\0]++|{_ESCAPE})*)")
       | (?P<open>array\(\[|[\[{{(])
       | (?P<close>\](?:,\s*+dtype=[\w'<]++)?\)|[\]}})])
       | (?P<separator>[,:])

@@ -11,11 +11,11 @@ from treadle.data.rows import BadRow, Row
 from treadle.recipe.sections.values import listed
 
 COLUMNS = (*CHATS, "prompt", "completion", "chosen", "rejected")
-TAGGED = r"<{tag}>((?:(?!</?{tag}>).)*+)</{tag}>"
+TAGGED = r"<{tag}>((?>.*?(?=</?{tag}>)))</{tag}>"  # what lies up to the next such tag, if that is the closing one
 TOOLS = re.compile(TAGGED.format(tag="tools"), re.DOTALL)
 CALL = re.compile(TAGGED.format(tag="tool_call"), re.DOTALL)
 RESULT = re.compile(TAGGED.format(tag="tool_response"), re.DOTALL)
-EXAMPLE = re.compile(r"<tool_call>\s*+\{(?:(?!</?tool_call>).)*+</tool_call>\n?", re.DOTALL)
+EXAMPLE = re.compile(r"<tool_call>\s*+\{(?>.*?(?=</?tool_call>))</tool_call>\n?", re.DOTALL)
 SENTENCE_END = re.compile(r"(?<=[.:]\s)|(?<=\n)")
 
 
