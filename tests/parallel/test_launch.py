@@ -11,6 +11,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 import forked
 import plain
@@ -19,7 +22,7 @@ import treadle
 from treadle.objectives.sft import Sft
 from treadle.parallel import devices
 from treadle.parallel.launch import launcher
-from treadle.parallel.launch.cluster import Place, find_place, first_host, on_loopback
+from treadle.parallel.launch.cluster import Place, find_place, first_host, on_loopback, process_group
 from treadle.parallel.launch.places import count_processes
 from treadle.parallel.launch.slurm import Offer, places_for
 from treadle.recipe.sections.hardware import ParallelSettings
@@ -367,3 +370,20 @@ def test_counting_ascend_devices(tmp_path, monkeypatch):
     assert devices.count("npu") == 2
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "1,4,6")
     assert devices.count("npu") == 3
+
+
+def sums_in_two_process_groups():
+    """The meshes are equal, but the second run names its groups differently, as another layout does."""
+    sums = []
+    for other_groups in (0, 1):
+        with process_group(find_place(), "gloo", ParallelSettings(timeout=20)):
+            groups = [dist.new_group() for _ in range(other_groups + 1)]
+            mesh = DeviceMesh.from_group(groups[-1], "cpu")
+            ones = DTensor.from_local(torch.ones(2), mesh, [Shard(0)])
+            total = ones.sum()
+            sums.append((total.device_mesh is mesh, total.full_tensor().item()))
+    return sums
+
+
+def test_a_second_run_in_a_process_gets_none_of_the_firsts_meshes():
+    assert ranks.run(2, ranks.call, __file__, "sums_in_two_process_groups") == [[(True, 4.0)] * 2] * 2
