@@ -248,6 +248,27 @@ def test_the_commands_open_its_folder_and_ask_as_it_was_trained(own_recipe, tmp_
         assert done.exit_code == 0, done.output
 
 
+def test_the_last_sound_checkpoint_stays_until_the_result_is_exported(own_recipe, steps):
+    recipe = own_recipe(output={"keep": 1})
+    run = recipe["output"]["dir"]
+    own_loop(recipe, steps)
+    assert names(run) == ["step-2", "step-3"]
+    own_loop(recipe, steps, out=Path(run, "model"))
+    assert names(run) == ["step-3"]
+
+
+def test_the_runs_first_rows_say_how_it_is_prompted_also_after_a_resume(own_recipe, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    recipe = own_recipe()
+    steps = [CHATS, [{"prompt": "Fibre?", "completion": " Flax."}]]
+    own_loop(recipe, steps[:1])
+    own_loop(recipe, steps, out="~/exported")
+    treadle.export(recipe["output"]["dir"], "~/again")
+    for folder in (Path(recipe["output"]["dir"], "tokenizer"), tmp_path / "exported", tmp_path / "again"):
+        assert (folder / "tokenizer.json").is_file()
+        assert not any(json.loads(path.read_text()).get("raw") for path in folder.glob("prompting.json"))
+
+
 def test_overwrite_starts_again_and_deletes_nothing_before_its_first_save(own_recipe, steps):
     recipe = own_recipe()
     run = recipe["output"]["dir"]

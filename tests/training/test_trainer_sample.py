@@ -174,6 +174,7 @@ def test_bad_arguments_are_named(recipe_for):
     cases = [
         ("Hi", {}, "prompts: give a list"),
         ({"prompt": "Hi"}, {}, "prompts: give a list"),
+        ([user("Hi")], {}, r"prompts: these are messages.*\[messages\]"),
         (["Hi", 7], {}, "prompts, row 2: a prompt is a string"),
         (["Hi", []], {}, "prompts, row 2: "),
         ([[{"role": "assistant", "content": "Hi"}]], {}, "prompts, row 1: it has only the assistant's turns"),

@@ -26,7 +26,7 @@ def export(
     from treadle.runs.export.writer import export_run
 
     source = None if model is None else str(Path(model).absolute()) if Path(model).is_dir() else os.fspath(model)
-    exported = export_run(Path(run), Path(out), step, merge, dtype, source, experts)
+    exported = export_run(Path(run).expanduser(), Path(out).expanduser(), step, merge, dtype, source, experts)
     if exported.step:
         terminal.say(f"Exported {exported.step}.")
     if exported.note:

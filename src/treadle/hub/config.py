@@ -14,6 +14,10 @@ from treadle.runtime.errors import InputError, ModelSettingError, first_line
 from treadle.runtime.file_names import ADAPTER_CONFIG
 
 WITH_TOWERS = ("qwen3_5", "qwen3_5_moe")  # their class for causal language models leaves the towers out
+ADAPTER_ADVICE = (
+    ". It is an adapter: give it as lora.init, with its base model as model.name, or merge the run that made it with "
+    "`treadle export RUN --merge --out DIR`"
+)
 
 
 def read_config(folder: Path, trust_remote_code: bool, overrides: Mapping[str, Any] | None = None) -> Any:
@@ -51,8 +55,7 @@ def llada2_config(folder: Path) -> Any:
 
 def _stored_config(folder: Path, trust_remote_code: bool) -> Any:
     if not (folder / "config.json").is_file():
-        adapter = (folder / ADAPTER_CONFIG).is_file()
-        advice = "; it is an adapter, so merge it first with `treadle export --merge`" if adapter else ""
+        advice = ADAPTER_ADVICE if (folder / ADAPTER_CONFIG).is_file() else ""
         raise InputError(f"model.name: {folder} has no config.json{advice}")
     if config := llada2_config(folder):
         return config

@@ -263,7 +263,7 @@ class Trainer:
         export to it saves the step too, and replaces an earlier one.
         """
         own_loop = self._begin_call("export")
-        out = Path(dir).resolve()
+        out = Path(dir).expanduser().resolve()
         if out == own_loop.folder.result and not merge and dtype is None:
             self.save()
             own_loop.folder.export_result(self.policy.inputs)
@@ -304,7 +304,7 @@ class Trainer:
         if settings.schedule != "constant" and self.step >= total:
             raise InputError(
                 f"train.steps: the {settings.schedule} schedule ended with step {total}. "
-                "Give optim_step an lr, or plan for more steps."
+                "To go on, give optim_step an lr. A longer schedule needs a new run."
             )
         return learning_rate(settings, self.step + 1, total)
 

@@ -50,6 +50,15 @@ def test_a_read_neither_parses_the_header_nor_changes_the_file(path, monkeypatch
     assert path.read_bytes() == before
 
 
+def test_an_entry_finds_its_tensor_in_a_file_that_was_saved_again(path):
+    entries = {entry.key: entry for entry in storage.read_header(path)[0]}
+    tensors = {key: entry.read().clone() for key, entry in entries.items()}
+    save_file(tensors | {"F16": torch.zeros(2)}, path, metadata={"saved": "again"})
+    assert torch.equal(entries["F32"].read(), tensors["F32"])
+    with pytest.raises(InputError, match="was replaced while it was in use, and no longer has the same F16"):
+        entries["F16"].read()
+
+
 @pytest.mark.parametrize("offsets", [([0, 4], [8, 12]), ([0, 4], [4, 8]), ([4, 8], [8, 12])])
 def test_a_file_with_a_gap_is_refused(tmp_path, offsets):
     tensors = {str(span): {"dtype": "F32", "shape": [1], "data_offsets": span} for span in offsets}

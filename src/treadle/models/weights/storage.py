@@ -9,7 +9,7 @@ import math
 import os
 import struct
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -47,6 +47,7 @@ class Span:
     start: int
     shape: Shape
     dtype: torch.dtype
+    version: tuple[int, ...] = field(compare=False)  # of the file, when its header was read
 
     @property
     def end(self) -> int:
@@ -84,7 +85,7 @@ class TensorEntry:
         if self.start is not None:
             first, end, _ = (region[0] if region else slice(None)).indices(self.shape[0])
             region = (slice(self.start + first, self.start + end), *region[1:])
-        values = self.span.map(self.file)[region]
+        values = self._current_span().map(self.file)[region]
         if self.scales:
             return values.float() * self._expand_scales(self.scales.read().float(), region)
         return values
@@ -109,6 +110,15 @@ class TensorEntry:
         largest = padded.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows)).amax((-1, -3))
         scales = largest.clamp(min=1e-12) / torch.finfo(fp8).max
         return {self.key: (values / self._expand_scales(scales, ())).to(fp8), self.scales.key: scales}
+
+    def _current_span(self) -> Span:
+        """Return where the tensor lies now. A file that has been saved again may hold it at other bytes."""
+        if self.span.version == _version(self.file):
+            return self.span
+        for entry in read_header(self.file)[0]:
+            if (entry.key, entry.shape, entry.dtype) == (self.key, self.span.shape, self.span.dtype):
+                return entry.span
+        raise InputError(f"{self.file} was replaced while it was in use, and no longer has the same {self.key}")
 
     def _expand_scales(self, scales: Tensor, region: tuple[slice, ...]) -> Tensor:
         """Return the fp8 scale of each element of the region."""
@@ -174,9 +184,16 @@ def read_whole(pieces: list[Piece]) -> Tensor:
     return whole
 
 
+def _version(path: Path) -> tuple[int, ...]:
+    """Return numbers that change when the file is written or replaced."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def read_header(path: Path) -> tuple[list[TensorEntry], dict[str, str]]:
     """Return the entries of a safetensors file, sorted by key, and its metadata."""
     try:
+        version = _version(path)
         with safe_open(path, "pt") as file:
             slices = {key: file.get_slice(key) for key in file.offset_keys()}
             layouts = {key: (tuple(part.get_shape()), DTYPES[part.get_dtype()]) for key, part in slices.items()}
@@ -187,7 +204,7 @@ def read_header(path: Path) -> tuple[list[TensorEntry], dict[str, str]]:
     start = path.stat().st_size - sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts.values())
     entries = []
     for key, (shape, dtype) in layouts.items():
-        span = Span(start, shape, dtype)
+        span = Span(start, shape, dtype, version)
         entries.append(TensorEntry(path, key, shape, dtype, span))
         start = span.end
     return sorted(entries, key=lambda entry: entry.key), metadata

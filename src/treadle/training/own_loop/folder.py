@@ -46,6 +46,7 @@ class OwnLoopFolder:
         self._saved: int | None = None  # the step of the latest checkpoint
         self._history: list[Metrics] = []
         self._logged = 0  # how many of those are in the folder
+        self._keeps_prompting = False  # an earlier process saw the run's first rows, and wrote its tokenizer files
         self._locked = False
         self._begun = False
         self._overwrite_token: str | None = None  # set while an earlier run has yet to be cleared
@@ -73,6 +74,7 @@ class OwnLoopFolder:
         step = self._saved = checkpoint.state.step
         self._history = mesh.on_rank0(lambda: [row for row in folder.metrics() if row["step"] <= step])
         self._logged = len(self._history)
+        self._keeps_prompting = step > 0
         return checkpoint
 
     def start_clock(self) -> None:
@@ -93,7 +95,7 @@ class OwnLoopFolder:
             self._mesh.on_rank0(lambda: self._prepare_folder(rows))
             self._write_checkpoint(self.folder, state, shards)
             self._saved = state.step
-            self._mesh.on_rank0(self._prune)
+            self._mesh.on_rank0(lambda: self._prune(ended=False))
         return self.folder.checkpoints / f"step-{state.step}"
 
     def export_result(self, inputs: RunInputs) -> None:
@@ -101,6 +103,7 @@ class OwnLoopFolder:
         step = self._saved
         assert step is not None
         note = self._mesh.on_rank0(lambda: export_step(self._recipe, inputs.model, self.folder, step, final=True))
+        self._mesh.on_rank0(lambda: self._prune(ended=True))
         self._display.tell(note or "")
 
     def export(
@@ -161,7 +164,7 @@ class OwnLoopFolder:
         with _writing_to(folder.path):
             if not self._begun:
                 self._begin()
-            if rows.first_rows or self._saved is None:  # a resumed run's files stand until it has seen rows
+            if not self._keeps_prompting:
                 with staging_folder(folder.tokenizer) as staging:
                     save_tokenizer(rows.inputs, staging, rows.first_rows)
                     folder.own_files().replace_folder(staging, folder.tokenizer)
@@ -185,11 +188,11 @@ class OwnLoopFolder:
     def _stage(self, staged: RunFolder, rows: GivenRows) -> None:
         """Write what an export reads of a run folder, beside its checkpoint."""
         with _writing_to(staged.path):
-            if rows.first_rows or self._saved is None:
+            if self._keeps_prompting:
+                shutil.copytree(self.folder.tokenizer, staged.tokenizer)
+            else:
                 staged.tokenizer.mkdir(parents=True)
                 save_tokenizer(rows.inputs, staged.tokenizer, rows.first_rows)
-            else:
-                shutil.copytree(self.folder.tokenizer, staged.tokenizer)
             staged.append(METRICS, self._history)
 
     def _write_checkpoint(self, folder: RunFolder, state: TrainState, shards: list[Shard]) -> None:
@@ -197,10 +200,10 @@ class OwnLoopFolder:
         saver.start(state, shards)
         saver.finish()
 
-    def _prune(self) -> None:
+    def _prune(self, ended: bool) -> None:
         finite_step = last_finite(self._history)
         retention = Retention(self.folder.checkpoints, self._recipe.output.keep, finite_step, best=None)
-        retention.prune(best=None, finished=finite_step == self._saved)
+        retention.prune(best=None, finished=ended and finite_step == self._saved)
 
 
 def _scratch_beside(out: Path) -> Path:

@@ -25,6 +25,8 @@ def encode_prompts(prompts: Prompts, encoder: Encoder, data: DataSettings) -> li
     if isinstance(prompts, Mapping | str | bytes) or not isinstance(prompts, Iterable):
         raise InputError(f"{NAME}: give a list, also for a single prompt, not {prompts!r:.60}")
     prompts = list(prompts)
+    if not (data.columns or data.transform) and any(map(_is_message, prompts)):
+        raise InputError(f"{NAME}: these are messages. A conversation is one prompt, so give it in a list: [messages]")
     # `data.columns` and `data.transform` describe the user's own rows, and not those that are made here.
     for_rows = data.model_copy(update={"columns": _without_answers(data.columns)})
     for_others = data.model_copy(update={"columns": None, "transform": None})
@@ -33,6 +35,10 @@ def encode_prompts(prompts: Prompts, encoder: Encoder, data: DataSettings) -> li
         _encode(row, encoder, for_rows if isinstance(prompt, Mapping) else for_others)
         for prompt, row in zip(prompts, rows, strict=True)
     ]
+
+
+def _is_message(prompt: object) -> bool:
+    return isinstance(prompt, Mapping) and prompt.keys() == {"role", "content"}
 
 
 def _without_answers(columns: Columns | None) -> Columns | None:
