@@ -144,8 +144,8 @@ def test_a_run_outlives_its_terminal(make_recipe, monkeypatch):
 def test_importing_bitsandbytes_asks_the_hub_for_no_kernel(sections, make_recipe, tmp_path, monkeypatch):
     """The real package asks only on some processors, and only once. This one always does, and then becomes it."""
     import bitsandbytes
-    import kernels
 
+    kernels = pytest.importorskip("kernels", reason="without it, nothing can ask")
     (tmp_path / "bitsandbytes.py").write_text(
         "import contextlib, sys\n"
         "with contextlib.suppress(ImportError):\n"
