@@ -60,7 +60,7 @@ class Span:
         `safe_open` would parse the header for each tensor, of which one file of an MoE model has over a thousand.
         """
         storage = torch.UntypedStorage.from_file(str(file), shared=False, nbytes=self.end)
-        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage[self.start :], 0, self.shape)
+        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage[self.start :]).view(self.shape)
 
 
 @dataclass(frozen=True)
