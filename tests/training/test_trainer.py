@@ -3,6 +3,7 @@
 import json
 import math
 import pickle
+import random
 import shutil
 import signal
 from pathlib import Path
@@ -338,11 +339,13 @@ def test_the_callers_random_numbers_are_neither_drawn_nor_rewound(own_recipe, st
     torch.manual_seed(5)
     with treadle.Trainer(recipe) as trainer:
         drawn = [torch.rand(1).item()]
+        python_state = random.getstate()
         trainer.forward_backward(steps[0])
         trainer.optim_step()
         trainer.sample(["Hello"], max_tokens=2)
         trainer.save()
         drawn.append(torch.rand(1).item())
+        assert random.getstate() == python_state
     assert [*drawn, torch.rand(1).item()] == expected
 
 

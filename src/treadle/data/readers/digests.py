@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,20 +11,10 @@ from typing import Any
 
 from treadle.data.readers.reader import open_bytes
 from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.file_stamps import Stamp, stamp_of
 
 CACHED_DIGEST_BYTES = 8 << 20  # a larger file's digest is cached while its size and times stay the same
 SETTLE_SECONDS = 2  # a younger file could change again within the resolution of its times
-
-Stamp = list[int] | None
-
-
-def stamp_of(path: str) -> Stamp:
-    """Return a file's size and times, or None if it is not on this machine."""
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except (OSError, ValueError):
-        return None
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 @dataclass

@@ -20,11 +20,11 @@ from numpy.typing import NDArray
 
 from treadle.data.chat.outcome import RowOutcome
 from treadle.data.media.downloads import any_answers, is_address
-from treadle.data.readers.digests import stamp_of
 from treadle.data.sample import GOOD, Media, Sample
 from treadle.data.sources.mapped import map_array
 from treadle.data.sources.row_counts import RowCounts
 from treadle.runtime.errors import InputError
+from treadle.runtime.file_stamps import stamp_of
 
 TOKEN_COLUMNS = {"tokens": np.int32, "targets": np.int32, "weights": np.float32}  # each has one value for each token
 # `media` is JSON. `values` has the same number of values for each sample.

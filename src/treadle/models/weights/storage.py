@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorPr
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.file_stamps import Stamp, stamp_of
 
 Shape = tuple[int, ...]
 
@@ -47,7 +48,7 @@ class Span:
     start: int
     shape: Shape
     dtype: torch.dtype
-    version: tuple[int, ...] = field(compare=False)  # of the file, when its header was read
+    stamp: Stamp = field(compare=False)  # of the file, when its header was read
 
     @property
     def end(self) -> int:
@@ -113,7 +114,7 @@ class TensorEntry:
 
     def _current_span(self) -> Span:
         """Return where the tensor lies now. A file that has been saved again may hold it at other bytes."""
-        if self.span.version == _version(self.file):
+        if self.span.stamp == stamp_of(self.file):
             return self.span
         for entry in read_header(self.file)[0]:
             if (entry.key, entry.shape, entry.dtype) == (self.key, self.span.shape, self.span.dtype):
@@ -184,16 +185,10 @@ def read_whole(pieces: list[Piece]) -> Tensor:
     return whole
 
 
-def _version(path: Path) -> tuple[int, ...]:
-    """Return numbers that change when the file is written or replaced."""
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
 def read_header(path: Path) -> tuple[list[TensorEntry], dict[str, str]]:
     """Return the entries of a safetensors file, sorted by key, and its metadata."""
+    stamp = stamp_of(path)
     try:
-        version = _version(path)
         with safe_open(path, "pt") as file:
             slices = {key: file.get_slice(key) for key in file.offset_keys()}
             layouts = {key: (tuple(part.get_shape()), DTYPES[part.get_dtype()]) for key, part in slices.items()}
@@ -204,7 +199,7 @@ def read_header(path: Path) -> tuple[list[TensorEntry], dict[str, str]]:
     start = path.stat().st_size - sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts.values())
     entries = []
     for key, (shape, dtype) in layouts.items():
-        span = Span(start, shape, dtype, version)
+        span = Span(start, shape, dtype, stamp)
         entries.append(TensorEntry(path, key, shape, dtype, span))
         start = span.end
     return sorted(entries, key=lambda entry: entry.key), metadata
