@@ -14,6 +14,7 @@ from treadle.kernels.head import Head
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.network import Network, Score
 from treadle.models.objective_head import HeadWithOutputs
+from treadle.models.replacements.activation_checkpoint import ActivationCheckpointing
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import region
 from treadle.parallel.collectives import all_reduce
@@ -29,12 +30,19 @@ class ParallelModel:
     """A network on a mesh, with this rank's shards of its tensors."""
 
     def __init__(
-        self, network: Network, mesh: Mesh, sharding: FsdpUnits, shards: list[Shard], adds_in_place: bool
+        self,
+        network: Network,
+        mesh: Mesh,
+        sharding: FsdpUnits,
+        shards: list[Shard],
+        checkpointing: ActivationCheckpointing,
+        adds_in_place: bool,
     ) -> None:
         self.network = network
         self.mesh = mesh
         self.sharding = sharding
         self.shards = shards
+        self.checkpointing = checkpointing
         self.adds_in_place = adds_in_place  # matmuls add their weight gradients straight into `.grad`
         self._layouts: tuple[AttentionLayout, ...] = ()  # the last pack's, on the host and on the device
 

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from treadle.models.linears import add_rows_in_place, linear_backend_is_faster, use_linear_backend
 from treadle.models.network import Network
 from treadle.models.objective_head import HEAD_PREFIX
-from treadle.models.replacements.activation_checkpoint import apply_activation_checkpointing
+from treadle.models.replacements.activation_checkpoint import ActivationCheckpointing
 from treadle.models.replacements.block_compile import compile_layers
 from treadle.models.stock import allocate, stored_names, tensors_of
 from treadle.parallel.activation_offload import offload_activations
@@ -57,7 +57,7 @@ def parallelize(
         compile_layers(network)
     elif own_matmuls:
         use_linear_backend(model, adds_in_place)
-    apply_activation_checkpointing(model, recompute)
+    checkpointing = ActivationCheckpointing(network, recompute)
     if settings.offload_activations:
         offload_activations(model, mesh.device)
     if mesh.pipeline.size > 1:
@@ -80,7 +80,7 @@ def parallelize(
         for path, tensor in tensors_of(network.objective_head):
             name = HEAD_PREFIX + path
             shards[name] = _shard(name, tensor, mesh, cut=None, partial=False, tied=False)
-    return ParallelModel(network, mesh, sharding, list(shards.values()), adds_in_place)
+    return ParallelModel(network, mesh, sharding, list(shards.values()), checkpointing, adds_in_place)
 
 
 def split_within_layers(network: Network, tensor: Axis, expert: Axis, sequence: Axis) -> LayerSplit:

@@ -15,7 +15,7 @@ from treadle.kernels.chunked_head import ChunkedHead, chunk_logits
 from treadle.kernels.head import Head
 from treadle.models.build import ModelSpec, build_model
 from treadle.models.linears import linear_backend_is_faster, use_linear_backend
-from treadle.models.replacements.activation_checkpoint import apply_activation_checkpointing
+from treadle.models.replacements.activation_checkpoint import ActivationCheckpointing
 from treadle.models.stock import Model, layers_of, replace_parameters, tower_blocks
 from treadle.optim.muon import roles
 from treadle.optim.optimizer import muon_roles
@@ -54,6 +54,7 @@ class FakeModel:
         split_within_layers(network, fake_axis(sizes.tensor), fake_axis(sizes.expert), fake_axis(sizes.sequence))
         if linear_backend_is_faster(model, workload.device, workload.dtype) and not workload.compiled:
             use_linear_backend(model)
+        self._checkpointing = ActivationCheckpointing(network)
         self.element_bytes = {name: weight.element_size() for name, weight in model.named_parameters()}
         if uses_fsdp:  # it hands the modules their weights in the compute dtype
             cast = {
@@ -84,8 +85,7 @@ class FakeModel:
         lengths = [min(length, tokens - start) for start in range(0, tokens, length)]
         samples = [[Sample.from_labels(np.zeros(count), np.ones(count))] for count in lengths]
         pack = Pack.of(samples, 0, self.sizes.sequence, batch=not self.workload.packable)
-        forwards = {module: module.forward for module in self.model.modules()}
-        apply_activation_checkpointing(self.model, recompute)
+        self._checkpointing.mode = recompute
         log = logging.getLogger("torch._subclasses.fake_tensor")  # it would print what it then raises
         was_disabled = log.disabled
         log.disabled = True
@@ -96,9 +96,6 @@ class FakeModel:
             return None
         finally:
             log.disabled = was_disabled
-            for module, forward in forwards.items():  # undo the activation checkpointing
-                if module.forward != forward:
-                    vars(module)["forward"] = forward
 
     def _score(self, pack: Pack, head: Head | None) -> Tensor:
         assert head is not None
@@ -126,7 +123,7 @@ class FakeModel:
             whole = 2.6 * own_tokens * features * itemsize
             if not self.workload.packable:  # stock attention saves its scores
                 whole += 10 * own_tokens * self.workload.rows.longest * getattr(config, "num_attention_heads", 0)
-            saved = {"none": whole, "selective": inputs + own_tokens * features * itemsize, "full": inputs}[recompute]
+            saved = {"none": whole, "selective": inputs + own_tokens * features * itemsize}.get(recompute, inputs)
             forward.append(Phase(whole, saved, allocated=whole))
             backward.append(Phase(2 * whole - saved, -saved))
         logits = own_tokens * len(head)
@@ -168,7 +165,7 @@ class FakeModel:
             whole = 2 * sum(outputs)
             transient = max(transient, whole)
             if outputs and any(weight.requires_grad for weight in block.parameters()):
-                saved += {"none": whole, "selective": sum(outputs) + outputs[0], "full": outputs[0]}[recompute]
+                saved += {"none": whole, "selective": sum(outputs) + outputs[0]}.get(recompute, outputs[0])
         return saved, transient
 
 

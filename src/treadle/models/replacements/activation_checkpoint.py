@@ -1,4 +1,4 @@
-"""Activation checkpointing: checkpointed a layer's activations in the backward pass, instead of saving them."""
+"""Activation checkpointing: recomputing a layer's activations in the backward pass, instead of saving them."""
 
 import functools
 from collections.abc import Callable
@@ -8,24 +8,41 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from treadle.kernels.linear import AFFINE
+from treadle.models.network import Network
 from treadle.models.patching import wrap_forward
-from treadle.models.stock import Model, layers_of, tower_blocks
+from treadle.models.stock import layers_of, tower_blocks
 
+MODES = ("none", "selective", "full", "tiled")  # from the fastest to the leanest
 MATMULS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._grouped_mm.default, AFFINE]
 
 
-def apply_activation_checkpointing(model: Model, mode: str) -> None:
-    """Checkpoint each layer of the decoder and the towers. `selective` saves the matmuls' outputs, `full` none."""
-    if mode == "none":
-        return
-    options: dict[str, Any] = {"use_reentrant": False}
-    if mode == "selective":
-        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, MATMULS)
+class ActivationCheckpointing:
+    """The checkpointing of each layer of the decoder and the towers.
 
-    def checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+    `selective` saves the matmuls' outputs, and `full` only a layer's input. `tiled` is `full`, with the parts of a
+    layer that go token by token run on a few tokens at a time. Set `mode` between steps, and alike on all ranks.
+    """
+
+    def __init__(self, network: Network, mode: str = "none") -> None:
+        self._network = network
+        self.mode = mode
+        for block in (*layers_of(network.model), *tower_blocks(network.model)):
+            wrap_forward(block, self._checkpointed)
+
+    @property
+    def mode(self) -> str:
+        return self._mode
+
+    @mode.setter
+    def mode(self, mode: str) -> None:
+        if mode not in MODES:
+            raise ValueError(f"{mode!r} is not a mode of activation checkpointing; use one of {', '.join(MODES)}")
+        self._mode = mode
+
+    def _checkpointed(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._mode == "none" or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
+        options: dict[str, Any] = {"use_reentrant": False}
+        if self._mode == "selective":
+            options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, MATMULS)
         return checkpoint(functools.partial(forward, **kwargs), *args, **options)
-
-    for block in (*layers_of(model), *tower_blocks(model)):
-        wrap_forward(block, checkpointed)
