@@ -59,7 +59,7 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool) -> t
         needs=needs,
         rows=rows,
         device=device,
-        dtype=_compute_dtype(recipe.train.precision, device),
+        dtype=_compute_dtype(recipe.train.compute_precision, device),
         memory=memory,
         shares=needs.shares,
         compiled=recipe.train.compile is True or compiles_for_fp8,

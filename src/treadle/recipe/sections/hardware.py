@@ -96,5 +96,7 @@ class KernelSettings(Section):
     """`grouped` runs all experts in one matmul; `reference` loops over them."""
     symmetric: Literal["auto", "triton", "strips", "reference"] = "auto"
     """Muon's matmuls. `triton` and, on a CPU, `strips` compute little more than one triangle of each."""
+    optimizer: Literal["auto", "triton", "reference"] = "auto"
+    """The update of bf16 weights or 8-bit state. `triton` is one pass; `reference` works on fp32 slices."""
     max_logits: Literal["auto", "triton", "reference"] = "auto"
     """QK-clip's maxima. `triton` never stores the logits."""

@@ -80,6 +80,8 @@ class TrainSettings(Section):
     """Steps between held-out losses. There is always one at the last step."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
     """`auto` is bf16 where the hardware has it. fp16 scales the loss; fp8 is bf16 with fp8 matmuls in the blocks."""
+    weights: Literal["fp32", "bf16"] = "fp32"
+    """The dtype of trained weights and their gradients. bf16 halves both, and rounds each update stochastically."""
     device: Literal["auto", "cpu", "cuda", "npu", "mps"] = "auto"
     """`auto` takes the first of CUDA, Ascend and CPU that is there."""
     recompute: Literal["auto", "none", "selective", "full"] = "auto"
@@ -93,6 +95,20 @@ class TrainSettings(Section):
     @classmethod
     def _one_length(cls, value: Any) -> Any:
         return _one_of("train", value, "epochs", 1, "steps")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.weights == "bf16" and self.precision in ("fp32", "fp16"):
+            raise ValueError(
+                f"train.weights: bf16 cannot be used with train.precision: {self.precision}, since the model computes "
+                "on the weights as they are; set train.precision: bf16, or train.weights: fp32"
+            )
+        return self
+
+    @property
+    def compute_precision(self) -> str:
+        """`precision`, except that bf16 weights settle `auto` on any hardware."""
+        return "bf16" if self.precision == "auto" and self.weights == "bf16" else self.precision
 
 
 class EvalSettings(Section):

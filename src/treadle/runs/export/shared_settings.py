@@ -94,7 +94,7 @@ SHARED: dict[str, Filter] = {
     "moe": _as_is("balance_loss counts bias_rate"),
     "optimizer": _as_is("name lr schedule warmup decay min_lr betas eps weight_decay clip qk_clip bits muon"),
     "batch": _as_is("rows tokens warmup warmup_from micro_tokens"),
-    "train": _as_is("epochs steps seed eval_every precision device recompute compile deterministic"),
+    "train": _as_is("epochs steps seed eval_every precision weights device recompute compile deterministic"),
     "eval": {
         **_as_is("generate metrics rows max_tokens temperature threshold show patience"),
         "best": _overall_metric,
@@ -104,7 +104,7 @@ SHARED: dict[str, Filter] = {
         processes replicate shard tensor sequence expert pipeline reduce_dtype reshard_after_forward reduce_every
         offload offload_activations timeout
     """),
-    "kernels": _as_is("attention linear rms_norm swiglu rope head experts symmetric max_logits"),
+    "kernels": _as_is("attention linear rms_norm swiglu rope head experts symmetric optimizer max_logits"),
     "output": _as_is("save_every save_interval keep dtype export_every_save trackers profile"),
     "recovery": _as_is("restarts step_timeout time_limit"),
 }
