@@ -1,6 +1,5 @@
 """Counting a step's FLOPs, the model FLOPs utilisation (MFU) that follows, and profiler traces."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,36 +12,16 @@ from treadle.kernels.attention import AttentionCall
 from treadle.models.moe import experts_of
 from treadle.models.stock import Model, layers_of, stored_names
 from treadle.parallel import devices
+from treadle.parallel.cards import card_of
 from treadle.parallel.mesh import Mesh
 from treadle.runs.folder import Metrics, RunFolder
 from treadle.runs.ownership import OwnFiles, staging_folder
 
-# Dense 16-bit TFLOPS with fp32 sums, by the makers' figures. The first that fits the device's name counts.
-PEAKS = {
-    r"GB[23]00": 2500,
-    r"B[23]00": 2250,
-    r"H[128]00 NVL": 835,
-    r"H[18]00 PCIe": 756,
-    r"G?H[128]00": 989,
-    r"H20": 148,
-    r"A[18]00": 312,
-    r"L40S": 362,
-    r"L4": 121,
-    r"RTX 4090": 165,
-    r"V100-SXM2": 125,
-    r"T4": 65,
-    r"MI3(00|25)X": 1307,
-}
-
 
 def peak_of(name: str, dtype: torch.dtype) -> float | None:
     """Return a device's peak FLOP/s, or None for an unknown device or a dtype that is not 16-bit."""
-    if dtype.itemsize != 2:
-        return None
-    for pattern, teraflops in PEAKS.items():
-        if re.search(rf"\b{pattern}\b(?! Laptop)", name):
-            return teraflops * 1e12
-    return None
+    card = card_of(name)
+    return card.teraflops * 1e12 if card and dtype.itemsize == 2 else None
 
 
 @dataclass(frozen=True)
