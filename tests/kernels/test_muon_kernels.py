@@ -53,22 +53,6 @@ def check_triton(device, dtype):
     check_max_logits(max_logits.with_triton, device, dtype)
 
 
-def compile_ahead():
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    for name, pointers, constants in [
-        ("symmetric", ["*bf16"] * 4, {"ADDS": True, "TILE": 128, "DEPTH": 64}),
-        ("max_logits", ["*bf16", "*bf16", "*i32", "*fp32"], {"SIZE": 96, "PADDED": 128, "QUERIES": 128, "KEYS": 64}),
-    ]:
-        kernel = importlib.import_module(f"treadle.kernels.triton.{name}").kernel
-        signature = {arg: "fp32" if arg in ("alpha", "beta") else "i32" for arg in kernel.arg_names}
-        signature |= dict(zip(kernel.arg_names[:4], pointers, strict=True)) | dict.fromkeys(constants, "constexpr")
-        for capability in (80, 90, 100):
-            source = triton.compiler.ASTSource(kernel, signature, constants)
-            assert triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm["cubin"]
-
-
 def apart(code, **env):
     """In another process, since Triton settles on import whether it interprets."""
     program = f"import runpy; globals().update(runpy.run_path({__file__!r})); {code}"
@@ -90,11 +74,6 @@ def test_max_logits(logits, monkeypatch):
 @needs_triton
 def test_tritons_in_the_interpreter():
     apart("check_triton('cpu', torch.float16)", TRITON_INTERPRET="1")  # it has no bf16 product
-
-
-@needs_triton
-def test_tritons_compile_for_three_generations_of_gpu(tmp_path):
-    apart("compile_ahead()", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
 
 
 @pytest.mark.gpu

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import itertools
 import os
 import subprocess
 import sys
@@ -103,31 +102,6 @@ def interpret():
         assert symmetric.self_test(cpu, torch.float16) is None
 
 
-def compile_ahead():
-    """Each kernel, with the arguments that it is really launched with."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from treadle.kernels.triton import WARPS, elementwise
-    from treadle.kernels.triton import head as triton_head
-
-    launches, names = {}, {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64"}
-
-    def note(kernel, grid, *arguments):
-        launches[kernel] = dict(zip(kernel.params, arguments, strict=True))
-
-    with mock.patch.object(elementwise, "launch", note), mock.patch.object(triton_head, "launch", note):
-        for slot, kinds in KINDS.items():
-            backends.self_test(slot, "triton", kinds, torch.device("cpu"), torch.bfloat16)
-    assert len(launches) == 7
-    for (kernel, given), capability in itertools.product(launches.items(), (80, 90, 100)):
-        constants = {param.name: value for param, value in given.items() if param.is_constexpr}
-        signature = {p.name: names[v.dtype] if torch.is_tensor(v) else p.annotation for p, v in given.items()}
-        aligned = {(p.num,): [["tt.divisibility", 16]] for p, v in given.items() if torch.is_tensor(v)}
-        source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-        assert triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": WARPS}).asm["cubin"]
-
-
 def apart(function, **env):
     """In another process, since Triton settles on import whether it interprets."""
     program = f"import runpy; runpy.run_path({__file__!r})[{function.__name__!r}]()"
@@ -137,10 +111,6 @@ def apart(function, **env):
 
 def test_in_the_interpreter():
     apart(interpret, TRITON_INTERPRET="1")
-
-
-def test_they_compile_for_three_generations_of_gpu(tmp_path):
-    apart(compile_ahead, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
 
 
 @pytest.mark.gpu

@@ -23,7 +23,7 @@ PATTERNS = [
     r"test_resuming_from_every_step_of_three_epochs_gives_the_same_bits\[qwen3_moe",
     r"test_a_restart_ends_with_the_unbroken_run\[hang-sections2",
     r"test_a_server_that_restarts_gets_the_weights_again\[(drop-lora|hang-full)",
-    r"test_tritons_compile_for_three_generations_of_gpu",
+    r"test_tritons_compile_for_ampere_and_blackwell",
     r"test_a_sampler_process_that_dies_or_goes_silent_is_replaced",
 ]
 

@@ -1,4 +1,8 @@
-"""Triton kernels. Each module is imported only when its back end is chosen."""
+"""Triton kernels. Each module is imported only when its back end is chosen.
+
+A long sample's activations pass 2^31 elements, so every count and offset has 64 bits. Annotate integers as `tl.int64`,
+because Triton takes `int` for 32 bits and truncates silently, and widen `tl.program_id` before multiplying it.
+"""
 
 from typing import Any
 

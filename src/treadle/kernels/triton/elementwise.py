@@ -21,8 +21,8 @@ def norm_forward(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
-    count: int,
-    width: int,
+    count: tl.int64,
+    width: tl.int64,
     eps: float,
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
@@ -45,18 +45,18 @@ def norm_backward(
     grad: tl.tensor,
     grad_x: tl.tensor,
     partial_sums: tl.tensor,
-    count: int,
-    width: int,
+    count: tl.int64,
+    width: tl.int64,
     eps: float,
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     """Compute the input's gradient for some tiles of rows, and one partial sum of the weight's gradient."""
-    part = tl.program_id(0)
+    part = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, PADDED)[None, :]
     scale = tl.load(weight + columns, mask=columns < width, other=0.0).to(tl.float32)
     total = tl.zeros((ROWS, PADDED), tl.float32)
-    for start in range(part * ROWS, count, tl.num_programs(0) * ROWS):
+    for start in range(part * ROWS, count, tl.num_programs(0).to(tl.int64) * ROWS):
         rows = (start + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         offsets = rows * width + columns
         in_bounds = (rows < count) & (columns < width)
@@ -71,7 +71,7 @@ def norm_backward(
 
 
 @triton.jit
-def swiglu_forward(gate: tl.tensor, up: tl.tensor, out: tl.tensor, count: int, TILE: tl.constexpr) -> None:
+def swiglu_forward(gate: tl.tensor, up: tl.tensor, out: tl.tensor, count: tl.int64, TILE: tl.constexpr) -> None:
     offsets = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     g = tl.load(gate + offsets, mask=offsets < count, other=0.0).to(tl.float32)
     u = tl.load(up + offsets, mask=offsets < count, other=0.0).to(tl.float32)
@@ -85,7 +85,7 @@ def swiglu_backward(
     grad: tl.tensor,
     grad_gate: tl.tensor,
     grad_up: tl.tensor,
-    count: int,
+    count: tl.int64,
     TILE: tl.constexpr,
 ) -> None:
     offsets = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
@@ -103,8 +103,8 @@ def rotate(
     cos: tl.tensor,
     sin: tl.tensor,
     out: tl.tensor,
-    count: int,
-    heads: int,
+    count: tl.int64,
+    heads: tl.int64,
     sign: float,
     SIZE: tl.constexpr,
     HALF: tl.constexpr,  # half of the rotary size

@@ -32,7 +32,7 @@ def softmax_forward(
     logits: tl.tensor,
     targets: tl.tensor,
     stats: tl.tensor,  # [rows, 4]: the target's log-probability, entropy, whether the target is the arg-max, logsumexp
-    width: int,
+    width: tl.int64,
     scale: float,
     cap: float,
     CAPS: tl.constexpr,
@@ -41,15 +41,16 @@ def softmax_forward(
     """Compute one row's statistics with an online softmax."""
     row = tl.program_id(0).to(tl.int64)
     running_max = tl.full((), -1e30, tl.float32)
-    argmax = tl.zeros((), tl.int32)
+    argmax = tl.zeros((), tl.int64)
     exp_sum = tl.zeros((), tl.float32)  # sum(exp(z - running_max))
     weighted_sum = tl.zeros((), tl.float32)  # sum(z * exp(z - running_max))
+    lanes = tl.arange(0, TILE)  # within a tile 32 bits are enough, and are faster to compare
     for start in range(0, width, TILE):
-        columns = start + tl.arange(0, TILE)
-        values = tl.load(logits + row * width + columns, mask=columns < width, other=0.0)
-        z = tl.where(columns < width, _transform(values, scale, cap, CAPS), -1e30)
+        in_bounds = lanes < tl.minimum(width - start, TILE).to(tl.int32)
+        values = tl.load(logits + row * width + start + lanes, mask=in_bounds, other=0.0)
+        z = tl.where(in_bounds, _transform(values, scale, cap, CAPS), -1e30)
         new_max = tl.max(z)
-        argmax = tl.where(new_max > running_max, tl.min(tl.where(z == new_max, columns, width)), argmax)
+        argmax = tl.where(new_max > running_max, start + tl.min(tl.where(z == new_max, lanes, TILE)), argmax)
         new_max = tl.maximum(running_max, new_max)
         rescale = tl.exp(running_max - new_max)
         exps = tl.exp(z - new_max)
@@ -70,7 +71,7 @@ def softmax_backward(
     targets: tl.tensor,
     stats: tl.tensor,
     grad_stats: tl.tensor,  # [rows, 4]: the gradient of `stats`, of which only the first two columns are used
-    width: int,
+    width: tl.int64,
     scale: float,
     cap: float,
     CAPS: tl.constexpr,
@@ -78,7 +79,7 @@ def softmax_backward(
 ) -> None:
     """Overwrite one tile of a row's logits with their gradient."""
     row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    columns = tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE)
     pointers = logits + row * width + columns
     z = _transform(tl.load(pointers, mask=columns < width, other=0.0), scale, cap, CAPS)
     log_probs = z - tl.load(stats + 4 * row + 3)

@@ -19,23 +19,23 @@ def kernel(
     key: tl.tensor,
     ranges: tl.tensor,
     out: tl.tensor,
-    tokens: int,
-    heads: int,
-    key_heads: int,
+    tokens: tl.int64,
+    heads: tl.int64,
+    key_heads: tl.int64,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
     """Compute the largest logit of one head over one tile of queries."""
-    tile = tl.program_id(0)
+    tile = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
     rows = tile * QUERIES + tl.arange(0, QUERIES)
     dims = tl.arange(0, PADDED)
     # The range of keys that each query attends to.
     first = tl.load(ranges + 2 * rows, mask=rows < tokens, other=2**31 - 1)
     last = tl.load(ranges + 2 * rows + 1, mask=rows < tokens, other=-1)
-    offsets = (rows[:, None].to(tl.int64) * heads + head) * SIZE + dims[None, :]
+    offsets = (rows[:, None] * heads + head) * SIZE + dims[None, :]
     q = tl.load(query + offsets, mask=(rows[:, None] < tokens) & (dims[None, :] < SIZE), other=0.0)
     maxima = tl.full((QUERIES,), float("-inf"), tl.float32)
     end = tl.max(last) + 1

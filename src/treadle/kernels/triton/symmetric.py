@@ -15,10 +15,10 @@ def kernel(
     right: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
-    size: int,
-    inner: int,
-    right_row_stride: int,  # strides of `right`, which is row-major or column-major
-    right_column_stride: int,
+    size: tl.int64,
+    inner: tl.int64,
+    right_row_stride: tl.int64,  # strides of `right`, which is row-major or column-major
+    right_column_stride: tl.int64,
     beta: float,
     alpha: float,
     ADDS: tl.constexpr,
@@ -28,7 +28,7 @@ def kernel(
     """Compute one tile of the lower triangle, and store it and its mirror image."""
     tiles = tl.cdiv(size, TILE)
     count = tiles * (tiles + 1) // 2
-    matrix = (tl.program_id(0) // count).to(tl.int64)
+    matrix = tl.program_id(0).to(tl.int64) // count
     tile_index = tl.program_id(0) % count
     # The triangle is folded into a rectangular grid: each long row of tiles is paired with a short one.
     grid_row = tile_index // (tiles + 1)
