@@ -37,6 +37,15 @@ class ChunkedHead:
     gain: float = 1.0
     adds_in_place: bool = False  # whether the backward pass may accumulate into `weight.grad` directly
 
+    @property
+    def vocabulary_size(self) -> int:
+        return len(self.weight)
+
+    @property
+    def columns(self) -> slice:
+        """The columns of `logits` that come from this weight. Tensor parallelism narrows them."""
+        return slice(None)
+
     def scores(self, temperature: float = 1.0) -> Scores:
         return Scores(*_Scores.apply(self.hidden, self.weight, self.bias, self.with_temperature(temperature)))
 
@@ -93,11 +102,7 @@ class ChunkedHead:
         # These are copies, because FSDP frees the parameters that it has gathered.
         weight = self.weight.detach().to(self.hidden.dtype, copy=True)
         bias = None if self.bias is None else self.bias.detach().clone()
-        return ChunkedHead(self.hidden.detach(), self.targets, weight, bias, self.logit_transform, self.linear_backend)
-
-    def cap_derivative(self, logits: Tensor) -> Tensor | None:
-        """Return the derivative of the soft cap at these capped logits, or None if there is no cap."""
-        return 1 - (logits / self.logit_transform.cap).square() if self.logit_transform.cap else None
+        return replace(self, hidden=self.hidden.detach(), weight=weight, bias=bias, log_probs_out=None)
 
     def chunks(self, pieces: int = 1) -> list[slice]:
         """Split the targets into chunks of even size, each `1 / pieces` of the usual size.
@@ -105,14 +110,14 @@ class ChunkedHead:
         With no targets there is still one chunk, because every rank must give the weight a gradient.
         """
         count = len(self.targets)
-        max_rows = max(128, chunk_logits(self.hidden.device) // len(self.weight) // pieces)
+        max_rows = max(128, chunk_logits(self.hidden.device) // self.vocabulary_size // pieces)
         size = math.ceil(count / math.ceil(count / max_rows)) if count else 1
         return [slice(start, start + size) for start in range(0, max(count, 1), size)]
 
     def log_softmax(self, rows: slice, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Return a chunk's log-probabilities, [rows, vocabulary], and its `cap_derivative`. Not differentiable."""
+        """Return a chunk's log-probabilities, [rows, vocabulary], and the soft cap's derivative. Not differentiable."""
         logits = self.logits(rows, weight)
-        cap_derivative = self.cap_derivative(logits)
+        cap_derivative = self.logit_transform.cap_derivative(logits)
         log_probs = torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None)
         if self.log_probs_out is not None:
             self.log_probs_out[rows] = log_probs.gather(1, self.targets[rows, None]).squeeze(1)
@@ -272,8 +277,9 @@ class _Sum(EarlyGradients):
                 loss = chunk_loss(rows, logits)
                 (grad,) = torch.autograd.grad(loss, logits)
             total += loss
-            grads.add(rows, grad, head.cap_derivative(logits), 1)
-            del logits, grad, loss
+            cap_derivative = head.logit_transform.cap_derivative(logits[:, head.columns])
+            grads.add(rows, grad[:, head.columns], cap_derivative, 1)
+            del logits, grad, loss, cap_derivative
         ctx.grads = grads
         return total
 

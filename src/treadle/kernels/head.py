@@ -61,6 +61,10 @@ class LogitTransform:
         logits = logits if self.scale == 1 else logits * self.scale
         return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
 
+    def cap_derivative(self, capped: Tensor) -> Tensor | None:
+        """Return the derivative of the soft cap at these capped logits, or None if there is no cap."""
+        return 1 - (capped / self.cap).square() if self.cap else None
+
 
 @dataclass(frozen=True)
 class ReferenceHead:

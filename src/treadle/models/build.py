@@ -12,6 +12,7 @@ from torch import nn
 
 from treadle.data.media.loader import MediaLoader
 from treadle.kernels import attention
+from treadle.kernels.backends import backend_of
 from treadle.kernels.slots import Kernels
 from treadle.models.last_layer import prune_last_layer
 from treadle.models.lora.adapters import add_adapters
@@ -63,9 +64,11 @@ class BuiltModel:
         """Wrap the model so that it runs on packs. `loader` decodes their media."""
         spec = self.spec
         attend = attention.BACKENDS.get(self.kernels.attention)
-        logit_transform = None if self.kernels.head == "reference" else spec.traits.logit_transform
+        full_logits = self.kernels.head == "reference"
+        logit_transform = None if full_logits else spec.traits.logit_transform
+        make_head = backend_of("head", "chunked" if full_logits else self.kernels.head)
         head = None if spec.objective_head is None else on_meta_device(spec.objective_head)
-        return Network(self.model, attend, self.kernels.head, logit_transform, spec.device, spec.dtype, loader, head)
+        return Network(self.model, attend, make_head, logit_transform, spec.device, spec.dtype, loader, head)
 
 
 def build_model(spec: ModelSpec) -> BuiltModel:

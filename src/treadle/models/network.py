@@ -70,7 +70,7 @@ class Network(nn.Module):
         self,
         model: Model,
         attend: Attend | None,
-        head_backend: str,
+        make_head: Callable[..., ChunkedHead],
         logit_transform: LogitTransform | None,
         device: torch.device,
         dtype: torch.dtype,
@@ -83,7 +83,7 @@ class Network(nn.Module):
         self.objective_head = objective_head  # beside the model, so that no replacement or export takes it for a layer
         self.routing = Routing(model, device)
         self.attend = attend
-        self.head_backend = head_backend
+        self.make_head = make_head  # the head's back end, which takes the arguments of `ChunkedHead`
         self.logit_transform = logit_transform
         self.dtype = dtype
         # Activations from the previous pipeline stage, and for the next.
@@ -124,7 +124,7 @@ class Network(nn.Module):
         if not self.has_head or self.logit_transform is None:
             return None
         hidden = self._at_targets(inputs[0], pack)
-        head = ChunkedHead(
+        head = self.make_head(
             hidden, pack.targets, weight_of(linear), linear.bias, self.logit_transform, linear_backend_of(linear)
         )
         return head if self.objective_head is None else with_outputs(head, self.objective_head, hidden)

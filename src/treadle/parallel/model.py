@@ -1,5 +1,6 @@
 """This rank's part of a network that `parallelize` has laid out on a mesh: loading it and running packs through it."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.data.packing.pack import Pack
-from treadle.kernels.backends import backend_of
 from treadle.kernels.chunked_head import ChunkedHead
 from treadle.kernels.head import Head
 from treadle.kernels.layout import AttentionLayout
@@ -100,7 +100,7 @@ class ParallelModel:
             self._reduce_partial_gradients()
 
     def _for_whole_pack(self, head: Head, pack: Pack, gain: float) -> Head:
-        """Give a head its back end and, under sequence parallelism, the targets of the other ranks' slices."""
+        """Give a head its way to form gradients and, under sequence parallelism, the targets of the other ranks' slices."""
         slices = self.mesh.sequence
         if isinstance(head, HeadWithOutputs):
             outputs = head.outputs
@@ -110,8 +110,7 @@ class ParallelModel:
                 outputs = all_reduce(F.pad(outputs, padding), slices)
             return HeadWithOutputs(self._for_whole_pack(head.head, pack, gain), outputs)
         if isinstance(head, ChunkedHead):
-            backend = backend_of("head", self.network.head_backend)
-            head = backend(**vars(head) | {"gain": gain, "adds_in_place": self.adds_in_place})
+            head = dataclasses.replace(head, gain=gain, adds_in_place=self.adds_in_place)
         return SequenceParallelHead(head, pack, slices) if slices.size > 1 else head
 
     def expert_counts(self) -> Tensor:
@@ -144,10 +143,10 @@ class ParallelModel:
         """All-reduce the partial gradients: over tensor-parallel ranks, and over the two stages of a tied weight."""
         for shard in self.shards:
             # The last stage's copy of a tied embedding has none if the objective uses only its own head.
-            if shard.partial is self.mesh.ends and shard.tensor.requires_grad and shard.grad is None:
+            if self.mesh.ends in shard.partial and shard.tensor.requires_grad and shard.grad is None:
                 shard.tensor.grad = torch.zeros_like(shard.tensor)
         for axis in (self.mesh.tensor, self.mesh.ends):
-            partial = (shard.grad for shard in self.shards if shard.partial is axis)
+            partial = (shard.grad for shard in self.shards if axis in shard.partial)
             grads = [grad for grad in partial if grad is not None]
             if grads:
                 flat = torch.cat([grad.flatten() for grad in grads]).to(self.mesh.device)

@@ -21,6 +21,7 @@ from treadle.parallel.pipeline import keep_stage
 from treadle.parallel.sequence import split_recurrent, with_ulysses
 from treadle.parallel.shard import Cut, Shard
 from treadle.parallel.tensor import split_layers
+from treadle.parallel.vocabulary import split_vocabulary
 from treadle.recipe.sections.hardware import ParallelSettings
 
 
@@ -30,6 +31,10 @@ class LayerSplit:
 
     cuts: dict[str, Cut] = field(default_factory=dict)
     partial_gradients: set[str] = field(default_factory=set)  # whole on each rank, with a gradient that must be summed
+
+    def add(self, cuts: dict[str, Cut], partial_gradients: set[str]) -> None:
+        self.cuts |= cuts
+        self.partial_gradients |= partial_gradients
 
 
 def parallelize(
@@ -50,6 +55,8 @@ def parallelize(
     tied_weights = set(model.get_input_embeddings().parameters()) & set(model.get_output_embeddings().parameters())
     tied_names = {names[path] for path, tensor in tensors_of(model) if tensor in tied_weights}
 
+    if tied_names and mesh.pipeline.size == 1 and mesh.device.type == "cpu":
+        add_rows_in_place(model.get_input_embeddings())
     split = split_within_layers(network, mesh.tensor, mesh.expert, mesh.sequence)
     own_matmuls = linear_backend_is_faster(model, mesh.device, network.dtype)
     adds_in_place = own_matmuls and mesh.dense is None
@@ -62,8 +69,6 @@ def parallelize(
         offload_activations(model, mesh.device)
     if mesh.pipeline.size > 1:
         keep_stage(network, mesh.pipeline)
-    elif tied_names and mesh.device.type == "cpu":
-        add_rows_in_place(model.get_input_embeddings())
     if not network.has_head:
         network.objective_head = None
     sharding = FsdpUnits(network, mesh, settings, fsdp_policy)
@@ -91,7 +96,8 @@ def split_within_layers(network: Network, tensor: Axis, expert: Axis, sequence: 
     model = network.model
     split = LayerSplit()
     if tensor.size > 1:
-        split = LayerSplit(*split_layers(model, tensor))
+        split.add(*split_layers(model, tensor))
+        split.add(*split_vocabulary(network, tensor))
     if tensor.size * expert.size > 1:
         split.cuts |= split_experts(model, expert, tensor)
     if sequence.size > 1 and network.attend:
@@ -114,10 +120,10 @@ def _shard(name: str, tensor: Tensor, mesh: Mesh, cut: Cut | None, partial: bool
     last_stage_copy = tied and bool(mesh.ends.index)
     owner = first_replica and not tensor_parallel_copy and not last_stage_copy
 
-    summed_over = None  # the ranks whose gradients of it add up to the whole gradient
+    summed_over = []  # the ranks whose gradients of it add up to the whole gradient
     if partial:
-        summed_over = mesh.tensor
-    elif tied and mesh.ends.size > 1:
-        summed_over = mesh.ends
+        summed_over.append(mesh.tensor)
+    if tied and mesh.ends.size > 1:
+        summed_over.append(mesh.ends)
     whole_shape = cut.global_shape if cut else tuple(tensor.shape)
-    return Shard(name, tensor, whole_shape, tuple(offset), owner, summed_over)
+    return Shard(name, tensor, whole_shape, tuple(offset), owner, tuple(summed_over))

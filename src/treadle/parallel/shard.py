@@ -1,6 +1,7 @@
 """This rank's shard of a tensor, described in the same way for every parallel layout."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,19 +15,24 @@ from treadle.parallel.mesh import Axis
 
 @dataclass(frozen=True)
 class Cut:
-    """Which part of a weight this rank keeps, after tensor or expert parallelism has cut it into equal parts."""
+    """Which part of a weight this rank keeps, after tensor or expert parallelism has cut it."""
 
     global_shape: Shape  # the shape before the cut
     dim: int
     start: int
 
 
+def part_of(length: int, part: int, parts: int) -> range:
+    """Return the indices of part number `part` of `parts`. Where the parts cannot be equal, the first is a longest."""
+    return range(math.ceil(length * part / parts), math.ceil(length * (part + 1) / parts))
+
+
 def cut(module: nn.Module, name: str, dim: int, part: int, parts: int) -> Cut:
     """Replace a module's parameter by part number `part` of `parts`, along `dim`."""
     weight = module.get_parameter(name)
-    size = weight.shape[dim] // parts
-    setattr(module, name, nn.Parameter(weight.narrow(dim, part * size, size).contiguous(), weight.requires_grad))
-    return Cut(tuple(weight.shape), dim, part * size)
+    own = part_of(weight.shape[dim], part, parts)
+    setattr(module, name, nn.Parameter(weight.narrow(dim, own.start, len(own)).contiguous(), weight.requires_grad))
+    return Cut(tuple(weight.shape), dim, own.start)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +44,7 @@ class Shard:
     global_shape: Shape  # the global shape
     offset: Shape  # where the local part starts in the whole tensor
     owner: bool  # true on one of the ranks that hold this same part. That rank counts it in norms, and saves it
-    partial: Axis | None = None  # the ranks that each compute only a partial sum of this part's gradient
+    partial: tuple[Axis, ...] = ()  # the axes whose ranks each compute only a partial sum of this part's gradient
 
     @property
     def local(self) -> Tensor:

@@ -60,8 +60,23 @@ def train_rows(model: Model, tokens: Sequence[int]) -> bool:
         rows = nn.Parameter(torch.empty(len(tokens), module.weight.shape[1], device="meta"))
         module.token_adapter.trainable_tokens_delta = shared.setdefault(module.weight, rows)
         module.token_adapter.register_buffer("tokens", torch.tensor(tokens), persistent=False)
+        module.token_adapter.register_buffer("rows", torch.arange(len(tokens)), persistent=False)  # of these tokens
         vars(module)["forward"] = functools.partial(_forward, module)
     return bool(shared)
+
+
+def keep_trained_rows(module: Any, own: range) -> bool:
+    """Write in only the trained rows of the tokens in `own`, to which the weight is being cut.
+
+    Returns whether the module has trained rows.
+    """
+    adapter = getattr(module, "token_adapter", None)
+    if adapter is None:
+        return False
+    inside = (adapter.tokens >= own.start) & (adapter.tokens < own.stop)
+    adapter.rows = adapter.rows[inside]
+    adapter.tokens = adapter.tokens[inside] - own.start
+    return True
 
 
 def weight_of(module: Any) -> Tensor:
@@ -69,7 +84,8 @@ def weight_of(module: Any) -> Tensor:
     adapter = getattr(module, "token_adapter", None)
     if adapter is None or getattr(module, "_disable_adapters", False):
         return module.weight
-    return module.weight.index_copy(0, adapter.tokens, adapter.trainable_tokens_delta.to(module.weight.dtype))
+    rows = adapter.trainable_tokens_delta[adapter.rows]
+    return module.weight.index_copy(0, adapter.tokens, rows.to(module.weight.dtype))
 
 
 def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
