@@ -98,14 +98,14 @@ class Mesh:
             return torch.arange(self.world).view(sizes.pipeline, *middle, sizes.tensor)
 
         # Small Python values travel between the hosts, without a wait for the device or a short time limit.
-        self._hosts = _group((tuple(range(self.world)),), PATIENCE, "gloo") if self.world > 1 else None
+        self._hosts = self._host_group("hosts")
         dense_grid, expert_grid = grid(-1, sizes.sequence), grid(-1, sizes.expert_shards, sizes.expert)
-        self.pipeline = self._axis(dense_grid, 0)
-        self.data = self._axis(dense_grid, 1)
-        self.sequence = self._axis(dense_grid, 2)
-        self.tensor = self._axis(dense_grid, 3)
-        self.expert = self._axis(expert_grid, 3)
-        self.ends = self._axis(dense_grid[sorted({0, sizes.pipeline - 1})], 0)  # the two stages that hold a tied weight
+        self.pipeline = self._axis("pipeline", dense_grid, 0)
+        self.data = self._axis("data", dense_grid, 1)
+        self.sequence = self._axis("sequence", dense_grid, 2)
+        self.tensor = self._axis("tensor", dense_grid, 3)
+        self.expert = self._axis("expert", expert_grid, 3)
+        self.ends = self._axis("ends", dense_grid[sorted({0, sizes.pipeline - 1})], 0)  # the stages with a tied weight
         if self.pipeline.group:  # NCCL wants every member in a group's first call, which a send would not have
             dist.all_reduce(torch.zeros(1, device=device), group=self.pipeline.group)
         # FSDP's meshes of (replicate, shard), for the dense weights and for the experts. None where it has no work.
@@ -117,7 +117,7 @@ class Mesh:
 
     def stage(self) -> Axis:
         """Return the ranks of this pipeline stage. All ranks call it."""
-        return self._axis(torch.arange(self.world).view(self.sizes.pipeline, -1), 1)
+        return self._axis("stage", torch.arange(self.world).view(self.sizes.pipeline, -1), 1)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Sum a tensor over all ranks, in place, and return it."""
@@ -131,6 +131,13 @@ class Mesh:
         if self.world > 1:
             dist.all_gather_object(values, value, group=self._hosts)
         return values
+
+    def broadcast(self, value: T) -> T:
+        """Return rank 0's value, on every rank. It travels between the hosts."""
+        box: list[Any] = [value]
+        if self.world > 1:
+            dist.broadcast_object_list(box, src=0, group=self._hosts)
+        return box[0]
 
     def on_all_ranks(self, work: Callable[[], T]) -> T:
         """Run `work` on every rank. If it fails on one, it fails on all, and none is left waiting."""
@@ -147,31 +154,42 @@ class Mesh:
     def on_rank0(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, and give every rank its result."""
         result: Any = self.on_all_ranks(work if self.rank == 0 else lambda: None)
-        return self.gather(result)[0]
+        return self.broadcast(result)
 
-    def _axis(self, grid: Tensor, dim: int, always: bool = False) -> Axis:
+    def _host_group(self, purpose: str) -> ProcessGroup | None:
+        """Return a group of all ranks for Python values, or None in a single process."""
+        return _group(purpose, (tuple(range(self.world)),), PATIENCE, "gloo") if self.world > 1 else None
+
+    def _axis(self, purpose: str, grid: Tensor, dim: int, always: bool = False) -> Axis:
         """Return this rank's line along a dimension of the grid. A line of one gets a group only if `always`."""
         rows = tuple(tuple(row) for row in grid.movedim(dim, -1).reshape(-1, grid.shape[dim]).tolist())
         own_row = next((row for row in rows if self.rank in row), (self.rank,))
         if len(rows[0]) == 1 and not always:
             return Axis(own_row, 0, None)
-        return Axis(own_row, own_row.index(self.rank), _group(rows, self.timeout, None))
+        return Axis(own_row, own_row.index(self.rank), _group(purpose, rows, self.timeout, None))
 
     def _fsdp(self, grid: Tensor) -> DeviceMesh:
         """Return this rank's FSDP mesh, from a grid whose dimensions 1 and 2 are replicas and shards."""
         stage, _, _, *rest = (grid == self.rank).nonzero()[0].tolist()
         ranks = grid[(stage, slice(None), slice(None), *rest)]
-        groups: list[Any] = [self._axis(grid, dim, always=True).group for dim in (1, 2)]
+        groups: list[Any] = [
+            self._axis("replicate", grid, 1, always=True).group,
+            self._axis("shard", grid, 2, always=True).group,
+        ]
         if len(ranks) == 1:
             return DeviceMesh.from_group(groups[1], self.device.type, mesh_dim_names=("shard",))
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("replicate", "shard"))
 
 
-def _group(rows: tuple[tuple[int, ...], ...], timeout: timedelta, backend: str | None) -> ProcessGroup:
-    """Make a group of each row, and return this rank's."""
+def _group(purpose: str, rows: tuple[tuple[int, ...], ...], timeout: timedelta, backend: str | None) -> ProcessGroup:
+    """Make a group of each row, and return this rank's.
+
+    Two purposes never share a group, even of the same ranks. A group runs its collectives in order, so an all-to-all
+    that the layer needs now would wait behind FSDP's all-gather of the next layer.
+    """
     assert dist.group.WORLD is not None
     made = _groups.setdefault(dist.group.WORLD, {})
-    key = (rows, timeout, backend)
+    key = (purpose, rows, timeout, backend)
     if key not in made:
-        made[key], _ = dist.new_subgroups_by_enumeration(list(map(list, rows)), timeout, backend)
+        made[key], _ = dist.new_subgroups_by_enumeration(list(map(list, rows)), timeout, backend, group_desc=purpose)
     return made[key]

@@ -154,7 +154,7 @@ class RlSource:
         if self._sent == done:
             return
         was_lost = self._sent is None
-        while not all(self.mesh.gather(self.mesh.on_all_ranks(send))):
+        while not self.mesh.broadcast(self.mesh.on_all_ranks(send)):
             was_lost = True
         self._sent = done
         if self.agreement:
