@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,45 @@ class ExpertGroups:
     experts: Tensor  # [rows], sorted
     ends: Tensor  # [experts], int32, where each expert's rows end
 
+    @property
+    def counts(self) -> Tensor:
+        """The number of rows of each expert, as [experts]."""
+        return self.ends.diff(prepend=self.ends.new_zeros(1))
+
+
+def sort_by_expert(top_k_index: Tensor, num_experts: int) -> tuple[Tensor, ExpertGroups]:
+    """Return the order of the flattened picks by expert, and their groups. Unlike `bincount`, it reads nothing back."""
+    experts, order = top_k_index.flatten().sort(stable=True)
+    ends = torch.searchsorted(experts, torch.arange(num_experts, device=experts.device), right=True, out_int32=True)
+    return order, ExpertGroups(experts, ends)
+
+
+@dataclass(frozen=True)
+class TokenPermutation:
+    """Moves tokens to one row for each pick and back. A pick is an index into the flattened [tokens, k] routing."""
+
+    picks: Tensor  # [rows], the pick of each row
+    tokens: Tensor  # [rows], the token of each row
+    rows_by_token: Tensor  # [rows], the first token's rows, then the second's, and so on
+    starts: Tensor  # [tokens], where each token's rows start in `rows_by_token`
+
+    @classmethod
+    def of(cls, picks: Tensor, top_k_index: Tensor) -> Self:
+        """Give each of `picks` a row. They may be only some of the routing's picks."""
+        token_count, k = top_k_index.shape
+        sorted_picks, rows_by_token = picks.sort()
+        starts = torch.searchsorted(sorted_picks, torch.arange(0, token_count * k, k, device=picks.device))
+        return cls(picks, picks // k, rows_by_token, starts)
+
+    def dispatch(self, hidden: Tensor) -> Tensor:
+        """Copy each token to its rows: [tokens, width] to [rows, width]."""
+        return _Dispatch.apply(hidden, *vars(self).values())
+
+    def combine(self, outputs: Tensor, top_k_weights: Tensor) -> Tensor:
+        """Sum each token's rows, times their routing weights: [rows, width] to [tokens, width]."""
+        with torch.autocast(outputs.device.type, enabled=False):  # a CPU's would copy every row to fp32
+            return _Combine.apply(outputs, top_k_weights, *vars(self).values())
+
 
 def run_routed(
     hidden: Tensor,
@@ -30,47 +69,52 @@ def run_routed(
 
     `top_k_index` and `top_k_weights` are [tokens, k]. `run` gets k rows for each token.
     """
-    experts, order = top_k_index.flatten().sort(stable=True)
-    ends = torch.searchsorted(experts, torch.arange(num_experts, device=experts.device), right=True, out_int32=True)
-    inverse_order = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-    token_rows = inverse_order.view_as(top_k_index)  # [tokens, k], where each token's rows are after the sort
-    outputs = run(_Dispatch.apply(hidden, order // top_k_index.shape[1], token_rows), ExpertGroups(experts, ends))
-    return _Combine.apply(outputs, top_k_weights, order, token_rows).to(hidden.dtype)
+    order, groups = sort_by_expert(top_k_index, num_experts)
+    permutation = TokenPermutation.of(order, top_k_index)
+    outputs = run(permutation.dispatch(hidden), groups)
+    return permutation.combine(outputs, top_k_weights).to(hidden.dtype)
 
 
-def _sum_rows(rows: Tensor, token_rows: Tensor, top_k_weights: Tensor | None) -> Tensor:
-    """Sum each token's rows, with weights if given, in one pass and in a deterministic order."""
-    weights = None if top_k_weights is None else top_k_weights.to(rows.dtype)
-    return F.embedding_bag(token_rows, rows, mode="sum", per_sample_weights=weights)
+def _sum_rows(rows: Tensor, rows_by_token: Tensor, starts: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Sum each token's rows in one pass. The kernel adds in fp32 and in a fixed order, without atomics."""
+    return F.embedding_bag(rows_by_token, rows, starts, mode="sum", per_sample_weights=weights)
 
 
 class _Dispatch(torch.autograd.Function):
-    """Copy each token to one row for each of its experts."""
+    """`TokenPermutation.dispatch`. The backward pass of `index_select` would add with atomics, in the rows' dtype."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, tokens: Tensor, token_rows: Tensor) -> Tensor:
-        ctx.save_for_backward(token_rows)
+    def forward(ctx: Any, hidden: Tensor, *permutation: Tensor) -> Tensor:
+        _, tokens, rows_by_token, starts = permutation
+        ctx.save_for_backward(rows_by_token, starts)
         return hidden.index_select(0, tokens)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _sum_rows(grad, ctx.saved_tensors[0], None), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _sum_rows(grad, *ctx.saved_tensors), None, None, None, None
 
 
 class _Combine(torch.autograd.Function):
-    """Sum each token's expert outputs, times their routing weights."""
+    """`TokenPermutation.combine`."""
 
     @staticmethod
-    def forward(ctx: Any, outputs: Tensor, top_k_weights: Tensor, order: Tensor, token_rows: Tensor) -> Tensor:
-        ctx.save_for_backward(outputs, top_k_weights, order, token_rows)
-        return _sum_rows(outputs, token_rows, top_k_weights)
+    def forward(ctx: Any, outputs: Tensor, top_k_weights: Tensor, *permutation: Tensor) -> Tensor:
+        picks, tokens, rows_by_token, starts = permutation
+        weights = top_k_weights.flatten()[picks].to(outputs.dtype)
+        # The outputs are needed only for the gradient of the routing weights.
+        ctx.save_for_backward(outputs if ctx.needs_input_grad[1] else None, weights, picks, tokens)
+        ctx.routing_shape = top_k_weights.shape
+        return _sum_rows(outputs, rows_by_token, starts, weights[rows_by_token])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        outputs, top_k_weights, order, token_rows = ctx.saved_tensors
-        grad_outputs = grad.index_select(0, order // token_rows.shape[1])
-        grad_weights = torch.linalg.vecdot(grad_outputs.float(), outputs.float())[token_rows].to(top_k_weights.dtype)
-        return grad_outputs.mul_(top_k_weights.flatten()[order, None].to(grad_outputs.dtype)), grad_weights, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        outputs, weights, picks, tokens = ctx.saved_tensors
+        grad_rows = grad.index_select(0, tokens)
+        grad_weights = None
+        if outputs is not None:
+            dots = (grad_rows * outputs).sum(1, dtype=torch.float32)
+            grad_weights = dots.new_zeros(ctx.routing_shape.numel()).scatter_(0, picks, dots).view(ctx.routing_shape)
+        return grad_rows.mul_(weights[:, None]), grad_weights, None, None, None, None
 
 
 def grouped_matmul(rows: Tensor, weight: Tensor, groups: ExpertGroups) -> Tensor:
@@ -105,7 +149,7 @@ class _AccumulatingMatmul(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (rows,) = ctx.saved_tensors
         weight = ctx.weight
-        sizes = torch.bincount(ctx.groups.experts, minlength=len(ctx.weight)).tolist()
+        sizes = ctx.groups.counts.tolist()
         if weight.grad is None:
             weight.grad = torch.zeros_like(weight)
         for expert_grad, expert_grad_output, expert_input in zip(

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.kernels.experts import TokenPermutation, sort_by_expert
 from treadle.models.moe import experts_of
 from treadle.models.patching import wrap_forward
 from treadle.models.stock import Model
@@ -41,30 +42,28 @@ def _dispatch(
     top_k_weights = all_reduce_gradient(top_k_weights, tensor)
 
     # Tell each rank how many rows it will get for each of its experts.
-    block = expert.size * local_experts  # the experts of one tensor-parallel rank
-    counts = torch.bincount(top_k_index.flatten(), minlength=tensor.size * block).view(tensor.size, block)
-    incoming_counts = all_to_all(counts[tensor.index], expert)  # [senders x local experts]
-    offset = int(counts[: tensor.index].sum())
-    sent = counts[tensor.index].view(-1, local_experts).sum(1).tolist()
-    received = incoming_counts.view(-1, local_experts).sum(1).tolist()
+    order, groups = sort_by_expert(top_k_index, tensor.size * expert.size * local_experts)
+    counts = groups.counts.view(tensor.size, expert.size, local_experts)
+    incoming_counts = all_to_all(counts[tensor.index], expert)  # [senders, local experts]
 
-    # Dispatch the tokens, sorted by expert.
-    order = top_k_index.flatten().argsort(stable=True)[offset : offset + sum(sent)]
-    tokens = order // top_k_index.shape[1]
-    rows = all_to_all(hidden.index_select(0, tokens), expert, sent, received)
-    expert_ids = (
-        torch.arange(local_experts, device=rows.device)
-        .repeat(expert.size)
-        .repeat_interleave(incoming_counts, output_size=len(rows))
-    )
+    # The layer's one wait for the device: an all-to-all takes its sizes from the host.
+    *sent_by_block, received = torch.cat([counts, incoming_counts[None]]).sum(2).tolist()
+    sent = sent_by_block[tensor.index]
+    offset = sum(map(sum, sent_by_block[: tensor.index]))
 
-    # One padding row keeps a rank that got no tokens in the autograd graph: it must join the backward all-to-alls.
-    outputs = forward(F.pad(rows, (0, 0, 0, 1)), F.pad(expert_ids, (0, 1))[:, None], rows.new_ones(len(rows) + 1, 1))[
-        :-1
-    ]
-
-    # Send the outputs back, and sum each token's by routing weight.
+    # Send the tokens to their experts, and the outputs back.
+    permutation = TokenPermutation.of(order[offset : offset + sum(sent)], top_k_index)
+    rows = all_to_all(permutation.dispatch(hidden), expert, sent, received)
+    outputs = _run_local_experts(forward, rows, incoming_counts)
     outputs = all_to_all(outputs, expert, received, sent)
-    outputs = outputs * top_k_weights.flatten().index_select(0, order)[:, None].float()
-    combined = outputs.new_zeros(hidden.shape).index_add_(0, tokens, outputs).to(hidden.dtype)
-    return all_reduce(combined, tensor)
+    return all_reduce(permutation.combine(outputs, top_k_weights).to(hidden.dtype), tensor)
+
+
+def _run_local_experts(forward: Callable[..., Tensor], rows: Tensor, counts: Tensor) -> Tensor:
+    """Run each received row through its expert. `counts` is [senders, local experts], in the order of the rows."""
+    if not len(rows):  # a padding row keeps this rank in the autograd graph: it must join the backward all-to-alls
+        return forward(F.pad(rows, (0, 0, 0, 1)), rows.new_zeros(1, 1, dtype=torch.int64), rows.new_ones(1, 1))[:0]
+    senders, local_experts = counts.shape
+    expert_ids = torch.arange(local_experts, device=rows.device).repeat(senders)
+    expert_ids = expert_ids.repeat_interleave(counts.flatten(), output_size=len(rows))
+    return forward(rows, expert_ids[:, None], rows.new_ones(len(rows), 1))

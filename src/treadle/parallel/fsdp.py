@@ -1,6 +1,7 @@
 """Data parallelism. DDP, FSDP2 and HSDP are all `fully_shard` on a mesh of (replicate, shard)."""
 
 import functools
+import itertools
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -48,6 +49,24 @@ def _hide_hooks(unit: nn.Module) -> None:
         register(lambda *_: hidden.close())
 
 
+def _prefetch_explicitly(root: nn.Module, layers: list[nn.Module]) -> None:
+    """Have each layer start the all-gathers of the next one, experts included, before it computes.
+
+    FSDP's implicit prefetch in the forward pass needs the host to run ahead of the device, which an MoE layer's wait
+    prevents. In the backward pass it looks one unit ahead, so it would gather a layer's experts just before use.
+    """
+
+    def units_in(layer: nn.Module) -> list[FSDPModule]:
+        return [module for module in layer.modules() if isinstance(module, FSDPModule)]
+
+    for unit, following in itertools.pairwise([root, *layers]):
+        assert isinstance(unit, FSDPModule)
+        unit.set_modules_to_forward_prefetch(units_in(following))
+    for unit, preceding in itertools.pairwise([root, *reversed(layers)]):
+        assert isinstance(unit, FSDPModule)
+        unit.set_modules_to_backward_prefetch(units_in(preceding))
+
+
 class FsdpUnits:
     """Applies FSDP to a network, and tells it when to reduce and reshard. It does nothing if the mesh needs no FSDP."""
 
@@ -83,10 +102,13 @@ class FsdpUnits:
             for stack in experts_of(network).values():
                 shard(stack, mesh.sparse, self.fsdp_policy.reshard)
                 _hide_hooks(stack)
-        for layer in layers_of(network.model):
-            if next(layer.parameters(), None) is not None:  # other pipeline stages' layers have none
-                shard(layer, mesh.dense, self.fsdp_policy.reshard)
+        # Other pipeline stages' layers have no weights.
+        layers = [layer for layer in layers_of(network.model) if next(layer.parameters(), None) is not None]
+        for layer in layers:
+            shard(layer, mesh.dense, self.fsdp_policy.reshard)
         shard(network, mesh.dense, reshard=False)  # the backward pass needs the root's weights first
+        if experts_of(network):
+            _prefetch_explicitly(network, layers)
         # This warns of views that are later changed in place, which ours are not.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
 

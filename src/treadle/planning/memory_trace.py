@@ -168,13 +168,14 @@ def _fake_grouped_mm(left: Tensor, right: Tensor, ends: Tensor, *_: Any) -> Tens
     return left.new_empty(len(left), right.shape[-1])
 
 
-def _even_counts(picked: Tensor, weights: None = None, bins: int = 1) -> Tensor:
-    """Return the counts of a routing that gives every expert the same share of the tokens."""
+def _even_search(values: Tensor, keys: Tensor, *, right: bool = False, out_int32: bool = False, **_: Any) -> Tensor:
+    """Search as if each key had the same share of the sorted values: a routing that loads all experts alike."""
     with _disable_current_modes():
-        return (torch.arange(bins + 1) * picked.numel() // bins).diff()
+        positions = (torch.arange(len(keys)) + right) * len(values) // len(keys)
+        return positions.int() if out_int32 else positions
 
 
 _FAKE_KERNELS: dict[Any, Callable[..., Tensor]] = {
     aten._grouped_mm.default: _fake_grouped_mm,
-    aten.bincount.default: _even_counts,
+    aten.searchsorted.Tensor: _even_search,
 }
