@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from treadle.kernels import backends, chunked_head, head, max_logits, symmetric
+from treadle.kernels import backends, chunked_head, head, max_logits, symmetric, two_pass_head
 from treadle.kernels.elementwise import rope_formula
 from treadle.kernels.self_test import disagreement
 
@@ -85,6 +85,14 @@ def check_head(device, dtype):
     assert scores.correct.tolist() == [1, 0, 0]
     torch.testing.assert_close(scores.entropy, torch.special.entr(bias.double().softmax(0)).sum().float().expand(3))
     assert torch.autograd.grad(scores.entropy.sum(), bias)[0].isfinite().all()
+
+    # Under tensor parallelism a target may lie in another rank's columns, before or after these.
+    logits = torch.randn(4, 70, device=device).to(dtype)
+    targets = torch.tensor([-9, 0, 69, 70], device=device)
+    arguments = head.LogitTransform(2.0, 3.0), torch.rand(4, 4, device=device) + 4, torch.rand(4, 4, device=device)
+    expected = two_pass_head.softmax_gradient(logits, targets, *arguments)
+    found = triton.softmax.gradient(logits, targets, *arguments)
+    assert (found - expected).norm() < LIMITS[dtype] * expected.norm()
 
 
 def interpret():

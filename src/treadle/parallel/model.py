@@ -100,7 +100,7 @@ class ParallelModel:
             self._reduce_partial_gradients()
 
     def _for_whole_pack(self, head: Head, pack: Pack, gain: float) -> Head:
-        """Give a head its way to form gradients and, under sequence parallelism, the targets of the other ranks' slices."""
+        """Set how a head forms gradients and, under sequence parallelism, give it the other ranks' targets."""
         slices = self.mesh.sequence
         if isinstance(head, HeadWithOutputs):
             outputs = head.outputs

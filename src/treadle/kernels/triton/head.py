@@ -3,17 +3,17 @@
 The logits stay in the compute dtype, and are overwritten with their own gradient.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.kernels.chunked_head import ChunkedHead, EarlyGradients, HeadGradients
-from treadle.kernels.head import Scores
+from treadle.kernels.head import LogitTransform
 from treadle.kernels.triton import launch
+from treadle.kernels.two_pass_head import Softmax, TwoPassHead
 
 TILE = 8192
 
@@ -92,76 +92,30 @@ def softmax_backward(
     tl.store(pointers, grad, mask=columns < width)
 
 
-class TritonHead(ChunkedHead):
+def _statistics(logits: Tensor, targets: Tensor, transform: LogitTransform) -> Tensor:
+    stats = logits.new_empty(len(logits), 4, dtype=torch.float32)
+    _launch(softmax_forward, 1, transform, logits, targets, stats)
+    return stats
+
+
+def _gradient(logits: Tensor, targets: Tensor, transform: LogitTransform, stats: Tensor, grad_stats: Tensor) -> Tensor:
+    tiles_per_row = triton.cdiv(logits.shape[1], TILE)
+    _launch(softmax_backward, tiles_per_row, transform, logits, targets, stats, grad_stats.contiguous())
+    return logits
+
+
+def _launch(kernel: Any, tiles_per_row: int, transform: LogitTransform, logits: Tensor, *tensors: Tensor) -> None:
+    scale = float(transform.scale)
+    cap = float(transform.cap or 0)
+    grid = (len(logits), tiles_per_row)
+    launch(kernel, grid, logits, *tensors, logits.shape[1], scale, cap, bool(cap), TILE)
+
+
+SOFTMAX = Softmax(_statistics, _gradient)
+
+
+@dataclass(frozen=True)
+class TritonHead(TwoPassHead):
     """The chunked head with its softmax and the softmax's gradient in one kernel each."""
 
-    def scores(self, temperature: float = 1.0) -> Scores:
-        stats = _Scores.apply(self.hidden, self.weight, self.bias, self.with_temperature(temperature))
-        return Scores(stats[:, 0], stats[:, 1], stats[:, 2].detach())
-
-    def cross_entropy(self, weights: Tensor) -> Tensor:
-        if not torch.is_grad_enabled():
-            return super().cross_entropy(weights)
-        return _CrossEntropy.apply(self.hidden, self.weight, self.bias, self, weights)
-
-    def statistics(self, rows: slice, logits: Tensor) -> Tensor:
-        """Return the statistics of a chunk's raw logits, [rows, 4]."""
-        stats = logits.new_empty(len(logits), 4, dtype=torch.float32)
-        self._launch(softmax_forward, 1, logits, rows, stats)
-        if self.log_probs_out is not None:
-            self.log_probs_out[rows] = stats[:, 0]
-        return stats
-
-    def gradient(self, rows: slice, logits: Tensor, stats: Tensor, grad_stats: Tensor) -> Tensor:
-        """Overwrite a chunk's raw logits with their gradient, and return them."""
-        self._launch(softmax_backward, triton.cdiv(logits.shape[1], TILE), logits, rows, stats, grad_stats.contiguous())
-        return logits
-
-    def _launch(self, kernel: Any, tiles_per_row: int, logits: Tensor, rows: slice, *tensors: Tensor) -> None:
-        scale = float(self.logit_transform.scale)
-        cap = float(self.logit_transform.cap or 0)
-        grid = (len(logits), tiles_per_row)
-        launch(kernel, grid, logits, self.targets[rows], *tensors, logits.shape[1], scale, cap, bool(cap), TILE)
-
-
-class _Scores(torch.autograd.Function):
-    """Per-target statistics. The backward pass recomputes each chunk's logits."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: TritonHead) -> Tensor:
-        cast_weight = weight.to(hidden.dtype)
-        ctx.head = head
-        stats = torch.cat([head.statistics(rows, head.raw_logits(rows, cast_weight)) for rows in head.chunks()])
-        ctx.save_for_backward(stats)
-        return stats
-
-    @staticmethod
-    def backward(ctx: Any, grad_stats: Tensor) -> tuple[Tensor | None, ...]:
-        head = ctx.head
-        (stats,) = ctx.saved_tensors
-        grads = HeadGradients(ctx.head, ctx.needs_input_grad)
-        for rows in head.chunks():
-            logits = head.raw_logits(rows, grads.cast_weight)
-            grads.add(rows, head.gradient(rows, logits, stats[rows], grad_stats[rows]), None, 1)
-            del logits  # free this chunk before the next is allocated
-        return *grads.finish(), None
-
-
-class _CrossEntropy(EarlyGradients):
-    """Weighted cross-entropy, with each chunk's gradient computed in the forward pass."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: TritonHead, weights: Tensor
-    ) -> Tensor:
-        loss = weights.new_zeros(())
-        grads = HeadGradients(head, ctx.needs_input_grad)
-        grad_stats = F.pad(weights[:, None] * -head.gain, (0, 3)).float()
-        for rows in head.chunks():
-            logits = head.raw_logits(rows, grads.cast_weight)
-            stats = head.statistics(rows, logits)
-            loss -= (weights[rows] * stats[:, 0]).sum()
-            grads.add(rows, head.gradient(rows, logits, stats, grad_stats[rows]), None, 1)
-            del logits  # free this chunk before the next is allocated
-        ctx.grads = grads
-        return loss
+    softmax: Softmax = SOFTMAX
