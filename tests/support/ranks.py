@@ -38,7 +38,7 @@ class Rank:
         self.pipe.close()
 
 
-_idle_ranks = []
+_idle_ranks = defaultdict(list)  # by the name of their pool
 
 
 def start_server():
@@ -49,20 +49,21 @@ def start_server():
 
 
 def kill_idle_ranks():
-    while _idle_ranks:
-        _idle_ranks.pop().kill()
+    for idle in _idle_ranks.values():
+        while idle:
+            idle.pop().kill()
 
 
-def run(count, work, *arguments, timeout=120, reuse=False):
+def run(count, work, *arguments, timeout=120, reuse=False, pool="plain"):
     """Call `work(*arguments)` as each of `count` ranks. Return their results, or the TreadleErrors they raised.
 
     The processes are used again by later calls, since a process's first run takes several times as long as its next.
     A test file's own function (see `call`) may plant a fault, so it gets new ones, unless `reuse` is set.
-    No process is kept after an error.
+    No process is kept after an error. Work that changes its process for good names a `pool` of its own.
     """
     reuse = reuse or work is not call
-    pool = _idle_ranks if reuse else []
-    ranks = [pool.pop(0) if pool else Rank() for _ in range(count)]
+    idle = _idle_ranks[pool] if reuse else []
+    ranks = [idle.pop(0) if idle else Rank() for _ in range(count)]
     reusable = False
     try:
         with tempfile.TemporaryDirectory() as folder:
@@ -75,7 +76,7 @@ def run(count, work, *arguments, timeout=120, reuse=False):
         return results
     finally:
         if reusable:
-            pool[:0] = ranks
+            idle[:0] = ranks
         else:
             for rank in ranks:
                 rank.kill()

@@ -1,0 +1,130 @@
+"""`torch.cuda` and Triton's launcher, for the fake GPU."""
+
+import contextlib
+import importlib
+import inspect
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+import triton
+from torch import Tensor
+
+from fake_gpu import driver, operators
+from fake_gpu.record import MixedDevicesError, note_launch, note_read_back
+from treadle.runtime.extras import import_bitsandbytes
+
+
+@dataclass(frozen=True)
+class Card:
+    """The GPU that the fake one says it is."""
+
+    name: str = "NVIDIA H100 80GB HBM3"
+    memory: int = 81_559 * 2**20
+    capability: tuple[int, int] = (9, 0)
+    enforces_memory: bool = False  # whether an allocation beyond `memory` raises `torch.OutOfMemoryError`
+
+
+H100 = Card()
+_card = H100
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device=None, priority=0):
+        return super().__new__(cls, "cuda:0")
+
+    def synchronize(self):
+        note_read_back("Stream.synchronize")
+
+
+class Event(torch.Event):
+    def __new__(cls, enable_timing=False, blocking=False, interprocess=False):
+        return super().__new__(cls, "cuda:0")
+
+    def synchronize(self):
+        note_read_back("Event.synchronize")
+
+
+def use_card(card):
+    global _card
+    _card = card
+    driver.device_memory().limit = card.memory if card.enforces_memory else 2**62
+
+
+def install():
+    """Give this process a `cuda` device, for good."""
+    # These would look for CUDA's libraries if they were imported later.
+    import_bitsandbytes()
+    for module in ("torch._dynamo", "torch.distributed.fsdp", "torch.nn.attention.varlen"):
+        importlib.import_module(module)
+
+    driver.library().install()
+    operators.install()
+    for name in ("quantize_4bit", "dequantize_4bit"):
+        operators.stand_in_for(f"bitsandbytes::{name}")
+    vars(torch.cuda).update(_cuda_module())
+    torch.accelerator.synchronize = torch.cuda.synchronize
+    torch.autograd.set_multithreading_enabled(False)  # so that a call site in the backward pass has its callers
+
+    resize_on_host = torch.UntypedStorage.resize_
+    torch.UntypedStorage.resize_ = lambda self, size: (driver.resize if self.is_cuda else resize_on_host)(self, size)
+    triton.runtime.KernelInterface.__getitem__ = _launcher
+
+
+def _cuda_module():
+    memory = driver.device_memory()
+
+    def properties(device=None):
+        major, minor = _card.capability
+        return SimpleNamespace(
+            name=_card.name, total_memory=_card.memory, major=major, minor=minor, multi_processor_count=132
+        )
+
+    def reset_peak(device=None):
+        memory.peak = memory.live
+
+    def nothing(*args, **kwargs):
+        return None
+
+    return {
+        "_lazy_init": nothing,
+        "is_available": lambda: True,
+        "is_initialized": lambda: True,
+        "device_count": lambda: 1,
+        "current_device": lambda: 0,
+        "set_device": nothing,
+        "_exchange_device": lambda index: 0,
+        "_maybe_exchange_device": lambda index: 0,
+        "get_device_properties": properties,
+        "is_bf16_supported": lambda including_emulation=True: _card.capability >= (8, 0),
+        "Stream": Stream,
+        "Event": Event,
+        "current_stream": lambda device=None: torch.accelerator.current_stream(),
+        "set_stream": torch.accelerator.set_stream,
+        "stream": lambda stream: stream or contextlib.nullcontext(),
+        "is_current_stream_capturing": lambda: False,
+        "synchronize": lambda device=None: note_read_back("synchronize"),
+        "manual_seed": nothing,
+        "manual_seed_all": nothing,
+        "get_rng_state": lambda device="cuda": torch.zeros(16, dtype=torch.uint8),
+        "set_rng_state": nothing,
+        "empty_cache": nothing,
+        "memory_allocated": lambda device=None: memory.live,
+        "max_memory_allocated": lambda device=None: memory.peak,
+        "reset_peak_memory_stats": reset_peak,
+        "mem_get_info": lambda device=None: (_card.memory - memory.live, _card.memory),
+    }
+
+
+def _launcher(kernel, grid):
+    """Return what stands in for `kernel[grid]`. It checks the arguments against the kernel's signature."""
+
+    def launch(*args, num_warps=None, num_stages=None, **kwargs):
+        function = inspect.unwrap(kernel.fn)
+        given = inspect.signature(function).bind(*args, **kwargs)
+        for name, value in given.arguments.items():
+            if isinstance(value, Tensor) and not value.is_cuda:
+                raise MixedDevicesError(f"The Triton kernel {function.__name__} got its {name} on {value.device}")
+        note_launch(f"triton {function.__name__}")
+
+    return launch
