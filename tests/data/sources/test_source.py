@@ -1,4 +1,5 @@
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -68,6 +69,21 @@ def test_packs_hold_each_target_once_and_every_rank_has_as_many(lengths, capacit
         sum(pack.copies.sum() for share in shares[rank * parts :][:parts] for pack in share) for rank in range(ranks)
     ]
     assert max(loads) - min(loads) <= max(lengths)
+
+
+def test_a_rank_does_little_for_the_rows_of_other_ranks():
+    def calls(ranks):
+        """Count the function calls that pack one rank's 32 rows, of a step that grows with the ranks."""
+        step = samples([20 + number * 7 % 40 for number in range(32 * ranks)])
+        events = []
+        sys.setprofile(lambda frame, event, argument: events.append(event))
+        try:
+            Packer(200, 0, ranks, share=True)(step)
+        finally:
+            sys.setprofile(None)
+        return events.count("call") + events.count("c_call")
+
+    assert (calls(64) - calls(1)) / (63 * 32) < 40
 
 
 PIECES = st.lists(st.tuples(st.integers(1, 2), st.sampled_from([1, 3, 40]), st.booleans()), min_size=1, max_size=4)

@@ -3,8 +3,10 @@
 import heapq
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,17 +27,23 @@ PART_SAMPLES = 1024
 PART_TOKENS = 1 << 19
 
 
-@dataclass(frozen=True)
-class _Bundle:
+class _Bundle(NamedTuple):
     """Consecutive rows that share a prefix, and so go into one pack."""
 
     rows: range
     cost: float  # in tokens, without the prefix that all rows of the step share
 
 
+_COST = operator.attrgetter("cost")
+
+
 @dataclass(frozen=True)
 class Packer:
-    """Turns a step's samples into this rank's packs. Every rank computes the same split, without communication."""
+    """Turns a step's samples into this rank's packs.
+
+    Every rank computes the same split, without communication, and then builds only its own packs. The split visits
+    every row of the step, so it does little for each.
+    """
 
     capacity: int  # tokens in a pack. A longer sample gets a pack of its own
     rank: int = 0  # the data-parallel rank
@@ -123,6 +131,9 @@ class Packer:
         bundles: list[_Bundle] = []
         for low, high in itertools.pairwise([*group_starts, len(rows)]):
             size = high - low
+            if size == 1:  # most rows of most steps
+                bundles.append(bundle(low, high))
+                continue
             fewest = min(size, max(1, round(bundle(low, high).cost / fair_share)))
             for count in range(fewest, size + 1):
                 cuts = (low + size * part // count for part in range(count + 1))
@@ -134,14 +145,14 @@ class Packer:
 
 
 def _cost(group: Sequence[_Bundle]) -> float:
-    return sum(bundle.cost for bundle in group)
+    return sum(map(_COST, group))
 
 
 def _balance(bundles: Sequence[_Bundle], count: int) -> list[list[_Bundle]]:
     """Split bundles into `count` groups of similar cost: the most expensive first, each into the lightest group."""
     groups: list[list[_Bundle]] = [[] for _ in range(count)]
     loads = [(0.0, index) for index in range(count)]
-    for bundle in sorted(bundles, key=lambda bundle: -bundle.cost):
+    for bundle in sorted(bundles, key=_COST, reverse=True):
         load, index = loads[0]
         groups[index].append(bundle)
         heapq.heapreplace(loads, (load + bundle.cost, index))

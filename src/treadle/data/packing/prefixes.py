@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from treadle.data.sample import Sample
 
 
-def _content(sample: Sample) -> NDArray[np.int64]:
+def _content(sample: Sample) -> NDArray[np.int32 | np.int64]:
     """Return a sample's tokens, with the first token of each image or clip replaced by a hash of its content."""
+    if not sample.media:
+        return sample.tokens
     tokens = sample.tokens.astype(np.int64)
     for media in sample.media:
         tokens[media.start] = -1 - int(media.digest[:15], 16)
@@ -19,7 +21,7 @@ def _content(sample: Sample) -> NDArray[np.int64]:
 
 def order_key(sample: Sample) -> bytes:
     """Return a sort key that puts each sample next to the one with which it shares the longest prefix."""
-    return _content(sample).tobytes()
+    return _content(sample).astype(np.int32, copy=False).tobytes()  # half of a hash is enough for an order
 
 
 def shared_prefix_lengths(samples: Sequence[Sample], share_targets: bool = True) -> list[int]:
@@ -30,8 +32,8 @@ def shared_prefix_lengths(samples: Sequence[Sample], share_targets: bool = True)
     shareable = ((sample, _content(sample)[: _max_prefix(sample, share_targets)]) for sample in samples)
     lengths = [0] if samples else []
     for (_, previous), (sample, tokens) in itertools.pairwise(shareable):
-        size = min(len(previous), len(tokens))
-        length = int(np.append(previous[:size] != tokens[:size], True).argmax())  # the first difference
+        size = min(previous.size, tokens.size)
+        length = _first_true(previous[:size] != tokens[:size])
         if sample.blocks is not None:  # a token attends to the rest of its block, so only whole blocks are shared
             length = int(np.argmax(sample.blocks == sample.blocks[length]))
         for media in sample.media:  # and only whole images or clips
@@ -42,11 +44,17 @@ def shared_prefix_lengths(samples: Sequence[Sample], share_targets: bool = True)
     return lengths
 
 
+def _first_true(flags: NDArray[np.bool_]) -> int:
+    """Return the index of the first true flag, or the number of flags if there is none."""
+    index = flags.tobytes().find(True)
+    return flags.size if index < 0 else index
+
+
 def _max_prefix(sample: Sample, share_targets: bool) -> int:
     """Return the longest prefix that a sample may share. It keeps its last token, and diffusion's noisy copy."""
-    unshareable = np.arange(len(sample)) == len(sample) - 1
+    length = sample.tokens.size - 1
     if sample.blocks is not None:
-        unshareable |= sample.blocks % 2 == 1
+        length = _first_true(sample.blocks[:length] % 2 == 1)
     if not share_targets:
-        unshareable |= sample.weights > 0
-    return int(unshareable.argmax())
+        length = _first_true(sample.weights[:length] > 0)
+    return length
