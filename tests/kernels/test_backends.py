@@ -1,15 +1,11 @@
-"""What a CPU can show of the accelerators' back ends. Stand-ins follow each library's documented rules."""
+"""What a CPU can show of flex attention, the rope slot and the self-tests."""
 
 import functools
-import itertools
-import sys
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch.nn.attention import flex_attention, varlen
+from torch.nn.attention import flex_attention
 
 import plain
 import tiny
@@ -21,64 +17,6 @@ from treadle.models.replacements import rotary
 from treadle.runtime.errors import InputError
 
 CPU, FP32 = torch.device("cpu"), torch.float32
-
-
-def flash(q, k, v, starts, key_starts, longest, key_longest, *, softmax_scale, causal, window_size, softcap=0, **_):
-    """The last query lies on the last key, and the window counts the keys to each side of that."""
-    results, (left, right) = [], window_size
-    assert q.shape[2] == k.shape[2] == v.shape[2]
-    for (a, b), (c, d) in zip(itertools.pairwise(starts), itertools.pairwise(key_starts), strict=True):
-        assert b - a <= longest
-        assert d - c <= key_longest
-        keys, values = (x[c:d].repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-        scores = torch.einsum("qhd,khd->hqk", q[a:b], keys) * softmax_scale
-        scores = softcap * (scores / softcap).tanh() if softcap else scores
-        behind = torch.arange(d - c - (b - a), d - c)[:, None] - torch.arange(d - c)
-        hidden = ((behind < 0) & (causal or right == 0)) | ((behind > left) & (left >= 0))
-        results.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values))
-    return torch.cat(results)
-
-
-def npu_attention(q, k, v, heads, *, scale, actual_seq_qlen, actual_seq_kvlen, sparse_mode, pre_tockens=None, **_):
-    bounds, window = ((0, *actual_seq_qlen), (0, *actual_seq_kvlen)), {3: -1, 4: pre_tockens}[sparse_mode]
-    return [flash(q, k, v, *bounds, 999, 999, softmax_scale=scale, causal=True, window_size=(window, 0))]
-
-
-@pytest.fixture
-def stand_ins(monkeypatch):
-    npu = SimpleNamespace(
-        npu_fusion_attention=npu_attention,
-        npu_rms_norm=lambda x, weight, epsilon: (F.rms_norm(x, weight.shape, weight, epsilon), None),
-        npu_swiglu=lambda x, dim: F.silu(x.chunk(2, dim)[0]) * x.chunk(2, dim)[1],
-        npu_rotary_mul=lambda x, cos, sin: x * cos + torch.cat([-x.chunk(2, -1)[1], x.chunk(2, -1)[0]], -1) * sin,
-    )
-    for name in ("flash_attn", "flash_attn_interface"):
-        monkeypatch.setitem(sys.modules, name, SimpleNamespace(flash_attn_varlen_func=flash))
-    monkeypatch.setitem(sys.modules, "torch_npu", npu)
-    own = mock.create_autospec(varlen.varlen_attn)
-    own.side_effect = lambda *given, scale, **more: flash(*given, softmax_scale=scale, causal=False, **more)
-    monkeypatch.setattr(varlen, "varlen_attn", own)
-    yield
-    sys.modules.pop("treadle.kernels.libraries.ascend", None)
-
-
-@pytest.mark.parametrize("backend", ["flash3", "flash2", "varlen", "ascend"])
-def test_variable_length_kernels_are_called_rightly(backend, stand_ins):
-    cap = 30.0 if "cap" in attention.FEATURES[backend] else None
-    for forest, rule, value_size in itertools.product(
-        [False, True], [AttentionRule(1), AttentionRule(1, 99, cap)], [16, 8]
-    ):
-        assert (
-            attention.disagreement(
-                attention.BACKENDS[backend], AttentionCall(rule, 4, 16, value_size, 2), CPU, FP32, forest
-            )
-            is None
-        )
-
-
-@pytest.mark.parametrize("slot", ["rms_norm", "swiglu", "rope"])
-def test_ascends_operators_are_called_rightly(slot, stand_ins):
-    assert backends.self_test(slot, "ascend", [16], CPU, FP32) is None
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -1,8 +1,6 @@
 """The back ends of the attention slot. Queries, keys, values and outputs are [tokens, heads, head size]."""
 
 import functools
-import importlib
-import inspect
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,7 +12,9 @@ from torch import Tensor
 
 from treadle.kernels import self_test
 from treadle.kernels.cpu.attention import native_attention
+from treadle.kernels.keep import keep
 from treadle.kernels.layout import AttentionLayout, visible
+from treadle.kernels.libraries import cudnn, flash
 from treadle.kernels.slots import PLATFORMS, UnsupportedReason, missing_requirement
 
 # How SDPA splits a segment's queries into tiles, by device type. The first number is the fewest queries in a tile. Up
@@ -82,11 +82,12 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rul
     else:  # on an accelerator, grouped-query attention can rule out the memory-efficient kernel
         key = repeat_kv(key, query.shape[1])
         value = repeat_kv(value, query.shape[1])
+    kernel: Callable[..., Tensor] = F.scaled_dot_product_attention
+    if not rule.dropout:  # a recomputation has to draw the same random numbers
+        kernel = functools.partial(keep, kernel)
     with torch.autocast(query.device.type, enabled=False):
         results = [
-            F.scaled_dot_product_attention(
-                q, k, v, mask, rule.dropout, is_causal=mask is None, scale=rule.scale, enable_gqa=on_cpu
-            )
+            kernel(q, k, v, mask, rule.dropout, is_causal=mask is None, scale=rule.scale, enable_gqa=on_cpu)
             for q, k, v, mask in _tiles(layout, query, key, value, rule.window)
         ]
     return _concatenate(results).to(dtype)
@@ -136,50 +137,35 @@ def _variable_length(kernel: Attend) -> Attend:
     return attend
 
 
-def _varlen_arguments(layout: AttentionLayout) -> tuple[Tensor, Tensor, int, int]:
-    """Return flash attention's `cu_seqlens_q`, `cu_seqlens_k`, `max_seqlen_q` and `max_seqlen_k`."""
-    return layout.bounds, layout.key_bounds, max(layout.lengths), max(layout.key_lengths)
-
-
 @_variable_length
 def varlen(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-    """Run torch's own variable-length flash attention."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    options: dict = {"scale": rule.scale, "window_size": (rule.window - 1 if rule.window else -1, 0)}
-    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
-        options["enable_gqa"] = True
-    else:
-        key = repeat_kv(key, query.shape[1])
-        value = repeat_kv(value, query.shape[1])
-    result = varlen_attn(query, key, value, *_varlen_arguments(layout), **options)
-    assert isinstance(result, Tensor)
-    return result
+    return flash.torch_attention(query, key, value, layout, rule.scale, rule.window)
 
 
-def _flash(
-    backend: str, query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule
-) -> Tensor:
-    """Run the flash-attention package, in the version that `backend` names."""
-    result = importlib.import_module(PLATFORMS[backend].module).flash_attn_varlen_func(
-        query,
-        key,
-        value,
-        *_varlen_arguments(layout),
-        softmax_scale=rule.scale,
-        causal=True,
-        window_size=(rule.window - 1, 0) if rule.window else (-1, -1),
-        softcap=rule.cap or 0.0,
-        deterministic=torch.are_deterministic_algorithms_enabled(),
-    )
-    return result[0] if isinstance(result, tuple) else result  # early builds of version 3 add the logsumexp
+def _flash(backend: str) -> Attend:
+    """Return the back end on one version of the flash-attention package."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
+        settings = rule.scale, rule.window, rule.cap, rule.sinks
+        return flash.package_attention(backend, query, key, value, layout, *settings)
+
+    return _variable_length(attend)
+
+
+def _cudnn(min_tokens: int) -> Attend:
+    """Return the back end that gives cuDNN the samples of at least `min_tokens` tokens."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
+        return cudnn.attention(query, key, value, layout, rule.scale, rule.window, min_tokens)
+
+    return _variable_length(attend)
 
 
 @_variable_length
 def ascend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     from treadle.kernels.libraries.ascend import attention
 
-    return attention(query, key, value, layout, rule.scale, rule.window)
+    return keep(attention, query, key, value, layout, rule.scale, rule.window)
 
 
 def flex(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
@@ -189,13 +175,15 @@ def flex(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rul
 
 
 def native(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-    return native_attention(query, key, value, layout, rule.scale, rule.window)
+    return keep(native_attention, query, key, value, layout, rule.scale, rule.window)
 
 
 # Fastest first.
 BACKENDS: dict[str, Attend] = {
-    "flash3": _variable_length(functools.partial(_flash, "flash3")),
-    "flash2": _variable_length(functools.partial(_flash, "flash2")),
+    "flash3": _flash("flash3"),
+    "flash4": _flash("flash4"),
+    "cudnn": _cudnn(cudnn.MIN_TOKENS),
+    "flash2": _flash("flash2"),
     "varlen": varlen,
     "ascend": ascend,
     "flex": flex,
@@ -203,9 +191,13 @@ BACKENDS: dict[str, Attend] = {
     "sdpa": sdpa,
     "reference": reference,
 }
+# The self-test's samples are short, and one of them has to reach cuDNN.
+SELF_TESTED = BACKENDS | {"cudnn": _cudnn(128)}
 # What each back end supports beyond causal attention in a sliding window.
 FEATURES = {
     "flash3": {"cap"},
+    "flash4": {"cap", "sinks"},
+    "cudnn": set(),
     "flash2": {"cap"},
     "varlen": set(),
     "ascend": set(),
@@ -248,6 +240,8 @@ def unsupported_reasons(
             reason for feature, (needed, reason) in features.items() if needed and feature not in FEATURES[backend]
         ]
         reason = missing[0] if missing else None
+        if backend == "cudnn":
+            reason = reason or cudnn.unsupported_reason(max((call.key_size for call in calls), default=0))
         if backend not in PLATFORMS:  # plain torch, which runs everywhere and needs no self-test
             return reason
         test = functools.partial(_self_test, backend, calls, device, dtype, forest=blocks, blocks=blocks)
@@ -276,7 +270,7 @@ def _self_test(
     """Test a back end on one layer of each kind, and return the first failure."""
     distinct = {(call.rule.window is None, call.key_size, call.value_size): call for call in calls}
     for call in distinct.values():
-        if failure := disagreement(BACKENDS[backend], call, device, dtype, forest, blocks):
+        if failure := disagreement(SELF_TESTED[backend], call, device, dtype, forest, blocks):
             return failure
     return None
 

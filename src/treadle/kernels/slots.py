@@ -4,6 +4,7 @@ import importlib.util
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 
 import torch
 
@@ -35,13 +36,15 @@ class Platform:
     device: str
     module: str = "torch"  # which must be installed
     install: str = ""  # how to install it
-    generations: range = range(8, 99)  # major CUDA compute capabilities: 8 is Ampere, and 9 is Hopper
+    generations: range = range(8, 99)  # major CUDA compute capabilities: 8 is Ampere, 9 Hopper, 10 Blackwell
 
 
 # A back end that is not listed is plain torch: it runs everywhere, and needs no self-test.
 PLATFORMS = {
     "flash3": Platform("cuda", "flash_attn_interface", "a build of flash-attention's hopper folder", range(9, 10)),
-    "flash2": Platform("cuda", "flash_attn", "`pip install flash-attn --no-build-isolation`"),
+    "flash4": Platform("cuda", "flash_attn.cute", "`pip install --pre flash-attn-4`", range(9, 12)),
+    "cudnn": Platform("cuda", generations=range(9, 11)),  # on other cards it is no faster than flash attention 2
+    "flash2": Platform("cuda", "flash_attn.flash_attn_interface", "`pip install flash-attn --no-build-isolation`"),
     "varlen": Platform("cuda"),
     "flex": Platform("cuda", "triton", "`pip install triton`"),
     "triton": Platform("cuda", "triton", "`pip install triton`"),
@@ -62,7 +65,16 @@ def missing_requirement(backend: str, device: torch.device) -> str | None:
         capability = torch.cuda.get_device_capability(device)[0]
         if capability not in platform.generations:
             return f"it does not support GPUs of compute capability {capability}"
-    return None if importlib.util.find_spec(platform.module) else f"it needs {platform.install}"
+    return None if _is_installed(platform.module) else f"it needs {platform.install}"
+
+
+def _is_installed(module: str) -> bool:
+    """Look for a module without importing its package, which may be broken. Flash attention 2 and 4 share theirs."""
+    package, _, child = module.partition(".")
+    spec = importlib.util.find_spec(package)
+    if spec is None or not child:
+        return spec is not None
+    return PathFinder.find_spec(module, list(spec.submodule_search_locations or ())) is not None
 
 
 def choose(slot: str, wanted: str, reasons: Mapping[str, UnsupportedReason]) -> str:

@@ -1,4 +1,4 @@
-"""Differentiable collectives."""
+"""Differentiable collectives. Selective activation checkpointing keeps their results, and does not repeat them."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from treadle.kernels.keep import keep
 from treadle.parallel.mesh import Axis
 
 
@@ -22,12 +23,12 @@ def all_reduce(x: Tensor, axis: Axis) -> Tensor:
 
     What follows is the same on every rank, and so is its gradient.
     """
-    return _AllReduce.apply(x, axis, True) if axis.size > 1 else x
+    return keep(_AllReduce.apply, x, axis, True) if axis.size > 1 else x
 
 
 def all_to_all(x: Tensor, axis: Axis, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
     """Run an all-to-all along the first dimension. The parts are equal unless their sizes are given."""
-    return _AllToAll.apply(x, axis, sent, received) if axis.size > 1 else x
+    return keep(_AllToAll.apply, x, axis, sent, received) if axis.size > 1 else x
 
 
 def _all_reduce(x: Tensor, axis: Axis) -> Tensor:

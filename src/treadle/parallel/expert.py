@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.kernels.experts import TokenPermutation, sort_by_expert
+from treadle.kernels.keep import keep
 from treadle.models.moe import experts_of
 from treadle.models.patching import wrap_forward
 from treadle.models.stock import Model
@@ -47,7 +48,7 @@ def _dispatch(
     incoming_counts = all_to_all(counts[tensor.index], expert)  # [senders, local experts]
 
     # The layer's one wait for the device: an all-to-all takes its sizes from the host.
-    *sent_by_block, received = torch.cat([counts, incoming_counts[None]]).sum(2).tolist()
+    *sent_by_block, received = keep(torch.cat([counts, incoming_counts[None]]).sum(2).tolist)
     sent = sent_by_block[tensor.index]
     offset = sum(map(sum, sent_by_block[: tensor.index]))
 

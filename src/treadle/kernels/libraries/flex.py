@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.utils.weak import WeakIdKeyDictionary
 
 from treadle.kernels.compiler import compiled
+from treadle.kernels.keep import keep
 from treadle.kernels.layout import AttentionLayout, sees_block
 from treadle.kernels.spans import spans
 
@@ -45,7 +46,8 @@ def attention(
         masks[window] = block_mask(layout, window)
     inputs = (x.contiguous()[None].transpose(1, 2) for x in (query, layout.along_paths(key), layout.along_paths(value)))
     with torch.autocast(query.device.type, enabled=False):
-        result, aux = kernel()(
+        result, aux = keep(
+            kernel(),
             *inputs,
             score_mod=capped if cap else None,
             block_mask=masks[window],

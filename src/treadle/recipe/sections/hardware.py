@@ -79,9 +79,20 @@ class KernelSettings(Section):
     """The `kernels` section: the back end of each slot."""
 
     attention: Literal[
-        "auto", "flash3", "flash2", "varlen", "ascend", "flex", "native", "sdpa", "reference", "stock"
+        "auto",
+        "flash3",
+        "flash4",
+        "cudnn",
+        "flash2",
+        "varlen",
+        "ascend",
+        "flex",
+        "native",
+        "sdpa",
+        "reference",
+        "stock",
     ] = "auto"
-    """`varlen` is torch's flash kernel for packs; `stock` is the model's own attention, one sample at a time."""
+    """`varlen` is torch's flash kernel, and `cudnn` adds cuDNN for long samples. `stock` is the model's own."""
     linear: Literal["auto", "native", "reference"] = "auto"
     """The matmuls. `native`, here and in other slots, is C that gcc compiles for the processor."""
     rms_norm: Literal["auto", "triton", "liger", "ascend", "native", "fused", "reference"] = "auto"
