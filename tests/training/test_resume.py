@@ -305,7 +305,7 @@ def test_lengths_of_time(make_recipe):
 
 @pytest.mark.parametrize("empty", [torch.empty, np.empty])
 def test_running_out_of_the_hosts_memory_names_what_to_change(empty, make_recipe, monkeypatch):
-    at_call(monkeypatch, [1], lambda loss: empty(2**58))
+    at_call(monkeypatch, range(1, 99), lambda loss: empty(2**58))
     with pytest.raises(treadle.TreadleError, match=r"Out of memory \(.*allocate.*\)\. Lower batch\.micro_tokens"):
         treadle.train(make_recipe())
 

@@ -1,7 +1,7 @@
 """GRPO and its relatives: DAPO, Dr. GRPO, GSPO, LUSPO, CISPO, SAPO and VESPO."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -37,10 +37,11 @@ class Grpo(Objective):
             family=settings.num_generations,
             shares=settings.shared_prompt,
         )
-        # Kept through a batch's steps, whose packs are the same.
-        self._batch: Sequence[Sample] = ()
-        self._old: dict[tuple[Sample, ...], Tensor] = {}
-        self._reference: dict[tuple[Sample, ...], Tensor] = {}
+        # Kept through a batch's steps, for each sample: their packs differ if one of them runs out of memory.
+        self._batch: Sequence[Sample] | None = None
+        self._is_first_step = False
+        self._old: dict[Sample, Tensor] = {}
+        self._reference: dict[Sample, Tensor] = {}
 
     def __str__(self) -> str:
         return f"grpo ({self.settings.loss_type})" + (f" + {self.settings.beta:g} x KL" if self.settings.beta else "")
@@ -60,22 +61,43 @@ class Grpo(Objective):
 
     def prepare(self, samples: Sequence[Sample], packs: Sequence[Pack], scorer: Scorer) -> None:
         def keep(pack: Pack, head: Head) -> None:
-            self._reference[pack.samples] = head.scores(self.settings.temperature).log_probs
+            self._reference |= _by_sample(pack, head.scores(self.settings.temperature).log_probs)
 
-        if samples is not self._batch:
+        self._is_first_step = samples is not self._batch
+        if self._is_first_step:
             self._batch = samples
             self._old = {}
             self._reference = {}
             if self.settings.beta:
                 scorer.visit(packs, keep, reference=True)
 
+    def discard(self) -> None:
+        if self._is_first_step:  # a later step must keep them, since the weights that gave them are gone
+            self._batch = None
+            self._old = {}
+            self._reference = {}
+
     def terms(self, pack: Pack, head: Head) -> dict[str, Tensor | Measure]:
         scores = head.scores(self.settings.temperature)
         if not pack.samples:
             return {"policy": scores.log_probs.sum()}
-        old = self._old.setdefault(pack.samples, scores.log_probs.detach())
-        terms = losses(self.settings, pack, scores.log_probs, old, self._reference.get(pack.samples))
+        if self._is_first_step:
+            self._old |= _by_sample(pack, scores.log_probs.detach())
+        old = _of_pack(pack, self._old)
+        reference = _of_pack(pack, self._reference) if self.settings.beta else None
+        terms = losses(self.settings, pack, scores.log_probs, old, reference)
         return {**terms, "entropy": Measure(scores.entropy)}
+
+
+def _by_sample(pack: Pack, values: Tensor) -> dict[Sample, Tensor]:
+    """Split a value for each of a pack's targets among its samples."""
+    if not pack.samples:
+        return {}
+    return dict(zip(pack.samples, values.split([sample.trained for sample in pack.samples]), strict=True))
+
+
+def _of_pack(pack: Pack, by_sample: Mapping[Sample, Tensor]) -> Tensor:
+    return torch.cat([by_sample[sample] for sample in pack.samples])
 
 
 def losses(

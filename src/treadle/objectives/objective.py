@@ -86,12 +86,19 @@ class Objective(ABC):
         if self.needs.reference:
             scorer.visit(packs, keep, reference=True)
 
+    def discard(self) -> None:
+        """Drop what `prepare` and `terms` have kept of an attempt that failed. The next may have other packs."""
+        self._frozen = {}
+
     def reference(self, pack: Pack) -> Head:
         """Return the frozen model's head for this pack. Only its hidden states have been kept, and not its logits."""
         return self._frozen[pack.samples]
 
     def cache(self, steps: Iterable[Sequence[Sample]], scorer: Scorer) -> None:  # noqa: B027
-        """Score the samples of all steps and evaluations with the reference. Called once, if `needs.cached`."""
+        """Score the samples of all steps and evaluations with the reference. Called if `needs.cached`.
+
+        It is called once, and again from the first step if memory runs out.
+        """
 
     def adds_nothing(self, sample: Sample) -> bool:
         """Return whether a sample only counts in the divisors, and so needs no forward pass."""

@@ -80,10 +80,14 @@ class ShardedQKClip:
 
         return attend_and_record
 
+    def reset(self) -> None:
+        """Forget the logits that have been recorded."""
+        self.maxima.fill_(-torch.inf)
+
     def _reduce_maxima(self) -> Tensor:
         """Return the step's maxima over all ranks, [layers, heads], and reset them for the next step."""
         maxima = self.maxima.nan_to_num(torch.inf, torch.inf, -torch.inf)  # an all-reduce's MAX of NaN is undefined
-        self.maxima.fill_(-torch.inf)
+        self.reset()
         if self.mesh.world > 1:
             dist.all_reduce(maxima, dist.ReduceOp.MAX)
         return maxima.cpu()

@@ -121,6 +121,12 @@ def memory(device: torch.device, ranks_on_host: int) -> int:
     return int(USABLE[device.type] * total / ranks_on_host)
 
 
+def release_cached_memory(device: torch.device) -> None:
+    """Give the allocator's free blocks back to the driver, so that they do not fragment what comes next."""
+    if device.type in ("cuda", "npu", "mps"):
+        torch.get_device_module(device).empty_cache()
+
+
 def peak_memory_mb(device: torch.device) -> float:
     """Return the peak of allocated device memory or, on a CPU, the peak resident size."""
     if device.type in ("cuda", "npu"):

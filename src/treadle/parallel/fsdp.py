@@ -125,3 +125,22 @@ class FsdpUnits:
         """Free the gathered weights, which the next update would make stale."""
         for unit in self.units:
             unit.reshard()
+
+    @property
+    def can_reset(self) -> bool:
+        """Whether `reset` works. Older versions of torch have no way back from a pass that failed."""
+        return not self.units or hasattr(FSDPModule, "reset_iter_state")
+
+    def reset(self) -> None:
+        """Return to the state between steps, after a pass has failed on every rank of the mesh."""
+        root: nn.Module = self.network
+        if not isinstance(root, FSDPModule) or not root._get_fsdp_state()._is_root:  # set by the first forward pass
+            return
+        root.reset_iter_state()
+        # That keeps the gradients of the gathered weights, which the next pass would add to.
+        for unit in self.units:
+            for group in unit._get_fsdp_state()._fsdp_param_groups:
+                for param in group.fsdp_params:
+                    param.unsharded_accumulated_grad = None
+                    if hasattr(param, "_unsharded_param"):
+                        param.unsharded_param.grad = None

@@ -26,6 +26,14 @@ from treadle.parallel.shard import Shard
 from treadle.runtime.errors import RankError
 
 
+@dataclasses.dataclass(frozen=True)
+class PassRecord:
+    """What a call of `ParallelModel.run` was given. If memory runs out, it shows which setting could help."""
+
+    packs: Sequence[Pack]
+    backward: bool
+
+
 class ParallelModel:
     """A network on a mesh, with this rank's shards of its tensors."""
 
@@ -44,6 +52,7 @@ class ParallelModel:
         self.shards = shards
         self.checkpointing = checkpointing
         self.adds_in_place = adds_in_place  # matmuls add their weight gradients straight into `.grad`
+        self.latest_pass: PassRecord | None = None
         self._layouts: tuple[AttentionLayout, ...] = ()  # the last pack's, on the host and on the device
 
     @torch.no_grad()
@@ -62,6 +71,11 @@ class ParallelModel:
                 shard.local.copy_(whole[region(shard.offset, shard.local.shape)])
         source.fill(from_source)
 
+    @property
+    def can_run_again(self) -> bool:
+        """Whether packs can run after a pass that failed on this rank. Its peers would still be in that pass."""
+        return self.mesh.world == 1 and self.sharding.can_reset
+
     def expect(self, packs: Sequence[Pack]) -> None:
         """Have the workers start decoding these packs' media."""
         self.network.towers.expect(media for pack in packs for media, _ in pack.media)
@@ -71,6 +85,16 @@ class ParallelModel:
 
         `gain` is passed to `ChunkedHead`, to keep its fp16 gradients in range.
         """
+        self.latest_pass = PassRecord(packs, backward)
+        try:
+            self._run(packs, score, backward, gain)
+        except BaseException:
+            self._layouts = ()
+            if self.can_run_again:
+                self.sharding.reset()
+            raise
+
+    def _run(self, packs: Sequence[Pack], score: Score, backward: bool, gain: float) -> None:
         network = self.network
         device = self.mesh.device
         indices = {id(pack): index for index, pack in enumerate(packs)}

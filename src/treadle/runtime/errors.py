@@ -37,6 +37,14 @@ class RankError(TreadleError):
     """A failure of one rank, of which the others know nothing."""
 
 
+class OutOfMemory(RankError):
+    """An allocation failed, and the work could not be done again in place."""
+
+
+class LeanerRestart(OutOfMemory):
+    """Memory ran out, and the run folder now has leaner settings for the run's next start."""
+
+
 class Stopped(BaseException):
     """A signal ended the run, or the time limit, which counts as SIGALRM. It passes through `except Exception`."""
 

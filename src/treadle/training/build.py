@@ -32,6 +32,8 @@ from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.learning_rates import lr_multipliers
 from treadle.training.policy import Policy
 from treadle.training.reference import ForwardScorer, build_reference
+from treadle.training.retry.ladder import Ladder
+from treadle.training.retry.memory_retry import MemoryRetry
 
 
 def build_policy(
@@ -90,15 +92,17 @@ def build_policy(
         network, mesh, recipe.parallel, memory_plan.fsdp_policy, memory_plan.recompute, spec.compiled
     )
     packer = _packer(built, workload, memory_plan.micro_tokens, mesh)
-    reference = build_reference(parallel, workload, positions)
+    scorer = ForwardScorer(parallel, build_reference(parallel, workload, positions), packer)
+    selective = not (spec.traits.modifies_matmul_outputs or spec.compiled)
+    ladder = Ladder.of(recipe, parallel, selective, objective.needs.dropout)
     loss_per_source = len(recipe.data.train) > 1 and not recipe.objective.sampling
     return Policy(
         recipe=recipe,
         inputs=inputs,
         model=parallel,
-        scorer=ForwardScorer(parallel, reference, packer),
+        scorer=scorer,
         traits=spec.traits,
-        packer=packer,
+        retry=MemoryRetry(parallel, scorer, ladder, display),
         objective=objective,
         balance=balance,
         optimizer=Optimizer(parallel.shards if trains else [], recipe.optimizer, muon, mesh, lr_multiplier),

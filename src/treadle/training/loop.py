@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from treadle.training.backward import PackedStep
 from treadle.training.run.bookkeeping import Run
 from treadle.training.run.saving import FinishedStep
-from treadle.training.trainer import PackedStep
 
 
 def train_steps(run: Run) -> None:

@@ -39,6 +39,13 @@ class StepLoss:
 
     def accumulate(self, packs: Sequence[Pack]) -> dict[str, Tensor]:
         """Run the packs forward and, in training, backward. Returns each term, and never waits for the device."""
+        try:
+            return self._accumulate(packs)
+        except BaseException:
+            self._policy.objective.discard()
+            raise
+
+    def _accumulate(self, packs: Sequence[Pack]) -> dict[str, Tensor]:
         policy = self._policy
         network = policy.model.network
         policy.objective.prepare(self._samples, packs, policy.scorer)

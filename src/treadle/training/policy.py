@@ -25,6 +25,7 @@ from treadle.runs.checkpoint.format import MODEL, Checkpoint
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.reference import ForwardScorer, FrozenModel, StartingValues
+from treadle.training.retry.memory_retry import MemoryRetry
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Policy:
     model: ParallelModel
     scorer: ForwardScorer
     traits: ModelTraits
-    packer: Packer
+    retry: MemoryRetry
     objective: Objective
     balance: MoeBalance
     optimizer: Optimizer
@@ -48,6 +49,11 @@ class Policy:
     @property
     def mesh(self) -> Mesh:
         return self.model.mesh
+
+    @property
+    def packer(self) -> Packer:
+        """The packer of a step. It is replaced by one of smaller packs if a step runs out of memory."""
+        return self.retry.packer
 
     @property
     def heap_to_keep(self) -> int:
@@ -134,6 +140,12 @@ class Policy:
             if not self._changes(shard) and is_whole and shard.local.device == self.mesh.device:
                 tensors[shard.name] = shard.local.detach()
         return tensors
+
+    def discard_gradient(self) -> None:
+        """Drop what the passes of a step have accumulated, so that the step can start again."""
+        self.optimizer.clear_gradients()
+        if self.qk_clip:
+            self.qk_clip.reset()
 
     def skips(self, sample: Sample) -> bool:
         """Return whether a sample changes no result, and so needs no forward pass."""

@@ -3,59 +3,30 @@
 import gc
 import math
 import os
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, SupportsFloat
 
 import torch
-from torch import Tensor
 
-from treadle.data.packing.pack import Pack
 from treadle.data.sources.source import Position, Step
-from treadle.objectives.metrics import metrics_of
 from treadle.optim.loss_scale import LossScale
 from treadle.optim.schedule import learning_rate
-from treadle.parallel import devices
 from treadle.recipe.load import Overrides, RecipeLike
 from treadle.recipe.sections.values import ExportDtype
 from treadle.runs.checkpoint.format import FORMAT, TrainState
 from treadle.runs.folder import Metrics
-from treadle.runtime.errors import InputError, TreadleError
+from treadle.runtime.errors import InputError, OutOfMemory, TreadleError
 from treadle.runtime.signals import deferring_signals
+from treadle.training.backward import Backward, PackedStep, compute_gradient
 from treadle.training.evaluation.held_out_loss import held_out_loss
-from treadle.training.loss import StepLoss
 from treadle.training.out_of_memory import explaining_memory
 from treadle.training.own_loop.given_prompts import Prompts
 from treadle.training.own_loop.given_rows import Rows
 from treadle.training.own_loop.prompt_sampler import Answer, PromptSampler
 from treadle.training.own_loop.setup import OwnLoop, open_own_loop
 from treadle.training.policy import Policy
-
-
-@dataclass(frozen=True)
-class PackedStep:
-    """A step, with this rank's micro-batches of it."""
-
-    step: Step
-    packs: list[Pack]
-
-
-@dataclass(frozen=True)
-class Backward:
-    """What `forward_backward` leaves for `optim_step`, beside the gradients. All ranks have the same."""
-
-    step: Step
-    metrics: Metrics
-    grad_norm: float
-    loss_scale: LossScale | None  # at which the gradients did not overflow
-    expert_counts: Tensor  # [layers, experts]
-
-    @property
-    def finite(self) -> bool:
-        return math.isfinite(self.grad_norm + self.metrics["loss"])
 
 
 class Trainer:
@@ -99,6 +70,7 @@ class Trainer:
         self.step = resumed.step if resumed else 0  # optimizer steps so far
         self.pending: Backward | None = None  # between `forward_backward` and `optim_step`
         self._torn = False  # an update failed after it had changed some of the weights
+        self._stranded = False  # memory ran out where the passes cannot be run again, as among several ranks
         self._first_format = resumed.first_format if resumed else FORMAT
         self._loss_scale: LossScale | None = None
         if policy.model.network.dtype == torch.float16:
@@ -108,6 +80,9 @@ class Trainer:
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        if self._stranded and error is None:  # so that nothing below waits for the other ranks
+            kind = OutOfMemory
+            error = OutOfMemory()
         try:
             if self._own_loop and error is None:
                 self._own_loop.check_same_call("close")
@@ -130,12 +105,13 @@ class Trainer:
 
     def pack(self, step: Step) -> PackedStep:
         """Cut a step into micro-batches. Another thread may do so while the step before is trained."""
-        return PackedStep(step, self.policy.pack(step.samples))
+        return PackedStep(self.policy, step)
 
     def forward_backward(self, rows: Rows | PackedStep) -> Metrics:
         """Compute the loss of one step's rows and its gradient, and return the metrics, among them `loss`.
 
         The rows may be in any supported format. They are cut into micro-batches, and shared among the ranks, here.
+        If memory runs out, one process does the step again with smaller micro-batches or more recomputation.
         """
         self._check_usable()
         if self.pending:
@@ -147,38 +123,9 @@ class Trainer:
             batch = rows
         else:
             batch = self.pack(self._begin_call("forward_backward").rows.step(rows, self.step + 1))
-        try:
-            with explaining_memory():
-                self.pending = self._backward(batch)
-        except BaseException:
-            self.policy.optimizer.clear_gradients()  # or the next step would add to a part of this one's
-            raise
+        with self._running_packs():
+            self.pending = compute_gradient(self.policy, batch, self.step + 1, self._loss_scale)
         return dict(self.pending.metrics)
-
-    def _backward(self, batch: PackedStep) -> Backward:
-        policy = self.policy
-        step = batch.step
-        if policy.balance.needs_counts_first:
-            policy.balance.observe(self._count_experts(batch.packs), step.samples)
-
-        scale = self._loss_scale
-        while True:  # once, unless fp16 overflows
-            loss = StepLoss(policy, step.samples, train=True, scale=scale.value if scale else 1.0)
-            with self._seeded():
-                terms = loss.accumulate(batch.packs)
-            # One all-reduce, which is the step's one wait for the device.
-            addends = torch.stack([policy.model.squared_norm(), *terms.values()])
-            squared_norm, *term_values = policy.mesh.sum(addends).tolist()
-            if not (scale and scale.too_high(sum(term_values), squared_norm)):
-                break
-            scale = scale.halved()
-            policy.optimizer.clear_gradients()
-
-        expert_counts = policy.model.expert_counts()
-        metrics = self._metrics(step, dict(zip(terms, term_values, strict=True)), scale)
-        metrics |= metrics_of(policy.mesh.gather(loss.metrics.totals()))
-        metrics |= policy.balance.metrics(expert_counts)
-        return Backward(step, metrics, math.sqrt(squared_norm), scale, expert_counts)
 
     def optim_step(self, lr: float | None = None) -> Metrics:
         """Clip the gradient, update the weights, and return the metrics, among them `grad_norm` before clipping.
@@ -225,7 +172,7 @@ class Trainer:
     def evaluate(self, rows: Rows) -> Metrics:
         """Return the objective's metrics on the rows, among them `loss`, without a gradient or dropout."""
         step = self._begin_call("evaluate").rows.step(rows, number=None)
-        with explaining_memory():
+        with self._running_packs():
             metrics = held_out_loss(self.policy, {"": step.samples})
         return {name.removeprefix("eval/"): value for name, value in metrics.items()} | dict(step.metrics)
 
@@ -254,7 +201,9 @@ class Trainer:
     def save(self) -> Path:
         """Write a checkpoint to `output.dir`, from which a new `Trainer` resumes, and return its folder."""
         own_loop = self._begin_call("save")
-        return own_loop.folder.save(self.train_state({}), self.policy.state(), own_loop.rows)
+        checkpoint = own_loop.folder.save(self.train_state({}), self.policy.state(), own_loop.rows)
+        self.policy.retry.save()
+        return checkpoint
 
     def export(self, dir: str | os.PathLike[str], *, merge: bool = False, dtype: ExportDtype | None = None) -> Path:
         """Write the model into a new or empty folder that stock transformers loads, and return its path.
@@ -297,6 +246,17 @@ class Trainer:
             raise InputError("This Trainer is closed. Call it inside its `with` block, or make a new one.")
         if self._torn:
             raise TreadleError("An update failed part of the way through. Make a new Trainer, to resume the last save.")
+        if self._stranded:
+            raise TreadleError("This Trainer ran out of memory, and cannot go on. Run your script again.")
+
+    @contextmanager
+    def _running_packs(self) -> Iterator[None]:
+        """Note a lack of memory after which no further pass may run, since it would hang or give wrong numbers."""
+        try:
+            yield
+        except OutOfMemory:
+            self._stranded = not self.policy.model.can_run_again
+            raise
 
     def _scheduled_lr(self) -> float:
         settings = self.policy.recipe.optimizer
@@ -307,37 +267,6 @@ class Trainer:
                 "To go on, give optim_step an lr. A longer schedule needs a new run."
             )
         return learning_rate(settings, self.step + 1, total)
-
-    @contextmanager
-    def _seeded(self) -> Iterator[None]:
-        """Seed dropout from the step's number, so that there is no random state to save, and restore the caller's."""
-        mesh = self.policy.mesh
-        group = mesh.rank // mesh.tensor.size  # tensor-parallel ranks must drop the same activations
-        seed = zlib.crc32(f"{self.policy.recipe.train.seed} {self.step + 1} {group}".encode())
-        with devices.forked_rng(mesh.device):
-            torch.manual_seed(seed)
-            yield
-
-    def _count_experts(self, packs: list[Pack]) -> Tensor:
-        """Return how often the step picks each expert, from a forward pass with the step's own dropout."""
-        model = self.policy.model
-        model.network.train(self.policy.objective.needs.dropout)
-        with self._seeded():
-            model.run(packs, lambda pack, head: pack.weights.new_zeros(()), backward=False)
-        return model.expert_counts()
-
-    def _metrics(self, step: Step, terms: dict[str, float], scale: LossScale | None) -> Metrics:
-        """Return the loss with its terms, and the counts of the step's samples."""
-        metrics: Metrics = {"loss": sum(terms.values()), "tokens": step.tokens, "trained_tokens": step.trained_tokens}
-        if scale:
-            metrics["loss_scale"] = scale.value
-        if len(terms) > 1:
-            metrics |= {f"loss/{name}": value for name, value in terms.items()}
-        metrics |= step.metrics
-        metrics |= step.counts(self.policy.source_names)
-        if step.rewarded:
-            metrics["pipeline/skipped"] = sum(map(self.policy.skips, step.samples))
-        return metrics
 
 
 def _checked_lr(lr: Any) -> float:

@@ -16,7 +16,7 @@ from typing import IO, NoReturn
 
 from treadle.parallel.launch.cluster import ADDRESS, STORE, Place
 from treadle.runtime import api_functions, terminal
-from treadle.runtime.errors import MEMORY_ADVICE, InputError, RankError, Stopped, TreadleError
+from treadle.runtime.errors import MEMORY_ADVICE, InputError, LeanerRestart, RankError, Stopped, TreadleError
 from treadle.runtime.machine import cores
 from treadle.runtime.signals import STOPPING, on_signals, stop_now
 from treadle.runtime.workers.process import end_with_parent
@@ -24,6 +24,7 @@ from treadle.runtime.workers.process import end_with_parent
 GRACE = 2.0  # seconds between the first failure and the end of the other ranks
 SAVING_GRACE = 900.0  # in place of GRACE, while one of the other ranks is writing a checkpoint
 CRASHED = 0  # in a rank's report, in place of the status of an error that treadle raised
+LEANER = 75  # likewise, for a `LeanerRestart`
 
 Statuses = dict[int, int | None]  # by rank; None while it runs
 
@@ -36,15 +37,22 @@ def launch(module: str, job: str, places: Sequence[Place], restarts: int = 0) ->
     """Run `python -m module`, which calls `serve`, as the rank at each place, and wait for them all.
 
     If they fail, raise the error that was the cause. After a crash or a hang they start again, up to `restarts` times.
+    They also do when one asks for a `LeanerRestart`, unless some of the run's ranks are another launcher's.
     """
-    for attempt in range(1, restarts + 2):
+    crashes = 0
+    while True:
         signals: list[int] = []
         try:
             return _attempt(module, job, places, signals)
+        except LeanerRestart as error:
+            if len(places) < places[0].world or signals:
+                raise
+            terminal.say(f"treadle: {error}", err=True)
         except _Restartable as error:
-            if attempt > restarts or signals:
+            crashes += 1
+            if crashes > restarts or signals:
                 raise RankError(str(error)) from None
-            terminal.say(f"treadle: {error}\nStarting again: restart {attempt} of {restarts}.", err=True)
+            terminal.say(f"treadle: {error}\nStarting again: restart {crashes} of {restarts}.", err=True)
 
 
 def _attempt(module: str, job: str, places: Sequence[Place], signals: list[int]) -> None:
@@ -131,6 +139,8 @@ def _cause(folder: Path, statuses: Statuses) -> TreadleError | Stopped:
         if silent and re.search(r"Timed out waiting|collective operation timeout", message):  # Gloo's and NCCL's
             return _Restartable(f"Rank {', '.join(silent)} hung: the others waited for longer than parallel.timeout.")
         return _Restartable(message)
+    if status == LEANER:
+        return LeanerRestart(message)
     if status > 128:
         return Stopped(status - 128, message)
     return InputError(message) if status == InputError.status else RankError(message)
@@ -190,7 +200,7 @@ def serve(run_job: Callable[[str], object]) -> NoReturn:
             run_job((folder / "job").read_text(encoding="utf-8"))
     except BaseException as error:
         if isinstance(error, TreadleError | Stopped):
-            status = error.status
+            status = LEANER if isinstance(error, LeanerRestart) else error.status
             message = error.detail if isinstance(error, Stopped) else str(error)
         else:
             status = CRASHED

@@ -51,10 +51,12 @@ class OutputSettings(Section):
 
 
 class RecoverySettings(Section):
-    """The `recovery` section: restarts and time limits."""
+    """The `recovery` section: restarts, time limits and running out of memory."""
 
     restarts: Natural = 0
     """How often the ranks are started again, from the latest checkpoint, after one has crashed, been killed or hung."""
+    out_of_memory: Literal["retry", "stop"] = "retry"
+    """`retry` does a step that runs out of memory again, with smaller packs or more recomputation, and keeps those."""
     step_timeout: Duration | None = None
     """A step that takes longer, with its evaluation and its save, counts as hung. Given like `time_limit`."""
     time_limit: Duration | None = None

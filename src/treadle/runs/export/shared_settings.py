@@ -106,7 +106,7 @@ SHARED: dict[str, Filter] = {
     """),
     "kernels": _as_is("attention linear rms_norm swiglu rope head experts symmetric optimizer max_logits"),
     "output": _as_is("save_every save_interval keep dtype export_every_save trackers profile"),
-    "recovery": _as_is("restarts step_timeout time_limit"),
+    "recovery": _as_is("restarts out_of_memory step_timeout time_limit"),
 }
 # The report shows samples of the data, so it also says where they are from.
 REPORTED_FILE = DATA_FILE | _as_is("path subset split revision files columns")

@@ -1,7 +1,8 @@
 """The objective's loss and metrics on held-out samples."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -37,11 +38,8 @@ def held_out_loss(policy: Policy, sets: Mapping[str, Iterable[Sample]]) -> Metri
     for name, samples in sets.items():
         this_set = _LossSums()
         for batch in policy.packer.parts_of(samples):
-            packs = policy.packer([sample for sample in batch if not policy.skips(sample)])
-            loss = StepLoss(policy, batch, train=False)
-            terms = loss.accumulate(packs)
-            values = mesh.sum(torch.stack(list(terms.values()))).tolist()
-            for term, value in zip(terms, values, strict=True):
+            loss, values = policy.retry.scoring("the held-out loss", functools.partial(_score, policy, batch))
+            for term, value in values.items():
                 this_set.add(term, value, loss.divisors[term])
                 overall.add(term, value, loss.divisors[term])
             metric_totals += mesh.gather(loss.metrics.totals())
@@ -49,3 +47,12 @@ def held_out_loss(policy: Policy, sets: Mapping[str, Iterable[Sample]]) -> Metri
             set_losses[f"{name}/loss"] = this_set.loss
     metrics = {"loss": overall.loss, **set_losses, **metrics_of(metric_totals)}
     return {f"eval/{name}": value for name, value in metrics.items()}
+
+
+def _score(policy: Policy, batch: Sequence[Sample]) -> tuple[StepLoss, dict[str, float]]:
+    """Return a batch's loss, and the value of each of its terms over all ranks."""
+    packs = policy.scorer.packer([sample for sample in batch if not policy.skips(sample)])
+    loss = StepLoss(policy, batch, train=False)
+    terms = loss.accumulate(packs)
+    values = policy.mesh.sum(torch.stack(list(terms.values()))).tolist()
+    return loss, dict(zip(terms, values, strict=True))

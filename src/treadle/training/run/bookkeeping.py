@@ -21,10 +21,11 @@ from treadle.runs.folder import Metrics, RunFolder, leading_first
 from treadle.runs.held_out import feature_predictions, keep_evaluation
 from treadle.runtime.errors import RankError, TreadleError
 from treadle.runtime.signals import on_signals
+from treadle.training.backward import PackedStep
 from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.run.saving import Checkpointer, FinishedStep
 from treadle.training.run.stopping import Stop, watchdog
-from treadle.training.trainer import PackedStep, Trainer
+from treadle.training.trainer import Trainer
 
 T = TypeVar("T")
 

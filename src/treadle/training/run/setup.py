@@ -33,6 +33,8 @@ def load_policy_and_evaluator(
     display = opened.display
     _describe_data(opened.inputs.data, display)
     policy = build_policy(recipe, opened.inputs, opened.mesh, opened.memory, display, trains=not job.evaluating)
+    run = job.overwrite if opened.overwrites else opened.folder.note("overwrite")
+    policy.retry.resume(opened.folder, opened.memory, run)
     rollouts = start_rollouts(policy, display, workers) if recipe.objective.sampling else None
     predictor = Predictor(policy, display, workers) if recipe.eval.generate else None
     opened.mesh.on_all_ranks(lambda: policy.load(checkpoint))
@@ -95,9 +97,13 @@ def _describe_data(data: RunData, display: Display) -> None:
 def _cache_reference(policy: Policy, steps: int) -> None:
     """Score the first `steps` training steps and the held-out rows with the reference model, and free it."""
     data = policy.inputs.data
-    train_batches = (step.samples for step in itertools.islice(data.source(policy.recipe).steps(None), steps))
-    held_out_batches = map(policy.packer.parts_of, data.held_out_sets().values())
-    policy.objective.cache(itertools.chain(train_batches, *held_out_batches), policy.scorer)
+
+    def attempt() -> None:
+        train_batches = (step.samples for step in itertools.islice(data.source(policy.recipe).steps(None), steps))
+        held_out_batches = map(policy.packer.parts_of, data.held_out_sets().values())
+        policy.objective.cache(itertools.chain(train_batches, *held_out_batches), policy.scorer)
+
+    policy.retry.scoring("the reference's pass", attempt)
     policy.scorer.drop_reference()
 
 
