@@ -23,6 +23,7 @@ from treadle.models.replacements import fp8
 from treadle.models.replacements.block_compile import kernels_for_compile
 from treadle.models.replacements.kernel_slots import apply_kernels
 from treadle.models.stock import Model, cast_frozen_weights, stored_names, tensors_of
+from treadle.models.tiling.tiler import Tiler
 from treadle.models.weights import nf4
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.sections.hardware import KernelSettings
@@ -56,6 +57,7 @@ class BuiltModel:
     spec: ModelSpec
     model: Model
     kernels: Kernels = field(init=False)  # the back end in each slot
+    tiler: Tiler = field(init=False)  # off until activation checkpointing turns it on
     trained_names: frozenset[str] = frozenset()  # stored names of the weights that training changes, even if `frozen`
     fp8_summary: str | None = None
     lora_summary: str | None = None
@@ -68,7 +70,9 @@ class BuiltModel:
         logit_transform = None if full_logits else spec.traits.logit_transform
         make_head = backend_of("head", "chunked" if full_logits else self.kernels.head)
         head = None if spec.objective_head is None else on_meta_device(spec.objective_head)
-        return Network(self.model, attend, make_head, logit_transform, spec.device, spec.dtype, loader, head)
+        return Network(
+            self.model, self.tiler, attend, make_head, logit_transform, spec.device, spec.dtype, loader, head
+        )
 
 
 def build_model(spec: ModelSpec) -> BuiltModel:
@@ -131,6 +135,10 @@ def _cast_residual_stream(built: BuiltModel) -> None:
         built.model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.to(dtype))
 
 
+def _prepare_tiling(built: BuiltModel) -> None:
+    built.tiler = Tiler(built.model, built.spec.traits.token_wise)
+
+
 def _prune_last_layer(built: BuiltModel) -> None:
     spec = built.spec
     needs_one_shape = spec.compiled or spec.fp8  # for all layers
@@ -146,5 +154,6 @@ REPLACEMENTS: tuple[Callable[[BuiltModel], None], ...] = (
     _freeze,  # after every step that adds a weight
     _cast_frozen_weights,
     _cast_residual_stream,
+    _prepare_tiling,  # before pruning, which picks from all of a pack's tokens
     _prune_last_layer,  # last, as it wraps the forward passes that the others have set
 )

@@ -19,6 +19,7 @@ from treadle.models.moe import Routing
 from treadle.models.objective_head import with_outputs
 from treadle.models.patching import intercepting
 from treadle.models.stock import Model
+from treadle.models.tiling.tiler import Tiler
 from treadle.models.towers import Towers
 from treadle.models.weights.token_rows import weight_of
 
@@ -69,6 +70,7 @@ class Network(nn.Module):
     def __init__(
         self,
         model: Model,
+        tiler: Tiler,
         attend: Attend | None,
         make_head: Callable[..., ChunkedHead],
         logit_transform: LogitTransform | None,
@@ -82,7 +84,8 @@ class Network(nn.Module):
         self.model = model
         self.objective_head = objective_head  # beside the model, so that no replacement or export takes it for a layer
         self.routing = Routing(model, device)
-        self.attend = attend
+        self.tiler = tiler
+        self.attend = None if attend is None else tiler.by_heads(attend)
         self.make_head = make_head  # the head's back end, which takes the arguments of `ChunkedHead`
         self.logit_transform = logit_transform
         self.dtype = dtype

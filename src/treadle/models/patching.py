@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +11,12 @@ from torch import Tensor, nn
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     """Call `wrapper(forward, ...)` in place of `forward(...)`. Unlike a wrapping module, this changes no names."""
-    vars(module)["forward"] = functools.partial(wrapper, module.forward)
+    # As a bound method, since `torch.compile` compiles each layer anew if its modules have another kind of callable.
+    vars(module)["forward"] = MethodType(_call, functools.partial(wrapper, module.forward))
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def shallow_copy(module: nn.Module, **attributes: Any) -> Any:

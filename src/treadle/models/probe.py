@@ -5,7 +5,7 @@ Tensors of one shape share their memory, so even the largest model is probed in 
 
 import functools
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ from treadle.models.moe import experts_of
 from treadle.models.network import run_stock
 from treadle.models.patching import intercepting
 from treadle.models.stock import ConfigKey, Model, layers_of, replace_parameters, skeleton
+from treadle.models.tiling.tiles import TokenDims
+from treadle.models.tiling.token_wise import find_token_wise, recording_calls
 from treadle.runtime.errors import first_line
 
 
@@ -36,6 +38,7 @@ class ModelTraits:
     modifies_matmul_outputs: bool  # it changes a matmul's output in place, which selective checkpointing cannot save
     plain_layers: bool  # each layer gives the next just one tensor
     prunable: bool = False  # its last layer can leave out the tokens without targets
+    token_wise: dict[str, TokenDims] = field(default_factory=dict)  # the modules that can run in tiles, by name
 
     @property
     def kv_elements_per_token(self) -> int:
@@ -65,11 +68,13 @@ def _probe(key: ConfigKey, length_dependence: str | None, device: torch.device) 
     packed = Pack.of([[sample(5)], [sample(7)]]).to(device)
     calls: list[AttentionCall] = []
     with torch.no_grad():
-        modifies_matmul_outputs, plain_layers = _watch_layers(model, alone)
+        with recording_calls(model) as module_calls:
+            modifies_matmul_outputs, plain_layers = _watch_layers(model, alone)
+        token_wise = find_token_wise(model, module_calls, len(alone.tokens))
         logit_transform = _find_logit_transform(model, alone)
         unpackable = length_dependence or _unpackable_reason(model, alone, packed, calls)
         prunable = not unpackable and _prunable(model, device)
-    return ModelTraits(calls, unpackable, logit_transform, modifies_matmul_outputs, plain_layers, prunable)
+    return ModelTraits(calls, unpackable, logit_transform, modifies_matmul_outputs, plain_layers, prunable, token_wise)
 
 
 def with_random_weights(model: Model, device: torch.device) -> Model:

@@ -100,6 +100,7 @@ def split_within_layers(network: Network, tensor: Axis, expert: Axis, sequence: 
         split.add(*split_vocabulary(network, tensor))
     if tensor.size * expert.size > 1:
         split.cuts |= split_experts(model, expert, tensor)
+    network.tiler.wrap_experts(across_ranks=expert.size > 1)
     if sequence.size > 1 and network.attend:
         network.attend = with_ulysses(network.attend, sequence)
         split_recurrent(model, sequence)

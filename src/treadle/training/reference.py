@@ -88,6 +88,7 @@ class ForwardScorer:
 
         model = self.reference.model if reference and isinstance(self.reference, FrozenModel) else self.policy
         model.network.eval()
+        model.checkpointing.mode = self.policy.checkpointing.mode  # without gradients, only `tiled` has an effect
         with self._policy_as_reference() if reference and model is self.policy else nullcontext():
             model.run(packs, score, backward=False)
 

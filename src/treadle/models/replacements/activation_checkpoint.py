@@ -38,6 +38,7 @@ class ActivationCheckpointing:
         if mode not in MODES:
             raise ValueError(f"{mode!r} is not a mode of activation checkpointing; use one of {', '.join(MODES)}")
         self._mode = mode
+        self._network.tiler.enabled = mode == "tiled"
 
     def _checkpointed(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._mode == "none" or not torch.is_grad_enabled():

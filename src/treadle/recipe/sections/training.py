@@ -84,8 +84,8 @@ class TrainSettings(Section):
     """The dtype of trained weights and their gradients. bf16 halves both, and rounds each update stochastically."""
     device: Literal["auto", "cpu", "cuda", "npu", "mps"] = "auto"
     """`auto` takes the first of CUDA, Ascend and CPU that is there."""
-    recompute: Literal["auto", "none", "selective", "full"] = "auto"
-    """Activation checkpointing: recompute activations in the backward pass. `selective` keeps the matmuls."""
+    recompute: Literal["auto", "none", "selective", "full", "tiled"] = "auto"
+    """Activation checkpointing. `selective` keeps the matmuls; `tiled` is `full` with a tiled MLP and norms."""
     compile: bool | Auto = "auto"
     """Compile each block with `torch.compile`. `auto` does so only for fp8 on a GPU."""
     deterministic: bool = False
