@@ -31,10 +31,12 @@ def compare_devices(recipe: Recipe, kind: str, precision: str) -> Iterator[Check
     with tempfile.TemporaryDirectory(prefix="treadle-compare-") as name:
         alone = recipe.model_copy(update={"parallel": type(recipe.parallel)(processes=1)})
         small = Miniature.of(alone, RunData.read(recipe), Path(name))
-        expected_loss, expected = _step(small.recipe, "cpu", "fp32", PLAIN)
-        loss, grads = _step(small.recipe, device, precision, recipe.kernels.model_dump())
+        expected_loss, expected = _step(small.recipe, "cpu", "fp32", "fp32", PLAIN)
+        weights = recipe.train.weights if precision == "bf16" else "fp32"
+        loss, grads = _step(small.recipe, device, precision, weights, recipe.kernels.model_dump())
 
-    what = "; ".join([*small.notes, f"{device} in {precision} against the CPU"])
+    with_weights = " with bf16 weights" if weights == "bf16" else ""
+    what = "; ".join([*small.notes, f"{device} in {precision}{with_weights} against the CPU"])
     loss_limit, gradient_limit = LIMITS[precision]
     yield check_limits(
         "loss", what, {"difference": (abs(loss - expected_loss) / (abs(expected_loss) or 1), loss_limit)}
@@ -60,10 +62,12 @@ def compare_devices(recipe: Recipe, kind: str, precision: str) -> Iterator[Check
         )
 
 
-def _step(recipe: Recipe, kind: str, precision: str, kernels: dict[str, str]) -> tuple[float, dict[str, Tensor | None]]:
+def _step(
+    recipe: Recipe, kind: str, precision: str, weights: str, kernels: dict[str, str]
+) -> tuple[float, dict[str, Tensor | None]]:
     """Return the loss of the first step, and each trained weight's gradient."""
     settings = recipe.model_dump()
-    settings["train"] |= {"device": kind, "precision": precision}
+    settings["train"] |= {"device": kind, "precision": precision, "weights": weights}
     settings["kernels"] = kernels
     settings["optimizer"] = {}
     recipe = Recipe.model_validate(settings)

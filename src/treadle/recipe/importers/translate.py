@@ -51,6 +51,8 @@ def translate(
     for key, value in ours.items():
         if value is not None:
             replaced.update(DISPLACED.get(key, ()))
+    if ours.get("train.precision") in ("fp32", "fp16"):  # neither can compute on bf16 weights
+        replaced.add("train.weights")
     replaced |= {key for key in settings if key.rpartition(".")[0] in ours}
     for key, entry in tracker.entries.items():
         if (entry.ours and set(entry.ours) <= replaced) or replaced.intersection(entry.unless):

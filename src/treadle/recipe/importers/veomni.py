@@ -146,12 +146,7 @@ def translate_veomni(tracker: KeyTracker) -> None:
     _steps(tracker, diffusion)
     _optimizer_settings(tracker, diffusion)
 
-    mixed = tracker.take(f"{FSDP}.mixed_precision.enable train.enable_mixed_precision", "train.precision", flag, True)
-    tracker.settings["train.precision"] = "fp32"
-    if mixed:
-        # The default is auto and not bf16, which a CPU may only emulate.
-        tracker.copy(f"{FSDP}.mixed_precision.param_dtype", "train.precision", dtype, "auto")
-        sharding.reduce_dtype(tracker, f"{FSDP}.mixed_precision.reduce_dtype")
+    _precision(tracker)
     splits = (
         "train.accelerator.ulysses_size train.ulysses_parallel_size",
         "train.accelerator.cp_size train.context_parallel_size",
@@ -166,6 +161,17 @@ def translate_veomni(tracker: KeyTracker) -> None:
     tracker.mark_remaining("refused", REFUSED)
     tracker.mark_remaining("approximated", APPROXIMATED)
     tracker.mark_remaining("dropped", DROPPED)
+
+
+def _precision(tracker: KeyTracker) -> None:
+    key = f"{FSDP}.mixed_precision.enable train.enable_mixed_precision"
+    if tracker.take(key, "train.precision", flag, True):
+        # The default is auto and not bf16, which a CPU may only emulate.
+        tracker.copy(f"{FSDP}.mixed_precision.param_dtype", "train.precision", dtype, "auto")
+        sharding.reduce_dtype(tracker, f"{FSDP}.mixed_precision.reduce_dtype")
+    else:  # VeOmni then loads the model in bf16, and trains it as it is
+        tracker.settings["train.precision"] = "bf16"
+        training_arguments.bf16_weights(tracker, key)
 
 
 def _model(tracker: KeyTracker) -> str | None:
@@ -321,7 +327,7 @@ def _optimizer_settings(tracker: KeyTracker, diffusion: bool) -> None:
         tracker.copy("train.optimizer.muon_momentum", "optimizer.muon.momentum", share)
         tracker.copy("train.optimizer.muon_nesterov", "optimizer.muon.nesterov", flag)
     elif "anyprecision_adamw" in map(tracker.given.get, key.split()):
-        tracker.approximate(key, "plain AdamW, whose state takes more memory; optimizer.bits=8 saves it")
+        tracker.approximate(key, training_arguments.FP32_STATE)
     defaults = {"train.beta1": 0.9, "train.beta2": 0.999 if diffusion else 0.95}
     betas = [tracker.take(key, "optimizer.betas", number, default) for key, default in defaults.items()]
     tracker.copy("train.optimizer.betas", "optimizer.betas", numbers, betas)

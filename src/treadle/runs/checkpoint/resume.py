@@ -106,13 +106,11 @@ def check_settings(checkpoint: Checkpoint, new: Recipe, evaluating: bool) -> Non
             f"`treadle export {run} --out DIR`, and set {key} to DIR, in another output.dir."
         )
     changeable = (*CHANGEABLE, "data.held_out") if _evaluates_another_file(old, new, evaluating) else CHANGEABLE
+    if checkpoint.format == 1:  # these are the way to keep its tokens, which are compared too
+        changeable = (*changeable, "data.columns", "data.train.columns")
     recorded = ""
-    if checkpoint.format == 1:
-        changeable = (
-            *changeable,
-            "data.columns",
-            "data.train.columns",
-        )  # the way to keep its tokens, which are compared too
+    storage_changed = (old.train.weights, old.optimizer.bits) != (new.train.weights, new.optimizer.bits)
+    if checkpoint.format == 1 or storage_changed:  # an earlier release may have imported the same file differently
         recipe = shlex.quote(str(checkpoint.folder.parent.parent / "recipe.yaml"))
         recorded = f" If your recipe is another tool's and is unchanged, go on with `treadle train {recipe}`."
     _refuse(checkpoint, _settings_changes(old, new, changeable), recorded)

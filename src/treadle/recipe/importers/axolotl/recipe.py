@@ -242,6 +242,20 @@ def _precision(tracker: KeyTracker) -> None:
     else:
         precision = "fp32" if bf16 is False else "auto"
     tracker.settings["train.precision"] = precision
+    if precision in ("bf16", "auto") and tracker.has("bf16 bfloat16") and not _has_fp32_master_weights(tracker):
+        training_arguments.bf16_weights(tracker, "bf16 bfloat16")
+
+
+def _has_fp32_master_weights(tracker: KeyTracker) -> bool:
+    """Return whether the trained weights end up in fp32, although axolotl loads the model in bf16.
+
+    PEFT widens its adapters, DeepSpeed keeps a copy, and accelerate widens FSDP1's shards. FSDP2's stay as loaded.
+    """
+    if "lora.rank" in tracker.settings or tracker.has("deepspeed") or tracker.inside("deepspeed"):
+        return True
+    uses_fsdp = tracker.given.get("fsdp") or tracker.inside("fsdp_config")
+    versions = (tracker.given.get(key) for key in ("fsdp_version", "fsdp_config.fsdp_version", "fsdp_config.version"))
+    return bool(uses_fsdp) and "2" not in map(str, versions)
 
 
 def _intervals(tracker: KeyTracker) -> None:

@@ -191,7 +191,7 @@ def _precision(tracker: KeyTracker) -> None:
     if len(set(enabled.values())) > 1:
         tracker.refuse(training_arguments.FP16, "contradicts bf16")
     if "pure_bf16" in enabled:
-        tracker.approximate("pure_bf16", "trained weights stay in fp32, which takes more memory")
+        training_arguments.bf16_weights(tracker, "pure_bf16")
 
 
 def _hyper_parallel(tracker: KeyTracker) -> None:

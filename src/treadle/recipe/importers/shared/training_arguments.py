@@ -20,12 +20,15 @@ RULES = (
     KeyRule("seed", "train.seed", natural, 42),
     KeyRule("full_determinism", "train.deterministic", flag),
 )
-PLAIN_ADAMW = "adamw_torch adamw_torch_fused adamw_hf adamw_apex_fused adamw_torch_npu_fused paged_adamw_32bit"
-LOW_BIT_ADAMW = """adamw_bnb_8bit adamw_8bit paged_adamw_8bit adamw_torch_8bit adamw_torch_4bit ao_adamw_8bit
-    ao_adamw_4bit ao_adamw_fp8 adamw_anyprecision optimi_adamw flash_adamw"""
-OPTIMIZERS = one_of(
-    "muon", **dict.fromkeys(PLAIN_ADAMW.split(), "adamw") | dict.fromkeys(LOW_BIT_ADAMW.split(), "low_bit")
-)
+# The names for AdamW, by how they hold their state.
+ADAMW_KINDS = {
+    "plain": "adamw_torch adamw_torch_fused adamw_hf adamw_apex_fused adamw_torch_npu_fused paged_adamw_32bit",
+    "8-bit": "adamw_bnb_8bit adamw_8bit paged_adamw_8bit adamw_torch_8bit ao_adamw_8bit",
+    "quantised": "adamw_torch_4bit ao_adamw_4bit ao_adamw_fp8 flash_adamw",
+    "compensated": "adamw_anyprecision optimi_adamw",
+}
+OPTIMIZERS = one_of("muon", **{name: kind for kind, names in ADAMW_KINDS.items() for name in names.split()})
+FP32_STATE = "AdamW's state is in fp32; optimizer.bits=8 takes less memory"
 SCHEDULES = one_of("linear", "cosine", "constant", "constant_with_warmup", cosine_with_min_lr="cosine")
 DEEPSPEED_SCHEDULES = one_of(warmuplr="constant_with_warmup", warmupdecaylr="linear", warmupcosinelr="cosine")
 
@@ -100,13 +103,27 @@ def duration(tracker: KeyTracker, epochs: str, default: float) -> int | None:
 
 
 def optimizer(tracker: KeyTracker, key: str) -> None:
-    """Import the optimizer's name."""
-    name = tracker.take(key, "optimizer.name", OPTIMIZERS, "adamw")
+    """Import the optimizer's name, which also says how its state is held."""
+    kind = tracker.take(key, "optimizer.name", OPTIMIZERS, "plain")
     tracker.settings["optimizer.name"] = "adamw"
-    if name == "low_bit":
-        tracker.approximate(key, "plain AdamW, whose state takes more memory; optimizer.bits=8 saves it")
-    elif name == "muon":
+    if kind in ("8-bit", "quantised"):
+        tracker.take(key, "optimizer.bits", OPTIMIZERS)
+        tracker.settings["optimizer.bits"] = 8
+    if kind == "quantised":
+        tracker.approximate(key, "the state is in bitsandbytes' 8-bit blocks")
+    elif kind == "compensated":
+        tracker.approximate(key, FP32_STATE)
+    elif kind == "muon":
         muon(tracker, key)
+
+
+def bf16_weights(tracker: KeyTracker, key: str) -> None:
+    """Keep the trained weights in bf16, as this key makes the other tool do. Call it after the optimizer's keys."""
+    tracker.take(key, "train.weights", anything)
+    tracker.settings["train.weights"] = "bf16"
+    tracker.approximate(key, "updates to the bf16 weights are rounded stochastically, so that small ones are not lost")
+    if "optimizer.bits" not in tracker.settings:
+        tracker.approximate(key, FP32_STATE)
 
 
 def muon(tracker: KeyTracker, key: str) -> None:
