@@ -9,6 +9,7 @@ import functools
 import torch
 from torch import Tensor
 
+from treadle.kernels.rounding import as_rows
 from treadle.parallel.shard import Shard
 from treadle.runtime.errors import InputError
 from treadle.runtime.extras import import_bitsandbytes
@@ -44,20 +45,26 @@ class QuantisedState:
 
     def __init__(self, like: Tensor, signed: bool) -> None:
         self.table = _code_table(signed, like.device)
+        # A second moment never takes the code for 0. Were its first moment to survive the rounding, the next update
+        # without a gradient, as of a rare token's row, would divide that by eps alone.
+        self.lowest_code = 0 if signed else 1
         self.codes = torch.zeros_like(like, dtype=torch.uint8)
-        self.scales = like.new_zeros(*like.shape[:-1], like.shape[-1] // BLOCK)
+        self.scales = like.new_zeros(*like.shape[:-1], like.shape[-1] // BLOCK, dtype=torch.float32)
 
-    def dequantise(self) -> Tensor:
-        """Return the state in fp32."""
+    def dequantise(self, rows: slice) -> Tensor:
+        """Return some rows of the state in fp32. They are numbered as by `as_rows`."""
         from bitsandbytes.functional import dequantize_blockwise
 
-        return dequantize_blockwise(self.codes, absmax=self.scales.flatten(), code=self.table, blocksize=BLOCK)
+        scales = as_rows(self.scales)[rows].flatten()
+        return dequantize_blockwise(as_rows(self.codes)[rows], absmax=scales, code=self.table, blocksize=BLOCK)
 
-    def quantise(self, values: Tensor) -> None:
+    def quantise(self, rows: slice, values: Tensor) -> None:
+        """Store these rows of the state."""
         from bitsandbytes.functional import quantize_blockwise
 
-        self.codes, state = quantize_blockwise(values, self.table, blocksize=BLOCK)
-        self.scales = state.absmax.view(self.scales.shape)
+        codes, state = quantize_blockwise(values, self.table, blocksize=BLOCK)
+        as_rows(self.codes)[rows] = codes.clamp_(min=self.lowest_code)
+        as_rows(self.scales)[rows] = state.absmax.view(len(values), -1)
 
     def shards(self, kind: str, weight: Shard) -> list[Shard]:
         """Return the codes and the scales as shards for a checkpoint. `kind` is `exp_avg` or `exp_avg_sq`."""

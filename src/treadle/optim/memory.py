@@ -5,15 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
+from treadle.kernels.rounding import slice_elements
 from treadle.optim import eight_bit
 
-# The most elements that the plain update holds in fp32 at a time. A CPU needs them to fit its cache, and an accelerator
-# needs few kernel launches.
-SLICE_ON_CPU = 2**18
-SLICE_ELSEWHERE = 2**24
-# For each element of a slice: the weight, its gradient and two moments in fp32, and the rounding's or the
-# quantiser's copies.
-SLICE_BYTES = 32
+# For each element of a slice, by `optimizer.bits`: the weight in fp32 with the rounding's copies, and in 8 bits also
+# both moments in fp32 with the quantiser's copies. The Triton kernel needs none, so this is an upper bound.
+SLICE_BYTES = {32: 16, 8: 32}
 
 
 def state_bytes(shape: Sequence[int], muon: bool, bits: int) -> float:
@@ -29,4 +26,4 @@ def update_bytes(shard_elements: float, weight_bytes: int, bits: int, device: to
     """Return the most bytes of temporary tensors while one shard is updated, beside Muon's iteration."""
     if weight_bytes == 4 and bits == 32:  # torch's fused kernel makes none
         return 0
-    return SLICE_BYTES * min(math.ceil(shard_elements), SLICE_ON_CPU if device.type == "cpu" else SLICE_ELSEWHERE)
+    return SLICE_BYTES[bits] * min(math.ceil(shard_elements), slice_elements(device))

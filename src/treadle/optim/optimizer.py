@@ -2,25 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from treadle.kernels.rounding import Rounding
 from treadle.optim import eight_bit
+from treadle.optim.accumulation import PLAIN_ADDENDS, stochastic_sums
 from treadle.optim.adamw import adamw_step, decays, new_step_counts
 from treadle.optim.muon import roles
 from treadle.optim.muon.blocks import MatrixBlocks
 from treadle.optim.muon.iteration import NewtonSchulz
 from treadle.optim.muon.plan import Matrix
 from treadle.optim.muon.step import LocalParam, ShardedMuon
+from treadle.optim.updater import AdamWStep, Moment, Updater
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
 from treadle.recipe.sections.optimizer import MuonSettings, OptimizerSettings
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
-from treadle.runtime.extras import require
 
 ADAMW_STATE = ("exp_avg", "exp_avg_sq")
 
@@ -101,7 +104,8 @@ class MuonSplit:
 class Optimizer:
     """Clips the gradients and updates this rank's shards of the trained weights. It holds their optimizer state.
 
-    `lr_ratio` maps a weight's name to the factor on its learning rate.
+    `lr_ratio` maps a weight's name to the factor on its learning rate. The state is fp32 or 8-bit, whatever the
+    weights' dtype.
     """
 
     def __init__(
@@ -110,12 +114,14 @@ class Optimizer:
         settings: OptimizerSettings,
         split: MuonSplit | None,
         mesh: Mesh,
+        updater: Updater,
         lr_ratio: Callable[[str], float] = lambda name: 1,
     ) -> None:
-        if settings.bits == 8:
-            require("bitsandbytes", "optimizer.bits: 8")
         self.shards = [shard for shard in shards if shard.tensor.requires_grad]
+        self._bf16_shards = [shard for shard in self.shards if shard.tensor.dtype == torch.bfloat16]
         self.settings = settings
+        self.device = mesh.device
+        self.updater = updater
         self.lr_ratio = lr_ratio
         self.updates = 0  # optimizer steps taken
         self.roles = {name: str(role) for name, role in split.roles.items()} if split else {}
@@ -129,14 +135,14 @@ class Optimizer:
 
     def _create_state(self, shard: Shard) -> None:
         if self.muon and shard.name in self.muon.matrices:
-            self.fp32_state["momentum_buffer"][shard.name] = torch.zeros_like(shard.local)
+            self.fp32_state["momentum_buffer"][shard.name] = torch.zeros_like(shard.local, dtype=torch.float32)
         elif self.settings.bits == 8 and eight_bit.fits(shard):
             self.quantised_state[shard.name] = {
                 kind: eight_bit.QuantisedState(shard.local, signed=kind == "exp_avg") for kind in ADAMW_STATE
             }
         else:
             for kind in ADAMW_STATE:
-                self.fp32_state[kind][shard.name] = torch.zeros_like(shard.local)
+                self.fp32_state[kind][shard.name] = torch.zeros_like(shard.local, dtype=torch.float32)
 
     def state(self) -> list[Shard]:
         """Return the optimizer state for a checkpoint. Each tensor is sharded like its weight."""
@@ -150,6 +156,20 @@ class Optimizer:
                     state.append(shard.with_tensor(f"{kind}/{shard.name}", tensors[shard.name]))
         return state
 
+    def roundings(self, occasion: str) -> dict[str, Rounding]:
+        """Return how a change on this occasion is rounded, for each bf16 weight by its name."""
+        return {shard.name: self.updater.rounding(shard, occasion) for shard in self._bf16_shards}
+
+    def summing_gradients(self, packs: int) -> AbstractContextManager[None]:
+        """Return a context for the backward passes of this many micro-batches, in which bf16 sums lose no addend."""
+
+        def rounding(shard: Shard, addend: int) -> Rounding:
+            return self.updater.rounding(shard, f"gradient {self.updates + 1} {addend}")
+
+        if packs <= PLAIN_ADDENDS or not self._bf16_shards:
+            return nullcontext()
+        return stochastic_sums(self._bf16_shards, rounding, self.device)
+
     @torch.no_grad()
     def step(self, lr: float, grad_norm: float) -> None:
         """Clip the gradients and update the weights. `grad_norm` is the norm over all ranks."""
@@ -157,20 +177,23 @@ class Optimizer:
         if clip and grad_norm + 1e-6 > clip:
             self.scale_gradients(clip / (grad_norm + 1e-6))
         grads = self._gradients()
-        non_empty = {shard: grad for shard, grad in grads.items() if grad.numel()}
-        fp32_grads = {shard: grad for shard, grad in non_empty.items() if shard.name in self.fp32_state["exp_avg"]}
-        self._adamw(fp32_grads, lr, self.fp32_state)
-        for shard, grad in non_empty.items():
-            if shard.name in self.quantised_state:
-                self._adamw_8bit(shard, grad, lr)
+        fp32_grads = {}
+        for shard, grad in grads.items():
+            if not grad.numel() or shard.name in self.fp32_state["momentum_buffer"]:
+                continue
+            if grad.dtype == torch.float32 and shard.name not in self.quantised_state:
+                fp32_grads[shard] = grad
+            else:
+                self._narrow_adamw(shard, grad, lr)
+        self._fp32_adamw(fp32_grads, lr)
         self._muon(grads, lr)  # with empty shards too, since every rank joins its collectives
         self.updates += 1
 
     def _gradients(self) -> dict[Shard, Tensor]:
         return {shard: grad for shard in self.shards if (grad := shard.grad) is not None}
 
-    def _adamw(self, grads: Mapping[Shard, Tensor], lr: float, state: Mapping[str, Mapping[str, Tensor]]) -> None:
-        """Update weights with one fused call for each combination of weight decay and learning rate."""
+    def _fp32_adamw(self, grads: Mapping[Shard, Tensor], lr: float) -> None:
+        """Update fp32 weights with one fused call for each combination of weight decay and learning rate."""
         groups = defaultdict(list)
         for shard in grads:
             groups[decays(shard.name, len(shard.global_shape)), self.lr_ratio(shard.name)].append(shard)
@@ -178,8 +201,8 @@ class Optimizer:
             adamw_step(
                 [shard.local for shard in shards],
                 [grads[shard] for shard in shards],
-                [state["exp_avg"][shard.name] for shard in shards],
-                [state["exp_avg_sq"][shard.name] for shard in shards],
+                [self.fp32_state["exp_avg"][shard.name] for shard in shards],
+                [self.fp32_state["exp_avg_sq"][shard.name] for shard in shards],
                 new_step_counts(shards[0].local, self.updates, len(shards)),
                 lr=lr * lr_ratio,
                 betas=self.settings.betas,
@@ -187,19 +210,27 @@ class Optimizer:
                 weight_decay=self.settings.weight_decay if decayed else 0.0,
             )
 
-    def _adamw_8bit(self, shard: Shard, grad: Tensor, lr: float) -> None:
-        """Update one weight, so that only its state is in fp32 at a time."""
-        quantised = self.quantised_state[shard.name]
-        state = {kind: {shard.name: quantised[kind].dequantise()} for kind in ADAMW_STATE}
-        self._adamw({shard: grad}, lr, state)
-        for kind in ADAMW_STATE:
-            quantised[kind].quantise(state[kind][shard.name])
+    def _narrow_adamw(self, shard: Shard, grad: Tensor, lr: float) -> None:
+        """Update one weight that is in bf16, or whose state is in 8 bits."""
+        quantised = self.quantised_state.get(shard.name)
+        moments: list[Moment] = [
+            quantised[kind] if quantised else self.fp32_state[kind][shard.name] for kind in ADAMW_STATE
+        ]
+        settings = AdamWStep(
+            step=self.updates + 1,
+            lr=lr * self.lr_ratio(shard.name),
+            betas=self.settings.betas,
+            eps=self.settings.eps,
+            weight_decay=self.settings.weight_decay if decays(shard.name, len(shard.global_shape)) else 0.0,
+        )
+        self.updater.adamw(shard, grad, moments, settings)
 
     def _muon(self, grads: Mapping[Shard, Tensor], lr: float) -> None:
         settings = self.settings.muon
         if not self.muon or not settings:
             return
         buffers = self.fp32_state["momentum_buffer"]
+        roundings = self.roundings(f"update {self.updates + 1}")
         params = {
             shard.name: LocalParam(
                 weight=shard.local,
@@ -209,6 +240,7 @@ class Optimizer:
                 weight_decay=self.settings.weight_decay,
                 momentum=settings.momentum,
                 nesterov=settings.nesterov,
+                rounding=roundings.get(shard.name),
             )
             for shard, grad in grads.items()
             if shard.name in buffers

@@ -1,6 +1,5 @@
 """QK-clip in a run. Every rank records each head's largest attention logit in every training micro-batch."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -19,8 +18,8 @@ from treadle.models.probe import ModelTraits, with_random_weights
 from treadle.models.stock import Model
 from treadle.models.weights.source_model import SourceModel
 from treadle.optim.muon.clip import ClipLayer, QKClip
+from treadle.optim.optimizer import Optimizer
 from treadle.parallel.mesh import Mesh
-from treadle.parallel.shard import Shard
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
 
@@ -92,10 +91,13 @@ class ShardedQKClip:
             dist.all_reduce(maxima, dist.ReduceOp.MAX)
         return maxima.cpu()
 
-    def apply(self, shards: Sequence[Shard], updated: bool) -> dict[str, float]:
+    def apply(self, optimizer: Optimizer, updated: bool) -> dict[str, float]:
         """Clip the weights if the optimizer has `updated` them, and return the step's metrics."""
         maxima = self._reduce_maxima()
-        clipped = self.clip.apply(maxima, {shard.name: (shard.local, shard.box) for shard in shards}) if updated else 0
+        clipped = 0
+        if updated:
+            shards = {shard.name: (shard.local, shard.box) for shard in optimizer.shards}
+            clipped = self.clip.apply(maxima, shards, optimizer.roundings(f"qk_clip {optimizer.updates}"))
         mean = maxima[maxima > -torch.inf].mean().item()
         return {"qk/max_logit": maxima.max().item(), "qk/mean_max_logit": mean, "qk/clipped_heads": clipped}
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from treadle.data.packing.pack import Pack
 from treadle.kernels.chunked_head import ChunkedHead
 from treadle.kernels.head import Head
 from treadle.kernels.layout import AttentionLayout
+from treadle.kernels.rounding import row_slices
 from treadle.models.network import Network, Score
 from treadle.models.objective_head import HeadWithOutputs
 from treadle.models.replacements.activation_checkpoint import ActivationCheckpointing
@@ -80,21 +82,32 @@ class ParallelModel:
         """Have the workers start decoding these packs' media."""
         self.network.towers.expect(media for pack in packs for media, _ in pack.media)
 
-    def run(self, packs: Sequence[Pack], score: Score, *, backward: bool, gain: float = 1.0) -> None:
+    def run(
+        self,
+        packs: Sequence[Pack],
+        score: Score,
+        *,
+        backward: bool,
+        gain: float = 1.0,
+        summing: AbstractContextManager[None] | None = None,
+    ) -> None:
         """Score each pack. With `backward`, the shards then hold the gradient of the sum over all ranks' packs.
 
-        `gain` is passed to `ChunkedHead`, to keep its fp16 gradients in range.
+        `gain` is passed to `ChunkedHead`, to keep its fp16 gradients in range. `summing` is entered around the passes,
+        and may keep the gradients elsewhere until it ends.
         """
         self.latest_pass = PassRecord(packs, backward)
         try:
-            self._run(packs, score, backward, gain)
+            self._run(packs, score, backward, gain, summing or nullcontext())
         except BaseException:
             self._layouts = ()
             if self.can_run_again:
                 self.sharding.reset()
             raise
 
-    def _run(self, packs: Sequence[Pack], score: Score, backward: bool, gain: float) -> None:
+    def _run(
+        self, packs: Sequence[Pack], score: Score, backward: bool, gain: float, summing: AbstractContextManager[None]
+    ) -> None:
         network = self.network
         device = self.mesh.device
         indices = {id(pack): index for index, pack in enumerate(packs)}
@@ -116,7 +129,7 @@ class ParallelModel:
             return torch.empty(pack.rows, len(pack.tokens) // pack.rows, width, dtype=network.dtype, device=device)
 
         network.routing.counts.zero_()
-        with torch.set_grad_enabled(backward):
+        with torch.set_grad_enabled(backward), summing:
             before_backward = self.sharding.before_backward if backward else None
             run_packs(packs, forward, before_backward, self.mesh.pipeline, receive_buffer)
         self.sharding.release()
@@ -149,9 +162,9 @@ class ParallelModel:
         if not grads:
             return torch.zeros((), device=self.mesh.device)
         if grads[0].device.type == "cpu":  # there one fp32 sum over millions of squares is off in the fourth digit
-            norms = torch.stack([torch.linalg.vector_norm(torch.linalg.vector_norm(g, dim=-1).double()) for g in grads])
+            norms = torch.stack([torch.linalg.vector_norm(_row_norms(grad).double()) for grad in grads])
         else:
-            norms = torch.stack(torch._foreach_norm(grads))
+            norms = torch.stack(torch._foreach_norm(grads, dtype=torch.float32))
         return norms.square().sum().float().to(self.mesh.device)
 
     def require_gradients(self) -> None:
@@ -174,6 +187,16 @@ class ParallelModel:
             grads = [grad for grad in partial if grad is not None]
             if grads:
                 flat = torch.cat([grad.flatten() for grad in grads]).to(self.mesh.device)
+                if axis.size > 2:  # a sum of more than two would be rounded more than once
+                    flat = flat.float()
                 dist.all_reduce(flat, group=axis.group)
                 for grad, total in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
                     grad.copy_(total.view_as(grad))
+
+
+def _row_norms(grad: Tensor) -> Tensor:
+    """Return the norm of each row in fp32. A bf16 gradient is copied to fp32 a slice at a time."""
+    if grad.dtype == torch.float32:
+        return torch.linalg.vector_norm(grad, dim=-1)
+    matrix = torch.atleast_2d(grad).flatten(0, -2)
+    return torch.cat([torch.linalg.vector_norm(matrix[rows].float(), dim=-1) for rows in row_slices(matrix)])

@@ -51,7 +51,8 @@ class BuiltinSampler:
     ) -> None:
         """`frozen` has the trainer's own whole tensors that never change. They are used as they are."""
         lora = config.recipe.lora
-        built = build_model(ModelSpec(source, traits, device, config.dtype, config.recipe.kernels, lora, frozen=True))
+        spec = ModelSpec(source, traits, device, config.dtype, config.recipe.kernels, lora=lora, frozen=True)
+        built = build_model(spec)
         model = built.model
         names = stored_names(model)
         borrowed = {tensor: frozen[names[path]] for path, tensor in tensors_of(model) if names[path] in frozen}

@@ -15,6 +15,7 @@ from treadle.objectives.moe_balance import MoeBalance
 from treadle.objectives.objective import Needs
 from treadle.optim.optimizer import MuonSplit, Optimizer
 from treadle.optim.qk_clip import ShardedQKClip
+from treadle.optim.updater import Updater
 from treadle.parallel import devices
 from treadle.parallel.fit import check_fit
 from treadle.parallel.mesh import Mesh
@@ -58,6 +59,7 @@ def build_policy(
     model = built.model
     balance = MoeBalance(network.routing, recipe.moe, model.config.get_text_config(), objective.needs.balance)
     muon = MuonSplit.of(model, recipe, mesh, spec.dtype) if trains else None
+    updater = Updater.of(recipe, mesh) if trains else Updater()
     qk_clip = None
     if recipe.optimizer.qk_clip:
         qk_clip = ShardedQKClip(model, spec.source, spec.traits, recipe, mesh, spec.dtype)
@@ -85,7 +87,7 @@ def build_policy(
     description.describe_compute(display, built, mesh, unshared_reason)
     description.describe_memory(display, workload, memory_plan, mesh)
     description.describe_loss(display, workload, objective, balance)
-    description.describe_optimizer(display, muon, qk_clip)
+    description.describe_optimizer(display, recipe, updater, muon, qk_clip)
 
     # Split the model over the mesh, and allocate this rank's shards.
     parallel = parallelize(
@@ -105,7 +107,7 @@ def build_policy(
         retry=MemoryRetry(parallel, scorer, ladder, display),
         objective=objective,
         balance=balance,
-        optimizer=Optimizer(parallel.shards if trains else [], recipe.optimizer, muon, mesh, lr_multiplier),
+        optimizer=Optimizer(parallel.shards if trains else [], recipe.optimizer, muon, mesh, updater, lr_multiplier),
         qk_clip=qk_clip,
         memory=memory,
         initial_head={} if spec.objective_head is None else spec.objective_head.state_dict(prefix=HEAD_PREFIX),

@@ -6,6 +6,7 @@ from treadle.objectives.moe_balance import MoeBalance
 from treadle.objectives.objective import Objective
 from treadle.optim.optimizer import MuonSplit
 from treadle.optim.qk_clip import ShardedQKClip
+from treadle.optim.updater import Updater
 from treadle.parallel import devices
 from treadle.parallel.mesh import Mesh
 from treadle.planning.memory_plan import MemoryPlan
@@ -75,8 +76,17 @@ def describe_loss(display: Display, workload: Workload, objective: Objective, ba
         display.fact("loss", f"the reference is {_reference_name(workload)}")
 
 
-def describe_optimizer(display: Display, muon: MuonSplit | None, qk_clip: ShardedQKClip | None) -> None:
-    """Show which weights get Muon, and what QK-clip does. Plain AdamW has no line."""
+def describe_optimizer(
+    display: Display, recipe: Recipe, updater: Updater, muon: MuonSplit | None, qk_clip: ShardedQKClip | None
+) -> None:
+    """Show how weights and state are held, which weights get Muon, and what QK-clip does. Plain AdamW has no line."""
+    narrow = []
+    if recipe.train.weights == "bf16":
+        narrow.append("bf16 weights and gradients with stochastic rounding")
+    if recipe.optimizer.bits == 8:
+        narrow.append("8-bit state for AdamW")
+    if narrow:
+        display.fact("optimizer", f"{', '.join(narrow)}; kernel {updater.backend}")
     if muon:
         for line in muon.describe():
             display.fact("optimizer", line)

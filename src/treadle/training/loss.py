@@ -54,7 +54,8 @@ class StepLoss:
         gain = 1.0  # the gradient that the head should expect, if it forms its own early in fp16
         if network.dtype == torch.float16:
             gain = self._scale / max([1, *self.divisors.values()])
-        policy.model.run(packs, self._pack_loss, backward=self._train, gain=gain)
+        summing = policy.optimizer.summing_gradients(len(packs)) if self._train else None
+        policy.model.run(packs, self._pack_loss, backward=self._train, gain=gain, summing=summing)
         if self._scale != 1:
             policy.optimizer.scale_gradients(1 / self._scale)
         return {name: torch.stack(addends).sum() for name, addends in self._addends.items()}

@@ -159,7 +159,7 @@ class Trainer:
 
         metrics: Metrics = {"step": self.step, "grad_norm": backward.grad_norm, "lr": lr}
         if policy.qk_clip:
-            metrics |= policy.qk_clip.apply(policy.model.shards, backward.finite)
+            metrics |= policy.qk_clip.apply(policy.optimizer, backward.finite)
         if backward.finite:
             policy.balance.observe(backward.expert_counts, backward.step.samples)
             policy.balance.move_bias(backward.expert_counts)

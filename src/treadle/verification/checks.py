@@ -53,6 +53,8 @@ def run_checks(recipe: Recipe) -> Iterator[Check]:
         else:
             yield Check("parallel", "skipped", "the recipe has one process")
         yield trial.resumed("resume", how, resume_from, base)
+        if recipe.train.weights == "bf16":
+            yield trial.with_bf16_weights(base, recipe.optimizer.bits, layout or {})
         if not small.oracle.covers(recipe, small.recipe):
             yield from check_objective(recipe, trial, data, layout)
         if not sampling:

@@ -14,10 +14,18 @@ from treadle.training.build import lone_policy
 from treadle.training.inputs.run_data import RunData
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.trainer import Trainer
-from treadle.verification.differences import GRADIENT, LOSS, Check, check_limits, differences_of
+from treadle.verification.differences import (
+    BF16_GRADIENT,
+    BF16_LOSS,
+    GRADIENT,
+    LOSS,
+    Check,
+    check_limits,
+    differences_of,
+)
 from treadle.verification.miniature import Miniature
 
-LIMITS = {"fp32": (LOSS, GRADIENT), "bf16": (0.01, 0.1)}  # of the loss, and of each weight's gradient
+LIMITS = {"fp32": (LOSS, GRADIENT), "bf16": (BF16_LOSS, BF16_GRADIENT)}  # of the loss, and of each weight's gradient
 PLAIN = dict.fromkeys(["linear", "rms_norm", "swiglu", "rope", "head", "experts"], "reference")
 
 

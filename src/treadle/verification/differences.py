@@ -8,6 +8,7 @@ from torch import Tensor
 from treadle.verification.oracle import StepResult
 
 LOSS, GRADIENT = 1e-5, 1e-4  # the largest relative differences that count as equal in fp32
+BF16_LOSS, BF16_GRADIENT = 0.01, 0.1  # and between bf16 and fp32
 Differences = dict[str, tuple[float, float]]  # what was compared: the difference and its limit
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import os
 import shutil
 import sys
@@ -18,7 +19,15 @@ from treadle.runs.checkpoint.format import Checkpoint
 from treadle.runs.folder import RunFolder
 from treadle.runtime.errors import InputError, TreadleError
 from treadle.training.start import start
-from treadle.verification.differences import GRADIENT, Check, check_limits, compared, rounding_of, worst_of
+from treadle.verification.differences import (
+    BF16_GRADIENT,
+    GRADIENT,
+    Check,
+    check_limits,
+    compared,
+    rounding_of,
+    worst_of,
+)
 from treadle.verification.miniature import Miniature
 from treadle.verification.oracle import StepResult
 
@@ -60,8 +69,27 @@ class Trial:
 
     def resumed(self, name: str, how: str, saved: RunFolder, base: RunFolder) -> Check:
         """Check that a copy of `saved`, resumed from step 1, ends as `base` does."""
-        shutil.copytree(saved.path, self.folder / name, ignore=shutil.ignore_patterns("step-2", "model", "exports"))
+        self._copy_first_step(saved, name)
         return self.same_run(name, f"{how}, against the unbroken run", base)
+
+    def with_bf16_weights(self, base: RunFolder, bits: int, layout: dict[str, Any]) -> Check:
+        """Check that with bf16 weights, on this layout, the first step is near `base`'s and a resume is exact."""
+        changes = {**layout, "optimizer": {"bits": bits}}
+        changes["train"] = {**layout.get("train", {}), "precision": "bf16", "weights": "bf16", "deterministic": True}
+        run = self.train("bf16", **changes)
+        self._copy_first_step(run, "bf16-resume")
+        resumed = tensors_in(self.train("bf16-resume", **changes).open(2), "")
+        unequal = sum(not tensor.equal(resumed[name]) for name, tensor in tensors_in(run.open(2), "").items())
+        first = run.metrics()[0]
+        expected = base.metrics()[0]
+        differences = {
+            "gradient norm": (abs((first["grad_norm"] or math.nan) / expected["grad_norm"] - 1), BF16_GRADIENT),
+            "tensors that a resume changes": (unequal, 0),
+        }
+        return check_limits("weights", "bf16 weights against the fp32 ones of the other checks", differences)
+
+    def _copy_first_step(self, saved: RunFolder, name: str) -> None:
+        shutil.copytree(saved.path, self.folder / name, ignore=shutil.ignore_patterns("step-2", "model", "exports"))
 
     def clipping_some_heads(self) -> "Trial":
         """Return the same trial with QK-clip's threshold at the mean of the heads' maxima, so that some are clipped."""

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.kernels.rounding import Rounding
 from treadle.models.families.names import FUSED_QKV_PROJECTIONS, QUERY_NORMS, QUERY_PROJECTIONS
 from treadle.optim.muon.blocks import MatrixBlocks
-from treadle.optim.muon.plan import Box
+from treadle.optim.muon.plan import Box, box_offset
 from treadle.optim.muon.roles import blocks_of, plain_name
 
 
@@ -68,16 +69,25 @@ class QKClip:
         return torch.where(scalable & (maxima > self.threshold), self.threshold / maxima, 1)
 
     @torch.no_grad()
-    def apply(self, max_logits: Tensor, shards: Mapping[str, tuple[Tensor, Box]]) -> int:
+    def apply(
+        self, max_logits: Tensor, shards: Mapping[str, tuple[Tensor, Box]], roundings: Mapping[str, Rounding]
+    ) -> int:
         """Scale this rank's weights, and return the number of heads clipped in the whole model.
 
-        `shards` maps a parameter's name to this rank's part of it and that part's box.
+        `shards` maps a parameter's name to this rank's part of it and that part's box. `roundings` has an entry
+        for each parameter in bf16.
         """
         gammas = self.gammas(max_logits)
         for name, dim, factors in self._factors(gammas):
-            if name in shards:  # a shard may end in the middle of a head, so it takes the factors of its own outputs
-                tensor, box = shards[name]
-                tensor.movedim(dim, -1).mul_(factors[box[dim].start : box[dim].stop].to(tensor))
+            if name not in shards:
+                continue
+            # A shard may end in the middle of a head, so it takes the factors of its own outputs.
+            tensor, box = shards[name]
+            own = factors[box[dim].start : box[dim].stop].view(len(box[dim]), *[1] * (tensor.ndim - 1 - dim))
+            if name in roundings:
+                roundings[name].addcmul(tensor, box_offset(box), tensor, (own - 1).float().to(tensor.device))
+            else:
+                tensor.mul_(own.to(tensor))
         return int((gammas < 1).sum())
 
     def _factors(self, gammas: Tensor) -> Iterator[tuple[str, int, Tensor]]:

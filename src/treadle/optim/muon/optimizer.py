@@ -184,7 +184,7 @@ class Muon(torch.optim.Optimizer):
                 max_logits = max_logits.to(stepper.device)
                 dist.all_reduce(max_logits, dist.ReduceOp.MAX, stepper.group)
         shards = {name: (local(weight), own_box(name, weight)) for weight, name in self._names.items()}
-        return self._clip.apply(max_logits, shards)
+        return self._clip.apply(max_logits, shards, roundings={})
 
 
 def _check_ranges(**conditions: bool) -> None:

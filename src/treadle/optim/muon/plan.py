@@ -20,6 +20,10 @@ def box_shape(box: Box) -> tuple[int, ...]:
     return tuple(map(len, box))
 
 
+def box_offset(box: Box) -> tuple[int, ...]:
+    return tuple(span.start for span in box)
+
+
 def volume(box: Box) -> int:
     return math.prod(box_shape(box))
 

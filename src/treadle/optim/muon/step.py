@@ -17,8 +17,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from treadle.kernels.rounding import Rounding
 from treadle.optim.muon.iteration import NewtonSchulz
-from treadle.optim.muon.plan import Box, Matrix, OwnerPlan, Task, box_shape, index_of, make_plan, volume
+from treadle.optim.muon.plan import Box, Matrix, OwnerPlan, Task, box_offset, box_shape, index_of, make_plan, volume
 
 # The most elements in one batch of equal-shaped matrices. A CPU needs them to fit its cache, and an accelerator needs
 # few kernel launches.
@@ -37,6 +38,7 @@ class LocalParam:
     weight_decay: float
     momentum: float
     nesterov: bool
+    rounding: Rounding | None = None  # for a weight in bf16, whose buffer is still in fp32
 
 
 @dataclass(frozen=True)
@@ -174,11 +176,17 @@ class ShardedMuon:
             matrix = task.matrix
             param = params[matrix.name]
             if matrix.name not in self._scales:
-                self._scales[matrix.name] = matrix.blocks.scales(matrix.shape, param.weight)
+                self._scales[matrix.name] = matrix.blocks.scales(matrix.shape, param.buffer)
             weight = param.weight[index_of(box, matrix.boxes[self.rank])]
+            update = update.to(weight.device)
+            scales = self._scales[matrix.name][index_of(box)]
+            keep = 1 - param.lr * param.weight_decay
+            if param.rounding:
+                param.rounding.addcmul(weight, box_offset(box), update, scales, -param.lr, keep)
+                continue
             if param.weight_decay:
-                weight.mul_(1 - param.lr * param.weight_decay)
-            weight.addcmul_(update.to(weight.device), self._scales[matrix.name][index_of(box)], value=-param.lr)
+                weight.mul_(keep)
+            weight.addcmul_(update, scales, value=-param.lr)
 
     def _empty(self, box: Box) -> Tensor:
         return torch.empty(box_shape(box), dtype=self.iteration.dtype, device=self.device)
