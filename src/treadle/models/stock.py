@@ -132,8 +132,9 @@ def stored_names(model: Model) -> dict[str, str]:
 
 
 def cast_frozen_weights(model: Model, dtype: torch.dtype) -> None:
-    """Cast the matrices that are not trained to the compute dtype."""
-    frozen = [weight for weight in model.parameters() if not weight.requires_grad and weight.ndim > 1]
+    """Cast the matrices that are not trained to the compute dtype. Quantised ones stay bytes."""
+    matrices = [weight for weight in model.parameters() if weight.ndim > 1 and weight.is_floating_point()]
+    frozen = [weight for weight in matrices if not weight.requires_grad]
     replace_parameters(model, {weight: weight.to(dtype) for weight in frozen if dtype != weight.dtype})
 
 

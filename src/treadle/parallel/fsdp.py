@@ -3,19 +3,20 @@
 import functools
 import itertools
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.utils._python_dispatch import _disable_current_modes
 
 from treadle.models.moe import experts_of
 from treadle.models.network import Network
-from treadle.models.stock import layers_of
+from treadle.models.stock import layers_of, replace_parameters
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.sections.hardware import ParallelSettings
 
@@ -32,6 +33,23 @@ def _placement(ranks: int, weight: nn.Parameter) -> Shard:
     """Shard along dimension 0, except that experts which do not divide among the ranks are sharded along 1."""
     uneven_stack = weight.ndim == 3 and weight.shape[0] % ranks != 0
     return Shard(1 if uneven_stack and weight.shape[1] % ranks == 0 else 0)
+
+
+@contextmanager
+def _quantised_weights_as_floats(module: nn.Module) -> Iterator[bool]:
+    """Type a skeleton's quantised weights as floats while FSDP wraps them, and yield whether it has any.
+
+    torch 2.11 cannot wrap an integer weight. FSDP reads the dtypes again before its first pass.
+    """
+    unwrapped = {name: weight for name, weight in module.named_parameters() if not isinstance(weight, DTensor)}
+    names = [name for name, weight in unwrapped.items() if weight.dtype == torch.uint8]
+
+    def retype(dtype: torch.dtype) -> None:
+        replace_parameters(module, {weight: weight.to(dtype) for weight in map(module.get_parameter, names)})
+
+    retype(torch.float32)
+    yield bool(names)
+    retype(torch.uint8)
 
 
 def _hide_hooks(unit: nn.Module) -> None:
@@ -84,19 +102,21 @@ class FsdpUnits:
         """Apply `fully_shard` from the inside out: expert stacks, decoder layers, and then the root."""
         network = self.network
         reduce_dtype = torch.bfloat16 if settings.reduce_dtype == "bf16" else torch.float32
-        mp_policy = MixedPrecisionPolicy(network.dtype, reduce_dtype, cast_forward_inputs=False)
         offload_policy = CPUOffloadPolicy(mesh.device.type != "cpu") if settings.offload else OffloadPolicy()
 
         def shard(module: nn.Module, device_mesh: DeviceMesh | None, reshard: bool) -> None:
             assert device_mesh is not None
-            fully_shard(
-                module,
-                mesh=device_mesh,
-                reshard_after_forward=reshard,
-                shard_placement_fn=functools.partial(_placement, device_mesh.size(device_mesh.ndim - 1)),
-                mp_policy=mp_policy,
-                offload_policy=offload_policy,
-            )
+            with _quantised_weights_as_floats(module) as has_quantised:
+                # torch 2.11 would cast the bytes too. Beside them there are only adapters and vectors to gather.
+                gather_dtype = None if has_quantised else network.dtype
+                fully_shard(
+                    module,
+                    mesh=device_mesh,
+                    reshard_after_forward=reshard,
+                    shard_placement_fn=functools.partial(_placement, device_mesh.size(device_mesh.ndim - 1)),
+                    mp_policy=MixedPrecisionPolicy(gather_dtype, reduce_dtype, cast_forward_inputs=False),
+                    offload_policy=offload_policy,
+                )
 
         if mesh.expert.size > 1:
             for stack in experts_of(network).values():

@@ -1,7 +1,8 @@
 """QLoRA's frozen weights, in bitsandbytes' NF4.
 
-Each block of 64 weights is 32 bytes of codes and then its fp32 scale. A matrix is rows of such blocks, viewed as the
-compute dtype, so FSDP and tensor parallelism split and move it like any other weight.
+Each block of 64 weights is 32 bytes of codes and then its fp32 scale. A matrix is rows of such blocks, so FSDP and
+tensor parallelism split it like any other weight. It must stay `uint8`: as 16-bit floats some of its bytes would be
+NaNs, which CUDA's copies do not keep bit for bit.
 """
 
 from collections.abc import Collection
@@ -39,8 +40,8 @@ def names_in(model: Model) -> frozenset[str]:
     return names
 
 
-def pack(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Quantise a matrix, and return its rows of blocks viewed as `dtype`."""
+def pack(weight: Tensor) -> Tensor:
+    """Quantise a matrix, and return its rows of blocks."""
     import_bitsandbytes()
     from bitsandbytes.functional import quantize_4bit
 
@@ -48,26 +49,26 @@ def pack(weight: Tensor, dtype: torch.dtype) -> Tensor:
     blocks = torch.cat(
         [codes.view(-1, CODE_BYTES), state.absmax.view(torch.uint8).view(-1, BLOCK_BYTES - CODE_BYTES)], 1
     )
-    return blocks.view(len(weight), -1).view(dtype)
+    return blocks.view(len(weight), -1)
 
 
-def unpack(packed: Tensor) -> Tensor:
-    """Dequantise a packed matrix to the dtype that it is viewed as."""
+def unpack(packed: Tensor, dtype: torch.dtype) -> Tensor:
+    """Dequantise a packed matrix to `dtype`."""
     import_bitsandbytes()
     from bitsandbytes.functional import QuantState, dequantize_4bit
 
-    blocks = packed.detach().view(torch.uint8).view(-1, BLOCK_BYTES)
+    blocks = packed.view(-1, BLOCK_BYTES)
     scales = blocks[:, CODE_BYTES:].contiguous().view(torch.float32).flatten()
     shape = torch.Size([len(packed), len(blocks) // len(packed) * BLOCK])
-    state = QuantState(scales, shape, blocksize=BLOCK, quant_type="nf4", dtype=packed.dtype)
+    state = QuantState(scales, shape, blocksize=BLOCK, quant_type="nf4", dtype=dtype)
     return dequantize_4bit(blocks[:, :CODE_BYTES].reshape(-1, 1), state).view(shape)
 
 
-def columns(packed: int, dtype: torch.dtype) -> int:
-    """Return the number of weights that this many elements of a packed row hold."""
-    if packed * dtype.itemsize % BLOCK_BYTES:
+def columns(packed: int) -> int:
+    """Return the number of weights that this many bytes of a packed row hold."""
+    if packed % BLOCK_BYTES:
         raise InputError(f"parallel.tensor: with lora.quantize, each rank's inputs must be a multiple of {BLOCK}")
-    return packed * dtype.itemsize // BLOCK_BYTES * BLOCK
+    return packed // BLOCK_BYTES * BLOCK
 
 
 def pack_layers(model: Model, names: Collection[str], dtype: torch.dtype) -> None:
@@ -75,16 +76,19 @@ def pack_layers(model: Model, names: Collection[str], dtype: torch.dtype) -> Non
     for name in names:
         layer = model.get_submodule(name.removesuffix(".weight"))
         layer = getattr(layer, "base_layer", layer)
-        shape = layer.out_features, layer.in_features // BLOCK * BLOCK_BYTES // dtype.itemsize
+        shape = layer.out_features, layer.in_features // BLOCK * BLOCK_BYTES
         layer.__class__ = Nf4Linear
-        layer.weight = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False)
+        vars(layer)["compute_dtype"] = dtype
+        layer.weight = nn.Parameter(torch.empty(shape, dtype=torch.uint8, device="meta"), False)
 
 
 class Nf4Linear(nn.Linear):
     """A frozen linear layer whose weight is packed."""
 
+    compute_dtype: torch.dtype
+
     def forward(self, input: Tensor) -> Tensor:
-        output = _Nf4Matmul.apply(input.to(self.weight.dtype), self.weight)
+        output = _Nf4Matmul.apply(input.to(self.compute_dtype), self.weight)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
@@ -94,8 +98,8 @@ class _Nf4Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, packed: Tensor) -> Tensor:
         ctx.save_for_backward(packed)
-        return F.linear(x, unpack(packed))
+        return F.linear(x, unpack(packed, x.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ unpack(*ctx.saved_tensors), None
+        return grad @ unpack(ctx.saved_tensors[0], grad.dtype), None

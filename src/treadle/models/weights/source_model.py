@@ -157,7 +157,7 @@ class SourceModel:
 
     def with_nf4_rounding(self, name: str, rows: Tensor) -> Tensor:
         """Return whole rows of a weight as the model computes with them: rounded to NF4, if the weight is quantised."""
-        return nf4.unpack(nf4.pack(rows, torch.float32)) if name in self.nf4 else rows
+        return nf4.unpack(nf4.pack(rows), torch.float32) if name in self.nf4 else rows
 
     def _with_tokens(self, tokens: Sequence[int]) -> Self:
         """Return the model with rows for these new tokens. It grows only if they lie outside it."""
@@ -240,10 +240,10 @@ class SourceModel:
             if name not in self.nf4:
                 read(name, tensor, offset)
             elif tensor.numel():
-                start = nf4.columns(offset[1], tensor.dtype)
-                width = nf4.columns(tensor.shape[1], tensor.dtype)
+                start = nf4.columns(offset[1])
+                width = nf4.columns(tensor.shape[1])
                 unpacked = read(name, tensor.new_empty(len(tensor), width, dtype=torch.float32), (offset[0], start))
-                tensor.copy_(nf4.pack(unpacked, tensor.dtype))
+                tensor.copy_(nf4.pack(unpacked))
 
     @cached_property
     def fingerprint(self) -> str:
