@@ -1,5 +1,6 @@
 """Steps through `treadle.Trainer`, for tests of the maths. Unlike a whole run, they write no checkpoint or export."""
 
+import operator
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -17,13 +18,13 @@ class History(plain.History):
     metrics: list = field(default_factory=list)
 
 
-def train(recipe, steps, processes=1, held_out=None):
+def train(recipe, steps, processes=1, held_out=None, wrapper=operator.call):
     """Take a step on each list of rows, and return the whole gradients and weights, whatever the layout.
 
-    The last step's metrics include those of the `held_out` rows.
+    The last step's metrics include those of the `held_out` rows. Each rank's work is called through `wrapper`.
     """
-    arguments = recipe, steps, held_out
-    results = [_on_this_rank(*arguments)] if processes == 1 else ranks.run(processes, _on_this_rank, *arguments)
+    work = _on_this_rank, recipe, steps, held_out
+    results = [wrapper(*work)] if processes == 1 else ranks.run(processes, wrapper, *work)
     for result in results:
         if isinstance(result, Exception):
             raise result

@@ -9,6 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from treadle.kernels.gather import gather_rows
+
 
 @dataclass(frozen=True)
 class AttentionLayout:
@@ -55,7 +57,7 @@ class AttentionLayout:
 
     def along_paths(self, keys: Tensor) -> Tensor:
         """Gather [tokens, ...] into the keys of each segment's path, laid end to end."""
-        return keys if self.paths is None else keys.index_select(0, self.paths)
+        return keys if self.paths is None else gather_rows(keys, self.paths)
 
     def block_masks(self, dtype: torch.dtype) -> list[Tensor]:
         """Return block diffusion's additive mask for each segment, [queries, keys]. All layers share them."""

@@ -11,9 +11,11 @@ from treadle.data.media.loader import MediaLoader
 from treadle.data.packing.pack import Pack
 from treadle.kernels.attention import Attend
 from treadle.kernels.chunked_head import ChunkedHead
+from treadle.kernels.gather import gather_rows
 from treadle.kernels.head import Head, LogitTransform, ReferenceHead
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.attention import attending, use_packed_attention
+from treadle.models.embedding import sum_embedding_gradients_in_fp32
 from treadle.models.linears import linear_backend_of
 from treadle.models.moe import Routing
 from treadle.models.objective_head import with_outputs
@@ -93,6 +95,7 @@ class Network(nn.Module):
         self.incoming: Tensor | None = None
         self.outgoing: Tensor | None = None
         self.has_head = True
+        sum_embedding_gradients_in_fp32(model)
         if attend is not None:
             use_packed_attention(model)
 
@@ -117,7 +120,7 @@ class Network(nn.Module):
             inputs: list[Tensor] = []
             with linear.register_forward_pre_hook(lambda module, arguments: inputs.extend(arguments)):
                 logits = run_stock(self.model, pack, self.attend).logits
-            head = ReferenceHead(logits.flatten(0, 1)[pack.scored], pack.targets)
+            head = ReferenceHead(gather_rows(logits.flatten(0, 1), pack.scored), pack.targets)
             if self.objective_head is None:
                 return head
             return with_outputs(head, self.objective_head, self._at_targets(inputs[0], pack))
@@ -133,4 +136,4 @@ class Network(nn.Module):
         return head if self.objective_head is None else with_outputs(head, self.objective_head, hidden)
 
     def _at_targets(self, hidden: Tensor, pack: Pack) -> Tensor:
-        return hidden.flatten(0, 1).index_select(0, pack.scored).to(self.dtype)
+        return gather_rows(hidden.flatten(0, 1), pack.scored).to(self.dtype)
