@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from treadle.parallel.allocator import use_expandable_segments
 from treadle.runtime.errors import InputError
 from treadle.runtime.machine import cpu_info
 
@@ -69,9 +70,10 @@ def count_npus() -> int:
 
 
 def claim(kind: str, local_rank: int) -> torch.device:
-    """Make a rank's device the current one, and return it."""
+    """Make a rank's device the current one, set up its allocator, and return it."""
     if kind in ("cpu", "mps"):
         return torch.device(kind)
+    use_expandable_segments(kind)
     module = torch.get_device_module(kind)
     # Slurm may show each task only its own devices.
     device = torch.device(kind, local_rank % max(1, module.device_count()))
