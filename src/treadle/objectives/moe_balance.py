@@ -77,6 +77,7 @@ class MoeBalance:
     def metrics(self, counts: Tensor) -> dict[str, float]:
         if not self.routing.layers:
             return {}
+        counts = counts.cpu()  # one wait for the device, instead of one for each metric
         load = counts / counts.float().mean(1, keepdim=True)
         return {
             "moe/max_load": load.max().item(),

@@ -63,6 +63,10 @@ class _PreferenceObjective(Objective):
     def _reference_sums_of(self, samples: Sequence[Sample]) -> Tensor:
         return torch.tensor([self._reference_sums[_key(sample)] for sample in samples])
 
+    def _log_ratios(self, pack: Pack, sums: Tensor) -> Tensor:
+        """Return each sample's log-probability under the policy, which is `sums`, less that under the reference."""
+        return sums - self._reference_sums_of(pack.samples).to(sums, non_blocking=True).view_as(sums)
+
 
 def _key(sample: Sample) -> bytes:
     return hashlib.blake2b(sample.input_bytes + sample.targets.tobytes(), digest_size=16).digest()
@@ -86,7 +90,7 @@ class Pairs(_PreferenceObjective):
         sums = pack.sums(head.scores().log_probs).view(-1, 2)
         lengths = pack.sums(pack.weights).view(-1, 2)
         if self.needs.reference:
-            log_ratios = sums - self._reference_sums_of(pack.samples).to(sums).view(-1, 2)
+            log_ratios = self._log_ratios(pack, sums)
             rewards = self.settings.beta * log_ratios
         else:
             log_ratios = None
@@ -181,7 +185,7 @@ class Kto(_PreferenceObjective):
         sums = pack.sums(head.scores().log_probs)
         if not pack.samples:
             return {"kto": sums.sum()}
-        log_ratios = sums - self._reference_sums_of(pack.samples).to(sums)
+        log_ratios = self._log_ratios(pack, sums)
         good = pack.values[GOOD] > 0
         return {
             "kto": kto_losses(self.settings, log_ratios, good, self.baseline).sum(),

@@ -105,7 +105,8 @@ class ForwardScorer:
         def keep(pack: Pack, head: Head) -> None:
             sums = pack.sums(head.scores().log_probs)
             if pack.samples and mesh.tensor.index == mesh.sequence.index == 0:
-                found[[places[sample] for sample in pack.samples]] = sums
+                indices = torch.tensor([places[sample] for sample in pack.samples])
+                found[indices.to(mesh.device, non_blocking=True)] = sums
 
         self.visit(self.packer.in_parts(samples), keep, reference=reference)
         return mesh.sum(found).tolist()

@@ -68,7 +68,7 @@ def model_folder(parent, config, **changes):
     folder = Path(parent) / f"model-{len(list(Path(parent).iterdir()))}"
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config | changes))
-    tiny.tokenizer().save_pretrained(folder)
+    tiny.tokenizer(mask_token="<|mask|>").save_pretrained(folder)
     return str(folder)
 
 

@@ -6,6 +6,7 @@ Floating-point tensors are never computed: they are zeros on the device, and `RE
 """
 
 import functools
+import re
 
 import torch
 from torch import Tensor
@@ -14,13 +15,15 @@ from fake_gpu import driver
 from fake_gpu.record import MixedDevicesError, note_launch, note_read_back
 
 READ_VALUE = 2.0  # as a loss or a gradient's norm it is finite, and large enough to be clipped
-MOST_COMPUTED = 2**22  # elements; larger tensors of integers are left as zeros too
+MOST_COMPUTED = 2**20  # elements; larger tensors of integers are left as zeros too
 COMPUTED_DTYPES = {torch.bool, torch.int16, torch.int32, torch.int64}  # bytes hold quantised or offloaded floats
 
 # These change only a tensor's description, so the CPU's kernel serves any device.
 DESCRIPTIVE = {"set_", "resize_", "is_set_to"}
 # CUDA has kernels of its own for these, where a CPU build would break them up into other operators.
-FUSED_ON_CUDA = ("_foreach_", "_fused_rms_norm", "_grouped_mm", "_chunk_cat", "split_with_sizes_copy.out", "copy_")
+FUSED_ON_CUDA = re.compile(
+    r"_foreach_.*|_fused_rms_norm|_grouped_mm|_chunk_cat.*|split_with_sizes_copy.out|copy_|convolution(_backward)?"
+)
 # The shape or the value of their result is on the device, so the host waits for it.
 READS_BACK = {
     *("nonzero", "masked_select", "bincount", "equal"),
@@ -37,7 +40,7 @@ def install():
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
         namespace, _, operator = name.partition("::")
-        wanted = namespace == "aten" and (has_kernel(name, "CPU") or operator.startswith(FUSED_ON_CUDA))
+        wanted = namespace == "aten" and (has_kernel(name, "CPU") or FUSED_ON_CUDA.fullmatch(operator))
         if wanted and not has_kernel(name, "CUDA"):
             library.impl(name, functools.partial(_run_named, name), "CUDA")
     others = torch.library.Library("_", "IMPL")

@@ -1,4 +1,4 @@
-"""`torch.cuda` and Triton's launcher, for the fake GPU."""
+"""`torch.cuda` and the launchers of compiled kernels, for the fake GPU."""
 
 import contextlib
 import importlib
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fake_gpu import driver, operators
 from fake_gpu.record import MixedDevicesError, note_launch, note_read_back
+from treadle.kernels.libraries import flex
 from treadle.runtime.extras import import_bitsandbytes
 
 
@@ -60,7 +61,7 @@ def install():
 
     driver.library().install()
     operators.install()
-    for name in ("quantize_4bit", "dequantize_4bit"):
+    for name in ("quantize_4bit", "dequantize_4bit", "quantize_blockwise", "dequantize_blockwise"):
         operators.stand_in_for(f"bitsandbytes::{name}")
     vars(torch.cuda).update(_cuda_module())
     torch.accelerator.synchronize = torch.cuda.synchronize
@@ -69,6 +70,7 @@ def install():
     resize_on_host = torch.UntypedStorage.resize_
     torch.UntypedStorage.resize_ = lambda self, size: (driver.resize if self.is_cuda else resize_on_host)(self, size)
     triton.runtime.KernelInterface.__getitem__ = _launcher
+    flex.kernel = lambda: _flex_attention
 
 
 def _cuda_module():
@@ -128,3 +130,13 @@ def _launcher(kernel, grid):
         note_launch(f"triton {function.__name__}")
 
     return launch
+
+
+def _flex_attention(query, key, value, score_mod, block_mask, scale, **options):
+    """Stand in for compiled FlexAttention with flash attention, which saves the same tensors."""
+    index = torch.zeros(1, dtype=torch.int64, device=query.device)
+    block_mask.mask_mod(index, index, index, index)  # what it captures must be on the device too
+    if not block_mask.kv_indices.is_cuda:
+        raise MixedDevicesError("FlexAttention got a block mask on the host")
+    output, logsumexp, *_ = torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, scale=scale)
+    return output, SimpleNamespace(lse=logsumexp)
