@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants, hf_api, hf_hub_download
 
+import ranks
 import tiny
 import treadle
 from treadle import InputError, hub
@@ -23,6 +24,7 @@ class Mirror(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0].removeprefix("/api/models").strip("/")
         name, _, route = path.partition("/loom")
+        self.server.routes.append(route)
         if name != self.server.owner:
             self.answer(403)
         elif route in ("", "/revision/main"):
@@ -52,6 +54,16 @@ class Mirror(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
+def use_mirror(monkeypatch, port, folder):
+    address = f"http://127.0.0.1:{port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(hf_api.api, "endpoint", address)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+
+
 @pytest.fixture
 def mirror(monkeypatch, tmp_path, tiny_model):
     """A server with one tiny model, named `mirror.name`. Each test has its own name, as a process remembers them."""
@@ -60,14 +72,9 @@ def mirror(monkeypatch, tmp_path, tiny_model):
         server.name = f"{server.owner}/loom"
         server.files = {path.name: path.read_bytes() for path in tiny_model("qwen2").iterdir()}
         server.gated = False
+        server.routes = []
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(hf_api.api, "endpoint", address)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        use_mirror(monkeypatch, server.server_port, tmp_path)
         yield server
         server.shutdown()
 
@@ -100,6 +107,25 @@ def test_an_offline_start_says_that_the_weights_are_not_downloaded(sharded, mirr
         treadle.generate(mirror.name, "hi", max_tokens=1)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     treadle.generate(mirror.name, "hi", max_tokens=1)
+
+
+def start_from_mirror(entry, recipe, port, folder):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        use_mirror(monkeypatch, port, folder)
+        if entry == "train":
+            treadle.train(recipe)
+        else:
+            treadle.Trainer(recipe).close()
+
+
+@pytest.mark.parametrize("entry", ["train", "Trainer"])
+def test_only_rank_0_lists_a_model(entry, mirror, make_recipe, tmp_path):
+    recipe = make_recipe(train={"steps": 1}, parallel={"shard": 2}) | {"model": {"name": mirror.name}}
+    found = ranks.run(
+        2, ranks.call, __file__, "start_from_mirror", entry, recipe, mirror.server_port, tmp_path, reuse=True
+    )
+    assert found == [None, None]
+    assert mirror.routes.count("/tree/main") == 1
 
 
 def test_a_gated_model_names_its_terms_and_the_token(mirror, monkeypatch):

@@ -13,6 +13,7 @@ from treadle.hub.json_files import read_object
 from treadle.runtime import terminal
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.file_names import ADAPTER_CONFIG
+from treadle.runtime.hub_answers import remembered
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "spk_dict.pt"]  # the last is only copied
 NAMED_TEMPLATES = "additional_chat_templates"  # a sub-folder, with a Jinja file for each
@@ -91,9 +92,7 @@ def _download_licences(name: str, snapshot: _Snapshot) -> None:
 def _snapshot(name: str, revision: str | None) -> _Snapshot:
     """List a revision's files on the hub or, if the hub does not answer, find its folder in the cache."""
     try:
-        # This fails at once without a network; the next call would try again and again.
-        model_info(name, revision=revision, timeout=TIMEOUT)
-        files = list_repo_files(name, revision=revision)
+        files = _list_files(name, revision)
         config = next((file for file in files if file.endswith("config.json") and "/" not in file), None)
         if config is not None:
             # A download by the branch's name also notes its commit in the cache, for use without a network.
@@ -102,6 +101,13 @@ def _snapshot(name: str, revision: str | None) -> _Snapshot:
     except Exception as error:
         return _cached_snapshot(name, revision, error)
     raise InputError(f"model.name: {name} has no config.json on the hub; name a model in transformers' format")
+
+
+@remembered
+def _list_files(name: str, revision: str | None) -> list[str]:
+    # This fails at once without a network; the next call would try again and again.
+    model_info(name, revision=revision, timeout=TIMEOUT)
+    return list_repo_files(name, revision=revision)
 
 
 def _cached_snapshot(name: str, revision: str | None, failure: Exception) -> _Snapshot:

@@ -6,6 +6,7 @@ import hashlib
 import io
 import itertools
 import json
+import pickle
 import re
 import shutil
 import time
@@ -24,6 +25,7 @@ import treadle
 from treadle.data.readers import hub_files, reader
 from treadle.data.readers.reader import Reader
 from treadle.runtime.errors import InputError
+from treadle.training.inputs.hub_listings import shared_hub_listings
 from treadle.training.inputs.run_data import RunData
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -313,10 +315,11 @@ def mock_hub(smol, tmp_path, monkeypatch):
     entries = [{"type": "file", "path": path, "size": len(raw), "oid": "2" * 40} for path, raw in files.items()]
     entries.append({"type": "directory", "path": "data", "oid": "3" * 40})
 
-    hub = SimpleNamespace(online=True, lists_whole_tree=True)
+    hub = SimpleNamespace(online=True, lists_whole_tree=True, asked=[])
 
     def answer(request):
         path = request.url.path
+        hub.asked.append(path)
         if not hub.online:
             raise web.ConnectError("Name or service not known")
         if "shop/orders" not in path:
@@ -361,6 +364,28 @@ def test_a_hub_data_set_whole_sliced_and_streamed(run, mock_hub, smol, tmp_path)
     recipe = treadle.load_recipe({"model": {"name": smol}, "data": data, "batch": {"rows": 3}, "train": {"steps": 1}})
     step = next(RunData.read(recipe).source(recipe).steps(None))
     assert [sample.tokens.tolist() for sample in step.samples] == [ids for ids, _ in expected]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_only_rank_0_lists_a_hub_data_set(stream, mock_hub, smol):
+    data = {"train": "shop/orders", "eval": [{"path": "shop/orders", "split": "test"}], "stream": stream}
+    recipe = treadle.load_recipe({"model": {"name": smol}, "data": data, "train": {"steps": 1}})
+    sent = []
+
+    def on_rank0(work):
+        if not sent:
+            sent.append(pickle.dumps(work()))
+        return pickle.loads(sent[0])
+
+    def listings_of_next_rank():
+        huggingface_hub.HfFileSystem.clear_instance_cache()
+        mock_hub.asked.clear()
+        with shared_hub_listings(recipe, SimpleNamespace(world=2, on_rank0=on_rank0)):
+            assert next(RunData.read(recipe).source(recipe).steps(None)).samples
+        return [path for path in mock_hub.asked if "/tree/" in path or "/paths-info/" in path]
+
+    assert listings_of_next_rank()
+    assert not listings_of_next_rank()
 
 
 def test_a_hub_split_cannot_be_both_trained_on_and_held_out(mock_hub, smol):

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from treadle.data.readers.hub_files import hub_file_system
 from treadle.data.readers.reader import open_bytes
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.file_stamps import Stamp, stamp_of
@@ -96,7 +96,5 @@ def _sha256(path: str) -> str:
 
 def _hub_sha256(address: str) -> str | None:
     """Return the SHA-256 that the hub keeps of each large file, so that a stream need not download it first."""
-    from huggingface_hub import HfFileSystem
-
-    lfs: Any = HfFileSystem().info(address).get("lfs")
+    lfs = hub_file_system(address).info(address).get("lfs")
     return str(lfs["sha256"]) if lfs else None

@@ -15,6 +15,7 @@ from treadle.data.readers.splits import choose_split
 from treadle.recipe.sections.data import SUFFIXES, DataFile
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.extras import require
+from treadle.runtime.hub_answers import remembered
 from treadle.runtime.machine import cache_folder
 
 ROW_BUILDERS = ("json", "csv", "text", "parquet", "arrow")
@@ -57,6 +58,23 @@ def hub_files(file: DataFile, key: str, download: bool) -> dict[str, str]:
     return {path: f"{hub_file.repo}/{hub_file.name}" for path, hub_file in zip(paths, files, strict=True)}
 
 
+def hub_file_system(address: str) -> Any:
+    """Return the hub's file system with the listing of an hf:// address's folder, which it needs to read the file."""
+    from huggingface_hub import HfFileSystem
+
+    folder = address.removeprefix("hf://").rpartition("/")[0]
+    file_system = HfFileSystem()
+    file_system.dircache[folder] = _list_folder(folder)
+    return file_system
+
+
+@remembered
+def _list_folder(folder: str) -> list[Any]:
+    from huggingface_hub import HfFileSystem
+
+    return HfFileSystem().ls(folder)
+
+
 def _download(files: list[HubFile]) -> list[str]:
     """Download the files into the hub's cache, and return their paths. A file that is there costs no request.
 
@@ -71,6 +89,7 @@ def _download(files: list[HubFile]) -> list[str]:
         return list(pool.map(download, files))
 
 
+@remembered
 def _list_on_hub(file: DataFile, key: str) -> Listing:
     """List each split's files. `datasets` only names them: its reader passes JSON through Arrow, which changes rows."""
     from huggingface_hub import HfFileSystem, dataset_info

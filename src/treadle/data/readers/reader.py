@@ -11,6 +11,7 @@ from pathlib import Path, PurePath
 from typing import IO, Any
 
 from treadle.data.readers.columnar import COLUMNAR_MAGIC, RowTooLarge, columnar_rows
+from treadle.data.readers.hub_files import hub_file_system
 from treadle.data.readers.tables import HEADER_LINES, Header, table_in_text
 from treadle.data.rows import DECODER, MAX_ROW, NOT_TEXT, BadRow, Row, explain, is_text, row_of
 from treadle.runtime.errors import InputError, first_line
@@ -38,10 +39,7 @@ def open_bytes(path: str) -> IO[bytes]:
     """Open a local file or an hf:// address."""
     if not path.startswith("hf://"):
         return Path(path).open("rb")
-    from huggingface_hub import HfFileSystem
-
-    remote: Any = HfFileSystem().open(path, "rb")
-    return remote
+    return hub_file_system(path).open(path, "rb")
 
 
 def open_text(file: IO[bytes], name: str) -> IO[str]:

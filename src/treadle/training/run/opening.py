@@ -22,6 +22,7 @@ from treadle.runs.folder import Metrics, RunFolder
 from treadle.runs.held_out import HeldOutSet, SetHistory, forget_evaluations
 from treadle.runs.ownership import NotOurs, staging_folder
 from treadle.runtime.errors import InputError, TreadleError, first_line
+from treadle.training.inputs.hub_listings import shared_hub_listings
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.inputs.tokenizer_files import save_tokenizer
 from treadle.training.run.job import Job
@@ -87,6 +88,7 @@ def open_run(job: Job, mesh: Mesh, local_ranks: int, display: Display, stack: Ex
     recipe = job.recipe
     folder = RunFolder.of(job.recipe)
     mesh.on_rank0(folder.refuse_foreign_files)
+    stack.enter_context(shared_hub_listings(recipe, mesh))
     inputs = mesh.on_all_ranks(lambda: _read_inputs(job, folder))
     mesh.on_rank0(lambda: stack.enter_context(folder.locked()))
 
