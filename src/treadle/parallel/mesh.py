@@ -1,5 +1,6 @@
 """The ranks of a run, as a grid: pipeline x replicate x shard x sequence x tensor, the last changing fastest."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from treadle.recipe.sections.hardware import ParallelSettings
 from treadle.runtime.errors import InputError, TreadleError
+from treadle.runtime.peers import Peers
 
 T = TypeVar("T")
 
@@ -127,10 +129,7 @@ class Mesh:
 
     def gather(self, value: T) -> list[T]:
         """Return each rank's value, to every rank. It travels between the hosts, so keep it small."""
-        values: list[Any] = [value] * self.world
-        if self.world > 1:
-            dist.all_gather_object(values, value, group=self._hosts)
-        return values
+        return _gather(self._hosts, value)
 
     def broadcast(self, value: T) -> T:
         """Return rank 0's value, on every rank. It travels between the hosts."""
@@ -156,6 +155,17 @@ class Mesh:
         result: Any = self.on_all_ranks(work if self.rank == 0 else lambda: None)
         return self.broadcast(result)
 
+    def peers(self) -> Peers:
+        """Return all ranks, for work that the main thread shares with them."""
+        return Peers(self.rank, self.world, self.gather)
+
+    def background_peers(self) -> Peers:
+        """Return all ranks, for the thread that prepares the steps. All ranks call it.
+
+        That thread has a group of its own, since its collectives come in no fixed order with the main thread's.
+        """
+        return Peers(self.rank, self.world, functools.partial(_gather, self._host_group("rows")))
+
     def _host_group(self, purpose: str) -> ProcessGroup | None:
         """Return a group of all ranks for Python values, or None in a single process."""
         return _group(purpose, (tuple(range(self.world)),), PATIENCE, "gloo") if self.world > 1 else None
@@ -179,6 +189,14 @@ class Mesh:
         if len(ranks) == 1:
             return DeviceMesh.from_group(groups[1], self.device.type, mesh_dim_names=("shard",))
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("replicate", "shard"))
+
+
+def _gather(group: ProcessGroup | None, value: T) -> list[T]:
+    if group is None:
+        return [value]
+    values: list[Any] = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
 
 
 def _group(purpose: str, rows: tuple[tuple[int, ...], ...], timeout: timedelta, backend: str | None) -> ProcessGroup:

@@ -1,5 +1,6 @@
 """Converts a file's rows in the background, and counts what becomes of each: rows read = kept + dropped."""
 
+import itertools
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -143,8 +144,13 @@ def _prompt_advice(lengths: dict[int, int], limit: int, room: int) -> str:
     return f"Or lower objective.max_completion_length from {room} to {left}, which keeps {kept}. {drop}"
 
 
-def convert_rows(parser: RowParser, rows: Iterable[Numbered], workers: DataWorkers) -> Iterator[RowOutcome]:
-    """Yield each row's outcome, in order. Raise InputError at the first row that must stop the run."""
+def convert_rows(
+    parser: RowParser, rows: Iterable[Numbered], workers: DataWorkers, share: slice = slice(None)
+) -> Iterator[RowOutcome]:
+    """Yield each row's outcome, in order. Raise InputError at the first row that must stop the run.
+
+    Only a `share` of the transformed rows is converted. `data.transform` sees them all, since it may keep a state.
+    """
     # With few cores, threads are enough to keep them busy, because the tokenizer releases the GIL.
     large = workers.count > 2 and (not os.path.isfile(parser.path) or os.path.getsize(parser.path) > LARGE)  # noqa: PTH113, PTH202
     use_processes = parser.has_media or large or parser.data.workers not in ("auto", 0)
@@ -165,7 +171,8 @@ def convert_rows(parser: RowParser, rows: Iterable[Numbered], workers: DataWorke
                 return [RowOutcome(number, reason=BAD_MEDIA, detail=str(error), part=part)]
             return [outcome for row in batch for outcome in finish(*start([row]))]
 
-    batches = _batches(parser.transformed(rows), ROWS_WITH_MEDIA if parser.has_media else ROWS)
+    own_rows = itertools.islice(parser.transformed(rows), share.start, share.stop, share.step)
+    batches = _batches(own_rows, ROWS_WITH_MEDIA if parser.has_media else ROWS)
     for task in workers.in_order(map(start, batches)):
         for outcome in finish(*task):
             if outcome.reason in REMEDIES and data.bad_rows == "error":

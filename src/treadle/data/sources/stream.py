@@ -1,4 +1,8 @@
-"""Streaming: rows are read as the run goes, and shuffled a buffer at a time, so a resume rereads only one buffer."""
+"""Streaming: rows are read as the run goes, and shuffled a buffer at a time, so a resume rereads only one buffer.
+
+Every rank reads a buffer's rows in the background, and tokenises its share of them. The ranks exchange their shares
+when they move to that buffer, which all of them do at the same row of the same step.
+"""
 
 import itertools
 import threading
@@ -11,15 +15,17 @@ from treadle.data.chat.outcome import RowOutcome
 from treadle.data.formats.prompt_rows import RowSpec
 from treadle.data.formats.row_parser import RowParser
 from treadle.data.readers import stream_edits
-from treadle.data.readers.reader import Mark
+from treadle.data.readers.reader import Mark, Numbered, Reader
 from treadle.data.sample import Sample
 from treadle.data.sources.prepare import PreparedData
-from treadle.data.sources.row_counts import RowCounts, check_length_loss, convert_rows
+from treadle.data.sources.row_counts import RowCounts, check_length_loss
+from treadle.data.sources.shares import Share, all_have_media, convert_share, join_shares
 from treadle.data.sources.source import LOOKAHEAD, Position, SampleVariation, Step, best_fit, permutation, unvaried
 from treadle.data.workers import DataWorkers
 from treadle.recipe.sections.data import DataFile
 from treadle.recipe.settings import Recipe
-from treadle.runtime.errors import InputError
+from treadle.runtime.errors import InputError, TreadleError
+from treadle.runtime.peers import ALONE, Peers
 from treadle.runtime.threads import in_thread
 
 OPEN_FILES = 8  # the most that are open at a time, however many paths are mixed
@@ -32,6 +38,27 @@ class _Shard(NamedTuple):
     source: int  # the index of its path in `data.train`
     file: DataFile
     path: str
+
+
+@dataclass(frozen=True)
+class _FileShare:
+    """This rank's share of the rows that one buffer takes from one file."""
+
+    shard: _Shard
+    reader: Reader
+    share: Share
+    rows_read: int  # by each rank, counted before any transform
+    end: Mark  # after those rows
+
+
+@dataclass(frozen=True)
+class _BufferShare:
+    """This rank's share of a buffer."""
+
+    start: dict[str, Any]
+    following: dict[str, Any]
+    files: list[_FileShare]
+    peers: Peers  # who have the other shares
 
 
 @dataclass(frozen=True)
@@ -56,7 +83,7 @@ class _Stream:
         self.files = files
         self.counts = RowCounts()  # of the buffers since the start, or since a resume
         self.saved = saved or {"start": {"epoch": 0, "buffer": 0, "file": 0, "mark": None}, "next": 0, "early": []}
-        self._enter(self._read(self.saved["start"]))
+        self._enter(self._join(self._read(self.saved["start"], source.peers)))
         self.next: int = self.saved["next"]  # the first row of the buffer that has not been taken
         # Later rows that were taken out of order, to fill a token budget.
         self.early: list[int] = list(self.saved["early"])
@@ -73,7 +100,7 @@ class _Stream:
             ahead = range(self.next, len(self.buffer.rows))[:LOOKAHEAD]
             if indices := [index for index in ahead if index not in self.early]:
                 return indices
-            self._enter(self._next_buffer.result())
+            self._enter(self._join(self._next_buffer.result()))
             self.next = 0
             self.early = []
             self.dropped += self.buffer.dropped
@@ -95,39 +122,51 @@ class _Stream:
         if self.source.recipe.data.overlong == "auto" and self.counts.read >= ENOUGH_ROWS:
             check_length_loss(self.counts, self.source.workers.state, "data.train", self.source.row_spec.room)
         self.buffer = buffer
-        self._next_buffer: Future[_Buffer] = in_thread(self._read, buffer.following)
+        self._next_buffer: Future[_BufferShare] = in_thread(self._read, buffer.following, self.source.peers)
 
-    def _read(self, start: dict[str, Any]) -> _Buffer:
-        """Read and shuffle the next `data.buffer` rows, or those that are left of the epoch."""
+    def _read(self, start: dict[str, Any], peers: Peers) -> _BufferShare:
+        """Read the next `data.buffer` rows, or those that are left of the epoch, and convert this rank's share."""
         recipe = self.source.recipe
         data = recipe.data
-        seed = recipe.train.seed
-        width = recipe.objective.samples_in_row
         epoch = start["epoch"]
         mark = start["mark"]
-        order = permutation([seed, epoch, 0, 4], len(self.files)) if data.shuffle else range(len(self.files))
+        count = len(self.files)
+        order = permutation([recipe.train.seed, epoch, 0, 4], count) if data.shuffle else range(count)
         following = {"epoch": epoch + 1, "buffer": 0, "file": 0, "mark": None}
-        rows: list[list[Sample]] = []
-        counts_by_file = []
-        room = data.buffer  # counted in the files' own rows, before any transform
-        for file_index in range(start["file"], len(self.files)):
-            shard = self.files[order[file_index]]
-            counts = RowCounts()
-            converted, reached = self.source.read(shard, mark, room, epoch)
-            for outcome in converted:
-                samples = [replace(sample, source=shard.source) for sample in outcome.samples]
-                rows += [samples[at : at + width] for at in range(0, len(samples), width)]
-                counts.count(outcome)
-            counts_by_file.append((shard.path, counts))
-            room -= counts.read - counts.added
-            if not room:
-                following = {"epoch": epoch, "buffer": start["buffer"] + 1, "file": file_index, "mark": reached}
+        files = []
+        taken = 0  # counted in the files' own rows, before any transform
+        for file_index in range(start["file"], count):
+            file = self.source.read(self.files[order[file_index]], mark, data.buffer - taken, peers, taken)
+            files.append(file)
+            taken += file.rows_read
+            if file.share.error or taken == data.buffer:
+                following = {"epoch": epoch, "buffer": start["buffer"] + 1, "file": file_index, "mark": file.end}
                 break
             mark = None
-        if data.shuffle:
-            shuffled = permutation([seed, epoch, start["buffer"], 5 + self.files[0].source], len(rows))
-            rows = [rows[index] for index in shuffled]
-        return _Buffer(start, following, rows, counts_by_file)
+        return _BufferShare(start, following, files, peers)
+
+    def _join(self, own: _BufferShare) -> _Buffer:
+        """Exchange the ranks' shares of a buffer, and shuffle its rows."""
+        recipe = self.source.recipe
+        width = recipe.objective.samples_in_row
+        epoch = own.start["epoch"]
+        rows: list[list[Sample]] = []
+        counts_by_file = []
+        shares_by_rank = own.peers.gather([file.share for file in own.files])
+        for file, *shares in zip(own.files, *shares_by_rank, strict=False):  # a rank's shares end at its first error
+            counts = RowCounts()
+            for outcome in self.source.outcomes(file, shares, epoch):
+                samples = [replace(sample, source=file.shard.source) for sample in outcome.samples]
+                rows += [samples[at : at + width] for at in range(0, len(samples), width)]
+                counts.count(outcome)
+            counts_by_file.append((file.shard.path, counts))
+        if not all_have_media(own.peers, itertools.chain(*rows)):
+            self.source.peers = ALONE  # the machines share no cache, so each rank converts all rows from now on
+            return self._join(self._read(own.start, ALONE))
+        if recipe.data.shuffle:
+            key = [recipe.train.seed, epoch, own.start["buffer"], 5 + self.files[0].source]
+            rows = [rows[index] for index in permutation(key, len(rows))]
+        return _Buffer(own.start, own.following, rows, counts_by_file)
 
 
 class StreamSource:
@@ -142,8 +181,11 @@ class StreamSource:
         workers: DataWorkers,
         row_spec: RowSpec,
         vary: SampleVariation | None = None,
+        peers: Peers = ALONE,
     ) -> None:
+        """All `peers` must take the same steps, each in one thread at a time."""
         self.recipe = recipe
+        self.peers = peers
         self.found = first_rows.found
         self.versions = first_rows.versions
         self.workers = workers
@@ -153,24 +195,38 @@ class StreamSource:
         self._parsers: dict[tuple[str, str], RowParser] = {}
         self._open_files = threading.Semaphore(OPEN_FILES)
 
-    def read(self, shard: _Shard, mark: Mark | None, count: int, epoch: int) -> tuple[list[RowOutcome], Mark]:
-        """Convert up to `count` rows of a file from `mark` on, and return them with the mark after them."""
-        source, file, path = shard
-        version = self.versions[path]
+    def read(self, shard: _Shard, mark: Mark | None, count: int, peers: Peers, dealt: int) -> _FileShare:
+        """Read up to `count` rows of a file from `mark` on, and convert this rank's share. It holds any error."""
+        _, file, path = shard
+        reader = RowParser(path, file, self.recipe.data, self.row_spec).rows(mark)
+        rows_read = 0
+
+        def counted(rows: Iterator[Numbered]) -> Iterator[Numbered]:
+            nonlocal rows_read
+            for row in itertools.islice(rows, count):
+                rows_read += 1
+                yield row
+
         with self._open_files:
-            reader = RowParser(path, file, self.recipe.data, self.row_spec).rows(mark)
             rows = iter(reader)  # the iterator keeps the file open, which `reader.mark` needs
             try:
-                parser = self._parser(path, file)
-                converted = list(convert_rows(parser, itertools.islice(rows, count), self.workers))
-            except InputError:
-                version.check_unchanged()  # if the file was edited, that is the real cause of what looks like a bad row
-                if epoch == 0:
-                    stream_edits.note_bad_row(self.recipe, reader, source, version.identity)
-                raise
-            version.check_unchanged()
-            at_end = sum(outcome.part == 0 for outcome in converted) < count
-            return converted, [] if at_end else reader.mark
+                share = convert_share(self._parser(path, file), counted(rows), self.workers, peers, dealt)
+                self.versions[path].check_unchanged()  # an edit is also the real cause of what looks like a bad row
+            except TreadleError as error:
+                share = Share(first=0, error=error)
+            at_end = share.error or rows_read < count
+            return _FileShare(shard, reader, share, rows_read, [] if at_end else reader.mark)
+
+    def outcomes(self, file: _FileShare, shares: list[Share], epoch: int) -> list[RowOutcome]:
+        """Join all ranks' shares of a file's rows. If one met a bad row, every rank notes that and raises its error."""
+        try:
+            return join_shares(shares)
+        except InputError:
+            version = self.versions[file.shard.path]
+            version.check_unchanged()  # rows of an edited file must not be noted as those that the run has taken
+            if epoch == 0:
+                stream_edits.note_bad_row(self.recipe, file.reader, file.shard.source, version.identity)
+            raise
 
     def _parser(self, path: str, file: DataFile) -> RowParser:
         key = (path, file.model_dump_json())

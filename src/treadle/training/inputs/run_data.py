@@ -23,10 +23,12 @@ from treadle.data.sources.stream import StreamSource
 from treadle.data.workers import DataWorkers
 from treadle.objectives.build import objective_of, row_format_of
 from treadle.objectives.objective import Objective
+from treadle.parallel.mesh import Mesh
 from treadle.recipe.settings import Recipe
 from treadle.rl.prompt_schedule import count_steps
 from treadle.rl.tools import RolloutTools
 from treadle.runtime.errors import InputError
+from treadle.runtime.peers import ALONE
 
 STREAM_PREVIEW_ROWS = 256  # rows of a stream that are read before the run
 
@@ -82,12 +84,13 @@ class RunData:
         used = {"vision": bool(kinds - {"audio"}), "audio": "audio" in kinds or ("video" in kinds and hears_videos)}
         return [f"all {sense}" for sense, is_used in used.items() if not is_used]
 
-    def source(self, recipe: Recipe) -> DataSource | StreamSource:
-        """Return what cuts the training samples into steps."""
+    def source(self, recipe: Recipe, mesh: Mesh | None = None) -> DataSource | StreamSource:
+        """Return what cuts the training samples into steps. With a `mesh`, all its ranks take those steps."""
         train = self.train
         workers = self.loader.workers
         if self.streamed and workers:
-            return StreamSource(recipe, train, workers, self.row_spec, self._transformed)
+            peers = mesh.background_peers() if mesh else ALONE
+            return StreamSource(recipe, train, workers, self.row_spec, self._transformed, peers)
         vary = self.transform.vary if self.transform else None
         return DataSource(train.samples, train.samples.lengths, recipe, train.sizes, vary)
 

@@ -19,6 +19,7 @@ from treadle.reporting.display import Display
 from treadle.runs.checkpoint.format import TrainState
 from treadle.runtime.errors import InputError, first_line
 from treadle.training.build import build_policy
+from treadle.training.inputs.hub_listings import shared_hub_listings
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.own_loop.folder import OwnLoopFolder
 from treadle.training.own_loop.given_rows import GivenRows
@@ -105,6 +106,7 @@ def open_own_loop(source: RecipeLike, overrides: Overrides, overwrite: bool, sta
 
 
 def _build(recipe: Recipe, mesh: Mesh, place: Place, display: Display, overwrite: bool, stack: ExitStack) -> OwnLoop:
+    stack.enter_context(shared_hub_listings(recipe, mesh))
     inputs = mesh.on_all_ranks(lambda: RunInputs.read(recipe))
     folder = OwnLoopFolder(recipe, mesh, display, stack)
     checkpoint = folder.resume(inputs, overwrite)
@@ -119,7 +121,8 @@ def _build(recipe: Recipe, mesh: Mesh, place: Place, display: Display, overwrite
         display.say(f"Resuming from {checkpoint.folder}; pass overwrite=True to start again.")
     stack.enter_context(tuned_heap(policy.heap_to_keep))
     folder.start_clock()
-    return OwnLoop(policy, checkpoint.state if checkpoint else None, folder, GivenRows(recipe, inputs, mesh, display))
+    rows = GivenRows(recipe, inputs, mesh, display, mesh.peers())
+    return OwnLoop(policy, checkpoint.state if checkpoint else None, folder, rows)
 
 
 def _load(source: RecipeLike, overrides: Overrides) -> tuple[Recipe, list[str]]:

@@ -68,7 +68,7 @@ def build_run(job: Job, opened: OpenedRun, workers: ExitStack) -> Run:
         recipe=recipe,
         mesh=mesh,
         trainer=trainer,
-        source=evaluator.rollouts or opened.inputs.data.source(recipe),
+        source=evaluator.rollouts or opened.inputs.data.source(recipe, mesh),
         position=resumed.position if resumed else None,
         unlogged=opened.unlogged,
         evaluator=evaluator,
@@ -99,7 +99,8 @@ def _cache_reference(policy: Policy, steps: int) -> None:
     data = policy.inputs.data
 
     def attempt() -> None:
-        train_batches = (step.samples for step in itertools.islice(data.source(policy.recipe).steps(None), steps))
+        source = data.source(policy.recipe, policy.mesh)
+        train_batches = (step.samples for step in itertools.islice(source.steps(None), steps))
         held_out_batches = map(policy.packer.parts_of, data.held_out_sets().values())
         policy.objective.cache(itertools.chain(train_batches, *held_out_batches), policy.scorer)
 
