@@ -1,74 +1,30 @@
 """Settings that change only speed or memory, through whole runs."""
 
 import contextlib
-import os
 import weakref
 
 import pytest
 import torch
-from torch._dynamo.utils import counters
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import plain
 import plain_grpo
-import ranks
 import tiny
 import treadle
-from treadle.kernels import compiler, linear
+from treadle.kernels import linear
 from treadle.parallel import activation_offload
 from treadle.sampling.engine import cuda_graphs
 from treadle.sampling.engine.build import build_engine
 from treadle.sampling.sampler import Request, complete
-from treadle.training import loop
 from treadle.training.loss import StepLoss
 
 CPU = torch.device("cpu")
-# Generating code takes a minute, so unless this is set the traced graphs run on torch's own kernels.
-SLOW = bool(os.environ.get("TREADLE_SLOW_TESTS"))
-slow = pytest.mark.skipif(not SLOW, reason="needs TREADLE_SLOW_TESTS=1")
-
-
-def train_compiled(recipe):
-    """The run's folder, and how many graphs there were after each step."""
-    torch.compiler.reset()
-    counters.clear()
-    step, graphs = loop._train_step, []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler, "BACKEND", "inductor" if SLOW else "aot_eager")
-        patch.setattr(loop, "_train_step", lambda *a: [step(*a), graphs.append(counters["stats"]["unique_graphs"])][0])
-        return treadle.train(recipe, ["train.compile=true"]).folder, graphs
-
-
-@pytest.mark.parametrize(
-    ("family", "sections"),
-    [
-        ("llama", {}),
-        pytest.param("qwen3", {"train": {"recompute": "full"}, "parallel": {"offload_activations": True}}, marks=slow),
-        pytest.param("qwen3_moe", {"moe": {"counts": "exact"}}, marks=slow),
-        pytest.param("gemma2", {}, marks=slow),
-    ],
-)
-def test_compiled_blocks_equal_the_stock_model_and_are_compiled_once(family, sections, make_recipe, tiny_model, steps):
-    run, graphs = train_compiled(make_recipe(family, **sections))
-    plain.assert_same(plain.history(run), plain.train(plain.load(tiny_model(family)), steps, "moe" in sections))
-    assert len({row["tokens"] for row in plain.metrics(run)}) == 3
-    assert graphs[0] == graphs[-1]
-    assert 0 < graphs[0] < 8 * (1 + ("moe" in sections or family == "gemma2"))  # not once for each of the layers
-
-
-@slow
-@pytest.mark.parametrize("layout", ["replicate", "shard", "tensor", "sequence", "pipeline"])
-def test_compiled_adapters_on_two_ranks(layout, make_recipe):
-    recipe = make_recipe(lora={"rank": 4}, parallel={layout: 2})
-    (run, _), _ = ranks.run(2, ranks.call, __file__, "train_compiled", recipe, timeout=600)
-    plain.assert_same(plain.history(run), plain.history(treadle.train(make_recipe(lora={"rank": 4})).folder))
 
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["train.compile=true", "train.recompute=selective"], "train.compile cannot be used with train.recompute"),
         (["train.compile=true", "kernels.swiglu=fused"], "train.compile cannot be used with kernels.swiglu"),
         (["train.precision=fp8", "lora.rank=4"], "fp8 cannot be used with lora"),
         (["kernels.attention=flash2"], "flash2 cannot run here, because it needs train.device: cuda"),

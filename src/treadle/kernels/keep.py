@@ -26,7 +26,7 @@ def keep(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
     What it saves for its backward pass is kept too, except for the tensors among `args`, which are recomputed. The
     function must draw no random numbers and run no linear layer, and its layer must save some tensor after it.
     """
-    handler = None if torch.compiler.is_compiling() else _handler.get()
+    handler = _handler.get()
     return function(*args, **kwargs) if handler is None else handler(function, *args, **kwargs)
 
 

@@ -23,7 +23,7 @@ FEW_ROWS = 128  # up to this many rows, MKL is faster with the operands transpos
 def reference(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
     """Return `left @ right` in the dtype of `left`, or add it in place to `total`, which may have a wider dtype."""
     right = right.to(left.dtype)
-    eager_cpu_fp32 = left.is_cpu and left.dtype == torch.float32 and not torch.compiler.is_compiling()
+    eager_cpu_fp32 = left.is_cpu and left.dtype == torch.float32
     if eager_cpu_fp32 and len(left) <= FEW_ROWS and right.stride(0) == 1:
         result = (right.T @ left.T).T  # up to twice as fast: for `x W`, MKL first repacks W
         return result.contiguous() if total is None else total.add_(result)
@@ -94,7 +94,11 @@ def linear(
     """
     rows = x.reshape(-1, x.shape[-1])
     a, b = adapter
-    if torch.is_grad_enabled():
+    if torch.compiler.is_dynamo_compiling():  # the compiler brings its own matmuls, and has to see them
+        result = F.linear(rows, weight.to(x.dtype), bias)
+        if a is not None and b is not None:
+            result = result + F.linear(F.linear(rows, a), b)
+    elif torch.is_grad_enabled():
         result = _Linear.apply(rows, weight, bias, a, b, backend, in_place)
     else:
         low_rank = None if a is None else BACKENDS[backend](rows, a.T)

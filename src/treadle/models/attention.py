@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -101,5 +102,6 @@ def _attention(
     return attention_mask.attend(q, k, v, attention_mask.layout, rule).contiguous().unsqueeze(0), None
 
 
-AttentionInterface.register(PACKED, _attention)
+# A compiled layer calls attention eagerly, as each pack has another layout.
+AttentionInterface.register(PACKED, torch.compiler.disable(_attention))
 AttentionMaskInterface.register(PACKED, _mask)

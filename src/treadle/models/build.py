@@ -20,7 +20,6 @@ from treadle.models.network import Network
 from treadle.models.objective_head import on_meta_device
 from treadle.models.probe import ModelTraits
 from treadle.models.replacements import fp8
-from treadle.models.replacements.block_compile import kernels_for_compile
 from treadle.models.replacements.kernel_slots import apply_kernels
 from treadle.models.stock import Model, cast_frozen_weights, stored_names, tensors_of
 from treadle.models.tiling.tiler import Tiler
@@ -101,8 +100,7 @@ def _use_fp8(built: BuiltModel) -> None:
 
 def _use_kernels(built: BuiltModel) -> None:
     spec = built.spec
-    wanted = kernels_for_compile(spec.kernels, spec.device) if spec.compiled else spec.kernels
-    built.kernels = apply_kernels(built.model, spec.traits, wanted, spec.device, spec.dtype, spec.block_attention)
+    built.kernels = apply_kernels(built.model, spec.traits, spec.kernels, spec.device, spec.dtype, spec.block_attention)
 
 
 def _add_lora(built: BuiltModel) -> None:
@@ -141,8 +139,7 @@ def _prepare_tiling(built: BuiltModel) -> None:
 
 def _prune_last_layer(built: BuiltModel) -> None:
     spec = built.spec
-    needs_one_shape = spec.compiled or spec.fp8  # for all layers
-    if spec.prune_last_layer and spec.traits.prunable and not needs_one_shape:
+    if spec.prune_last_layer and spec.traits.prunable and not spec.fp8:  # fp8 needs one shape for all layers
         prune_last_layer(built.model)
 
 

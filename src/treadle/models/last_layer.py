@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.models.attention import wanted_tokens
 from treadle.models.families.names import AFTER_ATTENTION
@@ -34,6 +34,12 @@ def prune_last_layer(model: Model) -> None:
         return y.new_zeros(*x.shape[:2], y.shape[2]).index_copy(1, wanted, y)
 
     wrap_forward(layer, record_wanted)
+    vars(layer)["treadle_pruned"] = True
     for name, module in layer.named_modules():
         if name.rpartition(".")[2] in AFTER_ATTENTION:
             wrap_forward(module, on_wanted_only)
+
+
+def is_pruned(layer: nn.Module) -> bool:
+    """Return whether `prune_last_layer` has changed this layer."""
+    return "treadle_pruned" in vars(layer)

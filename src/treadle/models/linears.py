@@ -1,6 +1,6 @@
 """Running linear layers on the linear slot's back end, and accumulating weight gradients in place."""
 
-import functools
+from types import MethodType
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ def linear_backend_of(module: nn.Module) -> str:
 def is_plain(module: nn.Module) -> bool:
     """Return whether the module is an `nn.Linear` whose forward pass is still just a matmul and a bias."""
     replaced = vars(module).get("forward")
-    return type(module) is nn.Linear and (replaced is None or getattr(replaced, "func", None) is _forward)
+    return type(module) is nn.Linear and (replaced is None or getattr(replaced, "__func__", None) is _forward)
 
 
 def linear_backend_is_faster(model: Model, device: torch.device, dtype: torch.dtype) -> bool:
@@ -42,15 +42,16 @@ def use_linear_backend(model: Model, in_place: bool = False) -> None:
     """
     inside = set(layers_of(model).modules()) if in_place else set()
     for module in filter(is_plain, model.modules()):
-        vars(module)["forward"] = functools.partial(_forward, module, module in inside)
+        vars(module)["adds_in_place"] = module in inside
+        vars(module)["forward"] = MethodType(_forward, module)  # `torch.compile` would tell partials apart
     for stack in experts_of(model).values():
         vars(stack)["adds_in_place"] = in_place
 
 
-def _forward(module: Any, in_place: bool, x: Tensor) -> Tensor:
+def _forward(module: Any, x: Tensor) -> Tensor:
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
     bias = None if module.bias is None else module.bias.to(dtype)
-    return linear(x.to(dtype), module.weight, bias, linear_backend_of(module), in_place=in_place)
+    return linear(x.to(dtype), module.weight, bias, linear_backend_of(module), in_place=module.adds_in_place)
 
 
 def add_rows_in_place(embedding: Any) -> None:

@@ -1,4 +1,8 @@
-"""Differentiable collectives. Selective activation checkpointing keeps their results, and does not repeat them."""
+"""Differentiable collectives.
+
+Selective activation checkpointing keeps their results, and does not repeat them. They stay outside compiled code, so
+a rank runs the same collectives in the same order whether or not its layers are compiled.
+"""
 
 from typing import Any
 
@@ -10,6 +14,7 @@ from treadle.kernels.keep import keep
 from treadle.parallel.mesh import Axis
 
 
+@torch.compiler.disable
 def all_reduce_gradient(x: Tensor, axis: Axis) -> Tensor:
     """Identity forward, all-reduce backward: Megatron's copy into a tensor-parallel region.
 
@@ -18,6 +23,7 @@ def all_reduce_gradient(x: Tensor, axis: Axis) -> Tensor:
     return _AllReduce.apply(x, axis, False) if axis.size > 1 and x.requires_grad else x
 
 
+@torch.compiler.disable
 def all_reduce(x: Tensor, axis: Axis) -> Tensor:
     """All-reduce forward, identity backward: Megatron's reduction out of a tensor-parallel region.
 
@@ -26,6 +32,7 @@ def all_reduce(x: Tensor, axis: Axis) -> Tensor:
     return keep(_AllReduce.apply, x, axis, True) if axis.size > 1 else x
 
 
+@torch.compiler.disable
 def all_to_all(x: Tensor, axis: Axis, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
     """Run an all-to-all along the first dimension. The parts are equal unless their sizes are given."""
     return keep(_AllToAll.apply, x, axis, sent, received) if axis.size > 1 else x

@@ -1,6 +1,7 @@
 """Applying every kind of parallelism to a network, from the outside. With one process, each of them does nothing."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -43,11 +44,12 @@ def parallelize(
     settings: ParallelSettings,
     fsdp_policy: FsdpPolicy,
     recompute: str = "none",
-    compiled: bool = False,
+    compiled: bool | Literal["auto"] = False,
 ) -> ParallelModel:
     """Lay out a network that is on the meta device over the mesh, and allocate only this rank's shards.
 
-    `recompute` is the mode of activation checkpointing. The shards have no values until `ParallelModel.load`.
+    `recompute` is the mode of activation checkpointing. With `compiled` as `auto`, layers that fail to compile run
+    eagerly. The shards have no values until `ParallelModel.load`.
     """
     model = network.model
     # Both are found now, since a pipeline stage drops the modules of the others.
@@ -60,11 +62,10 @@ def parallelize(
     split = split_within_layers(network, mesh.tensor, mesh.expert, mesh.sequence)
     own_matmuls = linear_backend_is_faster(model, mesh.device, network.dtype)
     adds_in_place = own_matmuls and mesh.dense is None
-    if compiled:
-        compile_layers(network)
-    elif own_matmuls:
+    if own_matmuls:
         use_linear_backend(model, adds_in_place)
-    checkpointing = ActivationCheckpointing(network, recompute)
+    runners = compile_layers(model, required=compiled is True) if compiled else None
+    checkpointing = ActivationCheckpointing(network, recompute, runners)
     if settings.offload_activations:
         offload_activations(model, mesh.device)
     if mesh.pipeline.size > 1:

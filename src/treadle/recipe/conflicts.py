@@ -118,10 +118,6 @@ def _check_speed(recipe: RecipeSections) -> None:
 
 def compile_unsupported_reason(recipe: RecipeSections) -> str | None:
     """Return the setting that rules out `torch.compile`, or None if there is none."""
-    if recipe.train.recompute == "selective":
-        return "train.recompute: selective, which cannot see into compiled code; use none or full"
-    if recipe.quantised:
-        return "lora.quantize"
     for slot in FUSED_BY_COMPILER:
         backend = getattr(recipe.kernels, slot)
         if backend not in ("auto", "reference"):

@@ -1,10 +1,10 @@
 """LoRA: PEFT's layers, with first values that do not depend on how the model is split."""
 
 import difflib
-import functools
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -75,7 +75,7 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel) -> s
         inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
     if not settings.dora:
         for layer in map(model.get_submodule, targets):
-            vars(layer)["forward"] = functools.partial(_lora_forward, layer)
+            vars(layer)["forward"] = MethodType(_lora_forward, layer)  # `torch.compile` would tell partials apart
     for stack in stacks.values():
         experts.adapt(stack, settings.rank, settings.scale)
     for weight in whole:

@@ -1,33 +1,42 @@
 """Activation checkpointing: recomputing a layer's activations in the backward pass, instead of saving them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
+from treadle.kernels.keep import keeping_contexts
 from treadle.kernels.linear import AFFINE
 from treadle.models.network import Network
 from treadle.models.patching import wrap_forward
 from treadle.models.stock import layers_of, tower_blocks
 
+aten = torch.ops.aten
+
 MODES = ("none", "selective", "full", "tiled")  # from the fastest to the leanest
-MATMULS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._grouped_mm.default, AFFINE]
+MATMULS = [aten.mm.default, aten.addmm.default, aten._grouped_mm.default, aten._scaled_mm.default, AFFINE]
+
+Runner = Callable[..., Any]  # with the signature of `run_checkpointed`
 
 
 class ActivationCheckpointing:
     """The checkpointing of each layer of the decoder and the towers.
 
-    `selective` saves the matmuls' outputs, and `full` only a layer's input. `tiled` is `full`, with the parts of a
-    layer that go token by token run on a few tokens at a time. Set `mode` between steps, and alike on all ranks.
+    `selective` saves the outputs of matmuls, attention and collectives, and `full` only a layer's input. `tiled` is
+    `full`, with the parts of a layer that go token by token run on a few tokens at a time. Set `mode` between steps,
+    and alike on all ranks. `runners` has the layers that are run in another way, as compiled ones are.
     """
 
-    def __init__(self, network: Network, mode: str = "none") -> None:
+    def __init__(self, network: Network, mode: str = "none", runners: Mapping[nn.Module, Runner] | None = None) -> None:
         self._network = network
         self.mode = mode
         for block in (*layers_of(network.model), *tower_blocks(network.model)):
-            wrap_forward(block, self._checkpointed)
+            runner = (runners or {}).get(block, run_checkpointed)
+            wrap_forward(block, functools.partial(self._run, runner))
 
     @property
     def mode(self) -> str:
@@ -40,10 +49,26 @@ class ActivationCheckpointing:
         self._mode = mode
         self._network.tiler.enabled = mode == "tiled"
 
-    def _checkpointed(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._mode == "none" or not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        options: dict[str, Any] = {"use_reentrant": False}
-        if self._mode == "selective":
-            options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, MATMULS)
-        return checkpoint(functools.partial(forward, **kwargs), *args, **options)
+    def _run(self, runner: Runner, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return runner(self._mode, forward, *args, **kwargs)
+
+
+def run_checkpointed(mode: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run a forward pass under one of the `MODES`."""
+    if mode == "none" or not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    contexts = _selective_contexts if mode == "selective" else noop_context_fn
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
+
+
+def _selective_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """Return the contexts of a forward pass and of its recomputation, which skips matmuls and the calls of `keep`."""
+    save_matmuls, reuse_matmuls = create_selective_checkpoint_contexts(MATMULS)
+    record, replay = keeping_contexts()
+    return _both(save_matmuls, record), _both(reuse_matmuls, replay)
+
+
+@contextmanager
+def _both(outer: AbstractContextManager[Any], inner: AbstractContextManager[Any]) -> Iterator[None]:
+    with outer, inner:
+        yield

@@ -53,7 +53,8 @@ def apply_kernels(
         backend = pick(slot, widths, None if swaps else "the model has no such layer")
         if backend != "reference":
             for module, matched in swaps.items():
-                vars(module)["forward"] = matched.forward(backends.backend_of(slot, backend))
+                on_kernel = matched.forward(backends.backend_of(slot, backend))
+                wrap_forward(module, functools.partial(_unless_compiling, on_kernel))
         return backend
 
     attention_reasons = attention.unsupported_reasons(traits.calls, device, dtype, block_attention)
@@ -74,6 +75,11 @@ def apply_kernels(
     if dtype != torch.float32:
         _keep_biased_routers_out_of_autocast(model, device)
     return kernels
+
+
+def _unless_compiling(on_kernel: Forward, stock: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a module on its kernel. The compiler gets the model's own code, which it can fuse with its neighbours."""
+    return (stock if torch.compiler.is_dynamo_compiling() else on_kernel)(*args, **kwargs)
 
 
 def _test_input(width: int) -> Tensor:

@@ -98,8 +98,22 @@ class _Nf4Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, packed: Tensor) -> Tensor:
         ctx.save_for_backward(packed)
-        return F.linear(x, unpack(packed, x.dtype))
+        return F.linear(x, _unpack_for(x, packed))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ unpack(ctx.saved_tensors[0], grad.dtype), None
+        return grad @ _unpack_for(grad, *ctx.saved_tensors), None
+
+
+@torch.library.custom_op("treadle::unpack_nf4", mutates_args=())
+def _unpack_for(operand: Tensor, packed: Tensor) -> Tensor:
+    """Dequantise a matrix for a matmul with `operand`.
+
+    The operand tells the two passes' calls apart. Otherwise `torch.compile` would merge them, and save the result.
+    """
+    return unpack(packed, operand.dtype)
+
+
+@_unpack_for.register_fake
+def _unpack_for_fake(operand: Tensor, packed: Tensor) -> Tensor:
+    return operand.new_empty(len(packed), packed.shape[1] // BLOCK_BYTES * BLOCK)
