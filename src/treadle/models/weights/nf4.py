@@ -105,15 +105,17 @@ class _Nf4Matmul(torch.autograd.Function):
         return grad @ _unpack_for(grad, *ctx.saved_tensors), None
 
 
-@torch.library.custom_op("treadle::unpack_nf4", mutates_args=())
 def _unpack_for(operand: Tensor, packed: Tensor) -> Tensor:
-    """Dequantise a matrix for a matmul with `operand`.
+    """Dequantise a matrix for a matmul with `operand`."""
+    return _opaque_unpack(operand, packed) if torch.compiler.is_dynamo_compiling() else unpack(packed, operand.dtype)
 
-    The operand tells the two passes' calls apart. Otherwise `torch.compile` would merge them, and save the result.
-    """
+
+@torch.library.custom_op("treadle::unpack_nf4", mutates_args=())
+def _opaque_unpack(operand: Tensor, packed: Tensor) -> Tensor:
+    """`unpack` for compiled code. Without the operand, the two passes' calls would be merged and their result saved."""
     return unpack(packed, operand.dtype)
 
 
-@_unpack_for.register_fake
-def _unpack_for_fake(operand: Tensor, packed: Tensor) -> Tensor:
+@_opaque_unpack.register_fake
+def _unpacked_shape(operand: Tensor, packed: Tensor) -> Tensor:
     return operand.new_empty(len(packed), packed.shape[1] // BLOCK_BYTES * BLOCK)
