@@ -29,6 +29,7 @@ class AttentionLayout:
     """
 
     lengths: tuple[int, ...]  # queries in each segment
+    parents: tuple[int | None, ...]  # the index of each segment's parent, or None for a root
     bounds: Tensor  # [segments + 1], int32, the cumulative `lengths`
     key_lengths: tuple[int, ...]  # keys on each segment's path
     key_bounds: Tensor  # [segments + 1], int32, the cumulative `key_lengths`
@@ -48,12 +49,13 @@ class AttentionLayout:
         """Build a layout from each segment's length and the index of its parent. A parent comes before its children."""
         bounds = _bounds(lengths)
         if all(parent is None for parent in parents):
-            return cls(tuple(lengths), bounds, tuple(lengths), bounds, None, padded, blocks)
+            return cls(tuple(lengths), (None,) * len(lengths), bounds, tuple(lengths), bounds, None, padded, blocks)
         paths: list[Tensor] = []
         for own, parent in zip(torch.arange(sum(lengths)).split(list(lengths)), parents, strict=True):
             paths.append(own if parent is None else torch.cat([paths[parent], own]))
         key_lengths = tuple(map(len, paths))
-        return cls(tuple(lengths), bounds, key_lengths, _bounds(key_lengths), torch.cat(paths), padded, blocks)
+        key_bounds = _bounds(key_lengths)
+        return cls(tuple(lengths), tuple(parents), bounds, key_lengths, key_bounds, torch.cat(paths), padded, blocks)
 
     def along_paths(self, keys: Tensor) -> Tensor:
         """Gather [tokens, ...] into the keys of each segment's path, laid end to end."""

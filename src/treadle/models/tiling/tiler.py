@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from treadle.kernels.attention import Attend, AttentionRule
 from treadle.kernels.layout import AttentionLayout
+from treadle.models.families.gated_deltanet import HeadWise, recurrent_of
 from treadle.models.moe import experts_of
 from treadle.models.patching import wrap_forward
 from treadle.models.stock import Model
@@ -25,7 +26,7 @@ STACK_DIMS = TokenDims(inputs=(0, 0, 0), outputs=(0,))  # hidden states, picked 
 
 
 class Tiler:
-    """Runs a model's token-wise modules in tiles, and its attention on a few heads at a time, while it is `enabled`."""
+    """Runs a model's token-wise modules in tiles, and its mixers a few heads at a time, while it is `enabled`."""
 
     def __init__(self, model: Model, token_wise: Mapping[str, TokenDims]) -> None:
         """Wrap the modules that `probe` found to be token-wise. The stacks of experts wait for `wrap_experts`."""
@@ -36,6 +37,8 @@ class Tiler:
             module = model.get_submodule(name)
             if module not in self._stacks and not _is_bare_projection(module):
                 wrap_forward(module, functools.partial(self._forward, module, dims, None))
+        for module in recurrent_of(model):
+            module.treadle_in_groups = self._mix_in_groups
 
     def wrap_experts(self, across_ranks: bool) -> None:
         """Wrap the stacks of experts, once they have their token dispatch, whose copies are then tiled too.
@@ -56,6 +59,15 @@ class Tiler:
             return _attend_in_groups(attend, groups, query, key, value, layout, rule)
 
         return tiled
+
+    def _mix_in_groups(self, mix: HeadWise, tensors: Sequence[Tensor]) -> Tensor:
+        """Run a recurrent mixer a few heads at a time. Its tokens depend on each other, but its heads do not."""
+        tokens, heads, _ = tensors[0].shape
+        groups = min(_tiles_for(tokens), heads) if self.enabled else 1
+        if groups <= 1:
+            return mix(tensors)
+        dims = TokenDims(inputs=(1, *[0] * len(tensors[1:])), outputs=(1,))
+        return TiledFunction(lambda group: [mix(group)], nn.Module(), dims, groups)(tensors)[0]
 
     def _forward(
         self,
