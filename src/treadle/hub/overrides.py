@@ -64,9 +64,22 @@ def check_in_effect(config: Any, overrides: Mapping[str, Any], path: str = KEY) 
         found = getattr(config, key, None)
         if isinstance(found, PreTrainedConfig):
             check_in_effect(found, value, f"{path}.{key}")
+        elif key in ROPE_KEYS and isinstance(value, Mapping):
+            _check_original_length(config, value, path, key)
         elif key not in ROPE_KEYS and type(value) in TYPE_NAMES and found != value:
             switch = f"; set {path}.use_{key}: true as well" if hasattr(config, f"use_{key}") else "; remove it"
             raise InputError(f"{path}.{key} has no effect: {type(config).__name__} makes it {found}{switch}")
+
+
+def _check_original_length(config: Any, rope: Mapping[str, Any], path: str, key: str) -> None:
+    """Refuse an original length in the RoPE parameters if a key of that name beside them overrules it, as in Phi-3."""
+    name = "original_max_position_embeddings"
+    found = getattr(config, name, None)
+    if name in rope and found not in (None, rope[name]):
+        raise InputError(
+            f"{path}.{key}.{name} has no effect: {type(config).__name__} makes it {found}; "
+            f"set {path}.{name}: {rope[name]} as well"
+        )
 
 
 def _keys(config: Any) -> set[str]:

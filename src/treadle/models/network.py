@@ -20,6 +20,7 @@ from treadle.models.linears import linear_backend_of
 from treadle.models.moe import Routing
 from treadle.models.objective_head import with_outputs
 from treadle.models.patching import intercepting
+from treadle.models.rope_scaling import padded_rows, use_table_of_each_sample
 from treadle.models.stock import Model
 from treadle.models.tiling.tiler import Tiler
 from treadle.models.towers import Towers
@@ -32,7 +33,8 @@ Score = Callable[[Pack, Head | None], Tensor]
 def run_stock(model: Model, pack: Pack, attend: Attend | None) -> Any:
     """Run the model's own forward pass. Without `attend` it uses its own attention, on one sample in each row."""
     if attend is None:
-        return model(input_ids=pack.tokens.view(pack.rows, -1), use_cache=False)
+        with padded_rows(pack.layout.lengths[::2]):  # in a batch, each sample is followed by its padding
+            return model(input_ids=pack.tokens.view(pack.rows, -1), use_cache=False)
     return run_flat(model, pack.tokens, pack.positions, pack.layout, attend, pack.scored_unique)
 
 
@@ -96,7 +98,9 @@ class Network(nn.Module):
         self.outgoing: Tensor | None = None
         self.has_head = True
         sum_embedding_gradients_in_fp32(model)
-        if attend is not None:
+        if attend is None:
+            use_table_of_each_sample(model)
+        else:
             use_packed_attention(model)
 
     def forward(self, pack: Pack, score: Score, incoming: Tensor | None = None) -> tuple[Tensor, Tensor | None]:

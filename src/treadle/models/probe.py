@@ -22,6 +22,7 @@ from treadle.models.last_layer import prune_last_layer
 from treadle.models.moe import experts_of
 from treadle.models.network import run_stock
 from treadle.models.patching import intercepting
+from treadle.models.rope_scaling import table_limits
 from treadle.models.stock import ConfigKey, Model, layers_of, replace_parameters, skeleton
 from treadle.models.tiling.tiles import TokenDims
 from treadle.models.tiling.token_wise import find_token_wise, recording_calls
@@ -52,7 +53,7 @@ class ModelTraits:
 
 def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.device) -> ModelTraits:
     """Run the architecture on a few tokens, and return its traits. `longest` is the length of the longest sample."""
-    length_dependence = _length_dependence(config.get_text_config(), longest)
+    length_dependence = _length_dependence(config, longest)
     return _probe(ConfigKey.of(config, trust_remote_code), length_dependence, device)
 
 
@@ -156,14 +157,8 @@ def _length_dependence(config: Any, longest: int) -> str | None:
 
     Some tables depend on the longest sample of a forward pass, but only past a length that is too great to probe.
     """
-    rope = getattr(config, "rope_parameters", None) or {}
-    for table in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        kind = table.get("rope_type")
-        if kind in ("dynamic", "longrope"):
-            limit = table["original_max_position_embeddings"] if kind == "longrope" else config.max_position_embeddings
-            if longest > limit:
-                return f"its rotary table changes for samples over {limit} tokens"
-    return None
+    limit = min(table_limits(config).values(), default=longest)
+    return f"its rotary table changes for samples over {limit} tokens" if longest > limit else None
 
 
 def _find_logit_transform(model: Model, pack: Pack) -> LogitTransform | None:

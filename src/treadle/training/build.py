@@ -1,5 +1,7 @@
 """Building a policy: everything but the weights' values, so that any refusal comes before they are read."""
 
+from typing import Any
+
 import torch
 
 from treadle.data.packing.packer import Packer
@@ -9,6 +11,7 @@ from treadle.models.families.gated_deltanet import recurrent_of
 from treadle.models.objective_head import HEAD_PREFIX
 from treadle.models.probe import ModelTraits, probe
 from treadle.models.replacements import fp8
+from treadle.models.rope_scaling import table_limits
 from treadle.models.stock import Model
 from treadle.objectives.build import initial_head
 from treadle.objectives.moe_balance import MoeBalance
@@ -133,6 +136,8 @@ def _policy_spec(recipe: Recipe, inputs: RunInputs, mesh: Mesh, needs: Needs, po
     check_fit(source.architecture, traits, mesh.sizes)
     if needs.blocks:
         _check_block_attention(source.architecture, traits, positions)
+    if recipe.objective.sampling:
+        _check_rollout_length(source.config, min(positions, inputs.data.encoder.max_length))
     uses_fp8 = recipe.train.precision == "fp8"
     if uses_fp8:
         fp8.check_device(mesh.device)
@@ -151,6 +156,16 @@ def _policy_spec(recipe: Recipe, inputs: RunInputs, mesh: Mesh, needs: Needs, po
         fp8=uses_fp8,
         tensor_parallel_size=mesh.sizes.tensor,
     )
+
+
+def _check_rollout_length(config: Any, longest: int) -> None:
+    """Refuse rollouts whose first tokens are sampled with one rotary table, and trained with another."""
+    limit = table_limits(config).get("longrope", longest)
+    if longest > limit:
+        raise InputError(
+            f"data.max_length: the model's longrope scaling changes its rotary table beyond {limit:,} tokens, so the "
+            f"sampler and the trainer would disagree on a longer rollout; set data.max_length: {limit}"
+        )
 
 
 def _check_block_attention(model: Model, traits: ModelTraits, positions: int) -> None:

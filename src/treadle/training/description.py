@@ -1,6 +1,7 @@
 """The lines that describe a run before its first step: its model, kernels, memory, loss and optimizer."""
 
 from treadle.models.build import BuiltModel
+from treadle.models.rope_scaling import misplaced_start
 from treadle.models.stock import tower_weights, towers_of
 from treadle.objectives.moe_balance import MoeBalance
 from treadle.objectives.objective import Objective
@@ -26,6 +27,8 @@ def describe_model(display: Display, recipe: Recipe, inputs: RunInputs, built: B
     source = inputs.model
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     display.fact("model", f"{recipe.model.name} ({type(model).__name__}), training {trained:,} weights")
+    if "max_position_embeddings" in recipe.model.config and (warning := misplaced_start(source.config)):
+        display.warn(warning)
     if built.spec.objective_head is not None:
         count = sum(weight.numel() for weight in built.spec.objective_head.parameters() if weight.requires_grad)
         display.fact("model", f"the objective's own head, training {count:,} weights")

@@ -34,7 +34,8 @@ WARNINGS = {
     RAW_PAIR: "pairs of whole texts are trained as raw text, though this is a chat model; to use its template, make "
     "chosen and rejected lists of messages in a data.transform",
     TOOLS_UNSHOWN: "the chat template does not print the rows' tools, so the model will not see their definitions",
-    BEYOND_CONTEXT: "data.max_length lets samples be longer than the model was made for",
+    BEYOND_CONTEXT: "data.max_length lets samples be longer than the model was made for; to lengthen its context, "
+    "set rope_scaling and max_position_embeddings in model.config",
 }
 
 

@@ -21,6 +21,7 @@ from treadle.models.attention import use_packed_attention
 from treadle.models.families.gated_deltanet import recurrent_of
 from treadle.models.linears import linear_backend_is_faster, use_linear_backend
 from treadle.models.network import logits_at, run_flat
+from treadle.models.rope_scaling import table_limits, use_table_of_each_sample
 from treadle.models.stock import Model
 from treadle.models.towers import Towers
 from treadle.sampling.engine import cuda_graphs
@@ -205,6 +206,8 @@ class StockDecoder:
         self.dtype = dtype
         self.device = self.model.get_input_embeddings().weight.device
         self.states: dict[int, tuple[list[int], dict[str, Any]]] = {}
+        use_table_of_each_sample(self.model)
+        self.longrope_limit = table_limits(self.model.config).get("longrope")
 
     def prefill(
         self, prompts: Sequence[Sequence[int]], prefixes: Sequence[Any], media: Sequence[Sequence[Media]]
@@ -227,6 +230,9 @@ class StockDecoder:
         all_logits = []
         for slot, token in enumerate(tokens):
             earlier, cache = self.states[slot]
+            # Here longrope changes its table, so the cached keys are stale. Media could not be fed again.
+            if len(earlier) == self.longrope_limit and not self.towers.modules:
+                cache = {}
             arguments = dict(cache)
             # A model with towers would derive the position from the last prompt that it saw, which may be another's.
             if cache and self.towers.modules:
