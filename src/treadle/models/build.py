@@ -21,7 +21,7 @@ from treadle.models.objective_head import on_meta_device
 from treadle.models.probe import ModelTraits
 from treadle.models.replacements import fp8
 from treadle.models.replacements.kernel_slots import apply_kernels
-from treadle.models.stock import Model, cast_frozen_weights, stored_names, tensors_of
+from treadle.models.stock import Model, cast_frozen_weights, replace_parameters, stored_names, tensors_of
 from treadle.models.tiling.tiler import Tiler
 from treadle.models.weights import nf4
 from treadle.models.weights.source_model import SourceModel
@@ -38,6 +38,7 @@ class ModelSpec:
     device: torch.device  # kernels are chosen for it; the weights are not moved to it
     dtype: torch.dtype  # the compute dtype
     kernels: KernelSettings = field(default_factory=KernelSettings)
+    weight_dtype: torch.dtype = torch.float32  # of the weights that training changes, even if `frozen`
     lora: LoraSettings | None = None
     objective_head: nn.Module | None = None  # with its initial values; the network gets a copy without them
     frozen: bool = False  # no weight takes a gradient, so all matrices are held in the compute dtype
@@ -68,7 +69,7 @@ class BuiltModel:
         full_logits = self.kernels.head == "reference"
         logit_transform = None if full_logits else spec.traits.logit_transform
         make_head = backend_of("head", "chunked" if full_logits else self.kernels.head)
-        head = None if spec.objective_head is None else on_meta_device(spec.objective_head)
+        head = None if spec.objective_head is None else on_meta_device(spec.objective_head, spec.weight_dtype)
         return Network(
             self.model, self.tiler, attend, make_head, logit_transform, spec.device, spec.dtype, loader, head
         )
@@ -115,6 +116,14 @@ def _quantize(built: BuiltModel) -> None:
         nf4.pack_layers(built.model, spec.source.nf4, spec.dtype)
 
 
+def _cast_trained_weights(built: BuiltModel) -> None:
+    """Cast every weight that takes a gradient. Vectors are cast too, as FSDP needs one dtype in a unit."""
+    dtype = built.spec.weight_dtype
+    if dtype != torch.float32:
+        trained = [weight for weight in built.model.parameters() if weight.requires_grad]
+        replace_parameters(built.model, {weight: weight.detach().to(dtype) for weight in trained})
+
+
 def _freeze(built: BuiltModel) -> None:
     names = stored_names(built.model)
     built.trained_names = frozenset(names[path] for path, tensor in tensors_of(built.model) if tensor.requires_grad)
@@ -148,7 +157,8 @@ REPLACEMENTS: tuple[Callable[[BuiltModel], None], ...] = (
     _use_kernels,  # before LoRA, as it recognises modules by their stock structure
     _add_lora,
     _quantize,  # after LoRA, as PEFT sizes its adapters from unpacked layers
-    _freeze,  # after every step that adds a weight
+    _cast_trained_weights,  # after every step that adds a weight
+    _freeze,
     _cast_frozen_weights,
     _cast_residual_stream,
     _prepare_tiling,  # before pruning, which picks from all of a pack's tokens

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor, nn
 
 from treadle.kernels.head import Head, Scores, TokenLoss
@@ -12,10 +13,11 @@ from treadle.runtime.errors import RankError
 HEAD_PREFIX = "objective_head."  # of its tensors' names in a checkpoint
 
 
-def on_meta_device(module: nn.Module) -> nn.Module:
+def on_meta_device(module: nn.Module, trained_dtype: torch.dtype) -> nn.Module:
     """Return a copy whose weights have no memory yet, as the model's have none before they are sharded."""
     module = copy.deepcopy(module)
-    replace_parameters(module, {weight: weight.to("meta") for weight in module.parameters()})
+    dtypes = {weight: trained_dtype if weight.requires_grad else weight.dtype for weight in module.parameters()}
+    replace_parameters(module, {weight: weight.to("meta", dtype) for weight, dtype in dtypes.items()})
     return module
 
 

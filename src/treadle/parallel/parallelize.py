@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from treadle.models.linears import add_rows_in_place, linear_backend_is_faster, use_linear_backend
+from treadle.models.linears import add_rows_in_place, linear_backend_is_faster, sum_rows_in_fp32, use_linear_backend
 from treadle.models.network import Network
 from treadle.models.objective_head import HEAD_PREFIX
 from treadle.models.replacements.activation_checkpoint import ActivationCheckpointing
@@ -57,11 +57,15 @@ def parallelize(
     tied_weights = set(model.get_input_embeddings().parameters()) & set(model.get_output_embeddings().parameters())
     tied_names = {names[path] for path, tensor in tensors_of(model) if tensor in tied_weights}
 
-    if tied_names and mesh.pipeline.size == 1 and mesh.device.type == "cpu":
+    # Gradients in bf16 must all arrive through autograd, where the optimizer can take over their sum.
+    fp32_gradients = all(weight.dtype == torch.float32 for weight in model.parameters() if weight.requires_grad)
+    if mesh.device.type == "cpu" and not fp32_gradients:
+        sum_rows_in_fp32(model.get_input_embeddings())
+    elif mesh.device.type == "cpu" and tied_names and mesh.pipeline.size == 1:
         add_rows_in_place(model.get_input_embeddings())
     split = split_within_layers(network, mesh.tensor, mesh.expert, mesh.sequence)
     own_matmuls = linear_backend_is_faster(model, mesh.device, network.dtype)
-    adds_in_place = own_matmuls and mesh.dense is None
+    adds_in_place = own_matmuls and fp32_gradients and mesh.dense is None
     if own_matmuls:
         use_linear_backend(model, adds_in_place)
     runners = compile_layers(model, required=compiled is True) if compiled else None

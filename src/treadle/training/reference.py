@@ -16,6 +16,7 @@ from treadle.models.build import ModelSpec, build_model
 from treadle.models.lora.adapters import adapters_off
 from treadle.models.probe import probe
 from treadle.models.weights.source_model import SourceModel
+from treadle.parallel.devices import DTYPES
 from treadle.parallel.fit import check_fit
 from treadle.parallel.model import ParallelModel
 from treadle.parallel.parallelize import parallelize
@@ -140,6 +141,10 @@ def build_reference(policy: ParallelModel, workload: Workload, positions: int) -
     kernels = recipe.kernels
     if workload.other:  # another model chooses its own kernels, but must take samples in the same form
         kernels = KernelSettings(attention="auto" if packed else "stock")
-    spec = ModelSpec(source, traits, mesh.device, workload.dtype, kernels, frozen=True, prune_last_layer=True)
+    # The policy's own start is rounded as the policy is, so that the two begin equal.
+    weight_dtype = torch.float32 if workload.other or recipe.lora else DTYPES[recipe.train.weights]
+    spec = ModelSpec(
+        source, traits, mesh.device, workload.dtype, kernels, weight_dtype, frozen=True, prune_last_layer=True
+    )
     network = build_model(spec).network(policy.network.towers.loader).eval()
     return FrozenModel(parallelize(network, mesh, recipe.parallel, policy.sharding.fsdp_policy), source)

@@ -205,7 +205,8 @@ def _write_files(
     prompting.shared().write(staging)
     if head:
         weights = {name.removeprefix(HEAD_PREFIX): read_whole(pieces) for name, pieces in head.items()}
-        export_class(recipe.objective).export_head(weights, staging)
+        widened = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in weights.items()}
+        export_class(recipe.objective).export_head(widened, staging)
     card = model_card(folder, checkpoint, recipe, _loader_class(source, recipe), merge)
     (staging / CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
     (staging / EXPORT_STAMP).write_text(json.dumps({"step": checkpoint.state.step, "dtype": dtype}) + "\n")
