@@ -148,6 +148,7 @@ def _policy_spec(recipe: Recipe, inputs: RunInputs, mesh: Mesh, needs: Needs, po
         mesh.device,
         dtype,
         kernels=recipe.kernels,
+        weight_dtype=devices.DTYPES[recipe.train.weights],
         lora=recipe.lora,
         objective_head=initial_head(inputs.data.objective, hidden_size, recipe.train.seed),
         block_attention=needs.blocks,
