@@ -6,13 +6,14 @@ import math
 import pytest
 from torch.profiler import ProfilerActivity, profile
 
+import planned
 import tiny
 import treadle
-from treadle.api.plan_workload import workload_of
+from planned import H100, estimator_of
 from treadle.data.packing.packer import Packer
 from treadle.parallel.fsdp import FsdpPolicy
 from treadle.parallel.mesh import MeshSizes
-from treadle.planning.memory_estimate import MemoryEstimator
+from treadle.planning.options import Option
 from treadle.training import loop
 from treadle.training.inputs.run_data import RunData
 from treadle.training.policy import Policy
@@ -20,12 +21,6 @@ from treadle.training.policy import Policy
 LEAN, FAST = FsdpPolicy(True, True), FsdpPolicy(False, False)
 LENGTH = 192
 ROWS = [{"input_ids": [3 + (row * 7 + place) % 250 for place in range(LENGTH)]} for row in range(2)]
-
-
-def estimator_of(recipe, kind="cpu", **sizes):
-    return MemoryEstimator(
-        workload_of(treadle.load_recipe(recipe), kind, 2**36, reads_data=True)[0], MeshSizes(**sizes)
-    )
 
 
 def really_held(recipe, monkeypatch):
@@ -65,7 +60,7 @@ def test_it_agrees_with_the_allocator(family, recompute, sections, make_recipe, 
     train = {"steps": 1, "recompute": recompute} | sections.get("train", {})
     recipe = make_recipe(family, ROWS, batch={"rows": 2, "micro_tokens": LENGTH}, **sections | {"train": train})
     estimator = estimator_of(recipe)
-    parts, held = estimator.peak(LENGTH, recompute, LEAN).parts, really_held(recipe, monkeypatch)
+    parts, held = estimator.peak(Option(LENGTH, recompute, LEAN)).parts, really_held(recipe, monkeypatch)
     assert estimator.fake_model.trace_error is None
     for name in ("weights", "optimizer state"):
         assert parts.pop(name) == held[name]
@@ -76,8 +71,8 @@ def test_it_agrees_with_the_allocator(family, recompute, sections, make_recipe, 
 def test_each_kind_of_parallelism_saves_what_it_should(kind, make_recipe):
     recipe = make_recipe("qwen3_moe", ROWS, batch={"rows": 1})
     base, split = {"shard": 2} if kind == "expert" else {}, {kind: 2}
-    estimators = estimator_of(recipe, "cuda", **base), estimator_of(recipe, "cuda", **base, **split)
-    whole, part = (estimator.peak(LENGTH, "none", FAST).parts for estimator in estimators)
+    estimators = estimator_of(recipe, H100, **base), estimator_of(recipe, H100, **base, **split)
+    whole, part = (estimator.peak(Option(LENGTH, "none", FAST)).parts for estimator in estimators)
     assert estimators[1].fake_model.trace_error is None
     if kind == "expert":  # the shards are as large, but only a rank's own experts are gathered, and tokens are copied
         assert part["weights"] == whole["weights"]
@@ -90,7 +85,7 @@ def test_each_kind_of_parallelism_saves_what_it_should(kind, make_recipe):
 
 def test_a_reference_and_a_sampler_are_copies_unless_lora_lends_its_weights(make_rl):
     full, lora = (
-        estimator_of(make_rl(objective={"beta": 0.1}, **more)).peak(64, None, LEAN).parts
+        estimator_of(make_rl(objective={"beta": 0.1}, **more)).peak(Option(64, "none", LEAN), traced=False).parts
         for more in ({}, {"lora": {"rank": 1}})
     )
     for name in ("reference model", "sampler"):
@@ -100,7 +95,7 @@ def test_a_reference_and_a_sampler_are_copies_unless_lora_lends_its_weights(make
 def test_a_first_stage_as_the_reference_costs_adapters_and_a_named_one_its_own_weights(make_rl, tiny_model):
     def reference(lora=None, **objective):
         recipe = make_rl(objective={"beta": 0.1, **objective}, lora={"rank": 1, **(lora or {})})
-        return estimator_of(recipe).peak(64, None, LEAN).parts["reference model"]
+        return estimator_of(recipe).peak(Option(64, "none", LEAN), traced=False).parts["reference model"]
 
     lent, other = reference(), tiny_model("qwen2")
     adapters = 4 * (4 * 64 + 2 * (64 + 32) + 3 * (64 + 96))  # four layers of rank 1
@@ -122,7 +117,7 @@ def test_towers_keep_activations_only_if_they_train(make_recipe, tiny_model):
 def test_a_model_that_needs_real_values_is_estimated_by_formula(make_recipe):
     recipe = make_recipe("qwen3_moe", ROWS)
     traced, estimated = estimator_of(recipe), estimator_of(recipe | {"kernels": {"experts": "reference"}})
-    first, second = (each.peak(LENGTH, "none", LEAN).parts["activations"] for each in (traced, estimated))
+    first, second = (each.peak(Option(LENGTH, "none", LEAN)).parts["activations"] for each in (traced, estimated))
     assert estimated.fake_model.trace_error
     assert 0.7 < second / first < 1.5
 
@@ -130,7 +125,7 @@ def test_a_model_that_needs_real_values_is_estimated_by_formula(make_recipe):
 def test_no_step_has_a_larger_pack_than_is_planned_for(make_recipe):
 
     recipe = treadle.load_recipe(make_recipe(rows=tiny.token_rows(96), batch={"rows": 12}, train={"steps": 8}))
-    workload, steps = workload_of(recipe, "cpu", 2**36, True)[0], RunData.read(recipe).source(recipe).steps(None)
+    workload, steps = planned.workload_of(recipe), RunData.read(recipe).source(recipe).steps(None)
     steps = list(itertools.islice(steps, 8))
     for ranks, capacity in itertools.product((1, 3), (1, 64, 4096)):
         packs = [

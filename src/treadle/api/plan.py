@@ -13,9 +13,21 @@ def plan(
     device: str | None = None,
     memory: float | None = None,
     data: bool = True,
+    gpu: str | None = None,
+    host_memory: float | None = None,
+    per_machine: int | None = None,
+    link: float | None = None,
+    network: float | None = None,
+    pcie: float | None = None,
 ) -> dict[str, Any]:
-    """Predict each rank's memory, and pick a layout. `device` is a kind, and `memory` the GB of one."""
+    """Predict each rank's memory and the run's time, and pick a layout.
+
+    `device` is a kind, and `gpu` names a card. `memory` is the GB of one device, and `host_memory` of one machine,
+    which has `per_machine` devices. `link`, `network` and `pcie` are each device's GB/s within a machine, between
+    machines, and to its host.
+    """
     loaded = Objects().load(recipe, overrides)
+    from treadle.api.plan_cluster import ClusterOptions
     from treadle.api.plan_report import plan_recipe
 
-    return plan_recipe(loaded, device=device, memory=memory, data=data)
+    return plan_recipe(loaded, ClusterOptions(device, gpu, memory, host_memory, per_machine, link, network, pcie), data)

@@ -14,6 +14,9 @@ from treadle.models.stock import layers_of, towers_of
 from treadle.models.weights.source_model import SourceModel
 from treadle.objectives.build import objective_of
 from treadle.parallel import devices
+from treadle.parallel.cards import Card, card_of
+from treadle.planning.cluster import Cluster
+from treadle.planning.stand_ins import without_outside_kernels
 from treadle.planning.workload import RowStats, Workload
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
@@ -27,7 +30,7 @@ CPU = torch.device("cpu")
 PROBED = 8  # layers: enough to meet each kind
 
 
-def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool) -> tuple[Workload, str]:
+def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool, cluster: Cluster) -> tuple[Workload, str]:
     """Return the recipe's workload on a kind of device, and a line that says which sample lengths it assumes."""
     source = _from_config(recipe.model)
     unread_reason = _why_unread(recipe, source) if reads_data else "the rows were not read"
@@ -35,6 +38,7 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool) -> t
         positions = max_length_of(recipe.data, source.config)
         needs = objective_of(recipe.objective).needs
         longest = 2 * positions if needs.blocks else positions  # diffusion adds a noisy copy
+        steps = recipe.train.steps
         has_towers = bool(towers_of(source.architecture))
         rows = RowStats(longest, longest, media=float(has_towers))
         source = source.prepared((), recipe.quantised, recipe.towers.freeze)
@@ -44,6 +48,7 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool) -> t
         data = RunData.read(recipe)
         positions = data.context_length(recipe)
         needs = data.objective.needs
+        steps = data.steps(recipe)
         rows = row_stats_of(data, recipe)
         source = _prepared_for(recipe, data, source)
         assumption = f"samples have {rows.mean:,.0f} tokens on average, and at most {rows.longest:,}"
@@ -59,8 +64,10 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool) -> t
         needs=needs,
         rows=rows,
         device=device,
-        dtype=_compute_dtype(recipe.train.compute_precision, device),
+        dtype=_compute_dtype(recipe.train.compute_precision, device, cluster.card),
         memory=memory,
+        cluster=cluster,
+        steps=steps,
         shares=needs.shares,
         compiled=recipe.train.compile is True or compiles_for_fp8,
     )
@@ -77,11 +84,19 @@ def _prepared_for(recipe: Recipe, data: RunData, source: SourceModel) -> SourceM
     return dataclasses.replace(source, adaptation=adaptation_of(recipe, data, with_weights))
 
 
-def _compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """Return the compute dtype. An accelerator that is not on this machine is taken to have bf16."""
-    if precision == "auto" and device.type == "cuda" and not torch.cuda.is_available():
-        return torch.bfloat16
+def _compute_dtype(precision: str, device: torch.device, card: Card) -> torch.dtype:
+    """Return the compute dtype. For an accelerator that is not on this machine, the table of cards decides `auto`."""
+    if precision == "auto" and device.type == "cuda" and not _is_here(card):
+        return torch.bfloat16 if card.has_bf16 else torch.float32
     return devices.compute_dtype(precision, device)
+
+
+def _is_here(card: Card) -> bool:
+    """Return whether this machine's GPU is that card, or one that the table lacks."""
+    if not torch.cuda.is_available():
+        return False
+    own = card_of(devices.describe(torch.device("cuda")))
+    return own is None or own.name == card.name
 
 
 def _from_config(settings: ModelSettings) -> SourceModel:
@@ -119,6 +134,7 @@ def _traits(source: SourceModel, positions: int) -> ModelTraits:
         text.num_hidden_layers = depth
     text.vocab_size = min(text.vocab_size, 1024)
     text.pad_token_id = 0
-    traits = probe(config, source.trust_remote_code, positions, CPU)
+    with without_outside_kernels():
+        traits = probe(config, source.trust_remote_code, positions, CPU)
     calls = traits.calls * math.ceil(layers / depth)
     return dataclasses.replace(traits, calls=calls[: len(traits.calls) * layers // depth])

@@ -45,6 +45,7 @@ def parallelize(
     fsdp_policy: FsdpPolicy,
     recompute: str = "none",
     compiled: bool | Literal["auto"] = False,
+    offloads_activations: bool = False,
 ) -> ParallelModel:
     """Lay out a network that is on the meta device over the mesh, and allocate only this rank's shards.
 
@@ -70,7 +71,7 @@ def parallelize(
         use_linear_backend(model, adds_in_place)
     runners = compile_layers(model, required=compiled is True) if compiled else None
     checkpointing = ActivationCheckpointing(network, recompute, runners)
-    if settings.offload_activations:
+    if offloads_activations:
         offload_activations(model, mesh.device)
     if mesh.pipeline.size > 1:
         keep_stage(network, mesh.pipeline)

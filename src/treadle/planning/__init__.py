@@ -1,1 +1,1 @@
-"""Memory estimates from row statistics, and the settings that `auto` picks."""
+"""Memory and time estimates from row statistics, and the settings that `auto` picks."""

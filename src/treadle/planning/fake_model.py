@@ -19,10 +19,12 @@ from treadle.models.replacements.activation_checkpoint import ActivationCheckpoi
 from treadle.models.stock import Model, layers_of, replace_parameters, tower_blocks
 from treadle.optim.muon import roles
 from treadle.optim.optimizer import muon_roles
+from treadle.parallel import devices
 from treadle.parallel.mesh import MeshSizes
 from treadle.parallel.parallelize import split_within_layers
 from treadle.planning.memory_trace import Phase, Trace, make_fake, trace_memory
-from treadle.planning.stand_ins import fake_axis, fake_flash_attention
+from treadle.planning.model_shape import ModelShape, gathered_dtype
+from treadle.planning.stand_ins import fake_axis, fake_flash_attention, without_outside_kernels
 from treadle.planning.workload import Workload
 from treadle.recipe.sections.hardware import KernelSettings
 from treadle.runtime.errors import first_line
@@ -47,10 +49,10 @@ class FakeModel:
         model = network.model
         self.model = model
         self.muon_weights = _muon_weights(model, workload)
-        self.whole_counts = {name: weight.numel() for name, weight in model.named_parameters()}
+        self.shape = ModelShape.of(model, workload, self.muon_weights)
 
         if network.attend and workload.device != CPU and spec.kernels.attention == "auto":
-            network.attend = fake_flash_attention
+            network.attend = network.tiler.by_heads(fake_flash_attention)
         split_within_layers(network, fake_axis(sizes.tensor), fake_axis(sizes.expert), fake_axis(sizes.sequence))
         if linear_backend_is_faster(model, workload.device, workload.dtype) and not workload.compiled:
             use_linear_backend(model)
@@ -60,7 +62,7 @@ class FakeModel:
             cast = {
                 weight: weight.detach().to(workload.dtype)
                 for weight in model.parameters()
-                if weight.dtype != workload.dtype
+                if weight.dtype != gathered_dtype(weight, workload.dtype)
             }
             replace_parameters(model, cast)
         self._mode = make_fake(model)
@@ -74,10 +76,27 @@ class FakeModel:
         """Return the memory trace of a pack of the longest samples, in which every token is a target."""
         if (tokens, recompute) not in self._traces:
             trace = self._measure(tokens, recompute) or self._estimate(tokens, recompute)
-            if self.workload.recipe.parallel.offload_activations and self.workload.device != CPU:
-                trace = _with_offloaded_activations(trace)
             self._traces[tokens, recompute] = self._with_untraced_parts(trace, tokens / self.sizes.sequence, recompute)
         return self._traces[tokens, recompute]
+
+    def lower_bound(self, tokens: int, recompute: str) -> Trace:
+        """Return a trace that is at most this pack's, without tracing: a larger pack's scaled down, or else nothing.
+
+        It is a bound because scaling also shrinks what does not depend on the tokens.
+        """
+        larger = [size for size, mode in self._traces if mode == recompute and size >= tokens]
+        if not larger:
+            empty = [Phase()] * (self.shape.layers + 2)
+            return Trace(empty, empty)
+        return self._traces[min(larger), recompute].scaled(tokens / min(larger))
+
+    def saved_per_token(self, recompute: str) -> float:
+        """Return the bytes that the layers keep of a token on this rank, or 0 if no pack was traced in this mode."""
+        sizes = [size for size, mode in self._traces if mode == recompute]
+        if not sizes:
+            return 0
+        layers = self._traces[max(sizes), recompute].forward[1:-1]
+        return sum(phase.retained - phase.autocast_copies for phase in layers) * self.sizes.sequence / max(sizes)
 
     def _measure(self, tokens: int, recompute: str) -> Trace | None:
         """Trace a forward and a backward pass. Returns None if the model cannot run on fake tensors."""
@@ -90,7 +109,8 @@ class FakeModel:
         was_disabled = log.disabled
         log.disabled = True
         try:
-            return trace_memory(self.model, self._mode, lambda: self._network(pack, self._score)[0])
+            with without_outside_kernels():
+                return trace_memory(self.model, self._mode, lambda: self._network(pack, self._score)[0])
         except Exception as error:  # whatever a model does with values that are not there
             self.trace_error = first_line(error)
             return None
@@ -124,7 +144,8 @@ class FakeModel:
             if not self.workload.packable:  # stock attention saves its scores
                 whole += 10 * own_tokens * self.workload.rows.longest * getattr(config, "num_attention_heads", 0)
             saved = {"none": whole, "selective": inputs + own_tokens * features * itemsize}.get(recompute, inputs)
-            forward.append(Phase(whole, saved, allocated=whole))
+            offloadable = [saved if recompute == "none" else inputs]
+            forward.append(Phase(whole, saved, allocated=whole, offloadable=offloadable))
             backward.append(Phase(2 * whole - saved, -saved))
         logits = own_tokens * len(head)
         if self._network.logit_transform is not None:
@@ -181,24 +202,13 @@ def _cpu_spec(workload: Workload) -> ModelSpec:
         workload.dtype,
         kernels=KernelSettings(**kernels),
         lora=recipe.lora,
+        weight_dtype=devices.DTYPES[recipe.train.weights],
         block_attention=workload.needs.blocks,
     )
 
 
 def _detach_output(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     return output.detach().requires_grad_(output.requires_grad)
-
-
-def _with_offloaded_activations(trace: Trace) -> Trace:
-    """Return the trace in which a layer's saved tensors leave the device between its forward and backward pass."""
-    forward = list(trace.forward)
-    backward = list(trace.backward)
-    for layer in range(1, len(forward) - 1):
-        offloaded = forward[layer].retained - forward[layer].autocast_copies
-        forward[layer] = dataclasses.replace(forward[layer], retained=forward[layer].autocast_copies)
-        phase = backward[layer]
-        backward[layer] = dataclasses.replace(phase, peak=phase.peak + offloaded, retained=phase.retained + offloaded)
-    return Trace(forward, backward)
 
 
 def _muon_weights(model: Model, workload: Workload) -> set[str]:

@@ -1,16 +1,20 @@
 """The estimate of a rank's memory: it walks through a step, and finds the moment at which most is in use."""
 
+import copy
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
-from treadle.models.stock import layers_of
+from treadle.optim.memory import update_bytes
 from treadle.optim.muon.step import BATCH_ELSEWHERE, BATCH_ON_CPU
 from treadle.optim.optimizer import muon_dtype
 from treadle.parallel.fsdp import FsdpPolicy
 from treadle.parallel.mesh import MeshSizes
 from treadle.planning.fake_model import FakeModel
-from treadle.planning.memory_trace import Phase, Trace
+from treadle.planning.memory_trace import Trace
+from treadle.planning.options import Option
+from treadle.planning.sampler_memory import SamplerSize, rollout_sampler
 from treadle.planning.stages import FsdpUnit, Stage, stages_of
 from treadle.planning.workload import RankLoad, Workload
 
@@ -49,18 +53,29 @@ class MemoryEstimator:
         self.uses_fsdp = sizes.replicate * sizes.weight_shards > 1 or offload
         self.shards_on_device = self.on_cpu or not offload
         self.fake_model = FakeModel(workload, sizes, self.uses_fsdp)
-        self._stages = list(stages_of(self.fake_model))
+        self.shape = self.fake_model.shape
+        self.stages = list(stages_of(self.fake_model))
 
-    def peak(self, micro_tokens: int, recompute: str | None, fsdp_policy: FsdpPolicy) -> Peak:
-        """Return the fullest rank's peak. With `recompute=None` activations are left out, for a quick lower bound."""
-        load = self.workload.rank_load(self.sizes, micro_tokens)
-        if recompute:
-            trace = self.fake_model.trace(load.tokens, recompute)
-        else:
-            empty = [Phase()] * (len(layers_of(self.fake_model.model)) + 2)
-            trace = Trace(empty, empty)
+    def on(self, workload: Workload) -> Self:
+        """Return the estimator of the same run on other hardware of the same kind. The two share their traces."""
+        estimator = copy.copy(self)
+        estimator.workload = workload
+        return estimator
+
+    @property
+    def rollout_sampler(self) -> SamplerSize | None:
+        return rollout_sampler(self.workload, self.shape, self.sizes)
+
+    def peak(self, option: Option, traced: bool = True) -> Peak:
+        """Return the fullest rank's peak in a training step. Unless `traced`, it is a quick lower bound."""
+        load = self.workload.rank_load(self.sizes, option.micro_tokens)
+        fsdp_policy = option.fsdp_policy
+        trace_of = self.fake_model.trace if traced else self.fake_model.lower_bound
+        trace = trace_of(load.tokens, option.recompute)
+        if option.offload_activations and self.workload.on_accelerator:
+            trace = trace.offloaded()
         peaks = []
-        for stage in self._stages:
+        for stage in self.stages:
             moments = self._moments(stage, load, trace, fsdp_policy)
             moment, transient = max(moments, key=lambda moment: sum(moment[1].values()))
             parts = self._persistent(stage, load) | transient
@@ -70,23 +85,38 @@ class MemoryEstimator:
             peaks.append(Peak({name: size for name, size in parts.items() if size > 0}, moment, stage.index))
         return max(peaks, key=lambda peak: peak.total)
 
-    def model_state_bytes(self) -> float:
-        """Return the bytes of weights, gradients and optimizer state over all ranks, which no layout reduces."""
-        weights = (weight for stage in self._stages for weight in stage.weights)
-        return sum(w.whole_count * (w.element_bytes + 4 * w.trained + w.state_bytes) for w in weights)
+    def between_steps(self, rank: int) -> dict[str, float]:
+        """Return the parts that the trainer keeps on a rank's device from one step to the next."""
+        stage = self.stage_of(rank)
+        parts = self._model_state(stage)
+        if self.workload.reference and not self.workload.needs.cached:
+            parts["reference model"] = self._reference_weights(stage)
+        if self.on_cpu:
+            parts["interpreter"] = INTERPRETER_BYTES
+        return {name: size for name, size in parts.items() if size > 0}
+
+    def stage_of(self, rank: int) -> Stage:
+        """Return the pipeline stage that a rank belongs to."""
+        return self.stages[rank * self.sizes.pipeline // self.sizes.processes]
 
     def _on_device(self, shard_bytes: float) -> float:
         """Return how many of these bytes of shards are on the device: none if the shards are offloaded."""
         return shard_bytes if self.shards_on_device else 0
 
-    def _persistent(self, stage: Stage, load: RankLoad) -> dict[str, float]:
-        """Return the parts that stay in memory for the whole step."""
+    def _model_state(self, stage: Stage) -> dict[str, float]:
         return {
             "weights": self._on_device(sum(unit.weight_bytes for unit in stage.units)),
             "optimizer state": self._on_device(sum(unit.state_bytes for unit in stage.units)),
-            "reference model": self._reference(stage, load),
-            "sampler": self._sampler if stage.index == 0 else 0,
         }
+
+    def _persistent(self, stage: Stage, load: RankLoad) -> dict[str, float]:
+        """Return the parts that stay in memory for the whole step. Evaluation's sampler is not among them."""
+        parts = self._model_state(stage) | {"reference model": self._reference(stage, load)}
+        sampler = self.rollout_sampler
+        rank = self.workload.cluster.sampler_rank
+        if sampler and rank is not None and self.stage_of(rank) is stage:
+            parts["sampler"] = sampler.total
+        return parts
 
     def _moments(self, stage: Stage, load: RankLoad, trace: Trace, fsdp_policy: FsdpPolicy) -> Iterator[Moment]:
         """Yield the moments of a step at which memory may peak."""
@@ -96,10 +126,10 @@ class MemoryEstimator:
             yield from pack_moments(first=False, last=False)
         if load.packs > 1:
             yield from pack_moments(first=False, last=True)
-        gradients = self._on_device(4 * stage.trained_shard_count)
+        gradients = self._on_device(stage.gradient_bytes)
         yield "the optimizer's step", {"gradients": gradients, "optimizer's work": self._optimizer_buffers(stage)}
         if self.workload.reference:
-            gathered = self._reference_ratio * self._gathered(stage, fsdp_policy)
+            gathered = self.workload.reference_ratio * self._gathered(stage, fsdp_policy)
             # A reference whose scores are cached is dropped after its pass, so it is no persistent part.
             weights = self._reference_weights(stage) if self.workload.needs.cached else 0
             yield "the reference's pass", {"gathered weights": gathered, "reference model's pass": weights}
@@ -114,7 +144,7 @@ class MemoryEstimator:
 
         def gradient_bytes(unit: FsdpUnit, reduced: bool) -> float:
             if reduced or not self.uses_fsdp:
-                return self._on_device(4 * unit.trained_shard_count)
+                return self._on_device(unit.gradient_bytes)
             return reduce_bytes * unit.trained_count
 
         def earlier_gradient(unit: FsdpUnit) -> float:
@@ -123,7 +153,7 @@ class MemoryEstimator:
         def new_gradient(unit: FsdpUnit) -> float:
             """Return the bytes of its whole gradient, or 0 if that is added to an earlier one as it is made."""
             if not self.uses_fsdp:
-                return 4 * unit.trained_count if first else 0
+                return unit.gradient_bytes if first else 0
             accumulates = not first and not fsdp_policy.reduce_each_pack and self.compute_bytes == reduce_bytes
             return 0 if accumulates else self.compute_bytes * unit.trained_count
 
@@ -168,7 +198,7 @@ class MemoryEstimator:
                 yield "the backward pass", parts(activations, sending + new_gradient(unit))
                 gradients += gradient_bytes(unit, reduces) - earlier_gradient(unit)
                 if self.uses_fsdp and last and not fsdp_policy.reshard:
-                    gathered -= self.compute_bytes * unit.count
+                    gathered -= unit.gathered_bytes
         gradients += new_gradient(stage.root) - new_gradient(stage.head)
         yield "the end of the backward pass", parts(activations, sending + reduce_buffer(stage.root))
 
@@ -188,21 +218,21 @@ class MemoryEstimator:
         """Return the bytes of the weights that FSDP holds whole, and of the layer that is being all-gathered."""
         if not self.uses_fsdp:
             return 0
-        layers = sorted(unit.count for unit in stage.layers.values())
+        layers = sorted(unit.gathered_bytes for unit in stage.layers.values())
         unsharded = layers[-2:] if fsdp_policy.reshard else layers  # with resharding, the layer in use and the next
         arriving = layers[-1:] if self.sizes.weight_shards > 1 else []
-        return self.compute_bytes * (stage.root.count + sum(unsharded) + sum(arriving))
+        return stage.root.gathered_bytes + sum(unsharded) + sum(arriving)
 
     def _optimizer_buffers(self, stage: Stage) -> float:
         """Return the bytes of the optimizer's temporary tensors."""
         trained = [weight for weight in stage.weights if weight.trained]
-        # One weight's two 8-bit states are dequantised at a time, and quantised again through two more copies.
-        eight_bit = [16 * weight.shard_count for weight in trained if weight.state_bytes < 4]
-        dequantised = self._on_device(max(eight_bit, default=0))
+        bits = self.workload.recipe.optimizer.bits
+        updates = (update_bytes(w.shard_count, w.element_bytes, bits, self.workload.device) for w in trained)
+        updating = self._on_device(max(updates, default=0))
         muon = self.workload.recipe.optimizer.muon
         matrices = [weight for weight in trained if weight.muon]
         if not muon or not matrices:
-            return dequantised
+            return updating
         ranks = self.sizes.processes // self.sizes.pipeline
         own_count = sum(weight.shard_count for weight in matrices)
         largest = max(weight.count for weight in matrices)
@@ -212,19 +242,11 @@ class MemoryEstimator:
         else:  # chunks are sent and received meanwhile, each with a buffer at either end
             batch = min(own_count, largest * (muon.chunk_size or 4 * ranks) / ranks)
             copies += 2 * (muon.warmup_step + 1)
-        return max(dequantised, copies * batch * muon_dtype(muon, self.workload.dtype).itemsize)
-
-    @functools.cached_property
-    def _reference_ratio(self) -> float:
-        """The reference model's size, as a multiple of the policy's."""
-        other = self.workload.other
-        if not other:
-            return 1
-        return float(other.architecture.num_parameters() / self.workload.model.architecture.num_parameters())
+        return max(updating, copies * batch * muon_dtype(muon, self.workload.dtype).itemsize)
 
     def _reference_weights(self, stage: Stage) -> float:
         policy_count = sum(weight.shard_count for weight in stage.weights)
-        return self._on_device(self._reference_ratio * self.compute_bytes * policy_count)
+        return self._on_device(self.workload.reference_ratio * self.compute_bytes * policy_count)
 
     def _reference(self, stage: Stage, load: RankLoad) -> float:
         """Return the bytes of the reference's weights, a copy of its head, and its hidden states for the whole step."""
@@ -234,31 +256,7 @@ class MemoryEstimator:
         width = self.fake_model.model.get_output_embeddings().weight.shape[1] if stage.head.count else 0
         total = self.compute_bytes * (stage.head.count + width * load.total_tokens / self.sizes.sequence)
         if workload.reference_is_init:  # the trained tensors' first values, and a copy of their present ones
-            total += self._on_device(2 * 4 * stage.trained_shard_count)
+            total += self._on_device(2 * stage.gradient_bytes)
         if workload.reference:
             total += self._reference_weights(stage)
         return total
-
-    @functools.cached_property
-    def _sampler(self) -> float:
-        """The bytes of the sampler's weights and KV cache on rank 0's device."""
-        workload = self.workload
-        recipe = workload.recipe
-        sampling = recipe.objective.sampling
-        kind = workload.device.type
-        elsewhere = recipe.sampler.url or recipe.sampler.device not in (None, kind, f"{kind}:0")
-        if not recipe.eval.generate and (not sampling or elsewhere):
-            return 0
-        length = workload.rows.longest + (0 if sampling else recipe.eval.max_tokens)
-        slots = min(
-            workload.bundles if sampling else 64, workload.traits.slots_in(workload.memory, length, workload.dtype)
-        )
-        if sampling and recipe.sampler.rows != "auto":
-            slots = recipe.sampler.rows
-        kv_cache = slots * length * workload.traits.kv_elements_per_token
-        # The built-in sampler borrows the trainer's frozen weights, where those are whole and on the device.
-        unsharded = self.sizes.processes == self.sizes.replicate
-        borrows = recipe.sampler.backend == "builtin" and unsharded and self.shards_on_device
-        weights = self.fake_model.model.named_parameters()
-        copied = [name for name, weight in weights if weight.requires_grad or not borrows]
-        return self.compute_bytes * (kv_cache + sum(self.fake_model.whole_counts[name] for name in copied))

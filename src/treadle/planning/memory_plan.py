@@ -1,103 +1,158 @@
-"""Choosing the `auto` settings that save memory: micro-batch size, activation checkpointing and the FSDP policy."""
+"""Choosing the `auto` settings: the fastest option that fits in the devices' memory and the hosts'."""
 
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+import math
+from dataclasses import dataclass, field
 
-import torch
-
-from treadle.parallel.fsdp import FsdpPolicy
 from treadle.parallel.mesh import MeshSizes
+from treadle.planning.host_memory import host_memory, offloaded_per_token
 from treadle.planning.memory_estimate import INTERPRETER_BYTES, MemoryEstimator, Peak
+from treadle.planning.options import Option, options_of
+from treadle.planning.sampler_memory import MAX_EVALUATION_SLOTS, rollout_slots
+from treadle.planning.sampler_plan import SamplerPlan, sampler_plan
+from treadle.planning.time_estimate import StepTime, TimeEstimator
 from treadle.planning.workload import Workload
-from treadle.runtime.errors import InputError
 
-# The tokens of a pack (a micro-batch) on one rank, beyond which a larger pack is hardly faster. In bf16 matmuls are
-# quicker, so the fixed cost of a pack (casting weights, adding gradients) weighs more.
-EFFICIENT_TOKENS = {("cpu", torch.float32): 640, ("cpu", torch.bfloat16): 2048}
-DEFAULT_EFFICIENT_TOKENS = 16384
+# Offloading ties up the host and shares PCIe with others, so it must be this much faster to be chosen without need.
+OFFLOAD_MARGIN = 1.05
+GIB = 2**30
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """The settings that were chosen, with the memory that they are estimated to need."""
+    """The option that was chosen, with the memory and the time that it is estimated to need."""
 
-    micro_tokens: int
-    recompute: str
-    fsdp_policy: FsdpPolicy
-    available: float  # bytes
-    peak: Peak | None = None  # None for a run so small that no estimate is needed
+    option: Option
+    available: float  # bytes of a rank's device
+    host_available: float  # bytes of a machine
+    peak: Peak | None = None  # of a training step. None for a run so small that no estimate is needed
+    host: dict[str, float] = field(default_factory=dict)  # the bytes on a machine, if anything is offloaded
+    sampler: SamplerPlan | None = None
+    time: StepTime | None = None  # only on accelerators
+
+    @property
+    def fits_device(self) -> bool:
+        return not self.peak or self.peak.total <= self.available
+
+    @property
+    def fits_host(self) -> bool:
+        return sum(self.host.values()) <= self.host_available
 
     @property
     def fits(self) -> bool:
-        return not self.peak or self.peak.total <= self.available
+        return self.fits_device and self.fits_host and (not self.sampler or self.sampler.fits)
+
+    @property
+    def sampler_slots(self) -> int:
+        """The most completions that evaluation's sampler may have in progress at once."""
+        return self.sampler.size.slots if self.sampler else MAX_EVALUATION_SLOTS
+
+    def check_sampler(self) -> None:
+        """Refuse a sampler that cannot fit on its device."""
+        if self.sampler:
+            self.sampler.check()
 
     def describe(self, sharded: bool) -> str:
-        parts = [f"packs of up to {self.micro_tokens:,} tokens", f"recompute {self.recompute}"]
+        option = self.option
+        parts = [f"packs of up to {option.micro_tokens:,} tokens", f"recompute {option.recompute}"]
         if sharded:
-            parts.append(f"reshard_after_forward {str(self.fsdp_policy.reshard).lower()}")
-            parts.append(f"reduce_every {'pack' if self.fsdp_policy.reduce_each_pack else 'step'}")
-        needed = f"about {self.peak.total / 2**30:.1f}" if self.peak else "a small part"
+            parts.append(f"reshard_after_forward {str(option.fsdp_policy.reshard).lower()}")
+            parts.append(f"reduce_every {'pack' if option.fsdp_policy.reduce_each_pack else 'step'}")
+        if option.offload_activations:
+            parts.append("offload_activations true")
+        needed = f"about {self.peak.total / GIB:.1f}" if self.peak else "a small part"
+        memory = f"{needed} of {self.available / GIB:.1f} GiB"
+        if self.host:
+            memory += f", and {sum(self.host.values()) / GIB:.1f} of the host's {self.host_available / GIB:.1f}"
+        if self.sampler and not self.sampler.fits:
+            memory += f", but {self.sampler.peak.total / GIB:.1f} while sampling"
         warning = "" if self.fits else ", so it may run out; `treadle plan` shows where it goes"
-        return f"{', '.join(parts)}; {needed} of {self.available / 2**30:.1f} GiB{warning}"
+        return f"{', '.join(parts)}; {memory}{warning}"
 
 
 def plan(workload: Workload, sizes: MeshSizes) -> MemoryPlan:
     """Return the settings for a run. A tiny run skips the estimate, which would take longer than its training."""
-    fastest = MemoryPlan(*next(_options(workload, sizes)), workload.memory)
-    tokens = workload.rank_load(sizes, fastest.micro_tokens).tokens
+    roomiest = next(options_of(workload, sizes))
+    tokens = workload.rank_load(sizes, roomiest.micro_tokens).tokens
     heads = sum(call.heads for call in workload.traits.calls)
     weights = sum(source.size for source in (workload.model, workload.other) if source)
     # Far more than any model takes: 4 bytes for each weight and token, and all of attention's scores.
     ceiling = INTERPRETER_BYTES + 4 * weights * (tokens + 16) + 16 * heads * tokens**2
+    if workload.recipe.objective.sampling:
+        ceiling += 4 * rollout_slots(workload) * workload.rows.longest * workload.traits.kv_elements_per_token
     if weights > 0 and ceiling < workload.memory / 2:
-        return fastest
+        return MemoryPlan(roomiest, workload.memory, workload.cluster.host_memory)
     return fastest_fit(MemoryEstimator(workload, sizes))
 
 
 def fastest_fit(estimator: MemoryEstimator) -> MemoryPlan:
     """Return the fastest plan that fits in memory, or the smallest plan if none fits."""
-    memory = estimator.workload.memory
-    options = list(_options(estimator.workload, estimator.sizes))
-    fastest_tokens = options[0][0]
-    smallest_tokens = options[-1][0]
-    for tokens, recompute, fsdp_policy in options:
-        # Each new pack size costs a trace, so first see whether the weights alone, or the smallest packs, are too much.
-        checks: list[tuple[int, str | None]] = [(tokens, None)]
-        if tokens != fastest_tokens:
-            checks.append((smallest_tokens, recompute))
-        checks.append((tokens, recompute))
-        if all(estimator.peak(size, mode, fsdp_policy).total <= memory for size, mode in checks):
+    if estimator.workload.on_accelerator:
+        option = quickest_option(estimator)
+    else:
+        options = options_of(estimator.workload, estimator.sizes)
+        option = next((option for option in options if _fits(estimator, option)), None)
+    return plan_of(estimator, option) if option else smallest_plan(estimator)
+
+
+def smallest_plan(estimator: MemoryEstimator) -> MemoryPlan:
+    """Return the plan that needs least of the device. Unless the recipe says so, it does not overfill the host."""
+    options = list(options_of(estimator.workload, estimator.sizes))
+    leanest = plan_of(estimator, options[-1])
+    without_offload = [option for option in options if not option.offload_activations]
+    if without_offload and not leanest.fits_host:
+        return plan_of(estimator, without_offload[-1])
+    return leanest
+
+
+def plan_of(estimator: MemoryEstimator, option: Option) -> MemoryPlan:
+    """Return the estimates for one option, whether it fits or not."""
+    workload = estimator.workload
+    time = None
+    if workload.on_accelerator:
+        timer = TimeEstimator(workload, estimator.shape, estimator.sizes)
+        time = timer.step_time(option, offloaded_per_token(estimator, option))
+    return MemoryPlan(
+        option=option,
+        available=workload.memory,
+        host_available=workload.cluster.host_memory,
+        peak=estimator.peak(option),
+        host=host_memory(estimator, option),
+        sampler=sampler_plan(estimator),
+        time=time,
+    )
+
+
+def quickest_option(estimator: MemoryEstimator, limit: float = math.inf) -> Option | None:
+    """Return the option with the least estimated time among those that fit and take under `limit` seconds a step."""
+    workload = estimator.workload
+    timer = TimeEstimator(workload, estimator.shape, estimator.sizes)
+
+    def cost(option: Option, offloaded: float = 0) -> float:
+        return timer.step_time(option, offloaded).seconds * (OFFLOAD_MARGIN if option.offload_activations else 1)
+
+    best = None
+    best_cost = limit
+    # Only a trace tells what an option offloads. Without that, its cost is a lower bound.
+    for option in sorted(options_of(workload, estimator.sizes), key=cost):
+        if cost(option) >= best_cost:
             break
-    return MemoryPlan(tokens, recompute, fsdp_policy, memory, estimator.peak(tokens, recompute, fsdp_policy))
+        if cost(option, offloaded_per_token(estimator, option, traced=False)) >= best_cost:
+            continue
+        if not _fits(estimator, option):
+            continue
+        full_cost = cost(option, offloaded_per_token(estimator, option))
+        if full_cost < best_cost:
+            best = option
+            best_cost = full_cost
+    return best
 
 
-def _options(workload: Workload, sizes: MeshSizes) -> Iterator[tuple[int, str, FsdpPolicy]]:
-    """Yield each (micro_tokens, recompute, FSDP policy) that the recipe allows, fastest first."""
-    recipe = workload.recipe
-    selective = not (workload.traits.modifies_matmul_outputs or workload.compiled)
-    if recipe.train.recompute == "selective" and not selective:
-        raise InputError(
-            "train.recompute: this model changes its matmuls' outputs in place, so use full in place of selective"
-        )
-    efficient = EFFICIENT_TOKENS.get((workload.device.type, workload.dtype), DEFAULT_EFFICIENT_TOKENS) * sizes.sequence
-    # Packs may be larger, to hold samples that share a prefix.
-    for_sharing = min(workload.sharing_tokens, 8 * efficient)
-    pack_sizes = [size for size in (for_sharing, for_sharing // 2, for_sharing // 4) if size > efficient]
-    pack_sizes += [efficient, efficient // 2, efficient // 4, efficient // 8]
-
-    def choices(given: Any, fastest_first: list[Any]) -> list[Any]:
-        return fastest_first if given == "auto" else [given]
-
-    for recompute, reduce_every, reshard, tokens in itertools.product(
-        choices(recipe.train.recompute, ["none", "selective", "full"] if selective else ["none", "full"]),
-        choices(recipe.parallel.reduce_every, ["step", "pack"]),
-        choices(recipe.parallel.reshard_after_forward, [False, True]),
-        choices(recipe.batch.micro_tokens, pack_sizes),
-    ):
-        # A CPU's heap is trimmed only with resharding, and its holes would take all that recomputation saves.
-        trimmed = (
-            workload.device.type == "cpu" and recompute != "none" and recipe.parallel.reshard_after_forward == "auto"
-        )
-        yield tokens, recompute, FsdpPolicy(reshard or trimmed, reduce_each_pack=reduce_every == "pack")
+def _fits(estimator: MemoryEstimator, option: Option) -> bool:
+    """Return whether a training step fits in the device's memory and in the host's."""
+    workload = estimator.workload
+    # Each new pack size costs a trace, so first see whether the bound is too much.
+    if any(estimator.peak(option, traced).total > workload.memory for traced in (False, True)):
+        return False
+    if not option.offload_activations:  # no other setting changes what the host holds
+        return True
+    return sum(host_memory(estimator, option).values()) <= workload.cluster.host_memory

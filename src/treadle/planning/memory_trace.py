@@ -8,16 +8,18 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as functorch_config
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from treadle.models.stock import Model, layers_of
+from treadle.parallel.activation_offload import SMALLEST
 
 aten = torch.ops.aten
 
@@ -30,6 +32,7 @@ class Phase:
     retained: float = 0  # the level at its end
     autocast_copies: float = 0  # the part of `retained` that is freed once the last layer has run
     allocated: float = 0  # all that is allocated, however briefly
+    offloadable: list[float] = field(default_factory=list)  # the size of each saved tensor that offloading would move
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,38 @@ class Trace:
     forward: Sequence[Phase]
     backward: Sequence[Phase]
 
+    def scaled(self, factor: float) -> "Trace":
+        """Return the trace with every size multiplied by `factor`."""
+
+        def scale(phase: Phase) -> Phase:
+            sizes = (phase.peak, phase.retained, phase.autocast_copies, phase.allocated)
+            peak, retained, autocast_copies, allocated = (factor * size for size in sizes)
+            return Phase(peak, retained, autocast_copies, allocated, [factor * size for size in phase.offloadable])
+
+        return Trace(list(map(scale, self.forward)), list(map(scale, self.backward)))
+
+    def offloaded(self) -> "Trace":
+        """Return the trace in which a layer's saved tensors wait on the host, and come back one layer ahead."""
+        forward = list(self.forward)
+        backward = list(self.backward)
+        prefetched = 0.0
+        for layer in range(1, len(forward) - 1):
+            phase = forward[layer]
+            # A tensor that all layers save, such as the rotary table, is copied for each and also stays.
+            freed = min(sum(phase.offloadable), phase.retained - phase.autocast_copies)
+            forward[layer] = replace(phase, retained=phase.retained - freed)
+            fetched = sum(phase.offloadable)
+            phase = backward[layer]
+            backward[layer] = replace(phase, peak=phase.peak + fetched + prefetched, retained=phase.retained + freed)
+            prefetched = fetched
+        return Trace(forward, backward)
+
 
 def make_fake(model: Model) -> FakeTensorMode:
     """Put a skeleton's weights on a fake CPU, where autocast and the choice of kernels work as on a real one."""
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    # A kernel that a model's own code launches then fails as it asks for an address, before it can touch a device.
+    with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        mode = FakeTensorMode(allow_non_fake_inputs=True)
 
     @functools.cache
     def fake(weight: nn.Parameter) -> nn.Parameter:
@@ -81,7 +112,8 @@ def trace_memory(model: Model, mode: FakeTensorMode, loss: Callable[[], Tensor])
         if phase == 1:
             begin_backward_at((args, kwargs), 0)
         tracker.begin(tracker.forward, phase)
-        result = forward(*args, **kwargs)
+        with _noting_saved_tensors(layers[phase - 1], tracker.forward[phase]):
+            result = forward(*args, **kwargs)
         begin_backward_at(result, phase)
         last_output = result if phase < len(layers) else None
         if phase == len(layers):
@@ -100,6 +132,25 @@ def trace_memory(model: Model, mode: FakeTensorMode, loss: Callable[[], Tensor])
     return Trace(
         [tracker.forward[phase] for phase in representative], [tracker.backward[phase] for phase in representative]
     )
+
+
+def _noting_saved_tensors(layer: nn.Module, phase: Phase) -> torch.autograd.graph.saved_tensors_hooks:
+    """Return a context that lists in `phase` what activation offloading would take, which hooks autograd likewise.
+
+    What selective checkpointing keeps does not pass through such hooks, and so stays on the device.
+    """
+    weight_shapes = {weight.shape for weight in layer.parameters()}
+    seen = weakref.WeakSet[torch.UntypedStorage]()
+
+    def note(tensor: Tensor) -> Tensor:
+        is_weight = (tensor if tensor._base is None else tensor._base).shape in weight_shapes
+        storage = tensor.untyped_storage()
+        if not is_weight and tensor.nbytes >= SMALLEST and storage not in seen:
+            seen.add(storage)
+            phase.offloadable.append(storage.nbytes())
+        return tensor.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
 
 
 def _representatives(layers: nn.ModuleList) -> list[int]:

@@ -7,9 +7,10 @@ from torch import nn
 
 from treadle.models.moe import experts_of
 from treadle.models.stock import layers_of
-from treadle.optim import eight_bit
+from treadle.optim.memory import state_bytes
 from treadle.parallel.pipeline import stage_layers
 from treadle.planning.fake_model import FakeModel
+from treadle.planning.model_shape import gathered_dtype
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,9 @@ class WeightSize:
     """The size of one weight."""
 
     count: int  # elements on this rank after tensor and expert parallelism, before FSDP
-    whole_count: int  # elements over all ranks
     shards: int  # the ranks over which FSDP splits it
-    element_bytes: int
+    element_bytes: int  # as it is stored, and of its gradient
+    gathered_bytes: int  # for each element, as FSDP gathers it
     state_bytes: float  # of optimizer state, for each element
     trained: bool
     muon: bool
@@ -38,7 +39,8 @@ class FsdpUnit:
         trained = [weight for weight in self.weights if weight.trained]
         self.count = sum(weight.count for weight in self.weights)
         self.trained_count = sum(weight.count for weight in trained)
-        self.trained_shard_count = sum(weight.shard_count for weight in trained)
+        self.gathered_bytes = sum(weight.count * weight.gathered_bytes for weight in self.weights)
+        self.gradient_bytes = sum(weight.shard_count * weight.element_bytes for weight in trained)
         self.weight_bytes = sum(weight.shard_count * weight.element_bytes for weight in self.weights)
         self.state_bytes = sum(weight.shard_count * weight.state_bytes for weight in self.weights)
 
@@ -63,9 +65,9 @@ class Stage:
         return [weight for unit in self.units for weight in unit.weights]
 
     @property
-    def trained_shard_count(self) -> float:
-        """The trained elements in this rank's shards."""
-        return sum(unit.trained_shard_count for unit in self.units)
+    def gradient_bytes(self) -> float:
+        """The bytes of this rank's shards of the gradients, and so of the trained weights."""
+        return sum(unit.gradient_bytes for unit in self.units)
 
 
 def stages_of(fake_model: FakeModel) -> Iterator[Stage]:
@@ -98,29 +100,20 @@ def stages_of(fake_model: FakeModel) -> Iterator[Stage]:
 
 def _weight_sizes(fake_model: FakeModel) -> dict[nn.Parameter, WeightSize]:
     model = fake_model.model
+    workload = fake_model.workload
     mesh_sizes = fake_model.sizes
     experts = {weight for stack in experts_of(model).values() for weight in stack.parameters()}
     sizes = {}
     for name, weight in model.named_parameters():
         muon = name in fake_model.muon_weights
+        has_state = weight.requires_grad and workload.trains
         sizes[weight] = WeightSize(
             count=weight.numel(),
-            whole_count=fake_model.whole_counts[name],
             shards=mesh_sizes.expert_shards if weight in experts else mesh_sizes.weight_shards,
             element_bytes=fake_model.element_bytes[name],
-            state_bytes=_state_bytes(weight, muon, fake_model.workload.recipe.optimizer.bits),
+            gathered_bytes=gathered_dtype(weight, workload.dtype).itemsize,
+            state_bytes=state_bytes(weight.shape, muon, workload.recipe.optimizer.bits) if has_state else 0,
             trained=weight.requires_grad,
             muon=muon,
         )
     return sizes
-
-
-def _state_bytes(weight: nn.Parameter, muon: bool, bits: int) -> float:
-    """Return the bytes of optimizer state for each element of a weight."""
-    if not weight.requires_grad:
-        return 0
-    if muon:
-        return 4
-    if bits == 8 and weight.ndim > 1 and weight.shape[-1] % eight_bit.BLOCK == 0:
-        return 2 + 8 / eight_bit.BLOCK  # two codes, and two fp32 scales for each block
-    return 8

@@ -1,11 +1,30 @@
-"""Stand-ins for what a memory trace on one CPU lacks: the other ranks, and a flash attention kernel."""
+"""Stand-ins for what a memory trace on one CPU lacks: the other ranks, flash attention, and outside kernels."""
 
+import contextlib
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from treadle.kernels.keep import keep
 from treadle.parallel.mesh import Axis
+
+# transformers calls these packages' kernels, if they are installed, for recurrent layers and short convolutions.
+OUTSIDE_KERNELS = ("fla", "causal_conv1d", "mamba_ssm")
+
+
+def without_outside_kernels() -> contextlib.AbstractContextManager[None]:
+    """Return a context in which transformers runs its plain PyTorch code in place of the kernels of other packages.
+
+    Those kernels read raw GPU memory, and transformers 5.17 hands them tensors of any device, fake ones too. It does
+    without them while torch exports a model, which is also a trace on fake tensors, so this enters that state.
+    """
+    if not any(package in sys.modules for package in OUTSIDE_KERNELS):  # a model's file has imported those it uses
+        return contextlib.nullcontext()
+    from torch._export.utils import _compiling_state_context
+
+    return _compiling_state_context()
 
 
 class _EchoGroup:
@@ -44,4 +63,4 @@ class _FakeFlashAttention(torch.autograd.Function):
 
 def fake_flash_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     """Allocate as flash attention does, and compute nothing."""
-    return _FakeFlashAttention.apply(query, key, value)
+    return keep(_FakeFlashAttention.apply, query, key, value)

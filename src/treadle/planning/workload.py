@@ -1,5 +1,6 @@
-"""What decides a run's memory, apart from its layout and the settings that save memory."""
+"""What decides a run's memory and time, apart from its layout and the settings that save memory."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from treadle.models.probe import ModelTraits
 from treadle.models.weights.source_model import SourceModel
 from treadle.objectives.objective import Needs
 from treadle.parallel.mesh import MeshSizes
+from treadle.planning.cluster import Cluster
 from treadle.recipe.settings import Recipe
 
 
@@ -25,7 +27,7 @@ class RowStats:
 
 @dataclass(frozen=True)
 class RankLoad:
-    """The most that a rank gets in a step, before `parallel.sequence` slices it."""
+    """What a rank gets in a step, before `parallel.sequence` slices it."""
 
     tokens: int  # in one pack
     packs: int
@@ -45,8 +47,16 @@ class Workload:
     device: torch.device  # it need not be on this machine
     dtype: torch.dtype
     memory: float  # the bytes that a rank may plan with
+    cluster: Cluster
     shares: bool = True  # samples compute a common prefix once
     compiled: bool = False
+    trains: bool = True  # false if it only evaluates, and so has no optimizer
+    steps: int | None = None  # of the whole run, if they are known
+
+    @property
+    def on_accelerator(self) -> bool:
+        """Whether a rank's device has memory of its own, apart from the host's."""
+        return self.device.type not in ("cpu", "mps")
 
     @property
     def packable(self) -> bool:
@@ -69,6 +79,13 @@ class Workload:
             return self.other
         adapters_off_is_base = lora and not lora.modules_to_save and not self.model.adaptation.base_change
         return None if adapters_off_is_base else self.model.bare()
+
+    @functools.cached_property
+    def reference_ratio(self) -> float:
+        """The reference model's size, as a multiple of the policy's."""
+        if not self.other:
+            return 1
+        return float(self.other.architecture.num_parameters() / self.model.architecture.num_parameters())
 
     @property
     def group_size(self) -> int:
@@ -99,6 +116,22 @@ class Workload:
             return max(1, int(batch.tokens / self.rows.mean / bundle_size))
         sampling = self.recipe.objective.sampling
         return (batch.rows or 1) * (sampling.num_generations if sampling else 1)
+
+    @property
+    def step_tokens(self) -> float:
+        """The tokens of an average step's samples, over all ranks."""
+        return self.bundles * self.recipe.objective.samples_in_row * self.rows.mean
+
+    def typical_load(self, sizes: MeshSizes, micro_tokens: int) -> RankLoad:
+        """Return what the busiest rank gets in an average step."""
+        bundles = math.ceil(self.bundles / (sizes.replicate * sizes.shard))
+        bundle_tokens = self.step_tokens / self.bundles
+        if self.group_tokens and self.group_tokens <= micro_tokens:
+            bundle_tokens = min(bundle_tokens, self.group_tokens / self.group_size)
+        in_one_pack = max(1, micro_tokens // bundle_tokens) if self.packable else 1
+        packs = min(bundles, max(sizes.fewest_packs, math.ceil(bundles / in_one_pack)))
+        total = bundles * bundle_tokens
+        return RankLoad(math.ceil(total / packs), packs, total)
 
     def rank_load(self, sizes: MeshSizes, micro_tokens: int) -> RankLoad:
         """Bound what one rank gets in a step, to three standard deviations of the samples' total length."""

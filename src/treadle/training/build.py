@@ -23,7 +23,9 @@ from treadle.parallel import devices
 from treadle.parallel.fit import check_fit
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.parallelize import parallelize
+from treadle.planning.cluster import Cluster
 from treadle.planning.memory_plan import plan
+from treadle.planning.options import possible_recompute_modes
 from treadle.planning.workload import Workload
 from treadle.recipe.conflicts import compile_unsupported_reason
 from treadle.recipe.settings import Recipe
@@ -81,8 +83,11 @@ def build_policy(
         device=mesh.device,
         dtype=spec.dtype,
         memory=min(mesh.gather(memory)),
+        cluster=Cluster.of_run(recipe, mesh),
         shares=objective.needs.shares and not unshared_reason,
         compiled=spec.compiled,
+        trains=trains,
+        steps=inputs.total,
     )
     memory_plan = mesh.on_rank0(lambda: plan(workload, mesh.sizes))
 
@@ -93,12 +98,13 @@ def build_policy(
     description.describe_optimizer(display, recipe, updater, muon, qk_clip)
 
     # Split the model over the mesh, and allocate this rank's shards.
+    option = memory_plan.option
     parallel = parallelize(
-        network, mesh, recipe.parallel, memory_plan.fsdp_policy, memory_plan.recompute, spec.compiled
+        network, mesh, recipe.parallel, option.fsdp_policy, option.recompute, spec.compiled, option.offload_activations
     )
-    packer = _packer(built, workload, memory_plan.micro_tokens, mesh)
+    packer = _packer(built, workload, option.micro_tokens, mesh)
     scorer = ForwardScorer(parallel, build_reference(parallel, workload, positions), packer)
-    selective = not (spec.traits.modifies_matmul_outputs or spec.compiled)
+    selective = "selective" in possible_recompute_modes(workload)
     ladder = Ladder.of(recipe, parallel, selective, objective.needs.dropout)
     loss_per_source = len(recipe.data.train) > 1 and not recipe.objective.sampling
     return Policy(
@@ -113,6 +119,7 @@ def build_policy(
         optimizer=Optimizer(parallel.shards if trains else [], recipe.optimizer, muon, mesh, updater, lr_multiplier),
         qk_clip=qk_clip,
         memory=memory,
+        memory_plan=memory_plan,
         initial_head={} if spec.objective_head is None else spec.objective_head.state_dict(prefix=HEAD_PREFIX),
         source_names=list(inputs.data.train.sets) if loss_per_source else [],
     )

@@ -20,6 +20,7 @@ from treadle.parallel import devices
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.model import ParallelModel
 from treadle.parallel.shard import Shard
+from treadle.planning.memory_plan import MemoryPlan
 from treadle.recipe.settings import Recipe
 from treadle.runs.checkpoint.format import MODEL, Checkpoint
 from treadle.runtime.errors import InputError
@@ -43,6 +44,7 @@ class Policy:
     optimizer: Optimizer
     qk_clip: ShardedQKClip | None
     memory: int  # the bytes of the device that are this rank's
+    memory_plan: MemoryPlan  # as the run began
     initial_head: Mapping[str, Tensor]  # the whole tensors of the objective's own head, by their shards' names
     source_names: Sequence[str] = ()  # of the recipe's data sources, if each is to have a loss of its own
 

@@ -13,8 +13,6 @@ from treadle.sampling.sampler import Completion, Request, complete
 from treadle.sampling.weight_gather import WeightGatherer, drain
 from treadle.training.policy import Policy
 
-MAX_SLOTS = 64  # completions in progress at once
-
 
 class PolicySampler:
     """Answers requests with the policy's current weights. All ranks make it and call it alike.
@@ -67,7 +65,7 @@ class PolicySampler:
         policy = self.policy
         length = max(len(request.prompt) + request.max_tokens for request in requests)
         wanted = sum(request.count for request in requests)
-        slots = min(wanted, MAX_SLOTS, policy.traits.slots_in(policy.memory, length, self.dtype))
+        slots = min(wanted, policy.memory_plan.sampler_slots, policy.traits.slots_in(policy.memory, length, self.dtype))
         config = SamplerConfig(policy.recipe, slots, length, self.dtype, blocks=self.blocks)
         inputs = policy.inputs
         frozen = policy.frozen_wholes()

@@ -26,7 +26,7 @@ def start(recipe: Recipe, **task: Any) -> None:
             terminal.say("warning: recovery.restarts is left to whatever started the ranks: torchrun or Slurm")
         restarts = 0
     else:
-        places = own_places(recipe.parallel, kind)
+        places = own_places(recipe.parallel, kind, recipe.sampler.device)
         # Only a launcher can restart a lone rank, or end one that hangs without ending the caller's process too.
         needs_launcher = bool(restarts or (recipe.recovery.step_timeout and not job.evaluating))
     MeshSizes.of(recipe.parallel, places[0].world)

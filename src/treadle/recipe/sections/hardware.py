@@ -38,8 +38,9 @@ class ParallelSettings(Section):
     """When ranks add up gradients. `auto` is once a step where memory allows."""
     offload: bool = False
     """Keep weights, gradients and optimizer state in the host's memory."""
-    offload_activations: bool = False
-    """Keep what each block saves for the backward pass in the host's memory."""
+    offload_activations: bool | Auto = "auto"
+    """Keep what each block saves for the backward pass in the host's memory. `auto` does so on an accelerator, if that
+    is needed or faster and the host has room."""
     timeout: Positive = 1800
     """Seconds that a rank waits for the others."""
 

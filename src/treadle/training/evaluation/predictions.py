@@ -36,6 +36,7 @@ class Predictor:
     """Generates an answer to each held-out prompt, and measures the answers. All ranks make it and call it."""
 
     def __init__(self, policy: Policy, display: Display, stack: ExitStack) -> None:
+        policy.memory_plan.check_sampler()
         self.policy = policy
         self.settings = policy.recipe.eval
         self.encoder = policy.inputs.data.encoder

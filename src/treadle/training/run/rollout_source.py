@@ -10,6 +10,7 @@ from treadle.training.policy import Policy
 
 def start_rollouts(policy: Policy, display: Display, stack: ExitStack) -> RlSourceBuilder:
     """Start the rewards and the sampler. The result builds the source, once the policy has its weights."""
+    policy.memory_plan.check_sampler()
     inputs = policy.inputs
     data = RolloutData(
         train=inputs.data.train,

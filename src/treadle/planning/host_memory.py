@@ -1,0 +1,67 @@
+"""The host's memory that a run on accelerators needs on each machine, once it offloads anything."""
+
+import math
+
+from treadle.planning.memory_estimate import MemoryEstimator
+from treadle.planning.memory_trace import Trace
+from treadle.planning.options import Option
+from treadle.planning.stages import Stage
+
+PROCESS_BYTES = 3 * 2**30  # an assumption for one rank: Python, torch, the driver's libraries, and the next packs
+
+
+def host_memory(estimator: MemoryEstimator, option: Option) -> dict[str, float]:
+    """Return the bytes of each part on the fullest machine. It is empty if nothing is offloaded."""
+    workload = estimator.workload
+    if not workload.on_accelerator or not (option.offload_activations or workload.recipe.parallel.offload):
+        return {}
+    by_stage = [_rank_parts(estimator, stage, option) for stage in estimator.stages]
+    fullest = max(by_stage, key=lambda parts: sum(parts.values()))
+    ranks = min(workload.cluster.ranks_per_machine, estimator.sizes.processes)
+    parts = {name: ranks * size for name, size in fullest.items() if size}
+    if estimator.rollout_sampler and workload.recipe.sampler.device == "cpu":
+        parts["sampler"] = estimator.rollout_sampler.total
+    return parts
+
+
+def offloaded_per_token(estimator: MemoryEstimator, option: Option, traced: bool = True) -> float:
+    """Return the bytes that a rank copies to its host for each token of a pack. Unless `traced`, it is a low bound."""
+    if not option.offload_activations:
+        return 0
+    tokens = estimator.workload.rank_load(estimator.sizes, option.micro_tokens).tokens
+    trace_of = estimator.fake_model.trace if traced else estimator.fake_model.lower_bound
+    trace = trace_of(tokens, option.recompute)
+    return max(sum(_saved_tensors(stage, trace)) for stage in estimator.stages) / tokens
+
+
+def _rank_parts(estimator: MemoryEstimator, stage: Stage, option: Option) -> dict[str, float]:
+    workload = estimator.workload
+    parts: dict[str, float] = {"processes": PROCESS_BYTES}
+    state = sum(unit.state_bytes for unit in stage.units)
+    if workload.recipe.parallel.offload:
+        shards = {weight: _pinned(weight.shard_count * weight.element_bytes) for weight in stage.weights}
+        parts["weights"] = sum(shards[weight] for weight in stage.weights)
+        parts["gradients"] = sum(shards[weight] for weight in stage.weights if weight.trained)
+        parts["optimizer state"] = state
+        if workload.reference:
+            copies = (weight.shard_count * workload.dtype.itemsize for weight in stage.weights)
+            parts["reference model"] = workload.reference_ratio * sum(map(_pinned, copies))
+    else:  # a save copies all that training changes to the host
+        parts["checkpoint"] = stage.gradient_bytes + state
+    if option.offload_activations:
+        load = workload.rank_load(estimator.sizes, option.micro_tokens)
+        trace = estimator.fake_model.trace(load.tokens, option.recompute)
+        packs_in_flight = min(stage.later_stages + 1, load.packs)
+        # A freed block serves only tensors of its own size, so shorter packs add blocks of a half, a quarter and so on.
+        spare_blocks = 2 if workload.rows.deviation else 1
+        parts["activations"] = spare_blocks * packs_in_flight * sum(map(_pinned, _saved_tensors(stage, trace)))
+    return parts
+
+
+def _saved_tensors(stage: Stage, trace: Trace) -> list[float]:
+    return [size for phase in stage.layers for size in trace.forward[phase].offloadable]
+
+
+def _pinned(size: float) -> float:
+    """Return the bytes that torch's allocator of pinned memory takes for a tensor: the next power of two."""
+    return 2 ** math.ceil(math.log2(size)) if size >= 1 else 0
