@@ -124,8 +124,9 @@ def memory(device: torch.device, ranks_on_host: int) -> int:
 
 
 def release_cached_memory(device: torch.device) -> None:
-    """Give the allocator's free blocks back to the driver, so that they do not fragment what comes next."""
+    """Wait for the device, and give the allocator's free blocks back, so that they do not fragment what comes next."""
     if device.type in ("cuda", "npu", "mps"):
+        torch.get_device_module(device).synchronize()
         torch.get_device_module(device).empty_cache()
 
 

@@ -18,6 +18,7 @@ from treadle.training.run import setup
 
 pytestmark = pytest.mark.llama_layers(2)
 
+PACKING = 100  # the first allocations of a step, at most, are the host's, for its packs
 RETRY_METRICS = {"memory/retries", "memory/micro_tokens"}
 
 
@@ -80,6 +81,7 @@ MOE = {"moe": {"counts": "exact"}, "optimizer": {"qk_clip": 2.5}}
 CASES = {
     "moe": ("mixtral", rows_of, MOE),
     "fsdp": ("llama", rows_of, {"parallel": {"offload": True, "offload_activations": True}}),
+    "bf16": ("llama", rows_of, {"train": {"precision": "bf16", "weights": "bf16"}}),
     "reference": ("llama", rows_of, {"objective": {"name": "asft"}, "lora": {"rank": 4}}),
     "dpo": ("llama", pairs_of, {"objective": {"name": "dpo"}}),
 }
@@ -96,7 +98,8 @@ def test_a_failure_at_any_moment_of_a_step_changes_no_result(case, moments, make
     counted = MemoryBudget()
     expected = first_step(recipe, rows, counted)
     for moment in range(1, moments + 1):
-        found = first_step(recipe, rows, MemoryBudget(fail_at=[round(counted.allocations * moment / (moments + 0.5))]))
+        allocation = PACKING + round((counted.allocations - PACKING) * moment / (moments + 0.5))
+        found = first_step(recipe, rows, MemoryBudget(fail_at=[allocation]))
         assert found[0]["memory/retries"] == 1
         assert_same_step(found, expected)
 
@@ -178,12 +181,12 @@ def test_with_dropout_recomputation_comes_first_and_keeps_the_masks(kind, make_r
     recipe = make_recipe(lora={"dropout": 0.3}) if kind == "lora" else make_recipe(tiny_model(attention_dropout=0.3))
     rows = rows_of(*[100] * 4)
     expected = first_step(recipe, rows, MemoryBudget())
-    found = first_step(recipe, rows, MemoryBudget(fail_at=[100, 200, 300]))
-    assert (found[2].recompute, found[2].micro_tokens) == ("tiled", expected[2].micro_tokens)
+    found = first_step(recipe, rows, MemoryBudget(fail_at=[100, 200]))
+    assert (found[2].recompute, found[2].micro_tokens) == ("full", expected[2].micro_tokens)
     assert_same_step(found, expected)
 
-    first_step(recipe, rows, MemoryBudget(fail_at=[100, 200, 300, 400]))
-    assert capsys.readouterr().out.endswith("packs of up to 200 tokens, in which dropout draws other masks\n")
+    first_step(recipe, rows, MemoryBudget(fail_at=[100, 200, 300]))
+    assert capsys.readouterr().out.endswith("packs of up to 200 tokens, with which dropout draws other masks\n")
 
 
 def test_evaluation_gets_smaller_packs_of_its_own_and_keeps_a_pending_gradient(make_recipe, capsys):

@@ -41,8 +41,8 @@ class Ladder:
     """Picks the next settings to try. Each is leaner than the last, so the attempts come to an end.
 
     Smaller packs come first, since they cost less time. Recomputation comes first where the packs are small already,
-    where the largest is a single row, and with dropout, whose masks follow the packs. Of the two, a setting that is
-    `auto` changes before one that the recipe gives.
+    and where the largest is a single row. Of the two, a setting that is `auto` changes before one that the recipe
+    gives. Dropout's masks follow the packs and the tiles, so with dropout the modes that keep them come before all.
     """
 
     recipe: Recipe
@@ -70,7 +70,7 @@ class Ladder:
         tokens = self._halved(settings.micro_tokens, failed)
         leaner_modes = [mode for mode in self.modes if MODES.index(mode) > MODES.index(settings.recompute)]
         can_recompute = bool(leaner_modes) and failed.backward  # a forward pass alone saves no activations
-        if tokens and (not can_recompute or self._packs_come_first(tokens, failed)):
+        if tokens and (not can_recompute or self._packs_come_first(tokens, leaner_modes[0], failed)):
             return MemorySettings(tokens, settings.recompute, min(tokens, settings.scoring_tokens))
         if can_recompute:
             return dataclasses.replace(settings, recompute=leaner_modes[0])
@@ -83,27 +83,28 @@ class Ladder:
 
     def describe(self, before: MemorySettings, after: MemorySettings) -> str:
         """Return the change in words, with what the user may not expect of it."""
-        given_tokens = self.recipe.batch.micro_tokens
-        given_mode = self.recipe.train.recompute
         if after.recompute != before.recompute:
-            replaced = "" if given_mode == "auto" else f" (the recipe has train.recompute: {given_mode})"
-            return f"recompute {after.recompute}{replaced}"
-        text = f"packs of up to {after.scoring_tokens:,} tokens outside the steps"
-        if after.micro_tokens != before.micro_tokens:
-            text = f"packs of up to {after.micro_tokens:,} tokens"
-        if given_tokens != "auto":
-            text += f" (the recipe has batch.micro_tokens: {given_tokens})"
-        if self.dropout and after.micro_tokens != before.micro_tokens:
-            text += ", in which dropout draws other masks"
-        return text
+            text = f"recompute {after.recompute}{_as_given('train.recompute', self.recipe.train.recompute)}"
+            keeps_masks = after.recompute != "tiled"
+        else:
+            keeps_masks = after.micro_tokens == before.micro_tokens
+            tokens = (
+                f"{after.scoring_tokens:,} tokens outside the steps"
+                if keeps_masks
+                else f"{after.micro_tokens:,} tokens"
+            )
+            text = f"packs of up to {tokens}{_as_given('batch.micro_tokens', self.recipe.batch.micro_tokens)}"
+        return text if keeps_masks or not self.dropout else f"{text}, with which dropout draws other masks"
 
     def _halved(self, capacity: int, failed: PassRecord) -> int | None:
         """Return half the tokens of the largest pack that can be split, or None if none can."""
         sizes = [self._tokens(pack) for pack in failed.packs if self._has_several_rows(pack)]
         return min(capacity, max(sizes, default=0)) // 2 or None
 
-    def _packs_come_first(self, tokens: int, failed: PassRecord) -> bool:
-        if self.dropout or not self._has_several_rows(max(failed.packs, key=self._tokens)):
+    def _packs_come_first(self, tokens: int, mode: str, failed: PassRecord) -> bool:
+        if self.dropout and mode != "tiled":
+            return False
+        if not self._has_several_rows(max(failed.packs, key=self._tokens)):
             return False
         tokens_given = self.recipe.batch.micro_tokens != "auto"
         mode_given = self.recipe.train.recompute != "auto"
@@ -116,6 +117,10 @@ class Ladder:
 
     def _has_several_rows(self, pack: Pack) -> bool:
         return len(pack.samples) > self.recipe.objective.samples_in_row
+
+
+def _as_given(key: str, value: object) -> str:
+    return "" if value == "auto" else f" (the recipe has {key}: {value})"
 
 
 def _has_dropout(network: nn.Module) -> bool:

@@ -157,4 +157,6 @@ class MemoryRetry:
 
     def _release_memory(self) -> None:
         gc.collect()  # frames and autograd's graph hold each other in cycles
+        # A rank that has queued a collective behind an earlier rank's failure stays in this call until it is ended. So
+        # it never begins an emergency checkpoint, which could not finish, and for which the launcher would wait.
         devices.release_cached_memory(self._model.mesh.device)
