@@ -90,5 +90,5 @@ def test_every_path_in_a_shell_script_exists():
     scripts = [ROOT / ".ci/run", *(path for folder in FOLDERS for path in (ROOT / folder).rglob("*.sh"))]
     pattern = r"\b(?:tests|benchmarks|scripts|docs)/[\w/.-]*\w|\bexamples/[\w/-]+\.(?:py|yaml)"
     paths = {path for script in scripts for path in re.findall(pattern, script.read_text())}
-    assert "tests/gpu" in paths
+    assert "docs/vllm.md" in paths
     assert [path for path in paths if not (ROOT / path).exists()] == []

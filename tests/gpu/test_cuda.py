@@ -1,5 +1,6 @@
 """The CUDA path against the same oracle as the CPU's."""
 
+import gc
 import re
 
 import pytest
@@ -44,7 +45,7 @@ def test_bf16_with_the_flash_kernel_is_close_to_fp32(family, more, make_recipe, 
 
     low = first_step(BF16)
     printed = capsys.readouterr().out
-    assert re.search(r"attention (flash\d|varlen)", printed)
+    assert re.search(r"attention (flash\d|cudnn|varlen)", printed)
     assert "head triton" in printed
     assert "bfloat16 compute" in printed
     high = first_step({"device": "cpu"})
@@ -132,17 +133,26 @@ def test_verify_and_generate(make_recipe):
     assert 0 < len(treadle.generate(treadle.train(recipe).folder, "hello", max_tokens=8)) <= 8
 
 
-def test_running_out_of_memory_names_what_to_change(make_recipe):
-    recipe = make_recipe(
-        rows=[{"input_ids": [5] * 500}] * 400, batch={"rows": 400, "micro_tokens": 200_000}, train=FP32, parallel=ALONE
-    )
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_step_that_runs_out_of_memory_is_done_again_or_names_what_to_change(offload, make_recipe):
+    def recipe(**more):
+        rows = [{"input_ids": [3 + (row * i * i + row) % 250 for i in range(500)]} for row in range(400)]
+        sections = {"batch": {"rows": 400, "micro_tokens": 200_000}, "parallel": ALONE | {"offload": offload}}
+        return make_recipe(rows=rows, train=FP32 | {"steps": 1, "recompute": "none"}, **sections, **more)
+
+    expected = plain.history(treadle.train(recipe()).folder)
+    gc.collect()
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(2**29 / torch.cuda.get_device_properties(0).total_memory)
+    allowed = torch.cuda.memory_reserved() + 2**29
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.get_device_properties(0).total_memory)
     try:
+        result = treadle.train(recipe())
         with pytest.raises(treadle.TreadleError, match=r"out of memory.*batch\.micro_tokens"):
-            treadle.train(recipe)
+            treadle.train(recipe(recovery={"out_of_memory": "stop"}))
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+    assert result.metrics[0]["memory/retries"] > 0
+    plain.assert_same(plain.history(result.folder), expected)
 
 
 @pytest.mark.parametrize("offload", [False, True])

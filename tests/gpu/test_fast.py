@@ -9,6 +9,7 @@ import plain
 import tiny
 import treadle
 from treadle.kernels import attention, slots
+from treadle.models.tiling import tiler
 from treadle.parallel import activation_offload
 from treadle.training.loss import StepLoss
 
@@ -39,7 +40,7 @@ def needs(backend):
         pytest.skip(reason)
 
 
-@pytest.mark.parametrize("backend", ["flash3", "flash2", "varlen", "flex"])
+@pytest.mark.parametrize("backend", ["flash4", "flash3", "cudnn", "flash2", "varlen", "flex"])
 def test_attention_with_a_shared_prefix_and_every_feature_of_the_back_end(backend):
     needs(backend)
     features = attention.FEATURES[backend]
@@ -71,6 +72,15 @@ def test_a_run_with_a_setting(family, override, limit, gradient):
     if "fp8" in override and not (importlib.util.find_spec("torchao") and torch.cuda.get_device_capability() >= (8, 9)):
         pytest.skip("needs torchao and compute capability 8.9")
     assert distance(gradient(family, override), gradient(family, *PLAINEST, "train.precision=fp32")) < limit
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_tiled_recomputation_in_fp32_equals_none(family, gradient, monkeypatch):
+    monkeypatch.setattr(tiler, "TILE_TOKENS", 64)
+    found, expected = (
+        gradient(family, "train.precision=fp32", f"train.recompute={mode}") for mode in ("tiled", "none")
+    )
+    assert distance(found, expected) < 1e-4
 
 
 def test_offloaded_activations_change_no_bit(gradient, monkeypatch):

@@ -3,7 +3,6 @@
 import json
 import wave
 
-import av
 import numpy as np
 import torch
 import transformers as hf
@@ -145,6 +144,8 @@ def write_sound(path, samples, rate=RATE):
 
 def write_clip(path, frames, samples=None, stamps=None, fps=FPS):
     """Without loss."""
+    import av  # only here, so that the GPU tests run on a machine without it
+
     with av.open(str(path), "w") as file:
         video = file.add_stream("ffv1", rate=fps, width=frames.shape[2], height=frames.shape[1], pix_fmt="bgr0")
         audio = samples is not None and file.add_stream("pcm_s16le", rate=RATE, layout="mono")

@@ -1,0 +1,1 @@
+"""Every GPU test and benchmark. `benchmarks/gpu.sh` runs it, and `parts.py` lists what it does."""
