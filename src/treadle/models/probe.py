@@ -25,7 +25,7 @@ from treadle.models.patching import intercepting
 from treadle.models.rope_scaling import table_limits
 from treadle.models.stock import ConfigKey, Model, layers_of, replace_parameters, skeleton
 from treadle.models.tiling.tiles import TokenDims
-from treadle.models.tiling.token_wise import find_token_wise, recording_calls
+from treadle.models.tiling.token_wise import Role, find_token_wise, recording_calls
 from treadle.runtime.errors import first_line
 
 
@@ -39,7 +39,7 @@ class ModelTraits:
     modifies_matmul_outputs: bool  # it changes a matmul's output in place, which selective checkpointing cannot save
     plain_layers: bool  # each layer gives the next just one tensor
     prunable: bool = False  # its last layer can leave out the tokens without targets
-    token_wise: dict[str, TokenDims] = field(default_factory=dict)  # the modules that can run in tiles, by name
+    token_wise: dict[Role, TokenDims] = field(default_factory=dict)  # the modules that can run in tiles
 
     @property
     def kv_elements_per_token(self) -> int:

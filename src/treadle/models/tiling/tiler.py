@@ -17,7 +17,7 @@ from treadle.models.moe import experts_of
 from treadle.models.patching import wrap_forward
 from treadle.models.stock import Model
 from treadle.models.tiling.tiles import TiledFunction, TokenDims
-from treadle.models.tiling.token_wise import Nested, is_norm, tensors_in
+from treadle.models.tiling.token_wise import Nested, Role, is_norm, roles_of, tensors_in
 from treadle.models.weights.nf4 import Nf4Linear
 
 TILE_TOKENS = 1024  # a pack is cut only into tiles of about this size or more, since smaller matmuls are slow
@@ -28,15 +28,14 @@ STACK_DIMS = TokenDims(inputs=(0, 0, 0), outputs=(0,))  # hidden states, picked 
 class Tiler:
     """Runs a model's token-wise modules in tiles, and its mixers a few heads at a time, while it is `enabled`."""
 
-    def __init__(self, model: Model, token_wise: Mapping[str, TokenDims]) -> None:
+    def __init__(self, model: Model, token_wise: Mapping[Role, TokenDims]) -> None:
         """Wrap the modules that `probe` found to be token-wise. The stacks of experts wait for `wrap_experts`."""
         self.enabled = False
         self._stacks = list(experts_of(model).values())
         self._hidden_size: int = model.get_input_embeddings().weight.shape[1]
-        for name, dims in token_wise.items():
-            module = model.get_submodule(name)
-            if module not in self._stacks and not _is_bare_projection(module):
-                wrap_forward(module, functools.partial(self._forward, module, dims, None))
+        for module, role in roles_of(model).items():
+            if role in token_wise and module not in self._stacks and not _is_bare_projection(module):
+                wrap_forward(module, functools.partial(self._forward, module, token_wise[role], None))
         for module in recurrent_of(model):
             module.treadle_in_groups = self._mix_in_groups
 
@@ -81,19 +80,6 @@ class Tiler:
     ) -> Any:
         if not self.enabled:
             return forward(*args, **kwargs)
-        # In a compiled layer, the loop over the tiles would be unrolled, and compiled again for each number of them.
-        run = torch.compiler.disable(self._in_tiles) if torch.compiler.is_compiling() else self._in_tiles
-        return run(module, dims, tiles, forward, args, kwargs)
-
-    def _in_tiles(
-        self,
-        module: nn.Module,
-        dims: TokenDims,
-        tiles: int | None,
-        forward: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
         inputs = tensors_in((args, kwargs))
         if tiles is None:
             tiles = self._tiles_of(inputs, dims)

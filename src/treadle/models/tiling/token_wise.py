@@ -1,18 +1,28 @@
 """Finding the modules that go token by token, by running them on part of the tokens that they were given."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
+from transformers.pytorch_utils import Conv1D
 
 from treadle.models.moe import experts_of
 from treadle.models.stock import Model, layers_of, parent_of
 from treadle.models.tiling.tiles import TiledFunction, TokenDims
+
+
+class Role(NamedTuple):
+    """What the modules that do the same job in different layers have in common."""
+
+    name: str  # with `*` for the layer's number
+    kind: str  # its class
+    has_experts: bool
 
 
 class Nested:
@@ -62,32 +72,35 @@ def recording_calls(model: Model) -> Iterator[dict[nn.Module, ModuleCall]]:
         yield calls
 
 
-def find_token_wise(model: Model, calls: dict[nn.Module, ModuleCall], tokens: int) -> dict[str, TokenDims]:
-    """Return the largest token-wise modules of the layers, and the final norm, by name. `calls` are on `tokens` tokens.
+def find_token_wise(model: Model, calls: dict[nn.Module, ModuleCall], tokens: int) -> dict[Role, TokenDims]:
+    """Return the largest token-wise modules of the layers, and the final norm. `calls` are on `tokens` tokens.
 
     The router, the experts and the shared expert of an MoE block come one by one. The hooks on them, which count the
     routing and gather FSDP's weights, then stay outside the tiles and fire once.
     """
-    names = {module: name for name, module in model.named_modules()}
-    by_kind: dict[object, TokenDims | None] = {}
-    found = {}
+    roles = roles_of(model)
+    tried: dict[Role, TokenDims | None] = {}
     pending = _outermost_parts(model)
     while pending:
         module = pending.pop()
-        shapes = tuple(weight.shape for weight in module.parameters())
+        role = roles[module]
+        has_weights = any(True for _ in module.parameters())
         is_moe_block = any(stack is not module for stack in experts_of(module).values())
-        if not shapes:
-            continue
-        if module in calls and not is_moe_block:
-            call = calls[module]
-            kind = (tuple(map(type, module.modules())), shapes, tuple(x.shape for x in call.inputs))
-            if kind not in by_kind:
-                by_kind[kind] = _token_dims(module, call, tokens)
-            if dims := by_kind[kind]:
-                found[names[module]] = dims
-                continue
-        pending.extend(module.children())
-    return found
+        if role not in tried and module in calls and has_weights and not is_moe_block:
+            tried[role] = _token_dims(module, calls[module], tokens)
+        if not tried.get(role):
+            pending.extend(module.children())
+    return {role: dims for role, dims in tried.items() if dims}
+
+
+def roles_of(model: Model) -> dict[nn.Module, Role]:
+    """Return each module's role, which is the same in a shallower copy of the model, and with adapters."""
+    roles = {}
+    for name, module in model.named_modules():
+        is_linear = isinstance(getattr(module, "base_layer", module), nn.Linear | Conv1D)
+        kind = "linear" if is_linear else type(module).__name__
+        roles[module] = Role(re.sub(r"\.\d+\.", ".*.", name, count=1), kind, bool(experts_of(module)))
+    return roles
 
 
 def _outermost_parts(model: Model) -> list[nn.Module]:
