@@ -148,8 +148,9 @@ def _prepare_tiling(built: BuiltModel) -> None:
 
 def _prune_last_layer(built: BuiltModel) -> None:
     spec = built.spec
+    tiler = built.tiler
     if spec.prune_last_layer and spec.traits.prunable and not spec.fp8:  # fp8 needs one shape for all layers
-        prune_last_layer(built.model)
+        prune_last_layer(built.model, short_of_memory=lambda: tiler.enabled)
 
 
 REPLACEMENTS: tuple[Callable[[BuiltModel], None], ...] = (

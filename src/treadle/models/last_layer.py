@@ -12,10 +12,11 @@ from treadle.models.patching import wrap_forward
 from treadle.models.stock import Model, layers_of
 
 
-def prune_last_layer(model: Model) -> None:
+def prune_last_layer(model: Model, short_of_memory: Callable[[], bool] = lambda: False) -> None:
     """Make the last layer skip the tokens without a target, after attention.
 
-    An MoE layer is left alone, because its balance loss counts every token.
+    An MoE layer is left alone, because its balance loss counts every token. Pruning copies the wanted tokens, so while
+    memory is short it is done only if they are few.
     """
     layer = layers_of(model)[-1]
     if experts_of(layer):
@@ -28,7 +29,7 @@ def prune_last_layer(model: Model) -> None:
         return forward(*args, **kwargs)
 
     def on_wanted_only(forward: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if wanted is None:
+        if wanted is None or (short_of_memory() and 4 * len(wanted) > x.shape[1]):
             return forward(x, *args, **kwargs)
         y = forward(x.index_select(1, wanted), *args, **kwargs)
         return y.new_zeros(*x.shape[:2], y.shape[2]).index_copy(1, wanted, y)

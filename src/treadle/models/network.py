@@ -140,4 +140,7 @@ class Network(nn.Module):
         return head if self.objective_head is None else with_outputs(head, self.objective_head, hidden)
 
     def _at_targets(self, hidden: Tensor, pack: Pack) -> Tensor:
-        return gather_rows(hidden.flatten(0, 1), pack.scored).to(self.dtype)
+        rows = hidden.flatten(0, 1)
+        if len(pack.scored_unique) == len(pack.scored):  # no gradients add up, so they need no fp32 copy
+            return rows.index_select(0, pack.scored).to(self.dtype)
+        return gather_rows(rows, pack.scored).to(self.dtype)
