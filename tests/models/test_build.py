@@ -40,7 +40,7 @@ def test_a_frozen_model_has_the_trained_ones_tensors_in_the_compute_dtype(source
     assert frozen.trained_names == trained.trained_names
     assert {name.split(".")[-2] for name in frozen.trained_names} == {"lora_A", "lora_B"}
     assert {weight.dtype for weight in trained.model.parameters() if weight.requires_grad} == {torch.float32}
-    assert {weight.dtype for weight in frozen.model.parameters() if weight.ndim > 1} == {torch.bfloat16}
+    assert {weight.dtype for weight in frozen.model.parameters() if weight.ndim > 1} == {torch.bfloat16, torch.uint8}
     assert not any(weight.requires_grad for weight in frozen.model.parameters())
 
 

@@ -25,6 +25,7 @@ PATTERNS = [
     r"test_a_server_that_restarts_gets_the_weights_again\[(drop-lora|hang-full)",
     r"test_tritons_compile_for_ampere_and_blackwell",
     r"test_a_sampler_process_that_dies_or_goes_silent_is_replaced",
+    r"test_gpu_steps.py::\w+\[more-",
 ]
 
 

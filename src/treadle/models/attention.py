@@ -19,7 +19,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from treadle.kernels.attention import Attend, AttentionRule
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.families.gated_deltanet import recurrent_of, run_packed
-from treadle.models.stock import Model, parent_of, towers_of
+from treadle.models.stock import Model, language_model_of, parent_of, towers_of
 
 PACKED = "treadle"
 
@@ -59,10 +59,21 @@ def wanted_tokens(arguments: Iterable[Any]) -> Tensor | None:
 def use_packed_attention(model: Model) -> None:
     """Switch the decoder to packed attention. The towers keep their own."""
     model.set_attn_implementation({"text_config": PACKED} if towers_of(model) else PACKED)
-    for module in recurrent_of(model):
+    recurrent = recurrent_of(model)
+    if recurrent:
+        language_model_of(model).register_forward_pre_hook(_hide_padding_mask, with_kwargs=True)
+    for module in recurrent:
         if "forward" not in vars(module):
             parent_of(model, module).register_forward_pre_hook(_pass_layout, with_kwargs=True)
             vars(module)["forward"] = functools.partial(_recurrent_forward, module)
+
+
+def _hide_padding_mask(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Give the padding mask a third dimension. With two, a hybrid waits for the device to learn that it is all ones."""
+    mask = kwargs.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        kwargs = kwargs | {"attention_mask": mask[:, None]}
+    return args, kwargs
 
 
 def _pass_layout(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -36,8 +36,11 @@ class _Features:
     visual: Tensor  # [rows], on the host: which rows have DeepStack features
     deep: list[Tensor]  # [visual rows, width], for each of the first layers
 
-    def to(self, device: torch.device | str) -> "_Features":
-        return _Features(self.places, self.rows.to(device), self.visual, [layer.to(device) for layer in self.deep])
+    def to(self, device: torch.device) -> "_Features":
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.to(device, non_blocking=tensor.is_cpu)  # a copy to the host must end before it is read
+
+        return _Features(self.places, moved(self.rows), self.visual, list(map(moved, self.deep)))
 
 
 class _DecoderReached(Exception):
@@ -106,7 +109,7 @@ class Towers:
         deepstack = [part for part in parts if part.deep]
         axes = None
         if spots and self._rope:
-            axes = self._axes(spots, window).to(positions.device) + positions
+            axes = self._axes(spots, window).to(positions.device, non_blocking=True) + positions
 
         def feed(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             embedded = kwargs["inputs_embeds"]
@@ -114,13 +117,13 @@ class Towers:
             if trained:
                 rows = rows + _Anchor.apply(*trained).to(embedded)
             if parts:
-                places = torch.cat([part.places for part in parts]).to(rows.device)
+                places = torch.cat([part.places for part in parts]).to(rows.device, non_blocking=True)
                 rows = rows.index_copy(0, places, torch.cat([part.rows for part in parts]).to(rows.dtype))
             kwargs = kwargs | {"inputs_embeds": rows.view_as(embedded)}
             if deepstack:
                 mask = torch.zeros(len(rows), dtype=torch.bool)
                 mask[torch.cat([part.places[part.visual] for part in deepstack])] = True
-                kwargs[DEEPSTACK_MASK] = mask.view(embedded.shape[:2]).to(rows.device)
+                kwargs[DEEPSTACK_MASK] = mask.view(embedded.shape[:2]).to(rows.device, non_blocking=True)
                 by_layer = zip(*(part.deep for part in deepstack), strict=True)
                 kwargs[DEEPSTACK_FEATURES] = [torch.cat(layer) for layer in by_layer]
             if axes is not None:
@@ -168,7 +171,7 @@ class Towers:
             places - processed.span.start, rows, visual[slots], list(kwargs.get(DEEPSTACK_FEATURES) or ())
         )
         if self.caches and self._cache_bytes < CACHE_BYTES:  # no eviction: LRU never hits on an epoch that is larger
-            self._cache[media.key] = features.to("cpu")
+            self._cache[media.key] = features.to(torch.device("cpu"))
             self._cache_bytes += sum(tensor.nbytes for tensor in (rows, *features.deep))
         return features
 

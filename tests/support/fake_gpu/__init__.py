@@ -10,6 +10,7 @@ computed in floating point. It refuses mixed devices, and records read-backs, la
 The device cannot be removed from a process, so it lives in one of its own. For anything but plain steps, `call` runs a
 function there, which may use `fake_gpu.training` and `fake_gpu.record`.
 
+Code that branches on floats, such as a probe or some towers, cannot run on it.
 It does not know the memory that a kernel allocates inside itself, the caching allocator's spare blocks, or NCCL's.
 """
 

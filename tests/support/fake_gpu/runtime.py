@@ -11,7 +11,7 @@ import triton
 from torch import Tensor
 
 from fake_gpu import driver, operators
-from fake_gpu.record import MixedDevicesError, note_launch, note_read_back
+from fake_gpu.record import MixedDevicesError, note_launch, note_read_back, recording
 from treadle.kernels.libraries import flex
 from treadle.runtime.extras import import_bitsandbytes
 
@@ -46,6 +46,15 @@ class Event(torch.Event):
         note_read_back("Event.synchronize")
 
 
+@contextlib.contextmanager
+def _capturing(graph, *options):
+    """Stand in for the capture of a CUDA graph, which fails if anything waits for the device."""
+    with recording() as record:
+        yield
+    if record.read_backs:
+        raise RuntimeError(f"operation not permitted when stream is capturing: {', '.join(record.read_backs)}")
+
+
 def use_card(card):
     global _card
     _card = card
@@ -66,11 +75,26 @@ def install():
     vars(torch.cuda).update(_cuda_module())
     torch.accelerator.synchronize = torch.cuda.synchronize
     torch.autograd.set_multithreading_enabled(False)  # so that a call site in the backward pass has its callers
-
-    resize_on_host = torch.UntypedStorage.resize_
-    torch.UntypedStorage.resize_ = lambda self, size: (driver.resize if self.is_cuda else resize_on_host)(self, size)
+    _add_storage_methods()
     triton.runtime.KernelInterface.__getitem__ = _launcher
     flex.kernel = lambda: _flex_attention
+
+
+def _add_storage_methods():
+    """Give storages on the device the two methods that a CPU build leaves out."""
+    resize_on_host = torch.UntypedStorage.resize_
+    clone_on_host = torch.UntypedStorage.clone
+
+    def resize(storage, size):
+        return driver.resize(storage, size) if storage.is_cuda else resize_on_host(storage, size)
+
+    def clone(storage):
+        if not storage.is_cuda:
+            return clone_on_host(storage)
+        return torch.empty(0, dtype=torch.uint8, device="cuda").set_(storage).clone().untyped_storage()
+
+    torch.UntypedStorage.resize_ = resize
+    torch.UntypedStorage.clone = clone
 
 
 def _cuda_module():
@@ -104,6 +128,11 @@ def _cuda_module():
         "current_stream": lambda device=None: torch.accelerator.current_stream(),
         "set_stream": torch.accelerator.set_stream,
         "stream": lambda stream: stream or contextlib.nullcontext(),
+        "CUDAGraph": lambda: SimpleNamespace(replay=lambda: note_launch("CUDA graph")),
+        "graph": _capturing,
+        "graph_pool_handle": nothing,
+        "get_sync_debug_mode": lambda: 0,
+        "set_sync_debug_mode": nothing,
         "is_current_stream_capturing": lambda: False,
         "synchronize": lambda device=None: note_read_back("synchronize"),
         "manual_seed": nothing,

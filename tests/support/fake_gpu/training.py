@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -70,6 +71,19 @@ def take_step(trainer, rows):
 def take_steps(recipe, steps, card, rank, world):
     with open_trainer(recipe, card, rank, world) as trainer:
         return [take_step(trainer, rows) for rows in steps]
+
+
+def run_recipe(recipe):
+    """Run `treadle.train` on a tiny model that has its files, and return the `Record` of the whole run."""
+    probe_for_real = probe._probe
+
+    def probe_on_cpu(key, length_dependence, device):  # a probe compares values
+        return probe_for_real(key, length_dependence, torch.device("cpu"))
+
+    group = _fake_process_group(rank=0, world=1, needed=treadle.load_recipe(recipe).parallel.offload)
+    with group, mock.patch.object(probe, "_probe", probe_on_cpu), recording() as record:
+        treadle.train(recipe, ["train.device=cuda"])
+    return record
 
 
 @contextlib.contextmanager
