@@ -225,7 +225,15 @@ def test_a_trainer_takes_its_rows_and_still_samples(rater, tiny_model):
     assert [row["grad_norm"] for row in history] == pytest.approx(expected.norms, rel=1e-4)
 
 
-@pytest.mark.parametrize("sections", [{"train": {"precision": "bf16"}}, {"lora": {"quantize": "nf4"}}], ids=str)
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"train": {"precision": "bf16"}},
+        {"train": {"precision": "bf16", "weights": "bf16"}},
+        {"lora": {"quantize": "nf4"}},
+    ],
+    ids=str,
+)
 def test_the_head_is_trained_and_exported_in_fp32_at_lower_precision(sections, rater, tiny_model):
     run = train(1, rater(**sections))
     first = new_head(plain.load(tiny_model())).state_dict()
