@@ -70,26 +70,3 @@ def add_rows_in_place(embedding: Any) -> None:
 
     if embedding.weight.requires_grad:
         vars(embedding)["forward"] = forward
-
-
-def sum_rows_in_fp32(embedding: Any) -> None:
-    """Make a bf16 embedding sum the gradients of a repeated token in fp32, as torch does on a GPU and not on a CPU."""
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        table = _SumSparseGradient.apply(embedding.weight)
-        return shallow_copy(embedding, weight=table, sparse=True).forward(*args, **kwargs)
-
-    if embedding.weight.requires_grad:
-        vars(embedding)["forward"] = forward
-
-
-class _SumSparseGradient(torch.autograd.Function):
-    """The identity. Its backward pass sums a sparse gradient's repeated rows in fp32, and returns a dense one."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> Tensor:
-        return weight.view_as(weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad.float().coalesce().to(grad.dtype).to_dense()

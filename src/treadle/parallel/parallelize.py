@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from treadle.models.linears import add_rows_in_place, linear_backend_is_faster, sum_rows_in_fp32, use_linear_backend
+from treadle.models.linears import add_rows_in_place, linear_backend_is_faster, use_linear_backend
 from treadle.models.network import Network
 from treadle.models.objective_head import HEAD_PREFIX
 from treadle.models.replacements.activation_checkpoint import ActivationCheckpointing
@@ -60,9 +60,7 @@ def parallelize(
 
     # Gradients in bf16 must all arrive through autograd, where the optimizer can take over their sum.
     fp32_gradients = all(weight.dtype == torch.float32 for weight in model.parameters() if weight.requires_grad)
-    if mesh.device.type == "cpu" and not fp32_gradients:
-        sum_rows_in_fp32(model.get_input_embeddings())
-    elif mesh.device.type == "cpu" and tied_names and mesh.pipeline.size == 1:
+    if fp32_gradients and tied_names and mesh.pipeline.size == 1 and mesh.device.type == "cpu":
         add_rows_in_place(model.get_input_embeddings())
     split = split_within_layers(network, mesh.tensor, mesh.expert, mesh.sequence)
     own_matmuls = linear_backend_is_faster(model, mesh.device, network.dtype)
