@@ -45,7 +45,6 @@ class ModelSpec:
     load_weights: bool = False  # read the whole model onto the CPU, instead of leaving it on the meta device
     block_attention: bool = False  # the attention back end must support block diffusion's masks
     prune_last_layer: bool = False  # only the outputs at a pack's targets are used
-    compiled: bool = False  # `parallelize` compiles each layer
     fp8: bool = False
     tensor_parallel_size: int = 1  # fp8 needs to know, as each rank's part of a matrix must be aligned
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from treadle.data.packing.packer import Packer
 from treadle.kernels import attention
 from treadle.models.build import BuiltModel, ModelSpec, build_model
@@ -27,12 +25,12 @@ from treadle.planning.cluster import Cluster
 from treadle.planning.memory_plan import plan
 from treadle.planning.options import possible_recompute_modes
 from treadle.planning.workload import Workload
-from treadle.recipe.conflicts import compile_unsupported_reason
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
 from treadle.runs.checkpoint.format import Checkpoint
 from treadle.runtime.errors import InputError
 from treadle.training import description
+from treadle.training.compile_choice import choose_compilation
 from treadle.training.inputs.row_stats import row_stats_of
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.learning_rates import lr_multipliers
@@ -85,22 +83,24 @@ def build_policy(
         memory=min(mesh.gather(memory)),
         cluster=Cluster.of_run(recipe, mesh),
         shares=objective.needs.shares and not unshared_reason,
-        compiled=spec.compiled,
         trains=trains,
         steps=inputs.total,
     )
     memory_plan = mesh.on_rank0(lambda: plan(workload, mesh.sizes))
+    compilation = choose_compilation(workload, memory_plan, mesh)
 
     description.describe_model(display, recipe, inputs, built)
     description.describe_compute(display, built, mesh, unshared_reason)
+    description.describe_compilation(display, compilation)
     description.describe_memory(display, workload, memory_plan, mesh)
     description.describe_loss(display, workload, objective, balance)
     description.describe_optimizer(display, recipe, updater, muon, qk_clip)
 
     # Split the model over the mesh, and allocate this rank's shards.
     option = memory_plan.option
+    compiled = compilation.enabled and recipe.train.compile
     parallel = parallelize(
-        network, mesh, recipe.parallel, option.fsdp_policy, option.recompute, spec.compiled, option.offload_activations
+        network, mesh, recipe.parallel, option.fsdp_policy, option.recompute, compiled, option.offload_activations
     )
     packer = _packer(built, workload, option.micro_tokens, mesh)
     scorer = ForwardScorer(parallel, build_reference(parallel, workload, positions), packer)
@@ -160,7 +160,6 @@ def _policy_spec(recipe: Recipe, inputs: RunInputs, mesh: Mesh, needs: Needs, po
         objective_head=initial_head(inputs.data.objective, hidden_size, recipe.train.seed),
         block_attention=needs.blocks,
         prune_last_layer=True,
-        compiled=all(mesh.gather(_should_compile(recipe, mesh.device))),
         fp8=uses_fp8,
         tensor_parallel_size=mesh.sizes.tensor,
     )
@@ -185,15 +184,6 @@ def _check_block_attention(model: Model, traits: ModelTraits, positions: int) ->
     window = min((call.rule.window for call in traits.calls if call.rule.window), default=positions)
     if window < positions:
         raise InputError(f"data.max_length: with diffusion it must not exceed the model's sliding window, {window:,}")
-
-
-def _should_compile(recipe: Recipe, device: torch.device) -> bool:
-    """Resolve `train.compile`. `auto` compiles only fp8, whose casts otherwise cost more than its matmuls save."""
-    if recipe.train.compile != "auto":
-        return recipe.train.compile
-    if recipe.train.precision != "fp8" or device.type != "cuda" or compile_unsupported_reason(recipe):
-        return False
-    return not fp8.unsupported_reason(device, compiled=True)
 
 
 def _prefix_sharing_unsupported_reason(built: BuiltModel, mesh: Mesh) -> str | None:

@@ -16,6 +16,7 @@ from treadle.recipe.objectives.section import REFERENCE
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
+from treadle.training.compile_choice import CompileChoice
 from treadle.training.inputs.run_inputs import RunInputs
 
 SHOWN_TOKENS = 8
@@ -57,12 +58,17 @@ def describe_compute(display: Display, built: BuiltModel, mesh: Mesh, unshared_r
     display.fact("kernels", ", ".join(f"{slot} {backend}" for slot, backend in vars(built.kernels).items()))
     if built.fp8_summary:
         display.fact("kernels", built.fp8_summary)
-    if spec.compiled:
-        display.fact("kernels", "each block is compiled, which the first step waits for")
     if spec.traits.unpackable:
         display.fact("kernels", f"samples go through the model one at a time, since {spec.traits.unpackable}")
     elif unshared_reason and built.kernels.attention != "stock":
         display.fact("kernels", f"each sample computes its own prompt, since with shared ones {unshared_reason}")
+
+
+def describe_compilation(display: Display, choice: CompileChoice) -> None:
+    if choice.enabled:
+        display.fact("kernels", "blocks are compiled with their norms, SwiGLU and RoPE, which the first step waits for")
+    elif choice.reason:
+        display.fact("kernels", f"blocks are not compiled, since {choice.reason}")
 
 
 def describe_memory(display: Display, workload: Workload, memory_plan: MemoryPlan, mesh: Mesh) -> None:

@@ -102,7 +102,7 @@ MEANINGS = [
     (VEOMNI, "train.wandb: {enable: true, project: mine}", "output.trackers: [wandb], output.project: mine"),
     (VEOMNI, "train.wandb.project: mine", "output.trackers: []"),
     (LF, "finetuning_type: full, bf16: true, fp8: true", "train.precision: fp8"),
-    (LF, "torch_compile: true, quantization_bit: 4", "train.compile: auto"),
+    (LF, "torch_compile: true, quantization_bit: 4", "train.compile: true"),
     (
         AXOLOTL,
         "torch_compile: true, activation_offloading: legacy",

@@ -85,9 +85,9 @@ class TrainSettings(Section):
     device: Literal["auto", "cpu", "cuda", "npu", "mps"] = "auto"
     """`auto` takes the first of CUDA, Ascend and CPU that is there."""
     recompute: Literal["auto", "none", "selective", "full", "tiled"] = "auto"
-    """Activation checkpointing. `selective` keeps the matmuls; `tiled` is `full` with a tiled MLP and norms."""
+    """Activation checkpointing. `selective` keeps matmuls and attention; `tiled` is `full` with a tiled MLP."""
     compile: bool | Auto = "auto"
-    """Compile each block with `torch.compile`. `auto` does so only for fp8 on a GPU."""
+    """Compile each block with `torch.compile`. `auto` does so on a GPU, for fp8 and for long runs that gain."""
     deterministic: bool = False
     """Use only kernels that give the same bits in every run."""
 

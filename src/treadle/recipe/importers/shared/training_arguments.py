@@ -88,9 +88,8 @@ def translate(tracker: KeyTracker) -> None:
 
 
 def torch_compile(tracker: KeyTracker, key: str) -> None:
-    """Import `torch.compile`'s switch. Call it after the adapter's keys: a quantised base cannot be compiled."""
-    if "lora.quantize" not in tracker.settings:
-        tracker.copy(key, "train.compile", one_of("auto", true=True, false=False))
+    """Import `torch.compile`'s switch."""
+    tracker.copy(key, "train.compile", one_of("auto", true=True, false=False))
 
 
 def duration(tracker: KeyTracker, epochs: str, default: float) -> int | None:
