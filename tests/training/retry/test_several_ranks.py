@@ -50,6 +50,7 @@ def run_command(recipe, tmp_path, limit, *command, **options):
     ("layout", "limit"),
     [
         ({"shard": 2}, LIMIT),
+        pytest.param({"pipeline": 2}, 0.9e6, marks=pytest.mark.extended),
         *(pytest.param({name: 2}, 1.6e6, marks=pytest.mark.extended) for name in ("replicate", "tensor", "sequence")),
     ],
     ids=str,
@@ -86,6 +87,26 @@ def test_torchruns_restart_has_the_leaner_settings(job, unbroken, tmp_path):
     status, printed, errors = run_command(recipe, tmp_path, LIMIT, *torchrun.split(), "--run-path", script, **options)
     assert status == 0, errors
     assert "warning: step 2 ran out of memory on rank 1" in printed
+    plain.assert_same(plain.history(recipe["output"]["dir"]), unbroken)
+
+
+@pytest.mark.extended
+def test_slurms_tasks_end_with_advice_and_the_same_command_goes_on(job, unbroken, tmp_path):
+    recipe = job()
+    path = tmp_path / "job.yaml"
+    path.write_text(json.dumps(recipe))
+
+    def submit(step):
+        task = {"STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 1, "JOB_ID": os.getpid(), "STEP_ID": step}
+        places = [task | {"PROCID": index, "LOCALID": index} for index in range(2)]
+        envs = [{f"SLURM_{name}": str(value) for name, value in place.items()} for place in places]
+        tasks = [forked.Command("train", path, env=env, before=(__file__, "plant", LIMIT)) for env in envs]
+        errors = [task.communicate(timeout=240)[1] for task in tasks]
+        return [task.returncode for task in tasks], errors[1]
+
+    statuses, errors = submit(0)
+    assert (statuses, "Run the same command again" in errors) == ([1, 1], True)
+    assert submit(1) == ([0, 0], "")
     plain.assert_same(plain.history(recipe["output"]["dir"]), unbroken)
 
 
