@@ -33,7 +33,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if is_extended(item.nodeid):
             item.add_marker(pytest.mark.extended)
-        if "gpu" in item.keywords and not torch.cuda.is_available():
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 

@@ -60,10 +60,8 @@ def _seconds(work):
 
 def muon_step(bench):
     """Run the benchmark of Muon's step, whose table is then this job's `output`."""
-    model = (
-        ["--model", "smollm2", "--layers", "1", "--steps", "1"]
-        if bench.rehearsal
-        else ["--model", "8b", "--layers", "8"]
-    )
-    sys.argv[1:] = [*model, "--device", bench.device, "--measure-perf"]
+    size = ["--model", "8b", "--layers", "8"]
+    if bench.rehearsal:
+        size = ["--model", "smollm2", "--layers", "1", "--steps", "1", "--skip-rivals"]
+    sys.argv[1:] = [*size, "--device", bench.device, "--measure-perf"]
     runpy.run_path(str(Path(__file__).parents[1] / "muon.py"), run_name="__main__")

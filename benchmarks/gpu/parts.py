@@ -45,7 +45,7 @@ def model_job(model):
 MACHINE = Job("machine", "gpu.machine:describe", 150)  # begins each part, so it waits for the first imports
 COMPILED = "train.compile=true"
 BF16_WEIGHTS = "train.weights=bf16"
-ATTENTION = ("varlen", "cudnn", "flash2", "flash3", "flash4", "flex")
+ATTENTION = ("varlen", "cudnn", "flash2", "flash3", "flash4", "flex", "sdpa")
 
 # A job's name is its workload, a slash, and then who trains it and how. `targets.py` relies on that.
 PARTS = {

@@ -177,7 +177,7 @@ def _serve(pipe, log, preloaded):
         ending = {"status": "ok"}
     except Unavailable as reason:
         ending = {"status": "unavailable", "error": str(reason)}
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         traceback.print_exc()
         status = "out of memory" if "out of memory" in str(error).lower() else "failed"
         ending = {"status": status, "error": f"{type(error).__name__}: {error}"[:2000]}

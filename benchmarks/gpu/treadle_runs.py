@@ -155,7 +155,7 @@ def top_kernels(trace, device):
 
 
 def _check_available(bench, attention, module):
-    if attention and (reason := slots.missing_requirement(attention, torch.device(bench.device))):
+    if attention in slots.PLATFORMS and (reason := slots.missing_requirement(attention, torch.device(bench.device))):
         raise Unavailable(f"{attention}: {reason}")
     if module and not importlib.util.find_spec(module):
         raise Unavailable(f"it needs {module}")
