@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
+import fake_gpu
 import gpu_libraries
 import treadle
 from treadle.kernels import attention, backends, head, slots
@@ -17,6 +18,7 @@ from treadle.kernels.attention import AttentionCall, AttentionRule
 from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.libraries import cudnn
 from treadle.kernels.self_test import disagreement
+from treadle.models.replacements import fp8
 from treadle.runtime.errors import InputError
 
 CPU = torch.device("cpu")
@@ -182,6 +184,31 @@ def test_grouped_matmuls_are_aligned_as_cuda_needs(family, sections, make_recipe
     with gpu_libraries.CudaGroupedMatmuls() as matmuls:
         treadle.train(recipe)
     assert any(size % 8 for size in matmuls.group_sizes)
+
+
+def test_fp8_matmuls_are_aligned_as_cuda_needs(monkeypatch):
+    """The real torchao, without its emulation, on a pack whose length is no multiple of 16."""
+    pytest.importorskip("torchao")
+    matmul = mock.Mock(side_effect=gpu_libraries.scaled_mm)
+    monkeypatch.setattr(torch, "_scaled_mm", matmul)
+    convert = fp8._convert
+    monkeypatch.setattr(fp8, "_convert", lambda model, eligible, device: convert(model, eligible, CUDA))
+    assert fp8.unsupported_reason(CPU) is None
+    assert matmul.call_count == 3
+
+
+def cudnn_step(recipe, lengths):
+    with fake_gpu.training.open_trainer(recipe) as trainer, mock.patch.object(cudnn, "keep", wraps=cudnn.keep) as calls:
+        record = fake_gpu.training.take_step(trainer, fake_gpu.token_rows(lengths))
+        return [call.args[1].shape[2] for call in calls.call_args_list], record.read_backs
+
+
+def test_an_h100_gives_long_samples_to_cudnn_without_waiting_for_the_device(tmp_path):
+    model = fake_gpu.model_folder(tmp_path, "llama-8b", num_hidden_layers=1)
+    recipe = {"model": {"name": model}, "data": {"max_length": 8192}, "batch": {"micro_tokens": 16384}}
+    padded, read_backs = fake_gpu.call(cudnn_step, recipe | {"train": {"recompute": "none"}}, [4000, 50, 5000, 900])
+    assert sorted(padded) == [4096, 5120]
+    assert not any("kernels" in site for site in read_backs)
 
 
 @pytest.mark.gpu

@@ -242,6 +242,16 @@ def as_module(name, module):
             sys.modules[name] = real
 
 
+def scaled_mm(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
+    """`torch._scaled_mm` with cuBLAS's rules, and one scale for each tensor."""
+    assert (bias, scale_result) == (None, None)
+    assert a.stride(1) == b.stride(0) == 1
+    assert b.shape[0] % 16 == b.shape[1] % 16 == 0
+    assert {a.dtype, b.dtype} in ({torch.float8_e4m3fn}, {torch.float8_e4m3fn, torch.float8_e5m2})
+    assert scale_a.dtype == scale_b.dtype == torch.float32
+    return (a.float() @ b.float() * scale_a * scale_b).to(out_dtype)
+
+
 class CudaGroupedMatmuls(TorchDispatchMode):
     """Refuse the grouped matmuls that CUDA's kernel does, by the checks in torch's GroupMMCommon.cuh."""
 

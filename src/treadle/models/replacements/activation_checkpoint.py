@@ -18,7 +18,7 @@ from treadle.models.stock import layers_of, tower_blocks
 aten = torch.ops.aten
 
 MODES = ("none", "selective", "full", "tiled")  # from the fastest to the leanest
-MATMULS = [aten.mm.default, aten.addmm.default, aten._grouped_mm.default, aten._scaled_mm.default, AFFINE]
+MATMULS = [aten.mm.default, aten.addmm.default, aten._grouped_mm.default, AFFINE]
 
 Runner = Callable[..., Any]  # with the signature of `run_checkpointed`
 
