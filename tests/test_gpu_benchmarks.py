@@ -68,7 +68,7 @@ def ran(rate, **more):
 
 LIGER = {"had": {"liger": "0.8.7"}}
 NO_LIGER = {"had": {"liger": False}}
-TESTED = {"status": "ok", "counts": {}, "failures": {}, "outcomes": {"a": "passed"}, "unfinished": ["b"]}
+TESTED = {"device": H100, "counts": {}, "failures": {}, "outcomes": {"a": "passed"}, "unfinished": ["b"]}
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,7 @@ TESTED = {"status": "ok", "counts": {}, "failures": {}, "outcomes": {"a": "passe
         ("QLoRA", {"qlora-128k/treadle": {"status": "out of memory"}}, "missed"),
         ("in full", {"full-8b/treadle": ran(1, peak_gib=70)}, "met"),
         ("GPU tests", {"tests": TESTED}, "undecided"),
+        ("GPU tests", {"tests": TESTED | {"outcomes": {"b": "skipped"}}}, "undecided"),
         ("GPU tests", {"tests": TESTED, "remaining-tests": TESTED | {"outcomes": {"b": "passed"}}}, "met"),
         ("GPU tests", {"tests": TESTED | {"failures": {"a": "why"}}}, "missed"),
     ],

@@ -113,11 +113,10 @@ def _tests(jobs):
     if not names:
         return Verdict(target, 0)
     failures = sum(len(jobs[name]["failures"]) for name in names)
-    finished = {test for name in names for test in jobs[name]["outcomes"]}
-    unfinished = {test for name in names for test in jobs[name]["unfinished"]} - finished
+    outcomes = {test: outcome for name in names for test, outcome in jobs[name]["outcomes"].items()}
+    unfinished = {test for name in names for test in jobs[name]["unfinished"]} - set(outcomes)
     if failures:
         return Verdict(target, 0, failures, "missed", names)
-    if unfinished or not finished:
-        return Verdict(target, 0, 0, "undecided", names, f"{len(finished)} have finished, and {len(unfinished)} not")
-    skipped = sum(jobs[name]["counts"].get("skipped", 0) for name in names)
-    return Verdict(target, 0, 0, "met", names, f"{skipped} were skipped" if skipped else "")
+    passed = list(outcomes.values()).count("passed")
+    doubt = f"{passed} have passed, and {len(unfinished)} have not finished" if unfinished or not passed else ""
+    return _decided(target, 0, 0, True, names, jobs, doubt)

@@ -48,7 +48,7 @@ def test_attention_with_a_shared_prefix_and_every_feature_of_the_back_end(backen
         1, 99, 30.0 if "cap" in features else None, torch.ones(8) if "sinks" in features else None
     )
     call = attention.AttentionCall(rule, 8, 64, 64, 2)
-    assert attention.disagreement(attention.BACKENDS[backend], call, CUDA, torch.bfloat16, forest=True) is None
+    assert attention.disagreement(attention.SELF_TESTED[backend], call, CUDA, torch.bfloat16, forest=True) is None
 
 
 @pytest.mark.parametrize("backend", ["triton", "liger"])
