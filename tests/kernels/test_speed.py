@@ -38,6 +38,7 @@ def test_refusals(overrides, message, make_recipe):
 
 @pytest.mark.parametrize("recompute", ["none", "selective", "full"])
 def test_offloaded_activations_change_no_bit(recompute, make_recipe, monkeypatch):
+    monkeypatch.setattr(activation_offload, "BLOCK", 4096)
     monkeypatch.setattr(activation_offload, "SMALLEST", 1)
     runs = [
         treadle.train(make_recipe(train={"recompute": recompute, "steps": 1}, parallel={"offload_activations": on}))
@@ -48,19 +49,20 @@ def test_offloaded_activations_change_no_bit(recompute, make_recipe, monkeypatch
 
 def test_offload_frees_activations_leaves_weights_and_fetches_one_block_ahead(monkeypatch):
     monkeypatch.setattr(activation_offload, "SMALLEST", 1)
-    model, made, moves = tiny.build("llama"), [], []
-    move = activation_offload._HostStore.move
-    monkeypatch.setattr(activation_offload._HostStore, "move", lambda store, to: [moves.append(store), move(store, to)])
+    monkeypatch.setattr(activation_offload, "BLOCK", 512)
+    model, made, sent, fetched = tiny.build("llama"), [], [], []
+    send = activation_offload._HostStore.send
+    monkeypatch.setattr(activation_offload._HostStore, "send", lambda store: [sent.append(store), send(store)])
     activation_offload.offload_activations(model, CPU)
     for layer in model.model.layers:
         layer.mlp.up_proj.register_forward_hook(lambda _, x, y: made.append(weakref.ref(y.untyped_storage())))
-    fetched = []
-    model.model.layers[3].mlp.up_proj.weight.register_hook(lambda _: fetched.extend(moves[4:]))
+    model.model.layers[3].mlp.up_proj.weight.register_hook(lambda _: fetched.extend(store.fetched for store in sent))
     loss = model(torch.arange(5)[None], use_cache=False).logits.sum()
     assert [storage() for storage in made] == [None] * 4
-    assert max(len(storage) for store in moves for storage in store.storages.values()) == 5 * 96 * 4
+    sizes = [list(map(len, blocks)) for store in sent for blocks in store.blocks.values()]
+    assert max(sizes, key=sum) == [512, 512, 512, 384]  # an MLP's 5 x 96 floats, and no weight
     loss.backward()
-    assert fetched == [moves[3], moves[2]]
+    assert fetched == [False, False, True, True]
 
 
 class Operators(TorchDispatchMode):

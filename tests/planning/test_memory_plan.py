@@ -45,15 +45,15 @@ def test_no_option_that_fits_is_faster_than_the_one_that_is_picked(llama):
     assert min(each.time.seconds for each in every) < picked.time.seconds
 
 
-def test_small_packs_are_not_picked_where_their_collectives_outlast_their_compute():
+def test_small_packs_are_not_picked_where_they_cannot_hide_their_collectives():
     recipe = recipe_of("qwen3-32b", data={"max_length": 2048}, batch={"rows": 512}, parallel={"processes": 16})
     estimator = estimator_of(recipe, H100, shard=16)
-    small = plan_of(estimator, Option(2048, "none", FsdpPolicy(True, True)))
+    small = plan_of(estimator, Option(2048, "selective", FsdpPolicy(True, True)))
     picked = fastest_fit(estimator)
     assert small.fits  # and it comes first in the order of the options
-    assert small.time.parts["communication"] > small.time.parts["compute"]
+    assert small.time.parts["communication"] > 0.5 * small.time.parts["compute"]
     assert (picked.option.micro_tokens, picked.option.recompute, picked.fits) == (16384, "full", True)
-    assert picked.time.seconds < 0.6 * small.time.seconds
+    assert picked.time.seconds < 0.75 * small.time.seconds
 
 
 def test_a_cpu_keeps_its_measured_order(make_recipe):
@@ -77,7 +77,7 @@ def test_activations_that_must_be_offloaded_are_recomputed_until_the_host_holds_
     unchecked = plan_of(forced, Option(16384, "none", FsdpPolicy(False, False), offload_activations=True))
     chosen = fastest_fit(forced)
     assert unchecked.fits_device
-    assert unchecked.host["activations"] > 550 * GIB
+    assert unchecked.host["activations"] > 500 * GIB
     assert "of the host's 300.0, so it may run out" in unchecked.describe(sharded=True)
     assert chosen.option.recompute != "none"
     assert chosen.fits

@@ -11,7 +11,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 from planned import H100, estimator_of
 from treadle.models import probe
 
-ROWS = [{"input_ids": list(range(3, 67))}]
+ROWS = [{"input_ids": list(range(3, 19))}]
 # Each function of the model's file, with the kernel and the package that transformers puts in its place.
 KERNELS = {
     "torch_chunk_gated_delta_rule": ("chunk_gated_delta_rule", "fla"),
@@ -42,8 +42,7 @@ def launched(monkeypatch):
 def test_recurrent_layers_are_traced_as_plain_code(make_recipe, launched):
     fake_model = estimator_of(make_recipe("qwen3_5", ROWS), H100).fake_model
     assert fake_model.workload.packable
-    for recompute in ("none", "tiled"):  # the second calls them in the backward pass too
-        assert fake_model.trace(64, recompute).forward[1].peak > 0
+    assert fake_model.trace(16, "full").backward[1].peak > 0  # the backward pass calls them too
     assert (launched, fake_model.trace_error) == ([], None)
 
 

@@ -16,6 +16,9 @@ from treadle.models.patching import wrap_forward
 from treadle.models.stock import Model, layers_of
 
 SMALLEST = 2**20  # bytes; a smaller tensor is not worth a copy
+# torch rounds a pinned buffer up to a power of two, keeps it for good, and reuses it only for the same size. So a
+# tensor waits on the host in blocks of this many bytes, which serve packs of every length.
+BLOCK = 2**25
 
 
 def offload_activations(model: Model, device: torch.device) -> None:
@@ -28,12 +31,21 @@ def offload_activations(model: Model, device: torch.device) -> None:
         store = _HostStore(device, stream, weight_shapes, latest)
         with torch.autograd.graph.saved_tensors_hooks(store.put, lambda take: take()):
             result = forward(*args, **kwargs)
-        store.move(torch.device("cpu"))
+        store.send()
         latest = weakref.ref(store)
         return result
 
     for layer in layers_of(model):
         wrap_forward(layer, functools.partial(offloading, {weight.shape for weight in layer.parameters()}))
+
+
+def is_worth_offloading(tensor: Tensor, weight_shapes: set[torch.Size]) -> bool:
+    """Return whether a saved tensor is large enough, and is no weight of its layer, which would stay anyway.
+
+    A weight, or its copy in the compute dtype, is recognised by its shape.
+    """
+    is_weight = (tensor if tensor._base is None else tensor._base).shape in weight_shapes
+    return not is_weight and tensor.nbytes >= SMALLEST
 
 
 class _HostStore:
@@ -55,37 +67,51 @@ class _HostStore:
         self.weight_shapes = weight_shapes
         self.previous = previous
         self.device_module = torch.get_device_module(device)
-        self.storages: dict[int, Tensor] = {}  # each storage as bytes, by its original address
+        self.storages: dict[int, Tensor] = {}  # each storage on the device as bytes, by its original address
+        self.blocks: dict[int, list[Tensor]] = {}  # the same, while they are on the host
         self.fetched = False  # the copy back to the device has started
         self.arrived = False  # the compute stream has waited for it
 
     def put(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Take a saved tensor, and return a function that gives it back. This is autograd's pack hook."""
-        # A weight, or its copy in the compute dtype, is recognised by its shape. It would stay on the device anyway.
-        is_weight = (tensor if tensor._base is None else tensor._base).shape in self.weight_shapes
-        if is_weight or type(tensor) is not Tensor or tensor.device != self.device or tensor.nbytes < SMALLEST:
+        on_device = type(tensor) is Tensor and tensor.device == self.device
+        if not on_device or not is_worth_offloading(tensor, self.weight_shapes):
             return tensor.detach().detach
         storage = tensor.untyped_storage()
         self.storages[storage.data_ptr()] = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
         geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
         return functools.partial(self._take, storage.data_ptr(), tensor.dtype, geometry)
 
-    def move(self, target: torch.device) -> None:
-        """Start copying every storage to `target`."""
-        pinned = target != self.device
-        moved = {key: torch.empty_like(old, device=target, pin_memory=pinned) for key, old in self.storages.items()}
-        self.stream.wait_stream(self.device_module.current_stream())
-        with self.device_module.stream(self.stream):
-            for key, old in self.storages.items():
-                for tensor in (old, moved[key].copy_(old, non_blocking=True)):
-                    if not tensor.is_cpu:
-                        tensor.record_stream(self.stream)  # otherwise its memory could be reused before the copy ends
-        self.storages = moved
+    def send(self) -> None:
+        """Start copying every storage to the host, and let go of it on the device."""
+        pinned = self.device.type != "cpu"
+        for key, storage in self.storages.items():
+            parts = storage.split(BLOCK)
+            self.blocks[key] = [torch.empty_like(part, device="cpu", pin_memory=pinned) for part in parts]
+        self._copy(to_host=True)
+        self.storages = {}
 
     def fetch(self) -> None:
-        if not self.fetched:
-            self.fetched = True
-            self.move(self.device)
+        """Start copying every storage back to the device, unless that has begun."""
+        if self.fetched:
+            return
+        self.fetched = True
+        for key, blocks in self.blocks.items():
+            self.storages[key] = torch.empty(sum(map(len, blocks)), dtype=torch.uint8, device=self.device)
+        self._copy(to_host=False)
+        self.blocks = {}
+
+    def _copy(self, to_host: bool) -> None:
+        self.stream.wait_stream(self.device_module.current_stream())
+        with self.device_module.stream(self.stream):
+            for key, storage in self.storages.items():
+                for part, block in zip(storage.split(BLOCK), self.blocks[key], strict=True):
+                    if to_host:
+                        block.copy_(part, non_blocking=True)
+                    else:
+                        part.copy_(block, non_blocking=True)
+                if not storage.is_cpu:
+                    storage.record_stream(self.stream)  # otherwise its memory could be reused before the copy ends
 
     def _take(self, key: int, dtype: torch.dtype, geometry: Any) -> Tensor:
         if not self.arrived:

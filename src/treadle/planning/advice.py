@@ -16,7 +16,7 @@ from treadle.recipe.load import load_recipe
 from treadle.runtime.errors import InputError
 
 GIB = 2**30
-HALVINGS = 3  # of the samples' length, and doublings of the ranks
+HALVINGS = 3  # of the samples' length or the sampler's rows, and doublings of the ranks
 
 Change = list[str]  # overrides that are made together
 
@@ -38,7 +38,7 @@ def remedies(estimator: MemoryEstimator) -> list[str]:
         return [f"add {' '.join(change)}"]
 
     found = list(_larger_host(estimator))
-    for kind in (_leaner_state, _adapters, _shorter_samples, _more_ranks):
+    for kind in (_fewer_rollouts, _leaner_state, _adapters, _shorter_samples, _more_ranks):
         changes = list(kind(estimator))
         with_freed = [[*change, *freed] for change in changes] if freed else []
         if change := _first_that_fits(estimator, [*changes, *with_freed]):
@@ -52,6 +52,14 @@ def _larger_host(estimator: MemoryEstimator) -> Iterator[str]:
     if estimator.peak(option).total <= estimator.workload.memory:
         needed = sum(host_memory(estimator, option).values()) / USABLE["cpu"]
         yield f"use a machine with {needed / GIB + 0.5:.0f} GB of host memory"
+
+
+def _fewer_rollouts(estimator: MemoryEstimator) -> Iterator[Change]:
+    """Yield smaller KV caches for a sampler that shares a rank's device."""
+    sampler = estimator.rollout_sampler
+    if sampler and estimator.workload.cluster.sampler_rank is not None:
+        halved = (sampler.slots >> halvings for halvings in range(1, HALVINGS + 1))
+        yield from ([f"sampler.rows={slots}"] for slots in halved if slots)
 
 
 def _leaner_state(estimator: MemoryEstimator) -> Iterator[Change]:

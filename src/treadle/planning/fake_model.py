@@ -158,7 +158,8 @@ class FakeModel:
         logits = tokens * len(self.model.get_output_embeddings().weight)
         larger_chunks = 0.0
         if self._network.logit_transform is not None:
-            larger_chunks = 12 * (min(logits, chunk_logits(self.workload.device)) - min(logits, chunk_logits(CPU)))
+            added_logits = min(logits, chunk_logits(self.workload.device)) - min(logits, chunk_logits(CPU))
+            larger_chunks = _bytes_per_logit(self.workload) * added_logits
         saved, transient = self._tower_activations(tokens * self.workload.rows.media, recompute)
 
         def added(phases: Sequence[Phase], peak: float, retained: float) -> list[Phase]:
@@ -205,6 +206,13 @@ def _cpu_spec(workload: Workload) -> ModelSpec:
         weight_dtype=devices.DTYPES[recipe.train.weights],
         block_attention=workload.needs.blocks,
     )
+
+
+def _bytes_per_logit(workload: Workload) -> int:
+    """Return the head's bytes for each logit of a chunk. Triton's cross-entropy writes the gradient over them."""
+    recipe = workload.recipe
+    in_place = workload.device.type == "cuda" and recipe.kernels.head in ("auto", "triton")
+    return workload.dtype.itemsize if in_place and recipe.objective.is_cross_entropy else 12
 
 
 def _detach_output(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 
+from treadle.parallel.activation_offload import BLOCK
 from treadle.planning.memory_estimate import MemoryEstimator
 from treadle.planning.memory_trace import Trace
 from treadle.planning.options import Option
@@ -52,14 +53,20 @@ def _rank_parts(estimator: MemoryEstimator, stage: Stage, option: Option) -> dic
         load = workload.rank_load(estimator.sizes, option.micro_tokens)
         trace = estimator.fake_model.trace(load.tokens, option.recompute)
         packs_in_flight = min(stage.later_stages + 1, load.packs)
-        # A freed block serves only tensors of its own size, so shorter packs add blocks of a half, a quarter and so on.
-        spare_blocks = 2 if workload.rows.deviation else 1
-        parts["activations"] = spare_blocks * packs_in_flight * sum(map(_pinned, _saved_tensors(stage, trace)))
+        pinned = (_in_blocks(size, varies=workload.rows.deviation > 0) for size in _saved_tensors(stage, trace))
+        parts["activations"] = packs_in_flight * sum(pinned)
     return parts
 
 
 def _saved_tensors(stage: Stage, trace: Trace) -> list[float]:
     return [size for phase in stage.layers for size in trace.forward[phase].offloadable]
+
+
+def _in_blocks(size: float, varies: bool) -> float:
+    """Return the pinned bytes of an offloaded tensor. If its size varies, a last block of each smaller size adds up."""
+    if varies:
+        return size // BLOCK * BLOCK + 2 * min(BLOCK, _pinned(size))
+    return size // BLOCK * BLOCK + _pinned(size % BLOCK)
 
 
 def _pinned(size: float) -> float:

@@ -107,6 +107,7 @@ def smallest_plan(estimator: MemoryEstimator) -> MemoryPlan:
 def plan_of(estimator: MemoryEstimator, option: Option) -> MemoryPlan:
     """Return the estimates for one option, whether it fits or not."""
     workload = estimator.workload
+    peak = estimator.peak(option)
     time = None
     if workload.on_accelerator:
         timer = TimeEstimator(workload, estimator.shape, estimator.sizes)
@@ -115,9 +116,9 @@ def plan_of(estimator: MemoryEstimator, option: Option) -> MemoryPlan:
         option=option,
         available=workload.memory,
         host_available=workload.cluster.host_memory,
-        peak=estimator.peak(option),
+        peak=peak,
         host=host_memory(estimator, option),
-        sampler=sampler_plan(estimator),
+        sampler=sampler_plan(estimator, peak),
         time=time,
     )
 

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from treadle.models.stock import Model, layers_of
-from treadle.parallel.activation_offload import SMALLEST
+from treadle.parallel.activation_offload import is_worth_offloading
 
 aten = torch.ops.aten
 
@@ -143,9 +143,8 @@ def _noting_saved_tensors(layer: nn.Module, phase: Phase) -> torch.autograd.grap
     seen = weakref.WeakSet[torch.UntypedStorage]()
 
     def note(tensor: Tensor) -> Tensor:
-        is_weight = (tensor if tensor._base is None else tensor._base).shape in weight_shapes
         storage = tensor.untyped_storage()
-        if not is_weight and tensor.nbytes >= SMALLEST and storage not in seen:
+        if is_worth_offloading(tensor, weight_shapes) and storage not in seen:
             seen.add(storage)
             phase.offloadable.append(storage.nbytes())
         return tensor.detach()

@@ -41,8 +41,11 @@ class SamplerPlan:
         return f"the sampler needs {needs}, and its device has {self.available / GIB:.1f} usable GiB; {remedies}"
 
 
-def sampler_plan(estimator: MemoryEstimator) -> SamplerPlan | None:
-    """Return the plan of the run's sampler, or None if it has none or nothing is known of its device."""
+def sampler_plan(estimator: MemoryEstimator, step: Peak) -> SamplerPlan | None:
+    """Return the plan of the run's sampler, or None if it has none or nothing is known of its device.
+
+    `step` is the peak of a training step, which the sampler of an RL run must fit beside.
+    """
     workload = estimator.workload
     rank = workload.cluster.sampler_rank
     kind = (workload.recipe.sampler.device or workload.device.type).partition(":")[0]
@@ -59,7 +62,8 @@ def sampler_plan(estimator: MemoryEstimator) -> SamplerPlan | None:
         return None
     if estimator.rollout_sampler:
         key = "sampler"
-        remedies = _rollout_remedies(workload, size, room, available)
+        beside = 0 if rank is None else step.total - step.parts.get("sampler", 0)
+        remedies = _rollout_remedies(workload, size, available - beside, available)
     else:
         key = "eval.generate"
         remedies = _evaluation_remedies(size, room)

@@ -1,0 +1,66 @@
+"""The recipes of examples/one_card: that `plan` fits them, and that whole steps on the fake GPU take what it says.
+
+There the real `Trainer` runs all the layers and the optimizer, and the device's allocator counts the bytes. That shares
+nothing with the planner's own tracer.
+"""
+
+import re
+
+import pytest
+
+import fake_gpu
+import treadle
+from fake_gpu import training
+from planned import EXAMPLES
+
+GIB = 2**30
+MB = 2**20
+FULL = EXAMPLES / "one_card" / "llama-8b-full.yaml"
+QLORA = EXAMPLES / "one_card" / "llama-8b-qlora-128k.yaml"
+
+
+def whole_step(recipe, rows, memory):
+    """Take a step with the settings that the run picks for itself, on a card that raises an error when it is full."""
+    with training.open_trainer(recipe, fake_gpu.Card(memory=memory, enforces_memory=True)) as trainer:
+        return training.take_step(trainer, rows), trainer.policy.memory_plan.option
+
+
+def planned_and_taken(path, overrides, gpu, memory, tmp_path):
+    """Return the plan of an example, and the record of a step on rows of its greatest length."""
+    overrides = [f"model.name={fake_gpu.model_folder(tmp_path, 'llama-8b')}", *overrides]
+    plan = treadle.plan(path, overrides, gpu=gpu, data=False)
+    recipe = treadle.load_recipe(path, [*overrides, "recovery.out_of_memory=stop"])
+    recipe = recipe.model_dump(mode="json", exclude_unset=True)
+    del recipe["data"]["train"]
+    rows = fake_gpu.token_rows([recipe["data"]["max_length"]] * recipe["batch"]["rows"])
+    step, option = fake_gpu.call(whole_step, recipe, rows, int(memory * GIB))
+    assert plan["fits"]
+    assert (option.micro_tokens, option.recompute) == (plan["micro_tokens"], plan["recompute"])
+    assert option.offload_activations == plan["parallel"]["offload_activations"]
+    print(f"planned {plan['peak_memory_mb']:,.0f} MB, taken {step.peak / MB:,.0f}, pinned {step.pinned_peak / MB:,.0f}")
+    return plan, step
+
+
+@pytest.mark.parametrize("optimizer", [[], ["optimizer.name=muon", "optimizer.bits=32"]], ids=["adamw8", "muon"])
+def test_all_of_an_8b_trains_on_80_gb(optimizer, tmp_path):
+    plan, step = planned_and_taken(FULL, ["batch.rows=4", *optimizer], "h100", 79, tmp_path)
+    assert step.packs > 1  # the later packs' activations come on top of all the gradients
+    assert plan["peak_memory_mb"] == pytest.approx(step.peak / MB, rel=0.1)
+
+
+def test_qlora_of_an_8b_at_128k_tokens_trains_on_24_gb(tmp_path):
+    plan, step = planned_and_taken(QLORA, ["batch.rows=1"], "rtx4090", 23.5, tmp_path)
+    assert plan["peak_memory_mb"] == pytest.approx(step.peak / MB, rel=0.1)
+    assert plan["host_memory_mb"]["activations"] == pytest.approx(step.pinned_peak / MB, rel=0.1)
+    assert plan["assumed"]["host_memory_gb"] == 64
+
+
+def test_the_advice_for_an_8b_in_fp32_names_only_changes_that_fit():
+    given = [f"model.name={EXAMPLES / 'cluster/configs/llama-8b'}", "train.weights=fp32", "optimizer.bits=32"]
+    plan = treadle.plan(FULL, given, gpu="h100")
+    changes = [change.split() for change in re.findall(r"add ([^,]*)", plan["notes"][-1])]
+    assert not plan["fits"]
+    assert changes[0] == ["train.weights=bf16", "optimizer.bits=8"]
+    assert len(changes) == 3
+    for change in changes:
+        assert treadle.plan(FULL, [*given, *change], gpu="h100")["fits"], change
