@@ -30,6 +30,8 @@ def describe_model(display: Display, recipe: Recipe, inputs: RunInputs, built: B
     display.fact("model", f"{recipe.model.name} ({type(model).__name__}), training {trained:,} weights")
     if "max_position_embeddings" in recipe.model.config and (warning := misplaced_start(source.config)):
         display.warn(warning)
+    if recipe.train.recompute == "tiled" and not built.tiler.has_mlp:
+        display.warn("train.recompute: this model has no MLP module that goes token by token, so tiled saves little")
     if built.spec.objective_head is not None:
         count = sum(weight.numel() for weight in built.spec.objective_head.parameters() if weight.requires_grad)
         display.fact("model", f"the objective's own head, training {count:,} weights")

@@ -1,10 +1,12 @@
 """`train.recompute: tiled` gives the results of stock transformers, with every feature and on every layout."""
 
+import importlib.util
 import random
 
 import pytest
 import torch
 
+import families
 import own_loop
 import plain
 import tiny
@@ -101,15 +103,55 @@ def test_the_backward_pass_draws_the_same_dropout(make_recipe, steps, small_tile
     assert (above - below) / 0.002 == pytest.approx(norm, rel=2e-3)
 
 
-@pytest.mark.parametrize("precision", ["bf16", extended("fp16"), extended("fp8")])
-def test_low_precision_is_close_to_fp32(precision, make_recipe, steps, small_tiles):
+@pytest.mark.parametrize(
+    "precision",
+    [{"precision": "bf16", "weights": "bf16"}, extended({"precision": "bf16"}), extended({"precision": "fp16"})],
+    ids=str,
+)
+def test_low_precision_is_close_to_fp32(precision, make_recipe, small_tiles):
     low, high = (
-        own_loop.train(make_recipe("qwen2", train=train), steps[:1]).metrics[0]
-        for train in (TILED | {"precision": precision}, {})
+        treadle.train(make_recipe("qwen2", train=train | {"steps": 1})).metrics[0] for train in (TILED | precision, {})
     )
     assert low["loss"] != high["loss"]
     assert low["loss"] == pytest.approx(high["loss"], rel=0.01)
     assert low["grad_norm"] == pytest.approx(high["grad_norm"], rel=0.03)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs torchao")
+def test_fp8_is_near_fp32_in_tiles(make_recipe, steps, small_tiles):
+    low, high = (
+        own_loop.train(make_recipe("qwen2", train=train), steps[:1]) for train in (TILED | {"precision": "fp8"}, {})
+    )
+    assert low.losses == pytest.approx(high.losses, rel=0.02)
+    ours, theirs = (torch.cat([run.grads[0][name].flatten() for name in high.grads[0]]) for run in (low, high))
+    assert 0.95 < torch.cosine_similarity(ours, theirs, 0) < 0.999
+
+
+@pytest.mark.extended
+def test_images_and_a_trained_tower(make_recipe, media, small_tiles):
+    rows = families.rows("qwen3_vl")
+    sections = {"media": {"dir": str(media)}, "data": {"workers": 0}}
+    found, expected = (
+        own_loop.train(make_recipe("qwen3_vl", rows, train={"recompute": mode}, **sections), [rows[:3]])
+        for mode in ("tiled", "none")
+    )
+    plain.assert_same(found, expected)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("objective", ["dpo", "grpo", "diffusion"])
+def test_other_objectives(objective, make_recipe, make_rl, small_tiles):
+    def run(mode):
+        train = {"recompute": mode, "steps": 2}
+        if objective == "grpo":
+            return treadle.train(make_rl("qwen2", train=train, objective={"beta": 0.1}))
+        answers = (
+            {"chosen": "A good answer.", "rejected": "No."} if objective == "dpo" else {"completion": "Yes, it is."}
+        )
+        rows = [{"prompt": f"Is {number} a number?"} | answers for number in range(10)]
+        return treadle.train(make_recipe("qwen2", rows, train=train, objective={"name": objective}))
+
+    plain.assert_same(plain.history(run("tiled").folder), plain.history(run("none").folder))
 
 
 def test_the_mlp_runs_no_third_time(make_recipe, steps, small_tiles):
@@ -128,6 +170,12 @@ def test_the_mlp_runs_no_third_time(make_recipe, steps, small_tiles):
             trainer.optim_step()
             tokens[mode] = sum(rows)
     assert tokens["tiled"] == tokens["full"] == 2 * tokens["none"]
+
+
+@pytest.mark.parametrize(("family", "warns"), [("opt", True), ("gpt2", False)])
+def test_a_model_without_an_mlp_module_is_pointed_out(family, warns, make_recipe, capsys):
+    with treadle.Trainer(make_recipe(family, train=TILED)):
+        assert ("no MLP module" in "".join(capsys.readouterr())) == warns
 
 
 LEAN = {"reshard_after_forward": True, "reduce_every": "pack"}

@@ -33,9 +33,11 @@ class Tiler:
         self.enabled = False
         self._stacks = list(experts_of(model).values())
         self._hidden_size: int = model.get_input_embeddings().weight.shape[1]
+        self.has_mlp = bool(self._stacks)  # some families, such as OPT, spell theirs out in the layer's own code
         for module, role in roles_of(model).items():
             if role in token_wise and module not in self._stacks and not _is_bare_projection(module):
                 wrap_forward(module, functools.partial(self._forward, module, token_wise[role], None))
+                self.has_mlp |= role.kind != "linear" and not is_norm(module)
         for module in recurrent_of(model):
             module.treadle_in_groups = self._mix_in_groups
 
