@@ -299,6 +299,7 @@ UNEVEN = [15, 3, 9, 40, 2]  # one is longer than a pack, and most packs only fil
             for case, sections in [
                 (Case(shard=2, sequence=2, tensor=2, lean=True, recompute="tiled"), {"lora": {"rank": 3}}),
                 (Case(replicate=2, tensor=2, pipeline=2, tied=True), {"objective": {"name": "asft"}}),
+                (Case(shard=4, expert=4, tensor=2, moe=True, lean=True, recompute="tiled", layers=1), {}),
                 (Case(shard=4, tensor=2, expert=2, moe=True, lean=True), {"moe": {"counts": "exact"}}),
                 (Case(replicate=2, shard=8, sequence=2, expert=4, pipeline=2, moe=True), {"lora": {"rank": 3}}),
             ]
