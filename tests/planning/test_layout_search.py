@@ -41,6 +41,29 @@ def test_an_8b_model_on_8_devices_needs_only_its_config(command):
     assert found["peak_memory_mb"] == pytest.approx(sum(found["memory_mb"].values()), abs=1)
     assert found["peak_memory_mb"] <= found["available_mb"] < 80 * 1024
     assert "8,192 tokens" in found["notes"][0]
+    assert "the speeds are an h100's" in found["notes"][1]
+    assert found["step_seconds"] == pytest.approx(sum(found["seconds"].values()), abs=0.001)
+    assert found["tokens_per_second"] == pytest.approx(128 * 8192 / found["step_seconds"], rel=0.001)
+    assert found["hours"] is None  # the rows that would tell an epoch's length are not here
+
+
+def test_the_time_follows_the_card_and_says_what_it_assumed(command, recipe):
+    job = [recipe, "data.max_length=8192", "train.steps=7200"]
+    fast, slow = (json.loads(command(*job, f"--gpu={gpu}", "--json")[1]) for gpu in ("H100", "a100"))
+    assert fast["hours"] == pytest.approx(2 * fast["step_seconds"], rel=0.001)
+    assert 3350 / 2039 < slow["hours"] / fast["hours"] < 989 / 312
+    _, out, _ = command(*job, "--gpu=h100", "--pcie=16", "--host-memory=96")
+    assert f"about {fast['tokens_per_second']:,.0f} tokens a second" in out
+    assert "hours for 7,200 steps" in out
+    assert "1 rank and 96 GB in a machine; PCIe 16 GB/s" in out
+
+
+def test_a_slow_network_is_kept_out_of_fsdp_and_a_fast_one_changes_nothing(command, recipe):
+    job = [recipe, "data.max_length=8192", "parallel={processes: 4, tensor: 1, sequence: 1, pipeline: 1}", "--json"]
+    cluster = ["--gpu=h100", "--per-machine=2"]
+    slow, fast = (json.loads(command(*job, *cluster, f"--network={speed}")[1]) for speed in (0.5, 50))
+    assert (slow["overrides"], fast["overrides"]) == (["parallel.replicate=2"], [])
+    assert any("the recipe's own layout fits too" in note for note in slow["notes"])
 
 
 def test_a_sample_too_long_for_one_device_is_split(command, recipe):
@@ -51,7 +74,7 @@ def test_a_sample_too_long_for_one_device_is_split(command, recipe):
     assert "activations" in out
     _, out, _ = command(recipe, *long, "parallel.shard=2", "--memory=8")  # what is given stays
     assert "to train so" not in out
-    assert "it does not fit" in out
+    assert "it does not fit: add train.recompute=auto" in out
 
 
 def test_ranks_without_a_sample_get_other_work(command, recipe):
@@ -77,6 +100,11 @@ def test_a_run_chooses_what_the_plan_said(make_recipe, monkeypatch, capsys):
     [
         (["--memory=0"], "--memory: 0 is not the size of a device"),
         (["--memory=nan"], "--memory: nan is not"),
+        (["--gpu=h1000"], "--gpu: h1000 is not one of a100,"),
+        (["--gpu=h100", "--network=-1"], "--network: -1 is not a speed"),
+        (["--gpu=h100", "--host-memory=inf"], "--host-memory: inf is not"),
+        (["--gpu=h100", "--per-machine=0"], "--per-machine: 0 is not"),
+        (["--device=cpu", "--link=450"], "--link has no effect on a cpu device"),
         (["--device=tpu"], "--device: tpu is not one of"),
         (["--device=npu"], "give the memory of one"),
         (["parallel.tensor=3"], "parallel.tensor: 3 does not fit this model"),

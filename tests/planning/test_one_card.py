@@ -5,6 +5,7 @@ nothing with the planner's own tracer.
 """
 
 import re
+from unittest import mock
 
 import pytest
 
@@ -12,6 +13,7 @@ import fake_gpu
 import treadle
 from fake_gpu import training
 from planned import EXAMPLES
+from treadle.parallel import devices
 
 GIB = 2**30
 MB = 2**20
@@ -19,9 +21,15 @@ FULL = EXAMPLES / "one_card" / "llama-8b-full.yaml"
 QLORA = EXAMPLES / "one_card" / "llama-8b-qlora-128k.yaml"
 
 
-def whole_step(recipe, rows, memory):
+def whole_step(recipe, rows, memory, host_memory):
     """Take a step with the settings that the run picks for itself, on a card that raises an error when it is full."""
-    with training.open_trainer(recipe, fake_gpu.Card(memory=memory, enforces_memory=True)) as trainer:
+    own_memory = devices.memory
+
+    def with_host(device, ranks):
+        return host_memory if device.type == "cpu" else own_memory(device, ranks)
+
+    card = fake_gpu.Card(memory=memory, enforces_memory=True)
+    with mock.patch.object(devices, "memory", with_host), training.open_trainer(recipe, card) as trainer:
         return training.take_step(trainer, rows), trainer.policy.memory_plan.option
 
 
@@ -33,7 +41,7 @@ def planned_and_taken(path, overrides, gpu, memory, tmp_path):
     recipe = recipe.model_dump(mode="json", exclude_unset=True)
     del recipe["data"]["train"]
     rows = fake_gpu.token_rows([recipe["data"]["max_length"]] * recipe["batch"]["rows"])
-    step, option = fake_gpu.call(whole_step, recipe, rows, int(memory * GIB))
+    step, option = fake_gpu.call(whole_step, recipe, rows, int(memory * GIB), plan["host_available_mb"] * MB)
     assert plan["fits"]
     assert (option.micro_tokens, option.recompute) == (plan["micro_tokens"], plan["recompute"])
     assert option.offload_activations == plan["parallel"]["offload_activations"]
@@ -53,6 +61,12 @@ def test_qlora_of_an_8b_at_128k_tokens_trains_on_24_gb(tmp_path):
     assert plan["peak_memory_mb"] == pytest.approx(step.peak / MB, rel=0.1)
     assert plan["host_memory_mb"]["activations"] == pytest.approx(step.pinned_peak / MB, rel=0.1)
     assert plan["assumed"]["host_memory_gb"] == 64
+
+
+def test_plan_fits_qlora_at_128k_tokens_on_24_gb_by_tiling_and_offloading():
+    plan = treadle.plan(QLORA, [f"model.name={EXAMPLES / 'cluster/configs/llama-8b'}"], memory=24)
+    assert (plan["fits"], plan["recompute"], plan["parallel"]["offload_activations"]) == (True, "tiled", True)
+    assert plan["host_memory_mb"]["activations"] == 32 * 131072 * 4096 * 2 / MB  # each layer's input
 
 
 def test_the_advice_for_an_8b_in_fp32_names_only_changes_that_fit():

@@ -55,7 +55,6 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool, clus
 
     reference = recipe.objective.reference_model
     device = torch.device("cuda" if kind == "npu" else kind)  # torch may not know npu
-    compiles_for_fp8 = recipe.train.compile == "auto" and recipe.train.precision == "fp8" and kind == "cuda"
     workload = Workload(
         recipe=recipe,
         model=source,
@@ -69,7 +68,6 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool, clus
         cluster=cluster,
         steps=steps,
         shares=needs.shares,
-        compiled=recipe.train.compile is True or compiles_for_fp8,
     )
     return workload, assumption
 

@@ -23,7 +23,7 @@ from treadle.parallel import devices
 from treadle.parallel.mesh import MeshSizes
 from treadle.parallel.parallelize import split_within_layers
 from treadle.planning.memory_trace import Phase, Trace, make_fake, trace_memory
-from treadle.planning.model_shape import ModelShape, gathered_dtype
+from treadle.planning.model_shape import ModelShape
 from treadle.planning.stand_ins import fake_axis, fake_flash_attention, without_outside_kernels
 from treadle.planning.workload import Workload
 from treadle.recipe.sections.hardware import KernelSettings
@@ -54,17 +54,12 @@ class FakeModel:
         if network.attend and workload.device != CPU and spec.kernels.attention == "auto":
             network.attend = network.tiler.by_heads(fake_flash_attention)
         split_within_layers(network, fake_axis(sizes.tensor), fake_axis(sizes.expert), fake_axis(sizes.sequence))
-        if linear_backend_is_faster(model, workload.device, workload.dtype) and not workload.compiled:
+        if linear_backend_is_faster(model, workload.device, workload.dtype):
             use_linear_backend(model)
         self._checkpointing = ActivationCheckpointing(network)
         self.element_bytes = {name: weight.element_size() for name, weight in model.named_parameters()}
-        if uses_fsdp:  # it hands the modules their weights in the compute dtype
-            cast = {
-                weight: weight.detach().to(workload.dtype)
-                for weight in model.parameters()
-                if weight.dtype != gathered_dtype(weight, workload.dtype)
-            }
-            replace_parameters(model, cast)
+        if uses_fsdp:
+            _cast_as_gathered(model, workload)
         self._mode = make_fake(model)
         embedding = model.get_input_embeddings()
         if workload.device == CPU and sizes.pipeline == 1 and embedding.weight is model.get_output_embeddings().weight:
@@ -206,6 +201,13 @@ def _cpu_spec(workload: Workload) -> ModelSpec:
         weight_dtype=devices.DTYPES[recipe.train.weights],
         block_attention=workload.needs.blocks,
     )
+
+
+def _cast_as_gathered(model: Model, workload: Workload) -> None:
+    """Give the weights the dtypes in which FSDP hands them over: the compute dtype, except in a quantised layer."""
+    as_stored = set(layers_of(model).parameters()) if workload.recipe.quantised else set()
+    to_cast = (weight for weight in model.parameters() if weight.dtype != workload.dtype and weight not in as_stored)
+    replace_parameters(model, {weight: weight.detach().to(workload.dtype) for weight in to_cast})
 
 
 def _bytes_per_logit(workload: Workload) -> int:

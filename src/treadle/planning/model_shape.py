@@ -103,7 +103,7 @@ def _group(
     return WeightGroup(
         count=sum(unpacked.get(weight, weight.numel()) for weight in weights),
         trained_count=sum(weight.numel() for weight in trained),
-        gathered_bytes=sum(weight.numel() * gathered_dtype(weight, workload.dtype).itemsize for weight in weights),
+        gathered_bytes=sum(weight.numel() * _compute_bytes(weight, workload.dtype) for weight in weights),
         stored_bytes=sum(weight.nbytes for weight in weights),
         gradient_bytes=sum(weight.nbytes for weight in trained),
         state_bytes=sum(weight.numel() * state_bytes(weight.shape, weight in muon, bits) for weight in trained),
@@ -111,9 +111,9 @@ def _group(
     )
 
 
-def gathered_dtype(weight: nn.Parameter, compute_dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype in which FSDP hands a weight to its module. It leaves packed bytes as they are."""
-    return compute_dtype if weight.is_floating_point() else weight.dtype
+def _compute_bytes(weight: nn.Parameter, compute_dtype: torch.dtype) -> int:
+    """Return the bytes of an element as a forward pass reads it. Packed weights are never cast."""
+    return compute_dtype.itemsize if weight.is_floating_point() else weight.element_size()
 
 
 def _newton_schulz_flops(shape: torch.Size) -> float:

@@ -41,7 +41,7 @@ class Option:
 
 def possible_recompute_modes(workload: Workload) -> list[str]:
     """Return the modes of activation checkpointing that the model allows, from the fastest to the leanest."""
-    selective = not (workload.traits.modifies_matmul_outputs or workload.compiled)
+    selective = not workload.traits.modifies_matmul_outputs
     return [mode for mode in MODES if selective or mode != "selective"]
 
 

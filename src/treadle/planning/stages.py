@@ -10,7 +10,6 @@ from treadle.models.stock import layers_of
 from treadle.optim.memory import state_bytes
 from treadle.parallel.pipeline import stage_layers
 from treadle.planning.fake_model import FakeModel
-from treadle.planning.model_shape import gathered_dtype
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,7 @@ def _weight_sizes(fake_model: FakeModel) -> dict[nn.Parameter, WeightSize]:
             count=weight.numel(),
             shards=mesh_sizes.expert_shards if weight in experts else mesh_sizes.weight_shards,
             element_bytes=fake_model.element_bytes[name],
-            gathered_bytes=gathered_dtype(weight, workload.dtype).itemsize,
+            gathered_bytes=weight.element_size(),
             state_bytes=state_bytes(weight.shape, muon, workload.recipe.optimizer.bits) if has_state else 0,
             trained=weight.requires_grad,
             muon=muon,

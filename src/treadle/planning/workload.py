@@ -49,7 +49,6 @@ class Workload:
     memory: float  # the bytes that a rank may plan with
     cluster: Cluster
     shares: bool = True  # samples compute a common prefix once
-    compiled: bool = False
     trains: bool = True  # false if it only evaluates, and so has no optimizer
     steps: int | None = None  # of the whole run, if they are known
 
