@@ -101,7 +101,7 @@ def recompute(level):
 
 # The model, the step's rows, the recipe's sections and the waits. CI leaves out those named "more-".
 CASES = {
-    "sft": ("whole", answers, [BF16_WEIGHTS, EIGHT_BITS], TOTALS),
+    "sft": ("whole", answers, [BF16_WEIGHTS, EIGHT_BITS, recompute("full")], TOTALS),
     "dft": ("dense", answers, [objective("dft"), LORA, {"train": {"precision": "fp16"}}], TOTALS),
     "asft": ("dense", answers, [objective("asft"), EIGHT_BITS], TOTALS),
     "distill": ("dense", answers, [objective("distill", teacher="MODEL"), recompute("selective")], TOTALS),
@@ -129,6 +129,7 @@ CASES = {
 
 def recipe_of(model, parts):
     recipe = {"model": {"name": model}, "data": {"max_length": PACK}, "batch": {"micro_tokens": PACK}}
+    recipe |= recompute("none")
     for part in json.loads(json.dumps(parts).replace("MODEL", model)):
         recipe |= {name: recipe.get(name, {}) | keys for name, keys in part.items()}
     return recipe
@@ -137,7 +138,7 @@ def recipe_of(model, parts):
 @pytest.mark.parametrize("case", CASES)
 def test_a_step_waits_only_for_its_totals(case, models):
     model, rows, parts, waits = CASES[case]
-    short, long = fake_gpu.train(recipe_of(models[model], parts), [rows(1), rows(3)])
+    short, long = fake_gpu.train(recipe_of(models[model], parts), [rows(1), rows(3)], traces=False)
     assert short.packs < long.packs
     assert short.forward_backward.read_backs.total() == len(waits), short.forward_backward.read_backs
     assert long.read_backs.total() == len(waits), long.read_backs  # the first update may have tables to send
@@ -147,7 +148,7 @@ def test_a_step_waits_only_for_its_totals(case, models):
 
 def test_qk_clip_waits_once_more_for_its_maxima(models):
     recipe = recipe_of(models["dense"], [{"optimizer": {"name": "muon", "qk_clip": 100}}])
-    _, step = fake_gpu.train(recipe, [answers(1), answers(3)])
+    _, step = fake_gpu.train(recipe, [answers(1), answers(3)], traces=False)
     assert (step.forward_backward.read_backs.total(), step.optim_step.read_backs.total()) == (1, 1)
 
 
@@ -204,5 +205,5 @@ def test_cached_images_add_no_wait(tiny_model, media):
     """The stock towers wait many times for each image, but a frozen one sees each only once."""
     rows = [tiny_media.row("<image>What is it?", "Noise.", images=str(media / "small.png"))] * 2
     recipe = {"model": {"name": str(tiny_model("qwen2_5_vl"))}, "towers": {"freeze": ["vision", "projector"]}}
-    first, second = fake_gpu.train(recipe, [rows, rows])
+    first, second = fake_gpu.train(recipe, [rows, rows], traces=False)
     assert first.read_backs.total() > second.read_backs.total() == len(TOTALS), second.read_backs

@@ -20,9 +20,11 @@ import json
 import random
 from pathlib import Path
 
+import pytest
+
 import ranks
 import tiny
-from fake_gpu import runtime, training
+from fake_gpu import driver, runtime, training
 from fake_gpu.runtime import H100, Card
 
 __all__ = ["H100", "Card", "call", "model_folder", "token_rows", "train"]
@@ -30,9 +32,12 @@ __all__ = ["H100", "Card", "call", "model_folder", "token_rows", "train"]
 CONFIGS = Path(__file__).parents[3] / "examples" / "cluster" / "configs"
 
 
-def train(recipe, steps, card=H100, rank=0, world=1):
-    """Take a step on each list of rows, as one rank of `world`, and return a `training.StepRecord` for each."""
-    return call(training.take_steps, recipe, steps, card, rank, world)
+def train(recipe, steps, card=H100, rank=0, world=1, traces=True):
+    """Take a step on each list of rows, as one rank of `world`, and return a `training.StepRecord` for each.
+
+    Without `traces` the planner estimates by formula, which saves most of the time if the plan does not matter.
+    """
+    return call(training.take_steps, recipe, steps, card, rank, world, traces)
 
 
 def call(function, *arguments):
@@ -40,6 +45,8 @@ def call(function, *arguments):
 
     Later calls use the same process, so the function must undo what it patches.
     """
+    if reason := driver.unsupported_reason():
+        pytest.skip(reason)
     if function.__module__.startswith("fake_gpu"):
         work = (function, *arguments)
     else:

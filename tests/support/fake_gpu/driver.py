@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -11,12 +12,19 @@ from pathlib import Path
 import torch
 
 SOURCE = Path(__file__).with_name("driver.cpp")
+COMPILER = os.environ.get("CXX", "c++")
 
 
 class Usage(ctypes.Structure):
     """An allocator's counts, in bytes. An allocation that would take `live` past `limit` runs out of memory."""
 
     _fields_ = [("live", ctypes.c_int64), ("peak", ctypes.c_int64), ("limit", ctypes.c_int64)]
+
+
+def unsupported_reason():
+    if torch.backends.cuda.is_built():
+        return "the fake GPU needs a CPU build of torch"
+    return None if shutil.which(COMPILER) else "the fake GPU needs a C++ compiler"
 
 
 @functools.cache
@@ -42,7 +50,7 @@ def _compile(path):
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # other test workers may be building it too
         built = Path(folder, path.name)
         flags = ["-std=c++20", "-shared", "-fPIC", f"-I{root / 'include'}", f"-L{root / 'lib'}"]
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, SOURCE, "-lc10", "-ltorch_cpu", "-o", built], check=True)
+        subprocess.run([COMPILER, *flags, SOURCE, "-lc10", "-ltorch_cpu", "-o", built], check=True)
         built.replace(path)
 
 

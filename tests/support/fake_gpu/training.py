@@ -19,6 +19,7 @@ from treadle.models import probe
 from treadle.models.weights.source_model import SourceModel
 from treadle.parallel import devices
 from treadle.parallel.mesh import Mesh
+from treadle.planning.fake_model import FakeModel
 from treadle.reporting.display import Display
 from treadle.training.build import build_policy
 from treadle.training.inputs import adaptation
@@ -68,8 +69,9 @@ def take_step(trainer, rows):
     return StepRecord(**vars(whole), **parts, packs=len(batch.packs), metrics=metrics)
 
 
-def take_steps(recipe, steps, card, rank, world):
-    with open_trainer(recipe, card, rank, world) as trainer:
+def take_steps(recipe, steps, card, rank, world, traces=True):
+    untraced = mock.patch.object(FakeModel, "_measure", return_value=None)
+    with contextlib.nullcontext() if traces else untraced, open_trainer(recipe, card, rank, world) as trainer:
         return [take_step(trainer, rows) for rows in steps]
 
 
