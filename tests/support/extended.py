@@ -29,6 +29,8 @@ PATTERNS = [
     r"test_tritons_compile_for_ampere_and_blackwell",
     r"test_a_sampler_process_that_dies_or_goes_silent_is_replaced",
     r"test_gpu_steps.py::\w+\[more-",
+    r"test_no_sum_in_a_bf16_step_is_rounded_at_each_addend\[(gpt2|qwen2-dpo|qwen3_moe)",
+    r"test_sharded_qlora_trains_on_the_right_weights\[fp16",
 ]
 
 

@@ -146,10 +146,31 @@ def test_a_step_waits_only_for_its_totals(case, models):
     assert any(name.startswith("triton") for name in long.launches)
 
 
+@pytest.mark.extended
+def test_grouped_experts_wait_at_each_matmul_on_a_card_without_their_kernel(models):
+    """Each layer has two matmuls, each with two more in the backward pass. `docs/speed.md` warns of it."""
+    ampere = fake_gpu.Card("NVIDIA A100-SXM4-80GB", capability=(8, 0))
+    (step,) = fake_gpu.train(recipe_of(models["moe"], []), [answers(1)], card=ampere, traces=False)
+    assert step.read_backs.total() == len(ROUTING) + 2 * 6, step.read_backs
+
+
 def test_qk_clip_waits_once_more_for_its_maxima(models):
     recipe = recipe_of(models["dense"], [{"optimizer": {"name": "muon", "qk_clip": 100}}])
     _, step = fake_gpu.train(recipe, [answers(1), answers(3)], traces=False)
     assert (step.forward_backward.read_backs.total(), step.optim_step.read_backs.total()) == (1, 1)
+
+
+def test_a_step_that_the_allocator_refuses_is_done_again_and_leaves_nothing_behind(models):
+    fake_gpu.call(_run_out_of_memory, recipe_of(models["dense"], [LORA]))
+
+
+def _run_out_of_memory(recipe):
+    with training.open_trainer(recipe) as trainer:
+        roomy = training.take_step(trainer, fake_gpu.token_rows([1000] * 4))
+        fake_gpu.runtime.use_card(fake_gpu.Card(memory=roomy.peak - 2**20, enforces_memory=True))
+        tight = training.take_step(trainer, fake_gpu.token_rows([1000] * 4))
+    assert tight.metrics["memory/retries"] >= 1
+    assert tight.live == pytest.approx(roomy.live, abs=2**16)
 
 
 def test_sharded_qlora_gathers_its_packed_weights_as_they_are(models):
@@ -201,6 +222,7 @@ def test_grpo_decodes_in_cuda_graphs(family, make_rl):
     assert fake_gpu.call(training.run_recipe, recipe).launches["CUDA graph"]
 
 
+@pytest.mark.extended
 def test_cached_images_add_no_wait(tiny_model, media):
     """The stock towers wait many times for each image, but a frozen one sees each only once."""
     rows = [tiny_media.row("<image>What is it?", "Noise.", images=str(media / "small.png"))] * 2

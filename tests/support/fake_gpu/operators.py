@@ -79,8 +79,8 @@ def run(op, /, *args, **kwargs):
         return _run_on_host(op, args, kwargs, "boolean indexing")
     if name in READS_BACK or (name == "repeat_interleave" and kwargs.get("output_size") is None):
         return _run_on_host(op, args, kwargs, name)
-    if name == "_grouped_mm" and (args[0].dtype != torch.bfloat16 or torch.cuda.get_device_capability()[0] < 9):
-        note_read_back("_grouped_mm without a kernel")  # torch then reads the offsets, and loops over the groups
+    if name == "_grouped_mm":
+        return _grouped_mm(op, *args, **kwargs)
 
     result = _allocate_outputs(op, args, kwargs)
     if name == "topk" and args[0].is_floating_point():
@@ -241,6 +241,17 @@ def _compute_integers(op, args, kwargs, result):
 def _copy_integers(target, source):
     if target.dtype in COMPUTED_DTYPES and target.numel() <= MOST_COMPUTED:
         driver.on_host(target).copy_(driver.on_host(source))
+
+
+def _grouped_mm(op, left, right, *args, **kwargs):
+    """torch has a kernel for bf16 on two generations of GPU. Otherwise it reads the offsets back, and loops."""
+    if left.dtype != torch.bfloat16 or torch.cuda.get_device_capability()[0] not in (9, 10):
+        note_read_back("_grouped_mm without a kernel")
+    assert left.dtype == right.dtype
+    # The meta kernel knows only bf16.
+    factors = [torch.empty_strided(x.shape, x.stride(), dtype=torch.bfloat16, device="meta") for x in (left, right)]
+    _, (shape, stride, *_) = _infer_outputs(op, (*factors, *args), kwargs)
+    return driver.allocate(shape, stride, left.dtype)
 
 
 def _spread_evenly(indices, scores, k, dim=-1, *_):
