@@ -148,7 +148,7 @@ def test_a_step_waits_only_for_its_totals(case, models):
 
 @pytest.mark.extended
 def test_grouped_experts_wait_at_each_matmul_on_a_card_without_their_kernel(models):
-    """Each layer has two matmuls, each with two more in the backward pass. `docs/speed.md` warns of it."""
+    """Each layer has two matmuls, each with two more in the backward pass."""
     ampere = fake_gpu.Card("NVIDIA A100-SXM4-80GB", capability=(8, 0))
     (step,) = fake_gpu.train(recipe_of(models["moe"], []), [answers(1)], card=ampere, traces=False)
     assert step.read_backs.total() == len(ROUTING) + 2 * 6, step.read_backs
