@@ -138,7 +138,7 @@ def lone_policy(recipe: Recipe, inputs: RunInputs, checkpoint: Checkpoint | None
 def _policy_spec(recipe: Recipe, inputs: RunInputs, mesh: Mesh, needs: Needs, positions: int) -> ModelSpec:
     """Describe the model to train, or refuse one that does not fit the mesh or the objective."""
     source = inputs.model
-    dtype = mesh.gather(devices.compute_dtype(recipe.train.compute_precision, mesh.device))[0]
+    dtype = mesh.on_rank0(lambda: devices.compute_dtype(recipe.train.compute_precision, mesh.device))
     traits = probe(source.config, source.trust_remote_code, positions, mesh.device)
     check_fit(source.architecture, traits, mesh.sizes)
     if needs.blocks:
