@@ -9,7 +9,7 @@ import contextlib
 import gc
 import itertools
 from collections import Counter, defaultdict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import numpy as np
@@ -23,6 +23,7 @@ import treadle
 from treadle.data.sample import Sample
 from treadle.data.sources.source import Step
 from treadle.models.moe import experts_of
+from treadle.objectives.build import objective_of
 from treadle.parallel.mesh import Mesh
 from treadle.reporting.display import Display
 from treadle.training.build import build_policy
@@ -146,6 +147,8 @@ def trace(recipe, world, lengths, routing=even_routing, passes=1):
 
 
 def _trace_rank(recipe, inputs, step, routing, rank, world, mailbox, updates):
+    # An objective keeps its reference's head, which belongs to one rank.
+    inputs = replace(inputs, data=replace(inputs.data, objective=objective_of(recipe.objective)))
     with _fake_rank(rank, world, mailbox) as calls:
         mesh = Mesh(recipe.parallel, torch.device("cpu"))
         policy = build_policy(recipe, inputs, mesh, 2**34, Display(speaks=False))
