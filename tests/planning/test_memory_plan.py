@@ -85,11 +85,12 @@ def test_activations_that_must_be_offloaded_are_recomputed_until_the_host_holds_
 
 
 def test_auto_offloads_only_if_it_must_and_the_host_has_room(llama):
-    unoffloaded = varied(llama, "train.recompute=full", "parallel.offload_activations=false", memory=1)
+    given = ["train.recompute=full", "batch.micro_tokens=16384"]
+    unoffloaded = varied(llama, *given, "parallel.offload_activations=false", memory=1)
     tight = fastest_fit(unoffloaded).peak.total - 1
 
     def planned(**hardware):
-        chosen = fastest_fit(varied(llama, "train.recompute=full", **hardware))
+        chosen = fastest_fit(varied(llama, *given, **hardware))
         return chosen.option.offload_activations, chosen.fits
 
     assert planned() == (False, True)

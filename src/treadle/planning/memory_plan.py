@@ -1,7 +1,7 @@
 """Choosing the `auto` settings: the fastest option that fits in the devices' memory and the hosts'."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from treadle.parallel.mesh import MeshSizes
 from treadle.planning.host_memory import host_memory, offloaded_per_token
@@ -95,13 +95,14 @@ def fastest_fit(estimator: MemoryEstimator) -> MemoryPlan:
 
 
 def smallest_plan(estimator: MemoryEstimator) -> MemoryPlan:
-    """Return the plan that needs least of the device. Unless the recipe says so, it does not overfill the host."""
+    """Return the plan that needs least of the device. `auto` offloads only if that helps, and the host has room."""
     options = list(options_of(estimator.workload, estimator.sizes))
     leanest = plan_of(estimator, options[-1])
-    without_offload = [option for option in options if not option.offload_activations]
-    if without_offload and not leanest.fits_host:
-        return plan_of(estimator, without_offload[-1])
-    return leanest
+    unoffloaded = replace(leanest.option, offload_activations=False)
+    if unoffloaded not in options:
+        return leanest
+    helps = estimator.peak(leanest.option).total < estimator.peak(unoffloaded).total
+    return leanest if helps and leanest.fits_host else plan_of(estimator, unoffloaded)
 
 
 def plan_of(estimator: MemoryEstimator, option: Option) -> MemoryPlan:
