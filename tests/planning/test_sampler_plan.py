@@ -13,7 +13,8 @@ from treadle.api.plan_cluster import ClusterOptions
 from treadle.parallel.launch.places import own_places
 from treadle.parallel.mesh import Mesh
 from treadle.planning.cluster import Cluster
-from treadle.planning.memory_plan import fastest_fit
+from treadle.planning.memory_plan import fastest_fit, plan_of
+from treadle.planning.options import options_of
 from treadle.recipe.sections.hardware import ParallelSettings
 from treadle.sampling.builtin import BuiltinSampler
 from treadle.training.policy import Policy
@@ -87,6 +88,20 @@ def test_a_sampler_is_counted_on_its_own_device(device, processes, shared, make_
     assert ("sampler" in chosen.peak.parts, "weights" in chosen.sampler.peak.parts) == (shared, shared)
     # In a process of its own it borrows no frozen weight.
     assert chosen.sampler.size.weights > 2 * estimator.workload.model.architecture.num_parameters()
+
+
+def test_a_slow_sampler_that_overlaps_with_training_does_not_hide_what_a_setting_saves(make_rl):
+    rollouts = {"max_staleness": 1, "max_completion_length": 64}
+    recipe = make_rl(objective=rollouts, sampler={"device": "cuda:7", "rows": 1})
+    estimator = estimator_of(recipe, H100)
+    cluster = estimator.workload.cluster
+    slow = dataclasses.replace(cluster, card=dataclasses.replace(cluster.card, bandwidth=0.01))
+    estimator = estimator.on(dataclasses.replace(estimator.workload, cluster=slow))
+    chosen = fastest_fit(estimator)
+    recomputing = plan_of(estimator, dataclasses.replace(chosen.option, recompute="full"))
+    assert chosen.time.seconds == pytest.approx(recomputing.time.seconds)  # the sampler sets the pace
+    assert chosen.time.training_seconds < recomputing.time.training_seconds
+    assert chosen.option == next(options_of(estimator.workload, estimator.sizes))
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,7 @@ def _caveats(own: PlannedLayout, best: PlannedLayout, hardware: PlannedCluster) 
     if idle := idle_ranks(workload, own.estimator.sizes):
         yield f"in the recipe's own layout, {idle} ranks would get no sample; a larger batch would give them work"
     if best is not own and own.trains and own.plan.time:
-        yield f"the recipe's own layout fits too, at {own.seconds:,.1f} s a step"
+        yield f"the recipe's own layout fits too, at {own.plan.time.seconds:,.2f} s a step"
     sampler = best.plan.sampler
     sampler_device = workload.recipe.sampler.device
     if sampler and workload.cluster.sampler_rank is None:

@@ -129,8 +129,9 @@ def _changed(estimator: MemoryEstimator, change: Change) -> tuple[Workload, Mesh
     if recipe.quantised:
         model = replace(model, nf4=nf4.names_in(model.architecture))
     rows = workload.rows
-    if recipe.data.max_length != workload.recipe.data.max_length:
-        longest = (recipe.data.max_length or 0) * (2 if workload.needs.blocks else 1)
+    max_length = recipe.data.max_length
+    if isinstance(max_length, int) and max_length != workload.recipe.data.max_length:
+        longest = max_length * (2 if workload.needs.blocks else 1)
         rows = replace(rows, longest=longest, mean=min(rows.mean, longest))
     sizes = estimator.sizes
     if recipe.parallel.processes not in ("auto", sizes.processes):

@@ -47,8 +47,8 @@ class PlannedLayout:
 
     @property
     def seconds(self) -> float:
-        """The time of a step, which is infinite if it does not fit."""
-        return self.plan.time.seconds if self.trains and self.plan.time else math.inf
+        """The time of a step's training, which is infinite if it does not fit."""
+        return self.plan.time.training_seconds if self.trains and self.plan.time else math.inf
 
 
 def search_layouts(workload: Workload, recipe_sizes: MeshSizes) -> tuple[PlannedLayout, PlannedLayout]:
@@ -132,7 +132,7 @@ def _best_case(traced: MemoryEstimator, sizes: MeshSizes) -> float:
         fits_host = load.tokens * offloaded * workload.cluster.ranks_per_machine <= workload.cluster.host_memory
         fits_device = _weight_bytes(timer, option, load.packs) + load.tokens * (saved - offloaded) <= workload.memory
         if fits_host and fits_device:
-            times.append(timer.step_time(option, offloaded / sizes.pipeline).seconds)
+            times.append(timer.step_time(option, offloaded / sizes.pipeline).training_seconds)
     return min(times)
 
 

@@ -130,7 +130,8 @@ def quickest_option(estimator: MemoryEstimator, limit: float = math.inf) -> Opti
     timer = TimeEstimator(workload, estimator.shape, estimator.sizes)
 
     def cost(option: Option, offloaded: float = 0) -> float:
-        return timer.step_time(option, offloaded).seconds * (OFFLOAD_MARGIN if option.offload_activations else 1)
+        margin = OFFLOAD_MARGIN if option.offload_activations else 1
+        return margin * timer.step_time(option, offloaded).training_seconds
 
     best = None
     best_cost = limit

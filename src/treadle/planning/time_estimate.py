@@ -38,6 +38,11 @@ class StepTime:
     def seconds(self) -> float:
         return sum(self.parts.values())
 
+    @property
+    def training_seconds(self) -> float:
+        """The seconds without the wait for rollouts, which would hide what a setting or a layout saves."""
+        return sum(seconds for name, seconds in self.parts.items() if name != "sampling")
+
 
 @dataclass(frozen=True)
 class _PackWork:
