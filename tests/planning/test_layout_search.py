@@ -74,7 +74,7 @@ def test_a_sample_too_long_for_one_device_is_split(command, recipe):
     assert "activations" in out
     _, out, _ = command(recipe, *long, "parallel.shard=2", "--memory=8")  # what is given stays
     assert "to train so" not in out
-    assert "it does not fit: add train.recompute=auto" in out
+    assert "it does not fit: set train.recompute=auto" in out
 
 
 def test_ranks_without_a_sample_get_other_work(command, recipe):

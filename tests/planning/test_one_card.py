@@ -12,7 +12,7 @@ import pytest
 import fake_gpu
 import treadle
 from fake_gpu import training
-from planned import EXAMPLES
+from planned import EXAMPLES, recipe_of
 from treadle.parallel import devices
 
 GIB = 2**30
@@ -70,11 +70,10 @@ def test_plan_fits_qlora_at_128k_tokens_on_24_gb_by_tiling_and_offloading():
 
 
 def test_the_advice_for_an_8b_in_fp32_names_only_changes_that_fit():
-    given = [f"model.name={EXAMPLES / 'cluster/configs/llama-8b'}", "train.weights=fp32", "optimizer.bits=32"]
-    plan = treadle.plan(FULL, given, gpu="h100")
-    changes = [change.split() for change in re.findall(r"add ([^,]*)", plan["notes"][-1])]
+    recipe = recipe_of("llama-8b", data={"max_length": 8192})
+    plan = treadle.plan(recipe, gpu="h100")
+    changes = [change.split() for change in re.findall(r"set ([^,]*)", plan["notes"][-1])]
     assert not plan["fits"]
-    assert changes[0] == ["train.weights=bf16", "optimizer.bits=8"]
-    assert len(changes) == 3
+    assert changes == [["train.weights=bf16", "optimizer.bits=8"], ["lora={}"], ["parallel.processes=4"]]
     for change in changes:
-        assert treadle.plan(FULL, [*given, *change], gpu="h100")["fits"], change
+        assert treadle.plan(recipe, change, gpu="h100")["fits"], change

@@ -35,14 +35,14 @@ def remedies(estimator: MemoryEstimator) -> list[str]:
     }
     freed = [f"{key}=auto" for key, value in given.items() if value != "auto"]
     if freed and (change := _first_that_fits(estimator, [*([each] for each in freed), freed])):
-        return [f"add {' '.join(change)}"]
+        return [f"set {' '.join(change)}"]
 
     found = list(_larger_host(estimator))
     for kind in (_fewer_rollouts, _leaner_state, _adapters, _shorter_samples, _more_ranks):
         changes = list(kind(estimator))
         with_freed = [[*change, *freed] for change in changes] if freed else []
         if change := _first_that_fits(estimator, [*changes, *with_freed]):
-            found.append(f"add {' '.join(change)}")
+            found.append(f"set {' '.join(change)}")
     return found
 
 
