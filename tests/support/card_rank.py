@@ -33,7 +33,8 @@ def record_nf4_bytes():
 
     def recording(packed, *arguments):
         if not packed.is_meta and type(packed).__name__ != "FakeTensor":
-            digests.add(hashlib.sha256(packed.detach().cpu().numpy().tobytes()).hexdigest())
+            copy = packed.detach().to("cpu", copy=True)  # FSDP could not free a tensor that NumPy has seen
+            digests.add(hashlib.sha256(copy.numpy().tobytes()).hexdigest())
         return unpack(packed, *arguments)
 
     nf4.unpack = recording
