@@ -115,3 +115,12 @@ def test_bad_input_is_named(command, recipe, arguments, message):
     status, _, error = command(recipe, *arguments)
     assert status == 2
     assert message in error
+
+
+def test_settings_that_follow_from_a_given_speed_are_printed_for_train(command, recipe):
+    job = [recipe, "parallel.shard=2", "data.max_length=16384", "batch.rows=8", "--memory=2.6", "--json"]
+    usual, fast = (json.loads(command(*job, *pcie)[1]) for pcie in ([], ["--pcie=5000"]))
+    assert (usual["overrides"], usual["parallel"]["offload_activations"]) == ([], False)
+    assert "parallel.offload_activations=true" in fast["overrides"]
+    given = json.loads(command(*job, *fast["overrides"])[1])
+    assert (given["recompute"], given["parallel"]) == (fast["recompute"], fast["parallel"])

@@ -6,6 +6,7 @@ import math
 import pytest
 from torch.profiler import ProfilerActivity, profile
 
+import fake_gpu
 import planned
 import tiny
 import treadle
@@ -133,3 +134,16 @@ def test_no_step_has_a_larger_pack_than_is_planned_for(make_recipe):
         ]
         largest = max(len(pack.tokens) for pack in packs)
         assert largest <= workload.rank_load(MeshSizes(shard=ranks), capacity).tokens <= 1.5 * largest
+
+
+def test_a_sharded_rank_agrees_with_a_whole_step_on_the_fake_gpu(tmp_path):
+    recipe = {
+        "model": {"name": fake_gpu.model_folder(tmp_path, "llama-8b", num_hidden_layers=8)},
+        "data": {"max_length": 8192},
+        "batch": {"rows": 16, "micro_tokens": 8192},
+        "train": {"recompute": "none"},
+        "parallel": {"shard": 8, "reduce_every": "pack", "reshard_after_forward": False},
+    }
+    (step,) = fake_gpu.train(recipe, [fake_gpu.token_rows([8192] * 16)], world=8)
+    recipe["data"]["train"] = "absent.jsonl"
+    assert treadle.plan(recipe, gpu="h100")["peak_memory_mb"] == pytest.approx(step.peak / 2**20, rel=0.05)

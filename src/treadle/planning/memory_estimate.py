@@ -178,16 +178,19 @@ class MemoryEstimator:
             saved_per_pack = sum(phase.retained - phase.autocast_copies for phase in forward)
             activations = saved_per_pack * min(stage.later_stages, other_packs)
 
+        # FSDP keeps a pack's last reduce buffer until the next pack's first. A CPU's estimate is tuned without it.
+        sending = 0.0
+        if self.uses_fsdp and fsdp_policy.reduce_each_pack and not first and not self.on_cpu:
+            sending = reduce_buffer(stage.root)
         for phase in stage.phases:
             if phase == head_phase:
                 activations -= autocast_copies
             name = "the head" if phase == head_phase else "the forward pass"
-            yield name, parts(activations + trace.forward[phase].peak)
+            yield name, parts(activations + trace.forward[phase].peak, sending)
             activations += trace.forward[phase].retained
         if stage.later_stages:
             activations -= autocast_copies
 
-        sending = 0.0
         for phase in reversed(stage.phases):
             yield "the backward pass", parts(activations + trace.backward[phase].peak, sending)
             activations += trace.backward[phase].retained
