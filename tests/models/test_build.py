@@ -9,6 +9,7 @@ from treadle.models.stock import stored_names
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import TensorEntry
 from treadle.recipe.sections.model import LoraSettings, ModelSettings
+from treadle.verification import oracle
 
 CPU = torch.device("cpu")
 
@@ -50,3 +51,8 @@ def test_nf4_weights_are_packed_unless_the_model_is_loaded_whole(source):
     assert build(source, frozen=True).model.get_parameter(name).nbytes == stored.numel() // 64 * 36
     loaded = build(source, load_weights=True).model.get_parameter(name)
     assert 0.01 < (loaded - stored).norm() / stored.norm() < 0.15  # NF4's rounding
+
+
+def test_a_model_that_is_loaded_whole_takes_no_kernels_from_the_hub(source):
+    assert not source.load_whole(torch.bfloat16).use_kernels
+    assert not oracle.load(source.folder, source.folder, trust_remote_code=False).use_kernels

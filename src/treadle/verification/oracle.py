@@ -35,6 +35,7 @@ def load(folder: Path, base: Path, trust_remote_code: bool) -> Any:
         dtype=torch.float32,
         attn_implementation="eager",
         experts_implementation="eager",
+        use_kernels=False,
         trust_remote_code=trust_remote_code,
     )
     if adapter:

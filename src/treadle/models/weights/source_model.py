@@ -214,6 +214,7 @@ class SourceModel:
             dtype=dtype,
             trust_remote_code=self.trust_remote_code,
             use_safetensors=True,
+            use_kernels=False,  # on CUDA, transformers would otherwise fetch kernels from the hub and run them
             output_loading_info=True,
             **options,
         )
