@@ -48,7 +48,8 @@ def test_a_closed_terminal_saves_but_under_nohup_the_run_goes_on(make_recipe, mo
 
 @pytest.mark.parametrize("error", [treadle.InputError("a bad row"), MemoryError(), ZeroDivisionError()])
 def test_an_error_saves_the_last_finished_step(error, make_recipe, monkeypatch, capsys):
-    unbroken, recipe = treadle.train(make_recipe()).folder, make_recipe(output={"save_every": None})
+    unbroken = treadle.train(make_recipe()).folder
+    recipe = make_recipe(output={"save_every": None}, recovery={"out_of_memory": "stop"})
     at_call(monkeypatch, [3], lambda loss: throw(error))
     with pytest.raises((treadle.TreadleError, ZeroDivisionError)):
         treadle.train(recipe)
