@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import treadle
-from treadle.kernels.rounding_noise import Noise
+from treadle.kernels.rounding_noise import RoundingNoise
 
 ROWS = Path(__file__).parents[1] / "examples/quickstart"
 RUNS = {
@@ -54,7 +54,11 @@ def main():
     parser.add_argument("--rows", type=int, default=4, help="in a step")
     args = parser.parse_args()
     for name in args.runs:
-        with mock.patch.object(Noise, "bits", half_of_the_spacing) if name == "nearest" else contextlib.nullcontext():
+        with (
+            mock.patch.object(RoundingNoise, "bits", half_of_the_spacing)
+            if name == "nearest"
+            else contextlib.nullcontext()
+        ):
             before, after = losses(args, RUNS[name])
         print(f"{name}: {before:.4f} to {after:.4f}, a fall of {before - after:.4f}", flush=True)
 

@@ -107,7 +107,7 @@ def after_updates(backend, dtype, bits, grads):
     ]
     for step, grad in enumerate(grads, 1):
         settings = updater.AdamWStep(step, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.1)
-        noise = Rounding(str(step), (99, 999)).noise((3, 64), weight.shape)
+        noise = Rounding(str(step), (99, 999)).noise_at((3, 64), weight.shape)
         with mock.patch("bitsandbytes.functional.quantize_blockwise", nearest_codes):
             updater.ADAMW[backend](as_rows(weight), grad.to(dtype), moments, settings, noise)
     return [weight, *(moment.dequantise(slice(None)) if bits == 8 else moment for moment in moments)]

@@ -15,7 +15,7 @@ import ranks
 import tiny
 import treadle
 from treadle.kernels import rounding
-from treadle.kernels.rounding_noise import Noise
+from treadle.kernels.rounding_noise import RoundingNoise
 from treadle.optim import accumulation
 from treadle.optim.memory import update_bytes
 from treadle.verification.compare import compare_devices
@@ -42,7 +42,7 @@ def to_nearest():
     def bits(self, rows, columns, device):
         return torch.full((rows.stop - rows.start, columns), 2**15, dtype=torch.int32)
 
-    return mock.patch.object(Noise, "bits", bits)
+    return mock.patch.object(RoundingNoise, "bits", bits)
 
 
 def weights_of(trainer):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from treadle.kernels.rounding_noise import Noise
+from treadle.kernels.rounding_noise import RoundingNoise
 
 # The most elements that plain torch holds in fp32 at a time. A CPU needs them to fit its cache, and an accelerator
 # needs few kernel launches.
@@ -51,11 +51,11 @@ class Rounding:
     global_shape: tuple[int, ...]
     backend: str = "reference"
 
-    def noise(self, offset: Sequence[int], shape: Sequence[int]) -> Noise:
+    def noise_at(self, offset: Sequence[int], shape: Sequence[int]) -> RoundingNoise:
         """Return the noise for the part of this shape that starts at `offset` in the whole tensor."""
         matrix, row, column, *_ = (0,) * (3 - len(offset)) + tuple(offset)
         whole_rows = stack_shape(self.global_shape)[1]
-        return Noise(
+        return RoundingNoise(
             key=zlib.crc32(self.label.encode()),
             first_row=matrix * whole_rows + row,
             first_column=column * math.prod(self.global_shape[3:]),
@@ -76,11 +76,11 @@ class Rounding:
             return
         matrix = as_rows(part)
         factors = factors.expand(part.shape).reshape(matrix.shape)
-        noise = self.noise(offset, part.shape)
+        noise = self.noise_at(offset, part.shape)
         ADDCMUL[self.backend](matrix, as_rows(values.contiguous()), factors, alpha, keep, noise)
 
 
-def _addcmul(matrix: Tensor, values: Tensor, factors: Tensor, alpha: float, keep: float, noise: Noise) -> None:
+def _addcmul(matrix: Tensor, values: Tensor, factors: Tensor, alpha: float, keep: float, noise: RoundingNoise) -> None:
     for rows in row_slices(matrix):
         exact = matrix[rows].float()
         if keep != 1:
@@ -89,7 +89,9 @@ def _addcmul(matrix: Tensor, values: Tensor, factors: Tensor, alpha: float, keep
         noise.round_into(matrix, rows, exact)
 
 
-def _triton_addcmul(matrix: Tensor, values: Tensor, factors: Tensor, alpha: float, keep: float, noise: Noise) -> None:
+def _triton_addcmul(
+    matrix: Tensor, values: Tensor, factors: Tensor, alpha: float, keep: float, noise: RoundingNoise
+) -> None:
     from treadle.kernels.triton.optimizer import addcmul
 
     addcmul(matrix, values, factors, alpha, keep, noise)

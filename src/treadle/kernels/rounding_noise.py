@@ -12,7 +12,7 @@ SECOND_MULTIPLIER = 0xC2B2AE35
 
 
 @dataclass(frozen=True)
-class Noise:
+class RoundingNoise:
     """The random bits for one part of a tensor, whose rows are numbered as by `rounding.as_rows`."""
 
     key: int  # 32 bits

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from treadle.kernels.rounding import Rounding, as_rows, row_slices
-from treadle.kernels.rounding_noise import Noise
+from treadle.kernels.rounding_noise import RoundingNoise
 from treadle.kernels.self_test import disagreement
 from treadle.kernels.slots import UnsupportedReason, choose, missing_requirement
 from treadle.optim.adamw import adamw_step, new_step_counts
@@ -36,7 +36,9 @@ class AdamWStep:
     weight_decay: float
 
 
-def sliced_adamw(weight: Tensor, grad: Tensor, moments: Sequence[Moment], settings: AdamWStep, noise: Noise) -> None:
+def sliced_adamw(
+    weight: Tensor, grad: Tensor, moments: Sequence[Moment], settings: AdamWStep, noise: RoundingNoise
+) -> None:
     """Run torch's AdamW on an fp32 copy of one slice of a matrix at a time."""
     for rows in row_slices(weight):
         exact = weight[rows].float()
@@ -62,7 +64,9 @@ def sliced_adamw(weight: Tensor, grad: Tensor, moments: Sequence[Moment], settin
             noise.round_into(weight, rows, exact)
 
 
-def triton_adamw(weight: Tensor, grad: Tensor, moments: Sequence[Moment], settings: AdamWStep, noise: Noise) -> None:
+def triton_adamw(
+    weight: Tensor, grad: Tensor, moments: Sequence[Moment], settings: AdamWStep, noise: RoundingNoise
+) -> None:
     from treadle.kernels.triton.optimizer import adamw
 
     exp_avg, exp_avg_sq = (
@@ -107,7 +111,7 @@ class Updater:
     def adamw(self, shard: Shard, grad: Tensor, moments: Sequence[Moment], settings: AdamWStep) -> None:
         """Update one shard and its two moments in place."""
         weight = shard.local
-        noise = self.rounding(shard, f"update {settings.step}").noise(shard.offset, weight.shape)
+        noise = self.rounding(shard, f"update {settings.step}").noise_at(shard.offset, weight.shape)
         ADAMW[self.backend](as_rows(weight), as_rows(grad.contiguous()), moments, settings, noise)
 
 
@@ -127,7 +131,7 @@ def self_test(device: torch.device, dtype: torch.dtype, bits: int) -> str | None
             moments = [_quantised(exp_avg, signed=True), _quantised(exp_avg.square() + 1, signed=False)]
         weight = start.clone()
         settings = AdamWStep(step=3, lr=1e-3, betas=(0.8, 0.6), eps=0.3, weight_decay=0.5)
-        ADAMW[backend](as_rows(weight), as_rows(grad.to(dtype)), moments, settings, rounding.noise(offset, shape))
+        ADAMW[backend](as_rows(weight), as_rows(grad.to(dtype)), moments, settings, rounding.noise_at(offset, shape))
         results = [weight.float() - start.float()]
         results += [each.dequantise(slice(None)) if isinstance(each, QuantisedState) else each for each in moments]
         if dtype == torch.bfloat16:

@@ -48,7 +48,7 @@ def _round(
     first_row: tl.tensor,
     first_column: tl.tensor,
 ) -> tl.tensor:
-    """Round fp32 values to bf16 with the bits that `rounding_noise.Noise` gives them."""
+    """Round fp32 values to bf16 with the bits that `rounding_noise.RoundingNoise` gives them."""
     whole_row = first_row + row // part_rows * whole_rows + row % part_rows
     row_key = _mix(whole_row.to(tl.uint32) * SPREAD + key.to(tl.uint32))
     noise = _mix(row_key + (first_column + column).to(tl.uint32) * SPREAD) >> 16
@@ -187,7 +187,7 @@ def adamw(
     grad: Tensor,
     exp_avg: tuple[Tensor, Tensor, Tensor],
     exp_avg_sq: tuple[Tensor, Tensor, Tensor],
-    noise: rounding_noise.Noise,
+    noise: rounding_noise.RoundingNoise,
     *,
     step: int,
     lr: float,
@@ -210,7 +210,7 @@ def adamw(
 
 
 def addcmul(
-    matrix: Tensor, values: Tensor, factors: Tensor, alpha: float, keep: float, noise: rounding_noise.Noise
+    matrix: Tensor, values: Tensor, factors: Tensor, alpha: float, keep: float, noise: rounding_noise.RoundingNoise
 ) -> None:
     """Set a contiguous bf16 matrix to `keep * matrix + alpha * factors * values`."""
     scalars = *factors.stride(), float(alpha), float(keep)
@@ -222,6 +222,6 @@ def _grid(matrix: Tensor) -> tuple[int]:
     return (triton.cdiv(rows * triton.cdiv(columns, BLOCK.value), BLOCKS),)
 
 
-def _place(matrix: Tensor, noise: rounding_noise.Noise) -> tuple[int, ...]:
+def _place(matrix: Tensor, noise: rounding_noise.RoundingNoise) -> tuple[int, ...]:
     """Return the kernels' arguments from `rows` to `whole_rows`."""
     return *matrix.shape, noise.key, noise.first_row, noise.first_column, noise.part_rows, noise.whole_rows
