@@ -1,14 +1,18 @@
 """The `grouped` back end of an MoE layer: tokens are sorted by expert, and one grouped matmul runs all experts."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.kernels.keep import keep
 from treadle.kernels.self_test import disagreement
+
+# The major CUDA compute capabilities for which torch has a grouped matmul kernel. It takes only bf16.
+KERNEL_GENERATIONS = (9, 10)
 
 
 @dataclass(frozen=True)
@@ -17,11 +21,21 @@ class ExpertGroups:
 
     experts: Tensor  # [rows], sorted
     ends: Tensor  # [experts], int32, where each expert's rows end
+    sizes: list[int] | None = None  # `counts` on the host, if the matmuls have to go expert by expert
 
     @property
     def counts(self) -> Tensor:
         """The number of rows of each expert, as [experts]."""
         return self.ends.diff(prepend=self.ends.new_zeros(1))
+
+    def for_each_row(self, values: Tensor) -> Tensor:
+        """Give each row its expert's values, such as a bias: [experts, width] to [rows, width].
+
+        The backward pass sums in fp32. That of indexing would round a 16-bit sum after each of an expert's rows.
+        """
+        rows = torch.arange(len(self.experts), device=self.experts.device)
+        starts = (self.ends - self.counts).long()
+        return TokenPermutation(rows, self.experts, rows, starts).dispatch(values)
 
 
 def sort_by_expert(top_k_index: Tensor, num_experts: int) -> tuple[Tensor, ExpertGroups]:
@@ -71,8 +85,17 @@ def run_routed(
     """
     order, groups = sort_by_expert(top_k_index, num_experts)
     permutation = TokenPermutation.of(order, top_k_index)
-    outputs = run(permutation.dispatch(hidden), groups)
-    return permutation.combine(outputs, top_k_weights).to(hidden.dtype)
+    rows = permutation.dispatch(hidden)
+    if _lacks_grouped_kernel(rows):  # one wait for the device, where torch's own loop would wait at every matmul
+        groups = replace(groups, sizes=keep(groups.counts.tolist))
+    return permutation.combine(run(rows, groups), top_k_weights).to(hidden.dtype)
+
+
+def _lacks_grouped_kernel(rows: Tensor) -> bool:
+    """Return whether these rows are on a GPU for which torch's grouped matmul is only a loop over the groups."""
+    if not rows.is_cuda:
+        return False
+    return rows.dtype != torch.bfloat16 or torch.cuda.get_device_capability(rows.device)[0] not in KERNEL_GENERATIONS
 
 
 def _sum_rows(rows: Tensor, rows_by_token: Tensor, starts: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -119,6 +142,8 @@ class _Combine(torch.autograd.Function):
 
 def grouped_matmul(rows: Tensor, weight: Tensor, groups: ExpertGroups) -> Tensor:
     """Multiply each row by its expert's matrix. `weight` is [experts, inputs, outputs], or a transposed view."""
+    if groups.sizes is not None:
+        return _MatmulByExpert.apply(rows, weight.to(rows.dtype), groups.sizes)
     # The kernel needs sizes that are multiples of 8, which a LoRA rank need not be.
     pad_in = -weight.shape[1] % 8
     pad_out = -weight.shape[2] % 8
@@ -126,6 +151,43 @@ def grouped_matmul(rows: Tensor, weight: Tensor, groups: ExpertGroups) -> Tensor
         padded = grouped_matmul(F.pad(rows, (0, pad_in)), F.pad(weight, (0, pad_out, 0, pad_in)), groups)
         return padded[:, : weight.shape[2]]
     return torch._grouped_mm(rows.contiguous(), weight.to(rows.dtype), groups.ends)
+
+
+def _multiply_each(lefts: Sequence[Tensor], rights: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """Write the matmul of each pair of matrices to its output."""
+    for left, right, output in zip(lefts, rights, outputs, strict=True):
+        torch.mm(left, right, out=output)
+
+
+def _matmul_by_expert(rows: Tensor, weight: Tensor, sizes: list[int]) -> Tensor:
+    """Do as `grouped_matmul` does, with one matmul for each expert. `sizes` has each expert's number of rows."""
+    result = rows.new_empty(len(rows), weight.shape[2])
+    _multiply_each(rows.split(sizes), weight.unbind(), result.split(sizes))
+    return result
+
+
+# This is one operator so that selective activation checkpointing saves its output.
+torch.library.define("treadle::matmul_by_expert", torch.library.infer_schema(_matmul_by_expert, mutates_args=()))
+torch.library.impl("treadle::matmul_by_expert", "CompositeExplicitAutograd", _matmul_by_expert)
+MATMUL_BY_EXPERT = torch.ops.treadle.matmul_by_expert.default
+
+
+class _MatmulByExpert(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, sizes: list[int]) -> Tensor:
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        ctx.sizes = sizes
+        return MATMUL_BY_EXPERT(rows, weight, sizes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        rows, weight = ctx.saved_tensors
+        grad_rows = _matmul_by_expert(grad, weight.mT, ctx.sizes) if ctx.needs_input_grad[0] else None
+        grad_weight = None
+        if rows is not None:
+            grad_weight = torch.empty_like(weight)  # an expert without rows gets zeros from its empty matmul
+            _multiply_each(rows.T.split(ctx.sizes, 1), grad.split(ctx.sizes), grad_weight.unbind())
+        return grad_rows, grad_weight, None
 
 
 def accumulating_matmul(rows: Tensor, weight: Tensor, groups: ExpertGroups) -> Tensor:

@@ -70,7 +70,7 @@ def _grouped_forward(stack: Any, dtype: torch.dtype, hidden: Tensor, *routing: A
             low_rank = grouped_matmul(rows, adapter[0].mT, groups) * stack.lora_scale
             result = result + grouped_matmul(low_rank, adapter[1].mT, groups)
         if stack.has_bias:
-            result = result + getattr(stack, f"{name}_bias").to(dtype)[groups.experts]
+            result = result + groups.for_each_row(getattr(stack, f"{name}_bias").to(dtype))
         return result
 
     def run(rows: Tensor, groups: ExpertGroups) -> Tensor:
