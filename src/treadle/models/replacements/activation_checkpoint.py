@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
+from treadle.kernels.experts import MATMUL_BY_EXPERT
 from treadle.kernels.keep import keeping_contexts
 from treadle.kernels.linear import AFFINE
 from treadle.models.network import Network
@@ -18,7 +19,7 @@ from treadle.models.stock import layers_of, tower_blocks
 aten = torch.ops.aten
 
 MODES = ("none", "selective", "full", "tiled")  # from the fastest to the leanest
-MATMULS = [aten.mm.default, aten.addmm.default, aten._grouped_mm.default, AFFINE]
+MATMULS = [aten.mm.default, aten.addmm.default, aten._grouped_mm.default, AFFINE, MATMUL_BY_EXPERT]
 
 Runner = Callable[..., Any]  # with the signature of `run_checkpointed`
 
@@ -50,15 +51,27 @@ class ActivationCheckpointing:
         self._network.tiler.enabled = mode == "tiled"
 
     def _run(self, runner: Runner, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return runner(self._mode, forward, *args, **kwargs)
+        result = runner(self._mode, forward, *args, **kwargs)
+        torch.clear_autocast_cache()  # or it would hold a 16-bit copy of each fp32 weight until the last layer has run
+        return result
 
 
 def run_checkpointed(mode: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run a forward pass under one of the `MODES`."""
     if mode == "none" or not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    # A checkpoint finds the device, whose random state it replays for dropout, only among positional arguments.
+    if not any(map(torch.is_tensor, args)):
+        name = next(name for name, value in kwargs.items() if torch.is_tensor(value))
+        args = (kwargs.pop(name), *args)
+        forward = functools.partial(_with_keyword, forward, name)
     contexts = _selective_contexts if mode == "selective" else noop_context_fn
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
+
+
+def _with_keyword(forward: Callable[..., Any], name: str, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `forward` with `value` as its keyword argument `name`."""
+    return forward(*args, **{name: value}, **kwargs)
 
 
 def _selective_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
