@@ -119,13 +119,15 @@ def test_auto_picks_the_newest_kernel_for_the_card(choose_on):
     assert choose_on(9, everything, sinks=torch.ones(4)) == "flash4"
 
 
-def test_a_failing_cudnn_is_passed_over_unless_it_is_named(choose_on, libraries, monkeypatch):
+@pytest.mark.parametrize("window", [None, 4096])
+def test_a_failing_cudnn_is_passed_over_unless_it_is_named(window, choose_on, libraries, monkeypatch):
+    """It gets the samples that fit a layer's window, so it needs the self-test even if every layer has one."""
     right = libraries._cudnn
     monkeypatch.setattr(libraries, "_cudnn", lambda q, k, v, causal, scale: right(q, k, v, False, scale))
     with pytest.warns(UserWarning, match="cudnn is passed over, because it differs"):
-        assert choose_on(9) == "varlen"
+        assert choose_on(9, window=window) == "varlen"
     with pytest.raises(InputError, match=r"cudnn cannot run here, because it differs.*These can: varlen"):
-        choose_on(9, wanted="cudnn")
+        choose_on(9, wanted="cudnn", window=window)
 
 
 def test_deterministic_runs_do_without_cudnn(choose_on, monkeypatch):

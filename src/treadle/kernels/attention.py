@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -268,6 +268,8 @@ def _self_test(
     blocks: bool = False,
 ) -> str | None:
     """Test a back end on one layer of each kind, and return the first failure."""
+    if backend == "cudnn":  # it gets the samples that fit a layer's window, and none fits that of the self-test
+        calls = [*(replace(call, rule=replace(call.rule, window=None)) for call in calls), *calls]
     distinct = {(call.rule.window is None, call.key_size, call.value_size): call for call in calls}
     for call in distinct.values():
         if failure := disagreement(SELF_TESTED[backend], call, device, dtype, forest, blocks):
