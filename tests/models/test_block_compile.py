@@ -17,6 +17,7 @@ import ranks
 import treadle
 from treadle.kernels import compiler
 from treadle.models.replacements import block_compile
+from treadle.models.tiling import tiler
 from treadle.training import build, loop
 from treadle.training.compile_choice import CompileChoice
 
@@ -116,6 +117,42 @@ def test_compiled_selective_recomputation_saves_less_and_repeats_no_matmul(make_
     (usual_width, usual_matmuls), (width, matmuls) = map(measure, ["none", "selective"])
     assert matmuls == usual_matmuls == 2 * 7
     assert width < 0.7 * usual_width
+
+
+def test_a_compiled_norm_with_an_fp32_weight_returns_the_compute_dtype(make_recipe, monkeypatch):
+    """Otherwise queries and keys would be in fp32, and so would a residual stream to which a norm's output is added."""
+    monkeypatch.setattr(compiler, "BACKEND", "eager")
+    with treadle.Trainer(make_recipe("qwen2", train={"precision": "bf16"})) as trainer:
+        norm = trainer.policy.model.network.model.model.norm
+        x = torch.randn(1, 5, 64, dtype=torch.bfloat16)
+        torch.testing.assert_close(compiler.compiled(norm.forward, fullgraph=True)(x), norm(x))
+
+
+@pytest.mark.extended
+def test_compiled_bf16_weights_are_close_to_eager_ones(make_recipe):
+    train = {"precision": "bf16", "weights": "bf16", "recompute": "selective"}
+    run = train_compiled(make_recipe("qwen3", train=train))
+    eager = treadle.train(make_recipe("qwen3", train=train))
+    assert run.graphs == [4] * 3
+    for found, expected in zip(plain.metrics(run.folder), eager.metrics, strict=True):
+        assert found["loss"] == pytest.approx(expected["loss"], rel=0.01)
+        assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.03)
+
+
+@pytest.mark.extended
+def test_compiled_blocks_can_turn_to_tiles_between_steps(make_recipe, tiny_model, steps, monkeypatch):
+    """A step that runs out of memory does that."""
+    torch.compiler.reset()
+    monkeypatch.setattr(compiler, "BACKEND", "inductor" if SLOW else "aot_eager")
+    monkeypatch.setattr(tiler, "TILE_TOKENS", 16)
+    found = []
+    with treadle.Trainer(make_recipe(train={"compile": True, "recompute": "full"})) as trainer:
+        for mode, rows in zip(("full", "tiled", "full"), steps, strict=True):
+            trainer.policy.model.checkpointing.mode = mode
+            found.append(trainer.forward_backward(rows) | trainer.optim_step())
+    expected = plain.train(plain.load(tiny_model()), steps)
+    assert [step["loss"] for step in found] == pytest.approx(expected.losses, rel=1e-5)
+    assert [step["grad_norm"] for step in found] == pytest.approx(expected.norms, rel=1e-4)
 
 
 def compiled_folder(recipe):

@@ -54,6 +54,8 @@ def apply_kernels(
         if backend != "reference":
             for module, matched in swaps.items():
                 on_kernel = matched.forward(backends.backend_of(slot, backend))
+                if slot == "rms_norm":
+                    wrap_forward(module, _in_dtype_of_input)
                 wrap_forward(module, functools.partial(_unless_compiling, on_kernel))
         return backend
 
@@ -80,6 +82,11 @@ def apply_kernels(
 def _unless_compiling(on_kernel: Forward, stock: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Run a module on its kernel. The compiler gets the model's own code, which it can fuse with its neighbours."""
     return (stock if torch.compiler.is_dynamo_compiling() else on_kernel)(*args, **kwargs)
+
+
+def _in_dtype_of_input(norm: Forward, hidden_states: Tensor) -> Tensor:
+    """Run a stock norm and return the dtype that the kernels do. An fp32 weight would widen what follows the norm."""
+    return norm(hidden_states).to(hidden_states.dtype)
 
 
 def _test_input(width: int) -> Tensor:
