@@ -1,6 +1,7 @@
 """Recurrent layers compute a shared prefix once, and hand its state on to the samples that share it."""
 
 import random
+import types
 
 import pytest
 import torch
@@ -62,6 +63,19 @@ def test_shared_prefixes_train_like_stock_transformers(recompute, make_recipe, s
 
 def test_so_they_do_under_sequence_parallelism(make_recipe, stock):
     assert_same(own_loop.train(make_recipe("qwen3_5", parallel={"sequence": 2}), [dialogues()], processes=2), stock)
+
+
+def test_a_gpu_kernel_that_transformers_calls_on_a_cpu_is_named(make_recipe, monkeypatch):
+    """transformers 5.17 calls flash-linear-attention wherever that is installed."""
+
+    def kernel(*args, **kwargs):
+        raise ValueError("Pointer argument (at 0) cannot be accessed from Triton (cpu tensor?)")
+
+    in_package = types.FunctionType(kernel.__code__, {"__name__": "fla.ops.gated_delta_rule.chunk"})
+    recipe = make_recipe("qwen3_5")
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", in_package)
+    with pytest.raises(treadle.InputError, match="Upgrade transformers, or uninstall flash-linear-attention"):
+        treadle.train(recipe)
 
 
 def assert_same(found, expected):

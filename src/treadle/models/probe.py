@@ -4,6 +4,7 @@ Tensors of one shape share their memory, so even the largest model is probed in 
 """
 
 import functools
+import traceback
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -26,7 +27,10 @@ from treadle.models.rope_scaling import table_limits
 from treadle.models.stock import ConfigKey, Model, layers_of, replace_parameters, skeleton
 from treadle.models.tiling.tiles import TokenDims
 from treadle.models.tiling.token_wise import Role, find_token_wise, recording_calls
-from treadle.runtime.errors import first_line
+from treadle.runtime.errors import InputError, first_line
+
+# transformers runs recurrent layers and short convolutions on these packages, if installed: {module: its name in pip}.
+GPU_PACKAGES = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d", "mamba_ssm": "mamba-ssm"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,24 @@ class ModelTraits:
 def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.device) -> ModelTraits:
     """Run the architecture on a few tokens, and return its traits. `longest` is the length of the longest sample."""
     length_dependence = _length_dependence(config, longest)
-    return _probe(ConfigKey.of(config, trust_remote_code), length_dependence, device)
+    try:
+        return _probe(ConfigKey.of(config, trust_remote_code), length_dependence, device)
+    except Exception as error:
+        package = _gpu_package_in(error)
+        if package is None or device.type != "cpu":
+            raise
+        raise InputError(
+            "model.name: the model cannot run on a CPU, because this version of transformers calls the GPU kernels "
+            f"of {package} on any device. Upgrade transformers, or uninstall {package}"
+        ) from None
+
+
+def _gpu_package_in(error: Exception) -> str | None:
+    """Return which of `GPU_PACKAGES` the error was raised under, if any."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if package := GPU_PACKAGES.get(frame.f_globals.get("__name__", "").partition(".")[0]):
+            return package
+    return None
 
 
 @functools.cache  # a run's policy, reference and sampler mostly share one config
