@@ -14,6 +14,7 @@ import plain
 import ranks
 import tiny
 import treadle
+from standin import Standin
 from treadle.kernels import rounding
 from treadle.kernels.rounding_noise import RoundingNoise
 from treadle.optim import accumulation
@@ -314,3 +315,15 @@ def test_the_update_takes_no_more_memory_than_planned(name, make_recipe, tiny_mo
 def test_a_precision_that_cannot_compute_on_bf16_weights_is_refused(precision, make_recipe):
     with pytest.raises(treadle.InputError, match=rf"train\.weights: bf16 cannot be used with .*: {precision}"):
         treadle.load_recipe(make_recipe(train={"weights": "bf16", "precision": precision}))
+
+
+@extended
+@pytest.mark.parametrize("mode", ["full", "adapter", "merged"])
+def test_a_vllm_server_follows_bf16_weights(mode, make_rl, bf16_model):
+    """The rate is so high that stale weights would be off by far more than bf16's rounding."""
+    lora = {} if mode == "full" else {"lora": {"rank": 4}}
+    with Standin(bf16_model) as server:
+        sampler = {"url": server.url, "adapters": mode != "merged"}
+        rows = treadle.train(make_rl(bf16_model, sampler=sampler, train=BF16, optimizer={"lr": 0.03}, **lora)).metrics
+    assert all(row["grad_norm"] > 0 for row in rows)
+    assert max(row["sampling/sampling_logp_difference/mean"] for row in rows) < 0.05
