@@ -71,6 +71,7 @@ class _KeptCall:
         self._recomputed_args: tuple[Any, ...] = ()
 
     def record(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run the call in the forward pass. Keep its result, and what it saves other than its arguments."""
         # Autograd holds on to the hooks, so they know the arguments only by identity.
         positions = {_identity(arg): position for position, arg in enumerate(args) if isinstance(arg, Tensor)}
 
@@ -87,6 +88,7 @@ class _KeptCall:
         return result
 
     def replay(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Return the kept result in the recomputation, and hold the recomputed arguments for the backward pass."""
         self._recomputed_args = tree_map_only(Tensor, Tensor.detach, args)
         result = self._result
         self._result = None

@@ -22,6 +22,7 @@ SLICE_ELSEWHERE = 2**24
 
 
 def slice_elements(device: torch.device) -> int:
+    """Return the most elements that are copied to fp32 at a time on this device."""
     return SLICE_ON_CPU if device.type == "cpu" else SLICE_ELSEWHERE
 
 

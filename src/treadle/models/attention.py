@@ -52,7 +52,7 @@ def attending(layout: AttentionLayout, attend: Attend, wanted: Tensor | None = N
 
 
 def wanted_tokens(arguments: Iterable[Any]) -> Tensor | None:
-    """Return the indices of the tokens whose outputs are used, kwargs a layer's arguments. None means all."""
+    """Return the indices of the tokens whose outputs are used, given a layer's arguments. None means all."""
     return next((argument.wanted for argument in arguments if isinstance(argument, _Mask)), None)
 
 

@@ -33,6 +33,7 @@ def stochastic_sums(
 
     @torch.no_grad()
     def add(shard: Shard, tensor: Tensor) -> None:
+        """Move a new gradient from `.grad` into the shard's sum. Autograd has summed the first `PLAIN_ADDENDS`."""
         grad = shard.grad
         counts[shard] += 1
         if grad is None or tensor.grad is None or counts[shard] < PLAIN_ADDENDS:

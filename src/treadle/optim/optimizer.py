@@ -157,7 +157,7 @@ class Optimizer:
         return state
 
     def roundings(self, occasion: str) -> dict[str, Rounding]:
-        """Return how a change on this occasion is rounded, for each bf16 weight by its name."""
+        """Return each bf16 weight's rounding by name. `occasion`, such as "update 7", seeds the noise."""
         return {shard.name: self.updater.rounding(shard, occasion) for shard in self._bf16_shards}
 
     def summing_gradients(self, packs: int) -> AbstractContextManager[None]:

@@ -67,6 +67,7 @@ def sliced_adamw(
 def triton_adamw(
     weight: Tensor, grad: Tensor, moments: Sequence[Moment], settings: AdamWStep, noise: RoundingNoise
 ) -> None:
+    """Run AdamW in one Triton kernel. An fp32 moment also stands in for its scales and table, which are not read."""
     from treadle.kernels.triton.optimizer import adamw
 
     exp_avg, exp_avg_sq = (
@@ -105,7 +106,7 @@ class Updater:
         return cls(agreed, recipe.train.seed)
 
     def rounding(self, shard: Shard, occasion: str) -> Rounding:
-        """Return the rounding of one change to a weight or its gradient. `occasion` tells it from all the others."""
+        """Return the rounding of one change to a weight or its gradient. `occasion` seeds the noise."""
         return Rounding(f"{self.seed} {occasion} {shard.name}", shard.global_shape, self.backend)
 
     def adamw(self, shard: Shard, grad: Tensor, moments: Sequence[Moment], settings: AdamWStep) -> None:

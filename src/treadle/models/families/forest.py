@@ -1,7 +1,7 @@
-"""Mixers that carry state from token to token, run on a pack's forest of segments.
+"""Running recurrences and causal convolutions on a pack, whose segments form a forest (see `AttentionLayout`).
 
 A root starts from an empty state, and a child from the state in which its parent ends. So a shared prefix is computed
-once, and gradients flow back into it from all its children. Nothing here knows which mixer it runs.
+once, and gradients flow back into it from all its children.
 """
 
 from collections import defaultdict

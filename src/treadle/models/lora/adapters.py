@@ -95,7 +95,7 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel) -> s
 
 
 def _lora_forward(layer: Any, x: Tensor) -> Tensor:
-    """Run a LoRA layer. PEFT's own forward pass casts the input to fp32, and goes over the result twice options."""
+    """Run a LoRA layer. PEFT's own forward pass casts the input to fp32, and goes over the result twice more."""
     base = layer.base_layer
     a = layer.lora_A.default
     b = layer.lora_B.default

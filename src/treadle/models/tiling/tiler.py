@@ -26,7 +26,7 @@ STACK_DIMS = TokenDims(inputs=(0, 0, 0), outputs=(0,))  # hidden states, picked 
 
 
 class Tiler:
-    """Runs a model's token-wise modules in tiles, and its mixers a few heads at a time, while it is `enabled`."""
+    """While `enabled`, runs token-wise modules in tiles, and attention and recurrent layers a few heads at a time."""
 
     def __init__(self, model: Model, token_wise: Mapping[Role, TokenDims]) -> None:
         """Wrap the modules that `probe` found to be token-wise. The stacks of experts wait for `wrap_experts`."""

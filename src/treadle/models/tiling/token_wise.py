@@ -18,7 +18,7 @@ from treadle.models.tiling.tiles import TiledFunction, TokenDims
 
 
 class Role(NamedTuple):
-    """What the modules that do the same job in different layers have in common."""
+    """A key that is equal for the same module in different layers, such as each layer's MLP."""
 
     name: str  # with `*` for the layer's number
     kind: str  # its class
@@ -26,7 +26,7 @@ class Role(NamedTuple):
 
 
 class Nested:
-    """The arguments or the result of a call, apart from the tensors in them."""
+    """A call's arguments or result with the tensors taken out, so that other tensors can be put in their places."""
 
     def __init__(self, value: Any) -> None:
         leaves, self._structure = tree_flatten(value)

@@ -112,7 +112,11 @@ def _unpack_for(operand: Tensor, packed: Tensor) -> Tensor:
 
 @torch.library.custom_op("treadle::unpack_nf4", mutates_args=())
 def _opaque_unpack(operand: Tensor, packed: Tensor) -> Tensor:
-    """`unpack` for compiled code. Without the operand, the two passes' calls would be merged and their result saved."""
+    """Run `unpack` in compiled code.
+
+    The operand makes the forward and the backward call differ. Otherwise the compiler would merge them, and save the
+    dequantised matrix.
+    """
     return unpack(packed, operand.dtype)
 
 
