@@ -16,7 +16,7 @@ import torch
 
 from treadle.parallel.allocator import use_expandable_segments
 from treadle.runtime.errors import InputError
-from treadle.runtime.machine import cpu_info
+from treadle.runtime.machine import cpu_info, memory_limit
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 # The fraction of a device's or host's memory that a run plans with. The rest is for the driver, the allocator's spare
@@ -118,8 +118,7 @@ def memory(device: torch.device, ranks_on_host: int) -> int:
     if device.type in ("cuda", "npu"):
         return int(USABLE[device.type] * torch.get_device_module(device).get_device_properties(device).total_memory)
     total = psutil.virtual_memory().total
-    with contextlib.suppress(OSError, ValueError):
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    total = min(total, memory_limit() or total)
     return int(USABLE[device.type] * total / ranks_on_host)
 
 
