@@ -1,11 +1,13 @@
 """Daemon threads, which never keep treadle from ending."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
+
+WAIT_AFTER_ERROR = 2.0  # seconds
 
 
 def promise() -> Future[Any]:
@@ -27,3 +29,28 @@ def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Futur
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+class Prefetcher:
+    """Makes an iterator's next item in a thread. The end of a `with` block waits for the item that is being made.
+
+    After an error it waits only briefly, since that thread may itself be waiting for a rank that hangs.
+    """
+
+    def __init__(self) -> None:
+        self._upcoming: Future[Any] | None = None
+
+    def __call__(self, items: Iterator[T]) -> Iterator[T]:
+        """Yield the items, and make each next one while this one is used."""
+        self._upcoming = in_thread(next, items, None)
+        while (item := self._upcoming.result()) is not None:
+            self._upcoming = in_thread(next, items, None)
+            yield item
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        if self._upcoming:
+            wait([self._upcoming], timeout=None if error is None else WAIT_AFTER_ERROR)
+        self._upcoming = None

@@ -6,6 +6,7 @@ import json
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -18,8 +19,11 @@ import tiny
 import tiny_media
 import treadle
 from treadle.data.sources import row_counts, shares
+from treadle.data.sources.stream import StreamSource
+from treadle.runtime import threads
 from treadle.runtime.peers import Peers
 from treadle.training.inputs.run_data import RunData
+from treadle.training.trainer import Trainer
 
 TRANSFORM = """
 def split(row):
@@ -31,7 +35,7 @@ def split(row):
 def steps_on_threads(recipe, count, steps, position=None):
     """Take a stream's steps on `count` ranks that are threads. Return each one's steps, or its error."""
     data = RunData.read(recipe)
-    barrier = threading.Barrier(count, timeout=60)
+    barrier = threading.Barrier(count, timeout=20)
     sent = [None] * count
 
     def take(rank):
@@ -45,11 +49,11 @@ def steps_on_threads(recipe, count, steps, position=None):
         mesh = SimpleNamespace(background_peers=lambda: Peers(rank, count, gather))
         try:
             return list(map(contents, itertools.islice(data.source(recipe, mesh).steps(position), steps)))
-        except treadle.InputError as error:
+        except (treadle.InputError, RuntimeError) as error:
             return str(error)
 
-    with ThreadPoolExecutor(count) as threads:
-        return list(threads.map(take, range(count)))
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(take, range(count)))
 
 
 def contents(step):
@@ -94,6 +98,44 @@ def test_every_rank_stops_at_the_first_bad_row(streamed, tmp_path):
     (alone,) = steps_on_threads(recipe, 1, 4)
     assert "row 303" in alone
     assert steps_on_threads(recipe, 4, 4) == [alone] * 4
+
+
+def test_a_crash_in_one_ranks_reading_ends_the_stream_on_every_rank(streamed, tmp_path, monkeypatch):
+    def read(source, shard, mark, count, peers, dealt):
+        if mark and peers.rank == 1:
+            raise RuntimeError("The read operation timed out")
+        return own_read(source, shard, mark, count, peers, dealt)
+
+    own_read = StreamSource.read
+    monkeypatch.setattr(StreamSource, "read", read)
+    other, crashed = steps_on_threads(streamed(text_file(tmp_path / "a.jsonl", range(60))), 2, 6)
+    assert crashed == "The read operation timed out"
+    assert other == f"Rank 1 could not read its share of the stream: RuntimeError({crashed!r})"
+
+
+@pytest.mark.llama_layers(1)
+@pytest.mark.parametrize("fails", [True, False], ids=["error", "stop"])
+def test_a_run_waits_for_an_exchange_when_it_stops_and_not_when_it_fails(fails, make_recipe, monkeypatch):
+    """The other rank is late for the second buffer's exchange, which begins while step 1 is trained."""
+
+    def gather(value):
+        exchanges.append("began")
+        if len(exchanges) > 1:
+            has_ended.wait(20 if fails else 0.5)
+            exchanges.append("ended")
+        return [value]
+
+    exchanges = []
+    has_ended = threading.Event()
+    monkeypatch.setattr("treadle.parallel.mesh.Mesh.background_peers", lambda mesh: Peers(0, 1, gather))
+    monkeypatch.setattr(threads, "WAIT_AFTER_ERROR", 0.01, raising=False)
+    recipe = make_recipe(data={"stream": True, "buffer": 5})
+    if fails:
+        monkeypatch.setattr(Trainer, "optim_step", mock.Mock(side_effect=RuntimeError("Timed out waiting")))
+    with pytest.raises(RuntimeError, match="Timed out") if fails else nullcontext():
+        treadle.train(recipe, callbacks=[lambda metrics: "stop"])
+    assert ("ended" in exchanges) == (not fails)
+    has_ended.set()
 
 
 def test_ranks_that_lack_each_others_media_convert_all_rows(streamed, media, tmp_path, monkeypatch):

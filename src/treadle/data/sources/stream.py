@@ -59,6 +59,7 @@ class _BufferShare:
     following: dict[str, Any]
     files: list[_FileShare]
     peers: Peers  # who have the other shares
+    crash: Exception | None = None  # an unforeseen error, such as a network library's, which left it without files
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,13 @@ class _Stream:
         self._next_buffer: Future[_BufferShare] = in_thread(self._read, buffer.following, self.source.peers)
 
     def _read(self, start: dict[str, Any], peers: Peers) -> _BufferShare:
+        """Return this rank's share of a buffer. It holds any error, since the other ranks must hear of that."""
+        try:
+            return self._read_files(start, peers)
+        except Exception as error:
+            return _BufferShare(start, start, [], peers, crash=error)
+
+    def _read_files(self, start: dict[str, Any], peers: Peers) -> _BufferShare:
         """Read the next `data.buffer` rows, or those that are left of the epoch, and convert this rank's share."""
         recipe = self.source.recipe
         data = recipe.data
@@ -152,7 +160,7 @@ class _Stream:
         epoch = own.start["epoch"]
         rows: list[list[Sample]] = []
         counts_by_file = []
-        shares_by_rank = own.peers.gather([file.share for file in own.files])
+        shares_by_rank = _exchange(own)
         for file, *shares in zip(own.files, *shares_by_rank, strict=False):  # a rank's shares end at its first error
             counts = RowCounts()
             for outcome in self.source.outcomes(file, shares, epoch):
@@ -167,6 +175,18 @@ class _Stream:
             key = [recipe.train.seed, epoch, own.start["buffer"], 5 + self.files[0].source]
             rows = [rows[index] for index in permutation(key, len(rows))]
         return _Buffer(own.start, own.following, rows, counts_by_file)
+
+
+def _exchange(own: _BufferShare) -> list[list[Share]]:
+    """Return each rank's shares of a buffer's files. If one rank's reading has crashed, raise on every rank."""
+    # Another library's error may not survive pickling, so only its text travels.
+    by_rank = own.peers.gather(repr(own.crash) if own.crash else [file.share for file in own.files])
+    if own.crash:
+        raise own.crash
+    for rank, sent in enumerate(by_rank):
+        if isinstance(sent, str):
+            raise RuntimeError(f"Rank {rank} could not read its share of the stream: {sent}")
+    return by_rank
 
 
 class StreamSource:

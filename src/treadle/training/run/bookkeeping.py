@@ -4,10 +4,8 @@ import itertools
 import shlex
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
 
 from treadle.data.sources.source import Position, Source
 from treadle.parallel import devices
@@ -21,13 +19,12 @@ from treadle.runs.folder import Metrics, RunFolder, leading_first
 from treadle.runs.held_out import feature_predictions, keep_evaluation
 from treadle.runtime.errors import RankError, TreadleError
 from treadle.runtime.signals import on_signals
+from treadle.runtime.threads import Prefetcher
 from treadle.training.backward import PackedStep
 from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.run.saving import Checkpointer, FinishedStep
 from treadle.training.run.stopping import Stop, watchdog
 from treadle.training.trainer import Trainer
-
-T = TypeVar("T")
 
 MOST_SKIPS = 3  # in a row: one bad batch is survived, but a run that has diverged ends
 
@@ -54,6 +51,7 @@ class Run:
     _skips: int = 0  # the latest steps that were skipped, in a row
     _save_owed: bool = False  # a save fell due, and no step since could be resumed from
     _step_began: float = 0.0
+    _prefetcher: Prefetcher = field(default_factory=Prefetcher)
 
     @contextmanager
     def guarded(self) -> Iterator[Callable[[], None]]:
@@ -62,6 +60,7 @@ class Run:
             on_signals(self.stop.take),
             self.display.live(self.trainer.step, self.source.total),
             watchdog(self.recipe.recovery.step_timeout) as heartbeat,
+            self._prefetcher,  # its wait comes after the last save
             self.checkpointer.saving_on_error(),
         ):
             yield heartbeat
@@ -71,7 +70,7 @@ class Run:
         remaining = self.source.total - self.trainer.step
         batches = map(self.trainer.pack, itertools.islice(self.source.steps(self.position), remaining))
         self._step_began = time.perf_counter()
-        return _prefetched(batches) if self.source.independent else batches
+        return self._prefetcher(batches) if self.source.independent else batches
 
     def profiling(self) -> AbstractContextManager[None]:
         """Trace the coming step, if `output.profile` names it."""
@@ -218,12 +217,3 @@ def not_finite(folder: RunFolder, skips: int) -> TreadleError:
         f"{message} To train again, try train.precision: fp32 or a lower optimizer.lr, with --overwrite or in a new "
         "output.dir."
     )
-
-
-def _prefetched(items: Iterator[T]) -> Iterator[T]:
-    """Yield the items, and make each next one in a thread while this one is used."""
-    with ThreadPoolExecutor(1) as thread:
-        upcoming = thread.submit(next, items, None)
-        while (item := upcoming.result()) is not None:
-            upcoming = thread.submit(next, items, None)
-            yield item
