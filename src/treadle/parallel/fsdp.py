@@ -132,6 +132,13 @@ class FsdpUnits:
         # This warns of views that are later changed in place, which ours are not.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
 
+    def set_policy(self, fsdp_policy: FsdpPolicy) -> None:
+        """Change the policy between two steps. All ranks must do so alike."""
+        if fsdp_policy.reshard != self.fsdp_policy.reshard:
+            for unit in self.units[1:]:  # the first is the root, whose weights stay whole for the backward pass
+                unit.set_reshard_after_forward(fsdp_policy.reshard, recurse=False)
+        self.fsdp_policy = fsdp_policy
+
     def before_backward(self, last: bool) -> None:
         """Set what the next backward pass communicates. `last` is true for the step's last micro-batch."""
         root: nn.Module = self.network

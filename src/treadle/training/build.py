@@ -98,7 +98,7 @@ def build_policy(
 
     # Split the model over the mesh, and allocate this rank's shards.
     option = memory_plan.option
-    compiled = compilation.enabled and recipe.train.compile
+    compiled = compilation.enabled and recipe.train.compile  # false, true or auto
     parallel = parallelize(
         network, mesh, recipe.parallel, option.fsdp_policy, option.recompute, compiled, option.offload_activations
     )

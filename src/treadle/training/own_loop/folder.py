@@ -77,6 +77,11 @@ class OwnLoopFolder:
         self._keeps_prompting = step > 0
         return checkpoint
 
+    @property
+    def overwrite_token(self) -> str | None:
+        """What tells this run from those that it overwrites, or has overwritten."""
+        return self._overwrite_token or self.folder.note("overwrite")
+
     def start_clock(self) -> None:
         """Count the first step's `seconds` from now."""
         self._step_began = time.perf_counter()

@@ -113,7 +113,7 @@ def _build(recipe: Recipe, mesh: Mesh, place: Place, display: Display, overwrite
     if checkpoint:
         inputs = inputs.as_recorded(checkpoint.state.inputs)
     policy = build_policy(recipe, inputs, mesh, devices.memory(mesh.device, place.local_world), display)
-    policy.retry.resume(folder.folder, policy.memory, folder.folder.note("overwrite"))
+    policy.retry.resume(folder.folder, policy.memory, folder.overwrite_token)
     if policy.objective.needs.cached:
         raise InputError("objective.cache_reference needs all the rows beforehand, which a Trainer lacks; remove it")
     mesh.on_all_ranks(lambda: policy.load(checkpoint))

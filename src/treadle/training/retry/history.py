@@ -37,25 +37,42 @@ class FailureFile:
 
     folder: RunFolder
     conditions: str  # a digest
+    run: str | None  # tells this run from those that it has overwritten
 
     @classmethod
     def of(cls, folder: RunFolder, recipe: Recipe, sizes: MeshSizes, memory: int, run: str | None) -> "FailureFile":
-        """`memory` is a rank's bytes. `run` tells this run from those that it has overwritten."""
-        conditions = [recipe.model_dump(mode="json", include=MEMORY_KEYS), asdict(sizes), memory, run]
-        return cls(folder, hashlib.sha256(json.dumps(conditions, sort_keys=True).encode()).hexdigest())
+        """Return the folder's note for a run with this recipe and layout, whose ranks have `memory` bytes each."""
+        conditions = [recipe.model_dump(mode="json", include=MEMORY_KEYS), asdict(sizes), memory]
+        return cls(folder, hashlib.sha256(json.dumps(conditions, sort_keys=True).encode()).hexdigest(), run)
 
     def __str__(self) -> str:
         return str(self.folder.path / PRIVATE / f"{NOTE}.json")
 
-    def read(self) -> list[Failure]:
-        """Return the failures, in order. A note that is damaged, or is of other conditions, has none."""
-        note = self.folder.note(NOTE)
-        with suppress(KeyError, TypeError, ValueError):
-            if note["conditions"] == self.conditions:
-                return [Failure(**one | {"settings": MemorySettings(**one["settings"])}) for one in note["failures"]]
-        return []
+    def take_up(self) -> list[Failure]:
+        """Return the failures, in order. A note that is damaged, or is of other conditions or another run, has none.
 
-    def write(self, failures: list[Failure]) -> None:
+        A note for the next start becomes this run's, even if this start overwrites the run that left it. Otherwise a
+        command with `--overwrite` would fail in the same way each time that it was repeated.
+        """
+        note = self.folder.note(NOTE)
+        try:
+            applies = note["conditions"] == self.conditions and (note["run"] == self.run or note["for_next_start"])
+            failures = [Failure(**one | {"settings": MemorySettings(**one["settings"])}) for one in note["failures"]]
+        except (KeyError, TypeError, ValueError):
+            return []
+        if not applies:
+            return []
+        with suppress(OSError):
+            self.write(failures)
+        return failures
+
+    def write(self, failures: list[Failure], for_next_start: bool = False) -> None:
         """Replace the note at once. Any rank may do so, and of several that fail together the last one's stands."""
+        note = {
+            "conditions": self.conditions,
+            "run": self.run,
+            "for_next_start": for_next_start,
+            "failures": list(map(asdict, failures)),
+        }
         self.folder.path.mkdir(parents=True, exist_ok=True)
-        self.folder.write_note(NOTE, {"conditions": self.conditions, "failures": list(map(asdict, failures))})
+        self.folder.write_note(NOTE, note)

@@ -1,4 +1,4 @@
-"""Which setting to make leaner after a pass has run out of memory: the size of the packs, or the recomputation."""
+"""Which settings to make leaner after a pass has run out of memory: the packs, the recomputation and FSDP's policy."""
 
 import dataclasses
 import re
@@ -9,6 +9,7 @@ from torch import nn
 
 from treadle.data.packing.pack import Pack
 from treadle.models.replacements.activation_checkpoint import MODES
+from treadle.parallel.fsdp import FsdpPolicy
 from treadle.parallel.model import ParallelModel, PassRecord
 from treadle.recipe.settings import Recipe
 
@@ -26,6 +27,12 @@ class MemorySettings:
     micro_tokens: int
     recompute: str
     scoring_tokens: int  # `micro_tokens` for the passes outside a step, so that they never slow the training down
+    reshard: bool  # this and the next are the fields of `FsdpPolicy`
+    reduce_each_pack: bool
+
+    @property
+    def fsdp_policy(self) -> FsdpPolicy:
+        return FsdpPolicy(self.reshard, self.reduce_each_pack)
 
     def at_least(self, other: "MemorySettings") -> "MemorySettings":
         """Return the leaner of the two values of each setting."""
@@ -33,6 +40,8 @@ class MemorySettings:
             micro_tokens=min(self.micro_tokens, other.micro_tokens),
             recompute=max(self.recompute, other.recompute, key=MODES.index),
             scoring_tokens=min(self.scoring_tokens, other.scoring_tokens),
+            reshard=self.reshard or other.reshard,
+            reduce_each_pack=self.reduce_each_pack or other.reduce_each_pack,
         )
 
 
@@ -43,11 +52,14 @@ class Ladder:
     Smaller packs come first, since they cost less time. Recomputation comes first where the packs are small already,
     and where the largest is a single row. Of the two, a setting that is `auto` changes before one that the recipe
     gives. Dropout's masks follow the packs and the tiles, so with dropout the modes that keep them come before all.
+
+    Under FSDP, each failure also turns on one of its savings that the recipe leaves to `auto`.
     """
 
     recipe: Recipe
     modes: tuple[str, ...]  # of activation checkpointing, as far as this model can run them
     dropout: bool
+    uses_fsdp: bool
     slices: int  # of each pack, under sequence parallelism
     small_pack: int  # tokens
 
@@ -61,20 +73,16 @@ class Ladder:
             recipe=recipe,
             modes=tuple(mode for mode in MODES if selective or mode != "selective"),
             dropout=uses_dropout and has_dropout,
+            uses_fsdp=bool(model.sharding.units),
             slices=mesh.sequence.size,
             small_pack=small_pack * mesh.sequence.size,
         )
 
     def after_step(self, settings: MemorySettings, failed: PassRecord) -> MemorySettings | None:
         """Return the settings with which to do a step again, or None if none could help."""
-        tokens = self._halved(settings.micro_tokens, failed)
-        leaner_modes = [mode for mode in self.modes if MODES.index(mode) > MODES.index(settings.recompute)]
-        can_recompute = bool(leaner_modes) and failed.backward  # a forward pass alone saves no activations
-        if tokens and (not can_recompute or self._packs_come_first(tokens, leaner_modes[0], failed)):
-            return MemorySettings(tokens, settings.recompute, min(tokens, settings.scoring_tokens))
-        if can_recompute:
-            return dataclasses.replace(settings, recompute=leaner_modes[0])
-        return None
+        leaner = self._with_fewer_activations(settings, failed)
+        leaner = self._with_leaner_fsdp(leaner)
+        return None if leaner == settings else leaner
 
     def after_scoring(self, settings: MemorySettings, failed: PassRecord) -> MemorySettings | None:
         """Return the settings with which to repeat a pass outside a step, or None if its packs are single rows."""
@@ -82,19 +90,50 @@ class Ladder:
         return dataclasses.replace(settings, scoring_tokens=tokens) if tokens else None
 
     def describe(self, before: MemorySettings, after: MemorySettings) -> str:
-        """Return the change in words, with what the user may not expect of it."""
+        """Return the changes in words, with what the user may not expect of them."""
+        given_tokens = _as_given("batch.micro_tokens", self.recipe.batch.micro_tokens)
+        changes = []
+        keeps_masks = True
         if after.recompute != before.recompute:
-            text = f"recompute {after.recompute}{_as_given('train.recompute', self.recipe.train.recompute)}"
+            changes.append(f"recompute {after.recompute}{_as_given('train.recompute', self.recipe.train.recompute)}")
             keeps_masks = after.recompute != "tiled"
-        else:
-            keeps_masks = after.micro_tokens == before.micro_tokens
-            tokens = (
-                f"{after.scoring_tokens:,} tokens outside the steps"
-                if keeps_masks
-                else f"{after.micro_tokens:,} tokens"
-            )
-            text = f"packs of up to {tokens}{_as_given('batch.micro_tokens', self.recipe.batch.micro_tokens)}"
+        elif after.micro_tokens != before.micro_tokens:
+            changes.append(f"packs of up to {after.micro_tokens:,} tokens{given_tokens}")
+            keeps_masks = False
+        elif after.scoring_tokens != before.scoring_tokens:
+            changes.append(f"packs of up to {after.scoring_tokens:,} tokens outside the steps{given_tokens}")
+        if after.reduce_each_pack != before.reduce_each_pack:
+            changes.append("reduce_every pack")
+        if after.reshard != before.reshard:
+            changes.append("reshard_after_forward true")
+        text = " and ".join(changes)
         return text if keeps_masks or not self.dropout else f"{text}, with which dropout draws other masks"
+
+    def _with_fewer_activations(self, settings: MemorySettings, failed: PassRecord) -> MemorySettings:
+        """Return the settings with smaller packs or more recomputation, or as they are if neither could help."""
+        tokens = self._halved(settings.micro_tokens, failed)
+        leaner_modes = [mode for mode in self.modes if MODES.index(mode) > MODES.index(settings.recompute)]
+        can_recompute = bool(leaner_modes) and failed.backward  # a forward pass alone saves no activations
+        if tokens and (not can_recompute or self._packs_come_first(tokens, leaner_modes[0], failed)):
+            return dataclasses.replace(
+                settings, micro_tokens=tokens, scoring_tokens=min(tokens, settings.scoring_tokens)
+            )
+        if can_recompute:
+            return dataclasses.replace(settings, recompute=leaner_modes[0])
+        return settings
+
+    def _with_leaner_fsdp(self, settings: MemorySettings) -> MemorySettings:
+        """Return the settings with FSDP's next saving turned on, if one is left.
+
+        Reducing after each pack must come first. Without it, a rank that goes from one pack to two starts to keep the
+        whole model's unsharded gradients between them, which can be far more than the smaller packs save.
+        """
+        parallel = self.recipe.parallel
+        if self.uses_fsdp and not settings.reduce_each_pack and parallel.reduce_every == "auto":
+            return dataclasses.replace(settings, reduce_each_pack=True)
+        if self.uses_fsdp and not settings.reshard and parallel.reshard_after_forward == "auto":
+            return dataclasses.replace(settings, reshard=True)
+        return settings
 
     def _halved(self, capacity: int, failed: PassRecord) -> int | None:
         """Return half the tokens of the largest pack that can be split, or None if none can."""
@@ -102,6 +141,7 @@ class Ladder:
         return min(capacity, max(sizes, default=0)) // 2 or None
 
     def _packs_come_first(self, tokens: int, mode: str, failed: PassRecord) -> bool:
+        """Return whether to try packs of `tokens` before the recomputation `mode`."""
         if self.dropout and mode != "tiled":
             return False
         if not self._has_several_rows(max(failed.packs, key=self._tokens)):

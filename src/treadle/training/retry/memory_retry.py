@@ -41,7 +41,13 @@ class MemoryRetry:
         self._ladder = ladder
         self._display = display
         self._enabled = ladder.recipe.recovery.out_of_memory == "retry"
-        self._planned = MemorySettings(self.packer.capacity, model.checkpointing.mode, self.packer.capacity)
+        self._planned = MemorySettings(
+            micro_tokens=self.packer.capacity,
+            recompute=model.checkpointing.mode,
+            scoring_tokens=self.packer.capacity,
+            reshard=model.sharding.fsdp_policy.reshard,
+            reduce_each_pack=model.sharding.fsdp_policy.reduce_each_pack,
+        )
         self._failures: list[Failure] = []
         self._file: FailureFile | None = None
         self._unsaved = False
@@ -60,7 +66,7 @@ class MemoryRetry:
         mesh = self._model.mesh
         file = mesh.on_rank0(lambda: FailureFile.of(folder, self._ladder.recipe, mesh.sizes, memory, run))
         self._file = dataclasses.replace(file, folder=folder)
-        self._apply(mesh.on_rank0(file.read))
+        self._apply(mesh.on_rank0(file.take_up))
         for failure in self._failures:
             self._display.fact("memory", f"warning: {failure.text}")
         if self._failures:
@@ -74,9 +80,13 @@ class MemoryRetry:
         """Return the result of forward passes outside a step. `work` is what the messages call them."""
         return self._run(work, attempt, self._ladder.after_scoring)
 
+    def failures_of(self, number: int) -> int:
+        """Return how often a step has run out of memory, in this start of the run and in earlier ones."""
+        return sum(failure.work == f"step {number}" for failure in self._failures)
+
     def metrics(self, number: int) -> Metrics:
         """Return how often a step ran out of memory, if it did."""
-        retries = sum(failure.work == f"step {number}" for failure in self._failures)
+        retries = self.failures_of(number)
         return {"memory/retries": retries, "memory/micro_tokens": self.settings.micro_tokens} if retries else {}
 
     def save(self) -> None:
@@ -134,13 +144,14 @@ class MemoryRetry:
         if self._file is None:
             return out_of_memory(cause)
         try:
-            self._file.write(failures)
+            self._file.write(failures, for_next_start=True)
         except OSError as error:
             return out_of_memory(cause, f"The run could not record leaner settings for a new start: {error}.")
         text = failures[-1].text
         return LeanerRestart(f"{text[0].upper()}{text[1:]}. For that it must start again, from its latest checkpoint.")
 
     def _final_error(self, work: str, cause: str, failed: PassRecord | None) -> OutOfMemory:
+        """Return the error for work that no leaner setting can help, which says what has been tried."""
         if not any(failure.work == work for failure in self._failures):
             return out_of_memory(cause)
         tried = f"Leaner settings were tried, and {work} did not fit even with one row in a pack"
@@ -149,14 +160,20 @@ class MemoryRetry:
         return out_of_memory(cause, f"{tried}.")
 
     def _apply(self, failures: list[Failure]) -> None:
+        """Give the models and the packers the settings that follow from these failures."""
         self._failures = failures
         settings = self.settings
         self._model.checkpointing.mode = settings.recompute
+        for model in self._models():
+            model.sharding.set_policy(settings.fsdp_policy)
         self.packer = dataclasses.replace(self.packer, capacity=settings.micro_tokens)
         self._scorer.packer = dataclasses.replace(self.packer, capacity=settings.scoring_tokens)
 
     def _release_memory(self) -> None:
+        """Free what the failed attempt has left, and wait for the device.
+
+        Over NCCL, a rank that fails after another has may have queued a collective that the first never joins. It then
+        blocks here until the launcher ends it. That is intended: its emergency checkpoint could not finish anyway.
+        """
         gc.collect()  # frames and autograd's graph hold each other in cycles
-        # A rank that has queued a collective behind an earlier rank's failure stays in this call until it is ended. So
-        # it never begins an emergency checkpoint, which could not finish, and for which the launcher would wait.
         devices.release_cached_memory(self._model.mesh.device)

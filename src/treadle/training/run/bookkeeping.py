@@ -141,14 +141,14 @@ class Run:
         self.stop.after_step(step.metrics, resumable)
 
     def save_if_due(self, step: FinishedStep) -> None:
-        """Begin a checkpoint if the schedule, `eval.best`, a stop or the clock asks for one."""
+        """Begin a checkpoint if the schedule, `eval.best`, a stop, the clock or an earlier failure asks for one."""
         if self._diverged:
             if self.trainer.policy.optimizer.updates:
                 self._save(step)
         elif self._save_is_due(step):
             self._save(step)
             self._save_owed = not step.saved
-        elif self.stop.overdue:
+        elif self.stop.overdue or self._next_step_ran_out_of_memory(step):
             self._save(step, interim=True)
 
     def ends_after(self, step: FinishedStep) -> bool:
@@ -180,6 +180,10 @@ class Run:
 
     def _save_is_due(self, step: FinishedStep) -> bool:
         return self._save_owed or self._is_due(step, self.recipe.output.save_every) or self.stop.wanted
+
+    def _next_step_ran_out_of_memory(self, step: FinishedStep) -> bool:
+        """Return whether it did so in an earlier start. It may again, and over NCCL no step can be saved after that."""
+        return self.trainer.policy.retry.failures_of(step.number + 1) > 0
 
     def _save(self, step: FinishedStep, interim: bool = False) -> None:
         if self.checkpointer.save(step, interim):
