@@ -59,25 +59,37 @@ def watched_pass(expert=1, tensor=1):
     if expert * tensor > 1:
         split_experts(model, fake_axis(expert), fake_axis(tensor))
     hidden = torch.randn(TOKENS, model.config.hidden_size, dtype=torch.bfloat16, requires_grad=True)
-    top_k_index = torch.arange(TOKENS * PICKS).view(TOKENS, PICKS) % model.config.num_experts
+    top_k_index = torch.randint(model.config.num_experts, (TOKENS, PICKS))
     top_k_weights = torch.rand(TOKENS, PICKS, requires_grad=True)
     with Operators() as operators, Copies(operators.waits):
         with torch.autocast("cpu", torch.bfloat16):
             output = stack(hidden, top_k_index, top_k_weights)
         output.backward(torch.ones_like(output))
     assert top_k_weights.grad.any()
-    return operators, hidden
+    return operators, hidden, output
 
 
 @pytest.mark.parametrize("split", SPLITS, ids=str)
 def test_a_layer_waits_once_if_its_experts_are_split_and_otherwise_never(split):
-    operators, _ = watched_pass(**split)
+    operators, *_ = watched_pass(**split)
     assert operators.waits == (["tolist"] if split else [])
 
 
 @pytest.mark.parametrize("split", SPLITS, ids=str)
+def test_without_the_grouped_kernel_a_layer_waits_once_and_gives_the_same(split, monkeypatch):
+    torch.manual_seed(0)
+    _, expected_hidden, expected = watched_pass(**split)
+    monkeypatch.setattr("treadle.kernels.experts._lacks_grouped_kernel", lambda rows: True)
+    torch.manual_seed(0)
+    operators, hidden, output = watched_pass(**split)
+    assert operators.waits == ["tolist"]
+    torch.testing.assert_close(output, expected, rtol=0, atol=0)
+    torch.testing.assert_close(hidden.grad, expected_hidden.grad, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("split", SPLITS, ids=str)
 def test_no_pick_is_copied_to_fp32(split):
-    operators, hidden = watched_pass(**split)
+    operators, hidden, _ = watched_pass(**split)
     assert operators.largest_fp32 < hidden.numel()
 
 

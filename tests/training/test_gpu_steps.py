@@ -146,14 +146,6 @@ def test_a_step_waits_only_for_its_totals(case, models):
     assert any(name.startswith("triton") for name in long.launches)
 
 
-@pytest.mark.extended
-def test_grouped_experts_wait_at_each_matmul_on_a_card_without_their_kernel(models):
-    """Each layer has two matmuls, each with two more in the backward pass."""
-    ampere = fake_gpu.Card("NVIDIA A100-SXM4-80GB", capability=(8, 0))
-    (step,) = fake_gpu.train(recipe_of(models["moe"], []), [answers(1)], card=ampere, traces=False)
-    assert step.read_backs.total() == len(ROUTING) + 2 * 6, step.read_backs
-
-
 def test_qk_clip_waits_once_more_for_its_maxima(models):
     recipe = recipe_of(models["dense"], [{"optimizer": {"name": "muon", "qk_clip": 100}}])
     _, step = fake_gpu.train(recipe, [answers(1), answers(3)], traces=False)

@@ -1,6 +1,8 @@
 """The `grouped` back end of an MoE layer: tokens are sorted by expert, and one grouped matmul runs all experts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -13,6 +15,8 @@ from treadle.kernels.self_test import disagreement
 
 # The major CUDA compute capabilities for which torch has a grouped matmul kernel. It takes only bf16.
 KERNEL_GENERATIONS = (9, 10)
+
+_known_sizes: ContextVar[list[int] | None] = ContextVar("known_sizes", default=None)
 
 
 @dataclass(frozen=True)
@@ -87,8 +91,18 @@ def run_routed(
     permutation = TokenPermutation.of(order, top_k_index)
     rows = permutation.dispatch(hidden)
     if _lacks_grouped_kernel(rows):  # one wait for the device, where torch's own loop would wait at every matmul
-        groups = replace(groups, sizes=keep(groups.counts.tolist))
+        groups = replace(groups, sizes=_known_sizes.get() or keep(groups.counts.tolist))
     return permutation.combine(run(rows, groups), top_k_weights).to(hidden.dtype)
+
+
+@contextmanager
+def known_group_sizes(sizes: list[int]) -> Iterator[None]:
+    """Give the `run_routed` inside each expert's number of rows, so that it need not read them from the device."""
+    token = _known_sizes.set(sizes)
+    try:
+        yield
+    finally:
+        _known_sizes.reset(token)
 
 
 def _lacks_grouped_kernel(rows: Tensor) -> bool:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.kernels.experts import TokenPermutation, sort_by_expert
+from treadle.kernels.experts import TokenPermutation, known_group_sizes, sort_by_expert
 from treadle.kernels.keep import keep
 from treadle.models.moe import experts_of
 from treadle.models.patching import wrap_forward
@@ -48,23 +48,32 @@ def _dispatch(
     incoming_counts = all_to_all(counts[tensor.index], expert)  # [senders, local experts]
 
     # The layer's one wait for the device: an all-to-all takes its sizes from the host.
-    *sent_by_block, received = keep(torch.cat([counts, incoming_counts[None]]).sum(2).tolist)
+    *outgoing, incoming = keep(torch.cat([counts, incoming_counts[None]]).tolist)
+    sent_by_block = [[sum(to_rank) for to_rank in block] for block in outgoing]
+    received = [sum(from_rank) for from_rank in incoming]
+    rows_by_expert = [sum(from_ranks) for from_ranks in zip(*incoming, strict=True)]
     sent = sent_by_block[tensor.index]
     offset = sum(map(sum, sent_by_block[: tensor.index]))
 
     # Send the tokens to their experts, and the outputs back.
     permutation = TokenPermutation.of(order[offset : offset + sum(sent)], top_k_index)
     rows = all_to_all(permutation.dispatch(hidden), expert, sent, received)
-    outputs = _run_local_experts(forward, rows, incoming_counts)
+    outputs = _run_local_experts(forward, rows, incoming_counts, rows_by_expert)
     outputs = all_to_all(outputs, expert, received, sent)
     return all_reduce(permutation.combine(outputs, top_k_weights).to(hidden.dtype), tensor)
 
 
-def _run_local_experts(forward: Callable[..., Tensor], rows: Tensor, counts: Tensor) -> Tensor:
-    """Run each received row through its expert. `counts` is [senders, local experts], in the order of the rows."""
+def _run_local_experts(forward: Callable[..., Tensor], rows: Tensor, counts: Tensor, sizes: list[int]) -> Tensor:
+    """Run each received row through its expert.
+
+    `counts` is [senders, local experts], in the order of the rows. `sizes` is its sum over the senders, on the host.
+    """
     if not len(rows):  # a padding row keeps this rank in the autograd graph: it must join the backward all-to-alls
-        return forward(F.pad(rows, (0, 0, 0, 1)), rows.new_zeros(1, 1, dtype=torch.int64), rows.new_ones(1, 1))[:0]
+        padding = F.pad(rows, (0, 0, 0, 1))
+        with known_group_sizes([1, *sizes[1:]]):
+            return forward(padding, rows.new_zeros(1, 1, dtype=torch.int64), rows.new_ones(1, 1))[:0]
     senders, local_experts = counts.shape
     expert_ids = torch.arange(local_experts, device=rows.device).repeat(senders)
     expert_ids = expert_ids.repeat_interleave(counts.flatten(), output_size=len(rows))
-    return forward(rows, expert_ids[:, None], rows.new_ones(len(rows), 1))
+    with known_group_sizes(sizes):
+        return forward(rows, expert_ids[:, None], rows.new_ones(len(rows), 1))
