@@ -3,6 +3,7 @@
 from treadle.hub.config import auto_class, config_json, read_config
 from treadle.hub.download import LICENCES, NAMED_TEMPLATES, SMALL_FILES
 from treadle.hub.files import (
+    BASE_CONFIG,
     CONFIG_OVERRIDES,
     DIFFUSION,
     MEDIA,
@@ -19,6 +20,7 @@ from treadle.hub.json_files import read_object
 from treadle.hub.source import fetch, model_config
 
 __all__ = [
+    "BASE_CONFIG",
     "CONFIG_OVERRIDES",
     "DIFFUSION",
     "LICENCES",

@@ -19,6 +19,7 @@ MEDIA = "media.json"  # the limits that its media had
 DIFFUSION = "diffusion.json"
 QUANTISED = "base_quantization.json"  # in an adapter that was trained on a quantised model
 CONFIG_OVERRIDES = "config_overrides.json"  # in an adapter that was trained with `model.config`
+BASE_CONFIG = "base_config.json"  # beside it: the base model's whole config with those overrides, for transformers
 
 
 def read_diffusion(folder: Path) -> dict[str, Any] | None:

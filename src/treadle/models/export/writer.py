@@ -101,7 +101,9 @@ class TrainedWeights:
         notes = [self._adapter_rounding_note(dtype)]
         if overrides := self.source.overrides:
             (out / hub.CONFIG_OVERRIDES).write_text(json.dumps(overrides, indent=2) + "\n")
-            notes.append(f"PEFT does not apply model.config: load the base with {hub.CONFIG_OVERRIDES}, or merge.")
+            base_config = hub.config_json(self.source.folder, self.source.trust_remote_code, overrides)
+            (out / hub.BASE_CONFIG).write_text(json.dumps(base_config, indent=2) + "\n")
+            notes.append(f"PEFT does not apply model.config: load the base with {hub.BASE_CONFIG}, or merge.")
         return " ".join(filter(None, notes)) or None
 
     def write_model(self, out: Path, dtype: torch.dtype | None, experts: str | None = None) -> str | None:

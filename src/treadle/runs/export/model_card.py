@@ -7,6 +7,8 @@ from typing import Any
 import yaml
 
 from treadle import hub
+from treadle.hub.llada2 import is_llada2
+from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.settings import Recipe
 from treadle.runs.checkpoint.format import Checkpoint
 from treadle.runs.export.shared_settings import MetricNames, shared_settings, without_folder
@@ -16,17 +18,10 @@ from treadle.runtime.terminal import printable
 
 SECTIONS = ("model", "lora", "data", "objective", "optimizer", "batch", "train")
 RARE_SECTIONS = ("towers", "media", "moe")  # shown only where they were changed
-USAGE = {
-    "model": 'from transformers import {kind}\n\nmodel = {kind}.from_pretrained("PATH")',
-    "adapter": (
-        "from peft import PeftModel\nfrom transformers import {kind}\n\n"
-        'model = PeftModel.from_pretrained({kind}.from_pretrained({base!r}), "PATH")'
-    ),
-}
 
 
-def model_card(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe, kind: str | None, merged: bool) -> str:
-    """Return the export's README.md. `kind` is the transformers class that loads it, if there is one."""
+def model_card(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe, source: SourceModel, merged: bool) -> str:
+    """Return the export's README.md."""
     inputs = checkpoint.state.inputs
     step = checkpoint.state.step
     adapter = bool(recipe.lora) and not merged
@@ -60,8 +55,13 @@ def model_card(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe, kind: 
         "## Use",
         _block("sh", 'treadle generate PATH --prompt "Hello"'),
     ]
-    if kind:
-        parts.append(_block("python", USAGE["adapter" if adapter else "model"].format(kind=kind, base=base)))
+    needs_other_code = source.trust_remote_code or is_llada2(source.config) or not recipe.objective.autoregressive
+    if not needs_other_code:
+        parts.append(_block("python", _adapter_code(source, base) if adapter else _model_code(source)))
+    if adapter and recipe.quantised:
+        parts.append(
+            "It was trained on the base model in 4 bits, and gives other results on the original weights."
+        )
     if recipe.data.system:
         parts.append("It was trained with a system message, which is not in this folder. Ask it with the same one.")
     if any(file.prompt_format for file in recipe.data.train):
@@ -72,6 +72,29 @@ def model_card(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe, kind: 
         _block("yaml", yaml.safe_dump(_settings(recipe), sort_keys=False).rstrip()),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _model_code(source: SourceModel) -> str:
+    """Return the Python that loads a full or merged export."""
+    kind = hub.auto_class(source.config).__name__
+    return f'from transformers import {kind}\n\nmodel = {kind}.from_pretrained("PATH")'
+
+
+def _adapter_code(source: SourceModel, base: str) -> str:
+    """Return the Python that loads an adapter onto its base, with the config and the vocabulary of training."""
+    kind = hub.auto_class(source.config).__name__
+    lines = ["from peft import PeftModel"]
+    if source.overrides:
+        lines.append(f"from transformers import AutoConfig, {kind}\n")
+        lines.append(f'config = AutoConfig.from_pretrained("PATH/{hub.BASE_CONFIG}")')
+        lines.append(f"base = {kind}.from_pretrained({base!r}, config=config)")
+    else:
+        lines.append(f"from transformers import {kind}\n")
+        lines.append(f"base = {kind}.from_pretrained({base!r})")
+    if source.new_tokens:
+        lines.append(f"base.resize_token_embeddings({source.config.get_text_config().vocab_size})")
+    lines.append('model = PeftModel.from_pretrained(base, "PATH")')
+    return "\n".join(lines)
 
 
 def _trained(recipe: Recipe, merged: bool) -> str:

@@ -207,16 +207,10 @@ def _write_files(
         weights = {name.removeprefix(HEAD_PREFIX): read_whole(pieces) for name, pieces in head.items()}
         widened = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in weights.items()}
         export_class(recipe.objective).export_head(widened, staging)
-    card = model_card(folder, checkpoint, recipe, _loader_class(source, recipe), merge)
+    card = model_card(folder, checkpoint, recipe, source, merge)
     (staging / CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
     (staging / EXPORT_STAMP).write_text(json.dumps({"step": checkpoint.state.step, "dtype": dtype}) + "\n")
     return note
-
-
-def _loader_class(source: SourceModel, recipe: Recipe) -> str | None:
-    """Return the name of the transformers class that loads the export, or None if no stock class runs it correctly."""
-    unusual = source.trust_remote_code or is_llada2(source.config) or not recipe.objective.autoregressive
-    return None if unusual else str(hub.auto_class(source.config).__name__)
 
 
 @contextmanager
