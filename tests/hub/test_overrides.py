@@ -79,6 +79,7 @@ def test_random_weights_have_the_overridden_shape(tiny_model, tmp_path):
         ("qwen2", {"rope_scaling": {"type": "yarm"}}, "rope_type: should be one of .*yarn", {"rope_scaling": YARN}),
         ("qwen2", {"rope_scaling": {"type": "yarn"}}, "rope_scaling.*factor", {"rope_scaling": YARN}),
         ("qwen2", {"rope_scaling": YARN | {"facter": 2}}, r"facter: .* mean factor\?", {"rope_scaling": YARN}),
+        ("qwen2", {"rope_scaling": YARN | {"factor": 0.5}}, "factor: should be at least 1", {"rope_scaling": YARN}),
         ("qwen2", {"rope_scaling": {"factor": 2}}, "factor has no effect without a rope_type", {"rope_scaling": YARN}),
         (
             "qwen2",

@@ -178,6 +178,9 @@ def _merged_rope(current: Mapping[str, Any], given: Mapping[str, Any], where: st
             raise InputError(f"{where}.{name}: should be {TYPE_NAMES[type(examples[name])]}, not {json.dumps(value)}")
     changes = {name: _check_type(value, examples[name], f"{where}.{name}") for name, value in given.items()}
 
+    if changes.get("factor", 1) < 1:  # transformers only logs it
+        raise InputError(f"{where}.factor: should be at least 1, as it is the new context over the original one")
+
     old_type = current.get("rope_type", "default")
     new_type = changes.get("rope_type", old_type)
     if new_type not in (old_type, "default", *ROPE_INIT_FUNCTIONS):
