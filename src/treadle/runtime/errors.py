@@ -3,8 +3,9 @@
 import signal
 
 MEMORY_ADVICE = (
-    "Lower batch.micro_tokens or data.max_length, set train.recompute: tiled, train.weights: bf16 or (on an "
-    "accelerator) parallel.offload: true, use lora, or shard over more devices."
+    "Lower batch.micro_tokens or data.max_length, set train.recompute: tiled, train.weights: bf16, optimizer.bits: 8 "
+    "or (on an accelerator) parallel.offload: true, use lora, or shard over more devices. `treadle plan` names "
+    "changes that fit."
 )
 
 
