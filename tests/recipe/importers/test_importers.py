@@ -142,6 +142,7 @@ MEANINGS = [
     (AXOLOTL, "bf16: true, deepspeed: zero2.json", "train.weights: fp32, train.precision: bf16"),
     (AXOLOTL, f"bf16: true, {ADAPTER}, optimizer: adamw_torch_4bit", "train.weights: fp32, optimizer.bits: 8"),
     (AXOLOTL, "bf16: auto, fp16: true, optimizer: optimi_adamw", "train.weights: fp32, optimizer.bits: 32"),
+    (AXOLOTL, "gradient_checkpointing: true, tiled_mlp: true, tiled_mlp_num_shards: 4", "train.recompute: tiled"),
     (LF, "pure_bf16: true, optim: adamw_8bit", "train.weights: bf16, train.precision: bf16, optimizer.bits: 8"),
     (LF, "finetuning_type: full, bf16: true", "train.weights: fp32, train.precision: bf16"),
     (VEOMNI, "train.enable_mixed_precision: false", "train.weights: bf16, train.precision: bf16"),

@@ -74,7 +74,7 @@ DROPPED = {
         is_*_model""",
     SPEED: """attn_implementation *_attention flash_attn_* flex_attn_* flash_optimum sdpa_varlen *_attn_impl liger_*
         cut_cross_entropy chunked_cross_entropy* lora_*_kernel fused_attn_kernel use_kernels use_scattermoe use_sonicmoe
-        experts_implementation tiled_mlp* unsloth_* llama4_linearized_experts dataset_prepared_path dataset_processes
+        experts_implementation tiled_mlp_* unsloth_* llama4_linearized_experts dataset_prepared_path dataset_processes
         dataset_num_proc dataset_keep_in_memory skip_prepare_dataset pad_to_sequence_len pad_to_multiple_of strict
         eval_sample_packing sample_packing_* multipack_real_batches batch_flattening eval_batch_size gc_steps
         gc_collect_steps *_multipack_buffer_size layer_offloading selective_checkpointing
@@ -130,6 +130,8 @@ def translate_axolotl(tracker: KeyTracker) -> None:
     training_arguments.schedule(tracker, "lr_scheduler", "cosine", _warmup(tracker, steps))
     _precision(tracker)
     sharding.fsdp(tracker)
+    if tracker.take("tiled_mlp", "train.recompute", flag):
+        tracker.settings["train.recompute"] = "tiled"
     _intervals(tracker)
 
     plugins = tracker.take("plugins", "", texts, [])

@@ -120,7 +120,7 @@ def bf16_weights(tracker: KeyTracker, key: str) -> None:
     """Keep the trained weights in bf16, as this key makes the other tool do. Call it after the optimizer's keys."""
     tracker.take(key, "train.weights", anything)
     tracker.settings["train.weights"] = "bf16"
-    tracker.approximate(key, "updates to the bf16 weights are rounded stochastically, so that small ones are not lost")
+    tracker.approximate(key, "with train.weights: bf16, updates are rounded stochastically, so small ones count")
     if "optimizer.bits" not in tracker.settings:
         tracker.approximate(key, FP32_STATE)
 
