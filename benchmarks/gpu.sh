@@ -6,6 +6,7 @@
 #   benchmarks/gpu.sh --list     the parts and their jobs
 #
 # The results are merged into one JSON file. `--help` has the other options.
+# It runs on the active environment's python3, or on $PYTHON.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 export PYTHONPATH="$root/src:$root/benchmarks${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
