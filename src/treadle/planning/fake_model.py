@@ -91,7 +91,7 @@ class FakeModel:
         if not sizes:
             return 0
         layers = self._traces[max(sizes), recompute].forward[1:-1]
-        return sum(phase.retained - phase.autocast_copies for phase in layers) * self.sizes.sequence / max(sizes)
+        return sum(phase.retained for phase in layers) * self.sizes.sequence / max(sizes)
 
     def _measure(self, tokens: int, recompute: str) -> Trace | None:
         """Trace a forward and a backward pass. Returns None if the model cannot run on fake tensors."""

@@ -170,12 +170,10 @@ class MemoryEstimator:
 
         gradients = sum(map(earlier_gradient, stage.units))
         gathered = self._gathered(stage, fsdp_policy)
-        forward = [trace.forward[phase] for phase in stage.phases]
-        autocast_copies = sum(phase.autocast_copies for phase in forward)
         activations = 0.0
         if not last:  # under 1F1B, a stage starts one pack for each later stage before its first backward pass
             other_packs = load.packs - 1 if first else load.packs - 2
-            saved_per_pack = sum(phase.retained - phase.autocast_copies for phase in forward)
+            saved_per_pack = sum(trace.forward[phase].retained for phase in stage.phases)
             activations = saved_per_pack * min(stage.later_stages, other_packs)
 
         # FSDP keeps a pack's last reduce buffer until the next pack's first. A CPU's estimate is tuned without it.
@@ -183,13 +181,9 @@ class MemoryEstimator:
         if self.uses_fsdp and fsdp_policy.reduce_each_pack and not first and not self.on_cpu:
             sending = reduce_buffer(stage.root)
         for phase in stage.phases:
-            if phase == head_phase:
-                activations -= autocast_copies
             name = "the head" if phase == head_phase else "the forward pass"
             yield name, parts(activations + trace.forward[phase].peak, sending)
             activations += trace.forward[phase].retained
-        if stage.later_stages:
-            activations -= autocast_copies
 
         for phase in reversed(stage.phases):
             yield "the backward pass", parts(activations + trace.backward[phase].peak, sending)

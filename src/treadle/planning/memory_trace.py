@@ -30,7 +30,6 @@ class Phase:
 
     peak: float = 0
     retained: float = 0  # the level at its end
-    autocast_copies: float = 0  # the part of `retained` that is freed once the last layer has run
     allocated: float = 0  # all that is allocated, however briefly
     offloadable: list[float] = field(default_factory=list)  # the size of each saved tensor that offloading would move
 
@@ -50,9 +49,8 @@ class Trace:
         """Return the trace with every size multiplied by `factor`."""
 
         def scale(phase: Phase) -> Phase:
-            sizes = (phase.peak, phase.retained, phase.autocast_copies, phase.allocated)
-            peak, retained, autocast_copies, allocated = (factor * size for size in sizes)
-            return Phase(peak, retained, autocast_copies, allocated, [factor * size for size in phase.offloadable])
+            offloadable = [factor * size for size in phase.offloadable]
+            return Phase(factor * phase.peak, factor * phase.retained, factor * phase.allocated, offloadable)
 
         return Trace(list(map(scale, self.forward)), list(map(scale, self.backward)))
 
@@ -64,7 +62,7 @@ class Trace:
         for layer in range(1, len(forward) - 1):
             phase = forward[layer]
             # A tensor that all layers save, such as the rotary table, is copied for each and also stays.
-            freed = min(sum(phase.offloadable), phase.retained - phase.autocast_copies)
+            freed = min(sum(phase.offloadable), phase.retained)
             forward[layer] = replace(phase, retained=phase.retained - freed)
             fetched = sum(phase.offloadable)
             phase = backward[layer]
@@ -97,7 +95,7 @@ def trace_memory(model: Model, mode: FakeTensorMode, loss: Callable[[], Tensor])
     representative = _representatives(layers)
     head = len(layers) + 1
     weights = list(model.parameters())
-    tracker = _AllocationTracker(head, weights + [weight.grad for weight in weights if weight.grad is not None])
+    tracker = _AllocationTracker(weights + [weight.grad for weight in weights if weight.grad is not None])
     last_output = None  # a skipped layer passes it on
 
     def begin_backward_at(values: Any, phase: int) -> None:
@@ -174,18 +172,15 @@ def _kind_of(layer: nn.Module) -> object:
 class _AllocationTracker(TorchDispatchMode):
     """Records each storage that is allocated or freed in the current phase."""
 
-    def __init__(self, head: int, known: Sequence[Tensor]) -> None:
+    def __init__(self, known: Sequence[Tensor]) -> None:
         super().__init__()
         self.forward = defaultdict[int, Phase](Phase)
         self.backward = defaultdict[int, Phase](Phase)
-        self._head = self.forward[head]
         self._current = self.forward[0]
-        self._index = 0
         self._known = {id(tensor.untyped_storage()) for tensor in known}
 
     def begin(self, phases: defaultdict[int, Phase], phase: int) -> None:
         self._current = phases[phase]
-        self._index = phase
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -200,15 +195,12 @@ class _AllocationTracker(TorchDispatchMode):
                 self._current.allocated += storage.nbytes()
                 self._current.retained += storage.nbytes()
                 self._current.peak = max(self._current.peak, self._current.retained)
-                weakref.finalize(storage, self._free, id(storage), storage.nbytes(), self._current, self._index)
+                weakref.finalize(storage, self._free, id(storage), storage.nbytes())
         return result
 
-    def _free(self, key: int, size: int, allocated_in: Phase, phase: int) -> None:
+    def _free(self, key: int, size: int) -> None:
         self._known.discard(key)
-        if self._current is self._head and allocated_in is not self._head and phase:
-            allocated_in.autocast_copies += size
-        else:
-            self._current.retained -= size
+        self._current.retained -= size
 
 
 def _fake_grouped_mm(left: Tensor, right: Tensor, ends: Tensor, *_: Any) -> Tensor:
