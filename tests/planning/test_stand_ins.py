@@ -1,5 +1,6 @@
 """Kernels from outside torch must never get the planner's tensors, which are on no GPU and have no memory."""
 
+import contextlib
 import sys
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from planned import H100, estimator_of
 from treadle.models import probe
+from treadle.planning import fake_model
 
 ROWS = [{"input_ids": list(range(3, 19))}]
 # Each function of the model's file, with the kernel and the package that transformers puts in its place.
@@ -61,3 +63,16 @@ def test_a_kernel_in_a_models_own_code_gets_no_address(make_recipe, monkeypatch)
     assert fake_model.trace(64, "none").forward[1].retained > 0  # by formula
     assert addresses == []
     assert "data pointer" in fake_model.trace_error
+
+
+def test_two_tiles_have_the_peaks_of_them_all(make_recipe, monkeypatch):
+    def traced():
+        trace = estimator_of(make_recipe(rows=ROWS), H100).fake_model.trace(4096, "tiled")
+        phases = [*trace.forward, *trace.backward]
+        return [(phase.peak, phase.retained) for phase in phases], sum(phase.allocated for phase in phases)
+
+    levels, allocated = traced()
+    monkeypatch.setattr(fake_model, "without_repeated_tiles", contextlib.nullcontext)
+    all_levels, all_allocated = traced()
+    assert levels == all_levels
+    assert allocated < all_allocated

@@ -1,5 +1,6 @@
 """One rank's model as a run would build it, with its kernels, adapters and splits, but on fake tensors."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ from treadle.parallel.mesh import MeshSizes
 from treadle.parallel.parallelize import split_within_layers
 from treadle.planning.memory_trace import Phase, Trace, make_fake, trace_memory
 from treadle.planning.model_shape import ModelShape
-from treadle.planning.stand_ins import fake_axis, fake_flash_attention, without_outside_kernels
+from treadle.planning.stand_ins import fake_axis, fake_flash_attention, without_outside_kernels, without_repeated_tiles
 from treadle.planning.workload import Workload
 from treadle.recipe.sections.hardware import KernelSettings
 from treadle.runtime.errors import first_line
@@ -100,11 +101,13 @@ class FakeModel:
         samples = [[Sample.from_labels(np.zeros(count), np.ones(count))] for count in lengths]
         pack = Pack.of(samples, 0, self.sizes.sequence, batch=not self.workload.packable)
         self._checkpointing.mode = recompute
+        # The holes in a CPU's heap follow from all that is allocated, so there every tile counts.
+        tiles = contextlib.nullcontext() if self.workload.device == CPU else without_repeated_tiles()
         log = logging.getLogger("torch._subclasses.fake_tensor")  # it would print what it then raises
         was_disabled = log.disabled
         log.disabled = True
         try:
-            with without_outside_kernels():
+            with without_outside_kernels(), tiles:
                 return trace_memory(self.model, self._mode, lambda: self._network(pack, self._score)[0])
         except Exception as error:  # whatever a model does with values that are not there
             self.trace_error = first_line(error)

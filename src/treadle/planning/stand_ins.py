@@ -1,13 +1,16 @@
-"""Stand-ins for what a memory trace on one CPU lacks: the other ranks, flash attention, and outside kernels."""
+"""Stand-ins for what a memory trace on one CPU lacks or can spare: other ranks, a GPU's kernels, and most tiles."""
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from treadle.kernels.keep import keep
+from treadle.models.tiling.tiles import TiledFunction
 from treadle.parallel.mesh import Axis
 
 # transformers calls these packages' kernels, if they are installed, for recurrent layers and short convolutions.
@@ -25,6 +28,19 @@ def without_outside_kernels() -> contextlib.AbstractContextManager[None]:
     from torch._export.utils import _compiling_state_context
 
     return _compiling_state_context()
+
+
+def without_repeated_tiles() -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which a tiled module runs only its last two tiles. Its results keep their whole size.
+
+    The first tile allocates the sums. Each later one reuses the memory of the one before, so it adds nothing to a peak.
+    """
+    all_spans = TiledFunction._spans
+
+    def last_spans(tiled: TiledFunction, tokens: int) -> Iterator[range]:
+        return iter(list(all_spans(tiled, tokens))[-2:])
+
+    return mock.patch.object(TiledFunction, "_spans", last_spans)
 
 
 class _EchoGroup:
