@@ -8,9 +8,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
+import psutil
+import torch
 from torch import Tensor
 
 from treadle.models.weights.storage import write_file
+from treadle.parallel import devices
+from treadle.parallel.launch.cluster import find_place
 from treadle.parallel.mesh import Mesh
 from treadle.parallel.shard import Shard
 from treadle.runs.checkpoint import files
@@ -25,7 +29,8 @@ SLOW_DISK = 100e6  # bytes per second from one rank; assumed until a save has be
 class CheckpointSaver:
     """Writes checkpoints in a thread while the next step runs.
 
-    A checkpoint is written as `step-N.partial`, and renamed once every rank's file is whole.
+    A checkpoint is written as `step-N.partial`, and renamed once every rank's file is whole. An accelerator's tensors
+    are first copied to the host. If the host has no room for that, the run waits while they are written one at a time.
     """
 
     def __init__(self, checkpoints: Path, mesh: Mesh, offload: bool, size: int) -> None:
@@ -45,11 +50,17 @@ class CheckpointSaver:
         """Begin to write this rank's part of a checkpoint."""
         assert self.step is None
         owned = [shard for shard in shards if shard.owner and shard.local.numel()]
+        tensors = {shard.name: shard.local.detach() for shard in owned}
+        offsets = {shard.name: shard.offset for shard in owned}
+        if not self.reads_live_tensors and not _host_has_room(sum(tensor.nbytes for tensor in tensors.values())):
+            self.step = state.step
+            self._writing = self._write_now(state, tensors, offsets)
+            return
         # This copies from an accelerator. Host tensors are not copied, since that would double the run's memory.
-        tensors = {shard.name: shard.local.detach().cpu() for shard in owned}
+        tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
         self.step = state.step
         thread = ThreadPoolExecutor(1)
-        self._writing = thread.submit(self._write, state, tensors, {shard.name: shard.offset for shard in owned})
+        self._writing = thread.submit(self._write, state, tensors, offsets)
         thread.shutdown(wait=False)
 
     def finish(self) -> int | None:
@@ -97,6 +108,19 @@ class CheckpointSaver:
     def _partial(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}.partial"
 
+    def _write_now(
+        self, state: TrainState, tensors: dict[str, Tensor], offsets: dict[str, tuple[int, ...]]
+    ) -> Future[None]:
+        """Write in this thread. A failure is kept for `finish`, where all ranks learn of it together."""
+        outcome = Future[None]()
+        try:
+            self._write(state, tensors, offsets)
+        except Exception as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(None)
+        return outcome
+
     def _write(self, state: TrainState, tensors: dict[str, Tensor], offsets: dict[str, tuple[int, ...]]) -> None:
         for name, tensor in tensors.items():
             if name.startswith(MODEL) and not _is_finite(tensor):
@@ -123,6 +147,12 @@ class CheckpointSaver:
         file.with_suffix(".tmp").rename(file)
         self.publish(state.step)
         self.seconds = time.monotonic() - began
+
+
+def _host_has_room(size: int) -> bool:
+    """Return whether this rank's share of the host's memory holds `size` bytes beside what the rank uses now."""
+    share = devices.memory(torch.device("cpu"), find_place().local_world)
+    return bool(psutil.Process().memory_info().rss + size <= share)
 
 
 def _is_finite(tensor: Tensor) -> bool:
