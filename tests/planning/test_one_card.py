@@ -52,6 +52,7 @@ def planned_and_taken(path, overrides, gpu, memory, tmp_path):
 @pytest.mark.parametrize("optimizer", [[], ["optimizer.name=muon", "optimizer.bits=32"]], ids=["adamw8", "muon"])
 def test_all_of_an_8b_trains_on_80_gb(optimizer, tmp_path):
     plan, step = planned_and_taken(FULL, ["batch.rows=4", *optimizer], "h100", 79, tmp_path)
+    assert " ".join(optimizer) in FULL.read_text()
     assert step.packs > 1  # the later packs' activations come on top of all the gradients
     assert plan["peak_memory_mb"] == pytest.approx(step.peak / MB, rel=0.1)
 
@@ -77,3 +78,9 @@ def test_the_advice_for_an_8b_in_fp32_names_only_changes_that_fit():
     assert changes == [["train.weights=bf16", "optimizer.bits=8"], ["lora={}"], ["parallel.processes=4"]]
     for change in changes:
         assert treadle.plan(recipe, change, gpu="h100")["fits"], change
+
+
+@pytest.mark.parametrize("path", [FULL, QLORA], ids=["full", "qlora"])
+def test_an_example_says_how_to_plan_it_without_its_gated_model(path):
+    folder = re.search(r"model\.name=(\S+)", path.read_text())[1]
+    assert (EXAMPLES.parent / folder / "config.json").is_file()
