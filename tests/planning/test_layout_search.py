@@ -1,6 +1,7 @@
 """`treadle plan`, as a user meets it."""
 
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import treadle
 from treadle.api.plan_report import plan_recipe
 from treadle.cli import main
+from treadle.cli import plan as plan_command
 
 CLUSTER = Path(__file__).parents[2] / "examples" / "cluster"
 # 60M weights, of which there is only the config.
@@ -54,8 +56,8 @@ def test_the_time_follows_the_card_and_says_what_it_assumed(command, recipe):
     assert 3350 / 2039 < slow["hours"] / fast["hours"] < 989 / 312
     _, out, _ = command(*job, "--gpu=h100", "--pcie=16", "--host-memory=96")
     assert f"about {fast['tokens_per_second']:,.0f} tokens a second" in out
-    assert "hours for 7,200 steps" in out
-    assert "1 rank and 96 GB in a machine; PCIe 16 GB/s" in out
+    assert f"{60 * fast['hours']:.1f} minutes for 7,200 steps" in out
+    assert "1 rank and 96 GiB in a machine; PCIe 16 GB/s" in out
 
 
 def test_a_slow_network_is_kept_out_of_fsdp_and_a_fast_one_changes_nothing(command, recipe):
@@ -99,6 +101,15 @@ def test_a_run_chooses_what_the_plan_said(make_recipe, monkeypatch, capsys):
     ("arguments", "message"),
     [
         (["--memory=0"], "--memory: 0 is not the size of a device"),
+        (["--memory=24GB"], "--memory: 24GB is not a number; give the size of a device in GiB"),
+        (["--gpu=h100", "--link=450GB/s"], "--link: 450GB/s is not a number"),
+        (["--gpu=h100", "--per-machine=two"], "--per-machine: two is not a number of devices"),
+        (["--gpu=a100", "train.precision=fp8"], "fp8 needs a GPU of compute capability 8.9 or more, unlike a100"),
+        (["--device=npu", "--memory=60", "train.precision=fp8"], "fp8 needs a GPU"),
+        (["--device=npu", "--memory=60", "train.compile=true"], "train.compile cannot run on npu"),
+        (["--gpu=a100", "kernels.attention=flash3"], "kernels.attention: flash3 cannot run on a100"),
+        (["--gpu=t4", "kernels.head=triton"], "kernels.head: triton cannot run on t4"),
+        (["--gpu=h100", "kernels.attention=varlen", "train.precision=fp32"], "varlen needs bf16 or fp16"),
         (["--memory=nan"], "--memory: nan is not"),
         (["--gpu=h1000"], "--gpu: h1000 is not one of a100,"),
         (["--gpu=h100", "--network=-1"], "--network: -1 is not a speed"),
@@ -124,3 +135,52 @@ def test_settings_that_follow_from_a_given_speed_are_printed_for_train(command, 
     assert "parallel.offload_activations=true" in fast["overrides"]
     given = json.loads(command(*job, *fast["overrides"])[1])
     assert (given["recompute"], given["parallel"]) == (fast["recompute"], fast["parallel"])
+
+
+def test_the_verdict_comes_first_and_only_a_run_that_fits_has_a_time(command, recipe, monkeypatch):
+    monkeypatch.setattr("treadle.api.plan_report.remedies", lambda _: ["set this"])
+    _, out, _ = command(recipe, "train.steps=2", "--gpu=h100")
+    assert out.startswith("verdict   it fits\n")
+    assert " seconds for 2 steps" in out
+    assert "compile false, since that pays only in a run of over 20 minutes" in out
+    assert "989 TFLOPS and 79 GiB" in out
+    assert "model's context" not in out
+    _, out, _ = command(recipe, "--memory=0.01")
+    assert out.startswith("verdict   it does not fit: set this\n")
+    assert out.count("does not fit") == 1
+    assert "tokens a second" not in out
+
+
+def test_it_names_fp8_compilation_and_samples_beyond_the_context(command, recipe):
+    _, out, _ = command(recipe, "train.precision=fp8", "data.max_length=4096", "--gpu=rtx4090")
+    assert "fp8 compute" in out
+    assert "compile true" in out
+    assert "samples of 4,096 tokens are longer than the model's context of 2,048; to lengthen it" in out
+
+
+def test_the_host_holds_a_whole_checkpoint_or_else_one_tensor_of_it(command, recipe):
+    def planned(host):
+        return json.loads(command(recipe, "--gpu=h100", f"--host-memory={host}", "--json")[1])
+
+    roomy = planned(6)
+    tight = planned(5)
+    saved = roomy["memory_mb"]["weights"] + roomy["memory_mb"]["optimizer state"]
+    assert roomy["host_memory_mb"]["checkpoint"] == pytest.approx(saved, abs=0.2)
+    assert "training waits" not in str(roomy["notes"])
+    assert tight["fits"]
+    assert tight["host_memory_mb"]["checkpoint"] == 12800 * 1024 * 4 / 2**20  # the embedding
+    assert "training waits" in tight["notes"][-2]
+    assert tight["notes"][-2].endswith("a machine with 6 GiB")
+
+
+def test_only_a_long_wait_says_what_it_is_doing(command, recipe, monkeypatch):
+    def refuse_later(*_, progress, **__):
+        progress("first")
+        time.sleep(0.2)
+        progress("second")
+        raise treadle.InputError("no")
+
+    monkeypatch.setattr(treadle, "plan", refuse_later, raising=False)
+    assert command(recipe)[1:] == ("", "treadle: no\n")
+    monkeypatch.setattr(plan_command, "QUIET_SECONDS", 0.05)
+    assert command(recipe)[1:] == ("", "treadle: first ...\ntreadle: second ...\ntreadle: no\n")

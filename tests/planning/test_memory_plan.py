@@ -77,7 +77,7 @@ def test_activations_that_must_be_offloaded_are_recomputed_until_the_host_holds_
     unchecked = plan_of(forced, Option(16384, "none", FsdpPolicy(False, False), offload_activations=True))
     chosen = fastest_fit(forced)
     assert unchecked.fits_device
-    assert unchecked.host["activations"] > 500 * GIB
+    assert unchecked.host.parts["activations"] > 500 * GIB
     assert "of the host's 300.0, so it may run out" in unchecked.describe(sharded=True)
     assert chosen.option.recompute != "none"
     assert chosen.fits
@@ -95,15 +95,15 @@ def test_auto_offloads_only_if_it_must_and_the_host_has_room(llama):
 
     assert planned() == (False, True)
     assert planned(memory=tight) == (True, True)
-    assert planned(memory=tight, host_memory=100 * GIB) == (False, False)
+    assert planned(memory=tight, host_memory=50 * GIB) == (False, False)
 
 
 def test_offloaded_weights_count_against_the_host_and_pcie(llama):
     recipe = RECIPE | {"parallel": {"offload": True}}
     option = Option(8192, "full", FsdpPolicy(True, True))
     offloaded = plan_of(varied(estimator_of(recipe, H100, shard=8), host_memory=100 * GIB), option)
-    assert offloaded.host["optimizer state"] == 8 * 8_030_261_248
-    assert 4 * 8_030_261_248 < offloaded.host["weights"] == offloaded.host["gradients"] < 5 * 8_030_261_248
+    assert offloaded.host.parts["optimizer state"] == 8 * 8_030_261_248
+    assert 4 * 8_030_261_248 < offloaded.host.parts["weights"] == offloaded.host.parts["gradients"] < 5 * 8_030_261_248
     assert (offloaded.fits_device, offloaded.fits) == (True, False)
     assert offloaded.time.parts["offload"] > 0
     assert "offload" not in plan_of(varied(llama), option).time.parts

@@ -67,7 +67,7 @@ def test_a_kernel_in_a_models_own_code_gets_no_address(make_recipe, monkeypatch)
 
 def test_two_tiles_have_the_peaks_of_them_all(make_recipe, monkeypatch):
     def traced():
-        trace = estimator_of(make_recipe(rows=ROWS), H100).fake_model.trace(4096, "tiled")
+        trace = estimator_of(make_recipe(rows=ROWS), H100).fake_model.trace(3072, "tiled")
         phases = [*trace.forward, *trace.backward]
         return [(phase.peak, phase.retained) for phase in phases], sum(phase.allocated for phase in phases)
 

@@ -9,7 +9,8 @@ from treadle.parallel import devices
 from treadle.parallel.cards import CARDS, Card, card_of
 from treadle.parallel.devices import USABLE
 from treadle.parallel.launch.places import count_processes, sampler_index
-from treadle.planning.cluster import DEFAULT_CARD, DEFAULT_NETWORK, Cluster
+from treadle.planning.card_support import check_card
+from treadle.planning.cluster import DEFAULT_CARD, DEFAULT_NETWORK, Cluster, local_card
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
 
@@ -27,8 +28,8 @@ class ClusterOptions:
 
     device: str | None = None
     gpu: str | None = None
-    memory: float | None = None  # GB
-    host_memory: float | None = None  # GB
+    memory: float | None = None  # GiB
+    host_memory: float | None = None  # GiB
     per_machine: int | None = None
     link: float | None = None  # GB/s, like the next two
     network: float | None = None
@@ -38,16 +39,19 @@ class ClusterOptions:
         if self.device is not None and self.device not in USABLE:
             raise InputError(f"--device: {self.device} is not one of {', '.join(USABLE)}")
         for option, value, meaning in (
-            ("--memory", self.memory, "the size of a device in GB, such as 80"),
-            ("--host-memory", self.host_memory, "the size of a machine's memory in GB, such as 512"),
+            ("--memory", self.memory, "the size of a device in GiB, such as 79 for an H100"),
+            ("--host-memory", self.host_memory, "the size of a machine's memory in GiB, such as 512"),
             ("--link", self.link, "a speed in GB/s, such as 450"),
             ("--network", self.network, "a speed in GB/s, such as 50 for 400 Gb/s"),
             ("--pcie", self.pcie, "a speed in GB/s, such as 32"),
         ):
+            if isinstance(value, str):
+                raise InputError(f"{option}: {value} is not a number; give {meaning}, without the unit")
             if value is not None and not 0 < value < 1e6:
                 raise InputError(f"{option}: {value:g} is not {meaning}")
-        if self.per_machine is not None and (self.per_machine < 1 or self.per_machine % 1):
-            raise InputError(f"--per-machine: {self.per_machine} is not a number of devices, such as 8")
+        count = self.per_machine
+        if count is not None and (isinstance(count, str) or count < 1 or count % 1):
+            raise InputError(f"--per-machine: {count} is not a number of devices, such as 8")
 
     @property
     def elsewhere(self) -> bool:
@@ -76,7 +80,7 @@ def cluster_of(recipe: Recipe, options: ClusterOptions) -> PlannedCluster:
 
     is_here = kind == devices.kind_of("auto") and not options.elsewhere
     if not is_here and not options.elsewhere:
-        raise InputError(f"This machine has no {kind} device, so give the memory of one: --memory 80, or --gpu h100")
+        raise InputError(f"This machine has no {kind} device, so give the memory of one: --memory 79, or --gpu h100")
     card = card_of(devices.describe(torch.device(kind))) if is_here else _named_card(options.gpu)
     if is_here:
         memory = float(devices.memory(torch.device(kind), 1))
@@ -98,7 +102,9 @@ def cluster_of(recipe: Recipe, options: ClusterOptions) -> PlannedCluster:
     sampler_rank = _sampler_rank(recipe, kind, spare_device=processes < per_machine)
     if reserved and reserved >= per_machine:
         raise InputError(f"sampler.device: a machine with {per_machine} devices has no {recipe.sampler.device}")
-    usual = Cluster(card or DEFAULT_CARD, DEFAULT_NETWORK, ranks_per_machine, host_memory, sampler_rank)
+    assumed_card = local_card(torch.device(kind)) if is_here else card or DEFAULT_CARD
+    check_card(recipe, kind, assumed_card if is_here else card)
+    usual = Cluster(assumed_card, DEFAULT_NETWORK, ranks_per_machine, host_memory, sampler_rank)
     given_card = replace(usual.card, link=options.link or usual.card.link, pcie=options.pcie or usual.card.pcie)
     given = replace(usual, card=given_card, network=options.network or usual.network)
     return PlannedCluster(kind, processes, memory, given, usual, known_card=card is not None)
@@ -123,6 +129,7 @@ def _host_only(recipe: Recipe, options: ClusterOptions, kind: str) -> PlannedClu
                 f"--{name.replace('_', '-')} has no effect on a {kind} device; remove it, or plan for GPUs: "
                 "--device cuda --gpu h100"
             )
+    check_card(recipe, kind, None)
     processes = count_processes(recipe.parallel, kind)
     if options.memory:
         host_memory = USABLE[kind] * options.memory * GIB

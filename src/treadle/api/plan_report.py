@@ -1,29 +1,39 @@
 """`treadle plan`: the layout and the settings that suit a cluster, and where a rank's memory and time then go."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from treadle.api.plan_cluster import ClusterOptions, PlannedCluster, cluster_of
 from treadle.api.plan_workload import workload_of
+from treadle.data.chat.encoder import COMPUTED_POSITION_KEYS, max_length_of, positions_of
 from treadle.parallel import devices
 from treadle.parallel.devices import USABLE
 from treadle.parallel.mesh import MeshSizes
 from treadle.planning.advice import remedies
+from treadle.planning.card_support import EMULATED_BF16
 from treadle.planning.layout_search import SEARCHED_AXES, PlannedLayout, idle_ranks, search_layouts
 from treadle.planning.memory_plan import MemoryPlan, fastest_fit
 from treadle.planning.workload import Workload
 from treadle.recipe.settings import Recipe
+from treadle.training.compile_choice import intended_compilation
 
 MB = 2**20
 GIB = 2**30
 
 
-def plan_recipe(recipe: Recipe, options: ClusterOptions | None = None, data: bool = True) -> dict[str, Any]:
+def plan_recipe(
+    recipe: Recipe,
+    options: ClusterOptions | None = None,
+    data: bool = True,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> dict[str, Any]:
     """Return what `treadle plan --json` prints. By default the devices are this machine's."""
     hardware = cluster_of(recipe, options or ClusterOptions())
+    progress("reading the model's config and the rows")
     workload, lengths_note = workload_of(recipe, hardware.kind, hardware.memory, data, hardware.cluster)
+    progress("tracing the model's memory under each setting and layout that may fit")
     own, best = search_layouts(workload, MeshSizes.of(recipe.parallel, hardware.processes))
     plan = best.plan
     option = plan.option
@@ -35,10 +45,16 @@ def plan_recipe(recipe: Recipe, options: ClusterOptions | None = None, data: boo
     peak_at = peak.moment
     if sizes.pipeline > 1:
         peak_at += f", on stage {peak.stage + 1}"
+    overrides = [*_layout_overrides(own, best), *_setting_overrides(best, hardware)]
+    compilation = intended_compilation(workload, plan, hardware.kind)
+    if not best.trains:
+        progress("it does not fit, so planning each change that may help")
+    problems = list(_problems(best))
     return {
         "peak_memory_mb": round(peak.total / MB, 1),
         "available_mb": round(hardware.memory / MB, 1),
         "fits": plan.fits,
+        "problems": problems,
         "parallel": {
             "processes": hardware.processes,
             **vars(sizes),
@@ -48,17 +64,26 @@ def plan_recipe(recipe: Recipe, options: ClusterOptions | None = None, data: boo
         },
         "micro_tokens": option.micro_tokens,
         "recompute": option.recompute,
-        "overrides": [*_layout_overrides(own, best), *_setting_overrides(best, hardware)],
+        "compile": compilation.enabled,
+        "why_not_compiled": compilation.reason,
+        "overrides": overrides,
         "device": hardware.kind,
-        "precision": next(name for name, dtype in devices.DTYPES.items() if dtype == workload.dtype),
+        "precision": _precision(workload),
         "peak_at": peak_at,
         "memory_mb": _in_mb(peak.parts),
-        "host_memory_mb": _in_mb(plan.host),
+        "host_memory_mb": _in_mb(plan.host.parts),
         "host_available_mb": round(plan.host_available / MB, 1),
         **_times(workload, plan),
         "assumed": _assumed(hardware) if workload.on_accelerator else None,
-        "notes": [lengths_note, *_caveats(own, best, hardware), *_problems(best)],
+        "notes": [lengths_note, *_warnings(workload, plan), *_caveats(own, best, hardware), *problems],
     }
+
+
+def _precision(workload: Workload) -> str:
+    """Return `train.precision`, with `auto` resolved."""
+    if workload.recipe.train.precision != "auto":
+        return workload.recipe.train.precision
+    return next(name for name, dtype in devices.DTYPES.items() if dtype == workload.dtype)
 
 
 def _in_mb(parts: dict[str, float]) -> dict[str, float]:
@@ -83,6 +108,7 @@ def _assumed(hardware: PlannedCluster) -> dict[str, Any]:
     cluster = hardware.cluster
     return {
         "gpu": cluster.card.name,
+        "memory_gib": round(hardware.memory / USABLE[hardware.kind] / GIB, 1),
         "teraflops": cluster.card.teraflops,
         "memory_gb_per_second": cluster.card.bandwidth,
         "link_gb_per_second": cluster.card.link,
@@ -111,6 +137,32 @@ def _setting_overrides(best: PlannedLayout, hardware: PlannedCluster) -> list[st
     return [f"{key}={json.dumps(value) if isinstance(value, bool) else value}" for key, value in values.items()]
 
 
+def _warnings(workload: Workload, plan: MemoryPlan) -> Iterator[str]:
+    """Yield what would make the run slow or wrong, although it may fit."""
+    if warning := _beyond_context(workload):
+        yield warning
+    if workload.emulates_bf16:
+        yield EMULATED_BF16
+    elif workload.recipe.train.precision == "auto" and not workload.cluster.card.has_bf16:
+        yield "this GPU has no bf16, so train.precision: auto is fp32; fp16 is several times faster"
+    if warning := plan.slow_saves():
+        yield warning
+
+
+def _beyond_context(workload: Workload) -> str | None:
+    """Return a warning if samples are longer than the model's context."""
+    config = workload.model.config
+    context = positions_of(config)
+    longest = workload.rows.longest // (2 if workload.needs.blocks else 1)
+    longest = min(longest, max_length_of(workload.recipe.data, config))
+    if not context or longest <= context:
+        return None
+    problem = f"samples of {longest:,} tokens are longer than the model's context of {context:,}"
+    if any(getattr(config.get_text_config(), key, None) for key in COMPUTED_POSITION_KEYS):
+        return f"{problem}; to lengthen it, set rope_scaling and max_position_embeddings in model.config"
+    return f"{problem}, and train refuses such a row; set data.max_length to {context} or less"
+
+
 def _caveats(own: PlannedLayout, best: PlannedLayout, hardware: PlannedCluster) -> Iterator[str]:
     """Yield what the estimate leaves out or guesses, and why the layout is not the recipe's."""
     workload = best.estimator.workload
@@ -118,9 +170,9 @@ def _caveats(own: PlannedLayout, best: PlannedLayout, hardware: PlannedCluster) 
         yield f"activations are only roughly known, since the model needs real values ({error})"
     if workload.on_accelerator and not hardware.known_card:
         yield f"the card is not known, so the speeds are an {hardware.cluster.card.name}'s; name the nearest with --gpu"
-    if best.plan.time and not workload.steps:
+    if best.plan.fits and best.plan.time and not workload.steps:
         yield "the run's hours are unknown, since its steps are; set train.steps, or plan where the rows can be read"
-    if best.plan.time and workload.recipe.objective.sampling:
+    if best.plan.fits and best.plan.time and workload.recipe.objective.sampling:
         left_out = "vLLM's sampling, rewards and tools" if workload.recipe.sampler.url else "rewards and tools"
         yield f"the time leaves out {left_out}, and every rollout is taken to be as long as it may be"
     if idle := idle_ranks(workload, own.estimator.sizes):

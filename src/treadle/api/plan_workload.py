@@ -14,7 +14,7 @@ from treadle.models.stock import layers_of, towers_of
 from treadle.models.weights.source_model import SourceModel
 from treadle.objectives.build import objective_of
 from treadle.parallel import devices
-from treadle.parallel.cards import Card, card_of
+from treadle.parallel.cards import Card
 from treadle.planning.cluster import Cluster
 from treadle.planning.stand_ins import without_outside_kernels
 from treadle.planning.workload import RowStats, Workload
@@ -83,18 +83,10 @@ def _prepared_for(recipe: Recipe, data: RunData, source: SourceModel) -> SourceM
 
 
 def _compute_dtype(precision: str, device: torch.device, card: Card) -> torch.dtype:
-    """Return the compute dtype. For an accelerator that is not on this machine, the table of cards decides `auto`."""
-    if precision == "auto" and device.type == "cuda" and not _is_here(card):
+    """Return the compute dtype. A GPU need not be on this machine, so its `Card` decides `auto`."""
+    if precision == "auto" and device.type == "cuda":
         return torch.bfloat16 if card.has_bf16 else torch.float32
     return devices.compute_dtype(precision, device)
-
-
-def _is_here(card: Card) -> bool:
-    """Return whether this machine's GPU is that card, or one that the table lacks."""
-    if not torch.cuda.is_available():
-        return False
-    own = card_of(devices.describe(torch.device("cuda")))
-    return own is None or own.name == card.name
 
 
 def _from_config(settings: ModelSettings) -> SourceModel:

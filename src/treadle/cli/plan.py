@@ -1,7 +1,9 @@
 """`treadle plan`."""
 
 import json
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any
 
 import typer
@@ -11,6 +13,7 @@ from treadle.runtime import terminal
 from treadle.runtime.errors import InputError
 
 BAR = 30  # the length of a bar that stands for the whole peak, or the whole step
+QUIET_SECONDS = 3  # after this long, the command says what it is doing
 
 
 def plan(
@@ -20,22 +23,23 @@ def plan(
         str | None, typer.Option(metavar="CARD", help="A card, such as h100, for its memory and its speeds.")
     ] = None,
     memory: Annotated[
-        float | None, typer.Option(metavar="GB", help="The memory of one device, if it is not this machine's.")
+        str | None,
+        typer.Option(metavar="GiB", help="The memory of one device, as a program sees it: 79 for an 80 GB H100."),
     ] = None,
     device: Annotated[
         str | None, typer.Option(metavar="KIND", help="cuda, npu, mps or cpu. With --memory, cuda by default.")
     ] = None,
     host_memory: Annotated[
-        float | None, typer.Option(metavar="GB", help="The memory of one machine, which offloading uses.")
+        str | None, typer.Option(metavar="GiB", help="The memory of one machine, for checkpoints and offloading.")
     ] = None,
-    per_machine: Annotated[int | None, typer.Option(metavar="N", help="The devices in one machine.")] = None,
+    per_machine: Annotated[str | None, typer.Option(metavar="N", help="The devices in one machine.")] = None,
     link: Annotated[
-        float | None, typer.Option(metavar="GB/s", help="A device's speed to the others in its machine, each way.")
+        str | None, typer.Option(metavar="GB/s", help="A device's speed to the others in its machine, each way.")
     ] = None,
     network: Annotated[
-        float | None, typer.Option(metavar="GB/s", help="A device's speed to other machines: 50 for 400 Gb/s.")
+        str | None, typer.Option(metavar="GB/s", help="A device's speed to other machines: 50 for 400 Gb/s.")
     ] = None,
-    pcie: Annotated[float | None, typer.Option(metavar="GB/s", help="A device's speed to its host, each way.")] = None,
+    pcie: Annotated[str | None, typer.Option(metavar="GB/s", help="A device's speed to its host, each way.")] = None,
     data: Annotated[bool, typer.Option(help="Read the rows for their lengths, if they are on this machine.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
@@ -45,20 +49,21 @@ def plan(
     hardware: dict[str, Any] = {
         "device": device,
         "gpu": gpu,
-        "memory": memory,
-        "host_memory": host_memory,
-        "per_machine": per_machine,
-        "link": link,
-        "network": network,
-        "pcie": pcie,
+        "memory": _number(memory),
+        "host_memory": _number(host_memory),
+        "per_machine": _number(per_machine),
+        "link": _number(link),
+        "network": _number(network),
+        "pcie": _number(pcie),
     }
-    try:
-        estimate = treadle.plan(recipe, overrides or (), data=data, **hardware)
-    except InputError as error:
-        if str(error) != "data.train: is required":
-            raise
-        overrides = [*(overrides or ()), "data.train=none.jsonl"]
-        estimate = treadle.plan(recipe, overrides, data=False, **hardware)
+    with _telling_if_slow() as progress:
+        try:
+            estimate = treadle.plan(recipe, overrides or (), data=data, progress=progress, **hardware)
+        except InputError as error:
+            if str(error) != "data.train: is required":
+                raise
+            overrides = [*(overrides or ()), "data.train=none.jsonl"]
+            estimate = treadle.plan(recipe, overrides, data=False, progress=progress, **hardware)
     if as_json:
         terminal.output(json.dumps(estimate))
         return
@@ -66,8 +71,50 @@ def plan(
         terminal.output(f"{topic:<10}{text}")
 
 
+def _number(text: str | None) -> float | str | None:
+    """Return an option's number. Other text is returned as it is, for `treadle.plan` to say what the option takes."""
+    if text is None:
+        return None
+    with suppress(ValueError):
+        return int(text)
+    with suppress(ValueError):
+        return float(text)
+    return text
+
+
+@contextmanager
+def _telling_if_slow() -> Iterator[Callable[[str], None]]:
+    """Yield a function that takes each stage of the work. After `QUIET_SECONDS`, stages are shown on standard error."""
+    lock = threading.Lock()
+    current = "reading the recipe"
+    is_slow = False
+
+    def begin(stage: str) -> None:
+        nonlocal current
+        with lock:
+            current = stage
+            if is_slow:
+                terminal.say(f"treadle: {stage} ...", err=True)
+
+    def break_silence() -> None:
+        nonlocal is_slow
+        with lock:
+            is_slow = True
+            terminal.say(f"treadle: {current} ...", err=True)
+
+    timer = threading.Timer(QUIET_SECONDS, break_silence)
+    timer.start()
+    try:
+        yield begin
+    finally:
+        timer.cancel()
+        timer.join()
+
+
 def _lines(estimate: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Yield the topic and text of each line of a plan."""
+    verdict = ["it fits"] if estimate["fits"] else estimate["problems"] or ["it does not fit"]
+    yield from _under("verdict", verdict)
     yield from _choices(estimate)
     peak = estimate["peak_memory_mb"] / 1024
     usable = estimate["available_mb"] / 1024
@@ -77,13 +124,18 @@ def _lines(estimate: dict[str, Any]) -> Iterator[tuple[str, str]]:
         usable = estimate["host_available_mb"] / 1024
         yield "host", f"{sum(host.values()) / 1024:.1f} of {usable:.1f} usable GiB on each machine"
         yield from _bars(host, unit=1024)
-    if estimate["step_seconds"]:
+    if estimate["fits"] and estimate["step_seconds"]:
         yield "time", _speed(estimate)
         yield from _bars(estimate["seconds"], unit=1)
-        for number, line in enumerate(_assumptions(estimate)):
-            yield "" if number else "assumed", line
-    for number, note in enumerate(estimate["notes"]):
-        yield "" if number else "notes", note
+    if estimate["assumed"]:
+        yield from _under("assumed", _assumptions(estimate))
+    yield from _under("notes", (note for note in estimate["notes"] if note not in verdict))
+
+
+def _under(topic: str, lines: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Yield the lines, with the topic beside the first."""
+    for number, line in enumerate(lines):
+        yield "" if number else topic, line
 
 
 def _choices(estimate: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -102,6 +154,8 @@ def _choices(estimate: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if offloads:
         settings.append("offload_activations true")
     yield "settings", ", ".join(settings)
+    reason = estimate["why_not_compiled"]
+    yield "", f"compile {str(estimate['compile']).lower()}" + (f", since {reason}" if reason else "")
 
 
 def _bars(parts: dict[str, float], unit: float) -> Iterator[tuple[str, str]]:
@@ -112,16 +166,34 @@ def _bars(parts: dict[str, float], unit: float) -> Iterator[tuple[str, str]]:
 
 
 def _speed(estimate: dict[str, Any]) -> str:
-    text = f"about {estimate['tokens_per_second']:,.0f} tokens a second, and {estimate['step_seconds']:,.2f} s a step"
+    text = (
+        f"about {estimate['tokens_per_second']:,.0f} tokens a second, and {_seconds(estimate['step_seconds'])} s a step"
+    )
     if estimate["hours"] is None:
         return text
-    return f"{text}: {estimate['hours']:,.2f} hours for {estimate['steps']:,} steps"
+    return f"{text}: {_duration(estimate['steps'] * estimate['step_seconds'])} for {estimate['steps']:,} steps"
+
+
+def _duration(seconds: float) -> str:
+    """Return a time in the largest of hours, minutes and seconds that it reaches."""
+    if seconds >= 3600:
+        return f"{seconds / 3600:,.2f} hours"
+    if seconds >= 60:
+        return f"{seconds / 60:.1f} minutes"
+    return f"{_seconds(seconds)} seconds"
+
+
+def _seconds(seconds: float) -> str:
+    """Return seconds with two decimals, or with two significant digits if that is more."""
+    return f"{seconds:,.2f}" if seconds >= 0.1 else f"{seconds:.2g}"
 
 
 def _assumptions(estimate: dict[str, Any]) -> Iterator[str]:
-    """Yield the figures that the time follows from, as far as they play a part."""
+    """Yield the figures that the plan follows from, as far as they play a part."""
     assumed = estimate["assumed"]
-    card = f"{assumed['teraflops']:,} TFLOPS and {assumed['memory_gb_per_second']:,} GB/s of memory"
+    card = (
+        f"{assumed['teraflops']:,} TFLOPS and {assumed['memory_gib']:g} GiB at {assumed['memory_gb_per_second']:,} GB/s"
+    )
     yield f"{assumed['gpu']}: {card}, at efficiencies that are assumed and not measured"
     links = [f"PCIe {assumed['pcie_gb_per_second']:g} GB/s"]
     ranks = assumed["ranks_per_machine"]
@@ -129,5 +201,5 @@ def _assumptions(estimate: dict[str, Any]) -> Iterator[str]:
         links.append(f"{assumed['link_gb_per_second']:g} between devices")
     if estimate["parallel"]["processes"] > ranks:
         links.append(f"{assumed['network_gb_per_second']:g} for each device between machines")
-    machine = f"{ranks} {'ranks' if ranks > 1 else 'rank'} and {assumed['host_memory_gb']:,} GB in a machine"
+    machine = f"{ranks} {'ranks' if ranks > 1 else 'rank'} and {assumed['host_memory_gb']:,} GiB in a machine"
     yield f"{machine}; {', '.join(links)}"

@@ -4,18 +4,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from treadle.models.weights import nf4
-from treadle.parallel.devices import USABLE
 from treadle.parallel.fit import check_fit
 from treadle.parallel.mesh import MeshSizes
-from treadle.planning.host_memory import host_memory
+from treadle.planning.host_memory import host_memory, machine_gib
 from treadle.planning.memory_estimate import MemoryEstimator
 from treadle.planning.memory_plan import smallest_plan
-from treadle.planning.options import leanest_option
+from treadle.planning.options import leanest_option, options_of
 from treadle.planning.workload import Workload
 from treadle.recipe.load import load_recipe
 from treadle.runtime.errors import InputError
 
-GIB = 2**30
 HALVINGS = 3  # of the samples' length or the sampler's rows, and doublings of the ranks
 
 Change = list[str]  # overrides that are made together
@@ -48,10 +46,12 @@ def remedies(estimator: MemoryEstimator) -> list[str]:
 
 def _larger_host(estimator: MemoryEstimator) -> Iterator[str]:
     """Yield the memory that a machine needs, if that is all which the leanest option lacks."""
-    option = leanest_option(estimator.workload, estimator.sizes)
-    if estimator.peak(option).total <= estimator.workload.memory:
-        needed = sum(host_memory(estimator, option).values()) / USABLE["cpu"]
-        yield f"use a machine with {needed / GIB + 0.5:.0f} GB of host memory"
+    options = list(options_of(estimator.workload, estimator.sizes))
+    leanest = options[-1]
+    for option in (replace(leanest, offload_activations=False), leanest):
+        if option in options and estimator.peak(option).total <= estimator.workload.memory:
+            yield f"use a machine with {machine_gib(host_memory(estimator, option).total)} GiB of host memory"
+            return
 
 
 def _fewer_rollouts(estimator: MemoryEstimator) -> Iterator[Change]:

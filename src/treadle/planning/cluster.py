@@ -1,7 +1,7 @@
 """The machines that a run is planned for: their cards, the links between those, and the hosts' memory."""
 
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -16,6 +16,12 @@ DEFAULT_CARD = next(card for card in CARDS if card.name == "h100")
 # GB/s between machines for each device, which is 200 Gb/s. It is low on purpose: too low a guess costs at most some
 # recomputation, while too high a guess can leave the devices waiting for most of a step.
 DEFAULT_NETWORK = 25.0
+
+
+def local_card(device: torch.device) -> Card:
+    """Return the card of one of this machine's devices. One that the table lacks still has its own capability."""
+    card = card_of(devices.describe(device)) or DEFAULT_CARD
+    return replace(card, capability=torch.cuda.get_device_capability(device)) if device.type == "cuda" else card
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Cluster:
         wanted = recipe.sampler.device or beside_sampler[0]
         sharers = (rank for rank, device in beside_sampler.items() if device in (wanted, f"{wanted}:0"))
         return cls(
-            card=card_of(devices.describe(mesh.device)) or DEFAULT_CARD,
+            card=local_card(mesh.device),
             network=DEFAULT_NETWORK,
             ranks_per_machine=len(beside_sampler),
             host_memory=min(memory for _, _, memory in places),

@@ -23,9 +23,10 @@ from treadle.optim.optimizer import muon_roles
 from treadle.parallel import devices
 from treadle.parallel.mesh import MeshSizes
 from treadle.parallel.parallelize import split_within_layers
+from treadle.planning.card_support import attention_kind, unsupported_reason
 from treadle.planning.memory_trace import Phase, Trace, make_fake, trace_memory
 from treadle.planning.model_shape import ModelShape
-from treadle.planning.stand_ins import fake_axis, fake_flash_attention, without_outside_kernels, without_repeated_tiles
+from treadle.planning.stand_ins import ATTENTION, fake_axis, without_outside_kernels, without_repeated_tiles
 from treadle.planning.workload import Workload
 from treadle.recipe.sections.hardware import KernelSettings
 from treadle.runtime.errors import first_line
@@ -53,7 +54,7 @@ class FakeModel:
         self.shape = ModelShape.of(model, workload, self.muon_weights)
 
         if network.attend and workload.device != CPU and spec.kernels.attention == "auto":
-            network.attend = network.tiler.by_heads(fake_flash_attention)
+            network.attend = network.tiler.by_heads(ATTENTION[attention_kind(workload)])
         split_within_layers(network, fake_axis(sizes.tensor), fake_axis(sizes.expert), fake_axis(sizes.sequence))
         if linear_backend_is_faster(model, workload.device, workload.dtype):
             use_linear_backend(model)
@@ -216,7 +217,8 @@ def _cast_as_gathered(model: Model, workload: Workload) -> None:
 def _bytes_per_logit(workload: Workload) -> int:
     """Return the head's bytes for each logit of a chunk. Triton's cross-entropy writes the gradient over them."""
     recipe = workload.recipe
-    in_place = workload.device.type == "cuda" and recipe.kernels.head in ("auto", "triton")
+    has_triton = not unsupported_reason("triton", workload.device.type, workload.cluster.card)
+    in_place = has_triton and recipe.kernels.head in ("auto", "triton")
     return workload.dtype.itemsize if in_place and recipe.objective.is_cross_entropy else 12
 
 

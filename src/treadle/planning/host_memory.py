@@ -1,8 +1,10 @@
-"""The host's memory that a run on accelerators needs on each machine, once it offloads anything."""
+"""The host's memory that a run on accelerators needs on each machine."""
 
 import math
+from dataclasses import dataclass, field
 
 from treadle.parallel.activation_offload import BLOCK
+from treadle.parallel.devices import USABLE
 from treadle.planning.memory_estimate import MemoryEstimator
 from treadle.planning.memory_trace import Trace
 from treadle.planning.options import Option
@@ -11,12 +13,37 @@ from treadle.planning.stages import Stage
 PROCESS_BYTES = 3 * 2**30  # an assumption for one rank: Python, torch, the driver's libraries, and the next packs
 
 
-def host_memory(estimator: MemoryEstimator, option: Option) -> dict[str, float]:
-    """Return the bytes of each part on the fullest machine. It is empty if nothing is offloaded."""
+@dataclass(frozen=True)
+class HostMemory:
+    """The bytes on the fullest machine."""
+
+    parts: dict[str, float] = field(default_factory=dict)
+    # The total with a whole copy of a checkpoint, if there is no room for that. Training then waits for each save.
+    with_whole_checkpoint: float | None = None
+
+    @property
+    def total(self) -> float:
+        return sum(self.parts.values())
+
+
+def host_memory(estimator: MemoryEstimator, option: Option) -> HostMemory:
+    """Return what the fullest machine holds. It is empty unless the ranks have accelerators."""
+    if not estimator.workload.on_accelerator:
+        return HostMemory()
+    roomy = HostMemory(_machine_parts(estimator, option, whole_checkpoint=True))
+    if roomy.total <= estimator.workload.cluster.host_memory or "checkpoint" not in roomy.parts:
+        return roomy
+    return HostMemory(_machine_parts(estimator, option, whole_checkpoint=False), roomy.total)
+
+
+def machine_gib(needed: float) -> int:
+    """Return the GiB of the smallest machine of which a run may use `needed` bytes."""
+    return math.ceil(needed / USABLE["cpu"] / 2**30)
+
+
+def _machine_parts(estimator: MemoryEstimator, option: Option, whole_checkpoint: bool) -> dict[str, float]:
     workload = estimator.workload
-    if not workload.on_accelerator or not (option.offload_activations or workload.recipe.parallel.offload):
-        return {}
-    by_stage = [_rank_parts(estimator, stage, option) for stage in estimator.stages]
+    by_stage = [_rank_parts(estimator, stage, option, whole_checkpoint) for stage in estimator.stages]
     fullest = max(by_stage, key=lambda parts: sum(parts.values()))
     ranks = min(workload.cluster.ranks_per_machine, estimator.sizes.processes)
     parts = {name: ranks * size for name, size in fullest.items() if size}
@@ -35,7 +62,7 @@ def offloaded_per_token(estimator: MemoryEstimator, option: Option, traced: bool
     return max(sum(_saved_tensors(stage, trace)) for stage in estimator.stages) / tokens
 
 
-def _rank_parts(estimator: MemoryEstimator, stage: Stage, option: Option) -> dict[str, float]:
+def _rank_parts(estimator: MemoryEstimator, stage: Stage, option: Option, whole_checkpoint: bool) -> dict[str, float]:
     workload = estimator.workload
     parts: dict[str, float] = {"processes": PROCESS_BYTES}
     state = sum(unit.state_bytes for unit in stage.units)
@@ -47,8 +74,9 @@ def _rank_parts(estimator: MemoryEstimator, stage: Stage, option: Option) -> dic
         if workload.reference:
             copies = (weight.shard_count * workload.dtype.itemsize for weight in stage.weights)
             parts["reference model"] = workload.reference_ratio * sum(map(_pinned, copies))
-    else:  # a save copies all that training changes to the host
-        parts["checkpoint"] = stage.gradient_bytes + state
+    elif workload.trains:  # a save copies all that training changes to the host, at once or a tensor at a time
+        tensors = (weight.shard_count * weight.element_bytes for weight in stage.weights if weight.trained)
+        parts["checkpoint"] = stage.gradient_bytes + state if whole_checkpoint else max(tensors, default=0)
     if option.offload_activations:
         load = workload.rank_load(estimator.sizes, option.micro_tokens)
         trace = estimator.fake_model.trace(load.tokens, option.recompute)

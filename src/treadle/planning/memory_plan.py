@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from treadle.parallel.mesh import MeshSizes
-from treadle.planning.host_memory import host_memory, offloaded_per_token
+from treadle.planning.host_memory import HostMemory, host_memory, machine_gib, offloaded_per_token
 from treadle.planning.memory_estimate import INTERPRETER_BYTES, MemoryEstimator, Peak
 from treadle.planning.options import Option, options_of
 from treadle.planning.sampler_memory import MAX_EVALUATION_SLOTS, rollout_slots
@@ -25,7 +25,7 @@ class MemoryPlan:
     available: float  # bytes of a rank's device
     host_available: float  # bytes of a machine
     peak: Peak | None = None  # of a training step. None for a run so small that no estimate is needed
-    host: dict[str, float] = field(default_factory=dict)  # the bytes on a machine, if anything is offloaded
+    host: HostMemory = field(default_factory=HostMemory)
     sampler: SamplerPlan | None = None
     time: StepTime | None = None  # only on accelerators
 
@@ -35,7 +35,7 @@ class MemoryPlan:
 
     @property
     def fits_host(self) -> bool:
-        return sum(self.host.values()) <= self.host_available
+        return self.host.total <= self.host_available
 
     @property
     def fits(self) -> bool:
@@ -51,6 +51,17 @@ class MemoryPlan:
         if self.sampler:
             self.sampler.check()
 
+    def slow_saves(self) -> str | None:
+        """Return why training waits for each save, or None if checkpoints are written in the background."""
+        needed = self.host.with_whole_checkpoint
+        if needed is None or not self.fits_host:
+            return None
+        return (
+            "the host has no room for a copy of a checkpoint, so training waits while each is written a tensor at a "
+            f"time; saving in the background takes {needed / GIB:.1f} usable GiB, as in a machine with "
+            f"{machine_gib(needed)} GiB"
+        )
+
     def describe(self, sharded: bool) -> str:
         option = self.option
         parts = [f"packs of up to {option.micro_tokens:,} tokens", f"recompute {option.recompute}"]
@@ -61,8 +72,8 @@ class MemoryPlan:
             parts.append("offload_activations true")
         needed = f"about {self.peak.total / GIB:.1f}" if self.peak else "a small part"
         memory = f"{needed} of {self.available / GIB:.1f} GiB"
-        if self.host:
-            memory += f", and {sum(self.host.values()) / GIB:.1f} of the host's {self.host_available / GIB:.1f}"
+        if self.host.parts:
+            memory += f", and {self.host.total / GIB:.1f} of the host's {self.host_available / GIB:.1f}"
         if self.sampler and not self.sampler.fits:
             memory += f", but {self.sampler.peak.total / GIB:.1f} while sampling"
         warning = "" if self.fits else ", so it may run out; `treadle plan` shows where it goes"
@@ -158,4 +169,4 @@ def _fits(estimator: MemoryEstimator, option: Option) -> bool:
         return False
     if not option.offload_activations:  # no other setting changes what the host holds
         return True
-    return sum(host_memory(estimator, option).values()) <= workload.cluster.host_memory
+    return host_memory(estimator, option).total <= workload.cluster.host_memory

@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from treadle.kernels.attention import Attend, reference, repeat_kv
 from treadle.kernels.keep import keep
 from treadle.models.tiling.tiles import TiledFunction
 from treadle.parallel.mesh import Axis
@@ -80,3 +81,13 @@ class _FakeFlashAttention(torch.autograd.Function):
 def fake_flash_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     """Allocate as flash attention does, and compute nothing."""
     return keep(_FakeFlashAttention.apply, query, key, value)
+
+
+def fake_sdpa(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    """Allocate as SDPA's memory-efficient kernel does, which takes a key and a value for each query head."""
+    heads = query.shape[1]
+    return fake_flash_attention(query, repeat_kv(key, heads), repeat_kv(value, heads))
+
+
+# What is traced for each of the kinds that `attention_kind` returns.
+ATTENTION: dict[str, Attend] = {"flash": fake_flash_attention, "sdpa": fake_sdpa, "eager": reference}

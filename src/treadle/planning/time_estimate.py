@@ -18,7 +18,7 @@ from treadle.planning.workload import Workload
 MATMUL_EFFICIENCY = 0.7  # of the card's peak
 ATTENTION_EFFICIENCY = 0.5  # of the card's peak
 BANDWIDTH_EFFICIENCY = 0.75  # of the speed of its memory, and of each link
-FP32_SPEED = 1 / 16  # of the 16-bit peak, since fp32 matmuls do not use tensor cores
+FP32_SPEED = 1 / 16  # of the 16-bit peak, since matmuls in fp32 or emulated bf16 do not use tensor cores
 FP8_SPEED = 1.5  # twice the peak, less the casts
 # How often a forward pass reads or writes each output of a matmul, in norms, rotations, activations and sums.
 ELEMENTWISE_TRAFFIC = 4
@@ -62,7 +62,7 @@ class TimeEstimator:
         self.shape = shape
         self.sizes = sizes
         self.payloads = payloads_of(workload, shape, sizes)
-        self.peak = card.teraflops * 1e12 * (1 if workload.dtype.itemsize == 2 else FP32_SPEED)
+        self.peak = card.teraflops * 1e12 * (1 if workload.uses_tensor_cores else FP32_SPEED)
         self.bandwidth = card.bandwidth * GB * BANDWIDTH_EFFICIENCY
         self.pcie = card.pcie * GB * BANDWIDTH_EFFICIENCY
         self._attention_flops = _attention_flops(workload)

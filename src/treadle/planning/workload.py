@@ -58,6 +58,16 @@ class Workload:
         return self.device.type not in ("cpu", "mps")
 
     @property
+    def emulates_bf16(self) -> bool:
+        """Whether it computes in bf16 on a GPU whose tensor cores lack that dtype."""
+        return self.device.type == "cuda" and self.dtype == torch.bfloat16 and not self.cluster.card.has_bf16
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        """Whether an accelerator's matmuls can reach its 16-bit peak."""
+        return self.dtype.itemsize == 2 and not self.emulates_bf16
+
+    @property
     def packable(self) -> bool:
         """Whether several samples can share a forward pass."""
         return not self.traits.unpackable and self.recipe.kernels.attention != "stock"

@@ -32,16 +32,26 @@ class CompileChoice:
 def choose_compilation(workload: Workload, plan: MemoryPlan, mesh: Mesh) -> CompileChoice:
     """Return the choice, which is the same on all ranks. Refuse `train.compile: true` where it cannot work."""
     wanted = workload.recipe.train.compile
-    if wanted is False or (wanted == "auto" and workload.device.type != "cuda"):
-        return CompileChoice(False)
-    if wanted == "auto" and (reason := why_it_would_not_pay(workload, plan)):
-        return CompileChoice(False, reason)
+    intended = intended_compilation(workload, plan, workload.device.type)
+    if not intended.enabled:
+        return intended
     failure = next(filter(None, mesh.gather(_failure(workload))), None)
     if failure and wanted is True:
         raise InputError(f"train.compile cannot run here, because {failure}; set train.compile: false")
     if failure:
         warnings.warn(f"train.compile: the run is not compiled, because {failure}", stacklevel=2)
     return CompileChoice(not failure, failure)
+
+
+def intended_compilation(workload: Workload, plan: MemoryPlan, kind: str) -> CompileChoice:
+    """Return the choice on this kind of device, provided that the compiler passes its self-test there."""
+    wanted = workload.recipe.train.compile
+    if wanted != "auto":
+        return CompileChoice(wanted)
+    if kind != "cuda":
+        return CompileChoice(False)
+    reason = why_it_would_not_pay(workload, plan)
+    return CompileChoice(not reason, reason)
 
 
 def why_it_would_not_pay(workload: Workload, plan: MemoryPlan) -> str | None:
@@ -56,6 +66,8 @@ def why_it_would_not_pay(workload: Workload, plan: MemoryPlan) -> str | None:
         return None
     if workload.dtype.itemsize != 2:
         return "in fp32 the matmuls take nearly all the time"
+    if workload.emulates_bf16:
+        return "in emulated bf16 the matmuls take nearly all the time"
     if not workload.packable:
         return "the model runs its own attention"
     if experts_of(model) or recurrent_of(model):

@@ -10,6 +10,7 @@ from treadle.optim.qk_clip import ShardedQKClip
 from treadle.optim.updater import Updater
 from treadle.parallel import devices
 from treadle.parallel.mesh import Mesh
+from treadle.planning.card_support import EMULATED_BF16
 from treadle.planning.memory_plan import MemoryPlan
 from treadle.planning.workload import Workload
 from treadle.recipe.objectives.section import REFERENCE
@@ -74,8 +75,12 @@ def describe_compilation(display: Display, choice: CompileChoice) -> None:
 
 
 def describe_memory(display: Display, workload: Workload, memory_plan: MemoryPlan, mesh: Mesh) -> None:
-    """Show the settings that save memory, and the estimate."""
+    """Show the settings that save memory, the estimate, and what the hardware lacks."""
     display.fact("memory", memory_plan.describe(sharded=mesh.dense is not None))
+    if workload.emulates_bf16:
+        display.warn(EMULATED_BF16)
+    if warning := memory_plan.slow_saves():
+        display.warn(warning)
     if workload.model.pieces is None and mesh.world > 1:
         display.fact("memory", "transformers must rearrange this model's tensors, so each rank reads it whole")
 

@@ -1,0 +1,65 @@
+"""What a run would pick or refuse on a card, told from the table of cards, so that the card need not be here."""
+
+import torch
+
+from treadle.kernels import attention
+from treadle.kernels.slots import PLATFORMS
+from treadle.parallel.cards import Card
+from treadle.planning.workload import Workload
+from treadle.recipe.settings import Recipe
+from treadle.runtime.errors import InputError
+
+CPU = torch.device("cpu")
+EMULATED_BF16 = (
+    "this GPU has no bf16, and emulates it at about fp32's speed, with attention that keeps all its scores; set "
+    "train.precision=fp16 train.weights=fp32"
+)
+
+
+def check_card(recipe: Recipe, kind: str, card: Card | None) -> None:
+    """Refuse the settings that a run would refuse on this kind of device. `card` is None if it is not known."""
+    name = card.name if card and kind == "cuda" else kind
+    has_fp8 = kind == "cpu" or (kind == "cuda" and (card is None or card.has_fp8))
+    if recipe.train.precision == "fp8" and not has_fp8:
+        raise InputError(f"train.precision: fp8 needs a GPU of compute capability 8.9 or more, unlike {name}; use bf16")
+    if recipe.train.compile is True and kind not in ("cpu", "cuda"):
+        raise InputError(
+            f"train.compile cannot run on {name}, because it needs a CPU or CUDA; set train.compile: false"
+        )
+    for slot, backend in vars(recipe.kernels).items():
+        if reason := unsupported_reason(backend, kind, card):
+            raise InputError(f"kernels.{slot}: {backend} cannot run on {name}, because {reason}; use auto")
+
+
+def unsupported_reason(backend: str, kind: str, card: Card | None) -> str | None:
+    """Return why a kernel's back end cannot run on a device, whatever is installed, or None if it can."""
+    platform = PLATFORMS.get(backend)
+    if platform is None:
+        return None
+    if kind != platform.device:
+        return f"it needs train.device: {platform.device}"
+    if kind == "cuda" and card and card.capability[0] not in platform.generations:
+        return f"it does not support GPUs of compute capability {card.capability[0]}"
+    return None
+
+
+def attention_kind(workload: Workload) -> str:
+    """Return how an accelerator would attend: `flash`, memory-efficient `sdpa`, or `eager`, which keeps the scores."""
+    calls = workload.traits.calls
+    wanted = workload.recipe.kernels.attention
+    suits_flash = (
+        workload.dtype.itemsize == 2
+        and not unsupported_reason("varlen", "cuda", workload.cluster.card)
+        and not any(call.rule.dropout for call in calls)
+        and all(call.key_size % 8 == 0 and call.value_size <= call.key_size <= 256 for call in calls)
+    )
+    if wanted in PLATFORMS and not suits_flash:
+        raise InputError(
+            f"kernels.attention: {wanted} needs bf16 or fp16, no attention dropout, and a head size that is a multiple "
+            "of 8, up to 256; use auto"
+        )
+    if suits_flash and wanted != "sdpa":
+        return "flash"
+    suits_sdpa = not attention.unsupported_reasons(calls, CPU, workload.dtype, workload.needs.blocks)["sdpa"]
+    # Before Ampere, SDPA has only its plain formula for bf16.
+    return "sdpa" if suits_sdpa and not workload.emulates_bf16 else "eager"
