@@ -28,6 +28,7 @@ PATTERNS = [
     r"test_auto_compiles_where_it_pays\[(full|qlora|tiled|dpo|named)",
     r"test_one_card.py::test_(all_of_an_8b_trains_on_80_gb\[muon|qlora_of_an_8b|the_advice)",
     r"test_no_option_that_fits_is_faster|test_rollouts_that_cannot_fit_are_refused",
+    r"test_emulated_bf16_is_slow|test_two_tiles_have_the_peaks",
     r"test_tritons_compile_for_ampere_and_blackwell",
     r"test_a_sampler_process_that_dies_or_goes_silent_is_replaced",
     r"test_gpu_steps.py::\w+\[more-",
