@@ -327,3 +327,10 @@ def test_a_vllm_server_follows_bf16_weights(mode, make_rl, bf16_model):
         rows = treadle.train(make_rl(bf16_model, sampler=sampler, train=BF16, optimizer={"lr": 0.03}, **lora)).metrics
     assert all(row["grad_norm"] > 0 for row in rows)
     assert max(row["sampling/sampling_logp_difference/mean"] for row in rows) < 0.05
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_a_cpu_that_only_emulates_bf16_says_so(has_bf16, make_recipe, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
+    with treadle.Trainer(make_recipe(train=BF16)):
+        assert ("train.weights=fp32 is several times as fast" in capsys.readouterr().out) != has_bf16

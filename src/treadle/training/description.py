@@ -79,6 +79,8 @@ def describe_memory(display: Display, workload: Workload, memory_plan: MemoryPla
     display.fact("memory", memory_plan.describe(sharded=mesh.dense is not None))
     if workload.emulates_bf16:
         display.warn(EMULATED_BF16)
+    if _weights_force_bf16(workload):
+        display.warn("this CPU emulates the bf16 that train.weights needs; train.weights=fp32 is several times as fast")
     if warning := memory_plan.slow_saves():
         display.warn(warning)
     if workload.model.pieces is None and mesh.world > 1:
@@ -108,6 +110,13 @@ def describe_optimizer(
             display.fact("optimizer", line)
     if qk_clip:
         display.fact("optimizer", qk_clip.describe())
+
+
+def _weights_force_bf16(workload: Workload) -> bool:
+    """Return whether bf16 weights make a CPU compute in bf16 although it has no instructions for that."""
+    if workload.device.type != "cpu" or workload.recipe.train.weights != "bf16":
+        return False
+    return devices.compute_dtype("auto", workload.device) != workload.dtype
 
 
 def _reference_name(workload: Workload) -> str:

@@ -122,7 +122,7 @@ def _cuda_module():
         "_exchange_device": lambda index: 0,
         "_maybe_exchange_device": lambda index: 0,
         "get_device_properties": properties,
-        "is_bf16_supported": lambda including_emulation=True: _card.capability >= (8, 0),
+        "is_bf16_supported": lambda including_emulation=True: including_emulation or _card.capability >= (8, 0),
         "Stream": Stream,
         "Event": Event,
         "current_stream": lambda device=None: torch.accelerator.current_stream(),

@@ -59,9 +59,7 @@ def model_card(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe, source
     if not needs_other_code:
         parts.append(_block("python", _adapter_code(source, base) if adapter else _model_code(source)))
     if adapter and recipe.quantised:
-        parts.append(
-            "It was trained on the base model in 4 bits, and gives other results on the original weights."
-        )
+        parts.append("It was trained on the base model in 4 bits, and gives other results on the original weights.")
     if recipe.data.system:
         parts.append("It was trained with a system message, which is not in this folder. Ask it with the same one.")
     if any(file.prompt_format for file in recipe.data.train):
