@@ -120,7 +120,8 @@ class _Tiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved.pop().grad_fn.saved_tensors  # popped, so that they are freed when this returns
+        handle = ctx.saved.pop()  # so that the inputs are freed when this returns
+        inputs = handle.grad_fn.saved_tensors  # in torch 2.11, a `grad_fn` has them only while its tensor lives
         needs_grad = ctx.needs_input_grad[3:][: len(inputs)]
         with ctx.random_state.replaying():
             grads = ctx.tiled.backward(inputs, needs_grad, ctx.weight_names, grad_outputs, ctx.autocast)
