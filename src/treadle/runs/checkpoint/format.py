@@ -37,9 +37,7 @@ class TrainState:
     roles: dict[str, str]  # with Muon: each weight's optimizer and blocks
     loss_scale: LossScale | None = None  # in fp16
     first_format: int = FORMAT  # of the run's first checkpoint
-    interim: bool = (
-        False  # saved outside the schedule, as by `output.save_interval`, so the next checkpoint replaces it
-    )
+    interim: bool = False  # saved off schedule, as by `output.save_interval`, so the next checkpoint replaces it
     unlogged: dict[str, Any] | None = None  # the step's `metrics` and `completions`, if it was saved before its log
 
 
