@@ -43,6 +43,12 @@ def pytest_sessionfinish():
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    """Seed torch, so that a test's random inputs do not depend on which tests its worker ran before."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _frozen_heap():
     """A run ends with a collection, which would take longer than the run if it had to look at all that is imported."""
     gc.collect()

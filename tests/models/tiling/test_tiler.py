@@ -98,9 +98,10 @@ def test_the_backward_pass_draws_the_same_dropout(make_recipe, steps, small_tile
         trainer.policy.model.network.register_forward_pre_hook(lambda *_: torch.manual_seed(0) and None)
         _, grads = step_after([0.05 * torch.randn_like(shard.local) for shard in shards])
         norm = torch.cat([grad.flatten() for grad in grads]).norm().item()
-        above, _ = step_after([0.001 / norm * grad for grad in grads])
-        below, _ = step_after([-0.002 / norm * grad for grad in grads])
-    assert (above - below) / 0.002 == pytest.approx(norm, rel=2e-3)
+        step = 2.5e-4  # the difference's error grows with its square, and can be 0.6% at 1e-3
+        above, _ = step_after([step / norm * grad for grad in grads])
+        below, _ = step_after([-2 * step / norm * grad for grad in grads])
+    assert (above - below) / (2 * step) == pytest.approx(norm, rel=2e-3)
 
 
 @pytest.mark.parametrize(
