@@ -219,10 +219,8 @@ class AttentionCall:
     key_heads: int = 1
 
 
-def unsupported_reasons(
-    calls: list[AttentionCall], device: torch.device, dtype: torch.dtype, blocks: bool = False
-) -> dict[str, UnsupportedReason]:
-    """Return why each back end cannot run these layers. `blocks` asks for block diffusion's attention."""
+def missing_feature(backend: str, calls: list[AttentionCall], dtype: torch.dtype, blocks: bool) -> str | None:
+    """Return why a back end cannot run these layers on any device, or None if it has every feature that they need."""
     features = {
         "blocks": (blocks, "it cannot attend by blocks"),
         "cap": (any(call.rule.cap for call in calls), "the model caps its attention scores"),
@@ -234,12 +232,17 @@ def unsupported_reasons(
             "it needs a head size that is a multiple of 8, up to 256",
         ),
     }
+    missing = (reason for name, (needed, reason) in features.items() if needed and name not in FEATURES[backend])
+    return next(missing, None)
+
+
+def unsupported_reasons(
+    calls: list[AttentionCall], device: torch.device, dtype: torch.dtype, blocks: bool = False
+) -> dict[str, UnsupportedReason]:
+    """Return why each back end cannot run these layers. `blocks` asks for block diffusion's attention."""
 
     def unsupported_reason(backend: str) -> UnsupportedReason:
-        missing = [
-            reason for feature, (needed, reason) in features.items() if needed and feature not in FEATURES[backend]
-        ]
-        reason = missing[0] if missing else None
+        reason = missing_feature(backend, calls, dtype, blocks)
         if backend == "cudnn":
             reason = reason or cudnn.unsupported_reason(max((call.key_size for call in calls), default=0))
         if backend not in PLATFORMS:  # plain torch, which runs everywhere and needs no self-test

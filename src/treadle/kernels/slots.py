@@ -38,6 +38,14 @@ class Platform:
     install: str = ""  # how to install it
     generations: range = range(8, 99)  # major CUDA compute capabilities: 8 is Ampere, 9 Hopper, 10 Blackwell
 
+    def wrong_hardware(self, kind: str, generation: int | None) -> str | None:
+        """Return why a kind of device is not this platform's, or None if it is. `generation` is a GPU's, if known."""
+        if kind != self.device:
+            return f"it needs train.device: {self.device}"
+        if kind == "cuda" and generation is not None and generation not in self.generations:
+            return f"it does not support GPUs of compute capability {generation}"
+        return None
+
 
 # A back end that is not listed is plain torch: it runs everywhere, and needs no self-test.
 PLATFORMS = {
@@ -57,14 +65,12 @@ PLATFORMS = {
 def missing_requirement(backend: str, device: torch.device) -> str | None:
     """Return what this machine lacks for a back end in `PLATFORMS`, or None if it lacks nothing."""
     platform = PLATFORMS[backend]
-    if device.type != platform.device:
-        return f"it needs train.device: {platform.device}"
+    needs_this_gpu = device.type == platform.device == "cuda"
+    generation = torch.cuda.get_device_capability(device)[0] if needs_this_gpu else None
+    if reason := platform.wrong_hardware(device.type, generation):
+        return reason
     if backend == "native":
         return cpu.missing_requirement()
-    if device.type == "cuda":
-        capability = torch.cuda.get_device_capability(device)[0]
-        if capability not in platform.generations:
-            return f"it does not support GPUs of compute capability {capability}"
     return None if _is_installed(platform.module) else f"it needs {platform.install}"
 
 

@@ -1,7 +1,5 @@
 """What a run would pick or refuse on a card, told from the table of cards, so that the card need not be here."""
 
-import torch
-
 from treadle.kernels import attention
 from treadle.kernels.slots import PLATFORMS
 from treadle.parallel.cards import Card
@@ -9,7 +7,6 @@ from treadle.planning.workload import Workload
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
 
-CPU = torch.device("cpu")
 EMULATED_BF16 = (
     "this GPU has no bf16, and emulates it at about fp32's speed, with attention that keeps all its scores; set "
     "train.precision=fp16 train.weights=fp32"
@@ -36,23 +33,16 @@ def unsupported_reason(backend: str, kind: str, card: Card | None) -> str | None
     platform = PLATFORMS.get(backend)
     if platform is None:
         return None
-    if kind != platform.device:
-        return f"it needs train.device: {platform.device}"
-    if kind == "cuda" and card and card.capability[0] not in platform.generations:
-        return f"it does not support GPUs of compute capability {card.capability[0]}"
-    return None
+    return platform.wrong_hardware(kind, card.capability[0] if card else None)
 
 
 def attention_kind(workload: Workload) -> str:
     """Return how an accelerator would attend: `flash`, memory-efficient `sdpa`, or `eager`, which keeps the scores."""
     calls = workload.traits.calls
     wanted = workload.recipe.kernels.attention
-    suits_flash = (
-        workload.dtype.itemsize == 2
-        and not unsupported_reason("varlen", "cuda", workload.cluster.card)
-        and not any(call.rule.dropout for call in calls)
-        and all(call.key_size % 8 == 0 and call.value_size <= call.key_size <= 256 for call in calls)
-    )
+    # flex has every feature of the other flash kernels, and takes as little memory.
+    lacking = attention.missing_feature("flex", calls, workload.dtype, workload.needs.blocks)
+    suits_flash = not lacking and not unsupported_reason("flex", "cuda", workload.cluster.card)
     if wanted in PLATFORMS and not suits_flash:
         raise InputError(
             f"kernels.attention: {wanted} needs bf16 or fp16, no attention dropout, and a head size that is a multiple "
@@ -60,6 +50,6 @@ def attention_kind(workload: Workload) -> str:
         )
     if suits_flash and wanted != "sdpa":
         return "flash"
-    suits_sdpa = not attention.unsupported_reasons(calls, CPU, workload.dtype, workload.needs.blocks)["sdpa"]
+    suits_sdpa = not attention.missing_feature("sdpa", calls, workload.dtype, workload.needs.blocks)
     # Before Ampere, SDPA has only its plain formula for bf16.
     return "sdpa" if suits_sdpa and not workload.emulates_bf16 else "eager"

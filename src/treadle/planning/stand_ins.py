@@ -11,11 +11,9 @@ from torch import Tensor
 
 from treadle.kernels.attention import Attend, reference, repeat_kv
 from treadle.kernels.keep import keep
+from treadle.models.probe import GPU_PACKAGES
 from treadle.models.tiling.tiles import TiledFunction
 from treadle.parallel.mesh import Axis
-
-# transformers calls these packages' kernels, if they are installed, for recurrent layers and short convolutions.
-OUTSIDE_KERNELS = ("fla", "causal_conv1d", "mamba_ssm")
 
 
 def without_outside_kernels() -> contextlib.AbstractContextManager[None]:
@@ -24,7 +22,7 @@ def without_outside_kernels() -> contextlib.AbstractContextManager[None]:
     Those kernels read raw GPU memory, and transformers 5.17 hands them tensors of any device, fake ones too. It does
     without them while torch exports a model, which is also a trace on fake tensors, so this enters that state.
     """
-    if not any(package in sys.modules for package in OUTSIDE_KERNELS):  # a model's file has imported those it uses
+    if not any(package in sys.modules for package in GPU_PACKAGES):  # a model's file has imported those it uses
         return contextlib.nullcontext()
     from torch._export.utils import _compiling_state_context
 
