@@ -40,6 +40,11 @@ FAMILIES = {
         "granite": {},
         "gpt_oss": MOE | {"attention": "reference", "rope": False},
         "gpt2": {"rms_norm": False, "swiglu": False, "rope": False},
+        # Recurrent and convolution mixers
+        # Chunked attention, shared KV layers and heads of several sizes
+        # Sparse attention
+        # Recent families of the usual design
+        # Recent families with media
     }.items()
 }
 

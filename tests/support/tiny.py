@@ -56,7 +56,11 @@ FAMILIES = {
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "gpt_neox": {},
     "bloom": {},  # its own attention code
+    # Recurrent and convolution mixers
     "lfm2": {"layer_types": ["conv", "full_attention"]},  # a convolution over neighbouring tokens
+    # Chunked attention, shared KV layers and heads of several sizes
+    # Sparse attention
+    # Recent families of the usual design
 }
 # Rounding flips a near tie between experts, and that moves the loss of a few dozen tokens by percents, in stock
 # transformers too. A model that picks every expert shows the rounding alone.
