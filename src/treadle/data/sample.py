@@ -20,11 +20,13 @@ class Media:
     digest: str  # of the files' bytes
     length: int  # how many tokens it takes
     start: int = 0  # the index of its first token, in a sample or in a pack
+    # The runs of its tokens that attend to each other both ways, as (start, stop) counted from its own start.
+    two_way: tuple[tuple[int, int], ...] = ()
 
     @classmethod
-    def of(cls, kind: str, files: list[str], *rest: Any) -> Self:
+    def of(cls, kind: str, files: list[str], digest: str, length: int, start: int, two_way: Any = ()) -> Self:
         """Build it from the list of its fields that JSON holds."""
-        return cls(kind, tuple(files), *rest)
+        return cls(kind, tuple(files), digest, length, start, tuple(map(tuple, two_way)))
 
     @property
     def end(self) -> int:
