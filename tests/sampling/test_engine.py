@@ -122,7 +122,7 @@ def test_prompts_are_read_once_slots_stay_full_and_the_cache_stays_put(tiny_mode
 
     def decoding(tokens, *rest):
         passes.append((len(tokens), len(engine._waiting)))
-        caches.add(tuple(store.data_ptr() for store in engine.decoder.cache))
+        caches.add(tuple(stream.entries.data_ptr() for stream in engine.decoder.cache.kv.streams))
         return decode(tokens, *rest)
 
     read = []

@@ -3,10 +3,15 @@
 import torch
 
 from treadle.data.media.loader import MediaLoader
+from treadle.kernels.attention import BACKENDS
 from treadle.models.stock import Model
+from treadle.models.towers import Towers
 from treadle.sampling.engine.block_decoder import BlockConfig, BlockDecoder
-from treadle.sampling.engine.decoder import build_decoder
+from treadle.sampling.engine.decoder import Decoder, use_decoding_kernels
 from treadle.sampling.engine.scheduler import Engine
+from treadle.sampling.engine.slot_decoder import SlotDecoder
+from treadle.sampling.engine.stateful import stateful_modules
+from treadle.sampling.engine.stock_decoder import StockDecoder
 
 
 def build_engine(
@@ -24,4 +29,15 @@ def build_engine(
     """
     if blocks:
         return BlockDecoder(model, dtype, blocks, slots)
-    return Engine(build_decoder(model, attention, dtype, slots, max_length, loader), slots)
+    return Engine(_build_decoder(model, attention, dtype, slots, max_length, loader), slots)
+
+
+def _build_decoder(
+    model: Model, attention: str, dtype: torch.dtype, slots: int, length: int, loader: MediaLoader | None
+) -> Decoder:
+    """Build the fastest decoder that the model allows."""
+    use_decoding_kernels(model, dtype)
+    towers = Towers(model.eval(), loader)
+    if attention not in BACKENDS:  # it cannot be packed
+        return StockDecoder(towers, dtype)
+    return SlotDecoder(towers, BACKENDS[attention], stateful_modules(model), dtype, slots, length)

@@ -1,7 +1,7 @@
 """CUDA graphs. Decoding is hundreds of small kernels, whose launches would take longer than they do."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ def capture_on(device: torch.device) -> Capture | None:
 
 
 class Graphs:
-    """A function of tensors and one size, with a graph for each shape. It must be safe to call twice.
+    """A function of tensors and one size, with a graph for each shape.
 
     A graph's first result is compared with the function's own. If any differs or fails, none is used again.
     """
@@ -62,29 +62,42 @@ class Graphs:
         self._graphs: dict[Any, tuple[Callable[[], object], list[Tensor], Tensor]] = {}
         self._results: dict[torch.Size, Tensor] = {}
 
-    def __call__(self, size: int, *inputs: Tensor) -> Tensor:
-        """Replay the graph for these shapes, or capture it if they are new. The inputs are on the host."""
+    def __call__(self, size: int, inputs: Sequence[Tensor], changed: Iterable[Tensor] = ()) -> Tensor:
+        """Replay the graph for these shapes, or capture it if they are new. The inputs are on the host.
+
+        `changed` has the tensors that the function updates, such that a second call would give another result.
+        """
         key = size, *(tensor.shape for tensor in inputs)
         if key not in self._graphs:
-            return self._record(key, size, [tensor.to(self.device, copy=True) for tensor in inputs])
+            return self._record(key, size, [tensor.to(self.device, copy=True) for tensor in inputs], changed)
         replay, buffers, result = self._graphs[key]
         for buffer, tensor in zip(buffers, inputs, strict=True):
             buffer.copy_(tensor, non_blocking=True)
         replay()
         return result.clone()
 
-    def _record(self, key: Any, size: int, inputs: Sequence[Tensor]) -> Tensor:
+    def _record(self, key: Any, size: int, inputs: Sequence[Tensor], changed: Iterable[Tensor]) -> Tensor:
+        """Capture and check a graph. That runs the function several times, each from the same state."""
+        saved = [(tensor, tensor.to("cpu", copy=True)) for tensor in changed]  # the device may have no room for them
+
+        def restore() -> None:
+            for tensor, before in saved:
+                tensor.copy_(before)
+
         expected = self.function(size, *inputs)
         result = self._results.setdefault(expected.shape, torch.empty_like(expected))
         try:
             replay = self.capture(lambda: result.copy_(self.function(size, *inputs)))
+            restore()
             result.fill_(torch.nan)
             replay()
             if not torch.allclose(result, expected, rtol=0.02, atol=0.02):
                 raise RuntimeError("a graph gave other logits")
-            self._graphs[key] = replay, list(inputs), result
         except RuntimeError as error:
             self.usable = False
             self._graphs.clear()
             warnings.warn(f"The sampler goes on without CUDA graphs: {first_line(error)}", stacklevel=2)
+            restore()
+            return self.function(size, *inputs)
+        self._graphs[key] = replay, list(inputs), result
         return expected

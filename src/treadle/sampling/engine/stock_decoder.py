@@ -1,0 +1,71 @@
+"""Decoding one slot at a time, for a model that cannot be decoded in batches."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.data.sample import Media
+from treadle.models.rope_scaling import table_limits, use_table_of_each_sample
+from treadle.models.towers import Towers
+from treadle.sampling.engine.decoder import inference, shifted
+
+
+class StockDecoder:
+    """Gives each slot a stock cache and its own forward pass."""
+
+    def __init__(self, towers: Towers, dtype: torch.dtype) -> None:
+        self.towers = towers
+        self.model = towers.model
+        self.dtype = dtype
+        self.device = self.model.get_input_embeddings().weight.device
+        self.states: dict[int, tuple[list[int], dict[str, Any]]] = {}
+        use_table_of_each_sample(self.model)
+        self.longrope_limit = table_limits(self.model.config).get("longrope")
+
+    def prefill(
+        self, prompts: Sequence[Sequence[int]], prefixes: Sequence[Any], media: Sequence[Sequence[Media]]
+    ) -> tuple[Tensor, list[Any]]:
+        results = [self._run(prompt, {}, items) for prompt, items in zip(prompts, media, strict=True)]
+        logits, caches = zip(*results, strict=True)
+        return torch.stack(logits), list(zip(map(list, prompts), caches, strict=True))
+
+    @torch.inference_mode()
+    def place(self, slot: int, state: Any) -> None:
+        self.states[slot] = copy.deepcopy(state)
+
+    def state(self, slot: int, length: int) -> Any:
+        return None
+
+    def move(self, source: int, target: int, length: int) -> None:
+        self.states[target] = self.states.pop(source)
+
+    def decode(self, tokens: Sequence[int], positions: Sequence[int], shifts: Sequence[float]) -> Tensor:
+        all_logits = []
+        for slot, token in enumerate(tokens):
+            earlier, cache = self.states[slot]
+            # Here longrope changes its table, so the cached keys are stale. Media could not be fed again.
+            if len(earlier) == self.longrope_limit and not self.towers.modules:
+                cache = {}
+            arguments = dict(cache)
+            # A model with towers would derive the position from the last prompt that it saw, which may be another's.
+            if cache and self.towers.modules:
+                place = torch.tensor([[len(earlier)]], device=self.device)
+                arguments["position_ids"] = shifted(place, shifts[slot : slot + 1])
+            logits, cache = self._run([token] if cache else [*earlier, token], arguments)
+            self.states[slot] = [*earlier, token], cache
+            all_logits.append(logits)
+        return torch.stack(all_logits)
+
+    def _run(
+        self, tokens: Sequence[int], cache: dict[str, Any], media: Sequence[Media] = ()
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Return the last logits and the cache, which a model takes back under the name by which it returns it."""
+        placed_media = [(item, len(tokens)) for item in media]
+        places = torch.arange(len(tokens), device=self.device)
+        with inference(self.device, self.dtype), self.towers.feeding(placed_media, places):
+            output = self.model(input_ids=torch.tensor([tokens], device=self.device), use_cache=True, **cache)
+            names = ("cache", "past_key_values", "cache_params", "state")
+            return output.logits[0, -1].clone(), {name: output[name] for name in output if name in names}
