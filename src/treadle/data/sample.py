@@ -33,6 +33,11 @@ class Media:
         return self.start + self.length
 
     @property
+    def two_way_spans(self) -> list[range]:
+        """The runs in `two_way`, as indices into the sample or the pack."""
+        return [range(self.start + start, self.start + stop) for start, stop in self.two_way]
+
+    @property
     def key(self) -> tuple[str, str]:
         """What identifies its content."""
         return self.kind, self.digest

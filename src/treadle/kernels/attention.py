@@ -16,6 +16,7 @@ from treadle.kernels.keep import keep
 from treadle.kernels.layout import AttentionLayout, visible
 from treadle.kernels.libraries import cudnn, flash
 from treadle.kernels.slots import PLATFORMS, UnsupportedReason, missing_requirement
+from treadle.kernels.two_way import attend_both_ways
 
 # How SDPA splits a segment's queries into tiles, by device type. The first number is the fewest queries in a tile. Up
 # to the second, a segment's length, tiles skip more masked work than SDPA's own causal kernel does.
@@ -32,19 +33,55 @@ class AttentionRule:
     sinks: Tensor | None = None  # [heads], an extra logit that takes part in the softmax and has no value
     dropout: float = 0.0
     module: Any = None  # the attention module
+    chunk: int | None = None  # chunked attention: a token attends only within its chunk of this many tokens
+    two_way: bool = False  # whether the layout's two-way spans apply to this layer
+    kv_layer: int | None = None  # the index of the earlier layer whose keys and values this one reuses
+
+    @property
+    def reach(self) -> int | None:
+        """The most keys that a token attends to, itself and earlier ones, or None if there is no limit."""
+        return self.window or self.chunk
 
 
 Attend = Callable[[Tensor, Tensor, Tensor, AttentionLayout, AttentionRule], Tensor]
 
 
+def _on_layers_layout(backend: Attend) -> Attend:
+    """Give a back end the layout as this layer sees it, so that it need not read `rule.chunk` or `rule.two_way`."""
+
+    @functools.wraps(backend)
+    def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
+        return backend(query, key, value, layout.for_layer(rule.chunk, rule.two_way), rule)
+
+    return attend
+
+
+def _along_paths(kernel: Attend) -> Attend:
+    """Make a back end of a kernel that takes each segment's keys end to end, and knows `layout.causal` but no spans."""
+
+    @_on_layers_layout
+    @functools.wraps(kernel)
+    def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
+        def under_rule(q: Tensor, k: Tensor, v: Tensor, part: AttentionLayout) -> Tensor:
+            return kernel(q, k, v, part, rule)
+
+        key = layout.along_paths(key)
+        value = layout.along_paths(value)
+        return attend_both_ways(under_rule, query, key, value, layout, rule.window)
+
+    return attend
+
+
+@_on_layers_layout
 def reference(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     """Compute eager attention, one segment at a time."""
-    key = repeat_kv(key, query.shape[1])
-    value = repeat_kv(value, query.shape[1])
+    key = repeat_kv(layout.along_paths(key), query.shape[1])
+    value = repeat_kv(layout.along_paths(value), query.shape[1])
+    aheads = None if layout.ahead is None else layout.ahead.split(list(layout.lengths))
     results = []
     for index, (q, k, v) in enumerate(_segments(layout, query, key, value)):
         if layout.blocks is None:
-            mask = visible(q.shape[2], k.shape[2], rule.window, q.device)
+            mask = visible(q.shape[2], k.shape[2], rule.window, q.device, aheads[index] if aheads else 0)
         else:
             mask = layout.block_masks(torch.float32)[index] == 0
         results.append(eager_attention(q, k, v, mask, rule, (-1, 1)))
@@ -74,29 +111,34 @@ def eager_attention(
 def sdpa(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     """Run torch's `scaled_dot_product_attention` on each segment, or on each tile of one."""
     dtype = value.dtype
-    on_cpu = query.device.type == "cpu"
-    if on_cpu:  # on a CPU the fp32 kernel is the fastest
+    if query.device.type == "cpu":  # on a CPU the fp32 kernel is the fastest
         query = query.float()
         key = key.float()
         value = value.float()
     else:  # on an accelerator, grouped-query attention can rule out the memory-efficient kernel
         key = repeat_kv(key, query.shape[1])
         value = repeat_kv(value, query.shape[1])
+    return _sdpa_on_tiles(query, key, value, layout, rule).to(dtype)
+
+
+@_along_paths
+def _sdpa_on_tiles(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     kernel: Callable[..., Tensor] = F.scaled_dot_product_attention
     if not rule.dropout:  # a recomputation has to draw the same random numbers
         kernel = functools.partial(keep, kernel)
+    options = {"scale": rule.scale, "enable_gqa": query.device.type == "cpu"}
     with torch.autocast(query.device.type, enabled=False):
         results = [
-            kernel(q, k, v, mask, rule.dropout, is_causal=mask is None, scale=rule.scale, enable_gqa=on_cpu)
+            kernel(q, k, v, mask, rule.dropout, is_causal=mask is None and layout.causal, **options)
             for q, k, v, mask in _tiles(layout, query, key, value, rule.window)
         ]
-    return _concatenate(results).to(dtype)
+    return _concatenate(results)
 
 
 def _tiles(
     layout: AttentionLayout, query: Tensor, key: Tensor, value: Tensor, window: int | None
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
-    """Yield tiles of queries, each with the keys and values that it can reach, and its mask (None for causal).
+    """Yield tiles of queries, each with the keys and values that it can reach, and its mask if it needs one.
 
     SDPA computes every score that a mask hides, so each tile is given only the keys that it needs.
     """
@@ -110,6 +152,8 @@ def _tiles(
         tiles_are_faster = tile_rows < queries <= max_tiled_length
         if layout.blocks is not None:
             yield q, k, v, layout.block_masks(q.dtype)[index]
+        elif not layout.causal:
+            yield q, k, v, layout.window_mask(queries, keys, window, q.dtype) if window and keys > window else None
         elif is_causal and not tiles_are_faster:
             yield q, k, v, None
         else:
@@ -122,12 +166,11 @@ def _tiles(
 
 
 def _variable_length(kernel: Attend) -> Attend:
-    """Adapt a varlen kernel: lay each segment's keys end to end, and pad the values to the head size of the keys."""
+    """Make a back end of a varlen kernel, which needs the values padded to the head size of the keys."""
 
+    @_along_paths
     @functools.wraps(kernel)
     def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-        key = layout.along_paths(key)
-        value = layout.along_paths(value)
         value_size = value.shape[-1]
         if value_size == query.shape[-1]:
             return kernel(query, key, value, layout, rule)
@@ -168,12 +211,14 @@ def ascend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, r
     return keep(attention, query, key, value, layout, rule.scale, rule.window)
 
 
+@_on_layers_layout
 def flex(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     from treadle.kernels.libraries.flex import attention
 
     return attention(query, key, value, layout, rule.scale, rule.window, rule.cap, rule.sinks)
 
 
+@_on_layers_layout
 def native(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     return keep(native_attention, query, key, value, layout, rule.scale, rule.window)
 
@@ -321,9 +366,9 @@ def repeat_kv(kv: Tensor, heads: int) -> Tensor:
 
 
 def _segments(layout: AttentionLayout, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Yield each segment's queries, keys and values, as [1, heads, length, head size]."""
+    """Yield each segment's queries, keys and values, as [1, heads, length, head size]. Keys lie along the paths."""
     # One split has a cheap backward pass. A slice for each segment would not.
-    keys, values = (layout.along_paths(tensor).split(list(layout.key_lengths)) for tensor in (key, value))
+    keys, values = (tensor.split(list(layout.key_lengths)) for tensor in (key, value))
     for pieces in zip(query.split(list(layout.lengths)), keys, values, strict=True):
         yield tuple(piece.unsqueeze(0).transpose(1, 2) for piece in pieces)
 

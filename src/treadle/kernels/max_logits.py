@@ -25,21 +25,25 @@ CHUNK_LOGITS = 2**24  # the most logits that the reference holds at once
 
 def reference(query: Tensor, key: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     """Compute the maxima in plain torch, a chunk of queries at a time."""
+    layout = layout.for_layer(rule.chunk, rule.two_way)
     heads = query.shape[1]
     maxima = query.new_full((heads,), -torch.inf, dtype=torch.float32)
     queries = query.transpose(0, 1).float().split(layout.lengths, 1)
     keys = repeat_kv(layout.along_paths(key), heads).transpose(0, 1).float().split(layout.key_lengths, 1)
-    for q, k in zip(queries[: len(queries) - layout.padded], keys, strict=False):
+    aheads = [None] * len(queries) if layout.ahead is None else layout.ahead[:, None].split(layout.lengths)
+    most_ahead = max(map(len, layout.two_way), default=0)
+    for q, k, ahead in zip(queries[: len(queries) - layout.padded], keys, aheads, strict=False):
         length = k.shape[1]
         prefix = k.shape[1] - q.shape[1]  # the keys that belong to the segment's ancestors
         window = rule.window or length
         positions = torch.arange(length, device=q.device)
         step = max(1, CHUNK_LOGITS // (heads * length))
         for start in range(prefix, length, step):
-            columns = slice(max(0, start + 1 - window), start + step)
+            columns = slice(max(0, start + 1 - window), start + step + most_ahead)
             distance = positions[start : start + step, None] - positions[columns]
             logits = q[:, start - prefix :][:, :step] @ k[:, columns].mT
-            logits.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
+            least = 0 if ahead is None else -ahead[start - prefix :][:step]
+            logits.masked_fill_((distance < least) | (distance >= window), -torch.inf)
             maxima = torch.maximum(maxima, logits.amax((1, 2)))
     return maxima * rule.scale
 
@@ -47,7 +51,7 @@ def reference(query: Tensor, key: Tensor, layout: AttentionLayout, rule: Attenti
 def with_triton(query: Tensor, key: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
     from treadle.kernels.triton.max_logits import max_logits
 
-    return max_logits(query, key, layout, rule)
+    return max_logits(query, key, layout.for_layer(rule.chunk, rule.two_way), rule)
 
 
 BACKENDS: dict[str, MaxLogits] = {"triton": with_triton, "reference": reference}

@@ -17,7 +17,7 @@ def spans(layout: AttentionLayout, window: int | None) -> tuple[Tensor, Tensor]:
     lasts = layout.key_bounds[next_segment] - 1
     if layout.blocks is not None:  # within the path, the block labels decide
         return firsts, lasts
-    lasts = lasts - (layout.bounds[next_segment] - 1 - positions)
+    own = lasts - (layout.bounds[next_segment] - 1 - positions)
     if window:
-        firsts = torch.maximum(firsts, lasts - (window - 1))
-    return firsts, lasts
+        firsts = torch.maximum(firsts, own - (window - 1))
+    return firsts, own if layout.ahead is None else own + layout.ahead

@@ -1,7 +1,7 @@
 """Packed attention for stock models, through transformers' own attention and mask interfaces.
 
 A model asks for one mask for each kind of layer and hands it to that layer's attention. Our "mask" is the pack's
-layout with that kind's window, so each layer keeps its own rule, also when it is recomputed.
+layout with that kind's window or chunk size, so each layer keeps its own rule, also when it is recomputed.
 """
 
 import dataclasses
@@ -18,10 +18,12 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from treadle.kernels.attention import Attend, AttentionRule
 from treadle.kernels.layout import AttentionLayout
+from treadle.models.families.attention import QUERY_SCALE, attends_both_ways, take_temperature_from_positions
 from treadle.models.families.gated_deltanet import recurrent_of, run_packed
 from treadle.models.stock import Model, language_model_of, parent_of, towers_of
 
 PACKED = "treadle"
+WHOLE_SLICES = (slice(None), slice(0, None))
 
 
 class Unpackable(Exception):
@@ -36,6 +38,15 @@ class _Mask:
     attend: Attend
     wanted: Tensor | None = None  # the indices of the only tokens whose outputs are used
     window: int | None = None
+    chunk: int | None = None
+    two_way: bool = False
+
+    def __getitem__(self, index: Any) -> "_Mask":
+        """Allow a slice that keeps the whole mask, as Gemma takes before its shared-KV layers."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if all(part is ... or (isinstance(part, slice) and part in WHOLE_SLICES) for part in parts):
+            return self
+        raise Unpackable("its code reads parts of the attention mask")
 
 
 _current: ContextVar[_Mask] = ContextVar("mask")
@@ -59,6 +70,7 @@ def wanted_tokens(arguments: Iterable[Any]) -> Tensor | None:
 def use_packed_attention(model: Model) -> None:
     """Switch the decoder to packed attention. The towers keep their own."""
     model.set_attn_implementation({"text_config": PACKED} if towers_of(model) else PACKED)
+    take_temperature_from_positions(model)
     recurrent = recurrent_of(model)
     if recurrent:
         language_model_of(model).register_forward_pre_hook(_hide_padding_mask, with_kwargs=True)
@@ -86,9 +98,22 @@ def _recurrent_forward(module: nn.Module, hidden_states: Tensor, attention_mask:
 
 
 def _mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Mask:
-    if use_vmap or (local_size and local_size == getattr(config, "attention_chunk_size", None)):
-        raise Unpackable("its attention masks are neither causal nor sliding")
-    return dataclasses.replace(_current.get(), window=local_size)
+    if use_vmap:
+        raise Unpackable("its attention masks are neither causal, sliding nor chunked")
+    if not getattr(config, "is_causal", True):
+        raise Unpackable("all its tokens attend both ways")
+    if local_size and local_size == getattr(config, "attention_chunk_size", None):
+        if local_size == getattr(config, "sliding_window", None):
+            raise Unpackable("its chunks and its sliding window have one size, so their masks cannot be told apart")
+        return dataclasses.replace(_current.get(), chunk=local_size)
+    return dataclasses.replace(_current.get(), window=local_size, two_way=attends_both_ways(config, local_size))
+
+
+def _kv_layer(module: nn.Module, key: Tensor, value: Tensor) -> int | None:
+    """Return the index of the earlier layer that attended to these very keys and values, if one did."""
+    own = getattr(module, "layer_idx", None)
+    key_layer, value_layer = (vars(tensor).setdefault("treadle_layer", own) for tensor in (key, value))
+    return key_layer if key_layer == value_layer != own else None
 
 
 def _attention(
@@ -103,12 +128,24 @@ def _attention(
     s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    if (query_scale := options.pop(QUERY_SCALE, None)) is not None:
+        query = query * query_scale[:, None, :, None]
     # A tensor such as a position bias, or the keys that an indexer picked, would be ignored silently.
     extra = [name for name, option in options.items() if isinstance(option, Tensor) and "position_ids" not in name]
     if extra or not isinstance(attention_mask, _Mask):
         raise Unpackable(f"its attention takes its own {extra[0] if extra else 'mask'}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    rule = AttentionRule(scale, attention_mask.window, softcap, s_aux, dropout, module)
+    rule = AttentionRule(
+        scale,
+        attention_mask.window,
+        softcap,
+        s_aux,
+        dropout,
+        module,
+        chunk=attention_mask.chunk,
+        two_way=attention_mask.two_way,
+        kv_layer=_kv_layer(module, key, value),
+    )
     q, k, v = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     return attention_mask.attend(q, k, v, attention_mask.layout, rule).contiguous().unsqueeze(0), None
 

@@ -98,12 +98,15 @@ class Pack:
         target_slice = slice(*torch.searchsorted(scored, torch.tensor([here.start, here.stop])).tolist())
         blocks = joined("blocks") if samples and samples[0].blocks is not None else None
         names = samples[0].values if samples else ()
+        parents = [segment.parent for segment in segments]
+        media = _place_media(segments)
+        two_way = [span for item, _ in media for span in item.two_way_spans]
         return cls(
             samples=samples,
             weights=at_targets((sample.weights for sample in samples), np.float32),
             owners=torch.repeat_interleave(torch.tensor([sample.trained for sample in samples], dtype=torch.int64)),
             values={name: torch.from_numpy(np.concatenate([s.values[name] for s in samples])) for name in names},
-            layout=AttentionLayout.of(lengths, [segment.parent for segment in segments], padding > 0, blocks),
+            layout=AttentionLayout.of(lengths, parents, padding > 0, blocks, two_way),
             tokens=joined("tokens")[here].long(),
             positions=joined("positions")[here],
             copies=torch.from_numpy(np.repeat([segment.copies for segment in segments], lengths))[here],
@@ -111,7 +114,7 @@ class Pack:
             scored_unique=scored[target_slice].unique() - here.start,
             targets=at_targets((sample.targets for sample in samples), np.int64)[target_slice],
             target_slice=target_slice,
-            media=_place_media(segments),
+            media=media,
             offset=here.start,
             rows=batch_rows,
         )

@@ -14,6 +14,7 @@ typedef struct {  // keep in step with `_Job` in attention.py
     float *grad_result, *grad_query, *grad_key, *grad_value;
     int *bounds, *key_bounds;
     long *paths;
+    int *ahead;
     long segments, keys, key_heads, group, key_size, value_size, window, parts;
     float scale;
 } Job;
@@ -21,7 +22,7 @@ typedef struct {  // keep in step with `_Job` in attention.py
 typedef struct {
     long head, count, first, end;  // its key head, its number of queries, and the range of keys that they attend to
     long indices[QUERIES];  // each query's row in [tokens x heads]
-    int lasts[QUERIES];  // the last key that each query attends to
+    int firsts[QUERIES], lasts[QUERIES];  // the first and the last key that each query attends to
 } Block;
 
 typedef float Columns[MAX_HEAD_SIZE][QUERIES];
@@ -72,15 +73,14 @@ static Matrix gather_keys(const Job *job, const Block *block, long first, long c
     return gather(out, job->key, indices, count, job->key_size, 1);
 }
 
-// Set to -inf the scores of keys that are after the query or outside its window.
-static void mask_scores(float (*scores)[QUERIES], const Job *job, const Block *block, long first, long count) {
-    int window = job->window;
+// Set to -inf the scores of keys that a query does not attend to.
+static void mask_scores(float (*scores)[QUERIES], const Block *block, long first, long count) {
     for (int key = first; key < first + count; key++)
-        if (key > block->lasts[0] || block->lasts[block->count - 1] - key >= window)
+        if (key > block->lasts[0] || key < block->firsts[block->count - 1])
 #pragma omp simd
             for (long q = 0; q < QUERIES; q++) {
                 float *score = &scores[key - first][q];
-                *score = (unsigned)(block->lasts[q] - key) < window ? *score : -INFINITY;
+                *score = (block->firsts[q] <= key) & (key <= block->lasts[q]) ? *score : -INFINITY;
             }
 }
 
@@ -97,7 +97,7 @@ static void forward_block(const Job *job, const Block *block, long part) {
         float rescale[QUERIES];
         Matrix key = gather_keys(job, block, first, keys, indices, rows);
         multiply(by_query(scores), key, by_query(queries), keys, wide, size, false);
-        mask_scores(scores, job, block, first, keys);
+        mask_scores(scores, block, first, keys);
         memcpy(rescale, maxima, sizeof maxima);
         for (long j = 0; j < keys; j++)
             for (long q = 0; q < wide; q++) maxima[q] = scores[j][q] > maxima[q] ? scores[j][q] : maxima[q];
@@ -144,7 +144,7 @@ static void backward_block(const Job *job, const Block *block, long part) {
         Matrix grad_key = {rows, key.down, 1}, grad_value = value;
         multiply(by_query(probs), key, by_query(queries), keys, wide, size, false);
         multiply(by_query(grad_scores), value, by_query(grad_outs), keys, wide, width, false);
-        mask_scores(probs, job, block, first, keys);
+        mask_scores(probs, block, first, keys);
         for (long j = 0; j < keys; j++)
             for (long q = 0; q < wide; q++) {
                 probs[j][q] = exponential(probs[j][q] - logsumexp[q]);
@@ -176,9 +176,11 @@ void attend(const Job *job) {
                 for (long q = 0; q < QUERIES; q++) {
                     long own = at + min(q, block.count - 1), token = own / group;
                     block.indices[q] = (token * job->key_heads + block.head) * group + own % group;
-                    block.lasts[q] = job->key_bounds[segment + 1] - (end - token);
+                    long own_key = job->key_bounds[segment + 1] - (end - token);
+                    block.firsts[q] = max(job->key_bounds[segment], own_key + 1 - job->window);
+                    block.lasts[q] = own_key + (job->ahead ? job->ahead[token] : 0);
                 }
-                block.first = max(job->key_bounds[segment], block.lasts[0] + 1 - job->window);
+                block.first = block.firsts[0];
                 block.end = block.lasts[QUERIES - 1] + 1;
                 (job->grad_result ? backward_block : forward_block)(job, &block, part);
             }

@@ -12,7 +12,7 @@ from treadle.kernels.layout import AttentionLayout
 
 MAX_PARTS = 16  # partial sums of the keys' and values' gradients. Each is as large as the whole gradient
 # The fields of `Job` in attention.c.
-POINTERS = "query key value result logsumexp grad_result grad_query grad_key grad_value bounds key_bounds paths"
+POINTERS = "query key value result logsumexp grad_result grad_query grad_key grad_value bounds key_bounds paths ahead"
 SIZES = "segments keys key_heads group key_size value_size window parts"
 
 
@@ -27,11 +27,11 @@ class _Job(ctypes.Structure):
 def native_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, scale: float, window: int | None
 ) -> Tensor:
-    """Compute causal attention under a layout, in fp32. `window` is the size of a sliding window."""
-    keys = sum(layout.key_lengths) if layout.paths is None else len(query)
+    """Compute attention under a layout, in fp32. `window` is the size of a sliding window."""
+    keys = len(key)
     # The C code checks no bounds.
     assert len(query) == sum(layout.lengths)
-    assert len(key) == keys
+    assert keys == sum(layout.key_lengths) if layout.paths is None else keys >= len(query)
     assert key.shape[:2] == value.shape[:2]
     assert query.shape[1] % key.shape[1] == 0
     assert key.shape[2] == query.shape[2]
@@ -69,7 +69,8 @@ def _attend(tensors: list[Tensor], parts: int, layout: AttentionLayout, scale: f
     if not is_real(query):
         return
     pointers = [tensor.data_ptr() for tensor in tensors] + [None] * (9 - len(tensors))
-    pointers += [None if x is None else x.data_ptr() for x in (layout.bounds, layout.key_bounds, layout.paths)]
+    indices = layout.bounds, layout.key_bounds, layout.paths, layout.ahead
+    pointers += [None if x is None else x.data_ptr() for x in indices]
     keys, key_heads, key_size = key.shape
     group = query.shape[1] // key_heads
     job = _Job(*pointers, len(layout.lengths), keys, key_heads, group, key_size, value.shape[2], window, parts, scale)

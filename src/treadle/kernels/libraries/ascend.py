@@ -35,10 +35,12 @@ def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
 def attention(
     query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, scale: float, window: int | None
 ) -> Tensor:
-    """Run variable-length causal attention with `npu_fusion_attention`."""
-    sparsity = (
-        {"sparse_mode": BAND, "pre_tockens": window - 1, "next_tockens": 0} if window else {"sparse_mode": CAUSAL}
-    )
+    """Run variable-length attention with `npu_fusion_attention`."""
+    sparsity = {"sparse_mode": CAUSAL}
+    if window or not layout.causal:
+        behind = window - 1 if window else max(layout.key_lengths)
+        ahead = 0 if layout.causal else max(layout.lengths)
+        sparsity = {"sparse_mode": BAND, "pre_tockens": behind, "next_tockens": ahead}
     return torch_npu.npu_fusion_attention(
         query,
         key,

@@ -41,13 +41,13 @@ def attention(
     window: int | None,
     min_tokens: int = MIN_TOKENS,
 ) -> Tensor:
-    """Run causal attention, with keys and values that are laid along the layout's paths."""
+    """Run attention, with keys and values that are laid along the layout's paths."""
     # torch gives cuDNN no sliding window, and aligns the first query with the first key, which is right only for roots.
     for_cudnn = [
         min_tokens <= queries == keys <= (window or keys)
         for queries, keys in zip(layout.lengths, layout.key_lengths, strict=True)
     ]
-    if not any(for_cudnn):
+    if not layout.causal or not any(for_cudnn):
         return flash.torch_attention(query, key, value, layout, scale, window)
     if len(for_cudnn) == 1:
         return _one_sample(query, key, value, scale)

@@ -21,13 +21,20 @@ def torch_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, scale: float, window: int | None
 ) -> Tensor:
     """Run torch's `varlen_attn`, which is FlashAttention 2."""
-    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
+    options: dict[str, Any] = {"scale": scale, "window_size": _window_size(layout, window)}
     if _has_gqa_switch(varlen.varlen_attn):  # torch 2.11 passes grouped heads to the kernel without being asked
         options["enable_gqa"] = True
     sizes = layout.bounds, layout.key_bounds, max(layout.lengths), max(layout.key_lengths)
     result = keep(varlen.varlen_attn, query, key, value, *sizes, **options)
     assert isinstance(result, Tensor)
     return result
+
+
+def _window_size(layout: AttentionLayout, window: int | None) -> tuple[int, int]:
+    """Return how many keys a query attends to on its left and on its right, with -1 for all."""
+    if not window:
+        return -1, 0 if layout.causal else -1
+    return window - 1, 0 if layout.causal else max(layout.lengths)
 
 
 @functools.cache
@@ -52,7 +59,7 @@ def package_attention(
     """
     options: dict[str, Any] = {}
     if window:  # the versions spell "no window" differently, so that is left to their defaults
-        options["window_size"] = (window - 1, 0)
+        options["window_size"] = _window_size(layout, window)
     if sinks is not None:
         options["learnable_sink"] = sinks.to(query.dtype)
     result = keep(
@@ -65,7 +72,7 @@ def package_attention(
         max_seqlen_q=max(layout.lengths),
         max_seqlen_k=max(layout.key_lengths),
         softmax_scale=scale,
-        causal=True,
+        causal=layout.causal,
         softcap=cap or 0.0,
         deterministic=torch.are_deterministic_algorithms_enabled(),
         **options,

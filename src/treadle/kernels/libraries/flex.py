@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
-from torch.utils.weak import WeakIdKeyDictionary
 
 from treadle.kernels.compiler import compiled
 from treadle.kernels.keep import keep
@@ -16,8 +15,6 @@ from treadle.kernels.layout import AttentionLayout, sees_block
 from treadle.kernels.spans import spans
 
 TILE = 128
-
-_masks = WeakIdKeyDictionary()  # {layout: {window: block mask}}, so that all layers share a mask
 
 
 @functools.cache
@@ -41,16 +38,14 @@ def attention(
         assert cap
         return cap * torch.tanh(score / cap)
 
-    masks = _masks.setdefault(layout, {})
-    if window not in masks:
-        masks[window] = block_mask(layout, window)
+    mask = layout.cached(("block mask", window), lambda: block_mask(layout, window))
     inputs = (x.contiguous()[None].transpose(1, 2) for x in (query, layout.along_paths(key), layout.along_paths(value)))
     with torch.autocast(query.device.type, enabled=False):
         result, aux = keep(
             kernel(),
             *inputs,
             score_mod=capped if cap else None,
-            block_mask=masks[window],
+            block_mask=mask,
             scale=scale,
             enable_gqa=True,
             # Otherwise short packs compile a second, decoding kernel.
