@@ -106,7 +106,7 @@ def test_lora_equals_stock_peft_and_merges(family, recipe_for, tiny_model, tmp_p
     moved = {
         name for name, weight in plain.saved(result.folder, 2, "model/").items() if "lora_B" in name and weight.any()
     }
-    assert len(moved) == sum("lora_B" in name for name in stock.weights)
+    assert len(moved) == sum("lora_B" in name for name in stock.grads[0])
     assert any("experts.down_proj" in name for name in moved) == ("experts" in targets)
     assert any("vis" in name for name in moved) == bool(families.takes(family))
 

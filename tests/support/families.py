@@ -14,6 +14,11 @@ USUAL = {
     "rope": True,
 }
 MOE = {"experts": True, "swiglu": False}
+SPARSE = {  # transformers 5.17 has other code for them, which is not packed
+    "deepseek_v32": {"experts": True},
+    "glm_moe_dsa": {"experts": True, "rope": False},
+    "deepseek_v4": MOE | {"attention": "reference", "rope": False},
+}
 FAMILIES = {
     name: USUAL | own
     for name, own in {
@@ -43,6 +48,7 @@ FAMILIES = {
         # Recurrent and convolution mixers
         # Chunked attention, shared KV layers and heads of several sizes
         # Sparse attention
+        **({} if tiny.OLDEST else SPARSE),
         # Recent families of the usual design
         # Recent families with media
     }.items()

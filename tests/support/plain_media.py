@@ -76,7 +76,8 @@ def train(model, folder, steps, optimizer=None):
             scores = torch.cat([layer.flatten(0, -2) for output in outputs for layer in output.router_logits])
             picks = scores.topk(config.num_experts_per_tok).indices.flatten().bincount(minlength=scores.shape[1])
             loss = loss + balance * scores.shape[1] * (picks / len(scores) * scores.softmax(-1).mean(0)).sum()
-        for weight in weights.values():  # a tower that a step does not use has a gradient of zero, like an idle expert
-            weight.grad = torch.zeros_like(weight)
+        # A tower that a step does not use has a gradient of zero, like an idle expert. An indexer never has one.
+        for name, weight in weights.items():
+            weight.grad = None if ".indexer." in name else torch.zeros_like(weight)
         plain.update(loss, weights, optimizer or adam, history)
     return history

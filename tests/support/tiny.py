@@ -29,6 +29,14 @@ COMMON = {
     "pad_token_id": 2,
 }
 MOE = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
+MLA_MOE = {
+    **MOE,
+    **{"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_hidden_layers": 3},
+    **{"q_lora_rank": 24, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16},
+    "num_key_value_heads": 4,
+}
+# With few heads, ReLU would give many keys a score of 0, and top-k would break those ties in no fixed way.
+INDEXER = {"index_topk": 6, "index_n_heads": 16, "index_head_dim": 16}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True, "num_hidden_layers": 4, "attention_bias": True, "mlp_bias": True},
     "qwen2": {},
@@ -60,6 +68,17 @@ FAMILIES = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},  # a convolution over neighbouring tokens
     # Chunked attention, shared KV layers and heads of several sizes
     # Sparse attention
+    "deepseek_v32": {**MLA_MOE, **INDEXER},
+    "glm_moe_dsa": {**MLA_MOE, **INDEXER, "indexer_types": ["full", "shared", "full"]},
+    "deepseek_v4": {
+        **{"moe_intermediate_size": 32, "intermediate_size": 32, "n_routed_experts": 4, "num_experts_per_tok": 2},
+        **{"num_hidden_layers": 3, "num_key_value_heads": 1, "head_dim": 16, "partial_rotary_factor": 0.5},
+        **{"q_lora_rank": 24, "o_groups": 2, "o_lora_rank": 16, "hc_mult": 2, "hc_sinkhorn_iters": 2},
+        **{**INDEXER, "index_topk": 3, "sliding_window": 4, "router_aux_loss_coef": 0.1},
+        "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+        "compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 8},
+        "mlp_layer_types": ["hash_moe", "moe", "moe"],
+    },
     # Recent families of the usual design
 }
 # Rounding flips a near tie between experts, and that moves the loss of a few dozen tokens by percents, in stock
@@ -87,9 +106,11 @@ def build(family, **changes):
 
 def roughened(model):
     with torch.no_grad():  # ones and zeros would hide a weight that is ignored or misplaced
-        for tensor in model.state_dict().values():
-            if tensor.ndim == 1 and tensor.is_floating_point():
+        for name, tensor in model.state_dict().items():
+            if (tensor.ndim == 1 and tensor.is_floating_point()) or name.endswith(".position_bias"):
                 tensor += 0.05 * torch.randn_like(tensor)
+            elif name.endswith("tid2eid"):  # the experts of each token, for hash routing
+                tensor.copy_(torch.rand(len(tensor), model.config.n_routed_experts).topk(tensor.shape[1]).indices)
     return model
 
 

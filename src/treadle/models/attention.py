@@ -20,6 +20,7 @@ from treadle.kernels.attention import Attend, AttentionRule
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.families.attention import QUERY_SCALE, attends_both_ways, take_temperature_from_positions
 from treadle.models.families.gated_deltanet import recurrent_of, run_packed
+from treadle.models.sparse.packing import pack_sparse_attention
 from treadle.models.stock import Model, language_model_of, parent_of, towers_of
 
 PACKED = "treadle"
@@ -71,6 +72,7 @@ def use_packed_attention(model: Model) -> None:
     """Switch the decoder to packed attention. The towers keep their own."""
     model.set_attn_implementation({"text_config": PACKED} if towers_of(model) else PACKED)
     take_temperature_from_positions(model)
+    pack_sparse_attention(model, _current.get, _attention)
     recurrent = recurrent_of(model)
     if recurrent:
         language_model_of(model).register_forward_pre_hook(_hide_padding_mask, with_kwargs=True)

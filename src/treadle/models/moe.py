@@ -28,9 +28,12 @@ class Routing:
         self.layers = len(stacks)
         self.experts: int = max((stack.num_experts for stack in stacks.values()), default=0)
         self.counts = torch.zeros(self.layers, self.experts, dtype=torch.int64, device=device)
-        self.logits: list[Tensor] = []  # of the current pack, [tokens, experts] for each layer
+        self.counts_by_logits = torch.zeros_like(self.counts)  # what the routers would pick without their biases
+        self.logits: list[Tensor] = []  # of the current pack, [tokens, experts] for each layer that is not `hashed`
         self.routers: dict[int, nn.Module] = {}
         self.biased: dict[int, Any] = {}  # the routers that have a balancing bias, as DeepSeek's do
+        self.hashed: set[int] = set()  # the layers whose picks come from a table of tokens, as DeepSeek-V4's first do
+        self._top_k: int = getattr(model.config.get_text_config(), "num_experts_per_tok", 1)
         self._copies: Tensor | None = None
         for layer, (name, stack) in enumerate(stacks.items()):
             block = model.get_submodule(name.rpartition(".")[0])
@@ -38,7 +41,10 @@ class Routing:
             router = next((getattr(block, router) for router in ROUTERS if hasattr(block, router)), None)
             if isinstance(router, nn.Module):
                 self.routers[layer] = router
-                router.register_forward_hook(self._keep_logits)
+                if hasattr(router, "tid2eid"):
+                    self.hashed.add(layer)
+                else:
+                    router.register_forward_hook(functools.partial(self._keep_logits, layer))
                 if hasattr(router, "e_score_correction_bias"):
                     self.biased[layer] = router
 
@@ -52,16 +58,26 @@ class Routing:
             self._copies = None
             self.logits = []
 
+    def reset_counts(self) -> None:
+        self.counts.zero_()
+        self.counts_by_logits.zero_()
+
     def _count(self, layer: int, stack: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._copies is not None:
             picked = [*args, *kwargs.values()][1].long()  # [tokens, picks]
-            real = picked < self.experts  # a higher index stands for no expert
-            self.counts[layer].index_add_(0, (picked * real).flatten(), (real * self._copies[:, None]).flatten())
+            self._add(self.counts[layer], picked, self._copies)
 
-    def _keep_logits(self, router: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def _add(self, counts: Tensor, picked: Tensor, copies: Tensor) -> None:
+        real = picked < self.experts  # a higher index stands for no expert
+        counts.index_add_(0, (picked * real).flatten(), (real * copies[:, None]).flatten())
+
+    def _keep_logits(self, layer: int, router: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if self._copies is None:
             return
         for value in output if isinstance(output, tuple) else (output,):
             if torch.is_tensor(value) and value.is_floating_point() and value.shape[-1] == self.experts:
                 self.logits.append(value)
+                if self.biased or self.hashed:
+                    best = value.detach().flatten(0, -2).topk(self._top_k).indices
+                    self._add(self.counts_by_logits[layer], best, self._copies)
                 return

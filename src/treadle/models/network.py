@@ -14,6 +14,7 @@ from treadle.kernels.chunked_head import ChunkedHead
 from treadle.kernels.gather import gather_rows
 from treadle.kernels.head import Head, LogitTransform, ReferenceHead
 from treadle.kernels.layout import AttentionLayout
+from treadle.kernels.sparse_attention import with_sparse
 from treadle.models.attention import attending, use_packed_attention
 from treadle.models.embedding import sum_embedding_gradients_in_fp32
 from treadle.models.linears import linear_backend_of
@@ -89,7 +90,7 @@ class Network(nn.Module):
         self.objective_head = objective_head  # beside the model, so that no replacement or export takes it for a layer
         self.routing = Routing(model, device)
         self.tiler = tiler
-        self.attend = None if attend is None else tiler.by_heads(attend)
+        self.attend = None if attend is None else tiler.by_heads(with_sparse(attend))
         self.make_head = make_head  # the head's back end, which takes the arguments of `ChunkedHead`
         self.logit_transform = logit_transform
         self.dtype = dtype

@@ -18,12 +18,14 @@ from treadle.data.sample import Sample
 from treadle.kernels.attention import AttentionCall, AttentionRule, reference
 from treadle.kernels.head import LogitTransform
 from treadle.kernels.layout import AttentionLayout
+from treadle.kernels.sparse_attention import with_sparse
 from treadle.models.attention import Unpackable, use_packed_attention
 from treadle.models.last_layer import prune_last_layer
 from treadle.models.moe import experts_of
 from treadle.models.network import run_stock
 from treadle.models.patching import intercepting
 from treadle.models.rope_scaling import table_limits
+from treadle.models.sparse.modules import shrink_budgets
 from treadle.models.stock import ConfigKey, Model, layers_of, replace_parameters, skeleton
 from treadle.models.tiling.tiles import TokenDims
 from treadle.models.tiling.token_wise import Role, find_token_wise, recording_calls
@@ -81,6 +83,7 @@ def _gpu_package_in(error: Exception) -> str | None:
 @functools.cache  # a run's policy, reference and sampler mostly share one config
 def _probe(key: ConfigKey, length_dependence: str | None, device: torch.device) -> ModelTraits:
     model = with_random_weights(skeleton(key.config, key.trust_remote_code), device).eval()
+    shrink_budgets(model)
     vocabulary = model.get_input_embeddings().weight.shape[0]
 
     def sample(length: int) -> Sample:
@@ -142,7 +145,7 @@ def _unpackable_reason(model: Model, alone: Pack, packed: Pack, calls: list[Atte
         calls.append(
             AttentionCall(replace(rule, module=None), query.shape[1], key.shape[-1], value.shape[-1], key.shape[1])
         )
-        return reference(query, key, value, layout, rule)
+        return with_sparse(reference)(query, key, value, layout, rule)
 
     if not model._can_set_attn_implementation():
         return "it has its own attention code"

@@ -20,12 +20,13 @@ class MoeBalance:
 
     E is the number of experts, f_e how often expert e is picked and P_e its mean probability, both over all tokens and
     layers. A product of two means depends on the split, so f is fixed before the step, which leaves a sum over tokens.
+    f counts each token's highest logits, whatever a router's bias makes it pick. Hash-routed layers are left out.
     """
 
     def __init__(self, routing: Routing, settings: MoeSettings, config: Any, by_default: bool = True) -> None:
         self.routing = routing
         self.settings = settings
-        usable = routing.layers and len(routing.routers) == routing.layers
+        usable = routing.layers > len(routing.hashed) and len(routing.routers) == routing.layers
         if settings.balance_loss == "auto":
             self.weight = float(getattr(config, "router_aux_loss_coef", 0) or 0) if usable and by_default else 0.0
             self.origin = "the model's router_aux_loss_coef"
@@ -86,4 +87,4 @@ class MoeBalance:
         }
 
     def _routed_tokens(self, samples: Sequence[Sample]) -> int:
-        return self.routing.layers * sum(map(len, samples))
+        return (self.routing.layers - len(self.routing.hashed)) * sum(map(len, samples))

@@ -15,6 +15,7 @@ from treadle.kernels.layout import AttentionLayout
 from treadle.models.attention import use_packed_attention
 from treadle.models.network import run_stock
 from treadle.models.probe import ModelTraits, with_random_weights
+from treadle.models.sparse.modules import sparse_attention_of
 from treadle.models.stock import Model
 from treadle.models.weights.source_model import SourceModel
 from treadle.optim.muon.clip import ClipLayer, QKClip
@@ -36,6 +37,8 @@ class ShardedQKClip:
         assert recipe.optimizer.qk_clip
         if traits.unpackable:
             raise InputError(f"optimizer.qk_clip: this model's attention logits cannot be read: {traits.unpackable}")
+        if sparse_attention_of(model):
+            raise InputError("optimizer.qk_clip: the logits of sparse attention cannot be read; remove the key")
         try:
             self.clip = QKClip(model, recipe.optimizer.qk_clip)
         except ValueError as error:

@@ -128,7 +128,7 @@ class ParallelModel:
             width = network.model.config.get_text_config().hidden_size
             return torch.empty(pack.rows, len(pack.tokens) // pack.rows, width, dtype=network.dtype, device=device)
 
-        network.routing.counts.zero_()
+        network.routing.reset_counts()
         with torch.set_grad_enabled(backward), summing:
             before_backward = self.sharding.before_backward if backward else None
             run_packs(packs, forward, before_backward, self.mesh.pipeline, receive_buffer)
@@ -152,7 +152,20 @@ class ParallelModel:
 
     def expert_counts(self) -> Tensor:
         """Return how often the last `run` picked each expert, summed over all ranks, as [layers, experts]."""
-        counts = self.network.routing.counts * (self.mesh.tensor.index == 0)
+        return self._sum_counts(self.network.routing.counts)
+
+    def balance_counts(self, expert_counts: Tensor | None = None) -> Tensor:
+        """Return the counts for the balance loss. As in transformers, they follow the routers' logits alone.
+
+        For most models those are the `expert_counts`, which need not be summed again if they are given.
+        """
+        routing = self.network.routing
+        if routing.biased or routing.hashed:
+            return self._sum_counts(routing.counts_by_logits)
+        return self.expert_counts() if expert_counts is None else expert_counts
+
+    def _sum_counts(self, counts: Tensor) -> Tensor:
+        counts = counts * (self.mesh.tensor.index == 0)
         return self.mesh.sum(counts) if counts.numel() else counts
 
     def squared_norm(self) -> Tensor:

@@ -17,6 +17,9 @@ from treadle.kernels.attention import Attend, AttentionRule, repeat_kv
 from treadle.kernels.head import Head, Scores, TokenLoss
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.families.gated_deltanet import Heads, recurrent_of
+from treadle.models.sparse.modules import sparse_attention_of
+from treadle.models.sparse.packing import parts_of
+from treadle.models.sparse.paths import SequenceRanks
 from treadle.models.stock import Model
 from treadle.parallel.collectives import all_reduce, all_to_all
 from treadle.parallel.mesh import Axis
@@ -38,6 +41,18 @@ def split_recurrent(model: Model, axis: Axis) -> None:
     """Give the model's recurrent layers the same all-to-alls as attention has."""
     for module in recurrent_of(model):
         module.treadle_heads = Heads(axis.index, axis.size, partial(_scatter_heads, axis), partial(_gather_heads, axis))
+
+
+def split_sparse(model: Model, axis: Axis) -> None:
+    """Let the indexers and compressors of sparse attention reach the other ranks' tokens."""
+
+    def all_gather(x: Tensor) -> Tensor:
+        return all_to_all(x.expand(axis.size, *x.shape), axis).flatten(0, 1)
+
+    ranks = SequenceRanks(axis.index, axis.size, all_gather, partial(all_reduce, axis=axis))
+    for attention in sparse_attention_of(model):
+        for part in parts_of(attention):
+            vars(part)["treadle_ranks"] = ranks
 
 
 def with_ulysses(attend: Attend, axis: Axis) -> Attend:

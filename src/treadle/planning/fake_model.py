@@ -14,6 +14,7 @@ from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels.chunked_head import ChunkedHead, chunk_logits
 from treadle.kernels.head import Head
+from treadle.kernels.sparse_attention import with_sparse
 from treadle.models.build import ModelSpec, build_model
 from treadle.models.linears import linear_backend_is_faster, use_linear_backend
 from treadle.models.replacements.activation_checkpoint import ActivationCheckpointing
@@ -54,7 +55,7 @@ class FakeModel:
         self.shape = ModelShape.of(model, workload, self.muon_weights)
 
         if network.attend and workload.device != CPU and spec.kernels.attention == "auto":
-            network.attend = network.tiler.by_heads(ATTENTION[attention_kind(workload)])
+            network.attend = network.tiler.by_heads(with_sparse(ATTENTION[attention_kind(workload)]))
         split_within_layers(network, fake_axis(sizes.tensor), fake_axis(sizes.expert), fake_axis(sizes.sequence))
         if linear_backend_is_faster(model, workload.device, workload.dtype):
             use_linear_backend(model)

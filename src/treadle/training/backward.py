@@ -45,6 +45,7 @@ class Backward:
     grad_norm: float
     loss_scale: LossScale | None  # at which the gradients did not overflow
     expert_counts: Tensor  # [layers, experts]
+    balance_counts: Tensor  # the same, as the balance loss counts them
 
     @property
     def finite(self) -> bool:
@@ -88,7 +89,8 @@ def _run_passes(policy: Policy, batch: PackedStep, number: int, scale: LossScale
     metrics = _metrics(policy, step, dict(zip(terms, term_values, strict=True)), scale)
     metrics |= metrics_of(policy.mesh.gather(loss.metrics.totals()))
     metrics |= policy.balance.metrics(expert_counts)
-    return Backward(step, metrics, math.sqrt(squared_norm), scale, expert_counts)
+    balance_counts = policy.model.balance_counts(expert_counts)
+    return Backward(step, metrics, math.sqrt(squared_norm), scale, expert_counts, balance_counts)
 
 
 @contextmanager
@@ -108,7 +110,7 @@ def _count_experts(policy: Policy, packs: list[Pack], number: int) -> Tensor:
     model.network.train(policy.objective.needs.dropout)
     with _seeded(policy, number):
         model.run(packs, lambda pack, head: pack.weights.new_zeros(()), backward=False)
-    return model.expert_counts()
+    return model.balance_counts()
 
 
 def _metrics(policy: Policy, step: Step, terms: dict[str, float], scale: LossScale | None) -> Metrics:

@@ -10,6 +10,7 @@ from treadle.models.objective_head import HEAD_PREFIX
 from treadle.models.probe import ModelTraits, probe
 from treadle.models.replacements import fp8
 from treadle.models.rope_scaling import table_limits
+from treadle.models.sparse.modules import sparse_attention_of
 from treadle.models.stock import Model
 from treadle.objectives.build import initial_head
 from treadle.objectives.moe_balance import MoeBalance
@@ -179,6 +180,8 @@ def _check_block_attention(model: Model, traits: ModelTraits, positions: int) ->
     """Refuse a model whose layers cannot attend both ways within a block."""
     if recurrent_of(model):
         raise InputError("objective.name: diffusion attends both ways, which this model's recurrent layers cannot")
+    if sparse_attention_of(model):
+        raise InputError("objective.name: diffusion attends both ways, which this model's sparse attention cannot")
     if traits.unpackable:
         raise InputError(f"objective.name: diffusion needs a model that can be packed, and {traits.unpackable}")
     window = min((call.rule.window for call in traits.calls if call.rule.window), default=positions)

@@ -161,7 +161,7 @@ class Trainer:
         if policy.qk_clip:
             metrics |= policy.qk_clip.apply(policy.optimizer, backward.finite)
         if backward.finite:
-            policy.balance.observe(backward.expert_counts, backward.step.samples)
+            policy.balance.observe(backward.balance_counts, backward.step.samples)
             policy.balance.move_bias(backward.expert_counts)
             self._loss_scale = backward.loss_scale and backward.loss_scale.after_step()
         else:

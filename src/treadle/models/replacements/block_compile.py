@@ -20,6 +20,7 @@ from treadle.models.last_layer import is_pruned
 from treadle.models.moe import experts_of
 from treadle.models.patching import wrap_forward
 from treadle.models.replacements.activation_checkpoint import Runner, run_checkpointed
+from treadle.models.sparse.modules import sparse_attention_of
 from treadle.models.stock import Model, layers_of, parent_of
 from treadle.runtime.errors import first_line
 
@@ -51,7 +52,8 @@ def self_test(device: torch.device, dtype: torch.dtype) -> str | None:
 def compile_layers(model: Model, required: bool) -> dict[nn.Module, Runner]:
     """Return what runs each layer compiled. Unless that is `required`, a failure to compile is only a warning."""
     runner = _CompiledLayers(required)
-    for module in {*recurrent_of(model), *(parent_of(model, stack) for stack in experts_of(model).values())}:
+    moe_blocks = (parent_of(model, stack) for stack in experts_of(model).values())
+    for module in {*recurrent_of(model), *sparse_attention_of(model), *moe_blocks}:
         wrap_forward(module, torch.compiler.disable(runner.run_eager_part))
     # A pruned layer differs from the others, so it would double the time to compile.
     return {layer: runner.run for layer in layers_of(model) if not is_pruned(layer)}
@@ -79,7 +81,7 @@ class _CompiledLayers:
             self._mode_of_eager_parts = "none"
 
     def run_eager_part(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run an MoE block or a recurrent layer. It has a checkpoint of its own where its layer has none."""
+        """Run an MoE block, a recurrent layer or sparse attention, with its own checkpoint if its layer has none."""
         return run_checkpointed(self._mode_of_eager_parts, forward, *args, **kwargs)
 
     def _compile(self, forward: Callable[..., Any], selective: bool) -> Callable[..., Any]:

@@ -9,7 +9,9 @@ from torch import Tensor
 from treadle.kernels import attention
 from treadle.kernels.attention import Attend, AttentionRule
 from treadle.kernels.layout import AttentionLayout
+from treadle.kernels.sparse_attention import SparseRule, with_sparse
 from treadle.sampling.engine.passes import Prefill, Step
+from treadle.sampling.engine.sparse import attend_in_slots
 
 
 class PrefillAttention:
@@ -17,7 +19,7 @@ class PrefillAttention:
 
     def __init__(self, prefill: Prefill, attend: Attend, device: torch.device) -> None:
         self.prefill = prefill
-        self.attend = attend
+        self.attend = with_sparse(attend)
         self.whole = AttentionLayout.of([state.length for state in prefill.states]).to(device)
 
     def __call__(
@@ -31,7 +33,7 @@ class PrefillAttention:
         layout = dataclasses.replace(layout, key_lengths=self.whole.lengths, key_bounds=self.whole.bounds)
         # The fast kernels have been tested only with as many keys as queries.
         attend = attention.reference if rule.cap or rule.sinks is not None else attention.sdpa
-        return attend(query, key, value, layout, rule)
+        return with_sparse(attend)(query, key, value, layout, rule)
 
 
 class StepAttention:
@@ -47,6 +49,8 @@ class StepAttention:
     ) -> Tensor:
         keys = self.step.extend(key)
         values = self.step.extend(value)
+        if isinstance(rule, SparseRule):
+            return attend_in_slots(query, keys, values, self.step, rule)
         query = query.unflatten(1, (key.shape[1], -1))  # heads that share keys take the place of a sequence
         if rule.cap or rule.sinks is not None:
             output = attention.eager_attention(query, keys, values, self._visible(rule), rule, (key.shape[1], -1))

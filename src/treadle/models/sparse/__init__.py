@@ -1,0 +1,1 @@
+"""Sparse attention's indexers and compressors, run on packs."""
