@@ -68,7 +68,7 @@ def against_generate(folder, args):
             [{"role": "user", "content": json.loads(line)["question"]}] for line in itertools.islice(file, PROMPTS)
         ]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    engine = build_engine(chat.model, chat.attention, chat.dtype, PROMPTS * GROUP, max(map(len, prompts)) + NEW_TOKENS)
+    engine = build_engine(chat.model, chat.attend, chat.dtype, PROMPTS * GROUP, max(map(len, prompts)) + NEW_TOKENS)
 
     def ours():
         requests = [

@@ -16,7 +16,7 @@ import shortcuts
 import tiny
 import tiny_media
 from extended import is_extended
-from treadle.kernels import attention, backends, linear
+from treadle.kernels import attention_choice, backends, linear
 from treadle.models import probe
 
 USER_CODE = Path(__file__).with_name("support") / "user_code.py"
@@ -58,7 +58,7 @@ def _frozen_heap():
 @pytest.fixture
 def monkeypatch(monkeypatch):
     """Forget the results of probes and self-tests, so that a planted fault meets them and leaves nothing behind."""
-    caches = [probe._probe, attention.disagreement, backends._test_variant, linear._self_test]
+    caches = [probe._probe, attention_choice.disagreement, backends._test_variant, linear._self_test]
     for cache in caches:
         cache.cache_clear()
     yield monkeypatch

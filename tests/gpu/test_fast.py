@@ -8,7 +8,7 @@ import torch
 import plain
 import tiny
 import treadle
-from treadle.kernels import attention, slots
+from treadle.kernels import attention, attention_choice, slots
 from treadle.models.tiling import tiler
 from treadle.parallel import activation_offload
 from treadle.training.loss import StepLoss
@@ -43,12 +43,15 @@ def needs(backend):
 @pytest.mark.parametrize("backend", ["flash4", "flash3", "cudnn", "flash2", "varlen", "flex"])
 def test_attention_with_a_shared_prefix_and_every_feature_of_the_back_end(backend):
     needs(backend)
-    features = attention.FEATURES[backend]
+    features = attention_choice.FEATURES[backend]
     rule = attention.AttentionRule(
         1, 99, 30.0 if "cap" in features else None, torch.ones(8) if "sinks" in features else None
     )
     call = attention.AttentionCall(rule, 8, 64, 64, 2)
-    assert attention.disagreement(attention.SELF_TESTED[backend], call, CUDA, torch.bfloat16, forest=True) is None
+    assert (
+        attention_choice.disagreement(attention_choice.SELF_TESTED[backend], call, CUDA, torch.bfloat16, forest=True)
+        is None
+    )
 
 
 @pytest.mark.parametrize("backend", ["triton", "liger"])

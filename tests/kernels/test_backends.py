@@ -9,7 +9,7 @@ from torch.nn.attention import flex_attention
 
 import plain
 import tiny
-from treadle.kernels import attention, backends, elementwise, experts, slots
+from treadle.kernels import attention, attention_choice, backends, elementwise, experts, slots
 from treadle.kernels.attention import AttentionCall, AttentionRule
 from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.libraries import flex
@@ -32,7 +32,7 @@ def test_flex_equals_the_reference(rule, how, monkeypatch):
     """Uncompiled, it has a backward pass that works on a CPU."""
     monkeypatch.setattr(flex, "kernel", lambda: flex_attention.flex_attention)
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    assert attention.disagreement(attention.flex, AttentionCall(rule, 4, 16, 8, 2), CPU, FP32, **how) is None
+    assert attention_choice.disagreement(attention.flex, AttentionCall(rule, 4, 16, 8, 2), CPU, FP32, **how) is None
 
 
 @pytest.mark.parametrize(("window", "blocks"), [(None, False), (300, False), (None, True)])

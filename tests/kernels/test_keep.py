@@ -13,7 +13,7 @@ import gpu_libraries
 import plain
 import ranks
 import treadle
-from treadle.kernels import attention
+from treadle.kernels import attention, attention_choice
 from treadle.kernels.cpu import attention as native
 from treadle.kernels.keep import keep
 from treadle.kernels.layout import AttentionLayout
@@ -38,7 +38,7 @@ def test_attention_runs_once_and_gives_the_same_gradients(backend, monkeypatch):
 
     def layer(x, first, last):
         query, key, value = (x @ first).tanh().view(159, 6, 16).split([4, 1, 1], 1)
-        output = attention.SELF_TESTED[backend](query, key, value, LAYOUT, attention.AttentionRule(0.25))
+        output = attention_choice.SELF_TESTED[backend](query, key, value, LAYOUT, attention.AttentionRule(0.25))
         return output.flatten(1) @ last
 
     def run(mode):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from treadle.kernels import attention, chunked_head, head
+from treadle.kernels import attention, attention_choice, chunked_head, head
 from treadle.kernels.elementwise import rms_norm, swiglu
 from treadle.kernels.layout import AttentionLayout
 
@@ -159,7 +159,7 @@ def test_tiles_of_queries_give_the_whole_segments_result(monkeypatch, window, pa
 
 def test_an_entry_is_tried_before_it_is_trusted():
     def tried(backend):
-        return attention.disagreement(
+        return attention_choice.disagreement(
             backend,
             attention.AttentionCall(attention.AttentionRule(1, 99), 4, 16, 8),
             torch.device("cpu"),

@@ -13,7 +13,7 @@ import torch
 import fake_gpu
 import gpu_libraries
 import treadle
-from treadle.kernels import attention, backends, head, slots
+from treadle.kernels import attention, attention_choice, backends, head, slots
 from treadle.kernels.attention import AttentionCall, AttentionRule
 from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.libraries import cudnn
@@ -42,11 +42,14 @@ def differs(attend, layout, rule, device, heads=4, size=16):
 
 @pytest.mark.parametrize("backend", ["flash4", "flash3", "flash2", "cudnn", "varlen", "ascend"])
 def test_variable_length_kernels_are_called_rightly(backend, libraries):
-    features = attention.FEATURES[backend]
+    features = attention_choice.FEATURES[backend]
     special = AttentionRule(1, 99, 30.0 if "cap" in features else None, torch.ones(4) if "sinks" in features else None)
     for forest, rule, value_size in itertools.product([False, True], [AttentionRule(1), special], [16, 8]):
         call = AttentionCall(rule, 4, 16, value_size, 2)
-        assert attention.disagreement.__wrapped__(attention.SELF_TESTED[backend], call, CPU, BF16, forest) is None
+        assert (
+            attention_choice.disagreement.__wrapped__(attention_choice.SELF_TESTED[backend], call, CPU, BF16, forest)
+            is None
+        )
     assert bool(libraries.cudnn_calls) == (backend == "cudnn")
 
 
@@ -77,7 +80,7 @@ def test_the_stand_ins_refuse_what_the_libraries_do(libraries):
     [(None, [256] * 4, [14, 1, 153]), (130, [256] * 2, [14, 550]), (5, [], [823])],
 )
 def test_cudnn_gets_the_long_samples_that_it_can_run(window, cudnn_lengths, flash_tokens, libraries):
-    assert differs(attention.SELF_TESTED["cudnn"], MIXED, AttentionRule(0.3, window), CPU) is None
+    assert differs(attention_choice.SELF_TESTED["cudnn"], MIXED, AttentionRule(0.3, window), CPU) is None
     assert [query_shape[2] for (query_shape, _), *_ in libraries.cudnn_calls] == cudnn_lengths
     assert libraries.flash_calls == flash_tokens
     assert len(set(libraries.cudnn_calls)) <= 1  # whatever a sample's place and padding, one kernel serves
@@ -92,15 +95,15 @@ def test_cudnn_builds_few_kernels_and_pads_little():
 @pytest.fixture
 def choose_on(monkeypatch, libraries):
     """Choose as on a card with these packages. The self-tests run on the stand-ins."""
-    self_test = attention.disagreement.__wrapped__
-    monkeypatch.setattr(attention, "disagreement", lambda f, call, device, *rest: self_test(f, call, CPU, *rest))
+    self_test = attention_choice.disagreement.__wrapped__
+    monkeypatch.setattr(attention_choice, "disagreement", lambda f, call, device, *rest: self_test(f, call, CPU, *rest))
 
-    def choose(capability, packages="", wanted="auto", size=16, **rule):
+    def choose(capability, packages="", wanted="auto", size=16, other_calls=(), **rule):
         modules = {"torch", *(slots.PLATFORMS[name].module for name in packages.split())}
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
         monkeypatch.setattr(slots, "_is_installed", modules.__contains__)
-        calls = [AttentionCall(AttentionRule(1, **rule), 4, size, size, 2)]
-        return slots.choose("attention", wanted, attention.unsupported_reasons(calls, CUDA, BF16))
+        calls = [AttentionCall(AttentionRule(1, **rule), 4, size, size, 2), *other_calls]
+        return attention_choice.choose_attention(wanted, calls, CUDA, BF16).name
 
     return choose
 
@@ -117,6 +120,31 @@ def test_auto_picks_the_newest_kernel_for_the_card(choose_on):
     assert choose_on(9, size=256) == "varlen"
     assert choose_on(9, "flash2", cap=30.0) == "flash2"
     assert choose_on(9, everything, sinks=torch.ones(4)) == "flash4"
+
+
+def test_each_kind_of_layer_gets_its_own_back_end(choose_on, libraries):
+    wide = AttentionCall(AttentionRule(1), 4, 512, 512, 1)
+    narrow = AttentionCall(AttentionRule(1), 4, 16, 16, 2)
+    choice = attention_choice.AttentionChoice({"varlen": [narrow, narrow], "sdpa": [wide]})
+    assert choice.describe() == "varlen in 2 layers with heads of 16, sdpa in 1 layer with heads of 512"
+    for size, flash_calls in ((512, []), (16, [9])):
+        assert differs(choice.attend, AttentionLayout.of((5, 4)), AttentionRule(0.1), CPU, size=size) is None
+        assert libraries.flash_calls == flash_calls
+
+    assert choose_on(8, "flash2", size=256, window=9, two_way=True, other_calls=[wide]) == "flash2+sdpa"
+    with pytest.raises(InputError, match=r"flash2 cannot run here, because it needs a head size .* These can: sdpa"):
+        choose_on(8, "flash2", "flash2", size=256, other_calls=[wide])
+
+
+@pytest.mark.parametrize("rule", [{"two_way": True}, {"chunk": 8192}])
+def test_the_self_test_has_spans_and_chunks_if_the_model_does(rule, choose_on, monkeypatch):
+    def causal_on_whole_samples(query, key, value, layout, own):
+        return attention.sdpa(query, key, value, layout, AttentionRule(own.scale))
+
+    monkeypatch.setitem(attention_choice.SELF_TESTED, "varlen", causal_on_whole_samples)
+    assert choose_on(8, wanted="varlen") == "varlen"
+    with pytest.raises(InputError, match="differs from the reference"):
+        choose_on(8, wanted="varlen", **rule)
 
 
 @pytest.mark.parametrize("window", [None, 4096])

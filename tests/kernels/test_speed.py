@@ -12,7 +12,7 @@ import plain
 import plain_grpo
 import tiny
 import treadle
-from treadle.kernels import linear
+from treadle.kernels import attention, linear
 from treadle.parallel import activation_offload
 from treadle.sampling.engine import cuda_graphs
 from treadle.sampling.engine.build import build_engine
@@ -147,7 +147,7 @@ def test_decoding_in_graphs_of_a_few_shapes(fault, tiny_model, monkeypatch):
 
     monkeypatch.setattr(cuda_graphs, "capture_on", lambda device: capture)
     stock, model = (plain.load(tiny_model("mistral")) for _ in range(2))
-    engine = build_engine(model, "sdpa", torch.float32, 7, 280)
+    engine = build_engine(model, attention.sdpa, torch.float32, 7, 280)
     requests = [
         Request([50 + i % 99 for i in range(length)], 12, length, 3, stop_ids=range(2, 40))
         for length in (1, 9, 252, 17)

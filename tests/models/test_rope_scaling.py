@@ -119,7 +119,7 @@ def test_each_side_of_a_pair_has_the_table_for_its_own_length(scaling, others, r
 def test_the_sampler_follows_the_table_across_the_original_length(scaling, tmp_path):
     folder = tiny.save(stock_with(scaling, LONGER), tmp_path)
     loaded = load_model(folder, trust_remote_code=False, device=torch.device("cpu"), precision="fp32")
-    engine = build_engine(loaded.model, loaded.attention, torch.float32, 2, 4 * ORIGINAL)
+    engine = build_engine(loaded.model, loaded.attend, torch.float32, 2, 4 * ORIGINAL)
     prompts = [row_of(length)["input_ids"] for length in (12, 20)]
     groups = complete(engine, [Request(prompt, 8, 0, 1, params=SamplingParams(), stop_ids=()) for prompt in prompts])
     stock = plain.load(folder)

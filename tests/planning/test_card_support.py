@@ -8,11 +8,11 @@ import torch
 
 from planned import estimator_of, workload_of
 from treadle.api.plan_cluster import ClusterOptions
-from treadle.kernels import attention, slots
+from treadle.kernels import attention_choice, slots
 from treadle.models.replacements import fp8
 from treadle.parallel import devices
 from treadle.parallel.cards import CARDS
-from treadle.planning.card_support import attention_kind
+from treadle.planning.card_support import attention_kinds
 from treadle.planning.cluster import local_card
 from treadle.planning.memory_plan import fastest_fit
 from treadle.reporting.display import Display
@@ -53,10 +53,10 @@ def test_a_card_that_the_table_lacks_has_its_own_capability(monkeypatch):
 )
 def test_attention_is_of_the_kind_that_a_run_picks(model, gpu, precision, backend, kind, make_recipe, monkeypatch):
     workload = workload_of(make_recipe(model, rows=ROWS, train={"precision": precision}), ClusterOptions(gpu=gpu))
-    assert attention_kind(workload) == kind
+    assert list(attention_kinds(workload).values()) == [kind]
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: workload.cluster.card.capability)
     monkeypatch.setattr(slots, "_is_installed", lambda module: module in ("torch", "triton"))
-    reasons = attention.unsupported_reasons(workload.traits.calls, CUDA, workload.dtype)
+    reasons = attention_choice.unsupported_reasons(workload.traits.calls, CUDA, workload.dtype)
     assert next(name for name, reason in reasons.items() if not isinstance(reason, str)) == backend
 
 

@@ -109,7 +109,10 @@ def test_a_run_chooses_what_the_plan_said(make_recipe, monkeypatch, capsys):
         (["--device=npu", "--memory=60", "train.compile=true"], "train.compile cannot run on npu"),
         (["--gpu=a100", "kernels.attention=flash3"], "kernels.attention: flash3 cannot run on a100"),
         (["--gpu=t4", "kernels.head=triton"], "kernels.head: triton cannot run on t4"),
-        (["--gpu=h100", "kernels.attention=varlen", "train.precision=fp32"], "varlen needs bf16 or fp16"),
+        (
+            ["--gpu=h100", "kernels.attention=varlen", "train.precision=fp32"],
+            "varlen cannot run this model, because it needs bf16",
+        ),
         (["--memory=nan"], "--memory: nan is not"),
         (["--gpu=h1000"], "--gpu: h1000 is not one of a100,"),
         (["--gpu=h100", "--network=-1"], "--network: -1 is not a speed"),

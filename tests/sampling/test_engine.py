@@ -14,7 +14,7 @@ import plain_grpo
 import tiny
 import treadle
 from treadle.models.probe import probe
-from treadle.models.replacements.kernel_slots import apply_kernels
+from treadle.models.replacements.kernel_slots import apply_kernels, attention_for
 from treadle.recipe.sections.hardware import KernelSettings
 from treadle.sampling.engine.build import build_engine
 from treadle.sampling.engine.token_sampling import draw
@@ -27,10 +27,10 @@ REQUESTS = [request_for(list(range(50, 50 + length)), 12, 100 * length, 3) for l
 
 def engine_of(folder, slots):
     model = plain.load(folder)
-    attention = apply_kernels(
-        model, probe(model.config, False, 30, CPU), KernelSettings(), CPU, torch.float32
-    ).attention
-    return build_engine(model, attention, torch.float32, slots, 30)
+    traits = probe(model.config, False, 30, CPU)
+    attention = attention_for(model, traits, "auto", CPU, torch.float32)
+    apply_kernels(model, traits, KernelSettings(), CPU, torch.float32, attention)
+    return build_engine(model, attention.attend, torch.float32, slots, 30)
 
 
 def sample(engine, requests=REQUESTS):

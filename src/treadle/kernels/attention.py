@@ -3,19 +3,17 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.kernels import self_test
 from treadle.kernels.cpu.attention import native_attention
 from treadle.kernels.keep import keep
 from treadle.kernels.layout import AttentionLayout, visible
 from treadle.kernels.libraries import cudnn, flash
-from treadle.kernels.slots import PLATFORMS, UnsupportedReason, missing_requirement
 from treadle.kernels.two_way import attend_both_ways
 
 # How SDPA splits a segment's queries into tiles, by device type. The first number is the fewest queries in a tile. Up
@@ -195,7 +193,7 @@ def _flash(backend: str) -> Attend:
     return _variable_length(attend)
 
 
-def _cudnn(min_tokens: int) -> Attend:
+def cudnn_from(min_tokens: int) -> Attend:
     """Return the back end that gives cuDNN the samples of at least `min_tokens` tokens."""
 
     def attend(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
@@ -227,7 +225,7 @@ def native(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, r
 BACKENDS: dict[str, Attend] = {
     "flash3": _flash("flash3"),
     "flash4": _flash("flash4"),
-    "cudnn": _cudnn(cudnn.MIN_TOKENS),
+    "cudnn": cudnn_from(cudnn.MIN_TOKENS),
     "flash2": _flash("flash2"),
     "varlen": varlen,
     "ascend": ascend,
@@ -235,21 +233,6 @@ BACKENDS: dict[str, Attend] = {
     "native": native,
     "sdpa": sdpa,
     "reference": reference,
-}
-# The self-test's samples are short, and one of them has to reach cuDNN.
-SELF_TESTED = BACKENDS | {"cudnn": _cudnn(128)}
-# What each back end supports beyond causal attention in a sliding window.
-FEATURES = {
-    "flash3": {"cap"},
-    "flash4": {"cap", "sinks"},
-    "cudnn": set(),
-    "flash2": {"cap"},
-    "varlen": set(),
-    "ascend": set(),
-    "flex": {"cap", "sinks", "blocks"},
-    "native": {"fp32"},
-    "sdpa": {"blocks", "fp32", "dropout", "any_head_size"},
-    "reference": {"cap", "sinks", "blocks", "fp32", "dropout", "any_head_size"},
 }
 
 
@@ -262,101 +245,6 @@ class AttentionCall:
     key_size: int
     value_size: int
     key_heads: int = 1
-
-
-def missing_feature(backend: str, calls: list[AttentionCall], dtype: torch.dtype, blocks: bool) -> str | None:
-    """Return why a back end cannot run these layers on any device, or None if it has every feature that they need."""
-    features = {
-        "blocks": (blocks, "it cannot attend by blocks"),
-        "cap": (any(call.rule.cap for call in calls), "the model caps its attention scores"),
-        "sinks": (any(call.rule.sinks is not None for call in calls), "the model has attention sinks"),
-        "fp32": (dtype == torch.float32, "it needs bf16 or fp16"),
-        "dropout": (any(call.rule.dropout for call in calls), "the model has attention dropout"),
-        "any_head_size": (
-            any(call.key_size % 8 or not call.value_size <= call.key_size <= 256 for call in calls),
-            "it needs a head size that is a multiple of 8, up to 256",
-        ),
-    }
-    missing = (reason for name, (needed, reason) in features.items() if needed and name not in FEATURES[backend])
-    return next(missing, None)
-
-
-def unsupported_reasons(
-    calls: list[AttentionCall], device: torch.device, dtype: torch.dtype, blocks: bool = False
-) -> dict[str, UnsupportedReason]:
-    """Return why each back end cannot run these layers. `blocks` asks for block diffusion's attention."""
-
-    def unsupported_reason(backend: str) -> UnsupportedReason:
-        reason = missing_feature(backend, calls, dtype, blocks)
-        if backend == "cudnn":
-            reason = reason or cudnn.unsupported_reason(max((call.key_size for call in calls), default=0))
-        if backend not in PLATFORMS:  # plain torch, which runs everywhere and needs no self-test
-            return reason
-        test = functools.partial(_self_test, backend, calls, device, dtype, forest=blocks, blocks=blocks)
-        return missing_requirement(backend, device) or reason or test
-
-    return {backend: unsupported_reason(backend) for backend in BACKENDS}
-
-
-def forest_unsupported_reason(
-    backend: str, calls: list[AttentionCall], device: torch.device, dtype: torch.dtype
-) -> str | None:
-    """Return why this back end cannot run segments that have parents, as shared prefixes do, or None if it can."""
-    if backend not in BACKENDS:
-        return "samples go through the model one at a time"
-    return _self_test(backend, calls, device, dtype, forest=True) if backend in PLATFORMS else None
-
-
-def _self_test(
-    backend: str,
-    calls: list[AttentionCall],
-    device: torch.device,
-    dtype: torch.dtype,
-    forest: bool,
-    blocks: bool = False,
-) -> str | None:
-    """Test a back end on one layer of each kind, and return the first failure."""
-    if backend == "cudnn":  # it gets the samples that fit a layer's window, and none fits that of the self-test
-        calls = [*(replace(call, rule=replace(call.rule, window=None)) for call in calls), *calls]
-    distinct = {(call.rule.window is None, call.key_size, call.value_size): call for call in calls}
-    for call in distinct.values():
-        if failure := disagreement(SELF_TESTED[backend], call, device, dtype, forest, blocks):
-            return failure
-    return None
-
-
-@functools.cache  # a run's policy, reference and sampler ask for the same
-def disagreement(
-    attend: Attend,
-    call: AttentionCall,
-    device: torch.device,
-    dtype: torch.dtype,
-    forest: bool = False,
-    blocks: bool = False,
-) -> str | None:
-    """Compare a back end with the reference on a layer's settings. Return what went wrong, or None if they agree."""
-    lengths = (149, 1, 118)
-    tokens = sum(lengths)
-    # The window and the cap are made small enough to change the result.
-    window = 5 if call.rule.window and not blocks else None
-    cap = 1.0 if call.rule.cap else None
-    labels = torch.arange(tokens) // 4 if blocks else None
-    parents = (None, 0, 0) if forest else ()
-    layout = AttentionLayout.of(lengths, parents, blocks=labels).to(device)
-
-    def run(function: Attend, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
-        return function(query, key, value, layout, AttentionRule(0.5 * call.key_size**-0.5, window, cap, sinks))
-
-    shapes: list[tuple[int, ...]] = [
-        (tokens, call.heads, call.key_size),
-        (tokens, call.key_heads, call.key_size),
-        (tokens, call.key_heads, call.value_size),
-    ]
-    if call.rule.sinks is not None:
-        shapes.append((call.heads,))
-    return self_test.disagreement(
-        functools.partial(run, attend), functools.partial(run, reference), shapes, device, dtype
-    )
 
 
 def repeat_kv(kv: Tensor, heads: int) -> Tensor:

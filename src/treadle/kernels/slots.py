@@ -20,7 +20,7 @@ UnsupportedReason = str | Callable[[], str | None] | None
 class Kernels:
     """The name of the back end that fills each of a model's slots."""
 
-    attention: str
+    attention: str  # several are joined with "+", if kinds of layer differ in theirs
     linear: str
     rms_norm: str
     swiglu: str

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from treadle.data.media.loader import MediaLoader
-from treadle.kernels import attention
+from treadle.kernels.attention_choice import AttentionChoice
 from treadle.kernels.backends import backend_of
 from treadle.kernels.slots import Kernels
 from treadle.models.last_layer import prune_last_layer
@@ -20,7 +20,7 @@ from treadle.models.network import Network
 from treadle.models.objective_head import on_meta_device
 from treadle.models.probe import ModelTraits
 from treadle.models.replacements import fp8
-from treadle.models.replacements.kernel_slots import apply_kernels
+from treadle.models.replacements.kernel_slots import apply_kernels, attention_for
 from treadle.models.stock import Model, cast_frozen_weights, replace_parameters, stored_names, tensors_of
 from treadle.models.tiling.tiler import Tiler
 from treadle.models.weights import nf4
@@ -55,6 +55,7 @@ class BuiltModel:
 
     spec: ModelSpec
     model: Model
+    attention: AttentionChoice = field(init=False)
     kernels: Kernels = field(init=False)  # the back end in each slot
     tiler: Tiler = field(init=False)  # off until activation checkpointing turns it on
     trained_names: frozenset[str] = frozenset()  # stored names of the weights that training changes, even if `frozen`
@@ -64,7 +65,7 @@ class BuiltModel:
     def network(self, loader: MediaLoader | None = None) -> Network:
         """Wrap the model so that it runs on packs. `loader` decodes their media."""
         spec = self.spec
-        attend = attention.BACKENDS.get(self.kernels.attention)
+        attend = self.attention.attend
         full_logits = self.kernels.head == "reference"
         logit_transform = None if full_logits else spec.traits.logit_transform
         make_head = backend_of("head", "chunked" if full_logits else self.kernels.head)
@@ -100,7 +101,9 @@ def _use_fp8(built: BuiltModel) -> None:
 
 def _use_kernels(built: BuiltModel) -> None:
     spec = built.spec
-    built.kernels = apply_kernels(built.model, spec.traits, spec.kernels, spec.device, spec.dtype, spec.block_attention)
+    wanted = spec.kernels.attention
+    built.attention = attention_for(built.model, spec.traits, wanted, spec.device, spec.dtype, spec.block_attention)
+    built.kernels = apply_kernels(built.model, spec.traits, spec.kernels, spec.device, spec.dtype, built.attention)
 
 
 def _add_lora(built: BuiltModel) -> None:

@@ -1,6 +1,7 @@
 """What a run would pick or refuse on a card, told from the table of cards, so that the card need not be here."""
 
-from treadle.kernels import attention
+from treadle.kernels.attention import AttentionCall
+from treadle.kernels.attention_choice import FEATURES, LayerKind, calls_by_kind, missing_feature
 from treadle.kernels.slots import PLATFORMS
 from treadle.parallel.cards import Card
 from treadle.planning.workload import Workload
@@ -36,20 +37,24 @@ def unsupported_reason(backend: str, kind: str, card: Card | None) -> str | None
     return platform.wrong_hardware(kind, card.capability[0] if card else None)
 
 
-def attention_kind(workload: Workload) -> str:
-    """Return how an accelerator would attend: `flash`, memory-efficient `sdpa`, or `eager`, which keeps the scores."""
-    calls = workload.traits.calls
+def attention_kinds(workload: Workload) -> dict[LayerKind, str]:
+    """Return how an accelerator would attend in each kind of layer.
+
+    That is `flash`, memory-efficient `sdpa`, or `eager`, which keeps the scores.
+    """
     wanted = workload.recipe.kernels.attention
+    calls = workload.traits.calls
+    if wanted in FEATURES and (lacking := missing_feature(wanted, calls, workload.dtype, workload.needs.blocks)):
+        raise InputError(f"kernels.attention: {wanted} cannot run this model, because {lacking}; use auto")
+    return {kind: _attention_kind(workload, group) for kind, group in calls_by_kind(calls).items()}
+
+
+def _attention_kind(workload: Workload, calls: list[AttentionCall]) -> str:
     # flex has every feature of the other flash kernels, and takes as little memory.
-    lacking = attention.missing_feature("flex", calls, workload.dtype, workload.needs.blocks)
+    lacking = missing_feature("flex", calls, workload.dtype, workload.needs.blocks)
     suits_flash = not lacking and not unsupported_reason("flex", "cuda", workload.cluster.card)
-    if wanted in PLATFORMS and not suits_flash:
-        raise InputError(
-            f"kernels.attention: {wanted} needs bf16 or fp16, no attention dropout, and a head size that is a multiple "
-            "of 8, up to 256; use auto"
-        )
-    if suits_flash and wanted != "sdpa":
+    if suits_flash and workload.recipe.kernels.attention != "sdpa":
         return "flash"
-    suits_sdpa = not attention.missing_feature("sdpa", calls, workload.dtype, workload.needs.blocks)
+    suits_sdpa = not missing_feature("sdpa", calls, workload.dtype, workload.needs.blocks)
     # Before Ampere, SDPA has only its plain formula for bf16.
     return "sdpa" if suits_sdpa and not workload.emulates_bf16 else "eager"

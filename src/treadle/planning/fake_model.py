@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
+from treadle.kernels.attention_choice import attend_by_kind
 from treadle.kernels.chunked_head import ChunkedHead, chunk_logits
 from treadle.kernels.head import Head
 from treadle.kernels.sparse_attention import with_sparse
@@ -24,7 +25,7 @@ from treadle.optim.optimizer import muon_roles
 from treadle.parallel import devices
 from treadle.parallel.mesh import MeshSizes
 from treadle.parallel.parallelize import split_within_layers
-from treadle.planning.card_support import attention_kind, unsupported_reason
+from treadle.planning.card_support import attention_kinds, unsupported_reason
 from treadle.planning.memory_trace import Phase, Trace, make_fake, trace_memory
 from treadle.planning.model_shape import ModelShape
 from treadle.planning.stand_ins import ATTENTION, fake_axis, without_outside_kernels, without_repeated_tiles
@@ -55,7 +56,8 @@ class FakeModel:
         self.shape = ModelShape.of(model, workload, self.muon_weights)
 
         if network.attend and workload.device != CPU and spec.kernels.attention == "auto":
-            network.attend = network.tiler.by_heads(with_sparse(ATTENTION[attention_kind(workload)]))
+            stand_ins = {layer: ATTENTION[kind] for layer, kind in attention_kinds(workload).items()}
+            network.attend = network.tiler.by_heads(with_sparse(attend_by_kind(stand_ins)))
         split_within_layers(network, fake_axis(sizes.tensor), fake_axis(sizes.expert), fake_axis(sizes.sequence))
         if linear_backend_is_faster(model, workload.device, workload.dtype):
             use_linear_backend(model)

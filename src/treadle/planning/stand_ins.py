@@ -87,5 +87,5 @@ def fake_sdpa(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     return fake_flash_attention(query, repeat_kv(key, heads), repeat_kv(value, heads))
 
 
-# What is traced for each of the kinds that `attention_kind` returns.
+# What is traced for each of the kinds that `attention_kinds` returns.
 ATTENTION: dict[str, Attend] = {"flash": fake_flash_attention, "sdpa": fake_sdpa, "eager": reference}

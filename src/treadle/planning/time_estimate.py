@@ -233,8 +233,8 @@ def _attention_flops(workload: Workload) -> float:
     length = rows.mean + rows.deviation**2 / rows.mean  # of the average token's sample: long ones have more tokens
     total = 0.0
     for call in workload.traits.calls:
-        window = min(length, call.rule.window or length)
-        keys = window * (1 - window / length / 2)
+        reach = min(length, call.rule.reach or length)
+        keys = reach / 2 if call.rule.chunk else reach * (1 - reach / length / 2)
         total += 2 * keys * call.heads * (call.key_size + call.value_size)
     return total
 

@@ -1,5 +1,6 @@
 """Counting a step's FLOPs, the model FLOPs utilisation (MFU) that follows, and profiler traces."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -69,18 +70,18 @@ class FlopCounter:
 
     def share(self, packs: Sequence[Pack]) -> float:
         """Return this rank's addend of a step's FLOPs. A shared prefix counts once, and padding not at all."""
-        per_pair: dict[int | None, int] = {}  # the FLOPs of a query and a key in all layers, by sliding window
+        # The FLOPs of a query and a key in all layers, by sliding window and chunk size.
+        per_pair: Counter[tuple[int | None, int | None]] = Counter()
         for call in self.calls:
-            flops = 6 * call.heads * (call.key_size + call.value_size)
-            per_pair[call.rule.window] = per_pair.get(call.rule.window, 0) + flops
+            per_pair[call.rule.window, call.rule.chunk] += 6 * call.heads * (call.key_size + call.value_size)
         total = 0.0
         for pack in packs:
             total += len(pack.weights) * self.per_target
             for queries, keys in _segments(pack):
                 total += queries * self.per_token
                 total += sum(
-                    flops * (_pairs(keys, window) - _pairs(keys - queries, window))
-                    for window, flops in per_pair.items()
+                    flops * (_pairs(keys, *limits) - _pairs(keys - queries, *limits))
+                    for limits, flops in per_pair.items()
                 )
         return total / self.sharers
 
@@ -106,8 +107,11 @@ def _token_share(name: str, routed: dict[str, float]) -> float:
     return next((share for stack, share in routed.items() if name.startswith(stack)), 1)
 
 
-def _pairs(length: int, window: int | None) -> int:
+def _pairs(length: int, window: int | None, chunk: int | None) -> int:
     """Return how many pairs of a query and a key causal attention has in a sequence."""
+    if chunk:
+        whole_chunks, rest = divmod(length, chunk)
+        return whole_chunks * _pairs(chunk, window, None) + _pairs(rest, window, None)
     visible = min(length, window or length)
     return visible * (visible + 1) // 2 + (length - visible) * visible
 

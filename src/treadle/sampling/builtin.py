@@ -65,7 +65,7 @@ class BuiltinSampler:
         unsent = [name for name in self.tensors if (lora or name in tower_names) and name not in provided]
         source.fill([(name, self.tensors[name], (0,) * self.tensors[name].ndim) for name in unsent])
         self.engine = build_engine(
-            model, built.kernels.attention, config.dtype, config.slots, config.max_length, loader, config.blocks
+            model, built.attention.attend, config.dtype, config.slots, config.max_length, loader, config.blocks
         )
 
     def submit(self, request: Request) -> Future[list[Completion]]:

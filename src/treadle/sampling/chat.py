@@ -94,7 +94,7 @@ class Chat:
             folder /= "model"
         loaded = load_model(folder, trust_remote_code, self.device, precision)
         self.model = loaded.model
-        self.attention = loaded.attention
+        self.attend = loaded.attend
         self.dtype = loaded.dtype
         self.blocks = _block_config(loaded.diffusion, loaded.tokenizer) if loaded.diffusion else None
         self.max_length = loaded.max_length
@@ -172,7 +172,7 @@ class Chat:
             for index, prompt in enumerate(prompts)
         ]
         length = max(len(request.prompt) + request.max_tokens for request in requests)
-        sampler = build_engine(self.model, self.attention, self.dtype, len(requests), length, self.loader, self.blocks)
+        sampler = build_engine(self.model, self.attend, self.dtype, len(requests), length, self.loader, self.blocks)
         return [
             Answer(self._text(completion.tokens), len(completion.tokens), completion.passes or len(completion.tokens))
             for (completion,) in complete(sampler, requests)

@@ -8,6 +8,7 @@ import torch
 
 from treadle import hub
 from treadle.data.chat.encoder import positions_of
+from treadle.kernels.attention import Attend
 from treadle.models.build import ModelSpec, build_model
 from treadle.models.probe import ModelTraits, probe
 from treadle.models.stock import Model
@@ -27,7 +28,7 @@ class LoadedModel:
     """A model that is ready for inference, with its tokenizer."""
 
     model: Model
-    attention: str  # the back end's name
+    attend: Attend | None  # the attention back end, or None for the model's own
     dtype: torch.dtype
     tokenizer: Any
     tokenizer_folder: Path
@@ -60,7 +61,7 @@ def load_model(folder: Path, trust_remote_code: bool, device: torch.device, prec
         diffusion = hub.read_diffusion(source.folder)
     max_length = _diffusion_length(diffusion, positions, traits) if diffusion else positions
     return LoadedModel(
-        model, built.kernels.attention, dtype, tokenizer, tokenizer_folder, source.folder, diffusion, max_length
+        model, built.attention.attend, dtype, tokenizer, tokenizer_folder, source.folder, diffusion, max_length
     )
 
 
@@ -110,9 +111,9 @@ def _with_adapter(model: Model, folder: Path) -> Model:
 
 
 def _diffusion_length(settings: dict[str, Any], positions: int | None, traits: ModelTraits) -> int | None:
-    """Return the most tokens that the block decoder can take. It has no sliding window."""
+    """Return the most tokens that the block decoder can take. It has no sliding window and no chunks."""
     size = settings.get("block_size")
-    windows = (call.rule.window for call in traits.calls)
+    windows = (call.rule.reach for call in traits.calls)
     trained_length = None if size else settings.get("max_length")
     limit = min(filter(None, [positions, trained_length, *windows]), default=None)
     if limit and isinstance(size, int) and 0 < size <= limit:

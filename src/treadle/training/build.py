@@ -3,7 +3,6 @@
 from typing import Any
 
 from treadle.data.packing.packer import Packer
-from treadle.kernels import attention
 from treadle.models.build import BuiltModel, ModelSpec, build_model
 from treadle.models.families.gated_deltanet import recurrent_of
 from treadle.models.objective_head import HEAD_PREFIX
@@ -184,15 +183,17 @@ def _check_block_attention(model: Model, traits: ModelTraits, positions: int) ->
         raise InputError("objective.name: diffusion attends both ways, which this model's sparse attention cannot")
     if traits.unpackable:
         raise InputError(f"objective.name: diffusion needs a model that can be packed, and {traits.unpackable}")
-    window = min((call.rule.window for call in traits.calls if call.rule.window), default=positions)
+    window = min((call.rule.reach for call in traits.calls if call.rule.reach), default=positions)
     if window < positions:
-        raise InputError(f"data.max_length: with diffusion it must not exceed the model's sliding window, {window:,}")
+        raise InputError(
+            f"data.max_length: with diffusion it must not exceed the model's sliding window or chunk, {window:,}"
+        )
 
 
 def _prefix_sharing_unsupported_reason(built: BuiltModel, mesh: Mesh) -> str | None:
     """Return why some rank's attention cannot share a prefix between samples. All ranks must cut a step alike."""
     spec = built.spec
-    reason = attention.forest_unsupported_reason(built.kernels.attention, spec.traits.calls, spec.device, spec.dtype)
+    reason = built.attention.forest_unsupported_reason(spec.device, spec.dtype)
     return next(filter(None, mesh.gather(reason)), None)
 
 

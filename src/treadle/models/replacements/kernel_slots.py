@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from treadle.kernels import attention, backends, linear
+from treadle.kernels import backends, linear
+from treadle.kernels.attention_choice import AttentionChoice, choose_attention
 from treadle.kernels.elementwise import rms_norm, swiglu
 from treadle.kernels.experts import self_test
 from treadle.kernels.slots import Kernels, UnsupportedReason, choose
@@ -17,7 +18,7 @@ from treadle.models.moe import experts_of
 from treadle.models.patching import shallow_copy, wrap_forward
 from treadle.models.probe import ModelTraits
 from treadle.models.replacements import experts, rotary
-from treadle.models.stock import Model
+from treadle.models.stock import Model, towers_of
 from treadle.recipe.sections.hardware import KernelSettings
 
 Forward = Callable[..., Any]
@@ -31,15 +32,25 @@ class _Swap:
     forward: Callable[[Any], Forward]  # from the kernel to the module's new forward pass
 
 
+def attention_for(
+    model: Model, traits: ModelTraits, wanted: str, device: torch.device, dtype: torch.dtype, blocks: bool = False
+) -> AttentionChoice:
+    """Choose the model's attention back ends. `blocks` asks for block diffusion's masks."""
+    calls = traits.calls
+    if not towers_of(model):  # only media have two-way spans, so the back ends need no self-test of those
+        calls = [replace(call, rule=replace(call.rule, two_way=False)) for call in calls]
+    return choose_attention(wanted, calls, device, dtype, blocks, traits.unpackable)
+
+
 def apply_kernels(
     model: Model,
     traits: ModelTraits,
     wanted: KernelSettings,
     device: torch.device,
     dtype: torch.dtype,
-    block_attention: bool = False,
+    attention: AttentionChoice,
 ) -> Kernels:
-    """Choose a back end for each slot, and install those that replace a module's forward pass."""
+    """Choose a back end for each other slot, and install those that replace a module's forward pass."""
 
     def pick(slot: str, cases: set[Any], model_reason: str | None) -> str:
         reasons = backends.unsupported_reasons(slot, cases, device, dtype)
@@ -59,14 +70,11 @@ def apply_kernels(
                 wrap_forward(module, functools.partial(_unless_compiling, on_kernel))
         return backend
 
-    attention_reasons = attention.unsupported_reasons(traits.calls, device, dtype, block_attention)
-    if traits.unpackable:
-        attention_reasons = dict.fromkeys(attention_reasons, f"the model cannot be packed: {traits.unpackable}")
     head_reason = None if traits.logit_transform else "the model's head is more than a linear layer, a scale and a cap"
     linear_backend = choose("linear", wanted.linear, linear.unsupported_reasons(device, dtype))
     set_linear_backend(model, linear_backend)
     kernels = Kernels(
-        attention=choose("attention", wanted.attention, {**attention_reasons, "stock": None}),
+        attention=attention.name,
         linear=linear_backend,
         rms_norm=swap("rms_norm", _fused_norm),
         swiglu=swap("swiglu", _fused_mlp),

@@ -3,7 +3,7 @@
 import torch
 
 from treadle.data.media.loader import MediaLoader
-from treadle.kernels.attention import BACKENDS
+from treadle.kernels.attention import Attend
 from treadle.models.stock import Model
 from treadle.models.towers import Towers
 from treadle.sampling.engine.block_decoder import BlockConfig, BlockDecoder
@@ -16,7 +16,7 @@ from treadle.sampling.engine.stock_decoder import StockDecoder
 
 def build_engine(
     model: Model,
-    attention: str,
+    attend: Attend | None,
     dtype: torch.dtype,
     slots: int,
     max_length: int,
@@ -25,19 +25,19 @@ def build_engine(
 ) -> Engine | BlockDecoder:
     """Build a sampler for `slots` completions at once, each of up to `max_length` tokens with its prompt.
 
-    `attention` names the model's attention back end. `blocks` is given for a block-diffusion model.
+    `attend` is the attention back end, or None for the model's own. `blocks` is given for a block-diffusion model.
     """
     if blocks:
         return BlockDecoder(model, dtype, blocks, slots)
-    return Engine(_build_decoder(model, attention, dtype, slots, max_length, loader), slots)
+    return Engine(_build_decoder(model, attend, dtype, slots, max_length, loader), slots)
 
 
 def _build_decoder(
-    model: Model, attention: str, dtype: torch.dtype, slots: int, length: int, loader: MediaLoader | None
+    model: Model, attend: Attend | None, dtype: torch.dtype, slots: int, length: int, loader: MediaLoader | None
 ) -> Decoder:
     """Build the fastest decoder that the model allows."""
     use_decoding_kernels(model, dtype)
     towers = Towers(model.eval(), loader)
-    if attention not in BACKENDS:  # it cannot be packed
+    if attend is None:  # it cannot be packed
         return StockDecoder(towers, dtype)
-    return SlotDecoder(towers, BACKENDS[attention], stateful_modules(model), dtype, slots, length)
+    return SlotDecoder(towers, attend, stateful_modules(model), dtype, slots, length)
