@@ -32,7 +32,7 @@ PROBED = 8  # layers: enough to meet each kind
 
 def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool, cluster: Cluster) -> tuple[Workload, str]:
     """Return the recipe's workload on a kind of device, and a line that says which sample lengths it assumes."""
-    source = _from_config(recipe.model)
+    source = SourceModel.from_config(recipe.model)
     unread_reason = _why_unread(recipe, source) if reads_data else "the rows were not read"
     if unread_reason:
         positions = max_length_of(recipe.data, source.config)
@@ -58,7 +58,7 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool, clus
     workload = Workload(
         recipe=recipe,
         model=source,
-        other=_from_config(reference) if isinstance(reference, ModelSettings) else None,
+        other=SourceModel.from_config(reference) if isinstance(reference, ModelSettings) else None,
         traits=_traits(source, positions),
         needs=needs,
         rows=rows,
@@ -75,8 +75,7 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool, clus
 def _prepared_for(recipe: Recipe, data: RunData, source: SourceModel) -> SourceModel:
     """Return the model as a run on these rows would have it: with its frozen towers and its trained token rows."""
     source = source.prepared((), recipe.quantised, (*recipe.towers.freeze, *data.unused_towers))
-    has_weights = any(source.folder.glob("model*.safetensors"))
-    if not recipe.lora or not has_weights:  # only weights tell which token rows are untrained
+    if not recipe.lora or not hub.has_weights(source.folder):  # only weights tell which token rows are untrained
         return source
     with_weights = SourceModel.open(recipe.model).prepared(data.encoder.new_tokens, quantised=False)
     return dataclasses.replace(source, adaptation=adaptation_of(recipe, data, with_weights))
@@ -87,12 +86,6 @@ def _compute_dtype(precision: str, device: torch.device, card: Card) -> torch.dt
     if precision == "auto" and device.type == "cuda":
         return torch.bfloat16 if card.has_bf16 else torch.float32
     return devices.compute_dtype(precision, device)
-
-
-def _from_config(settings: ModelSettings) -> SourceModel:
-    """Return a model that has its config and no weights."""
-    folder = hub.fetch(settings, weights=False)
-    return SourceModel(folder, hub.model_config(settings), settings.trust_remote_code, [], [], None)
 
 
 def _why_unread(recipe: Recipe, source: SourceModel) -> str | None:

@@ -17,7 +17,9 @@ from treadle.hub.files import (
     read_tokenizer,
 )
 from treadle.hub.json_files import read_object
+from treadle.hub.quantization import read_quantization, without_quantization
 from treadle.hub.source import fetch, model_config
+from treadle.hub.weight_names import has_weights, weight_files
 
 __all__ = [
     "BASE_CONFIG",
@@ -33,6 +35,7 @@ __all__ = [
     "auto_class",
     "config_json",
     "fetch",
+    "has_weights",
     "model_config",
     "read_config",
     "read_diffusion",
@@ -40,5 +43,8 @@ __all__ = [
     "read_media",
     "read_object",
     "read_processor",
+    "read_quantization",
     "read_tokenizer",
+    "weight_files",
+    "without_quantization",
 ]

@@ -10,6 +10,7 @@ from transformers import AutoConfig
 from treadle.hub import llada2
 from treadle.hub.json_files import read_object
 from treadle.hub.overrides import check_in_effect, overridden
+from treadle.hub.weight_names import refuse_foreign
 from treadle.runtime.errors import InputError, ModelSettingError, first_line
 from treadle.runtime.file_names import ADAPTER_CONFIG
 
@@ -55,6 +56,7 @@ def llada2_config(folder: Path) -> Any:
 
 def _stored_config(folder: Path, trust_remote_code: bool) -> Any:
     if not (folder / "config.json").is_file():
+        refuse_foreign(str(folder), [file.name for file in folder.iterdir()])
         advice = ADAPTER_ADVICE if (folder / ADAPTER_CONFIG).is_file() else ""
         raise InputError(f"model.name: {folder} has no config.json{advice}")
     if config := llada2_config(folder):

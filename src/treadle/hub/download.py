@@ -9,7 +9,8 @@ from huggingface_hub import constants, hf_hub_download, list_repo_files, model_i
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
 from huggingface_hub.utils import disable_progress_bars, filter_repo_objects
 
-from treadle.hub.json_files import read_object
+from treadle.hub.quantization import read_quantization
+from treadle.hub.weight_names import WHOLE_FILES, has_weights, refuse_foreign, weight_names
 from treadle.runtime import terminal
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.file_names import ADAPTER_CONFIG
@@ -22,7 +23,7 @@ LICENCES = [
     for name in ("license", "licence", "notice", "copying", "use_policy")
     for spelling in (name.upper(), name.capitalize(), name)
 ]
-WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]  # other formats are pickles
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 CONFIGS = ("config.json", ADAPTER_CONFIG)
 TIMEOUT = 30  # seconds for the hub's first answer
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
@@ -45,23 +46,38 @@ def download(name: str, revision: str | None, *, weights: bool) -> Path:
     """Return the cache's folder for a model, with its small files and, if asked, its weights."""
     snapshot = _snapshot(name, revision)
     if snapshot.failure:
-        if weights and _lacks_weights(snapshot.folder):
+        if weights and not (has_weights(snapshot.folder) or (snapshot.folder / ADAPTER_WEIGHTS).is_file()):
             _snapshot.cache_clear()  # so that the next call asks the hub again
             cause = _explain(snapshot.failure, name)
             raise InputError(f"model.name: the weights of {name} have not been downloaded, and {cause}")
         return snapshot.folder
 
     templates = list(filter_repo_objects(snapshot.files, allow_patterns=f"{NAMED_TEMPLATES}/*.jinja"))
-    try:
-        with disable_progress_bars():
-            _download_files(name, snapshot, _top_level(snapshot, SMALL_FILES) + templates)
-        if weights and not (snapshot.folder / "model.safetensors").exists():  # some repositories have shards as well
-            _download_files(name, snapshot, _top_level(snapshot, WEIGHTS))
-    except Exception as error:  # the client's errors share no base
-        raise InputError(f"model.name: {name} could not be downloaded: {_explain(error, name)}") from None
+    with disable_progress_bars():
+        _download_needed(name, snapshot, _top_level(snapshot, SMALL_FILES) + templates)
     if weights:
+        _download_needed(name, snapshot, _readable_weights(name, snapshot))
         _download_licences(name, snapshot)
     return snapshot.folder
+
+
+def _readable_weights(name: str, snapshot: _Snapshot) -> list[str]:
+    """Return the files of weights to download, in one format only. Refuse a model that could not be read from them."""
+    read_quantization(snapshot.folder)
+    files = weight_names(snapshot.folder, snapshot.files) + _top_level(snapshot, [ADAPTER_WEIGHTS])
+    if missing := [file for file in files if file not in snapshot.files]:
+        raise InputError(f"model.name: {name} lacks {missing[0]}, which its index lists")
+    if not files and ADAPTER_CONFIG not in snapshot.files:
+        refuse_foreign(name, snapshot.files)
+        raise InputError(f"model.name: {name} has no {' or '.join(WHOLE_FILES)}, nor an index of their shards")
+    return files
+
+
+def _download_needed(name: str, snapshot: _Snapshot, files: list[str]) -> None:
+    try:
+        _download_files(name, snapshot, files)
+    except Exception as error:  # the client's errors share no base
+        raise InputError(f"model.name: {name} could not be downloaded: {_explain(error, name)}") from None
 
 
 def _top_level(snapshot: _Snapshot, patterns: list[str]) -> list[str]:
@@ -100,6 +116,7 @@ def _snapshot(name: str, revision: str | None) -> _Snapshot:
                 return _Snapshot(Path(hf_hub_download(name, config, revision=revision)).parent, files)
     except Exception as error:
         return _cached_snapshot(name, revision, error)
+    refuse_foreign(name, files)
     raise InputError(f"model.name: {name} has no config.json on the hub; name a model in transformers' format")
 
 
@@ -123,16 +140,6 @@ def _cached_snapshot(name: str, revision: str | None, failure: Exception) -> _Sn
     if _is_refusal(failure):
         raise NotOnHub(_explain(failure, name))
     raise NotOnHub(f"no model of that name has been downloaded: {_explain(failure, name)}")
-
-
-def _lacks_weights(folder: Path) -> bool:
-    """Return whether a download is needed. Weights that are there as pickles are refused later, for that reason."""
-    if any((folder / name).is_file() for name in ("model.safetensors", "adapter_model.safetensors")):
-        return False
-    shards = read_object(folder / "model.safetensors.index.json").get("weight_map")
-    if isinstance(shards, dict):
-        return not all((folder / shard).is_file() for shard in set(map(str, shards.values())))
-    return not any(folder.glob("pytorch_model*.bin"))
 
 
 def _is_refusal(error: BaseException | None) -> bool:

@@ -1,6 +1,5 @@
 """Building a stock transformers model without its weights, and finding its parts."""
 
-import copy
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -40,9 +39,7 @@ def skeleton(config: Any, trust_remote_code: bool) -> Model:
         vars(parameter)["_is_hf_initialized"] = True  # initialising it would take most of the time, even on meta
         return parameter
 
-    config = copy.deepcopy(config)
-    if fp8_block(config):
-        del config.quantization_config  # its weights are dequantised as they are read
+    config = hub.without_quantization(config)
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         try:
             model = hub.auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
@@ -51,18 +48,6 @@ def skeleton(config: Any, trust_remote_code: bool) -> Model:
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # transformers' SDPA path has no cap
     return model
-
-
-def fp8_block(config: Any) -> tuple[int, ...] | None:
-    """Return the size of the blocks that share a scale, if the weights are stored in fp8. Refuse other quantisation."""
-    quantization = getattr(config, "quantization_config", None)
-    if not quantization:
-        return None
-    if not isinstance(quantization, dict):
-        quantization = quantization.to_dict()
-    if quantization.get("quant_method") != "fp8" or not quantization.get("weight_block_size"):
-        raise InputError("model.name: its weights are quantised, and not as fp8 in blocks; name the unquantised model")
-    return tuple(quantization["weight_block_size"])
 
 
 def language_model_of(model: Model) -> Model:

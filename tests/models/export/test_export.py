@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, GenerationConfig
 import plain
 import tiny
 import treadle
-from treadle.models.weights import source_model, storage
+from treadle.models.weights import placement, storage
 
 TOKENS = torch.arange(3, 40)[None]
 
@@ -107,7 +107,7 @@ def test_an_export_reads_a_band_of_rows_at_a_time(family, lora, make_recipe, tmp
 
 @pytest.mark.parametrize("lora", [{}, {"lora": {"rank": 2}}], ids=["full", "lora"])
 def test_a_model_that_transformers_must_rearrange_trains_and_exports_alike(lora, make_recipe, tmp_path, monkeypatch):
-    source, place = tiny.save(tiny.build("qwen3_moe"), tmp_path / "source"), source_model.place_entries
+    source, place = tiny.save(tiny.build("qwen3_moe"), tmp_path / "source"), placement.place_entries
     rewrite(source, lambda tensors: tensors | {"mtp.0.weight": torch.randn(3, 2)})
 
     def exported(name):
@@ -115,7 +115,7 @@ def test_a_model_that_transformers_must_rearrange_trains_and_exports_alike(lora,
         return stored(treadle.export(run, tmp_path / name, merge=True))
 
     sliced = exported("sliced")
-    monkeypatch.setattr(source_model, "place_entries", lambda model, entries: (None, place(model, entries)[1]))
+    monkeypatch.setattr(placement, "place_entries", lambda model, entries: (None, place(model, entries)[1]))
     torch.testing.assert_close(exported("whole"), sliced, rtol=0, atol=0)
     assert torch.equal(*(plain.load(tmp_path / name)(TOKENS).logits for name in ("whole", "sliced")))
 
@@ -199,7 +199,10 @@ def edit_config(folder, **changes):
         (lambda f: rewrite(f, lambda ts: {k: t for k, t in ts.items() if "experts.3.up" not in k}), "experts"),
         (lambda f: edit_config(f, moe_intermediate_size=16), r"but its config says.*model\.config"),
         (lambda f: edit_config(f, quantization_config={"quant_method": "awq"}), "quantised"),
-        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "Other formats are pickles"),
+        (
+            lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
+            "pytorch_model.bin is .*(damaged|not a readable)",
+        ),
         (lambda f: (f / "model.safetensors").write_bytes(b"version https://git-lfs"), "not a readable safetensors"),
         (lambda f: shutil.rmtree(f), "model.name: there is no folder"),
     ],
@@ -209,11 +212,7 @@ def test_a_broken_source_is_refused(damage, message, make_recipe, tmp_path):
     recipe = make_recipe(source, train={"steps": 1})
     with pytest.raises(treadle.InputError, match=message):
         treadle.train(recipe)
-    if "pickles" in message:  # the advice is to save it again with transformers
-        torch.save(tiny.build("qwen3_moe").state_dict(), source / "pytorch_model.bin")
-        plain.load(source).save_pretrained(source)
-        assert treadle.train(recipe).metrics
-    elif "config says" in message:
+    if "config says" in message:
         assert treadle.train(recipe, ["model.config={moe_intermediate_size: 32}"]).metrics
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import plain
 import tiny
 import treadle
-from treadle.models.weights import source_model
+from treadle.models.weights import placement
 
 ROWS = tiny.token_rows(5)
 GENTLE = {"lr": 2e-6, "eps": 1e-8, "weight_decay": 0}
@@ -47,7 +47,7 @@ def test_a_full_export_keeps_a_small_update(stored, source, make_recipe, tmp_pat
         source = tiny.save(model.half(), tmp_path / "source")
         start = loss_of(plain.load(source))
     elif stored == "rearranged":
-        monkeypatch.setattr(source_model, "place_entries", lambda model, entries: (None, []))
+        monkeypatch.setattr(placement, "place_entries", lambda model, entries: (None, []))
     elif stored != "bf16":
         config = (source / "config.json").read_text()
         source = tiny.save(model, tmp_path / "source")

@@ -8,6 +8,7 @@ import torch
 
 from treadle import hub
 from treadle.hub.llada2 import TYPES, is_llada2
+from treadle.hub.quantization import drop_quantization
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import read_header
 
@@ -23,7 +24,7 @@ def write_config(out: Path, source: SourceModel, dtype: torch.dtype | None, expe
     if source.new_tokens:
         text = trained.get("text_config") or trained
         text["vocab_size"] = source.config.get_text_config().vocab_size
-    config.pop("quantization_config", None)  # fp8 weights have been dequantised
+    drop_quantization(config)  # its weights are decoded
     sub_configs = [trained.get(f"{kind}_config") or {} for kind in ("text", "vision", "audio")]
     for part in (config, trained, *sub_configs):
         if dtype:

@@ -19,6 +19,7 @@ from treadle.models.lora import adapter_files, adapters, merging
 from treadle.models.lora.init_adapter import InitAdapter
 from treadle.models.stock import stored_names, tensors_of
 from treadle.models.weights import extra_tensors, llada2
+from treadle.models.weights.formats.pickles import exported_name
 from treadle.models.weights.residuals import original_of
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import (
@@ -255,7 +256,7 @@ class TrainedWeights:
 
         files: dict[str, dict[str, list[TensorEntry]]] = defaultdict(lambda: defaultdict(list))
         for entry in sorted([*owners, *self.source.spare], key=lambda entry: (entry.key, entry.start or 0)):
-            files[entry.file.name][entry.key].append(entry)
+            files[exported_name(entry.file)][entry.key].append(entry)
         for name, tensors in files.items():
             shapes = {
                 key: (_joined_shape([part.as_stored() for part in parts]), dtype_of(parts[0]))
@@ -296,7 +297,9 @@ class TrainedWeights:
             if (out / "model.safetensors").exists():
                 (out / "model.safetensors").rename(out / "model-trained.safetensors")
             shapes = {key: (entry.shape, entry.dtype) for key, entry in spare.items()}
-            write_file(out / "model-spare.safetensors", shapes, lambda key: [spare[key].read()], {})
+            write_file(
+                out / "model-spare.safetensors", shapes, lambda key: [spare[key].read().to(spare[key].dtype)], {}
+            )
             metadata.write_index(out)
 
 

@@ -2,17 +2,78 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import core_model_loading as rules
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from treadle.models.stock import Model, tensors_of
-from treadle.models.weights.storage import Piece, TensorEntry
+from treadle.hub.llada2 import is_llada2
+from treadle.models.stock import Model, stored_names, tensors_of
+from treadle.models.weights import llada2
+from treadle.models.weights.formats.layers import layers_in
+from treadle.models.weights.formats.split_experts import with_stacked_experts
+from treadle.models.weights.formats.stored_model import ACTIVATION_SCALES
+from treadle.models.weights.storage import Piece, TensorEntry, extent
+from treadle.runtime.errors import InputError, ModelSettingError
+
+Placed = dict[str, list[Piece]]
 
 
-def place_entries(model: Model, entries: list[TensorEntry]) -> tuple[dict[str, list[Piece]] | None, list[TensorEntry]]:
+def place(
+    model: Model, entries: list[TensorEntry], folder: Path, quantised: bool
+) -> tuple[Placed | None, list[TensorEntry]]:
+    """Return what `place_entries` does, also for the layouts that transformers has no rules for."""
+    if is_llada2(model.config):
+        return llada2.place(model, entries, folder), []
+    placed, spare = place_entries(model, entries)
+    if not quantised:
+        return placed, spare
+    if placed is not None and any(layer.is_stack and layer.weight not in placed for layer in layers_in(model)):
+        placed, spare = place_entries(model, with_stacked_experts(entries, model))
+    return placed, [entry for entry in spare if not ACTIVATION_SCALES.search(entry.key)]
+
+
+def by_stored_name(model: Model, placed: Placed, folder: Path) -> Placed:
+    """Return the pieces by stored name, in which tied weights are one. Check that every weight has all of its own."""
+    pieces: Placed = defaultdict(list)
+    for path, name in stored_names(model).items():
+        pieces[name] += placed.get(path, [])
+    for name, weight in model.named_parameters():
+        if not pieces[name]:
+            raise InputError(
+                f"model.name: {folder} has no tensor for {name}. Check that its files are whole, and that its "
+                "config.json and any model.config describe them"
+            )
+        for entry in (piece.entry for piece in pieces[name]):
+            if weight.is_floating_point() and not entry.dtype.is_floating_point:
+                raise InputError(
+                    f"model.name: {entry.key} is {entry.dtype}, and nothing in {folder} says how to decode it. "
+                    "Check that its files are whole, and that its config.json has its quantization_config"
+                )
+        if extent(pieces[name]) != weight.shape:
+            raise ModelSettingError.of(
+                f"{name} is {extent(pieces[name])}, but its config says {(*weight.shape,)}.",
+                "Correct its config.json, or override keys with model.config",
+                without_recipe="Correct its config.json",
+            )
+    return {name: own for name, own in pieces.items() if own}
+
+
+def stored_untied(model: Model, placed: Placed) -> bool:
+    """Return whether weights that the config ties are stored with different values. As in transformers, those win."""
+    pairs = [(path, name) for path, name in stored_names(model).items() if path != name]
+    rows = (slice(0, 1024),)
+    return any(
+        not torch.equal(placed[path][0].entry.read(rows), placed[name][0].entry.read(rows))
+        for path, name in pairs
+        if path in placed and name in placed
+    )
+
+
+def place_entries(model: Model, entries: list[TensorEntry]) -> tuple[Placed | None, list[TensorEntry]]:
     """Return the pieces of each of the model's tensors, by path, and the entries that the model has no place for.
 
     The pieces are None if a tensor needs a conversion that pieces cannot express.

@@ -70,8 +70,6 @@ def residual_of(entry: TensorEntry, change: BaseChange, transposed: bool) -> Res
         entry.shape,
         entry.dtype,
         entry.span,
-        scales=entry.scales,
-        block=entry.block,
         start=entry.start,
         original=entry,
         change=change,

@@ -7,7 +7,6 @@ import copy
 import hashlib
 import json
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -16,31 +15,31 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import FineGrainedFP8Config
 from transformers.pytorch_utils import Conv1D
 
 from treadle import hub
 from treadle.hub.llada2 import is_llada2
+from treadle.hub.quantization import Quantization
 from treadle.models.stock import (
     ConfigKey,
     Model,
     allocate,
     cast_frozen_weights,
-    fp8_block,
     skeleton,
-    stored_names,
     tensors_of,
     tower_weights,
 )
-from treadle.models.weights import llada2, nf4
+from treadle.models.weights import nf4, placement
 from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.extra_tensors import check_extras
-from treadle.models.weights.placement import place_entries
+from treadle.models.weights.formats import stored_model
+from treadle.models.weights.formats.encoding import read_blocks
+from treadle.models.weights.formats.grid import Blocks, Grid
 from treadle.models.weights.residuals import original_of, residual_of
-from treadle.models.weights.storage import Piece, Shape, TensorEntry, extent, read_header, read_into, region
+from treadle.models.weights.storage import Piece, Shape, TensorEntry, read_into, region
 from treadle.models.weights.token_rows import embedding_and_head_of, with_new_rows
 from treadle.recipe.sections.model import ModelSettings
-from treadle.runtime.errors import InputError, ModelSettingError
+from treadle.runtime.errors import InputError
 
 RowReader = Callable[[slice], Tensor]  # from a span of a matrix's rows to their values in fp32
 
@@ -62,54 +61,40 @@ class SourceModel:
     adaptation: Adaptation = field(default_factory=Adaptation)
     overrides: Mapping[str, Any] = field(default_factory=dict)  # `model.config`, which `config` already has
     extra_tensors: tuple[str, ...] = ()  # `model.extra_tensors`
+    quantization: Quantization | None = None  # of the files
+
+    @classmethod
+    def from_config(cls, settings: ModelSettings) -> Self:
+        """Return the model without its weights' files, as `plan` needs it. A format that cannot be read is refused."""
+        folder = hub.fetch(settings, weights=False)
+        quantization = hub.read_quantization(folder)
+        return cls(
+            folder,
+            hub.model_config(settings),
+            settings.trust_remote_code,
+            entries=[],
+            spare=[],
+            pieces=None,
+            overrides=settings.config,
+            extra_tensors=settings.extra_tensors,
+            quantization=quantization,
+        )
 
     @classmethod
     def open(cls, settings: ModelSettings) -> Self:
         """Fetch the model's files, and check that their tensors match its config."""
-        config = hub.model_config(settings)
-        model = _shared_skeleton(ConfigKey.of(config, settings.trust_remote_code), frozen=())
+        source = cls.from_config(settings)
+        model = source.architecture
         folder = hub.fetch(settings, weights=True)
-        entries = [entry for path in _weight_files(folder) for entry in read_header(path)[0]]
-        if block := fp8_block(config):
-            entries = _with_scales(entries, block)
-        placed: dict[str, list[Piece]] | None
-        spare: list[TensorEntry] = []
-        if is_llada2(config):
-            placed = llada2.place(model, entries, folder)
-        else:
-            placed, spare = place_entries(model, entries)
+        entries = stored_model.read_entries(folder, source.quantization, model)
+        placed, spare = placement.place(model, entries, folder, quantised=bool(source.quantization))
         check_extras(model, spare, settings.extra_tensors, folder)
-        source = cls(
-            folder,
-            config,
-            settings.trust_remote_code,
-            entries,
-            spare,
-            pieces=None,
-            overrides=settings.config,
-            extra_tensors=settings.extra_tensors,
-        )
+        source = replace(source, folder=folder, entries=entries, spare=spare)
         if placed is None:
             return source
-        if _stored_untied(model, placed):
-            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-            model = _shared_skeleton(ConfigKey.of(config, settings.trust_remote_code), frozen=())
-        pieces: dict[str, list[Piece]] = defaultdict(list)
-        for path, name in stored_names(model).items():
-            pieces[name] += placed.get(path, [])
-        for name, weight in model.named_parameters():
-            if not pieces[name]:
-                raise InputError(
-                    f"model.name: {folder} has no tensor for {name}. Check that its files are whole, and that its "
-                    "config.json and any model.config describe them"
-                )
-            if extent(pieces[name]) != weight.shape:
-                raise ModelSettingError.of(
-                    f"{name} is {extent(pieces[name])}, but its config says {(*weight.shape,)}.",
-                    "Correct its config.json, or override keys with model.config",
-                    without_recipe="Correct its config.json",
-                )
-        return replace(source, pieces={name: own for name, own in pieces.items() if own})
+        if placement.stored_untied(model, placed):
+            source.config.tie_word_embeddings = source.config.get_text_config().tie_word_embeddings = False
+        return replace(source, pieces=placement.by_stored_name(source.architecture, placed, folder))
 
     @property
     def size(self) -> int:
@@ -124,6 +109,23 @@ class SourceModel:
     def architecture(self) -> Model:
         """A skeleton that is built once and shared. Read its structure, but never change it."""
         return _shared_skeleton(ConfigKey.of(self.config, self.trust_remote_code), frozen=self.frozen)
+
+    @cached_property
+    def stored_grids(self) -> dict[str, Grid]:
+        """The weights that are stored in 4 bits, in whole blocks of inputs. Without files, as the config says."""
+        if self.quantization is None:
+            return {}
+        if not self.entries:
+            return stored_model.grids_in_config(self.architecture, self.quantization, self.config)
+        return stored_model.grids_in_files(self.architecture, self.pieces or {})
+
+    def read_blocks(self, name: str, offset: Shape, size: Shape) -> Blocks:
+        """Return the codes and scales of a region of one of the `stored_grids`, as [..., outputs, inputs].
+
+        The region is in the model's orientation, and must be whole blocks.
+        """
+        assert self.pieces is not None
+        return read_blocks(self.pieces[name], offset, size)
 
     def prepared(self, tokens: Sequence[int], quantised: bool, frozen: Sequence[str] = ()) -> Self:
         """Return the model as a run uses it: with new tokens, NF4 weights and frozen parts of its towers."""
@@ -198,26 +200,30 @@ class SourceModel:
     def load_whole(self, dtype: torch.dtype | str = "auto") -> Model:
         """Load the whole stock model onto the CPU."""
         beyond_transformers = is_llada2(self.config) or self.new_tokens or self.adaptation.base_change
-        if isinstance(dtype, torch.dtype) and beyond_transformers:
+        if isinstance(dtype, torch.dtype) and self.pieces is not None and (beyond_transformers or self.quantization):
             model = self.skeleton().requires_grad_(False)
             cpu = torch.device("cpu")
             cast_frozen_weights(model, dtype)
             allocate(model, cpu, cpu)
             self.fill([(name, tensor, (0,) * tensor.ndim) for name, tensor in tensors_of(model)])
             return model
-        options = {}
-        if fp8_block(self.config):
-            options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
-        model, report = hub.auto_class(self.config).from_pretrained(
-            self.folder,
-            config=copy.deepcopy(self.config),
-            dtype=dtype,
-            trust_remote_code=self.trust_remote_code,
-            use_safetensors=True,
-            use_kernels=False,  # on CUDA, transformers would otherwise fetch kernels from the hub and run them
-            output_loading_info=True,
-            **options,
-        )
+        options = {
+            "config": hub.without_quantization(self.config),
+            "dtype": dtype,
+            "use_kernels": False,  # on CUDA, transformers would otherwise fetch kernels from the hub and run them
+            "output_loading_info": True,
+        }
+        if self.quantization:  # transformers gets the decoded tensors, as it reads only some formats, and not on a CPU
+            decoded = {entry.key: _decoded(entry, dtype) for entry in self.entries}
+            model, report = type(self.architecture).from_pretrained(None, state_dict=decoded, **options)
+        else:
+            model, report = hub.auto_class(self.config).from_pretrained(
+                self.folder,
+                trust_remote_code=self.trust_remote_code,
+                use_safetensors=hub.weight_files(self.folder)[0].suffix == ".safetensors",
+                weights_only=True,
+                **options,
+            )
         if report["missing_keys"]:
             raise InputError(f"model.name: {self.folder} has no tensor for {min(report['missing_keys'])}")
         return model
@@ -257,7 +263,7 @@ class SourceModel:
         entries = sorted(self.entries, key=lambda entry: entry.key)
         for entry in entries[:: 1 + len(entries) // 512]:
             first = entry.read((slice(0, 1),) * (len(entry.shape) - 1))
-            digest.update(entry.key.encode() + first.flatten().view(torch.uint8).numpy().tobytes())
+            digest.update(entry.key.encode() + first.flatten().contiguous().view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()
 
 
@@ -272,40 +278,7 @@ def _with_frozen_towers(model: Model, frozen: tuple[str, ...]) -> Model:
     return model
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").is_file():
-        return [folder / "model.safetensors"]
-    if not index.is_file():
-        raise InputError(
-            f"model.name: {folder} has no model.safetensors. Other formats are pickles, which can run code; "
-            "if you trust this one, load it with transformers and save it again"
-        )
-    try:
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(f"model.name: {index} has no readable weight_map") from None
-
-
-def _with_scales(entries: list[TensorEntry], block: Shape) -> list[TensorEntry]:
-    """Join each fp8 tensor and its scales into one entry, which is exported in bf16."""
-    scales = {entry.key.removesuffix("_scale_inv"): entry for entry in entries if entry.key.endswith("_scale_inv")}
-    for entry in entries:
-        if entry.dtype == torch.float8_e4m3fn and entry.key not in scales:
-            raise InputError(f"model.name: {entry.key} is in fp8, and has no {entry.key}_scale_inv")
-    return [
-        replace(entry, dtype=torch.bfloat16, scales=scales[entry.key], block=block) if entry.key in scales else entry
-        for entry in entries
-        if not entry.key.endswith("_scale_inv")
-    ]
-
-
-def _stored_untied(model: Model, placed: dict[str, list[Piece]]) -> bool:
-    """Return whether weights that the config ties are stored with different values. As in transformers, those win."""
-    pairs = [(path, name) for path, name in stored_names(model).items() if path != name]
-    rows = (slice(0, 1024),)
-    return any(
-        not torch.equal(placed[path][0].entry.read(rows), placed[name][0].entry.read(rows))
-        for path, name in pairs
-        if path in placed and name in placed
-    )
+def _decoded(entry: TensorEntry, dtype: torch.dtype | str) -> Tensor:
+    if entry.encoding is None:
+        return entry.read()
+    return entry.read().to(dtype if isinstance(dtype, torch.dtype) else entry.dtype)

@@ -1,4 +1,4 @@
-"""Tensors that lie in safetensors files as rectangular pieces.
+"""Tensors that lie in files as rectangular pieces.
 
 One idea serves a source model (a stack of experts is stored expert by expert) and a checkpoint (each rank stores its
 shard). Distributed Checkpoint plans which pieces a reader needs; its own storage is not used, because it unpickles.
@@ -8,12 +8,12 @@ import json
 import math
 import os
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Protocol
 
 import torch
-import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
@@ -23,6 +23,7 @@ from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.file_stamps import Stamp, stamp_of
 
 Shape = tuple[int, ...]
+Region = tuple[slice, ...]
 
 BAND = 2**21  # elements in a band: a run of whole rows that is read or written at once
 
@@ -32,6 +33,8 @@ DTYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -49,10 +52,15 @@ class Span:
     shape: Shape
     dtype: torch.dtype
     stamp: Stamp = field(compare=False)  # of the file, when its header was read
+    read_entries: Callable[[Path], list["TensorEntry"]] = field(compare=False)  # reads that header again
+    stride: Shape | None = None  # None if it is contiguous, as in safetensors
 
     @property
     def end(self) -> int:
-        return self.start + math.prod(self.shape) * self.dtype.itemsize
+        count = math.prod(self.shape)
+        if count and self.stride is not None:
+            count = 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        return self.start + count * self.dtype.itemsize
 
     def map(self, file: Path) -> Tensor:
         """Map the tensor into memory. Writing to it leaves the file as it is.
@@ -61,7 +69,15 @@ class Span:
         `safe_open` would parse the header for each tensor, of which one file of an MoE model has over a thousand.
         """
         storage = torch.UntypedStorage.from_file(str(file), shared=False, nbytes=self.end)
-        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage[self.start :]).view(self.shape)
+        flat = torch.empty(0, dtype=self.dtype, device="cpu").set_(storage[self.start :])
+        return flat.view(self.shape) if self.stride is None else flat.as_strided(self.shape, self.stride)
+
+
+class Decoder(Protocol):
+    """A tensor whose values are computed from stored ones, such as codes and scales. `formats/` has them."""
+
+    def decode(self, region: Region) -> Tensor:
+        """Return a region's values in fp32. It has a slice with both bounds for each dimension."""
 
 
 @dataclass(frozen=True)
@@ -73,23 +89,21 @@ class TensorEntry:
     shape: Shape
     dtype: torch.dtype
     span: Span
-    scales: "TensorEntry | None" = None  # it is stored in fp8, with one of these for each `block` of it
-    block: Shape = ()
+    encoding: Decoder | None = field(default=None, compare=False)  # `dtype` is then the one that an export gives it
     start: int | None = None  # it is only some rows of the stored tensor, from this one on
     stored_transposed: bool = False  # it is stored with its last two dimensions swapped
 
     def read(self, region: tuple[slice, ...] = ()) -> Tensor:
-        """Read a region of it, or all of it. fp8 is dequantised to fp32."""
+        """Read a region of it, or all of it. An encoded tensor is decoded to fp32."""
         if self.stored_transposed:
             *outer, rows, columns = *region, *[slice(None)] * (len(self.shape) - len(region))
             return self.as_stored().read((*outer, columns, rows)).mT
         if self.start is not None:
             first, end, _ = (region[0] if region else slice(None)).indices(self.shape[0])
             region = (slice(self.start + first, self.start + end), *region[1:])
-        values = self._current_span().map(self.file)[region]
-        if self.scales:
-            return values.float() * self._expand_scales(self.scales.read().float(), region)
-        return values
+        if self.encoding:
+            return self._decoded(self.encoding, region)
+        return self._current_span().map(self.file)[region]
 
     def as_stored(self) -> "TensorEntry":
         """Return the entry with its dimensions in the file's order."""
@@ -98,35 +112,25 @@ class TensorEntry:
         *outer, rows, columns = self.shape
         return replace(self, shape=(*outer, columns, rows), stored_transposed=False)
 
-    def stored(self, values: Tensor) -> dict[str, Tensor]:
-        """Return the tensors of a file that holds these values in this entry's place."""
-        if self.stored_transposed:
-            return self.as_stored().stored(values.mT.contiguous())
-        if not self.scales:
-            return {self.key: values}
-        rows, columns = self.block
-        fp8 = torch.float8_e4m3fn
-        values = values.float().cpu()
-        padded = F.pad(values.abs(), (0, -self.shape[-1] % columns, 0, -self.shape[-2] % rows))
-        largest = padded.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows)).amax((-1, -3))
-        scales = largest.clamp(min=1e-12) / torch.finfo(fp8).max
-        return {self.key: (values / self._expand_scales(scales, ())).to(fp8), self.scales.key: scales}
+    def _decoded(self, encoding: Decoder, wanted: Region) -> Tensor:
+        """Decode a region tile by tile, since decoding takes several times the memory of its result."""
+        spans = [*wanted, *[slice(None)] * (len(self.shape) - len(wanted))]
+        if self.start is None:  # else `read` has bounded the rows, which count from the stored tensor's first
+            spans[0] = slice(*spans[0].indices(self.shape[0])[:2])
+        spans[1:] = [slice(*span.indices(size)[:2]) for span, size in zip(spans[1:], self.shape[1:], strict=True)]
+        values = torch.empty(size_of(tuple(spans)), dtype=torch.float32, device="cpu")
+        for tile in tiles(values.shape):
+            values[tile] = encoding.decode(_within(tuple(spans), tile))
+        return values
 
     def _current_span(self) -> Span:
         """Return where the tensor lies now. A file that has been saved again may hold it at other bytes."""
         if self.span.stamp == stamp_of(self.file):
             return self.span
-        for entry in read_header(self.file)[0]:
+        for entry in self.span.read_entries(self.file):
             if (entry.key, entry.shape, entry.dtype) == (self.key, self.span.shape, self.span.dtype):
                 return entry.span
         raise InputError(f"{self.file} was replaced while it was in use, and no longer has the same {self.key}")
-
-    def _expand_scales(self, scales: Tensor, region: tuple[slice, ...]) -> Tensor:
-        """Return the fp8 scale of each element of the region."""
-        sizes = (1,) * (len(self.shape) - len(self.block)) + self.block
-        for dim, size in enumerate(sizes):
-            scales = scales.index_select(dim, torch.arange(self.shape[dim])[region[dim : dim + 1]] // size)
-        return scales
 
 
 @dataclass(frozen=True)
@@ -146,9 +150,36 @@ def region(offset: Shape, size: Shape) -> tuple[slice, ...]:
     return tuple(slice(start, start + length) for start, length in zip(offset, size, strict=True))
 
 
+def size_of(region: Region) -> Shape:
+    """Return the shape of a region whose slices have both bounds."""
+    return tuple(span.stop - span.start for span in region)
+
+
+def _within(outer: Region, inner: Region) -> Region:
+    """Return where a region of a region lies in the whole."""
+    pairs = zip(outer, inner, strict=True)
+    return tuple(slice(around.start + span.start, around.start + span.stop) for around, span in pairs)
+
+
 def extent(pieces: list[Piece]) -> Shape:
     """Return the shape of the whole tensor."""
     return tuple(max(p.offset[dim] + p.size[dim] for p in pieces) for dim in range(len(pieces[0].offset)))
+
+
+def overlaps(offset: Shape, size: Shape, pieces: list[Piece]) -> Iterator[tuple[TensorEntry, Region, Region]]:
+    """Yield each entry that a region of the whole tensor overlaps, and the overlap in the entry and in the region."""
+    by_offset = {piece.offset: piece for piece in pieces}
+    chunks = [ChunkStorageMetadata(torch.Size(piece.offset), torch.Size(piece.size)) for piece in by_offset.values()]
+    stored = TensorStorageMetadata(TensorProperties(), torch.Size(extent(pieces)), chunks)
+    wanted = ChunkStorageMetadata(torch.Size(offset), torch.Size(size))
+    filled = 0
+    for item in create_read_items_for_chunk_list("", stored, [wanted]):
+        piece = by_offset[tuple(item.storage_index.offset or ())]
+        stacked = len(piece.offset) - len(piece.entry.shape)
+        yield piece.entry, region(item.storage_offsets, item.lengths)[stacked:], region(item.dest_offsets, item.lengths)
+        filled += math.prod(item.lengths)
+    if filled != math.prod(size):
+        raise InputError(f"{pieces[0].entry.file.parent}: part of {pieces[0].entry.key} is missing")
 
 
 @torch.no_grad()
@@ -156,17 +187,21 @@ def read_into(target: Tensor, offset: Shape, pieces: list[Piece]) -> None:
     """Fill `target`, which starts at `offset` in the whole tensor, reading only what it overlaps."""
     if not target.numel():
         return
-    by_offset = {piece.offset: piece for piece in pieces}
-    chunks = [ChunkStorageMetadata(torch.Size(piece.offset), torch.Size(piece.size)) for piece in by_offset.values()]
-    stored = TensorStorageMetadata(TensorProperties(), torch.Size(extent(pieces)), chunks)
-    filled = 0
-    for item in create_read_items_for_chunk_list("", stored, [ChunkStorageMetadata(torch.Size(offset), target.shape)]):
-        piece = by_offset[tuple(item.storage_index.offset or ())]
-        wanted = region(item.storage_offsets, item.lengths)[len(piece.offset) - len(piece.entry.shape) :]
-        target[region(item.dest_offsets, item.lengths)] = piece.entry.read(wanted)
-        filled += math.prod(item.lengths)
-    if filled != target.numel():
-        raise InputError(f"{pieces[0].entry.file.parent}: part of {pieces[0].entry.key} is missing")
+    for entry, wanted, place in overlaps(offset, target.shape, pieces):
+        if entry.encoding is None:
+            target[place] = entry.read(wanted)
+            continue
+        for band in bands(size_of(wanted)):  # so that the region is never whole in fp32
+            target[place][(..., *band)] = entry.read(_within(wanted, band))
+
+
+def tiles(shape: Shape) -> list[Region]:
+    """Return regions like those of `bands`, but that also cut each matrix of a stack if it is large."""
+    if not math.prod(shape):
+        return []
+    if len(shape) < 3 or math.prod(shape[1:]) <= BAND:
+        return bands(shape)
+    return [(slice(index, index + 1), *tile) for index in range(shape[0]) for tile in tiles(shape[1:])]
 
 
 def bands(shape: Shape) -> list[tuple[slice, ...]]:
@@ -179,8 +214,9 @@ def bands(shape: Shape) -> list[tuple[slice, ...]]:
 
 
 def read_whole(pieces: list[Piece]) -> Tensor:
-    """Read a whole tensor, in its stored dtype."""
-    whole = torch.empty(extent(pieces), dtype=pieces[0].entry.dtype)
+    """Read a whole tensor, in its stored dtype, or in fp32 if it is encoded."""
+    entry = pieces[0].entry
+    whole = torch.empty(extent(pieces), dtype=torch.float32 if entry.encoding else entry.dtype)
     read_into(whole, (0,) * whole.ndim, pieces)
     return whole
 
@@ -199,10 +235,14 @@ def read_header(path: Path) -> tuple[list[TensorEntry], dict[str, str]]:
     start = path.stat().st_size - sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts.values())
     entries = []
     for key, (shape, dtype) in layouts.items():
-        span = Span(start, shape, dtype, stamp)
+        span = Span(start, shape, dtype, stamp, _read_entries)
         entries.append(TensorEntry(path, key, shape, dtype, span))
         start = span.end
     return sorted(entries, key=lambda entry: entry.key), metadata
+
+
+def _read_entries(path: Path) -> list[TensorEntry]:
+    return read_header(path)[0]
 
 
 def write_file(

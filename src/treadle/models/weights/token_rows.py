@@ -15,12 +15,14 @@ from treadle.models.weights.storage import Piece, TensorEntry, bands
 ROWS = ".token_adapter.trainable_tokens_delta"  # PEFT's name. It holds the rows themselves
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _MeanRow(TensorEntry):
     """One row that reads as the mean of a stored tensor's rows."""
 
+    whole: TensorEntry
+
     def read(self, region: tuple[slice, ...] = ()) -> Tensor:
-        return _mean(TensorEntry(self.file, self.key, self.span.shape, self.dtype, self.span))[region]
+        return _mean(self.whole)[region]
 
 
 def _mean(entry: TensorEntry) -> Tensor:
@@ -37,7 +39,7 @@ def with_new_rows(entry: TensorEntry, tokens: Sequence[int], size: int) -> list[
     for start, end in zip(starts, [*starts[1:], max(size, stored)], strict=True):
         part = replace(entry, shape=(end - start, *entry.shape[1:]), start=start)
         if start in new:
-            part = _MeanRow(part.file, part.key, part.shape, part.dtype, part.span, start=start)
+            part = _MeanRow(part.file, part.key, part.shape, part.dtype, part.span, start=start, whole=entry)
         pieces.append(Piece(part, (start, *(0 for _ in entry.shape[1:]))))
     return pieces
 

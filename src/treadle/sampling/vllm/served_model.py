@@ -21,7 +21,7 @@ def differing_tensor(root: str, source: SourceModel) -> str | None:
     """
     served_entries = _unquantised_entries(root)
     pairs = [
-        (ours, served_entries[ours.key]) for ours in source.entries if ours.key in served_entries and not ours.scales
+        (ours, served_entries[ours.key]) for ours in source.entries if ours.key in served_entries and not ours.encoding
     ]
     for ours, served in pairs[:: 1 + len(pairs) // MAX_TENSORS]:
         if not _starts_alike(ours.as_stored(), served):

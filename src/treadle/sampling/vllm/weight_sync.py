@@ -8,6 +8,8 @@ from torch import Tensor
 
 from treadle.models.lora import adapter_files, adapters, merging
 from treadle.models.stock import Model, stored_names
+from treadle.models.weights.formats.scaled import Scaled
+from treadle.models.weights.residuals import original_of
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import TensorEntry, region
 from treadle.recipe.sections.model import LoraSettings
@@ -40,9 +42,27 @@ def _as_stored(chunks: Chunks, source: SourceModel, recipe: Recipe) -> Iterator[
     # Without its own copy of a tied head, vLLM on a CPU keeps the old one and reports success.
     ties = {name: path for path, name in stored_names(model).items() if path != name and len(pieces[name]) == 1}
     for name, entry, value in _current_values(chunks, source, model, recipe.lora):
-        yield from entry.stored(value).items()
+        yield from _stored(original_of(entry), value).items()
         if name in ties:
             yield ties[name], value
+
+
+def _stored(entry: TensorEntry, value: Tensor) -> dict[str, Tensor]:
+    """Return the tensors of a file that holds this value in the entry's place."""
+    if entry.stored_transposed:
+        value = value.mT.contiguous()
+    encoding = _block_fp8(entry)
+    return encoding.encode_fp8(value) if encoding else {entry.key: value}
+
+
+def _block_fp8(entry: TensorEntry) -> Scaled | None:
+    """Return the entry's encoding if it is fp8 with a scale for each block, the one format that is sent as it is."""
+    encoding = entry.encoding
+    if not isinstance(encoding, Scaled) or encoding.packing or not encoding.scales.key.endswith("_scale_inv"):
+        return None
+    return (
+        encoding if len(encoding.scales.shape) == len(encoding.shape) and encoding.scales.dtype.itemsize > 1 else None
+    )
 
 
 def _current_values(
