@@ -1,0 +1,107 @@
+"""Whether an architecture decodes rightly in slots, found by running it on random weights, as `probe` does."""
+
+import enum
+import functools
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from treadle.kernels.attention import reference
+from treadle.kernels.layout import AttentionLayout
+from treadle.models.network import run_flat
+from treadle.models.probe import with_random_weights
+from treadle.models.stock import ConfigKey, Model, replace_parameters, skeleton
+from treadle.models.towers import Towers
+from treadle.runtime.errors import first_line
+from treadle.sampling.engine.slot_decoder import SlotDecoder
+from treadle.sampling.engine.stateful import stateful_modules
+
+VOCABULARY = 64  # of the model that is run. A real one's embedding would take gigabytes
+SEQUENCES = ([3, 14, 15, 9, 26, 5, 35, 8], [27, 18, 28, 1, 45, 23, 53, 60, 2, 11, 7])
+STEPS = 2  # the tokens of each sequence that are decoded after its prompt
+LATER_TURN = 3  # the tokens after those
+
+
+class SlotSupport(enum.Enum):
+    NONE = enum.auto()
+    WITHOUT_PREFIXES = enum.auto()  # Mamba-1's scan, for one, cannot start from a state
+    FULL = enum.auto()
+
+
+def slot_support(model: Model) -> SlotSupport:
+    """Return how much of `SlotDecoder` gives the logits of a whole forward pass. Warn if it is none."""
+    return _slot_support(ConfigKey.of(model.config, model.is_remote_code()), model.device)
+
+
+@functools.cache
+def _slot_support(key: ConfigKey, device: torch.device) -> SlotSupport:
+    support = SlotSupport.NONE
+    reason = "a step's logits differ from those of a whole forward pass"
+    try:
+        trial = _Trial(_small_model(key, device))
+        if trial.steps_agree():
+            support = SlotSupport.WITHOUT_PREFIXES
+            if trial.later_turn_agrees():
+                support = SlotSupport.FULL
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # whatever a module does with a cache or a batch that it does not expect
+        reason = f"it fails on a batch of slots ({first_line(error)})"
+    if support is SlotSupport.NONE:
+        warnings.warn(f"The sampler decodes one completion at a time, which is slow, because {reason}", stacklevel=2)
+    return support
+
+
+def _small_model(key: ConfigKey, device: torch.device) -> Model:
+    """Build the architecture with few tokens and random weights, and with recurrences that forget slowly."""
+    model = skeleton(key.config, key.trust_remote_code)
+    tables = {model.get_input_embeddings(), model.get_output_embeddings()}
+    replace_parameters(model, {weight: weight.detach()[:VOCABULARY] for weight in nn.ModuleList(tables).parameters()})
+    model.get_input_embeddings().padding_idx = None
+    with_random_weights(model, device)
+    decays = [weight for name, weight in model.named_parameters() if name.endswith("A_log")]
+    replace_parameters(model, {weight: torch.full_like(weight, -2.0) for weight in decays})
+    return model.eval()
+
+
+class _Trial:
+    """Two sequences of different lengths, each a prompt, some steps and a later turn."""
+
+    def __init__(self, model: Model) -> None:
+        length = max(map(len, SEQUENCES))
+        self.decoder = SlotDecoder(Towers(model, None), reference, stateful_modules(model), torch.float32, 2, length)
+        self.decoder.graphs = None
+        self.expected = [self._whole_pass(tokens) for tokens in SEQUENCES]
+        self.lengths = [len(tokens) - STEPS - LATER_TURN for tokens in SEQUENCES]  # read so far
+
+    @torch.inference_mode()
+    def _whole_pass(self, sequence: list[int]) -> Tensor:
+        device = self.decoder.device
+        tokens = torch.tensor(sequence, device=device)
+        layout = AttentionLayout.of([len(tokens)]).to(device)
+        return run_flat(self.decoder.model, tokens, torch.arange(len(tokens), device=device), layout, reference).logits[0]
+
+    def steps_agree(self) -> bool:
+        prompts = [tokens[:length] for tokens, length in zip(SEQUENCES, self.lengths, strict=True)]
+        logits, states = self.decoder.prefill(prompts, [None, None], [(), ()])
+        agreements = [self._agrees(logits)]
+        for slot, state in enumerate(states):
+            self.decoder.place(slot, state)
+        for _ in range(STEPS):
+            next_tokens = [tokens[length] for tokens, length in zip(SEQUENCES, self.lengths, strict=True)]
+            logits = self.decoder.decode(next_tokens, self.lengths, [0, 0])
+            self.lengths = [length + 1 for length in self.lengths]
+            agreements.append(self._agrees(logits))
+        return all(agreements)
+
+    def later_turn_agrees(self) -> bool:
+        prefixes = [self.decoder.state(slot, length) for slot, length in enumerate(self.lengths)]
+        self.lengths = list(map(len, SEQUENCES))
+        return self._agrees(self.decoder.prefill(SEQUENCES, prefixes, [(), ()])[0])
+
+    def _agrees(self, logits: Tensor) -> bool:
+        """Return whether these are the logits after the tokens that have been read."""
+        expected = torch.stack([whole[length - 1] for whole, length in zip(self.expected, self.lengths, strict=True)])
+        limit = 1e-3 if logits.is_cpu else 1e-2  # the GPU packages' kernels multiply in TF32
+        return bool(((logits - expected).norm(dim=-1) <= limit * expected.norm(dim=-1)).all())
