@@ -2,14 +2,14 @@
 
 import argparse
 import itertools
-import json
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from job import LR, MODEL, ROWS, Timing, compare, treadle_runner, treadle_timing, write_job
-from turns import Runner, race
+from job import MODEL, Timing, compare, treadle_runner, treadle_timing, write_job
+from stock_sft import stock_runner
+from turns import race
 
 SIZES = {"hidden_size": 512, "num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
 EXPERTS = {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 192, "router_aux_loss_coef": 0.0}
@@ -26,38 +26,6 @@ def build(folder):
     tokenizer.save_pretrained(folder)
 
 
-def stock(folder, samples, experts, micro_batch):
-    """On treadle's own tokens, sorted by length so that there is little padding."""
-    import torch
-    from torch.nn.utils.rnn import pad_sequence
-    from transformers import AutoModelForCausalLM
-
-    from treadle.parallel.devices import compute_dtype
-
-    model = AutoModelForCausalLM.from_pretrained(folder, experts_implementation=experts).train()
-    optimizer = torch.optim.AdamW(model.parameters(), LR, weight_decay=0, fused=True)
-    rows, size, losses = json.loads(Path(samples).read_text())["samples"], int(micro_batch), []
-    dtype = compute_dtype("auto", torch.device("cpu"))
-    for start in range(0, len(rows), ROWS):
-        step = sorted(rows[start : start + ROWS], key=lambda row: len(row["labels"]))
-        count, total = sum(label != -100 for row in step for label in row["labels"]), 0
-        for at in range(0, ROWS, size):
-            batch = {
-                name: pad_sequence([torch.tensor(row[name]) for row in step[at : at + size]], True, fill)
-                for name, fill in (("input_ids", 0), ("labels", -100))
-            }
-            with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-                loss = model(**batch, num_items_in_batch=count, use_cache=False).loss
-            loss.backward()
-            total += loss.item()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(total)
-        print(f"step {len(losses)}", flush=True)
-    print(json.dumps(losses))
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="GSM8K's train.jsonl")
@@ -71,7 +39,9 @@ def main():
         recipe = write_job(Path(name), str(model), args.data, args.steps)[1]
         samples.write_bytes(subprocess.check_output([sys.executable, "-m", "treadle", "preview", recipe, "--json"]))
         rivals = {
-            f"stock, {experts}, micro-batch {size}": Runner([*side, "stock", model, samples, experts, size])
+            f"stock, {experts}, micro-batch {size}": stock_runner(
+                model, samples, size, args.steps, experts_implementation=experts
+            )
             for experts, size in itertools.product(args.experts, args.micro_batches)
         }
         race([runner := treadle_runner(recipe, run), *rivals.values()], args.steps)

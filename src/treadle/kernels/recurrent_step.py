@@ -99,8 +99,8 @@ def self_test(name: str, device: torch.device) -> str | None:
     def run(backend: str, step: str, state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         return getattr(backend_of(backend), step)(state, *inputs), state
 
+    failures = []
     for step, shapes in cases.items():
         tested, expected = (functools.partial(run, backend, step) for backend in (name, "reference"))
-        if failure := disagreement(tested, expected, shapes, device, torch.float32, backward=False):
-            return failure
-    return None
+        failures.append(disagreement(tested, expected, shapes, device, torch.float32, backward=False))
+    return next(filter(None, failures), None)

@@ -21,6 +21,7 @@ from treadle.parallel import devices
 from treadle.parallel.mesh import Mesh
 from treadle.planning.fake_model import FakeModel
 from treadle.reporting.display import Display
+from treadle.sampling.engine import decoding_check
 from treadle.training.build import build_policy
 from treadle.training.inputs import adaptation
 from treadle.training.inputs.run_inputs import RunInputs
@@ -78,12 +79,20 @@ def take_steps(recipe, steps, card, rank, world, traces=True):
 def run_recipe(recipe):
     """Run `treadle.train` on a tiny model that has its files, and return the `Record` of the whole run."""
     probe_for_real = probe._probe
+    check_for_real = decoding_check._slot_support
 
     def probe_on_cpu(key, length_dependence, device):  # a probe compares values
         return probe_for_real(key, length_dependence, torch.device("cpu"))
 
-    group = _fake_process_group(rank=0, world=1, needed=treadle.load_recipe(recipe).parallel.offload)
-    with group, mock.patch.object(probe, "_probe", probe_on_cpu), recording() as record:
+    def check_on_cpu(key, device):
+        return check_for_real(key, torch.device("cpu"))
+
+    with (
+        _fake_process_group(rank=0, world=1, needed=treadle.load_recipe(recipe).parallel.offload),
+        mock.patch.object(probe, "_probe", probe_on_cpu),
+        mock.patch.object(decoding_check, "_slot_support", check_on_cpu),
+        recording() as record,
+    ):
         treadle.train(recipe, ["train.device=cuda"])
     return record
 

@@ -8,6 +8,7 @@ from treadle.models.stock import Model
 from treadle.models.towers import Towers
 from treadle.sampling.engine.block_decoder import BlockConfig, BlockDecoder
 from treadle.sampling.engine.decoder import Decoder, use_decoding_kernels
+from treadle.sampling.engine.decoding_check import SlotSupport, slot_support
 from treadle.sampling.engine.scheduler import Engine
 from treadle.sampling.engine.slot_decoder import SlotDecoder
 from treadle.sampling.engine.stateful import stateful_modules
@@ -40,4 +41,10 @@ def _build_decoder(
     towers = Towers(model.eval(), loader)
     if attend is None:  # it cannot be packed
         return StockDecoder(towers, dtype)
-    return SlotDecoder(towers, attend, stateful_modules(model), dtype, slots, length)
+    stateful = stateful_modules(model)
+    # Without such modules it takes only attention to decode, and `probe` has checked that.
+    support = slot_support(model) if stateful else SlotSupport.FULL
+    if support is SlotSupport.NONE:
+        return StockDecoder(towers, dtype)
+    takes_prefixes = support is SlotSupport.FULL
+    return SlotDecoder(towers, attend, stateful, dtype, slots, length, takes_prefixes)

@@ -21,11 +21,15 @@ class PrefillAttention:
         self.prefill = prefill
         self.attend = with_sparse(attend)
         self.whole = AttentionLayout.of([state.length for state in prefill.states]).to(device)
+        self._by_layer: dict[int | None, list[list[Tensor]]] = {}  # each prompt's keys, and each one's values
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule
     ) -> Tensor:
-        keys, values = (self.prefill.extend(x.transpose(0, 1).split(self.prefill.lengths, 1)) for x in (key, value))
+        if rule.kv_layer is None:
+            new = (x.transpose(0, 1).split(self.prefill.lengths, 1) for x in (key, value))
+            self._by_layer[_kv_owner(rule)] = [self.prefill.extend(entries) for entries in new]
+        keys, values = self._by_layer[_kv_owner(rule)]
         if not any(self.prefill.starts):
             return self.attend(query, key, value, layout, rule)
         key = torch.cat(keys, 1).transpose(0, 1)
@@ -42,13 +46,15 @@ class StepAttention:
     def __init__(self, step: Step) -> None:
         self.step = step
         self._distances = step.places[:, None] - torch.arange(step.longest, device=step.places.device)
-        self._masks: dict[object, Tensor] = {}
+        self._masks: dict[tuple[int | None, int | None], Tensor] = {}
+        self._by_layer: dict[int | None, tuple[Tensor, Tensor]] = {}
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule
     ) -> Tensor:
-        keys = self.step.extend(key)
-        values = self.step.extend(value)
+        if rule.kv_layer is None:
+            self._by_layer[_kv_owner(rule)] = self.step.extend(key), self.step.extend(value)
+        keys, values = self._by_layer[_kv_owner(rule)]
         if isinstance(rule, SparseRule):
             return attend_in_slots(query, keys, values, self.step, rule)
         query = query.unflatten(1, (key.shape[1], -1))  # heads that share keys take the place of a sequence
@@ -60,7 +66,13 @@ class StepAttention:
 
     def _visible(self, rule: AttentionRule) -> Tensor:
         """Return which cached keys each slot's query sees, [slots, 1, 1, keys]. Layers of one kind share the mask."""
-        if rule.window not in self._masks:
-            reach = rule.window or self.step.longest
-            self._masks[rule.window] = ((self._distances >= 0) & (self._distances < reach))[:, None, None]
-        return self._masks[rule.window]
+        kind = rule.window, rule.chunk
+        if kind not in self._masks:
+            reach = self.step.places[:, None] % rule.chunk + 1 if rule.chunk else rule.window or self.step.longest
+            self._masks[kind] = ((self._distances >= 0) & (self._distances < reach))[:, None, None]
+        return self._masks[kind]
+
+
+def _kv_owner(rule: AttentionRule) -> int | None:
+    """Return the index of the layer whose keys and values a call attends to. Only that layer stores them."""
+    return getattr(rule.module, "layer_idx", None) if rule.kv_layer is None else rule.kv_layer

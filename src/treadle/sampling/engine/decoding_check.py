@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from treadle.kernels.attention import reference
 from treadle.kernels.layout import AttentionLayout
+from treadle.kernels.sparse_attention import with_sparse
 from treadle.models.network import run_flat
 from treadle.models.probe import with_random_weights
+from treadle.models.sparse.modules import shrink_budgets
 from treadle.models.stock import ConfigKey, Model, replace_parameters, skeleton
 from treadle.models.towers import Towers
 from treadle.runtime.errors import first_line
@@ -60,6 +62,7 @@ def _small_model(key: ConfigKey, device: torch.device) -> Model:
     replace_parameters(model, {weight: weight.detach()[:VOCABULARY] for weight in nn.ModuleList(tables).parameters()})
     model.get_input_embeddings().padding_idx = None
     with_random_weights(model, device)
+    shrink_budgets(model)
     decays = [weight for name, weight in model.named_parameters() if name.endswith("A_log")]
     replace_parameters(model, {weight: torch.full_like(weight, -2.0) for weight in decays})
     return model.eval()
@@ -80,7 +83,8 @@ class _Trial:
         device = self.decoder.device
         tokens = torch.tensor(sequence, device=device)
         layout = AttentionLayout.of([len(tokens)]).to(device)
-        return run_flat(self.decoder.model, tokens, torch.arange(len(tokens), device=device), layout, reference).logits[0]
+        positions = torch.arange(len(tokens), device=device)
+        return run_flat(self.decoder.model, tokens, positions, layout, with_sparse(reference)).logits[0]
 
     def steps_agree(self) -> bool:
         prompts = [tokens[:length] for tokens, length in zip(SEQUENCES, self.lengths, strict=True)]

@@ -37,14 +37,16 @@ class SlotDecoder:
         dtype: torch.dtype,
         slots: int,
         length: int,
+        takes_prefixes: bool = True,
     ) -> None:
+        """`takes_prefixes` is false if a module cannot read several tokens on from an earlier state."""
         self.model = towers.model
         self.towers = towers
         self.attend = attend
         self.stateful = stateful
         self.slots = slots
         self.length = length
-        self.takes_prefixes = True  # false if a module cannot read several tokens on from an earlier state
+        self.takes_prefixes = takes_prefixes
         self.device = self.model.get_input_embeddings().weight.device
         self.inference = functools.partial(inference, self.device, dtype)
         use_packed_attention(self.model)
@@ -55,8 +57,9 @@ class SlotDecoder:
         self, prompts: Sequence[Sequence[int]], prefixes: Sequence[Any], media: Sequence[Sequence[Media]]
     ) -> tuple[Tensor, list[Any]]:
         prefill = Prefill(list(map(len, prompts)), prefixes)
-        layout = AttentionLayout.of(prefill.lengths).to(self.device)
         placed_media, shifts = self._place_media(prefill, media)
+        two_way = [span for item, _ in placed_media for span in item.two_way_spans]
+        layout = AttentionLayout.of(prefill.lengths, two_way=two_way).to(self.device)
         spans = [range(start, len(prompt)) for start, prompt in zip(prefill.starts, prompts, strict=True)]
         pairs = [(prompt[place], place) for prompt, span in zip(prompts, spans, strict=True) for place in span]
         forwards = {one.module: functools.partial(one.prefill, prefill) for one in self.stateful}
