@@ -36,8 +36,10 @@ class Mirror(BaseHTTPRequestHandler):
             self.answer(404, code="RevisionNotFound")
         elif self.server.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
             self.answer(401, code="GatedRepo")
+        elif (file := route.split("/", 3)[3]) in self.server.files:
+            self.answer(200, self.server.files[file])
         else:
-            self.answer(200, self.server.files[route.split("/", 3)[3]])
+            self.answer(404, code="EntryNotFound")
 
     def answer(self, status, content=b"", code=""):
         self.send_response(status)
@@ -107,6 +109,17 @@ def test_an_offline_start_says_that_the_weights_are_not_downloaded(sharded, mirr
         treadle.generate(mirror.name, "hi", max_tokens=1)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     treadle.generate(mirror.name, "hi", max_tokens=1)
+
+
+def test_an_adapter_on_the_hub_is_a_model_too(mirror, make_recipe, monkeypatch):
+    first = treadle.train(make_recipe("qwen2", lora={"rank": 2}, train={"steps": 1}))
+    mirror.files = {path.name: path.read_bytes() for path in first.model.iterdir()}
+    expected = treadle.train(make_recipe(first.model, lora={}, train={"steps": 1})).metrics[0]["loss"]
+    assert expected != first.metrics[0]["loss"]
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        recipe = make_recipe(lora={}, train={"steps": 1}) | {"model": {"name": mirror.name}}
+        assert treadle.train(recipe).metrics[0]["loss"] == expected
 
 
 def start_from_mirror(entry, recipe, port, folder):

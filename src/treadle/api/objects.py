@@ -13,6 +13,7 @@ from typing import IO, Any
 import yaml
 
 from treadle.data.readers.python_rows import as_json, json_lines
+from treadle.recipe.adapter_folder import DownloadAdapter
 from treadle.recipe.load import NO_DEFAULTS, Overrides, RecipeLike, load_recipe, require_data
 from treadle.recipe.sections.data import Columns, DataFile
 from treadle.recipe.settings import Recipe
@@ -32,13 +33,19 @@ class Objects:
     _rows: dict[str, Any] = field(default_factory=dict)  # by the path that stands in for them
     _files: dict[tuple[str, str], Path] = field(default_factory=dict)  # by that path and the recipe's key
 
-    def load(self, source: RecipeLike, overrides: Overrides, defaults: Mapping[str, Any] | None = None) -> Recipe:
+    def load(
+        self,
+        source: RecipeLike,
+        overrides: Overrides,
+        defaults: Mapping[str, Any] | None = None,
+        download_adapter: DownloadAdapter | None = None,
+    ) -> Recipe:
         """Load a recipe, and then write its rows to files. Rows are written once, however often it is called."""
         if isinstance(overrides, str):
             raise InputError(f"overrides: give a list or a mapping, such as [{overrides!r}]")
         if isinstance(overrides, Mapping):
             overrides = [f"{key}={_as_yaml(self._plain(key, value), key)}" for key, value in overrides.items()]
-        recipe = load_recipe(self._plain("", source), overrides, defaults or NO_DEFAULTS)
+        recipe = load_recipe(self._plain("", source), overrides, defaults or NO_DEFAULTS, download_adapter)
         require_data(recipe)
         if not self._rows:
             return recipe

@@ -5,6 +5,7 @@ from typing import Any
 
 from treadle.api.objects import Objects
 from treadle.recipe.load import Overrides, RecipeLike
+from treadle.training.inputs.hub_adapters import download_adapter
 
 
 def plan(
@@ -28,7 +29,7 @@ def plan(
     which has `per_machine` devices. `link`, `network` and `pcie` are each device's GB/s within a machine, between
     machines, and to its host. `progress` is told of each stage of the work as it begins.
     """
-    loaded = Objects().load(recipe, overrides)
+    loaded = Objects().load(recipe, overrides, download_adapter=download_adapter)
     progress("importing torch and transformers")
     from treadle.api.plan_cluster import ClusterOptions
     from treadle.api.plan_report import plan_recipe

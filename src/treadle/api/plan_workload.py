@@ -21,7 +21,7 @@ from treadle.planning.workload import RowStats, Workload
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
-from treadle.training.inputs.adaptation import adaptation_of
+from treadle.training.inputs.adaptation import adaptation_of, frozen_towers
 from treadle.training.inputs.row_stats import row_stats_of
 from treadle.training.inputs.run_data import RunData
 from treadle.verification.miniature import WIDTHS
@@ -74,7 +74,7 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool, clus
 
 def _prepared_for(recipe: Recipe, data: RunData, source: SourceModel) -> SourceModel:
     """Return the model as a run on these rows would have it: with its frozen towers and its trained token rows."""
-    source = source.prepared((), recipe.quantised, (*recipe.towers.freeze, *data.unused_towers))
+    source = source.prepared((), recipe.quantised, frozen_towers(recipe, data, source))
     if not recipe.lora or not hub.has_weights(source.folder):  # only weights tell which token rows are untrained
         return source
     with_weights = SourceModel.open(recipe.model).prepared(data.encoder.new_tokens, quantised=False)

@@ -9,6 +9,7 @@ from treadle.recipe.load import Overrides, RecipeLike
 from treadle.recipe.settings import Recipe
 from treadle.runs.checkpoint.format1 import recorded_defaults
 from treadle.runtime.user_imports import check_exists
+from treadle.training.inputs.hub_adapters import download_adapter, names_hub_adapter
 
 
 def load_checked(
@@ -20,7 +21,8 @@ def load_checked(
     """
     objects = objects or Objects()
     loaded = objects.load(recipe, overrides)
-    if not overwrite and (recorded := recorded_defaults(Path(loaded.output.dir), loaded.objective.name)):
+    recorded = None if overwrite else recorded_defaults(Path(loaded.output.dir), loaded.objective.name)
+    if recorded:
         loaded = objects.load(recipe, overrides, recorded)
     if find_place().world == 1:  # ranks look once they have met, or the others would wait for one that has left
         check_files(loaded.data.train, "data.train")
@@ -29,4 +31,6 @@ def load_checked(
             check_exists(path, f"data.{key}")
         for key, path in loaded.objective.code:
             check_exists(path, f"objective.{key}")
+    if names_hub_adapter(loaded):  # last, as it may ask the hub
+        loaded = objects.load(recipe, overrides, recorded, download_adapter)
     return loaded

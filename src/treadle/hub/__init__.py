@@ -4,11 +4,8 @@ from treadle.hub.config import auto_class, config_json, read_config
 from treadle.hub.download import LICENCES, NAMED_TEMPLATES, SMALL_FILES
 from treadle.hub.files import (
     BASE_CONFIG,
-    CONFIG_OVERRIDES,
     DIFFUSION,
     MEDIA,
-    PROMPTING,
-    QUANTISED,
     TEMPLATE_ARGS,
     read_diffusion,
     read_generation_config,
@@ -16,10 +13,11 @@ from treadle.hub.files import (
     read_processor,
     read_tokenizer,
 )
-from treadle.hub.json_files import read_object
 from treadle.hub.quantization import read_quantization, without_quantization
-from treadle.hub.source import fetch, model_config
+from treadle.hub.source import fetch, folder_with, model_config, model_tokenizer, tokens_of_adapter
 from treadle.hub.weight_names import has_weights, weight_files
+from treadle.runtime.file_names import CONFIG_OVERRIDES, PROMPTING, QUANTISED
+from treadle.runtime.json_files import read_object
 
 __all__ = [
     "BASE_CONFIG",
@@ -35,8 +33,10 @@ __all__ = [
     "auto_class",
     "config_json",
     "fetch",
+    "folder_with",
     "has_weights",
     "model_config",
+    "model_tokenizer",
     "read_config",
     "read_diffusion",
     "read_generation_config",
@@ -45,6 +45,7 @@ __all__ = [
     "read_processor",
     "read_quantization",
     "read_tokenizer",
+    "tokens_of_adapter",
     "weight_files",
     "without_quantization",
 ]

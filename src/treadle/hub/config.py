@@ -8,17 +8,14 @@ from typing import Any
 from transformers import AutoConfig
 
 from treadle.hub import llada2
-from treadle.hub.json_files import read_object
 from treadle.hub.overrides import check_in_effect, overridden
 from treadle.hub.weight_names import refuse_foreign
 from treadle.runtime.errors import InputError, ModelSettingError, first_line
 from treadle.runtime.file_names import ADAPTER_CONFIG
+from treadle.runtime.json_files import read_object
 
 WITH_TOWERS = ("qwen3_5", "qwen3_5_moe")  # their class for causal language models leaves the towers out
-ADAPTER_ADVICE = (
-    ". It is an adapter: give it as lora.init, with its base model as model.name, or merge the run that made it with "
-    "`treadle export RUN --merge --out DIR`"
-)
+ADAPTER_ADVICE = ". It is an adapter, and the base of an adapter must be a whole model; merge it first"
 
 
 def read_config(folder: Path, trust_remote_code: bool, overrides: Mapping[str, Any] | None = None) -> Any:

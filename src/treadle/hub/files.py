@@ -1,6 +1,8 @@
 """The small files in a model's folder: its tokenizer, its processor, and what treadle adds to an export."""
 
 import importlib.util
+import re
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -9,17 +11,17 @@ import transformers
 from transformers import AutoTokenizer, GenerationConfig
 
 from treadle.hub.config import llada2_config, needs_remote_code
-from treadle.hub.json_files import read_object
 from treadle.recipe.sections.media import MediaSettings
 from treadle.runtime.errors import InputError, first_line
+from treadle.runtime.extras import require
+from treadle.runtime.json_files import read_object
 
 TEMPLATE_ARGS = "template_args.json"  # in an export: the variables that its template had in training
-PROMPTING = "prompting.json"  # how it was asked in training
 MEDIA = "media.json"  # the limits that its media had
 DIFFUSION = "diffusion.json"
-QUANTISED = "base_quantization.json"  # in an adapter that was trained on a quantised model
-CONFIG_OVERRIDES = "config_overrides.json"  # in an adapter that was trained with `model.config`
-BASE_CONFIG = "base_config.json"  # beside it: the base model's whole config with those overrides, for transformers
+BASE_CONFIG = "base_config.json"  # in an adapter: its base model's whole config with `model.config` applied
+PLAIN_VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt")  # these need no further package
+TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")  # a `tokenizer.model` is such text, or SentencePiece's
 
 
 def read_diffusion(folder: Path) -> dict[str, Any] | None:
@@ -46,6 +48,7 @@ def read_generation_config(folder: Path, config: Any) -> Any:
 
 def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     """Load the folder's tokenizer, with its processor's chat template if it has one."""
+    _require_vocabulary_reader(folder)
     config = llada2_config(folder)
     options = {"config": config} if config else {}
     try:
@@ -61,6 +64,20 @@ def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     if not (folder / "chat_template.jinja").is_file():
         _take_processor_template(tokenizer, folder)
     return tokenizer
+
+
+def _require_vocabulary_reader(folder: Path) -> None:
+    """Name the packages that read a vocabulary without a `tokenizer.json`. transformers would name the wrong one."""
+    if any((folder / name).is_file() for name in PLAIN_VOCABULARIES):
+        return
+    for file in folder.glob("*.model"):
+        with suppress(OSError), file.open("rb") as stream:
+            what = f"model.name: {file}"
+            if TIKTOKEN_LINE.match(stream.read(100)):
+                require("tiktoken", what)
+            else:
+                require("sentencepiece", what)
+                require("protobuf", what, "google.protobuf")
 
 
 def _take_processor_template(tokenizer: Any, folder: Path) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.hub.json_files import read_object
 from treadle.runtime.errors import InputError
+from treadle.runtime.json_files import read_object
 
 CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' older one
 MODELOPT_FILE = "hf_quant_config.json"

@@ -16,6 +16,7 @@ from huggingface_hub.utils import validate_repo_id
 from treadle.hub import llada2
 from treadle.hub.config import auto_class, read_config
 from treadle.hub.download import NotOnHub, download
+from treadle.hub.files import read_tokenizer
 from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.machine import cache_folder
@@ -34,6 +35,26 @@ def fetch(model: ModelSettings, *, weights: bool) -> Path:
         return download(model.name, model.revision, weights=weights)
     except NotOnHub as problem:
         raise InputError(f"model.name: {_no_folder(folder)}, and {problem}") from None
+
+
+def folder_with(model: ModelSettings, pattern: str) -> Path:
+    """Return the folder to read one of the model's small files from: its adapter's if that has it, or else its own."""
+    if model.adapter and any(Path(model.adapter).glob(pattern)):
+        return Path(model.adapter)
+    return fetch(model, weights=False)
+
+
+def model_tokenizer(model: ModelSettings) -> Any:
+    """Load the model's tokenizer, which is its adapter's if that has one."""
+    return read_tokenizer(folder_with(model, "tokenizer_config.json"), model.trust_remote_code)
+
+
+def tokens_of_adapter(model: ModelSettings, tokenizer: Any, vocabulary: int) -> list[int]:
+    """Return the tokens that an adapter's tokenizer has added beyond the base model's `vocabulary` rows."""
+    if not model.adapter or len(tokenizer) <= vocabulary:
+        return []
+    base = read_tokenizer(fetch(model, weights=False), model.trust_remote_code)  # it may have rowless tokens too
+    return list(range(max(vocabulary, len(base)), len(tokenizer)))
 
 
 def model_config(model: ModelSettings) -> Any:

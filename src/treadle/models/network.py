@@ -18,6 +18,7 @@ from treadle.kernels.sparse_attention import with_sparse
 from treadle.models.attention import attending, use_packed_attention
 from treadle.models.embedding import sum_embedding_gradients_in_fp32
 from treadle.models.linears import linear_backend_of
+from treadle.models.lora.vocabulary import head_operands
 from treadle.models.moe import Routing
 from treadle.models.objective_head import with_outputs
 from treadle.models.patching import intercepting
@@ -25,7 +26,6 @@ from treadle.models.rope_scaling import padded_rows, use_table_of_each_sample
 from treadle.models.stock import Model
 from treadle.models.tiling.tiler import Tiler
 from treadle.models.towers import Towers
-from treadle.models.weights.token_rows import weight_of
 
 # Returns a pack's share of the step's loss. A pipeline stage before the last has no head.
 Score = Callable[[Pack, Head | None], Tensor]
@@ -135,9 +135,8 @@ class Network(nn.Module):
         if not self.has_head or self.logit_transform is None:
             return None
         hidden = self._at_targets(inputs[0], pack)
-        head = self.make_head(
-            hidden, pack.targets, weight_of(linear), linear.bias, self.logit_transform, linear_backend_of(linear)
-        )
+        rows, weight = head_operands(linear, hidden)
+        head = self.make_head(rows, pack.targets, weight, linear.bias, self.logit_transform, linear_backend_of(linear))
         return head if self.objective_head is None else with_outputs(head, self.objective_head, hidden)
 
     def _at_targets(self, hidden: Tensor, pack: Pack) -> Tensor:

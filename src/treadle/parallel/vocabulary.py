@@ -24,6 +24,8 @@ from treadle.parallel.mesh import Axis
 from treadle.parallel.shard import Cut, cut, part_of
 
 MAX_LOGIT = 4  # the column that the ranks exchange beside a chunk's statistics
+# The tensors of the embedding and the head that are split, each with its dimension that runs over the vocabulary.
+VOCABULARY_DIMS = {"weight": 0, "bias": 0, "lora_B.weight": 0, "lora_embedding_A": 1}
 
 
 def split_vocabulary(network: Network, axis: Axis) -> tuple[dict[str, Cut], set[str]]:
@@ -41,8 +43,13 @@ def split_vocabulary(network: Network, axis: Axis) -> tuple[dict[str, Cut], set[
     for path, module in embedding_and_head_of(network.model).items():
         if keep_trained_rows(module, part_of(len(module.weight), axis.index, axis.size)):
             partial_gradients.add(path + ROWS)
-        for name, _ in list(module.named_parameters(recurse=False)):
-            cuts[f"{path}.{name}"] = cut(module, name, 0, axis.index, axis.size)
+        for name, _ in list(module.named_parameters()):
+            if name in VOCABULARY_DIMS:
+                holder, _, leaf = name.rpartition(".")
+                dim = VOCABULARY_DIMS[name]
+                cuts[f"{path}.{name}"] = cut(module.get_submodule(holder), leaf, dim, axis.index, axis.size)
+            elif name == "lora_embedding_B":
+                partial_gradients.add(f"{path}.{name}")
     if tied:
         head.weight = embedding.weight
 
@@ -56,7 +63,8 @@ def split_vocabulary(network: Network, axis: Axis) -> tuple[dict[str, Cut], set[
 def _splittable(network: Network) -> bool:
     """Return whether the embedding is a plain table and the head a plain matmul, and nothing else reads their rows."""
     embedding = network.model.get_input_embeddings()
-    other_weights = {name for name, _ in embedding.named_parameters()} - {"weight", ROWS.lstrip(".")}
+    known = {*VOCABULARY_DIMS, "lora_embedding_B", ROWS.lstrip(".")}
+    other_weights = {name for name, _ in embedding.named_parameters()} - known
     # Per-layer embeddings, as in Gemma 4, take the padding token's row straight from the weight.
     reads_rows = getattr(network.model.config.get_text_config(), "hidden_size_per_layer_input", None)
     plain_table = isinstance(embedding, nn.Embedding) and not other_weights and not reads_rows

@@ -89,6 +89,8 @@ def _check_model(recipe: RecipeSections) -> None:
         )
     if recipe.lora and recipe.model.init_seed is not None:
         raise ValueError("lora cannot be used with model.init_seed: an adapter needs its base model; remove either")
+    if recipe.model.adapter and recipe.model.init_seed is not None:
+        raise ValueError("model.init_seed cannot be used with an adapter, which needs its base model's weights")
     if recipe.lora and recipe.lora.dora and recipe.parallel.tensor > 1:
         raise ValueError(
             "lora.dora cannot be used with parallel.tensor, which splits the rows that it measures; use parallel.shard"

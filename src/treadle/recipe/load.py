@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from treadle.recipe.adapter_folder import DownloadAdapter, with_adapters_resolved
 from treadle.recipe.importers import tool_of
 from treadle.recipe.objectives.registry import OBJECTIVES
 from treadle.recipe.parse import assign, parse, read_mapping, with_types
@@ -61,19 +62,30 @@ class Loaded:
     report: "KeyReport | None"  # of a foreign recipe's keys
 
 
-def load_recipe(source: RecipeLike, overrides: Iterable[str] = (), defaults: Mapping[str, Any] = NO_DEFAULTS) -> Recipe:
+def load_recipe(
+    source: RecipeLike,
+    overrides: Iterable[str] = (),
+    defaults: Mapping[str, Any] = NO_DEFAULTS,
+    download_adapter: DownloadAdapter | None = None,
+) -> Recipe:
     """Read and check a recipe. Its paths start from its folder, and all others from the working directory.
 
     A recipe of LLaMA-Factory, axolotl, VeOmni or dFactory is translated, and what differs is said on stderr.
     `defaults` has dotted keys, and replaces the usual default of those that the recipe and the overrides leave unset.
+    It makes no request, unless it is given a `download_adapter` with which to look up the models' names.
     """
-    loaded = load(source, overrides, defaults)
+    loaded = load(source, overrides, defaults, download_adapter)
     if loaded.report and rank_among("run") == 0:
         terminal.say(loaded.report.brief(), err=True)
     return loaded.recipe
 
 
-def load(source: RecipeLike, overrides: Iterable[str] = (), defaults: Mapping[str, Any] = NO_DEFAULTS) -> Loaded:
+def load(
+    source: RecipeLike,
+    overrides: Iterable[str] = (),
+    defaults: Mapping[str, Any] = NO_DEFAULTS,
+    download_adapter: DownloadAdapter | None = None,
+) -> Loaded:
     """Do what `load_recipe` does, silently, and also return the keys that were set."""
     if isinstance(source, Recipe):
         tree = _given(source, [*DEPENDENT, *defaults])
@@ -101,7 +113,7 @@ def load(source: RecipeLike, overrides: Iterable[str] = (), defaults: Mapping[st
         if _is_unset(tree, key):
             assign(tree, key, value)
     try:
-        return Loaded(Recipe.model_validate(tree), tree, report)
+        return Loaded(Recipe.model_validate(with_adapters_resolved(tree, download_adapter)), tree, report)
     except ValidationError as error:
         raise InputError(report.traced(_explain(error)) if report else _explain(error)) from None
 

@@ -34,7 +34,8 @@ def anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
     def model(value: Any) -> Any:
         """Anchor a model's folder, and leave a hub name as it is."""
         if isinstance(value, dict) and "name" in value:
-            return {**value, "name": model(value["name"])}
+            adapter = {"adapter": path(value["adapter"])} if "adapter" in value else {}
+            return {**value, "name": model(value["name"]), **adapter}
         local = isinstance(value, Path) or str(value).startswith((".", "~", "/")) or os.path.isdir(base / str(value))  # noqa: PTH112
         return path(value) if local else value
 
@@ -59,6 +60,7 @@ def anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
         ("lora", "init"): path,
         ("sampler", "weights_dir"): path,
         ("model", "name"): model,
+        ("model", "adapter"): path,
         ("data", "train"): rows,
         ("data", "eval"): rows,
         ("data", "cache"): path,

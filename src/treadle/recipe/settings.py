@@ -46,6 +46,11 @@ class Recipe(Section):
         """Whether the frozen weights are held in 4 bits (QLoRA)."""
         return bool(self.lora and self.lora.quantize)
 
+    @property
+    def merged_adapter(self) -> str | None:
+        """The folder of the adapter that is merged into the model. Under LoRA it is `lora.init` instead."""
+        return None if self.lora else self.model.adapter
+
     @field_validator("optimizer", mode="wrap")
     @classmethod
     def _default_lr(cls, value: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:

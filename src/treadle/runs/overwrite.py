@@ -54,11 +54,12 @@ def check(folder: RunFolder, recipe: Recipe, data_files: Mapping[str, Sequence[s
 def _inputs(recipe: Recipe, data_files: Mapping[str, Sequence[str]]) -> list[tuple[str, str]]:
     """Return the paths that a run reads, each with its key."""
     inputs = [("model.name", recipe.model.name), ("data.chat_template", recipe.data.chat_template)]
+    inputs.append(("model.name", recipe.model.adapter))
     if recipe.lora:
         inputs.append(("lora.init", recipe.lora.init))
     frozen_model = recipe.objective.reference_model
     if isinstance(frozen_model, ModelSettings):
-        inputs.append((recipe.objective.reference_key, frozen_model.name))
+        inputs += [(recipe.objective.reference_key, path) for path in (frozen_model.name, frozen_model.adapter)]
     inputs += [(key, path) for key, paths in data_files.items() for path in paths]
     return [(key, name) for key, name in inputs if name and os.path.exists(name)]  # noqa: PTH110 (never raises)
 

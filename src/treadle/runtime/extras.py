@@ -10,7 +10,8 @@ from treadle.runtime.errors import InputError
 
 def require(package: str, key: str, module: str | None = None) -> None:
     """Raise InputError if the package, which the recipe's `key` needs, is not installed."""
-    if not importlib.util.find_spec(module or package.replace("-", "_")):
+    parts = (module or package.replace("-", "_")).split(".")
+    if not all(importlib.util.find_spec(".".join(parts[: depth + 1])) for depth in range(len(parts))):
         raise InputError(f"{key} needs {package}; install it with `pip install {package}`")
 
 

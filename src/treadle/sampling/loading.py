@@ -12,13 +12,14 @@ from treadle.kernels.attention import Attend
 from treadle.models.build import ModelSpec, build_model
 from treadle.models.probe import ModelTraits, probe
 from treadle.models.stock import Model
-from treadle.models.weights.extra_tensors import allowed_by
 from treadle.models.weights.source_model import SourceModel
+from treadle.models.weights.storage import read_header
 from treadle.parallel import devices
+from treadle.recipe.adapter_folder import base_of, unused_tensors_of
 from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.errors import InputError
 from treadle.runtime.extras import import_bitsandbytes
-from treadle.runtime.file_names import ADAPTER_CONFIG, EXPORT_STAMP
+from treadle.runtime.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, EXPORT_STAMP
 
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 
@@ -44,9 +45,11 @@ def load_model(folder: Path, trust_remote_code: bool, device: torch.device, prec
     source = SourceModel.open(base)
     tokenizer_folder = folder if (folder / "tokenizer_config.json").is_file() else hub.fetch(base, weights=False)
     tokenizer = hub.read_tokenizer(tokenizer_folder, trust_remote_code)
-    if adapter:  # it brings the rows of any tokens that were added
+    if adapter:
+        if not (folder / ADAPTER_WEIGHTS).is_file():
+            raise InputError(f"{folder} has no {ADAPTER_WEIGHTS}; other formats are pickles")
         added = range(source.config.get_text_config().vocab_size, len(tokenizer))
-        has_rows = adapter.get("trainable_token_indices") or adapter.get("modules_to_save")
+        has_rows = _has_token_rows(folder, adapter)
         source = source.prepared(added if has_rows else (), (folder / hub.QUANTISED).is_file())
 
     positions = positions_of(source.config)
@@ -67,26 +70,15 @@ def load_model(folder: Path, trust_remote_code: bool, device: torch.device, prec
 
 def _base_settings(folder: Path, adapter: dict[str, Any], trust_remote_code: bool) -> ModelSettings:
     """Return the model whose weights are loaded: the folder itself, or an adapter's base as it was in training."""
-    # A format-1 run ignored every extra tensor, and its exports have no record of their prompting.
-    is_format_1 = (folder / EXPORT_STAMP).is_file() and not (folder / hub.PROMPTING).is_file()
-    extra_tensors = ("*",) if is_format_1 else allowed_by(folder)
-    if not adapter:
-        return ModelSettings(name=str(folder), trust_remote_code=trust_remote_code, extra_tensors=extra_tensors)
-    base = adapter.get("base_model_name_or_path")
-    if not base:
-        raise InputError(f"{folder / ADAPTER_CONFIG} names no base model; set its base_model_name_or_path")
-    if Path(base).is_absolute() and not Path(base).exists():
-        raise InputError(
-            f"{folder} is an adapter for {base}, and there is no such folder. If it has moved, ask the result of "
-            f"`treadle export RUN --model PLACE --out DIR`, or set base_model_name_or_path in a copy's {ADAPTER_CONFIG}"
-        )
-    return ModelSettings(
-        name=base,
-        revision=adapter.get("revision"),
-        trust_remote_code=trust_remote_code,
-        config=hub.read_object(folder / hub.CONFIG_OVERRIDES),
-        extra_tensors=extra_tensors,
-    )
+    settings = base_of(folder) if adapter else {"name": str(folder), "extra_tensors": unused_tensors_of(folder)}
+    return ModelSettings(**settings, trust_remote_code=trust_remote_code)
+
+
+def _has_token_rows(folder: Path, adapter: dict[str, Any]) -> bool:
+    """Return whether an adapter brings rows of the embedding, as it must if tokens were added."""
+    if adapter.get("trainable_token_indices"):
+        return True
+    return any(".lora_" not in entry.key for entry in read_header(folder / ADAPTER_WEIGHTS)[0])
 
 
 def _compute_dtype(precision: str, device: torch.device, folder: Path, source: SourceModel) -> torch.dtype:
@@ -99,8 +91,6 @@ def _compute_dtype(precision: str, device: torch.device, folder: Path, source: S
 
 
 def _with_adapter(model: Model, folder: Path) -> Model:
-    if not (folder / "adapter_model.safetensors").is_file():
-        raise InputError(f"{folder} has no adapter_model.safetensors; other formats are pickles")
     import_bitsandbytes()
     from peft import PeftModel
 

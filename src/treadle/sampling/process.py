@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from treadle.data.media.loader import MediaLoader
+from treadle.models.lora.merged_model import with_adapter_merged
 from treadle.models.probe import probe
 from treadle.models.weights.source_model import SourceModel
 from treadle.parallel import devices
@@ -133,7 +134,8 @@ def _build_sampler(config: SamplerConfig, name: str) -> BuiltinSampler:
         raise InputError(f"sampler.device: this machine has no {name}") from None
     device = devices.claim(kind, int(index or 0))
     source = SourceModel.open(config.recipe.model)
-    source = source.prepared(config.new_tokens, config.recipe.quantised, config.frozen).adapted(config.adaptation)
+    source = source.prepared(config.new_tokens, config.recipe.quantised, config.frozen)
+    source = with_adapter_merged(source, config.recipe.merged_adapter).adapted(config.adaptation)
     if kind == "cpu":  # the other half is the trainer's
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     traits = probe(source.config, source.trust_remote_code, config.max_length, device)

@@ -95,6 +95,7 @@ class Miniature:
         rows = [_row(samples[index % len(samples)], index) for index in range(2 * size)]
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         settings = _small_settings(recipe, folder, size, kind)
+        settings["data"]["add_tokens"] = data.encoder.tokenizer.convert_ids_to_tokens(list(data.encoder.new_tokens))
         notes += _simplify(settings, recipe, has_media=bool(data.kinds))
         oracle.adapt(settings, recipe, data, MOST_TOKENS)
         enough = kind == "cpu" or devices.count(kind) >= sizes.processes
@@ -123,7 +124,7 @@ def _small_settings(recipe: Recipe, folder: Path, rows_in_step: int, device: str
         **given,
         "model": model,
         "lora": recipe.lora and {**given["lora"], "dropout": 0, "quantize": None, "init": None},
-        "data": {"train": str(folder / "rows.jsonl"), "shuffle": False, "add_tokens": recipe.data.add_tokens},
+        "data": {"train": str(folder / "rows.jsonl"), "shuffle": False},
         "sampler": {},
         "recovery": {},
         "towers": {},
@@ -140,6 +141,8 @@ def _small_settings(recipe: Recipe, folder: Path, rows_in_step: int, device: str
 def _simplify(settings: dict[str, Any], recipe: Recipe, has_media: bool) -> list[str]:
     """Replace the settings that cannot be compared in fp32 on text. Returns notes on that for the user."""
     notes = []
+    if recipe.model.adapter:
+        notes.append("on the base model of its adapter")
     if recipe.lora and has_media:  # the miniature's rows have none, so the towers are frozen
         settings["lora"]["targets"] = ["all-linear", *{"experts"} & set(recipe.lora.targets)]
         notes.append("with adapters on all the decoder's layers")

@@ -170,10 +170,9 @@ def test_what_cannot_work_is_refused_and_the_advice_works(make_recipe):
             r"is adapted or quantised.*out of lora\.targets",
             {"modules_to_save": ["mlp"], "targets": ["q_proj"]},
         ),
-        ("qwen2", init | {"rank": 16}, r"needs lora\.rank: 4", init),
-        ("qwen2", init | {"targets": "all-linear"}, r"has no .*k_proj\.lora_A", None),
+        ("qwen2", init | {"rank": 2}, r"needs lora\.rank: 4", init),
         ("qwen2", init | {"targets": ["v_proj"]}, r"q_proj\.lora_A\.weight has no place", None),
-        ("qwen2", init | {"init": str(adapter.parent)}, "no readable adapter_config.*model/", None),
+        ("qwen2", init | {"init": str(adapter.parent)}, "no adapter_config.*model/", None),
     ]:
         with pytest.raises(treadle.InputError, match=rf"^lora\..*{message}"):
             treadle.train(make_recipe(family, lora=lora))

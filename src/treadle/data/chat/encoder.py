@@ -60,19 +60,19 @@ class Encoder:
     @classmethod
     def load(cls, model: ModelSettings, data: DataSettings, media: MediaSettings | None = None) -> Self:
         """Build the encoder of a run. It adds the recipe's tokens and template to the model's tokenizer."""
-        folder = hub.fetch(model, weights=False)
         full_config = hub.model_config(model)
         config = full_config.get_text_config()
-        tokenizer = hub.read_tokenizer(folder, model.trust_remote_code)
+        tokenizer = hub.model_tokenizer(model)
         start_ids = _start_ids(tokenizer)
         vocabulary = getattr(config, "vocab_size", None) or len(tokenizer)
         chosen_template = data.chat_template or (None if tokenizer.chat_template else data.fallback_template)
         texts = (*data.add_tokens, *(CHATML_TOKENS if chosen_template == "chatml" else ()))
-        new_tokens = [
+        new_tokens = hub.tokens_of_adapter(model, tokenizer, vocabulary) + [
             token for text in texts for token in _add_token(tokenizer, text, bool(SPECIAL.fullmatch(text)), vocabulary)
         ]
 
-        eos_ids = _named_stops(tokenizer, hub.read_generation_config(folder, full_config))
+        generation = hub.read_generation_config(hub.folder_with(model, "generation_config.json"), full_config)
+        eos_ids = _named_stops(tokenizer, generation)
         stop_ids = [*eos_ids, *(_token_id(tokenizer, token, "data.stop_tokens") for token in data.stop_tokens)]
         stop_texts = list(data.stop_tokens)
         if chosen_template == "chatml":
@@ -84,6 +84,7 @@ class Encoder:
             )
         template = _probe(tokenizer, data, chosen_template, eos_ids, stop_texts)
         media_store = MediaStore(media or MediaSettings(), Path(data.cache) if data.cache else cache_folder())
+        folder = hub.folder_with(model, "*process*_config.json")
         return cls._build(
             tokenizer,
             template,

@@ -32,6 +32,8 @@ def write_config(out: Path, source: SourceModel, dtype: torch.dtype | None, expe
             part["dtype"] = str(dtype).removeprefix("torch.")
         if part.get("tie_word_embeddings"):
             part["tie_word_embeddings"] = source.config.tie_word_embeddings
+    if not getattr(source.config, "tie_word_embeddings", True):  # the file may leave it to a default that ties
+        trained["tie_word_embeddings"] = False
     (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from treadle import hub
 from treadle.models.families.names import EXTRA_FILES
-from treadle.models.weights import extra_tensors
+from treadle.runtime.file_names import EXTRA_TENSORS
 
 CONFIGS = (
     "config.json",
@@ -49,7 +49,7 @@ RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+\(?([\w\s,]*?)(?:[)
 
 def copy_model_files(folder: Path, out: Path) -> None:
     """Copy the model's configs, vocabulary, own code and licence, except those that `out` has already."""
-    _copy(folder, out, [*CONFIGS, *VOCABULARIES, *EXTRA_FILES, extra_tensors.FILE, *_code_files(folder)])
+    _copy(folder, out, [*CONFIGS, *VOCABULARIES, *EXTRA_FILES, EXTRA_TENSORS, *_code_files(folder)])
     copy_licences(folder, out)
 
 

@@ -6,7 +6,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -18,7 +18,7 @@ from treadle.models.export import metadata, rounding, source_files
 from treadle.models.lora import adapter_files, adapters, merging
 from treadle.models.lora.init_adapter import InitAdapter
 from treadle.models.stock import stored_names, tensors_of
-from treadle.models.weights import extra_tensors, llada2
+from treadle.models.weights import llada2
 from treadle.models.weights.formats.pickles import exported_name
 from treadle.models.weights.residuals import original_of
 from treadle.models.weights.source_model import SourceModel
@@ -36,6 +36,7 @@ from treadle.models.weights.storage import (
 from treadle.models.weights.token_rows import ROWS
 from treadle.recipe.sections.model import LoraSettings, ModelSettings
 from treadle.runtime.errors import InputError, TreadleError
+from treadle.runtime.file_names import ADAPTER_WEIGHTS, EXTRA_TENSORS
 
 DTYPES = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 MEASURED_BANDS = 4  # of each stored tensor, evenly spaced, on which the rounding is measured
@@ -66,13 +67,17 @@ class TrainedWeights:
         assert self.adapter is not None
         tokens = list(self.source.trained_tokens)
         rows = {name.removesuffix(ROWS): tokens for name in self.tensors if name.endswith(ROWS)}
+        # PEFT trains no single rows beside an adapter on the embedding or the head. It stores their whole weights.
+        ends = adapters.adapted_ends(self.source.architecture, self.adapter)
+        with_rows = {adapter_files.base_key(module, module in ends): module for module in rows} if ends else {}
+        tensors = {name: name for name in self.tensors if not (ends and name.endswith(ROWS))}
         whole = {path: name for path, name in stored_names(self.source.architecture).items() if name in self.tensors}
         config = adapters.peft_config(
             self.source.architecture,
             self.adapter,
             base_model_name_or_path=base.name,
             revision=base.revision,
-            trainable_token_indices=rows or None,
+            trainable_token_indices=None if ends else rows or None,
             modules_to_save=sorted({path.rpartition(".")[0] for path in whole}) or None,
             ensure_weight_tying=any(path != name for path, name in whole.items()),
         )
@@ -85,9 +90,11 @@ class TrainedWeights:
         config.inference_mode = True
         config.save_pretrained(out)
         dtype = dtype or torch.float32
-        names = adapter_files.peft_names(self.source.architecture, {name: name for name in self.tensors} | whole)
+        names = adapter_files.peft_names(self.source.architecture, tensors | whole)
 
         def values(key: str) -> list[Tensor]:
+            if key in with_rows:
+                return [_cast(key, self._with_trained_rows(with_rows[key]), dtype)]
             tensor = read_whole(self.tensors[names[key]])
             return [_cast(key, adapter_files.to_peft(names[key], tensor), dtype)]
 
@@ -95,7 +102,9 @@ class TrainedWeights:
         for key, name in names.items():
             blank = torch.empty(extent(self.tensors[name]), device="meta")
             shapes[key] = tuple(adapter_files.to_peft(name, blank).shape), dtype
-        write_file(out / "adapter_model.safetensors", shapes, values, {})
+        for key, module in with_rows.items():
+            shapes[key] = tuple(self.source.architecture.get_submodule(module).weight.shape), dtype
+        write_file(out / ADAPTER_WEIGHTS, shapes, values, {})
         source_files.copy_licences(self.source.folder, out)
         self._write_extra_tensors(out)
 
@@ -107,12 +116,23 @@ class TrainedWeights:
             notes.append(f"PEFT does not apply model.config: load the base with {hub.BASE_CONFIG}, or merge.")
         return " ".join(filter(None, notes)) or None
 
+    def _with_trained_rows(self, module: str) -> Tensor:
+        """Return the whole weight of the embedding or the head, with its trained rows written in."""
+        rows = len(self.source.architecture.get_submodule(module).weight)
+        weight = self.source.row_reader(stored_names(self.source.architecture)[f"{module}.weight"])(slice(0, rows))
+        weight[list(self.source.trained_tokens)] = read_whole(self.tensors[module + ROWS]).float()
+        return weight
+
     def write_model(self, out: Path, dtype: torch.dtype | None, experts: str | None = None) -> str | None:
         """Write the source's files, names and ties, with adapters merged. Returns a note for the user, if there is one.
 
         Without a `dtype`, tensors keep the source's, unless that would round the training away.
         `experts` is the layout of a LLaDA2 model's.
         """
+        source, tensors = merging.mergeable(self.source, self.tensors)
+        return replace(self, source=source, tensors=tensors)._write_model(out, dtype, experts)
+
+    def _write_model(self, out: Path, dtype: torch.dtype | None, experts: str | None) -> str | None:
         self._write_extra_tensors(out)
         source_files.copy_model_files(self.source.folder, out)
         if self.source.pieces is None:
@@ -125,7 +145,7 @@ class TrainedWeights:
 
     def _write_extra_tensors(self, out: Path) -> None:
         if self.source.extra_tensors and self.source.spare:
-            (out / extra_tensors.FILE).write_text(json.dumps(self.source.extra_tensors) + "\n")
+            (out / EXTRA_TENSORS).write_text(json.dumps(self.source.extra_tensors) + "\n")
 
     def _choose_dtype(
         self, requested: torch.dtype | None, parts: Iterable[_Part]

@@ -17,6 +17,11 @@ def key_of(name: str) -> str:
     return PEFT + (name.removesuffix(".weight") if name.endswith(MAGNITUDE) else name)
 
 
+def base_key(module: str, adapted: bool) -> str:
+    """Return the name under which an adapter's file may hold the frozen weight of the embedding or the head."""
+    return f"{PEFT}{module}{'.base_layer' * adapted}.weight"
+
+
 def peft_names(model: Model, names: Mapping[str, str]) -> dict[str, str]:
     """Given stored names by their paths in the model, return them by their keys in an adapter's file."""
     stacked = {

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from treadle.kernels.linear import linear
 from treadle.models.families.names import ROUTERS
 from treadle.models.linears import is_plain, linear_backend_of
+from treadle.models.lora import vocabulary
 from treadle.models.moe import experts_of
 from treadle.models.replacements import experts
 from treadle.models.stock import Model, layers_of, towers_of
@@ -68,19 +69,26 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel) -> s
         raise InputError(
             "lora.dora: this model stores its weights transposed, which is not supported; remove lora.dora"
         )
+    ends = adapted_ends(model, settings)
+    if settings.dora and ends:
+        raise InputError(f"lora.dora cannot be used with the target {min(ends)}; remove either")
+    layers = [name for name in targets if name not in ends]
     config = peft_config(model, settings)
+    config.target_modules -= {*ends, *(name.rpartition(".")[2] for name in ends)}
     config.target_parameters = None  # PEFT's wrapper would form each adapted stack whole, in every forward pass
     model.requires_grad_(False)
-    if targets:
+    if layers:
         inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
     if not settings.dora:
-        for layer in map(model.get_submodule, targets):
+        for layer in map(model.get_submodule, layers):
             vars(layer)["forward"] = MethodType(_lora_forward, layer)  # `torch.compile` would tell partials apart
     for stack in stacks.values():
         experts.adapt(stack, settings.rank, settings.scale)
     for weight in whole:
         weight.requires_grad_()
     trains_rows = bool(source.trained_tokens) and train_rows(model, source.trained_tokens)
+    for end in ends.values():  # after the rows, whose forward pass it wraps
+        vocabulary.adapt(end, settings)
     kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in targets | stacks))
     summary = [f"rank {settings.rank} on {len(targets | stacks)} layers ({kinds})"]
     if whole:
@@ -118,9 +126,11 @@ def _trained_whole(model: Model, settings: LoraSettings, source: SourceModel) ->
     """Return the weights of `lora.modules_to_save`."""
     targets, stacks = targets_in(model, settings)
     taken = {*(f"{name}.weight" for name in targets), *(f"{name}.down_proj" for name in stacks), *source.nf4}
+    tied = {end.weight for end in adapted_ends(model, settings).values()}
+    taken |= {path for path, weight in model.named_parameters(remove_duplicate=False) if weight in tied}
     selected = set()
     for ending in settings.modules_to_save:
-        modules = [(name, module) for name, module in model.named_modules() if f".{name}".endswith(f".{ending}")]
+        modules = [(name, module) for name, module in model.named_modules() if _ends_with(name, ending)]
         weights = {path: weight for name, module in modules for path, weight in module.named_parameters(name)}
         if not weights:
             kinds = {name.split(".")[-2] for name, _ in model.named_parameters() if "." in name}
@@ -163,6 +173,7 @@ def first_value(name: str, shape: Shape, source: SourceModel, seed: int) -> Tens
     """Return the initial value of an adapter's tensor, or None for any other tensor.
 
     As in PEFT, A is uniform within 1 / sqrt(inputs), B is zero, and DoRA's magnitudes are the weight's row norms.
+    On the embedding, A is zero and B is standard normal.
     """
     if name.endswith(ROWS):
         return source.first_rows(name.removesuffix(ROWS))
@@ -171,16 +182,28 @@ def first_value(name: str, shape: Shape, source: SourceModel, seed: int) -> Tens
         if source.pieces is None:
             raise InputError("lora.dora: treadle cannot read single tensors of this model; remove lora.dora")
         return read_whole(source.pieces[weight]).float().norm(dim=1)
-    if is_lora_b(name):
+    if is_lora_b(name) or name.endswith(vocabulary.EMBEDDING_A):
         return torch.zeros(shape)
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    if name.endswith(vocabulary.EMBEDDING_B):
+        return torch.randn(shape, generator=generator)
     if not name.endswith((A, experts.A)):
         return None
-    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     return (2 * torch.rand(shape, generator=generator) - 1) * shape[-1] ** -0.5
 
 
+def adapted_ends(model: Model, settings: LoraSettings) -> dict[str, Any]:
+    """Return which of the embedding and the head get adapters, by name. They get one only if they are named."""
+    ends = vocabulary.adaptable_ends(model)
+    return {name: end for name, end in ends.items() if any(_ends_with(name, target) for target in settings.targets)}
+
+
+def _ends_with(name: str, ending: str) -> bool:
+    return f".{name}".endswith(f".{ending}")
+
+
 def targets_in(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
-    """Return the linear layers and the stacks of experts that get adapters, by name."""
+    """Return the modules and the stacks of experts that get adapters, by name."""
     inside = set(layers_of(model).modules())
     stacks = experts_of(model)
     towers = {module for tower in towers_of(model).values() for module in tower.modules()}
@@ -192,6 +215,7 @@ def targets_in(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Modul
         return module in inside or (module in towers and all(weight.requires_grad for weight in module.parameters()))
 
     linear = {name: module for name, module in model.named_modules() if adaptable(name, module)}
+    modules = linear | vocabulary.adaptable_ends(model)
     keywords = {
         "all-linear": set(linear),
         "towers": {name for name in linear if linear[name] in towers},
@@ -199,20 +223,20 @@ def targets_in(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Modul
     }
     selected: set[str] = set()
     for target in settings.targets:
-        matches = keywords.get(target, {name for name in linear if f".{name}".endswith(f".{target}")})
+        matches = keywords.get(target, {name for name in modules if _ends_with(name, target)})
         if not matches:
             kinds = sorted(
-                {name.rpartition(".")[2] for name in linear} | {keyword for keyword in keywords if keywords[keyword]}
+                {name.rpartition(".")[2] for name in modules} | {keyword for keyword in keywords if keywords[keyword]}
             )
             close = difflib.get_close_matches(target, kinds, 1)
             suggestion = "".join(f" Did you mean {name}?" for name in close)
             frozen = ", and towers that are frozen or that no row uses" if towers else ""
             raise InputError(
                 f"lora.targets: {target} matches nothing; this model has {', '.join(kinds)}.{suggestion} "
-                f"Embeddings, the output head and routers cannot be adapted{frozen}."
+                f"Routers cannot be adapted{frozen}."
             )
         selected |= matches
     return (
-        {name: module for name, module in linear.items() if name in selected},
+        {name: module for name, module in modules.items() if name in selected},
         {name: stack for name, stack in stacks.items() if name in selected},
     )

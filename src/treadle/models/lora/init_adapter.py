@@ -4,30 +4,32 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from treadle import hub
 from treadle.models.lora import adapters
-from treadle.models.lora.adapter_files import PEFT, peft_names, to_peft
+from treadle.models.lora.adapter_files import PEFT, base_key, peft_names
+from treadle.models.lora.vocabulary import EMBEDDING_A, EMBEDDING_B
 from treadle.models.replacements import experts
 from treadle.models.stock import stored_names
 from treadle.models.weights.adaptation import BaseChange
 from treadle.models.weights.source_model import SourceModel
-from treadle.models.weights.storage import Shape, TensorEntry, read_header
-from treadle.models.weights.token_rows import ROWS
+from treadle.models.weights.storage import Shape, TensorEntry, bands, read_header, read_whole
+from treadle.models.weights.token_rows import ROWS, embedding_and_head_of
+from treadle.recipe.adapter_folder import lora_of
 from treadle.recipe.sections.model import LoraSettings
-from treadle.runtime.errors import InputError, first_line
-from treadle.runtime.file_names import ADAPTER_CONFIG
+from treadle.runtime.errors import InputError
+from treadle.runtime.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from treadle.runtime.json_files import read_object
 
-# The keys of `lora` that must describe the adapter, with their names in PEFT.
-PEFT_KEYS = {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
+A_MATRICES = (adapters.A, experts.A, EMBEDDING_A)
+B_MATRICES = (adapters.B, experts.B, EMBEDDING_B)
 # With the tensors, these keys of its config decide what an adapter computes.
 DIGEST_KEYS = ("init_lora_weights", "loftq_config", "rank_pattern", "alpha_pattern", "trainable_token_indices")
 # The values of `init_lora_weights` with which PEFT loads an adapter onto the base as it is.
@@ -50,39 +52,50 @@ class InitAdapter:
 
     @classmethod
     def open(cls, settings: LoraSettings) -> Self:
-        """Read the adapter's config and header, and check that the recipe describes it."""
+        """Read the adapter's config and header, and check that the recipe can hold it."""
         folder = Path(settings.init or "")
-        try:
-            config = {**json.loads((folder / ADAPTER_CONFIG).read_bytes())}
-        except (OSError, ValueError, TypeError) as error:
-            raise InputError(
-                f"lora.init: {folder} has no readable {ADAPTER_CONFIG} ({first_line(error)}). Give the adapter's "
-                "own folder, which in a run folder is model/"
-            ) from None
-        if config.get("peft_type") != "LORA":
-            raise InputError(f"lora.init: {folder} is not a LoRA adapter; {MERGE_ADVICE}")
+        own = lora_of(folder, "lora.init")
+        config = read_object(folder / ADAPTER_CONFIG)
         if variant := next((key for key in VARIANTS if config.get(key)), None):
             raise InputError(f"lora.init: {folder} uses {variant}, which treadle does not compute; {MERGE_ADVICE}")
-        needed = {ours: config.get(theirs, False) for ours, theirs in PEFT_KEYS.items()}
-        needed["rank"] = max([needed["rank"], *(config.get("rank_pattern") or {}).values()])
-        if wrong := [key for key, value in needed.items() if getattr(settings, key) != value]:
-            keys = " and ".join(f"lora.{key}: {json.dumps(needed[key])}" for key in wrong)
-            raise InputError(f"lora.init: {folder} needs {keys}")
-        return cls(folder, settings, config, read_header(folder / "adapter_model.safetensors")[0])
+        if settings.rank < own.get("rank", 1):
+            raise InputError(f"lora.init: {folder} needs lora.rank: {own['rank']}, or more")
+        if settings.dora != own.get("dora", False):
+            raise InputError(f"lora.init: {folder} needs lora.dora: {json.dumps(not settings.dora)}")
+        return cls(folder, settings, config, read_header(folder / ADAPTER_WEIGHTS)[0])
 
     @functools.cached_property
     def digest(self) -> str:
         """Identify the adapter by what it computes, and not by where it or its base model lies."""
-        with (self.folder / "adapter_model.safetensors").open("rb") as file:
+        with (self.folder / ADAPTER_WEIGHTS).open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
         digest.update(json.dumps([self.config.get(key) or None for key in DIGEST_KEYS], sort_keys=True).encode())
         return digest.hexdigest()
 
-    @property
-    def tokens(self) -> set[int]:
-        """The tokens whose rows in the embedding or the head it replaces."""
+    def tokens(self, source: SourceModel) -> set[int]:
+        """Return the tokens whose rows in the embedding or the head it replaces."""
         given = self.config.get("trainable_token_indices") or []
-        return {token for tokens in (given.values() if isinstance(given, dict) else [given]) for token in tokens}
+        tokens = {token for tokens in (given.values() if isinstance(given, dict) else [given]) for token in tokens}
+        for entry, module in self._frozen_ends(source).items():
+            tokens |= _changed_rows(entry, module, source)
+        return tokens
+
+    def reaches(self, modules: Iterable[str]) -> bool:
+        """Return whether it has a tensor inside any of these modules."""
+        prefixes = tuple(f"{PEFT}{module}." for module in modules)
+        return any(entry.key.startswith(prefixes) for entry in self.entries)
+
+    def _frozen_ends(self, source: SourceModel) -> dict[TensorEntry, str]:
+        """Return its copies of an embedding or a head that this run leaves frozen, each with the module's name.
+
+        PEFT saves them when they are adapted or resized. Their rows that differ from the model's become trained rows.
+        """
+        ends = embedding_and_head_of(source.architecture)
+        saved = tuple(f".{ending}" for ending in self.settings.modules_to_save)
+        trained = {end.weight for name, end in ends.items() if f".{name}".endswith(saved)}
+        frozen = [name for name, end in ends.items() if end.weight not in trained]
+        modules = {base_key(name, adapted): name for name in frozen for adapted in (False, True)}
+        return {entry: modules[entry.key] for entry in self.entries if entry.key in modules}
 
     def check_base(self, overrides: Mapping[str, Any]) -> None:
         """Refuse a recipe that forgets the `model.config` under which the adapter was trained."""
@@ -104,10 +117,14 @@ class InitAdapter:
         if method not in ("pissa", "olora", "loftq"):
             raise InputError(f"{problem} in a way that the adapter's files do not tell; {CONVERT_ADVICE}")
         layers, stacks = adapters.targets_in(source.architecture, self.settings)
+        layers = {name: layer for name, layer in layers.items() if self.reaches([name])}
         if self.settings.quantize:
             raise InputError(f"{problem}, and so cannot be used with lora.quantize. Remove that key, or {MERGE_ADVICE}")
-        if stacks or source.pieces is None or self._has_layer_patterns:
+        has_ends = adapters.adapted_ends(source.architecture, self.settings)
+        if stacks or has_ends or source.pieces is None or self._has_layer_patterns:
             raise InputError(f"{problem}, and treadle cannot repeat that for these layers; {MERGE_ADVICE}")
+        if (self.settings.rank, self.settings.scale) != (self.config["r"], self._scale(self.config["r"], "")):
+            raise InputError(f"{problem} for its own rank and scale. Give those in lora, or {CONVERT_ADVICE}")
         loftq = self.config.get("loftq_config") or {}
         return BaseChange(
             method=method,  # type: ignore[arg-type]
@@ -119,27 +136,33 @@ class InitAdapter:
         )
 
     def read(self, shapes: Mapping[str, Shape], source: SourceModel) -> dict[str, Tensor]:
-        """Return the adapter's tensors by their names in the model. `shapes` are those of all the trained ones."""
+        """Return the adapter's tensors by their names in the model. `shapes` are those of all the trained ones.
+
+        A layer that it has no tensors for is left out, and starts as a new adapter does.
+        """
         model = source.architecture
         ties = {path: name for path, name in stored_names(model).items() if name in shapes}
         names = peft_names(model, {name: name for name in shapes} | ties)
+        frozen_ends = self._frozen_ends(source)
         found = {}
         for entry in self.entries:
+            if module := frozen_ends.get(entry):
+                if module + ROWS in shapes:
+                    found[module + ROWS] = _trained_rows(entry, module, source)
+                continue
             name = names.get(entry.key)
+            if name is None and _is_heads_own_bias(entry, source):
+                continue
             value = self._in_model_form(entry, name, shapes[name], source) if name else None
             if name is None or value is None:
                 raise InputError(
-                    f"lora.init: {entry.key} has no place here; match lora.targets and lora.modules_to_save to it"
+                    f"lora.init: {entry.key} has no place here; match lora.targets and lora.modules_to_save to it, "
+                    "and check that the model is its base"
                 )
             found[name] = value
-        missing = [name for name in shapes if "lora_" in name and name not in found]
-        if (
-            self._has_layer_patterns
-        ):  # EVA leaves out the layers to which it gives no rank. They start as new adapters do.
-            kinds = {_kind(name) for name in found}
-            missing = [name for name in missing if _kind(name) not in kinds]
-        if missing:
-            raise InputError(f"lora.init: {self.folder} has no {missing[0]}; match lora.targets to it")
+        adapted = {_layer_of(name) for name in found if "lora_" in name}
+        if missing := [name for name in shapes if "lora_" in name and _layer_of(name) in adapted and name not in found]:
+            raise InputError(f"lora.init: {self.folder} has no {missing[0]}, but has that layer's other tensors")
         return found
 
     def _in_model_form(self, entry: TensorEntry, name: str, shape: Shape, source: SourceModel) -> Tensor | None:
@@ -147,13 +170,44 @@ class InitAdapter:
         value = entry.read()
         if name.endswith(ROWS):
             return self._among_rows(value, name.removesuffix(ROWS), source)
-        if name.endswith((adapters.A, adapters.B)) and self._has_layer_patterns:
-            value = self._at_common_rank(value, entry.key.removeprefix(PEFT))
-        if value.shape != to_peft(name, torch.empty(shape, device="meta")).shape:
+        if name.endswith((experts.A, experts.B)):
+            if self._has_layer_patterns or value.shape[0 if name.endswith(experts.A) else 1] % shape[0]:
+                return None
+            value = experts.from_peft(name, value, shape[0])
+        if value.ndim != len(shape):
             return None
-        if not name.endswith((experts.A, experts.B)):
-            return value
-        return None if self._has_layer_patterns else experts.from_peft(name, value, shape[0])
+        is_a = name.endswith(A_MATRICES)
+        if is_a or name.endswith(B_MATRICES):
+            return self._at_recipes_rank(value.float(), name, shape, source, rank_dim=-2 if is_a else -1)
+        if name.removesuffix(".weight") in embedding_and_head_of(source.architecture) and value.shape[1:] == shape[1:]:
+            return _filled(source.row_reader(name)(slice(0, shape[0])), value)
+        return value if value.shape == shape else None
+
+    def _at_recipes_rank(
+        self, value: Tensor, name: str, shape: Shape, source: SourceModel, rank_dim: int
+    ) -> Tensor | None:
+        """Return a matrix at the recipe's rank and scale, with which its layer computes what it did.
+
+        Added ranks start as a new adapter's do. Ranks that a `rank_pattern` withheld are zeros, which get no gradient.
+        """
+        rank = value.shape[rank_dim]
+        fixed_dims = set(range(len(shape))) - {len(shape) + rank_dim, _vocabulary_dim(name, source)}
+        if rank > shape[rank_dim] or any(value.shape[dim] != shape[dim] for dim in fixed_dims):
+            return None
+        first = adapters.first_value(name, shape, source, seed=0)
+        assert first is not None
+        largest_rank = max([self.config["r"], *(self.config.get("rank_pattern") or {}).values()])
+        first.narrow(rank_dim, 0, largest_rank).zero_()
+        if rank_dim == -1:
+            value = value * (self._scale(rank, _layer_of(name)) / self.settings.scale)
+        return _filled(first, value)
+
+    def _scale(self, rank: int, layer: str) -> float:
+        """Return the factor on a layer's output, as PEFT finds it."""
+        patterns = self.config.get("alpha_pattern") or {}
+        alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", layer))
+        alpha = next(alphas, self.config.get("lora_alpha", 8))
+        return LoraSettings(rank=rank, alpha=alpha, rslora=bool(self.config.get("use_rslora"))).scale
 
     def _among_rows(self, value: Tensor, module: str, source: SourceModel) -> Tensor | None:
         """Put the adapter's token rows among those that this run trains, which may be more."""
@@ -171,17 +225,51 @@ class InitAdapter:
         """Whether its layers have ranks or alphas of their own, as after EVA."""
         return bool(self.config.get("rank_pattern") or self.config.get("alpha_pattern"))
 
-    def _at_common_rank(self, value: Tensor, name: str) -> Tensor:
-        """Pad a matrix to the recipe's rank with zeros, which get no gradient, and fold its layer's scale into B."""
-        if name.endswith(adapters.A):
-            return F.pad(value, (0, 0, 0, self.settings.rank - len(value)))
-        layer = name.removesuffix(adapters.B)
-        patterns = self.config.get("alpha_pattern") or {}
-        alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", layer))
-        own = self.settings.model_copy(update={"rank": value.shape[1], "alpha": next(alphas, self.settings.alpha)})
-        return F.pad(value.float() * (own.scale / self.settings.scale), (0, self.settings.rank - own.rank))
+
+def _layer_of(name: str) -> str:
+    """Return the name of what an adapter's tensor adapts."""
+    return re.split(r"[._]lora_", name)[0]
 
 
-def _kind(name: str) -> str:
-    """Return a tensor's name without the number of its layer."""
-    return re.sub(r"\d+", "", name)
+def _vocabulary_dim(name: str, source: SourceModel) -> int | None:
+    """Return the dimension of an adapter's matrix that runs over the vocabulary, which this run may have enlarged."""
+    embedding, head = embedding_and_head_of(source.architecture)
+    return {embedding + EMBEDDING_A: 1, head + adapters.B: 0}.get(name)
+
+
+def _filled(target: Tensor, value: Tensor) -> Tensor:
+    """Copy `value` into the start of `target`, as far as both reach, and return that."""
+    common = tuple(slice(0, min(sizes)) for sizes in zip(target.shape, value.shape, strict=True))
+    target[common] = value[common]
+    return target
+
+
+def _changed_rows(entry: TensorEntry, module: str, source: SourceModel) -> set[int]:
+    """Return the rows in which a stored copy of the embedding or the head differs from the model's."""
+    rows, width = source.architecture.get_submodule(module).weight.shape
+    if entry.shape[1:] != (width,):
+        raise InputError(f"lora.init: {entry.key} has no place here; check that the model is its base")
+    read = source.row_reader(stored_names(source.architecture)[f"{module}.weight"])
+    changed = set()
+    for span, _ in bands((min(rows, entry.shape[0]), width)):
+        differs = (entry.read((span,)) != read(span).to(entry.dtype)).any(1)
+        changed.update((differs.nonzero().flatten() + span.start).tolist())
+    return changed
+
+
+def _trained_rows(entry: TensorEntry, module: str, source: SourceModel) -> Tensor:
+    """Return the rows that this run trains, from a stored copy of the embedding or the head where it has them."""
+    rows = source.first_rows(module)
+    tokens = torch.tensor(source.trained_tokens)
+    stored = tokens < entry.shape[0]
+    rows[stored] = entry.read()[tokens[stored]].float()
+    return rows
+
+
+def _is_heads_own_bias(entry: TensorEntry, source: SourceModel) -> bool:
+    """Return whether the entry is an unchanged copy of the head's bias, which PEFT saves with the head's weight."""
+    _, head = embedding_and_head_of(source.architecture)
+    pieces = (source.pieces or {}).get(f"{head}.bias")
+    if not pieces or entry.key not in (f"{PEFT}{head}.bias", f"{PEFT}{head}.base_layer.bias"):
+        return False
+    return torch.equal(entry.read(), read_whole(pieces).to(entry.dtype))

@@ -1,18 +1,22 @@
 """Adding an adapter into the weights that it adapts."""
 
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from treadle.models.lora.adapters import MAGNITUDE, A, B
+from treadle.models.lora.vocabulary import EMBEDDING_A, EMBEDDING_B, untied
 from treadle.models.replacements import experts
 from treadle.models.stock import Model
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import Shape, region
-from treadle.models.weights.token_rows import ROWS
+from treadle.models.weights.token_rows import ROWS, embedding_and_head_of
 from treadle.recipe.sections.model import LoraSettings
+
+T = TypeVar("T")
 
 
 def merged(
@@ -41,6 +45,10 @@ def merged(
         b = trained[name + experts.B][which_experts].float()
         delta = experts.lora_delta(model.get_submodule(name.rpartition(".")[0]), a, b)[:, rows, columns]
         return base.float() + settings.scale * delta.view_as(base)
+    if module + EMBEDDING_A in trained:
+        rows, columns = region(offset, base.shape)
+        delta = trained[module + EMBEDDING_A][:, rows].float().T @ trained[module + EMBEDDING_B][columns].float().T
+        return base.float() + settings.scale * delta
     if module + A not in trained:
         return base
     left = trained[module + B].float()
@@ -52,6 +60,15 @@ def merged(
     if settings.dora:
         return value * (trained[module + MAGNITUDE][rows] / value.norm(dim=1))[:, None]
     return value
+
+
+def mergeable(source: SourceModel, trained: Mapping[str, T]) -> tuple[SourceModel, dict[str, T]]:
+    """Return the model and the trained tensors, with the head untied if it or the embedding has an adapter."""
+    embedding, head = embedding_and_head_of(source.architecture)
+    if embedding + EMBEDDING_A not in trained and head + A not in trained:
+        return source, dict(trained)
+    shared_rows = {head + ROWS: trained[embedding + ROWS]} if embedding + ROWS in trained else {}
+    return untied(source), shared_rows | dict(trained)
 
 
 def beside(name: str, trained: Iterable[str]) -> list[str]:

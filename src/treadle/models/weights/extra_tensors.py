@@ -9,15 +9,15 @@ from pathlib import Path
 from treadle.models.families.names import MULTI_TOKEN_LAYER_KEYS, TOWER_TENSOR_PATTERN, UNUSED_TENSOR_PATTERNS
 from treadle.models.stock import Model
 from treadle.models.weights.storage import TensorEntry
-from treadle.runtime.errors import InputError, ModelSettingError, first_line
-
-FILE = "extra_tensors.json"  # in an export: the `model.extra_tensors` of its run
+from treadle.runtime.errors import ModelSettingError
+from treadle.runtime.file_names import EXTRA_TENSORS
+from treadle.runtime.json_files import read_list
 
 
 def check_extras(model: Model, spare: Sequence[TensorEntry], allowed: Sequence[str], folder: Path) -> None:
     """Refuse the spare tensors that are neither of a known kind nor match one of the `allowed` patterns."""
     known = re.compile("|".join(f"({pattern})" for pattern in _known_patterns(model)))
-    allowed = [*allowed, *allowed_by(folder)]
+    allowed = [*allowed, *read_list(folder / EXTRA_TENSORS)]
     unknown = [
         entry.key
         for entry in spare
@@ -35,16 +35,6 @@ def check_extras(model: Model, spare: Sequence[TensorEntry], allowed: Sequence[s
             without_recipe="Correct its config.json. If the model is meant to run without them, write this into a "
             f"file extra_tensors.json in that folder: {patterns}",
         )
-
-
-def allowed_by(folder: Path) -> tuple[str, ...]:
-    """Return the patterns that the run which exported this folder allowed."""
-    if not (folder / FILE).is_file():
-        return ()
-    try:
-        return tuple(map(str, json.loads((folder / FILE).read_bytes())))
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"{folder / FILE} is not a JSON list ({first_line(error)})") from None
 
 
 def _known_patterns(model: Model) -> list[str]:

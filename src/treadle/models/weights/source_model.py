@@ -62,6 +62,7 @@ class SourceModel:
     overrides: Mapping[str, Any] = field(default_factory=dict)  # `model.config`, which `config` already has
     extra_tensors: tuple[str, ...] = ()  # `model.extra_tensors`
     quantization: Quantization | None = None  # of the files
+    merged_adapter: str = ""  # the digest of an adapter that `pieces` merge in as they are read
 
     @classmethod
     def from_config(cls, settings: ModelSettings) -> Self:
@@ -199,8 +200,9 @@ class SourceModel:
 
     def load_whole(self, dtype: torch.dtype | str = "auto") -> Model:
         """Load the whole stock model onto the CPU."""
-        beyond_transformers = is_llada2(self.config) or self.new_tokens or self.adaptation.base_change
-        if isinstance(dtype, torch.dtype) and self.pieces is not None and (beyond_transformers or self.quantization):
+        differs_from_files = self.new_tokens or self.adaptation.base_change or self.merged_adapter
+        beyond_transformers = differs_from_files or self.quantization or is_llada2(self.config)
+        if isinstance(dtype, torch.dtype) and self.pieces is not None and beyond_transformers:
             model = self.skeleton().requires_grad_(False)
             cpu = torch.device("cpu")
             cast_frozen_weights(model, dtype)
@@ -258,6 +260,7 @@ class SourceModel:
         config = json.loads((self.folder / "config.json").read_bytes())
         config.pop("transformers_version", None)
         digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+        digest.update(self.merged_adapter.encode())
         if self.overrides:
             digest.update(json.dumps(self.overrides, sort_keys=True).encode())
         entries = sorted(self.entries, key=lambda entry: entry.key)

@@ -12,7 +12,10 @@ class ModelSettings(Section):
     """Which model to load: the `model` section, a teacher or a reference."""
 
     name: Name
-    """A hub name or a folder."""
+    """A hub name or a folder. A PEFT adapter stands for its base model, with `adapter` set to it."""
+    adapter: Name | None = None
+    """The folder of a LoRA adapter that is part of the model, with its tokenizer. A `lora` section trains it further.
+    Without one, it is merged in."""
     revision: Name | None = None
     """A branch, tag or commit on the hub."""
     trust_remote_code: bool = False
@@ -36,7 +39,7 @@ class LoraSettings(Section):
     dropout: BelowOne = 0
     """Dropout on the adapter's input."""
     targets: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1)] = ("all-linear",)
-    """`all-linear`, `experts`, `towers`, or the endings of module names, such as `[q_proj, v_proj]`."""
+    """`all-linear`, `experts`, `towers`, or the endings of module names, such as `[q_proj, lm_head]`."""
     rslora: bool = False
     """Scale by `alpha / sqrt(rank)` instead."""
     dora: bool = False
@@ -48,7 +51,7 @@ class LoraSettings(Section):
     quantize: Literal["nf4"] | None = None
     """QLoRA: hold the blocks' frozen linear layers in 4 bits."""
     init: Name | None = None
-    """A PEFT adapter's folder to go on from. The keys above must describe it."""
+    """A PEFT adapter's folder to go on from. `rank` and `targets` must cover it."""
     untrained_tokens: Literal["train", "freeze"] = "train"
     """Whether to train the rows, in the embedding and the head, of special tokens that the data uses and the model
     never learned, such as a base model's end of turn."""

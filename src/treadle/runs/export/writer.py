@@ -13,6 +13,7 @@ from treadle.data.formats.prompting import Prompting
 from treadle.hub.llada2 import TYPES, is_llada2
 from treadle.models.export.source_files import copy_prompting_files
 from treadle.models.export.writer import DTYPES, TrainedWeights
+from treadle.models.lora.merged_model import with_adapter_merged
 from treadle.models.objective_head import HEAD_PREFIX
 from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.source_model import SourceModel
@@ -110,6 +111,7 @@ def _pinned_checkpoint(folder: RunFolder, step: int | None) -> Iterator[tuple[Ch
 def source_of(settings: ModelSettings, recipe: Recipe, record: InputRecord) -> SourceModel:
     """Open the model that `settings` names, as the run with this recipe and these inputs used it."""
     source = SourceModel.open(settings).prepared(record.new_tokens, recipe.quantised, record.frozen)
+    source = with_adapter_merged(source, recipe.merged_adapter)
     return source.adapted(Adaptation.model_validate(record.adaptation))
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from torch import Tensor
 
+from treadle.models.lora.adapters import adapted_ends
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError, TreadleError
@@ -53,6 +54,8 @@ class VllmSampler:
         self._loads = 0
         if source.pieces is None and not self.adapters:
             raise InputError("sampler.url: treadle cannot write this model's tensors as vLLM reads them; use lora")
+        if recipe.lora and (ends := adapted_ends(source.architecture, recipe.lora)):
+            raise InputError(f"sampler.url: treadle cannot send vLLM an adapter on {min(ends)}; remove either")
         if self.adapters and (reason := source.adaptation.beyond_plain_lora):
             raise InputError(
                 f"sampler.adapters: vLLM takes only plain adapters, and {reason}; set sampler.adapters: false"

@@ -6,6 +6,7 @@ import numpy as np
 
 from treadle.models.lora.init_adapter import InitAdapter
 from treadle.models.lora.untrained_tokens import untrained_tokens
+from treadle.models.stock import towers_of
 from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.settings import Recipe
@@ -30,15 +31,25 @@ def adaptation_of(recipe: Recipe, data: RunData, source: SourceModel) -> Adaptat
     adapter = InitAdapter.open(lora)
     adapter.check_base(recipe.model.config)
     vocabulary = min(len(data.encoder.tokenizer), source.config.get_text_config().vocab_size)
-    if unknown := [token for token in adapter.tokens if not 0 <= token < vocabulary]:
+    own_tokens = adapter.tokens(source)
+    if unknown := [token for token in own_tokens if not 0 <= token < vocabulary]:
         raise InputError(
             f"lora.init: {adapter.folder} has a row for token {min(unknown)}, which the tokenizer lacks; "
             "give the data.add_tokens and the data.chat_template that it was trained with"
         )
-    tokens |= adapter.tokens - set(source.new_tokens)
+    tokens |= own_tokens - set(source.new_tokens)
     return Adaptation(
         token_rows=tuple(sorted(tokens)), base_change=adapter.base_change(source), init_digest=adapter.digest
     )
+
+
+def frozen_towers(recipe: Recipe, data: RunData, source: SourceModel) -> tuple[str, ...]:
+    """Return the parts of the towers that are frozen. Unused ones are not, if `lora.init` has adapters on them."""
+    lora = recipe.lora
+    has_init = lora and lora.init and Path(lora.init).exists()
+    if lora and has_init and InitAdapter.open(lora).reaches(towers_of(source.architecture)):
+        return tuple(recipe.towers.freeze)
+    return (*recipe.towers.freeze, *data.unused_towers)
 
 
 def _special_tokens_in_use(recipe: Recipe, data: RunData) -> tuple[set[int], set[int]]:

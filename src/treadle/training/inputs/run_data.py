@@ -53,7 +53,7 @@ class RunData:
         objective = objective_of(recipe.objective)
         row_spec = row_spec_of(recipe, objective)
         encoder = Encoder.load(recipe.model, data, recipe.media)
-        objective.check_model(recipe.model.name, hub.fetch(recipe.model, weights=False))
+        objective.check_model(recipe.model.name, hub.folder_with(recipe.model, hub.DIFFUSION))
         encoder = objective.adapt_encoder(encoder)
         transform = objective.sample_transform(encoder, recipe.train.seed)
         workers = DataWorkers(encoder, data.workers)

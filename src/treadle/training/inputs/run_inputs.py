@@ -7,13 +7,14 @@ from pathlib import Path
 
 from treadle import hub
 from treadle.data.sample import IGNORE, Sample
+from treadle.models.lora.merged_model import with_adapter_merged
 from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.checkpoint.input_record import InputRecord
 from treadle.runtime.errors import InputError
-from treadle.training.inputs.adaptation import adaptation_of
+from treadle.training.inputs.adaptation import adaptation_of, frozen_towers
 from treadle.training.inputs.run_data import RunData
 
 Excerpt = list[tuple[str, bool]]  # stretches of a sample's text, and whether each is supervised
@@ -34,8 +35,9 @@ class RunInputs:
         """Read the rows and open the models' files. No weight is loaded yet."""
         data = RunData.read(recipe)
         new_tokens = data.encoder.new_tokens
-        frozen = (*recipe.towers.freeze, *data.unused_towers)
-        model = SourceModel.open(recipe.model).prepared(new_tokens, recipe.quantised, frozen)
+        model = SourceModel.open(recipe.model)
+        frozen = frozen_towers(recipe, data, model)
+        model = with_adapter_merged(model.prepared(new_tokens, recipe.quantised, frozen), recipe.merged_adapter)
         adaptation = adaptation_of(recipe, data, model)
         other = _other_model(recipe, data, model)
         digests = {"lora.init": adaptation.init_digest}
@@ -89,7 +91,7 @@ def _other_model(recipe: Recipe, data: RunData, trained: SourceModel) -> SourceM
     key = recipe.objective.reference_key
     role = recipe.objective.frozen_role
     try:
-        theirs = hub.read_tokenizer(hub.fetch(settings, weights=False), settings.trust_remote_code).get_vocab()
+        theirs = hub.model_tokenizer(settings).get_vocab()
         ours = data.encoder.tokenizer.get_vocab()
         added = set(trained.new_tokens) - set(theirs.values()) if role.gains_new_tokens else set()
         differing = [token for token, number in ours.items() if theirs.get(token) != number and number not in added]
@@ -101,7 +103,7 @@ def _other_model(recipe: Recipe, data: RunData, trained: SourceModel) -> SourceM
         other = SourceModel.open(settings)
         vocabulary = other.config.get_text_config().vocab_size
         without_row = {token for token in trained.new_tokens if token >= vocabulary}
-        other = other.prepared(sorted(added | without_row), quantised=False)
+        other = with_adapter_merged(other.prepared(sorted(added | without_row), quantised=False), settings.adapter)
     except InputError as error:
         message = str(error).replace("model.name", key, 1)
         raise InputError(re.sub(r"\bmodel\.(?=config|extra_tensors|trust_remote_code)", f"{key}.", message)) from None

@@ -19,6 +19,7 @@ from treadle.reporting.display import Display
 from treadle.runs.checkpoint.format import TrainState
 from treadle.runtime.errors import InputError, first_line
 from treadle.training.build import build_policy
+from treadle.training.inputs.hub_adapters import download_adapter
 from treadle.training.inputs.hub_listings import shared_hub_listings
 from treadle.training.inputs.run_inputs import RunInputs
 from treadle.training.own_loop.folder import OwnLoopFolder
@@ -135,7 +136,7 @@ def _load(source: RecipeLike, overrides: Overrides) -> tuple[Recipe, list[str]]:
         # These keys may hold rows, as for `treadle.train`. They are not read, so any path can stand in.
         paths = {key: "unread.jsonl" for key in ("train", "eval") if data.get(key) is not None}
         source = {**source, "data": {**data, **paths}}
-    recipe = load_recipe(source, overrides)
+    recipe = load_recipe(source, overrides, download_adapter=download_adapter)
     _check_objective(recipe)
     _check_schedule(recipe)
 

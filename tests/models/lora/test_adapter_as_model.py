@@ -1,0 +1,154 @@
+"""An adapter's folder as a model's name: the run starts from what stock PEFT computes with it."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+
+import plain
+import ranks
+import tiny
+import tiny_media
+import treadle
+
+pytestmark = pytest.mark.llama_layers(2)
+
+ROWS = tiny.token_rows(5)
+ONE_STEP = {"steps": 1}
+
+
+def peft_adapter(base, folder, **options):
+    """Save an adapter that has moved from its first values, with all that PEFT saves by default."""
+    options = {"r": 4, "lora_alpha": 12, "target_modules": ["q_proj", "down_proj"], **options}
+    model = get_peft_model(plain.load(base), LoraConfig(task_type="CAUSAL_LM", **options))
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight += 0.03 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def loss_of(model, rows=ROWS):
+    return model(**plain.padded(rows)).loss.item()
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen2", {"target_modules": r".*layers\.1\..*(q|up)_proj", "use_rslora": True}),
+        ("qwen2", {"use_dora": True, "modules_to_save": ["norm", "lm_head"]}),
+        ("qwen2", {"init_lora_weights": "pissa"}),
+        ("llama", {"target_modules": ["embed_tokens", "lm_head", "v_proj"]}),
+        ("phi", {"target_modules": ["lm_head"]}),
+        ("llama", {"trainable_token_indices": [9, 5]}),
+        ("mixtral", {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("sections", [{}, {"lora": {}}], ids=["merged", "trained further"])
+def test_the_run_starts_from_the_adapted_model(family, options, sections, make_recipe, tiny_model, tmp_path):
+    base = tiny_model(family)
+    adapter = peft_adapter(base, tmp_path / "adapter", **options)
+    result = treadle.train(make_recipe(adapter, ROWS, train={"steps": 2}, moe={"balance_loss": 0}, **sections))
+    assert result.metrics[0]["loss"] == pytest.approx(loss_of(plain.with_adapter(base, adapter)), rel=1e-5)
+    first = treadle.export(result.folder, tmp_path / "first", step=1)
+    exported = plain.with_adapter(base, first) if sections else plain.load(first)
+    assert loss_of(exported) == pytest.approx(result.metrics[1]["loss"], rel=1e-5)
+
+
+def test_a_larger_rank_and_more_targets_are_added_to_it(make_recipe, tiny_model, tmp_path):
+    adapter = peft_adapter(tiny_model("qwen2"), tmp_path / "adapter")
+    lora = {"rank": 6, "alpha": 5, "targets": ["up_proj"]}
+    result = treadle.train(make_recipe(adapter, ROWS, lora=lora, train=ONE_STEP))
+    expected = loss_of(plain.with_adapter(tiny_model("qwen2"), adapter))
+    assert result.metrics[0]["loss"] == pytest.approx(expected, rel=1e-5)
+    trained = {name: weight for name, weight in plain.saved(result.folder, 1, "model/").items() if "lora_B" in name}
+    assert {name.split(".")[-3] for name in trained} == {"q_proj", "down_proj", "up_proj"}
+    assert all(weight.shape[1] == 6 and weight.any(0).all() for weight in trained.values())
+
+
+@pytest.mark.parametrize("sections", [{}, {"lora": {}}], ids=["merged", "trained further"])
+def test_it_brings_its_tokens_template_config_and_quantisation(sections, make_recipe, tmp_path):
+    rows = [{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "A <cue> B"}]}] * 5
+    template = tiny.CHATML.replace("m['role']", "m['role'].upper()").replace("assistant", "ASSISTANT")
+    first_stage = make_recipe(
+        "llama",
+        rows,
+        lora={"rank": 2, "quantize": "nf4"},
+        data={"add_tokens": ["<cue>"], "chat_template": template},
+        train={"steps": 2},
+    )
+    result = treadle.train(first_stage, ["model.config.rope_theta=50.0"])
+    adapter = treadle.export(result.folder, tmp_path / "adapter", step=1)
+    recipe = make_recipe(adapter, rows, train=ONE_STEP, **sections)
+    (row,) = treadle.train(recipe).metrics
+    assert row["tokens"] == result.metrics[1]["tokens"]
+    assert row["loss"] == pytest.approx(result.metrics[1]["loss"], rel=1e-5)
+
+
+def test_the_merge_is_split_over_ranks_and_a_resume_notices_another_adapter(make_recipe, tiny_model, tmp_path):
+    adapter = peft_adapter(tiny_model("qwen2"), tmp_path / "adapter", use_dora=True)
+    recipe = make_recipe(adapter, ROWS, train=ONE_STEP, parallel={"tensor": 2})
+    ranks.train(2, recipe)
+    (row,) = plain.metrics(recipe["output"]["dir"])
+    assert row["loss"] == pytest.approx(loss_of(plain.with_adapter(tiny_model("qwen2"), adapter)), rel=1e-5)
+    peft_adapter(tiny_model("qwen2"), adapter, use_dora=True)
+    with pytest.raises(treadle.InputError, match=r"model\.name"):
+        treadle.train(recipe, ["parallel.tensor=1", "train.steps=2"])
+
+
+def test_a_teacher_may_be_an_adapter(make_recipe, tiny_model, tmp_path):
+    adapter = peft_adapter(tiny_model("qwen2"), tmp_path / "adapter")
+    merged = PeftModel.from_pretrained(plain.load(tiny_model("qwen2")), adapter).merge_and_unload()
+    teachers = (adapter, tiny.save(merged, tmp_path / "merged"))
+    recipes = [make_recipe("qwen2", objective={"name": "distill", "teacher": str(t)}, train=ONE_STEP) for t in teachers]
+    found, expected = (treadle.train(recipe).metrics[0]["loss"] for recipe in recipes)
+    assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_adapters_on_towers_stay_when_the_next_stage_has_only_text(make_recipe, media):
+    sections = {
+        "media": {"dir": str(media)},
+        "data": {"workers": 0},
+        "train": ONE_STEP,
+        "optimizer": {"weight_decay": 0},
+    }
+    first = treadle.train(make_recipe("idefics3", tiny_media.rows("idefics3"), lora={"rank": 2}, **sections))
+    second = treadle.train(make_recipe(first.model, [tiny_media.row("Hi", "Yes")], lora={}, **sections))
+    before, after = (plain.saved(run.folder, 1, "model/") for run in (first, second))
+    towers = [name for name in before if "vision" in name]
+    assert towers
+    assert all(torch.equal(before[name], after[name]) for name in towers)
+
+
+def test_verify_and_plan_take_it(make_recipe, tmp_path):
+    first = treadle.train(make_recipe("llama", lora={"rank": 2}, data={"add_tokens": ["<cue>"]}, train=ONE_STEP))
+    rows = [{"text": "Some <cue> words"}] * 5
+    recipe = make_recipe(first.model, rows, lora={})
+    assert treadle.plan(recipe)["peak_memory_mb"] > 0
+    assert {check["status"] for check in treadle.verify(recipe)} <= {"pass", "skipped"}
+
+
+def test_errors_say_what_to_do(make_recipe, tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model("qwen2"), tmp_path / "base")
+    adapter = peft_adapter(base, tmp_path / "adapter")
+    with pytest.raises(treadle.InputError, match=r"needs lora\.rank: 4, or more"):
+        treadle.train(make_recipe(adapter, lora={"rank": 2}))
+    with pytest.raises(treadle.InputError, match=r"^lora\.init: the model has the adapter"):
+        treadle.train(make_recipe(adapter, lora={"init": str(base)}))
+
+    moved = base.rename(tmp_path / "moved")
+    with pytest.raises(treadle.InputError, match=r"give the base as model\.name, and this folder as model\.adapter"):
+        treadle.train(make_recipe(adapter))
+    recipe = make_recipe(moved, ROWS, train=ONE_STEP)
+    (row,) = treadle.train(recipe, [f"model.adapter={adapter}"]).metrics
+    assert row["loss"] == pytest.approx(loss_of(plain.with_adapter(moved, adapter)), rel=1e-5)
+
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    (adapter / "adapter_config.json").write_text(json.dumps(config | {"peft_type": "IA3"}))
+    with pytest.raises(treadle.InputError, match="is not a LoRA adapter; merge it"):
+        treadle.train(make_recipe(moved), [f"model.adapter={adapter}"])
