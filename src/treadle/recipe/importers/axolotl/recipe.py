@@ -172,9 +172,8 @@ def _lora(tracker: KeyTracker, adapter: str) -> None:
         tracker.copy(key, ours, number)
     adapters.dropout(tracker, "lora_dropout")
     if tracker.take("lora_target_linear", "lora.targets", flag):
-        modules = ["all-linear"]
-        if {"embed_tokens", "lm_head"} & set(tracker.take("lora_target_modules", "lora.targets", texts, [])):
-            tracker.refuse("lora_target_modules", "treadle cannot adapt embeddings; use lora_modules_to_save")
+        named = tracker.take("lora_target_modules", "lora.targets", texts, [])
+        modules = ["all-linear", *(name for name in named if name in ("embed_tokens", "lm_head"))]
     else:
         modules = adapters.targets(tracker, "lora_target_modules")
     if targets := modules + adapters.experts(tracker, "lora_target_parameters"):
