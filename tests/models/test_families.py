@@ -108,7 +108,7 @@ def test_lora_equals_stock_peft_and_merges(family, recipe_for, tiny_model, tmp_p
     }
     assert len(moved) == sum("lora_B" in name for name in stock.grads[0])
     assert any("experts.down_proj" in name for name in moved) == ("experts" in targets)
-    assert any("vis" in name for name in moved) == bool(families.takes(family))
+    assert any("vis" in name or "audio" in name for name in moved) == bool(families.takes(family))
 
     merged, inputs = treadle.export(result.folder, tmp_path / "merged", merge=True), plain_media.encoded(base, rows[3])
     found, adapted = (
@@ -148,10 +148,8 @@ def test_a_change_to_one_sample_leaves_its_neighbours_alone(family, make_recipe,
         ),
     )
     if families.takes(family):
-        first = [
-            tiny_media.row("<image>What?", "A rather long answer", images=name) for name in ("wide.png", "other.png")
-        ]
-        rest = [tiny_media.row("<image>", "B", images="small.png"), tiny_media.row("Hi", "C")]
+        first = [tiny_media.asking(family, "What?", "A rather long answer", which) for which in (0, 1)]
+        rest = [tiny_media.asking(family, "", "B", 2), tiny_media.row("Hi", "C")]
     else:
         first, rest = [{"input_ids": [*range(9, 48), token, 5]} for token in (6, 7)], tiny.token_rows(2)
         first = [row | {"labels": row["input_ids"]} for row in first]

@@ -51,6 +51,12 @@ FAMILIES = {
         **({} if tiny.OLDEST else SPARSE),
         # Recent families of the usual design
         # Recent families with media
+        "mistral3": {},
+        "internvl": {},
+        "glm4v": {"rope": False},
+        "voxtral": {},
+        "gemma3": {"swiglu": False},
+        "gemma4": {"swiglu": False, "rope": False},
     }.items()
 }
 

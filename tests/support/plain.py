@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM
 
 # Adam divides by the size of the gradient, so with its usual eps rounding noise around zero becomes a whole step.
 ADAM = {"lr": 1e-2, "eps": 1e-3, "betas": [0.5, 0.9], "weight_decay": 0.1, "clip": 0.5}
@@ -27,8 +27,8 @@ def load(folder, **options):
     config = AutoConfig.from_pretrained(folder)
     if hasattr(config, "thinker_config"):
         return AutoModelForImageTextToText.from_pretrained(folder, config=config.thinker_config, **options)
-    sees = hasattr(config, "vision_config")
-    return (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, **options)
+    has_towers = hasattr(config, "vision_config") or hasattr(config, "audio_config")
+    return (AutoModelForMultimodalLM if has_towers else AutoModelForCausalLM).from_pretrained(folder, **options)
 
 
 def with_adapter(base, adapter):

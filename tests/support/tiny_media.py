@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import tiny
+import tiny_recent_media
 
 QWEN_TOKENS = {
     **{"image_token": "<|image_pad|>", "video_token": "<|video_pad|>", "audio_token": "<|AUDIO|>"},
@@ -69,10 +70,13 @@ FAMILIES = {
         {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
         | {"image_size": 16, "patch_size": 4, "initializer_range": 0.1},
     ),
+    **tiny_recent_media.FAMILIES,
 }
 
 
 def processor(family):
+    if family in tiny_recent_media.FAMILIES:
+        return FAMILIES[family][0]().processor
     name, kinds, _, vision = FAMILIES[family][:4]
     if name == "Idefics3":
         words = tiny.tokenizer(chat_template=SMOL_TEMPLATE)
@@ -94,6 +98,8 @@ def processor(family):
 
 
 def save(family, folder, **changes):
+    if family in tiny_recent_media.FAMILIES:
+        return tiny_recent_media.save(family, folder, **changes)
     _, _, text, vision, *audio = FAMILIES[family]
     own = processor(family)
     tokens = {**QWEN_TOKENS, "image_token": own.image_token}
@@ -160,6 +166,7 @@ def write_clip(path, frames, samples=None, stamps=None, fps=FPS):
 
 PICTURES = {"wide.png": (16, 32), "tall.png": (24, 16), "small.png": (8, 8), "other.png": (16, 32, 1)}
 CLIPS = {"silent.mkv": (20, None), "loud.mkv": (30, 3)}  # frames, and seconds of sound
+SOUNDS = {"tone.wav": 1.3, "beep.wav": 0.4, "long.wav": 31}  # seconds
 
 
 def picture(name):
@@ -172,7 +179,8 @@ def write_files(folder):
         Image.fromarray(picture(name)).save(folder / name)
     for name, (frames, seconds) in CLIPS.items():
         write_clip(folder / name, pixels(frames, 8, 16), seconds and tone(seconds))
-    write_sound(folder / "tone.wav", tone(1.3))
+    for name, seconds in SOUNDS.items():
+        write_sound(folder / name, tone(seconds))
     return folder
 
 
@@ -184,11 +192,17 @@ def row(*turns, **columns):
 def rows(family):
     """Two steps of three. Each has a row of text alone, and between them they have all that the family takes."""
     kinds = FAMILIES[family][1]
+    if kinds == ("audio",):
+        return _sound_rows()
     seen, heard = (row("<image>Hm?", "Hm!", images="small.png"),) * 2
     if "video" in kinds:
         seen = row("Is?<video> <image>", "Yes", videos=["silent.mkv"], images=["small.png"])
         heard = row("<video>And?", "Loud", videos=["loud.mkv"])
-    if "audio" in kinds:
+    elif "audio" in kinds:
+        seen = row("<audio>Is? <image>", "Yes", images=["small.png"], audios=["tone.wav"])
+    if family == "glm4v":  # stock transformers fails on an image and a video in one row
+        seen = row("Is?<video>", "Yes", videos=["silent.mkv"])
+    if kinds == ALL:
         seen = row("<audio>Is?<video> <image>", "Yes", videos=["silent.mkv"], images=["small.png"], audios=["tone.wav"])
     return [
         row("<image>What?", "Noise", "And <image> now?", "More", images=["wide.png", "tall.png"]),
@@ -198,3 +212,21 @@ def rows(family):
         row("Count", "1, 2, 3, 4"),
         row("See <image>", "I do", images=["tall.png"]),
     ]
+
+
+def _sound_rows():
+    return [
+        row("<audio>What?", "A tone", "And <audio> now?", "More", audios=["tone.wav", "beep.wav"]),
+        row("Hi", "Hello there"),
+        row("<audio>Hm?", "Hm!", audios=["beep.wav"]),
+        row("<audio>Is?", "Yes", audios=["tone.wav"]),
+        row("Count", "1, 2, 3, 4"),
+        row("Hear <audio>", "I do", audios=["long.wav"]),
+    ]
+
+
+def asking(family, text, answer, which=0):
+    """A row with one of three images or, if the family takes none, of three sounds. The first two are equally long."""
+    if "image" in FAMILIES[family][1]:
+        return row(f"{text}<image>", answer, images=[("wide.png", "other.png", "small.png")[which]])
+    return row(f"{text}<audio>", answer, audios=[list(SOUNDS)[which]])

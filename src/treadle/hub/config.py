@@ -14,7 +14,7 @@ from treadle.runtime.errors import InputError, ModelSettingError, first_line
 from treadle.runtime.file_names import ADAPTER_CONFIG
 from treadle.runtime.json_files import read_object
 
-WITH_TOWERS = ("qwen3_5", "qwen3_5_moe")  # their class for causal language models leaves the towers out
+WITH_TOWERS = ("qwen3_5", "qwen3_5_moe", "llama4")  # their class for causal language models leaves the towers out
 ADAPTER_ADVICE = ". It is an adapter, and the base of an adapter must be a whole model; merge it first"
 
 
@@ -40,7 +40,10 @@ def auto_class(config: Any) -> Any:
 
     causal = config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and config.model_type not in WITH_TOWERS
     takes_images = config.model_type in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return auto.AutoModelForImageTextToText if takes_images and not causal else auto.AutoModelForCausalLM
+    takes_media = config.model_type in auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+    if causal or not takes_media:
+        return auto.AutoModelForCausalLM
+    return auto.AutoModelForImageTextToText if takes_images else auto.AutoModelForMultimodalLM
 
 
 def llada2_config(folder: Path) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import transformers
 from transformers import AutoTokenizer, GenerationConfig
 
+from treadle.hub import tekken
 from treadle.hub.config import llada2_config, needs_remote_code
 from treadle.recipe.sections.media import MediaSettings
 from treadle.runtime.errors import InputError, first_line
@@ -50,7 +51,7 @@ def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     """Load the folder's tokenizer, with its processor's chat template if it has one."""
     _require_vocabulary_reader(folder)
     config = llada2_config(folder)
-    options = {"config": config} if config else {}
+    options = {"config": config} if config else tekken.loading_options(folder)
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
     except Exception as error:  # the tokenizers library raises plain Exception
@@ -63,6 +64,7 @@ def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         raise InputError(f"model.name: {folder} has no tokenizer files{_if_cached(folder)}")
     if not (folder / "chat_template.jinja").is_file():
         _take_processor_template(tokenizer, folder)
+    tokenizer.chat_template = tokenizer.chat_template or tekken.chat_template(folder)
     return tokenizer
 
 
@@ -96,7 +98,7 @@ def _if_cached(folder: Path) -> str:
 
 def read_processor(folder: Path, trust_remote_code: bool, changes: dict[str, Any]) -> Any:
     """Load the folder's processor. `changes` override its saved settings."""
-    options = {"trust_remote_code": trust_remote_code, **changes}
+    options = {"trust_remote_code": trust_remote_code, **tekken.loading_options(folder), **changes}
     try:
         if importlib.util.find_spec("torchvision"):
             return transformers.AutoProcessor.from_pretrained(folder, **options)

@@ -70,8 +70,22 @@ def towers_of(model: Model) -> dict[str, nn.Module]:
     decoder = language_model_of(model)
     if decoder is model:
         return {}
-    beside = set(parent_of(model, decoder).children()) - {decoder, model.get_output_embeddings()}
-    return {name: module for name, module in model.named_modules() if module in beside and [*module.parameters()]}
+    beside = _beside_decoder(model, wrapper_of(model))
+    return {name: module for name, module in model.named_modules() if module in beside}
+
+
+def wrapper_of(model: Model) -> Model:
+    """Return the module that runs the towers and then the decoder. Llama 4's holds the decoder in a causal model."""
+    wrapper = parent_of(model, language_model_of(model))
+    while wrapper is not model and not _beside_decoder(model, wrapper):
+        wrapper = parent_of(model, wrapper)
+    return wrapper
+
+
+def _beside_decoder(model: Model, holder: nn.Module) -> list[nn.Module]:
+    """Return the children of `holder` that have weights, and hold neither the embedding nor the head."""
+    ends = {model.get_input_embeddings(), model.get_output_embeddings()}
+    return [child for child in holder.children() if [*child.parameters()] and ends.isdisjoint(child.modules())]
 
 
 def tower_blocks(model: Model) -> list[nn.Module]:
@@ -86,7 +100,7 @@ def tower_weights(model: Model) -> Iterator[tuple[str, nn.Parameter, set[str]]]:
     One part is `vision`, `audio` or `projector`. The other is `all vision` or `all audio`, which includes projectors.
     """
     for path, tower in towers_of(model).items():
-        modality = "audio" if "audio" in path else "vision"
+        modality = "audio" if "audio" in path or not getattr(model.config, "vision_config", None) else "vision"
         for name, weight in tower.named_parameters(path):
             part = "projector" if re.search(PROJECTOR_PATTERN, name) else modality
             yield name, weight, {part, f"all {modality}"}

@@ -5,9 +5,10 @@ then goes through as text, and a hook on the decoder writes the rows in. So rows
 id, a rank embeds only the media in its slice of the sequence, and a shared prompt's media are embedded once.
 """
 
+import functools
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +17,23 @@ from torch import Tensor, nn
 
 from treadle.data.media.loader import MediaLoader
 from treadle.data.media.processor import ProcessedMedia
+from treadle.data.media.support import KNOWN_MASKS, TOKEN_TYPES
 from treadle.data.sample import Media
+from treadle.models.attention import PACKED
 from treadle.models.families.names import DEEPSTACK_FEATURES, DEEPSTACK_MASK
 from treadle.models.patching import intercepting
-from treadle.models.stock import Model, language_model_of, parent_of, towers_of
+from treadle.models.stock import Model, language_model_of, towers_of, wrapper_of
 from treadle.runtime.errors import InputError
 
 # The decoder arguments for media that are understood. Any other tensor would be dropped, so it is refused.
-KNOWN_ARGUMENTS = ("inputs_embeds", "position_ids", "cache_position", DEEPSTACK_FEATURES, DEEPSTACK_MASK)
+KNOWN_ARGUMENTS = (
+    "inputs_embeds",
+    "position_ids",
+    "cache_position",
+    "per_layer_inputs",  # Gemma looks them up by token id, which gives the same rows when the pack goes through as text
+    DEEPSTACK_FEATURES,
+    DEEPSTACK_MASK,
+)
 CACHE_BYTES = 1 << 30  # for the outputs of frozen towers, in the host's memory
 
 
@@ -73,7 +83,7 @@ class Towers:
         self._cache_bytes = 0
         if self.modules:
             self.decoder = language_model_of(model)
-            self.wrapper = parent_of(model, self.decoder)
+            self.wrapper = wrapper_of(model)
         self._rope = getattr(self.wrapper, "get_rope_index", None) if self.modules else None
 
     def _trained(self) -> list[Tensor]:
@@ -130,7 +140,12 @@ class Towers:
                 kwargs["position_ids"] = axes.view(3, *embedded.shape[:2])
             return args, kwargs
 
-        with self.decoder.register_forward_pre_hook(feed, with_kwargs=True):
+        two_way = [span for media in in_window for span in media.two_way_spans]
+        with ExitStack() as hooks:
+            hooks.enter_context(self.decoder.register_forward_pre_hook(feed, with_kwargs=True))
+            if two_way and self.decoder.config._attn_implementation != PACKED:  # a pack's layout has them otherwise
+                label = functools.partial(_pass_token_types, two_way)
+                hooks.enter_context(self.wrapper.register_forward_pre_hook(label, with_kwargs=True))
             yield
 
     def _loaded(self, media: Media) -> ProcessedMedia:
@@ -142,27 +157,8 @@ class Towers:
         if media.key in self._cache:
             return self._cache[media.key].to(device)
         processed = self._loaded(media)
-        embedding = self.model.get_input_embeddings()
-        ids = torch.from_numpy(processed.ids)[None].to(device)
+        kwargs = self._decoder_arguments(processed, device)
         slots = torch.from_numpy(processed.slots)
-        inputs = {name: torch.from_numpy(value).to(device) for name, value in processed.inputs.items()}
-
-        def stop(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            raise _DecoderReached(kwargs)
-
-        accepted = inspect.signature(self.wrapper.forward).parameters  # any other would be passed on to the decoder
-        inputs = {name: value for name, value in inputs.items() if name in accepted and name != "attention_mask"}
-        blank = torch.zeros(*ids.shape, embedding.embedding_dim, device=device)
-        try:
-            with intercepting(embedding, blank), self.decoder.register_forward_pre_hook(stop, with_kwargs=True):
-                self.wrapper(input_ids=ids, position_ids=torch.zeros_like(ids), use_cache=False, **inputs)
-        except _DecoderReached as reached:
-            kwargs = reached.args[0]
-            reached.__traceback__ = None
-            reached.args = ()
-        for name, value in kwargs.items():
-            if isinstance(value, Tensor | dict | list) and name not in KNOWN_ARGUMENTS:
-                raise InputError(f"model.name: its decoder takes its own {name} for media; train it on text only")
         mask = kwargs.get(DEEPSTACK_MASK)
         visual = torch.zeros_like(slots) if mask is None else mask.flatten().cpu()
         places = slots.nonzero().squeeze(1)
@@ -174,6 +170,35 @@ class Towers:
             self._cache[media.key] = features.to(torch.device("cpu"))
             self._cache_bytes += sum(tensor.nbytes for tensor in (rows, *features.deep))
         return features
+
+    def _decoder_arguments(self, processed: ProcessedMedia, device: torch.device) -> dict[str, Any]:
+        """Run the wrapper on one image or clip, and return the arguments with which it calls the decoder."""
+        embedding = self.model.get_input_embeddings()
+        ids = torch.from_numpy(processed.ids)[None].to(device)
+        inputs = {name: torch.from_numpy(value).to(device) for name, value in processed.inputs.items()}
+
+        def stop(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            raise _DecoderReached(kwargs)
+
+        accepted = inspect.signature(self.wrapper.forward).parameters  # any other would be passed on to the decoder
+        inputs = {name: value for name, value in inputs.items() if name in accepted}
+        # transformers takes a mask of four dimensions as finished, and so builds none.
+        mask = torch.ones((), dtype=torch.bool, device=device).expand(1, 1, ids.shape[1], ids.shape[1])
+        inputs["attention_mask"] = mask
+        blank = torch.zeros(*ids.shape, embedding.embedding_dim, device=device)
+        try:
+            with intercepting(embedding, blank), self.decoder.register_forward_pre_hook(stop, with_kwargs=True):
+                self.wrapper(input_ids=ids, position_ids=torch.zeros_like(ids), use_cache=False, **inputs)
+        except _DecoderReached as reached:
+            kwargs = reached.args[0]
+            reached.__traceback__ = None
+            reached.args = ()
+        if kwargs.get("attention_mask") is mask or self.model.config.model_type in KNOWN_MASKS:
+            del kwargs["attention_mask"]
+        for name, value in kwargs.items():
+            if isinstance(value, Tensor | dict | list) and name not in KNOWN_ARGUMENTS:
+                raise InputError(f"model.name: its decoder takes its own {name} for media; train it on text only")
+        return dict(kwargs)
 
     def _positions(self, media: Media) -> tuple[Tensor, float]:
         """Return position minus token index: on each RoPE axis for its own tokens, and for the tokens after it."""
@@ -203,6 +228,18 @@ class Towers:
                 shifts[:, media.start : media.end] += own
                 shifts[:, media.end : reach] += later
         return shifts[:, window.start : window.stop]
+
+
+def _pass_token_types(
+    two_way: list[range], wrapper: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Label the tokens in `two_way` as an image's, so that the wrapper's own masks let them see each other."""
+    ids = kwargs["input_ids"]
+    types = torch.zeros(ids.numel(), dtype=torch.int64)
+    for span in two_way:
+        types[span.start : span.stop] = 1
+    name = next(name for name in TOKEN_TYPES if name in inspect.signature(wrapper.forward).parameters)
+    return args, kwargs | {name: types.view(ids.shape).to(ids.device, non_blocking=True)}
 
 
 def _clipped(features: _Features, start: int, length: int) -> _Features:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from treadle.data.media.processor import MediaProcessor
+from treadle.data.media.support import TOKEN_TYPES
 from treadle.data.sample import Sample
 
 ROWS = 2
@@ -34,13 +35,13 @@ def stock_log_probs(model: Any, sample: Sample, processor: MediaProcessor) -> Te
         loaded = processor.load(media)
         sound |= media.kind == "video" and "input_features" in loaded.inputs
         for name, value in loaded.inputs.items():
-            if name == "mm_token_type_ids":
+            if name in TOKEN_TYPES:
                 types[media.start : media.end] = value[0, loaded.span]
             elif name != "attention_mask":
                 parts[name].append(value)
     tokens = torch.from_numpy(sample.tokens).long()[None]
     inputs: dict[str, Any] = {name: torch.from_numpy(_joined(values)) for name, values in parts.items()}
-    inputs |= {"mm_token_type_ids": torch.from_numpy(types)[None], "use_audio_in_video": sound}
+    inputs |= dict.fromkeys(TOKEN_TYPES, torch.from_numpy(types)[None]) | {"use_audio_in_video": sound}
     inputs = {name: value for name, value in inputs.items() if name in inspect.signature(model.forward).parameters}
     logits = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, **inputs).logits[0]
     scored = torch.from_numpy(sample.weights > 0)

@@ -22,10 +22,12 @@ from treadle.data.chat.tokenising import EncodedPassage, TextTokenizer, TokensNe
 from treadle.data.formats.prompting import Prompting
 from treadle.data.media.decoders import MediaStore
 from treadle.data.media.processor import FILES, MediaProcessor
+from treadle.data.media.support import MediaSupport
 from treadle.data.messages.conversation import Conversation
 from treadle.data.messages.passage import Passage, any_of
 from treadle.data.rows import BadRow, check_text
 from treadle.data.sample import Media
+from treadle.hub import tekken
 from treadle.recipe.sections.data import DataSettings, is_jinja
 from treadle.recipe.sections.media import MediaSettings
 from treadle.recipe.sections.model import ModelSettings
@@ -85,12 +87,13 @@ class Encoder:
         template = _probe(tokenizer, data, chosen_template, eos_ids, stop_texts)
         media_store = MediaStore(media or MediaSettings(), Path(data.cache) if data.cache else cache_folder())
         folder = hub.folder_with(model, "*process*_config.json")
+        support = MediaSupport.of(full_config)
         return cls._build(
             tokenizer,
             template,
             full_config,
             stop_ids=[*stop_ids, *_template_stops(template)],
-            processor=MediaProcessor(folder, model.trust_remote_code, media_store, _shows(template)),
+            processor=MediaProcessor(folder, model.trust_remote_code, media_store, support, _shows(template)),
             max_length=max_length_of(data, full_config),
             new_tokens=tuple(dict.fromkeys(new_tokens)),
         )
@@ -122,9 +125,9 @@ class Encoder:
             stop_ids += _template_stops(template)
         media = hub.read_media(folder).model_copy(update={"dir": str(media_dir) if media_dir else None})
         processor_folder = folder if any((folder / file).is_file() for file in FILES) else weights_folder
-        processor = MediaProcessor(
-            processor_folder, trust_remote_code, MediaStore(media, cache_folder()), _shows(template)
-        )
+        media_store = MediaStore(media, cache_folder())
+        support = MediaSupport.of(config)
+        processor = MediaProcessor(processor_folder, trust_remote_code, media_store, support, _shows(template))
         return cls._build(tokenizer, template, config, stop_ids, processor, positions_of(config) or USUAL_LENGTH)
 
     @classmethod
@@ -252,6 +255,7 @@ class Encoder:
             tokenizer.special_tokens_map,
             plain,
             files,
+            [processor.support.kinds, processor.support.two_way],
         ]
         settings = processor.media_store.settings.model_dump(mode="json", exclude={"dir"})
         return hashlib.sha256(json.dumps([contents, settings], default=str).encode()).hexdigest()
@@ -290,7 +294,7 @@ def max_length_of(data: DataSettings, config: Any) -> int:
     return min(USUAL_LENGTH, positions_of(config) or USUAL_LENGTH)
 
 
-def _shows(template: ChatTemplate | str) -> Callable[[str], str] | None:
+def _shows(template: ChatTemplate | str) -> Callable[[str | None], str] | None:
     return template.shows if isinstance(template, ChatTemplate) else None
 
 
@@ -342,4 +346,5 @@ def _probe(
             raise InputError(
                 f"data.chat_template: {'its text' if is_jinja(chosen_template) else chosen_template}: {problem}"
             ) from None
-        return f"{problem}; set data.chat_template to chatml or a Jinja file"
+        advice = "" if tokenizer.chat_template else tekken.template_advice(Path(tokenizer.name_or_path))
+        return f"{problem}; {advice}set data.chat_template to chatml or a Jinja file"

@@ -166,8 +166,10 @@ class ChatTemplate:
             return max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
         return 0
 
-    def shows(self, kind: str) -> str:
-        """Render a message with one image, video or audio clip."""
+    def shows(self, kind: str | None) -> str:
+        """Render a message with one image, video or audio clip, or for None the same message without it."""
+        if kind is None:
+            return self.render(Conversation((Message("user", "ProbeProbe"),)))
         return self.render(
             Conversation((Message("user", f"Probe{MEDIA_MARKER}Probe", media=(MediaReference(kind, None),)),))
         )

@@ -4,7 +4,9 @@ Each is processed alone, so that its result never depends on the others in its r
 """
 
 import functools
+import inspect
 import json
+import math
 import re
 from bisect import bisect_left
 from collections import deque
@@ -19,6 +21,8 @@ from numpy.typing import ArrayLike, NDArray
 from treadle import hub
 from treadle.data.media import decoders
 from treadle.data.media.decoders import MediaStore, digest_of
+from treadle.data.media.support import TOKEN_TYPES, MediaSupport
+from treadle.data.media.voxtral import VoxtralClips
 from treadle.data.messages.parts import KINDS, MediaReference
 from treadle.data.messages.passage import Passage, Span, any_of
 from treadle.data.rows import BadRow
@@ -35,8 +39,6 @@ PARTS = {
 }
 FILES = ("processor_config.json", *dict.fromkeys(PARTS.values()))
 PART_FOR_KIND = dict(zip(KINDS, PARTS, strict=True))  # the component that takes each kind of media
-# A processor that returns one of these belongs to a model with its own attention pattern for images.
-OWN_ATTENTION = {"token_type_ids", "cross_attention_mask"}
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,13 @@ class ProcessedMedia:
     span: slice  # `ids` from the first special token to the last. Text outside that may merge with its neighbours
     slots: NDArray[np.bool_]  # which of `ids` get their embeddings from the vision or audio tower
     inputs: dict[str, Any]  # arrays for the model's forward pass
+
+    @property
+    def visual_runs(self) -> tuple[tuple[int, int], ...]:
+        """Each unbroken run of an image's, a crop's or a frame's tokens, as `Media.two_way` has them."""
+        types = next(self.inputs[name][0, self.span] for name in TOKEN_TYPES if name in self.inputs)
+        edges = np.flatnonzero(np.diff(np.isin(types, (1, 2)), prepend=False, append=False)).tolist()
+        return tuple(zip(edges[::2], edges[1::2], strict=True))
 
 
 @dataclass(frozen=True)
@@ -96,10 +105,11 @@ class MediaProcessor:
     folder: Path
     trust_remote_code: bool
     media_store: MediaStore
-    shows: Callable[[str], str] | None  # renders a message with one image or clip of a kind, by the chat template
+    support: MediaSupport
+    shows: Callable[[str | None], str] | None  # renders a message with one image or clip of a kind, or with none
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("stock", "placeholders")}
+        return {name: value for name, value in vars(self).items() if name not in ("stock", "placeholders", "_markup")}
 
     @functools.cached_property
     def stock(self) -> Any:
@@ -113,18 +123,30 @@ class MediaProcessor:
         for name in changes:
             if not any(hasattr(part, name) for part in (plain, *(getattr(plain, part, None) for part in PARTS))):
                 raise InputError(f"media.processor.{name}: the model's processor has no such setting")
-        return stock
+        return (
+            VoxtralClips.of(stock, self.support.audio_config) if type(stock).__name__ == "VoxtralProcessor" else stock
+        )
+
+    @functools.cached_property
+    def _markup(self) -> dict[str, int]:
+        """The added tokens with their ids, but for Gemma's runs of whitespace, which merge with their neighbours."""
+        added = self.stock.tokenizer.get_added_vocab()
+        return {text: token for text, token in added.items() if text.replace("▁", " ").strip()}
 
     @functools.cached_property
     def placeholders(self) -> dict[str, str]:
         """The placeholder of each kind that the model takes: its token, with the special tokens around it."""
-        special = any_of(self.stock.tokenizer.get_added_vocab()).pattern
+        stock = self.stock
+        if not self.shows:
+            return {}
+        text_only = self.shows(None)
+        special = any_of(text for text in self._markup if text not in text_only).pattern
         placeholders = {}
-        for kind, part in PART_FOR_KIND.items():
-            if self.shows and (token := getattr(self.stock, f"{kind}_token", None)) and hasattr(self.stock, part):
-                tokens = any_of([str(token), getattr(self.stock, "boi_token", str(token))]).pattern
-                between = self.shows(kind).partition("Probe")[2].partition("Probe")[0] or self.shows(kind)
-                if found := re.search(f"(?:{special})*(?:{tokens})(?:{special})*", between):
+        for kind in self.support.kinds:
+            token = getattr(stock, f"{kind}_token", None)
+            if token and hasattr(stock, PART_FOR_KIND[kind]):
+                tokens = any_of([str(token), getattr(stock, "boi_token", str(token))]).pattern
+                if found := re.search(f"(?:{special})*(?:{tokens})(?:{special})*", self.shows(kind)):
                     placeholders[kind] = found[0]
         return placeholders
 
@@ -184,7 +206,8 @@ class MediaProcessor:
         processed = self._process(given.kind, files)
         text = self.stock.tokenizer.decode(processed.ids, clean_up_tokenization_spaces=False)
         ids = processed.ids[processed.span]
-        return _Measured(Media(given.kind, files, digest_of(files), len(ids)), text, ids)
+        two_way = processed.visual_runs if self.support.two_way else ()
+        return _Measured(Media(given.kind, files, digest_of(files), len(ids), two_way=two_way), text, ids)
 
     def load(self, media: Media) -> ProcessedMedia:
         """Decode and process an image or clip for a forward pass. Raise InputError if its file has changed."""
@@ -199,37 +222,40 @@ class MediaProcessor:
         """Decode one image or clip, and run the processor on it with only its placeholder as the text."""
         arguments = self._decode(kind, files)
         stock = self.stock
+        text = self.placeholders[kind]
+        if kind == "video" and "audio" in arguments and not self.support.interleaves_sound:
+            text += self.placeholders["audio"]
         try:
-            inputs = dict(
-                stock(text=[self.placeholders[kind]], **arguments, add_special_tokens=False, return_tensors="pt")
-            )
+            inputs = dict(stock(text=[text], **arguments, add_special_tokens=False, return_tensors="pt"))
         except (ValueError, TypeError, RuntimeError) as error:
             raise BadRow(f"the model's processor refuses {printable(files[0])}: {first_line(error)}") from None
-        if OWN_ATTENTION & inputs.keys():
+        if not self.support.reproduces_attention(set(inputs)):
             raise InputError("model.name: this model attends to its images in a way of its own; train it on text only")
-        inputs = {name: value.numpy() for name, value in inputs.items() if hasattr(value, "numpy")}
+        inputs = {name: _as_array(value) for name, value in inputs.items() if hasattr(value, "numpy")}
         if "feature_attention_mask" in inputs:  # audio features are padded to minutes, so cut the padding
             used = int(inputs["feature_attention_mask"].sum())
             inputs |= {name: inputs[name][..., :used].copy() for name in ("input_features", "feature_attention_mask")}
         ids = inputs.pop("input_ids")[0]
-        known = stock.tokenizer.get_added_vocab()
-        special = np.flatnonzero(np.isin(ids, list(known.values())))
-        slots = np.isin(ids, [known.get(str(getattr(stock, f"{kind}_token", None)), -1) for kind in KINDS])
-        if not slots.any():
-            raise BadRow(f"{printable(files[0])} is too small to give the model a token")
+        special = np.flatnonzero(np.isin(ids, list(self._markup.values())))
+        slots = np.isin(ids, self.support.placeholder_ids)
+        if slots.sum() < self.support.fewest_tokens:
+            raise BadRow(f"{printable(files[0])} is too small for the model")
         return ProcessedMedia(ids, slice(special[0], special[-1] + 1), slots, inputs)
 
     def _decode(self, kind: str, files: tuple[str, ...]) -> dict[str, Any]:
         """Decode an image or clip, and return it as keyword arguments for the processor."""
         settings = self.media_store.settings
-        feature_extractor = getattr(self.stock, "feature_extractor", None)
         if kind == "image":
             return {"images": [[decoders.decode_image(files[0], settings.max_pixels)]]}
         require("av", f"data.train, with its {kind},")
         waveform = None
-        if feature_extractor and len(files) == 1 and (kind == "audio" or settings.video_sound):
-            longest = min(settings.max_seconds, getattr(feature_extractor, "chunk_length", settings.max_seconds))
-            waveform = decoders.decode_audio(files[0], feature_extractor.sampling_rate, longest)
+        if "audio" in self.placeholders and len(files) == 1 and (kind == "audio" or settings.video_sound):
+            longest = min(settings.max_seconds, _longest_sound(self.stock))
+            try:
+                waveform = decoders.decode_audio(files[0], self.stock.feature_extractor.sampling_rate, longest)
+            except BadRow as problem:
+                advice = "; if its sound is at fault, set media.video_sound: false" if kind == "video" else ""
+                raise BadRow(f"{problem}{advice}") from None
         if kind == "audio":
             if waveform is None:
                 raise BadRow(f"{printable(files[0])} has no sound")
@@ -246,7 +272,9 @@ class MediaProcessor:
         total = round(1000 * clip.duration)
         metadata = {"fps": 1000, "total_num_frames": total, "frames_indices": ticks, "duration": total / 1000}
         options = {"video_metadata": [metadata], "do_sample_frames": False, "fps": 1000 * len(ticks) / total}
-        audio = {} if waveform is None else {"audio": [waveform], **_audio_from_video_options(self.stock)}
+        audio: dict[str, Any] = {} if waveform is None else {"audio": [waveform]}
+        if audio and self.support.interleaves_sound:
+            audio |= _audio_from_video_options(self.stock)
         return {"videos": [clip.frames], "input_data_format": "channels_last", **options, **audio}
 
     def save(self, out: Path) -> None:
@@ -265,6 +293,22 @@ class MediaProcessor:
             files[hub.MEDIA] = self.media_store.settings.model_dump(mode="json", exclude={"dir", "processor"})
         for name, settings in files.items():
             (out / name).write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def _as_array(tensor: Any) -> NDArray[Any]:
+    """Return a tensor as an array. Llama 4's pixels are in bf16, which NumPy lacks."""
+    return np.asarray(tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor)
+
+
+def _longest_sound(stock: Any) -> float:
+    """Return the seconds after which the processor would silently cut a sound."""
+    if isinstance(stock, VoxtralClips):
+        return math.inf
+    extractor = stock.feature_extractor
+    limit = inspect.signature(extractor).parameters.get("max_length")
+    if limit and isinstance(limit.default, int):
+        return float(limit.default / extractor.sampling_rate)
+    return getattr(extractor, "chunk_length", math.inf)
 
 
 def _audio_from_video_options(stock: Any) -> dict[str, Any]:

@@ -36,16 +36,7 @@ ROUTERS = ("gate", "router")
 # Images, video and audio
 
 # A pattern for the weights of a tower that `towers.freeze: projector` freezes.
-PROJECTOR_PATTERN = r"merger|connector|projector|audio_tower\.proj"
-# Config keys of the tokens whose embeddings a tower's output replaces.
-PLACEHOLDER_TOKEN_KEYS = (
-    "image_token_id",
-    "image_token_index",
-    "video_token_id",
-    "video_token_index",
-    "audio_token_id",
-    "audio_token_index",
-)
+PROJECTOR_PATTERN = r"merger|connector|projector|audio_tower\.proj|embed_(vision|audio)"
 # The decoder's arguments with which Qwen3-VL adds visual features after its first layers too (DeepStack).
 DEEPSTACK_FEATURES = "deepstack_visual_embeds"
 DEEPSTACK_MASK = "visual_pos_masks"

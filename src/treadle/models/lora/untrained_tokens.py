@@ -9,7 +9,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from treadle.models.families.names import PLACEHOLDER_TOKEN_KEYS
+from treadle.data.media.support import PLACEHOLDER_TOKEN_KEYS
 from treadle.models.weights.source_model import RowReader, SourceModel
 from treadle.models.weights.storage import bands
 
