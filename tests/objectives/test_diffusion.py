@@ -277,7 +277,8 @@ def test_preview_shows_the_noise_that_is_trained_and_only_the_last_answer(make_r
         ("llama", ["objective.mask_token='%'"], r"row \d+: it holds %, which is objective\.mask_token"),
         ("mistral", [], "sliding window, 4"),
         ("mistral", ["objective.block_size=null", "data.max_length=8", "data.overlong=truncate"], "sliding window, 4"),
-        ("lfm2", [], "needs a model that can be packed"),
+        ("bloom", [], "needs a model that can be packed"),
+        ("lfm2", [], "recurrent layers cannot"),
     ],
 )
 def test_what_cannot_work_is_refused(family, overrides, message, diffuse):

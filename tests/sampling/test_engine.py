@@ -13,6 +13,7 @@ import plain
 import plain_grpo
 import tiny
 import treadle
+from treadle.models.mixers.packing import mark_mixers
 from treadle.models.probe import probe
 from treadle.models.replacements.kernel_slots import apply_kernels, attention_for
 from treadle.recipe.sections.hardware import KernelSettings
@@ -28,6 +29,7 @@ REQUESTS = [request_for(list(range(50, 50 + length)), 12, 100 * length, 3) for l
 def engine_of(folder, slots):
     model = plain.load(folder)
     traits = probe(model.config, False, 30, CPU)
+    mark_mixers(model, traits.mixers)
     attention = attention_for(model, traits, "auto", CPU, torch.float32)
     apply_kernels(model, traits, KernelSettings(), CPU, torch.float32, attention)
     return build_engine(model, attention.attend, torch.float32, slots, 30)

@@ -46,6 +46,14 @@ FAMILIES = {
         "gpt_oss": MOE | {"attention": "reference", "rope": False},
         "gpt2": {"rms_norm": False, "swiglu": False, "rope": False},
         # Recurrent and convolution mixers
+        "nemotron_h": MOE | {"rope": False},
+        "falcon_h1": {"swiglu": False},
+        "granitemoehybrid": MOE,
+        "jamba": {"experts": True, "rope": False},
+        "qwen3_next": {"experts": True},
+        "kimi_linear": {"experts": True, "rope": False},
+        "lfm2": {"swiglu": False},
+        "lfm2_moe": MOE,
         # Chunked attention, shared KV layers and heads of several sizes
         # Sparse attention
         **({} if tiny.OLDEST else SPARSE),

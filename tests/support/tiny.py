@@ -37,6 +37,7 @@ MLA_MOE = {
 }
 # With few heads, ReLU would give many keys a score of 0, and top-k would break those ties in no fixed way.
 INDEXER = {"index_topk": 6, "index_n_heads": 16, "index_head_dim": 16}
+MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_n_groups": 1, "mamba_d_state": 16, "mamba_chunk_size": 16}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True, "num_hidden_layers": 4, "attention_bias": True, "mlp_bias": True},
     "qwen2": {},
@@ -66,6 +67,36 @@ FAMILIES = {
     "bloom": {},  # its own attention code
     # Recurrent and convolution mixers
     "lfm2": {"layer_types": ["conv", "full_attention"]},  # a convolution over neighbouring tokens
+    "lfm2_moe": {**MOE, "layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "num_experts": 4},
+    "nemotron_h": {
+        **{"layers_block_type": ["mamba", "attention", "moe", "mamba"], "num_hidden_layers": 4, "head_dim": 16},
+        **{"mamba_num_heads": 8, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16},
+        **{**MOE, "n_routed_experts": 4, "moe_shared_expert_intermediate_size": 32},
+    },
+    "falcon_h1": {
+        **{**MAMBA2, "mamba_d_ssm": 128, "head_dim": 16},
+        **{"ssm_multipliers": [0.5, 1.5, 0.7, 1.2, 0.9], "mlp_multipliers": [0.8, 1.3]},
+    },
+    "granitemoehybrid": {
+        **{**MAMBA2, "layer_types": ["mamba", "attention"], "shared_intermediate_size": 48},
+        **{"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0},
+    },
+    "jamba": {
+        **{"attn_layer_period": 2, "attn_layer_offset": 1, "expert_layer_period": 2, "expert_layer_offset": 1},
+        **{"num_experts": 4, "num_experts_per_tok": 2, "mamba_d_state": 8, "mamba_dt_rank": 8},
+        "router_aux_loss_coef": 0.0,
+    },
+    "qwen3_next": {
+        **{**MOE, "num_experts": 4, "shared_expert_intermediate_size": 32, "head_dim": 16},
+        **{"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2},
+        **{"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 8},
+        "router_aux_loss_coef": 0.0,
+    },
+    "kimi_linear": {
+        **{**MOE, "num_local_experts": 4, "mlp_layer_types": ["dense", "sparse"], "num_key_value_heads": 4},
+        **{"layer_types": ["linear_attention", "full_attention"], "linear_num_heads": 4, "linear_head_dim": 16},
+        **{"kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16},
+    },
     # Chunked attention, shared KV layers and heads of several sizes
     # Sparse attention
     "deepseek_v32": {**MLA_MOE, **INDEXER},

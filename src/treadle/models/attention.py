@@ -5,7 +5,6 @@ layout with that kind's window or chunk size, so each layer keeps its own rule, 
 """
 
 import dataclasses
-import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,9 +18,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from treadle.kernels.attention import Attend, AttentionRule
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.families.attention import QUERY_SCALE, attends_both_ways, take_temperature_from_positions
-from treadle.models.families.gated_deltanet import recurrent_of, run_packed
 from treadle.models.sparse.packing import pack_sparse_attention
-from treadle.models.stock import Model, language_model_of, parent_of, towers_of
+from treadle.models.stock import Model, towers_of
 
 PACKED = "treadle"
 WHOLE_SLICES = (slice(None), slice(0, None))
@@ -70,33 +68,10 @@ def wanted_tokens(arguments: Iterable[Any]) -> Tensor | None:
 
 def use_packed_attention(model: Model) -> None:
     """Switch the decoder to packed attention. The towers keep their own."""
-    model.set_attn_implementation({"text_config": PACKED} if towers_of(model) else PACKED)
+    if model._can_set_attn_implementation():  # one that cannot is packed only if it has no attention
+        model.set_attn_implementation({"text_config": PACKED} if towers_of(model) else PACKED)
     take_temperature_from_positions(model)
     pack_sparse_attention(model, _current.get, _attention)
-    recurrent = recurrent_of(model)
-    if recurrent:
-        language_model_of(model).register_forward_pre_hook(_hide_padding_mask, with_kwargs=True)
-    for module in recurrent:
-        if "forward" not in vars(module):
-            parent_of(model, module).register_forward_pre_hook(_pass_layout, with_kwargs=True)
-            vars(module)["forward"] = functools.partial(_recurrent_forward, module)
-
-
-def _hide_padding_mask(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Give the padding mask a third dimension. With two, a hybrid waits for the device to learn that it is all ones."""
-    mask = kwargs.get("attention_mask")
-    if isinstance(mask, Tensor) and mask.ndim == 2:
-        kwargs = kwargs | {"attention_mask": mask[:, None]}
-    return args, kwargs
-
-
-def _pass_layout(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Pass the layout to a recurrent layer, which gets no mask from the model."""
-    return args, kwargs | {"attention_mask": _current.get()}
-
-
-def _recurrent_forward(module: nn.Module, hidden_states: Tensor, attention_mask: _Mask, **_: Any) -> Tensor:
-    return run_packed(module, hidden_states, attention_mask.layout)
 
 
 def _mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Mask:

@@ -16,6 +16,7 @@ from treadle.kernels.backends import backend_of
 from treadle.kernels.slots import Kernels
 from treadle.models.last_layer import prune_last_layer
 from treadle.models.lora.adapters import add_adapters
+from treadle.models.mixers.packing import mark_mixers, use_libraries
 from treadle.models.network import Network
 from treadle.models.objective_head import on_meta_device
 from treadle.models.probe import ModelTraits
@@ -66,6 +67,8 @@ class BuiltModel:
         """Wrap the model so that it runs on packs. `loader` decodes their media."""
         spec = self.spec
         attend = self.attention.attend
+        if attend is not None:
+            use_libraries(self.model, spec.device, spec.dtype)
         full_logits = self.kernels.head == "reference"
         logit_transform = None if full_logits else spec.traits.logit_transform
         make_head = backend_of("head", "chunked" if full_logits else self.kernels.head)
@@ -97,6 +100,10 @@ def _use_fp8(built: BuiltModel) -> None:
     spec = built.spec
     if spec.fp8:
         built.fp8_summary = fp8.convert_to_fp8(built.model, spec.device, spec.tensor_parallel_size)
+
+
+def _mark_mixers(built: BuiltModel) -> None:
+    mark_mixers(built.model, built.spec.traits.mixers)
 
 
 def _use_kernels(built: BuiltModel) -> None:
@@ -157,6 +164,7 @@ def _prune_last_layer(built: BuiltModel) -> None:
 
 REPLACEMENTS: tuple[Callable[[BuiltModel], None], ...] = (
     _use_fp8,  # first, as it swaps whole linear layers for new ones
+    _mark_mixers,  # before any step that wraps a forward pass, as it may replace one
     _use_kernels,  # before LoRA, as it recognises modules by their stock structure
     _add_lora,
     _quantize,  # after LoRA, as PEFT sizes its adapters from unpacked layers

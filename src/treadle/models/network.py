@@ -19,6 +19,7 @@ from treadle.models.attention import attending, use_packed_attention
 from treadle.models.embedding import sum_embedding_gradients_in_fp32
 from treadle.models.linears import linear_backend_of
 from treadle.models.lora.vocabulary import head_operands
+from treadle.models.mixers.packing import mixing, pack_mixers
 from treadle.models.moe import Routing
 from treadle.models.objective_head import with_outputs
 from treadle.models.patching import intercepting
@@ -49,7 +50,7 @@ def run_flat(
     **kwargs: Any,
 ) -> Any:
     """Run the model on unpadded tokens, [tokens]. `wanted` has the indices of the only outputs that are used."""
-    with attending(layout, attend, wanted):
+    with attending(layout, attend, wanted), mixing(layout):
         # Given a padding mask, transformers does not search the positions for boundaries, which waits for the device.
         no_padding = torch.ones_like(tokens, dtype=torch.bool)[None]
         return model(
@@ -103,6 +104,7 @@ class Network(nn.Module):
             use_table_of_each_sample(model)
         else:
             use_packed_attention(model)
+            pack_mixers(model)
 
     def forward(self, pack: Pack, score: Score, incoming: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Return the pack's share of the loss, and the activations for the next stage if there is one."""

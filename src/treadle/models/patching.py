@@ -1,9 +1,9 @@
 """Changing what one module instance computes, without touching its class or any tensor's name."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,6 +17,24 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+def with_globals(function: Any, replacements: Mapping[str, Any]) -> Any:
+    """Return a copy of `function` and its decorators that sees other globals, or None if a decorator hides it."""
+    names = function.__globals__
+    cells = function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        if not any(cell.cell_contents is inner for cell in cells or ()):
+            return None
+        copy = with_globals(inner, replacements)
+        if not copy:
+            return None
+        cells = tuple(CellType(copy) if cell.cell_contents is inner else cell for cell in cells)
+    else:
+        names = names | dict(replacements)
+    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def shallow_copy(module: nn.Module, **attributes: Any) -> Any:

@@ -18,9 +18,12 @@ from treadle.data.sample import Sample
 from treadle.kernels.attention import AttentionCall, AttentionRule, reference
 from treadle.kernels.head import LogitTransform
 from treadle.kernels.layout import AttentionLayout
+from treadle.kernels.scans.backends import GPU_PACKAGES
 from treadle.kernels.sparse_attention import with_sparse
 from treadle.models.attention import Unpackable, use_packed_attention
 from treadle.models.last_layer import prune_last_layer
+from treadle.models.mixers.finding import MixerTraits, find_mixers
+from treadle.models.mixers.packing import mark_mixers, mixing, pack_mixers
 from treadle.models.moe import experts_of
 from treadle.models.network import run_stock
 from treadle.models.patching import intercepting
@@ -30,9 +33,6 @@ from treadle.models.stock import ConfigKey, Model, layers_of, replace_parameters
 from treadle.models.tiling.tiles import TokenDims
 from treadle.models.tiling.token_wise import Role, find_token_wise, recording_calls
 from treadle.runtime.errors import InputError, first_line
-
-# transformers runs recurrent layers and short convolutions on these packages, if installed: {module: its name in pip}.
-GPU_PACKAGES = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d", "mamba_ssm": "mamba-ssm"}
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class ModelTraits:
     plain_layers: bool  # each layer gives the next just one tensor
     prunable: bool = False  # its last layer can leave out the tokens without targets
     token_wise: dict[Role, TokenDims] = field(default_factory=dict)  # the modules that can run in tiles
+    mixers: dict[Role, MixerTraits] = field(default_factory=dict)  # the modules that mix tokens, other than attention
 
     @property
     def kv_elements_per_token(self) -> int:
@@ -97,9 +98,13 @@ def _probe(key: ConfigKey, length_dependence: str | None, device: torch.device) 
             modifies_matmul_outputs, plain_layers = _watch_layers(model, alone)
         token_wise = find_token_wise(model, module_calls, len(alone.tokens))
         logit_transform = _find_logit_transform(model, alone)
+        mixers = {} if _has_own_attention(model) else find_mixers(model, module_calls, len(alone.tokens))
+        mark_mixers(model, mixers)
         unpackable = length_dependence or _unpackable_reason(model, alone, packed, calls)
         prunable = not unpackable and _prunable(model, device)
-    return ModelTraits(calls, unpackable, logit_transform, modifies_matmul_outputs, plain_layers, prunable, token_wise)
+    return ModelTraits(
+        calls, unpackable, logit_transform, modifies_matmul_outputs, plain_layers, prunable, token_wise, mixers
+    )
 
 
 def with_random_weights(model: Model, device: torch.device) -> Model:
@@ -135,6 +140,11 @@ def _watch_layers(model: Model, pack: Pack) -> tuple[bool, bool]:
     return expert_bias or modified, all(map(torch.is_tensor, layer_outputs))
 
 
+def _has_own_attention(model: Model) -> bool:
+    """Return whether the model attends without transformers' interface. A purely recurrent one has no such heads."""
+    return not model._can_set_attn_implementation() and hasattr(model.config.get_text_config(), "num_attention_heads")
+
+
 def _unpackable_reason(model: Model, alone: Pack, packed: Pack, calls: list[AttentionCall]) -> str | None:
     """Return why the model cannot be packed, or None, and collect its attention calls in `calls`.
 
@@ -147,10 +157,14 @@ def _unpackable_reason(model: Model, alone: Pack, packed: Pack, calls: list[Atte
         )
         return with_sparse(reference)(query, key, value, layout, rule)
 
-    if not model._can_set_attn_implementation():
+    if _has_own_attention(model):
         return "it has its own attention code"
     expected = run_stock(model, alone, None).logits[0]
     try:
+        pack_mixers(model)
+        if alone.tokens.device.type != "cpu":  # the stock mixers' GPU kernels round more than is allowed below
+            with mixing(alone.layout):
+                expected = run_stock(model, alone, None).logits[0]
         use_packed_attention(model)
         found = run_stock(model, packed, attend).logits[0, -len(expected) :]
         calls.clear()
@@ -166,7 +180,8 @@ def _unpackable_reason(model: Model, alone: Pack, packed: Pack, calls: list[Atte
 
 def _prunable(model: Model, device: torch.device) -> bool:
     """Return whether `prune_last_layer` leaves the logits at the targets as they are."""
-    pack = Pack.of([[Sample.from_labels(np.arange(3, 9), [0, 0, 1, 0, 1, 1])]]).to(device)
+    pack = Pack.of([[Sample.from_labels(np.arange(first, first + 6), [0, 0, 1, 0, 1, 1])] for first in (3, 4)])
+    pack = pack.to(device)
     expected = run_stock(model.eval(), pack, reference).logits[0, pack.scored]
     prune_last_layer(model)
     try:

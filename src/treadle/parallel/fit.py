@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 
 from torch import nn
 
-from treadle.models.families.gated_deltanet import recurrent_of
 from treadle.models.moe import experts_of
 from treadle.models.probe import ModelTraits
 from treadle.models.stock import Model, layers_of
@@ -49,10 +48,9 @@ def check_fit(model: Model, traits: ModelTraits, sizes: MeshSizes) -> None:
         require("sequence", lambda _: not traits.unpackable, f"its samples cannot be split, since {traits.unpackable}")
         head_shards = sizes.tensor if tensor.splits_heads(model) else 1
         heads = {call.heads // head_shards for call in traits.calls}
-        heads |= {module.num_k_heads for module in recurrent_of(model)}
         require(
             "sequence",
-            divides(heads),
+            lambda size: not heads or divides(heads)(size),
             f"it must divide its {min(heads, default=0)} attention heads{_per_tensor_rank(sizes)}",
         )
     if sizes.pipeline > 1:

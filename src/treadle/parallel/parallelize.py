@@ -19,7 +19,7 @@ from treadle.parallel.fsdp import FsdpPolicy, FsdpUnits
 from treadle.parallel.mesh import Axis, Mesh
 from treadle.parallel.model import ParallelModel
 from treadle.parallel.pipeline import keep_stage
-from treadle.parallel.sequence import split_recurrent, split_sparse, with_ulysses
+from treadle.parallel.sequence import split_mixers, split_sparse, with_ulysses
 from treadle.parallel.shard import Cut, Shard
 from treadle.parallel.tensor import split_layers
 from treadle.parallel.vocabulary import split_vocabulary
@@ -107,7 +107,7 @@ def split_within_layers(network: Network, tensor: Axis, expert: Axis, sequence: 
     network.tiler.wrap_experts(across_ranks=expert.size > 1)
     if sequence.size > 1 and network.attend:
         network.attend = with_ulysses(network.attend, sequence)
-        split_recurrent(model, sequence)
+        split_mixers(model, sequence)
         split_sparse(model, sequence)
     return split
 

@@ -16,7 +16,9 @@ from treadle.data.packing.pack import Pack
 from treadle.kernels.attention import Attend, AttentionRule, repeat_kv
 from treadle.kernels.head import Head, Scores, TokenLoss
 from treadle.kernels.layout import AttentionLayout
-from treadle.models.families.gated_deltanet import Heads, recurrent_of
+from treadle.kernels.scans.paths import TokenSlice
+from treadle.models.mixers.packing import mixers_of
+from treadle.models.mixers.splitting import SequenceSplit
 from treadle.models.sparse.modules import sparse_attention_of
 from treadle.models.sparse.packing import parts_of
 from treadle.models.sparse.paths import SequenceRanks
@@ -37,19 +39,21 @@ def _gather_heads(axis: Axis, x: Tensor) -> Tensor:
     return all_to_all(x.unflatten(0, (axis.size, -1)), axis).transpose(0, 1).flatten(1, 2)
 
 
-def split_recurrent(model: Model, axis: Axis) -> None:
-    """Give the model's recurrent layers the same all-to-alls as attention has."""
-    for module in recurrent_of(model):
-        module.treadle_heads = Heads(axis.index, axis.size, partial(_scatter_heads, axis), partial(_gather_heads, axis))
+def all_gather_tokens(axis: Axis, x: Tensor) -> Tensor:
+    """Turn [tokens / ranks, ...] into [tokens, ...]. The backward pass sums the ranks' gradients."""
+    return all_to_all(x.expand(axis.size, *x.shape), axis).flatten(0, 1)
+
+
+def split_mixers(model: Model, axis: Axis) -> None:
+    """Give the model's mixers the same all-to-alls as attention has, and an all-gather where heads cannot be split."""
+    own = TokenSlice(axis.index, axis.size, partial(all_gather_tokens, axis))
+    for mixer in mixers_of(model).values():
+        mixer.split = SequenceSplit(own, partial(_scatter_heads, axis), partial(_gather_heads, axis))
 
 
 def split_sparse(model: Model, axis: Axis) -> None:
     """Let the indexers and compressors of sparse attention reach the other ranks' tokens."""
-
-    def all_gather(x: Tensor) -> Tensor:
-        return all_to_all(x.expand(axis.size, *x.shape), axis).flatten(0, 1)
-
-    ranks = SequenceRanks(axis.index, axis.size, all_gather, partial(all_reduce, axis=axis))
+    ranks = SequenceRanks(axis.index, axis.size, partial(all_gather_tokens, axis), partial(all_reduce, axis=axis))
     for attention in sparse_attention_of(model):
         for part in parts_of(attention):
             vars(part)["treadle_ranks"] = ranks

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from treadle.kernels.attention import Attend, reference, repeat_kv
 from treadle.kernels.keep import keep
-from treadle.models.probe import GPU_PACKAGES
+from treadle.kernels.scans.backends import GPU_PACKAGES
 from treadle.models.tiling.tiles import TiledFunction
 from treadle.parallel.mesh import Axis
 

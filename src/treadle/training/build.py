@@ -4,7 +4,6 @@ from typing import Any
 
 from treadle.data.packing.packer import Packer
 from treadle.models.build import BuiltModel, ModelSpec, build_model
-from treadle.models.families.gated_deltanet import recurrent_of
 from treadle.models.objective_head import HEAD_PREFIX
 from treadle.models.probe import ModelTraits, probe
 from treadle.models.replacements import fp8
@@ -177,7 +176,7 @@ def _check_rollout_length(config: Any, longest: int) -> None:
 
 def _check_block_attention(model: Model, traits: ModelTraits, positions: int) -> None:
     """Refuse a model whose layers cannot attend both ways within a block."""
-    if recurrent_of(model):
+    if traits.mixers:
         raise InputError("objective.name: diffusion attends both ways, which this model's recurrent layers cannot")
     if sparse_attention_of(model):
         raise InputError("objective.name: diffusion attends both ways, which this model's sparse attention cannot")

@@ -7,7 +7,6 @@ left nor the compiler's cache, so a resumed run chooses as the unbroken one did.
 import warnings
 from dataclasses import dataclass
 
-from treadle.models.families.gated_deltanet import recurrent_of
 from treadle.models.moe import experts_of
 from treadle.models.replacements import block_compile, fp8
 from treadle.parallel.mesh import Mesh
@@ -70,7 +69,7 @@ def why_it_would_not_pay(workload: Workload, plan: MemoryPlan) -> str | None:
         return "in emulated bf16 the matmuls take nearly all the time"
     if not workload.packable:
         return "the model runs its own attention"
-    if experts_of(model) or recurrent_of(model):
+    if experts_of(model) or workload.traits.mixers:
         return "most of an MoE or recurrent layer stays eager"
     if workload.needs.reference or recipe.objective.sampling:
         return "the policy would round differently from the model that it is compared with"

@@ -1,6 +1,5 @@
 """What is special about a model family.
 
 An unlisted family works by default, since `probe` finds out what it allows by running it. Where a family names a part
-differently, add the name to `names`. Where it has a layer that packing would break, give that layer a file here, as
-`gated_deltanet` has.
+differently, add the name to `names`.
 """

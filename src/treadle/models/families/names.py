@@ -28,6 +28,14 @@ QUERY_NORMS = ("q_norm", "q_layernorm", "query_layernorm", "qk_norm")
 # The modules of a layer that follow attention and work token by token. `probe` checks that they do.
 AFTER_ATTENTION = ("o_proj", "mlp")
 
+# Recurrent layers
+
+# Linear layers that the stock code never calls, as it multiplies by their weights itself. They get no adapter, which
+# would have no effect, and are not quantised.
+UNCALLED_LINEARS = ("dt_proj",)
+# The linear layers that PEFT refuses to adapt, by `model_type`, since mamba-ssm's fused kernel would skip the adapter.
+PEFT_REFUSES = dict.fromkeys(("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), ("out_proj",))
+
 # MoE
 
 # The router's name in the block that holds the experts.

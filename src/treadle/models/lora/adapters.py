@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.kernels.linear import linear
-from treadle.models.families.names import ROUTERS
+from treadle.models.families.names import PEFT_REFUSES, ROUTERS, UNCALLED_LINEARS
 from treadle.models.linears import is_plain, linear_backend_of
 from treadle.models.lora import vocabulary
 from treadle.models.moe import experts_of
@@ -208,8 +208,11 @@ def targets_in(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Modul
     stacks = experts_of(model)
     towers = {module for tower in towers_of(model).values() for module in tower.modules()}
     routers = tuple(f"{name.rpartition('.')[0]}.{router}." for name in stacks for router in ROUTERS)
+    left_out = (*UNCALLED_LINEARS, *PEFT_REFUSES.get(model.config.model_type, ()))
 
     def adaptable(name: str, module: nn.Module) -> bool:
+        if name.rpartition(".")[2] in left_out:
+            return False
         if type(module) not in (nn.Linear, Conv1D) or f"{name}.".startswith(routers):
             return False
         return module in inside or (module in towers and all(weight.requires_grad for weight in module.parameters()))
@@ -223,6 +226,8 @@ def targets_in(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Modul
     }
     selected: set[str] = set()
     for target in settings.targets:
+        if target.rpartition(".")[2] in left_out:
+            raise InputError(f"lora.targets: stock transformers would skip an adapter on {target}; remove that target")
         matches = keywords.get(target, {name for name in modules if _ends_with(name, target)})
         if not matches:
             kinds = sorted(

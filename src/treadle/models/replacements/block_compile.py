@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from treadle.kernels.compiler import Compiler, compiled
 from treadle.kernels.self_test import disagreement
-from treadle.models.families.gated_deltanet import recurrent_of
 from treadle.models.last_layer import is_pruned
+from treadle.models.mixers.packing import mixers_of
 from treadle.models.moe import experts_of
 from treadle.models.patching import wrap_forward
 from treadle.models.replacements.activation_checkpoint import Runner, run_checkpointed
@@ -53,7 +53,7 @@ def compile_layers(model: Model, required: bool) -> dict[nn.Module, Runner]:
     """Return what runs each layer compiled. Unless that is `required`, a failure to compile is only a warning."""
     runner = _CompiledLayers(required)
     moe_blocks = (parent_of(model, stack) for stack in experts_of(model).values())
-    for module in {*recurrent_of(model), *sparse_attention_of(model), *moe_blocks}:
+    for module in {*mixers_of(model), *sparse_attention_of(model), *moe_blocks}:
         wrap_forward(module, torch.compiler.disable(runner.run_eager_part))
     # A pruned layer differs from the others, so it would double the time to compile.
     return {layer: runner.run for layer in layers_of(model) if not is_pruned(layer)}

@@ -3,13 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable
-from types import CellType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from treadle.kernels.elementwise import rope_formula
+from treadle.models.patching import with_globals
 
 ROPE_FUNCTION = "apply_rotary_pos_emb"
 
@@ -20,7 +20,7 @@ def stock_rotation(module: nn.Module) -> Callable[..., Any] | None:
     stock = forward.__globals__.get(ROPE_FUNCTION)
     if ROPE_FUNCTION not in forward.__code__.co_names or not callable(stock):
         return None
-    return stock if _is_usual(stock) and _rebound(type(module).forward, stock) else None
+    return stock if _is_usual(stock) and with_globals(type(module).forward, {}) else None
 
 
 def rotating_with(kernel: Any, module: nn.Module, stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,7 +31,7 @@ def rotating_with(kernel: Any, module: nn.Module, stock: Callable[..., Any]) -> 
             return stock(query, key, cos, sin, *args, **kwargs)
         return _on_tokens(kernel, query, key, cos, sin)
 
-    return functools.partial(_rebound(type(module).forward, rotation), module)
+    return functools.partial(with_globals(type(module).forward, {ROPE_FUNCTION: rotation}), module)
 
 
 def _on_tokens(kernel: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
@@ -60,21 +60,3 @@ def _is_usual(stock: Callable[..., Any]) -> bool:
         return all(ours.shape == theirs.shape and torch.allclose(ours, theirs, atol=1e-6) for ours, theirs in pairs)
 
     return bool(agrees(4)) and agrees(2) is not False
-
-
-def _rebound(function: Any, rotation: Callable[..., Any]) -> Any:
-    """Return a copy of `function` and its decorators that calls `rotation`, or None if a decorator hides it."""
-    names = function.__globals__
-    cells = function.__closure__
-    if inner := getattr(function, "__wrapped__", None):
-        if not any(cell.cell_contents is inner for cell in cells or ()):
-            return None
-        copy = _rebound(inner, rotation)
-        if not copy:
-            return None
-        cells = tuple(CellType(copy) if cell.cell_contents is inner else cell for cell in cells)
-    else:
-        names = names | {ROPE_FUNCTION: rotation}
-    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy

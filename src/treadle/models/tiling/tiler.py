@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from treadle.kernels.attention import Attend, AttentionRule
 from treadle.kernels.layout import AttentionLayout
-from treadle.models.families.gated_deltanet import HeadWise, recurrent_of
+from treadle.models.mixers.packing import mixers_of
 from treadle.models.moe import experts_of
 from treadle.models.patching import wrap_forward
 from treadle.models.stock import Model
@@ -38,8 +38,8 @@ class Tiler:
             if role in token_wise and module not in self._stacks and not _is_bare_projection(module):
                 wrap_forward(module, functools.partial(self._forward, module, token_wise[role], None))
                 self.has_mlp |= role.kind != "linear" and not is_norm(module)
-        for module in recurrent_of(model):
-            module.treadle_in_groups = self._mix_in_groups
+        for mixer in mixers_of(model).values():
+            mixer.most_groups = self._most_groups
 
     def wrap_experts(self, across_ranks: bool) -> None:
         """Wrap the stacks of experts, once they have their token dispatch, whose copies are then tiled too.
@@ -54,21 +54,16 @@ class Tiler:
         """Wrap an attention back end, so that its fp32 buffers and repeated keys exist for only a few heads at once."""
 
         def tiled(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-            groups = min(_tiles_for(len(query)), key.shape[1]) if self.enabled else 1
+            groups = min(self._most_groups(len(query)), key.shape[1])
             if groups <= 1:
                 return attend(query, key, value, layout, rule)
             return _attend_in_groups(attend, groups, query, key, value, layout, rule)
 
         return tiled
 
-    def _mix_in_groups(self, mix: HeadWise, tensors: Sequence[Tensor]) -> Tensor:
-        """Run a recurrent mixer a few heads at a time. Its tokens depend on each other, but its heads do not."""
-        tokens, heads, _ = tensors[0].shape
-        groups = min(_tiles_for(tokens), heads) if self.enabled else 1
-        if groups <= 1:
-            return mix(tensors)
-        dims = TokenDims(inputs=(1, *[0] * len(tensors[1:])), outputs=(1,))
-        return TiledFunction(lambda group: [mix(group)], nn.Module(), dims, groups)(tensors)[0]
+    def _most_groups(self, tokens: int) -> int:
+        """Return into how many groups the heads of a pack of this size may be cut."""
+        return _tiles_for(tokens) if self.enabled else 1
 
     def _forward(
         self,

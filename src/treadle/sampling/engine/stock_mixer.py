@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from treadle.kernels.recurrent_step import RecurrentSteps, fastest_steps
-from treadle.models.families.gated_deltanet import recurrent_of
+from treadle.models.mixers.packing import mixers_of
 from treadle.models.patching import shallow_copy
 from treadle.models.stock import Model
 from treadle.sampling.engine.mixer_steps import step_functions
@@ -22,7 +22,7 @@ CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 
 def stock_mixers(model: Model) -> Iterator["StockMixer"]:
     states = getattr(model.config.get_text_config(), "number_of_conv_states", 1)
-    return (StockMixer(module, states, fastest_steps(model.device)) for module in recurrent_of(model))
+    return (StockMixer(module, states, fastest_steps(model.device)) for module in mixers_of(model))
 
 
 class StockMixer:
