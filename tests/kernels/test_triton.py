@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from treadle.kernels import backends, chunked_head, head, max_logits, recurrent_step, symmetric, two_pass_head
+from treadle.kernels import backends, chunked_head, head, max_logits, recurrence, symmetric, two_pass_head
 from treadle.kernels.elementwise import rope_formula
 from treadle.kernels.self_test import disagreement
 
@@ -106,7 +106,7 @@ def interpret():
         assert backends.self_test("rope", "liger", [16], cpu, torch.float32) is None
         assert backends.self_test("head", "liger", [head.LogitTransform(0.5)], cpu, torch.float32) is None
     assert max_logits.self_test(cpu, torch.float16, 24) is None
-    assert recurrent_step.self_test("triton", cpu) is None
+    assert recurrence.self_test("triton", cpu) is None
     with mock.patch.object(symmetric, "MIN_TRITON_ROWS", 128):
         assert symmetric.self_test(cpu, torch.float16) is None
 
@@ -130,8 +130,8 @@ def test_on_a_gpu(check, dtype):
 
 
 @pytest.mark.gpu
-def test_recurrent_steps_on_a_gpu():
-    assert recurrent_step.self_test("triton", torch.device("cuda")) is None
+def test_the_recurrence_on_a_gpu():
+    assert recurrence.self_test("triton", torch.device("cuda")) is None
 
 
 @pytest.mark.gpu

@@ -16,7 +16,7 @@ from unittest import mock
 import pytest
 import torch
 
-from treadle.kernels import backends, head, max_logits, recurrent_step, symmetric
+from treadle.kernels import backends, head, max_logits, recurrence, symmetric
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
@@ -49,8 +49,8 @@ def launches():
             backends.self_test(slot, "triton", variants, cpu, torch.bfloat16)
         symmetric.self_test(cpu, torch.bfloat16)
         max_logits.self_test(cpu, torch.bfloat16, 96)
-        recurrent_step.self_test("triton", cpu)
-    assert len(seen) == 11
+        recurrence.self_test("triton", cpu)
+    assert len(seen) == 10
     return seen
 
 

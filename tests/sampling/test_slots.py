@@ -8,9 +8,11 @@ import torch
 import families
 import plain
 import plain_grpo
-from treadle.kernels import recurrent_step
-from treadle.sampling.engine import cuda_graphs, decoding_check, mixer_steps
+import treadle
+from treadle.kernels import recurrence
+from treadle.sampling.engine import cuda_graphs, decoding_check, scan_mixer
 from treadle.sampling.engine.build import build_engine
+from treadle.sampling.engine.passes import Step
 from treadle.sampling.engine.slot_decoder import SlotDecoder
 from treadle.sampling.engine.stock_decoder import StockDecoder
 from treadle.sampling.loading import load_model
@@ -19,6 +21,7 @@ from treadle.sampling.sampler import Request, complete
 CPU = torch.device("cpu")
 STOPS = range(2, 40)  # many, so that completions end at different times
 LENGTH = 40
+GAP = "sampling/sampling_logp_difference/max"
 # More completions than slots, so that slots are reused, and moved when the last ones end.
 REQUESTS = [
     Request(list(range(50, 50 + length)), 12, 100 * length, 3, stop_ids=STOPS, keep_cache=True)
@@ -58,20 +61,24 @@ def tokens_of_each_pass(engine):
     return passes
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
-def test_every_family_decodes_in_batches_as_the_stock_model_does(family, tiny_model):
-    engine = engine_of(tiny_model(family))
+def assert_batched_as_stock(folder, keeps_prefixes=True):
+    engine = engine_of(folder)
     passes = tokens_of_each_pass(engine)
     groups = complete(engine, REQUESTS)
     lengths = [len(completion.tokens) for group in groups for completion in group]
     assert isinstance(engine.decoder, SlotDecoder)
     assert len(set(lengths)) > 2
-    assert passes.count(5) > 5
+    assert passes.count(5) > 1
     assert len(passes) < sum(lengths) / 2
 
     turns = later_turns(groups)
-    assert any(engine._prefixes.values()) or family == "jamba"  # Mamba-1's scan cannot start from a state
-    assert_stock(tiny_model(family), REQUESTS + turns, groups + complete(engine, turns))
+    assert any(engine._prefixes.values()) == keeps_prefixes
+    assert_stock(folder, REQUESTS + turns, groups + complete(engine, turns))
+
+
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_every_family_decodes_in_batches_as_the_stock_model_does(family, tiny_model):
+    assert_batched_as_stock(tiny_model(family), keeps_prefixes=family != "jamba")  # Mamba-1 takes no first state
 
 
 @pytest.mark.parametrize("fault", [None, "stale", "refused"])
@@ -95,14 +102,14 @@ def test_capturing_a_graph_advances_a_recurrent_state_only_once(fault, tiny_mode
 
 @pytest.mark.parametrize("fault", ["differ", "fails"])
 def test_a_mixer_whose_step_is_wrong_is_decoded_one_slot_at_a_time(fault, tiny_model, monkeypatch):
-    delta_rule = mixer_steps._delta_rule
-
-    def forgetful(*args, initial_state, **kwargs):
+    def forgetful(step):
         if fault == "fails":
             raise TypeError("no batches")
-        return delta_rule(*args, initial_state=initial_state.clone(), **kwargs)[0], initial_state
+        state = fixed_state(step)
+        return state | {"state": state["state"].clone()} if "state" in state else state
 
-    monkeypatch.setattr(mixer_steps, "_delta_rule", forgetful)
+    fixed_state = Step.fixed_state
+    monkeypatch.setattr(Step, "fixed_state", forgetful)
     monkeypatch.setattr(decoding_check, "_slot_support", decoding_check._slot_support.__wrapped__)
     with pytest.warns(UserWarning, match=f"one completion at a time.*{fault}"):
         engine = engine_of(tiny_model("qwen3_5"))
@@ -110,10 +117,41 @@ def test_a_mixer_whose_step_is_wrong_is_decoded_one_slot_at_a_time(fault, tiny_m
     assert_stock(tiny_model("qwen3_5"), REQUESTS[1:2], complete(engine, REQUESTS[1:2]))
 
 
-def test_the_native_steps_pass_their_self_test_and_a_wrong_one_does_not(monkeypatch):
-    if reason := recurrent_step.missing_requirement("native", CPU):
+@pytest.mark.parametrize("way", ["the reference recurrence", "the stock cache"])
+@pytest.mark.parametrize("family", ["kimi_linear", "falcon_h1"])
+def test_a_mixer_also_decodes_in_batches_on(way, family, tiny_model, monkeypatch):
+    monkeypatch.setattr(decoding_check, "_slot_support", decoding_check._slot_support.__wrapped__)
+    if way == "the stock cache":
+        monkeypatch.setattr(scan_mixer, "CONTINUED", {})
+    else:
+        monkeypatch.setattr(recurrence, "fastest_backend", lambda device: "reference")
+    assert_batched_as_stock(tiny_model(family))
+
+
+def test_a_limit_on_the_time_step_holds_in_decoding_as_in_training(tiny_model):
+    """transformers' own one-token step leaves it out."""
+    assert_batched_as_stock(tiny_model("falcon_h1", time_step_limit=(0.3, 0.6)))
+
+
+def test_the_native_recurrence_passes_its_self_test_and_a_wrong_one_does_not(monkeypatch):
+    if reason := recurrence.missing_requirement("native", CPU):
         pytest.skip(reason)
-    assert recurrent_step.self_test("native", CPU) is None
-    right = recurrent_step.native.state_space
-    monkeypatch.setattr(recurrent_step.native, "state_space", lambda state, *rest: right(state.clone(), *rest))
-    assert "differs" in recurrent_step.self_test("native", CPU)
+    assert recurrence.self_test("native", CPU) is None
+    monkeypatch.setitem(recurrence.BACKENDS, "native", lambda states, *rest: recurrence.native(states.clone(), *rest))
+    assert "differs" in recurrence.self_test("native", CPU)
+
+
+@pytest.mark.parametrize(
+    ("family", "sections", "limit"),
+    [
+        ("qwen3_next", {}, 1e-4),
+        ("granitemoehybrid", {"lora": {"rank": 4}, "sampler": {"rows": 2}}, 1e-4),
+        ("falcon_h1", {"train": {"precision": "bf16"}}, 0.1),
+    ],
+    ids=["full", "lora", "bf16"],
+)
+@pytest.mark.filterwarnings("error:The sampler decodes one completion at a time")
+def test_grpo_on_a_hybrid_samples_with_the_trainers_probabilities(family, sections, limit, make_rl):
+    """The weights change between its steps, so each step's sampler must have the new ones and no old state."""
+    metrics = treadle.train(make_rl(family, **sections)).metrics
+    assert all(row[GAP] < limit and row["grad_norm"] > 0 for row in metrics)

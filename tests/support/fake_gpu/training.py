@@ -84,8 +84,8 @@ def run_recipe(recipe):
     def probe_on_cpu(key, length_dependence, device):  # a probe compares values
         return probe_for_real(key, length_dependence, torch.device("cpu"))
 
-    def check_on_cpu(key, device):
-        return check_for_real(key, torch.device("cpu"))
+    def check_on_cpu(architecture, device):
+        return check_for_real(architecture, torch.device("cpu"))
 
     with (
         _fake_process_group(rank=0, world=1, needed=treadle.load_recipe(recipe).parallel.offload),

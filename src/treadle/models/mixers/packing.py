@@ -91,7 +91,7 @@ def pack_mixers(model: Model) -> None:
     mixers = mixers_of(model)
     if not mixers:
         return
-    language_model_of(model).register_forward_pre_hook(_hide_padding_mask, with_kwargs=True)
+    hide_padding_mask(model)
     relay = _LayoutRelay()
     for layer in filter(mixers_of, layers_of(model)):
         layer.register_forward_pre_hook(_give_to_layer, with_kwargs=True)
@@ -101,8 +101,15 @@ def pack_mixers(model: Model) -> None:
         wrap_forward(module, functools.partial(_run_mixer, module, mixer))
 
 
-def _hide_padding_mask(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    """Give the padding mask a third dimension. With two, a hybrid waits for the device to learn that it is all ones."""
+def hide_padding_mask(model: Model) -> None:
+    """Give the padding mask a third dimension. With two, a hybrid waits for the device to see that it is all ones."""
+    if mixers_of(model):
+        decoder = language_model_of(model)
+        if _add_dimension_to_mask not in decoder._forward_pre_hooks.values():
+            decoder.register_forward_pre_hook(_add_dimension_to_mask, with_kwargs=True)
+
+
+def _add_dimension_to_mask(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     mask = kwargs.get("attention_mask")
     if _layout.get() is not None and isinstance(mask, Tensor) and mask.ndim == 2:
         kwargs = kwargs | {"attention_mask": mask[:, None]}

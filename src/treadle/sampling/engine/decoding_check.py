@@ -3,6 +3,7 @@
 import enum
 import functools
 import warnings
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +11,13 @@ from torch import Tensor, nn
 from treadle.kernels.attention import reference
 from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.sparse_attention import with_sparse
+from treadle.models.mixers.finding import MixerTraits
+from treadle.models.mixers.packing import mark_mixers, mixers_of
 from treadle.models.network import run_flat
 from treadle.models.probe import with_random_weights
 from treadle.models.sparse.modules import shrink_budgets
 from treadle.models.stock import ConfigKey, Model, replace_parameters, skeleton
+from treadle.models.tiling.token_wise import Role, roles_of
 from treadle.models.towers import Towers
 from treadle.runtime.errors import first_line
 from treadle.sampling.engine.slot_decoder import SlotDecoder
@@ -31,17 +35,27 @@ class SlotSupport(enum.Enum):
     FULL = enum.auto()
 
 
+@dataclass(frozen=True)
+class _Architecture:
+    """The key of a cached result. The mixers follow from the config."""
+
+    key: ConfigKey
+    mixers: dict[Role, MixerTraits] = field(compare=False)
+
+
 def slot_support(model: Model) -> SlotSupport:
     """Return how much of `SlotDecoder` gives the logits of a whole forward pass. Warn if it is none."""
-    return _slot_support(ConfigKey.of(model.config, model.is_remote_code()), model.device)
+    roles = roles_of(model)
+    mixers = {roles[module]: mixer.traits for module, mixer in mixers_of(model).items()}
+    return _slot_support(_Architecture(ConfigKey.of(model.config, model.is_remote_code()), mixers), model.device)
 
 
 @functools.cache
-def _slot_support(key: ConfigKey, device: torch.device) -> SlotSupport:
+def _slot_support(architecture: _Architecture, device: torch.device) -> SlotSupport:
     support = SlotSupport.NONE
     reason = "a step's logits differ from those of a whole forward pass"
     try:
-        trial = _Trial(_small_model(key, device))
+        trial = _Trial(_small_model(architecture, device))
         if trial.steps_agree():
             support = SlotSupport.WITHOUT_PREFIXES
             if trial.later_turn_agrees():
@@ -55,9 +69,10 @@ def _slot_support(key: ConfigKey, device: torch.device) -> SlotSupport:
     return support
 
 
-def _small_model(key: ConfigKey, device: torch.device) -> Model:
+def _small_model(architecture: _Architecture, device: torch.device) -> Model:
     """Build the architecture with few tokens and random weights, and with recurrences that forget slowly."""
-    model = skeleton(key.config, key.trust_remote_code)
+    model = skeleton(architecture.key.config, architecture.key.trust_remote_code)
+    mark_mixers(model, architecture.mixers)
     tables = {model.get_input_embeddings(), model.get_output_embeddings()}
     replace_parameters(model, {weight: weight.detach()[:VOCABULARY] for weight in nn.ModuleList(tables).parameters()})
     model.get_input_embeddings().padding_idx = None

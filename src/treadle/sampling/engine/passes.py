@@ -4,6 +4,7 @@ Attention and each `StatefulModule` ask a pass for their state with `extend` (th
 handed out in the order of the calls, so a module must make the same calls in the same order in both passes.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -11,16 +12,18 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from treadle.kernels.layout import AttentionLayout
 from treadle.sampling.engine.slot_cache import FixedState, SequenceState, SlotCache, Stream
 
 
 class Prefill:
     """A pass over the new tokens of several prompts, laid end to end. A prompt may continue from a prefix."""
 
-    def __init__(self, totals: Sequence[int], prefixes: Sequence[SequenceState | None]) -> None:
+    def __init__(self, totals: Sequence[int], prefixes: Sequence[SequenceState | None], device: torch.device) -> None:
         self.prefixes = prefixes
         self.starts = [prefix.length if prefix else 0 for prefix in prefixes]  # the tokens before each one's new ones
         self.lengths = [total - start for total, start in zip(totals, self.starts, strict=True)]  # the new tokens
+        self.layout = AttentionLayout.of(self.lengths).to(device)
         self.states = [SequenceState(total) for total in totals]  # the result, which the modules fill in
 
     def extend(self, new: Sequence[Tensor], stride: int = 1) -> list[Tensor]:
@@ -55,6 +58,8 @@ class Step:
         self.longest = longest  # greater than every place
         self.count = len(places)
         self.slots = torch.arange(self.count, device=places.device)
+        bounds = torch.arange(self.count + 1, dtype=torch.int32, device=places.device)  # a graph cannot copy them there
+        self.layout = dataclasses.replace(AttentionLayout.of([1] * self.count), bounds=bounds, key_bounds=bounds)
         self._cache = cache
         self._streams = iter(cache.kv.streams)
         self._fixed_indices = itertools.count()

@@ -15,6 +15,7 @@ from treadle.data.sample import Media
 from treadle.kernels.attention import Attend
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.attention import use_packed_attention
+from treadle.models.mixers.packing import hide_padding_mask
 from treadle.models.network import logits_at, run_flat
 from treadle.models.towers import Towers
 from treadle.sampling.engine import cuda_graphs
@@ -50,13 +51,14 @@ class SlotDecoder:
         self.device = self.model.get_input_embeddings().weight.device
         self.inference = functools.partial(inference, self.device, dtype)
         use_packed_attention(self.model)
+        hide_padding_mask(self.model)
         capture = cuda_graphs.capture_on(self.device)
         self.graphs = cuda_graphs.Graphs(self._advance, capture, self.device) if capture else None
 
     def prefill(
         self, prompts: Sequence[Sequence[int]], prefixes: Sequence[Any], media: Sequence[Sequence[Media]]
     ) -> tuple[Tensor, list[Any]]:
-        prefill = Prefill(list(map(len, prompts)), prefixes)
+        prefill = Prefill(list(map(len, prompts)), prefixes, self.device)
         placed_media, shifts = self._place_media(prefill, media)
         two_way = [span for item, _ in placed_media for span in item.two_way_spans]
         layout = AttentionLayout.of(prefill.lengths, two_way=two_way).to(self.device)
@@ -124,8 +126,7 @@ class SlotDecoder:
         step = Step(self.cache, places, longest)
         with self.inference(), _replacing({one.module: functools.partial(one.step, step) for one in self.stateful}):
             positions = places if shifts is None else places + shifts
-            layout = AttentionLayout.of([1] * step.count)
-            return run_flat(self.model, ids, positions, layout, StepAttention(step)).logits[0]
+            return run_flat(self.model, ids, positions, step.layout, StepAttention(step)).logits[0]
 
 
 @contextmanager
