@@ -55,6 +55,9 @@ FAMILIES = {
         "lfm2": {"swiglu": False},
         "lfm2_moe": MOE,
         # Chunked attention, shared KV layers and heads of several sizes
+        "gemma4_text": {"swiglu": False, "rope": False},
+        "gemma3n_text": {"swiglu": False, "rope": False},
+        "llama4_text": MOE | {"rope": False},
         # Sparse attention
         **({} if tiny.OLDEST else SPARSE),
         # Recent families of the usual design

@@ -38,6 +38,12 @@ MLA_MOE = {
 # With few heads, ReLU would give many keys a score of 0, and top-k would break those ties in no fixed way.
 INDEXER = {"index_topk": 6, "index_n_heads": 16, "index_head_dim": 16}
 MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_n_groups": 1, "mamba_d_state": 16, "mamba_chunk_size": 16}
+GEMMA = {  # with per-layer embeddings, and two layers that reuse the keys and values of the first two
+    # Scores are not divided by the root of the head size, so wider heads would magnify rounding from layer to layer.
+    **{"head_dim": 8, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    **{"num_hidden_layers": 4, "num_kv_shared_layers": 2},
+    **{"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY},
+}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True, "num_hidden_layers": 4, "attention_bias": True, "mlp_bias": True},
     "qwen2": {},
@@ -98,6 +104,13 @@ FAMILIES = {
         **{"kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16},
     },
     # Chunked attention, shared KV layers and heads of several sizes
+    "gemma4_text": GEMMA | {"global_head_dim": 16, "use_double_wide_mlp": True},
+    "gemma3n_text": GEMMA | {"laurel_rank": 8, "activation_sparsity_pattern": [0.5, 0.0, 0.5, 0.0]},
+    "llama4_text": {
+        **{"head_dim": 16, "attention_chunk_size": 6, "no_rope_layers": [1, 0, 1], "num_hidden_layers": 3},
+        **{"floor_scale": 4, "attn_scale": 0.5, "moe_layers": [0, 1], "intermediate_size_mlp": 96},
+        **{"intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 1, "router_aux_loss_coef": 0.0},
+    },
     # Sparse attention
     "deepseek_v32": {**MLA_MOE, **INDEXER},
     "glm_moe_dsa": {**MLA_MOE, **INDEXER, "indexer_types": ["full", "shared", "full"]},

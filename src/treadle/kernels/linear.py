@@ -26,7 +26,8 @@ def reference(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tenso
     eager_cpu_fp32 = left.is_cpu and left.dtype == torch.float32
     if eager_cpu_fp32 and len(left) <= FEW_ROWS and right.stride(0) == 1:
         result = (right.T @ left.T).T  # up to twice as fast: for `x W`, MKL first repacks W
-        return result.contiguous() if total is None else total.add_(result)
+        # A copy even of one row, since autograd would not let the model change a view in place.
+        return result.clone(memory_format=torch.contiguous_format) if total is None else total.add_(result)
     if total is not None:
         return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
     if eager_cpu_fp32:

@@ -14,6 +14,7 @@ from treadle.data.media.loader import MediaLoader
 from treadle.kernels.attention_choice import AttentionChoice
 from treadle.kernels.backends import backend_of
 from treadle.kernels.slots import Kernels
+from treadle.models.families.llama4 import stack_experts
 from treadle.models.last_layer import prune_last_layer
 from treadle.models.lora.adapters import add_adapters
 from treadle.models.mixers.packing import mark_mixers, use_libraries
@@ -90,6 +91,7 @@ def build_model(spec: ModelSpec) -> BuiltModel:
 def _load_whole(spec: ModelSpec) -> Model:
     """Load the model with its weights. Those that training held in NF4 get the same rounding, but stay unpacked."""
     model = spec.source.load_whole(spec.dtype)
+    stack_experts(model)  # as a skeleton's are
     for name in spec.source.nf4:
         weight = model.get_parameter(name).data
         weight.copy_(spec.source.with_nf4_rounding(name, weight))

@@ -8,13 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.models.families.names import ROUTERS
+from treadle.models.families.names import ROUTER_LOGITS_INDEX, ROUTERS, SOFTMAX_ROUTERS, TOP_K_KEYS
 from treadle.models.stock import Model
 
 
 def experts_of(model: nn.Module) -> dict[str, Any]:
     """Return the stacks of experts by name. Each computes `(hidden, picked experts, their weights) -> hidden`."""
     return {name: module for name, module in model.named_modules() if hasattr(module, "_apply_gate")}
+
+
+def picks_per_token(config: Any) -> int:
+    """Return how many experts a token picks, given the decoder's config."""
+    return next(filter(None, (getattr(config, key, None) for key in TOP_K_KEYS)), 1)
 
 
 class Routing:
@@ -33,7 +38,7 @@ class Routing:
         self.routers: dict[int, nn.Module] = {}
         self.biased: dict[int, Any] = {}  # the routers that have a balancing bias, as DeepSeek's do
         self.hashed: set[int] = set()  # the layers whose picks come from a table of tokens, as DeepSeek-V4's first do
-        self._top_k: int = getattr(model.config.get_text_config(), "num_experts_per_tok", 1)
+        self._top_k: int = picks_per_token(model.config.get_text_config())
         self._copies: Tensor | None = None
         for layer, (name, stack) in enumerate(stacks.items()):
             block = model.get_submodule(name.rpartition(".")[0])
@@ -58,6 +63,12 @@ class Routing:
             self._copies = None
             self.logits = []
 
+    def probabilities(self) -> list[Tensor]:
+        """Return the softmax of each of `logits`, [tokens, experts]."""
+        layers = [logits.flatten(0, -2).float() for logits in self.logits]
+        are_softmax = any(type(router).__name__ in SOFTMAX_ROUTERS for router in self.routers.values())
+        return layers if are_softmax else [logits.softmax(-1) for logits in layers]
+
     def reset_counts(self) -> None:
         self.counts.zero_()
         self.counts_by_logits.zero_()
@@ -74,7 +85,8 @@ class Routing:
     def _keep_logits(self, layer: int, router: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if self._copies is None:
             return
-        for value in output if isinstance(output, tuple) else (output,):
+        outputs = output if isinstance(output, tuple) else (output,)
+        for value in outputs[ROUTER_LOGITS_INDEX.get(type(router).__name__, 0) :]:
             if torch.is_tensor(value) and value.is_floating_point() and value.shape[-1] == self.experts:
                 self.logits.append(value)
                 if self.biased or self.hashed:

@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedModel
 
 from treadle import hub
+from treadle.models.families.llama4 import stack_experts
 from treadle.models.families.names import PROJECTOR_PATTERN
 from treadle.runtime.errors import InputError, first_line
 
@@ -45,6 +46,7 @@ def skeleton(config: Any, trust_remote_code: bool) -> Model:
             model = hub.auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
         except ValueError as error:
             raise InputError(f"model.name: not usable as a causal language model: {first_line(error)}") from None
+    stack_experts(model)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # transformers' SDPA path has no cap
     return model

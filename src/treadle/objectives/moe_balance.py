@@ -8,7 +8,8 @@ from torch import Tensor
 
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
-from treadle.models.moe import Routing
+from treadle.models.families.names import WITHOUT_BALANCE_LOSS
+from treadle.models.moe import Routing, picks_per_token
 from treadle.recipe.sections.training import MoeSettings
 from treadle.runtime.errors import InputError
 
@@ -27,6 +28,7 @@ class MoeBalance:
         self.routing = routing
         self.settings = settings
         usable = routing.layers > len(routing.hashed) and len(routing.routers) == routing.layers
+        by_default = by_default and getattr(config, "model_type", None) not in WITHOUT_BALANCE_LOSS
         if settings.balance_loss == "auto":
             self.weight = float(getattr(config, "router_aux_loss_coef", 0) or 0) if usable and by_default else 0.0
             self.origin = "the model's router_aux_loss_coef"
@@ -37,7 +39,7 @@ class MoeBalance:
             raise InputError("moe.balance_loss: the model has no routers over stacked experts")
         if settings.bias_rate and not routing.biased:
             raise InputError("moe.bias_rate: the model's routers have no bias to move")
-        picks = getattr(config, "num_experts_per_tok", 1) if usable else 0
+        picks = picks_per_token(config) if usable else 0
         self.shares = torch.full((routing.experts,), picks / max(1, routing.experts), device=routing.counts.device)
 
     def __str__(self) -> str:
@@ -59,7 +61,7 @@ class MoeBalance:
     def terms(self, pack: Pack) -> dict[str, Tensor]:
         if not self.weight or not self.routing.logits:
             return {}
-        layers = [logits.flatten(0, -2).float().softmax(-1) * pack.copies[:, None] for logits in self.routing.logits]
+        layers = [layer * pack.copies[:, None] for layer in self.routing.probabilities()]
         probability = torch.stack([layer.sum(0) for layer in layers]).sum(0)
         return {"balance": self.weight * self.routing.experts * (self.shares * probability).sum()}
 

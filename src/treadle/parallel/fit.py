@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from torch import nn
 
+from treadle.models.families.names import REUSES_KV
 from treadle.models.moe import experts_of
 from treadle.models.probe import ModelTraits
 from treadle.models.stock import Model, layers_of
@@ -54,6 +55,8 @@ def check_fit(model: Model, traits: ModelTraits, sizes: MeshSizes) -> None:
             f"it must divide its {min(heads, default=0)} attention heads{_per_tensor_rank(sizes)}",
         )
     if sizes.pipeline > 1:
+        shares_kv = any(getattr(module, REUSES_KV, False) for module in layers_of(model).modules())
+        require("pipeline", lambda _: not shares_kv, "its later layers reuse the keys and values of earlier ones")
         require(
             "pipeline",
             lambda _: traits.plain_layers and pipeline.splittable(model),

@@ -68,11 +68,12 @@ def _final_norm(model: Model) -> nn.Module:
 
 
 def _empty_module(module: nn.Module, forward: Callable[..., Any] | None) -> None:
-    """Remove a module's weights and children, and replace its forward pass.
+    """Remove a module's weights, buffers and children, and replace its forward pass.
 
     The module itself stays, so that all names, and the attributes that the model reads, are unchanged.
     """
-    for name, _ in [*module.named_children(), *module.named_parameters(recurse=False)]:
+    tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    for name, _ in [*module.named_children(), *tensors]:
         setattr(module, name, None)
     if forward:
         vars(module)["forward"] = forward

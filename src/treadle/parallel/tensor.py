@@ -7,7 +7,9 @@ partial gradient.
 """
 
 import functools
+import math
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -50,6 +52,8 @@ def layer_styles(model: Model) -> dict[str, str]:
     blocks = {_block(name) for name, style in styles.items() if STYLES[style] == 1}
     if any(block.rpartition(".")[2].isdigit() for block in blocks):
         return {}
+    # Gemma 3n's sparse MLPs take the mean and the deviation of their whole width, so they stay whole on every rank.
+    blocks = {block for block in blocks if not getattr(model.get_submodule(block), "activation_sparsity", 0)}
     return {name: style for name, style in styles.items() if _block(name) in blocks}
 
 
@@ -57,11 +61,14 @@ def must_divide(model: Model) -> dict[str, int]:
     """Return the sizes that the tensor-parallel size must divide, each under a name for an error message."""
     styles = layer_styles(model)
     config = model.config.get_text_config()
-    sizes = {name.rpartition(".")[2]: model.get_submodule(name).weight.shape[STYLES[s]] for name, s in styles.items()}
+    sizes: dict[str, list[int]] = defaultdict(list)  # layers may differ in them
+    for name, style in styles.items():
+        sizes[name.rpartition(".")[2]].append(model.get_submodule(name).weight.shape[STYLES[style]])
     if splits_heads(model):
-        sizes["attention heads"] = config.num_attention_heads
-        sizes["key-value heads"] = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    return sizes
+        for layer in config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]:
+            sizes["attention heads"].append(layer.num_attention_heads)
+            sizes["key-value heads"].append(getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads)
+    return {name: math.gcd(*values) for name, values in sizes.items()}
 
 
 def splits_heads(model: Model) -> bool:

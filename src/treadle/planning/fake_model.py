@@ -135,7 +135,7 @@ class FakeModel:
         head = self.model.get_output_embeddings().weight
         itemsize = self.workload.dtype.itemsize
         own_tokens = tokens / self.sizes.sequence
-        top_k = getattr(config, "num_experts_per_tok", None) or 1
+        top_k = self.shape.top_k
         inputs = own_tokens * head.shape[1] * itemsize
         forward = [Phase()]
         backward = [Phase()]

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from treadle.models.moe import experts_of
+from treadle.models.moe import experts_of, picks_per_token
 from treadle.models.stock import Model, layers_of
 from treadle.models.weights.nf4 import Nf4Linear
 from treadle.optim.memory import state_bytes
@@ -64,7 +64,7 @@ class ModelShape:
         in_experts = {weight for stack in stacks for weight in stack.parameters()}
         in_mlps = {weight for name, weight in layers.named_parameters() if ".mlp." in name}
         head = model.get_output_embeddings().weight
-        top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+        top_k = picks_per_token(model.config.get_text_config())
         return cls(
             dense=group(in_layers - in_experts),
             experts=group(in_experts),

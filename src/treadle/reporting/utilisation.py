@@ -10,7 +10,7 @@ import torch
 
 from treadle.data.packing.pack import Pack
 from treadle.kernels.attention import AttentionCall
-from treadle.models.moe import experts_of
+from treadle.models.moe import experts_of, picks_per_token
 from treadle.models.stock import Model, layers_of, stored_names
 from treadle.parallel import devices
 from treadle.parallel.cards import card_of
@@ -50,7 +50,7 @@ class FlopCounter:
         """Build the counter of a whole model without adapters. `trained` has each trained weight's shape."""
         paths = {module: name for name, module in model.named_modules()}
         layers_prefix = f"{paths[layers_of(model)]}."
-        top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+        top_k = picks_per_token(model.config.get_text_config())
         routed = {f"{name}.": top_k / stack.num_experts for name, stack in experts_of(model).items()}
         shapes = dict(trained) | {name: tuple(weight.shape) for name, weight in model.named_parameters()}
 

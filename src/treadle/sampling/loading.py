@@ -11,6 +11,7 @@ from treadle.data.chat.encoder import positions_of
 from treadle.kernels.attention import Attend
 from treadle.models.build import ModelSpec, build_model
 from treadle.models.probe import ModelTraits, probe
+from treadle.models.replacements.experts import stock_layouts_for_peft
 from treadle.models.stock import Model
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import read_header
@@ -94,7 +95,8 @@ def _with_adapter(model: Model, folder: Path) -> Model:
     import_bitsandbytes()
     from peft import PeftModel
 
-    adapted = PeftModel.from_pretrained(model, str(folder))
+    with stock_layouts_for_peft(model):
+        adapted = PeftModel.from_pretrained(model, str(folder))
     if adapted.active_peft_config.is_prompt_learning:
         raise InputError(f"{folder} is a learned prompt, and only adapters of layers are supported")
     return adapted.get_base_model()

@@ -68,9 +68,16 @@ def logits(model: Any, row: dict[str, list[int]]) -> Tensor:
 def expert_shares(model: Any, rows: Rows) -> Tensor:
     """Return how often each expert is picked, for a token in a layer."""
     outputs = [model(input_ids=torch.tensor([row["input_ids"]]), output_router_logits=True) for row in rows]
-    scores = torch.cat([layer.flatten(0, -2) for output in outputs for layer in output.router_logits])
-    picked = scores.topk(model.config.get_text_config().num_experts_per_tok).indices
+    scores = torch.cat([layer.flatten(0, -2) for output in outputs for layer in _router_logits(model, output)])
+    config = model.config.get_text_config()
+    picked = scores.topk(getattr(config, "top_k_experts", None) or config.num_experts_per_tok).indices
     return torch.bincount(picked.flatten(), minlength=scores.shape[1]) / len(scores)
+
+
+def _router_logits(model: Any, output: Any) -> list[Tensor]:
+    """Return each layer's router logits. Gemma 4 gives their softmax under that name."""
+    is_softmax = model.config.get_text_config().model_type == "gemma4_text"
+    return [layer.log() if is_softmax else layer for layer in output.router_logits]
 
 
 def cross_entropy_step(model: Any, rows: Rows, balance: float, shares: Tensor | None) -> StepResult:
@@ -83,7 +90,7 @@ def cross_entropy_step(model: Any, rows: Rows, balance: float, shares: Tensor | 
         output = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False, **more)
         loss = F.cross_entropy(output.logits[0, :-1], torch.tensor(row["labels"][1:]), reduction="sum") / targets
         if shares is not None:
-            probabilities = torch.stack(output.router_logits).softmax(-1)
+            probabilities = torch.stack(_router_logits(model, output)).softmax(-1)
             loss = loss + balance * len(shares) * (probabilities * shares).sum() / (tokens * len(probabilities))
         loss.backward()
         total += loss.item()

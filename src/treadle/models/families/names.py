@@ -27,12 +27,14 @@ FUSED_QKV_LAYOUTS = {
 QUERY_NORMS = ("q_norm", "q_layernorm", "query_layernorm", "qk_norm")
 # The modules of a layer that follow attention and work token by token. `probe` checks that they do.
 AFTER_ATTENTION = ("o_proj", "mlp")
+# The flag of an attention module that reuses an earlier layer's keys and values.
+REUSES_KV = "is_kv_shared_layer"
 
 # Recurrent layers
 
-# Linear layers that the stock code never calls, as it multiplies by their weights itself. They get no adapter, which
-# would have no effect, and are not quantised.
-UNCALLED_LINEARS = ("dt_proj",)
+# Linear layers that the stock code does not call in training, as it multiplies by their weights itself. They get no
+# adapter, which would have no effect, and are not quantised.
+UNCALLED_LINEARS = ("dt_proj", "correction_coefs")
 # The linear layers that PEFT refuses to adapt, by `model_type`, since mamba-ssm's fused kernel would skip the adapter.
 PEFT_REFUSES = dict.fromkeys(("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), ("out_proj",))
 
@@ -40,6 +42,14 @@ PEFT_REFUSES = dict.fromkeys(("falcon_h1", "falcon_mamba", "mamba", "mamba2", "n
 
 # The router's name in the block that holds the experts.
 ROUTERS = ("gate", "router")
+# By a router's class: the index of the logits in its output, if another value for each expert comes before them.
+ROUTER_LOGITS_INDEX = {"Llama4Router": 1}
+# The classes of routers that return the softmax of their logits in their place.
+SOFTMAX_ROUTERS = ("Gemma4TextRouter",)
+# Config keys for the number of experts that a token picks.
+TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts")
+# Decoders whose config has a `router_aux_loss_coef` that their stock code never uses.
+WITHOUT_BALANCE_LOSS = ("llama4_text",)
 
 # Images, video and audio
 

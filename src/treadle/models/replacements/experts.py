@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def adapt(stack: Any, rank: int, scale: float) -> None:
     """Add an adapter, on the meta device, to each of a stack's matrices."""
     stack.lora_scale = scale
     for name in matrices_of(stack):
-        experts, outputs, inputs = _outputs_first(stack, getattr(stack, name)).shape
+        experts, outputs, inputs = _as_peft_sees(stack, getattr(stack, name)).shape
         for half, shape in ((A, (experts, rank, inputs)), (B, (experts, outputs, rank))):
             stack.register_parameter(name + half, nn.Parameter(torch.empty(shape, device="meta")))
 
@@ -38,6 +39,28 @@ def adapt(stack: Any, rank: int, scale: float) -> None:
 def _outputs_first(stack: Any, weight: Tensor) -> Tensor:
     """Convert between the stack's own layout and [experts, outputs, inputs], in either direction."""
     return weight.mT if stack.is_transposed else weight
+
+
+def _as_peft_sees(stack: Any, weight: Tensor) -> Tensor:
+    """Convert between the stack's own layout and the one in which an adapter adds `B @ A`, in either direction."""
+    return weight if _peft_ignores_transpose(stack) else _outputs_first(stack, weight)
+
+
+def _peft_ignores_transpose(stack: Any) -> bool:
+    return getattr(stack, "peft_ignores_transpose", False)
+
+
+@contextmanager
+def stock_layouts_for_peft(model: nn.Module) -> Iterator[None]:
+    """Let PEFT wrap the stacks inside as it would their stock classes, some of which do not declare a transpose."""
+    stacks = list(filter(_peft_ignores_transpose, model.modules()))
+    for stack in stacks:
+        vars(stack)["is_transposed"] = False
+    try:
+        yield
+    finally:
+        for stack in stacks:
+            del vars(stack)["is_transposed"]
 
 
 def _adapter(stack: Any, name: str) -> tuple[Tensor, Tensor] | None:
@@ -48,7 +71,7 @@ def _adapter(stack: Any, name: str) -> tuple[Tensor, Tensor] | None:
 
 def lora_delta(stack: Any, a: Tensor, b: Tensor) -> Tensor:
     """Return what an adapter adds to its stacked matrix, before the scale."""
-    return _outputs_first(stack, b @ a)
+    return _as_peft_sees(stack, b @ a)
 
 
 def _stock_forward(stack: Any, dtype: torch.dtype, hidden: Tensor, *routing: Any, **kwargs: Any) -> Tensor:
@@ -67,8 +90,10 @@ def _grouped_forward(stack: Any, dtype: torch.dtype, hidden: Tensor, *routing: A
         in_place = can_accumulate and getattr(stack, "adds_in_place", False)
         result = accumulating_matmul(rows, weight, groups) if in_place else grouped_matmul(rows, weight.mT, groups)
         if adapter := _adapter(stack, name):
-            low_rank = grouped_matmul(rows, adapter[0].mT, groups) * stack.lora_scale
-            result = result + grouped_matmul(low_rank, adapter[1].mT, groups)
+            a, b = adapter
+            down, up = (b, a) if _peft_ignores_transpose(stack) else (a.mT, b.mT)
+            low_rank = grouped_matmul(rows, down, groups) * stack.lora_scale
+            result = result + grouped_matmul(low_rank, up, groups)
         if stack.has_bias:
             result = result + groups.for_each_row(getattr(stack, f"{name}_bias").to(dtype))
         return result

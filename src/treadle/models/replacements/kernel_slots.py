@@ -13,6 +13,7 @@ from treadle.kernels.attention_choice import AttentionChoice, choose_attention
 from treadle.kernels.elementwise import rms_norm, swiglu
 from treadle.kernels.experts import self_test
 from treadle.kernels.slots import Kernels, UnsupportedReason, choose
+from treadle.models.families.llama4 import StackedExperts
 from treadle.models.linears import set_linear_backend
 from treadle.models.moe import experts_of
 from treadle.models.patching import shallow_copy, wrap_forward
@@ -169,7 +170,7 @@ def _fill_experts(model: Model, wanted: str, device: torch.device, dtype: torch.
     elif device.type == "cuda":
         unsupported_reason = functools.partial(self_test, device, dtype)
     backend = choose("experts", wanted, {"grouped": unsupported_reason, "reference": None})
-    if stacks:
+    if not all(isinstance(stack, StackedExperts) for stack in stacks):  # those never call transformers' back ends
         model.set_experts_implementation("grouped_mm" if backend == "grouped" else "eager")
     for stack in stacks:
         experts.install(stack, backend == "grouped", dtype)
