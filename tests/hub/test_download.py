@@ -122,6 +122,59 @@ def test_an_adapter_on_the_hub_is_a_model_too(mirror, make_recipe, monkeypatch):
         assert treadle.train(recipe).metrics[0]["loss"] == expected
 
 
+def downloaded(mirror):
+    return {route.rpartition("/")[2] for route in mirror.routes if route.startswith("/resolve/")}
+
+
+def test_pickled_shards_are_downloaded_only_if_there_are_no_safetensors(mirror):
+    index = {"weight_map": {"a": "pytorch_model-1.bin", "b": "pytorch_model-2.bin"}}
+    del mirror.files["model.safetensors"]
+    mirror.files |= dict.fromkeys([*index["weight_map"].values(), "training_args.bin", "tf_model.h5"], b"weights")
+    mirror.files["pytorch_model.bin.index.json"] = json.dumps(index).encode()
+    assert fetched(mirror.name, weights=True) == set(mirror.files) - {"training_args.bin", "tf_model.h5"}
+
+
+def packed(**weights):
+    group = {"weights": {"num_bits": 4} | weights}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"group_0": group}}
+
+
+ROTATION = {"config_groups": {"R4": {"type": "hadamard", "apply": [{"location": "input"}]}}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"quant_method": "gptq", "bits": 4}, "GPTQ"),
+        ({"quant_method": "awq", "bits": 4}, "AWQ"),
+        ({"bits": 4, "group_size": 64}, "MLX"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, "ModelOpt's W4A16_AWQ"),
+        (packed(num_bits=3), "3-bit integers"),
+        (packed() | {"format": "marlin-24"}, "marlin-24"),
+        (packed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        (packed() | {"transform_config": ROTATION}, "hadamard transform"),
+    ],
+)
+def test_a_format_that_cannot_be_read_is_refused_before_its_weights_come(settings, name, mirror, make_recipe):
+    config = json.loads(mirror.files["config.json"]) | {"quantization_config": settings}
+    mirror.files["config.json"] = json.dumps(config).encode()
+    recipe = make_recipe() | {"model": {"name": mirror.name}}
+    for command in (treadle.train, treadle.plan, treadle.verify, lambda _: treadle.generate(mirror.name, "hi")):
+        with pytest.raises(InputError, match=f"quantised as .*{name}.*Name the unquantised model"):
+            command(recipe)
+    assert "model.safetensors" not in downloaded(mirror)
+
+
+@pytest.mark.parametrize("with_config", [False, True])
+def test_a_repository_of_gguf_files_is_refused_by_name(with_config, mirror):
+    mirror.files["model-Q4_K_M.gguf"] = mirror.files.pop("model.safetensors")
+    if not with_config:
+        mirror.files = {name: content for name, content in mirror.files.items() if not name.endswith(".json")}
+    with pytest.raises(InputError, match="only in GGUF"):
+        fetched(mirror.name, weights=True)
+    assert "model-Q4_K_M.gguf" not in downloaded(mirror)
+
+
 def start_from_mirror(entry, recipe, port, folder):
     with pytest.MonkeyPatch.context() as monkeypatch:
         use_mirror(monkeypatch, port, folder)

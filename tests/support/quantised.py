@@ -14,6 +14,7 @@ LEFT_ALONE = "model.layers.0.self_attn.k_proj"  # a layer that stays unquantised
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
+@torch.compiler.set_stance("force_eager")  # bitsandbytes would compile a kernel for each shape
 def bnb_4bit(key, weight, kind="nf4", nested=True, storage=torch.uint8):
     from bitsandbytes import functional
 

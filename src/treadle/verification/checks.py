@@ -13,6 +13,7 @@ from treadle.verification.differences import Check
 from treadle.verification.formulas import check_formulas
 from treadle.verification.miniature import MOST_TOKENS, Miniature
 from treadle.verification.objective import check_objective, check_rewards
+from treadle.verification.stored_weights import check_stored_weights
 from treadle.verification.trial import Trial
 
 
@@ -25,6 +26,8 @@ def run_checks(recipe: Recipe) -> Iterator[Check]:
     with tempfile.TemporaryDirectory(prefix="treadle-verify-") as name:
         folder = Path(name)
         small = Miniature.of(recipe, data, folder)
+        if stored_weights := check_stored_weights(recipe.model):
+            yield stored_weights
         trial = Trial(small, folder)
         if recipe.optimizer.qk_clip:
             trial = trial.clipping_some_heads()

@@ -14,6 +14,7 @@ from treadle import hub
 from treadle.data.sample import IGNORE, Sample
 from treadle.hub.llada2 import is_llada2
 from treadle.kernels.slots import PLATFORMS
+from treadle.models.export.writer import TrainedWeights
 from treadle.models.probe import probe
 from treadle.models.stock import Model, layers_of, skeleton
 from treadle.models.weights.source_model import SourceModel
@@ -70,6 +71,7 @@ class Miniature:
         except InputError:
             kind = "cpu"
             notes.append(f"on the CPU, as there is no {recipe.train.device} device here")
+        quantization = hub.read_quantization(hub.fetch(recipe.model, weights=False))
         config = hub.model_config(recipe.model)
         model = skeleton(config, trust)
         wanted = MeshSizes.of(recipe.parallel, count_processes(recipe.parallel, kind))
@@ -86,6 +88,11 @@ class Miniature:
             notes.append(f"the model is shrunk from {weights:,} weights to {count:,} random ones")
         elif is_llada2(config):  # under the stock class's own names, which stock code can load
             SourceModel.open(recipe.model).load_whole(torch.float32).save_pretrained(folder / "model")
+        elif (source := SourceModel.open(recipe.model)).needs_decoding:
+            (folder / "model").mkdir()
+            TrainedWeights(source, {}, None).write_model(folder / "model", torch.float32)
+            if quantization:
+                notes.append(f"its {quantization.format} weights are decoded to fp32")
         else:
             _link(recipe.model, folder / "model")
         without_dropout(folder / "model" / "config.json")

@@ -102,6 +102,11 @@ class SourceModel:
         """The number of its weights."""
         return sum(math.prod(entry.shape) for entry in self.entries)
 
+    @property
+    def needs_decoding(self) -> bool:
+        """Whether its files are quantised or pickled. transformers is given only plain safetensors to read."""
+        return bool(self.quantization) or hub.weight_files(self.folder)[0].suffix != ".safetensors"
+
     def skeleton(self) -> Model:
         """Build a new stock model on the meta device, with the frozen parts of its towers frozen."""
         return _with_frozen_towers(skeleton(self.config, self.trust_remote_code), self.frozen)
@@ -201,7 +206,7 @@ class SourceModel:
     def load_whole(self, dtype: torch.dtype | str = "auto") -> Model:
         """Load the whole stock model onto the CPU."""
         differs_from_files = self.new_tokens or self.adaptation.base_change or self.merged_adapter
-        beyond_transformers = differs_from_files or self.quantization or is_llada2(self.config)
+        beyond_transformers = differs_from_files or self.needs_decoding or is_llada2(self.config)
         if isinstance(dtype, torch.dtype) and self.pieces is not None and beyond_transformers:
             model = self.skeleton().requires_grad_(False)
             cpu = torch.device("cpu")
@@ -215,15 +220,14 @@ class SourceModel:
             "use_kernels": False,  # on CUDA, transformers would otherwise fetch kernels from the hub and run them
             "output_loading_info": True,
         }
-        if self.quantization:  # transformers gets the decoded tensors, as it reads only some formats, and not on a CPU
+        if self.needs_decoding:
             decoded = {entry.key: _decoded(entry, dtype) for entry in self.entries}
             model, report = type(self.architecture).from_pretrained(None, state_dict=decoded, **options)
         else:
             model, report = hub.auto_class(self.config).from_pretrained(
                 self.folder,
                 trust_remote_code=self.trust_remote_code,
-                use_safetensors=hub.weight_files(self.folder)[0].suffix == ".safetensors",
-                weights_only=True,
+                use_safetensors=True,
                 **options,
             )
         if report["missing_keys"]:

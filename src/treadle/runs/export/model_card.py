@@ -8,6 +8,7 @@ import yaml
 
 from treadle import hub
 from treadle.hub.llada2 import is_llada2
+from treadle.models.weights.formats.scaled import Scaled
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.settings import Recipe
 from treadle.runs.checkpoint.format import Checkpoint
@@ -18,6 +19,13 @@ from treadle.runtime.terminal import printable
 
 SECTIONS = ("model", "lora", "data", "objective", "optimizer", "batch", "train")
 RARE_SECTIONS = ("towers", "media", "moe")  # shown only where they were changed
+
+# With these transformers decodes a base as it loads it. PEFT cannot add an adapter to the layers that it has otherwise.
+DECODING_CONFIGS = {
+    "mxfp4": "Mxfp4Config",
+    "fp8": "FineGrainedFP8Config",
+    "compressed-tensors": "CompressedTensorsConfig",
+}
 
 
 def model_card(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe, source: SourceModel, merged: bool) -> str:
@@ -56,7 +64,9 @@ def model_card(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe, source
         _block("sh", 'treadle generate PATH --prompt "Hello"'),
     ]
     needs_other_code = source.trust_remote_code or is_llada2(source.config) or not recipe.objective.autoregressive
-    if not needs_other_code:
+    if adapter and not _stock_loads(source):
+        parts.append("Stock transformers cannot load its quantised base. Merge it: `treadle export RUN --merge`.")
+    elif not needs_other_code:
         parts.append(_block("python", _adapter_code(source, base) if adapter else _model_code(source)))
     if adapter and recipe.quantised:
         parts.append("It was trained on the base model in 4 bits, and gives other results on the original weights.")
@@ -78,17 +88,33 @@ def _model_code(source: SourceModel) -> str:
     return f'from transformers import {kind}\n\nmodel = {kind}.from_pretrained("PATH")'
 
 
+def _stock_loads(source: SourceModel) -> bool:
+    """Return whether stock transformers can load the model's files."""
+    if source.quantization is None:
+        return True
+    experts = [entry.encoding for entry in source.entries if entry.encoding and ".experts." in entry.key]
+    if source.quantization.format == "bitsandbytes":  # it takes 4-bit weights only for linear layers
+        return not experts
+    if any(isinstance(encoding, Scaled) and encoding.zero_points for encoding in experts):
+        return False
+    return source.quantization.settings.get("quant_method") in DECODING_CONFIGS
+
+
 def _adapter_code(source: SourceModel, base: str) -> str:
     """Return the Python that loads an adapter onto its base, with the config and the vocabulary of training."""
     kind = hub.auto_class(source.config).__name__
-    lines = ["from peft import PeftModel"]
+    imports = [kind]
+    arguments = [repr(base)]
+    setup = []
     if source.overrides:
-        lines.append(f"from transformers import AutoConfig, {kind}\n")
-        lines.append(f'config = AutoConfig.from_pretrained("PATH/{hub.BASE_CONFIG}")')
-        lines.append(f"base = {kind}.from_pretrained({base!r}, config=config)")
-    else:
-        lines.append(f"from transformers import {kind}\n")
-        lines.append(f"base = {kind}.from_pretrained({base!r})")
+        imports.append("AutoConfig")
+        setup.append(f'config = AutoConfig.from_pretrained("PATH/{hub.BASE_CONFIG}")')
+        arguments.append("config=config")
+    if source.quantization and (decoding := DECODING_CONFIGS.get(source.quantization.format)):
+        imports.append(decoding)
+        arguments.append(f"quantization_config={decoding}(dequantize=True)")
+    lines = ["from peft import PeftModel", f"from transformers import {', '.join(sorted(imports))}\n", *setup]
+    lines.append(f"base = {kind}.from_pretrained({', '.join(arguments)})")
     if source.new_tokens:
         lines.append(f"base.resize_token_embeddings({source.config.get_text_config().vocab_size})")
     lines.append('model = PeftModel.from_pretrained(base, "PATH")')

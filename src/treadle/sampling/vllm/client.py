@@ -23,9 +23,9 @@ from treadle.runtime.terminal import printable
 from treadle.runtime.threads import in_thread
 from treadle.sampling.sampler import Completion, Request, RequestFailed, SamplerLost, SamplingParams, resolve
 from treadle.sampling.vllm.completions import read_completions, request_body
-from treadle.sampling.vllm.served_model import differing_tensor
+from treadle.sampling.vllm.served_model import differing_tensor, is_quantised
 from treadle.sampling.vllm.server import COMPLETIONS, ErrorStatus, Server
-from treadle.sampling.vllm.weight_sync import write_adapter, write_weights
+from treadle.sampling.vllm.weight_sync import needs_unquantised_server, write_adapter, write_weights
 
 # What the server must be started with to have each route.
 FLAGS = {
@@ -74,8 +74,17 @@ class VllmSampler:
             raise InputError(f"sampler.url: {self.server.url} does not answer as vLLM does") from None
 
     def _check_files(self, root: str) -> None:
-        """Refuse a server with other base weights than the source model's, if adapters are to go on them."""
+        """Refuse a server with other base weights than the source model's, if adapters are to go on them.
+
+        Whole weights of a quantised model are sent decoded, so the server must then hold it unquantised.
+        """
         name = self.recipe.model.name
+        if not self.adapters and needs_unquantised_server(self.source) and (root == name or is_quantised(root)):
+            raise InputError(
+                f"sampler.url: the server holds {printable(root)} quantised, and so cannot take whole trained weights. "
+                f"Write a decoded copy with `treadle export {self.source.folder} --out DIR` and start it with "
+                "`vllm serve DIR`, or use lora with sampler.adapters"
+            )
         if self.adapters and root != name and (tensor := differing_tensor(root, self.source)):
             raise InputError(
                 f"sampler.url: the server does not serve this recipe's model: it has loaded {printable(root)}, "

@@ -1,11 +1,11 @@
 """Comparing the model that a vLLM server has loaded with the recipe's, where the server's files can be read here."""
 
-import json
 from pathlib import Path
 
 import torch
 from huggingface_hub import try_to_load_from_cache
 
+from treadle import hub
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import TensorEntry, read_header
 from treadle.runtime.errors import InputError
@@ -29,12 +29,29 @@ def differing_tensor(root: str, source: SourceModel) -> str | None:
     return None
 
 
-def _unquantised_entries(root: str) -> dict[str, TensorEntry]:
+def is_quantised(root: str) -> bool:
+    """Return whether the server's folder or hub name is known here as a quantised model."""
+    folder = _folder_of(root)
+    try:
+        return folder is not None and hub.read_quantization(folder) is not None
+    except InputError:  # a format that treadle cannot read
+        return True
+
+
+def _folder_of(root: str) -> Path | None:
     try:
         config = Path(root, "config.json") if Path(root).is_absolute() else try_to_load_from_cache(root, "config.json")
-        if not isinstance(config, str | Path) or "quantization_config" in json.loads(Path(config).read_bytes()):
-            return {}
-        files = sorted(Path(config).parent.glob("model*.safetensors"))
+    except (OSError, ValueError):
+        return None
+    return Path(config).parent if isinstance(config, str | Path) else None
+
+
+def _unquantised_entries(root: str) -> dict[str, TensorEntry]:
+    folder = _folder_of(root)
+    if folder is None or is_quantised(root):
+        return {}
+    try:
+        files = sorted(folder.glob("model*.safetensors"))
         return {entry.key: entry for file in files for entry in read_header(file)[0]}
     except (OSError, ValueError, TypeError, InputError):
         return {}

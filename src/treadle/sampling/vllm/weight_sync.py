@@ -9,9 +9,8 @@ from torch import Tensor
 from treadle.models.lora import adapter_files, adapters, merging
 from treadle.models.stock import Model, stored_names
 from treadle.models.weights.formats.scaled import Scaled
-from treadle.models.weights.residuals import original_of
 from treadle.models.weights.source_model import SourceModel
-from treadle.models.weights.storage import TensorEntry, region
+from treadle.models.weights.storage import Decoder, TensorEntry, region
 from treadle.recipe.sections.model import LoraSettings
 from treadle.recipe.settings import Recipe
 from treadle.sampling.sampler import chunked
@@ -36,33 +35,35 @@ def write_weights(folder: Path, chunks: Chunks, source: SourceModel, recipe: Rec
 
 
 def _as_stored(chunks: Chunks, source: SourceModel, recipe: Recipe) -> Iterator[tuple[str, Tensor]]:
-    """Yield the tensors under the keys, and in the formats, of the source model's files."""
+    """Yield the tensors under the keys, and in the layouts, of the source model's files."""
     model = source.skeleton()
     pieces = source.pieces or {}
     # Without its own copy of a tied head, vLLM on a CPU keeps the old one and reports success.
     ties = {name: path for path, name in stored_names(model).items() if path != name and len(pieces[name]) == 1}
+    encodings = {} if needs_unquantised_server(source) else {entry.key: entry.encoding for entry in source.entries}
     for name, entry, value in _current_values(chunks, source, model, recipe.lora):
-        yield from _stored(original_of(entry), value).items()
+        stored = value.mT.contiguous() if entry.stored_transposed else value
+        if isinstance(encoding := encodings.get(entry.key), Scaled):
+            yield from encoding.encode_fp8(stored).items()
+        else:
+            yield entry.key, stored
         if name in ties:
             yield ties[name], value
 
 
-def _stored(entry: TensorEntry, value: Tensor) -> dict[str, Tensor]:
-    """Return the tensors of a file that holds this value in the entry's place."""
-    if entry.stored_transposed:
-        value = value.mT.contiguous()
-    encoding = _block_fp8(entry)
-    return encoding.encode_fp8(value) if encoding else {entry.key: value}
+def needs_unquantised_server(source: SourceModel) -> bool:
+    """Return whether whole weights are sent decoded, although the source's files are quantised.
+
+    Only fp8 with a scale for each block is quantised again. A 4-bit grid would round most of the training away.
+    """
+    return not all(_is_block_fp8(entry.encoding) for entry in source.entries if entry.encoding)
 
 
-def _block_fp8(entry: TensorEntry) -> Scaled | None:
-    """Return the entry's encoding if it is fp8 with a scale for each block, the one format that is sent as it is."""
-    encoding = entry.encoding
-    if not isinstance(encoding, Scaled) or encoding.packing or not encoding.scales.key.endswith("_scale_inv"):
-        return None
-    return (
-        encoding if len(encoding.scales.shape) == len(encoding.shape) and encoding.scales.dtype.itemsize > 1 else None
-    )
+def _is_block_fp8(encoding: Decoder) -> bool:
+    if not isinstance(encoding, Scaled) or encoding.packing:
+        return False
+    scales = encoding.scales
+    return scales.key.endswith("_scale_inv") and len(scales.shape) == len(encoding.shape) and scales.dtype.itemsize > 1
 
 
 def _current_values(

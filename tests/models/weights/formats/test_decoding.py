@@ -1,6 +1,7 @@
 """Any region of a quantised weight reads as the format's library decodes it, and a damaged one is refused."""
 
 import random
+import shutil
 
 import pytest
 import torch
@@ -8,11 +9,14 @@ from safetensors.torch import load_file
 
 import plain
 import quantised
+import treadle
 from treadle.models.weights import storage
 from treadle.models.weights.formats.layers import layers_in
+from treadle.models.weights.formats.scaled import Scaled
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.errors import InputError
+from treadle.verification.stored_weights import check_stored_weights
 
 SMALL_MOE = quantised.WIDTHS | {"num_experts": 3}
 CASES = [*((kind, "qwen3_moe") for kind in quantised.KINDS if kind != "mxfp4"), ("mxfp4", "gpt_oss")]
@@ -68,6 +72,8 @@ def test_a_region_reads_as_the_library_decodes_it(kind, family, tiny_model, tmp_
     assert_regions_read_as(source, expected)
     assert_blocks_give(source, expected)
     assert not source.spare
+    check = check_stored_weights(ModelSettings(name=str(packed)))
+    assert check.status == ("skipped" if "order" in kind else "pass"), check
 
     assert bool(source.stored_grids) != any(word in kind for word in NOT_ON_A_GRID)
     planned = SourceModel.from_config(ModelSettings(name=str(packed))).stored_grids
@@ -83,13 +89,12 @@ def test_blocks_of_bitsandbytes_that_run_on_into_the_next_row(tiny_model, tmp_pa
     packed, wide = quantised.save("nf4", tiny_model("qwen2", intermediate_size=333), tmp_path)
     source = opened(packed)
     assert_regions_read_as(source, plain.load(wide))
+    assert check_stored_weights(ModelSettings(name=str(packed))).status == "pass"
     assert "model.layers.0.mlp.up_proj.weight" in source.stored_grids
     assert "model.layers.0.mlp.down_proj.weight" not in source.stored_grids
 
 
 def test_only_a_tile_of_the_region_is_decoded_at_a_time(tiny_model, tmp_path, monkeypatch):
-    from treadle.models.weights.formats.scaled import Scaled
-
     monkeypatch.setattr(storage, "BAND", 1024)
     sizes, decode = [], Scaled.decode
     monkeypatch.setattr(Scaled, "decode", lambda *args: sizes.append((values := decode(*args)).numel()) or values)
@@ -112,10 +117,6 @@ def as_unsloth_splits_gpt_oss(tensors):
 
 
 def test_experts_that_unsloth_has_split_are_stacked_and_exported_as_stock_ones(tiny_model, tmp_path):
-    import shutil
-
-    import treadle
-
     split = shutil.copytree(tiny_model("gpt_oss", intermediate_size=64), tmp_path / "split")
     quantised.edit_tensors(split, as_unsloth_splits_gpt_oss)
     packed, wide = quantised.save("nf4", split, tmp_path)

@@ -36,6 +36,7 @@ FORMATS: dict[str, Format] = {
     "modelopt": modelopt,
     "mxfp4": mxfp4,
 }
+WEIGHT_SCALES = re.compile(r"(weight_scale|_scale_inv|\.absmax|\.SCB|_proj_scales)$")
 # The scales of quantised activations and KV caches. treadle quantises neither, and an export leaves them out.
 ACTIVATION_SCALES = re.compile(
     r"[._]((input|output|activation|q|k|v|kv|prob)_(global_)?(scale|zero_point)|input_scale_ub|qscale_act)$"
@@ -51,6 +52,7 @@ def read_entries(folder: Path, quantization: Quantization | None, model: Model) 
     if packed := next((entry.key for entry in entries if entry.key.endswith(".qweight")), None):
         raise InputError(f"model.name: {packed} is quantised as GPTQ or AWQ, which treadle cannot read. {ADVICE}")
     if quantization is None:
+        _refuse_undeclared(entries, folder)
         return entries
     tensors = StoredTensors(entries, _widened_dtype(entries))
     FORMATS[quantization.format].join(tensors, quantization.settings, model)
@@ -79,6 +81,17 @@ def grids_in_config(model: Model, quantization: Quantization, config: Any) -> di
         if grid and not layer.inputs % grid.block and model.get_parameter(layer.weight) is not tied:
             grids[layer.weight] = grid
     return grids
+
+
+def _refuse_undeclared(entries: list[TensorEntry], folder: Path) -> None:
+    """Refuse codes with scales in a model that is not said to be quantised. Ignoring the scales would be no remedy."""
+    has_codes = any(entry.dtype.itemsize == 1 or entry.key.endswith("_packed") for entry in entries)
+    scales = next((entry.key for entry in entries if WEIGHT_SCALES.search(entry.key)), None)
+    if scales and has_codes:
+        raise InputError(
+            f"model.name: {folder} has quantised tensors, such as {scales}, but its config.json has no "
+            "quantization_config. Restore the config.json that came with them"
+        )
 
 
 def _widened_dtype(entries: list[TensorEntry]) -> torch.dtype:
