@@ -39,7 +39,8 @@ MLA_MOE = {
 INDEXER = {"index_topk": 6, "index_n_heads": 16, "index_head_dim": 16}
 MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_n_groups": 1, "mamba_d_state": 16, "mamba_chunk_size": 16}
 GEMMA = {  # with per-layer embeddings, and two layers that reuse the keys and values of the first two
-    # Scores are not divided by the root of the head size, so wider heads would magnify rounding from layer to layer.
+    # With the usual epsilon, random layers magnify rounding so much that stock SDPA and eager differ by 1e-4.
+    "rms_norm_eps": 1.0,
     **{"head_dim": 8, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
     **{"num_hidden_layers": 4, "num_kv_shared_layers": 2},
     **{"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY},
