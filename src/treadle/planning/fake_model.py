@@ -28,7 +28,13 @@ from treadle.parallel.parallelize import split_within_layers
 from treadle.planning.card_support import attention_kinds, unsupported_reason
 from treadle.planning.memory_trace import Phase, Trace, make_fake, trace_memory
 from treadle.planning.model_shape import ModelShape
-from treadle.planning.stand_ins import ATTENTION, fake_axis, without_outside_kernels, without_repeated_tiles
+from treadle.planning.stand_ins import (
+    ATTENTION,
+    fake_axis,
+    with_one_sparse_tile,
+    without_outside_kernels,
+    without_repeated_tiles,
+)
 from treadle.planning.workload import Workload
 from treadle.recipe.sections.hardware import KernelSettings
 from treadle.runtime.errors import first_line
@@ -111,7 +117,7 @@ class FakeModel:
         was_disabled = log.disabled
         log.disabled = True
         try:
-            with without_outside_kernels(), tiles:
+            with without_outside_kernels(), with_one_sparse_tile(self.workload.device), tiles:
                 return trace_memory(self.model, self._mode, lambda: self._network(pack, self._score)[0])
         except Exception as error:  # whatever a model does with values that are not there
             self.trace_error = first_line(error)

@@ -212,6 +212,8 @@ def _fake_grouped_mm(left: Tensor, right: Tensor, ends: Tensor, *_: Any) -> Tens
 
 def _even_search(values: Tensor, keys: Tensor, *, right: bool = False, out_int32: bool = False, **_: Any) -> Tensor:
     """Search as if each key had the same share of the sorted values: a routing that loads all experts alike."""
+    if keys.ndim > 1:  # an indexer's picks, on whose values nothing branches
+        return keys.new_empty(keys.shape, dtype=torch.int32 if out_int32 else torch.int64)
     with _disable_current_modes():
         positions = (torch.arange(len(keys)) + right) * len(values) // len(keys)
         return positions.int() if out_int32 else positions

@@ -9,9 +9,11 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from treadle.kernels import sparse_attention
 from treadle.kernels.attention import Attend, reference, repeat_kv
 from treadle.kernels.keep import keep
 from treadle.kernels.scans.backends import GPU_PACKAGES
+from treadle.models.sparse import paths
 from treadle.models.tiling.tiles import TiledFunction
 from treadle.parallel.mesh import Axis
 
@@ -40,6 +42,29 @@ def without_repeated_tiles() -> contextlib.AbstractContextManager[Any]:
         return iter(list(all_spans(tiled, tokens))[-2:])
 
     return mock.patch.object(TiledFunction, "_spans", last_spans)
+
+
+@contextlib.contextmanager
+def with_one_sparse_tile(device: torch.device) -> Iterator[None]:
+    """Run only the largest tile of sparse attention and of an indexer, at its size on `device`.
+
+    No tile keeps any memory, and a long sample has thousands.
+    """
+    attention_tiles = sparse_attention.tiles_of
+    indexer_tiles = paths.query_tiles
+
+    def largest_attention_tile(*args: Any) -> list[Any]:
+        return [max(attention_tiles(*args), key=lambda tile: (tile.queries.stop - tile.queries.start) * tile.end)]
+
+    def largest_indexer_tile(*args: Any) -> list[Any]:
+        return [max(indexer_tiles(*args), key=lambda tile: len(tile.queries) * tile.end)]
+
+    with (
+        mock.patch.dict(sparse_attention.TILE_ELEMENTS, cpu=sparse_attention.tile_elements(device)),
+        mock.patch.object(sparse_attention, "tiles_of", largest_attention_tile),
+        mock.patch.object(paths, "query_tiles", largest_indexer_tile),
+    ):
+        yield
 
 
 class _EchoGroup:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from treadle.kernels.sparse_attention import entries_per_token
 from treadle.parallel.mesh import MeshSizes
 from treadle.planning.model_shape import ModelShape
 from treadle.planning.options import Option
@@ -235,6 +236,7 @@ def _attention_flops(workload: Workload) -> float:
     for call in workload.traits.calls:
         reach = min(length, call.rule.reach or length)
         keys = reach / 2 if call.rule.chunk else reach * (1 - reach / length / 2)
+        keys += entries_per_token(call.rule) * length / 2
         total += 2 * keys * call.heads * (call.key_size + call.value_size)
     return total
 

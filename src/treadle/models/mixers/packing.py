@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.models.sparse.modules import sparse_attention_of
 from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.scans.backends import GPU_PACKAGES, OPERATIONS, Kernel, ScanCall, uses_library
 from treadle.models.mixers.finding import MixerTraits

@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.kernels.layout import AttentionLayout
@@ -100,22 +101,27 @@ def picks_along_paths(call: Call, layout: AttentionLayout, paths: Sequence[Entri
     for segment, queries, end in itertools.islice(tiles, ranks.index, None, ranks.size):
         keys = paths[segment].values[:, : end // rate]
         found = call.narrowed(queries.start, len(queries)).picks(counts[:, : end + 1], keys)[0]
-        picks[queries.start : queries.stop, : found.shape[1]] = found
-        picks[queries.start : queries.stop, found.shape[1] :] = -1
+        picks[queries.start : queries.stop] = F.pad(found, (0, width - found.shape[1]), value=-1)
     return ranks.all_reduce(picks)
 
 
-def query_tiles(
-    layout: AttentionLayout, heads: int, rate: int, device: torch.device
-) -> Iterator[tuple[int, range, int]]:
-    """Yield an indexer's tiles. Each is a segment's index, some of its tokens, and their end on its path."""
+class QueryTile(NamedTuple):
+    """Some consecutive tokens of one segment, which an indexer scores at once."""
+
+    segment: int
+    queries: range  # in the pack
+    end: int  # the position after the last of them, on their path
+
+
+def query_tiles(layout: AttentionLayout, heads: int, rate: int, device: torch.device) -> Iterator[QueryTile]:
+    """Cut each segment into tiles, whose scores for `heads` heads and each entry of the path fit a tile's size."""
     stop = 0
     for segment, (length, path_length) in enumerate(zip(layout.lengths, layout.key_lengths, strict=True)):
         stop += length
         rows = max(1, tile_elements(device) // (heads * max(1, path_length // rate)))
         for start in range(stop - length, stop, rows):
             queries = range(start, min(start + rows, stop))
-            yield segment, queries, path_length - (stop - queries.stop)
+            yield QueryTile(segment, queries, path_length - (stop - queries.stop))
 
 
 def _heads_of(call: Call) -> int:
