@@ -18,6 +18,7 @@ from small_tiles import with_small_tiles
 from treadle.kernels import sparse_attention
 from treadle.models.probe import probe
 from treadle.models.sparse import modules, paths
+from treadle.models.stock import skeleton
 from treadle.sampling.engine.build import build_engine
 from treadle.sampling.engine.slot_decoder import SlotDecoder
 from treadle.sampling.sampler import Request, complete
@@ -120,6 +121,20 @@ def test_so_they_do_on_two_ranks(family, layout, recipe_for, stock):
     assert_same(own_loop.train(recipe, [dialogues()], processes=2, wrapper=with_small_tiles), stock(family))
 
 
+def test_selective_recomputation_keeps_the_picks_of_an_indexer_with_adapters(recipe_for, monkeypatch):
+    calls = []
+    picks = paths.picks_along_paths
+    monkeypatch.setattr(paths, "picks_along_paths", lambda *args: calls.append(args) or picks(*args))
+    histories = []
+    for recompute in ("none", "selective"):
+        recipe = recipe_for("glm_moe_dsa", lora={"rank": 3}, train={"recompute": recompute})
+        with treadle.Trainer(recipe) as trainer:
+            calls.clear()
+            histories.append(trainer.forward_backward(dialogues()) | trainer.optim_step())
+        assert len(calls) == 2  # one of the three layers has no indexer
+    assert histories[1]["grad_norm"] == pytest.approx(histories[0]["grad_norm"], rel=1e-6)
+
+
 @pytest.mark.parametrize(("family", "longest_dense"), [("glm_moe_dsa", 6), ("deepseek_v4", 11)])
 def test_an_indexer_runs_only_where_it_leaves_keys_out(family, longest_dense, recipe_for, folder_of, monkeypatch):
     calls = []
@@ -200,6 +215,12 @@ def test_batches_and_later_turns_have_the_stock_models_log_probabilities(family,
     model.get_input_embeddings().register_forward_hook(lambda _, x, y: read.append(y.shape[1]))
     check(turns)
     assert sum(read) < sum(len(turn.prompt) for turn in turns)
+
+
+def test_a_stack_of_experts_is_never_allocated_to_build_a_skeleton():
+    config = tiny.build("glm_moe_dsa").config
+    config.moe_intermediate_size = 2**32
+    assert skeleton(config, False).model.layers[1].mlp.experts.down_proj.shape == (4, 64, 2**32)
 
 
 @pytest.mark.parametrize(

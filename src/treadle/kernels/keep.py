@@ -1,4 +1,4 @@
-"""Calls that selective activation checkpointing does not repeat: attention kernels and collectives.
+"""Calls that selective activation checkpointing does not repeat: attention kernels, indexers and collectives.
 
 torch's selective checkpointing saves the outputs of listed operators. Many kernels are no operator, or a different one
 in each version of their library, so these are marked where they are called instead.
@@ -6,14 +6,16 @@ in each version of their library, so these are marked where they are called inst
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 Result = TypeVar("Result")
 
@@ -24,7 +26,7 @@ def keep(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
     """Call `function`. When a selectively checkpointed layer is recomputed, return its first result instead.
 
     What it saves for its backward pass is kept too, except for the tensors among `args`, which are recomputed. The
-    function must draw no random numbers and run no linear layer, and its layer must save some tensor after it.
+    function must draw no random numbers, and its layer must save some tensor after it.
     """
     handler = _handler.get()
     return function(*args, **kwargs) if handler is None else handler(function, *args, **kwargs)
@@ -36,12 +38,20 @@ def keeping_contexts() -> tuple[AbstractContextManager[None], AbstractContextMan
 
     def record(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         calls.append(_KeptCall())
-        return calls[-1].record(function, *args, **kwargs)
+        with _unseen_by_checkpoint():
+            return calls[-1].record(function, *args, **kwargs)
 
     def replay(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return calls.popleft().replay(function, *args, **kwargs)
+        with _unseen_by_checkpoint():
+            return calls.popleft().replay(function, *args, **kwargs)
 
     return _handling(record), _handling(replay)
+
+
+def _unseen_by_checkpoint() -> AbstractContextManager[Any]:
+    """Hide the operators inside from torch's selective checkpointing, which would expect its matmuls to run again."""
+    selective = isinstance(_get_current_dispatch_mode(), _CachingTorchDispatchMode | _CachedTorchDispatchMode)
+    return _pop_mode_temporarily() if selective else nullcontext()
 
 
 @contextmanager

@@ -37,6 +37,11 @@ class SparseRule(AttentionRule):
     rate: int = 1  # the tokens that one entry stands for
 
 
+def entries_per_token(rule: AttentionRule) -> float:
+    """Return how many compressed entries a layer makes of one token."""
+    return 1 / rule.rate if isinstance(rule, SparseRule) and rule.entries is not None else 0
+
+
 def with_sparse(attend: Attend) -> Attend:
     """Wrap an attention back end, so that the calls with a `SparseRule` go to `sparse_attention` instead."""
 

@@ -19,7 +19,7 @@ from treadle.kernels.attention import AttentionCall, AttentionRule, reference
 from treadle.kernels.head import LogitTransform
 from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.scans.backends import GPU_PACKAGES
-from treadle.kernels.sparse_attention import with_sparse
+from treadle.kernels.sparse_attention import entries_per_token, with_sparse
 from treadle.models.attention import Unpackable, use_packed_attention
 from treadle.models.last_layer import prune_last_layer
 from treadle.models.mixers.finding import MixerTraits, find_mixers
@@ -50,8 +50,11 @@ class ModelTraits:
 
     @property
     def kv_elements_per_token(self) -> int:
-        """The size of one token's keys and values, over all layers."""
-        return sum(call.key_heads * (call.key_size + call.value_size) for call in self.calls)
+        """The size of one token's keys and values, and of its share of compressed ones, over all layers."""
+        return sum(
+            call.key_heads * (call.key_size + call.value_size) + round(call.key_size * entries_per_token(call.rule))
+            for call in self.calls
+        )
 
     def slots_in(self, memory: float, length: int, dtype: torch.dtype) -> int:
         """Return how many sequences' KV caches fit in a fifth of a device's memory."""

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from treadle import hub
@@ -16,6 +17,8 @@ from treadle.models.families.names import PROJECTOR_PATTERN
 from treadle.runtime.errors import InputError, first_line
 
 Model = Any  # a transformers PreTrainedModel
+
+HUGE = 2**28  # elements. No buffer has as many
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,16 @@ class ConfigKey:
         return cls(config, trust_remote_code, (type(config), repr(config.to_dict())))
 
 
+class _HugeOnMeta(TorchFunctionMode):
+    """Makes huge empty tensors on the meta device. One stack of experts can be more than a machine will allocate."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.empty and (on_meta := func(*args, **kwargs | {"device": "meta"})).numel() >= HUGE:
+            return on_meta
+        return func(*args, **kwargs)
+
+
 def skeleton(config: Any, trust_remote_code: bool) -> Model:
     """Build the model with its parameters on the meta device. Buffers are real, as no file stores rotary tables."""
 
@@ -41,7 +54,7 @@ def skeleton(config: Any, trust_remote_code: bool) -> Model:
         return parameter
 
     config = hub.without_quantization(config)
-    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+    with register_module_parameter_registration_hook(to_meta), _HugeOnMeta():  # type: ignore[arg-type]
         try:
             model = hub.auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
         except ValueError as error:

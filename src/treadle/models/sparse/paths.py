@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.kernels.keep import keep
 from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.sparse_attention import tile_elements
 from treadle.models.sparse.modules import Call, Entries, budget_of, dense_length
@@ -55,10 +56,13 @@ class PackHistory:
     def compress(self, call: Call) -> Tensor:
         return joined(entries_along_paths(self.ranks.whole(call), self.layout))
 
-    @torch.no_grad()
     def pick(self, call: Call, rate: int) -> Tensor | None:
         if max(self.layout.key_lengths) <= dense_length(call.module, rate):
             return None
+        return keep(self._score, call)
+
+    @torch.no_grad()
+    def _score(self, call: Call) -> Tensor:
         call = self.ranks.whole(call)
         return picks_along_paths(call, self.layout, entries_along_paths(call, self.layout), self.ranks)
 
