@@ -12,15 +12,18 @@ import own_loop
 import plain
 import plain_grpo
 import plain_media
+import planned
 import tiny
 import treadle
 from small_tiles import with_small_tiles
 from treadle.kernels import sparse_attention
-from treadle.models.probe import probe
 from treadle.models.sparse import modules, paths
 from treadle.models.stock import skeleton
+from treadle.parallel.mesh import MeshSizes
+from treadle.planning.fake_model import FakeModel
 from treadle.sampling.engine.build import build_engine
 from treadle.sampling.engine.slot_decoder import SlotDecoder
+from treadle.sampling.loading import load_model
 from treadle.sampling.sampler import Request, complete
 
 pytestmark = pytest.mark.skipif(tiny.OLDEST, reason="its indexers have other code, which is not packed")
@@ -193,9 +196,8 @@ def test_an_indexer_scores_in_fp32_under_autocast():
 @torch.no_grad()
 def test_batches_and_later_turns_have_the_stock_models_log_probabilities(family, folder_of):
     """The prompts are short enough for dense attention, or not, and the completions cross that length."""
-    model = plain.load(folder_of(family))
-    assert not probe(model.config, False, 60, CPU).unpackable
-    engine = build_engine(model, "reference", torch.float32, 3, 60)
+    loaded = load_model(folder_of(family), False, CPU, "fp32")
+    engine = build_engine(loaded.model, loaded.attend, torch.float32, 3, 60)
     assert isinstance(engine.decoder, SlotDecoder)
     stock = plain.load(folder_of(family))
 
@@ -212,7 +214,7 @@ def test_batches_and_later_turns_have_the_stock_models_log_probabilities(family,
     starts = [[*request.prompt, *one.tokens] for request, (one,) in zip(requests, check(requests), strict=True)]
     turns = [Request([*start, *range(60, 67)], 5, 0, cached_prefix=len(start)) for start in starts]
     read = []
-    model.get_input_embeddings().register_forward_hook(lambda _, x, y: read.append(y.shape[1]))
+    loaded.model.get_input_embeddings().register_forward_hook(lambda _, x, y: read.append(y.shape[1]))
     check(turns)
     assert sum(read) < sum(len(turn.prompt) for turn in turns)
 
@@ -221,6 +223,20 @@ def test_a_stack_of_experts_is_never_allocated_to_build_a_skeleton():
     config = tiny.build("glm_moe_dsa").config
     config.moe_intermediate_size = 2**32
     assert skeleton(config, False).model.layers[1].mlp.experts.down_proj.shape == (4, 64, 2**32)
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4"])
+def test_a_plan_traces_one_tile_of_a_long_sample(family, make_recipe, tiny_model, monkeypatch):
+    folder = tiny_model(family, max_position_embeddings=2**16)
+    recipe = make_recipe(folder, data={"train": "absent.jsonl", "max_length": 2**16}, train={"device": "auto"})
+    model = FakeModel(planned.workload_of(recipe, planned.H100), MeshSizes(), uses_fsdp=False)
+    tiles = []
+    attend = sparse_attention._attend_tile
+    monkeypatch.setattr(sparse_attention, "_attend_tile", lambda *args: tiles.append(args[0]) or attend(*args))
+    trace = model.trace(2**16, "none")
+    assert model.trace_error is None
+    assert len(tiles) == 2 * 3  # both passes of each layer
+    assert max(phase.peak for phase in trace.forward) < 2**32  # the bytes of a mask over the sample
 
 
 @pytest.mark.parametrize(

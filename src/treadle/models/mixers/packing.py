@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.models.sparse.modules import sparse_attention_of
 from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.scans.backends import GPU_PACKAGES, OPERATIONS, Kernel, ScanCall, uses_library
 from treadle.models.mixers.finding import MixerTraits
@@ -18,6 +17,7 @@ from treadle.models.mixers.packed_functions import WITHOUT_FUSED, PackedFunction
 from treadle.models.mixers.per_sample import PerTokenTensors, run_each_sample
 from treadle.models.mixers.splitting import SequenceSplit
 from treadle.models.patching import wrap_forward
+from treadle.models.sparse.modules import sparse_attention_of
 from treadle.models.stock import Model, language_model_of, layers_of
 from treadle.models.tiling.token_wise import Role, roles_of
 
@@ -106,8 +106,9 @@ def hide_padding_mask(model: Model) -> None:
     """Give the padding mask a third dimension. With two, a hybrid waits for the device to see that it is all ones."""
     if mixers_of(model):
         decoder = language_model_of(model)
-        if _add_dimension_to_mask not in decoder._forward_pre_hooks.values():
-            decoder.register_forward_pre_hook(_add_dimension_to_mask, with_kwargs=True)
+        hook = _drop_padding_mask if sparse_attention_of(model) else _add_dimension_to_mask
+        if hook not in decoder._forward_pre_hooks.values():
+            decoder.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def _add_dimension_to_mask(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -115,6 +116,11 @@ def _add_dimension_to_mask(decoder: nn.Module, args: tuple[Any, ...], kwargs: di
     if _layout.get() is not None and isinstance(mask, Tensor) and mask.ndim == 2:
         kwargs = kwargs | {"attention_mask": mask[:, None]}
     return args, kwargs
+
+
+def _drop_padding_mask(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    """Remove the padding mask instead. Sparse attention counts tokens along it, so it cannot have three dimensions."""
+    return args, kwargs if _layout.get() is None else kwargs | {"attention_mask": None}
 
 
 def _give_to_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
