@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 import tiny
 import treadle
@@ -129,3 +130,14 @@ def test_a_run_finds_the_rank_that_shares_with_the_sampler(device, rank, make_rl
     recipe = treadle.load_recipe(make_rl(sampler={"device": device}))
     cluster = Cluster.of_run(recipe, Mesh(recipe.parallel, torch.device("cpu")))
     assert (cluster.sampler_rank, cluster.ranks_per_machine, cluster.host_memory) == (rank, 2, 7)
+
+
+def test_a_hybrids_slots_count_each_layers_state_also_past_the_layers_that_are_probed(make_rl, tmp_path):
+    kinds = ["mamba"] * 9 + ["attention"] + ["mamba"] * 10
+    config = tiny.COMMON | tiny.FAMILIES["granitemoehybrid"] | {"num_hidden_layers": 20, "layer_types": kinds}
+    AutoConfig.for_model("granitemoehybrid", **config).save_pretrained(tmp_path / "hybrid")
+    tiny.tokenizer().save_pretrained(tmp_path / "hybrid")
+    estimator = estimator_of(make_rl(tmp_path / "hybrid", sampler={"rows": 6}))
+    kv_cache = 4 * estimator.workload.rows.longest * 2 * 2 * 16  # one layer's keys and values, of two heads
+    recurrent = 4 * 19 * (8 * 16 * 16 + 3 * (128 + 2 * 16))  # each head's state, and the convolution's last inputs
+    assert estimator.rollout_sampler.kv_cache == pytest.approx(6 * kv_cache + (6 + 2) * recurrent)  # and two prompts'

@@ -10,6 +10,7 @@ import plain
 import plain_grpo
 import treadle
 from treadle.kernels import recurrence
+from treadle.models.probe import probe
 from treadle.sampling.engine import cuda_graphs, decoding_check, scan_mixer
 from treadle.sampling.engine.build import build_engine
 from treadle.sampling.engine.passes import Step
@@ -61,6 +62,10 @@ def tokens_of_each_pass(engine):
     return passes
 
 
+def bytes_of_a_slot(cache):
+    return sum(x.nbytes for x in [*(stream.entries[0] for stream in cache.kv.streams), *cache.fixed.tensors(0)])
+
+
 def assert_batched_as_stock(folder, keeps_prefixes=True):
     engine = engine_of(folder)
     passes = tokens_of_each_pass(engine)
@@ -74,11 +79,15 @@ def assert_batched_as_stock(folder, keeps_prefixes=True):
     turns = later_turns(groups)
     assert any(engine._prefixes.values()) == keeps_prefixes
     assert_stock(folder, REQUESTS + turns, groups + complete(engine, turns))
+    return engine.decoder.cache
 
 
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_every_family_decodes_in_batches_as_the_stock_model_does(family, tiny_model):
-    assert_batched_as_stock(tiny_model(family), keeps_prefixes=family != "jamba")  # Mamba-1 takes no first state
+    cache = assert_batched_as_stock(tiny_model(family), keeps_prefixes=family != "jamba")  # Mamba-1 takes no state
+    traits = probe(plain.load(tiny_model(family)).config, False, LENGTH, CPU)
+    if family not in families.SPARSE:  # an indexer's keys are small beside the rest only at real sizes
+        assert traits.slot_bytes(LENGTH, torch.float32) == pytest.approx(bytes_of_a_slot(cache), rel=0.05)
 
 
 @pytest.mark.parametrize("fault", [None, "stale", "refused"])

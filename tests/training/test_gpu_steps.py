@@ -207,7 +207,14 @@ def test_a_tiny_run_saves_resumes_and_exports_without_mixing_devices(case, make_
     assert [row["step"] for row in plain.metrics(recipe["output"]["dir"]) if "loss" in row] == [1, 2]
 
 
-@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_moe", id="more-moe")])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama",
+        pytest.param("qwen3_moe", id="more-moe"),
+        *(pytest.param(hybrid, id=f"more-{hybrid}") for hybrid in ("falcon_h1", "qwen3_next", "jamba")),
+    ],
+)
 def test_grpo_decodes_in_cuda_graphs(family, make_rl):
     """A capture fails if a decoding step waits for the device, and then nothing is replayed."""
     recipe = make_rl(family, objective={"skip_zero_advantage": False}, train={"steps": 2, "precision": "bf16"})

@@ -3,13 +3,17 @@
 import copy
 import dataclasses
 import math
+from fractions import Fraction
 
 import torch
+from torch import nn
 
 from treadle import hub
 from treadle.data.chat.encoder import max_length_of
 from treadle.data.readers.files import check_files, on_hub
+from treadle.models.mixers.finding import calls_attention
 from treadle.models.probe import ModelTraits, probe
+from treadle.models.recurrent_state import recurrent_state_bytes
 from treadle.models.stock import layers_of, towers_of
 from treadle.models.weights.source_model import SourceModel
 from treadle.objectives.build import objective_of
@@ -105,7 +109,8 @@ def _traits(source: SourceModel, positions: int) -> ModelTraits:
     config = copy.deepcopy(source.config)
     layers = len(layers_of(source.architecture))
     text = config.get_text_config()
-    depth = min(layers, PROBED)
+    attending = [index for index, layer in enumerate(layers_of(source.architecture)) if _attends(layer)]
+    depth = min(layers, max(PROBED, min(attending, default=0) + 1))  # a hybrid's first attention may come late
     if getattr(text, "num_kv_shared_layers", 0):  # they count from the last layer
         depth = layers
     for name, value in vars(text).items():
@@ -119,5 +124,13 @@ def _traits(source: SourceModel, positions: int) -> ModelTraits:
     text.pad_token_id = 0
     with without_outside_kernels():
         traits = probe(config, source.trust_remote_code, positions, CPU)
-    calls = traits.calls * math.ceil(layers / depth)
-    return dataclasses.replace(traits, calls=calls[: len(traits.calls) * layers // depth])
+    scale = (
+        Fraction(len(attending), sum(index < depth for index in attending)) if attending else Fraction(layers, depth)
+    )
+    calls = (traits.calls * math.ceil(scale))[: int(len(traits.calls) * scale)]
+    recurrent_bytes = recurrent_state_bytes(source.architecture, traits.mixers)
+    return dataclasses.replace(traits, calls=calls, recurrent_bytes=recurrent_bytes)
+
+
+def _attends(layer: nn.Module) -> bool:
+    return any(map(calls_attention, layer.modules()))

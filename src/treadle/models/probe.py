@@ -27,6 +27,7 @@ from treadle.models.mixers.packing import mark_mixers, mixing, pack_mixers
 from treadle.models.moe import experts_of
 from treadle.models.network import run_stock
 from treadle.models.patching import intercepting
+from treadle.models.recurrent_state import recurrent_state_bytes
 from treadle.models.rope_scaling import table_limits
 from treadle.models.sparse.modules import shrink_budgets
 from treadle.models.stock import ConfigKey, Model, layers_of, replace_parameters, skeleton
@@ -47,6 +48,7 @@ class ModelTraits:
     prunable: bool = False  # its last layer can leave out the tokens without targets
     token_wise: dict[Role, TokenDims] = field(default_factory=dict)  # the modules that can run in tiles
     mixers: dict[Role, MixerTraits] = field(default_factory=dict)  # the modules that mix tokens, other than attention
+    recurrent_bytes: int = 0  # the state that they hold for one sequence in a sampler
 
     @property
     def kv_elements_per_token(self) -> int:
@@ -54,11 +56,16 @@ class ModelTraits:
         return sum(
             call.key_heads * (call.key_size + call.value_size) + round(call.key_size * entries_per_token(call.rule))
             for call in self.calls
+            if call.rule.kv_layer is None
         )
 
+    def slot_bytes(self, length: int, dtype: torch.dtype) -> int:
+        """Return the size of a sampler's state for a sequence of `length` tokens."""
+        return self.kv_elements_per_token * dtype.itemsize * length + self.recurrent_bytes
+
     def slots_in(self, memory: float, length: int, dtype: torch.dtype) -> int:
-        """Return how many sequences' KV caches fit in a fifth of a device's memory."""
-        return max(1, int(0.2 * memory / max(1, self.kv_elements_per_token * dtype.itemsize * length)))
+        """Return how many sequences' states fit in a fifth of a device's memory."""
+        return max(1, int(0.2 * memory / max(1, self.slot_bytes(length, dtype))))
 
 
 def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.device) -> ModelTraits:
@@ -106,7 +113,15 @@ def _probe(key: ConfigKey, length_dependence: str | None, device: torch.device) 
         unpackable = length_dependence or _unpackable_reason(model, alone, packed, calls)
         prunable = not unpackable and _prunable(model, device)
     return ModelTraits(
-        calls, unpackable, logit_transform, modifies_matmul_outputs, plain_layers, prunable, token_wise, mixers
+        calls,
+        unpackable,
+        logit_transform,
+        modifies_matmul_outputs,
+        plain_layers,
+        prunable,
+        token_wise,
+        mixers,
+        recurrent_state_bytes(model, mixers),
     )
 
 

@@ -89,7 +89,7 @@ def plan(workload: Workload, sizes: MeshSizes) -> MemoryPlan:
     # Far more than any model takes: 4 bytes for each weight and token, and all of attention's scores.
     ceiling = INTERPRETER_BYTES + 4 * weights * (tokens + 16) + 16 * heads * tokens**2
     if workload.recipe.objective.sampling:
-        ceiling += 4 * rollout_slots(workload) * workload.rows.longest * workload.traits.kv_elements_per_token
+        ceiling += 2 * rollout_slots(workload) * workload.traits.slot_bytes(workload.rows.longest, workload.dtype)
     if weights > 0 and ceiling < workload.memory / 2:
         return MemoryPlan(roomiest, workload.memory, workload.cluster.host_memory)
     return fastest_fit(MemoryEstimator(workload, sizes))

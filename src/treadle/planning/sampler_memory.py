@@ -1,4 +1,4 @@
-"""The memory of a built-in sampler: a copy of the model in the compute dtype, and a KV cache."""
+"""The memory of a built-in sampler: a copy of the model in the compute dtype, a KV cache and any recurrent state."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ class SamplerSize:
     """The bytes that a sampler holds on its device."""
 
     weights: float
-    kv_cache: float
+    kv_cache: float  # with a hybrid's recurrent states
     slots: int
 
     @property
@@ -36,7 +36,8 @@ def rollout_sampler(workload: Workload, shape: ModelShape, sizes: MeshSizes) -> 
     if not recipe.objective.sampling or recipe.sampler.url:
         return None
     slots = rollout_slots(workload)
-    return SamplerSize(_weights(workload, shape, sizes), slots * _slot_bytes(workload, workload.rows.longest), slots)
+    slot_bytes = _slot_bytes(workload, workload.rows.longest, recipe.objective.sampling.num_generations)
+    return SamplerSize(_weights(workload, shape, sizes), slots * slot_bytes, slots)
 
 
 def evaluation_sampler(workload: Workload, shape: ModelShape, sizes: MeshSizes, room: float) -> SamplerSize | None:
@@ -46,7 +47,7 @@ def evaluation_sampler(workload: Workload, shape: ModelShape, sizes: MeshSizes, 
         return None
     length = workload.rows.longest + settings.max_tokens
     weights = _weights(workload, shape, sizes)
-    slot_bytes = _slot_bytes(workload, length)
+    slot_bytes = _slot_bytes(workload, length, generations=1)
     slots = min(
         settings.rows or MAX_EVALUATION_SLOTS,
         MAX_EVALUATION_SLOTS,
@@ -56,8 +57,9 @@ def evaluation_sampler(workload: Workload, shape: ModelShape, sizes: MeshSizes, 
     return SamplerSize(weights, slots * slot_bytes, slots)
 
 
-def _slot_bytes(workload: Workload, length: int) -> int:
-    return length * workload.traits.kv_elements_per_token * workload.dtype.itemsize
+def _slot_bytes(workload: Workload, length: int, generations: int) -> float:
+    """Return a slot's bytes, with its share of the recurrent state that is kept of each prompt until it starts."""
+    return workload.traits.slot_bytes(length, workload.dtype) + workload.traits.recurrent_bytes / generations
 
 
 def _weights(workload: Workload, shape: ModelShape, sizes: MeshSizes) -> float:

@@ -187,13 +187,15 @@ class TimeEstimator:
         sampling = workload.recipe.objective.sampling
         if not sampling or workload.recipe.sampler.url:
             return 0
-        # Decoding is bound by memory: each token of a batch reads all the weights, and the batch's KV cache.
+        # Decoding is bound by memory: each token of a batch reads all the weights and the batch's KV cache, and reads
+        # and writes its recurrent states.
         slots = rollout_slots(workload)
         cached_tokens = slots * max(0, workload.rows.mean - sampling.max_completion_length / 2)
         kv_cache = cached_tokens * workload.traits.kv_elements_per_token * workload.dtype.itemsize
+        recurrent = 2 * slots * workload.traits.recurrent_bytes
         weights = sum(group.gathered_bytes for group in self.shape.groups)
         decoding_steps = math.ceil(workload.bundles / slots) * sampling.max_completion_length
-        seconds = decoding_steps * (weights + kv_cache) / self.bandwidth / sampling.num_iterations
+        seconds = decoding_steps * (weights + kv_cache + recurrent) / self.bandwidth / sampling.num_iterations
         overlaps = workload.cluster.sampler_rank is None and sampling.max_staleness > 0
         return max(0, seconds - training) if overlaps else seconds
 

@@ -43,14 +43,15 @@ def find_mixers(model: Model, calls: Mapping[nn.Module, ModuleCall], tokens: int
 
 def _is_container(module: nn.Module) -> bool:
     """Return whether only parts of the module can be mixers: it attends, has experts, or holds a mixer that scans."""
-    if experts_of(module) or any(map(_calls_attention, module.modules())):
+    if experts_of(module) or any(map(calls_attention, module.modules())):
         return True
     stand_ins: dict[str, Any] = dict.fromkeys(REPLACED)
     scanning = [part for part in module.modules() if forward_with(part, stand_ins)]
     return bool(scanning) and module not in scanning
 
 
-def _calls_attention(module: nn.Module) -> bool:
+def calls_attention(module: nn.Module) -> bool:
+    """Return whether the module itself attends through transformers' attention interface."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
 
