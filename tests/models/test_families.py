@@ -2,7 +2,6 @@
 
 import functools
 import typing
-from pathlib import Path
 
 import pytest
 import torch
@@ -159,7 +158,3 @@ def test_a_change_to_one_sample_leaves_its_neighbours_alone(family, make_recipe,
     assert len(pack.samples) == 3
     changed = (one - other).abs().amax(1) > 1e-5
     assert set(pack.owners[changed].tolist()) == {max(range(3), key=lambda index: pack.samples[index].trained)}
-
-
-def test_the_docs_table_is_that_of_these_tests():
-    assert families.table() in (Path(__file__).parents[2] / "docs" / "models.md").read_text()

@@ -10,7 +10,7 @@ import tiny
 import treadle
 
 BALANCED = ("qwen3_moe", "mixtral", "gpt_oss")
-ATTENTION = {"bloom": "stock"}
+ATTENTION = {"falcon": "stock"}
 
 
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family not in families.FAMILIES])
@@ -140,7 +140,7 @@ def test_rotary_tables_that_depend_on_length_keep_samples_apart(make_recipe, tmp
             "kernels.attention: varlen cannot run here.*train.device: cuda",
         ),
         ("gemma2", {"kernels": {"attention": "sdpa"}}, "kernels.attention: sdpa cannot run here.*caps"),
-        ("bloom", {"kernels": {"attention": "sdpa"}}, "cannot be packed"),
+        ("falcon", {"kernels": {"attention": "sdpa"}}, "cannot be packed"),
         ("gpt2", {"kernels": {"rms_norm": "fused"}}, "kernels.rms_norm: fused cannot run here"),
         ("gemma2", {"kernels": {"swiglu": "fused"}}, "kernels.swiglu: fused cannot run here"),
         ("llama", {"lora": {"targets": ["q_proj", "v_prj"]}}, "lora.targets: v_prj.*Did you mean v_proj"),

@@ -242,7 +242,7 @@ def test_ranks_draw_their_own_dropout(make_recipe, tiny_model):
         ("llama", {"tensor": 4}, r"parallel.tensor: 4 .* key-value heads \(2\). These do: 1, 2$"),
         ("gpt2", {"tensor": 2}, "no tensor-parallel plan. These do: 1$"),
         ("llama", {"sequence": 3}, "4 attention heads. These do: 1, 2, 4$"),
-        ("bloom", {"sequence": 2}, "parallel.sequence: 2 .* cannot be split"),
+        ("falcon", {"sequence": 2}, "parallel.sequence: 2 .* cannot be split"),
         ("qwen2", {"pipeline": 3}, "it has 2 layers. These do: 1, 2$"),
         ("gpt2", {"pipeline": 2}, "parallel.pipeline: 2 .* These do: 1$"),
         ("qwen3_moe", {"shard": 3, "expert": 3}, "8 experts. These do: 1, 2, 4, 8$"),

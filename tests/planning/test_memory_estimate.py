@@ -54,7 +54,7 @@ def really_held(recipe, monkeypatch):
         ("qwen3", "selective", {"lora": {}}),
         ("qwen3", "none", {"lora": {"quantize": "nf4"}, "train": {"precision": "bf16"}}),
         ("qwen3_moe", "none", {"optimizer": {"name": "muon"}}),
-        ("bloom", "none", {}),
+        ("falcon", "none", {}),
     ],
 )
 def test_it_agrees_with_the_allocator(family, recompute, sections, make_recipe, monkeypatch):

@@ -61,6 +61,12 @@ FAMILIES = {
         # Sparse attention
         **({} if tiny.OLDEST else SPARSE),
         # Recent families of the usual design
+        "glm4_moe": {"experts": True},
+        "glm4_moe_lite": {"experts": True, "rope": False},
+        "minimax_m2": MOE,
+        "olmo3": {},
+        "ministral3": {},
+        "mistral4": {"experts": True, "rope": False},
         # Recent families with media
         "mistral3": {},
         "internvl": {},

@@ -28,7 +28,12 @@ def load(folder, **options):
     if hasattr(config, "thinker_config"):
         return AutoModelForImageTextToText.from_pretrained(folder, config=config.thinker_config, **options)
     has_towers = hasattr(config, "vision_config") or hasattr(config, "audio_config")
-    return (AutoModelForMultimodalLM if has_towers else AutoModelForCausalLM).from_pretrained(folder, **options)
+    return (AutoModelForMultimodalLM if has_towers else auto_class(config)).from_pretrained(folder, **options)
+
+
+def auto_class(config):
+    """Of a model without towers. transformers lists Mistral 4's decoder only among the models that take images."""
+    return AutoModelForImageTextToText if config.model_type == "mistral4" else AutoModelForCausalLM
 
 
 def with_adapter(base, adapter):

@@ -1,6 +1,8 @@
 """Real processes for the ranks. They are forked from one server that has done the slow imports."""
 
+import contextlib
 import gc
+import io
 import itertools
 import multiprocessing
 import os
@@ -144,6 +146,12 @@ def train(count, recipe, work=treadle.train):
         if isinstance(result, Exception):
             raise result
     return results
+
+
+def quietly(work, *arguments):
+    """Call `work(*arguments)` without its output and its warnings."""
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        return work(*arguments)
 
 
 def train_each(recipes):

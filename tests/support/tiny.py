@@ -1,5 +1,6 @@
 """Tiny random models with a byte-level tokenizer, and rows for them. Nothing here needs the network."""
 
+import copy
 import json
 import random
 
@@ -7,7 +8,9 @@ import torch
 import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+import plain
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\n' }}{% endfor %}"
@@ -45,6 +48,11 @@ GEMMA = {  # with per-layer embeddings, and two layers that reuse the keys and v
     **{"num_hidden_layers": 4, "num_kv_shared_layers": 2},
     **{"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY},
 }
+# Mistral's models scale the queries that lie beyond the original length, which is here shorter than the rows.
+QUERIES_BY_POSITION = {
+    **{"rope_type": "yarn", "rope_theta": 10000.0, "factor": 64.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+    **{"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.5},
+}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True, "num_hidden_layers": 4, "attention_bias": True, "mlp_bias": True},
     "qwen2": {},
@@ -71,7 +79,8 @@ FAMILIES = {
     "gpt_oss": {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "gpt_neox": {},
-    "bloom": {},  # its own attention code
+    "bloom": {},  # its own attention code, with ALiBi
+    "falcon": {"alibi": True, "multi_query": False},  # it adds its bias to the mask, and so cannot be packed
     # Recurrent and convolution mixers
     "lfm2": {"layer_types": ["conv", "full_attention"]},  # a convolution over neighbouring tokens
     "lfm2_moe": {**MOE, "layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "num_experts": 4},
@@ -125,6 +134,12 @@ FAMILIES = {
         "mlp_layer_types": ["hash_moe", "moe", "moe"],
     },
     # Recent families of the usual design
+    "glm4_moe": {**MOE, "n_routed_experts": 4, "head_dim": 16, "use_qk_norm": True, "attention_bias": True},
+    "glm4_moe_lite": {**MLA_MOE, "mlp_layer_types": ["dense", "sparse", "sparse"]},
+    "minimax_m2": {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.1},
+    "olmo3": {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    "ministral3": {"head_dim": 16, "rope_parameters": QUERIES_BY_POSITION},
+    "mistral4": {**MLA_MOE, "rope_parameters": QUERIES_BY_POSITION | {"partial_rotary_factor": 1 / 3}},
 }
 # Rounding flips a near tie between experts, and that moves the loss of a few dozen tokens by percents, in stock
 # transformers too. A model that picks every expert shows the rounding alone.
@@ -144,9 +159,8 @@ def tokenizer(**options):
 
 def build(family, **changes):
     torch.manual_seed(0)
-    return roughened(
-        AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **COMMON | FAMILIES.get(family, {}) | changes))
-    )
+    config = AutoConfig.for_model(family, **copy.deepcopy(COMMON | FAMILIES.get(family, {}) | changes))
+    return roughened(plain.auto_class(config).from_config(config))
 
 
 def roughened(model):

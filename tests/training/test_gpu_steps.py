@@ -193,7 +193,8 @@ RUNS = {
     "more-diffusion": ("qwen2", CHATS, WITH_SAMPLES | objective("diffusion", block_size=4)),
     "more-router-bias": ("deepseek_v3", None, {"moe": {"bias_rate": 0.01}}),
     "more-sinks": ("gpt_oss", None, {}),
-    "more-unpacked": ("bloom", None, {}),
+    "more-alibi": ("bloom", None, {}),
+    "more-unpacked": ("falcon", None, {}),
 }
 
 

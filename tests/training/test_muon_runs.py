@@ -136,7 +136,7 @@ def test_a_skipped_step_clips_nothing_and_leaves_no_maximum_behind(make_recipe, 
         ("llama", {"optimizer": {"muon": {"momentum": 0.9}}}, "optimizer.muon has no effect"),
         ("llama", {"optimizer": MUON | {"muon": {"include": "routers"}}}, "optimizer.muon.include: routers matches no"),
         ("llama", {"optimizer": MUON, "kernels": {"symmetric": "triton"}}, "kernels.symmetric: triton cannot run"),
-        ("bloom", {"optimizer": {"qk_clip": True}}, "qk_clip: .* its own attention code"),
+        ("falcon", {"optimizer": {"qk_clip": True}}, "qk_clip: .* attention mask"),
     ],
     ids=str,
 )

@@ -18,6 +18,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from treadle.kernels.attention import Attend, AttentionRule
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.families.attention import QUERY_SCALE, attends_both_ways, take_temperature_from_positions
+from treadle.models.families.own_attention import adapt_own_attention
+from treadle.models.families.positions import embed_given_positions
 from treadle.models.sparse.packing import pack_sparse_attention
 from treadle.models.stock import Model, towers_of
 
@@ -35,6 +37,7 @@ class _Mask:
 
     layout: AttentionLayout
     attend: Attend
+    positions: Tensor  # [tokens], each token's place in its sample
     wanted: Tensor | None = None  # the indices of the only tokens whose outputs are used
     window: int | None = None
     chunk: int | None = None
@@ -47,18 +50,29 @@ class _Mask:
             return self
         raise Unpackable("its code reads parts of the attention mask")
 
+    def to(self, dtype: torch.dtype) -> "_Mask":
+        """Allow a cast, as MPT makes."""
+        return self
+
 
 _current: ContextVar[_Mask] = ContextVar("mask")
 
 
 @contextmanager
-def attending(layout: AttentionLayout, attend: Attend, wanted: Tensor | None = None) -> Iterator[None]:
+def attending(
+    layout: AttentionLayout, attend: Attend, positions: Tensor, wanted: Tensor | None = None
+) -> Iterator[None]:
     """Make the forward passes inside use this layout and this attention back end."""
-    token = _current.set(_Mask(layout, attend, wanted))
+    token = _current.set(_Mask(layout, attend, positions, wanted))
     try:
         yield
     finally:
         _current.reset(token)
+
+
+def reads_mask(error: Exception) -> bool:
+    """Return whether the error came from code that took our mask for a tensor."""
+    return _Mask.__name__ in str(error)
 
 
 def wanted_tokens(arguments: Iterable[Any]) -> Tensor | None:
@@ -68,8 +82,12 @@ def wanted_tokens(arguments: Iterable[Any]) -> Tensor | None:
 
 def use_packed_attention(model: Model) -> None:
     """Switch the decoder to packed attention. The towers keep their own."""
-    if model._can_set_attn_implementation():  # one that cannot is packed only if it has no attention
+    if model._can_set_attn_implementation():
         model.set_attn_implementation({"text_config": PACKED} if towers_of(model) else PACKED)
+    else:
+        model.config.get_text_config()._attn_implementation = PACKED  # its masks still come from the interface
+    adapt_own_attention(model, AttentionInterface()[PACKED])
+    embed_given_positions(model, lambda: _current.get().positions)
     take_temperature_from_positions(model)
     pack_sparse_attention(model, _current.get, _attention)
 

@@ -36,7 +36,7 @@ class Routing:
         self.counts_by_logits = torch.zeros_like(self.counts)  # what the routers would pick without their biases
         self.logits: list[Tensor] = []  # of the current pack, [tokens, experts] for each layer that is not `hashed`
         self.routers: dict[int, nn.Module] = {}
-        self.biased: dict[int, Any] = {}  # the routers that have a balancing bias, as DeepSeek's do
+        self.biased: dict[int, Any] = {}  # the modules that hold a router's balancing bias, such as DeepSeek's
         self.hashed: set[int] = set()  # the layers whose picks come from a table of tokens, as DeepSeek-V4's first do
         self._top_k: int = picks_per_token(model.config.get_text_config())
         self._copies: Tensor | None = None
@@ -50,8 +50,9 @@ class Routing:
                     self.hashed.add(layer)
                 else:
                     router.register_forward_hook(functools.partial(self._keep_logits, layer))
-                if hasattr(router, "e_score_correction_bias"):
-                    self.biased[layer] = router
+                for holder in (block, router):  # MiniMax-M2 keeps the bias beside its router
+                    if hasattr(holder, "e_score_correction_bias"):
+                        self.biased[layer] = holder
 
     @contextmanager
     def recording(self, copies: Tensor) -> Iterator[None]:

@@ -50,7 +50,7 @@ def run_flat(
     **kwargs: Any,
 ) -> Any:
     """Run the model on unpadded tokens, [tokens]. `wanted` has the indices of the only outputs that are used."""
-    with attending(layout, attend, wanted), mixing(layout):
+    with attending(layout, attend, positions, wanted), mixing(layout):
         # Given a padding mask, transformers does not search the positions for boundaries, which waits for the device.
         no_padding = torch.ones_like(tokens, dtype=torch.bool)[None]
         return model(

@@ -20,7 +20,8 @@ from treadle.kernels.head import LogitTransform
 from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.scans.backends import GPU_PACKAGES
 from treadle.kernels.sparse_attention import entries_per_token, with_sparse
-from treadle.models.attention import Unpackable, use_packed_attention
+from treadle.models.attention import Unpackable, reads_mask, use_packed_attention
+from treadle.models.families.own_attention import adaptable_attention_of
 from treadle.models.last_layer import prune_last_layer
 from treadle.models.mixers.finding import MixerTraits, find_mixers
 from treadle.models.mixers.packing import mark_mixers, mixing, pack_mixers
@@ -30,7 +31,7 @@ from treadle.models.patching import intercepting
 from treadle.models.recurrent_state import recurrent_state_bytes
 from treadle.models.rope_scaling import table_limits
 from treadle.models.sparse.modules import shrink_budgets
-from treadle.models.stock import ConfigKey, Model, layers_of, replace_parameters, skeleton
+from treadle.models.stock import ConfigKey, Model, language_model_of, layers_of, replace_parameters, skeleton
 from treadle.models.tiling.tiles import TokenDims
 from treadle.models.tiling.token_wise import Role, find_token_wise, recording_calls
 from treadle.runtime.errors import InputError, first_line
@@ -160,7 +161,8 @@ def _watch_layers(model: Model, pack: Pack) -> tuple[bool, bool]:
 
 def _has_own_attention(model: Model) -> bool:
     """Return whether the model attends without transformers' interface. A purely recurrent one has no such heads."""
-    return not model._can_set_attn_implementation() and hasattr(model.config.get_text_config(), "num_attention_heads")
+    decoder = language_model_of(model)
+    return not decoder._can_set_attn_implementation() and hasattr(decoder.config, "num_attention_heads")
 
 
 def _unpackable_reason(model: Model, alone: Pack, packed: Pack, calls: list[AttentionCall]) -> str | None:
@@ -175,7 +177,7 @@ def _unpackable_reason(model: Model, alone: Pack, packed: Pack, calls: list[Atte
         )
         return with_sparse(reference)(query, key, value, layout, rule)
 
-    if _has_own_attention(model):
+    if _has_own_attention(model) and not adaptable_attention_of(model):
         return "it has its own attention code"
     expected = run_stock(model, alone, None).logits[0]
     try:
@@ -190,6 +192,8 @@ def _unpackable_reason(model: Model, alone: Pack, packed: Pack, calls: list[Atte
     except Unpackable as reason:
         return str(reason)
     except Exception as error:  # whatever a model does with a mask that is no tensor
+        if reads_mask(error):
+            return "its code computes with the attention mask"
         return f"it fails on a pack ({first_line(error)})"
     if not ((found - expected).norm(dim=-1) <= 1e-3 * expected.norm(dim=-1)).all():
         return "a sample's result depends on the one before it"

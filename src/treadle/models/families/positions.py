@@ -1,0 +1,43 @@
+"""Position embeddings for the families that do not take a pack's `position_ids` as they are."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from treadle.models.stock import Model, language_model_of, layers_of, parent_of
+
+
+def embed_given_positions(model: Model, positions: Callable[[], Tensor]) -> None:
+    """Make the decoder embed each token's position in its sample. `positions()` returns those of the running pack."""
+    decoder = parent_of(model, layers_of(model))
+    table = getattr(decoder, "embed_positions", None)
+    # BART and its like take no positions, and count the tokens of the row.
+    if isinstance(table, nn.Embedding) and "position_ids" not in inspect.signature(decoder.forward).parameters:
+        vars(table)["forward"] = functools.partial(_look_up, table, positions)
+
+    embeddings: Any = getattr(language_model_of(model), "embeddings", None)
+    if _counts_from_padding(embeddings, model.config):
+        vars(embeddings)["forward"] = functools.partial(_after_padding_index, embeddings)
+
+
+def _look_up(table: nn.Embedding, positions: Callable[[], Tensor], /, *_: Any, **__: Any) -> Tensor:
+    """Return the table's rows for the pack, [tokens, width]. Some tables keep their first `offset` rows unused."""
+    return F.embedding(positions() + getattr(table, "offset", 0), table.weight, table.padding_idx)
+
+
+def _counts_from_padding(embeddings: Any, config: Any) -> bool:
+    """Return whether positions start after the padding token's id, as RoBERTa's do.
+
+    Such a model also skips padding tokens as it counts. A pack has none, unless that token also starts or ends a text.
+    """
+    if not hasattr(embeddings, "create_position_ids_from_input_ids"):
+        return False
+    return embeddings.padding_idx not in (config.bos_token_id, config.eos_token_id)
+
+
+def _after_padding_index(embeddings: Any, /, *, position_ids: Tensor, **kwargs: Any) -> Tensor:
+    return type(embeddings).forward(embeddings, position_ids=position_ids + embeddings.padding_idx + 1, **kwargs)
