@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn.attention import flex_attention
 
+import families
 import plain
 import tiny
 from treadle.kernels import attention, attention_choice, backends, elementwise, experts, slots
@@ -71,7 +72,9 @@ def test_the_rope_slot_changes_one_model_and_not_its_logits(family, tiny_model):
     expected = other(tokens).logits
     assert not kernel.called
     torch.testing.assert_close(model(tokens).logits, expected)
-    assert kernel.called != (family in ("deepseek_v3", "cohere", "gpt_oss", "gpt2", "gpt_neox", "bloom"))
+    listed_as_usual = families.FAMILIES.get(family, families.USUAL)["rope"]
+    never_call_it = ("cohere", "gpt_neox", "bloom", "falcon", "granitemoehybrid", "deepseek_v32")
+    assert kernel.called == (listed_as_usual and family not in never_call_it)
 
 
 @pytest.mark.parametrize("slot", ["rms_norm", "swiglu"])
