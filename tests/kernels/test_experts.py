@@ -43,7 +43,7 @@ def test_the_loop_over_experts_trains_like_stock_and_is_not_recomputed(make_reci
     recipe = make_recipe(model, train={"recompute": "selective"}, batch={"micro_tokens": 4096})
     with (
         mock.patch("treadle.parallel.parallelize.linear_backend_is_faster", return_value=False),  # as on a GPU
-        mock.patch.object(experts, "_multiply_each", wraps=experts._multiply_each) as loops,
+        mock.patch.object(experts, "multiply_each", wraps=experts.multiply_each) as loops,
     ):
         found = own_loop.train(recipe | {"moe": {"balance_loss": 0}}, steps[:1])
     plain.assert_same(found, plain.train(plain.load(model), steps[:1]))
@@ -51,14 +51,17 @@ def test_the_loop_over_experts_trains_like_stock_and_is_not_recomputed(make_reci
 
 
 @pytest.mark.parametrize(
-    ("card", "train"),
+    ("card", "train", "lora"),
     [
-        pytest.param(A100, {"recompute": "selective"}, id="a100"),
-        pytest.param(fake_gpu.H100, {"recompute": "none", "precision": "fp16"}, id="fp16", marks=pytest.mark.extended),
+        pytest.param(A100, {"recompute": "selective"}, None, id="a100"),
+        pytest.param(A100, {"recompute": "selective"}, {"quantize": "nf4"}, id="qlora"),
+        pytest.param(
+            fake_gpu.H100, {"recompute": "none", "precision": "fp16"}, None, id="fp16", marks=pytest.mark.extended
+        ),
     ],
 )
-def test_a_layer_waits_once_on_a_gpu_without_the_kernel(card, train, tmp_path):
+def test_a_layer_waits_once_on_a_gpu_without_the_kernel(card, train, lora, tmp_path):
     model = fake_gpu.model_folder(tmp_path, "qwen3-30b-moe", num_hidden_layers=2, num_experts=8)
-    recipe = {"model": {"name": model}, "train": train, "batch": {"micro_tokens": 64}}
+    recipe = {"model": {"name": model}, "lora": lora, "train": train, "batch": {"micro_tokens": 64}}
     (step,) = fake_gpu.train(recipe, [fake_gpu.token_rows([64])], card=card, traces=False)
     assert step.read_backs.total() == 2 + 2, step.read_backs  # beside the step's loss and the experts' counts

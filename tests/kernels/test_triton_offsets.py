@@ -16,7 +16,9 @@ from unittest import mock
 import pytest
 import torch
 
+from four_bit_rows import LAYOUTS
 from treadle.kernels import backends, head, max_logits, recurrence, symmetric
+from treadle.kernels.four_bit import decoding
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
@@ -51,7 +53,14 @@ def launches():
         max_logits.self_test(cpu, torch.bfloat16, 96)
         recurrence.self_test("triton", cpu)
     assert len(seen) == 10
-    return seen
+    found = list(seen.items())
+    for layout in LAYOUTS.values():
+        with mock.patch.object(triton.JITFunction, "run", record):
+            ends = torch.ones(2, dtype=torch.int32) if layout.factors == "none" else None
+            decode = decoding.backend_of("triton")
+            decode(decoding.random_rows(layout, (2, 5)), layout, slice(0, 2), torch.bfloat16, ends)
+        found.append(seen.popitem())
+    return found
 
 
 def compile_launch(kernel, arguments, options, capability):
@@ -74,7 +83,7 @@ def check_offsets():
         for parameter in kernel.params
         if parameter.annotation in ("i32", "u32")
     ]
-    for kernel, launch in launches().items():
+    for kernel, launch in launches():
         code = compile_launch(kernel, *launch, 90).asm
         assert code["cubin"]
         # A count has to arrive whole, and a product of an index and a stride must not wrap around.
@@ -84,7 +93,7 @@ def check_offsets():
 
 
 def check_generations():
-    for (kernel, launch), capability in itertools.product(launches().items(), (80, 100)):
+    for (kernel, launch), capability in itertools.product(launches(), (80, 100)):
         assert compile_launch(kernel, *launch, capability).asm["cubin"]
 
 
@@ -92,6 +101,7 @@ def apart(function, cache):
     """In another process, since Triton settles on import whether it interprets."""
     program = f"import runpy; runpy.run_path({__file__!r})[{function.__name__!r}]()"
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

@@ -6,6 +6,7 @@ import torch
 from treadle.models.build import ModelSpec, build_model
 from treadle.models.probe import probe
 from treadle.models.stock import stored_names
+from treadle.models.weights.four_bit.selection import FrozenBase
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import TensorEntry
 from treadle.recipe.sections.model import LoraSettings, ModelSettings
@@ -16,7 +17,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def source(tiny_model):
-    return SourceModel.open(ModelSettings(name=str(tiny_model("qwen3")))).prepared((), quantised=True)
+    return SourceModel.open(ModelSettings(name=str(tiny_model("qwen3")))).prepared((), FrozenBase(quantize=True))
 
 
 def build(source, **fields):
@@ -45,11 +46,13 @@ def test_a_frozen_model_has_the_trained_ones_tensors_in_the_compute_dtype(source
     assert not any(weight.requires_grad for weight in frozen.model.parameters())
 
 
-def test_nf4_weights_are_packed_unless_the_model_is_loaded_whole(source):
-    name = min(source.nf4)
+def test_nf4_weights_are_packed_also_when_the_model_is_loaded_whole(source):
+    name = min(source.packed)
     stored = source.load_whole(torch.bfloat16).get_parameter(name)
-    assert build(source, frozen=True).model.get_parameter(name).nbytes == stored.numel() // 64 * 36
-    loaded = build(source, load_weights=True).model.get_parameter(name)
+    assert build(source, frozen=True).model.get_parameter(name).nbytes == stored.numel() * 4.25 / 8
+    layer = build(source, load_weights=True).model.get_submodule(name.removesuffix(".weight"))
+    assert layer.weight.nbytes == stored.numel() * 4.25 / 8
+    loaded = layer(torch.eye(stored.shape[1])).T
     assert 0.01 < (loaded - stored).norm() / stored.norm() < 0.15  # NF4's rounding
 
 

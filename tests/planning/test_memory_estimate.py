@@ -55,6 +55,7 @@ def really_held(recipe, monkeypatch):
         ("qwen3", "none", {"lora": {"quantize": "nf4"}, "train": {"precision": "bf16"}}),
         ("qwen3_moe", "none", {"optimizer": {"name": "muon"}}),
         ("falcon", "none", {}),
+        ("gpt_oss", "none", {"lora": {"quantize": "nf4", "targets": ["all-linear", "experts"]}}),
     ],
 )
 def test_it_agrees_with_the_allocator(family, recompute, sections, make_recipe, monkeypatch):

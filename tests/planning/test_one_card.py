@@ -19,6 +19,10 @@ GIB = 2**30
 MB = 2**20
 FULL = EXAMPLES / "one_card" / "llama-8b-full.yaml"
 QLORA = EXAMPLES / "one_card" / "llama-8b-qlora-128k.yaml"
+MOE = {
+    "qwen3-30b-moe": EXAMPLES / "one_card" / "qwen3-30b-moe-qlora.yaml",
+    "gpt-oss-20b": EXAMPLES / "one_card" / "gpt-oss-20b-lora.yaml",
+}
 
 
 def whole_step(recipe, rows, memory, host_memory):
@@ -33,9 +37,9 @@ def whole_step(recipe, rows, memory, host_memory):
         return training.take_step(trainer, rows), trainer.policy.memory_plan.option
 
 
-def planned_and_taken(path, overrides, gpu, memory, tmp_path):
+def planned_and_taken(path, overrides, gpu, memory, tmp_path, config="llama-8b", **changes):
     """Return the plan of an example, and the record of a step on rows of its greatest length."""
-    overrides = [f"model.name={fake_gpu.model_folder(tmp_path, 'llama-8b')}", *overrides]
+    overrides = [f"model.name={fake_gpu.model_folder(tmp_path, config, **changes)}", *overrides]
     plan = treadle.plan(path, overrides, gpu=gpu, data=False)
     recipe = treadle.load_recipe(path, [*overrides, "recovery.out_of_memory=stop"])
     recipe = recipe.model_dump(mode="json", exclude_unset=True)
@@ -70,6 +74,21 @@ def test_plan_fits_qlora_at_128k_tokens_on_24_gb_by_tiling_and_offloading():
     assert plan["host_memory_mb"]["activations"] == 32 * 131072 * 4096 * 2 / MB  # each layer's input
 
 
+@pytest.mark.parametrize(("config", "gib"), [("qwen3-30b-moe", 16.0), ("gpt-oss-20b", 13.5)])
+def test_plan_fits_an_moe_with_4_bit_experts_on_24_gb(config, gib):
+    plan = treadle.plan(MOE[config], [f"model.name={EXAMPLES / 'cluster/configs' / config}"], gpu="rtx4090")
+    assert plan["fits"]
+    assert plan["memory_mb"]["weights"] / 1024 == pytest.approx(gib, abs=0.1)
+
+
+@pytest.mark.parametrize("config", MOE)
+@pytest.mark.parametrize("layers", [3, pytest.param(None, marks=pytest.mark.extended)])
+def test_an_moe_with_4_bit_experts_takes_what_was_planned(config, layers, tmp_path):
+    changes = {"num_hidden_layers": layers} if layers else {}
+    plan, step = planned_and_taken(MOE[config], ["batch.rows=1"], "rtx4090", 23.5, tmp_path, config, **changes)
+    assert plan["peak_memory_mb"] == pytest.approx(step.peak / MB, rel=0.1)
+
+
 def test_the_advice_for_an_8b_in_fp32_names_only_changes_that_fit():
     recipe = recipe_of("llama-8b", data={"max_length": 8192})
     plan = treadle.plan(recipe, gpu="h100")
@@ -80,7 +99,7 @@ def test_the_advice_for_an_8b_in_fp32_names_only_changes_that_fit():
         assert treadle.plan(recipe, change, gpu="h100")["fits"], change
 
 
-@pytest.mark.parametrize("path", [FULL, QLORA], ids=["full", "qlora"])
+@pytest.mark.parametrize("path", [FULL, QLORA, *MOE.values()], ids=["full", "qlora", *MOE])
 def test_an_example_says_how_to_plan_it_without_its_gated_model(path):
     folder = re.search(r"model\.name=(\S+)", path.read_text())[1]
     assert (EXAMPLES.parent / folder / "config.json").is_file()

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 import treadle
-from treadle.models.weights import nf4
+from treadle.kernels.four_bit import matmul
 from treadle.parallel import devices
 from treadle.parallel.launch.cluster import on_loopback
 from treadle.parallel.mesh import Mesh
@@ -29,15 +29,15 @@ def force_fsdp(backend):
 def record_nf4_bytes():
     """Return a set that gets the digest of each packed matrix that the model computes with."""
     digests = set()
-    unpack = nf4.unpack
+    multiply = matmul.PACKED_MATMUL
 
-    def recording(packed, *arguments):
+    def recording(rows, packed, *arguments):
         if not packed.is_meta and type(packed).__name__ != "FakeTensor":
             copy = packed.detach().to("cpu", copy=True)  # FSDP could not free a tensor that NumPy has seen
             digests.add(hashlib.sha256(copy.numpy().tobytes()).hexdigest())
-        return unpack(packed, *arguments)
+        return multiply(rows, packed, *arguments)
 
-    nf4.unpack = recording
+    matmul.PACKED_MATMUL = recording
     return digests
 
 

@@ -15,7 +15,7 @@ import tiny_media
 from fake_gpu import training
 from treadle.data.sample import Sample
 from treadle.data.sources.source import Step
-from treadle.models.weights.nf4 import Nf4Linear
+from treadle.models.weights.four_bit.modules import PackedLinear
 from treadle.objectives.rollout_values import ADVANTAGE, SAMPLED
 
 PACK = 4096  # tokens
@@ -113,6 +113,7 @@ CASES = {
     "grpo": ("dense", rollouts, [{"objective": GRPO | {"beta": 0.1}}, LORA], METRICS),
     "diffusion": ("dense", texts, [objective("diffusion", block_size=32)], TOTALS),
     "moe": ("moe", answers, [], ROUTING),
+    "moe-qlora": ("moe", answers, [QLORA, {"lora": {"targets": ["all-linear", "experts"]}}], ROUTING),
     "hybrid": ("hybrid", pairs, [objective("dpo")], REFERENCE),
     "more-sft": ("dense", answers, [], TOTALS),
     "more-grpo": ("dense", rollouts, [{"objective": GRPO}], METRICS),
@@ -175,7 +176,7 @@ def _gathered_dtypes(recipe):
     dtypes = set()
     with training.open_trainer(recipe, rank=5, world=8) as trainer:
         for module in trainer.policy.model.network.modules():
-            if isinstance(module, Nf4Linear):
+            if isinstance(module, PackedLinear):
                 module.register_forward_hook(lambda module, *_: dtypes.add(str(module.weight.dtype)))
         step = training.take_step(trainer, answers(16))
     assert step.read_backs.total() == len(TOTALS)
@@ -195,6 +196,7 @@ RUNS = {
     "more-sinks": ("gpt_oss", None, {}),
     "more-alibi": ("bloom", None, {}),
     "more-unpacked": ("falcon", None, {}),
+    "more-packed-experts": ("gpt_oss", None, HOST_WEIGHTS | QLORA),
 }
 
 
@@ -209,16 +211,18 @@ def test_a_tiny_run_saves_resumes_and_exports_without_mixing_devices(case, make_
 
 
 @pytest.mark.parametrize(
-    "family",
+    ("family", "sections"),
     [
-        "llama",
-        pytest.param("qwen3_moe", id="more-moe"),
-        *(pytest.param(hybrid, id=f"more-{hybrid}") for hybrid in ("falcon_h1", "qwen3_next", "jamba")),
+        pytest.param("llama", {}, id="llama"),
+        pytest.param("qwen3_moe", {}, id="more-moe"),
+        pytest.param("qwen3_moe", QLORA, id="more-moe-qlora"),
+        *(pytest.param(hybrid, {}, id=f"more-{hybrid}") for hybrid in ("falcon_h1", "qwen3_next", "jamba")),
     ],
 )
-def test_grpo_decodes_in_cuda_graphs(family, make_rl):
+def test_grpo_decodes_in_cuda_graphs(family, sections, make_rl):
     """A capture fails if a decoding step waits for the device, and then nothing is replayed."""
-    recipe = make_rl(family, objective={"skip_zero_advantage": False}, train={"steps": 2, "precision": "bf16"})
+    train = {"steps": 2, "precision": "bf16"}
+    recipe = make_rl(family, objective={"skip_zero_advantage": False}, train=train, **sections)
     assert fake_gpu.call(training.run_recipe, recipe).launches["CUDA graph"]
 
 

@@ -15,6 +15,7 @@ from treadle.models.mixers.finding import calls_attention
 from treadle.models.probe import ModelTraits, probe
 from treadle.models.recurrent_state import recurrent_state_bytes
 from treadle.models.stock import layers_of, towers_of
+from treadle.models.weights.four_bit.selection import FrozenBase
 from treadle.models.weights.source_model import SourceModel
 from treadle.objectives.build import objective_of
 from treadle.parallel import devices
@@ -45,7 +46,7 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool, clus
         steps = recipe.train.steps
         has_towers = bool(towers_of(source.architecture))
         rows = RowStats(longest, longest, media=float(has_towers))
-        source = source.prepared((), recipe.quantised, recipe.towers.freeze)
+        source = source.prepared((), FrozenBase.of(recipe.lora), recipe.towers.freeze)
         all_media = ", all for media" if has_towers else ""
         assumption = f"every sample is taken to have {positions:,} tokens{all_media}, since {unread_reason}"
     else:
@@ -62,7 +63,7 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool, clus
     workload = Workload(
         recipe=recipe,
         model=source,
-        other=SourceModel.from_config(reference) if isinstance(reference, ModelSettings) else None,
+        other=SourceModel.from_config(reference).as_frozen() if isinstance(reference, ModelSettings) else None,
         traits=_traits(source, positions),
         needs=needs,
         rows=rows,
@@ -78,10 +79,10 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool, clus
 
 def _prepared_for(recipe: Recipe, data: RunData, source: SourceModel) -> SourceModel:
     """Return the model as a run on these rows would have it: with its frozen towers and its trained token rows."""
-    source = source.prepared((), recipe.quantised, frozen_towers(recipe, data, source))
+    source = source.prepared((), FrozenBase.of(recipe.lora), frozen_towers(recipe, data, source))
     if not recipe.lora or not hub.has_weights(source.folder):  # only weights tell which token rows are untrained
         return source
-    with_weights = SourceModel.open(recipe.model).prepared(data.encoder.new_tokens, quantised=False)
+    with_weights = SourceModel.open(recipe.model).prepared(data.encoder.new_tokens, base=None)
     return dataclasses.replace(source, adaptation=adaptation_of(recipe, data, with_weights))
 
 

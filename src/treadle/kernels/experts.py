@@ -82,15 +82,17 @@ def run_routed(
     top_k_weights: Tensor,
     num_experts: int,
     run: Callable[[Tensor, ExpertGroups], Tensor],
+    by_expert: bool = False,
 ) -> Tensor:
     """Dispatch the tokens to their experts, call `run` on the sorted rows, and combine its outputs by routing weight.
 
-    `top_k_index` and `top_k_weights` are [tokens, k]. `run` gets k rows for each token.
+    `top_k_index` and `top_k_weights` are [tokens, k]. `run` gets k rows for each token. With `by_expert` the matmuls go
+    expert by expert, also where there is a grouped kernel.
     """
     order, groups = sort_by_expert(top_k_index, num_experts)
     permutation = TokenPermutation.of(order, top_k_index)
     rows = permutation.dispatch(hidden)
-    if _lacks_grouped_kernel(rows):  # one wait for the device, where torch's own loop would wait at every matmul
+    if by_expert or _lacks_grouped_kernel(rows):  # one wait for the device, where torch's loop has one at each matmul
         groups = replace(groups, sizes=_known_sizes.get() or keep(groups.counts.tolist))
     return permutation.combine(run(rows, groups), top_k_weights).to(hidden.dtype)
 
@@ -167,7 +169,7 @@ def grouped_matmul(rows: Tensor, weight: Tensor, groups: ExpertGroups) -> Tensor
     return torch._grouped_mm(rows.contiguous(), weight.to(rows.dtype), groups.ends)
 
 
-def _multiply_each(lefts: Sequence[Tensor], rights: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+def multiply_each(lefts: Sequence[Tensor], rights: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     """Write the matmul of each pair of matrices to its output."""
     for left, right, output in zip(lefts, rights, outputs, strict=True):
         torch.mm(left, right, out=output)
@@ -176,7 +178,7 @@ def _multiply_each(lefts: Sequence[Tensor], rights: Sequence[Tensor], outputs: S
 def _matmul_by_expert(rows: Tensor, weight: Tensor, sizes: list[int]) -> Tensor:
     """Do as `grouped_matmul` does, with one matmul for each expert. `sizes` has each expert's number of rows."""
     result = rows.new_empty(len(rows), weight.shape[2])
-    _multiply_each(rows.split(sizes), weight.unbind(), result.split(sizes))
+    multiply_each(rows.split(sizes), weight.unbind(), result.split(sizes))
     return result
 
 
@@ -200,7 +202,7 @@ class _MatmulByExpert(torch.autograd.Function):
         grad_weight = None
         if rows is not None:
             grad_weight = torch.empty_like(weight)  # an expert without rows gets zeros from its empty matmul
-            _multiply_each(rows.T.split(ctx.sizes, 1), grad.split(ctx.sizes), grad_weight.unbind())
+            multiply_each(rows.T.split(ctx.sizes, 1), grad.split(ctx.sizes), grad_weight.unbind())
         return grad_rows, grad_weight, None
 
 

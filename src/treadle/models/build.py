@@ -23,9 +23,9 @@ from treadle.models.objective_head import on_meta_device
 from treadle.models.probe import ModelTraits
 from treadle.models.replacements import fp8
 from treadle.models.replacements.kernel_slots import apply_kernels, attention_for
-from treadle.models.stock import Model, cast_frozen_weights, replace_parameters, stored_names, tensors_of
+from treadle.models.stock import Model, allocate, cast_frozen_weights, replace_parameters, stored_names, tensors_of
 from treadle.models.tiling.tiler import Tiler
-from treadle.models.weights import nf4
+from treadle.models.weights.four_bit.modules import pack_modules
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.sections.hardware import KernelSettings
 from treadle.recipe.sections.model import LoraSettings
@@ -44,7 +44,7 @@ class ModelSpec:
     lora: LoraSettings | None = None
     objective_head: nn.Module | None = None  # with its initial values; the network gets a copy without them
     frozen: bool = False  # no weight takes a gradient, so all matrices are held in the compute dtype
-    load_weights: bool = False  # read the whole model onto the CPU, instead of leaving it on the meta device
+    load_weights: bool = False  # read the whole model: onto `device` if it has packed weights, and else the CPU
     block_attention: bool = False  # the attention back end must support block diffusion's masks
     prune_last_layer: bool = False  # only the outputs at a pack's targets are used
     fp8: bool = False
@@ -81,21 +81,27 @@ class BuiltModel:
 
 def build_model(spec: ModelSpec) -> BuiltModel:
     """Build the model that `spec` describes. Unless it asks for weights, none is read and none takes memory."""
-    model = _load_whole(spec) if spec.load_weights else spec.source.skeleton()
+    source = spec.source
+    if not spec.load_weights:
+        return _with_replacements(spec, source.skeleton())
+    if not source.packed:
+        model = source.load_whole(spec.dtype)
+        stack_experts(model)  # as a skeleton's are
+        return _with_replacements(spec, model)
+    # transformers would widen the whole model first.
+    built = _with_replacements(spec, source.skeleton().requires_grad_(False))
+    allocate(built.model, spec.device, spec.device)
+    names = stored_names(built.model)
+    tensors = {names[path]: tensor for path, tensor in tensors_of(built.model)}
+    source.fill([(name, tensor, (0,) * tensor.ndim) for name, tensor in tensors.items()])
+    return built
+
+
+def _with_replacements(spec: ModelSpec, model: Model) -> BuiltModel:
     built = BuiltModel(spec, model)
     for replace in REPLACEMENTS:
         replace(built)
     return built
-
-
-def _load_whole(spec: ModelSpec) -> Model:
-    """Load the model with its weights. Those that training held in NF4 get the same rounding, but stay unpacked."""
-    model = spec.source.load_whole(spec.dtype)
-    stack_experts(model)  # as a skeleton's are
-    for name in spec.source.nf4:
-        weight = model.get_parameter(name).data
-        weight.copy_(spec.source.with_nf4_rounding(name, weight))
-    return model
 
 
 def _use_fp8(built: BuiltModel) -> None:
@@ -123,8 +129,7 @@ def _add_lora(built: BuiltModel) -> None:
 
 def _quantize(built: BuiltModel) -> None:
     spec = built.spec
-    if not spec.load_weights:
-        nf4.pack_layers(built.model, spec.source.nf4, spec.dtype)
+    pack_modules(built.model, spec.source.packed, spec.device, spec.dtype)
 
 
 def _cast_trained_weights(built: BuiltModel) -> None:

@@ -1,6 +1,6 @@
 """Checks that a parallel layout suits the model, before any weight is read."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from torch import nn
 
@@ -8,13 +8,19 @@ from treadle.models.families.names import REUSES_KV
 from treadle.models.moe import experts_of
 from treadle.models.probe import ModelTraits
 from treadle.models.stock import Model, layers_of
+from treadle.models.weights.four_bit.selection import PackedWeight
 from treadle.parallel import pipeline, tensor
 from treadle.parallel.mesh import MeshSizes
 from treadle.runtime.errors import InputError
 
 
-def check_fit(model: Model, traits: ModelTraits, sizes: MeshSizes) -> None:
-    """Raise InputError if the model cannot be split this way. The message lists the sizes that would work."""
+def check_fit(
+    model: Model, traits: ModelTraits, sizes: MeshSizes, packed: Mapping[str, PackedWeight] | None = None
+) -> None:
+    """Raise InputError if the model cannot be split this way. The message lists the sizes that would work.
+
+    `packed` has the weights that are held in 4 bits, whose blocks cannot be cut.
+    """
 
     def require(key: str, fits: Callable[[int], bool], reason: str) -> None:
         size = getattr(sizes, key)
@@ -34,6 +40,9 @@ def check_fit(model: Model, traits: ModelTraits, sizes: MeshSizes) -> None:
         widths = tensor.must_divide(model)
         if widths and experts:
             widths["experts"] = min(experts)
+        for path in tensor.row_wise_layers(model):
+            if packed and (weight := packed.get(f"{path}.weight")):
+                widths[f"4-bit blocks in a row of {path.rpartition('.')[2]}"] = weight.layout.blocks
         uneven = [f"its {name} ({width})" for name, width in widths.items() if width % sizes.tensor]
         reason = f"it must divide {', '.join(uneven)}" if widths else "it has no tensor-parallel plan"
         require("tensor", divides(widths.values()), reason)

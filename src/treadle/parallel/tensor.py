@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from treadle.models.moe import experts_of
 from treadle.models.patching import shallow_copy, wrap_forward
 from treadle.models.stock import Model, layers_of
+from treadle.models.weights.four_bit.modules import PackedLinear
 from treadle.parallel.collectives import all_reduce, all_reduce_gradient
 from treadle.parallel.mesh import Axis
 from treadle.parallel.shard import Cut, cut
@@ -71,6 +72,11 @@ def must_divide(model: Model) -> dict[str, int]:
     return {name: math.gcd(*values) for name, values in sizes.items()}
 
 
+def row_wise_layers(model: Model) -> list[str]:
+    """Return the names of the layers whose inputs are split."""
+    return [name for name, style in layer_styles(model).items() if STYLES[style] == 1]
+
+
 def splits_heads(model: Model) -> bool:
     """Return whether the plan splits the attention heads."""
     return any(
@@ -89,6 +95,8 @@ def split_layers(model: Model, axis: Axis) -> tuple[dict[str, Cut], set[str]]:
         # LoRA's B has the layer's outputs and its A the inputs. The one with the split dimension is split too.
         adapter = getattr(layer, "lora_B" if dim == 0 else "lora_A", {})
         paths = {module: f"{name}.{path}".rstrip(".") for path, module in layer.named_modules()}
+        if dim == 1 and isinstance(base, PackedLinear):
+            base.split_inputs(axis.size)
         for linear in (base, *adapter.values()):
             cuts[f"{paths[linear]}.weight"] = cut(linear, "weight", dim, axis.index, axis.size)
             if dim == 0 and linear.bias is not None:

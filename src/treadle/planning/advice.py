@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from treadle.models.weights import nf4
+from treadle.models.weights.four_bit.selection import FrozenBase
 from treadle.parallel.fit import check_fit
 from treadle.parallel.mesh import MeshSizes
 from treadle.planning.host_memory import host_memory, machine_gib
@@ -125,9 +125,7 @@ def _changed(estimator: MemoryEstimator, change: Change) -> tuple[Workload, Mesh
     """Return the workload and the layout that these overrides give."""
     workload = estimator.workload
     recipe = load_recipe(workload.recipe, change)
-    model = workload.model
-    if recipe.quantised:
-        model = replace(model, nf4=nf4.names_in(model.architecture))
+    model = workload.model.prepared((), FrozenBase.of(recipe.lora), workload.model.frozen)
     rows = workload.rows
     max_length = recipe.data.max_length
     if isinstance(max_length, int) and max_length != workload.recipe.data.max_length:
@@ -136,5 +134,5 @@ def _changed(estimator: MemoryEstimator, change: Change) -> tuple[Workload, Mesh
     sizes = estimator.sizes
     if recipe.parallel.processes not in ("auto", sizes.processes):
         sizes = replace(sizes, shard=sizes.shard * int(recipe.parallel.processes) // sizes.processes)
-        check_fit(model.architecture, workload.traits, sizes)
+        check_fit(model.architecture, workload.traits, sizes, model.packed)
     return replace(workload, recipe=recipe, model=model, rows=rows), sizes

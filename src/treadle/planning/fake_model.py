@@ -118,7 +118,9 @@ class FakeModel:
         log.disabled = True
         try:
             with without_outside_kernels(), with_one_sparse_tile(self.workload.device), tiles:
-                return trace_memory(self.model, self._mode, lambda: self._network(pack, self._score)[0])
+                return trace_memory(
+                    self.model, self._mode, lambda: self._network(pack, self._score)[0], self.workload.device
+                )
         except Exception as error:  # whatever a model does with values that are not there
             self.trace_error = first_line(error)
             return None
@@ -217,8 +219,11 @@ def _cpu_spec(workload: Workload) -> ModelSpec:
 
 
 def _cast_as_gathered(model: Model, workload: Workload) -> None:
-    """Give the weights the dtypes in which FSDP hands them over: the compute dtype, except in a quantised layer."""
-    as_stored = set(layers_of(model).parameters()) if workload.recipe.quantised else set()
+    """Give the weights the dtypes in which FSDP hands them over: the compute dtype, except beside packed ones."""
+    in_layers = set(layers_of(model).parameters())
+    units = [*(set(layer.parameters()) for layer in layers_of(model)), set(model.parameters()) - in_layers]
+    quantised = [unit for unit in units if any(weight.dtype == torch.uint8 for weight in unit)]
+    as_stored = {weight for unit in quantised for weight in unit}
     to_cast = (weight for weight in model.parameters() if weight.dtype != workload.dtype and weight not in as_stored)
     replace_parameters(model, {weight: weight.detach().to(workload.dtype) for weight in to_cast})
 

@@ -72,8 +72,10 @@ def _rank_parts(estimator: MemoryEstimator, stage: Stage, option: Option, whole_
         parts["gradients"] = sum(shards[weight] for weight in stage.weights if weight.trained)
         parts["optimizer state"] = state
         if workload.reference:
-            copies = (weight.shard_count * workload.dtype.itemsize for weight in stage.weights)
-            parts["reference model"] = workload.reference_ratio * sum(map(_pinned, copies))
+            copies = (
+                weight.shard_count * min(weight.element_bytes, workload.dtype.itemsize) for weight in stage.weights
+            )
+            parts["reference model"] = workload.reference_bytes_ratio * sum(map(_pinned, copies))
     elif workload.trains:  # a save copies all that training changes to the host, at once or a tensor at a time
         tensors = (weight.shard_count * weight.element_bytes for weight in stage.weights if weight.trained)
         parts["checkpoint"] = stage.gradient_bytes + state if whole_checkpoint else max(tensors, default=0)

@@ -53,7 +53,7 @@ class PlannedLayout:
 
 def search_layouts(workload: Workload, recipe_sizes: MeshSizes) -> tuple[PlannedLayout, PlannedLayout]:
     """Return the recipe's own layout and the best. If none fits, the best is the smallest of those tried."""
-    check_fit(workload.model.architecture, workload.traits, recipe_sizes)
+    check_fit(workload.model.architecture, workload.traits, recipe_sizes, workload.model.packed)
     own = PlannedLayout.of(workload, recipe_sizes)
     estimator = own.estimator
     if estimator.shards_on_device and estimator.shape.model_state_bytes > workload.memory * recipe_sizes.processes:
@@ -154,7 +154,7 @@ def _weight_bytes(timer: TimeEstimator, option: Option, packs: int) -> float:
 
 def _suits_model(workload: Workload, sizes: MeshSizes) -> bool:
     try:
-        check_fit(workload.model.architecture, workload.traits, sizes)
+        check_fit(workload.model.architecture, workload.traits, sizes, workload.model.packed)
     except InputError:
         return False
     return True

@@ -129,7 +129,7 @@ class MemoryEstimator:
         gradients = self._on_device(stage.gradient_bytes)
         yield "the optimizer's step", {"gradients": gradients, "optimizer's work": self._optimizer_buffers(stage)}
         if self.workload.reference:
-            gathered = self.workload.reference_ratio * self._gathered(stage, fsdp_policy)
+            gathered = self.workload.reference_bytes_ratio * self._gathered(stage, fsdp_policy)
             # A reference whose scores are cached is dropped after its pass, so it is no persistent part.
             weights = self._reference_weights(stage) if self.workload.needs.cached else 0
             yield "the reference's pass", {"gathered weights": gathered, "reference model's pass": weights}
@@ -242,8 +242,10 @@ class MemoryEstimator:
         return max(updating, copies * batch * muon_dtype(muon, self.workload.dtype).itemsize)
 
     def _reference_weights(self, stage: Stage) -> float:
-        policy_count = sum(weight.shard_count for weight in stage.weights)
-        return self._on_device(self.workload.reference_ratio * self.compute_bytes * policy_count)
+        frozen_policy = sum(
+            weight.shard_count * min(weight.element_bytes, self.compute_bytes) for weight in stage.weights
+        )
+        return self._on_device(self.workload.reference_bytes_ratio * frozen_policy)
 
     def _reference(self, stage: Stage, load: RankLoad) -> float:
         """Return the bytes of the reference's weights, a copy of its head, and its hidden states for the whole step."""

@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from treadle.kernels.four_bit.matmul import PACKED_MATMUL, decoded_bytes
 from treadle.models.stock import Model, layers_of
 from treadle.parallel.activation_offload import is_worth_offloading
 
@@ -89,13 +90,13 @@ def make_fake(model: Model) -> FakeTensorMode:
     return mode
 
 
-def trace_memory(model: Model, mode: FakeTensorMode, loss: Callable[[], Tensor]) -> Trace:
-    """Run `loss` and its backward pass on fake tensors. Of layers that are alike, only one is run."""
+def trace_memory(model: Model, mode: FakeTensorMode, loss: Callable[[], Tensor], device: torch.device) -> Trace:
+    """Run `loss` and its backward pass on fake tensors, for `device`. Of layers that are alike, only one is run."""
     layers = layers_of(model)
     representative = _representatives(layers)
     head = len(layers) + 1
     weights = list(model.parameters())
-    tracker = _AllocationTracker(weights + [weight.grad for weight in weights if weight.grad is not None])
+    tracker = _AllocationTracker(weights + [weight.grad for weight in weights if weight.grad is not None], device)
     last_output = None  # a skipped layer passes it on
 
     def begin_backward_at(values: Any, phase: int) -> None:
@@ -172,8 +173,9 @@ def _kind_of(layer: nn.Module) -> object:
 class _AllocationTracker(TorchDispatchMode):
     """Records each storage that is allocated or freed in the current phase."""
 
-    def __init__(self, known: Sequence[Tensor]) -> None:
+    def __init__(self, known: Sequence[Tensor], device: torch.device) -> None:
         super().__init__()
+        self._device = device
         self.forward = defaultdict[int, Phase](Phase)
         self.backward = defaultdict[int, Phase](Phase)
         self._current = self.forward[0]
@@ -196,6 +198,11 @@ class _AllocationTracker(TorchDispatchMode):
                 self._current.retained += storage.nbytes()
                 self._current.peak = max(self._current.peak, self._current.retained)
                 weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+        if func is PACKED_MATMUL:  # it decodes its weight inside, where no mode sees it
+            rows, packed, kernel, *_ = args
+            decoded = decoded_bytes(packed, kernel, rows.dtype, self._device)
+            self._current.allocated += decoded
+            self._current.peak = max(self._current.peak, self._current.retained + decoded)
         return result
 
     def _free(self, key: int, size: int) -> None:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from treadle.models.moe import experts_of, picks_per_token
 from treadle.models.stock import Model, layers_of
-from treadle.models.weights.nf4 import Nf4Linear
+from treadle.models.weights.four_bit.modules import packed_weights
 from treadle.optim.memory import state_bytes
 from treadle.planning.workload import Workload
 
@@ -49,11 +49,7 @@ class ModelShape:
     def of(cls, model: Model, workload: Workload, muon_weights: Collection[str]) -> Self:
         """Measure a model that has its adapters and its quantisation, and is not yet split."""
         muon = {model.get_parameter(name) for name in muon_weights}
-        unpacked = {
-            module.weight: module.in_features * module.out_features
-            for module in model.modules()
-            if isinstance(module, Nf4Linear)
-        }
+        unpacked = {weight: weight.shape[:-1].numel() * layout.inputs for weight, layout in packed_weights(model)}
 
         def group(weights: Iterable[nn.Parameter]) -> WeightGroup:
             return _group(list(weights), unpacked, muon, workload)
@@ -96,7 +92,7 @@ class ModelShape:
 
 
 def _group(
-    weights: list[nn.Parameter], unpacked: dict[Tensor, int], muon: set[nn.Parameter], workload: Workload
+    weights: list[nn.Parameter], unpacked: dict[nn.Parameter, int], muon: set[nn.Parameter], workload: Workload
 ) -> WeightGroup:
     trained = [weight for weight in weights if weight.requires_grad]
     bits = workload.recipe.optimizer.bits

@@ -78,7 +78,7 @@ class Workload:
         lora = self.recipe.lora
         return bool(self.needs.reference and lora and lora.init and self.recipe.objective.reference_model == "start")
 
-    @property
+    @functools.cached_property
     def reference(self) -> SourceModel | None:
         """The reference or the teacher, if it needs a model of its own. Under LoRA the policy can usually stand in."""
         if not self.needs.reference or self.reference_is_init:
@@ -87,7 +87,7 @@ class Workload:
         if self.other:
             return self.other
         adapters_off_is_base = lora and not lora.modules_to_save and not self.model.adaptation.base_change
-        return None if adapters_off_is_base else self.model.bare()
+        return None if adapters_off_is_base else self.model.bare().as_frozen()
 
     @functools.cached_property
     def reference_ratio(self) -> float:
@@ -95,6 +95,13 @@ class Workload:
         if not self.other:
             return 1
         return float(self.other.architecture.num_parameters() / self.model.architecture.num_parameters())
+
+    @functools.cached_property
+    def reference_bytes_ratio(self) -> float:
+        """The bytes of the reference's weights, as a multiple of what the policy's would take if frozen."""
+        if not self.reference:
+            return 1
+        return self.reference.frozen_bytes(self.dtype) / self.model.frozen_bytes(self.dtype)
 
     @property
     def group_size(self) -> int:

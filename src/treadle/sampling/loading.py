@@ -10,6 +10,7 @@ from treadle import hub
 from treadle.data.chat.encoder import positions_of
 from treadle.kernels.attention import Attend
 from treadle.models.build import ModelSpec, build_model
+from treadle.models.lora.packed_base import adapting_packed_stacks, base_under
 from treadle.models.probe import ModelTraits, probe
 from treadle.models.replacements.experts import stock_layouts_for_peft
 from treadle.models.stock import Model
@@ -51,7 +52,9 @@ def load_model(folder: Path, trust_remote_code: bool, device: torch.device, prec
             raise InputError(f"{folder} has no {ADAPTER_WEIGHTS}; other formats are pickles")
         added = range(source.config.get_text_config().vocab_size, len(tokenizer))
         has_rows = _has_token_rows(folder, adapter)
-        source = source.prepared(added if has_rows else (), (folder / hub.QUANTISED).is_file())
+        source = base_under(source.prepared(added if has_rows else (), base=None), folder)
+    else:
+        source = source.as_frozen()
 
     positions = positions_of(source.config)
     traits = probe(source.config, trust_remote_code, positions or 1, device)
@@ -95,7 +98,7 @@ def _with_adapter(model: Model, folder: Path) -> Model:
     import_bitsandbytes()
     from peft import PeftModel
 
-    with stock_layouts_for_peft(model):
+    with adapting_packed_stacks(model), stock_layouts_for_peft(model):
         adapted = PeftModel.from_pretrained(model, str(folder))
     if adapted.active_peft_config.is_prompt_learning:
         raise InputError(f"{folder} is a learned prompt, and only adapters of layers are supported")

@@ -14,6 +14,7 @@ from torch import Tensor
 from treadle.data.media.loader import MediaLoader
 from treadle.models.lora.merged_model import with_adapter_merged
 from treadle.models.probe import probe
+from treadle.models.weights.four_bit.selection import FrozenBase
 from treadle.models.weights.source_model import SourceModel
 from treadle.parallel import devices
 from treadle.runtime import event_loop
@@ -134,7 +135,7 @@ def _build_sampler(config: SamplerConfig, name: str) -> BuiltinSampler:
         raise InputError(f"sampler.device: this machine has no {name}") from None
     device = devices.claim(kind, int(index or 0))
     source = SourceModel.open(config.recipe.model)
-    source = source.prepared(config.new_tokens, config.recipe.quantised, config.frozen)
+    source = source.prepared(config.new_tokens, FrozenBase.of(config.recipe.lora), config.frozen)
     source = with_adapter_merged(source, config.recipe.merged_adapter).adapted(config.adaptation)
     if kind == "cpu":  # the other half is the trainer's
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))

@@ -139,7 +139,7 @@ def _policy_spec(recipe: Recipe, inputs: RunInputs, mesh: Mesh, needs: Needs, po
     source = inputs.model
     dtype = mesh.on_rank0(lambda: devices.compute_dtype(recipe.train.compute_precision, mesh.device))
     traits = probe(source.config, source.trust_remote_code, positions, mesh.device)
-    check_fit(source.architecture, traits, mesh.sizes)
+    check_fit(source.architecture, traits, mesh.sizes, source.packed)
     if needs.blocks:
         _check_block_attention(source.architecture, traits, positions)
     if recipe.objective.sampling:

@@ -132,7 +132,7 @@ def build_reference(policy: ParallelModel, workload: Workload, positions: int) -
     mesh = policy.mesh
     packed = policy.network.attend is not None
     traits = probe(source.config, source.trust_remote_code, positions, mesh.device)
-    check_fit(source.architecture, traits, mesh.sizes)
+    check_fit(source.architecture, traits, mesh.sizes, source.packed)
     if traits.unpackable and packed:
         raise InputError(
             f"{recipe.objective.reference_key}: it cannot be packed, since {traits.unpackable}; "

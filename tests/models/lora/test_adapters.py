@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 import torch
-from bitsandbytes import functional as bnb
 
 import plain
+import plain_nf4
 import ranks
 import tiny
 import treadle
@@ -69,14 +69,6 @@ def test_a_variant_trains_exports_and_merges_as_in_peft(family, lora, make_recip
     torch.testing.assert_close(plain.saved(onward.folder, 3, "model/"), plain.saved(run, 3, "model/"), rtol=0, atol=0)
 
 
-def dequantised(folder, out):
-    model = plain.load(folder)
-    for name, weight in model.named_parameters():
-        if name.endswith("proj.weight"):
-            weight.data = bnb.dequantize_4bit(*bnb.quantize_4bit(weight.data, blocksize=64, quant_type="nf4"))
-    return tiny.save(model, out)
-
-
 @pytest.mark.parametrize(
     ("processes", "sections"),
     [(1, {"train": {"recompute": "selective"}}), (2, {}), (2, {"parallel": {"tensor": 2}})],
@@ -84,7 +76,7 @@ def dequantised(folder, out):
 )
 def test_qlora_is_lora_on_the_dequantised_model(processes, sections, make_recipe, tiny_model, steps, tmp_path):
     source, lora = tiny_model(**WIDE), {"rank": 4, "targets": ["q_proj", "down_proj"]}
-    base = dequantised(source, tmp_path / "base")
+    base = plain_nf4.dequantised(source, tmp_path / "base")
     model = plain.with_adapter(base, start_of(make_recipe, base, lora))
     ranks.train(processes, recipe := make_recipe(source, lora={**lora, "quantize": "nf4"}, **sections))
     plain.assert_same(plain.history(run := recipe["output"]["dir"]), plain.train(model, steps))
@@ -113,7 +105,7 @@ def test_quantised_layers_take_under_30_percent_and_the_sampler_has_the_same(
     )
     rows, weights = treadle.train(recipe).metrics, dict(plain.load(tiny_model(**WIDE)).named_parameters())
     names = [name for name in weights if name.endswith("proj.weight")]
-    assert sum(held[name] for name in names) / sum(2 * weights[name].numel() for name in names) == 0.28125
+    assert sum(held[name] for name in names) / sum(2 * weights[name].numel() for name in names) == 4.25 / 16
     assert max(row["sampling/sampling_logp_difference/mean"] for row in rows) < (1e-4 if precision == "fp32" else 0.1)
     assert rows[0]["kl"] == 0 < rows[-1]["kl"]
 
@@ -156,12 +148,12 @@ def test_added_tokens_are_learned_and_stop_an_answer(sections, make_recipe, tmp_
     assert json.loads((merged / "config.json").read_text())["vocab_size"] == 261
 
 
-def test_what_cannot_work_is_refused_and_the_advice_works(make_recipe):
+def test_what_cannot_work_is_refused_and_the_advice_works(make_recipe, tiny_model):
+    narrow = tiny_model("qwen2", hidden_size=32)
     adapter = start_of(make_recipe, "qwen2", {"rank": 4, "targets": ["q_proj"]})
     init = {"init": str(adapter), "rank": 4, "targets": ["q_proj"]}
     for family, lora, message, mended in [
-        ("qwen3_moe", {"quantize": "nf4"}, r"stacked experts cannot be quantised.*remove lora\.quantize", {}),
-        ("gpt2", {"quantize": "nf4"}, r"no linear layer.*remove lora\.quantize", {}),
+        (narrow, {"quantize": "nf4"}, r"no linear layer.*remove lora\.quantize", {}),
         ("gpt2", {"dora": True}, r"transposed.*remove lora\.dora", None),
         ("qwen2", {"modules_to_save": ["head"]}, "head matches no module.*lm_head", {"modules_to_save": ["lm_head"]}),
         (

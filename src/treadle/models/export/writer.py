@@ -82,7 +82,8 @@ class TrainedWeights:
             ensure_weight_tying=any(path != name for path, name in whole.items()),
         )
         if self.adapter.quantize:
-            (out / hub.QUANTISED).write_text(json.dumps({"quantize": self.adapter.quantize}) + "\n")
+            scheme = {"quantize": self.adapter.quantize, "scales": self.source.adaptation.nf4_scales}
+            (out / hub.QUANTISED).write_text(json.dumps(scheme) + "\n")
         if change := self.source.adaptation.base_change:  # PEFT then makes the same change as it loads the adapter
             config.init_lora_weights = change.method
             if change.method == "loftq":
@@ -175,7 +176,7 @@ class TrainedWeights:
         from_start = rounding.RoundingLoss(dtype)
         for part in parts:
             after = self._value(part.name, part.offset, part.base.shape, part.base.detach)
-            from_source.add(part.name, self.source.with_nf4_rounding(part.name, part.stored), after, part.stands_for)
+            from_source.add(part.name, self.source.as_computed(part.name, part.stored), after, part.stands_for)
             if part.name in start:
                 before = start[part.name][region(part.offset, part.base.shape)]
             elif start and self.adapter:

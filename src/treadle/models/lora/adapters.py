@@ -18,6 +18,7 @@ from treadle.models.lora import vocabulary
 from treadle.models.moe import experts_of
 from treadle.models.replacements import experts
 from treadle.models.stock import Model, layers_of, towers_of
+from treadle.models.weights.four_bit.selection import describe_weights
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import Shape, read_whole
 from treadle.models.weights.token_rows import ROWS, train_rows
@@ -95,8 +96,7 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel) -> s
         summary.append(f"{len(whole)} weights are trained whole")
     if trains_rows:
         summary.append("some rows of the embedding and the head are trained")
-    if source.nf4:
-        summary.append(f"{len(source.nf4)} layers are in nf4")
+    summary += describe_weights(source.architecture, source.packed, source.stored_grids)
     if experts_of(model) and not stacks:
         summary.append("stacked experts stay frozen, unless lora.targets has experts")
     return "; ".join(summary)
@@ -125,7 +125,7 @@ def _lora_forward(layer: Any, x: Tensor) -> Tensor:
 def _trained_whole(model: Model, settings: LoraSettings, source: SourceModel) -> set[nn.Parameter]:
     """Return the weights of `lora.modules_to_save`."""
     targets, stacks = targets_in(model, settings)
-    taken = {*(f"{name}.weight" for name in targets), *(f"{name}.down_proj" for name in stacks), *source.nf4}
+    taken = {*(f"{name}.weight" for name in targets), *(f"{name}.down_proj" for name in stacks), *source.packed}
     tied = {end.weight for end in adapted_ends(model, settings).values()}
     taken |= {path for path, weight in model.named_parameters(remove_duplicate=False) if weight in tied}
     selected = set()

@@ -13,8 +13,10 @@ from torch import Tensor
 
 from treadle.models.lora import adapters, merging
 from treadle.models.lora.init_adapter import InitAdapter
+from treadle.models.lora.packed_base import nf4_scales_of
 from treadle.models.stock import stored_names, tensors_of
 from treadle.models.weights.adaptation import Adaptation
+from treadle.models.weights.four_bit.selection import FrozenBase
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import Piece, Shape, TensorEntry, region
 from treadle.recipe.adapter_folder import lora_of
@@ -58,9 +60,11 @@ def _merged(source: SourceModel, folder: Path) -> SourceModel:
     if source.pieces is None:
         raise InputError("model.name: treadle cannot merge an adapter into this model as it loads it; merge it first")
     adapter = InitAdapter.open(settings)
-    base = source.prepared((), bool(settings.quantize))  # with all its towers, and rounded as in the adapter's training
+    # It has all its towers, and is rounded as in the adapter's training.
+    base = source.prepared((), FrozenBase.of(settings))
     rows = tuple(sorted(adapter.tokens(base) - set(base.new_tokens)))
-    base = base.adapted(Adaptation(token_rows=rows, base_change=adapter.base_change(base)))
+    change = adapter.base_change(base)
+    base = base.adapted(Adaptation(token_rows=rows, base_change=change, nf4_scales=nf4_scales_of(folder)))
     base, tensors = merging.mergeable(base, adapter.read(_trained_shapes(base, settings), base))
 
     def merge(name: str, rows: Tensor, offset: Shape) -> Tensor:
@@ -69,9 +73,10 @@ def _merged(source: SourceModel, folder: Path) -> SourceModel:
             return tensors[name][region(offset, stacked + rows.shape)].view(rows.shape).float()
         return merging.merged(rows, name, tensors, base, base.architecture, settings, offset)
 
+    quantised = {name for name, weight in base.packed.items() if not weight.stored_as}
     pieces = dict(base.pieces or {})
     for name, stored in pieces.items():
-        if name in tensors or name in base.nf4 or merging.beside(name, tensors):
+        if name in tensors or name in quantised or merging.beside(name, tensors):
             pieces[name] = [_with_merge(piece, functools.partial(merge, name)) for piece in stored]
     return replace(source, config=base.config, pieces=pieces, merged_adapter=adapter.digest)
 

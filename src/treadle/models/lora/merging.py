@@ -33,7 +33,7 @@ def merged(
     `base` is whole rows of the weight `name`, from `offset` on.
     """
     module = name.removesuffix(".weight")
-    base = source.with_nf4_rounding(name, base)
+    base = source.as_computed(name, base)
     if module + ROWS in trained:
         base = base.to(torch.float32, copy=True)
         for token, row in zip(source.trained_tokens, trained[module + ROWS], strict=True):

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 from treadle.kernels.experts import MATMUL_BY_EXPERT
+from treadle.kernels.four_bit.matmul import PACKED_MATMUL
 from treadle.kernels.keep import keeping_contexts
 from treadle.kernels.linear import AFFINE
 from treadle.models.network import Network
@@ -19,7 +20,7 @@ from treadle.models.stock import layers_of, tower_blocks
 aten = torch.ops.aten
 
 MODES = ("none", "selective", "full", "tiled")  # from the fastest to the leanest
-MATMULS = [aten.mm.default, aten.addmm.default, aten._grouped_mm.default, AFFINE, MATMUL_BY_EXPERT]
+MATMULS = [aten.mm.default, aten.addmm.default, aten._grouped_mm.default, AFFINE, MATMUL_BY_EXPERT, PACKED_MATMUL]
 
 Runner = Callable[..., Any]  # with the signature of `run_checkpointed`
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.kernels.experts import ExpertGroups, accumulating_matmul, grouped_matmul, run_routed
+from treadle.kernels.four_bit.matmul import packed_matmul
 from treadle.models.patching import shallow_copy
 
 # An adapter's name is that of its stacked matrix, with one of these suffixes.
@@ -23,8 +24,12 @@ def matrices_of(stack: Any) -> list[str]:
 
 def install(stack: Any, grouped: bool, dtype: torch.dtype) -> None:
     """Give a stack a forward pass that applies its adapters: by grouped matmuls, or else by its stock code."""
-    can_group = grouped and not getattr(stack, "has_post_expert_norm", False)
-    vars(stack)["forward"] = functools.partial(_grouped_forward if can_group else _stock_forward, stack, dtype)
+    vars(stack)["forward"] = functools.partial(_forward, stack, grouped, dtype)
+
+
+def packed_kernels_of(stack: Any) -> dict[str, str]:
+    """Return the `kernel_key` of each of a stack's matrices that is held in 4 bits."""
+    return vars(stack).get("packed_kernels", {})
 
 
 def adapt(stack: Any, rank: int, scale: float) -> None:
@@ -74,6 +79,17 @@ def lora_delta(stack: Any, a: Tensor, b: Tensor) -> Tensor:
     return _as_peft_sees(stack, b @ a)
 
 
+def _forward(stack: Any, grouped: bool, dtype: torch.dtype, hidden: Tensor, *routing: Any, **kwargs: Any) -> Tensor:
+    """Run a stack. One with packed matrices never takes its stock code, which would need them decoded whole."""
+    if packed_kernels_of(stack) or (grouped and not _has_post_norm(stack)):
+        return _routed_forward(stack, grouped, dtype, hidden, *routing, *kwargs.values())
+    return _stock_forward(stack, dtype, hidden, *routing, **kwargs)
+
+
+def _has_post_norm(stack: Any) -> bool:
+    return getattr(stack, "has_post_expert_norm", False)
+
+
 def _stock_forward(stack: Any, dtype: torch.dtype, hidden: Tensor, *routing: Any, **kwargs: Any) -> Tensor:
     """Run the stock forward pass on merged weights. They are cast here, as autocast does not cover grouped matmuls."""
     weights = {name: weight.to(dtype) for name, weight in stack.named_parameters(recurse=False)}
@@ -83,12 +99,21 @@ def _stock_forward(stack: Any, dtype: torch.dtype, hidden: Tensor, *routing: Any
     return shallow_copy(stack, **weights).forward(hidden.to(dtype), *routing, **kwargs)
 
 
-def _grouped_forward(stack: Any, dtype: torch.dtype, hidden: Tensor, *routing: Any, **kwargs: Any) -> Tensor:
-    def linear(name: str, rows: Tensor, groups: ExpertGroups) -> Tensor:
+def _routed_forward(
+    stack: Any, grouped: bool, dtype: torch.dtype, hidden: Tensor, picked: Tensor, routing_weights: Tensor
+) -> Tensor:
+    """Sort the tokens by expert, and run each matrix by one grouped matmul or else expert by expert."""
+
+    def matmul(name: str, rows: Tensor, groups: ExpertGroups) -> Tensor:
+        if kernel := packed_kernels_of(stack).get(name):
+            return packed_matmul(rows, getattr(stack, name), kernel, groups)
         weight = _outputs_first(stack, getattr(stack, name))
         can_accumulate = weight.is_leaf and weight.requires_grad and weight.dtype == dtype
         in_place = can_accumulate and getattr(stack, "adds_in_place", False)
-        result = accumulating_matmul(rows, weight, groups) if in_place else grouped_matmul(rows, weight.mT, groups)
+        return accumulating_matmul(rows, weight, groups) if in_place else grouped_matmul(rows, weight.mT, groups)
+
+    def linear(name: str, rows: Tensor, groups: ExpertGroups) -> Tensor:
+        result = matmul(name, rows, groups)
         if adapter := _adapter(stack, name):
             a, b = adapter
             down, up = (b, a) if _peft_ignores_transpose(stack) else (a.mT, b.mT)
@@ -100,12 +125,14 @@ def _grouped_forward(stack: Any, dtype: torch.dtype, hidden: Tensor, *routing: A
 
     def run(rows: Tensor, groups: ExpertGroups) -> Tensor:
         if stack.has_gate:
-            return linear("down_proj", stack._apply_gate(linear("gate_up_proj", rows, groups)), groups)
-        return linear("down_proj", stack.act_fn(linear("up_proj", rows, groups)), groups)
+            inner = stack._apply_gate(linear("gate_up_proj", rows, groups))
+        else:
+            inner = stack.act_fn(linear("up_proj", rows, groups))
+        outputs = linear("down_proj", inner, groups)
+        return stack._apply_post_expert_norm(outputs, groups.experts) if _has_post_norm(stack) else outputs
 
-    picked, routing_weights = *routing, *kwargs.values()
     with torch.autocast(hidden.device.type, enabled=False):
-        return run_routed(hidden.to(dtype), picked, routing_weights, stack.num_experts, run)
+        return run_routed(hidden.to(dtype), picked, routing_weights, stack.num_experts, run, by_expert=not grouped)
 
 
 def peft_keys(path: str, stack: Any) -> Iterator[tuple[str, str]]:

@@ -18,7 +18,7 @@ from treadle.models.patching import wrap_forward
 from treadle.models.stock import Model
 from treadle.models.tiling.tiles import TiledFunction, TokenDims
 from treadle.models.tiling.token_wise import Nested, Role, is_norm, roles_of, tensors_in
-from treadle.models.weights.nf4 import Nf4Linear
+from treadle.models.weights.four_bit.modules import PackedLinear
 
 TILE_TOKENS = 1024  # a pack is cut only into tiles of about this size or more, since smaller matmuls are slow
 MOST_TILES = 16  # with this many, all of a tile's activations together are about the size of the pack's hidden states
@@ -118,7 +118,7 @@ def _is_bare_projection(module: Any) -> bool:
     if hasattr(module, "lora_A"):
         has_dropout = any(isinstance(dropout, nn.Dropout) for dropout in module.lora_dropout.values())
         return not has_dropout and not module.lora_magnitude_vector
-    return type(module) in (nn.Linear, Nf4Linear, Conv1D)
+    return type(module) in (nn.Linear, PackedLinear, Conv1D)
 
 
 def _attend_in_groups(

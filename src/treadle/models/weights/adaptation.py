@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+Nf4Scales = Literal["fp16", "fp32"]  # fp32 in the runs and adapters of releases that did not record it
+
 
 class BaseChange(BaseModel):
     """How PEFT changes the adapted weights when it loads an adapter with this `init_lora_weights`."""
@@ -26,6 +28,7 @@ class Adaptation(BaseModel):
     token_rows: tuple[int, ...] = ()  # tokens of the source model whose rows in the embedding and the head are trained
     base_change: BaseChange | None = None
     init_digest: str | None = None  # of the adapter in `lora.init`
+    nf4_scales: Nf4Scales = "fp16"  # of `lora.quantize`
 
     @property
     def beyond_plain_lora(self) -> str | None:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from treadle.models.weights import nf4
 from treadle.models.weights.adaptation import BaseChange
+from treadle.models.weights.four_bit.selection import NF4_BLOCK
 from treadle.models.weights.storage import TensorEntry
 from treadle.runtime.extras import import_bitsandbytes, require
 
@@ -28,7 +28,7 @@ class Residual(TensorEntry):
 
     def read(self, region: tuple[slice, ...] = ()) -> Tensor:
         rows, columns = (*region, ALL, ALL)[:2]
-        if self.transposed or self.shape[1] % nf4.BLOCK:  # quantisation blocks do not follow the stored rows
+        if self.transposed or self.shape[1] % NF4_BLOCK:  # quantisation blocks do not follow the stored rows
             whole = self._residual(self._whole(), ALL)
             return (whole.T if self.transposed else whole)[rows, columns]
         return self._residual(self.original.read((rows,)).float(), rows)[:, columns]
@@ -100,6 +100,6 @@ def _quantised(weight: Tensor, bits: int) -> Tensor:
 
     weight = weight.contiguous()
     if bits == 4:
-        return functional.dequantize_4bit(*functional.quantize_4bit(weight, blocksize=nf4.BLOCK, quant_type="nf4"))
+        return functional.dequantize_4bit(*functional.quantize_4bit(weight, blocksize=NF4_BLOCK, quant_type="nf4"))
     codes, scales, _ = functional.int8_vectorwise_quant(weight.half())
     return functional.int8_vectorwise_dequant(codes, scales)

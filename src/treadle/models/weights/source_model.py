@@ -9,7 +9,7 @@ import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,12 +29,14 @@ from treadle.models.stock import (
     tensors_of,
     tower_weights,
 )
-from treadle.models.weights import nf4, placement
+from treadle.models.weights import placement
 from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.extra_tensors import check_extras
 from treadle.models.weights.formats import stored_model
 from treadle.models.weights.formats.encoding import read_blocks
 from treadle.models.weights.formats.grid import Blocks, Grid
+from treadle.models.weights.four_bit.reading import fill_packed, rounded
+from treadle.models.weights.four_bit.selection import NF4_BLOCK, FrozenBase, PackedWeight, select_weights
 from treadle.models.weights.residuals import original_of, residual_of
 from treadle.models.weights.storage import Piece, Shape, TensorEntry, read_into, region
 from treadle.models.weights.token_rows import embedding_and_head_of, with_new_rows
@@ -56,7 +58,7 @@ class SourceModel:
     # By stored name. None if transformers must rearrange the tensors, which it does with the whole model in memory.
     pieces: dict[str, list[Piece]] | None
     new_tokens: tuple[int, ...] = ()
-    nf4: frozenset[str] = frozenset()  # the weights that the model in memory holds in 4 bits
+    base: FrozenBase | None = None  # None if every weight is trained, so that none can be held in 4 bits
     frozen: tuple[str, ...] = ()  # parts of the towers
     adaptation: Adaptation = field(default_factory=Adaptation)
     overrides: Mapping[str, Any] = field(default_factory=dict)  # `model.config`, which `config` already has
@@ -133,10 +135,36 @@ class SourceModel:
         assert self.pieces is not None
         return read_blocks(self.pieces[name], offset, size)
 
-    def prepared(self, tokens: Sequence[int], quantised: bool, frozen: Sequence[str] = ()) -> Self:
-        """Return the model as a run uses it: with new tokens, NF4 weights and frozen parts of its towers."""
-        packed = nf4.names_in(self.architecture) if quantised else frozenset()
-        return replace(self._with_tokens(tokens), nf4=packed, frozen=tuple(frozen))
+    def prepared(self, tokens: Sequence[int], base: FrozenBase | None, frozen: Sequence[str] = ()) -> Self:
+        """Return the model as a run uses it: with new tokens, a frozen base and frozen parts of its towers."""
+        source = replace(self._with_tokens(tokens), base=base, frozen=tuple(frozen))
+        if base and base.quantize and not source.packed and not source.stored_grids:
+            raise InputError(
+                f"lora.quantize: the model has no linear layer whose inputs are a multiple of {NF4_BLOCK}; "
+                "remove lora.quantize"
+            )
+        return source
+
+    def as_frozen(self) -> Self:
+        """Return the model as a reference or a teacher holds it, with what is stored in 4 bits kept so."""
+        return self if self.base else replace(self, base=FrozenBase())
+
+    @cached_property
+    def packed(self) -> dict[str, PackedWeight]:
+        """The weights that the model in memory holds in 4 bits."""
+        if self.base is None or not (self.base.quantize or self.quantization):
+            return {}
+        return select_weights(self.architecture, self.base, self.stored_grids, self.adaptation.nf4_scales)
+
+    def frozen_bytes(self, dtype: torch.dtype) -> int:
+        """Return the bytes of its weights if none is trained, and those that are not packed are in `dtype`."""
+        total = 0
+        for name, weight in self.architecture.named_parameters():
+            if packed := self.packed.get(name):
+                total += weight.numel() // packed.layout.inputs * packed.layout.row_bytes
+            else:
+                total += weight.numel() * dtype.itemsize
+        return total
 
     def adapted(self, adaptation: Adaptation) -> Self:
         """Return the model as the base of a LoRA run with this adaptation, in place of any earlier one."""
@@ -156,16 +184,17 @@ class SourceModel:
         pieces = self.pieces and {
             name: [replace(piece, entry=original_of(piece.entry)) for piece in own] for name, own in self.pieces.items()
         }
-        return replace(self, pieces=pieces, adaptation=Adaptation())
+        return replace(self, pieces=pieces, adaptation=Adaptation(nf4_scales=self.adaptation.nf4_scales))
 
     @property
     def trained_tokens(self) -> tuple[int, ...]:
         """The tokens whose rows in the embedding and the head are trained under LoRA."""
         return (*self.new_tokens, *self.adaptation.token_rows)
 
-    def with_nf4_rounding(self, name: str, rows: Tensor) -> Tensor:
-        """Return whole rows of a weight as the model computes with them: rounded to NF4, if the weight is quantised."""
-        return nf4.unpack(nf4.pack(rows), torch.float32) if name in self.nf4 else rows
+    def as_computed(self, name: str, rows: Tensor) -> Tensor:
+        """Return whole rows of a weight as the model computes with them: rounded to NF4, if the run quantises it."""
+        weight = self.packed.get(name)
+        return rounded(rows, weight) if weight and not weight.stored_as else rows
 
     def _with_tokens(self, tokens: Sequence[int]) -> Self:
         """Return the model with rows for these new tokens. It grows only if they lie outside it."""
@@ -242,21 +271,17 @@ class SourceModel:
         """
         whole = dict(tensors_of(self.load_whole(torch.float32))) if self.pieces is None and targets else {}
 
-        def read(name: str, tensor: Tensor, offset: Shape) -> Tensor:
+        def read(name: str, tensor: Tensor, offset: Shape) -> None:
             if self.pieces is None:
                 tensor.copy_(whole[name][region(offset, tensor.shape)])
             elif name in self.pieces:
                 read_into(tensor, offset, self.pieces[name])
-            return tensor
 
         for name, tensor, offset in targets:
-            if name not in self.nf4:
+            if weight := self.packed.get(name):
+                fill_packed(tensor, offset, weight, partial(read, name), partial(self.read_blocks, name))
+            else:
                 read(name, tensor, offset)
-            elif tensor.numel():
-                start = nf4.columns(offset[1])
-                width = nf4.columns(tensor.shape[1])
-                unpacked = read(name, tensor.new_empty(len(tensor), width, dtype=torch.float32), (offset[0], start))
-                tensor.copy_(nf4.pack(unpacked))
 
     @cached_property
     def fingerprint(self) -> str:

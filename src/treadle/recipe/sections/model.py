@@ -49,7 +49,8 @@ class LoraSettings(Section):
     modules_to_save: Names = ()
     """The endings of the names of modules that are trained whole, such as `[embed_tokens, norm]`."""
     quantize: Literal["nf4"] | None = None
-    """QLoRA: hold the blocks' frozen linear layers in 4 bits."""
+    """QLoRA: hold the blocks' frozen linear layers and experts in 4 bits. A base that is stored in 4 bits stays so
+    without it."""
     init: Name | None = None
     """A PEFT adapter's folder to go on from. `rank` and `targets` must cover it."""
     untrained_tokens: Literal["train", "freeze"] = "train"

@@ -60,6 +60,9 @@ class Checkpoint:
                 saved = format1.upgraded_state(saved)
             if version in (1, FORMAT):
                 tensors = _tensor_index(folder, saved.pop("ranks"))
+                saved["inputs"].setdefault("adaptation", {}).setdefault(
+                    "nf4_scales", "fp32"
+                )  # as before it was recorded
                 saved["inputs"] = InputRecord(**saved["inputs"])
                 if saved.get("loss_scale"):
                     saved["loss_scale"] = LossScale(**saved["loss_scale"])

@@ -16,6 +16,7 @@ from treadle.models.export.writer import DTYPES, TrainedWeights
 from treadle.models.lora.merged_model import with_adapter_merged
 from treadle.models.objective_head import HEAD_PREFIX
 from treadle.models.weights.adaptation import Adaptation
+from treadle.models.weights.four_bit.selection import FrozenBase
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import read_whole
 from treadle.objectives.build import export_class
@@ -110,7 +111,7 @@ def _pinned_checkpoint(folder: RunFolder, step: int | None) -> Iterator[tuple[Ch
 
 def source_of(settings: ModelSettings, recipe: Recipe, record: InputRecord) -> SourceModel:
     """Open the model that `settings` names, as the run with this recipe and these inputs used it."""
-    source = SourceModel.open(settings).prepared(record.new_tokens, recipe.quantised, record.frozen)
+    source = SourceModel.open(settings).prepared(record.new_tokens, FrozenBase.of(recipe.lora), record.frozen)
     source = with_adapter_merged(source, recipe.merged_adapter)
     return source.adapted(Adaptation.model_validate(record.adaptation))
 

@@ -9,11 +9,13 @@ from treadle import hub
 from treadle.data.sample import IGNORE, Sample
 from treadle.models.lora.merged_model import with_adapter_merged
 from treadle.models.weights.adaptation import Adaptation
+from treadle.models.weights.four_bit.selection import FrozenBase
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.checkpoint.input_record import InputRecord
 from treadle.runtime.errors import InputError
+from treadle.runtime.extras import require
 from treadle.training.inputs.adaptation import adaptation_of, frozen_towers
 from treadle.training.inputs.run_data import RunData
 
@@ -33,11 +35,14 @@ class RunInputs:
     @classmethod
     def read(cls, recipe: Recipe) -> "RunInputs":
         """Read the rows and open the models' files. No weight is loaded yet."""
+        if recipe.quantised:
+            require("bitsandbytes", "lora.quantize")
         data = RunData.read(recipe)
         new_tokens = data.encoder.new_tokens
         model = SourceModel.open(recipe.model)
         frozen = frozen_towers(recipe, data, model)
-        model = with_adapter_merged(model.prepared(new_tokens, recipe.quantised, frozen), recipe.merged_adapter)
+        model = model.prepared(new_tokens, FrozenBase.of(recipe.lora), frozen)
+        model = with_adapter_merged(model, recipe.merged_adapter)
         adaptation = adaptation_of(recipe, data, model)
         other = _other_model(recipe, data, model)
         digests = {"lora.init": adaptation.init_digest}
@@ -103,7 +108,7 @@ def _other_model(recipe: Recipe, data: RunData, trained: SourceModel) -> SourceM
         other = SourceModel.open(settings)
         vocabulary = other.config.get_text_config().vocab_size
         without_row = {token for token in trained.new_tokens if token >= vocabulary}
-        other = with_adapter_merged(other.prepared(sorted(added | without_row), quantised=False), settings.adapter)
+        other = with_adapter_merged(other.prepared(sorted(added | without_row), FrozenBase()), settings.adapter)
     except InputError as error:
         message = str(error).replace("model.name", key, 1)
         raise InputError(re.sub(r"\bmodel\.(?=config|extra_tensors|trust_remote_code)", f"{key}.", message)) from None

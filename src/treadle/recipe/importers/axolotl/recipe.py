@@ -48,7 +48,7 @@ HARMLESS_PLUGINS = ("cut_cross_entropy", "liger", "kernels", "expert_parallel", 
 
 FIXED = {"peft_init_lora_weights": True, "pretrain_multipack_attn": True, "rpo_alpha": 0}
 REFUSED = {
-    UNSUPPORTED: """qat ebft quantization quantize_moe_experts relora relora_* jagged_restart_* lisa_* diffusion
+    UNSUPPORTED: """qat ebft quantization relora relora_* jagged_restart_* lisa_* diffusion
         diffusion_* reward_model process_reward_model num_labels center_rewards_coefficient use_eaft gptq peft
         peft_layers_to_transform peft_layer_replication peft_trainable_token_indices lora_rank_pattern trainer_cls
         lora_alpha_pattern lr_groups embedding_lr embedding_lr_scale lr_quadratic_warmup cosine_constant_lr_ratio
@@ -58,11 +58,12 @@ REFUSED = {
         use_onebitllms role_boundaries min_sample_len llmcompressor grokfast_* s2_attention""",
     "axolotl refuses it too; move it under model_config": "rope_scaling",
     "treadle takes the config and the tokenizer from the model's own folder": "base_model_config tokenizer_config",
-    "treadle needs an adapter for this; set adapter": "load_in_4bit load_in_8bit lora_model_dir",
+    "treadle needs an adapter for this; set adapter": "load_in_4bit load_in_8bit quantize_moe_experts lora_model_dir",
 }
 APPROXIMATED = {
     "the tokenizer is loaded as transformers loads it, with its Jinja template": "tokenizer_use_mistral_* *_legacy",
-    "treadle holds the base in 16 bits, or in its own nf4": "bnb_config_kwargs model_quantization_config*",
+    "treadle's nf4 has 16-bit scales, which take the place of double quantisation": "bnb_config_kwargs",
+    "a base that is stored in 4 bits stays so under an adapter": "model_quantization_config*",
     "images are scaled by the model's processor; see media.max_pixels": "image_size image_resize_algorithm",
     "held-out rows have the same limit as the others": "eval_sequence_len",
     "treadle does not stop a run for a loss that is high but finite": "loss_watchdog_threshold loss_watchdog_patience",
@@ -197,6 +198,8 @@ def _lora(tracker: KeyTracker, adapter: str) -> None:
         adapters.quantise(tracker, "load_in_8bit", 8)
     if tracker.take("load_in_4bit", "lora.quantize", flag, adapter == "qlora"):
         adapters.quantise(tracker, "load_in_4bit", 4)
+    if tracker.take("quantize_moe_experts", "lora.quantize", flag) and "lora.quantize" not in tracker.settings:
+        tracker.approximate("quantize_moe_experts", "the experts are quantised only with lora.quantize=nf4")
 
 
 def _unfrozen(tracker: KeyTracker) -> None:

@@ -70,7 +70,7 @@ def quantise(tracker: KeyTracker, key: str, bits: int) -> None:
     """Import the quantisation of the base model to `bits` bits."""
     if bits == 4:
         tracker.settings["lora.quantize"] = "nf4"
-        tracker.approximate(key, "nf4 without double quantisation, which differs only in rounding")
+        tracker.approximate(key, "nf4 with 16-bit scales in place of double quantisation, and for stacked experts too")
     elif bits == 8:
         tracker.approximate(key, "the base is not quantised, which takes more memory; lora.quantize=nf4 takes less")
     else:
