@@ -133,6 +133,27 @@ def test_experts_that_unsloth_has_split_are_stacked_and_exported_as_stock_ones(t
     assert_blocks_give(source, exported)
 
 
+def as_llm_compressor_splits(tensors):
+    """Llama 4's and Qwen3-VL's stacks, which are stored as [experts, inputs, outputs]."""
+    for key in [key for key in tensors if ".experts." in key]:
+        stack, _, name = key.rpartition(".")
+        for expert, own in enumerate(tensors.pop(key).mT):
+            parts = ("gate_proj", "up_proj") if name == "gate_up_proj" else ("down_proj",)
+            for part, weight in zip(parts, own.chunk(len(parts)), strict=True):
+                tensors[f"{stack}.{expert}.{part}.weight"] = weight.clone()
+
+
+@pytest.mark.parametrize("family", ["llama4_text", "qwen3_vl_moe"])
+def test_experts_that_llm_compressor_has_split_are_stacked(family, tiny_model, tmp_path):
+    original = tiny_model(family)
+    split = shutil.copytree(original, tmp_path / "split")
+    quantised.edit_tensors(split, as_llm_compressor_splits)
+    packed, _ = quantised.save("ct-w8a16", split, tmp_path)
+    exported = plain.load(treadle.export(packed, tmp_path / "export"))
+    plain.assert_close(exported.state_dict(), plain.load(original).state_dict(), 0.01)  # what 8 bits lose
+    assert_regions_read_as(opened(packed), exported)
+
+
 Q = "model.layers.1.self_attn.q_proj.weight"
 STACK = "model.layers.0.mlp.experts.down_proj"
 

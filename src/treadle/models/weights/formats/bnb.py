@@ -18,7 +18,7 @@ from treadle.models.stock import Model
 from treadle.models.weights.formats.encoding import Blocking, Encoding
 from treadle.models.weights.formats.grid import FP4_LEVELS, NF4_LEVELS, Blocks, Grid
 from treadle.models.weights.formats.layers import Layer, layers_in
-from treadle.models.weights.formats.scaled import PER_CHANNEL, Scaled
+from treadle.models.weights.formats.scaled import PER_CHANNEL, Scaled, unpack
 from treadle.models.weights.formats.stored_tensors import StoredTensors, block_of, check_shape, damaged
 from treadle.models.weights.storage import Region, Shape, TensorEntry, size_of
 
@@ -84,7 +84,7 @@ class FourBit(Encoding):
         """Return the table's two values for each byte of a run of blocks, flat. A short last block is padded."""
         width = self.block // 2
         packed = self.codes.read().flatten().view(torch.uint8)[run.start * width : run.stop * width]
-        return F.embedding(F.pad(packed.int(), (0, -len(packed) % width)), table).flatten()
+        return unpack(F.pad(packed, (0, -len(packed) % width)), table)
 
     def _scale_parts(self, run: slice) -> dict[str, Tensor]:
         """Return the scales of a run of blocks, and what they are made of, under the names of `Blocks`."""

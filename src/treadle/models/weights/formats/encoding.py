@@ -74,9 +74,8 @@ class Assembled(Encoding):
             for name, part in _blocks_of(entry, wanted).parts().items():
                 step = 1 if name == "codes" else grid.block
                 if name not in whole:
-                    shape = list(size)
-                    shape[dim] //= step
-                    whole[name] = part.new_empty(shape)
+                    rows = size[-3 - dim]  # in memory the blocks lie along rows, as they do in the files
+                    whole[name] = part.new_empty(*size[:-2], rows, size[dim] // step).movedim(-1, dim)
                 own = list(place)
                 own[dim] = slice(place[dim].start // step, place[dim].stop // step)
                 whole[name][tuple(own)] = part

@@ -52,8 +52,7 @@ class Packing:
     def _looked_up(self, packed: Tensor, columns: slice, table: Tensor) -> Tensor:
         per_byte = 8 // self.bits
         own = packed[..., columns.start // per_byte : math.ceil(columns.stop / per_byte)]
-        unpacked = F.embedding(own.int(), table).flatten(-2)
-        return unpacked.narrow(-1, columns.start % per_byte, columns.stop - columns.start)
+        return unpack(own, table).narrow(-1, columns.start % per_byte, columns.stop - columns.start)
 
 
 E2M1 = Packing(4, E2M1_LEVELS)
@@ -151,6 +150,14 @@ class Scaled(Encoding):
             elif size > 1 and per_block.shape[dim] > 1:
                 per_block = per_block.repeat_interleave(size, dim).narrow(dim, span.start % size, length)
         return per_block
+
+
+def unpack(packed: Tensor, table: Tensor) -> Tensor:
+    """Replace each byte with its row of `table`, which is [256, codes in a byte]."""
+    # Looking a row up as one wide integer is several times faster.
+    wide = {2: torch.int16, 4: torch.int32, 8: torch.int64}.get(table[0].nbytes)
+    rows = table.view(wide).flatten() if wide else table
+    return rows.index_select(0, packed.int().flatten()).view(table.dtype).view(*packed.shape[:-1], -1)
 
 
 def block_counts(shape: Shape, block: Shape) -> Shape:
