@@ -2,7 +2,19 @@
 
 from dataclasses import dataclass, field
 
-from gpu.workloads import DENSE_1B, FULL_8B, GRPO, LORA_16K, MOE, QLORA_128K, QWEN3_8K, SHORT_ROWS, Workload
+from gpu.workloads import (
+    DENSE_1B,
+    FULL_8B,
+    GRPO,
+    HYBRID_GRPO,
+    HYBRIDS,
+    LORA_16K,
+    MOE,
+    QLORA_128K,
+    QWEN3_8K,
+    SHORT_ROWS,
+    Workload,
+)
 
 # The GiB that the published runs took. treadle plans as for a card of that size, and its allocator is held to it.
 QWEN3_8K_GIB = 31.7
@@ -87,6 +99,16 @@ PARTS = {
         treadle_job("lora-16k/treadle-compiled", LORA_16K, COMPILED, seconds=150, card_gib=LORA_16K_GIB, profile=True),
         treadle_job("moe/treadle-compiled", MOE, COMPILED, seconds=130),
         treadle_job("dense-1b-fp8/treadle", DENSE_1B, "train.precision=fp8", seconds=150, needs="torchao"),
+    ],
+    "hybrids": [
+        job
+        for model in HYBRIDS
+        for job in (
+            treadle_job(f"{model}/treadle", HYBRIDS[model], profile=True),
+            stock_job(f"{model}/stock", HYBRIDS[model], (2, 4, 8)),
+            treadle_job(f"{model}-grpo/treadle", HYBRID_GRPO[model]),
+            stock_job(f"{model}-grpo/stock", HYBRID_GRPO[model], (16, 32)),
+        )
     ],
     "settings": [
         treadle_job("short-rows/treadle", SHORT_ROWS),

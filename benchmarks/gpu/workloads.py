@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8}
 LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
+LINEAR = "linear_attention"
+FULL = "full_attention"
 
 
 def _sizes(hidden, intermediate, layers, tied=True):
@@ -35,6 +37,26 @@ CONFIGS = {
         "norm_topk_prob": True,
         "router_aux_loss_coef": 0.0,
     },
+    # Qwen3.5-0.8B's proportions: three Gated DeltaNet layers to one of attention.
+    "deltanet": _sizes(1024, 3584, 24)
+    | {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "layer_types": [LINEAR, LINEAR, LINEAR, FULL] * 6,
+        **{"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256},
+        **{"linear_num_key_heads": 16, "linear_num_value_heads": 16},
+        **{"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    },
+    # Half the layers of a model like Granite 4.0 H 1B: nine of Mamba-2 to one of attention.
+    "mamba2": _sizes(1536, 4096, 20)
+    | {
+        "model_type": "granitemoehybrid",
+        "vocab_size": 100352,
+        "layer_types": [*[LINEAR] * 5, FULL, *[LINEAR] * 4] * 2,
+        **{"num_local_experts": 0, "shared_intermediate_size": 4096},
+        **{"num_attention_heads": 12, "num_key_value_heads": 4, "attention_multiplier": 128**-0.5},
+        **{"mamba_n_heads": 48, "mamba_d_head": 64, "mamba_d_state": 128},
+    },
 }
 # A rehearsal's models have none of these sizes larger.
 TOY = {
@@ -48,6 +70,10 @@ TOY = {
     "vocab_size": 512,
     "num_experts": 8,
     "num_experts_per_tok": 2,
+    "layer_types": [LINEAR, FULL],
+    "shared_intermediate_size": 128,
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16},
+    **{"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16},
 }
 
 
@@ -95,5 +121,7 @@ QWEN3_8K = Workload("qwen3-0.6b", 8192, rows=8)
 LORA_16K = Workload("qwen3-4b", 16384, rows=2, lora_rank=16, warm_up=1, timed=2)
 MOE = Workload("moe", 4096, rows=16)
 GRPO = Workload("qwen3-0.6b", 128, rows=16, generations=8, new_tokens=256, warm_up=1, timed=2)
+HYBRIDS = {model: Workload(model, 2048, rows=16, shortest=256, timed=2) for model in ("deltanet", "mamba2")}
+HYBRID_GRPO = {model: replace(GRPO, model=model, rows=8, new_tokens=128, timed=1) for model in HYBRIDS}
 FULL_8B = Workload("llama-8b", 4096, rows=4, warm_up=1, timed=2)
 QLORA_128K = Workload("llama-8b", 131072, rows=1, lora_rank=16, warm_up=1, timed=1)

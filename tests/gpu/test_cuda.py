@@ -61,6 +61,13 @@ def test_the_sampler_agrees_with_the_trainer(precision, limit, sampler, make_rl,
     assert "its own prompt" not in capsys.readouterr().out
 
 
+@pytest.mark.filterwarnings("error:The sampler decodes one completion at a time")
+@pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear", "falcon_h1", "jamba"])
+def test_a_hybrid_decodes_in_batches_and_graphs(family, make_rl):
+    recipe = make_rl(family, train={"device": "cuda", "precision": "bf16"}, sampler={"rows": 5})
+    assert max(row["sampling/sampling_logp_difference/mean"] for row in treadle.train(recipe).metrics) < 0.1
+
+
 def test_qlora_and_8_bit_optimizer_state_with_a_reference(make_recipe):
     pytest.importorskip("bitsandbytes")
     sections = {"objective": {"name": "asft"}, "lora": {"quantize": "nf4"}, "optimizer": {"bits": 8}}

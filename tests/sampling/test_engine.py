@@ -9,16 +9,14 @@ import pytest
 import torch
 from transformers import LogitsProcessorList, generation
 
+import families
 import plain
 import plain_grpo
 import tiny
 import treadle
-from treadle.models.mixers.packing import mark_mixers
-from treadle.models.probe import probe
-from treadle.models.replacements.kernel_slots import apply_kernels, attention_for
-from treadle.recipe.sections.hardware import KernelSettings
 from treadle.sampling.engine.build import build_engine
 from treadle.sampling.engine.token_sampling import draw
+from treadle.sampling.loading import load_model
 from treadle.sampling.sampler import Request, SamplingParams, chunked, complete
 
 CPU, STOPS = torch.device("cpu"), range(2, 40)  # many stops, so that rows end at different times
@@ -27,12 +25,8 @@ REQUESTS = [request_for(list(range(50, 50 + length)), 12, 100 * length, 3) for l
 
 
 def engine_of(folder, slots):
-    model = plain.load(folder)
-    traits = probe(model.config, False, 30, CPU)
-    mark_mixers(model, traits.mixers)
-    attention = attention_for(model, traits, "auto", CPU, torch.float32)
-    apply_kernels(model, traits, KernelSettings(), CPU, torch.float32, attention)
-    return build_engine(model, attention.attend, torch.float32, slots, 30)
+    loaded = load_model(folder, False, CPU, "fp32")
+    return build_engine(loaded.model, loaded.attend, torch.float32, slots, 30)
 
 
 def sample(engine, requests=REQUESTS):
@@ -43,9 +37,10 @@ def tokens_of(groups):
     return [[completion.tokens for completion in group] for group in groups]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", ["llama", *(name for name in tiny.FAMILIES if name not in families.FAMILIES)])
 @torch.no_grad()
 def test_log_probabilities_are_the_stock_models(family, tiny_model):
+    """`test_slots.py` has the listed families."""
     stock, groups = plain.load(tiny_model(family)), sample(engine_of(tiny_model(family), 5))
     for request, completion in ((r, c) for r, group in zip(REQUESTS, groups, strict=True) for c in group):
         expected = plain_grpo.log_probs(stock, request.prompt, completion.tokens, 0.8)
@@ -153,7 +148,7 @@ def test_a_later_turn_reads_only_what_is_new(family, tiny_model):
         expected = plain_grpo.log_probs(stock, request.prompt, completion.tokens, 0.8)
         assert completion.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
     assert starts
-    assert family == "lfm2" or read[0] == sum(3 if request.cached_prefix else 2 for request in requests[:4])
+    assert read[0] == sum(3 if request.cached_prefix else 2 for request in requests[:4])
 
 
 def test_no_completion_starts_from_a_prompt_read_with_older_weights(tiny_model):

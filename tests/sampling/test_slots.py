@@ -8,6 +8,8 @@ import torch
 import families
 import plain
 import plain_grpo
+import tiny
+import tiny_media
 import treadle
 from treadle.kernels import recurrence
 from treadle.models.probe import probe
@@ -164,3 +166,30 @@ def test_grpo_on_a_hybrid_samples_with_the_trainers_probabilities(family, sectio
     """The weights change between its steps, so each step's sampler must have the new ones and no old state."""
     metrics = treadle.train(make_rl(family, **sections)).metrics
     assert all(row[GAP] < limit and row["grad_norm"] > 0 for row in metrics)
+
+
+UNLISTED = {
+    "bamba": tiny.MAMBA2 | {"attn_layer_indices": [1]},
+    "mamba2": {"num_heads": 8, "head_dim": 16, "n_groups": 2, "state_size": 16, "chunk_size": 16},
+    "mamba": {},
+}
+
+
+@pytest.mark.parametrize("family", UNLISTED)
+def test_a_family_that_treadle_does_not_list_decodes_in_batches(family, tmp_path):
+    assert_batched_as_stock(
+        tiny.save(tiny.build(family, **UNLISTED[family]), tmp_path), keeps_prefixes=family != "mamba"
+    )
+
+
+def test_one_slot_at_a_time_a_model_is_told_each_tokens_position(tmp_path):
+    folder = tiny.save(tiny.build("bamba", **UNLISTED["bamba"]), tmp_path)
+    engine = build_engine(plain.load(folder), None, torch.float32, 2, LENGTH)
+    assert_stock(folder, REQUESTS[1:2], complete(engine, REQUESTS[1:2]))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+def test_the_tokens_of_a_prompts_image_attend_both_ways_as_in_training(family, make_rl, media):
+    rows = [one | {"prompt": one["messages"][:-1], "messages": None} for one in tiny_media.rows(family)]
+    recipe = make_rl(family, rows=rows, data={"workers": 0}, media={"dir": str(media)}, train={"steps": 2})
+    assert all(row[GAP] < 1e-4 and row["grad_norm"] > 0 for row in treadle.train(recipe).metrics)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from treadle.kernels.attention import reference
 from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.sparse_attention import with_sparse
+from treadle.models.attention import use_packed_attention
 from treadle.models.mixers.finding import MixerTraits
 from treadle.models.mixers.packing import mark_mixers, mixers_of
 from treadle.models.network import run_flat
@@ -87,19 +88,12 @@ class _Trial:
     """Two sequences of different lengths, each a prompt, some steps and a later turn."""
 
     def __init__(self, model: Model) -> None:
+        use_packed_attention(model)
+        self.expected = [_whole_pass(model, tokens) for tokens in SEQUENCES]
         length = max(map(len, SEQUENCES))
         self.decoder = SlotDecoder(Towers(model, None), reference, stateful_modules(model), torch.float32, 2, length)
         self.decoder.graphs = None
-        self.expected = [self._whole_pass(tokens) for tokens in SEQUENCES]
         self.lengths = [len(tokens) - STEPS - LATER_TURN for tokens in SEQUENCES]  # read so far
-
-    @torch.inference_mode()
-    def _whole_pass(self, sequence: list[int]) -> Tensor:
-        device = self.decoder.device
-        tokens = torch.tensor(sequence, device=device)
-        layout = AttentionLayout.of([len(tokens)]).to(device)
-        positions = torch.arange(len(tokens), device=device)
-        return run_flat(self.decoder.model, tokens, positions, layout, with_sparse(reference)).logits[0]
 
     def steps_agree(self) -> bool:
         prompts = [tokens[:length] for tokens, length in zip(SEQUENCES, self.lengths, strict=True)]
@@ -124,3 +118,12 @@ class _Trial:
         expected = torch.stack([whole[length - 1] for whole, length in zip(self.expected, self.lengths, strict=True)])
         limit = 1e-3 if logits.is_cpu else 1e-2  # the GPU packages' kernels multiply in TF32
         return bool(((logits - expected).norm(dim=-1) <= limit * expected.norm(dim=-1)).all())
+
+
+@torch.inference_mode()
+def _whole_pass(model: Model, sequence: list[int]) -> Tensor:
+    """Return the logits after each token of one sequence, which the stock mixers can take as it is."""
+    tokens = torch.tensor(sequence, device=model.device)
+    positions = torch.arange(len(tokens), device=model.device)
+    layout = AttentionLayout.of([len(tokens)]).to(model.device)
+    return run_flat(model, tokens, positions, layout, with_sparse(reference)).logits[0]

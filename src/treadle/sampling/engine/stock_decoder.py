@@ -24,6 +24,10 @@ class StockDecoder:
         self.states: dict[int, tuple[list[int], dict[str, Any]]] = {}
         use_table_of_each_sample(self.model)
         self.longrope_limit = table_limits(self.model.config).get("longrope")
+        # A model with towers would derive a token's position from the last prompt that it saw, which may be another's,
+        # and Bamba would count from 0 again. Learned positions, as in RoBERTa, may have an offset of their own.
+        has_rope = getattr(self.model.config.get_text_config(), "rope_parameters", None)
+        self.takes_positions = bool(self.towers.modules or has_rope)
 
     def prefill(
         self, prompts: Sequence[Sequence[int]], prefixes: Sequence[Any], media: Sequence[Sequence[Media]]
@@ -50,8 +54,7 @@ class StockDecoder:
             if len(earlier) == self.longrope_limit and not self.towers.modules:
                 cache = {}
             arguments = dict(cache)
-            # A model with towers would derive the position from the last prompt that it saw, which may be another's.
-            if cache and self.towers.modules:
+            if cache and self.takes_positions:
                 place = torch.tensor([[len(earlier)]], device=self.device)
                 arguments["position_ids"] = shifted(place, shifts[slot : slot + 1])
             logits, cache = self._run([token] if cache else [*earlier, token], arguments)
