@@ -15,18 +15,20 @@ from treadle.data.sample import IGNORE, Sample
 from treadle.hub.llada2 import is_llada2
 from treadle.kernels.slots import PLATFORMS
 from treadle.models.export.writer import TrainedWeights
-from treadle.models.probe import probe
+from treadle.models.probe import ModelTraits, probe
 from treadle.models.stock import Model, layers_of, skeleton
+from treadle.models.weights.four_bit.selection import FrozenBase
 from treadle.models.weights.source_model import SourceModel
 from treadle.optim.muon.iteration import SCHEDULES
 from treadle.parallel import devices
 from treadle.parallel.fit import check_fit
 from treadle.parallel.launch.places import count_processes
 from treadle.parallel.mesh import MeshSizes
-from treadle.recipe.sections.model import ModelSettings
+from treadle.recipe.sections.model import LoraSettings, ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
 from treadle.training.inputs.run_data import RunData
+from treadle.verification.four_bit import can_quantise, write_decoded_copy
 from treadle.verification.objective_table import Oracle, checks_for
 from treadle.verification.oracle import Rows
 
@@ -82,7 +84,8 @@ class Miniature:
         if weights * sizes.processes > MOST_WEIGHTS:
             small = _shrunk(model, sizes, oracle.shrinks_window)
         traits = probe(small or config, trust, data.longest(recipe), torch.device("cpu"))
-        check_fit(model, traits, wanted)
+        packed = SourceModel.from_config(recipe.model).prepared((), FrozenBase.of(recipe.lora)).packed
+        check_fit(model, traits, wanted, packed)
         if small:
             count = _write_random(small, trust, folder / "model")
             notes.append(f"the model is shrunk from {weights:,} weights to {count:,} random ones")
@@ -91,7 +94,7 @@ class Miniature:
         elif (source := SourceModel.open(recipe.model)).needs_decoding:
             (folder / "model").mkdir()
             TrainedWeights(source, {}, None).write_model(folder / "model", torch.float32)
-            if quantization:
+            if quantization and not packed:
                 notes.append(f"its {quantization.format} weights are decoded to fp32")
         else:
             _link(recipe.model, folder / "model")
@@ -104,6 +107,8 @@ class Miniature:
         settings = _small_settings(recipe, folder, size, kind)
         settings["data"]["add_tokens"] = data.encoder.tokenizer.convert_ids_to_tokens(list(data.encoder.new_tokens))
         notes += _simplify(settings, recipe, has_media=bool(data.kinds))
+        if packed:
+            notes.append(_hold_in_4_bits(settings, recipe, traits, sizes, shrunk=bool(small)))
         oracle.adapt(settings, recipe, data, MOST_TOKENS)
         enough = kind == "cpu" or devices.count(kind) >= sizes.processes
         return cls(
@@ -164,6 +169,25 @@ def _simplify(settings: dict[str, Any], recipe: Recipe, has_media: bool) -> list
         # Five rounds magnify the rounding in a gradient's smallest singular values 500 times.
         muon |= {"dtype": "fp32", "coefficients": rounds[:3]}
     return notes
+
+
+def _hold_in_4_bits(
+    settings: dict[str, Any], recipe: Recipe, traits: ModelTraits, sizes: MeshSizes, shrunk: bool
+) -> str:
+    """Let the miniature hold its base in 4 bits, as the user's run does. Returns a note on that for the user."""
+    assert recipe.lora is not None
+    model = ModelSettings(**settings["model"])
+    folder = plain = Path(model.name)
+    if shrunk and not can_quantise(model, recipe.lora, traits, sizes):
+        return "its base is not held in 4 bits"
+    settings["lora"]["quantize"] = "nf4" if shrunk else recipe.lora.quantize
+    if not shrunk and SourceModel.from_config(recipe.model).quantization:  # it trains on the user's own files
+        plain = folder.rename(folder.with_name("plain"))
+        _link(recipe.model, folder)
+        without_dropout(folder / "config.json")
+        hub.read_tokenizer(plain, model.trust_remote_code).save_pretrained(folder)
+    count = write_decoded_copy(model, LoraSettings(**settings["lora"]), plain)
+    return f"{count} weights are held in {'nf4' if shrunk else '4 bits'}"
 
 
 def _row(sample: Sample, index: int) -> dict[str, list[int]]:

@@ -14,6 +14,8 @@ from treadle.runtime.extras import import_bitsandbytes
 
 Rows = list[dict[str, list[int]]]
 
+DECODED = "decoded"  # a folder inside a model's, with the values that it has when held in 4 bits
+
 
 @dataclass(frozen=True)
 class StepResult:
@@ -28,6 +30,8 @@ def load(folder: Path, base: Path, trust_remote_code: bool) -> Any:
     """Load a model folder, or an adapter's folder onto `base`, in fp32."""
     adapter = (folder / "adapter_config.json").exists()
     home = base if adapter else folder
+    if (home / DECODED).is_dir():
+        home /= DECODED
     config = read_config(home, trust_remote_code)
     model = auto_class(config).from_pretrained(
         home,

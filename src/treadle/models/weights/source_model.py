@@ -233,7 +233,7 @@ class SourceModel:
         return read
 
     def load_whole(self, dtype: torch.dtype | str = "auto") -> Model:
-        """Load the whole stock model onto the CPU."""
+        """Load the whole stock model onto the CPU, with no weight packed."""
         differs_from_files = self.new_tokens or self.adaptation.base_change or self.merged_adapter
         beyond_transformers = differs_from_files or self.needs_decoding or is_llada2(self.config)
         if isinstance(dtype, torch.dtype) and self.pieces is not None and beyond_transformers:
@@ -241,7 +241,7 @@ class SourceModel:
             cpu = torch.device("cpu")
             cast_frozen_weights(model, dtype)
             allocate(model, cpu, cpu)
-            self.fill([(name, tensor, (0,) * tensor.ndim) for name, tensor in tensors_of(model)])
+            replace(self, base=None).fill([(name, tensor, (0,) * tensor.ndim) for name, tensor in tensors_of(model)])
             return model
         options = {
             "config": hub.without_quantization(self.config),

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from treadle.kernels.four_bit.layout import RowLayout
-from treadle.models.families.names import ROUTERS
+from treadle.models.families.names import ROUTERS, UNCALLED_LINEARS
 from treadle.models.moe import experts_of
 from treadle.models.replacements.experts import matrices_of
 from treadle.models.stock import Model, layers_of, towers_of
@@ -139,9 +139,10 @@ def _layout_of(grid: Grid, inputs: int) -> RowLayout | None:
         return RowLayout(inputs, block, grid.levels, torch.uint8, scale_levels=grid.scale_levels)
     if grid.name == "nvfp4":
         return RowLayout(inputs, block, grid.levels, torch.uint8, scale_levels=grid.scale_levels, factors="row")
-    if block != grid.block:  # runs of factors are counted in the stored blocks
-        return RowLayout(inputs, block, grid.levels, torch.float32)
-    return RowLayout(inputs, block, grid.levels, torch.uint8, scale_levels=grid.scale_levels, factors="runs")
+    # bitsandbytes' nested scales. Their runs are counted in the stored blocks, and a short row is smaller without them.
+    nested = RowLayout(inputs, block, grid.levels, torch.uint8, scale_levels=grid.scale_levels, factors="runs")
+    decoded = RowLayout(inputs, block, grid.levels, torch.float32)
+    return nested if block == grid.block and nested.row_bytes < decoded.row_bytes else decoded
 
 
 def _is_read_directly(model: Model, name: str) -> bool:
@@ -150,6 +151,8 @@ def _is_read_directly(model: Model, name: str) -> bool:
     It would multiply by the packed bytes, as Mamba does by `dt_proj.weight`, or cast an input to their dtype.
     """
     parts = name.split(".")
+    if parts[-2] in UNCALLED_LINEARS:
+        return True
     holders = ((model.get_submodule(".".join(parts[:depth])), parts[depth:]) for depth in range(len(parts) - 1))
     return any(".".join(rest) in _weights_named_by(type(holder)) for holder, rest in holders)
 
