@@ -8,8 +8,10 @@ import argparse
 import contextlib
 import functools
 import io
+import itertools
 import multiprocessing
 import os
+import random
 import re
 import sys
 import tempfile
@@ -65,10 +67,11 @@ class Outcome(NamedTuple):
 
 def rows():
     """Return rows of uneven length, most of them longer than a tiny model's windows. Three begin alike."""
-    generator = torch.Generator().manual_seed(0)
+    # No token comes twice in a sample, where it would tie with itself in a top-k over keys.
+    unused = iter(random.Random(0).sample(range(3, tiny.VOCABULARY), 200))
 
     def tokens(count):
-        return torch.randint(3, tiny.VOCABULARY, (count,), generator=generator).tolist()
+        return list(itertools.islice(unused, count))
 
     prefix = tokens(21)
     pairs = [(tokens(2), 4), (tokens(9), 34), (prefix, 3), (prefix, 18), (prefix + tokens(2), 9)]
@@ -89,9 +92,8 @@ def logits_of(model, tokens):
 def stock_step(folder):
     """Return the loss and the gradients of the stock model, on one row at a time."""
     model = load_stock(folder)
-    fixed = {name for name, weight in skeleton(model.config, False).named_parameters() if not weight.requires_grad}
-    for name in fixed:  # loading thaws sinusoidal tables
-        model.get_parameter(name).requires_grad_(False)
+    for name, weight in skeleton(transformers.AutoConfig.from_pretrained(folder), False).named_parameters():
+        model.get_parameter(name).requires_grad_(weight.requires_grad)  # loading thaws fixed sinusoidal tables
     targets = sum(label != -100 for row in rows() for label in row["labels"])
     loss = 0
     for row in rows():
@@ -122,8 +124,8 @@ def check_training(recipe, loss, grads):
 
     if reason := re.search(r"one at a time, since (.*)", printed.getvalue()):
         return f"{ALONE}: {reason[1]}"
-    pack = max((call.args[1] for call in forward.call_args_list), key=lambda pack: len(pack.samples))
-    assert len(pack.samples) == len(rows()) and pack.rows == 1, "the samples did not share a forward pass"
+    pack = forward.call_args.args[1]  # the last call is the step's; the planner's come before it
+    assert len(pack.samples) == len(rows()) and pack.rows == 1, f"a forward pass has {len(pack.samples)} samples"
     return PACKED if pack.layout.paths is not None else f"{PACKED}: without shared prefixes"
 
 
@@ -180,7 +182,8 @@ def outcome_of(kind, folder, quick=False, two_ranks=True):
         loss, grads = stock_step(source)
         training = check_training(recipe, loss, grads)
     except treadle.InputError as error:
-        return Outcome(f"{REFUSED}: {str(error).removeprefix('model.name: ')}")
+        message = str(error).removeprefix("model.name: ").replace(str(folder / "model"), "its checkpoint")
+        return Outcome(f"{REFUSED}: {re.split(r'[:;]', message)[0]}")
     sampler = check_sampler(source)
     if not training.startswith(PACKED):
         return Outcome(training, sampler, "refused")

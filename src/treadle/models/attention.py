@@ -125,6 +125,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if (query_scale := options.pop(QUERY_SCALE, None)) is not None:
         query = query * query_scale[:, None, :, None]
+    options.pop("logits_to_keep", None)  # the head's argument, which some wrappers hand to every layer
     # A tensor such as a position bias, or the keys that an indexer picked, would be ignored silently.
     extra = [name for name, option in options.items() if isinstance(option, Tensor) and "position_ids" not in name]
     if extra or not isinstance(attention_mask, _Mask):

@@ -1,6 +1,7 @@
 """Decoding one slot at a time, for a model that cannot be decoded in batches."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,13 +63,32 @@ class StockDecoder:
             all_logits.append(logits)
         return torch.stack(all_logits)
 
+    @functools.cached_property
+    def _cache_works(self) -> bool:
+        """Whether the model can go on from its cache. If not, as with BLT and CPM-Ant, each step reads every token."""
+        tokens = torch.ones(1, 3, dtype=torch.long, device=self.device)
+        try:
+            with inference(self.device, self.dtype):
+                cache = _cache_in(self.model(input_ids=tokens, use_cache=True))
+                self.model(input_ids=tokens[:, :1], use_cache=True, **cache)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # whatever its own code does with the cache
+            return False
+        return True
+
     def _run(
         self, tokens: Sequence[int], cache: dict[str, Any], media: Sequence[Media] = ()
     ) -> tuple[Tensor, dict[str, Any]]:
-        """Return the last logits and the cache, which a model takes back under the name by which it returns it."""
+        """Return the last logits and the cache."""
+        use_cache = self._cache_works
         placed_media = [(item, len(tokens)) for item in media]
         places = torch.arange(len(tokens), device=self.device)
         with inference(self.device, self.dtype), self.towers.feeding(placed_media, places):
-            output = self.model(input_ids=torch.tensor([tokens], device=self.device), use_cache=True, **cache)
-            names = ("cache", "past_key_values", "cache_params", "state")
-            return output.logits[0, -1].clone(), {name: output[name] for name in output if name in names}
+            output = self.model(input_ids=torch.tensor([tokens], device=self.device), use_cache=use_cache, **cache)
+            return output.logits[0, -1].clone(), _cache_in(output) if use_cache else {}
+
+
+def _cache_in(output: Any) -> dict[str, Any]:
+    """Return the cache in a model's output, which the model takes back under the same name."""
+    return {name: output[name] for name in output if name in ("cache", "past_key_values", "cache_params", "state")}
