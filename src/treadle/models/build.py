@@ -17,7 +17,8 @@ from treadle.kernels.slots import Kernels
 from treadle.models.families.llama4 import stack_experts
 from treadle.models.last_layer import prune_last_layer
 from treadle.models.lora.adapters import add_adapters
-from treadle.models.mixers.packing import mark_mixers, use_libraries
+from treadle.models.mixers.gated_norm import fuse_gated_norms
+from treadle.models.mixers.packing import choose_scan_kernels, mark_mixers
 from treadle.models.network import Network
 from treadle.models.objective_head import on_meta_device
 from treadle.models.probe import ModelTraits
@@ -63,13 +64,14 @@ class BuiltModel:
     trained_names: frozenset[str] = frozenset()  # stored names of the weights that training changes, even if `frozen`
     fp8_summary: str | None = None
     lora_summary: str | None = None
+    mixers_summary: str | None = None  # set by `network`, since only packs use their kernels
 
     def network(self, loader: MediaLoader | None = None) -> Network:
         """Wrap the model so that it runs on packs. `loader` decodes their media."""
         spec = self.spec
         attend = self.attention.attend
         if attend is not None:
-            use_libraries(self.model, spec.device, spec.dtype)
+            self.mixers_summary = choose_scan_kernels(self.model, spec.kernels.scan, spec.device, spec.dtype)
         full_logits = self.kernels.head == "reference"
         logit_transform = None if full_logits else spec.traits.logit_transform
         make_head = backend_of("head", "chunked" if full_logits else self.kernels.head)
@@ -119,6 +121,7 @@ def _use_kernels(built: BuiltModel) -> None:
     wanted = spec.kernels.attention
     built.attention = attention_for(built.model, spec.traits, wanted, spec.device, spec.dtype, spec.block_attention)
     built.kernels = apply_kernels(built.model, spec.traits, spec.kernels, spec.device, spec.dtype, built.attention)
+    fuse_gated_norms(built.model, spec.kernels, spec.device, spec.dtype)
 
 
 def _add_lora(built: BuiltModel) -> None:

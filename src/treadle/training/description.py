@@ -61,6 +61,8 @@ def describe_compute(display: Display, built: BuiltModel, mesh: Mesh, unshared_r
     display.fact("kernels", ", ".join(f"{slot} {backend}" for slot, backend in vars(built.kernels).items()))
     if len(built.attention.calls) > 1:
         display.fact("kernels", f"attention is {built.attention.describe()}")
+    if built.mixers_summary:
+        display.fact("kernels", built.mixers_summary)
     if built.fp8_summary:
         display.fact("kernels", built.fp8_summary)
     if spec.traits.unpackable:

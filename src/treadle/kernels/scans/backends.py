@@ -1,15 +1,17 @@
-"""The back ends of each scan: plain PyTorch, and another library's GPU kernel if it passes a self-test."""
+"""The back ends of each scan: plain PyTorch, and C or another library's GPU kernel if that passes a self-test."""
 
 import functools
 import importlib.util
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.kernels import cpu
+from treadle.kernels.cpu import scans as native
 from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.scans import convolution, delta_rule, libraries, mamba
 from treadle.kernels.self_test import disagreement
@@ -20,15 +22,14 @@ Kernel = Callable[..., Tensor]
 GPU_PACKAGES = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d", "mamba_ssm": "mamba-ssm"}
 TEST_LENGTHS = (70, 3, 141, 9)
 TEST_PARENTS = (None, 0, 0, None)
-TEST_LIMIT = 0.05  # their matmuls are TF32 at best, and a state that is lost or leaks changes far more
+LIBRARY_LIMIT = 0.05  # of their self-test. Their matmuls are TF32 at best, and a state that is lost or leaks changes far more
 
 
 @dataclass(frozen=True)
 class Operation:
     """One kind of scan, or the convolution."""
 
-    plain: Kernel
-    on_library: Kernel
+    backends: Mapping[str, Kernel]  # reference, native and library
     package: str  # a key of `GPU_PACKAGES`
     activations: int  # how many of its inputs have tokens; the rest are weights
     from_noise: Callable[..., Sequence[Tensor]]  # makes valid inputs of random ones, with a slow decay
@@ -52,11 +53,35 @@ def _mamba1_inputs(
     return x, dt, b, c, -a.float().sigmoid(), d.float(), dt_bias.float() - 3
 
 
+def _backends(reference: Kernel, on_cpu: Kernel, on_gpu: Kernel) -> dict[str, Kernel]:
+    return {"reference": reference, "native": on_cpu, "library": on_gpu}
+
+
 OPERATIONS = {
-    "convolution": Operation(convolution.convolution, libraries.convolution, "causal_conv1d", 1, _convolution_inputs),
-    "delta rule": Operation(delta_rule.delta_rule, libraries.delta_rule, "fla", 5, _delta_rule_inputs),
-    "Mamba-2 scan": Operation(mamba.mamba2_scan, libraries.mamba2_scan, "mamba_ssm", 4, _mamba2_inputs),
-    "Mamba-1 scan": Operation(mamba.mamba1_scan, libraries.mamba1_scan, "mamba_ssm", 4, _mamba1_inputs),
+    "convolution": Operation(
+        _backends(convolution.convolution, native.convolution, libraries.convolution),
+        package="causal_conv1d",
+        activations=1,
+        from_noise=_convolution_inputs,
+    ),
+    "delta rule": Operation(
+        _backends(delta_rule.delta_rule, native.delta_rule, libraries.delta_rule),
+        package="fla",
+        activations=5,
+        from_noise=_delta_rule_inputs,
+    ),
+    "Mamba-2 scan": Operation(
+        _backends(mamba.mamba2_scan, native.mamba2_scan, libraries.mamba2_scan),
+        package="mamba_ssm",
+        activations=4,
+        from_noise=_mamba2_inputs,
+    ),
+    "Mamba-1 scan": Operation(
+        _backends(mamba.mamba1_scan, native.mamba1_scan, libraries.mamba1_scan),
+        package="mamba_ssm",
+        activations=4,
+        from_noise=_mamba1_inputs,
+    ),
 }
 
 
@@ -68,26 +93,35 @@ class ScanCall:
     shapes: tuple[tuple[int, ...], ...]  # of its inputs, without their tokens
 
 
-def library_is_installed(operation: str, device_type: str) -> bool:
-    """Return whether this machine has the library that runs an operation on this kind of device."""
-    return device_type == "cuda" and importlib.util.find_spec(OPERATIONS[operation].package) is not None
+def candidate(operation: str, device_type: str) -> str:
+    """Return the fastest back end that this machine has for an operation on this kind of device."""
+    if device_type == "cpu" and not cpu.missing_requirement():
+        return "native"
+    if device_type == "cuda" and importlib.util.find_spec(OPERATIONS[operation].package):
+        return "library"
+    return "reference"
+
+
+def backend_name(operation: str, backend: str) -> str:
+    """Return what users call a back end: a library by its name in pip."""
+    return GPU_PACKAGES[OPERATIONS[operation].package] if backend == "library" else backend
 
 
 @functools.cache
-def uses_library(call: ScanCall, device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether the call runs on its library. One that is installed but fails its self-test gives a warning."""
-    if not library_is_installed(call.operation, device.type):
-        return False
-    failure = self_test(call, device, dtype)
-    if failure:
-        package = GPU_PACKAGES[OPERATIONS[call.operation].package]
-        warnings.warn(f"the {call.operation} of {package} is passed over, because {failure}", stacklevel=2)
-    return not failure
+def choose_backend(call: ScanCall, device: torch.device, dtype: torch.dtype) -> str:
+    """Return the fastest back end that passes its self-test. One that fails it gives a warning."""
+    backend = candidate(call.operation, device.type)
+    if backend != "reference" and (failure := self_test(call, backend, device, dtype)):
+        name = backend_name(call.operation, backend)
+        warnings.warn(f"kernels.scan: {name} is passed over for the {call.operation}, because {failure}", stacklevel=2)
+        return "reference"
+    return backend
 
 
-def self_test(call: ScanCall, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Compare the library with plain PyTorch, on separate samples and on a shared prefix. Return what went wrong."""
+def self_test(call: ScanCall, backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Compare a back end with the reference, on separate samples and on a shared prefix. Return what went wrong."""
     operation = OPERATIONS[call.operation]
+    limit = LIBRARY_LIMIT if backend == "library" else None
     options = {"silu": True} if call.operation == "convolution" else {}
     tokens = sum(TEST_LENGTHS)
     shapes = [(tokens, *shape) if index < operation.activations else shape for index, shape in enumerate(call.shapes)]
@@ -99,8 +133,7 @@ def self_test(call: ScanCall, device: torch.device, dtype: torch.dtype) -> str |
 
     for parents in ((), TEST_PARENTS):
         layout = AttentionLayout.of(TEST_LENGTHS, parents).to(device)
-        on_library = functools.partial(run, operation.on_library, layout)
-        plain = functools.partial(run, operation.plain, layout)
-        if failure := disagreement(on_library, plain, shapes, device, dtype, TEST_LIMIT):
+        tested, reference = (functools.partial(run, operation.backends[name], layout) for name in (backend, "reference"))
+        if failure := disagreement(tested, reference, shapes, device, dtype, limit):
             return failure
     return None

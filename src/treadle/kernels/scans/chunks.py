@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +27,31 @@ def pairwise_decay(cumulative: Tensor) -> Tensor:
     """Return the decay from token j to each token i >= j, [..., i, j], given the cumulative log decay, [..., i]."""
     size = cumulative.shape[-1]
     future = cumulative.new_full((size, size), -torch.inf).triu(1)
-    return decay(cumulative[..., :, None] - cumulative[..., None, :] + future)
+    past = cumulative.new_ones(size, size).tril(-1)  # the diagonal's gradients would cancel, and leave their rounding
+    return decay(torch.addcmul(future, cumulative[..., :, None] - cumulative[..., None, :], past))
+
+
+class Chunk(NamedTuple):
+    """A run of tokens within one segment."""
+
+    start: int
+    length: int
+    previous: int | None  # the index of the chunk before it on its path
+
+
+def chunks_of(layout: AttentionLayout, size: int) -> list[Chunk]:
+    """Cut each segment into chunks of at most `size` tokens. They are in the order of the tokens."""
+    chunks: list[Chunk] = []
+    last_chunks: dict[int | None, int | None] = {None: None}  # by segment
+    start = 0
+    for segment, (length, parent) in enumerate(zip(layout.lengths, layout.parents, strict=True)):
+        previous = last_chunks[parent]
+        for offset in range(0, length, size):
+            chunks.append(Chunk(start + offset, min(size, length - offset), previous))
+            previous = len(chunks) - 1
+        last_chunks[segment] = previous
+        start += length
+    return chunks
 
 
 class Chunks:
@@ -37,19 +62,12 @@ class Chunks:
 
     def __init__(self, layout: AttentionLayout) -> None:
         self.size = min(CHUNK_TOKENS, 1 << (max(layout.lengths) - 1).bit_length())  # a power of two
-        # These three are in the order of the tokens.
-        self._lengths: list[int] = []
-        self._previous: list[int | None] = []
+        chunks = chunks_of(layout, self.size)
+        self._lengths = [chunk.length for chunk in chunks]
+        self._previous = [chunk.previous for chunk in chunks]
         levels: list[int] = []
-        last_chunks: dict[int | None, int | None] = {None: None}  # by segment
-        for segment, (length, parent) in enumerate(zip(layout.lengths, layout.parents, strict=True)):
-            previous = last_chunks[parent]
-            for start in range(0, length, self.size):
-                self._lengths.append(min(self.size, length - start))
-                self._previous.append(previous)
-                levels.append(0 if previous is None else levels[previous] + 1)
-                previous = len(levels) - 1
-            last_chunks[segment] = previous
+        for previous in self._previous:
+            levels.append(0 if previous is None else levels[previous] + 1)
         self._order = sorted(range(len(levels)), key=levels.__getitem__)
         self._level_sizes = [count for _, count in sorted(Counter(levels).items())]
 

@@ -96,7 +96,7 @@ def _scans(
 
     def kernel_for(scan: ScanCall) -> Kernel:
         scans.append(scan)
-        return OPERATIONS[scan.operation].plain
+        return OPERATIONS[scan.operation].backends["reference"]
 
     forward = forward_with(module, PackedFunctions(layout, kernel_for, SequenceSplit()).by_stock_name())
     if forward is None:

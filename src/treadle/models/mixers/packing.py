@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.kernels.layout import AttentionLayout
-from treadle.kernels.scans.backends import GPU_PACKAGES, OPERATIONS, Kernel, ScanCall, uses_library
+from treadle.kernels.scans.backends import OPERATIONS, Kernel, ScanCall, backend_name, choose_backend
 from treadle.models.mixers.finding import MixerTraits
 from treadle.models.mixers.packed_functions import WITHOUT_FUSED, PackedFunctions, forward_with
 from treadle.models.mixers.per_sample import PerTokenTensors, run_each_sample
@@ -38,7 +38,7 @@ def mark_mixers(model: Model, found: Mapping[Role, MixerTraits]) -> None:
     """Mark the modules that `probe` found, for `mixers_of`. They still run as stock, but for their fused kernels."""
     for module, role in roles_of(model).items():
         if traits := found.get(role):
-            kernels = {scan: OPERATIONS[scan.operation].plain for scan in traits.scans}
+            kernels = {scan: OPERATIONS[scan.operation].backends["reference"] for scan in traits.scans}
             vars(module)["treadle_mixer"] = Mixer(traits, kernels)
             if unfused := forward_with(module, WITHOUT_FUSED):
                 vars(module)["forward"] = unfused
@@ -49,28 +49,18 @@ def mixers_of(model: nn.Module) -> dict[nn.Module, Mixer]:
     return {module: vars(module)["treadle_mixer"] for module in model.modules() if "treadle_mixer" in vars(module)}
 
 
-def use_libraries(model: Model, device: torch.device, dtype: torch.dtype) -> None:
-    """Run each scan on its GPU library, if that is installed and passes its self-test."""
-    for mixer in mixers_of(model).values():
-        for scan in mixer.kernels:
-            if uses_library(scan, device, dtype):
-                mixer.kernels[scan] = OPERATIONS[scan.operation].on_library
-
-
-def describe_mixers(model: Model, device: torch.device) -> str | None:
-    """Say how the model's mixers run on a pack, or return None if it has none."""
+def choose_scan_kernels(model: Model, wanted: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Give each scan its back end, as `kernels.scan` asks. Returns a line that names them, if the model has mixers."""
     parts = []
     for module, mixer in mixers_of(model).items():
         if not mixer.kernels:
             parts.append(f"{type(module).__name__} runs for each sample")
-        for scan, kernel in mixer.kernels.items():
-            operation = OPERATIONS[scan.operation]
-            package = GPU_PACKAGES[operation.package]
-            if kernel is operation.on_library:
-                parts.append(f"{scan.operation} on {package}")
-            else:
-                advice = f" (faster on {package})" if device.type == "cuda" else ""
-                parts.append(f"{scan.operation} in PyTorch{advice}")
+        for scan in mixer.kernels:
+            backend = choose_backend(scan, device, dtype) if wanted == "auto" else wanted
+            mixer.kernels[scan] = OPERATIONS[scan.operation].backends[backend]
+            parts.append(f"{scan.operation} {backend_name(scan.operation, backend)}")
+            if device.type == "cuda" and backend == "reference":
+                parts[-1] += f" (far slower than {backend_name(scan.operation, 'library')})"
     return ", ".join(dict.fromkeys(parts)) or None
 
 

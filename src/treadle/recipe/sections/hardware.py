@@ -106,6 +106,8 @@ class KernelSettings(Section):
     """All form logits a few targets at a time, but for `reference`, which takes the model's own full logits."""
     experts: Literal["auto", "grouped", "reference"] = "auto"
     """`grouped` runs all experts in one matmul; `reference` loops over them."""
+    scan: Literal["auto", "reference"] = "auto"
+    """Recurrences and short convolutions. `auto` takes C, or flash-linear-attention, mamba-ssm and causal-conv1d."""
     symmetric: Literal["auto", "triton", "strips", "reference"] = "auto"
     """Muon's matmuls. `triton` and, on a CPU, `strips` compute little more than one triangle of each."""
     optimizer: Literal["auto", "triton", "reference"] = "auto"
