@@ -1,15 +1,17 @@
 """Recurrent layers compute a shared prefix once, and hand its state on to the samples that share it."""
 
-import dataclasses
 import functools
 import random
 import types
 
 import pytest
+import torch
+from transformers.models.falcon_h1 import modeling_falcon_h1
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import own_loop
 import plain
+import scan_libraries
 import treadle
 from treadle.kernels.scans import backends
 from treadle.models.tiling import tiler
@@ -53,14 +55,15 @@ def stock(folder):
 
 def test_each_token_of_a_pack_is_computed_once(make_recipe, stock, monkeypatch):
     operation = backends.OPERATIONS["delta rule"]
+    delta_rule = operation.backends["reference"]
     computed = []
 
     def counted(query, *others):
         computed.append(len(query))
-        return operation.plain(query, *others)
+        return delta_rule(query, *others)
 
-    monkeypatch.setitem(backends.OPERATIONS, "delta rule", dataclasses.replace(operation, plain=counted))
-    with treadle.Trainer(make_recipe("qwen3_5")) as trainer:
+    monkeypatch.setitem(operation.backends, "reference", counted)
+    with treadle.Trainer(make_recipe("qwen3_5", kernels={"scan": "reference"})) as trainer:
         computed.clear()
         found = trainer.forward_backward(dialogues())
     assert computed == [PACK_TOKENS]
@@ -79,6 +82,33 @@ def test_shared_prefixes_train_like_stock_transformers(family, recompute, make_r
 def test_so_they_do_under_sequence_parallelism(family, make_recipe, folder, stock):
     recipe = make_recipe(folder(family), parallel={"sequence": 2}, train={"recompute": "full"})
     assert_same(own_loop.train(recipe, [dialogues()], processes=2), stock(family))
+
+
+def test_heads_that_the_ranks_do_not_divide(make_recipe, tiny_model):
+    model = tiny_model("falcon_h1", mamba_n_heads=3, mamba_d_ssm=48)
+    found = own_loop.train(make_recipe(model, parallel={"sequence": 2}), [dialogues()], processes=2)
+    assert_same(found, plain.train(plain.load(model), [dialogues()]))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear", "falcon_h1", "mamba"])
+def test_so_they_do_on_the_gpu_libraries(family, make_recipe, folder, stock, capsys):
+    with scan_libraries.installed():
+        assert_same(own_loop.train(make_recipe(folder(family)), [dialogues()]), stock(family))
+    assert "convolution causal-conv1d, " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("attention", ["auto", "stock"])
+def test_a_fused_kernel_that_would_skip_adapters_is_never_called(attention, make_recipe, monkeypatch):
+    def fused(*args, **kwargs):
+        assert not torch.is_grad_enabled()  # only `probe` may
+
+    monkeypatch.setattr(modeling_falcon_h1, "mamba2_split_conv1d_scan_combined", fused)
+    own_loop.train(make_recipe("falcon_h1", kernels={"attention": attention}), [dialogues()])
+
+
+def test_a_target_that_peft_refuses_is_named(make_recipe):
+    with pytest.raises(treadle.InputError, match=r"lora.targets: PEFT cannot load .* out_proj"):
+        treadle.Trainer(make_recipe("falcon_h1", lora={"targets": ["in_proj", "out_proj"]})).__enter__()
 
 
 def test_a_gpu_kernel_that_transformers_calls_on_a_cpu_is_named(make_recipe, monkeypatch):

@@ -9,6 +9,7 @@ from transformers.integrations import hub_kernels
 from transformers.models.llama import modeling_llama
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
+import scan_libraries
 from planned import H100, estimator_of
 from treadle.models import probe
 from treadle.planning import fake_model
@@ -41,11 +42,24 @@ def launched(monkeypatch):
     return calls
 
 
-def test_recurrent_layers_are_traced_as_plain_code(make_recipe, launched):
+def test_recurrent_layers_are_traced_without_their_kernels(make_recipe, launched):
     fake_model = estimator_of(make_recipe("qwen3_5", ROWS), H100).fake_model
     assert fake_model.workload.packable
     assert fake_model.trace(16, "full").backward[1].peak > 0  # the backward pass calls them too
     assert (launched, fake_model.trace_error) == ([], None)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear", "falcon_h1", "jamba"])
+def test_an_installed_librarys_scan_is_planned_in_less_memory(family, make_recipe):
+    def retained(**kernels):
+        fake_model = estimator_of(make_recipe(family, ROWS, kernels=kernels), H100).fake_model
+        trace = fake_model.trace(128, "none")
+        assert fake_model.trace_error is None
+        return trace.forward[1].retained
+
+    with scan_libraries.installed():
+        assert 0 < retained() < retained(scan="reference")
+    assert scan_libraries.CALLS == []
 
 
 def test_a_kernel_in_a_models_own_code_gets_no_address(make_recipe, monkeypatch):

@@ -95,18 +95,16 @@ FAMILIES = {
     },
     "granitemoehybrid": {
         **{**MAMBA2, "layer_types": ["mamba", "attention"], "shared_intermediate_size": 48},
-        **{"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0},
+        **{"num_local_experts": 4, "num_experts_per_tok": 2},
     },
     "jamba": {
         **{"attn_layer_period": 2, "attn_layer_offset": 1, "expert_layer_period": 2, "expert_layer_offset": 1},
         **{"num_experts": 4, "num_experts_per_tok": 2, "mamba_d_state": 8, "mamba_dt_rank": 8},
-        "router_aux_loss_coef": 0.0,
     },
     "qwen3_next": {
         **{**MOE, "num_experts": 4, "shared_expert_intermediate_size": 32, "head_dim": 16},
         **{"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2},
         **{"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 8},
-        "router_aux_loss_coef": 0.0,
     },
     "kimi_linear": {
         **{**MOE, "num_local_experts": 4, "mlp_layer_types": ["dense", "sparse"], "num_key_value_heads": 4},

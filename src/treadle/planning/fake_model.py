@@ -28,6 +28,7 @@ from treadle.parallel.parallelize import split_within_layers
 from treadle.planning.card_support import attention_kinds, unsupported_reason
 from treadle.planning.memory_trace import Phase, Trace, make_fake, trace_memory
 from treadle.planning.model_shape import ModelShape
+from treadle.planning.scan_stand_ins import use_scan_stand_ins
 from treadle.planning.stand_ins import (
     ATTENTION,
     fake_axis,
@@ -64,6 +65,8 @@ class FakeModel:
         if network.attend and workload.device != CPU and spec.kernels.attention == "auto":
             stand_ins = {layer: ATTENTION[kind] for layer, kind in attention_kinds(workload).items()}
             network.attend = network.tiler.by_heads(with_sparse(attend_by_kind(stand_ins)))
+        if workload.device != CPU and workload.recipe.kernels.scan == "auto":
+            use_scan_stand_ins(model, workload.device.type)
         split_within_layers(network, fake_axis(sizes.tensor), fake_axis(sizes.expert), fake_axis(sizes.sequence))
         if linear_backend_is_faster(model, workload.device, workload.dtype):
             use_linear_backend(model)
@@ -206,6 +209,7 @@ def _cpu_spec(workload: Workload) -> ModelSpec:
     recipe = workload.recipe
     kernels = {slot: backend for slot, backend in vars(recipe.kernels).items() if backend in ("reference", "stock")}
     kernels["linear"] = recipe.kernels.linear if workload.device == CPU else "reference"
+    kernels["scan"] = recipe.kernels.scan if workload.device == CPU else "reference"
     return ModelSpec(
         workload.model,
         workload.traits,

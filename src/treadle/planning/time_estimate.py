@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from treadle.kernels.sparse_attention import entries_per_token
+from treadle.models.mixers.finding import scanned_elements
 from treadle.parallel.mesh import MeshSizes
 from treadle.planning.model_shape import ModelShape
 from treadle.planning.options import Option
@@ -210,6 +211,7 @@ def payloads_of(workload: Workload, shape: ModelShape, sizes: MeshSizes) -> Payl
         # Ulysses repeats the key-value heads until every rank gets some.
         key_heads = math.lcm(max(1, call.key_heads // sizes.tensor), sizes.sequence)
         attention += (call.heads / sizes.tensor + key_heads) * (call.key_size + call.value_size) * itemsize
+    attention += scanned_elements(workload.model.architecture, workload.traits.mixers) * itemsize
 
     layer_weights = shape.dense.gathered_bytes / parts
     expert_weights = shape.experts.gathered_bytes / parts / sizes.expert

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ Kernel = Callable[..., Tensor]
 GPU_PACKAGES = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d", "mamba_ssm": "mamba-ssm"}
 TEST_LENGTHS = (70, 3, 141, 9)
 TEST_PARENTS = (None, 0, 0, None)
-LIBRARY_LIMIT = 0.05  # of their self-test. Their matmuls are TF32 at best, and a state that is lost or leaks changes far more
+LIBRARY_LIMIT = 0.05  # their matmuls are TF32 at best, and a state that is lost or leaks changes far more
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,8 @@ def candidate(operation: str, device_type: str) -> str:
     """Return the fastest back end that this machine has for an operation on this kind of device."""
     if device_type == "cpu" and not cpu.missing_requirement():
         return "native"
-    if device_type == "cuda" and importlib.util.find_spec(OPERATIONS[operation].package):
+    package = OPERATIONS[operation].package
+    if device_type == "cuda" and (package in sys.modules or importlib.util.find_spec(package)):
         return "library"
     return "reference"
 
@@ -133,7 +135,9 @@ def self_test(call: ScanCall, backend: str, device: torch.device, dtype: torch.d
 
     for parents in ((), TEST_PARENTS):
         layout = AttentionLayout.of(TEST_LENGTHS, parents).to(device)
-        tested, reference = (functools.partial(run, operation.backends[name], layout) for name in (backend, "reference"))
+        tested, reference = (
+            functools.partial(run, operation.backends[name], layout) for name in (backend, "reference")
+        )
         if failure := disagreement(tested, reference, shapes, device, dtype, limit):
             return failure
     return None

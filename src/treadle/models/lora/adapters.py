@@ -208,10 +208,10 @@ def targets_in(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Modul
     stacks = experts_of(model)
     towers = {module for tower in towers_of(model).values() for module in tower.modules()}
     routers = tuple(f"{name.rpartition('.')[0]}.{router}." for name in stacks for router in ROUTERS)
-    left_out = (*UNCALLED_LINEARS, *PEFT_REFUSES.get(model.config.model_type, ()))
+    refused = PEFT_REFUSES.get(model.config.model_type, ())
 
     def adaptable(name: str, module: nn.Module) -> bool:
-        if name.rpartition(".")[2] in left_out:
+        if name.rpartition(".")[2] in refused:
             return False
         if type(module) not in (nn.Linear, Conv1D) or f"{name}.".startswith(routers):
             return False
@@ -220,14 +220,14 @@ def targets_in(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Modul
     linear = {name: module for name, module in model.named_modules() if adaptable(name, module)}
     modules = linear | vocabulary.adaptable_ends(model)
     keywords = {
-        "all-linear": set(linear),
+        "all-linear": {name for name in linear if name.rpartition(".")[2] not in UNCALLED_LINEARS},
         "towers": {name for name in linear if linear[name] in towers},
         "experts": set(stacks),
     }
     selected: set[str] = set()
     for target in settings.targets:
-        if target.rpartition(".")[2] in left_out:
-            raise InputError(f"lora.targets: stock transformers would skip an adapter on {target}; remove that target")
+        if target.rpartition(".")[2] in refused:
+            raise InputError(f"lora.targets: PEFT cannot load an adapter on this model's {target}; remove that target")
         matches = keywords.get(target, {name for name in modules if _ends_with(name, target)})
         if not matches:
             kinds = sorted(

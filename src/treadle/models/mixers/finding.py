@@ -1,6 +1,7 @@
 """Finding a model's mixers, by repeating the calls that `probe` recorded of each module in its layers."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +40,17 @@ def find_mixers(model: Model, calls: Mapping[nn.Module, ModuleCall], tokens: int
         if not tried.get(role):
             pending.extend(module.children())
     return {role: traits for role, traits in tried.items() if traits}
+
+
+def scanned_elements(model: Model, found: Mapping[Role, MixerTraits]) -> int:
+    """Return the size of one token's inputs and outputs in all of a model's scans, which sequence parallelism sends."""
+    roles = roles_of(model).values() if found else ()
+    total = 0
+    for scan in (scan for role in roles if role in found for scan in found[role].scans):
+        if scan.operation != "convolution":  # which sends only a few tokens
+            sizes = [math.prod(shape) for shape in scan.shapes[: OPERATIONS[scan.operation].activations]]
+            total += sum(sizes) + max(sizes)
+    return total
 
 
 def _is_container(module: nn.Module) -> bool:
