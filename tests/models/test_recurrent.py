@@ -111,6 +111,12 @@ def test_a_target_that_peft_refuses_is_named(make_recipe):
         treadle.Trainer(make_recipe("falcon_h1", lora={"targets": ["in_proj", "out_proj"]})).__enter__()
 
 
+def test_qk_clip_takes_no_recurrent_layer_for_attention(make_recipe):
+    recipe = make_recipe("kimi_linear", optimizer={"name": "muon", "qk_clip": 0.01})
+    (row,) = own_loop.train(recipe, [dialogues()]).metrics
+    assert row["qk/clipped_heads"] == 4  # those of its one attention layer
+
+
 def test_a_gpu_kernel_that_transformers_calls_on_a_cpu_is_named(make_recipe, monkeypatch):
     """transformers 5.17 calls flash-linear-attention wherever that is installed."""
 

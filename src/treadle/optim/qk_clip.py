@@ -13,6 +13,7 @@ from treadle.kernels import max_logits
 from treadle.kernels.attention import Attend, AttentionRule, repeat_kv
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.attention import use_packed_attention
+from treadle.models.mixers.packing import mixers_of
 from treadle.models.network import run_stock
 from treadle.models.probe import ModelTraits, with_random_weights
 from treadle.models.sparse.modules import sparse_attention_of
@@ -40,7 +41,7 @@ class ShardedQKClip:
         if sparse_attention_of(model):
             raise InputError("optimizer.qk_clip: the logits of sparse attention cannot be read; remove the key")
         try:
-            self.clip = QKClip(model, recipe.optimizer.qk_clip)
+            self.clip = QKClip(model, recipe.optimizer.qk_clip, mixers_of(model))
         except ValueError as error:
             raise InputError(f"optimizer.{error}") from None
         _check_scalings(self.clip, with_random_weights(source.skeleton(), mesh.device).eval(), mesh.device)

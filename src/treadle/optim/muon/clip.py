@@ -6,7 +6,7 @@ A head's query and key weights are each multiplied by sqrt(gamma). If its key is
 takes the whole factor.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,10 +46,11 @@ class ClipLayer:
 class QKClip:
     """QK-clip for one model. Build it while the parameters have their full shapes, as DTensors also do."""
 
-    def __init__(self, model: nn.Module, threshold: float) -> None:
+    def __init__(self, model: nn.Module, threshold: float, not_attention: Iterable[nn.Module] = ()) -> None:
+        """`not_attention` has modules that only look like it, as a recurrent layer with a query projection does."""
         self.threshold = threshold
         decoder = model.get_decoder() if hasattr(model, "get_decoder") else model  # type: ignore[operator]
-        in_decoder = set(decoder.modules())
+        in_decoder = set(decoder.modules()) - set(not_attention)
         self.layers = [
             _layer(model, path, module)
             for path, module in model.named_modules()
