@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
@@ -35,6 +36,14 @@ def test_a_row_of_the_support_table_is_true(kind, tmp_path):
     found = sweep.outcome_of(kind, tmp_path, two_ranks=False)
     documented = sweep.documented()[kind]
     assert (found.training, found.sampler) == (documented.training, documented.sampler)
+
+
+@pinned
+@pytest.mark.parametrize("kind", ["lfm3", "jamba", "ergo", "bailing_hybrid"])
+def test_a_tiny_model_has_every_kind_of_module_that_the_large_one_has(kind):
+    with torch.device("meta"):
+        large = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind))
+    assert set(map(type, large.modules())) == set(map(type, tiny_any.build(kind).modules()))
 
 
 def test_the_sweep_notices_a_fault_that_the_probe_is_too_short_for(tmp_path, monkeypatch):

@@ -45,8 +45,7 @@ LIMITS = {
         8: """qk_rope_head_dim rotary_dim mamba_d_state ssm_state_size state_size mamba_dt_rank time_step_rank
             mamba_n_heads mamba_num_heads adapter_rank laurel_rank hc_lowrank loop_gate_rank num_experts
             num_local_experts n_routed_experts moe_num_experts""",
-        4: f"""{HEADS_KEYS} linear_num_heads linear_num_value_heads
-            zero_expert_num split_ngram_parts""",
+        4: f"{HEADS_KEYS} linear_num_heads linear_num_value_heads zero_expert_num split_ngram_parts",
         2: """num_experts_per_tok num_experts_per_token moe_k moe_topk moe_top_k n_group num_expert_group n_groups
             o_groups linear_num_key_heads encoder_layers num_encoder_layers depth heads_per_ngram""",
         1: "topk_group first_k_dense_replace num_dense_layers",
@@ -63,6 +62,7 @@ SLIDING, FULL, INDEXED, LINEAR = "sliding_attention", "full_attention", "indexed
 EXPERTS = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2, "first_k_dense_replace": 1}
 SHARED_KV = {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
 GEMMA4 = SHARED_KV | {"global_head_dim": 32, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": SPAN}
 ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 EXCEPTIONS = {
@@ -93,8 +93,7 @@ EXCEPTIONS = {
     "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1], "codebook_size": 16, "attn_resolutions": []},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3n_text": SHARED_KV | {"intermediate_size": 96, "activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0]},
-    "gemma4_text": GEMMA4
-    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "gemma4_text": GEMMA4 | GEMMA4_EXPERTS,
     "gemma4_unified_text": GEMMA4,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": [LINEAR, FULL] * 2},
@@ -157,10 +156,14 @@ def build(kind):
     if size > 5_000_000:
         raise ValueError(f"it still has {size:,} weights")
     model = auto_class.from_config(config)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    router_biases = [
+        buffer for name, buffer in model.named_buffers() if name.endswith(("correction_bias", "expert_bias"))
+    ]
     with torch.no_grad():
-        for weight in model.parameters():
-            if weight.requires_grad and (weight.ndim < 2 or weight.min() == weight.max()):
-                weight += 0.05 * torch.randn_like(weight)
+        for tensor in trained + router_biases:
+            if tensor.ndim < 2 or tensor.min() == tensor.max():
+                tensor += 0.05 * torch.randn_like(tensor)
     return model
 
 
