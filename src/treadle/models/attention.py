@@ -19,9 +19,9 @@ from treadle.kernels.attention import Attend, AttentionRule
 from treadle.kernels.layout import AttentionLayout
 from treadle.models.families.attention import QUERY_SCALE, attends_both_ways, take_temperature_from_positions
 from treadle.models.families.own_attention import adapt_own_attention
-from treadle.models.families.positions import embed_given_positions
+from treadle.models.families.positions import embed_given_positions, offset_positions
 from treadle.models.sparse.packing import pack_sparse_attention
-from treadle.models.stock import Model, towers_of
+from treadle.models.stock import Model, language_model_of, layers_of, parent_of, towers_of
 
 PACKED = "treadle"
 WHOLE_SLICES = (slice(None), slice(0, None))
@@ -86,8 +86,9 @@ def use_packed_attention(model: Model) -> None:
         model.set_attn_implementation({"text_config": PACKED} if towers_of(model) else PACKED)
     else:
         model.config.get_text_config()._attn_implementation = PACKED  # its masks still come from the interface
-    adapt_own_attention(model, AttentionInterface()[PACKED])
-    embed_given_positions(model, lambda: _current.get().positions)
+    adapt_own_attention(layers_of(model), AttentionInterface()[PACKED])
+    embed_given_positions(parent_of(model, layers_of(model)), lambda: _current.get().positions)
+    offset_positions(language_model_of(model))
     take_temperature_from_positions(model)
     pack_sparse_attention(model, _current.get, _attention)
 

@@ -177,7 +177,7 @@ def _unpackable_reason(model: Model, alone: Pack, packed: Pack, calls: list[Atte
         )
         return with_sparse(reference)(query, key, value, layout, rule)
 
-    if _has_own_attention(model) and not adaptable_attention_of(model):
+    if _has_own_attention(model) and not adaptable_attention_of(layers_of(model)):
         return "it has its own attention code"
     expected = run_stock(model, alone, None).logits[0]
     try:

@@ -14,24 +14,23 @@ import torch
 from torch import Tensor, nn
 
 from treadle.kernels.alibi import with_alibi
-from treadle.models.stock import Model, layers_of
 
 # transformers' attention interface. It takes [1, heads, tokens, size], and returns [1, tokens, heads, size] and None.
 Interface = Callable[..., tuple[Tensor, None]]
 
 
-def adaptable_attention_of(model: Model) -> list[nn.Module]:
-    """Return the decoder's attention modules that `adapt_own_attention` changes."""
-    modules = (module for module in layers_of(model).modules() if type(module).__name__ in ADAPTERS)
+def adaptable_attention_of(layers: nn.Module) -> list[nn.Module]:
+    """Return the attention modules of a decoder's layers that `adapt_own_attention` changes."""
+    modules = (module for module in layers.modules() if type(module).__name__ in ADAPTERS)
     # Bloom's `slow_but_exact` leaves out the output's bias.
     return [
         module for module in modules if not (getattr(module, "slow_but_exact", False) and module.pretraining_tp != 1)
     ]
 
 
-def adapt_own_attention(model: Model, interface: Interface) -> None:
-    """Make the model's own attention modules call `interface`."""
-    for module in adaptable_attention_of(model):
+def adapt_own_attention(layers: nn.Module, interface: Interface) -> None:
+    """Make the layers' own attention modules call `interface`."""
+    for module in adaptable_attention_of(layers):
         method, adapter = ADAPTERS[type(module).__name__]
         vars(module)[method] = functools.partial(adapter, module, interface)
 
@@ -64,7 +63,7 @@ def _bert_like(
             query, key, value = module.apply_rotary_position_embeddings(angles, query, key, value)
         else:
             query, key = module.apply_rotary_position_embeddings(angles, query, key)
-    output, _ = attend(module, query, key, value, attention_mask, dropout=_dropout(module, module.dropout.p))
+    output, _weights = attend(module, query, key, value, attention_mask, dropout=_dropout(module, module.dropout.p))
     return output.flatten(2), None
 
 

@@ -8,19 +8,21 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.models.stock import Model, language_model_of, layers_of, parent_of
 
+def embed_given_positions(decoder: nn.Module, positions: Callable[[], Tensor]) -> None:
+    """Make a decoder that takes no positions, and counts the tokens of the row as BART does, embed the pack's.
 
-def embed_given_positions(model: Model, positions: Callable[[], Tensor]) -> None:
-    """Make the decoder embed each token's position in its sample. `positions()` returns those of the running pack."""
-    decoder = parent_of(model, layers_of(model))
+    `decoder` is the module that holds the layers. `positions()` returns those of the running pack.
+    """
     table = getattr(decoder, "embed_positions", None)
-    # BART and its like take no positions, and count the tokens of the row.
     if isinstance(table, nn.Embedding) and "position_ids" not in inspect.signature(decoder.forward).parameters:
         vars(table)["forward"] = functools.partial(_look_up, table, positions)
 
-    embeddings: Any = getattr(language_model_of(model), "embeddings", None)
-    if _counts_from_padding(embeddings, model.config):
+
+def offset_positions(language_model: Any) -> None:
+    """Make RoBERTa and its like add their offset to given positions. Stock code adds it only to its own."""
+    embeddings = getattr(language_model, "embeddings", None)
+    if embeddings is not None and _counts_from_padding(embeddings, language_model.config):
         vars(embeddings)["forward"] = functools.partial(_after_padding_index, embeddings)
 
 
