@@ -35,13 +35,15 @@ from treadle.verification.oracle import Rows
 MOST_WEIGHTS = 300_000_000  # summed over the ranks
 MOST_RANKS = 8
 MOST_TOKENS = 128  # in a sample
+MOST_COMPRESSION = 16  # tokens in one entry of compressed attention, in a shrunk model
 
 # Upper limits for a shrunk model. Counts of heads and experts stay, since layouts depend on them.
 WIDTHS = {
     **dict.fromkeys(
         ["intermediate_size", "shared_expert_intermediate_size", "intermediate_size_mlp", "ffn_dim", "n_inner"], 128
     ),
-    **dict.fromkeys(["moe_intermediate_size", "q_lora_rank", "kv_lora_rank"], 32),
+    **dict.fromkeys(["moe_intermediate_size", "q_lora_rank", "kv_lora_rank", "o_lora_rank"], 32),
+    **dict.fromkeys(["index_topk", "indexer_budget"], 16),  # so that short samples have sparse attention
     "sliding_window": 16,  # so that short samples meet it
 }
 
@@ -235,6 +237,8 @@ def _shrunk(model: Model, sizes: MeshSizes, windows: bool) -> Any:
         elif isinstance(value, list) and len(value) == len(layers) and "token" not in name:
             vars(text)[name] = value[:depth]
     text.num_hidden_layers = depth
+    if rates := getattr(text, "compress_rates", None):
+        text.compress_rates = {kind: min(rate, MOST_COMPRESSION) for kind, rate in rates.items()}
     if heads := getattr(text, "num_attention_heads", None):
         _narrow(text, min(text.hidden_size, 8 * heads))
         _fit_towers(config, text)
