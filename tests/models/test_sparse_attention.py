@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import fake_gpu
 import own_loop
 import plain
 import plain_grpo
@@ -249,3 +250,23 @@ def test_a_plan_traces_one_tile_of_a_long_sample(family, make_recipe, tiny_model
 def test_what_sparse_attention_rules_out_is_refused_by_name(sections, message, make_recipe):
     with pytest.raises(treadle.InputError, match=message):
         treadle.train(make_recipe("deepseek_v32", **sections))
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4"])
+def test_rollouts_have_the_trainers_log_probabilities(family, make_rl):
+    result = treadle.train(make_rl(family, train={"steps": 2}, lora={"rank": 3}))
+    print(result.metrics[-1])
+    assert 0
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+def test_a_step_at_real_widths_waits_for_the_gpu_only_at_its_end(family, tmp_path):
+    folder = fake_gpu.model_folder(tmp_path, {"model_type": family, "num_hidden_layers": 4, "n_routed_experts": 16})
+    recipe = {"model": {"name": folder}, "data": {"max_length": 4096}, "batch": {"micro_tokens": 4096}}
+    recipe |= {"lora": {"rank": 16}, "train": {"recompute": "selective"}}
+    steps = [fake_gpu.token_rows([500, 300]), fake_gpu.token_rows([2500, 300])]
+    short, long = fake_gpu.train(recipe, steps, traces=False)
+    assert short.forward_backward.read_backs.total() == long.forward_backward.read_backs.total() == 2
+    # Samples that are no longer than its top-k are dense in DeepSeek-V3.2, and go to a fused kernel.
+    assert any("attention_backward" in name for name in short.launches) == (family == "deepseek_v32")
+    assert long.launches["topk"] > short.launches["topk"]
