@@ -254,17 +254,18 @@ def test_what_sparse_attention_rules_out_is_refused_by_name(sections, message, m
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4"])
 def test_rollouts_have_the_trainers_log_probabilities(family, make_rl):
+    """The sampler borrows the frozen tensors, which include the routers' biases and their tables for hash routing."""
     result = treadle.train(make_rl(family, train={"steps": 2}, lora={"rank": 3}))
-    print(result.metrics[-1])
-    assert 0
+    assert 0 < max(row["sampling/sampling_logp_difference/max"] for row in result.metrics) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
 def test_a_step_at_real_widths_waits_for_the_gpu_only_at_its_end(family, tmp_path):
-    folder = fake_gpu.model_folder(tmp_path, {"model_type": family, "num_hidden_layers": 4, "n_routed_experts": 16})
-    recipe = {"model": {"name": folder}, "data": {"max_length": 4096}, "batch": {"micro_tokens": 4096}}
+    small = {"num_hidden_layers": 4, "n_routed_experts": 16, "vocab_size": 512, "intermediate_size": 512}
+    folder = fake_gpu.model_folder(tmp_path, {"model_type": family, "index_topk": 32, **small})
+    recipe = {"model": {"name": folder}, "data": {"max_length": 512}, "batch": {"micro_tokens": 512}}
     recipe |= {"lora": {"rank": 16}, "train": {"recompute": "selective"}}
-    steps = [fake_gpu.token_rows([500, 300]), fake_gpu.token_rows([2500, 300])]
+    steps = [fake_gpu.token_rows([30, 20]), fake_gpu.token_rows([250, 20])]
     short, long = fake_gpu.train(recipe, steps, traces=False)
     assert short.forward_backward.read_backs.total() == long.forward_backward.read_backs.total() == 2
     # Samples that are no longer than its top-k are dense in DeepSeek-V3.2, and go to a fused kernel.

@@ -158,7 +158,7 @@ def allocate(
     weight_device: torch.device,
     borrowed: Mapping[torch.Tensor, torch.Tensor] | None = None,
 ) -> None:
-    """Allocate a skeleton's weights on `weight_device`, unless `borrowed`, and move its buffers to `device`."""
+    """Allocate a skeleton's weights on `weight_device`, and move its buffers to `device`. Either may be `borrowed`."""
     borrowed = borrowed or {}
     memory = {
         weight: borrowed[weight] if weight in borrowed else torch.empty_like(weight, device=weight_device)
@@ -167,7 +167,7 @@ def allocate(
     replace_parameters(model, memory)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(device))
+            setattr(module, name, borrowed.get(buffer, buffer).to(device))
 
 
 def replace_parameters(model: Model, new: dict[nn.Parameter, torch.Tensor]) -> None:

@@ -109,7 +109,7 @@ def _without_weights():
         return plan_workload._traits(source, positions=1)
 
     with (
-        mock.patch.object(SourceModel, "open", plan_workload._from_config),
+        mock.patch.object(SourceModel, "open", SourceModel.from_config),
         mock.patch.object(adaptation, "untrained_tokens", lambda *_: ()),  # only weights can tell
         mock.patch.object(probe, "_probe", probe_small_copy),
     ):
