@@ -108,7 +108,8 @@ def test_lora_quantize_adds_only_the_experts_that_bitsandbytes_left(
     packed, wide = quantised.save("nf4", tiny_model("qwen3_moe", **SIZES["qwen3_moe"]), tmp_path)
     treadle.train(recipe_of(make_recipe, packed, {}))
     said = " ".join(capsys.readouterr().out.split())
-    assert "3 weights stay in nf4, as stored; not quantised: k_proj, experts; lora.quantize: nf4 would" in said
+    assert "3 weights stay in nf4, as stored; not quantised: k_proj, experts.gate_up_proj, experts.down_proj" in said
+    assert "lora.quantize: nf4 would quantise the experts too" in said
 
     result = treadle.train(recipe_of(make_recipe, packed, {"quantize": "nf4"}))
     assert "as stored; 2 weights are in nf4; not quantised: k_proj;" in " ".join(capsys.readouterr().out.split())
@@ -139,6 +140,14 @@ def test_a_teacher_stays_packed_and_is_planned_so(saved, make_recipe):
     small, large = (treadle.plan(recipe)["memory_mb"]["reference model"] for recipe in recipes)
     assert large - small == pytest.approx(saving / 2**20, abs=0.11)
     assert saving > 2**19
+
+
+def test_the_reference_of_full_tuning_stays_packed_and_starts_equal(saved, make_rl):
+    packed, _ = saved("mxfp4", "gpt_oss")
+    recipe = make_rl(packed, objective={"beta": 0.1}, train={"steps": 1})
+    assert treadle.train(recipe).metrics[0]["kl"] == pytest.approx(0, abs=1e-9)
+    memory = treadle.plan(recipe)["memory_mb"]
+    assert memory["reference model"] < 0.7 * memory["weights"]
 
 
 def test_scales_that_the_layout_cannot_hold_are_refused(saved, make_recipe):

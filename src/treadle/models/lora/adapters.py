@@ -96,7 +96,7 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel) -> s
         summary.append(f"{len(whole)} weights are trained whole")
     if trains_rows:
         summary.append("some rows of the embedding and the head are trained")
-    summary += describe_weights(source.architecture, source.packed, source.stored_grids)
+    summary += describe_weights(source.architecture, source.packed, source.stored_grids, source.quantization)
     if experts_of(model) and not stacks:
         summary.append("stacked experts stay frozen, unless lora.targets has experts")
     return "; ".join(summary)

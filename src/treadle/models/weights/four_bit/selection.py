@@ -15,6 +15,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from treadle.hub.quantization import Quantization
 from treadle.kernels.four_bit.layout import RowLayout
 from treadle.models.families.names import ROUTERS, UNCALLED_LINEARS
 from treadle.models.moe import experts_of
@@ -171,11 +172,16 @@ def _weights_named_by(cls: type) -> frozenset[str]:
     return frozenset(names)
 
 
-def describe_weights(model: Model, packed: Mapping[str, PackedWeight], stored: Mapping[str, Grid]) -> list[str]:
-    """Return phrases that say which weights are held in 4 bits, and which are not."""
-    if not packed and not stored:
-        return []
+def describe_weights(
+    model: Model, packed: Mapping[str, PackedWeight], stored: Mapping[str, Grid], quantization: Quantization | None
+) -> list[str]:
+    """Return phrases that say which weights are held in 4 bits, and which are not. `quantization` is the files'."""
     phrases = []
+    if quantization and not stored:
+        fate = "decoded and quantised again" if packed else "decoded"
+        phrases.append(f"its {quantization.format} weights cannot be held as stored, so they are {fate}")
+    if not packed and not stored:
+        return phrases
     for (kind, is_stored), count in Counter((w.kind, bool(w.stored_as)) for w in packed.values()).items():
         phrases.append(f"{count} weights stay in {kind}, as stored" if is_stored else f"{count} weights are in {kind}")
     others = [matrix for matrix in _matrices_of(model) if matrix.name not in packed]
@@ -190,5 +196,6 @@ def describe_weights(model: Model, packed: Mapping[str, PackedWeight], stored: M
 
 
 def _kinds(matrices: list[_Matrix]) -> str:
-    """List the last parts of these weights' modules' names, each once."""
-    return ", ".join(dict.fromkeys(matrix.name.split(".")[-2] for matrix in matrices))
+    """List the ends of these weights' names, such as `o_proj` and `experts.down_proj`, each once."""
+    ends = (".".join(matrix.name.split(".")[-2:]).removesuffix(".weight") for matrix in matrices)
+    return ", ".join(dict.fromkeys(ends))
