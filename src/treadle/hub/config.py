@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
 from treadle.hub import llada2
@@ -63,6 +64,8 @@ def _stored_config(folder: Path, trust_remote_code: bool) -> Any:
         return config
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except StrictDataclassError as error:  # a value of the wrong type
+        raise InputError(f"model.name: {folder / 'config.json'}: {' '.join(str(error).split())}") from None
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise needs_remote_code(str(folder)) from None

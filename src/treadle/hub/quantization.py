@@ -1,6 +1,7 @@
 """How a model's weights are quantised, from its small files. A format that treadle cannot read is refused here."""
 
 import copy
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,11 @@ COMPRESSED_LAYOUTS = (
     *("float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized"),
     *("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"),
 )
+TYPES: dict[str, type] = {
+    **dict.fromkeys(["num_bits", "group_size"], int),
+    **dict.fromkeys(["symmetric", "load_in_4bit", "bnb_4bit_use_double_quant"], bool),
+    **dict.fromkeys(["targets", "ignore", "exclude_modules", "modules_to_not_convert", "llm_int8_skip_modules"], list),
+}
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,8 @@ def read_quantization(folder: Path) -> Quantization | None:
         return None
     try:
         method = str(settings.get("quant_method") or _implied_method(settings)).lower()
+        if method in FORMATS:
+            _check_types(settings, folder)
         unreadable = next(_unreadable(method, settings), None)
     except (AttributeError, LookupError, TypeError):
         raise InputError(f"model.name: the quantisation settings in {folder} are malformed. {ADVICE}") from None
@@ -92,6 +100,17 @@ def _settings(folder: Path) -> Any:
         return mlx
     modelopt = read_object(folder / MODELOPT_FILE).get("quantization")
     return {**modelopt, "quant_method": "modelopt"} if isinstance(modelopt, dict) else modelopt
+
+
+def _check_types(settings: Any, folder: Path) -> None:
+    """Refuse a setting, at any depth, whose value is neither null nor of its type in `TYPES`."""
+    for key, value in settings.items() if isinstance(settings, dict) else ():
+        if key in TYPES and not isinstance(value, TYPES[key] | None):
+            raise InputError(
+                f"model.name: the quantisation settings in {folder} have {key}: {json.dumps(value)}, which is no "
+                f"{TYPES[key].__name__}. Correct them, or download the model again"
+            )
+        _check_types(value, folder)
 
 
 def _implied_method(settings: Mapping[str, Any]) -> str:

@@ -20,7 +20,7 @@ from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.extras import import_bitsandbytes
 from treadle.verification.differences import LOSS, Check, check_limits, relative_error
 
-NAME = "stored weights"
+NAME = "decoding"
 MOST_WEIGHTS = 8
 BF16_ROUNDING = 2**-7  # compressed-tensors decodes in the 16 bits of its scales
 LAYOUTS_OF = {  # compressed-tensors' formats, by the dtype of their codes
@@ -53,7 +53,7 @@ def check_stored_weights(model: ModelSettings) -> Check | None:
     errors = []
     for entry in _one_of_each_kind(SourceModel.open(model).entries):
         stem = entry.key.removesuffix(".weight")
-        parts = {}
+        parts: Parts = {}
         for path in files:
             with safe_open(path, "pt") as file:
                 own = (key for key in file.offset_keys() if key == stem or key.startswith((f"{stem}.", f"{stem}_")))
@@ -111,8 +111,8 @@ def _compressed_tensors(parts: Parts, settings: Mapping[str, Any]) -> Tensor:
     _require("compressed-tensors")
     if "weight_g_idx" in parts and (parts["weight_g_idx"].diff() < 0).any():
         raise NoOracle("compressed-tensors no longer reads weights in GPTQ's activation order")
-    from compressed_tensors.compressors import BaseCompressor
-    from compressed_tensors.quantization import QuantizationScheme
+    from compressed_tensors.compressors import BaseCompressor  # type: ignore[import-untyped]
+    from compressed_tensors.quantization import QuantizationScheme  # type: ignore[import-untyped]
 
     codes = parts["weight_packed"] if "weight_packed" in parts else parts["weight"]
     for group in settings["config_groups"].values():

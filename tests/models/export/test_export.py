@@ -198,6 +198,7 @@ def edit_config(folder, **changes):
         ),
         (lambda f: rewrite(f, lambda ts: {k: t for k, t in ts.items() if "experts.3.up" not in k}), "experts"),
         (lambda f: edit_config(f, moe_intermediate_size=16), r"but its config says.*model\.config"),
+        (lambda f: edit_config(f, vocab_size=259.0), r"config\.json: .*vocab_size"),
         (lambda f: edit_config(f, quantization_config={"quant_method": "awq"}), "quantised"),
         (
             lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),

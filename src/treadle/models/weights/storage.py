@@ -191,8 +191,9 @@ def read_into(target: Tensor, offset: Shape, pieces: list[Piece]) -> None:
         if entry.encoding is None:
             target[place] = entry.read(wanted)
             continue
-        for band in bands(size_of(wanted)):  # so that the region is never whole in fp32
-            target[place][(..., *band)] = entry.read(_within(wanted, band))
+        part = target[place].view(size_of(wanted))  # without the dimensions along which entries are stacked
+        for band in bands(part.shape):  # so that the region is never whole in fp32
+            part[band] = entry.read(_within(wanted, band))
 
 
 def tiles(shape: Shape) -> list[Region]:

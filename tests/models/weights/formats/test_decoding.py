@@ -196,6 +196,14 @@ def test_a_damaged_weight_is_refused_by_its_key(kind, damage, message, tiny_mode
         opened(packed)
 
 
+@pytest.mark.parametrize("change", [{"group_size": "16"}, {"exclude_modules": "lm_head"}])
+def test_a_setting_of_the_wrong_type_is_named(change, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("qwen2"), tmp_path / "source")
+    quantised.edit_config(folder, quantization_config=quantised.MODELOPT | change)
+    with pytest.raises(InputError, match=f"have {min(change)}: .*, which is no"):
+        opened(folder)
+
+
 @pytest.mark.parametrize("kind", ["nf4", "nvfp4", "fp8-tensor"])
 def test_quantised_tensors_are_refused_if_the_config_has_lost_its_settings(kind, tiny_model, tmp_path):
     packed, _ = quantised.save(kind, tiny_model("qwen2"), tmp_path)

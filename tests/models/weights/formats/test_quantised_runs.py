@@ -135,7 +135,7 @@ def test_plan_needs_no_weights(saved, make_recipe):
 def test_verify_passes_and_its_check_of_the_stored_weights_can_fail(saved, make_recipe, monkeypatch):
     packed, _ = saved("nvfp4")
     checks = {check["name"]: check["status"] for check in treadle.verify(make_recipe(packed))}
-    assert checks["stored weights"] == checks["parity"] == "pass"
+    assert checks["decoding"] == checks["parity"] == "pass"
     assert "fail" not in checks.values()
     monkeypatch.setitem(vars(scaled.E2M1), "_table", scaled.E2M1._table.flip(1))  # the high four bits first
     assert check_stored_weights(ModelSettings(name=str(packed))).status == "fail"

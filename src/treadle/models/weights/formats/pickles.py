@@ -26,10 +26,10 @@ def read_entries(path: Path) -> list[TensorEntry]:
         entries = []
         for key, tensor in sorted(_load(path, "meta").items()):
             storage = tensor.untyped_storage()
-            start = storage._checkpoint_offset  # type: ignore[attr-defined]
+            start = storage._checkpoint_offset
             if start is None or members.get(start) != storage.nbytes():  # another program has zipped it again
                 break
-            start += tensor.storage_offset() * tensor.itemsize  # tensors may be views of one storage
+            start += int(tensor.storage_offset()) * tensor.itemsize  # tensors may be views of one storage
             span = Span(start, tuple(tensor.shape), tensor.dtype, stamp, read_entries, tensor.stride())
             entries.append(TensorEntry(path, key, span.shape, span.dtype, span))
         else:
