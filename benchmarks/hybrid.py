@@ -134,10 +134,10 @@ def main():
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--models", nargs="+", choices=CONFIGS, default=list(CONFIGS))
     parser.add_argument("--steps", type=int, default=2, help="of which the first is not timed")
-    parser.add_argument("--rows", type=int, default=8, choices=range(1, 17), metavar="1..16", help="in a step")
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2], help="the stock settings to try")
+    parser.add_argument("--rows", type=int, default=6, choices=range(1, 17), metavar="1..16", help="in a step")
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[2, 3], help="the stock settings to try")
     parser.add_argument("--prompts", type=int, default=32)
-    parser.add_argument("--new-tokens", type=int, default=48)
+    parser.add_argument("--new-tokens", type=int, default=32)
     parser.add_argument("--batches", type=int, nargs="+", default=[16, 32], help="those of `generate` to try")
     args = parser.parse_args()
     for name in args.models:

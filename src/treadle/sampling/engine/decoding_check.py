@@ -13,7 +13,7 @@ from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.sparse_attention import with_sparse
 from treadle.models.attention import use_packed_attention
 from treadle.models.mixers.finding import MixerTraits
-from treadle.models.mixers.packing import mark_mixers, mixers_of
+from treadle.models.mixers.packing import mark_mixers, mixers_of, pack_mixers
 from treadle.models.network import run_flat
 from treadle.models.probe import with_random_weights
 from treadle.models.sparse.modules import shrink_budgets
@@ -56,7 +56,8 @@ def _slot_support(architecture: _Architecture, device: torch.device) -> SlotSupp
     support = SlotSupport.NONE
     reason = "a step's logits differ from those of a whole forward pass"
     try:
-        trial = _Trial(_small_model(architecture, device))
+        expected = _whole_passes(_small_model(architecture, device))
+        trial = _Trial(_small_model(architecture, device), expected)
         if trial.steps_agree():
             support = SlotSupport.WITHOUT_PREFIXES
             if trial.later_turn_agrees():
@@ -87,9 +88,8 @@ def _small_model(architecture: _Architecture, device: torch.device) -> Model:
 class _Trial:
     """Two sequences of different lengths, each a prompt, some steps and a later turn."""
 
-    def __init__(self, model: Model) -> None:
-        use_packed_attention(model)
-        self.expected = [_whole_pass(model, tokens) for tokens in SEQUENCES]
+    def __init__(self, model: Model, expected: list[Tensor]) -> None:
+        self.expected = expected
         length = max(map(len, SEQUENCES))
         self.decoder = SlotDecoder(Towers(model, None), reference, stateful_modules(model), torch.float32, 2, length)
         self.decoder.graphs = None
@@ -120,10 +120,13 @@ class _Trial:
         return bool(((logits - expected).norm(dim=-1) <= limit * expected.norm(dim=-1)).all())
 
 
-@torch.inference_mode()
-def _whole_pass(model: Model, sequence: list[int]) -> Tensor:
-    """Return the logits after each token of one sequence, which the stock mixers can take as it is."""
-    tokens = torch.tensor(sequence, device=model.device)
-    positions = torch.arange(len(tokens), device=model.device)
-    layout = AttentionLayout.of([len(tokens)]).to(model.device)
-    return run_flat(model, tokens, positions, layout, with_sparse(reference)).logits[0]
+def _whole_passes(model: Model) -> list[Tensor]:
+    """Return the logits after each token of each sequence, as training computes them in plain PyTorch."""
+    pack_mixers(model)
+    use_packed_attention(model)
+    lengths = list(map(len, SEQUENCES))
+    tokens = torch.tensor([token for sequence in SEQUENCES for token in sequence], device=model.device)
+    positions = torch.cat([torch.arange(length, device=model.device) for length in lengths])
+    layout = AttentionLayout.of(lengths).to(model.device)
+    with torch.inference_mode():
+        return list(run_flat(model, tokens, positions, layout, with_sparse(reference)).logits[0].split(lengths))
