@@ -26,7 +26,8 @@ install() {
 
 install --editable ".${1:-}"
 
-# The tests of video need torchvision. tests/startup/cpu_torchvision.py says why it has a folder of its own.
+# The tests of video need torchvision, and those of Gemma 3n need timm, which imports it.
+# tests/startup/cpu_torchvision.py says why they have a folder of their own.
 if [ "${1:-}" = "[dev]" ]; then
-  install --no-deps --upgrade --target .venv/test-packages torchvision
+  install --no-deps --upgrade --target .venv/test-packages torchvision timm
 fi

@@ -72,8 +72,11 @@ FAMILIES = {
         "internvl": {},
         "glm4v": {"rope": False},
         "voxtral": {},
+        "lfm2_vl": {"swiglu": False},
         "gemma3": {"swiglu": False},
+        "gemma3n": {"swiglu": False, "rope": False},
         "gemma4": {"swiglu": False, "rope": False},
+        "llama4": MOE | {"rope": False},
     }.items()
 }
 

@@ -4,7 +4,6 @@ The templates follow the real ones in their turn markers, and in what they write
 """
 
 import base64
-import copy
 import json
 import tempfile
 from dataclasses import dataclass, field
@@ -106,8 +105,6 @@ def gemma3():
 
 def gemma3n():
     pytest.importorskip("timm")
-    from timm.models._efficientnet_builder import decode_arch_def
-
     template = GEMMA3.template(image="<image_soft_token>", audio="<audio_soft_token>")
     # The towers embed the last ids: first vision's and then audio's, the very last of which pads a short sound.
     named = {"boi_token": "<start_of_image>", "boa_token": "<start_of_audio>"}
@@ -115,13 +112,10 @@ def gemma3n():
     named |= {"eoa_token": "<end_of_audio>", "audio_token": "<audio_soft_token>", "last_token": "<unused>"}
     words = gemma3_tokenizer(template, **named)
     sound = hf.Gemma3nAudioFeatureExtractor(feature_size=16)
-    images = hf.SiglipImageProcessor(**SQUARE)
+    images = hf.SiglipImageProcessor(size={"height": 64, "width": 64})
     processor = hf.Gemma3nProcessor(sound, images, words, template, audio_seq_length=24, image_seq_length=4)
-    blocks = decode_arch_def(
-        [["er_r1_k3_s2_e2_c8"], ["uir_r1_a3_k3_s2_e2_c16", "mqa_r1_k3_h2_s1_d8_c16", "uir_r1_a0_k0_s1_e2_c16"]]
-    )
     vision = {"vocab_offset": words.eoi_token_id, "vocab_size": 2, "label_names": ["a", "b"]}
-    vision["model_args"] = {"block_args": blocks, "stem_size": 8, "msfa_output_resolution": 2}
+    vision |= {"architecture": "test_efficientnet_gn", "hidden_size": 256}  # stages of blocks, as in MobileNetV5
     audio = {"vocab_offset": words.eoa_token_id, "vocab_size": 3, "input_feat_size": 16, "hidden_size": 16}
     audio |= {"conf_num_attention_heads": 2, "conf_num_hidden_layers": 1, "sscp_conv_channel_size": [4, 4]}
     text = SLIDING | {"vocab_size_per_layer_input": words.eoi_token_id, "hidden_size_per_layer_input": 8}
@@ -287,9 +281,7 @@ def save(family, folder, **changes):
         family, text_config=tiny.COMMON | vocabulary | parts.text | changes, **parts.config
     )
     torch.manual_seed(0)
-    model = tiny.roughened(hf.AutoModelForMultimodalLM.from_config(copy.deepcopy(config)))
-    if family == "gemma3n":  # timm has used up the arguments in the model's own
-        model.config.vision_config = config.vision_config
+    model = tiny.roughened(hf.AutoModelForMultimodalLM.from_config(config))
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             if not tensor.any():  # such as Gemma 3's projection, which would hide every image

@@ -1,6 +1,6 @@
 """Resolves a model's name to a local folder, and reads its config, tokenizer and other small files."""
 
-from treadle.hub.config import auto_class, config_json, read_config
+from treadle.hub.config import auto_class, config_json, needs_package, read_config
 from treadle.hub.download import LICENCES, NAMED_TEMPLATES, SMALL_FILES
 from treadle.hub.files import (
     BASE_CONFIG,
@@ -37,6 +37,7 @@ __all__ = [
     "has_weights",
     "model_config",
     "model_tokenizer",
+    "needs_package",
     "read_config",
     "read_diffusion",
     "read_generation_config",

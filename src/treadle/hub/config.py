@@ -66,6 +66,8 @@ def _stored_config(folder: Path, trust_remote_code: bool) -> Any:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except StrictDataclassError as error:  # a value of the wrong type
         raise InputError(f"model.name: {folder / 'config.json'}: {' '.join(str(error).split())}") from None
+    except ImportError as error:
+        raise needs_package(error) from None
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise needs_remote_code(str(folder)) from None
@@ -88,6 +90,11 @@ def _with_overrides(folder: Path, config: Any, overrides: Mapping[str, Any]) -> 
     rebuilt.name_or_path = config.name_or_path  # where a model's own code is found
     check_in_effect(rebuilt, overrides)
     return rebuilt
+
+
+def needs_package(error: ImportError) -> InputError:
+    """Return the error for a model that needs a package, such as timm for Gemma 3n. transformers' message names it."""
+    return InputError(f"model.name: {' '.join(str(error).split()).partition(' Please note')[0]}")
 
 
 def needs_remote_code(what: str) -> ModelSettingError:

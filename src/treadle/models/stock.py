@@ -59,6 +59,8 @@ def skeleton(config: Any, trust_remote_code: bool) -> Model:
             model = hub.auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
         except ValueError as error:
             raise InputError(f"model.name: not usable as a causal language model: {first_line(error)}") from None
+        except ImportError as error:
+            raise hub.needs_package(error) from None
     stack_experts(model)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # transformers' SDPA path has no cap
@@ -105,8 +107,14 @@ def _beside_decoder(model: Model, holder: nn.Module) -> list[nn.Module]:
 
 def tower_blocks(model: Model) -> list[nn.Module]:
     """Return the repeated layers of all towers."""
-    parts = (part for tower in towers_of(model).values() for part in tower.modules())
-    return [block for part in parts if isinstance(part, nn.ModuleList) for block in part]
+    return [block for tower in towers_of(model).values() for block in blocks_of(tower)]
+
+
+def blocks_of(tower: Model) -> list[nn.Module]:
+    """Return the repeated layers of one tower. timm's are grouped in stages."""
+    if hasattr(tower, "timm_model"):
+        return [block for stage in tower.timm_model.blocks for block in stage.children()]
+    return [block for part in tower.modules() if isinstance(part, nn.ModuleList) for block in part]
 
 
 def tower_weights(model: Model) -> Iterator[tuple[str, nn.Parameter, set[str]]]:

@@ -19,7 +19,7 @@ from treadle.kernels.sparse_attention import with_sparse
 from treadle.models.build import ModelSpec, build_model
 from treadle.models.linears import linear_backend_is_faster, use_linear_backend
 from treadle.models.replacements.activation_checkpoint import ActivationCheckpointing
-from treadle.models.stock import Model, layers_of, replace_parameters, tower_blocks
+from treadle.models.stock import Model, layers_of, replace_parameters
 from treadle.optim.muon import roles
 from treadle.optim.optimizer import muon_roles
 from treadle.parallel import devices
@@ -36,6 +36,7 @@ from treadle.planning.stand_ins import (
     without_outside_kernels,
     without_repeated_tiles,
 )
+from treadle.planning.tower_memory import tower_activations
 from treadle.planning.workload import Workload
 from treadle.recipe.sections.hardware import KernelSettings
 from treadle.runtime.errors import first_line
@@ -173,7 +174,8 @@ class FakeModel:
         if self._network.logit_transform is not None:
             added_logits = min(logits, chunk_logits(self.workload.device)) - min(logits, chunk_logits(CPU))
             larger_chunks = _bytes_per_logit(self.workload) * added_logits
-        saved, transient = self._tower_activations(tokens * self.workload.rows.media, recompute)
+        media_tokens = tokens * self.workload.rows.media
+        saved, transient = tower_activations(self.model, media_tokens, recompute, self.workload.dtype)
 
         def added(phases: Sequence[Phase], peak: float, retained: float) -> list[Phase]:
             first, *layers, head = phases
@@ -183,25 +185,6 @@ class FakeModel:
             return [first, *layers, dataclasses.replace(head, peak=head.peak + larger_chunks)]
 
         return Trace(added(trace.forward, saved + transient, saved), added(trace.backward, transient, -saved))
-
-    def _tower_activations(self, tokens: float, recompute: str) -> tuple[float, float]:
-        """Estimate the bytes that the towers save, and those that one block needs briefly.
-
-        They cannot be traced, because their inputs come from a processor.
-        """
-        config = self.model.config
-        merge_size = getattr(getattr(config, "vision_config", None), "spatial_merge_size", None)
-        patches = tokens * (merge_size or getattr(config, "scale_factor", 2)) ** 2
-        saved = 0.0
-        transient = 0.0
-        for block in tower_blocks(self.model):
-            matrices = [weight for weight in block.parameters() if weight.ndim == 2]
-            outputs = [len(weight) * patches * self.workload.dtype.itemsize for weight in matrices]
-            whole = 2 * sum(outputs)
-            transient = max(transient, whole)
-            if outputs and any(weight.requires_grad for weight in block.parameters()):
-                saved += {"none": whole, "selective": sum(outputs) + outputs[0]}.get(recompute, outputs[0])
-        return saved, transient
 
 
 def _cpu_spec(workload: Workload) -> ModelSpec:

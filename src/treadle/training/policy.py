@@ -93,6 +93,7 @@ class Policy:
         return InitAdapter.open(lora).read(self.shapes_on_all_ranks(self.changing), self.inputs.model)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
+        checkpoint = checkpoint.named_for(self.inputs.model.config.model_type)
         for name, role in self.optimizer.roles.items():
             saved_role = checkpoint.state.roles.get(name)
             if saved_role != role:

@@ -43,7 +43,8 @@ def check_formulas(trial: Trial, run: RunFolder, user_data: RunData) -> Iterator
     if policy.optimizer.muon:
         checks.append(_check_muon(policy, run))
     balance = policy.balance.weight
-    with_media = [_with_a_target(sample) for sample in media.pick_samples(user_data.train.samples)]
+    picked = media.pick_samples(user_data.train.samples, inputs.model.config.model_type)
+    with_media = [_with_a_target(sample) for sample in picked]
     packed = None
     if with_media:
         packed = _log_probs(policy, [Pack.of([[sample] for sample in with_media], batch=policy.packer.batch)])
@@ -114,6 +115,8 @@ def _check_against_stock(trial: Trial, run: RunFolder, balance: float) -> Iterat
     base = Path(recipe.model.name)
     trust = recipe.model.trust_remote_code
     model = oracle.load(export_run(run.path, trial.folder / "export", 1, False, "fp32").path, base, trust)
+    for tower in towers_of(model).values():
+        tower.requires_grad_(False)  # as in the miniature's run. Gemma 3n's embed some tokens of any row
     expected = small.oracle.second_step(model, recipe, small.steps, run, balance)
     saved = tensors_in(run.open(1), "model/")
     adapters = {name: name for name in saved if "_lora_" in name}

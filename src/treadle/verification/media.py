@@ -16,13 +16,20 @@ from treadle.data.sample import Sample
 ROWS = 2
 
 
-def pick_samples(samples: Sequence[Sample]) -> list[Sample]:
+def pick_samples(samples: Sequence[Sample], model_type: str) -> list[Sample]:
     """Return the shortest of the first rows for each mix of media, and at least two rows."""
-    # One video at most: stock code takes a row's videos either all with sound or all without.
-    rows = [sample for sample in samples[:1000] if sample.media and sum(m.kind == "video" for m in sample.media) < 2]
+    rows = [sample for sample in samples[:1000] if sample.media and _stock_takes(sample, model_type)]
     kinds = {frozenset(media.kind for media in row.media): row for row in sorted(rows, key=len, reverse=True)}
     picked = [*kinds.values(), *(row for row in sorted(rows, key=len) if row not in kinds.values())]
     return picked[: max(ROWS, len(kinds))]
+
+
+def _stock_takes(sample: Sample, model_type: str) -> bool:
+    """Return whether the stock model can run on this mix of media in one row."""
+    kinds = [media.kind for media in sample.media]
+    if model_type.startswith("glm") and len(set(kinds)) > 1:  # it takes a video's tokens for the image's
+        return False
+    return kinds.count("video") < 2  # it takes a row's videos either all with sound or all without
 
 
 @torch.no_grad()

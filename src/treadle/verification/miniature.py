@@ -44,6 +44,7 @@ WIDTHS = {
     ),
     **dict.fromkeys(["moe_intermediate_size", "q_lora_rank", "kv_lora_rank", "o_lora_rank"], 32),
     **dict.fromkeys(["index_topk", "indexer_budget"], 16),  # so that short samples have sparse attention
+    "hidden_size_per_layer_input": 8,  # Gemma has an embedding of this width for each layer
     "sliding_window": 16,  # so that short samples meet it
 }
 
@@ -240,7 +241,10 @@ def _shrunk(model: Model, sizes: MeshSizes, windows: bool) -> Any:
     if rates := getattr(text, "compress_rates", None):
         text.compress_rates = {kind: min(rate, MOST_COMPRESSION) for kind, rate in rates.items()}
     if heads := getattr(text, "num_attention_heads", None):
-        _narrow(text, min(text.hidden_size, 8 * heads))
+        rope = getattr(text, "rope_parameters", None) or {}
+        # Multi-axis RoPE gets 8 rotated numbers in a head, however small a part of the head those are.
+        head_size = int(8 / rope.get("partial_rotary_factor", 1)) if "mrope_section" in rope else 8
+        _narrow(text, min(text.hidden_size, head_size * heads))
         _fit_towers(config, text)
     return config
 
@@ -262,7 +266,7 @@ def _fit_towers(config: Any, text: Any) -> None:
         widths = ("hidden_size",) if hasattr(tower, "embed_dim") else ("out_hidden_size", "output_dim")
         small: dict[str, Any] = {"deepstack_visual_indexes": [0, 1], "fullatt_block_indexes": [1]}
         small |= dict.fromkeys(widths, text.hidden_size)
-        small |= dict.fromkeys(["depth", "num_hidden_layers", "encoder_layers"], 2)
+        small |= dict.fromkeys(["depth", "num_hidden_layers", "encoder_layers", "conf_num_hidden_layers"], 2)
         vars(tower).update({name: value for name, value in small.items() if name in vars(tower)})
 
 
@@ -271,6 +275,8 @@ def _write_random(config: Any, trust_remote_code: bool, folder: Path) -> int:
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         model = hub.auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    for buffer in model.buffers():
+        buffer.nan_to_num_()  # Gemma 4's clamps start with infinite limits, whose differences cannot be compared
     model.save_pretrained(folder)
     return int(model.num_parameters())
 

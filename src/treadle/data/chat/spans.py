@@ -228,13 +228,14 @@ def _weighted_spans(text: str, low: int, start: int, end: int, message: Message)
 def _mark(messages: tuple[Message, ...], index: int, marker_stem: str) -> Message:
     """Return a message with markers around its text. An answer is returned unchanged, unless another follows it.
 
-    The markers go inside the outer whitespace, which templates trim, and after leading media, which some look for.
+    The markers go inside the outer whitespace, which templates trim, and inside the outer media: some templates look at
+    the first part's kind, and Mistral's count the parts.
     """
     message = messages[index]
     following = messages[index + 1].role if index + 1 < len(messages) else None
     if message.role == "assistant" and following != "assistant":
         return message
-    core = (message.content.lstrip(MEDIA_MARKER) if message.media else message.content).strip()
+    core = (message.content.strip(MEDIA_MARKER) if message.media else message.content).strip()
     if not core and message.role in SYSTEM_ROLES and following != "assistant":
         return message  # it borders no gap, and templates often test whether it is empty
     before, _, after = message.content.rpartition(core) if core else (message.content, "", "")

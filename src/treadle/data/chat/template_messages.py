@@ -23,6 +23,7 @@ class MessageFormat:
     short_ids: bool = False  # a call's id must be nine letters or digits, as for Mistral
     reasoning_key: str | None = None  # the field for reasoning. None puts a think block inside the content
     developer: bool = False  # the template knows this role
+    audio_part: str = "audio"  # the type of a part that stands for a sound
 
     def message(self, message: Message) -> dict[str, Any]:
         """Return a message as the dictionary that the template reads."""
@@ -36,7 +37,7 @@ class MessageFormat:
             first, *others = ({"type": "text", "text": text} for text in content.split(MEDIA_MARKER))
             parts = [first]
             for media, text in zip(message.media, others, strict=True):
-                parts += [{"type": media.kind}, text]
+                parts += [{"type": self.audio_part if media.kind == "audio" else media.kind}, text]
             fields["content"] = [part for part in parts if part.get("text") != ""]
         if message.calls:
             fields["tool_calls"] = [self._call(call) for call in message.calls]

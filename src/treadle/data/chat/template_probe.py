@@ -31,6 +31,7 @@ def probe_template(
     Raise BadRow if the template cannot show even one question and its answer.
     """
     template = _probe_content(ChatTemplate(tokenizer, variables))
+    template = _probe_audio(template)
     template = _probe_calls(template)
     template = _probe_reasoning(template)
     template = _probe_roles(template)
@@ -56,6 +57,17 @@ def _probe_content(template: ChatTemplate) -> ChatTemplate:
         return _with_format(template, parts=True)
     template.render(Conversation((QUESTION, ANSWER)))  # its own error says more than ours
     raise BadRow("the chat template does not print the messages")
+
+
+def _probe_audio(template: ChatTemplate) -> ChatTemplate:
+    """Find what the template calls a sound. Mistral's take only OpenAI's name for it."""
+    if "input_audio" not in str(template.tokenizer.chat_template):
+        return template
+    try:
+        template.shows("audio")
+    except BadRow:
+        return _with_format(template, audio_part="input_audio")
+    return template
 
 
 def _probe_calls(template: ChatTemplate) -> ChatTemplate:

@@ -127,6 +127,19 @@ class MediaProcessor:
             VoxtralClips.of(stock, self.support.audio_config) if type(stock).__name__ == "VoxtralProcessor" else stock
         )
 
+    @property
+    def _call_settings(self) -> dict[str, Any]:
+        """The `media.processor` settings that each call must repeat, since the processor's class overrides saved ones.
+
+        Gemma 3's `do_pan_and_scan` and InternVL's `crop_to_patches` are such.
+        """
+        changes = self.media_store.settings.processor
+        if not changes:
+            return {}
+        older_defaults = getattr(getattr(self.stock, "valid_processor_kwargs", None), "_defaults", {})
+        defaults = getattr(self.stock, "images_kwargs", {}) | older_defaults.get("images_kwargs", {})
+        return {name: value for name, value in changes.items() if name in defaults}
+
     @functools.cached_property
     def _markup(self) -> dict[str, int]:
         """The added tokens with their ids, but for Gemma's runs of whitespace, which merge with their neighbours."""
@@ -246,7 +259,7 @@ class MediaProcessor:
         """Decode an image or clip, and return it as keyword arguments for the processor."""
         settings = self.media_store.settings
         if kind == "image":
-            return {"images": [[decoders.decode_image(files[0], settings.max_pixels)]]}
+            return {"images": [[decoders.decode_image(files[0], settings.max_pixels)]], **self._call_settings}
         require("av", f"data.train, with its {kind},")
         waveform = None
         if "audio" in self.placeholders and len(files) == 1 and (kind == "audio" or settings.video_sound):
@@ -291,6 +304,8 @@ class MediaProcessor:
                     part_config[name] = value
         if files:
             files[hub.MEDIA] = self.media_store.settings.model_dump(mode="json", exclude={"dir", "processor"})
+            if self._call_settings:
+                files[hub.MEDIA]["processor"] = self._call_settings
         for name, settings in files.items():
             (out / name).write_text(json.dumps(settings, indent=2) + "\n")
 

@@ -148,7 +148,8 @@ class _Segment:
 
 
 def _padding(length: int) -> _Segment:
-    return _Segment(Sample.from_labels(np.zeros(length), np.zeros(length)), 0, length, copies=0)
+    """Return filler tokens. Their id is 1: token 0's embedding may be zero, where Gemma 3n's gradient is NaN."""
+    return _Segment(Sample.from_labels(np.ones(length), np.zeros(length)), 0, length, copies=0)
 
 
 def _place_media(segments: list[_Segment]) -> tuple[tuple[Media, int], ...]:

@@ -202,6 +202,11 @@ class SourceModel:
             return self
         if self.pieces is None:
             raise InputError("model.name: treadle cannot add a token to a model whose tensors transformers rearranges")
+        if hasattr(getattr(self.config, "audio_config", None), "vocab_offset"):
+            raise InputError(
+                "model.name: treadle cannot add a token to this model, which takes every higher id for an audio "
+                "token; use one of its <unused> tokens"
+            )
         config = copy.deepcopy(self.config)
         ends = embedding_and_head_of(self.architecture)
         size = max(config.get_text_config().vocab_size, max(tokens) + 1)

@@ -1,10 +1,11 @@
 """Checkpoints: a safetensors file and its checksum for each rank, and `state.json`. `docs/runs.md` gives the format."""
 
 import json
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from treadle.runtime.errors import InputError, first_line
 
 FORMAT = 2
 MODEL = "model/"
+LLAMA4_DECODER = "language_model."
 
 
 class DamagedCheckpoint(InputError):
@@ -86,6 +88,15 @@ class Checkpoint:
     def model_tensors(self) -> dict[str, list[Piece]]:
         """The weights, without the optimizer state, by their names in the model."""
         return {name.removeprefix(MODEL): pieces for name, pieces in self.tensors.items() if name.startswith(MODEL)}
+
+    def named_for(self, model_type: str) -> Self:
+        """Return it with the names that this type of model has now. Llama 4 was once built without its towers."""
+        if model_type != "llama4" or any(LLAMA4_DECODER in name for name in self.tensors):
+            return self
+        old_start = re.compile(r"(^|/)(?=(model|lm_head)\.)")
+        tensors = {old_start.sub(rf"\1{LLAMA4_DECODER}", name): pieces for name, pieces in self.tensors.items()}
+        roles = {old_start.sub(LLAMA4_DECODER, name): role for name, role in self.state.roles.items()}
+        return replace(self, tensors=tensors, state=replace(self.state, roles=roles))
 
     def restore(self, shards: Sequence[Shard]) -> None:
         """Read each shard's values into it, from whichever layout saved them."""

@@ -123,7 +123,8 @@ class CheckpointSaver:
 
     def _write(self, state: TrainState, tensors: dict[str, Tensor], offsets: dict[str, tuple[int, ...]]) -> None:
         for name, tensor in tensors.items():
-            if name.startswith(MODEL) and not _is_finite(tensor):
+            is_open_bound = tensor.ndim == 0 and tensor.isinf()  # such as the limits of Gemma 4's clamps
+            if name.startswith(MODEL) and not _is_finite(tensor) and not is_open_bound:
                 raise TreadleError(
                     f"{name.removeprefix(MODEL)} is not finite, so step {state.step} was not saved. Earlier "
                     "checkpoints are intact. To train again, try a lower optimizer.lr or optimizer.weight_decay, with "

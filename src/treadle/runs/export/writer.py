@@ -195,7 +195,7 @@ def _write_files(
     experts: str | None,
 ) -> str | None:
     """Write all of an export's files. Returns a note about its dtype."""
-    tensors = checkpoint.model_tensors
+    tensors = checkpoint.named_for(source.config.model_type).model_tensors
     head = {name: tensors.pop(name) for name in list(tensors) if name.startswith(HEAD_PREFIX)}
     trained = TrainedWeights(source, tensors, recipe.lora)
     if recipe.lora and not merge:
