@@ -47,7 +47,7 @@ def test_a_back_end_that_decodes_wrongly_is_passed_over():
     layout = replace(LAYOUTS["mxfp4"], inputs=32 * 7)
     with (
         mock.patch.object(cpu, "missing_requirement", return_value=None),
-        mock.patch("treadle.kernels.cpu.four_bit.decode", lambda *args: decoding.reference(*args).flip(-1)),
+        mock.patch("treadle.kernels.four_bit.native.decode", lambda *args: decoding.reference(*args).flip(-1)),
         pytest.warns(UserWarning, match="not decoded by the native kernel, because it differs"),
     ):
         assert decoding.choose_backend.__wrapped__(layout, torch.device("cpu"), torch.float32) == "reference"

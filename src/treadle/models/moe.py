@@ -17,6 +17,11 @@ def experts_of(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "_apply_gate")}
 
 
+def packed_kernels_of(stack: Any) -> dict[str, str]:
+    """Return the `kernel_key` of each of a stack's matrices that is held in 4 bits."""
+    return vars(stack).get("packed_kernels", {})
+
+
 def picks_per_token(config: Any) -> int:
     """Return how many experts a token picks, given the decoder's config."""
     return next(filter(None, (getattr(config, key, None) for key in TOP_K_KEYS)), 1)

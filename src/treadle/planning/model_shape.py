@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from treadle.models.moe import experts_of, picks_per_token
 from treadle.models.stock import Model, layers_of
@@ -92,7 +92,7 @@ class ModelShape:
 
 
 def _group(
-    weights: list[nn.Parameter], unpacked: dict[nn.Parameter, int], muon: set[nn.Parameter], workload: Workload
+    weights: list[nn.Parameter], unpacked: dict[Tensor, int], muon: set[nn.Parameter], workload: Workload
 ) -> WeightGroup:
     trained = [weight for weight in weights if weight.requires_grad]
     bits = workload.recipe.optimizer.bits

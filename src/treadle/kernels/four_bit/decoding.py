@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from treadle.kernels import cpu
+from treadle.kernels.four_bit import native
 from treadle.kernels.four_bit.layout import RowLayout, table_on
 from treadle.runtime.errors import first_line
 from treadle.runtime.extras import import_bitsandbytes
@@ -53,11 +54,10 @@ def _codes_in(codes: Tensor, layout: RowLayout, blocks: slice) -> Tensor:
 
 
 def backend_of(name: str) -> Decode:
-    """Import a back end."""
-    if name in ("triton", "native"):
-        package = "cpu" if name == "native" else name
-        return importlib.import_module(f"treadle.kernels.{package}.four_bit").decode
-    return _bitsandbytes if name == "bitsandbytes" else reference
+    """Return a back end. Triton's is imported only now."""
+    if name == "triton":
+        return importlib.import_module("treadle.kernels.triton.four_bit").decode
+    return {"native": native.decode, "bitsandbytes": _bitsandbytes, "reference": reference}[name]
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from torch import nn
 from treadle import hub
 from treadle.kernels.four_bit.matmul import layout_of
 from treadle.models.lora.init_adapter import SAME_BASE
-from treadle.models.moe import experts_of
+from treadle.models.moe import experts_of, packed_kernels_of
 from treadle.models.replacements import experts
 from treadle.models.stock import Model
 from treadle.models.weights.adaptation import Adaptation, Nf4Scales
@@ -48,10 +48,10 @@ def adapting_packed_stacks(model: Model) -> Iterator[None]:
 
     PEFT would add an adapter to its whole stack. Meanwhile it sees matrices of the stock shape, which take no memory.
     """
-    stacks = {path: stack for path, stack in experts_of(model).items() if experts.packed_kernels_of(stack)}
+    stacks = {path: stack for path, stack in experts_of(model).items() if packed_kernels_of(stack)}
     packed = {}
     for stack in stacks.values():
-        for name, kernel in experts.packed_kernels_of(stack).items():
+        for name, kernel in packed_kernels_of(stack).items():
             packed[stack, name] = weight = getattr(stack, name)
             blank = weight.new_zeros((), dtype=torch.float32).expand(*weight.shape[:2], layout_of(kernel).inputs)
             setattr(stack, name, nn.Parameter(blank.mT if stack.is_transposed else blank, requires_grad=False))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from treadle.kernels.experts import ExpertGroups, accumulating_matmul, grouped_matmul, run_routed
 from treadle.kernels.four_bit.matmul import packed_matmul
+from treadle.models.moe import packed_kernels_of
 from treadle.models.patching import shallow_copy
 
 # An adapter's name is that of its stacked matrix, with one of these suffixes.
@@ -25,11 +26,6 @@ def matrices_of(stack: Any) -> list[str]:
 def install(stack: Any, grouped: bool, dtype: torch.dtype) -> None:
     """Give a stack a forward pass that applies its adapters: by grouped matmuls, or else by its stock code."""
     vars(stack)["forward"] = functools.partial(_forward, stack, grouped, dtype)
-
-
-def packed_kernels_of(stack: Any) -> dict[str, str]:
-    """Return the `kernel_key` of each of a stack's matrices that is held in 4 bits."""
-    return vars(stack).get("packed_kernels", {})
 
 
 def adapt(stack: Any, rank: int, scale: float) -> None:

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from treadle.kernels.four_bit.decoding import choose_backend
 from treadle.kernels.four_bit.layout import RowLayout
 from treadle.kernels.four_bit.matmul import kernel_key, layout_of, packed_matmul
-from treadle.models.moe import experts_of
-from treadle.models.replacements.experts import packed_kernels_of
+from treadle.models.moe import experts_of, packed_kernels_of
 from treadle.models.stock import Model
 from treadle.models.weights.four_bit.selection import PackedWeight
 
@@ -53,7 +52,7 @@ def pack_modules(model: Model, packed: Mapping[str, PackedWeight], device: torch
             vars(module).update(compute_dtype=dtype, backend=backend, kernel=kernel)
 
 
-def packed_weights(model: nn.Module) -> Iterator[tuple[nn.Parameter, RowLayout]]:
+def packed_weights(model: nn.Module) -> Iterator[tuple[Tensor, RowLayout]]:
     """Yield each packed weight of a built model, with the layout of its rows."""
     for module in model.modules():
         if isinstance(module, PackedLinear):

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -19,7 +19,6 @@ from treadle.hub.quantization import Quantization
 from treadle.kernels.four_bit.layout import RowLayout
 from treadle.models.families.names import ROUTERS, UNCALLED_LINEARS
 from treadle.models.moe import experts_of
-from treadle.models.replacements.experts import matrices_of
 from treadle.models.stock import Model, layers_of, towers_of
 from treadle.models.weights.adaptation import Nf4Scales
 from treadle.models.weights.formats.grid import NF4_LEVELS, Grid
@@ -99,9 +98,10 @@ def _matrices_of(model: Model) -> Iterator[_Matrix]:
             inputs = module.weight.shape[0 if transposed else 1]
             yield _Matrix(f"{path}.weight", inputs, transposed, False, module in in_decoder)
     for path, stack in experts_of(model).items():
-        for name in matrices_of(stack):
-            inputs = getattr(stack, name).shape[1 if stack.is_transposed else 2]
-            yield _Matrix(f"{path}.{name}", inputs, stack.is_transposed, True, stack in in_decoder)
+        for name, weight in stack.named_parameters(path, recurse=False):
+            if weight.ndim == 3:
+                inputs = weight.shape[1 if stack.is_transposed else 2]
+                yield _Matrix(name, inputs, stack.is_transposed, True, stack in in_decoder)
 
 
 def _can_stay_packed(model: Model, matrix: _Matrix, base: FrozenBase) -> bool:
@@ -155,11 +155,11 @@ def _is_read_directly(model: Model, name: str) -> bool:
     if parts[-2] in UNCALLED_LINEARS:
         return True
     holders = ((model.get_submodule(".".join(parts[:depth])), parts[depth:]) for depth in range(len(parts) - 1))
-    return any(".".join(rest) in _weights_named_by(type(holder)) for holder, rest in holders)
+    return any(".".join(rest) in _weights_named_by(holder.__class__) for holder, rest in holders)
 
 
 @functools.cache
-def _weights_named_by(cls: type) -> frozenset[str]:
+def _weights_named_by(cls: Any) -> frozenset[str]:
     """Return the paths, such as `dt_proj.weight`, of the weights that a module's methods use once it is built."""
     own_classes = (base for base in cls.__mro__ if issubclass(base, nn.Module) and base not in PreTrainedModel.__mro__)
     methods = (item for base in own_classes for item in vars(base).items() if inspect.isfunction(item[1]))

@@ -1,4 +1,4 @@
-"""The native back end that decodes 4-bit weights."""
+"""The native back end that decodes 4-bit weights. Its source is `kernels/cpu/four_bit.c`."""
 
 import torch
 from torch import Tensor
