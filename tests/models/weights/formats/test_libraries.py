@@ -42,6 +42,7 @@ def test_bitsandbytes_through_transformers(family, tiny_model, tmp_path, make_re
         plain.assert_same(found, plain.train(stock, steps[:1], balance=True))
 
 
+@pytest.mark.skipif(tiny.OLDEST, reason="its decoded model keeps the scales as parameters")
 @pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK"])
 def test_compressed_tensors_through_transformers(preset, tmp_path, make_recipe, steps):
     pytest.importorskip("compressed_tensors")
