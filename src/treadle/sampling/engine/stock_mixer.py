@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
-from treadle.models.mixers.packing import Mixer, mixers_of
+from treadle.models.mixers.packing import Arguments, Mixer, mixers_of
 from treadle.models.mixers.per_sample import PerTokenTensors
 from treadle.models.patching import shallow_copy
 from treadle.models.stock import Model
@@ -42,7 +42,7 @@ class StockMixer:
         results = []
         for tensors, state in zip(prompts, prefill.fixed_state(), strict=True):
             cache = self._cache({name: tensor[None].clone() for name, tensor in state.items()})
-            results.append(self._run(*inputs.replaced(list(tensors)), cache))
+            results.append(self._run(inputs.replaced(list(tensors)), cache))
             state |= _state_of(cache.layers[-1])
         by_output = zip(*(result.tensors for result in results), strict=True)
         return results[0].replaced([torch.cat(parts) for parts in by_output])
@@ -50,9 +50,8 @@ class StockMixer:
     def step(self, step: Step, /, *args: Any, **kwargs: Any) -> Any:
         # A per-token tensor comes as [tokens, batch, ...], and here those two trade places.
         inputs = self._inputs(args, kwargs)
-        result = self._run(
-            *inputs.replaced([x.transpose(0, 1) for x in inputs.tensors]), self._cache(step.fixed_state())
-        )
+        rows = inputs.replaced([x.transpose(0, 1) for x in inputs.tensors])
+        result = self._run(rows, self._cache(step.fixed_state()))
         return result.replaced([y.transpose(0, 1) for y in result.tensors])
 
     def _inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PerTokenTensors:
@@ -60,7 +59,8 @@ class StockMixer:
             kwargs = kwargs | {"attention_mask": None}  # there is no padding to mask
         return PerTokenTensors((args, kwargs), self.places.arguments)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], cache: Cache) -> PerTokenTensors:
+    def _run(self, call: Arguments, cache: Cache) -> PerTokenTensors:
+        args, kwargs = call
         others = {name: value for name, value in kwargs.items() if name not in CACHE_ARGUMENTS}
         arguments = dict(zip(self.parameters, args, strict=False)) | others | {self.cache_name: cache}
         return PerTokenTensors(_with_biases_as_weights(self.module).forward(**arguments), self.places.result)
