@@ -9,6 +9,8 @@ import torch
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM
 
+import tiny
+
 # Adam divides by the size of the gradient, so with its usual eps rounding noise around zero becomes a whole step.
 ADAM = {"lr": 1e-2, "eps": 1e-3, "betas": [0.5, 0.9], "weight_decay": 0.1, "clip": 0.5}
 
@@ -27,6 +29,8 @@ def load(folder, **options):
     config = AutoConfig.from_pretrained(folder)
     if hasattr(config, "thinker_config"):
         return AutoModelForImageTextToText.from_pretrained(folder, config=config.thinker_config, **options)
+    if config.model_type == "gemma4" and tiny.OLDEST:  # there, eager attention inverts the audio tower's mask
+        options["attn_implementation"] = {"text_config": "eager", "vision_config": "eager", "audio_config": "sdpa"}
     has_towers = hasattr(config, "vision_config") or hasattr(config, "audio_config")
     return (AutoModelForMultimodalLM if has_towers else auto_class(config)).from_pretrained(folder, **options)
 

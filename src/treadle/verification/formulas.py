@@ -76,6 +76,7 @@ def _check_packing(policy: Policy) -> Check:
 def _check_media(recipe: Recipe, samples: list[Sample], packed: Tensor, user_data: RunData) -> Check:
     base = Path(recipe.model.name)
     stock = oracle.load(base, base, recipe.model.trust_remote_code)
+    media.avoid_inverted_audio_mask(stock)
     alone = torch.cat([media.stock_log_probs(stock, sample, user_data.encoder.processor) for sample in samples])
     what = f"{len(samples)} rows in one pack against stock transformers on each"
     return check_limits("media", what, {"log-probabilities": (relative_error(packed, alone), LOSS)})

@@ -32,6 +32,13 @@ def _stock_takes(sample: Sample, model_type: str) -> bool:
     return kinds.count("video") < 2  # it takes a row's videos either all with sound or all without
 
 
+def avoid_inverted_audio_mask(model: Any) -> None:
+    """Give Gemma 4's audio tower SDPA where it has that: there (transformers 5.17) eager attention inverts its mask."""
+    for module in model.modules():
+        if type(module).__name__ == "Gemma4AudioModel" and module._supports_sdpa:
+            module.set_attn_implementation("sdpa")
+
+
 @torch.no_grad()
 def stock_log_probs(model: Any, sample: Sample, processor: MediaProcessor) -> Tensor:
     """Return the log-probabilities of a sample's targets, from the stock model's own forward pass."""
