@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import families
 import plain
 import plain_nf4
 import quantised
@@ -176,3 +177,15 @@ def test_verify_holds_the_base_in_4_bits_and_sees_a_wrong_code(kind, saved, make
     pack = reading.RowLayout.pack
     monkeypatch.setattr(reading.RowLayout, "pack", lambda layout, codes, *rest: pack(layout, codes ^ 1, *rest))
     assert next(check for check in treadle.verify(recipe) if check["name"] == "parity")["status"] == "fail"
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["qwen2_vl", "gemma3"])
+def test_towers_that_are_stored_in_4_bits_stay_so(family, tiny_model, make_recipe, media, tmp_path):
+    packed, wide = quantised.save("nvfp4", tiny_model(family), tmp_path)
+    source = SourceModel.open(ModelSettings(name=str(packed))).as_frozen()
+    assert any("vis" in name for name in source.packed)
+    sections = {"lora": {"rank": 3}, "media": {"dir": str(media)}, "batch": {"rows": 3}, "train": {"steps": 2}}
+    recipes = [make_recipe(folder, families.rows(family), **sections) for folder in (packed, wide)]
+    ranks.train(2, recipes[0])
+    plain.assert_same(plain.history(recipes[0]["output"]["dir"]), plain.history(treadle.train(recipes[1]).folder))
