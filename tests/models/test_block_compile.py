@@ -82,6 +82,7 @@ def recompute(mode):
         pytest.param("gemma2", {}, 4, id="windows"),
         # Five graphs, and five more for the pass without gradients that counts the picks.
         pytest.param("qwen3_moe", recompute("selective") | {"moe": {"counts": "exact"}}, 10, id="moe"),
+        pytest.param("falcon_h1", recompute("selective"), 5, id="hybrid", marks=pytest.mark.extended),
         pytest.param("llama", recompute("tiled"), 0, id="tiled"),
     ],
 )

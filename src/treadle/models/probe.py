@@ -4,8 +4,10 @@ Tensors of one shape share their memory, so even the largest model is probed in 
 """
 
 import functools
+import logging
 import traceback
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -73,7 +75,8 @@ def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.devi
     """Run the architecture on a few tokens, and return its traits. `longest` is the length of the longest sample."""
     length_dependence = _length_dependence(config, longest)
     try:
-        return _probe(ConfigKey.of(config, trust_remote_code), length_dependence, device)
+        with _without_fallback_warnings():
+            return _probe(ConfigKey.of(config, trust_remote_code), length_dependence, device)
     except Exception as error:
         package = _gpu_package_in(error)
         if package is None or device.type != "cpu":
@@ -82,6 +85,21 @@ def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.devi
             "model.name: the model cannot run on a CPU, because this version of transformers calls the GPU kernels "
             f"of {package} on any device. Upgrade transformers, or uninstall {package}"
         ) from None
+
+
+@contextmanager
+def _without_fallback_warnings() -> Iterator[None]:
+    """Hide transformers' warnings that its scans are slow. A run has its own scans, and prints which they are."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return "falling back to its reference" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_shown)
 
 
 def _gpu_package_in(error: Exception) -> str | None:
