@@ -84,6 +84,12 @@ def test_so_they_do_under_sequence_parallelism(family, make_recipe, folder, stoc
     assert_same(own_loop.train(recipe, [dialogues()], processes=2), stock(family))
 
 
+@pytest.mark.parametrize("family", ["falcon_h1", "mamba"])
+def test_and_in_tiles_under_sequence_parallelism(family, make_recipe, folder, stock):
+    recipe = make_recipe(folder(family), parallel={"sequence": 2}, train={"recompute": "tiled"})
+    assert_same(own_loop.train(recipe, [dialogues()], processes=2, wrapper=own_loop.in_small_tiles), stock(family))
+
+
 def test_heads_that_the_ranks_do_not_divide(make_recipe, tiny_model):
     model = tiny_model("falcon_h1", mamba_n_heads=3, mamba_d_ssm=48)
     found = own_loop.train(make_recipe(model, parallel={"sequence": 2}), [dialogues()], processes=2)

@@ -3,6 +3,7 @@
 import operator
 from collections import defaultdict
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 
@@ -37,6 +38,12 @@ def train(recipe, steps, processes=1, held_out=None, wrapper=operator.call):
         weights=_joined(weights),
         metrics=metrics[0],
     )
+
+
+def in_small_tiles(work, *arguments):
+    """A `wrapper` under which even a short pack is cut into tiles."""
+    with mock.patch("treadle.models.tiling.tiler.TILE_TOKENS", 32):
+        return work(*arguments)
 
 
 def _on_this_rank(recipe, steps, held_out):

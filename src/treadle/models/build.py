@@ -18,7 +18,7 @@ from treadle.models.families.llama4 import stack_experts
 from treadle.models.last_layer import prune_last_layer
 from treadle.models.lora.adapters import add_adapters
 from treadle.models.mixers.gated_norm import fuse_gated_norms
-from treadle.models.mixers.packing import choose_scan_kernels, mark_mixers
+from treadle.models.mixers.packing import choose_scan_kernels, mark_mixers, mixers_of
 from treadle.models.network import Network
 from treadle.models.objective_head import on_meta_device
 from treadle.models.probe import ModelTraits
@@ -163,6 +163,8 @@ def _cast_residual_stream(built: BuiltModel) -> None:
 
 def _prepare_tiling(built: BuiltModel) -> None:
     built.tiler = Tiler(built.model, built.spec.traits.token_wise)
+    for mixer in mixers_of(built.model).values():
+        mixer.most_groups = built.tiler.most_groups
 
 
 def _prune_last_layer(built: BuiltModel) -> None:

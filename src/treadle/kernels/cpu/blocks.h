@@ -1,4 +1,4 @@
-// What the scans share: a pack's tokens cut into blocks, each within one segment. See `_Blocks` in scans.py.
+// What the scans share: a pack's tokens cut into blocks, each within one segment. See `_Blocks` in scans/native.py.
 
 #include <xmmintrin.h>
 

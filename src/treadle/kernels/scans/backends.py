@@ -12,9 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.kernels import cpu
-from treadle.kernels.cpu import scans as native
 from treadle.kernels.layout import AttentionLayout
-from treadle.kernels.scans import convolution, delta_rule, libraries, mamba
+from treadle.kernels.scans import convolution, delta_rule, libraries, mamba, native
 from treadle.kernels.self_test import disagreement
 
 Kernel = Callable[..., Tensor]

@@ -12,7 +12,6 @@ from transformers.pytorch_utils import Conv1D
 
 from treadle.kernels.attention import Attend, AttentionRule
 from treadle.kernels.layout import AttentionLayout
-from treadle.models.mixers.packing import mixers_of
 from treadle.models.moe import experts_of
 from treadle.models.patching import wrap_forward
 from treadle.models.stock import Model
@@ -38,8 +37,6 @@ class Tiler:
             if role in token_wise and module not in self._stacks and not _is_bare_projection(module):
                 wrap_forward(module, functools.partial(self._forward, module, token_wise[role], None))
                 self.has_mlp |= role.kind != "linear" and not is_norm(module)
-        for mixer in mixers_of(model).values():
-            mixer.most_groups = self._most_groups
 
     def wrap_experts(self, across_ranks: bool) -> None:
         """Wrap the stacks of experts, once they have their token dispatch, whose copies are then tiled too.
@@ -54,14 +51,14 @@ class Tiler:
         """Wrap an attention back end, so that its fp32 buffers and repeated keys exist for only a few heads at once."""
 
         def tiled(query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule) -> Tensor:
-            groups = min(self._most_groups(len(query)), key.shape[1])
+            groups = min(self.most_groups(len(query)), key.shape[1])
             if groups <= 1:
                 return attend(query, key, value, layout, rule)
             return _attend_in_groups(attend, groups, query, key, value, layout, rule)
 
         return tiled
 
-    def _most_groups(self, tokens: int) -> int:
+    def most_groups(self, tokens: int) -> int:
         """Return into how many groups the heads of a pack of this size may be cut."""
         return _tiles_for(tokens) if self.enabled else 1
 

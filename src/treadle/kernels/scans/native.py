@@ -1,4 +1,4 @@
-"""The native back ends of the scans and the convolution in `kernels/scans/`. They compute in fp32."""
+"""The native back ends of the scans and the convolution. Their C code is in `kernels/cpu/`, and computes in fp32."""
 
 import math
 from collections.abc import Sequence
