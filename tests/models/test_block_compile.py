@@ -94,6 +94,18 @@ def test_blocks_equal_the_stock_model_and_are_compiled_once(family, sections, gr
     assert run.graphs == [graphs] * 3  # for all the layers and pack lengths together
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [("gemma4_text", "full"), ("gemma4_text", "selective"), ("gemma3n_text", "none"), ("llama4_text", "full")],
+)
+def test_layers_of_several_kinds_equal_the_stock_model(family, mode, make_recipe, tiny_model, steps):
+    """Shared keys and values pass from one compiled layer to another, and so does their gradient."""
+    run = train_compiled(make_recipe(family, **recompute(mode)))
+    plain.assert_same(plain.history(run.folder), plain.train(plain.load(tiny_model(family)), steps))
+    assert run.graphs[1] == run.graphs[2] > 0
+
+
 @pytest.mark.parametrize(
     "sections",
     [

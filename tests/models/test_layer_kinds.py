@@ -1,6 +1,9 @@
 """Models whose layers differ: shared keys and values, per-layer embeddings, heads of several sizes, and chunks."""
 
+import contextlib
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -9,10 +12,12 @@ import own_loop
 import plain
 import tiny
 import treadle
+from treadle.kernels import attention
 from treadle.models.probe import probe
 from treadle.models.tiling import tiler
 from treadle.runtime.errors import InputError
 from treadle.sampling.loading import load_model
+from treadle.verification import miniature
 
 CPU = torch.device("cpu")
 # As the larger Gemma 4 models are: no per-layer embeddings, no shared layers, and keys that are the values too.
@@ -54,6 +59,27 @@ def test_recomputation_gives_the_stock_gradients(name, recompute, make_recipe, f
     monkeypatch.setattr(tiler, "TILE_TOKENS", 16)
     recipe = make_recipe(folder_of(name), train={"recompute": recompute})
     plain.assert_same(own_loop.train(recipe, STEPS), expected(name))
+
+
+@pytest.mark.parametrize("recompute", ["selective", "full"])
+def test_shared_keys_do_not_outlive_a_pass_that_fails(recompute, make_recipe, folder_of, monkeypatch):
+    """A checkpoint that held its own layer's keys would make a cycle through the graph, which Python cannot collect."""
+    seen = []
+
+    def failing_in_the_last_layer(query, key, value, layout, rule):
+        seen.append(weakref.ref(key._base))
+        if rule.kv_layer == 1:
+            raise ZeroDivisionError
+        return attention.sdpa(query, key, value, layout, rule)
+
+    monkeypatch.setitem(attention.BACKENDS, "sdpa", failing_in_the_last_layer)
+    recipe = make_recipe(folder_of("gemma4"), train={"recompute": recompute}, kernels={"attention": "sdpa"})
+    with treadle.Trainer(recipe) as trainer:
+        seen.clear()
+        with contextlib.suppress(ZeroDivisionError):
+            trainer.forward_backward(STEPS[0])
+        gc.collect()
+        assert [key() is None for key in seen] == [True] * 4
 
 
 @pytest.mark.parametrize(
@@ -124,6 +150,19 @@ def test_a_balance_loss_that_is_asked_for_is_taken_on_the_routers_softmax(name, 
 
     recipe = make_recipe(folder_of(name), moe={"balance_loss": 2.0, "counts": "exact"})
     assert own_loop.train(recipe, STEPS[:1]).losses == pytest.approx([expected(name).losses[0] + 2 * balance], rel=1e-5)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["gemma4", "gemma3n", "llama4"])
+def test_verify_passes_on_a_shrunk_model(name, make_recipe, tmp_path, monkeypatch):
+    """Shrinking drops layers, so it has to cut what the config says about each layer, and the count of shared ones."""
+    monkeypatch.setattr(miniature, "MOST_WEIGHTS", 0)
+    types = {"layer_types": ["sliding_attention", "full_attention"] * 3, "num_kv_shared_layers": 4}
+    deeper = {"gemma4": types, "gemma3n": types | {"activation_sparsity_pattern": [0.5] * 6}}
+    deeper["llama4"] = {"no_rope_layers": [1, 0] * 3, "moe_layers": None, "attention_chunk_size": 400}
+    model = tiny.build(MODELS[name][0], num_hidden_layers=6, **deeper[name])
+    checks = treadle.verify(make_recipe(tiny.save(model, tmp_path / "deep")))
+    assert {check["status"] for check in checks} <= {"pass", "skipped"}
 
 
 def test_an_adapter_on_llama_4s_experts_generates_as_in_stock_peft(make_recipe, folder_of):

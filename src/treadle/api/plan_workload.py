@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 from fractions import Fraction
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,7 +30,7 @@ from treadle.runtime.errors import InputError
 from treadle.training.inputs.adaptation import adaptation_of, frozen_towers
 from treadle.training.inputs.row_stats import row_stats_of
 from treadle.training.inputs.run_data import RunData
-from treadle.verification.miniature import WIDTHS
+from treadle.verification.miniature import WIDTHS, keep_first_layers, limit_sizes
 
 CPU = torch.device("cpu")
 PROBED = 8  # layers: enough to meet each kind
@@ -105,22 +106,24 @@ def _why_unread(recipe: Recipe, source: SourceModel) -> str | None:
     return None
 
 
+def _probed_depth(text: Any, layers: int, fewest: int) -> int:
+    """Return how many of the first layers to probe, so that repeating those gives the model's own mix of layers."""
+    if getattr(text, "num_kv_shared_layers", 0):  # its last layers are unlike its first
+        return layers
+    types = list(getattr(text, "layer_types", None) or ())
+    repeating = (depth for depth in range(fewest, fewest + PROBED) if types[depth:] == types[:-depth])
+    return min(layers, next(repeating, fewest))
+
+
 def _traits(source: SourceModel, positions: int) -> ModelTraits:
     """Probe a small copy of the model, with few layers, narrow MLPs and a short vocabulary, then scale it up."""
     config = copy.deepcopy(source.config)
     layers = len(layers_of(source.architecture))
     text = config.get_text_config()
     attending = [index for index, layer in enumerate(layers_of(source.architecture)) if _attends(layer)]
-    depth = min(layers, max(PROBED, min(attending, default=0) + 1))  # a hybrid's first attention may come late
-    if getattr(text, "num_kv_shared_layers", 0):  # they count from the last layer
-        depth = layers
-    for name, value in vars(text).items():
-        if name in WIDTHS and isinstance(value, int) and ("size" in name or "ffn" in name):
-            vars(text)[name] = min(value, WIDTHS[name])
-        elif isinstance(value, list) and len(value) == layers and "token" not in name:
-            vars(text)[name] = value[:depth]
-    if depth < layers:
-        text.num_hidden_layers = depth
+    depth = _probed_depth(text, layers, max(PROBED, min(attending, default=0) + 1))  # a hybrid may attend late
+    limit_sizes(text, {name: width for name, width in WIDTHS.items() if "size" in name or "ffn" in name})
+    keep_first_layers(text, depth, layers)
     text.vocab_size = min(text.vocab_size, 1024)
     text.pad_token_id = 0
     with without_outside_kernels():

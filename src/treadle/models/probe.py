@@ -156,7 +156,19 @@ def with_random_weights(model: Model, device: torch.device) -> Model:
         count = shape[-2] * shape[-1]
         return (noise * shape[-1] ** -0.5).repeat(count // len(noise) + 1)[:count].view(shape[-2:]).expand(shape)
 
-    replace_parameters(model, {p: values(p.shape, name.endswith("bias")) for name, p in model.named_parameters()})
+    def overlapping_rows(rows: int, width: int) -> Tensor:
+        return (noise * width**-0.5).repeat((rows + width) // len(noise) + 1).as_strided((rows, width), (1, 1))
+
+    # A table that is only looked up needs no memory for each row. Gemma's per-layer embeddings would take 11 GB.
+    ends = {*model.get_input_embeddings().parameters(), *(model.get_output_embeddings() or nn.Module()).parameters()}
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)} - ends
+    replace_parameters(
+        model,
+        {
+            p: overlapping_rows(*p.shape) if p in tables else values(p.shape, name.endswith("bias"))
+            for name, p in model.named_parameters()
+        },
+    )
     model.set_experts_implementation("eager")
     return model.to(device)
 

@@ -35,11 +35,14 @@ class ConfigKey:
 
 
 class _HugeOnMeta(TorchFunctionMode):
-    """Makes huge empty tensors on the meta device. One stack of experts can be more than a machine will allocate."""
+    """Makes huge blank tensors on the meta device. One stack of experts can be more than a machine will allocate."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.empty and (on_meta := func(*args, **kwargs | {"device": "meta"})).numel() >= HUGE:
+        if (
+            func in (torch.empty, torch.zeros)
+            and (on_meta := func(*args, **kwargs | {"device": "meta"})).numel() >= HUGE
+        ):
             return on_meta
         return func(*args, **kwargs)
 

@@ -45,8 +45,9 @@ WIDTHS = {
     **dict.fromkeys(["moe_intermediate_size", "q_lora_rank", "kv_lora_rank", "o_lora_rank"], 32),
     **dict.fromkeys(["index_topk", "indexer_budget"], 16),  # so that short samples have sparse attention
     "hidden_size_per_layer_input": 8,  # Gemma has an embedding of this width for each layer
-    "sliding_window": 16,  # so that short samples meet it
 }
+# Upper limits for the lengths past which attention changes, so that short samples meet them.
+REACHES = {"sliding_window": 16, "attention_chunk_size": 24, "floor_scale": 24}
 
 
 @dataclass(frozen=True)
@@ -220,7 +221,7 @@ def _smallest_factor(size: int) -> int:
 
 
 def _shrunk(model: Model, sizes: MeshSizes, windows: bool) -> Any:
-    """Return the model's config with few and narrow layers. With `windows` its sliding window shrinks too."""
+    """Return the model's config with few and narrow layers. With `windows` its windows and chunks shrink too."""
     config = type(model.config).from_dict(model.config.to_dict())
     text = config.get_text_config()
     layers = layers_of(model)
@@ -229,15 +230,9 @@ def _shrunk(model: Model, sizes: MeshSizes, windows: bool) -> Any:
         (kind, *(name for name, _ in layer.named_parameters())) for kind, layer in zip(types, layers, strict=False)
     ]
     depth = min(len(layers), max(2, sizes.pipeline, 1 + max(map(kinds.index, kinds))))  # one layer of each kind
-    limits = {name: width * sizes.tensor for name, width in WIDTHS.items() if name != "sliding_window"}
-    if windows:
-        limits["sliding_window"] = WIDTHS["sliding_window"]
-    for name, value in vars(text).items():
-        if name in limits and isinstance(value, int):
-            vars(text)[name] = min(value, limits[name])
-        elif isinstance(value, list) and len(value) == len(layers) and "token" not in name:
-            vars(text)[name] = value[:depth]
-    text.num_hidden_layers = depth
+    limits = {name: width * sizes.tensor for name, width in WIDTHS.items()}
+    limit_sizes(text, limits | REACHES if windows else limits)
+    keep_first_layers(text, depth, len(layers))
     if rates := getattr(text, "compress_rates", None):
         text.compress_rates = {kind: min(rate, MOST_COMPRESSION) for kind, rate in rates.items()}
     if heads := getattr(text, "num_attention_heads", None):
@@ -247,6 +242,31 @@ def _shrunk(model: Model, sizes: MeshSizes, windows: bool) -> Any:
         _narrow(text, min(text.hidden_size, head_size * heads))
         _fit_towers(config, text)
     return config
+
+
+def limit_sizes(text: Any, limits: dict[str, int]) -> None:
+    """Lower the sizes in a decoder's config to these limits. A size may be a list, with a number for each layer."""
+    for name, limit in limits.items():
+        value = vars(text).get(name)
+        if isinstance(value, int):
+            vars(text)[name] = min(value, limit)
+        elif isinstance(value, list):
+            vars(text)[name] = [min(size, limit) for size in value]
+
+
+def keep_first_layers(text: Any, depth: int, layers: int) -> None:
+    """Cut the config of a decoder with `layers` layers down to its first `depth`."""
+    if depth == layers:
+        return
+    for name, value in vars(text).items():
+        if isinstance(value, list) and len(value) == layers and "token" not in name:
+            vars(text)[name] = value[:depth]
+    if shared := getattr(text, "num_kv_shared_layers", 0):  # they count from the last layer
+        text.num_kv_shared_layers = max(0, shared - (layers - depth))
+    if getattr(text, "is_heterogeneous", False):
+        overrides = text.to_dict()["per_layer_config"]
+        text.per_layer_config = {index: own for index, own in overrides.items() if int(index) < depth}
+    text.num_hidden_layers = depth
 
 
 def _narrow(text: Any, hidden_size: int) -> None:
@@ -277,8 +297,20 @@ def _write_random(config: Any, trust_remote_code: bool, folder: Path) -> int:
         model = hub.auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
     for buffer in model.buffers():
         buffer.nan_to_num_()  # Gemma 4's clamps start with infinite limits, whose differences cannot be compared
+    _soften_unscaled_attention(model)
     model.save_pretrained(folder)
     return int(model.num_parameters())
+
+
+def _soften_unscaled_attention(model: Model) -> None:
+    """Divide the queries by the root of the head size, in the layers that leave that to their norm's learned weight.
+
+    With a weight of 1, Gemma 4's softmax is so sharp that each layer magnifies rounding, and right results differ.
+    """
+    for module in layers_of(model).modules():
+        attention: Any = module
+        if getattr(attention, "scaling", None) == 1 and hasattr(getattr(attention, "q_norm", None), "weight"):
+            attention.q_norm.weight.data *= attention.head_dim**-0.5
 
 
 def _link(model: ModelSettings, folder: Path) -> None:

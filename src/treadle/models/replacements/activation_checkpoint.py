@@ -1,6 +1,7 @@
 """Activation checkpointing: recomputing a layer's activations in the backward pass, instead of saving them."""
 
 import functools
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -66,6 +67,8 @@ def run_checkpointed(mode: str, forward: Callable[..., Any], /, *args: Any, **kw
         name = next(name for name, value in kwargs.items() if torch.is_tensor(value))
         args = (kwargs.pop(name), *args)
         forward = functools.partial(_with_keyword, forward, name)
+    for name in [name for name, value in kwargs.items() if isinstance(value, UserDict)]:
+        forward = _on_copy_of_shared_kv(forward, name, kwargs.pop(name))
     contexts = _selective_contexts if mode == "selective" else noop_context_fn
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
 
@@ -73,6 +76,25 @@ def run_checkpointed(mode: str, forward: Callable[..., Any], /, *args: Any, **kw
 def _with_keyword(forward: Callable[..., Any], name: str, value: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call `forward` with `value` as its keyword argument `name`."""
     return forward(*args, **{name: value}, **kwargs)
+
+
+def _on_copy_of_shared_kv(forward: Callable[..., Any], name: str, shared: UserDict[Any, Any]) -> Callable[..., Any]:
+    """Return `forward` with a copy of `shared`, where layers leave their keys and values, as its argument `name`.
+
+    Only the first pass adds to the original. A checkpoint that kept it would hold its own outputs, and Python cannot
+    collect a cycle through the autograd graph: a pass that runs out of memory would never free its activations.
+    """
+    from_earlier_layers = shared.copy()
+    not_yet_updated = [shared]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        own = from_earlier_layers.copy()
+        result = forward(*args, **{name: own}, **kwargs)
+        if not_yet_updated:
+            not_yet_updated.pop().update(own)
+        return result
+
+    return run
 
 
 def _selective_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
