@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 
+import fake_gpu
 import own_loop
 import plain
 import tiny
@@ -173,3 +174,18 @@ def test_an_adapter_on_llama_4s_experts_generates_as_in_stock_peft(make_recipe, 
     found = load_model(adapter, False, CPU, "fp32").model(tokens).logits
     torch.testing.assert_close(found, plain.with_adapter(base, adapter)(tokens).logits, rtol=1e-4, atol=1e-5)
     assert not torch.allclose(found, plain.load(base)(tokens).logits, atol=1e-3)
+
+
+def step_on_a_gpu(recipe):
+    with fake_gpu.training.open_trainer(recipe) as trainer:
+        return list(fake_gpu.training.take_step(trainer, fake_gpu.token_rows([300, 50, 700])).read_backs)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [("gemma4_text", {"head_dim": 256, "global_head_dim": 512}), ("llama4_text", {})]
+)
+def test_attention_does_not_wait_for_a_gpu(family, changes, tmp_path):
+    config = tiny.build(family, **changes).config.to_dict() | {"max_position_embeddings": 1024}
+    recipe = {"model": {"name": fake_gpu.model_folder(tmp_path, config)}, "train": {"recompute": "selective"}}
+    read_backs = fake_gpu.call(step_on_a_gpu, recipe | {"data": {"max_length": 1024}})
+    assert not [site for site in read_backs if "attention" in site or "layout" in site or "llama4" in site]
