@@ -260,8 +260,8 @@ def test_rollouts_have_the_trainers_log_probabilities(family, make_rl):
 
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
-def test_a_step_at_real_widths_waits_for_the_gpu_only_at_its_end(family, tmp_path):
-    small = {"num_hidden_layers": 4, "n_routed_experts": 16, "vocab_size": 512, "intermediate_size": 512}
+def test_a_step_with_real_heads_waits_for_the_gpu_only_at_its_end(family, tmp_path):
+    small = {"num_hidden_layers": 4, "n_routed_experts": 16, "vocab_size": 512, "hidden_size": 256}
     folder = fake_gpu.model_folder(tmp_path, {"model_type": family, "index_topk": 32, **small})
     recipe = {"model": {"name": folder}, "data": {"max_length": 512}, "batch": {"micro_tokens": 512}}
     recipe |= {"lora": {"rank": 16}, "train": {"recompute": "selective"}}

@@ -292,7 +292,16 @@ def _item(tensor):
     return READ_VALUE if tensor.is_floating_point() else driver.on_host(tensor).item()
 
 
+def _cummax(source, values, indices, dim):
+    """It has no meta kernel. Indexers use it on their counts of tokens."""
+    note_launch("cummax")
+    for output, computed in zip((values, indices), driver.on_host(source).cummax(dim), strict=True):
+        if output.dtype in COMPUTED_DTYPES:
+            driver.on_host(output).copy_(computed)
+
+
 SPECIAL = {
+    "_cummax_helper": _cummax,
     "copy_": _copy,
     "_foreach_copy_": _foreach_copy,
     "_local_scalar_dense": _item,
