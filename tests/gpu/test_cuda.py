@@ -17,7 +17,7 @@ from treadle.verification.compare import compare_devices
 # A back end that fails its self-test is passed over with a warning, and a run goes on. A test must not.
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*(is passed over|without CUDA graphs)")]
 
-BALANCED = ("qwen3_moe", "mixtral", "gpt_oss", "granitemoehybrid", "jamba", "qwen3_next")
+BALANCED = ("qwen3_moe", "mixtral", "gpt_oss", "granitemoehybrid", "jamba", "qwen3_next", "deepseek_v4")
 FP32, BF16 = {"device": "cuda"}, {"device": "cuda", "precision": "auto"}
 ALONE = {"processes": 1}
 

@@ -53,6 +53,19 @@ QUERIES_BY_POSITION = {
     **{"rope_type": "yarn", "rope_theta": 10000.0, "factor": 64.0, "mscale": 1.0, "mscale_all_dim": 1.0},
     **{"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.5},
 }
+SPARSE = {  # transformers 5.17 has other code for them, which is not packed
+    "deepseek_v32": {**MLA_MOE, **INDEXER},
+    "glm_moe_dsa": {**MLA_MOE, **INDEXER, "indexer_types": ["full", "shared", "full"]},
+    "deepseek_v4": {
+        **{"moe_intermediate_size": 32, "intermediate_size": 32, "n_routed_experts": 4, "num_experts_per_tok": 2},
+        **{"num_hidden_layers": 3, "num_key_value_heads": 1, "head_dim": 16, "partial_rotary_factor": 0.5},
+        **{"q_lora_rank": 24, "o_groups": 2, "o_lora_rank": 16, "hc_mult": 2, "hc_sinkhorn_iters": 2},
+        **{**INDEXER, "index_topk": 3, "sliding_window": 4, "router_aux_loss_coef": 0.1},
+        "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+        "compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 8},
+        "mlp_layer_types": ["hash_moe", "moe", "moe"],
+    },
+}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True, "num_hidden_layers": 4, "attention_bias": True, "mlp_bias": True},
     "qwen2": {},
@@ -120,17 +133,7 @@ FAMILIES = {
         **{"intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 1, "router_aux_loss_coef": 0.0},
     },
     # Sparse attention
-    "deepseek_v32": {**MLA_MOE, **INDEXER},
-    "glm_moe_dsa": {**MLA_MOE, **INDEXER, "indexer_types": ["full", "shared", "full"]},
-    "deepseek_v4": {
-        **{"moe_intermediate_size": 32, "intermediate_size": 32, "n_routed_experts": 4, "num_experts_per_tok": 2},
-        **{"num_hidden_layers": 3, "num_key_value_heads": 1, "head_dim": 16, "partial_rotary_factor": 0.5},
-        **{"q_lora_rank": 24, "o_groups": 2, "o_lora_rank": 16, "hc_mult": 2, "hc_sinkhorn_iters": 2},
-        **{**INDEXER, "index_topk": 3, "sliding_window": 4, "router_aux_loss_coef": 0.1},
-        "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
-        "compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 8},
-        "mlp_layer_types": ["hash_moe", "moe", "moe"],
-    },
+    **({} if OLDEST else SPARSE),
     # Recent families of the usual design
     "glm4_moe": {**MOE, "n_routed_experts": 4, "head_dim": 16, "use_qk_norm": True, "attention_bias": True},
     "glm4_moe_lite": {**MLA_MOE, "mlp_layer_types": ["dense", "sparse", "sparse"]},

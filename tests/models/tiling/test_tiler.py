@@ -15,7 +15,7 @@ from treadle.models.tiling import tiler
 
 TILED = {"recompute": "tiled"}
 EXACT = {"counts": "exact"}
-BALANCED = ("qwen3_moe", "mixtral", "gpt_oss", "granitemoehybrid", "jamba", "qwen3_next")
+BALANCED = ("qwen3_moe", "mixtral", "gpt_oss", "granitemoehybrid", "jamba", "qwen3_next", "deepseek_v4")
 
 
 def extended(*values):

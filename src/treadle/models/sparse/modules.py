@@ -22,7 +22,8 @@ PROBED_BUDGET = 4
 
 def sparse_attention_of(model: nn.Module) -> list[Any]:
     """Return the attention modules that have a place for an indexer or a compressor, if all of those can be packed."""
-    holders = [module for module in model.modules() if hasattr(module, "indexer") or hasattr(module, "compressor")]
+    modules: list[Any] = list(model.modules())
+    holders = [module for module in modules if hasattr(module, "indexer") or hasattr(module, "compressor")]
     compressors = {module.compressor for module in holders if getattr(module, "compressor", None)}
     indexers = {module.indexer for module in holders if getattr(module, "indexer", None)}
     parts = compressors | indexers
@@ -81,8 +82,8 @@ class Call:
     arguments: dict[str, Any]  # without the mask and the cache
 
     @classmethod
-    def of(cls, module: nn.Module, *args: Any, **kwargs: Any) -> Self:
-        names = _parameters(type(module))
+    def of(cls, module: Any, *args: Any, **kwargs: Any) -> Self:
+        names = _parameters(type(module).forward)
         given = dict(zip(names, args, strict=False)) | kwargs
         return cls(module, {name: given[name] for name in names if name not in ("attention_mask", "cache")})
 
@@ -129,9 +130,9 @@ class Call:
 
 
 @functools.cache
-def _parameters(kind: Any) -> list[str]:
+def _parameters(forward: Callable[..., Any]) -> list[str]:
     """Return the names of the arguments of a module's forward pass."""
-    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
     return [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
 
 
