@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import AutoModel
 
 from treadle.models.stock import ConfigKey, Model, blocks_of, towers_of
 
@@ -31,7 +32,7 @@ def tower_activations(model: Model, tokens: float, recompute: str, dtype: torch.
 def _output_widths(config: Any, path: str, tower: Any) -> list[list[float]]:
     """Return for each block the numbers that each of its matmuls or convolutions puts out, for one decoder token."""
     if hasattr(tower, "timm_model"):
-        sizes = _convolution_outputs(type(tower), ConfigKey.of(config.vision_config, False))
+        sizes = _convolution_outputs(ConfigKey.of(config.vision_config, False))
         return [[size / config.vision_soft_tokens_per_image for size in block] for block in sizes]
     positions = _frames_per_token(config.audio_config) if "audio" in path else patches_per_token(config)
     return [
@@ -60,13 +61,13 @@ def _frames_per_token(audio_config: Any) -> float:
 
 
 @functools.cache
-def _convolution_outputs(tower_class: type, key: ConfigKey) -> list[list[int]]:
+def _convolution_outputs(key: ConfigKey) -> list[list[int]]:
     """Run a convolutional tower on the meta device, and return the sizes of its blocks' outputs for one image."""
     with torch.device("meta"), torch.no_grad():
-        tower = tower_class(copy.deepcopy(key.config))
+        tower = AutoModel.from_config(copy.deepcopy(key.config))
         sizes: list[list[int]] = [[] for _ in blocks_of(tower)]
         for block, own in zip(blocks_of(tower), sizes, strict=True):
             for layer in (module for module in block.modules() if isinstance(module, nn.Conv2d)):
-                layer.register_forward_hook(lambda _, x, y, own=own: own.append(math.prod(y.shape)))  # type: ignore[misc]
+                layer.register_forward_hook(lambda _, x, y, own=own: own.append(math.prod(y.shape)))
         tower(pixel_values=torch.empty(1, 3, CONVOLUTION_PIXELS, CONVOLUTION_PIXELS), do_pooling=False)
     return sizes
