@@ -13,8 +13,8 @@ from treadle import hub
 from treadle.data.chat.encoder import max_length_of
 from treadle.data.readers.files import check_files, on_hub
 from treadle.models.mixers.finding import calls_attention
+from treadle.models.mixers.state_size import recurrent_state_bytes
 from treadle.models.probe import ModelTraits, probe
-from treadle.models.recurrent_state import recurrent_state_bytes
 from treadle.models.stock import layers_of, towers_of
 from treadle.models.weights.four_bit.selection import FrozenBase
 from treadle.models.weights.source_model import SourceModel

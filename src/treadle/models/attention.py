@@ -89,7 +89,7 @@ def use_packed_attention(model: Model) -> None:
     adapt_own_attention(layers_of(model), AttentionInterface()[PACKED])
     embed_given_positions(parent_of(model, layers_of(model)), lambda: _current.get().positions)
     offset_positions(language_model_of(model))
-    take_temperature_from_positions(model)
+    take_temperature_from_positions(layers_of(model))
     pack_sparse_attention(model, _current.get, _attention)
 
 

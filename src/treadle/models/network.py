@@ -18,7 +18,6 @@ from treadle.kernels.sparse_attention import with_sparse
 from treadle.models.attention import attending, use_packed_attention
 from treadle.models.embedding import sum_embedding_gradients_in_fp32
 from treadle.models.linears import linear_backend_of
-from treadle.models.lora.vocabulary import head_operands
 from treadle.models.mixers.packing import mixing, pack_mixers
 from treadle.models.moe import Routing
 from treadle.models.objective_head import with_outputs
@@ -27,6 +26,7 @@ from treadle.models.rope_scaling import padded_rows, use_table_of_each_sample
 from treadle.models.stock import Model
 from treadle.models.tiling.tiler import Tiler
 from treadle.models.towers import Towers
+from treadle.models.vocabulary_lora import head_operands
 
 # Returns a pack's share of the step's loss. A pipeline stage before the last has no head.
 Score = Callable[[Pack, Head | None], Tensor]

@@ -27,10 +27,10 @@ from treadle.models.families.own_attention import adaptable_attention_of
 from treadle.models.last_layer import prune_last_layer
 from treadle.models.mixers.finding import MixerTraits, find_mixers
 from treadle.models.mixers.packing import mark_mixers, mixing, pack_mixers
+from treadle.models.mixers.state_size import recurrent_state_bytes
 from treadle.models.moe import experts_of
 from treadle.models.network import run_stock
 from treadle.models.patching import intercepting
-from treadle.models.recurrent_state import recurrent_state_bytes
 from treadle.models.rope_scaling import table_limits
 from treadle.models.sparse.modules import shrink_budgets
 from treadle.models.stock import ConfigKey, Model, language_model_of, layers_of, replace_parameters, skeleton

@@ -5,8 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.models.stock import Model, layers_of
-
 # The decoders in which an image attends to itself both ways only in the sliding layers. In others it does in all.
 TWO_WAY_ONLY_IF_SLIDING = ("gemma4_text", "gemma4_unified_text")
 # The keyword with which a layer passes its attention a factor for each token's queries, [1, tokens].
@@ -18,12 +16,12 @@ def attends_both_ways(config: Any, window: int | None) -> bool:
     return window is not None or config.model_type not in TWO_WAY_ONLY_IF_SLIDING
 
 
-def take_temperature_from_positions(model: Model) -> None:
+def take_temperature_from_positions(layers: nn.ModuleList) -> None:
     """Make Llama 4's layers without RoPE scale each query by its position in its sample.
 
     Their own code goes by the index in the row, which in a pack counts the earlier samples too.
     """
-    for layer in layers_of(model):
+    for layer in layers:
         attention: Any = getattr(layer, "self_attn", None)
         if getattr(attention, "attn_temperature_tuning", False) and not attention.use_rope:
             attention.attn_temperature_tuning = False

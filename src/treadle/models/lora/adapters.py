@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.kernels.linear import linear
+from treadle.models import vocabulary_lora
 from treadle.models.families.names import PEFT_REFUSES, ROUTERS, UNCALLED_LINEARS
 from treadle.models.linears import is_plain, linear_backend_of
-from treadle.models.lora import vocabulary
 from treadle.models.moe import experts_of
 from treadle.models.replacements import experts
 from treadle.models.stock import Model, layers_of, towers_of
@@ -89,7 +89,7 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel) -> s
         weight.requires_grad_()
     trains_rows = bool(source.trained_tokens) and train_rows(model, source.trained_tokens)
     for end in ends.values():  # after the rows, whose forward pass it wraps
-        vocabulary.adapt(end, settings)
+        vocabulary_lora.adapt(end, settings)
     kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in targets | stacks))
     summary = [f"rank {settings.rank} on {len(targets | stacks)} layers ({kinds})"]
     if whole:
@@ -182,10 +182,10 @@ def first_value(name: str, shape: Shape, source: SourceModel, seed: int) -> Tens
         if source.pieces is None:
             raise InputError("lora.dora: treadle cannot read single tensors of this model; remove lora.dora")
         return read_whole(source.pieces[weight]).float().norm(dim=1)
-    if is_lora_b(name) or name.endswith(vocabulary.EMBEDDING_A):
+    if is_lora_b(name) or name.endswith(vocabulary_lora.EMBEDDING_A):
         return torch.zeros(shape)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    if name.endswith(vocabulary.EMBEDDING_B):
+    if name.endswith(vocabulary_lora.EMBEDDING_B):
         return torch.randn(shape, generator=generator)
     if not name.endswith((A, experts.A)):
         return None
@@ -194,7 +194,7 @@ def first_value(name: str, shape: Shape, source: SourceModel, seed: int) -> Tens
 
 def adapted_ends(model: Model, settings: LoraSettings) -> dict[str, Any]:
     """Return which of the embedding and the head get adapters, by name. They get one only if they are named."""
-    ends = vocabulary.adaptable_ends(model)
+    ends = vocabulary_lora.adaptable_ends(model)
     return {name: end for name, end in ends.items() if any(_ends_with(name, target) for target in settings.targets)}
 
 
@@ -218,7 +218,7 @@ def targets_in(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Modul
         return module in inside or (module in towers and all(weight.requires_grad for weight in module.parameters()))
 
     linear = {name: module for name, module in model.named_modules() if adaptable(name, module)}
-    modules = linear | vocabulary.adaptable_ends(model)
+    modules = linear | vocabulary_lora.adaptable_ends(model)
     keywords = {
         "all-linear": {name for name in linear if name.rpartition(".")[2] not in UNCALLED_LINEARS},
         "towers": {name for name in linear if linear[name] in towers},

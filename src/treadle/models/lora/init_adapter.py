@@ -15,9 +15,9 @@ from torch import Tensor
 from treadle import hub
 from treadle.models.lora import adapters
 from treadle.models.lora.adapter_files import PEFT, base_key, peft_names
-from treadle.models.lora.vocabulary import EMBEDDING_A, EMBEDDING_B
 from treadle.models.replacements import experts
 from treadle.models.stock import stored_names
+from treadle.models.vocabulary_lora import EMBEDDING_A, EMBEDDING_B
 from treadle.models.weights.adaptation import BaseChange
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import Shape, TensorEntry, bands, read_header, read_whole

@@ -3,10 +3,8 @@
 As in PEFT, the two get separate adapters even if their weights are tied, so a merge unties them.
 """
 
-import copy
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,11 +13,8 @@ from torch import Tensor, nn
 
 from treadle.models.patching import wrap_forward
 from treadle.models.stock import Model
-from treadle.models.weights.source_model import SourceModel
-from treadle.models.weights.storage import Piece
 from treadle.models.weights.token_rows import embedding_and_head_of, weight_of
 from treadle.recipe.sections.model import LoraSettings
-from treadle.runtime.errors import InputError
 
 EMBEDDING_A = ".lora_embedding_A"  # [rank, vocabulary]
 EMBEDDING_B = ".lora_embedding_B"  # [width, rank]
@@ -59,29 +54,6 @@ def head_operands(head: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
     wide_hidden = torch.cat([hidden, _low_rank(head, hidden)], dim=-1)
     wide_weight = torch.cat([weight, head.lora_B.weight.to(weight.dtype)], dim=1)
     return wide_hidden, wide_weight
-
-
-def untied(source: SourceModel) -> SourceModel:
-    """Return the model with a head of its own, which starts as a copy of the embedding."""
-    ends = embedding_and_head_of(source.architecture)
-    (embedding_path, embedding), (_, head) = ends.items()
-    if embedding.weight is not head.weight:
-        return source
-    if source.pieces is None:
-        raise InputError("lora.targets: an adapter on this model's tied embedding or head cannot be merged")
-    config = copy.deepcopy(source.config)
-    config.tie_word_embeddings = False
-    config.get_text_config().tie_word_embeddings = False
-    shared = source.pieces[f"{embedding_path}.weight"]
-    own = {f"{path}.weight": _under_own_key(path, shared) for path in ends}
-    return replace(source, config=config, pieces=source.pieces | own)
-
-
-def _under_own_key(path: str, shared: list[Piece]) -> list[Piece]:
-    """Return the pieces of a tied weight that are stored for this module, or else the other module's, renamed."""
-    ending = f"{path.rpartition('.')[2]}.weight"
-    stored = [piece for piece in shared if piece.entry.key.endswith(ending)]
-    return stored or [replace(piece, entry=replace(piece.entry, key=f"{path}.weight")) for piece in shared]
 
 
 def _is_adapted(module: Any) -> bool:
