@@ -1,5 +1,6 @@
 """Loading an export, an adapter or a hub model whole, onto one device, for inference."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from treadle import hub
 from treadle.data.chat.encoder import positions_of
 from treadle.kernels.attention import Attend
 from treadle.models.build import ModelSpec, build_model
+from treadle.models.lora.other_classes import key_mapping
 from treadle.models.lora.packed_base import adapting_packed_stacks, base_under
 from treadle.models.probe import ModelTraits, probe
 from treadle.models.replacements.experts import stock_layouts_for_peft
@@ -96,13 +98,20 @@ def _compute_dtype(precision: str, device: torch.device, folder: Path, source: S
 
 def _with_adapter(model: Model, folder: Path) -> Model:
     import_bitsandbytes()
-    from peft import PeftModel
+    from peft import PeftConfig, PeftModel
 
-    with adapting_packed_stacks(model), stock_layouts_for_peft(model):
-        adapted = PeftModel.from_pretrained(model, str(folder))
-    if adapted.active_peft_config.is_prompt_learning:
+    if PeftConfig.from_pretrained(str(folder)).is_prompt_learning:
         raise InputError(f"{folder} is a learned prompt, and only adapters of layers are supported")
-    return adapted.get_base_model()
+    keys = [entry.key for entry in read_header(folder / ADAPTER_WEIGHTS)[0]]
+    mapping = key_mapping(model, keys)
+    with adapting_packed_stacks(model), stock_layouts_for_peft(model), warnings.catch_warnings():
+        # PEFT only warns of a tensor that it has no place for, and then answers without it.
+        warnings.filterwarnings("error", ".*unexpected adapter keys")
+        try:
+            return PeftModel.from_pretrained(model, str(folder), key_mapping=mapping).get_base_model()
+        except UserWarning as warning:
+            unplaced = str(warning).partition("unexpected adapter keys: [")[2].partition(",")[0]
+            raise InputError(f"{folder} does not fit its base model, which has no place for {unplaced}") from None
 
 
 def _diffusion_length(settings: dict[str, Any], positions: int | None, traits: ModelTraits) -> int | None:

@@ -90,7 +90,8 @@ class Policy:
         lora = self.recipe.lora
         if not lora or not lora.init:
             return {}
-        return InitAdapter.open(lora).read(self.shapes_on_all_ranks(self.changing), self.inputs.model)
+        source = self.inputs.model
+        return InitAdapter.open(lora, source.architecture).read(self.shapes_on_all_ranks(self.changing), source)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         checkpoint = checkpoint.named_for(self.inputs.model.config.model_type)

@@ -6,12 +6,14 @@ import shutil
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 
 import plain
 import ranks
 import tiny
 import tiny_media
 import treadle
+from treadle.models.lora.adapter_files import PEFT
 
 pytestmark = pytest.mark.llama_layers(2)
 
@@ -123,6 +125,35 @@ def test_adapters_on_towers_stay_when_the_next_stage_has_only_text(make_recipe, 
     towers = [name for name in before if "vision" in name]
     assert towers
     assert all(torch.equal(before[name], after[name]) for name in towers)
+
+
+@pytest.mark.parametrize(
+    ("family", "now", "earlier"),
+    [
+        ("qwen3_5", "model.language_model.", "model."),  # the decoder's own class
+        ("llama4", "language_model.model.", "model."),
+        ("gemma3", "model.language_model.", "language_model.model."),  # transformers 4
+    ],
+)
+def test_an_adapter_of_another_class_of_the_model_finds_its_layers(family, now, earlier, make_recipe, tmp_path):
+    sections = {"lora": {"rank": 2, "targets": ["up_proj"]}, "optimizer": {"lr": 0.3}, "train": ONE_STEP}
+    own = treadle.train(make_recipe(family, [tiny_media.row("Hi", "Yes")], **sections)).model
+    other = shutil.copytree(own, tmp_path / "other")
+    tensors = load_file(own / "adapter_model.safetensors")
+    renamed = {key.replace(PEFT + now, PEFT + earlier): tensor for key, tensor in tensors.items()}
+    assert renamed.keys().isdisjoint(tensors)
+    save_file(renamed, other / "adapter_model.safetensors")
+
+    recipes = [make_recipe(folder, [tiny_media.row("So", "No")], lora={}, train=ONE_STEP) for folder in (own, other)]
+    expected, found = (treadle.train(recipe).metrics[0]["loss"] for recipe in recipes)
+    assert found == expected
+    base = json.loads((own / "adapter_config.json").read_text())["base_model_name_or_path"]
+    answers = [treadle.generate(folder, "Hi", max_tokens=6, temperature=0) for folder in (own, other, base)]
+    assert answers[0] == answers[1] != answers[2]
+
+    save_file({key.replace("layers", "blocks"): x for key, x in tensors.items()}, other / "adapter_model.safetensors")
+    with pytest.raises(treadle.InputError, match=r"has no place for .*blocks"):
+        treadle.generate(other, "Hi")
 
 
 def test_verify_and_plan_take_it(make_recipe, tmp_path):

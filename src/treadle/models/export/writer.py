@@ -210,7 +210,7 @@ class TrainedWeights:
         if not self.adapter or not self.adapter.init:
             return {}
         try:
-            adapter = InitAdapter.open(self.adapter)
+            adapter = InitAdapter.open(self.adapter, self.source.architecture)
             if adapter.digest != self.source.adaptation.init_digest:
                 return None
             return adapter.read({name: extent(pieces) for name, pieces in self.tensors.items()}, self.source)

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,8 +15,9 @@ from torch import Tensor
 from treadle import hub
 from treadle.models.lora import adapters
 from treadle.models.lora.adapter_files import PEFT, base_key, peft_names
+from treadle.models.lora.other_classes import key_mapping, mapped
 from treadle.models.replacements import experts
-from treadle.models.stock import stored_names
+from treadle.models.stock import Model, stored_names
 from treadle.models.vocabulary_lora import EMBEDDING_A, EMBEDDING_B
 from treadle.models.weights.adaptation import BaseChange
 from treadle.models.weights.source_model import SourceModel
@@ -51,7 +52,7 @@ class InitAdapter:
     entries: list[TensorEntry]
 
     @classmethod
-    def open(cls, settings: LoraSettings) -> Self:
+    def open(cls, settings: LoraSettings, model: Model) -> Self:
         """Read the adapter's config and header, and check that the recipe can hold it."""
         folder = Path(settings.init or "")
         own = lora_of(folder, "lora.init")
@@ -62,7 +63,9 @@ class InitAdapter:
             raise InputError(f"lora.init: {folder} needs lora.rank: {own['rank']}, or more")
         if settings.dora != own.get("dora", False):
             raise InputError(f"lora.init: {folder} needs lora.dora: {json.dumps(not settings.dora)}")
-        return cls(folder, settings, config, read_header(folder / ADAPTER_WEIGHTS)[0])
+        stored = read_header(folder / ADAPTER_WEIGHTS)[0]
+        mapping = key_mapping(model, (entry.key for entry in stored))
+        return cls(folder, settings, config, [replace(entry, key=mapped(entry.key, mapping)) for entry in stored])
 
     @functools.cached_property
     def digest(self) -> str:

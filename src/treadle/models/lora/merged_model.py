@@ -59,7 +59,7 @@ def _merged(source: SourceModel, folder: Path) -> SourceModel:
         raise InputError(f"model.name: {folder} has a config that treadle cannot follow: {first_line(error)}") from None
     if source.pieces is None:
         raise InputError("model.name: treadle cannot merge an adapter into this model as it loads it; merge it first")
-    adapter = InitAdapter.open(settings)
+    adapter = InitAdapter.open(settings, source.architecture)
     # It has all its towers, and is rounded as in the adapter's training.
     base = source.prepared((), FrozenBase.of(settings))
     rows = tuple(sorted(adapter.tokens(base) - set(base.new_tokens)))

@@ -28,7 +28,7 @@ def adaptation_of(recipe: Recipe, data: RunData, source: SourceModel) -> Adaptat
     if not lora.init or not Path(lora.init).exists():
         return Adaptation(token_rows=tuple(sorted(tokens)))
 
-    adapter = InitAdapter.open(lora)
+    adapter = InitAdapter.open(lora, source.architecture)
     adapter.check_base(recipe.model.config)
     vocabulary = min(len(data.encoder.tokenizer), source.config.get_text_config().vocab_size)
     own_tokens = adapter.tokens(source)
@@ -46,8 +46,9 @@ def adaptation_of(recipe: Recipe, data: RunData, source: SourceModel) -> Adaptat
 def frozen_towers(recipe: Recipe, data: RunData, source: SourceModel) -> tuple[str, ...]:
     """Return the parts of the towers that are frozen. Unused ones are not, if `lora.init` has adapters on them."""
     lora = recipe.lora
+    model = source.architecture
     has_init = lora and lora.init and Path(lora.init).exists()
-    if lora and has_init and InitAdapter.open(lora).reaches(towers_of(source.architecture)):
+    if lora and has_init and InitAdapter.open(lora, model).reaches(towers_of(model)):
         return tuple(recipe.towers.freeze)
     return (*recipe.towers.freeze, *data.unused_towers)
 
