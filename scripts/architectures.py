@@ -149,7 +149,8 @@ def check_sampler(folder):
 
 def check_sequence_parallel(recipe, loss, grads):
     """Take the same step on two ranks. Return whether the model allows that."""
-    split = recipe | {"parallel": {"sequence": 2}, "output": {"dir": f"{recipe['output']['dir']}-split"}}
+    layout = {"sequence": 2, "reshard_after_forward": True, "reduce_every": "pack"}  # so the planner has no choices
+    split = recipe | {"parallel": layout, "output": {"dir": f"{recipe['output']['dir']}-split"}}
     try:
         found = own_loop.train(split, [rows()], processes=2, wrapper=ranks.quietly)
     except treadle.InputError as error:
@@ -172,11 +173,11 @@ def outcome_of(kind, folder, quick=False, two_ranks=True):
         source = tiny.save(model, folder / "model")
         recipe = {
             "model": {"name": str(source)},
-            "data": {"train": str(tiny.write_rows(folder / "rows.jsonl", rows())), "workers": 0},
+            "data": {"train": str(tiny.write_rows(folder / "rows.jsonl", rows())), "workers": 0, "max_length": 48},
             "moe": {"balance_loss": 0},
             "optimizer": plain.ADAM,
             "batch": {"micro_tokens": 512},
-            "train": {"precision": "fp32", "device": "cpu", "steps": 1},
+            "train": {"precision": "fp32", "device": "cpu", "steps": 1, "recompute": "none"},
             "output": {"dir": str(folder / "run")},
         }
         loss, grads = stock_step(source)

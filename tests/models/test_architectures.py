@@ -39,6 +39,11 @@ def test_a_row_of_the_support_table_is_true(kind, tmp_path):
 
 
 @pinned
+def test_layers_that_share_weights_train_on_two_ranks(tmp_path):
+    assert sweep.outcome_of("zamba2", tmp_path).sequence == "yes"
+
+
+@pinned
 @pytest.mark.parametrize("kind", ["lfm3", "jamba", "ergo", "bailing_hybrid"])
 def test_a_tiny_model_has_every_kind_of_module_that_the_large_one_has(kind):
     with torch.device("meta"):

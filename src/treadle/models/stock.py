@@ -1,6 +1,7 @@
 """Building a stock transformers model without its weights, and finding its parts."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -137,6 +138,13 @@ def layers_of(model: Model) -> nn.ModuleList:
     decoder = language_model_of(model) if towers_of(model) else model
     lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
     return max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=nn.ModuleList())
+
+
+def tied_layers(model: Model) -> list[nn.Module]:
+    """Return the layers that share a weight with another, as those with Zamba's one attention block do."""
+    layers = list(layers_of(model).children())
+    holders = Counter(id(weight) for layer in layers for weight in layer.parameters())
+    return [layer for layer in layers if any(holders[id(weight)] > 1 for weight in layer.parameters())]
 
 
 def tensors_of(model: Model) -> Iterator[tuple[str, torch.Tensor]]:

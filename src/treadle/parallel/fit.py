@@ -7,7 +7,7 @@ from torch import nn
 from treadle.models.families.names import REUSES_KV
 from treadle.models.moe import experts_of
 from treadle.models.probe import ModelTraits
-from treadle.models.stock import Model, layers_of
+from treadle.models.stock import Model, layers_of, tied_layers
 from treadle.models.weights.four_bit.selection import PackedWeight
 from treadle.parallel import pipeline, tensor
 from treadle.parallel.mesh import MeshSizes
@@ -66,6 +66,7 @@ def check_fit(
     if sizes.pipeline > 1:
         shares_kv = any(getattr(module, REUSES_KV, False) for module in layers_of(model).modules())
         require("pipeline", lambda _: not shares_kv, "its later layers reuse the keys and values of earlier ones")
+        require("pipeline", lambda _: not tied_layers(model), "some of its layers share their weights")
         require(
             "pipeline",
             lambda _: traits.plain_layers and pipeline.splittable(model),

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from treadle.models.moe import experts_of
 from treadle.models.network import Network
-from treadle.models.stock import layers_of, replace_parameters
+from treadle.models.stock import layers_of, replace_parameters, tied_layers
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.sections.hardware import ParallelSettings
 
@@ -124,6 +124,8 @@ class FsdpUnits:
                 _hide_hooks(stack)
         # Other pipeline stages' layers have no weights.
         layers = [layer for layer in layers_of(network.model) if next(layer.parameters(), None) is not None]
+        tied = tied_layers(network.model)  # a weight can be in only one unit, so these stay in the root
+        layers = [layer for layer in layers if layer not in tied]
         for layer in layers:
             shard(layer, mesh.dense, self.fsdp_policy.reshard)
         shard(network, mesh.dense, reshard=False)  # the backward pass needs the root's weights first
