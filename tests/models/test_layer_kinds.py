@@ -143,10 +143,17 @@ def test_a_model_that_attends_both_ways_everywhere_is_not_packed():
 @pytest.mark.parametrize("name", ["gemma4-moe", "llama4"])
 def test_a_balance_loss_that_is_asked_for_is_taken_on_the_routers_softmax(name, make_recipe, folder_of, expected):
     model = plain.load(folder_of(name))
-    outputs = [model(torch.tensor([row["input_ids"]]), output_router_logits=True) for row in STEPS[0]]
-    recorded = torch.cat([layer for output in outputs for layer in output.router_logits])
-    probabilities, picks = (recorded, 2) if name == "gemma4-moe" else (recorded.softmax(-1), 1)
-    shares = probabilities.topk(picks).indices.flatten().bincount(minlength=4) / len(recorded)
+    outputs = []
+    for path, module in model.named_modules():
+        if path.endswith(".router"):
+            module.register_forward_hook(lambda module, inputs, output: outputs.append(output))
+    for row in STEPS[0]:
+        model(torch.tensor([row["input_ids"]]))
+    if name == "gemma4-moe":
+        probabilities, picks = torch.cat([output[0] for output in outputs]), 2
+    else:
+        probabilities, picks = torch.cat([output[1] for output in outputs]).softmax(-1), 1
+    shares = probabilities.topk(picks).indices.flatten().bincount(minlength=4) / len(probabilities)
     balance = 4 * (shares * probabilities.mean(0)).sum().item()
 
     recipe = make_recipe(folder_of(name), moe={"balance_loss": 2.0, "counts": "exact"})
