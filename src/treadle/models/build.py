@@ -14,6 +14,7 @@ from treadle.data.media.loader import MediaLoader
 from treadle.kernels.attention_choice import AttentionChoice
 from treadle.kernels.backends import backend_of
 from treadle.kernels.slots import Kernels
+from treadle.models.families.eval_mode import avoid_inference_shortcuts
 from treadle.models.families.llama4 import stack_experts
 from treadle.models.last_layer import prune_last_layer
 from treadle.models.lora.adapters import add_adapters
@@ -88,7 +89,8 @@ def build_model(spec: ModelSpec) -> BuiltModel:
         return _with_replacements(spec, source.skeleton())
     if not source.packed:
         model = source.load_whole(spec.dtype)
-        stack_experts(model)  # as a skeleton's are
+        stack_experts(model)  # as for a skeleton
+        avoid_inference_shortcuts(model)
         return _with_replacements(spec, model)
     # transformers would widen the whole model first.
     built = _with_replacements(spec, source.skeleton().requires_grad_(False))

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from treadle import hub
+from treadle.models.families.eval_mode import avoid_inference_shortcuts
 from treadle.models.families.llama4 import stack_experts
 from treadle.models.families.names import PROJECTOR_PATTERN
 from treadle.runtime.errors import InputError, first_line
@@ -66,6 +67,7 @@ def skeleton(config: Any, trust_remote_code: bool) -> Model:
         except ImportError as error:
             raise hub.needs_package(error) from None
     stack_experts(model)
+    avoid_inference_shortcuts(model)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # transformers' SDPA path has no cap
     return model

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from treadle.hub import auto_class, read_config
+from treadle.models.families.eval_mode import avoid_inference_shortcuts
 from treadle.runtime.extras import import_bitsandbytes
 
 Rows = list[dict[str, list[int]]]
@@ -42,6 +43,7 @@ def load(folder: Path, base: Path, trust_remote_code: bool) -> Any:
         use_kernels=False,
         trust_remote_code=trust_remote_code,
     )
+    avoid_inference_shortcuts(model)
     if adapter:
         import_bitsandbytes()
         from peft import PeftModel
