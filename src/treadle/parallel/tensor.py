@@ -26,12 +26,13 @@ from treadle.parallel.mesh import Axis
 from treadle.parallel.shard import Cut, cut
 
 # The styles of transformers' plans, each with the dimension of the weight that it splits.
-STYLES = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
+STYLES = {"colwise": 0, "unit_colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
 
 
 def layer_styles(model: Model) -> dict[str, str]:
     """Return the style of each linear layer to split, by name. It is empty if the model's plan cannot be followed."""
-    plan = getattr(model.config.get_text_config(), "base_model_tp_plan", None) or {}
+    config = model.config.get_text_config()
+    plan = getattr(config, "base_model_tp_plan", None) or {}
     patterns = {
         r"(.*\.)?" + re.escape(key).replace(r"\*", r"\d+"): style for key, style in plan.items() if style in STYLES
     }
@@ -55,6 +56,10 @@ def layer_styles(model: Model) -> dict[str, str]:
         return {}
     # Gemma 3n's sparse MLPs take the mean and the deviation of their whole width, so they stay whole on every rank.
     blocks = {block for block in blocks if not getattr(model.get_submodule(block), "activation_sparsity", 0)}
+    # So do Qwen4's hyper-connections, and any block with a row-wise layer whose partial sum is not its output.
+    for name, style in styles.items():
+        if STYLES[style] == 1 and model.get_submodule(name).out_features != config.hidden_size:
+            blocks.discard(_block(name))
     return {name: style for name, style in styles.items() if _block(name) in blocks}
 
 
