@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.api.plan_cluster import ClusterOptions, PlannedCluster, cluster_of
 from treadle.api.plan_workload import workload_of
-from treadle.data.chat.encoder import COMPUTED_POSITION_KEYS, max_length_of, positions_of
+from treadle.data.chat.positions import has_position_table, max_length_of, positions_of
 from treadle.parallel import devices
 from treadle.parallel.devices import USABLE
 from treadle.parallel.mesh import MeshSizes
@@ -158,7 +158,7 @@ def _beyond_context(workload: Workload) -> str | None:
     if not context or longest <= context:
         return None
     problem = f"samples of {longest:,} tokens are longer than the model's context of {context:,}"
-    if any(getattr(config.get_text_config(), key, None) for key in COMPUTED_POSITION_KEYS):
+    if not has_position_table(config):
         return f"{problem}; to lengthen it, set rope_scaling and max_position_embeddings in model.config"
     return f"{problem}, and train refuses such a row; set data.max_length to {context} or less"
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from treadle import hub
-from treadle.data.chat.encoder import max_length_of
+from treadle.data.chat.positions import max_length_of
 from treadle.data.readers.files import check_files, on_hub
 from treadle.models.mixers.finding import calls_attention
 from treadle.models.mixers.state_size import recurrent_state_bytes

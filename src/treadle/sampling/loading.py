@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from treadle import hub
-from treadle.data.chat.encoder import positions_of
+from treadle.data.chat.positions import positions_of
 from treadle.kernels.attention import Attend
 from treadle.models.build import ModelSpec, build_model
 from treadle.models.lora.other_classes import key_mapping

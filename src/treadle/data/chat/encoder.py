@@ -15,6 +15,7 @@ from transformers import AddedToken
 
 from treadle import hub
 from treadle.data.chat.frames import FrameCache
+from treadle.data.chat.positions import USUAL_LENGTH, has_position_table, max_length_of, positions_of, uncounted_token
 from treadle.data.chat.reasoning import ReasoningMarks
 from treadle.data.chat.template import CHATML, ChatTemplate
 from treadle.data.chat.template_probe import probe_template
@@ -34,12 +35,8 @@ from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.errors import InputError
 from treadle.runtime.machine import cache_folder
 
-USUAL_LENGTH = 4096  # the default for `data.max_length`, unless the model has fewer positions
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 SPECIAL = re.compile(r"<\|.*\|>")
-LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
-# A config with one of these keys computes its positions. Any other is assumed to look them up in a table.
-COMPUTED_POSITION_KEYS = ("rope_parameters", "rope_theta", "rotary_dim", "rotary_pct", "alibi")
 
 
 @dataclass(frozen=True)
@@ -56,6 +53,7 @@ class Encoder:
     vocabulary: int
     positions: int | None  # the longest sequence that the model was made for
     position_table: bool  # whether positions are looked up in a table, so that a longer sequence cannot even run
+    uncounted: int | None = None  # RoBERTa's padding token, which has no position, so that no text may contain it
     mask: int | None = None  # diffusion's mask token, which no text may contain
     new_tokens: tuple[int, ...] = ()  # added tokens that the model has never seen
 
@@ -153,7 +151,8 @@ class Encoder:
             max_length=max_length,
             vocabulary=max([vocabulary, *(token + 1 for token in new_tokens)]),
             positions=positions_of(config),
-            position_table=not any(getattr(text_config, key, None) for key in COMPUTED_POSITION_KEYS),
+            position_table=has_position_table(config),
+            uncounted=uncounted_token(config),
             new_tokens=new_tokens,
         )
 
@@ -279,19 +278,6 @@ def _start_ids(tokenizer: Any) -> list[int]:
     bare = tokenizer.encode("a", add_special_tokens=False)
     with_special = tokenizer.encode("a")
     return list(with_special[: with_special.index(bare[0])]) if bare and bare[0] in with_special else []
-
-
-def positions_of(config: Any) -> int | None:
-    """Return the model's context length, or None if its config does not give one."""
-    limits = (getattr(config.get_text_config(), key, None) for key in LENGTH_KEYS)
-    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
-
-
-def max_length_of(data: DataSettings, config: Any) -> int:
-    """Return `data.max_length`, with `auto` resolved."""
-    if data.max_length != "auto":
-        return data.max_length
-    return min(USUAL_LENGTH, positions_of(config) or USUAL_LENGTH)
 
 
 def _shows(template: ChatTemplate | str) -> Callable[[str | None], str] | None:

@@ -9,6 +9,7 @@ from treadle.data.chat.outcome import (
     MASKED,
     NO_DIFFERENCE,
     NOTHING_LEFT,
+    PADDED,
     SHORTENED,
     TOO_LONG,
     TRUNCATED,
@@ -146,6 +147,8 @@ class RowFitter:
             raise RowDropped(
                 MASKED, f"it holds {encoder.tokenizer.decode([encoder.mask])}, which is objective.mask_token"
             )
+        if encoder.uncounted is not None and any(encoder.uncounted in sample.tokens for sample in samples):
+            raise RowDropped(PADDED, f"it holds the padding token {encoder.uncounted}, which has no position")
 
     def _check_positions(self, longest: int) -> None:
         positions = self.encoder.positions

@@ -15,6 +15,7 @@ from treadle.data.chat.outcome import (
     MALFORMED,
     MASKED,
     NOTHING_LEFT,
+    PADDED,
     REFUSED,
     SHORTENED,
     TOO_LONG,
@@ -46,6 +47,7 @@ REMEDIES = {
     REFUSED: "name a template that can show the row in data.chat_template, or reshape it with data.transform",
     UNKNOWN_ID: "tokenise the row with this model's tokenizer, or name the new tokens in data.add_tokens",
     MASKED: "choose an objective.mask_token that the text does not hold",
+    PADDED: "take that token out of the row, in the file or with data.transform",
     BAD_MEDIA: "correct the row or its file, or the settings under media",
 }
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from treadle.data.chat.positions import uncounted_token
+
 
 def embed_given_positions(decoder: nn.Module, positions: Callable[[], Tensor]) -> None:
     """Make a decoder that takes no positions, and counts the tokens of the row as BART does, embed the pack's.
@@ -21,24 +23,14 @@ def embed_given_positions(decoder: nn.Module, positions: Callable[[], Tensor]) -
 
 def offset_positions(language_model: Any) -> None:
     """Make RoBERTa and its like add their offset to given positions. Stock code adds it only to its own."""
-    embeddings = getattr(language_model, "embeddings", None)
-    if embeddings is not None and _counts_from_padding(embeddings, language_model.config):
+    if uncounted_token(language_model.config) is not None:
+        embeddings = language_model.embeddings
         vars(embeddings)["forward"] = functools.partial(_after_padding_index, embeddings)
 
 
 def _look_up(table: nn.Embedding, positions: Callable[[], Tensor], /, *_: Any, **__: Any) -> Tensor:
     """Return the table's rows for the pack, [tokens, width]. Some tables keep their first `offset` rows unused."""
     return F.embedding(positions() + getattr(table, "offset", 0), table.weight, table.padding_idx)
-
-
-def _counts_from_padding(embeddings: Any, config: Any) -> bool:
-    """Return whether positions start after the padding token's id, as RoBERTa's do.
-
-    Such a model also skips padding tokens as it counts. A pack has none, unless that token also starts or ends a text.
-    """
-    if not hasattr(embeddings, "create_position_ids_from_input_ids"):
-        return False
-    return embeddings.padding_idx not in (config.bos_token_id, config.eos_token_id)
 
 
 def _after_padding_index(embeddings: Any, /, *, position_ids: Tensor, **kwargs: Any) -> Tensor:
