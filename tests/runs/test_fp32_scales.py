@@ -56,3 +56,8 @@ def test_its_exports_merge_and_generate_with_its_scales(release, tmp_path):
         loaded = load_model(adapter, False, torch.device("cpu"), "fp32").model
         expected = plain.with_adapter(base, adapter)(TOKENS).logits
         torch.testing.assert_close(loaded(TOKENS).logits, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_a_run_that_goes_on_from_an_earlier_adapter_has_its_scales():
+    result = treadle.train("f99e171.yaml", ["output.dir=new", "lora.init=unbroken/f99e171/model", "train.steps=1"])
+    assert recorded_scales(result.folder, 1) == "fp32"

@@ -228,6 +228,12 @@ def test_a_server_that_would_mislead_is_refused(served, objective, message, advi
         assert len(treadle.train(recipe, [f"sampler.url={server.url}"]).metrics) == 1
 
 
+def test_a_server_with_a_tied_head_is_refused_once_an_adapter_has_untied_it(make_rl, make_recipe, tiny_model):
+    adapter = treadle.train(make_recipe("llama", lora={"targets": ["lm_head"]}, train={"steps": 1})).model
+    with Standin(root=tiny_model("llama")) as server, pytest.raises(treadle.InputError, match="head tied to its"):
+        treadle.train(make_rl(adapter, sampler={"url": server.url}))
+
+
 def test_a_missing_server_or_route_is_named(server, make_rl):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))

@@ -84,7 +84,8 @@ def _prepared_for(recipe: Recipe, data: RunData, source: SourceModel) -> SourceM
     if not recipe.lora or not hub.has_weights(source.folder):  # only weights tell which token rows are untrained
         return source
     with_weights = SourceModel.open(recipe.model).prepared(data.encoder.new_tokens, base=None)
-    return dataclasses.replace(source, adaptation=adaptation_of(recipe, data, with_weights))
+    adaptation = adaptation_of(recipe, data, with_weights)
+    return dataclasses.replace(source.with_own_head() if adaptation.own_head else source, adaptation=adaptation)
 
 
 def _compute_dtype(precision: str, device: torch.device, card: Card) -> torch.dtype:

@@ -1,7 +1,7 @@
 """Resolves a model's name to a local folder, and reads its config, tokenizer and other small files."""
 
 from treadle.hub.config import auto_class, config_json, needs_package, read_config
-from treadle.hub.download import LICENCES, NAMED_TEMPLATES, SMALL_FILES
+from treadle.hub.download import LICENCES, NAMED_TEMPLATES, SMALL_FILES, has_whole_weights
 from treadle.hub.files import (
     BASE_CONFIG,
     DIFFUSION,
@@ -35,6 +35,7 @@ __all__ = [
     "fetch",
     "folder_with",
     "has_weights",
+    "has_whole_weights",
     "model_config",
     "model_tokenizer",
     "needs_package",

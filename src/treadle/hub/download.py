@@ -61,6 +61,14 @@ def download(name: str, revision: str | None, *, weights: bool) -> Path:
     return snapshot.folder
 
 
+def has_whole_weights(name: str, revision: str | None) -> bool:
+    """Return whether a repository holds a whole model. An adapter's may have a `config.json` too, as axolotl's do."""
+    snapshot = _snapshot(name, revision)
+    if snapshot.failure:
+        return has_weights(snapshot.folder)
+    return any(whole in snapshot.files or f"{whole}.index.json" in snapshot.files for whole in WHOLE_FILES)
+
+
 def _readable_weights(name: str, snapshot: _Snapshot) -> list[str]:
     """Return the files of weights to download, in one format only. Refuse a model that could not be read from them."""
     read_quantization(snapshot.folder)

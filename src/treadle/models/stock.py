@@ -64,6 +64,11 @@ def skeleton(config: Any, trust_remote_code: bool) -> Model:
             model = hub.auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
         except ValueError as error:
             raise InputError(f"model.name: not usable as a causal language model: {first_line(error)}") from None
+        except KeyError as error:  # transformers looks an activation or a kind of rope up by its name
+            raise InputError(
+                f"model.name: its config needs {error}, which transformers does not know. "
+                "Check the spelling in config.json and model.config, or upgrade transformers"
+            ) from None
         except ImportError as error:
             raise hub.needs_package(error) from None
     stack_experts(model)

@@ -8,6 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from treadle.recipe.adapter_config import read_adapter_config
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.file_names import (
     ADAPTER_CONFIG,
@@ -53,11 +54,11 @@ def is_adapter(folder: Path) -> bool:
 
 def base_of(folder: Path) -> dict[str, Any]:
     """Return the `model` section of an adapter's base model, as it was in training."""
-    config = read_object(folder / ADAPTER_CONFIG)
+    config = read_adapter_config(folder)
     name = config.get("base_model_name_or_path")
-    if not name or not isinstance(name, str):
+    if not name:
         raise InputError(f"{folder / ADAPTER_CONFIG} names no base model; set its base_model_name_or_path")
-    if Path(name).is_absolute() and not Path(name).exists():
+    if os.path.isabs(name) and not os.path.exists(name):  # noqa: PTH110, PTH117 (never raises)
         raise InputError(
             f"{folder} is an adapter for {name}, and there is no such folder. If it has moved, ask the result of "
             f"`treadle export RUN --model PLACE --out DIR`, or set base_model_name_or_path in a copy's {ADAPTER_CONFIG}"
@@ -83,14 +84,15 @@ def lora_of(folder: Path, key: str) -> dict[str, Any]:
         raise InputError(
             f"{key}: {folder} has no {ADAPTER_CONFIG}. Give the adapter's own folder, which in a run folder is model/"
         )
-    config = read_object(folder / ADAPTER_CONFIG)
-    if config.get("peft_type") != "LORA":
+    config = read_adapter_config(folder)
+    if config["peft_type"] != "LORA":
         raise InputError(
-            f"{key}: {folder} is not a LoRA adapter; merge it with PEFT's merge_and_unload, and name the result"
+            f"{key}: {folder}, whose peft_type is {config['peft_type']!r}, is not a LoRA adapter; "
+            "merge it with PEFT's merge_and_unload, and name the result"
         )
     lora = {ours: config[theirs] for ours, theirs in PEFT_KEYS.items() if config.get(theirs) is not None}
     if ranks := config.get("rank_pattern"):
-        lora["rank"] = max(lora.get("rank", 0), *ranks.values())
+        lora["rank"] = max(lora["rank"], *ranks.values())
     return lora | {
         "targets": _adapted_modules(folder / ADAPTER_WEIGHTS, key),
         "modules_to_save": config.get("modules_to_save") or [],
@@ -112,6 +114,7 @@ def _resolved(model: Any, key: str, download: DownloadAdapter | None) -> Any:
         return model
     if given.get("adapter"):
         raise InputError(f"{key}.name: {name} is an adapter already, and a model takes only one; remove {key}.adapter")
+    read_adapter_config(folder)  # the advice below would not mend a bad value
     try:
         base = base_of(folder)
     except InputError as error:

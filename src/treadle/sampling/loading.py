@@ -1,6 +1,9 @@
 """Loading an export, an adapter or a hub model whole, onto one device, for inference."""
 
+import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,21 +14,25 @@ from treadle import hub
 from treadle.data.chat.positions import positions_of
 from treadle.kernels.attention import Attend
 from treadle.models.build import ModelSpec, build_model
-from treadle.models.lora.other_classes import key_mapping
+from treadle.models.lora.adapter_files import spare_keys
+from treadle.models.lora.other_classes import key_mapping, mapped, module_of
 from treadle.models.lora.packed_base import adapting_packed_stacks, base_under
 from treadle.models.probe import ModelTraits, probe
 from treadle.models.replacements.experts import stock_layouts_for_peft
 from treadle.models.stock import Model
 from treadle.models.weights.source_model import SourceModel
-from treadle.models.weights.storage import read_header
+from treadle.models.weights.storage import TensorEntry, read_header
+from treadle.models.weights.token_rows import embedding_and_head_of
 from treadle.parallel import devices
+from treadle.recipe.adapter_config import read_adapter_config
 from treadle.recipe.adapter_folder import base_of, unused_tensors_of
 from treadle.recipe.sections.model import ModelSettings
-from treadle.runtime.errors import InputError
+from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.extras import import_bitsandbytes
 from treadle.runtime.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, EXPORT_STAMP
 
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+UNPLACED = "unexpected adapter keys: "  # in a warning of PEFT's
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class LoadedModel:
 
 def load_model(folder: Path, trust_remote_code: bool, device: torch.device, precision: str) -> LoadedModel:
     """Load the model or adapter in a folder. `precision` is one of `PRECISIONS`."""
-    adapter = hub.read_object(folder / ADAPTER_CONFIG)
+    adapter = read_adapter_config(folder) if (folder / ADAPTER_CONFIG).is_file() else {}
     base = _base_settings(folder, adapter, trust_remote_code)
     source = SourceModel.open(base)
     tokenizer_folder = folder if (folder / "tokenizer_config.json").is_file() else hub.fetch(base, weights=False)
@@ -100,18 +107,58 @@ def _with_adapter(model: Model, folder: Path) -> Model:
     import_bitsandbytes()
     from peft import PeftConfig, PeftModel
 
-    if PeftConfig.from_pretrained(str(folder)).is_prompt_learning:
+    with _explaining_peft(folder):
+        config = PeftConfig.from_pretrained(str(folder))
+    if config.is_prompt_learning:
         raise InputError(f"{folder} is a learned prompt, and only adapters of layers are supported")
-    keys = [entry.key for entry in read_header(folder / ADAPTER_WEIGHTS)[0]]
-    mapping = key_mapping(model, keys)
-    with adapting_packed_stacks(model), stock_layouts_for_peft(model), warnings.catch_warnings():
-        # PEFT only warns of a tensor that it has no place for, and then answers without it.
-        warnings.filterwarnings("error", ".*unexpected adapter keys")
-        try:
-            return PeftModel.from_pretrained(model, str(folder), key_mapping=mapping).get_base_model()
-        except UserWarning as warning:
-            unplaced = str(warning).partition("unexpected adapter keys: [")[2].partition(",")[0]
-            raise InputError(f"{folder} does not fit its base model, which has no place for {unplaced}") from None
+    entries = read_header(folder / ADAPTER_WEIGHTS)[0]
+    mapping = key_mapping(model, (entry.key for entry in entries))
+    _resize_as_in_training(model, entries, mapping)
+    spare = spare_keys(model, {mapped(entry.key, mapping) for entry in entries})
+    with (
+        adapting_packed_stacks(model),
+        stock_layouts_for_peft(model),
+        _refusing_unplaced_tensors(folder, spare),
+        _explaining_peft(folder),
+    ):
+        return PeftModel.from_pretrained(model, str(folder), key_mapping=mapping).get_base_model()
+
+
+def _resize_as_in_training(model: Model, entries: list[TensorEntry], mapping: dict[str, str]) -> None:
+    """Give the embedding and the head as many rows as the adapter's copies of them have, which PEFT insists on."""
+    ends = embedding_and_head_of(model)
+    copies = [entry for entry in entries if entry.key.endswith(".weight") and ".lora_" not in entry.key]
+    rows = next((entry.shape[0] for entry in copies if module_of(mapped(entry.key, mapping)) in ends), None)
+    if rows and rows != len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+
+
+@contextmanager
+def _explaining_peft(folder: Path) -> Iterator[None]:
+    """Turn PEFT's refusal of an adapter into an `InputError`."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError, re.error) as error:
+        raise InputError(f"PEFT cannot follow {folder / ADAPTER_CONFIG}: {first_line(error)}") from None
+    except RuntimeError as error:
+        if not (mismatch := re.search(r"size mismatch for .*", str(error))):
+            raise
+        raise InputError(f"{folder} does not fit its base model or its own config: {mismatch[0]}") from None
+
+
+@contextmanager
+def _refusing_unplaced_tensors(folder: Path, spare: set[str]) -> Iterator[None]:
+    """Refuse a tensor that PEFT has no place for, unless it is `spare`. PEFT only warns, and answers without it."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", f".*{UNPLACED}")
+        yield
+    for warning in caught:
+        _, is_about_keys, listed = str(warning.message).partition(UNPLACED)
+        keys = re.findall(r"'([^']+)'", listed.partition("]")[0])
+        if unplaced := next((key for key in keys if key not in spare), None):
+            raise InputError(f"{folder} does not fit its base model, which has no place for {unplaced}")
+        if not is_about_keys:
+            warnings.warn(warning.message, stacklevel=1)
 
 
 def _diffusion_length(settings: dict[str, Any], positions: int | None, traits: ModelTraits) -> int | None:

@@ -1,5 +1,6 @@
 """An adapter's folder as a model's name: the run starts from what stock PEFT computes with it."""
 
+import importlib
 import json
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 import plain
 import ranks
@@ -14,6 +16,9 @@ import tiny
 import tiny_media
 import treadle
 from treadle.models.lora.adapter_files import PEFT
+from treadle.models.lora.init_adapter import InitAdapter
+from treadle.sampling.loading import load_model
+from treadle.training.inputs import hub_adapters
 
 pytestmark = pytest.mark.llama_layers(2)
 
@@ -21,16 +26,27 @@ ROWS = tiny.token_rows(5)
 ONE_STEP = {"steps": 1}
 
 
-def peft_adapter(base, folder, **options):
+def resized(base, rows):
+    model = plain.load(base)
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    return model
+
+
+def peft_adapter(base, folder, rows=None, **options):
     """Save an adapter that has moved from its first values, with all that PEFT saves by default."""
     options = {"r": 4, "lora_alpha": 12, "target_modules": ["q_proj", "down_proj"], **options}
-    model = get_peft_model(plain.load(base), LoraConfig(task_type="CAUSAL_LM", **options))
+    model = get_peft_model(resized(base, rows), LoraConfig(task_type="CAUSAL_LM", **options))
     with torch.no_grad():
         for weight in model.parameters():
             if weight.requires_grad:
                 weight += 0.03 * torch.randn_like(weight)
     model.save_pretrained(folder)
     return folder
+
+
+def edit_config(adapter, **changes):
+    file = adapter / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 @torch.no_grad()
@@ -45,6 +61,9 @@ def loss_of(model, rows=ROWS):
         ("qwen2", {"use_dora": True, "modules_to_save": ["norm", "lm_head"]}),
         ("qwen2", {"init_lora_weights": "pissa"}),
         ("llama", {"target_modules": ["embed_tokens", "lm_head", "v_proj"]}),
+        ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]}),  # PEFT trains the tied weights apart
+        ("llama", {"modules_to_save": ["lm_head"]}),
+        ("llama", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
         ("phi", {"target_modules": ["lm_head"]}),
         ("llama", {"trainable_token_indices": [9, 5]}),
         ("mixtral", {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
@@ -60,6 +79,110 @@ def test_the_run_starts_from_the_adapted_model(family, options, sections, make_r
     first = treadle.export(result.folder, tmp_path / "first", step=1)
     exported = plain.with_adapter(base, first) if sections else plain.load(first)
     assert loss_of(exported) == pytest.approx(result.metrics[1]["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("llama", {"modules_to_save": ["lm_head"]}),
+        ("llama", {"modules_to_save": ["embed_tokens"]}),
+        ("llama", {"trainable_token_indices": [7]}),
+        ("qwen2", {"trainable_token_indices": [7]}),
+    ],
+    ids=str,
+)
+def test_an_adapter_that_peft_saved_after_adding_a_token(family, options, make_recipe, tiny_model, tmp_path):
+    base = tiny_model(family)
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["<cue>"])
+    size = len(tokenizer)
+    adapter = peft_adapter(base, tmp_path / "adapter", rows=size, **options)
+    tokenizer.save_pretrained(adapter)
+    rows = [{"input_ids": [5, size - 1, 7, size - 1], "labels": [5, size - 1, 7, size - 1]}] * 5
+    expected = loss_of(PeftModel.from_pretrained(resized(base, size), adapter), rows)
+    treadle.generate(adapter, "Hi", max_tokens=1)
+    for sections in ({}, {"lora": {}}):
+        result = treadle.train(make_recipe(adapter, rows, train={"steps": 2}, **sections))
+        assert result.metrics[0]["loss"] == pytest.approx(expected, rel=1e-5)
+    first = treadle.export(result.folder, tmp_path / "first", step=1)
+    exported = PeftModel.from_pretrained(resized(base, size), first)
+    assert loss_of(exported, rows) == pytest.approx(result.metrics[1]["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("rows", [256, 320], ids=["shrunk", "padded"])
+def test_generate_resizes_the_base_as_the_adapters_training_did(rows, tiny_model, tmp_path):
+    base = tiny_model("llama")
+    adapter = peft_adapter(base, tmp_path / "adapter", rows=rows, modules_to_save=["embed_tokens", "lm_head"])
+    head = load_model(adapter, False, torch.device("cpu"), "fp32").model.get_output_embeddings()
+    assert torch.equal(head.weight, load_file(adapter / "adapter_model.safetensors")[f"{PEFT}lm_head.weight"])
+    treadle.generate(adapter, "Hi", max_tokens=2)
+
+
+def test_a_run_exports_after_its_merged_adapter_has_moved_but_not_after_a_change(make_recipe, tiny_model, tmp_path):
+    adapter = peft_adapter(tiny_model("qwen2"), tmp_path / "adapter")
+    result = treadle.train(make_recipe(adapter, ROWS, train=ONE_STEP))
+    moved = adapter.rename(tmp_path / "moved")
+    again = treadle.export(result.folder, tmp_path / "again", model=moved)
+    assert loss_of(plain.load(again)) == loss_of(plain.load(result.model))
+    edit_config(moved, lora_alpha=3)
+    with pytest.raises(treadle.InputError, match="no longer the model that this run started from"):
+        treadle.export(result.folder, tmp_path / "changed", model=moved)
+
+
+@pytest.mark.parametrize(("weights", "is_adapter"), [("adapter_model.safetensors", True), ("model.safetensors", False)])
+def test_an_adapter_on_the_hub_may_have_a_models_config_too(weights, is_adapter, tmp_path, monkeypatch):
+    download = importlib.import_module("treadle.hub.download")
+    snapshot = download._Snapshot(tmp_path, ["config.json", "adapter_config.json", weights])
+    (tmp_path / "config.json").write_text("{}")
+    monkeypatch.setattr(download, "_snapshot", lambda name, revision: snapshot)
+    monkeypatch.setattr(download, "_download_files", lambda name, snapshot, files: None)
+    monkeypatch.setattr(hub_adapters, "_has_adapter_config", lambda name, revision: True)
+    assert hub_adapters.download_adapter("some/adapter", None) == (tmp_path if is_adapter else None)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"r": "4"},
+        {"lora_alpha": None},
+        {"use_rslora": "false"},
+        {"rank_pattern": ["q_proj"]},
+        {"alpha_pattern": {"(": 2}},
+        {"modules_to_save": "lm_head"},
+        {"trainable_token_indices": ["<cue>"]},
+        {"loftq_config": {"loftq_iter": "2"}},
+    ],
+    ids=str,
+)
+def test_a_bad_value_in_its_config_is_named(change, make_recipe, tiny_model, tmp_path):
+    adapter = peft_adapter(tiny_model("qwen2"), tmp_path / "adapter")
+    edit_config(adapter, **change)
+    message = rf"adapter_config\.json has {min(change)}: "
+    with pytest.raises(treadle.InputError, match=message):
+        treadle.train(make_recipe(adapter))
+    with pytest.raises(treadle.InputError, match=message):
+        treadle.train(make_recipe("qwen2", lora={"init": str(adapter)}))
+    with pytest.raises(treadle.InputError, match=message):
+        treadle.generate(adapter, "Hi")
+
+
+@pytest.mark.parametrize("change", [{"r": 5}, {"target_modules": 5}, {"peft_type": "LORRA"}], ids=str)
+def test_generate_explains_what_peft_refuses(change, tiny_model, tmp_path):
+    adapter = peft_adapter(tiny_model("qwen2"), tmp_path / "adapter")
+    edit_config(adapter, **change)
+    with pytest.raises(treadle.InputError, match=r"PEFT cannot follow|size mismatch"):
+        treadle.generate(adapter, "Hi")
+
+
+def test_a_run_that_began_with_the_ends_tied_resumes_so(make_recipe, tiny_model, tmp_path, monkeypatch):
+    adapter = peft_adapter(tiny_model("llama"), tmp_path / "adapter", modules_to_save=["embed_tokens", "lm_head"])
+    recipe, unbroken = (make_recipe(adapter, ROWS, lora={}, train={"steps": 2}) for _ in range(2))
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(InitAdapter, "unties", lambda self, model: False)
+        expected = treadle.train(unbroken).metrics[1]["loss"]
+        treadle.train(recipe, callbacks=[lambda row: "stop"])
+    assert treadle.train(recipe).metrics[1]["loss"] == expected
 
 
 def test_a_larger_rank_and_more_targets_are_added_to_it(make_recipe, tiny_model, tmp_path):
@@ -172,6 +295,9 @@ def test_errors_say_what_to_do(make_recipe, tiny_model, tmp_path):
     with pytest.raises(treadle.InputError, match=r"^lora\.init: the model has the adapter"):
         treadle.train(make_recipe(adapter, lora={"init": str(base)}))
 
+    with pytest.raises(treadle.InputError, match="needs 'sillu', which transformers does not know"):
+        treadle.train(make_recipe(adapter), ["model.config.hidden_act=sillu"])
+
     moved = base.rename(tmp_path / "moved")
     with pytest.raises(treadle.InputError, match=r"give the base as model\.name, and this folder as model\.adapter"):
         treadle.train(make_recipe(adapter))
@@ -179,7 +305,6 @@ def test_errors_say_what_to_do(make_recipe, tiny_model, tmp_path):
     (row,) = treadle.train(recipe, [f"model.adapter={adapter}"]).metrics
     assert row["loss"] == pytest.approx(loss_of(plain.with_adapter(moved, adapter)), rel=1e-5)
 
-    config = json.loads((adapter / "adapter_config.json").read_text())
-    (adapter / "adapter_config.json").write_text(json.dumps(config | {"peft_type": "IA3"}))
+    edit_config(adapter, peft_type="IA3")
     with pytest.raises(treadle.InputError, match="is not a LoRA adapter; merge it"):
         treadle.train(make_recipe(moved), [f"model.adapter={adapter}"])

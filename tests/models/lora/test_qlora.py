@@ -8,9 +8,11 @@ import torch
 import plain
 import plain_nf4
 import ranks
+import tiny
 import treadle
 from plain_nf4 import assert_equals_stock_peft
 from treadle.kernels.four_bit import matmul
+from treadle.models.weights import storage
 from treadle.models.weights.four_bit.selection import FrozenBase
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.sections.model import ModelSettings
@@ -108,7 +110,17 @@ def opened(folder):
 def test_16_bit_scales_lose_nothing_of_a_16_bit_model(dtype, tiny_model):
     source = opened(tiny_model("qwen3"))
     values = (0.02 * torch.randn(500, 64)).to(dtype).float()
-    assert torch.equal(source.as_computed(min(source.packed), values), plain_nf4.rounded(values, torch.float32))
+    assert torch.equal(source.as_computed(min(source.packed), values, (0, 0)), plain_nf4.rounded(values, torch.float32))
+
+
+def test_a_transposed_weight_is_merged_in_bands_that_cut_its_blocks(make_recipe, tiny_model, tmp_path, monkeypatch):
+    rows = tiny.token_rows(5)
+    lora = {"rank": 2, "quantize": "nf4"}
+    result = treadle.train(make_recipe(tiny_model("gpt2", n_embd=128), rows, lora=lora, train={"steps": 2}))
+    monkeypatch.setattr(storage, "BAND", 42 * 384)
+    merged = treadle.export(result.folder, tmp_path / "merged", step=1, merge=True, dtype="fp32")
+    loss = plain.load(merged)(**plain.padded(rows)).loss.item()
+    assert loss == pytest.approx(result.metrics[1]["loss"], rel=1e-5)
 
 
 def test_a_layer_whose_weight_the_model_reads_itself_is_not_quantised(tmp_path):

@@ -67,17 +67,17 @@ class TrainedWeights:
         assert self.adapter is not None
         tokens = list(self.source.trained_tokens)
         rows = {name.removesuffix(ROWS): tokens for name in self.tensors if name.endswith(ROWS)}
-        # PEFT trains no single rows beside an adapter on the embedding or the head. It stores their whole weights.
         ends = adapters.adapted_ends(self.source.architecture, self.adapter)
-        with_rows = {adapter_files.base_key(module, module in ends): module for module in rows} if ends else {}
-        tensors = {name: name for name in self.tensors if not (ends and name.endswith(ROWS))}
+        as_whole = bool(ends) or self.source.untied  # then PEFT can hold no single rows, only whole weights
+        with_rows = {adapter_files.base_key(module, module in ends): module for module in rows} if as_whole else {}
+        tensors = {name: name for name in self.tensors if not (as_whole and name.endswith(ROWS))}
         whole = {path: name for path, name in stored_names(self.source.architecture).items() if name in self.tensors}
         config = adapters.peft_config(
             self.source.architecture,
             self.adapter,
             base_model_name_or_path=base.name,
             revision=base.revision,
-            trainable_token_indices=None if ends else rows or None,
+            trainable_token_indices=None if as_whole else rows or None,
             modules_to_save=sorted({path.rpartition(".")[0] for path in whole}) or None,
             ensure_weight_tying=any(path != name for path, name in whole.items()),
         )
@@ -176,7 +176,8 @@ class TrainedWeights:
         from_start = rounding.RoundingLoss(dtype)
         for part in parts:
             after = self._value(part.name, part.offset, part.base.shape, part.base.detach)
-            from_source.add(part.name, self.source.as_computed(part.name, part.stored), after, part.stands_for)
+            computed = self.source.as_computed(part.name, part.stored, part.offset)
+            from_source.add(part.name, computed, after, part.stands_for)
             if part.name in start:
                 before = start[part.name][region(part.offset, part.base.shape)]
             elif start and self.adapter:

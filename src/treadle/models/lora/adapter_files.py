@@ -1,6 +1,7 @@
 """An adapter as PEFT stores it."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
@@ -8,8 +9,11 @@ from treadle.models.lora.adapters import MAGNITUDE
 from treadle.models.moe import experts_of
 from treadle.models.replacements import experts
 from treadle.models.stock import Model
+from treadle.models.weights.token_rows import ROWS, embedding_and_head_of
 
 PEFT = "base_model.model."  # before each name in an adapter's file
+# After a resize, PEFT saves each of `modules_to_save` twice more: as it was trained, and as it was before.
+SPARE_COPY = re.compile(r"\.(modules_to_save|original_module)\.(weight|bias)$")
 
 
 def key_of(name: str) -> str:
@@ -20,6 +24,15 @@ def key_of(name: str) -> str:
 def base_key(module: str, adapted: bool) -> str:
     """Return the name under which an adapter's file may hold the frozen weight of the embedding or the head."""
     return f"{PEFT}{module}{'.base_layer' * adapted}.weight"
+
+
+def spare_keys(model: Model, keys: Collection[str]) -> set[str]:
+    """Return the keys of the copies that PEFT saves after a resize, and does not load again."""
+    spare = {key for key in keys if SPARE_COPY.search(key)}
+    (embedding_path, embedding), (head_path, head) = embedding_and_head_of(model).items()
+    if embedding.weight is head.weight and PEFT + embedding_path + ROWS in keys:
+        spare.add(PEFT + head_path + ROWS)
+    return spare
 
 
 def peft_names(model: Model, names: Mapping[str, str]) -> dict[str, str]:

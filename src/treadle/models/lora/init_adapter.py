@@ -14,7 +14,7 @@ from torch import Tensor
 
 from treadle import hub
 from treadle.models.lora import adapters
-from treadle.models.lora.adapter_files import PEFT, base_key, peft_names
+from treadle.models.lora.adapter_files import PEFT, base_key, peft_names, spare_keys
 from treadle.models.lora.other_classes import key_mapping, mapped
 from treadle.models.replacements import experts
 from treadle.models.stock import Model, stored_names
@@ -23,11 +23,11 @@ from treadle.models.weights.adaptation import BaseChange
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import Shape, TensorEntry, bands, read_header, read_whole
 from treadle.models.weights.token_rows import ROWS, embedding_and_head_of
+from treadle.recipe.adapter_config import read_adapter_config
 from treadle.recipe.adapter_folder import lora_of
 from treadle.recipe.sections.model import LoraSettings
 from treadle.runtime.errors import InputError
-from treadle.runtime.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from treadle.runtime.json_files import read_object
+from treadle.runtime.file_names import ADAPTER_WEIGHTS
 
 A_MATRICES = (adapters.A, experts.A, EMBEDDING_A)
 B_MATRICES = (adapters.B, experts.B, EMBEDDING_B)
@@ -56,16 +56,18 @@ class InitAdapter:
         """Read the adapter's config and header, and check that the recipe can hold it."""
         folder = Path(settings.init or "")
         own = lora_of(folder, "lora.init")
-        config = read_object(folder / ADAPTER_CONFIG)
+        config = read_adapter_config(folder)
         if variant := next((key for key in VARIANTS if config.get(key)), None):
             raise InputError(f"lora.init: {folder} uses {variant}, which treadle does not compute; {MERGE_ADVICE}")
-        if settings.rank < own.get("rank", 1):
+        if settings.rank < own["rank"]:
             raise InputError(f"lora.init: {folder} needs lora.rank: {own['rank']}, or more")
         if settings.dora != own.get("dora", False):
             raise InputError(f"lora.init: {folder} needs lora.dora: {json.dumps(not settings.dora)}")
         stored = read_header(folder / ADAPTER_WEIGHTS)[0]
         mapping = key_mapping(model, (entry.key for entry in stored))
-        return cls(folder, settings, config, [replace(entry, key=mapped(entry.key, mapping)) for entry in stored])
+        entries = [replace(entry, key=mapped(entry.key, mapping)) for entry in stored]
+        spare = spare_keys(model, {entry.key for entry in entries})
+        return cls(folder, settings, config, [entry for entry in entries if entry.key not in spare])
 
     @functools.cached_property
     def digest(self) -> str:
@@ -83,6 +85,15 @@ class InitAdapter:
             tokens |= _changed_rows(entry, module, source)
         return tokens
 
+    def unties(self, model: Model) -> bool:
+        """Return whether it has trained a tied embedding and head apart. PEFT copies each of `modules_to_save`."""
+        ends = embedding_and_head_of(model)
+        embedding, head = ends.values()
+        if embedding.weight is not head.weight or self.config.get("ensure_weight_tying"):
+            return False
+        saved = tuple(f".{ending}" for ending in self.config.get("modules_to_save") or ())
+        return any(f".{name}".endswith(saved) for name in ends)
+
     def reaches(self, modules: Iterable[str]) -> bool:
         """Return whether it has a tensor inside any of these modules."""
         prefixes = tuple(f"{PEFT}{module}." for module in modules)
@@ -98,6 +109,7 @@ class InitAdapter:
         trained = {end.weight for name, end in ends.items() if f".{name}".endswith(saved)}
         frozen = [name for name, end in ends.items() if end.weight not in trained]
         modules = {base_key(name, adapted): name for name in frozen for adapted in (False, True)}
+        modules |= {base_key(f"{name}.token_adapter", adapted=True): name for name in frozen}
         return {entry: modules[entry.key] for entry in self.entries if entry.key in modules}
 
     def check_base(self, overrides: Mapping[str, Any]) -> None:
@@ -156,7 +168,10 @@ class InitAdapter:
             name = names.get(entry.key)
             if name is None and _is_heads_own_bias(entry, source):
                 continue
-            value = self._in_model_form(entry, name, shapes[name], source) if name else None
+            if name and name.endswith(ROWS):  # any copy of the whole weight has come first, as keys are sorted
+                value = self._among_rows(entry.read(), name.removesuffix(ROWS), source, found.get(name))
+            else:
+                value = self._in_model_form(entry, name, shapes[name], source) if name else None
             if name is None or value is None:
                 raise InputError(
                     f"lora.init: {entry.key} has no place here; match lora.targets and lora.modules_to_save to it, "
@@ -171,8 +186,6 @@ class InitAdapter:
     def _in_model_form(self, entry: TensorEntry, name: str, shape: Shape, source: SourceModel) -> Tensor | None:
         """Return a stored tensor in the form that the model holds, or None if it does not fit."""
         value = entry.read()
-        if name.endswith(ROWS):
-            return self._among_rows(value, name.removesuffix(ROWS), source)
         if name.endswith((experts.A, experts.B)):
             if self._has_layer_patterns or value.shape[0 if name.endswith(experts.A) else 1] % shape[0]:
                 return None
@@ -209,15 +222,16 @@ class InitAdapter:
         """Return the factor on a layer's output, as PEFT finds it."""
         patterns = self.config.get("alpha_pattern") or {}
         alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", layer))
-        alpha = next(alphas, self.config.get("lora_alpha", 8))
+        alpha = next(alphas, self.config["lora_alpha"])
         return LoraSettings(rank=rank, alpha=alpha, rslora=bool(self.config.get("use_rslora"))).scale
 
-    def _among_rows(self, value: Tensor, module: str, source: SourceModel) -> Tensor | None:
-        """Put the adapter's token rows among those that this run trains, which may be more."""
+    def _among_rows(self, value: Tensor, module: str, source: SourceModel, rows: Tensor | None) -> Tensor | None:
+        """Put the adapter's token rows among the `rows` that this run trains, which are the model's if None."""
         tokens = self.config.get("trainable_token_indices") or []
         if isinstance(tokens, dict):
             tokens = next((own for ending, own in tokens.items() if f".{module}".endswith(f".{ending}")), [])
-        rows = source.first_rows(module)
+        if rows is None:
+            rows = source.first_rows(module)
         if value.shape != (len(tokens), rows.shape[1]) or not set(tokens) <= set(source.trained_tokens):
             return None
         rows[[source.trained_tokens.index(token) for token in tokens]] = value.float()

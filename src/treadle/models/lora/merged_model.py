@@ -60,6 +60,8 @@ def _merged(source: SourceModel, folder: Path) -> SourceModel:
     if source.pieces is None:
         raise InputError("model.name: treadle cannot merge an adapter into this model as it loads it; merge it first")
     adapter = InitAdapter.open(settings, source.architecture)
+    if adapter.unties(source.architecture):
+        source = source.with_own_head()
     # It has all its towers, and is rounded as in the adapter's training.
     base = source.prepared((), FrozenBase.of(settings))
     rows = tuple(sorted(adapter.tokens(base) - set(base.new_tokens)))
@@ -78,7 +80,8 @@ def _merged(source: SourceModel, folder: Path) -> SourceModel:
     for name, stored in pieces.items():
         if name in tensors or name in quantised or merging.beside(name, tensors):
             pieces[name] = [_with_merge(piece, functools.partial(merge, name)) for piece in stored]
-    return replace(source, config=base.config, pieces=pieces, merged_adapter=adapter.digest)
+    digest = f"{adapter.digest} {settings.scale} {settings.quantize}"  # no recipe records these two
+    return replace(source, config=base.config, pieces=pieces, merged_adapter=digest, untied=base.untied)
 
 
 def _trained_shapes(source: SourceModel, settings: LoraSettings) -> dict[str, Shape]:

@@ -1,8 +1,6 @@
 """Adding an adapter into the weights that it adapts."""
 
-import copy
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -14,10 +12,9 @@ from treadle.models.replacements import experts
 from treadle.models.stock import Model
 from treadle.models.vocabulary_lora import EMBEDDING_A, EMBEDDING_B
 from treadle.models.weights.source_model import SourceModel
-from treadle.models.weights.storage import Piece, Shape, region
+from treadle.models.weights.storage import Shape, region
 from treadle.models.weights.token_rows import ROWS, embedding_and_head_of
 from treadle.recipe.sections.model import LoraSettings
-from treadle.runtime.errors import InputError
 
 T = TypeVar("T")
 
@@ -36,7 +33,7 @@ def merged(
     `base` is whole rows of the weight `name`, from `offset` on.
     """
     module = name.removesuffix(".weight")
-    base = source.as_computed(name, base)
+    base = source.as_computed(name, base, offset)
     if module + ROWS in trained:
         base = base.to(torch.float32, copy=True)
         for token, row in zip(source.trained_tokens, trained[module + ROWS], strict=True):
@@ -71,30 +68,7 @@ def mergeable(source: SourceModel, trained: Mapping[str, T]) -> tuple[SourceMode
     if embedding + EMBEDDING_A not in trained and head + A not in trained:
         return source, dict(trained)
     shared_rows = {head + ROWS: trained[embedding + ROWS]} if embedding + ROWS in trained else {}
-    return _untied(source), shared_rows | dict(trained)
-
-
-def _untied(source: SourceModel) -> SourceModel:
-    """Return the model with a head of its own, which starts as a copy of the embedding."""
-    ends = embedding_and_head_of(source.architecture)
-    (embedding_path, embedding), (_, head) = ends.items()
-    if embedding.weight is not head.weight:
-        return source
-    if source.pieces is None:
-        raise InputError("lora.targets: an adapter on this model's tied embedding or head cannot be merged")
-    config = copy.deepcopy(source.config)
-    config.tie_word_embeddings = False
-    config.get_text_config().tie_word_embeddings = False
-    shared = source.pieces[f"{embedding_path}.weight"]
-    own = {f"{path}.weight": _under_own_key(path, shared) for path in ends}
-    return replace(source, config=config, pieces=source.pieces | own)
-
-
-def _under_own_key(path: str, shared: list[Piece]) -> list[Piece]:
-    """Return the pieces of a tied weight that are stored for this module, or else the other module's, renamed."""
-    ending = f"{path.rpartition('.')[2]}.weight"
-    stored = [piece for piece in shared if piece.entry.key.endswith(ending)]
-    return stored or [replace(piece, entry=replace(piece.entry, key=f"{path}.weight")) for piece in shared]
+    return source.with_own_head(), shared_rows | dict(trained)
 
 
 def beside(name: str, trained: Iterable[str]) -> list[str]:

@@ -17,15 +17,15 @@ from treadle.models.stock import Model
 from treadle.models.weights.adaptation import Adaptation, Nf4Scales
 from treadle.models.weights.four_bit.selection import FrozenBase
 from treadle.models.weights.source_model import SourceModel
+from treadle.recipe.adapter_config import read_adapter_config
 from treadle.runtime.errors import InputError
-from treadle.runtime.file_names import ADAPTER_CONFIG
 
 
 def base_under(source: SourceModel, folder: Path) -> SourceModel:
     """Return the model as the base of the adapter in `folder`: in 4 bits as in its training, or as it is stored."""
-    config = hub.read_object(folder / ADAPTER_CONFIG)
+    config = read_adapter_config(folder)
     changes_base = str(config.get("init_lora_weights", True)).lower() not in SAME_BASE
-    if config.get("peft_type") != "LORA" or changes_base:  # PEFT then needs the weights as plain tensors
+    if config["peft_type"] != "LORA" or changes_base:  # PEFT then needs the weights as plain tensors
         return source
     quantize = (folder / hub.QUANTISED).is_file()
     base = FrozenBase(quantize, tuple(config.get("modules_to_save") or ()), bool(config.get("use_dora")))

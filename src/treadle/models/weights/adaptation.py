@@ -29,6 +29,7 @@ class Adaptation(BaseModel):
     base_change: BaseChange | None = None
     init_digest: str | None = None  # of the adapter in `lora.init`
     nf4_scales: Nf4Scales = "fp16"  # of `lora.quantize`
+    own_head: bool = False  # `lora.init` has trained a tied embedding and head apart
 
     @property
     def beyond_plain_lora(self) -> str | None:

@@ -39,7 +39,7 @@ from treadle.models.weights.four_bit.reading import fill_packed, rounded
 from treadle.models.weights.four_bit.selection import NF4_BLOCK, FrozenBase, PackedWeight, select_weights
 from treadle.models.weights.residuals import original_of, residual_of
 from treadle.models.weights.storage import Piece, Shape, TensorEntry, read_into, region
-from treadle.models.weights.token_rows import embedding_and_head_of, with_new_rows
+from treadle.models.weights.token_rows import embedding_and_head_of, pieces_of_one_end, with_new_rows
 from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.errors import InputError
 
@@ -65,6 +65,7 @@ class SourceModel:
     extra_tensors: tuple[str, ...] = ()  # `model.extra_tensors`
     quantization: Quantization | None = None  # of the files
     merged_adapter: str = ""  # the digest of an adapter that `pieces` merge in as they are read
+    untied: bool = False  # an adapter has given it a head of its own, where its files tie the head to the embedding
 
     @classmethod
     def from_config(cls, settings: ModelSettings) -> Self:
@@ -169,6 +170,8 @@ class SourceModel:
     def adapted(self, adaptation: Adaptation) -> Self:
         """Return the model as the base of a LoRA run with this adaptation, in place of any earlier one."""
         source = replace(self.bare(), adaptation=adaptation)
+        if adaptation.own_head:
+            source = source.with_own_head()
         if not (change := adaptation.base_change):
             return source
         model = self.architecture
@@ -186,15 +189,34 @@ class SourceModel:
         }
         return replace(self, pieces=pieces, adaptation=Adaptation(nf4_scales=self.adaptation.nf4_scales))
 
+    def with_own_head(self) -> Self:
+        """Return the model with its head untied, and starting as a copy of the embedding."""
+        ends = embedding_and_head_of(self.architecture)
+        (embedding_path, embedding), (_, head) = ends.items()
+        if embedding.weight is not head.weight:
+            return self
+        config = copy.deepcopy(self.config)
+        config.tie_word_embeddings = False
+        config.get_text_config().tie_word_embeddings = False
+        if not self.entries:  # only its config is known
+            return replace(self, config=config, untied=True)
+        if self.pieces is None:
+            raise InputError("model.name: its adapter unties the head, which treadle cannot do to this model")
+        shared = self.pieces[f"{embedding_path}.weight"]
+        own = {f"{path}.weight": pieces_of_one_end(path, shared) for path in ends}
+        return replace(self, config=config, pieces=self.pieces | own, untied=True)
+
     @property
     def trained_tokens(self) -> tuple[int, ...]:
         """The tokens whose rows in the embedding and the head are trained under LoRA."""
         return (*self.new_tokens, *self.adaptation.token_rows)
 
-    def as_computed(self, name: str, rows: Tensor) -> Tensor:
+    def as_computed(self, name: str, rows: Tensor, offset: Shape) -> Tensor:
         """Return whole rows of a weight as the model computes with them: rounded to NF4, if the run quantises it."""
         weight = self.packed.get(name)
-        return rounded(rows, weight) if weight and not weight.stored_as else rows
+        if not weight or weight.stored_as:
+            return rows
+        return rounded(rows, offset, weight, partial(read_into, pieces=(self.pieces or {}).get(name, [])))
 
     def _with_tokens(self, tokens: Sequence[int]) -> Self:
         """Return the model with rows for these new tokens. It grows only if they lie outside it."""
@@ -239,7 +261,7 @@ class SourceModel:
 
     def load_whole(self, dtype: torch.dtype | str = "auto") -> Model:
         """Load the whole stock model onto the CPU, with no weight packed."""
-        differs_from_files = self.new_tokens or self.adaptation.base_change or self.merged_adapter
+        differs_from_files = self.new_tokens or self.adaptation.base_change or self.merged_adapter or self.untied
         beyond_transformers = differs_from_files or self.needs_decoding or is_llada2(self.config)
         if isinstance(dtype, torch.dtype) and self.pieces is not None and beyond_transformers:
             model = self.skeleton().requires_grad_(False)

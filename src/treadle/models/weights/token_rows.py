@@ -50,6 +50,13 @@ def embedding_and_head_of(model: Model) -> dict[str, Any]:
     return {name: module for end in ends for name, module in model.named_modules() if module is end}
 
 
+def pieces_of_one_end(path: str, shared: list[Piece]) -> list[Piece]:
+    """Return the pieces of a tied weight that are stored for this module, or else the other module's, renamed."""
+    ending = f"{path.rpartition('.')[2]}.weight"
+    stored = [piece for piece in shared if piece.entry.key.endswith(ending)]
+    return stored or [replace(piece, entry=replace(piece.entry, key=f"{path}.weight")) for piece in shared]
+
+
 def train_rows(model: Model, tokens: Sequence[int]) -> bool:
     """Give the frozen embedding and head trainable rows for these tokens, and return whether either was frozen.
 

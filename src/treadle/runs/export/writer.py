@@ -21,6 +21,7 @@ from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import read_whole
 from treadle.objectives.build import export_class
 from treadle.objectives.objective import HEAD_FILE
+from treadle.recipe.adapter_folder import base_of, is_adapter
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
 from treadle.runs.best import ResultStep, result_of
@@ -54,7 +55,7 @@ def export_run(
 ) -> Exported:
     """Write a run's result, or its checkpoint `step`, into a new or empty folder.
 
-    `model` is where the source model has moved to.
+    `model` is where the source model, or the adapter that was merged into it, has moved to.
     """
     check_destination(out, dtype)
     if experts is not None and experts not in TYPES:
@@ -67,17 +68,28 @@ def export_run(
         recipe = Recipe.model_validate(checkpoint.state.inputs.recipe)
         if experts and recipe.lora and not merge:
             raise InputError("experts: an adapter has no experts; merge it")
-        location = {"name": model, "revision": None} if model else {"revision": checkpoint.state.inputs.commit}
-        settings = recipe.model.model_copy(update=location)
-        source = _check_experts(_unchanged_source(settings, recipe, checkpoint), experts)
+        settings = _located(recipe.model, checkpoint.state.inputs.commit, model)
         if model:
             recipe = recipe.model_copy(update={"model": settings})
+        source = _check_experts(_unchanged_source(settings, recipe, checkpoint), experts)
         with _staging(out.resolve(), checkpoint.folder, source) as staging:
             note = _write_files(
                 staging, folder, checkpoint, source, recipe, merge, dtype or recipe.output.dtype, experts
             )
             move_in(staging, out.resolve())
     return Exported(out, chosen, note)
+
+
+def _located(recorded: ModelSettings, commit: str | None, moved_to: str | None) -> ModelSettings:
+    """Return a run's model, at the commit that it trained on or in its new place."""
+    settings = recorded.model_copy(update={"revision": commit})
+    if moved_to is None:
+        return settings
+    if not (recorded.adapter and is_adapter(Path(moved_to))):
+        return recorded.model_copy(update={"name": moved_to, "revision": None})
+    base_is_there = commit or Path(recorded.name).is_dir()
+    base = recorded.name if base_is_there else base_of(Path(moved_to))["name"]
+    return settings.model_copy(update={"name": base, "adapter": moved_to})
 
 
 def check_destination(out: Path, dtype: str | None) -> None:

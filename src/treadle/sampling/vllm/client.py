@@ -85,6 +85,11 @@ class VllmSampler:
                 f"Write a decoded copy with `treadle export {self.source.folder} --out DIR` and start it with "
                 "`vllm serve DIR`, or use lora with sampler.adapters"
             )
+        if self.source.untied and root == name:
+            raise InputError(
+                f"sampler.url: the server holds {printable(root)} with its head tied to its embedding, and this run's "
+                "adapter has trained the two apart. Serve a merged copy of the adapter, or remove sampler.url"
+            )
         if self.adapters and root != name and (tensor := differing_tensor(root, self.source)):
             raise InputError(
                 f"sampler.url: the server does not serve this recipe's model: it has loaded {printable(root)}, "

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from treadle.models.lora.init_adapter import InitAdapter
+from treadle.models.lora.packed_base import nf4_scales_of
 from treadle.models.lora.untrained_tokens import untrained_tokens
 from treadle.models.stock import towers_of
 from treadle.models.weights.adaptation import Adaptation
@@ -30,6 +31,9 @@ def adaptation_of(recipe: Recipe, data: RunData, source: SourceModel) -> Adaptat
 
     adapter = InitAdapter.open(lora, source.architecture)
     adapter.check_base(recipe.model.config)
+    own_head = adapter.unties(source.architecture)
+    if own_head:
+        source = source.with_own_head()
     vocabulary = min(len(data.encoder.tokenizer), source.config.get_text_config().vocab_size)
     own_tokens = adapter.tokens(source)
     if unknown := [token for token in own_tokens if not 0 <= token < vocabulary]:
@@ -39,7 +43,11 @@ def adaptation_of(recipe: Recipe, data: RunData, source: SourceModel) -> Adaptat
         )
     tokens |= own_tokens - set(source.new_tokens)
     return Adaptation(
-        token_rows=tuple(sorted(tokens)), base_change=adapter.base_change(source), init_digest=adapter.digest
+        token_rows=tuple(sorted(tokens)),
+        base_change=adapter.base_change(source),
+        init_digest=adapter.digest,
+        nf4_scales=nf4_scales_of(adapter.folder),
+        own_head=own_head,
     )
 
 

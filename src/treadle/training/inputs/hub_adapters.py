@@ -21,8 +21,8 @@ def download_adapter(name: str, revision: str | None) -> Path | None:
     from treadle import hub  # only now, as it imports transformers
 
     model = ModelSettings(name=name, revision=revision)
-    has_own_weights = (hub.fetch(model, weights=False) / "config.json").is_file()
-    return None if has_own_weights else hub.fetch(model, weights=True)
+    hub.fetch(model, weights=False)  # which explains a name that cannot be read
+    return None if hub.has_whole_weights(name, revision) else hub.fetch(model, weights=True)
 
 
 def _has_adapter_config(name: str, revision: str | None) -> bool:

@@ -31,6 +31,7 @@ class RunInputs:
     data: RunData
     longest: int  # tokens in a sample
     record: InputRecord
+    unadapted: SourceModel  # `model` before its `Adaptation`
 
     @classmethod
     def read(cls, recipe: Recipe) -> "RunInputs":
@@ -63,11 +64,11 @@ class RunInputs:
             digests={key: digest for key, digest in digests.items() if digest},
             adaptation=adaptation.model_dump(mode="json"),
         )
-        return cls(model.adapted(adaptation), other, data, data.longest(recipe), record)
+        return cls(model.adapted(adaptation), other, data, data.longest(recipe), record, model)
 
     def as_recorded(self, recorded: InputRecord) -> "RunInputs":
         """Return the inputs for resuming a run, which keeps the adaptation that it began with."""
-        model = self.model.adapted(Adaptation.model_validate(recorded.adaptation))
+        model = self.unadapted.adapted(Adaptation.model_validate(recorded.adaptation))
         digests = {**recorded.digests, **self.record.digests}
         return replace(self, model=model, record=replace(self.record, digests=digests, adaptation=recorded.adaptation))
 

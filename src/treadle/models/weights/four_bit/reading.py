@@ -54,8 +54,25 @@ def quantise(values: Tensor, layout: RowLayout) -> Tensor:
     return layout.pack(codes.view(*rows, -1), state.absmax.view(*rows, -1))
 
 
-def rounded(values: Tensor, weight: PackedWeight) -> Tensor:
-    """Return whole blocks of a weight, laid out as the stock model has them, as they are after quantising, in fp32."""
+def rounded(rows: Tensor, offset: Shape, weight: PackedWeight, read_values: ReadValues) -> Tensor:
+    """Return whole rows of a weight, from `offset` on, as they are after quantising, in fp32.
+
+    The blocks of a transposed weight run down its columns, so the rest of a block that these rows cut is read too.
+    """
+    block = weight.layout.block
+    count = rows.shape[-2]
+    skipped = offset[-2] % block
+    if not weight.transposed or not (skipped or count % block):
+        return _rounded_blocks(rows, weight)
+    height = math.ceil((skipped + count) / block) * block
+    stacked = (1,) * (len(offset) - rows.ndim)
+    blocks = torch.empty(*stacked, *rows.shape[:-2], height, rows.shape[-1])
+    read_values(blocks, (*offset[:-2], offset[-2] - skipped, offset[-1]))
+    return _rounded_blocks(blocks, weight).narrow(-2, skipped, count).reshape(rows.shape)
+
+
+def _rounded_blocks(values: Tensor, weight: PackedWeight) -> Tensor:
+    """Quantise and decode whole blocks of a weight, which are laid out as the stock model has them."""
     rows = values.mT if weight.transposed else values
     layout = replace(weight.layout, inputs=rows.shape[-1])
     packed = quantise(rows, layout).view(1, -1, layout.row_bytes)

@@ -115,12 +115,12 @@ def _to_quantise(
 ) -> list[_Matrix]:
     """Return the weights that `lora.quantize` applies to."""
     fitting = [matrix for matrix in matrices if matrix.in_decoder and matrix.inputs % NF4_BLOCK == 0]
-    if nf4_scales == "fp32":  # the releases that wrote such runs quantised every `nn.Linear`, and nothing else
-        return [matrix for matrix in fitting if not matrix.is_stack and not matrix.transposed]
     if stored:
         # Its publisher chose which layers to leave in 16 bits. But bitsandbytes leaves every stack, since it must.
         has_packed_stacks = any(matrix.is_stack and matrix.name in stored for matrix in matrices)
         return [] if has_packed_stacks else [matrix for matrix in fitting if matrix.is_stack]
+    if nf4_scales == "fp32":  # the releases that wrote such runs quantised every `nn.Linear`, and nothing else
+        return [matrix for matrix in fitting if not matrix.is_stack and not matrix.transposed]
     routers = tuple(f"{path.rpartition('.')[0]}.{router}." for path in experts_of(model) for router in ROUTERS)
     return [
         matrix
