@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import get_args
 
 from torch import Tensor
 
+from treadle import hub
 from treadle.models.lora.adapters import MAGNITUDE
 from treadle.models.moe import experts_of
 from treadle.models.replacements import experts
 from treadle.models.stock import Model
+from treadle.models.weights.adaptation import Adaptation, Nf4Scales
 from treadle.models.weights.token_rows import ROWS, embedding_and_head_of
+from treadle.runtime.errors import InputError
 
 PEFT = "base_model.model."  # before each name in an adapter's file
 # After a resize, PEFT saves each of `modules_to_save` twice more: as it was trained, and as it was before.
@@ -46,3 +51,13 @@ def peft_names(model: Model, names: Mapping[str, str]) -> dict[str, str]:
 def to_peft(name: str, tensor: Tensor) -> Tensor:
     """Return a tensor in the shape that PEFT stores."""
     return experts.to_peft(name, tensor) if name.endswith((experts.A, experts.B)) else tensor
+
+
+def nf4_scales_of(folder: Path) -> Nf4Scales:
+    """Return the kind of scales that `lora.quantize` had in an adapter's training, or has now if it was not set."""
+    if not (folder / hub.QUANTISED).is_file():
+        return Adaptation().nf4_scales
+    scales = hub.read_object(folder / hub.QUANTISED).get("scales", "fp32")
+    if scales not in get_args(Nf4Scales):
+        raise InputError(f"{folder / hub.QUANTISED} has scales of {scales}, which is unknown; upgrade treadle")
+    return scales

@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from treadle.models.lora import adapters, merging
+from treadle.models.lora.adapter_files import nf4_scales_of
 from treadle.models.lora.init_adapter import InitAdapter
-from treadle.models.lora.packed_base import nf4_scales_of
 from treadle.models.stock import stored_names, tensors_of
 from treadle.models.weights.adaptation import Adaptation
 from treadle.models.weights.four_bit.selection import FrozenBase

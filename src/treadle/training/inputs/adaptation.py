@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from treadle.models.lora.adapter_files import nf4_scales_of
 from treadle.models.lora.init_adapter import InitAdapter
-from treadle.models.lora.packed_base import nf4_scales_of
 from treadle.models.lora.untrained_tokens import untrained_tokens
 from treadle.models.stock import towers_of
 from treadle.models.weights.adaptation import Adaptation
