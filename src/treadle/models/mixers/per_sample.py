@@ -65,9 +65,13 @@ def run_each_sample(
     results: list[PerTokenTensors] = []
 
     def on_sample(tensors: list[Tensor]) -> list[Tensor]:
+        length = len(tensors[0])
+        if length == 1:
+            # Only a second token reaches RWKV's decay, and FSDP needs gradients for the same weights on every rank.
+            tensors = [torch.cat([x, x]) for x in tensors]
         sample_args, sample_kwargs = arguments.replaced(tensors)
         results[:] = [PerTokenTensors(forward(*sample_args, **sample_kwargs), places.result)]
-        return results[0].tensors
+        return [y[:length] for y in results[0].tensors]
 
     outputs = on_each_path(on_sample, arguments.tensors, layout, own)
     return results[0].replaced(outputs)
