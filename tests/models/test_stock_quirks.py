@@ -1,4 +1,4 @@
-"""Stock models with shortcuts in eval mode, unusual plans for tensor parallelism, or their own count of positions."""
+"""Unusual stock models: shortcuts in eval mode, tensor-parallel plans, tied layers and ways to count positions."""
 
 import pytest
 import torch
@@ -64,6 +64,21 @@ def test_an_unusual_tensor_parallel_plan_gives_the_stock_gradients(kind, make_re
     found = own_loop.train(recipe, [ROWS], processes=2)
     assert found.losses[0] == pytest.approx(expected.loss, rel=1e-5)
     plain.assert_close(found.grads[0], expected.grads, 1e-4)
+
+
+def test_a_rank_without_rows_has_gradients_for_the_same_weights(make_recipe, tmp_path):
+    folder = saved("rwkv", tmp_path)
+    expected = oracle.cross_entropy_step(plain.load(folder).train(), ROWS[:1], 0, None)
+    found = own_loop.train(make_recipe(folder, parallel={"shard": 2}), [ROWS[:1]], processes=2)
+    plain.assert_close(found.grads[0], expected.grads, 1e-4)
+
+
+def test_an_adapter_on_a_weight_that_layers_share_is_not_merged(make_recipe, tmp_path):
+    recipe = make_recipe(saved("zamba2", tmp_path), ROWS, lora={"rank": 2}, batch={"rows": 2}, train={"steps": 1})
+    run = treadle.train(recipe)
+    with pytest.raises(treadle.InputError, match=r"cannot be merged, because .*shared_transformer"):
+        treadle.export(run.folder, tmp_path / "merged", merge=True)
+    assert not (tmp_path / "merged").exists()
 
 
 @pytest.mark.parametrize("kind", COUNTS_FROM_PADDING)

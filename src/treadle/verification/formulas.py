@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
-from treadle.models.lora import adapter_files
+from treadle.models.lora import adapter_files, merging
 from treadle.models.stock import skeleton, towers_of
 from treadle.models.weights.storage import read_whole
 from treadle.recipe.settings import Recipe
@@ -142,12 +142,14 @@ def _check_against_stock(trial: Trial, run: RunFolder, balance: float) -> Iterat
     worst, _ = worst_of({name: saved[name] for name in loaded if name in saved}, loaded)
     what = f"{len(loaded)} tensors as stock code loads them, against the checkpoint"
     yield check_limits("export", what, {"weights": (worst, 0)})
-    if recipe.lora:
+    if not recipe.lora:
+        yield Check("merge", "skipped", "the recipe has no lora")
+    elif reason := merging.unmergeable_reason(skeleton(model.config, trust), loaded):
+        yield Check("merge", "skipped", reason)
+    else:
         merged = oracle.load(export_run(run.path, trial.folder / "merged", 1, True, "fp32").path, base, trust)
         worst, _ = worst_of({"": oracle.logits(merged, rows[0])}, {"": oracle.logits(model, rows[0])})
         yield check_limits("merge", "the merged model against the adapter model", {"logits": (worst, LOSS)})
-    else:
-        yield Check("merge", "skipped", "the recipe has no lora")
 
 
 def _check_qk_clip(peaks: Tensor, run: RunFolder, threshold: float) -> Check:

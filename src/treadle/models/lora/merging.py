@@ -1,6 +1,7 @@
 """Adding an adapter into the weights that it adapts."""
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping
 from typing import TypeVar
 
 import torch
@@ -9,12 +10,13 @@ from transformers.pytorch_utils import Conv1D
 
 from treadle.models.lora.adapters import MAGNITUDE, A, B
 from treadle.models.replacements import experts
-from treadle.models.stock import Model
+from treadle.models.stock import Model, layers_of
 from treadle.models.vocabulary_lora import EMBEDDING_A, EMBEDDING_B
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import Shape, region
 from treadle.models.weights.token_rows import ROWS, embedding_and_head_of
 from treadle.recipe.sections.model import LoraSettings
+from treadle.runtime.errors import InputError
 
 T = TypeVar("T")
 
@@ -64,11 +66,30 @@ def merged(
 
 def mergeable(source: SourceModel, trained: Mapping[str, T]) -> tuple[SourceModel, dict[str, T]]:
     """Return the model and the trained tensors, with the head untied if it or the embedding has an adapter."""
+    check_mergeable(source.architecture, trained)
     embedding, head = embedding_and_head_of(source.architecture)
     if embedding + EMBEDDING_A not in trained and head + A not in trained:
         return source, dict(trained)
     shared_rows = {head + ROWS: trained[embedding + ROWS]} if embedding + ROWS in trained else {}
     return source.with_own_head(), shared_rows | dict(trained)
+
+
+def unmergeable_reason(model: Model, trained: Container[str]) -> str | None:
+    """Return why the adapter cannot be merged, or None. Layers that share a weight, as Zamba's do, each adapt it."""
+    uses = Counter(weight for _, weight in layers_of(model).named_parameters(remove_duplicate=False))
+    for path, weight in model.named_parameters(remove_duplicate=False):
+        module = path.removesuffix(".weight")
+        if uses[weight] > 1 and module + A in trained:
+            return f"{module} shares its weight with another layer"
+    return None
+
+
+def check_mergeable(model: Model, trained: Container[str]) -> None:
+    """Raise InputError if the adapter cannot be merged."""
+    if reason := unmergeable_reason(model, trained):
+        raise InputError(
+            f"the adapter cannot be merged, because {reason}; use it unmerged, or leave that module out of lora.targets"
+        )
 
 
 def beside(name: str, trained: Iterable[str]) -> list[str]:

@@ -78,6 +78,7 @@ def _current_values(
     trained: dict[str, Tensor] = {}
     if lora:
         trained = {name: tensor.cpu() for name, tensor in sent}
+        merging.check_mergeable(model, trained)
         sent = trained.items()
     for name, whole in sent:
         for piece in pieces.get(name, ()):
