@@ -143,6 +143,8 @@ def test_each_crop_of_pan_and_scan_attends_to_itself(recipe_for, tiny_model, mon
     assert len(plain_media.encoded(result.model, rows[0])["pixel_values"]) == 6
     stock = plain.load(tiny_model("gemma3"))
     plain.assert_same(plain.history(result.folder), plain_media.train(stock, result.model, [rows[:3], rows[3:]]))
+    next_stage = treadle.train(recipe_for("gemma3", folder=result.model, train={"steps": 1}))
+    assert next_stage.metrics[0]["tokens"] == result.metrics[0]["tokens"]
 
 
 def test_a_small_gemma_4_is_causal_within_an_image(recipe_for, tiny_model):

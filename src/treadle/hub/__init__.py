@@ -12,6 +12,7 @@ from treadle.hub.files import (
     read_media,
     read_processor,
     read_tokenizer,
+    with_exports_processor,
 )
 from treadle.hub.quantization import read_quantization, without_quantization
 from treadle.hub.source import fetch, folder_with, model_config, model_tokenizer, tokens_of_adapter
@@ -49,5 +50,6 @@ __all__ = [
     "read_tokenizer",
     "tokens_of_adapter",
     "weight_files",
+    "with_exports_processor",
     "without_quantization",
 ]

@@ -12,7 +12,7 @@ from treadle.hub import llada2
 from treadle.hub.overrides import check_in_effect, overridden
 from treadle.hub.weight_names import refuse_foreign
 from treadle.runtime.errors import InputError, ModelSettingError, first_line
-from treadle.runtime.file_names import ADAPTER_CONFIG
+from treadle.runtime.file_names import ADAPTER_CONFIG, EXPORT_STAMP
 from treadle.runtime.json_files import read_object
 
 WITH_TOWERS = ("qwen3_5", "qwen3_5_moe", "llama4")  # their class for causal language models leaves the towers out
@@ -59,6 +59,8 @@ def _stored_config(folder: Path, trust_remote_code: bool) -> Any:
     if not (folder / "config.json").is_file():
         refuse_foreign(str(folder), [file.name for file in folder.iterdir()])
         advice = ADAPTER_ADVICE if (folder / ADAPTER_CONFIG).is_file() else ""
+        if (folder / "model" / EXPORT_STAMP).is_file():
+            advice = f". It is a run's folder; name its result, {folder / 'model'}"
         raise InputError(f"model.name: {folder} has no config.json{advice}")
     if config := llada2_config(folder):
         return config

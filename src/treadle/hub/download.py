@@ -13,7 +13,7 @@ from treadle.hub.quantization import read_quantization
 from treadle.hub.weight_names import WHOLE_FILES, has_weights, refuse_foreign, weight_names
 from treadle.runtime import terminal
 from treadle.runtime.errors import InputError, first_line
-from treadle.runtime.file_names import ADAPTER_CONFIG
+from treadle.runtime.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from treadle.runtime.hub_answers import remembered
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "spk_dict.pt"]  # the last is only copied
@@ -23,7 +23,6 @@ LICENCES = [
     for name in ("license", "licence", "notice", "copying", "use_policy")
     for spelling in (name.upper(), name.capitalize(), name)
 ]
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 CONFIGS = ("config.json", ADAPTER_CONFIG)
 TIMEOUT = 30  # seconds for the hub's first answer
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"

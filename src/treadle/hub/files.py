@@ -40,6 +40,11 @@ def read_media(folder: Path) -> MediaSettings:
         raise InputError(f"{folder / MEDIA}: {first_line(error)}") from None
 
 
+def with_exports_processor(media: MediaSettings, folder: Path) -> MediaSettings:
+    """Add the `media.processor` that an export was trained with. A processor's class overrides some saved settings."""
+    return media.model_copy(update={"processor": read_media(folder).processor | media.processor})
+
+
 def read_generation_config(folder: Path, config: Any) -> Any:
     """Return the folder's generation config, or the one that the model's config implies."""
     if (folder / "generation_config.json").is_file():

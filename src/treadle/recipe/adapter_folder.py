@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,9 @@ from treadle.runtime.json_files import read_list, read_object
 
 # The keys of `lora` that decide what an adapter's tensors compute, with their names in PEFT.
 PEFT_KEYS = {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
-# The key of an adapter's tensor. Its group is the adapted module's own name, such as `q_proj` or `experts`.
-ADAPTED_MODULE = re.compile(r"([^.]+)(?:\.base_layer)*\.lora_(?:A\.weight|embedding_A)$")
+IN_LAYER = re.compile(r"[^.]+\.(?P<layer>\d+)\..+")  # the end of a path, from its list of layers on
+# The key of an adapter's tensor. Its group is the adapted module's path.
+ADAPTED_MODULE = re.compile(r"(.+?)(?:\.base_layer)*\.lora_(?:A\.weight|embedding_A)$")
 OTHER_MODELS = ("teacher", "reference")  # keys of `objective`
 
 
@@ -52,10 +54,10 @@ def is_adapter(folder: Path) -> bool:
     return not any(folder.glob("model*.safetensors")) and not any(folder.glob("pytorch_model*.bin"))
 
 
-def base_of(folder: Path) -> dict[str, Any]:
+def base_of(folder: Path, moved_to: str | None = None) -> dict[str, Any]:
     """Return the `model` section of an adapter's base model, as it was in training."""
     config = read_adapter_config(folder)
-    name = config.get("base_model_name_or_path")
+    name = moved_to or config.get("base_model_name_or_path")
     if not name:
         raise InputError(f"{folder / ADAPTER_CONFIG} names no base model; set its base_model_name_or_path")
     if os.path.isabs(name) and not os.path.exists(name):  # noqa: PTH110, PTH117 (never raises)
@@ -65,7 +67,7 @@ def base_of(folder: Path) -> dict[str, Any]:
         )
     return {
         "name": os.path.abspath(name) if os.path.isdir(name) else name,  # noqa: PTH100, PTH112 (as PEFT finds it)
-        "revision": config.get("revision"),
+        "revision": None if moved_to else config.get("revision"),
         "config": read_object(folder / CONFIG_OVERRIDES),
         "extra_tensors": unused_tensors_of(folder),
     }
@@ -94,7 +96,7 @@ def lora_of(folder: Path, key: str) -> dict[str, Any]:
     if ranks := config.get("rank_pattern"):
         lora["rank"] = max(lora["rank"], *ranks.values())
     return lora | {
-        "targets": _adapted_modules(folder / ADAPTER_WEIGHTS, key),
+        "targets": _adapted_modules(folder, key, some_layers=config.get("layers_to_transform") is not None),
         "modules_to_save": config.get("modules_to_save") or [],
         "quantize": read_object(folder / QUANTISED).get("quantize"),
         "init": str(folder),
@@ -142,13 +144,28 @@ def _going_on_from(folder: Path, lora: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _adapted_modules(file: Path, key: str) -> list[str]:
-    """Return the kinds of module that an adapter has tensors for. Its `target_modules` may be a pattern."""
+def _adapted_modules(folder: Path, key: str, some_layers: bool) -> list[str]:
+    """Return the targets that an adapter has tensors for, since its `target_modules` may be a pattern.
+
+    They are kinds of module, such as `q_proj`. One that skips layers is named for each, as in `layers.3.mlp.up_proj`.
+    """
+    file = folder / ADAPTER_WEIGHTS
+    if not file.is_file() and file.with_suffix(".bin").is_file():
+        raise InputError(f"{key}: {file.with_suffix('.bin')} is a pickle; load it with PEFT, and save it again")
     try:
         with safe_open(file, "np") as tensors:
-            matches = map(ADAPTED_MODULE.search, tensors.keys())
+            paths = [match[1] for match in map(ADAPTED_MODULE.match, tensors.keys()) if match]
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"{key}: cannot read {file} ({first_line(error)}). Save the adapter again with PEFT's save_pretrained"
         ) from None
-    return sorted({match[1] for match in matches if match})
+    paths_by_kind = defaultdict(list)
+    for path in paths:
+        paths_by_kind[path.rpartition(".")[2]].append(path)
+    targets = set()
+    for kind, own in paths_by_kind.items():
+        in_layers = [match for match in map(IN_LAYER.search, own) if match]
+        layers = {int(match["layer"]) for match in in_layers}
+        skips_layers = some_layers or layers != set(range(len(layers)))
+        targets |= {match[0] for match in in_layers} if skips_layers and len(in_layers) == len(own) else {kind}
+    return sorted(targets)

@@ -28,7 +28,8 @@ def describe_model(display: Display, recipe: Recipe, inputs: RunInputs, built: B
     model = built.model
     source = inputs.model
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    display.fact("model", f"{recipe.model.name} ({type(model).__name__}), training {trained:,} weights")
+    adapter = f" with the adapter {recipe.model.adapter}" if recipe.model.adapter else ""
+    display.fact("model", f"{recipe.model.name}{adapter} ({type(model).__name__}), training {trained:,} weights")
     if "max_position_embeddings" in recipe.model.config and (warning := misplaced_start(source.config)):
         display.warn(warning)
     if recipe.train.recompute == "tiled" and not built.tiler.has_mlp:
@@ -48,9 +49,9 @@ def describe_model(display: Display, recipe: Recipe, inputs: RunInputs, built: B
         names = ", ".join(inputs.data.encoder.tokenizer.convert_ids_to_tokens(list(tokens[:SHOWN_TOKENS])))
         if len(tokens) > SHOWN_TOKENS:
             names += f" and {len(tokens) - SHOWN_TOKENS:,} more"
-        display.fact("lora", f"tokens that the base model never learned, or whose rows lora.init has: {names}")
+        display.fact("lora", f"tokens that the base model never learned, or whose rows the first adapter has: {names}")
     if change := source.adaptation.base_change:
-        display.fact("lora", f"the adapted weights are {change.method}'s residuals, as when PEFT loads lora.init")
+        display.fact("lora", f"the adapted weights are {change.method}'s residuals, as when PEFT loads the adapter")
 
 
 def describe_compute(display: Display, built: BuiltModel, mesh: Mesh, unshared_reason: str | None) -> None:
@@ -128,5 +129,5 @@ def _reference_name(workload: Workload) -> str:
     if isinstance(reference, ModelSettings):
         return reference.name
     if workload.reference_is_init:
-        return "the model with the adapter of lora.init"
+        return "the model with the adapter that it starts from"
     return "the model without any adapter" if workload.recipe.lora else "the model as this run begins"

@@ -279,6 +279,44 @@ def test_an_adapter_of_another_class_of_the_model_finds_its_layers(family, now, 
         treadle.generate(other, "Hi")
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["q_proj"], "layers_to_transform": [0]},
+        {"target_modules": [], "target_parameters": ["1.mlp.experts.gate_up_proj", "1.mlp.experts.down_proj"]},
+    ],
+    ids=str,
+)
+def test_an_adapter_on_some_layers_stays_on_those(options, make_recipe, tiny_model, tmp_path):
+    adapter = peft_adapter(tiny_model("mixtral"), tmp_path / "adapter", **options)
+    result = treadle.train(make_recipe(adapter, ROWS, lora={}, train={"steps": 2}, moe={"balance_loss": 0}))
+    first = treadle.export(result.folder, tmp_path / "first", step=1)
+    assert (
+        load_file(first / "adapter_model.safetensors").keys() == load_file(adapter / "adapter_model.safetensors").keys()
+    )
+    assert loss_of(plain.with_adapter(tiny_model("mixtral"), first)) == pytest.approx(
+        result.metrics[1]["loss"], rel=1e-5
+    )
+
+
+def test_export_merges_an_adapters_folder(make_recipe, tmp_path):
+    result = treadle.train(make_recipe("llama", lora={"rank": 2}, data={"add_tokens": ["<cue>"]}, train=ONE_STEP))
+    with pytest.raises(treadle.InputError, match="is an adapter already; add --merge"):
+        treadle.export(result.model, tmp_path / "copy")
+    found = treadle.export(result.model, tmp_path / "from the adapter", merge=True)
+    expected = treadle.export(result.folder, tmp_path / "from the run", merge=True)
+    plain.assert_close(plain.load(found).state_dict(), plain.load(expected).state_dict(), 1e-6)
+    for name in ("tokenizer.json", "generation_config.json", "chat_template.jinja"):
+        assert (found / name).read_bytes() == (expected / name).read_bytes()
+
+
+@pytest.mark.parametrize(("options", "message"), [({"bias": "all"}, "bias: all"), ({"lora_bias": True}, "lora_bias")])
+def test_trained_biases_are_refused_by_name(options, message, make_recipe, tiny_model, tmp_path):
+    adapter = peft_adapter(tiny_model("llama"), tmp_path / "adapter", **options)
+    with pytest.raises(treadle.InputError, match=rf"^model\.name: .*{message}.*merge it"):
+        treadle.train(make_recipe(adapter))
+
+
 def test_verify_and_plan_take_it(make_recipe, tmp_path):
     first = treadle.train(make_recipe("llama", lora={"rank": 2}, data={"add_tokens": ["<cue>"]}, train=ONE_STEP))
     rows = [{"text": "Some <cue> words"}] * 5

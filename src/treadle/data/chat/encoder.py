@@ -83,8 +83,9 @@ class Encoder:
                 chosen_template if is_jinja(chosen_template) else _read_template(Path(chosen_template))
             )
         template = _probe(tokenizer, data, chosen_template, eos_ids, stop_texts)
-        media_store = MediaStore(media or MediaSettings(), Path(data.cache) if data.cache else cache_folder())
         folder = hub.folder_with(model, "*process*_config.json")
+        media = hub.with_exports_processor(media or MediaSettings(), folder)
+        media_store = MediaStore(media, Path(data.cache) if data.cache else cache_folder())
         support = MediaSupport.of(full_config)
         return cls._build(
             tokenizer,

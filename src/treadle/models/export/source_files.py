@@ -53,6 +53,11 @@ def copy_model_files(folder: Path, out: Path) -> None:
     copy_licences(folder, out)
 
 
+def copy_adapters_files(folder: Path, out: Path) -> None:
+    """Copy an adapter's tokenizer, processor and generation config, which take the place of its base model's."""
+    _copy(folder, out, [*(name for name in CONFIGS if name != "config.json"), *VOCABULARIES])
+
+
 def copy_licences(folder: Path, out: Path) -> None:
     names = [file.name for pattern in hub.LICENCES for file in folder.glob(pattern)]
     _copy(folder, out, filter(LICENCE.fullmatch, names))

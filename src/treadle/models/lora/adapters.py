@@ -29,6 +29,7 @@ from treadle.runtime.extras import import_bitsandbytes
 A = ".lora_A.weight"
 B = ".lora_B.weight"
 MAGNITUDE = ".lora_magnitude_vector.weight"
+EXPERT_MATRICES = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")  # before they were stacked
 
 
 def peft_config(model: Model, settings: LoraSettings, **options: Any) -> Any:
@@ -43,7 +44,7 @@ def peft_config(model: Model, settings: LoraSettings, **options: Any) -> Any:
     short = len(namesakes) == len(modules) and not experts_of(model)
     stacked = set()
     for path, stack in stacks.items():
-        ending = ".".join(path.split(".")[-2:])
+        ending = ".".join(path.split(".")[-2:]) if stacks == experts_of(model) else path
         stacked |= {f"{ending}.{name}" for name in experts.matrices_of(stack)}
     return LoraConfig(
         r=settings.rank,
@@ -93,7 +94,7 @@ def add_adapters(model: Model, settings: LoraSettings, source: SourceModel) -> s
     kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in targets | stacks))
     summary = [f"rank {settings.rank} on {len(targets | stacks)} layers ({kinds})"]
     if whole:
-        summary.append(f"{len(whole)} weights are trained whole")
+        summary.append(f"weights that are trained whole: {len(whole)}")
     if trains_rows:
         summary.append("some rows of the embedding and the head are trained")
     summary += describe_weights(source.architecture, source.packed, source.stored_grids, source.quantization)
@@ -228,12 +229,13 @@ def targets_in(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Modul
     for target in settings.targets:
         if target.rpartition(".")[2] in refused:
             raise InputError(f"lora.targets: PEFT cannot load an adapter on this model's {target}; remove that target")
-        matches = keywords.get(target, {name for name in modules if _ends_with(name, target)})
+        matches = keywords.get(target, {name for name in modules | stacks if _ends_with(name, target)})
         if not matches:
             kinds = sorted(
                 {name.rpartition(".")[2] for name in modules} | {keyword for keyword in keywords if keywords[keyword]}
             )
-            close = difflib.get_close_matches(target, kinds, 1)
+            is_in_stacks = stacks and target in EXPERT_MATRICES
+            close = ["experts"] if is_in_stacks else difflib.get_close_matches(target, kinds, 1)
             suggestion = "".join(f" Did you mean {name}?" for name in close)
             frozen = ", and towers that are frozen or that no row uses" if towers else ""
             raise InputError(

@@ -15,7 +15,7 @@ from torch import Tensor
 from treadle import hub
 from treadle.models.lora import adapters
 from treadle.models.lora.adapter_files import PEFT, base_key, peft_names, spare_keys
-from treadle.models.lora.other_classes import key_mapping, mapped
+from treadle.models.lora.other_classes import check_alpha_pattern, key_mapping, mapped
 from treadle.models.replacements import experts
 from treadle.models.stock import Model, stored_names
 from treadle.models.vocabulary_lora import EMBEDDING_A, EMBEDDING_B
@@ -36,7 +36,15 @@ DIGEST_KEYS = ("init_lora_weights", "loftq_config", "rank_pattern", "alpha_patte
 # The values of `init_lora_weights` with which PEFT loads an adapter onto the base as it is.
 SAME_BASE = ("true", "false", "gaussian", "orthogonal", "eva", "mica", "nora", "lora_ga")
 # PEFT's variants of LoRA that have another forward pass.
-VARIANTS = ("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "use_bdlora", "use_qalora")
+VARIANTS = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "lora_bias",
+    "use_bdlora",
+    "use_qalora",
+)
 
 MERGE_ADVICE = "merge it with PEFT's merge_and_unload, and give the result as model.name"
 CONVERT_ADVICE = "convert it to plain LoRA with path_initial_model_for_weight_conversion in PEFT's save_pretrained"
@@ -59,12 +67,15 @@ class InitAdapter:
         config = read_adapter_config(folder)
         if variant := next((key for key in VARIANTS if config.get(key)), None):
             raise InputError(f"lora.init: {folder} uses {variant}, which treadle does not compute; {MERGE_ADVICE}")
+        if (bias := config.get("bias") or "none") != "none":
+            raise InputError(f"lora.init: {folder} has trained the base's biases (bias: {bias}); {MERGE_ADVICE}")
         if settings.rank < own["rank"]:
             raise InputError(f"lora.init: {folder} needs lora.rank: {own['rank']}, or more")
         if settings.dora != own.get("dora", False):
             raise InputError(f"lora.init: {folder} needs lora.dora: {json.dumps(not settings.dora)}")
         stored = read_header(folder / ADAPTER_WEIGHTS)[0]
         mapping = key_mapping(model, (entry.key for entry in stored))
+        check_alpha_pattern(config, mapping, folder)
         entries = [replace(entry, key=mapped(entry.key, mapping)) for entry in stored]
         spare = spare_keys(model, {entry.key for entry in entries})
         return cls(folder, settings, config, [entry for entry in entries if entry.key not in spare])

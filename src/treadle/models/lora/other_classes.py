@@ -5,12 +5,15 @@ That is the decoder's own class for a model with towers, or the layout of an ear
 
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
 from transformers import core_model_loading as rules
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from treadle.models.lora.adapter_files import PEFT
 from treadle.models.stock import Model, language_model_of
+from treadle.runtime.errors import InputError
 
 AFTER_MODULE = re.compile(r"\.(base_layer\.|lora_|token_adapter\.|weight$|bias$).*")  # in the key of a tensor
 
@@ -30,6 +33,16 @@ def key_mapping(model: Model, keys: Iterable[str]) -> dict[str, str]:
             old_start, new_start = _without_common_end(old, new)
             mapping[f"^{re.escape(old_start)}"] = new_start
     return dict(sorted(mapping.items(), key=lambda pair: -len(pair[0])))
+
+
+def check_alpha_pattern(config: Mapping[str, Any], mapping: Mapping[str, str], folder: Path) -> None:
+    """Refuse an `alpha_pattern` that has a path of the other class. It would match nothing, and so go unused."""
+    for path in config.get("alpha_pattern") or ():
+        if any(re.match(pattern, path) for pattern in mapping):
+            raise InputError(
+                f"{folder} was made on another class of the model, so {path} in its alpha_pattern matches no layer; "
+                "shorten such paths to their ends, as in layers.0.mlp.up_proj"
+            )
 
 
 def mapped(key: str, mapping: Mapping[str, str]) -> str:

@@ -14,7 +14,7 @@ from treadle import hub
 from treadle.kernels.four_bit.matmul import layout_of
 from treadle.models.lora.adapter_files import nf4_scales_of, spare_keys
 from treadle.models.lora.init_adapter import SAME_BASE
-from treadle.models.lora.other_classes import key_mapping, mapped, module_of
+from treadle.models.lora.other_classes import check_alpha_pattern, key_mapping, mapped, module_of
 from treadle.models.moe import experts_of, packed_kernels_of
 from treadle.models.replacements import experts
 from treadle.models.stock import Model
@@ -53,6 +53,7 @@ def with_peft_adapter(model: Model, folder: Path) -> Model:
         raise InputError(f"{folder} is a learned prompt, and only adapters of layers are supported")
     entries = read_header(folder / ADAPTER_WEIGHTS)[0]
     mapping = key_mapping(model, (entry.key for entry in entries))
+    check_alpha_pattern(config.to_dict(), mapping, folder)
     _resize_as_in_training(model, entries, mapping)
     spare = spare_keys(model, {mapped(entry.key, mapping) for entry in entries})
     with (

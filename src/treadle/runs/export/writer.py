@@ -11,7 +11,7 @@ from pathlib import Path
 from treadle import hub
 from treadle.data.formats.prompting import Prompting
 from treadle.hub.llada2 import TYPES, is_llada2
-from treadle.models.export.source_files import copy_prompting_files
+from treadle.models.export.source_files import copy_adapters_files, copy_prompting_files
 from treadle.models.export.writer import DTYPES, TrainedWeights
 from treadle.models.lora.merged_model import with_adapter_merged
 from treadle.models.objective_head import HEAD_PREFIX
@@ -61,6 +61,10 @@ def export_run(
     if experts is not None and experts not in TYPES:
         raise InputError(f"experts: {experts} is not one of {', '.join(TYPES)}")
     folder = RunFolder(run)
+    if is_adapter(run) and step is None:
+        if not merge:
+            raise InputError(f"{run} is an adapter already; add --merge to write a whole model")
+        return Exported(out, None, _merge_adapter(run.resolve(), out.resolve(), dtype or "auto", model))
     if (run / "config.json").is_file() and not folder.checkpoints.exists() and step is None:
         return Exported(out, None, _convert(run, out.resolve(), dtype or "auto", experts))
 
@@ -148,6 +152,22 @@ def _convert(model: Path, out: Path, dtype: str, experts: str | None) -> str | N
         if (model / HEAD_FILE).is_file():
             (staging / HEAD_FILE).parent.mkdir()
             shutil.copyfile(model / HEAD_FILE, staging / HEAD_FILE)
+        move_in(staging, out)
+    return note
+
+
+def _merge_adapter(adapter: Path, out: Path, dtype: str, base: str | None) -> str | None:
+    """Write an adapter's folder as a whole model. `base` is where its base model has moved to."""
+    settings = ModelSettings(**base_of(adapter, base), adapter=str(adapter))
+    source = SourceModel.open(settings)
+    tokenizer = hub.model_tokenizer(settings)
+    added = hub.tokens_of_adapter(settings, tokenizer, source.config.get_text_config().vocab_size)
+    source = with_adapter_merged(source.prepared(added, base=None), settings.adapter)
+    with _staging(out, adapter, source) as staging:
+        copy_adapters_files(adapter, staging)
+        # No run tells how much of the update 16 bits would round away.
+        note = TrainedWeights(source, {}, None).write_model(staging, DTYPES[dtype] or DTYPES["fp32"])
+        copy_prompting_files(hub.folder_with(settings, "tokenizer_config.json"), staging)
         move_in(staging, out)
     return note
 
