@@ -81,6 +81,16 @@ def test_an_adapter_on_a_weight_that_layers_share_is_not_merged(make_recipe, tmp
     assert not (tmp_path / "merged").exists()
 
 
+def test_qlora_keeps_a_weight_that_layers_share(make_recipe, tmp_path):
+    folder = saved("zamba2", tmp_path)
+    stock = plain.load(folder).model.layers[1].shared_transformer.self_attn.q_proj
+    with treadle.Trainer(make_recipe(folder, lora={"rank": 2, "quantize": "nf4"})) as trainer:
+        layers = trainer.policy.model.network.model.model.layers
+        assert layers[0].mamba.in_proj.weight.dtype == torch.uint8
+        for layer in (layers[1], layers[3]):
+            torch.testing.assert_close(layer.shared_transformer.self_attn.q_proj.weight, stock.weight)
+
+
 @pytest.mark.parametrize("kind", COUNTS_FROM_PADDING)
 def test_the_context_length_leaves_out_the_positions_up_to_the_padding_token(kind):
     model = tiny_any.build(kind)

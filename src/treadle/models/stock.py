@@ -154,6 +154,12 @@ def tied_layers(model: Model) -> list[nn.Module]:
     return [layer for layer in layers if any(holders[id(weight)] > 1 for weight in layer.parameters())]
 
 
+def shared_by_layers(model: Model) -> set[str]:
+    """Return every path of the weights that are tied between modules of the decoder's layers."""
+    holders = Counter(id(weight) for part in layers_of(model).modules() for weight in part.parameters(recurse=False))
+    return {path for path, weight in model.named_parameters(remove_duplicate=False) if holders[id(weight)] > 1}
+
+
 def tensors_of(model: Model) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the parameters and persistent buffers, with their paths. A tied weight comes once for each path."""
     for name, tensor in model.state_dict(keep_vars=True).items():

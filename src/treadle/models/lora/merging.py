@@ -1,6 +1,5 @@
 """Adding an adapter into the weights that it adapts."""
 
-from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from typing import TypeVar
 
@@ -10,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from treadle.models.lora.adapters import MAGNITUDE, A, B
 from treadle.models.replacements import experts
-from treadle.models.stock import Model, layers_of
+from treadle.models.stock import Model, shared_by_layers
 from treadle.models.vocabulary_lora import EMBEDDING_A, EMBEDDING_B
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import Shape, region
@@ -76,10 +75,9 @@ def mergeable(source: SourceModel, trained: Mapping[str, T]) -> tuple[SourceMode
 
 def unmergeable_reason(model: Model, trained: Container[str]) -> str | None:
     """Return why the adapter cannot be merged, or None. Layers that share a weight, as Zamba's do, each adapt it."""
-    uses = Counter(weight for _, weight in layers_of(model).named_parameters(remove_duplicate=False))
-    for path, weight in model.named_parameters(remove_duplicate=False):
+    for path in sorted(shared_by_layers(model)):
         module = path.removesuffix(".weight")
-        if uses[weight] > 1 and module + A in trained:
+        if module + A in trained:
             return f"{module} shares its weight with another layer"
     return None
 

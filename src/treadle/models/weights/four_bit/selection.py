@@ -19,7 +19,7 @@ from treadle.hub.quantization import Quantization
 from treadle.kernels.four_bit.layout import RowLayout
 from treadle.models.families.names import ROUTERS, UNCALLED_LINEARS
 from treadle.models.moe import experts_of
-from treadle.models.stock import Model, layers_of, towers_of
+from treadle.models.stock import Model, layers_of, shared_by_layers, towers_of
 from treadle.models.weights.adaptation import Nf4Scales
 from treadle.models.weights.formats.grid import NF4_LEVELS, Grid
 from treadle.recipe.sections.model import LoraSettings
@@ -73,7 +73,8 @@ def select_weights(
     model: Model, base: FrozenBase, stored: Mapping[str, Grid], nf4_scales: Nf4Scales
 ) -> dict[str, PackedWeight]:
     """Return the weights to hold in 4 bits, by name. `stored` has those that the files hold in 4 bits."""
-    matrices = list(_matrices_of(model))
+    shared = shared_by_layers(model)  # packing would untie them, and the files hold only one of each
+    matrices = [matrix for matrix in _matrices_of(model) if matrix.name not in shared]
     packed = {}
     for matrix in matrices:
         grid = stored.get(matrix.name)
