@@ -21,7 +21,6 @@ from treadle.models.mixers.packing import mixers_of
 from treadle.models.mixers.splitting import SequenceSplit
 from treadle.models.sparse.modules import sparse_attention_of
 from treadle.models.sparse.packing import parts_of
-from treadle.models.sparse.paths import SequenceRanks
 from treadle.models.stock import Model
 from treadle.parallel.collectives import all_reduce, all_to_all
 from treadle.parallel.mesh import Axis
@@ -44,19 +43,22 @@ def all_gather_tokens(axis: Axis, x: Tensor) -> Tensor:
     return all_to_all(x.expand(axis.size, *x.shape), axis).flatten(0, 1)
 
 
+def _own_tokens(axis: Axis) -> TokenSlice:
+    return TokenSlice(axis.index, axis.size, partial(all_gather_tokens, axis), partial(all_reduce, axis=axis))
+
+
 def split_mixers(model: Model, axis: Axis) -> None:
     """Give the model's mixers the same all-to-alls as attention has, and an all-gather where heads cannot be split."""
-    own = TokenSlice(axis.index, axis.size, partial(all_gather_tokens, axis))
+    own = _own_tokens(axis)
     for mixer in mixers_of(model).values():
         mixer.split = SequenceSplit(own, partial(_scatter_heads, axis), partial(_gather_heads, axis))
 
 
 def split_sparse(model: Model, axis: Axis) -> None:
     """Let the indexers and compressors of sparse attention reach the other ranks' tokens."""
-    ranks = SequenceRanks(axis.index, axis.size, partial(all_gather_tokens, axis), partial(all_reduce, axis=axis))
     for attention in sparse_attention_of(model):
         for part in parts_of(attention):
-            vars(part)["treadle_ranks"] = ranks
+            vars(part)["treadle_tokens"] = _own_tokens(axis)
 
 
 def with_ulysses(attend: Attend, axis: Axis) -> Attend:

@@ -162,7 +162,7 @@ def _adapted_modules(folder: Path, key: str, some_layers: bool) -> list[str]:
     paths_by_kind = defaultdict(list)
     for path in paths:
         paths_by_kind[path.rpartition(".")[2]].append(path)
-    targets = set()
+    targets: set[str] = set()
     for kind, own in paths_by_kind.items():
         in_layers = [match for match in map(IN_LAYER.search, own) if match]
         layers = {int(match["layer"]) for match in in_layers}

@@ -17,6 +17,7 @@ class TokenSlice:
     index: int = 0
     ranks: int = 1
     all_gather: Callable[[Tensor], Tensor] = lambda x: x  # along the first dimension, and differentiable
+    all_reduce: Callable[[Tensor], Tensor] = lambda x: x
 
     def span(self, layout: AttentionLayout) -> range:
         tokens = sum(layout.lengths) // self.ranks

@@ -17,10 +17,11 @@ from transformers import AttentionInterface
 
 from treadle.kernels.attention import AttentionRule
 from treadle.kernels.layout import AttentionLayout
+from treadle.kernels.scans.paths import ALL_TOKENS
 from treadle.kernels.sparse_attention import SparseRule
 from treadle.models.patching import wrap_forward
 from treadle.models.sparse.modules import Call, sparse_attention_of
-from treadle.models.sparse.paths import History, PackHistory, SequenceRanks
+from treadle.models.sparse.paths import History, PackHistory
 from treadle.models.stock import Model, parent_of
 
 SPARSE = "treadle_flash_sparse"
@@ -83,7 +84,7 @@ def parts_of(attention: nn.Module) -> list[nn.Module]:
 
 
 def _run_in_pack(part: nn.Module, /, *args: Any, treadle_pass: _LayerPass, **kwargs: Any) -> Any:
-    history = PackHistory(treadle_pass.mask.layout, getattr(part, "treadle_ranks", SequenceRanks()))
+    history = PackHistory(treadle_pass.mask.layout, getattr(part, "treadle_tokens", ALL_TOKENS))
     return run_part(part, history, *args, treadle_pass=treadle_pass, **kwargs)
 
 

@@ -1,7 +1,7 @@
 """Running indexers and compressors along the paths of a pack, so that no token meets those of another sample."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from treadle.kernels.keep import keep
 from treadle.kernels.layout import AttentionLayout
+from treadle.kernels.scans.paths import TokenSlice
 from treadle.kernels.sparse_attention import tile_elements
 from treadle.models.sparse.modules import Call, Entries, budget_of, dense_length
 
@@ -25,22 +26,9 @@ class History(Protocol):
         """Return an indexer's picks among entries of `rate` tokens, [tokens, picks], or None if it picks them all."""
 
 
-def _unchanged(tensor: Tensor) -> Tensor:
-    return tensor
-
-
-@dataclass(frozen=True)
-class SequenceRanks:
-    """The ranks that each hold a slice of a pack's tokens. The default is one rank."""
-
-    index: int = 0
-    size: int = 1
-    all_gather: Callable[[Tensor], Tensor] = _unchanged  # along the first dimension
-    all_reduce: Callable[[Tensor], Tensor] = _unchanged
-
-    def whole(self, call: Call) -> Call:
-        """Return a call on this rank's tokens as the call on all of the pack's."""
-        return call if self.size == 1 else call.mapped(lambda tensor: self.all_gather(tensor[0])[None])
+def _on_all_tokens(call: Call, own: TokenSlice) -> Call:
+    """Return a call on this rank's tokens as the call on all of the pack's."""
+    return call if own.ranks == 1 else call.mapped(lambda tensor: own.all_gather(tensor[0])[None])
 
 
 @dataclass(frozen=True)
@@ -51,10 +39,10 @@ class PackHistory:
     """
 
     layout: AttentionLayout
-    ranks: SequenceRanks
+    own: TokenSlice
 
     def compress(self, call: Call) -> Tensor:
-        return joined(entries_along_paths(self.ranks.whole(call), self.layout))
+        return joined(entries_along_paths(_on_all_tokens(call, self.own), self.layout))
 
     def pick(self, call: Call, rate: int) -> Tensor | None:
         if max(self.layout.key_lengths) <= dense_length(call.module, rate):
@@ -63,8 +51,8 @@ class PackHistory:
 
     @torch.no_grad()
     def _score(self, call: Call) -> Tensor:
-        call = self.ranks.whole(call)
-        return picks_along_paths(call, self.layout, entries_along_paths(call, self.layout), self.ranks)
+        call = _on_all_tokens(call, self.own)
+        return picks_along_paths(call, self.layout, entries_along_paths(call, self.layout), self.own)
 
 
 def entries_along_paths(call: Call, layout: AttentionLayout, tails: Sequence[Tensor | None] = ()) -> list[Entries]:
@@ -94,7 +82,7 @@ def joined(paths: Sequence[Entries]) -> Tensor:
     return torch.cat([path.values[0] for path in paths])
 
 
-def picks_along_paths(call: Call, layout: AttentionLayout, paths: Sequence[Entries], ranks: SequenceRanks) -> Tensor:
+def picks_along_paths(call: Call, layout: AttentionLayout, paths: Sequence[Entries], own: TokenSlice) -> Tensor:
     """Return an indexer's picks for all of a pack's tokens, [tokens, picks], given its entries of each path."""
     device = call.hidden_states.device
     counts = torch.arange(max(layout.key_lengths) + 1, device=device)[None]
@@ -102,11 +90,11 @@ def picks_along_paths(call: Call, layout: AttentionLayout, paths: Sequence[Entri
     width = budget_of(call.module) + rate - 1  # some indexers add the tokens of the unfinished group
     picks = torch.zeros(sum(layout.lengths), width, dtype=torch.int32, device=device)
     tiles = query_tiles(layout, _heads_of(call), rate, device)
-    for segment, queries, end in itertools.islice(tiles, ranks.index, None, ranks.size):
+    for segment, queries, end in itertools.islice(tiles, own.index, None, own.ranks):
         keys = paths[segment].values[:, : end // rate]
         found = call.narrowed(queries.start, len(queries)).picks(counts[:, : end + 1], keys)[0]
         picks[queries.start : queries.stop] = F.pad(found, (0, width - found.shape[1]), value=-1)
-    return ranks.all_reduce(picks)
+    return own.all_reduce(picks)
 
 
 class QueryTile(NamedTuple):

@@ -303,6 +303,8 @@ class SourceModel:
                 tensor.copy_(whole[name][region(offset, tensor.shape)])
             elif name in self.pieces:
                 read_into(tensor, offset, self.pieces[name])
+            elif name not in dict(self.architecture.named_buffers()):
+                raise RuntimeError(f"{self.folder} has no tensor for {name}, which would be left uninitialised")
 
         for name, tensor, offset in targets:
             if weight := self.packed.get(name):

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from treadle.kernels.layout import AttentionLayout
+from treadle.kernels.scans.paths import ALL_TOKENS
 from treadle.kernels.sparse_attention import SparseRule, attend_gathered, entry_indices, window_indices
 from treadle.models.sparse.modules import Call, Entries, dense_length, sparse_attention_of
 from treadle.models.sparse.packing import parts_of, run_part
-from treadle.models.sparse.paths import SequenceRanks, entries_along_paths, joined, picks_along_paths
+from treadle.models.sparse.paths import entries_along_paths, joined, picks_along_paths
 from treadle.models.stock import Model
 from treadle.sampling.engine.passes import Prefill, Step
 
@@ -50,7 +51,7 @@ class _PrefillHistory:
         paths = self._extend(call)  # also if attention is dense for now, as later tokens will pick among these
         if max(self.layout.key_lengths) <= dense_length(call.module, rate):
             return None
-        return picks_along_paths(call, self.layout, paths, SequenceRanks())
+        return picks_along_paths(call, self.layout, paths, ALL_TOKENS)
 
     def _extend(self, call: Call) -> list[Entries]:
         """Record the new tokens' entries, and return those of each whole prompt."""
