@@ -14,6 +14,7 @@ import plain
 import ranks
 import treadle
 from treadle.kernels import attention, attention_choice
+from treadle.kernels.slots import missing_requirement
 from treadle.kernels.cpu import attention as native
 from treadle.kernels.keep import keep
 from treadle.kernels.layout import AttentionLayout
@@ -25,7 +26,7 @@ LAYOUT = AttentionLayout.of((130, 9, 20), (None, 0, None))
 
 @pytest.mark.parametrize("backend", ["flash4", "flash3", "flash2", "cudnn", "varlen", "ascend", "native", "sdpa"])
 def test_attention_runs_once_and_gives_the_same_gradients(backend, monkeypatch):
-    if backend == "native" and (reason := attention.missing_requirement("native", torch.device("cpu"))):
+    if backend == "native" and (reason := missing_requirement("native", torch.device("cpu"))):
         pytest.skip(reason)
     calls = mock.Mock()
     monkeypatch.setattr(gpu_libraries, "attend", counted(gpu_libraries.attend, calls))

@@ -10,8 +10,23 @@ LOOK_ALIKES = (
     "qwen2|qwen3|seed_oss|mistral|mixtral|granite|gemma3_text|qwen2_vl|qwen2_5_vl|qwen3_5_moe|qwen3_vl_moe"
     "|qwen3_omni_moe"
 )
+# These too, but only under the kernels that `auto` picks.
+FURTHER_FAMILIES = (
+    "falcon_h1|granitemoehybrid|qwen3_next|kimi_linear|lfm2_moe|gemma3n_text|deepseek_v32|glm4_moe|glm4_moe_lite"
+    "|minimax_m2|olmo3|ministral3|mistral4|mistral3|internvl|glm4v|voxtral|gemma4|gemma3n|lfm2_vl|llama4"
+)
 PATTERNS = [
-    rf"test_families.py::(?!test_two_steps)\w+\[({LOOK_ALIKES})\]",
+    rf"test_families.py::(?!test_two_steps)\w+\[({LOOK_ALIKES}|{FURTHER_FAMILIES})\]",
+    rf"test_two_steps_equal_the_stock_model\[({FURTHER_FAMILIES})-(?!native)",
+    rf"test_every_family_decodes_in_batches\w+\[({LOOK_ALIKES})\]",
+    r"test_recent_media.py::test_(verify_passes\[(?!gemma3-False)|dpo\w+\[(?!gemma3\])|other_layouts)",
+    r"test_recent_media.py::test_(the_sampler_agrees\w+\[(?!gemma3-auto|voxtral)|preview_and_plan\[gemma3n)",
+    r"test_sparse_attention.py::(test_a_step_with_real_heads|test_a_plan_traces|.*\[.*(axk2|hy_v4|qwen4))",
+    r"test_layer_kinds.py::test_(attention_does_not_wait|two_ranks\w+\[(?!gemma4-tensor)|.*(gemma4-large|llama4-top2))",
+    r"test_stored_4_bits.py::test_(verify_holds\w+\[lora|it_trains\w+\[nf4|weights_that_are_needed)",
+    r"test_qlora.py::test_every_layout\w+\[(?!gpt_oss)",
+    r"test_one_card.py::test_\w+takes_what_was_planned\[3-",
+    r"test_layers_that_share_weights_train_on_two_ranks|test_an_unusual_tensor_parallel_plan",
     r"test_full_tuning\[llama-\{'\w+': 4\}",
     r"test_full_tuning\[(mixtral|qwen3-\{'replicate': 2, 'tensor')",
     r"test_layouts.py::test_lora\[(llama-\{'replicate': 2, 'shard'|qwen3_moe)",
