@@ -2,6 +2,7 @@ import functools
 import gc
 import itertools
 import os
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -22,6 +23,8 @@ from treadle.models import probe
 USER_CODE = Path(__file__).with_name("support") / "user_code.py"
 # The files in these folders are short. They run last, so that no worker is left to finish a long one alone.
 QUICK_FOLDERS = {"data", "hub", "recipe", "runtime"}
+# In transformers 5.17, Falcon's eager attention and SDPA differ on ALiBi, and Granite's hybrid gives no router logits.
+NO_ORACLE_IN_OLDEST = r"(test_parity|test_engine)\.py.*\[falcon\]|test_families\.py.*\[granitemoehybrid"
 
 transformers.logging.disable_progress_bar()
 shortcuts.install()
@@ -33,6 +36,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if is_extended(item.nodeid):
             item.add_marker(pytest.mark.extended)
+        if tiny.OLDEST and re.search(NO_ORACLE_IN_OLDEST, item.nodeid):
+            item.add_marker(pytest.mark.skip(reason="this transformers cannot serve as the oracle"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 

@@ -14,10 +14,10 @@ import plain
 import ranks
 import treadle
 from treadle.kernels import attention, attention_choice
-from treadle.kernels.slots import missing_requirement
 from treadle.kernels.cpu import attention as native
 from treadle.kernels.keep import keep
 from treadle.kernels.layout import AttentionLayout
+from treadle.kernels.slots import missing_requirement
 from treadle.models.replacements.activation_checkpoint import run_checkpointed
 
 pytestmark = pytest.mark.llama_layers(2)

@@ -276,7 +276,11 @@ def test_preview_shows_the_noise_that_is_trained_and_only_the_last_answer(make_r
         ("llama", ["objective.mask_token=<|im_end|>"], "is a stop token"),
         ("llama", ["objective.mask_token='%'"], r"row \d+: it holds %, which is objective\.mask_token"),
         ("mistral", [], "sliding window or chunk, 4"),
-        ("mistral", ["objective.block_size=null", "data.max_length=8", "data.overlong=truncate"], "sliding window or chunk, 4"),
+        (
+            "mistral",
+            ["objective.block_size=null", "data.max_length=8", "data.overlong=truncate"],
+            "sliding window or chunk, 4",
+        ),
         ("falcon", [], "needs a model that can be packed"),
         ("lfm2", [], "recurrent layers cannot"),
     ],

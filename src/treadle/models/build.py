@@ -95,9 +95,7 @@ def build_model(spec: ModelSpec) -> BuiltModel:
     # transformers would widen the whole model first.
     built = _with_replacements(spec, source.skeleton().requires_grad_(False))
     allocate(built.model, spec.device, spec.device)
-    names = stored_names(built.model)
-    tensors = {names[path]: tensor for path, tensor in tensors_of(built.model)}
-    source.fill([(name, tensor, (0,) * tensor.ndim) for name, tensor in tensors.items()])
+    source.fill_whole(built.model)
     return built
 
 

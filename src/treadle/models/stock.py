@@ -140,6 +140,13 @@ def tower_weights(model: Model) -> Iterator[tuple[str, nn.Parameter, set[str]]]:
             yield name, weight, {part, f"all {modality}"}
 
 
+def with_frozen_towers(model: Model, frozen: tuple[str, ...]) -> Model:
+    """Freeze these parts of the model's towers, thaw the others, and return the model."""
+    for _, weight, parts in tower_weights(model):
+        weight.requires_grad_(parts.isdisjoint(frozen))
+    return model
+
+
 def layers_of(model: Model) -> nn.ModuleList:
     """Return the decoder's layers: the list of modules that holds the most weights."""
     decoder = language_model_of(model) if towers_of(model) else model

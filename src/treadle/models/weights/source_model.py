@@ -26,8 +26,9 @@ from treadle.models.stock import (
     allocate,
     cast_frozen_weights,
     skeleton,
+    stored_names,
     tensors_of,
-    tower_weights,
+    with_frozen_towers,
 )
 from treadle.models.weights import placement
 from treadle.models.weights.adaptation import Adaptation
@@ -112,7 +113,7 @@ class SourceModel:
 
     def skeleton(self) -> Model:
         """Build a new stock model on the meta device, with the frozen parts of its towers frozen."""
-        return _with_frozen_towers(skeleton(self.config, self.trust_remote_code), self.frozen)
+        return with_frozen_towers(skeleton(self.config, self.trust_remote_code), self.frozen)
 
     @cached_property
     def architecture(self) -> Model:
@@ -268,7 +269,7 @@ class SourceModel:
             cpu = torch.device("cpu")
             cast_frozen_weights(model, dtype)
             allocate(model, cpu, cpu)
-            replace(self, base=None).fill([(name, tensor, (0,) * tensor.ndim) for name, tensor in tensors_of(model)])
+            replace(self, base=None).fill_whole(model)
             return model
         options = {
             "config": hub.without_quantization(self.config),
@@ -289,6 +290,12 @@ class SourceModel:
         if report["missing_keys"]:
             raise InputError(f"model.name: {self.folder} has no tensor for {min(report['missing_keys'])}")
         return model
+
+    def fill_whole(self, model: Model) -> None:
+        """Read values into every tensor of a model that is not sharded."""
+        names = stored_names(model)
+        tensors = {names[path]: tensor for path, tensor in tensors_of(model)}
+        self.fill([(name, tensor, (0,) * tensor.ndim) for name, tensor in tensors.items()])
 
     @torch.no_grad()
     def fill(self, targets: list[tuple[str, Tensor, Shape]]) -> None:
@@ -330,13 +337,7 @@ class SourceModel:
 
 @lru_cache(maxsize=8)  # a run makes several `SourceModel`s of one config, and a large skeleton takes seconds
 def _shared_skeleton(key: ConfigKey, *, frozen: tuple[str, ...]) -> Model:
-    return _with_frozen_towers(skeleton(key.config, key.trust_remote_code), frozen)
-
-
-def _with_frozen_towers(model: Model, frozen: tuple[str, ...]) -> Model:
-    for _, weight, parts in tower_weights(model):
-        weight.requires_grad_(parts.isdisjoint(frozen))
-    return model
+    return with_frozen_towers(skeleton(key.config, key.trust_remote_code), frozen)
 
 
 def _decoded(entry: TensorEntry, dtype: torch.dtype | str) -> Tensor:
