@@ -17,7 +17,6 @@ from treadle.verification.compare import compare_devices
 # A back end that fails its self-test is passed over with a warning, and a run goes on. A test must not.
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*(is passed over|without CUDA graphs)")]
 
-BALANCED = ("qwen3_moe", "mixtral", "gpt_oss", "granitemoehybrid", "jamba", "qwen3_next", "deepseek_v4")
 FP32, BF16 = {"device": "cuda"}, {"device": "cuda", "precision": "auto"}
 ALONE = {"processes": 1}
 
@@ -25,7 +24,7 @@ ALONE = {"processes": 1}
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_fp32_equals_stock_transformers_on_the_cpu(family, make_recipe, tiny_model, steps):
     result = treadle.train(make_recipe(family, train=FP32, parallel=ALONE, moe={"counts": "exact"}))
-    expected = plain.train(plain.load(tiny_model(family)), steps, balance=family in BALANCED)
+    expected = plain.train(plain.load(tiny_model(family)), steps, balance=family in tiny.BALANCED)
     plain.assert_same(plain.history(result.folder), expected)
 
 

@@ -9,14 +9,13 @@ import plain
 import tiny
 import treadle
 
-BALANCED = ("qwen3_moe", "mixtral", "gpt_oss")
 ATTENTION = {"falcon": "stock"}
 
 
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family not in families.FAMILIES])
 def test_an_unlisted_family_trains_like_stock_transformers(family, make_recipe, tiny_model, steps, capsys):
     result = treadle.train(make_recipe(family, moe={"counts": "exact"}))
-    expected = plain.train(plain.load(tiny_model(family)), steps, balance=family in BALANCED)
+    expected = plain.train(plain.load(tiny_model(family)), steps, balance=family in tiny.BALANCED)
     assert min(expected.norms) > plain.ADAM["clip"] or family == "cohere"
     plain.assert_same(plain.history(result.folder), expected)
     plain.assert_close(plain.load(result.model).state_dict(), expected.weights, 1e-5)
@@ -38,7 +37,7 @@ def test_an_unlisted_family_trains_like_stock_transformers(family, make_recipe, 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
 def test_speed_settings_leave_the_maths_alone(family, sections, make_recipe, tiny_model, steps):
     found = own_loop.train(make_recipe(family, moe={"counts": "exact"}, **sections), steps)
-    plain.assert_same(found, plain.train(plain.load(tiny_model(family)), steps, balance=family in BALANCED))
+    plain.assert_same(found, plain.train(plain.load(tiny_model(family)), steps, balance=family in tiny.BALANCED))
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,8 @@ FAMILIES = {
     "ministral3": {"head_dim": 16, "rope_parameters": QUERIES_BY_POSITION},
     "mistral4": {**MLA_MOE, "rope_parameters": QUERIES_BY_POSITION | {"partial_rotary_factor": 1 / 3}},
 }
+# The families whose stock loss has a balance term.
+BALANCED = ("qwen3_moe", "mixtral", "gpt_oss", "granitemoehybrid", "jamba", "qwen3_next", "deepseek_v4", "minimax_m2")
 # Rounding flips a near tie between experts, and that moves the loss of a few dozen tokens by percents, in stock
 # transformers too. A model that picks every expert shows the rounding alone.
 EVERY_EXPERT = {"qwen3_moe": {"num_experts_per_tok": 8}, "deepseek_v3": {"num_experts_per_tok": 8, "topk_group": 2}}

@@ -15,7 +15,6 @@ from treadle.models.tiling import tiler
 
 TILED = {"recompute": "tiled"}
 EXACT = {"counts": "exact"}
-BALANCED = ("qwen3_moe", "mixtral", "gpt_oss", "granitemoehybrid", "jamba", "qwen3_next", "deepseek_v4")
 
 
 def extended(*values):
@@ -49,7 +48,7 @@ USUAL = ("qwen3_moe", "gemma3_text", "gpt_oss", "bloom")
 @pytest.mark.parametrize("family", [name if name in USUAL else extended(name) for name in tiny.FAMILIES])
 def test_it_trains_like_stock_transformers(family, make_recipe, tiny_model, steps, small_tiles):
     found = own_loop.train(make_recipe(family, train=TILED, moe=EXACT), steps[:2])
-    plain.assert_same(found, plain.train(plain.load(tiny_model(family)), steps[:2], balance=family in BALANCED))
+    plain.assert_same(found, plain.train(plain.load(tiny_model(family)), steps[:2], balance=family in tiny.BALANCED))
 
 
 def test_a_padded_batch_of_an_moe_model(make_recipe, steps, small_tiles):
