@@ -14,8 +14,6 @@ from treadle.data.media.loader import MediaLoader
 from treadle.kernels.attention_choice import AttentionChoice
 from treadle.kernels.backends import backend_of
 from treadle.kernels.slots import Kernels
-from treadle.models.families.eval_mode import avoid_inference_shortcuts
-from treadle.models.families.llama4 import stack_experts
 from treadle.models.last_layer import prune_last_layer
 from treadle.models.lora.adapters import add_adapters
 from treadle.models.mixers.gated_norm import fuse_gated_norms
@@ -25,7 +23,15 @@ from treadle.models.objective_head import on_meta_device
 from treadle.models.probe import ModelTraits
 from treadle.models.replacements import fp8
 from treadle.models.replacements.kernel_slots import apply_kernels, attention_for
-from treadle.models.stock import Model, allocate, cast_frozen_weights, replace_parameters, stored_names, tensors_of
+from treadle.models.stock import (
+    Model,
+    allocate,
+    apply_family_fixes,
+    cast_frozen_weights,
+    replace_parameters,
+    stored_names,
+    tensors_of,
+)
 from treadle.models.tiling.tiler import Tiler
 from treadle.models.weights.four_bit.modules import pack_modules
 from treadle.models.weights.source_model import SourceModel
@@ -89,8 +95,7 @@ def build_model(spec: ModelSpec) -> BuiltModel:
         return _with_replacements(spec, source.skeleton())
     if not source.packed:
         model = source.load_whole(spec.dtype)
-        stack_experts(model)  # as for a skeleton
-        avoid_inference_shortcuts(model)
+        apply_family_fixes(model)
         return _with_replacements(spec, model)
     # transformers would widen the whole model first.
     built = _with_replacements(spec, source.skeleton().requires_grad_(False))

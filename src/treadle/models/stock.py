@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -71,11 +71,21 @@ def skeleton(config: Any, trust_remote_code: bool) -> Model:
             ) from None
         except ImportError as error:
             raise hub.needs_package(error) from None
-    stack_experts(model)
-    avoid_inference_shortcuts(model)
+    apply_family_fixes(model)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # transformers' SDPA path has no cap
     return model
+
+
+def apply_family_fixes(model: Model) -> None:
+    """Change the modules that a few families cannot train with as they are. Every stock model gets this, once."""
+    stack_experts(model)
+    avoid_inference_shortcuts(model)
+
+
+def is_named_by(path: str, endings: Iterable[str]) -> bool:
+    """Return whether a module's path ends in any of these whole parts, as PEFT matches its targets."""
+    return any(f".{path}".endswith(f".{ending}") for ending in endings)
 
 
 def language_model_of(model: Model) -> Model:

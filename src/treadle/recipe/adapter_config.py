@@ -57,3 +57,8 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
         found = f"{key}: {json.dumps(config[key])} ({problem['msg']})" if key in config else f"no {key}"
         raise InputError(f"{file} has {found}; correct it, or save the adapter again with PEFT") from None
     return config
+
+
+def largest_rank(config: dict[str, Any]) -> int:
+    """Return the largest rank of an adapter's layers, which a `rank_pattern` may give ranks of their own."""
+    return int(max([config["r"], *(config.get("rank_pattern") or {}).values()]))

@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from treadle.recipe.adapter_config import read_adapter_config
+from treadle.recipe.adapter_config import largest_rank, read_adapter_config
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.file_names import (
     ADAPTER_CONFIG,
@@ -22,8 +22,8 @@ from treadle.runtime.file_names import (
 )
 from treadle.runtime.json_files import read_list, read_object
 
-# The keys of `lora` that decide what an adapter's tensors compute, with their names in PEFT.
-PEFT_KEYS = {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
+# Beside the rank, the keys of `lora` that decide what an adapter's tensors compute, with their names in PEFT.
+PEFT_KEYS = {"alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
 IN_LAYER = re.compile(r"[^.]+\.(?P<layer>\d+)\..+")  # the end of a path, from its list of layers on
 # The key of an adapter's tensor. Its group is the adapted module's path.
 ADAPTED_MODULE = re.compile(r"(.+?)(?:\.base_layer)*\.lora_(?:A\.weight|embedding_A)$")
@@ -93,9 +93,8 @@ def lora_of(folder: Path, key: str) -> dict[str, Any]:
             "merge it with PEFT's merge_and_unload, and name the result"
         )
     lora = {ours: config[theirs] for ours, theirs in PEFT_KEYS.items() if config.get(theirs) is not None}
-    if ranks := config.get("rank_pattern"):
-        lora["rank"] = max(lora["rank"], *ranks.values())
     return lora | {
+        "rank": largest_rank(config),
         "targets": _adapted_modules(folder, key, some_layers=config.get("layers_to_transform") is not None),
         "modules_to_save": config.get("modules_to_save") or [],
         "quantize": read_object(folder / QUANTISED).get("quantize"),

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.runtime.file_names import ADAPTER_CONFIG, EXPORT_STAMP
+from treadle.runtime.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, EXPORT_STAMP
 
 PRIVATE = ".treadle"
 CARD = "README.md"  # where the user has written their own, it stays in place of ours
@@ -22,7 +22,7 @@ CARD = "README.md"  # where the user has written their own, it stays in place of
 SHADOWING = (
     "config.json",
     ADAPTER_CONFIG,
-    "adapter_model.safetensors",
+    ADAPTER_WEIGHTS,
     "model.safetensors",
     "model.safetensors.index.json",
 )

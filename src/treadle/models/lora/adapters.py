@@ -17,7 +17,7 @@ from treadle.models.families.names import PEFT_REFUSES, ROUTERS, UNCALLED_LINEAR
 from treadle.models.linears import is_plain, linear_backend_of
 from treadle.models.moe import experts_of
 from treadle.models.replacements import experts
-from treadle.models.stock import Model, layers_of, towers_of
+from treadle.models.stock import Model, is_named_by, layers_of, towers_of
 from treadle.models.weights.four_bit.selection import describe_weights
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import Shape, read_whole
@@ -41,10 +41,11 @@ def peft_config(model: Model, settings: LoraSettings, **options: Any) -> Any:
     kinds = {name.rpartition(".")[2] for name in modules}
     # Short names serve only if they match nothing else. Beside stacked experts, PEFT takes `up_proj` to mean those too.
     namesakes = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in kinds]
-    short = len(namesakes) == len(modules) and not experts_of(model)
+    all_stacks = experts_of(model)
+    short = len(namesakes) == len(modules) and not all_stacks
     stacked = set()
     for path, stack in stacks.items():
-        ending = ".".join(path.split(".")[-2:]) if stacks == experts_of(model) else path
+        ending = ".".join(path.split(".")[-2:]) if stacks == all_stacks else path
         stacked |= {f"{ending}.{name}" for name in experts.matrices_of(stack)}
     return LoraConfig(
         r=settings.rank,
@@ -131,7 +132,7 @@ def _trained_whole(model: Model, settings: LoraSettings, source: SourceModel) ->
     taken |= {path for path, weight in model.named_parameters(remove_duplicate=False) if weight in tied}
     selected = set()
     for ending in settings.modules_to_save:
-        modules = [(name, module) for name, module in model.named_modules() if _ends_with(name, ending)]
+        modules = [(name, module) for name, module in model.named_modules() if is_named_by(name, [ending])]
         weights = {path: weight for name, module in modules for path, weight in module.named_parameters(name)}
         if not weights:
             kinds = {name.split(".")[-2] for name, _ in model.named_parameters() if "." in name}
@@ -196,11 +197,7 @@ def first_value(name: str, shape: Shape, source: SourceModel, seed: int) -> Tens
 def adapted_ends(model: Model, settings: LoraSettings) -> dict[str, Any]:
     """Return which of the embedding and the head get adapters, by name. They get one only if they are named."""
     ends = vocabulary_lora.adaptable_ends(model)
-    return {name: end for name, end in ends.items() if any(_ends_with(name, target) for target in settings.targets)}
-
-
-def _ends_with(name: str, ending: str) -> bool:
-    return f".{name}".endswith(f".{ending}")
+    return {name: end for name, end in ends.items() if is_named_by(name, settings.targets)}
 
 
 def targets_in(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
@@ -229,7 +226,7 @@ def targets_in(model: Model, settings: LoraSettings) -> tuple[dict[str, nn.Modul
     for target in settings.targets:
         if target.rpartition(".")[2] in refused:
             raise InputError(f"lora.targets: PEFT cannot load an adapter on this model's {target}; remove that target")
-        matches = keywords.get(target, {name for name in modules | stacks if _ends_with(name, target)})
+        matches = keywords.get(target, {name for name in modules | stacks if is_named_by(name, [target])})
         if not matches:
             kinds = sorted(
                 {name.rpartition(".")[2] for name in modules} | {keyword for keyword in keywords if keywords[keyword]}

@@ -17,13 +17,13 @@ from treadle.models.lora import adapters
 from treadle.models.lora.adapter_files import PEFT, base_key, peft_names, spare_keys
 from treadle.models.lora.other_classes import check_alpha_pattern, key_mapping, mapped
 from treadle.models.replacements import experts
-from treadle.models.stock import Model, stored_names
+from treadle.models.stock import Model, is_named_by, stored_names
 from treadle.models.vocabulary_lora import EMBEDDING_A, EMBEDDING_B
 from treadle.models.weights.adaptation import BaseChange
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import Shape, TensorEntry, bands, read_header, read_whole
 from treadle.models.weights.token_rows import ROWS, embedding_and_head_of
-from treadle.recipe.adapter_config import read_adapter_config
+from treadle.recipe.adapter_config import largest_rank, read_adapter_config
 from treadle.recipe.adapter_folder import lora_of
 from treadle.recipe.sections.model import LoraSettings
 from treadle.runtime.errors import InputError
@@ -102,8 +102,7 @@ class InitAdapter:
         embedding, head = ends.values()
         if embedding.weight is not head.weight or self.config.get("ensure_weight_tying"):
             return False
-        saved = tuple(f".{ending}" for ending in self.config.get("modules_to_save") or ())
-        return any(f".{name}".endswith(saved) for name in ends)
+        return any(is_named_by(name, self.config.get("modules_to_save") or ()) for name in ends)
 
     def reaches(self, modules: Iterable[str]) -> bool:
         """Return whether it has a tensor inside any of these modules."""
@@ -116,8 +115,7 @@ class InitAdapter:
         PEFT saves them when they are adapted or resized. Their rows that differ from the model's become trained rows.
         """
         ends = embedding_and_head_of(source.architecture)
-        saved = tuple(f".{ending}" for ending in self.settings.modules_to_save)
-        trained = {end.weight for name, end in ends.items() if f".{name}".endswith(saved)}
+        trained = {end.weight for name, end in ends.items() if is_named_by(name, self.settings.modules_to_save)}
         frozen = [name for name, end in ends.items() if end.weight not in trained]
         modules = {base_key(name, adapted): name for name in frozen for adapted in (False, True)}
         modules |= {base_key(f"{name}.token_adapter", adapted=True): name for name in frozen}
@@ -223,8 +221,7 @@ class InitAdapter:
             return None
         first = adapters.first_value(name, shape, source, seed=0)
         assert first is not None
-        largest_rank = max([self.config["r"], *(self.config.get("rank_pattern") or {}).values()])
-        first.narrow(rank_dim, 0, largest_rank).zero_()
+        first.narrow(rank_dim, 0, largest_rank(self.config)).zero_()
         if rank_dim == -1:
             value = value * (self._scale(rank, _layer_of(name)) / self.settings.scale)
         return _filled(first, value)
@@ -240,7 +237,7 @@ class InitAdapter:
         """Put the adapter's token rows among the `rows` that this run trains, which are the model's if None."""
         tokens = self.config.get("trainable_token_indices") or []
         if isinstance(tokens, dict):
-            tokens = next((own for ending, own in tokens.items() if f".{module}".endswith(f".{ending}")), [])
+            tokens = next((own for ending, own in tokens.items() if is_named_by(module, [ending])), [])
         if rows is None:
             rows = source.first_rows(module)
         if value.shape != (len(tokens), rows.shape[1]) or not set(tokens) <= set(source.trained_tokens):

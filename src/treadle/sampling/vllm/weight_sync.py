@@ -13,6 +13,7 @@ from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import Decoder, TensorEntry, region
 from treadle.recipe.sections.model import LoraSettings
 from treadle.recipe.settings import Recipe
+from treadle.runtime.file_names import ADAPTER_WEIGHTS
 from treadle.sampling.sampler import chunked
 
 Chunks = Iterable[Mapping[str, Tensor]]
@@ -23,7 +24,7 @@ def write_adapter(folder: Path, chunks: Chunks, source: SourceModel, recipe: Rec
     assert recipe.lora
     adapters.peft_config(source.skeleton(), recipe.lora).save_pretrained(folder)
     tensors = {adapter_files.key_of(name): tensor.contiguous() for chunk in chunks for name, tensor in chunk.items()}
-    save_file(tensors, folder / "adapter_model.safetensors")
+    save_file(tensors, folder / ADAPTER_WEIGHTS)
 
 
 def write_weights(folder: Path, chunks: Chunks, source: SourceModel, recipe: Recipe) -> None:
