@@ -83,7 +83,7 @@ def test_each_request_in_a_batch_keeps_its_own_parameters_and_stop_tokens(tiny_m
 def test_a_cancelled_request_frees_its_slot(tiny_model):
     decoder = BlockDecoder(plain.load(tiny_model(vocab_size=264)), torch.float32, BlockConfig(MASK, 4), 1)
     masks = []
-    running = decoder.submit(greedy([5], 99, 1, 4, on_tokens=lambda _, tokens: masks.append(tokens.count(MASK))))
+    running = decoder.submit(greedy([5], 99, 1, 4, on_tokens=lambda _, part: masks.append(part.tokens.count(MASK))))
     waiting = decoder.submit(greedy([5], 3, 0, 4))
     decoder.step()
     running.cancel()

@@ -87,7 +87,7 @@ def test_a_cancelled_request_frees_its_slots_and_disturbs_no_other(tiny_model):
     engine = engine_of(tiny_model(), 3)
     streamed = []
     requests = [
-        Request([50, 51], 25, 0, 2, on_tokens=lambda index, tokens: streamed.append(len(tokens))),
+        Request([50, 51], 25, 0, 2, on_tokens=lambda index, part: streamed.append(len(part.tokens))),
         Request([60], 4, 1),
         Request([70], 25, 2),
         Request([80, 81], 3, 3, 2),
@@ -105,7 +105,7 @@ def test_a_cancelled_request_frees_its_slots_and_disturbs_no_other(tiny_model):
 def test_a_request_streams_each_token_and_may_be_cancelled_meanwhile(tiny_model):
     engine = engine_of(tiny_model(), 2)
     streamed = [[], [], []]
-    request = dataclasses.replace(REQUESTS[1], on_tokens=lambda index, tokens: streamed[index].append(list(tokens)))
+    request = dataclasses.replace(REQUESTS[1], on_tokens=lambda index, part: streamed[index].append([*part.tokens]))
     (group,) = complete(engine, [request])
     assert streamed == [[one.tokens[: end + 1] for end in range(len(one.tokens))] for one in group]
     for max_tokens in (1, 9):  # with its last token, and before that

@@ -88,7 +88,7 @@ def test_a_request_brings_its_settings_streams_its_tokens_and_can_be_cancelled(s
     sampler = VllmSampler(recipe, SourceModel.open(recipe.model), tmp_path, SamplingParams(), 20)
     streamed = []
     params = SamplingParams(temperature=0.5, top_k=7)
-    request = Request([5, 6], 4, 0, 1, params, [1], on_tokens=lambda _, tokens: streamed.append(list(tokens)))
+    request = Request([5, 6], 4, 0, 1, params, [1], on_tokens=lambda _, part: streamed.append(list(part.tokens)))
     (completion,) = sampler.submit(request).result()
     assert streamed == [completion.tokens[:end] for end in (1, 2, 3, 4)]
     assert [server.calls[-1][1][key] for key in ("temperature", "top_k", "stop_token_ids")] == [0.5, 7, [1]]

@@ -167,7 +167,7 @@ class Chat:
                 params=options.params,
                 stop_ids=self.encoder.stop_ids,
                 media=prompt.media,
-                on_tokens=(lambda _, tokens: show(self._text(tokens))) if show else None,
+                on_tokens=(lambda _, partial: show(self._text(partial.tokens))) if show else None,
             )
             for index, prompt in enumerate(prompts)
         ]

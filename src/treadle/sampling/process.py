@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -89,10 +89,10 @@ async def _close(worker: Worker, error: Exception) -> None:
     await asyncio.wrap_future(in_thread(worker.close, error))
 
 
-def _stream_whole(on_tokens: Callable[[int, Sequence[int]], object], future: Future[list[Completion]]) -> None:
+def _stream_whole(on_tokens: Callable[[int, Completion], object], future: Future[list[Completion]]) -> None:
     if not future.cancelled() and not future.exception():
         for index, completion in enumerate(future.result()):
-            on_tokens(index, completion.tokens)
+            on_tokens(index, completion)
 
 
 class _SamplerService:

@@ -13,7 +13,7 @@ from treadle.recipe.sections.rl import SamplingSettings
 
 T = TypeVar("T")
 
-FILTERS = ("top_p", "top_k", "min_p", "repetition_penalty")
+FILTERS = ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,9 @@ class SamplingParams:
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0  # subtracted from the logit of each token that the completion has
+    frequency_penalty: float = 0.0  # the same, once for each time that it has it
+    logit_bias: tuple[tuple[int, float], ...] = ()  # tokens, and what is added to their logits
     # Only the block decoder reads these two.
     threshold: float = 0.95  # a pass accepts every token that is likelier than this
     block_passes: int | None = None  # the most forward passes for one block; its size if absent
@@ -43,8 +46,9 @@ class SamplingParams:
 class Request:
     """A prompt, with everything that decides its completions.
 
-    `on_tokens` streams them. It gets a completion's index and all its tokens so far, whenever they have changed. The
-    block decoder gives the mask token for places that are still open. A sampler process calls it only at the end.
+    `on_tokens` streams them. It gets a completion's index and the completion so far, whenever that has changed. It runs
+    on the decoding thread, so it must be quick, and copy what it keeps. The block decoder gives the mask token for
+    places that are still open. A sampler process calls it only at the end.
     """
 
     prompt: Sequence[int]
@@ -53,11 +57,23 @@ class Request:
     count: int = 1
     params: SamplingParams = SamplingParams()
     stop_ids: Collection[int] = ()
+    stop_strings: tuple[str, ...] = ()  # a completion ends with the token that completes one of these in its text
     media: tuple[Media, ...] = ()  # the images and clips in the prompt
-    on_tokens: Callable[[int, Sequence[int]], object] | None = None
+    top_log_probs: int = 0  # how many of the likeliest tokens to report at each place
+    score_prompt: bool = False  # also report the prompt's log-probabilities; `max_tokens` may then be 0
+    episode: str | None = None  # requests with the same one extend each other, so they go to the same server
+    on_tokens: Callable[[int, "Completion"], object] | None = None
     # Hints that let a later turn of an episode reuse the KV cache of the one before.
     keep_cache: bool = False  # a later prompt may start with this prompt and one of its completions
     cached_prefix: int = 0  # this many of the prompt's first tokens are such a start
+
+
+@dataclass(frozen=True)
+class PromptScores:
+    """The model's log-probabilities of a prompt's tokens, from the second on, without a temperature."""
+
+    log_probs: list[float]
+    top_log_probs: list[dict[int, float]]  # for each of these places, if the request asks
 
 
 @dataclass
@@ -66,13 +82,16 @@ class Completion:
 
     tokens: list[int] = field(default_factory=list)  # with the stop token
     log_probs: list[float] = field(default_factory=list)  # after the temperature, before any filter; NaN if unknown
-    truncated: bool = False  # it reached `max_tokens` without a stop token
+    top_log_probs: list[dict[int, float]] = field(default_factory=list)  # for each token, if the request asks
+    truncated: bool = False  # it reached `max_tokens` without a stop token or a stop string
+    stop_string: str | None = None  # the one that ended it. Its last token is then no stop token.
+    prompt_scores: PromptScores | None = None
     passes: int | None = None  # the block decoder's forward passes; other samplers make one for each token
 
     @property
     def before_stop(self) -> list[int]:
         """The tokens without the stop token."""
-        return self.tokens if self.truncated else self.tokens[:-1]
+        return self.tokens if self.truncated or self.stop_string else self.tokens[:-1]
 
 
 class RequestFailed(Exception):

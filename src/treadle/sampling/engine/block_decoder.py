@@ -73,12 +73,12 @@ class BlockSequence:
 
         answer = self.tokens[self.prompt_length :]
         if self.request.on_tokens:
-            self.request.on_tokens(self.index, self._through_stop(answer))
+            self.request.on_tokens(self.index, Completion(self._through_stop(answer)))
         settled = list(itertools.takewhile(lambda token: token != self.mask, answer))
         kept = self._through_stop(settled[: self.request.max_tokens])
         stopped = bool(kept) and kept[-1] in self.request.stop_ids
         if stopped or len(kept) == self.request.max_tokens:
-            self._finish(Completion(kept, [math.nan] * len(kept), not stopped, self.passes))
+            self._finish(Completion(kept, [math.nan] * len(kept), truncated=not stopped, passes=self.passes))
         elif len(settled) == len(answer):
             self._open_block()
 

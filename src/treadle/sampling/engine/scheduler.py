@@ -1,7 +1,7 @@
 """Continuous batching: a finished completion's slot goes to a waiting one before the next token."""
 
 import itertools
-from collections import defaultdict, deque
+from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from treadle.sampling.engine.decoder import Decoder
 from treadle.sampling.engine.requests import PendingRequest, RequestQueue
-from treadle.sampling.engine.token_sampling import draw
-from treadle.sampling.sampler import Completion, Request, SamplingParams, chunked
+from treadle.sampling.engine.sequence import RunningSequence, extend
+from treadle.sampling.sampler import Completion, Request, chunked
 
 PREFILL_TOKENS = 4096  # in one forward pass
 
@@ -26,44 +26,6 @@ class _Prefill:
     state: Any  # the decoder's
 
 
-@dataclass
-class _Sequence:
-    """One completion in progress."""
-
-    pending: PendingRequest
-    index: int  # among the request's completions
-    rng: np.random.Generator
-    position_shift: float = 0  # a token's position minus its index, after the prompt's media
-
-    @property
-    def request(self) -> Request:
-        return self.pending.request
-
-    @property
-    def completion(self) -> Completion:
-        return self.pending.completions[self.index]
-
-    @property
-    def cached(self) -> int:
-        """The number of tokens in the KV cache. The newest token has yet to go through the model."""
-        return len(self.request.prompt) + len(self.completion.tokens) - 1
-
-    def append(self, token: int, log_prob: float) -> bool:
-        """Add a token, and return whether the completion continues."""
-        request = self.request
-        completion = self.completion
-        completion.tokens.append(token)
-        completion.log_probs.append(log_prob)
-        stopped = token in request.stop_ids
-        completion.truncated = not stopped and len(completion.tokens) == request.max_tokens
-        if request.on_tokens:
-            request.on_tokens(self.index, tuple(completion.tokens))
-        if stopped or completion.truncated:
-            self.pending.finish_one()
-            return False
-        return True
-
-
 class Engine:
     """The `Sampler` for autoregressive models. It decodes up to `slots` completions at once."""
 
@@ -71,8 +33,8 @@ class Engine:
         self.decoder = decoder
         self.slots = slots
         self._requests = RequestQueue()
-        self._waiting: deque[_Sequence] = deque()
-        self._running: dict[int, _Sequence] = {}  # by slot
+        self._waiting: deque[RunningSequence] = deque()
+        self._running: dict[int, RunningSequence] = {}  # by slot
         self._prefills: dict[PendingRequest, _Prefill] = {}  # of requests that still have completions to start
         self._prefixes: dict[tuple[object, ...], Any] = {}  # of episodes that wait for their tools, the latest last
 
@@ -100,7 +62,9 @@ class Engine:
     def _update_requests(self) -> None:
         for pending in self._requests.take_submitted():
             for index in range(pending.request.count):
-                self._waiting.append(_Sequence(pending, index, np.random.default_rng(pending.request.seed + index)))
+                self._waiting.append(
+                    RunningSequence(pending, index, np.random.default_rng(pending.request.seed + index))
+                )
         if cancelled := self._requests.take_cancelled():
             self._waiting = deque(one for one in self._waiting if one.pending not in cancelled)
             self._running = {slot: one for slot, one in self._running.items() if one.pending not in cancelled}
@@ -110,14 +74,14 @@ class Engine:
     def _free_slots(self) -> list[int]:
         return [slot for slot in range(self.slots) if slot not in self._running]
 
-    def _admit(self, sequences: list[_Sequence]) -> None:
+    def _admit(self, sequences: list[RunningSequence]) -> None:
         """Draw each sequence's first token, and give a slot to those that continue."""
         requests = dict.fromkeys(sequence.pending for sequence in sequences)
         unread = [(pending, len(pending.request.prompt)) for pending in requests if pending not in self._prefills]
         for chunk in chunked(unread, PREFILL_TOKENS):
             self._prefill(chunk)
         logits = torch.stack([self._prefills[sequence.pending].logits for sequence in sequences])
-        continuing = itertools.compress(sequences, self._extend(sequences, logits))
+        continuing = itertools.compress(sequences, extend(sequences, logits))
         for slot, sequence in zip(self._free_slots(), continuing, strict=False):
             self.decoder.place(slot, self._prefills[sequence.pending].state)
             sequence.position_shift = self.decoder.towers.shift(sequence.request.media)
@@ -149,31 +113,15 @@ class Engine:
             [sequence.cached for sequence in sequences],
             [sequence.position_shift for sequence in sequences],
         )
-        continues = self._extend(sequences, logits)
+        continues = extend(sequences, logits)
         self._running = {slot: sequence for slot, sequence in enumerate(sequences) if continues[slot]}
         for slot, sequence in enumerate(sequences):
             if not continues[slot] and sequence.request.keep_cache and not sequence.completion.truncated:
                 self._keep_prefix(slot, sequence)
 
-    def _keep_prefix(self, slot: int, sequence: _Sequence) -> None:
+    def _keep_prefix(self, slot: int, sequence: RunningSequence) -> None:
         """Copy a slot's KV cache for the episode's next turn. The copies take at most as much memory as the slots."""
         key = (sequence.request.media, *sequence.request.prompt, *sequence.completion.tokens)
         self._prefixes[key] = self.decoder.state(slot, sequence.cached)
         if len(self._prefixes) > self.slots:
             del self._prefixes[next(iter(self._prefixes))]
-
-    def _extend(self, sequences: list[_Sequence], logits: Tensor) -> list[bool]:
-        """Draw a token for each sequence, with its own request's parameters. Return which of them continue."""
-        groups: dict[SamplingParams, list[int]] = defaultdict(list)
-        for row, sequence in enumerate(sequences):
-            groups[sequence.request.params].append(row)
-        continues = [False] * len(sequences)
-        for params, rows in groups.items():
-            group = [sequences[row] for row in rows]
-            penalised = group if params.repetition_penalty != 1 else ()
-            seen = [[*sequence.request.prompt, *sequence.completion.tokens] for sequence in penalised]
-            group_logits = logits if len(groups) == 1 else logits[rows]
-            tokens, log_probs = draw(group_logits, params, [sequence.rng for sequence in group], seen)
-            for row, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
-                continues[row] = sequences[row].append(token, log_prob)
-        return continues

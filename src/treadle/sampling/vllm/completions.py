@@ -35,7 +35,7 @@ def read_completions(events: Iterable[str], request: Request, vocabulary: int) -
             continue
         for index in _read_event(event, completions, reasons):
             if request.on_tokens:
-                request.on_tokens(index, tuple(completions[index].tokens))
+                request.on_tokens(index, completions[index])
     for index, completion in enumerate(completions):
         reason = reasons.get(index)
         if reason not in ("stop", "length"):
