@@ -16,7 +16,7 @@ from treadle.cli import main
 from treadle.sampling.engine.block_decoder import BlockConfig, BlockDecoder, BlockSequence
 from treadle.sampling.engine.requests import PendingRequest
 from treadle.sampling.engine.token_sampling import candidates
-from treadle.sampling.sampler import Request, SamplingParams, complete
+from treadle.sampling.sampler import Completion, Request, SamplingParams, complete
 
 GREEDY = SamplingParams(temperature=0)
 PROMPTS = [[5], [7, 2, 9, 10], list(range(20, 31)), [40, 41]]  # one has a stop token, and one ends with a block
@@ -33,7 +33,7 @@ def greedy(prompt, max_tokens, threshold, steps, stop_ids=(), **more):
 def test_the_vector_of_a_step(threshold, steps, expected):
     logits = torch.tensor([[5.0, 0, 0, 9], [0, 3, 0, 9], [0, 0, 4, 9]])  # the mask is token 3, and never chosen
     assert candidates(logits, GREEDY, None, 3)[1] == pytest.approx([0.986703, 0.909443, 0.964663], abs=1e-6)
-    pending = PendingRequest(greedy([1], 9, threshold, steps, [2]), None, [], 1)
+    pending = PendingRequest(greedy([1], 9, threshold, steps, [2]), None, [Completion()], 1, [])
     sequence = BlockSequence(pending, 0, BlockConfig(3, 4))
     sequence.fill(logits)
     assert (sequence.tokens, sequence.finished) == (expected, False)

@@ -15,7 +15,7 @@ import plain_grpo
 import tiny
 import treadle
 from treadle.sampling.engine.build import build_engine
-from treadle.sampling.engine.token_sampling import draw
+from treadle.sampling.engine.token_sampling import History, draw
 from treadle.sampling.loading import load_model
 from treadle.sampling.sampler import Request, SamplingParams, chunked, complete
 
@@ -180,7 +180,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(given, processo
     logits, seen, count = torch.linspace(-1, 2, 11)[torch.arange(11) * 4 % 11], [0, 8], 20_000
     expected = LogitsProcessorList(processors)(torch.tensor([seen]), logits[None].clone()).softmax(-1)[0]
     stream = np.random.default_rng(0)
-    tokens, _ = draw(logits.expand(count, -1), SamplingParams(**given), [stream] * count, [seen] * count)
+    tokens, _ = draw(logits.expand(count, -1), SamplingParams(**given), [stream] * count, [History(seen, [])] * count)
     errors = torch.bincount(tokens, minlength=11) / count - expected
     assert (errors.abs() <= 4 * (expected * (1 - expected) / count).sqrt()).all()
 

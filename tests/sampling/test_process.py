@@ -27,4 +27,4 @@ def test_a_request_brings_its_settings_and_frees_its_slot_when_cancelled(make_re
         waiting = sampler.submit(greedy)
         assert endless.cancel()
         assert waiting.result(60)[0].tokens == stock
-    assert streamed[0] == (0, stock)
+    assert [(index, completion.tokens) for index, completion in streamed[:1]] == [(0, stock)]

@@ -132,6 +132,7 @@ class RlSourceBuilder:
             frozen=model.source.frozen,
             processor=self.data.encoder.processor if self.data.has_media else None,
             adaptation=model.source.adaptation,
+            tokenizer=self.data.encoder.tokenizer,
         )
 
     def _start(self, run_folder: Path) -> None:

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +36,7 @@ class SamplerConfig:
     processor: MediaProcessor | None = None  # if the prompts have media
     adaptation: Adaptation = field(default_factory=Adaptation)
     blocks: BlockConfig | None = None  # for a block-diffusion model
+    tokenizer: Any = None  # if requests have stop strings
 
 
 class BuiltinSampler:
@@ -65,7 +67,14 @@ class BuiltinSampler:
         unsent = [name for name in self.tensors if (lora or name in tower_names) and name not in provided]
         source.fill([(name, self.tensors[name], (0,) * self.tensors[name].ndim) for name in unsent])
         self.engine = build_engine(
-            model, built.attention.attend, config.dtype, config.slots, config.max_length, loader, config.blocks
+            model,
+            built.attention.attend,
+            config.dtype,
+            config.slots,
+            config.max_length,
+            loader,
+            config.blocks,
+            config.tokenizer,
         )
 
     def submit(self, request: Request) -> Future[list[Completion]]:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -75,11 +76,14 @@ class BlockSequence:
         if self.request.on_tokens:
             self.request.on_tokens(self.index, Completion(self._through_stop(answer)))
         settled = list(itertools.takewhile(lambda token: token != self.mask, answer))
-        kept = self._through_stop(settled[: self.request.max_tokens])
-        stopped = bool(kept) and kept[-1] in self.request.stop_ids
-        if stopped or len(kept) == self.request.max_tokens:
-            self._finish(Completion(kept, [math.nan] * len(kept), truncated=not stopped, passes=self.passes))
-        elif len(settled) == len(answer):
+        completion = self.pending.completions[self.index]
+        for token in settled[len(completion.tokens) :]:
+            if not self.pending.append(self.index, token, math.nan):
+                self.finished = True
+                completion.passes = self.passes
+                self.pending.finish_one()
+                return
+        if len(settled) == len(answer):
             self._open_block()
 
     def _through_stop(self, tokens: list[int]) -> list[int]:
@@ -92,11 +96,6 @@ class BlockSequence:
         self.block_passes = 0
         self.tokens += [self.mask] * (self.block_start + self.block_size - len(self.tokens))
 
-    def _finish(self, completion: Completion) -> None:
-        self.finished = True
-        self.pending.completions[self.index] = completion
-        self.pending.finish_one()
-
 
 class BlockDecoder:
     """The `Sampler` for block-diffusion models.
@@ -104,14 +103,16 @@ class BlockDecoder:
     Completions start in batches of up to `slots`, and share each forward pass until all of the batch have ended.
     """
 
-    def __init__(self, model: Model, dtype: torch.dtype, config: BlockConfig, slots: int) -> None:
+    def __init__(
+        self, model: Model, dtype: torch.dtype, config: BlockConfig, slots: int, tokenizer: Any = None
+    ) -> None:
         use_decoding_kernels(model, dtype)
         use_packed_attention(model.eval())
         self.model = model
         self.dtype = dtype
         self.config = config
         self.slots = slots
-        self._requests = RequestQueue()
+        self._requests = RequestQueue(tokenizer)
         self._waiting: deque[BlockSequence] = deque()
         self._running: list[BlockSequence] = []
 

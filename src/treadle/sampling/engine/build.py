@@ -1,5 +1,7 @@
 """Choosing the sampler for a model that is in this process."""
 
+from typing import Any
+
 import torch
 
 from treadle.data.media.loader import MediaLoader
@@ -23,14 +25,16 @@ def build_engine(
     max_length: int,
     loader: MediaLoader | None = None,
     blocks: BlockConfig | None = None,
+    tokenizer: Any = None,
 ) -> Engine | BlockDecoder:
     """Build a sampler for `slots` completions at once, each of up to `max_length` tokens with its prompt.
 
     `attend` is the attention back end, or None for the model's own. `blocks` is given for a block-diffusion model.
+    The tokenizer is needed only for stop strings.
     """
     if blocks:
-        return BlockDecoder(model, dtype, blocks, slots)
-    return Engine(_build_decoder(model, attend, dtype, slots, max_length, loader), slots)
+        return BlockDecoder(model, dtype, blocks, slots, tokenizer)
+    return Engine(_build_decoder(model, attend, dtype, slots, max_length, loader), slots, tokenizer)
 
 
 def _build_decoder(

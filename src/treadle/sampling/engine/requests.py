@@ -4,8 +4,9 @@ import queue
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from treadle.sampling.detokenizer import StopStrings
 from treadle.sampling.sampler import Completion, Request, resolve
 
 T = TypeVar("T")
@@ -19,6 +20,21 @@ class PendingRequest:
     future: Future[list[Completion]]
     completions: list[Completion]
     unfinished: int
+    stop_strings: list[StopStrings]  # for each completion, if the request has any
+
+    def append(self, index: int, token: int, log_prob: float) -> bool:
+        """Add a token to a completion, and return whether the completion continues."""
+        completion = self.completions[index]
+        completion.tokens.append(token)
+        completion.log_probs.append(log_prob)
+        if token in self.request.stop_ids:
+            return False
+        if self.stop_strings:
+            completion.stop_string = self.stop_strings[index].add(token)
+        if completion.stop_string:
+            return False
+        completion.truncated = len(completion.tokens) == self.request.max_tokens
+        return not completion.truncated
 
     def finish_one(self) -> None:
         """Count one completion as ended. The last one resolves the future."""
@@ -30,7 +46,9 @@ class PendingRequest:
 class RequestQueue:
     """Collects submissions and cancellations, which the decoding thread takes between two steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, tokenizer: Any = None) -> None:
+        """The tokenizer is needed only for stop strings."""
+        self._tokenizer = tokenizer
         self._submitted: queue.SimpleQueue[PendingRequest] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[Future[list[Completion]]] = queue.SimpleQueue()
         self._active: dict[Future[list[Completion]], PendingRequest] = {}
@@ -38,7 +56,9 @@ class RequestQueue:
     def submit(self, request: Request) -> Future[list[Completion]]:
         future: Future[list[Completion]] = Future()
         completions = [Completion() for _ in range(request.count)]
-        self._submitted.put(PendingRequest(request, future, completions, request.count))
+        watched = completions if request.stop_strings else ()
+        stop_strings = [StopStrings(request.stop_strings, self._tokenizer, request.prompt) for _ in watched]
+        self._submitted.put(PendingRequest(request, future, completions, request.count, stop_strings))
         return future
 
     def take_submitted(self) -> list[PendingRequest]:

@@ -29,10 +29,10 @@ class _Prefill:
 class Engine:
     """The `Sampler` for autoregressive models. It decodes up to `slots` completions at once."""
 
-    def __init__(self, decoder: Decoder, slots: int) -> None:
+    def __init__(self, decoder: Decoder, slots: int, tokenizer: Any = None) -> None:
         self.decoder = decoder
         self.slots = slots
-        self._requests = RequestQueue()
+        self._requests = RequestQueue(tokenizer)
         self._waiting: deque[RunningSequence] = deque()
         self._running: dict[int, RunningSequence] = {}  # by slot
         self._prefills: dict[PendingRequest, _Prefill] = {}  # of requests that still have completions to start

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from treadle.sampling.engine.requests import PendingRequest
-from treadle.sampling.engine.token_sampling import draw
+from treadle.sampling.engine.token_sampling import History, draw, likeliest, log_probabilities
 from treadle.sampling.sampler import Completion, Request, SamplingParams
 
 
@@ -35,18 +35,12 @@ class RunningSequence:
 
     def append(self, token: int, log_prob: float) -> bool:
         """Add a token, and return whether the completion continues."""
-        request = self.request
-        completion = self.completion
-        completion.tokens.append(token)
-        completion.log_probs.append(log_prob)
-        stopped = token in request.stop_ids
-        completion.truncated = not stopped and len(completion.tokens) == request.max_tokens
-        if request.on_tokens:
-            request.on_tokens(self.index, completion)
-        if stopped or completion.truncated:
+        continues = self.pending.append(self.index, token, log_prob)
+        if self.request.on_tokens:
+            self.request.on_tokens(self.index, self.completion)
+        if not continues:
             self.pending.finish_one()
-            return False
-        return True
+        return continues
 
 
 def extend(sequences: list[RunningSequence], logits: Tensor) -> list[bool]:
@@ -57,10 +51,20 @@ def extend(sequences: list[RunningSequence], logits: Tensor) -> list[bool]:
     continues = [False] * len(sequences)
     for params, rows in groups.items():
         group = [sequences[row] for row in rows]
-        penalised = group if params.repetition_penalty != 1 else ()
-        seen = [[*sequence.request.prompt, *sequence.completion.tokens] for sequence in penalised]
+        histories = [History(sequence.request.prompt, sequence.completion.tokens) for sequence in group]
         group_logits = logits if len(groups) == 1 else logits[rows]
-        tokens, log_probs = draw(group_logits, params, [sequence.rng for sequence in group], seen)
+        tokens, log_probs = draw(group_logits, params, [sequence.rng for sequence in group], histories)
+        _record_top_log_probs(group, group_logits, params)
         for row, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
             continues[row] = sequences[row].append(token, log_prob)
     return continues
+
+
+def _record_top_log_probs(sequences: list[RunningSequence], logits: Tensor, params: SamplingParams) -> None:
+    """Add the likeliest next tokens to each completion whose request asks for them."""
+    rows = [row for row, sequence in enumerate(sequences) if sequence.request.top_log_probs]
+    if not rows:
+        return
+    counts = [sequences[row].request.top_log_probs for row in rows]
+    for row, top in zip(rows, likeliest(log_probabilities(logits[rows], params), counts), strict=True):
+        sequences[row].completion.top_log_probs.append(top)

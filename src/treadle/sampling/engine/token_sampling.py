@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,22 +11,26 @@ from torch import Tensor
 
 from treadle.sampling.sampler import SamplingParams
 
+MIN_TEMPERATURE = 1e-30  # a lower one would overflow the logits
+
+
+class History(NamedTuple):
+    """A row's tokens so far, which the penalties read."""
+
+    prompt: Sequence[int]
+    completion: Sequence[int]
+
 
 def draw(
     logits: Tensor,
     params: SamplingParams,
     rngs: Sequence[np.random.Generator],
-    seen: Sequence[Sequence[int]] = (),
+    histories: Sequence[History] = (),
 ) -> tuple[Tensor, Tensor]:
-    """Return each row's token, and its log-probability before any filter.
-
-    `seen` has each row's tokens so far. Only the repetition penalty reads it.
-    """
+    """Return each row's token, and its log-probability before any filter."""
     logits = logits.float()
-    tempered = logits if params.temperature in (0, 1) else logits / params.temperature
-    log_probs = tempered.log_softmax(-1)
-    if params.repetition_penalty != 1:
-        logits = _penalised(logits, params.repetition_penalty, seen)
+    log_probs = log_probabilities(logits, params)
+    logits = _penalised(logits, params, histories)
     if not params.temperature:
         tokens = logits.argmax(-1)
     elif params.filters:
@@ -35,12 +40,24 @@ def draw(
     return tokens, log_probs.gather(1, tokens[:, None]).squeeze(1)
 
 
+def log_probabilities(logits: Tensor, params: SamplingParams) -> Tensor:
+    """Return the log-probabilities that a completion records: after the temperature, and before any filter."""
+    return _tempered(logits.float(), params.temperature).log_softmax(-1)
+
+
+def likeliest(log_probs: Tensor, counts: Sequence[int]) -> list[dict[int, float]]:
+    """Return as many of each row's likeliest tokens as its count, likeliest first, with their log-probabilities."""
+    top = log_probs.topk(min(max(counts), log_probs.shape[1]))
+    rows = zip(top.indices.tolist(), top.values.tolist(), counts, strict=True)
+    return [dict(zip(tokens[:count], values[:count], strict=True)) for tokens, values, count in rows]
+
+
 def candidates(
     logits: Tensor, params: SamplingParams, rng: np.random.Generator, mask: int
 ) -> tuple[list[int], list[float]]:
     """Return a token for each open place of a diffusion block, and its probability after the filters.
 
-    The `mask` token is never drawn, and there is no repetition penalty.
+    The `mask` token is never drawn, and there are no penalties.
     """
     logits = logits.float().index_fill(1, torch.tensor([mask], device=logits.device), -torch.inf)
     if params.temperature:
@@ -53,16 +70,39 @@ def candidates(
     return tokens.tolist(), confidences.tolist()
 
 
-def _penalised(logits: Tensor, penalty: float, seen: Sequence[Sequence[int]]) -> Tensor:
-    logits = logits.clone()
-    for row, tokens in zip(logits, seen, strict=True):
-        row[tokens] = torch.where(row[tokens] > 0, row[tokens] / penalty, row[tokens] * penalty)
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    if temperature in (0, 1):
+        return logits
+    return logits / max(temperature, MIN_TEMPERATURE)
+
+
+def _penalised(logits: Tensor, params: SamplingParams, histories: Sequence[History]) -> Tensor:
+    """Apply the bias and the penalties. The repetition penalty counts the prompt, and OpenAI's two do not."""
+    if params.logit_bias:
+        tokens, biases = zip(*params.logit_bias, strict=True)
+        bias = logits.new_zeros(logits.shape[1])
+        bias[list(tokens)] = logits.new_tensor(biases)
+        logits = logits + bias
+    if (penalty := params.repetition_penalty) != 1:
+        seen = _counts([[*history.prompt, *history.completion] for history in histories], logits) > 0
+        logits = logits.where(~seen, torch.where(logits > 0, logits / penalty, logits * penalty))
+    if params.presence_penalty or params.frequency_penalty:
+        counts = _counts([history.completion for history in histories], logits)
+        logits = logits - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
     return logits
+
+
+def _counts(rows: Sequence[Sequence[int]], logits: Tensor) -> Tensor:
+    """Return how often each row has each token, in the shape of the logits."""
+    vocabulary = logits.shape[1]
+    places = np.concatenate([np.asarray(tokens, np.int64) + row * vocabulary for row, tokens in enumerate(rows)])
+    indices = torch.from_numpy(places).to(logits.device)
+    return logits.new_zeros(logits.numel()).index_add_(0, indices, logits.new_ones(len(indices))).view_as(logits)
 
 
 def _filtered(logits: Tensor, params: SamplingParams) -> Tensor:
     """Return unnormalised probabilities after the temperature, top-k, top-p and min-p, in transformers' order."""
-    probs = (logits / params.temperature).softmax(-1)
+    probs = _tempered(logits, params.temperature).softmax(-1)
     if 0 < params.top_k < probs.shape[1]:
         probs = probs.where(probs >= probs.topk(params.top_k).values[:, -1:], 0)
     if params.top_p < 1:
