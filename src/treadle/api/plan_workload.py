@@ -14,7 +14,9 @@ from treadle.data.chat.positions import max_length_of
 from treadle.data.readers.files import check_files, on_hub
 from treadle.models.mixers.finding import calls_attention
 from treadle.models.mixers.state_size import recurrent_state_bytes
+from treadle.models.moe import learned_routers
 from treadle.models.probe import ModelTraits, probe
+from treadle.models.routes.self_test import with_routes
 from treadle.models.stock import layers_of, towers_of
 from treadle.models.weights.four_bit.selection import FrozenBase
 from treadle.models.weights.source_model import SourceModel
@@ -65,7 +67,7 @@ def workload_of(recipe: Recipe, kind: str, memory: float, reads_data: bool, clus
         recipe=recipe,
         model=source,
         other=SourceModel.from_config(reference).as_frozen() if isinstance(reference, ModelSettings) else None,
-        traits=_traits(source, positions),
+        traits=_traits(source, positions, recipe.moe.routing_replay),
         needs=needs,
         rows=rows,
         device=device,
@@ -116,7 +118,7 @@ def _probed_depth(text: Any, layers: int, fewest: int) -> int:
     return min(layers, next(repeating, fewest))
 
 
-def _traits(source: SourceModel, positions: int) -> ModelTraits:
+def _traits(source: SourceModel, positions: int, replays_routing: bool) -> ModelTraits:
     """Probe a small copy of the model, with few layers, narrow MLPs and a short vocabulary, then scale it up."""
     config = copy.deepcopy(source.config)
     layers = len(layers_of(source.architecture))
@@ -129,12 +131,15 @@ def _traits(source: SourceModel, positions: int) -> ModelTraits:
     text.pad_token_id = 0
     with without_outside_kernels():
         traits = probe(config, source.trust_remote_code, positions, CPU)
+        if replays_routing:
+            traits = with_routes(traits, config, source.trust_remote_code, CPU)
     scale = (
         Fraction(len(attending), sum(index < depth for index in attending)) if attending else Fraction(layers, depth)
     )
     calls = (traits.calls * math.ceil(scale))[: int(len(traits.calls) * scale)]
     recurrent_bytes = recurrent_state_bytes(source.architecture, traits.mixers)
-    return dataclasses.replace(traits, calls=calls, recurrent_bytes=recurrent_bytes)
+    routes = traits.routes and dataclasses.replace(traits.routes, layers=len(learned_routers(source.architecture)))
+    return dataclasses.replace(traits, calls=calls, recurrent_bytes=recurrent_bytes, routes=routes)
 
 
 def _attends(layer: nn.Module) -> bool:

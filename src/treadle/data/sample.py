@@ -60,6 +60,8 @@ class Sample:
     blocks: NDArray[np.int64] | None = None  # [length], block diffusion's labels: see `AttentionLayout`
     media: tuple[Media, ...] = ()
     source: int = 0  # the index of the path in `data.train` that it comes from
+    # The experts that a sampler chose for its first tokens, [tokens, layers, picks], if the trainer is to replay them.
+    routes: NDArray[np.integer] | None = None
 
     @classmethod
     def from_labels(cls, tokens: ArrayLike, weights: ArrayLike, labels: ArrayLike | None = None) -> Self:

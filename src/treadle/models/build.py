@@ -83,8 +83,9 @@ class BuiltModel:
         logit_transform = None if full_logits else spec.traits.logit_transform
         make_head = backend_of("head", "chunked" if full_logits else self.kernels.head)
         head = None if spec.objective_head is None else on_meta_device(spec.objective_head, spec.weight_dtype)
+        routes = spec.traits.routes
         return Network(
-            self.model, self.tiler, attend, make_head, logit_transform, spec.device, spec.dtype, loader, head
+            self.model, self.tiler, attend, make_head, logit_transform, spec.device, spec.dtype, loader, head, routes
         )
 
 

@@ -17,6 +17,22 @@ def experts_of(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "_apply_gate")}
 
 
+def routers_of(model: nn.Module) -> dict[int, nn.Module]:
+    """Return the router beside each stack of experts that has one, by the stack's index in `experts_of`."""
+    routers = {}
+    for layer, name in enumerate(experts_of(model)):
+        block = model.get_submodule(name.rpartition(".")[0])
+        router = next((getattr(block, router) for router in ROUTERS if hasattr(block, router)), None)
+        if isinstance(router, nn.Module):
+            routers[layer] = router
+    return routers
+
+
+def learned_routers(model: nn.Module) -> dict[int, nn.Module]:
+    """Return the routers without those that pick from a table of tokens, as DeepSeek-V4's first do."""
+    return {layer: router for layer, router in routers_of(model).items() if not hasattr(router, "tid2eid")}
+
+
 def packed_kernels_of(stack: Any) -> dict[str, str]:
     """Return the `kernel_key` of each of a stack's matrices that is held in 4 bits."""
     return vars(stack).get("packed_kernels", {})
@@ -38,22 +54,18 @@ class Routing:
         self.layers = len(stacks)
         self.experts: int = max((stack.num_experts for stack in stacks.values()), default=0)
         self.counts = torch.zeros(self.layers, self.experts, dtype=torch.int64, device=device)
-        self.counts_by_logits = torch.zeros_like(self.counts)  # what the routers would pick without their biases
+        self.counts_by_logits = torch.zeros_like(self.counts)  # what the routers would pick with no bias or replay
         self.logits: list[Tensor] = []  # of the current pack, [tokens, experts] for each layer that is not `hashed`
-        self.routers: dict[int, nn.Module] = {}
+        self.routers = routers_of(model)
         self.biased: dict[int, Any] = {}  # the modules that hold a router's balancing bias, such as DeepSeek's
-        self.hashed: set[int] = set()  # the layers whose picks come from a table of tokens, as DeepSeek-V4's first do
+        self.hashed = self.routers.keys() - learned_routers(model).keys()  # the layers with a hash router
         self._top_k: int = picks_per_token(model.config.get_text_config())
         self._copies: Tensor | None = None
         for layer, (name, stack) in enumerate(stacks.items()):
             block = model.get_submodule(name.rpartition(".")[0])
             stack.register_forward_pre_hook(functools.partial(self._count, layer), with_kwargs=True)
-            router = next((getattr(block, router) for router in ROUTERS if hasattr(block, router)), None)
-            if isinstance(router, nn.Module):
-                self.routers[layer] = router
-                if hasattr(router, "tid2eid"):
-                    self.hashed.add(layer)
-                else:
+            if (router := self.routers.get(layer)) is not None:
+                if layer not in self.hashed:
                     router.register_forward_hook(functools.partial(self._keep_logits, layer))
                 for holder in (block, router):  # MiniMax-M2 keeps the bias beside its router
                     if hasattr(holder, "e_score_correction_bias"):
@@ -68,6 +80,15 @@ class Routing:
         finally:
             self._copies = None
             self.logits = []
+
+    @property
+    def is_recording(self) -> bool:
+        return self._copies is not None
+
+    def count_own_picks(self, layer: int, picked: Tensor) -> None:
+        """Count the experts that a router picked before replay replaced them. A biased one's logits are counted."""
+        if self._copies is not None and not (self.biased or self.hashed):
+            self._add(self.counts_by_logits[layer], picked, self._copies)
 
     def probabilities(self) -> list[Tensor]:
         """Return the softmax of each of `logits`, [tokens, experts]."""

@@ -23,6 +23,8 @@ from treadle.models.moe import Routing
 from treadle.models.objective_head import with_outputs
 from treadle.models.patching import intercepting
 from treadle.models.rope_scaling import padded_rows, use_table_of_each_sample
+from treadle.models.routes.choice import RouteLayout
+from treadle.models.routes.replay import RoutingReplay
 from treadle.models.stock import Model
 from treadle.models.tiling.tiler import Tiler
 from treadle.models.towers import Towers
@@ -84,12 +86,14 @@ class Network(nn.Module):
         dtype: torch.dtype,
         loader: MediaLoader | None = None,
         objective_head: nn.Module | None = None,
+        routes: RouteLayout | None = None,
     ) -> None:
         super().__init__()
         self.towers = Towers(model, loader, cache=True)
         self.model = model
         self.objective_head = objective_head  # beside the model, so that no replacement or export takes it for a layer
         self.routing = Routing(model, device)
+        self.replay = RoutingReplay(model, routes, self.routing) if routes else None
         self.tiler = tiler
         self.attend = None if attend is None else tiler.by_heads(with_sparse(attend))
         self.make_head = make_head  # the head's back end, which takes the arguments of `ChunkedHead`
@@ -109,6 +113,7 @@ class Network(nn.Module):
     def forward(self, pack: Pack, score: Score, incoming: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Return the pack's share of the loss, and the activations for the next stage if there is one."""
         self.incoming = incoming
+        self.follow_routes(pack)
         with (
             torch.autocast(pack.tokens.device.type, self.dtype, enabled=self.dtype != torch.float32),
             self.towers.feeding(pack.media, pack.positions, pack.offset),
@@ -118,6 +123,11 @@ class Network(nn.Module):
         self.incoming = None
         self.outgoing = None
         return score(pack, head), outgoing
+
+    def follow_routes(self, pack: Pack | None) -> None:
+        """Replay this pack's routes from now on. If another pack has run since, call it before the backward pass."""
+        if self.replay:
+            self.replay.pack = pack
 
     def _head(self, pack: Pack) -> Head | None:
         """Run the model, and return its head for the pack's targets, or None on a pipeline stage before the last."""

@@ -32,6 +32,7 @@ from treadle.models.moe import experts_of
 from treadle.models.network import run_stock
 from treadle.models.patching import intercepting
 from treadle.models.rope_scaling import table_limits
+from treadle.models.routes.choice import RouteLayout
 from treadle.models.sparse.modules import shrink_budgets
 from treadle.models.stock import ConfigKey, Model, language_model_of, layers_of, replace_parameters, skeleton
 from treadle.models.tiling.tiles import TokenDims
@@ -52,6 +53,7 @@ class ModelTraits:
     token_wise: dict[Role, TokenDims] = field(default_factory=dict)  # the modules that can run in tiles
     mixers: dict[Role, MixerTraits] = field(default_factory=dict)  # the modules that mix tokens, other than attention
     recurrent_bytes: int = 0  # the state that they hold for one sequence in a sampler
+    routes: RouteLayout | None = None  # set by `with_routes`, if the sampler's routing is to be replayed
 
     @property
     def kv_elements_per_token(self) -> int:
@@ -75,7 +77,7 @@ def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.devi
     """Run the architecture on a few tokens, and return its traits. `longest` is the length of the longest sample."""
     length_dependence = _length_dependence(config, longest)
     try:
-        with _without_fallback_warnings():
+        with without_fallback_warnings():
             return _probe(ConfigKey.of(config, trust_remote_code), length_dependence, device)
     except Exception as error:
         package = _gpu_package_in(error)
@@ -88,7 +90,7 @@ def probe(config: Any, trust_remote_code: bool, longest: int, device: torch.devi
 
 
 @contextmanager
-def _without_fallback_warnings() -> Iterator[None]:
+def without_fallback_warnings() -> Iterator[None]:
     """Hide transformers' warnings that its scans are slow. A run has its own scans, and prints which they are."""
 
     def is_shown(record: logging.LogRecord) -> bool:

@@ -1,6 +1,7 @@
 """This rank's part of a network that `parallelize` has laid out on a mesh: loading it and running packs through it."""
 
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
@@ -104,6 +105,8 @@ class ParallelModel:
             if self.can_run_again:
                 self.sharding.reset()
             raise
+        finally:
+            self.network.follow_routes(None)
 
     def _run(
         self, packs: Sequence[Pack], score: Score, backward: bool, gain: float, summing: AbstractContextManager[None]
@@ -111,6 +114,7 @@ class ParallelModel:
         network = self.network
         device = self.mesh.device
         indices = {id(pack): index for index, pack in enumerate(packs)}
+        in_flight: deque[Pack] = deque()  # the packs that wait for their backward pass
 
         def score_whole_pack(pack: Pack, head: Head | None) -> Tensor:
             return score(pack, self._for_whole_pack(head, pack, gain) if head else None)
@@ -121,17 +125,24 @@ class ParallelModel:
             if not self._layouts or not self._layouts[0].same_as(pack.layout):
                 self._layouts = pack.layout, pack.layout.to(device)
             pack = pack.to(device, self._layouts[1])
+            if backward:
+                in_flight.append(pack)
             with network.routing.recording(pack.copies):
                 return network(pack, score_whole_pack, incoming)
+
+        def before_backward(is_last: bool) -> None:
+            network.follow_routes(in_flight.popleft())
+            self.sharding.before_backward(is_last)
 
         def receive_buffer(pack: Pack) -> Tensor:
             width = network.model.config.get_text_config().hidden_size
             return torch.empty(pack.rows, len(pack.tokens) // pack.rows, width, dtype=network.dtype, device=device)
 
         network.routing.reset_counts()
+        if network.replay:
+            network.replay.counts.zero_()
         with torch.set_grad_enabled(backward), summing:
-            before_backward = self.sharding.before_backward if backward else None
-            run_packs(packs, forward, before_backward, self.mesh.pipeline, receive_buffer)
+            run_packs(packs, forward, before_backward if backward else None, self.mesh.pipeline, receive_buffer)
         self.sharding.release()
         if backward:
             self._reduce_partial_gradients()
@@ -160,9 +171,16 @@ class ParallelModel:
         For most models those are the `expert_counts`, which need not be summed again if they are given.
         """
         routing = self.network.routing
-        if routing.biased or routing.hashed:
+        if routing.biased or routing.hashed or self.network.replay:
             return self._sum_counts(routing.counts_by_logits)
         return self.expert_counts() if expert_counts is None else expert_counts
+
+    def replay_metrics(self) -> dict[str, float]:
+        """Return the share of the last `run`'s replayed choices that the routers would not have made themselves."""
+        if not self.network.replay:
+            return {}
+        replayed, differing = self._sum_counts(self.network.replay.counts).tolist()
+        return {"moe/routing_mismatch": differing / replayed} if replayed else {}
 
     def _sum_counts(self, counts: Tensor) -> Tensor:
         counts = counts * (self.mesh.tensor.index == 0)

@@ -48,7 +48,13 @@ def _check_sampling(recipe: RecipeSections, objective: ObjectiveSection) -> None
     if not sampling:
         if recipe.sampler != SamplerSettings():
             raise ValueError(f"sampler has no effect with objective.name: {name}; remove it")
+        if recipe.moe.routing_replay:
+            raise ValueError(f"moe.routing_replay has no effect with {name}, which samples nothing; remove it")
         return
+    if recipe.moe.routing_replay and recipe.sampler.url:
+        raise ValueError(
+            "moe.routing_replay cannot be used with sampler.url: treadle gets no routes from vLLM; remove either"
+        )
     if recipe.batch.tokens:
         raise ValueError(f"batch.tokens cannot be used with {name}, whose lengths are not known; use batch.rows")
     if recipe.lora and recipe.lora.dropout:

@@ -89,6 +89,7 @@ def _run_passes(policy: Policy, batch: PackedStep, number: int, scale: LossScale
     metrics = _metrics(policy, step, dict(zip(terms, term_values, strict=True)), scale)
     metrics |= metrics_of(policy.mesh.gather(loss.metrics.totals()))
     metrics |= policy.balance.metrics(expert_counts)
+    metrics |= policy.model.replay_metrics()
     balance_counts = policy.model.balance_counts(expert_counts)
     return Backward(step, metrics, math.sqrt(squared_norm), scale, expert_counts, balance_counts)
 

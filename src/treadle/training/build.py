@@ -8,6 +8,7 @@ from treadle.models.objective_head import HEAD_PREFIX
 from treadle.models.probe import ModelTraits, probe
 from treadle.models.replacements import fp8
 from treadle.models.rope_scaling import table_limits
+from treadle.models.routes.self_test import with_routes
 from treadle.models.sparse.modules import sparse_attention_of
 from treadle.models.stock import Model
 from treadle.objectives.build import initial_head
@@ -139,6 +140,8 @@ def _policy_spec(recipe: Recipe, inputs: RunInputs, mesh: Mesh, needs: Needs, po
     source = inputs.model
     dtype = mesh.on_rank0(lambda: devices.compute_dtype(recipe.train.compute_precision, mesh.device))
     traits = probe(source.config, source.trust_remote_code, positions, mesh.device)
+    if recipe.moe.routing_replay:
+        traits = with_routes(traits, source.config, source.trust_remote_code, mesh.device)
     check_fit(source.architecture, traits, mesh.sizes, source.packed)
     if needs.blocks:
         _check_block_attention(source.architecture, traits, positions)

@@ -95,6 +95,8 @@ def describe_memory(display: Display, workload: Workload, memory_plan: MemoryPla
 def describe_loss(display: Display, workload: Workload, objective: Objective, balance: MoeBalance) -> None:
     """Show the loss's terms, and the reference model if there is one."""
     display.fact("loss", f"{objective} + {balance}" if balance.weight else str(objective))
+    if routes := workload.traits.routes:
+        display.fact("loss", f"the sampler's routing is replayed, from {routes.token_bytes:,} bytes a token")
     if objective.needs.reference and workload.recipe.objective.frozen_role == REFERENCE:
         display.fact("loss", f"the reference is {_reference_name(workload)}")
 

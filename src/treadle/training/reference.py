@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -87,6 +87,8 @@ class ForwardScorer:
                 visit(pack, head)
             return pack.weights.new_zeros(())
 
+        if reference:  # it chooses its own experts
+            packs = [replace(pack, routes=None, has_route=None) for pack in packs]
         model = self.reference.model if reference and isinstance(self.reference, FrozenModel) else self.policy
         model.network.eval()
         model.checkpointing.mode = self.policy.checkpointing.mode  # without gradients, only `tiled` has an effect

@@ -142,6 +142,7 @@ def _small_settings(recipe: Recipe, folder: Path, rows_in_step: int, device: str
         "lora": recipe.lora and {**given["lora"], "dropout": 0, "quantize": None, "init": None},
         "data": {"train": str(folder / "rows.jsonl"), "shuffle": False},
         "sampler": {},
+        "moe": {**given["moe"], "routing_replay": False},  # its rows come from no sampler
         "recovery": {},
         "towers": {},
         "eval": {},

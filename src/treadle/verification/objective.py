@@ -46,6 +46,7 @@ def check_objective(recipe: Recipe, trial: Trial, data: RunData, layout: dict[st
     folder.mkdir()
     settings = trial.small.recipe.model_dump()
     settings["objective"] = objective.model_dump() | objective.miniature()
+    settings["moe"]["routing_replay"] = recipe.moe.routing_replay
     _use_suitable_rows(settings, recipe, data, folder)
     if isinstance(objective.reference_model, ModelSettings):
         settings["objective"][objective.frozen_role.key] = {**settings["model"], "init_seed": 1}

@@ -44,6 +44,9 @@ class Pack:
     media: tuple[tuple[Media, int], ...] = ()
     offset: int = 0  # the index of this slice's first token in the whole pack
     rows: int = 1  # over 1 for a model that cannot be packed: its samples are padded to one length, and run as a batch
+    # For routing replay, if the samples have routes.
+    routes: Tensor | None = None  # [length, layers, picks], the experts of each token
+    has_route: Tensor | None = None  # [length], false in padding and where the sampler never read the token
 
     @classmethod
     def of(
@@ -101,6 +104,7 @@ class Pack:
         parents = [segment.parent for segment in segments]
         media = _place_media(segments)
         two_way = [span for item, _ in media for span in item.two_way_spans]
+        routes, has_route = _routes_in(segments, here)
         return cls(
             samples=samples,
             weights=at_targets((sample.weights for sample in samples), np.float32),
@@ -117,6 +121,8 @@ class Pack:
             media=media,
             offset=here.start,
             rows=batch_rows,
+            routes=routes,
+            has_route=has_route,
         )
 
     def sums(self, values: Tensor) -> Tensor:
@@ -166,6 +172,22 @@ def _place_media(segments: list[_Segment]) -> tuple[tuple[Media, int], ...]:
         for media in segment.sample.media
         if segment.start <= media.start < segment.end
     )
+
+
+def _routes_in(segments: list[_Segment], here: slice) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """Return the routes of the tokens in a slice of the pack, and which of them have one."""
+    example = next((segment.sample.routes for segment in segments if segment.sample.routes is not None), None)
+    if example is None:
+        return None, None
+    starts = [0, *itertools.accumulate(segment.end - segment.start for segment in segments)]
+    routes = np.zeros((starts[-1], *example.shape[1:]), example.dtype)
+    has_route = np.zeros(starts[-1], bool)
+    for segment, start in zip(segments, starts, strict=False):
+        if segment.sample.routes is not None:
+            known = segment.sample.routes[segment.start : segment.end]
+            routes[start : start + len(known)] = known
+            has_route[start : start + len(known)] = True
+    return torch.from_numpy(routes[here].copy()), torch.from_numpy(has_route[here])
 
 
 def _forest(samples: Sequence[Sample], shared: list[int]) -> tuple[list[_Segment], list[list[_Segment]]]:

@@ -31,9 +31,10 @@ def shared_prefix_lengths(samples: Sequence[Sample], share_targets: bool = True)
     """
     shareable = ((sample, _content(sample)[: _max_prefix(sample, share_targets)]) for sample in samples)
     lengths = [0] if samples else []
-    for (_, previous), (sample, tokens) in itertools.pairwise(shareable):
+    for (before, previous), (sample, tokens) in itertools.pairwise(shareable):
         size = min(previous.size, tokens.size)
         length = _first_true(previous[:size] != tokens[:size])
+        length = _same_routes(before, sample, length)
         if sample.blocks is not None:  # a token attends to the rest of its block, so only whole blocks are shared
             length = int(np.argmax(sample.blocks == sample.blocks[length]))
         for media in sample.media:  # and only whole images or clips
@@ -42,6 +43,14 @@ def shared_prefix_lengths(samples: Sequence[Sample], share_targets: bool = True)
                 break
         lengths.append(length)
     return lengths
+
+
+def _same_routes(first: Sample, second: Sample, most: int) -> int:
+    """Return how many of two samples' first `most` tokens go to the same experts in both."""
+    if first.routes is None or second.routes is None:
+        return most if first.routes is second.routes else 0
+    size = min(most, len(first.routes), len(second.routes))
+    return _first_true((first.routes[:size] != second.routes[:size]).any((1, 2)))
 
 
 def _first_true(flags: NDArray[np.bool_]) -> int:

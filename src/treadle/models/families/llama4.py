@@ -54,7 +54,7 @@ def _routed_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     hidden = hidden_states.flatten(0, -2)
     scores, logits = block.router(hidden)
     output = block.shared_expert(hidden)
-    for picked in logits.topk(block.top_k).indices.split(1, dim=1):  # the released models pick one
+    for picked in scores.topk(block.top_k).indices.split(1, dim=1):  # the others are 0. The released models pick one
         score = scores.gather(1, picked)
         output = output + block.experts(hidden * score, picked, torch.ones_like(score))
     return output, logits

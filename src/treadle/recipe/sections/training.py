@@ -10,7 +10,7 @@ from treadle.recipe.sections.values import Auto, Count, Name, Natural, NonNegati
 
 
 class MoeSettings(Section):
-    """The `moe` section: load balancing between experts."""
+    """The `moe` section: load balancing between experts, and routing replay."""
 
     balance_loss: NonNegative | Auto = "auto"
     """The weight of the router's balance loss. `auto` is the model's `router_aux_loss_coef` for `sft`, or else 0."""
@@ -18,6 +18,8 @@ class MoeSettings(Section):
     """Take expert counts from the previous step, or from an extra forward pass (equal to transformers' loss)."""
     bias_rate: NonNegative = 0
     """How far each step moves a DeepSeek-style router's bias; 0.001 is usual. 0 keeps it frozen."""
+    routing_replay: bool = False
+    """In RL, train each token through the experts that the built-in sampler chose for it (R3)."""
 
 
 def _one_of(section: str, value: Any, usual: str, default: int, other: str) -> Any:
