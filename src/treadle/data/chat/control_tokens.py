@@ -54,7 +54,8 @@ class ControlTokens:
         """Return the conversation with its control tokens escaped."""
         messages = tuple(map(self._escape_message, conversation.messages))
         tools = tuple(_escape_value(tool, self._patterns[0]) for tool in conversation.tools)
-        return replace(conversation, messages=messages, tools=tools)
+        variables = _escape_value(conversation.variables, self._patterns[1])
+        return Conversation(messages, tools, variables)
 
     def _escape_message(self, message: Message) -> Message:
         all_tokens, framing = self._patterns

@@ -150,7 +150,11 @@ class ChatTemplate:
     def variables_for(self, conversation: Conversation) -> dict[str, Any]:
         """Return the template's variables. Rows with reasoning ask for it, unless the user has said otherwise."""
         thinks = any(map(has_reasoning, conversation.messages))
-        return {**dict.fromkeys(self.thinking_flags if thinks else (), True), **self.variables}
+        return {
+            **dict.fromkeys(self.thinking_flags if thinks else (), True),
+            **self.variables,
+            **conversation.variables,
+        }
 
     def settled_from(self, conversation: Conversation) -> int:
         """Return the index of the first message that comes after the system text and the tools, as it does at

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,7 +65,7 @@ class MediaStore:
         elif isinstance(value, dict):
             value = value.get("bytes") or value.get("path") or value.get("url")
         if isinstance(value, str) and value[:5].lower() == "data:":
-            value = _decode_data_uri(value)
+            value = decode_data_uri(value)
         elif isinstance(value, str) and is_address(value):
             value = self._download(value, looked)
         if isinstance(value, bytes):
@@ -110,7 +110,7 @@ class MediaStore:
         return str(path)
 
 
-def _decode_data_uri(uri: str) -> bytes:
+def decode_data_uri(uri: str) -> bytes:
     kind, _, payload = uri.partition(",")
     try:
         return base64.b64decode(payload) if kind.endswith(";base64") else urllib.parse.unquote_to_bytes(payload)
@@ -146,13 +146,38 @@ def _fit_size(width: int, height: int, max_pixels: int | None) -> tuple[int, int
     return max(1, int(width * scale)), max(1, int(height * scale))
 
 
+@contextmanager
+def _open_image(file: str | BinaryIO) -> Iterator[Any]:
+    """Open an image, of which only the header is read."""
+    from PIL import Image
+
+    Image.init()
+    with (
+        warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+        Image.open(file, formats=[name for name in IMAGE_FORMATS if name in Image.OPEN]) as opened,
+    ):
+        yield opened
+
+
+def check_image(file: BinaryIO, most_pixels: int) -> None:
+    """Raise BadRow unless the header is that of an image with at most this many pixels."""
+    try:
+        with _open_image(file) as image:
+            width, height = image.size
+    except ImportError:
+        raise BadRow("images need pillow; install it with `pip install pillow`") from None
+    except Exception:  # a decoder may fail in any way
+        raise BadRow(f"it is not a readable image of at most {most_pixels:,} pixels") from None
+    if width * height > most_pixels:
+        raise BadRow(f"it has {width:,} x {height:,} pixels, and the limit is {most_pixels:,}")
+
+
 def decode_image(path: str, max_pixels: int | None) -> Any:
     """Return a PIL image, upright and in RGB, with white behind any transparency."""
     from PIL import Image, ImageOps
 
-    with _reading(path, "image"), warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        Image.init()
-        with Image.open(path, formats=[name for name in IMAGE_FORMATS if name in Image.OPEN]) as opened:
+    with _reading(path, "image"):
+        with _open_image(path) as opened:
             _fit_size(opened.width, opened.height, max_pixels)  # this refuses a huge image before it is decoded
             image = ImageOps.exif_transpose(opened)
         if image.mode.startswith("I;16"):  # a direct conversion would clip 16-bit values to white

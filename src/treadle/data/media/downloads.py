@@ -5,7 +5,7 @@ import socket
 import ssl
 import time
 import urllib.request
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -25,12 +25,15 @@ def is_address(value: str) -> bool:
     return value[:8].lower().startswith(("http://", "https://"))
 
 
-def download(url: str, most: int) -> bytes:
-    """Return the body, or its first `most` + 1 bytes if it is longer. A transient failure is retried."""
+def download(url: str, most: int, hosts: Collection[str] | None = None) -> bytes:
+    """Return the body, or its first `most` + 1 bytes if it is longer. A transient failure is retried.
+
+    With `hosts`, no other host is asked, also after a redirect. Each has its port if that is not the usual one.
+    """
     remaining = list(WAITS)
     while True:
         try:
-            return _get(url, most)
+            return _get(url, most, hosts)
         except InputError:
             raise
         except Exception as error:  # a malformed URL raises more than httpx2's own errors
@@ -56,10 +59,12 @@ def any_answers(urls: Iterable[str]) -> bool:
     return found
 
 
-def _get(url: str, most: int) -> bytes:
+def _get(url: str, most: int, hosts: Collection[str] | None) -> bytes:
     """Follow redirects here, because httpx2 would read and decompress the whole body of each."""
     target = httpx2.URL(url)
     for _ in range(MAX_REDIRECTS + 1):
+        if hosts is not None and target.netloc.decode() not in hosts:
+            raise ValueError(f"the host {target.netloc.decode()} is not allowed")
         with httpx2.stream(
             "GET",
             target,

@@ -1,7 +1,8 @@
 """`Conversation`, the form that every chat row takes, and the reading of messages and tools into it."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from treadle.data.messages.literals import structured
@@ -67,6 +68,7 @@ class Conversation:
 
     messages: tuple[Message, ...]
     tools: tuple[dict[str, Any], ...] = ()
+    variables: Mapping[str, Any] = field(default_factory=dict, hash=False)  # a request's own, for the chat template
 
     @property
     def media(self) -> tuple[MediaReference, ...]:
