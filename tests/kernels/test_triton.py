@@ -11,7 +11,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from treadle.kernels import backends, chunked_head, head, max_logits, recurrence, symmetric, two_pass_head
+from paged_cases import RULES, expected_outputs, paged_case
+from treadle.kernels import (
+    backends,
+    chunked_head,
+    head,
+    max_logits,
+    paged_attention,
+    recurrence,
+    symmetric,
+    two_pass_head,
+)
 from treadle.kernels.elementwise import rope_formula
 from treadle.kernels.self_test import disagreement
 
@@ -45,6 +55,13 @@ def check_elementwise(device, dtype):
         angles = torch.randn(tokens, width // 2, device=device).repeat(1, 2)
         ours, theirs = (functools.partial(f, cos=angles.cos(), sin=angles.sin()) for f in (turn, rope_formula))
         agree(ours, theirs, [(tokens, 3, size), (tokens, 1, size)], device, dtype)
+
+
+def check_paged_attention(device, dtype):
+    for rule, lengths in zip(RULES, [[300], [1, 16, 0, 75], [24, 25, 0, 75], [131], [0, 7, 50]], strict=True):
+        case = paged_case(lengths, rule, dtype=dtype, device=device)
+        expected = expected_outputs(*case)
+        assert (paged_attention.with_triton(*case).cpu() - expected).norm() < LIMITS[dtype] * expected.norm()
 
 
 def check_head(device, dtype):
@@ -100,6 +117,7 @@ def interpret():
     for dtype in (torch.float32, torch.float16):  # the interpreter does not round to bf16 as a GPU does
         check_elementwise(cpu, dtype)
         check_head(cpu, dtype)
+        check_paged_attention(cpu, dtype)
     for slot, kinds in KINDS.items():
         assert backends.self_test(slot, "triton", kinds, cpu, torch.float16) is None
     if importlib.util.find_spec("liger_kernel"):  # its other kernels, and its cap, do not run in the interpreter
@@ -107,6 +125,7 @@ def interpret():
         assert backends.self_test("head", "liger", [head.LogitTransform(0.5)], cpu, torch.float32) is None
     assert max_logits.self_test(cpu, torch.float16, 24) is None
     assert recurrence.self_test("triton", cpu) is None
+    assert paged_attention.self_test("triton", paged_attention.PagedShape(2, 1, 16, 8, 8), cpu, torch.float16) is None
     with mock.patch.object(symmetric, "MIN_TRITON_ROWS", 128):
         assert symmetric.self_test(cpu, torch.float16) is None
 
@@ -114,6 +133,7 @@ def interpret():
 def apart(function, **env):
     """In another process, since Triton settles on import whether it interprets."""
     program = f"import runpy; runpy.run_path({__file__!r})[{function.__name__!r}]()"
+    env["PYTHONPATH"] = os.pathsep.join(sys.path)
     done = subprocess.run([sys.executable, "-c", program], env=os.environ | env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
@@ -124,7 +144,7 @@ def test_in_the_interpreter():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", LIMITS, ids=str)
-@pytest.mark.parametrize("check", [check_elementwise, check_head])
+@pytest.mark.parametrize("check", [check_elementwise, check_head, check_paged_attention])
 def test_on_a_gpu(check, dtype):
     check(torch.device("cuda"), dtype)
 

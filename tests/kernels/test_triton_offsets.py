@@ -17,7 +17,8 @@ import pytest
 import torch
 
 from four_bit_rows import LAYOUTS
-from treadle.kernels import backends, head, max_logits, recurrence, symmetric
+from paged_cases import paged_case
+from treadle.kernels import backends, head, max_logits, paged_attention, recurrence, symmetric
 from treadle.kernels.four_bit import decoding
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -54,6 +55,10 @@ def launches():
         recurrence.self_test("triton", cpu)
     assert len(seen) == 10
     found = list(seen.items())
+    for rule, dtype in [("chunk", torch.float32), ("cap", torch.bfloat16), ("sinks", torch.bfloat16)]:
+        with mock.patch.object(triton.JITFunction, "run", record):
+            paged_attention.with_triton(*paged_case([300], rule, 8, 2, 128, 128, dtype=dtype))
+        found += [seen.popitem(), seen.popitem()]
     for layout in LAYOUTS.values():
         with mock.patch.object(triton.JITFunction, "run", record):
             ends = torch.ones(2, dtype=torch.int32) if layout.factors == "none" else None

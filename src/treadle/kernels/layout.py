@@ -174,7 +174,7 @@ class AttentionLayout:
     def mapped(self, move: Callable[[Tensor], Tensor]) -> Self:
         """Return a copy with `move` applied to each tensor, and without what is cached."""
         moved = each_tensor(vars(self), move)
-        if self.paths is None:
+        if self.key_lengths == self.lengths:
             moved["key_bounds"] = moved["bounds"]
         return dataclasses.replace(self, **moved)
 
