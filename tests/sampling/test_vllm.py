@@ -85,13 +85,14 @@ def test_experts_go_under_their_stored_names(make_rl, tiny_model):
 
 def test_a_request_brings_its_settings_streams_its_tokens_and_can_be_cancelled(server, make_rl, tmp_path):
     recipe = load_recipe(make_rl(sampler={"url": server.url}))
-    sampler = VllmSampler(recipe, SourceModel.open(recipe.model), tmp_path, SamplingParams(), 20)
+    sampler = VllmSampler(recipe, SourceModel.open(recipe.model), tmp_path, SamplingParams(), 20, torch.device("cpu"))
     streamed = []
-    params = SamplingParams(temperature=0.5, top_k=7)
+    server.processed = False
+    params = SamplingParams(top_k=7)
     request = Request([5, 6], 4, 0, 1, params, [1], on_tokens=lambda _, part: streamed.append(list(part.tokens)))
     (completion,) = sampler.submit(request).result()
     assert streamed == [completion.tokens[:end] for end in (1, 2, 3, 4)]
-    assert [server.calls[-1][1][key] for key in ("temperature", "top_k", "stop_token_ids")] == [0.5, 7, [1]]
+    assert [server.calls[-1][1][key] for key in ("temperature", "top_k", "stop_token_ids")] == [1, 7, [1]]
 
     streamed.clear()
     server.running.clear()
@@ -123,7 +124,7 @@ def test_after_a_broken_transfer_the_server_stays_paused_until_a_whole_one(serve
     recipe = make_rl(sampler={"url": server.url, "chunk_mb": 0.1})
     ranks.train(2, recipe)
     routes = [route.strip("/")[:5] for route, _ in server.calls if route.startswith(("/pause", "/resume", RELOAD))]
-    assert routes[3:8] == ["pause", "colle", "pause", "colle", "resum"]
+    assert routes[3:9] == ["pause", "colle", "pause", "colle", "colle", "resum"]
     assert max(row[GAP] for row in plain.metrics(recipe["output"]["dir"])) < 1e-4
 
 
@@ -168,7 +169,7 @@ def test_a_server_with_another_base_model_is_refused(scale, is_readable, sign, m
     other = changed_copy(tiny_model(), tmp_path / "other", scale)
     recipe = make_rl(lora={"rank": 4}, train={"steps": 1})
     name = recipe["model"]["name"]
-    message = rf"^sampler\.url: the server does not serve this recipe's model.*{sign}.*`vllm serve {name}`"
+    message = rf"^sampler\.url: 127\.0\.0\.1:\d+ does not serve this recipe's model.*{sign}.*`vllm serve {name}`"
     with (
         Standin(other, **({"root": other} if is_readable else {})) as server,
         pytest.raises(treadle.InputError, match=message),
@@ -239,7 +240,7 @@ def test_a_missing_server_or_route_is_named(server, make_rl):
         unheard.bind(("127.0.0.1", 0))
         with pytest.raises(treadle.InputError, match=r"sampler\.url: no usable vLLM server"):
             treadle.train(make_rl(sampler={"url": f"http://127.0.0.1:{unheard.getsockname()[1]}"}))
-    failing(server, "/pause?mode=keep", 404)
+    failing(server, "/is_paused", 404)
     recipe = make_rl(sampler={"url": server.url}, train={"steps": 1})
     with pytest.raises(treadle.InputError, match="VLLM_SERVER_DEV_MODE=1"):
         treadle.train(recipe)

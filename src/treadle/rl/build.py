@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor
@@ -91,8 +90,8 @@ class RlSourceBuilder:
             yield "reward", " + ".join(f"{weight:g} x {name}" for name, weight in terms)
         sampler = self.recipe.sampler
         detail = f"{self.config.slots} completions at once, of up to {self.config.max_length:,} tokens with the prompt"
-        if sampler.url:
-            detail = urlsplit(sampler.url).netloc  # the report shows this line, and a path may hold a key
+        if isinstance(self._remote, VllmSampler):
+            detail = f"{', '.join(server.name for server in self._remote.servers)}; {self._remote.transfer}"
         yield "sampler", f"{sampler.backend}: {detail}; staleness up to {self.settings.max_staleness}"
         if self.params.filters:
             yield "sampler", f"warning: the bias of {' and '.join(self.params.filters)} is not corrected"
@@ -145,7 +144,8 @@ class RlSourceBuilder:
         self.stack.callback(self._rewards.close)
         sampler = self.recipe.sampler
         if sampler.backend == "vllm":
-            self._remote = VllmSampler(self.recipe, self.model.source, run_folder, self.params, data.max_length)
+            device = self.model.mesh.device
+            self._remote = VllmSampler(self.recipe, self.model.source, run_folder, self.params, data.max_length, device)
         elif sampler.backend == "process":
             self._remote = ProcessSampler(self.config, sampler.device or str(self.model.mesh.device))
         if self._remote:
@@ -170,7 +170,7 @@ class RlSourceBuilder:
             self.settings,
             prompts=self.data.train.samples,
             stop_ids=self.data.encoder.stop_ids,
-            server=self._remote if isinstance(self._remote, VllmSampler) else None,
+            sampler=self._remote if isinstance(self._remote, VllmSampler) else None,
             scorer=self.model.scorer,
             packer=self.model.packer,
             mesh=self.model.mesh,

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
+from treadle.recipe.sections.addresses import ServerAddresses
 from treadle.recipe.sections.values import (
     Auto,
     Count,
@@ -126,12 +127,14 @@ class SamplerSettings(Section):
     """`builtin` takes turns with rank 0 on its device; `process` is the same in a process of its own."""
     device: Annotated[str, Field(pattern=r"^(cpu|mps|(cuda|npu)(:\d+)?)$")] | None = None
     """The process's device, such as `cuda:7`. Rank 0's if absent. Giving it selects `process`."""
-    url: Annotated[str, Field(pattern=r"^https?://[^/\s@]+(/\S*)?$")] | None = None
-    """A vLLM server, such as `http://127.0.0.1:8000`. Giving it selects `vllm`."""
+    url: ServerAddresses | None = None
+    """A vLLM server, such as `http://127.0.0.1:8000`, or a list of them. Giving it selects `vllm`."""
     rows: Count | Auto = "auto"
     """Completions in progress at once. `auto` is a whole batch, as far as its cache fits."""
     adapters: bool = True
     """With LoRA, send vLLM only the adapter. If false it gets merged weights."""
+    transfer: Literal["auto", "nccl", "folder"] = "auto"
+    """How whole weights reach vLLM. `auto` is NCCL if it can run, and otherwise a folder."""
     weights_dir: Name | None = None
     """Where weights are written for vLLM, which must see them at the same path. Inside `output.dir` if absent."""
     chunk_mb: Positive = 512
@@ -153,8 +156,10 @@ class SamplerSettings(Section):
         if (self.backend == "vllm") != (self.url is not None):
             raise ValueError("sampler.url and sampler.backend: vllm need each other")
         read_by = {"device": ["process"], "rows": ["builtin", "process"]}
-        read_by |= {name: ["vllm"] for name in ("adapters", "weights_dir", "max_logprob_gap")}
+        read_by |= {name: ["vllm"] for name in ("adapters", "transfer", "weights_dir", "max_logprob_gap")}
         for name, backends in read_by.items():
             if self.backend not in backends and self.changed(name):
                 raise ValueError(f"sampler.{name} has no effect with sampler.backend: {self.backend}")
+        if self.transfer == "nccl" and self.weights_dir:
+            raise ValueError("sampler.weights_dir has no effect with sampler.transfer: nccl")
         return self

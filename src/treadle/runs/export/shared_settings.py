@@ -90,7 +90,7 @@ SHARED: dict[str, Filter] = {
     "data": DATA,
     "media": _as_is("max_pixels video_max_pixels fps max_frames max_seconds max_mb video_sound processor"),
     "objective": OBJECTIVE,
-    "sampler": _as_is("backend device rows adapters chunk_mb timeout"),
+    "sampler": _as_is("backend device rows adapters transfer chunk_mb timeout"),
     "moe": _as_is("balance_loss counts bias_rate routing_replay"),
     "optimizer": _as_is("name lr schedule warmup decay min_lr betas eps weight_decay clip qk_clip bits muon"),
     "batch": _as_is("rows tokens warmup warmup_from micro_tokens"),

@@ -1,1 +1,1 @@
-"""A vLLM server as the sampler."""
+"""vLLM servers as the sampler."""

@@ -1,5 +1,6 @@
-"""Comparing the model that a vLLM server has loaded with the recipe's, where the server's files can be read here."""
+"""Checking the model that a vLLM server has loaded against the recipe's, by its files too if they can be read here."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -8,9 +9,47 @@ from huggingface_hub import try_to_load_from_cache
 from treadle import hub
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import TensorEntry, read_header
+from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
+from treadle.runtime.terminal import printable
+from treadle.sampling.vllm.server import Server
+from treadle.sampling.vllm.transfer.tensors import needs_unquantised_server
 
 MAX_TENSORS = 512  # that are compared, of which only the first row is read
+
+
+def check_served_model(server: Server, recipe: Recipe, source: SourceModel, adapters: bool, max_length: int) -> None:
+    """Find the server's model, and refuse one that is too short or cannot take this run's weights.
+
+    Adapters need the source model's base weights. Whole weights of a quantised model are sent decoded, so the server
+    must then hold it unquantised.
+    """
+    with server.reading():
+        served = next(model for model in server.models() if not model.get("parent"))
+        server.model = served["id"]
+        root = str(served.get("root") or server.model)
+        length = float(served.get("max_model_len") or math.inf)
+    name = recipe.model.name
+    if not adapters and needs_unquantised_server(source) and (root == name or is_quantised(root)):
+        raise InputError(
+            f"sampler.url: {server.name} holds {printable(root)} quantised, and so cannot take whole trained weights. "
+            f"Write a decoded copy with `treadle export {source.folder} --out DIR` and start it with "
+            "`vllm serve DIR`, or use lora with sampler.adapters"
+        )
+    if source.untied and root == name:
+        raise InputError(
+            f"sampler.url: {server.name} holds {printable(root)} with its head tied to its embedding, and this run's "
+            "adapter has trained the two apart. Serve a merged copy of the adapter, or remove sampler.url"
+        )
+    if adapters and root != name and (tensor := differing_tensor(root, source)):
+        raise InputError(
+            f"sampler.url: {server.name} does not serve this recipe's model: it has loaded {printable(root)}, "
+            f"whose {tensor} differs. Start it again with `vllm serve {name}`."
+        )
+    if length < max_length:
+        raise InputError(
+            f"sampler.url: {server.name} takes {length:.0f} tokens; start it with --max-model-len {max_length}"
+        )
 
 
 def differing_tensor(root: str, source: SourceModel) -> str | None:

@@ -1,4 +1,4 @@
-"""The policy's weights as files for another engine: named and stored as the source model's are."""
+"""The policy's weights for another engine: named and stored as the source model's are."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -16,7 +16,9 @@ from treadle.recipe.settings import Recipe
 from treadle.runtime.file_names import ADAPTER_WEIGHTS
 from treadle.sampling.sampler import chunked
 
-Chunks = Iterable[Mapping[str, Tensor]]
+Chunks = Iterable[Mapping[str, Tensor]]  # as they are gathered, under the trainer's names
+# By their keys in the files, in groups that must be loaded together: a weight with its scales, or with its tied copy.
+StoredTensors = Iterable[Mapping[str, Tensor]]
 
 
 def write_adapter(folder: Path, chunks: Chunks, source: SourceModel, recipe: Recipe) -> None:
@@ -27,16 +29,16 @@ def write_adapter(folder: Path, chunks: Chunks, source: SourceModel, recipe: Rec
     save_file(tensors, folder / ADAPTER_WEIGHTS)
 
 
-def write_weights(folder: Path, chunks: Chunks, source: SourceModel, recipe: Recipe) -> None:
-    """Write the whole model, with any adapters merged, as a file for each `sampler.chunk_mb`."""
-    sized = (((key, tensor), tensor.nbytes) for key, tensor in _as_stored(chunks, source, recipe))
-    for number, chunk in enumerate(chunked(sized, recipe.sampler.chunk_mb * 2**20)):
-        tensors = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in chunk}
-        save_file(tensors, folder / f"model-{number}.safetensors")
+def write_weights(folder: Path, tensors: StoredTensors, chunk_bytes: float) -> None:
+    """Write the whole model, as a file for each `chunk_bytes`."""
+    sized = (((key, tensor), tensor.nbytes) for group in tensors for key, tensor in group.items())
+    for number, chunk in enumerate(chunked(sized, chunk_bytes)):
+        on_host = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in chunk}
+        save_file(on_host, folder / f"model-{number}.safetensors")
 
 
-def _as_stored(chunks: Chunks, source: SourceModel, recipe: Recipe) -> Iterator[tuple[str, Tensor]]:
-    """Yield the tensors under the keys, and in the layouts, of the source model's files."""
+def as_stored(chunks: Chunks, source: SourceModel, recipe: Recipe) -> StoredTensors:
+    """Yield the whole model, with any adapters merged, under the keys and in the layouts of the source's files."""
     model = source.skeleton()
     pieces = source.pieces or {}
     # Without its own copy of a tied head, vLLM on a CPU keeps the old one and reports success.
@@ -44,12 +46,11 @@ def _as_stored(chunks: Chunks, source: SourceModel, recipe: Recipe) -> Iterator[
     encodings = {} if needs_unquantised_server(source) else {entry.key: entry.encoding for entry in source.entries}
     for name, entry, value in _current_values(chunks, source, model, recipe.lora):
         stored = value.mT.contiguous() if entry.stored_transposed else value
-        if isinstance(encoding := encodings.get(entry.key), Scaled):
-            yield from encoding.encode_fp8(stored).items()
-        else:
-            yield entry.key, stored
+        encoding = encodings.get(entry.key)
+        group = encoding.encode_fp8(stored) if isinstance(encoding, Scaled) else {entry.key: stored}
         if name in ties:
-            yield ties[name], value
+            group[ties[name]] = value
+        yield group
 
 
 def needs_unquantised_server(source: SourceModel) -> bool:
