@@ -23,7 +23,7 @@ from treadle.models.stock import skeleton
 from treadle.parallel.mesh import MeshSizes
 from treadle.planning.fake_model import FakeModel
 from treadle.sampling.engine.build import build_engine
-from treadle.sampling.engine.slot_decoder import SlotDecoder
+from treadle.sampling.engine.paged_decoder import PagedDecoder
 from treadle.sampling.loading import load_model
 from treadle.sampling.sampler import Request, complete
 
@@ -199,7 +199,7 @@ def test_batches_and_later_turns_have_the_stock_models_log_probabilities(family,
     """The prompts are short enough for dense attention, or not, and the completions cross that length."""
     loaded = load_model(folder_of(family), False, CPU, "fp32")
     engine = build_engine(loaded.model, loaded.attend, torch.float32, 3, 60)
-    assert isinstance(engine.decoder, SlotDecoder)
+    assert isinstance(engine.decoder, PagedDecoder)
     stock = plain.load(folder_of(family))
 
     def check(requests):
@@ -211,9 +211,9 @@ def test_batches_and_later_turns_have_the_stock_models_log_probabilities(family,
         return groups
 
     check([Request([50, 51], 16, 0, 2)])
-    requests = [Request([*range(50, 50 + n)], 20, n, stop_ids=range(2, 40), keep_cache=True) for n in (1, 23, 8, 13)]
+    requests = [Request([*range(50, 50 + n)], 20, n, stop_ids=range(2, 40)) for n in (1, 23, 8, 13)]
     starts = [[*request.prompt, *one.tokens] for request, (one,) in zip(requests, check(requests), strict=True)]
-    turns = [Request([*start, *range(60, 67)], 5, 0, cached_prefix=len(start)) for start in starts]
+    turns = [Request([*start, *range(60, 67)], 5, 0) for start in starts]
     read = []
     loaded.model.get_input_embeddings().register_forward_hook(lambda _, x, y: read.append(y.shape[1]))
     check(turns)

@@ -117,18 +117,20 @@ def test_prompts_are_read_once_slots_stay_full_and_the_cache_stays_put(tiny_mode
     engine, passes, caches = engine_of(tiny_model(), 4), [], set()
     prefill, decode = engine.decoder.prefill, engine.decoder.decode
 
-    def decoding(tokens, *rest):
-        passes.append((len(tokens), len(engine._waiting)))
-        caches.add(tuple(stream.entries.data_ptr() for stream in engine.decoder.cache.kv.streams))
-        return decode(tokens, *rest)
+    def decoding(contexts):
+        passes.append((len(contexts), len(engine._waiting)))
+        caches.add(tuple(stream.pages.data_ptr() for stream in engine.decoder.storage.streams))
+        return decode(contexts)
+
+    def reading(chunks):
+        read.extend(token for chunk in chunks for token in chunk.context.tokens[chunk.start : chunk.stop])
+        return prefill(chunks)
 
     read = []
-    engine.decoder.prefill, engine.decoder.decode = (
-        lambda prompts, *rest: read.extend(prompts) or prefill(prompts, *rest),
-        decoding,
-    )
+    engine.decoder.prefill = reading
+    engine.decoder.decode = decoding
     completions = [completion for group in sample(engine) for completion in group]
-    assert read == [request.prompt for request in REQUESTS]
+    assert len(read) <= sum(len(request.prompt) for request in REQUESTS)
     assert {rows for rows, waiting in passes if waiting} == {4}
     assert sum(rows for rows, _ in passes) == sum(len(completion.tokens) - 1 for completion in completions)
     assert len(caches) == 1
@@ -138,17 +140,15 @@ def test_prompts_are_read_once_slots_stay_full_and_the_cache_stays_put(tiny_mode
 @torch.no_grad()
 def test_a_later_turn_reads_only_what_is_new(family, tiny_model):
     engine, stock, read = engine_of(tiny_model(family), 4), plain.load(tiny_model(family)), []
-    (group,) = sample(engine, [request_for([50, 51, 52], 12, 7, 4, keep_cache=True)])
+    (group,) = sample(engine, [request_for([50, 51, 52], 12, 7, 4)])
     starts = [[50, 51, 52, *one.tokens] for one in group if len(one.tokens) > 1 and not one.truncated]
-    requests = [request_for([*start, 60, 61], 5, 0, cached_prefix=len(start)) for start in starts] + [
-        request_for([70, 71], 5, 0)
-    ]
+    requests = [request_for([*start, 60, 61], 5, 0) for start in starts] + [request_for([70, 71], 5, 0)]
     engine.decoder.model.get_input_embeddings().register_forward_hook(lambda _, x, y: read.append(y.shape[1]))
     for request, (completion,) in zip(requests, sample(engine, requests[:4]), strict=False):
         expected = plain_grpo.log_probs(stock, request.prompt, completion.tokens, 0.8)
         assert completion.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
     assert starts
-    assert read[0] == sum(3 if request.cached_prefix else 2 for request in requests[:4])
+    assert read[0] == sum(3 if len(request.prompt) > 2 else 2 for request in requests[:4])
 
 
 def test_no_completion_starts_from_a_prompt_read_with_older_weights(tiny_model):

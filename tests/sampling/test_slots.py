@@ -15,8 +15,8 @@ from treadle.kernels import recurrence
 from treadle.models.probe import probe
 from treadle.sampling.engine import cuda_graphs, decoding_check, scan_mixer
 from treadle.sampling.engine.build import build_engine
+from treadle.sampling.engine.paged_decoder import PagedDecoder
 from treadle.sampling.engine.passes import Step
-from treadle.sampling.engine.slot_decoder import SlotDecoder
 from treadle.sampling.engine.stock_decoder import StockDecoder
 from treadle.sampling.loading import load_model
 from treadle.sampling.sampler import Request, complete
@@ -26,10 +26,7 @@ STOPS = range(2, 40)  # many, so that completions end at different times
 LENGTH = 40
 GAP = "sampling/sampling_logp_difference/max"
 # More completions than slots, so that slots are reused, and moved when the last ones end.
-REQUESTS = [
-    Request(list(range(50, 50 + length)), 12, 100 * length, 3, stop_ids=STOPS, keep_cache=True)
-    for length in (1, 9, 4, 17)
-]
+REQUESTS = [Request(list(range(50, 50 + length)), 12, 100 * length, 3, stop_ids=STOPS) for length in (1, 9, 4, 17)]
 
 
 def engine_of(folder, slots=5):
@@ -54,7 +51,7 @@ def later_turns(groups):
         for one in group
         if len(one.tokens) > 1 and not one.truncated
     ]
-    turns = [Request([*start, *new], 4, 0, cached_prefix=len(start)) for start in starts for new in ([], [60, 61])]
+    turns = [Request([*start, *new], 4, 0) for start in starts for new in ([], [60, 61])]
     return [*turns, Request([70, 71], 4, 0)]
 
 
@@ -64,8 +61,8 @@ def tokens_of_each_pass(engine):
     return passes
 
 
-def bytes_of_a_slot(cache):
-    return sum(x.nbytes for x in [*(stream.entries[0] for stream in cache.kv.streams), *cache.fixed.tensors(0)])
+def bytes_of_a_slot(needs):
+    return sum(needs.page_bytes.values()) * LENGTH / needs.page_size + needs.fixed_bytes
 
 
 def assert_batched_as_stock(folder, keeps_prefixes=True):
@@ -73,23 +70,27 @@ def assert_batched_as_stock(folder, keeps_prefixes=True):
     passes = tokens_of_each_pass(engine)
     groups = complete(engine, REQUESTS)
     lengths = [len(completion.tokens) for group in groups for completion in group]
-    assert isinstance(engine.decoder, SlotDecoder)
+    assert isinstance(engine.decoder, PagedDecoder)
     assert len(set(lengths)) > 2
     assert passes.count(5) > 1
     assert len(passes) < sum(lengths) / 2
 
     turns = later_turns(groups)
-    assert any(engine._prefixes.values()) == keeps_prefixes
-    assert_stock(folder, REQUESTS + turns, groups + complete(engine, turns))
-    return engine.decoder.cache
+    later = complete(engine, turns)
+    assert (
+        any(0 < one.cached_tokens < len(turn.prompt) for turn, (one,) in zip(turns, later, strict=True))
+        == keeps_prefixes
+    )
+    assert_stock(folder, REQUESTS + turns, groups + later)
+    return engine.cache.needs
 
 
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_every_family_decodes_in_batches_as_the_stock_model_does(family, tiny_model):
-    cache = assert_batched_as_stock(tiny_model(family), keeps_prefixes=family != "jamba")  # Mamba-1 takes no state
+    needs = assert_batched_as_stock(tiny_model(family), keeps_prefixes=family != "jamba")  # Mamba-1 takes no state
     traits = probe(plain.load(tiny_model(family)).config, False, LENGTH, CPU)
     if family not in families.SPARSE:  # an indexer's keys are small beside the rest only at real sizes
-        assert traits.slot_bytes(LENGTH, torch.float32) == pytest.approx(bytes_of_a_slot(cache), rel=0.05)
+        assert traits.slot_bytes(LENGTH, torch.float32) == pytest.approx(bytes_of_a_slot(needs), rel=0.05)
 
 
 @pytest.mark.parametrize("fault", [None, "stale", "refused"])

@@ -160,7 +160,7 @@ def stale_sampler(patch):
         "load",
         lambda self, chunks, version: None if version == 1 and self.engine.used else load(self, chunks, version),
     )
-    patch.setattr(Engine, "used", property(lambda self: hasattr(self.decoder, "cache")), raising=False)
+    patch.setattr(Engine, "used", property(lambda self: "cache" in vars(self)), raising=False)
 
 
 def siblings_see_each_other(patch):

@@ -86,6 +86,7 @@ class Completion:
     truncated: bool = False  # it reached `max_tokens` without a stop token or a stop string
     stop_string: str | None = None  # the one that ended it. Its last token is then no stop token.
     prompt_scores: PromptScores | None = None
+    cached_tokens: int = 0  # of the prompt, which the engine found in its cache
     passes: int | None = None  # the block decoder's forward passes; other samplers make one for each token
 
     @property

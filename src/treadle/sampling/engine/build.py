@@ -11,8 +11,8 @@ from treadle.models.towers import Towers
 from treadle.sampling.engine.block_decoder import BlockConfig, BlockDecoder
 from treadle.sampling.engine.decoder import Decoder, use_decoding_kernels
 from treadle.sampling.engine.decoding_check import SlotSupport, slot_support
+from treadle.sampling.engine.paged_decoder import PagedDecoder
 from treadle.sampling.engine.scheduler import Engine
-from treadle.sampling.engine.slot_decoder import SlotDecoder
 from treadle.sampling.engine.stateful import stateful_modules
 from treadle.sampling.engine.stock_decoder import StockDecoder
 
@@ -26,20 +26,22 @@ def build_engine(
     loader: MediaLoader | None = None,
     blocks: BlockConfig | None = None,
     tokenizer: Any = None,
+    cache_bytes: int | None = None,
 ) -> Engine | BlockDecoder:
-    """Build a sampler for `slots` completions at once, each of up to `max_length` tokens with its prompt.
+    """Build a sampler for up to `slots` completions at once, each of up to `max_length` tokens with its prompt.
 
     `attend` is the attention back end, or None for the model's own. `blocks` is given for a block-diffusion model.
     The tokenizer is needed only for stop strings.
+
+    The cache takes memory as it is used, up to `cache_bytes`, or else up to `max_length` tokens for each slot. A small
+    budget lowers `Engine.max_length`, and for a hybrid the slots too.
     """
     if blocks:
         return BlockDecoder(model, dtype, blocks, slots, tokenizer)
-    return Engine(_build_decoder(model, attend, dtype, slots, max_length, loader), slots, tokenizer)
+    return Engine(_build_decoder(model, attend, dtype, loader), slots, max_length, tokenizer, cache_bytes)
 
 
-def _build_decoder(
-    model: Model, attend: Attend | None, dtype: torch.dtype, slots: int, length: int, loader: MediaLoader | None
-) -> Decoder:
+def _build_decoder(model: Model, attend: Attend | None, dtype: torch.dtype, loader: MediaLoader | None) -> Decoder:
     """Build the fastest decoder that the model allows."""
     use_decoding_kernels(model, dtype)
     towers = Towers(model.eval(), loader)
@@ -50,5 +52,4 @@ def _build_decoder(
     support = slot_support(model) if stateful else SlotSupport.FULL
     if support is SlotSupport.NONE:
         return StockDecoder(towers, dtype)
-    takes_prefixes = support is SlotSupport.FULL
-    return SlotDecoder(towers, attend, stateful, dtype, slots, length, takes_prefixes)
+    return PagedDecoder(towers, attend, stateful, dtype, continues=support is SlotSupport.FULL)

@@ -2,38 +2,65 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from treadle.data.sample import Media
 from treadle.models.linears import linear_backend_is_faster, use_linear_backend
 from treadle.models.stock import Model
 from treadle.models.towers import Towers
+from treadle.sampling.engine.cache.budget import CacheNeeds, CacheSize
+from treadle.sampling.engine.cache.context import Context
+from treadle.sampling.engine.cache.paged_cache import PageCopy
+from treadle.sampling.engine.prompt_logits import Scoring
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The next tokens of a context, which one pass reads. It splits no image or clip."""
+
+    context: Context
+    start: int
+    stop: int
+    scoring: Scoring | None = None  # if the request wants its prompt's log-probabilities
 
 
 class Decoder(Protocol):
-    """Runs the model for the engine, and holds the state of each slot: its KV cache and any recurrent state."""
+    """Runs the model for the engine. It holds the pages' tensors, and the fixed state of each slot."""
 
     towers: Towers
 
-    def prefill(
-        self, prompts: Sequence[Sequence[int]], prefixes: Sequence[Any], media: Sequence[Sequence[Media]]
-    ) -> tuple[Tensor, list[Any]]:
-        """Return the logits after each prompt, and its state. A prefix is the state of the prompt's start, or None."""
+    @property
+    def allocated_bytes(self) -> int:
+        """The memory that it has taken for pages and slots."""
 
-    def state(self, slot: int, length: int) -> Any:
-        """Return a copy of a slot's state for use as a prefix, or None if the decoder takes no prefixes."""
+    def needs(self, max_length: int) -> CacheNeeds:
+        """Run the model on a few tokens, to find what it keeps of a sequence."""
+
+    def open(self, size: CacheSize) -> None:
+        """Make the cache's tensors. It comes after `needs`, and before all that follows here."""
+
+    def prepare_pages(self, highest: Sequence[int], copies: Sequence[PageCopy] = ()) -> None:
+        """Make room for each pool's pages up to these, and copy some."""
+
+    def prefill(self, chunks: Sequence[Chunk]) -> tuple[Tensor, list[Any]]:
+        """Return the logits and the fixed state after each chunk. If it fails, it can be called again."""
 
     def place(self, slot: int, state: Any) -> None:
-        """Start a slot from a prompt's state, which can be used again."""
+        """Start a slot from a fixed state, which can be used again."""
 
-    def move(self, source: int, target: int, length: int) -> None:
-        """Move the state of a slot with `length` tokens to another slot."""
+    def state(self, slot: int) -> Any:
+        """Return a copy of a slot's fixed state. Only a decoder that can continue from a state is asked."""
 
-    def decode(self, tokens: Sequence[int], positions: Sequence[int], shifts: Sequence[float]) -> Tensor:
-        """Feed one token to each of the first slots, and return the logits that follow."""
+    def move(self, source: int, target: int) -> None:
+        """Move a slot's fixed state to a free slot."""
+
+    def free(self, slot: int) -> None: ...
+
+    def decode(self, contexts: Sequence[Context]) -> Tensor:
+        """Read the next token of the context in each of the first slots, and return the logits that follow."""
 
 
 def use_decoding_kernels(model: Model, dtype: torch.dtype) -> None:

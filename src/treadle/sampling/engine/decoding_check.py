@@ -21,7 +21,11 @@ from treadle.models.stock import ConfigKey, Model, replace_parameters, skeleton
 from treadle.models.tiling.token_wise import Role, roles_of
 from treadle.models.towers import Towers
 from treadle.runtime.errors import first_line
-from treadle.sampling.engine.slot_decoder import SlotDecoder
+from treadle.sampling.engine.cache.budget import cache_size
+from treadle.sampling.engine.cache.context import Context
+from treadle.sampling.engine.cache.paged_cache import PagedCache
+from treadle.sampling.engine.decoder import Chunk
+from treadle.sampling.engine.paged_decoder import PagedDecoder
 from treadle.sampling.engine.stateful import stateful_modules
 
 VOCABULARY = 64  # of the model that is run. A real one's embedding would take gigabytes
@@ -45,7 +49,7 @@ class _Architecture:
 
 
 def slot_support(model: Model) -> SlotSupport:
-    """Return how much of `SlotDecoder` gives the logits of a whole forward pass. Warn if it is none."""
+    """Return how much of `PagedDecoder` gives the logits of a whole forward pass. Warn if it is none."""
     roles = roles_of(model)
     mixers = {roles[module]: mixer.traits for module, mixer in mixers_of(model).items()}
     return _slot_support(_Architecture(ConfigKey.of(model.config, model.is_remote_code()), mixers), model.device)
@@ -91,31 +95,45 @@ class _Trial:
     def __init__(self, model: Model, expected: list[Tensor]) -> None:
         self.expected = expected
         length = max(map(len, SEQUENCES))
-        self.decoder = SlotDecoder(Towers(model, None), reference, stateful_modules(model), torch.float32, 2, length)
+        self.decoder = PagedDecoder(Towers(model, None), reference, stateful_modules(model), torch.float32)
         self.decoder.graphs = None
-        self.lengths = [len(tokens) - STEPS - LATER_TURN for tokens in SEQUENCES]  # read so far
+        cache = PagedCache(cache_size(self.decoder.needs(length), len(SEQUENCES), length, length, None))
+        self.decoder.open(cache.size)
+        self.contexts = [Context(tokens, (), length) for tokens in SEQUENCES]
+        for context in self.contexts:
+            cache.start(context, cache.match(context, 0))
+            cache.grow(context, length)
+        self.decoder.prepare_pages([pool.highest for pool in cache.pools])
 
     def steps_agree(self) -> bool:
-        prompts = [tokens[:length] for tokens, length in zip(SEQUENCES, self.lengths, strict=True)]
-        logits, states = self.decoder.prefill(prompts, [None, None], [(), ()])
-        agreements = [self._agrees(logits)]
-        for slot, state in enumerate(states):
-            self.decoder.place(slot, state)
+        agreements = [self._read_agrees(unread=STEPS + LATER_TURN)]
+        for slot, context in enumerate(self.contexts):
+            self.decoder.place(slot, context.state)
         for _ in range(STEPS):
-            next_tokens = [tokens[length] for tokens, length in zip(SEQUENCES, self.lengths, strict=True)]
-            logits = self.decoder.decode(next_tokens, self.lengths, [0, 0])
-            self.lengths = [length + 1 for length in self.lengths]
+            logits = self.decoder.decode(self.contexts)
+            for context in self.contexts:
+                context.length += 1
             agreements.append(self._agrees(logits))
         return all(agreements)
 
     def later_turn_agrees(self) -> bool:
-        prefixes = [self.decoder.state(slot, length) for slot, length in enumerate(self.lengths)]
-        self.lengths = list(map(len, SEQUENCES))
-        return self._agrees(self.decoder.prefill(SEQUENCES, prefixes, [(), ()])[0])
+        for slot, context in enumerate(self.contexts):
+            context.state = self.decoder.state(slot)
+        return self._read_agrees(unread=0)
+
+    def _read_agrees(self, unread: int) -> bool:
+        """Read each sequence up to its last `unread` tokens, and return whether the logits are right."""
+        chunks = [Chunk(context, context.length, len(context.tokens) - unread) for context in self.contexts]
+        logits, states = self.decoder.prefill(chunks)
+        for chunk, state in zip(chunks, states, strict=True):
+            chunk.context.length = chunk.stop
+            chunk.context.state = state
+        return self._agrees(logits)
 
     def _agrees(self, logits: Tensor) -> bool:
         """Return whether these are the logits after the tokens that have been read."""
-        expected = torch.stack([whole[length - 1] for whole, length in zip(self.expected, self.lengths, strict=True)])
+        lengths = [context.length for context in self.contexts]
+        expected = torch.stack([whole[length - 1] for whole, length in zip(self.expected, lengths, strict=True)])
         limit = 1e-3 if logits.is_cpu else 1e-2  # the GPU packages' kernels multiply in TF32
         return bool(((logits - expected).norm(dim=-1) <= limit * expected.norm(dim=-1)).all())
 

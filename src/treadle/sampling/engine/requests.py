@@ -1,11 +1,13 @@
 """The queue between the threads that submit or cancel requests and the one thread that decodes."""
 
 import queue
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from treadle.models.stock import Model
+from treadle.runtime.errors import InputError
 from treadle.sampling.detokenizer import StopStrings
 from treadle.sampling.sampler import Completion, Request, resolve
 
@@ -21,6 +23,7 @@ class PendingRequest:
     completions: list[Completion]
     unfinished: int
     stop_strings: list[StopStrings]  # for each completion, if the request has any
+    ended: bool = False  # early: it has failed, or was cancelled
 
     def append(self, index: int, token: int, log_prob: float) -> bool:
         """Add a token to a completion, and return whether the completion continues."""
@@ -41,6 +44,13 @@ class PendingRequest:
         self.unfinished -= 1
         if not self.unfinished:
             resolve(self.future, self.completions)
+
+    def fail(self, error: Exception) -> None:
+        """End the request with an error, unless it has ended."""
+        if not self.ended:
+            self.ended = True
+            if self.future.set_running_or_notify_cancel():
+                self.future.set_exception(error)
 
 
 class RequestQueue:
@@ -72,10 +82,37 @@ class RequestQueue:
     def take_cancelled(self) -> set[PendingRequest]:
         """Return the requests that were taken and have been cancelled since, and wake those who wait for them."""
         ended = [self._active.pop(future) for future in _drain(self._ended)]
-        cancelled = {pending for pending in ended if pending.unfinished}
+        cancelled = {pending for pending in ended if pending.unfinished and not pending.ended}
         for pending in cancelled:
+            pending.ended = True
             pending.future.set_running_or_notify_cancel()
         return cancelled
+
+
+def check_request(request: Request, max_length: int | None, model: Model) -> None:
+    """Refuse a request that cannot run. On a GPU, a token outside the vocabulary would break all later ones too."""
+    prompt = request.prompt
+    if not len(prompt):
+        raise InputError("The prompt is empty")
+    if request.count < 1 or request.max_tokens < 0:
+        raise InputError("A request needs at least one completion, and max_tokens must not be negative")
+    if max_length and len(prompt) + request.max_tokens > max_length:
+        raise InputError(
+            f"A prompt of {len(prompt):,} tokens with max_tokens {request.max_tokens:,} does not fit in the sampler, "
+            f"which has room for {max_length:,} tokens; shorten the prompt or lower max_tokens"
+        )
+    vocabulary = len(model.get_input_embeddings().weight)
+    if min(prompt) < 0 or max(prompt) >= vocabulary:  # a model may replace the tokens of its media
+        in_media = {place for item in request.media for place in range(item.start, item.end)}
+        _check_tokens("The prompt", (token for place, token in enumerate(prompt) if place not in in_media), vocabulary)
+    outputs = getattr(model.get_output_embeddings(), "out_features", vocabulary)
+    _check_tokens("logit_bias", (token for token, _ in request.params.logit_bias), outputs)
+
+
+def _check_tokens(name: str, tokens: Iterable[int], vocabulary: int) -> None:
+    for token in tokens:
+        if not 0 <= token < vocabulary:
+            raise InputError(f"{name} has the token {token}, and the model's tokens are 0 to {vocabulary - 1}")
 
 
 def _drain(items: queue.SimpleQueue[T]) -> Iterator[T]:

@@ -1,127 +1,297 @@
-"""Continuous batching: a finished completion's slot goes to a waiting one before the next token."""
+"""Continuous batching over a paged KV cache: each step reads a bounded number of prompt tokens, and then decodes.
 
-import itertools
+Requests start in their order, once there are pages for their prompts. If pages run out later, the sequence that started
+last is preempted: it gives its pages back and reads its tokens again when there is room. The one that started first
+always goes on, since a request that would not fit alone is refused.
+"""
+
+import functools
 from collections import deque
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.sampling.engine.decoder import Decoder
-from treadle.sampling.engine.requests import PendingRequest, RequestQueue
-from treadle.sampling.engine.sequence import RunningSequence, extend
-from treadle.sampling.sampler import Completion, Request, chunked
+from treadle.sampling.engine.cache.budget import cache_size
+from treadle.sampling.engine.cache.paged_cache import Match, PageCopy, PagedCache
+from treadle.sampling.engine.decoder import Chunk, Decoder
+from treadle.sampling.engine.requests import RequestQueue, check_request
+from treadle.sampling.engine.sequence import RunningSequence, extend, sequences_of
+from treadle.sampling.engine.stats import EngineStats, stats_of
+from treadle.sampling.sampler import Completion, Request
 
-PREFILL_TOKENS = 4096  # in one forward pass
-
-
-@dataclass(frozen=True)
-class _Prefill:
-    """What the model made of a prompt. All completions of the request start from it."""
-
-    logits: Tensor  # for the first token
-    state: Any  # the decoder's
+# The prompt tokens that are read between two decoding steps, by device type.
+PREFILL_TOKENS = {"cpu": 512}
+ACCELERATOR_PREFILL_TOKENS = 4096
 
 
 class Engine:
-    """The `Sampler` for autoregressive models. It decodes up to `slots` completions at once."""
+    """The `Sampler` for autoregressive models. A request that fails gets the error, and the others go on."""
 
-    def __init__(self, decoder: Decoder, slots: int, tokenizer: Any = None) -> None:
+    def __init__(
+        self, decoder: Decoder, slots: int, max_length: int, tokenizer: Any = None, cache_bytes: int | None = None
+    ) -> None:
         self.decoder = decoder
-        self.slots = slots
+        self._limits = slots, max_length, cache_bytes
         self._requests = RequestQueue(tokenizer)
         self._waiting: deque[RunningSequence] = deque()
-        self._running: dict[int, RunningSequence] = {}  # by slot
-        self._prefills: dict[PendingRequest, _Prefill] = {}  # of requests that still have completions to start
-        self._prefixes: dict[tuple[object, ...], Any] = {}  # of episodes that wait for their tools, the latest last
+        self._running: list[RunningSequence] = []  # those that have pages, in the order in which they started
+        self._slots: dict[int, RunningSequence] = {}  # those of them that have read all but their last token
+        self._preemptions = 0
+
+    @functools.cached_property
+    def cache(self) -> PagedCache:
+        """It is made when it is first needed, since that runs the model, whose weights may come late."""
+        slots, max_length, cache_bytes = self._limits
+        prefill_tokens = PREFILL_TOKENS.get(self.decoder.towers.model.device.type, ACCELERATOR_PREFILL_TOKENS)
+        size = cache_size(self.decoder.needs(max_length), slots, max_length, prefill_tokens, cache_bytes)
+        self.decoder.open(size)
+        return PagedCache(size)
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens that a prompt and its `max_tokens` may have together."""
+        return self.cache.size.max_length
+
+    def stats(self) -> EngineStats:
+        """Return the load and the cache's use. Any thread may ask, once `max_length` has been read."""
+        counts = len(self._running), len(self._waiting), self._preemptions
+        return stats_of(self.cache, self.decoder.allocated_bytes, *counts)
 
     def submit(self, request: Request) -> Future[list[Completion]]:
         return self._requests.submit(request)
 
     def step(self) -> bool:
-        """Fill the free slots, and draw one token for each slot in use."""
+        """Read the next chunks of prompts, and draw one token for each sequence that has read its own."""
         self._update_requests()
         if not self._waiting and not self._running:
             return False
-        while self._waiting and len(self._running) < self.slots:
-            count = min(len(self._waiting), self.slots - len(self._running))
-            self._admit([self._waiting.popleft() for _ in range(count)])
-        self._compact()
-        if self._running:
+        try:
+            self._read_prompts()
             self._decode()
+        except Exception as error:  # no one request is to blame, and the fixed states may be half advanced
+            if not self._running:
+                raise
+            self._fail(self._running, error)
         return True
 
     def clear_prefix_cache(self) -> None:
-        """Forget the prompts that were read, so that no new completion starts from weights that have changed since."""
-        self._prefixes.clear()
-        self._prefills.clear()
+        """Forget all prefixes after the weights have changed, also those that running sequences will complete."""
+        if "cache" in vars(self):
+            self.cache.clear()
 
     def _update_requests(self) -> None:
         for pending in self._requests.take_submitted():
-            for index in range(pending.request.count):
-                self._waiting.append(
-                    RunningSequence(pending, index, np.random.default_rng(pending.request.seed + index))
-                )
-        if cancelled := self._requests.take_cancelled():
-            self._waiting = deque(one for one in self._waiting if one.pending not in cancelled)
-            self._running = {slot: one for slot, one in self._running.items() if one.pending not in cancelled}
-            for pending in cancelled:
-                self._prefills.pop(pending, None)
+            max_length = self.max_length
+            try:
+                check_request(pending.request, max_length, self.decoder.towers.model)
+                self._waiting += sequences_of(pending)
+            except Exception as error:
+                pending.fail(error)
+        if self._requests.take_cancelled():
+            self._drop_ended()
 
-    def _free_slots(self) -> list[int]:
-        return [slot for slot in range(self.slots) if slot not in self._running]
+    def _read_prompts(self) -> None:
+        """Start waiting sequences and read chunks, in as many passes as it takes for some to find others' prefixes."""
+        budget = self.cache.size.prefill_tokens
+        while True:
+            started = self._admit(budget)
+            chunks = self._next_chunks(budget)
+            if not started and not chunks:
+                return
+            budget -= sum(chunk.stop - chunk.start for chunk in chunks.values())
+            self._prefill(chunks)
 
-    def _admit(self, sequences: list[RunningSequence]) -> None:
-        """Draw each sequence's first token, and give a slot to those that continue."""
-        requests = dict.fromkeys(sequence.pending for sequence in sequences)
-        unread = [(pending, len(pending.request.prompt)) for pending in requests if pending not in self._prefills]
-        for chunk in chunked(unread, PREFILL_TOKENS):
-            self._prefill(chunk)
-        logits = torch.stack([self._prefills[sequence.pending].logits for sequence in sequences])
-        continuing = itertools.compress(sequences, extend(sequences, logits))
-        for slot, sequence in zip(self._free_slots(), continuing, strict=False):
-            self.decoder.place(slot, self._prefills[sequence.pending].state)
-            sequence.position_shift = self.decoder.towers.shift(sequence.request.media)
-            self._running[slot] = sequence
-        for sequence in sequences:
-            if sequence.index == sequence.request.count - 1:
-                del self._prefills[sequence.pending]
+    def _admit(self, budget: int) -> bool:
+        """Start the first waiting sequences, until `budget` tokens are to be read. Return whether any started."""
+        cache = self.cache
+        readers = [one for one in self._running if one.slot is None]
+        budget -= sum(reader.context.unread for reader in readers)
+        deferred: list[RunningSequence] = []  # they keep their turn, while another reads a prefix of theirs
+        started: dict[RunningSequence, Match] = {}
+        copies: list[PageCopy] = []
+        while self._waiting and len(self._running) + len(deferred) < cache.size.slots:
+            sequence = self._waiting[0]
+            context = sequence.context
+            match = cache.match(context, sequence.most_cached)
+            if any(self._gains_by_waiting(sequence, match, reader) for reader in readers):
+                deferred.append(self._waiting.popleft())
+                continue
+            unread = len(context.tokens) - match.length
+            running = [one.context for one in self._running]
+            if (unread and budget <= 0) or (running and not cache.has_room(context, match, running)):
+                break
+            copies += cache.start(context, match)
+            self._running.append(self._waiting.popleft())
+            started[sequence] = match
+            if unread:
+                readers.append(sequence)
+                budget -= unread
+        self._waiting.extendleft(reversed(deferred))
+        if started:
+            self._start(started, copies)
+        return bool(started)
 
-    def _prefill(self, chunk: list[PendingRequest]) -> None:
-        requests = [pending.request for pending in chunk]
-        prompts = [request.prompt for request in requests]
-        prefixes = [self._prefixes.get((one.media, *one.prompt[: one.cached_prefix])) for one in requests]
-        media = [request.media for request in requests]
-        all_logits, states = self.decoder.prefill(prompts, prefixes, media)
-        for pending, logits, state in zip(chunk, all_logits, states, strict=True):
-            self._prefills[pending] = _Prefill(logits, state)
+    def _gains_by_waiting(self, sequence: RunningSequence, match: Match, reader: RunningSequence) -> bool:
+        if sequence.scoring:  # the cache has no scores
+            return reader.pending is sequence.pending
+        return self.cache.will_share(reader.context, sequence.context, match)
 
-    def _compact(self) -> None:
-        """Move the running sequences into the first slots, which are the ones that the decoder advances."""
-        outside = [slot for slot in self._running if slot >= len(self._running)]
-        for target, source in zip(self._free_slots(), outside, strict=False):
-            self._running[target] = self._running.pop(source)
-            self.decoder.move(source, target, self._running[target].cached)
+    def _start(self, started: dict[RunningSequence, Match], copies: list[PageCopy]) -> None:
+        """Set up the sequences that were admitted, and draw a token for those whose whole prompt was cached."""
+        self._prepare_pages(copies)
+        read = {}
+        for sequence, match in started.items():
+            try:
+                sequence.start(self.decoder.towers)
+            except Exception as error:
+                self._fail([sequence], error)
+            if match.snapshot and match.snapshot.logits is not None and not sequence.context.unread:
+                read[sequence] = match.snapshot.logits
+        self._draw_after_reading(read)
+
+    def _next_chunks(self, budget: int) -> dict[RunningSequence, Chunk]:
+        """Return the chunks of the next pass, and give them pages. What cannot be cut may exceed the budget."""
+        chunks = {}
+        for sequence in self._running:  # a preemption shortens the list from its end
+            if sequence.slot is not None or budget <= 0:
+                continue
+            chunk = sequence.next_chunk(budget if self.cache.needs.continues else None)
+            if not self._grow(sequence, chunk.stop):
+                break
+            chunks[sequence] = chunk
+            budget -= chunk.stop - chunk.start
+        return chunks
+
+    def _prefill(self, chunks: dict[RunningSequence, Chunk]) -> None:
+        if not chunks:
+            return
+        self._prepare_pages()
+        failure = None
+        try:
+            all_logits, states = self.decoder.prefill(list(chunks.values()))
+        except Exception as error:
+            failure = error if len(chunks) == 1 else error.with_traceback(None)  # which holds the pass's activations
+        if failure and len(chunks) == 1:
+            self._fail(chunks, failure)
+        elif failure:  # find out whose fault it was
+            for sequence, chunk in chunks.items():
+                if not sequence.pending.ended:
+                    self._prefill({sequence: chunk})
+        else:
+            read = {}
+            for (sequence, chunk), logits, state in zip(chunks.items(), all_logits, states, strict=True):
+                self._record(chunk, logits, state)
+                if not chunk.context.unread:
+                    read[sequence] = logits
+            self._draw_after_reading(read)
+
+    def _record(self, chunk: Chunk, logits: Tensor, state: Any) -> None:
+        """Note that a chunk has been read, and let other sequences find it."""
+        context = chunk.context
+        context.length = chunk.stop
+        context.state = state
+        if not context.unread:
+            self.cache.publish(context, state, logits.clone())
+        else:
+            self.cache.publish(context, state if chunk.stop == context.branch else None)
+        self.cache.slide(context)
+
+    def _draw_after_reading(self, logits: dict[RunningSequence, Tensor]) -> None:
+        """Give slots to sequences that have read all their tokens, and draw the next."""
+        sequences = []
+        free_slots = (slot for slot in range(self.cache.size.slots) if slot not in self._slots)
+        for sequence in logits:
+            if sequence.pending.ended:
+                continue
+            if not sequence.request.max_tokens:
+                sequence.completion.truncated = True
+                self._finish(sequence)
+                continue
+            slot = next(free_slots)
+            self.decoder.place(slot, sequence.context.state)
+            sequence.context.state = None
+            sequence.slot = slot
+            self._slots[slot] = sequence
+            sequences.append(sequence)
+        if sequences:
+            self._draw(sequences, torch.stack([logits[sequence] for sequence in sequences]))
 
     def _decode(self) -> None:
-        sequences = [self._running[slot] for slot in range(len(self._running))]
-        logits = self.decoder.decode(
-            [sequence.completion.tokens[-1] for sequence in sequences],
-            [sequence.cached for sequence in sequences],
-            [sequence.position_shift for sequence in sequences],
-        )
-        continues = extend(sequences, logits)
-        self._running = {slot: sequence for slot, sequence in enumerate(sequences) if continues[slot]}
-        for slot, sequence in enumerate(sequences):
-            if not continues[slot] and sequence.request.keep_cache and not sequence.completion.truncated:
-                self._keep_prefix(slot, sequence)
+        for sequence in self._running:  # a preemption shortens the list from its end
+            if sequence.slot is not None:
+                self._grow(sequence, sequence.context.length + 1)
+        if not self._slots:
+            return
+        self._compact()
+        self._prepare_pages()
+        sequences = [self._slots[slot] for slot in range(len(self._slots))]
+        logits = self.decoder.decode([sequence.context for sequence in sequences])
+        for sequence in sequences:
+            sequence.context.length += 1
+            self.cache.slide(sequence.context)
+        self._draw(sequences, logits)
 
-    def _keep_prefix(self, slot: int, sequence: RunningSequence) -> None:
-        """Copy a slot's KV cache for the episode's next turn. The copies take at most as much memory as the slots."""
-        key = (sequence.request.media, *sequence.request.prompt, *sequence.completion.tokens)
-        self._prefixes[key] = self.decoder.state(slot, sequence.cached)
-        if len(self._prefixes) > self.slots:
-            del self._prefixes[next(iter(self._prefixes))]
+    def _compact(self) -> None:
+        """Move the sequences into the first slots, which are the ones that the decoder advances."""
+        count = len(self._slots)
+        outside = [slot for slot in self._slots if slot >= count]
+        free_slots = [slot for slot in range(count) if slot not in self._slots]
+        for source, target in zip(outside, free_slots, strict=True):
+            self.decoder.move(source, target)
+            self._slots[target] = self._slots.pop(source)
+            self._slots[target].slot = target
+
+    def _draw(self, sequences: list[RunningSequence], logits: Tensor) -> None:
+        continues = extend(sequences, logits)
+        if any(sequence.pending.ended for sequence in sequences):
+            self._drop_ended()
+        for sequence, goes_on in zip(sequences, continues, strict=True):
+            if not goes_on and not sequence.pending.ended:
+                self._finish(sequence)
+
+    def _grow(self, sequence: RunningSequence, length: int) -> bool:
+        """Get a sequence the pages for `length` tokens, by preempting later ones. Return False if it is preempted."""
+        while not self.cache.grow(sequence.context, length):
+            last = self._running[-1]
+            self._retire(last)
+            self._waiting.appendleft(last)
+            self._preemptions += 1
+            if last is sequence:
+                return False
+        return True
+
+    def _prepare_pages(self, copies: Sequence[PageCopy] = ()) -> None:
+        self.decoder.prepare_pages([pool.highest for pool in self.cache.pools], copies)
+
+    def _finish(self, sequence: RunningSequence) -> None:
+        self._retire(sequence)
+        sequence.pending.finish_one()
+
+    def _retire(self, sequence: RunningSequence) -> None:
+        """Take the pages of a sequence that has ended or is preempted, and keep them for whatever continues it."""
+        needs = self.cache.needs
+        if sequence.slot is not None and len(sequence.completion.tokens) > 1 and needs.continues:
+            self.cache.publish(sequence.context, self.decoder.state(sequence.slot) if needs.fixed_bytes else None)
+        self._release(sequence)
+
+    def _release(self, sequence: RunningSequence) -> None:
+        self.cache.release(sequence.context)
+        self._running.remove(sequence)
+        if sequence.slot is not None:
+            self.decoder.free(sequence.slot)
+            del self._slots[sequence.slot]
+            sequence.slot = None
+
+    def _fail(self, sequences: Iterable[RunningSequence], error: Exception) -> None:
+        for sequence in sequences:
+            sequence.pending.fail(error)
+        self._drop_ended()
+
+    def _drop_ended(self) -> None:
+        """Drop the sequences of requests that have failed or were cancelled."""
+        self._waiting = deque(one for one in self._waiting if not one.pending.ended)
+        for sequence in [one for one in self._running if one.pending.ended]:
+            self._release(sequence)

@@ -6,19 +6,25 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from treadle.models.towers import Towers
+from treadle.sampling.engine.cache.context import Context
+from treadle.sampling.engine.decoder import Chunk
+from treadle.sampling.engine.prompt_logits import Scoring
 from treadle.sampling.engine.requests import PendingRequest
 from treadle.sampling.engine.token_sampling import History, draw, likeliest, log_probabilities
-from treadle.sampling.sampler import Completion, Request, SamplingParams
+from treadle.sampling.sampler import Completion, PromptScores, Request, SamplingParams
 
 
-@dataclass
+@dataclass(eq=False)
 class RunningSequence:
     """One completion in progress."""
 
     pending: PendingRequest
     index: int  # among the request's completions
     rng: np.random.Generator
-    position_shift: float = 0  # a token's position minus its index, after the prompt's media
+    context: Context
+    slot: int | None = None  # while it decodes
+    has_started: bool = False
 
     @property
     def request(self) -> Request:
@@ -29,18 +35,62 @@ class RunningSequence:
         return self.pending.completions[self.index]
 
     @property
-    def cached(self) -> int:
-        """The number of tokens in the KV cache. The newest token has yet to go through the model."""
-        return len(self.request.prompt) + len(self.completion.tokens) - 1
+    def scoring(self) -> Scoring | None:
+        """The scores of the prompt, while the request lacks some."""
+        scores = self.completion.prompt_scores
+        scoring = Scoring(self.request, scores) if scores else None
+        return scoring if scoring and scoring.missing else None
+
+    @property
+    def most_cached(self) -> int:
+        """The most tokens that it can take from the cache."""
+        scoring = self.scoring
+        return scoring.missing.start if scoring else len(self.context.tokens)
+
+    def start(self, towers: Towers) -> None:
+        """Note that it has got its pages. That happens again after a preemption."""
+        if not self.has_started:
+            self.has_started = True
+            self.completion.cached_tokens = self.context.length
+            self.context.shifts = [towers.shift([item]) for item in self.request.media]
+
+    def next_chunk(self, most_tokens: int | None) -> Chunk:
+        """Return its next unread tokens, or all if there is no limit. An image or a clip is read whole."""
+        context = self.context
+        stop = len(context.tokens)
+        if most_tokens:
+            stop = min(stop, context.length + most_tokens)
+            if context.length < context.branch < stop:
+                stop = context.branch
+        if item := context.media_across(stop):
+            stop = item.end
+        return Chunk(context, context.length, stop, self.scoring)
 
     def append(self, token: int, log_prob: float) -> bool:
-        """Add a token, and return whether the completion continues."""
-        continues = self.pending.append(self.index, token, log_prob)
-        if self.request.on_tokens:
-            self.request.on_tokens(self.index, self.completion)
-        if not continues:
-            self.pending.finish_one()
+        """Add a token, and return whether the completion continues. If that raises, only this request fails."""
+        if self.pending.ended:
+            return False
+        self.context.tokens.append(token)
+        try:
+            continues = self.pending.append(self.index, token, log_prob)
+            if self.request.on_tokens:
+                self.request.on_tokens(self.index, self.completion)
+        except Exception as error:
+            self.pending.fail(error)
+            return False
         return continues
+
+
+def sequences_of(pending: PendingRequest) -> list[RunningSequence]:
+    """Return a sequence for each completion of a new request."""
+    request = pending.request
+    scores = PromptScores([], []) if request.score_prompt else None
+    sequences = []
+    for index, completion in enumerate(pending.completions):
+        completion.prompt_scores = scores
+        context = Context(request.prompt, request.media, len(request.prompt) + request.max_tokens)
+        sequences.append(RunningSequence(pending, index, np.random.default_rng(request.seed + index), context))
+    return sequences
 
 
 def extend(sequences: list[RunningSequence], logits: Tensor) -> list[bool]:
@@ -53,8 +103,13 @@ def extend(sequences: list[RunningSequence], logits: Tensor) -> list[bool]:
         group = [sequences[row] for row in rows]
         histories = [History(sequence.request.prompt, sequence.completion.tokens) for sequence in group]
         group_logits = logits if len(groups) == 1 else logits[rows]
-        tokens, log_probs = draw(group_logits, params, [sequence.rng for sequence in group], histories)
-        _record_top_log_probs(group, group_logits, params)
+        try:
+            tokens, log_probs = draw(group_logits, params, [sequence.rng for sequence in group], histories)
+            _record_top_log_probs(group, group_logits, params)
+        except Exception as error:
+            for sequence in group:
+                sequence.pending.fail(error)
+            continue
         for row, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
             continues[row] = sequences[row].append(token, log_prob)
     return continues

@@ -15,7 +15,7 @@ from treadle.models.sparse.modules import Call, Entries, dense_length, sparse_at
 from treadle.models.sparse.packing import parts_of, run_part
 from treadle.models.sparse.paths import entries_along_paths, joined, picks_along_paths
 from treadle.models.stock import Model
-from treadle.sampling.engine.passes import Prefill, Step
+from treadle.sampling.engine.passes import PagedEntries, Prefill, Step
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,7 @@ class _PrefillHistory:
 
     def __init__(self, prefill: Prefill) -> None:
         self.prefill = prefill
-        totals = tuple(state.length for state in prefill.states)
-        self.layout = dataclasses.replace(AttentionLayout.of(prefill.lengths), key_lengths=totals)
+        self.layout = dataclasses.replace(AttentionLayout.of(prefill.lengths), key_lengths=tuple(prefill.stops))
 
     def compress(self, call: Call) -> Tensor:
         return joined(self._extend(call))
@@ -60,8 +59,11 @@ class _PrefillHistory:
         for state, entries in zip(states, new, strict=True):
             if entries.tail is not None:
                 state["tail"] = entries.tail
-        whole = self.prefill.extend([entries.values for entries in new], stride=new[0].rate)
-        return [dataclasses.replace(entries, values=values) for entries, values in zip(new, whole, strict=True)]
+        rate = new[0].rate
+        added = joined(new)[:, None]
+        whole = self.prefill.with_earlier(added, self.prefill.extend(added, rate), firsts=[0] * len(new))
+        paths = whole.transpose(0, 1).split([stop // rate for stop in self.prefill.stops], 1)
+        return [dataclasses.replace(entries, values=values) for entries, values in zip(new, paths, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -85,29 +87,32 @@ class _StepHistory:
         return picks[:, 0].minimum(places)
 
     def _extend(self, call: Call) -> Tensor:
-        """Record the new token's entry, and return all entries, [slots, entries, size]."""
+        """Record the new token's entry, and return all entries, [slots, entries, size]. A slot's last one pads it."""
         places = self.step.places
         tail = self.step.fixed_state().get("tail")
         new = call.entries(torch.stack([places, places + 1], 1), None if tail is None else tail[:, 0])
         if tail is not None and new.tail is not None:
             tail[:, 0] = new.tail
-        return self.step.extend(new.values)[:, 0]
+        indices = torch.arange(-(-self.step.longest // new.rate), device=places.device)
+        return self.step.extend(new.values).gather(indices.minimum(places[:, None] // new.rate))[:, :, 0]
 
 
 def _as_batch(call: Call) -> Call:
     return call.mapped(lambda tensor: tensor.transpose(0, 1))
 
 
-def attend_in_slots(query: Tensor, keys: Tensor, values: Tensor, step: Step, rule: SparseRule) -> Tensor:
+def attend_in_pages(
+    query: Tensor, key_entries: PagedEntries, value_entries: PagedEntries, step: Step, rule: SparseRule
+) -> Tensor:
     """Attend each slot's query, [slots, heads, size], reading only its window or its picks from the KV cache."""
     if rule.entries is None and rule.picks is not None:
         indices = rule.picks
     else:
         indices = window_indices(step.places, min(rule.window or step.longest, step.longest))
-    slots = step.slots[:, None]
-    keys = keys[slots, :, indices.clamp(min=0)]  # [slots, keys, heads, size]
-    values = values[slots, :, indices.clamp(min=0)]
+    keys = key_entries.gather(indices.clamp(min=0))  # [slots, keys, heads, size]
+    values = value_entries.gather(indices.clamp(min=0))
     if rule.entries is not None:
+        slots = torch.arange(step.count, device=query.device)[:, None]
         picked = entry_indices(step.places, rule.picks, rule.entries.shape[1], rule.rate)
         entries = rule.entries[slots, picked.clamp(min=0), None].to(keys.dtype)
         keys = torch.cat([keys, entries], 1)

@@ -1,7 +1,6 @@
 """Decoding one slot at a time, for a model that cannot be decoded in batches."""
 
 import copy
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,18 +10,26 @@ from torch import Tensor
 from treadle.data.sample import Media
 from treadle.models.rope_scaling import table_limits, use_table_of_each_sample
 from treadle.models.towers import Towers
-from treadle.sampling.engine.decoder import inference, shifted
+from treadle.sampling.engine.cache.budget import EVERYTHING, PAGE_SIZE, CacheNeeds, CacheSize
+from treadle.sampling.engine.cache.context import Context
+from treadle.sampling.engine.cache.paged_cache import PageCopy
+from treadle.sampling.engine.decoder import Chunk, inference, shifted
+from treadle.sampling.engine.prompt_logits import PromptLogits
+
+StockCache = dict[str, Any]  # by the name of the model's argument. It is empty if the model cannot go on from it
+PROBED_TOKENS = 3
 
 
 class StockDecoder:
-    """Gives each slot a stock cache and its own forward pass."""
+    """Gives each slot a stock cache and its own forward pass. Prompts are read whole, and pages only count memory."""
 
     def __init__(self, towers: Towers, dtype: torch.dtype) -> None:
         self.towers = towers
         self.model = towers.model
         self.dtype = dtype
         self.device = self.model.get_input_embeddings().weight.device
-        self.states: dict[int, tuple[list[int], dict[str, Any]]] = {}
+        self.caches: dict[int, StockCache] = {}  # by slot
+        self.cache_works = False  # if not, as with BLT and CPM-Ant, each step reads every token
         use_table_of_each_sample(self.model)
         self.longrope_limit = table_limits(self.model.config).get("longrope")
         # A model with towers would derive a token's position from the last prompt that it saw, which may be another's,
@@ -30,65 +37,115 @@ class StockDecoder:
         has_rope = getattr(self.model.config.get_text_config(), "rope_parameters", None)
         self.takes_positions = bool(self.towers.modules or has_rope)
 
-    def prefill(
-        self, prompts: Sequence[Sequence[int]], prefixes: Sequence[Any], media: Sequence[Sequence[Media]]
-    ) -> tuple[Tensor, list[Any]]:
-        results = [self._run(prompt, {}, items) for prompt, items in zip(prompts, media, strict=True)]
-        logits, caches = zip(*results, strict=True)
-        return torch.stack(logits), list(zip(map(list, prompts), caches, strict=True))
+    @property
+    def allocated_bytes(self) -> int:
+        return _bytes_in(list(self.caches.values()))
 
-    @torch.inference_mode()
-    def place(self, slot: int, state: Any) -> None:
-        self.states[slot] = copy.deepcopy(state)
-
-    def state(self, slot: int, length: int) -> Any:
-        return None
-
-    def move(self, source: int, target: int, length: int) -> None:
-        self.states[target] = self.states.pop(source)
-
-    def decode(self, tokens: Sequence[int], positions: Sequence[int], shifts: Sequence[float]) -> Tensor:
-        all_logits = []
-        for slot, token in enumerate(tokens):
-            earlier, cache = self.states[slot]
-            # Here longrope changes its table, so the cached keys are stale. Media could not be fed again.
-            if len(earlier) == self.longrope_limit and not self.towers.modules:
-                cache = {}
-            arguments = dict(cache)
-            if cache and self.takes_positions:
-                place = torch.tensor([[len(earlier)]], device=self.device)
-                arguments["position_ids"] = shifted(place, shifts[slot : slot + 1])
-            logits, cache = self._run([token] if cache else [*earlier, token], arguments)
-            self.states[slot] = [*earlier, token], cache
-            all_logits.append(logits)
-        return torch.stack(all_logits)
-
-    @functools.cached_property
-    def _cache_works(self) -> bool:
-        """Whether the model can go on from its cache. If not, as with BLT and CPM-Ant, each step reads every token."""
-        tokens = torch.ones(1, 3, dtype=torch.long, device=self.device)
+    def needs(self, max_length: int) -> CacheNeeds:
+        tokens = torch.ones(1, PROBED_TOKENS, dtype=torch.long, device=self.device)
         try:
             with inference(self.device, self.dtype):
                 cache = _cache_in(self.model(input_ids=tokens, use_cache=True))
-                self.model(input_ids=tokens[:, :1], use_cache=True, **cache)
+                before = _bytes_in(cache)
+                after = _bytes_in(_cache_in(self.model(input_ids=tokens[:, :1], use_cache=True, **cache)))
+            self.cache_works = True
         except torch.OutOfMemoryError:
             raise
         except Exception:  # whatever its own code does with the cache
-            return False
-        return True
+            before = after = 0
+        token_bytes = max(0, after - before)
+        fixed_bytes = max(0, before - PROBED_TOKENS * token_bytes)
+        page_bytes = {EVERYTHING: PAGE_SIZE * token_bytes}
+        return CacheNeeds(PAGE_SIZE, page_bytes, fixed_bytes, continues=False, shares_pages=False)
+
+    def open(self, size: CacheSize) -> None:
+        """Do nothing, since the model makes its own caches."""
+
+    def prepare_pages(self, highest: Sequence[int], copies: Sequence[PageCopy] = ()) -> None:
+        """Do nothing, since `place` copies a whole cache."""
+
+    def prefill(self, chunks: Sequence[Chunk]) -> tuple[Tensor, list[Any]]:
+        logits, caches = zip(*map(self._read, chunks), strict=True)
+        return torch.cat(logits), list(caches)
+
+    @torch.inference_mode()
+    def place(self, slot: int, state: Any) -> None:
+        self.caches[slot] = copy.deepcopy(state)
+
+    @torch.inference_mode()
+    def state(self, slot: int) -> Any:
+        return copy.deepcopy(self.caches[slot])
+
+    def move(self, source: int, target: int) -> None:
+        self.caches[target] = self.caches.pop(source)
+
+    def free(self, slot: int) -> None:
+        del self.caches[slot]
+
+    def decode(self, contexts: Sequence[Context]) -> Tensor:
+        all_logits = []
+        for slot, context in enumerate(contexts):
+            cache = self.caches[slot]
+            # Here longrope changes its table, so the cached keys are stale.
+            if context.length == self.longrope_limit:
+                cache = {}
+            arguments = dict(cache)
+            if cache and self.takes_positions:
+                place = torch.tensor([[context.length]], device=self.device)
+                arguments["position_ids"] = shifted(place, [sum(context.shifts)])
+            tokens, media = (context.tokens[-1:], ()) if cache else (context.tokens, context.media)
+            logits, self.caches[slot] = self._run(tokens, arguments, media)
+            all_logits.append(logits[-1].clone())
+        return torch.stack(all_logits)
+
+    def _read(self, chunk: Chunk) -> tuple[Tensor, StockCache]:
+        """Return the logits after a whole context, [1, vocabulary], and its cache."""
+        cache: StockCache = {}
+
+        def forward() -> Tensor:
+            logits, filled = self._run(chunk.context.tokens, {}, chunk.context.media)
+            cache.update(filled)
+            return logits
+
+        with inference(self.device, self.dtype):
+            logits = PromptLogits(self.model, forward, [-1], lambda: self._run([1], {})[0])
+            if chunk.scoring:
+                logits.score(chunk.scoring, 0, chunk.stop)
+        return logits.last, cache
 
     def _run(
-        self, tokens: Sequence[int], cache: dict[str, Any], media: Sequence[Media] = ()
-    ) -> tuple[Tensor, dict[str, Any]]:
-        """Return the last logits and the cache."""
-        use_cache = self._cache_works
+        self, tokens: Sequence[int], arguments: dict[str, Any], media: Sequence[Media] = ()
+    ) -> tuple[Tensor, StockCache]:
+        """Return the logits, [tokens, vocabulary], and the cache."""
         placed_media = [(item, len(tokens)) for item in media]
         places = torch.arange(len(tokens), device=self.device)
+        ids = torch.tensor([tokens], device=self.device)
         with inference(self.device, self.dtype), self.towers.feeding(placed_media, places):
-            output = self.model(input_ids=torch.tensor([tokens], device=self.device), use_cache=use_cache, **cache)
-            return output.logits[0, -1].clone(), _cache_in(output) if use_cache else {}
+            output = self.model(input_ids=ids, use_cache=self.cache_works, **arguments)
+        return output.logits[0], _cache_in(output) if self.cache_works else {}
 
 
-def _cache_in(output: Any) -> dict[str, Any]:
+def _cache_in(output: Any) -> StockCache:
     """Return the cache in a model's output, which the model takes back under the same name."""
     return {name: output[name] for name in output if name in ("cache", "past_key_values", "cache_params", "state")}
+
+
+def _bytes_in(cache: object) -> int:
+    """Return the size of all tensors in a cache, wherever its class keeps them."""
+    total = 0
+    seen: set[int] = set()
+    stack = [cache]
+    while stack:
+        item = stack.pop()
+        if id(item) in seen or isinstance(item, type):
+            continue
+        seen.add(id(item))
+        if isinstance(item, Tensor):
+            total += item.nbytes
+        elif isinstance(item, dict):
+            stack += list(item.values())
+        elif isinstance(item, list | tuple):
+            stack += item
+        else:
+            stack += list(getattr(item, "__dict__", {}).values())
+    return total
