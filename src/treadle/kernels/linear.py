@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.kernels.cpu import matmul
+from treadle.kernels.cpu import few_rows, matmul
 from treadle.kernels.cpu.buffers import empty
 from treadle.kernels.self_test import disagreement
 from treadle.kernels.slots import UnsupportedReason, missing_requirement
@@ -93,9 +93,15 @@ def linear(
     The result has the dtype of `x`. Only `weight` may have another dtype, and it is then rounded as it is read. With
     `in_place` the backward pass adds to `weight.grad` directly, so no hook on the weight is called.
     """
-    rows = x.reshape(-1, x.shape[-1])
     a, b = adapter
-    if torch.compiler.is_dynamo_compiling():  # the compiler brings its own matmuls, and has to see them
+    compiling = torch.compiler.is_dynamo_compiling()
+    if not compiling and torch.is_inference_mode_enabled() and few_rows.supports(x, weight):  # the sampler's steps
+        result = few_rows.linear(x, weight, bias)
+        if a is None or b is None:
+            return result
+        return linear(linear(x, a, None, backend), b, None, backend).add_(result)
+    rows = x.reshape(-1, x.shape[-1])
+    if compiling:  # the compiler brings its own matmuls, and has to see them
         result = F.linear(rows, weight.to(x.dtype), bias)
         if a is not None and b is not None:
             result = result + F.linear(F.linear(rows, a), b)

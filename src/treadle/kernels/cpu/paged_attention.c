@@ -7,7 +7,6 @@
 #include <math.h>
 #include <omp.h>
 
-#include "bf16.h"
 #include "dots.h"
 #include "exponential.h"
 
@@ -25,22 +24,9 @@ typedef struct {  // keep in step with `_Job` in paged_attention.py
     float scale, cap;
 } Job;
 
-static long rounded_up(long size, long step) { return step * ceil_div(size, step); }
-
 static long first_attended(const Job *job, long length) {
     if (job->chunk) return max(0, length - 1) / job->chunk * job->chunk;
     return job->window ? max(0, length - job->window) : 0;
-}
-
-// Convert a row to fp32, and pad it with zeros to `width`.
-static inline void read_row(float *restrict out, const char *row, long size, long width, long item_size) {
-    long d = 0;
-    if (item_size == 4)
-        for (; d + LANES <= size; d += LANES) *(Vector *)(out + d) = *(Vector *)(row + 4 * d);
-    else
-        for (; d + 2 * LANES <= size; d += 2 * LANES)
-            for (long i = 0; i < 2 * LANES; i++) out[d + i] = from_bf16(((Bf16 *)row)[d + i]);
-    for (; d < width; d++) out[d] = d >= size ? 0 : item_size == 4 ? ((float *)row)[d] : from_bf16(((Bf16 *)row)[d]);
 }
 
 // Read up to LANES rows into `tile`, and pad it with rows of zeros. Rows from `count` on are not touched.
@@ -71,7 +57,7 @@ static void score(const Job *job, float (*scores)[SPLIT], const char *query, lon
 #pragma GCC unroll 16
                 for (long j = 0; j < LANES; j++)
                     sums[j] += *(Vector *)(padded + q * width + d) * *(Vector *)(tile + j * width + d);
-            *(Vector *)(scores[q] + first) = lane_sums(sums) * job->scale;
+            *(Vector *)(scores[q] + first) = lane_sums(sums, LANES) * job->scale;
         }
     }
 }
