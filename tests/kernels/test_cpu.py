@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import plain
 import ranks
 import treadle
 from treadle.kernels import attention, cpu, linear
-from treadle.kernels.cpu import buffers, elementwise, matmul
+from treadle.kernels.cpu import buffers, elementwise, few_rows, matmul
 from treadle.kernels.layout import AttentionLayout
 
 pytestmark = pytest.mark.skipif(bool(cpu.missing_requirement()), reason=str(cpu.missing_requirement()))
@@ -22,9 +23,13 @@ pytestmark = pytest.mark.skipif(bool(cpu.missing_requirement()), reason=str(cpu.
 
 @pytest.fixture
 def unloaded():
-    cpu.library.cache_clear()
+    def unload():
+        for function in (cpu.library, few_rows._kernel, few_rows._most_rows):
+            function.cache_clear()
+
+    unload()
     yield
-    cpu.library.cache_clear()
+    unload()
 
 
 @pytest.fixture(params=[(8, 3), (16, 2)], ids=["8 lanes, 3 threads", "16 lanes, 2 threads"])
@@ -54,6 +59,33 @@ def framed(rows, columns, order, dtype=torch.float32):
     frame = torch.full((columns + 2, rows + 2) if order == "columns" else (rows + 2, step * columns + 2), torch.nan)
     frame = frame.to(dtype)
     return frame, (frame.T if order == "columns" else frame)[1:-1, 1:-1:step].copy_(torch.randn(rows, columns))
+
+
+@pytest.mark.usefixtures("_variant")
+def test_few_rows_of_any_sizes():
+    draw = random.Random(0)
+    for dtype, rounding in [(torch.float32, 0), (torch.bfloat16, 2**-8)] * 40:
+        rows = draw.choice([1, 2, 3, 4, 5, 32, few_rows.MAX_ROWS])
+        columns = draw.choice([1, 7, 8, 43, 64])
+        depth = draw.choice([1, 15, 64, 768, 769, 1536, 4111])
+        _, x = framed(rows, depth, draw.choice(["rows", "columns"]), dtype)
+        weight = torch.full((columns + 2, depth), torch.nan, dtype=dtype)[1:-1].normal_()
+        bias = torch.randn(columns).to(dtype) * draw.choice([0, 1])
+        found = few_rows.linear(x, weight, bias if bias.any() else None)
+        exact = F.linear(x.double(), weight.double(), bias.double())
+        torch.testing.assert_close(found.double(), exact, rtol=rounding, atol=8e-6 * depth**0.5)
+        assert torch.equal(few_rows.linear(x[-1:], weight, bias), found[-1:]), "a row depends on the others"
+
+
+@pytest.mark.parametrize(("rows", "on_kernel"), [(1, 3), (few_rows.MAX_ROWS, 3), (few_rows.MAX_ROWS + 1, 0), (0, 0)])
+def test_only_the_samplers_few_rows_run_on_their_kernel(rows, on_kernel):
+    x, weight, bias, a, b = map(torch.randn, [(1, rows, 24), (40, 24), (40,), (4, 24), (40, 4)])
+    expected = F.linear(x, weight + b @ a, bias)
+    assert few_rows.supports(torch.ones(1, 24), weight)  # which runs the self-test
+    for mode, calls in [(torch.no_grad, 0), (torch.inference_mode, on_kernel)]:
+        with mode(), mock.patch.object(few_rows, "linear", wraps=few_rows.linear) as kernel:
+            torch.testing.assert_close(linear.linear(x, weight, bias, "reference", (a, b)), expected, rtol=0, atol=1e-4)
+        assert kernel.call_count == calls
 
 
 @pytest.mark.usefixtures("_variant")

@@ -49,9 +49,10 @@ def use_linear_backend(model: Model, in_place: bool = False) -> None:
 
 
 def _forward(module: Any, x: Tensor) -> Tensor:
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
-    bias = None if module.bias is None else module.bias.to(dtype)
-    return linear(x.to(dtype), module.weight, bias, linear_backend_of(module), in_place=module.adds_in_place)
+    if torch.is_autocast_enabled("cpu"):
+        x = x.to(torch.get_autocast_dtype("cpu"))
+    bias = None if module.bias is None else module.bias.to(x.dtype)
+    return linear(x, module.weight, bias, linear_backend_of(module), in_place=module.adds_in_place)
 
 
 def add_rows_in_place(embedding: Any) -> None:

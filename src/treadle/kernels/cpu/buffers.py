@@ -22,7 +22,8 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor
     """Return an uninitialised CPU tensor, by default in the dtype of `like`."""
     count = math.prod(shape)
     dtype = dtype or like.dtype
-    if count < LARGE or dtype not in NUMPY_DTYPES or not is_real(like):
+    # The sampler keeps no activations, so it leaves no gaps.
+    if count < LARGE or torch.is_inference_mode_enabled() or dtype not in NUMPY_DTYPES or not is_real(like):
         return like.new_empty(shape, dtype=dtype)
     block = np.empty(count + SPARE // dtype.itemsize, NUMPY_DTYPES[dtype])
     start = -block.ctypes.data % 64 // dtype.itemsize

@@ -18,8 +18,8 @@ static inline void read_row(float *restrict out, const char *row, long size, lon
     for (; d < width; d++) out[d] = d >= size ? 0 : item_size == 4 ? ((float *)row)[d] : from_bf16(((Bf16 *)row)[d]);
 }
 
-// Return a vector whose lane i is the sum of the lanes of `sums[i]`, which it overwrites. `count` is a constant power of
-// two, up to LANES.
+// Return a vector whose lane i is the sum of the lanes of `sums[i]`, which it overwrites. `count` is a constant power
+// of two, up to LANES.
 static inline __attribute__((always_inline)) Vector lane_sums(Vector *sums, int count) {
     Lanes lane;
 #pragma GCC unroll 16

@@ -1,4 +1,7 @@
-"""The native back ends of the rms_norm, swiglu and rope slots."""
+"""The native back ends of the rms_norm, swiglu and rope slots.
+
+In a decoding step, the Python around these kernels takes longer than they do. So they skip autograd when it is off.
+"""
 
 import math
 from typing import Any
@@ -21,20 +24,48 @@ def _as_input(x: Tensor) -> Tensor:
     return (x if x.dtype == torch.bfloat16 else x.float()).contiguous()
 
 
+def _in_dtype_of(like: Tensor, x: Tensor) -> Tensor:
+    return x if x.dtype == like.dtype else x.to(like.dtype)
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     assert x.shape[-1:] == weight.shape
-    return _RmsNorm.apply(_as_input(x), weight.float().contiguous(), float(eps)).to(x.dtype)
+    norm = _RmsNorm.apply if torch.is_grad_enabled() else _normalise
+    return _in_dtype_of(x, norm(_as_input(x), weight.float().contiguous(), float(eps)))
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     assert gate.shape == up.shape
-    return _SwiGlu.apply(_as_input(gate), _as_input(up.to(gate.dtype))).to(gate.dtype)
+    activate = _SwiGlu.apply if torch.is_grad_enabled() else _activate
+    return _in_dtype_of(gate, activate(_as_input(gate), _as_input(_in_dtype_of(gate, up))))
 
 
 def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    assert cos.shape == sin.shape and all(len(x) == len(cos) and x.shape[2] >= cos.shape[1] for x in (query, key))
+    tokens, width = cos.shape
+    assert sin.shape == (tokens, width) and query.shape[0] == key.shape[0] == tokens
+    assert min(query.shape[2], key.shape[2]) >= width
     tables = cos.float().contiguous(), sin.float().contiguous()
-    return tuple(_Rope.apply(_as_input(x), *tables, 1.0).to(x.dtype) for x in (query, key))
+    rotate = _Rope.apply if torch.is_grad_enabled() else _rotate
+    return tuple(_in_dtype_of(x, rotate(_as_input(x), *tables, 1.0)) for x in (query, key))
+
+
+def _normalise(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out = empty(x, *x.shape)
+    width = x.shape[-1]
+    call(_library_for(x).norm_forward, x, weight, out, x.numel() // width, width, eps)
+    return out
+
+
+def _activate(gate: Tensor, up: Tensor) -> Tensor:
+    out = empty(up, *up.shape)
+    call(_library_for(gate).swiglu_forward, gate, up, out, up.numel())
+    return out
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
+    out = empty(x, *x.shape)
+    call(_library_for(x).rotate, x, cos, sin, out, *x.shape, cos.shape[1] // 2, sign)
+    return out
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -42,9 +73,7 @@ class _RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.sizes = x.numel() // len(weight), len(weight), eps
-        out = empty(x, *x.shape)
-        call(_library_for(x).norm_forward, x, weight, out, *ctx.sizes)
-        return out
+        return _normalise(x, weight, eps)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
@@ -61,9 +90,7 @@ class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        out = empty(up, *up.shape)
-        call(_library_for(gate).swiglu_forward, gate, up, out, up.numel())
-        return out
+        return _activate(gate, up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,9 +107,7 @@ class _Rope(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
         ctx.save_for_backward(cos, sin)
         ctx.sign = sign
-        out = empty(x, *x.shape)
-        call(_library_for(x).rotate, x, cos, sin, out, *x.shape, cos.shape[1] // 2, sign)
-        return out
+        return _rotate(x, cos, sin, sign)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:

@@ -7,27 +7,34 @@
 
 #include "dots.h"
 
-enum { MAX_ROWS = 128 };                         // keep in step with few_rows.py
+enum { MAX_ROWS = 128 };  // keep in step with few_rows.py
 enum { TILE_ROWS = 3, TILE_COLUMNS = LANES / 2 };  // their sums and operands fill the registers
-enum { TILE_DEPTH = 768 };                       // a tile of the weight stays in the first cache
-enum { LARGE = 1 << 15 };                        // with a smaller weight, starting threads costs more than it saves
+enum { TILE_DEPTH = 768 };  // a tile of the weight stays in the first cache
+enum { LONG_ROW = 1 << 14 };  // bytes
+enum { LARGE = 1 << 15 };  // with a smaller weight, starting threads costs more than it saves
 
 typedef float Sums __attribute__((vector_size(4 * TILE_COLUMNS), aligned(4)));
-typedef struct { char *at; long step; } Prefetch;  // where the prefetching stands, and its bytes for each vector of depth
+
+typedef struct {
+    char *at;          // how far the next columns' weights have been prefetched
+    long step, lines;  // the bytes and the cache lines to prefetch for each vector along the depth
+} Prefetch;
 
 // Add the dot products of a constant number of rows with a tile's to `sums`. Rows are `x_down` and `w_down` apart.
 static inline __attribute__((always_inline)) void multiply(
-    Sums *sums, const float *x, long x_down, const float *w, long w_down, int rows, long depth, Prefetch *ahead, int lines
+    Sums *sums, const float *x, long x_down, const float *w, long w_down, int rows, long depth, Prefetch *ahead
 ) {
     Vector dots[TILE_ROWS][TILE_COLUMNS] = {};
     char *next = ahead->at;
     for (long k = 0; k < depth; k += LANES) {
-        for (int line = 0; line < lines; line++) __builtin_prefetch(next + 64 * line, 0, 2);
+        for (long line = 0; line < ahead->lines; line++) __builtin_prefetch(next + 64 * line, 0, 2);
         next += ahead->step;
 #pragma GCC unroll 8
         for (int j = 0; j < TILE_COLUMNS; j++) {
             Vector weights = *(Vector *)(w + j * w_down + k);
+#if LANES == 8 || defined __AVX512F__
             __asm__("" : "+v"(weights));  // one load for all rows, which the compiler would repeat for each
+#endif
 #pragma GCC unroll 3
             for (int i = 0; i < rows; i++) dots[i][j] += weights * *(Vector *)(x + i * x_down + k);
         }
@@ -47,7 +54,8 @@ static void multiply_columns(
     long width = rounded_up(depth, LANES), deep = rounded_up(ceil_div(width, ceil_div(width, TILE_DEPTH)), LANES);
     long bytes = TILE_COLUMNS * depth * item_size;
     Prefetch ahead = {weight + bytes, ceil_div(bytes, ceil_div(rows, TILE_ROWS) * width / LANES)};
-    int lines = ceil_div(ahead.step, 64);
+    // The processor's own prefetching does better if the weight is used only once, or if its rows are long.
+    if (rows > TILE_ROWS && depth * item_size <= LONG_ROW) ahead.lines = ceil_div(ahead.step, 64);
     float tile[TILE_COLUMNS * TILE_DEPTH] __attribute__((aligned(64)));
     for (long k = 0; k < width; k += deep) {
         long count = min(deep, width - k), down = depth;
@@ -60,9 +68,9 @@ static void multiply_columns(
             w = tile, down = count;
         }
         long i = 0;
-        for (; i + 3 <= rows; i += 3) multiply(sums + i, x + i * width + k, width, w, down, 3, count, &ahead, lines);
-        if (rows - i == 2) multiply(sums + i, x + i * width + k, width, w, down, 2, count, &ahead, lines);
-        if (rows - i == 1) multiply(sums + i, x + i * width + k, width, w, down, 1, count, &ahead, lines);
+        for (; i + 3 <= rows; i += 3) multiply(sums + i, x + i * width + k, width, w, down, 3, count, &ahead);
+        if (rows - i == 2) multiply(sums + i, x + i * width + k, width, w, down, 2, count, &ahead);
+        if (rows - i == 1) multiply(sums + i, x + i * width + k, width, w, down, 1, count, &ahead);
     }
 }
 

@@ -36,8 +36,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if bias is not None:
         bias = bias.to(x.dtype).expand(columns).contiguous()
     pointers = out.data_ptr(), x.data_ptr(), weight.data_ptr(), None if bias is None else bias.data_ptr()
-    if _kernel()(*pointers, x.numel() // depth, columns, depth, x.itemsize):
-        raise MemoryError
+    kernel = _kernel()
+    with cpu.profiler_label(kernel):
+        if kernel(*pointers, x.numel() // depth, columns, depth, x.itemsize):
+            raise MemoryError
     return out
 
 

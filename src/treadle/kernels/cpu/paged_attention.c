@@ -18,7 +18,7 @@ enum { LARGE = 1 << 15 };                    // with fewer multiplications, star
 typedef struct {  // keep in step with `_Job` in paged_attention.py
     char *query, *keys, *values, *out;
     float *sinks;     // or null
-    float *partials;  // [sequences, heads, splits, value size + 2]: the weighted sum, the largest score, the weights' sum
+    float *partials;  // [sequences, heads, splits, value size + 2]: weighted sum, largest score, weights' sum
     int *table, *lengths;
     long sequences, key_heads, group, key_size, value_size, page_size, table_width, splits, item_size, window, chunk;
     float scale, cap;
@@ -91,7 +91,8 @@ static void weigh(
                 Vector sums[4] = {};
 #pragma GCC unroll 16
                 for (long j = 0; j < LANES; j++)
-                    for (long i = 0; i < 4; i++) sums[i] += weights[q][first + j] * ((Vector *)(tile + j * width + d))[i];
+                    for (long i = 0; i < 4; i++)
+                        sums[i] += weights[q][first + j] * ((Vector *)(tile + j * width + d))[i];
                 for (long i = 0; i < 4; i++) ((Vector *)(totals + q * width + d))[i] += sums[i];
             }
         }

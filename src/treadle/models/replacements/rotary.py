@@ -36,7 +36,12 @@ def rotating_with(kernel: Any, module: nn.Module, stock: Callable[..., Any]) -> 
 
 def _on_tokens(kernel: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
     """Run a kernel for [tokens, heads, size] on [batch, heads, length, size]. The conversions are only views."""
-    batch = len(query)
+    batch = query.shape[0]
+    if batch == 1:  # a pack, which takes half the operators
+        rotated = kernel(
+            query.squeeze(0).transpose(0, 1), key.squeeze(0).transpose(0, 1), cos.squeeze(0), sin.squeeze(0)
+        )
+        return tuple(x.transpose(0, 1).unsqueeze(0) for x in rotated)
     tables = (table.expand(batch, -1, -1).flatten(0, 1) for table in (cos, sin))
     rotated = kernel(*(x.transpose(1, 2).flatten(0, 1) for x in (query, key)), *tables)
     return tuple(x.unflatten(0, (batch, -1)).transpose(1, 2) for x in rotated)

@@ -32,7 +32,7 @@ def draw(
     log_probs = log_probabilities(logits, params)
     logits = _penalised(logits, params, histories)
     if not params.temperature:
-        tokens = logits.argmax(-1)
+        tokens = _argmax(logits)
     elif params.filters:
         tokens = _categorical(_filtered(logits, params), rngs)
     else:
@@ -65,9 +65,21 @@ def candidates(
         tokens = _categorical(probs, [rng] * len(logits))
     else:
         probs = logits.softmax(-1)
-        tokens = logits.argmax(-1)
+        tokens = _argmax(logits)
     confidences = probs.gather(1, tokens[:, None]).squeeze(1) / probs.sum(-1)
     return tokens.tolist(), confidences.tolist()
+
+
+def _argmax(rows: Tensor) -> Tensor:
+    """Return the index of each row's first maximum. On a CPU, NumPy's vector code is several times as fast."""
+    return torch.from_numpy(rows.numpy(force=True).argmax(-1)) if rows.is_cpu else rows.argmax(-1)
+
+
+def _descending(rows: Tensor) -> Tensor:
+    """Sort each row's values. On a CPU torch's sort would take longer than the model, as it orders indices too."""
+    return (
+        torch.from_numpy(np.sort(rows.numpy(force=True))).flip(-1) if rows.is_cpu else rows.sort(descending=True).values
+    )
 
 
 def _tempered(logits: Tensor, temperature: float) -> Tensor:
@@ -106,11 +118,13 @@ def _filtered(logits: Tensor, params: SamplingParams) -> Tensor:
     if 0 < params.top_k < probs.shape[1]:
         probs = probs.where(probs >= probs.topk(params.top_k).values[:, -1:], 0)
     if params.top_p < 1:
-        ranked = probs.sort(descending=True).values
+        ranked = _descending(probs)
         totals = ranked.cumsum(-1)
         last = (totals < params.top_p * totals[:, -1:]).sum(-1, keepdim=True)
         probs = probs.where(probs >= ranked.gather(1, last), 0)
-    return probs.where(probs >= params.min_p * probs.amax(-1, keepdim=True), 0)
+    if params.min_p:
+        probs = probs.where(probs >= params.min_p * probs.amax(-1, keepdim=True), 0)
+    return probs
 
 
 def _categorical(probs: Tensor, rngs: Sequence[np.random.Generator]) -> Tensor:
