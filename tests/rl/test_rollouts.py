@@ -131,6 +131,22 @@ def test_an_environment_for_each_episode(play):
     assert (row["reward"], row["reward_std"]) == (51, 0)
 
 
+@pytest.mark.parametrize(
+    ("template", "thought", "branches"),
+    [
+        ("qwen3", "<think>\nAdd.\n</think>\n\n", 1),
+        ("qwen3", "", 1),
+        ("qwen3", "<think>\n\n</think>\n\n", 2),  # it drops an empty block once results follow
+        ("qwen3_training", "<think>\nAdd.\n</think>\n\n", 1),
+    ],
+)
+def test_a_template_that_rewrites_a_turn_starts_a_branch(template, thought, branches, play):
+    logged, _, row = play([thought + hermes("add", a=2, b=3), "5"], template=template)
+    assert [message["content"] for message in logged["completion"]][1:] == ["5", "5"]
+    assert row["completions/mean_branches"] == branches
+    assert row["trained_tokens"] == 3 * row["completions/mean_length"]
+
+
 def test_calls_in_xml(play):
     arguments = "<parameter=a>\n2\n</parameter>\n<parameter=b>\n3\n</parameter>"
     call = f"<tool_call>\n<function=add>\n{arguments}\n</function>\n</tool_call>"
@@ -156,7 +172,6 @@ def test_format_counts_a_think_tag_that_the_prompt_supplied(said, score, play):
 @pytest.mark.parametrize(
     ("given", "message", "mended"),
     [
-        ({"template": "qwen3"}, "rewrites a turn once results follow it", {"template": "qwen3_training"}),
         ({"template": "smollm2"}, "does not print tool calls", {"template": "qwen2_5"}),
         ({"tools": ["checksum"]}, "checksum needs type hints", {"tools": ["wait"]}),
         ({"tools": ["add", "add"]}, "two tools are named add", {"tools": ["add"]}),

@@ -56,6 +56,15 @@ class InFp64(TorchFunctionMode):
 
 
 def train(model, steps, loss_type, beta=0, temperature=1, iterations=2, **settings):
+    """Train on `batches`, with the reward `checksum`."""
+    episodes = [
+        [[([rollout], *user_code.checksum([rollout[1]])) for rollout in group] for group in groups] for groups in steps
+    ]
+    return train_episodes(model, episodes, loss_type, beta, temperature, iterations, **settings)
+
+
+def train_episodes(model, steps, loss_type, beta=0, temperature=1, iterations=2, **settings):
+    """Train on steps of groups of (calls, reward). A call is (prompt, tokens, log-probabilities), scored alone."""
     model = model.double()
     frozen = copy.deepcopy(model).requires_grad_(False)
     history = History()
@@ -63,7 +72,10 @@ def train(model, steps, loss_type, beta=0, temperature=1, iterations=2, **settin
 
     def score(scorer, rollouts):
         with InFp64():
-            return [log_probs(scorer, prompt, tokens, temperature) for prompt, tokens, _, _ in rollouts]
+            return [
+                torch.cat([log_probs(scorer, prompt, tokens, temperature) for prompt, tokens, _ in calls])
+                for calls, _, _, _ in rollouts
+            ]
 
     for groups in steps:
         rollouts = [rollout for group in groups for rollout in with_advantages(group)]
@@ -88,9 +100,12 @@ def train(model, steps, loss_type, beta=0, temperature=1, iterations=2, **settin
 
 
 def with_advantages(group):
-    rewards = user_code.checksum([tokens for _, tokens, _ in group])
+    rewards = [reward for _, reward in group]
     mean, scale = statistics.mean(rewards), statistics.stdev(rewards) + 1e-4
-    return [(*rollout, (reward - mean) / scale) for rollout, reward in zip(group, rewards, strict=True)]
+    return [
+        (calls, None, [value for _, _, sampled in calls for value in sampled], (reward - mean) / scale)
+        for calls, reward in group
+    ]
 
 
 def _leaves(tensors):

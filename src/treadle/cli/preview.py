@@ -37,6 +37,9 @@ def preview(
     data = RunData.read(settings)
     if as_json:
         _print_json(data, rows)
+    elif data.row_spec.tasks:
+        typer.echo("The agent gets each row's columns as keywords. What the model samples in its calls is trained.\n")
+        _print_tasks(data, SHOWN if rows is None else rows)
     else:
         if settings.objective.sampling:
             typer.echo("What the model samples after these prompts is trained.\n")
@@ -57,6 +60,8 @@ def _print_json(data: "RunData", count: int | None) -> None:
     samples = []
     for index, sample in enumerate(data.train.samples[:count]):
         entry: dict[str, Any] = {"input_ids": sample.tokens.tolist(), "labels": sample.labels}
+        if data.row_spec.tasks:  # its tokens are not known before the agent runs
+            entry = {"input_ids": [], "labels": [], "row": data.train.prompts[index].row}
         if sample.media:
             entry["media"] = _media_spans(sample)
         if noisy := _noisy_tokens(data, index):
@@ -67,7 +72,15 @@ def _print_json(data: "RunData", count: int | None) -> None:
     result = _counts(data.train) | {"samples": samples}
     if data.held_out:
         result["eval"] = _counts(data.held_out)
-    typer.echo(json.dumps(result))
+    typer.echo(json.dumps(result, default=repr))
+
+
+def _print_tasks(data: "RunData", count: int) -> None:
+    """Print the columns of the first `count` rows."""
+    for index, task in enumerate(data.train.prompts[:count]):
+        file, row = data.train.samples.origin(index)
+        typer.secho(_plain(terminal.printable(f"{file}, row {row}")), bold=True)
+        typer.echo(_plain("".join(f"{name}={value!r:.2000}\n" for name, value in task.row.items())))
 
 
 def _print_samples(data: "RunData", count: int) -> None:

@@ -36,6 +36,17 @@ class Scorer(Protocol):
     def log_probs(self, samples: Sequence[Sample], *, reference: bool) -> list[float]:
         """Return each sample's summed log-probability, on every rank."""
 
+    def per_sample(
+        self,
+        samples: Sequence[Sample],
+        packs: Sequence[Pack],
+        measure: Callable[[Pack, Head], Tensor],
+        width: int,
+        *,
+        reference: bool,
+    ) -> Tensor:
+        """Return [samples, width] on every rank: what `measure` gives for the samples of each rank's packs, or 0."""
+
 
 @dataclass(frozen=True)
 class Needs:

@@ -4,7 +4,10 @@ from torch import Tensor
 
 from treadle.objectives.metrics import Measure
 
-ADVANTAGE = "advantage"  # one for each sample
+# A sample is one branch of an episode. In a step, an episode's samples follow each other. Each has one of these three:
+ADVANTAGE = "advantage"  # its episode's
+BRANCH = "branch"  # its index in its episode
+EPISODE_TOKENS = "episode_tokens"  # the targets in all of its episode's samples
 SAMPLED = "sampled"  # each target's log-probability as the sampler recorded it, or NaN if it did not
 
 

@@ -52,7 +52,7 @@ def anchored(tree: dict[str, Any], base: Path) -> dict[str, Any]:
         return f"{path(file)}:{name}" if file.endswith(".py") else value
 
     rules = {
-        **{("objective", key): code for key in ("rewards", "tools", "environment_factory", "path")},
+        **{("objective", key): code for key in ("rewards", "tools", "environment_factory", "agent", "path")},
         ("objective", "teacher"): model,
         ("objective", "reference"): reference,
         ("eval", "scorers"): code,

@@ -14,8 +14,8 @@ from treadle.objectives.rollout_values import SAMPLED
 from treadle.parallel.mesh import Mesh
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.settings import Recipe
+from treadle.rl.episodes.episode import seed_of
 from treadle.rl.replay import sample_of
-from treadle.rl.rollouts import seed_of
 from treadle.runtime.errors import InputError
 from treadle.runtime.threads import in_thread
 from treadle.sampling.sampler import Request, RequestFailed, SamplerLost, SamplingParams

@@ -15,7 +15,7 @@ from treadle.rl.advantages import Array, advantages
 from treadle.rl.metrics import completion_records, describe
 from treadle.rl.producer import Group, GroupRequest, Producer
 from treadle.rl.prompt_schedule import PromptSchedule
-from treadle.rl.replay import Replay, rollout_of, sample_of
+from treadle.rl.replay import Replay, Rollout, rollouts_of, sample_of
 from treadle.runtime.errors import TreadleError
 
 MAX_UNSCORED_BATCHES = 3  # in a row, in each of which over half of the completions have no score
@@ -74,15 +74,16 @@ class BatchBuilder:
 
         values = np.stack([group.scored.rewards for group in groups])
         batch_advantages = advantages(values, rewards.weights, self.settings)
-        fresh = []
+        fresh: list[list[Rollout]] = []
         for group, group_advantages in zip(groups, batch_advantages.tolist(), strict=True):
-            pairs = zip(group.episodes, group_advantages, strict=True)
-            fresh.append([rollout_of(episode, advantage, self.settings) for episode, advantage in pairs])
+            fresh.append([])
+            for episode, advantage in zip(group.episodes, group_advantages, strict=True):
+                fresh[-1] += rollouts_of(episode, advantage, self.settings)
         mixed = self.replay.mix(fresh, values, version)
         samples = [sample_of(rollout) for group in mixed for rollout in group]
         rows = zip(self.schedule.rows(version), values, strict=True)
         rerolled = self.schedule.advance([row for row, group_values in rows if _all_zero(group_values)])
-        self._tokens += sum(len(one.context) + len(one.tokens) for group in groups for one in group.episodes)
+        self._tokens += sum(len(one["context"]) + len(one["tokens"]) for group in fresh for one in group)
 
         if rewards.names:
             metrics["frac_reward_zero_std"] = float((~batch_advantages.any(1)).mean())

@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from treadle import serving
 from treadle.data.chat.encoder import Encoder
+from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.media.loader import MediaLoader
 from treadle.data.packing.packer import Packer
 from treadle.data.sources.prepare import PreparedData
@@ -20,6 +22,7 @@ from treadle.parallel.shard import Shard
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.settings import Recipe
 from treadle.rl.agreement import AgreementCheck
+from treadle.rl.episodes.episode import Runner
 from treadle.rl.producer import Producer
 from treadle.rl.rewards.scoring import Rewards
 from treadle.rl.rollouts import RolloutRunner
@@ -60,6 +63,18 @@ class RolloutModel:
     packer: Packer
 
 
+def start_runner(recipe: Recipe, encoder: Encoder, prompts: Sequence[Prompt], max_length: int) -> Runner:
+    """Return what plays the recipe's episodes. Raise InputError if the user's code does not fit the rows."""
+    settings = recipe.objective.sampling
+    assert settings
+    if settings.agent:
+        serving.require_extra("objective.agent")
+        from treadle.rl.agents.runner import AgentRunner
+
+        return AgentRunner(recipe, settings, encoder, prompts, max_length)
+    return RolloutRunner(settings, encoder, RolloutTools.load(settings), max_length)
+
+
 class RlSourceBuilder:
     """Builds an `RlSource` in two stages, so that bad rewards or a bad server are refused before any weight is read.
 
@@ -78,7 +93,7 @@ class RlSourceBuilder:
         self.stack = stack
         self.config = self._sampler_config()
         # These three are on rank 0 only.
-        self._runner: RolloutRunner | None = None
+        self._runner: Runner | None = None
         self._rewards: Rewards | None = None
         self._remote: SyncedSampler | None = None
         model.mesh.on_rank0(lambda: self._start(run_folder))
@@ -88,6 +103,10 @@ class RlSourceBuilder:
         if self._rewards and self._rewards.names:
             terms = zip(self._rewards.names, self._rewards.weights, strict=True)
             yield "reward", " + ".join(f"{weight:g} x {name}" for name, weight in terms)
+        settings = self.settings
+        if settings.agent:
+            calls = f"{settings.agent_max_calls:,} calls of {settings.max_completion_length:,} tokens"
+            yield "agent", f"{settings.agent_num_workers} episodes at once, each with up to {calls}"
         sampler = self.recipe.sampler
         detail = f"{self.config.slots} completions at once, of up to {self.config.max_length:,} tokens with the prompt"
         if isinstance(self._remote, VllmSampler):
@@ -135,12 +154,12 @@ class RlSourceBuilder:
         )
 
     def _start(self, run_folder: Path) -> None:
-        """Load the tools, start the rewards, and start or reach a sampler that is outside this process."""
+        """Load the agent or the tools, start the rewards, and start or reach a sampler that is outside this process."""
         data = self.data
-        tools = RolloutTools.load(self.settings)
-        self._runner = RolloutRunner(self.settings, data.encoder, tools, data.max_length)
         held_out = data.held_out.prompts if data.held_out else ()
-        self._rewards = Rewards.from_settings(self.settings, data.train.prompts, tools.reward, held_out=held_out)
+        self._runner = start_runner(self.recipe, data.encoder, [*data.train.prompts, *held_out], data.max_length)
+        self.stack.callback(self._runner.close)
+        self._rewards = Rewards.from_settings(self.settings, data.train.prompts, self._runner.reward, held_out=held_out)
         self.stack.callback(self._rewards.close)
         sampler = self.recipe.sampler
         if sampler.backend == "vllm":

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from treadle.data.formats.prompt_rows import Task
 from treadle.rl.advantages import Array, mean, std, totals
 from treadle.rl.producer import Group, Producer
 from treadle.rl.rewards.scoring import Rewards
 
 
 def describe(groups: Sequence[Group], producer: Producer) -> dict[str, float]:
-    """Return the metrics of the groups' rewards, lengths and tool calls, and those that the rewards logged."""
+    """Return the metrics of the groups' rewards, lengths and calls, and those that the rewards logged."""
     episodes = [episode for group in groups for episode in group.episodes]
-    lengths = [sum(episode.sampled) for episode in episodes]
+    lengths = [episode.sampled for episode in episodes]
     metrics = _describe_rewards(groups, producer.rewards)
     metrics |= {
         "completions/mean_length": sum(lengths) / len(lengths),
@@ -23,11 +24,9 @@ def describe(groups: Sequence[Group], producer: Producer) -> dict[str, float]:
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": sum(episode.truncated for episode in episodes) / len(episodes),
     }
-    if producer.runner.parser:
-        calls = sum(episode.calls for episode in episodes)
-        metrics["tools/call_frequency"] = calls / len(episodes)
-        metrics["tools/failure_frequency"] = sum(episode.failed_calls for episode in episodes) / max(1, calls)
-    metrics["pipeline/nan_logprobs"] = sum(math.isnan(value) for episode in episodes for value in episode.log_probs)
+    metrics |= producer.runner.describe(episodes)
+    log_probs = (value for episode in episodes for turn in episode.turns for value in turn.completion.log_probs)
+    metrics["pipeline/nan_logprobs"] = sum(map(math.isnan, log_probs))
     logged = defaultdict(list)
     for group in groups:
         for name, value in group.scored.metrics:
@@ -112,6 +111,12 @@ def completion_records(groups: Sequence[Group], advantages: Array, rewards: Rewa
                 "advantage": advantage,
                 "truncated": episode.truncated,
             }
+            if isinstance(episode.prompt, Task):
+                record["row"] = episode.prompt.plain_row
+            if len(episode.branches) > 1:
+                record["branches"] = len(episode.branches)
+            if episode.error:
+                record["error"] = episode.error
             if extra:
                 record["extra"] = extra
             records.append(record)

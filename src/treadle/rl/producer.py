@@ -14,8 +14,8 @@ from torch import Tensor
 
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.sources.prepare import PreparedData
+from treadle.rl.episodes.episode import Episode, Runner, seed_of
 from treadle.rl.rewards.scoring import Rewards, Scored
-from treadle.rl.rollouts import Episode, RolloutRunner, seed_of
 from treadle.runtime import event_loop
 from treadle.runtime.errors import Stopped, TreadleError
 from treadle.sampling.sampler import Completion, Request, RequestFailed, SamplerLost, SyncedSampler
@@ -63,7 +63,7 @@ class Producer:
     def __init__(
         self,
         sampler: SyncedSampler,
-        runner: RolloutRunner,
+        runner: Runner,
         rewards: Rewards,
         seed: int,
         total: int,
@@ -80,6 +80,7 @@ class Producer:
         self.stats: dict[str, float] = defaultdict(float)  # seconds and counts, since the last batch
         self.stop_signal: Callable[[], int | None] = lambda: None  # gives the signal that has asked the run to stop
         self._stop_at = math.inf
+        self._noticed = False
         self._loads = 0
         self._losses = 0  # of the sampler, in a row
         self._in_flight = 0  # requests at the sampler
@@ -119,7 +120,9 @@ class Producer:
                 future.result()  # raises what went wrong
             if not pending:
                 self._losses = 0
-                return [future.result() for future in futures]
+                groups = [future.result() for future in futures]
+                self._tell_notice(groups)
+                return groups
         self._count_loss(self._lost)
         return None
 
@@ -133,6 +136,12 @@ class Producer:
             return False
         event_loop.submit(self._resume(version)).result()
         return True
+
+    def _tell_notice(self, groups: Sequence[Group]) -> None:
+        notices = [episode.notice for group in groups for episode in group.episodes if episode.notice]
+        if notices and not self._noticed:
+            self._noticed = True
+            self.say(notices[0])
 
     def _count_loss(self, error: SamplerLost) -> None:
         self._losses += 1

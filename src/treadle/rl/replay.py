@@ -8,25 +8,35 @@ from typing import Any
 import numpy as np
 
 from treadle.data.sample import Media, Sample
-from treadle.objectives.rollout_values import ADVANTAGE, SAMPLED
+from treadle.objectives.rollout_values import ADVANTAGE, BRANCH, EPISODE_TOKENS, SAMPLED
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.rl.advantages import Array, std
-from treadle.rl.rollouts import Episode, seed_of
+from treadle.rl.episodes.episode import Episode, seed_of
 
-Rollout = dict[str, Any]  # an episode as the loss needs it, and as a checkpoint stores it: plain JSON
+# One branch of an episode as the loss needs it, and as a checkpoint stores it: plain JSON. An episode's branches follow
+# each other. One without the keys `branch` and `episode_tokens` is a whole episode.
+Rollout = dict[str, Any]
 
 
-def rollout_of(episode: Episode, advantage: float, settings: RolloutSettings) -> Rollout:
-    """Return what the loss needs of an episode."""
+def rollouts_of(episode: Episode, advantage: float, settings: RolloutSettings) -> list[Rollout]:
+    """Return what the loss needs of an episode. One without a turn trains nothing, but still counts as an episode."""
+    if not episode.turns:
+        return [{"context": [1], "tokens": [], "trained": [], "log_probs": [], "advantage": advantage}]
     masked = episode.truncated and settings.mask_truncated_completions
-    return {
-        "context": list(episode.context),
-        "tokens": episode.tokens,
-        "trained": [int(sampled and not masked) for sampled in episode.sampled],
-        "log_probs": [value if math.isfinite(value) else None for value in episode.log_probs],
-        "advantage": advantage,
-        "media": list(map(dataclasses.astuple, episode.prompt.media)),
-    }
+    episode_tokens = 0 if masked else episode.sampled
+    return [
+        {
+            "context": branch.context,
+            "tokens": branch.tokens,
+            "trained": [int(sampled and not masked) for sampled in branch.sampled],
+            "log_probs": [value if math.isfinite(value) else None for value in branch.log_probs],
+            "advantage": advantage,
+            "media": list(map(dataclasses.astuple, branch.media)),
+            "branch": index,
+            "episode_tokens": episode_tokens,
+        }
+        for index, branch in enumerate(episode.branches)
+    ]
 
 
 def sample_of(rollout: Rollout) -> Sample:
@@ -35,6 +45,8 @@ def sample_of(rollout: Rollout) -> Sample:
     sample = Sample.from_labels([*context, *rollout["tokens"]], [0] * len(context) + rollout["trained"])
     values = {
         ADVANTAGE: np.array([rollout["advantage"]], np.float32),
+        BRANCH: np.array([rollout.get("branch", 0)], np.float32),
+        EPISODE_TOKENS: np.array([rollout.get("episode_tokens", sample.trained)], np.float32),
         SAMPLED: np.array(rollout["log_probs"][: sample.trained], np.float32),
     }
     media = tuple(Media.of(*fields) for fields in rollout.get("media", ()))
@@ -62,7 +74,7 @@ class Replay:
     def mix(self, groups: list[list[Rollout]], rewards: Array, version: int) -> list[list[Rollout]]:
         """Keep the groups that have an advantage, and return the batch with each other one replaced by a kept group."""
         self.entries = [entry for entry in self.entries if version - entry["version"] <= self.settings.replay_max_age]
-        advantages = [[rollout["advantage"] for rollout in group] for group in groups]
+        advantages = [[rollout["advantage"] for rollout in group if not rollout.get("branch")] for group in groups]
         for group, group_advantages, group_rewards in zip(groups, advantages, rewards, strict=True):
             if any(group_advantages) and self.settings.replay_buffer_size:
                 self._add({"score": score_of(group_advantages, group_rewards), "version": version, "rollouts": group})

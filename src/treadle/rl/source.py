@@ -18,7 +18,7 @@ from treadle.rl.agreement import AgreementCheck
 from treadle.rl.batches import BatchBuilder
 from treadle.rl.metrics import describe_held_out
 from treadle.rl.producer import Group, GroupRequest, Interrupted, Producer
-from treadle.rl.replay import rollout_of, sample_of
+from treadle.rl.replay import rollouts_of, sample_of
 from treadle.runtime.errors import TreadleError
 from treadle.sampling.weight_gather import WeightGatherer, drain
 
@@ -73,7 +73,7 @@ class RlSource:
 
     def _initial_metrics(self) -> dict[str, float]:
         """Return the held-out reward before training, if there is one."""
-        if not self.held_out or not (self.settings.rewards or self.settings.environment_factory):
+        if not self.held_out or not self.settings.has_rewards:
             return {}
         metrics, _ = self.evaluate(0)
         return {
@@ -107,7 +107,7 @@ class RlSource:
                 groups.extend(finished)
                 futures.clear()
             episodes = [] if producer.rewards.names else [episode for group in groups for episode in group.episodes]
-            samples = [sample_of(rollout_of(episode, 0, self.settings)) for episode in episodes]
+            samples = [sample_of(one) for episode in episodes for one in rollouts_of(episode, 0, self.settings)]
             return describe_held_out(groups, producer), samples
 
         return self._wait(attempt, done)

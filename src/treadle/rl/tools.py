@@ -44,7 +44,7 @@ class RolloutTools:
             factory=factory,
             methods=tuple(names[len(functions) :]),
             reward=reward,
-            row_spec=RowSpec("prompts", settings.max_completion_length, schemas),
+            row_spec=RowSpec("prompts", settings.max_completion_length, schemas, tasks=bool(settings.agent)),
         )
 
     def of(self, environment: Any) -> dict[str, Function]:

@@ -101,18 +101,32 @@ class ForwardScorer:
         return adapters_off(self.policy.network)
 
     def log_probs(self, samples: Sequence[Sample], *, reference: bool) -> list[float]:
+        def summed(pack: Pack, head: Head) -> Tensor:
+            return pack.sums(head.scores().log_probs)[:, None]
+
+        return self.per_sample(samples, self.packer.in_parts(samples), summed, 1, reference=reference)[:, 0].tolist()
+
+    def per_sample(
+        self,
+        samples: Sequence[Sample],
+        packs: Sequence[Pack],
+        measure: Callable[[Pack, Head], Tensor],
+        width: int,
+        *,
+        reference: bool,
+    ) -> Tensor:
         mesh = self.policy.mesh
         places = {sample: index for index, sample in enumerate(samples)}
-        found = torch.zeros(len(samples), device=mesh.device)
+        found = torch.zeros(len(samples), width, device=mesh.device)
 
         def keep(pack: Pack, head: Head) -> None:
-            sums = pack.sums(head.scores().log_probs)
+            values = measure(pack, head)
             if pack.samples and mesh.tensor.index == mesh.sequence.index == 0:
                 indices = torch.tensor([places[sample] for sample in pack.samples])
-                found[indices.to(mesh.device, non_blocking=True)] = sums
+                found[indices.to(mesh.device, non_blocking=True)] = values
 
-        self.visit(self.packer.in_parts(samples), keep, reference=reference)
-        return mesh.sum(found).tolist()
+        self.visit(packs, keep, reference=reference)
+        return mesh.sum(found)
 
     def drop_reference(self) -> None:
         self.reference = None

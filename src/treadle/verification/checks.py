@@ -21,8 +21,8 @@ def run_checks(recipe: Recipe) -> Iterator[Check]:
     """Yield the result of each check of `treadle verify` as soon as it is known."""
     data = RunData.read(recipe)
     sampling = recipe.objective.sampling
-    if sampling and (sampling.rewards or sampling.environment_factory):
-        yield check_rewards(sampling, data.encoder, data.train)
+    if sampling and sampling.has_rewards:
+        yield check_rewards(recipe, data.encoder, data.train)
     with tempfile.TemporaryDirectory(prefix="treadle-verify-") as name:
         folder = Path(name)
         small = Miniature.of(recipe, data, folder)

@@ -11,11 +11,9 @@ from typing import Any
 from treadle.data.chat.encoder import Encoder
 from treadle.data.sources.prepare import PreparedData
 from treadle.recipe.sections.model import ModelSettings
-from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.settings import Recipe
+from treadle.rl.build import start_runner
 from treadle.rl.rewards.scoring import Rewards
-from treadle.rl.rollouts import RolloutRunner
-from treadle.rl.tools import RolloutTools
 from treadle.runs.folder import RunFolder
 from treadle.training.inputs.run_data import RunData
 from treadle.verification.differences import GRADIENT, Check, check_limits
@@ -27,11 +25,14 @@ GAP = "sampling/sampling_logp_difference/max"
 ROWS_IN_STEP = 3
 
 
-def check_rewards(settings: RolloutSettings, encoder: Encoder, data: PreparedData) -> Check:
-    """Load the rewards and the tools as a run does, which raises an InputError if they do not fit the rows."""
-    tools = RolloutTools.load(settings)
-    RolloutRunner(settings, encoder, tools, encoder.max_length)
-    with closing(Rewards.from_settings(settings, data.prompts, tools.reward)) as rewards:
+def check_rewards(recipe: Recipe, encoder: Encoder, data: PreparedData) -> Check:
+    """Load the rewards, and the agent or the tools, as a run does. Raise InputError if they do not fit the rows."""
+    settings = recipe.objective.sampling
+    assert settings
+    with (
+        closing(start_runner(recipe, encoder, data.prompts, encoder.max_length)) as runner,
+        closing(Rewards.from_settings(settings, data.prompts, runner.reward)) as rewards,
+    ):
         return Check("rewards", "pass", f"{', '.join(rewards.names)}: imported, and able to take the rows' columns")
 
 
@@ -109,4 +110,6 @@ def _check_sampler(folder: Path, on_layout: bool) -> Check:
     if on_layout:
         differences["on that layout"] = max(gaps("own layout"), default=math.inf)
     what = "the built-in sampler's log-probabilities against the trainer's"
+    if rows := [row for row in RunFolder(folder / "base").metrics() if "agent/calls" in row]:
+        what += f", with an agent that makes {rows[0]['agent/calls']:.3g} calls in several branches"
     return check_limits("sampler", what, {when: (gap, GRADIENT) for when, gap in differences.items()})

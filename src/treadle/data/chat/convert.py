@@ -27,7 +27,7 @@ from treadle.data.chat.tokenising import EncodedPassage, TokensNeeded
 from treadle.data.formats.answer_rows import Document, PromptCompletion, Record, Segments
 from treadle.data.formats.preference_rows import PreferenceLayout, PreferenceRow
 from treadle.data.formats.pretokenised import Pretokenised
-from treadle.data.formats.prompt_rows import Prompt
+from treadle.data.formats.prompt_rows import Prompt, Task
 from treadle.data.formats.row_format import ValuedRow
 from treadle.data.formats.row_parser import RowParser, first_answer
 from treadle.data.media.processor import ExpandedPassage
@@ -145,6 +145,8 @@ class _Conversion:
                 passages = [Passage(text, (Span(0, len(text)),))]
             case Segments(segments):
                 passages = [Passage(text, (Span(0, len(text)),) if supervised else ()) for text, supervised in segments]
+            case Task(text):
+                passages = [encoder.prompt_passage(text)]
             case Prompt(prompt_input):
                 if isinstance(prompt_input, Conversation):
                     self._check_media(prompt_input)

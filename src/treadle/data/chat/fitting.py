@@ -20,7 +20,7 @@ from treadle.data.chat.overlong import UncutSample, pieces, truncated, whole_str
 from treadle.data.formats.answer_rows import Document, Record
 from treadle.data.formats.preference_rows import PreferenceRow
 from treadle.data.formats.pretokenised import Pretokenised
-from treadle.data.formats.prompt_rows import Prompt
+from treadle.data.formats.prompt_rows import Prompt, Task
 from treadle.data.formats.row_parser import RowParser
 from treadle.data.messages.conversation import Conversation
 from treadle.data.sample import Sample
@@ -46,6 +46,8 @@ class RowFitter:
     def fit(self, sequences: list[UncutSample]) -> list[Sample]:
         """Return the row's samples, or raise `RowDropped`."""
         record = self.record
+        if isinstance(record, Task):
+            return [truncated(sequences[0].sample, self.encoder.max_length)]
         if isinstance(record, Prompt):
             return self._fit_prompt(sequences[0])
         sequences = [uncut for uncut in sequences if uncut.sample.trained or uncut.omitted]

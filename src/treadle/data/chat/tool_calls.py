@@ -1,4 +1,4 @@
-"""Tool calls in a model's own words: finding them in a sampled turn, and the tokens that give it their results."""
+"""Tool calls in a model's own words: finding them in a sampled turn."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ from treadle.data.chat.call_formats import FoundCall, Reader, Untyped
 from treadle.data.chat.encoder import Encoder
 from treadle.data.chat.reasoning import CLOSE
 from treadle.data.chat.template import ANSWER, CALL, QUESTION, RESULT, TOOL, ChatTemplate
-from treadle.data.messages.conversation import Conversation, Message, ToolCall
+from treadle.data.messages.conversation import Conversation, ToolCall
 from treadle.data.rows import BadRow, replace_surrogates
 from treadle.runtime.errors import InputError
 
@@ -54,7 +54,7 @@ class ToolCallParser:
             raise InputError(f"objective.tools: {encoder.template}")
         try:
             parser = replace(cls.for_template(encoder), tools=tools)
-            if RESULT.content not in encoder.tokenizer.decode(parser.encode_results(CALL.calls, [RESULT.content])):
+            if RESULT.content not in encoder.template.try_render(QUESTION, CALL, RESULT, upto=3):
                 raise BadRow("the chat template does not print the tools' results")
         except BadRow as problem:
             raise InputError(f"objective.tools: {problem}; give another in data.chat_template") from None
@@ -87,26 +87,6 @@ class ToolCallParser:
         calls = list(self.read(text)) or self._parse_response(turn, context)
         schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in self.tools}
         return [(replace_surrogates(name), _typed(arguments, schemas.get(name))) for name, arguments in calls]
-
-    def encode_results(self, calls: Sequence[ToolCall], results: Sequence[str]) -> list[int]:
-        """Return the tokens from after a turn's stop token up to the next answer, which hold the calls' results.
-
-        They come from a short example conversation, so the episode itself is never rendered again.
-        """
-        example_calls = tuple(replace(CALL.calls[0], id=call.id, name=call.name) for call in calls)
-        before = (QUESTION, replace(CALL, calls=example_calls))
-        replies = (
-            Message("tool", result, name=call.name, call_id=call.id)
-            for call, result in zip(calls, results, strict=True)
-        )
-        conversation = self.template.adapt(Conversation((*before, *replies), self.tools))
-        tokenise = self.template.text_tokenizer.ids
-        short = tokenise(self.template.render(replace(conversation, messages=conversation.messages[: len(before)])))
-        long = tokenise(self.template.render(conversation, len(conversation.messages)))
-        end = max((place + 1 for place, token in enumerate(short) if token in self.encoder.stop_ids), default=0)
-        if not end or long[:end] != short[:end]:
-            raise BadRow("the chat template rewrites a turn once results follow it, so an episode could not just grow")
-        return long[end:]
 
     def _parse_response(self, turn: Sequence[int], context: Sequence[int]) -> list[FoundCall]:
         """Return the calls that the tokenizer's own parser finds, if it has one."""

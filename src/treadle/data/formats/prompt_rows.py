@@ -1,5 +1,6 @@
 """Prompt-only rows, whose answers will be sampled. Their other columns are passed to the reward functions."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,12 +12,13 @@ from treadle.data.formats.row_format import RowFormat
 from treadle.data.messages.conversation import Conversation, Message, read_messages
 from treadle.data.messages.parts import KINDS, MEDIA, MEDIA_MARKER, MediaReference
 from treadle.data.messages.vendors.turns import CHATS
-from treadle.data.rows import BadRow, Row
+from treadle.data.rows import BadRow, Row, replace_surrogates
 from treadle.data.sample import Media
 from treadle.recipe.sections.values import Rows
 
 # The columns that make up a prompt. Rewards get every other column under the name that the file gives it.
 ASKED = frozenset({"prompt", *CHATS, "instruction", "system", "tools", *MEDIA})
+TASK_CHARACTERS = 300  # of a task's row that are kept as its text
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class RowSpec:
     room: int = 0  # the tokens that a prompt must leave free for its completion
     tools: tuple[dict[str, Any], ...] = ()  # tool definitions, to add to each prompt
     row_format: RowFormat | None = None  # the objective's own row format, if it has one
+    tasks: bool = False  # the rows go to an agent, which writes its own prompts
 
     @property
     def cache_key(self) -> dict[str, Any]:
@@ -43,6 +46,11 @@ class Prompt:
     row: Row
     media: tuple[Media, ...] = ()  # at their indices among its tokens
 
+    @property
+    def is_raw(self) -> bool:
+        """Whether it is plain text, which the model continues."""
+        return isinstance(self.content, str)
+
     @classmethod
     def before(cls, record: object, row: Row) -> "Prompt":
         """Return the prompt of a row that has an answer: everything before its last supervised message."""
@@ -51,7 +59,7 @@ class Prompt:
             return cls(text, text, row)
         last_answer = max(index for index, message in enumerate(record.messages) if message.supervised)
         messages = record.messages[:last_answer]
-        return cls(replace(record, messages=messages), _for_rewards(messages), row)
+        return cls(replace(record, messages=messages), plain_messages(messages), row)
 
     def with_files(self, media: tuple[Media, ...]) -> "Prompt":
         """Return the prompt with its media replaced by their files' paths, in its conversation and its columns."""
@@ -81,11 +89,39 @@ class Prompt:
         return replace(
             self,
             content=content,
-            for_rewards=[*self.for_rewards[:-1], self.for_rewards[-1] | _for_rewards(content.messages[-1:])[0]],
+            for_rewards=[*self.for_rewards[:-1], self.for_rewards[-1] | plain_messages(content.messages[-1:])[0]],
         )
 
 
-def _for_rewards(messages: Sequence[Message]) -> list[dict[str, str]]:
+@dataclass(frozen=True, slots=True)
+class Task(Prompt):
+    """A row for an agent. Its `content`, the start of the row as JSON, identifies it and is never a prompt."""
+
+    @property
+    def is_raw(self) -> bool:
+        return False
+
+    @property
+    def plain_row(self) -> Any:
+        """The row as JSON can hold it."""
+        return json.loads(_as_json(self.row))
+
+
+class TaskLayout:
+    """How rows are read for an agent: whatever their columns, and as they are."""
+
+    def read(self, row: Row) -> Task:
+        return Task(replace_surrogates(_as_json(row)[:TASK_CHARACTERS]), row.get("prompt"), row)
+
+    def __str__(self) -> str:
+        return "rows for the agent"
+
+
+def _as_json(row: Row) -> str:
+    return json.dumps(row, ensure_ascii=False, skipkeys=True, default=lambda value: f"<{type(value).__name__}>")
+
+
+def plain_messages(messages: Sequence[Message]) -> list[dict[str, str]]:
     """Return messages as reward functions get them: role and content, with a tag such as <image> for media."""
 
     def tagged(message: Message) -> str:
@@ -126,7 +162,7 @@ class PromptLayout:
             return self._raw_text_prompt(row, raw_row)
         messages = self._messages(row, value)
         content = conversation_of(row, messages)
-        for_rewards = _for_rewards(content.messages)
+        for_rewards = plain_messages(content.messages)
         if self.name == "prompt" and not content.media:  # rewards get the row's own messages, with all their keys
             for_rewards = for_rewards[: len(content.messages) - len(messages)] + value
         return Prompt(replace(content, tools=self.tools or content.tools), for_rewards, raw_row)

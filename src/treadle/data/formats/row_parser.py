@@ -8,7 +8,7 @@ from treadle.data.formats import advice, pretokenised
 from treadle.data.formats.answer_rows import KNOWN, AnswerLayout, Record
 from treadle.data.formats.columns import ColumnSelection, columns_of, listed
 from treadle.data.formats.preference_rows import PreferenceLayout, PreferenceRow
-from treadle.data.formats.prompt_rows import ASKED, Prompt, PromptLayout, RowSpec
+from treadle.data.formats.prompt_rows import ASKED, Prompt, PromptLayout, RowSpec, TaskLayout
 from treadle.data.messages.conversation import Conversation, Message, with_usual_keys
 from treadle.data.messages.reasoning_field import split_reasoning, without_reasoning
 from treadle.data.messages.vendors.turns import without
@@ -22,6 +22,8 @@ from treadle.runtime.user_imports import source_digest
 DETECTION_ROWS = 100  # how many of a file's first rows decide its format
 MAX_COLUMNS = 50  # the most columns that are checked for being unused
 
+Layout = AnswerLayout | PromptLayout | TaskLayout | PreferenceLayout
+
 
 @dataclass(frozen=True)
 class RowParser:
@@ -31,7 +33,7 @@ class RowParser:
     file: DataFile
     data: DataSettings
     row_spec: RowSpec
-    layout: AnswerLayout | PromptLayout | PreferenceLayout | None = None  # None if no row is readable
+    layout: Layout | None = None  # None if no row is readable
     remark: str = ""
     has_media: bool = False  # whether its first rows have any
     unused: tuple[str, ...] = ()  # the columns that make no difference to its first rows
@@ -79,10 +81,10 @@ class RowParser:
             if bad >= 100 * DETECTION_ROWS:
                 return
 
-    def _layout(
-        self, rows: list[Row], where: str, prints_calls: bool
-    ) -> AnswerLayout | PromptLayout | PreferenceLayout:
+    def _layout(self, rows: list[Row], where: str, prints_calls: bool) -> Layout:
         """Detect the layout for the kind of row that the objective reads."""
+        if self.row_spec.tasks:
+            return TaskLayout()
         kind = self.row_spec.rows
         is_preference = kind in ("pairs", "labelled")
         selection = ColumnSelection.detect(rows, self.columns, where, is_preference, prints_calls)
@@ -100,7 +102,7 @@ class RowParser:
 
     def _unused(self, rows: list[Row]) -> tuple[str, ...]:
         """Return the columns without which the rows would parse the same. Beside a prompt, rewards get every column."""
-        if self.layout is None or isinstance(self.layout, PromptLayout):
+        if self.layout is None or isinstance(self.layout, PromptLayout | TaskLayout):
             return ()
         if isinstance(self.layout, AnswerLayout) and self.layout.format == "pre-tokenised":
             return tuple(column for column in columns_of(rows) if column not in pretokenised.COLUMNS)
@@ -149,6 +151,8 @@ class RowParser:
         """Return a row with its columns and message keys under their usual names. If it is a `BadRow`, raise it."""
         if isinstance(row, BadRow):
             raise row
+        if self.row_spec.tasks:
+            return row
         row = with_wanted_names(row, wanted or self.wanted)
         return with_usual_keys(row, self.file.keys) if self.file.keys else row
 

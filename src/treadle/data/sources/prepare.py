@@ -78,7 +78,9 @@ class PreparedData:
         counts = self.counts
         tokens = self.samples.lengths.sum()
         trained = self.samples.trained
-        if self.samples and not trained:
+        if any(parser.row_spec.tasks for parser in self.parsers):
+            contents = "tasks"
+        elif self.samples and not trained:
             contents = f"prompts, {tokens:,} tokens"
         else:
             contents = f"samples, {tokens:,} tokens, {trained:,} supervised"

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from treadle.recipe.objectives.section import Reference, ReferenceSettings
+from treadle.recipe.sections.all_sections import RecipeSections
 from treadle.recipe.sections.defaults import default_beta
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.recipe.sections.values import Count, NonNegative, Positive
@@ -70,6 +71,8 @@ class GrpoSettings(RolloutSettings, ReferenceSettings):
     """Do not compute completions that add nothing to the loss. It changes only speed."""
 
     free_on_resume = (
+        "agent_num_workers",
+        "agent_timeout",
         "log_groups",
         "num_generations_eval",
         "reward_num_workers",
@@ -97,10 +100,24 @@ class GrpoSettings(RolloutSettings, ReferenceSettings):
         paths += [("tools", tool) for tool in self.tools]
         if self.environment_factory:
             paths.append(("environment_factory", self.environment_factory))
+        if self.agent:
+            paths.append(("agent", self.agent))
         return paths
 
+    def check(self, recipe: RecipeSections) -> None:
+        if not self.agent:
+            return
+        files = (*recipe.data.train, *(recipe.data.eval or ()))
+        if recipe.data.columns or any(file.columns or file.keys or file.prompt_format for file in files):
+            raise ValueError(
+                "data.columns, keys and prompt_format have no effect with objective.agent, which gets each row as it "
+                "is; to change the rows, use data.transform"
+            )
+
     def miniature(self) -> dict[str, Any]:
+        agent = {"agent": "treadle.verification.agent:play", "agent_max_calls": 100, "agent_timeout": 300}
         return {
+            **(agent if self.agent else {}),
             "rewards": ["treadle.verification.checksum:checksum"],  # a random model earns no real reward
             "reward_weights": None,
             "reward_num_workers": 1,
@@ -116,8 +133,8 @@ class GrpoSettings(RolloutSettings, ReferenceSettings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if not self.rewards and not self.environment_factory:
-            raise ValueError("objective.rewards is required with grpo, unless an environment gives the reward")
+        if not self.has_rewards:
+            raise ValueError("objective.rewards is required with grpo, unless an agent or an environment gives one")
         if not self.beta and not isinstance(self.reference, str):
             raise ValueError("objective.reference has no effect with objective.beta: 0; set a beta, such as 0.04")
         for name in self.changed(*LOSSES_THAT_READ):

@@ -81,7 +81,7 @@ class RolloutSettings(SamplingSettings):
     num_generations_eval: Count = 1
     """Completions of each held-out prompt."""
     max_completion_length: Count = 512
-    """The most tokens in a completion, with its tools' results."""
+    """The most tokens in a completion, with its tools' results. With `agent`, in the answer to each of its calls."""
     mask_truncated_completions: bool = False
     """Do not train on a completion that was cut off. Its reward still counts in its group."""
     num_iterations: Count = 1
@@ -108,11 +108,31 @@ class RolloutSettings(SamplingSettings):
     """The most rounds of calls in an episode."""
     tool_timeout: Positive = 60
     """Seconds for one call of a tool or of the environment."""
+
+    agent: ImportPath | None = None
+    """`file.py:function`, which plays an episode through any OpenAI client. See [agents.md](agents.md)."""
+    agent_max_calls: Count = 100
+    """The most completions that the agent gets in an episode."""
+    agent_timeout: Positive = 300
+    """Seconds that the agent may take for an episode, without those in which it waits for the model."""
+    agent_num_workers: Count = 64
+    """The most episodes in progress at once. Each has a process."""
+
     log_groups: Natural = 1
     """Groups of each batch that are written to `completions.jsonl`."""
 
+    @property
+    def has_rewards(self) -> bool:
+        """Whether anything scores the episodes."""
+        return bool(self.rewards or self.environment_factory or self.agent)
+
     @model_validator(mode="after")
     def _rollouts_consistent(self) -> Self:
+        if self.agent:
+            for name in self.changed("tools", "environment_factory", "max_tool_calling_iterations", "tool_timeout"):
+                raise ValueError(f"objective.{name} has no effect with objective.agent, which calls its own tools")
+        for name in () if self.agent else self.changed("agent_max_calls", "agent_timeout", "agent_num_workers"):
+            raise ValueError(f"objective.{name} has no effect without objective.agent")
         if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
             raise ValueError(f"objective.reward_weights needs one number for each of the {len(self.rewards)} rewards")
         if self.sync_interval > self.max_staleness + 1:

@@ -14,6 +14,7 @@ from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.messages.literals import lookup
 from treadle.data.rows import Row
 from treadle.recipe.sections.rl import Reward, RolloutSettings
+from treadle.rl.episodes.episode import Episode
 from treadle.rl.rewards.builtin_rewards import BUILTIN_REWARDS, GOLD_TESTS, last_text
 from treadle.rl.rewards.functions import (
     KEY,
@@ -26,7 +27,6 @@ from treadle.rl.rewards.functions import (
 )
 from treadle.rl.rewards.gold_answers import column_advice, find_column
 from treadle.rl.rewards.workers import AsyncRewardWorkers, PlainRewardWorkers, RewardWorkerConfig
-from treadle.rl.rollouts import Episode
 from treadle.runtime import api_functions, timed_calls
 from treadle.runtime.errors import InputError
 
@@ -59,19 +59,19 @@ class Rewards:
         num_workers: int = 1,
         has_tools: bool = False,
         has_environment: bool = False,
-        environment_reward: str | None = None,
+        own_reward: str | None = None,
     ) -> None:
-        """Errors name the recipe's `key`. `environment_reward` names the reward that episodes bring with them."""
+        """Errors name the recipe's `key`. `own_reward` names the reward that episodes bring with them."""
         self.functions = functions
         self.key = key
         self.timeout = timeout
         self.has_environment = has_environment
-        self.environment_reward = environment_reward
+        self.own_reward = own_reward
         columns = dict.fromkeys(name for prompt in (*prompts, *held_out) for name in prompt.row)
         self.columns = [name for name in columns if name not in ("prompt", *STANDARD_ARGUMENTS)]
         names = [name_of(reward.function) for reward in functions]
-        if environment_reward:
-            names.append(environment_reward)
+        if own_reward:
+            names.append(own_reward)
         self.names = [name if names.count(name) == 1 else f"{name}_{i + 1}" for i, name in enumerate(names)]
         self.weights = np.ones(len(names))
         self.weights[: len(functions)] = weights or 1
@@ -91,7 +91,7 @@ class Rewards:
         cls,
         settings: RolloutSettings,
         prompts: Sequence[Prompt],
-        environment_reward: str | None,
+        own_reward: str | None,
         held_out: Sequence[Prompt] = (),
     ) -> Self:
         """Load the rewards of an RL objective."""
@@ -104,7 +104,7 @@ class Rewards:
             num_workers=settings.reward_num_workers,
             has_tools=bool(settings.tools),
             has_environment=bool(settings.environment_factory),
-            environment_reward=environment_reward,
+            own_reward=own_reward,
         )
 
     def _find_golds(self, prompts: Sequence[Prompt], held_out: Sequence[Prompt]) -> list[GoldSample]:
@@ -185,7 +185,7 @@ class Rewards:
                 continue
             for function, values in result.values.items():
                 scored.rewards[indices, function] = values
-            if self.environment_reward:
+            if self.own_reward:
                 scored.rewards[indices, -1] = [episodes[index].own_reward for index in indices]
             scored.metrics.extend(result.metrics)
             for column, values in result.extras.items():

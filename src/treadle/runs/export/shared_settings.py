@@ -70,13 +70,15 @@ OBJECTIVE = {
         sapo_temperature_neg vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg use_bias_correction_kl
         num_iterations old correction correction_low correction_high off_policy_mask_threshold max_staleness
         sync_interval shared_prompt skip_zero_advantage replay_buffer_size replay_max_age reroll_start_fraction
-        reroll_max_groups max_tool_calling_iterations tool_timeout log_groups
+        reroll_max_groups max_tool_calling_iterations tool_timeout agent_max_calls agent_timeout agent_num_workers
+        log_groups
     """),
     "teacher": MODEL,
     "reference": _reference,
     "rewards": REWARD,
     "tools": lambda paths: [_function_name(path) for path in paths],
     "environment_factory": _function_name,
+    "agent": _function_name,
     "path": _function_name,
 }
 SHARED: dict[str, Filter] = {

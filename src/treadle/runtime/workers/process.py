@@ -9,11 +9,21 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Mapping
+from typing import Protocol
 
 from treadle.runtime.signals import STOPPING
 from treadle.runtime.workers.connection import Connection
 
 SERVER = "treadle.runtime.workers.server"
+
+
+class Process(Protocol):
+    """A process that is ready to become a worker."""
+
+    pid: int
+    connection: Connection
+
+    def kill(self) -> str: ...
 
 
 class WorkerProcess:
@@ -34,7 +44,11 @@ class WorkerProcess:
         status = self._popen.wait()
         assert self._popen.stdin
         self._popen.stdin.close()
-        return f"signal {-status}" if status < 0 else f"status {status}"
+        return describe_exit(status)
+
+
+def describe_exit(status: int) -> str:
+    return f"signal {-status}" if status < 0 else f"status {status}"
 
 
 def _spawn(descriptor: int, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
@@ -65,7 +79,16 @@ def connect_to_parent(descriptor: int) -> Connection:
     # The descriptor itself stays open until the process has ended. If the parent saw it close any earlier, it would
     # kill the process, and report its own signal in place of the exit status.
     os.set_inheritable(descriptor, False)
-    return Connection(socket.socket(fileno=os.dup(descriptor)))
+    copy = os.dup(descriptor)
+    os.register_at_fork(after_in_child=lambda: _point_at_nothing(descriptor, copy))  # or a child would hide the end
+    return Connection(socket.socket(fileno=copy))
+
+
+def _point_at_nothing(*descriptors: int) -> None:
+    """Let go of what the descriptors refer to, and keep their numbers in use."""
+    with open(os.devnull) as nothing:  # noqa: PTH123
+        for descriptor in descriptors:
+            os.dup2(nothing.fileno(), descriptor, inheritable=os.get_inheritable(descriptor))
 
 
 def _ignore_stop_signals() -> None:
@@ -89,8 +112,7 @@ def _ignore_stop_signals() -> None:
 def end_with_parent() -> None:
     """End this process when its standard input closes. That is a pipe, which closes however the parent ends."""
     pipe = os.dup(0)
-    with open(os.devnull) as nothing:  # noqa: PTH123
-        os.dup2(nothing.fileno(), 0)
+    _point_at_nothing(0)
 
     def watch() -> None:
         os.read(pipe, 1)

@@ -1,4 +1,4 @@
-"""The handle on a worker process. Data preparation, rewards, the sampler and trackers all run in one of these."""
+"""The handle on a worker process. Data preparation, rewards, agents, the sampler and trackers all run in these."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from treadle.runtime.errors import TreadleError
 from treadle.runtime.threads import in_thread
 from treadle.runtime.workers.connection import encode
 from treadle.runtime.workers.messages import START, Call, Cancel, Reply
-from treadle.runtime.workers.process import WorkerProcess
+from treadle.runtime.workers.process import Process, WorkerProcess
 
 TIMEOUT_POLL = 0.25  # seconds between checks for an overdue call
 
@@ -51,7 +51,9 @@ class Worker:
         *args: Any,
         start_timeout: float | None = None,
         env: Mapping[str, str] | None = None,
+        process: Process | None = None,
     ) -> None:
+        """The process is a new interpreter with `env` added to its environment, unless one is given."""
         self.failure: Exception | None = None  # why it has ended. All later calls fail with this
         self._pending: dict[int, _Pending] = {}  # by number, oldest first
         self._numbers = itertools.count(START)
@@ -60,7 +62,7 @@ class Worker:
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._outbox.put(encode(sys.path))
         self._outbox.put(encode(factory))  # sent first, so that its imports overlap the pickling of the arguments
-        self._process = WorkerProcess(env or {})
+        self._process = process or WorkerProcess(env or {})
         self.pid = self._process.pid
         in_thread(self._send_all)
         try:

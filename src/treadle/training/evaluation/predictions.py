@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from treadle.data.formats.prompt_rows import Prompt
+from treadle.data.messages.conversation import Message
 from treadle.data.sample import GOOD, Sample
 from treadle.reporting.display import Display
+from treadle.rl.episodes.episode import Episode, logged_message, seed_of
+from treadle.rl.episodes.turns import Context, Turn
 from treadle.rl.metrics import describe_scores
 from treadle.rl.rewards.scoring import Rewards
-from treadle.rl.rollouts import Episode, seed_of
 from treadle.runs.folder import Metrics
 from treadle.runtime import event_loop
 from treadle.sampling.sampler import Completion, Request, SamplingParams
@@ -109,8 +111,8 @@ class Predictor:
     def _episode(self, example: _Example, answer: Completion, text: str) -> Episode:
         tokens = answer.before_stop if self.sampler.blocks else answer.tokens  # in diffusion, stop tokens are padding
         prefill = self.encoder.reasoning.prefill(example.ids)
-        messages = [{"role": "assistant", "content": text}]
-        return Episode(example.prompt, example.ids, tokens, messages=messages, prefill=prefill)
+        turn = Turn(Context(None, example.ids), replace(answer, tokens=tokens), Message("assistant", text))
+        return Episode(example.prompt, [turn], [logged_message("assistant", text)], prefill=prefill)
 
     def _score(self, scorers: Rewards, episodes: list[Episode], step: int) -> np.ndarray:
         """Return the scorers' values, [answers, scorers]."""

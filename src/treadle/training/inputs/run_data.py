@@ -75,6 +75,11 @@ class RunData:
         return self.train.kinds | (self.held_out.kinds if self.held_out else set())
 
     @property
+    def may_have_media(self) -> bool:
+        """Whether a prompt may have media: a row does, or an agent could send the model some."""
+        return bool(self.kinds or (self.row_spec.tasks and self.encoder.processor.support.kinds))
+
+    @property
     def unused_towers(self) -> list[str]:
         """The towers to freeze, since no row trains them. None in a stream, whose later rows are not known."""
         if self.streamed:
@@ -154,6 +159,8 @@ class RunData:
     @property
     def common_start(self) -> int:
         """How many tokens the first samples all begin with."""
+        if self.row_spec.tasks:
+            return 0
         return min(shared_prefix_lengths(list(self.train.samples[:64]))[1:], default=0)
 
     def context_length(self, recipe: Recipe) -> int:
@@ -161,7 +168,7 @@ class RunData:
         sampling = recipe.objective.sampling
         if not sampling:
             return self.positions
-        if sampling.environment_factory:  # it may add to a prompt
+        if sampling.environment_factory or sampling.agent:  # they add to the prompts, or write them
             return min(self.encoder.max_length, self.encoder.positions or self.encoder.max_length)
         return self.positions + sampling.max_completion_length
 

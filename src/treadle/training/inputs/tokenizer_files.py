@@ -12,7 +12,7 @@ from treadle import hub
 from treadle.data.chat.encoder import Encoder
 from treadle.data.chat.template import ChatTemplate
 from treadle.data.formats.answer_rows import PromptCompletion
-from treadle.data.formats.prompt_rows import Prompt
+from treadle.data.formats.prompt_rows import Prompt, Task
 from treadle.data.formats.prompting import Prompting
 from treadle.data.formats.row_parser import DETECTION_ROWS, RowParser, first_answer
 from treadle.data.messages.conversation import Conversation
@@ -67,6 +67,8 @@ def _prompts(parser: RowParser, rows: Iterable[Numbered]) -> Iterator[Asked]:
     for _, _, row in islice(parser.transformed(rows), DETECTION_ROWS):
         with suppress(BadRow):
             match first_answer(parser.record(parser.normalise(row))):
+                case Task():  # the agent's prompts are not known
+                    continue
                 case Prompt(content=asked) | PromptCompletion(prompt=asked) | (Conversation() as asked):
                     yield asked
 

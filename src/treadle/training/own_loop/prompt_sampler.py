@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from treadle.data.sample import Sample
-from treadle.rl.rollouts import seed_of
+from treadle.rl.episodes.episode import seed_of
 from treadle.runtime.errors import InputError
 from treadle.sampling.sampler import Completion, Request, SamplingParams
 from treadle.training.own_loop.given_prompts import Prompts, encode_prompts

@@ -17,7 +17,7 @@ def start_rollouts(policy: Policy, display: Display, stack: ExitStack) -> RlSour
         held_out=inputs.data.held_out,
         encoder=inputs.data.encoder,
         loader=inputs.data.loader,
-        has_media=bool(inputs.data.kinds),
+        has_media=inputs.data.may_have_media,
         max_length=inputs.longest,
         total_steps=inputs.total,
     )

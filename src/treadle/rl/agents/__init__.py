@@ -1,0 +1,1 @@
+"""`objective.agent`: episodes that the user's own program plays, through the OpenAI protocol."""

@@ -1,0 +1,117 @@
+"""An episode's tokens, as a tree of turns. Sampled tokens are stored once, and are never tokenised again.
+
+A turn is one completion with the context that it was sampled in. That context is an earlier turn, its parent, followed
+by more tokens; or it stands alone. A branch is a path of turns that is trained as one sequence.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from treadle.data.messages.conversation import Message
+from treadle.data.sample import Media
+from treadle.sampling.sampler import Completion
+
+
+@dataclass(frozen=True)
+class PromptMark:
+    """What recognises a prompt at the start of a later one, without keeping its text."""
+
+    characters: int
+    digest: bytes  # of its text and its media
+    messages: int | None = None  # how many it has; None for raw text
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """The tokens that a turn is sampled after: all those up to the end of `parent`, and then `added`."""
+
+    parent: "Turn | None"
+    added: Sequence[int]
+    media: tuple[Media, ...] = ()  # the parent's too, at their indices among all the tokens
+    mark: PromptMark | None = None  # of the text that the tokens stand for, if a later prompt may extend it
+    start: int = 0  # the index of the first token of `added`
+
+    def __len__(self) -> int:
+        return self.start + len(self.added)
+
+    @property
+    def ids(self) -> list[int]:
+        pieces = [self.added]
+        turn = self.parent
+        while turn:
+            pieces += [turn.completion.tokens, turn.context.added]
+            turn = turn.context.parent
+        return list(itertools.chain.from_iterable(reversed(pieces)))
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """One completion, in its context."""
+
+    context: Context
+    completion: Completion
+    message: Message  # the completion as the agent or the tools got it
+
+    @property
+    def end(self) -> int:
+        """The number of tokens in the context and the completion."""
+        return len(self.context) + len(self.completion.tokens)
+
+    def followed_by(
+        self, added: Sequence[int], media: tuple[Media, ...] = (), mark: PromptMark | None = None
+    ) -> Context:
+        """Return the context that goes on from this turn. `media` are the new ones."""
+        return Context(self, added, (*self.context.media, *media), mark, start=self.end)
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Turns of which each extends the one before. Only their completions are trained."""
+
+    turns: list[Turn]
+
+    @property
+    def context(self) -> list[int]:
+        """The tokens before the first turn. They may hold turns of other branches, which are trained there."""
+        return self.turns[0].context.ids
+
+    @property
+    def tokens(self) -> list[int]:
+        """All that follows `context`."""
+        return [token for piece, _ in self._pieces() for token in piece]
+
+    @property
+    def sampled(self) -> list[bool]:
+        """Whether each of `tokens` was sampled."""
+        return [is_sampled for piece, is_sampled in self._pieces() for _ in piece]
+
+    @property
+    def log_probs(self) -> list[float]:
+        """The sampler's, of the sampled tokens."""
+        return [value for turn in self.turns for value in turn.completion.log_probs]
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        return self.turns[-1].context.media
+
+    def _pieces(self) -> Iterable[tuple[Sequence[int], bool]]:
+        first, *later = self.turns
+        yield first.completion.tokens, True
+        for turn in later:
+            yield turn.context.added, False
+            yield turn.completion.tokens, True
+
+
+def branches_of(turns: Iterable[Turn]) -> list[Branch]:
+    """Put each turn into exactly one branch. A turn's first child continues its branch, and any other starts one."""
+    branches = []
+    ending_at: dict[Turn | None, Branch] = {}
+    for turn in turns:
+        branch = ending_at.pop(turn.context.parent, None)
+        if branch is None:
+            branch = Branch([])
+            branches.append(branch)
+        branch.turns.append(turn)
+        ending_at[turn] = branch
+    return branches
