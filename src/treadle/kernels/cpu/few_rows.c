@@ -20,6 +20,8 @@ typedef struct {
     long step, lines;  // the bytes and the cache lines to prefetch for each vector along the depth
 } Prefetch;
 
+static inline Sums first_half(Vector whole) { return (union { Vector whole; Sums first; }){whole}.first; }
+
 // Add the dot products of a constant number of rows with a tile's to `sums`. Rows are `x_down` and `w_down` apart.
 static inline __attribute__((always_inline)) void multiply(
     Sums *sums, const float *x, long x_down, const float *w, long w_down, int rows, long depth, Prefetch *ahead
@@ -41,10 +43,7 @@ static inline __attribute__((always_inline)) void multiply(
     }
     ahead->at = next;
 #pragma GCC unroll 3
-    for (int i = 0; i < rows; i++) {
-        union { Vector whole; Sums first; } totals = {lane_sums(dots[i], TILE_COLUMNS)};
-        sums[i] += totals.first;
-    }
+    for (int i = 0; i < rows; i++) sums[i] += first_half(lane_sums(dots[i], TILE_COLUMNS));
 }
 
 // Compute up to TILE_COLUMNS columns of the output for all rows. `x` is fp32, and padded to `width`.
@@ -63,7 +62,7 @@ static void multiply_columns(
         if (item_size != 4 || columns < TILE_COLUMNS || k + count > depth) {
             for (long j = 0; j < TILE_COLUMNS; j++) {
                 long size = j < columns ? min(count, depth - k) : 0;
-                read_row(tile + j * count, weight + (j * depth + k) * item_size, size, count, item_size);
+                read_row((Vector *)(tile + j * count), 1, weight + (j * depth + k) * item_size, size, count, item_size);
             }
             w = tile, down = count;
         }
@@ -80,12 +79,13 @@ int few_rows(char *out, char *x, char *weight, char *bias, long rows, long colum
     long width = rounded_up(depth, LANES);
     float *padded = aligned_alloc(64, rounded_up(rows * width * sizeof(float), 64));
     if (!padded) return 1;
-    for (long i = 0; i < rows; i++) read_row(padded + i * width, x + i * depth * item_size, depth, width, item_size);
+    for (long i = 0; i < rows; i++)
+        read_row((Vector *)(padded + i * width), 1, x + i * depth * item_size, depth, width, item_size);
 #pragma omp parallel for if (columns * depth > LARGE)
     for (long j = 0; j < columns; j += TILE_COLUMNS) {
         long count = min(TILE_COLUMNS, columns - j);
         Sums sums[MAX_ROWS], first = {};
-        if (bias) read_row((float *)&first, bias + j * item_size, count, count, item_size);
+        if (bias) first = first_half(last_lanes(bias + j * item_size, 0, count, item_size));
         for (long i = 0; i < rows; i++) sums[i] = first;
         multiply_columns(sums, padded, weight + j * depth * item_size, rows, count, depth, item_size);
         for (long i = 0; i < rows; i++) {

@@ -24,39 +24,42 @@ typedef struct {  // keep in step with `_Job` in paged_attention.py
     float scale, cap;
 } Job;
 
+typedef Vector Row[MAX_HEAD_SIZE / LANES] __attribute__((aligned(64)));
+typedef Vector Tile[MAX_HEAD_SIZE / LANES][LANES] __attribute__((aligned(64)));  // by dimensions, and then by row
+
 static long first_attended(const Job *job, long length) {
     if (job->chunk) return max(0, length - 1) / job->chunk * job->chunk;
     return job->window ? max(0, length - job->window) : 0;
 }
 
 // Read up to LANES rows into `tile`, and pad it with rows of zeros. Rows from `count` on are not touched.
-static inline void read_tile(float *tile, char **rows, long count, long size, long width, long item_size) {
-    for (long j = 0; j < min(count, LANES); j++) read_row(tile + j * width, rows[j], size, width, item_size);
-    if (count < LANES) memset(tile + count * width, 0, (LANES - count) * width * sizeof(float));
+static inline void read_tile(Tile tile, char **rows, long count, long size, long width, long item_size) {
+    for (long j = 0; j < min(count, LANES); j++) read_row(&tile[0][j], LANES, rows[j], size, width, item_size);
+    for (long j = count; j < LANES; j++)
+        for (long d = 0; d < width / LANES; d++) tile[d][j] = (Vector){};
 }
 
 // Prefetch one query's share of the next tile. Spread over the queries, the loads overlap with the arithmetic.
 static inline __attribute__((always_inline)) void prefetch(char **rows, long count, long bytes, long query, long of) {
-    for (long j = query * LANES / of; j < min(count, (query + 1) * LANES / of); j++)
+    for (long j = query; j < min(count, LANES); j += of)
         for (long at = 0; at < bytes; at += 64) __builtin_prefetch(rows[j] + at, 0, 2);
 }
 
 // Write the dot products of `queries` rows of the query with `count` keys. The values' rows follow the keys' in `rows`.
 static void score(const Job *job, float (*scores)[SPLIT], const char *query, long queries, char **rows, long count) {
     long size = job->key_size, width = rounded_up(size, LANES), bytes = size * job->item_size;
-    float padded[QUERIES * MAX_HEAD_SIZE] __attribute__((aligned(64)));
-    float tile[LANES * MAX_HEAD_SIZE] __attribute__((aligned(64)));
-    for (long q = 0; q < queries; q++) read_row(padded + q * width, query + q * bytes, size, width, job->item_size);
+    Row padded[QUERIES];
+    Tile tile;
+    for (long q = 0; q < queries; q++) read_row(padded[q], 1, query + q * bytes, size, width, job->item_size);
     for (long first = 0; first < count; first += LANES) {
         read_tile(tile, rows + first, count - first, size, width, job->item_size);
         long next = min(count, first + LANES);
         for (long q = 0; q < queries; q++) {
             prefetch(rows + next, 2 * count - next, bytes, q, queries);
             Vector sums[LANES] = {};
-            for (long d = 0; d < width; d += LANES)
+            for (long d = 0; d < width / LANES; d++)
 #pragma GCC unroll 16
-                for (long j = 0; j < LANES; j++)
-                    sums[j] += *(Vector *)(padded + q * width + d) * *(Vector *)(tile + j * width + d);
+                for (long j = 0; j < LANES; j++) sums[j] += padded[q][d] * tile[d][j];
             *(Vector *)(scores[q] + first) = lane_sums(sums, LANES) * job->scale;
         }
     }
@@ -65,12 +68,14 @@ static void score(const Job *job, float (*scores)[SPLIT], const char *query, lon
 // Turn one query's scores into weights, e^(score - largest). Write the largest score and the weights' sum to `out`.
 static void exponentiate(float *restrict scores, long count, float cap, float *out) {
     float largest = -INFINITY, total = 0;
+    long padded = rounded_up(count, LANES);
     if (cap)
         for (long j = 0; j < count; j++) scores[j] = cap * tanhf(scores[j] / cap);
+    for (long j = count; j < padded; j++) scores[j] = -INFINITY;
 #pragma omp simd reduction(max : largest)
-    for (long j = 0; j < count; j++) largest = scores[j] > largest ? scores[j] : largest;
+    for (long j = 0; j < padded; j++) largest = scores[j] > largest ? scores[j] : largest;
 #pragma omp simd reduction(+ : total)
-    for (long j = 0; j < count; j++) total += scores[j] = exponential(scores[j] - largest);
+    for (long j = 0; j < padded; j++) total += scores[j] = exponential(scores[j] - largest);
     out[0] = largest;
     out[1] = total;
 }
@@ -80,24 +85,23 @@ static void weigh(
     const Job *job, float *out, long stride, float (*weights)[SPLIT], long queries, char **rows, long count
 ) {
     long size = job->value_size, width = rounded_up(size, WIDE);
-    float totals[QUERIES * MAX_HEAD_SIZE] __attribute__((aligned(64)));
-    float tile[LANES * MAX_HEAD_SIZE] __attribute__((aligned(64)));
-    memset(totals, 0, queries * width * sizeof(float));
+    Row totals[QUERIES];
+    Tile tile;
+    for (long q = 0; q < queries; q++) memset(totals[q], 0, width * sizeof(float));
     for (long first = 0; first < count; first += LANES) {
         read_tile(tile, rows + first, count - first, size, width, job->item_size);
         for (long q = 0; q < queries; q++) {
             prefetch(rows + first + LANES, count - first - LANES, size * job->item_size, q, queries);
-            for (long d = 0; d < width; d += WIDE) {
+            for (long d = 0; d < width / LANES; d += 4) {
                 Vector sums[4] = {};
 #pragma GCC unroll 16
                 for (long j = 0; j < LANES; j++)
-                    for (long i = 0; i < 4; i++)
-                        sums[i] += weights[q][first + j] * ((Vector *)(tile + j * width + d))[i];
-                for (long i = 0; i < 4; i++) ((Vector *)(totals + q * width + d))[i] += sums[i];
+                    for (long i = 0; i < 4; i++) sums[i] += weights[q][first + j] * tile[d + i][j];
+                for (long i = 0; i < 4; i++) totals[q][d + i] += sums[i];
             }
         }
     }
-    for (long q = 0; q < queries; q++) memcpy(out + q * stride, totals + q * width, size * sizeof(float));
+    for (long q = 0; q < queries; q++) memcpy(out + q * stride, totals[q], size * sizeof(float));
 }
 
 static void attend_to_split(const Job *job, long sequence, long key_head, long split) {
