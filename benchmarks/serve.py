@@ -1,8 +1,8 @@
 """`treadle serve` beside `transformers serve` and `llama-server`, and the paged KV cache beside dense slots.
 
 Every server gets the same greedy text completions at once, through the `openai` client. No two prompts start alike, so
-no prefix cache helps. A rate counts the tokens that the server reports, over the time until its last answer. The servers
-take turns, round by round. Run it on an idle machine.
+no prefix cache helps. A rate counts the tokens that the server reports, over the time until its last answer. The
+servers take turns, round by round. Run it on an idle machine.
 """
 
 import argparse
@@ -17,7 +17,6 @@ from dataclasses import dataclass
 
 from job import MODEL
 from servers import ServerFailed, llama_settings, running, transformers_settings, treadle_settings
-
 from treadle.runtime.machine import cpu_info
 
 PROMPT_ROOM = 128  # tokens; a prompt has about 64

@@ -106,7 +106,7 @@ class BlockDecoder:
     def __init__(
         self, model: Model, dtype: torch.dtype, config: BlockConfig, slots: int, tokenizer: Any = None
     ) -> None:
-        use_decoding_kernels(model, dtype)
+        use_decoding_kernels(model)
         use_packed_attention(model.eval())
         self.model = model
         self.dtype = dtype

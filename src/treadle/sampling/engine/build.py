@@ -43,7 +43,7 @@ def build_engine(
 
 def _build_decoder(model: Model, attend: Attend | None, dtype: torch.dtype, loader: MediaLoader | None) -> Decoder:
     """Build the fastest decoder that the model allows."""
-    use_decoding_kernels(model, dtype)
+    use_decoding_kernels(model)
     towers = Towers(model.eval(), loader)
     if attend is None:  # it cannot be packed
         return StockDecoder(towers, dtype)

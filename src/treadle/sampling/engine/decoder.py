@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from treadle.models.linears import linear_backend_is_faster, use_linear_backend
+from treadle.models.linears import use_linear_backend
 from treadle.models.stock import Model
 from treadle.models.towers import Towers
 from treadle.sampling.engine.cache.budget import CacheNeeds, CacheSize
@@ -63,9 +63,9 @@ class Decoder(Protocol):
         """Read the next token of the context in each of the first slots, and return the logits that follow."""
 
 
-def use_decoding_kernels(model: Model, dtype: torch.dtype) -> None:
-    """Switch the linear layers to the faster matmul kernel, if there is one for this device and dtype."""
-    if linear_backend_is_faster(model, model.device, dtype):
+def use_decoding_kernels(model: Model) -> None:
+    """Switch the linear layers to the linear slot on a CPU, where it has a kernel for a step's few rows."""
+    if model.device.type == "cpu":
         use_linear_backend(model)
 
 
