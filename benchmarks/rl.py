@@ -57,22 +57,21 @@ def against_generate(folder, args):
     import torch
     from transformers import AutoModelForCausalLM
 
-    from treadle.sampling.chat import Chat
-    from treadle.sampling.engine.build import build_engine
+    from treadle.sampling.prompted_model import PromptedModel
     from treadle.sampling.sampler import Request, complete
 
-    chat = Chat(args.model, False, device="cpu")
-    stock, tokenizer = AutoModelForCausalLM.from_pretrained(args.model, dtype=chat.dtype), chat.encoder.tokenizer
+    loaded = PromptedModel(args.model, False, device="cpu")
+    stock, tokenizer = AutoModelForCausalLM.from_pretrained(args.model, dtype=loaded.dtype), loaded.encoder.tokenizer
     with Path(args.data).open(encoding="utf-8") as file:
         chats = [
             [{"role": "user", "content": json.loads(line)["question"]}] for line in itertools.islice(file, PROMPTS)
         ]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    engine = build_engine(chat.model, chat.attend, chat.dtype, PROMPTS * GROUP, max(map(len, prompts)) + NEW_TOKENS)
+    engine = loaded.engine(PROMPTS * GROUP, max(map(len, prompts)) + NEW_TOKENS)
 
     def ours():
         requests = [
-            Request(prompt, NEW_TOKENS, GROUP * index, GROUP, stop_ids=chat.encoder.stop_ids)
+            Request(prompt, NEW_TOKENS, GROUP * index, GROUP, stop_ids=loaded.encoder.stop_ids)
             for index, prompt in enumerate(prompts)
         ]
         groups = complete(engine, requests)
@@ -82,7 +81,7 @@ def against_generate(folder, args):
         batch = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
         options = {"do_sample": True, "top_k": 0, "num_return_sequences": GROUP, "max_new_tokens": NEW_TOKENS}
         stops = torch.isin(
-            stock.generate(**batch, **options)[:, batch["input_ids"].shape[1] :], torch.tensor(chat.encoder.stop_ids)
+            stock.generate(**batch, **options)[:, batch["input_ids"].shape[1] :], torch.tensor(loaded.encoder.stop_ids)
         )
         return int((stops.cumsum(1) - stops.long() == 0).sum())
 

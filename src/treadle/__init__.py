@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from treadle.api.generate import generate as generate
     from treadle.api.plan import plan as plan
     from treadle.api.read_rows import read_rows as read_rows
+    from treadle.api.serve import serve as serve
     from treadle.api.train import Result as Result
     from treadle.api.train import train as train
     from treadle.api.verify import verify as verify
@@ -40,6 +41,7 @@ _MODULES = {
     "load_recipe": "treadle.recipe.load",
     "plan": "treadle.api.plan",
     "read_rows": "treadle.api.read_rows",
+    "serve": "treadle.api.serve",
     "train": "treadle.api.train",
     "verify": "treadle.api.verify",
 }

@@ -13,11 +13,15 @@ import openai
 import transformers
 
 import tiny
+from treadle.api.open_model import open_model
 from treadle.data.chat.encoder import Encoder
 from treadle.data.formats.prompting import Prompting
 from treadle.runtime import event_loop
+from treadle.runtime.threads import in_thread
 from treadle.sampling.sampler import Completion
 from treadle.serving.app import create_app
+from treadle.serving.local import local_server
+from treadle.serving.options import ServerOptions
 from treadle.serving.served_model import ServedModel
 from treadle.serving.server import Server, listen
 
@@ -87,7 +91,22 @@ def serving(find, api_key=None):
         event_loop.submit(server.close()).result()
 
 
-HTTP = httpx2.Client(trust_env=False, timeout=60)  # one for all, since each loads the certificates
+@contextlib.contextmanager
+def hosting(model, system=None, **options):
+    """Yield a `LocalServer` of a real model in fp32, which decodes in a thread."""
+    with (
+        open_model(str(model), False, system=system, device="cpu", precision="fp32") as loaded,
+        local_server(loaded, "tiny", listen("127.0.0.1", 0), ServerOptions(**{"cache_mb": 64} | options)) as server,
+    ):
+        decoding = in_thread(server.decoding.run)
+        try:
+            yield server
+        finally:
+            server.decoding.stop()
+            decoding.result()
+
+
+HTTP = httpx2.Client(trust_env=False, timeout=300)  # one for all, since each loads the certificates
 
 
 def client_of(url, api_key="none"):

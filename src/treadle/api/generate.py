@@ -23,10 +23,10 @@ def generate(
 
     Media are paths, addresses or bytes. They go where the prompt says `<image>`, `<video>` or `<audio>`, or before it.
     """
-    from treadle.api.chat import open_chat
-    from treadle.sampling.chat import GenerationOptions
+    from treadle.api.open_model import open_model
+    from treadle.sampling.chat import Chat, GenerationOptions
 
     options = GenerationOptions(max_tokens, temperature, threshold=threshold)
     media = {"images": images, "videos": videos, "audios": audios}
-    with open_chat(os.fspath(model), trust_remote_code, system=system, precision=precision) as chat:
-        return chat.answer(prompt, options, media=media).text
+    with open_model(os.fspath(model), trust_remote_code, system=system, precision=precision) as loaded:
+        return Chat(loaded).answer(prompt, options, media=media).text

@@ -16,6 +16,7 @@ from treadle.cli import (
     preview,
     report,
     schema,
+    serve,
     train,
     verify,
 )
@@ -35,6 +36,7 @@ app.command()(preview.preview)
 app.command()(verify.verify)
 app.command()(compare.compare)
 app.command()(generate.generate)
+app.command()(serve.serve)
 app.command()(export.export)
 app.command()(plan.plan)
 app.command()(report.report)

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from treadle.cli.arguments import Device, ModelName, Precision, Raw, System, TrustRemoteCode, without_recipe_keys
 from treadle.runtime import terminal
-from treadle.runtime.errors import InputError, ModelSettingError
+from treadle.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from treadle.data.formats.prompting import Question
@@ -24,7 +25,7 @@ def _media_option(what: str) -> Any:
 
 
 def generate(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, an export or a hub name.")],
+    model: ModelName,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this, in place of a chat.")] = None,
     file: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Answer each row of a data file or line of a text, as JSON.")
@@ -35,9 +36,7 @@ def generate(
     image: Annotated[list[str] | None, _media_option("An image")] = None,
     video: Annotated[list[str] | None, _media_option("A video")] = None,
     audio: Annotated[list[str] | None, _media_option("A sound")] = None,
-    system: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="A system message, in place of that of training.")
-    ] = None,
+    system: System = None,
     max_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, metavar="T", help="0 takes the likeliest token.")] = 0.0,
     top_k: Annotated[int, typer.Option(min=0, metavar="K", help="Draw among the K likeliest tokens.")] = 0,
@@ -49,13 +48,10 @@ def generate(
     steps: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Diffusion: the most passes for a block.")
     ] = None,
-    raw: Annotated[
-        bool | None,
-        typer.Option(help="Continue the prompt as plain text, or use the chat template. By default, as in training."),
-    ] = None,
-    device: Annotated[str, typer.Option(metavar="KIND", help="auto, cpu, cuda, npu or mps.")] = "auto",
-    precision: Annotated[str, typer.Option(metavar="TYPE", help="auto, fp32, bf16 or fp16.")] = "auto",
-    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    raw: Raw = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Answer a prompt, or chat."""
     if file and prompt is not None:
@@ -64,14 +60,15 @@ def generate(
         raise InputError("--column names a column of --file; give both")
     if file and not file.exists():
         raise InputError(f"{file}: No such file or directory")
-    from treadle.api.chat import open_chat
-    from treadle.sampling.chat import GenerationOptions
+    from treadle.api.open_model import open_model
+    from treadle.sampling.chat import Chat, GenerationOptions
 
     media = {"images": image, "videos": video, "audios": audio}
     options = GenerationOptions(max_tokens, temperature, top_k, top_p, threshold, steps)
-    chat_settings = {"system": system, "device": device, "precision": precision, "raw": raw}
+    settings = {"system": system, "device": device, "precision": precision, "raw": raw}
     media_dir = file.absolute().parent if file else None
-    with _without_recipe_keys(), open_chat(model, trust_remote_code, media_dir=media_dir, **chat_settings) as chat:
+    with without_recipe_keys(), open_model(model, trust_remote_code, media_dir=media_dir, **settings) as loaded:
+        chat = Chat(loaded)
         if file:
             _answer_file(chat, file, column, options, media)
         elif prompt is not None:
@@ -80,21 +77,10 @@ def generate(
             _converse(chat, options, media)
 
 
-@contextmanager
-def _without_recipe_keys() -> Iterator[None]:
-    """Keep a recipe's keys out of the errors about the model, since this command has no recipe."""
-    try:
-        yield
-    except ModelSettingError as error:
-        raise InputError(error.without_recipe) from None
-    except InputError as error:
-        raise InputError(str(error).removeprefix("model.name: ")) from None
-
-
 def _answer_file(chat: "Chat", file: Path, column: str | None, options: "GenerationOptions", media: MediaPaths) -> None:
     from treadle.data.formats.questions import read_questions
 
-    questions = read_questions(file, chat.prompting, column)
+    questions = read_questions(file, chat.model.prompting, column)
     for question, answer in zip(questions, chat.answer_each(questions, options, media), strict=True):
         line = {
             "prompt": _prompt_for_output(question),
@@ -130,10 +116,10 @@ def _converse(chat: "Chat", options: "GenerationOptions", media: MediaPaths) -> 
 
 
 def _reply(chat: "Chat", prompt: str, options: "GenerationOptions", media: MediaPaths) -> None:
-    with _filling() if chat.blocks else _streaming() as show:
+    with _filling() if chat.model.blocks else _streaming() as show:
         answer = chat.answer(prompt, options, show, media)
         show(answer.text, final=True)
-    if chat.blocks:
+    if chat.model.blocks:
         terminal.say(f"{answer.tokens / answer.passes:.2f} tokens for each forward pass", err=True)
 
 

@@ -4,25 +4,16 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
 import torch
 
-from treadle import hub
-from treadle.data.chat.encoder import Encoder
 from treadle.data.formats.answer_rows import conversation_of
-from treadle.data.formats.prompting import Prompting, Question
-from treadle.data.media.loader import MediaLoader
+from treadle.data.formats.prompting import Question
 from treadle.data.messages.conversation import Conversation, Message
 from treadle.data.rows import BadRow, Row, replace_surrogates
 from treadle.data.sample import Media
-from treadle.parallel import devices
-from treadle.recipe.sections.model import ModelSettings
 from treadle.runtime.errors import InputError
-from treadle.sampling.engine.block_decoder import BlockConfig
-from treadle.sampling.engine.build import build_engine
-from treadle.sampling.loading import PRECISIONS, load_model
+from treadle.sampling.prompted_model import PromptedModel
 from treadle.sampling.sampler import Request, SamplingParams, complete
 
 BATCH_SIZE = 32  # prompts that are answered at once
@@ -67,53 +58,10 @@ class _EncodedPrompt:
 
 
 class Chat:
-    """A loaded model that is prompted as it was in training, as far as its folder records that."""
+    """Answers prompts, and remembers the turns of a conversation."""
 
-    def __init__(
-        self,
-        name: str,
-        trust_remote_code: bool,
-        *,
-        system: str | None = None,
-        device: str = "auto",
-        precision: str = "auto",
-        raw: bool | None = None,
-        prompting: Prompting | None = None,
-        media_dir: Path | None = None,
-    ) -> None:
-        """Load an export, an adapter or a hub model.
-
-        `system` replaces the system message of training, and "" removes it. With `raw` the prompt is continued as plain
-        text, and with `raw=False` it goes through the chat template, however the model was trained.
-        """
-        if precision not in PRECISIONS:
-            raise InputError(f"The precision {precision} is not one of {', '.join(PRECISIONS)}")
-        self.device = devices.claim(devices.kind_of(device), 0)
-        folder = hub.fetch(ModelSettings(name=name), weights=True)
-        if (folder / "recipe.yaml").is_file() and (folder / "model").is_dir():
-            folder /= "model"
-        loaded = load_model(folder, trust_remote_code, self.device, precision)
-        self.model = loaded.model
-        self.attend = loaded.attend
-        self.dtype = loaded.dtype
-        self.blocks = _block_config(loaded.diffusion, loaded.tokenizer) if loaded.diffusion else None
-        self.max_length = loaded.max_length
-
-        trained = prompting or Prompting.read(loaded.tokenizer_folder) or Prompting()
-        self.prompting = _with_overrides(trained, system, raw, bool(loaded.tokenizer.chat_template))
-        try:
-            self.encoder = Encoder.for_inference(
-                loaded.tokenizer,
-                loaded.tokenizer_folder,
-                self.model.config,
-                self.prompting,
-                weights_folder=loaded.weights_folder,
-                trust_remote_code=trust_remote_code,
-                media_dir=media_dir,
-            )
-        except BadRow as problem:
-            raise InputError(f"{loaded.tokenizer_folder}: {problem}; to do without the template, give --raw") from None
-        self.loader = MediaLoader(self.encoder.processor)
+    def __init__(self, model: PromptedModel) -> None:
+        self.model = model
         self.history: list[Message] = []
 
     def answer(
@@ -128,9 +76,9 @@ class Chat:
         messages = (*self.history, *turn.conversation.messages)
         encoded = self._encode(Question(Conversation(messages)))
         (answer,) = self._answers([encoded], options, show)
-        if self.prompting.templated:
+        if self.model.prompting.templated:
             # With the think block that the prompt opened, the template treats the reasoning as it did in training.
-            text = self.encoder.reasoning.prefill(encoded.ids) + answer.text
+            text = self.model.encoder.reasoning.prefill(encoded.ids) + answer.text
             self.history = [*messages, Message("assistant", text)]
         return answer
 
@@ -144,10 +92,10 @@ class Chat:
 
     def _encode(self, question: Question) -> _EncodedPrompt:
         try:
-            encoded = _EncodedPrompt(*self.encoder.encode_prompt(self.prompting.apply(question)))
+            encoded = _EncodedPrompt(*self.model.encoder.encode_prompt(self.model.prompting.apply(question)))
         except BadRow as problem:
             raise InputError(f"{question.where}: {problem}") from None
-        limit = self.max_length or math.inf
+        limit = self.model.max_length or math.inf
         if not 0 < len(encoded.ids) < limit:
             raise InputError(
                 f"{question.where}: it has {len(encoded.ids):,} tokens; this model takes from 1 to {limit:,}"
@@ -162,67 +110,40 @@ class Chat:
         requests = [
             Request(
                 prompt.ids,
-                max_tokens=min(options.max_tokens, (self.max_length or 2**62) - len(prompt.ids)),
+                max_tokens=min(options.max_tokens, (self.model.max_length or 2**62) - len(prompt.ids)),
                 seed=seed + index,
                 params=options.params,
-                stop_ids=self.encoder.stop_ids,
+                stop_ids=self.model.encoder.stop_ids,
                 media=prompt.media,
                 on_tokens=(lambda _, partial: show(self._text(partial.tokens))) if show else None,
             )
             for index, prompt in enumerate(prompts)
         ]
         length = max(len(request.prompt) + request.max_tokens for request in requests)
-        sampler = build_engine(self.model, self.attend, self.dtype, len(requests), length, self.loader, self.blocks)
+        sampler = self.model.engine(len(requests), length)
         return [
             Answer(self._text(completion.tokens), len(completion.tokens), completion.passes or len(completion.tokens))
             for (completion,) in complete(sampler, requests)
         ]
 
     def _check_options(self, options: GenerationOptions) -> None:
-        if not self.blocks:
+        if not self.model.blocks:
             if options.threshold is not None or options.steps:
                 raise InputError("A threshold and a number of steps are for diffusion models, and this is none")
-        elif self.blocks.size and (options.steps or 1) > self.blocks.size:
-            raise InputError(f"The number of steps must not exceed the block size, {self.blocks.size}")
+        elif self.model.blocks.size and (options.steps or 1) > self.model.blocks.size:
+            raise InputError(f"The number of steps must not exceed the block size, {self.model.blocks.size}")
 
     def _text(self, tokens: Sequence[int]) -> str:
         """Return an answer's text. A diffusion model's masks are shown as shaded cells."""
-        if not self.blocks:
-            return self.encoder.reasoning.decode(tokens)
-        mask = self.blocks.mask
+        if not self.model.blocks:
+            return self.model.encoder.reasoning.decode(tokens)
+        mask = self.model.blocks.mask
         pieces = []
-        answer = (token for token in tokens if token not in self.encoder.stop_ids)
+        answer = (token for token in tokens if token not in self.model.encoder.stop_ids)
         for is_masked, group in itertools.groupby(answer, lambda token: token == mask):
             run = list(group)
-            pieces.append("\N{LIGHT SHADE}" * len(run) if is_masked else self.encoder.reasoning.decode(run))
+            pieces.append("\N{LIGHT SHADE}" * len(run) if is_masked else self.model.encoder.reasoning.decode(run))
         return "".join(pieces)
-
-
-def _block_config(settings: dict[str, Any], tokenizer: Any) -> BlockConfig:
-    mask = tokenizer.get_vocab().get(settings.get("mask_token", "<|mask|>"))
-    size = settings.get("block_size")
-    shift = settings.get("shift")
-    if mask is None or not isinstance(size, int | None) or (size or 1) < 1 or not isinstance(shift, bool):
-        raise InputError(f"{hub.DIFFUSION} must give a block_size, shift, and a mask_token that the tokenizer has")
-    return BlockConfig(mask, size, shift)
-
-
-def _with_overrides(trained: Prompting, system: str | None, raw: bool | None, has_template: bool) -> Prompting:
-    """Return the prompting of training, changed as the user asks."""
-    if raw is False and not has_template:
-        raise InputError("The model has no chat template; leave out --no-raw")
-    if raw is None and trained.templated and not has_template:
-        raw = True
-    changes: dict[str, object] = {}
-    if raw is not None:
-        changes = {"raw": raw, "prompt_format": None}
-    if system is not None:
-        changes |= {"system": replace_surrogates(system), "system_withheld": False}
-    prompting = trained.model_copy(update=changes)
-    if system and prompting.raw:
-        advice = "give --no-raw, or put" if has_template else "put"
-        raise InputError(f"A system message needs a chat template, and none is in use; {advice} its text in the prompt")
-    return prompting
 
 
 def _with_media(question: Question, media: Row | None) -> Question:

@@ -14,12 +14,12 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from treadle.serving.access import check_access, check_content_type
+from treadle.serving.answers.responses import Json, event, to_json
 from treadle.serving.errors import ApiError
 from treadle.serving.generation import Generation
 from treadle.serving.handler import Handler
 from treadle.serving.limits import Limits
-from treadle.serving.parsing import parse_chat, parse_text
-from treadle.serving.responses import Json, event, to_json
+from treadle.serving.requests.parsing import parse_chat, parse_text
 from treadle.serving.served_model import ServedModel
 
 FindHandler = Callable[[str], Handler | None]
@@ -33,9 +33,13 @@ STREAM_HEADERS = [
 SEND_BYTES = 1 << 16  # at a time, so that a client that does not read is noticed
 
 
-def create_app(find: FindHandler, api_key: str | None = None) -> Starlette:
-    """Return the application. `find` gives the handler of `/PREFIX/v1/...`, or with "" that of `/v1/...`."""
-    site = _Site(find, api_key)
+def create_app(find: FindHandler, api_key: str | None = None, load: Callable[[], Json] = dict) -> Starlette:
+    """Return the application.
+
+    `find` gives the handler of `/PREFIX/v1/...`, or with "" that of `/v1/...`. `load` gives the sampler's counts for
+    /health.
+    """
+    site = _Site(find, api_key, load)
     routes = [Route("/health", site.health)]
     for base in ("/v1", "/{prefix}/v1"):
         routes += [
@@ -53,6 +57,7 @@ class _Site:
 
     find: FindHandler
     api_key: str | None
+    load: Callable[[], Json]
     requests: int = 0  # that are being read, queued or answered
 
     def handler(self, request: Request) -> Handler:
@@ -72,10 +77,12 @@ class _Site:
             self.requests -= 1
 
     async def health(self, request: Request) -> Response:
-        """Answer without the API key, as a load balancer needs."""
-        if not self.api_key:
-            check_access(request.headers, None)
-        return _json({"status": "ok", "requests": self.requests})
+        """Answer anyone, as a load balancer needs. Only those who may use the server see its load."""
+        try:
+            check_access(request.headers, self.api_key)
+        except ApiError:
+            return _json({"status": "ok"})
+        return _json({"status": "ok", "requests": self.requests} | self.load())
 
     async def models(self, request: Request) -> Response:
         return _json({"object": "list", "data": [_describe(self.handler(request).model)]})

@@ -1,7 +1,7 @@
 """`Call`: one prompt of a request with its settings, checked and free of the protocol's spellings."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.data.messages.conversation import Conversation
@@ -24,14 +24,14 @@ class ToolChoice:
 class Call:
     """One prompt, and what the client asks of its answers. A request with a list of prompts is several calls."""
 
-    # A conversation has the system message of training, the request's template variables, and its media as bytes. A
+    # A conversation has the system message of training, the request's template variables, and its media read. A
     # chat with a model that was trained without its template has text.
     prompt: Conversation | str | list[int]
     chat: bool = True
     max_tokens: int | None = None  # None takes the rest of the context
     seed: int | None = None
     count: int = 1
-    params: SamplingParams = SamplingParams()
+    params: SamplingParams = field(default_factory=SamplingParams)
     stop_strings: tuple[str, ...] = ()
     stop_ids: tuple[int, ...] = ()  # besides the model's own
     ignore_eos: bool = False  # the model's own stop tokens do not end an answer

@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
-from treadle.runtime.errors import first_line
-from treadle.sampling.sampler import Completion, Request, RequestFailed, SamplerLost
+from treadle.runtime.errors import InputError, first_line
+from treadle.sampling.sampler import Completion, Request
+from treadle.serving.answers.choices import ChatChoice, Choice, Delta
+from treadle.serving.answers.responses import Json, Shapes, event, to_json
 from treadle.serving.calls import Call
-from treadle.serving.choices import ChatChoice, Choice, Delta
 from treadle.serving.errors import ApiError
 from treadle.serving.handler import Handler
-from treadle.serving.responses import Json, Shapes, event, to_json
 
 T = TypeVar("T")
 
@@ -122,7 +122,13 @@ class Generation:
     def _usage(self) -> Json:
         prompt = sum(len(submitted.request.prompt) for submitted in self._submitted)
         answers = sum(choice.progress[1] for submitted in self._submitted for choice in submitted.choices)
-        return {"prompt_tokens": prompt, "completion_tokens": answers, "total_tokens": prompt + answers}
+        cached = sum(submitted.choices[0].progress[0].cached_tokens for submitted in self._submitted)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": answers,
+            "total_tokens": prompt + answers,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
 
 
 def _result(future: asyncio.Future[list[Completion]]) -> list[Completion]:
@@ -130,7 +136,11 @@ def _result(future: asyncio.Future[list[Completion]]) -> list[Completion]:
         raise ApiError(503, "The sampler has dropped the request")
     try:
         return future.result()
-    except (RequestFailed, SamplerLost) as error:
+    except ApiError:
+        raise
+    except InputError as error:
+        raise ApiError(400, str(error)) from None
+    except Exception as error:  # such as a device that is out of memory. The sampler goes on with other requests
         raise ApiError(500, f"The sampler has failed: {first_line(error)}") from None
 
 

@@ -1,7 +1,12 @@
 """A request's images and sounds. Only data URLs are read, unless the server's owner allows a folder or a host."""
 
+import hashlib
 import io
+import os
+import tempfile
 import urllib.parse
+import weakref
+from collections import deque
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +18,37 @@ from treadle.data.rows import BadRow
 from treadle.serving import limits
 from treadle.serving.errors import invalid
 
+KEPT_FILES = 64  # of ended requests. The next turn of a chat sends the same images, and finds their KV cache by them
+
+
+class SpooledFile(os.PathLike[str]):
+    """A temporary file, which is deleted with the last reference to this object."""
+
+    def __init__(self, content: bytes, folder: Path) -> None:
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            self._path = file.name
+            weakref.finalize(self, Path(file.name).unlink, missing_ok=True)
+            file.write(content)
+
+    def __fspath__(self) -> str:
+        return self._path
+
+
+class Spool:
+    """Keeps media in files only while a call holds them, so that a server's disk does not fill up."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: weakref.WeakValueDictionary[bytes, SpooledFile] = weakref.WeakValueDictionary()
+        self._recent: deque[SpooledFile] = deque(maxlen=KEPT_FILES)
+
+    def add(self, content: bytes) -> SpooledFile:
+        digest = hashlib.sha256(content).digest()
+        file = self._files.get(digest) or SpooledFile(content, self._folder)
+        self._files[digest] = file
+        self._recent.append(file)
+        return file
+
 
 @dataclass(frozen=True)
 class MediaSources:
@@ -20,9 +56,10 @@ class MediaSources:
 
     folder: Path | None = None  # files in it and below it
     hosts: tuple[str, ...] = ()  # each as an address has it: a name, with the port if that is not the usual one
+    spool: Spool | None = None  # without one, media go to the encoder's cache, where they stay for training
 
     def read(self, conversation: Conversation, most_bytes: int) -> Conversation:
-        """Return the conversation with each image and sound as bytes, of which there may be `most_bytes` in all."""
+        """Return the conversation with its images and sounds read and checked. They may have `most_bytes` in all."""
         if len(conversation.media) > limits.MAX_MEDIA:
             raise invalid("messages", f"a request may have at most {limits.MAX_MEDIA} images and sounds")
         room = most_bytes
@@ -39,7 +76,7 @@ class MediaSources:
                 except BadRow as problem:
                     raise invalid(f"messages.{index}.content", f"its {given.kind} is refused: {problem}") from None
                 room -= len(content)
-                media.append(MediaReference(given.kind, content))
+                media.append(MediaReference(given.kind, self.spool.add(content) if self.spool else content))
             messages.append(replace(message, media=tuple(media)) if media else message)
         return replace(conversation, messages=tuple(messages))
 

@@ -13,13 +13,14 @@ from treadle.data.messages.conversation import Conversation
 from treadle.data.rows import BadRow, check_text
 from treadle.data.sample import Media
 from treadle.sampling.sampler import Request
+from treadle.sampling.token_text import TokenText
 from treadle.serving.calls import Call
 from treadle.serving.errors import ApiError, invalid
 from treadle.serving.limits import Limits
 from treadle.serving.media import MediaSources
-from treadle.serving.token_text import TokenText
 
 CHARACTERS_PER_TOKEN = 4  # in usual text. A prompt with more than this for each place in the context is suspect
+DIFFUSION_TOKENS = 256  # the default answer of a diffusion model, which pays for tokens that it does not use
 CUT_TOKENS = 64  # more than cutting a text can add to its tokens
 
 
@@ -63,8 +64,8 @@ class ServedModel:
             raise invalid(key, str(problem)) from None
         except RecursionError:
             raise invalid(key, "a tool call's arguments are nested too deep") from None
-        if self.mask is not None and self.mask in ids:
-            raise invalid(key, "it holds this diffusion model's mask token")
+        if self.mask is not None and (media or self.mask in ids):
+            raise invalid(key, "a diffusion model takes text only, and none that holds its mask token")
         return ids, media
 
     def request(self, call: Call, prompt: Sequence[int], media: tuple[Media, ...] = ()) -> Request:
@@ -73,7 +74,10 @@ class ServedModel:
             raise invalid(call.prompt_key, "it has no tokens")
         if call.tool_choice.required:
             prompt = [*prompt, *self._end_of_reasoning(prompt), *self.answer_start(call)]
-        max_tokens = max(self.max_length - len(prompt), 1) if call.max_tokens is None else call.max_tokens
+        max_tokens = call.max_tokens
+        if max_tokens is None:
+            room = max(self.max_length - len(prompt), 1)
+            max_tokens = room if self.mask is None else min(room, DIFFUSION_TOKENS)
         self.check_length(len(prompt), call.prompt_key, max_tokens)
         return Request(
             prompt,

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from treadle.data.messages.conversation import Message, ToolCall
 from treadle.sampling.detokenizer import Detokenizer
 from treadle.sampling.sampler import Completion, Request
+from treadle.serving.answers.splitting import Piece, StopCutter, TurnSplitter
 from treadle.serving.calls import Call
 from treadle.serving.served_model import ServedModel
-from treadle.serving.splitting import Piece, StopCutter, TurnSplitter
 
 
 class ScoredToken(NamedTuple):

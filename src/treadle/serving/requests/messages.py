@@ -10,8 +10,8 @@ from treadle.data.formats.answer_rows import conversation_of
 from treadle.data.messages.conversation import REASONING_KEYS, Conversation, read_messages
 from treadle.data.rows import BadRow, brief
 from treadle.serving import limits
-from treadle.serving.bodies import ChatBody
 from treadle.serving.errors import invalid, unsupported
+from treadle.serving.requests.bodies import ChatBody
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # Clients send back whole answers, with keys such as `annotations`. Only these reach the template.

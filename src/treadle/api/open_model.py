@@ -1,4 +1,4 @@
-"""A chat with a run, an export or a hub model: what `treadle generate` and `treadle.generate` share."""
+"""Loading a run, an export or a hub model to answer from, for `generate` and `serve`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,24 +10,24 @@ from treadle.runs.folder import RECIPE, RunFolder
 from treadle.runs.result import model_to_ask
 from treadle.runtime import terminal
 from treadle.runtime.errors import InputError
-from treadle.sampling.chat import Chat
+from treadle.sampling.prompted_model import PromptedModel
 
 
 @contextmanager
-def open_chat(name: str, trust_remote_code: bool, **options: Any) -> Iterator[Chat]:
-    """Yield the chat. For a run, say on standard error which of its steps answers. `options` are `Chat`'s."""
+def open_model(name: str, trust_remote_code: bool, **options: Any) -> Iterator[PromptedModel]:
+    """Yield the model, loaded with these options. For a run, say on standard error which of its steps answers."""
     with model_to_ask(name) as model:
         prompting = _prompting_of(RunFolder(model.run)) if model.run else None
-        chat = Chat(model.name, trust_remote_code, prompting=prompting, **options)
+        loaded = PromptedModel(model.name, trust_remote_code, prompting=prompting, **options)
         if model.note:
             terminal.say(model.note, err=True)
-        if chat.prompting.system_withheld and not chat.prompting.raw:
+        if loaded.prompting.system_withheld and not loaded.prompting.raw:
             terminal.say(
                 "This model was trained with a system message, which stays in its run's folder. "
                 "Give it with --system, or ask that folder.",
                 err=True,
             )
-        yield chat
+        yield loaded
 
 
 def _prompting_of(run: RunFolder) -> Prompting:

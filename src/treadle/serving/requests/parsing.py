@@ -7,10 +7,10 @@ from treadle.data.formats.prompting import Question
 from treadle.data.rows import BadRow, brief
 from treadle.sampling.sampler import SamplingParams
 from treadle.serving import limits
-from treadle.serving.bodies import Body, ChatBody, TextBody, read_body
 from treadle.serving.calls import TOOL_NAME, Call, ToolChoice
 from treadle.serving.errors import invalid, unsupported
-from treadle.serving.messages import read_conversation, with_variables
+from treadle.serving.requests.bodies import Body, ChatBody, TextBody, read_body
+from treadle.serving.requests.messages import read_conversation, with_variables
 from treadle.serving.served_model import ServedModel
 
 # The block decoder has no place for these.

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.serving.choices import Delta, ScoredToken
+from treadle.serving.answers.choices import Delta, ScoredToken
 from treadle.serving.served_model import ServedModel
 
 IMPOSSIBLE = -9999.0  # OpenAI's log-probability for a token that cannot be drawn. JSON has no infinity

@@ -1,0 +1,1 @@
+"""From the body of an HTTP request to its calls. Start at `parsing.py`."""
