@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains against a real vLLM server, which it starts on loopback and stops again. It takes a few minutes and 8 GB.
+# Trains against real vLLM servers, which it starts on loopback and stops again. It takes a few minutes and 8 GB.
 # VLLM_PYTHON is the Python of an environment that has vLLM; docs/vllm.md says how to make one.
 set -euo pipefail
 cd "$(dirname "$0")/.."

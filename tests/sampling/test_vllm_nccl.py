@@ -142,7 +142,8 @@ def test_a_server_that_restarts_between_transfers_joins_a_new_group(communicator
     assert (max(row[GAP] for row in rows) < 1e-4, first.count(JOIN), second.count(JOIN)) == (True, 1, 2)
 
 
-def test_a_run_resumes_on_a_server_that_its_crash_left_in_an_update(communicators, servers, make_rl):
+@pytest.mark.parametrize("transfer", ["nccl", "folder"])
+def test_a_run_resumes_on_a_server_that_its_crash_left_in_an_update(transfer, communicators, servers, make_rl):
     server = servers[1]
     recipe = make_rl(objective={"temperature": 0.8}, sampler=settings(server))
 
@@ -157,8 +158,9 @@ def test_a_run_resumes_on_a_server_that_its_crash_left_in_an_update(communicator
     ):
         treadle.train(recipe)
     assert (server.running.is_set(), server.workers.active) == (False, True)
-    rows = treadle.train(recipe).metrics
-    assert (len(rows), max(row[GAP] for row in rows) < 1e-4) == (3, True)
+    rows = treadle.train(recipe, [f"sampler.transfer={transfer}"]).metrics
+    assert [row["pipeline/restarts"] for row in rows] == [0, 0, 0]
+    assert max(row[GAP] for row in rows) < 1e-4
 
 
 def _no_package(stack, server):

@@ -87,6 +87,8 @@ class Standin:
         elif route == "/update_weight_version":
             self.label = body["new_version"]
         elif route == "/collective_rpc":
+            if self.workers and self.workers.active:
+                raise Fault(500)
             files = sorted(Path(body["kwargs"]["weights_path"]).glob("*.safetensors"))
             self.sent = [load_file(file) for file in files]
             if not self.mixed:  # the first reload after a broken one only resets the layers

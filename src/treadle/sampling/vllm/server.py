@@ -128,6 +128,15 @@ class Server:
         with self.reading():
             return int(self.call("/get_world_size")["world_size"])
 
+    def info(self) -> Any:
+        """Return its configuration and environment."""
+        return self.call("/server_info?config_format=json")
+
+    def transfer_backend(self) -> str | None:
+        """Return the back end in its --weight-transfer-config, if it has one."""
+        with self.reading():
+            return (self.info()["vllm_config"]["weight_transfer_config"] or {}).get("backend")
+
     def has_processed_log_probs(self) -> bool:
         """Return whether its log-probabilities come after the temperature and the filters. The first call samples."""
         # With one token left by the filter, a processed log-probability is 0.
@@ -166,6 +175,18 @@ class Server:
         was_paused = self.is_paused()
         self.call("/pause?mode=keep", {})
         return was_paused
+
+    def end_broken_update(self) -> None:
+        """Finish the update that its transfer engine may be in the middle of. It stays paused, with mixed weights.
+
+        vLLM starts no update while one is open. One that has failed is closed, but leaves layers half counted, which
+        the next would take for whole too early. Only finishing an update resets them.
+        """
+        try:
+            self.call("/finish_weight_update", {})
+        except ErrorStatus:
+            self.call("/start_weight_update", {})
+            self.call("/finish_weight_update", {})
 
     def resume(self) -> None:
         """Go on sampling. Never call this after a failed update: the weights are mixed, or the server would die."""

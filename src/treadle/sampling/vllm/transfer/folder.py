@@ -58,9 +58,10 @@ class FolderTransfer:
 
         def load(server: Server) -> None:
             was_paused = server.pause()
-            if was_paused:
-                # A broken update leaves layers half counted, and the next takes them for whole too early.
-                server.call("/collective_rpc", reload)
+            if was_paused and server.transfer_backend():
+                server.end_broken_update()
+            elif was_paused:
+                server.call("/collective_rpc", reload)  # this one only resets the layers that were half loaded
             server.call("/collective_rpc", reload)
             server.set_weights_label(label)
             server.resume()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from treadle.sampling.sampler import RequestFailed, SamplerLost, chunked
-from treadle.sampling.vllm.server import ErrorStatus, Server, on_each, try_each
+from treadle.sampling.vllm.server import Server, on_each, try_each
 from treadle.sampling.vllm.transfer.nccl_group import NcclGroup, PackedChunk, pack
 from treadle.sampling.vllm.transfer.nccl_support import NcclUnavailable, check_server, import_library, installed_version
 from treadle.sampling.vllm.transfer.tensors import StoredTensors
@@ -66,7 +66,7 @@ class NcclTransfer:
     def _start(self, server: Server) -> None:
         was_paused = server.pause()
         if was_paused:
-            _end_broken_update(server)
+            server.end_broken_update()
         if server not in self._groups or self._groups[server].restarts != server.restarts:
             self._disconnect(server)
             server.call("/shutdown_weight_transfer_engine", {})
@@ -93,16 +93,3 @@ class NcclTransfer:
             server.call("/shutdown_weight_transfer_engine", {}, server.short_timeout)
 
         try_each(list(self._groups), leave)
-
-
-def _end_broken_update(server: Server) -> None:
-    """Finish the update that a paused server may be in the middle of. It stays paused, with mixed weights.
-
-    vLLM starts no update while one is open. One that has failed is closed, but leaves layers half counted, which the
-    next would take for whole too early. Only finishing an update resets them.
-    """
-    try:
-        server.call("/finish_weight_update", {})
-    except ErrorStatus:
-        server.call("/start_weight_update", {})
-        server.call("/finish_weight_update", {})

@@ -57,17 +57,14 @@ def import_library() -> VllmLibrary:
 
 def check_server(server: Server, version: str, device: torch.device, forced: bool) -> None:
     """Raise NcclUnavailable unless the server can join a group with the trainer, whose vLLM has this `version`."""
+    if server.transfer_backend() != "nccl":
+        raise NcclUnavailable(f"""{server.name} was started without --weight-transfer-config '{{"backend":"nccl"}}'""")
     with server.reading():
-        info = server.call("/server_info?config_format=json")
-        config = info["vllm_config"]
-        if (config["weight_transfer_config"] or {}).get("backend") != "nccl":
-            raise NcclUnavailable(
-                f"""{server.name} was started without --weight-transfer-config '{{"backend":"nccl"}}'"""
-            )
         served = server.call("/version")["version"]
         if served.partition("+")[0] != version.partition("+")[0]:  # releases pack tensors differently
             raise NcclUnavailable(f"{server.name} runs vLLM {served}, and the trainer has {version}")
-        parallel = config["parallel_config"]
+        info = server.info()
+        parallel = info["vllm_config"]["parallel_config"]
         if parallel["data_parallel_external_lb"] or parallel["data_parallel_hybrid_lb"]:
             raise NcclUnavailable(f"{server.name} is only a part of a data-parallel deployment")
         # NCCL refuses two ranks on one GPU, and a server with several workers may not survive that error. Containers
