@@ -93,7 +93,7 @@ class TestTwoServers:
             text = tiny.tokenizer().decode(whole.tokens)
             stopped = sample(stop_strings=("never", "b", "ab"))
             scored = sample(max_tokens=0, top_log_probs=0)
-            with pytest.raises(treadle.InputError, match="refuses a request.*logprobs"):
+            with pytest.raises(treadle.InputError, match=r"refuses a request.*logprobs"):
                 sample(top_log_probs=99, score_prompt=False)
         assert (stopped.before_stop, stopped.stop_string) == (whole.tokens[: text.index("ab") + 2], "ab")
 

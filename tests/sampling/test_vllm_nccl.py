@@ -35,8 +35,13 @@ def no_back_off(monkeypatch):
 
 
 @pytest.fixture
-def communicators():
-    with vllm_nccl.installed() as made:
+def version():
+    return "0.32.0"
+
+
+@pytest.fixture
+def communicators(version):
+    with vllm_nccl.installed(version) as made:
         yield made
 
 
@@ -89,12 +94,12 @@ def test_sharded_weights_are_gathered_between_the_broadcasts(servers, make_rl):
     assert (max(row[GAP] for row in rows) < 1e-4, second.count(JOIN)) == (True, 2)
 
 
-def test_experts_go_under_their_stored_names(communicators, make_rl, tiny_model):
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_5_vl"])
+def test_experts_and_frozen_towers_go_under_their_stored_names(family, communicators, make_rl, tiny_model):
     with Standin(script=plain_grpo.script, workers=Workers()) as server:
-        treadle.train(make_rl("qwen3_moe", sampler=settings(server, transfer="nccl"), train={"steps": 1}))
-    torch.testing.assert_close(
-        sent_to(server), load_file(tiny_model("qwen3_moe") / "model.safetensors"), rtol=0, atol=0
-    )
+        treadle.train(make_rl(family, sampler=settings(server, transfer="nccl"), train={"steps": 1}))
+    stored = load_file(tiny_model(family) / "model.safetensors")
+    torch.testing.assert_close(sent_to(server), stored, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("version", vllm_nccl.ALIGNMENT)
@@ -142,9 +147,10 @@ def test_a_server_that_restarts_between_transfers_joins_a_new_group(communicator
     assert (max(row[GAP] for row in rows) < 1e-4, first.count(JOIN), second.count(JOIN)) == (True, 1, 2)
 
 
-@pytest.mark.parametrize("transfer", ["nccl", "folder"])
-def test_a_run_resumes_on_a_server_that_its_crash_left_in_an_update(transfer, communicators, servers, make_rl):
+@pytest.mark.parametrize(("transfer", "version"), [("nccl", "0.32.0"), ("nccl", "0.36.0"), ("folder", "0.32.0")])
+def test_a_run_resumes_on_a_server_that_its_crash_left_in_an_update(transfer, version, servers, make_rl, communicators):
     server = servers[1]
+    server.workers.version = version
     recipe = make_rl(objective={"temperature": 0.8}, sampler=settings(server))
 
     def crash_in_the_second_transfer(*arguments):

@@ -146,6 +146,9 @@ class Standin:
         except Refusal:
             raise Fault(500) from None
         if route == "/finish_weight_update":
+            required = self.models["policy"].state_dict().keys() if self.folder else set()
+            if self.workers.version == "0.36.0" and required - loaded.keys():
+                raise Fault(500)
             self._load(loaded)
             self.sent = self.workers.chunks
             self.label = body.get("weight_version") or self.label

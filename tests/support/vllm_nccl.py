@@ -147,7 +147,7 @@ class Workers:
         self, *, master_address, master_port, rank_offset, world_size, packed=False, packed_buffer_size_bytes=2**30
     ):
         assert (packed, world_size) == (True, rank_offset + self.count)
-        self.limit = packed_buffer_size_bytes
+        self.limit, self.connections = packed_buffer_size_bytes, []
         for rank in range(rank_offset, world_size):
             self.connections.append(socket.create_connection((master_address, master_port), PATIENCE))
             self.connections[-1].sendall(NUMBER.pack(rank))

@@ -186,7 +186,8 @@ class Server:
             self.call("/finish_weight_update", {})
         except ErrorStatus:
             self.call("/start_weight_update", {})
-            self.call("/finish_weight_update", {})
+            with suppress(ErrorStatus):  # vLLM 0.36 ends an update that lacks weights with an error
+                self.call("/finish_weight_update", {})
 
     def resume(self) -> None:
         """Go on sampling. Never call this after a failed update: the weights are mixed, or the server would die."""

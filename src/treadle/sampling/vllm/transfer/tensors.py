@@ -73,7 +73,8 @@ def _current_values(
 ) -> Iterator[tuple[str, TensorEntry, Tensor]]:
     """Yield each stored tensor's name in the model, its entry in the files, and the value that it has now.
 
-    Adapters are merged into a copy of the base weight, since merging and unmerging would erode a 16-bit one.
+    Adapters are merged into a copy of the base weight, since merging and unmerging would erode a 16-bit one. Frozen
+    weights, such as a tower's, come from the files: vLLM 0.36 refuses an update that lacks any.
     """
     pieces = source.pieces or {}
     sent: Iterable[tuple[str, Tensor]] = (pair for chunk in chunks for pair in chunk.items())
@@ -82,13 +83,13 @@ def _current_values(
         trained = {name: tensor.cpu() for name, tensor in sent}
         merging.check_mergeable(model, trained)
         sent = trained.items()
+    unsent = dict(pieces)
     for name, whole in sent:
-        for piece in pieces.get(name, ()):
+        for piece in unsent.pop(name, ()):
             yield name, piece.entry, whole[region(piece.offset, piece.size)].reshape(piece.entry.shape)
-    if not lora:
-        return
-    for name in pieces:
-        if name not in trained:
-            for piece in pieces[name]:
-                merged = merging.merged(piece.entry.read(), name, trained, source, model, lora, piece.offset)
-                yield name, piece.entry, merged
+    for name, frozen_pieces in unsent.items():
+        for piece in frozen_pieces:
+            value = piece.entry.read()
+            if lora:
+                value = merging.merged(value, name, trained, source, model, lora, piece.offset)
+            yield name, piece.entry, value
