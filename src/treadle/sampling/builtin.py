@@ -75,6 +75,7 @@ class BuiltinSampler:
             loader,
             config.blocks,
             config.tokenizer,
+            routes=traits.routes,
         )
 
     def submit(self, request: Request) -> Future[list[Completion]]:

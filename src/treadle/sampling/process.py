@@ -14,6 +14,7 @@ from torch import Tensor
 from treadle.data.media.loader import MediaLoader
 from treadle.models.lora.merged_model import with_adapter_merged
 from treadle.models.probe import probe
+from treadle.models.routes.self_test import with_routes
 from treadle.models.weights.four_bit.selection import FrozenBase
 from treadle.models.weights.source_model import SourceModel
 from treadle.parallel import devices
@@ -140,5 +141,7 @@ def _build_sampler(config: SamplerConfig, name: str) -> BuiltinSampler:
     if kind == "cpu":  # the other half is the trainer's
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     traits = probe(source.config, source.trust_remote_code, config.max_length, device)
+    if config.recipe.moe.routing_replay:
+        traits = with_routes(traits, source.config, source.trust_remote_code, device)
     loader = MediaLoader(config.processor) if config.processor else None
     return BuiltinSampler(config, source, traits, device, {}, loader)

@@ -6,6 +6,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, fields
 from typing import Protocol, Self, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.data.sample import Media
@@ -62,6 +64,7 @@ class Request:
     top_log_probs: int = 0  # how many of the likeliest tokens to report at each place
     score_prompt: bool = False  # also report the prompt's log-probabilities; `max_tokens` may then be 0
     episode: str | None = None  # requests with the same one extend each other, so they go to the same server
+    routes_from: int = 0  # the caller has the routes of this many of the prompt's tokens, from earlier completions
     on_tokens: Callable[[int, "Completion"], object] | None = None
     # Hints that let a later turn of an episode reuse the KV cache of the one before.
     keep_cache: bool = False  # a later prompt may start with this prompt and one of its completions
@@ -88,6 +91,9 @@ class Completion:
     prompt_scores: PromptScores | None = None
     cached_tokens: int = 0  # of the prompt, which the engine found in its cache
     passes: int | None = None  # the block decoder's forward passes; other samplers make one for each token
+    # From a sampler that records them: the experts of each token, [tokens, layers, picks]. They begin in the prompt, at
+    # `routes_from`, and end before the last token, which the model has not read.
+    routes: NDArray[np.integer] | None = field(default=None, compare=False)
 
     @property
     def before_stop(self) -> list[int]:

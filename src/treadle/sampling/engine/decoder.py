@@ -59,6 +59,9 @@ class Decoder(Protocol):
 
     def free(self, slot: int) -> None: ...
 
+    def routes(self, slot: int, context: Context, start: int) -> Tensor | None:
+        """Return the routes of the tokens that a slot has read, from the one at `start` on, if it records any."""
+
     def decode(self, contexts: Sequence[Context]) -> Tensor:
         """Read the next token of the context in each of the first slots, and return the logits that follow."""
 

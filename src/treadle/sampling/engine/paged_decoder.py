@@ -28,6 +28,7 @@ from treadle.sampling.engine.cached_attention import PrefillAttention, StepAtten
 from treadle.sampling.engine.decoder import Chunk, inference, shifted
 from treadle.sampling.engine.passes import Prefill, StatefulModule, Step
 from treadle.sampling.engine.prompt_logits import PromptLogits
+from treadle.sampling.engine.routes import RouteRecorder, RouteStream
 
 
 class PagedDecoder:
@@ -44,12 +45,14 @@ class PagedDecoder:
         stateful: Sequence[StatefulModule],
         dtype: torch.dtype,
         continues: bool = True,
+        recorder: RouteRecorder | None = None,
     ) -> None:
         """`continues` is false if a module cannot read several tokens on from an earlier state."""
         self.model = towers.model
         self.towers = towers
         self.attend = attend
-        self.stateful = stateful
+        self.route_stream = RouteStream(recorder) if recorder else None
+        self.stateful = [*stateful, self.route_stream] if self.route_stream else stateful
         self.continues = continues
         self.device = self.model.get_input_embeddings().weight.device
         self.inference = functools.partial(inference, self.device, dtype)
@@ -132,6 +135,9 @@ class PagedDecoder:
 
     def free(self, slot: int) -> None:
         """Do nothing, since `place` overwrites a slot."""
+
+    def routes(self, slot: int, context: Context, start: int) -> Tensor | None:
+        return self.route_stream.read(context, start) if self.route_stream else None
 
     @torch.inference_mode()
     def decode(self, contexts: Sequence[Context]) -> Tensor:

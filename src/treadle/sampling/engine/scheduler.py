@@ -273,6 +273,7 @@ class Engine:
     def _retire(self, sequence: RunningSequence) -> None:
         """Take the pages of a sequence that has ended or is preempted, and keep them for whatever continues it."""
         needs = self.cache.needs
+        sequence.keep_routes(self.decoder)
         if sequence.slot is not None and len(sequence.completion.tokens) > 1 and needs.continues:
             self.cache.publish(sequence.context, self.decoder.state(sequence.slot) if needs.fixed_bytes else None)
         self._release(sequence)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treadle.models.towers import Towers
 from treadle.sampling.engine.cache.context import Context
-from treadle.sampling.engine.decoder import Chunk
+from treadle.sampling.engine.decoder import Chunk, Decoder
 from treadle.sampling.engine.prompt_logits import Scoring
 from treadle.sampling.engine.requests import PendingRequest
 from treadle.sampling.engine.token_sampling import History, draw, likeliest, log_probabilities
@@ -65,6 +65,18 @@ class RunningSequence:
         if item := context.media_across(stop):
             stop = item.end
         return Chunk(context, context.length, stop, self.scoring)
+
+    def keep_routes(self, decoder: Decoder) -> None:
+        """Copy the routes that the completion lacks, before it loses its slot.
+
+        After a preemption it reads its tokens again, perhaps by other routes. It keeps those that they were drawn with.
+        """
+        if self.slot is None:
+            return
+        kept = [] if self.completion.routes is None else [self.completion.routes]
+        new = decoder.routes(self.slot, self.context, self.request.routes_from + sum(map(len, kept)))
+        if new is not None:
+            self.completion.routes = np.concatenate([*kept, new.cpu().numpy()])
 
     def append(self, token: int, log_prob: float) -> bool:
         """Add a token, and return whether the completion continues. If that raises, only this request fails."""

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,20 +16,30 @@ from treadle.sampling.engine.cache.context import Context
 from treadle.sampling.engine.cache.paged_cache import PageCopy
 from treadle.sampling.engine.decoder import Chunk, inference, shifted
 from treadle.sampling.engine.prompt_logits import PromptLogits
+from treadle.sampling.engine.routes import RouteRecorder
 
 StockCache = dict[str, Any]  # by the name of the model's argument. It is empty if the model cannot go on from it
 PROBED_TOKENS = 3
 
 
+@dataclass
+class StockState:
+    """All that the model has made of a sequence."""
+
+    cache: StockCache = field(default_factory=dict)
+    routes: list[Tensor] = field(default_factory=list)  # of each pass's new tokens, if they are recorded
+
+
 class StockDecoder:
     """Gives each slot a stock cache and its own forward pass. Prompts are read whole, and pages only count memory."""
 
-    def __init__(self, towers: Towers, dtype: torch.dtype) -> None:
+    def __init__(self, towers: Towers, dtype: torch.dtype, recorder: RouteRecorder | None = None) -> None:
         self.towers = towers
         self.model = towers.model
         self.dtype = dtype
+        self.recorder = recorder
         self.device = self.model.get_input_embeddings().weight.device
-        self.caches: dict[int, StockCache] = {}  # by slot
+        self.states: dict[int, StockState] = {}  # by slot
         self.cache_works = False  # if not, as with BLT and CPM-Ant, each step reads every token
         use_table_of_each_sample(self.model)
         self.longrope_limit = table_limits(self.model.config).get("longrope")
@@ -39,7 +50,7 @@ class StockDecoder:
 
     @property
     def allocated_bytes(self) -> int:
-        return _bytes_in(list(self.caches.values()))
+        return _bytes_in(list(self.states.values()))
 
     def needs(self, max_length: int) -> CacheNeeds:
         tokens = torch.ones(1, PROBED_TOKENS, dtype=torch.long, device=self.device)
@@ -65,27 +76,31 @@ class StockDecoder:
         """Do nothing, since `place` copies a whole cache."""
 
     def prefill(self, chunks: Sequence[Chunk]) -> tuple[Tensor, list[Any]]:
-        logits, caches = zip(*map(self._read, chunks), strict=True)
-        return torch.cat(logits), list(caches)
+        logits, states = zip(*map(self._read, chunks), strict=True)
+        return torch.cat(logits), list(states)
 
     @torch.inference_mode()
     def place(self, slot: int, state: Any) -> None:
-        self.caches[slot] = copy.deepcopy(state)
+        self.states[slot] = copy.deepcopy(state)
 
     @torch.inference_mode()
     def state(self, slot: int) -> Any:
-        return copy.deepcopy(self.caches[slot])
+        return copy.deepcopy(self.states[slot])
 
     def move(self, source: int, target: int) -> None:
-        self.caches[target] = self.caches.pop(source)
+        self.states[target] = self.states.pop(source)
 
     def free(self, slot: int) -> None:
-        del self.caches[slot]
+        del self.states[slot]
+
+    def routes(self, slot: int, context: Context, start: int) -> Tensor | None:
+        return torch.cat(self.states[slot].routes)[start:] if self.recorder else None
 
     def decode(self, contexts: Sequence[Context]) -> Tensor:
         all_logits = []
         for slot, context in enumerate(contexts):
-            cache = self.caches[slot]
+            state = self.states[slot]
+            cache = state.cache
             # Here longrope changes its table, so the cached keys are stale.
             if context.length == self.longrope_limit:
                 cache = {}
@@ -94,24 +109,27 @@ class StockDecoder:
                 place = torch.tensor([[context.length]], device=self.device)
                 arguments["position_ids"] = shifted(place, [sum(context.shifts)])
             tokens, media = (context.tokens[-1:], ()) if cache else (context.tokens, context.media)
-            logits, self.caches[slot] = self._run(tokens, arguments, media)
+            logits, state.cache = self._run(tokens, arguments, media)
+            if self.recorder:
+                state.routes.append(self.recorder.take()[-1:].clone())
             all_logits.append(logits[-1].clone())
         return torch.stack(all_logits)
 
-    def _read(self, chunk: Chunk) -> tuple[Tensor, StockCache]:
-        """Return the logits after a whole context, [1, vocabulary], and its cache."""
-        cache: StockCache = {}
+    def _read(self, chunk: Chunk) -> tuple[Tensor, StockState]:
+        """Return the logits after a whole context, [1, vocabulary], and its state."""
+        state = StockState()
 
         def forward() -> Tensor:
-            logits, filled = self._run(chunk.context.tokens, {}, chunk.context.media)
-            cache.update(filled)
+            logits, state.cache = self._run(chunk.context.tokens, {}, chunk.context.media)
+            if self.recorder:
+                state.routes.append(self.recorder.take())
             return logits
 
         with inference(self.device, self.dtype):
             logits = PromptLogits(self.model, forward, [-1], lambda: self._run([1], {})[0])
             if chunk.scoring:
                 logits.score(chunk.scoring, 0, chunk.stop)
-        return logits.last, cache
+        return logits.last, state
 
     def _run(
         self, tokens: Sequence[int], arguments: dict[str, Any], media: Sequence[Media] = ()
