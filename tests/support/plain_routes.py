@@ -76,6 +76,22 @@ def routers(model):
     return [module for name, module in names if name.endswith("Router") and "Hash" not in name]
 
 
+@torch.no_grad()
+def own_routes(model, tokens):
+    """The experts that a stock model picks for these tokens, sorted, as lists of [tokens, layers, picks]."""
+    picks = []
+    with ExitStack() as hooks:
+        for router in routers(model):
+            hooks.enter_context(router.register_forward_hook(lambda *call: picks.append(_picked(call[0], call[2]))))
+        model(input_ids=torch.tensor([tokens]), use_cache=False)
+    return torch.stack(picks, 1).sort().values.tolist()
+
+
+def _picked(router, output):
+    is_llama4 = len(output) == 2
+    return output[1].topk(router.top_k).indices if is_llama4 else output[2]
+
+
 @contextmanager
 def following(model, routes_of=planted):
     """Make a stock model follow `routes_of(tokens, layers, picks, experts)`. Yields whether each choice differed."""
@@ -91,7 +107,7 @@ def following(model, routes_of=planted):
     def follow(router, args, output):
         is_llama4 = len(output) == 2
         logits = output[1] if is_llama4 else output[0]
-        own = logits.topk(router.top_k).indices if is_llama4 else output[2]
+        own = _picked(router, output)
         picked = own.clone().view(len(rows), -1, own.shape[1])
         for row, tokens in zip(picked, rows, strict=True):
             routes = routes_of(tokens, len(layers), own.shape[1], logits.shape[1])[:, layers.index(router)].tolist()

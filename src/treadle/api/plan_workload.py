@@ -118,7 +118,7 @@ def _probed_depth(text: Any, layers: int, fewest: int) -> int:
     return min(layers, next(repeating, fewest))
 
 
-def _traits(source: SourceModel, positions: int, replays_routing: bool) -> ModelTraits:
+def _traits(source: SourceModel, positions: int, replays_routing: bool = False) -> ModelTraits:
     """Probe a small copy of the model, with few layers, narrow MLPs and a short vocabulary, then scale it up."""
     config = copy.deepcopy(source.config)
     layers = len(layers_of(source.architecture))

@@ -66,7 +66,8 @@ class ModelTraits:
 
     def slot_bytes(self, length: int, dtype: torch.dtype) -> int:
         """Return the size of a sampler's state for a sequence of `length` tokens."""
-        return self.kv_elements_per_token * dtype.itemsize * length + self.recurrent_bytes
+        route_bytes = self.routes.token_bytes if self.routes else 0
+        return (self.kv_elements_per_token * dtype.itemsize + route_bytes) * length + self.recurrent_bytes
 
     def slots_in(self, memory: float, length: int, dtype: torch.dtype) -> int:
         """Return how many sequences' states fit in a fifth of a device's memory."""

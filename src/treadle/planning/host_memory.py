@@ -8,6 +8,7 @@ from treadle.parallel.devices import USABLE
 from treadle.planning.memory_estimate import MemoryEstimator
 from treadle.planning.memory_trace import Trace
 from treadle.planning.options import Option
+from treadle.planning.route_memory import routes_on_host
 from treadle.planning.stages import Stage
 
 PROCESS_BYTES = 3 * 2**30  # an assumption for one rank: Python, torch, the driver's libraries, and the next packs
@@ -65,6 +66,7 @@ def offloaded_per_token(estimator: MemoryEstimator, option: Option, traced: bool
 def _rank_parts(estimator: MemoryEstimator, stage: Stage, option: Option, whole_checkpoint: bool) -> dict[str, float]:
     workload = estimator.workload
     parts: dict[str, float] = {"processes": PROCESS_BYTES}
+    parts["routes"] = routes_on_host(workload, workload.rank_load(estimator.sizes, option.micro_tokens))
     state = sum(unit.state_bytes for unit in stage.units)
     if workload.recipe.parallel.offload:
         shards = {weight: _pinned(weight.shard_count * weight.element_bytes) for weight in stage.weights}

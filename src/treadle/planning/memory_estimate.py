@@ -14,6 +14,7 @@ from treadle.parallel.mesh import MeshSizes
 from treadle.planning.fake_model import FakeModel
 from treadle.planning.memory_trace import Trace
 from treadle.planning.options import Option
+from treadle.planning.route_memory import routes_on_device
 from treadle.planning.sampler_memory import SamplerSize, rollout_sampler
 from treadle.planning.stages import FsdpUnit, Stage, stages_of
 from treadle.planning.workload import RankLoad, Workload
@@ -112,6 +113,7 @@ class MemoryEstimator:
     def _persistent(self, stage: Stage, load: RankLoad) -> dict[str, float]:
         """Return the parts that stay in memory for the whole step. Evaluation's sampler is not among them."""
         parts = self._model_state(stage) | {"reference model": self._reference(stage, load)}
+        parts["routes"] = routes_on_device(self.workload, self.sizes, load)
         sampler = self.rollout_sampler
         rank = self.workload.cluster.sampler_rank
         if sampler and rank is not None and self.stage_of(rank) is stage:

@@ -1,11 +1,13 @@
 """Rollouts as samples, and a replay buffer whose groups stand in for those whose advantages are all 0."""
 
+import base64
 import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle.data.sample import Media, Sample
 from treadle.objectives.rollout_values import ADVANTAGE, BRANCH, EPISODE_TOKENS, SAMPLED
@@ -34,6 +36,7 @@ def rollouts_of(episode: Episode, advantage: float, settings: RolloutSettings) -
             "media": list(map(dataclasses.astuple, branch.media)),
             "branch": index,
             "episode_tokens": episode_tokens,
+            "routes": _encoded(branch.routes),
         }
         for index, branch in enumerate(episode.branches)
     ]
@@ -50,7 +53,23 @@ def sample_of(rollout: Rollout) -> Sample:
         SAMPLED: np.array(rollout["log_probs"][: sample.trained], np.float32),
     }
     media = tuple(Media.of(*fields) for fields in rollout.get("media", ()))
-    return Sample(sample.tokens, sample.targets, sample.weights, values, media=media)
+    return Sample(
+        sample.tokens, sample.targets, sample.weights, values, media=media, routes=_decoded(rollout.get("routes"))
+    )
+
+
+def _encoded(routes: NDArray[np.integer] | None) -> dict[str, Any] | None:
+    """Return routes as JSON. A list of numbers would take several times the memory."""
+    if routes is None:
+        return None
+    text = base64.b64encode(routes.tobytes()).decode()
+    return {"dtype": routes.dtype.str, "shape": list(routes.shape), "base64": text}
+
+
+def _decoded(routes: dict[str, Any] | None) -> NDArray[np.integer] | None:
+    if routes is None:
+        return None
+    return np.frombuffer(base64.b64decode(routes["base64"]), routes["dtype"]).reshape(routes["shape"])
 
 
 def score_of(advantages: Sequence[float], rewards: Array) -> float:

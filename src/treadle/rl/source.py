@@ -104,6 +104,8 @@ class RlSource:
                 finished = producer.collect(futures)
                 if finished is None:
                     return None
+                if producer.rewards.names:
+                    _drop_routes(finished)
                 groups.extend(finished)
                 futures.clear()
             episodes = [] if producer.rewards.names else [episode for group in groups for episode in group.episodes]
@@ -159,3 +161,10 @@ class RlSource:
         self._sent = done
         if self.agreement:
             self.agreement.after_transfer(was_lost)
+
+
+def _drop_routes(groups: list[Group]) -> None:
+    """Free the routes of groups that the trainer will not read."""
+    for episode in (episode for group in groups for episode in group.episodes):
+        for turn in episode.turns:
+            turn.completion.routes = None

@@ -16,6 +16,7 @@ from fake_gpu.record import Record, recording
 from treadle.api import plan_workload
 from treadle.data.sources.source import Step
 from treadle.models import probe
+from treadle.models.routes import self_test
 from treadle.models.weights.source_model import SourceModel
 from treadle.parallel import devices
 from treadle.parallel.mesh import Mesh
@@ -88,6 +89,7 @@ def run_recipe(recipe):
         return check_for_real(architecture, torch.device("cpu"))
 
     with (
+        _routers_tested_on_cpu(),
         _fake_process_group(rank=0, world=1, needed=treadle.load_recipe(recipe).parallel.offload),
         mock.patch.object(probe, "_probe", probe_on_cpu),
         mock.patch.object(decoding_check, "_slot_support", check_on_cpu),
@@ -95,6 +97,11 @@ def run_recipe(recipe):
     ):
         treadle.train(recipe, ["train.device=cuda"])
     return record
+
+
+def _routers_tested_on_cpu():
+    for_real = self_test._self_test
+    return mock.patch.object(self_test, "_self_test", lambda key, device: for_real(key, torch.device("cpu")))
 
 
 @contextlib.contextmanager

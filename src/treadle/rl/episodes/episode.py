@@ -71,7 +71,7 @@ class Runner(Protocol):
 
 def request_for(context: Context, request: Request) -> Request:
     """Return the request with the context as its prompt. Every turn of every episode is asked for through this."""
-    return replace(request, prompt=context.ids, media=context.media)
+    return replace(request, prompt=context.ids, media=context.media, routes_from=context.routes_from)
 
 
 async def all_or_none(awaitables: Iterable[Awaitable[T]]) -> list[T]:

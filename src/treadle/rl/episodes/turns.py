@@ -8,6 +8,9 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from treadle.data.messages.conversation import Message
 from treadle.data.sample import Media
 from treadle.sampling.sampler import Completion
@@ -34,6 +37,11 @@ class Context:
 
     def __len__(self) -> int:
         return self.start + len(self.added)
+
+    @property
+    def routes_from(self) -> int:
+        """The number of tokens whose routes the earlier turns have. They never read the parent's last token."""
+        return max(0, self.start - 1)
 
     @property
     def ids(self) -> list[int]:
@@ -94,6 +102,22 @@ class Branch:
     @property
     def media(self) -> tuple[Media, ...]:
         return self.turns[-1].context.media
+
+    @property
+    def routes(self) -> NDArray[np.integer] | None:
+        """The experts of each token but the last, with those of `context`, if the sampler recorded them.
+
+        A token keeps the route of the first turn that read it, under which the token after it was drawn. A later turn
+        has the same one, unless the KV cache was evicted or the weights were updated in between.
+        """
+        pieces = []
+        turn: Turn | None = self.turns[-1]
+        while turn:
+            if turn.completion.routes is None:
+                return None
+            pieces.append(turn.completion.routes)
+            turn = turn.context.parent
+        return np.concatenate(pieces[::-1])
 
     def _pieces(self) -> Iterable[tuple[Sequence[int], bool]]:
         first, *later = self.turns

@@ -63,5 +63,5 @@ class RouteStream:
         pages = self._stream.pages  # [pages, layers, tokens in a page, picks]
         first_column, skipped = divmod(start, pages.shape[2])
         table = torch.from_numpy(context.tables[self._stream.pool, first_column : context.columns])
-        routes = pages[table.to(pages.device)].transpose(1, 2).flatten(0, 1)
+        routes = pages[table.to(pages.device, non_blocking=True)].transpose(1, 2).flatten(0, 1)
         return routes[skipped : skipped + max(0, context.length - start)]
