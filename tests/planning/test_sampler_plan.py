@@ -1,6 +1,7 @@
 """Where a sampler's memory is counted, and the refusal of one that cannot fit."""
 
 import dataclasses
+import math
 import re
 
 import pytest
@@ -138,6 +139,10 @@ def test_a_hybrids_slots_count_each_layers_state_also_past_the_layers_that_are_p
     AutoConfig.for_model("granitemoehybrid", **config).save_pretrained(tmp_path / "hybrid")
     tiny.tokenizer().save_pretrained(tmp_path / "hybrid")
     estimator = estimator_of(make_rl(tmp_path / "hybrid", sampler={"rows": 6}))
-    kv_cache = 4 * estimator.workload.rows.longest * 2 * 2 * 16  # one layer's keys and values, of two heads
+    kv_cache = (
+        4 * 16 * math.ceil(estimator.workload.rows.longest / 16) * 2 * 2 * 16
+    )  # one layer's keys and values, of two heads
     recurrent = 4 * 19 * (8 * 16 * 16 + 3 * (128 + 2 * 16))  # each head's state, and the convolution's last inputs
-    assert estimator.rollout_sampler.kv_cache == pytest.approx(6 * kv_cache + (6 + 2) * recurrent)  # and two prompts'
+    assert estimator.rollout_sampler.kv_cache == pytest.approx(
+        6 * kv_cache + (6 + 6 + 2) * recurrent
+    )  # with snapshots, and two prompts'

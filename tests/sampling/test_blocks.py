@@ -116,3 +116,12 @@ def test_a_terminal_shows_the_blocks_filling_in(llada2):
 def test_an_ordinary_model_takes_no_threshold(tiny_model):
     with pytest.raises(treadle.InputError, match="for diffusion models"):
         treadle.generate(tiny_model(), "Hi", threshold=0.9)
+
+
+def test_a_request_that_fails_does_so_alone(tiny_model):
+    decoder = BlockDecoder(plain.load(tiny_model("qwen2")), torch.float32, BlockConfig(3, 4), 4)
+    raising = decoder.submit(greedy([5], 8, 0.9, 2, count=2, on_tokens=lambda *_: 1 / 0))
+    unknown = decoder.submit(greedy([tiny.VOCABULARY], 8, 0.9, 2))
+    ((completion,),) = complete(decoder, [greedy([5], 8, 0.9, 2)])
+    assert (type(raising.exception(0)), type(unknown.exception(0))) == (ZeroDivisionError, treadle.InputError)
+    assert len(completion.tokens) == 8

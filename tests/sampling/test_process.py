@@ -22,6 +22,7 @@ def test_a_request_brings_its_settings_and_frees_its_slot_when_cancelled(make_re
     with closing(ProcessSampler(config, "cpu")) as sampler:
         sampler.load([load_file(tiny_model() / "model.safetensors")], 0)
         endless = sampler.submit(Request([60], ENDLESS, 0))
+        assert isinstance(sampler.submit(Request([], 1, 0)).exception(60), treadle.InputError)  # and it fails alone
         assert sampler.submit(greedy).result(60)[0].tokens == stock
         sampler.submit(Request([70], ENDLESS, 0))  # now both slots are taken
         waiting = sampler.submit(greedy)

@@ -11,6 +11,7 @@ from treadle.kernels import attention
 from treadle.kernels.attention import Attend, AttentionCall, AttentionRule
 from treadle.kernels.layout import AttentionLayout
 from treadle.kernels.self_test import disagreement
+from treadle.kernels.sparse_attention import tile_elements
 
 
 def with_prefixes(attend: Attend) -> Attend:
@@ -26,6 +27,8 @@ def with_prefixes(attend: Attend) -> Attend:
         small = AttentionRule(key.shape[2] ** -0.5, rule.window and 5, rule.cap and 1.0, chunk=rule.chunk and 140)
         call = AttentionCall(small, query.shape[1], key.shape[2], value.shape[2], key.shape[1])
         backend = _tested_backend(attend, call, rule.sinks is not None, query.device, value.dtype)
+        if backend is attention.reference and not layout.two_way:
+            return _reference_in_tiles(query, key, value, layout, rule)
         return backend(query, key, value, layout, rule)
 
     return attend_after_prefixes
@@ -57,3 +60,18 @@ def _tested_backend(
         warnings.warn(f"kernels.attention is passed over after a cached prefix, because {failure}", stacklevel=2)
         return plain
     return attend
+
+
+def _reference_in_tiles(
+    query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, rule: AttentionRule
+) -> Tensor:
+    """Run eager attention on a few queries at a time, so that a long sequence's scores never exist whole."""
+    outputs = []
+    keys, values = (tensor.split(list(layout.key_lengths)) for tensor in (key, value))
+    for q, k, v in zip(query.split(list(layout.lengths)), keys, values, strict=True):
+        end = len(k) - len(q)
+        for tile in q.split(max(1, tile_elements(q.device) // (q.shape[1] * len(k)))):
+            end += len(tile)
+            tile_layout = AttentionLayout.of_runs([len(tile)], [end], q.device)
+            outputs.append(attention.reference(tile, k[:end], v[:end], tile_layout, rule))
+    return torch.cat(outputs)

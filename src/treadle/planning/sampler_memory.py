@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from treadle.parallel.mesh import MeshSizes
 from treadle.planning.model_shape import ModelShape
 from treadle.planning.workload import Workload
+from treadle.sampling.engine.cache.budget import whole_pages
 
 MAX_EVALUATION_SLOTS = 64  # completions in progress at once
 
@@ -23,7 +24,7 @@ class SamplerSize:
 
 
 def rollout_slots(workload: Workload) -> int:
-    """Return how many rollouts are in progress at once."""
+    """Return how many rollouts are in progress at once, if each is as long as it may be."""
     rows = workload.recipe.sampler.rows
     if rows != "auto":
         return rows
@@ -58,8 +59,9 @@ def evaluation_sampler(workload: Workload, shape: ModelShape, sizes: MeshSizes, 
 
 
 def _slot_bytes(workload: Workload, length: int, generations: int) -> float:
-    """Return a slot's bytes, with its share of the recurrent state that is kept of each prompt until it starts."""
-    return workload.traits.slot_bytes(length, workload.dtype) + workload.traits.recurrent_bytes / generations
+    """Return a slot's bytes in whole pages, with a snapshot of its recurrent state and its share of a prefill's."""
+    traits = workload.traits
+    return traits.slot_bytes(whole_pages(length), workload.dtype) + traits.recurrent_bytes * (1 + 1 / generations)
 
 
 def _weights(workload: Workload, shape: ModelShape, sizes: MeshSizes) -> float:

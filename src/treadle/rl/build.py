@@ -28,7 +28,7 @@ from treadle.rl.rewards.scoring import Rewards
 from treadle.rl.rollouts import RolloutRunner
 from treadle.rl.source import RlSource
 from treadle.rl.tools import RolloutTools
-from treadle.sampling.builtin import BuiltinSampler, SamplerConfig
+from treadle.sampling.builtin import BuiltinSampler, SamplerConfig, automatic_size
 from treadle.sampling.process import ProcessSampler
 from treadle.sampling.sampler import SamplingParams, SyncedSampler
 from treadle.sampling.vllm.client import VllmSampler
@@ -138,9 +138,11 @@ class RlSourceBuilder:
     def _sampler_config(self) -> SamplerConfig:
         model = self.model
         slots = self.recipe.sampler.rows
+        cache_bytes = None
         if slots == "auto":
             whole_batch = (self.recipe.batch.rows or 1) * self.settings.num_generations
-            slots = min(whole_batch, model.traits.slots_in(model.memory, self.data.max_length, model.dtype))
+            length = self.data.max_length
+            slots, cache_bytes = automatic_size(model.traits, model.memory, length, model.dtype, whole_batch)
         return SamplerConfig(
             self.recipe,
             slots,
@@ -151,6 +153,7 @@ class RlSourceBuilder:
             processor=self.data.encoder.processor if self.data.has_media else None,
             adaptation=model.source.adaptation,
             tokenizer=self.data.encoder.tokenizer,
+            cache_bytes=cache_bytes,
         )
 
     def _start(self, run_folder: Path) -> None:

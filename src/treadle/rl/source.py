@@ -112,7 +112,11 @@ class RlSource:
             samples = [sample_of(one) for episode in episodes for one in rollouts_of(episode, 0, self.settings)]
             return describe_held_out(groups, producer), samples
 
-        return self._wait(attempt, done)
+        result = self._wait(attempt, done)
+        # The next batch must not find these prompts in the cache, which would round it differently than after a resume.
+        if self.recipe.sampler.backend != "vllm":
+            self._sent = -1  # sending the weights again empties it
+        return result
 
     def stop_on(self, stop_signal: Callable[[], int | None]) -> None:
         """Give up waiting for rollouts soon after `stop_signal` begins to return a signal's number."""

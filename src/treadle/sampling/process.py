@@ -66,17 +66,21 @@ class ProcessSampler:
     def _call(self, method: str, *args: Any) -> Future[Any]:
         """Call the worker. The arguments are pickled in the caller's thread, since they may be a chunk of weights."""
         reply = self.worker.call(method, *args, timeout=self.config.recipe.sampler.timeout)
-        future = event_loop.submit(_await_reply(self.worker, reply))
+        future = event_loop.submit(_await_reply(self.worker, reply, is_request=method == "sample"))
         future.add_done_callback(lambda _: reply.cancel())  # it may be cancelled before the coroutine has started
         return future
 
 
-async def _await_reply(worker: Worker, reply: Future[Any]) -> Any:
-    """Return a call's result. Any failure ends the worker, and is raised as SamplerLost unless input is at fault."""
+async def _await_reply(worker: Worker, reply: Future[Any], is_request: bool) -> Any:
+    """Return a call's result. A failure ends the worker, and is raised as SamplerLost unless input is at fault.
+
+    A request with bad input fails alone.
+    """
     try:
         return await asyncio.wrap_future(reply)
     except InputError as error:
-        await _close(worker, error)
+        if not is_request:
+            await _close(worker, error)
         raise
     except WorkerLost as error:
         raise SamplerLost(str(error)) from None

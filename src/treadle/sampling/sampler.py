@@ -66,9 +66,6 @@ class Request:
     episode: str | None = None  # requests with the same one extend each other, so they go to the same server
     routes_from: int = 0  # the caller has the routes of this many of the prompt's tokens, from earlier completions
     on_tokens: Callable[[int, "Completion"], object] | None = None
-    # Hints that let a later turn of an episode reuse the KV cache of the one before.
-    keep_cache: bool = False  # a later prompt may start with this prompt and one of its completions
-    cached_prefix: int = 0  # this many of the prompt's first tokens are such a start
 
 
 @dataclass(frozen=True)

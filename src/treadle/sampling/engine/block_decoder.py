@@ -19,8 +19,9 @@ from treadle.kernels.layout import AttentionLayout
 from treadle.models.attention import use_packed_attention
 from treadle.models.network import logits_at
 from treadle.models.stock import Model
+from treadle.runtime.errors import InputError
 from treadle.sampling.engine.decoder import inference, use_decoding_kernels
-from treadle.sampling.engine.requests import PendingRequest, RequestQueue
+from treadle.sampling.engine.requests import PendingRequest, RequestQueue, check_request
 from treadle.sampling.engine.token_sampling import candidates
 from treadle.sampling.sampler import Completion, Request
 
@@ -126,18 +127,28 @@ class BlockDecoder:
             self._running = [self._waiting.popleft() for _ in range(min(len(self._waiting), self.slots))]
         if not self._running:
             return False
-        with inference(self.model.device, self.dtype):
-            for sequence, logits in zip(self._running, self._forward(self._running), strict=True):
-                sequence.fill(logits)
-        self._running = [sequence for sequence in self._running if not sequence.finished]
+        try:
+            with inference(self.model.device, self.dtype):
+                for sequence, logits in zip(self._running, self._forward(self._running), strict=True):
+                    _fill_or_fail(sequence, logits)
+        except Exception as error:
+            for sequence in self._running:
+                sequence.pending.fail(error)
+        self._running = [one for one in self._running if not one.finished and not one.pending.ended]
         return True
 
     def _update_requests(self) -> None:
         for pending in self._requests.take_submitted():
-            self._waiting += [BlockSequence(pending, index, self.config) for index in range(pending.request.count)]
-        if cancelled := self._requests.take_cancelled():
-            self._waiting = deque(sequence for sequence in self._waiting if sequence.pending not in cancelled)
-            self._running = [sequence for sequence in self._running if sequence.pending not in cancelled]
+            try:
+                check_request(pending.request, None, self.model)
+                if pending.request.score_prompt or not pending.request.max_tokens:
+                    raise InputError("A diffusion model cannot score a prompt, and needs max_tokens of at least 1")
+                self._waiting += [BlockSequence(pending, index, self.config) for index in range(pending.request.count)]
+            except Exception as error:
+                pending.fail(error)
+        self._requests.take_cancelled()
+        self._waiting = deque(sequence for sequence in self._waiting if not sequence.pending.ended)
+        self._running = [sequence for sequence in self._running if not sequence.pending.ended]
 
     def _forward(self, sequences: list[BlockSequence]) -> list[Tensor]:
         """Return the logits for each sequence's open places.
@@ -172,6 +183,15 @@ class BlockDecoder:
             sequence.cached = sequence.block_start
             results.append(logits)
         return results
+
+
+def _fill_or_fail(sequence: BlockSequence, logits: Tensor) -> None:
+    """Fill in a sequence's tokens. If that raises, as its callback may, only its request fails."""
+    try:
+        if not sequence.pending.ended:
+            sequence.fill(logits)
+    except Exception as error:
+        sequence.pending.fail(error)
 
 
 def _accepted(confidences: Sequence[float], threshold: float, quota: int) -> list[int]:

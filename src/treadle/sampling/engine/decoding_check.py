@@ -97,19 +97,18 @@ class _Trial:
         length = max(map(len, SEQUENCES))
         self.decoder = PagedDecoder(Towers(model, None), reference, stateful_modules(model), torch.float32)
         self.decoder.graphs = None
-        cache = PagedCache(cache_size(self.decoder.needs(length), len(SEQUENCES), length, length, None))
-        self.decoder.open(cache.size)
+        self.cache = PagedCache(cache_size(self.decoder.needs(length), len(SEQUENCES), length, length, None))
+        self.decoder.open(self.cache.size)
         self.contexts = [Context(tokens, (), length) for tokens in SEQUENCES]
         for context in self.contexts:
-            cache.start(context, cache.match(context, 0))
-            cache.grow(context, length)
-        self.decoder.prepare_pages([pool.highest for pool in cache.pools])
+            self.cache.start(context, self.cache.match(context, 0))
 
     def steps_agree(self) -> bool:
         agreements = [self._read_agrees(unread=STEPS + LATER_TURN)]
         for slot, context in enumerate(self.contexts):
             self.decoder.place(slot, context.state)
         for _ in range(STEPS):
+            self._grow([context.length + 1 for context in self.contexts])
             logits = self.decoder.decode(self.contexts)
             for context in self.contexts:
                 context.length += 1
@@ -124,11 +123,17 @@ class _Trial:
     def _read_agrees(self, unread: int) -> bool:
         """Read each sequence up to its last `unread` tokens, and return whether the logits are right."""
         chunks = [Chunk(context, context.length, len(context.tokens) - unread) for context in self.contexts]
+        self._grow([chunk.stop for chunk in chunks])
         logits, states = self.decoder.prefill(chunks)
         for chunk, state in zip(chunks, states, strict=True):
             chunk.context.length = chunk.stop
             chunk.context.state = state
         return self._agrees(logits)
+
+    def _grow(self, lengths: list[int]) -> None:
+        for context, length in zip(self.contexts, lengths, strict=True):
+            self.cache.grow(context, length)
+        self.decoder.prepare_pages([pool.highest for pool in self.cache.pools])
 
     def _agrees(self, logits: Tensor) -> bool:
         """Return whether these are the logits after the tokens that have been read."""

@@ -94,7 +94,10 @@ class PagedDecoder:
                 if chunk.scoring:
                     logits.score(chunk.scoring, end - chunk.stop, chunk.stop)
             # A module's states may be views of one tensor, all of which a snapshot would keep alive.
-            return logits.last, [cloned(states) for states in prefill.states]
+            for states in zip(*prefill.states, strict=True):
+                for state, own in zip(states, cloned(states), strict=True):
+                    state.update(own)
+        return logits.last, prefill.states
 
     def _unstored_token(self) -> Prefill:
         return Prefill([Chunk(Context([0], (), 1), 0, 1)], None, self.device)

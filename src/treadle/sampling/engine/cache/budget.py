@@ -58,19 +58,29 @@ class CacheSize:
 
     needs: CacheNeeds
     pages: tuple[int, ...]  # in each pool
-    slots: int  # sequences in progress at once. There are as many snapshots
+    slots: int  # sequences in progress at once
     max_length: int  # of a sequence that fits when it is alone
     prefill_tokens: int  # read between two decoding steps
+
+    @property
+    def snapshots(self) -> int:
+        """The most snapshots that the prefix index keeps."""
+        return self.slots + 1
 
     @property
     def nbytes(self) -> int:
         page_bytes = self.needs.page_bytes.values()
         pools = sum(pages * size for pages, size in zip(self.pages, page_bytes, strict=True))
-        return pools + 2 * self.slots * self.needs.fixed_bytes
+        return pools + (self.slots + self.snapshots) * self.needs.fixed_bytes
 
 
 def pages_for(tokens: int, page_size: int) -> int:
     return -(-tokens // page_size)
+
+
+def whole_pages(tokens: int) -> int:
+    """Round a number of tokens up to pages of the usual size."""
+    return pages_for(tokens, PAGE_SIZE) * PAGE_SIZE
 
 
 def most_pages(length: int, reach: Reach, page_size: int, prefill_tokens: int) -> int:
@@ -92,9 +102,9 @@ def cache_size(needs: CacheNeeds, slots: int, max_length: int, prefill_tokens: i
         pages = slots * pages_for(max_length, page_size)
         return CacheSize(needs, (pages,) * len(needs.page_bytes), slots, max_length, prefill_tokens)
 
-    if needs.fixed_bytes:  # the slots and their snapshots get up to half
+    if needs.fixed_bytes:  # the slots and their snapshots get about half
         slots = max(1, min(slots, budget // (4 * needs.fixed_bytes)))
-    room = budget - 2 * slots * needs.fixed_bytes
+    room = budget - (2 * slots + 1) * needs.fixed_bytes
 
     def pools_with(full_pages: int) -> tuple[int, ...]:
         length = min(max_length, full_pages * page_size)
@@ -111,6 +121,6 @@ def cache_size(needs: CacheNeeds, slots: int, max_length: int, prefill_tokens: i
 
     full_pages = bisect.bisect_right(range(1, room // MIN_PAGE_BYTES + 1), room, key=bytes_with)
     if not full_pages:
-        least = bytes_with(1) + 2 * needs.fixed_bytes
+        least = bytes_with(1) + 3 * needs.fixed_bytes
         raise InputError(f"A KV cache of {budget:,} bytes is too small for this model, which needs at least {least:,}")
     return CacheSize(needs, pools_with(full_pages), slots, min(max_length, full_pages * page_size), prefill_tokens)

@@ -41,7 +41,7 @@ class PagedCache:
         self.page_size = size.needs.page_size
         self.reaches = list(size.needs.page_bytes)
         self.pools = [PagePool(pages) for pages in size.pages]
-        self.index = PrefixIndex(self.pools, self.page_size, size.slots)
+        self.index = PrefixIndex(self.pools, self.page_size, size.snapshots)
         self.version = 0  # of the weights
 
     def match(self, context: Context, limit: int) -> Match:
@@ -59,10 +59,13 @@ class PagedCache:
     def will_share(self, reader: Context, context: Context, match: Match) -> bool:
         """Return whether `context` gains a page, or the rest of its tokens, by waiting for what `reader` will read."""
         total = len(context.tokens)
-        stop = min(match.length + self.page_size, total) if self.needs.continues else total
-        if reader.version != self.version or not max(match.length, reader.length) < stop <= len(reader.tokens):
-            return False
-        if not self.needs.continues and len(reader.tokens) != total:
+        read = max(match.length, reader.length)
+        if self.needs.continues:  # a page further, or up to the reader's next snapshot
+            stop = min(read + self.page_size, total, reader.branch if reader.branch > read else len(reader.tokens))
+        else:
+            stop = len(reader.tokens)
+        is_worth_it = stop == total or (self.needs.continues and stop >= match.length + self.page_size)
+        if reader.version != self.version or stop <= read or not is_worth_it:
             return False
         last = max(0, stop - self.page_size)
         return reader.key(last, stop) == context.key(last, stop) and reader.key(0, last) == context.key(0, last)

@@ -94,7 +94,9 @@ class PrefixIndex:
         siblings[snapshot.key] = snapshot
         self.snapshots[snapshot] = None
         if len(self.snapshots) > self.max_snapshots:
-            self._drop_snapshot(next(iter(self.snapshots)))
+            # The latest prompt's stays, since more completions of its group may be waiting.
+            latest = next((one for one in reversed(self.snapshots) if not one.once), None)
+            self._drop_snapshot(next(one for one in self.snapshots if one is not latest))
 
     def evict(self, pool: int, page: int) -> None:
         """Forget a page. Without its page in the first pool, a node and all that follows it are of no use."""

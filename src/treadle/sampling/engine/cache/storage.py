@@ -15,6 +15,7 @@ from treadle.sampling.engine.cache.paged_cache import PageCopy
 
 FixedState = dict[str, Tensor]  # that of one module, by name
 
+LAZY_MEMORY = ("cpu",)  # the devices whose memory is not taken until it is written
 FIRST_SHARE = 1 / 32  # of its capacity that an accelerator's tensor starts with, since each move costs the CUDA graphs
 
 
@@ -28,7 +29,7 @@ class GrowingTensor:
     def __init__(self, capacity: int, row: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
         self.capacity = capacity
         size = capacity * math.prod(row) * dtype.itemsize
-        if device.type == "cpu" and size:
+        if device.type in LAZY_MEMORY and size:
             self.tensor = torch.frombuffer(_untouched_memory(size), dtype=dtype).view(capacity, *row)
         else:
             self.tensor = torch.zeros(0, *row, dtype=dtype, device=device)
