@@ -25,6 +25,7 @@ KINDS = {
     "hybrid": CacheNeeds(PAGE, {EVERYTHING: KIB}, KIB),
     "hybrid with a window": CacheNeeds(PAGE, {EVERYTHING: 0, Reach(window=3): KIB}, KIB),
     "whole prompts": CacheNeeds(PAGE, {EVERYTHING: KIB, Reach(window=3): KIB}, KIB, continues=False),
+    "own caches": CacheNeeds(PAGE, {EVERYTHING: KIB}, KIB, continues=False, shares_pages=False),
 }
 
 
@@ -118,6 +119,9 @@ class CheckingDecoder:
 
     def free(self, slot):
         del self.slots[slot]
+
+    def routes(self, slot, context, start):
+        return None
 
 
 def logits_after(tokens_and_media):
@@ -256,6 +260,12 @@ def test_requests_of_one_step_share_a_system_prompt(kind, readings, prefill_toke
     system = [0, 1, 2] * 7 + [0]
     complete(engine, [Request([*system, first, 0, 0], 2, 0) for first in range(3)])
     assert engine.decoder.tokens_read == readings * len(system) + 3 * 3
+
+
+def test_of_caches_that_share_no_pages_only_one_is_kept_and_each_group_reads_once(engine_of):
+    engine = engine_of("own caches", 8, prefill_tokens=100)
+    complete(engine, [Request([0] * 20 + [last], 3, 0, 2) for last in range(3)])
+    assert (engine.decoder.tokens_read, len(engine.cache.index.snapshots)) == (3 * 21, 1)
 
 
 def test_the_least_recently_used_prefix_is_evicted_first(engine_of):

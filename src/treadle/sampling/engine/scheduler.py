@@ -128,7 +128,8 @@ class Engine:
             started[sequence] = match
             if unread:
                 readers.append(sequence)
-                budget -= unread
+                # A snapshot of a whole cache must serve its group before the next one replaces it.
+                budget = budget - unread if cache.needs.shares_pages else 0
         self._waiting.extendleft(reversed(deferred))
         if started:
             self._start(started, copies)

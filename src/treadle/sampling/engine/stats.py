@@ -22,13 +22,14 @@ def stats_of(cache: PagedCache, decoder_bytes: int, running: int, waiting: int, 
     """`decoder_bytes` is the memory that the decoder has taken for pages and slots."""
     fixed_bytes = cache.needs.fixed_bytes
     pools = list(zip(cache.pools, cache.needs.page_bytes.values(), strict=True))
+    idle_bytes = sum(len(pool.idle) * size for pool, size in pools) if cache.needs.shares_pages else 0
     snapshot_bytes = len(cache.index.snapshots) * fixed_bytes
     return EngineStats(
         running,
         waiting,
         preemptions,
         used_bytes=sum(len(pool.users) * size for pool, size in pools) + running * fixed_bytes,
-        cached_bytes=sum(len(pool.idle) * size for pool, size in pools) + snapshot_bytes,
+        cached_bytes=idle_bytes + snapshot_bytes,
         allocated_bytes=decoder_bytes + snapshot_bytes,
         capacity_bytes=cache.size.nbytes,
     )

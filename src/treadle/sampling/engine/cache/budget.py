@@ -64,8 +64,8 @@ class CacheSize:
 
     @property
     def snapshots(self) -> int:
-        """The most snapshots that the prefix index keeps."""
-        return self.slots + 1
+        """The most snapshots that the prefix index keeps. Without shared pages, each is a whole cache."""
+        return self.slots + 1 if self.needs.shares_pages else 1
 
     @property
     def nbytes(self) -> int:
