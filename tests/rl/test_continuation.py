@@ -13,7 +13,6 @@ import tiny
 from treadle.data.chat.encoder import Encoder
 from treadle.data.chat.template import CALL, RESULT, TOOL
 from treadle.data.messages.conversation import Conversation, Message
-from treadle.data.rows import BadRow
 from treadle.recipe.sections.data import DataSettings
 from treadle.recipe.sections.model import ModelSettings
 from treadle.rl.episodes.continuation import ContextEncoder
@@ -40,11 +39,11 @@ QUESTION = Message("user", "Go.")
 MORE = Message("user", "More.")
 
 
-def encoder_of(tokenizer, folder, stops=()):
+def encoder_of(tokenizer, folder, stops=(), **data):
     tokenizer.save_pretrained(folder)
     eos = [tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(list(stops))]
     LlamaConfig(vocab_size=len(tokenizer), eos_token_id=eos).save_pretrained(folder)
-    return Encoder.load(ModelSettings(name=str(folder)), DataSettings(train="unused"))
+    return Encoder.load(ModelSettings(name=str(folder)), DataSettings(train="unused", **data))
 
 
 class Player:
@@ -75,7 +74,7 @@ def play_under(name, thinks, folder):
     tokenizer = tiny.tokenizer(chat_template=source, bos_token="<|endoftext|>")
     tokenizer.add_special_tokens({"eos_token": stops[0]})
     tokenizer.add_tokens(sorted({*MARKUP.findall(source), *stops}), special_tokens=True)
-    encoder = encoder_of(tokenizer, folder, stops)
+    encoder = encoder_of(tokenizer, folder, stops, template_args={"enable_thinking": True} if thinks else {})
     player = Player(encoder)
     thought = "Thought." if thinks else ""
     script = [(Message("assistant", "Five.", reasoning=thought), MORE), (Message("assistant", "Yes."), None)]
@@ -103,6 +102,7 @@ def play_under(name, thinks, folder):
         ("qwen3", True, [2, 1]),
         ("llama3_1", False, [3]),
         ("gptoss", True, [2, 1]),
+        ("gptoss", False, [2, 1]),
         ("gemma4", True, [2, 1]),
         ("glm4_7", True, [2, 1]),
     ],

@@ -186,6 +186,23 @@ def test_a_recipe_that_samples_is_checked(plant, caught_by, make_rl, monkeypatch
     assert "skipped" not in (statuses(checks)["rewards"], statuses(checks)["parity"])
 
 
+def a_token_between_turns_is_lost(patch):
+    pieces = Branch._pieces
+    patch.setattr(Branch, "_pieces", lambda self: ((ids if sampled else ids[1:], sampled) for ids, sampled in pieces(self)))
+
+
+@pytest.mark.parametrize(
+    ("plant", "caught_by"), [(lambda patch: None, set()), (a_token_between_turns_is_lost, {"sampler"})], ids=["right", "wrong"]
+)
+def test_a_recipe_with_an_agent_is_checked(plant, caught_by, make_rl, monkeypatch):
+    plant(monkeypatch)
+    agent = f"{Path(tiny.__file__).parent}/faulty_agents.py:one_call"
+    objective = {"agent": agent, "loss_type": "grpo", "importance_sampling_level": "sequence"}
+    checks = treadle.verify(make_rl(rewards=(), rows=[{"number": n} for n in range(4)], objective=objective))
+    assert set(failures(checks)) == caught_by
+    assert any("an agent that makes 6 calls" in check.detail for check in checks)
+
+
 def pairs_of_each_pack(patch):
     terms = Pairs.terms
     patch.setattr(

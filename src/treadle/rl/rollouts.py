@@ -21,7 +21,10 @@ from treadle.rl.episodes.turns import Context, Turn
 from treadle.rl.tools import Function, RolloutTools
 from treadle.runtime.errors import first_line
 from treadle.runtime.timed_calls import call
+from treadle.sampling.detokenizer import Detokenizer
 from treadle.sampling.sampler import Completion, Request, SamplingParams
+from treadle.serving.splitting import Piece, TurnSplitter
+from treadle.serving.token_text import TokenText
 
 
 class RolloutRunner:
@@ -37,6 +40,7 @@ class RolloutRunner:
         self.params = SamplingParams.from_settings(settings)
         self.parser = ToolCallParser.of(encoder, tools.row_spec.tools) if tools.row_spec.tools else None
         self.contexts = ContextEncoder(encoder)
+        self._special = TokenText(encoder.tokenizer).special
 
     async def run(self, prompt: Prompt, context: Sequence[int], count: int, seed: int, submit: Submit) -> list[Episode]:
         """Return `count` episodes of a prompt. Without an environment, they are submitted before the first `await`."""
@@ -139,11 +143,21 @@ class RolloutRunner:
             content = self.encoder.reasoning.decode(completion.tokens)
             calls = ()
         episode.prefill = self.encoder.reasoning.prefill(prompt)
-        answer = Message("assistant", episode.prefill + content, calls=calls)
+        answer = self._with_calls(completion, calls, bool(episode.prefill)) if calls else Message("assistant", content)
         episode.turns.append(Turn(context, completion, answer))
         episode.messages.append(logged_message("assistant", content, calls))
         episode.truncated = completion.truncated or bool(calls)  # until another turn has ended
         return answer
+
+    def _with_calls(self, completion: Completion, calls: tuple[ToolCall, ...], opened: bool) -> Message:
+        """Return a turn as a server would, with its reasoning apart. `opened` says that the prompt began that."""
+        assert self.parser
+        splitter = TurnSplitter(self.encoder.reasoning, opened, self.parser.opening)
+        detokenizer = Detokenizer(self.encoder.tokenizer)
+        for token in completion.before_stop:
+            splitter.add(Piece(detokenizer.add(token), self._special.get(token, "")))
+        reasoning = splitter.reasoning.take()
+        return Message("assistant", splitter.content.take(), reasoning=reasoning, calls=calls)
 
     async def _call_tool(self, functions: dict[str, Function], tool_call: ToolCall, episode: Episode) -> Message:
         """Return the tool's result or its error, as the message that the model reads."""

@@ -79,7 +79,7 @@ class EpisodeHandler(Handler):
             self._episode.truncated |= refusal.code == "context_length_exceeded"
             raise
         if call_start := request.prompt[len(context) :]:  # `tool_choice` has begun the answer, and that is not trained
-            context = replace(context, added=[*context.added, *call_start])
+            context = context.extended(call_start)
         self._contexts[call] = context
 
         max_tokens = min(settings.max_completion_length, self.model.max_length - len(context))

@@ -37,7 +37,7 @@ class ContextEncoder:
         If it extends none, `encode` gives its tokens and media. Raise BadRow if the template refuses the prompt.
         """
         if isinstance(prompt, list):
-            return _extending_ids(prompt, turns) or Context(None, encode()[0])
+            return _extending_ids(prompt, turns) or Context(None, prompt)
         passage = self.encoder.prompt_passage(prompt)
         check_text(passage.text)
         mark = PromptMark(
@@ -92,10 +92,14 @@ class ContextEncoder:
         expanded = self.encoder.processor.expand(rest, "", [])
         tokenise = self.encoder.text_tokenizer.ids
         ids = tokenise(expanded.passage.text)
-        if turn.completion.tokens[-1] in self.encoder.stop_ids:
+        if turn.completion.tokens[-1] not in self.encoder.stop_ids:
+            before = turn.after()
+        elif stop in self._template.inner_stops:  # gpt-oss ends a last answer with one token, and others with another
+            before = turn.before_stop()
+        else:
+            before = turn.after()
             ids = ids[len(tokenise(stop)) :]
-        media = tuple(replace(item, start=turn.end + item.start) for item in expanded.placed(ids))
-        return turn.followed_by(ids, media)
+        return before.extended(ids, expanded.placed(ids))
 
     def _extending_text(self, text: str, turns: Sequence[Turn]) -> Context | None:
         """Raw text must repeat a turn exactly, with what ended it. Only an end-of-text token may be left out."""
@@ -107,10 +111,9 @@ class ContextEncoder:
             rest = text[mark.characters + len(turn.message.content) :]
             ending = self._ending_of(turn)
             if rest.startswith(ending):
-                return turn.followed_by(self._ids_in_mid_text(rest.removeprefix(ending)))
+                return turn.after().extended(self._ids_in_mid_text(rest.removeprefix(ending)))
             if not turn.completion.stop_string:
-                added = [*turn.context.added, *turn.completion.before_stop, *self._ids_in_mid_text(rest)]
-                return replace(turn.context, added=added)
+                return turn.before_stop().extended(self._ids_in_mid_text(rest))
         return None
 
     def _ending_of(self, turn: Turn) -> str:
@@ -159,7 +162,7 @@ def _extending_ids(ids: list[int], turns: Sequence[Turn]) -> Context | None:
         if ids[start : turn.end] != turn.completion.tokens or turn.context.media:
             continue
         if ids[:start] == turn.context.ids:
-            return turn.followed_by(ids[turn.end :])
+            return turn.after().extended(ids[turn.end :])
     return None
 
 

@@ -6,7 +6,8 @@ by more tokens; or it stands alone. A branch is a path of turns that is trained 
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +53,11 @@ class Context:
             turn = turn.context.parent
         return list(itertools.chain.from_iterable(reversed(pieces)))
 
+    def extended(self, tokens: Sequence[int], media: Sequence[Media] = ()) -> Self:
+        """Return the context with more tokens at its end. `media` are at their indices among those."""
+        moved = (replace(item, start=len(self) + item.start) for item in media)
+        return replace(self, added=[*self.added, *tokens], media=(*self.media, *moved))
+
 
 @dataclass(frozen=True, eq=False)
 class Turn:
@@ -66,11 +72,13 @@ class Turn:
         """The number of tokens in the context and the completion."""
         return len(self.context) + len(self.completion.tokens)
 
-    def followed_by(
-        self, added: Sequence[int], media: tuple[Media, ...] = (), mark: PromptMark | None = None
-    ) -> Context:
-        """Return the context that goes on from this turn. `media` are the new ones."""
-        return Context(self, added, (*self.context.media, *media), mark, start=self.end)
+    def after(self) -> Context:
+        """Return the context that ends with this turn, and so continues its branch."""
+        return Context(self, (), self.context.media, start=self.end)
+
+    def before_stop(self) -> Context:
+        """Return the context that has this turn's tokens without its stop token. It starts a branch."""
+        return self.context.extended(self.completion.before_stop)
 
 
 @dataclass(frozen=True)
