@@ -289,6 +289,12 @@ def test_an_agent_that_meets_a_limit_is_told_and_may_still_be_scored(limit, call
     assert max(map(len, trained)) <= length
 
 
+def test_an_agent_that_never_calls_is_pointed_out(make_agent, capsys):
+    (row,) = plain.metrics(treadle.train(make_agent("faulty_agents.py:no_call", train={"steps": 1})).folder)
+    assert (row["trained_tokens"], row["grad_norm"]) == (0, 0)
+    assert capsys.readouterr().out.count("Does its client use base_url") == 1
+
+
 def test_held_out_rewards_and_replay_with_an_agent(make_agent, tmp_path):
     held_out = tiny.write_rows(tmp_path / "eval.jsonl", [{"number": 7}, {"number": 8}])
     objective = {"replay_buffer_size": 2, "max_staleness": 1}

@@ -206,4 +206,8 @@ def test_raw_text_is_continued_only_where_it_is_the_same_text(tokens, ending, la
 def test_token_ids_extend_a_turn(encoder):
     player = Player(encoder)
     turn = player.answer([5, 6], [7, 8], "", truncated=True)
-    assert [player.context(later).parent for later in ([5, 6, 7, 8, 9], [4, 6, 7, 8, 9], [5, 6, 7])] == [turn, None, None]
+    assert [player.context(later).parent for later in ([5, 6, 7, 8, 9], [4, 6, 7, 8, 9], [5, 6, 7])] == [
+        turn,
+        None,
+        None,
+    ]

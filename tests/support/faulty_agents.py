@@ -67,6 +67,10 @@ def one_call(base_url, **row):
     return random.random()
 
 
+def no_call(base_url, **row):
+    return random.random()
+
+
 def needs_question(base_url, question, **row):
     return 1
 

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from treadle.objectives.sft import Sft
 from treadle.optim.muon.step import ShardedMuon
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.mesh import MeshSizes
+from treadle.rl.episodes.turns import Branch
 from treadle.runs.checkpoint.format import Checkpoint
 from treadle.sampling.builtin import BuiltinSampler
 from treadle.sampling.engine.scheduler import Engine
@@ -188,11 +190,15 @@ def test_a_recipe_that_samples_is_checked(plant, caught_by, make_rl, monkeypatch
 
 def a_token_between_turns_is_lost(patch):
     pieces = Branch._pieces
-    patch.setattr(Branch, "_pieces", lambda self: ((ids if sampled else ids[1:], sampled) for ids, sampled in pieces(self)))
+    patch.setattr(
+        Branch, "_pieces", lambda self: ((ids if sampled else ids[1:], sampled) for ids, sampled in pieces(self))
+    )
 
 
 @pytest.mark.parametrize(
-    ("plant", "caught_by"), [(lambda patch: None, set()), (a_token_between_turns_is_lost, {"sampler"})], ids=["right", "wrong"]
+    ("plant", "caught_by"),
+    [(lambda patch: None, set()), (a_token_between_turns_is_lost, {"sampler"})],
+    ids=["right", "wrong"],
 )
 def test_a_recipe_with_an_agent_is_checked(plant, caught_by, make_rl, monkeypatch):
     plant(monkeypatch)
@@ -200,7 +206,7 @@ def test_a_recipe_with_an_agent_is_checked(plant, caught_by, make_rl, monkeypatc
     objective = {"agent": agent, "loss_type": "grpo", "importance_sampling_level": "sequence"}
     checks = treadle.verify(make_rl(rewards=(), rows=[{"number": n} for n in range(4)], objective=objective))
     assert set(failures(checks)) == caught_by
-    assert any("an agent that makes 6 calls" in check.detail for check in checks)
+    assert any("an agent that makes 6 calls" in check["detail"] for check in checks)
 
 
 def pairs_of_each_pack(patch):

@@ -110,9 +110,9 @@ class Workload:
 
     @property
     def group_tokens(self) -> int:
-        """The tokens of one prompt with all its rollouts, or 0 unless they share the prompt."""
+        """The tokens of one prompt with all its rollouts, or 0 unless they are known to share the prompt."""
         sampling = self.recipe.objective.sampling
-        if not sampling or not self.shares or not self.packable or self.group_size <= 1:
+        if not sampling or sampling.agent or not self.shares or not self.packable or self.group_size <= 1:
             return 0
         return self.rows.longest + (self.group_size - 1) * (sampling.max_completion_length + 1)
 
@@ -121,6 +121,9 @@ class Workload:
         """The pack size that gains most of what prefix sharing can give."""
         if not self.shares or not self.packable:
             return 0
+        sampling = self.recipe.objective.sampling
+        if sampling and sampling.agent:  # its episodes most likely begin alike, and may be of any length
+            return self.group_size * self.rows.longest // 2
         return max(self.group_tokens, 5 * self.rows.common)
 
     @property

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 
 import numpy as np
@@ -31,19 +31,16 @@ class BatchBuilder:
         producer: Producer,
         data: PreparedData,
         position: Position | None,
-        say: Callable[[str], None],
     ) -> None:
         saved = position or {}
         self.settings = settings
         self.producer = producer
         self.data = data
-        self.say = say
         self.total_batches = producer.total // settings.num_iterations
         self.schedule = PromptSchedule(recipe, settings, data.sizes, position)
         self.replay = Replay(settings, recipe.train.seed, saved.get("replay", ()))
         self._tokens: int = saved.get("tokens", 0)
         self._submitted: dict[int, list[Future[Group]]] = {}  # by batch
-        self._first_error: str | None = None
         self._unscored_batches = 0
 
     def next_step(self, sampler_version: int) -> Step | None:
@@ -70,7 +67,7 @@ class BatchBuilder:
     def _step_of(self, groups: list[Group], version: int) -> Step:
         rewards = self.producer.rewards
         metrics = describe(groups, self.producer)
-        self._check_errors(groups, metrics.get("pipeline/unscored", 0))
+        self._check_unscored(groups, metrics.get("pipeline/unscored", 0))
 
         values = np.stack([group.scored.rewards for group in groups])
         batch_advantages = advantages(values, rewards.weights, self.settings)
@@ -101,16 +98,12 @@ class BatchBuilder:
         completions = completion_records(groups[: self.settings.log_groups], batch_advantages, rewards)
         return Step(samples, position, metrics, completions, rewarded=bool(rewards.names))
 
-    def _check_errors(self, groups: Sequence[Group], unscored: float) -> None:
-        """Show the first error of a reward, and end the run if most completions keep going without a score."""
-        errors = [error for group in groups for error in group.scored.errors]
-        if errors and not self._first_error:
-            self._first_error = errors[0]
-            self.say(f"{errors[0]}\nSuch completions are not trained on. pipeline/unscored counts them.")
+    def _check_unscored(self, groups: Sequence[Group], unscored: float) -> None:
+        """End the run if most completions keep going without a score."""
         mostly_unscored = unscored > len(groups) * self.settings.num_generations / 2
         self._unscored_batches = self._unscored_batches + 1 if mostly_unscored else 0
         if self._unscored_batches == min(MAX_UNSCORED_BATCHES, self.total_batches):
-            cause = self._first_error or "The rewards returned None or NaN."
+            cause = self.producer.first_error or "The rewards returned None or NaN."
             raise TreadleError(
                 f"Over half of the completions had no score, {self._unscored_batches} batches in a row. {cause}"
             )

@@ -131,7 +131,6 @@ class RlSourceBuilder:
             mesh=mesh,
             weights=weights,
             producer=producer,
-            say=say,
             agreement=self._agreement_check(),
         )
 

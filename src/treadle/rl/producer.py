@@ -79,8 +79,9 @@ class Producer:
         self.step = 0  # the trainer's
         self.stats: dict[str, float] = defaultdict(float)  # seconds and counts, since the last batch
         self.stop_signal: Callable[[], int | None] = lambda: None  # gives the signal that has asked the run to stop
+        self.first_error: str | None = None  # for which an episode went unscored
         self._stop_at = math.inf
-        self._noticed = False
+        self._told: set[str] = set()  # the topics of the notices that the user has had
         self._loads = 0
         self._losses = 0  # of the sampler, in a row
         self._in_flight = 0  # requests at the sampler
@@ -121,7 +122,7 @@ class Producer:
             if not pending:
                 self._losses = 0
                 groups = [future.result() for future in futures]
-                self._tell_notice(groups)
+                self._tell(groups)
                 return groups
         self._count_loss(self._lost)
         return None
@@ -137,11 +138,16 @@ class Producer:
         event_loop.submit(self._resume(version)).result()
         return True
 
-    def _tell_notice(self, groups: Sequence[Group]) -> None:
-        notices = [episode.notice for group in groups for episode in group.episodes if episode.notice]
-        if notices and not self._noticed:
-            self._noticed = True
-            self.say(notices[0])
+    def _tell(self, groups: Sequence[Group]) -> None:
+        """Show the run's first error of an episode or a reward, and its first notice on each topic."""
+        for group in groups:
+            for topic, notice in (item for episode in group.episodes for item in episode.notices.items()):
+                if topic not in self._told:
+                    self._told.add(topic)
+                    self.say(notice)
+            if group.scored.errors and not self.first_error:
+                self.first_error = group.scored.errors[0]
+                self.say(f"{self.first_error}\nSuch completions are not trained on. pipeline/unscored counts them.")
 
     def _count_loss(self, error: SamplerLost) -> None:
         self._losses += 1
@@ -210,6 +216,12 @@ class Producer:
             if not future.cancelled() and not future.exception():
                 self.stats["tokens"] += sum(len(completion.tokens) for completion in future.result())
 
+        async def once_loaded() -> list[Completion]:
+            await self._loaded.wait()
+            return await self._sample(request)
+
+        if not self._loaded.is_set():  # a later turn of an episode, while the sampler may have other weights
+            return asyncio.ensure_future(once_loaded())
         self._track_time(+1)
         future = asyncio.wrap_future(self.sampler.submit(request))
         future.add_done_callback(ended)

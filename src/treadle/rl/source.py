@@ -39,7 +39,6 @@ class RlSource:
     mesh: Mesh
     weights: WeightGatherer
     producer: Producer | None  # on rank 0
-    say: Callable[[str], None]
     agreement: AgreementCheck | None = None  # of a vLLM server
     independent: bool = False
     _sent: int | None = None  # the step whose weights the sampler has
@@ -49,7 +48,7 @@ class RlSource:
         first = position["version"] if position else 0
         builder = None
         if self.producer:
-            builder = BatchBuilder(self.recipe, settings, self.producer, self.train, position, self.say)
+            builder = BatchBuilder(self.recipe, settings, self.producer, self.train, position)
 
         def next_step(sampler_version: int) -> Step | None:
             assert builder

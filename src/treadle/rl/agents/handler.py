@@ -154,7 +154,7 @@ class EpisodeHandler(Handler):
         if call.seed is not None:
             names.append("seed")
         if names:
-            self._episode.notice = (
+            self._episode.notices["settings"] = (
                 f"The agent's calls set {' and '.join(names)}. Training needs samples of the policy itself, so they "
                 f"are drawn with the recipe's settings instead, at objective.temperature: {used.temperature:g}."
             )

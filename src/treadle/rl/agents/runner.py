@@ -79,6 +79,11 @@ class AgentRunner:
                 self._workers.keep(worker)
         episode.own_reward = outcome.reward
         episode.error = outcome.error
+        if not episode.turns and not episode.error:
+            episode.notices["no turn"] = (
+                "The agent has ended an episode without an answer from the model, so there is nothing to train in it. "
+                "Does its client use base_url, and do its prompts fit in data.max_length?"
+            )
         return episode
 
     async def _outcome(self, playing: asyncio.Future[Outcome], handler: EpisodeHandler, episode: Episode) -> Outcome:

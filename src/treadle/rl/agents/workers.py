@@ -13,6 +13,7 @@ import inspect
 import math
 import os
 import random
+import resource
 import sys
 import threading
 import traceback
@@ -30,6 +31,7 @@ from treadle.runtime.workers.worker import Worker, WorkerLost
 KEY = "objective.agent"
 ADDRESS = "base_url"
 IMPORT_TIMEOUT = 600  # seconds
+FILES_PER_WORKER = 8  # that this process holds open: two sockets, and the agent's HTTP connections
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class AgentWorkers:
         self._workers: set[Worker] = set()
         self._lock = threading.Lock()
         self._closed = False
+        _allow_more_files(FILES_PER_WORKER * size)
         self._server = self._start_server()
 
     @contextlib.asynccontextmanager
@@ -128,6 +131,14 @@ class AgentWorkers:
             server.close()
             raise
         return server
+
+
+def _allow_more_files(count: int) -> None:
+    """Make room for this many open files beyond the usual 1,024, as far as the system's hard limit allows."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1024 + count if hard == resource.RLIM_INFINITY else min(1024 + count, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 @functools.cache

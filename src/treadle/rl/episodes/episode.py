@@ -30,7 +30,7 @@ class Episode:
     own_reward: float = math.nan  # the agent's or the environment's
     counts: dict[str, float] = field(default_factory=lambda: defaultdict(int))  # for the runner's metrics
     error: str | None = None  # why it cannot be scored
-    notice: str | None = None  # what the user is told, once in a run
+    notices: dict[str, str] = field(default_factory=dict)  # by topic. The user is told of each once in a run
     prefill: str = ""  # the opening think tag, if the prompt for the last turn supplied it
 
     @property
