@@ -143,7 +143,7 @@ def test_an_environment_for_each_episode(play):
 def test_a_template_that_rewrites_a_turn_starts_a_branch(template, thought, branches, play):
     logged, _, row = play([thought + hermes("add", a=2, b=3), "5"], template=template)
     assert [message["content"] for message in logged["completion"]][1:] == ["5", "5"]
-    assert row["completions/mean_branches"] == branches
+    assert row["tools/branches"] == branches
     assert row["trained_tokens"] == 3 * row["completions/mean_length"]
 
 

@@ -23,8 +23,8 @@ from treadle.runtime.errors import first_line
 from treadle.runtime.timed_calls import call
 from treadle.sampling.detokenizer import Detokenizer
 from treadle.sampling.sampler import Completion, Request, SamplingParams
-from treadle.serving.splitting import Piece, TurnSplitter
-from treadle.serving.token_text import TokenText
+from treadle.sampling.token_text import TokenText
+from treadle.serving.answers.splitting import Piece, TurnSplitter
 
 
 class RolloutRunner:
@@ -72,7 +72,7 @@ class RolloutRunner:
         return {
             "tools/call_frequency": calls / len(episodes),
             "tools/failure_frequency": sum(episode.counts["failed calls"] for episode in episodes) / max(1, calls),
-            "completions/mean_branches": sum(len(episode.branches) for episode in episodes) / len(episodes),
+            "tools/branches": sum(len(episode.branches) for episode in episodes) / len(episodes),
         }
 
     def close(self) -> None:
