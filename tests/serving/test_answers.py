@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import openai
 import pytest
+from trl.chat_template_utils import gemma4_template
 
 import served
 from served import HELLO, said
@@ -42,7 +43,7 @@ def speaking():
         return served.client_of(f"{url}/episode"), script
 
     with served.serving(handlers.get) as url, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(generation, "POLL_SECONDS", 0)  # so that a stream has about a chunk for each token
+        patch.setattr(generation, "LONGEST_PAUSE", 0)  # so that a stream has about a chunk for each token
         yield speak
 
 
@@ -141,6 +142,16 @@ def test_any_schema_will_do(schema, speaking):
     client, _ = speaking("qwen3_coder", "<tool_call><function=f><parameter=days>\n3\n</parameter></function>")
     tools = [{"type": "function", "function": {"name": "f"} | ({} if schema is None else {"parameters": schema})}]
     assert said(client, False, tools=tools)[2] == [("f", {"days": "3"})]
+
+
+def test_another_format_is_left_to_the_tokenizers_own_parser():
+    model = served.model_with("gemma4")
+    assert "not in a form that treadle can read" in model.parser
+    model = replace(model)
+    model.encoder.tokenizer.response_template = gemma4_template
+    script = served.Script(model, "<|channel>thought\nAsk.\n<channel|><|tool_call>call:get_weather{days:3}<tool_call|>")
+    with served.serving(Handler(model, script)) as url:
+        assert both(served.client_of(url), tools=TOOLS) == ("Ask.", "", [("get_weather", {"days": 3})], "tool_calls")
 
 
 def test_broken_calls_are_not_read_again_and_again(monkeypatch):

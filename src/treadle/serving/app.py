@@ -113,7 +113,7 @@ class _Completions:
         with Generation(handler, self.chat) as generation:
             await generation.submit(calls, body.stream)
             if body.stream:
-                await client.stream(generation.events(body.stream_options.include_usage))
+                await client.stream(generation.events(body.stream_options.include_usage, lambda: self.site.requests))
             else:
                 await client.send_whole(await generation.whole())
 

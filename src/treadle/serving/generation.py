@@ -16,9 +16,11 @@ from treadle.serving.handler import Handler
 
 T = TypeVar("T")
 
-# A stream looks for new tokens this often. Waking it for each one would cost the decoding thread a system call and
-# its turn at the interpreter, for every token of every stream.
-POLL_SECONDS = 0.05
+# A stream looks for new tokens after a pause. Waking it for each one would cost the decoding thread a system call and
+# its turn at the interpreter. A chunk takes about 0.2 ms to send, so the pause grows with the number of requests.
+PAUSE_PER_REQUEST = 0.005  # seconds
+SHORTEST_PAUSE = 0.025
+LONGEST_PAUSE = 0.2
 INLINE_TOKENS = 64  # more than these are read in a thread, so that other clients do not wait
 
 
@@ -74,13 +76,14 @@ class Generation:
             deltas += await self._read(submitted)
         return await _run(lambda: to_json(self._shapes.whole(deltas, self._usage())), _size(deltas))
 
-    async def events(self, include_usage: bool) -> AsyncIterator[bytes]:
+    async def events(self, include_usage: bool, open_requests: Callable[[], int]) -> AsyncIterator[bytes]:
         """Yield the events of a streamed answer, several at a time."""
         running = list(self._submitted)
         while running:
             futures: list[asyncio.Future] = [submitted.future for submitted in running]
             if self._first_token.done():
-                await asyncio.wait(futures, timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                pause = min(max(PAUSE_PER_REQUEST * open_requests(), SHORTEST_PAUSE), LONGEST_PAUSE)
+                await asyncio.wait(futures, timeout=pause, return_when=asyncio.FIRST_COMPLETED)
             else:
                 await asyncio.wait([*futures, self._first_token], return_when=asyncio.FIRST_COMPLETED)
             for submitted in list(running):

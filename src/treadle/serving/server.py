@@ -69,10 +69,9 @@ class Server:
             await asyncio.sleep(0)
         return server
 
-    async def close(self, grace_seconds: float = 0) -> None:
-        """Take no more requests. Those that have not ended in time lose their connections, which cancels them."""
+    async def close(self) -> None:
+        """Take no more requests. Those that are open lose their connections, which cancels them."""
         self._uvicorn.should_exit = True
-        await asyncio.wait([self._serving], timeout=grace_seconds)
         while not self._serving.done():
             for connection in list(self._uvicorn.server_state.connections):
                 connection.transport.abort()

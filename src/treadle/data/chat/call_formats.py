@@ -72,7 +72,7 @@ def python_calls(text: str) -> Iterator[FoundCall]:
     source = text.partition(">")[2]
     source = source[: source.rfind(")") + 1].strip()
     try:
-        with warnings.catch_warnings(action="ignore"):  # about escapes in the model's strings
+        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # about escapes in the model's strings
             lines = ast.parse(source + "]" * source.startswith("[")).body
         values = [line.value if isinstance(line, ast.Expr) else line for line in lines]
         nodes = [node for value in values for node in (value.elts if isinstance(value, ast.List) else [value])]

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from treadle.data.rows import replace_surrogates
 from treadle.serving.answers.choices import Delta, ScoredToken
 from treadle.serving.served_model import ServedModel
 
@@ -95,7 +96,7 @@ def _message(delta: Delta, streamed: bool) -> Json:
     if delta.calls:
         message["tool_calls"] = []
     for index, call in enumerate(delta.calls):
-        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+        function = {"name": call.name, "arguments": replace_surrogates(json.dumps(call.arguments, ensure_ascii=False))}
         place = {"index": index} if streamed else {}
         message["tool_calls"].append(place | {"id": call.id, "type": "function", "function": function})
     return message

@@ -9,6 +9,7 @@ from treadle.recipe.sections.values import listed
 from treadle.serving import limits
 from treadle.serving.errors import ApiError, invalid, unsupported
 
+MAX_KEYS = 256
 # These say who asks, or how to bill or to cache. They do not change an answer.
 IGNORED = (
     "user",
@@ -44,6 +45,8 @@ class Section(BaseModel):
     def _without_nulls(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        if len(given) > MAX_KEYS:  # each would get an error of its own
+            raise ValueError(f"it has {len(given):,} keys, and most of them are unknown")
         return {key: value for key, value in given.items() if value is not None and key not in IGNORED}
 
 
@@ -104,8 +107,6 @@ B = TypeVar("B", bound=Body)
 def read_body(data: bytes, kind: type[B]) -> B:
     """Parse and check a request's body."""
     given = _read_json(data)
-    if len(given) > limits.MAX_PARTS:
-        raise ApiError(400, f"The body has {len(given):,} keys, and most of them are unknown")
     for key, (neutral, reason) in NEUTRAL_ONLY.items():
         if given.pop(key, None) not in (None, neutral):
             raise unsupported(key, f"it is not supported: {reason}")
