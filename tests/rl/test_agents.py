@@ -1,11 +1,13 @@
 """`objective.agent` through `treadle.train`. The oracles see only what the sampler was asked, and what it answered."""
 
 import base64
+import contextlib
 import importlib.util
 import json
+import os
 import re
 import shutil
-import threading
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -21,6 +23,8 @@ import tiny_media
 import treadle
 from standin import Standin
 from treadle.rl import batches, producer
+from treadle.rl.agents.runner import AgentRunner
+from treadle.runtime.errors import Stopped
 
 pytestmark = pytest.mark.llama_layers(1)
 
@@ -67,6 +71,23 @@ def trained(monkeypatch):
 
 def logged(run):
     return [json.loads(line) for line in (Path(run) / "completions.jsonl").read_text().splitlines()]
+
+
+def family():
+    return set(psutil.Process().children(recursive=True))
+
+
+def assert_ended(processes):
+    """Wait until they have all ended. Nothing may be there to reap one whose parent has ended first."""
+    assert processes
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for _ in range(1000):
+                if process.status() == psutil.STATUS_ZOMBIE:
+                    break
+                time.sleep(0.01)
+            else:
+                pytest.fail(f"{process} is still running")
 
 
 def assert_each_token_is_trained_once_in_its_context(calls, samples):
@@ -224,7 +245,7 @@ FAULTS = {
 
 def test_a_fault_costs_one_episode(make_agent, tmp_path):
     rows = [{"fault": fault, "folder": str(tmp_path)} for fault in FAULTS]
-    children = set(psutil.Process().children(recursive=True))
+    children = family()
     objective = {"agent_timeout": 3, "num_generations": 3}
     recipe = make_agent("faulty_agents.py:faulty", rows, objective, batch={"rows": len(rows)}, train={"steps": 1})
     run = treadle.train(recipe).folder
@@ -232,7 +253,7 @@ def test_a_fault_costs_one_episode(make_agent, tmp_path):
     assert (row["pipeline/unscored"], row["agent/failures"], row["agent/timeouts"]) == (9, 8, 3)
     unscored = {record["row"]["fault"]: record.get("error", "") for record in logged(run) if record["reward"] is None}
     assert [fault for fault, text in FAULTS.items() if text in unscored[fault]] == list(FAULTS)
-    assert set(psutil.Process().children(recursive=True)) <= children
+    assert family() <= children
     sleeper = int((tmp_path / "pid").read_text())
     assert not psutil.pid_exists(sleeper) or psutil.Process(sleeper).status() == psutil.STATUS_ZOMBIE
 
@@ -243,18 +264,19 @@ def test_blocking_agents_run_at_once_each_at_an_address_that_dies(make_agent, tm
     assert [row["reward"] for row in plain.metrics(run)] == [0, 3]
 
 
-def test_the_clock_stands_while_the_sampler_has_the_call(make_agent):
-    def slow(prompt, seed, most):
-        threading.Event().wait(0.8)
-        return [2], [-1.0]
+def test_neither_the_agents_time_out_nor_its_clients_counts_a_wait_for_the_sampler(make_agent):
+    delays = iter([4])
+
+    def slow(prompt, seed, most):  # the stand-in answers one call at a time, so all of them wait
+        time.sleep(next(delays, 0))
+        return [*TOKENIZER.encode("Hi"), 2], [-1.0] * 3
 
     with Standin(script=slow) as server:
-        objective = {"agent_timeout": 1.5, "agent_num_workers": 2}
-        recipe = make_agent("faulty_agents.py:one_call", objective=objective, sampler={"url": server.url})
-        recipe["objective"]["num_generations"] = 4
+        objective = {"agent_timeout": 3, "agent_num_workers": 2}
+        recipe = make_agent("user_agents.py:impatient", objective=objective, sampler={"url": server.url})
         recipe["train"]["steps"] = 1
         (row,) = plain.metrics(treadle.train(recipe).folder)
-    assert (row["agent/failures"], row["agent/calls"]) == (0, 1)
+    assert (row["agent/failures"], row["agent/calls"], row["agent/dropped_calls"], row["reward"]) == (0, 2, 0, 1)
 
 
 @pytest.mark.parametrize("fault", ["drop", 500])
@@ -290,14 +312,41 @@ def test_an_agent_that_meets_a_limit_is_told_and_may_still_be_scored(limit, call
 
 
 def test_an_agent_that_never_calls_is_pointed_out(make_agent, capsys):
-    (row,) = plain.metrics(treadle.train(make_agent("faulty_agents.py:no_call", train={"steps": 1})).folder)
+    recipe = make_agent("faulty_agents.py:no_call", rewards=[{"function": "format"}], train={"steps": 1})
+    (row,) = plain.metrics(treadle.train(recipe).folder)
     assert (row["trained_tokens"], row["grad_norm"]) == (0, 0)
     assert capsys.readouterr().out.count("Does its client use base_url") == 1
 
 
-def test_held_out_rewards_and_replay_with_an_agent(make_agent, tmp_path):
+def test_ctrl_c_saves_and_ends_the_agents_while_one_hangs(make_agent, tmp_path, monkeypatch):
+    monkeypatch.setattr(producer, "STOP_PATIENCE", 0.1)
+    children = family()
+    rows = [{"number": number, "trainer": os.getpid(), "marker": str(tmp_path / "sent")} for number in range(2)]
+    recipe = make_agent("faulty_agents.py:interrupting", rows, output={"save_every": None}, train={"steps": 2})
+    started = []
+    close = AgentRunner.close
+    monkeypatch.setattr(AgentRunner, "close", lambda self: started.extend(family()) or close(self))
+    with pytest.raises(Stopped, match="SIGINT"):
+        treadle.train(recipe)
+    assert_ended(set(started) - children)
+    assert [path.name for path in Path(recipe["output"]["dir"], "checkpoints").iterdir()] == ["step-1"]
+    assert [row["step"] for row in treadle.train(recipe).metrics] == [1, 2]
+
+
+def test_a_replayed_group_keeps_its_episodes_whole_across_a_resume(make_agent, trained):
+    recipe = make_agent("faulty_agents.py:flat_after_one_row", objective={"replay_buffer_size": 1}, train={"steps": 1})
+    treadle.train(recipe)
+    recipe["train"]["steps"] = 2
+    assert treadle.train(recipe).metrics[1]["pipeline/replayed"] == 1
+    fresh, replayed = trained[:6], trained[6:]
+    assert [sample.values["branch"].item() for sample in replayed] == [0, 1] * 3
+    for before, after in zip(fresh, replayed, strict=True):
+        assert (before.labels, str(before.values)) == (after.labels, str(after.values))
+
+
+def test_held_out_rows_and_further_rewards_with_an_agent(make_agent, tmp_path):
     held_out = tiny.write_rows(tmp_path / "eval.jsonl", [{"number": 7}, {"number": 8}])
-    objective = {"replay_buffer_size": 2, "max_staleness": 1}
+    objective = {"max_staleness": 1}
     recipe = make_agent(
         "user_agents.py:branching", objective=objective, rewards=["checksum"], data={"eval": str(held_out)}
     )

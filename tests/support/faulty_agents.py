@@ -1,9 +1,11 @@
 """Agents that go wrong. They need no client library, so their processes start at once."""
 
 import asyncio
+import contextlib
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -65,6 +67,23 @@ def plain(base_url, folder, **row):
 def one_call(base_url, **row):
     ask(base_url)
     return random.random()
+
+
+def interrupting(base_url, number, trainer, marker):
+    """Press Ctrl-C once, in the second row, and hang."""
+    ask(base_url)
+    if number == 1:
+        with contextlib.suppress(FileExistsError):
+            Path(marker).touch(exist_ok=False)
+            os.kill(trainer, signal.SIGINT)
+            time.sleep(600)
+    return random.random()
+
+
+def flat_after_one_row(base_url, number):
+    ask(base_url)
+    ask(base_url)
+    return 0 if number else random.random()
 
 
 def no_call(base_url, **row):

@@ -91,6 +91,17 @@ async def swallowing(base_url, **row):
     return random.random()
 
 
+async def impatient(base_url, **row):
+    async with client_of(base_url).with_options(timeout=2, max_retries=0) as client:
+
+        async def streamed():
+            chunks = await client.chat.completions.create(model="any", messages=[user("Go.")], stream=True)
+            return "".join([chunk.choices[0].delta.content or "" async for chunk in chunks])
+
+        whole, text = await asyncio.gather(say(client, [user("Go.")]), streamed())
+    return whole.content == text == "Hi"
+
+
 async def greedy(base_url, limit):
     """Go on until one of the recipe's limits is met. The reward is the number of answers."""
     async with client_of(base_url) as client:

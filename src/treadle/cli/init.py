@@ -114,7 +114,8 @@ def _check_rows(recipe: "Recipe") -> str:
         from treadle.objectives.build import objective_of, row_format_of
 
         row_format = row_format_of(objective_of(recipe.objective), recipe.objective)
-    asking = RowSpec(recipe.objective.reads, row_format=row_format)
+    sampling = recipe.objective.sampling
+    asking = RowSpec(recipe.objective.reads, row_format=row_format, tasks=bool(sampling and sampling.agent))
     parser = RowParser.detect(first.paths[0], first.file, recipe.data, asking)
     for number, _, row in parser.transformed(parser.rows()):
         try:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ from treadle.serving.served_model import ServedModel
 FindHandler = Callable[[str], Handler | None]
 
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+JSON_HEADERS = [(b"content-type", b"application/json")]
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -112,35 +113,51 @@ class _Completions:
         body, calls = await asyncio.to_thread(parse_chat if self.chat else parse_text, data, handler.model)
         with Generation(handler, self.chat) as generation:
             await generation.submit(calls, body.stream)
+            keep_alive = handler.model.limits.keep_alive_seconds
+            if keep_alive and not await generation.ends_within(keep_alive):
+                await client.start(STREAM_HEADERS if body.stream else JSON_HEADERS)
+                while not await generation.ends_within(keep_alive):
+                    await client.write(b"\n")  # JSON and event streams both pass over it
             if body.stream:
                 await client.stream(generation.events(body.stream_options.include_usage, lambda: self.site.requests))
             else:
-                await client.send_whole(await generation.whole())
+                await client.send_whole(generation.whole())
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Client:
     """Sends an answer. A client that takes none of it for `seconds` counts as gone."""
 
     send: Send
     seconds: float
+    started: bool = False  # the status has gone out
 
-    async def send_whole(self, body: bytes) -> None:
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._write(body)
+    async def start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        if not self.started:
+            self.started = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def send_whole(self, answer: Awaitable[bytes]) -> None:
+        try:
+            body = await answer
+        except ApiError as error:
+            if not self.started:
+                raise
+            body = to_json(error.body)
+        await self.start([*JSON_HEADERS, (b"content-length", b"%d" % len(body))])
+        await self.write(body)
         await self._send({"type": "http.response.body"})
 
     async def stream(self, events: AsyncIterator[bytes]) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        await self.start(STREAM_HEADERS)
         try:
             async for piece in events:
-                await self._write(piece)
+                await self.write(piece)
         except ApiError as error:  # the status has gone out, so OpenAI's clients look for this event
-            await self._write(event(error.body))
+            await self.write(event(error.body))
         await self._send({"type": "http.response.body"})
 
-    async def _write(self, data: bytes) -> None:
+    async def write(self, data: bytes) -> None:
         for start in range(0, len(data), SEND_BYTES):
             await self._send(
                 {"type": "http.response.body", "body": data[start : start + SEND_BYTES], "more_body": True}

@@ -68,6 +68,11 @@ class Generation:
             future = asyncio.ensure_future(self._handler.submit(watched))
             self._submitted.append(_Submitted(call, request, choices, future))
 
+    async def ends_within(self, seconds: float) -> bool:
+        """Wait for the sampler to end all the calls, and return whether it has."""
+        _, running = await asyncio.wait([submitted.future for submitted in self._submitted], timeout=seconds)
+        return not running
+
     async def whole(self) -> bytes:
         """Return the body of an answer that is not streamed."""
         deltas = []

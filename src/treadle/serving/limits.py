@@ -22,3 +22,6 @@ class Limits:
     requests: int = 256  # running or queued. One more gets a 429
     body_bytes: int = 16 << 20  # also of all the media that one request names by path or address
     client_seconds: float = 60  # for a client to send its body, or to take the next piece of an answer
+    # If set, an answer is held back until it is whole, and the client gets a line break this often meanwhile. Its
+    # time-out for a read then never expires, but a failure after the first one cannot have its status.
+    keep_alive_seconds: float | None = None

@@ -117,7 +117,7 @@ class EpisodeHandler(Handler):
         encode = functools.partial(self.model.encode, call.prompt, call.prompt_key)
         try:
             return self._policy.contexts.context_of(call.prompt, turns, encode)
-        except BadRow as problem:
+        except (BadRow, RecursionError) as problem:
             raise invalid(call.prompt_key, str(problem)) from None
 
     def _seed_for(self, request: Request) -> int:
@@ -136,6 +136,9 @@ class EpisodeHandler(Handler):
         self._sampling.add(future)
         try:
             return await future
+        except asyncio.CancelledError:
+            self._episode.counts["dropped"] += 1
+            raise
         except Exception as error:
             asks_for_more = request.top_log_probs or request.score_prompt  # than some samplers can give
             if not self.fault.done() and not (asks_for_more and isinstance(error, InputError)):

@@ -5,6 +5,7 @@ import secrets
 import sys
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from treadle.data.chat.encoder import Encoder
 from treadle.data.formats.prompt_rows import Prompt
@@ -24,6 +25,8 @@ from treadle.serving.served_model import ServedModel
 from treadle.serving.server import Server, listen
 
 TICK = 0.25  # seconds between two looks at an episode's clock, unless its time-out is so short that it needs more
+# A long queue or a training step is no fault of the agent that waits for it, so it gets no 429 and no time-out.
+LIMITS = Limits(requests=sys.maxsize, body_bytes=256 << 20, keep_alive_seconds=0.5)
 
 
 class AgentRunner:
@@ -36,8 +39,7 @@ class AgentRunner:
         assert settings.agent
         self.settings = settings
         self.reward: str | None = name_of(settings.agent)
-        limits = Limits(requests=sys.maxsize)  # a long queue is no fault of the agent that meets it
-        model = ServedModel(encoder, max_length, prompting=Prompting.of(recipe.data), limits=limits)
+        model = ServedModel(encoder, max_length, prompting=Prompting.of(recipe.data), limits=LIMITS)
         self._policy = AgentPolicy(model, ContextEncoder(encoder), settings, takes_media=not recipe.sampler.url)
         self._handlers: dict[str, EpisodeHandler] = {}  # by the secret part of their address
         columns = list(dict.fromkeys(tuple(row.row) for row in rows))
@@ -53,6 +55,7 @@ class AgentRunner:
         return {
             "agent/calls": sum(len(episode.turns) for episode in episodes) / len(episodes),
             "agent/branches": sum(len(episode.branches) for episode in episodes) / len(episodes),
+            "agent/dropped_calls": sum(episode.counts["dropped"] for episode in episodes),
             "agent/seconds": sum(episode.counts["seconds"] for episode in episodes) / len(episodes),
             "agent/failures": sum(bool(episode.error) for episode in episodes),
             "agent/timeouts": sum(episode.counts["timeouts"] for episode in episodes),
@@ -90,12 +93,13 @@ class AgentRunner:
         """Wait for the agent. Its clock stands while it waits for the sampler, whose failure is raised."""
         timeout = self.settings.agent_timeout
         tick = min(TICK, timeout / 10)
+        endings: list[asyncio.Future[Any]] = [playing, handler.fault]
         while not playing.done():
             if episode.counts["seconds"] >= timeout:
                 episode.counts["timeouts"] = 1
                 return Outcome(error=f"The agent had not returned after objective.agent_timeout, {timeout:g} seconds.")
             start = time.monotonic()
-            await asyncio.wait([playing, handler.fault], timeout=tick, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(endings, timeout=tick, return_when=asyncio.FIRST_COMPLETED)
             if handler.fault.done():
                 raise handler.fault.result()
             if not handler.is_waiting:

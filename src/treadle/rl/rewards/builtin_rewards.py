@@ -12,7 +12,9 @@ RewardValues = list[float | None]
 
 
 def last_text(completion: Any) -> str:
-    return str(completion if isinstance(completion, str) else completion[-1]["content"])
+    if isinstance(completion, str):
+        return completion
+    return str(completion[-1]["content"]) if completion else ""  # an agent may have made no call
 
 
 def _answer(completion: Any) -> str:

@@ -59,7 +59,7 @@ class _ForkedProcess:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
             self._lifeline.close()  # this ends a process that has no group of its own yet
-            with contextlib.suppress(WorkerLost):
+            with contextlib.suppress(WorkerLost, ChildProcessError):
                 self._status = describe_exit(self._server.call("reap", self.pid).result())
         return self._status
 
