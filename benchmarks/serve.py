@@ -12,6 +12,7 @@ import random
 import statistics
 import sys
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -187,6 +188,7 @@ def main():
     if "llama" in args.only and not args.gguf:
         parser.error("llama-server needs --gguf; --only leaves it out")
 
+    warnings.filterwarnings("ignore", "deprecated")  # says the client of text completions, which need no chat template
     print(f"{cpu_info('model name')}, {len(os.sched_getaffinity(0))} cores; {args.device}, {args.precision}")
     print(f"{args.model}: {args.requests} requests at once, of up to {args.tokens} tokens", flush=True)
     if set(args.only) != {"cache"}:
