@@ -150,19 +150,19 @@ def spread(values, digits):
 
 def against_dense_slots(args):
     """Sample a group after a long prompt. Dense slots hold the prompt and the longest answer once for each member."""
-    from treadle.sampling.chat import Chat
     from treadle.sampling.engine.build import build_engine
+    from treadle.sampling.prompted_model import PromptedModel
     from treadle.sampling.sampler import Request, complete
 
-    chat = Chat(args.model, False, device=args.device, precision=args.precision)
-    prompt = chat.encoder.tokenizer("\n\n".join(prompts_of(0, LONG_PROMPT // 20)))["input_ids"][:LONG_PROMPT]
+    loaded = PromptedModel(args.model, False, device=args.device, precision=args.precision)
+    prompt = loaded.encoder.tokenizer("\n\n".join(prompts_of(0, LONG_PROMPT // 20)))["input_ids"][:LONG_PROMPT]
     length = len(prompt) + args.tokens
-    engine = build_engine(chat.model, chat.attend, chat.dtype, GROUP, length)
+    engine = build_engine(loaded.model, loaded.attend, loaded.dtype, GROUP, length)
     (completions,) = complete(engine, [Request(prompt, args.tokens, seed=0, count=GROUP)])
     tokens = sum(len(completion.tokens) for completion in completions)
 
-    config = chat.model.config.get_text_config()
-    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * chat.dtype.itemsize
+    config = loaded.model.config.get_text_config()
+    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * loaded.dtype.itemsize
     dense = GROUP * length * token_bytes
     paged = engine.stats().allocated_bytes
     print(f"{GROUP} completions of a {len(prompt)}-token prompt, {tokens} tokens in all")

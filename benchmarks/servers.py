@@ -72,7 +72,7 @@ def llama_settings(args, length):
         {"unified": True},
         {"flash": "on", "unified": True},
         {"micro_batch": 128},
-        {"micro_batch": 16},
+        {"micro_batch": 2048},
         {"threads": max(1, cores // 2)},
     ]
     common = [args.llama_server, "--model", args.gguf, "--offline", "--cache-ram", 0]
