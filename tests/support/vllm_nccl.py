@@ -190,7 +190,8 @@ class Workers:
         parts = zip(names, starts, sizes, dtypes, shapes, strict=True)
         chunk = {name: buffer[at : at + size].view(dtype).view(shape) for name, at, size, dtype, shape in parts}
         self.chunks.append(chunk)
-        self.loaded = chunk | self.loaded  # until an update is finished, a layer takes each weight once
+        # A layer counts its weights until an update is finished. One that comes twice leaves a part of it unwritten.
+        self.loaded |= {name: torch.zeros_like(part) if name in self.loaded else part for name, part in chunk.items()}
 
     def finish_weight_update(self, weight_version=None):
         """Return the tensors that the model has been given."""
