@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import threading
+from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 from unittest import mock
@@ -245,3 +246,20 @@ def test_what_vllm_cannot_give_exactly_is_refused_by_name(sampler_on):
             server.faults = lambda route, _: 400 if route == SAMPLE else None
             with pytest.raises(treadle.InputError, match=f"{server.name} refuses a request"):
                 sampler.submit(Request(PROMPT, 6, 0, top_log_probs=99)).result()
+
+
+def test_an_agents_calls_stay_on_one_server(servers, make_rl):
+    agent = {"agent": f"{Path(plain.__file__).with_name('user_agents.py')}:branching", "temperature": 0.8}
+    rows = [{"number": number} for number in range(4)]
+    recipe = make_rl("llama", (), rows, agent, sampler={"url": [one.url for one in servers]}, train={"steps": 2})
+    acquire = balancer.LoadBalancer.acquire
+    chosen = defaultdict(list)
+
+    def watched(self, request):
+        chosen[request.episode].append(index := acquire(self, request))
+        return index
+
+    with mock.patch.object(balancer.LoadBalancer, "acquire", watched):
+        assert max(row[GAP] for row in treadle.train(recipe).metrics) < 1e-4
+    assert all(len(indices) > 1 for indices in chosen.values())
+    assert {frozenset(indices) for indices in chosen.values()} == {frozenset([0]), frozenset([1])}
