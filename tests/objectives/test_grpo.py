@@ -1,6 +1,7 @@
 """The losses' and advantages' vectors, and each loss through `treadle.train` on fixed rollouts."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -65,6 +66,49 @@ def test_the_vectors_of_the_losses(given, loss, gradient):
     lp, reference = torch.tensor(LP, requires_grad=True), torch.tensor(REFERENCE) if "beta" in given else None
     terms = losses(settings(**given), Pack.of([samples]), lp, old, reference)
     total = sum(terms[name] / divisor for name, divisor in Grpo(settings(**given)).divisors(samples).items())
+    assert total.item() == pytest.approx(loss, abs=1e-6)
+    assert torch.autograd.grad(total, lp)[0].tolist() == pytest.approx(gradient, abs=1e-4)
+
+
+class FixedScorer:
+    """Gives each sample's targets the log-probabilities that it is told."""
+
+    def __init__(self, samples, policy):
+        sizes = [sample.trained for sample in samples]
+        self.policy = dict(zip(samples, policy.split(sizes), strict=True))
+        self.reference = dict(zip(samples, torch.tensor(REFERENCE).split(sizes), strict=True))
+
+    def head(self, pack, reference=False):
+        log_probs = torch.cat([(self.reference if reference else self.policy)[sample] for sample in pack.samples])
+        return SimpleNamespace(scores=lambda temperature: SimpleNamespace(log_probs=log_probs, entropy=log_probs))
+
+    def visit(self, packs, visit, reference):
+        for pack in packs:
+            visit(pack, self.head(pack, reference))
+
+    @torch.no_grad()
+    def per_sample(self, samples, packs, measure, width, reference):
+        return torch.cat([measure(pack, self.head(pack, reference)) for pack in packs])
+
+
+@pytest.mark.parametrize(("given", "loss", "gradient"), VECTORS, ids=lambda value: str(value)[:60])
+def test_the_vectors_hold_with_each_token_in_a_branch_and_a_pack_of_its_own(given, loss, gradient):
+    given = {"correction": "none", "max_completion_length": 4, **given}
+    earlier_steps = [] if given.pop("fresh", False) else [torch.tensor(OLD)]
+    one_token = {"context": [5, 6], "tokens": [7], "trained": [1]}
+    samples = [
+        sample_of(one_token | {"log_probs": [value], "advantage": a, "branch": index, "episode_tokens": len(s)})
+        for a, s in ROLLOUTS
+        for index, value in enumerate(s)
+    ]
+    packs = [Pack.of([[sample]]) for sample in samples]
+    objective = Grpo(settings(**given))
+    lp = torch.tensor(LP, requires_grad=True)
+    for log_probs in (*earlier_steps, lp):
+        scorer = FixedScorer(samples, log_probs)
+        objective.prepare(samples, packs, scorer)
+        terms = [objective.terms(pack, scorer.head(pack)) for pack in packs]
+    total = sum(one[name] / divisor for one in terms for name, divisor in objective.divisors(samples).items())
     assert total.item() == pytest.approx(loss, abs=1e-6)
     assert torch.autograd.grad(total, lp)[0].tolist() == pytest.approx(gradient, abs=1e-4)
 
