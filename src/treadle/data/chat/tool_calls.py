@@ -38,10 +38,10 @@ class ToolCallParser:
         example = _example_call(encoder.template)
         if EXAMPLE.name not in example:
             raise BadRow(UNREADABLE)
-        turn = encoder.tokenizer.encode(example, add_special_tokens=False)
+        turn: list[int] = encoder.tokenizer.encode(example, add_special_tokens=False)
         parsers = [cls(encoder, encoder.template, example, read) for read in _readers(example)]
-        # The first readers would also pass by way of the tokenizer's own parser, so that is tried last.
-        for tokens in ([], turn):
+        # Without tokens the tokenizer's own parser is not asked, so it comes into play only if no reader fits.
+        for tokens in ((), turn):
             for parser in parsers:
                 if parser.find_calls(example, tokens, []) == [(EXAMPLE.name, EXAMPLE.arguments)]:
                     return parser

@@ -150,7 +150,8 @@ class ChatChoice(Choice):
         self._answer_start = self.model.answer_start(self.call)
         self._context = self.request.prompt[: len(self.request.prompt) - len(self._answer_start)]
         marks = self.model.encoder.reasoning
-        self._splitter = TurnSplitter(marks, bool(marks.prefill(self._context)), self._parser and self._parser.opening)
+        call_opening = self._parser.opening if self._parser else None
+        self._splitter = TurnSplitter(marks, bool(marks.prefill(self._context)), call_opening)
         for token in self._answer_start:
             self._add(Piece(self._detokenizer.add(token), self.model.token_text.special.get(token, "")))
 
