@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-import families
 import plain
 import plain_routes
 import ranks
@@ -30,14 +29,12 @@ CPU = torch.device("cpu")
 # Its gate weights are read from scores that are masked outside the groups that it chose.
 GROUPED = tiny.FAMILIES["deepseek_v3"] | {"topk_method": "group_limited_greedy", "routed_scaling_factor": 2.0}
 GEMMA_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
-MODELS = {name: (name, {}) for name, own in families.FAMILIES.items() if own["experts"]} | {
+MODELS = {name: (name, {}) for name in plain_routes.FAMILIES} | {
     "deepseek_v2": ("deepseek_v2", GROUPED),
     "gemma4_text": ("gemma4_text", GEMMA_MOE),
     "llama4_top2": ("llama4_text", {"num_experts_per_tok": 2}),
     "qwen3_moe_normalised": ("qwen3_moe", {"norm_topk_prob": True}),
 }
-if tiny.OLDEST:  # there its block chooses the experts, so it is refused
-    del MODELS["jamba"]
 
 
 def alike_rows():

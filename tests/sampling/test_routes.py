@@ -5,10 +5,8 @@ import dataclasses
 import pytest
 import torch
 
-import families
 import plain
 import plain_routes
-import tiny
 from treadle.models.probe import probe
 from treadle.models.routes.self_test import with_routes
 from treadle.sampling.engine import cuda_graphs, scheduler
@@ -20,7 +18,6 @@ CPU = torch.device("cpu")
 LENGTH = 80
 STOPS = range(2, 40)  # many, so that completions end at different times, and some on their first token
 REQUESTS = [Request(list(range(50, 50 + length)), 12, 100 * length, 3, stop_ids=STOPS) for length in (1, 9, 40, 17)]
-MOE = [name for name, own in families.FAMILIES.items() if own["experts"] and not (tiny.OLDEST and name == "jamba")]
 
 
 def traits_of(folder):
@@ -55,7 +52,7 @@ def assert_two_turns_are_stock(folder, engine):
     return [completion for (completion,) in later]
 
 
-@pytest.mark.parametrize("family", MOE)
+@pytest.mark.parametrize("family", plain_routes.FAMILIES)
 def test_each_family_has_its_routes_through_chunks_and_cached_prefixes(family, tiny_model, monkeypatch):
     monkeypatch.setitem(scheduler.PREFILL_TOKENS, "cpu", 13)
     later = assert_two_turns_are_stock(tiny_model(family), engine_of(tiny_model(family)))

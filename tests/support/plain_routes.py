@@ -9,10 +9,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+import families
+import tiny
 import treadle
 from treadle.recipe import conflicts
 from treadle.training.policy import Policy
 
+# In transformers 5.17 Jamba's block chooses the experts, so it is refused, and Granite's router has other outputs.
+NOT_IN_OLDEST = ("jamba", "granitemoehybrid") if tiny.OLDEST else ()
+FAMILIES = [name for name, own in families.FAMILIES.items() if own["experts"] and name not in NOT_IN_OLDEST]
 ALIKE = 8  # the routes of this many first tokens depend on those tokens alone, so rows that begin alike share them
 
 

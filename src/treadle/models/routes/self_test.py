@@ -61,9 +61,6 @@ class _Trial:
         self.name = type(next(iter(self.routers.values()))).__name__
         tokens = (7 * np.arange(TOKENS) + 11) % model.get_input_embeddings().weight.shape[0]
         self.pack = Pack.of([[Sample.from_labels(tokens, np.ones(TOKENS))]]).to(device)
-        self._around: Callable[..., Any]
-        for router in self.routers.values():
-            wrap_forward(router, lambda *args, **kwargs: self._around(*args, **kwargs))
 
     def find_layout(self) -> RouteLayout:
         """Return the layout that the routers' calls of `topk` show."""
@@ -107,7 +104,7 @@ class _Trial:
             raise _refusal(f"the model's {self.name} gives other gate weights when its own choice is replayed")
 
     def _gate_weights(self, around: Callable[..., Any]) -> Tensor:
-        """Run the model. Return the weight that each expert is given for each token, [layers, tokens, experts]."""
+        """Run the model with `around` around each router. Return the gate weights, [layers, tokens, experts]."""
         experts = max(stack.num_experts for stack in self.stacks)
         weights = torch.zeros(len(self.routers), TOKENS, experts, device=self.pack.tokens.device)
 
@@ -116,9 +113,10 @@ class _Trial:
             if len(picked) == TOKENS:
                 weights[column].scatter_add_(1, picked.long().clamp(max=experts - 1), gates.float())
 
-        self._around = around
         with ExitStack() as hooks:
-            for column, layer in enumerate(self.routers):
+            for column, (layer, router) in enumerate(self.routers.items()):
+                wrap_forward(router, around)
+                hooks.callback(vars(router).pop, "forward")
                 hook = functools.partial(add, column)
                 hooks.enter_context(self.stacks[layer].register_forward_pre_hook(hook, with_kwargs=True))
             run_stock(self.model, self.pack, None)
