@@ -19,8 +19,9 @@ import treadle
 from treadle.data.packing.pack import Pack
 from treadle.data.sample import Sample
 from treadle.kernels import compiler
+from treadle.models import router_probe
 from treadle.models.probe import probe
-from treadle.models.routes import choice, self_test
+from treadle.models.routes import choice
 from treadle.models.routes.choice import RouteLayout
 from treadle.runtime.errors import InputError
 
@@ -170,11 +171,11 @@ def test_an_expert_takes_a_byte_if_it_can(experts, size):
 def self_tested():
     def run(family, **changes):
         config = tiny.build(family, **changes).config
-        return self_test.with_routes(probe(config, False, 16, CPU), config, False, CPU)
+        return router_probe.with_routes(probe(config, False, 16, CPU), config, False, CPU)
 
-    self_test._self_test.cache_clear()
+    router_probe._self_test.cache_clear()
     yield run
-    self_test._self_test.cache_clear()
+    router_probe._self_test.cache_clear()
 
 
 def test_a_router_that_does_not_choose_by_topk_is_refused(self_tested):

@@ -8,7 +8,7 @@ import torch
 import plain
 import plain_routes
 from treadle.models.probe import probe
-from treadle.models.routes.self_test import with_routes
+from treadle.models.router_probe import with_routes
 from treadle.sampling.engine import cuda_graphs, scheduler
 from treadle.sampling.engine.build import build_engine
 from treadle.sampling.loading import load_model

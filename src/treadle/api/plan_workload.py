@@ -16,7 +16,7 @@ from treadle.models.mixers.finding import calls_attention
 from treadle.models.mixers.state_size import recurrent_state_bytes
 from treadle.models.moe import learned_routers
 from treadle.models.probe import ModelTraits, probe
-from treadle.models.routes.self_test import with_routes
+from treadle.models.router_probe import with_routes
 from treadle.models.stock import layers_of, towers_of
 from treadle.models.weights.four_bit.selection import FrozenBase
 from treadle.models.weights.source_model import SourceModel

@@ -14,7 +14,7 @@ from torch import Tensor
 from treadle.data.media.loader import MediaLoader
 from treadle.models.lora.merged_model import with_adapter_merged
 from treadle.models.probe import probe
-from treadle.models.routes.self_test import with_routes
+from treadle.models.router_probe import with_routes
 from treadle.models.weights.four_bit.selection import FrozenBase
 from treadle.models.weights.source_model import SourceModel
 from treadle.parallel import devices

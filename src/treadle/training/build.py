@@ -8,7 +8,7 @@ from treadle.models.objective_head import HEAD_PREFIX
 from treadle.models.probe import ModelTraits, probe
 from treadle.models.replacements import fp8
 from treadle.models.rope_scaling import table_limits
-from treadle.models.routes.self_test import with_routes
+from treadle.models.router_probe import with_routes
 from treadle.models.sparse.modules import sparse_attention_of
 from treadle.models.stock import Model
 from treadle.objectives.build import initial_head

@@ -15,8 +15,7 @@ from fake_gpu import runtime
 from fake_gpu.record import Record, recording
 from treadle.api import plan_workload
 from treadle.data.sources.source import Step
-from treadle.models import probe
-from treadle.models.routes import self_test
+from treadle.models import probe, router_probe
 from treadle.models.weights.source_model import SourceModel
 from treadle.parallel import devices
 from treadle.parallel.mesh import Mesh
@@ -100,8 +99,8 @@ def run_recipe(recipe):
 
 
 def _routers_tested_on_cpu():
-    for_real = self_test._self_test
-    return mock.patch.object(self_test, "_self_test", lambda key, device: for_real(key, torch.device("cpu")))
+    for_real = router_probe._self_test
+    return mock.patch.object(router_probe, "_self_test", lambda key, device: for_real(key, torch.device("cpu")))
 
 
 @contextlib.contextmanager
