@@ -2,8 +2,10 @@
 
 import ctypes
 import dataclasses
+import gc
 import mmap
 import sys
+import weakref
 
 import pytest
 import torch
@@ -18,12 +20,12 @@ from treadle.data.messages.conversation import Message
 from treadle.kernels import attention, sparse_attention
 from treadle.models.probe import ModelTraits
 from treadle.runtime.errors import InputError
-from treadle.sampling.chat import Chat
 from treadle.sampling.engine import cuda_graphs, prompt_logits, scheduler
 from treadle.sampling.engine.build import build_engine
 from treadle.sampling.engine.cache import storage
 from treadle.sampling.engine.cache.paged_cache import PagedCache
 from treadle.sampling.loading import load_model
+from treadle.sampling.prompted_model import PromptedModel
 from treadle.sampling.sampler import Request, SamplingParams, complete
 
 pytestmark = pytest.mark.filterwarnings("error:The sampler decodes one completion at a time")
@@ -92,11 +94,11 @@ def test_under_eviction_and_preemption_it_answers_as_stock_generate(family, tiny
         assert_as_generate(stock, text_inputs(prompt), completion)
 
 
-def image_request(chat, folder, text, images):
+def image_request(prompted, folder, text, images):
     """Return a request for a question about images, and the stock model's inputs for it."""
     row = tiny_media.row(text, images=images)
     inputs = plain_media.encoded(folder, row | {"messages": [*row["messages"], {"role": "assistant", "content": ""}]})
-    ids, media = chat.encoder.encode_prompt(conversation_of({"images": images}, [Message("user", text)]))
+    ids, media = prompted.encoder.encode_prompt(conversation_of({"images": images}, [Message("user", text)]))
     length = inputs.pop("labels").shape[1]
     inputs = {name: x[:, : len(ids)] if x.shape == (1, length) else x for name, x in inputs.items()}
     assert inputs["input_ids"][0].tolist() == ids
@@ -108,16 +110,16 @@ def image_request(chat, folder, text, images):
 def test_images_are_read_between_chunks_and_found_by_their_content(family, tiny_model, media, monkeypatch):
     """`other.png` has the size of `wide.png`, and so the same tokens."""
     folder = tiny_model(family)
-    chat = Chat(str(folder), False, device="cpu", precision="fp32", media_dir=media)
+    prompted = PromptedModel(str(folder), False, device="cpu", precision="fp32", media_dir=media)
     questions = [
         ("See <image> and then <image>?", ["wide.png", "tall.png"]),
         ("See <image> and then <image>!", ["wide.png", "tall.png"]),
         ("See <image> and then <image>?", ["other.png", "tall.png"]),
         ("<image>", ["small.png"]),
     ]
-    requests, inputs = zip(*(image_request(chat, folder, *question) for question in questions), strict=True)
+    requests, inputs = zip(*(image_request(prompted, folder, *question) for question in questions), strict=True)
     requests = [dataclasses.replace(request, count=3) for request in requests]
-    engine = tight_engine(chat.model, chat.attend, len(requests[0].prompt) + 14, chat.loader)
+    engine = tight_engine(prompted.model, prompted.attend, len(requests[0].prompt) + 14, prompted.loader)
     groups = complete(engine, requests)
     assert groups[1][0].cached_tokens >= requests[1].media[1].end
     assert groups[2][0].cached_tokens == requests[2].media[0].start
@@ -129,7 +131,7 @@ def test_images_are_read_between_chunks_and_found_by_their_content(family, tiny_
 
     # An image that is not what it was fails its own request, in a pass that it shares.
     broken = dataclasses.replace(requests[3].media[0], digest="changed")
-    engine = build_engine(chat.model, chat.attend, torch.float32, 4, 200, chat.loader)
+    engine = build_engine(prompted.model, prompted.attend, torch.float32, 4, 200, prompted.loader)
     monkeypatch.setitem(scheduler.PREFILL_TOKENS, "cpu", 400)
     bad = engine.submit(dataclasses.replace(requests[3], media=(broken,), count=1))
     assert complete(engine, [requests[0]])[0][0].tokens == groups[0][0].tokens
@@ -291,3 +293,16 @@ def test_eager_attention_after_a_prefix_never_holds_all_scores(tiny_model, monke
     ((completion,),) = complete(engine, [Request(TEXT[:40], 2, 0, params=GREEDY)])
     assert max(queries for queries, keys in shapes if keys > 23) == 3
     assert_as_generate(plain.load(tiny_model("gpt_oss")), text_inputs(TEXT[:40]), completion)
+
+
+def test_the_engine_keeps_nothing_of_a_request_that_has_ended_failed_or_left(tiny_model):
+    engine = engine_of(tiny_model("qwen2"), 2)
+    requests = [Request([5], 3, 0), Request([6], 9, 0, on_tokens=lambda *_: 1 / 0), Request([7], 9, 0, 3)]
+    futures = [engine.submit(request) for request in requests]
+    references = [weakref.ref(one) for one in (*requests, *futures)]
+    engine.step()
+    futures[-1].cancel()
+    complete(engine, [])
+    del requests, futures
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 6

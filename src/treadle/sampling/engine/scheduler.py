@@ -107,6 +107,9 @@ class Engine:
     def _admit(self, budget: int) -> bool:
         """Start the first waiting sequences, until `budget` tokens are to be read. Return whether any started."""
         cache = self.cache
+        if not self._waiting or len(self._running) == cache.size.slots:
+            return False
+        claims = cache.claims(one.context for one in self._running)
         readers = [one for one in self._running if one.slot is None]
         budget -= sum(reader.context.unread for reader in readers)
         deferred: list[RunningSequence] = []  # they keep their turn, while another reads a prefix of theirs
@@ -120,10 +123,10 @@ class Engine:
                 deferred.append(self._waiting.popleft())
                 continue
             unread = len(context.tokens) - match.length
-            running = [one.context for one in self._running]
-            if (unread and budget <= 0) or (running and not cache.has_room(context, match, running)):
+            if (unread and budget <= 0) or (self._running and not cache.has_room(context, match, claims)):
                 break
             copies += cache.start(context, match)
+            claims = [others + own for others, own in zip(claims, cache.claims([context]), strict=True)]
             self._running.append(self._waiting.popleft())
             started[sequence] = match
             if unread:

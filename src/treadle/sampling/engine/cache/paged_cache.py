@@ -70,15 +70,21 @@ class PagedCache:
         last = max(0, stop - self.page_size)
         return reader.key(last, stop) == context.key(last, stop) and reader.key(0, last) == context.key(0, last)
 
-    def has_room(self, context: Context, match: Match, running: Sequence[Context]) -> bool:
-        """Return whether a context can start, with a page to grow into for itself and for each running one."""
+    def claims(self, running: Iterable[Context]) -> list[int]:
+        """Return how many more pages of each pool these contexts need, to read their tokens and to grow by a page."""
+        claims = [0] * len(self.pools)
+        for context in running:
+            for index, first in enumerate(context.firsts):
+                claims[index] += max(0, self._wanted(context, index, first) - (context.columns - first))
+        return claims
+
+    def has_room(self, context: Context, match: Match, claims: Sequence[int]) -> bool:
+        """Return whether a context can start and grow by a page, beside the claims of the running ones."""
         for index, pool in enumerate(self.pools):
             first = self._first_column(index, match.length)
             shared = match.nodes[first : self._shared_columns(match)]
             wanted = self._wanted(context, index, first) - sum(node.pages[index] in pool.users for node in shared)
-            for other in running:
-                wanted += max(0, self._wanted(other, index, other.firsts[index]) - other.columns + other.firsts[index])
-            if wanted > pool.available:
+            if wanted + claims[index] > pool.available:
                 return False
         return True
 
