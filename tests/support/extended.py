@@ -49,6 +49,11 @@ PATTERNS = [
     r"test_gpu_steps.py::\w+\[more-",
     r"test_no_sum_in_a_bf16_step_is_rounded_at_each_addend\[(gpt2|qwen2-dpo|qwen3_moe)",
     r"test_sharded_qlora_trains_on_the_right_weights\[fp16",
+    r"test_agents.py::test_the_(sampler_agrees\w+\[(process|vllm)|gradient\w+\[(?!grpo))",
+    r"test_each_family_follows_planted_routes\[(?!deepseek_v2|deepseek_v3\]|gpt_oss|llama4_text)",
+    r"test_each_family_has_its_routes\w+\[(?!mixtral)",
+    r"test_routing_replay.py::test_(in_compiled|on_two_ranks\[(?!pipeline))",
+    r"test_replayed_routes.py::test_(on_a_gpu|verify|it_narrows|on_two_ranks|the_tokens_of|.*\[(process|luspo))",
 ]
 
 
