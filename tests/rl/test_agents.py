@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -240,6 +241,8 @@ FAULTS = {
     "text": "must return a finite number or None, not '1'",
     "infinite": "not inf",
     "none": "",
+    "stdout": "KeyError: 'stdout'",
+    "stale": "needs its own client",
 }
 
 
@@ -250,9 +253,10 @@ def test_a_fault_costs_one_episode(make_agent, tmp_path):
     recipe = make_agent("faulty_agents.py:faulty", rows, objective, batch={"rows": len(rows)}, train={"steps": 1})
     run = treadle.train(recipe).folder
     (row,) = plain.metrics(run)
-    assert (row["pipeline/unscored"], row["agent/failures"], row["agent/timeouts"]) == (9, 8, 3)
+    assert (row["pipeline/unscored"], row["agent/failures"], row["agent/timeouts"]) == (11, 10, 3)
     unscored = {record["row"]["fault"]: record.get("error", "") for record in logged(run) if record["reward"] is None}
     assert [fault for fault, text in FAULTS.items() if text in unscored[fault]] == list(FAULTS)
+    assert "does not have: started at import" in unscored["await"]
     assert family() <= children
     sleeper = int((tmp_path / "pid").read_text())
     assert not psutil.pid_exists(sleeper) or psutil.Process(sleeper).status() == psutil.STATUS_ZOMBIE
@@ -262,6 +266,17 @@ def test_blocking_agents_run_at_once_each_at_an_address_that_dies(make_agent, tm
     rows = [{"Number": number, "folder": str(tmp_path)} for number in range(2)]
     run = treadle.train(make_agent("faulty_agents.py:plain", rows, train={"steps": 2})).folder
     assert [row["reward"] for row in plain.metrics(run)] == [0, 3]
+
+
+def test_processes_share_nothing_that_the_import_opened_and_pass_by_a_proxy(make_agent, monkeypatch):
+    with socket.socket() as proxy:  # it refuses every connection
+        proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "example.com")
+        monkeypatch.setenv("OMP_NUM_THREADS", "2")
+        run = treadle.train(make_agent("global_agent.py:play", train={"steps": 1})).folder
+    assert [record.get("error") for record in logged(run)] == [None] * 3
+    assert len({record["reward"] for record in logged(run)}) == 3
 
 
 def test_neither_the_agents_time_out_nor_its_clients_counts_a_wait_for_the_sampler(make_agent):
@@ -374,3 +389,9 @@ def test_an_agent_that_cannot_take_the_rows_is_refused_before_the_weights_load(
     monkeypatch.setattr("treadle.training.policy.Policy.load", None)
     with pytest.raises(treadle.InputError, match=rf"objective\.agent: .*{message}"):
         treadle.train(make_agent(f"faulty_agents.py:{agent}", rows))
+
+
+@pytest.mark.parametrize("key", ["agent", "tools", "environment_factory"])
+def test_code_that_must_be_named_is_refused_as_an_object(key, make_rl):
+    with pytest.raises(treadle.InputError, match=rf"objective\.{key}: .*name it as file\.py:name"):
+        treadle.train(make_rl(), {f"objective.{key}": [logged] if key == "tools" else logged})

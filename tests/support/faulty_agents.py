@@ -8,10 +8,13 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import time
 import urllib.error
 import urllib.request
 from pathlib import Path
+
+threading.Thread(target=threading.Event().wait, name="started at import", daemon=True).start()
 
 
 def ask(base_url):
@@ -43,6 +46,13 @@ async def faulty(base_url, fault, folder):
             sys.exit(3)
         case "crash":
             os._exit(7)
+        case "stdout":
+            sys.stdout.close()
+        case "stale":
+            try:
+                ask(base_url.replace("/v1", "0/v1"))
+            except urllib.error.HTTPError as error:
+                raise LookupError(error.read()) from None
     return {"text": "1", "infinite": float("inf"), "none": None}[fault]
 
 

@@ -23,6 +23,7 @@ from treadle.runtime.machine import cache_folder
 
 ROWS = ("data.train", "data.eval")
 FUNCTIONS = ("objective.rewards", "eval.scorers")
+NAMED_CODE = ("objective.agent", "objective.tools", "objective.environment_factory", "objective.path")
 
 
 @dataclass
@@ -81,6 +82,8 @@ class Objects:
             return path
         if key.removesuffix(".function") in FUNCTIONS and callable(value):
             return self.name(value)
+        if key in NAMED_CODE and callable(value):
+            raise InputError(f"{key}: it cannot be given as a Python object; name it as file.py:name or module:name")
         if isinstance(value, Mapping):
             return {name: self._plain(f"{key}.{name}".lstrip("."), item) for name, item in value.items()}
         return [self._plain(key, item) for item in value] if isinstance(value, list | tuple) else value

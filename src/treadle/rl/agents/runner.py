@@ -20,6 +20,7 @@ from treadle.rl.rewards.functions import name_of
 from treadle.runtime import event_loop
 from treadle.runtime.workers.worker import WorkerLost
 from treadle.serving.app import create_app
+from treadle.serving.errors import ApiError
 from treadle.serving.limits import Limits
 from treadle.serving.served_model import ServedModel
 from treadle.serving.server import Server, listen
@@ -44,7 +45,7 @@ class AgentRunner:
         self._handlers: dict[str, EpisodeHandler] = {}  # by the secret part of their address
         columns = list(dict.fromkeys(tuple(row.row) for row in rows))
         self._workers = AgentWorkers(AgentConfig(settings.agent, columns), settings.agent_num_workers)
-        self._server = event_loop.submit(Server.start(create_app(self._handlers.get), listen("127.0.0.1", 0))).result()
+        self._server = event_loop.submit(Server.start(create_app(self._handler_at), listen("127.0.0.1", 0))).result()
 
     async def run(self, prompt: Prompt, context: Sequence[int], count: int, seed: int, submit: Submit) -> list[Episode]:
         return await all_or_none(
@@ -64,6 +65,12 @@ class AgentRunner:
     def close(self) -> None:
         self._workers.close()
         event_loop.submit(self._server.close()).result()
+
+    def _handler_at(self, secret: str) -> EpisodeHandler:
+        if secret not in self._handlers:
+            message = "No episode is under way at this address. Each has its own base_url, and so needs its own client"
+            raise ApiError(404, message, code="model_not_found")
+        return self._handlers[secret]
 
     async def _play(self, episode: Episode, seed: int, group: str, submit: Submit) -> Episode:
         async with self._workers.lease() as worker:
@@ -97,7 +104,7 @@ class AgentRunner:
         while not playing.done():
             if episode.counts["seconds"] >= timeout:
                 episode.counts["timeouts"] = 1
-                return Outcome(error=f"The agent had not returned after objective.agent_timeout, {timeout:g} seconds.")
+                return Outcome(error=self._describe_timeout())
             start = time.monotonic()
             await asyncio.wait(endings, timeout=tick, return_when=asyncio.FIRST_COMPLETED)
             if handler.fault.done():
@@ -109,3 +116,12 @@ class AgentRunner:
             return playing.result()
         except WorkerLost as lost:
             return Outcome(error=f"The agent failed: {lost}.")
+
+    def _describe_timeout(self) -> str:
+        text = f"The agent had not returned after objective.agent_timeout, {self.settings.agent_timeout:g} seconds."
+        if threads := self._workers.missing_threads:
+            text += (
+                f" Importing it started threads that an episode's process does not have: {', '.join(threads[:3])}."
+                " If it waits for one of them, start that from the agent's function instead."
+            )
+        return text

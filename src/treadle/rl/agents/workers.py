@@ -64,6 +64,7 @@ class AgentWorkers:
         self._closed = False
         _allow_more_files(FILES_PER_WORKER * size)
         self._server = self._start_server()
+        self.missing_threads = self._server.threads()  # those that the import started
 
     @contextlib.asynccontextmanager
     async def lease(self) -> AsyncIterator[Worker]:
@@ -190,10 +191,8 @@ class _AgentService:
         self._runner = asyncio.Runner()
 
     def play(self, base_url: str, row: Mapping[str, Any], seed: int) -> Outcome:
-        random.seed(seed)
-        if numpy := sys.modules.get("numpy"):  # forked processes would all draw the same numbers
-            numpy.random.seed(seed % 2**32)
         try:
+            _seed_generators(seed)
             returned = _bound(self._agent, base_url, row)()
             if inspect.isawaitable(returned):
                 returned = self._runner.run(_awaited(returned), context=contextvars.copy_context())
@@ -202,7 +201,17 @@ class _AgentService:
             how = f"called sys.exit({error.code!r})" if isinstance(error, SystemExit) else "failed"
             return Outcome(error=f"The agent {how}:\n{traceback.format_exc().rstrip()}")
         finally:
-            sys.stdout.flush()
+            with contextlib.suppress(Exception):  # the agent may have closed it, or put anything in its place
+                sys.stdout.flush()
+
+
+def _seed_generators(seed: int) -> None:
+    """Seed the global generators, from which all forked processes would otherwise draw the same numbers."""
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:

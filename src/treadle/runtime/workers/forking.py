@@ -1,14 +1,17 @@
 """Workers that are forked from another worker, so that many of them share one slow import and its memory."""
 
 import contextlib
+import fcntl
 import gc
 import os
 import signal
 import socket
+import stat
 import sys
 import tempfile
+import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +19,9 @@ from treadle.runtime.workers.connection import Connection
 from treadle.runtime.workers.process import connect_to_parent, describe_exit
 from treadle.runtime.workers.server import serve
 from treadle.runtime.workers.worker import Worker, WorkerLost
+
+# Once OpenMP has started its threads, a forked process waits for them forever. torch reads both variables.
+NO_THREAD_POOL = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
 class ForkServer:
@@ -28,7 +34,13 @@ class ForkServer:
         start_timeout: float | None = None,
         env: Mapping[str, str] | None = None,
     ) -> None:
+        env = {**NO_THREAD_POOL, **(env or {})}
         self.worker = Worker(_ForkService, preload, args, start_timeout=start_timeout, env=env)
+
+    def threads(self) -> list[str]:
+        """Wait for `preload`, and return the names of the threads that it left running. No fork has them."""
+        names: list[str] = self.worker.call("threads").result()
+        return names
 
     def start_worker(self, factory: Callable[..., object], *args: Any) -> Worker:
         """Return a worker like any other, in a copy of the server's process. This waits for the fork."""
@@ -68,8 +80,13 @@ class _ForkService:
     """The object in the fork server."""
 
     def __init__(self, preload: Callable[..., object], args: tuple[Any, ...]) -> None:
+        before = threading.enumerate()
         preload(*args)
+        self._threads = [thread.name for thread in threading.enumerate() if thread not in before]
         gc.freeze()  # a collection in a child would write to every object, and so copy its page
+
+    def threads(self) -> list[str]:
+        return self._threads
 
     def fork(self, address: str) -> int:
         """Start a worker that is connected to `address` twice, for its lifeline and its calls. Return its id."""
@@ -91,12 +108,43 @@ def _serve_as_child(lifeline: socket.socket, calls: socket.socket) -> NoReturn:
     try:
         os.setsid()
         os.dup2(lifeline.fileno(), 0)
+        _unshare_descriptors(keep=(0, 1, 2, lifeline.fileno(), calls.fileno()))
         with contextlib.suppress(EOFError, ConnectionError):
             serve(connect_to_parent(calls.fileno()))
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)  # it must never return into the server's loop
+
+
+def _unshare_descriptors(keep: Collection[int]) -> None:
+    """Keep this process from reading what is meant for another fork, through a file or a connection of `preload`'s."""
+    for descriptor in {int(path.name) for path in Path("/dev/fd").iterdir()}.difference(keep):
+        with contextlib.suppress(OSError):  # such as the listing's own descriptor, or a socket without a peer
+            mode = os.fstat(descriptor).st_mode
+            if stat.S_ISSOCK(mode):
+                _disconnect(descriptor)
+            elif stat.S_ISREG(mode) and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                _reopen(descriptor)
+
+
+def _disconnect(descriptor: int) -> None:
+    """Make a connection look as if its server had closed it. A client with a pool then opens another."""
+    is_blocking = os.get_blocking(descriptor)
+    with socket.socket(fileno=os.dup(descriptor)) as inherited:
+        os.set_blocking(descriptor, is_blocking)  # a default time-out has just changed that
+        if inherited.type != socket.SOCK_STREAM or not inherited.getpeername():  # a socket pair has no name
+            return
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        os.dup2(ours.fileno(), descriptor, inheritable=False)
+
+
+def _reopen(descriptor: int) -> None:
+    """Give this process its own position in a file."""
+    with Path(f"/dev/fd/{descriptor}").open("rb", buffering=0) as file:
+        file.seek(os.lseek(descriptor, 0, os.SEEK_CUR))
+        os.dup2(file.fileno(), descriptor, inheritable=os.get_inheritable(descriptor))
 
 
 def _flush() -> None:
