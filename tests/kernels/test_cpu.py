@@ -14,8 +14,8 @@ import torch.nn.functional as F
 import plain
 import ranks
 import treadle
-from treadle.kernels import attention, cpu, linear
-from treadle.kernels.cpu import buffers, elementwise, few_rows, matmul
+from treadle.kernels import attention, cpu, few_rows, linear
+from treadle.kernels.cpu import buffers, elementwise, matmul
 from treadle.kernels.layout import AttentionLayout
 
 pytestmark = pytest.mark.skipif(bool(cpu.missing_requirement()), reason=str(cpu.missing_requirement()))

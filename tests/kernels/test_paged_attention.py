@@ -41,7 +41,7 @@ def test_the_kernel_for_avx2():
     library = cpu.library.__wrapped__
     with mock.patch.object(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2"):
         narrow = library("paged_attention")
-    with mock.patch.object(paged_attention.native, "library", lambda name: narrow):
+    with mock.patch.object(paged_attention.in_c, "library", lambda name: narrow):
         for dtype in LIMITS:
             check(BACKENDS["native"], paged_case(LENGTHS, "plain", dtype=dtype))
 

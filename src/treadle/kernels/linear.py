@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.kernels.cpu import few_rows, matmul
+from treadle.kernels import few_rows
+from treadle.kernels.cpu import matmul
 from treadle.kernels.cpu.buffers import empty
 from treadle.kernels.self_test import disagreement
 from treadle.kernels.slots import UnsupportedReason, missing_requirement

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.kernels.attention import AttentionRule, eager_attention
-from treadle.kernels.cpu import paged_attention as native
+from treadle.kernels.cpu import paged_attention as in_c
 from treadle.kernels.self_test import disagreement
 from treadle.kernels.slots import UnsupportedReason, choose, missing_requirement
 
@@ -86,6 +86,13 @@ def _first_attended(lengths: Tensor, rule: AttentionRule) -> Tensor:
     return (lengths - rule.window).clamp(min=0) if rule.window else torch.zeros_like(lengths)
 
 
+def native(
+    query: Tensor, key_pages: Tensor, value_pages: Tensor, table: Tensor, lengths: Tensor, rule: AttentionRule
+) -> Tensor:
+    settings = rule.scale, rule.window, rule.chunk, rule.cap, rule.sinks
+    return in_c.paged_attention(query, key_pages, value_pages, table, lengths, *settings)
+
+
 def with_triton(
     query: Tensor, key_pages: Tensor, value_pages: Tensor, table: Tensor, lengths: Tensor, rule: AttentionRule
 ) -> Tensor:
@@ -94,13 +101,13 @@ def with_triton(
     return paged_attention(query, key_pages, value_pages, table, lengths, rule)
 
 
-BACKENDS: dict[str, PagedAttend] = {"triton": with_triton, "native": native.paged_attention, "reference": reference}
+BACKENDS: dict[str, PagedAttend] = {"triton": with_triton, "native": native, "reference": reference}
 
 
 @functools.cache
 def fastest_backend(shape: PagedShape, device: torch.device, dtype: torch.dtype) -> str:
     """Return the name of the fastest back end that passes its self-test on such pages."""
-    unreadable = native.unsupported_reason(dtype, max(shape.key_size, shape.value_size))
+    unreadable = in_c.unsupported_reason(dtype, max(shape.key_size, shape.value_size))
     test = functools.partial(self_test, shape=shape, device=device, dtype=dtype)
     reasons: dict[str, UnsupportedReason] = {
         "triton": missing_requirement("triton", device) or functools.partial(test, "triton"),

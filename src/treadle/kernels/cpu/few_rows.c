@@ -7,7 +7,7 @@
 
 #include "dots.h"
 
-enum { MAX_ROWS = 128 };  // keep in step with few_rows.py
+enum { MAX_ROWS = 128 };  // keep in step with kernels/few_rows.py
 enum { TILE_ROWS = 3, TILE_COLUMNS = LANES / 2 };  // their sums and operands fill the registers
 enum { TILE_DEPTH = 768 };  // a tile of the weight stays in the first cache
 enum { LONG_ROW = 1 << 14 };  // bytes

@@ -5,7 +5,6 @@ import ctypes
 import torch
 from torch import Tensor
 
-from treadle.kernels.attention import AttentionRule
 from treadle.kernels.cpu import is_real, library, profiler_label
 
 # As in paged_attention.c.
@@ -32,23 +31,32 @@ def unsupported_reason(dtype: torch.dtype, head_size: int) -> str | None:
 
 
 def paged_attention(
-    query: Tensor, key_pages: Tensor, value_pages: Tensor, table: Tensor, lengths: Tensor, rule: AttentionRule
+    query: Tensor,
+    key_pages: Tensor,
+    value_pages: Tensor,
+    table: Tensor,
+    lengths: Tensor,
+    scale: float,
+    window: int | None,
+    chunk: int | None,
+    cap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     sequences, heads, key_size = query.shape
     _, key_heads, page_size, value_size = value_pages.shape
     table_width = table.shape[1]
     capacity = table_width * page_size
-    splits = -(-min(capacity, rule.reach or capacity) // SPLIT)
+    splits = -(-min(capacity, chunk or window or capacity) // SPLIT)
     out = value_pages.new_empty(sequences, heads, value_size)
     if not is_real(out):
         return out
 
-    sinks = None if rule.sinks is None else rule.sinks.float().contiguous()
+    sinks = None if sinks is None else sinks.float().contiguous()
     partials = out.new_empty(sequences * heads * splits * (value_size + 2), dtype=torch.float32)
     tensors = query, key_pages, value_pages, out, sinks, partials, table, lengths
     pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
     sizes = sequences, key_heads, heads // key_heads, key_size, value_size, page_size, table_width, splits
-    job = _Job(*pointers, *sizes, out.itemsize, rule.window or 0, rule.chunk or 0, rule.scale, rule.cap or 0)
+    job = _Job(*pointers, *sizes, out.itemsize, window or 0, chunk or 0, scale, cap or 0)
     kernel = library("paged_attention").paged_attention
     with profiler_label(kernel):
         if kernel(ctypes.byref(job)):

@@ -12,7 +12,7 @@ from treadle.kernels import cpu
 from treadle.kernels.self_test import disagreement
 from treadle.kernels.slots import choose
 
-MAX_ROWS = 128  # as in few_rows.c. With more, a blocked matmul is faster
+MAX_ROWS = 128  # as in cpu/few_rows.c. With more, a blocked matmul is faster
 MAX_ROWS_WITH_BF16_UNITS = 8  # the kernel multiplies in fp32, so it beats those units only while memory is the limit
 MAX_INPUT = 1 << 18  # elements. The input is read again for each tile of the weight, so it has to stay in the cache
 
