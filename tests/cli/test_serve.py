@@ -94,7 +94,7 @@ def test_what_cannot_work_is_refused_before_the_model_is_looked_for(command, mon
         assert "is in use; give another with --port" in refusal("--port", taken.getsockname()[1])
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *more: name != "uvicorn" and find_spec(name, *more))
-    assert "needs uvicorn; run `pip install 'treadle[serve]'`" in refusal()
+    assert "needs uvicorn; run `pip install uvicorn`" in refusal()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

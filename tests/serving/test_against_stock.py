@@ -119,8 +119,9 @@ def test_log_probabilities_of_a_chat(stream, client, stock):
     reply = client.chat.completions.create(
         model="any", messages=HELLO, temperature=0, max_tokens=8, logprobs=True, top_logprobs=3, **options
     )
-    chunks = list(reply) if stream else [reply]
-    scored = [entry for chunk in chunks for choice in chunk.choices for entry in choice.logprobs.content]
+    chunks = list(reply)[1:] if stream else [reply]  # the first has only the role
+    choices = [choice for chunk in chunks for choice in chunk.choices]
+    scored = [entry for choice in choices for entry in choice.logprobs.content]
     torch.testing.assert_close(torch.tensor([[top.logprob for top in one.top_logprobs] for one in scored]), expected)
     torch.testing.assert_close(torch.tensor([one.logprob for one in scored]), expected[:, 0])
     assert b"".join(bytes(one.bytes) for one in scored).decode(errors="replace") == TOKENIZER.decode(tokens)

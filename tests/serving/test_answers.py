@@ -1,5 +1,6 @@
 """Reading answers: reasoning, tool calls and stop strings, whole and streamed. A script plays the model."""
 
+import asyncio
 import contextlib
 import functools
 import json
@@ -12,6 +13,7 @@ from trl.chat_template_utils import gemma4_template
 import served
 from served import HELLO, said
 from treadle.data.chat import call_formats
+from treadle.sampling.sampler import Completion
 from treadle.serving import generation
 from treadle.serving.handler import Handler
 
@@ -20,13 +22,14 @@ PROPERTIES = {
     "zip": {"anyOf": [{"type": "string"}, {"type": "null"}]},
     "days": {"type": ["integer", "null"]},
     "metric": {"type": "boolean"},
+    "fields": {"type": "array", "items": {"type": "string"}},
 }
 PARAMETERS = {"type": "object", "properties": PROPERTIES}
 TOOLS = [
     {"type": "function", "function": {"name": "get_weather", "description": "Weather.", "parameters": PARAMETERS}},
     {"type": "function", "function": {"name": "get_time", "description": "Time.", "parameters": {"properties": {}}}},
 ]
-ARGUMENTS = {"city": "São Paulo {1}", "zip": "1234", "days": 3, "metric": True}
+ARGUMENTS = {"city": "São Paulo {1}", "zip": "1234", "days": 3, "metric": True, "fields": ["wind", "rain"]}
 CALL = ("get_weather", ARGUMENTS)
 HERMES = f"<tool_call>\n{json.dumps({'name': 'get_weather', 'arguments': ARGUMENTS})}\n</tool_call>"
 
@@ -81,7 +84,18 @@ def test_reasoning_is_kept_apart_and_other_text_is_as_written(template, text, re
 
 @pytest.mark.parametrize(
     "template",
-    ["qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "glm4moe", "deepseekv3_v6", "mistral_medium_3_5", "lfm2_2_5"],
+    [
+        "qwen2_5",
+        "qwen3",
+        "qwen3_coder",
+        "qwen3_coder_v2",  # which writes a list as Python does
+        "llama3_1",
+        "glm4moe",
+        "deepseekv3_v6",
+        "mistral_medium_3_5",
+        "lfm2_2_5",
+        "gemma4",
+    ],
 )
 def test_a_call_is_read_as_the_template_writes_it(template, speaking):
     client, script = speaking(template, "")
@@ -105,10 +119,24 @@ def test_a_call_is_read_as_the_template_writes_it(template, speaking):
         ),
         ("qwen2_5", HERMES * 2, {}, ("", "", [CALL, CALL], "tool_calls")),
         ("qwen2_5", HERMES * 2, {"parallel_tool_calls": False}, ("", "", [CALL], "tool_calls")),
+        ("qwen2_5", f" {{}}}}{HERMES}", {"tool_choice": TOOLS[1]}, ("", "", [("get_time", {})], "tool_calls")),
         ("qwen2_5", HERMES, {"tool_choice": "none"}, ("", HERMES, [], "stop")),
         ("qwen2_5", 'So <tool_call>{"name": ', {}, ("", 'So <tool_call>{"name": ', [], "stop")),
         ("qwen2_5", HERMES, {"max_tokens": 20}, ("", HERMES[:20], [], "length")),
         ("llama3_1", 'Use {"a": 1}.', {}, ("", 'Use {"a": 1}.', [], "stop")),
+        (
+            "gemma4",
+            "<|channel>thought\nAsk.\n<channel|><|tool_call>call:get_time{}<tool_call|>"
+            '<|tool_call>call:a-b{x y:[{z:None},<|"|>,k:"None"\\\n<|"|>], <|"|>n:<|"|>:-1.5}<tool_call|>',
+            {},
+            (
+                "Ask.",
+                "",
+                [("get_time", {}), ("a-b", {"x y": [{"z": None}, ',k:"None"\\\n'], "n:": -1.5})],
+                "tool_calls",
+            ),
+        ),
+        ("gemma4", '<|tool_call>call:f{a:<|"|>b}<tool_call|>', {}, ("", "call:f{a:b}", [], "stop")),
         (
             "gptoss",
             "<|channel|>analysis<|message|>Ask.<|end|><|start|>assistant"
@@ -146,12 +174,14 @@ def test_any_schema_will_do(schema, speaking):
 
 def test_another_format_is_left_to_the_tokenizers_own_parser():
     model = served.model_with("gemma4")
+    tokenizer = model.encoder.tokenizer
+    tokenizer.chat_template = tokenizer.chat_template.replace("call:", "run!")
     assert "not in a form that treadle can read" in model.parser
     model = replace(model)
-    model.encoder.tokenizer.response_template = gemma4_template
-    script = served.Script(model, "<|channel>thought\nAsk.\n<channel|><|tool_call>call:get_weather{days:3}<tool_call|>")
+    tokenizer.response_template = json.loads(json.dumps(gemma4_template).replace("call:", "run!"))
+    script = served.Script(model, "<|tool_call>run!get_weather{days:3}<tool_call|>")
     with served.serving(Handler(model, script)) as url:
-        assert both(served.client_of(url), tools=TOOLS) == ("Ask.", "", [("get_weather", {"days": 3})], "tool_calls")
+        assert both(served.client_of(url), tools=TOOLS) == ("", "", [("get_weather", {"days": 3})], "tool_calls")
 
 
 def test_broken_calls_are_not_read_again_and_again(monkeypatch):
@@ -189,6 +219,27 @@ def test_words_arrive_before_the_answer_has_ended(speaking):
             words += next(chunks).choices[0].delta.content or ""
         script.held = False
         assert [chunk.choices[0].delta.content for chunk in chunks] == [None]
+
+
+def test_the_clients_own_helper_puts_several_choices_together(speaking):
+    client, _ = speaking("qwen2_5", "Hi.")
+    with client.chat.completions.stream(model="any", messages=HELLO, n=2, logprobs=True) as events:
+        choices = events.get_final_completion().choices
+    assert [(one.message.role, one.message.content) for one in choices] == [("assistant", "Hi.")] * 2
+    assert [[entry.token for entry in one.logprobs.content] for one in choices] == [[*"Hi.", "<|im_end|>"]] * 2
+
+
+def test_a_stream_has_none_of_a_block_that_reaches_past_max_tokens():
+    model = served.model_with(mask=0)
+    tokens = model.encoder.tokenizer.encode("Hi there")
+
+    async def fill_a_block(request):
+        request.on_tokens(0, Completion(tokens))
+        await asyncio.sleep(0.05)
+        return [Completion(tokens[: request.max_tokens], truncated=True)]
+
+    with served.serving(Handler(model, fill_a_block)) as url:
+        assert said(served.client_of(url), True, max_tokens=2) == ("", "Hi", [], "length")
 
 
 class Recording(Handler):

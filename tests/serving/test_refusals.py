@@ -19,7 +19,7 @@ from treadle.data.chat.tokenising import TextTokenizer
 from treadle.data.messages.conversation import Conversation, Message
 from treadle.data.messages.parts import MediaReference
 from treadle.sampling.sampler import RequestFailed
-from treadle.serving import media
+from treadle.serving import media, server
 from treadle.serving.errors import ApiError
 from treadle.serving.handler import Handler
 from treadle.serving.limits import Limits
@@ -146,7 +146,7 @@ def test_a_bad_request_is_refused_by_its_key(url, script):
 
 def test_settings_that_ask_for_nothing_pass(url):
     neutral = {"response_format": {"type": "text"}, "user": "me", "store": False, "stop": None, "seed": -1, "tools": []}
-    assert said(served.client_of(url), False, **neutral)[1] == "Hi."
+    assert said(served.client_of(url), False, **neutral, prompt_cache_options={"mode": "implicit"})[1] == "Hi."
 
 
 def test_other_errors_have_the_same_body(url, script):
@@ -239,6 +239,29 @@ def test_a_client_that_does_not_read_or_send_holds_up_nobody_and_is_dropped(url,
         wait_until(lambda: len(script.requests) == 3 and not open_requests(url))
     with raw_request(url, {}, length=100) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
+
+
+def test_a_connection_with_no_request_in_progress_is_closed(url, script, monkeypatch):
+    script.held = True
+    address = ("127.0.0.1", int(url.rpartition(":")[2]))
+    with (
+        raw_request(url, {"messages": HELLO}) as waiting,
+        raw_request(url, {}, length=1 << 40) as refused,
+        socket.create_connection(address, timeout=60) as silent,
+        socket.create_connection(address, timeout=60) as unfinished,
+    ):
+        unfinished.sendall(b"POST /v1/chat")
+        wait_until(lambda: script.running)
+        assert refused.recv(100).startswith(b"HTTP/1.1 413")
+        refused.sendall(b"more of the body")
+        with monkeypatch.context() as patch:
+            patch.setattr(server, "IDLE_SECONDS", 0)
+            for connection in (silent, unfinished, refused):
+                with contextlib.suppress(ConnectionResetError):
+                    while connection.recv(1000):
+                        pass
+        script.held = False
+        assert waiting.recv(100).startswith(b"HTTP/1.1 200")
 
 
 def read(sources, value, most=1000):

@@ -26,7 +26,7 @@ from treadle.serving.served_model import ServedModel
 from treadle.serving.server import Server, listen
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-SPECIAL = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>|\[/?[A-Z_]{4,}\]")
+SPECIAL = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>|<\|\w+>|<\w+\|>|\[/?[A-Z_]{4,}\]")
 END = 2  # the tiny tokenizer's <|im_end|>
 HELLO = [{"role": "user", "content": "Hello."}]
 

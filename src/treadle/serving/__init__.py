@@ -8,4 +8,4 @@ from treadle.runtime.errors import InputError
 def require_extra(user: str) -> None:
     """Raise InputError if the `serve` extra is not installed. `user` is the command or the key that needs it."""
     if missing := [package for package in ("starlette", "uvicorn") if not importlib.util.find_spec(package)]:
-        raise InputError(f"{user} needs {' and '.join(missing)}; run `pip install 'treadle[serve]'`")
+        raise InputError(f"{user} needs {' and '.join(missing)}; run `pip install {' '.join(missing)}`")

@@ -84,18 +84,20 @@ class Generation:
     async def events(self, include_usage: bool, open_requests: Callable[[], int]) -> AsyncIterator[bytes]:
         """Yield the events of a streamed answer, several at a time."""
         running = list(self._submitted)
-        while running:
-            futures: list[asyncio.Future] = [submitted.future for submitted in running]
-            if self._first_token.done():
-                pause = min(max(PAUSE_PER_REQUEST * open_requests(), SHORTEST_PAUSE), LONGEST_PAUSE)
-                await asyncio.wait(futures, timeout=pause, return_when=asyncio.FIRST_COMPLETED)
-            else:
-                await asyncio.wait([*futures, self._first_token], return_when=asyncio.FIRST_COMPLETED)
+        starts: list[asyncio.Future] = [self._first_token, *(submitted.future for submitted in running)]
+        await asyncio.wait(starts, return_when=asyncio.FIRST_COMPLETED)
+        yield b"".join(map(event, self._shapes.openings(sum(len(submitted.choices) for submitted in running))))
+        while True:
             for submitted in list(running):
                 if submitted.future.done():
                     running.remove(submitted)
                 if deltas := await self._read(submitted):
                     yield await self._chunks(deltas)
+            if not running:
+                break
+            pause = min(max(PAUSE_PER_REQUEST * open_requests(), SHORTEST_PAUSE), LONGEST_PAUSE)
+            futures = [submitted.future for submitted in running]
+            await asyncio.wait(futures, timeout=pause, return_when=asyncio.FIRST_COMPLETED)
         usage = event(self._shapes.usage_chunk(self._usage())) if include_usage else b""
         yield usage + b"data: [DONE]\n\n"
 

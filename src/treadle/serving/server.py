@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import errno
 import socket
+import time
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -14,7 +15,7 @@ from treadle.runtime.errors import InputError
 from treadle.runtime.terminal import printable
 
 BACKLOG = 2048
-KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none sends on one that is closing
+IDLE_SECONDS = 75  # longer than clients keep an idle connection, so that none sends on one that is closing
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -33,10 +34,32 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class _Uvicorn(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self._idle_since: dict[tuple[Any, Any], float] = {}  # by a connection and its last request
+
+    async def on_tick(self, counter: int) -> bool:
+        """Drop the connections that have had no request in progress for `IDLE_SECONDS`.
+
+        uvicorn's own time-out starts only after an answer, ends at the next byte, and waits for the client to read.
+        """
+        now = time.monotonic()
+        connections: set[Any] = self.server_state.connections
+        idle = [(connection, connection.cycle) for connection in connections if _is_idle(connection)]
+        self._idle_since = {key: self._idle_since.get(key, now) for key in idle}
+        for (connection, _), since in self._idle_since.items():
+            if now - since > IDLE_SECONDS:
+                connection.transport.abort()
+        return await super().on_tick(counter)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Leave the signals to the program that this server is part of."""
         yield
+
+
+def _is_idle(connection: Any) -> bool:
+    return bool(not connection.cycle or connection.cycle.response_complete or connection.transport.is_closing())
 
 
 class Server:
@@ -54,7 +77,7 @@ class Server:
             proxy_headers=False,
             server_header=False,
             backlog=BACKLOG,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
         )
         self._uvicorn = _Uvicorn(config)
         self._serving = asyncio.ensure_future(self._uvicorn.serve([listener]))

@@ -1,6 +1,7 @@
 """The ways in which models write tool calls. Each reader takes time in proportion to its text, whatever that holds."""
 
 import ast
+import contextlib
 import json
 import re
 import warnings
@@ -12,6 +13,9 @@ MAX_MALFORMED = 32  # objects that are tried in one text. Each try may read to i
 OBJECT_START = re.compile(r'\{\s*"')
 NAME = r"[\w.-]{1,128}"
 JSON_WORDS = {"true": True, "false": False, "null": None}
+MALFORMED = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)  # what reading a value may raise
+GEMMA_QUOTE = '<|"|>'
+BARE_KEY = re.compile(r"(?<=[{,])([^{}\[\],:]+):")
 
 
 class Untyped(str):
@@ -67,19 +71,50 @@ def argument_tags(text: str) -> Iterator[FoundCall]:
             yield name, {key: Untyped(value.partition("<arg_value>")[2]) for key, _, value in pairs}
 
 
+def gemma_calls(text: str) -> Iterator[FoundCall]:
+    """Read `<|tool_call>call:name{key:<|"|>value<|"|>}<tool_call|>`, as Gemma 4 writes it."""
+    for call in _between(text, "<|tool_call>call:", "<tool_call|>"):
+        name, brace, rest = call.partition("{")
+        pieces = (brace + rest).split(GEMMA_QUOTE)
+        pieces[::2] = map(_bare_as_json, pieces[::2])
+        pieces[1::2] = map(json.dumps, pieces[1::2])
+        if re.fullmatch(NAME, name):
+            with contextlib.suppress(ValueError, RecursionError):
+                yield name, DECODER.decode("".join(pieces))
+
+
+def _bare_as_json(text: str) -> str:
+    """Return what Gemma writes between two strings as JSON. Its keys have no quotes, and its null may be Python's."""
+    text = re.sub(r"\bNone(?=[,\]}])", "null", text)
+    return BARE_KEY.sub(lambda key: f"{json.dumps(key[1].strip())}:", text)
+
+
 def python_calls(text: str) -> Iterator[FoundCall]:
     """Read `name(key='value')` between two tags, in a list or a line each, as LFM2 and OLMo do. Nothing is run."""
     source = text.partition(">")[2]
     source = source[: source.rfind(")") + 1].strip()
     try:
-        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # about escapes in the model's strings
-            lines = ast.parse(source + "]" * source.startswith("[")).body
+        lines = _parse(source + "]" * source.startswith("["), "exec").body
         values = [line.value if isinstance(line, ast.Expr) else line for line in lines]
         nodes = [node for value in values for node in (value.elts if isinstance(value, ast.List) else [value])]
         calls = [_python_call(node) for node in nodes]
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+    except MALFORMED:
         return
     yield from calls
+
+
+def python_value(text: str) -> Any:
+    """Read a Python literal that JSON can hold. Nothing is run."""
+    return _literal(_parse(text, "eval"))
+
+
+def _parse(source: str, mode: str) -> Any:
+    with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # about escapes in the model's strings
+        return ast.parse(source, mode=mode)
+
+
+def _literal(node: ast.AST) -> Any:
+    return DECODER.decode(json.dumps(ast.literal_eval(_JsonWords().visit(node))))
 
 
 class _JsonWords(ast.NodeTransformer):
@@ -90,8 +125,7 @@ class _JsonWords(ast.NodeTransformer):
 def _python_call(node: ast.AST) -> FoundCall:
     if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
         raise ValueError("not a call with named arguments")
-    arguments = {keyword.arg: ast.literal_eval(_JsonWords().visit(keyword.value)) for keyword in node.keywords}
-    return ast.unparse(node.func), DECODER.decode(json.dumps(arguments))
+    return ast.unparse(node.func), {str(keyword.arg): _literal(keyword.value) for keyword in node.keywords}
 
 
 def _objects(text: str, start: re.Pattern[str]) -> Iterator[tuple[re.Match[str], dict[str, Any]]]:

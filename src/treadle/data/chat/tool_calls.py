@@ -101,7 +101,7 @@ class ToolCallParser:
 
 def _readers(example: str) -> Iterator[Reader]:
     yield from (call_formats.function_tags, call_formats.json_calls, call_formats.argument_tags)
-    yield call_formats.python_calls
+    yield from (call_formats.python_calls, call_formats.gemma_calls)
     if mark := re.search(rf"({TAG}|[^\s>]+)\s?$", example.partition(EXAMPLE.name)[0]):
         yield call_formats.NamedJsonCalls(mark[1])
 
@@ -141,11 +141,11 @@ def _types(schema: Any) -> set[str]:
 
 
 def _typed_value(text: str, types: set[str]) -> Any:
-    # Templates print a value with Jinja's `string`, so models have also learned Python's words.
-    word = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text.strip())
-    if word == "null" and "null" in types:
+    """Return the value that a text stands for. Templates print one as JSON or, with Jinja's `string`, as Python."""
+    if text.strip() in ("null", "None") and "null" in types:
         return None
     if types and "string" not in types:
-        with contextlib.suppress(ValueError, RecursionError):
-            return call_formats.DECODER.decode(word)
+        for read in (call_formats.DECODER.decode, call_formats.python_value):
+            with contextlib.suppress(*call_formats.MALFORMED):
+                return read(text.strip())
     return text

@@ -25,7 +25,6 @@ class Delta:
     """What a choice has gained since it was last read."""
 
     index: int
-    first: bool
     content: str = ""
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
@@ -33,7 +32,7 @@ class Delta:
     finish_reason: str | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.first or self.content or self.reasoning or self.scored or self.finish_reason)
+        return bool(self.content or self.reasoning or self.scored or self.finish_reason)
 
 
 @dataclass(eq=False)
@@ -73,13 +72,13 @@ class Choice:
     def read(self) -> Delta:
         """Return what is new. After the completion has ended, that is all the rest."""
         completion, count = self.progress
-        delta = Delta(self.index, first=False, scored=None if self.call.top_log_probs is None else [])
+        delta = Delta(self.index, scored=None if self.call.top_log_probs is None else [])
         if not self.ended and (not count or (self.request.score_prompt and not completion.prompt_scores)):
             return delta
         if not self._started:
-            self._started = delta.first = True
+            self._started = True
             self._begin(delta)
-        for place in range(self._read, count):
+        for place in range(self._read, min(count, self.request.max_tokens)):  # a diffusion block may reach further
             token = completion.tokens[place]
             if token == self.model.mask and not self.ended:  # the block decoder has yet to fill this place
                 break

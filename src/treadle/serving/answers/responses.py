@@ -40,6 +40,14 @@ class Shapes:
         choices = [self._choice(delta, streamed=False) for delta in deltas]
         return self._head | {"object": kind, "choices": choices, "usage": usage}
 
+    def openings(self, choices: int) -> list[Json]:
+        """Return the chunks that begin a stream: for a chat, each choice's role.
+
+        The `openai` client's `stream` helper needs them in order, and counts a first chunk's log-probabilities twice.
+        """
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self._chunk([{"index": index} | opening]) for index in range(choices)] if self._chat else []
+
     def chunk(self, delta: Delta) -> Json:
         return self._chunk([self._choice(delta, streamed=True)])
 
@@ -88,9 +96,9 @@ class Shapes:
 
 
 def _message(delta: Delta, streamed: bool) -> Json:
-    message: Json = {"role": "assistant"} if delta.first else {}
-    if delta.content or delta.first:
-        message["content"] = None if delta.calls and not delta.content else delta.content
+    message: Json = {} if streamed else {"role": "assistant", "content": None if delta.calls else ""}
+    if delta.content:
+        message["content"] = delta.content
     if delta.reasoning:
         message["reasoning_content"] = delta.reasoning
     if delta.calls:

@@ -17,6 +17,7 @@ IGNORED = (
     "safety_identifier",
     "service_tier",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "prediction",
     "include_obfuscation",

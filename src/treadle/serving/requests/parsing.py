@@ -126,4 +126,4 @@ def _tool_choice(body: ChatBody, model: ServedModel) -> ToolChoice:
     names = [tool["function"].get("name") for tool in body.tools if isinstance(tool.get("function"), dict)]
     if name is not None and (name not in names or not TOOL_NAME.fullmatch(name)):
         raise invalid("tool_choice", f"{brief(name)} should be one of the tools, with a name of letters and digits")
-    return ToolChoice(word != "none", word == "required", name, body.parallel_tool_calls)
+    return ToolChoice(word != "none", word == "required", name, body.parallel_tool_calls and name is None)
