@@ -181,7 +181,7 @@ OBSTACLES = {
     "not on a CUDA device": lambda stack, _: stack.enter_context(
         mock.patch.object(nccl_support, "DEVICE_TYPE", "cuda")
     ),
-    "lacks vLLM": _no_package,
+    "pip install vllm==0.32.0": _no_package,
     "cannot be imported": lambda *_: sys.modules.update({"vllm.distributed.utils": object()}),
     "without --weight-transfer-config": lambda _, server: setattr(server, "workers", None),
     "runs vLLM 0.36.0, and the trainer has 0.32.0": lambda _, server: setattr(server.workers, "version", "0.36.0"),
@@ -222,6 +222,18 @@ def test_the_folder_serves_a_server_on_the_trainers_gpu_unless_nccl_is_asked_for
     with Standin(script=plain_grpo.script, workers=Workers(2, gpus=gpus)) as server:
         treadle.train(make_rl(sampler=settings(server, transfer=transfer), train={"steps": 1}))
     assert {called for called, _ in server.calls} & {RELOAD, UPDATE} == {route}
+
+
+def test_device_ids_decide_where_a_server_is(communicators, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+
+    def check(visible, device_ids):
+        with Standin(workers=Workers(2, gpus=visible, device_ids=device_ids)) as server:
+            nccl_support.check_server(servers_at([server.url], 30)[0], torch.device("cpu"), forced=False)
+
+    check("0,1,2,3", [2, 3])
+    with pytest.raises(nccl_support.NcclUnavailable, match="the trainer's own GPU"):
+        check("2,3,1", [3, 1])
 
 
 def test_an_adapter_cannot_be_forced_over_nccl(servers, make_rl):

@@ -158,6 +158,8 @@ def test_each_server_is_checked_at_the_start_and_after_a_restart(servers, make_r
         (["http://localhost:8000/s3cret", "http://127.0.0.1:8000/s3cret/v1/"], "addresses 1 and 2 are one server"),
         (["http://127.0.0.1:1", "http://LOCALHOST", "http://localhost:80"], "addresses 2 and 3"),
         ("http://127.0.0.1:1/s3cret,http://127.0.0.1:2", "go in a list"),
+        ("http://127.0.0.1:1/s3cret http://127.0.0.1:2", "go in a list"),
+        (["http://127.0.0.1:1", "127.0.0.1:2/s3cret"], "address 2 should be like"),
         ("http://127.0.0.1:99999", "out of range"),
     ],
 )
@@ -165,6 +167,11 @@ def test_a_bad_list_is_refused(url, message, make_rl):
     with pytest.raises(treadle.InputError, match=rf"sampler\.url: .*{message}") as refusal:
         load_recipe(make_rl(sampler={"url": url}))
     assert "s3cret" not in str(refusal.value)
+
+
+def test_one_address_stays_a_string(make_rl):
+    recipe = load_recipe(make_rl(sampler={"url": "http://127.0.0.1:1"}))
+    assert recipe.sampler.url == recipe.model_dump(mode="json")["sampler"]["url"] == "http://127.0.0.1:1"
 
 
 def test_two_names_of_one_server_are_refused(servers, make_rl):

@@ -197,9 +197,9 @@ def _fake_rank(rank, world, mailbox):
         calls.append(Call(Group.of(group), "all_gather_object"))
         values[:] = exchange(Group.of(group), value)
 
-    def broadcast_object_list(values, src, group):
+    def broadcast_value(value, group):
         calls.append(Call(Group.of(group), "broadcast_object_list"))
-        values[:] = exchange(Group.of(group), list(values))[src]
+        return exchange(Group.of(group), value)[0]
 
     new_group = dist.distributed_c10d.new_group
 
@@ -213,7 +213,7 @@ def _fake_rank(rank, world, mailbox):
             recording(fill_outputs) as calls,
             mock.patch.object(dist.distributed_c10d, "new_group", new_fake_group),
             mock.patch.object(dist, "all_gather_object", all_gather_object),
-            mock.patch.object(dist, "broadcast_object_list", broadcast_object_list),
+            mock.patch("treadle.parallel.mesh.broadcast_value", broadcast_value),
         ):
             yield calls
     finally:

@@ -120,7 +120,11 @@ class Standin:
         workers = self.workers
         config = {
             "weight_transfer_config": workers and {"backend": "nccl"},
-            "parallel_config": {"data_parallel_external_lb": False, "data_parallel_hybrid_lb": False},
+            "parallel_config": {
+                "data_parallel_external_lb": False,
+                "data_parallel_hybrid_lb": False,
+                "assigned_physical_gpu_ids": workers and workers.device_ids,
+            },
         }
         environment = f"NCCL_DEBUG=WARN\nCUDA_VISIBLE_DEVICES={workers.gpus}\n" if workers else ""
         return {

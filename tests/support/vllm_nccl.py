@@ -131,8 +131,9 @@ def installed(version="0.32.0", device="cpu"):
 class Workers:
     """The workers of a server that was started with the NCCL back end. Each method is a route."""
 
-    def __init__(self, tensor=1, data=1, version="0.32.0", gpus="7"):
-        self.count, self.version, self.gpus = tensor * data, version, gpus
+    def __init__(self, tensor=1, data=1, version="0.32.0", gpus="7", device_ids=None):
+        self.count, self.version = tensor * data, version
+        self.gpus, self.device_ids = gpus, device_ids  # its CUDA_VISIBLE_DEVICES, and what --device-ids chose of them
         self.connections = []
         self.restart()
 

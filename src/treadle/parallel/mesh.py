@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from treadle.parallel.broadcast import broadcast_value
 from treadle.recipe.sections.hardware import ParallelSettings
 from treadle.runtime.errors import InputError, TreadleError
 from treadle.runtime.peers import Peers
@@ -133,10 +134,7 @@ class Mesh:
 
     def broadcast(self, value: T) -> T:
         """Return rank 0's value, on every rank. It travels between the hosts."""
-        box: list[Any] = [value]
-        if self.world > 1:
-            dist.broadcast_object_list(box, src=0, group=self._hosts)
-        return box[0]
+        return broadcast_value(value, self._hosts) if self.world > 1 else value
 
     def on_all_ranks(self, work: Callable[[], T]) -> T:
         """Run `work` on every rank. If it fails on one, it fails on all, and none is left waiting."""

@@ -9,7 +9,7 @@ BASE64 = 4 / 3  # the replay buffer holds its routes as text
 def routes_on_host(workload: Workload, load: RankLoad) -> float:
     """Return the bytes of routes in a rank's host memory: of the step, its own packs, later batches and the buffer.
 
-    Only rank 0 has the batches that are sampled ahead, but the others take as much to receive a step.
+    A rank still has the last step while it receives the next. Only rank 0 has the batches that are sampled ahead.
     """
     layout = workload.traits.routes
     sampling = workload.recipe.objective.sampling

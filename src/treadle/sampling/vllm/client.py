@@ -12,6 +12,7 @@ import torch
 
 from treadle.models.lora.adapters import adapted_ends
 from treadle.models.weights.source_model import SourceModel
+from treadle.recipe.sections.values import listed
 from treadle.recipe.settings import Recipe
 from treadle.runtime.errors import InputError
 from treadle.runtime.threads import in_thread
@@ -47,7 +48,7 @@ class VllmSampler:
         assert settings.url
         adapters = recipe.lora is not None and settings.adapters
         _check_recipe(recipe, source, adapters)
-        self.servers = servers_at(settings.url, settings.timeout)
+        self.servers = servers_at(listed(settings.url), settings.timeout)
         self.restarts = 0  # how often `load` has found a server without the weights that it was sent
         self._vocabulary = source.config.get_text_config().vocab_size
         self._balancer = LoadBalancer(len(self.servers))

@@ -9,7 +9,7 @@ import torch
 from treadle.sampling.sampler import RequestFailed, SamplerLost, chunked
 from treadle.sampling.vllm.server import Server, on_each, try_each
 from treadle.sampling.vllm.transfer.nccl_group import NcclGroup, PackedChunk, pack
-from treadle.sampling.vllm.transfer.nccl_support import NcclUnavailable, check_server, import_library, installed_version
+from treadle.sampling.vllm.transfer.nccl_support import NcclUnavailable, check_device, check_server, import_library
 from treadle.sampling.vllm.transfer.tensors import StoredTensors
 
 
@@ -26,9 +26,9 @@ class NcclTransfer:
         self._device = device
         self._chunk_bytes = chunk_bytes
         self._groups: dict[Server, NcclGroup] = {}
-        version = installed_version(device)
+        check_device(device)
         try:
-            on_each(servers, lambda server: check_server(server, version, device, forced))
+            on_each(servers, lambda server: check_server(server, device, forced))
             self._library = import_library()
             on_each(servers, self._connect)
         except (RequestFailed, SamplerLost) as error:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from treadle.runtime.errors import first_line
+from treadle.runtime.terminal import printable
 from treadle.sampling.vllm.server import Server
 
 DEVICE_TYPE = "cuda"
@@ -32,14 +33,9 @@ class VllmLibrary:
     packed_broadcast: Any  # packed_nccl_broadcast_producer
 
 
-def installed_version(device: torch.device) -> str:
-    """Return the version of vLLM's package, without importing it. Raises NcclUnavailable without it or CUDA."""
+def check_device(device: torch.device) -> None:
     if device.type != DEVICE_TYPE:
         raise NcclUnavailable("the trainer is not on a CUDA device")
-    try:
-        return importlib.metadata.version("vllm")
-    except importlib.metadata.PackageNotFoundError:
-        raise NcclUnavailable("the trainer's environment lacks vLLM (`pip install vllm`)") from None
 
 
 def import_library() -> VllmLibrary:
@@ -55,31 +51,44 @@ def import_library() -> VllmLibrary:
         raise NcclUnavailable(f"vLLM cannot be imported ({first_line(error)})") from None
 
 
-def check_server(server: Server, version: str, device: torch.device, forced: bool) -> None:
-    """Raise NcclUnavailable unless the server can join a group with the trainer, whose vLLM has this `version`."""
+def check_server(server: Server, device: torch.device, forced: bool) -> None:
+    """Raise NcclUnavailable unless the server can join a group with the trainer."""
     if server.transfer_backend() != "nccl":
         raise NcclUnavailable(f"""{server.name} was started without --weight-transfer-config '{{"backend":"nccl"}}'""")
     with server.reading():
-        served = server.call("/version")["version"]
-        if served.partition("+")[0] != version.partition("+")[0]:  # releases pack tensors differently
-            raise NcclUnavailable(f"{server.name} runs vLLM {served}, and the trainer has {version}")
+        _check_release(server)
         info = server.info()
         parallel = info["vllm_config"]["parallel_config"]
         if parallel["data_parallel_external_lb"] or parallel["data_parallel_hybrid_lb"]:
             raise NcclUnavailable(f"{server.name} is only a part of a data-parallel deployment")
         # NCCL refuses two ranks on one GPU, and a server with several workers may not survive that error. Containers
         # give different GPUs the same number, so a user who asks for NCCL is believed.
-        if not forced and _shares_gpu(server, info["system_env"]["env_vars"], device):
-            raise NcclUnavailable(f"{server.name} is on the trainer's own GPU, to judge by CUDA_VISIBLE_DEVICES")
+        if not forced and server.is_on_this_machine() and _trainer_gpu(device) in _server_gpus(server, info):
+            raise NcclUnavailable(f"{server.name} is on the trainer's own GPU, to judge by its number")
 
 
-def _shares_gpu(server: Server, environment: str, device: torch.device) -> bool:
-    """Return whether a server, with these lines of environment variables, has a worker on the trainer's device."""
-    if not server.is_on_this_machine():
-        return False
-    visible = re.search(r"^CUDA_VISIBLE_DEVICES=(.*)$", environment, re.MULTILINE)
-    server_gpus = _first_gpus(visible[1] if visible else None, server.workers())
-    return _first_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), (device.index or 0) + 1)[-1] in server_gpus
+def _check_release(server: Server) -> None:
+    """Raise NcclUnavailable unless the trainer has the server's release of vLLM. Releases pack tensors differently."""
+    served = printable(server.call("/version")["version"].partition("+")[0])
+    advice = f"`pip install vllm=={served}`"
+    try:
+        installed = importlib.metadata.version("vllm").partition("+")[0]
+    except importlib.metadata.PackageNotFoundError:
+        raise NcclUnavailable(f"the trainer's environment lacks vLLM ({advice})") from None
+    if installed != served:
+        raise NcclUnavailable(f"{server.name} runs vLLM {served}, and the trainer has {installed} ({advice})")
+
+
+def _trainer_gpu(device: torch.device) -> str:
+    return _first_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), (device.index or 0) + 1)[-1]
+
+
+def _server_gpus(server: Server, info: Any) -> list[str]:
+    """Return the machine's names for the GPUs of a server's workers."""
+    if chosen := info["vllm_config"]["parallel_config"]["assigned_physical_gpu_ids"]:  # by --device-ids
+        return [str(number) for number in chosen[: server.workers()]]
+    visible = re.search(r"^CUDA_VISIBLE_DEVICES=(.*)$", info["system_env"]["env_vars"], re.MULTILINE)
+    return _first_gpus(visible[1] if visible else None, server.workers())
 
 
 def _first_gpus(visible: str | None, count: int) -> list[str]:
