@@ -12,11 +12,13 @@ import tiny
 import treadle
 from planned import H100, estimator_of
 from treadle.api.plan_cluster import ClusterOptions
+from treadle.models.probe import ModelTraits
 from treadle.parallel.launch.places import own_places
 from treadle.parallel.mesh import Mesh
 from treadle.planning.cluster import Cluster
 from treadle.planning.memory_plan import fastest_fit, plan_of
 from treadle.planning.options import options_of
+from treadle.planning.sampler_memory import rollout_slots, rollouts_at_once
 from treadle.recipe.sections.hardware import ParallelSettings
 from treadle.sampling.builtin import BuiltinSampler
 from treadle.training.policy import Policy
@@ -146,3 +148,17 @@ def test_a_hybrids_slots_count_each_layers_state_also_past_the_layers_that_are_p
     assert estimator.rollout_sampler.kv_cache == pytest.approx(
         6 * kv_cache + (6 + 6 + 2) * recurrent
     )  # with snapshots, and two prompts'
+
+
+def test_the_time_of_automatic_rows_is_that_of_as_many_as_share_the_cache(make_rl, monkeypatch):
+    """Four of the longest fit. A group stores its long prompt once, so all twelve rollouts run at once."""
+    monkeypatch.setattr(ModelTraits, "slots_in", lambda *_: 4)
+    rows = [{"prompt": f"{'A long question. ' * 6}{number}", "number": number} for number in range(4)]
+
+    def at_once(sampler):
+        objective = {"num_generations": 6, "max_completion_length": 4}
+        recipe = make_rl(rows=rows, objective=objective, batch={"rows": 2}, sampler=sampler)
+        workload = estimator_of(recipe, H100).workload
+        return rollout_slots(workload), rollouts_at_once(workload)
+
+    assert (at_once({"rows": "auto"}), at_once({"rows": 4})) == ((4, 12), (4, 4))

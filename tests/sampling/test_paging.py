@@ -306,3 +306,57 @@ def test_the_engine_keeps_nothing_of_a_request_that_has_ended_failed_or_left(tin
     del requests, futures
     gc.collect()
     assert [reference() for reference in references] == [None] * 6
+
+
+def test_it_goes_on_after_its_tensors_could_not_grow(tiny_model, monkeypatch):
+    reserve = storage.GrowingTensor.reserve
+
+    def reserve_on_a_small_device(tensor, rows):
+        if rows > 4:
+            raise torch.OutOfMemoryError
+        return reserve(tensor, rows)
+
+    monkeypatch.setattr(storage, "LAZY_MEMORY", ())
+    monkeypatch.setattr(storage.GrowingTensor, "reserve", reserve_on_a_small_device)
+    engine = engine_of(tiny_model("qwen2"), max_length=200)
+    with pytest.raises(torch.OutOfMemoryError):
+        complete(engine, [Request(TEXT[:100], 2, 0)])
+    ((completion,),) = complete(engine, [Request(TEXT[:20], 4, 0, params=GREEDY)])
+    assert_as_generate(plain.load(tiny_model("qwen2")), text_inputs(TEXT[:20]), completion)
+
+
+def test_the_spare_rows_of_a_graph_may_differ_between_its_runs():
+    """A hybrid's spare slots write other keys to the same place, and on a GPU any of them may win."""
+    graphs = cuda_graphs.Graphs(lambda _, x: torch.cat([x[:2], 100 * torch.rand(2)]), lambda work: work, CPU)
+    for first in (1.0, 5.0):
+        assert graphs(1, [torch.tensor([first, 2, 0, 0])], rows=2).tolist() == [first, 2]
+    assert graphs.usable
+
+
+def test_a_pass_copies_a_shared_prefix_for_only_a_few_sequences(tiny_model, monkeypatch):
+    monkeypatch.setitem(scheduler.PREFILL_TOKENS, "cpu", 32)
+    monkeypatch.setattr(scheduler, "COPIED_TOKENS_RATIO", 8)
+    engine = engine_of(tiny_model("qwen2"), 8, 128)
+    complete(engine, [Request(TEXT[:100], 1, 0)])
+    passes = []
+    prefill = engine.decoder.prefill
+    monkeypatch.setattr(engine.decoder, "prefill", lambda chunks: passes.append(len(chunks)) or prefill(chunks))
+    futures = [engine.submit(Request([*TEXT[:100], 10 + last], 1, 0)) for last in range(7)]
+    engine.step()
+    assert (passes, all(future.done() for future in futures)) == ([2, 2, 2, 1], True)
+
+
+@pytest.mark.usefixtures("_small_pages")
+@pytest.mark.parametrize("waits_for", ["a reader", "pages"])
+def test_a_waiting_prompt_is_not_looked_up_at_every_step(waits_for, tiny_model, monkeypatch):
+    engine = engine_of(tiny_model("qwen2"), max_length=200, cache_bytes=200 * 512)
+    looked_up = []
+    match = PagedCache.match
+    monkeypatch.setattr(PagedCache, "match", lambda *args: looked_up.append(args[1]) or match(*args))
+    if waits_for == "a reader":
+        requests = [Request([*TEXT[:140], last], 2, 0) for last in (5, 6)]
+    else:
+        requests = [Request(TEXT[:7], 40, 0), Request(TEXT[1:196], 2, 0)]
+    _, (second,) = complete(engine, requests)
+    assert second.cached_tokens == (140 if waits_for == "a reader" else 0)
+    assert len(looked_up) <= 6

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from treadle.parallel.mesh import MeshSizes
 from treadle.planning.model_shape import ModelShape
 from treadle.planning.workload import Workload
+from treadle.sampling.engine.cache.automatic import automatic_size
 from treadle.sampling.engine.cache.budget import whole_pages
 
 MAX_EVALUATION_SLOTS = 64  # completions in progress at once
@@ -24,11 +25,24 @@ class SamplerSize:
 
 
 def rollout_slots(workload: Workload) -> int:
-    """Return how many rollouts are in progress at once, if each is as long as it may be."""
+    """Return how many of the longest rollouts the cache has room for."""
     rows = workload.recipe.sampler.rows
     if rows != "auto":
         return rows
     return min(workload.bundles, workload.traits.slots_in(workload.memory, workload.rows.longest, workload.dtype))
+
+
+def rollouts_at_once(workload: Workload) -> int:
+    """Return how many rollouts are in progress at once, with average prompts and the longest completions."""
+    slots = rollout_slots(workload)
+    sampling = workload.recipe.objective.sampling
+    if not sampling or workload.recipe.sampler.rows != "auto":
+        return slots
+    rows = workload.rows
+    most, _ = automatic_size(workload.traits, workload.memory, rows.longest, workload.dtype, workload.bundles)
+    prompt = max(0, rows.mean - sampling.max_completion_length)
+    own_tokens = rows.mean - prompt + prompt / sampling.num_generations  # a group's prompt is stored once
+    return min(most, int(slots * rows.longest / own_tokens))
 
 
 def rollout_sampler(workload: Workload, shape: ModelShape, sizes: MeshSizes) -> SamplerSize | None:

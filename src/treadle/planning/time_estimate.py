@@ -13,7 +13,7 @@ from treadle.models.mixers.finding import scanned_elements
 from treadle.parallel.mesh import MeshSizes
 from treadle.planning.model_shape import ModelShape
 from treadle.planning.options import Option
-from treadle.planning.sampler_memory import rollout_slots
+from treadle.planning.sampler_memory import rollouts_at_once
 from treadle.planning.traffic import Payloads, Transfer, activation_traffic, weight_traffic
 from treadle.planning.workload import Workload
 
@@ -190,7 +190,7 @@ class TimeEstimator:
             return 0
         # Decoding is bound by memory: each token of a batch reads all the weights and the batch's KV cache, and reads
         # and writes its recurrent states.
-        slots = rollout_slots(workload)
+        slots = rollouts_at_once(workload)
         cached_tokens = slots * max(0, workload.rows.mean - sampling.max_completion_length / 2)
         kv_cache = cached_tokens * workload.traits.kv_elements_per_token * workload.dtype.itemsize
         recurrent = 2 * slots * workload.traits.recurrent_bytes

@@ -28,7 +28,8 @@ from treadle.rl.rewards.scoring import Rewards
 from treadle.rl.rollouts import RolloutRunner
 from treadle.rl.source import RlSource
 from treadle.rl.tools import RolloutTools
-from treadle.sampling.builtin import BuiltinSampler, SamplerConfig, automatic_size
+from treadle.sampling.builtin import BuiltinSampler, SamplerConfig
+from treadle.sampling.engine.cache.automatic import automatic_size
 from treadle.sampling.process import ProcessSampler
 from treadle.sampling.sampler import SamplingParams, SyncedSampler
 from treadle.sampling.vllm.client import VllmSampler

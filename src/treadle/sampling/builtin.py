@@ -19,11 +19,8 @@ from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.settings import Recipe
 from treadle.sampling.engine.block_decoder import BlockConfig
 from treadle.sampling.engine.build import build_engine
-from treadle.sampling.engine.cache.budget import whole_pages
 from treadle.sampling.engine.scheduler import Engine
 from treadle.sampling.sampler import Completion, Request
-
-OVERSUBSCRIPTION = 4  # completions in progress for each of the longest that the cache has room for
 
 
 @dataclass(frozen=True)
@@ -41,22 +38,6 @@ class SamplerConfig:
     blocks: BlockConfig | None = None  # for a block-diffusion model
     tokenizer: Any = None  # if requests have stop strings
     cache_bytes: int | None = None  # if the cache has less room than `max_length` tokens for each slot
-
-
-def automatic_size(
-    traits: ModelTraits, memory: float, max_length: int, dtype: torch.dtype, wanted: int
-) -> tuple[int, int | None]:
-    """Return the `slots` and the `cache_bytes` for a batch of `wanted` completions.
-
-    The cache has room for as many of the longest sequences as fit. Most are shorter or share a prompt, so more than
-    that may run at once, and are preempted if they outgrow it.
-    """
-    longest = traits.slots_in(memory, max_length, dtype)
-    slot_bytes = traits.slot_bytes(whole_pages(max_length), dtype) + traits.recurrent_bytes  # with a snapshot
-    pages_dominate = slot_bytes > 2 * OVERSUBSCRIPTION * traits.recurrent_bytes
-    if OVERSUBSCRIPTION <= longest < wanted and pages_dominate and not traits.unpackable:
-        return min(wanted, OVERSUBSCRIPTION * longest), longest * slot_bytes
-    return min(wanted, longest), None
 
 
 class BuiltinSampler:

@@ -62,21 +62,27 @@ class Graphs:
         self._graphs: dict[Any, tuple[Callable[[], object], list[Tensor], Tensor]] = {}
         self._results: dict[torch.Size, Tensor] = {}
 
-    def __call__(self, size: int, inputs: Sequence[Tensor], changed: Iterable[Tensor] = ()) -> Tensor:
+    def __call__(
+        self, size: int, inputs: Sequence[Tensor], changed: Iterable[Tensor] = (), rows: int | None = None
+    ) -> Tensor:
         """Replay the graph for these shapes, or capture it if they are new. The inputs are on the host.
 
         `changed` has the tensors that the function updates, such that a second call would give another result.
+        Only the result's first `rows` count. The others may differ between calls, since they write to the same place.
         """
         key = size, *(tensor.shape for tensor in inputs)
         if key not in self._graphs:
-            return self._record(key, size, [tensor.to(self.device, copy=True) for tensor in inputs], changed)
+            buffers = [tensor.to(self.device, copy=True) for tensor in inputs]
+            return self._record(key, size, buffers, changed, rows)[:rows]
         replay, buffers, result = self._graphs[key]
         for buffer, tensor in zip(buffers, inputs, strict=True):
             buffer.copy_(tensor, non_blocking=True)
         replay()
-        return result.clone()
+        return result[:rows].clone()
 
-    def _record(self, key: Any, size: int, inputs: Sequence[Tensor], changed: Iterable[Tensor]) -> Tensor:
+    def _record(
+        self, key: Any, size: int, inputs: Sequence[Tensor], changed: Iterable[Tensor], rows: int | None
+    ) -> Tensor:
         """Capture and check a graph. That runs the function several times, each from the same state."""
         saved = [(tensor, tensor.to("cpu", copy=True)) for tensor in changed]  # the device may have no room for them
 
@@ -91,7 +97,7 @@ class Graphs:
             restore()
             result.fill_(torch.nan)
             replay()
-            if not torch.allclose(result, expected, rtol=0.02, atol=0.02):
+            if not torch.allclose(result[:rows], expected[:rows], rtol=0.02, atol=0.02):
                 raise RuntimeError("a graph gave other logits")
         except RuntimeError as error:
             self.usable = False

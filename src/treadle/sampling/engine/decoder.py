@@ -40,7 +40,7 @@ class Decoder(Protocol):
         """Run the model on a few tokens, to find what it keeps of a sequence."""
 
     def open(self, size: CacheSize) -> None:
-        """Make the cache's tensors. It comes after `needs`, and before all that follows here."""
+        """Make the cache's tensors, in place of any earlier ones. It comes after `needs`, and before all below."""
 
     def prepare_pages(self, highest: Sequence[int], copies: Sequence[PageCopy] = ()) -> None:
         """Make room for each pool's pages up to these, and copy some."""

@@ -96,9 +96,9 @@ class _Trial:
         self.expected = expected
         length = max(map(len, SEQUENCES))
         self.decoder = PagedDecoder(Towers(model, None), reference, stateful_modules(model), torch.float32)
-        self.decoder.graphs = None
         self.cache = PagedCache(cache_size(self.decoder.needs(length), len(SEQUENCES), length, length, None))
         self.decoder.open(self.cache.size)
+        self.decoder.graphs = None
         self.contexts = [Context(tokens, (), length) for tokens in SEQUENCES]
         for context in self.contexts:
             self.cache.start(context, self.cache.match(context, 0))

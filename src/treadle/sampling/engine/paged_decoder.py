@@ -35,8 +35,9 @@ class PagedDecoder:
     """Advances all slots in one forward pass, as a pack of one-token samples that each continue from their pages."""
 
     shapes: CacheShapes  # found by `needs`
-    size: CacheSize  # these two are made by `open`
+    size: CacheSize  # these are made by `open`
     storage: CacheStorage
+    graphs: cuda_graphs.Graphs | None
 
     def __init__(
         self,
@@ -58,8 +59,6 @@ class PagedDecoder:
         self.inference = functools.partial(inference, self.device, dtype)
         use_packed_attention(self.model)
         hide_padding_mask(self.model)
-        self.graphs = self._new_graphs()
-        self._moves = 0  # of the storage's tensors, before those graphs
 
     @property
     def allocated_bytes(self) -> int:
@@ -76,6 +75,8 @@ class PagedDecoder:
     def open(self, size: CacheSize) -> None:
         self.size = size
         self.storage = CacheStorage(self.shapes, size, self.device)
+        self.graphs = self._new_graphs()
+        self._moves = 0  # of the storage's tensors, before those graphs
 
     @torch.inference_mode()
     def prepare_pages(self, highest: Sequence[int], copies: Sequence[PageCopy] = ()) -> None:
@@ -170,7 +171,7 @@ class PagedDecoder:
             self._moves = self.storage.moves
         assert self.graphs
         changed = (tensor[:rows] for tensor in self.storage.fixed_tensors())
-        return self.graphs(longest, inputs, changed)[:count]
+        return self.graphs(longest, inputs, changed, count)
 
     def _new_graphs(self) -> cuda_graphs.Graphs | None:
         capture = cuda_graphs.capture_on(self.device)

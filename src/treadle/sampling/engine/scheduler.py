@@ -6,6 +6,7 @@ always goes on, since a request that would not fit alone is refused.
 """
 
 import functools
+import traceback
 from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.sampling.engine.cache.budget import cache_size
+from treadle.sampling.engine.cache.budget import CacheSize, cache_size
 from treadle.sampling.engine.cache.paged_cache import Match, PageCopy, PagedCache
 from treadle.sampling.engine.decoder import Chunk, Decoder
 from treadle.sampling.engine.requests import RequestQueue, check_request
@@ -25,6 +26,9 @@ from treadle.sampling.sampler import Completion, Request
 # The prompt tokens that are read between two decoding steps, by device type.
 PREFILL_TOKENS = {"cpu": 512}
 ACCELERATOR_PREFILL_TOKENS = 4096
+# A pass copies a layer's earlier keys and values out of their pages for each chunk, even if chunks share them. So the
+# chunks of one pass may follow only this many times the tokens above, unless there is only one.
+COPIED_TOKENS_RATIO = 32
 
 
 class Engine:
@@ -40,15 +44,14 @@ class Engine:
         self._running: list[RunningSequence] = []  # those that have pages, in the order in which they started
         self._slots: dict[int, RunningSequence] = {}  # those of them that have read all but their last token
         self._preemptions = 0
+        self._lacks_room = False  # for the next waiting sequence, and no sequence has read a chunk or left since
 
     @functools.cached_property
     def cache(self) -> PagedCache:
         """It is made when it is first needed, since that runs the model, whose weights may come late."""
         slots, max_length, cache_bytes = self._limits
         prefill_tokens = PREFILL_TOKENS.get(self.decoder.towers.model.device.type, ACCELERATOR_PREFILL_TOKENS)
-        size = cache_size(self.decoder.needs(max_length), slots, max_length, prefill_tokens, cache_bytes)
-        self.decoder.open(size)
-        return PagedCache(size)
+        return self._open(cache_size(self.decoder.needs(max_length), slots, max_length, prefill_tokens, cache_bytes))
 
     @property
     def max_length(self) -> int:
@@ -74,13 +77,20 @@ class Engine:
         except Exception as error:  # no one request is to blame, and the fixed states may be half advanced
             if not self._running:
                 raise
+            traceback.clear_frames(error.__traceback__)  # which hold the step's tensors
             self._fail(self._running, error)
+            # If the tensors could not grow, they would never have the pages that the pools have handed out.
+            self.cache = self._open(self.cache.size)
         return True
 
     def clear_prefix_cache(self) -> None:
         """Forget all prefixes after the weights have changed, also those that running sequences will complete."""
         if "cache" in vars(self):
             self.cache.clear()
+
+    def _open(self, size: CacheSize) -> PagedCache:
+        self.decoder.open(size)
+        return PagedCache(size)
 
     def _update_requests(self) -> None:
         for pending in self._requests.take_submitted():
@@ -107,7 +117,7 @@ class Engine:
     def _admit(self, budget: int) -> bool:
         """Start the first waiting sequences, until `budget` tokens are to be read. Return whether any started."""
         cache = self.cache
-        if not self._waiting or len(self._running) == cache.size.slots:
+        if not self._waiting or self._lacks_room or len(self._running) == cache.size.slots:
             return False
         claims = cache.claims(one.context for one in self._running)
         readers = [one for one in self._running if one.slot is None]
@@ -118,12 +128,15 @@ class Engine:
         while self._waiting and len(self._running) + len(deferred) < cache.size.slots:
             sequence = self._waiting[0]
             context = sequence.context
-            match = cache.match(context, sequence.most_cached)
-            if any(self._gains_by_waiting(sequence, match, reader) for reader in readers):
+            match = self._match_unless_deferred(sequence, readers)
+            if match is None:
                 deferred.append(self._waiting.popleft())
                 continue
             unread = len(context.tokens) - match.length
-            if (unread and budget <= 0) or (self._running and not cache.has_room(context, match, claims)):
+            if unread and budget <= 0:
+                break
+            if self._running and not cache.has_room(context, match, claims):
+                self._lacks_room = True
                 break
             copies += cache.start(context, match)
             claims = [others + own for others, own in zip(claims, cache.claims([context]), strict=True)]
@@ -137,6 +150,20 @@ class Engine:
         if started:
             self._start(started, copies)
         return bool(started)
+
+    def _match_unless_deferred(self, sequence: RunningSequence, readers: list[RunningSequence]) -> Match | None:
+        """Return a sequence's cached prefix, or None if it should wait for a reader of a longer one.
+
+        A look-up takes time for each page, so it is not repeated until that reader is near the end of what they share.
+        """
+        if sequence.awaited in readers and sequence.awaited.context.length < sequence.awaited_length:
+            return None
+        match = self.cache.match(sequence.context, sequence.most_cached)
+        sequence.awaited = next((one for one in readers if self._gains_by_waiting(sequence, match, one)), None)
+        if sequence.awaited is None:
+            return match
+        sequence.awaited_length = sequence.context.common_length(sequence.awaited.context) - self.cache.page_size
+        return None
 
     def _gains_by_waiting(self, sequence: RunningSequence, match: Match, reader: RunningSequence) -> bool:
         if sequence.scoring:  # the cache has no scores
@@ -158,10 +185,14 @@ class Engine:
 
     def _next_chunks(self, budget: int) -> dict[RunningSequence, Chunk]:
         """Return the chunks of the next pass, and give them pages. What cannot be cut may exceed the budget."""
-        chunks = {}
+        chunks: dict[RunningSequence, Chunk] = {}
+        copied = 0
         for sequence in self._running:  # a preemption shortens the list from its end
             if sequence.slot is not None or budget <= 0:
                 continue
+            copied += sequence.context.length
+            if chunks and copied > COPIED_TOKENS_RATIO * self.cache.size.prefill_tokens:
+                break
             chunk = sequence.next_chunk(budget if self.cache.needs.continues else None)
             if not self._grow(sequence, chunk.stop):
                 break
@@ -177,7 +208,8 @@ class Engine:
         try:
             all_logits, states = self.decoder.prefill(list(chunks.values()))
         except Exception as error:
-            failure = error if len(chunks) == 1 else error.with_traceback(None)  # which holds the pass's activations
+            traceback.clear_frames(error.__traceback__)  # which hold the pass's activations
+            failure = error
         if failure and len(chunks) == 1:
             self._fail(chunks, failure)
         elif failure:  # find out whose fault it was
@@ -202,6 +234,7 @@ class Engine:
         else:
             self.cache.publish(context, state if chunk.stop == context.branch else None)
         self.cache.slide(context)
+        self._lacks_room = False
 
     def _draw_after_reading(self, logits: dict[RunningSequence, Tensor]) -> None:
         """Give slots to sequences that have read all their tokens, and draw the next."""
@@ -285,6 +318,7 @@ class Engine:
     def _release(self, sequence: RunningSequence) -> None:
         self.cache.release(sequence.context)
         self._running.remove(sequence)
+        self._lacks_room = False
         if sequence.slot is not None:
             self.decoder.free(sequence.slot)
             del self._slots[sequence.slot]
@@ -298,5 +332,6 @@ class Engine:
     def _drop_ended(self) -> None:
         """Drop the sequences of requests that have failed or were cancelled."""
         self._waiting = deque(one for one in self._waiting if not one.pending.ended)
+        self._lacks_room = False
         for sequence in [one for one in self._running if one.pending.ended]:
             self._release(sequence)

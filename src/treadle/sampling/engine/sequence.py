@@ -25,6 +25,8 @@ class RunningSequence:
     context: Context
     slot: int | None = None  # while it decodes
     has_started: bool = False
+    awaited: "RunningSequence | None" = None  # while it waits for that one to read a prefix of both
+    awaited_length: int = 0  # how many tokens that one must have read, at least
 
     @property
     def request(self) -> Request:

@@ -39,6 +39,10 @@ class Context:
             return tuple(tokens)
         return tuple(self._marks.get(place, token) for place, token in enumerate(tokens, start))
 
+    def common_length(self, other: "Context") -> int:
+        """Return how many tokens both begin with."""
+        return common_length(self.key(0, len(other.tokens)), other.key(0, len(self.tokens)))
+
     def media_across(self, place: int) -> Media | None:
         """Return the image or clip that a cut before `place` would split."""
         return next((item for item in self.media if item.start < place < item.end), None)
@@ -46,6 +50,12 @@ class Context:
     def shift_at(self, place: int) -> float:
         """Return what the media before `place` add to its position."""
         return sum(shift for item, shift in zip(self.media, self.shifts, strict=True) if item.end <= place)
+
+
+def common_length(first: Key, second: Key) -> int:
+    """Return how many tokens both keys begin with."""
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 def _mark(media: Media, token: int) -> int:

@@ -49,11 +49,10 @@ class PagedCache:
         path, common = self.index.path(context)
         common = min(common, limit)
         for length, snapshot in self._starts(context, path, common):
-            nodes = path[: pages_for(length, self.page_size)]
-            if snapshot:
-                nodes[-1] = snapshot.node
-            if self._has_windows(nodes, length):
-                return Match(length, nodes, snapshot, common)
+            column = (length - 1) // self.page_size
+            last = snapshot.node if snapshot else path[column]
+            if self._has_windows(path, last, length):
+                return Match(length, [*path[:column], last], snapshot, common)
         return Match(0, (), None, common)
 
     def will_share(self, reader: Context, context: Context, match: Match) -> bool:
@@ -187,12 +186,13 @@ class PagedCache:
                 yield length, None
                 length = (length - 1) // self.page_size * self.page_size
 
-    def _has_windows(self, nodes: Sequence[Node], length: int) -> bool:
-        """Return whether the nodes have every page that the token after `length` others attends to."""
+    def _has_windows(self, path: Sequence[Node], last: Node, length: int) -> bool:
+        """Return whether a prefix that ends in the node `last` has every page that the token after it attends to."""
+        columns = pages_for(length, self.page_size)
         return all(
-            node.pages[index] != NO_PAGE
+            (last if column == columns - 1 else path[column]).pages[index] != NO_PAGE
             for index in range(1, len(self.pools))
-            for node in nodes[self._first_column(index, length) :]
+            for column in range(self._first_column(index, length), columns)
         )
 
     def _first_column(self, pool: int, place: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle.sampling.engine.cache.context import Context, Key
+from treadle.sampling.engine.cache.context import Context, Key, common_length
 from treadle.sampling.engine.cache.pool import NO_PAGE, PagePool
 
 
@@ -179,8 +179,7 @@ def _closest_child(parent: Node, key: Key) -> tuple[Node | None, int]:
     most = 0
     place = bisect.bisect_left(parent.keys, key)
     for neighbour in parent.keys[max(0, place - 1) : place + 1]:
-        differences = (index for index, (a, b) in enumerate(zip(key, neighbour, strict=False)) if a != b)
-        common = next(differences, min(len(key), len(neighbour)))
+        common = common_length(key, neighbour)
         if common > most:
             closest = parent.children[neighbour]
             most = common
