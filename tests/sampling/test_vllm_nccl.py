@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import socket
 import sys
 import threading
 from contextlib import ExitStack
@@ -222,6 +223,16 @@ def test_the_folder_serves_a_server_on_the_trainers_gpu_unless_nccl_is_asked_for
     with Standin(script=plain_grpo.script, workers=Workers(2, gpus=gpus)) as server:
         treadle.train(make_rl(sampler=settings(server, transfer=transfer), train={"steps": 1}))
     assert {called for called, _ in server.calls} & {RELOAD, UPDATE} == {route}
+
+
+def test_a_rendezvous_that_no_worker_joins_says_so_and_frees_its_port(communicators):
+    group = object.__new__(nccl_group.NcclGroup)
+    group.server, group.workers = servers_at(["http://127.0.0.1:1"], 0.1)[0], 2
+    listener = socket.create_server(("127.0.0.1", 0))
+    address = listener.getsockname()
+    with pytest.raises(RuntimeError, match="1/3 clients joined"):
+        group._join(listener)
+    socket.create_server(address).close()
 
 
 def test_device_ids_decide_where_a_server_is(communicators, monkeypatch):

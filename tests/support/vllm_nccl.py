@@ -1,7 +1,8 @@
 """A strict stand-in for vLLM's NCCL weight transfer, with the signatures and refusals of 0.32.0 and 0.36.0.
 
-`installed` is the trainer's package, and `Workers` are a stand-in server's. Sockets on loopback carry the bytes. As in
-NCCL, a broadcast waits for every rank, and a dead peer is no error: only `destroy` ends that wait.
+`installed` is the trainer's package, and `Workers` are a stand-in server's. They meet at a real `TCPStore`, and
+sockets on loopback carry the bytes. As in NCCL, a broadcast waits for every rank, and a dead peer is no error: only
+`destroy` ends that wait.
 """
 
 import contextlib
@@ -11,10 +12,13 @@ import socket
 import struct
 import sys
 import threading
+from dataclasses import dataclass
+from datetime import timedelta
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from torch.distributed import TCPStore
 
 from treadle.sampling.vllm.transfer import nccl_group, nccl_support
 
@@ -43,16 +47,11 @@ def _offsets(sizes, version):
     return starts, end
 
 
+@dataclass
 class StatelessProcessGroup:
-    @staticmethod
-    def create(host, port, rank, world_size, data_expiration_seconds=3600, store_timeout=300, listen_socket=None):
-        assert (rank, listen_socket.getsockname(), host) == (0, (host, port), "127.0.0.1")
-        group = StatelessProcessGroup()
-        with listen_socket:
-            listen_socket.settimeout(store_timeout)
-            group.peers = [listen_socket.accept()[0] for _ in range(world_size - 1)]
-        assert sorted(NUMBER.unpack(_read(peer, 8))[0] for peer in group.peers) == list(range(1, world_size))
-        return group
+    rank: int
+    world_size: int
+    store: TCPStore
 
 
 class PyNcclCommunicator:
@@ -61,7 +60,13 @@ class PyNcclCommunicator:
     def __init__(self, group, device, library_path=None):
         assert isinstance(group, StatelessProcessGroup)
         assert threading.current_thread() is not threading.main_thread(), "vLLM replaces this thread's stream"
-        self.peers, self.device, self.aborted = group.peers, device, threading.Event()
+        assert (group.rank, group.store.host) == (0, "127.0.0.1")
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            listener.settimeout(PATIENCE)
+            group.store.set("unique id", str(listener.getsockname()[1]))
+            self.peers = [listener.accept()[0] for _ in range(group.world_size - 1)]
+        assert sorted(NUMBER.unpack(_read(peer, 8))[0] for peer in self.peers) == list(range(1, group.world_size))
+        self.group, self.device, self.aborted = group, device, threading.Event()
         self.made.append(self)
 
     def broadcast(self, tensor, src, stream=None):
@@ -149,8 +154,12 @@ class Workers:
     ):
         assert (packed, world_size) == (True, rank_offset + self.count)
         self.limit, self.connections = packed_buffer_size_bytes, []
-        for rank in range(rank_offset, world_size):
-            self.connections.append(socket.create_connection((master_address, master_port), PATIENCE))
+        patience = timedelta(seconds=PATIENCE)
+        ranks = range(rank_offset, world_size)
+        stores = [TCPStore(master_address, master_port, world_size, timeout=patience, use_libuv=False) for _ in ranks]
+        ports = [int(store.get("unique id")) for store in stores]
+        for rank, port in zip(ranks, ports, strict=True):
+            self.connections.append(socket.create_connection((master_address, port), PATIENCE))
             self.connections[-1].sendall(NUMBER.pack(rank))
 
     def shutdown_weight_transfer_engine(self):

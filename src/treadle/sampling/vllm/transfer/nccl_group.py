@@ -4,10 +4,12 @@ import socket
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor, cuda
+from torch.distributed import TCPStore
 
 from treadle.runtime.errors import first_line
 from treadle.runtime.threads import in_thread
@@ -99,14 +101,17 @@ class NcclGroup:
 
     def _join(self, listener: socket.socket) -> Any:
         host, port = listener.getsockname()
-        group = self._library.process_group.create(
-            host=host,
-            port=port,
-            rank=0,
+        # Not vLLM's `create`: after a time-out that closes the socket twice, and so perhaps another thread's file.
+        store = TCPStore(
+            host,
+            port,
             world_size=1 + self.workers,
-            store_timeout=self.server.timeout,
-            listen_socket=listener,
+            is_master=True,
+            timeout=timedelta(seconds=self.server.timeout),
+            master_listen_fd=listener.detach(),
+            use_libuv=False,  # as vLLM's own
         )
+        group = self._library.process_group(rank=0, world_size=1 + self.workers, store=store)
         communicator = self._library.communicator(group, device=self._device)
         if communicator.disabled:  # its broadcasts would do nothing, and report no error
             raise RuntimeError("vLLM cannot load the NCCL library, or VLLM_DISABLE_PYNCCL is set")
