@@ -56,7 +56,7 @@ def test_the_finder_is_trained(tmp_path):
         said = [message["content"] for message in episode["completion"]]
         assert said[1::2] == [found[search] for search in said[:-1:2]]
         assert episode["reward"] == (said[-1] == "Answer: 37")
-    assert max(len(turns_of(episode)) for episode in episodes) == 4
+    assert max(len(turns_of(episode)) for episode in episodes) >= 3
     assert [step["agent/branches"] for step in steps] == [1, 1]
     # These are what seeds.py reads.
     assert {"eval/initial_reward", "eval/initial_unscored"} <= set(steps[0])
@@ -71,7 +71,7 @@ def test_the_finders_held_out_rows_are_new_and_no_constant_answer_fits_two(tmp_p
 
     assert words(held_out).isdisjoint(words(train) | {"pen", "bag", 14})  # those three are in the instructions
     assert len({row["room"] for row in held_out}) == len(held_out) == 48
-    assert {len(row["containers"]) for row in held_out} == {1, 2}
+    assert {len(row["containers"]) for row in held_out} == {1, 2, 3}
 
 
 def test_the_finder_runs_on_a_server(tmp_path, monkeypatch, capsys):

@@ -11,7 +11,7 @@ import sys
 
 from openai import AsyncOpenAI
 
-MAX_TURNS = 4
+MAX_TURNS = 5
 INSTRUCTIONS = [
     {"role": "system", "content": "Search until you know the room."},
     {"role": "user", "content": "Where is the pen?"},

@@ -22,7 +22,7 @@ for split, count in (("train", 192), ("eval", 48)):
     rows = [
         {
             "thing": things[number % len(things)],
-            "containers": draw.sample(CONTAINERS[split].split(), draw.choice([1, 2])),
+            "containers": draw.sample(CONTAINERS[split].split(), draw.choice([1, 2, 3])),
             "room": ROOMS[split][number % len(ROOMS[split])],
         }
         for number in range(count)
