@@ -107,6 +107,11 @@ def test_an_image_and_a_sound(family, kind, tiny_model, media):
                 found = said(served.client_of(server.url), stream, **settings)[1]
                 assert found == tokenizer.decode(tokens, skip_special_tokens=True)
             answers.add(found)
+        broken = {"type": "input_audio", "input_audio": {"data": data[:8]}}
+        if kind == "image":
+            broken = {"type": "image_url", "image_url": f"data:;base64,{data[: len(data) // 8 * 4]}"}
+        with pytest.raises(openai.BadRequestError, match="messages: media item 2 is not a readable"):
+            said(served.client_of(server.url), False, messages=[{"role": "user", "content": [part, broken]}])
     assert len(answers) == 2
 
 

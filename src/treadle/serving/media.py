@@ -50,6 +50,14 @@ class Spool:
         return file
 
 
+def without_paths(error: str, prompt: Conversation | str) -> str:
+    """Return an error with each spooled file named by its number among the prompt's media, as its client knows it."""
+    for number, given in enumerate(prompt.media if isinstance(prompt, Conversation) else (), 1):
+        if isinstance(given.value, SpooledFile):
+            error = error.replace(os.fspath(given.value), f"media item {number}")
+    return error
+
+
 @dataclass(frozen=True)
 class MediaSources:
     """Where a request's media may come from, besides its own body."""

@@ -17,7 +17,7 @@ from treadle.sampling.token_text import TokenText
 from treadle.serving.calls import Call
 from treadle.serving.errors import ApiError, invalid
 from treadle.serving.limits import Limits
-from treadle.serving.media import MediaSources
+from treadle.serving.media import MediaSources, without_paths
 
 CHARACTERS_PER_TOKEN = 4  # in usual text. A prompt with more than this for each place in the context is suspect
 DIFFUSION_TOKENS = 256  # the default answer of a diffusion model, which pays for tokens that it does not use
@@ -61,7 +61,7 @@ class ServedModel:
             self._refuse_huge(self.encoder.prompt_passage(prompt).text, key)
             ids, media = self.encoder.encode_prompt(prompt)
         except BadRow as problem:
-            raise invalid(key, str(problem)) from None
+            raise invalid(key, without_paths(str(problem), prompt)) from None
         except RecursionError:
             raise invalid(key, "a tool call's arguments are nested too deep") from None
         if self.mask is not None and (media or self.mask in ids):
