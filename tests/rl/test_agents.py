@@ -268,7 +268,7 @@ def test_blocking_agents_run_at_once_each_at_an_address_that_dies(make_agent, tm
     assert [row["reward"] for row in plain.metrics(run)] == [0, 3]
 
 
-def test_processes_share_nothing_that_the_import_opened_and_pass_by_a_proxy(make_agent, monkeypatch):
+def test_processes_share_nothing_that_the_import_opened_and_bypass_a_proxy(make_agent, monkeypatch):
     with socket.socket() as proxy:  # it refuses every connection
         proxy.bind(("127.0.0.1", 0))
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")

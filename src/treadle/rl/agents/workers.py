@@ -31,7 +31,7 @@ from treadle.runtime.workers.worker import Worker, WorkerLost
 KEY = "objective.agent"
 ADDRESS = "base_url"
 IMPORT_TIMEOUT = 600  # seconds
-FILES_PER_WORKER = 8  # that this process holds open: two sockets, and the agent's HTTP connections
+FILES_PER_WORKER = 32  # in this process: two sockets, and the connections of clients that the agent has not closed
 
 
 @dataclass(frozen=True)

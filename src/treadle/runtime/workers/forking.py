@@ -20,8 +20,11 @@ from treadle.runtime.workers.process import connect_to_parent, describe_exit
 from treadle.runtime.workers.server import serve
 from treadle.runtime.workers.worker import Worker, WorkerLost
 
-# Once OpenMP has started its threads, a forked process waits for them forever. torch reads both variables.
-NO_THREAD_POOL = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+FORK_SAFE_ENV = {
+    "OMP_NUM_THREADS": "1",  # once OpenMP has started threads, a forked process waits for them forever
+    "MKL_NUM_THREADS": "1",  # torch reads this one too
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or `torch.cuda.is_available()` would bar every fork from CUDA
+}
 
 
 class ForkServer:
@@ -34,7 +37,7 @@ class ForkServer:
         start_timeout: float | None = None,
         env: Mapping[str, str] | None = None,
     ) -> None:
-        env = {**NO_THREAD_POOL, **(env or {})}
+        env = {**FORK_SAFE_ENV, **(env or {})}
         self.worker = Worker(_ForkService, preload, args, start_timeout=start_timeout, env=env)
 
     def threads(self) -> list[str]:
