@@ -1,10 +1,14 @@
 """The queue between the threads that submit or cancel requests and the one thread that decodes."""
 
+import functools
 import queue
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from treadle.models.stock import Model
 from treadle.runtime.errors import InputError
@@ -24,6 +28,11 @@ class PendingRequest:
     unfinished: int
     stop_strings: list[StopStrings]  # for each completion, if the request has any
     ended: bool = False  # early: it has failed, or was cancelled
+
+    @functools.cached_property
+    def prompt_tokens(self) -> NDArray[np.int64]:
+        """The prompt's distinct tokens, which the repetition penalty reads at every step."""
+        return np.unique(np.asarray(self.request.prompt, np.int64))
 
     def append(self, index: int, token: int, log_prob: float) -> bool:
         """Add a token to a completion, and return whether the completion continues."""

@@ -115,7 +115,7 @@ def extend(sequences: list[RunningSequence], logits: Tensor) -> list[bool]:
     continues = [False] * len(sequences)
     for params, rows in groups.items():
         group = [sequences[row] for row in rows]
-        histories = [History(sequence.request.prompt, sequence.completion.tokens) for sequence in group]
+        histories = [History(sequence.pending.prompt_tokens, sequence.completion.tokens) for sequence in group]
         group_logits = logits if len(groups) == 1 else logits[rows]
         try:
             tokens, log_probs = draw(group_logits, params, [sequence.rng for sequence in group], histories)

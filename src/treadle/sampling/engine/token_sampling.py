@@ -7,17 +7,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.sampling.sampler import SamplingParams
 
 MIN_TEMPERATURE = 1e-30  # a lower one would overflow the logits
 
+Tokens = Sequence[int] | NDArray[np.int64]
+
 
 class History(NamedTuple):
     """A row's tokens so far, which the penalties read."""
 
-    prompt: Sequence[int]
+    prompt: Tokens  # in any order, and each at least once
     completion: Sequence[int]
 
 
@@ -96,7 +99,7 @@ def _penalised(logits: Tensor, params: SamplingParams, histories: Sequence[Histo
         bias[list(tokens)] = logits.new_tensor(biases)
         logits = logits + bias
     if (penalty := params.repetition_penalty) != 1:
-        seen = _counts([[*history.prompt, *history.completion] for history in histories], logits) > 0
+        seen = _counts([np.concatenate(history) for history in histories], logits) > 0
         logits = logits.where(~seen, torch.where(logits > 0, logits / penalty, logits * penalty))
     if params.presence_penalty or params.frequency_penalty:
         counts = _counts([history.completion for history in histories], logits)
@@ -104,7 +107,7 @@ def _penalised(logits: Tensor, params: SamplingParams, histories: Sequence[Histo
     return logits
 
 
-def _counts(rows: Sequence[Sequence[int]], logits: Tensor) -> Tensor:
+def _counts(rows: Sequence[Tokens], logits: Tensor) -> Tensor:
     """Return how often each row has each token, in the shape of the logits."""
     vocabulary = logits.shape[1]
     places = np.concatenate([np.asarray(tokens, np.int64) + row * vocabulary for row, tokens in enumerate(rows)])
