@@ -307,6 +307,16 @@ def test_an_agent_cannot_hide_a_failure_of_the_sampler(fault, make_agent, monkey
     assert min(record["reward"] for record in logged(run)) >= 0
 
 
+def test_a_call_that_the_sampler_refuses_costs_one_episode(make_agent, capsys):
+    with Standin(script=plain_grpo.script) as server:
+        faults = iter([400])
+        server.faults = lambda route, body: next(faults, None) if (body or {}).get("max_tokens") == 3 else None
+        recipe = make_agent("user_agents.py:three_tokens", sampler={"url": server.url}, train={"steps": 1})
+        (row,) = plain.metrics(treadle.train(recipe).folder)
+    assert (row["pipeline/retries"], row["pipeline/unscored"], row["agent/failures"]) == (0, 1, 1)
+    assert "refuses a request" in "".join(capsys.readouterr())
+
+
 @pytest.mark.parametrize(
     ("limit", "calls", "length"), [("episode_call_limit", 3, 500), ("context_length_exceeded", 100, 70)]
 )

@@ -166,6 +166,11 @@ def test_a_template_without_tools_refuses_them(url, script):
     script.handler.model = served.model_with("smollm2")
     with pytest.raises(openai.BadRequestError, match="tools: the chat template does not print tool calls"):
         said(served.client_of(url), False, tools=[TOOL])
+    call = {"id": "1", "type": "function", "function": {"name": "get_time", "arguments": "{}"}}
+    history = [{"role": "user", "content": "When?"}, {"role": "assistant", "tool_calls": [call]}]
+    history.append({"role": "tool", "tool_call_id": "1", "content": "Noon"})
+    with pytest.raises(openai.BadRequestError, match="messages: the chat template does not print tool calls"):
+        served.client_of(url).chat.completions.create(model="any", messages=history)
 
 
 def test_a_large_body_is_refused_unread(url):

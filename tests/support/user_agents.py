@@ -91,6 +91,12 @@ async def swallowing(base_url, **row):
     return random.random()
 
 
+async def three_tokens(base_url, **row):
+    async with client_of(base_url) as client:
+        await client.chat.completions.create(model="any", messages=[user("Go.")], max_tokens=3)
+    return random.random()
+
+
 async def impatient(base_url, **row):
     async with client_of(base_url).with_options(timeout=2, max_retries=0) as client:
 

@@ -48,6 +48,11 @@ class ServedModel:
             return str(problem)
 
     @functools.cached_property
+    def shows_calls(self) -> bool:
+        """Whether earlier tool calls reach the prompt. Some templates print them in a form that no parser reads."""
+        return not isinstance(self.parser, str) or self.encoder.prints_calls
+
+    @functools.cached_property
     def token_text(self) -> TokenText:
         return TokenText(self.encoder.tokenizer)
 

@@ -140,8 +140,7 @@ class EpisodeHandler(Handler):
             self._episode.counts["dropped"] += 1
             raise
         except Exception as error:
-            asks_for_more = request.top_log_probs or request.score_prompt  # than some samplers can give
-            if not self.fault.done() and not (asks_for_more and isinstance(error, InputError)):
+            if not self.fault.done() and not isinstance(error, InputError):  # a refused call is the agent's own 400
                 self.fault.set_result(error)
             raise
         finally:

@@ -25,6 +25,8 @@ def parse_chat(data: bytes, model: ServedModel) -> tuple[Body, list[Call]]:
     call = _with_settings(body, model)
     tool_choice = _tool_choice(body, model)
     conversation = with_variables(read_conversation(body), body, model.encoder.template)
+    if any(message.calls for message in conversation.messages) and not model.shows_calls:
+        raise invalid("messages", "the chat template does not print tool calls, so the model would not see these")
     conversation = model.media_sources.read(conversation, model.limits.body_bytes)
     try:
         prompt = model.prompting.apply(Question(conversation))
