@@ -14,8 +14,8 @@ import tiny
 import treadle
 from treadle.kernels import attention, linear
 from treadle.parallel import activation_offload
-from treadle.sampling.engine import cuda_graphs
 from treadle.sampling.engine.build import build_engine
+from treadle.sampling.engine.decoders import cuda_graphs
 from treadle.sampling.sampler import Request, complete
 from treadle.training.loss import StepLoss
 

@@ -23,7 +23,7 @@ from treadle.models.stock import skeleton
 from treadle.parallel.mesh import MeshSizes
 from treadle.planning.fake_model import FakeModel
 from treadle.sampling.engine.build import build_engine
-from treadle.sampling.engine.paged_decoder import PagedDecoder
+from treadle.sampling.engine.decoders.paged_decoder import PagedDecoder
 from treadle.sampling.loading import load_model
 from treadle.sampling.sampler import Request, complete
 

@@ -20,10 +20,11 @@ from treadle.data.messages.conversation import Message
 from treadle.kernels import attention, sparse_attention
 from treadle.models.probe import ModelTraits
 from treadle.runtime.errors import InputError
-from treadle.sampling.engine import cuda_graphs, prompt_logits, scheduler
+from treadle.sampling.engine import prompt_logits, scheduler
 from treadle.sampling.engine.build import build_engine
 from treadle.sampling.engine.cache import storage
 from treadle.sampling.engine.cache.paged_cache import PagedCache
+from treadle.sampling.engine.decoders import cuda_graphs
 from treadle.sampling.loading import load_model
 from treadle.sampling.prompted_model import PromptedModel
 from treadle.sampling.sampler import Request, SamplingParams, complete

@@ -9,8 +9,9 @@ import plain
 import plain_routes
 from treadle.models.probe import probe
 from treadle.models.router_probe import with_routes
-from treadle.sampling.engine import cuda_graphs, scheduler
+from treadle.sampling.engine import scheduler
 from treadle.sampling.engine.build import build_engine
+from treadle.sampling.engine.decoders import cuda_graphs
 from treadle.sampling.loading import load_model
 from treadle.sampling.sampler import Request, complete
 

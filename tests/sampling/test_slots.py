@@ -13,11 +13,12 @@ import tiny_media
 import treadle
 from treadle.kernels import recurrence
 from treadle.models.probe import probe
-from treadle.sampling.engine import cuda_graphs, decoding_check, scan_mixer
 from treadle.sampling.engine.build import build_engine
-from treadle.sampling.engine.paged_decoder import PagedDecoder
-from treadle.sampling.engine.passes import Step
-from treadle.sampling.engine.stock_decoder import StockDecoder
+from treadle.sampling.engine.decoders import cuda_graphs, decoding_check
+from treadle.sampling.engine.decoders.paged_decoder import PagedDecoder
+from treadle.sampling.engine.decoders.stock_decoder import StockDecoder
+from treadle.sampling.engine.layers import scan_mixer
+from treadle.sampling.engine.layers.passes import Step
 from treadle.sampling.loading import load_model
 from treadle.sampling.sampler import Request, complete
 

@@ -21,7 +21,7 @@ from treadle.parallel import devices
 from treadle.parallel.mesh import Mesh
 from treadle.planning.fake_model import FakeModel
 from treadle.reporting.display import Display
-from treadle.sampling.engine import decoding_check
+from treadle.sampling.engine.decoders import decoding_check
 from treadle.training.build import build_policy
 from treadle.training.inputs import adaptation
 from treadle.training.inputs.run_inputs import RunInputs

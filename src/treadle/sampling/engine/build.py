@@ -11,12 +11,12 @@ from treadle.models.stock import Model
 from treadle.models.towers import Towers
 from treadle.sampling.engine.block_decoder import BlockConfig, BlockDecoder
 from treadle.sampling.engine.decoder import Decoder, use_decoding_kernels
-from treadle.sampling.engine.decoding_check import SlotSupport, slot_support
-from treadle.sampling.engine.paged_decoder import PagedDecoder
-from treadle.sampling.engine.routes import RouteRecorder
+from treadle.sampling.engine.decoders.decoding_check import SlotSupport, slot_support
+from treadle.sampling.engine.decoders.paged_decoder import PagedDecoder
+from treadle.sampling.engine.decoders.stock_decoder import StockDecoder
+from treadle.sampling.engine.layers.routes import RouteRecorder
+from treadle.sampling.engine.layers.stateful import stateful_modules
 from treadle.sampling.engine.scheduler import Engine
-from treadle.sampling.engine.stateful import stateful_modules
-from treadle.sampling.engine.stock_decoder import StockDecoder
 
 
 def build_engine(

@@ -11,8 +11,8 @@ from treadle.kernels.prefix_attention import with_prefixes
 from treadle.kernels.sparse_attention import SparseRule, with_sparse
 from treadle.sampling.engine.cache.budget import Reach
 from treadle.sampling.engine.cache.storage import Stream
-from treadle.sampling.engine.passes import PagedEntries, Prefill, Step
-from treadle.sampling.engine.sparse import attend_in_pages
+from treadle.sampling.engine.layers.passes import PagedEntries, Prefill, Step
+from treadle.sampling.engine.layers.sparse import attend_in_pages
 
 
 class PrefillAttention:

@@ -20,7 +20,7 @@ from treadle.models.mixers.packed_functions import PackedFunctions, forward_with
 from treadle.models.mixers.packing import Mixer, mixers_of
 from treadle.models.mixers.splitting import SequenceSplit
 from treadle.models.stock import Model
-from treadle.sampling.engine.passes import Prefill, Step
+from treadle.sampling.engine.layers.passes import Prefill, Step
 
 # The operations that can continue from a state, each with the method of `_Continuations` that does so.
 CONTINUED = {"convolution": "convolution", "delta rule": "delta_rule", "Mamba-2 scan": "mamba2_scan"}

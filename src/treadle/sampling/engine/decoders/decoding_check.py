@@ -25,8 +25,8 @@ from treadle.sampling.engine.cache.budget import cache_size
 from treadle.sampling.engine.cache.context import Context
 from treadle.sampling.engine.cache.paged_cache import PagedCache
 from treadle.sampling.engine.decoder import Chunk
-from treadle.sampling.engine.paged_decoder import PagedDecoder
-from treadle.sampling.engine.stateful import stateful_modules
+from treadle.sampling.engine.decoders.paged_decoder import PagedDecoder
+from treadle.sampling.engine.layers.stateful import stateful_modules
 
 VOCABULARY = 64  # of the model that is run. A real one's embedding would take gigabytes
 SEQUENCES = ([3, 14, 15, 9, 26, 5, 35, 8], [27, 18, 28, 1, 45, 23, 53, 60, 2, 11, 7])

@@ -15,7 +15,7 @@ from treadle.models.sparse.modules import Call, Entries, dense_length, sparse_at
 from treadle.models.sparse.packing import parts_of, run_part
 from treadle.models.sparse.paths import entries_along_paths, joined, picks_along_paths
 from treadle.models.stock import Model
-from treadle.sampling.engine.passes import PagedEntries, Prefill, Step
+from treadle.sampling.engine.layers.passes import PagedEntries, Prefill, Step
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from treadle.sampling.engine.cache.budget import EVERYTHING, PAGE_SIZE, CacheNee
 from treadle.sampling.engine.cache.context import Context
 from treadle.sampling.engine.cache.paged_cache import PageCopy
 from treadle.sampling.engine.decoder import Chunk, inference, shifted
+from treadle.sampling.engine.layers.routes import RouteRecorder
 from treadle.sampling.engine.prompt_logits import PromptLogits
-from treadle.sampling.engine.routes import RouteRecorder
 
 StockCache = dict[str, Any]  # by the name of the model's argument. It is empty if the model cannot go on from it
 PROBED_TOKENS = 3

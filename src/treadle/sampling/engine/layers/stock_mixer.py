@@ -13,8 +13,8 @@ from treadle.models.mixers.per_sample import PerTokenTensors
 from treadle.models.patching import shallow_copy
 from treadle.models.stock import Model
 from treadle.sampling.engine.cache.storage import FixedState
-from treadle.sampling.engine.passes import Prefill, Step
-from treadle.sampling.engine.scan_mixer import has_known_scans
+from treadle.sampling.engine.layers.passes import Prefill, Step
+from treadle.sampling.engine.layers.scan_mixer import has_known_scans
 
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 

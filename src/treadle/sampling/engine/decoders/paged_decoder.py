@@ -19,16 +19,16 @@ from treadle.models.attention import use_packed_attention
 from treadle.models.mixers.packing import hide_padding_mask
 from treadle.models.network import run_flat
 from treadle.models.towers import Towers
-from treadle.sampling.engine import cuda_graphs
 from treadle.sampling.engine.cache.budget import CacheNeeds, CacheSize, pages_for
 from treadle.sampling.engine.cache.context import Context
 from treadle.sampling.engine.cache.paged_cache import PageCopy
 from treadle.sampling.engine.cache.storage import CacheShapes, CacheStorage, cloned
-from treadle.sampling.engine.cached_attention import PrefillAttention, StepAttention
 from treadle.sampling.engine.decoder import Chunk, inference, shifted
-from treadle.sampling.engine.passes import Prefill, StatefulModule, Step
+from treadle.sampling.engine.decoders import cuda_graphs
+from treadle.sampling.engine.layers.cached_attention import PrefillAttention, StepAttention
+from treadle.sampling.engine.layers.passes import Prefill, StatefulModule, Step
+from treadle.sampling.engine.layers.routes import RouteRecorder, RouteStream
 from treadle.sampling.engine.prompt_logits import PromptLogits
-from treadle.sampling.engine.routes import RouteRecorder, RouteStream
 
 
 class PagedDecoder:

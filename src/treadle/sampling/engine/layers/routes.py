@@ -12,7 +12,7 @@ from treadle.models.routes.choice import RouteLayout
 from treadle.models.stock import Model
 from treadle.sampling.engine.cache.context import Context
 from treadle.sampling.engine.cache.storage import Stream
-from treadle.sampling.engine.passes import Prefill, Step
+from treadle.sampling.engine.layers.passes import Prefill, Step
 
 
 class RouteRecorder:

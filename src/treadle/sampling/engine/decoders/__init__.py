@@ -1,0 +1,1 @@
+"""The two implementations of `Decoder`, and the check that chooses between them."""

@@ -1,0 +1,1 @@
+"""How each kind of layer keeps its state in the cache: attention, mixers, indexers and routers."""
