@@ -336,11 +336,10 @@ def test_an_agent_that_meets_a_limit_is_told_and_may_still_be_scored(limit, call
     assert max(map(len, trained)) <= length
 
 
-def test_an_agent_that_never_calls_is_pointed_out(make_agent, capsys):
+def test_an_agent_that_never_calls_stops_the_run(make_agent):
     recipe = make_agent("faulty_agents.py:no_call", rewards=[{"function": "format"}], train={"steps": 1})
-    (row,) = plain.metrics(treadle.train(recipe).folder)
-    assert (row["trained_tokens"], row["grad_norm"]) == (0, 0)
-    assert capsys.readouterr().out.count("Does its client use base_url") == 1
+    with pytest.raises(treadle.TreadleError, match="Does its client use base_url"):
+        treadle.train(recipe)
 
 
 def test_ctrl_c_saves_and_ends_the_agents_while_one_hangs(make_agent, tmp_path, monkeypatch):

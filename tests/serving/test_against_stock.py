@@ -197,3 +197,12 @@ def test_a_diffusion_model_answers_as_in_generate(tiny_model, tmp_path):
         assert [said(client, stream, temperature=0, max_tokens=14)[1] for stream in (False, True)] == [expected] * 2
         with pytest.raises(openai.BadRequestError, match="logprobs: it is not supported for a diffusion model"):
             said(client, False, logprobs=True)
+
+
+def test_a_context_that_the_cache_shortens_names_the_option(tiny_model):
+    with served.hosting(tiny_model(max_position_embeddings=8192), cache_mb=1) as server:
+        client = served.client_of(server.url)
+        with pytest.raises(openai.BadRequestError, match=r"Shorten the prompt, or raise --cache-mb"):
+            client.completions.create(model="any", prompt=[5] * 8000)
+        with pytest.raises(openai.BadRequestError, match=r"did you mean temperature"):
+            client.completions.create(model="any", prompt="Hi", extra_body={"temprature": 0})

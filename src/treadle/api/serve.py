@@ -53,5 +53,7 @@ def serve(
             local_server(loaded, name or path, listener, options) as server,
         ):
             context = f"a context of {server.model.max_length:,} tokens"
+            if setting := server.model.length_setting:
+                context += f" (limited by {setting})"
             terminal.say(f"Serving {server.model.name} at {server.url}/v1 with {context}. Ctrl-C stops it.")
             server.decoding.run()

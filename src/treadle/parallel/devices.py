@@ -25,15 +25,18 @@ USABLE = {"cuda": 0.88, "npu": 0.88, "cpu": 0.7, "mps": 0.7}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
-def kind_of(wanted: str) -> str:
-    """Return the device type to use: `wanted` if it is available, or for `auto` the best one that is."""
+def kind_of(wanted: str, key: str = "train.device") -> str:
+    """Return the device type to use: `wanted` if it is available, or for `auto` the best one that is.
+
+    `key` names the setting in an error.
+    """
     if wanted == "auto":
         return next(kind for kind in ("cuda", "npu", "cpu") if _present(kind))
     if wanted not in (*BACKENDS, "mps"):
         raise InputError(f"The device {wanted} is not one of auto, {', '.join(BACKENDS)} or mps")
     if not _present(wanted):
         advice = "; install Ascend's plug-in with `pip install torch-npu`" if wanted == "npu" else ""
-        raise InputError(f"train.device: torch finds no {wanted} device on this machine{advice}")
+        raise InputError(f"{key}: torch finds no {wanted} device on this machine{advice}")
     return wanted
 
 

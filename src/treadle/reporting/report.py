@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from treadle.reporting.alarms import Alarms
-from treadle.reporting.charts import COLOURS, Curve, chart, escape, heat_map, swatch
+from treadle.reporting.charts import COLOURS, Curve, chart, escape, format_number, heat_map, swatch
 from treadle.reporting.report_tables import ReportedRun, Table, differing_settings, read_runs, results_table
 from treadle.runs.export.shared_settings import reported_settings
 from treadle.runs.folder import COMPLETIONS, RunFolder
@@ -20,7 +20,7 @@ SECTIONS = {
     "Training": r"(loss|reward|lr|grad_norm|loss/.*)$",
     "Held out": r"eval/",
     "Speed and memory": r"tokens/s|peak_memory_mb|time/",
-    "Rewards": r"rewards?[_/]|frac_reward|completions/|logged/|tools/",
+    "Rewards": r"rewards?[_/]|frac_reward|completions/|logged/|tools/|agent/",
     "Experts": r"moe/",
     "Data": r"tokens|trained_tokens|data/",
     "More": r"(?!(step|seconds|flops|skipped)$)",
@@ -187,7 +187,9 @@ def _completions(folder: RunFolder) -> Iterator[str]:
     first = group[0]
     yield f"<h2>Completions at step {_text(first.get('step'))}</h2><pre>{_text(first.get('prompt'))}</pre>"
     for row in group:
-        yield f"<p>Reward {_text(row.get('reward'))}<pre>{_text(row.get('completion'))}</pre>"
+        reward = row.get("reward")
+        shown = format_number(reward) if isinstance(reward, float) else reward
+        yield f"<p>Reward {_text(shown)}<pre>{_text(row.get('completion'))}</pre>"
 
 
 def _answers(folder: RunFolder) -> Iterator[str]:

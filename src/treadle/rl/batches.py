@@ -103,7 +103,8 @@ class BatchBuilder:
         mostly_unscored = unscored > len(groups) * self.settings.num_generations / 2
         self._unscored_batches = self._unscored_batches + 1 if mostly_unscored else 0
         if self._unscored_batches == min(MAX_UNSCORED_BATCHES, self.total_batches):
-            cause = self.producer.first_error or "The rewards returned None or NaN."
+            names = " and ".join(self.producer.rewards.names)
+            cause = self.producer.first_error or f"{names} returned None or NaN. Is a `return` missing?"
             raise TreadleError(
                 f"Over half of the completions had no score, {self._unscored_batches} batches in a row. {cause}"
             )

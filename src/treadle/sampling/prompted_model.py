@@ -39,7 +39,7 @@ class PromptedModel:
         """
         if precision not in PRECISIONS:
             raise InputError(f"The precision {precision} is not one of {', '.join(PRECISIONS)}")
-        self.device = devices.claim(devices.kind_of(device), 0)
+        self.device = devices.claim(devices.kind_of(device, "--device"), 0)
         folder = hub.fetch(ModelSettings(name=name), weights=True)
         if (folder / "recipe.yaml").is_file() and (folder / "model").is_dir():
             folder /= "model"

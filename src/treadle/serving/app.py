@@ -37,8 +37,8 @@ SEND_BYTES = 1 << 16  # at a time, so that a client that does not read is notice
 def create_app(find: FindHandler, api_key: str | None = None, load: Callable[[], Json] = dict) -> Starlette:
     """Return the application.
 
-    `find` gives the handler of `/PREFIX/v1/...`, or with "" that of `/v1/...`. `load` gives the sampler's counts for
-    /health.
+    `find` gives the handler of `/PREFIX/v1/...`, as each RL episode has one, or with "" that of `/v1/...`. `load` gives
+    the sampler's counts for /health.
     """
     site = _Site(find, api_key, load)
     routes = [Route("/health", site.health)]
@@ -143,7 +143,7 @@ class _Client:
         except ApiError as error:
             if not self.started:
                 raise
-            body = to_json(error.body)
+            body = to_json(error.body)  # under the 200 that an RL episode's keep-alive has sent
         await self.start([*JSON_HEADERS, (b"content-length", b"%d" % len(body))])
         await self.write(body)
         await self._send({"type": "http.response.body"})

@@ -67,14 +67,19 @@ def local_server(
         tempfile.TemporaryDirectory(prefix="treadle-") as spool,
     ):
         engine = loaded.engine(options.slots, max_length, cache_bytes)
+        length_setting = "--max-length" if options.max_length else None
+        if isinstance(engine, Engine) and engine.max_length < max_length:
+            max_length = engine.max_length
+            length_setting = "--cache-mb"
         model = ServedModel(
             loaded.encoder,
-            engine.max_length if isinstance(engine, Engine) else max_length,
+            max_length,
             name,
             loaded.prompting,
             Limits(requests=options.max_requests),
             MediaSources(options.media_dir, options.media_hosts, Spool(Path(spool))),
             mask=loaded.blocks.mask if loaded.blocks else None,
+            length_setting=length_setting,
         )
         decoding = DecodingLoop(engine)
         handler = _LocalHandler(model, decoding, loaded.loader)

@@ -35,6 +35,7 @@ class ServedModel:
     limits: Limits = field(default_factory=Limits)
     media_sources: MediaSources = field(default_factory=MediaSources)
     mask: int | None = None  # a diffusion model's mask token
+    length_setting: str | None = None  # the setting that makes `max_length` shorter than the model's context
     created: int = field(default_factory=lambda: int(time.time()))
 
     @functools.cached_property
@@ -106,14 +107,19 @@ class ServedModel:
     def check_length(self, prompt_tokens: int, key: str, max_tokens: int = 0) -> None:
         """Refuse a prompt that does not fit in the context together with its answer."""
         if prompt_tokens + max_tokens > self.max_length:
-            answer = f", and its answer may have {max_tokens}" if prompt_tokens < self.max_length else ""
-            raise self._too_long(f"has {prompt_tokens} tokens{answer}", key)
+            raise self._too_long(str(prompt_tokens), key, max_tokens if prompt_tokens < self.max_length else 0)
 
-    def _too_long(self, size: str, key: str) -> ApiError:
+    def _too_long(self, prompt_tokens: str, key: str, max_tokens: int = 0) -> ApiError:
+        answer = f", and its answer may have {max_tokens}" if max_tokens else ""
+        remedies = [f"Shorten the {key}"]
+        if max_tokens:
+            remedies.append("lower max_tokens")
+        if self.length_setting:
+            remedies.append(f"raise {self.length_setting}")
         # Agent frameworks look for the first sentence, which is OpenAI's.
         message = (
-            f"This model's maximum context length is {self.max_length} tokens. The prompt {size}. "
-            f"Shorten the {key}, or lower max_tokens."
+            f"This model's maximum context length is {self.max_length} tokens. "
+            f"The prompt has {prompt_tokens} tokens{answer}. {', or '.join(remedies)}."
         )
         return ApiError(400, message, param=key, code="context_length_exceeded")
 
@@ -123,7 +129,7 @@ class ServedModel:
         while size < len(text):
             check_text(text[:size])
             if len(self.encoder.text_tokenizer.ids(text[:size])) > self.max_length + CUT_TOKENS:
-                raise self._too_long("has more", key)
+                raise self._too_long("more", key)
             size *= 2
 
     def _end_of_reasoning(self, prompt: Sequence[int]) -> list[int]:

@@ -33,7 +33,7 @@ def compare_devices(recipe: Recipe, kind: str, precision: str) -> Iterator[Check
     """Compare a step on a `kind` of device with the same step on the CPU, in fp32 with the reference kernels."""
     if precision not in LIMITS:
         raise InputError(f"The precision {precision} is not one of {', '.join(LIMITS)}")
-    device = devices.kind_of(kind)
+    device = devices.kind_of(kind, "--device")
     if device == "cpu" and kind == "auto":
         raise InputError("torch finds no accelerator on this machine; --device cpu compares the CPU's own kernels")
     with tempfile.TemporaryDirectory(prefix="treadle-compare-") as name:

@@ -28,6 +28,10 @@ from treadle.serving.server import Server, listen
 TICK = 0.25  # seconds between two looks at an episode's clock, unless its time-out is so short that it needs more
 # A long queue or a training step is no fault of the agent that waits for it, so it gets no 429 and no time-out.
 LIMITS = Limits(requests=sys.maxsize, body_bytes=256 << 20, keep_alive_seconds=0.5)
+NO_ANSWER = (
+    "The agent has ended an episode without an answer from the model, so there is nothing to train in it. "
+    "Does its client use base_url, and do its prompts fit in data.max_length?"
+)
 
 
 class AgentRunner:
@@ -40,7 +44,8 @@ class AgentRunner:
         assert settings.agent
         self.settings = settings
         self.reward: str | None = name_of(settings.agent)
-        model = ServedModel(encoder, max_length, prompting=Prompting.of(recipe.data), limits=LIMITS)
+        prompting = Prompting.of(recipe.data)
+        model = ServedModel(encoder, max_length, prompting=prompting, limits=LIMITS, length_setting="data.max_length")
         self._policy = AgentPolicy(model, ContextEncoder(encoder), settings, takes_media=not recipe.sampler.url)
         self._handlers: dict[str, EpisodeHandler] = {}  # by the secret part of their address
         columns = list(dict.fromkeys(tuple(row.row) for row in rows))
@@ -87,13 +92,10 @@ class AgentRunner:
                     playing.exception()  # or asyncio would report it as never retrieved
             if not outcome.error:
                 self._workers.keep(worker)
+        if not episode.turns and not outcome.error:
+            outcome = Outcome(error=NO_ANSWER)
         episode.own_reward = outcome.reward
         episode.error = outcome.error
-        if not episode.turns and not episode.error:
-            episode.notices["no turn"] = (
-                "The agent has ended an episode without an answer from the model, so there is nothing to train in it. "
-                "Does its client use base_url, and do its prompts fit in data.max_length?"
-            )
         return episode
 
     async def _outcome(self, playing: asyncio.Future[Outcome], handler: EpisodeHandler, episode: Episode) -> Outcome:

@@ -62,7 +62,7 @@ class ContextEncoder:
             stop = stops.search(passage.text, mark.characters)
             if not stop:
                 continue
-            # Adapting may put a message in front, so these are counted from the end.
+            # The messages as the template gets them. It may get an empty first turn too, so count from the end.
             adapted = adapted or self._template.adapt(conversation).messages[-len(messages) :]
             shown = passage.text[mark.characters : stop.start()]
             if not self._is_same_turn(turn, messages[index], adapted[index], shown):
@@ -88,15 +88,15 @@ class ContextEncoder:
         )
 
     def _after_turn(self, turn: Turn, stop: str, rest: Passage) -> Context:
-        """Return the turn followed by `rest`, which begins with the template's stop. A sampled one stands for that."""
+        """Return the turn's sampled tokens followed by `rest`, which begins with `stop`, the template's end of turn."""
         expanded = self.encoder.processor.expand(rest, "", [])
         tokenise = self.encoder.text_tokenizer.ids
         ids = tokenise(expanded.passage.text)
-        if turn.completion.tokens[-1] not in self.encoder.stop_ids:
+        if turn.completion.tokens[-1] not in self.encoder.stop_ids:  # it was cut off, so the template's stop ends it
             before = turn.after()
         elif stop in self._template.inner_stops:  # gpt-oss ends a last answer with one token, and others with another
-            before = turn.before_stop()
-        else:
+            before = turn.without_stop()
+        else:  # the sampled stop token takes the place of the template's
             before = turn.after()
             ids = ids[len(tokenise(stop)) :]
         return before.extended(ids, expanded.placed(ids))
@@ -113,7 +113,7 @@ class ContextEncoder:
             if rest.startswith(ending):
                 return turn.after().extended(self._ids_in_mid_text(rest.removeprefix(ending)))
             if not turn.completion.stop_string:
-                return turn.before_stop().extended(self._ids_in_mid_text(rest))
+                return turn.without_stop().extended(self._ids_in_mid_text(rest))
         return None
 
     def _ending_of(self, turn: Turn) -> str:
@@ -150,7 +150,10 @@ class ContextEncoder:
 
 
 def _longest_first(turns: Sequence[Turn]) -> list[tuple[Turn, PromptMark]]:
-    """Order the turns by their prompts' length. Of equal ones, the latest that nothing extends yet comes first."""
+    """Order the turns by the length of their prompt, and then of their answer, which may begin another's.
+
+    Of equal ones, the latest that nothing extends yet comes first.
+    """
     parents = {turn.context.parent for turn in turns}
     marked = [(turn, turn.context.mark) for turn in reversed(turns) if turn.context.mark]
     return sorted(marked, key=lambda pair: (-pair[1].characters, -len(pair[0].message.content), pair[0] in parents))

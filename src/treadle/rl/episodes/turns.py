@@ -41,7 +41,7 @@ class Context:
 
     @property
     def routes_from(self) -> int:
-        """The number of tokens whose routes the earlier turns have. They never read the parent's last token."""
+        """The number of tokens whose MoE routes earlier turns have recorded: all up to the parent's last but one."""
         return max(0, self.start - 1)
 
     @property
@@ -76,7 +76,7 @@ class Turn:
         """Return the context that ends with this turn, and so continues its branch."""
         return Context(self, (), self.context.media, start=self.end)
 
-    def before_stop(self) -> Context:
+    def without_stop(self) -> Context:
         """Return the context that has this turn's tokens without its stop token. It starts a branch."""
         return self.context.extended(self.completion.before_stop)
 

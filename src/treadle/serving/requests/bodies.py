@@ -1,5 +1,6 @@
 """The JSON bodies of /v1/chat/completions and /v1/completions. A key that is not listed here is refused by name."""
 
+import difflib
 import json
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -117,7 +118,9 @@ def read_body(data: bytes, kind: type[B]) -> B:
         problem = error.errors(include_input=False)[0]
         param = ".".join(map(str, problem["loc"]))[:200]
         if problem["type"] == "extra_forbidden":
-            raise unsupported(param, "this server has no such setting; leave it out") from None
+            similar = difflib.get_close_matches(param, kind.model_fields, n=1, cutoff=0.85)
+            advice = f"did you mean {similar[0]}?" if similar else "leave it out"
+            raise unsupported(param, f"this server has no such setting; {advice}") from None
         raise invalid(param or "body", problem["msg"]) from None
 
 

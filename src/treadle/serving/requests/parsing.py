@@ -124,7 +124,7 @@ def _tool_choice(body: ChatBody, model: ServedModel) -> ToolChoice:
             raise invalid("tool_choice", "it demands a call, and the request has no tools")
         return ToolChoice()
     if isinstance(model.parser, str):
-        raise unsupported("tools", model.parser)
+        raise unsupported("tools", f"{model.parser}; train the model with another, in data.chat_template")
     names = [tool["function"].get("name") for tool in body.tools if isinstance(tool.get("function"), dict)]
     if name is not None and (name not in names or not TOOL_NAME.fullmatch(name)):
         raise invalid("tool_choice", f"{brief(name)} should be one of the tools, with a name of letters and digits")
