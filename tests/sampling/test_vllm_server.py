@@ -66,7 +66,8 @@ def test_a_key_that_cannot_be_sent_is_refused_without_being_shown(address, monke
 
 
 def test_a_url_with_a_password_is_refused_without_showing_it():
-    with pytest.raises(InputError, match=r"sampler\.url: .*, not 'http://127\.0\.0\.1'"):
+    with pytest.raises(InputError, match=r"sampler\.url: .* without a user name or password") as refusal:
         load_recipe(
             {"model": {"name": "a/b"}, "data": {"train": "c/d"}, "sampler": {"url": "http://me:s3cret@127.0.0.1"}}
         )
+    assert "s3cret" not in str(refusal.value)

@@ -52,6 +52,10 @@ PATTERNS = [
     r"test_agents.py::test_the_(sampler_agrees\w+\[(process|vllm)|gradient\w+\[(?!grpo))",
     r"test_each_family_follows_planted_routes\[(?!deepseek_v2|deepseek_v3\]|gpt_oss|llama4_text)",
     r"test_each_family_has_its_routes\w+\[(?!mixtral)",
+    r"test_a_race_counts_tokens|test_a_recipe_with_an_agent_is_checked\[right|test_agents.py::test_(images|neither)",
+    r"test_under_eviction_and_preemption\w+\[(deepseek_v4|glm_moe_dsa|gemma4_text|llama4_text|jamba)",
+    r"test_vllm_nccl.py::test_(sharded_weights|a_transfer_that_breaks\w+\[(hang|restart))",
+    r"test_vllm_servers.py::test_(an_agents_calls|.*\[lora\])",
     r"test_routing_replay.py::test_(in_compiled|on_two_ranks\[(?!pipeline))",
     r"test_replayed_routes.py::test_(on_a_gpu|verify|it_narrows|on_two_ranks|the_tokens_of|.*\[(process|luspo))",
 ]

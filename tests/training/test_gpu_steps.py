@@ -16,7 +16,7 @@ from fake_gpu import training
 from treadle.data.sample import Sample
 from treadle.data.sources.source import Step
 from treadle.models.weights.four_bit.modules import PackedLinear
-from treadle.objectives.rollout_values import ADVANTAGE, SAMPLED
+from treadle.objectives.rollout_values import ADVANTAGE, BRANCH, EPISODE_TOKENS, SAMPLED
 
 PACK = 4096  # tokens
 HYBRID = {
@@ -78,6 +78,7 @@ def rollouts(count):
             tokens = [3 + group] * 2000 + [3 + member] * 400
             plain = Sample.from_labels(tokens, [0] * 2000 + [1] * 400)
             values = {ADVANTAGE: np.float32([member - 1.5]), SAMPLED: np.full(400, -1, np.float32)}
+            values |= {BRANCH: np.float32([0]), EPISODE_TOKENS: np.float32([400])}
             samples.append(Sample(plain.tokens, plain.targets, plain.weights, values))
     return Step(samples, position=None)
 
