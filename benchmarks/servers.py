@@ -65,14 +65,14 @@ def transformers_settings(args, length):
 def llama_settings(args, length):
     """Return the settings of `llama-server` in the same way. Its KV cache has the precision of the weights."""
     cores = len(os.sched_getaffinity(0))
-    best = {"flash": "off", "unified": False, "micro_batch": 512, "threads": cores}
+    best = {"flash": "off", "unified": False, "micro_batch": 2048, "threads": cores}
     changes = [
         {},
         {"flash": "on"},
         {"unified": True},
         {"flash": "on", "unified": True},
         {"micro_batch": 128},
-        {"micro_batch": 2048},
+        {"micro_batch": 512},
         {"threads": max(1, cores // 2)},
     ]
     common = [args.llama_server, "--model", args.gguf, "--offline", "--cache-ram", 0]
