@@ -24,7 +24,7 @@ USER_CODE = Path(__file__).with_name("support") / "user_code.py"
 # The files in these folders are short. They run last, so that no worker is left to finish a long one alone.
 QUICK_FOLDERS = {"data", "hub", "recipe", "runtime"}
 # In transformers 5.17, Falcon's eager attention and SDPA differ on ALiBi, and Granite's hybrid gives no router logits.
-NO_ORACLE_IN_OLDEST = r"(test_parity|test_engine)\.py.*\[falcon\]|test_families\.py.*\[granitemoehybrid"
+NO_ORACLE_IN_OLDEST = r"(test_parity|test_engine|test_paging)\.py.*\[falcon\]|test_families\.py.*\[granitemoehybrid"
 
 transformers.logging.disable_progress_bar()
 shortcuts.install()
