@@ -70,6 +70,7 @@ def against_generate(folder, args):
     engine = loaded.engine(PROMPTS * GROUP, max(map(len, prompts)) + NEW_TOKENS)
 
     def ours():
+        engine.clear_prefix_cache()  # or the second round would not read its prompts
         requests = [
             Request(prompt, NEW_TOKENS, GROUP * index, GROUP, stop_ids=loaded.encoder.stop_ids)
             for index, prompt in enumerate(prompts)
@@ -89,8 +90,8 @@ def against_generate(folder, args):
     for sampler in [ours, theirs] * 2:
         began = time.perf_counter()
         rates[sampler].append(sampler() / (time.perf_counter() - began))
-    mine, other = map(max, rates.values())
-    print(f"The sampler makes {mine:.1f} tokens/s, and generate {other:.1f}: {mine / other:.2f} times")
+    for mine, other in zip(*rates.values(), strict=True):
+        print(f"The sampler makes {mine:.1f} tokens/s, and generate {other:.1f}: {mine / other:.2f} times")
 
 
 def against_synchronous(folder, args):
