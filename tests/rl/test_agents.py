@@ -107,14 +107,19 @@ def largest_gap(model, calls, step):
     )
 
 
-@pytest.mark.parametrize("backend", ["builtin", "process", "vllm"])
+@pytest.mark.parametrize(
+    ("backend", "lora"),
+    [("builtin", None), ("builtin", {"rank": 4}), ("process", None), ("vllm", None)],
+    ids=["builtin", "builtin-lora", "process", "vllm"],
+)
 def test_the_sampler_agrees_across_branches_updates_and_a_resume(
-    backend, make_agent, tiny_model, sampled, trained, tmp_path, capsys
+    backend, lora, make_agent, tiny_model, sampled, trained, tmp_path, capsys
 ):
     with Standin(tiny_model()) as server:
         sampler = {"url": server.url} if backend == "vllm" else {"backend": backend}
         recipe = make_agent("user_agents.py:branching", objective={"temperature": 0.8}, sampler=sampler)
         recipe["train"]["steps"] = 2
+        recipe["lora"] = lora
         recipe["optimizer"] = {**plain.ADAM, "lr": 2e-2}
         run = treadle.train(recipe).folder
         unbroken = sorted(call[:3] for call in sampled if call[0] == 1)
@@ -129,7 +134,7 @@ def test_the_sampler_agrees_across_branches_updates_and_a_resume(
     plain.assert_close(plain.saved(again, 2, "model/"), plain.saved(run, 2, "model/"), 1e-5)
 
     first = plain.load(tiny_model())
-    updated = plain.load(treadle.export(run, tmp_path / "one", step=1))
+    updated = plain.load(treadle.export(run, tmp_path / "one", step=1, merge=bool(lora)))
     assert max(largest_gap(first, sampled, step=0), largest_gap(updated, sampled, step=1)) < 1e-4
     assert largest_gap(first, sampled, step=1) > 1e-2
     for row in (*plain.metrics(run), *plain.metrics(again)):
