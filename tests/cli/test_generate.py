@@ -12,7 +12,6 @@ import pytest
 
 import tiny
 import treadle
-from treadle.cli import main
 from treadle.data.chat.encoder import Encoder
 from treadle.recipe.sections.data import DataSettings
 from treadle.recipe.sections.model import ModelSettings
@@ -31,17 +30,6 @@ THINKS_ON_REQUEST = (
     "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as end:
-            main(list(map(str, arguments)))
-        return end.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

@@ -15,7 +15,6 @@ import pytest
 import served
 import tiny
 import treadle
-from treadle.cli import main
 from treadle.sampling.decoding_loop import DecodingLoop
 from treadle.sampling.engine.scheduler import Engine
 
@@ -27,16 +26,9 @@ CHAT = {"messages": [QUESTION, {"role": "assistant", "content": "pong"}]}
 
 
 @pytest.fixture
-def command(capsys, monkeypatch):
+def command(command, monkeypatch):
     monkeypatch.delenv("TREADLE_API_KEY", raising=False)
-
-    def run(*arguments):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as end:
-            main(list(map(str, arguments)))
-        return end.value.code, *capsys.readouterr()
-
-    return run
+    return command
 
 
 @pytest.mark.parametrize(

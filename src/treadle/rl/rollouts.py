@@ -16,14 +16,13 @@ from treadle.data.messages.conversation import Conversation, Message, ToolCall
 from treadle.data.rows import BadRow, replace_surrogates
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.rl.episodes.continuation import ContextEncoder
-from treadle.rl.episodes.episode import Episode, Submit, all_or_none, logged_message, request_for, seed_of
+from treadle.rl.episodes.episode import Episode, all_or_none, logged_message, request_for, seed_of
 from treadle.rl.episodes.turns import Context, Turn
 from treadle.rl.tools import Function, RolloutTools
 from treadle.runtime.errors import first_line
 from treadle.runtime.timed_calls import call
 from treadle.sampling.detokenizer import Detokenizer
-from treadle.sampling.sampler import Completion, Request, SamplingParams
-from treadle.sampling.token_text import TokenText
+from treadle.sampling.sampler import Completion, Request, SamplingParams, Submit
 from treadle.serving.answers.splitting import Piece, TurnSplitter
 
 
@@ -40,7 +39,6 @@ class RolloutRunner:
         self.params = SamplingParams.from_settings(settings)
         self.parser = ToolCallParser.of(encoder, tools.row_spec.tools) if tools.row_spec.tools else None
         self.contexts = ContextEncoder(encoder)
-        self._special = TokenText(encoder.tokenizer).special
 
     async def run(self, prompt: Prompt, context: Sequence[int], count: int, seed: int, submit: Submit) -> list[Episode]:
         """Return `count` episodes of a prompt. Without an environment, they are submitted before the first `await`."""
@@ -155,7 +153,7 @@ class RolloutRunner:
         splitter = TurnSplitter(self.encoder.reasoning, opened, self.parser.opening)
         detokenizer = Detokenizer(self.encoder.tokenizer)
         for token in completion.before_stop:
-            splitter.add(Piece(detokenizer.add(token), self._special.get(token, "")))
+            splitter.add(Piece(detokenizer.add(token), self.encoder.reasoning.special.get(token, "")))
         reasoning = splitter.reasoning.take()
         return Message("assistant", splitter.content.take(), reasoning=reasoning, calls=calls)
 

@@ -1,7 +1,7 @@
 """The `Sampler` protocol: requests go in and completions come out, both as token ids and never as text."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, fields
 from typing import Protocol, Self, TypeVar
@@ -96,6 +96,10 @@ class Completion:
     def before_stop(self) -> list[int]:
         """The tokens without the stop token."""
         return self.tokens if self.truncated or self.stop_string else self.tokens[:-1]
+
+
+# How a coroutine asks a sampler.
+Submit = Callable[[Request], Awaitable[list[Completion]]]
 
 
 class RequestFailed(Exception):

@@ -17,8 +17,6 @@ class TokenText:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        added = tokenizer.added_tokens_decoder.items()
-        self.special: dict[int, str] = {number: token.content for number, token in added if token.special}
         # SentencePiece drops the space before a first word, so each token is decoded after this one.
         self._anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
         self._anchor_length = len(self._decode(self._anchor))

@@ -1,14 +1,12 @@
 """`Handler`: what stands behind one base URL. It turns calls into requests, and submits them to a sampler."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 
 from treadle.data.messages.conversation import Message
-from treadle.sampling.sampler import Completion, Request
+from treadle.sampling.sampler import Completion, Request, Submit
 from treadle.serving.calls import Call
 from treadle.serving.served_model import ServedModel
-
-Submit = Callable[[Request], Awaitable[list[Completion]]]
 
 
 class Handler:

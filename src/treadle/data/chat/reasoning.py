@@ -112,7 +112,7 @@ class ReasoningMarks:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Return an answer's text without special tokens, and with its reasoning between think tags."""
-        special = [self._special[token] for token in set(tokens) if token in self._special]
+        special = [self.special[token] for token in set(tokens) if token in self.special]
         if not any(token in self.opening + self.closing + self.plain for token in special):
             return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True))
         replacements = dict.fromkeys(filter(None, [*special, self.plain]), "") | {
@@ -122,5 +122,6 @@ class ReasoningMarks:
         return any_of(replacements).sub(lambda mark: replacements[mark[0]], self.tokenizer.decode(list(tokens)))
 
     @functools.cached_property
-    def _special(self) -> dict[int, str]:
+    def special(self) -> dict[int, str]:
+        """The text of each special token, by its id."""
         return {number: token.content for number, token in self.tokenizer.added_tokens_decoder.items() if token.special}

@@ -15,10 +15,10 @@ from treadle.data.messages.conversation import Conversation, Message
 from treadle.data.rows import BadRow
 from treadle.recipe.sections.rl import RolloutSettings
 from treadle.rl.episodes.continuation import ContextEncoder
-from treadle.rl.episodes.episode import Episode, Submit, logged_message, request_for, seed_of
+from treadle.rl.episodes.episode import Episode, logged_message, request_for, seed_of
 from treadle.rl.episodes.turns import Context, Turn
 from treadle.runtime.errors import InputError
-from treadle.sampling.sampler import Completion, Request, SamplingParams
+from treadle.sampling.sampler import Completion, Request, SamplingParams, Submit
 from treadle.serving.calls import Call
 from treadle.serving.errors import ApiError, invalid
 from treadle.serving.handler import Handler

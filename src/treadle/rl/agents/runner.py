@@ -15,10 +15,11 @@ from treadle.recipe.settings import Recipe
 from treadle.rl.agents.handler import AgentPolicy, EpisodeHandler
 from treadle.rl.agents.workers import AgentConfig, AgentWorkers, Outcome
 from treadle.rl.episodes.continuation import ContextEncoder
-from treadle.rl.episodes.episode import Episode, Submit, all_or_none, seed_of
+from treadle.rl.episodes.episode import Episode, all_or_none, seed_of
 from treadle.rl.rewards.functions import name_of
 from treadle.runtime import event_loop
 from treadle.runtime.workers.worker import WorkerLost
+from treadle.sampling.sampler import Submit
 from treadle.serving.app import create_app
 from treadle.serving.errors import ApiError
 from treadle.serving.limits import Limits

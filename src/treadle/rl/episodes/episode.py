@@ -4,18 +4,16 @@ import asyncio
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 from treadle.data.formats.prompt_rows import Prompt
 from treadle.data.messages.conversation import ToolCall
 from treadle.rl.episodes.turns import Branch, Context, Turn, branches_of
-from treadle.sampling.sampler import Completion, Request
+from treadle.sampling.sampler import Request, Submit
 
 T = TypeVar("T")
-
-Submit = Callable[[Request], Awaitable[list[Completion]]]
 
 
 @dataclass

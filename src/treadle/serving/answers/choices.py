@@ -95,8 +95,11 @@ class Choice:
         self._take(delta)
         return delta
 
+    def _next_piece(self, token: int) -> Piece:
+        return Piece(self._detokenizer.add(token), self.model.encoder.reasoning.special.get(token, ""))
+
     def _add_token(self, token: int) -> None:
-        piece = Piece(self._detokenizer.add(token), self.model.token_text.special.get(token, ""))
+        piece = self._next_piece(token)
         self._offset += len(piece.visible)
         for settled in self._cutter.add(piece):
             self._add(settled)
@@ -152,7 +155,7 @@ class ChatChoice(Choice):
         call_opening = self._parser.opening if self._parser else None
         self._splitter = TurnSplitter(marks, bool(marks.prefill(self._context)), call_opening)
         for token in self._answer_start:
-            self._add(Piece(self._detokenizer.add(token), self.model.token_text.special.get(token, "")))
+            self._add(self._next_piece(token))
 
     def _add(self, piece: Piece) -> None:
         self._splitter.add(piece)
