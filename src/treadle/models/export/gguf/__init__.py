@@ -1,0 +1,1 @@
+"""Writing a model as a GGUF file, which llama.cpp and Ollama load."""
