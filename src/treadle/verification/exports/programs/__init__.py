@@ -1,0 +1,1 @@
+"""The programs that run an export, each behind the protocol in `program.py`."""
