@@ -17,7 +17,7 @@ import treadle
 from faults import folder_of, listing
 from treadle.cli import main
 from treadle.runs import ownership
-from treadle.runs.export import writer
+from treadle.runs.export import exportable
 from treadle.runs.folder import RunFolder
 
 pytestmark = pytest.mark.llama_layers(1)
@@ -190,13 +190,13 @@ def test_an_export_fills_the_folder_that_it_is_given(make_recipe, tmp_path, monk
 def test_an_export_keeps_its_checkpoint_from_a_running_job(make_recipe, tmp_path, monkeypatch):
     recipe = make_recipe(output={"keep": 1})
     run = treadle.train(recipe, ["train.steps=1"]).folder
-    expected, source_of = plain.saved(run, 1)["model/model.norm.weight"], writer.source_of
+    expected, source_of = plain.saved(run, 1)["model/model.norm.weight"], exportable.source_of
 
     def while_the_job_goes_on(*arguments):
         treadle.train(recipe)
         return source_of(*arguments)
 
-    monkeypatch.setattr(writer, "source_of", while_the_job_goes_on)
+    monkeypatch.setattr(exportable, "source_of", while_the_job_goes_on)
     assert plain.load(treadle.export(run, tmp_path / "out")).model.norm.weight.equal(expected)
     treadle.train(recipe, ["train.steps=4"])
     assert listing(run / "checkpoints") == ["step-4"]

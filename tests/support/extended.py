@@ -16,6 +16,7 @@ FURTHER_FAMILIES = (
     "|minimax_m2|olmo3|ministral3|mistral4|mistral3|internvl|glm4v|voxtral|gemma4|gemma3n|lfm2_vl|llama4"
 )
 PATTERNS = [
+    r"^tests/programs/",  # they need llama.cpp and Ollama, which scripts/test-gguf.sh installs
     rf"test_families.py::(?!test_two_steps)\w+\[({LOOK_ALIKES}|{FURTHER_FAMILIES})\]",
     rf"test_two_steps_equal_the_stock_model\[({FURTHER_FAMILIES})-(?!native)",
     rf"test_every_family_decodes_in_batches\w+\[({LOOK_ALIKES})\]",

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.runs.best import result_of
-from treadle.runs.export.writer import export_run, stamp_of
+from treadle.runs.export.origins import run_around, stamp_of
+from treadle.runs.export.writer import export_run
 from treadle.runs.folder import RunFolder
 from treadle.runtime.errors import InputError
 from treadle.runtime.machine import cache_folder
@@ -27,7 +28,7 @@ def model_to_ask(name: str) -> Iterator[ModelToAsk]:
     """Resolve a run folder, an export or a hub name. A run whose `model/` is not its result gets a temporary export."""
     folder = RunFolder(Path(name).expanduser())
     if not folder.is_run:
-        yield ModelToAsk(name, _run_around(folder.path))
+        yield ModelToAsk(name, run_around(folder.path))
         return
     result = result_of(folder)
     exported = stamp_of(folder.model).get("step")
@@ -40,15 +41,3 @@ def model_to_ask(name: str) -> Iterator[ModelToAsk]:
     with tempfile.TemporaryDirectory(prefix="export-", dir=cache_folder()) as scratch:
         export = export_run(folder.path, Path(scratch, "model"), step=None, merge=False, dtype=None)
         yield ModelToAsk(str(export.path), folder.path, f"Using {export.step}.")
-
-
-def _run_around(export: Path) -> Path | None:
-    """Return the run that has `export` as its `model/` or among its `exports/`, if there is one."""
-    export = export.resolve()
-    if export.name == "model":
-        run = export.parent
-    elif export.parent.name == "exports":
-        run = export.parent.parent
-    else:
-        return None
-    return run if RunFolder(run).is_run else None

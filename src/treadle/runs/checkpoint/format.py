@@ -1,5 +1,6 @@
 """Checkpoints: a safetensors file and its checksum for each rank, and `state.json`. `docs/runs.md` gives the format."""
 
+import hashlib
 import json
 import re
 import zlib
@@ -20,6 +21,7 @@ from treadle.runtime.errors import InputError, first_line
 
 FORMAT = 2
 MODEL = "model/"
+ID_LENGTH = 32
 LLAMA4_DECODER = "language_model."
 
 
@@ -115,6 +117,12 @@ def _tensor_index(folder: Path, ranks: int) -> dict[str, list[Piece]]:
         for entry in entries:
             tensors[entry.key].append(Piece(entry, tuple(offsets[entry.key])))
     return dict(tensors)
+
+
+def checkpoint_id(folder: Path) -> str:
+    """Return a digest of a checkpoint's recorded checksums, which tells it from any other without reading a tensor."""
+    sums = b"".join(file.read_bytes() for file in sorted(folder.glob("rank-*.json")))
+    return hashlib.sha256(sums).hexdigest()[:ID_LENGTH]
 
 
 def tensor_file(rank: int) -> str:
