@@ -7,3 +7,10 @@ PROMPTING = "prompting.json"  # in an export: how it was asked in training
 EXTRA_TENSORS = "extra_tensors.json"  # in an export: the `model.extra_tensors` of its run
 QUANTISED = "base_quantization.json"  # in an adapter that was trained on a quantised model
 CONFIG_OVERRIDES = "config_overrides.json"  # in an adapter that was trained with `model.config`
+
+# A GGUF export has either the whole model, or a base and an adapter.
+GGUF_MODEL = "model.gguf"
+GGUF_BASE = "base.gguf"
+GGUF_ADAPTER = "adapter.gguf"
+MODELFILE = "Modelfile"  # Ollama's
+GGUF_TOKENIZER = "tokenizer"  # a folder, with the tokenizer, template and stop tokens as transformers reads them
