@@ -54,6 +54,13 @@ class RoundingLoss:
         return lost / sum(sums.changed for sums in moved) if moved else 0
 
 
+def describe(lost: float | None) -> str:
+    """Put a lost share into words."""
+    if lost is None:
+        return "an unknown share of this run's update (lora.init is not known to be as it was at the start)"
+    return f"about {lost:.0%} of this run's update"
+
+
 def choose_dtype(
     requested: torch.dtype | None, narrow: torch.dtype, lost: float | None
 ) -> tuple[torch.dtype | None, str | None]:
@@ -63,10 +70,7 @@ def choose_dtype(
     """
     if lost is not None and lost <= MAX_LOST:
         return requested, None
-    if lost is None:
-        amount = "an unknown share of this run's update (lora.init is not known to be as it was at the start)"
-    else:
-        amount = f"about {lost:.0%} of this run's update"
+    amount = describe(lost)
     if requested:
         return requested, f"Rounding to {NAMES[narrow]} has lost {amount}. With dtype auto or fp32 the export keeps it."
     return torch.float32, (

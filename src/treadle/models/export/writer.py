@@ -2,11 +2,9 @@
 
 import functools
 import json
-import math
-import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -15,52 +13,31 @@ from torch import Tensor
 from treadle import hub
 from treadle.hub.llada2 import is_llada2
 from treadle.models.export import metadata, rounding, source_files
-from treadle.models.lora import adapter_files, adapters, merging
-from treadle.models.lora.init_adapter import InitAdapter
+from treadle.models.export.trained_tensors import TrainedTensors, place_of, read_region
+from treadle.models.lora import adapter_files, adapters
 from treadle.models.stock import stored_names, tensors_of
 from treadle.models.weights import llada2
 from treadle.models.weights.formats.pickles import exported_name
-from treadle.models.weights.residuals import original_of
-from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import (
     Piece,
     Shape,
     TensorEntry,
     bands,
     extent,
-    read_into,
     read_whole,
-    region,
     write_file,
 )
 from treadle.models.weights.token_rows import ROWS
-from treadle.recipe.sections.model import LoraSettings, ModelSettings
-from treadle.runtime.errors import InputError, TreadleError
+from treadle.recipe.sections.model import ModelSettings
+from treadle.runtime.errors import TreadleError
 from treadle.runtime.file_names import ADAPTER_WEIGHTS, EXTRA_TENSORS
 
 DTYPES = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-MEASURED_BANDS = 4  # of each stored tensor, evenly spaced, on which the rounding is measured
 
 
 @dataclass(frozen=True)
-class _Part:
-    """Some rows of a weight, on which the rounding is measured."""
-
-    name: str
-    offset: Shape
-    stored: Tensor  # as in the source's files
-    base: Tensor  # as under the adapter, which differs after PiSSA and its kin
-    stands_for: float = 1  # parts of this size
-
-
-@dataclass(frozen=True)
-class TrainedWeights:
-    """The tensors that a run trained (whole weights, or adapters), with the source model that they belong to."""
-
-    source: SourceModel
-    tensors: dict[str, list[Piece]]
-    adapter: LoraSettings | None
-    _adapters: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+class TrainedWeights(TrainedTensors):
+    """A run's trained tensors, with the means to write them as a transformers or PEFT folder."""
 
     def write_adapter(self, out: Path, base: ModelSettings, dtype: torch.dtype | None) -> str | None:
         """Write a PEFT folder, in fp32 unless `dtype` is given. Returns a note for the user, if there is one."""
@@ -109,7 +86,9 @@ class TrainedWeights:
         source_files.copy_licences(self.source.folder, out)
         self._write_extra_tensors(out)
 
-        notes = [self._adapter_rounding_note(dtype)]
+        notes = []
+        if dtype in rounding.NAMES:
+            notes.append(rounding.choose_dtype(dtype, dtype, self.adapter_rounding_loss(dtype))[1])
         if overrides := self.source.overrides:
             (out / hub.CONFIG_OVERRIDES).write_text(json.dumps(overrides, indent=2) + "\n")
             base_config = hub.config_json(self.source.folder, self.source.trust_remote_code, overrides)
@@ -130,17 +109,15 @@ class TrainedWeights:
         Without a `dtype`, tensors keep the source's, unless that would round the training away.
         `experts` is the layout of a LLaDA2 model's.
         """
-        source, tensors = merging.mergeable(self.source, self.tensors)
-        return replace(self, source=source, tensors=tensors)._write_model(out, dtype, experts)
+        return self.mergeable()._write_model(out, dtype, experts)
 
     def _write_model(self, out: Path, dtype: torch.dtype | None, experts: str | None) -> str | None:
         self._write_extra_tensors(out)
         source_files.copy_model_files(self.source.folder, out)
+        dtype, note = self._choose_dtype(dtype)
         if self.source.pieces is None:
-            dtype, note = self._choose_dtype(dtype, self._parts_in_memory())
             self._write_through_transformers(out, dtype)
         else:
-            dtype, note = self._choose_dtype(dtype, self._parts_on_disk(self.source.pieces))
             self._write_in_bands(out, self.source.pieces, dtype, experts)
         return note
 
@@ -148,13 +125,11 @@ class TrainedWeights:
         if self.source.extra_tensors and self.source.spare:
             (out / EXTRA_TENSORS).write_text(json.dumps(self.source.extra_tensors) + "\n")
 
-    def _choose_dtype(
-        self, requested: torch.dtype | None, parts: Iterable[_Part]
-    ) -> tuple[torch.dtype | None, str | None]:
+    def _choose_dtype(self, requested: torch.dtype | None) -> tuple[torch.dtype | None, str | None]:
         narrow = requested or self._narrow_source_dtype
         if narrow is None or narrow not in rounding.NAMES or not self.tensors:
             return requested, None
-        return rounding.choose_dtype(requested, narrow, self._rounding_loss(narrow, parts))
+        return rounding.choose_dtype(requested, narrow, self.rounding_loss(narrow, self.changed_weights()))
 
     @property
     def _narrow_source_dtype(self) -> torch.dtype | None:
@@ -163,82 +138,6 @@ class TrainedWeights:
         stored = [entry.dtype for entry in self.source.entries if entry not in spare]
         loaded = getattr(self.source.config, "dtype", None)
         return next((dtype for dtype in (*stored, loaded) if dtype in rounding.NAMES), None)
-
-    def _rounding_loss(self, dtype: torch.dtype, parts: Iterable[_Part]) -> float | None:
-        """Return the share of the update that rounding loses, or None if the run's start is no longer known.
-
-        After `lora.init` there are two updates, and the worse counts: from the source, and from that adapter.
-        """
-        start = self._init_adapter
-        if start is None:
-            return None
-        from_source = rounding.RoundingLoss(dtype)
-        from_start = rounding.RoundingLoss(dtype)
-        for part in parts:
-            after = self._value(part.name, part.offset, part.base.shape, part.base.detach)
-            computed = self.source.as_computed(part.name, part.stored, part.offset)
-            from_source.add(part.name, computed, after, part.stands_for)
-            if part.name in start:
-                before = start[part.name][region(part.offset, part.base.shape)]
-            elif start and self.adapter:
-                before = self._merged(part.base, part.name, start, part.offset)
-            else:
-                continue
-            from_start.add(part.name, before, after, part.stands_for)
-        return max(from_source.share, from_start.share)
-
-    def _adapter_rounding_note(self, dtype: torch.dtype) -> str | None:
-        """Return a note on what an adapter in 16 bits loses. A new B starts at zero and is safe; others are not."""
-        if dtype not in rounding.NAMES:
-            return None
-        start = self._init_adapter
-        if start is None:
-            return rounding.choose_dtype(dtype, dtype, None)[1]
-        loss = rounding.RoundingLoss(dtype)
-        for name, pieces in self.tensors.items():
-            after = read_whole(pieces)
-            if name in start:
-                loss.add(name, start[name], after)
-            elif stored := (self.source.pieces or {}).get(name):
-                loss.add(name, read_whole(stored), after)
-            else:
-                loss.add(name, torch.zeros(()), after)
-        return rounding.choose_dtype(dtype, dtype, loss.share)[1]
-
-    @functools.cached_property
-    def _init_adapter(self) -> dict[str, Tensor] | None:
-        """The tensors of `lora.init`: empty without one, and None if it is no longer what the run started from."""
-        if not self.adapter or not self.adapter.init:
-            return {}
-        try:
-            adapter = InitAdapter.open(self.adapter, self.source.architecture)
-            if adapter.digest != self.source.adaptation.init_digest:
-                return None
-            return adapter.read({name: extent(pieces) for name, pieces in self.tensors.items()}, self.source)
-        except InputError:
-            return None
-
-    def _changed_weights(self) -> list[str]:
-        names = (name for name, _ in self.source.architecture.named_parameters())
-        return [name for name in names if name in self.tensors or (self.adapter and merging.beside(name, self.tensors))]
-
-    def _parts_on_disk(self, pieces: dict[str, list[Piece]]) -> Iterator[_Part]:
-        for name in self._changed_weights():
-            for piece in pieces[name]:
-                all_bands = bands(piece.entry.shape)
-                measured = all_bands[:: math.ceil(len(all_bands) / MEASURED_BANDS)]
-                for band in measured:
-                    offset, size = _place_of(piece, band)
-                    base = piece.entry.read(band).reshape(size)
-                    original = original_of(piece.entry)
-                    stored = base if original is piece.entry else original.read(band)
-                    yield _Part(name, offset, stored, base, len(all_bands) / len(measured))
-
-    def _parts_in_memory(self) -> Iterator[_Part]:
-        model = self.source.load_whole()
-        for name in self._changed_weights():
-            weight = model.get_parameter(name).detach()
-            yield _Part(name, (0,) * weight.ndim, weight, weight)
 
     def _write_in_bands(
         self, out: Path, stored: dict[str, list[Piece]], dtype: torch.dtype | None, experts: str | None
@@ -262,11 +161,11 @@ class TrainedWeights:
             if entry not in owners:  # a tensor that the model does not use
                 return entry.read(band).to(dtype_of(entry))
             name, piece = owners[entry]
-            offset, size = _place_of(piece, band)
+            offset, size = place_of(piece, band)
             shape = size[len(size) - len(band) :]
 
             def original() -> Tensor:
-                return entry.read(band) if entry in readable else _read(stored[name], offset, size)
+                return entry.read(band) if entry in readable else read_region(stored[name], offset, size)
 
             return _cast(entry.key, self._value(name, offset, size, original).view(shape), dtype_of(entry))
 
@@ -288,21 +187,6 @@ class TrainedWeights:
         metadata.write_index(out)
         metadata.write_config(out, self.source, dtype, experts)
 
-    def _value(self, name: str, offset: Shape, size: Shape, original: Callable[[], Tensor]) -> Tensor:
-        """Return a region of a tensor as the run left it. `original` reads that region of the source's."""
-        if name in self.tensors:
-            return _read(self.tensors[name], offset, size)
-        if self.adapter is None:
-            return original()
-        if name not in self._adapters:  # those of one weight, whose pieces come in turn
-            self._adapters.clear()
-            self._adapters[name] = {key: read_whole(self.tensors[key]) for key in merging.beside(name, self.tensors)}
-        return self._merged(original(), name, self._adapters[name], offset)
-
-    def _merged(self, base: Tensor, name: str, tensors: dict[str, Tensor], offset: Shape) -> Tensor:
-        assert self.adapter is not None
-        return merging.merged(base, name, tensors, self.source, self.source.architecture, self.adapter, offset)
-
     @torch.no_grad()
     def _write_through_transformers(self, out: Path, dtype: torch.dtype | None) -> None:
         """Load the whole model and have transformers save it, for a layout that pieces cannot express."""
@@ -323,19 +207,6 @@ class TrainedWeights:
                 out / "model-spare.safetensors", shapes, lambda key: [spare[key].read().to(spare[key].dtype)], {}
             )
             metadata.write_index(out)
-
-
-def _place_of(piece: Piece, band: tuple[slice, ...]) -> tuple[Shape, Shape]:
-    """Return the offset and the size, in the whole tensor, of a band of a piece's entry."""
-    stacked = len(piece.offset) - len(band)
-    offset = tuple(map(operator.add, piece.offset, [0] * stacked + [span.start for span in band]))
-    return offset, (1,) * stacked + tuple(span.stop - span.start for span in band)
-
-
-def _read(pieces: list[Piece], offset: Shape, size: Shape) -> Tensor:
-    value = torch.empty(size, dtype=pieces[0].entry.dtype)
-    read_into(value, offset, pieces)
-    return value
 
 
 def _joined_shape(parts: list[TensorEntry]) -> Shape:
