@@ -46,6 +46,8 @@ class Hyperparameters:
         """Translate a model's config. Raises InputError if llama.cpp would not compute what transformers does."""
         family = family_of(model)
         decoder = language_model_of(model)
+        if getattr(decoder.config, "is_heterogeneous", False):
+            raise unsupported("it has a per_layer_config, and llama.cpp gives all layers one config")
         found = cls(family, decoder.config, decoder.layers[0].self_attn.head_dim)
         _check_fixed(decoder.config.to_dict(), FIXED | dict(family.fixed))
         found._add_sizes()

@@ -6,7 +6,7 @@ import tempfile
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any, Self
+from typing import Self
 
 import gguf
 import numpy as np
@@ -24,11 +24,11 @@ from treadle.models.export.gguf.tensors import (
     model_tensors,
     without_lora,
 )
+from treadle.models.export.gguf.vocabulary import Vocabulary
 from treadle.models.export.trained_tensors import TrainedTensors
 from treadle.models.stock import towers_of
 from treadle.runtime.errors import InputError
 
-Vocabulary = Any
 VALUE_TYPES = {int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT32, str: gguf.GGUFValueType.STRING}
 
 
@@ -63,7 +63,7 @@ def write_adapter(
     export = _Export.of(trained, quant, as_adapter=True)
     base = without_lora(export.trained)
     export.write_model(base_path, base, vocabulary, chat_template, name)
-    export.write_adapter(adapter_path, name)
+    export.write_adapter(adapter_path, vocabulary, name)
     return export.note(rounded=base)
 
 
@@ -93,7 +93,7 @@ class _Export:
     def write_model(
         self, path: Path, weights: TrainedTensors, vocabulary: Vocabulary, chat_template: str, name: str
     ) -> None:
-        writer = self._new_writer(gguf.GGUFType.MODEL, name)
+        writer = self._new_writer(gguf.GGUFType.MODEL, vocabulary, name)
         for key, value in self.hyperparameters.keys.items():
             writer.add_key_value(f"{writer.arch}.{key}", value, VALUE_TYPES[type(value)])
         vocabulary.write(writer)
@@ -110,18 +110,18 @@ class _Export:
             _write_file(unquantised, writer, tensors, "f16")
             quants.run_llama_quantize(unquantised, path, self.quant)
 
-    def write_adapter(self, path: Path, name: str) -> None:
+    def write_adapter(self, path: Path, vocabulary: Vocabulary, name: str) -> None:
         lora = self.trained.adapter
         assert lora is not None
-        writer = self._new_writer(gguf.GGUFType.ADAPTER, name)
+        writer = self._new_writer(gguf.GGUFType.ADAPTER, vocabulary, name)
         writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
         writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, lora.scale * lora.rank)  # llama.cpp knows no rsLoRA
         _write_file(path, writer, adapter_tensors(self.trained, self.conversions), "f32")
 
-    def _new_writer(self, kind: str, name: str) -> gguf.GGUFWriter:
+    def _new_writer(self, kind: str, vocabulary: Vocabulary, name: str) -> gguf.GGUFWriter:
         writer = gguf.GGUFWriter(None, self.hyperparameters.family.architecture)
         writer.add_type(kind)
-        writer.add_name(PurePath(name).name)  # a model's name may be its path
+        writer.add_name(vocabulary.model_name(PurePath(name).name))  # a model's name may be its path
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         return writer
 
