@@ -57,6 +57,11 @@ TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "A
 ANCHOR = "Zq7Anchor"
 
 
+def with_clock(source: str) -> str:
+    """Return a template's source with the fixed clock, if it reads the time."""
+    return CLOCK + source if "strftime_now" in source else source
+
+
 @dataclass(frozen=True)
 class ChatTemplate:
     """A probed chat template. Pass a conversation through `adapt`, `render` it, and tokenise with `text_tokenizer`."""
@@ -226,7 +231,7 @@ class ChatTemplate:
             text: str = self.tokenizer.apply_chat_template(
                 [self.message_format.message(message) for message in messages],
                 tools=tools,
-                chat_template=CLOCK + source if "strftime_now" in source else source,
+                chat_template=with_clock(source),
                 add_generation_prompt=upto is not None,
                 tokenize=False,
                 **self.variables_for(conversation),
