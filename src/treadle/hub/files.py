@@ -18,6 +18,7 @@ from treadle.runtime.extras import require
 from treadle.runtime.json_files import read_object
 
 TEMPLATE_ARGS = "template_args.json"  # in an export: the variables that its template had in training
+ORIGINAL_TEMPLATES = "original_templates.json"  # its templates before those settings were written into them
 MEDIA = "media.json"  # the limits that its media had
 DIFFUSION = "diffusion.json"
 BASE_CONFIG = "base_config.json"  # in an adapter: its base model's whole config with `model.config` applied
@@ -69,6 +70,7 @@ def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         raise InputError(f"model.name: {folder} has no tokenizer files{_if_cached(folder)}")
     if not (folder / "chat_template.jinja").is_file():
         _take_processor_template(tokenizer, folder)
+    _take_original_templates(tokenizer, folder)
     tokenizer.chat_template = tokenizer.chat_template or tekken.chat_template(folder)
     return tokenizer
 
@@ -94,6 +96,22 @@ def _take_processor_template(tokenizer: Any, folder: Path) -> None:
         tokenizer.chat_template = tokenizer.chat_template | {"default": template}
     elif template:
         tokenizer.chat_template = template
+
+
+def _take_original_templates(tokenizer: Any, folder: Path) -> None:
+    """Go back to an export's templates of training, since treadle applies the settings itself. An edited one stays."""
+    records = read_object(folder / ORIGINAL_TEMPLATES)
+    if not records:
+        return
+    loaded = tokenizer.chat_template
+    templates = dict(loaded) if isinstance(loaded, dict) else {"default": loaded}
+    for name, record in records.items():
+        if not isinstance(record, dict) or not isinstance(record.get("original"), str | None):
+            raise InputError(f"{folder / ORIGINAL_TEMPLATES}: {name} is not as treadle wrote it; delete the file")
+        if name in templates and templates[name] == record.get("exported"):
+            templates[name] = record.get("original")
+    named = {name: text for name, text in templates.items() if text}
+    tokenizer.chat_template = named if isinstance(loaded, dict) else named.get("default")
 
 
 def _if_cached(folder: Path) -> str:

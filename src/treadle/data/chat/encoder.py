@@ -63,7 +63,7 @@ class Encoder:
         full_config = hub.model_config(model)
         config = full_config.get_text_config()
         tokenizer = hub.model_tokenizer(model)
-        start_ids = _start_ids(tokenizer)
+        start_ids = start_ids_of(tokenizer)
         vocabulary = getattr(config, "vocab_size", None) or len(tokenizer)
         chosen_template = data.chat_template or (None if tokenizer.chat_template else data.fallback_template)
         texts = (*data.add_tokens, *(CHATML_TOKENS if chosen_template == "chatml" else ()))
@@ -147,7 +147,7 @@ class Encoder:
             template=template,
             processor=processor,
             stop_ids=list(dict.fromkeys(stop_ids)),
-            start_ids=_start_ids(tokenizer),
+            start_ids=start_ids_of(tokenizer),
             special=any_of(token.content for token in tokenizer.added_tokens_decoder.values() if token.special),
             max_length=max_length,
             vocabulary=max([vocabulary, *(token + 1 for token in new_tokens)]),
@@ -274,7 +274,7 @@ def _add_token(tokenizer: Any, token: str, special: bool, vocabulary: int) -> li
     return [tokenizer.convert_tokens_to_ids(token)]
 
 
-def _start_ids(tokenizer: Any) -> list[int]:
+def start_ids_of(tokenizer: Any) -> list[int]:
     """Return the tokens that the tokenizer puts before a text."""
     bare = tokenizer.encode("a", add_special_tokens=False)
     with_special = tokenizer.encode("a")

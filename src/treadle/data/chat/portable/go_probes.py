@@ -4,9 +4,10 @@ A conversation is a series of steps: each message's reasoning, its text and each
 for the answer. A step's piece runs from the last value that an earlier step printed to the last value of its own.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 from treadle.data.chat.portable.go_slots import (
@@ -25,13 +26,15 @@ from treadle.data.messages.conversation import Conversation, Message, ToolCall
 Piece = tuple[Code, ...]
 Facts = frozenset[str]  # the Go conditions that hold at a step
 
-# A message is a letter: a question, an answer, a later system message, a tool's result, a call, a call with text, or
-# two calls at once. A capital has reasoning too.
+# A message is a letter: a question, an answer, a later system message, a tool's result, a call, a call with text, two
+# calls, or two calls with text. A capital has reasoning too.
 ROLES = {"q": "user", "s": "system", "r": "tool"}
-CALLS = {"c": 1, "w": 1, "p": 2}
+CALLS = {"c": 1, "w": 1, "p": 2, "x": 2}
 # Each exchange is repeated, so that a template which treats a turn by its number contradicts itself.
-EXCHANGES = ("qa", "qcra", "qcrcra", "qwra", "qprra")
-CHATS = ("aq", "aqaq", "qasq", "qasqaq", *(exchange * 3 for exchange in EXCHANGES))
+EXCHANGES = ("qaqa", "qcra", "qcrcra", "qwrwra", "qprrprra", "qxrra")
+USUAL_CHATS = ("aqaq", *(exchange * 2 + "q" for exchange in EXCHANGES))
+# Orders of messages that a template may well refuse. The last two are what Ollama leaves of a chat that is too long.
+ODD_CHATS = ("qasqaq", "qsq", "qsaq", "qas", "qs", "qcrqaq", "qcqaq", "qcrsq", "qaraq", "craq", "raq")
 
 
 class Inexpressible(Exception):
@@ -43,24 +46,25 @@ class Probe:
     """A request to Ollama."""
 
     letters: str
-    system: str | None
-    tools: bool
-    think: bool
+    system: str | None = None
+    tools: bool = False
+    think: bool = True
+    odd_chat: str = ""  # the one that it is a part of
 
-    @property
+    @functools.cached_property
     def uses(self) -> set[str]:
-        """What the request needs of a template. These are the keys of `go_template.FEATURES`."""
-        letters = self.letters.lower()
+        """What the request needs of a template: keys of `go_template.FEATURES`, and its odd chat."""
+        letters = set(self.letters.lower())
         uses = {
             "questions": True,
             "system": self.system is not None,
-            "turns": len(letters) > 1,
-            "greeting": letters.startswith("a"),
-            "later system": "s" in letters,
-            "reasoning": letters != self.letters or not self.think,
-            "tools": self.tools or "r" in letters,
-            "text with calls": "w" in letters,
-            "parallel calls": "p" in letters,
+            "turns": len(self.letters) > 1,
+            "greeting": self.letters.lower().startswith("a"),
+            "reasoning": not self.letters.islower() or not self.think,
+            "tools": self.tools or letters & {"r", *CALLS},
+            "text with calls": letters & {"w", "x"},
+            "parallel calls": letters & {"p", "x"},
+            self.odd_chat: self.odd_chat,
         }
         return {name for name, used in uses.items() if used}
 
@@ -73,6 +77,12 @@ class Probe:
     def conversation(self) -> Conversation:
         system = () if self.system is None else (Message("system", self.system),)
         return Conversation((*system, *self.messages), (_tool(1), _tool(2)) if self.tools else ())
+
+    @property
+    def neighbours(self) -> set[str]:
+        """Which kinds of message follow each other in it, such as "user then call"."""
+        kinds = ["call" if message.calls else message.role for message in self.messages]
+        return {f"{first} then {second}" for first, second in pairwise(["start", *kinds, "end"])}
 
 
 @dataclass(frozen=True)
@@ -87,10 +97,13 @@ class Step:
 
 def probes(thinks: bool) -> list[Probe]:
     """Return a request for each point of each chat at which the model answers, under each setting."""
-    chats = [*CHATS, *(chat.translate(str.maketrans("acwp", "ACWP")) for chat in CHATS if thinks)]
-    starts = dict.fromkeys(chat[: end + 1] for chat in chats for end, letter in enumerate(chat) if letter in "qr")
+    requests: dict[str, str] = {}
+    for chat in (*USUAL_CHATS, *ODD_CHATS):
+        ends = [end for end in range(1, len(chat) + 1) if chat[end - 1] in "qr" or end == len(chat)]
+        for letters, end in product((chat, chat.translate(str.maketrans("acwpx", "ACWPX"))), ends):
+            requests.setdefault(letters[:end], chat if chat in ODD_CHATS else "")
     settings = product((None, padded(f"{MARKER}System"), ""), (False, True), (True, False) if thinks else (True,))
-    return [Probe(letters, *setting) for setting in settings for letters in starts]
+    return [Probe(letters, *setting, odd_chat) for setting in settings for letters, odd_chat in requests.items()]
 
 
 def pieces(probe: Probe, prompt: str) -> Iterator[tuple[str, Facts, Piece]]:
@@ -98,8 +111,10 @@ def pieces(probe: Probe, prompt: str) -> Iterator[tuple[str, Facts, Piece]]:
     shared = list(text_slots(prompt, probe.system or "", "$system"))
     if probe.tools:
         shared += tools_slot(prompt, probe.conversation.tools)
-    settings = _true({"$hasSystem": probe.system is not None, "$system": probe.system, "$.Tools": probe.tools})
-    settings |= _true({"$.Think": probe.think})
+    has_system = probe.system is not None
+    settings = _true(
+        {"$hasSystem": has_system, "$system": probe.system, "$.Tools": probe.tools, "$.Think": probe.think}
+    )
     previous = "start"
     start = 0
     for step in _steps(probe.messages, prompt):
@@ -110,7 +125,7 @@ def pieces(probe: Probe, prompt: str) -> Iterator[tuple[str, Facts, Piece]]:
         piece = _piece(prompt, start, end, [*step.slots, *(slot for slot in shared if start <= slot.start < end)])
         if step.slots:
             previous = step.name
-            piece += (Code.of(f"$previous = {quoted(previous)}"),)
+            piece += (Code(f"$previous = {quoted(previous)}"),)
         yield step.kind, facts, piece
         start = end
 
@@ -118,12 +133,12 @@ def pieces(probe: Probe, prompt: str) -> Iterator[tuple[str, Facts, Piece]]:
 def _piece(prompt: str, start: int, end: int, slots: list[Slot]) -> Piece:
     """Return the code that prints a stretch of the prompt: that of its slots, and the text between them."""
     codes = []
-    for slot in [*sorted(slots, key=lambda slot: slot.start), None]:
+    for slot in [*sorted(slots), None]:
         text = prompt[start : slot.start if slot else end]
-        if MARKER in text.title():
+        if MARKER.lower() in text.lower():
             raise Inexpressible
         if text:
-            codes.append(Code.of(quoted(text)))
+            codes.append(Code(quoted(text)))
         if slot:
             codes.append(slot.code)
             start = slot.end
@@ -131,7 +146,7 @@ def _piece(prompt: str, start: int, end: int, slots: list[Slot]) -> Piece:
 
 
 def _steps(messages: tuple[Message, ...], prompt: str) -> Iterator[Step]:
-    last_question = max(index for index, message in enumerate(messages) if message.role == "user")
+    last_question = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
     for index, message in enumerate(messages):
         facts = _true(
             {
@@ -150,13 +165,13 @@ def _steps(messages: tuple[Message, ...], prompt: str) -> Iterator[Step]:
         if message.content:
             slots = list(text_slots(prompt, message.content, "$message.Content"))
             if message.name and message.call_id:
-                slots += exact_slots(prompt, message.name, Code.of("$message.ToolName"))
-                slots += exact_slots(prompt, message.call_id, Code.of("$message.ToolCallID"))
+                slots += exact_slots(prompt, message.name, Code("$message.ToolName"))
+                slots += exact_slots(prompt, message.call_id, Code("$message.ToolCallID"))
             yield Step("text", message.role, facts, tuple(slots))
         for call in message.calls:
-            slots = list(exact_slots(prompt, call.name, Code.of("$call.Function.Name")))
+            slots = list(exact_slots(prompt, call.name, Code("$call.Function.Name")))
             slots += json_slots(prompt, call.arguments, "$call.Function.Arguments")
-            slots += exact_slots(prompt, call.id, Code.of("$call.ID"))
+            slots += exact_slots(prompt, call.id, Code("$call.ID"))
             yield Step("call", "call", facts, tuple(slots))
     yield Step("end", "end", frozenset(), ())
 
@@ -165,6 +180,7 @@ def _true(conditions: dict[str, Any]) -> Facts:
     return frozenset(condition for condition, holds in conditions.items() if holds)
 
 
+@functools.cache
 def _message(letter: str, index: int) -> Message:
     """Return a message of which every value is found nowhere else in the conversation."""
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from treadle.data.chat.portable.go_probes import Facts, Inexpressible, Piece, Probe, pieces, probes
+from treadle.data.chat.portable.go_probes import ODD_CHATS, Facts, Inexpressible, Piece, Probe, pieces, probes
 from treadle.data.chat.portable.go_slots import MARKER
 from treadle.data.chat.portable.go_syntax import action, block, indented, quoted, refusal
 from treadle.data.rows import BadRow
@@ -24,18 +24,17 @@ class Feature:
     """Something that a request may use."""
 
     words: str
-    condition: str  # in Go, whether a message uses it
+    condition: str | None = None  # in Go, whether a message uses it. None if the order of the messages tells
 
 
 # Each is tried together with those before it that can be expressed.
 FEATURES = {
-    "questions": Feature("questions", "true"),
+    "questions": Feature("a question"),
     "system": Feature("a system message", "$hasSystem"),
-    "turns": Feature("several turns", "$i"),
-    "greeting": Feature("a greeting from the assistant", 'and (eq $i 0) (eq $message.Role "assistant")'),
-    "later system": Feature("a system message after the start", 'eq $message.Role "system"'),
+    "turns": Feature("several turns"),
+    "greeting": Feature("a greeting from the assistant"),
     "reasoning": Feature("the reasoning of earlier answers", "$message.Thinking"),
-    "tools": Feature("tools", 'or $message.ToolCalls (eq $message.Role "tool")'),
+    "tools": Feature("tools"),
     "text with calls": Feature("text beside a tool call", "and $message.ToolCalls $message.Content"),
     "parallel calls": Feature("several tool calls at once", "gt (len $message.ToolCalls) 1"),
 }
@@ -47,13 +46,16 @@ STEPS = {
 }
 HEADER = """\
 {{- $messages := .Messages }}
-{{- if and $messages (eq (index $messages 0).Role "system") }}
+{{- if and $messages (eq (index $messages 0).Role "system" "developer") }}
   {{- $hasSystem = true }}{{ $system = (index $messages 0).Content }}{{ $messages = slice $messages 1 }}
 {{- end }}
-{{- $previous := "start" }}{{ $last := -1 }}{{ $lastQuestion := -1 }}
+{{- $before := "start" }}{{ $previous := "start" }}{{ $last := -1 }}{{ $lastQuestion := -1 }}
 {{- range $i, $message := $messages }}
   {{- $last = $i }}{{ if eq $message.Role "user" }}{{ $lastQuestion = $i }}{{ end }}
 {{- end }}"""
+KIND = '{{- $kind := $message.Role }}{{ if $message.ToolCalls }}{{ $kind = "call" }}{{ end }}'
+# Ollama drops the first messages of a chat that is too long, which may leave the rest of an exchange.
+SKIP_LEFTOVER = '{{- if and (eq $before "start") (eq $kind "assistant" "call" "tool") }}{{ continue }}{{ end }}'
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class GoTemplate:
     """What was learned about a model's prompts."""
 
     cases: dict[str, Cases] = field(default_factory=dict)  # for each kind of step
+    neighbours: frozenset[str] = frozenset()  # the kinds of message that may follow each other
     features: tuple[str, ...] = ()  # those that it renders
     inexpressible: tuple[str, ...] = ()  # those that treadle renders, and it does not
     call_tag: str = ""  # what the model writes before a tool call's JSON
@@ -71,16 +74,17 @@ class GoTemplate:
         """Probe a model's prompts. `think_tags` are what it writes around its reasoning, if it reasons."""
         learned = cls()
         every_probe = probes(thinks=think_tags is not None)
-        for name in FEATURES:
+        for name in (*FEATURES, *ODD_CHATS):
             usable = {name, *learned.features}
             chosen = [probe for probe in every_probe if name in probe.uses and probe.uses <= usable]
             prompts = dict(_rendered(chosen, render))
             if not prompts or (name == "tools" and not _prints_tools(prompts)):
                 continue
             try:
-                learned = replace(learned, cases=learned._with(prompts), features=(*learned.features, name))
+                learned = learned._with(name, prompts)
             except Inexpressible:
-                learned = replace(learned, inexpressible=(*learned.inexpressible, name))
+                if name in FEATURES:
+                    learned = replace(learned, inexpressible=(*learned.inexpressible, name))
         call_tag = _call_tag(render) if learned.prints_calls else ""
         return replace(learned, call_tag=call_tag, think_tags=think_tags if "reasoning" in learned.features else None)
 
@@ -90,32 +94,42 @@ class GoTemplate:
 
     def text(self, system: str | None = None) -> str:
         """Return the template. `system` is the system message of a request that has none."""
-        body = []
+        wrong_order = refusal("this model's template does not take messages of these roles in this order")
+        body = [KIND, *block(self._unless_follows("$kind"), [SKIP_LEFTOVER, wrong_order]), action("$before = $kind")]
         for name, feature in FEATURES.items():
-            if name not in self.features:
-                body += block(f"if {feature.condition}", [refusal(f"this model's template takes no {name}")])
+            if feature.condition and name not in self.features:
+                body += block(
+                    f"if {feature.condition}", [refusal(f"this model's template does not take {feature.words}")]
+                )
+        ending = [*block(self._unless_follows('"end"'), [wrong_order]), *_tree(self.cases.get("end", {}))]
         for kind, opening in STEPS.items():
             if any(self.cases.get(kind, {}).values()):
                 body += block(opening, _tree(self.cases[kind]))
         lines = [
             *self._tags(),
-            *self._definitions(),
             action(f"$hasSystem := {'true' if system else 'false'}") + action(f"$system := {quoted(system or '')}"),
             HEADER,
             *block("range $i, $message := $messages", body),
             # A last message of the assistant's is continued, as in all of Ollama's own templates.
-            *block('if ne $previous "assistant"', _tree(self.cases.get("end", {}))),
+            *block('if ne $before "assistant"', ending),
+            *self._definitions(),
         ]
         return "\n".join(lines)
 
-    def _with(self, prompts: dict[Probe, str]) -> dict[str, Cases]:
-        """Return the cases with those of these prompts. Raise Inexpressible if they contradict each other."""
+    def _with(self, feature: str, prompts: dict[Probe, str]) -> Self:
+        """Return it with what a feature's prompts show. Raise Inexpressible if two cases contradict each other."""
         cases = {kind: dict(known) for kind, known in self.cases.items()}
         for probe, prompt in prompts.items():
             for kind, facts, piece in pieces(probe, prompt):
                 if cases.setdefault(kind, {}).setdefault(facts, piece) != piece:
                     raise Inexpressible
-        return cases
+        neighbours = self.neighbours.union(*(probe.neighbours for probe in prompts))
+        return replace(self, cases=cases, neighbours=neighbours, features=(*self.features, feature))
+
+    def _unless_follows(self, kind: str) -> str:
+        """Return an `if` for a kind of message that no probe had after the one before it."""
+        known = " ".join(map(quoted, sorted(self.neighbours) or [""]))
+        return f'if not (eq (print $before " then " {kind}) {known})'
 
     def _tags(self) -> list[str]:
         """Return code that never runs. Ollama reads from its shape which tags to look for in the model's answers."""
@@ -129,9 +143,10 @@ class GoTemplate:
         return block("if false", [comment, *lines]) if lines else []
 
     def _definitions(self) -> Iterator[str]:
-        called = {code.calls for cases in self.cases.values() for piece in cases.values() for code in piece}
-        for named in sorted(filter(None, called), key=lambda named: named.name):
-            yield from block(f"define {quoted(named.name)}", named.definition())
+        codes = {code for cases in self.cases.values() for piece in cases.values() for code in piece}
+        macros = {macro.name: macro for code in codes for macro in code.macros}
+        for name in sorted(macros):
+            yield from block(f"define {quoted(name)}", macros[name].source().splitlines())
 
 
 def _rendered(chosen: list[Probe], render: Render) -> Iterator[tuple[Probe, str]]:
@@ -148,7 +163,7 @@ def _prints_tools(prompts: dict[Probe, str]) -> bool:
 
 def _call_tag(render: Render) -> str:
     """Return what comes before a call's name or JSON, and not before an answer's text."""
-    call, answer = (render(Probe(letters, None, True, True)) for letters in ("qcraq", "qaq"))
+    call, answer = (render(Probe(letters, tools=True)) for letters in ("qcraq", "qaq"))
     before_call = call.partition(f"{MARKER}Fn")[0].rpartition(f"{MARKER}Text00")[2]
     before_answer = answer.partition(f"{MARKER}Text01")[0].rpartition(f"{MARKER}Text00")[2]
     tag = before_call.removeprefix(os.path.commonprefix([before_call, before_answer]))  # noqa: RUF071 (not paths)
@@ -159,9 +174,9 @@ def _tree(cases: Cases) -> list[str]:
     """Return the Go that picks each case's piece by its facts."""
     options = list(dict.fromkeys(cases.values()))
     if len(options) < 2:
-        return [line for piece in options for code in piece for line in code.lines]
+        return [action(code.text) for piece in options for code in piece]
     if len({piece[-1:] for piece in options}) == 1:  # all end alike
-        return [*_tree({facts: piece[:-1] for facts, piece in cases.items()}), *options[0][-1].lines]
+        return [*_tree({facts: piece[:-1] for facts, piece in cases.items()}), action(options[0][-1].text)]
 
     def split(fact: str) -> list[Cases]:
         return [{facts: piece for facts, piece in cases.items() if (fact in facts) == holds} for holds in (True, False)]

@@ -4,7 +4,7 @@ Each setting becomes a few statements before the source. A template that needs n
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -57,10 +57,9 @@ FOLD_SYSTEM = f"""\
 SYSTEM_ROLE_STATEMENTS = {"keep": (), "drop": (DROP_SYSTEM,), "fold": (TEXT_OF, FOLD_SYSTEM)}
 
 
-def with_settings(source: str, template: ChatTemplate, prompting: Prompting) -> str:
-    """Return a template's source with the variables, the clock and the system message settings of training."""
-    statements = [*_defaults(source, template.variables), *_system_statements(template, prompting)]
-    return with_preamble(statements, with_clock(source))
+def with_settings(source: str, variables: Mapping[str, Any], system_role: str) -> str:
+    """Return a template's source with the variables, the clock and the `data.system_role` of training."""
+    return with_preamble([*_defaults(source, variables), *SYSTEM_ROLE_STATEMENTS[system_role]], with_clock(source))
 
 
 def self_contained(template: ChatTemplate, prompting: Prompting) -> str:
@@ -95,10 +94,11 @@ def fixed_variables(template: ChatTemplate) -> dict[str, str]:
     return fixed
 
 
-def without_template(prompting: Prompting, start: str) -> str:
+def without_template(prompting: Prompting, start: str, space: str = "") -> str:
     """Return a template that writes the last question in the prompt format, or as raw text, after the text `start`.
 
-    Alpaca's input, for which a chat has no place, is the variable `input`.
+    `space` follows `start` unless the prompt begins with it. Alpaca's input, for which a chat has no place, is the
+    variable `input`.
     """
     layout = ALPACA if isinstance(prompting.prompt_format, str) else prompting.prompt_format
     layout = layout or PromptFormat(text="{instruction}").model_copy(update={"system": ""})
@@ -112,7 +112,10 @@ def without_template(prompting: Prompting, start: str) -> str:
 {{%- if system %}}
     {{%- set prompt = {_filled(layout.system)} + prompt %}}
 {{%- endif %}}
-{{{{- prompt if prompt.startswith({literal(start)}) else {literal(start)} + prompt }}}}
+{{%- if not prompt.startswith({literal(start)}) %}}
+    {{{{- {literal(start)} if prompt.startswith({literal(space)}) else {literal(start + space)} }}}}
+{{%- endif %}}
+{{{{- prompt }}}}
 {{%- if messages[-1]['role'] == 'assistant' and not add_generation_prompt %}}
     {{{{- text_of(messages[-1]['content'] or '') + eos_token }}}}
 {{%- endif %}}"""
@@ -124,7 +127,7 @@ def _filled(text: str) -> str:
     return " + ".join(part if index % 2 else literal(part) for index, part in enumerate(parts) if part) or "''"
 
 
-def _defaults(source: str, variables: Any) -> Iterator[str]:
+def _defaults(source: str, variables: Mapping[str, Any]) -> Iterator[str]:
     """Give each variable that the source names its value, unless the caller gives another."""
     for name, value in variables.items():
         if name.isidentifier() and re.search(rf"\b{name}\b", source):

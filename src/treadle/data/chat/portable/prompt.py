@@ -13,6 +13,7 @@ from treadle.data.chat.reasoning import CLOSE
 from treadle.data.chat.template import QUESTION, ChatTemplate
 from treadle.data.formats.prompting import Prompting, Question
 from treadle.data.messages.conversation import Conversation, Message
+from treadle.data.rows import BadRow
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class PortablePrompt:
             jinja = self_contained(template, prompting)
             think_tags = _think_tags(template)
         else:
-            jinja = without_template(prompting, start_text(encoder))
+            jinja = without_template(prompting, _start_text(encoder))
             think_tags = None
         adds_bos = _adds_bos(encoder, prompting)
         bos = encoder.tokenizer.bos_token if adds_bos else ""
@@ -47,7 +48,7 @@ class PortablePrompt:
         return cls(jinja, go, system, adds_bos, [*notes, *_ollama_notes(go)])
 
 
-def start_text(encoder: Encoder) -> str:
+def _start_text(encoder: Encoder) -> str:
     """Return what the tokenizer puts before raw text."""
     return "".join(encoder.tokenizer.convert_ids_to_tokens(encoder.start_ids))
 
@@ -66,10 +67,11 @@ def _render(encoder: Encoder, prompting: Prompting, bos: str, probe: Probe) -> s
         conversation = replace(conversation, variables=dict.fromkeys(encoder.template.thinking_flags, False))
     if not prompting.templated:  # as in `without_template`
         system = conversation.messages[:1] if prompting.prompt_format and probe.system is not None else ()
-        question = [message for message in conversation.messages if message.role == "user"][-1]
-        conversation = Conversation((*system, question))
+        if conversation.messages[-1].role != "user":
+            raise BadRow("there is no question to answer")
+        conversation = Conversation((*system, conversation.messages[-1]))
     prompt = prompting.apply(Question(conversation))
-    text = start_text(encoder) + prompt if isinstance(prompt, str) else encoder.prompt_passage(prompt).text
+    text = _start_text(encoder) + prompt if isinstance(prompt, str) else encoder.prompt_passage(prompt).text
     return text.removeprefix(bos)
 
 
