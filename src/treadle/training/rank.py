@@ -24,6 +24,7 @@ from treadle.training.out_of_memory import explaining_memory
 from treadle.training.run.bookkeeping import not_finite
 from treadle.training.run.job import Job
 from treadle.training.run.opening import OpenedRun, open_run
+from treadle.training.run.pushing import check_hub, push_result
 from treadle.training.run.setup import build_run, load_policy_and_evaluator
 
 
@@ -36,6 +37,8 @@ def run_rank(job: Job, place: Place, device: torch.device) -> None:
         stack.enter_context(process_group(place, devices.BACKENDS.get(device.type), recipe.parallel))
         mesh = Mesh(recipe.parallel, device)
         display = Display(speaks=mesh.rank == 0 and not job.quiet)
+        if (hub := recipe.output.hub) and not job.evaluating:
+            mesh.on_rank0(lambda: check_hub(hub, recipe, display))
         opened = open_run(job, mesh, place.local_world, display, stack)
         if job.evaluating:
             _evaluate(job, opened)
@@ -44,7 +47,7 @@ def run_rank(job: Job, place: Place, device: torch.device) -> None:
 
 
 def _train(job: Job, opened: OpenedRun) -> None:
-    """Train the remaining steps, if any, and export the result."""
+    """Train the remaining steps, if any, then export the result, and upload it if the recipe asks."""
     recipe = job.recipe
     folder = opened.folder
     mesh = opened.mesh
@@ -65,6 +68,8 @@ def _train(job: Job, opened: OpenedRun) -> None:
                 del run
                 gc.collect()  # a model's hooks are cycles, and the export should not come on top of its memory
     display.tell(mesh.on_rank0(lambda: _write_result(recipe, source, folder, trained=opened.has_work)))
+    if hub := recipe.output.hub:
+        mesh.on_rank0(lambda: push_result(hub, folder, display))
 
 
 def _write_result(recipe: Recipe, source: SourceModel, folder: RunFolder, trained: bool) -> str:
@@ -80,7 +85,8 @@ def _write_result(recipe: Recipe, source: SourceModel, folder: RunFolder, traine
     note = export_step(recipe, source, folder, result.step, final=True, old=not just_saved)
     if held_out_set := SetHistory.read(folder).at(result.step):
         feature_predictions(folder, result.step, held_out_set)
-    state = "Done." if trained else "This run is already finished: nothing to do."
+    finished = f"This run is already finished: nothing to {'train' if recipe.output.hub else 'do'}."
+    state = "Done." if trained else finished
     which = f" of {result}," if recipe.eval.best else ""
     return "\n".join(filter(None, [note, f"{state} The model{which} is in {folder.model}"]))
 

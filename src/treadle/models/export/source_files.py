@@ -49,7 +49,7 @@ RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+\(?([\w\s,]*?)(?:[)
 
 def copy_model_files(folder: Path, out: Path) -> None:
     """Copy the model's configs, vocabulary, own code and licence, except those that `out` has already."""
-    _copy(folder, out, [*CONFIGS, *VOCABULARIES, *EXTRA_FILES, EXTRA_TENSORS, *_code_files(folder)])
+    _copy(folder, out, [*CONFIGS, *VOCABULARIES, *EXTRA_FILES, EXTRA_TENSORS, *code_files(folder)])
     copy_licences(folder, out)
 
 
@@ -76,7 +76,7 @@ def _copy(folder: Path, out: Path, patterns: Iterable[str]) -> None:
                 shutil.copyfile(file, target)
 
 
-def _code_files(folder: Path) -> set[str]:
+def code_files(folder: Path) -> set[str]:
     """Return the Python files that the configs name in `auto_map`, and those that these import in turn."""
     waiting = [module for name in CONFIGS for module in _named_modules(folder / name)]
     found = set()

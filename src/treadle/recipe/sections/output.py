@@ -3,8 +3,9 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
+from treadle.recipe.sections.repository import check_repository
 from treadle.recipe.sections.values import Count, ExportDtype, Name, Natural, Positive, Section, listed
 
 UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -24,6 +25,22 @@ def _seconds(value: Any) -> Any:
 Duration = Annotated[Positive, BeforeValidator(_seconds)]
 
 
+class HubSettings(Section):
+    """The repository on the hub that gets the run's result."""
+
+    name: Annotated[str, AfterValidator(check_repository)]
+    """`OWNER/NAME`, or `OWNER/NAME@BRANCH`. Without an owner, it is the token's user's."""
+    private: bool = True
+    """A new repository is private, and a public one is refused. With false, a new one is public."""
+    every_save: bool = False
+    """Also upload the result so far after each checkpoint, while training goes on."""
+
+
+def _named(value: Any) -> Any:
+    """Let a repository's name stand for the section."""
+    return {"name": value} if isinstance(value, str) else value
+
+
 class OutputSettings(Section):
     """The `output` section: the run folder, checkpoints, exports and trackers."""
 
@@ -40,6 +57,8 @@ class OutputSettings(Section):
     training away."""
     export_every_save: bool = False
     """Also export each checkpoint, to `exports/step-N`."""
+    hub: Annotated[HubSettings | None, BeforeValidator(_named)] = None
+    """Upload the result to [the hub](hub.md) when training ends: `OWNER/NAME`, or a mapping of the keys below."""
     trackers: Annotated[tuple[Literal["tensorboard", "wandb", "trackio"], ...], BeforeValidator(listed)] = ()
     """Which of `tensorboard`, `wandb` and `trackio` get the metrics too."""
     project: Name | None = None

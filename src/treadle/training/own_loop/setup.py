@@ -139,6 +139,11 @@ def _load(source: RecipeLike, overrides: Overrides) -> tuple[Recipe, list[str]]:
     recipe = load_recipe(source, overrides, download_adapter=download_adapter)
     _check_objective(recipe)
     _check_schedule(recipe)
+    if recipe.output.hub:
+        raise InputError(
+            "output.hub uploads the result when training ends, and a Trainer cannot know when that is. Override it "
+            'with output.hub=null, and call treadle.export(trainer.export(DIR), push="OWNER/NAME").'
+        )
 
     given = recipe.model_dump(mode="json", exclude_unset=True)
     unused = [f"{name}.{key}" for name, keys in LOOP_KEYS.items() for key in keys if _is_set(recipe, name, key)]

@@ -14,6 +14,7 @@ from treadle.runs.checkpoint.retention import Retention
 from treadle.runs.checkpoint.saver import CheckpointSaver
 from treadle.runs.export.writer import export_step
 from treadle.runs.folder import Metrics, RunFolder, finite
+from treadle.training.run.pushing import SavePusher
 from treadle.training.trainer import Trainer
 
 PEER_WAIT = 2.0  # seconds at least that a rank waits for the others' parts of an emergency checkpoint
@@ -46,6 +47,7 @@ class Checkpointer:
     best: Best
     display: Display
     current: FinishedStep | None  # the step whose weights the model has; None during an update
+    pusher: SavePusher | None  # on rank 0, with `output.hub.every_save`
 
     def save(self, step: FinishedStep, interim: bool = False) -> bool:
         """Begin to save the step, unless it is saved already or cannot be resumed from. Returns whether it began."""
@@ -56,13 +58,17 @@ class Checkpointer:
         return True
 
     def finish(self) -> None:
-        """Wait for the checkpoint being written, if any, delete old ones, and export it if the recipe asks."""
+        """Wait for the checkpoint being written, if any, delete old ones, and export or upload it as asked."""
         saved = self.saver.finish()
         if saved is None:
             return
         self.prune()
         policy = self.trainer.policy
-        if policy.recipe.output.export_every_save and saved not in self.retention.interim:
+        if saved in self.retention.interim:
+            return
+        if self.pusher and saved != policy.inputs.total:  # the last one is uploaded as the result
+            self.pusher.push()
+        if policy.recipe.output.export_every_save:
             note = policy.mesh.on_rank0(lambda: export_step(policy.recipe, policy.inputs.model, self.folder, saved))
             self.display.tell(note or "")
 

@@ -1,7 +1,7 @@
 """Putting a run together: the policy with its weights, its evaluation, and all that the loop needs."""
 
 import itertools
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from treadle.reporting import alarms
 from treadle.reporting.display import Display
@@ -19,6 +19,7 @@ from treadle.training.policy import Policy
 from treadle.training.run.bookkeeping import Run
 from treadle.training.run.job import Job
 from treadle.training.run.opening import OpenedRun
+from treadle.training.run.pushing import SavePusher
 from treadle.training.run.rollout_source import start_rollouts
 from treadle.training.run.saving import Checkpointer
 from treadle.training.run.stopping import Stop
@@ -58,7 +59,7 @@ def build_run(job: Job, opened: OpenedRun, workers: ExitStack) -> Run:
 
     resumed = opened.checkpoint.state if opened.checkpoint else None
     trainer = Trainer.of(evaluator.policy, resumed)
-    checkpointer = _checkpointer(trainer, opened)
+    checkpointer = _checkpointer(trainer, opened, workers)
     stop = Stop(
         mesh, display, checkpointer.saver, job.deadline, recipe.output.save_interval, job.callbacks, bool(job.overwrite)
     )
@@ -115,14 +116,17 @@ def _start_log(job: Job, opened: OpenedRun, workers: ExitStack) -> Log:
     return log
 
 
-def _checkpointer(trainer: Trainer, opened: OpenedRun) -> Checkpointer:
+def _checkpointer(trainer: Trainer, opened: OpenedRun, workers: ExitStack) -> Checkpointer:
     recipe = trainer.policy.recipe
     folder = opened.folder
     own_bytes = sum(shard.local.nbytes for shard in trainer.policy.state() if shard.owner)
     saver = CheckpointSaver(folder.checkpoints, opened.mesh, recipe.parallel.offload, own_bytes)
     interim = {opened.done} if opened.checkpoint and opened.checkpoint.state.interim else set()
     retention = Retention(folder.checkpoints, recipe.output.keep, opened.finite_step, opened.best.step, interim)
-    return Checkpointer(trainer, folder, saver, retention, opened.best, opened.display, opened.unlogged)
+    pusher = None
+    if recipe.output.hub and recipe.output.hub.every_save and opened.mesh.rank == 0:
+        pusher = workers.enter_context(closing(SavePusher(recipe.output.hub, folder, opened.display)))
+    return Checkpointer(trainer, folder, saver, retention, opened.best, opened.display, opened.unlogged, pusher)
 
 
 def _overview(inputs: RunInputs) -> RunOverview:

@@ -64,7 +64,6 @@ DROPPED = {
         sequence_parallel use_distributed_optimizer""",
     LOGGING: """plot_loss compute_accuracy print_param_status eval_on_each_dataset enable_torch_profiler profile*
         skip_special_tokens""",
-    "log in with `hf auth login`": "*_hub_token",
     "not about training": "infer_* vllm_* sglang_* export_*",
     NO_EFFECT: """lora_rank lora_alpha lora_dropout lora_target use_rslora use_dora loraplus_lr_ratio additional_target
         pissa_* oft_* module_dropout freeze_trainable_* freeze_extra_modules galore_* apollo_* badam_* ppo_* eaft_alpha

@@ -3,6 +3,7 @@
 import math
 
 from treadle.recipe.importers.key_tracker import LOGGING, NO_EFFECT, SPEED, UNSUPPORTED, KeyRule, KeyTracker
+from treadle.recipe.importers.shared.uploads import translate_uploads
 from treadle.recipe.importers.value_types import anything, count, flag, limit, natural, number, numbers, one_of, text
 
 ADAM = "deepspeed.optimizer.params"
@@ -58,7 +59,7 @@ DROPPED = {
     LOGGING: """logging_* log_level report_to run_name swanlab_* use_swanlab trackio_* use_trackio
         wandb_project wandb_entity wandb_name wandb_run_id wandb_mode wandb_watch wandb_log_model
         save_only_model save_safetensors save_on_each_node disable_tqdm include_*tokens* eval_on_start do_eval""",
-    "nothing is uploaded": "push_to_hub hub_*",
+    "treadle has no such setting for uploads": "hub_*",
     NO_EFFECT: "eval_steps metric_for_best_model greater_is_better load_best_model_at_end",
 }
 
@@ -81,6 +82,7 @@ def translate(tracker: KeyTracker) -> None:
     torch_compile(tracker, "torch_compile")
     tracker.settings["output.keep"] = tracker.take("save_total_limit", "output.keep", limit)
     resume(tracker, "resume_from_checkpoint")
+    translate_uploads(tracker)
     tracker.allow_only(FIXED)
     tracker.mark_remaining("refused", REFUSED)
     tracker.mark_remaining("approximated", APPROXIMATED)
