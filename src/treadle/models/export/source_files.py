@@ -37,6 +37,7 @@ PROMPTING = (
     "chat_template.jinja",
     "chat_template.json",
     f"{hub.NAMED_TEMPLATES}/*.jinja",
+    hub.ORIGINAL_TEMPLATES,
     hub.TEMPLATE_ARGS,
     hub.PROMPTING,
     hub.MEDIA,

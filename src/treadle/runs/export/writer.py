@@ -21,6 +21,7 @@ from treadle.runs.best import ResultStep
 from treadle.runs.export.exportable import Exportable, ModelFolder, RunStep, open_exportable
 from treadle.runs.export.model_card import model_card
 from treadle.runs.export.origins import stamp_of, write_stamp
+from treadle.runs.export.stock_template import bake_templates
 from treadle.runs.folder import RunFolder
 from treadle.runs.ownership import CARD, NotOurs, is_empty, move_in, staging_folder
 from treadle.runtime.errors import InputError, TreadleError
@@ -135,6 +136,7 @@ def _write_files(staging: Path, run: RunStep, merge: bool, dtype: str, experts: 
         run.source.folder.stat()  # if it has gone, its optional files were silently left out
     shutil.copytree(run.prompting_folder, staging, dirs_exist_ok=True, copy_function=shutil.copyfile)
     run.prompting.shared().write(staging)
+    bake_templates(staging, run.prompting, run.source.trust_remote_code)
     if run.head:
         weights = {name: read_whole(pieces) for name, pieces in run.head.items()}
         widened = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in weights.items()}
