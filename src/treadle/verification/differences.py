@@ -20,6 +20,10 @@ class Check:
     status: str  # pass, fail or skipped
     detail: str
 
+    def __str__(self) -> str:
+        """Return its line in the table."""
+        return f"{self.status:<8}{self.name:<11} {self.detail}"
+
 
 def rounding_of(weight: Tensor) -> float:
     """Return the size below which an update, a difference of fp32 weights, is lost in their rounding."""

@@ -1,0 +1,150 @@
+"""The prompts on which an export is checked: the run's own, and probes of what often goes wrong."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from treadle.data.chat.control_tokens import ESCAPE
+from treadle.data.chat.template import ChatTemplate
+from treadle.data.formats.prompting import Prompting, Question
+from treadle.data.formats.questions import read_questions
+from treadle.data.formats.row_parser import with_system
+from treadle.data.messages.conversation import Conversation, Message, ToolCall
+from treadle.data.rows import BadRow
+from treadle.runtime.errors import InputError
+from treadle.verification.exports.export import Export, Trained
+from treadle.verification.exports.programs.program import Case
+from treadle.verification.exports.run_rows import questions_of_run
+
+ANSWER_TOKENS = 48
+PROBE_ANSWER_TOKENS = 12
+LONGEST_PROMPT = 4000  # tokens. With its answer it fits in the context that Ollama and Phi's short RoPE have by default
+SPARE_ROWS = 4  # rows read for each one wanted, since some are left out, and a preference pair has its prompt twice
+LAST_ADDED_TOKENS = 8  # a run's tokens have the highest ids, so these are probed even where the run is not known
+
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "Get the weather in a city.",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string", "description": "The city's name."}},
+            "required": ["city"],
+        },
+    },
+}
+ASK_WEATHER = Message("user", "What is the weather in Paris?")
+CALL_WEATHER = Message("assistant", "", calls=(ToolCall("call00001", "get_weather", {"city": "Paris"}),))
+WEATHER_RESULT = Message("tool", "Sunny, 21 degrees.", name="get_weather", call_id="call00001")
+
+
+def _asking(text: str) -> Conversation:
+    return Conversation((Message("user", text),))
+
+
+PROBES = {
+    "a system message": Conversation((Message("system", "Answer in one word."), Message("user", "Name a colour."))),
+    "several turns": Conversation(
+        (Message("user", "Name a fruit."), Message("assistant", "A pear."), Message("user", "Name another."))
+    ),
+    "digits": _asking("I'd add 1234567 to 89.50,  then 2026-01-31.\n\nWhat's 7*8?"),
+    "accents": _asking("Translate: un café à Besançon, Größe, año, 日本語."),
+    "emoji": _asking("What do 🧶 and 👍🏽 mean?"),
+}
+TOOL_PROBES = {
+    "tools": Conversation((ASK_WEATHER,), (WEATHER,)),
+    "a tool's result": Conversation((ASK_WEATHER, CALL_WEATHER, WEATHER_RESULT), (WEATHER,)),
+}
+
+
+@dataclass(frozen=True)
+class Cases:
+    """The prompts of one check of an export."""
+
+    rows: list[Case]
+    probes: list[Case]
+    rows_from: str  # what the rows are, such as "held-out prompts"
+    remarks: list[str]  # on rows that could not be used
+
+    @property
+    def all(self) -> list[Case]:
+        return [*self.rows, *self.probes]
+
+
+def cases_of(export: Export, trained: Trained, data: Path | None, rows: int) -> Cases:
+    """Return up to `rows` prompts from `data` or else from the run, and each probe that the model takes."""
+    remarks = []
+    questions: list[Question] = []
+    if data:
+        questions = read_questions(data, trained.prompting)
+        rows_from = f"prompts of {data.name}"
+    else:
+        rows_from = "held-out prompts" if trained.recipe and trained.recipe.data.evaluates else "training prompts"
+        try:
+            if trained.recipe and rows:
+                questions = questions_of_run(trained.recipe, SPARE_ROWS * rows)
+        except InputError as error:
+            remarks.append(f"the run's rows cannot be read ({error}), so give some with --data")
+
+    found: dict[str, Case] = {}
+    left_out: Counter[str] = Counter()
+    for question in questions:
+        if len(found) == rows:
+            break
+        try:
+            case = _case(export, trained, question, is_probe=False)
+            found.setdefault(case.text, case)
+        except BadRow as problem:
+            left_out[str(problem)] += 1
+    remarks += [f"{count} left out ({reason})" for reason, count in left_out.items()]
+    return Cases(list(found.values()), _probes(export, trained), rows_from, remarks)
+
+
+def _probes(export: Export, trained: Trained) -> list[Case]:
+    conversations = PROBES | (TOOL_PROBES if trained.encoder.prints_calls else {})
+    if added := _added_texts(trained):
+        conversations["added tokens"] = _asking(" ".join(f"Say {text} or{text}." for text in added))
+    cases = []
+    for name, conversation in conversations.items():
+        try:
+            cases.append(_case(export, trained, Question(conversation, f"the probe with {name}"), is_probe=True))
+        except BadRow:  # the model was not made for it, as one without a system role
+            continue
+    return cases
+
+
+def _added_texts(trained: Trained) -> list[str]:
+    """Return the added tokens that a message may hold. The template's own are in every prompt, or in those of tools."""
+    encoder = trained.encoder
+    tokens = trained.added_tokens
+    if not trained.recipe:
+        tokens = sorted(encoder.tokenizer.added_tokens_decoder)[-LAST_ADDED_TOKENS:]
+    reserved = {*encoder.tokenizer.special_tokens_map.values()}
+    if isinstance(encoder.template, ChatTemplate):
+        reserved.update(encoder.template.controls.tokens)
+    return [text for text in encoder.tokenizer.convert_ids_to_tokens(tokens) if text not in reserved]
+
+
+def _case(export: Export, trained: Trained, question: Question, is_probe: bool) -> Case:
+    """Return a question as a user would send it, with the tokens that `treadle generate` makes of it."""
+    encoder = trained.encoder
+    if question.conversation.media:
+        raise BadRow("media are not compared")
+    question = replace(question, input="")  # a chat client has one field for an instruction and its input
+    prompt = trained.prompting.apply(question)
+    text = encoder.prompt_passage(prompt).text
+    if ESCAPE in text:
+        raise BadRow("the text spells a control token, which only treadle keeps as text")
+    ids = encoder.prompt_ids(prompt)
+    longest = min(LONGEST_PROMPT, (encoder.positions or LONGEST_PROMPT) - ANSWER_TOKENS - 2)
+    if not 0 < len(ids) <= longest:
+        raise BadRow(f"empty, or over {longest:,} tokens")
+
+    sent = prompt
+    if export.gguf:  # its template applies the prompt format, and the system message unless that was withheld
+        exported = Prompting.read(export.prompting_folder) or Prompting()
+        withheld = trained.prompting.system if exported.system_withheld else None
+        sent = with_system(question.conversation, withheld, "keep")
+    answer_tokens = PROBE_ANSWER_TOKENS if is_probe else ANSWER_TOKENS
+    return Case(question.where, sent, text, ids, answer_tokens, is_probe)

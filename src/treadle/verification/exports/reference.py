@@ -1,0 +1,66 @@
+"""The trained model in fp32, read from its checkpoint, which an export's weights and answers are compared with."""
+
+from collections.abc import Mapping
+
+import psutil
+import torch
+from torch import Tensor
+
+from treadle.models.lora import merging
+from treadle.models.stock import Model, apply_family_fixes, stored_names, tensors_of
+from treadle.models.weights.source_model import SourceModel
+from treadle.models.weights.storage import read_whole
+from treadle.runs.export.exportable import Exportable
+from treadle.runtime.machine import memory_limit
+
+HEADROOM = 1.25  # for activations, and for the largest tensor a few times over
+
+
+def memory_shortage(source: SourceModel) -> str | None:
+    """Return why the model does not fit in this machine's memory in fp32, or None if it does."""
+    needed = HEADROOM * 4 * sum(weight.numel() for weight in source.architecture.parameters())
+    free = psutil.virtual_memory().available
+    if limit := memory_limit():
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    if needed <= free:
+        return None
+    return f"the model needs {needed / 2**30:.1f} GiB of memory in fp32, and {max(free, 0) / 2**30:.1f} GiB are free"
+
+
+@torch.no_grad()
+def load_reference(origin: Exportable) -> Model:
+    """Return the source model on the CPU, with the checkpoint's tensors in place and its adapter merged."""
+    lora = origin.weights.adapter
+    source, trained = merging.mergeable(origin.source, origin.weights.tensors)
+    model = source.load_whole(torch.float32)
+    apply_family_fixes(model)
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # transformers' SDPA path has no cap
+    names = stored_names(model)
+    for name, tensor in tensors_of(model):
+        if name in trained:
+            tensor.copy_(read_whole(trained[name]))
+        elif lora and names[name] == name:
+            adapter = {key: read_whole(trained[key]) for key in merging.beside(name, trained)}
+            tensor.copy_(merging.merged(tensor, name, adapter, source, source.architecture, lora, (0,) * tensor.ndim))
+    return model.requires_grad_(False).eval()
+
+
+@torch.no_grad()
+def log_probs_along(model: Model, prompt: list[int], answer: list[int]) -> Tensor:
+    """Return the next token's log-probabilities before each token of a given answer, [len(answer), vocabulary]."""
+    ids = torch.tensor([prompt + answer[:-1]])
+    logits = model(
+        input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, logits_to_keep=len(answer)
+    ).logits
+    return logits[0, -len(answer) :].float().log_softmax(-1)
+
+
+@torch.no_grad()
+def add_rounding_noise(model: Model, relative_errors: Mapping[str, float]) -> None:
+    """Add to each matrix the random error that rounding it would. A row's error is in proportion to its size."""
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            size = weight.norm(dim=-1, keepdim=True) / weight.shape[-1] ** 0.5
+            weight.addcmul_(torch.randn(weight.shape, generator=generator), size, value=relative_errors[name])

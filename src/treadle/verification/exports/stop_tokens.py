@@ -1,0 +1,64 @@
+"""The check that a program ends an answer on treadle's stop tokens, and on nothing that belongs in an answer."""
+
+import itertools
+from collections.abc import Mapping
+
+from treadle.data.chat.template import CALL, QUESTION, THINKING, ChatTemplate
+from treadle.verification.differences import Check
+from treadle.verification.exports.export import Trained
+from treadle.verification.exports.programs.program import Answer, Case, Program
+
+
+def check_stops(program: Program, trained: Trained, answers: Mapping[Case, Answer]) -> Check:
+    """Ask the program about each token that matters, and see what it did in its answers."""
+    stop_ids = trained.encoder.stop_ids
+    stops = {token: program.stops_on(token) for token in stop_ids}
+    for case, answer in answers.items():
+        if passed := [step.tokens[0] for step in answer.steps[:-1] if step.tokens[0] in stop_ids]:
+            problem = f"writes {trained.spelt(passed[0])} in its answer to {case.name}, and goes on"
+            return _failure(program, problem)
+    if missed := [token for token, stopped in stops.items() if stopped is False]:
+        return _failure(program, f"does not stop on {_listed(missed, trained)}, so answers would run on")
+
+    inner = _inner_tokens(trained)
+    if cutting := [token for token in inner if program.stops_on(token)]:
+        return _failure(program, f"stops on {_listed(cutting, trained)}, which the model writes inside its answers")
+    tokenizer = trained.encoder.tokenizer
+    harmless = {*map(tokenizer.decode, stop_ids), *tokenizer.get_added_vocab()}
+    if texts := [text for text in program.stop_strings() if text not in harmless]:
+        return _failure(program, f"stops on the text {texts[0]!r}, which training did not")
+
+    ended = sum(answer.stopped for answer in answers.values())
+    evidence = f"; {ended} of {len(answers)} answers end by themselves" if answers else ""
+    if not stops or None in stops.values():
+        reason = f"{program.name} cannot be made to write a token" if stops else "the model has no stop token"
+        return Check("stops", "pass" if ended else "skipped", f"{reason}{evidence}")
+    others = f", and not on {len(inner)} tokens that belong in answers" if inner else ""
+    detail = f"{program.name} stops on {_listed(stop_ids, trained)} ({program.stop_evidence}){others}{evidence}"
+    return Check("stops", "pass", detail)
+
+
+def _failure(program: Program, problem: str) -> Check:
+    return Check("stops", "fail", f"{program.name} {problem}; {program.stop_advice}")
+
+
+def _listed(tokens: list[int], trained: Trained) -> str:
+    return ", ".join(map(trained.spelt, tokens))
+
+
+def _inner_tokens(trained: Trained) -> list[int]:
+    """Return the added tokens that the model was taught to write before the end of an answer.
+
+    A stop on any other added token does no harm, and llama.cpp has several, such as <|endoftext|>.
+    """
+    encoder = trained.encoder
+    tokens = trained.added_tokens
+    if isinstance(encoder.template, ChatTemplate):
+        for answer in (THINKING, CALL):
+            prompt = encoder.template.try_render(QUESTION, answer, upto=1)
+            whole = encoder.template.try_render(QUESTION, answer)
+            if prompt and whole.startswith(prompt):
+                written = encoder.text_tokenizer.ids(whole.removeprefix(prompt))
+                tokens += itertools.takewhile(lambda token: token not in encoder.stop_ids, written)
+    added = encoder.tokenizer.added_tokens_decoder
+    return [token for token in dict.fromkeys(tokens) if token in added and token not in encoder.stop_ids]
