@@ -54,8 +54,8 @@ def copy_model_files(folder: Path, out: Path) -> None:
     copy_licences(folder, out)
 
 
-def copy_adapters_files(folder: Path, out: Path) -> None:
-    """Copy an adapter's tokenizer, processor and generation config, which take the place of its base model's."""
+def copy_tokenizer_files(folder: Path, out: Path) -> None:
+    """Copy the tokenizer, processor and generation config. An adapter's take the place of its base model's."""
     _copy(folder, out, [*(name for name in CONFIGS if name != "config.json"), *VOCABULARIES])
 
 

@@ -21,6 +21,7 @@ from treadle.runs.best import ResultStep, result_of
 from treadle.runs.checkpoint.files import pinned, saved_steps
 from treadle.runs.checkpoint.format import ID_LENGTH, Checkpoint, DamagedCheckpoint, checkpoint_id
 from treadle.runs.checkpoint.input_record import InputRecord
+from treadle.runs.export.origins import run_around
 from treadle.runs.folder import RunFolder
 from treadle.runtime.errors import InputError
 
@@ -38,6 +39,14 @@ class RunStep:
     @property
     def path(self) -> Path:
         return self.checkpoint.folder
+
+    @property
+    def name(self) -> str:
+        return self.folder.path.resolve().name
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.state.step
 
     @property
     def id(self) -> str:
@@ -77,7 +86,12 @@ class ModelFolder:
     path: Path
     source: SourceModel
     prompting_folder: Path
-    chosen: None = None  # it has no steps
+    step: None = None
+    chosen: None = None
+
+    @property
+    def name(self) -> str:
+        return (run_around(self.path) or self.path.resolve()).name
 
     @property
     def id(self) -> str:
@@ -85,7 +99,10 @@ class ModelFolder:
 
     @property
     def prompting(self) -> Prompting:
-        return Prompting.read(self.prompting_folder) or Prompting()
+        """How it was prompted in training. Only the run around it, if there is one, has the system message."""
+        run = run_around(self.path)
+        whole = Prompting.read(RunFolder(run).tokenizer) if run else None
+        return whole or Prompting.read(self.prompting_folder) or Prompting()
 
     @property
     def weights(self) -> TrainedWeights:

@@ -7,18 +7,21 @@ from typing import Any
 import yaml
 
 from treadle import hub
+from treadle.data.formats.prompting import Prompting
 from treadle.hub.llada2 import is_llada2
 from treadle.models.weights.formats.scaled import Scaled
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.settings import Recipe
-from treadle.runs.checkpoint.format import Checkpoint
+from treadle.runs.export.exportable import Exportable, RunStep
 from treadle.runs.export.shared_settings import MetricNames, shared_settings, without_folder
-from treadle.runs.folder import Metrics, RunFolder
+from treadle.runs.folder import Metrics
 from treadle.runs.held_out_scores import is_unscored_count, score_text
+from treadle.runtime.file_names import GGUF_ADAPTER, GGUF_BASE, GGUF_MODEL, MODELFILE
 from treadle.runtime.terminal import printable
 
 SECTIONS = ("model", "lora", "data", "objective", "optimizer", "batch", "train")
 RARE_SECTIONS = ("towers", "media", "moe")  # shown only where they were changed
+WITHHELD = "It was trained with a system message, which is not in this folder. Ask it with the same one."
 
 # With these transformers decodes a base as it loads it. PEFT cannot add an adapter to the layers that it has otherwise.
 DECODING_CONFIGS = {
@@ -28,14 +31,58 @@ DECODING_CONFIGS = {
 }
 
 
-def model_card(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe, source: SourceModel, merged: bool) -> str:
-    """Return the export's README.md."""
-    inputs = checkpoint.state.inputs
-    step = checkpoint.state.step
+def model_card(run: RunStep, merged: bool) -> str:
+    """Return the README.md of a transformers or PEFT export."""
+    recipe = run.recipe
+    source = run.source
+    adapter = bool(recipe.lora) and not merged
+    use = [_block("sh", 'treadle generate PATH --prompt "Hello"')]
+    needs_other_code = source.trust_remote_code or is_llada2(source.config) or not recipe.objective.autoregressive
+    if adapter and not _stock_loads(source):
+        use.append("Stock transformers cannot load its quantised base. Merge it: `treadle export RUN --merge`.")
+    elif not needs_other_code:
+        code = _adapter_code(source, without_folder(recipe.model.name)) if adapter else _model_code(source)
+        use.append(_block("python", code))
+    if adapter and recipe.quantised:
+        use.append("It was trained on the base model in 4 bits, and gives other results on the original weights.")
+    if recipe.data.system:
+        use.append(WITHHELD)
+    if any(file.prompt_format for file in recipe.data.train):
+        use.append(f"It was trained with the prompt format in `{hub.PROMPTING}`. Ask it in that format.")
+    return _card_of_run(run, "peft" if adapter else "transformers", merged, use)
+
+
+def gguf_card(exported: Exportable, prompting: Prompting, quant: str, as_adapter: bool) -> str:
+    """Return the README.md of a GGUF export."""
+    files = f"--model {GGUF_BASE} --lora {GGUF_ADAPTER}" if as_adapter else f"--model {GGUF_MODEL}"
+    use = [
+        f"The weights are in {_code(quant)}. In this folder, with llama.cpp:",
+        _block("sh", f"llama-server {files}"),
+        "Or with Ollama, which takes the template and the stop tokens from the Modelfile:",
+        _block("sh", f"ollama create my-model --file {MODELFILE}\nollama run my-model"),
+    ]
+    if prompting.system_withheld:
+        use.append(WITHHELD)
+    if isinstance(exported, RunStep):
+        return _card_of_run(exported, "gguf", not as_adapter, use)
+    parts = [
+        _front_matter({"library_name": "gguf", "tags": ["treadle"]}),
+        f"# {_code(exported.name)}",
+        "A model converted to GGUF with treadle. The original's licence applies.",
+        "## Use",
+        *use,
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _card_of_run(run: RunStep, library: str, merged: bool, use: list[str]) -> str:
+    """Return a card with the run's results and settings around `use`, the paragraphs on how to use the export."""
+    recipe = run.recipe
+    inputs = run.checkpoint.state.inputs
     adapter = bool(recipe.lora) and not merged
     base = without_folder(recipe.model.name)
 
-    header: dict[str, Any] = {"library_name": "peft" if adapter else "transformers"}
+    header: dict[str, Any] = {"library_name": library}
     start = _code(base)
     if recipe.model.init_seed is not None:
         start = f"random weights in the shape of {start}"
@@ -44,42 +91,33 @@ def model_card(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe, source
         start += f", at commit {_code(inputs.commit)}"
     header["tags"] = ["treadle", recipe.objective.name, *(["lora"] if recipe.lora else [])]
 
-    rows = [row for row in folder.metrics() if row["step"] <= step]
+    rows = [row for row in run.folder.metrics() if row["step"] <= run.step]
     facts = {
         "Started from": start,
         "Objective": recipe.objective.name,
         "Trained": _trained(recipe, merged),
-        "Steps": f"{step:,} of {inputs.total:,}" if inputs.total else f"{step:,}",
-        **_training_results(rows, step),
+        "Steps": f"{run.step:,} of {inputs.total:,}" if inputs.total else f"{run.step:,}",
+        **_training_results(rows, run.step),
         **_held_out_results(rows, MetricNames(recipe)),
         "Exported with": ", ".join(f"{name} {_version(name)}" for name in ("treadle", "torch", "transformers")),
     }
     table = ["| | |", "|---|---|", *(f"| {key} | {value} |" for key, value in facts.items())]
     parts = [
-        f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
-        f"# {_code(folder.path.name)}",
+        _front_matter(header),
+        f"# {_code(run.name)}",
         f"{'An adapter' if adapter else 'A model'} trained with treadle. Its base model's and data's licences apply.",
         "\n".join(table),
         "## Use",
-        _block("sh", 'treadle generate PATH --prompt "Hello"'),
-    ]
-    needs_other_code = source.trust_remote_code or is_llada2(source.config) or not recipe.objective.autoregressive
-    if adapter and not _stock_loads(source):
-        parts.append("Stock transformers cannot load its quantised base. Merge it: `treadle export RUN --merge`.")
-    elif not needs_other_code:
-        parts.append(_block("python", _adapter_code(source, base) if adapter else _model_code(source)))
-    if adapter and recipe.quantised:
-        parts.append("It was trained on the base model in 4 bits, and gives other results on the original weights.")
-    if recipe.data.system:
-        parts.append("It was trained with a system message, which is not in this folder. Ask it with the same one.")
-    if any(file.prompt_format for file in recipe.data.train):
-        parts.append(f"It was trained with the prompt format in `{hub.PROMPTING}`. Ask it in that format.")
-    parts += [
+        *use,
         "## Settings",
         "Those that can hold private text or paths are left out.",
         _block("yaml", yaml.safe_dump(_settings(recipe), sort_keys=False).rstrip()),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _front_matter(header: dict[str, Any]) -> str:
+    return f"---\n{yaml.safe_dump(header, sort_keys=False)}---"
 
 
 def _model_code(source: SourceModel) -> str:

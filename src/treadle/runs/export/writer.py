@@ -9,7 +9,7 @@ from pathlib import Path
 
 from treadle import hub
 from treadle.hub.llada2 import TYPES, is_llada2
-from treadle.models.export.source_files import copy_adapters_files, copy_prompting_files
+from treadle.models.export.source_files import copy_prompting_files, copy_tokenizer_files
 from treadle.models.export.writer import DTYPES
 from treadle.models.weights.source_model import SourceModel
 from treadle.models.weights.storage import read_whole
@@ -65,7 +65,7 @@ def export_run(
             if isinstance(opened, RunStep):
                 dtype = dtype or opened.recipe.output.dtype
                 note = _write_files(staging, opened, merge, dtype, experts)
-                write_stamp(staging, step=opened.checkpoint.state.step, dtype=dtype, id=opened.id)
+                write_stamp(staging, step=opened.step, dtype=dtype, id=opened.id)
             else:
                 note = _write_folder_again(staging, opened, dtype or "auto", experts)
             move_in(staging, out.resolve())
@@ -84,7 +84,7 @@ def _write_folder_again(staging: Path, model: ModelFolder, dtype: str, experts: 
     """Write a model's folder in another dtype or layout, or an adapter's as a whole model."""
     chosen = DTYPES[dtype]
     if is_adapter(model.path):
-        copy_adapters_files(model.path, staging)
+        copy_tokenizer_files(model.path, staging)
         chosen = chosen or DTYPES["fp32"]  # no run tells how much of the update 16 bits would round away
     elif (model.path / HEAD_FILE).is_file():
         (staging / HEAD_FILE).parent.mkdir()
@@ -141,7 +141,7 @@ def _write_files(staging: Path, run: RunStep, merge: bool, dtype: str, experts: 
         weights = {name: read_whole(pieces) for name, pieces in run.head.items()}
         widened = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in weights.items()}
         export_class(recipe.objective).export_head(widened, staging)
-    card = model_card(run.folder, run.checkpoint, recipe, run.source, merge)
+    card = model_card(run, merge)
     (staging / CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
     return note
 

@@ -1,0 +1,130 @@
+"""Writes a GGUF export: the model for llama.cpp, a Modelfile for Ollama, and what `verify` compares them with."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from treadle import hub
+from treadle.data.chat.encoder import Encoder
+from treadle.data.chat.portable.prompt import PortablePrompt
+from treadle.data.formats.prompting import Prompting
+from treadle.data.rows import BadRow
+from treadle.models.export import metadata, source_files
+from treadle.models.export.gguf.vocabulary import Vocabulary
+from treadle.models.export.gguf.writer import check_supported, write_adapter, write_model
+from treadle.runs.export.exportable import Exportable, RunStep, open_exportable
+from treadle.runs.export.model_card import gguf_card
+from treadle.runs.export.modelfile import modelfile
+from treadle.runs.export.origins import write_stamp
+from treadle.runs.export.writer import Exported, check_destination, staging_for
+from treadle.runs.ownership import CARD, move_in
+from treadle.runtime import terminal
+from treadle.runtime.errors import InputError
+from treadle.runtime.file_names import GGUF_ADAPTER, GGUF_BASE, GGUF_MODEL, GGUF_TOKENIZER, MODELFILE
+
+
+@dataclass(frozen=True)
+class GgufOptions:
+    """What a user chooses about a GGUF export."""
+
+    quant: str = "f16"
+    as_adapter: bool = False
+    with_system: bool = True  # whether the run's system message is written into it, as the default one
+
+
+def export_gguf(run: Path, out: Path, step: int | None, model: str | None, options: GgufOptions) -> Exported:
+    """Write a run's result or checkpoint, or the folder of a model or an adapter, into a new or empty folder.
+
+    All that can be refused is refused before the first file is written.
+    """
+    check_destination(out, dtype=None)
+    with open_exportable(run, step, model) as opened:
+        _check_exportable(opened, options)
+        prompting, encoder = _prompting_and_encoder(opened, options.with_system)
+        prompt = PortablePrompt.of(encoder, prompting)
+        rows = opened.source.config.get_text_config().vocab_size
+        vocabulary = Vocabulary.of(encoder.tokenizer, rows, encoder.stop_ids, prompt.adds_bos, prompting.templated)
+        trained_length = _trained_length(opened)
+
+        terminal.say(f"Writing the weights in {options.quant}.", err=True)
+        with staging_for(out.resolve(), opened) as staging:
+            contents = (opened.weights, vocabulary, prompt.jinja, opened.name, options.quant)
+            if options.as_adapter:
+                rounding_note = write_adapter(staging / GGUF_BASE, staging / GGUF_ADAPTER, *contents)
+                instructions = modelfile(prompt, encoder, GGUF_BASE, GGUF_ADAPTER, trained_length)
+            else:
+                rounding_note = write_model(staging / GGUF_MODEL, *contents)
+                instructions = modelfile(prompt, encoder, GGUF_MODEL, None, trained_length)
+            (staging / MODELFILE).write_text(instructions, encoding="utf-8", newline="")
+            _write_tokenizer(staging / GGUF_TOKENIZER, opened, prompting, encoder.stop_ids)
+            source_files.copy_licences(opened.source.folder, staging)
+            card = gguf_card(opened, prompting, options.quant, options.as_adapter)
+            (staging / CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
+            write_stamp(staging, step=opened.step, format="gguf", quant=options.quant, id=opened.id)
+            move_in(staging, out.resolve())
+        notes = [rounding_note, *vocabulary.notes, *prompt.notes, _system_note(prompting), _head_note(opened)]
+    return Exported(out, opened.chosen, "\n".join(filter(None, notes)) or None)
+
+
+def _check_exportable(opened: Exportable, options: GgufOptions) -> None:
+    if (opened.prompting_folder / hub.DIFFUSION).is_file():
+        raise InputError("format: llama.cpp and Ollama do not decode block diffusion; export it as safetensors")
+    if options.as_adapter and not opened.weights.adapter:
+        raise InputError(f"--no-merge needs a LoRA run's folder, and {opened.name} is not one; leave it out")
+    check_supported(opened.weights, options.quant, options.as_adapter)
+
+
+def _prompting_and_encoder(opened: Exportable, with_system: bool) -> tuple[Prompting, Encoder]:
+    """Return how the export is to be prompted, which is as `treadle generate` prompts the model."""
+    source = opened.source
+    folder = opened.prompting_folder
+    tokenizer = hub.read_tokenizer(folder, source.trust_remote_code)
+    trained = opened.prompting
+    system = trained.system if with_system else None
+    withheld = trained.system_withheld or (bool(trained.system) and not with_system)
+    prompting = trained.shared().model_copy(update={"system": system, "system_withheld": withheld})
+    if prompting.templated and not tokenizer.chat_template:
+        prompting = prompting.model_copy(update={"raw": True})
+    try:
+        encoder = Encoder.for_inference(
+            tokenizer,
+            folder,
+            source.config,
+            prompting,
+            weights_folder=source.folder,
+            trust_remote_code=source.trust_remote_code,
+        )
+    except BadRow as problem:
+        raise InputError(f"{folder}: {problem}") from None
+    return prompting, encoder
+
+
+def _trained_length(opened: Exportable) -> int:
+    """Return the run's `data.max_length` if it set one, and otherwise 0."""
+    length = opened.recipe.data.max_length if isinstance(opened, RunStep) else None
+    return length if isinstance(length, int) else 0
+
+
+def _write_tokenizer(out: Path, opened: Exportable, prompting: Prompting, stop_ids: list[int]) -> None:
+    """Write what treadle needs to build the prompts of training, so that `verify` works without the run."""
+    out.mkdir()
+    source_files.copy_tokenizer_files(opened.prompting_folder, out)
+    source_files.copy_prompting_files(opened.prompting_folder, out)
+    prompting.write(out)
+    metadata.write_config(out, opened.source, dtype=None, experts=None)
+    generation = hub.read_generation_config(out, opened.source.config)
+    generation.eos_token_id = stop_ids
+    generation.to_json_file(out / "generation_config.json")
+
+
+def _system_note(prompting: Prompting) -> str | None:
+    if prompting.system:
+        return "The run's system message is in the export, as its default. To share it without, give --no-system."
+    if prompting.system_withheld:
+        return "It was trained with a system message, which is not in the export. Send that with each request."
+    return None
+
+
+def _head_note(opened: Exportable) -> str | None:
+    if isinstance(opened, RunStep) and opened.head:
+        return "GGUF has no place for the objective's own head, so the export is the language model alone."
+    return None
