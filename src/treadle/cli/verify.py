@@ -38,7 +38,7 @@ Url = Annotated[
 ServedName = Annotated[str | None, typer.Option(metavar="NAME", help="The model at --url, if it has several.")]
 Run = Annotated[Path | None, typer.Option("--run", metavar="RUN", help="The export's run, if that has moved.")]
 Data = Annotated[Path | None, typer.Option(metavar="FILE", help="Prompts, in place of the run's held-out ones.")]
-Rows = Annotated[int | None, typer.Option(metavar="N", help="How many of those prompts to use. By default 8.")]
+Rows = Annotated[int | None, typer.Option(metavar="N", help="How many of those prompts to use. By default 6.")]
 
 
 def verify(

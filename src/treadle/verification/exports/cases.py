@@ -16,8 +16,8 @@ from treadle.verification.exports.export import Export, Trained
 from treadle.verification.exports.programs.program import Case
 from treadle.verification.exports.run_rows import questions_of_run
 
-ANSWER_TOKENS = 48
-PROBE_ANSWER_TOKENS = 12
+ANSWER_TOKENS = 32
+PROBE_ANSWER_TOKENS = 8
 LONGEST_PROMPT = 4000  # tokens. With its answer it fits in the context that Ollama and Phi's short RoPE have by default
 SPARE_ROWS = 4  # rows read for each one wanted, since some are left out, and a preference pair has its prompt twice
 LAST_ADDED_TOKENS = 8  # a run's tokens have the highest ids, so these are probed even where the run is not known
@@ -142,9 +142,9 @@ def _case(export: Export, trained: Trained, question: Question, is_probe: bool) 
         raise BadRow(f"empty, or over {longest:,} tokens")
 
     sent = prompt
-    if export.gguf:  # its template applies the prompt format, and the system message unless that was withheld
+    if export.has_settings_built_in:
         exported = Prompting.read(export.prompting_folder) or Prompting()
-        withheld = trained.prompting.system if exported.system_withheld else None
+        withheld = None if exported.system else trained.prompting.system  # a user sends that with each request
         sent = with_system(question.conversation, withheld, "keep")
     answer_tokens = PROBE_ANSWER_TOKENS if is_probe else ANSWER_TOKENS
     return Case(question.where, sent, text, ids, answer_tokens, is_probe)

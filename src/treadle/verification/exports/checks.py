@@ -28,7 +28,7 @@ from treadle.verification.exports.reference import load_reference, memory_shorta
 from treadle.verification.exports.stop_tokens import check_stops
 from treadle.verification.exports.weights import TensorError, check_weights, loaded_errors, main_kind, projections_of
 
-ROWS = 8
+ROWS = 6
 SPARE_CONTEXT = 256  # tokens, for a program whose template makes a prompt longer than treadle's
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from treadle import hub
 from treadle.data.chat.encoder import Encoder
@@ -38,6 +38,16 @@ class Export:
     def prompting_folder(self) -> Path:
         """The folder of its tokenizer, template and stop tokens, as transformers reads them."""
         return self.folder / GGUF_TOKENIZER if self.gguf else self.folder
+
+    @property
+    def has_settings_built_in(self) -> bool:
+        """Whether its template itself has the variables, the date, `system_role` and the prompt format of training."""
+        return bool(self.gguf) or (self.folder / hub.ORIGINAL_TEMPLATES).is_file()
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        """The variables that a user has to give its chat template."""
+        return {} if self.has_settings_built_in else hub.read_object(self.folder / hub.TEMPLATE_ARGS)
 
     @property
     def model_settings(self) -> ModelSettings:

@@ -41,7 +41,7 @@ def check_tools(program: str, trained: Trained, cases: Cases, seen: Seen) -> Che
             "no prompt with tools fits" if trained.encoder.prints_calls else "the chat template prints no tool calls"
         )
         return Check("tools", "skipped", reason)
-    refusals = [prompt for prompt in with_tools.values() if isinstance(prompt, Refused) and prompt.status == 400]
+    refusals = [prompt for prompt in with_tools.values() if isinstance(prompt, Refused)]
     if len(refusals) == len(with_tools) and all(case.is_probe for case in with_tools):
         return Check("tools", "skipped", f"{program} takes no tools for this model: {refusals[0]}")
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
 
-from treadle import hub
 from treadle.data.chat.encoder import Encoder
 from treadle.recipe.sections.addresses import ADDRESS
 from treadle.runtime.errors import InputError
@@ -56,8 +55,8 @@ class LocalProgram:
         if not export.gguf:
             yield StockTransformers(export, encoder, with_model=fits)
         elif self.name == "ollama":
-            with servers.ollama_server(export.folder / MODELFILE, context) as server:
-                yield Ollama(server, servers.OLLAMA_MODEL, encoder, servers.thread_count())
+            with servers.ollama_server(export.folder / MODELFILE) as server:
+                yield Ollama(server, servers.OLLAMA_MODEL, encoder, num_ctx=context, num_thread=servers.thread_count())
         else:
             with servers.llama_server(export.gguf, export.gguf_adapter, context) as server:
                 yield LlamaCpp(server)
@@ -118,8 +117,7 @@ class RemoteProgram:
         elif self._answers("/api/version", "version") and self._answers("/api/ps", "models"):
             yield Ollama(self.server, self.model, encoder)
         else:
-            variables = hub.read_object(export.folder / hub.TEMPLATE_ARGS)  # a GGUF's template has them built in
-            yield OpenAiServer(self.server, self.model, encoder, variables)
+            yield OpenAiServer(self.server, self.model, encoder, export.template_variables)
 
     def _answers(self, route: str, key: str) -> bool:
         with suppress(Refused, TypeError):

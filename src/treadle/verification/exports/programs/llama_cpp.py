@@ -7,7 +7,7 @@ from treadle.verification.exports.programs.connection import Connection
 from treadle.verification.exports.programs.program import TOP_TOKENS, Answer, Case, SeenPrompt, Step, chat_body
 
 GGML_ROUNDING = 1e-3  # it holds keys, values and the inputs of matmuls in f16, and sums attention in f16 too
-GREEDY = {"temperature": 0, "repeat_penalty": 1, "return_tokens": True}
+GREEDY = {"temperature": 0, "repeat_penalty": 1, "return_tokens": True, "cache_prompt": False}
 
 
 class LlamaCpp:

@@ -24,12 +24,13 @@ class Ollama:
     stop_advice = "it stops on the GGUF's eos token, and on each PARAMETER stop of the Modelfile"
     stop_evidence = "by the settings that it reports"  # it has no logit bias
 
-    def __init__(self, server: Connection, model: str, encoder: Encoder, threads: int | None = None) -> None:
+    def __init__(self, server: Connection, model: str, encoder: Encoder, **options: int) -> None:
+        """`options` go with each request. On a user's own server they would make it load the model again."""
         self._server = server
         self._model = model
         self._tokenizer = encoder.tokenizer
         self._reader = AnswerReader(encoder)
-        self._options = {"temperature": 0, "repeat_penalty": 1} | ({"num_thread": threads} if threads else {})
+        self._options = {"temperature": 0, "repeat_penalty": 1} | options
         self._call("/api/generate", {})  # loads the model, so that a failure to load is not blamed on a prompt
 
     def read(self, case: Case) -> SeenPrompt:

@@ -20,9 +20,9 @@ from treadle.verification.exports.programs.connection import TIMEOUT, Connection
 
 HOST = "127.0.0.1"
 OLLAMA_MODEL = "export"  # the name under which a private Ollama has the Modelfile's model
-INSTALL = {
-    "llama-server": "Install llama.cpp with `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`",
-    "ollama": "Install Ollama with `conda install -c conda-forge ollama`, or from https://ollama.com/download",
+INSTALL = {  # conda-forge's two packages overwrite each other's libraries, so each needs an environment of its own
+    "llama-server": "Install it with `brew install llama.cpp` or `conda create -n llama -c conda-forge llama.cpp`",
+    "ollama": "Install it from https://ollama.com/download, or with `conda create -n ollama -c conda-forge ollama`",
 }
 # The user's own settings of these programs would change what is checked, and a proxy would be sent the prompts.
 FOREIGN_VARIABLE = re.compile(r"LLAMA_.*|OLLAMA_.*|.*_proxy", re.IGNORECASE)

@@ -31,7 +31,8 @@ class StockTransformers:
         """Load the export's tokenizer, and `with_model` its weights too, in fp32 on the CPU."""
         folder = export.folder
         self._template = encoder.template
-        self._variables = hub.read_object(folder / hub.TEMPLATE_ARGS)
+        self._variables = export.template_variables
+        self._clock = "" if export.has_settings_built_in else CLOCK  # the date of training, in place of today's
         self.stop_evidence = "forced to write it" if with_model else "by generation_config.json"
         try:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -48,20 +49,21 @@ class StockTransformers:
         if isinstance(case.sent, str):
             ids = self._tokenizer(case.sent)["input_ids"]
             return SeenPrompt(len(ids), ids, case.sent)
-        assert isinstance(self._template, ChatTemplate)
-        body = chat_body(self._template.adapt(case.sent), self._template.message_format)
+        body = chat_body(case.sent)
+        if isinstance(self._template, ChatTemplate):  # a user writes messages in the form that the template reads
+            body = chat_body(self._template.adapt(case.sent), self._template.message_format)
         try:
             source = self._tokenizer.get_chat_template(None, body.get("tools"))
             text = self._tokenizer.apply_chat_template(
                 body["messages"],
                 tools=body.get("tools"),
-                chat_template=CLOCK + source,  # a template that prints today's date gets that of training
+                chat_template=self._clock + source,
                 add_generation_prompt=True,
                 tokenize=False,
                 **self._variables,
             )
         except Exception as error:  # a template is a program, and may fail in any way
-            raise Refused(f"the chat template says: {first_line(error)}", status=500) from None
+            raise Refused(f"the chat template says: {first_line(error)}") from None
         ids = self._tokenizer(text, add_special_tokens=False)["input_ids"]  # as `apply_chat_template` does
         return SeenPrompt(len(ids), ids, text)
 
