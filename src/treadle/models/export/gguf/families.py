@@ -60,7 +60,7 @@ class Family:
     any_head_dim: bool = True  # or else only hidden_size / num_attention_heads
     head: Literal["either", "tied", "untied"] = "either"
     norm_shift: float = 0  # transformers adds this to a norm's weight as it runs, and llama.cpp does not
-    window_period: int | None = None  # each n-th layer has no sliding window. None: llama.cpp applies no window at all
+    window_period: int = 0  # by default, each n-th layer has no sliding window. With 0, llama.cpp applies none at all
     layers_of_27b: int | None = None  # with this many, llama.cpp scales queries by hidden_size / heads, not head_dim
     ollama_engine: bool = False  # Ollama runs it with code of its own, not with llama.cpp's
 

@@ -2,14 +2,14 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from treadle.models.export.gguf.families import Family, family_of, unsupported
-from treadle.models.stock import Model, language_model_of
+from treadle.models.stock import Model, language_model_of, towers_of
 
 SIZES = {
     "context_length": "max_position_embeddings",
@@ -25,8 +25,6 @@ FIXED_YARN = {"beta_fast": (32, None), "beta_slow": (1, None), "truncate": (True
 NO_CAP = 2.0**20  # llama.cpp always caps Gemma 2's logits. This cap changes none of them in fp32
 SLIDING = "sliding_attention"
 FULL = "full_attention"
-OLLAMA_SCALED_GEMMA3 = (34, 48, 62)  # with this many layers, Ollama scales RoPE by 8 whatever the file says
-OLLAMA_UNCAPPED_GEMMA3 = 26  # and with this many, it ignores a cap on the logits
 
 
 @dataclass
@@ -39,6 +37,7 @@ class Hyperparameters:
     keys: dict[str, int | float | str] = field(default_factory=dict)  # without the architecture's prefix
     rope_factors: dict[str, Tensor] = field(default_factory=dict)  # tensors that divide RoPE's frequencies
     query_scale: float = 1  # to be folded into the weights
+    adds_empty_layer: bool = False  # a last layer of zeros, which changes nothing
     notes: list[str] = field(default_factory=list)  # for the user
 
     @classmethod
@@ -51,12 +50,13 @@ class Hyperparameters:
         found = cls(family, decoder.config, decoder.layers[0].self_attn.head_dim)
         _check_fixed(decoder.config.to_dict(), FIXED | dict(family.fixed))
         found._add_sizes()
-        found._add_window()
+        if family.window_period:
+            found._add_window()
+        else:
+            found._end_context_at_window()
         found._add_rope(decoder.rotary_emb)
         if family.layers_of_27b:
-            found._add_gemma_scales(caps_logits=decoder.config is model.config)  # the class with a tower does not
-        if family.architecture == "gemma3":
-            found._note_gemma3_in_ollama()
+            found._add_gemma_scales(caps_logits=not towers_of(model))  # transformers' class with a tower has no cap
         return found
 
     def _add_sizes(self) -> None:
@@ -74,30 +74,32 @@ class Hyperparameters:
         self.keys["attention.value_length"] = self.head_dim
         self.keys["attention.layer_norm_rms_epsilon"] = float(config.rms_norm_eps)
 
-    def _add_window(self) -> None:
-        """Give the sliding window. Where llama.cpp applies none, end the context where the window would first act."""
+    def _end_context_at_window(self) -> None:
+        """End the context where a sliding window would first act, since llama.cpp applies none in this family."""
         config = self.config
-        has_window = hasattr(type(config), "sliding_window")  # Llama ignores the key, which some configs have
-        window = config.sliding_window if has_window else None
-        layer_types = config.layer_types if hasattr(type(config), "layer_types") else [SLIDING]
-        if self.family.window_period is None:
-            if window and SLIDING in layer_types and window < config.max_position_embeddings:
-                self.keys["context_length"] = window
-                self.notes.append(
-                    f"llama.cpp ignores this model's sliding_window, so the file limits the context to that window: "
-                    f"{window:,} tokens, not {config.max_position_embeddings:,}."
-                )
-            return
+        declared = {each.name for each in fields(config)}  # Llama ignores a sliding_window, which some configs have
+        window = config.sliding_window if "sliding_window" in declared else None
+        slides = "layer_types" not in declared or SLIDING in config.layer_types
+        if window and slides and window < config.max_position_embeddings:
+            self.keys["context_length"] = window
+            self.notes.append(
+                "llama.cpp ignores this model's sliding_window, so the file limits the context to that window: "
+                f"{window:,} tokens, not {config.max_position_embeddings:,}."
+            )
 
-        period = layer_types.index(FULL) + 1 if FULL in layer_types else len(layer_types) + 1
-        if layer_types == _layer_pattern(self.family.window_period, len(layer_types)):
-            period = self.family.window_period
-        elif layer_types == _layer_pattern(period, len(layer_types)):
-            self.keys["attention.sliding_window_pattern"] = period
-            self._note_ollama_ignores("layer_types")
-        else:
+    def _add_window(self) -> None:
+        """Give the sliding window, and which layers have it."""
+        layer_types = list(self.config.layer_types)
+        layers = len(layer_types)
+        period = layer_types.index(FULL) + 1 if FULL in layer_types else layers + 1
+        if period == 1 or layer_types != layer_pattern(period, layers):
             raise unsupported("its layer_types do not repeat as some sliding layers and then one full layer")
-        self.keys["attention.sliding_window"] = window or config.max_position_embeddings
+        if FULL not in layer_types:  # llama.cpp crashes on a model without a full layer
+            self.adds_empty_layer = True
+            self.keys["block_count"] = layers + 1
+        self.keys["attention.sliding_window"] = self.config.sliding_window or self.config.max_position_embeddings
+        if period != self.family.window_period:
+            self.keys["attention.sliding_window_pattern"] = period
 
     def _add_rope(self, rotary: Any) -> None:
         """Give RoPE's base and scaling. The frequencies come from transformers' own module."""
@@ -172,8 +174,9 @@ class Hyperparameters:
             )
 
     def _add_gemma_scales(self, caps_logits: bool) -> None:
+        """Give the cap on the logits, and correct for query_pre_attn_scalar, for which GGUF has no key."""
         config = self.config
-        is_27b = config.num_hidden_layers == self.family.layers_of_27b
+        is_27b = self.keys["block_count"] == self.family.layers_of_27b
         assumed = config.hidden_size // config.num_attention_heads if is_27b else self.head_dim
         self.query_scale *= math.sqrt(assumed / config.query_pre_attn_scalar)
         if caps_logits and config.final_logit_softcapping:
@@ -181,19 +184,9 @@ class Hyperparameters:
         elif self.family.architecture == "gemma2":
             self.keys["final_logit_softcapping"] = NO_CAP
 
-    def _note_gemma3_in_ollama(self) -> None:
-        """Note the keys that Ollama overrides in a model with as many layers as one of Google's."""
-        layers = self.config.num_hidden_layers
-        if layers in OLLAMA_SCALED_GEMMA3 and self.keys.get("rope.scaling.factor") != 8:
-            self._note_ollama_ignores("RoPE scaling")
-        if layers == OLLAMA_UNCAPPED_GEMMA3 and "final_logit_softcapping" in self.keys:
-            self._note_ollama_ignores("final_logit_softcapping")
 
-    def _note_ollama_ignores(self, what: str) -> None:
-        self.notes.append(f"Ollama ignores this model's {what} and will answer differently, so run it in llama.cpp.")
-
-
-def _layer_pattern(period: int, layers: int) -> list[str]:
+def layer_pattern(period: int, layers: int) -> list[str]:
+    """Return the `layer_types` of a model in which the last layer of each period has no sliding window."""
     return [SLIDING if (layer + 1) % period else FULL for layer in range(layers)]
 
 

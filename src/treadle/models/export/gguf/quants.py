@@ -36,8 +36,9 @@ def check_quant(quant: str) -> None:
         raise InputError(f"quant: {quant} is not one of {', '.join(BY_PACKAGE + BY_PROGRAM)}")
     if name in BY_PROGRAM and not shutil.which(PROGRAM):
         raise InputError(
-            f"quant: {quant} needs llama.cpp's {PROGRAM}, which is not on the PATH. Install it with `conda install -c "
-            f"conda-forge llama.cpp` or `brew install llama.cpp`, or choose one of {', '.join(BY_PACKAGE)}"
+            f"quant: {quant} needs llama.cpp's {PROGRAM}, which is not on the PATH. Install it with "
+            "`brew install llama.cpp` or `conda install -c conda-forge llama.cpp` (not in Ollama's environment), "
+            f"or choose one of {', '.join(BY_PACKAGE)}"
         )
 
 

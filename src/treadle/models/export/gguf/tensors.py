@@ -79,12 +79,15 @@ def conversions_of(model: Model, hyperparameters: Hyperparameters) -> list[Conve
             f"and llama.cpp has no separate head for {family.architecture}"
         )
 
-    for layer in range(hyperparameters.config.num_hidden_layers):
+    layers = hyperparameters.config.num_hidden_layers
+    for layer in range(layers):
         # A norm on the queries would undo a scale on their projection.
         query = conversions.get(f"blk.{layer}.attn_q_norm.weight") or conversions.get(f"blk.{layer}.attn_q.weight")
         if query:
             conversions[query.name] = replace(query, scale=hyperparameters.query_scale)
-    return list(conversions.values())
+    first_layer = [each for each in conversions.values() if each.name.startswith("blk.0.")]
+    empty_layer = [replace(each, name=each.name.replace("0", str(layers), 1), scale=0) for each in first_layer]
+    return [*conversions.values(), *(empty_layer if hyperparameters.adds_empty_layer else ())]
 
 
 def _placed(path: str, stored_name: str, shape: Shape, hyperparameters: Hyperparameters) -> Iterator[Conversion]:

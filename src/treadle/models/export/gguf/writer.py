@@ -14,6 +14,7 @@ import numpy as np
 from treadle.models.export import rounding
 from treadle.models.export.gguf import quants
 from treadle.models.export.gguf.hyperparameters import Hyperparameters
+from treadle.models.export.gguf.ollama_limits import ollama_notes
 from treadle.models.export.gguf.tensors import (
     EMBEDDING,
     HEAD,
@@ -128,14 +129,12 @@ class _Export:
     def note(self, rounded: TrainedTensors) -> str | None:
         """Return what the user should know of the files. `rounded` has the trained tensors that went into `quant`."""
         source = self.trained.source
-        family = self.hyperparameters.family
         notes = list(self.hyperparameters.notes)
         if towers_of(source.architecture):
             notes.append("The GGUF is the language model alone, so it takes no images.")
         if spare := [entry.key for entry in source.spare if not entry.key.endswith("inv_freq")]:
             notes.append(f"Tensors that the model does not use were left out: {len(spare)}, such as {min(spare)}.")
-        if self.as_adapter and family.ollama_engine:
-            notes.append(f"Ollama 0.24 loads no adapter for {family.architecture}. For Ollama, leave out --no-merge.")
+        notes += ollama_notes(self.hyperparameters, self.as_adapter)
         if note := self._rounding_note(rounded):
             notes.append(note)
         return "\n".join(notes) or None
