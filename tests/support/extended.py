@@ -17,6 +17,8 @@ FURTHER_FAMILIES = (
 )
 PATTERNS = [
     r"^tests/programs/",  # they need llama.cpp and Ollama, which scripts/test-gguf.sh installs
+    r"test_gguf_weights.py::test_a_run_computes\w+\[(?!rslora|untied|experts|scaled-queries|qlora|dora)",
+    r"test_gguf_weights.py::test_(the_file_computes\w+\[.*-layers|a_quant_rounds\w+\[q)",
     rf"test_families.py::(?!test_two_steps)\w+\[({LOOK_ALIKES}|{FURTHER_FAMILIES})\]",
     rf"test_two_steps_equal_the_stock_model\[({FURTHER_FAMILIES})-(?!native)",
     rf"test_every_family_decodes_in_batches\w+\[({LOOK_ALIKES})\]",
