@@ -1,5 +1,6 @@
 """Access to a repository, and one commit to it, against a stand-in for the hub that fails and limits the rate."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -73,6 +74,13 @@ def test_an_organisation_that_the_token_may_write_to_is_accepted(account, hub):
     assert [route for route, _ in hub.requests if route] == ["whoami", "info"]
 
 
+def test_a_server_without_the_check_of_write_access_is_accepted(hub):
+    hub.add("ada/loom")
+    hub.fail("writable", 404)
+    check_access("ada/loom", private=True)
+    assert len(hub.times_of("writable")) == 1
+
+
 def test_what_needs_no_request_is_refused_without_one(hub, monkeypatch):
     for name in ("a/b/c", "ada/lo--om", "ada/loom.git", "ada/lo om", "", "ada/loom@", f"ada/{'x' * 97}", TOKEN):
         with pytest.raises(InputError, match="--push: should be") as refusal:
@@ -120,8 +128,8 @@ def test_passing_faults_are_retried_and_large_files_are_sent_once(hub, monkeypat
     _, said = push()
     repository = hub.repositories["ada/loom"]
     assert (repository.titles, repository.files) == (["Add"], FILES)
-    causes = ["502", "RemoteProtocolError", "ReadTimeout", "503", "500", "RemoteProtocolError"]
-    assert all(cause in line for cause, line in zip(causes, said, strict=True))
+    causes = ["502", "RemoteProtocolError", "503", "ReadTimeout", "500", "RemoteProtocolError"]
+    assert re.findall(r"5\d\d|\w+Error|\w+Timeout", " ".join(said)) == causes
     assert len(hub.times_of("put")) == 4
 
 
@@ -159,6 +167,20 @@ def test_a_lasting_fault_ends_the_upload_and_commits_nothing(
     shown = f"{failure.value}{capfd.readouterr()}"
     assert TOKEN not in shown
     assert SIGNATURE not in shown
+
+
+def test_with_xet_a_refusal_is_final_and_a_hub_without_it_gets_lfs(hub, monkeypatch, tmp_path):
+    monkeypatch.setattr(upload, "sleep", lambda seconds: None)
+    monkeypatch.delenv("HF_HUB_DISABLE_XET")
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    hub.fail("xet", 403)
+    with pytest.raises(InputError, match="403 Forbidden"):
+        push()
+    assert len(hub.times_of("create")) == 1
+    hub.faults.clear()
+    _, said = push()
+    assert "so LFS is used" in said[0]
+    assert hub.repositories["ada/loom"].files == FILES
 
 
 def test_a_commit_by_another_makes_the_upload_look_again(hub, monkeypatch):

@@ -34,6 +34,7 @@ ROUTES = {
     "preupload": ("POST", f"{API}/preupload/(?P<revision>[^/]+)"),
     "commit": ("POST", f"{API}/commit/(?P<revision>[^/]+)"),
     "batch": ("POST", f"/{REPOSITORY}.git/info/lfs/objects/batch"),
+    "xet": ("GET", f"{API}/xet-write-token/[^/]+"),
     "put": ("PUT", r"/storage/(?P<oid>\w+)(/(?P<part>\d+))?"),
     "join": ("POST", r"/storage/(?P<oid>\w+)"),
     "resolve": ("GET", f"/{REPOSITORY}/resolve/(?P<revision>[^/]+)/(?P<path>.+)"),
@@ -228,6 +229,9 @@ class Hub(ThreadingHTTPServer):
                 parts = {f"{number:05}": f"{address}/{number}?signature={SIGNATURE}" for number in numbers}
                 item["actions"]["upload"]["header"] = {"chunk_size": str(PART_BYTES), **parts}
         return {"objects": objects}
+
+    def on_xet(self, request, name):
+        raise Refusal(404, "this hub has only LFS")
 
     def on_put(self, request, oid, part=None):
         self._parts.setdefault(oid, {})[int(part or 1)] = request.body

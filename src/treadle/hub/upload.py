@@ -123,6 +123,8 @@ def _connected(repository: Repository, policy: RetryPolicy, progress: bool) -> I
             yield lambda method, *arguments, timeout=CALL_SECONDS: worker.call(
                 method, *arguments, timeout=timeout
             ).result()
+        except OSError as error:  # a file of the export has gone
+            raise TreadleError(f"{cannot}: {error}") from None
         except WorkerLost as error:
             raise HubUnavailable(f"{cannot}: {error}") from None
         except RequestFailed as failure:

@@ -19,6 +19,7 @@ from huggingface_hub import (
     CommitOperationDelete,
     HfApi,
     RepoFile,
+    constants,
     get_session,
     set_client_factory,
 )
@@ -29,6 +30,7 @@ from treadle.runtime.errors import first_line
 
 BUSY = (408, 429)  # like any 5xx, these may pass
 RACED = (409, 412)  # another commit came first
+XET_REFUSAL = re.compile(r"client error \((?P<answer>(?P<status>4\d\d)[^)]*)\)")  # hf_xet gives only a text
 
 
 @dataclass
@@ -88,7 +90,11 @@ class HubClient:
     def check_writable(self, repository: str) -> None:
         """Raise unless the token may write to a repository that exists."""
         with self._explained():
-            self._api.auth_check(repository, write=True)
+            try:
+                self._api.auth_check(repository, write=True)
+            except HfHubHTTPError as error:
+                if error.response.status_code != 404:  # another server at HF_ENDPOINT may not offer this check
+                    raise
 
     def create(self, repository: str, private: bool) -> str:
         """Create a repository unless it exists, and return its name with its owner."""
@@ -183,6 +189,12 @@ def _as_failure(error: BaseException) -> RequestFailed:
             reason = f": {error.server_message.splitlines()[0]:.200}" if error.server_message else ""
             cause = f"the hub answered {status} {error.response.reason_phrase}{reason}"
             return RequestFailed(cause, status >= 500 or status in (*BUSY, *RACED), status)
+        case ConnectionError() if refusal := XET_REFUSAL.search(str(error)):
+            status = int(refusal["status"])
+            if status == 404 and "xet-write-token" in str(error):
+                constants.HF_HUB_DISABLE_XET = True
+                return RequestFailed("this hub has no Xet storage, so LFS is used", True)
+            return RequestFailed(f"the hub answered {refusal['answer']}", status in BUSY, status)
         case OSError(filename=str() as file):
             return RequestFailed(f"{file}: {error.strerror}", False)
         case ValueError():  # such as a model card that the hub does not accept

@@ -13,6 +13,7 @@ from treadle.runs.export.upload_files import (
     SAFETENSORS_FILES,
     UploadFiles,
     is_licence,
+    listed,
     matches,
     upload_files,
 )
@@ -24,8 +25,15 @@ from treadle.runtime.hub_client import Branch, Commit
 
 # A file on the hub is ours if the last commit that changed it has such a title. Any other is the user's.
 OUR_TITLE = re.compile(r"Upload (step \d+|a model)( as (?P<quant>\w+) GGUF)? with treadle")
-# Weights that transformers or PEFT reads, or that vLLM would load beside the new ones.
-LOADED_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
+# Weights that a loader could take in place of the new ones. vLLM prefers Mistral's `consolidated` files.
+LOADED_WEIGHTS = (
+    "model.safetensors",
+    "model-*-of-*.safetensors",
+    "consolidated*.safetensors*",
+    "pytorch_model*.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.bin",
+)
 ANY_WEIGHTS = ("*.safetensors", "*.gguf", "pytorch_model*.bin")
 
 
@@ -47,8 +55,6 @@ def push_export(
     repository = parse_repository(name)
     files = upload_files(folder, with_system)
     notes = _base_notes(folder, repository) if ADAPTER_CONFIG in files.contents else []
-    if files.left_out:
-        notes.append(f"Not uploaded, since an export does not write them: {_listed(files.left_out)}.")
     try:
         uploaded = upload(name, private, functools.partial(plan_commit, files), say, progress)
     except TreadleError as error:
@@ -56,7 +62,7 @@ def push_export(
         command = ["treadle", "export", str(kept), "--push", name]
         command += [flag for flag, on in {"--public": not private, "--with-system": with_system}.items() if on]
         raise type(error)(f"{error}.\n{kept} is intact. To try again: {shlex.join(command)}") from None
-    for note in [*notes, *uploaded.notes]:
+    for note in [*files.notes, *notes, *uploaded.notes]:
         say(note)
     return uploaded.url
 
@@ -82,12 +88,12 @@ def plan_commit(files: UploadFiles, branch: Branch) -> Commit:
     replaced = [name for name in [*add, *copy] if name in branch.files and name not in ours]
     history = f"Commit {branch.head[:8]} still has them."
     if removed:
-        notes.append(f"Removed from the repository, as parts of an earlier model: {_listed(removed)}. {history}")
+        notes.append(f"Removed from the repository, as parts of an earlier model: {listed(removed)}. {history}")
     if replaced:
-        notes.append(f"Uploaded over files that treadle had not pushed: {_listed(replaced)}. {history}")
+        notes.append(f"Uploaded over files that treadle had not pushed: {listed(replaced)}. {history}")
     changed = {*add, *delete, *copy}
     if others := [name for name in branch.files if name not in changed and matches(name, ANY_WEIGHTS)]:
-        notes.append(f"The repository also holds {_listed(others)}, which may be of another model or step.")
+        notes.append(f"The repository also holds {listed(others)}, which may be of another model or step.")
     return Commit(_title(files), add, delete, copy, notes)
 
 
@@ -98,7 +104,7 @@ def _is_stale(name: str, is_ours: bool, quant: str | None) -> bool:
         return is_ours and (same_quant or matches(name, GGUF_FILES) or is_licence(name))
     if matches(name, (*SAFETENSORS_FILES, *LOADED_WEIGHTS)):
         return True
-    return is_ours and (matches(name, ["*.py"]) or is_licence(name))
+    return is_ours and (matches(name, ["*.safetensors", "*.py"]) or is_licence(name))
 
 
 def _with_quant(name: str, quant: str) -> str:
@@ -122,8 +128,3 @@ def _base_notes(adapter: Path, repository: Repository) -> list[str]:
     if repository.is_model(base):
         raise InputError(f"cannot push to {base}: the adapter would replace its own base model. Choose another name")
     return []
-
-
-def _listed(names: list[str], most: int = 8) -> str:
-    shown = ", ".join(map(terminal.printable, names[:most]))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

@@ -27,6 +27,7 @@ from treadle.runtime.file_names import (
     GGUF_TOKENIZER,
     MODELFILE,
 )
+from treadle.runtime.terminal import printable
 
 TOKENIZER_FILES = (*source_files.CONFIGS, *source_files.VOCABULARIES, *source_files.PROMPTING)
 ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, hub.BASE_CONFIG, hub.CONFIG_OVERRIDES, hub.QUANTISED)
@@ -42,7 +43,7 @@ class UploadFiles:
     """What is uploaded of an export."""
 
     contents: dict[str, Path | bytes]  # by their names in the repository. Bytes take the place of a file with paths
-    left_out: list[str]
+    notes: list[str]  # for the user, on what is left out
     step: int | None
     quant: str | None  # of a GGUF export
 
@@ -54,33 +55,34 @@ def upload_files(folder: Path, with_system: bool) -> UploadFiles:
         raise InputError(f"{folder} is not an export, as it has no {EXPORT_STAMP}. To write one, add --out DIR")
     is_gguf = stamp.get("format") == "gguf"
     present = [path.relative_to(folder).as_posix() for path in files_under(folder)]
-    needed = _needed_for_gguf(present) if is_gguf else _needed_for_safetensors(folder, present)
-    if missing := [name for name in needed if name not in present]:
-        raise InputError(f"{folder} lacks {missing[0]}, so it is not a whole export. Export it again")
-
-    patterns = GGUF_FILES if is_gguf else SAFETENSORS_FILES
-    code = _code_files(folder, GGUF_TOKENIZER if is_gguf else "")
-    named = {*needed, *code, CARD, EXPORT_STAMP}
-    names = [name for name in present if name in named or matches(name, patterns) or is_licence(name)]
-    if links := [name for name in names if (folder / name).is_symlink()]:
-        raise InputError(f"{folder / links[0]} is a link, and links are not followed. Put the file itself there")
-    for name in names:
-        if name.endswith(".safetensors") and holds_path(read_header(folder / name)[1]):  # ours have only `format`
-            raise InputError(f"{folder / name} has a local path in its metadata. To write it without, add --out DIR")
+    names = _written_names(folder, present, is_gguf)
+    _check_contents(folder, names)
     if not with_system:
         _refuse_system_message(folder)
 
-    contents: dict[str, Path | bytes] = {}
-    for name in names:
-        path = (folder / name).absolute()
-        contents[name] = without_paths(path) if path.name in MAY_HOLD_PATHS else path
+    notes = []
+    if strays := [name for name in present if name not in names]:
+        notes.append(f"Not uploaded, since an export does not write them: {listed(strays)}.")
+    if stamp and not is_gguf and hub.PROMPTING not in names and CARD in names:  # a format-1 export
+        names.remove(CARD)
+        notes.append(
+            f"{CARD} is not uploaded: an earlier release wrote the recipe into it. --out DIR writes a new one."
+        )
+
+    paths = {name: (folder / name).absolute() for name in names}
     step = stamp.get("step")
     return UploadFiles(
-        contents,
-        left_out=[name for name in present if name not in contents],
+        contents={name: without_paths(path) if path.name in MAY_HOLD_PATHS else path for name, path in paths.items()},
+        notes=notes,
         step=step if isinstance(step, int) else None,
         quant=str(stamp.get("quant")).upper() if is_gguf else None,
     )
+
+
+def listed(names: list[str], most: int = 8) -> str:
+    """Return the names of files for a message."""
+    shown = ", ".join(map(printable, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -90,6 +92,17 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 def is_licence(name: str) -> bool:
     return matches(name, hub.LICENCES) and bool(source_files.LICENCE.fullmatch(name))
+
+
+def _written_names(folder: Path, present: list[str], is_gguf: bool) -> list[str]:
+    """Return those of the folder's files that an export writes. Refuse it if one that it needs is missing."""
+    needed = _needed_for_gguf(present) if is_gguf else _needed_for_safetensors(folder, present)
+    if missing := [name for name in needed if name not in present]:
+        raise InputError(f"{folder} lacks {missing[0]}, so it is not a whole export. Export it again")
+    patterns = GGUF_FILES if is_gguf else SAFETENSORS_FILES
+    code = _code_files(folder, GGUF_TOKENIZER if is_gguf else "")
+    named = {*needed, *code, CARD, EXPORT_STAMP}
+    return [name for name in present if name in named or matches(name, patterns) or is_licence(name)]
 
 
 def _needed_for_gguf(present: list[str]) -> list[str]:
@@ -107,6 +120,15 @@ def _needed_for_safetensors(folder: Path, present: list[str]) -> list[str]:
 def _code_files(folder: Path, inside: str) -> list[str]:
     """Return the Python files that the configs in this part of the export name."""
     return [PurePosixPath(inside, name).as_posix() for name in source_files.code_files(folder / inside)]
+
+
+def _check_contents(folder: Path, names: list[str]) -> None:
+    """Refuse a link, and weights with a path in their metadata, which only another program writes."""
+    for path in (folder / name for name in names):
+        if path.is_symlink():
+            raise InputError(f"{path} is a link, and links are not followed. Put the file itself there")
+        if path.suffix == ".safetensors" and holds_path(read_header(path)[1]):
+            raise InputError(f"{path} has a local path in its metadata. To write it without, add --out DIR")
 
 
 def _refuse_system_message(folder: Path) -> None:
