@@ -59,7 +59,7 @@ class LocalProgram:
                 yield Ollama(server, servers.OLLAMA_MODEL, encoder, num_ctx=context, num_thread=servers.thread_count())
         else:
             with servers.llama_server(export.gguf, export.gguf_adapter, context) as server:
-                yield LlamaCpp(server)
+                yield LlamaCpp(server, encoder)
 
 
 def _check_modelfile(export: Export) -> None:
@@ -113,7 +113,7 @@ class RemoteProgram:
     def running(self, export: Export, encoder: Encoder, context: int, fits: bool) -> Iterator[Program]:
         """Yield the server as a program. llama.cpp's and Ollama's own routes show more than OpenAI's."""
         if self._answers("/props", "default_generation_settings"):
-            yield LlamaCpp(self.server, self.model)
+            yield LlamaCpp(self.server, encoder, self.model)
         elif self._answers("/api/version", "version") and self._answers("/api/ps", "models"):
             yield Ollama(self.server, self.model, encoder)
         else:

@@ -15,7 +15,10 @@ from treadle.verification.exports.programs.program import TOP_TOKENS, Answer, Ca
 
 MESSAGE_FORMAT = MessageFormat(reasoning_key="thinking")
 STOP_PARAMETER = re.compile(r'^stop +(".*")$', re.MULTILINE)
-STOP_KEYS = ("eos_token_id", "eos_token_ids")  # of `tokenizer.ggml`: those that both of its engines read
+STOP_KEYS = (
+    "eos_token_id",
+    "eos_token_ids",
+)  # of `tokenizer.ggml`: its own engine reads the list, and llama.cpp's the same as eot and eom
 
 
 class Ollama:
@@ -38,7 +41,7 @@ class Ollama:
         # It has no route that tokenises. `context` has the tokens of the prompt and the answer, which the empty stop
         # string keeps empty. It lacks a BOS that the runner adds, which the count includes.
         body = {"prompt": text, "template": "{{ .Prompt }}"}
-        reply = self._call("/api/generate", body, num_predict=1, stop=[""])
+        reply = self._call("/api/generate", body, num_predict=2, stop=[""])  # at 1, the limit comes before the stop
         count = reply.get("prompt_eval_count", 0)
         ids = reply.get("context", [])
         if count == len(ids) + 1 and not self._setting("add_eos_token"):
