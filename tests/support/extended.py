@@ -19,9 +19,10 @@ PATTERNS = [
     r"^tests/programs/",  # they need llama.cpp and Ollama, which scripts/test-gguf.sh installs
     r"test_gguf_weights.py::test_a_run_computes\w+\[(?!rslora|untied|experts|scaled-queries|qlora|dora)",
     r"test_gguf_weights.py::test_(the_file_computes\w+\[.*-layers|a_quant_rounds\w+\[q)",
-    r"test_upload.py::test_(an_organisation|a_server_without|a_bad_token|with_xet|.*\[(organisation|not-writable|too-large))",
+    r"test_upload.py::test_(an_organisation|a_server_without|a_bad_token|with_xet|a_commit_by_another)",
+    r"test_upload.py::\w+\[(organisation|fine-grained|not-writable|too-large|long-limit)",
     r"test_push.py::test_(a_failed_push|a_gguf_of_another_type|a_pushed_gguf\w+\[adapter)",
-    r"test_pushing.py::test_(the_command|an_outage|an_old_run|saves_are|on_two_ranks|other_commands\w+\[(eval|verify))",
+    r"test_pushing.py::test_(the_command|an_outage|an_old_run|saves_are|on_two_ranks|other_commands\w+\[(?!preview))",
     rf"test_families.py::(?!test_two_steps)\w+\[({LOOK_ALIKES}|{FURTHER_FAMILIES})\]",
     rf"test_two_steps_equal_the_stock_model\[({FURTHER_FAMILIES})-(?!native)",
     rf"test_every_family_decodes_in_batches\w+\[({LOOK_ALIKES})\]",
