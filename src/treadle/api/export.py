@@ -100,7 +100,8 @@ def _verify_in_llama_cpp(export: Path, push: str | None) -> None:
     """Check a GGUF export in llama.cpp, if that is installed, and raise if it fails."""
     if not shutil.which("llama-server"):
         command = f"treadle verify {shlex.quote(str(export))}"
-        terminal.say(f"It is not checked, since llama-server is not on PATH. To check it: `{command} --in ollama`.")
+        how = f"run `{command} --in ollama`" if shutil.which("ollama") else f"install llama.cpp and run `{command}`"
+        terminal.say(f"It is not checked, since llama-server is not on the PATH. To check it, {how}.")
         return
     from treadle.verification.exports.checks import check_export
 
