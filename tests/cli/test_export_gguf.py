@@ -114,7 +114,7 @@ def test_a_folder_converts_without_its_run(kind, run, to_gguf, tmp_path):
 def test_a_released_run_exports(to_gguf, tmp_path, monkeypatch):
     old_runs.unpack("release_runs", tmp_path)
     monkeypatch.chdir(tmp_path)
-    old = tmp_path / "full"
+    old = tmp_path / "runs" / "full"
     assert to_gguf(old, "--quant", "f32")[0] == 0
     assert_same_logits(tmp_path / "out", treadle.export(old, tmp_path / "merged", merge=True, dtype="fp32"))
 
