@@ -183,7 +183,7 @@ def main():
     parser.add_argument("--sweep", action="store_true", help="first try each rival's settings, and race its fastest")
     parser.add_argument("--transformers-python", default=sys.executable, help="a Python with transformers[serving]")
     parser.add_argument("--llama-server", default="llama-server")
-    parser.add_argument("--gguf", help="the model from llama.cpp's convert_hf_to_gguf.py, in the same precision")
+    parser.add_argument("--gguf", help="the model from `treadle export --format gguf`, in the same precision")
     args = parser.parse_args()
     if "llama" in args.only and not args.gguf:
         parser.error("llama-server needs --gguf; --only leaves it out")

@@ -1,6 +1,7 @@
 """`treadle export --format gguf`: the folder that it writes, what it refuses, and what follows the export."""
 
 import json
+import shlex
 import shutil
 
 import gguf
@@ -163,7 +164,7 @@ def test_a_folder_that_holds_something_is_left_alone(run, to_gguf, tmp_path):
     assert (tmp_path / "out/Modelfile").read_text() == "mine"
 
 
-def test_an_export_that_fails_its_check_is_kept_and_not_pushed(run, to_gguf, install, monkeypatch, tmp_path):
+def test_an_export_that_fails_its_check_is_kept_and_not_pushed(run, to_gguf, command, install, monkeypatch, tmp_path):
     install("llama-server")
     monkeypatch.setattr(checks, "check_export", lambda export: [Check("stops", "fail", "it goes on")])
     with hub_standin.serving(monkeypatch, tmp_path / "hub") as hub:
@@ -173,7 +174,8 @@ def test_an_export_that_fails_its_check_is_kept_and_not_pushed(run, to_gguf, ins
         assert (tmp_path / "out/model.gguf").is_file()
         assert not hub.repositories
 
-        assert to_gguf(run, "--push", "ada/loom", "--no-verify", out="again")[0] == 0
+        advised = shlex.split(said.split("run `treadle ")[-1].split("`")[0])
+        assert command(*advised)[0] == 0
         assert hub.repositories["ada/loom"].private
         assert json.loads(hub.repositories["ada/loom"].files["treadle.json"])["quant"] == "f16"
 

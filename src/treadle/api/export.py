@@ -79,7 +79,7 @@ def export(
     if exported.note:
         terminal.say(exported.note)
     if format == "gguf" and verify:
-        _verify_in_llama_cpp(out, push)
+        _verify_in_llama_cpp(out, None if push is None else _push_command(out, push, public, with_system))
     if push is not None:
         _push_existing(out, push, public, with_system)
     return out
@@ -96,7 +96,13 @@ def _check_format(format: str, for_safetensors: dict[str, str | None], for_gguf:
             raise InputError(f"--{name} does not apply to {format}; {advice}")
 
 
-def _verify_in_llama_cpp(export: Path, push: str | None) -> None:
+def _push_command(export: Path, name: str, public: bool, with_system: bool) -> list[str]:
+    """Return the command that pushes an export that is already written."""
+    flags = {"--public": public, "--with-system": with_system}
+    return ["treadle", "export", str(export), "--push", name, *(flag for flag, given in flags.items() if given)]
+
+
+def _verify_in_llama_cpp(export: Path, push_command: list[str] | None) -> None:
     """Check a GGUF export in llama.cpp, if that is installed, and raise if it fails."""
     if not shutil.which("llama-server"):
         command = f"treadle verify {shlex.quote(str(export))}"
@@ -112,8 +118,10 @@ def _verify_in_llama_cpp(export: Path, push: str | None) -> None:
         if check.status == "fail":
             failed.append(check.name)
     if failed:
-        not_pushed = ", and was not pushed" if push else ""
-        raise TreadleError(f"{export} is written, but it failed in llama.cpp ({', '.join(failed)}){not_pushed}")
+        message = f"{export} is written, but it failed in llama.cpp ({', '.join(failed)})"
+        if push_command:
+            message += f", and was not pushed. To push it all the same, run `{shlex.join(push_command)}`"
+        raise TreadleError(message)
 
 
 def _push_existing(folder: Path, name: str, public: bool, with_system: bool) -> None:
