@@ -187,8 +187,8 @@ def _as_failure(error: BaseException) -> RequestFailed:
         case HfHubHTTPError():
             status = error.response.status_code
             reason = f": {error.server_message.splitlines()[0]:.200}" if error.server_message else ""
-            cause = f"the hub answered {status} {error.response.reason_phrase}{reason}"
-            return RequestFailed(cause, status >= 500 or status in (*BUSY, *RACED), status)
+            message = f"the hub answered {status} {error.response.reason_phrase}{reason}"
+            return RequestFailed(message, status >= 500 or status in (*BUSY, *RACED), status)
         case ConnectionError() if refusal := XET_REFUSAL.search(str(error)):
             status = int(refusal["status"])
             if status == 404 and "xet-write-token" in str(error):
