@@ -11,6 +11,7 @@ from treadle.api.recipes import load_checked
 from treadle.recipe.load import Overrides, RecipeLike
 from treadle.runtime.api_functions import registered
 from treadle.runtime.errors import InputError
+from treadle.runtime.stages import telling_if_slow
 
 if TYPE_CHECKING:
     from treadle.verification.differences import Check
@@ -65,7 +66,8 @@ def checks_of(target: RecipeLike, overrides: Overrides, options: ExportOptions) 
     if path and (os.path.isdir(path) or path.suffix.lower() == ".gguf"):  # noqa: PTH112 (never raises)
         if overrides:
             raise InputError(f"{path} is an export or a run, and only a recipe takes overrides")
-        from treadle.verification.exports.checks import check_export
+        with telling_if_slow("importing PyTorch and transformers"):
+            from treadle.verification.exports.checks import check_export
 
         yield from check_export(path, **options.given)  # type: ignore[arg-type]
         return

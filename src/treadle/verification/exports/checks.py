@@ -15,6 +15,7 @@ from treadle.models.stock import Model
 from treadle.objectives.objective import HEAD_FILE
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.extras import require
+from treadle.runtime.stages import Begin, telling_if_slow
 from treadle.verification.differences import Check
 from treadle.verification.exports.answers import check_answers, compare_answers, report_cost
 from treadle.verification.exports.cases import ANSWER_TOKENS, Cases, cases_of
@@ -55,17 +56,24 @@ def check_export(
 ) -> Iterator[Check]:
     """Yield each check of `treadle verify EXPORT`. The program and the trained model are never in memory together."""
     _check_options(program, url, served_name, rows)
-    with _quiet_transformers(), open_export(export, trust_remote_code) as files:
+    with (
+        telling_if_slow("reading the export and its run") as begin,
+        _quiet_transformers(),
+        open_export(export, trust_remote_code) as files,
+    ):
         if files.gguf:
             require("gguf", "Checking a GGUF export")
         launcher = RemoteProgram.at(url, served_name) if url else LocalProgram.of(files, program)
         with open_trained(files, run) as trained:
+            begin("reading the prompts")
             cases = cases_of(files, trained, data, rows)
             context = max((len(case.ids) for case in cases.all), default=0) + ANSWER_TOKENS + SPARE_CONTEXT
             shortage = memory_shortage(trained.source)
             runs_model = not shortage and not trained.is_diffusion
+            begin(f"waiting for {launcher.name} to load the model")
             try:
                 with launcher.running(files, trained.encoder, context, runs_model) as running:
+                    begin(f"sending {len(cases.all)} prompts to {running.name}")
                     observed = _observe(running, trained, cases)
             except ProgramFailed as error:
                 yield Check("program", "fail", str(error))
@@ -73,7 +81,7 @@ def check_export(
             del running
             gc.collect()
             yield from observed.checks
-            yield from _check_against_reference(files, trained, cases, observed, shortage)
+            yield from _check_against_reference(files, trained, cases, observed, shortage, begin)
             yield from _not_checked(files, trained)
 
 
@@ -133,9 +141,10 @@ def _observe(program: Program, trained: Trained, cases: Cases) -> Observed:
 
 
 def _check_against_reference(
-    export: Export, trained: Trained, cases: Cases, observed: Observed, shortage: str | None
+    export: Export, trained: Trained, cases: Cases, observed: Observed, shortage: str | None, begin: Begin
 ) -> Iterator[Check]:
     """Yield the checks that need the trained weights."""
+    begin("comparing it with the trained model")
     reference = _reference_of(trained, shortage)
     if isinstance(reference, str):
         yield from (Check(name, "skipped", reference) for name in ("weights", "answers", "cost"))

@@ -91,6 +91,8 @@ def _cause(case: Case, seen: SeenPrompt, trained: Trained) -> str:
         return f"it begins with a BOS, {trained.spelt(seen.ids[0])}, that training did not have"
     if seen.ids == case.ids[1:] and case.ids[0] == trained.encoder.tokenizer.bos_token_id:
         return f"BOS is missing: treadle begins with {first}"
+    if seen.ids[1:] == case.ids[1:] and case.ids[0] == trained.encoder.tokenizer.bos_token_id:
+        return f"BOS is another token: it begins with {trained.spelt(seen.ids[0])}, and treadle with {first}"
 
     decode = trained.encoder.tokenizer.decode
     texts = (decode(seen.ids), decode(case.ids)) if seen.text is None else (seen.text, case.text)

@@ -80,6 +80,10 @@ class RemoteProgram:
     server: Connection
     model: str
 
+    @property
+    def name(self) -> str:
+        return self.server.name
+
     @classmethod
     def at(cls, url: str, served_name: str | None) -> Self:
         """Return the server at this address. Raise InputError if it does not answer, or its model is not clear."""
