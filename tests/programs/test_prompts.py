@@ -12,10 +12,10 @@ import torch
 import portable_cases as cases
 import tiny
 import tiny_vocabularies
-import treadle
 from portable_cases import AGAIN, ANSWER, ASK, AWKWARD, CHATS, FORMAT, SYSTEM, TOOLS, UNQUOTABLE, Oracle, Settings
 from treadle import hub
 from treadle.recipe.sections.model import ModelSettings
+from treadle.runs.export.gguf_folder import GgufOptions, export_gguf
 from treadle.verification.exports.programs.connection import Refused
 from treadle.verification.exports.programs.servers import OLLAMA_MODEL, llama_server, ollama_server
 
@@ -70,7 +70,7 @@ MODELS = {
 
 
 def export(model, folder, tokenizer=None, change=lambda weights: None):
-    """Export a tiny model with this prompting. Return the export and treadle's own prompts."""
+    """Export a tiny model with this prompting. Return the export, treadle's own prompts and the notes for the user."""
     tokenizer = tokenizer or model.tokenizer()
     ids = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": tokenizer.bos_token_id, "pad_token_id": None}
     weights = tiny.build(model.family, vocab_size=len(tokenizer), max_position_embeddings=CONTEXT, **ids)
@@ -79,8 +79,8 @@ def export(model, folder, tokenizer=None, change=lambda weights: None):
     weights.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
     model.settings.save(folder / "model")
-    treadle.export(folder / "model", folder / "gguf", format="gguf", verify=False)
-    return folder / "gguf", Oracle.of(folder / "model")
+    note = export_gguf(folder / "model", folder / "gguf", None, None, GgufOptions()).note
+    return folder / "gguf", Oracle.of(folder / "model"), note or ""
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +138,7 @@ def random_chat(draw, with_tools):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_builds_treadles_tokens(name, exported):
-    folder, oracle = exported(name)
+    folder, oracle, note = exported(name)
     template = oracle.encoder.template
     with llama_server(folder / "model.gguf", context=CONTEXT) as server:
         compared = []
@@ -148,7 +148,9 @@ def test_llama_cpp_builds_treadles_tokens(name, exported):
             request = {"messages": list(map(for_openai, messages)), "tools": tools or []}
             prompt = server.call("/apply-template", request)["prompt"]
             assert prompt in (text, text.removeprefix(oracle.encoder.tokenizer.bos_token or "")), chat
-            assert server.call("/tokenize", {"content": prompt, "add_special": True})["tokens"] == ids, chat
+            tokens = server.call("/tokenize", {"content": prompt, "add_special": True})["tokens"]
+            gains_a_space = prompt.startswith(" ") and "adds a space before text that begins with one" in note
+            assert (tokens == ids) != gains_a_space, chat
             compared.append(chat)
         answer = server.call("/v1/chat/completions", {"messages": [ASK], "max_tokens": 1, "logit_bias": {"a": 100}})
     assert answer["usage"]["prompt_tokens"] == len(oracle.prompt([ASK])[1])
@@ -159,11 +161,13 @@ def test_llama_cpp_builds_treadles_tokens(name, exported):
 @pytest.mark.parametrize("name", MODELS)
 def test_ollama_builds_treadles_prompt(name, exported):
     model = MODELS[name]
-    folder, oracle = exported(name)
+    folder, oracle, note = exported(name)
     bos = oracle.encoder.tokenizer.bos_token or ""
     draw = random.Random(0)
     with ollama_server(folder / "Modelfile") as server:
         for chat, messages, tools, text, _ in chats_of(model, oracle):
+            if chat == "think block" and "reasoning in `thinking`" in note:
+                continue
             assert ollama_prompt(server, messages, tools) in (text, text.removeprefix(bos)), chat
         for _ in range(40):
             messages, tools = random_chat(draw, model.tools)

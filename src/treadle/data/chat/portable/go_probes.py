@@ -76,7 +76,10 @@ class Probe:
     @property
     def conversation(self) -> Conversation:
         system = () if self.system is None else (Message("system", self.system),)
-        return Conversation((*system, *self.messages), (_tool(1), _tool(2)) if self.tools else ())
+        messages = (
+            replace(message, reasoning=message.reasoning.strip()) for message in self.messages
+        )  # as rows are read
+        return Conversation((*system, *messages), (_tool(1), _tool(2)) if self.tools else ())
 
     @property
     def neighbours(self) -> set[str]:
@@ -146,7 +149,9 @@ def _piece(prompt: str, start: int, end: int, slots: list[Slot]) -> Piece:
 
 
 def _steps(messages: tuple[Message, ...], prompt: str) -> Iterator[Step]:
-    last_question = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
+    questions = [index for index, message in enumerate(messages) if message.role == "user"]
+    first_question = min(questions, default=-1)
+    last_question = max(questions, default=-1)
     for index, message in enumerate(messages):
         facts = _true(
             {
@@ -154,6 +159,8 @@ def _steps(messages: tuple[Message, ...], prompt: str) -> Iterator[Step]:
                 "$message.Content": message.content,
                 "$message.Thinking": message.reasoning,
                 "$message.ToolCalls": message.calls,
+                'eq $before "call"': index and messages[index - 1].calls,  # a template may print nothing of a call
+                "eq $i $firstQuestion": index == first_question,
                 "eq $i $lastQuestion": index == last_question,
                 "gt $i $lastQuestion": index > last_question,
                 "eq $i $last": index == len(messages) - 1,

@@ -6,6 +6,7 @@ be expressed, and the template refuses requests that use it.
 """
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -25,6 +26,7 @@ class Feature:
 
     words: str
     condition: str | None = None  # in Go, whether a message uses it. None if the order of the messages tells
+    needs: str | None = None  # another feature, without which the order of the messages is refused
 
 
 # Each is tried together with those before it that can be expressed.
@@ -35,8 +37,8 @@ FEATURES = {
     "greeting": Feature("a greeting from the assistant"),
     "reasoning": Feature("the reasoning of earlier answers", "$message.Thinking"),
     "tools": Feature("tools"),
-    "text with calls": Feature("text beside a tool call", "and $message.ToolCalls $message.Content"),
-    "parallel calls": Feature("several tool calls at once", "gt (len $message.ToolCalls) 1"),
+    "text with calls": Feature("text beside a tool call", "and $message.ToolCalls $message.Content", "tools"),
+    "parallel calls": Feature("several tool calls at once", "gt (len $message.ToolCalls) 1", "tools"),
 }
 # The Go that runs each kind of step for a message.
 STEPS = {
@@ -49,13 +51,19 @@ HEADER = """\
 {{- if and $messages (eq (index $messages 0).Role "system" "developer") }}
   {{- $hasSystem = true }}{{ $system = (index $messages 0).Content }}{{ $messages = slice $messages 1 }}
 {{- end }}
-{{- $before := "start" }}{{ $previous := "start" }}{{ $last := -1 }}{{ $lastQuestion := -1 }}
-{{- range $i, $message := $messages }}
-  {{- $last = $i }}{{ if eq $message.Role "user" }}{{ $lastQuestion = $i }}{{ end }}
-{{- end }}"""
+{{- $before := "start" }}{{ $previous := "start" }}"""
+# Places among the messages that a template may test. Each is the last message for which its condition holds.
+PLACES = {
+    "$last": "true",
+    "$firstQuestion": 'and (eq $message.Role "user") (lt $firstQuestion 0)',
+    "$lastQuestion": 'eq $message.Role "user"',
+}
+EACH_MESSAGE = "range $i, $message := $messages"
 KIND = '{{- $kind := $message.Role }}{{ if $message.ToolCalls }}{{ $kind = "call" }}{{ end }}'
 # Ollama drops the first messages of a chat that is too long, which may leave the rest of an exchange.
 SKIP_LEFTOVER = '{{- if and (eq $before "start") (eq $kind "assistant" "call" "tool") }}{{ continue }}{{ end }}'
+WRONG_ORDER = refusal("this model's template does not take messages of these roles in this order")
+END = " then end"
 
 
 @dataclass(frozen=True)
@@ -94,22 +102,22 @@ class GoTemplate:
 
     def text(self, system: str | None = None) -> str:
         """Return the template. `system` is the system message of a request that has none."""
-        wrong_order = refusal("this model's template does not take messages of these roles in this order")
-        body = [KIND, *block(self._unless_follows("$kind"), [SKIP_LEFTOVER, wrong_order]), action("$before = $kind")]
-        for name, feature in FEATURES.items():
-            if feature.condition and name not in self.features:
-                body += block(
-                    f"if {feature.condition}", [refusal(f"this model's template does not take {feature.words}")]
-                )
-        ending = [*block(self._unless_follows('"end"'), [wrong_order]), *_tree(self.cases.get("end", {}))]
+        if "questions" not in self.features:
+            # Ollama appends to a template that does not name `.Messages`.
+            return "\n".join(block("if .Messages", [refusal("Ollama cannot write this model's prompt. Use llama.cpp")]))
+        body = [KIND, *self._refusals()]
         for kind, opening in STEPS.items():
             if any(self.cases.get(kind, {}).values()):
                 body += block(opening, _tree(self.cases[kind]))
+        body.append(action("$before = $kind"))
+        last_kinds = [pair.removesuffix(END) for pair in self.neighbours if pair.endswith(END)]
+        ending = [*block(_unless_among("$before", last_kinds), [WRONG_ORDER]), *_tree(self.cases["end"])]
         lines = [
             *self._tags(),
             action(f"$hasSystem := {'true' if system else 'false'}") + action(f"$system := {quoted(system or '')}"),
             HEADER,
-            *block("range $i, $message := $messages", body),
+            *_places("\n".join(body)),
+            *block(EACH_MESSAGE, body),
             # A last message of the assistant's is continued, as in all of Ollama's own templates.
             *block('if ne $before "assistant"', ending),
             *self._definitions(),
@@ -126,10 +134,15 @@ class GoTemplate:
         neighbours = self.neighbours.union(*(probe.neighbours for probe in prompts))
         return replace(self, cases=cases, neighbours=neighbours, features=(*self.features, feature))
 
-    def _unless_follows(self, kind: str) -> str:
-        """Return an `if` for a kind of message that no probe had after the one before it."""
-        known = " ".join(map(quoted, sorted(self.neighbours) or [""]))
-        return f'if not (eq (print $before " then " {kind}) {known})'
+    def _refusals(self) -> Iterator[str]:
+        """Refuse a message that no probe had after the one before it, or that uses a feature which it lacks."""
+        pairs = [pair for pair in self.neighbours if not pair.endswith(END)]
+        yield from block(_unless_among('(print $before " then " $kind)', pairs), [SKIP_LEFTOVER, WRONG_ORDER])
+        for name, feature in FEATURES.items():
+            refused_already = feature.needs and feature.needs not in self.features
+            if feature.condition and name not in self.features and not refused_already:
+                reason = f"this model's template does not take {feature.words}"
+                yield from block(f"if {feature.condition}", [refusal(reason)])
 
     def _tags(self) -> list[str]:
         """Return code that never runs. Ollama reads from its shape which tags to look for in the model's answers."""
@@ -147,6 +160,18 @@ class GoTemplate:
         macros = {macro.name: macro for code in codes for macro in code.macros}
         for name in sorted(macros):
             yield from block(f"define {quoted(name)}", macros[name].source().splitlines())
+
+
+def _unless_among(value: str, known: list[str]) -> str:
+    return f"if not (eq {value} {' '.join(map(quoted, sorted(known)))})"
+
+
+def _places(code: str) -> Iterator[str]:
+    """Define those of `PLACES` that the code tests."""
+    for name, condition in PLACES.items():
+        if re.search(rf"{re.escape(name)}\b", code):
+            yield action(f"{name} := -1")
+            yield from block(EACH_MESSAGE, [f"{action(f'if {condition}')}{{{{ {name} = $i }}}}{{{{ end }}}}"])
 
 
 def _rendered(chosen: list[Probe], render: Render) -> Iterator[tuple[Probe, str]]:

@@ -188,7 +188,10 @@ def _think_blocks(template: ChatTemplate) -> Iterator[str]:
     yield f"""\
 {{%- set adapted = namespace(messages=[]) %}}
 {{%- for message in messages %}}
-    {{%- set text = message['content'] if message['role'] == 'assistant' and message['content'] is string else '' %}}
+    {{%- set text = (message['content'] or '') if message['role'] == 'assistant' else '' %}}
+    {{%- if text is not string %}}
+        {{%- set text = text[0]['text'] if text | length == 1 and text[0]['type'] == 'text' else '' %}}
+    {{%- endif %}}
     {{%- if text.lstrip().startswith('{OPEN}') and '{CLOSE}' in text %}}
         {{%- set thought = text.split('{CLOSE}')[0].split('{OPEN}')[-1] | trim %}}
         {{%- set answer = text.split('{CLOSE}')[1:] | join('{CLOSE}') | trim %}}

@@ -9,8 +9,8 @@ from treadle.data.chat.encoder import Encoder
 from treadle.data.chat.portable.go_probes import Probe
 from treadle.data.chat.portable.go_template import FEATURES, GoTemplate
 from treadle.data.chat.portable.jinja_template import fixed_variables, self_contained, without_template
-from treadle.data.chat.reasoning import CLOSE
-from treadle.data.chat.template import QUESTION, ChatTemplate
+from treadle.data.chat.reasoning import CLOSE, OPEN
+from treadle.data.chat.template import ANSWER, FOLLOW_UP, QUESTION, THINKING, ChatTemplate
 from treadle.data.formats.prompting import Prompting, Question
 from treadle.data.messages.conversation import Conversation, Message
 from treadle.data.rows import BadRow
@@ -94,6 +94,11 @@ def _think_tags(template: ChatTemplate) -> tuple[str, str] | None:
 def _template_notes(template: ChatTemplate, system: str | None) -> Iterator[str]:
     if "enable_thinking" in fixed_variables(template):
         yield "Thinking is off, as in training. llama.cpp and Ollama cannot turn it on for this export."
+    if _rewrites_think_blocks(template):
+        yield (
+            f"Send Ollama an earlier answer's reasoning in `thinking`. It may leave a {OPEN} block in the answer's "
+            "text, where training did not."
+        )
     if template.message_format.short_ids:
         yield "This model's tool calls had ids of nine letters or digits. Give llama.cpp and Ollama such ids."
     message = Conversation((Message("system", system or ""),))
@@ -104,16 +109,33 @@ def _template_notes(template: ChatTemplate, system: str | None) -> Iterator[str]
         )
 
 
+def _rewrites_think_blocks(template: ChatTemplate) -> bool:
+    """Return whether a prompt lacks an earlier answer's think block as it was written."""
+    answer = replace(ANSWER, content=f"{OPEN}{THINKING.reasoning}{CLOSE}{ANSWER.content}")
+    try:
+        prompt = template.render(template.adapt(Conversation((QUESTION, answer, FOLLOW_UP))), upto=3)
+    except BadRow:
+        return False
+    return ANSWER.content in prompt and answer.content not in prompt
+
+
 def _format_notes(prompting: Prompting) -> Iterator[str]:
     how = "in its prompt format" if prompting.prompt_format else "as plain text"
     yield f"The model is prompted without a chat template, so it is shown only a chat's last question, {how}."
 
 
 def _ollama_notes(go: GoTemplate) -> Iterator[str]:
-    for name in go.inexpressible:
+    if "questions" not in go.features:
         yield (
-            f"Ollama's templates cannot write {FEATURES[name].words} as this model's does, so Ollama refuses such "
-            "requests. llama.cpp takes them."
+            "Ollama's templates cannot write this model's prompt, so Ollama refuses every chat. Use llama.cpp, or "
+            "write the Modelfile's TEMPLATE yourself."
+        )
+        return
+    for name in go.inexpressible:
+        effect = "leaves it out" if name == "greeting" else "refuses such requests"  # see `SKIP_LEFTOVER`
+        yield (
+            f"Ollama's templates cannot write {FEATURES[name].words} as this model's does, so Ollama {effect}. "
+            "For those, use llama.cpp."
         )
     if "tools" in go.features:
         yield (
