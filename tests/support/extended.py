@@ -53,6 +53,8 @@ PATTERNS = [
     r"test_emulated_bf16_is_slow|test_two_tiles_have_the_peaks",
     r"test_tritons_compile_for_ampere_and_blackwell",
     r"test_a_sampler_process_that_dies_or_goes_silent_is_replaced",
+    r"test_verify_exports.py::test_(an_adapter_(that|passes_merged)|a_run_stands|another_run|a_lost|rows_that|a_model)",
+    r"test_verify_exports.py::test_(a_server|a_slow|the_cost|other_kinds|a_planted\w+\[(?!doubled|missing-stop|weights))",
     r"test_gpu_steps.py::\w+\[more-",
     r"test_no_sum_in_a_bf16_step_is_rounded_at_each_addend\[(gpt2|qwen2-dpo|qwen3_moe)",
     r"test_sharded_qlora_trains_on_the_right_weights\[fp16",

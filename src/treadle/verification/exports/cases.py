@@ -77,7 +77,7 @@ def cases_of(export: Export, trained: Trained, data: Path | None, rows: int) -> 
     remarks = []
     questions: list[Question] = []
     if data:
-        questions = read_questions(data, trained.prompting)
+        questions = _questions_in(data, trained)
         rows_from = f"prompts of {data.name}"
     else:
         rows_from = "held-out prompts" if trained.recipe and trained.recipe.data.evaluates else "training prompts"
@@ -99,6 +99,13 @@ def cases_of(export: Export, trained: Trained, data: Path | None, rows: int) -> 
             left_out[str(problem)] += 1
     remarks += [f"{count} left out ({reason})" for reason, count in left_out.items()]
     return Cases(list(found.values()), _probes(export, trained), rows_from, remarks)
+
+
+def _questions_in(data: Path, trained: Trained) -> list[Question]:
+    try:
+        return read_questions(data, trained.prompting)
+    except InputError as error:  # its advice is for `generate`, which has that option
+        raise InputError(str(error).replace("Name one with --column", "Put them in a column named prompt")) from None
 
 
 def _probes(export: Export, trained: Trained) -> list[Case]:

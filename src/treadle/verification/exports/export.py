@@ -147,9 +147,9 @@ def open_trained(export: Export, run: Path | None) -> Iterator[Trained]:
             if origin:
                 opened = stack.enter_context(open_exportable(origin.path, origin.step, origin.model))
         except InputError as error:
+            opened = str(error).partition(". Name another with --step")[0]  # an export is of one step
             if run:
-                raise InputError(f"--run: {error}") from None
-            opened = str(error)
+                raise InputError(f"--run: {opened}") from None
         yield Trained.of(export, opened)
 
 

@@ -28,7 +28,8 @@ def check_prompts(program: str, trained: Trained, cases: Cases, seen: Seen) -> C
     if failure := _first_failure(program, trained, plain):
         return Check("prompts", "fail", failure)
     rows = sum(not case.is_probe for case in plain)
-    what = f"{rows} {cases.rows_from} and " if rows else ""
+    rows_from = cases.rows_from.replace("prompts", "prompt", 1) if rows == 1 else cases.rows_from
+    what = f"{rows} {rows_from} and " if rows else ""
     detail = f"{program} gives {_strength(plain)} on {what}{len(plain) - rows} probes"
     return Check("prompts", "pass", "; ".join([detail, *cases.remarks]))
 

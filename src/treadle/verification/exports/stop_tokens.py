@@ -33,7 +33,7 @@ def check_stops(program: Program, trained: Trained, answers: Mapping[Case, Answe
     if not stops or None in stops.values():
         reason = f"{program.name} cannot be made to write a token" if stops else "the model has no stop token"
         return Check("stops", "pass" if ended else "skipped", f"{reason}{evidence}")
-    others = f", and not on {len(inner)} tokens that belong in answers" if inner else ""
+    others = ", and on none of the added tokens that belong in answers" if inner else ""
     detail = f"{program.name} stops on {_listed(stop_ids, trained)} ({program.stop_evidence}){others}{evidence}"
     return Check("stops", "pass", detail)
 

@@ -65,9 +65,7 @@ def ollama_server(modelfile: Path, context: int = 2048) -> Iterator[Connection]:
     program = find_program("ollama")
     address = f"{HOST}:{_free_port()}"
     connection = Connection(f"http://{address}", "ollama")
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    # Ollama copies the weights, for which /tmp may be too small.
-    with on_signals(stop_now), tempfile.TemporaryDirectory(prefix="ollama-", dir=cache_folder()) as home:
+    with _ollama_home() as home:
         environment = _environment() | {
             "HOME": home,
             "OLLAMA_MODELS": str(Path(home, "models")),
@@ -81,6 +79,19 @@ def ollama_server(modelfile: Path, context: int = 2048) -> Iterator[Connection]:
                 if process.wait():
                     raise ProgramFailed(f"`ollama create` refuses {modelfile}: {_cause_in(log)}")
             yield connection
+
+
+@contextmanager
+def _ollama_home() -> Iterator[str]:
+    """Yield a temporary folder in the cache. Ollama copies the weights, for which /tmp may be too small."""
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with on_signals(stop_now):
+        home = tempfile.mkdtemp(prefix="ollama-", dir=cache_folder())
+        try:
+            yield home
+        finally:
+            with deferring_signals():  # or a second Ctrl-C would leave that copy
+                shutil.rmtree(home, ignore_errors=True)
 
 
 @contextmanager
