@@ -7,13 +7,26 @@ import re
 from dataclasses import dataclass, field
 
 import pytest
-import torch
 
 import portable_cases as cases
 import tiny
 import tiny_vocabularies
-from portable_cases import AGAIN, ANSWER, ASK, AWKWARD, CHATS, FORMAT, SYSTEM, TOOLS, UNQUOTABLE, Oracle, Settings
+from portable_cases import (
+    AGAIN,
+    ANSWER,
+    ASK,
+    AWKWARD,
+    CHATS,
+    FORMAT,
+    KEYWORDS,
+    SYSTEM,
+    TOOLS,
+    UNQUOTABLE,
+    Oracle,
+    Settings,
+)
 from treadle import hub
+from treadle.data.chat.template import CHATML
 from treadle.recipe.sections.model import ModelSettings
 from treadle.runs.export.gguf_folder import GgufOptions, export_gguf
 from treadle.verification.exports.programs.connection import Refused
@@ -30,7 +43,7 @@ class Model:
     template: str
     vocabulary: str | None = None
     settings: Settings = field(default_factory=Settings)
-    tools: bool = False  # whether its template prints tools
+    tools: bool = False  # whether both programs can write its tools
     family: str = "llama"
 
     def tokenizer(self):
@@ -56,9 +69,11 @@ MODELS = {
     "gemma2": Model("gemma", "gemma"),
     "gemma3": Model("gemma3", "gemma", family="gemma3_text"),
     "phi3": Model("phi3", "phi3"),
+    "olmo3": Model("olmo3_instruct", "qwen2"),  # it tells absent tools from undefined ones
     "granite3.3": Model("ibm-granite/granite-3.3-2b-instruct", tools=True),
     "granite4": Model("ibm-granite/granite-4.0-350m", tools=True),
     "system": Model("llama3_2", "llama3", Settings({"system": AWKWARD}, {"date_string": "1 Jan '99"}), tools=True),
+    "keywords-system": Model("smollm2", "gpt2", Settings({"system": KEYWORDS})),
     "unquotable-system": Model("smollm2", "gpt2", Settings({"system": UNQUOTABLE})),
     "fold": Model("gemma", "gemma", Settings({"system": AWKWARD, "system_role": "fold"})),
     "drop": Model("qwen2_5", "qwen2", Settings({"system": AWKWARD, "system_role": "drop"}), tools=True),
@@ -69,13 +84,11 @@ MODELS = {
 }
 
 
-def export(model, folder, tokenizer=None, change=lambda weights: None):
+def export(model, folder, tokenizer=None):
     """Export a tiny model with this prompting. Return the export, treadle's own prompts and the notes for the user."""
     tokenizer = tokenizer or model.tokenizer()
     ids = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": tokenizer.bos_token_id, "pad_token_id": None}
     weights = tiny.build(model.family, vocab_size=len(tokenizer), max_position_embeddings=CONTEXT, **ids)
-    with torch.no_grad():
-        change(weights)
     weights.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
     model.settings.save(folder / "model")
@@ -179,3 +192,30 @@ def test_ollama_builds_treadles_prompt(name, exported):
         if not model.tools:
             with pytest.raises(Refused, match="does not support tools"):
                 ask_ollama(server, [ASK], TOOLS)
+
+
+@pytest.mark.parametrize(("name", "thinks"), [("qwen3", True), ("no-thinking", False), ("qwen2.5", False)])
+def test_ollama_offers_thinking_only_where_training_had_it(name, thinks, exported):
+    folder, oracle, _ = exported(name)
+    with ollama_server(folder / "Modelfile") as server:
+        assert ("thinking" in server.call("/api/show", {"model": OLLAMA_MODEL})["capabilities"]) == thinks
+        assert ollama_prompt(server, [ASK], think=False) == oracle.prompt([ASK], enable_thinking=False)[0]
+
+
+def test_ollama_shortens_a_long_chat_to_one_that_training_could_have(exported):
+    folder, oracle, _ = exported("gemma3")  # its template refuses a chat that begins with an answer
+    long_question = cases.says("user", "What is 12 + 345? " * 200)
+    with ollama_server(folder / "Modelfile") as server:
+        prompt = ollama_prompt(server, [SYSTEM, long_question, ANSWER, ASK], options=PARAMETERS | {"num_ctx": 512})
+    assert "<bos>" + prompt == oracle.prompt([SYSTEM, ANSWER, ASK])[0]
+
+
+def test_ollama_refuses_a_prompt_that_it_cannot_write(tmp_path):
+    tokenizer = tiny_vocabularies.tokenizer("qwen2")
+    tokenizer.chat_template = "{{ messages[0]['content'] | upper }}" + CHATML
+    folder, oracle, note = export(Model("chatml"), tmp_path, tokenizer)
+    assert "Ollama refuses every chat" in note
+    with ollama_server(folder / "Modelfile") as server, pytest.raises(Refused, match=r"Use llama\.cpp"):
+        ask_ollama(server, [ASK])
+    with llama_server(folder / "model.gguf") as server:
+        assert server.call("/apply-template", {"messages": [ASK]})["prompt"] == oracle.prompt([ASK])[0]

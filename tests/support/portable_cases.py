@@ -17,6 +17,8 @@ TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_template
 # Text that is syntax to Jinja, to Go or to a Modelfile.
 AWKWARD = 'Say "{{ 6 * 7 }}", {% raw %} {# no #} {{ .Prompt }} it\'s C:\\new\\table %s\n\tcafé 🦙 "'
 UNQUOTABLE = AWKWARD + '""\nPARAMETER stop "a"\r\n👩\u200d💻\xa0end'
+# Text that would end a Modelfile's instruction and begin others, if it were quoted carelessly.
+KEYWORDS = 'Be "brief"\nPARAMETER stop "a"\nFROM ./other.gguf\n# ""\nTEMPLATE {{ .System }}\\'
 FORMAT = {"text": "Q {'a'} {other}: {instruction}\n{input}\nA:", "system": "[{system}]\n"}
 
 

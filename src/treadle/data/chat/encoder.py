@@ -14,6 +14,7 @@ import numpy as np
 from transformers import AddedToken
 
 from treadle import hub
+from treadle.data.chat.edited_templates import ignored_edits
 from treadle.data.chat.frames import FrameCache
 from treadle.data.chat.positions import USUAL_LENGTH, has_position_table, max_length_of, positions_of, uncounted_token
 from treadle.data.chat.reasoning import ReasoningMarks
@@ -32,6 +33,7 @@ from treadle.hub import tekken
 from treadle.recipe.sections.data import DataSettings, is_jinja
 from treadle.recipe.sections.media import MediaSettings
 from treadle.recipe.sections.model import ModelSettings
+from treadle.runtime import terminal
 from treadle.runtime.errors import InputError
 from treadle.runtime.machine import cache_folder
 
@@ -114,6 +116,8 @@ class Encoder:
         An export gets what its run had, and a hub model what a run would give it. Raise BadRow for a template that
         cannot be used.
         """
+        for warning in ignored_edits(folder, prompting):
+            terminal.say(f"warning: {warning}", err=True)
         stop_ids = _named_stops(tokenizer, hub.read_generation_config(folder, config))
         template: ChatTemplate | str = "the chat template is not in use"
         if prompting.templated:

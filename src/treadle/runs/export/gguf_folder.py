@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from treadle import hub
 from treadle.data.chat.encoder import Encoder
@@ -13,9 +14,10 @@ from treadle.models.export.gguf.vocabulary import Vocabulary
 from treadle.models.export.gguf.writer import check_supported, write_adapter, write_model
 from treadle.runs.export.exportable import Exportable, RunStep, open_exportable
 from treadle.runs.export.model_card import gguf_card
-from treadle.runs.export.modelfile import modelfile
-from treadle.runs.export.origins import write_stamp
+from treadle.runs.export.modelfile import context_length, modelfile
+from treadle.runs.export.origins import run_around, write_stamp
 from treadle.runs.export.writer import Exported, check_destination, staging_for
+from treadle.runs.folder import RunFolder
 from treadle.runs.ownership import CARD, move_in
 from treadle.runtime import terminal
 from treadle.runtime.errors import InputError
@@ -43,21 +45,21 @@ def export_gguf(run: Path, out: Path, step: int | None, model: str | None, optio
         prompt = PortablePrompt.of(encoder, prompting)
         rows = opened.source.config.get_text_config().vocab_size
         vocabulary = Vocabulary.of(encoder.tokenizer, rows, encoder.stop_ids, prompt.adds_bos, prompting.templated)
-        trained_length = _trained_length(opened)
+        context = context_length(opened.source.config, encoder.max_length, _trained_length(opened))
 
         terminal.say(f"Writing the weights in {options.quant}.", err=True)
         with staging_for(out.resolve(), opened) as staging:
             contents = (opened.weights, vocabulary, prompt.jinja, opened.name, options.quant)
             if options.as_adapter:
                 rounding_note = write_adapter(staging / GGUF_BASE, staging / GGUF_ADAPTER, *contents)
-                instructions = modelfile(prompt, encoder, GGUF_BASE, GGUF_ADAPTER, trained_length)
+                instructions = modelfile(prompt, encoder, GGUF_BASE, GGUF_ADAPTER, context)
             else:
                 rounding_note = write_model(staging / GGUF_MODEL, *contents)
-                instructions = modelfile(prompt, encoder, GGUF_MODEL, None, trained_length)
+                instructions = modelfile(prompt, encoder, GGUF_MODEL, None, context)
             (staging / MODELFILE).write_text(instructions, encoding="utf-8", newline="")
             _write_tokenizer(staging / GGUF_TOKENIZER, opened, prompting, encoder.stop_ids)
             source_files.copy_licences(opened.source.folder, staging)
-            card = gguf_card(opened, prompting, options.quant, options.as_adapter)
+            card = gguf_card(opened, prompting, options.quant, options.as_adapter, context)
             (staging / CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
             write_stamp(staging, step=opened.step, format="gguf", quant=options.quant, id=opened.id)
             move_in(staging, out.resolve())
@@ -99,8 +101,13 @@ def _prompting_and_encoder(opened: Exportable, with_system: bool) -> tuple[Promp
 
 
 def _trained_length(opened: Exportable) -> int:
-    """Return the run's `data.max_length` if it set one, and otherwise 0."""
-    length = opened.recipe.data.max_length if isinstance(opened, RunStep) else None
+    """Return the run's `data.max_length` if it set one, and otherwise 0. A model's folder may lie in its run's."""
+    length: Any = None
+    if isinstance(opened, RunStep):
+        length = opened.recipe.data.max_length
+    elif run := run_around(opened.path):
+        data = RunFolder(run).settings().get("data")
+        length = data.get("max_length") if isinstance(data, dict) else None
     return length if isinstance(length, int) else 0
 
 

@@ -52,12 +52,12 @@ def model_card(run: RunStep, merged: bool) -> str:
     return _card_of_run(run, "peft" if adapter else "transformers", merged, use)
 
 
-def gguf_card(exported: Exportable, prompting: Prompting, quant: str, as_adapter: bool) -> str:
+def gguf_card(exported: Exportable, prompting: Prompting, quant: str, as_adapter: bool, context: int) -> str:
     """Return the README.md of a GGUF export."""
     files = f"--model {GGUF_BASE} --lora {GGUF_ADAPTER}" if as_adapter else f"--model {GGUF_MODEL}"
     use = [
         f"The weights are in {_code(quant)}. In this folder, with llama.cpp:",
-        _block("sh", f"llama-server {files}"),
+        _block("sh", f"llama-server {files} --ctx-size {context}"),
         "Or with Ollama, which takes the template and the stop tokens from the Modelfile:",
         _block("sh", f"ollama create my-model --file {MODELFILE}\nollama run my-model"),
     ]

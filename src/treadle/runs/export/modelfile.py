@@ -6,6 +6,7 @@ from typing import Any
 from treadle import hub
 from treadle.data.chat.encoder import Encoder
 from treadle.data.chat.portable.prompt import PortablePrompt
+from treadle.models.rope_scaling import table_limits
 
 # Ollama allocates the whole context's KV cache at once, so a model's full length could take tens of gigabytes.
 USUAL_CONTEXT = 8192
@@ -20,10 +21,20 @@ SAMPLING = {
 }
 
 
-def modelfile(
-    prompt: PortablePrompt, encoder: Encoder, model_file: str, adapter_file: str | None, trained_length: int = 0
-) -> str:
-    """Return the Modelfile for GGUF files in its own folder. The context holds at least `trained_length` tokens."""
+def context_length(config: Any, positions: int, trained_length: int) -> int:
+    """Return the context to run a model with. It holds `trained_length` tokens, if the model has the positions.
+
+    llama.cpp and Ollama pick LongRoPE's factors by the size of the context, and training by the length of the text.
+    So the context stays within the original length, unless the run went beyond it.
+    """
+    original = table_limits(config).get("longrope")
+    if original and trained_length <= original:
+        return min(positions, original)
+    return min(positions, max(USUAL_CONTEXT, trained_length))
+
+
+def modelfile(prompt: PortablePrompt, encoder: Encoder, model_file: str, adapter_file: str | None, context: int) -> str:
+    """Return the Modelfile for GGUF files in its own folder."""
     lines = [f"FROM ./{model_file}"]
     if adapter_file:
         lines.append(f"ADAPTER ./{adapter_file}")
@@ -38,7 +49,7 @@ def modelfile(
     generation = hub.read_object(Path(encoder.tokenizer.name_or_path) / "generation_config.json")
     lines += [f"PARAMETER {name} {value}" for name, value in _sampling(generation).items()]
     lines.append(f"# Ollama drops the first messages of a longer chat. The model takes {encoder.max_length} tokens.")
-    lines.append(f"PARAMETER num_ctx {min(encoder.max_length, max(USUAL_CONTEXT, trained_length))}")
+    lines.append(f"PARAMETER num_ctx {context}")
     lines.append(f'TEMPLATE """{prompt.go.text(None if has_own_line else prompt.system)}"""')
     return "\n".join(lines) + "\n"
 

@@ -128,7 +128,7 @@ def pieces(probe: Probe, prompt: str) -> Iterator[tuple[str, Facts, Piece]]:
         piece = _piece(prompt, start, end, [*step.slots, *(slot for slot in shared if start <= slot.start < end)])
         if step.slots:
             previous = step.name
-            piece += (Code(f"$previous = {quoted(previous)}"),)
+            piece += (Code(f"$previous = {'$message.Role' if step.kind == 'text' else quoted(previous)}"),)
         yield step.kind, facts, piece
         start = end
 

@@ -14,8 +14,9 @@ def quoted(text: str) -> str:
     return f'"{"".join(characters)}"'
 
 
-def action(code: str) -> str:
-    return f"{{{{- {code} }}}}"
+def action(*codes: str) -> str:
+    """Return a line that runs these in turn."""
+    return "{{- " + " }}{{ ".join(codes) + " }}"
 
 
 def block(opening: str, lines: Iterable[str]) -> list[str]:

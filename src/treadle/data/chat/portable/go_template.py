@@ -114,7 +114,7 @@ class GoTemplate:
         ending = [*block(_unless_among("$before", last_kinds), [WRONG_ORDER]), *_tree(self.cases["end"])]
         lines = [
             *self._tags(),
-            action(f"$hasSystem := {'true' if system else 'false'}") + action(f"$system := {quoted(system or '')}"),
+            action(f"$hasSystem := {'true' if system else 'false'}", f"$system := {quoted(system or '')}"),
             HEADER,
             *_places("\n".join(body)),
             *block(EACH_MESSAGE, body),
@@ -171,7 +171,7 @@ def _places(code: str) -> Iterator[str]:
     for name, condition in PLACES.items():
         if re.search(rf"{re.escape(name)}\b", code):
             yield action(f"{name} := -1")
-            yield from block(EACH_MESSAGE, [f"{action(f'if {condition}')}{{{{ {name} = $i }}}}{{{{ end }}}}"])
+            yield from block(EACH_MESSAGE, [action(f"if {condition}", f"{name} = $i", "end")])
 
 
 def _rendered(chosen: list[Probe], render: Render) -> Iterator[tuple[Probe, str]]:
@@ -199,7 +199,7 @@ def _tree(cases: Cases) -> list[str]:
     """Return the Go that picks each case's piece by its facts."""
     options = list(dict.fromkeys(cases.values()))
     if len(options) < 2:
-        return [action(code.text) for piece in options for code in piece]
+        return [action(*(code.text for code in piece)) for piece in options if piece]
     if len({piece[-1:] for piece in options}) == 1:  # all end alike
         return [*_tree({facts: piece[:-1] for facts, piece in cases.items()}), action(options[0][-1].text)]
 

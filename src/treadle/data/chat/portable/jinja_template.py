@@ -5,10 +5,11 @@ Each setting becomes a few statements before the source. A template that needs n
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from treadle.data.chat.portable.jinja_syntax import either, literal, with_preamble
+from treadle.data.chat.portable.jinja_syntax import UNDEFINED, either, literal, with_optional_parameters, with_preamble
 from treadle.data.chat.reasoning import CLOSE, OPEN
 from treadle.data.chat.template import ANSWER, FOLLOW_UP, QUESTION, RULE, THINKING, ChatTemplate, with_clock
 from treadle.data.formats.answer_rows import ALPACA
@@ -17,9 +18,12 @@ from treadle.data.messages.conversation import Conversation, Message
 from treadle.data.rows import BadRow
 from treadle.recipe.sections.data import PromptFormat
 
+CHATS = ((QUESTION,), (RULE, QUESTION), (QUESTION, ANSWER, FOLLOW_UP))  # on which a variable is tried
+
 # llama.cpp sets these on every request, asked or not, so a default would never apply. The values stand for its own.
 LLAMA_CPP_VARIABLES = {"enable_thinking": True, "date_string": "ProbeDate", "datetime": "ProbeTime"}
 LLAMA_CPP_TOKENS = ("bos_token", "eos_token")  # it sets no other token, and makes these up if the model has none
+LLAMA_CPP_UNDEFINED = ("tools", "documents")  # in a request without them. transformers makes them none
 
 HAS_SYSTEM = "messages[0]['role'] in ['system', 'developer']"
 
@@ -69,6 +73,7 @@ def self_contained(template: ChatTemplate, prompting: Prompting) -> str:
         source = template.tokenizer.get_chat_template(None, tools)
         statements = [
             *_defaults(source, _other_tokens(template.tokenizer) | dict(template.variables)),
+            *_defaults(source, {name: None for name in LLAMA_CPP_UNDEFINED if _must_be_defined(template, name)}),
             *(f"{{%- set {name} = {value} %}}" for name, value in fixed_variables(template).items()),
             *_system_statements(template, prompting),
             *_ignored_system(template, prompting),
@@ -76,7 +81,7 @@ def self_contained(template: ChatTemplate, prompting: Prompting) -> str:
             *_think_blocks(template),
             *_reasoning_asks_for_more(template),
         ]
-        return with_preamble(statements, with_clock(source))
+        return with_preamble(statements, with_clock(with_optional_parameters(source)))
 
     plain = bake(None)
     with_tools = bake([])
@@ -90,7 +95,7 @@ def fixed_variables(template: ChatTemplate) -> dict[str, str]:
     for name, value in (LLAMA_CPP_VARIABLES | dict.fromkeys(missing_tokens, "ProbeToken")).items():
         if _prompts(replace(template, variables={**template.variables, name: value})) != _prompts(template):
             # Assigning a name that nothing defines makes the variable undefined again.
-            fixed[name] = literal(template.variables[name]) if name in template.variables else "left_undefined"
+            fixed[name] = literal(template.variables[name]) if name in template.variables else UNDEFINED
     return fixed
 
 
@@ -139,10 +144,24 @@ def _other_tokens(tokenizer: Any) -> dict[str, Any]:
     return {name: token for name, token in tokenizer.special_tokens_map.items() if name not in LLAMA_CPP_TOKENS}
 
 
+def _must_be_defined(template: ChatTemplate, name: str) -> bool:
+    """Return whether a prompt changes if this variable is undefined, where it is none in training."""
+    source = with_clock(template.tokenizer.get_chat_template(None, None))
+
+    def prompt(chat: tuple[Message, ...], *statements: str) -> str | None:
+        messages = list(map(template.message_format.message, chat))
+        options = {"add_generation_prompt": True, "tokenize": False, **template.variables}
+        with suppress(Exception):  # a template is a program, and may fail in any way
+            text = with_preamble(statements, source)
+            return str(template.tokenizer.apply_chat_template(messages, chat_template=text, **options))
+        return None
+
+    return any(prompt(chat) != prompt(chat, f"{{%- set {name} = {UNDEFINED} %}}") for chat in CHATS)
+
+
 def _prompts(template: ChatTemplate) -> list[str]:
     """Render a few prompts, to tell whether a variable matters."""
-    chats = [(QUESTION,), (RULE, QUESTION), (QUESTION, ANSWER, FOLLOW_UP)]
-    return [template.try_render(*chat, upto=len(chat), tools=tools) for chat in chats for tools in (False, True)]
+    return [template.try_render(*chat, upto=len(chat), tools=tools) for chat in CHATS for tools in (False, True)]
 
 
 def _system_statements(template: ChatTemplate, prompting: Prompting) -> Iterator[str]:
