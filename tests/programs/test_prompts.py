@@ -84,11 +84,19 @@ MODELS = {
 }
 
 
-def export(model, folder, tokenizer=None):
-    """Export a tiny model with this prompting. Return the export, treadle's own prompts and the notes for the user."""
+def export(model, folder, tokenizer=None, only_token=None):
+    """Export a tiny model with this prompting. Return the export, treadle's own prompts and the notes for the user.
+
+    With `only_token`, the model writes that token whatever it is asked.
+    """
     tokenizer = tokenizer or model.tokenizer()
     ids = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": tokenizer.bos_token_id, "pad_token_id": None}
-    weights = tiny.build(model.family, vocab_size=len(tokenizer), max_position_embeddings=CONTEXT, **ids)
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": CONTEXT}
+    weights = tiny.build(model.family, tie_word_embeddings=only_token is None, **sizes, **ids)
+    if only_token is not None:
+        for name, weight in weights.named_parameters():
+            weight.data.fill_("embed" in name or "norm" in name)
+        weights.lm_head.weight.data[only_token] = 1
     weights.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
     model.settings.save(folder / "model")
@@ -219,3 +227,23 @@ def test_ollama_refuses_a_prompt_that_it_cannot_write(tmp_path):
         ask_ollama(server, [ASK])
     with llama_server(folder / "model.gguf") as server:
         assert server.call("/apply-template", {"messages": [ASK]})["prompt"] == oracle.prompt([ASK])[0]
+
+
+@pytest.mark.parametrize("name", ["qwen2.5", "qwen3", "llama3.1", "mistral-medium", "granite4"])
+def test_ollama_reads_an_answer_as_training_writes_it(name, exported, tmp_path):
+    oracle = exported(name)[1]
+    thought = {"reasoning_content": "Look it up."} if name == "qwen3" else {}
+    call = cases.calls("call00001", **thought)
+    call["tool_calls"][0]["function"]["arguments"]["city"] = "Bern"  # Ollama's own engine garbles an added token's "ü"
+    whole = oracle.prompt([ASK, call, cases.result("call00001")], TOOLS)[0]
+    answer = whole.removeprefix(oracle.prompt([ASK], TOOLS)[0])
+    answer = oracle.encoder.template.stop_pattern.split(answer)[0]
+    tokenizer = MODELS[name].tokenizer()
+    tokenizer.add_tokens(tiny_vocabularies.ordinary(answer))
+    folder, *_ = export(MODELS[name], tmp_path, tokenizer, tokenizer.convert_tokens_to_ids(answer))
+    with ollama_server(folder / "Modelfile") as server:
+        message = ask_ollama(server, [ASK], TOOLS)["message"]
+    assert message["content"].strip() == ""
+    assert message.get("thinking", "").strip() == thought.get("reasoning_content", "")
+    (found,) = message["tool_calls"]
+    assert call["tool_calls"][0]["function"].items() <= found["function"].items()
