@@ -82,8 +82,8 @@ def test_access_is_refused_before_the_model_is_read(make_recipe, hub, tmp_path):
     recipe = make_recipe(tmp_path / "no-model", output={"hub": "ada/open"})
     with pytest.raises(InputError, match=r"(?s)output.hub: cannot push to ada/open: it is public.*output.hub=null"):
         treadle.train(recipe)
-    with pytest.raises(InputError, match=r"output.hub: ada/open is the model that the run starts from"):
-        treadle.train(recipe, ["model.name=ada/open"])
+    with pytest.raises(InputError, match=r"output.hub: cannot push to ada/open: that would replace a model"):
+        treadle.train(recipe, ["model.name=ada/open", "output.hub=open", "output.hub.private=false"])
     assert not Path(recipe["output"]["dir"]).exists()
 
 
@@ -127,7 +127,7 @@ def test_saves_are_uploaded_while_training_goes_on(make_recipe, hub, capsys):
     said = capsys.readouterr().out
     assert said.count("a save was not uploaded, and training goes on: cannot push to ada/loom: ") == 1
     assert f"Pushed step 2 to {hub.url}/ada/loom" in said
-    assert not (result.folder / ".treadle/upload").exists()
+    assert not list(result.folder.glob(".treadle/*upload*"))
 
 
 def test_on_two_ranks_one_uploads_and_both_hear_of_a_refusal(make_recipe, hub, tmp_path, capfd):
@@ -143,6 +143,21 @@ def test_other_commands_leave_the_hub_alone(command, make_recipe, hub, tmp_path)
     recipe = make_recipe(data={"held_out": 2}, output={"hub": {"name": "ada/loom", "every_save": True}})
     assert status_of(command, written(recipe, tmp_path)) == 0
     assert hub.requests == []
+
+
+def test_what_a_killed_upload_left_is_cleared_away(make_recipe):
+    recipe = make_recipe()
+    run = treadle.train(recipe, ["train.steps=1"]).folder
+    (run / ".treadle/upload/.treadle-model.partial").mkdir(parents=True)
+    treadle.train(recipe, ["train.steps=2"])
+    assert not (run / ".treadle/upload").exists()
+
+
+def test_an_override_reaches_into_a_section_that_was_given_as_a_name():
+    given = {"model": {"name": "a/b"}, "objective": {"name": "distill", "teacher": "a/c"}, "output": {"hub": "a/d"}}
+    recipe = treadle.load_recipe(given, ["output.hub.every_save=true", "objective.teacher.revision=v2"])
+    assert (recipe.output.hub.name, recipe.output.hub.every_save) == ("a/d", True)
+    assert (recipe.objective.teacher.name, recipe.objective.teacher.revision) == ("a/c", "v2")
 
 
 def test_a_trainer_refuses_the_key(make_recipe):

@@ -10,6 +10,7 @@ from treadle.recipe.sections.values import ExportDtype
 from treadle.runtime import terminal
 from treadle.runtime.errors import InputError, TreadleError
 from treadle.runtime.extras import require
+from treadle.runtime.file_names import MODELFILE
 
 FORMATS = ("safetensors", "gguf")
 
@@ -47,7 +48,8 @@ def export(
         raise InputError("--public is about an upload; add --push OWNER/NAME")
     if out is None:
         writing = [step, merge, dtype, model, experts, quant]
-        if push is None or format == "gguf" or any(option is not None for option in writing):
+        must_convert = format == "gguf" and not (run / MODELFILE).is_file()
+        if push is None or must_convert or any(option is not None for option in writing):
             raise InputError("--out is missing: name a new or empty folder for the export")
         _push_existing(run, push, public, bool(with_system))
         return run
@@ -55,11 +57,13 @@ def export(
         raise InputError("--with-system is for --format gguf; a safetensors export never holds the system message")
 
     from treadle.hub.upload import check_access
+    from treadle.runs.export.needed_models import needed_by_folder
     from treadle.runs.export.origins import Origin, remember
+    from treadle.runs.export.push import push_command
     from treadle.runs.export.writer import export_run
 
     if push is not None:
-        check_access(push, private=not public)
+        check_access(push, private=not public, needed=needed_by_folder(run))
     out = Path(out).expanduser()
     source = None if model is None else str(Path(model).absolute()) if Path(model).is_dir() else os.fspath(model)
     if with_system is None:
@@ -79,7 +83,7 @@ def export(
     if exported.note:
         terminal.say(exported.note)
     if format == "gguf" and verify:
-        _verify_in_llama_cpp(out, None if push is None else _push_command(out, push, public, with_system))
+        _verify_in_llama_cpp(out, None if push is None else push_command(out, push, not public, with_system))
     if push is not None:
         _push_existing(out, push, public, with_system)
     return out
@@ -96,13 +100,7 @@ def _check_format(format: str, for_safetensors: dict[str, str | None], for_gguf:
             raise InputError(f"--{name} does not apply to {format}; {advice}")
 
 
-def _push_command(export: Path, name: str, public: bool, with_system: bool) -> list[str]:
-    """Return the command that pushes an export that is already written."""
-    flags = {"--public": public, "--with-system": with_system}
-    return ["treadle", "export", str(export), "--push", name, *(flag for flag, given in flags.items() if given)]
-
-
-def _verify_in_llama_cpp(export: Path, push_command: list[str] | None) -> None:
+def _verify_in_llama_cpp(export: Path, push_command: str | None) -> None:
     """Check a GGUF export in llama.cpp, if that is installed, and raise if it fails."""
     if not shutil.which("llama-server"):
         command = f"treadle verify {shlex.quote(str(export))}"
@@ -120,7 +118,7 @@ def _verify_in_llama_cpp(export: Path, push_command: list[str] | None) -> None:
     if failed:
         message = f"{export} is written, but it failed in llama.cpp ({', '.join(failed)})"
         if push_command:
-            message += f", and was not pushed. To push it all the same, run `{shlex.join(push_command)}`"
+            message += f", and was not pushed. To push it all the same, run `{push_command}`"
         raise TreadleError(message)
 
 
@@ -130,5 +128,7 @@ def _push_existing(folder: Path, name: str, public: bool, with_system: bool) -> 
     from treadle.runs.result import model_to_ask
 
     with model_to_ask(str(folder)) as result:
+        if result.note:
+            terminal.say(result.note)
         url = push_export(Path(result.name), name, private=not public, with_system=with_system, given=folder)
     terminal.say(f"Pushed to {url}")

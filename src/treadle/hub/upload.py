@@ -2,9 +2,9 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import sleep
 from typing import Any, TypeVar
 
@@ -44,6 +44,10 @@ class HubUnavailable(TreadleError):
     """The hub did not answer, or only with errors that may pass."""
 
 
+class WrongRepository(InputError):
+    """The repository is not to be uploaded to, so the same command would fail again."""
+
+
 @dataclass(frozen=True)
 class Uploaded:
     """A commit that is on the hub."""
@@ -52,13 +56,14 @@ class Uploaded:
     notes: list[str]
 
 
-def check_access(name: str, private: bool) -> None:
-    """Refuse a repository that an upload could not be made to. Nothing is created."""
+def check_access(name: str, private: bool, needed: Sequence[str] = ()) -> None:
+    """Refuse a repository that an upload could not be made to, or that holds a `needed` model. Nothing is created."""
     repository = parse_repository(name)
     with _connected(repository, CHECKING, progress=False) as call:
         account = _retrying(lambda: call("account"), CHECKING)
         owner = repository.owner or account["name"]
         full_name = f"{owner}/{repository.name}"
+        _check_not_needed(repository, full_name, needed)
         is_private = _retrying(lambda: call("is_private", full_name), CHECKING)
         if _token_of(account).get("role") == "read":
             raise InputError(f"cannot push to {full_name}: the token may only read. {LOG_IN}")
@@ -69,7 +74,9 @@ def check_access(name: str, private: bool) -> None:
             _check_visibility(full_name, is_private, private)
 
 
-def upload(name: str, private: bool, plan: Callable[[Branch], Commit], say: Say, progress: bool) -> Uploaded:
+def upload(
+    name: str, private: bool, plan: Callable[[Branch], Commit], say: Say, progress: bool, needed: Sequence[str] = ()
+) -> Uploaded:
     """Create the repository if need be, and make the commit that `plan` gives for what it holds.
 
     The commit is made whole or not at all. A later attempt does not send again the large files that have arrived.
@@ -80,6 +87,7 @@ def upload(name: str, private: bool, plan: Callable[[Branch], Commit], say: Say,
 
         def attempt() -> str:
             full_name = call("create", repository.id, private)
+            _check_not_needed(repository, full_name, needed)
             is_private = call("is_private", full_name)
             _check_visibility(full_name, is_private, private)
             if is_private and not private:
@@ -154,9 +162,19 @@ def _retrying(attempt: Callable[[], T], policy: RetryPolicy, say: Say = terminal
         number += 1
 
 
+def _check_not_needed(repository: Repository, full_name: str, needed: Sequence[str]) -> None:
+    """Refuse to replace a model that the upload was made from. `full_name` has the owner, which a user may omit."""
+    owner, _, name = full_name.partition("/")
+    if any(map(replace(repository, owner=owner, name=name).is_model, needed)):
+        raise WrongRepository(
+            f"cannot push to {full_name}: that would replace a model which the run starts from or learns from. "
+            f"Choose another name, or a branch such as {full_name}@tuned"
+        )
+
+
 def _check_visibility(full_name: str, is_private: bool | None, private: bool) -> None:
     if private and not is_private:
-        raise InputError(
+        raise WrongRepository(
             f"cannot push to {full_name}: it is public. Choose another name or, to publish the model, give --public "
             "or set output.hub: {name: ..., private: false}"
         )

@@ -182,6 +182,10 @@ def _override(tree: dict[str, Any], key: str, value: Any) -> None:
         field = dict(keys()).get(key)
         if field and not null_is_a_value(field):
             return
+    section = key.rpartition(".")[0]
+    name = _lookup(tree, section)
+    if isinstance(name, str) and f"{section}.name" in dict(keys()):  # a name may stand for its section
+        assign(tree, section, {"name": name})
     assign(tree, key, value)
 
 

@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -97,6 +98,11 @@ class RunFolder:
         if OwnFiles(self.path).recorded(recipe):
             return True
         return recipe.is_file() and recipe.read_bytes().startswith(HEADER.encode())
+
+    @property
+    def upload_scratch(self) -> Path:
+        """Where a save is exported for `output.hub.every_save`."""
+        return self.path / PRIVATE / "upload"
 
     def own_files(self) -> OwnFiles:
         """Return the record of which files here treadle wrote, through which all changes go."""
@@ -189,6 +195,7 @@ class RunFolder:
         for pattern in (f"{PRIVATE}-*.partial", f"evaluations/{PRIVATE}-*.partial"):
             for staged in filter(Path.is_file, self.path.glob(pattern)):  # a kill came before its rename
                 staged.unlink(missing_ok=True)
+        shutil.rmtree(self.upload_scratch, ignore_errors=True)
         return done
 
     def begin(self, recipe: Recipe, step: int) -> None:

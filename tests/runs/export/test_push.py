@@ -15,6 +15,7 @@ import tiny
 import treadle
 from treadle import InputError, TreadleError
 from treadle.runs.export.local_paths import without_paths
+from treadle.runs.export.needed_models import needed_by_recipe
 from treadle.runs.export.push import plan_commit, push_export
 from treadle.runs.export.upload_files import UploadFiles, upload_files
 from treadle.runtime.hub_client import Branch
@@ -71,9 +72,9 @@ def gguf_export(private, tmp_path):
     (folder / "tokenizer/prompting.json").write_text(json.dumps({"system": SYSTEM}))
     (folder / "Modelfile").write_text("FROM ./model.gguf\n")
 
-    def write(quant):
+    def write(quant, run="a" * 16):
         (folder / "model.gguf").write_text(f"weights in {quant}")
-        (folder / "treadle.json").write_text(json.dumps({"step": 1, "format": "gguf", "quant": quant}))
+        (folder / "treadle.json").write_text(json.dumps({"step": 1, "format": "gguf", "quant": quant, "id": run}))
         return folder
 
     return write
@@ -144,6 +145,43 @@ def test_a_gguf_of_another_type_stays_under_a_name_of_its_own(gguf_export, hub, 
     assert {"Modelfile", "tokenizer/tokenizer.json", "tokenizer/chat_template.jinja"} < files.keys()
     assert "The earlier model.gguf is now model-Q4_K_M.gguf." in capsys.readouterr().out
 
+    treadle.export(gguf_export("q8_0", run="b" * 16), format="gguf", push="ada/loom", with_system=True)
+    assert [name for name in hub.repositories["ada/loom"].files if name.endswith(".gguf")] == ["model.gguf"]
+
+
+def test_a_gguf_with_the_system_message_does_not_stay_beside_one_without(gguf_export):
+    folder = gguf_export("f16")
+    title = plan_commit(upload_files(folder, with_system=True), Branch("", {})).title
+    held = Branch("", {"model.gguf": title, "model-Q4_0.gguf": title})
+    assert plan_commit(upload_files(gguf_export("q8_0"), with_system=True), held).copy
+    (folder / "tokenizer/prompting.json").write_text("{}")
+    commit = plan_commit(upload_files(folder, with_system=False), held)
+    assert (commit.copy, commit.delete) == ({}, ["model-Q4_0.gguf"])
+
+
+@pytest.mark.parametrize("pushed", ["run", "new-export", "export", "export-without-its-run"])
+def test_the_source_model_is_never_replaced(pushed, private, hub, make_recipe, tmp_path):
+    base = {file.name: file.read_bytes() for file in (private / "base").iterdir()}
+    hub.add("ada/base", files=base)
+    run = treadle.train(make_recipe(), ["model.name=ada/base", "train.steps=1"]).folder
+    arguments = [run, tmp_path / "out"] if pushed == "new-export" else [run]
+    if pushed.startswith("export"):
+        arguments = [treadle.export(run, tmp_path / "out")]
+    if pushed == "export-without-its-run":
+        shutil.rmtree(run)
+    with pytest.raises(InputError, match=r"ada/base: that would replace a model.*@tuned$"):
+        treadle.export(*arguments, push="base")
+    assert hub.repositories["ada/base"].files == base
+    treadle.export(*arguments, push="ada/base@tuned")
+    assert hub.repositories["ada/base"].files == base
+
+
+def test_a_recipe_needs_its_teacher_its_branch_and_its_adapter():
+    cached = f"/cache/models--ada--first-stage/snapshots/{'a' * 40}"
+    model = {"name": "ada/base", "revision": "v2", "adapter": cached}
+    recipe = treadle.load_recipe({"model": model, "objective": {"name": "distill", "teacher": "mill/large"}})
+    assert set(needed_by_recipe(recipe)) == {"ada/base", "ada/base@v2", "ada/first-stage", "mill/large"}
+
 
 def test_the_users_files_on_the_hub_stay_or_are_named():
     whole = UploadFiles(dict.fromkeys(["README.md", "config.json", "model.safetensors"], b""), [], 2, quant=None)
@@ -161,10 +199,14 @@ def test_the_users_files_on_the_hub_stay_or_are_named():
 
 
 def test_a_gguf_adapter_replaces_a_whole_gguf_and_leaves_safetensors():
-    adapter = UploadFiles(dict.fromkeys(["base.gguf", "adapter.gguf"], b""), [], None, quant="F16")
-    held = {"model.gguf": "Upload step 1 as F16 GGUF with treadle", "model.safetensors": OURS, "Modelfile": "Edit"}
+    adapter = UploadFiles(dict.fromkeys(["base.gguf", "adapter.gguf"], b""), [], None, quant="F16", id="b")
+    held = {"model.gguf": "Upload step 1 (a) as F16 GGUF with treadle", "model.safetensors": OURS, "Modelfile": "Edit"}
     commit = plan_commit(adapter, Branch("", held))
-    assert (commit.title, commit.delete, commit.copy) == ("Upload a model as F16 GGUF with treadle", ["model.gguf"], {})
+    assert (commit.title, commit.delete, commit.copy) == (
+        "Upload a model (b) as F16 GGUF with treadle",
+        ["model.gguf"],
+        {},
+    )
 
 
 def test_what_is_not_to_be_shared_is_refused_before_any_request(private, merged, gguf_export, hub, tmp_path):
@@ -174,11 +216,9 @@ def test_what_is_not_to_be_shared_is_refused_before_any_request(private, merged,
 
     refused(gguf_export("f16"), "system message.*--with-system")
     refused(private, "is not an export")
-    refused(tmp_path / "missing", "is not an export")
+    refused(tmp_path / "missing", "no such folder")
 
     adapter = shutil.copytree(private / "run/model", tmp_path / "adapter")
-    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "Ada/loom"}))
-    refused(adapter, "would replace its own base")
     shutil.copy(private / "run/tokenizer/prompting.json", adapter)
     refused(adapter, "system message")
 
@@ -191,6 +231,14 @@ def test_what_is_not_to_be_shared_is_refused_before_any_request(private, merged,
     (tmp_path / "shard").replace(shard)
     refused(merged, "path in its metadata")
     assert hub.requests == []
+
+
+def test_an_adapter_does_not_replace_its_base(private, hub, tmp_path):
+    adapter = shutil.copytree(private / "run/model", tmp_path / "adapter")
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "Ada/loom"}))
+    hub.add("ada/loom")
+    with pytest.raises(InputError, match="would replace a model"):
+        push_export(adapter, "loom", private=True)
 
 
 def test_paths_are_taken_out_and_what_only_looks_like_one_stays(tmp_path):
@@ -218,6 +266,7 @@ def test_paths_are_taken_out_and_what_only_looks_like_one_stays(tmp_path):
 def test_the_card_of_a_format_1_export_is_left_out(tmp_path):
     old_runs.unpack("format1", tmp_path)
     assert "chats.jsonl" in (tmp_path / "runs/sft/model/README.md").read_text()
+    (tmp_path / "runs/sft/model/prompting.json").write_text("{}")  # as after a resume, which keeps an edited card
     files = upload_files(tmp_path / "runs/sft/model", with_system=False)
     assert "adapter_model.safetensors" in files.contents
     assert "README.md" not in files.contents

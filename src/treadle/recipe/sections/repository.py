@@ -36,8 +36,9 @@ class Repository:
         return f"{self.owner}/{self.name}" if self.owner else self.name
 
     def is_model(self, model: str) -> bool:
-        """Return whether this is the main branch of the model with this hub name."""
-        return self.owner is not None and self.branch in (None, "main") and self.id.lower() == model.lower()
+        """Return whether this is the model `OWNER/NAME`, on its main branch, or `OWNER/NAME@BRANCH`."""
+        name, _, branch = model.partition("@")
+        return self.id.lower() == name.lower() and (self.branch or "main") == (branch or "main")
 
 
 def check_repository(text: str) -> str:

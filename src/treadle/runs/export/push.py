@@ -5,9 +5,9 @@ import re
 import shlex
 from pathlib import Path
 
-from treadle.hub.upload import Say, parse_repository, upload
-from treadle.recipe.sections.repository import Repository
+from treadle.hub.upload import Say, WrongRepository, parse_repository, upload
 from treadle.runs.export.local_paths import shared_base
+from treadle.runs.export.needed_models import needed_by_folder
 from treadle.runs.export.upload_files import (
     GGUF_FILES,
     SAFETENSORS_FILES,
@@ -19,12 +19,12 @@ from treadle.runs.export.upload_files import (
 )
 from treadle.runs.ownership import CARD
 from treadle.runtime import terminal
-from treadle.runtime.errors import InputError, TreadleError
+from treadle.runtime.errors import TreadleError
 from treadle.runtime.file_names import ADAPTER_CONFIG, GGUF_BASE, GGUF_MODEL
 from treadle.runtime.hub_client import Branch, Commit
 
 # A file on the hub is ours if the last commit that changed it has such a title. Any other is the user's.
-OUR_TITLE = re.compile(r"Upload (step \d+|a model)( as (?P<quant>\w+) GGUF)? with treadle")
+OUR_TITLE = re.compile(r"Upload (step \d+|a model)( \((?P<id>\w+)\) as (?P<quant>\w+) GGUF)? with treadle")
 # Weights that a loader could take in place of the new ones. vLLM prefers Mistral's `consolidated` files.
 LOADED_WEIGHTS = (
     "model.safetensors",
@@ -35,6 +35,10 @@ LOADED_WEIGHTS = (
     "adapter_model.bin",
 )
 ANY_WEIGHTS = ("*.safetensors", "*.gguf", "pytorch_model*.bin")
+LOCAL_BASE = (
+    "Its base model is a local folder, so the uploaded adapter names none. Load the base yourself, and then the "
+    "adapter with PeftModel.from_pretrained; or push a whole model, with --out DIR --merge."
+)
 
 
 def push_export(
@@ -49,22 +53,30 @@ def push_export(
 ) -> str:
     """Upload an export to the repository `name`, and return its URL.
 
-    One that holds the run's system message is refused unless `with_system`. `given` is what the user should name to
-    try again, if not `folder`. `say` gets the notes, and with `progress` a terminal shows bars.
+    One that holds the run's system message is refused unless `with_system`. `given` is the run, if `folder` is only a
+    temporary export of it. `say` gets the notes, and with `progress` a terminal shows bars.
     """
-    repository = parse_repository(name)
+    parse_repository(name)
+    given = given or folder
     files = upload_files(folder, with_system)
-    notes = _base_notes(folder, repository) if ADAPTER_CONFIG in files.contents else []
+    needed = [*needed_by_folder(folder), *needed_by_folder(given)]
     try:
-        uploaded = upload(name, private, functools.partial(plan_commit, files), say, progress)
+        uploaded = upload(name, private, functools.partial(plan_commit, files), say, progress, needed)
+    except WrongRepository:
+        raise
     except TreadleError as error:
-        kept = given or folder
-        command = ["treadle", "export", str(kept), "--push", name]
-        command += [flag for flag, on in {"--public": not private, "--with-system": with_system}.items() if on]
-        raise type(error)(f"{error}.\n{kept} is intact. To try again: {shlex.join(command)}") from None
-    for note in [*files.notes, *notes, *uploaded.notes]:
+        command = push_command(given, name, private, with_system)
+        raise type(error)(f"{error}.\n{given} is intact. To try again: {command}") from None
+    names_no_base = ADAPTER_CONFIG in files.contents and shared_base(folder) is None
+    for note in [*files.notes, *([LOCAL_BASE] if names_no_base else []), *uploaded.notes]:
         say(note)
     return uploaded.url
+
+
+def push_command(folder: Path, name: str, private: bool, with_system: bool) -> str:
+    """Return the command that pushes an export which is already written, or a run's result."""
+    flags = [flag for flag, on in {"--public": not private, "--with-system": with_system}.items() if on]
+    return shlex.join(["treadle", "export", str(folder), "--push", name, *flags])
 
 
 def plan_commit(files: UploadFiles, branch: Branch) -> Commit:
@@ -76,12 +88,18 @@ def plan_commit(files: UploadFiles, branch: Branch) -> Commit:
         del add[CARD]
         notes.append(f"The repository's {CARD} is yours, so it stays. Delete it there to get the model card.")
 
-    delete = [name for name in branch.files if name not in add and _is_stale(name, name in ours, files.quant)]
-    copy = {}
-    for name in (GGUF_MODEL, GGUF_BASE):
-        earlier_quant = ours[name]["quant"] if name in ours else None
-        if files.quant and earlier_quant not in (None, files.quant):
-            copy[_with_quant(name, earlier_quant)] = name
+    # Of GGUF files in other types, only the same model's go with the new Modelfile, adapter and card.
+    same_model = {name: title["quant"] for name, title in ours.items() if files.quant and title["id"] == files.id}
+    delete = [
+        name
+        for name in branch.files
+        if name not in add and _is_stale(name, name in ours, name in same_model, files.quant)
+    ]
+    copy = {
+        _with_quant(name, same_model[name]): name
+        for name in (GGUF_MODEL, GGUF_BASE)
+        if same_model.get(name, files.quant) != files.quant
+    }
     notes += [f"The earlier {old} is now {new}." for new, old in copy.items()]
 
     removed = [name for name in delete if name not in copy.values()]
@@ -97,11 +115,12 @@ def plan_commit(files: UploadFiles, branch: Branch) -> Commit:
     return Commit(_title(files), add, delete, copy, notes)
 
 
-def _is_stale(name: str, is_ours: bool, quant: str | None) -> bool:
+def _is_stale(name: str, is_ours: bool, is_same_model: bool, quant: str | None) -> bool:
     """Return whether a file on the hub that the new export lacks must go. Files of the other format may stay."""
     if quant:
         same_quant = name in (_with_quant(GGUF_MODEL, quant), _with_quant(GGUF_BASE, quant))
-        return is_ours and (same_quant or matches(name, GGUF_FILES) or is_licence(name))
+        of_another_model = matches(name, ["*.gguf"]) and not is_same_model
+        return is_ours and (same_quant or of_another_model or matches(name, GGUF_FILES) or is_licence(name))
     if matches(name, (*SAFETENSORS_FILES, *LOADED_WEIGHTS)):
         return True
     return is_ours and (matches(name, ["*.safetensors", "*.py"]) or is_licence(name))
@@ -114,17 +133,6 @@ def _with_quant(name: str, quant: str) -> str:
 
 def _title(files: UploadFiles) -> str:
     what = "a model" if files.step is None else f"step {files.step}"
-    return f"Upload {what} as {files.quant} GGUF with treadle" if files.quant else f"Upload {what} with treadle"
-
-
-def _base_notes(adapter: Path, repository: Repository) -> list[str]:
-    """Say so if an adapter's base is not on the hub, and refuse to put the adapter in its base's place."""
-    base = shared_base(adapter)
-    if base is None:
-        return [
-            "Its base model is a local folder, so the uploaded adapter names none. Load the base yourself, and then "
-            "the adapter with PeftModel.from_pretrained; or push a whole model, with --merge."
-        ]
-    if repository.is_model(base):
-        raise InputError(f"cannot push to {base}: the adapter would replace its own base model. Choose another name")
-    return []
+    if files.quant:
+        what += f" ({files.id}) as {files.quant} GGUF"
+    return f"Upload {what} with treadle"

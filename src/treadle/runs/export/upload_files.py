@@ -1,5 +1,6 @@
 """The files of an export that go to the hub. They are named here, since the folder may hold anything."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -36,6 +37,7 @@ SAFETENSORS_FILES = (*TOKENIZER_FILES, *ADAPTER_FILES, *EXTRA_FILES, EXTRA_TENSO
 GGUF_FILES = (GGUF_MODEL, GGUF_BASE, GGUF_ADAPTER, MODELFILE, *(f"{GGUF_TOKENIZER}/{name}" for name in TOKENIZER_FILES))
 # The files that can hold a path. In a vocabulary or a template, what looks like one is the model's own text.
 MAY_HOLD_PATHS = (*source_files.CONFIGS, ADAPTER_CONFIG, hub.BASE_CONFIG, hub.CONFIG_OVERRIDES, hub.MEDIA, CARD)
+RECIPE_IN_CARD = b"## Recipe\n\nThe settings that differ from the defaults."  # as a format-1 export's card has it
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,13 @@ class UploadFiles:
     notes: list[str]  # for the user, on what is left out
     step: int | None
     quant: str | None  # of a GGUF export
+    id: str | None = None  # which GGUF exports share if they differ only in `quant`
 
 
 def upload_files(folder: Path, with_system: bool) -> UploadFiles:
     """Return the files that an export wrote, without local paths. Refuse one that is not whole, or not to be shared."""
+    if not folder.is_dir():
+        raise InputError(f"{folder}: there is no such folder")
     stamp = stamp_of(folder)
     if not stamp and not (folder / "config.json").is_file():  # a converted model or a merged adapter has no stamp
         raise InputError(f"{folder} is not an export, as it has no {EXPORT_STAMP}. To write one, add --out DIR")
@@ -63,7 +68,7 @@ def upload_files(folder: Path, with_system: bool) -> UploadFiles:
     notes = []
     if strays := [name for name in present if name not in names]:
         notes.append(f"Not uploaded, since an export does not write them: {listed(strays)}.")
-    if stamp and not is_gguf and hub.PROMPTING not in names and CARD in names:  # a format-1 export
+    if CARD in names and RECIPE_IN_CARD in (folder / CARD).read_bytes().replace(b"\r", b""):
         names.remove(CARD)
         notes.append(
             f"{CARD} is not uploaded: an earlier release wrote the recipe into it. --out DIR writes a new one."
@@ -76,6 +81,7 @@ def upload_files(folder: Path, with_system: bool) -> UploadFiles:
         notes=notes,
         step=step if isinstance(step, int) else None,
         quant=str(stamp.get("quant")).upper() if is_gguf else None,
+        id=_gguf_id(folder, stamp, GGUF_ADAPTER in names) if is_gguf else None,
     )
 
 
@@ -92,6 +98,12 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 def is_licence(name: str) -> bool:
     return matches(name, hub.LICENCES) and bool(source_files.LICENCE.fullmatch(name))
+
+
+def _gguf_id(folder: Path, stamp: dict[str, object], as_adapter: bool) -> str:
+    """Return a digest of what a GGUF export was made from, and of how it is prompted."""
+    prompting = (folder / GGUF_TOKENIZER / hub.PROMPTING).read_bytes()
+    return hashlib.sha256(f"{stamp.get('id')} {as_adapter}".encode() + prompting).hexdigest()[:8]
 
 
 def _written_names(folder: Path, present: list[str], is_gguf: bool) -> list[str]:
@@ -137,5 +149,5 @@ def _refuse_system_message(folder: Path) -> None:
         if prompting and prompting.system:
             raise InputError(
                 f"{folder} holds the run's system message, which an upload would share. Give --with-system to share "
-                "it, or export the run again with --out and --push, which leaves it out"
+                "it, or repeat the command that exported it with a new --out and --no-system"
             )

@@ -9,16 +9,15 @@ from pathlib import Path
 
 from treadle.hub.upload import HubUnavailable, check_access
 from treadle.recipe.sections.output import HubSettings
-from treadle.recipe.sections.repository import Repository
 from treadle.recipe.settings import Recipe
 from treadle.reporting.display import Display
 from treadle.runs.best import result_of
 from treadle.runs.checkpoint.files import saved_steps
+from treadle.runs.export.needed_models import needed_by_recipe
 from treadle.runs.export.push import push_export
 from treadle.runs.export.writer import export_run
 from treadle.runs.folder import RunFolder
-from treadle.runs.ownership import PRIVATE
-from treadle.runtime.errors import InputError, TreadleError, first_line
+from treadle.runtime.errors import TreadleError, first_line
 from treadle.runtime.workers.worker import Worker
 
 WITHOUT_HUB = "To train without uploading, add output.hub=null."
@@ -26,10 +25,8 @@ WITHOUT_HUB = "To train without uploading, add output.hub=null."
 
 def check_hub(hub: HubSettings, recipe: Recipe, display: Display) -> None:
     """Refuse a repository that the result could not be uploaded to. An outage does not keep a run from resuming."""
-    if Repository.parse(hub.name).is_model(recipe.model.name):
-        raise InputError(f"output.hub: {hub.name} is the model that the run starts from and needs; choose another name")
     try:
-        check_access(hub.name, hub.private)
+        check_access(hub.name, hub.private, needed_by_recipe(recipe))
     except TreadleError as error:
         if not (isinstance(error, HubUnavailable) and saved_steps(RunFolder.of(recipe).checkpoints)):
             raise type(error)(f"output.hub: {error}.\n{WITHOUT_HUB}") from None
@@ -55,7 +52,7 @@ class SavePusher:
         self._hub = hub
         self._folder = folder
         self._display = display
-        self._scratch = folder.path / PRIVATE / "upload"
+        self._scratch = folder.upload_scratch
         self._worker: Worker | None = None
 
     def push(self) -> None:
@@ -99,8 +96,16 @@ class _ExportAndPush:
         notes: list[str] = []
         shutil.rmtree(self._scratch, ignore_errors=True)
         try:
-            exported = export_run(self._folder.path, self._scratch, step=None, merge=False, dtype=None)
-            url = push_export(self._scratch, self._hub.name, self._hub.private, say=notes.append, progress=False)
+            # The files are staged beside `out`, so it lies inside the folder that is removed.
+            exported = export_run(self._folder.path, self._scratch / "model", step=None, merge=False, dtype=None)
+            url = push_export(
+                exported.path,
+                self._hub.name,
+                self._hub.private,
+                given=self._folder.path,
+                say=notes.append,
+                progress=False,
+            )
         finally:
             shutil.rmtree(self._scratch, ignore_errors=True)
         assert exported.step
