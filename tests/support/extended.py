@@ -19,7 +19,8 @@ PATTERNS = [
     r"^tests/programs/",  # they need llama.cpp and Ollama, which scripts/test-gguf.sh installs
     r"test_gguf_weights.py::test_a_run_computes\w+\[(?!rslora|untied|experts|scaled-queries|qlora|dora)",
     r"test_gguf_weights.py::test_(the_file_computes\w+\[.*-layers|a_quant_rounds\w+\[q)",
-    r"test_context_length.py::\w+\[(longrope-within|usual|few-positions)",
+    r"test_context_length.py::\w+\[(longrope-within|usual|long-rows|few-positions)",
+    r"test_portable.py::\w+\[(short-macro-call|syntax)",
     r"test_stock_template.py::test_a_run_from_an_export\w+\[format",
     r"test_upload.py::test_(an_organisation|a_server_without|a_bad_token|with_xet|a_commit_by_another)",
     r"test_upload.py::\w+\[(organisation|fine-grained|not-writable|too-large|long-limit)",
