@@ -205,6 +205,7 @@ SENTENCEPIECE = {
     ),
 }
 KINDS = (*BYTE_LEVEL, *SENTENCEPIECE)
+SAMPLE_CHAT = [{"role": role, "content": "Name a fibre."} for role in ("user", "assistant", "user")]
 
 
 def tokenizer(kind, size=SIZE, **changes):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gguf import Keys
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from treadle.models.export.gguf.tokenizer_json import Step, TokenizerJson, listed, unsupported
 
@@ -43,12 +44,22 @@ ASCII_CASE_NOTE = (
     "llama.cpp only approximates this tokenizer's regex: words with combining marks (as in Hindi and Thai), or with "
     "capitals beyond A-Z, may get other tokens than in training."
 )
+TILDE_NOTE = (
+    "llama.cpp does not count ~ as a symbol, as this tokenizer's regex does: text next to one may get other tokens "
+    "than in training."
+)
+WIDE_SPACE_NOTE = (
+    "llama.cpp only approximates this tokenizer's regex: whitespace beyond ASCII, such as the ideographic space, may "
+    "get other tokens than in training."
+)
 NFC_NOTE = (
     "llama.cpp and Ollama lack this tokenizer's NFC normalizer: an accent typed as a separate character gets other "
     "tokens than in training. Most text is in NFC already; normalise any that is not before you send it."
 )
 # llama.cpp requires merges, and `gguf` writes no empty list. No byte is written as this character.
 IDLE_MERGE = "▁ ▁"
+# The bytes of UTF-8 text, but for those that begin only characters of the unassigned planes 4 to 11.
+TEXT_BYTES = (*range(0xC0), *range(0xC2, 0xF1), 0xF3, 0xF4)
 
 
 @dataclass(frozen=True)
@@ -63,15 +74,15 @@ class Pretokenizer:
 
 PRETOKENIZERS = (
     Pretokenizer("gpt-2", (GPT2,)),
-    # SmolLM and Granite 3. "smollm" and "starcoder" split alike, but Ollama's own engine knows only this name.
+    # "smollm" and "starcoder" split alike, but Ollama's own engine knows only this name.
     Pretokenizer("refact", (DIGIT, GPT2)),
     Pretokenizer("llama-bpe", (LLAMA3,), ignore_merges=True),
     Pretokenizer("dbrx", (LLAMA3,)),  # Phi-4 and Granite 4
     Pretokenizer("qwen2", (QWEN2,)),
     Pretokenizer("tekken", (TEKKEN,), ignore_merges=True, note=ASCII_CASE_NOTE),
     Pretokenizer("gpt-4o", (GPT4O,), note=ASCII_CASE_NOTE),  # Phi-4-mini
-    Pretokenizer("deepseek-v3", DEEPSEEK3),
-    Pretokenizer("deepseek-coder", DEEPSEEK_CODER),
+    Pretokenizer("deepseek-v3", DEEPSEEK3, note=TILDE_NOTE),
+    Pretokenizer("deepseek-coder", DEEPSEEK_CODER, note=WIDE_SPACE_NOTE),
 )
 
 
@@ -91,6 +102,12 @@ def byte_level_keys(config: TokenizerJson) -> tuple[dict[str, Any], list[str]]:
         notes.append(
             f"llama.cpp's pre-tokenizer {pretokenizer.name} differs from this tokenizer in ignore_merges, so these "
             f"words get other tokens than in training: {listed(words)}."
+        )
+    characters = bytes_to_unicode()
+    if missing := [f"0x{byte:02X}" for byte in TEXT_BYTES if characters[byte] not in config.vocab]:
+        notes.append(
+            f"This tokenizer has no token for the bytes {listed(missing)}. In llama.cpp, the text around one may get "
+            "other tokens than in training."
         )
     keys = {
         Keys.Tokenizer.MODEL: "gpt2",

@@ -47,6 +47,10 @@ def sentencepiece_keys(config: TokenizerJson, tokens: list[str], prompt: str) ->
         )
     if words := [word for word, pieces in config.unreachable_tokens().items() if pieces == 2]:
         notes.append(f"llama.cpp builds the tokens {listed(words)}, for which this tokenizer has no merge.")
+    if any(SPACE in text for text in merged_added_tokens(config)):
+        notes.append(
+            f"In llama.cpp, text with a run of the character {SPACE} (U+2581) may get other tokens than in training."
+        )
 
     scores: dict[str, float] = {run: len(run) for run in _whitespace_runs(config)}
     for rank, (left, right) in enumerate(config.merges):

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from gguf import GGUFValueType, GGUFWriter, Keys, TokenType
 
+from treadle.models.export.gguf.ollama_tokenizer import own_engine_notes
 from treadle.models.export.gguf.pretokenizers import byte_level_keys, is_byte_level
 from treadle.models.export.gguf.sentencepiece import BYTE_TOKENS, merged_added_tokens, sentencepiece_keys
 from treadle.models.export.gguf.stop_tokens import STOPS_BY_TEXT, stop_keys
@@ -18,6 +19,9 @@ VISIBLE_TAG = re.compile(r"think|reasoning|tool|function|python_tag|\[ARGS\]|\[C
 PHI3_NAME = re.compile(r"(phi)-?(3)", re.IGNORECASE)
 PHI3_UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}
 PHI3_REQUIRED = PHI3_UNSTRIPPED | {"</s>"}  # without these, llama.cpp cannot load a model of that name
+ASCII_STRIP_NOTE = (
+    "After an added token, llama.cpp strips only ASCII whitespace, and training also a no-break space and the like."
+)
 SAMPLE_CHAT = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 2 + ("user",)]
 
 
@@ -28,12 +32,22 @@ class Vocabulary:
     keys: dict[str, Any]
     notes: list[str]  # for the user: where no value of the keys achieves that
     strips_like_phi3: bool
+    config: TokenizerJson
 
     @classmethod
-    def of(cls, tokenizer: Any, rows: int, stop_ids: list[int], adds_bos: bool, templated: bool = True) -> Self:
+    def of(
+        cls,
+        tokenizer: Any,
+        rows: int,
+        stop_ids: list[int],
+        adds_bos: bool,
+        templated: bool = True,
+        plain_prompt: str = "Hello",
+    ) -> Self:
         """Convert a tokenizer for an embedding of `rows` rows. Raise InputError if llama.cpp cannot imitate it.
 
         `adds_bos` says whether the program puts BOS before each prompt, and `templated` whether prompts are chats.
+        If they are not, `plain_prompt` is a typical one.
         """
         config = TokenizerJson.of(tokenizer)
         stop_ids = _usable_stops(stop_ids, rows)
@@ -45,7 +59,8 @@ class Vocabulary:
             types = _added_types(config, stop_ids)
         else:
             tokens = _padded(texts, rows)
-            model_keys, model_notes = sentencepiece_keys(config, tokens, _usual_prompt(tokenizer, templated))
+            prompt = _usual_chat(tokenizer) if templated and tokenizer.chat_template else plain_prompt
+            model_keys, model_notes = sentencepiece_keys(config, tokens, prompt)
             types = _added_types(config, stop_ids)
             types |= dict.fromkeys(merged_added_tokens(config), TokenType.NORMAL)
             types |= dict.fromkeys(BYTE_TOKENS, TokenType.BYTE)
@@ -60,9 +75,14 @@ class Vocabulary:
         strips_like_phi3, strip_notes = _stripping(config, tokens)
         return cls(
             keys=model_keys | token_keys | _named_tokens(tokenizer, rows, stop_ids[0], adds_bos) | end_keys,
-            notes=[*model_notes, *strip_notes, *row_notes, *stop_notes],
+            notes=[*model_notes, *strip_notes, *_overlap_notes(config), *row_notes, *stop_notes],
             strips_like_phi3=strips_like_phi3,
+            config=config,
         )
+
+    def ollama_notes(self, architecture: str) -> list[str]:
+        """Return the further notes for a GGUF architecture that Ollama runs with an engine of its own."""
+        return list(own_engine_notes(self.config, self.keys, architecture))
 
     def write(self, writer: GGUFWriter) -> None:
         """Add the keys to a file. Its `general.name` must come from `model_name`."""
@@ -115,7 +135,15 @@ def _without_false_stops(texts: dict[int, str], tokenizer: Any, stop_ids: list[i
 
 def _padded(texts: dict[int, str], rows: int) -> list[str]:
     """Return a token for each row. llama.cpp needs them all to differ."""
-    return [texts.get(index) or f"[PAD{index}]" for index in range(rows)]
+    taken = set(texts.values())
+
+    def filler(index: int) -> str:
+        text = f"[PAD{index}]"
+        while text in taken:
+            text = f"[{text}]"
+        return text
+
+    return [texts.get(index) or filler(index) for index in range(rows)]
 
 
 def _added_types(config: TokenizerJson, stop_ids: list[int]) -> dict[str, TokenType]:
@@ -158,17 +186,30 @@ def _stripping(config: TokenizerJson, tokens: list[str]) -> tuple[bool, list[str
     # Phi-3's template has a newline after each role, so its tokens count for more than any number of added ones.
     as_phi3 = PHI3_REQUIRED.issubset(tokens) and any(token.rstrip and token.special for token in added)
     wrong = misfits(as_phi3)
+    cause = "gives every added token Phi-3's rstrip, and " if as_phi3 else ""
     note = (
-        f"llama.cpp cannot follow the lstrip, rstrip or single_word setting of {listed(wrong)}: "
+        f"llama.cpp {cause}cannot follow the lstrip, rstrip or single_word setting of {listed(wrong)}: "
         "whitespace or letters next to such a token get other tokens than in training."
     )
-    return as_phi3, [note] if wrong else []
+    notes = [note] if wrong else []
+    return as_phi3, [*notes, ASCII_STRIP_NOTE] if as_phi3 else notes
 
 
-def _usual_prompt(tokenizer: Any, templated: bool) -> str:
-    """Return a prompt like those that the model is given."""
-    if not (templated and tokenizer.chat_template):
-        return "Hello"
+def _overlap_notes(config: TokenizerJson) -> list[str]:
+    """Return a note on added tokens whose end begins another. transformers takes the first, llama.cpp the longer."""
+    added = [token.content for _, token in sorted(config.added.items())]
+    mixed = [text for text in added if len(set(text)) > 1]  # both cut a run of one character alike
+    starts = {text[:cut] for text in mixed for cut in range(1, len(text))}
+    overlapping = [text for text in mixed if any(text[cut:] in starts for cut in range(1, len(text)))]
+    note = (
+        f"The end of {listed(overlapping)} is also the start of an added token. Where the two overlap in a text, "
+        "llama.cpp may find the second, and training found the first."
+    )
+    return [note] if overlapping else []
+
+
+def _usual_chat(tokenizer: Any) -> str:
+    """Return a prompt like those that a chat model is given."""
     try:
         return str(tokenizer.apply_chat_template(SAMPLE_CHAT, tokenize=False, add_generation_prompt=True))
     except Exception:  # a template may raise anything, for example if it needs a system message or a variable
