@@ -112,6 +112,19 @@ def test_a_folder_converts_without_its_run(kind, run, to_gguf, tmp_path):
     assert_same_logits(tmp_path / "out", merged)
 
 
+def test_a_runs_model_folder_is_exported_as_the_run_unless_it_was_edited(make_recipe, to_gguf, tmp_path):
+    recipe = make_recipe(lora={"rank": 2}, optimizer={"lr": 1e-7}, train={"steps": 1})
+    result = treadle.train(recipe)
+    assert "Rounding to f16 has lost about" in to_gguf(result.model)[1]
+    origin = origin_of(tmp_path / "out")
+    assert (origin.path, origin.step) == (result.folder, 1)
+
+    template = result.model / "chat_template.jinja"
+    template.write_text("{# edited #}" + template.read_text())
+    assert "measured only when the run's folder is exported" in to_gguf(result.model, out="edited")[1]
+    assert "model.gguf" in files_holding("{# edited #}", tmp_path / "edited")
+
+
 def test_a_released_run_exports(to_gguf, tmp_path, monkeypatch):
     old_runs.unpack("release_runs", tmp_path)
     monkeypatch.chdir(tmp_path)

@@ -76,7 +76,7 @@ def export(
         exported = export_gguf(run, out, step, source, options)
     else:
         exported = export_run(run, out, step, bool(merge), dtype, source, experts)
-    remember(out, Origin(run, exported.step.step if exported.step else None, source))
+    remember(out, Origin(exported.made_from, exported.step.step if exported.step else None, source))
 
     if exported.step:
         terminal.say(f"Exported {exported.step}.")

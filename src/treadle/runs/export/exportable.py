@@ -1,7 +1,7 @@
 """Opens what `treadle export` is given: a run's checkpoint, an adapter's folder or a model's folder."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,8 +21,9 @@ from treadle.runs.best import ResultStep, result_of
 from treadle.runs.checkpoint.files import pinned, saved_steps
 from treadle.runs.checkpoint.format import ID_LENGTH, Checkpoint, DamagedCheckpoint, checkpoint_id
 from treadle.runs.checkpoint.input_record import InputRecord
-from treadle.runs.export.origins import run_around
+from treadle.runs.export.origins import run_around, stamp_of
 from treadle.runs.folder import RunFolder
+from treadle.runs.ownership import CARD, OwnFiles, files_under
 from treadle.runtime.errors import InputError
 
 
@@ -39,6 +40,11 @@ class RunStep:
     @property
     def path(self) -> Path:
         return self.checkpoint.folder
+
+    @property
+    def given(self) -> Path:
+        """The folder that opens it again."""
+        return self.folder.path
 
     @property
     def name(self) -> str:
@@ -90,6 +96,10 @@ class ModelFolder:
     chosen: None = None
 
     @property
+    def given(self) -> Path:
+        return self.path
+
+    @property
     def name(self) -> str:
         return (run_around(self.path) or self.path.resolve()).name
 
@@ -130,6 +140,28 @@ def open_exportable(path: Path, step: int | None, model: str | None) -> Iterator
             if model:
                 recipe = recipe.model_copy(update={"model": settings})
             yield RunStep(folder, checkpoint, recipe, _unchanged_source(settings, recipe, checkpoint), chosen)
+
+
+@contextmanager
+def open_preferring_the_run(path: Path, step: int | None, model: str | None) -> Iterator[Exportable]:
+    """Open as `open_exportable` does, but a run's own export, such as `model/`, as the checkpoint that it is of.
+
+    Only a checkpoint tells what training changed. The export itself is opened if the user has edited it, or if the
+    checkpoint or the source model has gone.
+    """
+    run = run_around(path)
+    exported_step = stamp_of(path).get("step")
+    with ExitStack() as stack:
+        opened = None
+        if run and step is None and isinstance(exported_step, int) and _is_unedited(path.resolve(), run):
+            with suppress(InputError):
+                opened = stack.enter_context(open_exportable(run, exported_step, model))
+        yield opened or stack.enter_context(open_exportable(path, step, model))
+
+
+def _is_unedited(export: Path, run: Path) -> bool:
+    own = OwnFiles(run)
+    return all(own.owns(file) for file in files_under(export) if file.name != CARD)
 
 
 def _merged_adapter(adapter: Path, base: str | None) -> ModelFolder:

@@ -12,10 +12,12 @@ from treadle.data.rows import BadRow
 from treadle.models.export import metadata, source_files
 from treadle.models.export.gguf.vocabulary import Vocabulary
 from treadle.models.export.gguf.writer import check_supported, write_adapter, write_model
-from treadle.runs.export.exportable import Exportable, RunStep, open_exportable
+from treadle.objectives.objective import HEAD_FILE
+from treadle.recipe.adapter_folder import is_adapter
+from treadle.runs.export.exportable import Exportable, RunStep, open_preferring_the_run
 from treadle.runs.export.model_card import gguf_card
 from treadle.runs.export.modelfile import context_length, modelfile
-from treadle.runs.export.origins import run_around, write_stamp
+from treadle.runs.export.origins import run_around, stamp_of, write_stamp
 from treadle.runs.export.writer import Exported, check_destination, staging_for
 from treadle.runs.folder import RunFolder
 from treadle.runs.ownership import CARD, move_in
@@ -39,7 +41,7 @@ def export_gguf(run: Path, out: Path, step: int | None, model: str | None, optio
     All that can be refused is refused before the first file is written.
     """
     check_destination(out, dtype=None)
-    with open_exportable(run, step, model) as opened:
+    with open_preferring_the_run(run, step, model) as opened:
         _check_exportable(opened, options)
         prompting, encoder = _prompting_and_encoder(opened, options.with_system)
         prompt = PortablePrompt.of(encoder, prompting)
@@ -64,14 +66,15 @@ def export_gguf(run: Path, out: Path, step: int | None, model: str | None, optio
             write_stamp(staging, step=opened.step, format="gguf", quant=options.quant, id=opened.id)
             move_in(staging, out.resolve())
         notes = [rounding_note, *vocabulary.notes, *prompt.notes, _system_note(prompting), _head_note(opened)]
-    return Exported(out, opened.chosen, "\n".join(filter(None, notes)) or None)
+        notes.append(_unmeasured_note(opened, options.quant))
+    return Exported(out, opened.chosen, "\n".join(filter(None, notes)) or None, opened.given)
 
 
 def _check_exportable(opened: Exportable, options: GgufOptions) -> None:
     if (opened.prompting_folder / hub.DIFFUSION).is_file():
         raise InputError("format: llama.cpp and Ollama do not decode block diffusion; export it as safetensors")
     if options.as_adapter and not opened.weights.adapter:
-        raise InputError(f"--no-merge needs a LoRA run's folder, and {opened.name} is not one; leave it out")
+        raise InputError(f"--no-merge needs the folder of a LoRA run, and {opened.given} is not one; leave it out")
     check_supported(opened.weights, options.quant, options.as_adapter)
 
 
@@ -131,7 +134,19 @@ def _system_note(prompting: Prompting) -> str | None:
     return None
 
 
+def _unmeasured_note(opened: Exportable, quant: str) -> str | None:
+    """Say so if a trained folder is rounded to 16 bits, with no checkpoint from which to measure the loss."""
+    if isinstance(opened, RunStep) or quant not in ("f16", "bf16"):
+        return None
+    if not (stamp_of(opened.path) or is_adapter(opened.path)):
+        return None
+    return (
+        f"Rounding to {quant} can lose a small update, and how much is measured only when the run's folder is "
+        "exported. --quant f32 keeps it all."
+    )
+
+
 def _head_note(opened: Exportable) -> str | None:
-    if isinstance(opened, RunStep) and opened.head:
+    if opened.head if isinstance(opened, RunStep) else (opened.path / HEAD_FILE).is_file():
         return "GGUF has no place for the objective's own head, so the export is the language model alone."
     return None

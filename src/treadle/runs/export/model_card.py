@@ -2,6 +2,7 @@
 
 import re
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -41,7 +42,9 @@ def model_card(run: RunStep, merged: bool) -> str:
     if adapter and not _stock_loads(source):
         use.append("Stock transformers cannot load its quantised base. Merge it: `treadle export RUN --merge`.")
     elif not needs_other_code:
-        code = _adapter_code(source, without_folder(recipe.model.name)) if adapter else _model_code(source)
+        # A local folder's last part alone could be taken for another model on the hub.
+        base = "BASE_FOLDER" if Path(recipe.model.name).is_absolute() else recipe.model.name
+        code = _adapter_code(source, base) if adapter else _model_code(source)
         use.append(_block("python", code))
     if adapter and recipe.quantised:
         use.append("It was trained on the base model in 4 bits, and gives other results on the original weights.")

@@ -35,6 +35,7 @@ class Exported:
     path: Path
     step: ResultStep | None  # None for a model that was only converted
     note: str | None  # about its dtype
+    made_from: Path  # a run, or the folder of a model or an adapter
 
 
 def export_run(
@@ -69,7 +70,7 @@ def export_run(
             else:
                 note = _write_folder_again(staging, opened, dtype or "auto", experts)
             move_in(staging, out.resolve())
-    return Exported(out, opened.chosen, note)
+    return Exported(out, opened.chosen, note, opened.given)
 
 
 def check_destination(out: Path, dtype: str | None) -> None:

@@ -82,9 +82,7 @@ def test_each_rank_decodes_its_own_shard(kind, family, parallel, saved, make_rec
 @pytest.mark.parametrize(
     ("kind", "family"), [*CASES, ("nf4", "qwen2"), ("ct-w4a16", "qwen3_moe"), ("fp8-tensor", "qwen2")]
 )
-def test_an_adapter_merges_into_wide_weights_and_its_card_works(
-    kind, family, saved, make_recipe, tmp_path, monkeypatch
-):
+def test_an_adapter_merges_into_wide_weights_and_its_card_works(kind, family, saved, make_recipe, tmp_path):
     packed, wide = saved(kind, family)
     result = treadle.train(make_recipe(packed, lora=LORA, train={"steps": 2}))
     tokens = torch.arange(3, 20)[None]
@@ -101,9 +99,8 @@ def test_an_adapter_merges_into_wide_weights_and_its_card_works(
         assert not code
         assert "cannot load its quantised base" in card
         return
-    monkeypatch.chdir(packed.parent)  # the card gives only the name of a local base
     names = {}
-    exec(code[1].replace("PATH", str(result.model)), names)
+    exec(code[1].replace("PATH", str(result.model)).replace("BASE_FOLDER", str(packed)), names)
     found = names["model"].float()(tokens).logits
     plain.assert_close({"logits": found}, {"logits": expected}, 1e-5)
 
