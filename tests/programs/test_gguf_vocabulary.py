@@ -130,7 +130,7 @@ def test_any_other_pretokenizer_misreads_the_same_texts(kind, engine, running):
     [
         ("qwen2", [], LLAMA_CPP, "cafe\u0301", "NFC normalizer"),
         ("tekken", [], LLAMA_CPP, "สวัสดี", "combining marks"),
-        ("gpt4o", [], LLAMA_CPP, "ПриВет", "capitals beyond A-Z"),
+        ("gpt4o", [], LLAMA_CPP, "ПриВет", "both a capital and a letter beyond A-Z"),
         ("deepseek3", [], LLAMA_CPP, "~\n", "does not count ~"),
         ("deepseek_coder", [], LLAMA_CPP, "\u3000 ", "such as the ideographic space"),
         ("mistral", [], LLAMA_CPP, "Hello", "adds no space before text at the very start"),

@@ -42,7 +42,7 @@ DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\
 
 ASCII_CASE_NOTE = (
     "llama.cpp only approximates this tokenizer's regex: words with combining marks (as in Hindi and Thai), or with "
-    "capitals beyond A-Z, may get other tokens than in training."
+    "both a capital and a letter beyond A-Z, may get other tokens than in training."
 )
 TILDE_NOTE = (
     "llama.cpp does not count ~ as a symbol, as this tokenizer's regex does: text next to one may get other tokens "
