@@ -96,6 +96,8 @@ def test_an_adapter_without_the_system_message(run, to_gguf, install, tmp_path):
 
 def test_an_earlier_step_is_found_again_after_the_export_has_moved(run, to_gguf, tmp_path):
     assert to_gguf(run, "--step", 1, "--quant", "F32")[0] == 0
+    treadle.export(shutil.copytree(run, tmp_path / "copy"), tmp_path / "of-copy", step=1)
+    shutil.rmtree(tmp_path / "copy")
     moved = shutil.move(tmp_path / "out", tmp_path / "moved")
     origin = origin_of(moved)
     assert (origin.path, origin.step) == (run, 1)

@@ -9,7 +9,7 @@ import pytest
 import treadle
 from treadle.api.plan_report import plan_recipe
 from treadle.cli import main
-from treadle.cli import plan as plan_command
+from treadle.runtime import stages
 
 CLUSTER = Path(__file__).parents[2] / "examples" / "cluster"
 # 60M weights, of which there is only the config.
@@ -185,5 +185,5 @@ def test_only_a_long_wait_says_what_it_is_doing(command, recipe, monkeypatch):
 
     monkeypatch.setattr(treadle, "plan", refuse_later, raising=False)
     assert command(recipe)[1:] == ("", "treadle: no\n")
-    monkeypatch.setattr(plan_command, "QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(stages, "QUIET_SECONDS", 0.05)
     assert command(recipe)[1:] == ("", "treadle: first ...\ntreadle: second ...\ntreadle: no\n")

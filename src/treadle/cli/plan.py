@@ -1,9 +1,8 @@
 """`treadle plan`."""
 
 import json
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -11,9 +10,9 @@ import typer
 from treadle.cli.arguments import Overrides, RecipeFile
 from treadle.runtime import terminal
 from treadle.runtime.errors import InputError
+from treadle.runtime.stages import telling_if_slow
 
 BAR = 30  # the length of a bar that stands for the whole peak, or the whole step
-QUIET_SECONDS = 3  # after this long, the command says what it is doing
 
 
 def plan(
@@ -56,7 +55,7 @@ def plan(
         "network": _number(network),
         "pcie": _number(pcie),
     }
-    with _telling_if_slow() as progress:
+    with telling_if_slow("reading the recipe") as progress:
         try:
             estimate = treadle.plan(recipe, overrides or (), data=data, progress=progress, **hardware)
         except InputError as error:
@@ -80,35 +79,6 @@ def _number(text: str | None) -> float | str | None:
     with suppress(ValueError):
         return float(text)
     return text
-
-
-@contextmanager
-def _telling_if_slow() -> Iterator[Callable[[str], None]]:
-    """Yield a function that takes each stage of the work. After `QUIET_SECONDS`, stages are shown on standard error."""
-    lock = threading.Lock()
-    current = "reading the recipe"
-    is_slow = False
-
-    def begin(stage: str) -> None:
-        nonlocal current
-        with lock:
-            current = stage
-            if is_slow:
-                terminal.say(f"treadle: {stage} ...", err=True)
-
-    def break_silence() -> None:
-        nonlocal is_slow
-        with lock:
-            is_slow = True
-            terminal.say(f"treadle: {current} ...", err=True)
-
-    timer = threading.Timer(QUIET_SECONDS, break_silence)
-    timer.start()
-    try:
-        yield begin
-    finally:
-        timer.cancel()
-        timer.join()
 
 
 def _lines(estimate: dict[str, Any]) -> Iterator[tuple[str, str]]:

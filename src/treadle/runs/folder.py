@@ -20,7 +20,8 @@ import yaml
 from treadle.recipe.settings import Recipe
 from treadle.runs.checkpoint import files, format1
 from treadle.runs.checkpoint.files import saved_steps
-from treadle.runs.checkpoint.format import Checkpoint
+from treadle.runs.checkpoint.format import Checkpoint, DamagedCheckpoint
+from treadle.runs.checkpoint.input_record import InputRecord
 from treadle.runs.checkpoint.resume import RESTART_ADVICE
 from treadle.runs.ownership import PRIVATE, REPORT, SHADOWING, NotOurs, OwnFiles, flush, write_private
 from treadle.runtime.errors import InputError
@@ -179,6 +180,14 @@ class RunFolder:
                 f"{self.path} has no checkpoint of step {step}; it has {', '.join(map(str, steps)) or 'none'}"
             )
         return Checkpoint.open(steps[max(steps) if step is None else step]) if steps else None
+
+    def recorded_inputs(self) -> InputRecord | None:
+        """Return what the latest checkpoint records of the run's inputs, or None if none can be read."""
+        try:
+            checkpoint = self.open()
+        except (InputError, DamagedCheckpoint):
+            return None
+        return checkpoint.state.inputs if checkpoint else None
 
     def tidy(self, step: int) -> list[str]:
         """Clear away unfinished checkpoints, and the damaged ones that follow `step`. Returns what was done."""

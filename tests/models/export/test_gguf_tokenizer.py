@@ -12,10 +12,12 @@ import echo_gguf
 import tiny
 import treadle
 from tiny_vocabularies import DIGITS, KINDS, LLAMA3, QWEN2, SIZE, ordinary, special, splits, tokenizer
+from treadle.data.formats.prompting import Prompting
 from treadle.models.export.gguf.families import FAMILIES
 from treadle.models.export.gguf.ollama_tokenizer import PRETOKENIZERS as OLLAMA_PRETOKENIZERS
 from treadle.models.export.gguf.pretokenizers import PRETOKENIZERS
 from treadle.models.export.gguf.vocabulary import Vocabulary
+from treadle.runs.export.gguf_folder import GgufOptions, export_gguf
 from treadle.runtime.errors import InputError
 
 # For each kind, llama.cpp's pre-tokenizer, whether it adds a space before a text, and words of each note.
@@ -290,3 +292,12 @@ OLLAMA_NOTED = {
 def test_the_notes_on_ollamas_own_engine(case):
     build, architecture, expected = OLLAMA_NOTED[case]
     assert_notes(convert(build()).ollama_notes(architecture), expected)
+
+
+def test_an_export_tells_the_user_of_its_own_prompt_format_and_of_ollama(tmp_path):
+    tiny.build("qwen3", num_hidden_layers=1, vocab_size=SIZE).save_pretrained(tmp_path / "model")
+    tokenizer("mistral").save_pretrained(tmp_path / "model")
+    Prompting(prompt_format={"text": "Task: [INST]{instruction}[/INST]Answer:"}).write(tmp_path / "model")
+    note = export_gguf(tmp_path / "model", tmp_path / "out", None, None, GgufOptions()).note
+    assert "other tokens in 1 of its 3 parts" in note
+    assert "cannot run qwen3 with this kind of tokenizer" in note

@@ -21,18 +21,21 @@ def context_of(source, out):
 
 
 @pytest.mark.parametrize(
-    ("config", "max_length", "expected"),
+    ("config", "length", "expected"),
     [
-        pytest.param(LONGROPE, "auto", ORIGINAL, id="longrope"),
+        pytest.param(LONGROPE, 8, ORIGINAL, id="longrope"),
         pytest.param(LONGROPE, ORIGINAL + 1, 8192, id="longrope-beyond"),
         pytest.param(LONGROPE, ORIGINAL, ORIGINAL, id="longrope-within"),
-        pytest.param(POSITIONS, "auto", 8192, id="usual"),
+        pytest.param(POSITIONS, 8, 8192, id="usual"),
         pytest.param(POSITIONS, 10_000, 10_000, id="long-rows"),
-        pytest.param({"max_position_embeddings": 512}, "auto", 512, id="few-positions"),
+        pytest.param({"max_position_embeddings": 512}, 8, 512, id="few-positions"),
     ],
 )
-def test_the_context_fits_the_run(config, max_length, expected, make_recipe, tmp_path):
+def test_the_context_fits_the_run(config, length, expected, make_recipe, tmp_path):
     model = tiny.save(tiny.build("phi3", num_hidden_layers=1, **config), tmp_path / "phi3")
-    run = treadle.train(make_recipe(model, data={"max_length": max_length}, train={"steps": 1})).folder
+    rows = [{"input_ids": [5] * length}]
+    data = {"max_length": config["max_position_embeddings"]}
+    run = treadle.train(make_recipe(model, rows, data=data, batch={"rows": 1}, train={"steps": 1})).folder
     assert context_of(run, tmp_path / "of-run") == expected
+    (run / "model/notes.txt").write_text("With a file of the user's, the folder itself is converted.")
     assert context_of(run / "model", tmp_path / "of-model") == expected

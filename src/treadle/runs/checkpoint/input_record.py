@@ -20,3 +20,4 @@ class InputRecord:
     frozen: Sequence[str] = ()  # parts of the towers
     digests: Mapping[str, str] = field(default_factory=dict)  # of the contents that these keys of the recipe name
     adaptation: Mapping[str, Any] = field(default_factory=dict)  # an `Adaptation`, as JSON
+    context: int = 0  # the most positions that a sample can use; 0 if that was not recorded

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from treadle import hub
 from treadle.data.chat.encoder import Encoder
 from treadle.data.chat.portable.prompt import PortablePrompt
-from treadle.data.formats.prompting import Prompting
+from treadle.data.chat.template import QUESTION
+from treadle.data.formats.prompting import Prompting, Question
+from treadle.data.messages.conversation import Conversation
 from treadle.data.rows import BadRow
 from treadle.models.export import metadata, source_files
 from treadle.models.export.gguf.vocabulary import Vocabulary
@@ -46,7 +47,10 @@ def export_gguf(run: Path, out: Path, step: int | None, model: str | None, optio
         prompting, encoder = _prompting_and_encoder(opened, options.with_system)
         prompt = PortablePrompt.of(encoder, prompting)
         rows = opened.source.config.get_text_config().vocab_size
-        vocabulary = Vocabulary.of(encoder.tokenizer, rows, encoder.stop_ids, prompt.adds_bos, prompting.templated)
+        plain_prompt = "" if prompting.templated else str(prompting.apply(Question(Conversation((QUESTION,)))))
+        vocabulary = Vocabulary.of(
+            encoder.tokenizer, rows, encoder.stop_ids, prompt.adds_bos, prompting.templated, plain_prompt
+        )
         context = context_length(opened.source.config, encoder.max_length, _trained_length(opened))
 
         terminal.say(f"Writing the weights in {options.quant}.", err=True)
@@ -104,14 +108,12 @@ def _prompting_and_encoder(opened: Exportable, with_system: bool) -> tuple[Promp
 
 
 def _trained_length(opened: Exportable) -> int:
-    """Return the run's `data.max_length` if it set one, and otherwise 0. A model's folder may lie in its run's."""
-    length: Any = None
+    """Return the length of the run's longest sample, or 0 if that is unknown. A model's folder may lie in its run's."""
     if isinstance(opened, RunStep):
-        length = opened.recipe.data.max_length
-    elif run := run_around(opened.path):
-        data = RunFolder(run).settings().get("data")
-        length = data.get("max_length") if isinstance(data, dict) else None
-    return length if isinstance(length, int) else 0
+        return opened.checkpoint.state.inputs.context
+    run = run_around(opened.path)
+    inputs = RunFolder(run).recorded_inputs() if run else None
+    return inputs.context if inputs else 0
 
 
 def _write_tokenizer(out: Path, opened: Exportable, prompting: Prompting, stop_ids: list[int]) -> None:

@@ -6,12 +6,10 @@ from pathlib import Path
 
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
-from treadle.runs.checkpoint.format import DamagedCheckpoint
 from treadle.runs.export.local_paths import IN_HUB_CACHE, shared_base
 from treadle.runs.export.origins import origin_of
 from treadle.runs.folder import RunFolder
 from treadle.runs.ownership import CARD
-from treadle.runtime.errors import InputError
 
 BASE_IN_CARD = re.compile(r"^base_model: (\S+)$", re.MULTILINE)
 
@@ -31,9 +29,8 @@ def needed_by_folder(folder: Path) -> list[str]:
     with suppress(OSError):
         names += BASE_IN_CARD.findall((folder / CARD).read_text(encoding="utf-8", errors="replace"))
     origin = origin_of(folder)
-    with suppress(InputError, DamagedCheckpoint):
-        if checkpoint := RunFolder(origin.path if origin else folder).open():
-            names += needed_by_recipe(Recipe.model_validate(checkpoint.state.inputs.recipe))
+    if inputs := RunFolder(origin.path if origin else folder).recorded_inputs():
+        names += needed_by_recipe(Recipe.model_validate(inputs.recipe))
     return [name for name in names if name]
 
 

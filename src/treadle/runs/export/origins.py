@@ -47,7 +47,8 @@ def remember(export: Path, origin: Origin) -> None:
     fields = {"path": str(origin.path.resolve()), "step": origin.step, "model": origin.model}
     with suppress(OSError):
         record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps(fields) + "\n")
+        with record.open("a") as file:  # copies of a run share the id, and any of them may be deleted
+            file.write(json.dumps(fields) + "\n")
 
 
 def origin_of(export: Path) -> Origin | None:
@@ -62,14 +63,16 @@ def origin_of(export: Path) -> Origin | None:
     if record is None:
         return None
     try:
-        fields = json.loads(record.read_bytes())
-        origin = Origin(Path(fields["path"]), fields["step"], fields["model"])
+        entries = [json.loads(line) for line in record.read_bytes().splitlines()]
+        origins = [Origin(Path(fields["path"]), fields["step"], fields["model"]) for fields in entries]
     except (OSError, ValueError, LookupError, TypeError):
         return None
+    return next((origin for origin in reversed(origins) if _is_still_there(origin, record.stem)), None)
+
+
+def _is_still_there(origin: Origin, export_id: str) -> bool:
     checkpoint = RunFolder(origin.path).checkpoints / f"step-{origin.step}"
-    if checkpoint.is_dir() and checkpoint_id(checkpoint) != record.stem:
-        return None
-    return origin if origin.path.is_dir() else None
+    return checkpoint_id(checkpoint) == export_id if checkpoint.is_dir() else origin.path.is_dir()
 
 
 def run_around(export: Path) -> Path | None:
@@ -86,4 +89,4 @@ def run_around(export: Path) -> Path | None:
 
 def _record_of(export: Path) -> Path | None:
     export_id = str(stamp_of(export).get("id"))
-    return cache_folder() / "origins" / f"{export_id}.json" if ID.fullmatch(export_id) else None
+    return cache_folder() / "origins" / f"{export_id}.jsonl" if ID.fullmatch(export_id) else None

@@ -63,6 +63,7 @@ class RunInputs:
             frozen=frozen,
             digests={key: digest for key, digest in digests.items() if digest},
             adaptation=adaptation.model_dump(mode="json"),
+            context=data.context_length(recipe),
         )
         return cls(model.adapted(adaptation), other, data, data.longest(recipe), record, model)
 

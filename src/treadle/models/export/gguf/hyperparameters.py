@@ -170,7 +170,8 @@ class Hyperparameters:
         if rope["long_factor"] != rope["short_factor"]:
             self.notes.append(
                 "llama.cpp picks LongRoPE's factors by the size of its context, and training by the length of the "
-                f"text. For texts of up to {original:,} tokens, run it with -c {original} (Ollama: num_ctx {original})."
+                f"text. So give texts of up to {original:,} tokens a context of {original:,}, and longer ones a "
+                "larger one. The Modelfile and the README have the one that fits the run's samples."
             )
 
     def _add_gemma_scales(self, caps_logits: bool) -> None:

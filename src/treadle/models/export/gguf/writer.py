@@ -44,7 +44,7 @@ def write_model(
     """Write the model with its adapter merged in. Returns a note for the user, if there is one."""
     export = _Export.of(trained, quant, as_adapter=False)
     export.write_model(path, export.trained, vocabulary, chat_template, name)
-    return export.note(rounded=export.trained)
+    return export.note(vocabulary, rounded=export.trained)
 
 
 def write_adapter(
@@ -65,7 +65,7 @@ def write_adapter(
     base = without_lora(export.trained)
     export.write_model(base_path, base, vocabulary, chat_template, name)
     export.write_adapter(adapter_path, vocabulary, name)
-    return export.note(rounded=base)
+    return export.note(vocabulary, rounded=base)
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class _Export:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         return writer
 
-    def note(self, rounded: TrainedTensors) -> str | None:
+    def note(self, vocabulary: Vocabulary, rounded: TrainedTensors) -> str | None:
         """Return what the user should know of the files. `rounded` has the trained tensors that went into `quant`."""
         source = self.trained.source
         notes = list(self.hyperparameters.notes)
@@ -135,6 +135,7 @@ class _Export:
         if spare := [entry.key for entry in source.spare if not entry.key.endswith("inv_freq")]:
             notes.append(f"Tensors that the model does not use were left out: {len(spare)}, such as {min(spare)}.")
         notes += ollama_notes(self.hyperparameters, self.as_adapter)
+        notes += vocabulary.ollama_notes(self.hyperparameters.family.architecture)
         if note := self._rounding_note(rounded):
             notes.append(note)
         return "\n".join(notes) or None
