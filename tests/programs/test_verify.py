@@ -82,6 +82,15 @@ def test_the_quick_start_passes(quick_start, program):
     assert having("pass", checks) == ["prompts", "stops", "weights", "answers", "cost"]
     assert re.search(r"treadle's \d+ tokens on 3 held-out prompts and 6 probes", checks["prompts"])
     assert "9 of 9 greedy answers" in checks["answers"]
+    assert "f16 export too" not in checks["answers"]
+
+
+def test_the_quick_start_in_four_bits_passes_and_says_what_that_may_hide(quick_start, tmp_path):
+    export = treadle.export(quick_start[0].parent / "run", tmp_path / "q4", format="gguf", quant="q4_k_m", verify=False)
+    checks = checks_of(export, rows=1)
+    assert having("fail", checks) == []
+    assert "check an f16 export too" in checks["answers"]
+    assert checks["cost"].startswith("pass: Q5_0 + Q8_0 + Q4_K")
 
 
 @pytest.fixture(scope="module")
@@ -157,6 +166,14 @@ def test_the_export_that_they_are_planted_in_passes(program, export):
     assert "3 of 3 answers unchanged" in checks["cost"]
 
 
+def test_without_its_run_an_export_still_has_its_prompts_and_stops_checked(export):
+    (export / "treadle.json").unlink()
+    assert having("pass", checks_of(export)) == ["prompts", "stops"]
+    wrong_template(export, "llama.cpp")
+    missing_stop(export, "llama.cpp")
+    assert having("fail", checks_of(export)) == ["prompts", "stops"]
+
+
 def test_a_stop_string_that_cuts_answers_short_fails_in_ollama(export):
     change_text(export / "Modelfile", "PARAMETER temperature", 'PARAMETER stop "model"\nPARAMETER temperature')
     assert "fail: Ollama stops on the text 'model'" in checks_of(export, program="ollama")["stops"]
@@ -212,6 +229,18 @@ def test_a_sound_export_raises_no_alarm(case, tmp_path):
     expected = [name for name in CHECKS if name != "tools" or case in ("tools", "reasoning")]
     found = {program: having("pass", checks_of(export, program=program)) for program in PROGRAMS}
     assert found == dict.fromkeys(PROGRAMS, expected)
+
+
+def test_a_template_that_is_wrong_only_with_tools_fails_that_check(tmp_path):
+    run = verified.train(tmp_path, "qwen2", with_tools("qwen2_5"), steps=1)
+    export = treadle.export(run, tmp_path / "gguf", format="gguf", verify=False)
+    template = gguf_value(export / "model.gguf", TEMPLATE_KEY)
+    change_gguf(export / "model.gguf", {TEMPLATE_KEY: template.replace("# Tools", "# Functions")})
+    change_text(export / "Modelfile", "# Tools", "# Functions")
+    for program in PROGRAMS:
+        checks = checks_of(export, program=program, rows=0)
+        assert having("fail", checks) == ["tools"]
+        assert "the chat template differs" in checks["tools"]
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,8 @@ from treadle.verification.exports.programs.program import TOP_TOKENS, Answer, Ca
 from treadle.verification.exports.reference import add_rounding_noise, log_probs_along
 
 MARGIN = 3  # a program may be this many times as far from the model as the noisy copy is
-ROUTING_FLIPS = (
-    0.02  # the share of an MoE's tokens that may change more, as a near-tie of its router goes the other way
-)
+ROUTING_FLIPS = 0.02  # the share of an MoE's tokens that may change more, when a near-tie of its router flips
+COARSE = 1.0  # nats. A wrong RoPE base moves a small model's logits by about this much, so a wider limit may miss it
 
 
 @dataclass(frozen=True)
@@ -120,11 +119,14 @@ def check_answers(program: str, trained: Trained, reference: Model, positions: l
         if not error <= limit:
             cause = "other weights, or a wrong setting of the architecture, such as RoPE's"
             return Check("answers", "fail", f"in {program}, {closeness}. The likely cause is {cause}")
+        if limit > COARSE:
+            closeness += ". Rounding this coarse can hide a wrong setting, so check an f16 export too"
 
     cases = {position.case for position in positions}
     changed = {position.case for position in positions if position.gap}
     same = f"{len(cases) - len(changed)} of {len(cases)} greedy answers in {program} are treadle's"
-    ties = f", and the rest part from it at near-ties (under {tie:.2g} nats)" if changed else ""
+    widest = max(position.gap for position in positions)
+    ties = f", and the rest take a token that is less likely by at most {widest:.2g} nats" if changed else ""
     return Check("answers", "pass", f"{same}{ties}; over {len(positions):,} tokens {closeness}")
 
 

@@ -55,7 +55,7 @@ def main_kind(errors: list[TensorError]) -> str:
     sizes: Counter[str] = Counter()
     for tensor in errors:
         sizes[tensor.kind] += tensor.size
-    return " and ".join(kind for kind, size in sizes.most_common() if size > 0.02 * sizes.total())
+    return " + ".join(kind for kind, size in sizes.most_common() if size > 0.02 * sizes.total())
 
 
 def check_weights(errors: list[TensorError]) -> Check:
