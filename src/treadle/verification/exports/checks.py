@@ -153,7 +153,7 @@ def _check_against_reference(
     weights = check_weights(errors) if errors else Check("weights", "skipped", "a server does not show its weights")
     yield weights
 
-    rounding = defaultdict(lambda: observed.rounding)
+    rounding: dict[str, float] = defaultdict(lambda: observed.rounding)
     for tensor in errors:
         if tensor.error < math.inf:
             rounding[tensor.parameter] = max(rounding[tensor.parameter], math.hypot(observed.rounding, tensor.rounding))

@@ -128,7 +128,7 @@ def _differs_only_in_json(found: str, expected: str, trained: Trained) -> bool:
 def _with_json_parsed(text: str) -> list[object]:
     """Return a text's characters, with each JSON object or list in it as one parsed value."""
     decoder = json.JSONDecoder()
-    parts = []
+    parts: list[object] = []
     index = 0
     while index < len(text):
         part, end = text[index], index + 1

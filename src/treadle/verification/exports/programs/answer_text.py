@@ -44,7 +44,7 @@ class AnswerReader:
         """Return an answer of which there is only the text, without special tokens and perhaps stripped."""
         readable, broken, _ = text.partition(BROKEN)
         remaining = readable.encode()
-        steps = []
+        steps: list[Step] = []
         for token in self._tokenizer.encode(readable, add_special_tokens=False):
             starts = [remaining[:length] for length in range(1, min(len(remaining), self._longest) + 1)]
             if not steps:

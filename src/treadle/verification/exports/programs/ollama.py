@@ -15,10 +15,8 @@ from treadle.verification.exports.programs.program import TOP_TOKENS, Answer, Ca
 
 MESSAGE_FORMAT = MessageFormat(reasoning_key="thinking")
 STOP_PARAMETER = re.compile(r'^stop +(".*")$', re.MULTILINE)
-STOP_KEYS = (
-    "eos_token_id",
-    "eos_token_ids",
-)  # of `tokenizer.ggml`: its own engine reads the list, and llama.cpp's the same as eot and eom
+# Keys of `tokenizer.ggml`. Its own engine reads the list, and llama.cpp's has the same tokens as eot and eom.
+STOP_KEYS = ("eos_token_id", "eos_token_ids")
 
 
 class Ollama:
@@ -62,7 +60,7 @@ class Ollama:
 
     def stops_on(self, token: int) -> bool:
         named = [self._setting(key) for key in STOP_KEYS]
-        if any(token in ids if isinstance(ids, list) else token == ids for ids in named):
+        if any(token in (ids if isinstance(ids, list) else [ids]) for ids in named):
             return True
         return any(stop in self._tokenizer.decode([token]) for stop in self.stop_strings())
 
