@@ -85,12 +85,14 @@ def test_the_quick_start_passes(quick_start, program):
     assert "f16 export too" not in checks["answers"]
 
 
-def test_the_quick_start_in_four_bits_passes_and_says_what_that_may_hide(quick_start, tmp_path):
-    export = treadle.export(quick_start[0].parent / "run", tmp_path / "q4", format="gguf", quant="q4_k_m", verify=False)
+@pytest.mark.parametrize(("quant", "kinds"), [("q4_k_m", "Q5_0 + Q8_0 + Q4_K"), ("bf16", "BF16")])
+def test_the_quick_start_passes_coarsely_rounded_and_says_what_that_may_hide(quant, kinds, quick_start, tmp_path):
+    """The source model is in bf16, so rounding to that undoes much of the update, which is no random error."""
+    export = treadle.export(quick_start[0].parent / "run", tmp_path / "out", format="gguf", quant=quant, verify=False)
     checks = checks_of(export, rows=1)
     assert having("fail", checks) == []
     assert "check an f16 export too" in checks["answers"]
-    assert checks["cost"].startswith("pass: Q5_0 + Q8_0 + Q4_K")
+    assert checks["cost"].startswith(f"pass: {kinds}")
 
 
 @pytest.fixture(scope="module")

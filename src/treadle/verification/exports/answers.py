@@ -18,7 +18,7 @@ from treadle.models.stock import Model
 from treadle.verification.differences import Check
 from treadle.verification.exports.export import Trained
 from treadle.verification.exports.programs.program import TOP_TOKENS, Answer, Case, Step
-from treadle.verification.exports.reference import add_rounding_noise, log_probs_along
+from treadle.verification.exports.reference import Rounding, add_rounding_noise, log_probs_along
 
 MARGIN = 3  # a program may be this many times as far from the model as the noisy copy is
 ROUTING_FLIPS = 0.02  # the share of an MoE's tokens that may change more, when a near-tie of its router flips
@@ -43,7 +43,7 @@ class Position:
 
 
 def compare_answers(
-    reference: Model, answers: Mapping[Case, Answer], stop_ids: list[int], rounding: Mapping[str, float]
+    reference: Model, answers: Mapping[Case, Answer], stop_ids: list[int], rounding: Rounding
 ) -> list[Position]:
     """Return each position of the answers. This leaves the reference with noise in its weights."""
     given = {case: [step.tokens[0] for step in answer.steps] for case, answer in answers.items() if answer.steps}

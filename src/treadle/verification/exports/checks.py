@@ -13,6 +13,7 @@ from torch import Tensor
 
 from treadle.models.stock import Model
 from treadle.objectives.objective import HEAD_FILE
+from treadle.recipe.adapter_folder import is_adapter
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.extras import require
 from treadle.runtime.stages import Begin, telling_if_slow
@@ -25,9 +26,16 @@ from treadle.verification.exports.programs.connection import ProgramFailed, Refu
 from treadle.verification.exports.programs.program import Answer, Case, Program, SeenPrompt
 from treadle.verification.exports.programs.stock import StockTransformers
 from treadle.verification.exports.prompt_tokens import check_prompts, check_tools, is_same
-from treadle.verification.exports.reference import load_reference, memory_shortage
+from treadle.verification.exports.reference import Rounding, load_reference, memory_shortage
 from treadle.verification.exports.stop_tokens import check_stops
-from treadle.verification.exports.weights import TensorError, check_weights, loaded_errors, main_kind, projections_of
+from treadle.verification.exports.weights import (
+    FLOAT_TYPES,
+    TensorError,
+    check_weights,
+    loaded_errors,
+    main_kind,
+    projections_of,
+)
 
 ROWS = 6
 SPARE_CONTEXT = 256  # tokens, for a program whose template makes a prompt longer than treadle's
@@ -153,10 +161,7 @@ def _check_against_reference(
     weights = check_weights(errors) if errors else Check("weights", "skipped", "a server does not show its weights")
     yield weights
 
-    rounding: dict[str, float] = defaultdict(lambda: observed.rounding)
-    for tensor in errors:
-        if tensor.error < math.inf:
-            rounding[tensor.parameter] = max(rounding[tensor.parameter], math.hypot(observed.rounding, tensor.rounding))
+    rounding = _rounding_of(export, observed.rounding, errors)
     positions = compare_answers(reference, observed.answers, trained.encoder.stop_ids, rounding)
     if not positions:
         reason = "the tokens of its answers cannot be told" if observed.answers else "no prompt has treadle's tokens"
@@ -168,6 +173,18 @@ def _check_against_reference(
         yield Check("cost", "skipped", "the differences are not only those of rounding")
     else:
         yield report_cost(main_kind(errors) or observed.program, cases.rows_from, positions)
+
+
+def _rounding_of(export: Export, of_program: float, errors: list[TensorError]) -> Rounding:
+    """Return the rounding that may explain a difference in the answers."""
+    relative: dict[str, float] = defaultdict(lambda: of_program)
+    for tensor in errors:
+        if tensor.error < math.inf:
+            relative[tensor.parameter] = max(relative[tensor.parameter], math.hypot(of_program, tensor.rounding))
+    if export.gguf_adapter or is_adapter(export.folder):  # its update is stored apart from the weights
+        return Rounding(relative, {})
+    rounded = [tensor for tensor in errors if tensor.kind in FLOAT_TYPES and tensor.error > 0]
+    return Rounding(relative, {tensor.parameter: FLOAT_TYPES[tensor.kind] for tensor in rounded})
 
 
 def _reference_of(trained: Trained, shortage: str | None) -> Model | str:

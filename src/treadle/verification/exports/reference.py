@@ -1,6 +1,7 @@
 """The trained model in fp32, read from its checkpoint, which an export's weights and answers are compared with."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import psutil
 import torch
@@ -56,11 +57,22 @@ def log_probs_along(model: Model, prompt: list[int], answer: list[int]) -> Tenso
     return logits[0, -len(answer) :].float().log_softmax(-1)
 
 
+@dataclass(frozen=True)
+class Rounding:
+    """How an export and its program round each parameter."""
+
+    relative_errors: Mapping[str, float]
+    # Rounding to a float type is not random: it takes a small update back to the source model's value.
+    float_types: Mapping[str, torch.dtype]
+
+
 @torch.no_grad()
-def add_rounding_noise(model: Model, relative_errors: Mapping[str, float]) -> None:
-    """Add to each matrix the random error that rounding it would. A row's error is in proportion to its size."""
+def add_rounding_noise(model: Model, rounding: Rounding) -> None:
+    """Round each weight to its float type, and add to each matrix a random error in proportion to each row's size."""
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
+        if name in rounding.float_types:
+            weight.copy_(weight.to(rounding.float_types[name]))
         if weight.ndim > 1:
             size = weight.norm(dim=-1, keepdim=True) / weight.shape[-1] ** 0.5
-            weight.addcmul_(torch.randn(weight.shape, generator=generator), size, value=relative_errors[name])
+            weight.addcmul_(torch.randn(weight.shape, generator=generator), size, value=rounding.relative_errors[name])

@@ -14,6 +14,7 @@ from treadle.verification.exports.export import Export
 
 # The relative error, as a root mean square, of rounding normally distributed values to a type.
 FLOAT_ROUNDING = {"F32": 2e-6, "F16": 2.1e-4, "BF16": 1.7e-3}
+FLOAT_TYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
 WORST_CASE = 3  # times that error, which bounds it for any values: a float's half step, or a block with one outlier
 UNRELATED = 0.8  # no type may lose more. Rows in another order differ by about 1.4
 SMALLEST_SIZE = 1e-3  # of a tensor's values. Below it, f16 and the f16 scales of quantised blocks lose digits

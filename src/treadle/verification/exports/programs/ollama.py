@@ -59,16 +59,17 @@ class Ollama:
         return Answer([], stopped=False)
 
     def stops_on(self, token: int) -> bool:
-        named = [self._setting(key) for key in STOP_KEYS]
-        if any(token in (ids if isinstance(ids, list) else [ids]) for ids in named):
-            return True
+        for key in STOP_KEYS:
+            named = self._setting(key)
+            if token in (named if isinstance(named, list) else [named]):
+                return True
         return any(stop in self._tokenizer.decode([token]) for stop in self.stop_strings())
 
     def stop_strings(self) -> list[str]:
         return [_unquoted(stop) for stop in STOP_PARAMETER.findall(self._shown.get("parameters", ""))]
 
     def _render(self, conversation: Conversation) -> str:
-        body = chat_body(conversation, MESSAGE_FORMAT) | {"_debug_render_only": True}
+        body: dict[str, Any] = chat_body(conversation, MESSAGE_FORMAT) | {"_debug_render_only": True}
         for message in body["messages"]:
             if message["role"] == "tool" and "name" in message:
                 message["tool_name"] = message.pop("name")
