@@ -1,55 +1,33 @@
 """Checks an export in a program: its prompt tokens, stop tokens, weights and greedy answers."""
 
 import gc
-import math
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import transformers
-from torch import Tensor
 
-from treadle.models.stock import Model
 from treadle.objectives.objective import HEAD_FILE
-from treadle.recipe.adapter_folder import is_adapter
 from treadle.runtime.errors import InputError, first_line
 from treadle.runtime.extras import require
-from treadle.runtime.stages import Begin, telling_if_slow
+from treadle.runtime.stages import telling_if_slow
 from treadle.verification.differences import Check
-from treadle.verification.exports.answers import check_answers, compare_answers, report_cost
+from treadle.verification.exports.against_checkpoint import Observed, check_against_checkpoint
 from treadle.verification.exports.cases import ANSWER_TOKENS, Cases, cases_of
 from treadle.verification.exports.export import Export, Trained, open_export, open_trained
 from treadle.verification.exports.programs.choice import LocalProgram, RemoteProgram
 from treadle.verification.exports.programs.connection import ProgramFailed, Refused
-from treadle.verification.exports.programs.program import Answer, Case, Program, SeenPrompt
+from treadle.verification.exports.programs.program import Case, Program, SeenPrompt
 from treadle.verification.exports.programs.stock import StockTransformers
 from treadle.verification.exports.prompt_tokens import check_prompts, check_tools, is_same
-from treadle.verification.exports.reference import Rounding, load_reference, memory_shortage
+from treadle.verification.exports.reference import memory_shortage
 from treadle.verification.exports.stop_tokens import check_stops
 from treadle.verification.exports.weights import (
-    FLOAT_TYPES,
-    TensorError,
-    check_weights,
-    loaded_errors,
-    main_kind,
     projections_of,
 )
 
 ROWS = 6
 SPARE_CONTEXT = 256  # tokens, for a program whose template makes a prompt longer than treadle's
-
-
-@dataclass(frozen=True)
-class Observed:
-    """What is kept of a program's work once it has ended."""
-
-    program: str
-    rounding: float
-    checks: list[Check]  # those that need no trained weights
-    answers: dict[Case, Answer]  # to the prompts that it got right
-    projections: dict[str, Tensor] | None  # of the weights that stock transformers loaded
 
 
 def check_export(
@@ -89,7 +67,7 @@ def check_export(
             del running
             gc.collect()
             yield from observed.checks
-            yield from _check_against_reference(files, trained, cases, observed, shortage, begin)
+            yield from check_against_checkpoint(files, trained, cases, observed, shortage, begin)
             yield from _not_checked(files, trained)
 
 
@@ -146,65 +124,6 @@ def _observe(program: Program, trained: Trained, cases: Cases) -> Observed:
         if isinstance(trained.origin, str):  # the export's tokenizer would be compared with itself
             checks = [Check(c.name, "skipped", trained.origin) if c.status == "pass" else c for c in checks]
     return Observed(program.name, program.rounding, [*checks, stops], answers, projections)
-
-
-def _check_against_reference(
-    export: Export, trained: Trained, cases: Cases, observed: Observed, shortage: str | None, begin: Begin
-) -> Iterator[Check]:
-    """Yield the checks that need the trained weights."""
-    begin("comparing it with the trained model")
-    reference = _reference_of(trained, shortage)
-    if isinstance(reference, str):
-        yield from (Check(name, "skipped", reference) for name in ("weights", "answers", "cost"))
-        return
-    errors = _tensor_errors(export, observed, reference)
-    weights = check_weights(errors) if errors else Check("weights", "skipped", "a server does not show its weights")
-    yield weights
-
-    rounding = _rounding_of(export, observed.rounding, errors)
-    positions = compare_answers(reference, observed.answers, trained.encoder.stop_ids, rounding)
-    if not positions:
-        reason = "the tokens of its answers cannot be told" if observed.answers else "no prompt has treadle's tokens"
-        yield from (Check(name, "skipped", reason) for name in ("answers", "cost"))
-        return
-    answers = check_answers(observed.program, trained, reference, positions)
-    yield answers
-    if "fail" in (weights.status, answers.status):
-        yield Check("cost", "skipped", "the differences are not only those of rounding")
-    else:
-        yield report_cost(main_kind(errors) or observed.program, cases.rows_from, positions)
-
-
-def _rounding_of(export: Export, of_program: float, errors: list[TensorError]) -> Rounding:
-    """Return the rounding that may explain a difference in the answers."""
-    relative: dict[str, float] = defaultdict(lambda: of_program)
-    for tensor in errors:
-        if tensor.error < math.inf:
-            relative[tensor.parameter] = max(relative[tensor.parameter], math.hypot(of_program, tensor.rounding))
-    if export.gguf_adapter or is_adapter(export.folder):  # its update is stored apart from the weights
-        return Rounding(relative, {})
-    rounded = [tensor for tensor in errors if tensor.kind in FLOAT_TYPES and tensor.error > 0]
-    return Rounding(relative, {tensor.parameter: FLOAT_TYPES[tensor.kind] for tensor in rounded})
-
-
-def _reference_of(trained: Trained, shortage: str | None) -> Model | str:
-    """Return the trained model, or the reason why it cannot be had."""
-    if isinstance(trained.origin, str):
-        return trained.origin
-    if trained.is_diffusion:
-        return "only treadle decodes block diffusion"
-    try:
-        return shortage or load_reference(trained.origin)
-    except InputError as error:
-        return str(error)
-
-
-def _tensor_errors(export: Export, observed: Observed, reference: Model) -> list[TensorError]:
-    if export.gguf:
-        from treadle.verification.exports.gguf_weights import gguf_errors  # it needs the gguf extra
-
-        return gguf_errors(export.gguf, export.gguf_adapter, reference)
-    return loaded_errors(export, observed.projections, reference) if observed.projections else []
 
 
 def _not_checked(export: Export, trained: Trained) -> Iterator[Check]:
