@@ -181,7 +181,7 @@ def test_a_folder_that_holds_something_is_left_alone(run, to_gguf, tmp_path):
 
 def test_an_export_that_fails_its_check_is_kept_and_not_pushed(run, to_gguf, command, install, monkeypatch, tmp_path):
     install("llama-server")
-    monkeypatch.setattr(checks, "check_export", lambda export: [Check("stops", "fail", "it goes on")])
+    monkeypatch.setattr(checks, "check_export", lambda export, **options: [Check("stops", "fail", "it goes on")])
     with hub_standin.serving(monkeypatch, tmp_path / "hub") as hub:
         status, said = to_gguf(run, "--push", "ada/loom")
         assert status == 1

@@ -83,7 +83,8 @@ def export(
     if exported.note:
         terminal.say(exported.note)
     if format == "gguf" and verify:
-        _verify_in_llama_cpp(out, None if push is None else push_command(out, push, not public, with_system))
+        pushing = None if push is None else push_command(out, push, not public, with_system)
+        _verify_in_llama_cpp(out, exported.trust_remote_code, pushing)
     if push is not None:
         _push_existing(out, push, public, with_system)
     return out
@@ -100,7 +101,7 @@ def _check_format(format: str, for_safetensors: dict[str, str | None], for_gguf:
             raise InputError(f"--{name} does not apply to {format}; {advice}")
 
 
-def _verify_in_llama_cpp(export: Path, push_command: str | None) -> None:
+def _verify_in_llama_cpp(export: Path, trust_remote_code: bool, push_command: str | None) -> None:
     """Check a GGUF export in llama.cpp, if that is installed, and raise if it fails."""
     if not shutil.which("llama-server"):
         command = f"treadle verify {shlex.quote(str(export))}"
@@ -111,7 +112,7 @@ def _verify_in_llama_cpp(export: Path, push_command: str | None) -> None:
 
     terminal.say("Checking it in llama.cpp (--no-verify skips this).")
     failed = []
-    for check in check_export(export):
+    for check in check_export(export, trust_remote_code=trust_remote_code):
         terminal.say(str(check))
         if check.status == "fail":
             failed.append(check.name)

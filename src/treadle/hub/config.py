@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from treadle.hub import llada2
 from treadle.hub.overrides import check_in_effect, overridden
 from treadle.hub.weight_names import refuse_foreign
-from treadle.runtime.errors import InputError, ModelSettingError, first_line
+from treadle.runtime.errors import InputError, ModelSettingError, NeedsRemoteCode, first_line
 from treadle.runtime.file_names import ADAPTER_CONFIG, EXPORT_STAMP
 from treadle.runtime.json_files import read_object
 
@@ -101,7 +101,7 @@ def needs_package(error: ImportError) -> InputError:
 
 def needs_remote_code(what: str) -> ModelSettingError:
     """Return the error for a model or a tokenizer that brings code which the user has not allowed."""
-    return ModelSettingError.of(
+    return NeedsRemoteCode.of(
         f"{what} needs its own Python code.",
         "Read it, then set model.trust_remote_code: true",
         without_recipe="Read it, then give --trust-remote-code",

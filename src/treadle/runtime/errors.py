@@ -34,6 +34,10 @@ class ModelSettingError(InputError):
         return cls(f"model.name: {problem} {advice}", f"{problem} {without_recipe}")
 
 
+class NeedsRemoteCode(ModelSettingError):
+    """A model or its tokenizer brings Python code that the user has not allowed."""
+
+
 class RankError(TreadleError):
     """A failure of one rank, of which the others know nothing."""
 

@@ -63,6 +63,13 @@ class TrainedTensors:
 
         return self._value(name, offset, size, original).float()
 
+    def read_stored(self, name: str, offset: Shape, size: Shape) -> Tensor:
+        """Return whole rows of a weight in fp32, as the source model had them before the run."""
+        if self.source.pieces is None:
+            return self._whole_source.get_parameter(name).detach()[region(offset, size)]
+        pieces = [replace(piece, entry=original_of(piece.entry)) for piece in self.source.pieces[name]]
+        return read_region(pieces, offset, size, torch.float32)
+
     @functools.cached_property
     def _whole_source(self) -> Model:
         return self.source.load_whole(torch.float32)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle import hub
+from treadle.data.chat.encoder import Encoder
 from treadle.data.formats.prompting import Prompting
+from treadle.data.rows import BadRow
 from treadle.models.export.writer import TrainedWeights
 from treadle.models.lora.merged_model import with_adapter_merged
 from treadle.models.objective_head import HEAD_PREFIX
@@ -24,7 +26,7 @@ from treadle.runs.checkpoint.input_record import InputRecord
 from treadle.runs.export.origins import run_around, stamp_of
 from treadle.runs.folder import RunFolder
 from treadle.runs.ownership import CARD, OwnFiles, files_under
-from treadle.runtime.errors import InputError
+from treadle.runtime.errors import InputError, NeedsRemoteCode
 
 
 @dataclass(frozen=True)
@@ -123,19 +125,26 @@ Exportable = RunStep | ModelFolder
 
 
 @contextmanager
-def open_exportable(path: Path, step: int | None, model: str | None) -> Iterator[Exportable]:
+def open_exportable(
+    path: Path, step: int | None, model: str | None, trust_remote_code: bool | None = None
+) -> Iterator[Exportable]:
     """Open a run's result or its checkpoint `step`, or the folder of a model or an adapter.
 
-    `model` is where the source model, or the adapter that was merged into it, has moved to.
+    `model` is where the source model, or the adapter that was merged into it, has moved to. By default the model's own
+    code is run only if the run's recipe allowed it.
     """
     folder = RunFolder(path)
     if step is None and is_adapter(path):
-        yield _merged_adapter(path.resolve(), model)
+        yield _merged_adapter(path.resolve(), model, bool(trust_remote_code))
     elif step is None and (path / "config.json").is_file() and not folder.checkpoints.exists():
-        yield ModelFolder(path, SourceModel.open(ModelSettings(name=str(path.resolve()))), path)
+        settings = ModelSettings(name=str(path.resolve()), trust_remote_code=bool(trust_remote_code))
+        yield ModelFolder(path, SourceModel.open(settings), path)
     else:
         with _pinned_checkpoint(folder, step) as (checkpoint, chosen):
             recipe = Recipe.model_validate(checkpoint.state.inputs.recipe)
+            if trust_remote_code is not None:
+                as_trusted = recipe.model.model_copy(update={"trust_remote_code": trust_remote_code})
+                recipe = recipe.model_copy(update={"model": as_trusted})
             settings = _located(recipe.model, checkpoint.state.inputs.commit, model)
             if model:
                 recipe = recipe.model_copy(update={"model": settings})
@@ -164,9 +173,28 @@ def _is_unedited(export: Path, run: Path) -> bool:
     return all(own.owns(file) for file in files_under(export) if file.name != CARD)
 
 
-def _merged_adapter(adapter: Path, base: str | None) -> ModelFolder:
+def encoder_of(folder: Path, source: SourceModel, prompting: Prompting) -> tuple[Prompting, Encoder]:
+    """Return how `treadle generate` prompts the model whose tokenizer is in `folder`: raw, if that has no template."""
+    tokenizer = hub.read_tokenizer(folder, source.trust_remote_code)
+    if prompting.templated and not tokenizer.chat_template:
+        prompting = prompting.model_copy(update={"raw": True})
+    try:
+        encoder = Encoder.for_inference(
+            tokenizer,
+            folder,
+            source.config,
+            prompting,
+            weights_folder=source.folder,
+            trust_remote_code=source.trust_remote_code,
+        )
+    except BadRow as problem:
+        raise InputError(f"{folder}: {problem}") from None
+    return prompting, encoder
+
+
+def _merged_adapter(adapter: Path, base: str | None, trust_remote_code: bool) -> ModelFolder:
     """Open an adapter's folder as a whole model. `base` is where its base model has moved to."""
-    settings = ModelSettings(**base_of(adapter, base), adapter=str(adapter))
+    settings = ModelSettings(**base_of(adapter, base), adapter=str(adapter), trust_remote_code=trust_remote_code)
     source = SourceModel.open(settings)
     tokenizer = hub.model_tokenizer(settings)
     added = hub.tokens_of_adapter(settings, tokenizer, source.config.get_text_config().vocab_size)
@@ -220,6 +248,8 @@ def _unchanged_source(settings: ModelSettings, recipe: Recipe, checkpoint: Check
         source = source_of(settings, recipe, checkpoint.state.inputs)
         if source.fingerprint != checkpoint.state.inputs.model:
             raise InputError(f"model.name: {settings.name} is no longer the model that this run started from")
+    except NeedsRemoteCode:
+        raise
     except InputError as error:
         raise InputError(f"{error}. If the source model has moved, name it with `treadle export --model`") from None
     return source

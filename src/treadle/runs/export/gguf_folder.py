@@ -9,13 +9,12 @@ from treadle.data.chat.portable.prompt import PortablePrompt
 from treadle.data.chat.template import QUESTION
 from treadle.data.formats.prompting import Prompting, Question
 from treadle.data.messages.conversation import Conversation
-from treadle.data.rows import BadRow
 from treadle.models.export import metadata, source_files
 from treadle.models.export.gguf.vocabulary import Vocabulary
 from treadle.models.export.gguf.writer import check_supported, write_adapter, write_model
 from treadle.objectives.objective import HEAD_FILE
 from treadle.recipe.adapter_folder import is_adapter
-from treadle.runs.export.exportable import Exportable, RunStep, open_preferring_the_run
+from treadle.runs.export.exportable import Exportable, RunStep, encoder_of, open_preferring_the_run
 from treadle.runs.export.model_card import gguf_card
 from treadle.runs.export.modelfile import context_length, modelfile
 from treadle.runs.export.origins import run_around, stamp_of, write_stamp
@@ -71,7 +70,8 @@ def export_gguf(run: Path, out: Path, step: int | None, model: str | None, optio
             move_in(staging, out.resolve())
         notes = [rounding_note, *vocabulary.notes, *prompt.notes, _system_note(prompting), _head_note(opened)]
         notes.append(_unmeasured_note(opened, options.quant))
-    return Exported(out, opened.chosen, "\n".join(filter(None, notes)) or None, opened.given)
+    note = "\n".join(filter(None, notes)) or None
+    return Exported(out, opened.chosen, note, opened.given, opened.source.trust_remote_code)
 
 
 def _check_exportable(opened: Exportable, options: GgufOptions) -> None:
@@ -84,27 +84,11 @@ def _check_exportable(opened: Exportable, options: GgufOptions) -> None:
 
 def _prompting_and_encoder(opened: Exportable, with_system: bool) -> tuple[Prompting, Encoder]:
     """Return how the export is to be prompted, which is as `treadle generate` prompts the model."""
-    source = opened.source
-    folder = opened.prompting_folder
-    tokenizer = hub.read_tokenizer(folder, source.trust_remote_code)
     trained = opened.prompting
     system = trained.system if with_system else None
     withheld = trained.system_withheld or (bool(trained.system) and not with_system)
     prompting = trained.shared().model_copy(update={"system": system, "system_withheld": withheld})
-    if prompting.templated and not tokenizer.chat_template:
-        prompting = prompting.model_copy(update={"raw": True})
-    try:
-        encoder = Encoder.for_inference(
-            tokenizer,
-            folder,
-            source.config,
-            prompting,
-            weights_folder=source.folder,
-            trust_remote_code=source.trust_remote_code,
-        )
-    except BadRow as problem:
-        raise InputError(f"{folder}: {problem}") from None
-    return prompting, encoder
+    return encoder_of(opened.prompting_folder, opened.source, prompting)
 
 
 def _trained_length(opened: Exportable) -> int:

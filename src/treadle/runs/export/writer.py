@@ -36,6 +36,7 @@ class Exported:
     step: ResultStep | None  # None for a model that was only converted
     note: str | None  # about its dtype
     made_from: Path  # a run, or the folder of a model or an adapter
+    trust_remote_code: bool  # as the run's recipe has it
 
 
 def export_run(
@@ -70,7 +71,7 @@ def export_run(
             else:
                 note = _write_folder_again(staging, opened, dtype or "auto", experts)
             move_in(staging, out.resolve())
-    return Exported(out, opened.chosen, note, opened.given)
+    return Exported(out, opened.chosen, note, opened.given, opened.source.trust_remote_code)
 
 
 def check_destination(out: Path, dtype: str | None) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from treadle.models.stock import Model
 from treadle.recipe.adapter_folder import is_adapter
+from treadle.runs.export.exportable import Exportable
 from treadle.runtime.errors import InputError
 from treadle.runtime.stages import Begin
 from treadle.verification.differences import Check
@@ -16,11 +16,13 @@ from treadle.verification.exports.answers import check_answers, compare_answers,
 from treadle.verification.exports.cases import Cases
 from treadle.verification.exports.export import Export, Trained
 from treadle.verification.exports.programs.program import Answer, Case
-from treadle.verification.exports.reference import Rounding, load_reference
+from treadle.verification.exports.reference import Rounding, WeightReader, load_reference
 from treadle.verification.exports.weights import (
     FLOAT_TYPES,
+    NF4_ROUNDING,
     TensorError,
     check_weights,
+    is_on_unquantised_base,
     loaded_errors,
     main_kind,
 )
@@ -42,31 +44,46 @@ def check_against_checkpoint(
 ) -> Iterator[Check]:
     """Yield the checks that need the trained weights."""
     begin("comparing it with the trained model")
-    reference = _reference_of(trained, shortage)
-    if isinstance(reference, str):
-        yield from (Check(name, "skipped", reference) for name in ("weights", "answers", "cost"))
+    origin = "only treadle decodes block diffusion" if trained.is_diffusion else trained.origin
+    if isinstance(origin, str):
+        yield from _skipped(origin, "weights", "answers", "cost")
         return
-    errors = _tensor_errors(export, observed, reference)
-    weights = check_weights(errors) if errors else Check("weights", "skipped", "a server does not show its weights")
+    try:
+        errors = _tensor_errors(export, observed, origin, shortage)
+        reference = None if shortage else load_reference(origin)
+    except InputError as error:
+        yield from _skipped(str(error), "weights", "answers", "cost")
+        return
+    unseen = shortage or "a server does not show its weights"
+    weights = check_weights(errors) if errors else Check("weights", "skipped", unseen)
     yield weights
+    if reference is None:
+        yield from _skipped(unseen, "answers", "cost")
+        return
 
     rounding = _rounding_of(export, observed.rounding, errors)
     positions = compare_answers(reference, observed.answers, trained.encoder.stop_ids, rounding)
     if not positions:
         reason = "the tokens of its answers cannot be told" if observed.answers else "no prompt has treadle's tokens"
-        yield from (Check(name, "skipped", reason) for name in ("answers", "cost"))
+        yield from _skipped(reason, "answers", "cost")
         return
     answers = check_answers(observed.program, trained, reference, positions)
     yield answers
     if "fail" in (weights.status, answers.status):
         yield Check("cost", "skipped", "the differences are not only those of rounding")
     else:
-        yield report_cost(main_kind(errors) or observed.program, cases.rows_from, positions)
+        base = ", on a base that is not in NF4," if is_on_unquantised_base(export) else ""
+        yield report_cost(f"{main_kind(errors) or observed.program}{base}", cases.rows_from, positions)
+
+
+def _skipped(reason: str, *names: str) -> list[Check]:
+    return [Check(name, "skipped", reason) for name in names]
 
 
 def _rounding_of(export: Export, of_program: float, errors: list[TensorError]) -> Rounding:
     """Return the rounding that may explain a difference in the answers."""
-    relative: dict[str, float] = defaultdict(lambda: of_program)
+    least = NF4_ROUNDING if is_on_unquantised_base(export) else of_program
+    relative: dict[str, float] = defaultdict(lambda: least)
     for tensor in errors:
         if tensor.error < math.inf:
             relative[tensor.parameter] = max(relative[tensor.parameter], math.hypot(of_program, tensor.rounding))
@@ -76,21 +93,12 @@ def _rounding_of(export: Export, of_program: float, errors: list[TensorError]) -
     return Rounding(relative, {tensor.parameter: FLOAT_TYPES[tensor.kind] for tensor in rounded})
 
 
-def _reference_of(trained: Trained, shortage: str | None) -> Model | str:
-    """Return the trained model, or the reason why it cannot be had."""
-    if isinstance(trained.origin, str):
-        return trained.origin
-    if trained.is_diffusion:
-        return "only treadle decodes block diffusion"
-    try:
-        return shortage or load_reference(trained.origin)
-    except InputError as error:
-        return str(error)
-
-
-def _tensor_errors(export: Export, observed: Observed, reference: Model) -> list[TensorError]:
+def _tensor_errors(export: Export, observed: Observed, origin: Exportable, shortage: str | None) -> list[TensorError]:
+    """Return the error of each of the export's tensors, or none if they cannot be read."""
+    if shortage and origin.source.pieces is None:  # transformers rearranges its tensors, so it is read whole
+        return []
     if export.gguf:
         from treadle.verification.exports.gguf_weights import gguf_errors  # it needs the gguf extra
 
-        return gguf_errors(export.gguf, export.gguf_adapter, reference)
-    return loaded_errors(export, observed.projections, reference) if observed.projections else []
+        return gguf_errors(export.gguf, export.gguf_adapter, WeightReader(origin))
+    return loaded_errors(export, observed.projections, WeightReader(origin)) if observed.projections else []

@@ -9,16 +9,15 @@ from typing import Any, Self
 from treadle import hub
 from treadle.data.chat.encoder import Encoder
 from treadle.data.formats.prompting import Prompting
-from treadle.data.rows import BadRow
 from treadle.models.weights.source_model import SourceModel
 from treadle.recipe.adapter_folder import base_of, is_adapter
 from treadle.recipe.sections.model import ModelSettings
 from treadle.recipe.settings import Recipe
-from treadle.runs.export.exportable import Exportable, RunStep, open_exportable
+from treadle.runs.export.exportable import Exportable, RunStep, encoder_of, open_exportable
 from treadle.runs.export.origins import Origin, origin_of, stamp_of
 from treadle.runs.folder import RunFolder
 from treadle.runs.result import model_to_ask
-from treadle.runtime.errors import InputError
+from treadle.runtime.errors import InputError, ModelSettingError, NeedsRemoteCode
 from treadle.runtime.file_names import GGUF_ADAPTER, GGUF_BASE, GGUF_MODEL, GGUF_TOKENIZER
 
 NO_ORIGIN = "the run that it was exported from is not known here; name it with --run"
@@ -105,20 +104,7 @@ class Trained:
             folder = origin.prompting_folder
             source = origin.source
             prompting = origin.prompting
-        tokenizer = hub.read_tokenizer(folder, source.trust_remote_code)
-        if prompting.templated and not tokenizer.chat_template:
-            prompting = prompting.model_copy(update={"raw": True})
-        try:
-            encoder = Encoder.for_inference(
-                tokenizer,
-                folder,
-                source.config,
-                prompting,
-                weights_folder=source.folder,
-                trust_remote_code=source.trust_remote_code,
-            )
-        except BadRow as problem:
-            raise InputError(f"{folder}: {problem}") from None
+        prompting, encoder = encoder_of(folder, source, prompting)
         return cls(origin, source, prompting, encoder, hub.read_diffusion(folder) is not None)
 
     @property
@@ -145,12 +131,19 @@ def open_trained(export: Export, run: Path | None) -> Iterator[Trained]:
         opened: Exportable | str = NO_ORIGIN
         try:
             if origin:
-                opened = stack.enter_context(open_exportable(origin.path, origin.step, origin.model))
+                opening = open_exportable(origin.path, origin.step, origin.model, export.trust_remote_code)
+                opened = stack.enter_context(opening)
+        except NeedsRemoteCode as error:
+            raise InputError(error.without_recipe) from None
         except InputError as error:
             opened = str(error).partition(". Name another with --step")[0]  # an export is of one step
             if run:
                 raise InputError(f"--run: {opened}") from None
-        yield Trained.of(export, opened)
+        try:
+            trained = Trained.of(export, opened)
+        except ModelSettingError as error:
+            raise InputError(error.without_recipe) from None
+        yield trained
 
 
 def _named_origin(export: Export, path: Path) -> Origin:

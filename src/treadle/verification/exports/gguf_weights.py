@@ -14,9 +14,13 @@ import torch
 from torch import Tensor
 
 from treadle.models.stock import Model, language_model_of
+from treadle.verification.exports.reference import WeightReader
+from treadle.verification.exports.update_share import update_share
 from treadle.verification.exports.weights import FLOAT_ROUNDING, TensorError, block_rounding, relative_error
 
 ROTATING_NEIGHBOURS = ("llama", "granite", "granitemoe", "mistral3")  # transformers rotates a head's two halves
+# GGUF has no key for these families' scale of the attention scores, so it may be in the queries' weights.
+SCALED_QUERIES = {"gemma2": "attn_q.", "gemma3": "attn_q_norm.", "qwen3": "attn_q_norm.", "qwen3moe": "attn_q_norm."}
 DERIVED = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight")  # from the config, not trained
 
 # For each tensor of a block: the module of a transformers layer that holds it, and which half of a fused one it is.
@@ -71,25 +75,25 @@ class _Stored:
     rounding: float
 
 
-def gguf_errors(file: Path, adapter: Path | None, reference: Model) -> list[TensorError]:
+def gguf_errors(file: Path, adapter: Path | None, weights: WeightReader) -> list[TensorError]:
     """Return each tensor's error. A trained weight that the file lacks, or one too many, has an infinite one."""
     reader = gguf.GGUFReader(file)
     architecture = reader.fields["general.architecture"].contents()
-    decoder = language_model_of(reference)
-    names = {id(weight): name for name, weight in reference.named_parameters()}
-    unseen = {id(weight) for weight in [*decoder.parameters(), reference.get_output_embeddings().weight]}
+    model = weights.skeleton
+    decoder = language_model_of(model)
+    names = {id(weight): name for name, weight in model.named_parameters()}
+    unseen = {id(weight) for weight in [*decoder.parameters(), model.get_output_embeddings().weight]}
     errors = []
     for stored in _tensors_of(reader, adapter):
+        if stored.name.startswith(f"blk.{len(decoder.layers)}.") and not stored.values.any():
+            continue  # a last layer of zeros changes nothing
         try:
-            weight, half = _trained_weight(reference, stored.name, architecture)
+            weight, half = _trained_weight(model, stored.name, architecture)
         except (KeyError, AttributeError, IndexError):
             errors.append(TensorError(stored.name, "", stored.kind, 1, torch.inf, "the model has no such weight"))
             continue
         unseen.discard(id(weight))
-        expected = weight if half is None else weight.chunk(2, dim=-2)[half]
-        error, cause = _compare(stored, expected, architecture, decoder)
-        size = expected.numel()
-        errors.append(TensorError(stored.name, names[id(weight)], stored.kind, stored.rounding, error, cause, size))
+        errors.append(_compare(stored, weights, names[id(weight)], half, architecture))
     missing = [name for key, name in names.items() if key in unseen]
     return errors + [TensorError(name, name, "F32", 1, torch.inf, "the file lacks it") for name in missing]
 
@@ -132,24 +136,45 @@ def _trained_weight(model: Model, name: str, architecture: str) -> tuple[Tensor,
     return decoder.layers[int(layer)].get_parameter(module if "_exps" in role else f"{module}.{suffix}"), half
 
 
-def _compare(stored: _Stored, trained: Tensor, architecture: str, decoder: Model) -> tuple[float, str]:
+def _compare(stored: _Stored, weights: WeightReader, path: str, half: int | None, architecture: str) -> TensorError:
     """Return a tensor's error, and what the cause is if it would be right in another layout."""
+    trained = _part(weights.trained(path), half)
+    start = _part(weights.start(path), half)
     found = stored.values.squeeze()
-    trained = trained.squeeze()
+    described = (stored.name, path, stored.kind, stored.rounding)
     if found.shape != trained.shape:
-        return torch.inf, f"its shape is {list(found.shape)}, and the trained one's {list(trained.shape)}"
+        cause = f"its shape is {list(found.shape)}, and the trained one's {list(trained.shape)}"
+        return TensorError(*described, torch.inf, cause)
+
     expected = trained
     mistakes = {}
     if re.search(r"attn_[qk]\.", stored.name):
-        head_size = decoder.layers[0].self_attn.head_dim
-        permuted = trained.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).reshape(trained.shape)
+        head_size = language_model_of(weights.skeleton).layers[0].self_attn.head_dim
         if architecture in ROTATING_NEIGHBOURS:
-            expected = permuted
+            expected = _permuted(trained, head_size)
+            start = _permuted(start, head_size)
             mistakes["the q and k rows are not permuted, and llama.cpp rotates neighbouring rows"] = trained
         else:
-            mistakes[f"the q and k rows are permuted, which {architecture}'s must not be"] = permuted
+            mistakes[f"the q and k rows are permuted, which {architecture}'s must not be"] = _permuted(
+                trained, head_size
+            )
     elif architecture.startswith("gemma") and stored.name.endswith("norm.weight"):
         expected = trained + 1
         mistakes["Gemma's norms must have 1 added"] = trained
+    if architecture in SCALED_QUERIES and SCALED_QUERIES[architecture] in stored.name:
+        found = found * (expected.norm() / found.norm())  # `answers` checks the scale
+
     error = relative_error(found, expected)
-    return error, next((cause for cause, wrong in mistakes.items() if relative_error(found, wrong) < error / 2), "")
+    cause = next((cause for cause, wrong in mistakes.items() if relative_error(found, wrong) < error / 2), "")
+    update = update_share(found, expected, start, stored.rounding)
+    return TensorError(*described, error, cause, trained.numel(), update)
+
+
+def _part(weight: Tensor, half: int | None) -> Tensor:
+    """Return a weight, or one half of a fused stack."""
+    return (weight if half is None else weight.chunk(2, dim=-2)[half]).squeeze()
+
+
+def _permuted(rows: Tensor, head_size: int) -> Tensor:
+    """Interleave the two halves of each head's rows."""
+    return rows.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).reshape(rows.shape)

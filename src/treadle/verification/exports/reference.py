@@ -10,7 +10,7 @@ from torch import Tensor
 from treadle.models.lora import merging
 from treadle.models.stock import Model, apply_family_fixes, stored_names, tensors_of
 from treadle.models.weights.source_model import SourceModel
-from treadle.models.weights.storage import read_whole
+from treadle.models.weights.storage import Shape, read_whole
 from treadle.runs.export.exportable import Exportable
 from treadle.runtime.machine import memory_limit
 
@@ -26,6 +26,33 @@ def memory_shortage(source: SourceModel) -> str | None:
     if needed <= free:
         return None
     return f"the model needs {needed / 2**30:.1f} GiB of memory in fp32, and {max(free, 0) / 2**30:.1f} GiB are free"
+
+
+class WeightReader:
+    """Reads the trained model one weight at a time, in fp32, so that it need not fit in memory."""
+
+    def __init__(self, origin: Exportable) -> None:
+        self._weights = origin.weights.mergeable()
+        self.source = self._weights.source
+        self.skeleton = self.source.architecture
+        self._names = stored_names(self.skeleton)
+
+    def trained(self, path: str) -> Tensor:
+        """Return a weight with its adapter merged."""
+        return self._weights.read(*self._whole(path))
+
+    def stored(self, path: str) -> Tensor:
+        """Return a weight as the source model has it."""
+        return self._weights.read_stored(*self._whole(path))
+
+    def start(self, path: str) -> Tensor:
+        """Return a weight as training began with it, which under QLoRA is rounded to NF4."""
+        name, offset, _ = self._whole(path)
+        return self.source.as_computed(name, self.stored(path), offset).float()
+
+    def _whole(self, path: str) -> tuple[str, Shape, Shape]:
+        shape = tuple(self.skeleton.get_parameter(path).shape)
+        return self._names[path], (0,) * len(shape), shape
 
 
 @torch.no_grad()
