@@ -147,7 +147,7 @@ def _install_hooks(timeout: float) -> None:
         request.extensions["timeout"] = dict.fromkeys(("connect", "read", "write", "pool"), timeout)
 
     def new_session() -> Any:
-        hooks = {"request": [*stock.event_hooks["request"], limit], "response": [_raise_if_busy]}
+        hooks: dict[str, Any] = {"request": [*stock.event_hooks["request"], limit], "response": [_raise_if_busy]}
         return type(stock)(event_hooks=hooks, follow_redirects=True)  # httpx's or httpx2's, by the client's version
 
     set_client_factory(new_session)
