@@ -228,6 +228,23 @@ def test_data_replaces_the_runs_prompts(sound, tmp_path):
     assert "answers to the prompts of mine.jsonl" in checks["cost"]
 
 
+def test_what_the_model_cannot_read_is_left_out_and_named(tmp_path):
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role.') }}{% endif %}"
+    words = verified.tokenizer(template=refusal + verified.TEMPLATE)
+    ids = {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id, "pad_token_id": None}
+    tiny.build("llama", vocab_size=len(words), **ONE_LAYER, **ids).save_pretrained(tmp_path / "model")
+    words.add_tokens(["<extra>"])
+    words.save_pretrained(tmp_path / "model")
+    checks = checks_of(
+        tmp_path / "model",
+        run=tmp_path / "model",
+        data=tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "<extra>"}]),
+    )
+    assert having("fail", checks) == []
+    assert "1 left out (the model has no embedding for '<extra>')" in checks["prompts"]
+    assert "the probe with a system message is left out" in checks["prompts"]
+
+
 def test_a_slow_stage_is_named_on_standard_error(sound, command, monkeypatch):
     cases_of = export_checks.cases_of
     monkeypatch.setattr(stages, "QUIET_SECONDS", 0.01)
@@ -305,6 +322,9 @@ REFUSED = {
     "EXPORT --run empty": "--run: empty is not a run",
     "EXPORT --data absent.jsonl": "absent.jsonl: No such file",
     "EXPORT --data columns.jsonl": "Its columns are: a, b. Put them in a column named prompt",
+    "EXPORT --data header.csv": "header.csv has no prompts",
+    "EXPORT --data empty.jsonl": "empty.jsonl has no prompts",
+    "recipe.yaml --in ollama": "--in is for an export or a run",
     "EXPORT train.steps=1": "only a recipe takes overrides",
     "empty": "is neither an export nor a run",
     "absent.gguf": "there is no such file or folder",
@@ -322,6 +342,8 @@ def test_bad_options_are_refused(arguments, sound, command, tmp_path, monkeypatc
     (tmp_path / "empty").mkdir()
     (tmp_path / "recipe.yaml").touch()
     (tmp_path / "model.gguf").touch()
+    (tmp_path / "empty.jsonl").touch()
+    (tmp_path / "header.csv").write_text("prompt\n")
     tiny.write_rows(tmp_path / "columns.jsonl", [{"a": "One.", "b": "Two."}])
     status, out, errors = command("verify", *arguments.replace("EXPORT", str(sound)).split())
     assert (status, out) == (2, "")

@@ -8,11 +8,14 @@ import sys
 import time
 from pathlib import Path
 
+import gguf
 import psutil
 import pytest
 import transformers
 
+import gguf_models
 import portable_cases
+import tiny
 import tiny_vocabularies
 import treadle
 import verified
@@ -30,6 +33,14 @@ ORDERS = [
 ]
 LENGTH = 32
 TEMPLATE_KEY = "tokenizer.chat_template"
+
+
+def passing(program, tools=False):
+    """Return the checks that a sound export passes."""
+    names = [name for name in CHECKS if tools or name != "tools"]
+    if program == "llama.cpp":
+        names.insert(names.index("stops") + 1, "chat")
+    return names
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +90,7 @@ def test_the_quick_start_has_treadles_tokens_and_answers_in_ollama(quick_start):
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_the_quick_start_passes(quick_start, program):
     checks = checks_of(quick_start[0], program=program, rows=3)
-    assert having("pass", checks) == ["prompts", "stops", "weights", "answers", "cost"]
+    assert having("pass", checks) == passing(program)
     assert re.search(r"treadle's \d+ tokens on 3 held-out prompts and 6 probes", checks["prompts"])
     assert "9 of 9 greedy answers" in checks["answers"]
     assert "f16 export too" not in checks["answers"]
@@ -164,13 +175,13 @@ def test_a_planted_fault_fails_its_own_check(fault, program, export):
 def test_the_export_that_they_are_planted_in_passes(program, export):
     change_gguf(export / "model.gguf")
     checks = checks_of(export, program=program)
-    assert having("pass", checks) == ["prompts", "stops", "weights", "answers", "cost"]
+    assert having("pass", checks) == passing(program)
     assert "3 of 3 answers unchanged" in checks["cost"]
 
 
 def test_without_its_run_an_export_still_has_its_prompts_and_stops_checked(export):
     (export / "treadle.json").unlink()
-    assert having("pass", checks_of(export)) == ["prompts", "stops"]
+    assert having("pass", checks_of(export)) == ["prompts", "stops", "chat"]
     wrong_template(export, "llama.cpp")
     missing_stop(export, "llama.cpp")
     assert having("fail", checks_of(export)) == ["prompts", "stops"]
@@ -207,6 +218,8 @@ def with_tools(template):
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.03}  # a K type's block is 256 long
 SYSTEM = {"data": {"system": "Be brief."}}
+# What llama.cpp and Ollama look for in a template's source, to tell which family's it is.
+MARKERS = "Never write <|channel|>, <|start|> or <|end|>. List of tools: [search]. {{ .Tools }}"
 # For each export: its family, its tokenizer, the arguments of `verified.train`, and those of `treadle.export`.
 SOUND = {
     "tools": ("qwen2", lambda: with_tools("qwen2_5"), {}, {}),
@@ -219,6 +232,8 @@ SOUND = {
     "gemma2": ("gemma2", lambda: tiny_vocabularies.tokenizer("gemma"), {}, {}),
     "phi3": ("phi3", lambda: tiny_vocabularies.tokenizer("phi3"), {}, {}),
     "mixtral": ("mixtral", lambda: tiny_vocabularies.tokenizer("tekken"), {}, {}),
+    "phi3-added-token": ("phi3", lambda: tiny_vocabularies.tokenizer("phi3"), {"data": {"add_tokens": ["<sku>"]}}, {}),
+    "markers": ("llama", verified.tokenizer, {"data": {"system": MARKERS}}, {}),
     "untrained": ("llama", verified.tokenizer, {"steps": 1}, {}),
 }
 
@@ -228,9 +243,11 @@ def test_a_sound_export_raises_no_alarm(case, tmp_path):
     family, words, training, exporting = SOUND[case]
     run = verified.train(tmp_path, family, words(), **training)
     export = treadle.export(run, tmp_path / "gguf", format="gguf", verify=False, **exporting)
-    expected = [name for name in CHECKS if name != "tools" or case in ("tools", "reasoning")]
-    found = {program: having("pass", checks_of(export, program=program)) for program in PROGRAMS}
-    assert found == dict.fromkeys(PROGRAMS, expected)
+    for program in PROGRAMS:
+        checks = checks_of(export, program=program)
+        assert having("fail", checks) == []
+        if case != "untrained":  # its answers may not be text
+            assert having("pass", checks) == passing(program, tools=case in ("tools", "reasoning"))
 
 
 def test_a_template_that_is_wrong_only_with_tools_fails_that_check(tmp_path):
@@ -243,6 +260,143 @@ def test_a_template_that_is_wrong_only_with_tools_fails_that_check(tmp_path):
         checks = checks_of(export, program=program, rows=0)
         assert having("fail", checks) == ["tools"]
         assert "the chat template differs" in checks["tools"]
+
+
+def exported(folder, *arguments, **options):
+    return treadle.export(verified.train(folder, *arguments, **options), folder / "gguf", format="gguf", verify=False)
+
+
+def rows_in(folder, *rows):
+    return tiny.write_rows(folder / "rows.jsonl", list(rows))
+
+
+def training_on(folder, answer, *added):
+    """Return the settings of a run that adds these tokens, and learns one answer."""
+    rows = rows_in(folder, *[verified.chat("Name the token.", answer)] * 2)
+    return {"batch": {"rows": 2}, "data": {"train": str(rows), "eval": None, "add_tokens": list(added)}}
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return exported(tmp_path_factory.mktemp("qwen"), "qwen2", with_tools("qwen2_5"), steps=1)
+
+
+def with_tool(**function):
+    return {"messages": asking("Add 1."), "tools": [{"type": "function", "function": {"name": "add"} | function}]}
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_programs_own_rewriting_of_tools_passes_and_is_named(program, qwen, tmp_path):
+    properties = {"a": {"type": ["integer"], "default": 0}, "b": {"anyOf": [{"type": "string", "format": "date"}]}}
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    whole = with_tool(description="Adds.", parameters=schema, strict=True, **{"return": {"type": "integer"}})
+    tools = checks_of(qwen, program=program, data=rows_in(tmp_path, whole, with_tool()))["tools"]
+    assert re.match("pass: .*drops `strict`, drops `return`; in the tools it adds `description`, adds `param", tools)
+    assert ("drops `default`" in tools) == (program == "ollama")
+
+
+def test_a_fault_beside_a_rewritten_tool_fails(qwen, tmp_path):
+    export = verified.copied(qwen, tmp_path)
+    template = gguf_value(export / "model.gguf", TEMPLATE_KEY)
+    fault = "{% if tools and tools[0].function.name == 'add' %}!{% endif %}"
+    change_gguf(export / "model.gguf", {TEMPLATE_KEY: fault + template})
+    assert having("fail", checks_of(export, data=rows_in(tmp_path, with_tool(strict=True)))) == ["tools"]
+
+
+def test_a_template_that_raises_on_tools_fails(qwen, tmp_path):
+    export = verified.copied(qwen, tmp_path)
+    template = gguf_value(export / "model.gguf", TEMPLATE_KEY)
+    fault = "{% if tools %}{{ raise_exception('No.') }}{% endif %}"
+    change_gguf(export / "model.gguf", {TEMPLATE_KEY: fault + template})
+    change_text(export / "Modelfile", 'TEMPLATE """', 'TEMPLATE """{{ if .Tools }}{{ index .Tools 9 }}{{ end }}')
+    for program in PROGRAMS:
+        assert re.match("fail: .* it is refused", checks_of(export, program=program, rows=0)["tools"])
+
+
+def test_tools_that_the_modelfile_declines_are_skipped(tmp_path):
+    export = exported(tmp_path, "qwen2", with_tools("qwen3_coder"), steps=1)
+    assert checks_of(export, program="ollama", rows=0)["tools"].startswith("skipped: Ollama takes no tools")
+
+
+def test_a_row_that_is_not_in_nfc_fails_with_its_remedy(qwen, tmp_path):
+    prompts = checks_of(qwen, data=rows_in(tmp_path, {"prompt": "cafe\u0301"}))["prompts"]
+    assert re.match("fail: 1 of .* does not normalise text to NFC .* No export can mend that", prompts)
+    assert having("fail", checks_of(qwen, data=rows_in(tmp_path, {"prompt": "caf\u00e9"}))) == []
+
+
+def test_a_row_whose_whitespace_phi3_strips_fails_with_its_remedy(tmp_path):
+    export = exported(tmp_path, "phi3", tiny_vocabularies.tokenizer("phi3"), steps=1, data={"add_tokens": ["<sku>"]})
+    prompts = checks_of(export, data=rows_in(tmp_path, {"prompt": "Say <sku> now."}))["prompts"]
+    assert re.match("fail: 1 of .* strips the whitespace next to '<sku>', so write none there", prompts)
+
+
+def test_a_token_that_strips_whitespace_in_training_does_not_fail_its_probe(tmp_path):
+    words = verified.tokenizer()
+    words.add_tokens([transformers.AddedToken("<sku>", lstrip=True, normalized=False)])
+    checks = checks_of(exported(tmp_path, words=words, steps=1, data={"add_tokens": ["<sku>"]}))
+    assert re.match("pass: .* has whitespace next to '<sku>' that training did not", checks["prompts"])
+
+
+@pytest.mark.parametrize(("answer", "status"), [("the model", "pass"), ("the model[PAD] token", "fail")])
+def test_a_token_on_whose_name_llama_cpp_stops_fails_only_if_an_answer_has_it(answer, status, tmp_path):
+    export = exported(tmp_path, steps=1, **training_on(tmp_path, answer, "[PAD]"))
+    assert re.match(rf"{status}: .*stops on '\[PAD\]'.* the name", checks_of(export)["stops"])
+
+
+def test_an_added_token_that_the_chat_route_drops_fails(tmp_path):
+    export = exported(tmp_path, steps=40, **training_on(tmp_path, "<|sku|>the<answer>model", "<|sku|>", "<answer>"))
+    assert checks_of(export)["chat"].startswith("pass")
+    file = export / "model.gguf"
+    types = gguf_value(file, "tokenizer.ggml.token_type")
+    types[gguf_value(file, "tokenizer.ggml.tokens").index("<answer>")] = int(gguf.TokenType.CONTROL)
+    change_gguf(file, {"tokenizer.ggml.token_type": types})
+    checks = checks_of(export)
+    assert having("fail", checks) == ["chat"]
+    assert "chat route gives 'themodel'" in checks["chat"]
+
+
+def test_reasoning_that_the_chat_route_parses_out_passes(tmp_path):
+    training = training_on(tmp_path, "<think>\nthe model\n</think>\n\nthe token")
+    export = exported(tmp_path, "qwen3", with_tools("qwen3"), steps=40, **training)
+    with llama_server(export / "model.gguf") as server:
+        reply = server.call("/v1/chat/completions", {"messages": asking("Name the token."), "temperature": 0})
+    assert reply["choices"][0]["message"]["reasoning_content"].strip() == "the model"
+    assert checks_of(export)["chat"].startswith("pass")
+
+
+def test_a_template_that_llama_cpp_takes_for_another_familys_fails(export):
+    template = gguf_value(export / "model.gguf", TEMPLATE_KEY)
+    change_gguf(export / "model.gguf", {TEMPLATE_KEY: "{# <|channel|> #}" + template})
+    assert having("fail", checks_of(export)) == ["chat"]
+
+
+def test_a_stop_string_that_is_an_ordinary_added_token_fails(tmp_path):
+    export = exported(tmp_path, "gemma2", tiny_vocabularies.tokenizer("gemma"), steps=1)
+    change_text(export / "Modelfile", "PARAMETER temperature", 'PARAMETER stop "<table>"\nPARAMETER temperature')
+    assert "fail: Ollama stops on the text '<table>'" in checks_of(export, program="ollama")["stops"]
+
+
+def test_a_context_that_is_too_short_for_the_prompts_fails_in_ollama(export):
+    change_text(export / "Modelfile", "num_ctx 2048", "num_ctx 8")
+    checks = checks_of(export, program="ollama")
+    assert having("fail", checks) == ["context"]
+    assert "num_ctx is 8," in checks["context"]
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_longrope_is_checked_with_the_factors_of_training(program, tmp_path):
+    config = {"original_max_position_embeddings": 512} | gguf_models.longrope(8, 512)
+    export = exported(tmp_path, "phi3", config=config)
+    prompts = [{"prompt": "Name the token. " * count} for count in (35, 100)]
+    assert 256 < len(verified.tokenizer().encode(prompts[0]["prompt"])) < 450
+    checks = checks_of(export, program=program, data=rows_in(tmp_path, *prompts))
+    assert having("fail", checks) == []
+    assert re.search("on 1 prompt .* over 478 tokens", checks["prompts"])
+    assert "context" not in checks
+    change_text(export / "Modelfile", "num_ctx 512", "num_ctx 2048")
+    checks = checks_of(export, program=program)
+    assert having("pass", checks) == passing(program)
+    assert "context of 2,048 gives them to every prompt" in checks["context"]
 
 
 @pytest.mark.parametrize(

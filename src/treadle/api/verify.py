@@ -16,6 +16,16 @@ from treadle.runtime.stages import telling_if_slow
 if TYPE_CHECKING:
     from treadle.verification.differences import Check
 
+FLAGS = {  # for each field of `ExportOptions`
+    "program": "--in",
+    "url": "--url",
+    "served_name": "--served-name",
+    "run": "--run",
+    "data": "--data",
+    "rows": "--rows",
+    "trust_remote_code": "--trust-remote-code",
+}
+
 
 @dataclass(frozen=True)
 class ExportOptions:
@@ -74,8 +84,8 @@ def checks_of(target: RecipeLike, overrides: Overrides, options: ExportOptions) 
     if options.given:
         if path and not os.path.exists(path):  # noqa: PTH110 (never raises)
             raise InputError(f"{path}: there is no such file or folder")
-        name = next(iter(options.given)).replace("_", "-").replace("program", "in")
-        raise InputError(f"--{name} is for an export or a run, and this is a recipe; give the folder of either")
+        flag = FLAGS[next(iter(options.given))]
+        raise InputError(f"{flag} is for an export or a run, and this is a recipe; give the folder of either")
     objects = Objects()
     loaded = load_checked(target, overrides, objects)
     from treadle.verification.checks import run_checks

@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tokenizers import AddedToken
+
 from treadle.data.chat.control_tokens import ESCAPE
 from treadle.data.chat.template import ChatTemplate
 from treadle.data.formats.prompting import Prompting, Question
@@ -11,16 +13,19 @@ from treadle.data.formats.questions import read_questions
 from treadle.data.formats.row_parser import with_system
 from treadle.data.messages.conversation import Conversation, Message, ToolCall
 from treadle.data.rows import BadRow
+from treadle.recipe.adapter_folder import is_adapter
 from treadle.runtime.errors import InputError
+from treadle.verification.exports.context import longrope_limit
 from treadle.verification.exports.export import Export, Trained
 from treadle.verification.exports.programs.program import Case
-from treadle.verification.exports.run_rows import questions_of_run
+from treadle.verification.exports.run_rows import Rows, rows_of_run
 
 ANSWER_TOKENS = 32
 PROBE_ANSWER_TOKENS = 8
-LONGEST_PROMPT = 4000  # tokens. With its answer it fits in the context that Ollama and Phi's short RoPE have by default
+LONGEST_PROMPT = 4000  # tokens. With its answer it fits in the context that Ollama has by default
 SPARE_ROWS = 4  # rows read for each one wanted, since some are left out, and a preference pair has its prompt twice
 LAST_ADDED_TOKENS = 8  # a run's tokens have the highest ids, so these are probed even where the run is not known
+ADDED_TOKENS_PROBE = "the probe with added tokens"
 
 WEATHER = {
     "type": "function",
@@ -65,7 +70,8 @@ class Cases:
     rows: list[Case]
     probes: list[Case]
     rows_from: str  # what the rows are, such as "held-out prompts"
-    remarks: list[str]  # on rows that could not be used
+    remarks: list[str]  # on rows and probes that could not be used
+    answer_tokens: frozenset[int]  # those that the run's answers to the rows hold
 
     @property
     def all(self) -> list[Case]:
@@ -75,21 +81,21 @@ class Cases:
 def cases_of(export: Export, trained: Trained, data: Path | None, rows: int) -> Cases:
     """Return up to `rows` prompts from `data` or else from the run, and each probe that the model takes."""
     remarks = []
-    questions: list[Question] = []
+    read = Rows([])
     if data:
-        questions = _questions_in(data, trained)
+        read = Rows(_questions_in(data, trained))
         rows_from = f"prompts of {data.name}"
     else:
         rows_from = "held-out prompts" if trained.recipe and trained.recipe.data.evaluates else "training prompts"
         try:
             if trained.recipe and rows:
-                questions = questions_of_run(trained.recipe, SPARE_ROWS * rows)
+                read = rows_of_run(trained.recipe, SPARE_ROWS * rows)
         except InputError as error:
             remarks.append(f"the run's rows cannot be read ({error}), so give some with --data")
 
     found: dict[str, Case] = {}
     left_out: Counter[str] = Counter()
-    for question in questions:
+    for question in read.questions:
         if len(found) == rows:
             break
         try:
@@ -98,39 +104,61 @@ def cases_of(export: Export, trained: Trained, data: Path | None, rows: int) -> 
         except BadRow as problem:
             left_out[str(problem)] += 1
     remarks += [f"{count} left out ({reason})" for reason, count in left_out.items()]
-    return Cases(list(found.values()), _probes(export, trained), rows_from, remarks)
+    probes, probe_remarks = _probes(export, trained)
+    return Cases(list(found.values()), probes, rows_from, [*remarks, *probe_remarks], read.answer_tokens)
 
 
 def _questions_in(data: Path, trained: Trained) -> list[Question]:
     try:
-        return read_questions(data, trained.prompting)
+        questions = read_questions(data, trained.prompting)
     except InputError as error:  # its advice is for `generate`, which has that option
         raise InputError(str(error).replace("Name one with --column", "Put them in a column named prompt")) from None
+    if not questions:
+        raise InputError(f"--data: {data} has no prompts")
+    return questions
 
 
-def _probes(export: Export, trained: Trained) -> list[Case]:
+def _probes(export: Export, trained: Trained) -> tuple[list[Case], list[str]]:
+    """Return the probes that the model takes, and a remark on each of the others."""
     conversations = PROBES | (TOOL_PROBES if trained.encoder.prints_calls else {})
-    if added := _added_texts(trained):
-        conversations["added tokens"] = _asking(" ".join(f"Say {text} or{text}." for text in added))
+    questions = [Question(conversation, f"the probe with {name}") for name, conversation in conversations.items()]
+    if added := _added_tokens(export, trained):
+        questions.append(Question(_asking(" ".join(map(_sentence_with, added))), ADDED_TOKENS_PROBE))
     cases = []
-    for name, conversation in conversations.items():
+    remarks = []
+    for question in questions:
         try:
-            cases.append(_case(export, trained, Question(conversation, f"the probe with {name}"), is_probe=True))
-        except BadRow:  # the model was not made for it, as one without a system role
-            continue
-    return cases
+            cases.append(_case(export, trained, question, is_probe=True))
+        except BadRow as problem:  # the model was not made for it, as one without a system role
+            remarks.append(f"{question.where} is left out ({problem})")
+    return cases, remarks
 
 
-def _added_texts(trained: Trained) -> list[str]:
+def _sentence_with(token: AddedToken) -> str:
+    """Return a sentence in which any tokenizer finds the token. No space follows it, which Phi-3's would strip."""
+    needs_space = token.single_word or token.normalized
+    return f"Say {token.content}." if needs_space else f"Say {token.content}, or{token.content}."
+
+
+def _added_tokens(export: Export, trained: Trained) -> list[AddedToken]:
     """Return the added tokens that a message may hold. The template's own are in every prompt, or in those of tools."""
     encoder = trained.encoder
-    tokens = trained.added_tokens
-    if not trained.recipe:
-        tokens = sorted(encoder.tokenizer.added_tokens_decoder)[-LAST_ADDED_TOKENS:]
+    added = encoder.tokenizer.added_tokens_decoder
+    tokens = trained.added_tokens if trained.recipe else sorted(added)[-LAST_ADDED_TOKENS:]
+    rows = _embedding_rows(export, trained)
     reserved = {*encoder.tokenizer.special_tokens_map.values()}
     if isinstance(encoder.template, ChatTemplate):
         reserved.update(encoder.template.controls.tokens)
-    return [text for text in encoder.tokenizer.convert_ids_to_tokens(tokens) if text not in reserved]
+    return [
+        added[token] for token in tokens if token in added and token < rows and added[token].content not in reserved
+    ]
+
+
+def _embedding_rows(export: Export, trained: Trained) -> int:
+    """Return how many tokens the model can read. PEFT gives an adapter's base a row for each of the tokenizer's."""
+    tokens = len(trained.encoder.tokenizer)
+    rows = getattr(trained.source.config.get_text_config(), "vocab_size", None) or tokens
+    return max(rows, tokens) if is_adapter(export.folder) else rows
 
 
 def _case(export: Export, trained: Trained, question: Question, is_probe: bool) -> Case:
@@ -144,9 +172,12 @@ def _case(export: Export, trained: Trained, question: Question, is_probe: bool) 
     if ESCAPE in text:
         raise BadRow("the text spells a control token, which only treadle keeps as text")
     ids = encoder.prompt_ids(prompt)
-    longest = min(LONGEST_PROMPT, (encoder.positions or LONGEST_PROMPT) - ANSWER_TOKENS - 2)
+    positions = longrope_limit(export, trained) or encoder.positions or LONGEST_PROMPT
+    longest = min(LONGEST_PROMPT, positions - ANSWER_TOKENS - 2)
     if not 0 < len(ids) <= longest:
         raise BadRow(f"empty, or over {longest:,} tokens")
+    if max(ids) >= _embedding_rows(export, trained):
+        raise BadRow(f"the model has no embedding for {trained.spelt(max(ids))}")
 
     sent = prompt
     if export.has_settings_built_in:
@@ -154,4 +185,4 @@ def _case(export: Export, trained: Trained, question: Question, is_probe: bool) 
         withheld = None if exported.system else trained.prompting.system  # a user sends that with each request
         sent = with_system(question.conversation, withheld, "keep")
     answer_tokens = PROBE_ANSWER_TOKENS if is_probe else ANSWER_TOKENS
-    return Case(question.where, sent, text, ids, answer_tokens, is_probe)
+    return Case(question.where, sent, prompt, text, ids, answer_tokens, is_probe)

@@ -13,10 +13,13 @@ from treadle.runtime.extras import require
 from treadle.runtime.stages import telling_if_slow
 from treadle.verification.differences import Check
 from treadle.verification.exports.against_checkpoint import Observed, check_against_checkpoint
-from treadle.verification.exports.cases import ANSWER_TOKENS, Cases, cases_of
+from treadle.verification.exports.cases import Cases, cases_of
+from treadle.verification.exports.chat_text import check_chat
+from treadle.verification.exports.context import check_context, context_for
 from treadle.verification.exports.export import Export, Trained, open_export, open_trained
 from treadle.verification.exports.programs.choice import LocalProgram, RemoteProgram
 from treadle.verification.exports.programs.connection import ProgramFailed, Refused
+from treadle.verification.exports.programs.llama_cpp import LlamaCpp
 from treadle.verification.exports.programs.program import Case, Program, SeenPrompt
 from treadle.verification.exports.programs.stock import StockTransformers
 from treadle.verification.exports.prompt_tokens import check_prompts, check_tools, is_same
@@ -27,7 +30,6 @@ from treadle.verification.exports.weights import (
 )
 
 ROWS = 6
-SPARE_CONTEXT = 256  # tokens, for a program whose template makes a prompt longer than treadle's
 
 
 def check_export(
@@ -53,7 +55,7 @@ def check_export(
         with open_trained(files, run) as trained:
             begin("reading the prompts")
             cases = cases_of(files, trained, data, rows)
-            context = max((len(case.ids) for case in cases.all), default=0) + ANSWER_TOKENS + SPARE_CONTEXT
+            context = context_for(files, trained, cases.all)
             shortage = memory_shortage(trained.source)
             runs_model = not shortage and not trained.is_diffusion
             begin(f"waiting for {launcher.name} to load the model")
@@ -67,6 +69,7 @@ def check_export(
             del running
             gc.collect()
             yield from observed.checks
+            yield from check_context(files, trained, cases.all, reads_modelfile=launcher.name == "ollama")
             yield from check_against_checkpoint(files, trained, cases, observed, shortage, begin)
             yield from _not_checked(files, trained)
 
@@ -111,19 +114,21 @@ def _observe(program: Program, trained: Trained, cases: Cases) -> Observed:
                 continue
             if is_same(case, prompt) and not trained.is_diffusion and (answer := program.answer(case, prompt)):
                 answers[case] = answer
-        stops = check_stops(program, trained, answers)
+        on_answers = [check_stops(program, trained, cases, answers)]
+        if isinstance(program, LlamaCpp):
+            on_answers.append(check_chat(program, trained, answers))
     except (LookupError, TypeError, AttributeError) as error:
         if isinstance(program, StockTransformers):
             raise
         raise ProgramFailed(f"a reply of {program.name} lacks a part of the protocol: {first_line(error)}") from None
 
-    checks = [check(program.name, trained, cases, seen) for check in (check_prompts, check_tools)]
+    checks = [check(program, trained, cases, seen) for check in (check_prompts, check_tools)]
     projections = None
     if isinstance(program, StockTransformers):
         projections = projections_of(program.model) if program.model else None
         if isinstance(trained.origin, str):  # the export's tokenizer would be compared with itself
             checks = [Check(c.name, "skipped", trained.origin) if c.status == "pass" else c for c in checks]
-    return Observed(program.name, program.rounding, [*checks, stops], answers, projections)
+    return Observed(program.name, program.rounding, [*checks, *on_answers], answers, projections)
 
 
 def _not_checked(export: Export, trained: Trained) -> Iterator[Check]:

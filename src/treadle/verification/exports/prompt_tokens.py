@@ -4,15 +4,21 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
+from treadle.data.rows import BadRow
 from treadle.verification.differences import Check
-from treadle.verification.exports.cases import Cases
+from treadle.verification.exports.cases import ADDED_TOKENS_PROBE, Cases
 from treadle.verification.exports.export import Trained
 from treadle.verification.exports.programs.connection import Refused
-from treadle.verification.exports.programs.program import Case, SeenPrompt
+from treadle.verification.exports.programs.program import Case, Program, SeenPrompt
+from treadle.verification.exports.programs.rebuilt_tools import changes_between
+from treadle.verification.exports.tokenizer_limits import known_limit
 
 Seen = Mapping[Case, SeenPrompt | Refused]
+REMARKS = 3  # shown on a program's rewriting of tools
 CONTEXT = 30  # characters shown on each side of a difference
+NO_FILE_MENDS = "No export can mend that; check it on other prompts with --data, and push it with --no-verify"
 
 
 def is_same(case: Case, seen: SeenPrompt) -> bool:
@@ -20,21 +26,27 @@ def is_same(case: Case, seen: SeenPrompt) -> bool:
     return seen.count == len(case.ids) if seen.ids is None else seen.ids == case.ids
 
 
-def check_prompts(program: str, trained: Trained, cases: Cases, seen: Seen) -> Check:
+def check_prompts(program: Program, trained: Trained, cases: Cases, seen: Seen) -> Check:
     """Check the prompts that have no tools."""
     plain = {case: prompt for case, prompt in seen.items() if not case.has_tools}
+    remarks = list(cases.remarks)
+    for case, prompt in list(plain.items()):
+        # The other probes show whether the file has the right whitespace around the template's own tokens.
+        if case.name == ADDED_TOKENS_PROBE and (limit := known_limit(program, trained, case, prompt)):
+            remarks.append(f"it finds the added tokens, but {limit}")
+            del plain[case]
     if not plain:
-        return Check("prompts", "skipped", "; ".join(["no prompt fits the model", *cases.remarks]))
+        return Check("prompts", "skipped", "; ".join(["no prompt fits the model", *remarks]))
     if failure := _first_failure(program, trained, plain):
         return Check("prompts", "fail", failure)
     rows = sum(not case.is_probe for case in plain)
     rows_from = cases.rows_from.replace("prompts", "prompt", 1) if rows == 1 else cases.rows_from
     what = f"{rows} {rows_from} and " if rows else ""
-    detail = f"{program} gives {_strength(plain)} on {what}{len(plain) - rows} probes"
-    return Check("prompts", "pass", "; ".join([detail, *cases.remarks]))
+    detail = f"{program.name} gives {_strength(plain)} on {what}{len(plain) - rows} probes"
+    return Check("prompts", "pass", "; ".join([detail, *remarks]))
 
 
-def check_tools(program: str, trained: Trained, cases: Cases, seen: Seen) -> Check:
+def check_tools(program: Program, trained: Trained, cases: Cases, seen: Seen) -> Check:
     """Check the prompts that have tools. Programs parse a tool's schema and write it again in their own way."""
     with_tools = {case: prompt for case, prompt in seen.items() if case.has_tools}
     if not with_tools:
@@ -42,24 +54,43 @@ def check_tools(program: str, trained: Trained, cases: Cases, seen: Seen) -> Che
             "no prompt with tools fits" if trained.encoder.prints_calls else "the chat template prints no tool calls"
         )
         return Check("tools", "skipped", reason)
-    refusals = [prompt for prompt in with_tools.values() if isinstance(prompt, Refused)]
+    refusals = [each for each in with_tools.values() if isinstance(each, Refused) and program.lacks_tools(each)]
     if len(refusals) == len(with_tools) and all(case.is_probe for case in with_tools):
-        return Check("tools", "skipped", f"{program} takes no tools for this model: {refusals[0]}")
+        return Check("tools", "skipped", f"{program.name} takes no tools for this model: {refusals[0]}")
 
     rewritten = {
-        case: prompt.text
+        case: remark
         for case, prompt in with_tools.items()
-        if isinstance(prompt, SeenPrompt) and prompt.text and _differs_only_in_json(prompt.text, case.text, trained)
+        if isinstance(prompt, SeenPrompt) and (remark := _rewriting(case, prompt, trained))
     }
     others = {case: prompt for case, prompt in with_tools.items() if case not in rewritten}
     if failure := _first_failure(program, trained, others):
         return Check("tools", "fail", failure)
     if rewritten:
-        case, text = next(iter(rewritten.items()))
-        difference = _text_difference(_without_bos(text, trained), _without_bos(case.text, trained))
-        detail = f"{program} gives the same text, but for the order of JSON keys or the spaces in JSON: {difference}"
-        return Check("tools", "pass", detail)
-    return Check("tools", "pass", f"{program} gives {_strength(others)} on {len(others)} prompts with tools")
+        remarks = dict.fromkeys(rewritten.values())
+        return Check("tools", "pass", f"{program.name} gives the same text, but {'; '.join(list(remarks)[:REMARKS])}")
+    return Check("tools", "pass", f"{program.name} gives {_strength(others)} on {len(others)} prompts with tools")
+
+
+def _rewriting(case: Case, seen: SeenPrompt, trained: Trained) -> str | None:
+    """Say how the program has rewritten the JSON of a prompt's tools, if its text differs by that alone."""
+    if not seen.text:
+        return None
+    found = _without_bos(seen.text, trained)
+    expected = _without_bos(case.text, trained)
+    if found == expected:
+        return None
+    if _with_json_parsed(found) == _with_json_parsed(expected):
+        return f"its JSON has other spaces or another order of keys: {_text_difference(found, expected)}"
+    if not seen.tools or isinstance(case.prompt, str):
+        return None
+    try:
+        rebuilt = trained.encoder.prompt_passage(replace(case.prompt, tools=seen.tools)).text
+    except BadRow:
+        return None
+    if _with_json_parsed(found) != _with_json_parsed(_without_bos(rebuilt, trained)):
+        return None
+    return f"in the tools it {changes_between(case.tools, seen.tools)}"
 
 
 def _strength(seen: Seen) -> str:
@@ -69,15 +100,20 @@ def _strength(seen: Seen) -> str:
     return "treadle's number of tokens (it does not show which)"
 
 
-def _first_failure(program: str, trained: Trained, seen: Seen) -> str | None:
+def _first_failure(program: Program, trained: Trained, seen: Seen) -> str | None:
     wrong = [
         (case, prompt) for case, prompt in seen.items() if isinstance(prompt, Refused) or not is_same(case, prompt)
     ]
     if not wrong:
         return None
-    case, prompt = wrong[0]
-    cause = f"it is refused: {prompt}" if isinstance(prompt, Refused) else _cause(case, prompt, trained)
-    return f"{len(wrong)} of {len(seen)} prompts differ in {program}. On {case.name}, {cause}"
+    # A probe that differs points to a fault of the files, which is named before any limit of the program.
+    limits = {case: known_limit(program, trained, case, prompt) for case, prompt in wrong if not case.is_probe}
+    case, prompt = min(wrong, key=lambda pair: bool(limits.get(pair[0])))
+    if limit := limits.get(case):
+        cause = f"{limit}. {NO_FILE_MENDS}"
+    else:
+        cause = f"it is refused: {prompt}" if isinstance(prompt, Refused) else _cause(case, prompt, trained)
+    return f"{len(wrong)} of {len(seen)} prompts differ in {program.name}. On {case.name}, {cause}"
 
 
 def _cause(case: Case, seen: SeenPrompt, trained: Trained) -> str:
@@ -102,9 +138,8 @@ def _cause(case: Case, seen: SeenPrompt, trained: Trained) -> str:
         return f"the chat template differs: {_text_difference(found, expected)}"
     index = len(os.path.commonprefix([seen.ids, case.ids]))  # noqa: RUF071
     theirs, ours = (" ".join(map(trained.spelt, ids[index : index + 4])) or "nothing" for ids in (seen.ids, case.ids))
-    return (
-        f"the text is the same, but the tokenizer differs: from token {index + 1} it has {theirs}, and treadle {ours}"
-    )
+    difference = f"from token {index + 1} it has {theirs}, and treadle {ours}"
+    return f"the text is the same, but the tokenizer differs: {difference}"
 
 
 def _without_bos(text: str, trained: Trained) -> str:
@@ -117,12 +152,6 @@ def _text_difference(found: str, expected: str) -> str:
     theirs, ours = (repr(text[index : index + CONTEXT]) if text[index:] else "nothing" for text in (found, expected))
     place = f"after {found[max(0, index - CONTEXT) : index]!r}" if index else "at the start"
     return f"{place} it has {theirs}, and treadle {ours}"
-
-
-def _differs_only_in_json(found: str, expected: str, trained: Trained) -> bool:
-    found = _without_bos(found, trained)
-    expected = _without_bos(expected, trained)
-    return found != expected and _with_json_parsed(found) == _with_json_parsed(expected)
 
 
 def _with_json_parsed(text: str) -> list[object]:

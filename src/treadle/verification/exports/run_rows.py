@@ -1,6 +1,6 @@
 """Reads a run's own prompts again, through the recipe's columns and transform."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from treadle.data.chat.encoder import Encoder
 from treadle.data.formats.answer_rows import AnswerLayout
@@ -17,8 +17,16 @@ from treadle.training.inputs.run_data import row_spec_of
 DOCUMENT_START = 48  # tokens of a row that has no prompt, such as plain text, which then stand for one
 
 
-def questions_of_run(recipe: Recipe, count: int) -> list[Question]:
-    """Return up to `count` of the held-out prompts, or of the training prompts if the run holds none out."""
+@dataclass(frozen=True)
+class Rows:
+    """The first rows of a run or a file."""
+
+    questions: list[Question]
+    answer_tokens: frozenset[int] = frozenset()  # those that the run's answers to them hold
+
+
+def rows_of_run(recipe: Recipe, count: int) -> Rows:
+    """Return up to `count` of the held-out rows, or of the training rows if the run holds none out."""
     data = recipe.data
     if not (data.train or data.eval):
         raise InputError("its rows were given to a Trainer")
@@ -34,10 +42,10 @@ def questions_of_run(recipe: Recipe, count: int) -> list[Question]:
         _, rows = prepare(data.train, data, workers, "data.train", row_spec, seed).split(data.held_out, seed)
     else:
         rows = prepare(data.train, data, workers, "data.train", row_spec, seed, first_rows=count)
-    return _first_questions(rows, encoder, count)
+    return _first_rows(rows, encoder, count)
 
 
-def _first_questions(rows: PreparedData, encoder: Encoder, count: int) -> list[Question]:
+def _first_rows(rows: PreparedData, encoder: Encoder, count: int) -> Rows:
     samples = replace(rows.samples, picks=rows.samples.picks[:count])
     prompts = replace(rows, samples=samples, parsers=[_plain(parser) for parser in rows.parsers]).with_prompts().prompts
     questions = []
@@ -49,7 +57,8 @@ def _first_questions(rows: PreparedData, encoder: Encoder, count: int) -> list[Q
         if isinstance(content, str):
             content = Conversation((Message("user", content),))
         questions.append(Question(content, f"{rows.key}, prompt {number}"))
-    return questions
+    answers = (sample.targets[sample.weights != 0].tolist() for sample in samples)
+    return Rows(questions, frozenset().union(*answers))
 
 
 def _plain(parser: RowParser) -> RowParser:

@@ -1,15 +1,18 @@
 """The check that a program ends an answer on treadle's stop tokens, and on nothing that belongs in an answer."""
 
+import importlib.util
 import itertools
 from collections.abc import Mapping
 
 from treadle.data.chat.template import CALL, QUESTION, THINKING, ChatTemplate
 from treadle.verification.differences import Check
+from treadle.verification.exports.cases import Cases
 from treadle.verification.exports.export import Trained
+from treadle.verification.exports.programs.llama_cpp import LlamaCpp
 from treadle.verification.exports.programs.program import Answer, Case, Program
 
 
-def check_stops(program: Program, trained: Trained, answers: Mapping[Case, Answer]) -> Check:
+def check_stops(program: Program, trained: Trained, cases: Cases, answers: Mapping[Case, Answer]) -> Check:
     """Ask the program about each token that matters, and see what it did in its answers."""
     stop_ids = trained.encoder.stop_ids
     stops = {token: program.stops_on(token) for token in stop_ids}
@@ -21,21 +24,39 @@ def check_stops(program: Program, trained: Trained, answers: Mapping[Case, Answe
         return _failure(program, f"does not stop on {_listed(missed, trained)}, so answers would run on")
 
     inner = _inner_tokens(trained)
-    if cutting := [token for token in inner if program.stops_on(token)]:
+    stopping = [token for token in inner if program.stops_on(token)]
+    written = cases.answer_tokens.union(step.tokens[0] for answer in answers.values() for step in answer.steps)
+    by_name = [token for token in stopping if token in trained.added_tokens and _stops_by_name(program, trained, token)]
+    if cutting := [token for token in by_name if token in written]:
+        problem = f"stops on {_listed(cutting, trained)}, which the model writes inside its answers"
+        return Check("stops", "fail", f"{program.name} {problem}. It goes by the name, so train with another one")
+    if cutting := [token for token in stopping if token not in by_name]:
         return _failure(program, f"stops on {_listed(cutting, trained)}, which the model writes inside its answers")
     tokenizer = trained.encoder.tokenizer
-    harmless = {*map(tokenizer.decode, stop_ids), *tokenizer.get_added_vocab()}
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    harmless = {*map(tokenizer.decode, stop_ids), *special}
     if texts := [text for text in program.stop_strings() if text not in harmless]:
         return _failure(program, f"stops on the text {texts[0]!r}, which training did not")
 
     ended = sum(answer.stopped for answer in answers.values())
     evidence = f"; {ended} of {len(answers)} answers end by themselves" if answers else ""
+    if by_name:
+        evidence += f"; it also stops on {_listed(by_name, trained)} because of the name, but no answer here holds that"
     if not stops or None in stops.values():
         reason = f"{program.name} cannot be made to write a token" if stops else "the model has no stop token"
         return Check("stops", "pass" if ended else "skipped", f"{reason}{evidence}")
     others = ", and on none of the added tokens that belong in answers" if inner else ""
     detail = f"{program.name} stops on {_listed(stop_ids, trained)} ({program.stop_evidence}){others}{evidence}"
     return Check("stops", "pass", detail)
+
+
+def _stops_by_name(program: Program, trained: Trained, token: int) -> bool:
+    """Return whether the program takes this token for a stop because of its text, such as [PAD]."""
+    if not isinstance(program, LlamaCpp) or not importlib.util.find_spec("gguf"):
+        return False
+    from treadle.models.export.gguf.stop_tokens import SPARE_KEYS, STOPS_BY_TEXT  # it needs the gguf extra
+
+    return trained.encoder.tokenizer.convert_ids_to_tokens(token) in STOPS_BY_TEXT.union(*SPARE_KEYS.values())
 
 
 def _failure(program: Program, problem: str) -> Check:

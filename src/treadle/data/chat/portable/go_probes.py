@@ -76,9 +76,8 @@ class Probe:
     @property
     def conversation(self) -> Conversation:
         system = () if self.system is None else (Message("system", self.system),)
-        messages = (
-            replace(message, reasoning=message.reasoning.strip()) for message in self.messages
-        )  # as rows are read
+        # Reasoning is stripped when rows are read.
+        messages = (replace(message, reasoning=message.reasoning.strip()) for message in self.messages)
         return Conversation((*system, *messages), (_tool(1), _tool(2)) if self.tools else ())
 
     @property

@@ -10,13 +10,17 @@ UNDEFINED = "left_undefined"  # a name that nothing defines
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # only transformers parses it
 # llama.cpp knows no numeric escapes. Both engines take every other character as it is.
 _ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
+# llama.cpp picks its parser by searching a template's source for markers, such as <|channel|> or "List of tools: [".
+# Each has one of these characters, so a string is cut on both sides of them. Jinja joins neighbouring strings.
+_MARKER_CHARACTER = re.compile(r"([<>\[\]_])")
 
 
 def literal(value: Any) -> str:
-    """Return a JSON value as a Jinja expression."""
+    """Return a JSON value as a Jinja expression, in whose source no marker of another model's template is found."""
     match value:
         case str():
-            return f"'{value.translate(_ESCAPES)}'"
+            parts = filter(None, _MARKER_CHARACTER.split(value))
+            return " ".join(f"'{part.translate(_ESCAPES)}'" for part in parts) or "''"
         case bool() | None:
             return str(value).lower()
         case float() if "e" in repr(value):  # llama.cpp reads no exponents

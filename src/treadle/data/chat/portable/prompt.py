@@ -15,6 +15,11 @@ from treadle.data.formats.prompting import Prompting, Question
 from treadle.data.messages.conversation import Conversation, Message
 from treadle.data.rows import BadRow
 
+TOOLS_NOTE = (
+    "llama.cpp and Ollama keep only a tool's name, description and parameters, so they drop `strict` and `return`, "
+    "and fill in what is missing. Where that changes a tool, the prompt differs from that of training."
+)
+
 
 @dataclass(frozen=True)
 class PortablePrompt:
@@ -45,7 +50,8 @@ class PortablePrompt:
         ignores_system = prompting.system_role == "drop" if prompting.templated else not prompting.prompt_format
         system = None if ignores_system else prompting.system
         notes = _template_notes(template, system) if isinstance(template, ChatTemplate) else _format_notes(prompting)
-        return cls(jinja, go, system, adds_bos, [*notes, *_ollama_notes(go)])
+        tool_notes = [TOOLS_NOTE] if prompting.templated and encoder.prints_calls else []
+        return cls(jinja, go, system, adds_bos, [*notes, *tool_notes, *_ollama_notes(go)])
 
 
 def _start_text(encoder: Encoder) -> str:
@@ -139,8 +145,8 @@ def _ollama_notes(go: GoTemplate) -> Iterator[str]:
         )
     if "tools" in go.features:
         yield (
-            "Ollama sorts a tool's parameters and a call's arguments by name, and drops schema keys such as `default`. "
-            "Where that changes them, its prompt differs from that of training."
+            "Ollama also sorts a tool's parameters and a call's arguments by name, and drops schema keys such as "
+            "`default`."
         )
     if "tools" in go.features and not go.prints_calls:
         yield "The chat template does not show how a tool call is written, so Ollama may return one as text."

@@ -1,6 +1,7 @@
 """A transformers tokenizer as the `tokenizer.ggml.*` keys of a GGUF file."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ from gguf import GGUFValueType, GGUFWriter, Keys, TokenType
 from treadle.models.export.gguf.ollama_tokenizer import own_engine_notes
 from treadle.models.export.gguf.pretokenizers import byte_level_keys, is_byte_level
 from treadle.models.export.gguf.sentencepiece import BYTE_TOKENS, merged_added_tokens, sentencepiece_keys
-from treadle.models.export.gguf.stop_tokens import STOPS_BY_TEXT, stop_keys
+from treadle.models.export.gguf.stop_tokens import OLLAMA_STOP_KEY, STOPS_BY_TEXT, stop_keys
 from treadle.models.export.gguf.tokenizer_json import TokenizerJson, listed
 from treadle.runtime.errors import InputError
 
@@ -83,6 +84,19 @@ class Vocabulary:
     def ollama_notes(self, architecture: str) -> list[str]:
         """Return the further notes for a GGUF architecture that Ollama runs with an engine of its own."""
         return list(own_engine_notes(self.config, self.keys, architecture))
+
+    def hidden_token_notes(self, new_tokens: Iterable[int], template: str) -> list[str]:
+        """Return a note on the special tokens that a run added, but for its stop tokens and those of its template."""
+        texts = self.keys[Keys.Tokenizer.LIST]
+        types = self.keys[Keys.Tokenizer.TOKEN_TYPE]
+        stops = self.keys[OLLAMA_STOP_KEY]
+        controls = [texts[token] for token in new_tokens if types[token] == TokenType.CONTROL and token not in stops]
+        hidden = [text for text in controls if text not in template]
+        note = (
+            f"Ollama shows {listed(hidden)} in an answer. llama-server and `treadle generate` drop it, as they do "
+            "any special token. To keep it in llama-server, start that with --special."
+        )
+        return [note] if hidden else []
 
     def write(self, writer: GGUFWriter) -> None:
         """Add the keys to a file. Its `general.name` must come from `model_name`."""

@@ -7,6 +7,7 @@ from typing import Any
 from treadle.data.chat.encoder import Encoder
 from treadle.verification.exports.programs.connection import Connection, Refused
 from treadle.verification.exports.programs.program import TOP_TOKENS, Answer, Case, SeenPrompt, Step, chat_body
+from treadle.verification.exports.programs.rebuilt_tools import llama_cpp_tool
 
 GGML_ROUNDING = 1e-3  # it holds keys, values and the inputs of matmuls in f16, and sums attention in f16 too
 FORCE = 1e4  # a logit bias that no other token can beat
@@ -29,7 +30,7 @@ class LlamaCpp:
             case.sent if isinstance(case.sent, str) else self._call("/apply-template", chat_body(case.sent))["prompt"]
         )
         ids = self._call("/tokenize", {"content": text, "add_special": True})["tokens"]  # as its chat route does
-        return SeenPrompt(len(ids), ids, text)
+        return SeenPrompt(len(ids), ids, text, tuple(map(llama_cpp_tool, case.tools)))
 
     def answer(self, case: Case, seen: SeenPrompt) -> Answer:
         body = {"prompt": seen.ids, "n_predict": case.answer_tokens, "n_probs": TOP_TOKENS}
@@ -52,6 +53,15 @@ class LlamaCpp:
 
     def stop_strings(self) -> list[str]:
         return []
+
+    def lacks_tools(self, refusal: Refused) -> bool:
+        return False
+
+    def chat(self, case: Case) -> dict[str, Any]:
+        """Return the message that a client gets as the greedy answer, once the server has parsed it."""
+        assert not isinstance(case.sent, str)
+        reply = self._call("/v1/chat/completions", GREEDY | chat_body(case.sent) | {"max_tokens": case.answer_tokens})
+        return dict(reply["choices"][0]["message"])
 
     def _answer_token_by_token(self, case: Case) -> Answer:
         """Return an answer that is not valid UTF-8, as a model in early training writes, and the server will not send.

@@ -9,12 +9,14 @@ from treadle.data.chat.encoder import Encoder
 from treadle.data.chat.template_messages import MessageFormat
 from treadle.data.messages.conversation import Conversation
 from treadle.verification.exports.programs.answer_text import AnswerReader
-from treadle.verification.exports.programs.connection import Connection
+from treadle.verification.exports.programs.connection import Connection, Refused
 from treadle.verification.exports.programs.llama_cpp import GGML_ROUNDING
 from treadle.verification.exports.programs.program import TOP_TOKENS, Answer, Case, SeenPrompt, chat_body
+from treadle.verification.exports.programs.rebuilt_tools import ollama_tool
 
 MESSAGE_FORMAT = MessageFormat(reasoning_key="thinking")
 STOP_PARAMETER = re.compile(r'^stop +(".*")$', re.MULTILINE)
+NO_TOOLS = re.compile(r"does not (support|take) tools")  # Ollama's words, and those of treadle's Go template
 # Keys of `tokenizer.ggml`. Its own engine reads the list, and llama.cpp's has the same tokens as eot and eom.
 STOP_KEYS = ("eos_token_id", "eos_token_ids")
 
@@ -44,7 +46,7 @@ class Ollama:
         ids = reply.get("context", [])
         if count == len(ids) + 1 and not self._setting("add_eos_token"):
             ids = [self._setting("bos_token_id"), *ids]
-        return SeenPrompt(count, ids if len(ids) == count else None, text)
+        return SeenPrompt(count, ids if len(ids) == count else None, text, tuple(map(ollama_tool, case.tools)))
 
     def answer(self, case: Case, seen: SeenPrompt) -> Answer:
         body = {"prompt": seen.text, "raw": True, "think": False, "logprobs": True, "top_logprobs": TOP_TOKENS}
@@ -67,6 +69,9 @@ class Ollama:
 
     def stop_strings(self) -> list[str]:
         return [_unquoted(stop) for stop in STOP_PARAMETER.findall(self._shown.get("parameters", ""))]
+
+    def lacks_tools(self, refusal: Refused) -> bool:
+        return bool(NO_TOOLS.search(str(refusal)))
 
     def _render(self, conversation: Conversation) -> str:
         body: dict[str, Any] = chat_body(conversation, MESSAGE_FORMAT) | {"_debug_render_only": True}

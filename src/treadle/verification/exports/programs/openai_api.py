@@ -61,6 +61,9 @@ class OpenAiServer:
     def stop_strings(self) -> list[str]:
         return []
 
+    def lacks_tools(self, refusal: Refused) -> bool:
+        return True  # many take them only if they were started with a parser
+
     @functools.cached_property
     def _obeys_logit_bias(self) -> bool:
         token = self._tokenizer.encode(CONTROL_TEXT, add_special_tokens=False)[-1]

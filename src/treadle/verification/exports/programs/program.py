@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from treadle.data.chat.template_messages import MessageFormat
 from treadle.data.messages.conversation import Conversation
+from treadle.verification.exports.programs.connection import Refused
 
 TOP_TOKENS = 20  # log-probabilities at each position: the most that OpenAI's protocol and Ollama give
 OPENAI_FORMAT = MessageFormat(text_arguments=True, reasoning_key="reasoning_content")
@@ -16,6 +17,7 @@ class Case:
 
     name: str
     sent: Conversation | str
+    prompt: Conversation | str  # with the run's system message and prompt format
     text: str
     ids: list[int]
     answer_tokens: int
@@ -27,6 +29,10 @@ class Case:
             return False
         return bool(self.sent.tools) or any(message.calls for message in self.sent.messages)
 
+    @property
+    def tools(self) -> tuple[dict[str, Any], ...]:
+        return () if isinstance(self.sent, str) else tuple(self.sent.tools)
+
 
 @dataclass(frozen=True)
 class SeenPrompt:
@@ -35,6 +41,7 @@ class SeenPrompt:
     count: int
     ids: list[int] | None = None
     text: str | None = None  # after its template
+    tools: tuple[dict[str, Any], ...] = ()  # as its template gets them, if the program rebuilds them
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,9 @@ class Program(Protocol):
 
     def stop_strings(self) -> list[str]:
         """Return the texts that end an answer, whatever tokens spell them."""
+
+    def lacks_tools(self, refusal: Refused) -> bool:
+        """Return whether this refusal means that it takes no tools for such a model, and not that a file is faulty."""
 
 
 def chat_body(conversation: Conversation, message_format: MessageFormat = OPENAI_FORMAT) -> dict[str, Any]:

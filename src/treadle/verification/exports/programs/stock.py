@@ -92,6 +92,9 @@ class StockTransformers:
         stops = self._generation.stop_strings or []
         return [stops] if isinstance(stops, str) else list(stops)
 
+    def lacks_tools(self, refusal: Refused) -> bool:
+        return False
+
     @property
     def _named_stops(self) -> list[int]:
         named = self._generation.eos_token_id
