@@ -385,18 +385,20 @@ def test_a_context_that_is_too_short_for_the_prompts_fails_in_ollama(export):
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_longrope_is_checked_with_the_factors_of_training(program, tmp_path):
-    config = {"original_max_position_embeddings": 512} | gguf_models.longrope(8, 512)
+    """The prompt is also long enough for flash attention's sums in f16 to fail it."""
+    config = {"original_max_position_embeddings": 4096, "max_position_embeddings": 8192}
+    config |= gguf_models.longrope(8, 4096)
     export = exported(tmp_path, "phi3", config=config)
-    prompts = [{"prompt": "Name the token. " * count} for count in (35, 100)]
-    assert 256 < len(verified.tokenizer().encode(prompts[0]["prompt"])) < 450
+    prompts = [{"prompt": "Name the token. " * count} for count in (385, 500)]
+    assert 4096 - 256 < len(verified.tokenizer().encode(prompts[0]["prompt"])) < 3950
     checks = checks_of(export, program=program, data=rows_in(tmp_path, *prompts))
     assert having("fail", checks) == []
-    assert re.search("on 1 prompt .* over 478 tokens", checks["prompts"])
+    assert re.search("on 1 prompt of rows.jsonl", checks["prompts"])
     assert "context" not in checks
-    change_text(export / "Modelfile", "num_ctx 512", "num_ctx 2048")
+    change_text(export / "Modelfile", "num_ctx 4096", "num_ctx 8192")
     checks = checks_of(export, program=program)
     assert having("pass", checks) == passing(program)
-    assert "context of 2,048 gives them to every prompt" in checks["context"]
+    assert "context of 8,192 gives them to every prompt" in checks["context"]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from treadle.verification.exports.programs.connection import Connection, Refused
 from treadle.verification.exports.programs.program import TOP_TOKENS, Answer, Case, SeenPrompt, Step, chat_body
 from treadle.verification.exports.programs.rebuilt_tools import llama_cpp_tool
 
-GGML_ROUNDING = 1e-3  # it holds keys, values and the inputs of matmuls in f16, and sums attention in f16 too
+GGML_ROUNDING = 1e-3  # it holds keys, values and the inputs of matmuls in f16, and may sum attention in f16 too
 FORCE = 1e4  # a logit bias that no other token can beat
 GREEDY = {"temperature": 0, "repeat_penalty": 1, "return_tokens": True, "cache_prompt": False}
 

@@ -26,6 +26,8 @@ INSTALL = {  # conda-forge's two packages overwrite each other's libraries, so e
 }
 # The user's own settings of these programs would change what is checked, and a proxy would be sent the prompts.
 FOREIGN_VARIABLE = re.compile(r"LLAMA_.*|OLLAMA_.*|.*_proxy", re.IGNORECASE)
+# On a CPU their flash attention sums in f16, whose error on a long prompt would be blamed on the export.
+NO_FLASH_ATTENTION = {"LLAMA_ARG_FLASH_ATTN": "off", "OLLAMA_FLASH_ATTENTION": "0"}
 TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 ERROR_LINE = re.compile(r"error|failed|assert|panic|exception", re.IGNORECASE)
 
@@ -143,7 +145,8 @@ def _running(
 
 
 def _environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not FOREIGN_VARIABLE.fullmatch(name)}
+    inherited = {name: value for name, value in os.environ.items() if not FOREIGN_VARIABLE.fullmatch(name)}
+    return inherited | NO_FLASH_ATTENTION
 
 
 def _free_port() -> int:
