@@ -343,8 +343,9 @@ def test_a_token_on_whose_name_llama_cpp_stops_fails_only_if_an_answer_has_it(an
     assert re.match(rf"{status}: .*stops on '\[PAD\]'.* the name", checks_of(export)["stops"])
 
 
-def test_an_added_token_that_the_chat_route_drops_fails(tmp_path):
+def test_an_added_token_that_the_chat_route_drops_fails(tmp_path, capsys):
     export = exported(tmp_path, steps=40, **training_on(tmp_path, "<|sku|>the<answer>model", "<|sku|>", "<answer>"))
+    assert "Ollama shows '<|sku|>' in an answer" in capsys.readouterr().out
     assert checks_of(export)["chat"].startswith("pass")
     file = export / "model.gguf"
     types = gguf_value(file, "tokenizer.ggml.token_type")

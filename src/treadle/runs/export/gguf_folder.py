@@ -69,6 +69,7 @@ def export_gguf(run: Path, out: Path, step: int | None, model: str | None, optio
             write_stamp(staging, step=opened.step, format="gguf", quant=options.quant, id=opened.id)
             move_in(staging, out.resolve())
         notes = [rounding_note, *vocabulary.notes, *prompt.notes, _system_note(prompting), _head_note(opened)]
+        notes += vocabulary.hidden_token_notes(opened.source.new_tokens, str(encoder.tokenizer.chat_template))
         notes.append(_unmeasured_note(opened, options.quant))
     note = "\n".join(filter(None, notes)) or None
     return Exported(out, opened.chosen, note, opened.given, opened.source.trust_remote_code)
