@@ -127,6 +127,17 @@ def test_a_runs_model_folder_is_exported_as_the_run_unless_it_was_edited(make_re
     assert "model.gguf" in files_holding("{# edited #}", tmp_path / "edited")
 
 
+def test_both_programs_get_the_generation_configs_sampling(run, to_gguf, tmp_path):
+    model = treadle.export(run, tmp_path / "model", merge=True)
+    (model / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 0.5, "top_k": 7}))
+    for source, temperature, top_k in [(run, 0, 0), (model, 0.5, 7)]:
+        to_gguf(source, out=f"top-{top_k}")
+        fields = gguf.GGUFReader(tmp_path / f"top-{top_k}/model.gguf").fields
+        assert [fields[f"general.sampling.{key}"].contents() for key in ("temp", "top_k")] == [temperature, top_k]
+        parameters = f"PARAMETER temperature {temperature}\nPARAMETER top_k {top_k}\n"
+        assert parameters in (tmp_path / f"top-{top_k}/Modelfile").read_text()
+
+
 def test_a_released_run_exports(to_gguf, tmp_path, monkeypatch):
     old_runs.unpack("release_runs", tmp_path)
     monkeypatch.chdir(tmp_path)

@@ -65,8 +65,9 @@ def asking(text):
 def test_the_quick_start_has_treadles_tokens_and_answers_in_llama_cpp(quick_start):
     export, expected = quick_start
     with llama_server(export / "model.gguf") as server:
+        assert server.call("/props")["default_generation_settings"]["params"]["temperature"] == 0
         for order, (ids, answer) in expected.items():
-            body = {"messages": asking(order), "temperature": 0, "max_tokens": LENGTH}
+            body = {"messages": asking(order), "max_tokens": LENGTH}
             text = server.call("/apply-template", body)["prompt"]
             assert server.call("/tokenize", {"content": text, "add_special": True})["tokens"] == ids
             reply = server.call("/v1/chat/completions", body)
@@ -208,6 +209,17 @@ def test_a_server_that_is_running_is_recognised(sound):
         assert "8 of 8 greedy answers in llama.cpp" in checks_of(sound, url=server.url + "/v1")["answers"]
     with ollama_server(sound / "Modelfile") as server:
         assert "8 of 8 greedy answers in Ollama" in checks_of(sound, url=server.url + "/v1")["answers"]
+
+
+def test_a_lost_system_message_and_a_forgotten_adapter_are_named(tmp_path):
+    run = verified.train(tmp_path, lora={}, data={"system": "Be brief."})
+    export = treadle.export(run, tmp_path / "gguf", format="gguf", merge=False, verify=False)
+    with llama_server(export / "base.gguf") as server:
+        checks = checks_of(export, url=server.url)
+    assert checks["weights"].startswith("pass: in the file on disk")
+    assert re.match("fail: .*--lora adapter.gguf$", checks["answers"])
+    change_text(export / "Modelfile", 'SYSTEM """Be brief."""', "")
+    assert "the run's system message is missing" in checks_of(export, program="ollama")["prompts"]
 
 
 def with_tools(template):

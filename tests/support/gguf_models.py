@@ -12,6 +12,7 @@ import quantised
 import tiny
 import treadle
 from treadle.models.export.gguf import writer
+from treadle.models.export.gguf.sampling import Sampling
 from treadle.models.export.gguf.vocabulary import Vocabulary
 from treadle.runs.export.exportable import open_exportable
 
@@ -147,7 +148,8 @@ def write(origin, out, quant="f16", merge=True):
 
 def write_weights(trained, out, quant="f16", merge=True, name="tiny"):
     out.mkdir(exist_ok=True)
-    arguments = trained, vocabulary(trained.source.config.get_text_config().vocab_size), tiny.CHATML, name, quant
+    words = vocabulary(trained.source.config.get_text_config().vocab_size)
+    arguments = trained, words, tiny.CHATML, name, quant, Sampling()
     if merge:
         return writer.write_model(out / "model.gguf", *arguments) or ""
     return writer.write_adapter(out / "model.gguf", out / "adapter.gguf", *arguments) or ""

@@ -11,6 +11,7 @@ from treadle.api.recipes import load_checked
 from treadle.recipe.load import Overrides, RecipeLike
 from treadle.runtime.api_functions import registered
 from treadle.runtime.errors import InputError
+from treadle.runtime.file_names import MODELFILE
 from treadle.runtime.stages import telling_if_slow
 
 if TYPE_CHECKING:
@@ -73,6 +74,8 @@ def verify(
 def checks_of(target: RecipeLike, overrides: Overrides, options: ExportOptions) -> Iterator["Check"]:
     """Yield the checks of a recipe or of an export, each as soon as it is known."""
     path = Path(target).expanduser() if isinstance(target, str | os.PathLike) else None
+    if path and path.name == MODELFILE:
+        raise InputError(f"{path}: to check a Modelfile, give its export's folder and --in ollama")
     if path and (os.path.isdir(path) or path.suffix.lower() == ".gguf"):  # noqa: PTH112 (never raises)
         if overrides:
             raise InputError(f"{path} is an export or a run, and only a recipe takes overrides")

@@ -9,7 +9,7 @@ from treadle.runtime.errors import InputError
 
 # In order of preference. Each may instead be cut into shards, which `NAME.index.json` lists.
 WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")
-UNQUANTISED = "Name the model that it was made from, which its card gives as base_model"
+UNQUANTISED = "Name the run or the model that it was converted from"
 # The files of other programs, with the format's name and what to do.
 FOREIGN_FILES = {
     "*.gguf": ("GGUF", UNQUANTISED),

@@ -12,6 +12,7 @@ from portable_cases import ASK, AWKWARD, CHATS, FORMAT, KEYWORDS, UNQUOTABLE, Or
 from treadle.data.chat.portable.jinja_template import self_contained, without_template
 from treadle.data.chat.portable.prompt import PortablePrompt
 from treadle.data.chat.template import CHATML
+from treadle.models.export.gguf.sampling import Sampling
 from treadle.runs.export.modelfile import modelfile
 
 CASES = {
@@ -42,7 +43,8 @@ def oracle_of(tmp_path):
 
 def instructions(oracle):
     """Return the keyword and the value of each instruction in the Modelfile."""
-    text = modelfile(PortablePrompt.of(oracle.encoder, oracle.prompting), oracle.encoder, "model.gguf", None, 64)
+    prompt = PortablePrompt.of(oracle.encoder, oracle.prompting)
+    text = modelfile(prompt, oracle.encoder, Sampling(), "model.gguf", None, 64)
     found = list(INSTRUCTION.finditer(text))
     assert "".join(each[0] for each in found) == text
     return [(each[1], each[2] or each[3]) for each in found if each[1]]

@@ -10,6 +10,7 @@ from treadle.data.chat.template import QUESTION
 from treadle.data.formats.prompting import Prompting, Question
 from treadle.data.messages.conversation import Conversation
 from treadle.models.export import metadata, source_files
+from treadle.models.export.gguf.sampling import Sampling
 from treadle.models.export.gguf.vocabulary import Vocabulary
 from treadle.models.export.gguf.writer import check_supported, write_adapter, write_model
 from treadle.objectives.objective import HEAD_FILE
@@ -51,16 +52,17 @@ def export_gguf(run: Path, out: Path, step: int | None, model: str | None, optio
             encoder.tokenizer, rows, encoder.stop_ids, prompt.adds_bos, prompting.templated, plain_prompt
         )
         context = context_length(opened.source.config, encoder.max_length, _trained_length(opened))
+        sampling = Sampling.of(hub.read_object(opened.prompting_folder / "generation_config.json"))
 
         terminal.say(f"Writing the weights in {options.quant}.", err=True)
         with staging_for(out.resolve(), opened) as staging:
-            contents = (opened.weights, vocabulary, prompt.jinja, opened.name, options.quant)
+            contents = (opened.weights, vocabulary, prompt.jinja, opened.name, options.quant, sampling)
             if options.as_adapter:
                 rounding_note = write_adapter(staging / GGUF_BASE, staging / GGUF_ADAPTER, *contents)
-                instructions = modelfile(prompt, encoder, GGUF_BASE, GGUF_ADAPTER, context)
+                instructions = modelfile(prompt, encoder, sampling, GGUF_BASE, GGUF_ADAPTER, context)
             else:
                 rounding_note = write_model(staging / GGUF_MODEL, *contents)
-                instructions = modelfile(prompt, encoder, GGUF_MODEL, None, context)
+                instructions = modelfile(prompt, encoder, sampling, GGUF_MODEL, None, context)
             (staging / MODELFILE).write_text(instructions, encoding="utf-8", newline="")
             _write_tokenizer(staging / GGUF_TOKENIZER, opened, prompting, encoder.stop_ids)
             source_files.copy_licences(opened.source.folder, staging)

@@ -63,6 +63,7 @@ def gguf_card(exported: Exportable, prompting: Prompting, quant: str, as_adapter
         _block("sh", f"llama-server {files} --ctx-size {context}"),
         "Or with Ollama, which takes the template and the stop tokens from the Modelfile:",
         _block("sh", f"ollama create my-model --file {MODELFILE}\nollama run my-model"),
+        "Ollama's `/v1` routes ignore the Modelfile's `temperature` and `top_p`, so send those with each request.",
     ]
     if prompting.system_withheld:
         use.append(WITHHELD)

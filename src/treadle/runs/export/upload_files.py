@@ -149,5 +149,5 @@ def _refuse_system_message(folder: Path) -> None:
         if prompting and prompting.system:
             raise InputError(
                 f"{folder} holds the run's system message, which an upload would share. Give --with-system to share "
-                "it, or repeat the command that exported it with a new --out and --no-system"
+                "it. It cannot be taken out of these files: export the run again, with a new --out and --no-system"
             )

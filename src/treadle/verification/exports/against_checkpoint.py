@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -37,6 +37,7 @@ class Observed:
     checks: list[Check]  # those that need no trained weights
     answers: dict[Case, Answer]  # to the prompts that it got right
     projections: dict[str, Tensor] | None  # of the weights that stock transformers loaded
+    at_url: bool = False  # the user started it, perhaps on other files than the export's
 
 
 def check_against_checkpoint(
@@ -56,6 +57,8 @@ def check_against_checkpoint(
         return
     unseen = shortage or "a server does not show its weights"
     weights = check_weights(errors) if errors else Check("weights", "skipped", unseen)
+    if errors and observed.at_url:
+        weights = replace(weights, detail=f"in the file on disk, {weights.detail}")
     yield weights
     if reference is None:
         yield from _skipped(unseen, "answers", "cost")
@@ -68,12 +71,17 @@ def check_against_checkpoint(
         yield from _skipped(reason, "answers", "cost")
         return
     answers = check_answers(observed.program, trained, reference, positions)
+    if answers.status == "fail" and observed.at_url and export.gguf_adapter:
+        answers = replace(
+            answers, detail=f"{answers.detail}. Check that the server has --lora {export.gguf_adapter.name}"
+        )
     yield answers
     if "fail" in (weights.status, answers.status):
         yield Check("cost", "skipped", "the differences are not only those of rounding")
     else:
         base = ", on a base that is not in NF4," if is_on_unquantised_base(export) else ""
-        yield report_cost(f"{main_kind(errors) or observed.program}{base}", cases.rows_from, positions)
+        what = observed.program if observed.at_url else main_kind(errors) + base
+        yield report_cost(what, cases.rows_from, positions)
 
 
 def _skipped(reason: str, *names: str) -> list[Check]:

@@ -125,9 +125,13 @@ def check_answers(program: str, trained: Trained, reference: Model, positions: l
     cases = {position.case for position in positions}
     changed = {position.case for position in positions if position.gap}
     same = f"{len(cases) - len(changed)} of {len(cases)} greedy answers in {program} are treadle's"
-    widest = max(position.gap for position in positions)
-    ties = f", and the rest take a token that is less likely by at most {widest:.2g} nats" if changed else ""
-    return Check("answers", "pass", f"{same}{ties}; over {len(positions):,} tokens {closeness}")
+    if changed:
+        widest = max(positions, key=lambda position: position.gap)
+        same += (
+            f", and the rest take a token that is less likely by at most {widest.gap:.2g} nats "
+            f"(on {widest.case.name}; rounding allows {tie:.2g})"
+        )
+    return Check("answers", "pass", f"{same}; over {len(positions):,} tokens {closeness}")
 
 
 def _wrong_token(program: str, trained: Trained, wrong: list[Position], total: int, tie: float) -> str:

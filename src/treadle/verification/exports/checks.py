@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import transformers
@@ -67,6 +68,7 @@ def check_export(
                 yield Check("program", "fail", str(error))
                 return
             del running
+            observed = replace(observed, at_url=bool(url))
             gc.collect()
             yield from observed.checks
             yield from check_context(files, trained, cases.all, reads_modelfile=launcher.name == "ollama")

@@ -134,8 +134,16 @@ def _cause(case: Case, seen: SeenPrompt, trained: Trained) -> str:
     decode = trained.encoder.tokenizer.decode
     texts = (decode(seen.ids), decode(case.ids)) if seen.text is None else (seen.text, case.text)
     found, expected = (_without_bos(text, trained) for text in texts)
+    system = trained.prompting.system
+    if system and system in expected and system not in found:
+        return (
+            f"the run's system message is missing: {_text_difference(found, expected)}. Use the export's own template, "
+            "and in a Modelfile its SYSTEM line"
+        )
     if found != expected:
-        return f"the chat template differs: {_text_difference(found, expected)}"
+        if seen.ids[:1] != case.ids[:1]:  # BOS is part of the difference, so it is shown
+            found, expected = decode(seen.ids), decode(case.ids)
+        return f"the chat template differs: {_text_difference(found, expected)}. Use the export's own template"
     index = len(os.path.commonprefix([seen.ids, case.ids]))  # noqa: RUF071
     theirs, ours = (" ".join(map(trained.spelt, ids[index : index + 4])) or "nothing" for ids in (seen.ids, case.ids))
     difference = f"from token {index + 1} it has {theirs}, and treadle {ours}"

@@ -15,6 +15,7 @@ from treadle.models.export import rounding
 from treadle.models.export.gguf import quants
 from treadle.models.export.gguf.hyperparameters import Hyperparameters
 from treadle.models.export.gguf.ollama_limits import ollama_notes
+from treadle.models.export.gguf.sampling import Sampling
 from treadle.models.export.gguf.tensors import (
     EMBEDDING,
     HEAD,
@@ -39,11 +40,17 @@ def check_supported(trained: TrainedTensors, quant: str, as_adapter: bool) -> No
 
 
 def write_model(
-    path: Path, trained: TrainedTensors, vocabulary: Vocabulary, chat_template: str, name: str, quant: str
+    path: Path,
+    trained: TrainedTensors,
+    vocabulary: Vocabulary,
+    chat_template: str,
+    name: str,
+    quant: str,
+    sampling: Sampling,
 ) -> str | None:
     """Write the model with its adapter merged in. Returns a note for the user, if there is one."""
     export = _Export.of(trained, quant, as_adapter=False)
-    export.write_model(path, export.trained, vocabulary, chat_template, name)
+    export.write_model(path, export.trained, vocabulary, chat_template, name, sampling)
     return export.note(vocabulary, rounded=export.trained)
 
 
@@ -55,6 +62,7 @@ def write_adapter(
     chat_template: str,
     name: str,
     quant: str,
+    sampling: Sampling,
 ) -> str | None:
     """Write the A and B matrices in f32, and the model under them. Returns a note for the user, if there is one.
 
@@ -63,7 +71,7 @@ def write_adapter(
     """
     export = _Export.of(trained, quant, as_adapter=True)
     base = without_lora(export.trained)
-    export.write_model(base_path, base, vocabulary, chat_template, name)
+    export.write_model(base_path, base, vocabulary, chat_template, name, sampling)
     export.write_adapter(adapter_path, vocabulary, name)
     return export.note(vocabulary, rounded=base)
 
@@ -92,13 +100,20 @@ class _Export:
         return cls(trained, hyperparameters, conversions, quant.lower(), as_adapter)
 
     def write_model(
-        self, path: Path, weights: TrainedTensors, vocabulary: Vocabulary, chat_template: str, name: str
+        self,
+        path: Path,
+        weights: TrainedTensors,
+        vocabulary: Vocabulary,
+        chat_template: str,
+        name: str,
+        sampling: Sampling,
     ) -> None:
         writer = self._new_writer(gguf.GGUFType.MODEL, vocabulary, name)
         for key, value in self.hyperparameters.keys.items():
             writer.add_key_value(f"{writer.arch}.{key}", value, VALUE_TYPES[type(value)])
         vocabulary.write(writer)
         writer.add_chat_template(chat_template)
+        sampling.write(writer)
         tensors = model_tensors(weights, self.conversions)
         for table, factors in self.hyperparameters.rope_factors.items():
             tensors.append(GgufTensor.holding(f"{table}.weight", factors))
