@@ -143,7 +143,7 @@ def test_the_note_says_what_16_bits_lose_and_the_advice_works(make_recipe, tmp_p
     [
         ("mistral", "limits the context to that window: 128 tokens, not 512", 128),
         ("llama-dynamic", "no dynamic RoPE scaling", 512),
-        ("phi3-short", "run it with -c 256", 512),
+        ("phi3-short", "up to 256 tokens a context of 256", 512),
         ("gemma3-pattern", "Ollama 0.24 ignores this model's layer_types", 512),
         ("granite-llama3", "Ollama 0.24 cannot load granite with this rope_type", 512),
     ],
