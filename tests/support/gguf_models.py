@@ -149,7 +149,7 @@ def write(origin, out, quant="f16", merge=True):
 def write_weights(trained, out, quant="f16", merge=True, name="tiny"):
     out.mkdir(exist_ok=True)
     words = vocabulary(trained.source.config.get_text_config().vocab_size)
-    arguments = trained, words, tiny.CHATML, name, quant, Sampling()
+    arguments = trained, writer.Metadata(name, words, tiny.CHATML, Sampling()), quant
     if merge:
         return writer.write_model(out / "model.gguf", *arguments) or ""
     return writer.write_adapter(out / "model.gguf", out / "adapter.gguf", *arguments) or ""

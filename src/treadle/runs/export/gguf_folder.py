@@ -12,7 +12,7 @@ from treadle.data.messages.conversation import Conversation
 from treadle.models.export import metadata, source_files
 from treadle.models.export.gguf.sampling import Sampling
 from treadle.models.export.gguf.vocabulary import Vocabulary
-from treadle.models.export.gguf.writer import check_supported, write_adapter, write_model
+from treadle.models.export.gguf.writer import Metadata, check_supported, write_adapter, write_model
 from treadle.objectives.objective import HEAD_FILE
 from treadle.recipe.adapter_folder import is_adapter
 from treadle.runs.export.exportable import Exportable, RunStep, encoder_of, open_preferring_the_run
@@ -56,7 +56,7 @@ def export_gguf(run: Path, out: Path, step: int | None, model: str | None, optio
 
         terminal.say(f"Writing the weights in {options.quant}.", err=True)
         with staging_for(out.resolve(), opened) as staging:
-            contents = (opened.weights, vocabulary, prompt.jinja, opened.name, options.quant, sampling)
+            contents = (opened.weights, Metadata(opened.name, vocabulary, prompt.jinja, sampling), options.quant)
             if options.as_adapter:
                 rounding_note = write_adapter(staging / GGUF_BASE, staging / GGUF_ADAPTER, *contents)
                 instructions = modelfile(prompt, encoder, sampling, GGUF_BASE, GGUF_ADAPTER, context)
@@ -136,6 +136,7 @@ def _unmeasured_note(opened: Exportable, quant: str) -> str | None:
 
 
 def _head_note(opened: Exportable) -> str | None:
-    if opened.head if isinstance(opened, RunStep) else (opened.path / HEAD_FILE).is_file():
+    has_head = bool(opened.head) if isinstance(opened, RunStep) else (opened.path / HEAD_FILE).is_file()
+    if has_head:
         return "GGUF has no place for the objective's own head, so the export is the language model alone."
     return None

@@ -35,6 +35,6 @@ def needed_by_folder(folder: Path) -> list[str]:
 
 
 def _hub_name(name: str) -> str:
-    """Return a name unchanged, but of a folder in the hub's cache the repository that it is a copy of."""
+    """Return OWNER/NAME for a snapshot in the hub's cache, and any other name unchanged."""
     cached = IN_HUB_CACHE.fullmatch(name)
     return f"{cached['owner']}/{cached['name']}" if cached else name

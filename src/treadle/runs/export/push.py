@@ -59,7 +59,7 @@ def push_export(
     parse_repository(name)
     given = given or folder
     files = upload_files(folder, with_system)
-    needed = [*needed_by_folder(folder), *needed_by_folder(given)]
+    needed = [model for each in {folder, given} for model in needed_by_folder(each)]
     try:
         uploaded = upload(name, private, functools.partial(plan_commit, files), say, progress, needed)
     except WrongRepository:

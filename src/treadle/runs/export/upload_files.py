@@ -48,7 +48,7 @@ class UploadFiles:
     notes: list[str]  # for the user, on what is left out
     step: int | None
     quant: str | None  # of a GGUF export
-    id: str | None = None  # which GGUF exports share if they differ only in `quant`
+    id: str | None = None  # the same for two GGUF exports that differ only in `quant`
 
 
 def upload_files(folder: Path, with_system: bool) -> UploadFiles:

@@ -26,9 +26,7 @@ from treadle.verification.exports.programs.stock import StockTransformers
 from treadle.verification.exports.prompt_tokens import check_prompts, check_tools, is_same
 from treadle.verification.exports.reference import memory_shortage
 from treadle.verification.exports.stop_tokens import check_stops
-from treadle.verification.exports.weights import (
-    projections_of,
-)
+from treadle.verification.exports.weights import projections_of
 
 ROWS = 6
 

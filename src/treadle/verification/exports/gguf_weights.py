@@ -150,14 +150,13 @@ def _compare(stored: _Stored, weights: WeightReader, path: str, half: int | None
     mistakes = {}
     if re.search(r"attn_[qk]\.", stored.name):
         head_size = language_model_of(weights.skeleton).layers[0].self_attn.head_dim
+        permuted = _permuted(trained, head_size)
         if architecture in ROTATING_NEIGHBOURS:
-            expected = _permuted(trained, head_size)
+            expected = permuted
             start = _permuted(start, head_size)
             mistakes["the q and k rows are not permuted, and llama.cpp rotates neighbouring rows"] = trained
         else:
-            mistakes[f"the q and k rows are permuted, which {architecture}'s must not be"] = _permuted(
-                trained, head_size
-            )
+            mistakes[f"the q and k rows are permuted, which {architecture}'s must not be"] = permuted
     elif architecture.startswith("gemma") and stored.name.endswith("norm.weight"):
         expected = trained + 1
         mistakes["Gemma's norms must have 1 added"] = trained

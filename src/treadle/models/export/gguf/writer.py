@@ -34,35 +34,30 @@ from treadle.runtime.errors import InputError
 VALUE_TYPES = {int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT32, str: gguf.GGUFValueType.STRING}
 
 
+@dataclass(frozen=True)
+class Metadata:
+    """What a GGUF file holds beside the weights and their hyperparameters."""
+
+    name: str
+    vocabulary: Vocabulary
+    chat_template: str
+    sampling: Sampling
+
+
 def check_supported(trained: TrainedTensors, quant: str, as_adapter: bool) -> None:
     """Raise InputError if the model cannot be written as asked, or if llama.cpp would not run it as it was trained."""
     _Export.of(trained, quant, as_adapter)
 
 
-def write_model(
-    path: Path,
-    trained: TrainedTensors,
-    vocabulary: Vocabulary,
-    chat_template: str,
-    name: str,
-    quant: str,
-    sampling: Sampling,
-) -> str | None:
+def write_model(path: Path, trained: TrainedTensors, metadata: Metadata, quant: str) -> str | None:
     """Write the model with its adapter merged in. Returns a note for the user, if there is one."""
     export = _Export.of(trained, quant, as_adapter=False)
-    export.write_model(path, export.trained, vocabulary, chat_template, name, sampling)
-    return export.note(vocabulary, rounded=export.trained)
+    export.write_model(path, export.trained, metadata)
+    return export.note(metadata.vocabulary, rounded=export.trained)
 
 
 def write_adapter(
-    base_path: Path,
-    adapter_path: Path,
-    trained: TrainedTensors,
-    vocabulary: Vocabulary,
-    chat_template: str,
-    name: str,
-    quant: str,
-    sampling: Sampling,
+    base_path: Path, adapter_path: Path, trained: TrainedTensors, metadata: Metadata, quant: str
 ) -> str | None:
     """Write the A and B matrices in f32, and the model under them. Returns a note for the user, if there is one.
 
@@ -71,9 +66,9 @@ def write_adapter(
     """
     export = _Export.of(trained, quant, as_adapter=True)
     base = without_lora(export.trained)
-    export.write_model(base_path, base, vocabulary, chat_template, name, sampling)
-    export.write_adapter(adapter_path, vocabulary, name)
-    return export.note(vocabulary, rounded=base)
+    export.write_model(base_path, base, metadata)
+    export.write_adapter(adapter_path, metadata)
+    return export.note(metadata.vocabulary, rounded=base)
 
 
 @dataclass(frozen=True)
@@ -99,21 +94,13 @@ class _Export:
             raise InputError("merge: the language model has no LoRA adapter to keep apart; leave out --no-merge")
         return cls(trained, hyperparameters, conversions, quant.lower(), as_adapter)
 
-    def write_model(
-        self,
-        path: Path,
-        weights: TrainedTensors,
-        vocabulary: Vocabulary,
-        chat_template: str,
-        name: str,
-        sampling: Sampling,
-    ) -> None:
-        writer = self._new_writer(gguf.GGUFType.MODEL, vocabulary, name)
+    def write_model(self, path: Path, weights: TrainedTensors, metadata: Metadata) -> None:
+        writer = self._new_writer(gguf.GGUFType.MODEL, metadata)
         for key, value in self.hyperparameters.keys.items():
             writer.add_key_value(f"{writer.arch}.{key}", value, VALUE_TYPES[type(value)])
-        vocabulary.write(writer)
-        writer.add_chat_template(chat_template)
-        sampling.write(writer)
+        metadata.vocabulary.write(writer)
+        writer.add_chat_template(metadata.chat_template)
+        metadata.sampling.write(writer)
         tensors = model_tensors(weights, self.conversions)
         for table, factors in self.hyperparameters.rope_factors.items():
             tensors.append(GgufTensor.holding(f"{table}.weight", factors))
@@ -126,18 +113,19 @@ class _Export:
             _write_file(unquantised, writer, tensors, "f16")
             quants.run_llama_quantize(unquantised, path, self.quant)
 
-    def write_adapter(self, path: Path, vocabulary: Vocabulary, name: str) -> None:
+    def write_adapter(self, path: Path, metadata: Metadata) -> None:
         lora = self.trained.adapter
         assert lora is not None
-        writer = self._new_writer(gguf.GGUFType.ADAPTER, vocabulary, name)
+        writer = self._new_writer(gguf.GGUFType.ADAPTER, metadata)
         writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
         writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, lora.scale * lora.rank)  # llama.cpp knows no rsLoRA
         _write_file(path, writer, adapter_tensors(self.trained, self.conversions), "f32")
 
-    def _new_writer(self, kind: str, vocabulary: Vocabulary, name: str) -> gguf.GGUFWriter:
+    def _new_writer(self, kind: str, metadata: Metadata) -> gguf.GGUFWriter:
         writer = gguf.GGUFWriter(None, self.hyperparameters.family.architecture)
         writer.add_type(kind)
-        writer.add_name(vocabulary.model_name(PurePath(name).name))  # a model's name may be its path
+        name = PurePath(metadata.name).name  # a model's name may be its path
+        writer.add_name(metadata.vocabulary.model_name(name))
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         return writer
 
